@@ -1,0 +1,1 @@
+"""Front ends: each turns one kind of program into graphs."""

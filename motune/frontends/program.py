@@ -1,0 +1,58 @@
+"""What the rest of motune needs from a user's program, whichever front end reads it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from motune.ir.graph import Graph
+from motune.ir.types import Array
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One call's arguments, taken apart."""
+
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    #: Calls with equal signatures share a graph: it holds the structure, dtypes, shapes and static values.
+    signature: Hashable
+    #: The run-time values, in the order of the graph's inputs. Arrays are the caller's own, not copies.
+    arrays: Sequence[Array]
+
+
+class Capture(Protocol):
+    """A program at one signature. It is plain data, and pickles."""
+
+    @property
+    def graph(self) -> Graph: ...
+
+    def returned(self, results: Sequence[Array], call: Call) -> Any:
+        """What the program returns from `call`, given the values of the graph's results."""
+
+
+class Program(Protocol):
+    """A user's program. It pickles; where its source does not, the copy cannot capture new signatures."""
+
+    @property
+    def name(self) -> str: ...
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+        """Take a call apart. This runs on every call of a tuned program, so it must be quick."""
+
+    def copy(self, call: Call) -> Call:
+        """The same call on copies of its arrays, in their memory order, which a run is free to mutate."""
+
+    def capture(self, call: Call) -> Capture:
+        """The program's graph for this call's signature. The call's arrays stay unchanged."""
+
+    def check(self, capture: Capture, call: Call) -> None:
+        """Raise an error unless the capture computes what the program itself does on this call."""
+
+    @property
+    def original(self) -> Callable[..., Any]:
+        """The program as the user would run it without motune. It mutates its arguments as they would."""
+
+    def reference(self, capture: Capture, call: Call) -> list[Array]:
+        """The original's values for `capture.graph.outputs`. The call's arrays stay unchanged."""

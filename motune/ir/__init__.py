@@ -1,0 +1,1 @@
+"""The SSA intermediate representation: types, operators, graphs, their text form and their meaning."""

@@ -1,0 +1,127 @@
+"""The elementwise functions. Each is defined once: the dtypes it takes, its NumPy meaning and its formula.
+
+A formula is written over an emitter's values, which have Python's operators, and over its `Arithmetic`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+Value = Any
+
+
+class Arithmetic(Protocol):
+    """What an emitter offers to formulas, beyond the operators of its values."""
+
+    def select(self, condition: Value, then: Value, otherwise: Value) -> Value: ...
+    def maximum(self, x: Value, y: Value) -> Value: ...
+    def minimum(self, x: Value, y: Value) -> Value: ...
+    def copysign(self, x: Value, y: Value) -> Value: ...
+    def sqrt(self, x: Value) -> Value: ...
+    def rint(self, x: Value) -> Value: ...
+    def exp(self, x: Value) -> Value: ...
+    def expm1(self, x: Value) -> Value: ...
+    def log(self, x: Value) -> Value: ...
+    def tanh(self, x: Value) -> Value: ...
+    def sin(self, x: Value) -> Value: ...
+    def cos(self, x: Value) -> Value: ...
+    def divmod(self, x: Value, y: Value) -> tuple[Value, Value]: ...
+    def libm(self, name: str, *arguments: Value) -> Value:
+        """Call the C library on each lane: exact in every corner, and slow."""
+
+
+@dataclass(frozen=True)
+class Function:
+    """An elementwise function, named as in NumPy. Its operands have one dtype, of one of `kinds`."""
+
+    ufunc: np.ufunc
+    kinds: str
+    formula: Callable[..., Value] = field(repr=False)
+    is_predicate: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.ufunc.__name__
+
+
+def _floor(m: Arithmetic, x: Value) -> Value:
+    nearest = m.rint(x)
+    return m.select(nearest > x, nearest - 1, nearest)
+
+
+def _log1p(m: Arithmetic, x: Value) -> Value:
+    # The quotient undoes the rounding of 1 + x.
+    u = 1 + x
+    return m.select((u == 1) | (u == np.inf), x, m.log(u) * (x / (u - 1)))
+
+
+def _logaddexp(m: Arithmetic, x: Value, y: Value) -> Value:
+    return m.maximum(x, y) + _log1p(m, m.exp(m.select(x == y, 0, -abs(x - y))))
+
+
+def _from_libm(ufunc: np.ufunc, name: str) -> Function:
+    return Function(ufunc, FLOAT, lambda m, *operands: m.libm(name, *operands))
+
+
+FLOAT, NUMBER, BITS, ANY = "f", "iuf", "biu", "biuf"
+
+FUNCTIONS = {
+    function.name: function
+    for function in (
+        Function(np.add, NUMBER, lambda m, x, y: x + y),
+        Function(np.subtract, NUMBER, lambda m, x, y: x - y),
+        Function(np.multiply, NUMBER, lambda m, x, y: x * y),
+        Function(np.divide, FLOAT, lambda m, x, y: x / y),
+        Function(np.floor_divide, NUMBER, lambda m, x, y: m.divmod(x, y)[0]),
+        Function(np.remainder, NUMBER, lambda m, x, y: m.divmod(x, y)[1]),
+        Function(np.negative, NUMBER, lambda m, x: -x),
+        Function(np.absolute, NUMBER, lambda m, x: abs(x)),
+        Function(np.sign, NUMBER, lambda m, x: m.select(x > 0, 1, m.select(x < 0, -1, abs(x)))),
+        Function(np.copysign, FLOAT, lambda m, x, y: m.copysign(x, y)),
+        Function(np.maximum, ANY, lambda m, x, y: m.maximum(x, y)),
+        Function(np.minimum, ANY, lambda m, x, y: m.minimum(x, y)),
+        Function(np.rint, FLOAT, lambda m, x: m.rint(x)),
+        Function(np.floor, FLOAT, _floor),
+        Function(np.ceil, FLOAT, lambda m, x: -_floor(m, -x)),
+        Function(np.trunc, FLOAT, lambda m, x: m.copysign(_floor(m, abs(x)), x)),
+        Function(np.sqrt, FLOAT, lambda m, x: m.sqrt(x)),
+        Function(np.exp, FLOAT, lambda m, x: m.exp(x)),
+        Function(np.expm1, FLOAT, lambda m, x: m.expm1(x)),
+        Function(np.log, FLOAT, lambda m, x: m.log(x)),
+        Function(np.log1p, FLOAT, _log1p),
+        Function(np.logaddexp, FLOAT, _logaddexp),
+        Function(np.tanh, FLOAT, lambda m, x: m.tanh(x)),
+        Function(np.sin, FLOAT, lambda m, x: m.sin(x)),
+        Function(np.cos, FLOAT, lambda m, x: m.cos(x)),
+        _from_libm(np.power, "pow"),
+        _from_libm(np.exp2, "exp2"),
+        _from_libm(np.log2, "log2"),
+        _from_libm(np.log10, "log10"),
+        _from_libm(np.cbrt, "cbrt"),
+        _from_libm(np.hypot, "hypot"),
+        _from_libm(np.tan, "tan"),
+        _from_libm(np.sinh, "sinh"),
+        _from_libm(np.cosh, "cosh"),
+        _from_libm(np.arcsin, "asin"),
+        _from_libm(np.arccos, "acos"),
+        _from_libm(np.arctan, "atan"),
+        _from_libm(np.arctan2, "atan2"),
+        _from_libm(np.arcsinh, "asinh"),
+        _from_libm(np.arccosh, "acosh"),
+        _from_libm(np.arctanh, "atanh"),
+        Function(np.equal, ANY, lambda m, x, y: x == y, is_predicate=True),
+        Function(np.not_equal, ANY, lambda m, x, y: x != y, is_predicate=True),
+        Function(np.less, ANY, lambda m, x, y: x < y, is_predicate=True),
+        Function(np.less_equal, ANY, lambda m, x, y: x <= y, is_predicate=True),
+        Function(np.greater, ANY, lambda m, x, y: x > y, is_predicate=True),
+        Function(np.greater_equal, ANY, lambda m, x, y: x >= y, is_predicate=True),
+        Function(np.bitwise_and, BITS, lambda m, x, y: x & y),
+        Function(np.bitwise_or, BITS, lambda m, x, y: x | y),
+        Function(np.bitwise_xor, BITS, lambda m, x, y: x ^ y),
+        Function(np.invert, BITS, lambda m, x: ~x),
+    )
+}

@@ -1,0 +1,67 @@
+"""Statically shaped tensor types."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from motune.errors import IRError
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+Shape = tuple[int, ...]
+
+#: Every element type, by its name in the text form.
+DTYPES: dict[str, DType] = {
+    "bool": np.dtype(np.bool_),
+    **{f"{kind}{8 * size}": np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
+    "f32": np.dtype(np.float32),
+    "f64": np.dtype(np.float64),
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+BOOL = DTYPES["bool"]
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    dtype: DType
+    shape: Shape
+
+    def __post_init__(self) -> None:
+        if self.dtype not in DTYPE_NAMES:
+            raise IRError(f"{self.dtype} is not supported; use float32, float64, an integer type or bool")
+        if any(extent < 0 for extent in self.shape):
+            raise IRError(f"the shape {self.shape} has a negative extent")
+
+    @classmethod
+    def of(cls, array: Array) -> TensorType:
+        return cls(array.dtype.newbyteorder("="), array.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def with_shape(self, shape: Shape) -> TensorType:
+        return TensorType(self.dtype, shape)
+
+    def __str__(self) -> str:
+        return f"{DTYPE_NAMES[self.dtype]}[{','.join(map(str, self.shape))}]"
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise IRError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast") from None
