@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from motune.ir.operators import Input, Operator
 from motune.ir.types import TensorType
@@ -35,6 +35,7 @@ class Op:
 class Graph:
     """A program: its inputs, its other ops in execution order, and what the caller gets back."""
 
+    # Pickle visits the fields in this order, so it meets each op after its operands and does not recurse.
     name: str
     inputs: tuple[Op, ...]
     ops: tuple[Op, ...]
@@ -61,6 +62,23 @@ class Graph:
             new[op] = rule(builder, op, operands) or builder.keep(op, operands)
         writes = [(target, new[value]) for target, value in self.writes]
         return builder.finish([new[result] for result in self.results], writes)
+
+    def pruned(self) -> Graph:
+        """The graph without the ops that no output depends on. Every input stays."""
+        live = set(self.outputs)
+        for op in reversed(self.ops):
+            if op in live:
+                live.update(op.operands)
+        return replace(self, ops=tuple(op for op in self.ops if op in live))
+
+    def __str__(self) -> str:
+        from motune.ir.printer import format_graph  # The printer imports this module.
+
+        return format_graph(self)
+
+    def __repr__(self) -> str:
+        inputs, results = (", ".join(str(op.type) for op in ops) for ops in (self.inputs, self.results))
+        return f"<Graph {self.name}({inputs}) -> ({results}), {len(self.ops)} ops>"
 
 
 class Builder:

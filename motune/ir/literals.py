@@ -1,0 +1,81 @@
+"""How strings and array elements are spelled in the text form. Each writer sits beside its reader."""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+from decimal import Decimal
+
+import numpy as np
+
+from motune.errors import IRError
+from motune.ir.arrays import bits_of
+from motune.ir.types import DTYPE_NAMES, Array, DType, TensorType
+
+#: A string of these characters needs no quotes. Numbers and keywords are words too.
+WORD = r"[A-Za-z0-9_.+-]+"
+INTEGER = r"[+-]?[0-9]{1,20}"
+
+_FLOAT = r"[+-]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]{1,4})?|inf|nan)"
+
+
+def quote(text: str) -> str:
+    """A JSON string, with every invisible character escaped."""
+    return json.dumps(text, ensure_ascii=not text.isprintable())
+
+
+def format_string(text: str) -> str:
+    return text if re.fullmatch(WORD, text) else quote(text)
+
+
+def parse_string(token: str) -> str:
+    try:
+        return str(json.loads(token)) if token.startswith('"') else token
+    except json.JSONDecodeError:
+        raise IRError("this string has a bad escape or a control character; write it as in JSON") from None
+
+
+def format_element(element: np.generic) -> str:
+    """The shortest decimal that reads back to the same bits; for an unusual NaN, the bits themselves."""
+    text = repr(element.item()).lower() if element.dtype != np.float32 else _shortest(float(element.item()))
+    if parse_element(text, element.dtype).tobytes() == element.tobytes():
+        return text
+    return hex(bits_of(np.asarray(element)).item())
+
+
+def _shortest(single: float) -> str:
+    # str() of a NumPy scalar would follow the user's print options.
+    return repr(float(np.format_float_scientific(np.float32(single))))
+
+
+def parse_element(word: str, dtype: DType) -> Array:
+    if dtype.kind == "b" and word in ("true", "false"):
+        return np.array(word == "true")
+    if dtype.kind in "iu" and re.fullmatch(INTEGER, word):
+        if np.iinfo(dtype).min <= int(word) <= np.iinfo(dtype).max:
+            return np.array(int(word), dtype)
+    elif dtype.kind == "f" and re.fullmatch(f"0x[0-9a-fA-F]{{1,{2 * dtype.itemsize}}}", word):
+        return np.array(int(word, 16), f"u{dtype.itemsize}").view(dtype)
+    elif dtype.kind == "f" and re.fullmatch(_FLOAT, word):
+        with np.errstate(all="ignore"):
+            value = np.array(float(word), dtype)
+        if np.isfinite(value) == Decimal(word).is_finite():
+            return value
+    raise IRError(f"{word[:40]!r} is not a value that {DTYPE_NAMES[dtype]} can hold")
+
+
+def format_bytes(array: Array) -> str:
+    """Base64 of the elements, little-endian and in C order."""
+    return base64.b64encode(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()).decode()
+
+
+def parse_bytes(text: str, type: TensorType) -> Array:
+    try:
+        data = base64.b64decode(text, validate=True)
+    except ValueError:
+        raise IRError("the constant's data is not base64; the text is damaged") from None
+    if len(data) != type.nbytes:
+        raise IRError(f"{type} takes {type.nbytes} bytes, and the constant's data has {len(data)}")
+    stored = np.uint8 if type.dtype.kind == "b" else type.dtype.newbyteorder("<")
+    return np.frombuffer(data, stored).astype(type.dtype).reshape(type.shape)

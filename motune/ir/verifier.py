@@ -1,0 +1,63 @@
+"""Checks the rules that every graph obeys, in time linear in its size."""
+
+from __future__ import annotations
+
+from motune.errors import IRError
+from motune.ir.graph import Graph, Op
+from motune.ir.operators import Constant, Input
+from motune.ir.printer import format_op, value_names
+
+#: A message quotes no more of an op's line than this, since a constant's can be megabytes long.
+_QUOTED_LENGTH = 200
+
+
+def verify(graph: Graph) -> None:
+    """Raise an `IRError` that shows the first faulty op, if there is one."""
+    _verify_inputs(graph)
+    defined = set(graph.inputs)
+    for op in graph.ops:
+        try:
+            _verify_op(op, defined)
+        except IRError as error:
+            line = format_op(op, value_names(graph))[:_QUOTED_LENGTH]
+            raise IRError(f"{op.location or f'graph {graph.name}'}: {error}\n  {line}") from None
+        defined.add(op)
+    _require(defined.issuperset(graph.outputs), graph, "an output is not defined in the graph")
+    _verify_writes(graph)
+
+
+def _verify_inputs(graph: Graph) -> None:
+    names = set()
+    for op in graph.inputs:
+        if not isinstance(op.operator, Input) or op.operands or op.type != op.operator.type:
+            raise IRError(f"graph {graph.name}: an input was not made by Builder.input")
+        _require(op.operator.name not in names, graph, f"two inputs are named {op.operator.name!r}")
+        names.add(op.operator.name)
+
+
+def _verify_op(op: Op, defined: set[Op]) -> None:
+    if op in defined:
+        raise IRError("this op appears twice")
+    if isinstance(op.operator, Input):
+        raise IRError("an input belongs among the graph's inputs, not its ops")
+    if not defined.issuperset(op.operands):
+        raise IRError("an operand is not defined before this op")
+    if isinstance(op.operator, Constant) and not op.operator.value.flags.aligned:
+        raise IRError("a constant must be aligned; copy the array")
+    inferred = op.operator.infer(*(operand.type for operand in op.operands))
+    if inferred != op.type:
+        raise IRError(f"the operator gives {inferred}, not {op.type}")
+
+
+def _verify_writes(graph: Graph) -> None:
+    targets = [target for target, _ in graph.writes]
+    written = set(targets)
+    in_order = targets == [op for op in graph.inputs if op in written]
+    _require(in_order, graph, "the targets of writes must be distinct inputs, in the inputs' order")
+    for target, value in graph.writes:
+        _require(value.type == target.type, graph, f"an input of {target.type} cannot hold {value.type}")
+
+
+def _require(condition: bool, graph: Graph, message: str) -> None:
+    if not condition:
+        raise IRError(f"graph {graph.name}: {message}")
