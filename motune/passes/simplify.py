@@ -1,0 +1,161 @@
+"""Constant folding, common subexpressions, dead code, and identities that change no bit of any output.
+
+One sweep does it all: `_Simplifier.add` gives the simplest form of an op whose operands are in theirs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from motune.ir import views
+from motune.ir.arrays import unbroadcast
+from motune.ir.graph import Builder, Graph, Op
+from motune.ir.operators import Broadcast, Cast, Constant, Operator, Pointwise, Slice, Update, View
+from motune.ir.types import Array, TensorType, broadcast_shapes
+from motune.passes.manager import Pass, register
+
+if TYPE_CHECKING:
+    from motune.passes.context import Context
+
+#: A constant of at most this many bytes is always worth folding, and is compared by value.
+SMALL = 256
+#: Folding makes at most this many bytes of larger constants, beyond twice the size of the graph's own.
+ALLOWANCE = 64 << 20
+
+
+@register
+@dataclass(frozen=True)
+class Simplify(Pass):
+    name = "simplify"
+
+    def run(self, graph: Graph, context: Context) -> Graph:
+        return simplify(graph)
+
+
+def simplify(graph: Graph) -> Graph:
+    """An equivalent graph with the same inputs, and outputs that correspond one to one."""
+    graph = graph.pruned()
+    constants = [op.operator.value for op in graph.ops if isinstance(op.operator, Constant)]
+    stored = sum(unbroadcast(value).nbytes for value in constants)
+    return graph.rewrite(_Simplifier(ALLOWANCE + 2 * stored).replace).pruned()
+
+
+class _Simplifier:
+    builder: Builder
+
+    def __init__(self, allowance: int) -> None:
+        self.allowance = allowance
+        self.seen: dict[Hashable, Op] = {}
+        #: The array beneath each constant, and beneath each view of one.
+        self.storage: dict[Op, Array] = {}
+
+    def replace(self, builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op:
+        self.builder = builder
+        return self.add(op.operator, *operands)
+
+    def add(self, operator: Operator, *operands: Op) -> Op:
+        key = _identity(operator.value) if isinstance(operator, Constant) else (operator, operands)
+        if key not in self.seen:
+            self.seen[key] = (
+                self.reduce(operator, operands)
+                or self.fold(operator, operands)
+                or self.keep(operator, operands)
+            )
+        return self.seen[key]
+
+    def keep(self, operator: Operator, operands: tuple[Op, ...]) -> Op:
+        op = self.builder.add(operator, *operands)
+        if isinstance(operator, Constant):
+            self.storage[op] = operator.value
+        elif isinstance(operator, View) and operands[0] in self.storage:
+            self.storage[op] = self.storage[operands[0]]
+        return op
+
+    def reduce(self, operator: Operator, operands: tuple[Op, ...]) -> Op | None:
+        match operator:
+            case View():
+                return self.view(operator, *operands)
+            case Update():
+                return self.update(operator, *operands)
+            case Cast(dtype) if dtype == operands[0].type.dtype:
+                return operands[0]
+            case Pointwise():
+                return self.sink_broadcasts(operator, operands)
+        return None
+
+    def view(self, view: View, x: Op) -> Op | None:
+        if views.is_identity(view, x.type.shape):
+            return x
+        if isinstance(x.operator, View) and (both := views.compose(x.operator, view)):
+            return self.add(both, *x.operands)
+        if isinstance(x.operator, Broadcast) and not x.operands[0].type.shape:
+            return self.add(Broadcast(view.infer(x.type).shape), *x.operands)
+        if isinstance(x.operator, Update) and _is_region(view, x.operator, x.operands[1]):
+            return x.operands[1]
+        return None
+
+    def update(self, update: Update, base: Op, value: Op) -> Op | None:
+        if views.is_identity(update.region(value.type.shape), base.type.shape):
+            return value
+        puts_back = value.operands == (base,) and _is_region(value.operator, update, value)
+        return base if puts_back or value.type.size == 0 else None
+
+    def sink_broadcasts(self, operator: Pointwise, operands: tuple[Op, ...]) -> Op | None:
+        """Compute on what was broadcast, and broadcast the result if its shape still needs that."""
+        sources = tuple(x.operands[0] if isinstance(x.operator, Broadcast) else x for x in operands)
+        if sources == operands:
+            return None
+        shape = broadcast_shapes(*(operand.type.shape for operand in operands))
+        return self.add(Broadcast(shape), self.add(operator, *sources))
+
+    def fold(self, operator: Operator, operands: tuple[Op, ...]) -> Op | None:
+        if not operands or isinstance(operator, Broadcast) or any(x not in self.storage for x in operands):
+            return None
+        result = operator.infer(*(operand.type for operand in operands))
+        if not self.is_worth_folding(operator, operands, result):
+            return None
+        with np.errstate(all="ignore"):
+            value = operator.evaluate(*map(_constant_value, operands))
+        if result.nbytes > SMALL:
+            self.allowance -= result.nbytes
+        # The copy keeps a small view from holding a large array alive.
+        return self.add(Constant(value.copy() if isinstance(operator, View) else value))
+
+    def is_worth_folding(self, operator: Operator, operands: tuple[Op, ...], result: TensorType) -> bool:
+        """Kernels read a view in place, and a result that outgrows its sources is cheaper to compute."""
+        sources = [unbroadcast(self.storage[operand]).nbytes for operand in operands]
+        work = max(operand.type.nbytes for operand in operands)
+        if work > max(ALLOWANCE, *sources):
+            return False
+        # A cast to float64 can grow its operand eightfold.
+        growth = 8 if isinstance(operator, Cast) else 1
+        limit = 0 if isinstance(operator, View) else min(growth * sum(sources), self.allowance)
+        return result.nbytes <= max(SMALL, limit)
+
+
+def _constant_value(op: Op) -> Array:
+    """The value of a constant, or of a chain of views on one."""
+    chain = []
+    while op.operands:
+        chain.append(op.operator)
+        (op,) = op.operands
+    value = op.operator.evaluate()
+    for view in reversed(chain):
+        value = view.evaluate(value)
+    return value
+
+
+def _identity(array: Array) -> Hashable:
+    return (array.dtype, array.shape, array.tobytes()) if array.nbytes <= SMALL else id(array)
+
+
+def _is_region(operator: Operator, update: Update, value: Op) -> bool:
+    """Whether `operator` is the slice that `update` fills with `value`."""
+    region = views.normal_slice(update.starts, value.type.shape, update.steps)
+    return isinstance(operator, Slice) and region == views.normal_slice(
+        operator.starts, operator.sizes, operator.steps
+    )
