@@ -1,0 +1,54 @@
+"""What the passes of one pipeline share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+from weakref import WeakKeyDictionary
+
+from motune.backends.cpu import Executable, Target, available_threads
+from motune.ir.graph import Graph
+from motune.passes.metrics import METRICS, Metric, Sample
+from motune.passes.plan import Plan
+
+if TYPE_CHECKING:
+    from motune.passes.findings import Findings
+
+T = TypeVar("T")
+
+#: Hears what a long pass is doing, how many runs it has made, and how many it expects to make.
+Progress = Callable[[str, int, int], None]
+
+
+@dataclass
+class Context:
+    target: Target = field(default_factory=lambda: Target.named(None))
+    threads: int = field(default_factory=available_threads)
+    #: The calls that a search measures, and those that only check its result.
+    samples: Sequence[Sample] = ()
+    holdout: Sequence[Sample] = ()
+    metric: Metric = METRICS["rel"]
+    #: When a search must stop, by `time.monotonic`.
+    deadline: float = math.inf
+    progress: Progress = lambda activity, runs, expected: None
+
+    #: The Adjuster sets these two, and the Finalizer reads the plan.
+    plan: Plan = field(default_factory=Plan)
+    findings: Findings | None = None
+    #: The Finalizer sets this.
+    executable: Executable | None = None
+    #: The name and seconds of each pass that has run.
+    timings: list[tuple[str, float]] = field(default_factory=list)
+
+    _analyses: WeakKeyDictionary[Graph, dict[object, Any]] = field(
+        default_factory=WeakKeyDictionary, init=False, repr=False
+    )
+
+    def analysis(self, analyse: Callable[[Graph], T], graph: Graph) -> T:
+        """`analyse(graph)`, computed once. Graphs are immutable, so a result never goes stale."""
+        results = self._analyses.setdefault(graph, {})
+        if analyse not in results:
+            results[analyse] = analyse(graph)
+        return cast(T, results[analyse])

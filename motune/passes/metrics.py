@@ -1,0 +1,277 @@
+"""How far a program's outputs are from the reference's, and how far they may be on inputs not yet seen."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from motune.errors import ArgumentError
+from motune.ir.graph import Graph
+from motune.ir.types import Array
+
+#: Fresh inputs are expected within this many standard deviations of the samples' mean error.
+_DEVIATIONS = 3.0
+#: Sums of squares in this range lost nothing that matters to overflow or underflow.
+_SAFE_SQUARES = (1e-250, 1e250)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One run of a program, as a custom metric sees it. Every array in it is the metric's own copy."""
+
+    #: What the program returned.
+    value: Any
+    #: The arguments before the call, in the sample's form: a tuple or a dict.
+    inputs: Any
+    #: The arguments after the call, in the same form.
+    arguments: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One call, and what the original program makes of it."""
+
+    #: The graph's inputs. They may be the user's own arrays, so nothing writes to them.
+    arrays: Sequence[Array]
+    #: The original's values for the graph's outputs.
+    reference: Sequence[Array]
+    #: Turns values for the graph's outputs into what the caller would see.
+    outcome: Callable[[Sequence[Array]], Outcome]
+    #: The program at this sample's signature, where that is not the graph on which the pipeline runs.
+    graph: Graph | None = None
+
+
+@dataclass(frozen=True)
+class Score:
+    """One figure of a metric on one sample."""
+
+    error: float
+    #: How many values the figure is taken over. The fewer, the more it varies between inputs.
+    count: int = 1
+
+
+class Metric(ABC):
+    name: str
+    #: Whether there is one score per output, and not one for all of them.
+    is_per_output = False
+    #: Raised to this power, the errors that independent roundings cause add up.
+    power = 2.0
+
+    def check(self, graph: Graph) -> None:  # noqa: B027
+        """Raise an error if the metric does not apply to this program."""
+
+    @abstractmethod
+    def scores(self, sample: Sample, outputs: Sequence[Array]) -> list[Score]:
+        """The error of a run's outputs. It is never NaN."""
+
+    def distance(self, reference: Array, result: Array) -> float:
+        """The error of one value inside the program, for strategies that hold each site to the budget."""
+        return relative_error(reference, result)
+
+    def pool(self, scores: Sequence[Score]) -> float:
+        """One error for many samples."""
+        return max(score.error for score in scores)
+
+    def bound(self, scores: Sequence[Score]) -> float:
+        """The error that fresh inputs of the same kind should stay within."""
+        worst, errors = self.pool(scores), np.maximum([score.error for score in scores], 0)
+        if not 0 < worst < math.inf:
+            return worst
+        # A few samples can agree by chance, so the usual spread counts as one more observation.
+        errors, n = errors / worst, len(errors)
+        usual = self._usual_spread(min(score.count for score in scores)) * errors.mean()
+        deviation = math.sqrt(usual**2 / n + errors.var())
+        return worst * max(1.0, float(errors.mean()) + _DEVIATIONS * math.sqrt(1 + 1 / n) * deviation)
+
+    def _usual_spread(self, count: int) -> float:
+        """The error's standard deviation between inputs, as a share of its mean."""
+        return 0.1
+
+
+class _PerOutput(Metric):
+    is_per_output = True
+
+    def scores(self, sample: Sample, outputs: Sequence[Array]) -> list[Score]:
+        pairs = zip(sample.reference, outputs, strict=True)
+        return [Score(self.distance(reference, result), reference.size) for reference, result in pairs]
+
+
+class _Overall(Metric):
+    """A metric with one figure for the whole call."""
+
+    def scores(self, sample: Sample, outputs: Sequence[Array]) -> list[Score]:
+        is_sound = all(map(_non_finites_match, sample.reference, outputs))
+        return [self._score(sample, outputs) if is_sound else Score(math.inf)]
+
+    @abstractmethod
+    def _score(self, sample: Sample, outputs: Sequence[Array]) -> Score: ...
+
+
+class Relative(_PerOutput):
+    name = "rel"
+
+    def _usual_spread(self, count: int) -> float:
+        # The magnitude of one normal error deviates by 0.75 of its mean.
+        return 0.04 + 0.75 / math.sqrt(max(count, 1))
+
+
+class MaxAbs(_PerOutput):
+    name = "max_abs"
+
+    def distance(self, reference: Array, result: Array) -> float:
+        return max_abs_error(reference, result)
+
+    def _usual_spread(self, count: int) -> float:
+        # A maximum settles only with the logarithm of the count.
+        return 0.04 + 0.75 / (1 + math.log(max(count, 1)))
+
+
+class _AlongRows(_Overall):
+    """A metric along the last axis of the first output."""
+
+    def check(self, graph: Graph) -> None:
+        if not graph.outputs or graph.outputs[0].type.rank == 0:
+            raise ArgumentError(
+                f"the metric {self.name!r} runs along the last axis of the first output, and {graph.name} "
+                "has none; use 'rel', 'max_abs' or a function"
+            )
+
+
+class Cosine(_AlongRows):
+    name = "cosine"
+    power = 1.0
+
+    def _score(self, sample: Sample, outputs: Sequence[Array]) -> Score:
+        return Score(self.distance(sample.reference[0], outputs[0]), outputs[0].shape[-1])
+
+    def distance(self, reference: Array, result: Array) -> float:
+        if not _non_finites_match(reference, result):
+            return math.inf
+        x, y = _unit_rows(reference), _unit_rows(result)
+        # For unit rows this is 1 − x·y, without the cancellation. A zero row has no angle to any other.
+        distances = np.where(x.any(axis=-1) == y.any(axis=-1), np.square(x - y).sum(axis=-1) / 2, 1)
+        return float(distances.max(initial=0))
+
+    def _usual_spread(self, count: int) -> float:
+        return 0.15 + 1.5 / math.sqrt(max(count, 1))
+
+
+class Top1(_AlongRows):
+    name = "top1"
+
+    def _score(self, sample: Sample, outputs: Sequence[Array]) -> Score:
+        if outputs[0].size == 0:
+            return Score(0.0, 0)
+        differs = sample.reference[0].argmax(axis=-1) != outputs[0].argmax(axis=-1)
+        return Score(float(differs.mean()), differs.size)
+
+    def pool(self, scores: Sequence[Score]) -> float:
+        return sum(score.error * score.count for score in scores) / _rows(scores)
+
+    def bound(self, scores: Sequence[Score]) -> float:
+        # Changed rows are rare events, so their number deviates by its square root.
+        share = self.pool(scores)
+        return share + _DEVIATIONS * math.sqrt(share / _rows(scores))
+
+
+class Custom(_Overall):
+    """A user's `function(reference, result)`."""
+
+    def __init__(self, function: Callable[[Outcome, Outcome], float]) -> None:
+        self.function = function
+        self.name = getattr(function, "__name__", type(function).__name__)
+
+    def _score(self, sample: Sample, outputs: Sequence[Array]) -> Score:
+        try:
+            with np.errstate(all="ignore"):
+                value = self.function(sample.outcome(sample.reference), sample.outcome(outputs))
+        except (np.linalg.LinAlgError, ArithmeticError):
+            return Score(math.inf)
+        if np.ndim(value) != 0 or np.asarray(value).dtype.kind not in "biuf":
+            raise ArgumentError(f"the metric {self.name} returned {type(value).__name__}; return one float")
+        return Score(float(value) if math.isfinite(value) else math.inf)
+
+
+#: The built-in metrics, by name.
+METRICS = {metric.name: metric for metric in (Relative(), MaxAbs(), Cosine(), Top1())}
+
+
+def relative_error(reference: Array, result: Array) -> float:
+    """‖X−X′‖ / ‖X‖ in float64, over the entries that are finite."""
+    if reference.dtype.kind != "f":
+        return _mismatch(reference, result)
+    difference, size = _sums_of_squares(reference, result)
+    low, high = _SAFE_SQUARES
+    if low < difference < high and low < size < high:
+        return math.sqrt(difference) / math.sqrt(size)
+
+    if not _non_finites_match(reference, result):
+        return math.inf
+    x, y = _finite_entries(reference), _finite_entries(result)
+    if np.array_equal(x, y) or not x.any():
+        return _mismatch(x, y)
+    with np.errstate(all="ignore"):
+        (top, top_norm), (bottom, bottom_norm) = _peak_and_norm(x - y), _peak_and_norm(x)
+    return top / bottom * (top_norm / bottom_norm) if top < math.inf else math.inf
+
+
+def max_abs_error(reference: Array, result: Array) -> float:
+    if reference.dtype.kind != "f":
+        return _mismatch(reference, result)
+    if not _non_finites_match(reference, result):
+        return math.inf
+    with np.errstate(all="ignore"):
+        difference = np.abs(np.subtract(reference, result, dtype=np.float64))
+    return float(np.max(difference, initial=0, where=np.isfinite(reference)))
+
+
+def _mismatch(reference: Array, result: Array) -> float:
+    return 0.0 if np.array_equal(reference, result) else math.inf
+
+
+def _non_finites_match(reference: Array, result: Array) -> bool:
+    odd = ~(np.isfinite(reference) & np.isfinite(result))
+    return not odd.any() or np.array_equal(reference[odd], result[odd], equal_nan=True)
+
+
+def _finite_entries(array: Array) -> Array:
+    return np.asarray(array[np.isfinite(array)], np.float64)
+
+
+def _sums_of_squares(reference: Array, result: Array) -> tuple[float, float]:
+    """Σ(X−X′)² and ΣX², widened a cached piece at a time. `einsum` leaves the BLAS's threads asleep."""
+    pieces = np.nditer(
+        [reference, result],
+        ["external_loop", "buffered", "zerosize_ok"],
+        op_dtypes=[np.float64, np.float64],
+        buffersize=1 << 14,
+    )
+    difference = size = 0.0
+    with np.errstate(all="ignore"):
+        for x, y in pieces:
+            gap = x - y
+            difference += float(np.einsum("i,i", gap, gap))
+            size += float(np.einsum("i,i", x, x))
+    return difference, size
+
+
+def _peak_and_norm(vector: Array) -> tuple[float, float]:
+    """Two factors of the 2-norm that are both in range."""
+    peak = float(np.abs(vector).max())
+    return peak, math.sqrt(np.square(vector / peak).sum())
+
+
+def _unit_rows(array: Array) -> Array:
+    rows = np.where(np.isfinite(array), array, 0).astype(np.float64)
+    peaks = np.abs(rows).max(axis=-1, keepdims=True, initial=0)
+    rows /= np.where(peaks > 0, peaks, 1)
+    return np.asarray(rows / np.maximum(np.sqrt(np.square(rows).sum(axis=-1, keepdims=True)), 1))
+
+
+def _rows(scores: Sequence[Score]) -> int:
+    return max(sum(score.count for score in scores), 1)
