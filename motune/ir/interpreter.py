@@ -19,7 +19,7 @@ def evaluate_op(op: Op, operands: Sequence[Array]) -> Array:
 def interpret(graph: Graph, inputs: Sequence[Array], evaluate: Evaluate = evaluate_op) -> list[Array]:
     """The values of `graph.outputs`. The inputs stay unchanged, and an output may be a view of one.
 
-    `evaluate` computes one op, so a caller can watch values or replace them. Each is dropped after its last use.
+    `evaluate` computes one op, so a caller can watch or replace values. Each is dropped after its last use.
     """
     last_user: dict[Op, Op | None] = {operand: op for op in graph.ops for operand in op.operands}
     last_user.update(dict.fromkeys(graph.outputs))

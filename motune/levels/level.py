@@ -86,4 +86,4 @@ class Level:
         wide, largest = block.astype(np.float64), largest.astype(np.float64)
         norms = np.sqrt((wide * wide).sum(axis=-1, keepdims=True))
         in_range = (largest > 1 / SQUARE_RANGE) & (largest < SQUARE_RANGE)
-        return np.where(in_range, norms, largest * self.block**0.5)
+        return np.asarray(np.where(in_range, norms, largest * self.block**0.5))

@@ -1,0 +1,1 @@
+"""Back ends: they turn a graph into machine code. Only this package imports llvmlite."""

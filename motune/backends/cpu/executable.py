@@ -1,0 +1,117 @@
+"""A graph compiled for this process."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from motune.backends.cpu.lowering import Lowered, Strides, lower
+from motune.backends.cpu.runner import Runner
+from motune.backends.cpu.schedule import encode
+from motune.backends.cpu.target import Target
+from motune.backends.tensors import Tensor, share_memory
+from motune.errors import ArgumentError
+from motune.ir.graph import Graph, Op
+from motune.ir.operators import Input
+from motune.ir.types import Array
+
+#: Schedules kept per executable, one for each way that its inputs have been laid out.
+LAYOUTS = 8
+
+
+@dataclass(frozen=True)
+class _Variant:
+    lowered: Lowered
+    runner: Runner
+
+
+class Executable:
+    """Runs a graph in one native call, with each product at its `level`. Calls from several threads are safe.
+
+    Inputs are read in place whatever their strides: a new layout gets its own schedule over the same kernels.
+    """
+
+    def __init__(self, graph: Graph, target: Target, threads: int) -> None:
+        target.require_runnable()
+        self.graph = graph
+        self._input_types = [(op.type.shape, op.type.dtype) for op in graph.inputs]
+        self._result_types = [(op.type.shape, op.type.dtype) for op in graph.results]
+        self._mutated = [graph.inputs.index(written) for written, _ in graph.writes]
+        self._variant = functools.lru_cache(LAYOUTS)(functools.partial(_compile, graph, target, threads))
+        self._lowered = self._variant(tuple(Tensor.allocate(op.type).strides for op in graph.inputs)).lowered
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+        """The graph's results, in new arrays. Its writes go into `arrays`."""
+        return self._run(arrays, None)
+
+    def profile(self, arrays: Sequence[Array]) -> dict[Op, float]:
+        """Run once, and give the seconds spent on each product and on the root of each fused loop."""
+        seconds: dict[Op, float] = defaultdict(float)
+        self._run(arrays, seconds)
+        return dict(seconds)
+
+    def kernel(self, op: Op) -> str:
+        """The name of a product's kernel, as `kind.level.instruction-set.instruction`."""
+        return self._lowered.kernels.get(op, "unused")
+
+    def __str__(self) -> str:
+        lowered = self._lowered
+        return "\n".join(
+            f"{step.kernel} ×{step.tasks}  {op.type}  {lowered.kernels.get(op, '')}".rstrip()
+            for step, op in zip(lowered.steps, lowered.owners, strict=True)
+        )
+
+    def _run(self, arrays: Sequence[Array], seconds: dict[Op, float] | None) -> list[Array]:
+        inputs = [
+            array if (array.shape, array.dtype) == expected and array.flags.aligned else _native(array, op)
+            for array, expected, op in zip(arrays, self._input_types, self.graph.inputs, strict=True)
+        ]
+        for index in self._mutated:
+            self._check_writable(arrays, index)
+        variant = self._variant(tuple([array.strides for array in inputs]))
+        results = [np.empty(shape, dtype) for shape, dtype in self._result_types]
+        if seconds is None:
+            variant.runner.run(inputs + results)
+        else:
+            clock = np.zeros(len(variant.lowered.steps) + 1, np.int64)
+            variant.runner.run(inputs + results, clock)
+            for op, nanoseconds in zip(variant.lowered.owners, np.diff(clock).tolist(), strict=True):
+                seconds[op] += nanoseconds * 1e-9
+        for index in self._mutated:
+            if inputs[index] is not arrays[index]:
+                arrays[index][...] = inputs[index]
+        return results
+
+    def _check_writable(self, arrays: Sequence[Array], index: int) -> None:
+        array, name = arrays[index], _name(self.graph.inputs[index])
+        if not array.flags.writeable or (0 in array.strides and Tensor.constant(array, None).repeats_elements):
+            raise ArgumentError(f"the program writes to {name}, which is read-only or broadcast; pass a copy")
+        for other, op in enumerate(self.graph.inputs):
+            if other != index and share_memory(array, arrays[other]):
+                raise ArgumentError(
+                    f"the program writes to {name}, which shares memory with {_name(op)}; pass a copy of one"
+                )
+
+
+def _compile(graph: Graph, target: Target, threads: int, strides: tuple[Strides, ...]) -> _Variant:
+    lowered = lower(graph, target.isa, strides)
+    return _Variant(lowered, Runner(encode(lowered.steps, lowered.externals), threads))
+
+
+def _native(array: Array, op: Op) -> Array:
+    """An aligned copy in this machine's byte order."""
+    if (array.shape, array.dtype.newbyteorder("=")) != (op.type.shape, op.type.dtype):
+        raise ArgumentError(
+            f"{_name(op)} is {array.dtype} of shape {array.shape}, and this program was compiled for {op.type}; "
+            "convert it, or compile the program for it"
+        )
+    return array.astype(op.type.dtype)
+
+
+def _name(op: Op) -> str:
+    assert isinstance(op.operator, Input)
+    return f"argument {op.operator.name!r}"

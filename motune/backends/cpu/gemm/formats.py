@@ -1,0 +1,94 @@
+"""How operands lie in memory once packed: the contract between the packers and the tile kernel.
+
+A *line* is a row of A or a column of B. K is cut into the level's blocks, and a packed line is its blocks one
+after another, so any whole number of blocks can be multiplied alone.
+
+    A, per row and block      | step, padded to 64 bytes | values, padded with zeros to 64 bytes |
+    B, per panel and block    | a step per column | a starting sum per column | a word per column | ... |
+
+A panel is as many columns as a tile is wide. A word holds the consecutive values along K that one lane of the dot
+instruction takes, padded with zeros. A level at the program's own precision has no steps or starting sums.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from motune.backends.arena import round_up
+from motune.backends.cpu.isa import Dot, Isa
+from motune.backends.llvm.emitter import CACHE_LINE
+from motune.ir.types import DType
+from motune.levels import Level
+
+#: The room for a step in B's header, per column. The starting sums follow the steps.
+STEP_BYTES = 8
+#: Rows of B that are packed side by side, and to a multiple of which K is padded. Every word length divides it.
+DEPTH_TOGETHER = 4
+
+
+@dataclass(frozen=True)
+class Side:
+    """The sizes of one operand's packed form, per line."""
+
+    #: How many lines are packed together.
+    group: int
+    header: int
+    itemsize: int
+    #: Values are padded to a multiple of this many.
+    multiple: int
+    block: int
+
+    def nbytes(self, depth: int) -> int:
+        """The size of one line of `depth` values."""
+        return -(-depth // self.block) * self.header + round_up(depth, self.multiple) * self.itemsize
+
+    @property
+    def block_bytes(self) -> int:
+        return self.nbytes(self.block)
+
+
+@dataclass(frozen=True)
+class Format:
+    """A level's packed form on one instruction set, for a program of one dtype."""
+
+    isa: Isa
+    level: Level
+    dtype: DType
+
+    @property
+    def dot(self) -> Dot:
+        return self.isa.dot(self.level)
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.level.is_scaled(self.dtype)
+
+    @property
+    def lanes(self) -> int:
+        """The sums in one vector."""
+        return self.isa.lanes(self.level.sums)
+
+    @property
+    def word(self) -> int:
+        """The values along K that one lane multiplies at once."""
+        return self.level.sums.itemsize // self.dot.operands.itemsize
+
+    @property
+    def tile_rows(self) -> int:
+        return self.isa.tile[0]
+
+    @property
+    def panel(self) -> int:
+        return self.isa.tile[1] * self.lanes
+
+    @property
+    def left(self) -> Side:
+        """A is stored as the instruction takes it, so that a word is broadcast straight from memory."""
+        itemsize = self.dot.operands.itemsize
+        return Side(1, CACHE_LINE * self.is_scaled, itemsize, CACHE_LINE // itemsize, self.level.block)
+
+    @property
+    def right(self) -> Side:
+        """B is stored at the level's own width, so that a constant costs no more traffic than it must."""
+        header = 2 * STEP_BYTES * self.is_scaled
+        return Side(self.panel, header, self.level.operands.itemsize, DEPTH_TOGETHER, self.level.block)

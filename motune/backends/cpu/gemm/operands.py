@@ -1,0 +1,141 @@
+"""An operand on its way to the tile kernel: as the program holds it, or packed."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+from motune.backends.arena import aligned_bytes, round_up
+from motune.backends.cpu.gemm.driver import STAGED_LINES, Operand, Pack, Packing, staging_bytes
+from motune.backends.cpu.gemm.formats import Format, Side
+from motune.backends.cpu.gemm.packers import PackColumns, PackRows
+from motune.backends.cpu.gemm.staging import Gather, Transpose
+from motune.backends.cpu.runner import Runner
+from motune.backends.cpu.schedule import Step, encode
+from motune.backends.cpu.tasks import Word, walk_words
+from motune.backends.llvm.emitter import CACHE_LINE
+from motune.backends.tensors import Address, Buffer, Tensor, axes_of, merge_axes
+from motune.ir.types import Array
+
+#: Lines this many bytes apart fall on few of the L1 cache's sets.
+ALIASING_STRIDE = 1024
+
+# A constant stays packed for as long as any program uses it in that form.
+_packed_constants: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Lines:
+    """The rows of A or the columns of B, as a tensor whose last two axes are the lines and K."""
+
+    format: Format
+    is_left: bool
+    #: If packed, its line stride is the pitch, and it has no stride along K.
+    tensor: Tensor
+    is_packed: bool = False
+
+    @property
+    def side(self) -> Side:
+        return self.format.left if self.is_left else self.format.right
+
+    @property
+    def count(self) -> int:
+        return self.tensor.shape[-2]
+
+    @property
+    def depth(self) -> int:
+        return self.tensor.shape[-1]
+
+    @property
+    def batch_strides(self) -> tuple[int, ...]:
+        return self.tensor.strides[:-2]
+
+    @property
+    def pitch(self) -> int:
+        """The bytes from one packed line to the next."""
+        if self.is_packed:
+            return self.tensor.strides[-2]
+        nbytes = self.side.nbytes(self.depth)
+        return nbytes + CACHE_LINE if self.is_left and nbytes % ALIASING_STRIDE == 0 else nbytes
+
+    @property
+    def scratch_for_staging(self) -> int:
+        return staging_bytes(self.side.block, self.format.dtype.itemsize) if self._stager else 0
+
+    def packed_bytes(self, count: int) -> int:
+        return round_up(count, self.side.group) * self.pitch
+
+    def words(self) -> Operand[Word]:
+        format, side = self.format, self.side
+        packer = 0 if self.is_packed else (PackRows if self.is_left else PackColumns)(format.isa, format)
+        kernels, block = (packer, self._stager or 0), (side.block, side.block_bytes * side.group)
+        line_stride, depth_stride = self.tensor.strides[-2:]
+        return Operand(
+            self.tensor.address,
+            line_stride,
+            depth_stride,
+            *kernels,
+            format.dtype.itemsize,
+            *block,
+            self.pitch,
+        )
+
+    def part(self, first: int, count: int) -> Lines:
+        """At most `count` lines from `first`, which starts a group."""
+        shape = (*self.tensor.shape[:-2], min(count, self.count - first), self.depth)
+        address = self.tensor.address + first * self.tensor.strides[-2]
+        return replace(self, tensor=replace(self.tensor, address=address, shape=shape))
+
+    def slab(self, first: int, depth: int) -> Lines:
+        """At most `depth` values along K from `first`, which starts a block."""
+        side = self.side
+        offset = side.nbytes(first) * side.group if self.is_packed else first * self.tensor.strides[-1]
+        shape = (*self.tensor.shape[:-1], min(depth, self.depth - first))
+        return replace(self, tensor=replace(self.tensor, address=self.tensor.address + offset, shape=shape))
+
+    def pack(self) -> tuple[Step, Lines]:
+        """A step that packs these lines into a new buffer, and the lines there."""
+        batch = [n if stride else 1 for n, stride in zip(self.tensor.shape, self.batch_strides, strict=False)]
+        item_bytes = self.packed_bytes(self.count)
+        strides = [item_bytes * math.prod(batch[axis + 1 :]) * (n > 1) for axis, n in enumerate(batch)]
+        address = Address(Buffer(item_bytes * math.prod(batch)))
+        packed = replace(self.tensor, address=address, strides=(*strides, self.pitch, 0))
+
+        per_task = STAGED_LINES if self.is_left else 4 * STAGED_LINES
+        walk = walk_words(merge_axes(axes_of(tuple(batch), [strides, self.batch_strides])))
+        step = Step(
+            Pack(self.format.isa, self.is_left),
+            tasks=math.prod(batch) * math.ceil(self.count / per_task),
+            cycles=min(per_task, self.count) * self.depth,
+            record=(*Packing[Word](address, self.count, self.depth, per_task), *self.words(), *walk),
+            scratch=self.scratch_for_staging,
+        )
+        return step, replace(self, tensor=packed, is_packed=True)
+
+    def packed_if_constant(self) -> Lines:
+        source = self.tensor
+        if source.buffer.data is None:
+            return self
+        step, lines = self.pack()
+        key = (
+            source.buffer.origin,
+            source.address.offset,
+            source.shape,
+            source.strides,
+            self.format,
+            self.is_left,
+        )
+        if (data := _packed_constants.get(key)) is None:
+            data = aligned_bytes(lines.tensor.buffer.nbytes)
+            Runner(encode([step], [lines.tensor.buffer]), threads=1).run([data])
+            _packed_constants[key] = data
+        return replace(lines, tensor=replace(lines.tensor, address=Address(Buffer(data.nbytes, data))))
+
+    @property
+    def _stager(self) -> Gather | Transpose | None:
+        tensor, format = self.tensor if self.is_left else self.tensor.mT, self.format
+        if self.is_packed or tensor.has_contiguous_rows:
+            return None
+        return (Transpose if tensor.mT.has_contiguous_rows else Gather)(format.isa, format.dtype)

@@ -1,0 +1,174 @@
+"""Kernels that scale, round and lay out one block of an operand.
+
+Both take `(source, stride, lines, depth, packed, pitch)`: a source in row-major order whose rows are `stride` bytes
+apart, at most `MAX_LINES` lines and one block of K, and `pitch` bytes per packed line. Each reads the block once to
+find its steps and once more, from cache, to round it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from motune.backends.cpu.gemm.formats import DEPTH_TOGETHER, STEP_BYTES, Format
+from motune.backends.cpu.gemm.rounding import Range, factors_for, narrow, steps_for, storage_for, widen
+from motune.backends.cpu.tasks import CpuKernel
+from motune.backends.llvm.emitter import CACHE_LINE, Emitter, fold
+from motune.backends.llvm.values import F64, I32, Pointer, Value, integer_like
+
+MAX_LINES = 1024
+#: Rows of A whose steps are worked out together. They fit in L2 until they are read again.
+ROWS_TOGETHER = 16
+
+
+class _Scales:
+    """The range, and then the factors, of each line."""
+
+    def __init__(self, e: Emitter, format: Format, lines: int) -> None:
+        self.e, self.format = e, format
+        self.largest, self.squares = e.array(integer_like(format.dtype), lines), e.array(F64, lines)
+        self.steps, self.boosts, self.reciprocals = (e.array(format.dtype, lines) for _ in range(3))
+
+    def range_at(self, line: Value, lanes: int) -> Range:
+        return Range((self.largest + line).load(lanes), (self.squares + line).load(lanes))
+
+    def set_range(self, line: Value, extent: Range) -> None:
+        self.largest[line] = extent.largest
+        if self.format.level.norm:
+            self.squares[line] = extent.squares
+
+    def choose(self, lines: Value) -> None:
+        format = self.format
+        with self.e.range(0, lines, format.lanes) as line:
+            steps = steps_for(format.level, self.range_at(line, format.lanes), format.dtype)
+            self.steps[line] = steps
+            self.boosts[line], self.reciprocals[line] = factors_for(steps)
+
+    def factors(self, line: Value, lanes: int = 0) -> tuple[Value, Value]:
+        return (self.boosts + line).load(lanes), (self.reciprocals + line).load(lanes)
+
+
+@dataclass(frozen=True)
+class _Packer(CpuKernel):
+    parameters = 6
+    format: Format
+
+    def _rounded(self, x: Value, factors: tuple[Value, Value]) -> Value:
+        return narrow(self.isa, x * factors[0] * factors[1], self.format.level.operands)
+
+
+@dataclass(frozen=True)
+class PackRows(_Packer):
+    """Packs A, whose lines run along the source's rows."""
+
+    def emit(self, e: Emitter) -> None:
+        source, stride, lines, depth, packed, pitch = e.parameters
+        format, lanes = self.format, self.format.lanes
+        if not format.is_scaled:
+            with e.range(0, lines) as line:
+                row, copy = (x.pointer(format.dtype) for x in (source + line * stride, packed + line * pitch))
+                for k, mask in e.strips(depth, lanes):
+                    (row + k).offset(2 * stride).prefetch()
+                    copy[k] = (row + k).load(lanes, mask)
+            return
+
+        scales = _Scales(e, format, ROWS_TOGETHER)
+        with e.chunks(lines, ROWS_TOGETHER) as (first, count):
+            rows, results = source + first * stride, packed + first * pitch
+            with e.range(0, count) as line:
+                scales.set_range(line, self._range(e, (rows + line * stride).pointer(format.dtype), depth))
+            scales.choose(count)
+            with e.range(0, count) as line:
+                row, header = (x.pointer(format.dtype) for x in (rows + line * stride, results + line * pitch))
+                header[0], factors = scales.steps[line], scales.factors(line)
+                values = header.offset(format.left.header).view(storage_for(format.dot.operands))
+                for k, mask in e.strips(depth, lanes):
+                    (row + k).offset(ROWS_TOGETHER * stride).prefetch(cache=2)
+                    values[k] = self._operands(self._rounded((row + k).load(lanes, mask), factors))
+
+    def _range(self, e: Emitter, row: Pointer, depth: Value) -> Range:
+        lanes = self.format.lanes
+        zero = Range.of(e.constant(0, row.dtype, lanes))
+        largest, squares = e.variable(zero.largest), e.variable(zero.squares)
+        for k, mask in e.strips(depth, lanes):
+            extent = Range(largest.value, squares.value).including((row + k).load(lanes, mask))
+            largest.value, squares.value = extent.largest, extent.squares
+        return Range(fold(largest.value, Value.max), fold(squares.value, Value.__add__))
+
+    def _operands(self, rounded: Value) -> Value:
+        level, dot = self.format.level, self.format.dot
+        stored = (rounded + dot.offset if dot.offset else rounded).cast(storage_for(level.operands))
+        return widen(self.isa, stored, level.operands, dot.operands)
+
+
+@dataclass(frozen=True)
+class PackColumns(_Packer):
+    """Packs B, whose lines run down the source's columns. It sweeps whole rows, as memory is fastest read."""
+
+    def emit(self, e: Emitter) -> None:
+        _, _, lines, _, packed, pitch = e.parameters
+        format, lanes, panel, word = self.format, self.format.lanes, self.format.panel, self.format.word
+        scales, sums = _Scales(e, format, MAX_LINES), e.array(I32, MAX_LINES)
+        zeros = e.array(format.dtype, MAX_LINES)
+        with e.range(0, lines, lanes) as line:
+            zeros[line], sums[line] = e.constant(0, format.dtype, lanes), e.constant(0, I32, lanes)
+            scales.set_range(line, Range.of(e.constant(0, format.dtype, lanes)))
+
+        def place(line: Value, offset: Value | int, itemsize: int) -> Value:
+            """A column's address in the row of its panel that starts `offset` bytes per line into it."""
+            return packed + (line & -panel) * pitch + offset * panel + (line & (panel - 1)) * itemsize
+
+        if format.is_scaled:
+            for _, line, rows in self._sweep(e, zeros):
+                extent = scales.range_at(line, lanes)
+                for row in rows:
+                    extent = extent.including(row)
+                scales.set_range(line, extent)
+            scales.choose(lines)
+
+        itemsize = format.right.itemsize
+        for k, line, rows in self._sweep(e, zeros):
+            if format.is_scaled:
+                factors = scales.factors(line, lanes)
+                rows = [self._rounded(row, factors) for row in rows]
+            if format.dot.offset:
+                sums[line] = sum(rows, (sums + line).load(lanes))
+            for first in range(0, DEPTH_TOGETHER, word):
+                words = _interleave(rows[first : first + word], itemsize)
+                address = place(line, (k + first) * itemsize + format.right.header, word * itemsize)
+                address.pointer(words.dtype).store(words)
+
+        if format.is_scaled:
+            with e.range(0, lines, lanes) as line:
+                steps = (scales.steps + line).load(lanes)
+                place(line, 0, format.dtype.itemsize).pointer(format.dtype).store(steps)
+                # A's offset adds itself times each column's sum, so the sums start that much lower.
+                place(line, STEP_BYTES, I32.itemsize).pointer(I32).store((sums + line).load(lanes) * -format.dot.offset)
+
+    def _sweep(self, e: Emitter, zeros: Pointer) -> Iterator[tuple[Value, Value, list[Value]]]:
+        """Iterate over the source as (k, line, a vector from each of the rows from k). Rows past its end are zero."""
+        source, stride, lines, depth, _, _ = e.parameters
+        dtype, lanes = self.format.dtype, self.format.lanes
+        with e.range(0, depth, DEPTH_TOGETHER) as k:
+            addresses = (
+                (k + n < depth).select(source + (k + n) * stride, zeros.address) for n in range(DEPTH_TOGETHER)
+            )
+            rows = [address.pointer(dtype) for address in addresses]
+            for line, mask in e.strips(lines, lanes):
+                for row in rows:
+                    for offset in range(0, lanes * dtype.itemsize, CACHE_LINE):
+                        (row + line).offset(2 * DEPTH_TOGETHER * stride + offset).prefetch(cache=2)
+                yield k, line, [(row + line).load(lanes, mask) for row in rows]
+
+
+def _interleave(rows: list[Value], itemsize: int) -> Value:
+    """One word per lane from the low `itemsize` bytes of each row's lane, the first row lowest."""
+    if rows[0].dtype.kind == "f":
+        return rows[0]
+    bits = 8 * itemsize
+    words = rows[0] & ((1 << bits) - 1)
+    for position, row in enumerate(rows[1:], 1):
+        words |= (row & ((1 << bits) - 1)) << (position * bits)
+    return words.cast(np.dtype(f"i{itemsize * len(rows)}"))

@@ -1,0 +1,155 @@
+"""Chooses a product's kernels and block sizes, and lays it out as steps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from motune.backends.arena import ALIGNMENT, round_up
+from motune.backends.cpu.gemm.driver import Multiply, Product
+from motune.backends.cpu.gemm.formats import Format
+from motune.backends.cpu.gemm.operands import Lines
+from motune.backends.cpu.gemm.packers import MAX_LINES
+from motune.backends.cpu.gemm.tile import Tile
+from motune.backends.cpu.gemm.vector import ROWS_TOGETHER, MatrixVector, VectorProduct
+from motune.backends.cpu.loop_plan import plan_copy
+from motune.backends.cpu.schedule import Step
+from motune.backends.cpu.tasks import Word, walk_words
+from motune.backends.tensors import Axis, Tensor, axes_of, merge_axes
+
+#: A slab's share of one packed row of A. A tile's rows then take well under half of L1.
+SLAB_BYTES = 2048
+#: The most packed A that waits in the shared cache.
+SHARED_BYTES = 8 << 20
+TILES_PER_TASK = 8
+#: Elements of the matrix in one task of a matrix-vector product.
+VECTOR_TASK = 1 << 16
+#: Outputs in one task that adds up rows. They stay in L1, and each row is read in runs of whole pages.
+VECTOR_COLUMNS = 2048
+
+
+@dataclass(frozen=True)
+class PlannedProduct:
+    result: Tensor
+    steps: list[Step]
+    #: The name that reports show.
+    kernel: str
+
+
+def plan_product(format: Format, result: Tensor, a: Tensor, b: Tensor, may_transpose: bool) -> PlannedProduct:
+    """`result = a @ b`, for a new result in C order and no extent of 0.
+
+    If `may_transpose`, the plan may put the result in another tensor, with its matrices in Fortran order.
+    """
+    batch, (rows, columns) = result.shape[:-2], result.shape[-2:]
+    a, b = a.broadcast((*batch, *a.shape[-2:])), b.broadcast((*batch, *b.shape[-2:]))
+    if not any(stride for extent, stride in zip(batch, b.strides, strict=False) if extent > 1):
+        # One B serves the whole batch, so the batch is more rows of A, if they are evenly spaced.
+        tall = [x.reshaped((math.prod(batch) * rows, x.shape[-1])) for x in (result, a)]
+        if batch and tall[0] and tall[1]:
+            matrix = replace(b, shape=b.shape[-2:], strides=b.strides[-2:])
+            return replace(plan_product(format, tall[0], tall[1], matrix, False), result=result)
+
+    # Vectors run along C's rows. Where those are too short to fill one, (BᵀAᵀ)ᵀ does the same work in full ones.
+    is_narrow = may_transpose and columns < min(rows, format.lanes) and a.buffer.data is not None
+    if is_narrow or columns == 1 < rows:
+        turned = Tensor.allocate(result.mT.type) if columns > 1 else result.mT
+        planned = _plan_oriented(format, turned, b.mT, a.mT)
+        return replace(planned, result=turned.mT)
+    return _plan_oriented(format, result, a, b)
+
+
+def _plan_oriented(format: Format, c: Tensor, a: Tensor, b: Tensor) -> PlannedProduct:
+    suffix = f"{format.level.name}.{format.isa.name}.{format.dot.instruction}"
+    is_dense = b.has_contiguous_rows or b.mT.has_contiguous_rows
+    if c.shape[-2] == 1 and b.buffer.data is None and is_dense and not format.is_scaled:
+        steps = _plan_vector(format, c, a, b)
+        return PlannedProduct(c, steps, f"{steps[-1].kernel}.{suffix}")
+    left, right = Lines(format, True, a).packed_if_constant(), Lines(format, False, b.mT).packed_if_constant()
+    shape = f"{min(left.count, format.tile_rows)}x{format.panel}"
+    kind = "gemv" if left.count == 1 else "gemm"
+    return PlannedProduct(c, list(_plan_blocked(c, left, right)), f"{kind}-{shape}.{suffix}")
+
+
+def _plan_vector(format: Format, y: Tensor, x: Tensor, matrix: Tensor) -> list[Step]:
+    steps = []
+    if not x.has_contiguous_rows:
+        x, strided = Tensor.allocate(x.type), x
+        steps = plan_copy(format.isa, x, strided)
+    depth, outputs = matrix.shape[-2:]
+    dots_rows = matrix.mT.has_contiguous_rows
+    per_task = round_up(VECTOR_TASK // depth + 1, ROWS_TOGETHER) if dots_rows else VECTOR_COLUMNS
+    batch = _batch(y, x.strides, matrix.strides)
+    row_stride = matrix.strides[-1 if dots_rows else -2]
+    record = VectorProduct[Word](y.address, x.address, matrix.address, row_stride, outputs, depth, per_task)
+    tasks = math.prod(y.shape[:-2]) * math.ceil(outputs / per_task)
+    kernel = MatrixVector(format.isa, format.dtype, dots_rows)
+    return [*steps, Step(kernel, tasks, min(per_task, outputs) * depth / 8, (*record, *walk_words(batch)))]
+
+
+def _plan_blocked(c: Tensor, a: Lines, b: Lines) -> Iterator[Step]:
+    format = a.format
+    block = format.level.block
+    if b.is_packed and a.count <= format.tile_rows:
+        # B is read once and needs no place in the cache, so each panel streams through from end to end.
+        slab, columns_per_task = a.depth, format.panel
+    else:
+        slab = max(block, SLAB_BYTES // format.left.itemsize)
+        fitting = min(MAX_LINES, format.isa.cache_bytes // format.right.nbytes(min(slab, a.depth)))
+        columns_per_task = _even_parts(b.count, fitting + format.panel // 2, format.panel)
+
+    for k in range(0, a.depth, slab):
+        a_slab, b_slab = a.slab(k, slab), b.slab(k, slab)
+        shared_rows = _even_parts(a.count, SHARED_BYTES // (a_slab.pitch * math.prod(c.shape[:-2])), format.tile_rows)
+        # A is packed by a step of its own if several tasks would each pack the same rows.
+        if a.is_packed or b.count <= columns_per_task or (shared_rows < min(a.count, 256) and c.shape[:-2]):
+            yield _multiply(c, a_slab, b_slab, columns_per_task, accumulate=k > 0)
+            continue
+        for row in range(0, a.count, shared_rows):
+            packing, packed = a_slab.part(row, shared_rows).pack()
+            yield packing
+            rows = replace(c, address=c.address + row * c.strides[-2])
+            yield _multiply(rows, packed, b_slab, columns_per_task, accumulate=k > 0)
+
+
+def _multiply(c: Tensor, a: Lines, b: Lines, columns_per_task: int, accumulate: bool) -> Step:
+    format = a.format
+    rows_per_task = TILES_PER_TASK * format.tile_rows
+    rows, columns = min(a.count, rows_per_task), min(b.count, columns_per_task)
+    a_scratch = round_up(max(a.scratch_for_staging, b.scratch_for_staging), ALIGNMENT)
+    b_scratch = a_scratch + (0 if a.is_packed else a.packed_bytes(rows))
+    scratch = b_scratch + (0 if b.is_packed else b.packed_bytes(columns))
+
+    heights, widths = _sizes(a.count, format.tile_rows), _sizes(b.count, format.panel)
+    streams = b.is_packed and a.count <= format.tile_rows
+    tiles = [
+        Tile(format.isa, format, height, math.ceil(width / format.lanes), width % format.lanes > 0, streams)
+        for height in heights
+        for width in widths
+    ]
+    sizes = a.count, b.count, a.depth, int(accumulate), rows_per_task, columns_per_task
+    job = Product[Word](c.address, c.strides[-2], *sizes, format.tile_rows, format.panel, a_scratch, b_scratch, *tiles)
+    batch = _batch(c, a.tensor.strides, b.tensor.strides)
+    return Step(
+        Multiply(format.isa),
+        tasks=math.prod(c.shape[:-2]) * math.ceil(a.count / rows) * math.ceil(b.count / columns),
+        cycles=max(rows, 4) * columns * a.depth / (format.lanes * format.word),
+        record=(*job, *a.words(), *b.words(), *walk_words(batch)),
+        scratch=scratch,
+    )
+
+
+def _batch(c: Tensor, *strides: tuple[int, ...]) -> list[Axis]:
+    return merge_axes(axes_of(c.shape[:-2], (x[:-2] for x in (c.strides, *strides))))
+
+
+def _even_parts(count: int, most: int, multiple: int) -> int:
+    """The size, a multiple of `multiple` and if possible at most `most`, that cuts `count` into few even parts."""
+    parts = math.ceil(count / max(multiple, most // multiple * multiple))
+    return round_up(math.ceil(count / parts), multiple)
+
+
+def _sizes(count: int, full: int) -> tuple[int, int]:
+    """The size of an inner tile and of the last one, naming no size that does not occur."""
+    return min(count, full), count % full or full

@@ -1,0 +1,104 @@
+"""A level's steps and rounding, as emitted code. `motune.levels` states the same in NumPy."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from motune.backends.cpu.isa import BF16, Isa
+from motune.backends.llvm.arithmetic import round_to_integer
+from motune.backends.llvm.emitter import multiply_add
+from motune.backends.llvm.values import F16, F32, F64, I16, I32, U16, U32, Value, integer_like
+from motune.ir.types import DType
+from motune.levels import Level
+from motune.levels.level import BOOST, SQUARE_RANGE
+
+
+@dataclass(frozen=True)
+class Range:
+    """What a step is chosen from, one lane to a line."""
+
+    #: The largest magnitude's bits. They order as the floats do, with NaN above all.
+    largest: Value
+    #: The sum of squares, in float64: no float32 overflows it, and its order is too slight to change a step.
+    squares: Value
+
+    @staticmethod
+    def of(x: Value) -> Range:
+        wide = x.cast(F64)
+        return Range(abs(x).view(integer_like(x.dtype)), wide * wide)
+
+    def including(self, x: Value) -> Range:
+        wide = x.cast(F64)
+        return Range(self.largest.max(Range.of(x).largest), multiply_add(wide, wide, self.squares))
+
+
+def steps_for(level: Level, extent: Range, dtype: DType) -> Value:
+    limits, largest = np.finfo(dtype), extent.largest.view(dtype)
+    if level.is_integer:
+        steps = largest / level.peak
+        if level.norm:
+            wide = largest.cast(F64)
+            in_range = (wide > 1 / SQUARE_RANGE) & (wide < SQUARE_RANGE)
+            norms = in_range.select(extent.squares.intrinsic("sqrt"), wide * level.block**0.5)
+            steps = steps.max((norms / level.norm).cast(dtype))
+        steps = steps + float(limits.smallest_subnormal)
+    else:
+        binade = (extent.largest >> limits.nmant << limits.nmant).view(dtype)
+        steps = binade.max(float(limits.smallest_normal)) * (1 / level.peak)
+    return (largest < np.inf).select((largest == 0).select(1, steps), np.nan)
+
+
+def factors_for(steps: Value) -> tuple[Value, Value]:
+    """Two finite factors that together divide by the steps."""
+    boost = (steps < 1 / BOOST).select(steps.like(BOOST), 1)
+    return boost, 1 / (steps * boost)
+
+
+def narrow(isa: Isa, x: Value, operands: DType) -> Value:
+    """Round scaled values to the operand type. Anything under 32 bits comes in the low bits of an int32."""
+    if operands.kind == "i":
+        return round_to_integer(x)[1].cast(I32)
+    if operands == BF16:
+        return _drop_bits(x.cast(F32).view(I32), 16)
+    if operands == F16:
+        return x.cast(F32).cast(F16).view(U16).cast(I32) if isa.converts_fp16 else _fp16_bits(x.cast(F32))
+    return x.cast(operands)
+
+
+def widen(isa: Isa, stored: Value, operands: DType, wider: DType) -> Value:
+    """Operands, as `storage_for` holds them, in the type that a dot instruction takes."""
+    if operands == wider:
+        return stored
+    if operands == BF16:
+        return (stored.cast(I32) << 16).view(F32)
+    if operands == F16:
+        return stored.view(F16).cast(F32) if isa.converts_fp16 else _fp16_value(stored)
+    return stored.cast(wider)
+
+
+def storage_for(operands: DType) -> DType:
+    """16-bit floats are handled as their bits."""
+    return I16 if operands in (F16, BF16) else operands
+
+
+def _drop_bits(bits: Value, count: int) -> Value:
+    """Shift right, rounding to nearest even."""
+    return (bits + ((bits >> count) & 1) + ((1 << count - 1) - 1)) >> count
+
+
+_FP16_REBIAS = 127 - 15
+
+
+def _fp16_bits(x: Value) -> Value:
+    """For values within float16's range."""
+    normal = _drop_bits(abs(x).view(I32) - (_FP16_REBIAS << 23), 13)
+    subnormal = round_to_integer(abs(x) * 2.0**24)[1]
+    return (abs(x) < 2.0**-14).select(subnormal, normal) | ((x.view(I32) >> 16) & 0x8000)
+
+
+def _fp16_value(stored: Value) -> Value:
+    """For finite values."""
+    sign_and_magnitude = (stored.cast(I32) << 13).view(U32) & 0x8FFFE000
+    return sign_and_magnitude.view(F32) * 2.0**_FP16_REBIAS

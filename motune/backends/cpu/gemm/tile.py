@@ -1,0 +1,104 @@
+"""The micro-kernel: one tile of C from packed rows of A and one packed panel of B."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from motune.backends.cpu.gemm.formats import STEP_BYTES, Format
+from motune.backends.cpu.gemm.rounding import storage_for, widen
+from motune.backends.cpu.tasks import CpuKernel
+from motune.backends.llvm.emitter import CACHE_LINE, Emitter, Variable
+from motune.backends.llvm.values import U8, Pointer, Value
+
+UNROLL = 4
+#: How far ahead, in bytes, a tile prefetches B.
+PREFETCH_DISTANCE = 2048
+
+
+@dataclass(frozen=True)
+class Tile(CpuKernel):
+    """`tile(a, a_pitch, b, depth, c, c_pitch, columns, accumulate)`.
+
+    It stores the product in C, or adds it if `accumulate` is set, and touches nothing outside `rows` by `columns`.
+    """
+
+    parameters = 8
+    format: Format
+    rows: int
+    vectors: int
+    #: Whether `columns` may end inside the last vector.
+    is_ragged: bool
+    #: Whether B comes from memory, not from cache.
+    streams: bool = False
+
+    def emit(self, e: Emitter) -> None:
+        a, a_pitch, b, depth, c, c_pitch, columns, accumulate = e.parameters
+        format, lanes = self.format, self.format.lanes
+        results = [(c + row * c_pitch).pointer(format.dtype) for row in range(self.rows)]
+        last = e.first_lanes(columns - (self.vectors - 1) * lanes, lanes) if self.is_ragged else None
+        for result in results:
+            nbytes = self.vectors * lanes * format.dtype.itemsize
+            for offset in (*range(0, nbytes, CACHE_LINE), nbytes - 1):
+                result.offset(offset).prefetch(cache=2)
+
+        with e.chunks(depth, format.level.block) as (start, length):
+            block = start // format.level.block
+            rows = [(a + n * a_pitch + block * format.left.block_bytes).pointer(U8) for n in range(self.rows)]
+            panel = (b + block * (format.right.block_bytes * format.panel)).pointer(U8)
+            sums = self._multiply(e, rows, panel, (length + format.word - 1) // format.word)
+            with e.either((accumulate | start) != 0) as (adding, storing):
+                with adding:
+                    self._store(results, sums, rows, panel, last, add=True)
+                with storing:
+                    self._store(results, sums, rows, panel, last, add=False)
+
+    def _multiply(self, e: Emitter, rows: list[Pointer], panel: Pointer, words: Value) -> list[list[Variable]]:
+        format, lanes, level = self.format, self.format.lanes, self.format.level
+        first_sums = [e.constant(0, level.sums, lanes)] * self.vectors
+        if format.dot.offset:
+            starts = (panel + STEP_BYTES * format.panel).view(level.sums)
+            first_sums = [(starts + vector * lanes).load(lanes) for vector in range(self.vectors)]
+        sums = [[e.variable(first) for first in first_sums] for _ in rows]
+        a_words = [(row + format.left.header).view(level.sums) for row in rows]
+        b_values = (panel + format.right.header * format.panel).view(storage_for(level.operands))
+        per_vector, per_word = lanes * format.word, format.panel * format.word
+
+        def multiply(word: Value) -> None:
+            values = b_values + word * per_word
+            if self.streams:
+                for offset in range(0, per_word * values.dtype.itemsize, CACHE_LINE):
+                    values.offset(PREFETCH_DISTANCE + offset).prefetch()
+            stored = [(values + vector * per_vector).load(per_vector) for vector in range(self.vectors)]
+            b = [widen(self.isa, x, level.operands, format.dot.operands).view(level.sums) for x in stored]
+            for row, row_sums in zip(a_words, sums, strict=True):
+                a = row[word].splat(lanes)
+                for total, column in zip(row_sums, b, strict=True):
+                    total.value = format.dot.emit(total.value, a, column)
+
+        unrolled = words & -UNROLL
+        with e.range(0, unrolled, UNROLL) as word:
+            for n in range(UNROLL):
+                multiply(word + n)
+        with e.range(unrolled, words) as word:
+            multiply(word)
+        return sums
+
+    def _store(
+        self,
+        results: list[Pointer],
+        sums: list[list[Variable]],
+        rows: list[Pointer],
+        panel: Pointer,
+        last: Value | None,
+        add: bool,
+    ) -> None:
+        dtype, lanes = self.format.dtype, self.format.lanes
+        for result, row, row_sums in zip(results, rows, sums, strict=True):
+            row_step = row.view(dtype).load()
+            for vector, total in enumerate(row_sums):
+                place, mask = result + vector * lanes, last if vector == self.vectors - 1 else None
+                value = total.value.cast(dtype)
+                if self.format.is_scaled:
+                    # One step at a time: their product can underflow where the result does not.
+                    value = value * row_step * (panel.view(dtype) + vector * lanes).load(lanes)
+                place.store(value + place.load(lanes, mask) if add else value, mask)

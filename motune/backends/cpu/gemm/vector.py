@@ -1,0 +1,79 @@
+"""Products of a vector and a matrix that is no constant, at the program's own precision.
+
+Each element of the matrix is used once, so packing it would cost more than the product. These kernels read it in
+place, several rows side by side to keep more reads from memory in flight.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from motune.backends.cpu.tasks import Reader, Task, TaskKernel, split_index
+from motune.backends.llvm.emitter import Emitter, fold, multiply_add
+from motune.backends.llvm.values import Pointer, Value
+from motune.ir.types import DType
+
+ROWS_TOGETHER = 8
+
+W = TypeVar("W")
+
+
+class VectorProduct(NamedTuple, Generic[W]):
+    """The record, before a walk over the batch. Both vectors and the matrix's rows are contiguous."""
+
+    y: W
+    x: W
+    matrix: W
+    row_stride: W
+    outputs: W
+    depth: W
+    outputs_per_task: W
+
+
+@dataclass(frozen=True)
+class MatrixVector(TaskKernel):
+    dtype: DType
+    #: Whether K runs along the matrix's rows, which makes each output a dot product.
+    dots_rows: bool
+
+    def __str__(self) -> str:
+        return "gemv-dot" if self.dots_rows else "gemv-axpy"
+
+    def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
+        job, batch = record.record(VectorProduct), record.walk(3)
+        item, first, outputs = split_index(task.index, job.outputs, job.outputs_per_task)
+        y, x, matrix = (address.pointer(self.dtype) for address in batch.advance(job[:3], item))
+        if self.dots_rows:
+            self._dot_rows(e, y + first, x, matrix.offset(first * job.row_stride), job._replace(outputs=outputs))
+        else:
+            self._add_rows(e, y + first, x, matrix + first, job._replace(outputs=outputs))
+
+    def _dot_rows(self, e: Emitter, y: Pointer, x: Pointer, matrix: Pointer, job: VectorProduct[Value]) -> None:
+        lanes = self.isa.lanes(self.dtype)
+        with e.range(0, job.outputs, ROWS_TOGETHER) as first:
+            # Past the end, the last row is done again.
+            numbers = [(first + n).min(job.outputs - 1) for n in range(ROWS_TOGETHER)]
+            rows = [matrix.offset(number * job.row_stride) for number in numbers]
+            sums = [e.variable(e.constant(0, self.dtype, lanes)) for _ in rows]
+            for k, mask in e.strips(job.depth, lanes):
+                factors = (x + k).load(lanes, mask)
+                for row, total in zip(rows, sums, strict=True):
+                    total.value = multiply_add((row + k).load(lanes, mask), factors, total.value)
+            for number, total in zip(numbers, sums, strict=True):
+                y[number] = fold(total.value, Value.__add__)
+
+    def _add_rows(self, e: Emitter, y: Pointer, x: Pointer, matrix: Pointer, job: VectorProduct[Value]) -> None:
+        lanes = self.isa.lanes(self.dtype)
+        zero = e.constant(0, self.dtype, lanes)
+        for column, mask in e.strips(job.outputs, lanes):
+            (y + column).store(zero, mask)
+        whole = job.depth & -ROWS_TOGETHER
+        for start, stop, together in ((e.constant(0), whole, ROWS_TOGETHER), (whole, job.depth, 1)):
+            with e.range(start, stop, together) as k:
+                terms = [(x[k + n], matrix.offset((k + n) * job.row_stride)) for n in range(together)]
+                for column, mask in e.strips(job.outputs, lanes):
+                    total = zero
+                    for factor, row in terms:
+                        total = multiply_add((row + column).load(lanes, mask), factor, total)
+                    (y + column).store((y + column).load(lanes, mask) + total, mask)

@@ -1,0 +1,87 @@
+"""Orders, merges and tiles the axes of a fused loop."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from motune.backends.cpu.isa import Isa
+from motune.backends.cpu.loops import MAX_COLUMNS, Access, Loop, Stride, Tiling
+from motune.backends.cpu.schedule import Step
+from motune.backends.cpu.tasks import walk_words
+from motune.backends.fusion import Formula
+from motune.backends.tensors import Axis, Tensor, axes_of, merge_axes
+from motune.ir.functions import FUNCTIONS
+from motune.ir.types import Shape
+
+TILE_ELEMENTS = 16_384
+#: An operand that strides along rows is usually contiguous down the columns. In a tile this narrow, the cache
+#: lines that one row brings in are still there for the next.
+STRIDED_COLUMNS = 64
+
+
+def plan_copy(isa: Isa, result: Tensor, source: Tensor) -> list[Step]:
+    return plan_loop(isa, Formula(), result, [source], result.shape)
+
+
+def plan_loop(
+    isa: Isa,
+    formula: Formula,
+    result: Tensor,
+    operands: Sequence[Tensor],
+    shape: Shape,
+    reducer: str | None = None,
+) -> list[Step]:
+    """Evaluate `formula` over `shape`. With a reducer, fold the axes along which `result` has extent 1."""
+    if result.size == 0:
+        return []
+    if reducer and 0 in shape:
+        identity = np.array(FUNCTIONS[reducer].ufunc.identity, result.dtype)
+        return plan_copy(isa, result, Tensor.constant(identity, None))
+
+    tensors = [tensor.broadcast(shape) for tensor in (result, *operands)]
+    leader = max(operands, key=_distinct_elements).broadcast(shape) if reducer else result
+    axes = merge_axes(_in_memory_order(axes_of(shape, (tensor.strides for tensor in tensors)), leader))
+    columns = axes.pop() if axes else Axis(1, tuple(tensor.dtype.itemsize for tensor in tensors))
+    outer = [axis for axis in axes if axis.strides[0]]
+    reduced = [axis for axis in axes if not axis.strides[0]]
+    rows = outer.pop() if outer else Axis(1, (0,) * len(tensors))
+
+    accesses = tuple(_access(tensor, stride) for tensor, stride in zip(tensors, columns.strides, strict=True))
+    if accesses[0].stride is Stride.NONE:
+        tile_columns = columns.extent
+    elif rows.extent > 1 and any(access.stride is Stride.OTHER for access in accesses):
+        tile_columns = min(columns.extent, STRIDED_COLUMNS)
+    else:
+        tile_columns = min(columns.extent, MAX_COLUMNS if reducer else TILE_ELEMENTS)
+    depth = math.prod(axis.extent for axis in reduced)
+    tile_rows = min(rows.extent, max(1, TILE_ELEMENTS // (tile_columns * depth)))
+
+    tiles = math.ceil(rows.extent / tile_rows) * math.ceil(columns.extent / tile_columns)
+    record = (
+        *Tiling(rows.extent, columns.extent, tile_rows, tile_columns, depth),
+        *(tensor.address for tensor in tensors),
+        *rows.strides,
+        *columns.strides,
+        *walk_words(outer),
+        *walk_words(reduced),
+    )
+    cycles = tile_rows * tile_columns * depth * (len(tensors) + len(formula.steps)) / 8
+    tasks = tiles * math.prod(axis.extent for axis in outer)
+    return [Step(Loop(isa, formula, accesses, reducer), tasks, cycles, record)]
+
+
+def _distinct_elements(tensor: Tensor) -> int:
+    return math.prod(extent for extent, stride in zip(tensor.shape, tensor.strides, strict=True) if stride)
+
+
+def _in_memory_order(axes: list[Axis], leader: Tensor) -> list[Axis]:
+    """The axes as `leader` lies in memory. Those that it is broadcast along go outermost."""
+    order = sorted(leader.order, key=lambda axis: leader.strides[axis] != 0)
+    return [axes[axis] for axis in order]
+
+
+def _access(tensor: Tensor, stride: int) -> Access:
+    return Access(tensor.dtype, {0: Stride.NONE, tensor.dtype.itemsize: Stride.UNIT}.get(stride, Stride.OTHER))

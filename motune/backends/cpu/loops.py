@@ -1,0 +1,190 @@
+"""The kernel for fused pointwise operators, with or without a reduction at their end.
+
+A task covers a tile of rows by columns. The kernel is specialised to its formula and to how each operand moves
+along a row; every size and every other stride comes at run time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from motune.backends.cpu.tasks import Reader, Task, TaskKernel, Walk, split_index
+from motune.backends.fusion import Formula
+from motune.backends.llvm.arithmetic import Arithmetic
+from motune.backends.llvm.emitter import Emitter, Variable, fold
+from motune.backends.llvm.values import F32, F64, Pointer, Value
+from motune.ir.functions import FUNCTIONS
+from motune.ir.operators import Cast, Elementwise
+from motune.ir.types import BOOL, DType
+
+#: The most columns in a tile. A reduction along a row also folds this many at a time, to bound its rounding error.
+MAX_COLUMNS = 2048
+
+W = TypeVar("W")
+
+
+class Stride(Enum):
+    """How an operand moves along a row."""
+
+    NONE = "none"
+    UNIT = "unit"
+    OTHER = "other"
+
+
+@dataclass(frozen=True)
+class Access:
+    dtype: DType
+    stride: Stride
+
+
+class Tiling(NamedTuple, Generic[W]):
+    """The record's head. After it come the addresses, row strides and column strides of the result and of each
+    operand, a walk over the outer axes, and a walk over the reduced axes other than the columns."""
+
+    rows: W
+    columns: W
+    tile_rows: W
+    tile_columns: W
+    #: The size of the walk over reduced axes.
+    reduced: W
+
+
+@dataclass(frozen=True)
+class Loop(TaskKernel):
+    formula: Formula
+    #: The result, then the operands. A result that does not move along a row reduces the row.
+    accesses: tuple[Access, ...]
+    reducer: str | None = None
+
+    def __str__(self) -> str:
+        steps = (step.function if isinstance(step, Elementwise) else step.mnemonic for step, _ in self.formula.steps)
+        return f"{f'reduce-{self.reducer}' if self.reducer else 'loop'}({' '.join(steps)})"
+
+    def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
+        count = len(self.accesses)
+        tiling = record.record(Tiling)
+        origins, row_strides, column_strides = (record.words(count) for _ in range(3))
+        outer, reduced = record.walk(count), record.walk(count)
+
+        index, first_column, columns = split_index(task.index, tiling.columns, tiling.tile_columns)
+        index, first_row, rows = split_index(index, tiling.rows, tiling.tile_rows)
+        corners = _moved(outer.advance(origins, index), column_strides, first_column)
+        row = _Row(e, self, column_strides, columns, reduced, tiling.reduced)
+        with e.range(first_row, first_row + rows) as number:
+            addresses = _moved(corners, row_strides, number)
+            if self.reducer is None:
+                row.map(addresses)
+            elif self.accesses[0].stride is Stride.NONE:
+                row.reduce_along(addresses)
+            else:
+                row.reduce_across(addresses)
+
+
+class _Row:
+    """Emits the work on one row of a tile."""
+
+    def __init__(
+        self, e: Emitter, loop: Loop, strides: Sequence[Value], columns: Value, reduced: Walk, depth: Value
+    ) -> None:
+        self.e, self.loop, self.arithmetic = e, loop, Arithmetic(e)
+        self.strides, self.columns, self.reduced, self.depth = strides, columns, reduced, depth
+        self.dtype = loop.accesses[0].dtype
+        casts = (step.dtype for step, _ in loop.formula.steps if isinstance(step, Cast))
+        widest = max(F32, *casts, *(access.dtype for access in loop.accesses), key=lambda dtype: dtype.itemsize)
+        self.lanes = loop.isa.lanes(widest)
+        # A float32 sum runs in float64, which is at least as accurate as NumPy's pairwise order.
+        self.total = F64 if loop.reducer == "add" and self.dtype == F32 else self.dtype
+
+    def map(self, addresses: Sequence[Value]) -> None:
+        result, *operands = self._streams(addresses)
+        for column, mask in self.e.strips(self.columns, self.lanes):
+            result.store(self._element(operands, column, mask), column, mask)
+
+    def reduce_along(self, addresses: Sequence[Value]) -> None:
+        """Fold the columns, and any other reduced axes, into one value."""
+        e = self.e
+        total = e.variable(self._identity)
+        with e.range(0, self.depth) as index, e.chunks(self.columns, MAX_COLUMNS) as (first, count):
+            _, *operands = self._streams(_moved(self.reduced.advance(addresses, index), self.strides, first))
+            partial: Variable = e.variable(self._identity)
+            for column, mask in e.strips(count, self.lanes):
+                element = self._element(operands, column, mask).cast(self.total)
+                live = element if mask is None else mask.select(element, self._identity)
+                partial.value = self._combine(partial.value, live)
+            total.value = self._combine(total.value, partial.value)
+        addresses[0].pointer(self.dtype).store(fold(total.value, self._combine).cast(self.dtype))
+
+    def reduce_across(self, addresses: Sequence[Value]) -> None:
+        """Fold the reduced axes into one value for each column."""
+        e, lanes = self.e, self.lanes
+        totals = e.array(self.total, MAX_COLUMNS)
+        with e.range(0, self.columns, lanes) as column:
+            totals[column] = self._identity
+        with e.range(0, self.depth) as index:
+            _, *operands = self._streams(self.reduced.advance(addresses, index))
+            for column, mask in e.strips(self.columns, lanes):
+                element = self._element(operands, column, mask).cast(self.total)
+                totals[column] = self._combine((totals + column).load(lanes), element)
+        result = _Stream(self, self.loop.accesses[0], addresses[0], self.strides[0])
+        for column, mask in e.strips(self.columns, lanes):
+            result.store((totals + column).load(lanes).cast(self.dtype), column, mask)
+
+    def _streams(self, addresses: Sequence[Value]) -> list[_Stream]:
+        return [_Stream(self, *parts) for parts in zip(self.loop.accesses, addresses, self.strides, strict=True)]
+
+    def _element(self, operands: Sequence[_Stream], column: Value, mask: Value | None) -> Value:
+        values = [operand.load(column, mask) for operand in operands]
+        for operator, arguments in self.loop.formula.steps:
+            values.append(self.arithmetic.apply(operator, [values[number] for number in arguments]))
+        return values[-1]
+
+    def _combine(self, x: Value, y: Value) -> Value:
+        assert self.loop.reducer
+        return self.arithmetic.apply(Elementwise(self.loop.reducer), [x, y])
+
+    @property
+    def _identity(self) -> Value:
+        assert self.loop.reducer
+        identity = FUNCTIONS[self.loop.reducer].ufunc.identity
+        if identity is None:
+            least, greatest = _extremes(self.total)
+            identity = least if self.loop.reducer == "maximum" else greatest
+        return self.e.constant(identity, self.total, self.lanes)
+
+
+class _Stream:
+    """One operand's elements along a row."""
+
+    def __init__(self, row: _Row, access: Access, address: Value, stride: Value) -> None:
+        self._kind, self._stride, self._lanes = access.stride, stride, row.lanes
+        self._start: Pointer = address.pointer(access.dtype)
+        self._offsets = row.e.iota(row.lanes) * stride
+        self._only = self._start.load().splat(row.lanes) if self._kind is Stride.NONE else None
+
+    def load(self, column: Value, mask: Value | None) -> Value:
+        if self._only is not None:
+            return self._only
+        if self._kind is Stride.UNIT:
+            return (self._start + column).load(self._lanes, mask)
+        return self._start.offset(column * self._stride).gather(self._offsets, mask)
+
+    def store(self, value: Value, column: Value, mask: Value | None) -> None:
+        if self._kind is Stride.UNIT:
+            (self._start + column).store(value, mask)
+        else:
+            self._start.offset(column * self._stride).scatter(value, self._offsets, mask)
+
+
+def _moved(addresses: Sequence[Value], strides: Sequence[Value], distance: Value) -> list[Value]:
+    return [address + distance * stride for address, stride in zip(addresses, strides, strict=True)]
+
+
+def _extremes(dtype: DType) -> tuple[float, float]:
+    if dtype.kind == "f":
+        return -np.inf, np.inf
+    return (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)

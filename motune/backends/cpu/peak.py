@@ -1,0 +1,51 @@
+"""Measures how fast one core can issue a level's dot instruction, with no memory in the way."""
+
+from __future__ import annotations
+
+import ctypes
+import timeit
+from dataclasses import dataclass
+
+import numpy as np
+
+from motune.backends.cpu.gemm.formats import Format
+from motune.backends.cpu.target import Target
+from motune.backends.cpu.tasks import CpuKernel
+from motune.backends.llvm import jit
+from motune.backends.llvm.emitter import Emitter
+from motune.backends.llvm.values import F64
+from motune.levels import Level
+
+ITERATIONS = 200_000
+REPEATS = 15
+
+
+@dataclass(frozen=True)
+class _Spin(CpuKernel):
+    """`spin(data, iterations)`: a tile's worth of independent sums, each multiplied by itself."""
+
+    parameters = 2
+    level: Level
+
+    def emit(self, e: Emitter) -> None:
+        address, iterations = e.parameters
+        data, lanes = address.pointer(self.level.sums), self.isa.lanes(self.level.sums)
+        rows, vectors = self.isa.tile
+        sums = [e.variable((data + n * lanes).load(lanes)) for n in range(rows * vectors)]
+        factor = (data + len(sums) * lanes).load(lanes)
+        with e.range(0, iterations):
+            for total in sums:
+                total.value = self.isa.dot(self.level).emit(total.value, total.value, factor)
+        for n, total in enumerate(sums):
+            data[n * lanes] = total.value
+
+
+def peak(target: Target, level: Level) -> float:
+    """Billions of operations a second on one thread, counting a multiplication and an addition as two."""
+    target.require_runnable()
+    isa, format = target.isa, Format(target.isa, level, F64)
+    code = jit.load(_Spin(isa, level))
+    spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(code.address)
+    data = np.zeros((isa.tile[0] * isa.tile[1] + 1) * isa.vector_bytes, np.uint8)
+    seconds = min(timeit.repeat(lambda: spin(data.ctypes.data, ITERATIONS), number=1, repeat=REPEATS))
+    return 2 * format.tile_rows * format.panel * format.word * ITERATIONS / seconds / 1e9

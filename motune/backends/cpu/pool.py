@@ -1,0 +1,185 @@
+"""The thread pool: one per process, started on first need, in generated code over POSIX threads.
+
+Each thread of a team gets a contiguous range of a step's tasks, which keeps its caches warm, and then claims
+what is left of the others'. The caller is thread 0, and never waits for a worker that has not begun: it takes
+back the invitation. A caller that finds the pool in use runs its step alone. No result depends on which thread
+runs a task.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Generic, NamedTuple, TypeVar
+
+from motune.backends.llvm.emitter import Emitter
+from motune.backends.llvm.values import I32, Pointer, Value
+
+MAX_THREADS = 256
+#: An idle worker polls this often, for some hundreds of microseconds, before it sleeps.
+SPINS = 20_000
+
+W = TypeVar("W")
+
+
+class Job(NamedTuple, Generic[W]):
+    kernel: W
+    tasks: W
+    #: How many tasks a thread claims at once.
+    grain: W
+    record: W
+    scratch: W
+    scratch_per_thread: W
+    threads: W
+
+
+class _Pool(IntEnum):
+    """Word offsets. Process ids tell a forked child that the workers, and any claim, stayed in the parent."""
+
+    CLAIMED_BY = 0
+    STARTED_BY = 1
+    THREADS = 2
+    JOB = 8
+    SEATS = 16
+
+
+class _Seat(IntEnum):
+    """Word offsets of one thread's part. The POSIX objects get 64 bytes each, which holds them everywhere."""
+
+    STATE = 0
+    ASLEEP = 1
+    NEXT_TASK = 8
+    END_TASK = 9
+    MUTEX = 16
+    WAKE = 24
+    SIZE = 32
+
+
+IDLE, INVITED, WORKING = range(3)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Emits the pool's operations into one function."""
+
+    e: Emitter
+    #: The intrinsic that eases a spin loop, if the architecture has one.
+    pause: str | None
+
+    def define(self) -> None:
+        """Add the functions that `run` relies on to the module."""
+        with self.e.function("work", 1) as e:
+            Pool(e, self.pause)._work(*e.parameters)
+        with self.e.function("serve", 1) as e:
+            Pool(e, self.pause)._serve(*e.parameters)
+
+    def run(self, job: Job[Value], process: Value) -> None:
+        e, pool = self.e, self._words
+        team = job.threads.min((job.tasks + job.grain - 1) // job.grain)
+        claimed = e.variable(team > 1)
+        with e.when(claimed.value):
+            holder = (pool + _Pool.CLAIMED_BY).atomic_load()
+            claimed.value = (holder != process) & (pool + _Pool.CLAIMED_BY).compare_exchange(holder, process)
+        with e.either(claimed.value) as (together, alone):
+            with together:
+                self._run_together(job._replace(threads=self._start_workers(team, process)))
+                (pool + _Pool.CLAIMED_BY).atomic("xchg", 0)
+            with alone, e.range(0, job.tasks) as task:
+                e.invoke(job.kernel, job.record, task, task - 1, job.scratch)
+
+    @property
+    def _words(self) -> Pointer:
+        return self.e.static("pool", _Pool.SEATS + MAX_THREADS * _Seat.SIZE)
+
+    def _seat(self, thread: Value) -> Pointer:
+        return self._words + (thread * _Seat.SIZE + _Pool.SEATS)
+
+    def _start_workers(self, wanted: Value, process: Value) -> Value:
+        """The size of the team: `wanted`, or less if the system refuses a thread."""
+        e, pool = self.e, self._words
+        with e.when(pool[_Pool.STARTED_BY] != process):
+            pool[_Pool.STARTED_BY], pool[_Pool.THREADS] = process, 1
+        team, handle = e.variable(wanted.min(MAX_THREADS)), e.array(wanted.dtype, 1)
+        with e.loop(lambda: pool[_Pool.THREADS] < team.value):
+            thread = pool[_Pool.THREADS]
+            seat = self._seat(thread)
+            seat[_Seat.STATE], seat[_Seat.ASLEEP] = IDLE, 0
+            e.call("pthread_mutex_init", I32, seat + _Seat.MUTEX, 0)
+            e.call("pthread_cond_init", I32, seat + _Seat.WAKE, 0)
+            started = e.call("pthread_create", I32, handle, 0, e.address_of("serve"), thread) == 0
+            pool[_Pool.THREADS] = started.select(thread + 1, thread)
+            team.value = started.select(team.value, thread)
+        return team.value
+
+    def _run_together(self, job: Job[Value]) -> None:
+        e = self.e
+        for offset, word in enumerate(job):
+            self._words[_Pool.JOB + offset] = word
+        with e.range(0, job.threads) as thread:
+            seat = self._seat(thread)
+            seat[_Seat.NEXT_TASK] = job.tasks * thread // job.threads
+            seat[_Seat.END_TASK] = job.tasks * (thread + 1) // job.threads
+        with e.range(1, job.threads) as thread:
+            self._invite(self._seat(thread))
+        e.invoke(e.address_of("work"), 0)
+        with e.range(1, job.threads) as thread:
+            self._dismiss(self._seat(thread) + _Seat.STATE)
+
+    def _invite(self, seat: Pointer) -> None:
+        e = self.e
+        (seat + _Seat.STATE).atomic("xchg", INVITED)
+        with e.when((seat + _Seat.ASLEEP).atomic("xchg", 0) != 0):
+            e.call("pthread_mutex_lock", I32, seat + _Seat.MUTEX)
+            e.call("pthread_mutex_unlock", I32, seat + _Seat.MUTEX)
+            e.call("pthread_cond_signal", I32, seat + _Seat.WAKE)
+
+    def _dismiss(self, state: Pointer) -> None:
+        e = self.e
+        state.compare_exchange(INVITED, IDLE)
+        spins = e.variable(0)
+        with e.loop(lambda: state.atomic_load() != IDLE):
+            self._relax()
+            spins.value += 1
+            # The worker may be waiting for this very core.
+            with e.when(spins.value > SPINS // 10):
+                e.call("sched_yield", I32)
+
+    def _work(self, thread: Value) -> None:
+        e = self.e
+        job = Job(*(self._words[_Pool.JOB + offset] for offset in range(len(Job._fields))))
+        scratch, previous = job.scratch + thread * job.scratch_per_thread, e.variable(-1)
+        with e.range(0, job.threads) as distance:
+            seat = self._seat((thread + distance) % job.threads)
+            first, end = e.variable((seat + _Seat.NEXT_TASK).atomic("add", job.grain)), seat[_Seat.END_TASK]
+            with e.loop(lambda: first.value < end):
+                with e.range(first.value, end.min(first.value + job.grain)) as task:
+                    e.invoke(job.kernel, job.record, task, previous.value, scratch)
+                    previous.value = task
+                first.value = (seat + _Seat.NEXT_TASK).atomic("add", job.grain)
+
+    def _serve(self, thread: Value) -> None:
+        """A worker's whole life."""
+        e, seat = self.e, self._seat(thread)
+        state, spins = seat + _Seat.STATE, e.variable(0)
+        with e.loop(lambda: thread > 0):
+            with e.when(state.atomic_load() == INVITED), e.when(state.compare_exchange(INVITED, WORKING)):
+                e.invoke(e.address_of("work"), thread)
+                state.atomic("xchg", IDLE)
+                spins.value = e.constant(0)
+            self._relax()
+            spins.value += 1
+            with e.when(spins.value > SPINS):
+                self._sleep(seat)
+                spins.value = e.constant(0)
+
+    def _sleep(self, seat: Pointer) -> None:
+        e = self.e
+        e.call("pthread_mutex_lock", I32, seat + _Seat.MUTEX)
+        (seat + _Seat.ASLEEP).atomic("xchg", 1)
+        with e.when((seat + _Seat.STATE).atomic_load() != INVITED):
+            e.call("pthread_cond_wait", I32, seat + _Seat.WAKE, seat + _Seat.MUTEX)
+        e.call("pthread_mutex_unlock", I32, seat + _Seat.MUTEX)
+
+    def _relax(self) -> None:
+        if self.pause:
+            self.e.procedure(self.pause)

@@ -1,0 +1,66 @@
+"""Runs a schedule in this process."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+
+from motune.backends.arena import aligned_bytes
+from motune.backends.cpu.pool import MAX_THREADS
+from motune.backends.cpu.runtime import Context, Entry
+from motune.backends.cpu.schedule import FIRST_EXTERNAL_SLOT, Schedule
+from motune.backends.llvm import jit
+from motune.backends.tensors import Buffer
+from motune.ir.types import Array
+
+_CLOCK = Context._fields.index("clock")
+
+
+class Runner:
+    """Holds a schedule's code and constants. Each concurrent call gets a workspace, which the next one reuses."""
+
+    def __init__(self, schedule: Schedule, threads: int) -> None:
+        self._schedule, self._threads = schedule, min(threads, MAX_THREADS)
+        self._residents = [x.data if isinstance(x, Buffer) else jit.load(x) for x in schedule.residents]
+        self._entry = functools.partial(_entry()[0], schedule.code.ctypes.data)
+        self._idle: list[_Workspace] = []
+
+    def run(self, externals: Sequence[Array], clock: Array | None = None) -> None:
+        """`clock`, if given, gets the time in nanoseconds before each step and after the last."""
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            addresses = [x.address if isinstance(x, jit.Code) else address_of(x) for x in self._residents]
+            workspace = _Workspace(self._schedule, addresses, self._threads)
+        workspace.table[workspace.externals] = [array.ctypes.data for array in externals]
+        workspace.context[_CLOCK] = address_of(clock)
+        self._entry(workspace.context)
+        self._idle.append(workspace)
+
+
+class _Workspace:
+    def __init__(self, schedule: Schedule, residents: list[int], threads: int) -> None:
+        scratch_bytes = threads * schedule.scratch_bytes
+        self._memory = aligned_bytes(scratch_bytes + schedule.arena_bytes)
+        scratch = address_of(self._memory)
+        self.externals = slice(FIRST_EXTERNAL_SLOT, FIRST_EXTERNAL_SLOT + schedule.externals)
+        self.table = _words([0, scratch + scratch_bytes, *[0] * schedule.externals, *residents])
+        self.context = _words(Context(ctypes.addressof(self.table), scratch, schedule.scratch_bytes, threads, 0))
+
+
+def address_of(array: Array | None) -> int:
+    return 0 if array is None else int(array.ctypes.data)
+
+
+def _words(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
+    return (ctypes.c_int64 * len(values))(*values)
+
+
+@functools.cache
+def _entry() -> tuple[Callable[..., None], jit.Code]:
+    host = jit.host_machine()
+    code = jit.load(Entry(jit.Machine(host.triple, "generic")))
+    # Workers run this code until the process ends, so it is never unloaded.
+    code.library.detach()
+    return ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)(code.address), code

@@ -1,0 +1,96 @@
+"""The native entry, which runs a whole schedule with no Python between its steps.
+
+A schedule is an array of words. Each step is a count followed by that many (slot, offset) pairs, and a count of 0
+ends the schedule. A pair stands for `table[slot] + offset`, where the call's table holds the addresses of the
+arena, the arguments, the results, the constants and the kernels. Slot 0 holds 0, which makes a pair a plain
+number. The first three words of a step are its kernel, its number of tasks and their grain; the rest is its record.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from motune.backends.cpu.pool import Job, Pool
+from motune.backends.cpu.tasks import Reader
+from motune.backends.llvm.emitter import Emitter
+from motune.backends.llvm.jit import Kernel, Machine
+from motune.backends.llvm.values import I32, I64, Pointer, Value
+
+#: The most words in one step.
+MAX_WORDS = 4096
+#: MXCSR with every exception masked, rounding to nearest, and subnormals kept.
+DEFAULT_MXCSR = 0x1F80
+
+W = TypeVar("W")
+
+
+class Context(NamedTuple, Generic[W]):
+    """What one call has to itself."""
+
+    table: W
+    scratch: W
+    scratch_per_thread: W
+    threads: W
+    #: Room for a time in nanoseconds before each step and after the last, or 0.
+    clock: W
+
+
+@dataclass(frozen=True)
+class Entry(Kernel):
+    """`entry(schedule, context)`. It holds the pool, so a process loads one, and for good."""
+
+    parameters = 2
+    baseline: Machine
+
+    @property
+    def machine(self) -> Machine:
+        return self.baseline
+
+    def emit(self, e: Emitter) -> None:
+        is_x86 = self.machine.architecture == "x86_64"
+        pool = Pool(e, "llvm.x86.sse2.pause" if is_x86 else None)
+        pool.define()
+        schedule, context_address = e.parameters
+        context = Reader(e, context_address.pointer(I64)).record(Context)
+        table, words = context.table.pointer(I64), e.array(I64, MAX_WORDS)
+        process, position, number = e.call("getpid", I32).cast(I64), e.variable(schedule), e.variable(0)
+        with self._default_float_modes(e), e.loop(lambda: position.value.pointer(I64).load() != 0):
+            _record_time(e, context.clock, number.value)
+            step = position.value.pointer(I64)
+            with e.range(0, step[0]) as index:
+                words[index] = table[step[2 * index + 1]] + step[2 * index + 2]
+            kernel, tasks, grain = (words[index] for index in range(3))
+            scratch = context.scratch, context.scratch_per_thread
+            pool.run(Job(kernel, tasks, grain, (words + 3).address, *scratch, context.threads), process)
+            position.value, number.value = (step + (2 * step[0] + 1)).address, number.value + 1
+        _record_time(e, context.clock, number.value)
+
+    @contextmanager
+    def _default_float_modes(self, e: Emitter) -> Iterator[None]:
+        """Kernels round to nearest and keep subnormals, whatever the caller does. Workers inherit the modes."""
+        match self.machine.architecture:
+            case "x86_64":
+                modes: Pointer = e.array(I32, 2)
+                modes[1] = DEFAULT_MXCSR
+                e.procedure("llvm.x86.sse.stmxcsr", modes)
+                e.procedure("llvm.x86.sse.ldmxcsr", modes + 1)
+                yield
+                e.procedure("llvm.x86.sse.ldmxcsr", modes)
+            case "aarch64":
+                saved = e.call("llvm.aarch64.get.fpcr", I64)
+                e.procedure("llvm.aarch64.set.fpcr", 0)
+                yield
+                e.procedure("llvm.aarch64.set.fpcr", saved)
+            case _:
+                yield
+
+
+def _record_time(e: Emitter, clock: Value, index: Value) -> None:
+    with e.when(clock != 0):
+        now = e.array(I64, 2)
+        e.call("clock_gettime", I32, e.constant(time.CLOCK_MONOTONIC, I32), now)
+        clock.pointer(I64)[index] = now[0] * 1_000_000_000 + now[1]

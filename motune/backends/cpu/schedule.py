@@ -1,0 +1,82 @@
+"""A compiled program as data: its steps, and the encoding of them that the native entry runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from motune.backends.arena import ALIGNMENT, assign_offsets, round_up
+from motune.backends.cpu.runtime import MAX_WORDS
+from motune.backends.cpu.tasks import TaskKernel, Word
+from motune.backends.llvm.jit import Kernel
+from motune.backends.tensors import Address, Buffer
+from motune.ir.types import Array
+
+#: Roughly the cycles of work that repay handing it to another thread.
+CLAIM_CYCLES = 20_000
+
+NUMBER_SLOT, ARENA_SLOT, FIRST_EXTERNAL_SLOT = range(3)
+
+
+@dataclass(frozen=True)
+class Step:
+    kernel: TaskKernel
+    tasks: int
+    #: An estimate for one task, which sets how many a thread claims at once.
+    cycles: float
+    record: tuple[Word, ...]
+    #: The bytes that each thread needs for itself.
+    scratch: int = 0
+
+    @property
+    def words(self) -> tuple[Word, ...]:
+        return (self.kernel, self.tasks, max(1, int(CLAIM_CYCLES / (self.cycles + 50))), *self.record)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Encoded steps. It holds no address, so it runs wherever its slots are filled."""
+
+    code: Array
+    steps: int
+    #: The table's slots, from `FIRST_EXTERNAL_SLOT` on: first the caller's buffers, then these.
+    externals: int
+    residents: tuple[Buffer | Kernel, ...]
+    arena_bytes: int
+    scratch_bytes: int
+
+
+def encode(steps: Sequence[Step], externals: Sequence[Buffer]) -> Schedule:
+    """`externals` are the buffers that the caller supplies. Any other that is no constant goes in the arena."""
+    slots: dict[Buffer | Kernel, int] = {buffer: FIRST_EXTERNAL_SLOT + n for n, buffer in enumerate(externals)}
+    offsets, arena_bytes = assign_offsets(
+        [dict.fromkeys(b for b in _buffers(step.record) if b.data is None and b not in slots) for step in steps]
+    )
+
+    def pair(word: Word) -> tuple[int, int]:
+        if isinstance(word, int):
+            return NUMBER_SLOT, word
+        if isinstance(word, Address) and word.buffer in offsets:
+            return ARENA_SLOT, offsets[word.buffer] + word.offset
+        owner, offset = (word.buffer, word.offset) if isinstance(word, Address) else (word, 0)
+        return slots.setdefault(owner, FIRST_EXTERNAL_SLOT + len(slots)), offset
+
+    code = []
+    for step in steps:
+        words = step.words
+        assert len(words) <= MAX_WORDS
+        code += [len(words), *(half for word in words for half in pair(word))]
+    return Schedule(
+        code=np.array([*code, 0], np.int64),
+        steps=len(steps),
+        externals=len(externals),
+        residents=tuple(slots)[len(externals) :],
+        arena_bytes=arena_bytes,
+        scratch_bytes=round_up(max((step.scratch for step in steps), default=0), ALIGNMENT),
+    )
+
+
+def _buffers(record: Iterable[Word]) -> Iterable[Buffer]:
+    return (word.buffer for word in record if isinstance(word, Address))

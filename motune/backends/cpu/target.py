@@ -1,0 +1,76 @@
+"""CPUs by their LLVM names, and the instruction set that motune uses on each."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass
+
+from motune.backends.cpu import isa as sets
+from motune.backends.cpu.isa import Isa
+from motune.backends.llvm.jit import Machine, host_machine
+from motune.errors import TargetError
+from motune.levels import Level
+
+_NAMES = {
+    sets.AVX512_BF16: "znver4 znver5 cooperlake sapphirerapids emeraldrapids graniterapids diamondrapids",
+    sets.AVX512_VNNI: "cascadelake icelake-client icelake-server tigerlake rocketlake",
+    sets.AVX512: "x86-64-v4 skylake-avx512 cannonlake",
+    sets.AVX2_VNNI: "alderlake raptorlake meteorlake arrowlake lunarlake pantherlake gracemont sierraforest",
+    sets.AVX2: "x86-64-v3 haswell broadwell skylake znver1 znver2 znver3",
+    sets.X86_64: "x86-64 x86-64-v2 core2 nehalem westmere sandybridge ivybridge goldmont tremont",
+    sets.AARCH64: "cortex-a53 cortex-a72 cortex-a76 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 apple-m1",
+}
+CPUS = {name: isa for isa, names in _NAMES.items() for name in names.split()}
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    isa: Isa
+
+    @staticmethod
+    def named(name: str | None) -> Target:
+        """The CPU with this LLVM name, or this machine's for None."""
+        if name is None:
+            return _host()
+        if not isinstance(name, str) or name not in CPUS:
+            raise TargetError(f"there is no target {name!r}; leave it out for this CPU, or use {', '.join(CPUS)}")
+        return Target(name, CPUS[name])
+
+    def require_runnable(self) -> None:
+        if missing := _missing(self.isa):
+            raise TargetError(
+                f"code for {self.name} cannot run here: this {_host().name} CPU lacks {', '.join(missing)}; "
+                "leave the target out, or name a weaker one"
+            )
+
+    def instruction(self, level: Level) -> str:
+        return self.isa.dot(level).instruction
+
+    def is_native(self, level: Level) -> bool:
+        """Whether the level's operands are multiplied as they are, and not widened first."""
+        return self.isa.dot(level).operands == level.operands
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # "This CPU" is whichever one the copy finds itself on.
+        return Target.named, (None if self is _host() else self.name,)
+
+
+def available_threads() -> int:
+    """The CPUs that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _missing(isa: Isa) -> list[str]:
+    host = host_machine()
+    if isa.machine.architecture != host.architecture:
+        return [f"the {isa.machine.architecture} instruction set"]
+    return [feature for feature in isa.machine.features if feature not in host.features]
+
+
+@functools.cache
+def _host() -> Target:
+    host = host_machine()
+    runnable = (isa for isa in sets.INSTRUCTION_SETS if not _missing(isa))
+    return Target(host.cpu, next(runnable, sets.portable(Machine(host.triple, host.cpu))))

@@ -1,0 +1,110 @@
+"""How a step of a schedule and its kernel talk.
+
+A step is a set of independent tasks. Its kernel runs one, and reads everything else from a record of 64-bit
+words: sizes, strides in bytes, and addresses of data or of other kernels. A record is a generic named tuple,
+filled with `Word`s when planning and with emitted values when read, so both sides share one declaration.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from motune.backends.cpu.isa import Isa
+from motune.backends.llvm.emitter import Emitter
+from motune.backends.llvm.jit import Kernel, Machine
+from motune.backends.llvm.values import I64, Pointer, Value
+from motune.backends.tensors import Address, Axis
+
+Word = int | Address | Kernel
+Record = TypeVar("Record", bound=tuple[Any, ...])
+
+
+@dataclass(frozen=True)
+class CpuKernel(Kernel):
+    isa: Isa
+
+    @property
+    def machine(self) -> Machine:
+        return self.isa.machine
+
+
+@dataclass(frozen=True)
+class Task:
+    index: Value
+    #: The task of this step that the same thread ran last, or −1. What that left in the scratch is still there.
+    previous: Value
+    #: The address of this thread's own memory.
+    scratch: Value
+
+
+@dataclass(frozen=True)
+class TaskKernel(CpuKernel):
+    parameters = 4
+
+    def emit(self, e: Emitter) -> None:
+        record, *task = e.parameters
+        self.emit_task(e, Reader(e, record.pointer(I64)), Task(*task))
+
+    @abstractmethod
+    def emit_task(self, e: Emitter, record: Reader, task: Task) -> None: ...
+
+
+def split_index(index: Value, extent: Value, tile: Value) -> tuple[Value, Value, Value]:
+    """Take the innermost tiled axis off a task's index: the rest of the index, and the tile's start and length."""
+    tiles = (extent + tile - 1) // tile
+    start = index % tiles * tile
+    return index // tiles, start, tile.min(extent - start)
+
+
+def walk_words(axes: Sequence[Axis]) -> Iterator[Word]:
+    """The words that `Reader.walk` reads."""
+    yield len(axes)
+    for axis in reversed(axes):
+        yield axis.extent
+        yield from axis.strides
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Any number of axes, given at run time, so that one kernel serves every rank."""
+
+    emitter: Emitter
+    rank: Value
+    axes: Pointer
+    operands: int
+
+    def advance(self, addresses: Sequence[Value], index: Value) -> list[Value]:
+        """Each operand's address at a flat index over the axes."""
+        e = self.emitter
+        moved, rest = [e.variable(address) for address in addresses], e.variable(index)
+        with e.range(0, self.rank) as number:
+            axis, position = self.axes + number * (1 + self.operands), e.variable(rest.value)
+            with e.when(number + 1 < self.rank):
+                position.value, rest.value = rest.value % axis[0], rest.value // axis[0]
+            for operand, address in enumerate(moved):
+                address.value += position.value * axis[1 + operand]
+        return [address.value for address in moved]
+
+
+class Reader:
+    """Reads a step's record from front to back."""
+
+    def __init__(self, emitter: Emitter, words: Pointer) -> None:
+        self._emitter, self._next = emitter, words
+
+    def words(self, count: int) -> list[Value]:
+        words = [self._next[index] for index in range(count)]
+        self._next += count
+        return words
+
+    def record(self, kind: type[Record]) -> Record:
+        return kind(*self.words(len(kind._fields)))  # type: ignore[arg-type, attr-defined]
+
+    def walk(self, operands: int) -> Walk:
+        (rank,) = self.words(1)
+        walk = Walk(self._emitter, rank, self._next, operands)
+        self._next += rank * (1 + operands)
+        return walk

@@ -1,0 +1,1 @@
+"""Emitting, compiling and loading LLVM IR, for any target."""

@@ -1,0 +1,194 @@
+"""The arithmetic that the IR's formulas are written over, with vector forms of the common transcendentals.
+
+LLVM would turn its own `exp` or `log` into one library call per lane. These reduce the argument to a short
+interval and sum a Taylor series there, which keeps them within a few units in the last place.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from motune.backends.llvm.emitter import Emitter, fold, multiply_add
+from motune.backends.llvm.values import F32, F64, I32, I64, U32, U64, Operand, Value, integer_like, unify
+from motune.ir.functions import FUNCTIONS
+from motune.ir.operators import Cast, Elementwise, Pointwise, Select
+from motune.ir.types import DType
+
+LN2 = Fraction("0.6931471805599453094172321214581765680755")
+HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996876")
+#: Past this, an angle's multiple of π/2 needs more than the 20 bits that `_split(HALF_PI, 33, ...)` leaves.
+LARGEST_ANGLE = 1e6
+#: Past this, eˣ − 1 equals eˣ or −1 in float64.
+EXPM1_SATURATES = 40
+
+
+def round_to_integer(x: Value) -> tuple[Value, Value]:
+    """The nearest integer to `x`, as a float and as an integer. |x| must be under 2²² (2⁵¹ in float64)."""
+    shift = x.like(1.5 * 2.0 ** np.finfo(x.dtype).nmant)
+    shifted, integer = x + shift, integer_like(x.dtype)
+    return shifted - shift, shifted.view(integer) - shift.view(integer)
+
+
+class Arithmetic:
+    def __init__(self, emitter: Emitter) -> None:
+        self._emitter = emitter
+
+    def apply(self, operator: Pointwise, operands: Sequence[Value]) -> Value:
+        match operator:
+            case Elementwise(function):
+                result: Value = FUNCTIONS[function].formula(self, *operands)
+                return result
+            case Cast(dtype):
+                return self._convert(operands[0], dtype)
+            case Select():
+                return self.select(*operands)
+        raise NotImplementedError(operator)
+
+    def select(self, condition: Value, then: Operand, otherwise: Operand) -> Value:
+        return condition.select(then, otherwise)
+
+    def maximum(self, x: Value, y: Value) -> Value:
+        return (x != x).select(x, x.max(y))
+
+    def minimum(self, x: Value, y: Value) -> Value:
+        return (x != x).select(x, x.min(y))
+
+    def copysign(self, x: Value, y: Value) -> Value:
+        return x.intrinsic("copysign", y)
+
+    def sqrt(self, x: Value) -> Value:
+        return x.intrinsic("sqrt")
+
+    def rint(self, x: Value) -> Value:
+        whole = 2.0 ** np.finfo(x.dtype).nmant
+        return (abs(x) < whole).select(self.copysign(abs(x) + whole - whole, x), x)
+
+    def exp(self, x: Value) -> Value:
+        limits = np.finfo(x.dtype)
+        # Masked scores are set aside, because multiplying down into the subnormals is slow on many CPUs.
+        vanishes = x < math.log(limits.smallest_subnormal) - 1
+        exponent, fraction = _exp_parts(vanishes.select(0, x.like(math.log(limits.max) + 1).min(x)))
+        # Two factors reach both the subnormals and infinity.
+        half = exponent >> 1
+        result = (fraction + 1) * _power_of_two(half, x.dtype) * _power_of_two(exponent - half, x.dtype)
+        return vanishes.select(0, result)
+
+    def expm1(self, x: Value) -> Value:
+        return (x > EXPM1_SATURATES).select(self.exp(x), _expm1(x.like(-EXPM1_SATURATES).max(x)))
+
+    def tanh(self, x: Value) -> Value:
+        grown = _expm1(x.like(EXPM1_SATURATES).min(2 * abs(x)))
+        return self.copysign(grown / (grown + 2), x)
+
+    def log(self, x: Value) -> Value:
+        limits, integer = np.finfo(x.dtype), integer_like(x.dtype)
+        subnormal = x < float(limits.smallest_normal)
+        bits = subnormal.select(x * 2.0**limits.nmant, x).view(integer)
+        # x = 2ⁿ·m with √½ ≤ m < √2, and log m = 2·atanh s.
+        exponent = (bits - x.like(0.5**0.5).view(integer)) >> limits.nmant
+        m = (bits - (exponent << limits.nmant)).view(x.dtype)
+        n = subnormal.select(exponent - limits.nmant, exponent).cast(I32).cast(x.dtype)
+        s = (m - 1) / (m + 1)
+        series = _polynomial(s * s, [2 / k for k in range(3, 11 if x.dtype == F32 else 23, 2)])
+        high, low = _split(LN2, 12, 53)
+        result = multiply_add(n, high, multiply_add(s * s * s, series, n * low) + 2 * s)
+        special = (x == 0).select(-math.inf, (x < 0).select(math.nan, x))
+        return ((x > 0) & (x < math.inf)).select(result, special)
+
+    def sin(self, x: Value) -> Value:
+        return self._wave(x, "sin", quarter_turns=0)
+
+    def cos(self, x: Value) -> Value:
+        return self._wave(x, "cos", quarter_turns=1)
+
+    def divmod(self, x: Value, y: Value) -> tuple[Value, Value]:
+        """Python's floored division. As in NumPy, an integer divided by zero gives zeros."""
+        if x.dtype.kind == "f":
+            rest = self.libm("fmod", x, y)
+            quotient = (y == 0).select(x / y, self.rint((x - rest) / y))
+            rest = (rest == 0).select(self.copysign(rest, y), rest)
+        else:
+            # The least integer divided by −1 traps, as division by zero does.
+            negates = (y == -1) & (y < 0)
+            divisor = ((y == 0) | negates).select(1, y)
+            quotient, rest = (y == 0).select(0, negates.select(-x, x // divisor)), x % divisor
+        overshot = ((rest < 0) & (y > 0)) | ((rest > 0) & (y < 0))
+        return overshot.select(quotient - 1, quotient), overshot.select(rest + y, rest)
+
+    def libm(self, name: str, *arguments: Value) -> Value:
+        vectors = unify(*arguments)
+        result = vectors[0]
+        symbol = f"{name}f" if result.dtype == F32 else name
+        for lane in range(result.lanes):
+            scalars = [vector.lane(lane) for vector in vectors]
+            result = result.with_lane(lane, self._emitter.call(symbol, result.dtype, *scalars))
+        return result
+
+    def _wave(self, x: Value, name: str, quarter_turns: int) -> Value:
+        """sin(x + quarter_turns·π/2)."""
+        wide = x.cast(F64)
+        turns, quadrant = round_to_integer(wide * float(1 / HALF_PI))
+        for part in _split(HALF_PI, 33, 33, 53):
+            wide = multiply_add(turns, -part, wide)
+        r, quadrant = wide.cast(x.dtype), quadrant.cast(integer_like(x.dtype)) + quarter_turns
+        terms = range(6 if x.dtype == F32 else 10)
+        sine = r * _polynomial(r * r, [(-1) ** k / math.factorial(2 * k + 1) for k in terms])
+        cosine = _polynomial(r * r, [(-1) ** k / math.factorial(2 * k) for k in terms])
+        magnitude = (quadrant & 1 == 0).select(sine, cosine)
+        result = self._emitter.variable((quadrant & 2 == 0).select(magnitude, -magnitude))
+        large = abs(x) > LARGEST_ANGLE
+        with self._emitter.when(fold(large, Value.__or__)):
+            result.value = large.select(self.libm(name, x), result.value)
+        return result.value
+
+    def _convert(self, x: Value, dtype: DType) -> Value:
+        """`astype`. A float out of an integer's range, which C leaves undefined, converts as on x86."""
+        if x.dtype.kind != "f" or dtype.kind not in "iu":
+            return x.cast(dtype)
+        via = I64 if dtype in (U32, I64, U64) else I32
+        least = int(np.iinfo(via).min)
+        result = (abs(x) < -least).select(x.cast(via), least).cast(dtype)
+        return ((x >= 2**63) & (x < 2**64)).select(x.cast(U64), result) if dtype == U64 else result
+
+
+def _exp_parts(x: Value) -> tuple[Value, Value]:
+    """n and f such that eˣ = 2ⁿ·(1 + f)."""
+    n, exponent = round_to_integer(x * float(1 / LN2))
+    for part in _split(LN2, 12 if x.dtype == F32 else 40, 53):
+        x = multiply_add(n, -part, x)
+    series = _polynomial(x, [1 / math.factorial(k) for k in range(2, 8 if x.dtype == F32 else 14)])
+    return exponent, multiply_add(x * x, series, x)
+
+
+def _expm1(x: Value) -> Value:
+    """eˣ − 1 for |x| ≤ EXPM1_SATURATES."""
+    exponent, fraction = _exp_parts(x)
+    scale = _power_of_two(exponent, x.dtype)
+    return multiply_add(scale, fraction, scale - 1)
+
+
+def _power_of_two(exponent: Value, dtype: DType) -> Value:
+    limits = np.finfo(dtype)
+    return ((exponent + (limits.maxexp - 1)) << limits.nmant).view(dtype)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Horner's rule. The constant term comes first."""
+    result = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = multiply_add(result, x, coefficient)
+    return result
+
+
+def _split(number: Fraction, *bits: int) -> list[float]:
+    """Parts that sum to `number`, each so short that its product with a small integer is exact."""
+    parts = []
+    for width in bits:
+        mantissa, exponent = math.frexp(number)
+        parts.append(math.ldexp(round(mantissa * 2**width), exponent - width))
+        number -= Fraction(parts[-1])
+    return parts

@@ -1,0 +1,175 @@
+"""Functions and their control flow. A Python loop unrolls; a loop opened with `with` iterates at run time.
+
+Every parameter of an emitted function is a 64-bit word, so one calling convention serves all kernels.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from llvmlite import ir
+
+from motune.backends.llvm.values import I32, I64, POINTER, Operand, Pointer, Value, call, constant, llvm_type
+from motune.ir.types import DType
+
+CACHE_LINE = 64
+Index = Value | int
+
+
+class Variable:
+    """A mutable value in a stack slot, which LLVM turns into phi nodes."""
+
+    def __init__(self, emitter: Emitter, initial: Value) -> None:
+        self._builder, self._like = emitter.builder, initial
+        self._slot = emitter.stack_slot(initial.llvm.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        like = self._like
+        return Value(self._builder, self._builder.load(self._slot, typ=like.llvm.type), like.dtype, like.lanes)
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._builder.store(self._like.like(new).llvm, self._slot)
+
+
+class Emitter:
+    """Emits the body of one function."""
+
+    def __init__(self, module: ir.Module, name: str, parameters: int) -> None:
+        self.module = module
+        self._function = ir.Function(module, _signature(parameters), name)
+        self._function.attributes.add("nounwind")
+        entry, body = self._function.append_basic_block("entry"), self._function.append_basic_block("body")
+        self._slots = ir.IRBuilder(entry)
+        self._slots.position_before(self._slots.branch(body))
+        self.builder = ir.IRBuilder(body)
+        self.parameters = [Value(self.builder, argument, I64) for argument in self._function.args]
+
+    @contextmanager
+    def function(self, name: str, parameters: int) -> Iterator[Emitter]:
+        """Emit a private function beside this one."""
+        emitter = Emitter(self.module, name, parameters)
+        emitter._function.linkage = "internal"
+        yield emitter
+        emitter.finish()
+
+    def finish(self) -> None:
+        self.builder.ret_void()
+
+    def constant(self, number: float, dtype: DType = I64, lanes: int = 0) -> Value:
+        return constant(self.builder, number, dtype, lanes)
+
+    def index(self, number: Index) -> Value:
+        return number if isinstance(number, Value) else self.constant(number)
+
+    def iota(self, lanes: int, dtype: DType = I64) -> Value:
+        return Value(self.builder, llvm_type(dtype, lanes)(list(range(lanes))), dtype, lanes)
+
+    def variable(self, initial: Index) -> Variable:
+        return Variable(self, self.index(initial))
+
+    def stack_slot(self, type: ir.Type) -> Any:
+        slot = self._slots.alloca(type)
+        slot.type, slot.align = POINTER, CACHE_LINE
+        return slot
+
+    def array(self, dtype: DType, count: int) -> Pointer:
+        """Uninitialised elements on the stack."""
+        return Pointer(self.builder, self.stack_slot(ir.ArrayType(llvm_type(dtype), count)), dtype)
+
+    def static(self, name: str, words: int) -> Pointer:
+        """Words that start at zero and last as long as the code, shared by the module's functions."""
+        if name not in self.module.globals:
+            variable = ir.GlobalVariable(self.module, ir.ArrayType(llvm_type(I64), words), name)
+            variable.initializer, variable.type = variable.value_type(None), POINTER
+            variable.linkage, variable.align = "internal", CACHE_LINE
+        return Pointer(self.builder, self.module.globals[name], I64)
+
+    def address_of(self, name: str) -> Value:
+        return Value(self.builder, self.builder.ptrtoint(self.module.globals[name], llvm_type(I64)), I64)
+
+    def invoke(self, address: Value, *arguments: Index) -> None:
+        """Call the emitted function at `address`."""
+        callee = self.builder.inttoptr(address.llvm, _signature(len(arguments)).as_pointer())
+        self.builder.call(callee, [self.index(argument).llvm for argument in arguments])
+
+    def procedure(self, name: str, *arguments: Index | Pointer) -> None:
+        """Call a function or an intrinsic by name, for its effect."""
+        call(self.builder, name, ir.VoidType(), self._raw(arguments))
+
+    def call(self, name: str, dtype: DType, *arguments: Index | Pointer, lanes: int = 0) -> Value:
+        """Call a function or an intrinsic by name, for its result."""
+        result = call(self.builder, name, llvm_type(dtype, lanes), self._raw(arguments))
+        return Value(self.builder, result, dtype, lanes)
+
+    def when(self, condition: Value) -> AbstractContextManager[None]:
+        branch: AbstractContextManager[None] = self.builder.if_then(condition.llvm)
+        return branch
+
+    def either(self, condition: Value) -> AbstractContextManager[tuple[Any, Any]]:
+        """Use as `with e.either(c) as (then, otherwise)`, and enter each of the two in turn."""
+        branches: AbstractContextManager[tuple[Any, Any]] = self.builder.if_else(condition.llvm)
+        return branches
+
+    @contextmanager
+    def loop(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """A `while` loop."""
+        body, done = self._function.append_basic_block("loop"), self._function.append_basic_block("done")
+        self.builder.cbranch(condition().llvm, body, done)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.cbranch(condition().llvm, body, done)
+        self.builder.position_at_end(done)
+
+    @contextmanager
+    def range(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
+        counter = self.variable(start)
+        with self.loop(lambda: counter.value < stop):
+            yield counter.value
+            counter.value += step
+
+    @contextmanager
+    def chunks(self, count: Value, size: Index) -> Iterator[tuple[Value, Value]]:
+        """Iterate over the start and the length of each chunk. The last may be short."""
+        with self.range(0, count, size) as start:
+            yield start, (count - start).min(size)
+
+    def strips(self, count: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
+        """Cover `count` elements with vectors, as `for start, mask in e.strips(...)`.
+
+        The body is emitted twice: in a loop over whole vectors with no mask, and once under a mask for the rest.
+        """
+        whole = count & -lanes
+        with self.range(0, whole, lanes) as start:
+            yield start, None
+        with self.when(whole < count):
+            yield whole, self.first_lanes(count - whole, lanes)
+
+    def first_lanes(self, count: Value, lanes: int) -> Value:
+        """A mask of the first `count` lanes, for any count that fits 32 bits."""
+        narrow = count.cast(I32)
+        return self.iota(lanes, I32) < narrow
+
+    def _raw(self, arguments: tuple[Index | Pointer, ...]) -> list[Any]:
+        return [(self.constant(x) if isinstance(x, int) else x).llvm for x in arguments]
+
+
+def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Combine a vector's lanes, half with half."""
+    while vector.lanes > 1:
+        half = vector.lanes // 2
+        vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
+    return vector.lane(0)
+
+
+def multiply_add(x: Value, y: Operand, addend: Operand) -> Value:
+    """`x * y + addend`, in one rounding where the target has the instruction."""
+    return x.intrinsic("fmuladd", y, addend)
+
+
+def _signature(parameters: int) -> ir.FunctionType:
+    return ir.FunctionType(ir.VoidType(), [llvm_type(I64)] * parameters)

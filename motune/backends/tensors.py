@@ -1,0 +1,189 @@
+"""Buffers, and strided views of them. A view operator changes a `Tensor`'s description and moves no data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from motune.ir.operators import Broadcast, Reshape, Slice, Transpose, View
+from motune.ir.types import Array, DType, Shape, TensorType
+
+#: NumPy may give up on an exact answer about overlap after this many steps. The views then count as overlapping.
+OVERLAP_EFFORT = 10_000
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Memory whose place is not known yet: an argument, a result, a constant or a part of the arena."""
+
+    nbytes: int
+    #: A constant's contents.
+    data: Array | None = None
+    #: Names a constant's contents across programs, so that they can share its packed forms.
+    origin: Hashable = None
+
+
+@dataclass(frozen=True)
+class Address:
+    buffer: Buffer
+    offset: int = 0
+
+    def __add__(self, nbytes: int) -> Address:
+        return Address(self.buffer, self.offset + nbytes)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    address: Address
+    dtype: DType
+    shape: Shape
+    #: In bytes.
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def allocate(type: TensorType, order: Sequence[int] | None = None) -> Tensor:
+        """A tensor that fills a new buffer. `order` lists its axes from the outermost, by default as in C."""
+        strides, stride = [0] * type.rank, type.dtype.itemsize
+        for axis in reversed(order or range(type.rank)):
+            strides[axis], stride = stride, stride * type.shape[axis]
+        return Tensor(Address(Buffer(type.nbytes)), type.dtype, type.shape, tuple(strides))
+
+    @staticmethod
+    def constant(array: Array, origin: Hashable) -> Tensor:
+        return Tensor(Address(Buffer(array.nbytes, array, origin)), array.dtype, array.shape, array.strides)
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.address.buffer
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.dtype, self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def order(self) -> list[int]:
+        """The axes from the longest stride to the shortest."""
+        return sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis]))
+
+    @property
+    def repeats_elements(self) -> bool:
+        return any(extent > 1 and not stride for extent, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def has_contiguous_rows(self) -> bool:
+        return self.shape[-1] == 1 or self.strides[-1] == self.dtype.itemsize
+
+    @property
+    def fills_buffer_in_c_order(self) -> bool:
+        whole = self.address.offset == 0 and self.type.nbytes == self.buffer.nbytes
+        return whole and self.is_same_view(replace(Tensor.allocate(self.type), address=self.address))
+
+    def is_same_view(self, other: Tensor) -> bool:
+        """Whether both name the same element at every index."""
+        return (self.address, self.type) == (other.address, other.type) and all(
+            extent == 1 or mine == theirs
+            for extent, mine, theirs in zip(self.shape, self.strides, other.strides, strict=True)
+        )
+
+    def overlaps(self, other: Tensor) -> bool:
+        if self.buffer is not other.buffer:
+            return False
+        # NumPy compares addresses and reads nothing, so the arrays need no memory behind them.
+        origin = np.empty(1, np.uint8)
+        return share_memory(self._laid_over(origin), other._laid_over(origin))
+
+    def view(self, operator: View) -> Tensor | None:
+        """The operator's result, or None for a reshape that these strides cannot express."""
+        match operator:
+            case Transpose(axes):
+                return self.transposed(axes)
+            case Broadcast(shape):
+                return self.broadcast(shape)
+            case Slice():
+                return self.sliced(operator)
+            case Reshape(shape):
+                return self.reshaped(shape)
+        raise NotImplementedError(operator)
+
+    def transposed(self, axes: Sequence[int]) -> Tensor:
+        shape, strides = (tuple(values[axis] for axis in axes) for values in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
+    @property
+    def mT(self) -> Tensor:
+        """With the last two axes swapped."""
+        return self.transposed([*range(len(self.shape) - 2), -1, -2])
+
+    def with_unit_axis(self, axis: int) -> Tensor:
+        """With an axis of extent 1 added. `axis` is its place in the result, counted from the end."""
+        cut = len(self.shape) + 1 + axis
+        shape, strides = ((*x[:cut], new, *x[cut:]) for x, new in ((self.shape, 1), (self.strides, 0)))
+        return replace(self, shape=shape, strides=strides)
+
+    def broadcast(self, shape: Shape) -> Tensor:
+        kept = (0 if extent == 1 else stride for extent, stride in zip(self.shape, self.strides, strict=True))
+        return replace(self, shape=shape, strides=(*[0] * (len(shape) - len(self.shape)), *kept))
+
+    def sliced(self, region: Slice) -> Tensor:
+        offset = sum(start * stride for start, stride in zip(region.starts, self.strides, strict=True))
+        strides = tuple(step * stride for step, stride in zip(region.steps, self.strides, strict=True))
+        return Tensor(self.address + offset, self.dtype, region.sizes, strides)
+
+    def reshaped(self, shape: Shape) -> Tensor | None:
+        if self.size == 0:
+            return replace(self, shape=shape, strides=(0,) * len(shape))
+        # Each new axis must lie within one evenly strided run of the old ones.
+        runs = merge_axes(axes_of(self.shape, [self.strides]))
+        strides, left, stride = [], 1, 0
+        for extent in reversed(shape):
+            if left == 1 and extent > 1:
+                run = runs.pop()
+                left, stride = run.extent, run.strides[0]
+            if left % extent:
+                return None
+            strides.append(stride)
+            left, stride = left // extent, stride * extent
+        return replace(self, shape=shape, strides=tuple(reversed(strides)))
+
+    def _laid_over(self, origin: Array) -> Array:
+        start = as_strided(origin, (2,), (self.address.offset,))[1:]
+        return as_strided(start, (*self.shape, self.dtype.itemsize), (*self.strides, 1))
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One axis of an iteration space, with each operand's stride along it."""
+
+    extent: int
+    strides: tuple[int, ...]
+
+
+def axes_of(shape: Shape, strides: Iterable[Sequence[int]]) -> list[Axis]:
+    return [Axis(extent, tuple(along)) for extent, *along in zip(shape, *strides, strict=True)]
+
+
+def merge_axes(axes: Iterable[Axis]) -> list[Axis]:
+    """The same walk on the fewest axes: those of extent 1 go, and neighbours that stride evenly join."""
+    merged: list[Axis] = []
+    for axis in axes:
+        if axis.extent == 1:
+            continue
+        if merged and merged[-1].strides == tuple(stride * axis.extent for stride in axis.strides):
+            axis = Axis(merged.pop().extent * axis.extent, axis.strides)
+        merged.append(axis)
+    return merged
+
+
+def share_memory(a: Array, b: Array) -> bool:
+    try:
+        return np.shares_memory(a, b, max_work=OVERLAP_EFFORT)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
