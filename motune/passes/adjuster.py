@@ -1,0 +1,176 @@
+"""The Adjuster finds the fastest plan within the budget.
+
+A strategy proposes and verifies settings. Whichever it is, and however it ends, the Adjuster returns only a
+plan that was measured within the budget, holds on the held-out samples, and is faster than doing nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from motune.errors import ArgumentError, BudgetError
+from motune.ir.graph import Graph
+from motune.levels import level_named
+from motune.passes.context import Context
+from motune.passes.decisions import level_decisions
+from motune.passes.findings import Ending, Findings, why_not_faster
+from motune.passes.machine import Machine
+from motune.passes.manager import Pass, register
+from motune.passes.metrics import Sample
+from motune.passes.plan import Plan
+from motune.passes.search import Search, Trial
+from motune.passes.strategies import STRATEGIES
+
+#: A whole call must be this much faster than at full precision, for the plan to be worth its error.
+_LEAST_SPEEDUP = 1.02
+
+
+@register
+@dataclass(frozen=True)
+class Adjuster(Pass):
+    """Searches on `context.samples`, and sets `context.plan` and `context.findings`. The graph is unchanged."""
+
+    name = "adjust"
+    budget: float
+    strategy: str = "refine"
+    #: The candidates besides each site's own level; None is all of them.
+    levels: tuple[str, ...] | None = None
+    #: Pairs of a site's id and the level that it must take.
+    pin: tuple[tuple[int, str], ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.budget == math.inf:
+            raise ArgumentError("the budget must be finite; to choose levels with no check, use motune.compile")
+        if not isinstance(self.strategy, str) or self.strategy not in STRATEGIES:
+            raise ArgumentError(f"there is no strategy {self.strategy!r}; choose from {', '.join(STRATEGIES)}")
+        for name in (*(self.levels or ()), *(name for _, name in self.pin)):
+            level_named(name)
+
+    def run(self, graph: Graph, context: Context) -> Graph:
+        if not context.samples:
+            raise ArgumentError("adjust measures errors on samples, and there are none; give at least one")
+        for sample in (*context.samples, *context.holdout):
+            context.metric.check(sample.graph or graph)
+
+        plan, findings = _Attempt(self, graph, context, context.samples, context.holdout).run()
+        if findings.holdout_error is not None and not findings.holdout_error <= self.budget:
+            everything = [*context.samples, *context.holdout]
+            plan, again = _Attempt(self, graph, context, everything, (), findings.ending).run()
+            findings = replace(again, runs=findings.runs + again.runs, used_holdout=True)
+        context.plan, context.findings = plan, findings
+        return graph
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class _Attempt:
+    """One search on some samples, and the checks of its result."""
+
+    def __init__(
+        self,
+        options: Adjuster,
+        graph: Graph,
+        context: Context,
+        samples: Sequence[Sample],
+        holdout: Sequence[Sample],
+        ending: Ending = Ending.FINISHED,
+    ) -> None:
+        self.options, self.context, self.holdout, self.ending = options, context, holdout, ending
+        self.name = graph.name
+        self.is_searching = False
+        decide = functools.partial(level_decisions, levels=options.levels, pins=dict(options.pin))
+        self.machine = Machine(graph, samples, decide, context, self.pace)
+        self.search = Search(self.machine, options.budget)
+
+    def pace(self, activity: str) -> None:
+        self.context.progress(activity, self.machine.runs, 2 * len(self.machine.decisions) + 10)
+        if self.is_searching and time.monotonic() > self.context.deadline:
+            raise _OutOfTime
+
+    def run(self) -> tuple[Plan, Findings]:
+        with contextlib.closing(self.machine):
+            try:
+                if self.options.budget >= 0 and self.ending is Ending.FINISHED:
+                    self.is_searching = True
+                    STRATEGIES[self.options.strategy](self.search)
+                return self.conclude()
+            except _OutOfTime:
+                self.ending = Ending.OUT_OF_TIME
+            except KeyboardInterrupt:
+                self.ending, self.context.deadline = Ending.INTERRUPTED, time.monotonic()
+            # A second Ctrl-C gets out.
+            return self.conclude()
+
+    def conclude(self) -> tuple[Plan, Findings]:
+        self.is_searching = False
+        machine, search = self.machine, self.search
+        chosen = search.best()
+        if not (chosen.is_valid and search.budget >= 0):
+            raise self.unreachable(chosen)
+        chosen, speedup = self.race(chosen)
+        held_out = machine.errors_on(self.holdout, chosen.setting).worst if self.holdout else None
+        return machine.plan(chosen.setting), Findings(
+            decisions=machine.decisions,
+            chosen=chosen,
+            reasons=[self.reason(chosen, decision) for decision in range(len(machine.decisions))],
+            profile=machine.profile,
+            local_errors=machine.local_errors,
+            trials=list(search.trials.values()),
+            repairs=search.repairs,
+            runs=machine.runs,
+            ending=self.ending,
+            speedup=speedup,
+            holdout_error=held_out,
+        )
+
+    def race(self, best: Trial) -> tuple[Trial, float]:
+        """The trial to keep, and its speedup over full precision, both going by whole calls."""
+        fast, safe = self.machine.plan(best.setting), self.machine.plan(self.search.most_accurate)
+        seconds = dict.fromkeys((fast, safe, Plan()), math.inf)
+        if len(seconds) == 1:
+            return best, 1.0
+        # One slow spell must not cost the user a real gain, so a loser gets a second race.
+        for _ in range(2):
+            times = zip(seconds.items(), self.machine.race(list(seconds)), strict=True)
+            seconds = {plan: min(before, float(now)) for (plan, before), now in times}
+            if fast == safe or seconds[safe] > seconds[fast] * _LEAST_SPEEDUP:
+                return best, seconds[Plan()] / seconds[fast]
+        fallback = self.search.check(self.search.most_accurate)
+        kept, plan = (fallback, safe) if fallback.is_valid else (best, fast)
+        return kept, seconds[Plan()] / seconds[plan]
+
+    def reason(self, chosen: Trial, decision: int) -> str:
+        if self.machine.sites[decision].id in dict(self.options.pin):
+            return "the site is pinned"
+        if self.machine.profile is None:
+            return "no other level was timed"
+        return why_not_faster(self.search, chosen.setting, decision, self.ending)
+
+    def unreachable(self, floor: Trial) -> BudgetError:
+        budget, error, metric = self.search.budget, floor.errors.worst, self.context.metric.name
+        state = "with the pinned levels" if self.options.pin else "at full precision"
+        problem = f"no plan for {self.name} meets a budget of {budget:g}"
+        if not budget >= 0:
+            problem = f"the budget is {budget:g}, and must be a number of at least 0"
+        if math.isinf(error):
+            return BudgetError(
+                f"{problem}. No budget is attainable: even {state}, the error under {metric} is infinite. An "
+                "integer or non-finite output differs from the original's, an output that was all zeros is not, "
+                "or the metric fails; use a metric that allows for it"
+            )
+        return BudgetError(
+            f"{problem}. Even {state}, rounding leaves an error of {error:.3g} under {metric}; "
+            f"the smallest attainable budget is {_round_up(max(error, 0))}"
+        )
+
+
+def _round_up(error: float) -> str:
+    """Three digits of a number no smaller than `error`, so that the advice works."""
+    return f"{error * 1.006:.3g}"

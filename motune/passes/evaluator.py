@@ -1,0 +1,81 @@
+"""All that a strategy sees of a program and a machine, so that it can also run on a table of costs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+from typing import Protocol
+
+from motune.passes.plan import Decision
+
+#: For each decision, the index of one of its choices. Index 0 is the most accurate.
+Setting = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The time that one choice takes in one call of the program."""
+
+    seconds: float
+    #: The difference in seconds that could be chance.
+    noise: float = 0.0
+
+    def beats(self, other: Cost) -> bool:
+        return self.seconds + max(self.noise, other.noise) < other.seconds
+
+
+@dataclass(frozen=True)
+class Errors:
+    """The metric at the outputs. It has one figure per output, or one for all."""
+
+    #: Over the samples.
+    measured: tuple[float, ...]
+    #: What fresh inputs should stay within, given the spread between the samples.
+    bounds: tuple[float, ...]
+    #: Raised to this power, the errors that separate decisions cause add up.
+    power: float = 2.0
+
+    @property
+    def worst(self) -> float:
+        return max(self.measured, default=0.0)
+
+
+@dataclass(frozen=True)
+class Shadow:
+    """Errors inside the program, against the Marker's results, so each includes what earlier sites add."""
+
+    #: At each decision, under the run's setting.
+    errors: Sequence[float]
+    #: At the probed decision, for each of its choices.
+    probed: Sequence[float]
+
+
+class Evaluator(Protocol):
+    """Decisions go by their index in `decisions`. `survey`, `shadow` and `errors` each cost one run."""
+
+    @property
+    def decisions(self) -> Sequence[Decision]:
+        """In order of first execution."""
+
+    @property
+    def runs(self) -> int:
+        """How often the program has run on a sample, timing aside."""
+
+    @property
+    def costs(self) -> Sequence[Sequence[Cost]]:
+        """For each decision, the cost of each choice."""
+
+    def related(self, decision: int) -> Set[int]:
+        """The decisions whose results flow into this one's."""
+
+    def feeding(self, output: int) -> Set[int]:
+        """The decisions that can change one figure of `Errors`."""
+
+    def survey(self, *, keep_results: bool) -> Sequence[Sequence[float]]:
+        """The Marker's run, at full precision: the relative error of each choice on exact operands."""
+
+    def shadow(self, setting: Setting, probe: int | None = None) -> Shadow:
+        """Run a setting site by site. It needs the results that `survey` kept."""
+
+    def errors(self, setting: Setting) -> Errors:
+        """Run a setting as the compiled program."""

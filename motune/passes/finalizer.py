@@ -1,0 +1,50 @@
+"""The Finalizer writes the plan into the IR, and compiles it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from motune.backends.cpu import Executable
+from motune.ir.graph import Builder, Graph, Op
+from motune.ir.operators import MatMul
+from motune.ir.sites import level_of, sites
+from motune.levels import LEVELS, Level, levels_for
+from motune.passes.context import Context
+from motune.passes.manager import Pass, register
+from motune.passes.plan import LEVEL, Plan
+
+
+@register
+@dataclass(frozen=True)
+class Finalizer(Pass):
+    """Gives every float product its level from `context.plan`, and sets `context.executable`."""
+
+    name = "finalize"
+
+    def run(self, graph: Graph, context: Context) -> Graph:
+        graph = apply_plan(graph, context.plan)
+        context.executable = Executable(graph, context.target, context.threads)
+        return graph
+
+
+def planned_levels(graph: Graph, plan: Plan) -> dict[Op, Level]:
+    """The level of each execution. It keeps its own where the plan names none that its dtype can take."""
+    names = plan.of_kind(LEVEL)
+
+    def level(key: str, op: Op) -> Level:
+        planned = LEVELS[names[key]] if key in names else None
+        return planned if planned and planned in levels_for(op.type.dtype) else level_of(op)
+
+    return {op: level(site.key, op) for site in sites(graph) for op in site.executions}
+
+
+def apply_plan(graph: Graph, plan: Plan) -> Graph:
+    """The same ops in the same order, with every level explicit."""
+    levels = planned_levels(graph, plan)
+
+    def assign(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
+        if isinstance(op.operator, MatMul) and op in levels:
+            return builder.add(replace(op.operator, level=levels[op].name), *operands)
+        return None
+
+    return graph.rewrite(assign)

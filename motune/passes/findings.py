@@ -1,0 +1,69 @@
+"""What a finished search knows, and why it left each site where it is."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from motune.passes.costs import Profile
+from motune.passes.evaluator import Setting
+from motune.passes.plan import Decision
+from motune.passes.search import Repair, Search, Trial, changed, is_as_accurate
+
+
+class Ending(enum.Enum):
+    FINISHED = enum.auto()
+    OUT_OF_TIME = enum.auto()
+    INTERRUPTED = enum.auto()
+
+
+@dataclass(frozen=True)
+class Findings:
+    #: In the order of the sites' ids.
+    decisions: Sequence[Decision]
+    chosen: Trial
+    #: For each decision, why the next faster choice lost.
+    reasons: Sequence[str]
+    #: These two are None if the search stopped before it measured them.
+    profile: Profile | None
+    local_errors: Sequence[Sequence[float]] | None
+    trials: Sequence[Trial]
+    repairs: Sequence[Repair]
+    runs: int
+    ending: Ending
+    #: Over the program at its own precision, both compiled.
+    speedup: float
+    holdout_error: float | None
+    #: Whether a first plan failed on the held-out samples, so that they joined the search.
+    used_holdout: bool = False
+
+
+def why_not_faster(search: Search, chosen: Setting, decision: int, ending: Ending) -> str:
+    """Why the next faster choice of one decision lost. The search's costs must be measured."""
+    names, costs = search.evaluator.decisions[decision].choices, search.evaluator.costs[decision]
+    now = chosen[decision]
+    lower = range(now + 1, len(names))
+    if not lower:
+        return "it is the lowest level on offer"
+    rival = next((choice for choice in lower if costs[choice].beats(costs[now])), None)
+    if rival is None:
+        return f"{names[min(lower, key=lambda choice: costs[choice].seconds)]} is not measurably faster"
+    return f"{names[rival]} {_objection(search, changed(chosen, decision, rival), decision, ending)}"
+
+
+def _objection(search: Search, step: Setting, decision: int, ending: Ending) -> str:
+    trials = search.trials.values()
+    # A failure counts against the step only if it was nowhere less accurate than the step.
+    failed = [trial for trial in trials if not trial.is_valid and is_as_accurate(trial.setting, step)]
+    if errors := [trial.errors.worst for trial in failed if trial.setting[decision] == step[decision]]:
+        error = max(errors)
+        if math.isinf(error):
+            return "gives an infinite error"
+        return f"gives {error:.1e}, {'too near' if error <= search.budget else 'over'} the budget"
+    if any(trial.is_valid and is_as_accurate(step, trial.setting) for trial in trials):
+        return "does not speed up the whole program"
+    if (decision, step[decision]) in search.objections:
+        return search.objections[decision, step[decision]]
+    return "does not fit the budget left" if ending is Ending.FINISHED else "was not reached in time"

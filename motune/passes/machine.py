@@ -1,0 +1,217 @@
+"""The evaluator that measures a real program on this machine."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence, Set
+from functools import cached_property
+
+import networkx as nx
+import numpy as np
+
+from motune.backends.cpu import Executable
+from motune.ir.graph import Graph, Op
+from motune.ir.sites import Site, output_sites, related, sites
+from motune.ir.types import Array
+from motune.levels import LEVELS
+from motune.passes.context import Context
+from motune.passes.costs import Profile, profile_levels, scratch_inputs
+from motune.passes.decisions import level_plan, merge_sites
+from motune.passes.evaluator import Cost, Errors, Setting, Shadow
+from motune.passes.finalizer import apply_plan, planned_levels
+from motune.passes.marker import Baseline
+from motune.passes.metrics import Sample, relative_error
+from motune.passes.plan import Decision, Plan
+from motune.passes.shadow import Rerun, ShadowRunner
+from motune.passes.timing import seconds_of, take_turns
+
+#: How many executions of one site, evenly spread, the survey runs at every level.
+_SURVEYED = 4
+#: The seconds that one timing may take, if the minimum of rounds is shorter.
+_PATIENCE = 1.5
+
+
+class Machine:
+    """An `Evaluator` with one decision per site.
+
+    `pace` hears of each step before it starts, and may stop the search by raising an exception.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        samples: Sequence[Sample],
+        decide: Callable[[Sequence[Site]], Sequence[Decision]],
+        context: Context,
+        pace: Callable[[str], None],
+    ) -> None:
+        self._graph, self._samples, self._context, self._pace = graph, samples, context, pace
+        self._groups = self._by_graph(samples)
+        self.sites = merge_sites(context.analysis(sites, graph) for graph in (graph, *self._groups))
+        self.decisions = decide(self.sites)
+        self.runs = 0
+        #: What `costs` and `survey` found, once they have run.
+        self.profile: Profile | None = None
+        self.local_errors: Sequence[Sequence[float]] | None = None
+
+        self._indices = {site.key: index for index, site in enumerate(self.sites)}
+        self._levels = [[LEVELS[name] for name in decision.choices] for decision in self.decisions]
+        self._runner = ShadowRunner(context.target, context.threads)
+        self._baseline = Baseline()
+        self._shadows: dict[tuple[Setting, int | None], Shadow] = {}
+        self._feeders: dict[int, Set[int]] = {}
+        # While the last executable lives, the next one shares its packed constants.
+        self._latest: dict[Graph, Executable] = {}
+
+    def close(self) -> None:
+        self._baseline.close()
+        self._latest.clear()
+
+    def plan(self, setting: Setting) -> Plan:
+        chosen = zip(self.sites, self.decisions, setting, strict=True)
+        return level_plan(self.sites, {site.id: decision.choices[index] for site, decision, index in chosen})
+
+    @property
+    def costs(self) -> Sequence[Sequence[Cost]]:
+        if self.profile is None:
+            calls = [(graph, group[0].arrays, len(group)) for graph, group in self._groups.items()]
+            pace = functools.partial(self._pace, "timing levels")
+            self.profile = profile_levels(calls, self.decisions, self._context, self._patience(), pace)
+        return self.profile.costs
+
+    def related(self, decision: int) -> Set[int]:
+        return nx.ancestors(self._flow, decision)
+
+    def feeding(self, output: int) -> Set[int]:
+        if not self._context.metric.is_per_output:
+            return set(range(len(self.decisions)))
+        if output not in self._feeders:
+            last = self._last_sites[output]
+            layers = nx.bfs_layers(self._flow.reverse(copy=False), list(last))
+            self._feeders[output] = set(itertools.chain.from_iterable(layers))
+        return self._feeders[output]
+
+    def survey(self, *, keep_results: bool) -> Sequence[Sequence[float]]:
+        errors = [[0.0] * len(levels) for levels in self._levels]
+
+        def visit(sample: Sample, surveyed: Set[Op], op: Op, index: int, result: Array, rerun: Rerun) -> None:
+            if keep_results:
+                self._baseline[sample, op] = result
+            for choice, level in enumerate(self._levels[index] if op in surveyed else ()):
+                other = rerun(level)
+                error = 0.0 if other is result else relative_error(result, other)
+                errors[index][choice] = max(errors[index][choice], error)
+
+        for graph, group in self._groups.items():
+            surveyed = {
+                op
+                for site in self._context.analysis(sites, graph)
+                for op in site.executions[:: math.ceil(len(site.executions) / _SURVEYED)]
+            }
+            for sample in group if keep_results else group[:1]:
+                watch = functools.partial(visit, sample, surveyed if sample is group[0] else set())
+                self._shadow_run(graph, sample, Plan(), watch)
+        self.runs += 1
+        self.local_errors = errors
+        return errors
+
+    def shadow(self, setting: Setting, probe: int | None = None) -> Shadow:
+        if (setting, probe) in self._shadows:
+            return self._shadows[setting, probe]
+        distance = self._context.metric.distance
+        errors, probed = [0.0] * len(setting), [] if probe is None else [0.0] * len(self._levels[probe])
+
+        def visit(sample: Sample, op: Op, index: int, result: Array, rerun: Rerun) -> None:
+            expected = self._baseline[sample, op]
+            errors[index] = max(errors[index], distance(expected, result))
+            for choice, level in enumerate(self._levels[index] if index == probe else ()):
+                probed[choice] = max(probed[choice], distance(expected, rerun(level)))
+
+        for graph, group in self._groups.items():
+            for sample in group:
+                self._shadow_run(graph, sample, self.plan(setting), functools.partial(visit, sample))
+        self.runs += 1
+        self._shadows = {(setting, probe): Shadow(errors, probed)}
+        return self._shadows[setting, probe]
+
+    def errors(self, setting: Setting) -> Errors:
+        errors = self.errors_on(self._samples, setting)
+        self.runs += 1
+        return errors
+
+    def errors_on(self, samples: Sequence[Sample], setting: Setting) -> Errors:
+        metric, scores = self._context.metric, defaultdict(list)
+        for graph, group in self._by_graph(samples).items():
+            self._pace("verifying a plan")
+            executable = self._latest[graph] = self._compile(graph, self.plan(setting))
+            for sample in group:
+                self._pace("verifying a plan")
+                arrays = scratch_inputs(graph, sample.arrays)
+                results = executable(arrays)
+                written = [arrays[graph.inputs.index(target)] for target, _ in graph.writes]
+                for output, score in enumerate(metric.scores(sample, [*results, *written])):
+                    scores[output].append(score)
+        columns = scores.values()
+        return Errors(tuple(map(metric.pool, columns)), tuple(map(metric.bound, columns)), metric.power)
+
+    def race(self, plans: Sequence[Plan]) -> Array:
+        """The mean seconds of a whole call under each plan."""
+        total = np.zeros(len(plans))
+        for graph, group in self._groups.items():
+            timers = [functools.partial(self._time_call, graph, self._compile(graph, plan), group[0]) for plan in plans]
+            total += take_turns(timers, self._patience() / len(self._groups)).min(axis=0) * len(group)
+        return total / len(self._samples)
+
+    def _time_call(self, graph: Graph, executable: Executable, sample: Sample) -> float:
+        return seconds_of(executable, scratch_inputs(graph, sample.arrays))
+
+    def _patience(self) -> float:
+        return min(_PATIENCE, (self._context.deadline - time.monotonic()) / 4)
+
+    def _compile(self, graph: Graph, plan: Plan) -> Executable:
+        return Executable(apply_plan(graph, plan), self._context.target, self._context.threads)
+
+    def _by_graph(self, samples: Sequence[Sample]) -> dict[Graph, list[Sample]]:
+        groups = defaultdict(list)
+        for sample in samples:
+            groups[sample.graph or self._graph].append(sample)
+        return groups
+
+    def _shadow_run(
+        self, graph: Graph, sample: Sample, plan: Plan, visit: Callable[[Op, int, Array, Rerun], None]
+    ) -> None:
+        found = self._context.analysis(sites, graph)
+        indices = {op: self._indices[site.key] for site in found for op in site.executions}
+
+        def watch(op: Op, result: Array, rerun: Rerun) -> None:
+            self._pace("shadow run")
+            visit(op, indices[op], result, rerun)
+
+        self._runner.run(graph, sample.arrays, planned_levels(graph, plan), watch)
+
+    def _decision_of(self, graph: Graph) -> dict[int, int]:
+        """The index of the decision for each of a graph's site ids."""
+        return {site.id: self._indices[site.key] for site in self._context.analysis(sites, graph)}
+
+    @cached_property
+    def _flow(self) -> nx.DiGraph[int]:
+        flow: nx.DiGraph[int] = nx.DiGraph()
+        flow.add_nodes_from(range(len(self.decisions)))
+        for graph in self._groups:
+            index = self._decision_of(graph)
+            flow.add_edges_from((index[a], index[b]) for a, b in self._context.analysis(related, graph).edges)
+        return flow
+
+    @cached_property
+    def _last_sites(self) -> dict[int, set[int]]:
+        """For each output, the decisions whose results reach it directly."""
+        last: dict[int, set[int]] = defaultdict(set)
+        for graph in self._groups:
+            index = self._decision_of(graph)
+            for output, ids in enumerate(self._context.analysis(output_sites, graph)):
+                last[output].update(index[id] for id in ids)
+        return last

@@ -1,0 +1,101 @@
+"""The state of one search. It outlives its strategy, so an interrupted search still has its best plan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from motune.passes.evaluator import Errors, Evaluator, Setting
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A setting that ran as the compiled program."""
+
+    setting: Setting
+    errors: Errors
+    #: The figures of `errors` that are over the budget, or too near it.
+    failures: tuple[int, ...]
+
+    @property
+    def is_valid(self) -> bool:
+        return not self.failures
+
+
+@dataclass(frozen=True)
+class Repair:
+    """Decisions that were made more accurate, because the `blamed` ones caused or showed too much error."""
+
+    blamed: tuple[int, ...]
+    before: Setting
+    after: Setting
+
+
+class Search:
+    def __init__(self, evaluator: Evaluator, budget: float) -> None:
+        self.evaluator = evaluator
+        self.budget = budget
+        self.most_accurate: Setting = (0,) * len(evaluator.decisions)
+        #: In the order in which they ran.
+        self.trials: dict[Setting, Trial] = {}
+        self.repairs: list[Repair] = []
+        #: A strategy's own reasons against choices, by decision and choice.
+        self.objections: dict[tuple[int, int], str] = {}
+
+    def check(self, setting: Setting) -> Trial:
+        """Verify a setting at the outputs. A setting runs only once."""
+        if setting not in self.trials:
+            errors = self.evaluator.errors(setting)
+            outputs = range(len(errors.measured))
+            failures = tuple(output for output in outputs if not self._passes(setting, errors, output))
+            self.trials[setting] = Trial(setting, errors, failures)
+        return self.trials[setting]
+
+    def _passes(self, setting: Setting, errors: Errors, output: int) -> bool:
+        if not errors.measured[output] <= self.budget:
+            return False
+        # No margin is asked of an output that is already as accurate as it can be.
+        return errors.bounds[output] <= self.budget or not self.lowered(setting, [output])
+
+    def best(self) -> Trial:
+        """The fastest valid trial. Without one, the most accurate setting's, valid or not."""
+        valid = [trial for trial in self.trials.values() if trial.is_valid]
+        if len(valid) > 1:
+            return min(valid, key=lambda trial: self.seconds(trial.setting))
+        return valid[0] if valid else self.check(self.most_accurate)
+
+    def seconds(self, setting: Setting) -> float:
+        """The time in one call that depends on the decisions."""
+        return sum(costs[choice].seconds for costs, choice in zip(self.evaluator.costs, setting, strict=True))
+
+    def ladder(self, decision: int, choices: Iterable[int] | None = None) -> list[int]:
+        """The choices worth their error: each beats the more accurate ones by more than the noise."""
+        costs = self.evaluator.costs[decision]
+        rungs: list[int] = []
+        for choice in range(len(costs)) if choices is None else choices:
+            if not rungs or costs[choice].beats(costs[rungs[-1]]):
+                rungs.append(choice)
+        return rungs
+
+    def lowered(self, setting: Setting, outputs: Iterable[int]) -> list[int]:
+        """The decisions that feed these outputs and could be more accurate."""
+        feeding = {decision for output in outputs for decision in self.evaluator.feeding(output)}
+        return [decision for decision in sorted(feeding) if setting[decision]]
+
+    def with_related(self, decisions: Iterable[int]) -> set[int]:
+        return {member for index in decisions for member in (index, *self.evaluator.related(index))}
+
+    def repaired(self, blamed: Iterable[int], before: Setting, after: Setting) -> Setting:
+        """Record a repair, and return its setting."""
+        if after != before:
+            self.repairs.append(Repair(tuple(blamed), before, after))
+        return after
+
+
+def changed(setting: Setting, decision: int, choice: int) -> Setting:
+    return (*setting[:decision], choice, *setting[decision + 1 :])
+
+
+def is_as_accurate(setting: Setting, other: Setting) -> bool:
+    """Whether `setting` is at least as accurate as `other` in every decision."""
+    return all(mine <= theirs for mine, theirs in zip(setting, other, strict=True))

@@ -1,0 +1,55 @@
+"""Shadow execution: a program runs op by op, and each product also runs at other levels, on the real kernels.
+
+A level computes the same for a constant operand as for any other, so one small executable per shape and level
+serves every site. A result is compared at once and dropped, so a run needs little more memory than a call.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+from motune.backends.cpu import Executable, Target
+from motune.ir.graph import Builder, Graph, Op
+from motune.ir.interpreter import evaluate_op, interpret
+from motune.ir.operators import MatMul
+from motune.ir.types import Array, TensorType
+from motune.levels import Level, levels_for, native_level
+
+#: Runs the product at hand again, on the same operands, at any level.
+Rerun = Callable[[Level], Array]
+#: Sees a product's op and its result.
+Watcher = Callable[[Op, Array, Rerun], None]
+
+#: How many one-product executables stay built.
+_KEPT = 16
+
+
+class ShadowRunner:
+    def __init__(self, target: Target, threads: int) -> None:
+        @functools.lru_cache(_KEPT)
+        def executable(a: TensorType, b: TensorType, level: Level) -> Executable:
+            builder = Builder("shadow")
+            product = builder.add(MatMul(level=level.name), builder.input("a", a), builder.input("b", b))
+            return Executable(builder.finish([product]), target, threads)
+
+        self._executable = executable
+
+    def product(self, op: Op, operands: Sequence[Array], level: Level) -> Array:
+        """One product at a level, or at its own precision if it cannot take that level."""
+        if level not in levels_for(op.type.dtype):
+            level = native_level(op.type.dtype)
+        a, b = op.operands
+        return self._executable(a.type, b.type, level)(operands)[0]
+
+    def run(self, graph: Graph, inputs: Sequence[Array], levels: Mapping[Op, Level], watch: Watcher) -> None:
+        """Run a graph with its products at `levels`, and show each of them to `watch`."""
+
+        def evaluate(op: Op, operands: Sequence[Array]) -> Array:
+            if op not in levels:
+                return evaluate_op(op, operands)
+            result = self.product(op, operands, levels[op])
+            watch(op, result, lambda level: result if level is levels[op] else self.product(op, operands, level))
+            return result
+
+        interpret(graph, inputs, evaluate)

@@ -1,0 +1,12 @@
+"""Search strategies. Each checks settings through a `Search`, which keeps the fastest valid one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from motune.passes.search import Search
+from motune.passes.strategies.levelized import levelized
+from motune.passes.strategies.refine import refine
+
+#: Every strategy, by name.
+STRATEGIES: dict[str, Callable[[Search], None]] = {"refine": refine, "levelized": levelized}

@@ -1,0 +1,60 @@
+"""The walk of moTuner (Mo, Lin, Zhang and Lu, Computing Frontiers 2022).
+
+It holds every site's own result to the budget, and tunes one site a run. With the Marker's run and the closing
+rounds, that is N+3 runs for N sites and three levels. It never lowers a site again. The paper stops there;
+our budget is for the outputs, so a check of those follows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from motune.passes.evaluator import Setting, Shadow
+from motune.passes.search import Search, changed
+
+
+def levelized(search: Search) -> None:
+    evaluator, setting = search.evaluator, search.most_accurate
+    evaluator.survey(keep_results=True)
+
+    for site in range(len(setting)):
+        shadow = evaluator.shadow(setting, probe=site)
+        blamed = _over_budget(search, shadow, tuned=site)
+        if within := _within_budget(search, shadow, site):
+            setting = changed(setting, site, search.ladder(site, within)[-1])
+        else:
+            blamed.append(site)
+        setting = _repair(search, setting, blamed)
+
+    levels = max((len(decision.choices) for decision in evaluator.decisions), default=1)
+    for _ in range(levels - 1):
+        blamed = _over_budget(search, evaluator.shadow(setting), tuned=len(setting))
+        setting = _repair(search, setting, blamed)
+
+    while blamed := search.lowered(setting, search.check(setting).failures):
+        setting = _repair(search, setting, blamed)
+
+
+def _over_budget(search: Search, shadow: Shadow, tuned: int) -> list[int]:
+    return [site for site in range(tuned) if not shadow.errors[site] <= search.budget]
+
+
+def _within_budget(search: Search, shadow: Shadow, site: int) -> list[int]:
+    within = []
+    for choice, error in enumerate(shadow.probed):
+        if error <= search.budget:
+            within.append(choice)
+        else:
+            search.objections[site, choice] = f"gives {error:.1e} at this site"
+    return within
+
+
+def _repair(search: Search, setting: Setting, blamed: Sequence[int]) -> Setting:
+    """Raise the blamed sites and all their related ones, each once."""
+    raised = setting
+    for site in search.with_related(blamed):
+        if setting[site]:
+            costs, above = search.evaluator.costs[site], setting[site] - 1
+            raised = changed(raised, site, above if costs[above].beats(costs[0]) else 0)
+            search.objections[site, setting[site]] = "was raised in a repair"
+    return search.repaired(blamed, setting, raised)

@@ -1,0 +1,202 @@
+"""The default strategy: spend the budget where it buys the most time.
+
+It lowers each decision alone to see how much of its error reaches each output. Errors of separate sites add
+roughly in quadrature, so the fastest setting that fits is a knapsack. That model only proposes: every setting
+is verified on the compiled program, and what is measured corrects the model. It takes at most 2N+10 runs.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from motune.ir.types import Array
+from motune.passes.evaluator import Setting
+from motune.passes.search import Search, Trial, changed, is_as_accurate
+from motune.passes.strategies.knapsack import fastest_fit
+
+#: The runs that the knapsack may take, and that measuring leaves for it.
+_ROUNDS = 6
+#: The model is rough, so a setting is worth a run if it is predicted to fit this many times the room.
+_OPTIMISM = 1.25
+#: Lowering single decisions stops after this many failures in a row.
+_MISSES = 3
+
+
+def refine(search: Search) -> None:
+    if not search.check(search.most_accurate).is_valid:
+        return
+    local_errors = search.evaluator.survey(keep_results=False)
+    ladders = [search.ladder(decision) for decision in range(len(search.most_accurate))]
+    uniform = _fastest_uniform(search, ladders)
+    if uniform == tuple(ladder[-1] for ladder in ladders):
+        return
+
+    model = _Model(search, ladders, local_errors)
+    _measure_sensitivities(search, model, uniform)
+    if failed := _solve(search, model):
+        _repair(search, model, failed)
+    _lower_again(search, model)
+
+
+def _spare_runs(search: Search) -> int:
+    return 2 * len(search.most_accurate) + 10 - search.evaluator.runs
+
+
+def _fastest_uniform(search: Search, ladders: Sequence[Sequence[int]]) -> Setting:
+    """Raise all decisions together until they pass, so that even a short search has a good plan."""
+    depths = itertools.count(1)
+    settings = (tuple(ladder[-min(depth, len(ladder))] for ladder in ladders) for depth in depths)
+    return next(setting for setting in settings if search.check(setting).is_valid)
+
+
+def _measure_sensitivities(search: Search, model: _Model, uniform: Setting) -> None:
+    """Lower each decision alone to its fastest choice.
+
+    An error past the budget may be saturated or infinite, and then says little about the slower choices. So
+    the next one is measured too, unless it is known to pass.
+    """
+    pending = [(decision, len(ladder) - 1) for decision, ladder in enumerate(model.ladders) if ladder[1:]]
+    first_round = len(pending)
+    for count, (decision, rung) in enumerate(pending):
+        if count >= first_round and _spare_runs(search) <= _ROUNDS:
+            return
+        ladder = model.ladders[decision]
+        trial = search.check(changed(search.most_accurate, decision, ladder[rung]))
+        model.learn(decision, rung, trial)
+        if not trial.is_valid and ladder[rung - 1] > uniform[decision]:
+            pending.append((decision, rung - 1))
+        elif math.isinf(trial.errors.worst):
+            model.forgive(decision, rung - 1)
+
+
+def _solve(search: Search, model: _Model) -> Trial | None:
+    """Verify the knapsack's settings, correcting the model by each. Returns the last if it is to be repaired."""
+    trial, passed = None, False
+    for _ in range(min(_ROUNDS, _spare_runs(search))):
+        proposals = (model.fastest(optimism) for optimism in (1.0, _OPTIMISM))
+        setting = next((setting for setting in proposals if _is_promising(search, setting)), None)
+        if setting is None:
+            break
+        trial = search.check(setting)
+        model.calibrate(trial)
+        passed |= trial.is_valid
+    if trial is None:
+        # The model sees nothing wrong with a setting that has already failed.
+        trial = search.trials.get(model.fastest(1.0))
+    return trial if trial and not trial.is_valid and not passed else None
+
+
+def _is_promising(search: Search, setting: Setting) -> bool:
+    """Whether a setting would be the best so far, and no setting as accurate has failed."""
+    failed = (trial.setting for trial in search.trials.values() if not trial.is_valid)
+    is_faster = search.seconds(setting) < search.seconds(search.best().setting)
+    return is_faster and not any(is_as_accurate(other, setting) for other in failed)
+
+
+def _repair(search: Search, model: _Model, trial: Trial) -> None:
+    """Raise the likeliest cause of a failure. While that is not enough, twice as many, and what feeds them."""
+    for attempt in range(_spare_runs(search)):
+        before, failures = trial.setting, list(trial.failures)
+        suspects = search.lowered(before, failures)
+        suspects.sort(key=lambda suspect: model.blame(suspect, before[suspect], failures), reverse=True)
+        blamed, after = suspects[: 2**attempt], before
+        for decision in search.with_related(blamed) if attempt else blamed:
+            ladder = model.ladders[decision]
+            after = changed(after, decision, ladder[max(ladder.index(before[decision]) - 1, 0)])
+        if search.seconds(after) >= search.seconds(search.best().setting):
+            return
+        trial = search.check(search.repaired(blamed, before, after))
+        if trial.is_valid:
+            return
+
+
+def _lower_again(search: Search, model: _Model) -> None:
+    """Spend what slack is left, one decision at a time."""
+    misses = 0
+    while misses < _MISSES and _spare_runs(search) > 0:
+        best = search.best()
+        model.calibrate(best)
+        step = next((step for step in model.steps(best.setting) if _is_promising(search, step)), None)
+        if step is None:
+            return
+        misses = 0 if search.check(step).is_valid else misses + 1
+
+
+class _Model:
+    """Predicts errors as sums of loads. A load is what one choice adds to one output, and the budget is 1."""
+
+    def __init__(
+        self, search: Search, ladders: Sequence[Sequence[int]], local_errors: Sequence[Sequence[float]]
+    ) -> None:
+        self.search, self.ladders, self.local_errors = search, ladders, local_errors
+        floor = search.check(search.most_accurate)
+        self.power = floor.errors.power
+        self.floor = self._scaled(floor)
+        self.room = np.maximum((1.0 if search.budget else 0.0) - self.floor, 0)
+        #: For each decision, a row per rung of its ladder and a column per output.
+        self.loads = [np.zeros((len(ladder), len(self.room))) for ladder in ladders]
+        #: The load that fills the room, going by the last trial; and the least load that has failed.
+        self.capacities, self.ceilings = self.room.copy(), np.full_like(self.room, np.inf)
+
+    def _scaled(self, trial: Trial) -> Array:
+        with np.errstate(over="ignore"):
+            return np.asarray((np.maximum(trial.errors.bounds, 0) / (self.search.budget or 1)) ** self.power)
+
+    def _added(self, trial: Trial) -> Array:
+        return np.asarray(np.maximum(self._scaled(trial) - self.floor, 0))
+
+    def learn(self, decision: int, rung: int, trial: Trial) -> None:
+        """Take one rung's loads from a trial of it alone, and scale them for the slower rungs."""
+        errors = np.array(self.local_errors[decision])[list(self.ladders[decision][1 : rung + 1])]
+        with np.errstate(all="ignore"):
+            ratios = np.square(errors / errors[-1])
+        ratios = np.where(np.isfinite(ratios) & (ratios > 0), ratios, 1)
+        self.loads[decision][1 : rung + 1] = np.outer(ratios, self._added(trial))
+
+    def forgive(self, decision: int, rung: int) -> None:
+        """Rungs up to this one are known to pass, so an infinite load scaled from a faster one is wrong."""
+        loads = self.loads[decision][: rung + 1]
+        loads[np.isinf(loads)] = 0
+
+    def _load(self, decision: int, choice: int) -> Array:
+        return np.asarray(self.loads[decision][self.ladders[decision].index(choice)])
+
+    def _total(self, setting: Setting) -> Array:
+        return sum(itertools.starmap(self._load, enumerate(setting)), np.zeros_like(self.room))
+
+    def calibrate(self, trial: Trial) -> None:
+        predicted, added = self._total(trial.setting), self._added(trial)
+        known = (predicted > 0) & (added > 0) & np.isfinite(predicted) & np.isfinite(added)
+        self.capacities[known] = self.room[known] * predicted[known] / added[known]
+        for output in trial.failures:
+            if known[output]:
+                self.ceilings[output] = min(self.ceilings[output], predicted[output] * (1 - 1e-6))
+
+    def fastest(self, optimism: float) -> Setting:
+        seconds = [
+            np.array([costs[choice].seconds for choice in ladder])
+            for costs, ladder in zip(self.search.evaluator.costs, self.ladders, strict=True)
+        ]
+        rungs = fastest_fit(seconds, self.loads, np.minimum(self.capacities * optimism, self.ceilings))
+        return tuple(ladder[rung] for ladder, rung in zip(self.ladders, rungs, strict=True))
+
+    def blame(self, decision: int, choice: int, outputs: list[int]) -> tuple[float, float]:
+        return self._load(decision, choice)[outputs].max(), self.local_errors[decision][choice]
+
+    def steps(self, setting: Setting) -> list[Setting]:
+        """Settings one rung lower in one decision: those predicted to fit by their gain, then the near misses."""
+        total, ranked = self._total(setting), []
+        for decision, (now, ladder) in enumerate(zip(setting, self.ladders, strict=True)):
+            for choice in ladder[ladder.index(now) + 1 :][:1]:
+                with np.errstate(all="ignore"):
+                    load = total - self._load(decision, now) + self._load(decision, choice)
+                    share = np.where(load > 0, load / self.capacities, 0).max(initial=0)
+                costs = self.search.evaluator.costs[decision]
+                if share <= _OPTIMISM:
+                    loss = costs[choice].seconds - costs[now].seconds
+                    ranked.append((max(share, 1), loss, changed(setting, decision, choice)))
+        return [step for _, _, step in sorted(ranked)]

@@ -1,0 +1,49 @@
+"""Timing on a machine that does other work too.
+
+Interference only ever adds time, so the minimum is the figure. Rivals take turns, so that a slow spell hits
+them all.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from motune.ir.types import Array
+
+#: Runs something once, and gives its seconds: one figure, or one per part.
+Timer = Callable[[], float | Array]
+
+#: The first round warms up, and the noise is judged from the best two.
+_MIN_ROUNDS = 3
+#: A turn lasts this many seconds at least, so that a short call finds the caches as its own last run left them.
+_TURN = 1e-3
+
+
+def take_turns(timers: Sequence[Timer], patience: float, max_rounds: int = 15, rest: float = 0) -> Array:
+    """The seconds by round, then timer, then part. Rounds go on for about `patience` seconds.
+
+    `rest` is a pause in seconds after each round.
+    """
+    rounds: list[list[Array]] = []
+    end = time.perf_counter() + patience
+    while len(rounds) < _MIN_ROUNDS or (len(rounds) < max_rounds and time.perf_counter() < end):
+        rounds.append([_turn(timer) for timer in timers])
+        time.sleep(rest)
+    return np.array(rounds)
+
+
+def _turn(timer: Timer) -> Array:
+    end = time.perf_counter() + _TURN
+    seconds = [timer()]
+    while time.perf_counter() < end:
+        seconds.append(timer())
+    return np.asarray(np.array(seconds).min(axis=0))
+
+
+def seconds_of(function: Callable[..., object], /, *args: object, **kwargs: object) -> float:
+    start = time.perf_counter()
+    function(*args, **kwargs)
+    return time.perf_counter() - start
