@@ -1,0 +1,3 @@
+from motune.cli import main
+
+main()

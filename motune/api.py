@@ -1,0 +1,120 @@
+"""The public functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from os import PathLike
+from typing import Any
+
+import networkx as nx
+
+from motune.driver import options
+from motune.driver.captures import Captures
+from motune.driver.tuning import compile_program, tune_program
+from motune.errors import ArgumentError
+from motune.ir import parser, sites
+from motune.ir.graph import Graph
+from motune.levels import level_named
+from motune.passes.adjuster import Adjuster
+from motune.passes.context import Context
+from motune.passes.metrics import Outcome
+from motune.report.progress import progress_bar
+from motune.tuned import Tuned
+
+#: A function, a graph, or the path of a `.moir` file.
+Program = Callable[..., Any] | Graph | str | PathLike[str]
+#: One call: a tuple of positional arguments, or a dict of keyword arguments.
+Sample = tuple[Any, ...] | Mapping[str, Any]
+
+
+def tune(
+    program: Program,
+    samples: Iterable[Sample],
+    budget: float,
+    *,
+    metric: str | Callable[[Outcome, Outcome], float] = "rel",
+    holdout: Iterable[Sample] | None = None,
+    levels: Iterable[str] | None = None,
+    pin: Mapping[int, str] | None = None,
+    strategy: str = "refine",
+    threads: int | None = None,
+    target: str | None = None,
+    time_limit: float | None = None,
+    seed: int = 0,
+) -> Tuned:
+    """Compile a program with each matrix product at the fastest level that keeps its outputs within a budget.
+
+    The error is measured on the samples, against the program itself. It is not proved for other inputs.
+
+    Args:
+        program: A function of NumPy arrays, a `Graph`, or the path of a `.moir` file.
+        samples: Typical calls, each a tuple of positional arguments or a dict of keyword arguments.
+        budget: The largest error allowed, over all samples and outputs.
+        metric: "rel", "max_abs", "cosine", "top1", or a function of the reference's and the result's `Outcome`.
+        holdout: Calls that only check the plan. By default a quarter of the samples, from four samples on.
+        levels: The levels to consider, besides the program's own precision. By default all.
+        pin: Levels that sites must take, by site id.
+        strategy: "refine" or "levelized".
+        threads: How many threads a call uses. By default one per available core.
+        target: The name of the CPU to compile for. By default this one.
+        time_limit: Seconds after which the search stops with its best verified plan. Ctrl-C does the same.
+        seed: Picks the samples to hold out.
+
+    Raises:
+        MotuneError: The program cannot be traced, an option is wrong, or no plan meets the budget.
+    """
+    pins = tuple(options.levels_by_site(pin, "pin").items())
+    adjuster = Adjuster(options.budget(budget), strategy, options.levels(levels), pins)
+    context = Context(
+        options.target(target),
+        options.threads(threads),
+        metric=options.metric(metric),
+        deadline=options.deadline(time_limit),
+    )
+    searched = options.samples(samples, "samples")
+    held = None if holdout is None else options.samples(holdout, "holdout")
+    with progress_bar() as context.progress:
+        return tune_program(program, searched, held, options.seed(seed), adjuster, context, threads)
+
+
+def compile(
+    program: Program,
+    sample: Sample,
+    level: str | Mapping[int, str] | None = None,
+    *,
+    threads: int | None = None,
+    target: str | None = None,
+) -> Tuned:
+    """Compile a program at the given levels. There is no search, and so no promise about the error.
+
+    `level` is one name for every site that can take it, a dict from site ids to names, or None for the
+    program's own precision. The other arguments are as for `tune`.
+    """
+    levels = level_named(level).name if isinstance(level, str) else options.levels_by_site(level, "level")
+    return compile_program(program, sample, levels, Context(options.target(target), options.threads(threads)))
+
+
+def trace(program: Program, sample: Sample) -> Graph:
+    """The program's graph for one call: checked against the program, simplified, and with its sites' ids."""
+    captures = Captures(program, Context())
+    captures.add(sample, "sample")
+    return captures.graph
+
+
+def parse(text: str) -> Graph:
+    """The graph whose `str` is `text`."""
+    if not isinstance(text, str):
+        raise ArgumentError(f"parse takes a graph's text, and got {type(text).__name__}; read the file first")
+    return parser.parse(text)
+
+
+def related(graph: Graph) -> nx.DiGraph[int]:
+    """The graph's site ids, with an edge a→b where b reads what a wrote.
+
+    The data may pass through operators that are no sites, and loops make cycles. A site's related sites are
+    its ancestors.
+    """
+    if not isinstance(graph, Graph):
+        got = type(graph).__name__
+        raise ArgumentError(f"related takes a Graph, and got {got}; use motune.trace(...) or tuned.graph")
+    return sites.related(graph)

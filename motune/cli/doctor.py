@@ -1,0 +1,31 @@
+"""`motune doctor`: what this machine offers."""
+
+from __future__ import annotations
+
+from importlib.metadata import version
+
+from rich.console import Console
+from rich.table import Column, Table
+
+from motune.backends.cpu import available_threads, peak
+from motune.driver import options
+from motune.ir.types import DTYPES
+from motune.levels import LEVELS, native_level
+
+
+def describe_machine(target_name: str | None) -> None:
+    target = options.target(target_name)
+    speeds = {level: peak(target, level) for level in LEVELS.values()}
+    single = native_level(DTYPES["f32"])
+
+    figures = [Column(header, justify="right") for header in ("peak Gop/s", f"over {single.name}")]
+    table = Table("level", "native", "instruction", *figures, box=None, pad_edge=False)
+    for level, speed in speeds.items():
+        native = "yes" if target.is_native(level) else "no"
+        table.add_row(level.name, native, target.instruction(level), f"{speed:.0f}", f"{speed / speeds[single]:.2f}×")
+
+    console = Console(markup=False, highlight=False)
+    console.print(", ".join(f"{name} {version(name)}" for name in ("motune", "llvmlite", "numpy")))
+    console.print(f"CPU {target.name}, instruction set {target.isa.name}, cores available {available_threads()}")
+    console.print("", table, "")
+    console.print("Peaks are for one thread. A level that is not native runs on a wider type's arithmetic.")

@@ -1,0 +1,77 @@
+"""A program captured at each signature that its samples have."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from motune.frontends import bind_sample, open_program
+from motune.frontends.program import Call, Capture, Program
+from motune.ir.graph import Graph
+from motune.ir.sites import Site, sites
+from motune.ir.types import Array
+from motune.passes.context import Context
+from motune.passes.decisions import merge_sites
+from motune.passes.metrics import Outcome, Sample
+from motune.tuned import Compiler, Variant, prepare
+
+
+@dataclass(frozen=True)
+class _Signature:
+    capture: Capture
+    prepared: Graph
+
+
+class Captures:
+    """The first sample's signature is the main one: the pipeline runs on its graph, which numbers the sites."""
+
+    def __init__(self, program: Any, context: Context) -> None:
+        self.program: Program = open_program(program)
+        self._context = context
+        self._signatures: dict[Hashable, _Signature] = {}
+
+    @property
+    def graph(self) -> Graph:
+        return next(iter(self._signatures.values())).prepared
+
+    @property
+    def sites(self) -> list[Site]:
+        return merge_sites(self._context.analysis(sites, known.prepared) for known in self._signatures.values())
+
+    def add(self, sample: Any, place: str) -> tuple[Call, Sample]:
+        """Capture a sample's signature if it is new, and check the capture against the original on it."""
+        call = bind_sample(self.program, sample, place)
+        if call.signature not in self._signatures:
+            capture = self.program.capture(call)
+            self._signatures[call.signature] = _Signature(capture, prepare(capture.graph, self._context))
+        known = self._signatures[call.signature]
+        reference = self.program.check(known.capture, call)
+        outcome = functools.partial(self._outcome, known.capture, call, isinstance(sample, Mapping))
+        graph = None if known.prepared is self.graph else known.prepared
+        return call, Sample(call.arrays, reference, outcome, graph)
+
+    def compile(self) -> dict[Hashable, Variant]:
+        """Every signature, under the context's plan."""
+        compiler = Compiler(self._context.plan, self._context.target, self._context.threads)
+        return {
+            signature: compiler.compile(known.capture, known.prepared) for signature, known in self._signatures.items()
+        }
+
+    def _outcome(self, capture: Capture, call: Call, by_keyword: bool, outputs: Sequence[Array]) -> Outcome:
+        graph, before, after = capture.graph, self.program.copy(call), self.program.copy(call)
+        results, written = outputs[: len(graph.results)], outputs[len(graph.results) :]
+        for (target, _), value in zip(graph.writes, written, strict=True):
+            after.arrays[graph.inputs.index(target)][...] = value
+        value = capture.returned([np.array(result) for result in results], after)
+        if by_keyword:
+            return Outcome(value, dict(before.kwargs), dict(after.kwargs))
+        return Outcome(value, before.args, after.args)
+
+
+def choose_holdout(count: int, seed: int) -> set[int]:
+    """The indices of a quarter of the samples. The first stays in the search, since it numbers the sites."""
+    return set(np.random.default_rng(seed).permutation(range(1, count))[: count // 4].tolist())

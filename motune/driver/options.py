@@ -1,0 +1,91 @@
+"""Checks of the options that users pass. Each returns the option in the form that the passes take."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import reprlib
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from motune.backends.cpu import Target, available_threads
+from motune.errors import ArgumentError
+from motune.levels import level_named
+from motune.passes.metrics import METRICS, Custom, Metric
+
+
+def budget(value: Any) -> float:
+    # One that is negative or NaN goes on to the Adjuster, whose error gives the smallest that is attainable.
+    _require(_is_number(value), "budget", value, "a number, such as 1e-3")
+    return float(value)
+
+
+def metric(value: Any) -> Metric:
+    if callable(value):
+        return Custom(value)
+    expected = f"one of {', '.join(METRICS)}, or a function of two Outcomes"
+    _require(isinstance(value, str) and value in METRICS, "metric", value, expected)
+    return METRICS[value]
+
+
+def samples(value: Any, option: str) -> list[Any]:
+    is_list = isinstance(value, Iterable) and not isinstance(value, np.ndarray | Mapping | str | bytes)
+    _require(is_list, option, value, "a list with a tuple or a dict for each call, such as [(a, b), (c, d)]")
+    return list(value)
+
+
+def levels(value: Any) -> tuple[str, ...] | None:
+    if value is None:
+        return None
+    is_list = isinstance(value, Iterable) and not isinstance(value, Mapping | str | bytes)
+    _require(is_list, "levels", value, "a list of names, such as ['int8', 'int16']")
+    return tuple(level_named(name).name for name in value)
+
+
+def levels_by_site(value: Any, option: str) -> dict[int, str]:
+    is_map = value is None or (isinstance(value, Mapping) and all(map(_is_integer, value)))
+    _require(is_map, option, value, "a dict from site ids to levels, such as {1: 'int8'}")
+    return {int(id): level_named(name).name for id, name in (value or {}).items()}
+
+
+def threads(value: Any) -> int:
+    if value is None:
+        return available_threads()
+    _require(_is_integer(value) and value >= 1, "threads", value, "an int of at least 1, or None for all cores")
+    return int(value)
+
+
+def target(value: Any) -> Target:
+    _require(value is None or isinstance(value, str), "target", value, "a CPU's name, such as 'haswell'")
+    named = Target.named(value)
+    named.require_runnable()
+    return named
+
+
+def deadline(time_limit: Any) -> float:
+    if time_limit is None:
+        return math.inf
+    _require(_is_number(time_limit) and time_limit >= 0, "time_limit", time_limit, "at least 0 seconds, or None")
+    return time.monotonic() + float(time_limit)
+
+
+def seed(value: Any) -> int:
+    _require(_is_integer(value) and value >= 0, "seed", value, "an int of at least 0")
+    return int(value)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _require(condition: bool, option: str, value: Any, expected: str) -> None:
+    if not condition:
+        shown = "an array" if isinstance(value, np.ndarray) else reprlib.repr(value)
+        raise ArgumentError(f"{option} is {shown}, and must be {expected}")

@@ -1,0 +1,36 @@
+"""The tuned program against the user's original, as the user would call each."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from motune.frontends.program import Call, Program
+from motune.passes.timing import seconds_of, take_turns
+
+#: A BLAS's threads spin for up to this many seconds after a call, on cores that the tuned program needs.
+_BLAS_SPIN = 0.12
+_ROUNDS = 5
+
+
+def measure_speedup(
+    program: Program, tuned: Callable[..., Any], calls: Sequence[Call], threads: int | None, patience: float
+) -> float:
+    """The ratio of their total times on the calls. With `threads`, the original is held to as many."""
+
+    def timer(function: Callable[..., Any], call: Call) -> float:
+        copy = program.copy(call)
+        return seconds_of(function, *copy.args, **copy.kwargs)
+
+    counts = Counter(call.signature for call in calls)
+    rest, total = 0 if threads == 1 else _BLAS_SPIN, np.zeros(2)
+    with threadpool_limits(threads), np.errstate(all="ignore"):
+        for signature, call in {call.signature: call for call in calls}.items():
+            timers = [functools.partial(timer, function, call) for function in (tuned, program.original)]
+            total += take_turns(timers, patience / len(counts), _ROUNDS, rest).min(axis=0) * counts[signature]
+    return float(total[1] / total[0])

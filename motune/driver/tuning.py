@@ -1,0 +1,72 @@
+"""From a program and its samples to a `Tuned`, with a search or without."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from motune.driver.captures import Captures, choose_holdout
+from motune.driver.reporting import describe, with_findings
+from motune.driver.speedup import measure_speedup
+from motune.errors import ArgumentError
+from motune.levels import level_named
+from motune.passes.adjuster import Adjuster
+from motune.passes.context import Context
+from motune.passes.decisions import check_levels, level_plan, possible_levels
+from motune.passes.manager import Pipeline
+from motune.tuned import Tuned
+
+#: The seconds that timing against the original may take, if its minimum of rounds is shorter.
+_PATIENCE = 2.0
+
+
+def tune_program(
+    program: Any,
+    samples: Sequence[Any],
+    holdout: Sequence[Any] | None,
+    seed: int,
+    adjuster: Adjuster,
+    context: Context,
+    original_threads: int | None,
+) -> Tuned:
+    if not samples:
+        raise ArgumentError("samples is empty; give the arguments of at least one call, such as [(a, b)]")
+    captures = Captures(program, context)
+    given = [captures.add(sample, f"samples[{index}]") for index, sample in enumerate(samples)]
+    if holdout is None:
+        hidden = choose_holdout(len(given), seed)
+        held = [pair for index, pair in enumerate(given) if index in hidden]
+        given = [pair for index, pair in enumerate(given) if index not in hidden]
+    else:
+        held = [captures.add(sample, f"holdout[{index}]") for index, sample in enumerate(holdout)]
+    context.samples, context.holdout = [sample for _, sample in given], [sample for _, sample in held]
+
+    Pipeline((adjuster,)).run(captures.graph, context)
+    assert context.findings
+    variants = captures.compile()
+    report = with_findings(describe(captures.program.name, variants.values()), captures.sites, context.findings)
+    report = replace(report, budget=adjuster.budget, metric=context.metric.name, strategy=adjuster.strategy)
+
+    # The plan is settled, so Ctrl-C here costs only this figure.
+    with contextlib.suppress(KeyboardInterrupt):
+        context.progress("timing the result", report.runs, report.runs)
+        tuned, calls = Tuned(captures.program, variants, report), [call for call, _ in given]
+        patience = min(_PATIENCE, context.deadline - time.monotonic())
+        report = replace(report, speedup=measure_speedup(captures.program, tuned, calls, original_threads, patience))
+    return Tuned(captures.program, variants, report)
+
+
+def compile_program(program: Any, sample: Any, levels: str | Mapping[int, str], context: Context) -> Tuned:
+    """`levels` is one name for every site that can take it, or names by site id."""
+    captures = Captures(program, context)
+    captures.add(sample, "sample")
+    sites = captures.sites
+    if isinstance(levels, str):
+        levels = {site.id: levels for site in sites if level_named(levels) in possible_levels(site)}
+    check_levels(sites, levels, "level")
+    context.plan = level_plan(sites, levels)
+    variants = captures.compile()
+    return Tuned(captures.program, variants, describe(captures.program.name, variants.values()))

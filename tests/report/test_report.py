@@ -1,0 +1,81 @@
+import io
+import json
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import motune
+from motune.report import Attempt, Candidate, Site
+from motune.report.progress import progress_bar
+
+SITE = Site(
+    id=1,
+    source="/home/ada/solver.py:12",
+    code="c = a @ b",
+    shape=(1024, 512, 256),
+    kernel="gemm.int16.avx512vnni",
+    executions=3,
+    level="int16",
+    seconds=0.0052,
+    error=1.4e-4,
+    reason="int8 gives 1.1e-02, over the budget",
+    candidates=(Candidate("int16", 0.0052, 1.4e-4), Candidate("int8", 0.003, math.inf)),
+)
+REPORT = motune.Report(
+    "solve",
+    "znver5",
+    1,
+    (SITE,),
+    budget=1e-3,
+    metric="rel",
+    strategy="refine",
+    error=2e-4,
+    holdout_error=3e-4,
+    speedup=1.9,
+    precision_speedup=1.8,
+    runs=7,
+    attempts=(Attempt(("int8",), 0.003, math.inf, False),),
+)
+
+
+def test_the_text_has_every_figure():
+    text = str(REPORT)
+    row = ["1", "solver.py:12", "1024×512×256", "3", "int16", "5.2", "ms", "1.4e-04"]
+    assert row in [line.split() for line in text.splitlines()]
+    assert all(part in text for part in ["2.0e-04", "3.0e-04", "1.90×", "1.80×", "7 runs", SITE.kernel, SITE.reason])
+
+
+def test_the_text_fits_100_columns():
+    sites = [replace(SITE, id=id, source="x" * 150, shape=(64, 12, 4096, 4096, 4096)) for id in range(1, 201)]
+    assert max(map(len, str(replace(REPORT, program="f" * 200, sites=sites)).splitlines())) <= 100
+
+
+def test_the_json_is_strict_and_versioned():
+    data = json.loads(REPORT.to_json(), parse_constant=pytest.fail)
+    assert (data["version"], data["error"], data["sites"][0]["shape"]) == (1, 2e-4, [1024, 512, 256])
+    assert data["attempts"] == [{"levels": ["int8"], "seconds": 0.003, "error": None, "passed": False}]
+
+
+def test_the_users_text_stays_text(tmp_path):
+    line = """return a @ a  # [/bold] <script>"'*/ :smile: \\"""
+    path = tmp_path / "[red]:cat:.py"
+    path.write_text(f"def f(a):\n    {line}\n")
+    namespace = {}
+    exec(compile(path.read_text(), str(path), "exec"), namespace)
+    report = motune.compile(namespace["f"], (np.eye(4),)).report
+    assert json.loads(report.to_json())["sites"][0]["code"] == line
+    assert "[red]:cat:.py:2" in str(report)
+    assert str(replace(report, program="[/x]\x1b[2J\n")).startswith(r"[/x]\x1b[2J\n on ")
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_progress_shows_only_on_a_terminal(is_terminal, monkeypatch):
+    stream = io.StringIO()
+    stream.isatty = lambda: is_terminal
+    monkeypatch.setattr("sys.stderr", stream)
+    monkeypatch.setattr("rich.console.Console._environ", {"TERM": "xterm"})
+    with progress_bar() as update:
+        update("timing levels", 3, 10)
+    assert "timing levels" in stream.getvalue() if is_terminal else stream.getvalue() == ""
