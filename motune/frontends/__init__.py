@@ -1,1 +1,60 @@
 """Front ends: each turns one kind of program into graphs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from motune.errors import ArgumentError
+from motune.frontends.graph_program import GraphProgram
+from motune.frontends.program import Call, Capture, Program
+from motune.frontends.tracing import FunctionProgram
+from motune.ir.graph import Graph
+from motune.ir.parser import parse
+
+__all__ = ["Call", "Capture", "Program", "bind_sample", "open_program"]
+
+
+def open_program(program: object) -> Program:
+    """The front end for a Python callable, a graph, or the path of a `.moir` file."""
+    if isinstance(program, Graph):
+        return GraphProgram(program)
+    if isinstance(program, str | os.PathLike):
+        return GraphProgram(_read_graph(Path(program)))
+    if callable(program):
+        return FunctionProgram(program)
+    raise ArgumentError(
+        f"the program is a {type(program).__name__}; pass a function, a Graph or the path of a .moir file"
+    )
+
+
+def bind_sample(program: Program, sample: object, place: str) -> Call:
+    """Take a sample apart. `place` names it in errors, as in "samples[2]"."""
+    if isinstance(sample, tuple):
+        args, kwargs = tuple(sample), {}
+    elif isinstance(sample, Mapping) and all(isinstance(name, str) for name in sample):
+        args, kwargs = (), dict(sample)
+    else:
+        raise ArgumentError(
+            f"{place} is of type {type(sample).__name__}, but a sample is one call: a tuple of positional "
+            "arguments, such as (x,) or (a, b), or a dict of arguments by name"
+        )
+    try:
+        return program.bind(args, kwargs)
+    except ArgumentError as error:
+        raise ArgumentError(f"{place}: {error}") from None
+
+
+def _read_graph(path: Path) -> Graph:
+    if path.suffix == ".onnx":
+        raise ArgumentError(f"{path}: ONNX models are not supported; pass a NumPy function or a .moir file")
+    if path.suffix != ".moir":
+        raise ArgumentError(
+            f"{str(path)[:200]!r} is not the path of a .moir file; for the text of a graph, call motune.parse"
+        )
+    try:
+        text = path.read_bytes()
+    except OSError as error:
+        raise ArgumentError(f"{path}: cannot read the program: {error.strerror}") from None
+    return parse(text, str(path), locate=True)

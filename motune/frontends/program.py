@@ -47,8 +47,11 @@ class Program(Protocol):
     def capture(self, call: Call) -> Capture:
         """The program's graph for this call's signature. The call's arrays stay unchanged."""
 
-    def check(self, capture: Capture, call: Call) -> None:
-        """Raise an error unless the capture computes what the program itself does on this call."""
+    def check(self, capture: Capture, call: Call) -> list[Array]:
+        """Raise an error unless the capture computes what the program itself does on this call.
+
+        It returns what `reference` would, so a caller that needs both runs the original no further time.
+        """
 
     @property
     def original(self) -> Callable[..., Any]:

@@ -232,7 +232,7 @@ def _check_size(type: TensorType) -> TensorType:
     return type
 
 
-def _operator_classes(base: type) -> Iterator[type[Operator]]:
+def _operator_classes(base: Any) -> Iterator[type[Operator]]:
     """The operators that go by their own mnemonic."""
     for kind in base.__subclasses__():
         if "mnemonic" in vars(kind) and kind not in (Input, Elementwise):

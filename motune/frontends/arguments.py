@@ -1,0 +1,136 @@
+"""Takes a Python call apart into its run-time arrays and the signature that selects a graph."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import types
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from motune.errors import ArgumentError
+from motune.frontends.nesting import MAPPINGS, is_named_tuple, leaves, map_leaves
+from motune.frontends.program import Call
+from motune.ir.types import DTYPE_NAMES, Array
+
+#: The name of each dtype that a graph can take, in either byte order.
+ELEMENT_NAMES = DTYPE_NAMES | {dtype.newbyteorder(): name for dtype, name in DTYPE_NAMES.items()}
+#: Other subclasses change what operators mean.
+PLAIN_ARRAYS = (np.ndarray, np.memmap)
+
+_STATIC = (int, str, bytes, range, types.NoneType, types.EllipsisType, enum.Enum, type, np.dtype)
+_FUNCTIONS = (np.ufunc, type(np.dot))
+
+
+class _Unsupported(Exception):
+    """Carries a leaf that no graph can take. Its name is looked up only then, off the hot path."""
+
+
+class Parameters:
+    """A function's parameters. However a call spells its arguments, they come out in the parameters' order."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self._name = name
+        self._signature = _bare_signature(function)
+        self._spellings: dict[Hashable, tuple[tuple[str, ...], tuple[str, ...]]] = {}
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+        names, keywords = self._spelling(args, kwargs)
+        values = (*args, *[kwargs[keyword] for keyword in keywords]) if kwargs else args
+        signature: list[Hashable] = [names]
+        arrays: list[Array] = []
+        try:
+            _flatten(values, signature, arrays)
+        except _Unsupported as error:
+            (leaf,) = error.args
+            path = next(path for path, other in self.leaves(args, kwargs).items() if other is leaf)
+            raise ArgumentError(f"{self._name}: the argument {path} {why_unsupported(leaf)}") from None
+        except RecursionError:
+            raise ArgumentError(f"{self._name}: an argument contains itself, or nests too deeply") from None
+        return Call(args, kwargs, tuple(signature), arrays)
+
+    def leaves(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Every leaf of the arguments, by its path."""
+        names, keywords = self._spelling(args, kwargs)
+        values = zip(names, (*args, *(kwargs[keyword] for keyword in keywords)), strict=True)
+        return {path: leaf for name, value in values for path, leaf in leaves(value, name).items()}
+
+    def map(self, function: Callable[[Any, str], Any], call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The call's arguments with `function(value, path)` for each run-time value, in the inputs' order."""
+
+        def replace(leaf: Any, path: str) -> Any:
+            return function(leaf, path) if isinstance(leaf, np.ndarray | np.generic | float) else leaf
+
+        names, keywords = self._spelling(call.args, call.kwargs)
+        values = zip(names, (*call.args, *(call.kwargs[keyword] for keyword in keywords)), strict=True)
+        mapped = [map_leaves(replace, value, name) for name, value in values]
+        return tuple(mapped[: len(call.args)]), dict(zip(keywords, mapped[len(call.args) :], strict=True))
+
+    def _spelling(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The names of all the arguments and the keywords among them, both in the parameters' order."""
+        key = (len(args), *kwargs)
+        if spelling := self._spellings.get(key):
+            return spelling
+        try:
+            bound = self._signature.bind(*range(len(args)), **{keyword: keyword for keyword in kwargs})
+        except TypeError as error:
+            raise ArgumentError(f"{self._name}{self._signature}: {error}") from None
+        places = {path: leaf for name, value in bound.arguments.items() for path, leaf in leaves(value, name).items()}
+        self._spellings[key] = tuple(places), tuple(leaf for leaf in places.values() if isinstance(leaf, str))
+        return self._spellings[key]
+
+
+def _flatten(values: Iterable[Any], signature: list[Hashable], arrays: list[Array]) -> None:
+    for value in values:
+        kind: Any = type(value)
+        if kind in PLAIN_ARRAYS and (element := ELEMENT_NAMES.get(value.dtype)):
+            signature.append((element, value.shape))
+            arrays.append(value)
+        elif kind is float or (issubclass(kind, np.generic) and value.dtype in ELEMENT_NAMES):
+            signature.append(kind)
+            arrays.append(np.asarray(value))
+        elif kind is tuple or kind is list or is_named_tuple(kind):
+            signature.append((kind, len(value)))
+            _flatten(value, signature, arrays)
+        elif kind in MAPPINGS:
+            signature.append((kind, *value))
+            _flatten(value.values(), signature, arrays)
+        elif is_static(value):
+            signature.append((kind, value))
+        else:
+            raise _Unsupported(value)
+
+
+def is_static(value: Any) -> bool:
+    """Whether a graph can be specialised to this value: it cannot change, and holds no numbers to compute on."""
+    if isinstance(value, types.FunctionType):
+        return not value.__closure__
+    return isinstance(value, _STATIC + _FUNCTIONS) and not isinstance(value, np.generic | float)
+
+
+def why_unsupported(value: Any) -> str:
+    """The end of a sentence about a value that no graph can take."""
+    kind = type(value)
+    if kind in PLAIN_ARRAYS or issubclass(kind, np.generic):
+        return f"has dtype {value.dtype}; convert it to float32, float64, an integer type or bool"
+    if issubclass(kind, np.ndarray):
+        return f"is a {kind.__name__}, whose operators differ from an ndarray's; pass np.asarray of it"
+    return (
+        f"is of type {kind.__name__}; pass arrays, numbers and strings, alone or in tuples, lists and dicts, "
+        "and bind anything else with functools.partial"
+    )
+
+
+def _bare_signature(function: Callable[..., Any]) -> inspect.Signature:
+    """The signature without annotations and default values, which may be large or may not pickle."""
+    try:
+        parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+        if hasattr(function, "__wrapped__") and all(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
+            parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        parameters = inspect.signature(lambda *args, **kwargs: None).parameters.values()
+    return inspect.Signature(
+        [p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else ...) for p in parameters]
+    )

@@ -1,0 +1,89 @@
+"""A graph as a program. It has one signature, and the interpreter is its original."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from motune.errors import ArgumentError
+from motune.frontends.arguments import ELEMENT_NAMES, PLAIN_ARRAYS, why_unsupported
+from motune.frontends.program import Call, Capture
+from motune.ir.graph import Graph
+from motune.ir.interpreter import interpret
+from motune.ir.operators import Input
+from motune.ir.types import DTYPE_NAMES, Array, TensorType
+from motune.ir.verifier import verify
+
+
+class GraphProgram:
+    """Takes the inputs by position or name, and returns None, one array or a tuple. It is its own capture."""
+
+    def __init__(self, graph: Graph) -> None:
+        verify(graph)
+        self.graph = graph
+        self.name = graph.name
+        self._inputs = [op.operator for op in graph.inputs if isinstance(op.operator, Input)]
+        self._expected = [(DTYPE_NAMES[op.type.dtype], op.type.shape) for op in graph.inputs]
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+        arrays = list(args) if not kwargs and len(args) == len(self._inputs) else self._in_order(args, kwargs)
+        for i, value in enumerate(arrays):
+            if type(value) is not np.ndarray or (ELEMENT_NAMES.get(value.dtype), value.shape) != self._expected[i]:
+                arrays[i] = self._convert(value, self._inputs[i])
+        return Call(args, kwargs, (), arrays)
+
+    def _in_order(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
+        names = [input.name for input in self._inputs]
+        if len(args) > len(names) or set(kwargs) != set(names[len(args) :]):
+            given = [f"{len(args)} by position"] * bool(args) + [repr(name) for name in kwargs]
+            raise ArgumentError(
+                f"{self.name} takes the inputs ({', '.join(names)}), and got {', '.join(given) or 'none'}"
+            )
+        return [*args, *(kwargs[name] for name in names[len(args) :])]
+
+    def _convert(self, value: Any, input: Input) -> Array:
+        """The array for anything but an ndarray of the right type: a scalar, a memory map, or an error."""
+        place, dtype = f"{self.name}: the argument {input.name}", input.type.dtype
+        if type(value) in (bool, int, float):
+            fits = np.result_type(dtype, value) == dtype and (
+                dtype.kind not in "iu" or np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
+            )
+            value = np.asarray(value, dtype if fits else None)
+        elif isinstance(value, np.generic):
+            value = np.asarray(value)
+        if not isinstance(value, np.ndarray):
+            raise ArgumentError(f"{place} is of type {type(value).__name__}; pass an array of {input.type}")
+        if type(value) not in PLAIN_ARRAYS or value.dtype not in ELEMENT_NAMES:
+            raise ArgumentError(f"{place} {why_unsupported(value)}")
+        if TensorType.of(value) != input.type:
+            raise ArgumentError(f"{place} is {TensorType.of(value)}, and the graph takes only {input.type}")
+        return value
+
+    def copy(self, call: Call) -> Call:
+        return self.bind(tuple(np.array(array) for array in call.arrays), {})
+
+    def capture(self, call: Call) -> Capture:
+        return self
+
+    def returned(self, results: Sequence[Array], call: Call) -> Any:
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+    def check(self, capture: Capture, call: Call) -> list[Array]:
+        return self.reference(capture, call)
+
+    def reference(self, capture: Capture, call: Call) -> list[Array]:
+        # The interpreter may hand out a view of an input or of a constant.
+        return [np.array(output) for output in interpret(self.graph, call.arrays)]
+
+    @property
+    def original(self) -> Callable[..., Any]:
+        return self._run
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = self.bind(args, kwargs)
+        outputs, count = self.reference(self, call), len(self.graph.results)
+        for (target, _), value in zip(self.graph.writes, outputs[count:], strict=True):
+            call.arrays[self.graph.inputs.index(target)][...] = value
+        return self.returned(outputs[:count], call)

@@ -1,0 +1,89 @@
+"""Decides whether a graph's outputs and its function's differ by more than rounding explains.
+
+No fixed tolerance can: the two may sum in different orders, and a program may amplify that without bound, as
+in a cancellation or a comparison. So where they differ, the graph is run again with an error of the size of a
+rounding added to every inexact op. How far that moves an output is its tolerance.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from motune.ir.graph import Graph, Op
+from motune.ir.interpreter import interpret
+from motune.ir.operators import Constant, Elementwise, MatMul, Reduce
+from motune.ir.types import Array
+
+#: The size of the added errors in each run. All runs draw the same noise, so a near tie is pushed both ways.
+_AMPLITUDES = (2, -4, 16, -16)
+#: A difference may exceed what the added errors did by this factor.
+_MARGIN = 4
+_EXACT = {"maximum", "minimum", "negative", "absolute", "sign", "copysign", "rint", "floor", "ceil", "trunc"}
+
+
+def first_disagreement(
+    graph: Graph, inputs: Sequence[Array], computed: Sequence[Array], expected: Sequence[Array]
+) -> tuple[int, float] | None:
+    """The index of the first output that rounding does not explain, and its largest difference."""
+    gaps = {i: _distance(ours, theirs) for i, (ours, theirs) in enumerate(zip(computed, expected, strict=True))}
+    gaps = {i: gap for i, gap in gaps.items() if gap > _last_bits(expected[i])}
+    for amplitude in _AMPLITUDES:
+        if gaps:
+            shaken = interpret(graph, inputs, _Shaker(amplitude))
+            gaps = {i: gap for i, gap in gaps.items() if gap > _MARGIN * _distance(shaken[i], computed[i])}
+    return next(iter(gaps.items()), None)
+
+
+def _distance(a: Array, b: Array) -> float:
+    """The largest difference; infinite if they differ in where they are not finite."""
+    differ = (a != b) & ((a == a) | (b == b))
+    if not differ.any():
+        return 0.0
+    with np.errstate(all="ignore"):
+        gaps = np.abs(a[differ].astype(np.float64) - b[differ].astype(np.float64))
+    # Large integers can differ and still convert to one float.
+    return max(float(np.where(np.isnan(gaps), np.inf, gaps).max()), float(a.dtype.kind != "f"))
+
+
+def _last_bits(array: Array) -> float:
+    """A difference too small to be worth another run."""
+    if array.dtype.kind != "f":
+        return 0.0
+    return _MARGIN * float(np.finfo(array.dtype).eps) * float(np.abs(array).max(where=np.isfinite(array), initial=0))
+
+
+class _Shaker:
+    """Evaluates an op, and adds noise in proportion to its rounding error."""
+
+    def __init__(self, amplitude: float) -> None:
+        self.amplitude = amplitude
+        self.random = np.random.default_rng(0)
+
+    def __call__(self, op: Op, operands: Sequence[Array]) -> Array:
+        value = op.operator.evaluate(*operands)
+        scale = _error_scale(op, operands, value) if value.dtype.kind == "f" else None
+        if scale is None:
+            return value
+        noise = self.random.random(value.shape, np.float32) - 0.5
+        error = (noise + np.copysign(0.5, noise)) * (self.amplitude * np.finfo(value.dtype).eps) * scale
+        return np.where(np.isfinite(error), value + error, value).astype(value.dtype)
+
+
+def _error_scale(op: Op, operands: Sequence[Array], value: Array) -> Array | None:
+    """The magnitude whose last bits an op's rounding can change, or None for an exact op."""
+    match op.operator:
+        case MatMul():
+            terms = operands[0].shape[-1]
+        case Reduce("add" | "multiply", axes):
+            terms = math.prod(operands[0].shape[axis] for axis in axes)
+        case Elementwise(function) if function not in _EXACT:
+            return np.asarray(np.abs(value))
+        # NumPy may have computed this one during the trace, from a snapshot with other strides.
+        case Constant(_, "") if value.ndim:
+            return np.asarray(np.abs(value))
+        case _:
+            return None
+    return op.operator.evaluate(*map(np.abs, operands)) * (1 + math.sqrt(terms) / 4)

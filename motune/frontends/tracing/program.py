@@ -1,0 +1,143 @@
+"""A Python function as a program."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from motune.errors import ArgumentError, TraceError
+from motune.frontends.arguments import Parameters
+from motune.frontends.nesting import leaves
+from motune.frontends.program import Call, Capture
+from motune.frontends.tracing.agreement import first_disagreement
+from motune.frontends.tracing.results import Result, Trace
+from motune.frontends.tracing.run import trace
+from motune.frontends.tracing.snapshot import Snapshot
+from motune.frontends.tracing.source import Source, name_of
+from motune.frontends.tracing.tracer import error_at
+from motune.ir.interpreter import interpret
+from motune.ir.types import Array
+
+
+class FunctionProgram:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.name = name_of(function)
+        self._function: Callable[..., Any] | None = function
+        self._parameters = Parameters(function, self.name)
+        self._frozen: Source | None = None
+        self._inherited: dict[str, Array] = {}
+        self._has_run = False
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+        return self._parameters.bind(args, kwargs)
+
+    def copy(self, call: Call) -> Call:
+        return self.bind(*self._parameters.map(lambda x, _: np.array(x) if isinstance(x, np.ndarray) else x, call))
+
+    def capture(self, call: Call) -> Trace:
+        return trace(self._source, self._parameters, call)
+
+    @property
+    def original(self) -> Callable[..., Any]:
+        if self._function is None:
+            raise ArgumentError(
+                f"{self.name} could not be pickled, so this copy takes only the argument types and shapes that "
+                "it was compiled for; define the function at the top level of a module, or call it before pickling"
+            )
+        return self._function
+
+    @property
+    def _source(self) -> Source:
+        self._frozen = self._frozen or Source(self.original, self._inherited)
+        return self._frozen
+
+    def check(self, capture: Capture, call: Call) -> list[Array]:
+        """The first check runs the user's own function, twice, which exposes state kept between calls.
+
+        By a later one the user may have changed a constant, so it runs the function as it was first traced.
+        """
+        assert isinstance(capture, Trace)
+        graph = capture.graph
+        computed = interpret(graph, call.arrays)
+        for function in [self._as_traced()] if self._has_run else [self.original] * 2:
+            expected = self._run(function, capture, call)
+            if found := first_disagreement(graph, call.arrays, computed, expected):
+                index, gap = found
+                raise self._mismatch(f"{self._output_names(capture)[index]} is off by {gap:.3g}")
+        self._has_run = True
+        return expected
+
+    def reference(self, capture: Capture, call: Call) -> list[Array]:
+        assert isinstance(capture, Trace)
+        return self._run(self._as_traced(), capture, call)
+
+    def _as_traced(self) -> Any:
+        return self._source.copy(Snapshot.peek)
+
+    def _run(self, function: Callable[..., Any], capture: Trace, call: Call) -> list[Array]:
+        """The function's values for the graph's outputs, once all else that it does is seen to match."""
+        graph, scratch = capture.graph, self.copy(call)
+        try:
+            returned = leaves(function(*scratch.args, **scratch.kwargs), "result")
+        except Exception as error:
+            cause = f"the function raises {type(error).__name__} on these arguments: {error}"
+            raise error_at(self._source.definition, self.name, cause) from error
+
+        template = leaves(capture.template, "result")
+        if list(returned) != list(template):
+            raise self._mismatch(f"it returns {', '.join(returned)}, and its trace {', '.join(template)}")
+        results: dict[int, Array] = {}
+        for path, leaf in template.items():
+            value = returned[path]
+            if isinstance(leaf, Result):
+                # The copy outlives a buffer that the function fills again in its next call.
+                array = results[leaf.index] = _native_copy(value)
+                traced = graph.results[leaf.index].type
+                if (array.dtype, array.shape) != (traced.dtype, traced.shape):
+                    raise self._mismatch(f"{path} is {array.dtype}{list(array.shape)}, and in the trace {traced}")
+            elif not _is_same_static(leaf, value):
+                raise self._mismatch(f"{path} is {value!r}, and in the trace {leaf!r}")
+
+        written = dict(graph.writes)
+        after = dict(zip(graph.inputs, scratch.arrays, strict=True))
+        for input, before in zip(graph.inputs, call.arrays, strict=True):
+            if input not in written and not np.array_equal(before, after[input], equal_nan=True):
+                raise self._mismatch("it writes to an argument that its trace leaves unchanged")
+        return [*results.values(), *(np.asarray(after[input], input.type.dtype) for input in written)]
+
+    def _output_names(self, capture: Trace) -> list[str]:
+        places = leaves(capture.template, "result").items()
+        results = {leaf.index: path for path, leaf in places if isinstance(leaf, Result)}
+        return [*results.values(), *(f"the argument {vars(x.operator)['name']}" for x, _ in capture.graph.writes)]
+
+    def _mismatch(self, detail: str) -> TraceError:
+        cause = (
+            f"{self.name} does not do what its trace does: {detail}. It may draw random numbers, read a clock or "
+            "keep state between calls; pass such values as arguments"
+        )
+        return error_at(self._source.definition, self.name, cause)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = vars(self) | {"_function": None, "_frozen": None}
+        if self._frozen:
+            state["_inherited"] = self._frozen.taken
+        # An object's own hooks decide what a failure to pickle raises.
+        with contextlib.suppress(Exception):
+            pickle.dumps(self._function)
+            state["_function"] = self._function
+        return state
+
+
+def _native_copy(value: Any) -> Array:
+    array = np.asarray(value)
+    return array.astype(array.dtype.newbyteorder("="))
+
+
+def _is_same_static(ours: Any, theirs: Any) -> bool:
+    if isinstance(ours, float | complex) and type(theirs) is type(ours):
+        return bool(np.isclose(ours, theirs, rtol=1e-5, atol=0, equal_nan=True))
+    return type(theirs) is type(ours) and bool(ours == theirs)

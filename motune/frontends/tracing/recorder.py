@@ -1,0 +1,79 @@
+"""The graph that a trace has recorded so far."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from motune.frontends.tracing.stack import Stack
+from motune.ir import views
+from motune.ir.arrays import bits_of, is_uniform
+from motune.ir.graph import Builder, Op
+from motune.ir.operators import Broadcast, Cast, Constant, Elementwise, Operator, View
+from motune.ir.types import Array, DType
+
+#: Python loops unroll, and a longer graph would take minutes to compile.
+MAX_OPS = 100_000
+
+
+class Untraceable(Exception):
+    """The cause and the way out of a `TraceError`, to which the tracer adds the place."""
+
+
+class Recorder:
+    def __init__(self, name: str, stack: Stack) -> None:
+        self.builder = Builder(name)
+        self.stack = stack
+        #: Real memory, by id, whose contents have moved into the graph and which is now out of date.
+        self.retired: dict[int, object] = {}
+        self._constants: dict[Hashable, Op] = {}
+
+    def add(self, operator: Operator, *operands: Op) -> Op:
+        if isinstance(operator, View) and views.is_identity(operator, operands[0].type.shape):
+            return operands[0]
+        if len(self.builder.ops) >= MAX_OPS:
+            loop = self.stack.outermost_loop()
+            culprit = f"the loop at {loop} ({loop.code})" if loop else "the program"
+            raise Untraceable(
+                f"{culprit} unrolls past the limit of {MAX_OPS:,} operators; "
+                "write it with operations on whole arrays, or tune its body"
+            )
+        return self.builder.add(operator, *operands)
+
+    def apply(self, function: str, *operands: Op | float) -> Op:
+        """An elementwise function. A Python number takes the dtype of the other operand."""
+        dtype = next(x.type.dtype for x in operands if isinstance(x, Op))
+        ops = [x if isinstance(x, Op) else self.scalar(x, dtype) for x in operands]
+        return self.add(Elementwise(function), *ops)
+
+    def cast(self, x: Op, dtype: DType) -> Op:
+        return x if x.type.dtype == dtype else self.add(Cast(dtype), x)
+
+    def scalar(self, value: Any, dtype: DType) -> Op:
+        with np.errstate(over="ignore"):
+            return self.constant(np.array(value, dtype))
+
+    def constant(self, array: Array) -> Op:
+        """The array's present contents. An array that is used again, unchanged, is not copied again."""
+        if array.ndim and is_uniform(array):
+            return self.add(Broadcast(array.shape), self.constant(np.asarray(array.flat[0])))
+        key = fingerprint(array)
+        known = self._constants.get(key)
+        if not known or not (bits_of(known.operator.evaluate()) == bits_of(array)).all():
+            known = self._constants[key] = self.add(Constant(np.array(array)))
+        return known
+
+    def site_key(self, origins: Iterable[frozenset[str]]) -> str:
+        """The key of a product made here, given the constants that each of its operands comes from."""
+        path = self.stack.call_path()
+        digest = hashlib.sha256(repr((path, [sorted(names) for names in origins])).encode()).hexdigest()
+        function = path[-1][0].rpartition(".")[2].strip("<>") if path else "matmul"
+        return f"{function}.{digest[:10]}"
+
+
+def fingerprint(array: Array) -> tuple[Any, ...]:
+    """The type and some evenly spaced elements: cheap, equal for equal arrays, and seldom for others."""
+    return array.dtype, array.shape, array.flat[:: array.size // 61 + 1].tobytes()

@@ -1,0 +1,48 @@
+"""What a traced function returned, and how to rebuild that from the results of its graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from motune.frontends.nesting import map_leaves
+from motune.frontends.program import Call
+from motune.frontends.tracing.tensor import Form
+from motune.ir.graph import Graph
+from motune.ir.operators import View
+from motune.ir.types import Array
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """The place of one of the graph's results in what the function returns."""
+
+    index: int
+    form: Form
+    #: Where the function returns one of its arguments, or a view of one: that input's index, and the views.
+    argument: int | None = None
+    steps: tuple[View, ...] = ()
+
+    def resolve(self, results: Sequence[Array], call: Call) -> Any:
+        if self.argument is not None:
+            array = call.arrays[self.argument]
+            for step in self.steps:
+                array = step.evaluate(array)
+            return array
+        value = results[self.index]
+        return value if self.form is Form.ARRAY else value[()] if self.form is Form.SCALAR else value.item()
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The capture of a Python function."""
+
+    graph: Graph
+    #: What the function returned, with a `Result` for each value that the graph computes.
+    template: Any
+
+    def returned(self, results: Sequence[Array], call: Call) -> Any:
+        if type(self.template) is Result:
+            return self.template.resolve(results, call)
+        return map_leaves(lambda leaf, _: leaf.resolve(results, call) if type(leaf) is Result else leaf, self.template)

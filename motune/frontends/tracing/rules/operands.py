@@ -1,0 +1,89 @@
+"""Turns what users pass to NumPy into tensors, dtypes and shapes, and puts results where they ask."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from motune.frontends.arguments import ELEMENT_NAMES, PLAIN_ARRAYS, why_unsupported
+from motune.frontends.nesting import leaves
+from motune.frontends.tracing.recorder import Recorder, Untraceable
+from motune.frontends.tracing.tensor import Form, Tensor
+from motune.ir.graph import Op
+from motune.ir.operators import Broadcast, Reshape, Update
+from motune.ir.types import DType, Shape
+
+_WEAK_TYPES = {"i": int, "f": float}
+
+
+def as_tensor(recorder: Recorder, value: Any) -> Tensor:
+    """What `np.asarray` would make of a value, except that a scalar stays one."""
+    if isinstance(value, Tensor):
+        return replace(value, form=Form.SCALAR) if value.form is Form.NUMBER else value
+    if isinstance(value, list | tuple) and any(isinstance(leaf, Tensor) for leaf in leaves(value).values()):
+        parts = [as_tensor(recorder, item) for item in value]
+        dtype = np.result_type(*(part.dtype for part in parts))
+        rows = [recorder.add(Reshape((1, *part.shape)), recorder.cast(part.read(), dtype)) for part in parts]
+        return Tensor.fresh(recorder, join(recorder, rows, axis=0))
+    array = value if isinstance(value, np.ndarray) else np.asarray(value)
+    if type(array) not in PLAIN_ARRAYS or array.dtype not in ELEMENT_NAMES:
+        raise Untraceable(f"an operand {why_unsupported(array)}")
+    tensor = Tensor.static(recorder, np.asarray(array, array.dtype.newbyteorder("=")))
+    tensor.buffer.is_foreign = array is value
+    return tensor if array is value or array.ndim else tensor.element()
+
+
+def weak_or_tensor(recorder: Recorder, value: Any) -> Tensor | int | float:
+    """An operand of a function under which Python numbers take the dtype of the arrays beside them."""
+    return value if isinstance(value, Tensor) or type(value) in (int, float) else as_tensor(recorder, value)
+
+
+def promotion_type(x: Tensor | int | float) -> Any:
+    """The dtype, or for a Python number `int` or `float`, as `ufunc.resolve_dtypes` takes them."""
+    if not isinstance(x, Tensor):
+        return type(x)
+    return _WEAK_TYPES.get(x.dtype.kind, x.dtype) if x.form is Form.NUMBER else x.dtype
+
+
+def common_dtype(*operands: Tensor | int | float) -> DType:
+    kinds = map(promotion_type, operands)
+    return np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds))
+
+
+def read_as(recorder: Recorder, x: Tensor | int | float, dtype: DType) -> Op:
+    return recorder.cast(x.read(), dtype) if isinstance(x, Tensor) else recorder.scalar(x, dtype)
+
+
+def deliver(recorder: Recorder, value: Op, out: Any, like: Sequence[Any] = ()) -> Tensor:
+    """A result, in `out` if there is one, and otherwise in a new array laid out `like` the operands."""
+    if out is None:
+        return Tensor.fresh(recorder, value, [x for x in like if isinstance(x, Tensor)])
+    target = as_tensor(recorder, out[0] if isinstance(out, tuple) else out)
+    target.write(value)
+    return target
+
+
+def join(recorder: Recorder, parts: Sequence[Op], axis: int) -> Op:
+    """Concatenate values of one dtype."""
+    if len({(part.type.rank, part.type.shape[:axis], part.type.shape[axis + 1 :]) for part in parts}) > 1:
+        raise ValueError(f"the shapes {', '.join(str(part.type.shape) for part in parts)} do not line up")
+    first = parts[0].type
+    shape = (*first.shape[:axis], sum(part.type.shape[axis] for part in parts), *first.shape[axis + 1 :])
+    whole = recorder.add(Broadcast(shape), recorder.scalar(0, first.dtype))
+    starts = [0] * first.rank
+    for part in parts:
+        whole = recorder.add(Update(tuple(starts), (1,) * first.rank), whole, part)
+        starts[axis] += part.type.shape[axis]
+    return whole
+
+
+def integers(value: Any) -> Shape:
+    """A shape or a list of axes, given as one integer or several."""
+    if isinstance(value, Tensor) and value.rank and value.is_static:
+        value = value.concrete()
+    is_sequence = isinstance(value, tuple | list | range) or (isinstance(value, np.ndarray) and value.ndim)
+    return tuple(map(operator.index, value if is_sequence else [value]))

@@ -1,0 +1,211 @@
+"""Copies a callable together with everything that it can reach, with chosen values replaced.
+
+A program finds its constants in closures, globals, defaults, containers and attributes, its own and those of
+the functions that it calls. Swapping proxies into those places would show them to other threads, and leave them
+behind after an error. So a trace runs on a copy, and the user's own objects are only ever read.
+
+The copy takes in the user's functions, modules, plain classes and their instances, and the standard containers.
+Any other object is shared with the original, and what it holds stays as it is.
+"""
+
+from __future__ import annotations
+
+import abc
+import functools
+import typing
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    NoneType,
+    SimpleNamespace,
+)
+from typing import Any
+
+import numpy as np
+
+from motune.frontends.nesting import is_named_tuple
+from motune.frontends.tracing.stack import UserCode
+
+_ATOMS = frozenset([NoneType, bool, int, float, complex, str, bytes])
+_MODULE_ATTRIBUTES = ("__name__", "__file__", "__package__", "__spec__", "__path__", "__builtins__")
+
+
+def copy_surroundings(function: Any, user_code: UserCode, replace: Callable[[Any, str], Any]) -> Any:
+    """`replace(value, path)` sees each object once, in a fixed order. It returns a substitute, or the object."""
+    return _Copier(user_code, replace).copy(function, "self")
+
+
+class _Copier:
+    def __init__(self, user_code: UserCode, replace: Callable[[Any, str], Any]) -> None:
+        self.user_code = user_code
+        self.replace = replace
+        #: Each original, which keeps its id in use, and its copy.
+        self.copies: dict[int, tuple[Any, Any]] = {}
+        self.modules: dict[int, ModuleType] = {}
+
+    def copy(self, value: Any, path: str) -> Any:
+        if type(value) in _ATOMS:
+            return value
+        if id(value) not in self.copies:
+            substitute = self.replace(value, path)
+            copy = self.duplicate(value, path) if substitute is value else substitute
+            self.copies.setdefault(id(value), (value, copy))
+        return self.copies[id(value)][1]
+
+    def begin(self, value: Any, blank: Any) -> Any:
+        """Register a copy before it is filled, so that a cycle closes on it."""
+        self.copies[id(value)] = value, blank
+        return blank
+
+    def duplicate(self, value: Any, path: str) -> Any:
+        kind: Any = type(value)
+        if kind in (list, deque, set, dict, OrderedDict, defaultdict):
+            return self.container(value, path)
+        if kind in (tuple, frozenset):
+            return kind(self.items(value, path))
+        if is_named_tuple(kind):
+            return kind._make(self.copy(item, f"{path}.{name}") for name, item in value._asdict().items())
+        if kind is FunctionType:
+            return self.function(value)
+        if kind is ModuleType and self.user_code.owns(vars(value)):
+            return self.module(vars(value))
+        if self.is_plain(value):
+            return self.cls(value)
+        if kind is SimpleNamespace or self.is_plain(kind):
+            return self.instance(value, path)
+        return self.wrapper(value, path)
+
+    def items(self, values: Iterable[Any], path: str) -> list[Any]:
+        return [item if type(item) in _ATOMS else self.copy(item, f"{path}[{i}]") for i, item in enumerate(values)]
+
+    def container(self, value: Any, path: str) -> Any:
+        copy = self.begin(value, value.copy())
+        copy.clear()
+        if isinstance(value, dict):
+            for key, item in list(value.items()):
+                label = repr(key) if type(key) in _ATOMS else "..."
+                copy[self.copy(key, path)] = self.copy(item, f"{path}[{label}]")
+        else:
+            (copy.update if isinstance(value, set) else copy.extend)(self.items(list(value), path))
+        return copy
+
+    def wrapper(self, value: Any, path: str) -> Any:
+        """The standard objects that bind or decorate a function. Anything else is shared."""
+        kind: Any = type(value)
+        if kind is MethodType:
+            return MethodType(self.copy(value.__func__, path), self.copy(value.__self__, "self"))
+        if kind is BuiltinMethodType and type(value.__self__) in (np.ndarray, list, dict):
+            return getattr(self.copy(value.__self__, path), value.__name__)
+        if kind is functools.partial:
+            keywords = {name: self.copy(item, name) for name, item in value.keywords.items()}
+            return kind(self.copy(value.func, path), *self.items(value.args, "args"), **keywords)
+        if kind in (staticmethod, classmethod):
+            return kind(self.copy(value.__func__, path))
+        if kind is property:
+            return property(*self.items((value.fget, value.fset, value.fdel), path))
+        return value
+
+    def function(self, value: FunctionType) -> FunctionType:
+        is_users = self.user_code.owns(value.__globals__)
+        # A library's decorator keeps the user's function in its closure.
+        if not is_users and not isinstance(vars(value).get("__wrapped__"), FunctionType):
+            return value
+        code, cells = value.__code__, value.__closure__ or ()
+        new = [(name, cell) for name, cell in zip(code.co_freevars, cells, strict=True) if id(cell) not in self.copies]
+        for _, cell in new:
+            self.begin(cell, CellType())
+        namespace = vars(self.module(value.__globals__)) if is_users else value.__globals__
+        closure = tuple(self.copies[id(cell)][1] for cell in cells)
+        copy: FunctionType = self.begin(value, FunctionType(code, namespace, value.__name__, None, closure))
+        for name, cell in new:
+            if cell != CellType():
+                self.copies[id(cell)][1].cell_contents = self.copy(cell.cell_contents, name)
+        defaults = zip(code.co_varnames[: code.co_argcount][::-1], (value.__defaults__ or ())[::-1], strict=False)
+        copy.__defaults__ = tuple(self.copy(item, name) for name, item in defaults)[::-1]
+        copy.__kwdefaults__ = {name: self.copy(item, name) for name, item in (value.__kwdefaults__ or {}).items()}
+        self.attributes(value, copy, value.__name__)
+        if is_users:
+            names = _names(code)
+            self.fill(value.__globals__, [*value.__globals__] if {"globals", "eval"} & {*names} else names, set())
+        return copy
+
+    def module(self, namespace: dict[str, Any]) -> ModuleType:
+        """The copy of a module. It gets only the names that the copied code mentions, and looks up the rest."""
+        if id(namespace) not in self.modules:
+
+            def look_up(name: str) -> Any:
+                return getattr(SimpleNamespace(**namespace), name)
+
+            module = self.modules[id(namespace)] = ModuleType("")
+            vars(module).update({name: namespace[name] for name in _MODULE_ATTRIBUTES if name in namespace})
+            vars(module)["__getattr__"] = namespace.get("__getattr__", look_up)
+        return self.modules[id(namespace)]
+
+    def fill(self, namespace: dict[str, Any], names: list[str], visited: set[int]) -> None:
+        """Copy these globals of a module, and these attributes of the user's modules among them."""
+        visited.add(id(namespace))
+        copied = vars(self.module(namespace))
+        for name in names:
+            if name in namespace:
+                value = namespace[name]
+                copied[name] = self.copy(value, name)
+                if type(value) is ModuleType and id(vars(value)) in self.modules.keys() - visited:
+                    self.fill(vars(value), names, visited)
+
+    def is_plain(self, kind: Any) -> bool:
+        """Whether this is a class of the user's that can be made again, and filled, with no side effect."""
+        return (
+            type(kind) in (type, abc.ABCMeta)
+            and kind.__new__ is object.__new__
+            and all(
+                self.user_code.owns_class(base) and not {"__del__", "__init_subclass__"} & vars(base).keys()
+                for base in kind.__mro__
+                if base not in (object, abc.ABC, typing.Generic)
+            )
+            and self.user_code.owns_class(kind)
+        )
+
+    def cls(self, value: type) -> type:
+        bases = tuple(self.items(value.__bases__, ""))
+        if id(value) in self.copies:  # A method of a base mentions this class.
+            return typing.cast(type, self.copies[id(value)][1])
+        storage = (MemberDescriptorType, GetSetDescriptorType)
+        members = {name: member for name, member in vars(value).items() if type(member) not in storage}
+        copy: type = self.begin(
+            value, type(value)(value.__name__, bases, members | {"__qualname__": value.__qualname__})
+        )
+        for name, member in members.items():
+            if (new := self.copy(member, f"{value.__name__}.{name}")) is not member:
+                setattr(copy, name, new)
+        return copy
+
+    def instance(self, value: Any, path: str) -> Any:
+        kind = self.copy(type(value), path)
+        if id(value) in self.copies:  # A method mentions this instance.
+            return self.copies[id(value)][1]
+        copy = self.begin(value, kind.__new__(kind))
+        self.attributes(value, copy, path)
+        return copy
+
+    def attributes(self, value: Any, copy: Any, path: str) -> None:
+        # The default state is the attribute dict, paired with a dict of the slots if the class has any.
+        state: Any = object.__getstate__(value) if type(value) not in (FunctionType, SimpleNamespace) else vars(value)
+        entries, slots = state if isinstance(state, tuple) else (state, None)
+        for name, item in list((entries or {}).items()):
+            vars(copy)[name] = self.copy(item, f"{path}.{name}")
+        for name, item in (slots or {}).items():
+            object.__setattr__(copy, name, self.copy(item, f"{path}.{name}"))
+
+
+def _names(code: CodeType) -> list[str]:
+    """The globals and attributes that a function mentions, nested functions included."""
+    nested = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant))
+    return list(dict.fromkeys([*code.co_names, *nested]))
