@@ -29,6 +29,8 @@ class Dot:
     emit: Callable[[Value, Value, Value], Value] = field(compare=False)
     #: Added to A's values, where the instruction takes them as unsigned.
     offset: int = 0
+    #: Steps along K per loop iteration. LLVM would regroup separate integer additions across steps, and spill.
+    unroll: int = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,8 +101,10 @@ def _widening_dots(fp64: Dot, fp32: Dot, int16: Dot) -> dict[str, Dot]:
     return {"fp64": fp64, "fp32": fp32, "fp16": fp32, "bf16": fp32, "int16": int16, "int8": int16}
 
 
-_PLAIN = _widening_dots(Dot("fmuladd", F64, _fma), Dot("fmuladd", F32, _fma), Dot("mul+add", I16, _pairs))
-_AVX = _widening_dots(Dot("vfmadd231pd", F64, _fma), Dot("vfmadd231ps", F32, _fma), Dot("vpmaddwd", I16, _vpmaddwd))
+_PLAIN = _widening_dots(Dot("fmuladd", F64, _fma), Dot("fmuladd", F32, _fma), Dot("mul+add", I16, _pairs, unroll=1))
+_AVX = _widening_dots(
+    Dot("vfmadd231pd", F64, _fma), Dot("vfmadd231ps", F32, _fma), Dot("vpmaddwd", I16, _vpmaddwd, unroll=1)
+)
 _VNNI = _AVX | {"int16": Dot("vpdpwssd", I16, _vpdpwssd), "int8": Dot("vpdpbusd", I8, _vpdpbusd, offset=128)}
 _BF16 = _VNNI | {"bf16": Dot("vdpbf16ps", BF16, _vdpbf16ps)}
 

@@ -78,7 +78,8 @@ class Arithmetic:
         return vanishes.select(0, result)
 
     def expm1(self, x: Value) -> Value:
-        return (x > EXPM1_SATURATES).select(self.exp(x), _expm1(x.like(-EXPM1_SATURATES).max(x)))
+        moderate = self.copysign(_expm1(x.like(-EXPM1_SATURATES).max(x)), x)
+        return (x > EXPM1_SATURATES).select(self.exp(x), moderate)
 
     def tanh(self, x: Value) -> Value:
         grown = _expm1(x.like(EXPM1_SATURATES).min(2 * abs(x)))
@@ -109,7 +110,7 @@ class Arithmetic:
         """Python's floored division. As in NumPy, an integer divided by zero gives zeros."""
         if x.dtype.kind == "f":
             rest = self.libm("fmod", x, y)
-            quotient = (y == 0).select(x / y, self.rint((x - rest) / y))
+            quotient = (y == 0).select(x / y, self.copysign(self.rint((x - rest) / y), x / y))
             rest = (rest == 0).select(self.copysign(rest, y), rest)
         else:
             # The least integer divided by −1 traps, as division by zero does.

@@ -122,9 +122,8 @@ def _multiply(c: Tensor, a: Lines, b: Lines, columns_per_task: int, accumulate: 
     scratch = b_scratch + (0 if b.is_packed else b.packed_bytes(columns))
 
     heights, widths = _sizes(a.count, format.tile_rows), _sizes(b.count, format.panel)
-    streams = b.is_packed and a.count <= format.tile_rows
     tiles = [
-        Tile(format.isa, format, height, math.ceil(width / format.lanes), width % format.lanes > 0, streams)
+        Tile(format.isa, format, height, math.ceil(width / format.lanes), width % format.lanes > 0)
         for height in heights
         for width in widths
     ]

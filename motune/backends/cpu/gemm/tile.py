@@ -10,10 +10,6 @@ from motune.backends.cpu.tasks import CpuKernel
 from motune.backends.llvm.emitter import CACHE_LINE, Emitter, Variable
 from motune.backends.llvm.values import U8, Pointer, Value
 
-UNROLL = 4
-#: How far ahead, in bytes, a tile prefetches B.
-PREFETCH_DISTANCE = 2048
-
 
 @dataclass(frozen=True)
 class Tile(CpuKernel):
@@ -28,8 +24,6 @@ class Tile(CpuKernel):
     vectors: int
     #: Whether `columns` may end inside the last vector.
     is_ragged: bool
-    #: Whether B comes from memory, not from cache.
-    streams: bool = False
 
     def emit(self, e: Emitter) -> None:
         a, a_pitch, b, depth, c, c_pitch, columns, accumulate = e.parameters
@@ -45,14 +39,16 @@ class Tile(CpuKernel):
             block = start // format.level.block
             rows = [(a + n * a_pitch + block * format.left.block_bytes).pointer(U8) for n in range(self.rows)]
             panel = (b + block * (format.right.block_bytes * format.panel)).pointer(U8)
-            sums = self._multiply(e, rows, panel, (length + format.word - 1) // format.word)
+            sums = self._multiply(e, rows, a_pitch, panel, (length + format.word - 1) // format.word)
             with e.either((accumulate | start) != 0) as (adding, storing):
                 with adding:
                     self._store(results, sums, rows, panel, last, add=True)
                 with storing:
                     self._store(results, sums, rows, panel, last, add=False)
 
-    def _multiply(self, e: Emitter, rows: list[Pointer], panel: Pointer, words: Value) -> list[list[Variable]]:
+    def _multiply(
+        self, e: Emitter, rows: list[Pointer], a_pitch: Value, panel: Pointer, words: Value
+    ) -> list[list[Variable]]:
         format, lanes, level = self.format, self.format.lanes, self.format.level
         first_sums = [e.constant(0, level.sums, lanes)] * self.vectors
         if format.dot.offset:
@@ -65,9 +61,6 @@ class Tile(CpuKernel):
 
         def multiply(word: Value) -> None:
             values = b_values + word * per_word
-            if self.streams:
-                for offset in range(0, per_word * values.dtype.itemsize, CACHE_LINE):
-                    values.offset(PREFETCH_DISTANCE + offset).prefetch()
             stored = [(values + vector * per_vector).load(per_vector) for vector in range(self.vectors)]
             b = [widen(self.isa, x, level.operands, format.dot.operands).view(level.sums) for x in stored]
             for row, row_sums in zip(a_words, sums, strict=True):
@@ -75,10 +68,15 @@ class Tile(CpuKernel):
                 for total, column in zip(row_sums, b, strict=True):
                     total.value = format.dot.emit(total.value, a, column)
 
-        unrolled = words & -UNROLL
-        with e.range(0, unrolled, UNROLL) as word:
-            for n in range(UNROLL):
-                multiply(word + n)
+        unroll = format.dot.unroll
+        unrolled = words & -unroll
+        with e.chunks(unrolled, CACHE_LINE // level.sums.itemsize) as (first, count):
+            # The next tile's rows of A come from L3.
+            for row in a_words:
+                (row + first).offset(self.rows * a_pitch).prefetch(cache=2)
+            with e.range(first, first + count, unroll) as word:
+                for n in range(unroll):
+                    multiply(word + n)
         with e.range(unrolled, words) as word:
             multiply(word)
         return sums

@@ -75,5 +75,6 @@ class MatrixVector(TaskKernel):
                 for column, mask in e.strips(job.outputs, lanes):
                     total = zero
                     for factor, row in terms:
+                        (row + column).offset(together * job.row_stride).prefetch(cache=2)
                         total = multiply_add((row + column).load(lanes, mask), factor, total)
                     (y + column).store((y + column).load(lanes, mask) + total, mask)

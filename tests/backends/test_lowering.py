@@ -1,0 +1,168 @@
+"""Whole graphs: fusion, views, in-place updates and the handing over of outputs."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from motune.backends.cpu import Executable
+from motune.backends.cpu.lowering import lower
+from motune.backends.cpu.schedule import encode
+from motune.backends.fusion import MAX_FUSED
+from motune.backends.tensors import Tensor
+from motune.errors import ArgumentError
+from motune.ir import operators as ir
+from motune.ir.graph import Builder
+from motune.ir.interpreter import interpret
+from motune.ir.types import DTYPES, TensorType
+from tests.backends.harness import HOST, LAYOUTS
+
+SQUARE = TensorType(DTYPES["f64"], (6, 6))
+
+
+def region_of(draw, shape, sizes):
+    steps = [
+        draw(st.sampled_from([1, 1, -1, 2] if 2 * size <= n else [1, -1])) for n, size in zip(shape, sizes, strict=True)
+    ]
+    spans = [(size - 1) * abs(step) for size, step in zip(sizes, steps, strict=True)]
+    lows = [draw(st.integers(0, n - 1 - span)) for n, span in zip(shape, spans, strict=True)]
+    starts = [low + span * (step < 0) for low, span, step in zip(lows, spans, steps, strict=True)]
+    return ir.Slice(tuple(starts), tuple(sizes), tuple(steps))
+
+
+@st.composite
+def graphs(draw):
+    """Random programs over matrices, rich in views of values that are then overwritten."""
+    builder = Builder("random")
+    values = [builder.input(name, SQUARE) for name in "abc"]
+    values.append(builder.add(ir.Constant(np.arange(36.0).reshape(6, 6).T / 36)))
+
+    def pick(shape=None):
+        if shape is None:
+            return draw(st.sampled_from(values[::-1]))
+        large = [x for x in values if all(n >= size for n, size in zip(x.type.shape, shape, strict=True))]
+        if not large:
+            return builder.add(ir.Broadcast(shape), pick((1, 1)))
+        x = draw(st.sampled_from(large[::-1]))
+        return x if x.type.shape == shape else builder.add(region_of(draw, x.type.shape, shape), x)
+
+    for _ in range(draw(st.integers(1, 12))):
+        x = pick()
+        rows, columns = shape = x.type.shape
+        part = (draw(st.integers(1, rows)), draw(st.integers(1, columns)))
+        region = region_of(draw, shape, part)
+        match draw(st.sampled_from(["update", "subtract in place", "add", "view", "matmul", "reduce"])):
+            case "update":
+                new = builder.add(ir.Update(region.starts, region.steps), x, pick(part))
+            case "subtract in place":
+                difference = builder.add(ir.Elementwise("subtract"), builder.add(region, x), pick(part))
+                new = builder.add(ir.Update(region.starts, region.steps), x, difference)
+            case "add":
+                new = builder.add(ir.Elementwise("add"), x, pick(draw(st.sampled_from([shape, (1, columns)]))))
+            case "view":
+                views = [
+                    region,
+                    ir.Transpose((1, 0)),
+                    ir.Reshape((columns, rows)),
+                    ir.Broadcast((6 if rows == 1 else rows, columns)),
+                ]
+                new = builder.add(draw(st.sampled_from(views)), x)
+            case "matmul":
+                new = builder.add(ir.MatMul(), x, pick((columns, draw(st.sampled_from([1, 2, 6])))))
+            case _:
+                new = builder.add(ir.Reduce("add", (draw(st.integers(0, 1)),)), x)
+        values.append(new)
+    results = [pick() for _ in range(draw(st.integers(0, 3)))]
+    writes = [(target, pick(SQUARE.shape)) for target in values[:3] if draw(st.booleans())]
+    return builder.finish(results, writes)
+
+
+@settings(max_examples=600, deadline=None, derandomize=True, database=None)
+@given(graphs(), st.sampled_from(list(LAYOUTS)))
+def test_a_compiled_graph_matches_the_interpreter(graph, layout):
+    originals = np.random.default_rng(0).normal(size=(3, 6, 6))
+    arguments = [LAYOUTS[layout](x) for x in originals]
+    results = Executable(graph, HOST, 1)(arguments)
+
+    expected = interpret(graph, originals)
+    written = {target: expected[len(results) + n] for n, (target, _) in enumerate(graph.writes)}
+    finals = [written.get(op, x) for op, x in zip(graph.inputs, originals, strict=True)]
+    for actual, wanted in zip([*results, *arguments], [*expected[: len(results)], *finals], strict=True):
+        np.testing.assert_allclose(actual, wanted, 1e-9, 1e-9, strict=True)
+    assert all(result.flags.owndata for result in results)
+
+
+def lowered(graph):
+    return lower(graph, HOST.isa, [Tensor.allocate(op.type).strides for op in graph.inputs])
+
+
+def test_pointwise_operators_fuse_into_their_reduction():
+    builder = Builder("softmax")
+    x = builder.input("x", SQUARE)
+    shifted = builder.add(ir.Elementwise("subtract"), x, builder.add(ir.Reduce("maximum", (1,)), x))
+    total = builder.add(ir.Reduce("add", (1,)), builder.add(ir.Elementwise("exp"), shifted))
+    kernels = [str(step.kernel) for step in lowered(builder.finish([total])).steps]
+    assert kernels == ["reduce-maximum()", "reduce-add(subtract exp)"]
+
+
+def test_a_long_chain_shares_its_kernels_and_two_buffers():
+    builder = Builder("chain")
+    x = builder.input("x", TensorType(DTYPES["f64"], (8, 8)))
+    for _ in range(50 * MAX_FUSED):
+        x = builder.add(ir.Elementwise("tanh"), x)
+    program = lowered(builder.finish([x]))
+    assert len(program.steps) == 50
+    assert len({step.kernel for step in program.steps}) == 1
+    assert encode(program.steps, program.externals).arena_bytes == 2 * x.type.nbytes
+
+
+def test_updating_a_mutated_argument_copies_nothing():
+    builder = Builder("rows")
+    x = target = builder.input("x", SQUARE)
+    for row in range(1, 6):
+        this, above = (builder.add(ir.Slice((n, 0), (1, 6), (1, 1)), x) for n in (row, row - 1))
+        x = builder.add(ir.Update((row, 0), (1, 1)), x, builder.add(ir.Elementwise("add"), this, above))
+    program = lowered(builder.finish([], [(target, x)]))
+    assert len(program.steps) == 5
+    assert encode(program.steps, program.externals).arena_bytes == 0
+
+
+@pytest.fixture
+def add_into():
+    builder = Builder("add_into")
+    x, y = builder.input("x", SQUARE), builder.input("y", SQUARE)
+    return Executable(builder.finish([], [(x, builder.add(ir.Elementwise("add"), x, y))]), HOST, 1)
+
+
+def test_odd_arrays_are_read_and_written(add_into, tmp_path):
+    mapped = np.memmap(tmp_path / "x", float, "w+", shape=(6, 6))
+    unaligned = np.zeros(289, np.uint8)[1:].view(float).reshape(6, 6)
+    for x in (mapped, unaligned, np.zeros((6, 6), ">f8")):
+        add_into([x, np.broadcast_to(np.arange(6.0), (6, 6))])
+        assert x.tolist() == [[0, 1, 2, 3, 4, 5]] * 6
+
+
+def test_disjoint_views_of_one_array_are_allowed(add_into):
+    both = np.ones((6, 12))
+    add_into([both[:, ::2], both[:, 1::2]])
+    assert both.tolist() == [[2, 1] * 6] * 6
+
+
+def test_arguments_that_cannot_be_used_are_named(add_into):
+    x = np.ones((7, 6))
+    for arguments, message in [
+        ([x[:6], x[1:]], "writes to argument 'x', which shares memory with argument 'y'"),
+        ([np.broadcast_to(1.0, (6, 6)), x[:6]], "writes to argument 'x', which is read-only"),
+        ([x[:6], x], r"argument 'y' is float64 of shape \(7, 6\)"),
+        ([x[:6], np.ones((6, 6), int)], "argument 'y' is int64"),
+    ]:
+        with pytest.raises(ArgumentError, match=message):
+            add_into(arguments)
+    assert math.prod(x.flat) == 1
+
+
+def test_a_profile_times_every_loop(add_into):
+    (seconds,) = add_into.profile([np.ones((6, 6)), np.ones((6, 6))]).values()
+    assert seconds > 0

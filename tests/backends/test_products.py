@@ -1,0 +1,152 @@
+"""Every level's kernels against its NumPy definition."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from motune.ir.operators import MatMul
+from motune.levels import LEVELS, levels_for
+from tests.backends.harness import LAYOUTS, compile_operator, every_target, multiply, relative_error
+
+every_level = pytest.mark.parametrize(
+    ("dtype", "level"),
+    [
+        pytest.param(dtype, level, id=f"{dtype}-{level.name}")
+        for dtype in map(np.dtype, ("float32", "float64"))
+        for level in levels_for(dtype)
+    ],
+)
+
+_AVX = {"fp64": "vfmadd231pd", "fp32": "vfmadd231ps", "fp16": "vfmadd231ps", "bf16": "vfmadd231ps"}
+_WIDENED = _AVX | {"int16": "vpmaddwd", "int8": "vpmaddwd"}
+_VNNI = _AVX | {"int16": "vpdpwssd", "int8": "vpdpbusd"}
+INSTRUCTIONS = {
+    "avx512-bf16": _VNNI | {"bf16": "vdpbf16ps"},
+    "avx512-vnni": _VNNI,
+    "avx512": _WIDENED,
+    "avx2-vnni": _VNNI,
+    "avx2": _WIDENED,
+    "portable": dict.fromkeys(_AVX, "fmuladd") | {"int16": "mul+add", "int8": "mul+add"},
+}
+
+
+def assert_matches_definition(result, a, b, level):
+    """Integer sums are exact, so only the scaling rounds. Float sums may run in any order within a block."""
+    depth = a.shape[-1]
+    blocks = -(-depth // level.block)
+    bound = (2 + blocks) * np.finfo(a.dtype).eps
+    if not level.is_integer:
+        bound += 2 * np.sqrt(min(depth, level.block)) * np.finfo(level.sums).eps
+    expected = level.product(a, b)
+    assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
+    assert np.all(np.abs(result - expected) <= bound * (np.abs(a) @ np.abs(b)))
+
+
+@every_target
+@every_level
+def test_ragged_shapes_and_strides(target, dtype, level):
+    random = np.random.default_rng(0)
+    for rows, depth, columns, layouts, constant in [
+        (7, 68, 61, ("c", "c"), ()),
+        (13, 1031, 125, ("fortran", "fortran"), ()),
+        (7, 257, 61, ("reversed", "spaced"), ()),
+        (13, 2051, 125, ("spaced", "reversed"), (1,)),
+        (7, 3, 1149, ("fortran", "c"), (0,)),
+        (1, 1301, 125, ("c", "fortran"), (1,)),
+    ]:
+        a = LAYOUTS[layouts[0]](random.normal(size=(rows, depth)).astype(dtype))
+        b = LAYOUTS[layouts[1]](random.normal(size=(depth, columns)).astype(dtype))
+        executable, arguments = compile_operator(MatMul(level=level.name), a, b, constant=constant, target=target)
+        (result,) = executable(arguments)
+
+        assert_matches_definition(result, a, b, level)
+        if level.is_integer and dtype == np.float32:
+            np.testing.assert_array_equal(result, level.product(a, b))
+        kind, *rest = executable.kernel(executable.graph.results[0]).split(".")
+        assert kind.startswith("gemv" if rows == 1 else "gemm")
+        assert rest == [level.name, target.name, INSTRUCTIONS[target.name][level.name]]
+
+
+@every_target
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_vector_products_read_the_matrix_in_place(target, dtype):
+    random = np.random.default_rng(1)
+    matrix, level = random.normal(size=(2, 2087, 43)).astype(dtype), levels_for(np.dtype(dtype))[0]
+    column, row = random.normal(size=(43, 1)).astype(dtype), random.normal(size=(2, 1, 2087)).astype(dtype)
+    for a, b, kind in [
+        (matrix, column, "gemv-dot"),
+        (row, matrix, "gemv-axpy"),
+        (column.T, matrix.mT.copy(), "gemv-axpy"),
+    ]:
+        executable, _ = compile_operator(MatMul(), a, b, target=target)
+        assert executable.kernel(executable.graph.results[0]).startswith(kind)
+        for layout in LAYOUTS.values():
+            assert_matches_definition(executable([layout(a), layout(b)])[0], a, b, level)
+
+
+extents = st.sampled_from([1, 2, 5, 6, 17, 64, 67, 130, 300])
+
+
+@settings(max_examples=120, deadline=None, derandomize=True, database=None)
+@given(
+    st.tuples(extents, extents | st.just(1100), extents),
+    st.sampled_from([((), ()), ((3,), ()), ((), (2,)), ((2, 1), (3,)), ((2, 3), (2, 3))]),
+    st.tuples(*[st.sampled_from(list(LAYOUTS))] * 2),
+    st.sampled_from([(), (0,), (1,)]),
+    st.sampled_from(["fp32", "int16", "int8"]),
+)
+def test_any_batch_layout_and_constness(sizes, batches, layouts, constant, level):
+    random = np.random.default_rng(2)
+    a = LAYOUTS[layouts[0]](random.standard_normal((*batches[0], *sizes[:2]), np.float32))
+    b = LAYOUTS[layouts[1]](random.standard_normal((*batches[1], *sizes[1:]), np.float32))
+    assert_matches_definition(multiply(a, b, level, constant=constant, threads=2), a, b, LEVELS[level])
+
+
+@pytest.mark.parametrize("level", ["fp32", "int16"])
+def test_operands_larger_than_every_block(level):
+    random = np.random.default_rng(3)
+    a, b = random.standard_normal((4300, 1100), np.float32), random.standard_normal((1100, 700), np.float32)
+    alone = multiply(a, b, level)
+    assert_matches_definition(alone, a, b, LEVELS[level])
+    np.testing.assert_array_equal(multiply(a, b, level, threads=3), alone)
+
+
+@every_level
+def test_the_result_does_not_depend_on_layout(dtype, level):
+    random = np.random.default_rng(4)
+    a, b = random.normal(size=(13, 600)).astype(dtype), random.normal(size=(600, 125)).astype(dtype)
+    first, *others = (multiply(layout(a), layout(b), level.name) for layout in LAYOUTS.values())
+    for other in others:
+        np.testing.assert_array_equal(other, first)
+
+
+@pytest.mark.parametrize("sizes", [(0, 3, 4), (3, 0, 4), (3, 4, 0), (1, 1, 1)])
+@pytest.mark.parametrize("level", ["fp32", "int8"])
+def test_sizes_zero_and_one(sizes, level):
+    a, b = np.full(sizes[:2], 2, np.float32), np.full(sizes[1:], 3, np.float32)
+    np.testing.assert_allclose(multiply(a, b, level), a @ b, rtol=1e-6, strict=True)
+
+
+def test_integer_products_wrap_as_in_numpy():
+    a, b = np.random.default_rng(5).integers(-100, 100, (2, 3, 19, 19), np.int8)
+    np.testing.assert_array_equal(multiply(a, b[0], ""), a @ b[0], strict=True)
+
+
+#: Relative errors of one 1024³ product with each level's arithmetic, on normal, uniform and Student t data.
+EXPECTED_ERRORS = {
+    "fp32": (3.4e-7, 3.4e-7, 3.4e-7),
+    "int16": (1.4e-4, 1.4e-4, 1.4e-4),
+    "fp16": (2.9e-4, 2.6e-4, 3.0e-4),
+    "bf16": (2.4e-3, 2.1e-3, 2.4e-3),
+    "int8": (1.1e-2, 5.6e-3, 3.8e-2),
+}
+
+
+def test_each_level_has_the_error_of_its_arithmetic():
+    random, size = np.random.default_rng(6), (2, 1024, 1024)
+    data = random.normal(size=size), random.uniform(-1, 1, size), random.standard_t(3, size)
+    for index, (a, b) in enumerate(x.astype(np.float32) for x in data):
+        exact = a.astype(float) @ b.astype(float)
+        for level, expected in EXPECTED_ERRORS.items():
+            assert 1 / 1.5 < relative_error(multiply(a, b, level), exact) / expected[index] < 1.5
