@@ -82,11 +82,12 @@ class Metric(ABC):
         worst, errors = self.pool(scores), np.maximum([score.error for score in scores], 0)
         if not 0 < worst < math.inf:
             return worst
-        # A few samples can agree by chance, so the usual spread counts as one more observation.
         errors, n = errors / worst, len(errors)
-        usual = self._usual_spread(min(score.count for score in scores)) * errors.mean()
-        deviation = math.sqrt(usual**2 / n + errors.var())
-        return worst * max(1.0, float(errors.mean()) + _DEVIATIONS * math.sqrt(1 + 1 / n) * deviation)
+        reach = _DEVIATIONS * math.sqrt(1 + 1 / n)
+        seen = float(errors.mean() + reach * errors.std())
+        # A few samples can all be low by chance. That goes by a factor, since an error can be near 0.
+        chance = math.exp(reach * self._usual_spread(min(score.count for score in scores)) / math.sqrt(n))
+        return worst * max(1.0, seen * chance)
 
     def _usual_spread(self, count: int) -> float:
         """The error's standard deviation between inputs, as a share of its mean."""
@@ -158,7 +159,7 @@ class Cosine(_AlongRows):
         return float(distances.max(initial=0))
 
     def _usual_spread(self, count: int) -> float:
-        return 0.15 + 1.5 / math.sqrt(max(count, 1))
+        return 0.08 + 0.75 / math.sqrt(max(count, 1))
 
 
 class Top1(_AlongRows):
