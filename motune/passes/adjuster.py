@@ -154,7 +154,8 @@ class _Attempt:
         return why_not_faster(self.search, chosen.setting, decision, self.ending)
 
     def unreachable(self, floor: Trial) -> BudgetError:
-        budget, error, metric = self.search.budget, floor.errors.worst, self.context.metric.name
+        budget, metric = self.search.budget, self.context.metric.name
+        error = max(floor.errors.worst, self.machine.errors_on(self.holdout, floor.setting).worst)
         state = "with the pinned levels" if self.options.pin else "at full precision"
         problem = f"no plan for {self.name} meets a budget of {budget:g}"
         if not budget >= 0:
@@ -167,7 +168,7 @@ class _Attempt:
             )
         return BudgetError(
             f"{problem}. Even {state}, rounding leaves an error of {error:.3g} under {metric}; "
-            f"the smallest attainable budget is {_round_up(max(error, 0))}"
+            f"the smallest attainable budget is {_round_up(error)}"
         )
 
 

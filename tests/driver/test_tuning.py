@@ -182,7 +182,7 @@ def test_a_nan_in_a_sample_is_left_out_of_the_error():
 @pytest.mark.parametrize("strategy", ["refine", "levelized"])
 @pytest.mark.parametrize("budget", [0, -1e-3, math.nan, 1e-12])
 def test_an_unreachable_budget_names_one_that_works(budget, strategy):
-    samples = squares(2)
+    samples = squares(4)
     with pytest.raises(motune.MotuneError, match="smallest attainable budget is") as caught:
         tune(chain, samples, budget, strategy=strategy)
     assert levels(tune(chain, samples, float(str(caught.value).split()[-1]))) == ["fp32"] * 4
