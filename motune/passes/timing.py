@@ -23,15 +23,20 @@ _TURN = 1e-3
 
 
 def take_turns(timers: Sequence[Timer], patience: float, max_rounds: int = 15, rest: float = 0) -> Array:
-    """The seconds by round, then timer, then part. Rounds go on for about `patience` seconds.
+    """The seconds by round, then timer, then part. After the first, rounds go on for about `patience` seconds.
 
     `rest` is a pause in seconds after each round.
     """
-    rounds: list[list[Array]] = []
+
+    def one_round() -> list[Array]:
+        seconds = [_turn(timer) for timer in timers]
+        time.sleep(rest)
+        return seconds
+
+    rounds = [one_round()]
     end = time.perf_counter() + patience
     while len(rounds) < _MIN_ROUNDS or (len(rounds) < max_rounds and time.perf_counter() < end):
-        rounds.append([_turn(timer) for timer in timers])
-        time.sleep(rest)
+        rounds.append(one_round())
     return np.array(rounds)
 
 
