@@ -28,4 +28,4 @@ def describe_machine(target_name: str | None) -> None:
     console.print(", ".join(f"{name} {version(name)}" for name in ("motune", "llvmlite", "numpy")))
     console.print(f"CPU {target.name}, instruction set {target.isa.name}, cores available {available_threads()}")
     console.print("", table, "")
-    console.print("Peaks are for one thread. A level that is not native runs on a wider type's arithmetic.")
+    console.print("Peaks are for one thread. Levels that are not native use a wider type.")
