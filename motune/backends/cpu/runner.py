@@ -59,8 +59,6 @@ def _words(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
 
 @functools.cache
 def _entry() -> tuple[Callable[..., None], jit.Code]:
-    host = jit.host_machine()
-    code = jit.load(Entry(jit.Machine(host.triple, "generic")))
-    # Workers run this code until the process ends, so it is never unloaded.
-    code.library.detach()
+    """The pool's workers run this code until the process ends, so the cache keeps it loaded."""
+    code = jit.load(Entry(jit.Machine(jit.host_machine().triple, "generic")))
     return ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)(code.address), code

@@ -7,25 +7,25 @@ function, and compile time follows the number of distinct kernels.
 from __future__ import annotations
 
 import functools
-import itertools
 import os
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from llvmlite import binding, ir
 
 from motune.backends.llvm.emitter import Emitter
 
-#: Kernels kept for reuse. One that a live program uses stays loaded regardless.
-CACHED_KERNELS = 512
+#: Kernels that stay loaded for reuse, at about 180 kB each, besides those that live programs use.
+CACHED_KERNELS = 256
 SYMBOL = "kernel"
 
 # LLVM is not thread-safe, and a child process must not inherit it in the middle of a job.
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
-_library_numbers = itertools.count()
+_loaded: weakref.WeakValueDictionary[Kernel, Code] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -56,12 +56,11 @@ class Kernel(ABC):
     def emit(self, e: Emitter) -> None: ...
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Code:
     """A loaded kernel. The address is valid while this object lives."""
 
     address: int
-    library: Any
 
 
 @functools.cache
@@ -84,10 +83,22 @@ def object_code(kernel: Kernel) -> bytes:
 @functools.lru_cache(CACHED_KERNELS)
 def load(kernel: Kernel) -> Code:
     with _lock:
-        linker = binding.JITLibraryBuilder().add_object_img(object_code(kernel))
-        linker.add_current_process().export_symbol(SYMBOL)
-        library = linker.link(_engine(), f"kernel{next(_library_numbers)}")
-        return Code(library[SYMBOL], library)
+        return _loaded.get(kernel) or _loaded.setdefault(kernel, _link(kernel))
+
+
+def _link(kernel: Kernel) -> Code:
+    linker = binding.JITLibraryBuilder().add_object_img(object_code(kernel))
+    # An engine never forgets a library, so each kernel gets its own.
+    engine = binding.create_lljit_compiler(use_jit_link=True)
+    library = linker.add_current_process().export_symbol(SYMBOL).link(engine, SYMBOL)
+    code = Code(library[SYMBOL])
+    weakref.finalize(code, _unload, library, engine).atexit = False
+    return code
+
+
+def _unload(library: binding.ResourceTracker, engine: binding.LLJIT) -> None:
+    library.close()
+    engine.close()
 
 
 def _optimised(kernel: Kernel) -> binding.ModuleRef:
@@ -100,13 +111,18 @@ def _optimised(kernel: Kernel) -> binding.ModuleRef:
     # A context keeps every type and constant that it has seen, so each module gets its own.
     module = binding.parse_assembly(str(source), binding.create_context())
     module.verify()
-    # Kernels are vectorised and unrolled as emitted, and need only tidying.
+    _passes().run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+    return module
+
+
+@functools.cache
+def _passes() -> binding.ModulePassManager:
+    """Kernels are vectorised and unrolled as emitted, and need only tidying. llvmlite never frees a manager."""
     passes = binding.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
-    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
-    return module
+    return passes
 
 
 @functools.cache
@@ -116,8 +132,3 @@ def _target_machine(machine: Machine) -> binding.TargetMachine:
     features = ",".join(f"+{feature}" for feature in (*machine.features, *machine.tuning))
     target = binding.Target.from_triple(machine.triple)
     return target.create_target_machine(machine.cpu, features, reloc="pic", codemodel="small")
-
-
-@functools.cache
-def _engine() -> binding.LLJIT:
-    return binding.create_lljit_compiler(use_jit_link=True)

@@ -1,0 +1,29 @@
+"""Times contenders in one run, interleaved, at equal threads."""
+
+import time
+from collections.abc import Callable, Hashable, Mapping
+from typing import TypeVar
+
+from threadpoolctl import threadpool_limits
+
+Name = TypeVar("Name", bound=Hashable)
+
+ROUNDS = 15
+#: Each contender runs for at least this many seconds of a round.
+TURN = 0.05
+#: Idle workers of OpenBLAS and ONNX Runtime keep spinning for a while, on cores that the next contender needs.
+SETTLE = 0.15
+
+
+def race(contenders: Mapping[Name, Callable[[], object]], threads: int) -> dict[Name, float]:
+    """Each contender's best time in seconds."""
+    best = dict.fromkeys(contenders, float("inf"))
+    with threadpool_limits(threads):
+        for _ in range(ROUNDS):
+            for name, run in contenders.items():
+                time.sleep(SETTLE if threads > 1 else 0)
+                end = time.perf_counter() + TURN
+                while (start := time.perf_counter()) < end:
+                    run()
+                    best[name] = min(best[name], time.perf_counter() - start)
+    return best
