@@ -23,3 +23,7 @@ class BudgetError(MotuneError):
 
 class TargetError(MotuneError):
     """The target CPU is unknown, or its code cannot run on this machine."""
+
+
+class ExportError(MotuneError):
+    """A program cannot be linked or written as native code."""

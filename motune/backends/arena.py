@@ -19,13 +19,13 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def aligned_bytes(nbytes: int) -> Array:
-    """Uninitialised memory on a cache line or, if it is large, on huge pages.
+    """Zeros on a cache line or, if it is large, on huge pages.
 
     A block of packed operands that spans small pages falls unevenly on the cache's sets and evicts itself.
     NumPy asks the kernel for huge pages from 4 MiB on; pages that are never touched cost nothing.
     """
     alignment = HUGE_PAGE if nbytes >= HUGE_PAGE // 8 else ALIGNMENT
-    raw = np.empty(round_up(nbytes, alignment) + alignment, np.uint8)
+    raw = np.zeros(round_up(nbytes, alignment) + alignment, np.uint8)
     start = -raw.ctypes.data % alignment
     return raw[start : start + nbytes]
 

@@ -15,6 +15,7 @@ from motune.backends.cpu.loops import Access, Loop, Stride
 from motune.backends.cpu.runtime import Entry
 from motune.backends.fusion import Formula
 from motune.backends.llvm import jit
+from motune.backends.llvm.module import assembly
 from motune.errors import TargetError
 from motune.ir.operators import Elementwise
 from motune.levels import LEVELS
@@ -32,13 +33,13 @@ def formats(isa):
 
 
 def called_symbols(kernel):
-    return set(re.findall(r"^\s+(?:callq?|jmp|bl|b)\s+_?([a-zA-Z_]\w+)", jit.assembly(kernel), re.MULTILINE))
+    return set(re.findall(r"^\s+(?:callq?|jmp|bl|b)\s+_?([a-zA-Z_]\w+)", assembly(jit.source(kernel)), re.MULTILINE))
 
 
 @pytest.mark.parametrize("isa", [isa for isa in sets.INSTRUCTION_SETS if isa.name != "portable"], ids=ids)
 def test_the_inner_loop_has_its_instruction_and_no_spills(isa):
     for format in formats(isa):
-        blocks = re.split(r"^\.?LBB.*", jit.assembly(Tile(isa, format, *isa.tile, False)), flags=re.MULTILINE)
+        blocks = re.split(r"^\.?LBB.*", assembly(jit.source(Tile(isa, format, *isa.tile, False))), flags=re.MULTILINE)
         loop = max(blocks, key=lambda block: block.count(format.dot.instruction))
         assert loop.count(format.dot.instruction) == isa.tile[0] * isa.tile[1] * format.dot.unroll
         assert not re.search(r"mm\d.*%rsp|%rsp.*mm\d", loop), format.level.name

@@ -10,7 +10,7 @@ import numpy as np
 from llvmlite import ir
 
 from motune.backends.llvm.emitter import multiply_add
-from motune.backends.llvm.jit import Machine, host_machine
+from motune.backends.llvm.machine import Machine, host_machine
 from motune.backends.llvm.values import F32, F64, I8, I16, I32, U8, Value, call
 from motune.ir.types import DType
 from motune.levels import Level

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Generic, NamedTuple, TypeVar
 
+from motune.backends.cpu.tasks import Reader
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import I32, Pointer, Value
 
@@ -113,8 +114,7 @@ class Pool:
 
     def _run_together(self, job: Job[Value]) -> None:
         e = self.e
-        for offset, word in enumerate(job):
-            self._words[_Pool.JOB + offset] = word
+        (self._words + _Pool.JOB).store_all(job)
         with e.range(0, job.threads) as thread:
             seat = self._seat(thread)
             seat[_Seat.NEXT_TASK] = job.tasks * thread // job.threads
@@ -146,7 +146,7 @@ class Pool:
 
     def _work(self, thread: Value) -> None:
         e = self.e
-        job = Job(*(self._words[_Pool.JOB + offset] for offset in range(len(Job._fields))))
+        job = Reader(e, self._words + _Pool.JOB).record(Job)
         scratch, previous = job.scratch + thread * job.scratch_per_thread, e.variable(-1)
         with e.range(0, job.threads) as distance:
             seat = self._seat((thread + distance) % job.threads)

@@ -11,6 +11,7 @@ from motune.backends.cpu.pool import MAX_THREADS
 from motune.backends.cpu.runtime import Context, Entry
 from motune.backends.cpu.schedule import FIRST_EXTERNAL_SLOT, Schedule
 from motune.backends.llvm import jit
+from motune.backends.llvm.machine import host_machine
 from motune.backends.tensors import Buffer
 from motune.ir.types import Array
 
@@ -60,5 +61,5 @@ def _words(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
 @functools.cache
 def _entry() -> tuple[Callable[..., None], jit.Code]:
     """The pool's workers run this code until the process ends, so the cache keeps it loaded."""
-    code = jit.load(Entry(jit.Machine(jit.host_machine().triple, "generic")))
+    code = jit.load(Entry(host_machine().baseline))
     return ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)(code.address), code

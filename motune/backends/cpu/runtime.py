@@ -17,7 +17,8 @@ from typing import Generic, NamedTuple, TypeVar
 from motune.backends.cpu.pool import Job, Pool
 from motune.backends.cpu.tasks import Reader
 from motune.backends.llvm.emitter import Emitter
-from motune.backends.llvm.jit import Kernel, Machine
+from motune.backends.llvm.machine import Machine
+from motune.backends.llvm.module import Kernel
 from motune.backends.llvm.values import I32, I64, Pointer, Value
 
 #: The most words in one step.

@@ -10,7 +10,7 @@ import numpy as np
 from motune.backends.arena import ALIGNMENT, assign_offsets, round_up
 from motune.backends.cpu.runtime import MAX_WORDS
 from motune.backends.cpu.tasks import TaskKernel, Word
-from motune.backends.llvm.jit import Kernel
+from motune.backends.llvm.module import Kernel
 from motune.backends.tensors import Address, Buffer
 from motune.ir.types import Array
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from motune.backends.cpu import isa as sets
 from motune.backends.cpu.isa import Isa
-from motune.backends.llvm.jit import Machine, host_machine
+from motune.backends.llvm.machine import Machine, host_machine
 from motune.errors import TargetError
 from motune.levels import Level
 

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 
 from motune.backends.cpu.isa import Isa
 from motune.backends.llvm.emitter import Emitter
-from motune.backends.llvm.jit import Kernel, Machine
+from motune.backends.llvm.machine import Machine
+from motune.backends.llvm.module import Kernel
 from motune.backends.llvm.values import I64, Pointer, Value
 from motune.backends.tensors import Address, Axis
 

@@ -1,21 +1,25 @@
 """Functions and their control flow. A Python loop unrolls; a loop opened with `with` iterates at run time.
 
-Every parameter of an emitted function is a 64-bit word, so one calling convention serves all kernels.
+Every parameter of a kernel is a 64-bit word, so one calling convention serves them all.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
-from motune.backends.llvm.values import I32, I64, POINTER, Operand, Pointer, Value, call, constant, llvm_type
+from motune.backends.llvm.machine import Machine
+from motune.backends.llvm.values import I32, I64, POINTER, U8, Operand, Pointer, Value, call, constant, llvm_type
 from motune.ir.types import DType
 
 CACHE_LINE = 64
 Index = Value | int
+#: The type of a parameter or a result.
+Kind = DType | type[Pointer]
 
 
 class Variable:
@@ -39,26 +43,43 @@ class Variable:
 class Emitter:
     """Emits the body of one function."""
 
-    def __init__(self, module: ir.Module, name: str, parameters: int) -> None:
-        self.module = module
-        self._function = ir.Function(module, _signature(parameters), name)
-        self._function.attributes.add("nounwind")
+    def __init__(
+        self,
+        module: ir.Module,
+        machine: Machine,
+        name: str,
+        parameters: Sequence[Kind],
+        result: Kind | None = None,
+        is_public: bool = False,
+    ) -> None:
+        self.module, self._machine = module, machine
+        self._function = ir.Function(module, _signature(parameters, result), name)
+        self._function.linkage = "" if is_public else "internal"
+        # llvmlite's own `add` takes no attribute that has a value.
+        self._function.attributes.update(["nounwind", machine.attributes])
         entry, body = self._function.append_basic_block("entry"), self._function.append_basic_block("body")
         self._slots = ir.IRBuilder(entry)
         self._slots.position_before(self._slots.branch(body))
         self.builder = ir.IRBuilder(body)
-        self.parameters = [Value(self.builder, argument, I64) for argument in self._function.args]
+        #: A pointer comes as its address.
+        self.parameters = [
+            Value(self.builder, x, kind) if isinstance(kind, np.dtype) else Pointer(self.builder, x, U8).address
+            for x, kind in zip(self._function.args, parameters, strict=True)
+        ]
 
     @contextmanager
-    def function(self, name: str, parameters: int) -> Iterator[Emitter]:
+    def function(self, name: str, words: int) -> Iterator[Emitter]:
         """Emit a private function beside this one."""
-        emitter = Emitter(self.module, name, parameters)
-        emitter._function.linkage = "internal"
+        emitter = Emitter(self.module, self._machine, name, [I64] * words)
         yield emitter
         emitter.finish()
 
-    def finish(self) -> None:
-        self.builder.ret_void()
+    def finish(self, result: Value | Pointer | None = None) -> None:
+        """Return from the function."""
+        if result is None:
+            self.builder.ret_void()
+        else:
+            self.builder.ret(result.llvm)
 
     def constant(self, number: float, dtype: DType = I64, lanes: int = 0) -> Value:
         return constant(self.builder, number, dtype, lanes)
@@ -83,18 +104,22 @@ class Emitter:
 
     def static(self, name: str, words: int) -> Pointer:
         """Words that start at zero and last as long as the code, shared by the module's functions."""
-        if name not in self.module.globals:
-            variable = ir.GlobalVariable(self.module, ir.ArrayType(llvm_type(I64), words), name)
-            variable.initializer, variable.type = variable.value_type(None), POINTER
-            variable.linkage, variable.align = "internal", CACHE_LINE
-        return Pointer(self.builder, self.module.globals[name], I64)
+        return self._global(name, ir.ArrayType(llvm_type(I64), words)(None)).view(I64)
+
+    def string(self, text: str) -> Pointer:
+        data = bytearray(f"{text}\0".encode())
+        return self._global(self.module.get_unique_name("text"), ir.ArrayType(llvm_type(U8), len(data))(data))
+
+    def external(self, name: str) -> Pointer:
+        """Bytes that are defined elsewhere."""
+        return self._global(name, None)
 
     def address_of(self, name: str) -> Value:
         return Value(self.builder, self.builder.ptrtoint(self.module.globals[name], llvm_type(I64)), I64)
 
     def invoke(self, address: Value, *arguments: Index) -> None:
         """Call the emitted function at `address`."""
-        callee = self.builder.inttoptr(address.llvm, _signature(len(arguments)).as_pointer())
+        callee = self.builder.inttoptr(address.llvm, _signature([I64] * len(arguments), None).as_pointer())
         self.builder.call(callee, [self.index(argument).llvm for argument in arguments])
 
     def procedure(self, name: str, *arguments: Index | Pointer) -> None:
@@ -105,6 +130,12 @@ class Emitter:
         """Call a function or an intrinsic by name, for its result."""
         result = call(self.builder, name, llvm_type(dtype, lanes), self._raw(arguments))
         return Value(self.builder, result, dtype, lanes)
+
+    def assembly(self, text: str, constraints: str, results: Sequence[DType], inputs: Sequence[Value]) -> list[Value]:
+        """Inline assembly with several results."""
+        signature = ir.FunctionType(ir.LiteralStructType(map(llvm_type, results)), [x.llvm.type for x in inputs])
+        outputs = self.builder.asm(signature, text, constraints, [x.llvm for x in inputs], side_effect=True)
+        return [Value(self.builder, self.builder.extract_value(outputs, n), dtype) for n, dtype in enumerate(results)]
 
     def when(self, condition: Value) -> AbstractContextManager[None]:
         branch: AbstractContextManager[None] = self.builder.if_then(condition.llvm)
@@ -154,6 +185,13 @@ class Emitter:
         narrow = count.cast(I32)
         return self.iota(lanes, I32) < narrow
 
+    def _global(self, name: str, initial: ir.Constant | None) -> Pointer:
+        if name not in self.module.globals:
+            variable = ir.GlobalVariable(self.module, initial.type if initial else llvm_type(U8), name)
+            variable.initializer, variable.linkage = initial, "internal" if initial else "external"
+            variable.type, variable.align = POINTER, CACHE_LINE
+        return Pointer(self.builder, self.module.globals[name], U8)
+
     def _raw(self, arguments: tuple[Index | Pointer, ...]) -> list[Any]:
         return [(self.constant(x) if isinstance(x, int) else x).llvm for x in arguments]
 
@@ -171,5 +209,8 @@ def multiply_add(x: Value, y: Operand, addend: Operand) -> Value:
     return x.intrinsic("fmuladd", y, addend)
 
 
-def _signature(parameters: int) -> ir.FunctionType:
-    return ir.FunctionType(ir.VoidType(), [llvm_type(I64)] * parameters)
+def _signature(parameters: Sequence[Kind], result: Kind | None) -> ir.FunctionType:
+    def lowered(kind: Kind) -> ir.Type:
+        return llvm_type(kind) if isinstance(kind, np.dtype) else POINTER
+
+    return ir.FunctionType(ir.VoidType() if result is None else lowered(result), map(lowered, parameters))

@@ -276,6 +276,10 @@ class Pointer:
             arguments = [value.llvm, self.llvm, mask.llvm]
             call(self.builder, f"llvm.masked.store.{value.suffix}.p0", ir.VoidType(), arguments)
 
+    def store_all(self, values: Iterable[Value]) -> None:
+        for index, value in enumerate(values):
+            self[index] = value
+
     def gather(self, offsets: Value, mask: Value | None = None) -> Value:
         """Load one element from each of a vector of byte offsets."""
         zero = constant(self.builder, 0, self._stored, offsets.lanes)

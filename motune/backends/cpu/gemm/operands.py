@@ -12,8 +12,10 @@ from motune.backends.cpu.gemm.driver import STAGED_LINES, Operand, Pack, Packing
 from motune.backends.cpu.gemm.formats import Format, Side
 from motune.backends.cpu.gemm.packers import PackColumns, PackRows
 from motune.backends.cpu.gemm.staging import Gather, Transpose
+from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.runner import Runner
 from motune.backends.cpu.schedule import Step, encode
+from motune.backends.cpu.target import Target
 from motune.backends.cpu.tasks import Word, walk_words
 from motune.backends.llvm.emitter import CACHE_LINE
 from motune.backends.tensors import Address, Buffer, Tensor, axes_of, merge_axes
@@ -67,20 +69,13 @@ class Lines:
     def packed_bytes(self, count: int) -> int:
         return round_up(count, self.side.group) * self.pitch
 
-    def words(self) -> Operand[Word]:
+    def words(self, isa: Isa) -> Operand[Word]:
         format, side = self.format, self.side
-        packer = 0 if self.is_packed else (PackRows if self.is_left else PackColumns)(format.isa, format)
-        kernels, block = (packer, self._stager or 0), (side.block, side.block_bytes * side.group)
+        packer = 0 if self.is_packed else (PackRows if self.is_left else PackColumns)(isa, format)
+        stager = self._stager(isa, format.dtype) if self._stager else 0
+        sizes = format.dtype.itemsize, side.block, side.block_bytes * side.group, self.pitch
         line_stride, depth_stride = self.tensor.strides[-2:]
-        return Operand(
-            self.tensor.address,
-            line_stride,
-            depth_stride,
-            *kernels,
-            format.dtype.itemsize,
-            *block,
-            self.pitch,
-        )
+        return Operand(self.tensor.address, line_stride, depth_stride, packer, stager, *sizes)
 
     def part(self, first: int, count: int) -> Lines:
         """At most `count` lines from `first`, which starts a group."""
@@ -95,8 +90,8 @@ class Lines:
         shape = (*self.tensor.shape[:-1], min(depth, self.depth - first))
         return replace(self, tensor=replace(self.tensor, address=self.tensor.address + offset, shape=shape))
 
-    def pack(self) -> tuple[Step, Lines]:
-        """A step that packs these lines into a new buffer, and the lines there."""
+    def pack(self, isa: Isa) -> tuple[Step, Lines]:
+        """A step, in code for `isa`, that packs these lines into a new buffer; and the lines there."""
         batch = [n if stride else 1 for n, stride in zip(self.tensor.shape, self.batch_strides, strict=False)]
         item_bytes = self.packed_bytes(self.count)
         strides = [item_bytes * math.prod(batch[axis + 1 :]) * (n > 1) for axis, n in enumerate(batch)]
@@ -106,10 +101,10 @@ class Lines:
         per_task = STAGED_LINES if self.is_left else 4 * STAGED_LINES
         walk = walk_words(merge_axes(axes_of(tuple(batch), [strides, self.batch_strides])))
         step = Step(
-            Pack(self.format.isa, self.is_left),
+            Pack(isa, self.is_left),
             tasks=math.prod(batch) * math.ceil(self.count / per_task),
             cycles=min(per_task, self.count) * self.depth,
-            record=(*Packing[Word](address, self.count, self.depth, per_task), *self.words(), *walk),
+            record=(*Packing[Word](address, self.count, self.depth, per_task), *self.words(isa), *walk),
             scratch=self.scratch_for_staging,
         )
         return step, replace(self, tensor=packed, is_packed=True)
@@ -118,7 +113,8 @@ class Lines:
         source = self.tensor
         if source.buffer.data is None:
             return self
-        step, lines = self.pack()
+        # The target may be a CPU whose code cannot run here, but any CPU can write its format.
+        step, lines = self.pack(Target.named(None).isa)
         key = (
             source.buffer.origin,
             source.address.offset,
@@ -134,8 +130,8 @@ class Lines:
         return replace(lines, tensor=replace(lines.tensor, address=Address(Buffer(data.nbytes, data))))
 
     @property
-    def _stager(self) -> Gather | Transpose | None:
-        tensor, format = self.tensor if self.is_left else self.tensor.mT, self.format
+    def _stager(self) -> type[Gather | Transpose] | None:
+        tensor = self.tensor if self.is_left else self.tensor.mT
         if self.is_packed or tensor.has_contiguous_rows:
             return None
-        return (Transpose if tensor.mT.has_contiguous_rows else Gather)(format.isa, format.dtype)
+        return Transpose if tensor.mT.has_contiguous_rows else Gather

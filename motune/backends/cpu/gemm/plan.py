@@ -107,7 +107,7 @@ def _plan_blocked(c: Tensor, a: Lines, b: Lines) -> Iterator[Step]:
             yield _multiply(c, a_slab, b_slab, columns_per_task, accumulate=k > 0)
             continue
         for row in range(0, a.count, shared_rows):
-            packing, packed = a_slab.part(row, shared_rows).pack()
+            packing, packed = a_slab.part(row, shared_rows).pack(format.isa)
             yield packing
             rows = replace(c, address=c.address + row * c.strides[-2])
             yield _multiply(rows, packed, b_slab, columns_per_task, accumulate=k > 0)
@@ -134,7 +134,7 @@ def _multiply(c: Tensor, a: Lines, b: Lines, columns_per_task: int, accumulate: 
         Multiply(format.isa),
         tasks=math.prod(c.shape[:-2]) * math.ceil(a.count / rows) * math.ceil(b.count / columns),
         cycles=max(rows, 4) * columns * a.depth / (format.lanes * format.word),
-        record=(*job, *a.words(), *b.words(), *walk_words(batch)),
+        record=(*job, *a.words(format.isa), *b.words(format.isa), *walk_words(batch)),
         scratch=scratch,
     )
 

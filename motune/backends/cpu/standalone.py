@@ -1,0 +1,223 @@
+"""Graphs as one module that needs only the C library: the JIT's kernels and entry, behind a C interface.
+
+The schedules and constants of all the graphs lie in one blob. The interface is built for the architecture's
+baseline, so it can tell a CPU that lacks the kernels' instructions so.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import BinaryIO, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.lib.stride_tricks import as_strided
+
+from motune.backends.arena import ALIGNMENT, HUGE_PAGE, round_up
+from motune.backends.cpu.cpuid import supports
+from motune.backends.cpu.isa import Isa
+from motune.backends.cpu.lowering import lower
+from motune.backends.cpu.pool import MAX_THREADS
+from motune.backends.cpu.runtime import Context, Entry
+from motune.backends.cpu.schedule import Schedule, encode
+from motune.backends.cpu.tasks import Reader, Word
+from motune.backends.llvm import blob
+from motune.backends.llvm.emitter import Emitter
+from motune.backends.llvm.machine import host_machine
+from motune.backends.llvm.module import Kernel, Module
+from motune.backends.llvm.values import I32, I64, U8, U64, Pointer, Value
+from motune.backends.tensors import Address, Buffer, Tensor
+from motune.errors import ExportError
+from motune.ir.graph import Graph
+from motune.ir.types import Array
+
+#: Code reaches the blob with 32-bit offsets.
+MAX_BLOB_BYTES = 1900 << 20
+MADV_HUGEPAGE = 14
+#: The words in Linux's `cpu_set_t`.
+CPU_SET_WORDS = 16
+
+W = TypeVar("W")
+
+
+class Status(IntEnum):
+    OK = 0
+    UNSUPPORTED_CPU = 1
+    OUT_OF_MEMORY = 2
+    BAD_ARGUMENT = 3
+
+
+_MESSAGES = {
+    Status.OK: "success",
+    Status.OUT_OF_MEMORY: "there is not enough memory for the program's workspace; free some, or use fewer threads",
+    Status.BAD_ARGUMENT: "a pointer is null or misaligned, or the number of threads is negative",
+}
+
+
+@dataclass(frozen=True)
+class Symbols:
+    """The C names of the interface."""
+
+    create: str
+    destroy: str
+    message: str
+    #: One for each graph.
+    runs: Sequence[str]
+
+
+class _Workspace(NamedTuple, Generic[W]):
+    """The head of a context. The threads' scratch and the arena follow it."""
+
+    threads: W
+    scratch: W
+    arena: W
+
+
+class Standalone:
+    def __init__(self, graphs: Sequence[Graph], isa: Isa, threads: int | None, symbols: Symbols) -> None:
+        """`threads` is what a caller gets by asking for 0; None is one for each core that it may use."""
+        if isa.machine.architecture == "x86_64" != host_machine().architecture:
+            raise ExportError("an export for x86-64 needs LLVM's assembler for it; export on an x86-64 machine")
+        self._isa, self._blob = isa, _Blob()
+        schedules = [self._schedule(graph) for graph in graphs]
+        self._scratch_bytes = max(schedule.scratch_bytes for schedule in schedules)
+
+        self._module = Module(isa.machine.triple)
+        self._module.add("entry", Entry(isa.machine.baseline))
+        kernels = dict.fromkeys(x for schedule in schedules for x in schedule.residents if isinstance(x, Kernel))
+        self._names = {kernel: f"{type(kernel).__name__}.{number}" for number, kernel in enumerate(kernels)}
+        for kernel, name in self._names.items():
+            self._module.add(name, kernel)
+        self._create(symbols.create, threads, max(schedule.arena_bytes for schedule in schedules))
+        self._destroy(symbols.destroy)
+        self._message(symbols.message)
+        for name, graph, schedule in zip(symbols.runs, graphs, schedules, strict=True):
+            self._run(name, graph, schedule)
+
+    def write_object(self, file: BinaryIO) -> None:
+        blob.write_object(file, str(self._module), self._blob.contents())
+
+    def write_llvm(self, file: BinaryIO) -> None:
+        blob.write_text(file, str(self._module), self._blob.contents())
+
+    def _schedule(self, graph: Graph) -> Schedule:
+        """The graph's schedule, with the blob as one more buffer after the caller's."""
+        lowered = lower(graph, self._isa, [Tensor.allocate(op.type).strides for op in graph.inputs])
+        steps = [replace(step, record=tuple(map(self._blob.relocated, step.record))) for step in lowered.steps]
+        return encode(steps, [*lowered.externals, self._blob.buffer])
+
+    def _create(self, name: str, default_threads: int | None, arena_bytes: int) -> None:
+        e = self._module.public(name, [Pointer, I32], I32)
+        result, requested = e.parameters
+        _fail(e, (result == 0) | (requested < 0), Status.BAD_ARGUMENT)
+        result.pointer(I64)[0] = 0
+        for is_present in supports(e, self._isa.machine.features).values():
+            _fail(e, ~is_present, Status.UNSUPPORTED_CPU)
+
+        default = e.constant(default_threads) if default_threads else _available_cores(e)
+        threads = (requested > 0).select(requested.cast(I64), default).min(MAX_THREADS)
+        size = (threads * self._scratch_bytes + (ALIGNMENT + arena_bytes + HUGE_PAGE - 1)) & -HUGE_PAGE
+        allocated = e.array(I64, 1)
+        _fail(e, e.call("posix_memalign", I32, allocated, HUGE_PAGE, size) != 0, Status.OUT_OF_MEMORY)
+        memory = allocated[0].pointer(I64)
+        e.call("madvise", I32, memory, size, e.constant(MADV_HUGEPAGE, I32))
+        scratch = memory.address + ALIGNMENT
+        memory.store_all(_Workspace(threads, scratch, scratch + threads * self._scratch_bytes))
+        result.pointer(I64)[0] = memory.address
+        e.finish(e.constant(Status.OK, I32))
+
+    def _destroy(self, name: str) -> None:
+        e = self._module.public(name, [Pointer], None)
+        e.procedure("free", e.parameters[0].pointer(U8))
+        e.finish()
+
+    def _message(self, name: str) -> None:
+        e = self._module.public(name, [I32], Pointer)
+        (status,) = e.parameters
+        for known, message in _MESSAGES.items():
+            with e.when(status == known):
+                e.finish(e.string(message))
+        with e.when(status != Status.UNSUPPORTED_CPU):
+            e.finish(e.string("unknown status"))
+
+        always = e.constant(0) == 0
+        parts = {
+            f"this program was exported for {self._isa.name}, and this CPU lacks": always,
+            **{f" {name}": ~present for name, present in supports(e, self._isa.machine.features).items()},
+            "; export it again with a weaker target, such as haswell or x86-64\0": always,
+        }
+        # Threads that ask at once write the same bytes to the same places.
+        text, length = e.static("message", sum(map(len, parts)) // 8 + 1).view(U8), e.variable(0)
+        for part, is_included in parts.items():
+            with e.when(is_included):
+                e.call("memcpy", I64, text + length.value, e.string(part), len(part))
+                length.value += len(part)
+        e.finish(text)
+
+    def _run(self, name: str, graph: Graph, schedule: Schedule) -> None:
+        types = [op.type for op in (*graph.inputs, *graph.results)]
+        e = self._module.public(name, [Pointer] * (1 + len(types)), I32)
+        context, *arrays = e.parameters
+        _fail(e, context == 0, Status.BAD_ARGUMENT)
+        for array, type in zip(arrays, types, strict=True):
+            if type.size:
+                _fail(e, (array == 0) | (array % type.dtype.itemsize != 0), Status.BAD_ARGUMENT)
+
+        workspace, data = Reader(e, context.pointer(I64)).record(_Workspace), e.external(blob.BLOB).address
+        kernels = [e.address_of(self._names[kernel]) for kernel in schedule.residents if isinstance(kernel, Kernel)]
+        slots = [e.constant(0), workspace.arena, *arrays, data, *kernels]
+        table, call = e.array(I64, len(slots)), e.array(I64, len(Context._fields))
+        table.store_all(slots)
+        scratch = workspace.scratch, e.constant(self._scratch_bytes)
+        call.store_all(Context(table.address, *scratch, workspace.threads, e.constant(0)))
+        e.invoke(e.address_of("entry"), data + self._blob.place(schedule.code), call.address)
+        e.finish(e.constant(Status.OK, I32))
+
+
+def _fail(e: Emitter, condition: Value, status: Status) -> None:
+    with e.when(condition):
+        e.finish(e.constant(status, I32))
+
+
+def _available_cores(e: Emitter) -> Value:
+    mask, count = e.array(U64, CPU_SET_WORDS), e.variable(0)
+    is_known = e.call("sched_getaffinity", I32, e.constant(0, I32), 8 * CPU_SET_WORDS, mask) == 0
+    with e.when(is_known), e.range(0, CPU_SET_WORDS) as word:
+        count.value += mask[word].intrinsic("ctpop").cast(I64)
+    return count.value.max(1)
+
+
+class _Blob:
+    """Gives each constant array one place, whatever its strides."""
+
+    def __init__(self) -> None:
+        self.buffer = Buffer(0)
+        self._size = 0
+        self._places: dict[int, tuple[Array, int]] = {}
+
+    def place(self, array: Array) -> int:
+        """The offset of the array's first element."""
+        if id(array) not in self._places:
+            low, high = byte_bounds(array)
+            self._places[id(array)] = array, self._size + array.ctypes.data - low
+            self._size += round_up(high - low, ALIGNMENT)
+        return self._places[id(array)][1]
+
+    def relocated(self, word: Word) -> Word:
+        if isinstance(word, Address) and word.buffer.data is not None:
+            return Address(self.buffer, self.place(word.buffer.data) + word.offset)
+        return word
+
+    def contents(self) -> Array:
+        if self._size > MAX_BLOB_BYTES:
+            raise ExportError(
+                f"the constants take {self._size >> 20} MiB, and an export holds at most {MAX_BLOB_BYTES >> 20}; "
+                "pass the largest as arguments"
+            )
+        contents = np.zeros(self._size, np.uint8)
+        for array, offset in self._places.values():
+            first = contents[offset : offset + array.itemsize].view(array.dtype)
+            as_strided(first, array.shape, array.strides)[...] = array
+        return contents

@@ -1,0 +1,108 @@
+"""Modules of kernels, and their compilation.
+
+A kernel is a frozen dataclass that can emit itself, so it is its own cache key: equal operators share one
+function, and compile time follows the number of distinct kernels.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import ClassVar
+
+from llvmlite import binding, ir
+
+from motune.backends.llvm.emitter import Emitter, Kind
+from motune.backends.llvm.machine import Machine
+from motune.backends.llvm.values import I64
+
+#: Kernels are vectorised and unrolled as emitted, and need only tidying.
+PASSES = ("sroa", "instruction_combine", "simplify_cfg")
+#: Everything besides a module's text that its object code depends on.
+COMPILER = f"LLVM {binding.llvm_version_info} {PASSES} pic small"
+
+#: LLVM is not thread-safe, and a child process must not inherit it in the middle of a job.
+LOCK = threading.RLock()
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+
+
+class Kernel(ABC):
+    #: How many 64-bit words the function takes.
+    parameters: ClassVar[int]
+
+    @property
+    @abstractmethod
+    def machine(self) -> Machine: ...
+
+    @abstractmethod
+    def emit(self, e: Emitter) -> None: ...
+
+
+class Module:
+    def __init__(self, triple: str) -> None:
+        self._triple, self._llvm = triple, ir.Module("motune")
+        self._llvm.triple = triple
+
+    def add(self, name: str, kernel: Kernel, is_public: bool = False) -> None:
+        emitter = Emitter(self._llvm, kernel.machine, name, [I64] * kernel.parameters, None, is_public)
+        kernel.emit(emitter)
+        emitter.finish()
+
+    def public(self, name: str, parameters: Sequence[Kind], result: Kind | None) -> Emitter:
+        """Begin a function for other code to call, which any CPU of the architecture can run."""
+        return Emitter(self._llvm, Machine(self._triple), name, parameters, result, is_public=True)
+
+    def __str__(self) -> str:
+        return str(self._llvm)
+
+
+def optimised_text(text: str) -> str:
+    with _optimised(text) as module:
+        return str(module)
+
+
+def assembly(text: str) -> str:
+    with _optimised(text) as module:
+        return str(_target_machine(module.triple).emit_assembly(module))
+
+
+def object_code(text: str) -> bytes:
+    with _optimised(text) as module:
+        return bytes(_target_machine(module.triple).emit_object(module))
+
+
+@contextmanager
+def _optimised(text: str) -> Iterator[binding.ModuleRef]:
+    # A context keeps every type and constant that it has seen, so each module gets its own.
+    with LOCK, binding.parse_assembly(text, binding.create_context()) as module:
+        machine = _target_machine(module.triple)
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        _pass_manager().run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+        yield module
+
+
+@functools.cache
+def _pass_manager() -> binding.ModulePassManager:
+    """One for all modules, since llvmlite never frees a manager."""
+    manager = binding.create_new_module_pass_manager()
+    for name in PASSES:
+        getattr(manager, f"add_{name}_pass")()
+    return manager
+
+
+@functools.cache
+def _target_machine(triple: str) -> binding.TargetMachine:
+    initialise()
+    return binding.Target.from_triple(triple).create_target_machine(reloc="pic", codemodel="small")
+
+
+@functools.cache
+def initialise() -> None:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    binding.initialize_native_asmparser()

@@ -1,0 +1,58 @@
+"""Keeps compiled kernels on disk, for later processes.
+
+An entry is named by a hash of its LLVM IR, which holds the target, and of the compiler. It starts with a checksum,
+and appears by an atomic rename, so processes share the cache with no lock. A damaged entry is compiled again, and
+a cache that cannot be written only costs time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+from motune.backends.llvm.module import COMPILER, object_code
+
+#: Entries fall evenly into 256 folders, so a write only has to look at one to keep the whole within 64 MiB.
+FOLDER_BYTES = 256 << 10
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def cache_folder() -> Path:
+    return platformdirs.user_cache_path("motune") / "kernels"
+
+
+def cached_object_code(text: str) -> bytes:
+    key = hashlib.sha256(f"{COMPILER}\n{text}".encode()).hexdigest()
+    path = cache_folder() / key[:2] / key[2:]
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes()
+        if entry[:_CHECKSUM_BYTES] == _checksum(key, code := entry[_CHECKSUM_BYTES:]):
+            with contextlib.suppress(OSError):
+                os.utime(path)
+            return code
+    code = object_code(text)
+    with contextlib.suppress(OSError):
+        _store(path, _checksum(key, code) + code)
+    return code
+
+
+def _checksum(key: str, code: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + code).digest()
+
+
+def _store(path: Path, entry: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        file.write(entry)
+    os.replace(file.name, path)
+    # The least recently used entries go, and with them whatever a killed writer left.
+    size = 0
+    for other in sorted(os.scandir(path.parent), key=lambda other: -other.stat().st_mtime_ns):
+        size += other.stat().st_size
+        if size > FOLDER_BYTES:
+            os.unlink(other)

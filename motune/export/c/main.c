@@ -1,0 +1,236 @@
+/* The command line of an exported executable: .npy files in, .npy files out. */
+#define _GNU_SOURCE
+
+#include <err.h>
+#include <errno.h>
+#include <getopt.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "signatures.h"
+
+enum { FAILURE = 1, MISUSE = 2, CACHE_LINE = 64, HUGE_PAGE = 2 << 20 };
+
+struct options {
+    const char *folder;
+    int threads, repeat;
+    char **paths;
+    int path_count;
+};
+
+static int count(const struct signature *signature, bool with_results) {
+    int total = 0;
+    for (const struct parameter *p = signature->parameters; p->role != END; p++)
+        total += with_results || p->role != OUT;
+    return total;
+}
+
+/* The parameter that output file `number` holds: the results come first, then the mutated arguments. -1 if none. */
+static int output(const struct signature *signature, int number) {
+    int inputs = count(signature, false), results = count(signature, true) - inputs;
+    if (number < results) return inputs + number;
+    for (int index = 0; index < inputs; index++)
+        if (signature->parameters[index].role == INOUT && number-- == results) return index;
+    return -1;
+}
+
+static void print_parameter(FILE *stream, const struct parameter *parameter) {
+    fprintf(stream, "%s: ", parameter->name);
+    print_type(stream, &parameter->type);
+    fputc('\n', stream);
+}
+
+static void print_signatures(FILE *stream) {
+    for (const struct signature *signature = signatures; signature->parameters; signature++) {
+        fprintf(stream, "\n%s, in order:\n", signature == signatures ? "Inputs" : "Or inputs");
+        for (int index = 0; index < count(signature, false); index++) {
+            fputs("  ", stream);
+            print_parameter(stream, &signature->parameters[index]);
+        }
+        fputs("Outputs:\n", stream);
+        for (int number = 0, index; (index = output(signature, number)) >= 0; number++) {
+            fprintf(stream, "  %d.npy  ", number);
+            print_parameter(stream, &signature->parameters[index]);
+        }
+    }
+}
+
+static void print_help(void) {
+    printf("Usage: %s INPUT.npy... [-o FOLDER] [--threads N] [--repeat N]\n\n"
+           "Runs %s, compiled by motune for %s.\n%s\n"
+           "  -o, --output FOLDER  Write the outputs there.\n"
+           "  --threads N          Threads per call. The default is %s.\n"
+           "  --repeat N           Call it N more times, and print the time per call.\n"
+           "  -h, --help           Show this text.\n",
+           program_invocation_name, program_name, program_target, program_notes, default_threads);
+    print_signatures(stdout);
+}
+
+static int positive(const char *option, const char *text) {
+    char *end;
+    long long number = strtoll(text, &end, 10);
+    if (*end || number < 1 || number > INT_MAX) errx(MISUSE, "%s takes a number from 1, and got '%s'", option, text);
+    return number;
+}
+
+static struct options parse_options(int argc, char **argv) {
+    static const struct option known[] = {
+        {"output", required_argument, NULL, 'o'},
+        {"threads", required_argument, NULL, 't'},
+        {"repeat", required_argument, NULL, 'r'},
+        {"help", no_argument, NULL, 'h'},
+        {0},
+    };
+    struct options options = {0};
+    for (int option; (option = getopt_long(argc, argv, "o:h", known, NULL)) != -1;) {
+        switch (option) {
+        case 'o': options.folder = optarg; break;
+        case 't': options.threads = positive("--threads", optarg); break;
+        case 'r': options.repeat = positive("--repeat", optarg); break;
+        case 'h': print_help(); exit(0);
+        default: errx(MISUSE, "see --help");
+        }
+    }
+    options.paths = argv + optind;
+    options.path_count = argc - optind;
+    return options;
+}
+
+/* Large arrays go on huge pages, as NumPy's do. */
+static void *allocate(size_t bytes) {
+    void *memory;
+    bool is_large = bytes >= 2 * HUGE_PAGE;
+    if (posix_memalign(&memory, is_large ? HUGE_PAGE : CACHE_LINE, bytes + 1))
+        errx(FAILURE, "there is not enough memory for an array of %zu bytes", bytes);
+    if (is_large) madvise(memory, bytes, MADV_HUGEPAGE);
+    return memory;
+}
+
+/* The signature that the files match. Otherwise it names each mismatch with the nearest one, and exits. */
+static const struct signature *match(const struct npy *files, char **paths) {
+    const struct signature *nearest = signatures;
+    int inputs = count(signatures, false), most = 0;
+    for (const struct signature *signature = signatures; signature->parameters; signature++) {
+        int matches = 0;
+        for (int index = 0; index < inputs; index++)
+            matches += same_type(&files[index].type, &signature->parameters[index].type);
+        if (matches == inputs) return signature;
+        if (matches > most) nearest = signature, most = matches;
+    }
+    for (int index = 0; index < inputs; index++) {
+        if (same_type(&files[index].type, &nearest->parameters[index].type)) continue;
+        fprintf(stderr, "%s: %s holds ", program_invocation_short_name, paths[index]);
+        print_type(stderr, &files[index].type);
+        fputs(", and the program takes ", stderr);
+        print_parameter(stderr, &nearest->parameters[index]);
+    }
+    errx(FAILURE, "convert the input, or export the program for it; --help lists what it takes");
+}
+
+/* Sets *signature to the one that the files match, and returns an array for each of its parameters. */
+static void **read_inputs(const struct options *options, const struct signature **signature) {
+    const char *error;
+    struct npy *files = allocate(options->path_count * sizeof *files);
+    for (int index = 0; index < options->path_count; index++)
+        if ((error = npy_open(&files[index], options->paths[index])))
+            errx(FAILURE, "cannot read %s: %s", options->paths[index], error);
+
+    *signature = match(files, options->paths);
+    void **arrays = allocate(count(*signature, true) * sizeof *arrays);
+    for (int index = 0; index < count(*signature, true); index++) {
+        arrays[index] = allocate(type_bytes(&(*signature)->parameters[index].type));
+        if (index < options->path_count && (error = npy_read(&files[index], arrays[index])))
+            errx(FAILURE, "cannot read %s: %s", options->paths[index], error);
+    }
+    free(files);
+    return arrays;
+}
+
+static void make_folder(const char *folder) {
+    char *path = strcpy(allocate(strlen(folder)), folder);
+    for (char *slash = path; *slash && (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = '\0';
+        mkdir(path, 0777);
+    }
+    struct stat status;
+    if ((mkdir(path, 0777) && errno != EEXIST) || stat(path, &status) || access(path, W_OK))
+        err(FAILURE, "cannot write to the folder %s", folder);
+    if (!S_ISDIR(status.st_mode)) errx(FAILURE, "%s is a file, and -o takes a folder", folder);
+    free(path);
+}
+
+/* Each file appears whole or not at all. */
+static void write_outputs(const char *folder, const struct signature *signature, void **arrays) {
+    for (int number = 0, index; (index = output(signature, number)) >= 0; number++) {
+        char *path, *partial;
+        if (asprintf(&path, "%s/%d.npy", folder, number) < 0 || asprintf(&partial, "%s.%d", path, getpid()) < 0)
+            err(FAILURE, "cannot name an output");
+        const char *error = npy_write(partial, &signature->parameters[index].type, arrays[index]);
+        if (!error && rename(partial, path)) error = strerror(errno);
+        if (error) {
+            unlink(partial);
+            errx(FAILURE, "cannot write %s: %s", path, error);
+        }
+        free(path);
+        free(partial);
+    }
+}
+
+static void check(int status) {
+    if (status) errx(FAILURE, "%s", program_status_message(status));
+}
+
+static double milliseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1e3 + now.tv_nsec / 1e6;
+}
+
+/* Every call gets the same inputs, and leaves them as they were. */
+static void time_calls(struct program_context *context, const struct signature *signature, void **arrays, int repeat) {
+    const struct parameter *parameters = signature->parameters;
+    int total = count(signature, true);
+    void **copies = allocate(total * sizeof *copies);
+    for (int index = 0; index < total; index++)
+        copies[index] = parameters[index].role == INOUT ? allocate(type_bytes(&parameters[index].type)) : arrays[index];
+
+    double best = 0, sum = 0;
+    /* Call 0 warms the caches and starts the threads. */
+    for (int64_t call = 0; call <= repeat; call++) {
+        for (int index = 0; index < total; index++)
+            if (copies[index] != arrays[index]) memcpy(copies[index], arrays[index], type_bytes(&parameters[index].type));
+        double start = milliseconds();
+        check(signature->run(context, copies));
+        double time = milliseconds() - start;
+        if (call <= 1 || time < best) best = time;
+        if (call) sum += time;
+    }
+    printf("%.4f ms per call at best, %.4f ms on average, over %d calls\n", best, sum / repeat, repeat);
+}
+
+int main(int argc, char **argv) {
+    struct options options = parse_options(argc, argv);
+    struct program_context *context;
+    check(program_context_create(&context, options.threads));
+    if (options.path_count != count(signatures, false)) {
+        warnx("expected %d .npy files, and got %d", count(signatures, false), options.path_count);
+        print_signatures(stderr);
+        return MISUSE;
+    }
+    if (!options.folder && !options.repeat) errx(MISUSE, "name a folder for the outputs with -o, or time it with --repeat");
+
+    const struct signature *signature;
+    void **arrays = read_inputs(&options, &signature);
+    if (options.folder) make_folder(options.folder);
+    if (options.repeat) time_calls(context, signature, arrays, options.repeat);
+    if (options.folder) {
+        check(signature->run(context, arrays));
+        write_outputs(options.folder, signature, arrays);
+    }
+    return 0;
+}

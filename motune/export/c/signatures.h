@@ -1,0 +1,27 @@
+/* What the executable knows of its program. The generated signatures.c defines it. */
+#ifndef SIGNATURES_H
+#define SIGNATURES_H
+
+#include "npy.h"
+
+struct program_context;
+int program_context_create(struct program_context **context, int threads);
+const char *program_status_message(int status);
+
+struct parameter {
+    enum { END, IN, INOUT, OUT } role;
+    const char *name;
+    struct type type;
+};
+
+struct signature {
+    /* The inputs, then the results, then END. */
+    const struct parameter *parameters;
+    int (*run)(struct program_context *context, void **arrays);
+};
+
+/* The last one has no parameters. */
+extern const struct signature signatures[];
+extern const char program_name[], program_target[], program_notes[], default_threads[];
+
+#endif

@@ -1,0 +1,93 @@
+"""An export's C interface: its names, its arrays, and the C text that describes them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jinja2
+
+from motune.backends.cpu import Target
+from motune.backends.cpu.standalone import Status, Symbols
+from motune.ir.graph import Graph
+from motune.ir.operators import Input
+from motune.ir.types import TensorType
+
+_C_TYPES = {"bool": "bool", "float32": "float", "float64": "double"}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An array that a run function takes."""
+
+    #: "in", "inout" or "out".
+    role: str
+    name: str
+    identifier: str
+    type: TensorType
+
+    @property
+    def declaration(self) -> str:
+        element = _C_TYPES.get(self.type.dtype.name, f"{self.type.dtype.name}_t")
+        return f"{'const ' * (self.role == 'in')}{element} *{self.identifier}"
+
+
+@dataclass(frozen=True)
+class Interface:
+    program: str
+    #: What the C names are made from.
+    stem: str
+    graphs: Sequence[Graph]
+    target: Target
+    threads: int | None
+    notes: Sequence[str]
+
+    @property
+    def prefix(self) -> str:
+        words = _identifier(self.stem)
+        return words if words[:1].isalpha() else f"program_{words}".rstrip("_")
+
+    @property
+    def symbols(self) -> Symbols:
+        prefix = self.prefix
+        runs = [f"{prefix}_run", *(f"{prefix}_run_{number}" for number in range(2, len(self.graphs) + 1))]
+        return Symbols(f"{prefix}_context_create", f"{prefix}_context_destroy", f"{prefix}_status_message", runs)
+
+    def render(self, template: str) -> str:
+        environment = jinja2.Environment(
+            loader=jinja2.PackageLoader(__package__),
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            keep_trailing_newline=True,
+        )
+        environment.filters.update(comment=_comment, literal=_literal)
+        signatures = dict(zip(self.symbols.runs, map(_parameters, self.graphs), strict=True))
+        return environment.get_template(f"{template}.jinja").render(it=self, signatures=signatures, statuses=Status)
+
+
+def _parameters(graph: Graph) -> list[Parameter]:
+    written = {target for target, _ in graph.writes}
+    names = [op.operator.name for op in graph.inputs if isinstance(op.operator, Input)]
+    # The role and the number keep a name clear of keywords, macros and the other names.
+    inputs = [
+        Parameter(role, name, f"{role}{number}_{_identifier(name)}".rstrip("_"), op.type)
+        for number, (op, name) in enumerate(zip(graph.inputs, names, strict=True))
+        for role in ["inout" if op in written else "in"]
+    ]
+    return inputs + [Parameter("out", f"result {n}", f"out{n}", op.type) for n, op in enumerate(graph.results)]
+
+
+def _identifier(text: str) -> str:
+    return "_".join(re.findall(r"[A-Za-z0-9]+", text))
+
+
+def _comment(text: str) -> str:
+    """One line of ASCII that can neither end a comment, begin one, nor form a trigraph."""
+    return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", text.encode("unicode_escape").decode())
+
+
+def _literal(text: str) -> str:
+    escaped = re.sub(rb"[^\w .,:;()\[\]=-]", lambda byte: b"\\%03o" % byte[0][0], text.encode(errors="replace"))
+    return f'"{escaped.decode()}"'
