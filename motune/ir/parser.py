@@ -145,9 +145,7 @@ class _Parser:
         if mnemonic in FUNCTIONS:
             return Elementwise(mnemonic)
         if mnemonic not in self.operators:
-            raise IRError(
-                f"there is no operator {mnemonic!r}{_hint(mnemonic, [*self.operators, *FUNCTIONS])}"
-            )
+            raise IRError(f"there is no operator {mnemonic!r}{_hint(mnemonic, [*self.operators, *FUNCTIONS])}")
         kind = self.operators[mnemonic]
         annotations, required = _attributes(kind)
         given: dict[str, Any] = {}

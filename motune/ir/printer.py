@@ -40,9 +40,7 @@ def format_graph(graph: Graph) -> str:
 def value_names(graph: Graph) -> dict[Op, str]:
     """An input goes by its own name. The other ops are numbered, past any number that names an input."""
     names = {
-        op: f"%{literals.format_string(op.operator.name)}"
-        for op in graph.inputs
-        if isinstance(op.operator, Input)
+        op: f"%{literals.format_string(op.operator.name)}" for op in graph.inputs if isinstance(op.operator, Input)
     }
     taken = set(names.values())
     numbers = (name for number in itertools.count() if (name := f"%{number}") not in taken)

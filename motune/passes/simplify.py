@@ -61,9 +61,7 @@ class _Simplifier:
         key = _identity(operator.value) if isinstance(operator, Constant) else (operator, operands)
         if key not in self.seen:
             self.seen[key] = (
-                self.reduce(operator, operands)
-                or self.fold(operator, operands)
-                or self.keep(operator, operands)
+                self.reduce(operator, operands) or self.fold(operator, operands) or self.keep(operator, operands)
             )
         return self.seen[key]
 
@@ -156,6 +154,4 @@ def _identity(array: Array) -> Hashable:
 def _is_region(operator: Operator, update: Update, value: Op) -> bool:
     """Whether `operator` is the slice that `update` fills with `value`."""
     region = views.normal_slice(update.starts, value.type.shape, update.steps)
-    return isinstance(operator, Slice) and region == views.normal_slice(
-        operator.starts, operator.sizes, operator.steps
-    )
+    return isinstance(operator, Slice) and region == views.normal_slice(operator.starts, operator.sizes, operator.steps)

@@ -1,0 +1,200 @@
+import contextlib
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from motune.errors import IRError
+from motune.ir.graph import Builder, Location
+from motune.ir.operators import Constant, MatMul, Operator
+from motune.ir.parser import parse
+from motune.ir.types import DTYPES, TensorType
+from motune.ir.verifier import verify
+
+#: Text of format 1, with every operator and every kind of literal. It must always read back.
+FORMAT_1 = r"""moir 1
+
+graph "a name"(%x: f32[2,3], %"p['w']": f32[3,3], %0: i64[]) {
+  %1 = matmul %x, %"p['w']" key=f.1a2b id=3_2 level=int8 : f32[2,3] @ "dir/f.py":12 "y = x @ p[\"w\"]"
+  %2 = constant value=f32[3](0.1, -0.0, -inf) name=bias : f32[3] @ "f.py":1
+  %3 = constant value=f64[2](nan, 0xfff8000000000001) : f64[2]
+  %4 = constant value=bool[2](true, false) : bool[2]
+  %5 = constant value=i8[1000,1000](-7) : i8[1000,1000]
+  %6 = constant value=u8[0,2]() : u8[0,2]
+  %7 = constant value=u8[66](base64 "AQAA{zeros}") : u8[66]
+  %8 = less %1, %2 : bool[2,3]
+  %9 = select %8, %1, %2 : f32[2,3]
+  %10 = reduce %9 function=maximum axes=[0] : f32[1,3]
+  %11 = broadcast %10 shape=[2,3] : f32[2,3]
+  %12 = transpose %11 axes=[1,0] : f32[3,2]
+  %13 = reshape %12 shape=[2,3] : f32[2,3]
+  %14 = slice %13 starts=[1,2] sizes=[1,2] steps=[1,-2] : f32[1,2]
+  %15 = update %x, %14 starts=[0,0] steps=[1,1] : f32[2,3]
+  %16 = cast %0 dtype=f64 : f64[]
+  write %x = %15
+  return %16, %0
+}
+""".replace("{zeros}", "A" * 84)
+
+QUICK = settings(max_examples=100, derandomize=True, deadline=None, database=None)
+
+
+def program(*lines):
+    return "\n".join(["moir 1", "graph f(%x: f32[2,2]) {", *lines, "return", "}"])
+
+
+def test_format_1_round_trips():
+    graph = parse(FORMAT_1)
+    verify(graph)
+    assert str(graph) == FORMAT_1
+    assert graph.ops[0].location == Location("dir/f.py", 12, 'y = x @ p["w"]')
+    assert repr(graph) == "<Graph a name(f32[2,3], f32[3,3], i64[]) -> (f64[], i64[]), 16 ops>"
+
+
+def test_a_bom_crlf_and_bytes_read_the_same():
+    assert str(parse(("\ufeff" + FORMAT_1.replace("\n", "\r\n")).encode())) == FORMAT_1
+
+
+def test_hand_written_text_may_be_loose():
+    graph = parse("""
+        // A comment, before the version.
+        moir 1
+        graph f(
+            %a: f32[2, 2],  // Lines run together inside brackets.
+            %b: f32[2],
+        ) {
+            %w = constant value=f32[2,2](1, 2,
+                                         3, 4e0)
+            %product = matmul %a, %w id="1_1"
+
+            write %b = %b
+            write %a = %product
+            return
+        }""")
+    assert [target for target, _ in graph.writes] == list(graph.inputs)
+    assert graph.ops[0].operator.value.tolist() == [[1, 2], [3, 4]]
+    assert (graph.ops[1].operator.id, graph.ops[1].location) == ("1_1", None)
+
+
+@QUICK
+@given(st.sampled_from(list(DTYPES.values())), st.sampled_from([(), (0,), (5,), (2, 3), (9, 9)]), st.integers(0))
+def test_constants_keep_every_bit(dtype, shape, seed):
+    bits = np.random.default_rng(seed).choice(np.array([0, 0, 1, 127, 128, 200, 255, 255], np.uint8), 8 * 81)
+    values = (bits % 2 if dtype.kind == "b" else bits).view(dtype)[: int(np.prod(shape))].reshape(shape).T
+    builder = Builder("f")
+    graph = builder.finish([builder.add(Constant(values))])
+    with np.printoptions(precision=2, legacy="1.13"):
+        read = parse(str(graph)).ops[0].operator.value
+    assert (read.dtype, read.shape, read.tobytes()) == (dtype, values.shape, values.tobytes())
+    assert not read.flags.writeable
+
+
+@QUICK
+@given(st.text() | st.sampled_from(['"', "\\", "*/ <script>", "// x", "a\nreturn", "\ud800", "\u202e", "%0", "0"]))
+def test_any_string_stays_text(text):
+    builder = Builder(text)
+    x = builder.input(text, TensorType(DTYPES["f32"], (1, 1)))
+    builder.location = Location(text, 1, text)
+    printed = str(builder.finish([builder.add(MatMul(text), x, x)]))
+    graph = parse(printed.encode())
+    assert len(printed.splitlines()) == 6
+    assert (graph.name, graph.inputs[0].operator.name, graph.ops[0].operator.key) == (text,) * 3
+    assert graph.ops[0].location == builder.location
+
+
+@dataclass(frozen=True)
+class Leaky(Operator):
+    mnemonic = "test.leaky"
+    slope: float
+    times: int = 1
+    exact: bool = False
+
+    def infer(self, *operands):
+        return operands[0]
+
+    def evaluate(self, *operands):
+        return np.maximum(operands[0], self.slope * operands[0])
+
+
+def test_a_new_operator_needs_no_change_to_the_text_form():
+    graph = parse(program("%y = test.leaky %x exact=true slope=1e-2"))
+    assert graph.ops[0].operator == Leaky(0.01, exact=True)
+    assert "test.leaky %x slope=0.01 exact=true :" in str(graph)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("%y = matmull %x, %x", "no operator 'matmull'; did you mean 'matmul'"),
+        ("%y = input name=y", "no operator 'input'"),
+        ("%y = add %x, %z", "%z is not defined"),
+        ("%y = add %x, %y", "%y is not defined"),
+        ("%x = exp %x", "%x is defined twice"),
+        ("%y = add %x", "expected 2 operands"),
+        ("%y = add %x %x", "expected the end of the line, and found '%x'"),
+        ("%y = exp %x : f64[2,2]", r"gives f32\[2,2\] here, not the declared f64\[2,2\]"),
+        ("%y = transpose %x", "expected the attribute 'axes='"),
+        ("%y = transpose %x axis=[1,0]", "did you mean 'axes'"),
+        ("%y = transpose %x axes=[1,0] axes=[1,0]", "given twice"),
+        ("%y = cast %x dtype=f16", "expected an element type"),
+        ("%y = matmul %x, %x level=fp64", "cannot run at level"),
+        ('%y = matmul %x, %x key="a', "no closing quote"),
+        (r'%y = matmul %x, %x key="\q"', "bad escape"),
+        ("%y = constant value=u8[](256)", "'256' is not a value that u8 can hold"),
+        ("%y = constant value=f32[](1e39)", "not a value that f32 can hold"),
+        ("%y = constant value=f32[3](1, 2)", "takes 3 elements"),
+        ('%y = constant value=f32[3](base64 "AAAA")', "takes 12 bytes"),
+        ('%y = constant value=f32[3](base64 "é")', "not base64"),
+        ("%y = constant value=f32[0,99999999999,99999999999](1)", "too large"),
+        ("%y = broadcast %x shape=[99999999,99999999,2,2]", "too large"),
+        (f"%y = reshape %x shape=[{'1,' * 32}4]", "at most 32 axes"),
+        (f"%y = reshape %x shape=[{'9' * 5000}]", "64-bit integer"),
+        (f"%y = reshape %x shape={'[' * 100_000}", "64-bit integer"),
+        ("write %y = %x", "not defined"),
+        ("exp %x", "expected '%name = ...'"),
+    ],
+    ids=lambda value: value[:40],
+)
+def test_errors_name_the_line_and_the_cause(line, cause):
+    with pytest.raises(IRError, match=rf"^f\.moir:3: .*{cause}"):
+        parse(program(line), "f.moir")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", ":1: this is not motune IR"),
+        ("\n{}", ":2: this is not motune IR"),
+        (b"moir 1\n\xff\xfe", ":2: .*UTF-8"),
+        ("moir 2\n", "format 2.*upgrade"),
+        (program() + "\n" + program(), ":5: expected nothing after the graph"),
+        (program("%y = exp %x", "write %y = %x"), ":4: only an input"),
+        (program("%y = cast %x dtype=f64", "write %x = %y"), ":4: .*cannot hold"),
+        (None, "takes the text of a graph"),
+    ],
+)
+def test_foreign_text_is_refused(text, cause):
+    with pytest.raises(IRError, match=cause):
+        parse(text)
+
+
+def test_every_truncation_is_an_error():
+    for length in range(0, len(FORMAT_1) - 1, 3):
+        with pytest.raises(IRError):
+            parse(FORMAT_1[:length])
+
+
+def test_damaged_text_is_an_error_or_a_valid_graph():
+    rng, survivors = random.Random(0), []
+    for _ in range(600):
+        at = rng.randrange(len(FORMAT_1))
+        patch = rng.choice([*'0-9,"%[]()\n\0 ', "", "-1", "99999999999999"])
+        with contextlib.suppress(IRError):
+            survivors.append(parse(FORMAT_1[:at] + patch + FORMAT_1[at + rng.randrange(3) :]))
+    assert survivors
+    for graph in survivors:
+        verify(graph)
+        assert str(parse(str(graph))) == str(graph)
