@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -27,7 +26,7 @@ from motune.ir.types import TensorType
 
 
 def trace(source: Source, parameters: Parameters, call: Call) -> Trace:
-    tracer = Tracer(Recorder(source.name, Stack(source.user_code, sys._getframe())))
+    tracer = Tracer(Recorder(source.name, Stack(source.user_code, trace.__code__)))
     try:
         return _Run(tracer, source).trace(parameters, call)
     except Untraceable as cause:

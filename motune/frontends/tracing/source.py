@@ -13,6 +13,7 @@ from motune.frontends.arguments import PLAIN_ARRAYS
 from motune.frontends.tracing.snapshot import Snapshot
 from motune.frontends.tracing.stack import UserCode
 from motune.frontends.tracing.surroundings import copy_surroundings
+from motune.frontends.tracing.tracer import error_at
 from motune.ir.graph import Location
 from motune.ir.types import Array
 
@@ -34,7 +35,11 @@ class Source:
                 self._snapshots[id(value)] = Snapshot(name, taken.get(name, value), taken.get(name))
             return value
 
-        self._function = copy_surroundings(function, self.user_code, note)
+        try:
+            self._function = copy_surroundings(function, self.user_code, note)
+        except RecursionError:
+            cause = "the objects that the function can reach nest too deeply; give it just the arrays that it needs"
+            raise error_at(self.definition, self.name, cause) from None
 
     @property
     def taken(self) -> dict[str, Array]:

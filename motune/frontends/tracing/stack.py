@@ -46,9 +46,9 @@ def _is_users(module: str | None, file: str | None, own_package: str) -> bool:
 
 
 class Stack:
-    """The user's frames within one trace."""
+    """The user's frames within one trace: those inside the innermost call of `entry`."""
 
-    def __init__(self, user_code: UserCode, entry: FrameType) -> None:
+    def __init__(self, user_code: UserCode, entry: CodeType) -> None:
         self._owns = user_code.owns
         self._entry = entry
         self._locations: dict[tuple[str, int], Location] = {}
@@ -56,7 +56,7 @@ class Stack:
     def location(self) -> Location | None:
         """The line that the user's innermost frame is running."""
         frame: FrameType | None = sys._getframe(1)
-        while frame and frame is not self._entry:
+        while frame and frame.f_code is not self._entry:
             if self._owns(frame.f_globals):
                 return self._location(frame.f_code, frame.f_lineno)
             frame = frame.f_back
@@ -90,7 +90,7 @@ class Stack:
 
     def _frames(self) -> list[FrameType]:
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        inside = itertools.takewhile(lambda frame: frame is not self._entry, frames)
+        inside = itertools.takewhile(lambda frame: frame.f_code is not self._entry, frames)
         return [frame for frame in inside if self._owns(frame.f_globals)][::-1]
 
     def _location(self, code: CodeType, line: int) -> Location:

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import abc
 import functools
+import inspect
 import typing
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
@@ -39,8 +40,11 @@ _MODULE_ATTRIBUTES = ("__name__", "__file__", "__package__", "__spec__", "__path
 
 
 def copy_surroundings(function: Any, user_code: UserCode, replace: Callable[[Any, str], Any]) -> Any:
-    """`replace(value, path)` sees each object once, in a fixed order. It returns a substitute, or the object."""
-    return _Copier(user_code, replace).copy(function, "self")
+    """`replace(value, path)` sees the objects in a fixed order, and returns each or a substitute."""
+    copier = _Copier(user_code, replace)
+    copy = copier.copy(function, "self")
+    copier.fill_modules()
+    return copy
 
 
 class _Copier:
@@ -49,7 +53,11 @@ class _Copier:
         self.replace = replace
         #: Each original, which keeps its id in use, and its copy.
         self.copies: dict[int, tuple[Any, Any]] = {}
+        #: The copy of each module, by the id of its globals.
         self.modules: dict[int, ModuleType] = {}
+        #: The globals of the modules that the code holds as values, and every name that it mentions.
+        self.imported: list[dict[str, Any]] = []
+        self.names: dict[str, None] = {}
 
     def copy(self, value: Any, path: str) -> Any:
         if type(value) in _ATOMS:
@@ -76,8 +84,9 @@ class _Copier:
         if kind is FunctionType:
             return self.function(value)
         if kind is ModuleType and self.user_code.owns(vars(value)):
+            self.imported.append(vars(value))
             return self.module(vars(value))
-        if self.is_plain(value):
+        if self.is_remakable(value):
             return self.cls(value)
         if kind is SimpleNamespace or self.is_plain(kind):
             return self.instance(value, path)
@@ -116,62 +125,71 @@ class _Copier:
     def function(self, value: FunctionType) -> FunctionType:
         is_users = self.user_code.owns(value.__globals__)
         # A library's decorator keeps the user's function in its closure.
-        if not is_users and not isinstance(vars(value).get("__wrapped__"), FunctionType):
+        innermost = inspect.unwrap(value)
+        if not is_users and not (type(innermost) is FunctionType and self.user_code.owns(innermost.__globals__)):
             return value
-        code, cells = value.__code__, value.__closure__ or ()
-        new = [(name, cell) for name, cell in zip(code.co_freevars, cells, strict=True) if id(cell) not in self.copies]
-        for _, cell in new:
-            self.begin(cell, CellType())
+        code = value.__code__
+        cells = dict(zip(code.co_freevars, value.__closure__ or (), strict=True))
+        blanks = {name: self.begin(cell, CellType()) for name, cell in cells.items() if id(cell) not in self.copies}
         namespace = vars(self.module(value.__globals__)) if is_users else value.__globals__
-        closure = tuple(self.copies[id(cell)][1] for cell in cells)
+        closure = tuple(self.copies[id(cell)][1] for cell in cells.values())
         copy: FunctionType = self.begin(value, FunctionType(code, namespace, value.__name__, None, closure))
-        for name, cell in new:
-            if cell != CellType():
-                self.copies[id(cell)][1].cell_contents = self.copy(cell.cell_contents, name)
-        defaults = zip(code.co_varnames[: code.co_argcount][::-1], (value.__defaults__ or ())[::-1], strict=False)
-        copy.__defaults__ = tuple(self.copy(item, name) for name, item in defaults)[::-1]
-        copy.__kwdefaults__ = {name: self.copy(item, name) for name, item in (value.__kwdefaults__ or {}).items()}
+        copy.__module__, copy.__qualname__ = value.__module__, value.__qualname__
+
+        for name, blank in blanks.items():
+            if cells[name] != CellType():
+                blank.cell_contents = self.copy(cells[name].cell_contents, name)
+        self.defaults(value, copy)
         self.attributes(value, copy, value.__name__)
         if is_users:
             names = _names(code)
-            self.fill(value.__globals__, [*value.__globals__] if {"globals", "eval"} & {*names} else names, set())
+            self.names |= dict.fromkeys(names)
+            self.fill(value.__globals__, value.__globals__ if {"globals", "eval"} & {*names} else names)
         return copy
 
+    def defaults(self, value: FunctionType, copy: FunctionType) -> None:
+        code, positional, keyword = value.__code__, value.__defaults__ or (), value.__kwdefaults__ or {}
+        names = code.co_varnames[code.co_argcount - len(positional) : code.co_argcount]
+        copy.__defaults__ = tuple(map(self.copy, positional, names))
+        copy.__kwdefaults__ = {name: self.copy(item, name) for name, item in keyword.items()}
+
     def module(self, namespace: dict[str, Any]) -> ModuleType:
-        """The copy of a module. It gets only the names that the copied code mentions, and looks up the rest."""
+        """The copy of a module. It holds only the names that the code mentions, to keep no more alive."""
+
+        def look_up(name: str) -> Any:
+            if name not in namespace:
+                raise AttributeError(f"module {namespace.get('__name__')!r} has no attribute {name!r}")
+            return namespace[name]
+
         if id(namespace) not in self.modules:
-
-            def look_up(name: str) -> Any:
-                return getattr(SimpleNamespace(**namespace), name)
-
             module = self.modules[id(namespace)] = ModuleType("")
             vars(module).update({name: namespace[name] for name in _MODULE_ATTRIBUTES if name in namespace})
             vars(module)["__getattr__"] = namespace.get("__getattr__", look_up)
         return self.modules[id(namespace)]
 
-    def fill(self, namespace: dict[str, Any], names: list[str], visited: set[int]) -> None:
-        """Copy these globals of a module, and these attributes of the user's modules among them."""
-        visited.add(id(namespace))
+    def fill(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
         copied = vars(self.module(namespace))
-        for name in names:
-            if name in namespace:
-                value = namespace[name]
-                copied[name] = self.copy(value, name)
-                if type(value) is ModuleType and id(vars(value)) in self.modules.keys() - visited:
-                    self.fill(vars(value), names, visited)
+        for name in list(names):
+            if name in namespace and name not in _MODULE_ATTRIBUTES:
+                copied[name] = self.copy(namespace[name], name)
+
+    def fill_modules(self) -> None:
+        """Any name in the code may be an attribute of an imported module, which may lead to more code."""
+        filled = None
+        while filled != (len(self.imported), len(self.names)):
+            filled = len(self.imported), len(self.names)
+            for namespace in list(self.imported):
+                self.fill(namespace, self.names)
 
     def is_plain(self, kind: Any) -> bool:
-        """Whether this is a class of the user's that can be made again, and filled, with no side effect."""
-        return (
-            type(kind) in (type, abc.ABCMeta)
-            and kind.__new__ is object.__new__
-            and all(
-                self.user_code.owns_class(base) and not {"__del__", "__init_subclass__"} & vars(base).keys()
-                for base in kind.__mro__
-                if base not in (object, abc.ABC, typing.Generic)
-            )
-            and self.user_code.owns_class(kind)
-        )
+        """Whether this is a class of the user's whose instances are just their attributes."""
+        return kind.__new__ is object.__new__ and not hasattr(kind, "__del__") and self.user_code.owns_class(kind)
+
+    def is_remakable(self, value: Any) -> bool:
+        """Whether this is a plain class that can be defined again without running a hook."""
+        if type(value) not in (type, abc.ABCMeta) or not self.is_plain(value):
+            return False
+        return all("__init_subclass__" not in vars(base) for base in {*value.__mro__} - {object, typing.Generic})
 
     def cls(self, value: type) -> type:
         bases = tuple(self.items(value.__bases__, ""))

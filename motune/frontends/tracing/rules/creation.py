@@ -23,6 +23,11 @@ def _dtype(dtype: Any, default: DType) -> DType:
     return default if dtype is None else np.dtype(dtype)
 
 
+def _require_known(order: str | None) -> None:
+    if order not in ("C", "F", "K", None):
+        raise Untraceable(f"order={order!r} cannot be traced; give 'C', 'F' or 'K'")
+
+
 def _allocate(value: Op, order: str | None, like: Tensor) -> Tensor:
     """A new array that holds `value`, in a memory order that NumPy's `order` names."""
     r = like.recorder
@@ -34,6 +39,7 @@ def _allocate(value: Op, order: str | None, like: Tensor) -> Tensor:
 
 @rule(np.array)
 def array(a: Tensor, dtype: Any = None, *, copy: bool | None = True, order: str | None = "K", ndmin: int = 0) -> Tensor:
+    _require_known(order)
     dtype = _dtype(dtype, a.dtype)
     if copy or dtype != a.dtype or a.form is not Form.ARRAY:
         a = _allocate(read_as(a.recorder, a, dtype), order, a)
@@ -85,6 +91,7 @@ def full(r: Recorder, shape: Any, fill_value: Any, dtype: Any = None, order: str
 @rule(np.full_like)
 def full_like(a: Tensor, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Tensor:
     r, dtype, shape = a.recorder, _dtype(dtype, a.dtype), a.shape if shape is None else integers(shape)
+    _require_known(order)
     fill = weak_or_tensor(r, fill_value)
     if not isinstance(fill, Tensor) and (order == "C" or (order != "F" and a.is_c_ordered)):
         return Tensor.static(r, np.full(shape, fill, dtype))

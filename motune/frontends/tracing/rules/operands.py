@@ -55,7 +55,10 @@ def common_dtype(*operands: Tensor | int | float) -> DType:
 
 
 def read_as(recorder: Recorder, x: Tensor | int | float, dtype: DType) -> Op:
-    return recorder.cast(x.read(), dtype) if isinstance(x, Tensor) else recorder.scalar(x, dtype)
+    if not isinstance(x, Tensor):
+        return recorder.scalar(x, dtype)
+    # A fixed scalar is converted here, so that a rule can see its value.
+    return recorder.scalar(x.concrete(), dtype) if x.is_static and not x.rank else recorder.cast(x.read(), dtype)
 
 
 def deliver(recorder: Recorder, value: Op, out: Any, like: Sequence[Any] = ()) -> Tensor:
