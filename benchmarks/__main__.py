@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 from threadpoolctl import threadpool_info
 
-from benchmarks import products, programs
+from benchmarks import products, programs, shipping
 from motune.backends.cpu import Target
 
 BENCHMARKS = {
@@ -16,6 +16,8 @@ BENCHMARKS = {
     "chain": programs.tuned_chain,
     "amplified": programs.amplified_site,
     "overhead": programs.overhead,
+    "export": shipping.exported_speed,
+    "load": shipping.loading,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

@@ -40,7 +40,7 @@ class Isa:
     vector_bytes: int = field(repr=False)
     #: The tile of sums that stays in registers, as rows by vectors.
     tile: tuple[int, int] = field(repr=False)
-    #: How much of packed B to keep in a core's L2 cache: half of the smallest that is common with this set.
+    #: How much of packed B to keep in a core's L2 cache, beside the rows of A and C that pass through it.
     cache_bytes: int = field(repr=False)
     dots: Mapping[str, Dot] = field(repr=False)
     converts_fp16: bool = field(default=True, repr=False)
@@ -125,7 +125,7 @@ def _avx2(name: str, dots: Mapping[str, Dot], *features: str) -> Isa:
 
 
 def _avx512(name: str, dots: Mapping[str, Dot], *features: str) -> Isa:
-    return Isa(name, _machine("x86_64", "x86-64-v4", *_V4, *features, tuning=_TUNING), 64, (6, 4), 512 << 10, dots)
+    return Isa(name, _machine("x86_64", "x86-64-v4", *_V4, *features, tuning=_TUNING), 64, (6, 4), 256 << 10, dots)
 
 
 def portable(machine: Machine) -> Isa:

@@ -6,13 +6,15 @@ import ctypes
 import functools
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from motune.backends.arena import aligned_bytes
 from motune.backends.cpu.pool import MAX_THREADS
 from motune.backends.cpu.runtime import Context, Entry
 from motune.backends.cpu.schedule import FIRST_EXTERNAL_SLOT, Schedule
 from motune.backends.llvm import jit
 from motune.backends.llvm.machine import host_machine
-from motune.backends.tensors import Buffer
+from motune.backends.llvm.module import Kernel
 from motune.ir.types import Array
 
 _CLOCK = Context._fields.index("clock")
@@ -23,7 +25,7 @@ class Runner:
 
     def __init__(self, schedule: Schedule, threads: int) -> None:
         self._schedule, self._threads = schedule, min(threads, MAX_THREADS)
-        self._residents = [x.data if isinstance(x, Buffer) else jit.load(x) for x in schedule.residents]
+        self._residents = [jit.load(x) if isinstance(x, Kernel) else np.asarray(x.data) for x in schedule.residents]
         self._entry = functools.partial(_entry()[0], schedule.code.ctypes.data)
         self._idle: list[_Workspace] = []
 
@@ -34,8 +36,8 @@ class Runner:
         except IndexError:
             addresses = [x.address if isinstance(x, jit.Code) else address_of(x) for x in self._residents]
             workspace = _Workspace(self._schedule, addresses, self._threads)
-        workspace.table[workspace.externals] = [array.ctypes.data for array in externals]
-        workspace.context[_CLOCK] = address_of(clock)
+        workspace.table[workspace.externals] = [*map(address_of, externals)]
+        workspace.context[_CLOCK] = 0 if clock is None else address_of(clock)
         self._entry(workspace.context)
         self._idle.append(workspace)
 
@@ -50,8 +52,9 @@ class _Workspace:
         self.context = _words(Context(ctypes.addressof(self.table), scratch, schedule.scratch_bytes, threads, 0))
 
 
-def address_of(array: Array | None) -> int:
-    return 0 if array is None else int(array.ctypes.data)
+def address_of(array: Array) -> int:
+    """`array.ctypes.data` in a quarter of the time. NumPy's ABI puts that pointer right after the object's header."""
+    return ctypes.c_int64.from_address(id(array) + object.__basicsize__).value
 
 
 def _words(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:

@@ -19,8 +19,9 @@ from motune.backends.llvm.emitter import CACHE_LINE, Emitter, fold
 from motune.backends.llvm.values import F64, I32, Pointer, Value, integer_like
 
 MAX_LINES = 1024
-#: Rows of A whose steps are worked out together. They fit in L2 until they are read again.
-ROWS_TOGETHER = 16
+#: Rows of A get their steps together, as many as stay in L1 until they are read again.
+MAX_ROWS_TOGETHER = 16
+BYTES_TOGETHER = 12 << 10
 
 
 class _Scales:
@@ -74,8 +75,9 @@ class PackRows(_Packer):
                     copy[k] = (row + k).load(lanes, mask)
             return
 
-        scales = _Scales(e, format, ROWS_TOGETHER)
-        with e.chunks(lines, ROWS_TOGETHER) as (first, count):
+        scales = _Scales(e, format, MAX_ROWS_TOGETHER)
+        together = (e.constant(BYTES_TOGETHER // format.dtype.itemsize) // depth).min(MAX_ROWS_TOGETHER).max(1)
+        with e.chunks(lines, together) as (first, count):
             rows, results = source + first * stride, packed + first * pitch
             with e.range(0, count) as line:
                 scales.set_range(line, self._range(e, (rows + line * stride).pointer(format.dtype), depth))
@@ -85,7 +87,7 @@ class PackRows(_Packer):
                 header[0], factors = scales.steps[line], scales.factors(line)
                 values = header.offset(format.left.header).view(storage_for(format.dot.operands))
                 for k, mask in e.strips(depth, lanes):
-                    (row + k).offset(ROWS_TOGETHER * stride).prefetch(cache=2)
+                    (row + k).offset((together + 1) * stride).prefetch(cache=2)
                     values[k] = self._operands(self._rounded((row + k).load(lanes, mask), factors))
 
     def _range(self, e: Emitter, row: Pointer, depth: Value) -> Range:
