@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from motune.ir.graph import Op
-from motune.ir.sites import Site, sites
-from motune.passes.evaluator import Setting
+import networkx as nx
+import numpy as np
+
+from motune.ir.sites import Site, related, sites
+from motune.passes.costs import scratch_inputs
+from motune.passes.evaluator import Errors, Setting
 from motune.passes.findings import Ending, Findings
-from motune.report import Attempt, Candidate, Repair, Report
+from motune.passes.metrics import Sample, relative_error
+from motune.report import Attempt, Candidate, Change, Comparison, Repair, Report
 from motune.report import Site as SiteRecord
+from motune.report.comparison import compare
+from motune.report.flow import essential_reads, extents
 from motune.tuned import Variant
 
 _STOPS: dict[Ending, Literal["time_limit", "interrupt"]] = {
@@ -20,27 +26,44 @@ _STOPS: dict[Ending, Literal["time_limit", "interrupt"]] = {
     Ending.INTERRUPTED: "interrupt",
 }
 
+#: For one decision, the errors of the trials that lowered it alone, by choice.
+_Probes = Mapping[int, Errors]
+
 
 def describe(name: str, variants: Iterable[Variant]) -> Report:
     """What is known without measuring. It reads the finalised graphs, so it tells what really runs."""
     records: dict[str, SiteRecord] = {}
+    flow: nx.DiGraph[int] = nx.DiGraph()
     for variant in variants:
+        ids = {}
         for site in sites(variant.finalized):
             if site.key not in records:
                 records[site.key] = _record(len(records) + 1, site, variant)
-    return Report(name, variant.compiler.target.name, variant.compiler.threads, tuple(records.values()))
+            ids[site.id] = records[site.key].id
+        flow.add_nodes_from(ids.values())
+        flow.add_edges_from((ids[a], ids[b]) for a, b in related(variant.finalized).edges)
+    reads = essential_reads(flow)
+    linked = tuple(replace(record, reads=reads[record.id]) for record in records.values())
+    return Report(name, variant.compiler.target.name, variant.compiler.threads, linked)
 
 
 def _record(id: int, site: Site, variant: Variant) -> SiteRecord:
-    largest = max(site.executions, key=lambda op: math.prod(_extents(op)))
+    largest = max(site.executions, key=lambda op: math.prod(extents(op)))
     source, code = (str(site.location), site.location.code) if site.location else ("", "")
     kernel = variant.executable.kernel(largest)
-    return SiteRecord(id, source, code, _extents(largest), kernel, len(site.executions), site.level.name)
+    return SiteRecord(id, source, code, extents(largest), kernel, len(site.executions), site.level.name)
 
 
-def _extents(product: Op) -> tuple[int, ...]:
-    *batch, m, n = product.type.shape
-    return (*batch, m, product.operands[0].type.shape[-1], n)
+def compare_outputs(variant: Variant, sample: Sample, held_out: bool, seed: int) -> Comparison | None:
+    """Run a sample, and compare its least accurate float output with the original's."""
+    graph = variant.finalized
+    arrays = scratch_inputs(graph, sample.arrays)
+    outputs = [*variant.executable(arrays), *(arrays[graph.inputs.index(target)] for target, _ in graph.writes)]
+    floats = [index for index, output in enumerate(outputs) if output.dtype.kind == "f" and output.size]
+    worst = max(floats, key=lambda index: relative_error(sample.reference[index], outputs[index]), default=None)
+    if worst is None:
+        return None
+    return compare(worst, sample.reference[worst], outputs[worst], held_out=held_out, seed=seed)
 
 
 def with_findings(report: Report, all_sites: Sequence[Site], findings: Findings) -> Report:
@@ -48,12 +71,12 @@ def with_findings(report: Report, all_sites: Sequence[Site], findings: Findings)
     decided = {decision.key: index for index, decision in enumerate(findings.decisions)}
     indices = [decided.get(site.key) for site in all_sites]
     ids = {index: site.id for site, index in zip(all_sites, indices, strict=True)}
+    probes = _probes(findings)
+    shares = _error_shares(findings, probes)
 
-    def levels(setting: Setting) -> tuple[str, ...]:
-        return tuple(
-            record.level if index is None else findings.decisions[index].choices[setting[index]]
-            for record, index in zip(report.sites, indices, strict=True)
-        )
+    def changes(before: Setting, after: Setting) -> tuple[Change, ...]:
+        moves = enumerate(zip(findings.decisions, before, after, strict=True))
+        return tuple(Change(ids[index], d.choices[old], d.choices[new]) for index, (d, old, new) in moves if old != new)
 
     def seconds(setting: Setting) -> float | None:
         if findings.profile is None:
@@ -64,7 +87,7 @@ def with_findings(report: Report, all_sites: Sequence[Site], findings: Findings)
     return replace(
         report,
         sites=tuple(
-            record if index is None else _measured(record, index, findings)
+            record if index is None else _measured(record, index, findings, probes[index], shares[index])
             for record, index in zip(report.sites, indices, strict=True)
         ),
         error=findings.chosen.errors.worst,
@@ -74,24 +97,64 @@ def with_findings(report: Report, all_sites: Sequence[Site], findings: Findings)
         runs=findings.runs,
         stopped_by=_STOPS.get(findings.ending),
         attempts=tuple(
-            Attempt(levels(trial.setting), seconds(trial.setting), trial.errors.worst, trial.is_valid)
-            for trial in findings.trials
+            Attempt(changes(last.setting, trial.setting), seconds(trial.setting), trial.errors.worst, trial.is_valid)
+            for last, trial in zip([findings.chosen, *findings.trials], findings.trials, strict=False)
         ),
         repairs=tuple(
-            Repair(tuple(ids[index] for index in repair.blamed), levels(repair.before), levels(repair.after))
+            Repair(tuple(ids[index] for index in repair.blamed), changes(repair.before, repair.after))
             for repair in findings.repairs
         ),
+        other_seconds=findings.profile.other_seconds if findings.profile else None,
     )
 
 
-def _measured(record: SiteRecord, index: int, findings: Findings) -> SiteRecord:
+def _measured(record: SiteRecord, index: int, findings: Findings, probes: _Probes, share: float | None) -> SiteRecord:
     candidates = tuple(
         Candidate(
             name,
             findings.profile.costs[index][choice].seconds if findings.profile else None,
             findings.local_errors[index][choice] if findings.local_errors else None,
+            probes[choice].worst if choice in probes else None,
         )
         for choice, name in enumerate(findings.decisions[index].choices)
     )
     chosen, reason = candidates[findings.chosen.setting[index]], findings.reasons[index]
-    return replace(record, seconds=chosen.seconds, error=chosen.error, reason=reason, candidates=candidates)
+    return replace(
+        record, seconds=chosen.seconds, error=chosen.error, reason=reason, candidates=candidates, error_share=share
+    )
+
+
+def _probes(findings: Findings) -> list[_Probes]:
+    probes: list[dict[int, Errors]] = [{} for _ in findings.decisions]
+    for trial in findings.trials:
+        match [(index, choice) for index, choice in enumerate(trial.setting) if choice]:
+            case [(index, choice)]:
+                probes[index][choice] = trial.errors
+    return list(probes)
+
+
+def _error_shares(findings: Findings, probes: Sequence[_Probes]) -> list[float | None]:
+    """Each decision's part of the worst output's error. What rounding or unmeasured sites cause is nobody's.
+
+    A probe at another level than the chosen one is scaled by the site's own errors at the two.
+    """
+    chosen, local_errors = findings.chosen, findings.local_errors
+    if not local_errors or not chosen.errors.worst > 0:
+        return [None] * len(probes)
+    output = chosen.errors.measured.index(chosen.errors.worst)
+
+    def load(errors: Errors) -> float:
+        return float(np.power(max(errors.measured[output], 0) / chosen.errors.worst, errors.power))
+
+    def added(index: int, now: int) -> float | None:
+        own = np.array(local_errors[index])
+        nearest = sorted(probes[index], key=lambda choice: abs(choice - now))
+        scale = {choice: 1 if choice == now else np.square(own[now] / own[choice]) for choice in nearest}
+        estimates = (float(max(load(probes[index][choice]) - floor, 0) * scale[choice]) for choice in nearest)
+        return next(filter(math.isfinite, estimates), None) if own[now] else 0.0
+
+    with np.errstate(all="ignore"):
+        floor = next((load(trial.errors) for trial in findings.trials if not any(trial.setting)), 0.0)
+        loads = [added(index, now) for index, now in enumerate(chosen.setting)]
+    total = max(1.0, floor + sum(filter(None, loads)))
+    return [None if load is None else load / total for load in loads]

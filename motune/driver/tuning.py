@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from motune.driver.captures import Captures, choose_holdout
-from motune.driver.reporting import describe, with_findings
+from motune.driver.reporting import compare_outputs, describe, with_findings
 from motune.driver.speedup import measure_speedup
 from motune.errors import ArgumentError
 from motune.levels import level_named
@@ -50,9 +50,12 @@ def tune_program(
     report = with_findings(describe(captures.program.name, variants.values()), captures.sites, context.findings)
     report = replace(report, budget=adjuster.budget, metric=context.metric.name, strategy=adjuster.strategy)
 
-    # The plan is settled, so Ctrl-C here costs only this figure.
+    # The plan is settled, so Ctrl-C here costs only these figures.
     with contextlib.suppress(KeyboardInterrupt):
         context.progress("timing the result", report.runs, report.runs)
+        call, sample = (held or given)[0]
+        comparison = compare_outputs(variants[call.signature], sample, report.holdout_error is not None, seed)
+        report = replace(report, comparison=comparison)
         tuned, calls = Tuned(captures.program, variants, report), [call for call, _ in given]
         patience = min(_PATIENCE, context.deadline - time.monotonic())
         report = replace(report, speedup=measure_speedup(captures.program, tuned, calls, original_threads, patience))

@@ -1,5 +1,5 @@
-"""What motune tells the user: the report, and progress while it searches."""
+"""What motune tells the user: the report, the related-operator graph, and progress while it searches."""
 
-from motune.report.records import Attempt, Candidate, Repair, Report, Site
+from motune.report.records import Attempt, Candidate, Change, Comparison, Repair, Report, Site
 
-__all__ = ["Attempt", "Candidate", "Repair", "Report", "Site"]
+__all__ = ["Attempt", "Candidate", "Change", "Comparison", "Repair", "Report", "Site"]

@@ -1,6 +1,7 @@
 """The report. Its fields are public, and are also the keys of its JSON. A figure that was not measured is None.
 
-Times are seconds in one call, as a mean over the samples that the search saw.
+It is plain data, so every view of it needs neither the program nor its samples. Times are seconds in one call, as
+a mean over the samples that the search saw.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -25,6 +27,8 @@ class Candidate:
     seconds: float | None
     #: The relative error of the site's own result, on exact operands.
     error: float | None
+    #: The metric at the program's outputs, with only this site lowered, and to this level.
+    output_error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -44,14 +48,27 @@ class Site:
     #: Why the next faster level lost.
     reason: str | None = None
     candidates: tuple[Candidate, ...] = ()
+    #: The sites whose results it reads. Where those are many, the ones that reach it through the others are left out.
+    reads: tuple[int, ...] = ()
+    #: Its estimated part of the error at the outputs, from 0 to 1.
+    error_share: float | None = None
+
+
+@dataclass(frozen=True)
+class Change:
+    """One site's move between levels."""
+
+    site: int
+    before: str
+    after: str
 
 
 @dataclass(frozen=True)
 class Attempt:
     """A plan that the search verified."""
 
-    #: In the order of the sites.
-    levels: tuple[str, ...]
+    #: From the attempt before it, or for the first from the final plan. Whole plans would take quadratic space.
+    changes: tuple[Change, ...]
     #: The sum of its operators' measured times.
     seconds: float | None
     error: float
@@ -65,9 +82,23 @@ class Repair:
 
     #: The ids of the sites that caused or showed too much error.
     blamed: tuple[int, ...]
-    #: Each site's level before and after.
-    before: tuple[str, ...]
-    after: tuple[str, ...]
+    changes: tuple[Change, ...]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The least accurate float output of one call, against the original's."""
+
+    #: Its index among the results and then the mutated arguments.
+    output: int
+    shape: tuple[int, ...]
+    #: Whether the call had no influence on the plan.
+    held_out: bool
+    #: Pairs of the reference and the result: a seeded choice of finite entries, and the worst one.
+    points: tuple[tuple[float, float], ...]
+    largest_difference: float
+    #: Counts of result − reference over all finite entries, in equal bins between ± the largest difference.
+    histogram: tuple[int, ...]
 
 
 @dataclass(frozen=True, repr=False)
@@ -96,15 +127,46 @@ class Report:
     stopped_by: Literal["time_limit", "interrupt"] | None = None
     attempts: tuple[Attempt, ...] = ()
     repairs: tuple[Repair, ...] = ()
+    #: The time of the operators that are no sites.
+    other_seconds: float | None = None
+    comparison: Comparison | None = None
+    #: What the figures do not show and the reader should know, each as a sentence.
+    warnings: tuple[str, ...] = ()
+
+    def plans(self) -> Iterator[dict[int, str]]:
+        """For each attempt, the level of every site by id."""
+        plan = {site.id: site.level for site in self.sites}
+        for attempt in self.attempts:
+            plan = plan | {change.site: change.after for change in attempt.changes}
+            yield plan
 
     def to_json(self) -> str:
-        """Strict JSON, which has no infinity: an infinite error is written as null."""
+        """Strict JSON. It has no infinity, so such a figure is null, and its object names it under `infinite`."""
         fields = dataclasses.asdict(self, dict_factory=_finite_fields)
         return json.dumps({"version": JSON_VERSION, **fields}, indent=2, allow_nan=False)
+
+    @staticmethod
+    def from_json(text: str | bytes) -> Report:
+        """The report whose `to_json` is `text`. Keys that this release does not know are ignored."""
+        from motune.report.reading import read_report  # It imports this module.
+
+        return read_report(text)
+
+    def to_html(self) -> str:
+        """One page that needs no other file and no network."""
+        from motune.report.page import render_page  # Importing jinja2 would slow every start.
+
+        return render_page(self)
+
+    def _repr_html_(self) -> str:
+        from motune.report.page import render_frame
+
+        return render_frame(self)
 
     def __repr__(self) -> str:
         return render(self)
 
 
 def _finite_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in fields}
+    infinite = [name for name, value in fields if isinstance(value, float) and not math.isfinite(value)]
+    return dict(fields) | dict.fromkeys(infinite) | ({"infinite": infinite} if infinite else {})

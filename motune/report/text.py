@@ -5,26 +5,27 @@ from __future__ import annotations
 import io
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.table import Column, Table
+
+from motune.report import wording
 
 if TYPE_CHECKING:
     from motune.report.records import Report, Site
 
 WIDTH = 100
 
-_STOPS = {"time_limit": "stopped at the time limit", "interrupt": "interrupted"}
-
 
 def render(report: Report) -> str:
     text = io.StringIO()
     # Names and paths are the user's own text, so nothing in them is read as markup.
     console = Console(file=text, width=WIDTH, color_system=None, markup=False, emoji=False, force_jupyter=False)
-    threads = _count(report.threads, "thread")
-    console.print(f"{_printable(report.program)} on {report.target}, {threads}")
+    threads = wording.count(report.threads, "thread")
+    console.print(f"{wording.printable(report.program)} on {wording.printable(report.target)}, {threads}")
+    for warning in report.warnings:
+        console.print(f"warning: {wording.printable(warning)}")
     kernels = _grouped(report.sites, "kernel", lambda site: site.kernel)
     reasons = _grouped(report.sites, "why not faster", lambda site: site.reason)
     for table in (_summary(report), _sites(report.sites), kernels, reasons):
@@ -36,7 +37,7 @@ def render(report: Report) -> str:
 def _summary(report: Report) -> Table:
     table = Table(Column(), Column(overflow="fold"), box=None, show_header=False, pad_edge=False)
     for label, value in _figures(report):
-        table.add_row(label, value)
+        table.add_row(label, wording.printable(value))
     return table
 
 
@@ -44,17 +45,17 @@ def _figures(report: Report) -> Iterator[tuple[str, str]]:
     if report.budget is None:
         yield "search", "none, so errors and times were not measured"
         return
-    yield "budget", f"{report.budget:g} ({_printable(report.metric or '')})"
+    yield "budget", f"{report.budget:g} ({report.metric})"
     held_out = "no samples were held out"
     if report.holdout_error is not None:
-        held_out = f"{_error(report.holdout_error)} on held-out samples"
+        held_out = f"{wording.error(report.holdout_error)} on held-out samples"
     elif report.holdout_used:
         held_out = "a first plan failed on the held-out samples, so the search used them too"
-    yield "error", f"{_error(report.error)}; {held_out}"
-    original, own = _ratio(report.speedup), _ratio(report.precision_speedup)
+    yield "error", f"{wording.error(report.error)}; {held_out}"
+    original, own = wording.ratio(report.speedup), wording.ratio(report.precision_speedup)
     yield "speedup", f"{original} over the original; {own} over full precision, compiled"
-    stop = f"; {_STOPS[report.stopped_by]}" if report.stopped_by else ""
-    yield "search", f"{report.strategy}, {_count(report.runs, 'run')}{stop}"
+    stop = f"; {wording.STOPS[report.stopped_by]}" if report.stopped_by else ""
+    yield "search", f"{report.strategy}, {wording.count(report.runs, 'run')}{stop}"
 
 
 def _sites(sites: Sequence[Site]) -> Table:
@@ -70,9 +71,9 @@ def _sites(sites: Sequence[Site]) -> Table:
         pad_edge=False,
     )
     for site in sites:
-        source, shape = _printable(PurePath(site.source).name) or "-", "×".join(map(str, site.shape))
-        figures = _duration(site.seconds), _error(site.error)
-        table.add_row(str(site.id), source, shape, str(site.executions), site.level, *figures)
+        source, shape = wording.place(site.source), wording.shape(site.shape)
+        figures = wording.duration(site.seconds), wording.error(site.error)
+        table.add_row(str(site.id), source, shape, str(site.executions), wording.printable(site.level), *figures)
     return table
 
 
@@ -84,29 +85,5 @@ def _grouped(sites: Sequence[Site], header: str, text_of: Callable[[Site], str |
             ids[text].append(str(site.id))
     table = Table(Column("sites", max_width=WIDTH // 2), header, box=None, pad_edge=False)
     for text, group in ids.items():
-        table.add_row(", ".join(group), text)
+        table.add_row(", ".join(group), wording.printable(text))
     return table
-
-
-def _printable(text: str) -> str:
-    """The text with escapes for whatever a terminal would act on."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
-def _error(error: float | None) -> str:
-    return "-" if error is None else f"{error:.1e}" if error else "0"
-
-
-def _ratio(ratio: float | None) -> str:
-    return "not measured" if ratio is None else f"{ratio:.2f}×"
-
-
-def _duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
-    return f"{seconds * scale:.1f} {unit}"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import motune
-from motune.report import Attempt, Candidate, Site
+from motune.report import Attempt, Candidate, Change, Site
 from motune.report.progress import progress_bar
 
 SITE = Site(
@@ -36,7 +36,7 @@ REPORT = motune.Report(
     speedup=1.9,
     precision_speedup=1.8,
     runs=7,
-    attempts=(Attempt(("int8",), 0.003, math.inf, False),),
+    attempts=(Attempt((Change(1, "int16", "int8"),), 0.003, math.inf, False),),
 )
 
 
@@ -55,7 +55,10 @@ def test_the_text_fits_100_columns():
 def test_the_json_is_strict_and_versioned():
     data = json.loads(REPORT.to_json(), parse_constant=pytest.fail)
     assert (data["version"], data["error"], data["sites"][0]["shape"]) == (1, 2e-4, [1024, 512, 256])
-    assert data["attempts"] == [{"levels": ["int8"], "seconds": 0.003, "error": None, "passed": False}]
+    changes = [{"site": 1, "before": "int16", "after": "int8"}]
+    assert data["attempts"] == [
+        {"changes": changes, "seconds": 0.003, "error": None, "passed": False, "infinite": ["error"]}
+    ]
 
 
 def test_the_users_text_stays_text(tmp_path):

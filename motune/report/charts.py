@@ -1,0 +1,88 @@
+"""The report's plots, as positions from 0 to 1 along each axis. The templates give them a size."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from motune.report.records import Comparison
+
+#: The share of a logarithmic axis that is set aside at an end for zero or for infinity.
+_GUTTER = 0.09
+_MAX_TICKS = 7
+
+
+@dataclass(frozen=True)
+class LinearAxis:
+    low: float
+    high: float
+
+    @classmethod
+    def around(cls, values: Collection[float], padding: float = 0.06) -> LinearAxis:
+        low, high = min(values), max(values)
+        # Working in halves keeps the span of any two floats in range. A span is never too small to tick.
+        margin = max((high / 2 - low / 2) * 2 * padding, abs(high) * 1e-3, 1e-300) if low or high else 1.0
+        return cls(max(low - margin, -sys.float_info.max), min(high + margin, sys.float_info.max))
+
+    def __call__(self, value: float) -> float:
+        return (value / 2 - self.low / 2) / (self.high / 2 - self.low / 2)
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        least = self.high / _MAX_TICKS - self.low / _MAX_TICKS
+        decade = 10.0 ** math.floor(math.log10(least))
+        step = next(decade * factor for factor in (1, 2, 5, 10) if decade * factor >= least)
+        values = (index * step for index in range(math.ceil(self.low / step), math.floor(self.high / step) + 1))
+        return [(self(value), f"{value:.5g}") for value in values]
+
+
+@dataclass(frozen=True)
+class ErrorAxis:
+    """Logarithmic between two powers of ten, with places beyond them for zero and infinity if those occur."""
+
+    low: int
+    high: int
+    has_zero: bool
+    has_infinity: bool
+
+    @classmethod
+    def around(cls, errors: Collection[float]) -> ErrorAxis:
+        logs = [math.log10(error) for error in errors if 0 < error < math.inf] or [-3]
+        low, high = math.floor(min(logs) - 0.1), math.ceil(max(logs) + 0.1)
+        return cls(low, high, min(errors) <= 0, math.inf in errors)
+
+    def __call__(self, error: float) -> float:
+        # A custom metric can be negative, which counts as no error.
+        return _GUTTER / 3 if error <= 0 else 1 - _GUTTER / 3 if error == math.inf else self._at(math.log10(error))
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        powers = range(self.low, self.high + 1, math.ceil((self.high - self.low) / _MAX_TICKS))
+        ends = [(self(0), "0")] * self.has_zero + [(self(math.inf), "∞")] * self.has_infinity
+        return [(self._at(power), f"1e{power}" if power else "1") for power in powers] + ends
+
+    def _at(self, power: float) -> float:
+        start, end = _GUTTER * self.has_zero, 1 - _GUTTER * self.has_infinity
+        return start + (end - start) * (power - self.low) / (self.high - self.low)
+
+
+@dataclass(frozen=True)
+class Histogram:
+    #: Each bin's count, and its height. Heights are logarithmic, so that a few large errors show.
+    bars: Sequence[tuple[int, float]]
+    x_ticks: Sequence[tuple[float, str]]
+    y_ticks: Sequence[tuple[float, str]]
+
+    @classmethod
+    def of(cls, comparison: Comparison) -> Histogram:
+        top = math.log10(max(comparison.histogram)) + 0.6
+
+        def height(count: int) -> float:
+            return (math.log10(count) + 0.3) / top if count else 0
+
+        reach = comparison.largest_difference
+        ends = [(0.5 + share / 2, f"{share * reach:.1e}") for share in (-1, -0.5, 0.5, 1) if reach]
+        y_ticks = [(height(10**power), f"{10**power:g}") for power in range(math.ceil(top - 0.3))]
+        return cls([(count, height(count)) for count in comparison.histogram], [(0.5, "0"), *ends], y_ticks)

@@ -1,0 +1,131 @@
+"""The related-operator graph as it is shown: of sites, or of their single executions."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import networkx as nx
+
+from motune.errors import ArgumentError
+from motune.ir.graph import Graph, Op
+from motune.ir.sites import execution_ids, related, related_executions, sites
+from motune.report.records import Report
+
+Id = TypeVar("Id", int, str)
+
+#: A node with at most this many sources keeps them all.
+_FEW_SOURCES = 4
+#: Each execution can read all before it, so finding their edges takes quadratic time.
+MAX_EXECUTIONS = 2000
+
+
+@dataclass(frozen=True)
+class Node:
+    """Its fields are public, as the keys of the graph's JSON."""
+
+    #: `3` for a site, and `3_2` for an execution.
+    id: str
+    site: int
+    level: str
+    source: str
+    code: str
+    shape: tuple[int, ...]
+    executions: int
+    #: The ids of the nodes whose results it reads, as `essential_reads` leaves them.
+    reads: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Flow:
+    program: str
+    #: In order of first execution.
+    nodes: tuple[Node, ...]
+    has_executions: bool = False
+    #: The site to whose related operators the graph was cut down.
+    focus: int | None = None
+
+    @classmethod
+    def of_report(cls, report: Report) -> Flow:
+        nodes = (
+            Node(str(s.id), s.id, s.level, s.source, s.code, s.shape, s.executions, tuple(map(str, s.reads)))
+            for s in report.sites
+        )
+        return cls(report.program, tuple(nodes))
+
+    @classmethod
+    def of_sites(cls, graph: Graph) -> Flow:
+        found, reads = sites(graph), essential_reads(related(graph))
+        nodes = (_node(str(site.id), site.id, site.level.name, site.executions, reads[site.id]) for site in found)
+        return cls(graph.name, tuple(nodes))
+
+    @classmethod
+    def of_executions(cls, graph: Graph, levels: Mapping[int, str]) -> Flow:
+        """`levels` overrides the graph's own, by site id."""
+        ids = execution_ids(graph)
+        if len(ids) > MAX_EXECUTIONS:
+            raise ArgumentError(
+                f"{graph.name} runs {len(ids):,} products, and at most {MAX_EXECUTIONS:,} can be shown singly; "
+                "leave out --executions to see its sites, or give an input with fewer steps or tiles"
+            )
+        owners = {
+            op: (site.id, levels.get(site.id, site.level.name)) for site in sites(graph) for op in site.executions
+        }
+        reads = essential_reads(related_executions(graph))
+        nodes = (_node(id, *owners[op], [op], reads[id]) for op, id in ids.items())
+        return cls(graph.name, tuple(nodes), has_executions=True)
+
+    @functools.cached_property
+    def edges(self) -> nx.DiGraph[str]:
+        edges: nx.DiGraph[str] = nx.DiGraph()
+        edges.add_nodes_from(node.id for node in self.nodes)
+        edges.add_edges_from((source, node.id) for node in self.nodes for source in node.reads)
+        return edges
+
+    def around(self, site: int) -> Flow:
+        """A site, and the operators related to it: those whose results flow into it."""
+        own = [node.id for node in self.nodes if node.site == site]
+        if not own:
+            last = max((node.site for node in self.nodes), default=0)
+            known = f"choose from 1 to {last}" if last else "it has no float product"
+            raise ArgumentError(f"{self.program} has no site {site}; {known}")
+        kept = {id for layer in nx.bfs_layers(self.edges.reverse(copy=False), own) for id in layer}
+        return Flow(self.program, tuple(node for node in self.nodes if node.id in kept), self.has_executions, site)
+
+
+def essential_reads(flow: nx.DiGraph[Id]) -> dict[Id, tuple[Id, ...]]:
+    """Each node's sources, less those of a crowded node that reach it through the others. Ancestors stay the same.
+
+    Along a residual stream every product reads all before it, which no file should hold and no picture can show.
+    Edges that follow the order of the nodes have no cycle, nor have those against it, so each kind is reduced
+    apart. Bit masks make that linear in the edges, where `nx.transitive_reduction` takes minutes.
+    """
+    kept: set[tuple[Id, Id]] = set(nx.selfloop_edges(flow))
+    for nodes in (list(flow)[::-1], list(flow)):
+        order = {node: index for index, node in enumerate(nodes)}
+        ancestors: dict[Id, int] = {}
+        for node in nodes:
+            reached, sources = 0, flow.pred[node]
+            for source in sorted(filter(ancestors.__contains__, sources), key=order.__getitem__, reverse=True):
+                if len(sources) <= _FEW_SOURCES or not reached >> order[source] & 1:
+                    kept.add((source, node))
+                    reached |= 1 << order[source] | ancestors[source]
+            ancestors[node] = reached
+    return {
+        node: tuple(sorted((s for s in flow.pred[node] if (s, node) in kept), key=order.__getitem__)) for node in flow
+    }
+
+
+def extents(product: Op) -> tuple[int, ...]:
+    """The batch extents, then M, K and N."""
+    *batch, m, n = product.type.shape
+    return (*batch, m, product.operands[0].type.shape[-1], n)
+
+
+def _node(id: str, site: int, level: str, executions: Sequence[Op], reads: Iterable[int | str]) -> Node:
+    location, shape = executions[0].location, max(map(extents, executions), key=math.prod)
+    source, code = (str(location), location.code) if location else ("", "")
+    return Node(id, site, level, source, code, shape, len(executions), tuple(map(str, reads)))

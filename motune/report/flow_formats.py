@@ -1,0 +1,80 @@
+"""A flow as terminal text, DOT, JSON and SVG."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from motune.report import layout, templating, wording
+from motune.report.flow import Flow, Node
+from motune.report.palette import colour
+
+#: It rises when a key goes or changes its meaning, and not when one is added.
+JSON_VERSION = 1
+#: How many of a node's sources a line of text lists.
+_LISTED = 4
+
+
+def as_text(flow: Flow) -> Text:
+    """A line for each node, in execution order. `rich.Table` would take seconds over thousands of rows."""
+    noun = "execution" if flow.has_executions else "site"
+    related = f": site {flow.focus} and the operators related to it" if flow.focus else ""
+    text = Text(f"{wording.printable(flow.program)}, {wording.count(len(flow.nodes), noun)}{related}\n")
+    if not flow.nodes:
+        return text
+    rows = [(noun, "level", "count", "M×K×N", "reads", "source"), *map(_cells, flow.nodes)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row, node in zip(rows, (None, *flow.nodes), strict=True):
+        id, level, count, shape, reads, source = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+        style = f"{colour(node.level).ink} on {colour(node.level).fill}" if node else ""
+        rest = (shape, reads, source) if flow.has_executions else (count, shape, reads, source)
+        text.append(f"\n{id} ").append(f" {level} ", style).append(f" {'  '.join(rest)}".rstrip())
+    return text.append("\n")
+
+
+def _cells(node: Node) -> tuple[str, ...]:
+    more = f" and {len(node.reads) - _LISTED} more" if node.reads[_LISTED:] else ""
+    reads = ", ".join(node.reads[:_LISTED]) + more or "-"
+    source = f"{wording.place(node.source)}  {wording.printable(node.code)}"
+    return node.id, wording.printable(node.level), str(node.executions), wording.shape(node.shape), reads, source
+
+
+def as_json(flow: Flow) -> str:
+    nodes = [dataclasses.asdict(node) for node in flow.nodes]
+    kind = "executions" if flow.has_executions else "sites"
+    fields = {"version": JSON_VERSION, "program": flow.program, "kind": kind, "focus": flow.focus, "nodes": nodes}
+    return json.dumps(fields, indent=2) + "\n"
+
+
+def as_svg(flow: Flow) -> str:
+    return templating.render("graph.svg", flow=flow, drawing=layout.draw(flow))
+
+
+def as_dot(flow: Flow) -> str:
+    statements = "".join(f"  {statement};\n" for statement in _statements(flow))
+    return f"digraph {_quoted(flow.program)} {{\n{statements}}}\n"
+
+
+def _statements(flow: Flow) -> Iterator[str]:
+    yield "rankdir=LR"
+    yield 'node [shape=box, style="rounded,filled", fontname=Helvetica]'
+    for node in flow.nodes:
+        repeats = f" ×{node.executions}" if node.executions > 1 else ""
+        label = _quoted(node.id + repeats, node.level, *([wording.place(node.source)] if node.source else []))
+        paint = f'fillcolor="{colour(node.level).fill}", fontcolor="{colour(node.level).ink}"'
+        border = ", penwidth=3" if node.site == flow.focus else ""
+        yield f'"{node.id}" [label={label}, tooltip={_quoted(node.code)}, {paint}{border}]'
+    yield from (f'"{source}" -> "{target}"' for source, target in flow.edges.edges)
+    for first, second in itertools.pairwise(flow.edges):
+        if not flow.edges.has_edge(first, second):
+            yield f'"{first}" -> "{second}" [style=dotted, color=gray, constraint=false]'
+
+
+def _quoted(*lines: str) -> str:
+    """Inside quotes, Graphviz still acts on backslashes and on HTML's entities."""
+    escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
+    return '"' + "\\n".join(wording.printable(line).translate(escapes) for line in lines) + '"'
