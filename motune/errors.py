@@ -1,5 +1,7 @@
 """The errors that a user can cause. Each message gives the place, the cause and the way out."""
 
+import numpy as np
+
 
 class MotuneError(Exception):
     """The base of every error that a user can cause."""
@@ -27,3 +29,32 @@ class TargetError(MotuneError):
 
 class ExportError(MotuneError):
     """A program cannot be linked or written as native code."""
+
+
+class CheckError(MotuneError):
+    """A program's data fails a check as it runs."""
+
+
+class BranchError(CheckError):
+    """The data takes a branch that the trace did not."""
+
+
+class OutOfRangeError(CheckError, IndexError):
+    """An index is out of range."""
+
+
+class LinAlgError(CheckError, np.linalg.LinAlgError):
+    """A matrix is singular or indefinite."""
+
+
+class BadValueError(CheckError, ValueError):
+    """An array holds a value that a function does not take."""
+
+
+#: By the kind of check. Each is also what NumPy would have raised.
+CHECK_ERRORS: dict[str, type[CheckError]] = {
+    "branch": BranchError,
+    "index": OutOfRangeError,
+    "linalg": LinAlgError,
+    "value": BadValueError,
+}

@@ -5,11 +5,14 @@ A formula is written over an emitter's values, which have Python's operators, an
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
+
+from motune.ir.types import BOOL, Array
 
 Value = Any
 
@@ -29,6 +32,7 @@ class Arithmetic(Protocol):
     def tanh(self, x: Value) -> Value: ...
     def sin(self, x: Value) -> Value: ...
     def cos(self, x: Value) -> Value: ...
+    def erf(self, x: Value) -> Value: ...
     def divmod(self, x: Value, y: Value) -> tuple[Value, Value]: ...
     def libm(self, name: str, *arguments: Value) -> Value:
         """Call the C library on each lane: exact in every corner, and slow."""
@@ -36,7 +40,7 @@ class Arithmetic(Protocol):
 
 @dataclass(frozen=True)
 class Function:
-    """An elementwise function, named as in NumPy. Its operands have one dtype, of one of `kinds`."""
+    """An elementwise function, named as in NumPy or SciPy. Its operands have one dtype, of one of `kinds`."""
 
     ufunc: np.ufunc
     kinds: str
@@ -45,7 +49,10 @@ class Function:
 
     @property
     def name(self) -> str:
-        return self.ufunc.__name__
+        return self.ufunc.__name__.removesuffix(" (vectorized)")
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.asarray(self.ufunc(*operands), BOOL if self.is_predicate else operands[0].dtype)
 
 
 def _floor(m: Arithmetic, x: Value) -> Value:
@@ -97,6 +104,7 @@ FUNCTIONS = {
         Function(np.tanh, FLOAT, lambda m, x: m.tanh(x)),
         Function(np.sin, FLOAT, lambda m, x: m.sin(x)),
         Function(np.cos, FLOAT, lambda m, x: m.cos(x)),
+        Function(np.frompyfunc(math.erf, 1, 1), FLOAT, lambda m, x: m.erf(x)),
         _from_libm(np.power, "pow"),
         _from_libm(np.exp2, "exp2"),
         _from_libm(np.log2, "log2"),

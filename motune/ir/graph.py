@@ -64,8 +64,8 @@ class Graph:
         return builder.finish([new[result] for result in self.results], writes)
 
     def pruned(self) -> Graph:
-        """The graph without the ops that no output depends on. Every input stays."""
-        live = set(self.outputs)
+        """The graph without the ops that no output or effect depends on. Every input stays."""
+        live = {*self.outputs, *(op for op in self.ops if op.operator.has_effect)}
         for op in reversed(self.ops):
             if op in live:
                 live.update(op.operands)

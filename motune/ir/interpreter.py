@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from motune.ir.graph import Graph, Op
+from motune.ir.operators import Overwrite, View
 from motune.ir.types import Array
 
 Evaluate = Callable[[Op, Sequence[Array]], Array]
@@ -19,15 +20,40 @@ def evaluate_op(op: Op, operands: Sequence[Array]) -> Array:
 def interpret(graph: Graph, inputs: Sequence[Array], evaluate: Evaluate = evaluate_op) -> list[Array]:
     """The values of `graph.outputs`. The inputs stay unchanged, and an output may be a view of one.
 
-    `evaluate` computes one op, so a caller can watch or replace values. Each is dropped after its last use.
+    `evaluate` computes one op, so a caller can watch or replace values. Each is dropped after its last use. Only the
+    first of a chain of overwrites copies its base and goes through `evaluate`; the rest change that copy.
     """
     last_user: dict[Op, Op | None] = {operand: op for op in graph.ops for operand in op.operands}
     last_user.update(dict.fromkeys(graph.outputs))
     values = {op: np.asarray(array, op.type.dtype) for op, array in zip(graph.inputs, inputs, strict=True)}
+    #: For a value that lies in an overwrite's copy, all the live values there.
+    sharing: dict[Op, set[Op]] = {}
     with np.errstate(all="ignore"):
         for op in graph.ops:
-            values[op] = evaluate(op, [values[operand] for operand in op.operands])
-            for value in (*op.operands, op):
-                if last_user.get(value, op) is op:
-                    values.pop(value, None)
+            operands = [values[operand] for operand in op.operands]
+            shared = sharing.get(op.operands[0]) if isinstance(op.operator, View | Overwrite) else None
+            for operand in op.operands:
+                if last_user[operand] is op:
+                    values.pop(operand, None)
+                    sharing.pop(operand, set()).discard(operand)
+
+            if isinstance(op.operator, Overwrite) and shared is not None and _is_worth_reusing(operands[0], shared):
+                while shared:
+                    other = shared.pop()
+                    values[other], sharing[other] = values[other].copy(), {other}
+                op.operator.apply(*operands)
+                values[op] = operands[0]
+            else:
+                values[op] = evaluate(op, operands)
+                shared = set() if isinstance(op.operator, Overwrite) else shared
+            if op not in last_user:
+                del values[op]
+            elif shared is not None:
+                sharing[op] = shared
+                shared.add(op)
     return [values[output] for output in graph.outputs]
+
+
+def _is_worth_reusing(base: Array, others: set[Op]) -> bool:
+    """Whether it is cheaper to copy the other live values in the base's memory than the base."""
+    return base.flags.writeable and sum(other.type.size for other in others) < base.size

@@ -20,6 +20,8 @@ from motune.levels import LEVELS, levels_for
 class Operator(ABC):
     #: The name in the text form.
     mnemonic: ClassVar[str]
+    #: Whether it must run, in its place, even if nothing uses its value.
+    has_effect: ClassVar[bool] = False
 
     @abstractmethod
     def infer(self, *operands: TensorType) -> TensorType:
@@ -38,6 +40,19 @@ class View(Operator):
     """An operator that only addresses its one operand's elements anew."""
 
 
+class Overwrite(Operator):
+    """An operator whose result is its first operand with some elements changed. It runs in place where it can."""
+
+    @abstractmethod
+    def apply(self, base: Array, *operands: Array) -> None:
+        """Make the change in `base` itself."""
+
+    def evaluate(self, *operands: Array) -> Array:
+        result = operands[0].copy()
+        self.apply(result, *operands[1:])
+        return result
+
+
 @dataclass(frozen=True, eq=False)
 class Input(Operator):
     mnemonic = "input"
@@ -45,7 +60,7 @@ class Input(Operator):
     type: TensorType
 
     def infer(self, *operands: TensorType) -> TensorType:
-        _expect(operands, 0)
+        expect(operands, 0)
         return self.type
 
     def evaluate(self, *operands: Array) -> Array:
@@ -61,7 +76,7 @@ class Constant(Operator):
     name: str = ""
 
     def infer(self, *operands: TensorType) -> TensorType:
-        _expect(operands, 0)
+        expect(operands, 0)
         return TensorType(self.value.dtype, self.value.shape)
 
     def evaluate(self, *operands: Array) -> Array:
@@ -76,16 +91,16 @@ class Elementwise(Pointwise):
     function: str
 
     def infer(self, *operands: TensorType) -> TensorType:
-        _require(self.function in FUNCTIONS, f"there is no elementwise function {self.function!r}")
+        require(self.function in FUNCTIONS, f"there is no elementwise function {self.function!r}")
         function = FUNCTIONS[self.function]
-        _expect(operands, function.ufunc.nin)
-        dtype = _common_dtype(*operands)
-        _require(dtype.kind in function.kinds, f"{self.function} does not take {dtype}; cast it first")
+        expect(operands, function.ufunc.nin)
+        dtype = common_dtype(*operands)
+        require(dtype.kind in function.kinds, f"{self.function} does not take {dtype}; cast it first")
         shape = broadcast_shapes(*(operand.shape for operand in operands))
         return TensorType(BOOL if function.is_predicate else dtype, shape)
 
     def evaluate(self, *operands: Array) -> Array:
-        return np.asarray(FUNCTIONS[self.function].ufunc(*operands))
+        return FUNCTIONS[self.function].evaluate(*operands)
 
 
 @dataclass(frozen=True)
@@ -94,7 +109,7 @@ class Cast(Pointwise):
     dtype: DType
 
     def infer(self, *operands: TensorType) -> TensorType:
-        (x,) = _expect(operands, 1)
+        (x,) = expect(operands, 1)
         return TensorType(self.dtype, x.shape)
 
     def evaluate(self, *operands: Array) -> Array:
@@ -108,9 +123,9 @@ class Select(Pointwise):
     mnemonic = "select"
 
     def infer(self, *operands: TensorType) -> TensorType:
-        condition, x, y = _expect(operands, 3)
-        _require(condition.dtype == BOOL, f"the condition is {condition}, and must be bool")
-        return TensorType(_common_dtype(x, y), broadcast_shapes(condition.shape, x.shape, y.shape))
+        condition, x, y = expect(operands, 3)
+        require(condition.dtype == BOOL, f"the condition is {condition}, and must be bool")
+        return TensorType(common_dtype(x, y), broadcast_shapes(condition.shape, x.shape, y.shape))
 
     def evaluate(self, *operands: Array) -> Array:
         condition, x, y = operands
@@ -128,13 +143,13 @@ class Reduce(Operator):
     axes: tuple[int, ...]
 
     def infer(self, *operands: TensorType) -> TensorType:
-        (x,) = _expect(operands, 1)
-        _require(self.function in self.REDUCERS, f"a reduction takes one of {', '.join(self.REDUCERS)}")
+        (x,) = expect(operands, 1)
+        require(self.function in self.REDUCERS, f"a reduction takes one of {', '.join(self.REDUCERS)}")
         Elementwise(self.function).infer(x, x)
         valid = tuple(axis for axis in range(x.rank) if axis in self.axes)
-        _require(valid == self.axes, f"{self.axes} are not distinct, rising axes of {x}")
+        require(valid == self.axes, f"{self.axes} are not distinct, rising axes of {x}")
         if FUNCTIONS[self.function].ufunc.identity is None:
-            _require(all(x.shape[axis] for axis in self.axes), f"an empty axis of {x} has no {self.function}")
+            require(all(x.shape[axis] for axis in self.axes), f"an empty axis of {x} has no {self.function}")
         return x.with_shape(tuple(1 if axis in self.axes else n for axis, n in enumerate(x.shape)))
 
     def evaluate(self, *operands: Array) -> Array:
@@ -155,14 +170,14 @@ class MatMul(Operator):
     level: str = ""
 
     def infer(self, *operands: TensorType) -> TensorType:
-        a, b = _expect(operands, 2)
-        dtype = _common_dtype(a, b)
-        _require(dtype != BOOL, "matmul does not take bool; cast it first")
-        _require(min(a.rank, b.rank) >= 2, f"{a} and {b} must have rank 2 or more; reshape a vector first")
-        _require(a.shape[-1] == b.shape[-2], f"the inner extents of {a} and {b} differ")
+        a, b = expect(operands, 2)
+        dtype = common_dtype(a, b)
+        require(dtype != BOOL, "matmul does not take bool; cast it first")
+        require(min(a.rank, b.rank) >= 2, f"{a} and {b} must have rank 2 or more; reshape a vector first")
+        require(a.shape[-1] == b.shape[-2], f"the inner extents of {a} and {b} differ")
         if self.level:
             allowed = [level.name for level in levels_for(dtype)] if dtype.kind == "f" else []
-            _require(self.level in allowed, f"a product of {dtype} cannot run at level {self.level!r}")
+            require(self.level in allowed, f"a product of {dtype} cannot run at level {self.level!r}")
         return TensorType(dtype, (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
 
     def evaluate(self, *operands: Array) -> Array:
@@ -178,9 +193,9 @@ class Reshape(View):
     shape: Shape
 
     def infer(self, *operands: TensorType) -> TensorType:
-        (x,) = _expect(operands, 1)
+        (x,) = expect(operands, 1)
         result = x.with_shape(self.shape)
-        _require(result.size == x.size, f"{x} does not have the {result.size} elements of {result}")
+        require(result.size == x.size, f"{x} does not have the {result.size} elements of {result}")
         return result
 
     def evaluate(self, *operands: Array) -> Array:
@@ -193,8 +208,8 @@ class Transpose(View):
     axes: tuple[int, ...]
 
     def infer(self, *operands: TensorType) -> TensorType:
-        (x,) = _expect(operands, 1)
-        _require(sorted(self.axes) == list(range(x.rank)), f"{self.axes} does not permute the axes of {x}")
+        (x,) = expect(operands, 1)
+        require(sorted(self.axes) == list(range(x.rank)), f"{self.axes} does not permute the axes of {x}")
         return x.with_shape(tuple(x.shape[axis] for axis in self.axes))
 
     def evaluate(self, *operands: Array) -> Array:
@@ -207,8 +222,8 @@ class Broadcast(View):
     shape: Shape
 
     def infer(self, *operands: TensorType) -> TensorType:
-        (x,) = _expect(operands, 1)
-        _require(broadcast_shapes(x.shape, self.shape) == self.shape, f"{x} does not expand to {self.shape}")
+        (x,) = expect(operands, 1)
+        require(broadcast_shapes(x.shape, self.shape) == self.shape, f"{x} does not expand to {self.shape}")
         return x.with_shape(self.shape)
 
     def evaluate(self, *operands: Array) -> Array:
@@ -225,14 +240,14 @@ class Slice(View):
     steps: tuple[int, ...]
 
     def infer(self, *operands: TensorType) -> TensorType:
-        (x,) = _expect(operands, 1)
+        (x,) = expect(operands, 1)
         ranks = {len(self.starts), len(self.sizes), len(self.steps)}
-        _require(ranks == {x.rank}, f"a region of {x} needs {x.rank} starts, sizes and steps")
-        _require(all(self.steps), "a step cannot be 0")
+        require(ranks == {x.rank}, f"a region of {x} needs {x.rank} starts, sizes and steps")
+        require(all(self.steps), "a step cannot be 0")
         for extent, start, size, step in zip(x.shape, self.starts, self.sizes, self.steps, strict=True):
             last = start + (size - 1) * step
             inside = size == 0 or (0 <= start < extent and 0 <= last < extent)
-            _require(inside, f"indices {start} to {last} leave an axis of extent {extent} in {x}")
+            require(inside, f"indices {start} to {last} leave an axis of extent {extent} in {x}")
         return x.with_shape(self.sizes)
 
     def evaluate(self, *operands: Array) -> Array:
@@ -244,7 +259,7 @@ class Slice(View):
 
 
 @dataclass(frozen=True)
-class Update(Operator):
+class Update(Overwrite):
     """The first operand with one region replaced by the second, which has the same rank."""
 
     mnemonic = "update"
@@ -255,29 +270,27 @@ class Update(Operator):
         return Slice(self.starts, sizes, self.steps)
 
     def infer(self, *operands: TensorType) -> TensorType:
-        base, value = _expect(operands, 2)
-        _common_dtype(base, value)
+        base, value = expect(operands, 2)
+        common_dtype(base, value)
         self.region(value.shape).infer(base)
         return base
 
-    def evaluate(self, *operands: Array) -> Array:
-        base, value = operands
-        result = base.copy()
-        self.region(value.shape).evaluate(result)[...] = value
-        return result
+    def apply(self, base: Array, *operands: Array) -> None:
+        (value,) = operands
+        self.region(value.shape).evaluate(base)[...] = value
 
 
-def _require(condition: bool, message: str) -> None:
+def require(condition: bool, message: str) -> None:
     if not condition:
         raise IRError(message)
 
 
-def _expect(operands: tuple[TensorType, ...], count: int) -> tuple[TensorType, ...]:
-    _require(len(operands) == count, f"expected {count} operands, and got {len(operands)}")
+def expect(operands: tuple[TensorType, ...], count: int) -> tuple[TensorType, ...]:
+    require(len(operands) == count, f"expected {count} operands, and got {len(operands)}")
     return operands
 
 
-def _common_dtype(first: TensorType, *others: TensorType) -> DType:
+def common_dtype(first: TensorType, *others: TensorType) -> DType:
     for other in others:
         if other.dtype != first.dtype:
             raise IRError(f"{first} and {other} differ in dtype; cast one of them")

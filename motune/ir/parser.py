@@ -69,6 +69,7 @@ class _Parser:
             bool: lambda: self.element(DTYPES["bool"]).item(),
             float: lambda: self.element(DTYPES["f64"]).item(),
             tuple[int, ...]: self.integers,
+            tuple[TensorType, ...]: self.types,
             DType: self.dtype,
             Array: self.array,
         }
@@ -206,6 +207,10 @@ class _Parser:
 
     def type(self) -> TensorType:
         return _check_size(TensorType(self.dtype(), self.integers()))
+
+    def types(self) -> tuple[TensorType, ...]:
+        self.tokens.expect("[")
+        return tuple(self.tokens.until("]", self.type))
 
     def element(self, dtype: DType) -> Array:
         return literals.parse_element(self.tokens.take("a number", "word"), dtype)

@@ -23,7 +23,7 @@ DTYPES: dict[str, DType] = {
     "f64": np.dtype(np.float64),
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-BOOL = DTYPES["bool"]
+BOOL, INDEX = DTYPES["bool"], DTYPES["i64"]
 
 
 @dataclass(frozen=True, slots=True)

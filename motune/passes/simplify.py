@@ -111,7 +111,9 @@ class _Simplifier:
         return self.add(Broadcast(shape), self.add(operator, *sources))
 
     def fold(self, operator: Operator, operands: tuple[Op, ...]) -> Op | None:
-        if not operands or isinstance(operator, Broadcast) or any(x not in self.storage for x in operands):
+        if not operands or operator.has_effect or isinstance(operator, Broadcast):
+            return None
+        if any(x not in self.storage for x in operands):
             return None
         result = operator.infer(*(operand.type for operand in operands))
         if not self.is_worth_folding(operator, operands, result):

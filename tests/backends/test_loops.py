@@ -40,7 +40,7 @@ def test_function(target, name):
         if dtype.kind not in function.kinds:
             continue
         operands = operands_for(function, dtype)
-        result, expected = run_operator(Elementwise(name), *operands, target=target), function.ufunc(*operands)
+        result, expected = run_operator(Elementwise(name), *operands, target=target), function.evaluate(*operands)
         if expected.dtype.kind != "f":
             np.testing.assert_array_equal(result, expected, strict=True)
             continue

@@ -6,6 +6,7 @@ interval and sum a Taylor series there, which keeps them within a few units in t
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -24,6 +25,8 @@ HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996876")
 LARGEST_ANGLE = 1e6
 #: Past this, eˣ − 1 equals eˣ or −1 in float64.
 EXPM1_SATURATES = 40
+#: Past this, erf is ±1 in float32.
+ERF_SATURATES = 4
 
 
 def round_to_integer(x: Value) -> tuple[Value, Value]:
@@ -100,6 +103,13 @@ class Arithmetic:
         special = (x == 0).select(-math.inf, (x < 0).select(math.nan, x))
         return ((x > 0) & (x < math.inf)).select(result, special)
 
+    def erf(self, x: Value) -> Value:
+        if x.dtype != F32:
+            return self.libm("erf", x)
+        # erf(x) = tanh(x·p(x²)) for a p that is nearly linear, which keeps the relative error small near 0.
+        bounded = x.like(ERF_SATURATES).min(x.like(-ERF_SATURATES).max(x))
+        return self.tanh(bounded * _polynomial(bounded * bounded, _erf_coefficients()))
+
     def sin(self, x: Value) -> Value:
         return self._wave(x, "sin", quarter_turns=0)
 
@@ -170,6 +180,15 @@ def _expm1(x: Value) -> Value:
     exponent, fraction = _exp_parts(x)
     scale = _power_of_two(exponent, x.dtype)
     return multiply_add(scale, fraction, scale - 1)
+
+
+@functools.cache
+def _erf_coefficients() -> list[float]:
+    """A fit of atanh(erf(x)) / x in x², weighted by how much an error in it moves erf."""
+    x = np.linspace(0, ERF_SATURATES, 401)[1:]
+    erf = np.array([*map(math.erf, x)])
+    fit = np.polynomial.polynomial.polyfit(x * x, np.arctanh(erf) / x, 6, w=x * (1 - erf * erf) / erf)
+    return [float(np.float32(coefficient)) for coefficient in fit]
 
 
 def _power_of_two(exponent: Value, dtype: DType) -> Value:

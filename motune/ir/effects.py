@@ -1,0 +1,60 @@
+"""Operators that can end a call early: checks, and calls back into NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from motune.errors import CHECK_ERRORS, CheckError
+from motune.ir import host_calls
+from motune.ir.bundles import Bundled
+from motune.ir.operators import Operator, expect, require
+from motune.ir.types import BOOL, Array, TensorType
+
+#: The kind of check that guards the way a branch went in the trace. No argument is written before the last one.
+BRANCH = "branch"
+
+
+@dataclass(frozen=True)
+class Check(Operator):
+    """Ends the call with an error unless its operand, a bool scalar, is true."""
+
+    mnemonic = "check"
+    has_effect = True
+    #: One of `CHECK_ERRORS`.
+    kind: str
+    #: The place and the cause.
+    message: str
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (condition,) = expect(operands, 1)
+        require(self.kind in CHECK_ERRORS, f"a check's kind is one of {', '.join(CHECK_ERRORS)}")
+        require(condition == TensorType(BOOL, ()), f"the condition is {condition}, and must be bool[]")
+        return condition
+
+    def evaluate(self, *operands: Array) -> Array:
+        if not operands[0]:
+            raise self.error()
+        return operands[0]
+
+    def error(self) -> CheckError:
+        return CHECK_ERRORS[self.kind](self.message)
+
+
+@dataclass(frozen=True)
+class HostCall(Bundled):
+    """A function that has no native form, run by NumPy or SciPy between the compiled parts."""
+
+    mnemonic = "host_call"
+    #: Such as `numpy.linalg.qr`.
+    function: str
+    #: The call, with the operands' places marked, as `host_calls` spells it.
+    arguments: str
+    returns: tuple[TensorType, ...]
+
+    def result_types(self, *operands: TensorType) -> Sequence[TensorType]:
+        host_calls.verify(self.function, self.arguments, len(operands))
+        return self.returns
+
+    def results(self, *operands: Array) -> Sequence[Array]:
+        return host_calls.run(self.function, self.arguments, operands, self.returns)
