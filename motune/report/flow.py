@@ -18,7 +18,7 @@ from motune.report.records import Report
 Id = TypeVar("Id", int, str)
 
 #: A node with at most this many sources keeps them all.
-_FEW_SOURCES = 4
+_FEW_SOURCES = 3
 #: Each execution can read all before it, so finding their edges takes quadratic time.
 MAX_EXECUTIONS = 2000
 

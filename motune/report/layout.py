@@ -19,7 +19,7 @@ from motune.report.flow import Flow, Node
 
 #: In pixels. Edges run in the gaps, and the names of far edges stand in the gap between rows.
 NODE_WIDTH, NODE_HEIGHT = 46, 30
-_GAP_X, _GAP_Y, _MARGIN = 24, 26, 18
+_GAP_X, _GAP_Y, _MARGIN = 24, 32, 22
 _MAX_COLUMNS, _MAX_ROWS = 12, 10
 #: Where there are several bands, an edge is drawn across at most this many columns.
 _MAX_SPAN = 3
@@ -78,7 +78,7 @@ class _Cell:
 
     @property
     def y(self) -> float:
-        return _MARGIN + self.row * (NODE_HEIGHT + _GAP_Y) + self.band * _MARGIN
+        return _MARGIN + self.row * (NODE_HEIGHT + _GAP_Y) + self.band * (2 * _MARGIN - _GAP_Y)
 
 
 def draw(flow: Flow) -> Drawing:
@@ -108,7 +108,7 @@ def draw(flow: Flow) -> Drawing:
     steps = [
         Wire(a, b, path)
         for a, b in itertools.pairwise(flow.edges)
-        if not flow.edges.has_edge(a, b) and (path := _step(cells[a], cells[b]))
+        if not (flow.edges.has_edge(a, b) or bands[cells[a].band].is_block) and (path := _step(cells[a], cells[b]))
     ]
     width = max((cell.x for cell in taken), default=0) + NODE_WIDTH + _MARGIN
     bottom = bands[-1].y + bands[-1].height if bands else 0
@@ -159,9 +159,9 @@ def _route(a: _Cell, b: _Cell, taken: set[_Cell]) -> str:
     between = (_Cell(a.band, column, a.row) for column in range(a.column + 1, b.column))
     if a.column < b.column and taken.isdisjoint(between):
         return f"M{x0:g},{y0:g}H{x1 - _GAP_X:g}C{x1 - 10:g},{y0:g} {x1 - 20:g},{y1:g} {x1 - 5:g},{y1:g}H{x1:g}"
-    # Forward edges pass above the target and backward ones below, in one of three lanes by their source.
+    # Forward edges pass above the target and backward ones below, in one of three lanes between the names.
     side = -1 if a.column < b.column else 1
-    lane = y1 + side * (NODE_HEIGHT / 2 + 6 + 3 * (a.column % 3))
+    lane = y1 + side * (NODE_HEIGHT / 2 + 13 + 3 * (a.column % 3))
     return _rounded([(x0, y0), (x0 + 7, y0), (x0 + 7, lane), (x1 - 12, lane), (x1 - 12, y1), (x1, y1)])
 
 

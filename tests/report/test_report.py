@@ -1,43 +1,13 @@
 import io
 import json
-import math
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import motune
-from motune.report import Attempt, Candidate, Change, Site
 from motune.report.progress import progress_bar
-
-SITE = Site(
-    id=1,
-    source="/home/ada/solver.py:12",
-    code="c = a @ b",
-    shape=(1024, 512, 256),
-    kernel="gemm.int16.avx512vnni",
-    executions=3,
-    level="int16",
-    seconds=0.0052,
-    error=1.4e-4,
-    reason="int8 gives 1.1e-02, over the budget",
-    candidates=(Candidate("int16", 0.0052, 1.4e-4), Candidate("int8", 0.003, math.inf)),
-)
-REPORT = motune.Report(
-    "solve",
-    "znver5",
-    1,
-    (SITE,),
-    budget=1e-3,
-    metric="rel",
-    strategy="refine",
-    error=2e-4,
-    holdout_error=3e-4,
-    speedup=1.9,
-    precision_speedup=1.8,
-    runs=7,
-    attempts=(Attempt((Change(1, "int16", "int8"),), 0.003, math.inf, False),),
-)
+from tests.report.examples import MARKUP, REPORT, SITE, saying
 
 
 def test_the_text_has_every_figure():
@@ -45,6 +15,15 @@ def test_the_text_has_every_figure():
     row = ["1", "solver.py:12", "1024×512×256", "3", "int16", "5.2", "ms", "1.4e-04"]
     assert row in [line.split() for line in text.splitlines()]
     assert all(part in text for part in ["2.0e-04", "3.0e-04", "1.90×", "1.80×", "7 runs", SITE.kernel, SITE.reason])
+
+
+def test_warnings_show_in_every_form():
+    assert all(REPORT.warnings[0] in text for text in (str(REPORT), REPORT.to_json(), REPORT.to_html()))
+
+
+def test_no_field_reaches_the_terminal_as_an_escape_or_as_markup():
+    assert "\x1b" not in str(saying("\x1b[2J"))
+    assert MARKUP in " ".join(str(saying(MARKUP)).split())
 
 
 def test_the_text_fits_100_columns():
@@ -56,9 +35,13 @@ def test_the_json_is_strict_and_versioned():
     data = json.loads(REPORT.to_json(), parse_constant=pytest.fail)
     assert (data["version"], data["error"], data["sites"][0]["shape"]) == (1, 2e-4, [1024, 512, 256])
     changes = [{"site": 1, "before": "int16", "after": "int8"}]
-    assert data["attempts"] == [
-        {"changes": changes, "seconds": 0.003, "error": None, "passed": False, "infinite": ["error"]}
-    ]
+    assert data["attempts"][0] == {
+        "changes": changes,
+        "seconds": 0.003,
+        "error": None,
+        "passed": False,
+        "infinite": ["error"],
+    }
 
 
 def test_the_users_text_stays_text(tmp_path):

@@ -3,7 +3,7 @@
 
 const nodes = new Map([...document.querySelectorAll(".node")].map((node) => [Number(node.dataset.site), node]));
 const graph = document.getElementById("graph");
-const MAX_LISTED = 12;
+const MAX_LISTED = 8;
 const STEPS = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1 };
 
 function ancestors(id) {
@@ -17,8 +17,9 @@ function ancestors(id) {
 }
 
 function listRelated(related, place) {
-  const ids = [...related].sort((a, b) => a - b);
-  const buttons = ids.slice(0, MAX_LISTED).map((id) => {
+  // The set has the nearest first.
+  const ids = [...related];
+  const buttons = ids.slice(0, MAX_LISTED).sort((a, b) => a - b).map((id) => {
     const button = document.createElement("button");
     button.textContent = button.dataset.pick = id;
     return button;
