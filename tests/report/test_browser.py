@@ -92,6 +92,14 @@ def test_two_reports_in_a_notebook_leave_each_other_and_the_notebook_alone(show)
     expect(page.locator("p")).to_have_css("padding-left", "0px")
 
 
+def test_in_a_narrow_window_the_panel_leaves_the_selected_site_in_view(show):
+    page = show(REPORT.to_html())
+    page.set_viewport_size({"width": 600, "height": 700})
+    page.click('[data-site="3"]')
+    site, panel = page.locator('[data-site="3"]').bounding_box(), page.locator("aside").bounding_box()
+    assert 0 < site["y"] < panel["y"] - site["height"]
+
+
 def test_200_sites_stay_legible_and_the_panel_follows(show):
     page = show(with_reads(*([id] if id else [] for id in range(200))).to_html())
     page.click('[data-site="200"]')

@@ -48,7 +48,8 @@ function select(id) {
 
 function visit(id) {
   select(id);
-  nodes.get(id).focus();
+  nodes.get(id).focus({ preventScroll: true });
+  nodes.get(id).scrollIntoView({ block: "nearest", inline: "nearest" });
 }
 
 if (graph) {
