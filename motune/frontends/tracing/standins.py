@@ -1,6 +1,6 @@
-"""What NumPy becomes in the traced copy of a program.
+"""What NumPy and SciPy become in the traced copy of a program.
 
-`np.zeros` and `np.asarray` fire no hook of a proxy. So the copy sees stand-ins for NumPy's modules and
+`np.zeros` and `np.asarray` fire no hook of a proxy. So the copy sees stand-ins for their modules and
 functions, which send every call to the tracer. NumPy itself is never patched.
 """
 
@@ -33,9 +33,9 @@ class StandIns:
         owner = value.__self__ if isinstance(value, MethodType | BuiltinFunctionType) else value
         if isinstance(owner, _GENERATORS):
             return _Generator(self._tracer)
-        if isinstance(value, ModuleType) and (value is random or _is_numpy(value.__name__)):
+        if isinstance(value, ModuleType) and (value is random or _is_numerical(value.__name__)):
             return self._made.setdefault(value, _Module(self, value))
-        if isinstance(value, _FUNCTIONS) and _is_numpy(value.__module__):
+        if isinstance(value, _FUNCTIONS) and _is_numerical(value.__module__):
             if value not in self._made:
                 self._made[value] = self._function(value)
             return self._made[value]
@@ -85,5 +85,5 @@ class _Generator:
         raise self._tracer.refuse(_RANDOM_DRAW)
 
 
-def _is_numpy(module: str | None) -> bool:
-    return str(module).partition(".")[0] == "numpy"
+def _is_numerical(module: str | None) -> bool:
+    return str(module).partition(".")[0] in ("numpy", "scipy")

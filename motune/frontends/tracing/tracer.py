@@ -15,7 +15,7 @@ from motune.errors import IRError, TraceError
 from motune.frontends.nesting import is_named_tuple
 from motune.frontends.tracing.proxies import PROXIES, Proxy
 from motune.frontends.tracing.recorder import Recorder, Untraceable
-from motune.frontends.tracing.rules import RULES, Rule
+from motune.frontends.tracing.rules import Rule, rule_for
 from motune.frontends.tracing.tensor import CONSTANT_ADVICE, Form, Tensor, describe_constant
 from motune.ir.graph import Location
 from motune.ir.types import DTYPE_NAMES, Array
@@ -81,7 +81,7 @@ class Tracer:
         return self.refusal
 
     def _dispatch(self, function: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
-        rule = RULES.get(function)
+        rule = rule_for(function)
         if all(operand.is_static for operand in operands):
             if rule and rule.on_static:
                 try:

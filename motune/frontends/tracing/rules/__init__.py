@@ -1,6 +1,17 @@
 """NumPy's functions in terms of the IR's operators. Importing this package fills the table."""
 
-from motune.frontends.tracing.rules import creation, elementwise, indexing, products, reductions, shapes
-from motune.frontends.tracing.rules.table import RULES, Rule
+from motune.frontends.tracing.rules import creation, elementwise, indexing, products, reductions, shapes, special
+from motune.frontends.tracing.rules.table import RULES, Rule, rule_for
 
-__all__ = ["RULES", "Rule", "creation", "elementwise", "indexing", "products", "reductions", "shapes"]
+__all__ = [
+    "RULES",
+    "Rule",
+    "creation",
+    "elementwise",
+    "indexing",
+    "products",
+    "reductions",
+    "rule_for",
+    "shapes",
+    "special",
+]

@@ -110,7 +110,7 @@ def _direct(name: str) -> Callable[..., Op]:
 
 
 _FORMULAS = {
-    **{(f.ufunc, kind): _direct(f.name) for f in FUNCTIONS.values() for kind in f.kinds},
+    **{(f.ufunc, kind): _direct(f.name) for f in FUNCTIONS.values() if hasattr(np, f.name) for kind in f.kinds},
     **{(ufunc, kind): formula for ufunc, kinds, formula in _DECOMPOSITIONS for kind in kinds},
 }
 

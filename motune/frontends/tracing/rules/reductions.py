@@ -18,7 +18,7 @@ from motune.ir.operators import Broadcast, Reduce, Reshape
 from motune.ir.types import BOOL, DTYPES, DType
 
 
-class _Reduction:
+class Reduction:
     """The axes that one call folds, and the shape that it returns."""
 
     def __init__(self, a: Tensor, axis: Any, keepdims: bool) -> None:
@@ -51,7 +51,7 @@ class _Reduction:
 def _fold(
     ufunc: np.ufunc, a: Tensor, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False
 ) -> Tensor:
-    reduction = _Reduction(a, axis, keepdims)
+    reduction = Reduction(a, axis, keepdims)
     # NumPy widens small integers and makes logic boolean, so let it say in which dtype it would work.
     working = ufunc.reduce(np.zeros(1, a.dtype), dtype=dtype).dtype
     function = {"logical_or": "add", "logical_and": "multiply"}.get(ufunc.__name__, ufunc.__name__)
@@ -80,7 +80,7 @@ for _ufunc, _rule, _functions in (
     rule(_ufunc.reduce)(functools.partial(_ufunc_reduce, _ufunc))
 
 
-def _float_dtype(a: Tensor, dtype: Any = None) -> DType:
+def float_dtype(a: Tensor, dtype: Any = None) -> DType:
     if dtype is not None:
         return np.result_type(dtype)
     return a.dtype if a.dtype.kind == "f" else DTYPES["f64"]
@@ -88,8 +88,8 @@ def _float_dtype(a: Tensor, dtype: Any = None) -> DType:
 
 @rule(np.mean, np.ndarray.mean)
 def mean(a: Tensor, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Tensor:
-    reduction = _Reduction(a, axis, keepdims)
-    x = read_as(a.recorder, a, _float_dtype(a, dtype))
+    reduction = Reduction(a, axis, keepdims)
+    x = read_as(a.recorder, a, float_dtype(a, dtype))
     return reduction.result(reduction.average(x, reduction.count), out)
 
 
@@ -102,7 +102,7 @@ def _spread(
     ddof: float = 0,
     keepdims: bool = False,
 ) -> Tensor:
-    r, reduction, working = a.recorder, _Reduction(a, axis, keepdims), _float_dtype(a, dtype)
+    r, reduction, working = a.recorder, Reduction(a, axis, keepdims), float_dtype(a, dtype)
     centre = reduction.average(read_as(r, a, working), reduction.count)
     wide = np.result_type(a.dtype, working)
     deviation = r.apply("subtract", read_as(r, a, wide), r.cast(centre, wide))
@@ -117,8 +117,8 @@ rule(np.std, np.ndarray.std)(functools.partial(_spread, True))
 
 @rule(np.linalg.norm)
 def norm(a: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:
-    r, reduction = a.recorder, _Reduction(a, axis, keepdims)
-    x, is_vector = read_as(r, a, _float_dtype(a)), len(reduction.axes) == 1
+    r, reduction = a.recorder, Reduction(a, axis, keepdims)
+    x, is_vector = read_as(r, a, float_dtype(a)), len(reduction.axes) == 1
     if ord is None or ord == (2 if is_vector else "fro"):
         value = r.apply("sqrt", reduction.fold("add", r.apply("multiply", x, x)))
     elif is_vector and ord in (1, np.inf):

@@ -7,6 +7,7 @@ user passed a proxy, and raises `Untraceable`, or the error that NumPy would, fo
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -39,7 +40,21 @@ class Rule:
 
 
 #: Rules by function, ufunc, or method of `np.ndarray`. The key of an attribute is its descriptor's `__get__`.
+#: SciPy is optional, so the key of one of its functions is its public name, such as "scipy.special.erf".
 RULES: dict[Any, Rule] = {}
+
+_SCIPY_MODULES = ("scipy.special", "scipy.linalg")
+
+
+def rule_for(function: Any) -> Rule | None:
+    return RULES.get(function) or RULES.get(scipy_name(function))
+
+
+def scipy_name(function: Any) -> str | None:
+    """The public name of one of SciPy's functions. Whoever holds one has imported its module."""
+    name = getattr(function, "__name__", "")
+    homes = (module for module in _SCIPY_MODULES if getattr(sys.modules.get(module), name, None) is function)
+    return next((f"{module}.{name}" for module in homes), None)
 
 
 def rule(*functions: Any, takes_recorder: bool = False, on_static: bool = False) -> Callable[[F], F]:
