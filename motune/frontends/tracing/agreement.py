@@ -12,8 +12,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from motune.ir.effects import Check
 from motune.ir.graph import Graph, Op
 from motune.ir.interpreter import interpret
+from motune.ir.linalg import Cholesky, PanelLU, TriangularSolve
 from motune.ir.operators import Constant, Elementwise, MatMul, Reduce
 from motune.ir.types import Array
 
@@ -63,10 +65,17 @@ class _Shaker:
         self.random = np.random.default_rng(0)
 
     def __call__(self, op: Op, operands: Sequence[Array]) -> Array:
+        if isinstance(op.operator, Check):
+            return np.array(True)
+        if isinstance(op.operator, Cholesky | TriangularSolve | PanelLU):
+            # A stable solver gives the exact answer for operands that are a few roundings off.
+            growth = 1 + math.sqrt(operands[0].shape[-1]) / 4
+            return op.operator.evaluate(*(self._shaken(x, growth * np.abs(x)) for x in operands))
         value = op.operator.evaluate(*operands)
         scale = _error_scale(op, operands, value) if value.dtype.kind == "f" else None
-        if scale is None:
-            return value
+        return value if scale is None else self._shaken(value, scale)
+
+    def _shaken(self, value: Array, scale: Array) -> Array:
         noise = self.random.random(value.shape, np.float32) - 0.5
         error = (noise + np.copysign(0.5, noise)) * (self.amplitude * np.finfo(value.dtype).eps) * scale
         return np.where(np.isfinite(error), value + error, value).astype(value.dtype)

@@ -105,7 +105,8 @@ class FunctionProgram:
         written = dict(graph.writes)
         after = dict(zip(graph.inputs, scratch.arrays, strict=True))
         for input, before in zip(graph.inputs, call.arrays, strict=True):
-            if input not in written and not np.array_equal(before, after[input], equal_nan=True):
+            is_kept = input not in written and vars(input.operator)["name"] not in capture.expendable
+            if is_kept and not np.array_equal(before, after[input], equal_nan=True):
                 raise self._mismatch("it writes to an argument that its trace leaves unchanged")
         return [*results.values(), *(np.asarray(after[input], input.type.dtype) for input in written)]
 

@@ -11,6 +11,7 @@ import numpy as np
 from motune.frontends.tracing.stack import Stack
 from motune.ir import views
 from motune.ir.arrays import bits_of, is_uniform
+from motune.ir.effects import Check
 from motune.ir.graph import Builder, Op
 from motune.ir.operators import Broadcast, Cast, Constant, Elementwise, Operator, View
 from motune.ir.types import Array, DType
@@ -29,6 +30,8 @@ class Recorder:
         self.stack = stack
         #: Real memory, by id, whose contents have moved into the graph and which is now out of date.
         self.retired: dict[int, object] = {}
+        #: The arguments, by name, that the program allows a library to overwrite.
+        self.expendable: set[str] = set()
         self._constants: dict[Hashable, Op] = {}
 
     def add(self, operator: Operator, *operands: Op) -> Op:
@@ -66,10 +69,17 @@ class Recorder:
             known = self._constants[key] = self.add(Constant(np.array(array)))
         return known
 
-    def site_key(self, origins: Iterable[frozenset[str]]) -> str:
-        """The key of a product made here, given the constants that each of its operands comes from."""
+    def check(self, kind: str, condition: Op, cause: str) -> None:
+        """Make the program raise the error of this kind, at the user's line, unless a bool scalar is true."""
+        self.add(Check(kind, f"{self.builder.location or self.builder.name}: {cause}"), condition)
+
+    def site_key(self, origins: Iterable[frozenset[str]], index: int = 0) -> str:
+        """The key of a product made here, given the constants that each of its operands comes from.
+
+        `index` tells apart the sites of one call.
+        """
         path = self.stack.call_path()
-        digest = hashlib.sha256(repr((path, [sorted(names) for names in origins])).encode()).hexdigest()
+        digest = hashlib.sha256(repr((path, [sorted(names) for names in origins], index)).encode()).hexdigest()
         function = path[-1][0].rpartition(".")[2].strip("<>") if path else "matmul"
         return f"{function}.{digest[:10]}"
 

@@ -41,6 +41,8 @@ class Trace:
     graph: Graph
     #: What the function returned, with a `Result` for each value that the graph computes.
     template: Any
+    #: The arguments, by name, that the function may spoil and the graph leaves unchanged.
+    expendable: frozenset[str] = frozenset()
 
     def returned(self, results: Sequence[Array], call: Call) -> Any:
         if type(self.template) is Result:

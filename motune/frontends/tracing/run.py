@@ -67,7 +67,7 @@ class _Run:
         template = map_leaves(self.result, value, "result")
         final = zip(builder.inputs, (buffer.value for buffer in self.arguments), strict=True)
         writes = [(input, value) for input, value in final if value and value is not input]
-        return Trace(builder.finish(self.results, writes).pruned(), template)
+        return Trace(builder.finish(self.results, writes).pruned(), template, frozenset(self.recorder.expendable))
 
     def constant(self, snapshot: Snapshot) -> Any:
         if snapshot.source.dtype not in ELEMENT_NAMES:
