@@ -1,20 +1,23 @@
-"""Fuses pointwise operators into the loop that consumes them, so that their values never reach memory.
+"""Groups operators so that their values never reach memory.
 
-An operator joins a loop when nothing outside that loop uses it and it has the loop's own shape. So no value is
-computed twice, whether for two users or under a broadcast.
+A pointwise operator joins a loop when nothing outside that loop uses it and it has the loop's own size. So no value
+is computed twice, whether for two users or under a broadcast. A product takes in the scalar factors around it, and the
+addition that follows it, unless a loop is there to take those.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
 
 from motune.ir.graph import Graph, Op
-from motune.ir.operators import Pointwise, Reduce, Update
+from motune.ir.operators import Constant, Elementwise, MatMul, Pointwise, Reduce
 from motune.ir.types import Shape
 
 #: A Python loop can unroll into any number of pointwise operators; this keeps each kernel quick to compile.
 MAX_FUSED = 32
+#: A constant factor further than this from 1 may be there to keep a product in range, so it stays where it is.
+MAX_FACTOR = 2.0**20
 
 
 @dataclass(frozen=True)
@@ -28,39 +31,60 @@ class Formula:
 
 
 @dataclass(frozen=True)
-class Fused:
-    """What a loop computes at each index: its result, or the value that it reduces or writes."""
+class FusedLoop:
+    """What a loop computes at each index: its result, or the value that it reduces."""
 
     formula: Formula
     operands: tuple[Op, ...]
     shape: Shape
 
 
-def fuse(graph: Graph) -> dict[Op, Fused | None]:
-    """The ops that remain, in order. Those that are the root of a loop come with what it computes."""
+@dataclass(frozen=True)
+class FusedProduct:
+    """`addend ± factors · (a @ b)`."""
+
+    product: Op
+    a: Op
+    b: Op
+    factors: tuple[Op, ...] = ()
+    addend: Op | None = None
+    is_subtracted: bool = False
+
+    @property
+    def operands(self) -> tuple[Op, ...]:
+        return (self.a, self.b, *self.factors, *filter(None, [self.addend]))
+
+
+#: What runs in an op's place. Any op outside a group runs as it is.
+Work = FusedLoop | FusedProduct | Op
+
+
+def fuse(graph: Graph) -> dict[Op, Work]:
+    """The ops that remain, in order."""
+    matcher = _ProductMatcher(graph)
     roots_using: dict[Op, set[Op | None]] = defaultdict(set, {output: {None} for output in graph.outputs})
-    members: dict[Op, list[Op]] = {}
-    remaining = []
+    loops: dict[Op, list[Op]] = {}
+    remaining: dict[Op, Work] = {}
     for op in reversed(graph.ops):
-        if not (roots := roots_using[op]):
+        if not (roots := roots_using[op]) and not op.operator.has_effect:
             continue
-        root = next(iter(roots))
-        if len(roots) == 1 and root in members and _can_join(op, root, len(members[root])):
-            members[root].append(op)
+        root = next(iter(roots), None)
+        if len(roots) == 1 and root in loops and _can_join(op, root, len(loops[root])):
+            loops[root].append(op)
+            operands = op.operands
         else:
             root = op
-            remaining.append(op)
-            if isinstance(op.operator, Pointwise | Reduce | Update):
-                members[op] = [op] if isinstance(op.operator, Pointwise) else []
-        for operand in op.operands:
+            remaining[op] = work = matcher.match(op) or op
+            operands = work.operands
+            if work is op and isinstance(op.operator, Pointwise | Reduce):
+                loops[op] = [op] if isinstance(op.operator, Pointwise) else []
+        for operand in operands:
             roots_using[operand].add(root)
-        if isinstance(op.operator, Update):
-            roots_using[op.operands[0]].add(None)
-    return {op: _fused(op, members[op][::-1]) if op in members else None for op in reversed(remaining)}
+    return {op: _loop(op, loops[op][::-1]) if op in loops else work for op, work in reversed(remaining.items())}
 
 
 def _element(root: Op) -> Op:
-    return root if isinstance(root.operator, Pointwise) else root.operands[-1]
+    return root if isinstance(root.operator, Pointwise) else root.operands[0]
 
 
 def _can_join(op: Op, root: Op, size: int) -> bool:
@@ -68,7 +92,7 @@ def _can_join(op: Op, root: Op, size: int) -> bool:
     return isinstance(op.operator, Pointwise) and op.type.size == _element(root).type.size and size < MAX_FUSED
 
 
-def _fused(root: Op, members: list[Op]) -> Fused:
+def _loop(root: Op, members: list[Op]) -> FusedLoop:
     read = dict.fromkeys(operand for op in members for operand in op.operands if operand not in members)
     operands = tuple(read) or (_element(root),)
     number = {op: index for index, op in enumerate((*operands, *members))}
@@ -77,4 +101,48 @@ def _fused(root: Op, members: list[Op]) -> Fused:
         for op in members
         if isinstance(op.operator, Pointwise)
     )
-    return Fused(Formula(steps), operands, _element(root).type.shape)
+    return FusedLoop(Formula(steps), operands, _element(root).type.shape)
+
+
+class _ProductMatcher:
+    def __init__(self, graph: Graph) -> None:
+        self._uses = Counter([*(operand for op in graph.ops for operand in op.operands), *graph.outputs])
+
+    def match(self, root: Op) -> FusedProduct | None:
+        if isinstance(root.operator, MatMul) and not _is_matrix_product(root):
+            return FusedProduct(root, root.operands[0], root.operands[1])
+        if root.operator not in (Elementwise("add"), Elementwise("subtract")):
+            return self._term(root)
+        is_subtracted = root.operator == Elementwise("subtract")
+        for addend, term in [root.operands] if is_subtracted else [root.operands, root.operands[::-1]]:
+            if addend.type == term.type and self._uses[term] == 1 and (fused := self._term(term)):
+                return replace(fused, addend=addend, is_subtracted=is_subtracted)
+        return None
+
+    def _term(self, op: Op) -> FusedProduct | None:
+        """A product, or a scalar times one."""
+        product, outer = _scaled(op)
+        if not _is_matrix_product(product) or (outer and self._uses[product] > 1):
+            return None
+        (a, left), (b, right) = (_scaled(x) if self._uses[x] == 1 else (x, ()) for x in product.operands)
+        return FusedProduct(product, a, b, (*outer, *left, *right))
+
+
+def _is_matrix_product(op: Op) -> bool:
+    """Whether it is a float product with no vector and no empty operand."""
+    is_product = isinstance(op.operator, MatMul) and op.type.dtype.kind == "f"
+    return is_product and min(op.type.shape[-2:]) > 1 and all(operand.type.size for operand in op.operands)
+
+
+def _scaled(op: Op) -> tuple[Op, tuple[Op, ...]]:
+    """The op as a value and the scalar that multiplies it, if there is one."""
+    if op.operator == Elementwise("multiply"):
+        for value, factor in (op.operands, op.operands[::-1]):
+            if factor.type.rank == 0 and _is_moderate(factor):
+                return value, (factor,)
+    return op, ()
+
+
+def _is_moderate(scalar: Op) -> bool:
+    operator = scalar.operator
+    return not isinstance(operator, Constant) or 1 / MAX_FACTOR <= abs(operator.value.item()) <= MAX_FACTOR

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from motune.ir.bundles import Extract
 from motune.ir.operators import Broadcast, Reshape, Slice, Transpose, View
 from motune.ir.types import Array, DType, Shape, TensorType
 
@@ -82,9 +83,18 @@ class Tensor:
         return self.shape[-1] == 1 or self.strides[-1] == self.dtype.itemsize
 
     @property
+    def is_dense(self) -> bool:
+        """Whether it is contiguous in C order."""
+        return self.is_same_view(replace(Tensor.allocate(self.type), address=self.address))
+
+    @property
+    def has_dense_items(self) -> bool:
+        """Whether each index along the first axis gives a dense tensor."""
+        return replace(self, shape=self.shape[1:], strides=self.strides[1:]).is_dense
+
+    @property
     def fills_buffer_in_c_order(self) -> bool:
-        whole = self.address.offset == 0 and self.type.nbytes == self.buffer.nbytes
-        return whole and self.is_same_view(replace(Tensor.allocate(self.type), address=self.address))
+        return self.address.offset == 0 and self.type.nbytes == self.buffer.nbytes and self.is_dense
 
     def is_same_view(self, other: Tensor) -> bool:
         """Whether both name the same element at every index."""
@@ -101,7 +111,7 @@ class Tensor:
         return share_memory(self._laid_over(origin), other._laid_over(origin))
 
     def view(self, operator: View) -> Tensor | None:
-        """The operator's result, or None for a reshape that these strides cannot express."""
+        """The operator's result, or None where these strides cannot express it."""
         match operator:
             case Transpose(axes):
                 return self.transposed(axes)
@@ -111,7 +121,13 @@ class Tensor:
                 return self.sliced(operator)
             case Reshape(shape):
                 return self.reshaped(shape)
+            case Extract():
+                is_aligned = self.is_dense and self.address.offset % operator.dtype.itemsize == 0
+                return self.extracted(operator) if is_aligned else None
         raise NotImplementedError(operator)
+
+    def extracted(self, part: Extract) -> Tensor:
+        return replace(Tensor.allocate(TensorType(part.dtype, part.shape)), address=self.address + part.offset)
 
     def transposed(self, axes: Sequence[int]) -> Tensor:
         shape, strides = (tuple(values[axis] for axis in axes) for values in (self.shape, self.strides))

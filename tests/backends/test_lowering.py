@@ -17,7 +17,7 @@ from motune.ir import operators as ir
 from motune.ir.graph import Builder
 from motune.ir.interpreter import interpret
 from motune.ir.types import DTYPES, TensorType
-from tests.backends.harness import HOST, LAYOUTS
+from tests.backends.harness import HOST, LAYOUTS, every_vector_width, multiply
 
 SQUARE = TensorType(DTYPES["f64"], (6, 6))
 
@@ -53,12 +53,20 @@ def graphs(draw):
         rows, columns = shape = x.type.shape
         part = (draw(st.integers(1, rows)), draw(st.integers(1, columns)))
         region = region_of(draw, shape, part)
-        match draw(st.sampled_from(["update", "subtract in place", "add", "view", "matmul", "reduce"])):
+        match draw(
+            st.sampled_from(["update", "subtract in place", "subtract a product", "add", "view", "matmul", "reduce"])
+        ):
             case "update":
                 new = builder.add(ir.Update(region.starts, region.steps), x, pick(part))
             case "subtract in place":
                 difference = builder.add(ir.Elementwise("subtract"), builder.add(region, x), pick(part))
                 new = builder.add(ir.Update(region.starts, region.steps), x, difference)
+            case "subtract a product":
+                depth, half = draw(st.integers(1, 6)), builder.add(ir.Constant(np.array(0.5)))
+                a = builder.add(ir.Elementwise("multiply"), half, pick((part[0], depth)))
+                term = builder.add(ir.MatMul(), a, pick((depth, part[1])))
+                values.append(builder.add(ir.Elementwise("subtract"), builder.add(region, x), term))
+                new = builder.add(ir.Update(region.starts, region.steps), x, values[-1])
             case "add":
                 new = builder.add(ir.Elementwise("add"), x, pick(draw(st.sampled_from([shape, (1, columns)]))))
             case "view":
@@ -79,7 +87,7 @@ def graphs(draw):
     return builder.finish(results, writes)
 
 
-@settings(max_examples=600, deadline=None, derandomize=True, database=None)
+@settings(max_examples=1000, deadline=None, derandomize=True, database=None)
 @given(graphs(), st.sampled_from(list(LAYOUTS)))
 def test_a_compiled_graph_matches_the_interpreter(graph, layout):
     originals = np.random.default_rng(0).normal(size=(3, 6, 6))
@@ -107,7 +115,7 @@ def test_pointwise_operators_fuse_into_their_reduction():
     assert kernels == ["reduce-maximum()", "reduce-add(subtract exp)"]
 
 
-def test_a_long_chain_shares_its_kernels_and_two_buffers():
+def test_a_long_chain_shares_one_kernel_and_runs_in_place():
     builder = Builder("chain")
     x = builder.input("x", TensorType(DTYPES["f64"], (8, 8)))
     for _ in range(50 * MAX_FUSED):
@@ -115,7 +123,7 @@ def test_a_long_chain_shares_its_kernels_and_two_buffers():
     program = lowered(builder.finish([x]))
     assert len(program.steps) == 50
     assert len({step.kernel for step in program.steps}) == 1
-    assert encode(program.steps, program.externals).arena_bytes == 2 * x.type.nbytes
+    assert encode(program.steps, program.externals).arena_bytes == 0
 
 
 def test_updating_a_mutated_argument_copies_nothing():
@@ -127,6 +135,39 @@ def test_updating_a_mutated_argument_copies_nothing():
     program = lowered(builder.finish([], [(target, x)]))
     assert len(program.steps) == 5
     assert encode(program.steps, program.externals).arena_bytes == 0
+
+
+def test_a_scaled_product_is_subtracted_from_a_tile_by_one_kernel():
+    builder, size, ones = Builder("tile"), (40, 40), (1, 1)
+    x, alpha = builder.input("x", SQUARE.with_shape((80, 80))), builder.input("alpha", SQUARE.with_shape(()))
+    c, a, b = (builder.add(ir.Slice(start, size, ones), x) for start in ((40, 40), (40, 0), (0, 0)))
+    scaled, turned = builder.add(ir.Elementwise("multiply"), alpha, a), builder.add(ir.Transpose((1, 0)), b)
+    difference = builder.add(ir.Elementwise("subtract"), c, builder.add(ir.MatMul(), scaled, turned))
+    graph = builder.finish([], [(x, builder.add(ir.Update((40, 40), ones), x, difference))])
+    program = lowered(graph)
+    assert [str(step.kernel) for step in program.steps] == ["loop(multiply)", "multiply"]
+    assert encode(program.steps, program.externals).arena_bytes == 64
+
+    arguments = [np.random.default_rng(0).normal(size=(80, 80)), np.array(0.3)]
+    (expected,) = interpret(graph, arguments)
+    Executable(graph, HOST, 1)(arguments)
+    np.testing.assert_allclose(arguments[0], expected, atol=1e-13)
+
+
+@every_vector_width
+@pytest.mark.parametrize("level", ["fp32", "int8"])
+@pytest.mark.parametrize("shape", [(2, 131, 70), (300, 2100), (4200, 512)])
+def test_a_product_with_its_own_transpose_is_mirrored(target, level, shape):
+    a, builder = np.random.default_rng(0).standard_normal(shape, np.float32), Builder("gram")
+    x = builder.input("a", TensorType.of(a))
+    product = builder.add(
+        ir.MatMul(level=level), x, builder.add(ir.Transpose((*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)), x)
+    )
+    executable = Executable(builder.finish([product]), target, 2)
+    (result,) = executable([a])
+    assert executable.kernel(product).startswith("syrk")
+    np.testing.assert_array_equal(result, result.mT)
+    np.testing.assert_array_equal(np.tril(result), np.tril(multiply(a, a.mT.copy(), level, target=target)))
 
 
 @pytest.fixture

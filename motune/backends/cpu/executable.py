@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,9 +16,10 @@ from motune.backends.cpu.schedule import encode
 from motune.backends.cpu.target import Target
 from motune.backends.tensors import Tensor, share_memory
 from motune.errors import ArgumentError
+from motune.ir.effects import Check, HostCall
 from motune.ir.graph import Graph, Op
 from motune.ir.operators import Input
-from motune.ir.types import Array
+from motune.ir.types import Array, TensorType
 
 #: Schedules kept per executable, one for each way that its inputs have been laid out.
 LAYOUTS = 8
@@ -27,6 +29,14 @@ LAYOUTS = 8
 class _Variant:
     lowered: Lowered
     runner: Runner
+
+    def on_stop(self, step: int, words: list[int]) -> None:
+        op = self.lowered.owners[step]
+        if isinstance(op.operator, Check):
+            raise op.operator.error()
+        assert isinstance(op.operator, HostCall)
+        values = (op, *op.operands)
+        op.operator.fill(*map(_array_at, words[-len(values) :], (value.type for value in values)))
 
 
 class Executable:
@@ -45,7 +55,7 @@ class Executable:
         self._lowered = self._variant(tuple(Tensor.allocate(op.type).strides for op in graph.inputs)).lowered
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
-        """The graph's results, in new arrays. Its writes go into `arrays`."""
+        """The graph's results, in new arrays. Its writes go into `arrays`. A failed check raises its error."""
         return self._run(arrays, None)
 
     def profile(self, arrays: Sequence[Array]) -> dict[Op, float]:
@@ -75,10 +85,10 @@ class Executable:
         variant = self._variant(tuple([array.strides for array in inputs]))
         results = [np.empty(shape, dtype) for shape, dtype in self._result_types]
         if seconds is None:
-            variant.runner.run(inputs + results)
+            variant.runner.run(inputs + results, variant.on_stop)
         else:
             clock = np.zeros(len(variant.lowered.steps) + 1, np.int64)
-            variant.runner.run(inputs + results, clock)
+            variant.runner.run(inputs + results, variant.on_stop, clock)
             for op, nanoseconds in zip(variant.lowered.owners, np.diff(clock).tolist(), strict=True):
                 seconds[op] += nanoseconds * 1e-9
         for index in self._mutated:
@@ -100,6 +110,10 @@ class Executable:
 def _compile(graph: Graph, target: Target, threads: int, strides: tuple[Strides, ...]) -> _Variant:
     lowered = lower(graph, target.isa, strides)
     return _Variant(lowered, Runner(encode(lowered.steps, lowered.externals), threads))
+
+
+def _array_at(address: int, type: TensorType) -> Array:
+    return np.ndarray(type.shape, type.dtype, memoryview((ctypes.c_char * type.nbytes).from_address(address)))
 
 
 def _native(array: Array, op: Op) -> Array:

@@ -11,6 +11,7 @@ from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loops import MAX_COLUMNS, Access, Loop, Stride, Tiling
 from motune.backends.cpu.schedule import Step
 from motune.backends.cpu.tasks import walk_words
+from motune.backends.cpu.transposes import plan_turn
 from motune.backends.fusion import Formula
 from motune.backends.tensors import Axis, Tensor, axes_of, merge_axes
 from motune.ir.functions import FUNCTIONS
@@ -23,6 +24,12 @@ STRIDED_COLUMNS = 64
 
 
 def plan_copy(isa: Isa, result: Tensor, source: Tensor) -> list[Step]:
+    source = source.broadcast(result.shape)
+    if result.size and result.dtype.itemsize >= 4:
+        rows, columns = (_contiguous_axis(tensor, isa.lanes(result.dtype)) for tensor in (source, result))
+        if rows is not None and columns is not None and rows != columns:
+            axes = [*(axis for axis in range(len(result.shape)) if axis not in (rows, columns)), rows, columns]
+            return [plan_turn(isa, result.transposed(axes), source.transposed(axes).mT)]
     return plan_loop(isa, Formula(), result, [source], result.shape)
 
 
@@ -71,6 +78,11 @@ def plan_loop(
     cycles = tile_rows * tile_columns * depth * (len(tensors) + len(formula.steps)) / 8
     tasks = tiles * math.prod(axis.extent for axis in outer)
     return [Step(Loop(isa, formula, accesses, reducer), tasks, cycles, record)]
+
+
+def _contiguous_axis(tensor: Tensor, least: int) -> int | None:
+    axes = enumerate(zip(tensor.shape, tensor.strides, strict=True))
+    return next((axis for axis, (n, stride) in axes if n >= least and stride == tensor.dtype.itemsize), None)
 
 
 def _distinct_elements(tensor: Tensor) -> int:

@@ -1,22 +1,31 @@
-"""Turns a graph into steps: fuses loops, resolves views, decides what runs in place, and plans each kernel."""
+"""Turns a graph into steps: resolves views, decides what runs in place, and plans each kernel."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from motune.backends.cpu import indexing, linalg
 from motune.backends.cpu.gemm.formats import Format
-from motune.backends.cpu.gemm.plan import plan_product
+from motune.backends.cpu.gemm.plan import Epilogue, is_symmetric, plan_product, preferred_result
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loop_plan import plan_copy, plan_loop
 from motune.backends.cpu.schedule import Step
-from motune.backends.fusion import Formula, Fused, fuse
+from motune.backends.cpu.stops import plan_stop
+from motune.backends.fusion import Formula, FusedLoop, FusedProduct, Work, fuse
+from motune.backends.placement import Node, Placement, sequence
 from motune.backends.tensors import Address, Buffer, Tensor
+from motune.ir.effects import Check, HostCall
 from motune.ir.graph import Graph, Op
-from motune.ir.operators import Constant, Elementwise, MatMul, Reduce, Update, View
-from motune.levels import LEVELS, native_level
+from motune.ir.indexing import Put, Scan, Take
+from motune.ir.linalg import Cholesky, PanelLU, SwapRows, TriangularSolve
+from motune.ir.operators import Constant, Elementwise, Reduce, Update, View
+from motune.ir.sites import level_of
 
 Strides = tuple[int, ...]
+_ADD, _SUBTRACT, _MULTIPLY = map(Elementwise, ("add", "subtract", "multiply"))
 
 
 @dataclass(frozen=True)
@@ -36,103 +45,193 @@ def lower(graph: Graph, isa: Isa, input_strides: Sequence[Strides]) -> Lowered:
 
 class _Lowering:
     def __init__(self, graph: Graph, isa: Isa, input_strides: Sequence[Strides]) -> None:
-        self.graph, self.isa = graph, isa
-        self.program = fuse(graph)
-        self.results = set(graph.results)
-        self.tensors = {
+        self.graph, self.isa, self.results = graph, isa, set(graph.results)
+        self.inputs = {
             op: Tensor(Address(Buffer(op.type.nbytes)), op.type.dtype, op.type.shape, strides)
             for op, strides in zip(graph.inputs, input_strides, strict=True)
         }
-        self.lowered = Lowered([], [], [tensor.buffer for tensor in self.tensors.values()], {})
-        self.inputs = set(self.lowered.externals)
-        self.mutable_inputs = {self.tensors[target].buffer for target, _ in graph.writes}
-        self.last_read = self._last_reads()
-        #: For each buffer, the position of the last op that reads what it holds now.
-        self.live_until = {tensor.buffer: self.last_read.get(op, -1) for op, tensor in self.tensors.items()}
+        self.written_to = {value: self.inputs[target] for target, value in graph.writes}
+        self.places = Placement(graph, sequence(fuse(graph)), list(self.inputs.values()))
+        self.lowered = Lowered([], [], [tensor.buffer for tensor in self.inputs.values()], {})
 
     def run(self) -> Lowered:
-        for position, (op, fused) in enumerate(self.program.items()):
-            tensor = self.tensors[op] = self._lower(op, fused, position)
-            self.live_until[tensor.buffer] = max(self.live_until.get(tensor.buffer, -1), self.last_read[op])
+        for node in self.places:
+            self.places[node.op] = self._lower(node)
         self._deliver_results()
         self._deliver_writes()
         return self.lowered
 
-    def _last_reads(self) -> dict[Op, int]:
-        last = {}
-        for position, (op, fused) in enumerate(self.program.items()):
-            operands = fused.operands if fused else op.operands
-            last.update(dict.fromkeys(operands, position))
-            if isinstance(op.operator, Update):
-                last[op.operands[0]] = position
-        return last | dict.fromkeys(self.graph.outputs, len(self.program))
-
-    def _lower(self, op: Op, fused: Fused | None, position: int) -> Tensor:
-        match op.operator, fused:
-            case Constant(value) as constant, _:
+    def _lower(self, node: Node) -> Tensor:
+        op = node.op
+        match op.operator:
+            case Constant(value) as constant:
                 return Tensor.constant(value, constant)
-            case View() as view, _:
-                source = self.tensors[op.operands[0]]
+            case View() as view:
+                source = self.places[op.operands[0]]
                 tensor = source.view(view) or self._copy(op, source).view(view)
                 assert tensor
                 return tensor
-            case MatMul(level=level), _:
-                return self._product(op, level)
-            case Update() as update, Fused():
-                return self._update(op, update, fused, position)
-            case Reduce(function), Fused():
-                return self._loop(op, fused, Tensor.allocate(op.type), function)
-            case _, Fused():
-                return self._loop(op, fused, Tensor.allocate(op.type, self._order(op, fused)))
-        raise NotImplementedError(op.operator)
+            case Update() as update:
+                return self._update(op, update, node.value)
+        return self._compute(op, node.work, self._destination(op, node.work))
 
-    def _order(self, op: Op, fused: Fused) -> list[int] | None:
+    # Choosing memory
+
+    def _destination(self, op: Op, work: Work) -> Tensor | None:
+        """Memory that is free for an op's value: the argument that it ends up in, or an operand that dies here."""
+        for tensor in self._candidates(op, work):
+            is_whole = tensor.type == op.type and tensor.type.nbytes == tensor.buffer.nbytes
+            is_free = is_whole and self.places.may_write(op, tensor) and not self.places.live_in(tensor)
+            if is_free and self._can_compute_into(work, tensor):
+                return tensor
+        return None
+
+    def _candidates(self, op: Op, work: Work) -> Iterator[Tensor]:
+        if op in self.written_to:
+            yield self.written_to[op]
+        for tensor in (self.places[operand] for operand in work.operands):
+            if op not in self.results or (
+                tensor.fills_buffer_in_c_order and not self.places.is_argument(tensor.buffer)
+            ):
+                yield tensor
+
+    def _can_compute_into(self, work: Work, result: Tensor) -> bool:
+        """Whether the work has a kernel that writes there, and overwrites nothing that it has yet to read."""
+        replaced: tuple[Op, ...]
+        read: tuple[Op, ...]
+        match work:
+            case FusedLoop(_, operands, shape) if shape == result.shape:
+                replaced, read = operands, ()
+            case FusedProduct(_, a, b, factors, addend) if result.has_contiguous_rows and min(result.shape[-2:]) > 1:
+                replaced, read = tuple(filter(None, [addend])), (a, b, *factors)
+            case Op(TriangularSolve(), (a, b)) if result.has_contiguous_rows:
+                replaced, read = (b,), (a,)
+            case _:
+                return False
+        elementwise = (self.places[op].broadcast(result.shape) for op in replaced)
+        others = (*(x for x in elementwise if not x.is_same_view(result)), *(self.places[op] for op in read))
+        return not any(tensor.overlaps(result) for tensor in others)
+
+    def _overwritable(self, op: Op, region: View | None = None, is_usable: bool = True) -> Tensor:
+        """An overwrite's base, or a copy of it. Live values in the way are moved instead, if that is cheaper."""
+        base = self.places[op.operands[0]]
+        if not (is_usable and self.places.may_write(op, base)):
+            return self._copy(op, base)
+        in_the_way = self.places.live_in((region and base.view(region)) or base)
+        if sum(other.type.size for other in in_the_way) >= base.size:
+            return self._copy(op, base)
+        for other in in_the_way:
+            self.places[other] = self._copy(op, self.places[other])
+        return base
+
+    def _update(self, op: Op, update: Update, work: Work | None) -> Tensor:
+        value, part = op.operands[1], update.region(op.operands[1].type.shape)
+        base = self._overwritable(op, part)
+        region = base.sliced(part)
+        if work:
+            self.places[value] = self._compute(value, work, region if self._can_compute_into(work, region) else None)
+        self._move(op, region, self.places[value])
+        return base
+
+    # Planning kernels
+
+    def _compute(self, op: Op, work: Work, result: Tensor | None) -> Tensor:
+        """`result` is memory that the work can be computed into. Without it, the work gets its own."""
+        if isinstance(work, FusedProduct):
+            return self._product(op, work, result)
+        operands = [self.places[operand] for operand in work.operands]
+        if isinstance(work, FusedLoop):
+            result = result or Tensor.allocate(op.type, self._order(op, operands))
+            reducer = op.operator.function if isinstance(op.operator, Reduce) else None
+            self._emit(op, plan_loop(self.isa, work.formula, result, operands, work.shape, reducer))
+            return result
+        return self._unfused(op, operands, result)
+
+    def _order(self, op: Op, operands: Sequence[Tensor]) -> list[int] | None:
         """An intermediate lies as its first whole operand does, so that a transpose stays free."""
-        operands = (self.tensors[operand] for operand in fused.operands)
-        whole = (x.order for x in operands if x.shape == fused.shape and not x.repeats_elements)
+        whole = (x.order for x in operands if x.shape == op.type.shape and not x.repeats_elements)
         return None if op in self.results else next(whole, None)
 
-    def _loop(self, op: Op, fused: Fused, result: Tensor, reducer: str | None = None) -> Tensor:
-        operands = [self.tensors[operand] for operand in fused.operands]
-        self._emit(op, plan_loop(self.isa, fused.formula, result, operands, fused.shape, reducer))
+    def _product(self, op: Op, work: FusedProduct, result: Tensor | None) -> Tensor:
+        a, b, owner = self.places[work.a], self.places[work.b], work.product
+        if op.type.dtype.kind != "f" or not (a.size and b.size and op.type.size):
+            # Integers and empty products are a sum over the middle axis of M×K×N terms.
+            result, shape = result or Tensor.allocate(op.type), (*op.type.shape[:-1], *b.shape[-2:])
+            terms, formula = [a.with_unit_axis(-1), b.with_unit_axis(-3)], Formula(((_MULTIPLY, (0, 1)),))
+            self._emit(owner, plan_loop(self.isa, formula, result.with_unit_axis(-2), terms, shape, "add"))
+            self.lowered.kernels[owner] = f"loop.{self.isa.name}"
+            return result
+
+        format, addend = Format(self.isa, level_of(owner), op.type.dtype), work.addend and self.places[work.addend]
+        if addend and is_symmetric(format, a, b):
+            # Half the work needs a result of its own to mirror.
+            term = self._product(op, FusedProduct(owner, work.a, work.b, work.factors), None)
+            result, formula = result or term, Formula(((_SUBTRACT if work.is_subtracted else _ADD, (0, 1)),))
+            self._emit(op, plan_loop(self.isa, formula, result, [addend, term], result.shape))
+            return result
+        if not result:
+            result = Tensor.allocate(op.type) if op in self.results else preferred_result(format, op.type, a)
+        if addend:
+            self._move(op, result, addend)
+        planned = plan_product(format, result, a, b, Epilogue(self._factor(work), adds=addend is not None))
+        self._emit(owner, planned.steps)
+        self.lowered.kernels[owner] = planned.kernel
         return result
 
-    def _product(self, op: Op, level: str) -> Tensor:
-        a, b = (self.tensors[operand] for operand in op.operands)
-        result, dtype = Tensor.allocate(op.type), op.type.dtype
-        if dtype.kind == "f" and a.size and b.size and result.size:
-            format = Format(self.isa, LEVELS[level] if level else native_level(dtype), dtype)
-            planned = plan_product(format, result, a, b, may_transpose=op not in self.results)
-            self._emit(op, planned.steps)
-            self.lowered.kernels[op] = planned.kernel
-            return planned.result
-        # Integers and empty products are a sum over the middle axis of M×K×N terms.
-        shape = (*result.shape[:-1], *b.shape[-2:])
-        operands = [a.with_unit_axis(-1), b.with_unit_axis(-3)]
-        multiply = Formula(((Elementwise("multiply"), (0, 1)),))
-        self._emit(op, plan_loop(self.isa, multiply, result.with_unit_axis(-2), operands, shape, "add"))
-        self.lowered.kernels[op] = f"loop.{self.isa.name}"
+    def _factor(self, work: FusedProduct) -> Address | None:
+        """One scalar for a product's factors and its sign."""
+        factors = [self.places[factor] for factor in work.factors]
+        if work.is_subtracted:
+            factors.append(Tensor.constant(np.array(-1, work.product.type.dtype), None))
+        while len(factors) > 1:
+            both = Tensor.allocate(factors[0].type)
+            self._emit(work.product, plan_loop(self.isa, Formula(((_MULTIPLY, (0, 1)),)), both, factors[-2:], ()))
+            factors[-2:] = [both]
+        return factors[0].address if factors else None
+
+    def _unfused(self, op: Op, operands: Sequence[Tensor], result: Tensor | None) -> Tensor:
+        isa = self.isa
+        match op.operator, operands:
+            case Take(), (table, indices):
+                result, table = Tensor.allocate(op.type), table if table.has_dense_items else self._copy(op, table)
+                steps = indexing.plan_take(isa, result, table, self._dense(op, indices))
+            case Put(), (table, indices, values):
+                indices, values = (self._apart(op, self._dense(op, x), table) for x in (indices, values))
+                result = self._overwritable(op, is_usable=table.has_dense_items)
+                steps = indexing.plan_put(isa, result, indices, values)
+            case Scan(function, axis), (x,):
+                result = self._copy(op, x)
+                steps = indexing.plan_scan(isa, result, function, axis)
+            case Cholesky(), (a,):
+                result = self._copy(op, a.mT).mT
+                steps = linalg.plan_cholesky(isa, result)
+            case TriangularSolve() as solve, (a, b):
+                self._move(op, result := result or Tensor.allocate(op.type), b)
+                steps = linalg.plan_triangular_solve(isa, solve, a, result)
+            case PanelLU() as lu, (a,):
+                result, panel = Tensor.allocate(op.type), self._copy(op, a.mT).mT
+                factors, pivots = map(result.extracted, lu.extracts(a.type))
+                steps = linalg.plan_panel_lu(isa, panel, pivots) + plan_copy(isa, factors, panel)
+            case SwapRows(start), (a, pivots):
+                result = self._overwritable(op, is_usable=a.has_contiguous_rows)
+                steps = linalg.plan_swap_rows(isa, result, self._dense(op, pivots), start)
+            case Check(), (result,):
+                steps = [plan_stop(isa, unless=result)]
+            case HostCall(), _:
+                result = Tensor.allocate(op.type)
+                steps = [plan_stop(isa, shown=[result, *(self._dense(op, operand) for operand in operands)])]
+            case _:
+                raise NotImplementedError(op.operator)
+        self._emit(op, steps)
         return result
 
-    def _update(self, op: Op, update: Update, fused: Fused, position: int) -> Tensor:
-        base = self.tensors[op.operands[0]]
-        buffer = base.buffer
-        is_ours = buffer in self.mutable_inputs or (buffer.data is None and buffer not in self.inputs)
-        if not is_ours or base.repeats_elements or self.live_until[buffer] > position:
-            base = self._copy(op, base)
-        region = base.sliced(update.region(fused.shape))
-        reads = (self.tensors[operand].broadcast(fused.shape) for operand in fused.operands)
-        if any(read.overlaps(region) and not read.is_same_view(region) for read in reads):
-            self._emit(op, plan_copy(self.isa, region, self._loop(op, fused, Tensor.allocate(region.type))))
-        else:
-            self._loop(op, fused, region)
-        return base
+    # Copies
 
     def _deliver_results(self) -> None:
         """A result's buffer is the caller's from the start, if nothing else has a claim on it."""
-        taken = set(self.inputs)
+        taken = set(self.lowered.externals)
         for op in self.graph.results:
-            tensor = self.tensors[op]
+            tensor = self.places[op]
             if tensor.buffer in taken or tensor.buffer.data is not None or not tensor.fills_buffer_in_c_order:
                 tensor = self._copy(op, tensor)
             taken.add(tensor.buffer)
@@ -141,14 +240,24 @@ class _Lowering:
     def _deliver_writes(self) -> None:
         pending = []
         for target, op in self.graph.writes:
-            destination, value = self.tensors[target], self.tensors[op]
+            destination, value = self.inputs[target], self.places[op]
             if not value.is_same_view(destination):
-                # A value that lies in a mutated input is set aside before any of them is overwritten.
+                # A value that lies in an argument is set aside before any of them is overwritten.
                 pending.append(
-                    (op, destination, self._copy(op, value) if value.buffer in self.mutable_inputs else value)
+                    (op, destination, self._copy(op, value) if self.places.is_argument(value.buffer) else value)
                 )
         for op, destination, value in pending:
-            self._emit(op, plan_copy(self.isa, destination, value))
+            self._move(op, destination, value)
+
+    def _move(self, op: Op, destination: Tensor, source: Tensor) -> None:
+        if not source.is_same_view(destination):
+            self._emit(op, plan_copy(self.isa, destination, self._apart(op, source, destination)))
+
+    def _apart(self, op: Op, tensor: Tensor, other: Tensor) -> Tensor:
+        return self._copy(op, tensor) if tensor.overlaps(other) else tensor
+
+    def _dense(self, op: Op, tensor: Tensor) -> Tensor:
+        return tensor if tensor.is_dense else self._copy(op, tensor)
 
     def _copy(self, op: Op, source: Tensor) -> Tensor:
         copy = Tensor.allocate(source.type)

@@ -17,7 +17,10 @@ from motune.backends.llvm.machine import host_machine
 from motune.backends.llvm.module import Kernel
 from motune.ir.types import Array
 
-_CLOCK = Context._fields.index("clock")
+#: Hears of a step that has stopped the entry: its index, and its words. Unless it raises an error, the run goes on.
+OnStop = Callable[[int, list[int]], None]
+
+_CLOCK, _STOPPED = map(Context._fields.index, ("clock", "stopped"))
 
 
 class Runner:
@@ -26,10 +29,10 @@ class Runner:
     def __init__(self, schedule: Schedule, threads: int) -> None:
         self._schedule, self._threads = schedule, min(threads, MAX_THREADS)
         self._residents = [jit.load(x) if isinstance(x, Kernel) else np.asarray(x.data) for x in schedule.residents]
-        self._entry = functools.partial(_entry()[0], schedule.code.ctypes.data)
+        self._entry, self._code = _entry()[0], address_of(schedule.code)
         self._idle: list[_Workspace] = []
 
-    def run(self, externals: Sequence[Array], clock: Array | None = None) -> None:
+    def run(self, externals: Sequence[Array], on_stop: OnStop | None = None, clock: Array | None = None) -> None:
         """`clock`, if given, gets the time in nanoseconds before each step and after the last."""
         try:
             workspace = self._idle.pop()
@@ -37,9 +40,18 @@ class Runner:
             addresses = [x.address if isinstance(x, jit.Code) else address_of(x) for x in self._residents]
             workspace = _Workspace(self._schedule, addresses, self._threads)
         workspace.table[workspace.externals] = [*map(address_of, externals)]
-        workspace.context[_CLOCK] = 0 if clock is None else address_of(clock)
-        self._entry(workspace.context)
-        self._idle.append(workspace)
+        code, starts, context, step = self._schedule.code, self._schedule.starts, workspace.context, 0
+        try:
+            while True:
+                context[_CLOCK] = 0 if clock is None else address_of(clock[step:])
+                self._entry(self._code + code.itemsize * starts[step], context)
+                if not (on_stop and context[_STOPPED]):
+                    return
+                step += context[_STOPPED]
+                pairs = code[starts[step - 1] + 1 : starts[step]].reshape(-1, 2).tolist()
+                on_stop(step - 1, [workspace.table[slot] + offset for slot, offset in pairs])
+        finally:
+            self._idle.append(workspace)
 
 
 class _Workspace:
@@ -48,8 +60,8 @@ class _Workspace:
         self._memory = aligned_bytes(scratch_bytes + schedule.arena_bytes)
         scratch = address_of(self._memory)
         self.externals = slice(FIRST_EXTERNAL_SLOT, FIRST_EXTERNAL_SLOT + schedule.externals)
-        self.table = _words([0, scratch + scratch_bytes, *[0] * schedule.externals, *residents])
-        self.context = _words(Context(ctypes.addressof(self.table), scratch, schedule.scratch_bytes, threads, 0))
+        self.table = _words([0, 0, scratch + scratch_bytes, *[0] * schedule.externals, *residents])
+        self.context = _words(Context(ctypes.addressof(self.table), scratch, schedule.scratch_bytes, threads, 0, 0))
 
 
 def address_of(array: Array) -> int:

@@ -4,6 +4,8 @@ A schedule is an array of words. Each step is a count followed by that many (slo
 ends the schedule. A pair stands for `table[slot] + offset`, where the call's table holds the addresses of the
 arena, the arguments, the results, the constants and the kernels. Slot 0 holds 0, which makes a pair a plain
 number. The first three words of a step are its kernel, its number of tasks and their grain; the rest is its record.
+
+A step may set the stop flag. The entry then returns, and the caller can go on from the next step.
 """
 
 from __future__ import annotations
@@ -23,6 +25,8 @@ from motune.backends.llvm.values import I32, I64, Pointer, Value
 
 #: The most words in one step.
 MAX_WORDS = 4096
+#: The slot that the entry itself fills with the address of the stop flag.
+STOP_SLOT = 1
 #: MXCSR with every exception masked, rounding to nearest, and subnormals kept.
 DEFAULT_MXCSR = 0x1F80
 
@@ -38,6 +42,8 @@ class Context(NamedTuple, Generic[W]):
     threads: W
     #: Room for a time in nanoseconds before each step and after the last, or 0.
     clock: W
+    #: Set by the entry: how many steps it ran if the last of them stopped it, and else 0.
+    stopped: W
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,9 @@ class Entry(Kernel):
         context = Reader(e, context_address.pointer(I64)).record(Context)
         table, words = context.table.pointer(I64), e.array(I64, MAX_WORDS)
         process, position, number = e.call("getpid", I32).cast(I64), e.variable(schedule), e.variable(0)
-        with self._default_float_modes(e), e.loop(lambda: position.value.pointer(I64).load() != 0):
+        stop = context_address.pointer(I64) + Context._fields.index("stopped")
+        table[STOP_SLOT], stop[0] = stop.address, 0
+        with self._default_float_modes(e), e.loop(lambda: (position.value.pointer(I64)[0] != 0) & (stop[0] == 0)):
             _record_time(e, context.clock, number.value)
             step = position.value.pointer(I64)
             with e.range(0, step[0]) as index:
@@ -68,6 +76,7 @@ class Entry(Kernel):
             scratch = context.scratch, context.scratch_per_thread
             pool.run(Job(kernel, tasks, grain, (words + 3).address, *scratch, context.threads), process)
             position.value, number.value = (step + (2 * step[0] + 1)).address, number.value + 1
+        stop[0] *= number.value
         _record_time(e, context.clock, number.value)
 
     @contextmanager

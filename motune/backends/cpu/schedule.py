@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from motune.backends.arena import ALIGNMENT, assign_offsets, round_up
-from motune.backends.cpu.runtime import MAX_WORDS
+from motune.backends.cpu.runtime import MAX_WORDS, STOP_SLOT
 from motune.backends.cpu.tasks import TaskKernel, Word
 from motune.backends.llvm.module import Kernel
 from motune.backends.tensors import Address, Buffer
@@ -17,7 +17,9 @@ from motune.ir.types import Array
 #: Roughly the cycles of work that repay handing it to another thread.
 CLAIM_CYCLES = 20_000
 
-NUMBER_SLOT, ARENA_SLOT, FIRST_EXTERNAL_SLOT = range(3)
+NUMBER_SLOT, ARENA_SLOT, FIRST_EXTERNAL_SLOT = 0, 2, 3
+#: The word that a step sets to make the entry return.
+STOP_FLAG = Address(Buffer(8))
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,8 @@ class Schedule:
     """Encoded steps. It holds no address, so it runs wherever its slots are filled."""
 
     code: Array
-    steps: int
+    #: Where in the code each step starts, and where the last one ends.
+    starts: Sequence[int]
     #: The table's slots, from `FIRST_EXTERNAL_SLOT` on: first the caller's buffers, then these.
     externals: int
     residents: tuple[Buffer | Kernel, ...]
@@ -52,30 +55,38 @@ def encode(steps: Sequence[Step], externals: Sequence[Buffer]) -> Schedule:
     """`externals` are the buffers that the caller supplies. Any other that is no constant goes in the arena."""
     slots: dict[Buffer | Kernel, int] = {buffer: FIRST_EXTERNAL_SLOT + n for n, buffer in enumerate(externals)}
     offsets, arena_bytes = assign_offsets(
-        [dict.fromkeys(b for b in _buffers(step.record) if b.data is None and b not in slots) for step in steps]
+        [dict.fromkeys(b for b in _buffers(step.record) if _is_temporary(b, slots)) for step in steps]
     )
 
     def pair(word: Word) -> tuple[int, int]:
         if isinstance(word, int):
             return NUMBER_SLOT, word
+        if word is STOP_FLAG:
+            return STOP_SLOT, 0
         if isinstance(word, Address) and word.buffer in offsets:
             return ARENA_SLOT, offsets[word.buffer] + word.offset
         owner, offset = (word.buffer, word.offset) if isinstance(word, Address) else (word, 0)
         return slots.setdefault(owner, FIRST_EXTERNAL_SLOT + len(slots)), offset
 
-    code = []
+    code: list[int] = []
+    starts = [0]
     for step in steps:
         words = step.words
         assert len(words) <= MAX_WORDS
         code += [len(words), *(half for word in words for half in pair(word))]
+        starts.append(len(code))
     return Schedule(
         code=np.array([*code, 0], np.int64),
-        steps=len(steps),
+        starts=starts,
         externals=len(externals),
         residents=tuple(slots)[len(externals) :],
         arena_bytes=arena_bytes,
         scratch_bytes=round_up(max((step.scratch for step in steps), default=0), ALIGNMENT),
     )
+
+
+def _is_temporary(buffer: Buffer, externals: Container[Buffer | Kernel]) -> bool:
+    return buffer.data is None and buffer is not STOP_FLAG.buffer and buffer not in externals
 
 
 def _buffers(record: Iterable[Word]) -> Iterable[Buffer]:

@@ -18,7 +18,7 @@ from numpy.lib.stride_tricks import as_strided
 from motune.backends.arena import ALIGNMENT, HUGE_PAGE, round_up
 from motune.backends.cpu.cpuid import supports
 from motune.backends.cpu.isa import Isa
-from motune.backends.cpu.lowering import lower
+from motune.backends.cpu.lowering import Lowered, lower
 from motune.backends.cpu.pool import MAX_THREADS
 from motune.backends.cpu.runtime import Context, Entry
 from motune.backends.cpu.schedule import Schedule, encode
@@ -30,7 +30,9 @@ from motune.backends.llvm.module import Kernel, Module
 from motune.backends.llvm.values import I32, I64, U8, U64, Pointer, Value
 from motune.backends.tensors import Address, Buffer, Tensor
 from motune.errors import ExportError
+from motune.ir.effects import Check, HostCall
 from motune.ir.graph import Graph
+from motune.ir.operators import Operator
 from motune.ir.types import Array
 
 #: Code reaches the blob with 32-bit offsets.
@@ -47,6 +49,8 @@ class Status(IntEnum):
     UNSUPPORTED_CPU = 1
     OUT_OF_MEMORY = 2
     BAD_ARGUMENT = 3
+    #: Each check in the program has a status of its own, from this one on.
+    FIRST_CHECK = 100
 
 
 _MESSAGES = {
@@ -80,8 +84,14 @@ class Standalone:
         """`threads` is what a caller gets by asking for 0; None is one for each core that it may use."""
         if isa.machine.architecture == "x86_64" != host_machine().architecture:
             raise ExportError("an export for x86-64 needs LLVM's assembler for it; export on an x86-64 machine")
+        _require_native(graphs)
         self._isa, self._blob = isa, _Blob()
-        schedules = [self._schedule(graph) for graph in graphs]
+        checks = dict.fromkeys(op.operator for graph in graphs for op in graph.ops if isinstance(op.operator, Check))
+        self._statuses: dict[Operator, int] = {
+            check: Status.FIRST_CHECK + number for number, check in enumerate(checks)
+        }
+        programs = [lower(graph, isa, [Tensor.allocate(op.type).strides for op in graph.inputs]) for graph in graphs]
+        schedules = [self._schedule(lowered) for lowered in programs]
         self._scratch_bytes = max(schedule.scratch_bytes for schedule in schedules)
 
         self._module = Module(isa.machine.triple)
@@ -93,8 +103,8 @@ class Standalone:
         self._create(symbols.create, threads, max(schedule.arena_bytes for schedule in schedules))
         self._destroy(symbols.destroy)
         self._message(symbols.message)
-        for name, graph, schedule in zip(symbols.runs, graphs, schedules, strict=True):
-            self._run(name, graph, schedule)
+        for parts in zip(symbols.runs, graphs, programs, schedules, strict=True):
+            self._run(*parts)
 
     def write_object(self, file: BinaryIO) -> None:
         blob.write_object(file, str(self._module), self._blob.contents())
@@ -102,9 +112,8 @@ class Standalone:
     def write_llvm(self, file: BinaryIO) -> None:
         blob.write_text(file, str(self._module), self._blob.contents())
 
-    def _schedule(self, graph: Graph) -> Schedule:
-        """The graph's schedule, with the blob as one more buffer after the caller's."""
-        lowered = lower(graph, self._isa, [Tensor.allocate(op.type).strides for op in graph.inputs])
+    def _schedule(self, lowered: Lowered) -> Schedule:
+        """With the blob as one more buffer after the caller's."""
         steps = [replace(step, record=tuple(map(self._blob.relocated, step.record))) for step in lowered.steps]
         return encode(steps, [*lowered.externals, self._blob.buffer])
 
@@ -136,7 +145,8 @@ class Standalone:
     def _message(self, name: str) -> None:
         e = self._module.public(name, [I32], Pointer)
         (status,) = e.parameters
-        for known, message in _MESSAGES.items():
+        checks = {number: check.message for check, number in self._statuses.items() if isinstance(check, Check)}
+        for known, message in [*_MESSAGES.items(), *checks.items()]:
             with e.when(status == known):
                 e.finish(e.string(message))
         with e.when(status != Status.UNSUPPORTED_CPU):
@@ -156,7 +166,7 @@ class Standalone:
                 length.value += len(part)
         e.finish(text)
 
-    def _run(self, name: str, graph: Graph, schedule: Schedule) -> None:
+    def _run(self, name: str, graph: Graph, lowered: Lowered, schedule: Schedule) -> None:
         types = [op.type for op in (*graph.inputs, *graph.results)]
         e = self._module.public(name, [Pointer] * (1 + len(types)), I32)
         context, *arrays = e.parameters
@@ -166,14 +176,32 @@ class Standalone:
                 _fail(e, (array == 0) | (array % type.dtype.itemsize != 0), Status.BAD_ARGUMENT)
 
         workspace, data = Reader(e, context.pointer(I64)).record(_Workspace), e.external(blob.BLOB).address
+        zero = e.constant(0)
         kernels = [e.address_of(self._names[kernel]) for kernel in schedule.residents if isinstance(kernel, Kernel)]
-        slots = [e.constant(0), workspace.arena, *arrays, data, *kernels]
+        slots = [zero, zero, workspace.arena, *arrays, data, *kernels]
         table, call = e.array(I64, len(slots)), e.array(I64, len(Context._fields))
         table.store_all(slots)
         scratch = workspace.scratch, e.constant(self._scratch_bytes)
-        call.store_all(Context(table.address, *scratch, workspace.threads, e.constant(0)))
+        call.store_all(Context(table.address, *scratch, workspace.threads, zero, zero))
         e.invoke(e.address_of("entry"), data + self._blob.place(schedule.code), call.address)
-        e.finish(e.constant(Status.OK, I32))
+        # The status after stopping at each step, behind the one for not stopping.
+        statuses = [Status.OK, *(self._statuses.get(op.operator, Status.OK) for op in lowered.owners)]
+        stopped = Reader(e, call).record(Context).stopped
+        e.finish((data + self._blob.place(np.array(statuses, I32))).pointer(I32)[stopped])
+
+
+def _require_native(graphs: Sequence[Graph]) -> None:
+    calls = dict.fromkeys(
+        f"{op.operator.function}{f' ({op.location})' if op.location else ''}"
+        for graph in graphs
+        for op in graph.ops
+        if isinstance(op.operator, HostCall)
+    )
+    if calls:
+        raise ExportError(
+            f"{graphs[0].name} cannot be exported, since only NumPy can run {', '.join(calls)}; "
+            "export the parts between such calls, or save the program and load it in Python"
+        )
 
 
 def _fail(e: Emitter, condition: Value, status: Status) -> None:

@@ -17,7 +17,7 @@ from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.machine import Machine
 from motune.backends.llvm.module import Kernel
 from motune.backends.llvm.values import I64, Pointer, Value
-from motune.backends.tensors import Address, Axis
+from motune.backends.tensors import Address, Axis, Tensor, axes_of, merge_axes
 
 Word = int | Address | Kernel
 Record = TypeVar("Record", bound=tuple[Any, ...])
@@ -66,6 +66,11 @@ def walk_words(axes: Sequence[Axis]) -> Iterator[Word]:
     for axis in reversed(axes):
         yield axis.extent
         yield from axis.strides
+
+
+def batch_words(*matrices: Tensor) -> Iterator[Word]:
+    """A walk over all axes but the last two, in which the tensors agree."""
+    return walk_words(merge_axes(axes_of(matrices[0].shape[:-2], (x.strides[:-2] for x in matrices))))
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,7 @@ class Emitter:
         return self._global(name, ir.ArrayType(llvm_type(I64), words)(None)).view(I64)
 
     def string(self, text: str) -> Pointer:
-        data = bytearray(f"{text}\0".encode())
+        data = bytearray(f"{text}\0".encode(errors="replace"))
         return self._global(self.module.get_unique_name("text"), ir.ArrayType(llvm_type(U8), len(data))(data))
 
     def external(self, name: str) -> Pointer:

@@ -48,6 +48,10 @@ class Product(NamedTuple, Generic[W]):
     columns: W
     depth: W
     accumulate: W
+    #: The address of a scalar for the tile kernels.
+    factor: W
+    #: Row i needs only the columns before `i + 1 + diagonal`.
+    diagonal: W
     rows_per_task: W
     columns_per_task: W
     tile_rows: W
@@ -118,9 +122,10 @@ class Multiply(TaskKernel):
                 is_bottom.select(job.bottom_tile, job.tile),
                 is_bottom.select(job.corner_tile, job.right_tile),
             )
-            with e.chunks(columns, job.panel) as (column, width):
+            with e.range(0, columns.min(first_row + row + height + job.diagonal - first_column), job.panel) as column:
+                width = job.panel.min(columns - column)
                 operands = a_packed + row * a.pitch, a.pitch, b_packed + column * b.pitch, job.depth
-                result = c + row * job.c_pitch + column * a.itemsize, job.c_pitch, width, job.accumulate
+                result = c + row * job.c_pitch + column * a.itemsize, job.c_pitch, width, job.accumulate, job.factor
                 e.invoke((width < job.panel).select(right_tile, tile), *operands, *result)
 
 

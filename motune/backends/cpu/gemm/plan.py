@@ -15,14 +15,18 @@ from motune.backends.cpu.gemm.tile import Tile
 from motune.backends.cpu.gemm.vector import ROWS_TOGETHER, MatrixVector, VectorProduct
 from motune.backends.cpu.loop_plan import plan_copy
 from motune.backends.cpu.schedule import Step
-from motune.backends.cpu.tasks import Word, walk_words
-from motune.backends.tensors import Axis, Tensor, axes_of, merge_axes
+from motune.backends.cpu.tasks import Word, batch_words
+from motune.backends.cpu.transposes import plan_turn
+from motune.backends.tensors import Address, Tensor
+from motune.ir.types import TensorType
 
 #: A slab's share of one packed row of A. A tile's rows then take well under half of L1.
 SLAB_BYTES = 2048
 #: The most packed A that waits in the shared cache.
 SHARED_BYTES = 8 << 20
 TILES_PER_TASK = 8
+#: With less of K than this, mirroring half of a symmetric product costs more than computing it.
+MIRRORED_DEPTH = 64
 #: Elements of the matrix in one task of a matrix-vector product.
 VECTOR_TASK = 1 << 16
 #: Outputs in one task that adds up rows. They stay in L1, and each row is read in runs of whole pages.
@@ -31,45 +35,64 @@ VECTOR_COLUMNS = 2048
 
 @dataclass(frozen=True)
 class PlannedProduct:
-    result: Tensor
     steps: list[Step]
     #: The name that reports show.
     kernel: str
 
 
-def plan_product(format: Format, result: Tensor, a: Tensor, b: Tensor, may_transpose: bool) -> PlannedProduct:
-    """`result = a @ b`, for a new result in C order and no extent of 0.
+@dataclass(frozen=True)
+class Epilogue:
+    """What happens to a product on its way into the result. A product with a vector takes only the default."""
 
-    If `may_transpose`, the plan may put the result in another tensor, with its matrices in Fortran order.
+    #: The address of a scalar that multiplies it.
+    factor: Address | None = None
+    #: Whether it is added to what the result holds.
+    adds: bool = False
+    #: Where set, row i is needed only up to column `i + diagonal`.
+    diagonal: int | None = None
+
+
+def preferred_result(format: Format, type: TensorType, a: Tensor) -> Tensor:
+    """A new result. Vectors run along its contiguous axis, so a narrow one is better in Fortran order.
+
+    That makes A the operand which is packed in panels, and so it only pays for a constant.
     """
-    batch, (rows, columns) = result.shape[:-2], result.shape[-2:]
+    rows, columns = type.shape[-2:]
+    if 1 < columns < min(rows, format.lanes) and a.buffer.data is not None:
+        return Tensor.allocate(type, [*range(type.rank - 2), -1, -2])
+    return Tensor.allocate(type)
+
+
+def is_symmetric(format: Format, a: Tensor, b: Tensor) -> bool:
+    """Whether a product is `a @ a.mT`, with enough tiles that half of them are worth skipping."""
+    return a.is_same_view(b.mT) and a.shape[-2] >= 2 * format.panel and a.shape[-1] >= MIRRORED_DEPTH
+
+
+def plan_product(format: Format, c: Tensor, a: Tensor, b: Tensor, epilogue: Epilogue) -> PlannedProduct:
+    """`c = a @ b`, for no extent of 0. C's rows or its columns are contiguous."""
+    batch, (rows, columns) = c.shape[:-2], c.shape[-2:]
     a, b = a.broadcast((*batch, *a.shape[-2:])), b.broadcast((*batch, *b.shape[-2:]))
-    if not any(stride for extent, stride in zip(batch, b.strides, strict=False) if extent > 1):
+    if batch and not any(stride for extent, stride in zip(batch, b.strides, strict=False) if extent > 1):
         # One B serves the whole batch, so the batch is more rows of A, if they are evenly spaced.
-        tall = [x.reshaped((math.prod(batch) * rows, x.shape[-1])) for x in (result, a)]
-        if batch and tall[0] and tall[1]:
-            matrix = replace(b, shape=b.shape[-2:], strides=b.strides[-2:])
-            return replace(plan_product(format, tall[0], tall[1], matrix, False), result=result)
+        tall_c, tall_a = (x.reshaped((math.prod(batch) * rows, x.shape[-1])) for x in (c, a))
+        if tall_c and tall_a:
+            return plan_product(
+                format, tall_c, tall_a, replace(b, shape=b.shape[-2:], strides=b.strides[-2:]), epilogue
+            )
+    if not c.has_contiguous_rows or columns == 1 < rows:
+        c, a, b = c.mT, b.mT, a.mT
 
-    # Vectors run along C's rows. Where those are too short to fill one, (BᵀAᵀ)ᵀ does the same work in full ones.
-    is_narrow = may_transpose and columns < min(rows, format.lanes) and a.buffer.data is not None
-    if is_narrow or columns == 1 < rows:
-        turned = Tensor.allocate(result.mT.type) if columns > 1 else result.mT
-        planned = _plan_oriented(format, turned, b.mT, a.mT)
-        return replace(planned, result=turned.mT)
-    return _plan_oriented(format, result, a, b)
-
-
-def _plan_oriented(format: Format, c: Tensor, a: Tensor, b: Tensor) -> PlannedProduct:
     suffix = f"{format.level.name}.{format.isa.name}.{format.dot.instruction}"
     is_dense = b.has_contiguous_rows or b.mT.has_contiguous_rows
     if c.shape[-2] == 1 and b.buffer.data is None and is_dense and not format.is_scaled:
         steps = _plan_vector(format, c, a, b)
-        return PlannedProduct(c, steps, f"{steps[-1].kernel}.{suffix}")
+        return PlannedProduct(steps, f"{steps[-1].kernel}.{suffix}")
     left, right = Lines(format, True, a).packed_if_constant(), Lines(format, False, b.mT).packed_if_constant()
-    shape = f"{min(left.count, format.tile_rows)}x{format.panel}"
-    kind = "gemv" if left.count == 1 else "gemm"
-    return PlannedProduct(c, list(_plan_blocked(c, left, right)), f"{kind}-{shape}.{suffix}")
+    name = f"{min(left.count, format.tile_rows)}x{format.panel}.{suffix}"
+    if is_symmetric(format, a, b) and not epilogue.adds:
+        lower = _plan_blocked(c, left, right, replace(epilogue, diagonal=0))
+        return PlannedProduct([*lower, plan_turn(format.isa, c, c, diagonal=1)], f"syrk-{name}")
+    return PlannedProduct([*_plan_blocked(c, left, right, epilogue)], f"{'gemv' if left.count == 1 else 'gemm'}-{name}")
 
 
 def _plan_vector(format: Format, y: Tensor, x: Tensor, matrix: Tensor) -> list[Step]:
@@ -80,15 +103,14 @@ def _plan_vector(format: Format, y: Tensor, x: Tensor, matrix: Tensor) -> list[S
     depth, outputs = matrix.shape[-2:]
     dots_rows = matrix.mT.has_contiguous_rows
     per_task = round_up(VECTOR_TASK // depth + 1, ROWS_TOGETHER) if dots_rows else VECTOR_COLUMNS
-    batch = _batch(y, x.strides, matrix.strides)
     row_stride = matrix.strides[-1 if dots_rows else -2]
     record = VectorProduct[Word](y.address, x.address, matrix.address, row_stride, outputs, depth, per_task)
     tasks = math.prod(y.shape[:-2]) * math.ceil(outputs / per_task)
     kernel = MatrixVector(format.isa, format.dtype, dots_rows)
-    return [*steps, Step(kernel, tasks, min(per_task, outputs) * depth / 8, (*record, *walk_words(batch)))]
+    return [*steps, Step(kernel, tasks, min(per_task, outputs) * depth / 8, (*record, *batch_words(y, x, matrix)))]
 
 
-def _plan_blocked(c: Tensor, a: Lines, b: Lines) -> Iterator[Step]:
+def _plan_blocked(c: Tensor, a: Lines, b: Lines, epilogue: Epilogue) -> Iterator[Step]:
     format = a.format
     block = format.level.block
     if b.is_packed and a.count <= format.tile_rows:
@@ -101,19 +123,21 @@ def _plan_blocked(c: Tensor, a: Lines, b: Lines) -> Iterator[Step]:
 
     for k in range(0, a.depth, slab):
         a_slab, b_slab = a.slab(k, slab), b.slab(k, slab)
+        epilogue = replace(epilogue, adds=epilogue.adds or k > 0)
         shared_rows = _even_parts(a.count, SHARED_BYTES // (a_slab.pitch * math.prod(c.shape[:-2])), format.tile_rows)
         # A is packed by a step of its own if several tasks would each pack the same rows.
         if a.is_packed or b.count <= columns_per_task or (shared_rows < min(a.count, 256) and c.shape[:-2]):
-            yield _multiply(c, a_slab, b_slab, columns_per_task, accumulate=k > 0)
+            yield _multiply(c, a_slab, b_slab, columns_per_task, epilogue)
             continue
         for row in range(0, a.count, shared_rows):
             packing, packed = a_slab.part(row, shared_rows).pack(format.isa)
             yield packing
             rows = replace(c, address=c.address + row * c.strides[-2])
-            yield _multiply(rows, packed, b_slab, columns_per_task, accumulate=k > 0)
+            shifted = epilogue if epilogue.diagonal is None else replace(epilogue, diagonal=epilogue.diagonal + row)
+            yield _multiply(rows, packed, b_slab, columns_per_task, shifted)
 
 
-def _multiply(c: Tensor, a: Lines, b: Lines, columns_per_task: int, accumulate: bool) -> Step:
+def _multiply(c: Tensor, a: Lines, b: Lines, columns_per_task: int, epilogue: Epilogue) -> Step:
     format = a.format
     rows_per_task = TILES_PER_TASK * format.tile_rows
     rows, columns = min(a.count, rows_per_task), min(b.count, columns_per_task)
@@ -123,24 +147,25 @@ def _multiply(c: Tensor, a: Lines, b: Lines, columns_per_task: int, accumulate: 
 
     heights, widths = _sizes(a.count, format.tile_rows), _sizes(b.count, format.panel)
     tiles = [
-        Tile(format.isa, format, height, math.ceil(width / format.lanes), width % format.lanes > 0)
+        Tile(
+            format.isa, format, height, math.ceil(width / format.lanes), width % format.lanes > 0, bool(epilogue.factor)
+        )
         for height in heights
         for width in widths
     ]
-    sizes = a.count, b.count, a.depth, int(accumulate), rows_per_task, columns_per_task
-    job = Product[Word](c.address, c.strides[-2], *sizes, format.tile_rows, format.panel, a_scratch, b_scratch, *tiles)
-    batch = _batch(c, a.tensor.strides, b.tensor.strides)
+    job = Product[Word](
+        *(c.address, c.strides[-2], a.count, b.count, a.depth),
+        *(int(epilogue.adds), epilogue.factor or 0, b.count if epilogue.diagonal is None else epilogue.diagonal),
+        *(rows_per_task, columns_per_task, format.tile_rows, format.panel, a_scratch, b_scratch),
+        *tiles,
+    )
     return Step(
         Multiply(format.isa),
         tasks=math.prod(c.shape[:-2]) * math.ceil(a.count / rows) * math.ceil(b.count / columns),
         cycles=max(rows, 4) * columns * a.depth / (format.lanes * format.word),
-        record=(*job, *a.words(format.isa), *b.words(format.isa), *walk_words(batch)),
+        record=(*job, *a.words(format.isa), *b.words(format.isa), *batch_words(c, a.tensor, b.tensor)),
         scratch=scratch,
     )
-
-
-def _batch(c: Tensor, *strides: tuple[int, ...]) -> list[Axis]:
-    return merge_axes(axes_of(c.shape[:-2], (x[:-2] for x in (c.strides, *strides))))
 
 
 def _even_parts(count: int, most: int, multiple: int) -> int:

@@ -10,8 +10,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from motune.backends.cpu.tasks import CpuKernel
+from motune.backends.cpu.transposes import transposed
 from motune.backends.llvm.emitter import Emitter
-from motune.backends.llvm.values import Value
 from motune.ir.types import DType
 
 
@@ -48,16 +48,6 @@ class Transpose(CpuKernel):
             for row, mask in e.strips(rows, lanes):
                 for start in starts:
                     (start + row).offset(lanes * column_stride).prefetch(cache=2)
-                square = _transposed([(start + row).load(lanes, mask) for start in starts])
+                square = transposed([(start + row).load(lanes, mask) for start in starts])
                 for n, vector in enumerate(square):
                     (staged + (row + n) * pitch).pointer(self.dtype)[column] = vector
-
-
-def _transposed(vectors: list[Value]) -> list[Value]:
-    """Each round zips the first half of the vectors with the second; log₂ n rounds transpose n of them."""
-    lanes, half = len(vectors), len(vectors) // 2
-    zipped = [lane + side for lane in range(lanes) for side in (0, lanes)]
-    for _ in range(lanes.bit_length() - 1):
-        pairs = zip(vectors[:half], vectors[half:], strict=True)
-        vectors = [x.shuffle(picks, y) for x, y in pairs for picks in (zipped[:lanes], zipped[lanes:])]
-    return vectors

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from motune.backends.cpu.gemm.formats import STEP_BYTES, Format
@@ -13,20 +14,22 @@ from motune.backends.llvm.values import U8, Pointer, Value
 
 @dataclass(frozen=True)
 class Tile(CpuKernel):
-    """`tile(a, a_pitch, b, depth, c, c_pitch, columns, accumulate)`.
+    """`tile(a, a_pitch, b, depth, c, c_pitch, columns, accumulate, factor)`.
 
     It stores the product in C, or adds it if `accumulate` is set, and touches nothing outside `rows` by `columns`.
     """
 
-    parameters = 8
+    parameters = 9
     format: Format
     rows: int
     vectors: int
     #: Whether `columns` may end inside the last vector.
     is_ragged: bool
+    #: Whether the product is multiplied by the scalar at `factor`.
+    has_factor: bool = False
 
     def emit(self, e: Emitter) -> None:
-        a, a_pitch, b, depth, c, c_pitch, columns, accumulate = e.parameters
+        a, a_pitch, b, depth, c, c_pitch, columns, accumulate, factor = e.parameters
         format, lanes = self.format, self.format.lanes
         results = [(c + row * c_pitch).pointer(format.dtype) for row in range(self.rows)]
         last = e.first_lanes(columns - (self.vectors - 1) * lanes, lanes) if self.is_ragged else None
@@ -40,11 +43,12 @@ class Tile(CpuKernel):
             rows = [(a + n * a_pitch + block * format.left.block_bytes).pointer(U8) for n in range(self.rows)]
             panel = (b + block * (format.right.block_bytes * format.panel)).pointer(U8)
             sums = self._multiply(e, rows, a_pitch, panel, (length + format.word - 1) // format.word)
-            with e.either((accumulate | start) != 0) as (adding, storing):
-                with adding:
-                    self._store(results, sums, rows, panel, last, add=True)
-                with storing:
-                    self._store(results, sums, rows, panel, last, add=False)
+            with e.either((accumulate | start) != 0) as branches:
+                for branch, adds in zip(branches, (True, False), strict=True):
+                    with branch:
+                        for row, vector, value in self._values(sums, rows, panel, factor.pointer(format.dtype)):
+                            place, mask = results[row] + vector * lanes, last if vector == self.vectors - 1 else None
+                            place.store(value + place.load(lanes, mask) if adds else value, mask)
 
     def _multiply(
         self, e: Emitter, rows: list[Pointer], a_pitch: Value, panel: Pointer, words: Value
@@ -81,22 +85,17 @@ class Tile(CpuKernel):
             multiply(word)
         return sums
 
-    def _store(
-        self,
-        results: list[Pointer],
-        sums: list[list[Variable]],
-        rows: list[Pointer],
-        panel: Pointer,
-        last: Value | None,
-        add: bool,
-    ) -> None:
+    def _values(
+        self, sums: list[list[Variable]], rows: list[Pointer], panel: Pointer, factor: Pointer
+    ) -> Iterator[tuple[int, int, Value]]:
+        """Each row's and vector's part of the product, in the program's dtype."""
         dtype, lanes = self.format.dtype, self.format.lanes
-        for result, row, row_sums in zip(results, rows, sums, strict=True):
-            row_step = row.view(dtype).load()
+        scalar = factor.load() if self.has_factor else None
+        for row, row_sums in enumerate(sums):
+            row_step = rows[row].view(dtype).load()
             for vector, total in enumerate(row_sums):
-                place, mask = result + vector * lanes, last if vector == self.vectors - 1 else None
                 value = total.value.cast(dtype)
                 if self.format.is_scaled:
                     # One step at a time: their product can underflow where the result does not.
                     value = value * row_step * (panel.view(dtype) + vector * lanes).load(lanes)
-                place.store(value + place.load(lanes, mask) if add else value, mask)
+                yield row, vector, value if scalar is None else value * scalar

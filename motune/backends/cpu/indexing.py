@@ -1,0 +1,128 @@
+"""Kernels that move items by index, and the running fold. Each comes with the function that plans it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from motune.backends.cpu.isa import Isa
+from motune.backends.cpu.schedule import Step
+from motune.backends.cpu.tasks import Reader, Task, TaskKernel, Word, split_index
+from motune.backends.llvm.arithmetic import Arithmetic
+from motune.backends.llvm.emitter import Emitter
+from motune.backends.llvm.values import I64, Value
+from motune.backends.tensors import Tensor
+from motune.ir.operators import Elementwise
+from motune.ir.types import DType
+
+TASK_ELEMENTS = 16_384
+
+W = TypeVar("W")
+
+
+class _Selection(NamedTuple, Generic[W]):
+    table: W
+    table_items: W
+    table_stride: W
+    #: A dense array of one item for each index.
+    selected: W
+    indices: W
+    index_count: W
+    per_task: W
+    item_elements: W
+
+
+@dataclass(frozen=True)
+class MoveItems(TaskKernel):
+    dtype: DType
+    is_put: bool
+    #: Whether an item is one element.
+    is_scalar: bool
+
+    def __str__(self) -> str:
+        return "put" if self.is_put else "take"
+
+    def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
+        job, lanes = record.record(_Selection), self.isa.lanes(self.dtype)
+        _, first, count = split_index(task.index, job.index_count, job.per_task)
+        with e.range(first, first + count) as number:
+            index = job.indices.pointer(I64)[number].min(job.table_items - 1).max(0)
+            item = (job.table + index * job.table_stride).pointer(self.dtype)
+            selected = job.selected.pointer(self.dtype) + number * job.item_elements
+            to, source = (item, selected) if self.is_put else (selected, item)
+            if self.is_scalar:
+                to[0] = source[0]
+            else:
+                for element, mask in e.strips(job.item_elements, lanes):
+                    (to + element).store((source + element).load(lanes, mask), mask)
+
+
+def plan_take(isa: Isa, result: Tensor, table: Tensor, indices: Tensor) -> list[Step]:
+    return _plan_move(isa, table, indices, result, is_put=False)
+
+
+def plan_put(isa: Isa, table: Tensor, indices: Tensor, values: Tensor) -> list[Step]:
+    return _plan_move(isa, table, indices, values, is_put=True)
+
+
+def _plan_move(isa: Isa, table: Tensor, indices: Tensor, selected: Tensor, is_put: bool) -> list[Step]:
+    if not selected.size:
+        return []
+    count, elements = indices.size, selected.size // indices.size
+    # Writes go in one task, so that the last of equal indices wins.
+    per_task = count if is_put else min(count, TASK_ELEMENTS // elements + 1)
+    job = _Selection[Word](
+        table.address, table.shape[0], table.strides[0], selected.address, indices.address, count, per_task, elements
+    )
+    kernel = MoveItems(isa, table.dtype, is_put, elements == 1)
+    return [Step(kernel, math.ceil(count / per_task), per_task * (4 + elements / 4), job)]
+
+
+class _Running(NamedTuple, Generic[W]):
+    """A dense array of shape (any, length, width), folded along its middle axis."""
+
+    data: W
+    length: W
+    width: W
+    width_per_task: W
+
+
+@dataclass(frozen=True)
+class Accumulate(TaskKernel):
+    """It works in place, and in NumPy's order."""
+
+    dtype: DType
+    function: str
+    #: Whether the width is 1.
+    is_scalar: bool
+
+    def __str__(self) -> str:
+        return f"scan-{self.function}"
+
+    def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
+        job, lanes = record.record(_Running), self.isa.lanes(self.dtype)
+        outer, first, width = split_index(task.index, job.width, job.width_per_task)
+        data = job.data.pointer(self.dtype) + (outer * job.length * job.width + first)
+
+        def combine(*operands: Value) -> Value:
+            return Arithmetic(e).apply(Elementwise(self.function), operands)
+
+        total = e.variable(data[0])
+        with e.range(1, job.length) as index:
+            if self.is_scalar:
+                data[index] = total.value = combine(total.value, data[index])
+            else:
+                above, row = data + (index - 1) * job.width, data + index * job.width
+                for column, mask in e.strips(width, lanes):
+                    (row + column).store(combine(*((x + column).load(lanes, mask) for x in (above, row))), mask)
+
+
+def plan_scan(isa: Isa, x: Tensor, function: str, axis: int) -> list[Step]:
+    if not x.size:
+        return []
+    length, width = x.shape[axis], math.prod(x.shape[axis + 1 :])
+    per_task = min(width, TASK_ELEMENTS // 8)
+    tasks = math.prod(x.shape[:axis]) * math.ceil(width / per_task)
+    job = _Running[Word](x.address, length, width, per_task)
+    return [Step(Accumulate(isa, x.dtype, function, width == 1), tasks, length * (4 + per_task / 4), job)]

@@ -1,0 +1,105 @@
+"""Where each value lies as a program runs, and so which memory an op may overwrite."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from motune.backends.fusion import Work
+from motune.backends.tensors import Buffer, Tensor
+from motune.ir.effects import BRANCH, Check
+from motune.ir.graph import Graph, Op
+from motune.ir.operators import Constant, Overwrite, Update, View
+
+
+@dataclass(frozen=True)
+class Node:
+    """An op at its place in the order of execution."""
+
+    op: Op
+    work: Work
+    #: For an update, the work of its value, where that can be computed straight into the region.
+    value: Work | None = None
+
+    @property
+    def operands(self) -> tuple[Op, ...]:
+        return self.work.operands if self.value is None else (self.op.operands[0], *self.value.operands)
+
+
+def sequence(program: Mapping[Op, Work]) -> list[Node]:
+    """The program's nodes. A value moves into the update that follows it, if only free ops come between."""
+    nodes: dict[Op, Node] = {}
+    latest: Op | None = None
+    for op, work in program.items():
+        if isinstance(op.operator, Update) and latest is op.operands[1] and latest is not op.operands[0]:
+            nodes[op] = Node(op, work, nodes.pop(op.operands[1]).work)
+        else:
+            nodes[op] = Node(op, work)
+        if not isinstance(op.operator, View | Constant) or latest in op.operands:
+            latest = None if isinstance(op.operator, View | Overwrite) or op.operator.has_effect else op
+    return list(nodes.values())
+
+
+class Placement:
+    def __init__(self, graph: Graph, nodes: Sequence[Node], inputs: Sequence[Tensor]) -> None:
+        self._nodes, self._position = nodes, -1
+        self._last_read = {operand: position for position, node in enumerate(nodes) for operand in node.operands}
+        self._last_read |= dict.fromkeys(graph.outputs, len(nodes))
+        self._tensors: dict[Op, Tensor] = {}
+        self._live: dict[Buffer, dict[Op, None]] = defaultdict(dict)
+        for op, tensor in zip(graph.inputs, inputs, strict=True):
+            self[op] = tensor
+
+        self._arguments = {tensor.buffer for tensor in inputs}
+        self._mutated = {self[target].buffer for target, _ in graph.writes}
+        self._own_writes = {op for _, value in graph.writes for op in _overwrites_behind(value)}
+        operators = list(enumerate(node.op.operator for node in nodes))
+        self._last_effect = max((position for position, x in operators if x.has_effect), default=-1)
+        branches = (position for position, x in operators if isinstance(x, Check) and x.kind == BRANCH)
+        self._last_branch = max(branches, default=-1)
+
+    def __iter__(self) -> Iterator[Node]:
+        """Run through the nodes. What a node reads last no longer counts as live while it runs."""
+        for node in self._nodes:
+            self._position += 1
+            for operand in node.operands:
+                if self._last_read[operand] == self._position:
+                    self._live[self[operand].buffer].pop(operand, None)
+            yield node
+
+    def __getitem__(self, op: Op) -> Tensor:
+        return self._tensors[op]
+
+    def __setitem__(self, op: Op, tensor: Tensor) -> None:
+        if op in self._tensors:
+            self._live[self[op].buffer].pop(op, None)
+        self._tensors[op] = tensor
+        if self._last_read.get(op, -1) > self._position:
+            self._live[tensor.buffer][op] = None
+
+    def is_argument(self, buffer: Buffer) -> bool:
+        return buffer in self._arguments
+
+    def may_write(self, op: Op, tensor: Tensor) -> bool:
+        """Whether an op may write to this memory, live values aside.
+
+        A failed branch must leave the arguments as they were, for the original function to take over. Any other
+        failure may leave the program's own writes so far, as it would in NumPy, but no temporary.
+        """
+        if tensor.repeats_elements or tensor.buffer.data is not None:
+            return False
+        if tensor.buffer not in self._arguments:
+            return True
+        limit = self._last_branch if op in self._own_writes else self._last_effect
+        return tensor.buffer in self._mutated and self._position > limit
+
+    def live_in(self, tensor: Tensor) -> list[Op]:
+        """The values that a write to this tensor would damage."""
+        return [op for op in self._live[tensor.buffer] if self[op].overlaps(tensor)]
+
+
+def _overwrites_behind(value: Op) -> Iterator[Op]:
+    while isinstance(value.operator, Overwrite | View):
+        yield value
+        value = value.operands[0]
