@@ -11,10 +11,12 @@ import networkx as nx
 import numpy as np
 
 from motune.ir.sites import Site, related, sites
-from motune.passes.costs import scratch_inputs
+from motune.passes.costs import Profile, scratch_inputs
 from motune.passes.evaluator import Errors, Setting
 from motune.passes.findings import Ending, Findings
 from motune.passes.metrics import Sample, relative_error
+from motune.passes.plan import STORAGE
+from motune.passes.search import Trial
 from motune.report import Attempt, Candidate, Change, Comparison, Repair, Report
 from motune.report import Site as SiteRecord
 from motune.report.comparison import compare
@@ -26,7 +28,7 @@ _STOPS: dict[Ending, Literal["time_limit", "interrupt"]] = {
     Ending.INTERRUPTED: "interrupt",
 }
 
-#: For one decision, the errors of the trials that lowered it alone, by choice.
+#: For one decision, the errors that it causes alone, by choice.
 _Probes = Mapping[int, Errors]
 
 
@@ -71,12 +73,24 @@ def with_findings(report: Report, all_sites: Sequence[Site], findings: Findings)
     decided = {decision.key: index for index, decision in enumerate(findings.decisions)}
     indices = [decided.get(site.key) for site in all_sites]
     ids = {index: site.id for site, index in zip(all_sites, indices, strict=True)}
-    probes = _probes(findings)
+    probes = findings.probes
+    storage = next((index for index, decision in enumerate(findings.decisions) if decision.kind == STORAGE), None)
     shares = _error_shares(findings, probes)
 
     def changes(before: Setting, after: Setting) -> tuple[Change, ...]:
         moves = enumerate(zip(findings.decisions, before, after, strict=True))
-        return tuple(Change(ids[index], d.choices[old], d.choices[new]) for index, (d, old, new) in moves if old != new)
+        return tuple(
+            Change(ids[index], decision.choices[old], decision.choices[new])
+            for index, (decision, old, new) in moves
+            if old != new and index != storage
+        )
+
+    def stored(setting: Setting) -> str | None:
+        return None if storage is None else findings.decisions[storage].choices[setting[storage]]
+
+    def attempt(last: Trial, trial: Trial) -> Attempt:
+        now = trial.setting
+        return Attempt(changes(last.setting, now), seconds(now), trial.errors.worst, trial.is_valid, stored(now))
 
     def seconds(setting: Setting) -> float | None:
         if findings.profile is None:
@@ -96,16 +110,20 @@ def with_findings(report: Report, all_sites: Sequence[Site], findings: Findings)
         precision_speedup=findings.speedup,
         runs=findings.runs,
         stopped_by=_STOPS.get(findings.ending),
-        attempts=tuple(
-            Attempt(changes(last.setting, trial.setting), seconds(trial.setting), trial.errors.worst, trial.is_valid)
-            for last, trial in zip([findings.chosen, *findings.trials], findings.trials, strict=False)
-        ),
+        attempts=tuple(map(attempt, [findings.chosen, *findings.trials], findings.trials)),
         repairs=tuple(
-            Repair(tuple(ids[index] for index in repair.blamed), changes(repair.before, repair.after))
+            Repair(tuple(ids[index] for index in repair.blamed if index != storage), moves)
             for repair in findings.repairs
+            if (moves := changes(repair.before, repair.after))
         ),
-        other_seconds=findings.profile.other_seconds if findings.profile else None,
+        other_seconds=_other_seconds(findings.profile, storage) if findings.profile else None,
+        storage=stored(findings.chosen.setting),
+        storage_reason=None if storage is None or findings.chosen.setting[storage] else findings.reasons[storage],
     )
+
+
+def _other_seconds(profile: Profile, storage: int | None) -> float:
+    return profile.other_seconds + (0 if storage is None else profile.costs[storage][0].seconds)
 
 
 def _measured(record: SiteRecord, index: int, findings: Findings, probes: _Probes, share: float | None) -> SiteRecord:
@@ -122,15 +140,6 @@ def _measured(record: SiteRecord, index: int, findings: Findings, probes: _Probe
     return replace(
         record, seconds=chosen.seconds, error=chosen.error, reason=reason, candidates=candidates, error_share=share
     )
-
-
-def _probes(findings: Findings) -> list[_Probes]:
-    probes: list[dict[int, Errors]] = [{} for _ in findings.decisions]
-    for trial in findings.trials:
-        match [(index, choice) for index, choice in enumerate(trial.setting) if choice]:
-            case [(index, choice)]:
-                probes[index][choice] = trial.errors
-    return list(probes)
 
 
 def _error_shares(findings: Findings, probes: Sequence[_Probes]) -> list[float | None]:

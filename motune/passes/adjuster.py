@@ -17,7 +17,7 @@ from motune.errors import ArgumentError, BudgetError
 from motune.ir.graph import Graph
 from motune.levels import level_named
 from motune.passes.context import Context
-from motune.passes.decisions import level_decisions
+from motune.passes.decisions import level_decisions, storage_decision
 from motune.passes.findings import Ending, Findings, why_not_faster
 from motune.passes.machine import Machine
 from motune.passes.manager import Pass, register
@@ -86,11 +86,13 @@ class _Attempt:
         self.name = graph.name
         self.is_searching = False
         decide = functools.partial(level_decisions, levels=options.levels, pins=dict(options.pin))
-        self.machine = Machine(graph, samples, decide, context, self.pace)
-        self.search = Search(self.machine, options.budget)
+        self.machine = Machine(
+            graph, samples, decide, context, self.pace, storage_decision(options.levels), options.budget
+        )
+        self.search = Search(self.machine, options.budget, max_runs=2 * len(self.machine.sites) + 10)
 
     def pace(self, activity: str) -> None:
-        self.context.progress(activity, self.machine.runs, 2 * len(self.machine.decisions) + 10)
+        self.context.progress(activity, self.machine.runs, self.search.max_runs)
         if self.is_searching and time.monotonic() > self.context.deadline:
             raise _OutOfTime
 
@@ -123,6 +125,7 @@ class _Attempt:
             profile=machine.profile,
             local_errors=machine.local_errors,
             trials=list(search.trials.values()),
+            probes=search.probes,
             repairs=search.repairs,
             runs=machine.runs,
             ending=self.ending,
@@ -147,7 +150,7 @@ class _Attempt:
         return kept, seconds[Plan()] / seconds[plan]
 
     def reason(self, chosen: Trial, decision: int) -> str:
-        if self.machine.sites[decision].id in dict(self.options.pin):
+        if any(site.id in dict(self.options.pin) for site in self.machine.sites[decision : decision + 1]):
             return "the site is pinned"
         if self.machine.profile is None:
             return "no other level was timed"
@@ -160,6 +163,11 @@ class _Attempt:
         problem = f"no plan for {self.name} meets a budget of {budget:g}"
         if not budget >= 0:
             problem = f"the budget is {budget:g}, and must be a number of at least 0"
+        if floor.errors.failed_check:
+            return BudgetError(
+                f"{problem}. Even {state}, the compiled program fails one of its own checks on a sample: a matrix "
+                "is all but singular, or a branch all but tied. Use samples that are further from that edge"
+            )
         if math.isinf(error):
             return BudgetError(
                 f"{problem}. No budget is attainable: even {state}, the error under {metric} is infinite. An "

@@ -4,6 +4,8 @@ Products are timed where they stand, inside the whole program compiled at each l
 includes the conversions and whatever is fused with the product, on the real strides, and the weights are as
 cold as the rest of the program leaves them. Products of one shape pool their times: that lowers the noise, and
 gives equal products equal costs.
+
+A storage type changes nearly every operator, so it is timed by whole calls, with each site at its fastest level.
 """
 
 from __future__ import annotations
@@ -16,19 +18,23 @@ from dataclasses import dataclass
 import numpy as np
 
 from motune.backends.cpu import Executable
+from motune.ir.arrays import unbroadcast
 from motune.ir.graph import Graph, Op
-from motune.ir.operators import Constant, Transpose, View
+from motune.ir.operators import Constant, MatMul, Transpose, View
 from motune.ir.sites import sites
 from motune.ir.types import Array
+from motune.passes.checks import disarmed
 from motune.passes.context import Context
 from motune.passes.evaluator import Cost
 from motune.passes.finalizer import apply_plan
-from motune.passes.plan import Choice, Decision, Plan
+from motune.passes.plan import LEVEL, Choice, Decision, Plan
 from motune.passes.timing import take_turns
 
 #: The noise is the gap between the two best rounds, within these shares of the time. Two rounds can agree by
 #: chance, and one disturbed round must not hide a large gain.
-_NOISE_RANGE = (0.05, 0.2)
+_NOISE_RANGE = (0.02, 0.2)
+#: Executables that hold more bytes than this, and than the inputs, are timed one after another and not in turns.
+_LARGE = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -40,14 +46,38 @@ class Profile:
     other_seconds: float
 
 
+#: For each signature, its graph, its inputs and its number of samples.
+Calls = Sequence[tuple[Graph, Sequence[Array], int]]
+
+
 def profile_levels(
-    calls: Sequence[tuple[Graph, Sequence[Array], int]],
-    decisions: Sequence[Decision],
-    context: Context,
-    patience: float,
-    pace: Callable[[], None],
+    calls: Calls, decisions: Sequence[Decision], context: Context, patience: float, pace: Callable[[], None]
 ) -> Profile:
-    """`calls` has a graph, its inputs and a number of samples for each signature."""
+    calls = [(disarmed(graph), inputs, count) for graph, inputs, count in calls]
+    levels = [decision for decision in decisions if decision.kind == LEVEL]
+    profile = _profile_sites(calls, levels, context, patience, pace)
+    if len(levels) == len(decisions):
+        return profile
+
+    (storage,) = decisions[len(levels) :]
+    fastest = [
+        Choice(LEVEL, decision.key, decision.choices[int(np.argmin([cost.seconds for cost in costs]))])
+        for decision, costs in zip(levels, profile.costs, strict=True)
+    ]
+    plans = [Plan((*fastest, Choice(storage.kind, storage.key, name))) for name in storage.choices]
+    samples, seconds = sum(count for _, _, count in calls), np.zeros((2, len(plans)))
+    for graph, inputs, count in calls:
+        times = _best_rounds(graph, inputs, plans, context, patience / len(calls), pace, whole=True)
+        seconds += times * (count / samples)
+    # The decision answers for the operators that are no sites, and for whatever it saves in the sites besides.
+    shift = max(profile.other_seconds - seconds[0, 0], -seconds[0].min())
+    costs = [Cost(float(best + shift), _cost(best, second).noise) for best, second in seconds.T]
+    return Profile([*profile.costs, costs], 0.0)
+
+
+def _profile_sites(
+    calls: Calls, decisions: Sequence[Decision], context: Context, patience: float, pace: Callable[[], None]
+) -> Profile:
     names = list(dict.fromkeys(name for decision in decisions for name in decision.choices))
     plans = [_uniform_plan(decisions, name) for name in names] or [Plan()]
     rows = {decision.key: row for row, decision in enumerate(decisions)}
@@ -56,8 +86,7 @@ def profile_levels(
     # The best round and the second best, by decision and plan.
     seconds, other_seconds = np.zeros((2, len(decisions), len(plans))), 0.0
     for graph, inputs, count in calls:
-        timers = [_op_timer(apply_plan(graph, plan), inputs, context, pace) for plan in plans]
-        times = np.sort(take_turns(timers, patience / len(calls)), axis=0)[:2] * (count / samples)
+        times = _best_rounds(graph, inputs, plans, context, patience / len(calls), pace) * (count / samples)
         positions = {op: position for position, op in enumerate(graph.ops)}
         owners = {op: rows[site.key] for site in context.analysis(sites, graph) for op in site.executions}
         alike = defaultdict(list)
@@ -89,17 +118,39 @@ def _uniform_plan(decisions: Sequence[Decision], name: str) -> Plan:
     return Plan(tuple(map(choice, decisions)))
 
 
-def _op_timer(graph: Graph, inputs: Sequence[Array], context: Context, pace: Callable[[], None]) -> Callable[[], Array]:
-    @functools.cache
-    def executable() -> Executable:
-        return Executable(graph, context.target, context.threads)
+def _best_rounds(
+    graph: Graph,
+    inputs: Sequence[Array],
+    plans: Sequence[Plan],
+    context: Context,
+    patience: float,
+    pace: Callable[[], None],
+    whole: bool = False,
+) -> Array:
+    """The least seconds and the second least, by plan and then, unless `whole`, by op."""
 
-    def timer() -> Array:
-        pace()
-        seconds = executable().profile(scratch_inputs(graph, inputs))
-        return np.array([seconds.get(op, 0.0) for op in graph.ops])
+    def timer_for(plan: Plan) -> Callable[[], Array]:
+        @functools.cache
+        def executable() -> Executable:
+            return Executable(apply_plan(graph, plan), context.target, context.threads)
 
-    return timer
+        def timer() -> Array:
+            pace()
+            seconds = executable().profile(scratch_inputs(graph, inputs))
+            return np.array(sum(seconds.values()) if whole else [seconds.get(op, 0.0) for op in executable().graph.ops])
+
+        return timer
+
+    is_large = _footprint(graph) > max(_LARGE, sum(op.type.nbytes for op in graph.inputs))
+    heats = [[plan] for plan in plans] if is_large else [plans]
+    times = [np.sort(take_turns([*map(timer_for, heat)], patience / len(heats)), axis=0)[:2] for heat in heats]
+    return np.concatenate(times, axis=1)
+
+
+def _footprint(graph: Graph) -> int:
+    """Roughly the bytes that an executable keeps between calls: its packed constants, and the largest product."""
+    constants = (unbroadcast(op.operator.value).nbytes for op in graph.ops if isinstance(op.operator, Constant))
+    return sum(constants) + max((op.type.nbytes for op in graph.ops if isinstance(op.operator, MatMul)), default=0)
 
 
 def _layout(operand: Op) -> Hashable:

@@ -8,7 +8,8 @@ from dataclasses import replace
 from motune.errors import ArgumentError
 from motune.ir.sites import Site
 from motune.levels import Level, level_named, levels_for
-from motune.passes.plan import LEVEL, Choice, Decision, Plan
+from motune.passes.plan import LEVEL, STORAGE, Choice, Decision, Plan
+from motune.passes.storage import STORAGE_ERRORS
 
 
 def merge_sites(per_graph: Iterable[Sequence[Site]]) -> list[Site]:
@@ -38,6 +39,12 @@ def level_decisions(sites: Sequence[Site], levels: Collection[str] | None, pins:
         return tuple(level.name for level in (own, *lower) if allowed is None or level in {own, *allowed})
 
     return [Decision(LEVEL, site.key, choices(site)) for site in sites]
+
+
+def storage_decision(levels: Collection[str] | None) -> Decision | None:
+    """The choice of a storage type, unless `levels` rules out the narrow one."""
+    _, narrow = choices = tuple(STORAGE_ERRORS)
+    return Decision(STORAGE, "", choices) if levels is None or narrow in levels else None
 
 
 def check_levels(sites: Sequence[Site], names: Mapping[int, str], option: str) -> None:

@@ -34,6 +34,8 @@ class Errors:
     bounds: tuple[float, ...]
     #: Raised to this power, the errors that separate decisions cause add up.
     power: float = 2.0
+    #: Whether the program stopped at one of its own checks. Every figure is then infinite.
+    failed_check: bool = False
 
     @property
     def worst(self) -> float:
@@ -55,7 +57,7 @@ class Evaluator(Protocol):
 
     @property
     def decisions(self) -> Sequence[Decision]:
-        """In order of first execution."""
+        """The sites' in order of first execution, then those about the whole program."""
 
     @property
     def runs(self) -> int:

@@ -8,16 +8,17 @@ from motune.backends.cpu import Executable
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.operators import MatMul
 from motune.ir.sites import level_of, sites
-from motune.levels import LEVELS, Level, levels_for
+from motune.levels import LEVELS, Level, levels_for, native_level
 from motune.passes.context import Context
 from motune.passes.manager import Pass, register
-from motune.passes.plan import LEVEL, Plan
+from motune.passes.plan import LEVEL, STORAGE, Plan
+from motune.passes.storage import NARROW, narrowed
 
 
 @register
 @dataclass(frozen=True)
 class Finalizer(Pass):
-    """Gives every float product its level from `context.plan`, and sets `context.executable`."""
+    """Gives every float product its level, and every value its type, from `context.plan`. Sets `context.executable`."""
 
     name = "finalize"
 
@@ -39,6 +40,11 @@ def planned_levels(graph: Graph, plan: Plan) -> dict[Op, Level]:
 
 
 def apply_plan(graph: Graph, plan: Plan) -> Graph:
+    graph = apply_levels(graph, plan)
+    return narrowed(graph) if native_level(NARROW).name in plan.of_kind(STORAGE).values() else graph
+
+
+def apply_levels(graph: Graph, plan: Plan) -> Graph:
     """The same ops in the same order, with every level explicit."""
     levels = planned_levels(graph, plan)
 

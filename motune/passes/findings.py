@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from motune.passes.costs import Profile
-from motune.passes.evaluator import Setting
+from motune.passes.evaluator import Errors, Setting
 from motune.passes.plan import Decision
 from motune.passes.search import Repair, Search, Trial, changed, is_as_accurate
 
@@ -21,7 +21,7 @@ class Ending(enum.Enum):
 
 @dataclass(frozen=True)
 class Findings:
-    #: In the order of the sites' ids.
+    #: In the order of the sites' ids, then the storage's if the program has that choice.
     decisions: Sequence[Decision]
     chosen: Trial
     #: For each decision, why the next faster choice lost.
@@ -30,6 +30,8 @@ class Findings:
     profile: Profile | None
     local_errors: Sequence[Sequence[float]] | None
     trials: Sequence[Trial]
+    #: By decision and choice, the errors that it causes alone, where those were measured.
+    probes: Sequence[Mapping[int, Errors]]
     repairs: Sequence[Repair]
     runs: int
     ending: Ending
@@ -57,8 +59,13 @@ def _objection(search: Search, step: Setting, decision: int, ending: Ending) -> 
     trials = search.trials.values()
     # A failure counts against the step only if it was nowhere less accurate than the step.
     failed = [trial for trial in trials if not trial.is_valid and is_as_accurate(trial.setting, step)]
-    if errors := [trial.errors.worst for trial in failed if trial.setting[decision] == step[decision]]:
-        error = max(errors)
+    errors = [trial.errors for trial in failed if trial.setting[decision] == step[decision]]
+    if alone := search.probes[decision].get(step[decision]):
+        errors += [alone] if alone.worst > search.budget else []
+    if any(each.failed_check for each in errors):
+        return "makes the program fail one of its checks"
+    if errors:
+        error = max(each.worst for each in errors)
         if math.isinf(error):
             return "gives an infinite error"
         return f"gives {error:.1e}, {'too near' if error <= search.budget else 'over'} the budget"

@@ -7,26 +7,29 @@ import itertools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from functools import cached_property
 
 import networkx as nx
 import numpy as np
 
 from motune.backends.cpu import Executable
+from motune.errors import CheckError
 from motune.ir.graph import Graph, Op
 from motune.ir.sites import Site, output_sites, related, sites
 from motune.ir.types import Array
 from motune.levels import LEVELS
+from motune.passes.checks import disarmed
 from motune.passes.context import Context
 from motune.passes.costs import Profile, profile_levels, scratch_inputs
 from motune.passes.decisions import level_plan, merge_sites
 from motune.passes.evaluator import Cost, Errors, Setting, Shadow
 from motune.passes.finalizer import apply_plan, planned_levels
 from motune.passes.marker import Baseline
-from motune.passes.metrics import Sample, relative_error
-from motune.passes.plan import Decision, Plan
+from motune.passes.metrics import Sample, Score, relative_error
+from motune.passes.plan import Choice, Decision, Plan
 from motune.passes.shadow import Rerun, ShadowRunner
+from motune.passes.storage import STORAGE_ERRORS, fits_narrow_range, has_wide_values
 from motune.passes.timing import seconds_of, take_turns
 
 #: How many executions of one site, evenly spread, the survey runs at every level.
@@ -36,9 +39,10 @@ _PATIENCE = 1.5
 
 
 class Machine:
-    """An `Evaluator` with one decision per site.
+    """An `Evaluator` with one decision per site, and then `storage` if the program and its samples can take it.
 
-    `pace` hears of each step before it starts, and may stop the search by raising an exception.
+    `pace` hears of each step before it starts, and may stop the search by raising an exception. A setting that is
+    over `budget` on one sample does not run on the rest.
     """
 
     def __init__(
@@ -48,11 +52,14 @@ class Machine:
         decide: Callable[[Sequence[Site]], Sequence[Decision]],
         context: Context,
         pace: Callable[[str], None],
+        storage: Decision | None = None,
+        budget: float = math.inf,
     ) -> None:
+        self._budget = budget if context.metric.pools_worst else math.inf
         self._graph, self._samples, self._context, self._pace = graph, samples, context, pace
         self._groups = self._by_graph(samples)
         self.sites = merge_sites(context.analysis(sites, graph) for graph in (graph, *self._groups))
-        self.decisions = decide(self.sites)
+        self.decisions = list(decide(self.sites))
         self.runs = 0
         #: What `costs` and `survey` found, once they have run.
         self.profile: Profile | None = None
@@ -60,6 +67,8 @@ class Machine:
 
         self._indices = {site.key: index for index, site in enumerate(self.sites)}
         self._levels = [[LEVELS[name] for name in decision.choices] for decision in self.decisions]
+        self._storage = [storage] if storage and self._can_narrow() else []
+        self.decisions += self._storage
         self._runner = ShadowRunner(context.target, context.threads)
         self._baseline = Baseline()
         self._shadows: dict[tuple[Setting, int | None], Shadow] = {}
@@ -72,8 +81,10 @@ class Machine:
         self._latest.clear()
 
     def plan(self, setting: Setting) -> Plan:
-        chosen = zip(self.sites, self.decisions, setting, strict=True)
-        return level_plan(self.sites, {site.id: decision.choices[index] for site, decision, index in chosen})
+        chosen = zip(self.sites, self.decisions, setting, strict=False)
+        plan = level_plan(self.sites, {site.id: decision.choices[index] for site, decision, index in chosen})
+        rest = zip(self._storage, setting[len(self.sites) :], strict=True)
+        return Plan((*plan.choices, *(Choice(d.kind, d.key, d.choices[index]) for d, index in rest if index)))
 
     @property
     def costs(self) -> Sequence[Sequence[Cost]]:
@@ -92,7 +103,7 @@ class Machine:
         if output not in self._feeders:
             last = self._last_sites[output]
             layers = nx.bfs_layers(self._flow.reverse(copy=False), list(last))
-            self._feeders[output] = set(itertools.chain.from_iterable(layers))
+            self._feeders[output] = {*itertools.chain(*layers), *range(len(self.sites), len(self.decisions))}
         return self._feeders[output]
 
     def survey(self, *, keep_results: bool) -> Sequence[Sequence[float]]:
@@ -116,14 +127,18 @@ class Machine:
                 watch = functools.partial(visit, sample, surveyed if sample is group[0] else set())
                 self._shadow_run(graph, sample, Plan(), watch)
         self.runs += 1
-        self.local_errors = errors
-        return errors
+        self._runner.release()
+        self.local_errors = errors + self._storage_errors
+        return self.local_errors
 
     def shadow(self, setting: Setting, probe: int | None = None) -> Shadow:
         if (setting, probe) in self._shadows:
             return self._shadows[setting, probe]
         distance = self._context.metric.distance
-        errors, probed = [0.0] * len(setting), [] if probe is None else [0.0] * len(self._levels[probe])
+        # A shadow run stores values at full width, so only verification shows what storage adds to the sites' errors.
+        unmeasured = [[0.0] * len(levels) for levels in self._levels] + self._storage_errors
+        errors = [row[choice] for row, choice in zip(unmeasured, setting, strict=True)]
+        probed = [] if probe is None else unmeasured[probe]
 
         def visit(sample: Sample, op: Op, index: int, result: Array, rerun: Rerun) -> None:
             expected = self._baseline[sample, op]
@@ -139,35 +154,56 @@ class Machine:
         return self._shadows[setting, probe]
 
     def errors(self, setting: Setting) -> Errors:
-        errors = self.errors_on(self._samples, setting)
+        errors = self.errors_on(self._samples, setting, self._budget if any(setting) else math.inf)
         self.runs += 1
         return errors
 
-    def errors_on(self, samples: Sequence[Sample], setting: Setting) -> Errors:
+    def errors_on(self, samples: Sequence[Sample], setting: Setting, enough: float = math.inf) -> Errors:
+        """It stops after the first sample with an error above `enough`."""
         metric, scores = self._context.metric, defaultdict(list)
+        bound = metric.bound
+        try:
+            for row in self._scores(samples, self.plan(setting)):
+                for output, score in enumerate(row):
+                    scores[output].append(score)
+                if any(score.error > enough for score in row):
+                    # The wide margin of so few samples would count against outputs that did nothing wrong.
+                    bound = metric.pool
+                    break
+        except CheckError:
+            figures = max(len(graph.outputs) for graph in self._groups) if metric.is_per_output else 1
+            return Errors((math.inf,) * figures, (math.inf,) * figures, metric.power, failed_check=True)
+        columns = scores.values()
+        return Errors(tuple(map(metric.pool, columns)), tuple(map(bound, columns)), metric.power)
+
+    def _scores(self, samples: Sequence[Sample], plan: Plan) -> Iterator[list[Score]]:
         for graph, group in self._by_graph(samples).items():
             self._pace("verifying a plan")
-            executable = self._latest[graph] = self._compile(graph, self.plan(setting))
+            self._latest[graph] = self._compile(graph, plan)
             for sample in group:
                 self._pace("verifying a plan")
-                arrays = scratch_inputs(graph, sample.arrays)
-                results = executable(arrays)
-                written = [arrays[graph.inputs.index(target)] for target, _ in graph.writes]
-                for output, score in enumerate(metric.scores(sample, [*results, *written])):
-                    scores[output].append(score)
-        columns = scores.values()
-        return Errors(tuple(map(metric.pool, columns)), tuple(map(metric.bound, columns)), metric.power)
+                yield self._context.metric.scores(sample, _outputs(self._latest[graph], sample))
 
     def race(self, plans: Sequence[Plan]) -> Array:
         """The mean seconds of a whole call under each plan."""
         total = np.zeros(len(plans))
         for graph, group in self._groups.items():
-            timers = [functools.partial(self._time_call, graph, self._compile(graph, plan), group[0]) for plan in plans]
+            executables = (self._compile(disarmed(graph), plan) for plan in plans)
+            timers = [functools.partial(self._time_call, graph, executable, group[0]) for executable in executables]
             total += take_turns(timers, self._patience() / len(self._groups)).min(axis=0) * len(group)
         return total / len(self._samples)
 
     def _time_call(self, graph: Graph, executable: Executable, sample: Sample) -> float:
         return seconds_of(executable, scratch_inputs(graph, sample.arrays))
+
+    def _can_narrow(self) -> bool:
+        calls = [(graph, group[0].arrays) for graph, group in self._groups.items() if has_wide_values(graph)]
+        self.runs += bool(calls)
+        return bool(calls) and all(itertools.starmap(fits_narrow_range, calls))
+
+    @property
+    def _storage_errors(self) -> list[list[float]]:
+        return [[STORAGE_ERRORS[name] for name in decision.choices] for decision in self._storage]
 
     def _patience(self) -> float:
         return min(_PATIENCE, (self._context.deadline - time.monotonic()) / 4)
@@ -215,3 +251,9 @@ class Machine:
             for output, ids in enumerate(self._context.analysis(output_sites, graph)):
                 last[output].update(index[id] for id in ids)
         return last
+
+
+def _outputs(executable: Executable, sample: Sample) -> list[Array]:
+    graph = executable.graph
+    arrays = scratch_inputs(graph, sample.arrays)
+    return [*executable(arrays), *(arrays[graph.inputs.index(target)] for target, _ in graph.writes)]

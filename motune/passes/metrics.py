@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +61,8 @@ class Metric(ABC):
     is_per_output = False
     #: Raised to this power, the errors that independent roundings cause add up.
     power = 2.0
+    #: Whether `pool` takes the worst sample's error, which further samples cannot bring down.
+    pools_worst = True
 
     def check(self, graph: Graph) -> None:  # noqa: B027
         """Raise an error if the metric does not apply to this program."""
@@ -164,6 +166,7 @@ class Cosine(_AlongRows):
 
 class Top1(_AlongRows):
     name = "top1"
+    pools_worst = False
 
     def _score(self, sample: Sample, outputs: Sequence[Array]) -> Score:
         if outputs[0].size == 0:
@@ -211,24 +214,33 @@ def relative_error(reference: Array, result: Array) -> float:
     if low < difference < high and low < size < high:
         return math.sqrt(difference) / math.sqrt(size)
 
-    if not _non_finites_match(reference, result):
+    # Each norm is now taken as its largest term times a sum that is in range.
+    top = max_abs_error(reference, result)
+    if top in (0, math.inf):
+        return top
+    bottom = max(float(np.abs(x).max(where=np.isfinite(x), initial=0)) for x, _ in _pieces(reference, result))
+    if bottom == 0:
         return math.inf
-    x, y = _finite_entries(reference), _finite_entries(result)
-    if np.array_equal(x, y) or not x.any():
-        return _mismatch(x, y)
+    difference = size = 0.0
     with np.errstate(all="ignore"):
-        (top, top_norm), (bottom, bottom_norm) = _peak_and_norm(x - y), _peak_and_norm(x)
-    return top / bottom * (top_norm / bottom_norm) if top < math.inf else math.inf
+        for x, y in _pieces(reference, result):
+            finite = np.isfinite(x)
+            difference += float(np.square((x - y) / top).sum(where=finite))
+            size += float(np.square(x / bottom).sum(where=finite))
+    return top / bottom * math.sqrt(difference / size)
 
 
 def max_abs_error(reference: Array, result: Array) -> float:
     if reference.dtype.kind != "f":
         return _mismatch(reference, result)
-    if not _non_finites_match(reference, result):
-        return math.inf
+    worst = 0.0
     with np.errstate(all="ignore"):
-        difference = np.abs(np.subtract(reference, result, dtype=np.float64))
-    return float(np.max(difference, initial=0, where=np.isfinite(reference)))
+        for x, y in _pieces(reference, result):
+            gaps = np.abs(x - y)
+            if not math.isfinite(gap := gaps.max()):
+                gap = gaps.max(where=np.isfinite(x), initial=0) if _non_finites_match(x, y) else math.inf
+            worst = max(worst, float(gap))
+    return worst
 
 
 def _mismatch(reference: Array, result: Array) -> float:
@@ -240,31 +252,25 @@ def _non_finites_match(reference: Array, result: Array) -> bool:
     return not odd.any() or np.array_equal(reference[odd], result[odd], equal_nan=True)
 
 
-def _finite_entries(array: Array) -> Array:
-    return np.asarray(array[np.isfinite(array)], np.float64)
-
-
-def _sums_of_squares(reference: Array, result: Array) -> tuple[float, float]:
-    """Σ(X−X′)² and ΣX², widened a cached piece at a time. `einsum` leaves the BLAS's threads asleep."""
-    pieces = np.nditer(
+def _pieces(reference: Array, result: Array) -> Iterable[Sequence[Array]]:
+    """Both arrays in float64, a piece that fits the cache at a time, so that no temporary is as large as they."""
+    return np.nditer(
         [reference, result],
         ["external_loop", "buffered", "zerosize_ok"],
         op_dtypes=[np.float64, np.float64],
         buffersize=1 << 14,
     )
+
+
+def _sums_of_squares(reference: Array, result: Array) -> tuple[float, float]:
+    """Σ(X−X′)² and ΣX². `einsum` leaves the BLAS's threads asleep."""
     difference = size = 0.0
     with np.errstate(all="ignore"):
-        for x, y in pieces:
+        for x, y in _pieces(reference, result):
             gap = x - y
             difference += float(np.einsum("i,i", gap, gap))
             size += float(np.einsum("i,i", x, x))
     return difference, size
-
-
-def _peak_and_norm(vector: Array) -> tuple[float, float]:
-    """Two factors of the 2-norm that are both in range."""
-    peak = float(np.abs(vector).max())
-    return peak, math.sqrt(np.square(vector / peak).sum())
 
 
 def _unit_rows(array: Array) -> Array:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 #: The kind of decision that sets a site's level.
 LEVEL = "level"
+#: The kind that sets the type in which a float64 program keeps its values. A program has one, with an empty key.
+STORAGE = "storage"
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ class Trial:
 
     @property
     def is_valid(self) -> bool:
-        return not self.failures
+        return not (self.failures or self.errors.failed_check)
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,16 @@ class Repair:
 
 
 class Search:
-    def __init__(self, evaluator: Evaluator, budget: float) -> None:
+    def __init__(self, evaluator: Evaluator, budget: float, max_runs: int | None = None) -> None:
         self.evaluator = evaluator
         self.budget = budget
+        #: What a strategy that rations its runs may take.
+        self.max_runs = max_runs or 2 * len(evaluator.decisions) + 10
         self.most_accurate: Setting = (0,) * len(evaluator.decisions)
         #: In the order in which they ran.
         self.trials: dict[Setting, Trial] = {}
+        #: By decision and choice, the errors that it causes alone, where a trial has shown them.
+        self.probes: list[dict[int, Errors]] = [{} for _ in evaluator.decisions]
         self.repairs: list[Repair] = []
         #: A strategy's own reasons against choices, by decision and choice.
         self.objections: dict[tuple[int, int], str] = {}
@@ -49,6 +53,8 @@ class Search:
             outputs = range(len(errors.measured))
             failures = tuple(output for output in outputs if not self._passes(setting, errors, output))
             self.trials[setting] = Trial(setting, errors, failures)
+            for decision, alone in self._isolated(self.trials[setting]).items():
+                self.probes[decision][setting[decision]] = alone
         return self.trials[setting]
 
     def _passes(self, setting: Setting, errors: Errors, output: int) -> bool:
@@ -81,6 +87,24 @@ class Search:
         """The decisions that feed these outputs and could be more accurate."""
         feeding = {decision for output in outputs for decision in self.evaluator.feeding(output)}
         return [decision for decision in sorted(feeding) if setting[decision]]
+
+    def _isolated(self, trial: Trial) -> dict[int, Errors]:
+        """For each lowered decision that shares no output with another, the errors that it would cause alone."""
+        errors, lowered = trial.errors, {decision for decision, choice in enumerate(trial.setting) if choice}
+        if len(lowered) == 1:
+            return {lowered.pop(): errors}
+        if errors.failed_check or self.most_accurate not in self.trials:
+            return {}
+        feeders = [lowered & self.evaluator.feeding(output) for output in range(len(errors.measured))]
+        floor = self.trials[self.most_accurate].errors
+
+        def alone(decision: int) -> Errors:
+            sources = list(enumerate(errors if decision in members else floor for members in feeders))
+            measured = tuple(source.measured[output] for output, source in sources)
+            return Errors(measured, tuple(source.bounds[output] for output, source in sources), errors.power)
+
+        shared = {decision for members in feeders if len(members) > 1 for decision in members}
+        return {decision: alone(decision) for decision in lowered - shared}
 
     def with_related(self, decisions: Iterable[int]) -> set[int]:
         return {member for index in decisions for member in (index, *self.evaluator.related(index))}

@@ -11,10 +11,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 from motune.backends.cpu import Executable, Target
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.interpreter import evaluate_op, interpret
+from motune.ir.interpreter import interpret
 from motune.ir.operators import MatMul
 from motune.ir.types import Array, TensorType
 from motune.levels import Level, levels_for, native_level
+from motune.passes.checks import evaluate_leniently
 
 #: Runs the product at hand again, on the same operands, at any level.
 Rerun = Callable[[Level], Array]
@@ -35,6 +36,10 @@ class ShadowRunner:
 
         self._executable = executable
 
+    def release(self) -> None:
+        """Free the executables' buffers until the next run."""
+        self._executable.cache_clear()
+
     def product(self, op: Op, operands: Sequence[Array], level: Level) -> Array:
         """One product at a level, or at its own precision if it cannot take that level."""
         if level not in levels_for(op.type.dtype):
@@ -47,7 +52,7 @@ class ShadowRunner:
 
         def evaluate(op: Op, operands: Sequence[Array]) -> Array:
             if op not in levels:
-                return evaluate_op(op, operands)
+                return evaluate_leniently(op, operands)
             result = self.product(op, operands, levels[op])
             watch(op, result, lambda level: result if level is levels[op] else self.product(op, operands, level))
             return result

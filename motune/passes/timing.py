@@ -18,6 +18,8 @@ Timer = Callable[[], float | Array]
 
 #: The first round warms up, and the noise is judged from the best two.
 _MIN_ROUNDS = 3
+#: In a round of this many seconds for each timer, warming up is a small part, and two rounds are enough.
+_LONG_TURN = 0.25
 #: A turn lasts this many seconds at least, so that a short call finds the caches as its own last run left them.
 _TURN = 1e-3
 
@@ -35,7 +37,8 @@ def take_turns(timers: Sequence[Timer], patience: float, max_rounds: int = 15, r
 
     rounds = [one_round()]
     end = time.perf_counter() + patience
-    while len(rounds) < _MIN_ROUNDS or (len(rounds) < max_rounds and time.perf_counter() < end):
+    least = 2 if sum(seconds.sum() for seconds in rounds[0]) > _LONG_TURN * len(timers) else _MIN_ROUNDS
+    while len(rounds) < least or (len(rounds) < max_rounds and time.perf_counter() < end):
         rounds.append(one_round())
     return np.array(rounds)
 

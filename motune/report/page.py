@@ -103,8 +103,10 @@ def _plans(report: Report) -> list[_Plan]:
         summary = ", ".join(f"{count} at {level}" for level, count in _tally(levels.values())) or "no sites"
         if is_probe := len(lowered) == 1 < len(levels):
             summary = f"site {lowered[0]} alone at {levels[lowered[0]]}"
+        summary += f", stored in {attempt.storage}" if attempt.storage else ""
+        is_chosen = levels == chosen and attempt.storage == report.storage
         speedup = full_seconds / attempt.seconds if attempt.seconds else math.inf
-        return _Plan(attempt, summary, is_probe, levels == chosen, speedup if 0 < speedup < math.inf else None)
+        return _Plan(attempt, summary, is_probe, is_chosen, speedup if 0 < speedup < math.inf else None)
 
     return list(map(plan, report.attempts, report.plans()))
 

@@ -74,6 +74,7 @@ class Attempt:
     error: float
     #: Whether it was within the budget, with the margin for inputs not yet seen.
     passed: bool
+    storage: str | None = None
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,9 @@ class Report:
     comparison: Comparison | None = None
     #: What the figures do not show and the reader should know, each as a sentence.
     warnings: tuple[str, ...] = ()
+    #: The type in which a float64 program keeps its values, if the search had that choice; and why not a narrower.
+    storage: str | None = None
+    storage_reason: str | None = None
 
     def plans(self) -> Iterator[dict[int, str]]:
         """For each attempt, the level of every site by id."""

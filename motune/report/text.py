@@ -54,6 +54,8 @@ def _figures(report: Report) -> Iterator[tuple[str, str]]:
     yield "error", f"{wording.error(report.error)}; {held_out}"
     original, own = wording.ratio(report.speedup), wording.ratio(report.precision_speedup)
     yield "speedup", f"{original} over the original; {own} over full precision, compiled"
+    if report.storage:
+        yield "storage", wording.storage(report.storage, report.storage_reason)
     stop = f"; {wording.STOPS[report.stopped_by]}" if report.stopped_by else ""
     yield "search", f"{report.strategy}, {wording.count(report.runs, 'run')}{stop}"
 

@@ -27,6 +27,10 @@ def error(error: float | None) -> str:
     return "-" if error is None else "∞" if error == math.inf else f"{error:.1e}" if error else "0"
 
 
+def storage(name: str, reason: str | None) -> str:
+    return printable(f"intermediates in {name}" + (f"; {reason}" if reason else ""))
+
+
 def ratio(ratio: float | None) -> str:
     return "not measured" if ratio is None else f"{ratio:.2f}×"
 

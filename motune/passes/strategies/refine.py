@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from motune.ir.types import Array
-from motune.passes.evaluator import Setting
+from motune.passes.evaluator import Errors, Setting
 from motune.passes.search import Search, Trial, changed, is_as_accurate
 from motune.passes.strategies.knapsack import fastest_fit
 
@@ -43,7 +43,7 @@ def refine(search: Search) -> None:
 
 
 def _spare_runs(search: Search) -> int:
-    return 2 * len(search.most_accurate) + 10 - search.evaluator.runs
+    return search.max_runs - search.evaluator.runs
 
 
 def _fastest_uniform(search: Search, ladders: Sequence[Sequence[int]]) -> Setting:
@@ -54,7 +54,7 @@ def _fastest_uniform(search: Search, ladders: Sequence[Sequence[int]]) -> Settin
 
 
 def _measure_sensitivities(search: Search, model: _Model, uniform: Setting) -> None:
-    """Lower each decision alone to its fastest choice.
+    """Lower each decision alone to its fastest choice. Those that share no output do so in one run.
 
     An error past the budget may be saturated or infinite, and then says little about the slower choices. So
     the next one is measured too, unless it is known to pass.
@@ -62,15 +62,37 @@ def _measure_sensitivities(search: Search, model: _Model, uniform: Setting) -> N
     pending = [(decision, len(ladder) - 1) for decision, ladder in enumerate(model.ladders) if ladder[1:]]
     first_round = len(pending)
     for count, (decision, rung) in enumerate(pending):
-        if count >= first_round and _spare_runs(search) <= _ROUNDS:
-            return
-        ladder = model.ladders[decision]
-        trial = search.check(changed(search.most_accurate, decision, ladder[rung]))
-        model.learn(decision, rung, trial)
-        if not trial.is_valid and ladder[rung - 1] > uniform[decision]:
+        ladder, probes = model.ladders[decision], search.probes[decision]
+        if ladder[rung] not in probes:
+            if count >= first_round and _spare_runs(search) <= _ROUNDS:
+                return
+            # A failed check hides which decision caused it.
+            if _spare_runs(search) > max(first_round - count, 0) + _ROUNDS and not _has_failed_checks(search):
+                search.check(_apart(search, [(other, model.ladders[other][r]) for other, r in pending[count:]]))
+            if ladder[rung] not in probes:
+                search.check(changed(search.most_accurate, decision, ladder[rung]))
+        errors = probes[ladder[rung]]
+        model.learn(decision, rung, errors)
+        if max(errors.bounds, default=0) > search.budget and ladder[rung - 1] > uniform[decision]:
             pending.append((decision, rung - 1))
-        elif math.isinf(trial.errors.worst):
+        elif math.isinf(errors.worst):
             model.forgive(decision, rung - 1)
+
+
+def _has_failed_checks(search: Search) -> bool:
+    return any(trial.errors.failed_check for trial in search.trials.values())
+
+
+def _apart(search: Search, wanted: Sequence[tuple[int, int]]) -> Setting:
+    """A setting with the first of these choices, and each later one that is unmeasured and has outputs to itself."""
+    outputs = range(len(search.check(search.most_accurate).errors.measured))
+    feeders = [search.evaluator.feeding(output) for output in outputs]
+    setting, taken = search.most_accurate, set[int]()
+    for decision, choice in wanted:
+        if choice not in search.probes[decision] and decision not in taken:
+            setting = changed(setting, decision, choice)
+            taken.update(*(members for members in feeders if decision in members))
+    return setting
 
 
 def _solve(search: Search, model: _Model) -> Trial | None:
@@ -94,7 +116,13 @@ def _is_promising(search: Search, setting: Setting) -> bool:
     """Whether a setting would be the best so far, and no setting as accurate has failed."""
     failed = (trial.setting for trial in search.trials.values() if not trial.is_valid)
     is_faster = search.seconds(setting) < search.seconds(search.best().setting)
-    return is_faster and not any(is_as_accurate(other, setting) for other in failed)
+    fails_alone = any(
+        errors.worst > search.budget
+        for choice, probes in zip(setting, search.probes, strict=True)
+        for probed, errors in probes.items()
+        if probed <= choice
+    )
+    return is_faster and not fails_alone and not any(is_as_accurate(other, setting) for other in failed)
 
 
 def _repair(search: Search, model: _Model, trial: Trial) -> None:
@@ -135,27 +163,27 @@ class _Model:
         self.search, self.ladders, self.local_errors = search, ladders, local_errors
         floor = search.check(search.most_accurate)
         self.power = floor.errors.power
-        self.floor = self._scaled(floor)
+        self.floor = self._scaled(floor.errors)
         self.room = np.maximum((1.0 if search.budget else 0.0) - self.floor, 0)
         #: For each decision, a row per rung of its ladder and a column per output.
         self.loads = [np.zeros((len(ladder), len(self.room))) for ladder in ladders]
         #: The load that fills the room, going by the last trial; and the least load that has failed.
         self.capacities, self.ceilings = self.room.copy(), np.full_like(self.room, np.inf)
 
-    def _scaled(self, trial: Trial) -> Array:
+    def _scaled(self, errors: Errors) -> Array:
         with np.errstate(over="ignore"):
-            return np.asarray((np.maximum(trial.errors.bounds, 0) / (self.search.budget or 1)) ** self.power)
+            return np.asarray((np.maximum(errors.bounds, 0) / (self.search.budget or 1)) ** self.power)
 
-    def _added(self, trial: Trial) -> Array:
-        return np.asarray(np.maximum(self._scaled(trial) - self.floor, 0))
+    def _added(self, errors: Errors) -> Array:
+        return np.asarray(np.maximum(self._scaled(errors) - self.floor, 0))
 
-    def learn(self, decision: int, rung: int, trial: Trial) -> None:
-        """Take one rung's loads from a trial of it alone, and scale them for the slower rungs."""
+    def learn(self, decision: int, rung: int, alone: Errors) -> None:
+        """Take one rung's loads from the errors that it causes alone, and scale them for the slower rungs."""
         errors = np.array(self.local_errors[decision])[list(self.ladders[decision][1 : rung + 1])]
         with np.errstate(all="ignore"):
             ratios = np.square(errors / errors[-1])
         ratios = np.where(np.isfinite(ratios) & (ratios > 0), ratios, 1)
-        self.loads[decision][1 : rung + 1] = np.outer(ratios, self._added(trial))
+        self.loads[decision][1 : rung + 1] = np.outer(ratios, self._added(alone))
 
     def forgive(self, decision: int, rung: int) -> None:
         """Rungs up to this one are known to pass, so an infinite load scaled from a faster one is wrong."""
@@ -169,7 +197,7 @@ class _Model:
         return sum(itertools.starmap(self._load, enumerate(setting)), np.zeros_like(self.room))
 
     def calibrate(self, trial: Trial) -> None:
-        predicted, added = self._total(trial.setting), self._added(trial)
+        predicted, added = self._total(trial.setting), self._added(trial.errors)
         known = (predicted > 0) & (added > 0) & np.isfinite(predicted) & np.isfinite(added)
         self.capacities[known] = self.room[known] * predicted[known] / added[known]
         for output in trial.failures:
