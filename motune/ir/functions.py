@@ -37,6 +37,9 @@ class Arithmetic(Protocol):
     def libm(self, name: str, *arguments: Value) -> Value:
         """Call the C library on each lane: exact in every corner, and slow."""
 
+    def libm_or(self, name: str, shortcut: Callable[..., Value], *arguments: Value) -> Value:
+        """The same, but float32 tries a formula in float64 first. Where that gives NaN, the library decides."""
+
 
 @dataclass(frozen=True)
 class Function:
@@ -70,7 +73,14 @@ def _logaddexp(m: Arithmetic, x: Value, y: Value) -> Value:
     return m.maximum(x, y) + _log1p(m, m.exp(m.select(x == y, 0, -abs(x - y))))
 
 
-def _from_libm(ufunc: np.ufunc, name: str) -> Function:
+def _power(m: Arithmetic, x: Value, y: Value) -> Value:
+    # −0 has a logarithm, and yet odd powers keep its sign.
+    return m.select(1 / x == -np.inf, np.nan, m.exp(y * m.log(x)))
+
+
+def _from_libm(ufunc: np.ufunc, name: str, shortcut: Callable[..., Value] | None = None) -> Function:
+    if shortcut:
+        return Function(ufunc, FLOAT, lambda m, *operands: m.libm_or(name, shortcut, *operands))
     return Function(ufunc, FLOAT, lambda m, *operands: m.libm(name, *operands))
 
 
@@ -105,15 +115,15 @@ FUNCTIONS = {
         Function(np.sin, FLOAT, lambda m, x: m.sin(x)),
         Function(np.cos, FLOAT, lambda m, x: m.cos(x)),
         Function(np.frompyfunc(math.erf, 1, 1), FLOAT, lambda m, x: m.erf(x)),
-        _from_libm(np.power, "pow"),
-        _from_libm(np.exp2, "exp2"),
-        _from_libm(np.log2, "log2"),
-        _from_libm(np.log10, "log10"),
+        _from_libm(np.power, "pow", _power),
+        _from_libm(np.exp2, "exp2", lambda m, x: m.exp(x * math.log(2))),
+        _from_libm(np.log2, "log2", lambda m, x: m.log(x) * math.log2(math.e)),
+        _from_libm(np.log10, "log10", lambda m, x: m.log(x) * math.log10(math.e)),
         _from_libm(np.cbrt, "cbrt"),
-        _from_libm(np.hypot, "hypot"),
-        _from_libm(np.tan, "tan"),
-        _from_libm(np.sinh, "sinh"),
-        _from_libm(np.cosh, "cosh"),
+        _from_libm(np.hypot, "hypot", lambda m, x, y: m.sqrt(x * x + y * y)),
+        _from_libm(np.tan, "tan", lambda m, x: m.sin(x) / m.cos(x)),
+        _from_libm(np.sinh, "sinh", lambda m, x: (m.expm1(x) - m.expm1(-x)) / 2),
+        _from_libm(np.cosh, "cosh", lambda m, x: (m.exp(x) + m.exp(-x)) / 2),
         _from_libm(np.arcsin, "asin"),
         _from_libm(np.arccos, "acos"),
         _from_libm(np.arctan, "atan"),

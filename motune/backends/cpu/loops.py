@@ -115,7 +115,8 @@ class _Row:
             for column, mask in e.strips(count, self.lanes):
                 element = self._element(operands, column, mask).cast(self.total)
                 live = element if mask is None else mask.select(element, self._identity)
-                partial.value = self._combine(partial.value, live)
+                # In this order, a maximum tests the new element for NaN outside the chain of dependences.
+                partial.value = self._combine(live, partial.value)
             total.value = self._combine(total.value, partial.value)
         addresses[0].pointer(self.dtype).store(fold(total.value, self._combine).cast(self.dtype))
 

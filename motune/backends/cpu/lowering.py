@@ -148,9 +148,9 @@ class _Lowering:
         return self._unfused(op, operands, result)
 
     def _order(self, op: Op, operands: Sequence[Tensor]) -> list[int] | None:
-        """An intermediate lies as its first whole operand does, so that a transpose stays free."""
+        """A value lies as its first whole operand does, so that a transpose stays free."""
         whole = (x.order for x in operands if x.shape == op.type.shape and not x.repeats_elements)
-        return None if op in self.results else next(whole, None)
+        return next(whole, None)
 
     def _product(self, op: Op, work: FusedProduct, result: Tensor | None) -> Tensor:
         a, b, owner = self.places[work.a], self.places[work.b], work.product

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -139,6 +139,12 @@ class Arithmetic:
             result = result.with_lane(lane, self._emitter.call(symbol, result.dtype, *scalars))
         return result
 
+    def libm_or(self, name: str, shortcut: Callable[..., Value], *arguments: Value) -> Value:
+        if arguments[0].dtype != F32:
+            return self.libm(name, *arguments)
+        estimate = shortcut(self, *(x.cast(F64) for x in arguments)).cast(F32)
+        return self._corrected(estimate, estimate != estimate, name, *arguments)
+
     def _wave(self, x: Value, name: str, quarter_turns: int) -> Value:
         """sin(x + quarter_turns·π/2)."""
         wide = x.cast(F64)
@@ -150,10 +156,13 @@ class Arithmetic:
         sine = r * _polynomial(r * r, [(-1) ** k / math.factorial(2 * k + 1) for k in terms])
         cosine = _polynomial(r * r, [(-1) ** k / math.factorial(2 * k) for k in terms])
         magnitude = (quadrant & 1 == 0).select(sine, cosine)
-        result = self._emitter.variable((quadrant & 2 == 0).select(magnitude, -magnitude))
-        large = abs(x) > LARGEST_ANGLE
-        with self._emitter.when(fold(large, Value.__or__)):
-            result.value = large.select(self.libm(name, x), result.value)
+        return self._corrected((quadrant & 2 == 0).select(magnitude, -magnitude), abs(x) > LARGEST_ANGLE, name, x)
+
+    def _corrected(self, estimate: Value, is_wrong: Value, name: str, *arguments: Value) -> Value:
+        """The library's result in the wrong lanes. A vector that has none does not pay for the calls."""
+        result = self._emitter.variable(estimate)
+        with self._emitter.when(fold(is_wrong, Value.__or__)):
+            result.value = is_wrong.select(self.libm(name, *arguments), estimate)
         return result.value
 
     def _convert(self, x: Value, dtype: DType) -> Value:

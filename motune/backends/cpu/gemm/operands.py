@@ -109,6 +109,11 @@ class Lines:
         )
         return step, replace(self, tensor=packed, is_packed=True)
 
+    def in_place_if_possible(self) -> Lines:
+        """Contiguous rows of A that need no rounding are in the tile kernel's format already."""
+        is_ready = self.is_left and not self.format.is_scaled and self.tensor.has_contiguous_rows
+        return replace(self, is_packed=True) if is_ready else self
+
     def packed_if_constant(self) -> Lines:
         source = self.tensor
         if source.buffer.data is None:

@@ -30,7 +30,7 @@ MIRRORED_DEPTH = 64
 #: Elements of the matrix in one task of a matrix-vector product.
 VECTOR_TASK = 1 << 16
 #: Outputs in one task that adds up rows. They stay in L1, and each row is read in runs of whole pages.
-VECTOR_COLUMNS = 2048
+VECTOR_COLUMNS = 4096
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def _plan_vector(format: Format, y: Tensor, x: Tensor, matrix: Tensor) -> list[S
     row_stride = matrix.strides[-1 if dots_rows else -2]
     record = VectorProduct[Word](y.address, x.address, matrix.address, row_stride, outputs, depth, per_task)
     tasks = math.prod(y.shape[:-2]) * math.ceil(outputs / per_task)
-    kernel = MatrixVector(format.isa, format.dtype, dots_rows)
+    kernel = MatrixVector(format.isa, format.dtype, dots_rows, 1 if dots_rows and outputs < 4 else ROWS_TOGETHER)
     return [*steps, Step(kernel, tasks, min(per_task, outputs) * depth / 8, (*record, *batch_words(y, x, matrix)))]
 
 
@@ -121,6 +121,8 @@ def _plan_blocked(c: Tensor, a: Lines, b: Lines, epilogue: Epilogue) -> Iterator
         fitting = min(MAX_LINES, format.isa.cache_bytes // format.right.nbytes(min(slab, a.depth)))
         columns_per_task = _even_parts(b.count, fitting + format.panel // 2, format.panel)
 
+    if b.count <= columns_per_task:
+        a = a.in_place_if_possible()
     for k in range(0, a.depth, slab):
         a_slab, b_slab = a.slab(k, slab), b.slab(k, slab)
         epilogue = replace(epilogue, adds=epilogue.adds or k > 0)

@@ -36,6 +36,7 @@ class MatrixVector(TaskKernel):
     dtype: DType
     #: Whether K runs along the matrix's rows, which makes each output a dot product.
     dots_rows: bool
+    together: int
 
     def __str__(self) -> str:
         return "gemv-dot" if self.dots_rows else "gemv-axpy"
@@ -51,9 +52,9 @@ class MatrixVector(TaskKernel):
 
     def _dot_rows(self, e: Emitter, y: Pointer, x: Pointer, matrix: Pointer, job: VectorProduct[Value]) -> None:
         lanes = self.isa.lanes(self.dtype)
-        with e.range(0, job.outputs, ROWS_TOGETHER) as first:
+        with e.range(0, job.outputs, self.together) as first:
             # Past the end, the last row is done again.
-            numbers = [(first + n).min(job.outputs - 1) for n in range(ROWS_TOGETHER)]
+            numbers = [(first + n).min(job.outputs - 1) for n in range(self.together)]
             rows = [matrix.offset(number * job.row_stride) for number in numbers]
             sums = [e.variable(e.constant(0, self.dtype, lanes)) for _ in rows]
             for k, mask in e.strips(job.depth, lanes):
@@ -68,13 +69,12 @@ class MatrixVector(TaskKernel):
         zero = e.constant(0, self.dtype, lanes)
         for column, mask in e.strips(job.outputs, lanes):
             (y + column).store(zero, mask)
-        whole = job.depth & -ROWS_TOGETHER
-        for start, stop, together in ((e.constant(0), whole, ROWS_TOGETHER), (whole, job.depth, 1)):
+        whole = job.depth & -self.together
+        for start, stop, together in ((e.constant(0), whole, self.together), (whole, job.depth, 1)):
             with e.range(start, stop, together) as k:
                 terms = [(x[k + n], matrix.offset((k + n) * job.row_stride)) for n in range(together)]
                 for column, mask in e.strips(job.outputs, lanes):
                     total = zero
                     for factor, row in terms:
-                        (row + column).offset(together * job.row_stride).prefetch(cache=2)
                         total = multiply_add((row + column).load(lanes, mask), factor, total)
                     (y + column).store((y + column).load(lanes, mask) + total, mask)
