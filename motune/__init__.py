@@ -2,12 +2,12 @@
 
 from importlib.metadata import version as _version
 
-from motune.api import compile, parse, related, trace, tune
+from motune.api import compile, load, parse, related, trace, tune
 from motune.errors import MotuneError
 from motune.ir.graph import Graph
 from motune.passes.metrics import Outcome
 from motune.report import Report
 from motune.tuned import Tuned
 
-__all__ = ["Graph", "MotuneError", "Outcome", "Report", "Tuned", "compile", "parse", "related", "trace", "tune"]
+__all__ = ["Graph", "MotuneError", "Outcome", "Report", "Tuned", "compile", "load", "parse", "related", "trace", "tune"]
 __version__ = _version("motune")

@@ -8,6 +8,7 @@ from typing import Any
 
 import networkx as nx
 
+from motune import archive
 from motune.driver import options
 from motune.driver.captures import Captures
 from motune.driver.tuning import compile_program, tune_program
@@ -16,10 +17,10 @@ from motune.ir import parser, sites
 from motune.ir.graph import Graph
 from motune.levels import level_named
 from motune.passes.adjuster import Adjuster
-from motune.passes.context import Context
+from motune.passes.context import AllCores, Context
 from motune.passes.metrics import Outcome
 from motune.report.progress import progress_bar
-from motune.tuned import Tuned
+from motune.tuned import Tuned, as_path, restore
 
 #: A function, a graph, or the path of a `.moir` file.
 Program = Callable[..., Any] | Graph | str | PathLike[str]
@@ -67,7 +68,7 @@ def tune(
     adjuster = Adjuster(options.budget(budget), strategy, options.levels(levels), pins)
     context = Context(
         options.target(target),
-        options.threads(threads),
+        _threads(threads),
         metric=options.metric(metric),
         deadline=options.deadline(time_limit),
     )
@@ -91,7 +92,7 @@ def compile(
     program's own precision. The other arguments are as for `tune`.
     """
     levels = level_named(level).name if isinstance(level, str) else options.levels_by_site(level, "level")
-    return compile_program(program, sample, levels, Context(options.target(target), options.threads(threads)))
+    return compile_program(program, sample, levels, Context(options.target(target), _threads(threads)))
 
 
 def trace(program: Program, sample: Sample) -> Graph:
@@ -108,6 +109,15 @@ def parse(text: str) -> Graph:
     return parser.parse(text)
 
 
+def load(path: str | PathLike[str]) -> Tuned:
+    """The program that `Tuned.save` wrote. It needs neither the source nor a search, and runs no code from the file.
+
+    Each signature is compiled when it is first called, for this machine unless the program was tuned with a
+    `target` or `threads`.
+    """
+    return restore(archive.read(as_path(path)))
+
+
 def related(graph: Graph) -> nx.DiGraph[int]:
     """The graph's site ids, with an edge a→b where b reads what a wrote.
 
@@ -118,3 +128,7 @@ def related(graph: Graph) -> nx.DiGraph[int]:
         got = type(graph).__name__
         raise ArgumentError(f"related takes a Graph, and got {got}; use motune.trace(...) or tuned.graph")
     return sites.related(graph)
+
+
+def _threads(count: int | None) -> int:
+    return AllCores.here() if count is None else options.threads(count)

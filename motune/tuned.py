@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
+from motune import archive
+from motune.archive import Contents, Origin
 from motune.backends.cpu import Executable, Target
+from motune.errors import ArgumentError
+from motune.export import export
+from motune.frontends import structure
 from motune.frontends.program import Call, Capture, Program
 from motune.ir.graph import Graph
-from motune.passes.context import Context
-from motune.passes.finalizer import Finalizer
+from motune.passes.context import AllCores, Context
+from motune.passes.finalizer import Finalizer, apply_plan
 from motune.passes.manager import Pipeline
 from motune.passes.marker import Marker
 from motune.passes.plan import Plan
@@ -35,41 +42,70 @@ class Compiler:
     threads: int
 
     def compile(self, capture: Capture, prepared: Graph | None = None) -> Variant:
+        prepared = prepared or prepare(capture.graph, Context(self.target, self.threads))
+        return Variant(self, capture, prepared, self.finalize(prepared))
+
+    def finalize(self, prepared: Graph) -> Executable:
         self.target.require_runnable()
         context = Context(self.target, self.threads, plan=self.plan)
-        prepared = prepared or prepare(capture.graph, context)
-        finalized = Pipeline((Finalizer(),)).run(prepared, context)
+        Pipeline((Finalizer(),)).run(prepared, context)
         assert context.executable
-        return Variant(self, capture, prepared, finalized, context.executable)
+        return context.executable
+
+    @property
+    def fixed_target(self) -> str | None:
+        """The target, if the user named one."""
+        return None if self.target is Target.named(None) else self.target.name
+
+    @property
+    def fixed_threads(self) -> int | None:
+        return None if isinstance(self.threads, AllCores) else self.threads
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Variant:
-    """A program compiled at one signature."""
+    """A program at one signature. One that was loaded or unpickled is compiled when it is first needed."""
 
     compiler: Compiler
     capture: Capture
     prepared: Graph
-    finalized: Graph
-    executable: Executable
+    _executable: Executable | None = field(default=None, repr=False)
+
+    @property
+    def executable(self) -> Executable:
+        # Two threads may both compile, and either result will do. A lock could be held across a fork.
+        if self._executable is None:
+            self._executable = self.compiler.finalize(self.prepared)
+        return self._executable
+
+    @property
+    def finalized(self) -> Graph:
+        return self.executable.graph
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Machine code stays in its process.
-        return self.compiler.compile, (self.capture,)
+        return Variant, (self.compiler, self.capture, self.prepared)
 
 
 class Tuned:
-    """A compiled program, from `tune` or `compile`. It takes, returns and mutates what the original does.
+    """A compiled program, from `tune`, `compile` or `load`. It takes, returns and mutates what the original does.
 
     Other shapes, dtypes or static arguments compile again under the same plan. Any thread may call it, and it
     survives a fork and pickling.
     """
 
-    def __init__(self, program: Program, variants: Mapping[Hashable, Variant], report: Report) -> None:
+    def __init__(
+        self, program: Program, variants: Mapping[Hashable, Variant], report: Report, origin: Origin | None = None
+    ) -> None:
         self._program, self._report = program, report
+        #: The report without its warnings about other CPUs, which say nothing to the next machine that loads it.
+        self._own_report = report
         self._first = next(iter(variants.values()))
         self._sampled = len(variants)
         self._variants = dict(variants)
+        self._origin = origin or Origin.here(self._first.compiler.target)
+        if (here := Origin.here(self._first.compiler.target)) != self._origin:
+            self._add_warnings([self._warning(f"is loaded on {here}")])
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self._program.bind(args, kwargs)
@@ -90,9 +126,44 @@ class Tuned:
         """How many calls left the plan. Nothing is checked at run time, so none does."""
         return 0
 
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write a file for `motune.load`, with every signature so far. A failure leaves an earlier file whole."""
+        compiler = self._first.compiler
+        signatures = {signature: (each.capture, each.prepared) for signature, each in self._variants.items()}
+        machine = compiler.fixed_target, compiler.fixed_threads, self._origin
+        archive.write(Contents(self._program, signatures, compiler.plan, *machine, self._own_report), as_path(path))
+
+    def export(self, path: str | PathLike[str], kind: str = "exe", target: str | None = None) -> Path:
+        """Write native code that needs no Python, and return its path.
+
+        It takes the signatures compiled so far that have the first sample's nesting and static arguments.
+
+        Args:
+            path: The file to write. For every kind but "exe", a C header goes beside it.
+            kind: "exe", "lib", "obj" or "llvm".
+            target: The name of a CPU, whose code need not run here. By default the one that the program is for.
+        """
+        compiler = self._first.compiler
+        cpu = compiler.target if target is None else Target.named(target)
+        first = structure(self._program, self._first.capture)
+        alike = [each for each in self._variants.values() if structure(self._program, each.capture) == first]
+        graphs = [apply_plan(each.prepared, compiler.plan) for each in alike]
+        is_foreign = cpu.isa.name != self._origin.instruction_set
+        notes = [self._warning(f"is exported for {cpu.name} with {cpu.isa.name}")] if is_foreign else []
+        written = export(self._program.name, graphs, as_path(path), kind, cpu, compiler.fixed_threads, notes)
+        self._add_warnings(notes)
+        return written
+
     def __repr__(self) -> str:
         levels = ", ".join(dict.fromkeys(site.level for site in self._report.sites))
         return f"<motune.Tuned {self._report.program}: {levels or 'no sites'}>"
+
+    def _warning(self, move: str) -> str:
+        made = "compiled" if self._report.budget is None else "timed"
+        return f"The plan was {made} on {self._origin}, and {move}. Its accuracy holds, but other levels may be faster."
+
+    def _add_warnings(self, warnings: list[str]) -> None:
+        self._report = replace(self._report, warnings=tuple(dict.fromkeys([*self._report.warnings, *warnings])))
 
     def _specialise(self, call: Call) -> Variant:
         capture = self._program.capture(call)
@@ -103,3 +174,18 @@ class Tuned:
         known = [*self._variants.items(), (call.signature, variant)]
         self._variants = dict(known[: self._sampled] + known[self._sampled :][-_MAX_LATER_VARIANTS:])
         return variant
+
+
+def restore(contents: Contents) -> Tuned:
+    return Tuned(contents.program, variants_of(contents), contents.report, contents.origin)
+
+
+def variants_of(contents: Contents) -> dict[Hashable, Variant]:
+    compiler = Compiler(contents.plan, Target.named(contents.target), contents.threads or AllCores.here())
+    return {signature: Variant(compiler, *pair) for signature, pair in contents.signatures.items()}
+
+
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | PathLike):
+        raise ArgumentError(f"the path is of type {type(path).__name__}; pass a string or a Path")
+    return Path(path)

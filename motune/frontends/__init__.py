@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 
 from motune.errors import ArgumentError
 from motune.frontends.graph_program import GraphProgram
 from motune.frontends.program import Call, Capture, Program
+from motune.frontends.saved_program import SavedProgram
 from motune.frontends.tracing import FunctionProgram
+from motune.frontends.tracing.results import Trace
 from motune.ir.graph import Graph
 from motune.ir.parser import parse
 
-__all__ = ["Call", "Capture", "Program", "bind_sample", "open_program"]
+__all__ = ["Call", "Capture", "Program", "bind_sample", "open_program", "read_graph", "structure"]
 
 
 def open_program(program: object) -> Program:
-    """The front end for a Python callable, a graph, or the path of a `.moir` file."""
+    """The front end for a Python callable, a graph, or the path of a `.moir` file. A loaded one is already open."""
+    if isinstance(program, GraphProgram | SavedProgram):
+        return program
     if isinstance(program, Graph):
         return GraphProgram(program)
     if isinstance(program, str | os.PathLike):
-        return GraphProgram(_read_graph(Path(program)))
+        return GraphProgram(read_graph(Path(program)))
     if callable(program):
         return FunctionProgram(program)
     raise ArgumentError(
@@ -31,6 +35,8 @@ def open_program(program: object) -> Program:
 
 def bind_sample(program: Program, sample: object, place: str) -> Call:
     """Take a sample apart. `place` names it in errors, as in "samples[2]"."""
+    if isinstance(sample, Call):
+        return sample
     if isinstance(sample, tuple):
         args, kwargs = tuple(sample), {}
     elif isinstance(sample, Mapping) and all(isinstance(name, str) for name in sample):
@@ -46,7 +52,14 @@ def bind_sample(program: Program, sample: object, place: str) -> Call:
         raise ArgumentError(f"{place}: {error}") from None
 
 
-def _read_graph(path: Path) -> Graph:
+def structure(program: Program, capture: Capture) -> Hashable:
+    """Equal for captures whose arguments have the same nesting and static values, whatever their arrays' types."""
+    if isinstance(program, FunctionProgram | SavedProgram) and isinstance(capture, Trace):
+        return capture.outline.structure(program.parameters)
+    return ()
+
+
+def read_graph(path: Path) -> Graph:
     if path.suffix == ".onnx":
         raise ArgumentError(f"{path}: ONNX models are not supported; pass a NumPy function or a .moir file")
     if path.suffix != ".moir":

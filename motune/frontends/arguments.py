@@ -31,9 +31,9 @@ class _Unsupported(Exception):
 class Parameters:
     """A function's parameters. However a call spells its arguments, they come out in the parameters' order."""
 
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
+    def __init__(self, declared: Callable[..., Any] | inspect.Signature, name: str) -> None:
         self._name = name
-        self._signature = _bare_signature(function)
+        self.declared = declared if isinstance(declared, inspect.Signature) else _bare_signature(declared)
         self._spellings: dict[Hashable, tuple[tuple[str, ...], tuple[str, ...]]] = {}
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
@@ -51,10 +51,14 @@ class Parameters:
             raise ArgumentError(f"{self._name}: an argument contains itself, or nests too deeply") from None
         return Call(args, kwargs, tuple(signature), arrays)
 
+    def named(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Every argument by its name."""
+        names, keywords = self._spelling(args, kwargs)
+        return dict(zip(names, (*args, *(kwargs[keyword] for keyword in keywords)), strict=True))
+
     def leaves(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Every leaf of the arguments, by its path."""
-        names, keywords = self._spelling(args, kwargs)
-        values = zip(names, (*args, *(kwargs[keyword] for keyword in keywords)), strict=True)
+        values = self.named(args, kwargs).items()
         return {path: leaf for name, value in values for path, leaf in leaves(value, name).items()}
 
     def map(self, function: Callable[[Any, str], Any], call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -63,10 +67,15 @@ class Parameters:
         def replace(leaf: Any, path: str) -> Any:
             return function(leaf, path) if isinstance(leaf, np.ndarray | np.generic | float) else leaf
 
-        names, keywords = self._spelling(call.args, call.kwargs)
-        values = zip(names, (*call.args, *(call.kwargs[keyword] for keyword in keywords)), strict=True)
-        mapped = [map_leaves(replace, value, name) for name, value in values]
-        return tuple(mapped[: len(call.args)]), dict(zip(keywords, mapped[len(call.args) :], strict=True))
+        return self.map_all(replace, call.args, call.kwargs)
+
+    def map_all(
+        self, function: Callable[[Any, str], Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The same for every leaf, static ones included."""
+        _, keywords = self._spelling(args, kwargs)
+        mapped = [map_leaves(function, value, name) for name, value in self.named(args, kwargs).items()]
+        return tuple(mapped[: len(args)]), dict(zip(keywords, mapped[len(args) :], strict=True))
 
     def _spelling(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """The names of all the arguments and the keywords among them, both in the parameters' order."""
@@ -74,9 +83,9 @@ class Parameters:
         if spelling := self._spellings.get(key):
             return spelling
         try:
-            bound = self._signature.bind(*range(len(args)), **{keyword: keyword for keyword in kwargs})
+            bound = self.declared.bind(*range(len(args)), **{keyword: keyword for keyword in kwargs})
         except TypeError as error:
-            raise ArgumentError(f"{self._name}{self._signature}: {error}") from None
+            raise ArgumentError(f"{self._name}{self.declared}: {error}") from None
         places = {path: leaf for name, value in bound.arguments.items() for path, leaf in leaves(value, name).items()}
         self._spellings[key] = tuple(places), tuple(leaf for leaf in places.values() if isinstance(leaf, str))
         return self._spellings[key]
@@ -101,6 +110,16 @@ def _flatten(values: Iterable[Any], signature: list[Hashable], arrays: list[Arra
             signature.append((kind, value))
         else:
             raise _Unsupported(value)
+
+
+def without_classes(signature: Any) -> Hashable:
+    """A signature in which a named tuple goes by its name and fields, since its class does not outlive its process."""
+
+    def plain(entry: Any) -> Any:
+        is_named = type(entry) is tuple and isinstance(entry[0], type) and is_named_tuple(entry[0])
+        return (tuple, entry[0].__name__, entry[0]._fields) if is_named else entry
+
+    return (signature[0], *map(plain, signature[1:]))
 
 
 def is_static(value: Any) -> bool:

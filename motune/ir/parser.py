@@ -31,14 +31,17 @@ MAX_RANK = 32
 #: No address space holds more elements, and offsets in bytes stay well inside int64.
 MAX_SIZE = 2**48
 
+#: Gives the array that the text refers to by this name.
+Fetch = Callable[[str], Array]
 
-def parse(text: str | bytes, filename: str = "<text>", *, locate: bool = False) -> Graph:
+
+def parse(text: str | bytes, filename: str = "<text>", *, locate: bool = False, fetch: Fetch | None = None) -> Graph:
     """The graph that `text` spells. With `locate`, an op that names no location gets its own line as one."""
     if isinstance(text, bytes):
         text = _decode(text, filename)
     if not isinstance(text, str):
         raise IRError(f"parse takes the text of a graph, not a {type(text).__name__}; read the file first")
-    parser = _Parser(text.removeprefix("\ufeff"), filename if locate else None)
+    parser = _Parser(text.removeprefix("\ufeff"), filename if locate else None, fetch)
     try:
         return parser.graph()
     except IRError as error:
@@ -56,9 +59,9 @@ def _decode(data: bytes, filename: str) -> str:
 class _Parser:
     """One method per rule. Each checks a line before it passes the line's end, so errors name that line."""
 
-    def __init__(self, text: str, home: str | None) -> None:
+    def __init__(self, text: str, home: str | None, fetch: Fetch | None) -> None:
         self.tokens = Lexer(text)
-        self.home = home
+        self.home, self.fetch = home, fetch
         self.lines = text.split("\n") if home else []
         self.builder = Builder("")
         self.values: dict[str, Op] = {}
@@ -221,12 +224,25 @@ class _Parser:
         if self.tokens.accept("base64"):
             array = literals.parse_bytes(self.tokens.take("a quoted string", "string")[1:-1], type)
             self.tokens.expect(")")
+        elif self.tokens.accept("external"):
+            array = self.external(type)
+            self.tokens.expect(")")
         else:
             elements = np.array(self.tokens.until(")", lambda: self.element(type.dtype)), type.dtype)
             if elements.size not in (1, type.size):
                 raise IRError(f"{type} takes {type.size} elements, or one for all, and got {elements.size}")
             array = elements.reshape(type.shape if elements.size == type.size else ())
         return np.broadcast_to(array, type.shape)
+
+    def external(self, type: TensorType) -> Array:
+        if not self.fetch:
+            raise IRError("only a .motune file has external constants; print its graph with str(tuned.graph)")
+        name = self.string()
+        stored = TensorType.of(array := self.fetch(name))
+        extents = zip(stored.shape, type.shape, strict=False)
+        if (stored.dtype, stored.rank) != (type.dtype, type.rank) or any(n not in (1, m) for n, m in extents):
+            raise IRError(f"{name!r} holds {stored}, which does not fill {type}")
+        return array
 
 
 def _check_size(type: TensorType) -> TensorType:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,12 +24,15 @@ VERSION = 1
 #: A constant of more elements than this is written in base64.
 _READABLE_SIZE = 64
 
+#: Keeps a constant's elements outside the text, and gives the name by which the text refers to them.
+Store = Callable[[Array], str]
 
-def format_graph(graph: Graph) -> str:
+
+def format_graph(graph: Graph, store: Store | None = None) -> str:
     names = value_names(graph)
     inputs = ", ".join(f"{names[op]}: {op.type}" for op in graph.inputs)
     body = [
-        *(format_op(op, names) for op in graph.ops),
+        *(format_op(op, names, store) for op in graph.ops),
         *(f"write {names[target]} = {names[value]}" for target, value in graph.writes),
         f"return {', '.join(names[result] for result in graph.results)}".rstrip(),
     ]
@@ -47,13 +50,13 @@ def value_names(graph: Graph) -> dict[Op, str]:
     return names | dict(zip(graph.ops, numbers, strict=False))
 
 
-def format_op(op: Op, names: Mapping[Op, str]) -> str:
+def format_op(op: Op, names: Mapping[Op, str], store: Store | None = None) -> str:
     """One op's line. A value without a name, which only a broken graph has, shows as `%?`."""
     mnemonic, attributes = _spelling(op.operator)
     parts = [
         f"{names.get(op, '%?')} = {mnemonic}",
         ", ".join(names.get(operand, "%?") for operand in op.operands),
-        *(f"{name}={_format_attribute(value)}" for name, value in attributes.items()),
+        *(f"{name}={_format_attribute(value, store)}" for name, value in attributes.items()),
         f": {op.type}",
         _format_location(op.location) if op.location else "",
     ]
@@ -72,7 +75,7 @@ def _spelling(operator: Operator) -> tuple[str, dict[str, Any]]:
     }
 
 
-def _format_attribute(value: object) -> str:
+def _format_attribute(value: object, store: Store | None = None) -> str:
     match value:
         case str():
             return literals.format_string(value)
@@ -81,14 +84,16 @@ def _format_attribute(value: object) -> str:
         case np.dtype():
             return DTYPE_NAMES[value]
         case np.ndarray():
-            return f"{TensorType.of(value)}({_format_elements(value)})"
+            return f"{TensorType.of(value)}({_format_elements(value, store)})"
         case _:
             return str(value).lower()
 
 
-def _format_elements(array: Array) -> str:
+def _format_elements(array: Array, store: Store | None) -> str:
     if is_uniform(array):
         return literals.format_element(array.flat[0])
+    if store and array.size:
+        return f"external {literals.quote(store(array))}"
     if array.size <= _READABLE_SIZE:
         return ", ".join(map(literals.format_element, array.flat))
     return f'base64 "{literals.format_bytes(array)}"'

@@ -22,10 +22,20 @@ T = TypeVar("T")
 Progress = Callable[[str, int, int], None]
 
 
+class AllCores(int):
+    """A number of threads that is this machine's and not the user's, so a saved or exported program counts anew."""
+
+    @classmethod
+    def here(cls) -> AllCores:
+        return cls(available_threads())
+
+
 @dataclass
 class Context:
+    """`Context()` is for this CPU and all its cores, and has no samples."""
+
     target: Target = field(default_factory=lambda: Target.named(None))
-    threads: int = field(default_factory=available_threads)
+    threads: int = field(default_factory=AllCores.here)
     #: The calls that a search measures, and those that only check its result.
     samples: Sequence[Sample] = ()
     holdout: Sequence[Sample] = ()
@@ -33,6 +43,8 @@ class Context:
     #: When a search must stop, by `time.monotonic`.
     deadline: float = math.inf
     progress: Progress = lambda activity, runs, expected: None
+    #: Hears each pass's name, and the graph that it returned.
+    after_pass: Callable[[str, Graph], None] = lambda name, graph: None
 
     #: The Adjuster sets these two, and the Finalizer reads the plan.
     plan: Plan = field(default_factory=Plan)

@@ -36,12 +36,16 @@ class Pass(ABC):
 
 P = TypeVar("P", bound=Pass)
 
+_NAME = r"[\w-]+"
+
 #: Every pass that a pipeline's text can name.
 PASSES: dict[str, type[Pass]] = {}
 
 
 def register(cls: type[P]) -> type[P]:
     """A class decorator that adds a pass to `PASSES`."""
+    if not re.fullmatch(_NAME, str(getattr(cls, "name", ""))):
+        raise ArgumentError(f'{cls.__name__} needs a name of letters, digits and dashes, as in name = "my-pass"')
     if PASSES.setdefault(cls.name, cls) is not cls:
         raise ArgumentError(f"there is already a pass named {cls.name!r}; give {cls.__name__} another name")
     return cls
@@ -61,17 +65,34 @@ class Pipeline(Pass):
     def run(self, graph: Graph, context: Context) -> Graph:
         for step in self.passes:
             start = time.perf_counter()
-            graph = step.run(graph, context)
+            before, graph = graph, step.run(graph, context)
             context.timings.append((step.name, time.perf_counter() - start))
             try:
-                verify(graph)
+                _verify_result(before, graph)
             except IRError as error:
                 raise IRError(f"the pass {step.name!r} left an invalid graph: {error}") from error
+            context.after_pass(step.name, graph)
         return graph
 
 
+def _verify_result(before: Graph, after: object) -> None:
+    if not isinstance(after, Graph):
+        raise IRError(f"it returned {type(after).__name__}; return a Graph")
+    verify(after)
+    # Callers and samples are matched to a graph by position.
+    if _interface(after) != _interface(before):
+        raise IRError(
+            f"a pass must keep the inputs, the results' types and the writes of {before!r}, and got {after!r}"
+        )
+
+
+def _interface(graph: Graph) -> tuple[object, ...]:
+    inputs = [(vars(op.operator)["name"], op.type) for op in graph.inputs]
+    return inputs, [op.type for op in graph.results], [graph.inputs.index(target) for target, _ in graph.writes]
+
+
 def _parse_pass(text: str) -> Pass:
-    match = re.fullmatch(r"\s*([\w-]+)\s*(?:\{([^{}]*)\})?\s*", text)
+    match = re.fullmatch(rf"\s*({_NAME})\s*(?:\{{([^{{}}]*)\}})?\s*", text)
     if not match:
         raise ArgumentError(f"{text!r} is not a pass; write name or name{{option=value}}")
     name, body = match[1], (match[2] or "").strip()

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from motune.errors import ArgumentError, TraceError
+from motune.errors import ArgumentError, BranchError, CheckError, TraceError
 from motune.frontends.arguments import Parameters
 from motune.frontends.nesting import leaves
 from motune.frontends.program import Call, Capture
 from motune.frontends.tracing.agreement import first_disagreement
+from motune.frontends.tracing.branches import uneven_loop
 from motune.frontends.tracing.results import Result, Trace
 from motune.frontends.tracing.run import trace
 from motune.frontends.tracing.snapshot import Snapshot
@@ -27,19 +28,19 @@ class FunctionProgram:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.name = name_of(function)
         self._function: Callable[..., Any] | None = function
-        self._parameters = Parameters(function, self.name)
+        self.parameters = Parameters(function, self.name)
         self._frozen: Source | None = None
         self._inherited: dict[str, Array] = {}
         self._has_run = False
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
-        return self._parameters.bind(args, kwargs)
+        return self.parameters.bind(args, kwargs)
 
     def copy(self, call: Call) -> Call:
-        return self.bind(*self._parameters.map(lambda x, _: np.array(x) if isinstance(x, np.ndarray) else x, call))
+        return self.bind(*self.parameters.map(lambda x, _: np.array(x) if isinstance(x, np.ndarray) else x, call))
 
     def capture(self, call: Call) -> Trace:
-        return trace(self._source, self._parameters, call)
+        return trace(self._source, self.parameters, call)
 
     @property
     def original(self) -> Callable[..., Any]:
@@ -62,7 +63,14 @@ class FunctionProgram:
         """
         assert isinstance(capture, Trace)
         graph = capture.graph
-        computed = interpret(graph, call.arrays)
+        try:
+            computed = interpret(graph, call.arrays)
+        except BranchError:
+            self._require_even_loops(capture, call)
+            raise
+        except CheckError as error:
+            self.reference(capture, call)
+            raise self._mismatch(f"only the trace fails, with {error}") from None
         for function in [self._as_traced()] if self._has_run else [self.original] * 2:
             expected = self._run(function, capture, call)
             if found := first_disagreement(graph, call.arrays, computed, expected):
@@ -74,6 +82,20 @@ class FunctionProgram:
     def reference(self, capture: Capture, call: Call) -> list[Array]:
         assert isinstance(capture, Trace)
         return self._run(self._as_traced(), capture, call)
+
+    def _require_even_loops(self, capture: Trace, call: Call) -> None:
+        try:
+            other = self.capture(call)
+        except TraceError:
+            # The other way is never compiled, so it need not be traceable.
+            return
+        if loop := uneven_loop(capture.branches, other.branches):
+            location, first, second = loop
+            cause = (
+                f"the samples leave this loop at different times: one tests the condition {first} times, and another "
+                f"{second}; tune the loop's body, and call it from the loop, or give the loop a fixed count"
+            )
+            raise error_at(location, self.name, cause) from None
 
     def _as_traced(self) -> Any:
         return self._source.copy(Snapshot.peek)

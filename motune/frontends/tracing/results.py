@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from motune.frontends.nesting import map_leaves
+from motune.frontends.outlines import Outline
 from motune.frontends.program import Call
+from motune.frontends.tracing.branches import Branch
 from motune.frontends.tracing.tensor import Form
 from motune.ir.graph import Graph
 from motune.ir.operators import View
@@ -41,8 +43,10 @@ class Trace:
     graph: Graph
     #: What the function returned, with a `Result` for each value that the graph computes.
     template: Any
+    outline: Outline
     #: The arguments, by name, that the function may spoil and the graph leaves unchanged.
     expendable: frozenset[str] = frozenset()
+    branches: tuple[Branch, ...] = ()
 
     def returned(self, results: Sequence[Array], call: Call) -> Any:
         if type(self.template) is Result:

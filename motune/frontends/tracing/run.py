@@ -9,6 +9,7 @@ import numpy as np
 from motune.errors import TraceError
 from motune.frontends.arguments import ELEMENT_NAMES, Parameters, is_static
 from motune.frontends.nesting import map_leaves
+from motune.frontends.outlines import Outline
 from motune.frontends.program import Call
 from motune.frontends.tracing.proxies import Proxy
 from motune.frontends.tracing.recorder import Recorder, Untraceable
@@ -26,7 +27,7 @@ from motune.ir.types import TensorType
 
 
 def trace(source: Source, parameters: Parameters, call: Call) -> Trace:
-    tracer = Tracer(Recorder(source.name, Stack(source.user_code, trace.__code__)))
+    tracer = Tracer(Recorder(source.name, Stack(source.user_code, trace.__code__), call.arrays))
     try:
         return _Run(tracer, source).trace(parameters, call)
     except Untraceable as cause:
@@ -67,7 +68,9 @@ class _Run:
         template = map_leaves(self.result, value, "result")
         final = zip(builder.inputs, (buffer.value for buffer in self.arguments), strict=True)
         writes = [(input, value) for input, value in final if value and value is not input]
-        return Trace(builder.finish(self.results, writes).pruned(), template, frozenset(self.recorder.expendable))
+        graph = builder.finish(self.results, writes).pruned()
+        expendable, branches = frozenset(self.recorder.expendable), tuple(self.recorder.branches)
+        return Trace(graph, template, Outline.of(parameters, call), expendable, branches)
 
     def constant(self, snapshot: Snapshot) -> Any:
         if snapshot.source.dtype not in ELEMENT_NAMES:
@@ -95,8 +98,9 @@ class _Run:
                 "return arrays, numbers and strings, alone or in tuples, lists and dicts"
             )
         if id(value) not in self.returned:
-            argument = self.arguments.get(tensor.buffer) if tensor.form is Form.ARRAY else None
-            steps = () if argument is None else tensor.steps
+            chain = tensor.direct_steps if tensor.form is Form.ARRAY else None
+            argument = None if chain is None else self.arguments.get(tensor.buffer)
+            steps = chain if chain and argument is not None else ()
             self.returned[id(value)] = value, Result(len(self.results), tensor.form, argument, steps)
             self.results.append(tensor.read())
         return self.returned[id(value)][1]

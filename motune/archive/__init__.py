@@ -1,0 +1,15 @@
+"""The `.motune` file, which `docs/formats.md` specifies. It holds only data, and reading it runs none.
+
+contents   what a file holds
+container  the zip and its `.npy` members, read in no more memory than the file's size
+manifest   the schema of `manifest.json`
+values     arguments and results as JSON
+writing    contents to a file
+reading    a file to contents
+"""
+
+from motune.archive.contents import Contents, Origin
+from motune.archive.reading import read
+from motune.archive.writing import write
+
+__all__ = ["Contents", "Origin", "read", "write"]

@@ -1,0 +1,80 @@
+"""A zip of uncompressed members, each under a checksum.
+
+Weights hardly compress, and without compression no file can unpack to more than its own size.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import io
+import os
+import stat
+import zipfile
+from typing import IO, BinaryIO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from motune.ir.arrays import unbroadcast
+from motune.ir.types import Array, TensorType
+
+
+class Writer(zipfile.ZipFile):
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(file, "w")
+        self._names: dict[tuple[TensorType, bytes], str] = {}
+
+    def add_text(self, name: str, text: str) -> str:
+        with self._create(name) as member:
+            member.write(text.encode())
+        return name
+
+    def add_array(self, array: Array) -> str:
+        """The name of the member that holds these elements. Equal arrays share one, and broadcast axes are cut."""
+        stored = unbroadcast(array)
+        stored = stored.astype(stored.dtype.newbyteorder("<"), copy=False)
+        key = TensorType.of(stored), hashlib.sha256(np.ascontiguousarray(stored).data).digest()
+        if key not in self._names:
+            self._names[key] = f"constants/{len(self._names)}.npy"
+            with self._create(self._names[key]) as member:
+                npy.write_array(member, stored, version=(1, 0), allow_pickle=False)
+        return self._names[key]
+
+    def _create(self, name: str) -> IO[bytes]:
+        # The default date is fixed, so that equal contents give equal bytes.
+        entry = zipfile.ZipInfo(name)
+        entry.external_attr = (stat.S_IFREG | 0o644) << 16
+        return self.open(entry, "w", force_zip64=True)
+
+
+class Reader(zipfile.ZipFile):
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(file)
+        # Members that overlap could repeat the same bytes without end, so all reads share one allowance.
+        self._unread = os.fstat(file.fileno()).st_size
+        self.array = functools.cache(self._array)
+
+    def member(self, name: str) -> bytes:
+        if name not in self.NameToInfo:
+            raise ValueError(f"it has no member {name[:80]!r}")
+        entry = self.getinfo(name)
+        if entry.compress_type != zipfile.ZIP_STORED:
+            raise ValueError(f"{name!r} is compressed, and members must be stored as they are")
+        self._unread -= max(entry.file_size, entry.compress_size)
+        if self._unread < 0:
+            raise ValueError(f"{name!r} claims more bytes than the file holds")
+        return self.read(entry)
+
+    def _array(self, name: str) -> Array:
+        """A view of the member's bytes, so a shape that the header only declares allocates nothing."""
+        data = self.member(name)
+        header = io.BytesIO(data)
+        if npy.read_magic(header) != (1, 0):
+            raise ValueError(f"{name!r} is not an .npy file of version 1.0")
+        shape, is_fortran, dtype = npy.read_array_header_1_0(header)
+        type = TensorType(dtype.newbyteorder("="), shape)
+        if type.nbytes != len(data) - header.tell():
+            raise ValueError(f"{name!r} does not hold the {type.nbytes} bytes of {type}")
+        array = np.ndarray(shape, dtype, data, header.tell(), order="F" if is_fortran else "C")
+        return np.require(array, type.dtype, "A")

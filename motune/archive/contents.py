@@ -1,0 +1,40 @@
+"""All that a tuned program is, besides its machine code."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+from motune.backends.cpu import Target
+from motune.frontends.program import Capture, Program
+from motune.ir.graph import Graph
+from motune.passes.plan import Plan
+from motune.report import Report
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a plan was made: the machine's CPU, and the instruction set of the code that ran on it."""
+
+    cpu: str
+    instruction_set: str
+
+    @staticmethod
+    def here(target: Target) -> Origin:
+        return Origin(Target.named(None).name, target.isa.name)
+
+    def __str__(self) -> str:
+        return f"{self.cpu} with {self.instruction_set}"
+
+
+@dataclass(frozen=True)
+class Contents:
+    program: Program
+    #: For each signature, the first sample's first: its capture, and the simplified, marked graph that is compiled.
+    signatures: Mapping[Hashable, tuple[Capture, Graph]]
+    plan: Plan
+    #: None is the CPU, and all the cores, of whichever machine runs the program.
+    target: str | None
+    threads: int | None
+    origin: Origin
+    report: Report

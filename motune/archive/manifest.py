@@ -1,0 +1,85 @@
+"""The schema of `manifest.json`. Every name here is part of the format.
+
+An unknown key is an error, since a reader that passed over one might compute something else.
+"""
+
+from __future__ import annotations
+
+from inspect import Parameter
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from motune.archive.contents import Origin
+from motune.levels import LEVELS
+
+NAME = "manifest.json"
+#: It rises with any change that an earlier release cannot read. Every earlier version must stay readable.
+VERSION = 1
+
+PARAMETER_KINDS = {
+    "positional": Parameter.POSITIONAL_ONLY,
+    "either": Parameter.POSITIONAL_OR_KEYWORD,
+    "*": Parameter.VAR_POSITIONAL,
+    "keyword": Parameter.KEYWORD_ONLY,
+    "**": Parameter.VAR_KEYWORD,
+}
+_CHOICES = {"level": LEVELS.keys(), "storage": {"fp64", "fp32"}}
+
+
+class Header(Struct, frozen=True):
+    """What the manifest of every version has."""
+
+    format: Literal["motune"]
+    version: Annotated[int, Meta(ge=1)]
+
+
+class _Record(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class ParameterEntry(_Record, frozen=True):
+    name: str
+    #: One of `PARAMETER_KINDS`.
+    kind: str
+    optional: bool
+
+
+class SignatureEntry(_Record, frozen=True):
+    #: The member that holds the graph.
+    graph: str
+    #: These three hold values as `values` spells them.
+    args: list[Any]
+    kwargs: dict[str, Any]
+    returns: Any
+
+
+class FunctionEntry(_Record, frozen=True, tag_field="kind", tag="function"):
+    name: str
+    parameters: list[ParameterEntry]
+    signatures: Annotated[list[SignatureEntry], Meta(min_length=1)]
+
+
+class GraphEntry(_Record, frozen=True, tag_field="kind", tag="graph"):
+    graph: str
+
+
+class ChoiceEntry(_Record, frozen=True):
+    kind: str
+    key: str
+    choice: str
+
+    def __post_init__(self) -> None:
+        # This also runs in writing, so a decision that the format lacks never makes a file that cannot be loaded.
+        if self.choice not in _CHOICES.get(self.kind, ()):
+            raise ValueError(f"there is no decision {self.kind[:40]!r} with the choice {self.choice[:40]!r}")
+
+
+class Manifest(Header, frozen=True, forbid_unknown_fields=True):
+    program: FunctionEntry | GraphEntry
+    plan: list[ChoiceEntry]
+    target: str | None
+    threads: Annotated[int, Meta(ge=1)] | None
+    origin: Origin
+    #: The member that holds the report.
+    report: str

@@ -1,0 +1,100 @@
+"""A file to contents. All of it is read and checked here, so that damage shows at once and not in a later call."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from collections.abc import Hashable
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from motune.archive import manifest
+from motune.archive.container import Reader
+from motune.archive.contents import Contents
+from motune.archive.manifest import FunctionEntry, GraphEntry, Header, Manifest, SignatureEntry
+from motune.archive.values import Decoder
+from motune.backends.cpu import Target
+from motune.errors import ArgumentError
+from motune.frontends.arguments import Parameters
+from motune.frontends.graph_program import GraphProgram
+from motune.frontends.nesting import leaves
+from motune.frontends.outlines import Outline, Slot
+from motune.frontends.program import Capture, Program
+from motune.frontends.saved_program import SavedProgram
+from motune.frontends.tracing.results import Trace
+from motune.ir.graph import Graph
+from motune.ir.parser import parse
+from motune.passes.plan import Choice, Plan
+from motune.report import Report
+
+_Signatures = dict[Hashable, tuple[Capture, Graph]]
+
+
+class _TooNew(Exception):
+    """Carries the file's version."""
+
+
+def read(path: Path) -> Contents:
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
+    try:
+        with file:
+            return _contents(file)
+    except _TooNew as error:
+        raise ArgumentError(
+            f"{path} has format {error}, and this motune reads up to {manifest.VERSION}; upgrade motune"
+        ) from None
+    except MemoryError:
+        raise ArgumentError(f"there is not enough memory to load {path}") from None
+    except Exception as error:
+        # Damage surfaces in zipfile, json, NumPy's header or our own checks, each with errors of its own.
+        raise ArgumentError(
+            f"{path} is not a whole .motune file ({error}); copy it again, or write it with Tuned.save"
+        ) from error
+
+
+def _contents(file: BinaryIO) -> Contents:
+    with Reader(file) as archive:
+        fields = json.loads(archive.member(manifest.NAME))
+        if (version := msgspec.convert(fields, Header).version) > manifest.VERSION:
+            raise _TooNew(version)
+        described = msgspec.convert(fields, Manifest)
+        Target.named(described.target)
+        plan = Plan(tuple(Choice(each.kind, each.key, each.choice) for each in described.plan))
+        program, signatures = _program(archive, described.program)
+        report = Report.from_json(archive.member(described.report))
+    return Contents(program, signatures, plan, described.target, described.threads, described.origin, report)
+
+
+def _program(archive: Reader, entry: FunctionEntry | GraphEntry) -> tuple[Program, _Signatures]:
+    if isinstance(entry, GraphEntry):
+        only = GraphProgram(_graph(archive, entry.graph))
+        return only, {(): (only, only.graph)}
+    empty = inspect.Parameter.empty
+    declared = [
+        inspect.Parameter(each.name, manifest.PARAMETER_KINDS[each.kind], default=... if each.optional else empty)
+        for each in entry.parameters
+    ]
+    parameters = Parameters(inspect.Signature(declared), entry.name)
+    program = SavedProgram(entry.name, parameters, [_trace(archive, each, parameters) for each in entry.signatures])
+    return program, {signature: (trace, trace.graph) for signature, trace in program.traces.items()}
+
+
+def _trace(archive: Reader, entry: SignatureEntry, parameters: Parameters) -> Trace:
+    graph = _graph(archive, entry.graph)
+    decoder = Decoder(graph)
+    args = tuple(map(decoder.decode, entry.args))
+    kwargs = {name: decoder.decode(value) for name, value in entry.kwargs.items()}
+    template = decoder.decode(entry.returns)
+    found = [*parameters.leaves(args, kwargs).values(), *leaves(template).values()]
+    if [id(leaf) for leaf in found if isinstance(leaf, Slot)] != list(map(id, decoder.slots)):
+        raise ValueError(f"the arguments are not the inputs of {entry.graph!r}, in their order")
+    return Trace(graph, template, Outline(args, kwargs))
+
+
+def _graph(archive: Reader, name: str) -> Graph:
+    return parse(archive.member(name), name, fetch=archive.array)

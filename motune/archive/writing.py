@@ -1,0 +1,72 @@
+"""Contents to a file."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+import msgspec
+
+from motune.archive import manifest
+from motune.archive.container import Writer
+from motune.archive.contents import Contents
+from motune.archive.manifest import ChoiceEntry, FunctionEntry, GraphEntry, Manifest, ParameterEntry, SignatureEntry
+from motune.archive.values import Encoder
+from motune.files import replacing
+from motune.frontends.outlines import Slot
+from motune.frontends.program import Capture
+from motune.frontends.saved_program import SavedProgram
+from motune.frontends.tracing import FunctionProgram
+from motune.frontends.tracing.results import Trace
+from motune.ir.printer import format_graph
+
+_REPORT = "report.json"
+
+
+def write(contents: Contents, path: Path) -> None:
+    described = Manifest(
+        format="motune",
+        version=manifest.VERSION,
+        program=_program(contents),
+        plan=[ChoiceEntry(choice.kind, choice.key, choice.name) for choice in contents.plan.choices],
+        target=contents.target,
+        threads=contents.threads,
+        origin=contents.origin,
+        report=_REPORT,
+    )
+    with replacing(path) as file, Writer(file) as archive:
+        archive.add_text(manifest.NAME, json.dumps(msgspec.to_builtins(described), indent=1))
+        archive.add_text(_REPORT, contents.report.to_json())
+        for index, (_, graph) in enumerate(contents.signatures.values()):
+            archive.add_text(_graph_member(index), format_graph(graph, archive.add_array))
+
+
+def _graph_member(index: int) -> str:
+    return f"graphs/{index}.moir"
+
+
+def _program(contents: Contents) -> FunctionEntry | GraphEntry:
+    program = contents.program
+    if not isinstance(program, FunctionProgram | SavedProgram):
+        return GraphEntry(_graph_member(0))
+    kinds = {kind: name for name, kind in manifest.PARAMETER_KINDS.items()}
+    declared = program.parameters.declared.parameters.values()
+    return FunctionEntry(
+        program.name,
+        [ParameterEntry(each.name, kinds[each.kind], each.default is not each.empty) for each in declared],
+        [_signature(program, capture, index) for index, (capture, _) in enumerate(contents.signatures.values())],
+    )
+
+
+def _signature(program: FunctionProgram | SavedProgram, trace: Capture, index: int) -> SignatureEntry:
+    assert isinstance(trace, Trace)
+    args, kwargs = trace.outline.args, trace.outline.kwargs
+    leaves = program.parameters.leaves(args, kwargs).values()
+    encoder = Encoder(program.name, [leaf for leaf in leaves if isinstance(leaf, Slot)])
+    names = program.parameters.named(args, kwargs)
+    return SignatureEntry(
+        _graph_member(index),
+        [encoder.encode(value, f"the argument {name}") for name, value in zip(names, args, strict=False)],
+        {name: encoder.encode(value, f"the argument {name}") for name, value in kwargs.items()},
+        encoder.encode(trace.template, "result"),
+    )
