@@ -24,6 +24,7 @@ from motune.ir.types import TensorType
 SLAB_BYTES = 2048
 #: The most packed A that waits in the shared cache.
 SHARED_BYTES = 8 << 20
+MIN_SHARED_ROWS = 256
 TILES_PER_TASK = 8
 #: With less of K than this, mirroring half of a symmetric product costs more than computing it.
 MIRRORED_DEPTH = 64
@@ -126,9 +127,8 @@ def _plan_blocked(c: Tensor, a: Lines, b: Lines, epilogue: Epilogue) -> Iterator
     for k in range(0, a.depth, slab):
         a_slab, b_slab = a.slab(k, slab), b.slab(k, slab)
         epilogue = replace(epilogue, adds=epilogue.adds or k > 0)
-        shared_rows = _even_parts(a.count, SHARED_BYTES // (a_slab.pitch * math.prod(c.shape[:-2])), format.tile_rows)
-        # A is packed by a step of its own if several tasks would each pack the same rows.
-        if a.is_packed or b.count <= columns_per_task or (shared_rows < min(a.count, 256) and c.shape[:-2]):
+        shared_rows = _shared_rows(a_slab) if b.count > columns_per_task else 0
+        if not shared_rows:
             yield _multiply(c, a_slab, b_slab, columns_per_task, epilogue)
             continue
         for row in range(0, a.count, shared_rows):
@@ -137,6 +137,15 @@ def _plan_blocked(c: Tensor, a: Lines, b: Lines, epilogue: Epilogue) -> Iterator
             rows = replace(c, address=c.address + row * c.strides[-2])
             shifted = epilogue if epilogue.diagonal is None else replace(epilogue, diagonal=epilogue.diagonal + row)
             yield _multiply(rows, packed, b_slab, columns_per_task, shifted)
+
+
+def _shared_rows(a: Lines) -> int:
+    """How many rows of A a step of its own should pack for all the blocks of B, or 0 if each task should."""
+    if a.is_packed:
+        return 0
+    fitting = SHARED_BYTES // (a.pitch * math.prod(a.tensor.shape[:-2]))
+    # B is packed again for each share of A, so a large batch is better taken one product at a time.
+    return _even_parts(a.count, fitting, a.format.tile_rows) if fitting >= min(a.count, MIN_SHARED_ROWS) else 0
 
 
 def _multiply(c: Tensor, a: Lines, b: Lines, columns_per_task: int, epilogue: Epilogue) -> Step:
