@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 
+import motune
 from motune.errors import TraceError
 from motune.frontends import bind_sample, open_program
 from motune.frontends.nesting import leaves
@@ -61,6 +62,15 @@ def assert_traces(function, *args):
         assert_same((run(program, capture, ours), ours), (function(*theirs), theirs))
         program.check(capture, program.bind(args, {}))
     return capture.graph
+
+
+def assert_compiles(function, *args, sample=None):
+    """Compare the native program with NumPy, on the sample that it was compiled for unless another is given."""
+    ours, theirs = copy.deepcopy(args), copy.deepcopy(args)
+    with np.errstate(all="ignore"):
+        compiled = motune.compile(function, sample or args, threads=1)
+        assert_same((compiled(*ours), ours), (function(*theirs), theirs))
+    return compiled
 
 
 def assert_refused(function, *args, match):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from motune.frontends.tracing.indirect import Diagonal, Indirect, Window
 from motune.ir.operators import Broadcast, Reshape, Slice, Transpose, View
 from motune.ir.types import Shape
 
@@ -39,7 +40,7 @@ class Layout:
         steps = [abs(stride) for _, stride in self._runs()]
         return all(steps) and steps == sorted(steps, reverse=True)
 
-    def after(self, view: View) -> Layout | None:
+    def after(self, view: View | Indirect) -> Layout | None:
         """The layout of a view, or None for a reshape that no strides can express."""
         match view:
             case Slice(_, sizes, steps):
@@ -49,6 +50,12 @@ class Layout:
             case Broadcast(shape):
                 kept = [stride if n > 1 else 0 for n, stride in zip(self.shape, self.strides, strict=True)]
                 return Layout(shape, (*[0] * (len(shape) - len(kept)), *kept))
+            case Diagonal():
+                return Layout(self.shape[:-1], (*self.strides[:-2], sum(self.strides[-2:])))
+            case Window(axis, _, size, step):
+                extents, strides = [*self.shape], [*self.strides]
+                extents[axis], strides[axis] = size, strides[axis] * step
+                return Layout(tuple(extents), tuple(strides))
         assert isinstance(view, Reshape)
         return self._reshaped(view.shape)
 

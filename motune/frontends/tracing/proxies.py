@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from motune.frontends.tracing.flat import Flat
 from motune.frontends.tracing.tensor import Form, Tensor
 from motune.ir.types import Array, DType, Shape
 
@@ -49,6 +50,7 @@ class Proxy:
     def __init__(self, tracer: Tracer, tensor: Tensor) -> None:
         self._tracer = tracer
         self._tensor = tensor
+        tracer.alive[id(self)] = self
 
     def _operate(self, ufunc: np.ufunc, *operands: Any) -> Any:
         """A Python operator."""
@@ -62,22 +64,18 @@ class Proxy:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         cause = (
-            "a traced value reaches code that needs a real array, such as another library, a scalar type or an "
+            "a traced value reaches code that needs a real array, such as another library or an "
             "array made outside the trace; use NumPy's functions and .astype, or move this out of the function"
         )
         return np.array(self._tracer.reveal(self, cause), dtype, copy=copy)
 
     def __bool__(self) -> bool:
-        cause = (
-            "this branch depends on the arguments' data; use np.where, pass the deciding value as a Python "
-            "int or bool, or bind it with functools.partial"
-        )
-        return bool(self._tracer.reveal(self, cause))
+        return bool(self._tracer.call(operator.truth, (self,), {}))
 
     def _number(self) -> Array:
         cause = (
             "a traced value is turned into a Python number, which would freeze the sample's data into the "
-            "program; keep it in NumPy, as with np.sqrt for math.sqrt, or pass it as a Python int"
+            "program; keep it in NumPy, or pass it as a Python int"
         )
         return self._tracer.reveal(self, cause)
 
@@ -211,6 +209,14 @@ class ArrayProxy(_NumPyProxy):
 
     def __copy__(self) -> Any:
         return self.copy("K")
+
+    @property
+    def flat(self) -> Flat:
+        return Flat(self._tracer.call, self)
+
+    @flat.setter
+    def flat(self, value: Any) -> None:
+        self.flat[:] = value
 
 
 PROXIES: dict[Form, type[Proxy]] = {Form.ARRAY: ArrayProxy, Form.SCALAR: ScalarProxy, Form.NUMBER: NumberProxy}

@@ -16,6 +16,8 @@ from typing import Any
 
 from motune.ir.graph import Location
 
+_PARTS_OF_CALLS = ("PUSH_NULL", "PRECALL", "KW_NAMES", "EXTENDED_ARG")
+
 
 class UserCode:
     """All code but the standard library and installed packages. The program's own package always counts."""
@@ -74,6 +76,10 @@ class Stack:
         """
         return [(frame.f_code.co_qualname, _span(frame.f_code, frame.f_lasti)) for frame in self._frames()]
 
+    def has_handler(self) -> bool:
+        """Whether an exception raised now would reach a `try` or a `with` of the user's."""
+        return any(frame.f_lasti in span for frame in self._frames() for span in _handled(frame.f_code))
+
     def outermost_loop(self) -> Location | None:
         for frame in self._frames():
             steps = {step.offset: step for step in dis.get_instructions(frame.f_code)}
@@ -100,6 +106,30 @@ class Stack:
         return self._locations[place]
 
 
+@functools.lru_cache(maxsize=256)
+def _handled(code: CodeType) -> list[range]:
+    return [range(entry.start, entry.end) for entry in vars(dis.Bytecode(code))["exception_entries"]]
+
+
 def _span(code: CodeType, offset: int) -> tuple[int | None, ...]:
     # There is one position per two-byte code unit.
     return next(itertools.islice(code.co_positions(), offset // 2, None))
+
+
+def is_loading_callee(frame: FrameType) -> bool:
+    """Whether the frame calls the name or attribute that it is looking up, and does nothing else with it."""
+    return frame.f_lasti in _callee_offsets(frame.f_code)
+
+
+@functools.lru_cache(maxsize=256)
+def _callee_offsets(code: CodeType) -> frozenset[int]:
+    """A call's span starts where its callee's does, and the instructions for its arguments start later."""
+    offsets: set[int] = set()
+    latest: dict[tuple[int | None, int], dis.Instruction] = {}
+    for step in dis.get_instructions(code):
+        if step.positions and step.positions.col_offset is not None and step.opname not in _PARTS_OF_CALLS:
+            start = step.positions.lineno, step.positions.col_offset
+            if step.opname in ("CALL", "CALL_KW") and start in latest:
+                offsets.add(latest[start].offset)
+            latest[start] = step
+    return frozenset(offsets)

@@ -6,13 +6,18 @@ functions, which send every call to the tracer. NumPy itself is never patched.
 
 from __future__ import annotations
 
+import builtins
 import functools
+import math
 import random
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+import sys
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
 
+from motune.frontends.tracing.rules import RULES
+from motune.frontends.tracing.stack import is_loading_callee
 from motune.frontends.tracing.tracer import Tracer
 
 _FUNCTIONS = (FunctionType, BuiltinFunctionType, type(np.dot), type(np.random.default_rng))
@@ -33,13 +38,20 @@ class StandIns:
         owner = value.__self__ if isinstance(value, MethodType | BuiltinFunctionType) else value
         if isinstance(owner, _GENERATORS):
             return _Generator(self._tracer)
-        if isinstance(value, ModuleType) and (value is random or _is_numerical(value.__name__)):
+        if value is vars(builtins):
+            return _Builtins(self)
+        if isinstance(value, ModuleType) and (value in (math, random) or _is_numerical(value.__name__)):
             return self._made.setdefault(value, _Module(self, value))
-        if isinstance(value, _FUNCTIONS) and _is_numerical(value.__module__):
+        if isinstance(value, _FUNCTIONS) and (_is_numerical(value.__module__) or value in RULES):
             if value not in self._made:
                 self._made[value] = self._function(value)
             return self._made[value]
         return value
+
+    def convert(self, value: Any, frame: FrameType) -> Any:
+        """A stand-in for a scalar type that the frame is about to call. Elsewhere it must stay the type it is."""
+        is_conversion = isinstance(value, type) and value in RULES and is_loading_callee(frame)
+        return _Function(self._tracer, value) if is_conversion else value
 
     def _function(self, function: Any) -> Any:
         tracer = self._tracer
@@ -68,8 +80,25 @@ class _Module:
         self.__stand_ins, self.__module = stand_ins, module
 
     def __getattr__(self, name: str) -> Any:
-        member = vars(self)[name] = self.__stand_ins.replace(getattr(self.__module, name))
-        return member
+        member = getattr(self.__module, name)
+        if isinstance(member, type):
+            return self.__stand_ins.convert(member, sys._getframe(1))
+        stand_in = vars(self)[name] = self.__stand_ins.replace(member)
+        return stand_in
+
+
+class _Builtins(dict[str, Any]):
+    """Python's builtins, in which `float(x)` and `int(x)` are traced and `import numpy` gives the stand-in."""
+
+    def __init__(self, stand_ins: StandIns) -> None:
+        super().__init__(
+            vars(builtins), __import__=lambda *args, **kwargs: stand_ins.replace(__import__(*args, **kwargs))
+        )
+        self._stand_ins = stand_ins
+        self._types = {name: self.pop(name) for name in ("float", "int")}
+
+    def __missing__(self, name: str) -> Any:
+        return self._stand_ins.convert(self._types[name], sys._getframe(1))
 
 
 class _Generator:

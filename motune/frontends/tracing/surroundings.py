@@ -11,6 +11,7 @@ Any other object is shared with the original, and what it holds stays as it is.
 from __future__ import annotations
 
 import abc
+import builtins
 import functools
 import inspect
 import typing
@@ -164,6 +165,10 @@ class _Copier:
         if id(namespace) not in self.modules:
             module = self.modules[id(namespace)] = ModuleType("")
             vars(module).update({name: namespace[name] for name in _MODULE_ATTRIBUTES if name in namespace})
+            # A function takes its builtins from its module when it is made.
+            given = namespace.get("__builtins__", builtins)
+            given = vars(given) if isinstance(given, ModuleType) else given
+            vars(module)["__builtins__"] = self.replace(given, "__builtins__")
             vars(module)["__getattr__"] = namespace.get("__getattr__", look_up)
         return self.modules[id(namespace)]
 

@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from motune.frontends.tracing.indirect import Indirect, Window
 from motune.frontends.tracing.layout import Layout
 from motune.frontends.tracing.recorder import Recorder, Untraceable, fingerprint
 from motune.frontends.tracing.snapshot import Snapshot
@@ -33,6 +34,8 @@ _TWIN_ADVICE = (
     "since a reshape, ravel or ascontiguousarray is a view in some memory orders and a copy in others; "
     "add .copy() to it, or write to the array that it came from and reshape afterwards"
 )
+
+Step = View | Indirect
 
 
 class Form(enum.Enum):
@@ -70,7 +73,7 @@ class Tensor:
     buffer: Buffer
     type: TensorType
     form: Form = Form.ARRAY
-    steps: tuple[View, ...] = ()
+    steps: tuple[Step, ...] = ()
     #: The buffer's value at the last read, and what that read gave.
     _last_read: tuple[Op, Op] | None = field(default=None, init=False)
 
@@ -90,6 +93,14 @@ class Tensor:
         buffer = Buffer(value.type, value, layout=Layout.contiguous(shape) if is_contiguous else None)
         return cls.of(recorder, buffer, form or (Form.ARRAY if shape else Form.SCALAR))
 
+    @classmethod
+    def unordered(cls, recorder: Recorder, value: Op) -> Tensor:
+        """A new array, or a scalar at rank 0, whose memory order NumPy does not promise."""
+        tensor = cls.fresh(recorder, value)
+        if not _is_line(tensor.shape):
+            tensor.buffer.layout = None
+        return tensor
+
     @property
     def dtype(self) -> DType:
         return self.type.dtype
@@ -104,7 +115,13 @@ class Tensor:
 
     @property
     def is_static(self) -> bool:
-        return self.buffer.memory is not None
+        return self.buffer.memory is not None and not any(type(step) is Window for step in self.steps)
+
+    @property
+    def direct_steps(self) -> tuple[View, ...] | None:
+        """The chain, if the IR has every one of its steps."""
+        direct = tuple(step for step in self.steps if isinstance(step, View))
+        return direct if len(direct) == len(self.steps) else None
 
     @property
     def origins(self) -> frozenset[str]:
@@ -124,6 +141,7 @@ class Tensor:
         """A static tensor as a real view of its buffer."""
         array = self._memory()
         for step in self.steps:
+            assert not isinstance(step, Window)
             array = step.evaluate(array)
         return array
 
@@ -133,11 +151,20 @@ class Tensor:
             raise Untraceable(f"this array may or may not see the write at {buffer.doubt}, {_TWIN_ADVICE}")
         if buffer.value is None:
             if not isinstance(buffer.memory, Snapshot):
-                return self.recorder.constant(self.concrete())
+                if self.is_static:
+                    return self.recorder.constant(self.concrete())
+                return self._descend(self.recorder.constant(self._memory()), self.steps)[-1]
             buffer.value = self.recorder.add(Constant(buffer.memory.take(), buffer.memory.name))
         if not self._last_read or self._last_read[0] is not buffer.value:
             self._last_read = buffer.value, self._descend(buffer.value, self.steps)[-1]
         return self._last_read[1]
+
+    def held(self) -> tuple[Op, ...]:
+        """The recorded ops that the next `read` would give, or start from."""
+        value = self.buffer.value
+        if self._last_read and self._last_read[0] is value:
+            return self._last_read
+        return (value,) if value else ()
 
     def write(self, value: Op) -> None:
         """Replace the contents with a value that is cast and broadcast to this tensor's type."""
@@ -149,6 +176,8 @@ class Tensor:
         for step, whole in reversed(list(zip(self.steps, wholes, strict=False))):
             if isinstance(step, Slice):
                 value = add(Update(step.starts, step.steps), whole, value)
+            elif isinstance(step, Indirect):
+                value = step.write(self.recorder, whole, value)
             else:
                 value = add(views.inverse(step) if isinstance(step, Transpose) else Reshape(whole.type.shape), value)
         buffer.value = value
@@ -160,7 +189,7 @@ class Tensor:
             raise Untraceable("this writes to a scalar or a broadcast view, which is read-only; write to a copy")
         if buffer.doubt:
             raise Untraceable(f"this array may or may not see the write at {buffer.doubt}, {_TWIN_ADVICE}")
-        if self.is_static:
+        if buffer.memory is not None:
             self._enter_graph()
         for twin in buffer.twins:
             if twin is not buffer:
@@ -194,20 +223,24 @@ class Tensor:
             )
         return memory
 
-    def _descend(self, value: Op, steps: Iterable[View]) -> list[Op]:
+    def _descend(self, value: Op, steps: Iterable[Step]) -> list[Op]:
         """A value, and what each step in turn makes of it."""
         values = [value]
         for step in steps:
-            values.append(self.recorder.add(step, values[-1]))
+            values.append(self._take(step, values[-1]))
         return values
+
+    def _take(self, step: Step, whole: Op) -> Op:
+        return self.recorder.add(step, whole) if isinstance(step, View) else step.read(self.recorder, whole)
 
     # Views and copies
 
-    def view(self, step: View) -> Tensor:
+    def view(self, step: Step) -> Tensor:
         """The view that NumPy makes in any memory order. A scalar has no views, and is copied."""
         if self.form is not Form.ARRAY:
-            return Tensor.fresh(self.recorder, self.recorder.add(step, self.read()))
-        steps = self.steps if views.is_identity(step, self.shape) else _extend(self.steps, step)
+            return Tensor.fresh(self.recorder, self._take(step, self.read()))
+        is_identity = isinstance(step, View) and views.is_identity(step, self.shape)
+        steps = self.steps if is_identity else _extend(self.steps, step)
         return Tensor(self.recorder, self.buffer, step.infer(self.type), Form.ARRAY, steps)
 
     def reshape(self, shape: Shape) -> Tensor:
@@ -233,13 +266,13 @@ class Tensor:
         if self.is_static:
             return Tensor.static(self.recorder, self.concrete().copy(), self.origins)
         copy = Tensor.fresh(self.recorder, self.read(), form=Form.ARRAY)
-        if not self.buffer.layout:
+        if not self._buffer_layout():
             copy.buffer.twins = self.buffer.twins = self.buffer.twins or [self.buffer]
             copy.buffer.twins.append(copy.buffer)
         return copy
 
     def _buffer_layout(self) -> Layout | None:
-        if not self.is_static:
+        if self.buffer.memory is None:
             return self.buffer.layout
         memory = self._memory()
         return Layout(memory.shape, tuple(stride // memory.itemsize for stride in memory.strides))
@@ -257,11 +290,13 @@ def describe_constant(origins: frozenset[str]) -> str:
     return f"the constant {' or '.join(sorted(origins))}" if origins else "a read-only array"
 
 
-def _extend(steps: tuple[View, ...], step: View) -> tuple[View, ...]:
+def _extend(steps: tuple[Step, ...], step: Step) -> tuple[Step, ...]:
     """A chain with one more step. Slices move ahead of transposes, so a write transposes only its region."""
-    if steps and (both := views.compose(steps[-1], step)):
+    if not steps or not isinstance(last := steps[-1], View) or not isinstance(step, View):
+        return (*steps, step)
+    if both := views.compose(last, step):
         return (*steps[:-1], both)
-    if steps and isinstance(last := steps[-1], Transpose) and isinstance(step, Slice):
+    if isinstance(last, Transpose) and isinstance(step, Slice):
         axes = views.inverse(last).axes
         parts = (tuple(part[axis] for axis in axes) for part in (step.starts, step.sizes, step.steps))
         return (*_extend(steps[:-1], Slice(*parts)), last)

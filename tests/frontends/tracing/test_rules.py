@@ -11,7 +11,7 @@ from motune.ir.operators import Elementwise
 from tests.frontends.harness import assert_traces, graph_of, keys_of, normal
 
 UFUNCS = sorted(
-    (f for f in RULES if isinstance(f, np.ufunc) and f is not np.matmul), key=operator.attrgetter("__name__")
+    (f for f in RULES if isinstance(f, np.ufunc) and not f.signature), key=operator.attrgetter("__name__")
 )
 FLOATS = [0.0, -0.0, 1.0, -2.5, 0.5, 3.0, np.inf, -np.inf, np.nan]
 ARRAYS = [

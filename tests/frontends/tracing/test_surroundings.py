@@ -146,7 +146,7 @@ def test_the_users_state_is_untouched_even_by_a_failed_trace():
         count += 1
         log.append(count)
         model.w = None
-        return float(x[0])
+        return x.tolist()
 
     with pytest.raises(TraceError):
         graph_of(f, X)

@@ -103,7 +103,7 @@ def test_where_a_results_order_is_known_it_is_numpys(expression):
 def test_views_that_numpy_made_are_not_silently_stale():
     def f(x):
         z = np.zeros((3, 3))
-        diagonal = np.diagonal(z)
+        diagonal = np.einsum("ii->i", z)
         z[0] = x
         return diagonal + x
 

@@ -1,4 +1,4 @@
-"""The functions that make arrays: conversions, copies, fills and joins."""
+"""The functions that make arrays: conversions, copies and fills."""
 
 from __future__ import annotations
 
@@ -6,12 +6,10 @@ import functools
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from motune.frontends.tracing.recorder import Recorder, Untraceable
-from motune.frontends.tracing.rules.indexing import getitem
-from motune.frontends.tracing.rules.operands import as_tensor, deliver, integers, join, read_as, weak_or_tensor
-from motune.frontends.tracing.rules.shapes import at_least, expand_dims, flatten, transpose
+from motune.frontends.tracing.rules.operands import as_tensor, integers, read_as, weak_or_tensor
+from motune.frontends.tracing.rules.shapes import at_least, transpose
 from motune.frontends.tracing.rules.table import rule
 from motune.frontends.tracing.tensor import Form, Tensor
 from motune.ir.graph import Op
@@ -110,37 +108,3 @@ rule(np.ones_like)(functools.partial(_filled_like, 1))
 @rule(np.empty, takes_recorder=True, on_static=True)
 def empty(r: Recorder, shape: Any, dtype: Any = float, order: Any = "C") -> Tensor:
     return Tensor.static(r, np.zeros(integers(shape), dtype, order))
-
-
-def _parts(r: Recorder, arrays: Any) -> list[Tensor]:
-    if isinstance(arrays, Tensor):
-        return [getitem(arrays, i) for i in range(arrays.shape[0])]
-    return [as_tensor(r, item) for item in arrays]
-
-
-@rule(np.concatenate, takes_recorder=True)
-def concatenate(r: Recorder, arrays: Any, axis: int | None = 0, out: Any = None, *, dtype: Any = None) -> Tensor:
-    parts = _parts(r, arrays)
-    if axis is None:
-        if not all(part.rank for part in parts):
-            raise Untraceable("joining scalars with axis=None cannot be traced; make arrays of them first")
-        parts, axis = [flatten(part) for part in parts], 0
-    common = np.result_type(*(part.dtype for part in parts)) if out is None else out.dtype
-    values = [read_as(r, part, _dtype(dtype, common)) for part in parts]
-    return deliver(r, join(r, values, normalize_axis_index(axis, parts[0].rank)), out, like=parts)
-
-
-@rule(np.stack, takes_recorder=True)
-def stack(r: Recorder, arrays: Any, axis: int = 0, out: Any = None, *, dtype: Any = None) -> Tensor:
-    return concatenate(r, [expand_dims(part, axis) for part in _parts(r, arrays)], axis, out, dtype=dtype)
-
-
-@rule(np.vstack, takes_recorder=True)
-def vstack(r: Recorder, arrays: Any, *, dtype: Any = None) -> Tensor:
-    return concatenate(r, [at_least(2, part) for part in _parts(r, arrays)], 0, dtype=dtype)
-
-
-@rule(np.hstack, takes_recorder=True)
-def hstack(r: Recorder, arrays: Any, *, dtype: Any = None) -> Tensor:
-    parts = [at_least(1, part) for part in _parts(r, arrays)]
-    return concatenate(r, parts, min(parts[0].rank - 1, 1), dtype=dtype)

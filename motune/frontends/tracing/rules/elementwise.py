@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,13 @@ from motune.frontends.tracing.rules.operands import (
     promotion_type,
     read_as,
     weak_or_tensor,
+    write_where,
 )
 from motune.frontends.tracing.rules.table import attribute, rule
 from motune.frontends.tracing.tensor import Form, Tensor
 from motune.ir.functions import FUNCTIONS
 from motune.ir.graph import Op
-from motune.ir.operators import Broadcast, Constant, Select
+from motune.ir.operators import Broadcast, Constant, Reshape, Select
 from motune.ir.types import BOOL, DTYPES
 
 #: Repeated products stay within a few roundings of `pow` up to this exponent.
@@ -126,7 +128,13 @@ def loop_dtypes(ufunc: np.ufunc, operands: list[Any], out: Any, dtype: Any, cast
 
 
 def apply_ufunc(
-    ufunc: np.ufunc, r: Recorder, *inputs: Any, out: Any = None, dtype: Any = None, casting: str = "same_kind"
+    ufunc: np.ufunc,
+    r: Recorder,
+    *inputs: Any,
+    out: Any = None,
+    where: Any = True,
+    dtype: Any = None,
+    casting: str = "same_kind",
 ) -> Tensor:
     operands = [weak_or_tensor(r, x) for x in inputs]
     dtypes = loop_dtypes(ufunc, operands, out, dtype, casting)
@@ -135,11 +143,28 @@ def apply_ufunc(
         names = " and ".join(dict.fromkeys(map(str, dtypes)))
         raise Untraceable(f"np.{ufunc.__name__} in {names} cannot be traced; convert to float32 or float64 first")
     value = formula(r, *(read_as(r, x, loop) for x, loop in zip(operands, dtypes, strict=True)))
-    return deliver(r, value, out, like=operands)
+    if where is True:
+        return deliver(r, value, out, like=operands)
+    if out is None:
+        raise Untraceable("where= leaves the other elements undefined; give their values in out=, or use np.where")
+    target = as_tensor(r, out[0])
+    write_where(target, value, read_as(r, as_tensor(r, where), BOOL))
+    return target
+
+
+def compute(ufunc: np.ufunc, first: Tensor, *others: Any) -> Tensor:
+    """A ufunc as a step of another rule."""
+    return apply_ufunc(ufunc, first.recorder, first, *others)
+
+
+def _outer(ufunc: np.ufunc, a: Tensor, b: Any, *, out: Any = None, dtype: Any = None) -> Tensor:
+    r, b = a.recorder, as_tensor(a.recorder, b)
+    return apply_ufunc(ufunc, r, a.view(Reshape((*a.shape, *[1] * b.rank))), b, out=out, dtype=dtype)
 
 
 for _ufunc, _ in _FORMULAS:
     rule(_ufunc, takes_recorder=True)(functools.partial(apply_ufunc, _ufunc))
+    rule(_ufunc.outer)(functools.partial(_outer, _ufunc))
 
 
 @rule(np.divmod, takes_recorder=True)
@@ -181,6 +206,39 @@ def round_(a: Tensor, decimals: int = 0, out: Any = None) -> Tensor:
     there, back = ("multiply", "divide") if decimals > 0 else ("divide", "multiply")
     scale = 10.0 ** abs(decimals)
     return deliver(r, r.apply(back, r.apply("rint", r.apply(there, a.read(), scale)), scale), out, like=[a])
+
+
+@rule(np.nan_to_num)
+def nan_to_num(x: Tensor, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
+    r, given = x.recorder, x.read()
+    value = given
+    if x.dtype.kind == "f":
+        largest = np.finfo(x.dtype).max
+        for is_special, substitute in (
+            (r.apply("not_equal", given, given), nan),
+            (r.apply("equal", given, np.inf), largest if posinf is None else posinf),
+            (r.apply("equal", given, -np.inf), -largest if neginf is None else neginf),
+        ):
+            value = r.add(Select(), is_special, read_as(r, weak_or_tensor(r, substitute), x.dtype), value)
+    return deliver(r, value, None if copy or x.form is not Form.ARRAY else x, like=[x])
+
+
+@rule(np.isclose, takes_recorder=True)
+def isclose(r: Recorder, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
+    x, y, rtol, atol = (weak_or_tensor(r, each) for each in (a, b, rtol, atol))
+
+    def apply(ufunc: np.ufunc, *operands: Any) -> Tensor:
+        # What is computed from Python numbers alone is one too, and so does not widen a float32.
+        is_weak = all(isinstance(promotion_type(each), type) for each in operands)
+        result = apply_ufunc(ufunc, r, *operands)
+        return replace(result, form=Form.NUMBER) if is_weak else result
+
+    y = apply(np.multiply, y, 1.0)
+    bound = apply(np.add, atol, apply(np.multiply, rtol, apply(np.absolute, y)))
+    is_near = apply(np.less_equal, apply(np.absolute, apply(np.subtract, x, y)), bound)
+    is_close = apply(np.bitwise_or, apply(np.bitwise_and, is_near, apply(np.isfinite, y)), apply(np.equal, x, y))
+    are_nan = apply(np.bitwise_and, apply(np.isnan, x), apply(np.isnan, y))
+    return apply(np.bitwise_or, is_close, are_nan) if equal_nan else is_close
 
 
 @rule(np.real, attribute("real"), np.ndarray.conj, np.ndarray.conjugate, takes_recorder=True)

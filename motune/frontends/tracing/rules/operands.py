@@ -14,7 +14,7 @@ from motune.frontends.nesting import leaves
 from motune.frontends.tracing.recorder import Recorder, Untraceable
 from motune.frontends.tracing.tensor import Form, Tensor
 from motune.ir.graph import Op
-from motune.ir.operators import Broadcast, Reshape, Update
+from motune.ir.operators import Broadcast, Reduce, Reshape, Select, Update
 from motune.ir.types import DType, Shape
 
 _WEAK_TYPES = {"i": int, "f": float}
@@ -29,7 +29,7 @@ def as_tensor(recorder: Recorder, value: Any) -> Tensor:
         dtype = np.result_type(*(part.dtype for part in parts))
         rows = [recorder.add(Reshape((1, *part.shape)), recorder.cast(part.read(), dtype)) for part in parts]
         return Tensor.fresh(recorder, join(recorder, rows, axis=0))
-    array = value if isinstance(value, np.ndarray) else np.asarray(value)
+    array = np.asanyarray(value)
     if type(array) not in PLAIN_ARRAYS or array.dtype not in ELEMENT_NAMES:
         raise Untraceable(f"an operand {why_unsupported(array)}")
     tensor = Tensor.static(recorder, np.asarray(array, array.dtype.newbyteorder("=")))
@@ -68,6 +68,20 @@ def deliver(recorder: Recorder, value: Op, out: Any, like: Sequence[Any] = ()) -
     target = as_tensor(recorder, out[0] if isinstance(out, tuple) else out)
     target.write(value)
     return target
+
+
+def write_where(target: Tensor, value: Op, mask: Op) -> None:
+    r = target.recorder
+    target.write(r.add(Select(), mask, r.cast(value, target.dtype), target.read()))
+
+
+def require(r: Recorder, condition: Op, kind: str, cause: str) -> None:
+    """Check at run time that every element of a condition holds."""
+    if condition.type.size:
+        everywhere = (
+            r.add(Reduce("minimum", tuple(range(condition.type.rank))), condition) if condition.type.rank else condition
+        )
+        r.check(kind, r.add(Reshape(()), everywhere), cause)
 
 
 def join(recorder: Recorder, parts: Sequence[Op], axis: int) -> Op:

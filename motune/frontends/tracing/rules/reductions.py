@@ -1,46 +1,61 @@
-"""Sums, extremes, statistics and norms."""
+"""Sums, extremes and statistics."""
 
 from __future__ import annotations
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from motune.frontends.tracing.recorder import Untraceable
-from motune.frontends.tracing.rules.operands import deliver, integers, read_as
+from motune.frontends.tracing.recorder import Recorder, Untraceable
+from motune.frontends.tracing.rules.elementwise import compute, isclose
+from motune.frontends.tracing.rules.operands import as_tensor, deliver, integers, read_as, weak_or_tensor
 from motune.frontends.tracing.rules.table import rule
-from motune.frontends.tracing.tensor import Tensor
+from motune.frontends.tracing.tensor import Form, Tensor
 from motune.ir.graph import Op
-from motune.ir.operators import Broadcast, Reduce, Reshape
-from motune.ir.types import BOOL, DTYPES, DType
+from motune.ir.operators import Broadcast, Reduce, Reshape, Select
+from motune.ir.types import BOOL, DTYPES, INDEX, DType
 
 
 class Reduction:
-    """The axes that one call folds, and the shape that it returns."""
+    """The axes that one call folds, the elements that take part, and the shape that it returns."""
 
-    def __init__(self, a: Tensor, axis: Any, keepdims: bool) -> None:
+    def __init__(self, a: Tensor, axis: Any, keepdims: bool, where: Any = True) -> None:
         self.a, self.recorder = a, a.recorder
-        every = range(a.rank)
+        r, every = a.recorder, range(a.rank)
         self.axes = tuple(every if axis is None else sorted(normalize_axis_tuple(integers(axis), a.rank)))
         self.count = math.prod(a.shape[i] for i in self.axes)
         self.shape = tuple(1 if i in self.axes else a.shape[i] for i in every if keepdims or i not in self.axes)
+        self.mask = None if where is True else r.add(Broadcast(a.shape), read_as(r, as_tensor(r, where), BOOL))
 
-    def fold(self, function: str, x: Op) -> Op:
-        r = self.recorder
-        if x.type.dtype == BOOL and function in ("add", "multiply"):
+    def fold(self, function: str, x: Op, initial: Op | None = None) -> Op:
+        r, dtype = self.recorder, x.type.dtype
+        neutral = {"add": 0, "multiply": 1}.get(function)
+        if dtype == BOOL:
+            function = {"add": "maximum", "multiply": "minimum"}.get(function, function)
+        if self.mask or not self.count:
+            absent = initial if neutral is None else r.scalar(neutral, dtype)
+            if absent is None:
+                raise ValueError(f"the {function} of what may be no elements needs initial=")
             if not self.count:
                 shape = tuple(1 if i in self.axes else n for i, n in enumerate(x.type.shape))
-                return r.add(Broadcast(shape), r.scalar(function == "multiply", BOOL))
-            function = "maximum" if function == "add" else "minimum"
-        return r.add(Reduce(function, self.axes), x)
+                return r.add(Broadcast(shape), initial or absent)
+            assert self.mask
+            x = r.add(Select(), self.mask, x, absent)
+        folded = r.add(Reduce(function, self.axes), x)
+        return r.apply(function, folded, initial) if initial else folded
 
-    def average(self, x: Op, count: float) -> Op:
-        if x.type.dtype.kind != "f":
-            raise Untraceable(f"an average in {x.type.dtype} cannot be traced; give a float dtype, or none")
-        return self.recorder.apply("divide", self.fold("add", x), count)
+    def average(self, x: Op, ddof: float = 0) -> Op:
+        r, dtype = self.recorder, x.type.dtype
+        if dtype.kind != "f":
+            raise Untraceable(f"an average in {dtype} cannot be traced; give a float dtype, or none")
+        if not self.mask:
+            return r.apply("divide", self.fold("add", x), max(self.count - ddof, 0))
+        count = r.cast(r.add(Reduce("add", self.axes), r.cast(self.mask, INDEX)), dtype)
+        return r.apply("divide", self.fold("add", x), r.apply("maximum", r.apply("subtract", count, ddof), 0))
 
     def result(self, value: Op, out: Any) -> Tensor:
         if out is not None and (out[0] if isinstance(out, tuple) else out).dtype != value.type.dtype:
@@ -48,36 +63,62 @@ class Reduction:
         return deliver(self.recorder, self.recorder.add(Reshape(self.shape), value), out, like=[self.a])
 
 
-def _fold(
-    ufunc: np.ufunc, a: Tensor, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False
+def fold(
+    ufunc: np.ufunc,
+    a: Tensor,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
 ) -> Tensor:
-    reduction = Reduction(a, axis, keepdims)
+    r, reduction = a.recorder, Reduction(a, axis, keepdims, where)
     # NumPy widens small integers and makes logic boolean, so let it say in which dtype it would work.
     working = ufunc.reduce(np.zeros(1, a.dtype), dtype=dtype).dtype
     function = {"logical_or": "add", "logical_and": "multiply"}.get(ufunc.__name__, ufunc.__name__)
-    return reduction.result(reduction.fold(function, read_as(a.recorder, a, working)), out)
+    start = None if initial is None else read_as(r, weak_or_tensor(r, initial), working)
+    return reduction.result(reduction.fold(function, read_as(r, a, working), start), out)
 
 
-def _fold_in_own_dtype(ufunc: np.ufunc, a: Tensor, axis: Any = None, out: Any = None, keepdims: bool = False) -> Tensor:
-    return _fold(ufunc, a, axis, None, out, keepdims)
-
-
-def _ufunc_reduce(
-    ufunc: np.ufunc, a: Tensor, axis: Any = 0, dtype: Any = None, out: Any = None, keepdims: bool = False
+def _fold_in_own_dtype(
+    ufunc: np.ufunc,
+    a: Tensor,
+    axis: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
 ) -> Tensor:
-    return _fold(ufunc, a, axis, dtype, out, keepdims)
+    return fold(ufunc, a, axis, None, out, keepdims, initial, where)
 
 
 for _ufunc, _rule, _functions in (
-    (np.add, _fold, (np.sum, np.ndarray.sum)),
-    (np.multiply, _fold, (np.prod, np.ndarray.prod)),
+    (np.add, fold, (np.sum, np.ndarray.sum)),
+    (np.multiply, fold, (np.prod, np.ndarray.prod)),
     (np.maximum, _fold_in_own_dtype, (np.max, np.amax, np.ndarray.max)),
     (np.minimum, _fold_in_own_dtype, (np.min, np.amin, np.ndarray.min)),
     (np.logical_or, _fold_in_own_dtype, (np.any, np.ndarray.any)),
     (np.logical_and, _fold_in_own_dtype, (np.all, np.ndarray.all)),
 ):
     rule(*_functions)(functools.partial(_rule, _ufunc))
-    rule(_ufunc.reduce)(functools.partial(_ufunc_reduce, _ufunc))
+    # NumPy hands a hook every argument after the array by keyword.
+    rule(_ufunc.reduce)(functools.partial(fold, _ufunc, axis=0))
+
+
+def _all_hold(holds: Tensor) -> Tensor:
+    return replace(fold(np.logical_and, holds), form=Form.NUMBER)
+
+
+@rule(np.allclose, takes_recorder=True)
+def allclose(r: Recorder, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
+    return _all_hold(isclose(r, a, b, rtol, atol, equal_nan))
+
+
+@rule(np.array_equal)
+def array_equal(a1: Tensor, a2: Any) -> Tensor | bool:
+    other = as_tensor(a1.recorder, a2)
+    return a1.shape == other.shape and _all_hold(compute(np.equal, a1, other))
 
 
 def float_dtype(a: Tensor, dtype: Any = None) -> DType:
@@ -87,10 +128,11 @@ def float_dtype(a: Tensor, dtype: Any = None) -> DType:
 
 
 @rule(np.mean, np.ndarray.mean)
-def mean(a: Tensor, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Tensor:
-    reduction = Reduction(a, axis, keepdims)
-    x = read_as(a.recorder, a, float_dtype(a, dtype))
-    return reduction.result(reduction.average(x, reduction.count), out)
+def mean(
+    a: Tensor, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True
+) -> Tensor:
+    reduction = Reduction(a, axis, keepdims, where)
+    return reduction.result(reduction.average(read_as(a.recorder, a, float_dtype(a, dtype))), out)
 
 
 def _spread(
@@ -101,28 +143,17 @@ def _spread(
     out: Any = None,
     ddof: float = 0,
     keepdims: bool = False,
+    *,
+    where: Any = True,
 ) -> Tensor:
-    r, reduction, working = a.recorder, Reduction(a, axis, keepdims), float_dtype(a, dtype)
-    centre = reduction.average(read_as(r, a, working), reduction.count)
+    r, reduction, working = a.recorder, Reduction(a, axis, keepdims, where), float_dtype(a, dtype)
+    centre = reduction.average(read_as(r, a, working))
     wide = np.result_type(a.dtype, working)
     deviation = r.apply("subtract", read_as(r, a, wide), r.cast(centre, wide))
     squares = r.cast(r.apply("multiply", deviation, deviation), working)
-    variance = reduction.average(squares, max(reduction.count - ddof, 0))
+    variance = reduction.average(squares, ddof)
     return reduction.result(r.apply("sqrt", variance) if take_root else variance, out)
 
 
 rule(np.var, np.ndarray.var)(functools.partial(_spread, False))
 rule(np.std, np.ndarray.std)(functools.partial(_spread, True))
-
-
-@rule(np.linalg.norm)
-def norm(a: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:
-    r, reduction = a.recorder, Reduction(a, axis, keepdims)
-    x, is_vector = read_as(r, a, float_dtype(a)), len(reduction.axes) == 1
-    if ord is None or ord == (2 if is_vector else "fro"):
-        value = r.apply("sqrt", reduction.fold("add", r.apply("multiply", x, x)))
-    elif is_vector and ord in (1, np.inf):
-        value = reduction.fold("add" if ord == 1 else "maximum", r.apply("absolute", x))
-    else:
-        raise Untraceable("only the Frobenius norm, and the 1-, 2- and inf-norms of vectors, can be traced")
-    return reduction.result(value, None)
