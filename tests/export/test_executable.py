@@ -124,6 +124,22 @@ def test_a_failed_write_leaves_the_earlier_output_whole(tuned, solver, tmp_path)
     assert_same_bytes(tmp_path / "out", outputs_of(tuned, sample()))
 
 
+def test_a_failed_check_is_named(tmp_path):
+    def whiten(covariance, x):
+        return np.linalg.solve(np.linalg.cholesky(covariance), x if x.sum() > 0 else -x)
+
+    covariance, x = np.eye(70) + 0.5, np.ones((70, 3))
+    tuned = motune.compile(whiten, (covariance, x))
+    solver, line = tuned.export(tmp_path / "whiten"), f"test_executable.py:{whiten.__code__.co_firstlineno + 1}"
+    assert run(solver, *save_all(tmp_path, (covariance, x)), "-o", tmp_path / "out").returncode == 0
+    assert_same_bytes(tmp_path / "out", [tuned(covariance, x)])
+    for arguments, cause in [((-covariance, x), "positive definite"), ((covariance, -x), "this condition is false")]:
+        error = refusal(run(solver, *save_all(tmp_path, arguments), "-o", tmp_path / "none"))
+        assert line in error
+        assert cause in error
+        assert not any((tmp_path / "none").iterdir())
+
+
 def test_fuzzed_headers_give_only_clean_errors(tmp_path, monkeypatch):
     monkeypatch.setenv("CC", "cc -Wall -Werror -fsanitize=address,undefined -fno-sanitize-recover=all")
     array = np.asfortranarray(np.arange(6, dtype=">f4").reshape(2, 3))

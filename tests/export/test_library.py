@@ -88,3 +88,10 @@ def test_a_wrong_kind_or_place_is_named(tuned, tmp_path):
     ]:
         with pytest.raises(motune.MotuneError, match=message):
             tuned.export(path, kind)
+
+
+def test_calls_that_only_numpy_can_make_are_named(tmp_path):
+    tuned = motune.compile(lambda a: np.linalg.svd(np.linalg.qr(a)[1] @ a)[1], (np.eye(3),))
+    with pytest.raises(motune.MotuneError, match=r"numpy.linalg.qr \(.*test_library.py:\d+\), numpy.linalg.svd"):
+        tuned.export(tmp_path / "solver")
+    assert not any(tmp_path.iterdir())
