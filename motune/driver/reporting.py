@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
 import networkx as nx
 import numpy as np
 
+from motune.driver.notes import notes
 from motune.ir.sites import Site, related, sites
 from motune.passes.costs import Profile, scratch_inputs
 from motune.passes.evaluator import Errors, Setting
@@ -32,7 +33,7 @@ _STOPS: dict[Ending, Literal["time_limit", "interrupt"]] = {
 _Probes = Mapping[int, Errors]
 
 
-def describe(name: str, variants: Iterable[Variant]) -> Report:
+def describe(name: str, variants: Collection[Variant]) -> Report:
     """What is known without measuring. It reads the finalised graphs, so it tells what really runs."""
     records: dict[str, SiteRecord] = {}
     flow: nx.DiGraph[int] = nx.DiGraph()
@@ -46,7 +47,8 @@ def describe(name: str, variants: Iterable[Variant]) -> Report:
         flow.add_edges_from((ids[a], ids[b]) for a, b in related(variant.finalized).edges)
     reads = essential_reads(flow)
     linked = tuple(replace(record, reads=reads[record.id]) for record in records.values())
-    return Report(name, variant.compiler.target.name, variant.compiler.threads, linked)
+    remarks = notes(variant.capture.graph for variant in variants)
+    return Report(name, variant.compiler.target.name, variant.compiler.threads, linked, notes=remarks)
 
 
 def _record(id: int, site: Site, variant: Variant) -> SiteRecord:

@@ -102,6 +102,16 @@ class Comparison:
     histogram: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class Note:
+    """A remark on one line of the program."""
+
+    #: As in a `Site`.
+    source: str
+    code: str
+    text: str
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """What a program was compiled to, and what was measured on the way. `str` gives it as a table."""
@@ -136,6 +146,8 @@ class Report:
     #: The type in which a float64 program keeps its values, if the search had that choice; and why not a narrower.
     storage: str | None = None
     storage_reason: str | None = None
+    #: The lines that widen float32 to float64, and the calls that Python runs.
+    notes: tuple[Note, ...] = ()
 
     def plans(self) -> Iterator[dict[int, str]]:
         """For each attempt, the level of every site by id."""

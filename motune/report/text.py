@@ -31,6 +31,9 @@ def render(report: Report) -> str:
     for table in (_summary(report), _sites(report.sites), kernels, reasons):
         if table.row_count:
             console.print("", table)
+    for note in report.notes:
+        console.print(f"\nnote: {wording.place(note.source)}: {wording.printable(note.text)}")
+        console.print(f"    {wording.printable(note.code)}")
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 

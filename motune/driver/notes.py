@@ -1,0 +1,45 @@
+"""The lines of a program that cost more than their author may think."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from motune.ir.effects import HostCall
+from motune.ir.graph import Graph, Op
+from motune.ir.operators import Cast, MatMul, Pointwise, View
+from motune.ir.types import DTYPES
+from motune.report import Note
+
+_PROMOTION = "float32 meets float64 here, so NumPy's rules make the result float64, and all that is computed from it"
+
+
+def notes(graphs: Iterable[Graph]) -> tuple[Note, ...]:
+    """The graphs must still have the program's own dtypes."""
+    found = (
+        Note(str(op.location or ""), op.location.code if op.location else "", text)
+        for graph in graphs
+        for op in graph.ops
+        if (text := _remark(op))
+    )
+    return tuple(dict.fromkeys(found))
+
+
+def _remark(op: Op) -> str | None:
+    if isinstance(op.operator, HostCall):
+        return f"{op.operator.function} has no native form: Python runs it, at full precision, and export refuses it"
+    if isinstance(op.operator, Pointwise | MatMul) and op.type.dtype == DTYPES["f64"]:
+        sources = [_beneath_views(x) for x in op.operands if x.type.dtype == op.type.dtype]
+        widened = [x for x in sources if _widens_array(x)]
+        if any(x.location == op.location for x in widened) and len(widened) < len(sources):
+            return _PROMOTION
+    return None
+
+
+def _beneath_views(op: Op) -> Op:
+    while isinstance(op.operator, View):
+        op = op.operands[0]
+    return op
+
+
+def _widens_array(op: Op) -> bool:
+    return isinstance(op.operator, Cast) and op.operands[0].type.dtype == DTYPES["f32"] and op.type.size > 1
