@@ -12,6 +12,7 @@ from motune import archive
 from motune.driver import options
 from motune.driver.captures import Captures
 from motune.driver.tuning import compile_program, tune_program
+from motune.driver.verification import recognisable_metric
 from motune.errors import ArgumentError
 from motune.ir import parser, sites
 from motune.ir.graph import Graph
@@ -69,7 +70,7 @@ def tune(
     context = Context(
         options.target(target),
         _threads(threads),
-        metric=options.metric(metric),
+        metric=recognisable_metric(metric),
         deadline=options.deadline(time_limit),
     )
     searched = options.samples(samples, "samples")

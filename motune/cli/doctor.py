@@ -7,14 +7,19 @@ from importlib.metadata import version
 from rich.console import Console
 from rich.table import Column, Table
 
-from motune.backends.cpu import available_threads, peak
+from motune.backends.cpu import Target, available_threads, peak
+from motune.cli.options import TargetName
 from motune.driver import options
 from motune.ir.types import DTYPES
 from motune.levels import LEVELS, native_level
 
 
-def describe_machine(target_name: str | None) -> None:
-    target = options.target(target_name)
+def doctor(target: TargetName = None) -> None:
+    """Show the CPU, its native levels and their measured speeds."""
+    _describe(options.target(target))
+
+
+def _describe(target: Target) -> None:
     speeds = {level: peak(target, level) for level in LEVELS.values()}
     single = native_level(DTYPES["f32"])
 

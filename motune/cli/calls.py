@@ -1,0 +1,83 @@
+"""An `.npz` file as a call of a saved program.
+
+The file is flat, and does not tell a float from an array of rank 0. The saved signatures supply the rest: the
+nesting, the kind of each scalar, and any static argument that the file leaves out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from motune.cli.loading import keys_of, read_arrays
+from motune.errors import ArgumentError
+from motune.frontends import bind_sample
+from motune.frontends.graph_program import GraphProgram
+from motune.frontends.nesting import map_leaves
+from motune.frontends.outlines import Outline, Slot
+from motune.frontends.program import Call, Program
+from motune.frontends.saved_program import SavedProgram
+from motune.ir.types import Array
+
+
+def load_call(path: Path, program: Program) -> Call:
+    if isinstance(program, GraphProgram):
+        return bind_sample(program, read_arrays(path, keys_of(program.graph)), str(path))
+    assert isinstance(program, SavedProgram)
+    outlines = [trace.outline for trace in program.traces.values()]
+    keys = dict.fromkeys(key for outline in outlines for key in _leaves(program, outline))
+    arrays = read_arrays(path, list(keys), also=program.parameters.declared.parameters)
+
+    calls = [(outline, call) for outline in outlines if (call := _fit(program, outline, arrays))]
+    if not calls:
+        held = ", ".join(f"{key}={_describe(array)}" for key, array in arrays.items())
+        raise program.refusal(f"and {path} holds ({held})")
+    if len({outline.structure(program.parameters) for outline, _ in calls}) > 1:
+        fitting = " and ".join(outline.describe(program.parameters) for outline, _ in calls)
+        raise ArgumentError(f"{path} fits {fitting}; add the values in which they differ")
+    return calls[0][1]
+
+
+def _fit(program: SavedProgram, outline: Outline, arrays: Mapping[str, Array]) -> Call | None:
+    leaves = _leaves(program, outline)
+    needed = {key for key, leaf in leaves.items() if isinstance(leaf, Slot)}
+    if not needed <= arrays.keys() <= leaves.keys():
+        return None
+    try:
+        call = program.bind(*_map(lambda leaf, key: _like(leaf, arrays.get(key)), program, outline))
+    except ArgumentError:
+        return None
+    return call if call.signature == outline.signature(program.parameters) else None
+
+
+def _like(leaf: Any, array: Array | None) -> Any:
+    """The array as the kind of value that a leaf of an outline is."""
+    if array is None:
+        return leaf
+    if not isinstance(leaf, Slot):
+        return array if array.ndim else array.item()
+    if array.ndim or leaf.kind is np.ndarray:
+        return array
+    return float(array) if leaf.kind is float and array.dtype.kind in "iuf" else array[()]
+
+
+def _map(
+    function: Callable[[Any, str], Any], program: SavedProgram, outline: Outline
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments with `function(leaf, key)` for each leaf. A keyword is its own key, even in `**kwargs`."""
+    names = program.parameters.named(outline.args, outline.kwargs)
+    args = tuple(map_leaves(function, value, name) for name, value in zip(names, outline.args, strict=False))
+    return args, {name: map_leaves(function, value, name) for name, value in outline.kwargs.items()}
+
+
+def _leaves(program: SavedProgram, outline: Outline) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    _map(lambda leaf, key: found.setdefault(key, leaf), program, outline)
+    return found
+
+
+def _describe(array: Array) -> str:
+    return f"{array.dtype}[{','.join(map(str, array.shape))}]" if array.ndim else repr(array.item())

@@ -1,0 +1,91 @@
+"""`motune opt`: IR in, passes, IR out."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from motune.cli.loading import UserCode, keys_of, read_arrays
+from motune.cli.options import METRIC_HELP, TargetName, Threads, check_output
+from motune.driver import options
+from motune.driver.captures import Captures
+from motune.errors import ArgumentError
+from motune.files import replacing
+from motune.ir.graph import Graph
+from motune.ir.parser import parse
+from motune.passes.context import Context
+from motune.passes.manager import Pipeline
+
+_STANDARD_STREAM = Path("-")
+
+
+def opt(
+    file: Annotated[Path, Argument(help="A .moir file, or - for standard input.", allow_dash=True)],
+    passes: Annotated[
+        str | None, Option(metavar="PIPELINE", help="Such as simplify,mark,adjust{budget=1e-3},finalize.")
+    ] = None,
+    inputs: Annotated[
+        list[Path] | None, Option("--input", metavar="NPZ", help="A sample, for adjust. Repeat it for more.")
+    ] = None,
+    plugins: Annotated[
+        list[Path] | None, Option("--load", metavar="PY", help="A file that registers passes. Repeat it for more.")
+    ] = None,
+    print_after_all: Annotated[
+        bool, Option("--print-after-all", help="Print the IR to standard error after each pass.")
+    ] = False,
+    time_passes: Annotated[bool, Option("--time-passes", help="Print each pass's time to standard error.")] = False,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", allow_dash=True, help="Write the IR here.")] = (
+        _STANDARD_STREAM
+    ),
+    metric: Annotated[str, Option(help=METRIC_HELP)] = "rel",
+    threads: Threads = None,
+    target: TargetName = None,
+) -> None:
+    """Run passes on a graph, and print the result."""
+    inputs, plugins = inputs or [], plugins or []
+    check_output(None if output == _STANDARD_STREAM else output, [*inputs, *plugins])
+    graph = _read(file)
+    # Whatever a plug-in prints must not mix with the IR.
+    with UserCode() as code, contextlib.redirect_stdout(sys.stderr):
+        for plugin in plugins:
+            code.module(plugin)
+        pipeline = Pipeline.parse(passes) if passes else Pipeline(())
+        context = Context(options.target(target), options.threads(threads), metric=options.metric(code.metric(metric)))
+        captures = Captures(graph, context)
+        context.samples = [captures.add(read_arrays(path, keys_of(graph)), str(path))[1] for path in inputs]
+        if print_after_all:
+            context.after_pass = _print_graph
+        graph = pipeline.run(graph, context)
+    if time_passes:
+        _print_times(context.timings)
+    # The text form is UTF-8 whatever the terminal's encoding.
+    if output == _STANDARD_STREAM:
+        typer.echo(str(graph).encode(), nl=False)
+    else:
+        with replacing(output) as written:
+            written.write(str(graph).encode())
+
+
+def _read(file: Path) -> Graph:
+    if file == _STANDARD_STREAM:
+        return parse(sys.stdin.buffer.read(), "<stdin>")
+    try:
+        return parse(file.read_bytes(), str(file))
+    except OSError as error:
+        raise ArgumentError(f"cannot read {file}: {error.strerror}") from None
+
+
+def _print_graph(name: str, graph: Graph) -> None:
+    typer.echo(f"// IR after {name}\n{graph}".encode(), err=True)
+
+
+def _print_times(timings: Sequence[tuple[str, float]]) -> None:
+    total = sum(seconds for _, seconds in timings)
+    for name, seconds in [*timings, ("total", total)]:
+        typer.echo(f"// {1e3 * seconds:10.2f} ms {seconds / (total or 1):6.1%}  {name}", err=True)

@@ -1,0 +1,33 @@
+"""The options that several commands share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from motune.errors import ArgumentError
+from motune.files import require_writable
+from motune.passes.metrics import METRICS
+
+METRIC_HELP = f"{', '.join(METRICS)}, or file.py:function."
+
+Samples = Annotated[
+    list[Path], Option("--input", metavar="NPZ", help="One sample, keyed by parameter name. Repeat it for more.")
+]
+TargetName = Annotated[
+    str | None, Option(metavar="CPU", help="A CPU's name, such as haswell. The default is this CPU.")
+]
+Threads = Annotated[int | None, Option(help="Threads per call. The default is one per core.")]
+AsJson = Annotated[bool, Option("--json", help="Print the report as JSON.")]
+
+
+def check_output(output: Path | None, inputs: Iterable[Path] = ()) -> None:
+    """Refuse, before any work is done, a file that cannot be written or that the command reads."""
+    if output is None:
+        return
+    require_writable(output)
+    if output.is_file() and any(input.is_file() and output.samefile(input) for input in inputs):
+        raise ArgumentError(f"{output} is one of this command's inputs; write to another file")

@@ -1,0 +1,128 @@
+"""The commands on a `.motune` file: `run`, `verify`, `export` and `report`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import zipfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from typer import Argument, Option
+
+from motune import api, archive
+from motune.cli.calls import load_call
+from motune.cli.loading import UserCode, warn
+from motune.cli.options import METRIC_HELP, AsJson, Samples, check_output
+from motune.driver.verification import Verifier, criterion
+from motune.export import KINDS
+from motune.files import replacing
+from motune.frontends.nesting import leaves
+from motune.frontends.program import Call
+from motune.ir.graph import Graph
+from motune.ir.types import Array
+from motune.tuned import restore
+
+SavedFile = Annotated[Path, Argument(help="A .motune file, from `motune tune -o` or Tuned.save.")]
+
+
+def run(
+    file: SavedFile,
+    sample: Annotated[Path, Option("--input", metavar="NPZ", help="The arguments, keyed by parameter name.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="NPZ", help="Write the outputs here, instead of showing them.")
+    ] = None,
+) -> None:
+    """Call a saved program once."""
+    check_output(output, [file, sample])
+    contents = archive.read(file)
+    tuned, call = restore(contents), load_call(sample, contents.program)
+    _warn_of(tuned.report.warnings)
+    _, graph = contents.signatures[call.signature]
+    arrays = _outputs(tuned(*call.args, **call.kwargs), call, graph)
+    if output:
+        _save_arrays(output, arrays)
+        return
+    for name, array in arrays.items():
+        typer.echo(f"{name}: {array.dtype} of shape {array.shape}\n{np.array2string(array, threshold=100)}")
+
+
+def verify(
+    file: SavedFile,
+    inputs: Samples,
+    budget: Annotated[float | None, Option(help="The largest error allowed. The default is the saved one.")] = None,
+    metric: Annotated[str | None, Option(help=f"{METRIC_HELP} The default is the saved one.")] = None,
+) -> None:
+    """Measure a saved program's error on new samples. The exit status is 0 only if that is within the budget."""
+    contents = archive.read(file)
+    with UserCode() as code, contextlib.redirect_stdout(sys.stderr):
+        chosen, budget = criterion(contents.report, metric and code.metric(metric), budget)
+        verifier = Verifier(contents, chosen)
+        errors = [verifier.add(_as_sample(load_call(path, contents.program)), str(path)) for path in inputs]
+    for path, error in zip(inputs, errors, strict=True):
+        typer.echo(f"{error:<9.3g} {path}")
+    passed = verifier.error <= budget
+    verdict = "within" if passed else "OVER"
+    typer.echo(f"The error under {chosen.name} is {verifier.error:.3g}, {verdict} the budget of {budget:g}.")
+    raise typer.Exit(0 if passed else 1)
+
+
+def export(
+    file: SavedFile,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The file to write.")],
+    kind: Annotated[str, Option(help=f"{', '.join(KINDS)}.")] = "exe",
+    target: Annotated[
+        str | None, Option(metavar="CPU", help="A CPU's name, such as haswell. Its code need not run here.")
+    ] = None,
+) -> None:
+    """Write a saved program as native code that needs no Python."""
+    check_output(output, [file])
+    tuned = api.load(file)
+    tuned.export(output, kind, target)
+    _warn_of(tuned.report.warnings)
+
+
+def report(
+    file: SavedFile,
+    as_json: AsJson = False,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write the report as one page of HTML.")] = None,
+) -> None:
+    """Show a saved program's report."""
+    check_output(html, [file])
+    saved = api.load(file).report
+    if html:
+        with replacing(html) as page:
+            page.write(saved.to_html().encode())
+    if as_json or not html:
+        typer.echo(saved.to_json() if as_json else str(saved))
+
+
+def _warn_of(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        warn(warning)
+
+
+def _as_sample(call: Call) -> Any:
+    """A custom metric sees the arguments in the form in which it was tuned on them."""
+    return call if call.args else call.kwargs
+
+
+def _outputs(value: Any, call: Call, graph: Graph) -> dict[str, Array]:
+    """The results by their paths, such as `result[0]`, and then the mutated arguments by name."""
+    written = {vars(target.operator)["name"]: call.arrays[graph.inputs.index(target)] for target, _ in graph.writes}
+    root = "result"
+    while any(name.startswith(root) for name in written):
+        root = f"_{root}"
+    results = {path: np.asarray(leaf) for path, leaf in leaves(value, root).items()}
+    return {path: array for path, array in results.items() if array.dtype != object} | written
+
+
+def _save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    # np.savez takes the names as keywords, and some are its own.
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as npz:
+        for name, array in arrays.items():
+            with npz.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)

@@ -1,0 +1,78 @@
+"""`motune tune`: search, print the report, and save the result."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from motune import api
+from motune.cli.loading import UserCode, keys_of, load_sample
+from motune.cli.options import METRIC_HELP, AsJson, Samples, TargetName, Threads, check_output
+from motune.errors import ArgumentError
+from motune.frontends import read_graph
+from motune.passes.strategies import STRATEGIES
+
+
+def tune(
+    program: Annotated[str, Argument(help="file.py:function, or a .moir file.")],
+    inputs: Samples,
+    budget: Annotated[float, Option(help="The largest error allowed.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="Save the tuned program to this .motune file.")
+    ] = None,
+    metric: Annotated[str, Option(help=METRIC_HELP)] = "rel",
+    holdout: Annotated[
+        list[Path] | None, Option(metavar="NPZ", help="A sample that only checks the plan. Repeat it for more.")
+    ] = None,
+    levels: Annotated[str | None, Option(help="The levels to consider, such as int8,int16.")] = None,
+    pin: Annotated[
+        list[str] | None, Option(metavar="SITE=LEVEL", help="A level that a site must take. Repeat it for more.")
+    ] = None,
+    strategy: Annotated[str, Option(help=f"{' or '.join(STRATEGIES)}.")] = "refine",
+    threads: Threads = None,
+    target: TargetName = None,
+    time_limit: Annotated[float | None, Option(help="Seconds after which the search stops.")] = None,
+    seed: Annotated[int, Option(help="Picks the samples to hold out.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Tune a program to an error budget, and print the report."""
+    sources = [Path(name.rpartition(":")[0] or name) for name in (program, metric)]
+    check_output(output, [*sources, *inputs, *(holdout or ())])
+    # Whatever the user's program prints must not mix with the report.
+    with UserCode() as code, contextlib.redirect_stdout(sys.stderr):
+        opened = read_graph(Path(program)) if program.endswith(".moir") else code.function(program)
+        load = functools.partial(load_sample, scalars=callable(opened), keys=keys_of(opened))
+        tuned = api.tune(
+            opened,
+            [load(path) for path in inputs],
+            budget,
+            metric=code.metric(metric),
+            holdout=[load(path) for path in holdout] if holdout else None,
+            levels=None if levels is None else [name.strip() for name in levels.split(",")],
+            pin=_parse_pins(pin or ()),
+            strategy=strategy,
+            threads=threads,
+            target=target,
+            time_limit=time_limit,
+            seed=seed,
+        )
+    if output:
+        tuned.save(output)
+    typer.echo(tuned.report.to_json() if as_json else str(tuned.report))
+
+
+def _parse_pins(pins: Iterable[str]) -> dict[int, str]:
+    levels = {}
+    for pin in pins:
+        if not (match := re.fullmatch(r"(\d{1,9})=(.+)", pin)):
+            raise ArgumentError(f"--pin {pin} must be a site's id and a level, such as --pin 2=fp32")
+        levels[int(match[1])] = match[2]
+    return levels
