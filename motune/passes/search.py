@@ -88,6 +88,12 @@ class Search:
         feeding = {decision for output in outputs for decision in self.evaluator.feeding(output)}
         return [decision for decision in sorted(feeding) if setting[decision]]
 
+    def suspects(self, trial: Trial) -> list[int]:
+        """The decisions that may have made a trial fail. A check can depend on those that feed no output."""
+        if trial.errors.failed_check:
+            return [decision for decision, choice in enumerate(trial.setting) if choice]
+        return self.lowered(trial.setting, trial.failures)
+
     def _isolated(self, trial: Trial) -> dict[int, Errors]:
         """For each lowered decision that shares no output with another, the errors that it would cause alone."""
         errors, lowered = trial.errors, {decision for decision, choice in enumerate(trial.setting) if choice}

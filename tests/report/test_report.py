@@ -40,6 +40,7 @@ def test_the_json_is_strict_and_versioned():
         "seconds": 0.003,
         "error": None,
         "passed": False,
+        "storage": None,
         "infinite": ["error"],
     }
 

@@ -31,7 +31,7 @@ def levelized(search: Search) -> None:
         blamed = _over_budget(search, evaluator.shadow(setting), tuned=len(setting))
         setting = _repair(search, setting, blamed)
 
-    while blamed := search.lowered(setting, search.check(setting).failures):
+    while blamed := search.suspects(search.check(setting)):
         setting = _repair(search, setting, blamed)
 
 

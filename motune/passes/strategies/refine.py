@@ -129,7 +129,7 @@ def _repair(search: Search, model: _Model, trial: Trial) -> None:
     """Raise the likeliest cause of a failure. While that is not enough, twice as many, and what feeds them."""
     for attempt in range(_spare_runs(search)):
         before, failures = trial.setting, list(trial.failures)
-        suspects = search.lowered(before, failures)
+        suspects = search.suspects(trial)
         suspects.sort(key=lambda suspect: model.blame(suspect, before[suspect], failures), reverse=True)
         blamed, after = suspects[: 2**attempt], before
         for decision in search.with_related(blamed) if attempt else blamed:
@@ -213,7 +213,7 @@ class _Model:
         return tuple(ladder[rung] for ladder, rung in zip(self.ladders, rungs, strict=True))
 
     def blame(self, decision: int, choice: int, outputs: list[int]) -> tuple[float, float]:
-        return self._load(decision, choice)[outputs].max(), self.local_errors[decision][choice]
+        return self._load(decision, choice)[outputs].max(initial=0), self.local_errors[decision][choice]
 
     def steps(self, setting: Setting) -> list[Setting]:
         """Settings one rung lower in one decision: those predicted to fit by their gain, then the near misses."""
