@@ -12,11 +12,14 @@ from motune.driver.captures import Captures, choose_holdout
 from motune.driver.reporting import compare_outputs, describe, with_findings
 from motune.driver.speedup import measure_speedup
 from motune.errors import ArgumentError
+from motune.frontends.program import Call
 from motune.levels import level_named
 from motune.passes.adjuster import Adjuster
+from motune.passes.baseline import Baseline
 from motune.passes.context import Context
 from motune.passes.decisions import check_levels, level_plan, possible_levels
 from motune.passes.manager import Pipeline
+from motune.passes.metrics import Sample
 from motune.tuned import Tuned
 
 #: The seconds that timing against the original may take, if its minimum of rounds is shorter.
@@ -34,14 +37,19 @@ def tune_program(
 ) -> Tuned:
     if not samples:
         raise ArgumentError("samples is empty; give the arguments of at least one call, such as [(a, b)]")
-    captures = Captures(program, context)
-    given = [captures.add(sample, f"samples[{index}]") for index, sample in enumerate(samples)]
+    captures, references = Captures(program, context), Baseline()
+
+    def add(arguments: Any, place: str) -> tuple[Call, Sample]:
+        call, sample = captures.add(arguments, place)
+        return call, replace(sample, reference=references.keep(sample.reference))
+
+    given = [add(sample, f"samples[{index}]") for index, sample in enumerate(samples)]
     if holdout is None:
         hidden = choose_holdout(len(given), seed)
         held = [pair for index, pair in enumerate(given) if index in hidden]
         given = [pair for index, pair in enumerate(given) if index not in hidden]
     else:
-        held = [captures.add(sample, f"holdout[{index}]") for index, sample in enumerate(holdout)]
+        held = [add(sample, f"holdout[{index}]") for index, sample in enumerate(holdout)]
     context.samples, context.holdout = [sample for _, sample in given], [sample for _, sample in held]
 
     Pipeline((adjuster,)).run(captures.graph, context)

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
 from motune.ir.types import Array
 
 
@@ -13,6 +18,12 @@ def bits_of(array: Array) -> Array:
 def unbroadcast(array: Array) -> Array:
     """The array with each broadcast axis cut to one element: what it really holds in memory."""
     return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+
+
+def pieces(a: Array, b: Array, dtype: type | None = None, order: Literal["C", "K"] = "K") -> Iterable[Sequence[Array]]:
+    """Two arrays of one shape in flat pieces that fit the cache, so that no temporary need be as large as they."""
+    flags: list[Any] = ["external_loop", "buffered", "zerosize_ok"]
+    return np.nditer([a, b], flags, op_dtypes=[dtype, dtype], order=order, buffersize=1 << 14)
 
 
 def is_uniform(array: Array) -> bool:

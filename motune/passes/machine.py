@@ -19,13 +19,13 @@ from motune.ir.graph import Graph, Op
 from motune.ir.sites import Site, output_sites, related, sites
 from motune.ir.types import Array
 from motune.levels import LEVELS
+from motune.passes.baseline import Baseline
 from motune.passes.checks import disarmed
 from motune.passes.context import Context
 from motune.passes.costs import Profile, profile_levels, scratch_inputs
 from motune.passes.decisions import level_plan, merge_sites
 from motune.passes.evaluator import Cost, Errors, Setting, Shadow
 from motune.passes.finalizer import apply_plan, planned_levels
-from motune.passes.marker import Baseline
 from motune.passes.metrics import Sample, Score, relative_error
 from motune.passes.plan import Choice, Decision, Plan
 from motune.passes.shadow import Rerun, ShadowRunner

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from motune.errors import ArgumentError
+from motune.ir.arrays import pieces
 from motune.ir.graph import Graph
 from motune.ir.types import Array
 
@@ -218,12 +219,12 @@ def relative_error(reference: Array, result: Array) -> float:
     top = max_abs_error(reference, result)
     if top in (0, math.inf):
         return top
-    bottom = max(float(np.abs(x).max(where=np.isfinite(x), initial=0)) for x, _ in _pieces(reference, result))
+    bottom = max(float(np.abs(x).max(where=np.isfinite(x), initial=0)) for x, _ in pieces(reference, result, float))
     if bottom == 0:
         return math.inf
     difference = size = 0.0
     with np.errstate(all="ignore"):
-        for x, y in _pieces(reference, result):
+        for x, y in pieces(reference, result, float):
             finite = np.isfinite(x)
             difference += float(np.square((x - y) / top).sum(where=finite))
             size += float(np.square(x / bottom).sum(where=finite))
@@ -235,7 +236,7 @@ def max_abs_error(reference: Array, result: Array) -> float:
         return _mismatch(reference, result)
     worst = 0.0
     with np.errstate(all="ignore"):
-        for x, y in _pieces(reference, result):
+        for x, y in pieces(reference, result, float):
             gaps = np.abs(x - y)
             if not math.isfinite(gap := gaps.max()):
                 gap = gaps.max(where=np.isfinite(x), initial=0) if _non_finites_match(x, y) else math.inf
@@ -252,21 +253,11 @@ def _non_finites_match(reference: Array, result: Array) -> bool:
     return not odd.any() or np.array_equal(reference[odd], result[odd], equal_nan=True)
 
 
-def _pieces(reference: Array, result: Array) -> Iterable[Sequence[Array]]:
-    """Both arrays in float64, a piece that fits the cache at a time, so that no temporary is as large as they."""
-    return np.nditer(
-        [reference, result],
-        ["external_loop", "buffered", "zerosize_ok"],
-        op_dtypes=[np.float64, np.float64],
-        buffersize=1 << 14,
-    )
-
-
 def _sums_of_squares(reference: Array, result: Array) -> tuple[float, float]:
     """Σ(X−X′)² and ΣX². `einsum` leaves the BLAS's threads asleep."""
     difference = size = 0.0
     with np.errstate(all="ignore"):
-        for x, y in _pieces(reference, result):
+        for x, y in pieces(reference, result, float):
             gap = x - y
             difference += float(np.einsum("i,i", gap, gap))
             size += float(np.einsum("i,i", x, x))

@@ -6,10 +6,11 @@ import pytest
 import motune
 from motune.ir.sites import sites
 from motune.passes.adjuster import Adjuster
+from motune.passes.baseline import Baseline
 from motune.passes.context import Context
 from motune.passes.finalizer import Finalizer
 from motune.passes.manager import Pass, Pipeline, register
-from motune.passes.marker import Baseline, Marker
+from motune.passes.marker import Marker
 from motune.passes.metrics import Sample
 from motune.passes.plan import LEVEL, Choice, Plan
 from motune.passes.simplify import Simplify
