@@ -1,15 +1,21 @@
 """`python -m benchmarks` runs every benchmark, and `--only` picks some."""
 
 import argparse
+import time
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from threadpoolctl import threadpool_info
+import scipy
+from threadpoolctl import threadpool_info, threadpool_limits
 
-from benchmarks import products, programs, shipping
+from benchmarks import footprint, micro, products, programs, shipping, solvers
+from benchmarks.options import Options
 from motune.backends.cpu import Target
 
-BENCHMARKS = {
+#: These have one size.
+BASICS = {
     "products": products.speeds,
     "scaling": products.scaling,
     "errors": products.errors,
@@ -19,14 +25,33 @@ BENCHMARKS = {
     "export": shipping.exported_speed,
     "load": shipping.loading,
 }
+#: The moTuner paper's evaluation, and what tuning itself takes. All run at one thread.
+EVALUATION = {
+    "micro": micro.searches,
+    "micro9": micro.large,
+    "applications": solvers.searches,
+    "cholesky": solvers.cholesky,
+    "hpl": solvers.hpl_ai,
+    "trace": footprint.long_trace,
+    "memory": footprint.memory,
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
-parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
-names = parser.parse_args().only
+parser.add_argument("--only", nargs="+", choices=[*BASICS, *EVALUATION, "evaluation"], help="the benchmarks to run")
+parser.add_argument("--quick", action="store_true", help="run the evaluation at small sizes")
+parser.add_argument("--plots", type=Path, metavar="FOLDER", help="write plots there")
+arguments = parser.parse_args()
+options = Options(arguments.quick, arguments.plots)
+chosen = arguments.only or [*([] if options.quick else BASICS), "evaluation"]
+names = [name for each in chosen for name in (EVALUATION if each == "evaluation" else [each])]
 
 cpu = Target.named(None)
 blas = (f"{x['internal_api']} {x['version']}, {x.get('architecture')} kernels" for x in threadpool_info())
 print(f"CPU: {cpu.name} ({cpu.isa.name})")
-print(f"Peers: NumPy {np.__version__} on {'; '.join(blas)}; ONNX Runtime {onnxruntime.__version__}\n")
+print(f"Peers: NumPy {np.__version__} and SciPy {scipy.__version__} on {'; '.join(blas)}; ", end="")
+print(f"ONNX Runtime {onnxruntime.__version__}\n")
 for name in names:
-    BENCHMARKS[name]()
+    start = time.perf_counter()
+    with threadpool_limits(1 if name in EVALUATION else None):
+        (BASICS.get(name) or partial(EVALUATION[name], options))()
+    print(f"({name} took {time.perf_counter() - start:.0f} s)\n", flush=True)

@@ -15,15 +15,25 @@ TURN = 0.05
 SETTLE = 0.15
 
 
-def race(contenders: Mapping[Name, Callable[[], object]], threads: int) -> dict[Name, float]:
-    """Each contender's best time in seconds."""
+def race(
+    contenders: Mapping[Name, Callable[[], object]],
+    threads: int,
+    rounds: int = ROUNDS,
+    turn: float = TURN,
+    reset: Callable[[], object] = lambda: None,
+) -> dict[Name, float]:
+    """Each contender's best time in seconds. `reset` runs before each call, untimed."""
     best = dict.fromkeys(contenders, float("inf"))
     with threadpool_limits(threads):
-        for _ in range(ROUNDS):
+        for _ in range(rounds):
             for name, run in contenders.items():
                 time.sleep(SETTLE if threads > 1 else 0)
-                end = time.perf_counter() + TURN
-                while (start := time.perf_counter()) < end:
+                end = time.perf_counter() + turn
+                while True:
+                    reset()
+                    start = time.perf_counter()
                     run()
                     best[name] = min(best[name], time.perf_counter() - start)
+                    if time.perf_counter() > end:
+                        break
     return best
