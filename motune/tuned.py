@@ -13,7 +13,7 @@ from motune.archive import Contents, Origin
 from motune.backends.cpu import Executable, Target
 from motune.errors import ArgumentError
 from motune.export import export
-from motune.frontends import structure
+from motune.frontends import capture_checked, structure
 from motune.frontends.program import Call, Capture, Program
 from motune.ir.graph import Graph
 from motune.passes.context import AllCores, Context
@@ -166,9 +166,7 @@ class Tuned:
         self._report = replace(self._report, warnings=tuple(dict.fromkeys([*self._report.warnings, *warnings])))
 
     def _specialise(self, call: Call) -> Variant:
-        capture = self._program.capture(call)
-        self._program.check(capture, call)
-        variant = self._first.compiler.compile(capture)
+        variant = self._first.compiler.compile(capture_checked(self._program, call))
         # The table is replaced and never changed, so there is no lock for a fork to inherit. Where two threads
         # race, one variant is lost, and is compiled again when it is next needed.
         known = [*self._variants.items(), (call.signature, variant)]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from motune.errors import ArgumentError
 from motune.frontends.graph_program import GraphProgram
+from motune.frontends.onnx_models import ModelProgram, open_model
 from motune.frontends.program import Call, Capture, Program
 from motune.frontends.saved_program import SavedProgram
 from motune.frontends.tracing import FunctionProgram
@@ -15,21 +16,22 @@ from motune.frontends.tracing.results import Trace
 from motune.ir.graph import Graph
 from motune.ir.parser import parse
 
-__all__ = ["Call", "Capture", "Program", "bind_sample", "open_program", "read_graph", "structure"]
+__all__ = ["Call", "Capture", "Program", "bind_sample", "capture_checked", "open_program", "read_graph", "structure"]
 
 
 def open_program(program: object) -> Program:
-    """The front end for a Python callable, a graph, or the path of a `.moir` file. A loaded one is already open."""
-    if isinstance(program, GraphProgram | SavedProgram):
+    """The front end for a Python callable, a graph, or the path of a file. A loaded one is already open."""
+    if isinstance(program, GraphProgram | ModelProgram | SavedProgram):
         return program
     if isinstance(program, Graph):
         return GraphProgram(program)
     if isinstance(program, str | os.PathLike):
-        return GraphProgram(read_graph(Path(program)))
+        path = Path(program)
+        return open_model(path) if path.suffix == ".onnx" else GraphProgram(read_graph(path))
     if callable(program):
         return FunctionProgram(program)
     raise ArgumentError(
-        f"the program is a {type(program).__name__}; pass a function, a Graph or the path of a .moir file"
+        f"the program is a {type(program).__name__}; pass a function, a Graph or the path of a .onnx or .moir file"
     )
 
 
@@ -52,6 +54,14 @@ def bind_sample(program: Program, sample: object, place: str) -> Call:
         raise ArgumentError(f"{place}: {error}") from None
 
 
+def capture_checked(program: Program, call: Call) -> Capture:
+    """The capture for a new signature. Only a trace can differ from its program, so no other is worth a run."""
+    capture = program.capture(call)
+    if isinstance(program, FunctionProgram):
+        program.check(capture, call)
+    return capture
+
+
 def structure(program: Program, capture: Capture) -> Hashable:
     """Equal for captures whose arguments have the same nesting and static values, whatever their arrays' types."""
     if isinstance(program, FunctionProgram | SavedProgram) and isinstance(capture, Trace):
@@ -60,11 +70,9 @@ def structure(program: Program, capture: Capture) -> Hashable:
 
 
 def read_graph(path: Path) -> Graph:
-    if path.suffix == ".onnx":
-        raise ArgumentError(f"{path}: ONNX models are not supported; pass a NumPy function or a .moir file")
     if path.suffix != ".moir":
         raise ArgumentError(
-            f"{str(path)[:200]!r} is not the path of a .moir file; for the text of a graph, call motune.parse"
+            f"{str(path)[:200]!r} is not the path of a .onnx or .moir file; for the text of a graph, call motune.parse"
         )
     try:
         text = path.read_bytes()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import inspect
 import types
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -89,6 +89,16 @@ class Parameters:
         places = {path: leaf for name, value in bound.arguments.items() for path, leaf in leaves(value, name).items()}
         self._spellings[key] = tuple(places), tuple(leaf for leaf in places.values() if isinstance(leaf, str))
         return self._spellings[key]
+
+
+def in_order(program: str, names: Sequence[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments of a program whose inputs are a flat list, each given by position or by name."""
+    if not kwargs and len(args) == len(names):
+        return list(args)
+    if len(args) > len(names) or set(kwargs) != set(names[len(args) :]):
+        given = [f"{len(args)} by position"] * bool(args) + [repr(name) for name in kwargs]
+        raise ArgumentError(f"{program} takes the inputs ({', '.join(names)}), and got {', '.join(given) or 'none'}")
+    return [*args, *(kwargs[name] for name in names[len(args) :])]
 
 
 def _flatten(values: Iterable[Any], signature: list[Hashable], arrays: list[Array]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from motune.errors import ArgumentError
-from motune.frontends.arguments import ELEMENT_NAMES, PLAIN_ARRAYS, why_unsupported
+from motune.frontends.arguments import ELEMENT_NAMES, PLAIN_ARRAYS, in_order, why_unsupported
 from motune.frontends.program import Call, Capture
 from motune.ir.graph import Graph
 from motune.ir.interpreter import interpret
@@ -25,23 +25,15 @@ class GraphProgram:
         self.graph = graph
         self.name = graph.name
         self._inputs = [op.operator for op in graph.inputs if isinstance(op.operator, Input)]
+        self._names = [input.name for input in self._inputs]
         self._expected = [(DTYPE_NAMES[op.type.dtype], op.type.shape) for op in graph.inputs]
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
-        arrays = list(args) if not kwargs and len(args) == len(self._inputs) else self._in_order(args, kwargs)
+        arrays = in_order(self.name, self._names, args, kwargs)
         for i, value in enumerate(arrays):
             if type(value) is not np.ndarray or (ELEMENT_NAMES.get(value.dtype), value.shape) != self._expected[i]:
                 arrays[i] = self._convert(value, self._inputs[i])
         return Call(args, kwargs, (), arrays)
-
-    def _in_order(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
-        names = [input.name for input in self._inputs]
-        if len(args) > len(names) or set(kwargs) != set(names[len(args) :]):
-            given = [f"{len(args)} by position"] * bool(args) + [repr(name) for name in kwargs]
-            raise ArgumentError(
-                f"{self.name} takes the inputs ({', '.join(names)}), and got {', '.join(given) or 'none'}"
-            )
-        return [*args, *(kwargs[name] for name in names[len(args) :])]
 
     def _convert(self, value: Any, input: Input) -> Array:
         """The array for anything but an ndarray of the right type: a scalar, a memory map, or an error."""

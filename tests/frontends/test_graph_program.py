@@ -66,7 +66,7 @@ def test_the_ops_of_a_file_are_located_in_it(tmp_path):
 
 
 def test_what_is_no_program_is_refused(tmp_path):
-    cases = [("m.onnx", "not supported"), (TEXT, "motune.parse"), (tmp_path / "no.moir", "cannot read"), (3, "int")]
+    cases = [("m.txt", ".onnx or .moir"), (TEXT, "motune.parse"), (tmp_path / "no.moir", "cannot read"), (3, "int")]
     for value, message in cases:
         with pytest.raises(ArgumentError, match=message):
             open_program(value)
