@@ -1,6 +1,8 @@
 import contextlib
 import random
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -195,6 +197,46 @@ def test_damaged_text_is_an_error_or_a_valid_graph():
         with contextlib.suppress(IRError):
             survivors.append(parse(FORMAT_1[:at] + patch + FORMAT_1[at + rng.randrange(3) :]))
     assert survivors
+    for graph in survivors:
+        verify(graph)
+        assert str(parse(str(graph))) == str(graph)
+
+
+MORE_OPERATORS = r"""moir 1
+graph more(%a: f32[3,3], %i: i64[3], %ok: bool[]) {
+  %taken = take %a, %i
+  %put = put %a, %i, %taken
+  %sums = scan %put function=add axis=1
+  %checked = check %ok kind=value message="f.py:1: no"
+  %lower = cholesky %sums
+  %x = triangular_solve %lower, %a lower=true unit=false
+  %lu = panel_lu %x
+  %pivots = extract %lu offset=64 dtype=i64 shape=[3]
+  %swapped = swap_rows %x, %pivots start=0
+  %qr = host_call %a function=numpy.linalg.qr arguments="[[{\"operand\": 0}], {}]" returns=[f32[3,3], f32[3,3]]
+  return %swapped, %qr
+}
+"""
+
+
+def test_shuffled_tokens_are_an_error_that_names_the_line_or_a_valid_graph():
+    examples = [path.read_text() for path in sorted((Path(__file__).parents[2] / "ir").glob("*.moir"))]
+    texts = [FORMAT_1, MORE_OPERATORS] * 4 + [str(parse(text)) for text in examples]
+    programs = [re.findall(r'"(?:[^"\\]|\\.)*"|[%\w.+-]+|\s+|.', text) for text in texts]
+    extremes = ["0", "-1", "32", str(2**63 - 1), str(-(2**63) + 1), "external", "base64", "[]", '""', "\0"]
+    rng, survivors, errors = random.Random(0), [], []
+    for _ in range(800):
+        tokens = list(rng.choice(programs))
+        for at in rng.sample(range(len(tokens)), rng.choice([1, 1, 2])):
+            # A token of the same class gets past the grammar, and reaches the type rules.
+            alike = [token for token in tokens if re.sub(r"\w+", "", token) == re.sub(r"\w+", "", tokens[at])]
+            tokens[at] = rng.choice(rng.choice([alike, alike, extremes, rng.choice(programs)]))
+        try:
+            survivors.append(parse("".join(tokens), "f.moir"))
+        except IRError as error:
+            errors.append(str(error))
+    assert min(len(survivors), len(errors)) > 50
+    assert all(re.fullmatch(r"f\.moir:\d+: [^\n]+", error) for error in errors)
     for graph in survivors:
         verify(graph)
         assert str(parse(str(graph))) == str(graph)
