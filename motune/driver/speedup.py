@@ -32,5 +32,7 @@ def measure_speedup(
     with threadpool_limits(threads), np.errstate(all="ignore"):
         for signature, call in {call.signature: call for call in calls}.items():
             timers = [functools.partial(timer, function, call) for function in (tuned, program.original)]
-            total += take_turns(timers, patience / len(counts), _ROUNDS, rest).min(axis=0) * counts[signature]
+            # Both have run before, and no choice rests on this figure.
+            times = take_turns(timers, patience / len(counts), _ROUNDS, rest, long_rounds=1)
+            total += times.min(axis=0) * counts[signature]
     return float(total[1] / total[0])

@@ -18,16 +18,18 @@ Timer = Callable[[], float | Array]
 
 #: The first round warms up, and the noise is judged from the best two.
 _MIN_ROUNDS = 3
-#: In a round of this many seconds for each timer, warming up is a small part, and two rounds are enough.
+#: In a round of this many seconds for each timer, warming up is a small part of it.
 _LONG_TURN = 0.25
 #: A turn lasts this many seconds at least, so that a short call finds the caches as its own last run left them.
 _TURN = 1e-3
 
 
-def take_turns(timers: Sequence[Timer], patience: float, max_rounds: int = 15, rest: float = 0) -> Array:
-    """The seconds by round, then timer, then part. After the first, rounds go on for about `patience` seconds.
+def take_turns(
+    timers: Sequence[Timer], patience: float, max_rounds: int = 15, rest: float = 0, long_rounds: int = 2
+) -> Array:
+    """The seconds by round, then timer, then part. Rounds go on for about `patience` timed seconds.
 
-    `rest` is a pause in seconds after each round.
+    `rest` is a pause in seconds after each round. Where turns are long, `long_rounds` are enough.
     """
 
     def one_round() -> list[Array]:
@@ -36,8 +38,9 @@ def take_turns(timers: Sequence[Timer], patience: float, max_rounds: int = 15, r
         return seconds
 
     rounds = [one_round()]
-    end = time.perf_counter() + patience
-    least = 2 if sum(seconds.sum() for seconds in rounds[0]) > _LONG_TURN * len(timers) else _MIN_ROUNDS
+    spent = sum(seconds.sum() for seconds in rounds[0])
+    end = time.perf_counter() + patience - spent
+    least = long_rounds if spent > _LONG_TURN * len(timers) else _MIN_ROUNDS
     while len(rounds) < least or (len(rounds) < max_rounds and time.perf_counter() < end):
         rounds.append(one_round())
     return np.array(rounds)

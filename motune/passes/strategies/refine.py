@@ -22,6 +22,8 @@ from motune.passes.strategies.knapsack import fastest_fit
 _ROUNDS = 6
 #: The model is rough, so a setting is worth a run if it is predicted to fit this many times the room.
 _OPTIMISM = 1.25
+#: A predicted load agrees with a measured one within this factor.
+_AGREEMENT = 1.5
 #: Lowering single decisions stops after this many failures in a row.
 _MISSES = 3
 
@@ -57,7 +59,7 @@ def _measure_sensitivities(search: Search, model: _Model, uniform: Setting) -> N
     """Lower each decision alone to its fastest choice. Those that share no output do so in one run.
 
     An error past the budget may be saturated or infinite, and then says little about the slower choices. So
-    the next one is measured too, unless it is known to pass.
+    the next one is measured too, unless it is known to pass or another trial bears out what was scaled.
     """
     pending = [(decision, len(ladder) - 1) for decision, ladder in enumerate(model.ladders) if ladder[1:]]
     first_round = len(pending)
@@ -66,6 +68,9 @@ def _measure_sensitivities(search: Search, model: _Model, uniform: Setting) -> N
         if ladder[rung] not in probes:
             if count >= first_round and _spare_runs(search) <= _ROUNDS:
                 return
+            if count >= first_round and model.is_borne_out(decision, rung):
+                pending += [(decision, rung - 1)] if ladder[rung - 1] > uniform[decision] else []
+                continue
             # A failed check hides which decision caused it.
             if _spare_runs(search) > max(first_round - count, 0) + _ROUNDS and not _has_failed_checks(search):
                 search.check(_apart(search, [(other, model.ladders[other][r]) for other, r in pending[count:]]))
@@ -189,6 +194,17 @@ class _Model:
         """Rungs up to this one are known to pass, so an infinite load scaled from a faster one is wrong."""
         loads = self.loads[decision][: rung + 1]
         loads[np.isinf(loads)] = 0
+
+    def is_borne_out(self, decision: int, rung: int) -> bool:
+        """Whether this rung is far over the budget, and a trial that has it came out as predicted where it is."""
+        over = self.loads[decision][rung] > _AGREEMENT * self.room
+        for trial in self.search.trials.values():
+            if over.any() and trial.setting[decision] == self.ladders[decision][rung]:
+                with np.errstate(all="ignore"):
+                    ratios = self._total(trial.setting)[over] / self._added(trial.errors)[over]
+                if ((ratios > 1 / _AGREEMENT) & (ratios < _AGREEMENT)).all():
+                    return True
+        return False
 
     def _load(self, decision: int, choice: int) -> Array:
         return np.asarray(self.loads[decision][self.ladders[decision].index(choice)])
