@@ -12,7 +12,9 @@ from motune.archive.container import Writer
 from motune.archive.contents import Contents
 from motune.archive.manifest import ChoiceEntry, FunctionEntry, GraphEntry, Manifest, ParameterEntry, SignatureEntry
 from motune.archive.values import Encoder
+from motune.errors import ArgumentError
 from motune.files import replacing
+from motune.frontends.graph_program import GraphProgram
 from motune.frontends.outlines import Slot
 from motune.frontends.program import Capture
 from motune.frontends.saved_program import SavedProgram
@@ -47,8 +49,10 @@ def _graph_member(index: int) -> str:
 
 def _program(contents: Contents) -> FunctionEntry | GraphEntry:
     program = contents.program
-    if not isinstance(program, FunctionProgram | SavedProgram):
+    if isinstance(program, GraphProgram):
         return GraphEntry(_graph_member(0))
+    if not isinstance(program, FunctionProgram | SavedProgram):
+        raise ArgumentError(f"cannot save {program.name}: a .motune file holds only a function or a graph; export it")
     kinds = {kind: name for name, kind in manifest.PARAMETER_KINDS.items()}
     declared = program.parameters.declared.parameters.values()
     return FunctionEntry(

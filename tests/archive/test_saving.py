@@ -3,12 +3,15 @@ import pickle
 import subprocess
 import sys
 from collections import OrderedDict, namedtuple
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import motune
+from motune import archive
 from motune.backends.cpu import Target
 from tests.archive.editing import edit_manifest, manifest, members
 from tests.archive.format_1 import make
@@ -132,6 +135,12 @@ def test_a_result_that_is_no_data_is_refused_at_save(path):
         motune.compile(lambda x: (x + 1, Mode.FAST), (X,)).save(path)
 
 
+def test_a_kind_of_program_that_the_format_lacks_is_not_saved_as_a_bare_graph(path):
+    contents = replace(archive.read(FORMAT_1 / "graph.motune"), program=SimpleNamespace(name="model"))
+    with pytest.raises(motune.MotuneError, match="cannot save model"):
+        archive.write(contents, path)
+
+
 def test_a_plan_keeps_its_float32_storage(reloaded, path):
     x = X.astype(np.float64)
     motune.compile(layer, (x,), "fp32").save(path)
@@ -146,8 +155,8 @@ def test_each_constant_is_one_npy_member_across_signatures(reloaded, path):
     tuned = motune.compile(lambda x: x @ (W + 1) @ columns + wide[: len(x)], (X[:5],))
     tuned(X[:7])
     np.testing.assert_array_equal(reloaded(tuned)(X[:7]), tuned(X[:7]))
-    with np.load(path) as archive:
-        stored = [archive[name] for name in archive if name.startswith("constants/")]
+    with np.load(path) as npz:
+        stored = [npz[name] for name in npz if name.startswith("constants/")]
     assert [array.tolist() for array in stored] == [(W + 1).tolist(), X.tolist(), W[:1].tolist()]
     assert b"base64" not in members(path)["graphs/0.moir"]
 
