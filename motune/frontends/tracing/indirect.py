@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from motune.frontends.tracing.recorder import Recorder
 from motune.ir import views
 from motune.ir.graph import Op
 from motune.ir.indexing import Put, Take
 from motune.ir.operators import Reshape, Slice, Transpose, Update
-from motune.ir.types import Array, TensorType
+from motune.ir.types import INDEX, Array, TensorType
 
 
 @dataclass(frozen=True)
@@ -57,15 +58,37 @@ class Window:
         return whole.with_shape((*whole.shape[: self.axis], self.size, *whole.shape[self.axis + 1 :]))
 
     def read(self, r: Recorder, whole: Op) -> Op:
-        lead = self._lead(whole)
+        lead = _lead(self.axis, whole)
         return r.add(views.inverse(lead), r.add(Take(), r.add(lead, whole), self.positions))
 
     def write(self, r: Recorder, whole: Op, value: Op) -> Op:
-        lead = self._lead(whole)
+        lead = _lead(self.axis, whole)
         return r.add(views.inverse(lead), r.add(Put(), r.add(lead, whole), self.positions, r.add(lead, value)))
 
-    def _lead(self, whole: Op) -> Transpose:
-        return Transpose((self.axis, *(axis for axis in range(whole.type.rank) if axis != self.axis)))
+
+@dataclass(frozen=True)
+class Sliding:
+    """Every run of `size` elements along one axis. The runs are a new last axis, and overlap."""
+
+    axis: int
+    size: int
+
+    def infer(self, whole: TensorType) -> TensorType:
+        before, extent, after = whole.shape[: self.axis], whole.shape[self.axis], whole.shape[self.axis + 1 :]
+        return whole.with_shape((*before, extent - self.size + 1, *after, self.size))
+
+    def evaluate(self, whole: Array) -> Array:
+        return sliding_window_view(whole, self.size, self.axis)
+
+    def read(self, r: Recorder, whole: Op) -> Op:
+        runs = sliding_window_view(np.arange(whole.type.shape[self.axis], dtype=INDEX), self.size)
+        taken = r.add(Take(), r.add(_lead(self.axis, whole), whole), r.constant(runs))
+        others = range(2, taken.type.rank)
+        return r.add(Transpose((*others[: self.axis], 0, *others[self.axis :], 1)), taken)
 
 
-Indirect = Diagonal | Window
+def _lead(axis: int, whole: Op) -> Transpose:
+    return Transpose((axis, *(other for other in range(whole.type.rank) if other != axis)))
+
+
+Indirect = Diagonal | Window | Sliding

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from motune.frontends.tracing.indirect import Diagonal, Indirect, Window
+from motune.frontends.tracing.indirect import Diagonal, Indirect, Sliding, Window
 from motune.ir.operators import Broadcast, Reshape, Slice, Transpose, View
 from motune.ir.types import Shape
 
@@ -52,6 +52,9 @@ class Layout:
                 return Layout(shape, (*[0] * (len(shape) - len(kept)), *kept))
             case Diagonal():
                 return Layout(self.shape[:-1], (*self.strides[:-2], sum(self.strides[-2:])))
+            case Sliding(axis, size):
+                runs = (*self.shape[:axis], self.shape[axis] - size + 1, *self.shape[axis + 1 :], size)
+                return Layout(runs, (*self.strides, self.strides[axis]))
             case Window(axis, _, size, step):
                 extents, strides = [*self.shape], [*self.strides]
                 extents[axis], strides[axis] = size, strides[axis] * step

@@ -33,15 +33,16 @@ _MAX_DEPTH = 8
 
 
 class Selection(ArrayProxy):
-    __slots__ = ("_mask", "_rows")
+    __slots__ = ("_location", "_mask", "_rows")
 
     def __init__(self, tracer: Tracer, rows: Any, mask: Any) -> None:
         """`rows` has one row for each element of `mask`. Nothing else holds either."""
         self._tracer, self._rows, self._mask = tracer, rows, mask
+        self._location = tracer.recorder.builder.location
 
     @property
     def _tensor(self) -> NoReturn:  # type: ignore[override]
-        raise self._tracer.refuse(_LENGTH_SHOWS)
+        raise self._tracer.refuse(_LENGTH_SHOWS, self._tracer.recorder.stack.location() or self._location)
 
     @property
     def dtype(self) -> DType:

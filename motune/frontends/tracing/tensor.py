@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from motune.frontends.tracing.indirect import Indirect, Window
+from motune.frontends.tracing.indirect import Diagonal, Indirect, Sliding, Window
 from motune.frontends.tracing.layout import Layout
 from motune.frontends.tracing.recorder import Recorder, Untraceable, fingerprint
 from motune.frontends.tracing.snapshot import Snapshot
@@ -176,7 +176,7 @@ class Tensor:
         for step, whole in reversed(list(zip(self.steps, wholes, strict=False))):
             if isinstance(step, Slice):
                 value = add(Update(step.starts, step.steps), whole, value)
-            elif isinstance(step, Indirect):
+            elif isinstance(step, Diagonal | Window):
                 value = step.write(self.recorder, whole, value)
             else:
                 value = add(views.inverse(step) if isinstance(step, Transpose) else Reshape(whole.type.shape), value)
@@ -185,8 +185,10 @@ class Tensor:
 
     def _prepare_write(self) -> None:
         buffer = self.buffer
-        if self.form is not Form.ARRAY or any(isinstance(step, Broadcast) for step in self.steps):
-            raise Untraceable("this writes to a scalar or a broadcast view, which is read-only; write to a copy")
+        if self.form is not Form.ARRAY or any(isinstance(step, Broadcast | Sliding) for step in self.steps):
+            raise Untraceable(
+                "this writes to a scalar, a broadcast or a sliding window, which is read-only; write to a copy"
+            )
         if buffer.doubt:
             raise Untraceable(f"this array may or may not see the write at {buffer.doubt}, {_TWIN_ADVICE}")
         if buffer.memory is not None:

@@ -15,31 +15,24 @@ RNG = np.random.default_rng(0)
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda x, s: float(x[0, 0]), "Python number"),
-        (lambda x, s: math.sqrt(s), "np.sqrt for math.sqrt"),
-        (lambda x, s: x[: x.sum().astype(int)], "Python number"),
+        (lambda x, s: x[: x.sum().astype(int)], "length depends"),
+        (lambda x, s: range(int(x.argmax())), "Python number"),
+        (lambda x, s: math.floor(s), "Python number"),
+        (lambda x, s: int(s), "can have any size"),
         (lambda x, s: {1.0: 2}[s], "Python number"),
-        (lambda x, s: x[x[0, 0].astype(int)], "depends on the arguments' data"),
-        (lambda x, s: x if x.sum() > 0 else -x, "branch depends"),
-        (lambda x, s: max(s, 1), "branch depends"),
-        (lambda x, s: 1 in x, "branch depends"),
         (lambda x, s: x.tolist(), r"ndarray\.tolist cannot be traced"),
         (lambda x, s: x.strides, r"ndarray\.strides cannot be traced"),
-        (lambda x, s: np.float32(s), "needs a real array|Python number"),
         (lambda x, s: pickle.dumps(x), "needs a real array"),
-        (lambda x, s: x[[0, 1]], "indexing by an array"),
-        (lambda x, s: x[x > 0], "a mask"),
-        (lambda x, s: x[True], "a mask"),
+        (lambda x, s: x[x > 0], "length of x.mask. depends"),
+        (lambda x, s: x[True], "truth value"),
         (lambda x, s: np.where(x), "depends on the data"),
         (lambda x, s: x * 1j, "complex128"),
         (lambda x, s: x.astype(complex), "complex128"),
         (lambda x, s: x.astype(np.float16), "float16"),
         (lambda x, s: x + np.ma.ones(3), "MaskedArray"),
-        (lambda x, s: np.linalg.svd(x), r"np\.linalg\.svd cannot be traced"),
-        (lambda x, s: np.add.accumulate(x), r"np\.add\.accumulate cannot be traced"),
-        (lambda x, s: np.linalg.norm(x, 2), "Frobenius"),
-        (lambda x, s: x.sum(where=x > 0), "with where="),
-        (lambda x, s: np.add(x, x, where=x > 0), "with where="),
+        (lambda x, s: np.add.at(x, [0], s), r"np\.add\.at cannot be traced"),
+        (lambda x, s: np.add(x, x, where=x > 0), "leaves the other elements undefined"),
+        (lambda x, s: np.cov(x, fweights=[1, 2, 3]), "with fweights="),
         (lambda x, s: x.ravel("K"), "memory order"),
         (lambda x, s: x @ x[:2], r"\(3, 3\) and \(2, 3\) are not aligned"),
         (lambda x, s: x + x[:2], "do not broadcast"),
@@ -63,18 +56,18 @@ def test_what_cannot_be_traced_is_an_error_at_its_line(function, cause):
 def test_a_bare_except_does_not_hide_a_refusal():
     def f(x):
         try:
-            scale = float(x.max())
+            scale = math.ceil(x.max())
         except:  # noqa: E722
             scale = 1.0
         return scale
 
-    assert "scale = float(x.max())" in assert_refused(f, X, match="Python number")
+    assert "scale = math.ceil(x.max())" in assert_refused(f, X, match="Python number")
 
 
 def test_a_refusal_wins_over_the_error_that_it_causes():
     def f(x):
         try:
-            return float(x.max())
+            return math.ceil(x.max())
         except Exception as error:
             raise RuntimeError("no scale") from error
 

@@ -1,6 +1,9 @@
+import builtins
 import dataclasses
 import functools
 import json
+import math
+import queue
 import subprocess
 import sys
 import threading
@@ -9,6 +12,7 @@ from collections import namedtuple
 
 import numpy as np
 import pytest
+import scipy.special
 from numpy import zeros
 
 from motune.errors import TraceError
@@ -271,3 +275,48 @@ def test_keys_are_the_same_at_other_shapes_and_in_other_processes(tmp_path):
         outputs.append(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
     assert outputs[0] == outputs[1]
     assert outputs[0].count("lambda.") + outputs[0].count("listcomp.") == 2
+
+
+def test_the_libraries_are_as_they_were_during_a_trace_and_after_its_error():
+    modules = builtins, math, np, np.linalg, scipy.special
+    before, during = [dict(vars(module)) for module in modules], queue.SimpleQueue()
+
+    def changed():
+        return [
+            name
+            for module, was in zip(modules, before, strict=True)
+            for name in was
+            if vars(module)[name] is not was[name]
+        ]
+
+    # The cache is opaque, so the trace's copy calls the real function.
+    observe = functools.lru_cache(maxsize=0)(lambda: during.put(changed()))
+
+    def f(x):
+        import numpy
+
+        y = scipy.special.erf(numpy.zeros(4) + math.exp(float(x.sum())))
+        observe()
+        return y.tolist()
+
+    assert_refused(f, X, match="tolist")
+    assert during.get_nowait() == changed() == []
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda held, x: held.__setitem__(..., x),
+        lambda held, x: np.add(x, 1, out=held),
+        lambda held, x: np.copyto(held, x, where=x > 0),
+        lambda held, x: np.reshape(held, (2, 2)).__setitem__((0, 0), x[0]),
+        lambda held, x: np.fill_diagonal(held.reshape(2, 2), x[0]),
+        lambda held, x: np.ravel(held).flat.__setitem__(0, x[0]),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["<f8", ">f8"])
+def test_a_write_to_an_array_that_the_trace_does_not_own_is_refused(write, dtype):
+    held = functools.cache(lambda: np.zeros(4, dtype))
+    held()
+    assert_refused(lambda x: write(held(), x), normal(4), match="does not own|real array|Python number|read-only")
+    assert not held().any()

@@ -105,6 +105,6 @@ rule(np.zeros_like, np.empty_like, on_static=True)(functools.partial(_filled_lik
 rule(np.ones_like)(functools.partial(_filled_like, 1))
 
 
-@rule(np.empty, takes_recorder=True, on_static=True)
+@rule(np.empty, np.ndarray, takes_recorder=True, on_static=True)
 def empty(r: Recorder, shape: Any, dtype: Any = float, order: Any = "C") -> Tensor:
     return Tensor.static(r, np.zeros(integers(shape), dtype, order))

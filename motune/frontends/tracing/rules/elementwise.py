@@ -238,7 +238,7 @@ def isclose(r: Recorder, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equ
     is_near = apply(np.less_equal, apply(np.absolute, apply(np.subtract, x, y)), bound)
     is_close = apply(np.bitwise_or, apply(np.bitwise_and, is_near, apply(np.isfinite, y)), apply(np.equal, x, y))
     are_nan = apply(np.bitwise_and, apply(np.isnan, x), apply(np.isnan, y))
-    return apply(np.bitwise_or, is_close, are_nan) if equal_nan else is_close
+    return as_tensor(r, apply(np.bitwise_or, is_close, are_nan) if equal_nan else is_close)
 
 
 @rule(np.real, attribute("real"), np.ndarray.conj, np.ndarray.conjugate, takes_recorder=True)

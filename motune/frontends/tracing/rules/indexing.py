@@ -257,5 +257,7 @@ def _get_flat(a: Tensor, index: Any) -> Tensor:
 @rule(set_flat)
 def _set_flat(a: Tensor, index: Any, value: Any) -> None:
     flat = flatten(a)
+    if as_tensor(a.recorder, value).rank > 1:
+        raise Untraceable("NumPy repeats what is assigned to .flat, and does not broadcast it; ravel the value first")
     setitem(flat, index, value)
     a.write(a.recorder.add(Reshape(a.shape), flat.read()))

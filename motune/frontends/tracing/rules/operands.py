@@ -32,7 +32,11 @@ def as_tensor(recorder: Recorder, value: Any) -> Tensor:
     array = np.asanyarray(value)
     if type(array) not in PLAIN_ARRAYS or array.dtype not in ELEMENT_NAMES:
         raise Untraceable(f"an operand {why_unsupported(array)}")
-    tensor = Tensor.static(recorder, np.asarray(array, array.dtype.newbyteorder("=")))
+    native = np.asarray(array, array.dtype.newbyteorder("="))
+    if not array.dtype.isnative:
+        # This is a copy, in which a write would be lost.
+        native.flags.writeable = False
+    tensor = Tensor.static(recorder, native)
     tensor.buffer.is_foreign = array is value
     return tensor if array is value or array.ndim else tensor.element()
 

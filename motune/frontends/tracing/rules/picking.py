@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from motune.frontends.tracing.indirect import Diagonal
+from motune.frontends.tracing.indirect import Diagonal, Sliding
 from motune.frontends.tracing.recorder import Untraceable
 from motune.frontends.tracing.rules.creation import array
 from motune.frontends.tracing.rules.elementwise import compute, where
@@ -112,6 +112,16 @@ def hsplit(a: Tensor, indices_or_sections: Any) -> list[Tensor]:
 def unstack(a: Tensor, *, axis: int = 0) -> tuple[Tensor, ...]:
     axis = normalize_axis_index(axis, a.rank)
     return tuple(getitem(a, (*[slice(None)] * axis, i)) for i in range(a.shape[axis]))
+
+
+@view_rule(np.lib.stride_tricks.sliding_window_view)
+def sliding_window_view(x: Tensor, window_shape: Any, axis: Any = None) -> Tensor:
+    axes = range(x.rank) if axis is None else normalize_axis_tuple(integers(axis), x.rank, allow_duplicate=True)
+    for each, size in zip(axes, integers(window_shape), strict=True):
+        if not 0 <= size <= x.shape[each]:
+            raise ValueError(f"a window of {size} does not fit an axis with size {x.shape[each]}")
+        x = x.view(Sliding(each, size))
+    return x
 
 
 @view_rule(np.diagonal, np.ndarray.diagonal)

@@ -18,6 +18,9 @@ from motune.ir.types import INDEX, Array
 
 #: How many operators back the bounds of a slice are followed, to find that they differ by a constant.
 _MAX_DEPTH = 8
+_CUT_SHORT = (
+    "this slice passes an end of its array, and is compiled only at its full length; make its start a Python int"
+)
 
 
 def is_traced(value: Any) -> bool:
@@ -69,7 +72,7 @@ def slice_window(bounds: slice, axis: int, extent: int) -> Window:
     is_whole = r.apply("equal", r.apply("subtract", end, first), span)
     low, high, limit = (first, end, extent) if offsets.step > 0 else (end, first, extent - 1)
     is_inside = r.apply("bitwise_and", r.apply("greater_equal", low, 0), r.apply("less_equal", high, limit))
-    require(r, r.apply("bitwise_and", is_whole, is_inside), BRANCH, "this slice passes an end of its array")
+    require(r, r.apply("bitwise_and", is_whole, is_inside), BRANCH, _CUT_SHORT)
     positions = r.apply("add", first, r.constant(np.array(offsets, INDEX)))
     return Window(axis, bounds.start.read(), len(offsets), offsets.step, positions)
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from motune.frontends.tracing.recorder import Recorder, Untraceable
-from motune.frontends.tracing.rules.operands import integers, promotion_type
+from motune.frontends.tracing.rules.operands import as_tensor, integers, promotion_type
 from motune.frontends.tracing.rules.table import attribute, rule
 from motune.frontends.tracing.tensor import Form, Tensor
 from motune.ir.operators import Broadcast, Reshape, Transpose
@@ -105,6 +105,12 @@ def moveaxis(a: Tensor, source: Any, destination: Any) -> Tensor:
 def broadcast_to(a: Tensor, shape: Any) -> Tensor:
     array = a if a.form is Form.ARRAY else Tensor.fresh(a.recorder, a.read(), form=Form.ARRAY)
     return array.view(Broadcast(integers(shape)))
+
+
+@rule(np.broadcast_arrays)
+def broadcast_arrays(first: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    arrays = [first, *(as_tensor(first.recorder, other) for other in others)]
+    return tuple(broadcast_to(a, np.broadcast_shapes(*(each.shape for each in arrays))) for a in arrays)
 
 
 def _ask(function: Any, recorder: Recorder, *args: Any, axis: int | None = None) -> Any:

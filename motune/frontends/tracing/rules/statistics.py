@@ -91,6 +91,19 @@ def nanmean(a: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = 
     return mean(a, axis, dtype, keepdims=keepdims, where=compute(np.equal, a, a))
 
 
+def _nan_extreme(ufunc: np.ufunc, worst: float, a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    if a.dtype.kind != "f":
+        return fold(ufunc, a, axis, keepdims=keepdims)
+    r, is_number = a.recorder, compute(np.equal, a, a)
+    extreme = fold(ufunc, a, axis, keepdims=keepdims, initial=worst, where=is_number).read()
+    has_any = fold(np.logical_or, is_number, axis, keepdims=keepdims).read()
+    return Tensor.fresh(r, r.add(Select(), has_any, extreme, r.scalar(math.nan, a.dtype)), [a])
+
+
+rule(np.nanmax)(functools.partial(_nan_extreme, np.maximum, -math.inf))
+rule(np.nanmin)(functools.partial(_nan_extreme, np.minimum, math.inf))
+
+
 @rule(np.average)
 def average(a: Tensor, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Tensor:
     if weights is None:
