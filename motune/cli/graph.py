@@ -1,0 +1,103 @@
+"""`motune graph`: a program's sites or executions, and the data between them."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from typer import Argument, Option
+
+from motune import api
+from motune.cli.loading import UserCode, load_sample
+from motune.errors import ArgumentError
+from motune.frontends import open_program
+from motune.frontends.graph_program import GraphProgram
+from motune.ir.graph import Graph
+from motune.passes.context import Context
+from motune.report.flow import Flow
+from motune.report.flow_formats import as_dot, as_json, as_svg, as_text
+from motune.tuned import prepare
+
+
+class Format(enum.StrEnum):
+    TEXT = "text"
+    DOT = "dot"
+    JSON = "json"
+    SVG = "svg"
+
+
+_SUFFIXES = {".txt": Format.TEXT, ".dot": Format.DOT, ".gv": Format.DOT, ".json": Format.JSON, ".svg": Format.SVG}
+_WRITERS: Mapping[Format, Callable[[Flow], str]] = {
+    Format.TEXT: lambda flow: as_text(flow).plain,
+    Format.DOT: as_dot,
+    Format.JSON: as_json,
+    Format.SVG: as_svg,
+}
+
+
+def graph(
+    program: Annotated[str, Argument(help="A .motune file, a .moir file, or file.py:function.")],
+    sample: Annotated[
+        Path | None, Option("--input", metavar="NPZ", help="The call to trace a function on, keyed by parameter name.")
+    ] = None,
+    executions: Annotated[bool, Option("--executions", help="Show single executions, such as 3_2.")] = False,
+    site: Annotated[int | None, Option(metavar="ID", help="Show only this site and those related to it.")] = None,
+    format: Annotated[Format | None, Option(help="The default follows the output's suffix, or is text.")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Write to this file.")] = None,
+) -> None:
+    """Show a program's matrix products, and the data that flows between them."""
+    format = format or _format_of(output)
+    flow = _read_flow(program, sample, executions)
+    if site is not None:
+        flow = flow.around(site)
+    if output:
+        try:
+            output.write_text(_WRITERS[format](flow), encoding="utf-8")
+        except OSError as error:
+            raise ArgumentError(f"cannot write {output}: {error.strerror}") from None
+    elif format is Format.TEXT:
+        Console(soft_wrap=True).print(as_text(flow), end="")
+    else:
+        # These formats are UTF-8 whatever the terminal's encoding.
+        typer.echo(_WRITERS[format](flow).encode(), nl=False)
+
+
+def _format_of(output: Path | None) -> Format:
+    if output and output.suffix.lower() not in _SUFFIXES:
+        raise ArgumentError(f"the suffix of {output} names no format; use {', '.join(_SUFFIXES)}, or give --format")
+    return _SUFFIXES[output.suffix.lower()] if output else Format.TEXT
+
+
+def _read_flow(program: str, sample: Path | None, executions: bool) -> Flow:
+    if program.endswith((".motune", ".moir")) and sample:
+        raise ArgumentError(f"{program} already fixes the shapes of its inputs; leave out --input")
+    if program.endswith(".motune"):
+        tuned = api.load(program)
+        levels = {site.id: site.level for site in tuned.report.sites}
+        return Flow.of_executions(tuned.graph, levels) if executions else Flow.of_report(tuned.report)
+    untuned = _parsed(program) if program.endswith(".moir") else _traced(program, sample)
+    return Flow.of_executions(untuned, {}) if executions else Flow.of_sites(untuned)
+
+
+def _parsed(path: str) -> Graph:
+    """Simplified as for tuning, so that its sites have the ids that `--pin` takes."""
+    program = open_program(path)
+    assert isinstance(program, GraphProgram)
+    return prepare(program.graph, Context())
+
+
+def _traced(reference: str, sample: Path | None) -> Graph:
+    if ".py" not in reference:
+        raise ArgumentError(f"{reference!r} is not a program; give a .motune file, a .moir file or file.py:function")
+    # Whatever the user's program prints must not mix with the graph.
+    with UserCode() as code, contextlib.redirect_stdout(sys.stderr):
+        function = code.function(reference)
+        if sample is None:
+            raise ArgumentError(f"{reference} is traced on one call; give its arguments with --input sample.npz")
+        return api.trace(function, load_sample(sample, scalars=True))
