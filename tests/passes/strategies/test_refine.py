@@ -98,3 +98,10 @@ def test_it_stops_at_once_when_full_precision_fails():
 def test_many_sites_fill_the_budget():
     table = CostTable([Row()] * 60, chain(60))
     assert table.search(refine, 5.1e-2).best().setting.count(2) == 25
+
+
+def test_sites_that_share_no_output_are_probed_in_one_run():
+    table = CostTable([Row(gain=gain) for gain in (0.1, 10) * 8], [(site, site + 1) for site in range(0, 16, 2)])
+    search = table.search(refine, 5e-3)
+    assert search.best().setting == (2, 1) * 8
+    assert table.runs <= 8
