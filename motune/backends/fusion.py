@@ -1,8 +1,8 @@
 """Groups operators so that their values never reach memory.
 
 A pointwise operator joins a loop when nothing outside that loop uses it and it has the loop's own size. So no value
-is computed twice, whether for two users or under a broadcast. A product takes in the scalar factors around it, and the
-addition that follows it, unless a loop is there to take those.
+is computed twice, whether for two users or under a broadcast. A product takes in the scalar factors around it, and
+either the addition or the loop that follows it.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
 from motune.ir.graph import Graph, Op
-from motune.ir.operators import Constant, Elementwise, MatMul, Pointwise, Reduce
+from motune.ir.operators import Constant, Elementwise, MatMul, Pointwise, Reduce, View
 from motune.ir.types import Shape
 
 #: A Python loop can unroll into any number of pointwise operators; this keeps each kernel quick to compile.
@@ -41,7 +41,7 @@ class FusedLoop:
 
 @dataclass(frozen=True)
 class FusedProduct:
-    """`addend ± factors · (a @ b)`."""
+    """`addend ± factors · (a @ b)`, or a loop on `factors · (a @ b)`."""
 
     product: Op
     a: Op
@@ -49,10 +49,13 @@ class FusedProduct:
     factors: tuple[Op, ...] = ()
     addend: Op | None = None
     is_subtracted: bool = False
+    #: It runs on each part of the product while that is in cache. The product is one of its operands.
+    then: FusedLoop | None = None
 
     @property
     def operands(self) -> tuple[Op, ...]:
-        return (self.a, self.b, *self.factors, *filter(None, [self.addend]))
+        others = [x for x in self.then.operands if x is not self.product] if self.then else []
+        return (self.a, self.b, *self.factors, *filter(None, [self.addend]), *others)
 
 
 #: What runs in an op's place. Any op outside a group runs as it is.
@@ -74,13 +77,27 @@ def fuse(graph: Graph) -> dict[Op, Work]:
             operands = op.operands
         else:
             root = op
-            remaining[op] = work = matcher.match(op) or op
+            work: Work = matcher.match(op) or op
+            remaining[op] = work
             operands = work.operands
             if work is op and isinstance(op.operator, Pointwise | Reduce):
                 loops[op] = [op] if isinstance(op.operator, Pointwise) else []
         for operand in operands:
             roots_using[operand].add(root)
-    return {op: _loop(op, loops[op][::-1]) if op in loops else work for op, work in reversed(remaining.items())}
+
+    program: dict[Op, Work] = {}
+    latest: Op | None = None
+    for op, work in reversed(remaining.items()):
+        program[op] = work = _loop(op, loops[op][::-1]) if op in loops else work
+        # Only the latest product can move to its loop: an earlier one would keep its operands alive for longer.
+        if latest and roots_using[latest] == {op} and isinstance(op.operator, Pointwise) and op.type == latest.type:
+            product = program[latest]
+            if isinstance(work, FusedLoop) and isinstance(product, FusedProduct):
+                program[op] = replace(product, then=work)
+                del program[latest]
+        if not isinstance(op.operator, View | Constant):
+            latest = op if _is_matrix_product(op) else None
+    return program
 
 
 def _element(root: Op) -> Op:

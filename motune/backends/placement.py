@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from motune.backends.banding import Band
 from motune.backends.fusion import Work
 from motune.backends.tensors import Buffer, Tensor
 from motune.ir.effects import BRANCH, Check
@@ -18,16 +19,16 @@ class Node:
     """An op at its place in the order of execution."""
 
     op: Op
-    work: Work
+    work: Work | Band
     #: For an update, the work of its value, where that can be computed straight into the region.
-    value: Work | None = None
+    value: Work | Band | None = None
 
     @property
     def operands(self) -> tuple[Op, ...]:
         return self.work.operands if self.value is None else (self.op.operands[0], *self.value.operands)
 
 
-def sequence(program: Mapping[Op, Work]) -> list[Node]:
+def sequence(program: Mapping[Op, Work | Band]) -> list[Node]:
     """The program's nodes. A value moves into the update that follows it, if only free ops come between."""
     nodes: dict[Op, Node] = {}
     latest: Op | None = None

@@ -27,6 +27,7 @@ LEVELS = {
         Level("int16", 1.4e-4, np.dtype(np.int16), _I32, block=256, peak=32767, norm=_INT16_NORM),
         Level("fp16", 2.9e-4, np.dtype(np.float16), _F32, block=512, peak=2**12),
         Level("bf16", 2.4e-3, np.dtype(ml_dtypes.bfloat16), _F32, block=1024),
+        Level("int8r", 1.05e-2, np.dtype(np.int8), _I32, block=1024, peak=127, rotation=16),
         Level("int8", 1.1e-2, np.dtype(np.int8), _I32, block=1024, peak=127),
     )
 }

@@ -35,6 +35,9 @@ class Level:
     peak: int = 1
     #: A bound on the 2-norm of a scaled block, where the sums need one.
     norm: int | None = None
+    #: How many values along K a Hadamard rotation mixes, in both operands, before they are scaled. That spreads an
+    #: outlier over its neighbours, and leaves the product as it is.
+    rotation: int = 1
 
     @property
     def is_integer(self) -> bool:
@@ -60,11 +63,21 @@ class Level:
 
     def quantise(self, block: Array) -> tuple[Array, Array]:
         """A block's rounded values and its steps. K is the last axis."""
+        block = self._rotated(block)
         steps = self._steps(block)
         boost = np.where(steps < 1 / BOOST, BOOST, 1).astype(block.dtype)
         scaled = np.nan_to_num(block * boost * (1 / (steps * boost)))
         rounded = np.rint(scaled) if self.is_integer else scaled.astype(np.float32)
         return rounded.astype(self.operands), steps
+
+    def _rotated(self, block: Array) -> Array:
+        """Padded with zeros to whole groups."""
+        *lines, depth = block.shape
+        x = np.pad(block, [*[(0, 0)] * len(lines), (0, -depth % self.rotation)]) * self.rotation**-0.5
+        for stage in range(self.rotation.bit_length() - 1):
+            low, high = np.moveaxis(x.reshape(*lines, x.shape[-1] >> stage + 1, 2, 1 << stage), -2, 0)
+            x = np.stack([low + high, low - high], axis=-2).reshape(x.shape)
+        return np.asarray(x)
 
     def _steps(self, block: Array) -> Array:
         """One step per row: 1 for a row of zeros, and NaN for one that is not finite."""

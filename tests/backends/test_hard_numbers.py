@@ -32,7 +32,7 @@ def test_int8_at_full_scale_does_not_saturate(target):
 
 
 @every_target
-@pytest.mark.parametrize("level", ["int16", "int8"])
+@pytest.mark.parametrize("level", ["int16", "int8r", "int8"])
 @pytest.mark.parametrize("constant", [(), (1,)])
 def test_long_sums_do_not_wrap(target, level, constant):
     a, b = np.ones((1, 140_000), F32), np.ones((140_000, 61), F32)

@@ -65,7 +65,7 @@ def test_ragged_shapes_and_strides(target, dtype, level):
             np.testing.assert_array_equal(result, level.product(a, b))
         kind, *rest = executable.kernel(executable.graph.results[0]).split(".")
         assert kind.startswith("gemv" if rows == 1 else "gemm")
-        assert rest == [level.name, target.name, INSTRUCTIONS[target.name][level.name]]
+        assert rest == [level.name, target.name, INSTRUCTIONS[target.name][level.name.removesuffix("r")]]
 
 
 @every_target
@@ -94,7 +94,7 @@ extents = st.sampled_from([1, 2, 5, 6, 17, 64, 67, 130, 300])
     st.sampled_from([((), ()), ((3,), ()), ((), (2,)), ((2, 1), (3,)), ((2, 3), (2, 3))]),
     st.tuples(*[st.sampled_from(list(LAYOUTS))] * 2),
     st.sampled_from([(), (0,), (1,)]),
-    st.sampled_from(["fp32", "int16", "int8"]),
+    st.sampled_from(["fp32", "int16", "int8r"]),
 )
 def test_any_batch_layout_and_constness(sizes, batches, layouts, constant, level):
     random = np.random.default_rng(2)

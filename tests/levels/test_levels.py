@@ -25,7 +25,7 @@ def test_no_integer_sum_can_overflow(block):
         assert np.all(np.sign(values) * np.sign(block) >= 0)
 
 
-@pytest.mark.parametrize("name", ["int16", "fp16", "bf16", "int8"])
+@pytest.mark.parametrize("name", ["int16", "fp16", "bf16", "int8r", "int8"])
 def test_the_nominal_error_is_that_of_normal_data(name):
     random = np.random.default_rng(0)
     a, b = random.normal(size=(64, 1024)), random.normal(size=(1024, 64))
@@ -34,7 +34,22 @@ def test_the_nominal_error_is_that_of_normal_data(name):
 
 
 def test_a_product_starts_from_its_own_precision():
-    assert [level.name for level in levels_for(np.dtype("float32"))] == ["fp32", "int16", "fp16", "bf16", "int8"]
+    assert [level.name for level in levels_for(np.dtype("float32"))] == [
+        "fp32",
+        "int16",
+        "fp16",
+        "bf16",
+        "int8r",
+        "int8",
+    ]
     assert levels_for(np.dtype("float64")) == tuple(LEVELS.values())
     with pytest.raises(ArgumentError, match=r"no level 'int4'.*int8"):
         level_named("int4")
+
+
+def test_a_rotation_spreads_outliers():
+    random = np.random.default_rng(0)
+    a, b = random.normal(size=(64, 390)), random.normal(size=(390, 64))
+    a[:, 389] *= 30
+    plain, rotated = (np.linalg.norm(LEVELS[name].product(a, b) - a @ b) for name in ("int8", "int8r"))
+    assert rotated < 0.4 * plain

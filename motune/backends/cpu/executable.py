@@ -52,14 +52,17 @@ class Executable:
         self._result_types = [(op.type.shape, op.type.dtype) for op in graph.results]
         self._mutated = [graph.inputs.index(written) for written, _ in graph.writes]
         self._variant = functools.lru_cache(LAYOUTS)(functools.partial(_compile, graph, target, threads))
-        self._lowered = self._variant(tuple(Tensor.allocate(op.type).strides for op in graph.inputs)).lowered
+        self._lowered = self._variant(tuple(Tensor.allocate(op.type).strides for op in graph.inputs), True).lowered
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         """The graph's results, in new arrays. Its writes go into `arrays`. A failed check raises its error."""
         return self._run(arrays, None)
 
     def profile(self, arrays: Sequence[Array]) -> dict[Op, float]:
-        """Run once, and give the seconds spent on each product and on the root of each fused loop."""
+        """Run once, and give the seconds spent on each product and on the root of each fused loop.
+
+        A band has no times for its members, so they run one after another here.
+        """
         seconds: dict[Op, float] = defaultdict(float)
         self._run(arrays, seconds)
         return dict(seconds)
@@ -82,7 +85,7 @@ class Executable:
         ]
         for index in self._mutated:
             self._check_writable(arrays, index)
-        variant = self._variant(tuple([array.strides for array in inputs]))
+        variant = self._variant(tuple([array.strides for array in inputs]), seconds is None)
         results = [np.empty(shape, dtype) for shape, dtype in self._result_types]
         if seconds is None:
             variant.runner.run(inputs + results, variant.on_stop)
@@ -107,8 +110,8 @@ class Executable:
                 )
 
 
-def _compile(graph: Graph, target: Target, threads: int, strides: tuple[Strides, ...]) -> _Variant:
-    lowered = lower(graph, target.isa, strides)
+def _compile(graph: Graph, target: Target, threads: int, strides: tuple[Strides, ...], bands: bool) -> _Variant:
+    lowered = lower(graph, target.isa, strides, bands)
     return _Variant(lowered, Runner(encode(lowered.steps, lowered.externals), threads))
 
 

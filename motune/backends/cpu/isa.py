@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from motune.backends.llvm.emitter import multiply_add
 from motune.backends.llvm.machine import Machine, host_machine
-from motune.backends.llvm.values import F32, F64, I8, I16, I32, U8, Value, call
+from motune.backends.llvm.values import F16, F32, F64, I8, I16, I32, U8, Value, call
 from motune.ir.types import DType
 from motune.levels import Level
 
@@ -42,11 +42,12 @@ class Isa:
     tile: tuple[int, int] = field(repr=False)
     #: How much of packed B to keep in a core's L2 cache, beside the rows of A and C that pass through it.
     cache_bytes: int = field(repr=False)
-    dots: Mapping[str, Dot] = field(repr=False)
+    #: By the type of a level's operands.
+    dots: Mapping[DType, Dot] = field(repr=False)
     converts_fp16: bool = field(default=True, repr=False)
 
     def dot(self, level: Level) -> Dot:
-        return self.dots[level.name]
+        return self.dots[level.operands]
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
@@ -96,17 +97,17 @@ def _vdpbf16ps(sums: Value, a: Value, b: Value) -> Value:
     return _intrinsic(f"avx512bf16.dpbf16ps.{32 * sums.lanes}", sums, sums.llvm, *operands)
 
 
-def _widening_dots(fp64: Dot, fp32: Dot, int16: Dot) -> dict[str, Dot]:
+def _widening_dots(fp64: Dot, fp32: Dot, int16: Dot) -> dict[DType, Dot]:
     # int8 runs as int16 here, since `pmaddubsw` saturates on operands at full scale.
-    return {"fp64": fp64, "fp32": fp32, "fp16": fp32, "bf16": fp32, "int16": int16, "int8": int16}
+    return {F64: fp64, F32: fp32, F16: fp32, BF16: fp32, I16: int16, I8: int16}
 
 
 _PLAIN = _widening_dots(Dot("fmuladd", F64, _fma), Dot("fmuladd", F32, _fma), Dot("mul+add", I16, _pairs, unroll=1))
 _AVX = _widening_dots(
     Dot("vfmadd231pd", F64, _fma), Dot("vfmadd231ps", F32, _fma), Dot("vpmaddwd", I16, _vpmaddwd, unroll=1)
 )
-_VNNI = _AVX | {"int16": Dot("vpdpwssd", I16, _vpdpwssd), "int8": Dot("vpdpbusd", I8, _vpdpbusd, offset=128)}
-_BF16 = _VNNI | {"bf16": Dot("vdpbf16ps", BF16, _vdpbf16ps)}
+_VNNI = _AVX | {I16: Dot("vpdpwssd", I16, _vpdpwssd), I8: Dot("vpdpbusd", I8, _vpdpbusd, offset=128)}
+_BF16 = _VNNI | {BF16: Dot("vdpbf16ps", BF16, _vdpbf16ps)}
 
 _V3 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
@@ -120,11 +121,11 @@ def _machine(architecture: str, cpu: str, *features: str, tuning: tuple[str, ...
     return Machine(triple, cpu, features, tuning)
 
 
-def _avx2(name: str, dots: Mapping[str, Dot], *features: str) -> Isa:
+def _avx2(name: str, dots: Mapping[DType, Dot], *features: str) -> Isa:
     return Isa(name, _machine("x86_64", "x86-64-v3", *_V3, *features, tuning=_TUNING), 32, (6, 2), 192 << 10, dots)
 
 
-def _avx512(name: str, dots: Mapping[str, Dot], *features: str) -> Isa:
+def _avx512(name: str, dots: Mapping[DType, Dot], *features: str) -> Isa:
     return Isa(name, _machine("x86_64", "x86-64-v4", *_V4, *features, tuning=_TUNING), 64, (6, 4), 256 << 10, dots)
 
 

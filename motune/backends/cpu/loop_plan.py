@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from motune.backends.cpu.isa import Isa
-from motune.backends.cpu.loops import MAX_COLUMNS, Access, Loop, Stride, Tiling
+from motune.backends.cpu.loops import MAX_COLUMNS, Access, Finish, Loop, Stride, Tiling
 from motune.backends.cpu.schedule import Step
-from motune.backends.cpu.tasks import walk_words
+from motune.backends.cpu.tasks import Word, batch_words, walk_words
 from motune.backends.cpu.transposes import plan_turn
 from motune.backends.fusion import Formula
 from motune.backends.tensors import Axis, Tensor, axes_of, merge_axes
@@ -78,6 +78,14 @@ def plan_loop(
     cycles = tile_rows * tile_columns * depth * (len(tensors) + len(formula.steps)) / 8
     tasks = tiles * math.prod(axis.extent for axis in outer)
     return [Step(Loop(isa, formula, accesses, reducer), tasks, cycles, record)]
+
+
+def finish_words(isa: Isa, formula: Formula, result: Tensor, operands: Sequence[Tensor]) -> list[Word]:
+    """A `Finish` kernel and its record, for tensors of one shape."""
+    tensors = [result, *operands]
+    kernel = Finish(isa, Loop(isa, formula, tuple(_access(tensor, tensor.strides[-1]) for tensor in tensors)))
+    strides = (tensor.strides[axis] for axis in (-2, -1) for tensor in tensors)
+    return [kernel, *(tensor.address for tensor in tensors), *strides, *batch_words(*tensors)]
 
 
 def _contiguous_axis(tensor: Tensor, least: int) -> int | None:

@@ -13,17 +13,20 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from motune.backends.cpu.tasks import Reader, Task, TaskKernel, Walk, split_index
+from motune.backends.cpu.tasks import CpuKernel, Reader, Task, TaskKernel, Walk, split_index
 from motune.backends.fusion import Formula
 from motune.backends.llvm.arithmetic import Arithmetic
-from motune.backends.llvm.emitter import Emitter, Variable, fold
-from motune.backends.llvm.values import F32, F64, Pointer, Value
+from motune.backends.llvm.emitter import CACHE_LINE, Emitter, fold
+from motune.backends.llvm.values import F32, F64, I64, Pointer, Value
 from motune.ir.functions import FUNCTIONS
 from motune.ir.operators import Cast, Elementwise
 from motune.ir.types import BOOL, DType
 
 #: The most columns in a tile. A reduction along a row also folds this many at a time, to bound its rounding error.
 MAX_COLUMNS = 2048
+
+#: The functions that sum a series.
+SERIES = frozenset(["cos", "erf", "exp", "expm1", "log", "log1p", "sin", "tanh"])
 
 W = TypeVar("W")
 
@@ -74,44 +77,68 @@ class Loop(TaskKernel):
         index, first_column, columns = split_index(task.index, tiling.columns, tiling.tile_columns)
         index, first_row, rows = split_index(index, tiling.rows, tiling.tile_rows)
         corners = _moved(outer.advance(origins, index), column_strides, first_column)
-        row = _Row(e, self, column_strides, columns, reduced, tiling.reduced)
+        row = _Row(e, self, column_strides, columns)
         with e.range(first_row, first_row + rows) as number:
             addresses = _moved(corners, row_strides, number)
             if self.reducer is None:
                 row.map(addresses)
             elif self.accesses[0].stride is Stride.NONE:
-                row.reduce_along(addresses)
+                row.reduce_along(addresses, reduced, tiling.reduced)
             else:
-                row.reduce_across(addresses)
+                row.reduce_across(addresses, reduced, tiling.reduced)
+
+
+@dataclass(frozen=True)
+class Finish(CpuKernel):
+    """`finish(record, item, first_row, rows, first_column, columns)`: a loop on one part of a batch of matrices.
+
+    The record has the addresses, row strides and column strides, and a walk over the batch.
+    """
+
+    parameters = 6
+    loop: Loop
+
+    def emit(self, e: Emitter) -> None:
+        address, item, first_row, rows, first_column, columns = e.parameters
+        record, count = Reader(e, address.pointer(I64)), len(self.loop.accesses)
+        origins, row_strides, column_strides = (record.words(count) for _ in range(3))
+        corners = _moved(record.walk(count).advance(origins, item), column_strides, first_column)
+        row = _Row(e, self.loop, column_strides, columns)
+        with e.range(first_row, first_row + rows) as number:
+            # The other operands come from afar, and the driver asks for the rows below these next.
+            row.map(_moved(corners, row_strides, number), ahead=[rows * stride for stride in row_strides])
 
 
 class _Row:
     """Emits the work on one row of a tile."""
 
-    def __init__(
-        self, e: Emitter, loop: Loop, strides: Sequence[Value], columns: Value, reduced: Walk, depth: Value
-    ) -> None:
+    def __init__(self, e: Emitter, loop: Loop, strides: Sequence[Value], columns: Value) -> None:
         self.e, self.loop, self.arithmetic = e, loop, Arithmetic(e)
-        self.strides, self.columns, self.reduced, self.depth = strides, columns, reduced, depth
+        self.strides, self.columns = strides, columns
         self.dtype = loop.accesses[0].dtype
         casts = (step.dtype for step, _ in loop.formula.steps if isinstance(step, Cast))
         widest = max(F32, *casts, *(access.dtype for access in loop.accesses), key=lambda dtype: dtype.itemsize)
-        self.lanes = loop.isa.lanes(widest)
+        # A series is one long chain of dependences, so two vectors run side by side.
+        has_series = any(isinstance(step, Elementwise) and step.function in SERIES for step, _ in loop.formula.steps)
+        self.lanes = loop.isa.lanes(widest) * (2 if has_series and loop.isa.vector_bytes == 64 else 1)
         # A float32 sum runs in float64, which is at least as accurate as NumPy's pairwise order.
         self.total = F64 if loop.reducer == "add" and self.dtype == F32 else self.dtype
 
-    def map(self, addresses: Sequence[Value]) -> None:
+    def map(self, addresses: Sequence[Value], ahead: Sequence[Value] = ()) -> None:
+        """`ahead` is how many bytes further on to prefetch each operand."""
         result, *operands = self._streams(addresses)
         for column, mask in self.e.strips(self.columns, self.lanes):
+            for operand, distance in zip(operands, ahead[1:], strict=False):
+                operand.prefetch(column, distance)
             result.store(self._element(operands, column, mask), column, mask)
 
-    def reduce_along(self, addresses: Sequence[Value]) -> None:
+    def reduce_along(self, addresses: Sequence[Value], reduced: Walk, depth: Value) -> None:
         """Fold the columns, and any other reduced axes, into one value."""
         e = self.e
         total = e.variable(self._identity)
-        with e.range(0, self.depth) as index, e.chunks(self.columns, MAX_COLUMNS) as (first, count):
-            _, *operands = self._streams(_moved(self.reduced.advance(addresses, index), self.strides, first))
-            partial: Variable = e.variable(self._identity)
+        with e.range(0, depth) as index, e.chunks(self.columns, MAX_COLUMNS) as (first, count):
+            _, *operands = self._streams(_moved(reduced.advance(addresses, index), self.strides, first))
+            partial = e.variable(self._identity)
             for column, mask in e.strips(count, self.lanes):
                 element = self._element(operands, column, mask).cast(self.total)
                 live = element if mask is None else mask.select(element, self._identity)
@@ -120,14 +147,14 @@ class _Row:
             total.value = self._combine(total.value, partial.value)
         addresses[0].pointer(self.dtype).store(fold(total.value, self._combine).cast(self.dtype))
 
-    def reduce_across(self, addresses: Sequence[Value]) -> None:
+    def reduce_across(self, addresses: Sequence[Value], reduced: Walk, depth: Value) -> None:
         """Fold the reduced axes into one value for each column."""
         e, lanes = self.e, self.lanes
         totals = e.array(self.total, MAX_COLUMNS)
         with e.range(0, self.columns, lanes) as column:
             totals[column] = self._identity
-        with e.range(0, self.depth) as index:
-            _, *operands = self._streams(self.reduced.advance(addresses, index))
+        with e.range(0, depth) as index:
+            _, *operands = self._streams(reduced.advance(addresses, index))
             for column, mask in e.strips(self.columns, lanes):
                 element = self._element(operands, column, mask).cast(self.total)
                 totals[column] = self._combine((totals + column).load(lanes), element)
@@ -173,6 +200,11 @@ class _Stream:
         if self._kind is Stride.UNIT:
             return (self._start + column).load(self._lanes, mask)
         return self._start.offset(column * self._stride).gather(self._offsets, mask)
+
+    def prefetch(self, column: Value, distance: Value) -> None:
+        if self._kind is Stride.UNIT:
+            for offset in range(0, self._lanes * self._start.dtype.itemsize, CACHE_LINE):
+                (self._start + column).offset(distance + offset).prefetch(cache=2)
 
     def store(self, value: Value, column: Value, mask: Value | None) -> None:
         if self._kind is Stride.UNIT:

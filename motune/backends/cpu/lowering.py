@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from motune.backends.banding import Band, find_bands
 from motune.backends.cpu import indexing, linalg
 from motune.backends.cpu.gemm.formats import Format
-from motune.backends.cpu.gemm.plan import Epilogue, is_symmetric, plan_product, preferred_result
+from motune.backends.cpu.gemm.plan import Epilogue, is_symmetric, plan_product, preferred_result, sharing_packer
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loop_plan import plan_copy, plan_loop
+from motune.backends.cpu.nesting import plan_nested
 from motune.backends.cpu.schedule import Step
 from motune.backends.cpu.stops import plan_stop
 from motune.backends.fusion import Formula, FusedLoop, FusedProduct, Work, fuse
 from motune.backends.placement import Node, Placement, sequence
-from motune.backends.tensors import Address, Buffer, Tensor
+from motune.backends.tensors import Address, Axis, Buffer, Tensor, axes_of, merge_axes
 from motune.ir.effects import Check, HostCall
 from motune.ir.graph import Graph, Op
 from motune.ir.indexing import Put, Scan, Take
 from motune.ir.linalg import Cholesky, PanelLU, SwapRows, TriangularSolve
-from motune.ir.operators import Constant, Elementwise, Reduce, Update, View
+from motune.ir.operators import Constant, Elementwise, Reduce, Reshape, Transpose, Update, View
 from motune.ir.sites import level_of
 
 Strides = tuple[int, ...]
@@ -39,19 +42,34 @@ class Lowered:
     kernels: dict[Op, str]
 
 
-def lower(graph: Graph, isa: Isa, input_strides: Sequence[Strides]) -> Lowered:
-    return _Lowering(graph, isa, input_strides).run()
+def lower(graph: Graph, isa: Isa, input_strides: Sequence[Strides], bands: bool = True) -> Lowered:
+    """Without `bands`, every product and loop has steps of its own, which can be timed."""
+    program = fuse(graph)
+    return _Lowering(graph, isa, input_strides, sequence(find_bands(graph, program) if bands else program)).run()
+
+
+def _wanted_orders(graph: Graph) -> dict[Op, Sequence[int]]:
+    """For a value that is transposed and then reshaped, the order of axes that makes both free, with whole rows."""
+    transposes = (op.operands[0] for op in graph.ops if isinstance(op.operator, Reshape))
+    return {
+        op.operands[0]: op.operator.axes
+        for op in transposes
+        if isinstance(op.operator, Transpose) and op.operator.axes[-1:] == (op.type.rank - 1,)
+    }
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, isa: Isa, input_strides: Sequence[Strides]) -> None:
+    def __init__(self, graph: Graph, isa: Isa, input_strides: Sequence[Strides], nodes: Sequence[Node]) -> None:
         self.graph, self.isa, self.results = graph, isa, set(graph.results)
         self.inputs = {
             op: Tensor(Address(Buffer(op.type.nbytes)), op.type.dtype, op.type.shape, strides)
             for op, strides in zip(graph.inputs, input_strides, strict=True)
         }
         self.written_to = {value: self.inputs[target] for target, value in graph.writes}
-        self.places = Placement(graph, sequence(fuse(graph)), list(self.inputs.values()))
+        self.places = Placement(graph, nodes, list(self.inputs.values()))
+        self.wanted_orders = _wanted_orders(graph)
+        products = (work for node in nodes if isinstance(work := node.value or node.work, FusedProduct))
+        self.packers = {a: sharing_packer() for a, uses in Counter(work.a for work in products).items() if uses > 1}
         self.lowered = Lowered([], [], [tensor.buffer for tensor in self.inputs.values()], {})
 
     def run(self) -> Lowered:
@@ -77,7 +95,7 @@ class _Lowering:
 
     # Choosing memory
 
-    def _destination(self, op: Op, work: Work) -> Tensor | None:
+    def _destination(self, op: Op, work: Work | Band) -> Tensor | None:
         """Memory that is free for an op's value: the argument that it ends up in, or an operand that dies here."""
         for tensor in self._candidates(op, work):
             is_whole = tensor.type == op.type and tensor.type.nbytes == tensor.buffer.nbytes
@@ -86,7 +104,7 @@ class _Lowering:
                 return tensor
         return None
 
-    def _candidates(self, op: Op, work: Work) -> Iterator[Tensor]:
+    def _candidates(self, op: Op, work: Work | Band) -> Iterator[Tensor]:
         if op in self.written_to:
             yield self.written_to[op]
         for tensor in (self.places[operand] for operand in work.operands):
@@ -95,15 +113,19 @@ class _Lowering:
             ):
                 yield tensor
 
-    def _can_compute_into(self, work: Work, result: Tensor) -> bool:
+    def _can_compute_into(self, work: Work | Band, result: Tensor) -> bool:
         """Whether the work has a kernel that writes there, and overwrites nothing that it has yet to read."""
         replaced: tuple[Op, ...]
         read: tuple[Op, ...]
         match work:
             case FusedLoop(_, operands, shape) if shape == result.shape:
                 replaced, read = operands, ()
+            case FusedProduct(then=FusedLoop()) if result.has_contiguous_rows:
+                replaced, read = (), work.operands
             case FusedProduct(_, a, b, factors, addend) if result.has_contiguous_rows and min(result.shape[-2:]) > 1:
                 replaced, read = tuple(filter(None, [addend])), (a, b, *factors)
+            case Band(_, operands):
+                replaced, read = (), operands
             case Op(TriangularSolve(), (a, b)) if result.has_contiguous_rows:
                 replaced, read = (b,), (a,)
             case _:
@@ -124,7 +146,7 @@ class _Lowering:
             self.places[other] = self._copy(op, self.places[other])
         return base
 
-    def _update(self, op: Op, update: Update, work: Work | None) -> Tensor:
+    def _update(self, op: Op, update: Update, work: Work | Band | None) -> Tensor:
         value, part = op.operands[1], update.region(op.operands[1].type.shape)
         base = self._overwritable(op, part)
         region = base.sliced(part)
@@ -135,10 +157,12 @@ class _Lowering:
 
     # Planning kernels
 
-    def _compute(self, op: Op, work: Work, result: Tensor | None) -> Tensor:
+    def _compute(self, op: Op, work: Work | Band, result: Tensor | None) -> Tensor:
         """`result` is memory that the work can be computed into. Without it, the work gets its own."""
         if isinstance(work, FusedProduct):
             return self._product(op, work, result)
+        if isinstance(work, Band):
+            return self._band(work, result or Tensor.allocate(op.type, self.wanted_orders.get(op)))
         operands = [self.places[operand] for operand in work.operands]
         if isinstance(work, FusedLoop):
             result = result or Tensor.allocate(op.type, self._order(op, operands))
@@ -169,13 +193,38 @@ class _Lowering:
             result, formula = result or term, Formula(((_SUBTRACT if work.is_subtracted else _ADD, (0, 1)),))
             self._emit(op, plan_loop(self.isa, formula, result, [addend, term], result.shape))
             return result
-        if not result:
-            result = Tensor.allocate(op.type) if op in self.results else preferred_result(format, op.type, a)
+        if not result and (op in self.results or op in self.wanted_orders):
+            result = Tensor.allocate(op.type, self.wanted_orders.get(op))
+        result = result or preferred_result(format, op.type, a)
         if addend:
             self._move(op, result, addend)
-        planned = plan_product(format, result, a, b, Epilogue(self._factor(work), adds=addend is not None))
+        epilogue = Epilogue(self._factor(work), adds=addend is not None)
+        if work.then:
+            operands = (result if x is owner else self.places[x].broadcast(result.shape) for x in work.then.operands)
+            epilogue = replace(epilogue, formula=work.then.formula, operands=tuple(operands))
+        planned = plan_product(format, result, a, b, epilogue, self.packers.get(work.a))
         self._emit(owner, planned.steps)
         self.lowered.kernels[owner] = planned.kernel
+        return result
+
+    def _band(self, band: Band, result: Tensor) -> Tensor:
+        """One step for the whole tiles, and one for a shorter last tile."""
+        rank, extents = len(result.shape), result.shape[: band.axis + 1]
+        whole, rest = divmod(extents[-1], band.length)
+        for length, count, start in [(band.length, whole, 0), (rest, 1, whole * band.length)][: 1 + bool(rest)]:
+            tile = band.tile(length)
+            sources = [(self.places[op], divided) for op, divided in tile.sources] + [(result, len(extents))]
+            tensors = [x.broadcast((*[1] * (rank - len(x.shape)), *x.shape)) for x, _ in sources]
+            strides = [x.strides[: op.type.rank] for x, op in zip(tensors, tile.graph.inputs, strict=True)]
+            inner = lower(tile.graph, self.isa, strides, bands=False)
+            moves = [
+                (*x.strides[:divided], 0)[: len(extents)] for x, (_, divided) in zip(tensors, sources, strict=True)
+            ]
+            *outer, last = axes_of(extents, moves)
+            first = [x.address + start * stride for x, stride in zip(tensors, last.strides, strict=True)]
+            tiles = merge_axes([*outer, Axis(count, tuple(length * stride for stride in last.strides))])
+            self._emit(band.root, [plan_nested(self.isa, inner.steps, inner.externals, first, tiles)])
+            self.lowered.kernels.update({tile.products[op]: kernel for op, kernel in inner.kernels.items()})
         return result
 
     def _factor(self, work: FusedProduct) -> Address | None:

@@ -63,19 +63,13 @@ class Entry(Kernel):
         pool.define()
         schedule, context_address = e.parameters
         context = Reader(e, context_address.pointer(I64)).record(Context)
-        table, words = context.table.pointer(I64), e.array(I64, MAX_WORDS)
-        process, position, number = e.call("getpid", I32).cast(I64), e.variable(schedule), e.variable(0)
+        table, process, number = context.table.pointer(I64), e.call("getpid", I32).cast(I64), e.variable(0)
         stop = context_address.pointer(I64) + Context._fields.index("stopped")
         table[STOP_SLOT], stop[0] = stop.address, 0
-        with self._default_float_modes(e), e.loop(lambda: (position.value.pointer(I64)[0] != 0) & (stop[0] == 0)):
+        with self._default_float_modes(e), each_step(e, schedule, table, stop) as step:
             _record_time(e, context.clock, number.value)
-            step = position.value.pointer(I64)
-            with e.range(0, step[0]) as index:
-                words[index] = table[step[2 * index + 1]] + step[2 * index + 2]
-            kernel, tasks, grain = (words[index] for index in range(3))
-            scratch = context.scratch, context.scratch_per_thread
-            pool.run(Job(kernel, tasks, grain, (words + 3).address, *scratch, context.threads), process)
-            position.value, number.value = (step + (2 * step[0] + 1)).address, number.value + 1
+            pool.run(Job(*step, context.scratch, context.scratch_per_thread, context.threads), process)
+            number.value += 1
         stop[0] *= number.value
         _record_time(e, context.clock, number.value)
 
@@ -97,6 +91,25 @@ class Entry(Kernel):
                 e.procedure("llvm.aarch64.set.fpcr", saved)
             case _:
                 yield
+
+
+@contextmanager
+def each_step(
+    e: Emitter, schedule: Value, table: Pointer, stop: Pointer | None = None
+) -> Iterator[tuple[Value, Value, Value, Value]]:
+    """Iterate over the kernel, tasks, grain and record of each step, until the end or until the flag is set."""
+    words, position = e.array(I64, MAX_WORDS), e.variable(schedule)
+
+    def goes_on() -> Value:
+        has_more = position.value.pointer(I64)[0] != 0
+        return has_more & (stop[0] == 0) if stop else has_more
+
+    with e.loop(goes_on):
+        step = position.value.pointer(I64)
+        with e.range(0, step[0]) as index:
+            words[index] = table[step[2 * index + 1]] + step[2 * index + 2]
+        yield words[0], words[1], words[2], (words + 3).address
+        position.value = (step + (2 * step[0] + 1)).address
 
 
 def _record_time(e: Emitter, clock: Value, index: Value) -> None:

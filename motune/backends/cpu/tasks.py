@@ -101,6 +101,10 @@ class Reader:
     def __init__(self, emitter: Emitter, words: Pointer) -> None:
         self._emitter, self._next = emitter, words
 
+    @property
+    def rest(self) -> Pointer:
+        return self._next
+
     def words(self, count: int) -> list[Value]:
         words = [self._next[index] for index in range(count)]
         self._next += count

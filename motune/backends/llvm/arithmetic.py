@@ -106,9 +106,9 @@ class Arithmetic:
     def erf(self, x: Value) -> Value:
         if x.dtype != F32:
             return self.libm("erf", x)
-        # erf(x) = tanh(x·p(x²)) for a p that is nearly linear, which keeps the relative error small near 0.
-        bounded = x.like(ERF_SATURATES).min(x.like(-ERF_SATURATES).max(x))
-        return self.tanh(bounded * _polynomial(bounded * bounded, _erf_coefficients()))
+        # erf(x) = 1 − exp(x·p(x)) for a p that is nearly linear, and this way the relative error stays small near 0.
+        bounded = x.like(ERF_SATURATES).min(abs(x))
+        return self.copysign(_expm1(bounded * _polynomial(bounded, _erf_coefficients())), x)
 
     def sin(self, x: Value) -> Value:
         return self._wave(x, "sin", quarter_turns=0)
@@ -193,10 +193,10 @@ def _expm1(x: Value) -> Value:
 
 @functools.cache
 def _erf_coefficients() -> list[float]:
-    """A fit of atanh(erf(x)) / x in x², weighted by how much an error in it moves erf."""
+    """A fit of log(1 − erf(x)) / x, weighted by how much an error in it moves erf."""
     x = np.linspace(0, ERF_SATURATES, 401)[1:]
-    erf = np.array([*map(math.erf, x)])
-    fit = np.polynomial.polynomial.polyfit(x * x, np.arctanh(erf) / x, 6, w=x * (1 - erf * erf) / erf)
+    rest = np.array([*map(math.erfc, x)])
+    fit = np.polynomial.polynomial.polyfit(x, np.log(rest) / x, 7, w=x * rest / (1 - rest))
     return [float(np.float32(coefficient)) for coefficient in fit]
 
 

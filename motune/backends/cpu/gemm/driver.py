@@ -89,7 +89,8 @@ class Pack(TaskKernel):
 
 @dataclass(frozen=True)
 class Multiply(TaskKernel):
-    """Computes a block of C. The record is `Product`, two `Operand`s, and a walk over the batch."""
+    """Computes a block of C. The record is `Product`, two `Operand`s, a walk over the batch, and either
+    0 or a `Finish` kernel and its record."""
 
     def __str__(self) -> str:
         return "multiply"
@@ -101,6 +102,7 @@ class Multiply(TaskKernel):
             record.record(Operand),
             record.walk(3),
         )
+        (finish,) = record.words(1)
         b_block, first_row, rows = split_index(task.index, job.rows, job.rows_per_task)
         item, first_column, columns = split_index(b_block, job.columns, job.columns_per_task)
         c, a_data, b_data = batch.advance([job.c, a.data, b.data], item)
@@ -127,6 +129,8 @@ class Multiply(TaskKernel):
                 operands = a_packed + row * a.pitch, a.pitch, b_packed + column * b.pitch, job.depth
                 result = c + row * job.c_pitch + column * a.itemsize, job.c_pitch, width, job.accumulate, job.factor
                 e.invoke((width < job.panel).select(right_tile, tile), *operands, *result)
+            with e.when(finish != 0):
+                e.invoke(finish, record.rest.address, item, first_row + row, height, first_column, columns)
 
 
 def _pack(

@@ -22,8 +22,8 @@ from motune.levels import Level
 
 #: The room for a step in B's header, per column. The starting sums follow the steps.
 STEP_BYTES = 8
-#: Rows of B that are packed side by side, and to a multiple of which K is padded. Every word length divides it.
-DEPTH_TOGETHER = 4
+#: Every word length divides this.
+LONGEST_WORD = 4
 
 
 @dataclass(frozen=True)
@@ -91,4 +91,6 @@ class Format:
     def right(self) -> Side:
         """B is stored at the level's own width, so that a constant costs no more traffic than it must."""
         header = 2 * STEP_BYTES * self.is_scaled
-        return Side(self.panel, header, self.level.operands.itemsize, DEPTH_TOGETHER, self.level.block)
+        return Side(
+            self.panel, header, self.level.operands.itemsize, max(LONGEST_WORD, self.level.rotation), self.level.block
+        )

@@ -12,8 +12,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from motune.backends.cpu.gemm.formats import DEPTH_TOGETHER, STEP_BYTES, Format
-from motune.backends.cpu.gemm.rounding import Range, factors_for, narrow, steps_for, storage_for, widen
+from motune.backends.cpu.gemm.formats import STEP_BYTES, Format
+from motune.backends.cpu.gemm.rounding import (
+    Range,
+    factors_for,
+    narrow,
+    rotate_lanes,
+    rotate_vectors,
+    steps_for,
+    storage_for,
+    widen,
+)
 from motune.backends.cpu.tasks import CpuKernel
 from motune.backends.llvm.emitter import CACHE_LINE, Emitter, fold
 from motune.backends.llvm.values import F64, I32, Pointer, Value, integer_like
@@ -79,16 +88,33 @@ class PackRows(_Packer):
         together = (e.constant(BYTES_TOGETHER // format.dtype.itemsize) // depth).min(MAX_ROWS_TOGETHER).max(1)
         with e.chunks(lines, together) as (first, count):
             rows, results = source + first * stride, packed + first * pitch
+            ready, ready_stride, length = rows, stride, depth
+            if format.level.rotation > 1:
+                ready, ready_stride, length = self._rotated(e, rows, stride, count, depth)
             with e.range(0, count) as line:
-                scales.set_range(line, self._range(e, (rows + line * stride).pointer(format.dtype), depth))
+                scales.set_range(line, self._range(e, (ready + line * ready_stride).pointer(format.dtype), length))
             scales.choose(count)
             with e.range(0, count) as line:
-                row, header = (x.pointer(format.dtype) for x in (rows + line * stride, results + line * pitch))
+                row, header = (x.pointer(format.dtype) for x in (ready + line * ready_stride, results + line * pitch))
                 header[0], factors = scales.steps[line], scales.factors(line)
                 values = header.offset(format.left.header).view(storage_for(format.dot.operands))
-                for k, mask in e.strips(depth, lanes):
-                    (row + k).offset((together + 1) * stride).prefetch(cache=2)
+                upcoming = (rows + (line + together + 1) * stride).pointer(format.dtype)
+                for k, mask in e.strips(length, lanes):
+                    (upcoming + k).prefetch(cache=2)
                     values[k] = self._operands(self._rounded((row + k).load(lanes, mask), factors))
+
+    def _rotated(
+        self, e: Emitter, rows: Value, stride: Value, count: Value, depth: Value
+    ) -> tuple[Value, Value, Value]:
+        """The address, stride and depth of rotated copies of the rows."""
+        dtype, group = self.format.dtype, self.format.level.rotation
+        copies = e.array(dtype, BYTES_TOGETHER // dtype.itemsize + MAX_ROWS_TOGETHER * group)
+        length = (depth + group - 1) & -group
+        with e.range(0, count) as line:
+            row = (rows + line * stride).pointer(dtype)
+            for k, mask in e.strips(depth, group):
+                copies[line * length + k] = rotate_lanes(e, (row + k).load(group, mask))
+        return copies.address, length * dtype.itemsize, length
 
     def _range(self, e: Emitter, row: Pointer, depth: Value) -> Range:
         lanes = self.format.lanes
@@ -137,7 +163,7 @@ class PackColumns(_Packer):
                 rows = [self._rounded(row, factors) for row in rows]
             if format.dot.offset:
                 sums[line] = sum(rows, (sums + line).load(lanes))
-            for first in range(0, DEPTH_TOGETHER, word):
+            for first in range(0, len(rows), word):
                 words = _interleave(rows[first : first + word], itemsize)
                 address = place(line, (k + first) * itemsize + format.right.header, word * itemsize)
                 address.pointer(words.dtype).store(words)
@@ -152,17 +178,16 @@ class PackColumns(_Packer):
     def _sweep(self, e: Emitter, zeros: Pointer) -> Iterator[tuple[Value, Value, list[Value]]]:
         """Iterate over the source as (k, line, a vector from each of the rows from k). Rows past its end are zero."""
         source, stride, lines, depth, _, _ = e.parameters
-        dtype, lanes = self.format.dtype, self.format.lanes
-        with e.range(0, depth, DEPTH_TOGETHER) as k:
-            addresses = (
-                (k + n < depth).select(source + (k + n) * stride, zeros.address) for n in range(DEPTH_TOGETHER)
-            )
+        dtype, lanes, together = self.format.dtype, self.format.lanes, self.format.right.multiple
+        with e.range(0, depth, together) as k:
+            addresses = ((k + n < depth).select(source + (k + n) * stride, zeros.address) for n in range(together))
             rows = [address.pointer(dtype) for address in addresses]
             for line, mask in e.strips(lines, lanes):
                 for row in rows:
                     for offset in range(0, lanes * dtype.itemsize, CACHE_LINE):
-                        (row + line).offset(2 * DEPTH_TOGETHER * stride + offset).prefetch(cache=2)
-                yield k, line, [(row + line).load(lanes, mask) for row in rows]
+                        (row + line).offset(max(8, together) * stride + offset).prefetch(cache=2)
+                vectors = [(row + line).load(lanes, mask) for row in rows]
+                yield k, line, rotate_vectors(vectors) if self.format.level.rotation > 1 else vectors
 
 
 def _interleave(rows: list[Value], itemsize: int) -> Value:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from motune.backends.arena import ALIGNMENT, round_up
@@ -13,10 +14,11 @@ from motune.backends.cpu.gemm.operands import Lines
 from motune.backends.cpu.gemm.packers import MAX_LINES
 from motune.backends.cpu.gemm.tile import Tile
 from motune.backends.cpu.gemm.vector import ROWS_TOGETHER, MatrixVector, VectorProduct
-from motune.backends.cpu.loop_plan import plan_copy
+from motune.backends.cpu.loop_plan import finish_words, plan_copy, plan_loop
 from motune.backends.cpu.schedule import Step
 from motune.backends.cpu.tasks import Word, batch_words
 from motune.backends.cpu.transposes import plan_turn
+from motune.backends.fusion import Formula
 from motune.backends.tensors import Address, Tensor
 from motune.ir.types import TensorType
 
@@ -51,6 +53,17 @@ class Epilogue:
     adds: bool = False
     #: Where set, row i is needed only up to column `i + diagonal`.
     diagonal: int | None = None
+    #: What then replaces it. The operands have its shape, and the result itself stands for the product among them.
+    formula: Formula | None = None
+    operands: tuple[Tensor, ...] = ()
+
+    def on(self, view: Callable[[Tensor], Tensor]) -> Epilogue:
+        """For the same view of the result."""
+        return replace(self, operands=tuple(map(view, self.operands)))
+
+
+#: Packs rows of A, or finds them packed. It gives the steps that this takes, and the packed rows.
+Packer = Callable[[Lines], tuple[list[Step], Lines]]
 
 
 def preferred_result(format: Format, type: TensorType, a: Tensor) -> Tensor:
@@ -69,19 +82,23 @@ def is_symmetric(format: Format, a: Tensor, b: Tensor) -> bool:
     return a.is_same_view(b.mT) and a.shape[-2] >= 2 * format.panel and a.shape[-1] >= MIRRORED_DEPTH
 
 
-def plan_product(format: Format, c: Tensor, a: Tensor, b: Tensor, epilogue: Epilogue) -> PlannedProduct:
-    """`c = a @ b`, for no extent of 0. C's rows or its columns are contiguous."""
+def plan_product(
+    format: Format, c: Tensor, a: Tensor, b: Tensor, epilogue: Epilogue, shared: Packer | None
+) -> PlannedProduct:
+    """`c = a @ b`, for no extent of 0. C's rows or its columns are contiguous.
+
+    `shared` packs an A that other products use too.
+    """
     batch, (rows, columns) = c.shape[:-2], c.shape[-2:]
     a, b = a.broadcast((*batch, *a.shape[-2:])), b.broadcast((*batch, *b.shape[-2:]))
     if batch and not any(stride for extent, stride in zip(batch, b.strides, strict=False) if extent > 1):
         # One B serves the whole batch, so the batch is more rows of A, if they are evenly spaced.
-        tall_c, tall_a = (x.reshaped((math.prod(batch) * rows, x.shape[-1])) for x in (c, a))
-        if tall_c and tall_a:
-            return plan_product(
-                format, tall_c, tall_a, replace(b, shape=b.shape[-2:], strides=b.strides[-2:]), epilogue
-            )
+        tall = {x: y for x in (c, a, *epilogue.operands) if (y := x.reshaped((c.size // columns, x.shape[-1])))}
+        if tall.keys() >= {c, a, *epilogue.operands}:
+            c, a, epilogue = tall[c], tall[a], epilogue.on(tall.__getitem__)
+            b, rows = replace(b, shape=b.shape[-2:], strides=b.strides[-2:]), c.shape[0]
     if not c.has_contiguous_rows or columns == 1 < rows:
-        c, a, b = c.mT, b.mT, a.mT
+        c, a, b, epilogue, shared = c.mT, b.mT, a.mT, epilogue.on(lambda x: x.mT), None
 
     suffix = f"{format.level.name}.{format.isa.name}.{format.dot.instruction}"
     is_dense = b.has_contiguous_rows or b.mT.has_contiguous_rows
@@ -91,9 +108,11 @@ def plan_product(format: Format, c: Tensor, a: Tensor, b: Tensor, epilogue: Epil
     left, right = Lines(format, True, a).packed_if_constant(), Lines(format, False, b.mT).packed_if_constant()
     name = f"{min(left.count, format.tile_rows)}x{format.panel}.{suffix}"
     if is_symmetric(format, a, b) and not epilogue.adds:
-        lower = _plan_blocked(c, left, right, replace(epilogue, diagonal=0))
-        return PlannedProduct([*lower, plan_turn(format.isa, c, c, diagonal=1)], f"syrk-{name}")
-    return PlannedProduct([*_plan_blocked(c, left, right, epilogue)], f"{'gemv' if left.count == 1 else 'gemm'}-{name}")
+        lower = _plan_blocked(c, left, right, Epilogue(epilogue.factor, diagonal=0), shared)
+        then = plan_loop(format.isa, epilogue.formula, c, epilogue.operands, c.shape) if epilogue.formula else []
+        return PlannedProduct([*lower, plan_turn(format.isa, c, c, diagonal=1), *then], f"syrk-{name}")
+    steps = [*_plan_blocked(c, left, right, epilogue, shared)]
+    return PlannedProduct(steps, f"{'gemv' if left.count == 1 else 'gemm'}-{name}")
 
 
 def _plan_vector(format: Format, y: Tensor, x: Tensor, matrix: Tensor) -> list[Step]:
@@ -111,7 +130,7 @@ def _plan_vector(format: Format, y: Tensor, x: Tensor, matrix: Tensor) -> list[S
     return [*steps, Step(kernel, tasks, min(per_task, outputs) * depth / 8, (*record, *batch_words(y, x, matrix)))]
 
 
-def _plan_blocked(c: Tensor, a: Lines, b: Lines, epilogue: Epilogue) -> Iterator[Step]:
+def _plan_blocked(c: Tensor, a: Lines, b: Lines, epilogue: Epilogue, shared: Packer | None) -> Iterator[Step]:
     format = a.format
     block = format.level.block
     if b.is_packed and a.count <= format.tile_rows:
@@ -126,17 +145,39 @@ def _plan_blocked(c: Tensor, a: Lines, b: Lines, epilogue: Epilogue) -> Iterator
         a = a.in_place_if_possible()
     for k in range(0, a.depth, slab):
         a_slab, b_slab = a.slab(k, slab), b.slab(k, slab)
-        epilogue = replace(epilogue, adds=epilogue.adds or k > 0)
-        shared_rows = _shared_rows(a_slab) if b.count > columns_per_task else 0
+        now = replace(epilogue, adds=epilogue.adds or k > 0, formula=epilogue.formula if k + slab >= a.depth else None)
+        shared_rows = _shared_rows(a_slab) if shared or b.count > columns_per_task else 0
         if not shared_rows:
-            yield _multiply(c, a_slab, b_slab, columns_per_task, epilogue)
+            yield _multiply(c, a_slab, b_slab, columns_per_task, now)
             continue
         for row in range(0, a.count, shared_rows):
-            packing, packed = a_slab.part(row, shared_rows).pack(format.isa)
-            yield packing
-            rows = replace(c, address=c.address + row * c.strides[-2])
-            shifted = epilogue if epilogue.diagonal is None else replace(epilogue, diagonal=epilogue.diagonal + row)
-            yield _multiply(rows, packed, b_slab, columns_per_task, shifted)
+            packing, packed = (shared or _pack)(a_slab.part(row, shared_rows))
+            yield from packing
+            below = functools.partial(_from_row, row)
+            part = replace(now.on(below), diagonal=None if now.diagonal is None else now.diagonal + row)
+            yield _multiply(below(c), packed, b_slab, columns_per_task, part)
+
+
+def _pack(lines: Lines) -> tuple[list[Step], Lines]:
+    step, packed = lines.pack(lines.format.isa)
+    return [step], packed
+
+
+def sharing_packer() -> Packer:
+    """A packer for one value, which packs each part of it once for each format."""
+    known: dict[Lines, Lines] = {}
+
+    def pack(lines: Lines) -> tuple[list[Step], Lines]:
+        if lines in known:
+            return [], known[lines]
+        steps, known[lines] = _pack(lines)
+        return steps, known[lines]
+
+    return pack
+
+
+def _from_row(row: int, x: Tensor) -> Tensor:
+    return replace(x, address=x.address + row * x.strides[-2])
 
 
 def _shared_rows(a: Lines) -> int:
@@ -170,11 +211,12 @@ def _multiply(c: Tensor, a: Lines, b: Lines, columns_per_task: int, epilogue: Ep
         *(rows_per_task, columns_per_task, format.tile_rows, format.panel, a_scratch, b_scratch),
         *tiles,
     )
+    finish = finish_words(format.isa, epilogue.formula, c, epilogue.operands) if epilogue.formula else [0]
     return Step(
         Multiply(format.isa),
         tasks=math.prod(c.shape[:-2]) * math.ceil(a.count / rows) * math.ceil(b.count / columns),
         cycles=max(rows, 4) * columns * a.depth / (format.lanes * format.word),
-        record=(*job, *a.words(format.isa), *b.words(format.isa), *batch_words(c, a.tensor, b.tensor)),
+        record=(*job, *a.words(format.isa), *b.words(format.isa), *batch_words(c, a.tensor, b.tensor), *finish),
         scratch=scratch,
     )
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from motune.backends.cpu.isa import BF16, Isa
 from motune.backends.llvm.arithmetic import round_to_integer
-from motune.backends.llvm.emitter import multiply_add
+from motune.backends.llvm.emitter import Emitter, multiply_add
 from motune.backends.llvm.values import F16, F32, F64, I16, I32, U16, U32, Value, integer_like
 from motune.ir.types import DType
 from motune.levels import Level
@@ -54,6 +54,23 @@ def factors_for(steps: Value) -> tuple[Value, Value]:
     """Two finite factors that together divide by the steps."""
     boost = (steps < 1 / BOOST).select(steps.like(BOOST), 1)
     return boost, 1 / (steps * boost)
+
+
+def rotate_lanes(e: Emitter, x: Value) -> Value:
+    """The Hadamard rotation of one vector's lanes."""
+    x *= x.lanes**-0.5
+    for distance in (1 << stage for stage in range(x.lanes.bit_length() - 1)):
+        signs = (e.iota(x.lanes) & distance == 0).select(x.like(1), -1)
+        x = multiply_add(x, signs, x.shuffle(lane ^ distance for lane in range(x.lanes)))
+    return x
+
+
+def rotate_vectors(xs: list[Value]) -> list[Value]:
+    """The same across vectors, lane by lane."""
+    xs = [x * len(xs) ** -0.5 for x in xs]
+    for distance in (1 << stage for stage in range(len(xs).bit_length() - 1)):
+        xs = [xs[n ^ distance] - x if n & distance else x + xs[n ^ distance] for n, x in enumerate(xs)]
+    return xs
 
 
 def narrow(isa: Isa, x: Value, operands: DType) -> Value:

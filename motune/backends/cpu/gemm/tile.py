@@ -42,7 +42,9 @@ class Tile(CpuKernel):
             block = start // format.level.block
             rows = [(a + n * a_pitch + block * format.left.block_bytes).pointer(U8) for n in range(self.rows)]
             panel = (b + block * (format.right.block_bytes * format.panel)).pointer(U8)
-            sums = self._multiply(e, rows, a_pitch, panel, (length + format.word - 1) // format.word)
+            # A rotation moves values into the padding of their group.
+            unit = max(format.word, format.level.rotation)
+            sums = self._multiply(e, rows, a_pitch, panel, ((length + unit - 1) & -unit) // format.word)
             with e.either((accumulate | start) != 0) as branches:
                 for branch, adds in zip(branches, (True, False), strict=True):
                     with branch:

@@ -1,0 +1,51 @@
+"""A step whose every task runs a small schedule of its own, on one tile of the operands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from motune.backends.cpu.isa import Isa
+from motune.backends.cpu.runtime import MAX_WORDS, each_step
+from motune.backends.cpu.schedule import ARENA_SLOT, FIRST_EXTERNAL_SLOT, NUMBER_SLOT, Step, encode
+from motune.backends.cpu.tasks import Reader, Task, TaskKernel, walk_words
+from motune.backends.llvm.emitter import Emitter
+from motune.backends.llvm.values import I64
+from motune.backends.tensors import Address, Axis, Buffer, Tensor
+
+
+@dataclass(frozen=True)
+class Nested(TaskKernel):
+    """The thread's scratch holds the inner steps' scratch, and then their arena."""
+
+    operands: int
+
+    def __str__(self) -> str:
+        return "band"
+
+    def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
+        schedule, scratch_bytes, residents = record.words(3)
+        addresses, tiles, table = record.words(self.operands), record.walk(self.operands), e.array(I64, MAX_WORDS)
+        table[NUMBER_SLOT], table[ARENA_SLOT] = 0, task.scratch + scratch_bytes
+        (table + FIRST_EXTERNAL_SLOT).store_all(tiles.advance(addresses, task.index))
+        with e.range(0, residents) as index:
+            table[index + (FIRST_EXTERNAL_SLOT + self.operands)] = record.rest[index]
+        with each_step(e, schedule, table) as (kernel, tasks, _, inner), e.range(0, tasks) as number:
+            e.invoke(kernel, inner, number, number - 1, task.scratch)
+
+
+def plan_nested(
+    isa: Isa, steps: Sequence[Step], externals: Sequence[Buffer], first: Sequence[Address], tiles: Sequence[Axis]
+) -> Step:
+    """Run `steps` once per index of `tiles`. Their externals start at `first`, and move by the axes' strides."""
+    schedule = encode(steps, externals)
+    residents = [Address(x) if isinstance(x, Buffer) else x for x in schedule.residents]
+    head = Tensor.constant(schedule.code, None).address, schedule.scratch_bytes, len(residents)
+    return Step(
+        Nested(isa, len(externals)),
+        tasks=math.prod(axis.extent for axis in tiles),
+        cycles=sum(step.tasks * step.cycles for step in steps),
+        record=(*head, *first, *walk_words(tiles), *residents),
+        scratch=schedule.scratch_bytes + schedule.arena_bytes,
+    )
