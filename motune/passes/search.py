@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from motune.passes.evaluator import Errors, Evaluator, Setting
+
+#: Errors within this factor of each other count as equal.
+_SAME_ERROR = 1.1
 
 
 @dataclass(frozen=True)
@@ -74,12 +78,19 @@ class Search:
         """The time in one call that depends on the decisions."""
         return sum(costs[choice].seconds for costs, choice in zip(self.evaluator.costs, setting, strict=True))
 
-    def ladder(self, decision: int, choices: Iterable[int] | None = None) -> list[int]:
-        """The choices worth their error: each beats the more accurate ones by more than the noise."""
+    def ladder(self, decision: int, errors: Sequence[float], choices: Iterable[int] | None = None) -> list[int]:
+        """The choices worth their error: each beats the more accurate ones by more than the noise.
+
+        `errors` are measured at the site. A lowered choice gives way to the next if that is neither slower nor, on
+        this data, less accurate.
+        """
         costs = self.evaluator.costs[decision]
         rungs: list[int] = []
         for choice in range(len(costs)) if choices is None else choices:
-            if not rungs or costs[choice].beats(costs[rungs[-1]]):
+            is_as_good = bool(rungs and rungs[-1]) and 0 < errors[choice] <= _SAME_ERROR * errors[rungs[-1]] < math.inf
+            if is_as_good and costs[choice].seconds <= costs[rungs[-1]].seconds + costs[choice].noise / 2:
+                rungs[-1] = choice
+            elif not rungs or costs[choice].beats(costs[rungs[-1]]):
                 rungs.append(choice)
         return rungs
 

@@ -21,7 +21,7 @@ def levelized(search: Search) -> None:
         shadow = evaluator.shadow(setting, probe=site)
         blamed = _over_budget(search, shadow, tuned=site)
         if within := _within_budget(search, shadow, site):
-            setting = changed(setting, site, search.ladder(site, within)[-1])
+            setting = changed(setting, site, search.ladder(site, shadow.probed, within)[-1])
         else:
             blamed.append(site)
         setting = _repair(search, setting, blamed)

@@ -32,7 +32,7 @@ def refine(search: Search) -> None:
     if not search.check(search.most_accurate).is_valid:
         return
     local_errors = search.evaluator.survey(keep_results=False)
-    ladders = [search.ladder(decision) for decision in range(len(search.most_accurate))]
+    ladders = [search.ladder(decision, errors) for decision, errors in enumerate(local_errors)]
     uniform = _fastest_uniform(search, ladders)
     if uniform == tuple(ladder[-1] for ladder in ladders):
         return

@@ -66,6 +66,12 @@ def test_a_level_that_is_no_faster_is_never_tried():
     assert list(table.search(refine, 1).trials) == [(0, 0, 0)]
 
 
+@pytest.mark.parametrize(("last_error", "choice"), [(1.02e-2, 2), (2e-2, 1)])
+def test_of_two_levels_about_as_fast_the_plainer_wins_unless_it_is_less_accurate(last_error, choice):
+    table = CostTable([Row((4, 1.02, 1), (0, 1e-2, last_error))])
+    assert table.search(refine, 1).best().setting == (choice,)
+
+
 def test_a_choice_with_an_infinite_error_is_rejected_and_the_next_one_kept():
     table = CostTable([Row()] * 3, chain(3), lambda setting, error: math.inf if setting[1] == 2 else error)
     assert table.search(refine, 5e-2).best().setting == (2, 1, 2)
