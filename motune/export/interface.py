@@ -6,8 +6,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import jinja2
-
 from motune.backends.cpu import Target
 from motune.backends.cpu.standalone import Status, Symbols
 from motune.ir.graph import Graph
@@ -55,6 +53,8 @@ class Interface:
         return Symbols(f"{prefix}_context_create", f"{prefix}_context_destroy", f"{prefix}_status_message", runs)
 
     def render(self, template: str) -> str:
+        import jinja2  # Only an export should pay for loading it.
+
         environment = jinja2.Environment(
             loader=jinja2.PackageLoader(__package__),
             undefined=jinja2.StrictUndefined,

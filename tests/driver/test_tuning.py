@@ -15,7 +15,7 @@ from motune.passes.evaluator import Cost
 from motune.passes.machine import Machine
 from motune.passes.plan import LEVEL
 
-SECONDS = {"fp64": 8.0, "fp32": 4.0, "int16": 2.0, "fp16": 4.1, "bf16": 2.0, "int8": 1.0}
+SECONDS = {"fp64": 8.0, "fp32": 4.0, "int16": 2.0, "fp16": 4.1, "bf16": 2.0, "int8r": 1.0, "int8": 1.0}
 
 
 @pytest.fixture(autouse=True)
@@ -78,7 +78,7 @@ def test_a_budget_in_between_gives_a_mixed_plan():
     assert {site.level for site in report.sites} == {"int8", "int16"}
     assert report.runs <= 2 * 4 + 10
     assert report.holdout_error is None
-    assert all(site.reason.startswith("int8 ") for site in report.sites if site.level == "int16")
+    assert all(site.reason.startswith(("int8 ", "int8r ")) for site in report.sites if site.level == "int16")
     assert report.precision_speedup == 16 / sum(SECONDS[site.level] for site in report.sites)
     assert min(a.seconds for a in report.attempts if a.passed) == 1 + sum(s.seconds for s in report.sites)
 
@@ -319,7 +319,9 @@ def test_a_site_that_only_a_later_sample_reaches_is_reported(holdout):
         return a @ b
 
     first, later = squares(1), squares(1, n=32)
-    tuned = tune(branching, first if holdout else first + later, 5e-2, holdout=later if holdout else None)
+    tuned = tune(
+        branching, first if holdout else first + later, 5e-2, holdout=later if holdout else None, levels=["int8"]
+    )
     assert [site.code for site in tuned.report.sites] == ["return a @ b", "b = b.T @ b"]
     assert levels(tuned) == ["int8", "fp32" if holdout else "int8"]
 

@@ -21,7 +21,7 @@ from motune.passes.machine import Machine
 from motune.passes.metrics import relative_error
 from motune.passes.plan import LEVEL, STORAGE, Choice, Plan
 
-SECONDS = {"fp64": 8.0, "fp32": 4.0, "int16": 2.0, "fp16": 4.1, "bf16": 2.0, "int8": 1.0}
+SECONDS = {"fp64": 8.0, "fp32": 4.0, "int16": 2.0, "fp16": 4.1, "bf16": 2.0, "int8r": 1.0, "int8": 1.0}
 WEIGHTS = np.random.default_rng(9).standard_normal((24, 24))
 
 
