@@ -3,10 +3,12 @@
 import ctypes
 import mmap
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from motune.backends import banding
 from motune.backends.cpu import Executable, Target
 from motune.backends.cpu import isa as sets
 from motune.errors import TargetError
@@ -59,6 +61,11 @@ def run_operator(operator, *arrays, **options):
 
 def multiply(a, b, level, **options):
     return run_operator(MatMul(level=level), a, b, **options)
+
+
+def tiny_bands():
+    """A context in which even small values form bands, of a few rows to a tile."""
+    return mock.patch.multiple(banding, MIN_BYTES=0, LOOP_TILE_BYTES=150, PRODUCT_TILE_BYTES=300, MIN_PRODUCT_ROWS=2)
 
 
 def relative_error(result, reference):

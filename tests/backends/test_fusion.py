@@ -2,13 +2,18 @@
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import motune
 from motune.backends.cpu import Executable
+from motune.ir import operators as ir
+from motune.ir.graph import Builder
 from motune.ir.interpreter import interpret
+from motune.ir.types import DTYPES, TensorType
 from motune.passes.finalizer import apply_plan
 from motune.passes.plan import Plan
-from tests.backends.harness import HOST, LAYOUTS, every_vector_width, relative_error
+from tests.backends.harness import HOST, LAYOUTS, every_vector_width, relative_error, tiny_bands
 
 random = np.random.default_rng(0)
 
@@ -112,3 +117,37 @@ def test_a_value_that_is_needed_outside_stays_out_of_a_band():
         return weights @ x, weights
 
     assert "band" in kernels_of(both, normal((9, 100, 8)))
+
+
+@st.composite
+def rowwise_graphs(draw):
+    """Random mixes of broadcasts, reductions and batched products, in which any value can be either operand."""
+    builder, n = Builder("random"), draw(st.sampled_from([2, 7]))
+    shapes = [(3, 2, n, n), (3, 2, n, n), (2, n, n), (3, 1, 1, n), (n, 1), ()]
+    values = [builder.input(f"x{i}", TensorType(DTYPES["f64"], shape)) for i, shape in enumerate(shapes)]
+    for _ in range(draw(st.integers(2, 9))):
+        squares = st.sampled_from([x for x in values[::-1] if x.type.shape[-2:] == (n, n)])
+        x, other = draw(squares), draw(st.sampled_from(values[::-1]))
+        match draw(st.sampled_from(["matmul", "reduce", "add", "multiply", "subtract", "transpose"])):
+            case "matmul":
+                values.append(builder.add(ir.MatMul(), x, draw(squares)))
+            case "reduce":
+                values.append(builder.add(ir.Reduce("maximum", (x.type.rank - draw(st.sampled_from([1, 1, 2])),)), x))
+            case "transpose":
+                values.append(builder.add(ir.Transpose((*range(x.type.rank - 2), x.type.rank - 1, x.type.rank - 2)), x))
+            case function:
+                values.append(builder.add(ir.Elementwise(function), *draw(st.permutations([x, other]))))
+    writes = [(values[0], values[-1])] if values[-1].type == values[0].type and draw(st.booleans()) else []
+    return builder.finish([values[-1], draw(st.sampled_from(values))][len(writes) :], writes)
+
+
+@settings(max_examples=400, deadline=None, derandomize=True, database=None)
+@given(rowwise_graphs(), st.sampled_from(["c", "reversed"]))
+def test_random_bands_and_epilogues_match_the_interpreter(graph, layout):
+    originals = [np.random.default_rng(n).normal(size=op.type.shape) for n, op in enumerate(graph.inputs)]
+    arguments = [LAYOUTS[layout](x) if x.ndim else x for x in originals]
+    with tiny_bands():
+        results = Executable(graph, HOST, 1)(arguments)
+    outputs = [*results, *arguments[: len(graph.writes)]]
+    for result, expected in zip(outputs, interpret(graph, originals), strict=True):
+        np.testing.assert_allclose(result, expected, 1e-9, 1e-9, strict=True)

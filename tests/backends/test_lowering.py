@@ -17,7 +17,7 @@ from motune.ir import operators as ir
 from motune.ir.graph import Builder
 from motune.ir.interpreter import interpret
 from motune.ir.types import DTYPES, TensorType
-from tests.backends.harness import HOST, LAYOUTS, every_vector_width, multiply
+from tests.backends.harness import HOST, LAYOUTS, every_vector_width, multiply, tiny_bands
 
 SQUARE = TensorType(DTYPES["f64"], (6, 6))
 
@@ -92,7 +92,8 @@ def graphs(draw):
 def test_a_compiled_graph_matches_the_interpreter(graph, layout):
     originals = np.random.default_rng(0).normal(size=(3, 6, 6))
     arguments = [LAYOUTS[layout](x) for x in originals]
-    results = Executable(graph, HOST, 1)(arguments)
+    with tiny_bands():
+        results = Executable(graph, HOST, 1)(arguments)
 
     expected = interpret(graph, originals)
     written = {target: expected[len(results) + n] for n, (target, _) in enumerate(graph.writes)}
