@@ -14,6 +14,7 @@ from motune.driver.captures import Captures
 from motune.driver.tuning import compile_program, tune_program
 from motune.driver.verification import recognisable_metric
 from motune.errors import ArgumentError
+from motune.frontends import Program as OpenProgram
 from motune.ir import parser, sites
 from motune.ir.graph import Graph
 from motune.levels import level_named
@@ -23,8 +24,8 @@ from motune.passes.metrics import Outcome
 from motune.report.progress import progress_bar
 from motune.tuned import Tuned, as_path, restore
 
-#: A function, a graph, or the path of a `.moir` file.
-Program = Callable[..., Any] | Graph | str | PathLike[str]
+#: A function, a graph, or the path of a `.onnx` or `.moir` file. The command line passes a file that it has opened.
+Program = Callable[..., Any] | Graph | str | PathLike[str] | OpenProgram
 #: One call: a tuple of positional arguments, or a dict of keyword arguments.
 Sample = tuple[Any, ...] | Mapping[str, Any]
 
@@ -49,7 +50,7 @@ def tune(
     The error is measured on the samples, against the program itself. It is not proved for other inputs.
 
     Args:
-        program: A function of NumPy arrays, a `Graph`, or the path of a `.moir` file.
+        program: A function of NumPy arrays, a `Graph`, or the path of a `.onnx` or `.moir` file.
         samples: Typical calls, each a tuple of positional arguments or a dict of keyword arguments.
         budget: The largest error allowed, over all samples and outputs.
         metric: "rel", "max_abs", "cosine", "top1", or a function of the reference's and the result's `Outcome`.

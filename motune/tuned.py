@@ -19,18 +19,12 @@ from motune.ir.graph import Graph
 from motune.passes.context import AllCores, Context
 from motune.passes.finalizer import Finalizer, apply_plan
 from motune.passes.manager import Pipeline
-from motune.passes.marker import Marker
 from motune.passes.plan import Plan
-from motune.passes.simplify import Simplify
+from motune.passes.preparation import prepare
 from motune.report import Report
 
 #: How many signatures stay compiled besides the samples'. An int that counts steps makes a new one each call.
 _MAX_LATER_VARIANTS = 64
-
-
-def prepare(graph: Graph, context: Context) -> Graph:
-    """A captured graph as the search and the report see it."""
-    return Pipeline((Simplify(), Marker())).run(graph, context)
 
 
 @dataclass(frozen=True)

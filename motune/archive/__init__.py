@@ -4,6 +4,7 @@ contents   what a file holds
 container  the zip and its `.npy` members, read in no more memory than the file's size
 manifest   the schema of `manifest.json`
 values     arguments and results as JSON
+models     an ONNX model as JSON and arrays
 writing    contents to a file
 reading    a file to contents
 """

@@ -64,6 +64,43 @@ class GraphEntry(_Record, frozen=True, tag_field="kind", tag="graph"):
     graph: str
 
 
+class ModelEntry(_Record, frozen=True, tag_field="kind", tag="model"):
+    #: The member that holds a `ModelFile`.
+    model: str
+    #: For each, the shape of every input.
+    signatures: Annotated[list[tuple[tuple[int, ...], ...]], Meta(min_length=1)]
+
+
+class ArrayEntry(_Record, frozen=True):
+    member: str
+    shape: tuple[int, ...]
+
+
+class PortEntry(_Record, frozen=True):
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...] | None
+
+
+class NodeEntry(_Record, frozen=True):
+    number: int
+    name: str
+    operator: str
+    version: int
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: dict[str, int | float | str | tuple[int | float, ...] | ArrayEntry]
+
+
+class ModelFile(_Record, frozen=True):
+    name: str
+    file: str
+    inputs: list[PortEntry]
+    outputs: tuple[str, ...]
+    nodes: list[NodeEntry]
+    weights: dict[str, ArrayEntry]
+
+
 class ChoiceEntry(_Record, frozen=True):
     kind: str
     key: str
@@ -76,7 +113,7 @@ class ChoiceEntry(_Record, frozen=True):
 
 
 class Manifest(Header, frozen=True, forbid_unknown_fields=True):
-    program: FunctionEntry | GraphEntry
+    program: FunctionEntry | GraphEntry | ModelEntry
     plan: list[ChoiceEntry]
     target: str | None
     threads: Annotated[int, Meta(ge=1)] | None

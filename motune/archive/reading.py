@@ -13,20 +13,24 @@ import msgspec
 from motune.archive import manifest
 from motune.archive.container import Reader
 from motune.archive.contents import Contents
-from motune.archive.manifest import FunctionEntry, GraphEntry, Header, Manifest, SignatureEntry
+from motune.archive.manifest import FunctionEntry, GraphEntry, Header, Manifest, ModelEntry, SignatureEntry
+from motune.archive.models import read_model
 from motune.archive.values import Decoder
 from motune.backends.cpu import Target
 from motune.errors import ArgumentError
 from motune.frontends.arguments import Parameters
 from motune.frontends.graph_program import GraphProgram
 from motune.frontends.nesting import leaves
+from motune.frontends.onnx_models import ModelProgram
 from motune.frontends.outlines import Outline, Slot
 from motune.frontends.program import Capture, Program
 from motune.frontends.saved_program import SavedProgram
 from motune.frontends.tracing.results import Trace
 from motune.ir.graph import Graph
 from motune.ir.parser import parse
+from motune.passes.context import Context
 from motune.passes.plan import Choice, Plan
+from motune.passes.preparation import prepare
 from motune.report import Report
 
 _Signatures = dict[Hashable, tuple[Capture, Graph]]
@@ -70,7 +74,11 @@ def _contents(file: BinaryIO) -> Contents:
     return Contents(program, signatures, plan, described.target, described.threads, described.origin, report)
 
 
-def _program(archive: Reader, entry: FunctionEntry | GraphEntry) -> tuple[Program, _Signatures]:
+def _program(archive: Reader, entry: FunctionEntry | GraphEntry | ModelEntry) -> tuple[Program, _Signatures]:
+    if isinstance(entry, ModelEntry):
+        model = ModelProgram(read_model(archive, entry.model))
+        imports = {shapes: model.at(shapes) for shapes in entry.signatures}
+        return model, {shapes: (each, prepare(each.graph, Context())) for shapes, each in imports.items()}
     if isinstance(entry, GraphEntry):
         only = GraphProgram(_graph(archive, entry.graph))
         return only, {(): (only, only.graph)}

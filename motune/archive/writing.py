@@ -10,11 +10,21 @@ import msgspec
 from motune.archive import manifest
 from motune.archive.container import Writer
 from motune.archive.contents import Contents
-from motune.archive.manifest import ChoiceEntry, FunctionEntry, GraphEntry, Manifest, ParameterEntry, SignatureEntry
+from motune.archive.manifest import (
+    ChoiceEntry,
+    FunctionEntry,
+    GraphEntry,
+    Manifest,
+    ModelEntry,
+    ParameterEntry,
+    SignatureEntry,
+)
+from motune.archive.models import write_model
 from motune.archive.values import Encoder
 from motune.errors import ArgumentError
 from motune.files import replacing
 from motune.frontends.graph_program import GraphProgram
+from motune.frontends.onnx_models import ModelProgram
 from motune.frontends.outlines import Slot
 from motune.frontends.program import Capture
 from motune.frontends.saved_program import SavedProgram
@@ -22,7 +32,7 @@ from motune.frontends.tracing import FunctionProgram
 from motune.frontends.tracing.results import Trace
 from motune.ir.printer import format_graph
 
-_REPORT = "report.json"
+_REPORT, _MODEL = "report.json", "model.json"
 
 
 def write(contents: Contents, path: Path) -> None:
@@ -39,20 +49,26 @@ def write(contents: Contents, path: Path) -> None:
     with replacing(path) as file, Writer(file) as archive:
         archive.add_text(manifest.NAME, json.dumps(msgspec.to_builtins(described), indent=1))
         archive.add_text(_REPORT, contents.report.to_json())
-        for index, (_, graph) in enumerate(contents.signatures.values()):
-            archive.add_text(_graph_member(index), format_graph(graph, archive.add_array))
+        if isinstance(contents.program, ModelProgram):
+            write_model(archive, _MODEL, contents.program.model)
+        else:
+            for index, (_, graph) in enumerate(contents.signatures.values()):
+                archive.add_text(_graph_member(index), format_graph(graph, archive.add_array))
 
 
 def _graph_member(index: int) -> str:
     return f"graphs/{index}.moir"
 
 
-def _program(contents: Contents) -> FunctionEntry | GraphEntry:
+def _program(contents: Contents) -> FunctionEntry | GraphEntry | ModelEntry:
     program = contents.program
     if isinstance(program, GraphProgram):
         return GraphEntry(_graph_member(0))
+    if isinstance(program, ModelProgram):
+        graphs = [graph for _, graph in contents.signatures.values()]
+        return ModelEntry(_MODEL, [tuple(op.type.shape for op in graph.inputs) for graph in graphs])
     if not isinstance(program, FunctionProgram | SavedProgram):
-        raise ArgumentError(f"cannot save {program.name}: a .motune file holds only a function or a graph; export it")
+        raise ArgumentError(f"cannot save {program.name}: a .motune file holds a function, a graph or a model")
     kinds = {kind: name for name, kind in manifest.PARAMETER_KINDS.items()}
     declared = program.parameters.declared.parameters.values()
     return FunctionEntry(

@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 from motune.ir.bundles import Extract
 from motune.ir.operators import Broadcast, Reshape, Slice, Transpose, View
 from motune.ir.types import Array, DType, Shape, TensorType
+from motune.ir.windows import Windows
 
 #: NumPy may give up on an exact answer about overlap after this many steps. The views then count as overlapping.
 OVERLAP_EFFORT = 10_000
@@ -76,7 +77,13 @@ class Tensor:
 
     @property
     def repeats_elements(self) -> bool:
-        return any(extent > 1 and not stride for extent, stride in zip(self.shape, self.strides, strict=True))
+        """Whether two indices may name one element, as under a broadcast or in overlapping windows."""
+        span = self.dtype.itemsize
+        for stride, extent in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if extent > 1 and stride < span:
+                return True
+            span += stride * max(extent - 1, 0)
+        return False
 
     @property
     def has_contiguous_rows(self) -> bool:
@@ -121,6 +128,8 @@ class Tensor:
                 return self.sliced(operator)
             case Reshape(shape):
                 return self.reshaped(shape)
+            case Windows(axis):
+                return replace(self, shape=operator.infer(self.type).shape, strides=(*self.strides, self.strides[axis]))
             case Extract():
                 is_aligned = self.is_dense and self.address.offset % operator.dtype.itemsize == 0
                 return self.extracted(operator) if is_aligned else None

@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from motune.cli.loading import keys_of, read_arrays
+from motune.cli.loading import read_arrays
 from motune.errors import ArgumentError
 from motune.frontends import bind_sample
 from motune.frontends.graph_program import GraphProgram
 from motune.frontends.nesting import map_leaves
+from motune.frontends.onnx_models import ModelProgram
 from motune.frontends.outlines import Outline, Slot
 from motune.frontends.program import Call, Program
 from motune.frontends.saved_program import SavedProgram
@@ -24,8 +25,8 @@ from motune.ir.types import Array
 
 
 def load_call(path: Path, program: Program) -> Call:
-    if isinstance(program, GraphProgram):
-        return bind_sample(program, read_arrays(path, keys_of(program.graph)), str(path))
+    if isinstance(program, GraphProgram | ModelProgram):
+        return bind_sample(program, read_arrays(path, program.input_names), str(path))
     assert isinstance(program, SavedProgram)
     outlines = [trace.outline for trace in program.traces.values()]
     keys = dict.fromkeys(key for outline in outlines for key in _leaves(program, outline))

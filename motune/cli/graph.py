@@ -14,15 +14,15 @@ from rich.console import Console
 from typer import Argument, Option
 
 from motune import api
-from motune.cli.loading import UserCode, load_sample
+from motune.cli.loading import UserCode, keys_of, load_sample
 from motune.errors import ArgumentError
-from motune.frontends import open_program
+from motune.frontends import open_file, open_program
 from motune.frontends.graph_program import GraphProgram
 from motune.ir.graph import Graph
 from motune.passes.context import Context
+from motune.passes.preparation import prepare
 from motune.report.flow import Flow
 from motune.report.flow_formats import as_dot, as_json, as_svg, as_text
-from motune.tuned import prepare
 
 
 class Format(enum.StrEnum):
@@ -42,9 +42,9 @@ _WRITERS: Mapping[Format, Callable[[Flow], str]] = {
 
 
 def graph(
-    program: Annotated[str, Argument(help="A .motune file, a .moir file, or file.py:function.")],
+    program: Annotated[str, Argument(help="A .motune, .onnx or .moir file, or file.py:function.")],
     sample: Annotated[
-        Path | None, Option("--input", metavar="NPZ", help="The call to trace a function on, keyed by parameter name.")
+        Path | None, Option("--input", metavar="NPZ", help="The call to trace a function or a model on, keyed by name.")
     ] = None,
     executions: Annotated[bool, Option("--executions", help="Show single executions, such as 3_2.")] = False,
     site: Annotated[int | None, Option(metavar="ID", help="Show only this site and those related to it.")] = None,
@@ -93,11 +93,14 @@ def _parsed(path: str) -> Graph:
 
 
 def _traced(reference: str, sample: Path | None) -> Graph:
-    if ".py" not in reference:
-        raise ArgumentError(f"{reference!r} is not a program; give a .motune file, a .moir file or file.py:function")
+    is_model = reference.endswith(".onnx")
+    if not is_model and ".py" not in reference:
+        raise ArgumentError(f"{reference!r} is not a program; give a .motune, .onnx or .moir file, or file.py:function")
     # Whatever the user's program prints must not mix with the graph.
     with UserCode() as code, contextlib.redirect_stdout(sys.stderr):
-        function = code.function(reference)
+        program = open_file(Path(reference)) if is_model else code.function(reference)
         if sample is None:
             raise ArgumentError(f"{reference} is traced on one call; give its arguments with --input sample.npz")
-        return api.trace(function, load_sample(sample, scalars=True))
+        return api.trace(
+            program, load_sample(sample, scalars=not is_model, keys=keys_of(program) if is_model else None)
+        )

@@ -16,7 +16,8 @@ from numpy.lib.npyio import NpzFile
 
 from motune.errors import ArgumentError, MotuneError
 from motune.frontends.arguments import Parameters
-from motune.ir.graph import Graph
+from motune.frontends.graph_program import GraphProgram
+from motune.frontends.onnx_models import ModelProgram
 from motune.ir.types import Array
 
 _HOW_TO_SAVE = "write one with np.savez(path, name=array, ...)"
@@ -72,10 +73,10 @@ class UserCode:
         return self._modules[path]
 
 
-def keys_of(program: Graph | Callable[..., Any]) -> list[str] | None:
+def keys_of(program: GraphProgram | ModelProgram | Callable[..., Any]) -> list[str] | None:
     """The names of a program's arguments, in order. It is None where not all go by a name of their own."""
-    if isinstance(program, Graph):
-        return [vars(op.operator)["name"] for op in program.inputs]
+    if isinstance(program, GraphProgram | ModelProgram):
+        return program.input_names
     parameters = Parameters(program, "").declared.parameters
     is_named = all(each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY) for each in parameters.values())
     return list(parameters) if is_named else None

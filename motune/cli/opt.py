@@ -11,7 +11,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from motune.cli.loading import UserCode, keys_of, read_arrays
+from motune.cli.calls import load_call
+from motune.cli.loading import UserCode
 from motune.cli.options import METRIC_HELP, TargetName, Threads, check_output
 from motune.driver import options
 from motune.driver.captures import Captures
@@ -58,7 +59,7 @@ def opt(
         pipeline = Pipeline.parse(passes) if passes else Pipeline(())
         context = Context(options.target(target), options.threads(threads), metric=options.metric(code.metric(metric)))
         captures = Captures(graph, context)
-        context.samples = [captures.add(read_arrays(path, keys_of(graph)), str(path))[1] for path in inputs]
+        context.samples = [captures.add(load_call(path, captures.program), str(path))[1] for path in inputs]
         if print_after_all:
             context.after_pass = _print_graph
         graph = pipeline.run(graph, context)

@@ -21,6 +21,7 @@ from motune.driver.verification import Verifier, criterion
 from motune.export import KINDS
 from motune.files import replacing
 from motune.frontends.nesting import leaves
+from motune.frontends.onnx_models import ModelProgram
 from motune.frontends.program import Call
 from motune.ir.graph import Graph
 from motune.ir.types import Array
@@ -41,8 +42,10 @@ def run(
     contents = archive.read(file)
     tuned, call = restore(contents), load_call(sample, contents.program)
     _warn_of(tuned.report.warnings)
-    _, graph = contents.signatures[call.signature]
-    arrays = _outputs(tuned(*call.args, **call.kwargs), call, graph)
+    arrays = tuned(*call.args, **call.kwargs)
+    if not isinstance(contents.program, ModelProgram):
+        _, graph = contents.signatures[call.signature]
+        arrays = _outputs(arrays, call, graph)
     if output:
         _save_arrays(output, arrays)
         return

@@ -17,12 +17,12 @@ from motune import api
 from motune.cli.loading import UserCode, keys_of, load_sample
 from motune.cli.options import METRIC_HELP, AsJson, Samples, TargetName, Threads, check_output
 from motune.errors import ArgumentError
-from motune.frontends import read_graph
+from motune.frontends import open_file
 from motune.passes.strategies import STRATEGIES
 
 
 def tune(
-    program: Annotated[str, Argument(help="file.py:function, or a .moir file.")],
+    program: Annotated[str, Argument(help="file.py:function, a .onnx model or a .moir file.")],
     inputs: Samples,
     budget: Annotated[float, Option(help="The largest error allowed.")],
     output: Annotated[
@@ -48,7 +48,7 @@ def tune(
     check_output(output, [*sources, *inputs, *(holdout or ())])
     # Whatever the user's program prints must not mix with the report.
     with UserCode() as code, contextlib.redirect_stdout(sys.stderr):
-        opened = read_graph(Path(program)) if program.endswith(".moir") else code.function(program)
+        opened = open_file(Path(program)) if program.endswith((".moir", ".onnx")) else code.function(program)
         load = functools.partial(load_sample, scalars=callable(opened), keys=keys_of(opened))
         tuned = api.tune(
             opened,

@@ -17,7 +17,8 @@ from motune.ir.types import Array
 from motune.passes.context import Context
 from motune.passes.decisions import merge_sites
 from motune.passes.metrics import Outcome, Sample
-from motune.tuned import Compiler, Variant, prepare
+from motune.passes.preparation import prepare
+from motune.tuned import Compiler, Variant
 
 
 @dataclass(frozen=True)

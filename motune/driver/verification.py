@@ -28,6 +28,9 @@ class Verifier:
     def add(self, sample: Any, place: str) -> float:
         """The error on this sample alone."""
         call, expected = self._captures.add(sample, place)
+        if call.signature not in self._variants:
+            compiler = next(iter(self._variants.values())).compiler
+            self._variants[call.signature] = compiler.compile(self._captures.program.capture(call))
         variant = self._variants[call.signature]
         graph = variant.prepared
         self._metric.check(graph)

@@ -16,7 +16,17 @@ from motune.frontends.tracing.results import Trace
 from motune.ir.graph import Graph
 from motune.ir.parser import parse
 
-__all__ = ["Call", "Capture", "Program", "bind_sample", "capture_checked", "open_program", "read_graph", "structure"]
+__all__ = [
+    "Call",
+    "Capture",
+    "Program",
+    "bind_sample",
+    "capture_checked",
+    "open_file",
+    "open_program",
+    "read_graph",
+    "structure",
+]
 
 
 def open_program(program: object) -> Program:
@@ -26,13 +36,16 @@ def open_program(program: object) -> Program:
     if isinstance(program, Graph):
         return GraphProgram(program)
     if isinstance(program, str | os.PathLike):
-        path = Path(program)
-        return open_model(path) if path.suffix == ".onnx" else GraphProgram(read_graph(path))
+        return open_file(Path(program))
     if callable(program):
         return FunctionProgram(program)
     raise ArgumentError(
         f"the program is a {type(program).__name__}; pass a function, a Graph or the path of a .onnx or .moir file"
     )
+
+
+def open_file(path: Path) -> GraphProgram | ModelProgram:
+    return open_model(path) if path.suffix == ".onnx" else GraphProgram(read_graph(path))
 
 
 def bind_sample(program: Program, sample: object, place: str) -> Call:

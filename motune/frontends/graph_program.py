@@ -25,11 +25,11 @@ class GraphProgram:
         self.graph = graph
         self.name = graph.name
         self._inputs = [op.operator for op in graph.inputs if isinstance(op.operator, Input)]
-        self._names = [input.name for input in self._inputs]
+        self.input_names = [input.name for input in self._inputs]
         self._expected = [(DTYPE_NAMES[op.type.dtype], op.type.shape) for op in graph.inputs]
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
-        arrays = in_order(self.name, self._names, args, kwargs)
+        arrays = in_order(self.name, self.input_names, args, kwargs)
         for i, value in enumerate(arrays):
             if type(value) is not np.ndarray or (ELEMENT_NAMES.get(value.dtype), value.shape) != self._expected[i]:
                 arrays[i] = self._convert(value, self._inputs[i])

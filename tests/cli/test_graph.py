@@ -102,7 +102,7 @@ def test_too_many_executions_are_refused_with_a_way_out(monkeypatch):
     ("arguments", "message"),
     [
         ("program.py:loop", "--input"),
-        ("notes.txt", "a .motune file, a .moir file or file.py:function"),
+        ("notes.txt", "a .motune, .onnx or .moir file, or file.py:function"),
         ("missing.moir", "missing.moir"),
         ("missing.motune", "missing.motune"),
         ("f.moir --input a.npz", "leave out --input"),

@@ -19,7 +19,7 @@ from motune.frontends.onnx_models.values import Folded
 from motune.frontends.program import Call, Capture
 from motune.ir.graph import Graph
 from motune.ir.interpreter import interpret
-from motune.ir.types import Array, TensorType
+from motune.ir.types import Array, Shape, TensorType
 
 
 def open_model(path: Path) -> ModelProgram:
@@ -57,7 +57,7 @@ class ModelProgram:
     def _convert(self, value: Any, port: Port) -> Array:
         array = np.asarray(value) if isinstance(value, np.generic | int | float) else value
         if type(array) in PLAIN_ARRAYS and port.takes(array):
-            return array  # type: ignore[no-any-return]
+            return array
         place = f"{self.name}: the input {port.name}"
         if not isinstance(array, np.ndarray):
             raise ArgumentError(f"{place} is of type {type(array).__name__}; pass a NumPy array of {port}")
@@ -73,7 +73,10 @@ class ModelProgram:
         return self.bind(tuple(copies[:count]), dict(zip(self.input_names[count:], copies[count:], strict=True)))
 
     def capture(self, call: Call) -> Import:
-        types = [TensorType.of(array) for array in call.arrays]
+        return self.at([array.shape for array in call.arrays])
+
+    def at(self, shapes: Sequence[Shape]) -> Import:
+        types = [TensorType(port.dtype, shape) for port, shape in zip(self.model.inputs, shapes, strict=True)]
         return Import(import_model(self.model, types, self._folded), self.model.outputs)
 
     def check(self, capture: Capture, call: Call) -> list[Array]:

@@ -29,10 +29,10 @@ def read_model(path: Path) -> Model:
     ports = [port for port in graph.input if port.name not in weights]
     needed = _needed_nodes(graph)
 
-    support.require_float(path.name, [node.op_type for node in needed.values()])
-    obstacles = [*_port_obstacles(graph, ports), *_node_obstacles(graph, needed, opset)]
-    support.require_none(path.name, obstacles)
     try:
+        support.require_float(path.name, [node.op_type for node in needed.values()])
+        obstacles = [*_port_obstacles(graph, ports), *_node_obstacles(graph, needed, opset)]
+        support.require_none(path.name, obstacles)
         _check(proto, needed, opset, {*weights, *(port.name for port in ports)})
         used = {name for node in needed.values() for name in node.input} | {port.name for port in graph.output}
         return Model(
@@ -43,7 +43,8 @@ def read_model(path: Path) -> Model:
             nodes=tuple(_node(number, node, opset, path) for number, node in needed.items()),
             weights={each.name: _constant(each, path) for each in graph.initializer if each.name in used},
         )
-    except (ValidationError, ValueError) as error:
+    except (ValidationError, TypeError, ValueError) as error:
+        # Protobuf hands over a damaged string as bytes.
         raise ArgumentError(f"{path} is not a valid ONNX model ({_first_line(error)}); {_AGAIN}") from None
 
 

@@ -33,7 +33,7 @@ def why_not(operator: str, version: int, oldest: int, attributes: Collection[str
         return operator
     if not oldest <= version <= NEWEST_OPSET:
         return f"{operator} as of opset {version} (convert the model to one from {OLDEST_OPSET} to {NEWEST_OPSET})"
-    if unknown := [name for name in attributes if name not in RULES[operator].parameters]:
+    if unknown := [name for name in attributes if not RULES[operator].takes(name)]:
         return f"{operator} with the attribute {', '.join(unknown)}"
     return None
 

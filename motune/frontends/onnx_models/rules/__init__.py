@@ -2,12 +2,26 @@
 
 from motune.frontends.onnx_models.rules import (
     activations,
+    attention,
+    convolution,
     elementwise,
     indexing,
+    normalisation,
     products,
     reductions,
     shapes,
 )
 from motune.frontends.onnx_models.rules.table import RULES
 
-__all__ = ["RULES", "activations", "elementwise", "indexing", "products", "reductions", "shapes"]
+__all__ = [
+    "RULES",
+    "activations",
+    "attention",
+    "convolution",
+    "elementwise",
+    "indexing",
+    "normalisation",
+    "products",
+    "reductions",
+    "shapes",
+]

@@ -92,7 +92,11 @@ def softmax(e: Emitter, x: Value, *, axis: int | None = None) -> Value:
 def log_softmax(e: Emitter, x: Value, *, axis: int | None = None) -> Value:
     axes = _softmax_axes(e, x, axis)
     shifted = _shifted(x, axes)
-    return shifted - e.apply("log", e.apply("exp", shifted).reduce("add", axes))
+    # The peak's term of 1 stays out of the sum, where it would round away a tiny remainder.
+    is_peak = e.apply("equal", shifted, 0)
+    rest = e.where(is_peak, 0, e.apply("exp", shifted)).reduce("add", axes)
+    ties = is_peak.cast(x.dtype).reduce("add", axes) - 1
+    return shifted - e.apply("log1p", rest + ties)
 
 
 def softmax_over(e: Emitter, x: Value, axes: list[int]) -> Value:

@@ -25,7 +25,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    product = _scaled(e.matmul(a.mT if transA else a, b.mT if transB else b), alpha)
+    product = _scaled(matmul(e, a.mT if transA and a.rank > 1 else a, b.mT if transB else b), alpha)
     return product if c is None or beta == 0 else product + _scaled(c, beta)
 
 

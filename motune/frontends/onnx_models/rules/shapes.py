@@ -11,7 +11,7 @@ import numpy as np
 from motune.frontends.onnx_models.rules.table import rule
 from motune.frontends.onnx_models.values import Emitter, Value, normal_axis, replaced
 from motune.ir.operators import Constant, require
-from motune.ir.types import BOOL, DTYPES, INDEX, broadcast_shapes
+from motune.ir.types import BOOL, DTYPES, INDEX, Array, broadcast_shapes
 
 
 @rule("Constant")
@@ -27,7 +27,7 @@ def constant(
     if value:
         return e.constant(value)
     (given,) = (each for each in (value_float, value_floats, value_int, value_ints) if each is not None)
-    return e.literal(given, INDEX if value_float is value_floats is None else DTYPES["f32"])
+    return e.literal(given, INDEX if value_float is None and value_floats is None else DTYPES["f32"])
 
 
 @rule("ConstantOfShape", static=["shape"])
@@ -35,14 +35,10 @@ def constant_of_shape(e: Emitter, shape: Sequence[int], *, value: Constant | Non
     return (e.constant(value).reshape(()) if value else e.literal(0, DTYPES["f32"])).broadcast(shape)
 
 
-@rule("Range", static=["limit"])
-def arange(e: Emitter, start: Value, limit: float, delta: Value, *, stash_type: int = 1) -> Value:
-    require(start.array is not None and delta.array is not None, "its length depends on an input's data")
-    assert start.array is not None
-    assert delta.array is not None
-    span = np.asarray(limit, start.dtype) - start.array
-    count = max(math.ceil((span / delta.array).item()), 0)
-    return start + e.literal(np.arange(count), start.dtype) * delta
+@rule("Range", static=["start", "limit", "delta"], as_arrays=True)
+def arange(e: Emitter, start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Value:
+    count = max(math.ceil(((limit - start) / delta).item()), 0)
+    return e.literal(start + np.arange(count).astype(delta.dtype) * delta)
 
 
 @rule("Shape")
@@ -158,15 +154,16 @@ def pad(
     mode: str = "constant",
 ) -> Value:
     require(mode in ("constant", "edge", "reflect", "wrap"), f"there is no mode {mode!r}")
-    before, after, count = [0] * x.rank, [0] * x.rank, len(pads) // 2
-    for axis, low, high in zip(range(x.rank) if axes is None else axes, pads[:count], pads[count:], strict=True):
-        x = x.sliced(axis, range(max(-low, 0), x.shape[axis] + min(high, 0)))
-        before[axis], after[axis] = max(low, 0), max(high, 0)
+    count = len(pads) // 2
+    listed = range(x.rank) if axes is None else map(x.axis, axes)
+    widths = dict(zip(listed, zip(pads[:count], pads[count:], strict=True), strict=True))
     if mode == "constant":
-        return x.padded(before, after, fill.reshape(()) if fill and fill.size else 0)
-    for axis, widths in enumerate(zip(before, after, strict=True)):
-        if any(widths):
-            sources = np.pad(np.arange(x.shape[axis]), widths, mode)  # type: ignore[call-overload]
+        before, after = ([max(widths.get(axis, (0, 0))[end], 0) for axis in range(x.rank)] for end in (0, 1))
+        x = x.padded(before, after, fill.reshape(()) if fill and fill.size else 0)
+    for axis, (low, high) in widths.items():
+        x = x.sliced(axis, range(max(-low, 0), x.shape[axis] + min(high, 0)))
+        if mode != "constant" and max(low, high) > 0:
+            sources = np.pad(np.arange(x.shape[axis]), (max(low, 0), max(high, 0)), mode)  # type: ignore[call-overload]
             x = x.taken(axis, e.literal(sources, INDEX))
     return x
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from motune.errors import IRError
 from motune.frontends.onnx_models.values import Emitter, Value
 from motune.ir.operators import require
 
@@ -23,17 +24,25 @@ class Rule:
     parameters: tuple[str, ...]
     #: The positions of the inputs that decide shapes. The function gets them as Python numbers and lists.
     static: Collection[int]
+    #: Whether it gets those as arrays instead, for the sake of their dtype.
+    as_arrays: bool
+    #: Attributes that the function does not take, since it reads them from the node.
+    also: Collection[str]
+
+    def takes(self, attribute: str) -> bool:
+        return attribute in self.parameters or attribute in self.also
 
     def __call__(self, emitter: Emitter, operands: Sequence[Value | None]) -> Sequence[Value]:
         """The node's outputs."""
         arguments: list[Any] = list(operands)
         for position, operand in enumerate(operands):
             if operand and position in self.static:
-                cause = f"its {self.parameters[position]} depends on an input's data, and must follow from shapes alone"
-                require(operand.array is not None, cause)
-                assert operand.array is not None
-                arguments[position] = operand.array.tolist()
-        result = self.function(emitter, *arguments, **emitter.node.attributes)
+                if operand.array is None:
+                    name = self.parameters[position]
+                    raise IRError(f"{name!r} depends on an input's data, and must follow from constants and shapes")
+                arguments[position] = operand.array if self.as_arrays else operand.array.tolist()
+        attributes = {name: value for name, value in emitter.node.attributes.items() if name not in self.also}
+        result = self.function(emitter, *arguments, **attributes)
         outputs = [result] if isinstance(result, Value) else result
         require(not any(emitter.node.outputs[len(outputs) :]), f"only its first {len(outputs)} outputs are supported")
         return outputs
@@ -42,10 +51,13 @@ class Rule:
 RULES: dict[str, Rule] = {}
 
 
-def rule(*operators: str, static: Collection[str] = ()) -> Callable[[Function], Function]:
+def rule(
+    *operators: str, static: Collection[str] = (), as_arrays: bool = False, also: Collection[str] = ()
+) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         _, *parameters = inspect.signature(function).parameters
-        RULES.update(dict.fromkeys(operators, Rule(function, (*parameters,), [*map(parameters.index, static)])))
+        entry = Rule(function, tuple(parameters), tuple(map(parameters.index, static)), as_arrays, also)
+        RULES.update(dict.fromkeys(operators, entry))
         return function
 
     return register
