@@ -118,6 +118,7 @@ import numpy as own; from scipy.special import expit; z = own.zeros((3, 4)); z[1
 """)
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 @pytest.mark.parametrize("body", [*(f"return {expression}" for expression in EXPRESSIONS), *STATEMENTS])
 def test_idioms_match_numpy(body):
     function = function_of(body)
