@@ -95,11 +95,6 @@ class Tensor:
         return self.is_same_view(replace(Tensor.allocate(self.type), address=self.address))
 
     @property
-    def has_dense_items(self) -> bool:
-        """Whether each index along the first axis gives a dense tensor."""
-        return replace(self, shape=self.shape[1:], strides=self.strides[1:]).is_dense
-
-    @property
     def fills_buffer_in_c_order(self) -> bool:
         return self.address.offset == 0 and self.type.nbytes == self.buffer.nbytes and self.is_dense
 

@@ -11,8 +11,8 @@ from motune.backends.cpu.schedule import Step
 from motune.backends.cpu.tasks import Reader, Task, TaskKernel, Word, split_index
 from motune.backends.llvm.arithmetic import Arithmetic
 from motune.backends.llvm.emitter import Emitter
-from motune.backends.llvm.values import I64, Value
-from motune.backends.tensors import Tensor
+from motune.backends.llvm.values import I64, Pointer, Value
+from motune.backends.tensors import Tensor, axes_of, merge_axes
 from motune.ir.operators import Elementwise
 from motune.ir.types import DType
 
@@ -25,6 +25,7 @@ class _Selection(NamedTuple, Generic[W]):
     table: W
     table_items: W
     table_stride: W
+    element_stride: W
     #: A dense array of one item for each index.
     selected: W
     indices: W
@@ -37,8 +38,8 @@ class _Selection(NamedTuple, Generic[W]):
 class MoveItems(TaskKernel):
     dtype: DType
     is_put: bool
-    #: Whether an item is one element.
-    is_scalar: bool
+    #: Whether an item is a contiguous run of several elements.
+    is_vector: bool
 
     def __str__(self) -> str:
         return "put" if self.is_put else "take"
@@ -50,12 +51,22 @@ class MoveItems(TaskKernel):
             index = job.indices.pointer(I64)[number].min(job.table_items - 1).max(0)
             item = (job.table + index * job.table_stride).pointer(self.dtype)
             selected = job.selected.pointer(self.dtype) + number * job.item_elements
-            to, source = (item, selected) if self.is_put else (selected, item)
-            if self.is_scalar:
-                to[0] = source[0]
-            else:
+            if self.is_vector:
                 for element, mask in e.strips(job.item_elements, lanes):
-                    (to + element).store((source + element).load(lanes, mask), mask)
+                    self._move(item + element, selected + element, lanes, mask)
+            else:
+                with e.range(0, job.item_elements) as element:
+                    self._move(item.offset(element * job.element_stride), selected + element)
+
+    def _move(self, in_table: Pointer, selected: Pointer, lanes: int = 0, mask: Value | None = None) -> None:
+        to, source = (in_table, selected) if self.is_put else (selected, in_table)
+        to.store(source.load(lanes, mask), mask)
+
+
+def element_stride(table: Tensor) -> int | None:
+    """The distance between the elements of one item, or None if they are not evenly spaced."""
+    axes = merge_axes(axes_of(table.shape[1:], [table.strides[1:]]))
+    return None if len(axes) > 1 else axes[0].strides[0] if axes else 0
 
 
 def plan_take(isa: Isa, result: Tensor, table: Tensor, indices: Tensor) -> list[Step]:
@@ -72,10 +83,10 @@ def _plan_move(isa: Isa, table: Tensor, indices: Tensor, selected: Tensor, is_pu
     count, elements = indices.size, selected.size // indices.size
     # Writes go in one task, so that the last of equal indices wins.
     per_task = count if is_put else min(count, TASK_ELEMENTS // elements + 1)
-    job = _Selection[Word](
-        table.address, table.shape[0], table.strides[0], selected.address, indices.address, count, per_task, elements
-    )
-    kernel = MoveItems(isa, table.dtype, is_put, elements == 1)
+    stride = element_stride(table) or 0
+    layout = table.address, table.shape[0], table.strides[0], stride
+    job = _Selection[Word](*layout, selected.address, indices.address, count, per_task, elements)
+    kernel = MoveItems(isa, table.dtype, is_put, stride == table.dtype.itemsize)
     return [Step(kernel, math.ceil(count / per_task), per_task * (4 + elements / 4), job)]
 
 

@@ -242,11 +242,12 @@ class _Lowering:
         isa = self.isa
         match op.operator, operands:
             case Take(), (table, indices):
-                result, table = Tensor.allocate(op.type), table if table.has_dense_items else self._copy(op, table)
+                result = Tensor.allocate(op.type)
+                table = self._copy(op, table) if indexing.element_stride(table) is None else table
                 steps = indexing.plan_take(isa, result, table, self._dense(op, indices))
             case Put(), (table, indices, values):
                 indices, values = (self._apart(op, self._dense(op, x), table) for x in (indices, values))
-                result = self._overwritable(op, is_usable=table.has_dense_items)
+                result = self._overwritable(op, is_usable=indexing.element_stride(table) is not None)
                 steps = indexing.plan_put(isa, result, indices, values)
             case Scan(function, axis), (x,):
                 result = self._copy(op, x)
