@@ -15,8 +15,9 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# OpenBLAS picks its own kernels only with these two variables unset.
+# OpenVINO brings a package that reports its use. OpenBLAS picks its own kernels only with these two variables unset.
 bench: .venv/.bench
+	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks
 
 .venv/.core: pyproject.toml

@@ -38,7 +38,7 @@ PROGRAMS = {
 def long_trace(options: Options) -> None:
     few, many = (len(motune.trace(workloads.recurrent, _sequence(steps)).ops) for steps in (10, 20))
     sizes = options.size((2_000, 20_000), (500, 5_000))
-    short, long = (_in_new_process(_compile_trace, 10 + math.ceil(10 * (size - few) / (many - few))) for size in sizes)
+    short, long = (in_new_process(_compile_trace, 10 + math.ceil(10 * (size - few) / (many - few))) for size in sizes)
     rows = [
         [f"{operators:,}", f"{cold + seconds:.2f} {at_most(cold + seconds, 20)}", f"{seconds:.2f}", f"{peak:.1f}"]
         for operators, cold, seconds, peak in (short, long)
@@ -71,8 +71,8 @@ def _compile_trace(steps: int) -> tuple[int, float, float, float]:
 def memory(options: Options) -> None:
     rows = []
     for name, n in zip(PROGRAMS, options.size((1024, 1024, 4096), (256, 256, 512)), strict=True):
-        tuning, tuned = _in_new_process(_tuning_peak, name, n)
-        (arguments, _, original), (_, loading, call) = (_in_new_process(_call_peak, name, n, x) for x in (None, tuned))
+        tuning, tuned = in_new_process(_tuning_peak, name, n)
+        (arguments, _, original), (_, loading, call) = (in_new_process(_call_peak, name, n, x) for x in (None, tuned))
         rows.append([
             f"{name}, n={n}",
             f"{arguments:.0f}",
@@ -97,22 +97,23 @@ def _tuning_peak(name: str, n: int) -> tuple[float, bytes]:
     samples = [sample(n, seed) for seed in range(SAMPLES)]
     before = _reset_peak()
     tuned = motune.tune(program, samples, budget, threads=1)
-    return _megabytes("VmHWM") - before, pickle.dumps(tuned)
+    return megabytes("VmHWM") - before, pickle.dumps(tuned)
 
 
 def _call_peak(name: str, n: int, tuned: bytes | None) -> tuple[float, float, float]:
-    """The arguments' size, what loading takes, and a first call's peak with its arguments and all its buffers."""
+    """The arguments' size, what loading and a small call take, and the first full call's peak with its arguments."""
     program, sample, _ = PROGRAMS[name]
     arguments = sample(n, SAMPLES)
     size = sum(np.asarray(x).nbytes for x in arguments) / 2**20
     start = _reset_peak()
     function = pickle.loads(tuned) if tuned else program
+    function(*sample(min(n // 2, 128), SAMPLES))
     before = _reset_peak()
     function(*arguments)
-    return size, before - start, size + _megabytes("VmHWM") - before
+    return size, before - start, size + megabytes("VmHWM") - before
 
 
-def _in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(1, spawn, _isolate, (cache,)) as pool:
         return pool.submit(function, *arguments).result()
@@ -125,8 +126,8 @@ def _isolate(cache: str) -> None:
 
 def _reset_peak() -> float:
     Path("/proc/self/clear_refs").write_text("5")
-    return _megabytes("VmRSS")
+    return megabytes("VmRSS")
 
 
-def _megabytes(field: str) -> float:
+def megabytes(field: str) -> float:
     return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) / 1024

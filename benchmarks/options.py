@@ -13,6 +13,8 @@ class Options:
     quick: bool = False
     #: The folder for plots, if any are wanted.
     plots: Path | None = None
+    #: The folder to which `export_models.py` wrote.
+    models: Path = Path("models")
 
     def size(self, full: T, quick: T) -> T:
         return quick if self.quick else full

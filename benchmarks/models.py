@@ -1,0 +1,173 @@
+"""all-MiniLM-L6-v2 on English text, against ONNX Runtime and OpenVINO in both speed and error."""
+
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+from matplotlib.figure import Figure
+from tokenizers import Tokenizer, Truncation
+
+import motune
+from benchmarks import runtimes
+from benchmarks.footprint import in_new_process, megabytes
+from benchmarks.options import Options
+from benchmarks.runtimes import Feed, Runner
+from benchmarks.shipping import first_number
+from benchmarks.tables import at_least, at_most, show
+from benchmarks.timing import race
+from examples.gpt2 import passages
+
+REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+BATCH, LENGTH, NEW_LENGTH = 8, 128, 100
+SAMPLES = 4
+FP32, INT8, BF16 = "ONNX Runtime FP32", "ONNX Runtime INT8", "OpenVINO BF16"
+#: For each budget, the least speedup over each peer that has a target.
+TARGETS = {1e-5: {FP32: 1.0}, 1e-3: {FP32: 1.8, BF16: 1.0}, 5e-2: {INT8: 1.25}}
+
+
+@dataclass(frozen=True)
+class Tuning:
+    levels: dict[int, str]
+    seconds: float
+    #: The whole process's peak.
+    megabytes: float
+    new_length_seconds: float
+
+
+def minilm(options: Options) -> None:
+    model = Path(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
+    batches = _batches(2 * SAMPLES, *options.size((BATCH, LENGTH), (2, 32)))
+    known, fresh = batches[:SAMPLES], batches[SAMPLES:]
+    tunings = {budget: in_new_process(_tune, model, known, budget) for budget in TARGETS}
+    with tempfile.TemporaryDirectory() as folder:
+        int8 = runtimes.quantised(model, Path(folder, "int8.onnx"))
+        for threads in (1, 2):
+            runners = _peers(model, int8, fresh[0], threads)
+            for budget, tuning in tunings.items():
+                runners[budget] = first_output(motune.compile(model, known[0], tuning.levels, threads=threads))
+            references = list(map(runners[FP32], fresh))
+            errors = {name: _error(run, fresh, references) for name, run in runners.items()}
+            seconds = race({name: partial(run, fresh[0]) for name, run in runners.items()}, threads, rounds=10)
+            _show_race(seconds, errors, threads, options)
+            if threads == 1 and options.plots:
+                _plot(options.plots / "minilm.png", seconds, errors)
+        _show_tunings(model, tunings, fresh[0], Path(folder), options)
+
+
+def first_output(tuned: motune.Tuned) -> Runner:
+    return lambda feed: next(iter(tuned(**feed).values()))
+
+
+def count_levels(levels: Mapping[int, str]) -> str:
+    return ", ".join(f"{count} {level}" for level, count in Counter(levels.values()).most_common())
+
+
+def _batches(count: int, batch: int, length: int) -> list[Feed]:
+    """No passage is in two batches, and none is padded."""
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+    texts = passages(count * batch, words=length)
+    ids = np.array(
+        [tokenizer.encode(text, padding=None, truncation=Truncation(length)).ids for text in texts], np.int64
+    )
+    return [
+        {"input_ids": part, "attention_mask": np.ones_like(part), "token_type_ids": np.zeros_like(part)}
+        for part in np.split(ids, count)
+    ]
+
+
+def _tune(model: Path, samples: list[Feed], budget: float) -> Tuning:
+    start = time.perf_counter()
+    tuned = motune.tune(model, samples, budget, threads=1)
+    seconds, peak = time.perf_counter() - start, megabytes("VmHWM")
+    shorter = {name: array[:, : array.shape[1] * NEW_LENGTH // LENGTH].copy() for name, array in samples[0].items()}
+    start = time.perf_counter()
+    tuned(**shorter)
+    return Tuning({site.id: site.level for site in tuned.report.sites}, seconds, peak, time.perf_counter() - start)
+
+
+def _peers(model: Path, int8: Path, example: Feed, threads: int) -> dict[str | float, Runner]:
+    return {
+        FP32: runtimes.onnx_runtime(model, threads),
+        INT8: runtimes.onnx_runtime(int8, threads),
+        "OpenVINO FP32": runtimes.openvino(model, "f32", example, threads),
+        BF16: runtimes.openvino(model, "bf16", example, threads),
+    }
+
+
+def _error(run: Runner, batches: list[Feed], references: list[np.ndarray]) -> float:
+    pairs = zip(map(run, batches), (reference.astype(float) for reference in references), strict=True)
+    return max(np.linalg.norm(result - reference) / np.linalg.norm(reference) for result, reference in pairs)
+
+
+def _label(name: str | float) -> str:
+    return f"motune, budget {np.format_float_scientific(name, trim='-', exp_digits=1)}" if name in TARGETS else name
+
+
+def _show_race(
+    seconds: Mapping[str | float, float], errors: Mapping[str | float, float], threads: int, options: Options
+) -> None:
+    rows = []
+    for name, own in seconds.items():
+        targets = TARGETS.get(name, {}) if threads == 1 else {}
+        ratios = {peer: seconds[peer] / own for peer in (FP32, BF16, INT8)}
+        error = f"{errors[name]:.1e} {at_most(errors[name], name if name in TARGETS else None)}"
+        rows.append([
+            _label(name),
+            f"{1e3 * own:.1f}",
+            "the reference" if name == FP32 else error,
+            *(f"{ratio:.2f}× {at_least(ratio, options.target(targets.get(peer)))}" for peer, ratio in ratios.items()),
+        ])  # fmt: skip
+    columns = ["Runtime", "ms", "Fresh error", *(f"Against {peer}" for peer in (FP32, BF16, INT8))]
+    show(f"all-MiniLM-L6-v2 at {threads} thread{'s' * (threads > 1)}", columns, rows)
+
+
+def _show_tunings(model: Path, tunings: Mapping[float, Tuning], feed: Feed, folder: Path, options: Options) -> None:
+    inputs = [folder / f"{name}.npy" for name in feed]
+    for path, array in zip(inputs, feed.values(), strict=True):
+        np.save(path, array)
+    rows = []
+    for budget, tuning in tunings.items():
+        tuned = motune.compile(model, feed, tuning.levels, threads=1)
+        executable = tuned.export(folder / "minilm")
+        milliseconds = first_number(executable, *inputs, "--repeat", "10", "-o", folder / "out")
+        is_same = np.array_equal(np.load(folder / "out" / "0.npy"), first_output(tuned)(feed))
+        rows.append([
+            f"{budget:g}",
+            count_levels(tuning.levels),
+            f"{tuning.seconds:.0f} {at_most(tuning.seconds, options.target(120))}",
+            f"{tuning.megabytes:.0f} {at_most(tuning.megabytes, options.target(3000))}",
+            f"{tuning.new_length_seconds:.2f} {at_most(tuning.new_length_seconds, options.target(1))}",
+            f"{milliseconds:.1f} ms, {executable.stat().st_size / 2**20:.0f} MB, {'same' if is_same else 'OTHER'} bits",
+        ])  # fmt: skip
+    columns = ["Budget", "Sites", "Seconds to tune", "Peak MB", "Seconds to a new length's result", "Executable"]
+    show("Tuning all-MiniLM-L6-v2 at one thread, in a new process with an empty kernel cache", columns, rows)
+
+
+def _plot(path: Path, seconds: Mapping[str | float, float], errors: Mapping[str | float, float]) -> None:
+    """The reference has no error against itself, so it is a line."""
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.subplots()
+    points = {name: (errors[name], seconds[FP32] / seconds[name]) for name in seconds if name != FP32}
+    axes.axhline(1, color="#999999", linestyle="--", linewidth=1)
+    axes.annotate(FP32, (1, 1), (0, -12), axes.get_yaxis_transform(), "offset points", ha="right", color="#666666")
+    axes.plot(*zip(*(points[budget] for budget in TARGETS), strict=True), "o-", color="#0072B2")
+    for name, point in points.items():
+        is_ours = name in TARGETS
+        if not is_ours:
+            axes.plot(*point, "s", color="#D55E00")
+        style = {"ha": "center", "color": "#0072B2" if is_ours else "#D55E00"}
+        axes.annotate(_label(name), point, (0, 9 if is_ours else -15), textcoords="offset points", **style)
+    axes.set(xscale="log", xlabel="Relative error on unseen text", ylabel=f"Speed against {FP32}")
+    axes.set_title("all-MiniLM-L6-v2 at one thread")
+    axes.margins(x=0.14, y=0.15)
+    axes.set_ylim(bottom=0)
+    axes.yaxis.set_major_formatter("{x:g}×")
+    axes.spines[["top", "right"]].set_visible(False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=120)

@@ -1,0 +1,73 @@
+"""A ResNet and a ViT, as `export_models.py` writes them, on crops of the photographs that come with scikit-image."""
+
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from skimage import data, transform
+
+import motune
+from benchmarks import runtimes
+from benchmarks.models import count_levels, first_output
+from benchmarks.options import Options
+from benchmarks.runtimes import Feed
+from benchmarks.tables import at_most, show
+from benchmarks.timing import race
+
+#: For each model, the mean and the standard deviation by which it expects pixels in [0, 1] to be normalised.
+MODELS = {"resnet-50": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), "vit-base": (0.5, 0.5)}
+#: Of one minus the cosine between the logits and the reference's.
+BUDGET = 1e-3
+TIME_LIMIT = 70
+SIDE = 224
+REFERENCE = "ONNX Runtime FP32"
+
+
+def classifiers(options: Options) -> None:
+    for name, normalisation in MODELS.items():
+        model = options.models / f"{name}.onnx"
+        if model.exists():
+            known = _crops([data.astronaut(), data.chelsea(), data.rocket(), data.retina()], 1, *normalisation)
+            fresh = _crops([data.coffee(), data.stereo_motorcycle()[0], data.hubble_deep_field()], 4, *normalisation)
+            _compare(model, known, fresh)
+        else:
+            print(f"There is no {model}; write it with `python benchmarks/export_models.py {options.models}`.")
+
+
+def _crops(photographs: list[np.ndarray], each: int, mean: object, deviation: object) -> list[Feed]:
+    random, feeds = np.random.default_rng(0), []
+    for photograph in photographs * each:
+        side = int(min(photograph.shape[:2]) * random.uniform(0.6, 1))
+        top, left = (random.integers(extent - side + 1) for extent in photograph.shape[:2])
+        pixels = transform.resize(photograph[top : top + side, left : left + side], (SIDE, SIDE))
+        feeds.append({"pixel_values": np.array([((pixels - mean) / deviation).transpose(2, 0, 1)], np.float32)})
+    return feeds
+
+
+def _compare(model: Path, known: list[Feed], fresh: list[Feed]) -> None:
+    start = time.perf_counter()
+    tuned = motune.tune(model, known, BUDGET, metric="cosine", threads=1, time_limit=TIME_LIMIT)
+    effort = time.perf_counter() - start
+    runners = {
+        REFERENCE: runtimes.onnx_runtime(model, 1),
+        "motune FP32": first_output(motune.compile(model, known[0], threads=1)),
+        "motune, tuned": first_output(tuned),
+    }
+    logits = {name: np.concatenate(list(map(run, fresh))).astype(float) for name, run in runners.items()}
+    seconds = race({name: partial(run, fresh[0]) for name, run in runners.items()}, threads=1, rounds=8)
+    reference, norms, rows = logits[REFERENCE], partial(np.linalg.norm, axis=1), []
+    for name, result in logits.items():
+        relative = np.max(norms(result - reference) / norms(reference))
+        cosine = np.max(1 - np.vecdot(result, reference) / norms(result) / norms(reference))
+        rows.append([
+            name,
+            f"{1e3 * seconds[name]:.1f}",
+            f"{seconds[REFERENCE] / seconds[name]:.2f}×",
+            f"{relative:.1e} {at_most(relative, 1e-4 if name == 'motune FP32' else None)}",
+            f"{max(cosine, 0):.1e} {at_most(cosine, BUDGET if name == 'motune, tuned' else None)}",
+            f"{np.sum(result.argmax(1) == reference.argmax(1))} of {len(fresh)}",
+        ])  # fmt: skip
+    levels = count_levels({site.id: site.level for site in tuned.report.sites})
+    title = f"{model.stem}, one image at one thread. Tuning under cosine took {effort:.0f} s, and chose {levels}."
+    show(title, ["Runtime", "ms", "Speedup", "Relative error", "1 − cosine", "Same class"], rows)
