@@ -1,8 +1,10 @@
 """The functions that a graph may call in NumPy and SciPy, and how such a call is spelled as data.
 
-A graph can come from a file, so it names only functions on a fixed list, which compute and do nothing else. The
-arguments are JSON: a list of the positional ones and an object of the keywords, in which `{"operand": n}` stands for
-an operand and a list for a tuple.
+A graph can come from a file, so it names only functions on a fixed list, which compute and do nothing else. They get
+numbers, strings and private copies of the operands, so there is nothing that they could call or spoil.
+
+The arguments are JSON: a list of the positional ones and an object of the keywords. In them `{"operand": n}` stands
+for an operand, `{"number": n}` for the Python number that an operand holds, and a list for a tuple.
 """
 
 from __future__ import annotations
@@ -14,39 +16,104 @@ from typing import Any
 
 import numpy as np
 
-from motune.errors import IRError, LinAlgError
+from motune.errors import BadValueError, BranchError, IRError, LinAlgError, OutOfRangeError
 from motune.ir.types import Array, TensorType
 
-FUNCTIONS = frozenset(f"numpy.linalg.{name}" for name in ("qr", "svd", "eigh"))
+_NAMES = {
+    "numpy": """
+        argpartition argsort convolve corrcoef correlate cross digitize gradient histogram i0 interp isin lexsort
+        median nanargmax nanargmin nancumprod nancumsum nanmax nanmean nanmedian nanmin nanpercentile nanprod
+        nanquantile nanstd nansum nanvar partition percentile polyfit polyval quantile searchsorted sinc sort
+        trapezoid unwrap vander
+    """,
+    "numpy.linalg": """
+        cond eig eigh eigvals eigvalsh lstsq matrix_norm matrix_rank norm pinv qr svd svdvals tensorinv tensorsolve
+    """,
+    "scipy.fft": "dct dctn dst dstn idct idctn idst idstn",
+    "scipy.linalg": """
+        block_diag cho_solve_banded cholesky_banded circulant cosm eigh eigh_tridiagonal eigvalsh expm expm_frechet
+        fractional_matrix_power hankel hessenberg khatri_rao ldl logm lstsq lu null_space orth orthogonal_procrustes
+        pinv pinvh polar qr rq schur signm sinm solve_banded solve_continuous_are solve_continuous_lyapunov
+        solve_discrete_are solve_discrete_lyapunov solve_sylvester solve_toeplitz solveh_banded sqrtm subspace_angles
+        svd svdvals toeplitz
+    """,
+    "scipy.ndimage": "convolve correlate gaussian_filter gaussian_filter1d laplace median_filter uniform_filter",
+    "scipy.signal": "convolve convolve2d correlate correlate2d fftconvolve lfilter",
+    "scipy.spatial.distance": "cdist pdist squareform",
+    "scipy.special": """
+        beta betainc betaln binom boxcox ellipe ellipk entr erfc erfcinv erfcx erfinv exp1 expi exprel gamma gammainc
+        gammaincc gammaln huber i0 i0e i1 i1e iv ive j0 j1 jv k0 k1 kl_div kv kve log_expit log_ndtr logit
+        ndtr ndtri polygamma psi rel_entr xlog1py xlogy y0 y1 yv zeta
+    """,
+    "scipy.stats": "rankdata",
+}
+FUNCTIONS = frozenset(f"{module}.{name}" for module, names in _NAMES.items() for name in names.split())
+
+#: The functions for which the data decides a result's shape, by a rank, or its dtype, by a complex root. Other types
+#: than the graph's are then a branch that the trace did not take.
+BRANCHING = frozenset(
+    [f"numpy.linalg.{name}" for name in ("eig", "eigvals", "lstsq")]
+    + [f"scipy.linalg.{name}" for name in ("fractional_matrix_power", "logm", "lstsq", "null_space", "orth")]
+    + [f"scipy.linalg.{name}" for name in ("signm", "sqrtm")]
+)
 
 
 def verify(function: str, arguments: str, operands: int) -> None:
     if function not in FUNCTIONS:
-        raise IRError(f"{function!r} is not a function that a graph may call")
-    _decode(arguments, [None] * operands)
+        raise IRError(f"{function[:80]!r} is not a function that a graph may call")
+    _decode(arguments, [np.zeros(())] * operands)
+
+
+def call(function: str, arguments: str, operands: Sequence[Array]) -> Any:
+    """What the function returns. It may write to the operands."""
+    module, _, name = function.rpartition(".")
+    args, kwargs = _decode(arguments, operands)
+    with np.errstate(all="ignore"):
+        return getattr(importlib.import_module(module), name)(*args, **kwargs)
+
+
+def flatten(value: Any) -> list[Any]:
+    """The arrays and numbers in what a function returned."""
+    if isinstance(value, tuple | list):
+        return [leaf for item in value for leaf in flatten(item)]
+    return [] if value is None else [value]
 
 
 def run(function: str, arguments: str, operands: Sequence[Array], returns: Sequence[TensorType]) -> list[Array]:
-    module, _, name = function.rpartition(".")
-    args, kwargs = _decode(arguments, [np.array(operand) for operand in operands])
     try:
-        value = getattr(importlib.import_module(module), name)(*args, **kwargs)
+        value = call(function, arguments, [np.array(operand) for operand in operands])
     except np.linalg.LinAlgError as error:
         raise LinAlgError(f"{function}: {error}") from None
-    results = [np.asarray(result) for result in (value if isinstance(value, tuple) else (value,))]
+    except ValueError as error:
+        raise BadValueError(f"{function}: {error}") from None
+    except IndexError as error:
+        raise OutOfRangeError(f"{function}: {error}") from None
+    except ImportError:
+        raise IRError(f"this program calls {function}; install SciPy with `pip install motune[scipy]`") from None
+    except (TypeError, AttributeError, LookupError, ArithmeticError, RuntimeError) as error:
+        raise IRError(f"{function} does not take the arguments {arguments[:80]}: {error}") from None
+
+    results = [np.asarray(result) for result in flatten(value)]
     if [(x.dtype, x.shape) for x in results] != [(type.dtype, type.shape) for type in returns]:
-        raise IRError(f"{function} did not return {', '.join(map(str, returns))}")
+        got = ", ".join(f"{x.dtype}{list(x.shape)}" for x in results)
+        cause = f"{function} returns {got}, and the program was compiled for {', '.join(map(str, returns))}"
+        raise BranchError(cause) if function in BRANCHING else IRError(cause)
     return results
 
 
-def _decode(arguments: str, operands: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+def _decode(arguments: str, operands: Sequence[Array]) -> tuple[Sequence[Any], dict[str, Any]]:
     def restored(value: Any) -> Any:
-        if isinstance(value, dict):
-            return operands[value["operand"]]
+        match value:
+            case {"operand": int(index)} if index >= 0:
+                return operands[index]
+            case {"number": int(index)} if index >= 0:
+                return operands[index].item()
+            case dict():
+                raise ValueError
         return tuple(map(restored, value)) if isinstance(value, list) else value
 
     try:
         args, kwargs = json.loads(arguments)
-        return restored(list(args)), {name: restored(value) for name, value in kwargs.items()}
+        return [restored(value) for value in args], {name: restored(value) for name, value in kwargs.items()}
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         raise IRError(f"{arguments[:80]!r} does not spell a call on {len(operands)} operands") from None

@@ -7,22 +7,32 @@ rounding added to every inexact op. How far that moves an output is its toleranc
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from motune.ir.effects import Check
+from motune.errors import CheckError
+from motune.ir.effects import Check, HostCall
 from motune.ir.graph import Graph, Op
 from motune.ir.interpreter import interpret
 from motune.ir.linalg import Cholesky, PanelLU, TriangularSolve
 from motune.ir.operators import Constant, Elementwise, MatMul, Reduce
-from motune.ir.types import Array
+from motune.ir.types import Array, TensorType
 
 #: The size of the added errors in each run. All runs draw the same noise, so a near tie is pushed both ways.
 _AMPLITUDES = (2, -4, 16, -16)
 #: A difference may exceed what the added errors did by this factor.
 _MARGIN = 4
+#: By a function's name and number of results: the results that hold vectors of arbitrary sign, and the axis that
+#: counts the vectors.
+_FREE_SIGNS = {
+    ("svd", 3): {0: -1, 2: -2},
+    ("qr", 2): {0: -1, 1: -2},
+    **{(name, 2): {1: -1} for name in ("eig", "eigh", "eigh_tridiagonal")},
+    **{(name, 1): {0: -1} for name in ("null_space", "orth")},
+}
 _EXACT = {"maximum", "minimum", "negative", "absolute", "sign", "copysign", "rint", "floor", "ceil", "trunc"}
 
 
@@ -33,9 +43,11 @@ def first_disagreement(
     gaps = {i: _distance(ours, theirs) for i, (ours, theirs) in enumerate(zip(computed, expected, strict=True))}
     gaps = {i: gap for i, gap in gaps.items() if gap > _last_bits(expected[i])}
     for amplitude in _AMPLITUDES:
-        if gaps:
-            shaken = interpret(graph, inputs, _Shaker(amplitude))
-            gaps = {i: gap for i, gap in gaps.items() if gap > _MARGIN * _distance(shaken[i], computed[i])}
+        # A library may refuse operands that the noise has pushed out of its domain.
+        with contextlib.suppress(CheckError):
+            if gaps:
+                shaken = interpret(graph, inputs, _Shaker(amplitude))
+                gaps = {i: gap for i, gap in gaps.items() if gap > _MARGIN * _distance(shaken[i], computed[i])}
     return next(iter(gaps.items()), None)
 
 
@@ -67,13 +79,29 @@ class _Shaker:
     def __call__(self, op: Op, operands: Sequence[Array]) -> Array:
         if isinstance(op.operator, Check):
             return np.array(True)
-        if isinstance(op.operator, Cholesky | TriangularSolve | PanelLU):
-            # A stable solver gives the exact answer for operands that are a few roundings off.
-            growth = 1 + math.sqrt(operands[0].shape[-1]) / 4
-            return op.operator.evaluate(*(self._shaken(x, growth * np.abs(x)) for x in operands))
+        if isinstance(op.operator, Cholesky | TriangularSolve | PanelLU | HostCall):
+            # A stable algorithm gives the exact answer for operands that are a few roundings off.
+            value = op.operator.evaluate(*map(self._nearby, operands))
+            if isinstance(op.operator, HostCall):
+                self._flip_signs(op.operator, [operand.type for operand in op.operands], value)
+            return value
         value = op.operator.evaluate(*operands)
         scale = _error_scale(op, operands, value) if value.dtype.kind == "f" else None
         return value if scale is None else self._shaken(value, scale)
+
+    def _nearby(self, x: Array) -> Array:
+        growth = 1 + math.sqrt(max(x.shape, default=0)) / 4
+        return self._shaken(x, growth * np.abs(x)) if x.dtype.kind == "f" else x
+
+    def _flip_signs(self, call: HostCall, operands: Sequence[TensorType], bundle: Array) -> None:
+        """Any rounding can flip a vector whose sign is arbitrary. Runs of opposite amplitude flip opposite halves."""
+        results = [extract.evaluate(bundle) for extract in call.extracts(*operands)]
+        axes = _FREE_SIGNS.get((call.function.rpartition(".")[2], len(results)), {})
+        count = max((results[index].shape[axis] for index, axis in axes.items()), default=0)
+        signs = np.copysign(1, self.amplitude * (self.random.random(count) - 0.5))
+        for index, axis in axes.items():
+            vectors = results[index].swapaxes(axis, -1)
+            vectors *= signs[: vectors.shape[-1]]
 
     def _shaken(self, value: Array, scale: Array) -> Array:
         noise = self.random.random(value.shape, np.float32) - 0.5

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from motune.errors import CHECK_ERRORS
+from motune.frontends.tracing.branches import Branch
+from motune.frontends.tracing.sample import SampleValues
 from motune.frontends.tracing.stack import Stack
 from motune.ir import views
 from motune.ir.arrays import bits_of, is_uniform
-from motune.ir.effects import Check
+from motune.ir.effects import BRANCH, Check
 from motune.ir.graph import Builder, Op
 from motune.ir.operators import Broadcast, Cast, Constant, Elementwise, Operator, View
 from motune.ir.types import Array, DType
 
 #: Python loops unroll, and a longer graph would take minutes to compile.
 MAX_OPS = 100_000
+_ONE_WAY = "and only the sample's way is compiled; use np.where, or call the original function on such data"
 
 
 class Untraceable(Exception):
@@ -25,9 +29,11 @@ class Untraceable(Exception):
 
 
 class Recorder:
-    def __init__(self, name: str, stack: Stack) -> None:
+    def __init__(self, name: str, stack: Stack, arguments: Sequence[Array]) -> None:
         self.builder = Builder(name)
         self.stack = stack
+        self.sample = SampleValues(self.builder, arguments)
+        self.branches: list[Branch] = []
         #: Real memory, by id, whose contents have moved into the graph and which is now out of date.
         self.retired: dict[int, object] = {}
         #: The arguments, by name, that the program allows a library to overwrite.
@@ -70,8 +76,30 @@ class Recorder:
         return known
 
     def check(self, kind: str, condition: Op, cause: str) -> None:
-        """Make the program raise the error of this kind, at the user's line, unless a bool scalar is true."""
-        self.add(Check(kind, f"{self.builder.location or self.builder.name}: {cause}"), condition)
+        """Make the program raise the error of this kind, at the user's line, unless a bool scalar is true.
+
+        Where the user's code could catch the error, that is one more way for it to go on, and so a branch.
+        """
+        if kind == BRANCH or not self.stack.has_handler():
+            self.add(Check(kind, self._placed(cause)), condition)
+        elif not self.branch(condition, cause):
+            raise CHECK_ERRORS[kind](self._placed(cause))
+
+    def branch(self, condition: Op, cause: str = "this condition is false") -> bool:
+        """The value of a bool scalar on the sample. The program checks that it has that value in every call.
+
+        `cause` says what it means that the value is false.
+        """
+        outcome = bool(self.sample.values([condition])[0])
+        self.branches.append(Branch(tuple(self.stack.call_path()), self.builder.location, outcome))
+        if outcome:
+            self.check(BRANCH, condition, f"{cause}, unlike on the sample, {_ONE_WAY}")
+        else:
+            self.check(BRANCH, self.apply("invert", condition), f"on the sample {cause}, but not now, {_ONE_WAY}")
+        return outcome
+
+    def _placed(self, cause: str) -> str:
+        return f"{self.builder.location or self.builder.name}: {cause}"
 
     def site_key(self, origins: Iterable[frozenset[str]], index: int = 0) -> str:
         """The key of a product made here, given the constants that each of its operands comes from.

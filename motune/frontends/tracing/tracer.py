@@ -6,18 +6,21 @@ refused. A refusal is remembered, so that it ends the trace even if the user's c
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
-from motune.errors import IRError, TraceError
+from motune.errors import CheckError, IRError, TraceError
 from motune.frontends.nesting import is_named_tuple
+from motune.frontends.tracing.masked import call_on_selection, involves_selection
 from motune.frontends.tracing.proxies import PROXIES, Proxy
 from motune.frontends.tracing.recorder import Recorder, Untraceable
 from motune.frontends.tracing.rules import Rule, rule_for
+from motune.frontends.tracing.rules.host import host_rule
 from motune.frontends.tracing.tensor import CONSTANT_ADVICE, Form, Tensor, describe_constant
-from motune.ir.graph import Location
+from motune.ir.graph import Location, Op
 from motune.ir.types import DTYPE_NAMES, Array
 
 
@@ -26,9 +29,13 @@ class Tracer:
         self.recorder = recorder
         self.refusal: TraceError | None = None
         self.is_finished = False
+        #: The proxies that the user's code holds, by id.
+        self.alive: WeakValueDictionary[int, Proxy] = WeakValueDictionary()
+        recorder.sample.held = self._held
 
     def finish(self) -> None:
         self.is_finished, self.refusal = True, None
+        self.recorder.sample.forget()
 
     def proxy(self, tensor: Tensor) -> Any:
         """The object that the user's code gets for a tensor. A static scalar is simply itself."""
@@ -45,6 +52,8 @@ class Tracer:
         if self.refusal:
             raise self.refusal
         self.recorder.builder.location = self.recorder.stack.location()
+        if involves_selection(function, args):
+            return call_on_selection(self, function, args, kwargs)
         proxies: dict[Tensor, Proxy] = {}
 
         def unwrap(value: Any) -> Any:
@@ -73,6 +82,9 @@ class Tracer:
             cause = str(other)
         raise self.refuse(cause)
 
+    def _held(self) -> Iterator[Op]:
+        return (op for proxy in self.alive.values() for op in proxy._tensor.held())
+
     def refuse(self, cause: str, location: Location | None = None) -> TraceError:
         """The error that ends this trace: the first one, placed at the user's line."""
         if not self.refusal:
@@ -81,7 +93,7 @@ class Tracer:
         return self.refusal
 
     def _dispatch(self, function: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
-        rule = rule_for(function)
+        rule = rule_for(function) or host_rule(function)
         if all(operand.is_static for operand in operands):
             if rule and rule.on_static:
                 try:
@@ -99,6 +111,9 @@ class Tracer:
     def _record(self, function: Any, rule: Rule, args: Any, kwargs: Any) -> Any:
         try:
             return rule.apply(self.recorder, args, kwargs)
+        except CheckError:
+            # The sample fails a check, and the user's code may be waiting for that.
+            raise
         except (IRError, TypeError, ValueError, IndexError, OverflowError) as error:
             if unknown := rule.unknown_keywords(kwargs):
                 raise Untraceable(f"{_name(function)} cannot be traced with {unknown[0]}=; do without it") from None
@@ -149,6 +164,8 @@ def _substitute(function: Callable[[Any], Any], value: Any) -> Any:
     kind = type(value)
     if kind is tuple or kind is list:
         return kind([_substitute(function, item) for item in value])
+    if kind is slice:
+        return slice(function(value.start), function(value.stop), function(value.step))
     if kind is dict:
         return {key: _substitute(function, item) for key, item in value.items()}
     return kind._make(_substitute(function, [*value])) if is_named_tuple(kind) else function(value)

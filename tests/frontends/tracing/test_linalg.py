@@ -153,3 +153,27 @@ def test_permission_to_overwrite_is_not_used():
 def test_wrong_shapes_are_refused():
     assert_refused(lambda a: np.linalg.inv(a), normal(2, 3), match="not that of a square matrix")
     assert_refused(lambda a: np.linalg.solve(a, a[:1]), normal(3, 3), match="not aligned")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+@pytest.mark.parametrize("ord", [None, 1, -1, 2, np.inf, -np.inf])
+def test_norms_of_vectors_and_matrices(ord, dtype):
+    def f(a):
+        whole = [library.norm(x, ord) for library in (np.linalg, sl) for x in (a[0, 0], a[0])]
+        along = [np.linalg.norm(a, ord, axis, keepdims=axis == 1) for axis in (1, (2, 0), (0, 1))]
+        return whole[:2], [np.astype(x + a[0, 0, 0], np.float32) for x in whole], along, np.linalg.norm(a)
+
+    assert_traces(f, (10 * normal(2, 3, 4)).astype(dtype))
+
+
+@pytest.mark.parametrize("ord", [0, 3, 0.5])
+def test_other_norms_of_vectors(ord):
+    def f(a):
+        return np.linalg.norm(a, ord, axis=0), np.linalg.vector_norm(a, ord=ord), np.linalg.matrix_norm(a)
+
+    assert_traces(f, normal(3, 4))
+
+
+@pytest.mark.parametrize("scale", [0, 1e-200, 1e200])
+def test_scipys_length_of_a_vector_stays_in_range(scale):
+    assert_traces(lambda x: sl.norm(x) / (scale or 1), scale * normal(5))

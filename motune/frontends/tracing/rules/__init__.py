@@ -1,29 +1,45 @@
 """NumPy's functions in terms of the IR's operators. Importing this package fills the table."""
 
 from motune.frontends.tracing.rules import (
+    contractions,
     creation,
     elementwise,
+    host,
     indexing,
+    joining,
     linalg,
     linalg_scipy,
+    norms,
+    picking,
     products,
     reductions,
+    scalars,
     shapes,
     special,
+    statistics,
+    truth,
 )
 from motune.frontends.tracing.rules.table import RULES, Rule, rule_for
 
 __all__ = [
     "RULES",
     "Rule",
+    "contractions",
     "creation",
     "elementwise",
+    "host",
     "indexing",
+    "joining",
     "linalg",
     "linalg_scipy",
+    "norms",
+    "picking",
     "products",
     "reductions",
     "rule_for",
+    "scalars",
     "shapes",
     "special",
+    "statistics",
+    "truth",
 ]

@@ -1,0 +1,51 @@
+"""The values that recorded ops have on the call being traced. They pick branches and types, and enter no graph.
+
+Nothing is computed until it is asked for. An answer also computes whatever else the program still holds, and
+forgets the rest. So ops run about once, and the memory is what the program itself would take.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from motune.ir.graph import Builder, Graph, Op
+from motune.ir.interpreter import interpret
+from motune.ir.types import Array
+
+
+class SampleValues:
+    def __init__(self, builder: Builder, arguments: Sequence[Array]) -> None:
+        self._builder, self._arguments = builder, arguments
+        #: Gives the ops that later ones can still have as operands.
+        self.held: Callable[[], Iterable[Op]] = tuple
+        self._known: dict[Op, Array] = {}
+        self._positions: dict[Op, int] = {}
+
+    def values(self, ops: Sequence[Op]) -> list[Array]:
+        known = self._known
+        known.update(zip(self._builder.inputs, self._arguments, strict=True))
+        wanted = tuple(dict.fromkeys([*ops, *self.held()]))
+        sources, missing = self._ancestry(wanted)
+        values = interpret(Graph("", sources, missing, wanted), [known[op] for op in sources])
+        self._known = dict(zip(wanted, map(np.asarray, values), strict=True))
+        return [self._known[op] for op in ops]
+
+    def forget(self) -> None:
+        """Drop the arrays, and the reference cycle that would keep them until the next collection."""
+        self._known, self._arguments, self.held = {}, (), tuple
+
+    def _ancestry(self, wanted: Iterable[Op]) -> tuple[tuple[Op, ...], tuple[Op, ...]]:
+        """The known values that these ops come from, and the ops in between, in their order."""
+        recorded, positions = self._builder.ops, self._positions
+        positions.update((recorded[index], index) for index in range(len(positions), len(recorded)))
+        sources, missing, pending = set[Op](), set[Op](), list(wanted)
+        while pending:
+            op = pending.pop()
+            if op in self._known:
+                sources.add(op)
+            elif op not in missing:
+                missing.add(op)
+                pending.extend(op.operands)
+        return tuple(sources), tuple(sorted(missing, key=positions.__getitem__))
