@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+import threading
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -11,11 +12,13 @@ from typing import Any
 from motune import archive
 from motune.archive import Contents, Origin
 from motune.backends.cpu import Executable, Target
-from motune.errors import ArgumentError
+from motune.errors import ArgumentError, BranchError, CheckError, LinAlgError
 from motune.export import export
-from motune.frontends import capture_checked, structure
+from motune.frontends import capture_checked, fallback, structure
 from motune.frontends.program import Call, Capture, Program
 from motune.ir.graph import Graph
+from motune.ir.sites import sites
+from motune.levels import native_level
 from motune.passes.context import AllCores, Context
 from motune.passes.finalizer import Finalizer, apply_plan
 from motune.passes.manager import Pipeline
@@ -81,6 +84,21 @@ class Variant:
         return Variant, (self.compiler, self.capture, self.prepared)
 
 
+class _Counter:
+    """Each thread adds to its own entry, so no count is lost, and there is no lock for a fork to inherit."""
+
+    def __init__(self) -> None:
+        self._counts: dict[int, int] = {}
+
+    def add(self) -> None:
+        thread = threading.get_ident()
+        self._counts[thread] = self._counts.get(thread, 0) + 1
+
+    @property
+    def value(self) -> int:
+        return sum(self._counts.copy().values())
+
+
 class Tuned:
     """A compiled program, from `tune`, `compile` or `load`. It takes, returns and mutates what the original does.
 
@@ -97,6 +115,7 @@ class Tuned:
         self._first = next(iter(variants.values()))
         self._sampled = len(variants)
         self._variants = dict(variants)
+        self._fallbacks = _Counter()
         self._origin = origin or Origin.here(self._first.compiler.target)
         if (here := Origin.here(self._first.compiler.target)) != self._origin:
             self._add_warnings([self._warning(f"is loaded on {here}")])
@@ -104,7 +123,13 @@ class Tuned:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self._program.bind(args, kwargs)
         variant = self._variants.get(call.signature) or self._specialise(call)
-        return variant.capture.returned(variant.executable(call.arrays), call)
+        try:
+            return variant.capture.returned(variant.executable(call.arrays), call)
+        except (BranchError, LinAlgError) as error:
+            function = self._recourse(variant, error)
+        # Outside the handler, so that the function's own errors come without ours.
+        self._fallbacks.add()
+        return function(*args, **kwargs)
 
     @property
     def report(self) -> Report:
@@ -117,8 +142,8 @@ class Tuned:
 
     @property
     def fallbacks(self) -> int:
-        """How many calls left the plan. Nothing is checked at run time, so none does."""
-        return 0
+        """How many calls ran the original function, after another branch than the sample's or a failed solver."""
+        return self._fallbacks.value
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a file for `motune.load`, with every signature so far. A failure leaves an earlier file whole."""
@@ -158,6 +183,16 @@ class Tuned:
 
     def _add_warnings(self, warnings: list[str]) -> None:
         self._report = replace(self._report, warnings=tuple(dict.fromkeys([*self._report.warnings, *warnings])))
+
+    def _recourse(self, variant: Variant, error: CheckError) -> Callable[..., Any]:
+        """The function that can take over a failed call. Only a branch is sure to fail before any write."""
+        is_branch = isinstance(error, BranchError)
+        if (is_branch or not variant.prepared.writes) and (function := fallback(self._program)):
+            return function
+        is_lowered = (site.level != native_level(site.executions[0].type.dtype) for site in sites(variant.finalized))
+        if not is_branch and any(is_lowered):
+            raise LinAlgError(f"{error}, perhaps only at the plan's lower precision; tune on such data") from None
+        raise error
 
     def _specialise(self, call: Call) -> Variant:
         variant = self._first.compiler.compile(capture_checked(self._program, call))

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from motune.driver.captures import Captures, choose_holdout
 from motune.driver.reporting import compare_outputs, describe, with_findings
 from motune.driver.speedup import measure_speedup
-from motune.errors import ArgumentError
+from motune.errors import ArgumentError, BranchError
 from motune.frontends.program import Call
 from motune.levels import level_named
 from motune.passes.adjuster import Adjuster
@@ -38,18 +38,24 @@ def tune_program(
     if not samples:
         raise ArgumentError("samples is empty; give the arguments of at least one call, such as [(a, b)]")
     captures, references = Captures(program, context), Baseline()
+    left_out: list[str] = []
 
-    def add(arguments: Any, place: str) -> tuple[Call, Sample]:
-        call, sample = captures.add(arguments, place)
-        return call, replace(sample, reference=references.keep(sample.reference))
+    def add(calls: Sequence[Any], name: str) -> Iterator[tuple[Call, Sample]]:
+        for index, arguments in enumerate(calls):
+            try:
+                call, sample = captures.add(arguments, f"{name}[{index}]")
+            except BranchError as error:
+                left_out.append(f"{name}[{index}] was left out, since such a call runs the original function. {error}.")
+            else:
+                yield call, replace(sample, reference=references.keep(sample.reference))
 
-    given = [add(sample, f"samples[{index}]") for index, sample in enumerate(samples)]
+    given = list(add(samples, "samples"))
     if holdout is None:
         hidden = choose_holdout(len(given), seed)
         held = [pair for index, pair in enumerate(given) if index in hidden]
         given = [pair for index, pair in enumerate(given) if index not in hidden]
     else:
-        held = [add(sample, f"holdout[{index}]") for index, sample in enumerate(holdout)]
+        held = list(add(holdout, "holdout"))
     context.samples, context.holdout = [sample for _, sample in given], [sample for _, sample in held]
 
     Pipeline((adjuster,)).run(captures.graph, context)
@@ -57,6 +63,7 @@ def tune_program(
     variants = captures.compile()
     report = with_findings(describe(captures.program.name, variants.values()), captures.sites, context.findings)
     report = replace(report, budget=adjuster.budget, metric=context.metric.name, strategy=adjuster.strategy)
+    report = replace(report, warnings=(*report.warnings, *left_out))
 
     # The plan is settled, so Ctrl-C here costs only these figures.
     with contextlib.suppress(KeyboardInterrupt):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
+from typing import Any
 
 from motune.errors import ArgumentError
 from motune.frontends.graph_program import GraphProgram
@@ -22,6 +23,7 @@ __all__ = [
     "Program",
     "bind_sample",
     "capture_checked",
+    "fallback",
     "open_file",
     "open_program",
     "read_graph",
@@ -46,6 +48,11 @@ def open_program(program: object) -> Program:
 
 def open_file(path: Path) -> GraphProgram | ModelProgram:
     return open_model(path) if path.suffix == ".onnx" else GraphProgram(read_graph(path))
+
+
+def fallback(program: Program) -> Callable[..., Any] | None:
+    """What can run a call that the program's graphs cannot: its Python function, if it still has one."""
+    return program.as_traced() if isinstance(program, FunctionProgram) and program.has_function else None
 
 
 def bind_sample(program: Program, sample: object, place: str) -> Call:

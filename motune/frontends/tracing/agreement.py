@@ -8,12 +8,14 @@ rounding added to every inexact op. How far that moves an output is its toleranc
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from motune.errors import CheckError
+from motune.ir.arrays import pieces
 from motune.ir.effects import Check, HostCall
 from motune.ir.graph import Graph, Op
 from motune.ir.interpreter import interpret
@@ -53,6 +55,10 @@ def first_disagreement(
 
 def _distance(a: Array, b: Array) -> float:
     """The largest difference; infinite if they differ in where they are not finite."""
+    return max(itertools.starmap(_piece_distance, pieces(a, b)), default=0.0)
+
+
+def _piece_distance(a: Array, b: Array) -> float:
     differ = (a != b) & ((a == a) | (b == b))
     if not differ.any():
         return 0.0
@@ -66,7 +72,8 @@ def _last_bits(array: Array) -> float:
     """A difference too small to be worth another run."""
     if array.dtype.kind != "f":
         return 0.0
-    return _MARGIN * float(np.finfo(array.dtype).eps) * float(np.abs(array).max(where=np.isfinite(array), initial=0))
+    peaks = (np.abs(x).max(where=np.isfinite(x), initial=0) for x, _ in pieces(array, array))
+    return _MARGIN * float(np.finfo(array.dtype).eps) * float(max(peaks, default=0))
 
 
 class _Shaker:

@@ -71,7 +71,7 @@ class FunctionProgram:
         except CheckError as error:
             self.reference(capture, call)
             raise self._mismatch(f"only the trace fails, with {error}") from None
-        for function in [self._as_traced()] if self._has_run else [self.original] * 2:
+        for function in [self.as_traced()] if self._has_run else [self.original] * 2:
             expected = self._run(function, capture, call)
             if found := first_disagreement(graph, call.arrays, computed, expected):
                 index, gap = found
@@ -81,7 +81,7 @@ class FunctionProgram:
 
     def reference(self, capture: Capture, call: Call) -> list[Array]:
         assert isinstance(capture, Trace)
-        return self._run(self._as_traced(), capture, call)
+        return self._run(self.as_traced(), capture, call)
 
     def _require_even_loops(self, capture: Trace, call: Call) -> None:
         try:
@@ -97,7 +97,12 @@ class FunctionProgram:
             )
             raise error_at(location, self.name, cause) from None
 
-    def _as_traced(self) -> Any:
+    @property
+    def has_function(self) -> bool:
+        return self._function is not None
+
+    def as_traced(self) -> Any:
+        """A copy of the function to run once, with its constants as the traces have them."""
         return self._source.copy(Snapshot.peek)
 
     def _run(self, function: Callable[..., Any], capture: Trace, call: Call) -> list[Array]:
