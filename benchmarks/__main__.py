@@ -10,7 +10,7 @@ import onnxruntime
 import scipy
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from benchmarks import footprint, micro, models, products, programs, shipping, solvers, vision
+from benchmarks import example_solvers, footprint, micro, models, products, programs, shipping, solvers, vision
 from benchmarks.options import Options
 from motune.backends.cpu import Target
 
@@ -24,6 +24,8 @@ BASICS = {
     "overhead": programs.overhead,
     "export": shipping.exported_speed,
     "load": shipping.loading,
+    "examples": example_solvers.examples,
+    "factorisations": example_solvers.factorisations,
 }
 #: The moTuner paper's evaluation, and what tuning itself takes. All run at one thread.
 EVALUATION = {
