@@ -158,14 +158,15 @@ def _plot(path: Path, seconds: Mapping[str | float, float], errors: Mapping[str 
     axes.annotate(FP32, (1, 1), (0, -12), axes.get_yaxis_transform(), "offset points", ha="right", color="#666666")
     axes.plot(*zip(*(points[budget] for budget in TARGETS), strict=True), "o-", color="#0072B2")
     for name, point in points.items():
-        is_ours = name in TARGETS
-        if not is_ours:
+        if name in TARGETS:
+            label = _label(name).replace(" budget", "\nbudget")
+            axes.annotate(label, point, (0, 8), textcoords="offset points", ha="right", color="#0072B2")
+        else:
             axes.plot(*point, "s", color="#D55E00")
-        style = {"ha": "center", "color": "#0072B2" if is_ours else "#D55E00"}
-        axes.annotate(_label(name), point, (0, 9 if is_ours else -15), textcoords="offset points", **style)
+            axes.annotate(name, point, (0, -15), textcoords="offset points", ha="center", color="#D55E00")
     axes.set(xscale="log", xlabel="Relative error on unseen text", ylabel=f"Speed against {FP32}")
     axes.set_title("all-MiniLM-L6-v2 at one thread")
-    axes.margins(x=0.14, y=0.15)
+    axes.margins(x=0.18, y=0.22)
     axes.set_ylim(bottom=0)
     axes.yaxis.set_major_formatter("{x:g}×")
     axes.spines[["top", "right"]].set_visible(False)

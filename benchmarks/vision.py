@@ -19,7 +19,7 @@ from benchmarks.timing import race
 MODELS = {"resnet-50": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), "vit-base": (0.5, 0.5)}
 #: Of one minus the cosine between the logits and the reference's.
 BUDGET = 1e-3
-TIME_LIMIT = 70
+TIME_LIMIT = 130
 SIDE = 224
 REFERENCE = "ONNX Runtime FP32"
 

@@ -21,6 +21,9 @@ from motune.ir.operators import require
 from motune.ir.types import Array
 from motune.ir.windows import Windows
 
+#: The attributes that `_sweeps` reads.
+_GEOMETRY = ("auto_pad", "dilations", "pads", "strides")
+
 
 @dataclass(frozen=True)
 class _Sweep:
@@ -71,14 +74,11 @@ def _sweeps(e: Emitter, x: Value, taps: Sequence[int]) -> list[_Sweep]:
     strides, dilations = (attributes.get(name, (1,) * rank) for name in ("strides", "dilations"))
     pads = attributes.get("pads", (0,) * 2 * rank)
     rounds_up = auto_pad == "NOTSET" and bool(attributes.get("ceil_mode"))
-    require(min(*taps, *strides, *dilations) > 0 <= min(pads), "its sizes must be positive, and no pad negative")
+    require(min(*taps, *strides, *dilations) > 0, "its kernel's extents, strides and dilations must be positive")
+    require(min(pads) >= 0, "a pad is negative")
     axes = zip(x.shape[2:], taps, strides, dilations, pads[:rank], pads[rank:], [rounds_up] * rank, strict=True)
     sweeps = [_Sweep(*axis) for axis in axes]
     return [sweep.centred(auto_pad) for sweep in sweeps] if auto_pad.startswith("SAME") else sweeps
-
-
-#: The attributes that `_sweeps` reads.
-_GEOMETRY = ("auto_pad", "dilations", "pads", "strides")
 
 
 def _windows(x: Value, sweeps: Sequence[_Sweep], fill: float) -> Value:
@@ -106,7 +106,7 @@ def convolve(
     fits = x.shape[1] == group * depth and list(kernel_shape or taps) == taps
     require(fits, f"the weights {w.op.type}, in {group} groups, do not fit {x.op.type}")
     windows = _windows(x, _sweeps(e, x, taps), 0)
-    if filters == group > 1 == depth:
+    if depth == 1 and filters == group > 1:
         # A product for each channel would have a single column.
         y = _fold_taps(windows * w.squeeze([1]).move_axis(0, -1), "add")
     else:
