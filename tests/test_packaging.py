@@ -19,7 +19,7 @@ def test_the_wheel_holds_the_whole_package_and_runs_the_demo(tmp_path):
     sources = (path for path in (ROOT / "motune").rglob("*") if path.is_file() and "__pycache__" not in path.parts)
     assert shipped == {path.relative_to(ROOT).as_posix() for path in sources}
 
-    script = f"import motune, runpy; print(motune.__file__); runpy.run_path({str(ROOT / 'examples/demo.py')!r}, {{}}, '__main__')"
+    script = "import motune; print(motune.__file__)\n" + (ROOT / "examples/demo.py").read_text()
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert run.stdout.startswith(str(tmp_path / "site")), run.stderr

@@ -2,6 +2,7 @@ import gc
 import multiprocessing
 import pickle
 import threading
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -123,3 +124,24 @@ def test_memory_and_threads_level_off_over_a_thousand_programs():
     (memory, *threads), (later_memory, *later_threads) = churn(200), churn(800)
     assert later_threads == threads
     assert later_memory - memory < 16 * 1024
+
+
+def test_returning_a_mutated_argument_copies_nothing_and_an_equal_result_stays_apart():
+    def in_place(x):
+        x += 1
+        return x
+
+    def stored(x):
+        x[:] = y = x + 1
+        return y
+
+    x = np.zeros(1 << 20)
+    tuned = motune.compile(in_place, (x,))
+    tracemalloc.start()
+    assert tuned(x) is x
+    assert tracemalloc.get_traced_memory()[1] < x.nbytes / 4
+    tracemalloc.stop()
+    for program in (stored, motune.trace(stored, (x,))):
+        result = motune.compile(program, (x,))(x)
+        np.testing.assert_array_equal(result, x)
+        assert not np.shares_memory(result, x)

@@ -60,7 +60,7 @@ class GraphProgram:
         return self
 
     def returned(self, results: Sequence[Array], call: Call) -> Any:
-        return results[0] if len(results) == 1 else tuple(results) or None
+        return call.detached(results[0]) if len(results) == 1 else tuple(map(call.detached, results)) or None
 
     def check(self, capture: Capture, call: Call) -> list[Array]:
         return self.reference(capture, call)

@@ -21,6 +21,10 @@ class Call:
     #: The run-time values, in the order of the graph's inputs. Arrays are the caller's own, not copies.
     arrays: Sequence[Array]
 
+    def detached(self, result: Array) -> Array:
+        """A result that the caller can keep apart from the arguments. A back end may hand back one of those."""
+        return result.copy() if id(result) in map(id, self.arrays) else result
+
 
 class Capture(Protocol):
     """A program at one signature. It is plain data, and pickles."""

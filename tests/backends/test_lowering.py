@@ -100,7 +100,8 @@ def test_a_compiled_graph_matches_the_interpreter(graph, layout):
     finals = [written.get(op, x) for op, x in zip(graph.inputs, originals, strict=True)]
     for actual, wanted in zip([*results, *arguments], [*expected[: len(results)], *finals], strict=True):
         np.testing.assert_allclose(actual, wanted, 1e-9, 1e-9, strict=True)
-    assert all(result.flags.owndata for result in results)
+    held = [value for _, value in graph.writes]
+    assert all(result.flags.owndata for result, op in zip(results, graph.results, strict=True) if op not in held)
 
 
 def lowered(graph):

@@ -6,7 +6,7 @@ import ctypes
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -49,13 +49,20 @@ class Executable:
         target.require_runnable()
         self.graph = graph
         self._input_types = [(op.type.shape, op.type.dtype) for op in graph.inputs]
-        self._result_types = [(op.type.shape, op.type.dtype) for op in graph.results]
+        holders = {value: graph.inputs.index(written) for written, value in graph.writes}
+        #: Each result that a mutated input holds anyway, and that input.
+        self._echoes = [(number, holders[op]) for number, op in enumerate(graph.results) if op in holders]
+        computed = replace(graph, results=tuple(op for op in graph.results if op not in holders))
+        self._result_types = [(op.type.shape, op.type.dtype) for op in computed.results]
         self._mutated = [graph.inputs.index(written) for written, _ in graph.writes]
-        self._variant = functools.lru_cache(LAYOUTS)(functools.partial(_compile, graph, target, threads))
+        self._variant = functools.lru_cache(LAYOUTS)(functools.partial(_compile, computed, target, threads))
         self._lowered = self._variant(tuple(Tensor.allocate(op.type).strides for op in graph.inputs), True).lowered
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
-        """The graph's results, in new arrays. Its writes go into `arrays`. A failed check raises its error."""
+        """The graph's results, once its writes have gone into `arrays`. A failed check raises its error.
+
+        A result is a new array, unless it is what a mutated input now holds: then it is that input.
+        """
         return self._run(arrays, None)
 
     def profile(self, arrays: Sequence[Array]) -> dict[Op, float]:
@@ -97,6 +104,8 @@ class Executable:
         for index in self._mutated:
             if inputs[index] is not arrays[index]:
                 arrays[index][...] = inputs[index]
+        for number, index in self._echoes:
+            results.insert(number, inputs[index])
         return results
 
     def _check_writable(self, arrays: Sequence[Array], index: int) -> None:

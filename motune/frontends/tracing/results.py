@@ -32,7 +32,7 @@ class Result:
             for step in self.steps:
                 array = step.evaluate(array)
             return array
-        value = results[self.index]
+        value = call.detached(results[self.index])
         return value if self.form is Form.ARRAY else value[()] if self.form is Form.SCALAR else value.item()
 
 

@@ -10,9 +10,7 @@ from motune.frontends.tracing.rules import RULES
 from motune.ir.operators import Elementwise
 from tests.frontends.harness import assert_traces, graph_of, keys_of, normal
 
-UFUNCS = sorted(
-    (f for f in RULES if isinstance(f, np.ufunc) and not f.signature), key=operator.attrgetter("__name__")
-)
+UFUNCS = sorted((f for f in RULES if isinstance(f, np.ufunc) and not f.signature), key=operator.attrgetter("__name__"))
 FLOATS = [0.0, -0.0, 1.0, -2.5, 0.5, 3.0, np.inf, -np.inf, np.nan]
 ARRAYS = [
     np.array(FLOATS, np.float32),
