@@ -38,7 +38,7 @@ class Import:
     outputs: tuple[str, ...]
 
     def returned(self, results: Sequence[Array], call: Call) -> dict[str, Array]:
-        return dict(zip(self.outputs, results, strict=True))
+        return dict(zip(self.outputs, map(call.detached, results), strict=True))
 
 
 class ModelProgram:

@@ -160,3 +160,8 @@ def test_the_command_line(path, tmp_path, monkeypatch):
     assert "within" in motune_("verify e.motune --input b.npz")
     motune_("run e.motune --input b.npz -o out.npz")
     assert error(dict(np.load("out.npz")), encode(**tokens(2, 5))) < 1e-2
+
+
+def test_an_output_is_never_the_callers_own_array(tmp_path):
+    path, x = save(tmp_path / "m.onnx", "g (float[4] x) => (float[4] y) { y = Identity(x) }"), normal(4)
+    assert not np.shares_memory(motune.compile(path, (x,))(x)["y"], x)
