@@ -89,7 +89,7 @@ def run(function: str, arguments: str, operands: Sequence[Array], returns: Seque
     except IndexError as error:
         raise OutOfRangeError(f"{function}: {error}") from None
     except ImportError:
-        raise IRError(f"this program calls {function}; install SciPy with `pip install motune[scipy]`") from None
+        raise IRError(f"this program calls {function}; run pip install scipy") from None
     except (TypeError, AttributeError, LookupError, ArithmeticError, RuntimeError) as error:
         raise IRError(f"{function} does not take the arguments {arguments[:80]}: {error}") from None
 

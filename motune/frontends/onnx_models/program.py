@@ -24,7 +24,7 @@ from motune.ir.types import Array, Shape, TensorType
 
 def open_model(path: Path) -> ModelProgram:
     if not importlib.util.find_spec("onnx"):
-        raise ArgumentError(f"{path}: reading a model needs the onnx package; run pip install 'motune[onnx]'")
+        raise ArgumentError(f"{path}: reading a model needs the onnx package; run pip install onnx")
     from motune.frontends.onnx_models.reading import read_model
 
     return ModelProgram(read_model(path))

@@ -133,7 +133,7 @@ def test_only_reading_a_model_needs_the_onnx_package(exact, path, tmp_path):
     exact.save(saved := tmp_path / "encoder.motune")
     run = subprocess.run([sys.executable, "-c", WITHOUT_ONNX, saved, path], capture_output=True, text=True)
     assert run.stdout == "(1, 24)\n"
-    assert "needs the onnx package; run pip install 'motune[onnx]'" in run.stderr
+    assert "needs the onnx package; run pip install onnx" in run.stderr
 
 
 def test_an_executable(path, tmp_path):

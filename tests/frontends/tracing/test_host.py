@@ -137,5 +137,5 @@ def test_a_file_cannot_spoil_an_operand_or_lie_about_a_type():
 
 def test_a_missing_scipy_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "scipy.fft", None)
-    with pytest.raises(IRError, match="install SciPy"):
+    with pytest.raises(IRError, match="pip install scipy"):
         host_calls.run("scipy.fft.dct", "[[], {}]", [], [])
