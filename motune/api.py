@@ -44,10 +44,12 @@ def tune(
     target: str | None = None,
     time_limit: float | None = None,
     seed: int = 0,
+    guard: bool = True,
 ) -> Tuned:
     """Compile a program with each matrix product at the fastest level that keeps its outputs within a budget.
 
-    The error is measured on the samples, against the program itself. It is not proved for other inputs.
+    The error is measured on the samples, against the program itself. It is not proved for other inputs, but a guard
+    watches each call for signs that they are unlike the samples.
 
     Args:
         program: A function of NumPy arrays, a `Graph`, or the path of a `.onnx` or `.moir` file.
@@ -62,6 +64,7 @@ def tune(
         target: The name of the CPU to compile for. By default this one.
         time_limit: Seconds after which the search stops with its best verified plan. Ctrl-C does the same.
         seed: Picks the samples to hold out.
+        guard: Whether each call checks its lowered products, and goes back to full precision where they fail.
 
     Raises:
         MotuneError: The program cannot be traced, an option is wrong, or no plan meets the budget.
@@ -72,6 +75,7 @@ def tune(
         options.target(target),
         _threads(threads),
         metric=recognisable_metric(metric),
+        guarded=options.flag(guard, "guard"),
         deadline=options.deadline(time_limit),
     )
     searched = options.samples(samples, "samples")
@@ -87,14 +91,16 @@ def compile(
     *,
     threads: int | None = None,
     target: str | None = None,
+    guard: bool = False,
 ) -> Tuned:
     """Compile a program at the given levels. There is no search, and so no promise about the error.
 
     `level` is one name for every site that can take it, a dict from site ids to names, or None for the
-    program's own precision. The other arguments are as for `tune`.
+    program's own precision. A guard takes its limits from the one sample. The other arguments are as for `tune`.
     """
     levels = level_named(level).name if isinstance(level, str) else options.levels_by_site(level, "level")
-    return compile_program(program, sample, levels, Context(options.target(target), _threads(threads)))
+    context = Context(options.target(target), _threads(threads), guarded=options.flag(guard, "guard"))
+    return compile_program(program, sample, levels, context)
 
 
 def trace(program: Program, sample: Sample) -> Graph:

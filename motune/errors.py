@@ -51,9 +51,14 @@ class BadValueError(CheckError, ValueError):
     """An array holds a value that a function does not take."""
 
 
-#: By the kind of check. Each is also what NumPy would have raised.
+class GuardAlarm(CheckError):
+    """The data is unlike the samples, and no argument has changed. A `Tuned` then starts again at full precision."""
+
+
+#: By the kind of check. Where NumPy would have raised an error, each is also of that type.
 CHECK_ERRORS: dict[str, type[CheckError]] = {
     "branch": BranchError,
+    "guard": GuardAlarm,
     "index": OutOfRangeError,
     "linalg": LinAlgError,
     "value": BadValueError,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -12,12 +12,13 @@ from typing import Any
 from motune import archive
 from motune.archive import Contents, Origin
 from motune.backends.cpu import Executable, Target
-from motune.errors import ArgumentError, BranchError, CheckError, LinAlgError
+from motune.errors import ArgumentError, BranchError, CheckError, GuardAlarm, LinAlgError
 from motune.export import export
 from motune.frontends import capture_checked, fallback, structure
 from motune.frontends.program import Call, Capture, Program
 from motune.ir.graph import Graph
 from motune.ir.sites import sites
+from motune.ir.types import Array
 from motune.levels import native_level
 from motune.passes.context import AllCores, Context
 from motune.passes.finalizer import Finalizer, apply_plan
@@ -67,6 +68,17 @@ class Variant:
     capture: Capture
     prepared: Graph
     _executable: Executable | None = field(default=None, repr=False)
+    _exact: Executable | None = field(default=None, repr=False)
+
+    def run(self, arrays: Sequence[Array], on_alarm: Callable[[], None] = lambda: None) -> list[Array]:
+        """As an `Executable`. Where the guard stops the call, it starts again at the program's own precision."""
+        try:
+            return self.executable(arrays, on_alarm)
+        except GuardAlarm:
+            on_alarm()
+        if self._exact is None:
+            self._exact = replace(self.compiler, plan=Plan()).finalize(self.prepared)
+        return self._exact(arrays)
 
     @property
     def executable(self) -> Executable:
@@ -91,8 +103,11 @@ class _Counter:
         self._counts: dict[int, int] = {}
 
     def add(self) -> None:
-        thread = threading.get_ident()
-        self._counts[thread] = self._counts.get(thread, 0) + 1
+        self._counts[threading.get_ident()] = self.mine + 1
+
+    @property
+    def mine(self) -> int:
+        return self._counts.get(threading.get_ident(), 0)
 
     @property
     def value(self) -> int:
@@ -123,12 +138,14 @@ class Tuned:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self._program.bind(args, kwargs)
         variant = self._variants.get(call.signature) or self._specialise(call)
+        counted = self._fallbacks.mine
         try:
-            return variant.capture.returned(variant.executable(call.arrays), call)
+            return variant.capture.returned(variant.run(call.arrays, self._fallbacks.add), call)
         except (BranchError, LinAlgError) as error:
             function = self._recourse(variant, error)
         # Outside the handler, so that the function's own errors come without ours.
-        self._fallbacks.add()
+        if self._fallbacks.mine == counted:
+            self._fallbacks.add()
         return function(*args, **kwargs)
 
     @property
@@ -142,7 +159,7 @@ class Tuned:
 
     @property
     def fallbacks(self) -> int:
-        """How many calls ran the original function, after another branch than the sample's or a failed solver."""
+        """How many calls the guard fired in, or ran the original function after another branch or a failed solver."""
         return self._fallbacks.value
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -167,9 +184,10 @@ class Tuned:
         first = structure(self._program, self._first.capture)
         alike = [each for each in self._variants.values() if structure(self._program, each.capture) == first]
         graphs = [apply_plan(each.prepared, compiler.plan) for each in alike]
+        exact = [apply_plan(each.prepared, Plan()) for each in alike] if compiler.plan.guard else []
         is_foreign = cpu.isa.name != self._origin.instruction_set
         notes = [self._warning(f"is exported for {cpu.name} with {cpu.isa.name}")] if is_foreign else []
-        written = export(self._program.name, graphs, as_path(path), kind, cpu, compiler.fixed_threads, notes)
+        written = export(self._program.name, graphs, exact, as_path(path), kind, cpu, compiler.fixed_threads, notes)
         self._add_warnings(notes)
         return written
 

@@ -112,6 +112,31 @@ class ChoiceEntry(_Record, frozen=True):
             raise ValueError(f"there is no decision {self.kind[:40]!r} with the choice {self.choice[:40]!r}")
 
 
+#: A limit, or None for no limit: JSON has no infinity.
+Limit = Annotated[float, Meta(ge=0)] | None
+_Depth = Annotated[int, Meta(ge=1)]
+
+
+class SiteLimitsEntry(_Record, frozen=True):
+    key: str
+    size: Limit
+    error: Limit
+    relative: Limit
+    centred: Limit
+    depths: tuple[_Depth, _Depth]
+
+
+class ArgumentRangeEntry(_Record, frozen=True):
+    name: str
+    low: Annotated[float, Meta(ge=0)]
+    high: Limit
+
+
+class GuardEntry(_Record, frozen=True):
+    sites: list[SiteLimitsEntry]
+    arguments: list[ArgumentRangeEntry]
+
+
 class Manifest(Header, frozen=True, forbid_unknown_fields=True):
     program: FunctionEntry | GraphEntry | ModelEntry
     plan: list[ChoiceEntry]
@@ -120,3 +145,4 @@ class Manifest(Header, frozen=True, forbid_unknown_fields=True):
     origin: Origin
     #: The member that holds the report.
     report: str
+    guard: GuardEntry | None = None

@@ -13,6 +13,7 @@ import msgspec
 from motune.archive import manifest
 from motune.archive.container import Reader
 from motune.archive.contents import Contents
+from motune.archive.guards import read_guard
 from motune.archive.manifest import FunctionEntry, GraphEntry, Header, Manifest, ModelEntry, SignatureEntry
 from motune.archive.models import read_model
 from motune.archive.values import Decoder
@@ -68,7 +69,8 @@ def _contents(file: BinaryIO) -> Contents:
             raise _TooNew(version)
         described = msgspec.convert(fields, Manifest)
         Target.named(described.target)
-        plan = Plan(tuple(Choice(each.kind, each.key, each.choice) for each in described.plan))
+        choices = tuple(Choice(each.kind, each.key, each.choice) for each in described.plan)
+        plan = Plan(choices, read_guard(described.guard) if described.guard else None)
         program, signatures = _program(archive, described.program)
         report = Report.from_json(archive.member(described.report))
     return Contents(program, signatures, plan, described.target, described.threads, described.origin, report)

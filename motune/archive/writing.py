@@ -10,6 +10,7 @@ import msgspec
 from motune.archive import manifest
 from motune.archive.container import Writer
 from motune.archive.contents import Contents
+from motune.archive.guards import guard_entry
 from motune.archive.manifest import (
     ChoiceEntry,
     FunctionEntry,
@@ -45,6 +46,7 @@ def write(contents: Contents, path: Path) -> None:
         threads=contents.threads,
         origin=contents.origin,
         report=_REPORT,
+        guard=guard_entry(contents.plan.guard) if contents.plan.guard else None,
     )
     with replacing(path) as file, Writer(file) as archive:
         archive.add_text(manifest.NAME, json.dumps(msgspec.to_builtins(described), indent=1))

@@ -98,6 +98,13 @@ class Tensor:
     def fills_buffer_in_c_order(self) -> bool:
         return self.address.offset == 0 and self.type.nbytes == self.buffer.nbytes and self.is_dense
 
+    def array(self) -> Array:
+        """A constant's elements, where they lie."""
+        assert self.buffer.data is not None
+        first = as_strided(self.buffer.data, (2,), (self.address.offset,))[1:]
+        first = as_strided(first.view(np.uint8), (self.dtype.itemsize,), (1,)).view(self.dtype)
+        return as_strided(first, self.shape, self.strides, writeable=False)
+
     def is_same_view(self, other: Tensor) -> bool:
         """Whether both name the same element at every index."""
         return (self.address, self.type) == (other.address, other.type) and all(

@@ -41,6 +41,7 @@ def tune(
     target: TargetName = None,
     time_limit: Annotated[float | None, Option(help="Seconds after which the search stops.")] = None,
     seed: Annotated[int, Option(help="Picks the samples to hold out.")] = 0,
+    guard: Annotated[bool, Option(help="Check each call's lowered products, and fall back to full precision.")] = True,
     as_json: AsJson = False,
 ) -> None:
     """Tune a program to an error budget, and print the report."""
@@ -63,6 +64,7 @@ def tune(
             target=target,
             time_limit=time_limit,
             seed=seed,
+            guard=guard,
         )
     if output:
         tuned.save(output)

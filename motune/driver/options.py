@@ -77,6 +77,11 @@ def seed(value: Any) -> int:
     return int(value)
 
 
+def flag(value: Any, option: str) -> bool:
+    _require(isinstance(value, bool | np.bool_), option, value, "True or False")
+    return bool(value)
+
+
 def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 

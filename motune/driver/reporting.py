@@ -48,7 +48,8 @@ def describe(name: str, variants: Collection[Variant]) -> Report:
     reads = essential_reads(flow)
     linked = tuple(replace(record, reads=reads[record.id]) for record in records.values())
     remarks = notes(variant.capture.graph for variant in variants)
-    return Report(name, variant.compiler.target.name, variant.compiler.threads, linked, notes=remarks)
+    compiler = variant.compiler
+    return Report(name, compiler.target.name, compiler.threads, linked, notes=remarks, guard=bool(compiler.plan.guard))
 
 
 def _record(id: int, site: Site, variant: Variant) -> SiteRecord:
@@ -62,7 +63,7 @@ def compare_outputs(variant: Variant, sample: Sample, held_out: bool, seed: int)
     """Run a sample, and compare its least accurate float output with the original's."""
     graph = variant.finalized
     arrays = scratch_inputs(graph, sample.arrays)
-    outputs = [*variant.executable(arrays), *(arrays[graph.inputs.index(target)] for target, _ in graph.writes)]
+    outputs = [*variant.run(arrays), *(arrays[graph.inputs.index(target)] for target, _ in graph.writes)]
     floats = [index for index, output in enumerate(outputs) if output.dtype.kind == "f" and output.size]
     worst = max(floats, key=lambda index: relative_error(sample.reference[index], outputs[index]), default=None)
     if worst is None:

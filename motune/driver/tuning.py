@@ -16,6 +16,7 @@ from motune.frontends.program import Call
 from motune.levels import level_named
 from motune.passes.adjuster import Adjuster
 from motune.passes.baseline import Baseline
+from motune.passes.calibrator import Calibrator
 from motune.passes.context import Context
 from motune.passes.decisions import check_levels, level_plan, possible_levels
 from motune.passes.manager import Pipeline
@@ -58,7 +59,7 @@ def tune_program(
         held = list(add(holdout, "holdout"))
     context.samples, context.holdout = [sample for _, sample in given], [sample for _, sample in held]
 
-    Pipeline((adjuster,)).run(captures.graph, context)
+    Pipeline((adjuster, Calibrator(adjuster.budget)) if context.guarded else (adjuster,)).run(captures.graph, context)
     assert context.findings
     variants = captures.compile()
     report = with_findings(describe(captures.program.name, variants.values()), captures.sites, context.findings)
@@ -80,11 +81,13 @@ def tune_program(
 def compile_program(program: Any, sample: Any, levels: str | Mapping[int, str], context: Context) -> Tuned:
     """`levels` is one name for every site that can take it, or names by site id."""
     captures = Captures(program, context)
-    captures.add(sample, "sample")
+    context.samples = [captures.add(sample, "sample")[1]]
     sites = captures.sites
     if isinstance(levels, str):
         levels = {site.id: levels for site in sites if level_named(levels) in possible_levels(site)}
     check_levels(sites, levels, "level")
     context.plan = level_plan(sites, levels)
+    if context.guarded:
+        Pipeline((Calibrator(),)).run(captures.graph, context)
     variants = captures.compile()
     return Tuned(captures.program, variants, describe(captures.program.name, variants.values()))

@@ -35,7 +35,7 @@ class Verifier:
         graph = variant.prepared
         self._metric.check(graph)
         arrays = scratch_inputs(graph, call.arrays)
-        outputs = [*variant.executable(arrays), *(arrays[graph.inputs.index(target)] for target, _ in graph.writes)]
+        outputs = [*variant.run(arrays), *(arrays[graph.inputs.index(target)] for target, _ in graph.writes)]
         scores = self._metric.scores(expected, outputs)
         for output, score in enumerate(scores):
             self._scores[output].append(score)

@@ -22,6 +22,7 @@ KINDS = ("exe", "lib", "obj", "llvm")
 def export(
     name: str,
     graphs: Sequence[Graph],
+    exact: Sequence[Graph],
     path: Path,
     kind: str,
     target: Target,
@@ -30,7 +31,8 @@ def export(
 ) -> Path:
     """Write `path` and, for every kind but `exe`, a C header beside it. An earlier file stays whole on failure.
 
-    `graphs` are one program's finalised graphs, one for each signature. `notes` go into the header and the help.
+    `graphs` are one program's finalised graphs, one for each signature. If they are guarded, `exact` has the same at
+    full precision. `notes` go into the header and the help.
     """
     if kind not in KINDS:
         raise ArgumentError(f"there is no kind of export {kind!r}; choose from {', '.join(KINDS)}")
@@ -38,7 +40,7 @@ def export(
         raise ArgumentError(f"cannot export to {path}, which is a folder or a header's name; name the file to write")
     stem = path.stem.removeprefix("lib") if path.suffix == ".so" else path.stem
     interface = Interface(name, "program" if kind == "exe" else stem, graphs, target, threads, notes)
-    program = Standalone(graphs, target.isa, threads, interface.symbols)
+    program = Standalone(graphs, exact, target.isa, threads, interface.symbols)
     try:
         with tempfile.TemporaryDirectory(prefix=".motune-", dir=path.parent) as scratch:
             folder = Path(scratch).absolute()

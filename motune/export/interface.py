@@ -50,7 +50,9 @@ class Interface:
     def symbols(self) -> Symbols:
         prefix = self.prefix
         runs = [f"{prefix}_run", *(f"{prefix}_run_{number}" for number in range(2, len(self.graphs) + 1))]
-        return Symbols(f"{prefix}_context_create", f"{prefix}_context_destroy", f"{prefix}_status_message", runs)
+        names = ("context_create", "context_destroy", "status_message", "fallbacks")
+        create, destroy, message, fallbacks = (f"{prefix}_{name}" for name in names)
+        return Symbols(create, destroy, message, fallbacks, runs)
 
     def render(self, template: str) -> str:
         import jinja2  # Only an export should pay for loading it.

@@ -13,6 +13,7 @@ import numpy as np
 
 from motune.errors import IRError
 from motune.ir.functions import FUNCTIONS
+from motune.ir.readings import Readings
 from motune.ir.types import BOOL, Array, DType, Shape, TensorType, broadcast_shapes
 from motune.levels import LEVELS, levels_for
 
@@ -168,6 +169,8 @@ class MatMul(Operator):
     id: str = field(default="", compare=False)
     #: The Finalizer's level; without one, the operands' own precision.
     level: str = ""
+    #: The guard's limits on its `Readings`. Without them it is not probed.
+    limits: tuple[float, ...] = ()
 
     def infer(self, *operands: TensorType) -> TensorType:
         a, b = expect(operands, 2)
@@ -178,6 +181,9 @@ class MatMul(Operator):
         if self.level:
             allowed = [level.name for level in levels_for(dtype)] if dtype.kind == "f" else []
             require(self.level in allowed, f"a product of {dtype} cannot run at level {self.level!r}")
+        if self.limits:
+            is_whole = len(self.limits) == len(Readings._fields) and all(limit >= 0 for limit in self.limits)
+            require(is_whole, f"the limits must be {', '.join(Readings._fields)}, each at least 0")
         return TensorType(dtype, (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
 
     def evaluate(self, *operands: Array) -> Array:

@@ -70,7 +70,8 @@ class _Parser:
             str: self.string,
             int: self.integer,
             bool: lambda: self.element(DTYPES["bool"]).item(),
-            float: lambda: self.element(DTYPES["f64"]).item(),
+            float: self.number,
+            tuple[float, ...]: self.numbers,
             tuple[int, ...]: self.integers,
             tuple[TensorType, ...]: self.types,
             DType: self.dtype,
@@ -202,6 +203,13 @@ class _Parser:
         if len(items) > MAX_RANK:
             raise IRError(f"a tensor has at most {MAX_RANK} axes, and this list has {len(items)} entries")
         return tuple(items)
+
+    def number(self) -> float:
+        return float(self.element(DTYPES["f64"]))
+
+    def numbers(self) -> tuple[float, ...]:
+        self.tokens.expect("[")
+        return tuple(self.tokens.until("]", self.number))
 
     def dtype(self) -> DType:
         if self.tokens.text not in DTYPES:

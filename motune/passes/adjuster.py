@@ -131,6 +131,7 @@ class _Attempt:
             ending=self.ending,
             speedup=speedup,
             holdout_error=held_out,
+            readings=machine.readings[machine.plan(chosen.setting)],
         )
 
     def race(self, best: Trial) -> tuple[Trial, float]:

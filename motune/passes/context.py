@@ -40,13 +40,15 @@ class Context:
     samples: Sequence[Sample] = ()
     holdout: Sequence[Sample] = ()
     metric: Metric = METRICS["rel"]
+    #: Whether the plan will get a guard, whose cost the search must then count.
+    guarded: bool = False
     #: When a search must stop, by `time.monotonic`.
     deadline: float = math.inf
     progress: Progress = lambda activity, runs, expected: None
     #: Hears each pass's name, and the graph that it returned.
     after_pass: Callable[[str, Graph], None] = lambda name, graph: None
 
-    #: The Adjuster sets these two, and the Finalizer reads the plan.
+    #: The Adjuster sets these two, the Calibrator adds a guard to the plan, and the Finalizer reads it.
     plan: Plan = field(default_factory=Plan)
     findings: Findings | None = None
     #: The Finalizer sets this.

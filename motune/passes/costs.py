@@ -26,7 +26,7 @@ from motune.ir.types import Array
 from motune.passes.checks import disarmed
 from motune.passes.context import Context
 from motune.passes.evaluator import Cost
-from motune.passes.finalizer import apply_plan
+from motune.passes.finalizer import compile_candidate
 from motune.passes.plan import LEVEL, Choice, Decision, Plan
 from motune.passes.timing import take_turns
 
@@ -132,7 +132,7 @@ def _best_rounds(
     def timer_for(plan: Plan) -> Callable[[], Array]:
         @functools.cache
         def executable() -> Executable:
-            return Executable(apply_plan(graph, plan), context.target, context.threads)
+            return compile_candidate(graph, plan, context)
 
         def timer() -> Array:
             pace()

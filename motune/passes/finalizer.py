@@ -10,8 +10,9 @@ from motune.ir.operators import MatMul
 from motune.ir.sites import level_of, sites
 from motune.levels import LEVELS, Level, levels_for, native_level
 from motune.passes.context import Context
+from motune.passes.guard import limits_of, with_argument_checks
 from motune.passes.manager import Pass, register
-from motune.passes.plan import LEVEL, STORAGE, Plan
+from motune.passes.plan import LEVEL, STORAGE, Guard, Plan
 from motune.passes.storage import NARROW, narrowed
 
 
@@ -39,18 +40,38 @@ def planned_levels(graph: Graph, plan: Plan) -> dict[Op, Level]:
     return {op: level(site.key, op) for site in sites(graph) for op in site.executions}
 
 
+def lowered_products(graph: Graph, plan: Plan) -> set[Op]:
+    """The executions that the plan moves from their own level."""
+    return {op for op, level in planned_levels(graph, plan).items() if level != level_of(op)}
+
+
+def is_narrowed(plan: Plan) -> bool:
+    return native_level(NARROW).name in plan.of_kind(STORAGE).values()
+
+
 def apply_plan(graph: Graph, plan: Plan) -> Graph:
     graph = apply_levels(graph, plan)
-    return narrowed(graph) if native_level(NARROW).name in plan.of_kind(STORAGE).values() else graph
+    graph = narrowed(graph) if is_narrowed(plan) else graph
+    return with_argument_checks(graph, plan.guard) if plan.guard else graph
+
+
+def compile_candidate(graph: Graph, plan: Plan, context: Context) -> Executable:
+    """A plan as a search runs it. If the result is to be guarded, it pays for the probes and keeps their readings."""
+    plan = replace(plan, guard=Guard() if context.guarded else None)
+    return Executable(apply_plan(graph, plan), context.target, context.threads, observes=True)
 
 
 def apply_levels(graph: Graph, plan: Plan) -> Graph:
-    """The same ops in the same order, with every level explicit."""
+    """The same ops in the same order, with every level explicit, and limits on those that a guard watches."""
     levels = planned_levels(graph, plan)
+    keys = {op: site.key for site in sites(graph) for op in site.executions}
 
     def assign(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
         if isinstance(op.operator, MatMul) and op in levels:
-            return builder.add(replace(op.operator, level=levels[op].name), *operands)
+            product = replace(op.operator, level=levels[op].name)
+            if plan.guard and levels[op] != level_of(op):
+                product = replace(product, limits=tuple(limits_of(plan.guard, keys[op], op)))
+            return builder.add(product, *operands)
         return None
 
     return graph.rewrite(assign)

@@ -7,10 +7,15 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from motune.ir.graph import Graph
+from motune.ir.types import Array
 from motune.passes.costs import Profile
 from motune.passes.evaluator import Errors, Setting
 from motune.passes.plan import Decision
 from motune.passes.search import Repair, Search, Trial, changed, is_as_accurate
+
+#: A graph, and the largest `Readings` of each of its lowered products over some samples, by id.
+Observed = tuple[Graph, Mapping[str, Array]]
 
 
 class Ending(enum.Enum):
@@ -38,6 +43,8 @@ class Findings:
     #: Over the program at its own precision, both compiled.
     speedup: float
     holdout_error: float | None
+    #: From the runs that verified the chosen plan, on every sample.
+    readings: Sequence[Observed]
     #: Whether a first plan failed on the held-out samples, so that they joined the search.
     used_holdout: bool = False
 

@@ -25,7 +25,8 @@ from motune.passes.context import Context
 from motune.passes.costs import Profile, profile_levels, scratch_inputs
 from motune.passes.decisions import level_plan, merge_sites
 from motune.passes.evaluator import Cost, Errors, Setting, Shadow
-from motune.passes.finalizer import apply_plan, planned_levels
+from motune.passes.finalizer import compile_candidate, planned_levels
+from motune.passes.findings import Observed
 from motune.passes.metrics import Sample, Score, relative_error
 from motune.passes.plan import Choice, Decision, Plan
 from motune.passes.shadow import Rerun, ShadowRunner
@@ -64,6 +65,8 @@ class Machine:
         #: What `costs` and `survey` found, once they have run.
         self.profile: Profile | None = None
         self.local_errors: Sequence[Sequence[float]] | None = None
+        #: What the guard's probes have read under each verified plan.
+        self.readings: dict[Plan, list[Observed]] = defaultdict(list)
 
         self._indices = {site.key: index for index, site in enumerate(self.sites)}
         self._levels = [[LEVELS[name] for name in decision.choices] for decision in self.decisions]
@@ -180,6 +183,7 @@ class Machine:
         for graph, group in self._by_graph(samples).items():
             self._pace("verifying a plan")
             self._latest[graph] = self._compile(graph, plan)
+            self.readings[plan].append((graph, self._latest[graph].observed))
             for sample in group:
                 self._pace("verifying a plan")
                 yield self._context.metric.scores(sample, _outputs(self._latest[graph], sample))
@@ -209,7 +213,7 @@ class Machine:
         return min(_PATIENCE, (self._context.deadline - time.monotonic()) / 4)
 
     def _compile(self, graph: Graph, plan: Plan) -> Executable:
-        return Executable(apply_plan(graph, plan), self._context.target, self._context.threads)
+        return compile_candidate(graph, plan, self._context)
 
     def _by_graph(self, samples: Sequence[Sample]) -> dict[Graph, list[Sample]]:
         groups = defaultdict(list)

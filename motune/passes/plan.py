@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
+
+from motune.ir.readings import Readings
 
 #: The kind of decision that sets a site's level.
 LEVEL = "level"
@@ -30,6 +33,35 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class SiteLimits:
+    key: str
+    limits: Readings[float]
+    #: The least and the greatest K at which they were measured.
+    depths: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class ArgumentRange:
+    """Where the largest magnitude among an argument's elements must lie."""
+
+    name: str
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Guard:
+    """What a call may differ by from the samples. An empty one costs what any does, and never fires."""
+
+    sites: tuple[SiteLimits, ...] = ()
+    arguments: tuple[ArgumentRange, ...] = ()
+
+    @cached_property
+    def by_key(self) -> dict[str, SiteLimits]:
+        return {site.key: site for site in self.sites}
+
+
+@dataclass(frozen=True)
 class Plan:
     """Where a program departs from its own precision.
 
@@ -38,6 +70,7 @@ class Plan:
     """
 
     choices: tuple[Choice, ...] = ()
+    guard: Guard | None = None
 
     def of_kind(self, kind: str) -> dict[str, str]:
         """What was chosen, by key."""

@@ -148,6 +148,8 @@ class Report:
     storage_reason: str | None = None
     #: The lines that widen float32 to float64, and the calls that Python runs.
     notes: tuple[Note, ...] = ()
+    #: Whether each call is checked. A plan that lowers nothing needs no guard.
+    guard: bool = False
 
     def plans(self) -> Iterator[dict[int, str]]:
         """For each attempt, the level of every site by id."""

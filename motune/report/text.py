@@ -59,6 +59,8 @@ def _figures(report: Report) -> Iterator[tuple[str, str]]:
     yield "speedup", f"{original} over the original; {own} over full precision, compiled"
     if report.storage:
         yield "storage", wording.storage(report.storage, report.storage_reason)
+    if report.guard:
+        yield "guard", wording.GUARD
     stop = f"; {wording.STOPS[report.stopped_by]}" if report.stopped_by else ""
     yield "search", f"{report.strategy}, {wording.count(report.runs, 'run')}{stop}"
 

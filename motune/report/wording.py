@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import PurePath
 
 STOPS = {"time_limit": "stopped at the time limit", "interrupt": "interrupted"}
+GUARD = "each call is checked, and goes back to full precision on data unlike the samples"
 
 
 def printable(text: str) -> str:

@@ -198,7 +198,7 @@ def test_an_export_takes_the_signatures_like_the_first_and_warns_of_another_cpu(
     for program in (reloaded(tuned), tuned):
         program.export("solver")
         name, graphs, *rest = exports.pop()
-        assert (name, rest) == ("layer", [Path("solver"), "exe", Target.named(None), None, []])
+        assert (name, rest) == ("layer", [[], Path("solver"), "exe", Target.named(None), None, []])
         assert [graph.inputs[0].type.shape for graph in graphs] == [(16, 16), (5, 16)]
         assert all("level=int16" in str(graph) for graph in graphs)
         program.export("solver", "lib", other), program.export("solver", "lib", other)

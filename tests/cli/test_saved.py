@@ -64,7 +64,7 @@ def outputs(arguments):
 
 
 def test_tune_saves_what_report_shows_and_verify_checks():
-    printed = succeeds(f"{TUNE} --budget 0.05 -o g.motune").stdout
+    printed = succeeds(f"{TUNE} --budget 0.05 --no-guard -o g.motune").stdout
     Path("program.py").unlink()
     assert succeeds("report g.motune").stdout == printed
     report = json.loads(succeeds("report g.motune --json --html page.html").stdout)

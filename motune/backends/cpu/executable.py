@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,10 +15,11 @@ from motune.backends.cpu.runner import Runner
 from motune.backends.cpu.schedule import encode
 from motune.backends.cpu.target import Target
 from motune.backends.tensors import Tensor, share_memory
-from motune.errors import ArgumentError
+from motune.errors import ArgumentError, GuardAlarm
 from motune.ir.effects import Check, HostCall
 from motune.ir.graph import Graph, Op
 from motune.ir.operators import Input
+from motune.ir.readings import Readings
 from motune.ir.types import Array, TensorType
 
 #: Schedules kept per executable, one for each way that its inputs have been laid out.
@@ -34,7 +35,8 @@ class _Variant:
         op = self.lowered.owners[step]
         if isinstance(op.operator, Check):
             raise op.operator.error()
-        assert isinstance(op.operator, HostCall)
+        if not isinstance(op.operator, HostCall):
+            raise GuardAlarm(f"{op.location or 'a product'} is past the limits of its guard")
         values = (op, *op.operands)
         op.operator.fill(*map(_array_at, words[-len(values) :], (value.type for value in values)))
 
@@ -43,9 +45,12 @@ class Executable:
     """Runs a graph in one native call, with each product at its `level`. Calls from several threads are safe.
 
     Inputs are read in place whatever their strides: a new layout gets its own schedule over the same kernels.
+
+    A product that passes its `limits` raises `GuardAlarm` if no input has been written yet, and is otherwise done again
+    at its own precision.
     """
 
-    def __init__(self, graph: Graph, target: Target, threads: int) -> None:
+    def __init__(self, graph: Graph, target: Target, threads: int, observes: bool = False) -> None:
         target.require_runnable()
         self.graph = graph
         self._input_types = [(op.type.shape, op.type.dtype) for op in graph.inputs]
@@ -55,15 +60,19 @@ class Executable:
         computed = replace(graph, results=tuple(op for op in graph.results if op not in holders))
         self._result_types = [(op.type.shape, op.type.dtype) for op in computed.results]
         self._mutated = [graph.inputs.index(written) for written, _ in graph.writes]
-        self._variant = functools.lru_cache(LAYOUTS)(functools.partial(_compile, computed, target, threads))
+        #: If it `observes`, the largest `Readings` so far of each product that has limits, by its id.
+        self.observed: dict[str, Array] = defaultdict(lambda: np.zeros(len(Readings._fields)))
+        compile = functools.partial(_compile, computed, target, threads, self.observed if observes else None)
+        self._variant = functools.lru_cache(LAYOUTS)(compile)
         self._lowered = self._variant(tuple(Tensor.allocate(op.type).strides for op in graph.inputs), True).lowered
 
-    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+    def __call__(self, arrays: Sequence[Array], on_redo: Callable[[], None] | None = None) -> list[Array]:
         """The graph's results, once its writes have gone into `arrays`. A failed check raises its error.
 
         A result is a new array, unless it is what a mutated input now holds: then it is that input.
+        `on_redo` hears once that products were done again.
         """
-        return self._run(arrays, None)
+        return self._run(arrays, None, on_redo)
 
     def profile(self, arrays: Sequence[Array]) -> dict[Op, float]:
         """Run once, and give the seconds spent on each product and on the root of each fused loop.
@@ -71,7 +80,7 @@ class Executable:
         A band has no times for its members, so they run one after another here.
         """
         seconds: dict[Op, float] = defaultdict(float)
-        self._run(arrays, seconds)
+        self._run(arrays, seconds, None)
         return dict(seconds)
 
     def kernel(self, op: Op) -> str:
@@ -85,7 +94,9 @@ class Executable:
             for step, op in zip(lowered.steps, lowered.owners, strict=True)
         )
 
-    def _run(self, arrays: Sequence[Array], seconds: dict[Op, float] | None) -> list[Array]:
+    def _run(
+        self, arrays: Sequence[Array], seconds: dict[Op, float] | None, on_redo: Callable[[], None] | None
+    ) -> list[Array]:
         inputs = [
             array if (array.shape, array.dtype) == expected and array.flags.aligned else _native(array, op)
             for array, expected, op in zip(arrays, self._input_types, self.graph.inputs, strict=True)
@@ -95,7 +106,8 @@ class Executable:
         variant = self._variant(tuple([array.strides for array in inputs]), seconds is None)
         results = [np.empty(shape, dtype) for shape, dtype in self._result_types]
         if seconds is None:
-            variant.runner.run(inputs + results, variant.on_stop)
+            if variant.runner.run(inputs + results, variant.on_stop) and on_redo:
+                on_redo()
         else:
             clock = np.zeros(len(variant.lowered.steps) + 1, np.int64)
             variant.runner.run(inputs + results, variant.on_stop, clock)
@@ -119,8 +131,15 @@ class Executable:
                 )
 
 
-def _compile(graph: Graph, target: Target, threads: int, strides: tuple[Strides, ...], bands: bool) -> _Variant:
-    lowered = lower(graph, target.isa, strides, bands)
+def _compile(
+    graph: Graph,
+    target: Target,
+    threads: int,
+    observed: Mapping[str, Array] | None,
+    strides: tuple[Strides, ...],
+    bands: bool,
+) -> _Variant:
+    lowered = lower(graph, target.isa, strides, bands, observed)
     return _Variant(lowered, Runner(encode(lowered.steps, lowered.externals), threads))
 
 

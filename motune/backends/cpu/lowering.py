@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,11 +11,12 @@ import numpy as np
 from motune.backends.banding import Band, find_bands
 from motune.backends.cpu import indexing, linalg
 from motune.backends.cpu.gemm.formats import Format
-from motune.backends.cpu.gemm.plan import Epilogue, is_symmetric, plan_product, preferred_result, sharing_packer
+from motune.backends.cpu.gemm.plan import Epilogue, Sharing, is_symmetric, plan_product, preferred_result
+from motune.backends.cpu.gemm.probes import Watch
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loop_plan import plan_copy, plan_loop
 from motune.backends.cpu.nesting import plan_nested
-from motune.backends.cpu.schedule import Step
+from motune.backends.cpu.schedule import STOP_FLAG, Step
 from motune.backends.cpu.stops import plan_stop
 from motune.backends.fusion import Formula, FusedLoop, FusedProduct, Work, fuse
 from motune.backends.placement import Node, Placement, sequence
@@ -24,8 +25,11 @@ from motune.ir.effects import Check, HostCall
 from motune.ir.graph import Graph, Op
 from motune.ir.indexing import Put, Scan, Take
 from motune.ir.linalg import Cholesky, PanelLU, SwapRows, TriangularSolve
-from motune.ir.operators import Constant, Elementwise, Reduce, Reshape, Transpose, Update, View
+from motune.ir.operators import Constant, Elementwise, MatMul, Reduce, Reshape, Transpose, Update, View
+from motune.ir.readings import Readings
 from motune.ir.sites import level_of
+from motune.ir.types import Array
+from motune.levels import native_level
 
 Strides = tuple[int, ...]
 _ADD, _SUBTRACT, _MULTIPLY = map(Elementwise, ("add", "subtract", "multiply"))
@@ -42,10 +46,19 @@ class Lowered:
     kernels: dict[Op, str]
 
 
-def lower(graph: Graph, isa: Isa, input_strides: Sequence[Strides], bands: bool = True) -> Lowered:
-    """Without `bands`, every product and loop has steps of its own, which can be timed."""
+def lower(
+    graph: Graph,
+    isa: Isa,
+    input_strides: Sequence[Strides],
+    bands: bool = True,
+    observed: Mapping[str, Array] | None = None,
+) -> Lowered:
+    """Without `bands`, every product and loop has steps of its own, which can be timed.
+
+    `observed` takes the guard's readings, by the id of each product.
+    """
     program = fuse(graph)
-    return _Lowering(graph, isa, input_strides, sequence(find_bands(graph, program) if bands else program)).run()
+    return _Lowering(graph, isa, input_strides, find_bands(graph, program) if bands else program, observed).run()
 
 
 def _wanted_orders(graph: Graph) -> dict[Op, Sequence[int]]:
@@ -59,8 +72,19 @@ def _wanted_orders(graph: Graph) -> dict[Op, Sequence[int]]:
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, isa: Isa, input_strides: Sequence[Strides], nodes: Sequence[Node]) -> None:
-        self.graph, self.isa, self.results = graph, isa, set(graph.results)
+    def __init__(
+        self,
+        graph: Graph,
+        isa: Isa,
+        input_strides: Sequence[Strides],
+        program: Mapping[Op, Work | Band],
+        observed: Mapping[str, Array] | None,
+        outer_restarts: bool | None = None,
+    ) -> None:
+        self.graph, self.isa, self.results, nodes = graph, isa, set(graph.results), sequence(program)
+        self.observed, self.has_written = observed, False
+        #: For a band's tile, whether the call that it is part of can start again.
+        self.outer_restarts = outer_restarts
         self.inputs = {
             op: Tensor(Address(Buffer(op.type.nbytes)), op.type.dtype, op.type.shape, strides)
             for op, strides in zip(graph.inputs, input_strides, strict=True)
@@ -69,12 +93,15 @@ class _Lowering:
         self.places = Placement(graph, nodes, list(self.inputs.values()))
         self.wanted_orders = _wanted_orders(graph)
         products = (work for node in nodes if isinstance(work := node.value or node.work, FusedProduct))
-        self.packers = {a: sharing_packer() for a, uses in Counter(work.a for work in products).items() if uses > 1}
+        self.packers = {a: Sharing() for a, uses in Counter(work.a for work in products).items() if uses > 1}
         self.lowered = Lowered([], [], [tensor.buffer for tensor in self.inputs.values()], {})
 
     def run(self) -> Lowered:
         for node in self.places:
-            self.places[node.op] = self._lower(node)
+            tensor = self.places[node.op] = self._lower(node)
+            self.has_written |= self.places.is_argument(tensor.buffer) and not isinstance(
+                node.op.operator, View | Check
+            )
         self._deliver_results()
         self._deliver_writes()
         return self.lowered
@@ -202,10 +229,43 @@ class _Lowering:
         if work.then:
             operands = (result if x is owner else self.places[x].broadcast(result.shape) for x in work.then.operands)
             epilogue = replace(epilogue, formula=work.then.formula, operands=tuple(operands))
-        planned = plan_product(format, result, a, b, epilogue, self.packers.get(work.a))
-        self._emit(owner, planned.steps)
+        assert isinstance(owner.operator, MatMul)
+        watch, redo = None, list[Step]()
+        if owner.operator.limits:
+            observed = None if self.observed is None else self.observed[owner.operator.id]
+            watch = Watch(Readings(*owner.operator.limits), STOP_FLAG, observed)
+            if not self._can_restart(result):
+                alarm, epilogue, redo = self._redo(work, format, result, epilogue)
+                watch = replace(watch, alarm=alarm)
+        planned = plan_product(format, result, a, b, epilogue, self.packers.get(work.a), watch)
+        self._emit(owner, [*planned.steps, *redo])
         self.lowered.kernels[owner] = planned.kernel
         return result
+
+    def _can_restart(self, result: Tensor) -> bool:
+        """Whether the arguments are still as they came, once work has written to `result`."""
+        if self.outer_restarts is not None:
+            return self.outer_restarts
+        return not (self.has_written or self.places.is_argument(result.buffer))
+
+    def _redo(
+        self, work: FusedProduct, format: Format, result: Tensor, epilogue: Epilogue
+    ) -> tuple[Address, Epilogue, list[Step]]:
+        """A cleared alarm, the epilogue for the first try, and steps that do the product again if the alarm is set."""
+        a, b, addend = self.places[work.a], self.places[work.b], work.addend and self.places[work.addend]
+        alarm = self._copy(work.product, Tensor.constant(np.zeros((), np.int64), None)).address
+        first_try, restore = epilogue, []
+        if addend and addend.is_same_view(result) and format.level.rotation == 1:
+            # The old C is not kept. Rounding at most doubles a value, so subtracting the same terms again loses no
+            # more than full precision does itself. A rotation gives no such bound.
+            first_try = replace(epilogue, is_reversible=True)
+            factor = self._factor(replace(work, is_subtracted=not work.is_subtracted))
+            restore = plan_product(format, result, a, b, replace(first_try, factor=factor)).steps
+        elif addend:
+            restore = plan_copy(self.isa, result, self._apart(work.product, addend, result))
+        exact = replace(format, level=native_level(format.dtype))
+        steps = [*restore, *plan_product(exact, result, a, b, epilogue, packs_ahead=False).steps]
+        return alarm, first_try, [replace(step, condition=alarm) for step in steps]
 
     def _band(self, band: Band, result: Tensor) -> Tensor:
         """One step for the whole tiles, and one for a shorter last tile."""
@@ -216,7 +276,8 @@ class _Lowering:
             sources = [(self.places[op], divided) for op, divided in tile.sources] + [(result, len(extents))]
             tensors = [x.broadcast((*[1] * (rank - len(x.shape)), *x.shape)) for x, _ in sources]
             strides = [x.strides[: op.type.rank] for x, op in zip(tensors, tile.graph.inputs, strict=True)]
-            inner = lower(tile.graph, self.isa, strides, bands=False)
+            restarts = self._can_restart(result)
+            inner = _Lowering(tile.graph, self.isa, strides, fuse(tile.graph), self.observed, restarts).run()
             moves = [
                 (*x.strides[:divided], 0)[: len(extents)] for x, (_, divided) in zip(tensors, sources, strict=True)
             ]

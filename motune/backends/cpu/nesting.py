@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from motune.backends.cpu.isa import Isa
-from motune.backends.cpu.runtime import MAX_WORDS, each_step
-from motune.backends.cpu.schedule import ARENA_SLOT, FIRST_EXTERNAL_SLOT, NUMBER_SLOT, Step, encode
+from motune.backends.cpu.runtime import MAX_WORDS, STOP_SLOT, each_step
+from motune.backends.cpu.schedule import ARENA_SLOT, FIRST_EXTERNAL_SLOT, NUMBER_SLOT, STOP_FLAG, Step, encode
 from motune.backends.cpu.tasks import Reader, Task, TaskKernel, walk_words
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import I64
@@ -25,9 +25,9 @@ class Nested(TaskKernel):
         return "band"
 
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
-        schedule, scratch_bytes, residents = record.words(3)
+        schedule, flags, scratch_bytes, residents = record.words(4)
         addresses, tiles, table = record.words(self.operands), record.walk(self.operands), e.array(I64, MAX_WORDS)
-        table[NUMBER_SLOT], table[ARENA_SLOT] = 0, task.scratch + scratch_bytes
+        table[NUMBER_SLOT], table[STOP_SLOT], table[ARENA_SLOT] = 0, flags, task.scratch + scratch_bytes
         (table + FIRST_EXTERNAL_SLOT).store_all(tiles.advance(addresses, task.index))
         with e.range(0, residents) as index:
             table[index + (FIRST_EXTERNAL_SLOT + self.operands)] = record.rest[index]
@@ -41,7 +41,7 @@ def plan_nested(
     """Run `steps` once per index of `tiles`. Their externals start at `first`, and move by the axes' strides."""
     schedule = encode(steps, externals)
     residents = [Address(x) if isinstance(x, Buffer) else x for x in schedule.residents]
-    head = Tensor.constant(schedule.code, None).address, schedule.scratch_bytes, len(residents)
+    head = Tensor.constant(schedule.code, None).address, STOP_FLAG, schedule.scratch_bytes, len(residents)
     return Step(
         Nested(isa, len(externals)),
         tasks=math.prod(axis.extent for axis in tiles),

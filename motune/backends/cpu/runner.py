@@ -20,7 +20,7 @@ from motune.ir.types import Array
 #: Hears of a step that has stopped the entry: its index, and its words. Unless it raises an error, the run goes on.
 OnStop = Callable[[int, list[int]], None]
 
-_CLOCK, _STOPPED = map(Context._fields.index, ("clock", "stopped"))
+_CLOCK, _STOPPED, _FIRED = map(Context._fields.index, ("clock", "stopped", "fired"))
 
 
 class Runner:
@@ -32,8 +32,8 @@ class Runner:
         self._entry, self._code = _entry()[0], address_of(schedule.code)
         self._idle: list[_Workspace] = []
 
-    def run(self, externals: Sequence[Array], on_stop: OnStop | None = None, clock: Array | None = None) -> None:
-        """`clock`, if given, gets the time in nanoseconds before each step and after the last."""
+    def run(self, externals: Sequence[Array], on_stop: OnStop | None = None, clock: Array | None = None) -> bool:
+        """Whether the guard fired. `clock`, if given, gets the nanoseconds before each step and after the last."""
         try:
             workspace = self._idle.pop()
         except IndexError:
@@ -41,12 +41,13 @@ class Runner:
             workspace = _Workspace(self._schedule, addresses, self._threads)
         workspace.table[workspace.externals] = [*map(address_of, externals)]
         code, starts, context, step = self._schedule.code, self._schedule.starts, workspace.context, 0
+        context[_FIRED] = 0
         try:
             while True:
                 context[_CLOCK] = 0 if clock is None else address_of(clock[step:])
                 self._entry(self._code + code.itemsize * starts[step], context)
                 if not (on_stop and context[_STOPPED]):
-                    return
+                    return bool(context[_FIRED])
                 step += context[_STOPPED]
                 pairs = code[starts[step - 1] + 1 : starts[step]].reshape(-1, 2).tolist()
                 on_stop(step - 1, [workspace.table[slot] + offset for slot, offset in pairs])
@@ -61,7 +62,7 @@ class _Workspace:
         scratch = address_of(self._memory)
         self.externals = slice(FIRST_EXTERNAL_SLOT, FIRST_EXTERNAL_SLOT + schedule.externals)
         self.table = _words([0, 0, scratch + scratch_bytes, *[0] * schedule.externals, *residents])
-        self.context = _words(Context(ctypes.addressof(self.table), scratch, schedule.scratch_bytes, threads, 0, 0))
+        self.context = _words(Context(ctypes.addressof(self.table), scratch, schedule.scratch_bytes, threads, 0, 0, 0))
 
 
 def address_of(array: Array) -> int:

@@ -3,7 +3,8 @@
 A schedule is an array of words. Each step is a count followed by that many (slot, offset) pairs, and a count of 0
 ends the schedule. A pair stands for `table[slot] + offset`, where the call's table holds the addresses of the
 arena, the arguments, the results, the constants and the kernels. Slot 0 holds 0, which makes a pair a plain
-number. The first three words of a step are its kernel, its number of tasks and their grain; the rest is its record.
+number. A step's first word is 0, or the address of a word that must be set for it to run. Then come its kernel, its
+number of tasks and their grain; the rest is its record.
 
 A step may set the stop flag. The entry then returns, and the caller can go on from the next step.
 """
@@ -44,6 +45,8 @@ class Context(NamedTuple, Generic[W]):
     clock: W
     #: Set by the entry: how many steps it ran if the last of them stopped it, and else 0.
     stopped: W
+    #: Set by a step that finds a product past its limits. It follows the stop flag, whose slot steps reach it by.
+    fired: W
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,9 @@ def each_step(
         step = position.value.pointer(I64)
         with e.range(0, step[0]) as index:
             words[index] = table[step[2 * index + 1]] + step[2 * index + 2]
-        yield words[0], words[1], words[2], (words + 3).address
+        with e.when(words[0] != 0), e.when(words[0].pointer(I64)[0] == 0):
+            words[2] = 0
+        yield words[1], words[2], words[3], (words + 4).address
         position.value = (step + (2 * step[0] + 1)).address
 
 

@@ -18,8 +18,9 @@ from motune.ir.types import Array
 CLAIM_CYCLES = 20_000
 
 NUMBER_SLOT, ARENA_SLOT, FIRST_EXTERNAL_SLOT = 0, 2, 3
-#: The word that a step sets to make the entry return.
-STOP_FLAG = Address(Buffer(8))
+#: The word that a step sets to make the entry return, and the one that tells the caller that the guard fired.
+STOP_FLAG = Address(Buffer(16))
+FIRED_FLAG = STOP_FLAG + 8
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,13 @@ class Step:
     record: tuple[Word, ...]
     #: The bytes that each thread needs for itself.
     scratch: int = 0
+    #: The address of a word, if the step runs only where that is set.
+    condition: Address | None = None
 
     @property
     def words(self) -> tuple[Word, ...]:
-        return (self.kernel, self.tasks, max(1, int(CLAIM_CYCLES / (self.cycles + 50))), *self.record)
+        grain = max(1, int(CLAIM_CYCLES / (self.cycles + 50)))
+        return (self.condition or 0, self.kernel, self.tasks, grain, *self.record)
 
 
 @dataclass(frozen=True)
@@ -55,14 +59,14 @@ def encode(steps: Sequence[Step], externals: Sequence[Buffer]) -> Schedule:
     """`externals` are the buffers that the caller supplies. Any other that is no constant goes in the arena."""
     slots: dict[Buffer | Kernel, int] = {buffer: FIRST_EXTERNAL_SLOT + n for n, buffer in enumerate(externals)}
     offsets, arena_bytes = assign_offsets(
-        [dict.fromkeys(b for b in _buffers(step.record) if _is_temporary(b, slots)) for step in steps]
+        [dict.fromkeys(b for b in _buffers(step.words) if _is_temporary(b, slots)) for step in steps]
     )
 
     def pair(word: Word) -> tuple[int, int]:
         if isinstance(word, int):
             return NUMBER_SLOT, word
-        if word is STOP_FLAG:
-            return STOP_SLOT, 0
+        if isinstance(word, Address) and word.buffer is STOP_FLAG.buffer:
+            return STOP_SLOT, word.offset
         if isinstance(word, Address) and word.buffer in offsets:
             return ARENA_SLOT, offsets[word.buffer] + word.offset
         owner, offset = (word.buffer, word.offset) if isinstance(word, Address) else (word, 0)

@@ -30,7 +30,7 @@ from motune.backends.llvm.module import Kernel, Module
 from motune.backends.llvm.values import I32, I64, U8, U64, Pointer, Value
 from motune.backends.tensors import Address, Buffer, Tensor
 from motune.errors import ExportError
-from motune.ir.effects import Check, HostCall
+from motune.ir.effects import GUARD, Check, HostCall
 from motune.ir.graph import Graph
 from motune.ir.operators import Operator
 from motune.ir.types import Array
@@ -53,6 +53,9 @@ class Status(IntEnum):
     FIRST_CHECK = 100
 
 
+#: Where the guard has stopped a call. The caller never sees it.
+_RESTART = -1
+
 _MESSAGES = {
     Status.OK: "success",
     Status.OUT_OF_MEMORY: "there is not enough memory for the program's workspace; free some, or use fewer threads",
@@ -67,6 +70,7 @@ class Symbols:
     create: str
     destroy: str
     message: str
+    fallbacks: str
     #: One for each graph.
     runs: Sequence[str]
 
@@ -77,21 +81,38 @@ class _Workspace(NamedTuple, Generic[W]):
     threads: W
     scratch: W
     arena: W
+    #: How many of its calls the guard fired in.
+    fallbacks: W
+
+
+_FALLBACKS = _Workspace._fields.index("fallbacks")
+
+
+@dataclass(frozen=True)
+class _Program:
+    lowered: Lowered
+    schedule: Schedule
 
 
 class Standalone:
-    def __init__(self, graphs: Sequence[Graph], isa: Isa, threads: int | None, symbols: Symbols) -> None:
-        """`threads` is what a caller gets by asking for 0; None is one for each core that it may use."""
+    def __init__(
+        self, graphs: Sequence[Graph], exact: Sequence[Graph], isa: Isa, threads: int | None, symbols: Symbols
+    ) -> None:
+        """`exact` has, if the graphs are guarded, the one that takes over from each.
+
+        `threads` is what a caller gets by asking for 0; None is one for each core that it may use.
+        """
         if isa.machine.architecture == "x86_64" != host_machine().architecture:
             raise ExportError("an export for x86-64 needs LLVM's assembler for it; export on an x86-64 machine")
         _require_native(graphs)
         self._isa, self._blob = isa, _Blob()
-        checks = dict.fromkeys(op.operator for graph in graphs for op in graph.ops if isinstance(op.operator, Check))
+        operators = (op.operator for graph in graphs for op in graph.ops)
+        checks = dict.fromkeys(x for x in operators if isinstance(x, Check) and not (exact and x.kind == GUARD))
         self._statuses: dict[Operator, int] = {
             check: Status.FIRST_CHECK + number for number, check in enumerate(checks)
         }
-        programs = [lower(graph, isa, [Tensor.allocate(op.type).strides for op in graph.inputs]) for graph in graphs]
-        schedules = [self._schedule(lowered) for lowered in programs]
+        programs = [[*map(self._program, (graph, *exact[n : n + 1]))] for n, graph in enumerate(graphs)]
+        schedules = [program.schedule for tries in programs for program in tries]
         self._scratch_bytes = max(schedule.scratch_bytes for schedule in schedules)
 
         self._module = Module(isa.machine.triple)
@@ -103,7 +124,8 @@ class Standalone:
         self._create(symbols.create, threads, max(schedule.arena_bytes for schedule in schedules))
         self._destroy(symbols.destroy)
         self._message(symbols.message)
-        for parts in zip(symbols.runs, graphs, programs, schedules, strict=True):
+        self._fallbacks(symbols.fallbacks)
+        for parts in zip(symbols.runs, graphs, programs, strict=True):
             self._run(*parts)
 
     def write_object(self, file: BinaryIO) -> None:
@@ -112,10 +134,11 @@ class Standalone:
     def write_llvm(self, file: BinaryIO) -> None:
         blob.write_text(file, str(self._module), self._blob.contents())
 
-    def _schedule(self, lowered: Lowered) -> Schedule:
+    def _program(self, graph: Graph) -> _Program:
         """With the blob as one more buffer after the caller's."""
+        lowered = lower(graph, self._isa, [Tensor.allocate(op.type).strides for op in graph.inputs])
         steps = [replace(step, record=tuple(map(self._blob.relocated, step.record))) for step in lowered.steps]
-        return encode(steps, [*lowered.externals, self._blob.buffer])
+        return _Program(lowered, encode(steps, [*lowered.externals, self._blob.buffer]))
 
     def _create(self, name: str, default_threads: int | None, arena_bytes: int) -> None:
         e = self._module.public(name, [Pointer, I32], I32)
@@ -133,7 +156,7 @@ class Standalone:
         memory = allocated[0].pointer(I64)
         e.call("madvise", I32, memory, size, e.constant(MADV_HUGEPAGE, I32))
         scratch = memory.address + ALIGNMENT
-        memory.store_all(_Workspace(threads, scratch, scratch + threads * self._scratch_bytes))
+        memory.store_all(_Workspace(threads, scratch, scratch + threads * self._scratch_bytes, e.constant(0)))
         result.pointer(I64)[0] = memory.address
         e.finish(e.constant(Status.OK, I32))
 
@@ -141,6 +164,13 @@ class Standalone:
         e = self._module.public(name, [Pointer], None)
         e.procedure("free", e.parameters[0].pointer(U8))
         e.finish()
+
+    def _fallbacks(self, name: str) -> None:
+        e = self._module.public(name, [Pointer], I64)
+        (context,) = e.parameters
+        with e.when(context == 0):
+            e.finish(e.constant(0))
+        e.finish(context.pointer(I64)[_FALLBACKS])
 
     def _message(self, name: str) -> None:
         e = self._module.public(name, [I32], Pointer)
@@ -166,7 +196,7 @@ class Standalone:
                 length.value += len(part)
         e.finish(text)
 
-    def _run(self, name: str, graph: Graph, lowered: Lowered, schedule: Schedule) -> None:
+    def _run(self, name: str, graph: Graph, tries: Sequence[_Program]) -> None:
         types = [op.type for op in (*graph.inputs, *graph.results)]
         e = self._module.public(name, [Pointer] * (1 + len(types)), I32)
         context, *arrays = e.parameters
@@ -175,19 +205,31 @@ class Standalone:
             if type.size:
                 _fail(e, (array == 0) | (array % type.dtype.itemsize != 0), Status.BAD_ARGUMENT)
 
-        workspace, data = Reader(e, context.pointer(I64)).record(_Workspace), e.external(blob.BLOB).address
-        zero = e.constant(0)
+        workspace = Reader(e, context.pointer(I64)).record(_Workspace)
+        status, fired = self._enter(e, tries[0], workspace, arrays)
+        with e.when((fired != 0) | (status == _RESTART)):
+            context.pointer(I64)[_FALLBACKS] = workspace.fallbacks + 1
+        for program in tries[1:]:
+            with e.when(status == _RESTART):
+                e.finish(self._enter(e, program, workspace, arrays)[0])
+        e.finish(status)
+
+    def _enter(
+        self, e: Emitter, program: _Program, workspace: _Workspace[Value], arrays: Sequence[Value]
+    ) -> tuple[Value, Value]:
+        """The status, and whether a product passed its limits."""
+        schedule, data, zero = program.schedule, e.external(blob.BLOB).address, e.constant(0)
         kernels = [e.address_of(self._names[kernel]) for kernel in schedule.residents if isinstance(kernel, Kernel)]
         slots = [zero, zero, workspace.arena, *arrays, data, *kernels]
         table, call = e.array(I64, len(slots)), e.array(I64, len(Context._fields))
         table.store_all(slots)
         scratch = workspace.scratch, e.constant(self._scratch_bytes)
-        call.store_all(Context(table.address, *scratch, workspace.threads, zero, zero))
+        call.store_all(Context(table.address, *scratch, workspace.threads, zero, zero, zero))
         e.invoke(e.address_of("entry"), data + self._blob.place(schedule.code), call.address)
         # The status after stopping at each step, behind the one for not stopping.
-        statuses = [Status.OK, *(self._statuses.get(op.operator, Status.OK) for op in lowered.owners)]
-        stopped = Reader(e, call).record(Context).stopped
-        e.finish((data + self._blob.place(np.array(statuses, I32))).pointer(I32)[stopped])
+        statuses = [Status.OK, *(self._statuses.get(op.operator, _RESTART) for op in program.lowered.owners)]
+        ended = Reader(e, call).record(Context)
+        return (data + self._blob.place(np.array(statuses, I32))).pointer(I32)[ended.stopped], ended.fired
 
 
 def _require_native(graphs: Sequence[Graph]) -> None:

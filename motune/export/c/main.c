@@ -232,5 +232,6 @@ int main(int argc, char **argv) {
         check(signature->run(context, arrays));
         write_outputs(options.folder, signature, arrays);
     }
+    if (program_fallbacks(context)) warnx("note: these inputs are unlike the samples, so the guard used full precision");
     return 0;
 }

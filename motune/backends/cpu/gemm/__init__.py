@@ -9,4 +9,6 @@ The loop nest, from the outside in:
 
 Operands are converted, scaled and rounded while they are packed, and sums are scaled back as a tile is stored,
 so a lower level costs no pass over memory of its own. A constant operand is packed once, ahead of time.
+
+Under a guard, each operand is sketched as it is packed and each tile as it is stored, and a last step judges them.
 """

@@ -8,10 +8,13 @@ from typing import Generic, NamedTuple, TypeVar
 from motune.backends.cpu.gemm.packers import MAX_LINES
 from motune.backends.cpu.tasks import Reader, Task, TaskKernel, split_index
 from motune.backends.llvm.emitter import CACHE_LINE, Emitter
-from motune.backends.llvm.values import Value
+from motune.backends.llvm.values import F64, Value
+from motune.ir.readings import PROBES
 
 #: Lines that are staged at once. Every panel width divides it.
 STAGED_LINES = 64
+#: The most rows of C in one task.
+MAX_TASK_ROWS = 48
 
 W = TypeVar("W")
 
@@ -32,6 +35,17 @@ class Operand(NamedTuple, Generic[W]):
     block_bytes: W
     #: The packed size of a line.
     pitch: W
+
+
+class Sketching(NamedTuple, Generic[W]):
+    """Where the guard wants the sketch of some lines."""
+
+    #: 0 for no sketch.
+    kernel: W
+    signs: W
+    data: W
+    lines_per_part: W
+    part_stride: W
 
 
 class Packing(NamedTuple, Generic[W]):
@@ -64,6 +78,10 @@ class Product(NamedTuple, Generic[W]):
     right_tile: W
     bottom_tile: W
     corner_tile: W
+    #: Under a guard: the signs of C's columns, the bytes of each block's sketch, and whether that is added to.
+    column_signs: W
+    sketch_pitch: W
+    sketch_accumulates: W
 
 
 def staging_bytes(block: int, itemsize: int) -> int:
@@ -72,7 +90,7 @@ def staging_bytes(block: int, itemsize: int) -> int:
 
 @dataclass(frozen=True)
 class Pack(TaskKernel):
-    """Packs an operand for later steps. The record is `Packing`, `Operand`, and a walk over the batch."""
+    """Packs an operand for later steps. The record is `Packing`, `Operand`, `Sketching`, and a walk over the batch."""
 
     is_left: bool
 
@@ -80,32 +98,33 @@ class Pack(TaskKernel):
         return "pack-a" if self.is_left else "pack-b"
 
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
-        job, operand, batch = record.record(Packing), record.record(Operand), record.walk(2)
+        job, operand, sketch = record.record(Packing), record.record(Operand), record.record(Sketching)
         item, first, lines = split_index(task.index, job.lines, job.lines_per_task)
-        packed, data = batch.advance([job.packed, operand.data], item)
+        packed, data, parts = record.walk(3).advance([job.packed, operand.data, sketch.data], item)
+        sketch = _from_line(sketch._replace(data=parts), first, operand.itemsize)
         source = operand._replace(data=data + first * operand.line_stride)
-        _pack(e, source, self.is_left, lines, job.depth, packed + first * operand.pitch, task.scratch)
+        _pack(e, source, sketch, self.is_left, lines, job.depth, packed + first * operand.pitch, task.scratch)
 
 
 @dataclass(frozen=True)
 class Multiply(TaskKernel):
-    """Computes a block of C. The record is `Product`, two `Operand`s, a walk over the batch, and either
-    0 or a `Finish` kernel and its record."""
+    """Computes a block of C. The record is `Product`, two `Operand`s, a `Sketching` each for A, B and the rows
+    of C, a walk over the batch, and either 0 or a `Finish` kernel and its record."""
 
     def __str__(self) -> str:
         return "multiply"
 
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
-        job, a, b, batch = (
-            record.record(Product),
-            record.record(Operand),
-            record.record(Operand),
-            record.walk(3),
-        )
-        (finish,) = record.words(1)
+        job, a, b = record.record(Product), record.record(Operand), record.record(Operand)
+        sketches = [record.record(Sketching) for _ in range(3)]
+        batch, (finish,) = record.walk(6), record.words(1)
         b_block, first_row, rows = split_index(task.index, job.rows, job.rows_per_task)
         item, first_column, columns = split_index(b_block, job.columns, job.columns_per_task)
-        c, a_data, b_data = batch.advance([job.c, a.data, b.data], item)
+        c, a_data, b_data, *parts = batch.advance([job.c, a.data, b.data, *(x.data for x in sketches)], item)
+        a_sketch, b_sketch, c_sketch = (
+            _from_line(sketch._replace(data=data), first, a.itemsize)
+            for sketch, data, first in zip(sketches, parts, (first_row, first_column, first_row), strict=True)
+        )
         a = a._replace(data=a_data + first_row * a.line_stride)
         b = b._replace(data=b_data + first_column * b.line_stride)
         c += first_row * job.c_pitch + first_column * a.itemsize
@@ -113,10 +132,17 @@ class Multiply(TaskKernel):
         a_packed = (a.packer == 0).select(a.data, task.scratch + job.a_scratch)
         b_packed = (b.packer == 0).select(b.data, task.scratch + job.b_scratch)
         b_is_ready = (task.previous >= 0) & (split_index(task.previous, job.rows, job.rows_per_task)[0] == b_block)
-        with e.when((b.packer != 0) & ~b_is_ready):
-            _pack(e, b, False, columns, job.depth, b_packed, task.scratch)
-        with e.when(a.packer != 0):
-            _pack(e, a, True, rows, job.depth, a_packed, task.scratch)
+        # Several threads may pack one block, so its sketch is the first task's job.
+        b_sketch = b_sketch._replace(kernel=(first_row == 0).select(b_sketch.kernel, 0))
+        with e.when(((b.packer != 0) & ~b_is_ready) | (b_sketch.kernel != 0)):
+            _pack(e, b, b_sketch, False, columns, job.depth, b_packed, task.scratch)
+        with e.when((a.packer | a_sketch.kernel) != 0):
+            _pack(e, a, a_sketch, True, rows, job.depth, a_packed, task.scratch)
+
+        # The tiles add each row's columns into its probes here, and then the rows are sketched as A's are.
+        probes, probes_pitch = e.array(F64, MAX_TASK_ROWS * PROBES), PROBES * a.itemsize
+        with e.when(c_sketch.kernel != 0), e.range(0, rows * probes_pitch, CACHE_LINE) as offset:
+            probes.offset(offset).store(e.constant(0, F64, CACHE_LINE // F64.itemsize))
 
         with e.chunks(rows, job.tile_rows) as (row, height):
             is_bottom = height < job.tile_rows
@@ -128,13 +154,31 @@ class Multiply(TaskKernel):
                 width = job.panel.min(columns - column)
                 operands = a_packed + row * a.pitch, a.pitch, b_packed + column * b.pitch, job.depth
                 result = c + row * job.c_pitch + column * a.itemsize, job.c_pitch, width, job.accumulate, job.factor
-                e.invoke((width < job.panel).select(right_tile, tile), *operands, *result)
+                sums = probes.address + row * probes_pitch + (column & (PROBES - 1)) * a.itemsize
+                signs = job.column_signs + (first_column + column) * a.itemsize
+                e.invoke((width < job.panel).select(right_tile, tile), *operands, *result, sums, signs)
             with e.when(finish != 0):
                 e.invoke(finish, record.rest.address, item, first_row + row, height, first_column, columns)
+        with e.when(c_sketch.kernel != 0):
+            place = c_sketch.data + first_column // job.columns_per_task * job.sketch_pitch, c_sketch.part_stride
+            source = probes.address, probes_pitch, rows, PROBES
+            e.invoke(c_sketch.kernel, *source, c_sketch.signs, *place, job.sketch_accumulates)
+
+
+def _from_line(sketch: Sketching[Value], first: Value, itemsize: Value) -> Sketching[Value]:
+    data = sketch.data + first // sketch.lines_per_part * sketch.part_stride
+    return sketch._replace(signs=sketch.signs + first * itemsize, data=data)
 
 
 def _pack(
-    e: Emitter, x: Operand[Value], is_left: bool, lines: Value, depth: Value, packed: Value, staged: Value
+    e: Emitter,
+    x: Operand[Value],
+    sketch: Sketching[Value],
+    is_left: bool,
+    lines: Value,
+    depth: Value,
+    packed: Value,
+    staged: Value,
 ) -> None:
     is_staged = x.stager != 0
     with (
@@ -152,4 +196,11 @@ def _pack(
         with e.when(is_staged):
             e.invoke(x.stager, source, *strides, *shape, staged, staged_pitch)
         rows = is_staged.select(staged, source), is_staged.select(staged_pitch, strides[0])
-        e.invoke(x.packer, *rows, count, length, packed + line * x.pitch + block_offset, x.pitch)
+        with e.when(x.packer != 0):
+            e.invoke(x.packer, *rows, count, length, packed + line * x.pitch + block_offset, x.pitch)
+        with e.when(sketch.kernel != 0):
+            here = _from_line(sketch, line, x.itemsize)
+            part = here.data + k * x.itemsize * (1 if is_left else PROBES)
+            e.invoke(
+                sketch.kernel, *rows, count, length, here.signs, part, here.part_stride, line % here.lines_per_part
+            )

@@ -8,9 +8,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from motune.backends.arena import aligned_bytes, round_up
-from motune.backends.cpu.gemm.driver import STAGED_LINES, Operand, Pack, Packing, staging_bytes
+from motune.backends.cpu.gemm.driver import STAGED_LINES, Operand, Pack, Packing, Sketching, staging_bytes
 from motune.backends.cpu.gemm.formats import Format, Side
 from motune.backends.cpu.gemm.packers import PackColumns, PackRows
+from motune.backends.cpu.gemm.sketches import Sketch, SketchColumns, SketchRows
 from motune.backends.cpu.gemm.staging import Gather, Transpose
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.runner import Runner
@@ -23,6 +24,7 @@ from motune.ir.types import Array
 
 #: Lines this many bytes apart fall on few of the L1 cache's sets.
 ALIASING_STRIDE = 1024
+NO_SKETCH = Sketching[Word](0, 0, 0, 1, 0)
 
 # A constant stays packed for as long as any program uses it in that form.
 _packed_constants: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
@@ -37,6 +39,8 @@ class Lines:
     #: If packed, its line stride is the pitch, and it has no stride along K.
     tensor: Tensor
     is_packed: bool = False
+    #: Where a guard wants their sketch, if that is yet to be made.
+    sketch: Sketch | None = None
 
     @property
     def side(self) -> Side:
@@ -77,18 +81,34 @@ class Lines:
         line_stride, depth_stride = self.tensor.strides[-2:]
         return Operand(self.tensor.address, line_stride, depth_stride, packer, stager, *sizes)
 
+    def sketch_words(self, isa: Isa) -> Sketching[Word]:
+        if not (sketch := self.sketch):
+            return NO_SKETCH
+        dtype, (size, tensor) = self.format.dtype, (sketch.lines_per_part, sketch.tensor)
+        kernel = SketchRows(isa, dtype, size) if self.is_left else SketchColumns(isa, dtype)
+        return Sketching(kernel, sketch.signs, tensor.address, size, tensor.strides[-2])
+
+    @property
+    def sketched(self) -> Tensor:
+        """What a walk over the batch moves for the sketch. Without one, any tensor will do."""
+        return self.sketch.tensor if self.sketch else self.tensor
+
     def part(self, first: int, count: int) -> Lines:
         """At most `count` lines from `first`, which starts a group."""
         shape = (*self.tensor.shape[:-2], min(count, self.count - first), self.depth)
         address = self.tensor.address + first * self.tensor.strides[-2]
-        return replace(self, tensor=replace(self.tensor, address=address, shape=shape))
+        sketch = self.sketch and self.sketch.from_line(first)
+        return replace(self, tensor=replace(self.tensor, address=address, shape=shape), sketch=sketch)
 
     def slab(self, first: int, depth: int) -> Lines:
         """At most `depth` values along K from `first`, which starts a block."""
         side = self.side
         offset = side.nbytes(first) * side.group if self.is_packed else first * self.tensor.strides[-1]
         shape = (*self.tensor.shape[:-1], min(depth, self.depth - first))
-        return replace(self, tensor=replace(self.tensor, address=self.tensor.address + offset, shape=shape))
+        sketch = self.sketch and self.sketch.from_depth(first)
+        return replace(
+            self, tensor=replace(self.tensor, address=self.tensor.address + offset, shape=shape), sketch=sketch
+        )
 
     def pack(self, isa: Isa) -> tuple[Step, Lines]:
         """A step, in code for `isa`, that packs these lines into a new buffer; and the lines there."""
@@ -99,15 +119,16 @@ class Lines:
         packed = replace(self.tensor, address=address, strides=(*strides, self.pitch, 0))
 
         per_task = STAGED_LINES if self.is_left else 4 * STAGED_LINES
-        walk = walk_words(merge_axes(axes_of(tuple(batch), [strides, self.batch_strides])))
+        walk = walk_words(merge_axes(axes_of(tuple(batch), [strides, self.batch_strides, self.sketched.strides[:-2]])))
+        job = Packing[Word](address, self.count, self.depth, per_task)
         step = Step(
             Pack(isa, self.is_left),
             tasks=math.prod(batch) * math.ceil(self.count / per_task),
             cycles=min(per_task, self.count) * self.depth,
-            record=(*Packing[Word](address, self.count, self.depth, per_task), *self.words(isa), *walk),
+            record=(*job, *self.words(isa), *self.sketch_words(isa), *walk),
             scratch=self.scratch_for_staging,
         )
-        return step, replace(self, tensor=packed, is_packed=True)
+        return step, replace(self, tensor=packed, is_packed=True, sketch=None)
 
     def in_place_if_possible(self) -> Lines:
         """Contiguous rows of A that need no rounding are in the tile kernel's format already."""

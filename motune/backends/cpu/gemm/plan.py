@@ -8,18 +8,22 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from motune.backends.arena import ALIGNMENT, round_up
-from motune.backends.cpu.gemm.driver import Multiply, Product
+from motune.backends.cpu.gemm.driver import MAX_TASK_ROWS, Multiply, Product, Sketching
 from motune.backends.cpu.gemm.formats import Format
-from motune.backends.cpu.gemm.operands import Lines
+from motune.backends.cpu.gemm.operands import NO_SKETCH, Lines
 from motune.backends.cpu.gemm.packers import MAX_LINES
+from motune.backends.cpu.gemm.probes import Probes, Watch, row_sketch
+from motune.backends.cpu.gemm.sketches import MAX_GROUP, SketchRows
 from motune.backends.cpu.gemm.tile import Tile
 from motune.backends.cpu.gemm.vector import ROWS_TOGETHER, MatrixVector, VectorProduct
+from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loop_plan import finish_words, plan_copy, plan_loop
 from motune.backends.cpu.schedule import Step
 from motune.backends.cpu.tasks import Word, batch_words
 from motune.backends.cpu.transposes import plan_turn
 from motune.backends.fusion import Formula
 from motune.backends.tensors import Address, Tensor
+from motune.ir.readings import PROBES
 from motune.ir.types import TensorType
 
 #: A slab's share of one packed row of A. A tile's rows then take well under half of L1.
@@ -56,14 +60,33 @@ class Epilogue:
     #: What then replaces it. The operands have its shape, and the result itself stands for the product among them.
     formula: Formula | None = None
     operands: tuple[Tensor, ...] = ()
+    #: Whether what is added must be fit to be taken back.
+    is_reversible: bool = False
 
     def on(self, view: Callable[[Tensor], Tensor]) -> Epilogue:
         """For the same view of the result."""
         return replace(self, operands=tuple(map(view, self.operands)))
 
 
-#: Packs rows of A, or finds them packed. It gives the steps that this takes, and the packed rows.
-Packer = Callable[[Lines], tuple[list[Step], Lines]]
+class Sharing:
+    """For a value that is A in several products. Each part of it is packed once for each format, with one sketch."""
+
+    def __init__(self) -> None:
+        self.sketch = functools.cache(row_sketch)
+        self._packed: dict[Lines, Lines] = {}
+
+    def pack(self, lines: Lines) -> tuple[list[Step], Lines]:
+        if lines in self._packed:
+            return [], self._packed[lines]
+        step, self._packed[lines] = lines.pack(lines.format.isa)
+        return [step], self._packed[lines]
+
+
+@dataclass(frozen=True)
+class _Blocking:
+    #: The length along K of one step, and the columns of one task.
+    slab: int
+    columns: int
 
 
 def preferred_result(format: Format, type: TensorType, a: Tensor) -> Tensor:
@@ -83,11 +106,19 @@ def is_symmetric(format: Format, a: Tensor, b: Tensor) -> bool:
 
 
 def plan_product(
-    format: Format, c: Tensor, a: Tensor, b: Tensor, epilogue: Epilogue, shared: Packer | None
+    format: Format,
+    c: Tensor,
+    a: Tensor,
+    b: Tensor,
+    epilogue: Epilogue,
+    shared: Sharing | None = None,
+    watch: Watch | None = None,
+    packs_ahead: bool = True,
 ) -> PlannedProduct:
     """`c = a @ b`, for no extent of 0. C's rows or its columns are contiguous.
 
-    `shared` packs an A that other products use too.
+    Without `packs_ahead`, a constant is packed on the way like any operand, and takes no memory of its own. A product
+    with a vector that rounds nothing is not watched, since a sketch would cost as much as it does.
     """
     batch, (rows, columns) = c.shape[:-2], c.shape[-2:]
     a, b = a.broadcast((*batch, *a.shape[-2:])), b.broadcast((*batch, *b.shape[-2:]))
@@ -102,16 +133,30 @@ def plan_product(
 
     suffix = f"{format.level.name}.{format.isa.name}.{format.dot.instruction}"
     is_dense = b.has_contiguous_rows or b.mT.has_contiguous_rows
-    if c.shape[-2] == 1 and b.buffer.data is None and is_dense and not format.is_scaled:
+    if c.shape[-2] == 1 and (b.buffer.data is None or not packs_ahead) and is_dense and not format.is_scaled:
         steps = _plan_vector(format, c, a, b)
         return PlannedProduct(steps, f"{steps[-1].kernel}.{suffix}")
-    left, right = Lines(format, True, a).packed_if_constant(), Lines(format, False, b.mT).packed_if_constant()
+    left, right = Lines(format, True, a), Lines(format, False, b.mT)
+    if packs_ahead:
+        left, right = left.packed_if_constant(), right.packed_if_constant()
+    blocking = _blocking(left, right)
+    probes = Probes.of(c, a, b, (shared.sketch if shared else row_sketch)(a), blocking.columns) if watch else None
+    if probes:
+        left, right = (x if x.is_packed else replace(x, sketch=y) for x, y in ((left, probes.a), (right, probes.b)))
+
+    def judged(probes: Probes | None) -> list[Step]:
+        return [probes.verdict(format.isa, watch, epilogue.factor)] if probes and watch else []
+
     name = f"{min(left.count, format.tile_rows)}x{format.panel}.{suffix}"
     if is_symmetric(format, a, b) and not epilogue.adds:
-        lower = _plan_blocked(c, left, right, Epilogue(epilogue.factor, diagonal=0), shared)
+        lower = _plan_blocked(c, left, right, blocking, Epilogue(epilogue.factor, diagonal=0), shared, None)
+        steps = [*lower, plan_turn(format.isa, c, c, diagonal=1)]
+        if probes:
+            sketching, probes = probes.sketch_result(format.isa, c)
+            steps.append(sketching)
         then = plan_loop(format.isa, epilogue.formula, c, epilogue.operands, c.shape) if epilogue.formula else []
-        return PlannedProduct([*lower, plan_turn(format.isa, c, c, diagonal=1), *then], f"syrk-{name}")
-    steps = [*_plan_blocked(c, left, right, epilogue, shared)]
+        return PlannedProduct([*steps, *judged(probes), *then], f"syrk-{name}")
+    steps = [*_plan_blocked(c, left, right, blocking, epilogue, shared, probes), *judged(probes)]
     return PlannedProduct(steps, f"{'gemv' if left.count == 1 else 'gemm'}-{name}")
 
 
@@ -130,17 +175,27 @@ def _plan_vector(format: Format, y: Tensor, x: Tensor, matrix: Tensor) -> list[S
     return [*steps, Step(kernel, tasks, min(per_task, outputs) * depth / 8, (*record, *batch_words(y, x, matrix)))]
 
 
-def _plan_blocked(c: Tensor, a: Lines, b: Lines, epilogue: Epilogue, shared: Packer | None) -> Iterator[Step]:
+def _blocking(a: Lines, b: Lines) -> _Blocking:
     format = a.format
-    block = format.level.block
+    unit = math.lcm(format.panel, PROBES)
     if b.is_packed and a.count <= format.tile_rows:
         # B is read once and needs no place in the cache, so each panel streams through from end to end.
-        slab, columns_per_task = a.depth, format.panel
-    else:
-        slab = max(block, SLAB_BYTES // format.left.itemsize)
-        fitting = min(MAX_LINES, format.isa.cache_bytes // format.right.nbytes(min(slab, a.depth)))
-        columns_per_task = _even_parts(b.count, fitting + format.panel // 2, format.panel)
+        return _Blocking(a.depth, unit)
+    slab = max(format.level.block, SLAB_BYTES // format.left.itemsize)
+    fitting = min(MAX_LINES, format.isa.cache_bytes // format.right.nbytes(min(slab, a.depth)))
+    return _Blocking(slab, _even_parts(b.count, fitting + format.panel // 2, unit))
 
+
+def _plan_blocked(
+    c: Tensor,
+    a: Lines,
+    b: Lines,
+    blocking: _Blocking,
+    epilogue: Epilogue,
+    shared: Sharing | None,
+    probes: Probes | None,
+) -> Iterator[Step]:
+    slab, columns_per_task = blocking.slab, blocking.columns
     if b.count <= columns_per_task:
         a = a.in_place_if_possible()
     for k in range(0, a.depth, slab):
@@ -148,32 +203,36 @@ def _plan_blocked(c: Tensor, a: Lines, b: Lines, epilogue: Epilogue, shared: Pac
         now = replace(epilogue, adds=epilogue.adds or k > 0, formula=epilogue.formula if k + slab >= a.depth else None)
         shared_rows = _shared_rows(a_slab) if shared or b.count > columns_per_task else 0
         if not shared_rows:
-            yield _multiply(c, a_slab, b_slab, columns_per_task, now)
+            yield _multiply(c, a_slab, b_slab, columns_per_task, now, _Probing(probes, 0, k > 0))
             continue
         for row in range(0, a.count, shared_rows):
-            packing, packed = (shared or _pack)(a_slab.part(row, shared_rows))
+            packing, packed = (shared or Sharing()).pack(a_slab.part(row, shared_rows))
             yield from packing
             below = functools.partial(_from_row, row)
             part = replace(now.on(below), diagonal=None if now.diagonal is None else now.diagonal + row)
-            yield _multiply(below(c), packed, b_slab, columns_per_task, part)
+            yield _multiply(below(c), packed, b_slab, columns_per_task, part, _Probing(probes, row, k > 0))
+            b_slab = replace(b_slab, sketch=None)
 
 
-def _pack(lines: Lines) -> tuple[list[Step], Lines]:
-    step, packed = lines.pack(lines.format.isa)
-    return [step], packed
+@dataclass(frozen=True)
+class _Probing:
+    """One step's share of C's sketch: its rows from `row` on, and a slab of K that may follow others."""
 
+    probes: Probes | None
+    row: int
+    accumulates: bool
 
-def sharing_packer() -> Packer:
-    """A packer for one value, which packs each part of it once for each format."""
-    known: dict[Lines, Lines] = {}
-
-    def pack(lines: Lines) -> tuple[list[Step], Lines]:
-        if lines in known:
-            return [], known[lines]
-        steps, known[lines] = _pack(lines)
-        return steps, known[lines]
-
-    return pack
+    def words(self, isa: Isa) -> tuple[tuple[Word, Word, Word], Sketching[Word]]:
+        """The end of `Product`, and the sketching of C's rows."""
+        if not self.probes:
+            return (0, 0, 0), NO_SKETCH
+        rows, parts = (
+            self.probes.a.from_line(self.row),
+            self.probes.c.from_depth(self.row // self.probes.a.lines_per_part),
+        )
+        kernel, pitch = SketchRows(isa, parts.tensor.dtype, rows.lines_per_part), PROBES * parts.tensor.dtype.itemsize
+        sketching = Sketching[Word](kernel, rows.signs, parts.tensor.address, rows.lines_per_part, pitch)
+        return (parts.signs, parts.tensor.strides[-2], int(self.accumulates)), sketching
 
 
 def _from_row(row: int, x: Tensor) -> Tensor:
@@ -186,37 +245,42 @@ def _shared_rows(a: Lines) -> int:
         return 0
     fitting = SHARED_BYTES // (a.pitch * math.prod(a.tensor.shape[:-2]))
     # B is packed again for each share of A, so a large batch is better taken one product at a time.
-    return _even_parts(a.count, fitting, a.format.tile_rows) if fitting >= min(a.count, MIN_SHARED_ROWS) else 0
+    unit = math.lcm(a.format.tile_rows, MAX_GROUP)
+    return _even_parts(a.count, fitting, unit) if fitting >= min(a.count, MIN_SHARED_ROWS) else 0
 
 
-def _multiply(c: Tensor, a: Lines, b: Lines, columns_per_task: int, epilogue: Epilogue) -> Step:
-    format = a.format
+def _multiply(c: Tensor, a: Lines, b: Lines, columns_per_task: int, epilogue: Epilogue, probing: _Probing) -> Step:
+    format, isa = a.format, a.format.isa
     rows_per_task = TILES_PER_TASK * format.tile_rows
+    assert rows_per_task <= MAX_TASK_ROWS
     rows, columns = min(a.count, rows_per_task), min(b.count, columns_per_task)
     a_scratch = round_up(max(a.scratch_for_staging, b.scratch_for_staging), ALIGNMENT)
     b_scratch = a_scratch + (0 if a.is_packed else a.packed_bytes(rows))
     scratch = b_scratch + (0 if b.is_packed else b.packed_bytes(columns))
 
     heights, widths = _sizes(a.count, format.tile_rows), _sizes(b.count, format.panel)
-    tiles = [
-        Tile(
-            format.isa, format, height, math.ceil(width / format.lanes), width % format.lanes > 0, bool(epilogue.factor)
-        )
+    options = bool(epilogue.factor), bool(probing.probes), epilogue.is_reversible
+    tile, right, bottom, corner = (
+        Tile(isa, format, height, math.ceil(width / format.lanes), width % format.lanes > 0, *options)
         for height in heights
         for width in widths
-    ]
+    )
+    probed, c_sketch = probing.words(isa)
     job = Product[Word](
         *(c.address, c.strides[-2], a.count, b.count, a.depth),
         *(int(epilogue.adds), epilogue.factor or 0, b.count if epilogue.diagonal is None else epilogue.diagonal),
         *(rows_per_task, columns_per_task, format.tile_rows, format.panel, a_scratch, b_scratch),
-        *tiles,
+        *(tile, right, bottom, corner),
+        *probed,
     )
-    finish = finish_words(format.isa, epilogue.formula, c, epilogue.operands) if epilogue.formula else [0]
+    operands = *a.words(isa), *b.words(isa), *a.sketch_words(isa), *b.sketch_words(isa), *c_sketch
+    walk = batch_words(c, a.tensor, b.tensor, a.sketched, b.sketched, probing.probes.c.tensor if probing.probes else c)
+    finish = finish_words(isa, epilogue.formula, c, epilogue.operands) if epilogue.formula else [0]
     return Step(
-        Multiply(format.isa),
+        Multiply(isa),
         tasks=math.prod(c.shape[:-2]) * math.ceil(a.count / rows) * math.ceil(b.count / columns),
         cycles=max(rows, 4) * columns * a.depth / (format.lanes * format.word),
-        record=(*job, *a.words(format.isa), *b.words(format.isa), *batch_words(c, a.tensor, b.tensor), *finish),
+        record=(*job, *operands, *walk, *finish),
         scratch=scratch,
     )
 

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from motune.backends.cpu.gemm.formats import STEP_BYTES, Format
 from motune.backends.cpu.gemm.rounding import storage_for, widen
 from motune.backends.cpu.tasks import CpuKernel
-from motune.backends.llvm.emitter import CACHE_LINE, Emitter, Variable
+from motune.backends.llvm.emitter import CACHE_LINE, Emitter, Variable, multiply_add
 from motune.backends.llvm.values import U8, Pointer, Value
+from motune.ir.readings import PROBES
 
 
 @dataclass(frozen=True)
 class Tile(CpuKernel):
-    """`tile(a, a_pitch, b, depth, c, c_pitch, columns, accumulate, factor)`.
+    """`tile(a, a_pitch, b, depth, c, c_pitch, columns, accumulate, factor, probes, signs)`.
 
     It stores the product in C, or adds it if `accumulate` is set, and touches nothing outside `rows` by `columns`.
     """
 
-    parameters = 9
+    parameters = 11
     format: Format
     rows: int
     vectors: int
@@ -27,9 +29,13 @@ class Tile(CpuKernel):
     is_ragged: bool
     #: Whether the product is multiplied by the scalar at `factor`.
     has_factor: bool = False
+    #: Whether each row of the product, times `signs`, is also added into its `PROBES` sums at `probes`.
+    is_probed: bool = False
+    #: Whether a value that is not finite adds nothing to C, so that the addition can be taken back.
+    is_reversible: bool = False
 
     def emit(self, e: Emitter) -> None:
-        a, a_pitch, b, depth, c, c_pitch, columns, accumulate, factor = e.parameters
+        a, a_pitch, b, depth, c, c_pitch, columns, accumulate, factor, probes, signs = e.parameters
         format, lanes = self.format, self.format.lanes
         results = [(c + row * c_pitch).pointer(format.dtype) for row in range(self.rows)]
         last = e.first_lanes(columns - (self.vectors - 1) * lanes, lanes) if self.is_ragged else None
@@ -48,9 +54,26 @@ class Tile(CpuKernel):
             with e.either((accumulate | start) != 0) as branches:
                 for branch, adds in zip(branches, (True, False), strict=True):
                     with branch:
-                        for row, vector, value in self._values(sums, rows, panel, factor.pointer(format.dtype)):
-                            place, mask = results[row] + vector * lanes, last if vector == self.vectors - 1 else None
-                            place.store(value + place.load(lanes, mask) if adds else value, mask)
+                        for row, values in enumerate(self._values(sums, rows, panel, factor.pointer(format.dtype))):
+                            self._store(results[row], values, last, adds)
+                            if self.is_probed:
+                                self._probe(probes.pointer(format.dtype) + row * PROBES, values, signs)
+
+    def _store(self, result: Pointer, values: list[Value], last: Value | None, adds: bool) -> None:
+        for vector, value in enumerate(values):
+            place, mask = result + vector * value.lanes, last if vector == self.vectors - 1 else None
+            if self.is_reversible:
+                value = (abs(value) < math.inf).select(value, 0)
+            place.store(value + place.load(value.lanes, mask) if adds else value, mask)
+
+    def _probe(self, probes: Pointer, values: list[Value], signs: Value) -> None:
+        """The lanes past the last column are zero, as B's were."""
+        lanes = self.format.lanes
+        for first in range(min(self.vectors, PROBES // lanes)):
+            total = (probes + first * lanes).load(lanes)
+            for vector in range(first, self.vectors, PROBES // lanes):
+                total = multiply_add(values[vector], (signs.pointer(total.dtype) + vector * lanes).load(lanes), total)
+            probes[first * lanes] = total
 
     def _multiply(
         self, e: Emitter, rows: list[Pointer], a_pitch: Value, panel: Pointer, words: Value
@@ -89,15 +112,14 @@ class Tile(CpuKernel):
 
     def _values(
         self, sums: list[list[Variable]], rows: list[Pointer], panel: Pointer, factor: Pointer
-    ) -> Iterator[tuple[int, int, Value]]:
-        """Each row's and vector's part of the product, in the program's dtype."""
+    ) -> Iterator[list[Value]]:
+        """Each row's part of the product, in the program's dtype."""
         dtype, lanes = self.format.dtype, self.format.lanes
         scalar = factor.load() if self.has_factor else None
         for row, row_sums in enumerate(sums):
             row_step = rows[row].view(dtype).load()
-            for vector, total in enumerate(row_sums):
-                value = total.value.cast(dtype)
-                if self.format.is_scaled:
-                    # One step at a time: their product can underflow where the result does not.
-                    value = value * row_step * (panel.view(dtype) + vector * lanes).load(lanes)
-                yield row, vector, value if scalar is None else value * scalar
+            values = [total.value.cast(dtype) for total in row_sums]
+            if self.format.is_scaled:
+                # One step at a time: their product can underflow where the result does not.
+                values = [x * row_step * (panel.view(dtype) + n * lanes).load(lanes) for n, x in enumerate(values)]
+            yield values if scalar is None else [value * scalar for value in values]

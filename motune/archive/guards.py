@@ -1,0 +1,41 @@
+"""A plan's guard to and from its entry in the manifest."""
+
+from __future__ import annotations
+
+import math
+
+from motune.archive.manifest import ArgumentRangeEntry, GuardEntry, Limit, SiteLimitsEntry
+from motune.ir.readings import Readings
+from motune.passes.plan import ArgumentRange, Guard, SiteLimits
+
+
+def guard_entry(guard: Guard) -> GuardEntry:
+    return GuardEntry(
+        [_site_entry(site) for site in guard.sites],
+        [ArgumentRangeEntry(each.name, each.low, _spelled(each.high)) for each in guard.arguments],
+    )
+
+
+def read_guard(entry: GuardEntry) -> Guard:
+    return Guard(
+        tuple(map(_site_limits, entry.sites)),
+        tuple(ArgumentRange(each.name, each.low, _meant(each.high)) for each in entry.arguments),
+    )
+
+
+def _site_entry(site: SiteLimits) -> SiteLimitsEntry:
+    size, error, relative, centred = map(_spelled, site.limits)
+    return SiteLimitsEntry(site.key, size, error, relative, centred, site.depths)
+
+
+def _site_limits(entry: SiteLimitsEntry) -> SiteLimits:
+    limits = Readings(*map(_meant, (entry.size, entry.error, entry.relative, entry.centred)))
+    return SiteLimits(entry.key, limits, entry.depths)
+
+
+def _spelled(limit: float) -> Limit:
+    return limit if math.isfinite(limit) else None
+
+
+def _meant(limit: Limit) -> float:
+    return math.inf if limit is None else limit

@@ -1,0 +1,121 @@
+"""Adds up an operand's lines with fixed random signs, for the guard. `motune.ir.readings` says why.
+
+Each line goes into one probe, so a sketch costs one instruction per vector, on values that the packer has just had.
+Rows go by groups of neighbours, and group g belongs to probe g mod 16. Column j belongs to probe j mod 16. A task
+writes only *parts* that are its own, a group of rows or a block of columns, and the verdict adds those up in order.
+
+Both kernels take `(source, stride, lines, depth, signs, sketch, part_stride, accumulate)`, for a row-major source.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from motune.backends.cpu.tasks import CpuKernel
+from motune.backends.llvm.emitter import Emitter, multiply_add
+from motune.backends.tensors import Address, Tensor
+from motune.ir.readings import PROBES
+from motune.ir.types import Array, DType
+
+#: Rows form groups as large as this, while that leaves enough of them to tell one error from chance.
+MAX_GROUP = 16
+MIN_GROUPS = 12
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """Where the sketch of some lines goes."""
+
+    #: Its last two axes are the parts, and what each holds along K.
+    tensor: Tensor
+    signs: Address
+    lines_per_part: int
+    #: The values for each step along K: 1 for rows, and one per probe for columns.
+    width: int
+
+    def from_line(self, first: int) -> Sketch:
+        return replace(self._moved(first // self.lines_per_part, 0), signs=self.signs + first * self._itemsize)
+
+    def from_depth(self, first: int) -> Sketch:
+        return self._moved(0, first * self.width)
+
+    def _moved(self, parts: int, values: int) -> Sketch:
+        address = self.tensor.address + (parts * self.tensor.strides[-2] + values * self._itemsize)
+        return replace(self, tensor=replace(self.tensor, address=address))
+
+    @property
+    def _itemsize(self) -> int:
+        return self.tensor.dtype.itemsize
+
+
+def group_size(rows: int) -> int:
+    return min(MAX_GROUP, 1 << max(rows // MIN_GROUPS, 1).bit_length() - 1)
+
+
+def signs_for(count: int, dtype: DType, is_left: bool) -> Tensor:
+    """At least `count` signs and a vector's worth more. The nth is the same for every count."""
+    return _signs(1 << max(count + PROBES, 1024).bit_length(), dtype, is_left)
+
+
+@functools.cache
+def _signs(count: int, dtype: DType, is_left: bool) -> Tensor:
+    # Unlike a Generator's methods, the raw stream is the same in every NumPy.
+    bits = np.random.PCG64(int(is_left)).random_raw(count) >> 63
+    return Tensor.constant(1 - 2 * bits.astype(dtype), None)
+
+
+def probe_matrix(count: int, dtype: DType, is_left: bool) -> Array:
+    """U, or V transposed: a row for each probe, with a sign for each line that belongs to it."""
+    lines = np.arange(count)
+    probes = (lines // group_size(count) if is_left else lines) % PROBES
+    return np.where(probes == np.arange(PROBES)[:, None], signs_for(count, dtype, is_left).array()[:count], 0)
+
+
+@dataclass(frozen=True)
+class SketchRows(CpuKernel):
+    """The lines are the source's rows, and the first of them starts a group."""
+
+    parameters = 8
+    dtype: DType
+    group: int
+
+    def emit(self, e: Emitter) -> None:
+        source, stride, lines, depth, signs, sketch, part_stride, accumulate = e.parameters
+        dtype, lanes = self.dtype, self.isa.lanes(self.dtype)
+        with e.range(0, lines, self.group) as first:
+            # Past the end, the last row is added again, times 0.
+            numbers = [first + n for n in range(self.group)]
+            rows = [(source + number.min(lines - 1) * stride).pointer(dtype) for number in numbers]
+            factors = [(number < lines).select(signs.pointer(dtype)[number], 0) for number in numbers]
+            part = (sketch + first // self.group * part_stride).pointer(dtype)
+            for k, mask in e.strips(depth, lanes):
+                total = e.variable(e.constant(0, dtype, lanes))
+                with e.when(accumulate != 0):
+                    total.value = (part + k).load(lanes, mask)
+                for row, factor in zip(rows, factors, strict=True):
+                    total.value = multiply_add((row + k).load(lanes, mask), factor, total.value)
+                (part + k).store(total.value, mask)
+
+
+@dataclass(frozen=True)
+class SketchColumns(CpuKernel):
+    """The lines are the source's columns, and all belong to one part."""
+
+    parameters = 8
+    dtype: DType
+
+    def emit(self, e: Emitter) -> None:
+        source, stride, lines, depth, signs, sketch, _, accumulate = e.parameters
+        dtype = self.dtype
+        with e.range(0, depth) as k:
+            row, probes = (source + k * stride).pointer(dtype), sketch.pointer(dtype) + k * PROBES
+            total = e.variable(e.constant(0, dtype, PROBES))
+            with e.when(accumulate != 0):
+                total.value = probes.load(PROBES)
+            for line, mask in e.strips(lines, PROBES):
+                factors = (signs.pointer(dtype) + line).load(PROBES)
+                total.value = multiply_add((row + line).load(PROBES, mask), factors, total.value)
+            probes.store(total.value)

@@ -1,0 +1,140 @@
+"""Compares a product's sketch with the product of its operands' sketches, and raises the alarm."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from motune.backends.cpu.tasks import Reader, Task, TaskKernel
+from motune.backends.llvm.emitter import Emitter, fold, multiply_add
+from motune.backends.llvm.values import F64, I64, Pointer, Value
+from motune.ir.readings import PROBES, Readings
+from motune.ir.types import DType
+
+#: Steps along K whose sketches are gathered at once, and that have sums of their own.
+CHUNK = 128
+UNROLL = 4
+
+W = TypeVar("W")
+
+
+class Case(NamedTuple, Generic[W]):
+    """The record's head. After it come the limits as `Readings`, `Parts` for A, B and C, and a walk over the batch."""
+
+    #: The addresses of two words to set where a limit is passed.
+    alarm: W
+    fired: W
+    #: The address of `Readings` that are raised to the largest finite ones, or 0.
+    observed: W
+    #: The address of a scalar that multiplies the product, or 0.
+    factor: W
+    #: The address of two unit vectors: how an offset falls on the probes of rows, and on those of columns.
+    offsets: W
+    entries: W
+    depth: W
+    #: How many groups the rows of C form.
+    groups: W
+
+
+class Parts(NamedTuple, Generic[W]):
+    data: W
+    number: W
+    stride: W
+
+
+@dataclass(frozen=True)
+class Verdict(TaskKernel):
+    """A task judges one matrix of a batch. Floats in the record are the bits of a float64."""
+
+    dtype: DType
+
+    def __str__(self) -> str:
+        return "verdict"
+
+    def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
+        case, limits = record.record(Case), record.record(Readings)
+        parts = [record.record(Parts) for _ in range(3)]
+        places = record.walk(3).advance([each.data for each in parts], task.index)
+        a, b, c = (each._replace(data=place) for each, place in zip(parts, places, strict=True))
+        rows = case.groups.min(PROBES)
+        expected, found = (_Table(e, rows) for _ in range(2))
+        self._multiply(e, a, b, case.depth, expected)
+        with e.when(case.factor != 0), e.range(0, rows) as row:
+            expected[row] *= case.factor.pointer(self.dtype).load().cast(F64)
+        with e.range(0, c.number) as block, e.range(0, case.groups) as group:
+            values = (c.data + block * c.stride).pointer(self.dtype) + group * PROBES
+            found[group & (PROBES - 1)] += values.load(PROBES).cast(F64)
+
+        readings = _readings(e, expected, found, case.offsets.pointer(F64), case.entries)
+        is_finite = (readings.size < math.inf) & (readings.error < math.inf)
+        for number, (reading, limit) in enumerate(zip(readings, limits, strict=True)):
+            with e.when(is_finite.select(reading, math.inf) > limit.view(F64)):
+                case.alarm.pointer(I64)[0] = case.fired.pointer(I64)[0] = 1
+            with e.when(is_finite & (case.observed != 0)):
+                # The bits of floats that are not negative order as the floats do.
+                (case.observed.pointer(I64) + number).atomic("max", reading.view(I64))
+
+    def _multiply(self, e: Emitter, a: Parts[Value], b: Parts[Value], depth: Value, product: _Table) -> None:
+        dtype, zero = self.dtype, e.constant(0, self.dtype, PROBES)
+        left, right = e.array(dtype, CHUNK), e.array(dtype, (CHUNK + UNROLL) * PROBES)
+        with e.chunks(depth, CHUNK) as (start, length):
+            with e.range(0, length) as k:
+                right[k * PROBES] = (b.data.pointer(dtype) + (start + k) * PROBES).load(PROBES)
+            with e.range(1, b.number) as part, e.range(0, length) as k:
+                values = (b.data + part * b.stride).pointer(dtype) + (start + k) * PROBES
+                right[k * PROBES] = (right + k * PROBES).load(PROBES) + values.load(PROBES)
+            for n in range(UNROLL):
+                right[(length + n) * PROBES] = zero
+
+            with e.range(0, product.rows) as row:
+                for k, mask in e.strips(length, PROBES):
+                    total = e.variable(zero)
+                    with e.range(row, a.number, PROBES) as part:
+                        total.value += ((a.data + part * a.stride).pointer(dtype) + (start + k)).load(PROBES, mask)
+                    left[k] = total.value
+                sums = [e.variable(zero) for _ in range(UNROLL)]
+                with e.range(0, length, UNROLL) as k:
+                    for n, total in enumerate(sums):
+                        total.value = multiply_add((right + (k + n) * PROBES).load(PROBES), left[k + n], total.value)
+                product[row] += sum((total.value for total in sums[1:]), sums[0].value).cast(F64)
+
+
+class _Table:
+    """A whole sketch in float64, which starts at zero."""
+
+    def __init__(self, e: Emitter, rows: Value) -> None:
+        self._values, self.rows = e.array(F64, PROBES * PROBES), rows
+        with e.range(0, rows) as row:
+            self[row] = e.constant(0, F64, PROBES)
+
+    def __getitem__(self, row: Value) -> Value:
+        return (self._values + row * PROBES).load(PROBES)
+
+    def __setitem__(self, row: Value, values: Value) -> None:
+        self._values[row * PROBES] = values
+
+
+def _readings(e: Emitter, expected: _Table, found: _Table, offsets: Pointer, entries: Value) -> Readings[Value]:
+    """It overwrites `expected`."""
+    largest, size, error, spread, common = (e.variable(e.constant(0, F64, PROBES)) for _ in range(5))
+    with e.range(0, expected.rows) as row:
+        largest.value = largest.value.max(abs(expected[row])).max(abs(found[row]))
+    # In this unit no square overflows or vanishes.
+    unit = fold(largest.value, Value.max).max(2.0**-1000)
+    scale, along = 1 / unit, (offsets + PROBES).load(PROBES)
+    with e.range(0, expected.rows) as row:
+        values = expected[row] * scale
+        difference = found[row] * scale - values
+        size.value += values * values
+        error.value += difference * difference
+        expected[row] = values - along * fold(values * along, Value.__add__)
+        common.value += expected[row] * offsets[row]
+    with e.range(0, expected.rows) as row:
+        rest = expected[row] - common.value * offsets[row]
+        spread.value += rest * rest
+
+    whole, wrong, centred = (fold(x.value, Value.__add__).intrinsic("sqrt") for x in (size, error, spread))
+    per_entry = unit / entries.cast(F64).intrinsic("sqrt")
+    ratios = ((wrong == 0).select(0, wrong / norm) for norm in (whole, centred))
+    return Readings(whole * per_entry, wrong * per_entry, *ratios)
