@@ -20,7 +20,8 @@ from benchmarks.options import Options
 from benchmarks.runtimes import Feed, Runner
 from benchmarks.shipping import first_number
 from benchmarks.tables import at_least, at_most, show
-from benchmarks.timing import race
+from benchmarks.timing import paired_ratio, race
+from benchmarks.variants import variant_of
 from examples.gpt2 import passages
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
@@ -33,7 +34,7 @@ TARGETS = {1e-5: {FP32: 1.0}, 1e-3: {FP32: 1.8, BF16: 1.0}, 5e-2: {INT8: 1.25}}
 
 @dataclass(frozen=True)
 class Tuning:
-    levels: dict[int, str]
+    tuned: motune.Tuned
     seconds: float
     #: The whole process's peak.
     megabytes: float
@@ -48,24 +49,28 @@ def minilm(options: Options) -> None:
     with tempfile.TemporaryDirectory() as folder:
         int8 = runtimes.quantised(model, Path(folder, "int8.onnx"))
         for threads in (1, 2):
-            runners = _peers(model, int8, fresh[0], threads)
+            runners, plans = _peers(model, int8, fresh[0], threads), {}
             for budget, tuning in tunings.items():
-                runners[budget] = first_output(motune.compile(model, known[0], tuning.levels, threads=threads))
+                plans[budget] = variant_of(tuning.tuned, threads=threads)
+                runners[budget] = first_output(plans[budget])
             references = list(map(runners[FP32], fresh))
             errors = {name: _error(run, fresh, references) for name, run in runners.items()}
             seconds = race({name: partial(run, fresh[0]) for name, run in runners.items()}, threads, rounds=10)
             _show_race(seconds, errors, threads, options)
+            if threads == 1:
+                _show_guard(plans, fresh, options)
             if threads == 1 and options.plots:
                 _plot(options.plots / "minilm.png", seconds, errors)
-        _show_tunings(model, tunings, fresh[0], Path(folder), options)
+        _show_tunings(tunings, fresh[0], Path(folder), options)
 
 
 def first_output(tuned: motune.Tuned) -> Runner:
     return lambda feed: next(iter(tuned(**feed).values()))
 
 
-def count_levels(levels: Mapping[int, str]) -> str:
-    return ", ".join(f"{count} {level}" for level, count in Counter(levels.values()).most_common())
+def count_levels(tuned: motune.Tuned) -> str:
+    levels = Counter(site.level for site in tuned.report.sites)
+    return ", ".join(f"{count} {level}" for level, count in levels.most_common())
 
 
 def _batches(count: int, batch: int, length: int) -> list[Feed]:
@@ -85,10 +90,11 @@ def _tune(model: Path, samples: list[Feed], budget: float) -> Tuning:
     start = time.perf_counter()
     tuned = motune.tune(model, samples, budget, threads=1)
     seconds, peak = time.perf_counter() - start, megabytes("VmHWM")
+    saved = variant_of(tuned)
     shorter = {name: array[:, : array.shape[1] * NEW_LENGTH // LENGTH].copy() for name, array in samples[0].items()}
     start = time.perf_counter()
     tuned(**shorter)
-    return Tuning({site.id: site.level for site in tuned.report.sites}, seconds, peak, time.perf_counter() - start)
+    return Tuning(saved, seconds, peak, time.perf_counter() - start)
 
 
 def _peers(model: Path, int8: Path, example: Feed, threads: int) -> dict[str | float, Runner]:
@@ -127,19 +133,29 @@ def _show_race(
     show(f"all-MiniLM-L6-v2 at {threads} thread{'s' * (threads > 1)}", columns, rows)
 
 
-def _show_tunings(model: Path, tunings: Mapping[float, Tuning], feed: Feed, folder: Path, options: Options) -> None:
+def _show_guard(plans: Mapping[float, motune.Tuned], fresh: list[Feed], options: Options) -> None:
+    rows = []
+    for budget, tuned in plans.items():
+        fired = tuned.fallbacks
+        runs = (partial(first_output(each), fresh[0]) for each in (tuned, variant_of(tuned, guard=False)))
+        percent = 100 * (paired_ratio(*runs, pairs=30) - 1)
+        rows.append([f"{budget:g}", f"{percent:.1f} {at_most(percent, options.target(8))}", f"{fired}"])
+    show(f"The guard, on {len(fresh)} fresh batches", ["Budget", "% that it adds", "Fallbacks"], rows)
+
+
+def _show_tunings(tunings: Mapping[float, Tuning], feed: Feed, folder: Path, options: Options) -> None:
     inputs = [folder / f"{name}.npy" for name in feed]
     for path, array in zip(inputs, feed.values(), strict=True):
         np.save(path, array)
     rows = []
     for budget, tuning in tunings.items():
-        tuned = motune.compile(model, feed, tuning.levels, threads=1)
+        tuned = tuning.tuned
         executable = tuned.export(folder / "minilm")
         milliseconds = first_number(executable, *inputs, "--repeat", "10", "-o", folder / "out")
         is_same = np.array_equal(np.load(folder / "out" / "0.npy"), first_output(tuned)(feed))
         rows.append([
             f"{budget:g}",
-            count_levels(tuning.levels),
+            count_levels(tuned),
             f"{tuning.seconds:.0f} {at_most(tuning.seconds, options.target(120))}",
             f"{tuning.megabytes:.0f} {at_most(tuning.megabytes, options.target(3000))}",
             f"{tuning.new_length_seconds:.2f} {at_most(tuning.new_length_seconds, options.target(1))}",

@@ -1,5 +1,6 @@
 """Times contenders in one run, interleaved, at equal threads."""
 
+import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping
 from typing import TypeVar
@@ -37,3 +38,17 @@ def race(
                     if time.perf_counter() > end:
                         break
     return best
+
+
+def paired_ratio(first: Callable[[], object], second: Callable[[], object], pairs: int = 60) -> float:
+    """The median ratio of the first's time to the second's in adjacent calls. It resolves a smaller gap than `race`."""
+
+    def seconds(run: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        run()
+        return time.perf_counter() - start
+
+    def ratio(is_swapped: bool) -> float:
+        return 1 / seconds(second) * seconds(first) if is_swapped else seconds(first) / seconds(second)
+
+    return statistics.median(ratio(pair % 2 == 1) for pair in range(pairs))

@@ -55,6 +55,7 @@ def _compare(model: Path, known: list[Feed], fresh: list[Feed]) -> None:
         "motune, tuned": first_output(tuned),
     }
     logits = {name: np.concatenate(list(map(run, fresh))).astype(float) for name, run in runners.items()}
+    fired = tuned.fallbacks
     seconds = race({name: partial(run, fresh[0]) for name, run in runners.items()}, threads=1, rounds=8)
     reference, norms, rows = logits[REFERENCE], partial(np.linalg.norm, axis=1), []
     for name, result in logits.items():
@@ -68,6 +69,7 @@ def _compare(model: Path, known: list[Feed], fresh: list[Feed]) -> None:
             f"{max(cosine, 0):.1e} {at_most(cosine, BUDGET if name == 'motune, tuned' else None)}",
             f"{np.sum(result.argmax(1) == reference.argmax(1))} of {len(fresh)}",
         ])  # fmt: skip
-    levels = count_levels({site.id: site.level for site in tuned.report.sites})
+    levels = count_levels(tuned)
     title = f"{model.stem}, one image at one thread. Tuning under cosine took {effort:.0f} s, and chose {levels}."
+    title += f" The guard fired on {fired} of {len(fresh)} unseen images."
     show(title, ["Runtime", "ms", "Speedup", "Relative error", "1 − cosine", "Same class"], rows)
