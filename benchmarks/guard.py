@@ -14,6 +14,7 @@ from benchmarks.everyday import PROGRAMS, Program, Sample
 from benchmarks.options import Options
 from benchmarks.products import product
 from benchmarks.shifts import SHIFTS
+from benchmarks.steady import steady_times
 from benchmarks.tables import at_least, at_most, show
 from benchmarks.timing import paired_ratio
 from benchmarks.variants import variant_of
@@ -44,7 +45,9 @@ def budgets(options: Options) -> None:
     for seed, program in enumerate(PROGRAMS):
         random = np.random.default_rng(seed)
         known = [program.draw(random) for _ in range(SAMPLES)]
-        tuned = {budget: motune.tune(program.function, known, budget, threads=1) for budget in BUDGETS}
+        # A clock would keep full precision wherever this CPU gains nothing, and leave the guard untested.
+        with steady_times():
+            tuned = {budget: motune.tune(program.function, known, budget, threads=1) for budget in BUDGETS}
         plans.append([program.name, *(_plan(program, each, budget) for budget, each in tuned.items())])
         calls += _calls(program, tuned, _inputs(program, random, options.size(100, 20), options.size(40, 8)))
     show("Plans", ["Program", *(f"{budget:g}" for budget in BUDGETS)], plans)

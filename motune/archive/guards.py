@@ -24,12 +24,12 @@ def read_guard(entry: GuardEntry) -> Guard:
 
 
 def _site_entry(site: SiteLimits) -> SiteLimitsEntry:
-    size, error, relative, centred = map(_spelled, site.limits)
-    return SiteLimitsEntry(site.key, size, error, relative, centred, site.depths)
+    size, error, relative, residual = map(_spelled, site.limits)
+    return SiteLimitsEntry(site.key, size, error, relative, residual, site.depths)
 
 
 def _site_limits(entry: SiteLimitsEntry) -> SiteLimits:
-    limits = Readings(*map(_meant, (entry.size, entry.error, entry.relative, entry.centred)))
+    limits = Readings(*map(_meant, (entry.size, entry.error, entry.relative, entry.residual)))
     return SiteLimits(entry.key, limits, entry.depths)
 
 

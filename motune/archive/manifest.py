@@ -122,7 +122,7 @@ class SiteLimitsEntry(_Record, frozen=True):
     size: Limit
     error: Limit
     relative: Limit
-    centred: Limit
+    residual: Limit
     depths: tuple[_Depth, _Depth]
 
 

@@ -24,8 +24,9 @@ class Readings(NamedTuple, Generic[T]):
     error: T
     #: The error over the size.
     relative: T
-    #: The error over what is left of the size once rows and columns are centred.
-    centred: T
+    #: The error over what is left of the size without its two dominant components, and at most 1. That is all that
+    #: remains after centring, or in the distances between neighbours.
+    residual: T
 
 
 def chance(count: int) -> float:

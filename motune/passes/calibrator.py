@@ -122,13 +122,13 @@ class _Seen:
 
     def limits(self, room: float, share: float) -> Iterator[SiteLimits]:
         for key, largest in self.readings.items():
-            size, error, relative, centred = largest.tolist()
+            size, error, relative, residual = largest.tolist()
             # Samples that a level holds exactly still leave the rounding of the sketches themselves.
             relative = max(relative, float(np.finfo(np.float32).eps))
-            error, centred = max(error, size * float(np.finfo(np.float32).eps)), max(centred, relative)
+            error, residual = max(error, size * float(np.finfo(np.float32).eps)), max(residual, relative)
             margin = _margin(room, share / relative)
             scale = margin * (1 if key in self._scale_bound else _SCALE_FREE)
-            limits = Readings(size * scale * _MAGNITUDE, error * scale, relative * margin, centred * margin)
+            limits = Readings(size * scale * _MAGNITUDE, error * scale, relative * margin, residual * margin)
             yield SiteLimits(key, limits, (min(self._depths[key]), max(self._depths[key])))
 
     def ranges(self, margin: float) -> Iterator[ArgumentRange]:

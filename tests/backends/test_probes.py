@@ -47,11 +47,11 @@ def by_definition(a, b, c):
     u, v = probe_matrix(c.shape[-2], np.dtype(float), True), probe_matrix(c.shape[-1], np.dtype(float), False).T
     expected, found = (u @ a) @ (b @ v), u @ c @ v
 
-    def without(sums, count):
-        return np.eye(16) - (np.outer(sums, sums) / max(sums @ sums, 1) if count >= 4 else 0)
-
-    centred = without(u.sum(axis=1), c.shape[-2]) @ expected @ without(v.sum(axis=0), c.shape[-1])
-    size, error, spread = (np.linalg.norm(x, axis=(-2, -1)) for x in (expected, found - expected, centred))
+    rest = expected
+    for _ in range(min(min(*a.shape[-2:], b.shape[-1]) // 4, 2)):
+        pivot = np.take_along_axis(rest, np.linalg.norm(rest, axis=-1, keepdims=True).argmax(-2, keepdims=True), -2)
+        rest = rest - rest @ pivot.mT * pivot / (pivot @ pivot.mT)
+    size, error, spread = (np.linalg.norm(x, axis=(-2, -1)) for x in (expected, found - expected, rest))
     root = math.sqrt(c.shape[-2] * c.shape[-1])
     return [x.max() for x in (size / root, error / root, error / size, error / spread)]
 
@@ -124,11 +124,11 @@ def test_the_estimate_is_near_the_true_error_at_any_scale(scale):
     assert readings.relative == pytest.approx(relative_error(result, a @ b), rel=0.25)
 
 
-def test_an_offset_shows_in_the_centred_reading_alone():
+def test_an_offset_shows_in_the_residual_reading_alone():
     a, b = normal((200, 300), (300, 150))
     plain, moved = probed(a, b, "bf16")[1], probed(a + 100, b, "bf16")[1]
     assert moved.relative < 2 * plain.relative
-    assert moved.centred > 30 * plain.centred
+    assert moved.residual > 30 * plain.residual
 
 
 def test_an_alarm_stops_a_call_that_has_written_nothing():

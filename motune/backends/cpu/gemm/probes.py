@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import weakref
 from collections.abc import Hashable
@@ -31,8 +30,9 @@ from motune.ir.arrays import unbroadcast
 from motune.ir.readings import PROBES, Readings, chance
 from motune.ir.types import Array, TensorType
 
-#: Centring takes one probe's worth, so it needs this many to leave anything to judge by.
-MIN_CENTRED = 4
+#: Offsets of both operands add two dominant components to a product. One is taken away for every so many of its rank.
+MAX_COMPONENTS = 2
+RANK_PER_COMPONENT = 4
 
 W = TypeVar("W")
 
@@ -101,8 +101,8 @@ class Probes:
         (rows, depth, columns), tensors = self.shape, [each.tensor for each in (self.a, self.b, self.c)]
         groups = math.ceil(rows / self.a.lines_per_part)
         observed = 0 if watch.observed is None else Tensor.constant(watch.observed, None).address
-        offsets = _offsets(rows, columns).address
-        case = Case[Word](watch.alarm, FIRED_FLAG, observed, factor or 0, offsets, rows * columns, depth, groups)
+        components = min(min(groups, depth, columns) // RANK_PER_COMPONENT, MAX_COMPONENTS)
+        case = Case[Word](watch.alarm, FIRED_FLAG, observed, factor or 0, components, rows * columns, depth, groups)
         leeway = chance(min(groups, PROBES) * min(columns, PROBES))
         limits = np.array([limit * leeway for limit in watch.limits]).view(np.int64).tolist()
         parts = (word for x in tensors for word in Parts[Word](x.address, x.shape[-2], x.strides[-2]))
@@ -128,15 +128,6 @@ def _sketched_constant(x: Tensor, is_left: bool) -> Tensor:
                 data = (matrices @ probes.T).reshape(*matrices.shape[:-2], 1, -1)
         data = _constant_sketches[key] = np.ascontiguousarray(data)
     return Tensor.constant(data, None).broadcast((*x.shape[:-2], *data.shape[-2:]))
-
-
-@functools.lru_cache(256)
-def _offsets(rows: int, columns: int) -> Tensor:
-    def direction(count: int, is_left: bool) -> Array:
-        sums = probe_matrix(count, F64, is_left).sum(axis=1)
-        return np.asarray(sums / max(float(np.linalg.norm(sums)), 1) * (count >= MIN_CENTRED))
-
-    return Tensor.constant(np.concatenate([direction(rows, True), direction(columns, False)]), None)
 
 
 class _Result(NamedTuple, Generic[W]):

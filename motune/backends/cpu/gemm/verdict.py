@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from motune.backends.cpu.tasks import Reader, Task, TaskKernel
 from motune.backends.llvm.emitter import Emitter, fold, multiply_add
-from motune.backends.llvm.values import F64, I64, Pointer, Value
+from motune.backends.llvm.values import F64, I64, Value
 from motune.ir.readings import PROBES, Readings
 from motune.ir.types import DType
 
@@ -29,8 +29,8 @@ class Case(NamedTuple, Generic[W]):
     observed: W
     #: The address of a scalar that multiplies the product, or 0.
     factor: W
-    #: The address of two unit vectors: how an offset falls on the probes of rows, and on those of columns.
-    offsets: W
+    #: How many dominant components to take away for the `residual` reading.
+    components: W
     entries: W
     depth: W
     #: How many groups the rows of C form.
@@ -66,7 +66,7 @@ class Verdict(TaskKernel):
             values = (c.data + block * c.stride).pointer(self.dtype) + group * PROBES
             found[group & (PROBES - 1)] += values.load(PROBES).cast(F64)
 
-        readings = _readings(e, expected, found, case.offsets.pointer(F64), case.entries)
+        readings = _readings(e, expected, found, case)
         is_finite = (readings.size < math.inf) & (readings.error < math.inf)
         for number, (reading, limit) in enumerate(zip(readings, limits, strict=True)):
             with e.when(is_finite.select(reading, math.inf) > limit.view(F64)):
@@ -104,7 +104,7 @@ class _Table:
     """A whole sketch in float64, which starts at zero."""
 
     def __init__(self, e: Emitter, rows: Value) -> None:
-        self._values, self.rows = e.array(F64, PROBES * PROBES), rows
+        self._e, self._values, self.rows = e, e.array(F64, PROBES * PROBES), rows
         with e.range(0, rows) as row:
             self[row] = e.constant(0, F64, PROBES)
 
@@ -114,27 +114,43 @@ class _Table:
     def __setitem__(self, row: Value, values: Value) -> None:
         self._values[row * PROBES] = values
 
+    def norm(self) -> Value:
+        squares = self._e.variable(self._e.constant(0, F64, PROBES))
+        with self._e.range(0, self.rows) as row:
+            squares.value += self[row] * self[row]
+        return _sum(squares.value).intrinsic("sqrt")
 
-def _readings(e: Emitter, expected: _Table, found: _Table, offsets: Pointer, entries: Value) -> Readings[Value]:
+    def deflate(self) -> None:
+        """Project the longest row out of every row, as a step of pivoted Gram-Schmidt does."""
+        e = self._e
+        longest, most = e.variable(0), e.variable(e.constant(0, F64))
+        with e.range(0, self.rows) as row:
+            squares = _sum(self[row] * self[row])
+            longest.value, most.value = (squares > most.value).select(row, longest.value), squares.max(most.value)
+        direction = self[longest.value] * (most.value > 0).select(1 / most.value.intrinsic("sqrt"), 0)
+        with e.range(0, self.rows) as row:
+            self[row] -= direction * _sum(self[row] * direction)
+
+
+def _readings(e: Emitter, expected: _Table, found: _Table, case: Case[Value]) -> Readings[Value]:
     """It overwrites `expected`."""
-    largest, size, error, spread, common = (e.variable(e.constant(0, F64, PROBES)) for _ in range(5))
+    largest, errors = (e.variable(e.constant(0, F64, PROBES)) for _ in range(2))
     with e.range(0, expected.rows) as row:
         largest.value = largest.value.max(abs(expected[row])).max(abs(found[row]))
     # In this unit no square overflows or vanishes.
     unit = fold(largest.value, Value.max).max(2.0**-1000)
-    scale, along = 1 / unit, (offsets + PROBES).load(PROBES)
+    scale = 1 / unit
     with e.range(0, expected.rows) as row:
-        values = expected[row] * scale
-        difference = found[row] * scale - values
-        size.value += values * values
-        error.value += difference * difference
-        expected[row] = values - along * fold(values * along, Value.__add__)
-        common.value += expected[row] * offsets[row]
-    with e.range(0, expected.rows) as row:
-        rest = expected[row] - common.value * offsets[row]
-        spread.value += rest * rest
+        expected[row] *= scale
+        difference = found[row] * scale - expected[row]
+        errors.value += difference * difference
+    size, error = expected.norm(), _sum(errors.value).intrinsic("sqrt")
+    with e.range(0, case.components):
+        expected.deflate()
+    per_entry = unit / case.entries.cast(F64).intrinsic("sqrt")
+    ratios = ((error == 0).select(0, error / norm) for norm in (size, expected.norm().max(error)))
+    return Readings(size * per_entry, error * per_entry, *ratios)
 
-    whole, wrong, centred = (fold(x.value, Value.__add__).intrinsic("sqrt") for x in (size, error, spread))
-    per_entry = unit / entries.cast(F64).intrinsic("sqrt")
-    ratios = ((wrong == 0).select(0, wrong / norm) for norm in (whole, centred))
-    return Readings(whole * per_entry, wrong * per_entry, *ratios)
+
+def _sum(values: Value) -> Value:
+    return fold(values, Value.__add__)
