@@ -1,5 +1,8 @@
 """The errors that a user can cause. Each message gives the place, the cause and the way out."""
 
+import contextlib
+from collections.abc import Iterator
+
 import numpy as np
 
 
@@ -29,6 +32,14 @@ class TargetError(MotuneError):
 
 class ExportError(MotuneError):
     """A program cannot be linked or written as native code."""
+
+
+class OutOfMemoryError(MotuneError, MemoryError):
+    """An allocation failed."""
+
+
+class TemporaryFolderError(MotuneError):
+    """The temporary folder cannot hold what a search keeps there."""
 
 
 class CheckError(MotuneError):
@@ -63,3 +74,24 @@ CHECK_ERRORS: dict[str, type[CheckError]] = {
     "linalg": LinAlgError,
     "value": BadValueError,
 }
+
+
+def out_of_memory(error: MemoryError, task: str) -> OutOfMemoryError:
+    """`task` goes on from "to". NumPy's error has the size that it asked for, and Python's own has none."""
+    if isinstance(error, OutOfMemoryError):
+        return error
+    size = f" ({error})" if str(error) else ""
+    return OutOfMemoryError(f"there is not enough memory to {task}{size}; free some, or use smaller arrays")
+
+
+@contextlib.contextmanager
+def needing_memory(task: str) -> Iterator[None]:
+    """Turns a failed allocation into an `OutOfMemoryError`, even one that was reported as an error at some line."""
+    try:
+        yield
+    except MemoryError as error:
+        raise out_of_memory(error, task) from None
+    except MotuneError as error:
+        if isinstance(error.__context__, MemoryError):
+            raise OutOfMemoryError(f"{out_of_memory(error.__context__, task)}\n{error}") from None
+        raise

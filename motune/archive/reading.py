@@ -18,7 +18,7 @@ from motune.archive.manifest import FunctionEntry, GraphEntry, Header, Manifest,
 from motune.archive.models import read_model
 from motune.archive.values import Decoder
 from motune.backends.cpu import Target
-from motune.errors import ArgumentError
+from motune.errors import ArgumentError, out_of_memory
 from motune.frontends.arguments import Parameters
 from motune.frontends.graph_program import GraphProgram
 from motune.frontends.nesting import leaves
@@ -28,6 +28,7 @@ from motune.frontends.program import Capture, Program
 from motune.frontends.saved_program import SavedProgram
 from motune.frontends.tracing.results import Trace
 from motune.ir.graph import Graph
+from motune.ir.limits import require_room
 from motune.ir.parser import parse
 from motune.passes.context import Context
 from motune.passes.plan import Choice, Plan
@@ -43,6 +44,7 @@ class _TooNew(Exception):
 
 def read(path: Path) -> Contents:
     try:
+        require_room(path.stat().st_size, str(path), "load it on a larger machine")
         file = path.open("rb")
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
@@ -53,8 +55,8 @@ def read(path: Path) -> Contents:
         raise ArgumentError(
             f"{path} has format {error}, and this motune reads up to {manifest.VERSION}; upgrade motune"
         ) from None
-    except MemoryError:
-        raise ArgumentError(f"there is not enough memory to load {path}") from None
+    except MemoryError as error:
+        raise out_of_memory(error, f"load {path}") from None
     except Exception as error:
         # Damage surfaces in zipfile, json, NumPy's header or our own checks, each with errors of its own.
         raise ArgumentError(

@@ -15,6 +15,7 @@ from motune.frontends.saved_program import SavedProgram
 from motune.frontends.tracing import FunctionProgram
 from motune.frontends.tracing.results import Trace
 from motune.ir.graph import Graph
+from motune.ir.limits import require_small_file
 from motune.ir.parser import parse
 
 __all__ = [
@@ -95,6 +96,7 @@ def read_graph(path: Path) -> Graph:
             f"{str(path)[:200]!r} is not the path of a .onnx or .moir file; for the text of a graph, call motune.parse"
         )
     try:
+        require_small_file(path, "keep large constants in a .motune file, or pass them as inputs")
         text = path.read_bytes()
     except OSError as error:
         raise ArgumentError(f"{path}: cannot read the program: {error.strerror}") from None

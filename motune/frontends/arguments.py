@@ -5,13 +5,13 @@ from __future__ import annotations
 import enum
 import inspect
 import types
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from motune.errors import ArgumentError
-from motune.frontends.nesting import MAPPINGS, is_named_tuple, leaves, map_leaves
+from motune.frontends.nesting import MAPPINGS, MAX_DEPTH, MAX_ENTRIES, is_named_tuple, leaves, map_leaves, why_too_large
 from motune.frontends.program import Call
 from motune.ir.types import DTYPE_NAMES, Array
 
@@ -25,7 +25,7 @@ _FUNCTIONS = (np.ufunc, type(np.dot))
 
 
 class _Unsupported(Exception):
-    """Carries a leaf that no graph can take. Its name is looked up only then, off the hot path."""
+    """Carries a leaf that no graph can take, or a nest past the limits. Only then is it examined, off the hot path."""
 
 
 class Parameters:
@@ -44,11 +44,11 @@ class Parameters:
         try:
             _flatten(values, signature, arrays)
         except _Unsupported as error:
+            if cause := why_too_large(values):
+                raise ArgumentError(f"{self._name}: the arguments hold {cause}") from None
             (leaf,) = error.args
             path = next(path for path, other in self.leaves(args, kwargs).items() if other is leaf)
             raise ArgumentError(f"{self._name}: the argument {path} {why_unsupported(leaf)}") from None
-        except RecursionError:
-            raise ArgumentError(f"{self._name}: an argument contains itself, or nests too deeply") from None
         return Call(args, kwargs, tuple(signature), arrays)
 
     def named(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,7 +101,10 @@ def in_order(program: str, names: Sequence[str], args: tuple[Any, ...], kwargs: 
     return [*args, *(kwargs[name] for name in names[len(args) :])]
 
 
-def _flatten(values: Iterable[Any], signature: list[Hashable], arrays: list[Array]) -> None:
+def _flatten(values: Collection[Any], signature: list[Hashable], arrays: list[Array], depth: int = 0) -> None:
+    # The signature has the names, and then one entry for each value.
+    if depth > MAX_DEPTH or len(signature) - 1 + len(values) > MAX_ENTRIES:
+        raise _Unsupported(values)
     for value in values:
         kind: Any = type(value)
         if kind in PLAIN_ARRAYS and (element := ELEMENT_NAMES.get(value.dtype)):
@@ -112,10 +115,10 @@ def _flatten(values: Iterable[Any], signature: list[Hashable], arrays: list[Arra
             arrays.append(np.asarray(value))
         elif kind is tuple or kind is list or is_named_tuple(kind):
             signature.append((kind, len(value)))
-            _flatten(value, signature, arrays)
+            _flatten(value, signature, arrays, depth + 1)
         elif kind in MAPPINGS:
             signature.append((kind, *value))
-            _flatten(value.values(), signature, arrays)
+            _flatten(value.values(), signature, arrays, depth + 1)
         elif is_static(value):
             signature.append((kind, value))
         else:

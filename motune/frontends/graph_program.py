@@ -11,7 +11,7 @@ from motune.errors import ArgumentError
 from motune.frontends.arguments import ELEMENT_NAMES, PLAIN_ARRAYS, in_order, why_unsupported
 from motune.frontends.program import Call, Capture
 from motune.ir.graph import Graph
-from motune.ir.interpreter import interpret
+from motune.ir.interpreter import interpret_apart
 from motune.ir.operators import Input
 from motune.ir.types import DTYPE_NAMES, Array, TensorType
 from motune.ir.verifier import verify
@@ -66,8 +66,7 @@ class GraphProgram:
         return self.reference(capture, call)
 
     def reference(self, capture: Capture, call: Call) -> list[Array]:
-        # The interpreter may hand out a view of an input or of a constant.
-        return [np.array(output) for output in interpret(self.graph, call.arrays)]
+        return interpret_apart(self.graph, call.arrays)
 
     @property
     def original(self) -> Callable[..., Any]:

@@ -3,14 +3,35 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 MAPPINGS = (dict, OrderedDict)
+#: Walks over a nest recurse, here and in `pickle` and `json`.
+MAX_DEPTH = 32
+#: Over all levels. A container that is held twice counts twice, as it is walked twice.
+MAX_ENTRIES = 100_000
 
 
 def is_named_tuple(kind: type) -> bool:
     return issubclass(kind, tuple) and hasattr(kind, "_fields")
+
+
+def why_too_large(values: Collection[Any]) -> str | None:
+    """The end of a sentence about values that pass a limit together."""
+    containers, entries = [values], 0
+    for _ in range(MAX_DEPTH + 1):
+        if (entries := entries + sum(map(len, containers))) > MAX_ENTRIES:
+            return f"more than {MAX_ENTRIES:,} entries in tuples, lists and dicts; join them into arrays"
+        items = (item for container in containers for item in container)
+        containers = [item.values() if type(item) in MAPPINGS else item for item in items if _is_container(type(item))]
+        if not containers:
+            return None
+    return f"a list, tuple or dict that contains itself, or nests more than {MAX_DEPTH} deep; flatten it"
+
+
+def _is_container(kind: type) -> bool:
+    return kind in (tuple, list, *MAPPINGS) or is_named_tuple(kind)
 
 
 def map_leaves(function: Callable[[Any, str], Any], value: Any, path: str = "") -> Any:

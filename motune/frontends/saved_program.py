@@ -13,7 +13,7 @@ from motune.frontends.arguments import Parameters, without_classes
 from motune.frontends.outlines import Outline
 from motune.frontends.program import Call, Capture
 from motune.frontends.tracing.results import Trace
-from motune.ir.interpreter import interpret
+from motune.ir.interpreter import interpret_apart
 from motune.ir.types import Array
 
 
@@ -47,8 +47,7 @@ class SavedProgram:
         return self.reference(capture, call)
 
     def reference(self, capture: Capture, call: Call) -> list[Array]:
-        # The interpreter may hand out a view of an input or of a constant.
-        return [np.array(output) for output in interpret(capture.graph, call.arrays)]
+        return interpret_apart(capture.graph, call.arrays)
 
     @property
     def original(self) -> Callable[..., Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
+from motune.ir.limits import require_operands, require_shape
 from motune.ir.operators import Input, Operator
 from motune.ir.types import TensorType
 
@@ -82,7 +83,7 @@ class Graph:
 
 
 class Builder:
-    """Appends type-checked ops. Each gets the builder's current `location`."""
+    """Appends ops that are type-checked and within the limits. Each gets the builder's current `location`."""
 
     def __init__(self, name: str, inputs: Iterable[Op] = ()) -> None:
         self.name = name
@@ -91,11 +92,14 @@ class Builder:
         self.location: Location | None = None
 
     def input(self, name: str, type: TensorType) -> Op:
+        require_shape(type.shape)
         self.inputs.append(Op(Input(name, type), (), type))
         return self.inputs[-1]
 
     def add(self, operator: Operator, *operands: Op) -> Op:
+        require_operands(len(operands))
         type = operator.infer(*(operand.type for operand in operands))
+        require_shape(type.shape)
         self.ops.append(Op(operator, operands, type, self.location))
         return self.ops[-1]
 

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from motune.errors import IRError
 from motune.ir.graph import Graph, Op
-from motune.ir.operators import Overwrite, View
+from motune.ir.limits import require_room
+from motune.ir.operators import Constant, Overwrite, View
 from motune.ir.types import Array
 
 Evaluate = Callable[[Op, Sequence[Array]], Array]
+
+_WAY_OUT = "work on smaller parts of the data"
 
 
 def evaluate_op(op: Op, operands: Sequence[Array]) -> Array:
@@ -23,6 +27,7 @@ def interpret(graph: Graph, inputs: Sequence[Array], evaluate: Evaluate = evalua
     `evaluate` computes one op, so a caller can watch or replace values. Each is dropped after its last use. Only the
     first of a chain of overwrites copies its base and goes through `evaluate`; the rest change that copy.
     """
+    _require_room(graph, (op for op in graph.ops if not isinstance(op.operator, View | Constant)))
     last_user: dict[Op, Op | None] = {operand: op for op in graph.ops for operand in op.operands}
     last_user.update(dict.fromkeys(graph.outputs))
     values = {op: np.asarray(array, op.type.dtype) for op, array in zip(graph.inputs, inputs, strict=True)}
@@ -44,7 +49,11 @@ def interpret(graph: Graph, inputs: Sequence[Array], evaluate: Evaluate = evalua
                 op.operator.apply(*operands)
                 values[op] = operands[0]
             else:
-                values[op] = evaluate(op, operands)
+                try:
+                    values[op] = evaluate(op, operands)
+                except MemoryError:
+                    cause = f"there is not enough memory to compute {op.type}"
+                    raise IRError(f"{op.location or graph.name}: {cause}; {_WAY_OUT}") from None
                 shared = set() if isinstance(op.operator, Overwrite) else shared
             if op not in last_user:
                 del values[op]
@@ -52,6 +61,21 @@ def interpret(graph: Graph, inputs: Sequence[Array], evaluate: Evaluate = evalua
                 sharing[op] = shared
                 shared.add(op)
     return [values[output] for output in graph.outputs]
+
+
+def interpret_apart(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+    """The outputs as new arrays, so that none is a view of an input or of a constant."""
+    require_room_for_outputs(graph)
+    return [np.array(output) for output in interpret(graph, inputs)]
+
+
+def require_room_for_outputs(graph: Graph) -> None:
+    _require_room(graph, graph.outputs)
+
+
+def _require_room(graph: Graph, ops: Iterable[Op]) -> None:
+    if largest := max(ops, key=lambda op: op.type.nbytes, default=None):
+        require_room(largest.type.nbytes, f"{largest.location or graph.name}: {largest.type}", _WAY_OUT)
 
 
 def _is_worth_reusing(base: Array, others: set[Op]) -> bool:

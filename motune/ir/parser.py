@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import functools
-import math
 import re
 import typing
 from collections.abc import Callable, Iterable, Iterator
@@ -22,14 +21,10 @@ from motune.ir import literals
 from motune.ir.functions import FUNCTIONS
 from motune.ir.graph import Builder, Graph, Location, Op
 from motune.ir.lexer import Lexer
+from motune.ir.limits import MAX_OPS, MAX_RANK, require_shape
 from motune.ir.operators import Elementwise, Input, Operator
 from motune.ir.printer import VERSION
 from motune.ir.types import DTYPES, Array, DType, TensorType
-
-#: NumPy broadcasts no more axes than this.
-MAX_RANK = 32
-#: No address space holds more elements, and offsets in bytes stay well inside int64.
-MAX_SIZE = 2**48
 
 #: Gives the array that the text refers to by this name.
 Fetch = Callable[[str], Array]
@@ -120,6 +115,8 @@ class _Parser:
 
     def op(self) -> None:
         tokens, line = self.tokens, self.tokens.line
+        if len(self.builder.ops) >= MAX_OPS:
+            raise IRError(f"the graph passes the limit of {MAX_OPS:,} operators; split it into several")
         name = self.new_name()
         tokens.expect("=")
         mnemonic = tokens.take("an operator", "word")
@@ -130,7 +127,6 @@ class _Parser:
         if tokens.kind != "newline":
             raise tokens.unexpected("the end of the line")
         self.values[name] = op = self.builder.add(operator, *operands)
-        _check_size(op.type)
         if declared not in (None, op.type):
             raise IRError(f"{mnemonic} gives {op.type} here, not the declared {declared}")
         tokens.end_line()
@@ -217,7 +213,9 @@ class _Parser:
         return DTYPES[self.tokens.advance()]
 
     def type(self) -> TensorType:
-        return _check_size(TensorType(self.dtype(), self.integers()))
+        dtype, shape = self.dtype(), self.integers()
+        require_shape(shape)
+        return TensorType(dtype, shape)
 
     def types(self) -> tuple[TensorType, ...]:
         self.tokens.expect("[")
@@ -251,12 +249,6 @@ class _Parser:
         if (stored.dtype, stored.rank) != (type.dtype, type.rank) or any(n not in (1, m) for n, m in extents):
             raise IRError(f"{name!r} holds {stored}, which does not fill {type}")
         return array
-
-
-def _check_size(type: TensorType) -> TensorType:
-    if math.prod(filter(None, type.shape)) > MAX_SIZE:
-        raise IRError(f"{type} is too large: a tensor has at most 2^48 elements")
-    return type
 
 
 def _operator_classes(base: Any) -> Iterator[type[Operator]]:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from motune.errors import IRError
+from motune.ir.limits import require_shape
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
@@ -61,6 +62,10 @@ class TensorType:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
+    for shape in shapes:
+        require_shape(shape)
+    if len(set(shapes)) == 1:
+        return shapes[0]
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:

@@ -16,10 +16,16 @@ from motune.ir.types import TensorType
 
 def import_model(model: Model, types: Sequence[TensorType], folded: Folded) -> Graph:
     builder = Builder(model.name)
-    emitter = Emitter(builder, folded)
+    emitter = Emitter(builder, folded, model.stored_bytes)
     given = {port.name: type for port, type in zip(model.inputs, types, strict=True)}
-    values = {name: Value(emitter, builder.input(name, type)) for name, type in given.items()}
-    values |= {name: emitter.constant(weight) for name, weight in model.weights.items()}
+    values: dict[str, Value] = {}
+    try:
+        for name, type in given.items():
+            values[name] = Value(emitter, builder.input(name, type))
+        for name, weight in model.weights.items():
+            values[name] = emitter.constant(weight)
+    except IRError as error:
+        raise ArgumentError(f"{model.file} ({name}): {error}") from None
     with np.errstate(all="ignore"):
         for node in model.nodes:
             emitter.node, builder.location = node, model.locate(node)
@@ -28,7 +34,7 @@ def import_model(model: Model, types: Sequence[TensorType], folded: Folded) -> G
                 values.update(zip(node.outputs, RULES[node.operator](emitter, operands), strict=False))
             except CheckError:
                 raise
-            except (IRError, ArithmeticError, LookupError, TypeError, ValueError) as error:
+            except (IRError, ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
                 # A rule takes a node at its word, so one whose attributes contradict its operands can raise anything.
                 inputs = ", ".join(f"{name}: {type}" for name, type in given.items())
                 raise ArgumentError(f"{builder.location} ({node}): {error}; the inputs are ({inputs})") from error

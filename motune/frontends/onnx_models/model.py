@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from motune.ir.arrays import unbroadcast
 from motune.ir.graph import Location
 from motune.ir.operators import Constant
 from motune.ir.types import DTYPE_NAMES, DTYPES, Array, DType
@@ -64,6 +65,12 @@ class Model:
     nodes: tuple[Node, ...]
     #: Every graph of the model has these very operators, which is how its graphs share packed weights.
     weights: Mapping[str, Constant]
+
+    @property
+    def stored_bytes(self) -> int:
+        """Of the weights, and of the tensors that are attributes."""
+        values = [*self.weights.values(), *(value for node in self.nodes for value in node.attributes.values())]
+        return sum(unbroadcast(each.value).nbytes for each in values if isinstance(each, Constant))
 
     def locate(self, node: Node) -> Location:
         return Location(self.file, node.number, str(node))

@@ -18,7 +18,7 @@ from motune.frontends.onnx_models.model import Model, Port
 from motune.frontends.onnx_models.values import Folded
 from motune.frontends.program import Call, Capture
 from motune.ir.graph import Graph
-from motune.ir.interpreter import interpret
+from motune.ir.interpreter import interpret_apart
 from motune.ir.types import Array, Shape, TensorType
 
 
@@ -83,8 +83,7 @@ class ModelProgram:
         return self.reference(capture, call)
 
     def reference(self, capture: Capture, call: Call) -> list[Array]:
-        # The interpreter may hand out a view of an input or of a constant.
-        return [np.array(output) for output in interpret(capture.graph, call.arrays)]
+        return interpret_apart(capture.graph, call.arrays)
 
     @property
     def original(self) -> Callable[..., Any]:

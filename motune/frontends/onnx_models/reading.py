@@ -14,7 +14,9 @@ from onnx.checker import ValidationError
 
 from motune.errors import ArgumentError
 from motune.frontends.onnx_models import support
+from motune.frontends.onnx_models.inlining import require_few_nodes
 from motune.frontends.onnx_models.model import ELEMENT_TYPES, Model, Node, Port
+from motune.ir.limits import require_small_file
 from motune.ir.operators import Constant
 
 _STANDARD = ("", "ai.onnx")
@@ -50,10 +52,12 @@ def read_model(path: Path) -> Model:
 
 def _parse(path: Path) -> onnx.ModelProto:
     try:
+        require_small_file(path, "save the model with its weights as external data")
         proto = onnx.load_model(path, "protobuf", load_external_data=False)
         # Any prefix of a message that ends between two fields parses, the empty one included.
         if not (proto.graph.output and proto.opset_import):
             raise DecodeError
+        require_few_nodes(proto, path)
         return inliner.inline_local_functions(proto) if proto.functions else proto
     except OSError as error:
         raise ArgumentError(f"{path}: cannot read the model: {error.strerror}") from None

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from motune.errors import IRError
 from motune.frontends.onnx_models.model import Node
 from motune.ir import views
 from motune.ir.effects import Check
 from motune.ir.graph import Builder, Op
-from motune.ir.indexing import Take
+from motune.ir.indexing import Scan, Take
+from motune.ir.limits import MAX_OPS, require_shape
 from motune.ir.operators import (
     Broadcast,
     Cast,
@@ -29,10 +31,13 @@ from motune.ir.operators import (
     View,
     require,
 )
-from motune.ir.types import Array, DType, Shape
+from motune.ir.types import INDEX, Array, DType, Shape
 
 #: A constant of at most this many bytes goes by its contents.
 _SMALL = 256
+#: The bytes that one import may compute, besides `_GROWTH` times the model's own tensors. The rest runs in each call.
+_ALLOWANCE = 256 << 20
+_GROWTH = 8
 
 #: Computed constants, by how they were computed. A model's graphs share it, and so share its rearranged weights.
 Folded = MutableMapping[Hashable, Constant]
@@ -43,28 +48,48 @@ class Emitter:
 
     node: Node
 
-    def __init__(self, builder: Builder, folded: Folded) -> None:
+    def __init__(self, builder: Builder, folded: Folded, stored_bytes: int) -> None:
         self.builder, self._folded = builder, folded
+        self._allowance = _ALLOWANCE + _GROWTH * stored_bytes
+        self._emitted = 0
 
     def add(self, operator: Operator, *operands: Value) -> Value:
         if isinstance(operator, View) and views.is_identity(operator, operands[0].shape):
             return operands[0]
         ops = [x.op for x in operands]
         arrays = [x.array for x in operands if x.array is not None]
-        if len(arrays) < len(operands):
-            return Value(self, self.builder.add(operator, *ops))
+        if len(arrays) < len(operands) or not self._spend(operator, ops, arrays):
+            return Value(self, self._emit(operator, ops))
 
         recipe = (operator, *(x.recipe for x in operands))
         if (constant := self._folded.get(recipe)) is None:
-            operator.infer(*(op.type for op in ops))
             array = operator.evaluate(*arrays)
             if array.nbytes <= _SMALL:
                 return self.literal(array)
             if isinstance(operator, View) and np.may_share_memory(array, arrays[0]):
                 # Kernels read a view in place, so tied weights stay one constant.
-                return Value(self, self.builder.add(operator, *ops), array, recipe)
+                return Value(self, self._emit(operator, ops), array, recipe)
             constant = self._folded.setdefault(recipe, Constant(array))
         return self.constant(constant)
+
+    def _emit(self, operator: Operator, operands: Sequence[Op]) -> Op:
+        self._emitted += 1
+        if self._emitted > MAX_OPS:
+            raise IRError(f"the model passes {MAX_OPS:,} operators here; cut out a part with onnx.utils.extract_model")
+        return self.builder.add(operator, *operands)
+
+    def _spend(self, operator: Operator, operands: Sequence[Op], arrays: Sequence[Array]) -> bool:
+        """Whether to compute an op of constants now. A tiny file can describe a tensor of any size."""
+        result = operator.infer(*(op.type for op in operands))
+        require_shape(result.shape)
+        work = max(result.nbytes, *(array.nbytes for array in arrays))
+        may_copy = not isinstance(operator, View) or (isinstance(operator, Reshape) and not arrays[0].flags.contiguous)
+        if work <= _SMALL or not may_copy:
+            return True
+        if work > self._allowance:
+            return False
+        self._allowance -= result.nbytes
+        return True
 
     def constant(self, constant: Constant) -> Value:
         array = constant.value
@@ -76,6 +101,10 @@ class Emitter:
 
     def full(self, shape: Iterable[int], value: Operand, dtype: DType) -> Value:
         return self.lift(value, dtype).broadcast(shape)
+
+    def positions(self, count: int) -> Value:
+        """`np.arange(count)`, made of ops, so that a long one is left to run time."""
+        return self.add(Scan("add", 0), self.full([count], 1, INDEX)) - 1
 
     def lift(self, x: Operand, dtype: DType) -> Value:
         return x if isinstance(x, Value) else self.literal(x, dtype)

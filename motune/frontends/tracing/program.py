@@ -20,7 +20,7 @@ from motune.frontends.tracing.run import trace
 from motune.frontends.tracing.snapshot import Snapshot
 from motune.frontends.tracing.source import Source, name_of
 from motune.frontends.tracing.tracer import error_at
-from motune.ir.interpreter import interpret
+from motune.ir.interpreter import interpret, require_room_for_outputs
 from motune.ir.types import Array
 
 
@@ -63,6 +63,7 @@ class FunctionProgram:
         """
         assert isinstance(capture, Trace)
         graph = capture.graph
+        require_room_for_outputs(graph)
         try:
             computed = interpret(graph, call.arrays)
         except BranchError:

@@ -16,11 +16,10 @@ from motune.ir import views
 from motune.ir.arrays import bits_of, is_uniform
 from motune.ir.effects import BRANCH, Check
 from motune.ir.graph import Builder, Op
+from motune.ir.limits import MAX_OPS, require_shape
 from motune.ir.operators import Broadcast, Cast, Constant, Elementwise, Operator, View
 from motune.ir.types import Array, DType
 
-#: Python loops unroll, and a longer graph would take minutes to compile.
-MAX_OPS = 100_000
 _ONE_WAY = "and only the sample's way is compiled; use np.where, or call the original function on such data"
 
 
@@ -67,6 +66,7 @@ class Recorder:
 
     def constant(self, array: Array) -> Op:
         """The array's present contents. An array that is used again, unchanged, is not copied again."""
+        require_shape(array.shape)
         if array.ndim and is_uniform(array):
             return self.add(Broadcast(array.shape), self.constant(np.asarray(array.flat[0])))
         key = fingerprint(array)

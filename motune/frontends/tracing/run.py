@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from motune.errors import TraceError
+from motune.errors import IRError, TraceError
 from motune.frontends.arguments import ELEMENT_NAMES, Parameters, is_static
-from motune.frontends.nesting import map_leaves
+from motune.frontends.nesting import map_leaves, why_too_large
 from motune.frontends.outlines import Outline
 from motune.frontends.program import Call
 from motune.frontends.tracing.proxies import Proxy
@@ -65,6 +65,8 @@ class _Run:
 
         builder = self.recorder.builder
         builder.location = self.source.definition
+        if cause := why_too_large([value]):
+            raise Untraceable(f"the result holds {cause}")
         template = map_leaves(self.result, value, "result")
         final = zip(builder.inputs, (buffer.value for buffer in self.arguments), strict=True)
         writes = [(input, value) for input, value in final if value and value is not input]
@@ -79,7 +81,10 @@ class _Run:
         return self.tracer.proxy(Tensor.of(self.recorder, buffer))
 
     def argument(self, value: Any, path: str) -> Any:
-        input = self.recorder.builder.input(path, TensorType.of(np.asarray(value)))
+        try:
+            input = self.recorder.builder.input(path, TensorType.of(np.asarray(value)))
+        except IRError as error:
+            raise Untraceable(f"the argument {path} cannot be traced: {error}") from None
         buffer = Buffer(input.type, input, argument=path)
         self.arguments[buffer] = len(self.arguments)
         form = Form.NUMBER if type(value) is float else Form.ARRAY if isinstance(value, np.ndarray) else Form.SCALAR

@@ -5,13 +5,11 @@ from __future__ import annotations
 import functools
 import math
 
-import numpy as np
-
 from motune.frontends.onnx_models.rules.activations import softmax_over
 from motune.frontends.onnx_models.rules.table import rule
 from motune.frontends.onnx_models.values import Emitter, Value
 from motune.ir.operators import require
-from motune.ir.types import BOOL, INDEX
+from motune.ir.types import BOOL
 
 
 @rule("Attention")
@@ -47,10 +45,10 @@ def attention(
     raw = e.matmul(q, _shared(k, heads).mT, 0) * (1 / math.sqrt(width) if scale is None else scale)
     capped = softcap * e.apply("tanh", raw / softcap) if softcap > 0 else raw
 
-    keys = e.literal(np.arange(k.shape[2]), INDEX)
+    keys = e.positions(k.shape[2])
     lengths = lengths and lengths.reshape((batch, 1, 1, 1))
     first = past_k.shape[2] if past_k else lengths - queries if lengths else 0
-    ahead = keys - (e.literal(np.arange(queries)[:, None], INDEX) + first)
+    ahead = keys - (e.positions(queries).reshape((queries, 1)) + first)
     limits = [
         *[ahead < 1] * bool(is_causal),
         *[ahead < right_window_size + 1] * (right_window_size >= 0),

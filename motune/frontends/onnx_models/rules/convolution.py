@@ -6,19 +6,16 @@ convolution is a product as it stands. The transposes on either side are views, 
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-
-import numpy as np
 
 from motune.errors import IRError
 from motune.frontends.onnx_models.rules.reductions import mean
 from motune.frontends.onnx_models.rules.table import rule
 from motune.frontends.onnx_models.values import Emitter, Value, lowest
 from motune.ir.operators import require
-from motune.ir.types import Array
+from motune.ir.types import INDEX
 from motune.ir.windows import Windows
 
 #: The attributes that `_sweeps` reads.
@@ -54,11 +51,12 @@ class _Sweep:
     def overhang(self) -> int:
         return max((self.count - 1) * self.stride + self.span - self.before - self.extent - self.after, 0)
 
-    def taps_inside(self, with_padding: bool) -> Array:
+    def taps_inside(self, e: Emitter, with_padding: bool) -> Value:
         """For each window, how many of its taps fall on the data."""
-        places = np.add.outer(np.arange(self.count) * self.stride, np.arange(self.taps) * self.dilation) - self.before
+        starts = e.positions(self.count).reshape((self.count, 1)) * self.stride - self.before
+        places = starts + e.positions(self.taps) * self.dilation
         low, high = (-self.before, self.extent + self.after) if with_padding else (0, self.extent)
-        return np.asarray(((low <= places) & (places < high)).sum(axis=1))
+        return ((places >= low) & (places < high)).cast(INDEX).reduce("add", [1]).squeeze([1])
 
     def centred(self, auto_pad: str) -> _Sweep:
         """Padded so that there is a window for each stride."""
@@ -140,8 +138,11 @@ def average_pool(e: Emitter, x: Value, *, kernel_shape: Sequence[int], count_inc
             "ceil_mode takes a window past the padding, and ONNX Runtime and the standard's own tests disagree on "
             "whether count_include_pad counts that part; turn off one of the two"
         )
-    counts = functools.reduce(np.multiply.outer, (sweep.taps_inside(bool(count_include_pad)) for sweep in sweeps))
-    return (_fold_taps(_windows(x, sweeps, 0), "add") / e.literal(counts[..., None], x.dtype)).move_axis(-1, 1)
+    counts = e.literal([1], INDEX)
+    for sweep in sweeps:
+        counts = counts * sweep.taps_inside(e, bool(count_include_pad))
+        counts = counts.reshape((*counts.shape, 1))
+    return (_fold_taps(_windows(x, sweeps, 0), "add") / counts.cast(x.dtype)).move_axis(-1, 1)
 
 
 @rule("GlobalAveragePool")

@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from motune.frontends.onnx_models.rules.table import rule
 from motune.frontends.onnx_models.values import Emitter, Value, replaced
 from motune.ir.indexing import Put
@@ -67,7 +65,7 @@ def _checked(e: Emitter, indices: Value, extent: int) -> Value:
 
 
 def _grid(e: Emitter, shape: Shape) -> list[Value]:
-    return [e.literal(axis, INDEX) for axis in np.indices(shape, sparse=True)]
+    return [e.positions(n).reshape(replaced((1,) * len(shape), axis, n)) for axis, n in enumerate(shape)]
 
 
 def _offsets(coordinates: Sequence[Value], shape: Shape) -> Value:

@@ -10,7 +10,6 @@ from motune.frontends.onnx_models.rules.elementwise import divide, is_nan
 from motune.frontends.onnx_models.rules.table import rule
 from motune.frontends.onnx_models.values import Emitter, Value, highest, lowest, replaced
 from motune.ir.indexing import Scan
-from motune.ir.types import INDEX
 
 
 def mean(x: Value, axes: Sequence[int]) -> Value:
@@ -59,7 +58,7 @@ def arg_extreme(e: Emitter, x: Value, *, axis: int = 0, keepdims: int = 1, selec
     extent = x.shape[axis]
     is_best = e.apply("equal", x, x.reduce("maximum" if e.node.operator == "ArgMax" else "minimum", [axis]))
     is_best = e.apply("bitwise_or", is_best, is_nan(e, x))
-    positions = e.literal(np.arange(extent), INDEX).reshape(replaced((1,) * x.rank, axis, extent))
+    positions = e.positions(extent).reshape(replaced((1,) * x.rank, axis, extent))
     function, neutral = ("maximum", 0) if select_last_index else ("minimum", extent)
     result = e.where(is_best, positions, neutral).reduce(function, [axis])
     return result if keepdims else result.squeeze([axis])

@@ -6,8 +6,6 @@ import itertools
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from motune.frontends.onnx_models.rules.table import rule
 from motune.frontends.onnx_models.values import Emitter, Value, normal_axis, replaced
 from motune.ir.operators import Constant, require
@@ -38,7 +36,7 @@ def constant_of_shape(e: Emitter, shape: Sequence[int], *, value: Constant | Non
 @rule("Range", static=["start", "limit", "delta"], as_arrays=True)
 def arange(e: Emitter, start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Value:
     count = max(math.ceil(((limit - start) / delta).item()), 0)
-    return e.literal(start + np.arange(count).astype(delta.dtype) * delta)
+    return e.literal(start) + e.positions(count).cast(delta.dtype) * e.literal(delta)
 
 
 @rule("Shape")
@@ -120,6 +118,7 @@ def split(
     e: Emitter, x: Value, split: Sequence[int] | None = None, *, axis: int = 0, num_outputs: int | None = None
 ) -> list[Value]:
     extent, count = x.shape[x.axis(axis)], num_outputs or len(e.node.outputs)
+    require(count == len(e.node.outputs), f"num_outputs is {count}, and it has {len(e.node.outputs)} outputs")
     if split is None:
         most = math.ceil(extent / count)
         split = [len(range(extent)[part * most :][:most]) for part in range(count)]
@@ -163,14 +162,24 @@ def pad(
     for axis, (low, high) in widths.items():
         x = x.sliced(axis, range(max(-low, 0), x.shape[axis] + min(high, 0)))
         if mode != "constant" and max(low, high) > 0:
-            sources = np.pad(np.arange(x.shape[axis]), (max(low, 0), max(high, 0)), mode)  # type: ignore[call-overload]
-            x = x.taken(axis, e.literal(sources, INDEX))
+            x = x.taken(axis, _sources(e, x.shape[axis], max(low, 0), max(high, 0), mode))
     return x
+
+
+def _sources(e: Emitter, extent: int, before: int, after: int, mode: str) -> Value:
+    """For each place on a padded axis, the index that it is a copy of."""
+    require(extent > 0, f"an empty axis has no element for the mode {mode!r}")
+    places, last = e.positions(before + extent + after) - before, extent - 1
+    if mode == "wrap":
+        return e.apply("remainder", places, extent)
+    if mode == "reflect" and last:
+        return e.apply("subtract", last, abs(e.apply("remainder", places, 2 * last) - last))
+    return e.apply("minimum", e.apply("maximum", places, 0), last)
 
 
 @rule("Trilu", static=["k"])
 def triangle(e: Emitter, x: Value, k: int | None = None, *, upper: int = 1) -> Value:
-    rows, columns = (e.literal(np.arange(extent), INDEX) for extent in x.shape[-2:])
+    rows, columns = map(e.positions, x.shape[-2:])
     diagonals = columns - rows.reshape((rows.size, 1))
     return e.where(e.apply("greater_equal" if upper else "less_equal", diagonals, k or 0), x, 0)
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from motune.errors import IRError
 from motune.frontends.onnx_models.values import Emitter, Value
+from motune.ir.limits import MAX_OPS
 from motune.ir.operators import require
 
 Function = TypeVar("Function", bound=Callable[..., Value | Sequence[Value]])
@@ -37,8 +38,9 @@ class Rule:
         arguments: list[Any] = list(operands)
         for position, operand in enumerate(operands):
             if operand and position in self.static:
+                name = self.parameters[position]
+                require(operand.size <= MAX_OPS, f"{name!r} has {operand.size:,} entries, which no shape needs")
                 if operand.array is None:
-                    name = self.parameters[position]
                     raise IRError(f"{name!r} depends on an input's data, and must follow from constants and shapes")
                 arguments[position] = operand.array if self.as_arrays else operand.array.tolist()
         attributes = {name: value for name, value in emitter.node.attributes.items() if name not in self.also}

@@ -1,0 +1,196 @@
+"""Every kernel, with each buffer against a page that faults: arguments, results, constants, temporaries and scratch.
+
+A stray access ends the process, and pytest's fault handler names the test.
+"""
+
+import contextlib
+import ctypes
+import functools
+import inspect
+import itertools
+import math
+import mmap
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import scipy.linalg
+from numpy.lib.array_utils import byte_bounds
+
+import motune
+from motune.backends.arena import ALIGNMENT, round_up
+from motune.backends.cpu import Executable, executable, runner
+from motune.backends.cpu.gemm import operands
+from motune.backends.cpu.schedule import STOP_FLAG, encode
+from motune.backends.cpu.tasks import CpuKernel
+from motune.backends.tensors import Address, Buffer
+from motune.ir.interpreter import interpret
+from motune.ir.operators import MatMul
+from motune.levels import levels_for
+from tests.backends.harness import HOST, every_target, every_vector_width, relative_error, tiny_bands
+
+LAYOUTS = {
+    "c": np.array,
+    "fortran": lambda x: np.array(x, order="F"),
+    "reversed": lambda x: np.flip(np.flip(x).copy()),
+    "spaced": lambda x: np.stack([x, x, x], -1)[..., 1],
+}
+RANDOM = np.random.default_rng(0)
+LIBC = ctypes.CDLL(None)
+
+
+def fenced(array, at_end):
+    """A copy with the same strides. The page after its last byte faults, or the one before its first."""
+    low, high = byte_bounds(array)
+    inner = round_up(high - low, mmap.PAGESIZE)
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
+    for page in (0, mmap.PAGESIZE + inner):
+        assert LIBC.mprotect(ctypes.c_void_p(memory.ctypes.data + page), mmap.PAGESIZE, 0) == 0
+    start = mmap.PAGESIZE + (inner - (high - low)) * at_end
+    ctypes.memmove(memory.ctypes.data + start, low, high - low)
+    return np.ndarray(array.shape, array.dtype, memory, start + array.ctypes.data - low, array.strides)
+
+
+@contextlib.contextmanager
+def fences(at_end):
+    """A context in which programs run on fenced memory alone. It gives the set of their kernels."""
+    fence, kernels = functools.partial(fenced, at_end=at_end), set()
+
+    def aligned(nbytes):
+        return fence(np.zeros(round_up(nbytes, ALIGNMENT), np.uint8))
+
+    def encode_without_arena(steps, externals):
+        buffers = {word.buffer for step in steps for word in step.words if isinstance(word, Address)}
+        temporaries = [each for each in buffers - {*externals, STOP_FLAG.buffer} if each.data is None]
+        schedule = encode(steps, [*externals, *temporaries])
+        kernels.update(each for each in schedule.residents if not isinstance(each, Buffer))
+        residents = (
+            *(replace(each, data=aligned(each.nbytes)) for each in temporaries),
+            *(replace(x, data=fence(x.data)) if isinstance(x, Buffer) else x for x in schedule.residents),
+        )
+        return replace(schedule, externals=len(externals), residents=residents)
+
+    class Runner(runner.Runner):
+        def run(self, externals, *options):
+            copies = [*map(fence, externals)]
+            outcome = super().run(copies, *options)
+            for external, copy in zip(externals, copies, strict=True):
+                external[...] = copy
+            return outcome
+
+    with (
+        mock.patch.multiple(executable, encode=encode_without_arena, Runner=Runner),
+        mock.patch.multiple(operands, encode=encode_without_arena, Runner=Runner, _packed_constants={}),
+        mock.patch.object(runner, "aligned_bytes", aligned),
+    ):
+        yield kernels
+
+
+def check(function, arguments, target, layouts=LAYOUTS, product=None):
+    """The classes of the kernels that ran, all within their buffers."""
+
+    def at_level(builder, op, operands):
+        return builder.add(product, *operands) if product and isinstance(op.operator, MatMul) else None
+
+    graph, classes = motune.trace(function, arguments).rewrite(at_level), set()
+    expected = interpret(graph, arguments)
+    for layout, at_end in itertools.product(layouts, (True, False)):
+        with fences(at_end) as kernels:
+            results = Executable(graph, target, 1)([*map(LAYOUTS[layout], arguments)])
+        assert all(relative_error(x, 1.0 * y) < 1e-4 for x, y in zip(results, expected, strict=True))
+        classes.update(map(type, kernels))
+    return classes
+
+
+def normal(*shape, dtype="f4"):
+    return RANDOM.standard_normal(shape).astype(dtype)
+
+
+def check_products(target, dtype, product):
+    """The sizes leave the edge tiles of `test_products.py`, so that the two share compiled kernels."""
+    a, b, tall = (normal(*shape, dtype=dtype) for shape in ((7, 261), (261, 61), (253, 67)))
+
+    def products(x, y, z):
+        return x @ y, a @ y, x[:1] @ b, z @ z.T
+
+    return check(products, (a, b, tall), target, ["c"], product)
+
+
+def check_staging(target, dtype):
+    """A strided operand reaches every level's packers through the same kernels."""
+    arguments = normal(7, 68, dtype=dtype), normal(68, 61, dtype=dtype)
+    return check(np.matmul, arguments, target, ["fortran", "reversed", "spaced"])
+
+
+def check_guard(target):
+    return check_products(target, "f4", MatMul(id="1_1", level="int8", limits=(math.inf,) * 4))
+
+
+def check_vectors(target, dtype):
+    arguments = tuple(normal(*shape, dtype=dtype) for shape in ((2, 67, 43), (43,), (67,)))
+    return check(lambda matrix, column, row: (matrix @ column, row @ matrix), arguments, target)
+
+
+def check_loops(target):
+    def loops(x, small, flags):
+        pointwise = np.where(flags, x, 2 * x[:, :1]), small + small, x.astype(np.float64)
+        return *pointwise, x.sum(), x.sum(0), x.max(-1), small.T.copy(), x.T.copy(), x.cumsum(0), x.cumsum(-1)
+
+    x = normal(19, 3, 37)
+    return check(loops, (x, (9 * x).astype(np.int8), x > 0), target)
+
+
+def check_picks(target):
+    def picks(table, line, ids):
+        changed, other = table.copy(), line.copy()
+        changed[ids], other[ids] = table[:5], line[:5]
+        return table[ids], line[ids], changed, other
+
+    return check(picks, (normal(9, 23), normal(9), np.array([8, 0, 3, -2, 1])), target)
+
+
+def check_solvers(target, dtype):
+    def solvers(a, b):
+        lower = scipy.linalg.cholesky(a, lower=True, check_finite=False)
+        solved = [scipy.linalg.solve_triangular(a, side, lower=True, check_finite=False) for side in (b, b[:, 0])]
+        return lower, *solved, scipy.linalg.lu_solve(scipy.linalg.lu_factor(a[::-1], False, False), b, 0, False, False)
+
+    a = normal(19, 19, dtype=dtype) + 20 * np.eye(19, dtype=dtype)
+    return check(solvers, (a, normal(19, 83, dtype=dtype)), target, ("c", "fortran"))
+
+
+def check_bands(target):
+    def attention(q, k, bias):
+        weights = np.maximum(q @ k.mT + bias, 0)
+        return weights / weights.sum(-1, keepdims=True) @ k
+
+    with tiny_bands():
+        return check(attention, (normal(2, 7, 61), normal(2, 61, 61), normal(61)), target, ("c", "fortran"))
+
+
+def kinds(base):
+    for kind in base.__subclasses__():
+        yield from kinds(kind)
+        if not inspect.isabstract(kind) and not kind.__name__.startswith("_"):
+            yield kind
+
+
+@every_target
+def test_products_at_every_level(target):
+    check_products(target, "f8", MatMul())
+    for level in levels_for(np.dtype("f4")):
+        check_products(target, "f4", MatMul(level=level.name))
+
+
+def test_lowered_products_of_float64():
+    for level in levels_for(np.dtype("f8"))[1:]:
+        check_products(HOST, "f8", MatMul(level=level.name))
+
+
+@every_vector_width
+def test_every_kind_of_kernel(target):
+    """A new kind of kernel needs a program here."""
+    ran = check_guard(target) | check_loops(target) | check_picks(target) | check_bands(target)
+    for dtype in ("f4", "f8"):
+        ran |= check_staging(target, dtype) | check_vectors(target, dtype) | check_solvers(target, dtype)
+    assert ran == set(kinds(CpuKernel))
