@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor
 from os import PathLike
 from typing import Any
 
@@ -13,7 +14,7 @@ from motune.driver import options
 from motune.driver.captures import Captures
 from motune.driver.tuning import compile_program, tune_program
 from motune.driver.verification import recognisable_metric
-from motune.errors import ArgumentError
+from motune.errors import ArgumentError, needing_memory
 from motune.frontends import Program as OpenProgram
 from motune.ir import parser, sites
 from motune.ir.graph import Graph
@@ -26,8 +27,8 @@ from motune.tuned import Tuned, as_path, restore
 
 #: A function, a graph, or the path of a `.onnx` or `.moir` file. The command line passes a file that it has opened.
 Program = Callable[..., Any] | Graph | str | PathLike[str] | OpenProgram
-#: One call: a tuple of positional arguments, or a dict of keyword arguments.
-Sample = tuple[Any, ...] | Mapping[str, Any]
+#: One call: a tuple of positional arguments, a dict of keyword arguments, or the path of an `.npz` file of them.
+Sample = tuple[Any, ...] | Mapping[str, Any] | str | PathLike[str]
 
 
 def tune(
@@ -45,6 +46,7 @@ def tune(
     time_limit: float | None = None,
     seed: int = 0,
     guard: bool = True,
+    executor: Executor | None = None,
 ) -> Tuned:
     """Compile a program with each matrix product at the fastest level that keeps its outputs within a budget.
 
@@ -53,7 +55,8 @@ def tune(
 
     Args:
         program: A function of NumPy arrays, a `Graph`, or the path of a `.onnx` or `.moir` file.
-        samples: Typical calls, each a tuple of positional arguments or a dict of keyword arguments.
+        samples: Typical calls, each a tuple of positional arguments, a dict of keyword arguments, or the path of an
+            `.npz` file keyed by parameter name. Files are in memory one at a time.
         budget: The largest error allowed, over all samples and outputs.
         metric: "rel", "max_abs", "cosine", "top1", or a function of the reference's and the result's `Outcome`.
         holdout: Calls that only check the plan. By default a quarter of the samples, from four samples on.
@@ -65,6 +68,7 @@ def tune(
         time_limit: Seconds after which the search stops with its best verified plan. Ctrl-C does the same.
         seed: Picks the samples to hold out.
         guard: Whether each call checks its lowered products, and goes back to full precision where they fail.
+        executor: Spreads the samples over its workers when a plan's error is measured. Timing stays here.
 
     Raises:
         MotuneError: The program cannot be traced, an option is wrong, or no plan meets the budget.
@@ -77,10 +81,11 @@ def tune(
         metric=recognisable_metric(metric),
         guarded=options.flag(guard, "guard"),
         deadline=options.deadline(time_limit),
+        executor=options.executor(executor),
     )
     searched = options.samples(samples, "samples")
     held = None if holdout is None else options.samples(holdout, "holdout")
-    with progress_bar() as context.progress:
+    with needing_memory("tune the program"), progress_bar() as context.progress:
         return tune_program(program, searched, held, options.seed(seed), adjuster, context, threads)
 
 
@@ -100,13 +105,15 @@ def compile(
     """
     levels = level_named(level).name if isinstance(level, str) else options.levels_by_site(level, "level")
     context = Context(options.target(target), _threads(threads), guarded=options.flag(guard, "guard"))
-    return compile_program(program, sample, levels, context)
+    with needing_memory("compile the program"):
+        return compile_program(program, sample, levels, context)
 
 
 def trace(program: Program, sample: Sample) -> Graph:
     """The program's graph for one call: checked against the program, simplified, and with its sites' ids."""
-    captures = Captures(program, Context())
-    captures.add(sample, "sample")
+    with needing_memory("trace the program"):
+        captures = Captures(program, Context())
+        captures.add(sample, "sample")
     return captures.graph
 
 
@@ -123,7 +130,8 @@ def load(path: str | PathLike[str]) -> Tuned:
     Each signature is compiled when it is first called, for this machine unless the program was tuned with a
     `target` or `threads`.
     """
-    return restore(archive.read(as_path(path)))
+    with needing_memory(f"load {path}"):
+        return restore(archive.read(as_path(path)))
 
 
 def related(graph: Graph) -> nx.DiGraph[int]:

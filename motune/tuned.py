@@ -12,7 +12,7 @@ from typing import Any
 from motune import archive
 from motune.archive import Contents, Origin
 from motune.backends.cpu import Executable, Target
-from motune.errors import ArgumentError, BranchError, CheckError, GuardAlarm, LinAlgError
+from motune.errors import ArgumentError, BranchError, CheckError, GuardAlarm, LinAlgError, needing_memory, out_of_memory
 from motune.export import export
 from motune.frontends import capture_checked, fallback, structure
 from motune.frontends.program import Call, Capture, Program
@@ -143,6 +143,8 @@ class Tuned:
             return variant.capture.returned(variant.run(call.arrays, self._fallbacks.add), call)
         except (BranchError, LinAlgError) as error:
             function = self._recourse(variant, error)
+        except MemoryError as error:
+            raise out_of_memory(error, f"run {self._program.name}") from None
         # Outside the handler, so that the function's own errors come without ours.
         if self._fallbacks.mine == counted:
             self._fallbacks.add()
@@ -167,7 +169,9 @@ class Tuned:
         compiler = self._first.compiler
         signatures = {signature: (each.capture, each.prepared) for signature, each in self._variants.items()}
         machine = compiler.fixed_target, compiler.fixed_threads, self._origin
-        archive.write(Contents(self._program, signatures, compiler.plan, *machine, self._own_report), as_path(path))
+        contents = Contents(self._program, signatures, compiler.plan, *machine, self._own_report)
+        with needing_memory(f"save {self._program.name}"):
+            archive.write(contents, as_path(path))
 
     def export(self, path: str | PathLike[str], kind: str = "exe", target: str | None = None) -> Path:
         """Write native code that needs no Python, and return its path.
@@ -183,11 +187,12 @@ class Tuned:
         cpu = compiler.target if target is None else Target.named(target)
         first = structure(self._program, self._first.capture)
         alike = [each for each in self._variants.values() if structure(self._program, each.capture) == first]
-        graphs = [apply_plan(each.prepared, compiler.plan) for each in alike]
-        exact = [apply_plan(each.prepared, Plan()) for each in alike] if compiler.plan.guard else []
         is_foreign = cpu.isa.name != self._origin.instruction_set
         notes = [self._warning(f"is exported for {cpu.name} with {cpu.isa.name}")] if is_foreign else []
-        written = export(self._program.name, graphs, exact, as_path(path), kind, cpu, compiler.fixed_threads, notes)
+        with needing_memory(f"export {self._program.name}"):
+            graphs = [apply_plan(each.prepared, compiler.plan) for each in alike]
+            exact = [apply_plan(each.prepared, Plan()) for each in alike] if compiler.plan.guard else []
+            written = export(self._program.name, graphs, exact, as_path(path), kind, cpu, compiler.fixed_threads, notes)
         self._add_warnings(notes)
         return written
 
@@ -213,7 +218,8 @@ class Tuned:
         raise error
 
     def _specialise(self, call: Call) -> Variant:
-        variant = self._first.compiler.compile(capture_checked(self._program, call))
+        with needing_memory(f"compile {self._program.name} for these arguments"):
+            variant = self._first.compiler.compile(capture_checked(self._program, call))
         # The table is replaced and never changed, so there is no lock for a fork to inherit. Where two threads
         # race, one variant is lost, and is compiled again when it is next needed.
         known = [*self._variants.items(), (call.signature, variant)]

@@ -10,17 +10,12 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any, Self
 
-import numpy as np
 import typer
-from numpy.lib.npyio import NpzFile
 
+from motune.driver import npz
+from motune.driver.npz import keys_of as keys_of
 from motune.errors import ArgumentError, MotuneError
-from motune.frontends.arguments import Parameters
-from motune.frontends.graph_program import GraphProgram
-from motune.frontends.onnx_models import ModelProgram
 from motune.ir.types import Array
-
-_HOW_TO_SAVE = "write one with np.savez(path, name=array, ...)"
 
 
 class UserCode:
@@ -73,69 +68,12 @@ class UserCode:
         return self._modules[path]
 
 
-def keys_of(program: GraphProgram | ModelProgram | Callable[..., Any]) -> list[str] | None:
-    """The names of a program's arguments, in order. It is None where not all go by a name of their own."""
-    if isinstance(program, GraphProgram | ModelProgram):
-        return program.input_names
-    parameters = Parameters(program, "").declared.parameters
-    is_named = all(each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY) for each in parameters.values())
-    return list(parameters) if is_named else None
-
-
 def load_sample(path: Path, *, scalars: bool, keys: Sequence[str] | None = None) -> dict[str, Any] | tuple[Any, ...]:
-    """The arguments in an .npz file. With `scalars`, entries of rank 0 become scalars."""
-    arrays = read_arrays(path, keys)
-    sample = {key: _scalar(array) if scalars and array.ndim == 0 else array for key, array in arrays.items()}
-    positions = [f"arr_{index}" for index in range(len(sample))]
-    return tuple(map(sample.get, positions)) if keys is None and set(positions) == set(sample) else sample
+    return npz.as_sample(read_arrays(path, keys), scalars=scalars, keys=keys)
 
 
 def read_arrays(path: Path, keys: Sequence[str] | None, also: Collection[str] = ()) -> dict[str, Array]:
-    """The entries of an .npz file, in this machine's byte order.
-
-    With `keys`, `arr_0` stands for the first of them. An entry that is not in `keys` or `also` is left unread.
-    """
-    try:
-        with path.open("rb") as file, NpzFile(file, allow_pickle=False) as archive:
-            members = {name: name for name in archive} if keys is None else _match(path, archive.files, keys, also)
-            entries = {key: archive[name] for key, name in members.items()}
-    except MotuneError:
-        raise
-    except OSError as error:
-        raise ArgumentError(f"cannot read {path}: {error.strerror or error}") from None
-    except Exception as error:
-        # Damage surfaces in zipfile, a decompressor or Python's tokenizer, each with errors of its own.
-        raise ArgumentError(f"{path} is not a whole .npz of plain arrays ({error}); {_HOW_TO_SAVE}") from None
-    for key, entry in entries.items():
-        if not isinstance(entry, np.ndarray):
-            raise ArgumentError(f"{path} holds {key!r}, which is not an array; {_HOW_TO_SAVE}")
-    return {key: entry.astype(entry.dtype.newbyteorder("="), copy=False) for key, entry in entries.items()}
-
-
-def _match(path: Path, names: Sequence[str], keys: Sequence[str], also: Collection[str]) -> dict[str, str]:
-    """For each key that the file has, the name of its entry."""
-    meanings = {f"arr_{index}": key for index, key in enumerate(keys)} | {key: key for key in (*keys, *also)}
-    members: dict[str, str] = {}
-    for name in filter(meanings.__contains__, names):
-        if (other := members.setdefault(meanings[name], name)) != name:
-            raise ArgumentError(f"{path} holds both {other!r} and {name!r} for one argument; keep one")
-    if unknown := [name for name in names if name not in meanings]:
-        taken = _listed(keys) or "no arguments"
-        # With too many by position, there is no telling which ones were meant.
-        if (keys and not members) or f"arr_{len(keys)}" in unknown:
-            raise ArgumentError(f"{path} holds {_listed(names)}, and the program takes {taken}; {_HOW_TO_SAVE}")
-        warn(f"ignoring {_listed(unknown)} in {path}, since the program takes {taken}")
-    return members
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names))
-
-
-def _scalar(entry: Array) -> Any:
-    """What `np.savez` was most likely given. A Python float, unlike NumPy's, leaves float32 arrays as they are."""
-    value = entry.item()
-    return value if np.asarray(value).dtype == entry.dtype else entry[()]
+    return npz.read_arrays(path, keys, also, warn=warn)
 
 
 def warn(message: str) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
 import sys
 from collections.abc import Iterable
@@ -14,10 +13,9 @@ import typer
 from typer import Argument, Option
 
 from motune import api
-from motune.cli.loading import UserCode, keys_of, load_sample
+from motune.cli.loading import UserCode
 from motune.cli.options import METRIC_HELP, AsJson, Samples, TargetName, Threads, check_output
 from motune.errors import ArgumentError
-from motune.frontends import open_file
 from motune.passes.strategies import STRATEGIES
 
 
@@ -49,14 +47,12 @@ def tune(
     check_output(output, [*sources, *inputs, *(holdout or ())])
     # Whatever the user's program prints must not mix with the report.
     with UserCode() as code, contextlib.redirect_stdout(sys.stderr):
-        opened = open_file(Path(program)) if program.endswith((".moir", ".onnx")) else code.function(program)
-        load = functools.partial(load_sample, scalars=callable(opened), keys=keys_of(opened))
         tuned = api.tune(
-            opened,
-            [load(path) for path in inputs],
+            program if program.endswith((".moir", ".onnx")) else code.function(program),
+            inputs,
             budget,
             metric=code.metric(metric),
-            holdout=[load(path) for path in holdout] if holdout else None,
+            holdout=holdout or None,
             levels=None if levels is None else [name.strip() for name in levels.split(",")],
             pin=_parse_pins(pin or ()),
             strategy=strategy,

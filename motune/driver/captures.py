@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from motune.driver.sample_files import ArraysOf, SampleFiles
 from motune.frontends import bind_sample, open_program
 from motune.frontends.program import Call, Capture, Program
 from motune.ir.graph import Graph
@@ -27,11 +30,21 @@ class _Signature:
     prepared: Graph
 
 
+@dataclass(frozen=True)
+class Example:
+    """A sample that has been checked. If it is a file, this holds none of its arrays."""
+
+    signature: Hashable
+    call: Callable[[], Call]
+    sample: Sample
+
+
 class Captures:
     """The first sample's signature is the main one: the pipeline runs on its graph, which numbers the sites."""
 
     def __init__(self, program: Any, context: Context) -> None:
         self.program: Program = open_program(program)
+        self.files = SampleFiles(self.program)
         self._context = context
         self._signatures: dict[Hashable, _Signature] = {}
 
@@ -44,16 +57,28 @@ class Captures:
         return merge_sites(self._context.analysis(sites, known.prepared) for known in self._signatures.values())
 
     def add(self, sample: Any, place: str) -> tuple[Call, Sample]:
+        example = self.example(sample, place)
+        return example.call(), example.sample
+
+    def example(self, sample: Any, place: str) -> Example:
         """Capture a sample's signature if it is new, and check the capture against the original on it."""
-        call = bind_sample(self.program, sample, place)
+        fetch: Callable[[], Call]
+        if isinstance(sample, str | PathLike):
+            fetch = functools.partial(self.files.call, Path(sample))
+            call = fetch()
+            arrays: Sequence[Array] = ArraysOf(fetch)
+            by_keyword = not call.args
+        else:
+            call = bind_sample(self.program, sample, place)
+            fetch, arrays, by_keyword = lambda: call, call.arrays, isinstance(sample, Mapping)
         if call.signature not in self._signatures:
             capture = self.program.capture(call)
             self._signatures[call.signature] = _Signature(capture, prepare(capture.graph, self._context))
         known = self._signatures[call.signature]
         reference = self.program.check(known.capture, call)
-        outcome = functools.partial(self._outcome, known.capture, call, isinstance(sample, Mapping))
+        outcome = functools.partial(self._outcome, known.capture, fetch, by_keyword)
         graph = None if known.prepared is self.graph else known.prepared
-        return call, Sample(call.arrays, reference, outcome, graph)
+        return Example(call.signature, fetch, Sample(arrays, reference, outcome, graph))
 
     def compile(self) -> dict[Hashable, Variant]:
         """Every signature, under the context's plan."""
@@ -62,7 +87,10 @@ class Captures:
             signature: compiler.compile(known.capture, known.prepared) for signature, known in self._signatures.items()
         }
 
-    def _outcome(self, capture: Capture, call: Call, by_keyword: bool, outputs: Sequence[Array]) -> Outcome:
+    def _outcome(
+        self, capture: Capture, fetch: Callable[[], Call], by_keyword: bool, outputs: Sequence[Array]
+    ) -> Outcome:
+        call = fetch()
         graph, before, after = capture.graph, self.program.copy(call), self.program.copy(call)
         results, written = outputs[: len(graph.results)], outputs[len(graph.results) :]
         for (target, _), value in zip(graph.writes, written, strict=True):

@@ -7,6 +7,7 @@ import numbers
 import reprlib
 import time
 from collections.abc import Iterable, Mapping
+from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,8 @@ def metric(value: Any) -> Metric:
 
 def samples(value: Any, option: str) -> list[Any]:
     is_list = isinstance(value, Iterable) and not isinstance(value, np.ndarray | Mapping | str | bytes)
-    _require(is_list, option, value, "a list with a tuple or a dict for each call, such as [(a, b), (c, d)]")
+    expected = "a list with a tuple or a dict for each call, such as [(a, b), (c, d)], or with paths of .npz files"
+    _require(is_list, option, value, expected)
     return list(value)
 
 
@@ -75,6 +77,12 @@ def deadline(time_limit: Any) -> float:
 def seed(value: Any) -> int:
     _require(_is_integer(value) and value >= 0, "seed", value, "an int of at least 0")
     return int(value)
+
+
+def executor(value: Any) -> Executor | None:
+    expected = "a concurrent.futures.Executor, such as ThreadPoolExecutor() or a Dask client's get_executor()"
+    _require(value is None or isinstance(value, Executor), "executor", value, expected)
+    return value if isinstance(value, Executor) else None
 
 
 def flag(value: Any, option: str) -> bool:

@@ -112,6 +112,7 @@ def with_findings(report: Report, all_sites: Sequence[Site], findings: Findings)
         holdout_used=findings.used_holdout,
         precision_speedup=findings.speedup,
         runs=findings.runs,
+        warnings=(*report.warnings, *_executor_warnings(findings.executor_failure)),
         stopped_by=_STOPS.get(findings.ending),
         attempts=tuple(map(attempt, [findings.chosen, *findings.trials], findings.trials)),
         repairs=tuple(
@@ -123,6 +124,10 @@ def with_findings(report: Report, all_sites: Sequence[Site], findings: Findings)
         storage=stored(findings.chosen.setting),
         storage_reason=None if storage is None or findings.chosen.setting[storage] else findings.reasons[storage],
     )
+
+
+def _executor_warnings(failure: str | None) -> list[str]:
+    return [f"The executor failed ({failure}), so the rest of the search ran on this machine."] if failure else []
 
 
 def _other_seconds(profile: Profile, storage: int | None) -> float:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from motune.driver.captures import Example
 from motune.frontends.program import Call, Program
 from motune.passes.timing import seconds_of, take_turns
 
@@ -19,18 +20,19 @@ _ROUNDS = 5
 
 
 def measure_speedup(
-    program: Program, tuned: Callable[..., Any], calls: Sequence[Call], threads: int | None, patience: float
+    program: Program, tuned: Callable[..., Any], examples: Sequence[Example], threads: int | None, patience: float
 ) -> float:
-    """The ratio of their total times on the calls. With `threads`, the original is held to as many."""
+    """The ratio of their total times on the examples. With `threads`, the original is held to as many."""
 
     def timer(function: Callable[..., Any], call: Call) -> float:
         copy = program.copy(call)
         return seconds_of(function, *copy.args, **copy.kwargs)
 
-    counts = Counter(call.signature for call in calls)
+    counts = Counter(example.signature for example in examples)
     rest, total = 0 if threads == 1 else _BLAS_SPIN, np.zeros(2)
     with threadpool_limits(threads), np.errstate(all="ignore"):
-        for signature, call in {call.signature: call for call in calls}.items():
+        for signature, example in {example.signature: example for example in examples}.items():
+            call = example.call()
             timers = [functools.partial(timer, function, call) for function in (tuned, program.original)]
             # Both have run before, and no choice rests on this figure.
             times = take_turns(timers, patience / len(counts), _ROUNDS, rest, long_rounds=1)

@@ -6,13 +6,14 @@ import contextlib
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from os import PathLike
 from typing import Any
 
-from motune.driver.captures import Captures, choose_holdout
+from motune.driver.captures import Captures, Example, choose_holdout
 from motune.driver.reporting import compare_outputs, describe, with_findings
 from motune.driver.speedup import measure_speedup
 from motune.errors import ArgumentError, BranchError
-from motune.frontends.program import Call
+from motune.frontends.tracing import FunctionProgram
 from motune.levels import level_named
 from motune.passes.adjuster import Adjuster
 from motune.passes.baseline import Baseline
@@ -20,7 +21,6 @@ from motune.passes.calibrator import Calibrator
 from motune.passes.context import Context
 from motune.passes.decisions import check_levels, level_plan, possible_levels
 from motune.passes.manager import Pipeline
-from motune.passes.metrics import Sample
 from motune.tuned import Tuned
 
 #: The seconds that timing against the original may take, if its minimum of rounds is shorter.
@@ -41,40 +41,46 @@ def tune_program(
     captures, references = Captures(program, context), Baseline()
     left_out: list[str] = []
 
-    def add(calls: Sequence[Any], name: str) -> Iterator[tuple[Call, Sample]]:
+    def add(calls: Sequence[Any], name: str) -> Iterator[Example]:
         for index, arguments in enumerate(calls):
+            place = str(arguments) if isinstance(arguments, str | PathLike) else f"{name}[{index}]"
             try:
-                call, sample = captures.add(arguments, f"{name}[{index}]")
+                example = captures.example(arguments, place)
             except BranchError as error:
-                left_out.append(f"{name}[{index}] was left out, since such a call runs the original function. {error}.")
+                left_out.append(f"{place} was left out, since such a call runs the original function. {error}.")
             else:
-                yield call, replace(sample, reference=references.keep(sample.reference))
+                kept = replace(example.sample, reference=references.keep(example.sample.reference))
+                # Its outputs must not stay in memory while the next sample runs.
+                example = replace(example, sample=kept)
+                yield example
 
     given = list(add(samples, "samples"))
     if holdout is None:
         hidden = choose_holdout(len(given), seed)
-        held = [pair for index, pair in enumerate(given) if index in hidden]
-        given = [pair for index, pair in enumerate(given) if index not in hidden]
+        held = [each for index, each in enumerate(given) if index in hidden]
+        given = [each for index, each in enumerate(given) if index not in hidden]
     else:
         held = list(add(holdout, "holdout"))
-    context.samples, context.holdout = [sample for _, sample in given], [sample for _, sample in held]
+    context.samples, context.holdout = [each.sample for each in given], [each.sample for each in held]
 
     Pipeline((adjuster, Calibrator(adjuster.budget)) if context.guarded else (adjuster,)).run(captures.graph, context)
     assert context.findings
     variants = captures.compile()
     report = with_findings(describe(captures.program.name, variants.values()), captures.sites, context.findings)
     report = replace(report, budget=adjuster.budget, metric=context.metric.name, strategy=adjuster.strategy)
-    report = replace(report, warnings=(*report.warnings, *left_out))
+    report = replace(report, warnings=(*report.warnings, *left_out, *captures.files.warnings))
+    if not isinstance(captures.program, FunctionProgram):
+        report = replace(report, speedup_over="interpreter")
 
     # The plan is settled, so Ctrl-C here costs only these figures.
     with contextlib.suppress(KeyboardInterrupt):
         context.progress("timing the result", report.runs, report.runs)
-        call, sample = (held or given)[0]
-        comparison = compare_outputs(variants[call.signature], sample, report.holdout_error is not None, seed)
+        shown = (held or given)[0]
+        comparison = compare_outputs(variants[shown.signature], shown.sample, report.holdout_error is not None, seed)
         report = replace(report, comparison=comparison)
-        tuned, calls = Tuned(captures.program, variants, report), [call for call, _ in given]
+        tuned = Tuned(captures.program, variants, report)
         patience = min(_PATIENCE, context.deadline - time.monotonic())
-        report = replace(report, speedup=measure_speedup(captures.program, tuned, calls, original_threads, patience))
+        report = replace(report, speedup=measure_speedup(captures.program, tuned, given, original_threads, patience))
     return Tuned(captures.program, variants, report)
 
 

@@ -24,6 +24,7 @@ from motune.passes.manager import Pass, register
 from motune.passes.metrics import Sample
 from motune.passes.plan import Plan
 from motune.passes.search import Search, Trial
+from motune.passes.spreading import Spreader
 from motune.passes.strategies import STRATEGIES
 
 #: A whole call must be this much faster than at full precision, for the plan to be worth its error.
@@ -54,16 +55,25 @@ class Adjuster(Pass):
     def run(self, graph: Graph, context: Context) -> Graph:
         if not context.samples:
             raise ArgumentError("adjust measures errors on samples, and there are none; give at least one")
-        for sample in (*context.samples, *context.holdout):
-            context.metric.check(sample.graph or graph)
+        graphs = [sample.graph or graph for sample in (*context.samples, *context.holdout)]
+        for each in graphs:
+            context.metric.check(each)
 
-        plan, findings = _Attempt(self, graph, context, context.samples, context.holdout).run()
+        if context.executor is None:
+            context.plan, context.findings = self._search(graph, context, None)
+            return graph
+        with contextlib.closing(Spreader(context.executor, graphs, context)) as spreader:
+            context.plan, findings = self._search(graph, context, spreader)
+        context.findings = replace(findings, executor_failure=spreader.failure)
+        return graph
+
+    def _search(self, graph: Graph, context: Context, spreader: Spreader | None) -> tuple[Plan, Findings]:
+        plan, findings = _Attempt(self, graph, context, spreader, context.samples, context.holdout).run()
         if findings.holdout_error is not None and not findings.holdout_error <= self.budget:
             everything = [*context.samples, *context.holdout]
-            plan, again = _Attempt(self, graph, context, everything, (), findings.ending).run()
+            plan, again = _Attempt(self, graph, context, spreader, everything, (), findings.ending).run()
             findings = replace(again, runs=findings.runs + again.runs, used_holdout=True)
-        context.plan, context.findings = plan, findings
-        return graph
+        return plan, findings
 
 
 class _OutOfTime(Exception):
@@ -78,6 +88,7 @@ class _Attempt:
         options: Adjuster,
         graph: Graph,
         context: Context,
+        spreader: Spreader | None,
         samples: Sequence[Sample],
         holdout: Sequence[Sample],
         ending: Ending = Ending.FINISHED,
@@ -87,7 +98,7 @@ class _Attempt:
         self.is_searching = False
         decide = functools.partial(level_decisions, levels=options.levels, pins=dict(options.pin))
         self.machine = Machine(
-            graph, samples, decide, context, self.pace, storage_decision(options.levels), options.budget
+            graph, samples, decide, context, self.pace, storage_decision(options.levels), options.budget, spreader
         )
         self.search = Search(self.machine, options.budget, max_runs=2 * len(self.machine.sites) + 10)
 

@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from motune.errors import TemporaryFolderError
 from motune.ir.types import Array
 
 
 class Baseline:
     """The folder goes with `close`, or with the last reference to this."""
 
-    def __init__(self, memory: int = 32 << 20) -> None:
+    def __init__(self, memory: int = 8 << 20) -> None:
         self._spare_bytes = memory
         self._results: dict[Hashable, Array | Path] = {}
         self._cleanup: weakref.finalize[..., Baseline] | None = None
@@ -33,13 +34,20 @@ class Baseline:
         if result.nbytes <= self._spare_bytes:
             self._spare_bytes -= result.nbytes
             self._results[key] = result
-        else:
-            path = self._results[key] = self._folder / f"{len(self._results)}.npy"
+            return
+        try:
+            path = self._folder / f"{len(self._results)}.npy"
             np.save(path, result)
+        except OSError as error:
+            raise _folder_error(f"cannot write {result.nbytes / 2**20:,.1f} MiB of results to", error) from None
+        self._results[key] = path
 
     def __getitem__(self, key: Hashable) -> Array:
         result = self._results[key]
-        return np.asarray(np.load(result)) if isinstance(result, Path) else result
+        try:
+            return np.asarray(np.load(result)) if isinstance(result, Path) else result
+        except (OSError, ValueError, EOFError) as error:
+            raise _folder_error("cannot read its results back from", error) from None
 
     def keep(self, results: Sequence[Array]) -> Sequence[Array]:
         """The same results, of which each is read back only when it is asked for."""
@@ -52,6 +60,12 @@ class Baseline:
         if self._cleanup:
             self._cleanup()
         self._results.clear()
+
+
+def _folder_error(failure: str, error: Exception) -> TemporaryFolderError:
+    # Python has no folder to name if it could write to none, and its error then lists them.
+    folder = " ".join(filter(None, ["the temporary folder", tempfile.tempdir]))
+    return TemporaryFolderError(f"the search {failure} {folder} ({error}); make room there, or set TMPDIR to another")
 
 
 class _Kept(Sequence[Array]):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 from weakref import WeakKeyDictionary
@@ -44,6 +45,8 @@ class Context:
     guarded: bool = False
     #: When a search must stop, by `time.monotonic`.
     deadline: float = math.inf
+    #: Where a search's plans run on the samples, if not in this thread.
+    executor: Executor | None = None
     progress: Progress = lambda activity, runs, expected: None
     #: Hears each pass's name, and the graph that it returned.
     after_pass: Callable[[str, Graph], None] = lambda name, graph: None

@@ -111,6 +111,13 @@ def scratch_inputs(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
     return [np.array(array) if op in written else array for op, array in zip(graph.inputs, arrays, strict=True)]
 
 
+def outputs_of(executable: Executable, inputs: Sequence[Array]) -> list[Array]:
+    """The values of the graph's outputs. The inputs stay unchanged."""
+    graph = executable.graph
+    arrays = scratch_inputs(graph, inputs)
+    return [*executable(arrays), *(arrays[graph.inputs.index(target)] for target, _ in graph.writes)]
+
+
 def _uniform_plan(decisions: Sequence[Decision], name: str) -> Plan:
     def choice(decision: Decision) -> Choice:
         return Choice(decision.kind, decision.key, name if name in decision.choices else decision.choices[0])

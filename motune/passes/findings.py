@@ -47,6 +47,8 @@ class Findings:
     readings: Sequence[Observed]
     #: Whether a first plan failed on the held-out samples, so that they joined the search.
     used_holdout: bool = False
+    #: Why the search gave up its executor, if it did.
+    executor_failure: str | None = None
 
 
 def why_not_faster(search: Search, chosen: Setting, decision: int, ending: Ending) -> str:

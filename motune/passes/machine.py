@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Generator, Sequence, Set
 from functools import cached_property
 
 import networkx as nx
@@ -22,7 +23,7 @@ from motune.levels import LEVELS
 from motune.passes.baseline import Baseline
 from motune.passes.checks import disarmed
 from motune.passes.context import Context
-from motune.passes.costs import Profile, profile_levels, scratch_inputs
+from motune.passes.costs import Profile, outputs_of, profile_levels, scratch_inputs
 from motune.passes.decisions import level_plan, merge_sites
 from motune.passes.evaluator import Cost, Errors, Setting, Shadow
 from motune.passes.finalizer import compile_candidate, planned_levels
@@ -30,6 +31,7 @@ from motune.passes.findings import Observed
 from motune.passes.metrics import Sample, Score, relative_error
 from motune.passes.plan import Choice, Decision, Plan
 from motune.passes.shadow import Rerun, ShadowRunner
+from motune.passes.spreading import Spreader
 from motune.passes.storage import STORAGE_ERRORS, fits_narrow_range, has_wide_values
 from motune.passes.timing import seconds_of, take_turns
 
@@ -43,7 +45,7 @@ class Machine:
     """An `Evaluator` with one decision per site, and then `storage` if the program and its samples can take it.
 
     `pace` hears of each step before it starts, and may stop the search by raising an exception. A setting that is
-    over `budget` on one sample does not run on the rest.
+    over `budget` on one sample does not run on the rest. With a `spreader`, settings are verified by its workers.
     """
 
     def __init__(
@@ -55,7 +57,9 @@ class Machine:
         pace: Callable[[str], None],
         storage: Decision | None = None,
         budget: float = math.inf,
+        spreader: Spreader | None = None,
     ) -> None:
+        self._spreader = spreader
         self._budget = budget if context.metric.pools_worst else math.inf
         self._graph, self._samples, self._context, self._pace = graph, samples, context, pace
         self._groups = self._by_graph(samples)
@@ -94,6 +98,7 @@ class Machine:
         if self.profile is None:
             calls = [(graph, group[0].arrays, len(group)) for graph, group in self._groups.items()]
             pace = functools.partial(self._pace, "timing levels")
+            self._settle(pace)
             self.profile = profile_levels(calls, self.decisions, self._context, self._patience(), pace)
         return self.profile.costs
 
@@ -166,36 +171,54 @@ class Machine:
         metric, scores = self._context.metric, defaultdict(list)
         bound = metric.bound
         try:
-            for row in self._scores(samples, self.plan(setting)):
-                for output, score in enumerate(row):
-                    scores[output].append(score)
-                if any(score.error > enough for score in row):
-                    # The wide margin of so few samples would count against outputs that did nothing wrong.
-                    bound = metric.pool
-                    break
+            with contextlib.closing(self._scores(samples, self.plan(setting))) as rows:
+                for row in rows:
+                    for output, score in enumerate(row):
+                        scores[output].append(score)
+                    if any(score.error > enough for score in row):
+                        # The wide margin of so few samples would count against outputs that did nothing wrong.
+                        bound = metric.pool
+                        break
         except CheckError:
             figures = max(len(graph.outputs) for graph in self._groups) if metric.is_per_output else 1
             return Errors((math.inf,) * figures, (math.inf,) * figures, metric.power, failed_check=True)
         columns = scores.values()
         return Errors(tuple(map(metric.pool, columns)), tuple(map(bound, columns)), metric.power)
 
-    def _scores(self, samples: Sequence[Sample], plan: Plan) -> Iterator[list[Score]]:
-        for graph, group in self._by_graph(samples).items():
-            self._pace("verifying a plan")
+    def _scores(self, samples: Sequence[Sample], plan: Plan) -> Generator[list[Score]]:
+        pace = functools.partial(self._pace, "verifying a plan")
+        runs = [(graph, sample) for graph, group in self._by_graph(samples).items() for sample in group]
+        done = 0
+        if self._spreader:
+            largest: dict[Graph, dict[str, Array]] = {}
+            with contextlib.closing(self._spreader.run(runs, plan, pace)) as results:
+                for done, (scores, observed) in enumerate(results, 1):
+                    graph, _ = runs[done - 1]
+                    if graph not in largest:
+                        self.readings[plan].append((graph, largest.setdefault(graph, {})))
+                    largest[graph] |= {id: np.maximum(x, largest[graph].get(id, x)) for id, x in observed.items()}
+                    yield scores
+        for graph, group in self._by_graph([sample for _, sample in runs[done:]]).items():
+            pace()
             self._latest[graph] = self._compile(graph, plan)
             self.readings[plan].append((graph, self._latest[graph].observed))
             for sample in group:
-                self._pace("verifying a plan")
-                yield self._context.metric.scores(sample, _outputs(self._latest[graph], sample))
+                pace()
+                yield self._context.metric.scores(sample, outputs_of(self._latest[graph], sample.arrays))
 
     def race(self, plans: Sequence[Plan]) -> Array:
         """The mean seconds of a whole call under each plan."""
+        self._settle(functools.partial(self._pace, "timing plans"))
         total = np.zeros(len(plans))
         for graph, group in self._groups.items():
             executables = (self._compile(disarmed(graph), plan) for plan in plans)
             timers = [functools.partial(self._time_call, graph, executable, group[0]) for executable in executables]
             total += take_turns(timers, self._patience() / len(self._groups)).min(axis=0) * len(group)
         return total / len(self._samples)
+
+    def _settle(self, pace: Callable[[], None]) -> None:
+        if self._spreader:
+            self._spreader.settle(pace)
 
     def _time_call(self, graph: Graph, executable: Executable, sample: Sample) -> float:
         return seconds_of(executable, scratch_inputs(graph, sample.arrays))
@@ -255,9 +278,3 @@ class Machine:
             for output, ids in enumerate(self._context.analysis(output_sites, graph)):
                 last[output].update(index[id] for id in ids)
         return last
-
-
-def _outputs(executable: Executable, sample: Sample) -> list[Array]:
-    graph = executable.graph
-    arrays = scratch_inputs(graph, sample.arrays)
-    return [*executable(arrays), *(arrays[graph.inputs.index(target)] for target, _ in graph.writes)]

@@ -37,7 +37,8 @@ class Outcome:
 class Sample:
     """One call, and what the original program makes of it."""
 
-    #: The graph's inputs. They may be the user's own arrays, so nothing writes to them.
+    #: The graph's inputs. They may be the user's own arrays, so nothing writes to them, or be read from a file at
+    #: each use, so nothing holds on to them.
     arrays: Sequence[Array]
     #: The original's values for the graph's outputs.
     reference: Sequence[Array]
@@ -97,23 +98,22 @@ class Metric(ABC):
         return 0.1
 
 
-class _PerOutput(Metric):
-    is_per_output = True
+class BuiltIn(Metric):
+    """A metric that needs only the outputs and none of the user's code, so that any process can compute it."""
 
     def scores(self, sample: Sample, outputs: Sequence[Array]) -> list[Score]:
-        pairs = zip(sample.reference, outputs, strict=True)
-        return [Score(self.distance(reference, result), reference.size) for reference, result in pairs]
-
-
-class _Overall(Metric):
-    """A metric with one figure for the whole call."""
-
-    def scores(self, sample: Sample, outputs: Sequence[Array]) -> list[Score]:
-        is_sound = all(map(_non_finites_match, sample.reference, outputs))
-        return [self._score(sample, outputs) if is_sound else Score(math.inf)]
+        return self.compare(sample.reference, outputs)
 
     @abstractmethod
-    def _score(self, sample: Sample, outputs: Sequence[Array]) -> Score: ...
+    def compare(self, references: Sequence[Array], outputs: Sequence[Array]) -> list[Score]: ...
+
+
+class _PerOutput(BuiltIn):
+    is_per_output = True
+
+    def compare(self, references: Sequence[Array], outputs: Sequence[Array]) -> list[Score]:
+        pairs = zip(references, outputs, strict=True)
+        return [Score(self.distance(reference, result), reference.size) for reference, result in pairs]
 
 
 class Relative(_PerOutput):
@@ -135,8 +135,15 @@ class MaxAbs(_PerOutput):
         return 0.04 + 0.75 / (1 + math.log(max(count, 1)))
 
 
-class _AlongRows(_Overall):
+class _AlongRows(BuiltIn):
     """A metric along the last axis of the first output."""
+
+    def compare(self, references: Sequence[Array], outputs: Sequence[Array]) -> list[Score]:
+        is_sound = all(map(_non_finites_match, references, outputs))
+        return [self._score(references[0], outputs[0]) if is_sound else Score(math.inf)]
+
+    @abstractmethod
+    def _score(self, reference: Array, result: Array) -> Score: ...
 
     def check(self, graph: Graph) -> None:
         if not graph.outputs or graph.outputs[0].type.rank == 0:
@@ -150,8 +157,8 @@ class Cosine(_AlongRows):
     name = "cosine"
     power = 1.0
 
-    def _score(self, sample: Sample, outputs: Sequence[Array]) -> Score:
-        return Score(self.distance(sample.reference[0], outputs[0]), outputs[0].shape[-1])
+    def _score(self, reference: Array, result: Array) -> Score:
+        return Score(self.distance(reference, result), result.shape[-1])
 
     def distance(self, reference: Array, result: Array) -> float:
         if not _non_finites_match(reference, result):
@@ -169,10 +176,10 @@ class Top1(_AlongRows):
     name = "top1"
     pools_worst = False
 
-    def _score(self, sample: Sample, outputs: Sequence[Array]) -> Score:
-        if outputs[0].size == 0:
+    def _score(self, reference: Array, result: Array) -> Score:
+        if result.size == 0:
             return Score(0.0, 0)
-        differs = sample.reference[0].argmax(axis=-1) != outputs[0].argmax(axis=-1)
+        differs = reference.argmax(axis=-1) != result.argmax(axis=-1)
         return Score(float(differs.mean()), differs.size)
 
     def pool(self, scores: Sequence[Score]) -> float:
@@ -184,12 +191,16 @@ class Top1(_AlongRows):
         return share + _DEVIATIONS * math.sqrt(share / _rows(scores))
 
 
-class Custom(_Overall):
+class Custom(Metric):
     """A user's `function(reference, result)`."""
 
     def __init__(self, function: Callable[[Outcome, Outcome], float]) -> None:
         self.function = function
         self.name = getattr(function, "__name__", type(function).__name__)
+
+    def scores(self, sample: Sample, outputs: Sequence[Array]) -> list[Score]:
+        is_sound = all(map(_non_finites_match, sample.reference, outputs))
+        return [self._score(sample, outputs) if is_sound else Score(math.inf)]
 
     def _score(self, sample: Sample, outputs: Sequence[Array]) -> Score:
         try:

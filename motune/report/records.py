@@ -150,6 +150,8 @@ class Report:
     notes: tuple[Note, ...] = ()
     #: Whether each call is checked. A plan that lowers nothing needs no guard.
     guard: bool = False
+    #: What `speedup` is over. A model or a graph has no original but motune's interpreter, which is slow.
+    speedup_over: Literal["original", "interpreter"] = "original"
 
     def plans(self) -> Iterator[dict[int, str]]:
         """For each attempt, the level of every site by id."""

@@ -56,7 +56,9 @@ def _figures(report: Report) -> Iterator[tuple[str, str]]:
         held_out = "a first plan failed on the held-out samples, so the search used them too"
     yield "error", f"{wording.error(report.error)}; {held_out}"
     original, own = wording.ratio(report.speedup), wording.ratio(report.precision_speedup)
-    yield "speedup", f"{original} over the original; {own} over full precision, compiled"
+    yield "speedup", f"{original} over {wording.RIVALS[report.speedup_over]}; {own} over full precision, compiled"
+    if report.speedup_over == "interpreter":
+        yield "", wording.INTERPRETER
     if report.storage:
         yield "storage", wording.storage(report.storage, report.storage_reason)
     if report.guard:

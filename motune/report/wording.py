@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from pathlib import PurePath
 
 STOPS = {"time_limit": "stopped at the time limit", "interrupt": "interrupted"}
+RIVALS = {"original": "the original", "interpreter": "motune's NumPy interpreter"}
+INTERPRETER = "the interpreter is slow, so the gain over a real runtime is smaller"
 GUARD = "each call is checked, and goes back to full precision on data unlike the samples"
 
 

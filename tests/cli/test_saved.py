@@ -115,7 +115,7 @@ def test_samples_as_people_save_them(tuned, style):
     SAVERS[style]()
     np.testing.assert_array_equal(outputs("f.motune --input b.npz")["result"], tuned(A, B, 0.5, 2))
     result = succeeds(f"{TUNE.replace('a.npz', 'b.npz')} --budget 1 --time-limit 0 -o g.motune")
-    assert ("ignoring 'notes' in b.npz" in result.stderr) == (style == "extra")
+    assert ("ignoring 'notes' in b.npz" in " ".join(result.stdout.split())) == (style == "extra")
     np.testing.assert_array_equal(motune.load("g.motune")(A, B, 0.5, 2), tuned(A, B, 0.5, 2), strict=True)
 
 

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import motune
-from tests.driver.test_tuning import chain, squares, steady_times, tune  # noqa: F401
+from tests.driver.harness import chain, squares, tune
+
+pytestmark = pytest.mark.usefixtures("steady_times")
 
 
 @pytest.fixture

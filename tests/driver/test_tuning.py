@@ -9,39 +9,12 @@ import numpy as np
 import pytest
 
 import motune
+from benchmarks.steady import SECONDS
 from motune.frontends.tracing import FunctionProgram
-from motune.passes.costs import Profile
-from motune.passes.evaluator import Cost
 from motune.passes.machine import Machine
-from motune.passes.plan import LEVEL
+from tests.driver.harness import chain, draw, squares, tune
 
-SECONDS = {"fp64": 8.0, "fp32": 4.0, "int16": 2.0, "fp16": 4.1, "bf16": 2.0, "int8r": 1.0, "int8": 1.0}
-
-
-@pytest.fixture(autouse=True)
-def steady_times(monkeypatch):
-    def profile_levels(calls, decisions, *_):
-        return Profile([[Cost(SECONDS[name], 0.1) for name in d.choices] for d in decisions], 1.0)
-
-    def race(machine, plans):
-        names = [plan.of_kind(LEVEL) for plan in plans]
-        return [sum(SECONDS[n.get(site.key, site.level.name)] for site in machine.sites) for n in names]
-
-    monkeypatch.setattr("motune.passes.machine.profile_levels", profile_levels)
-    monkeypatch.setattr(Machine, "race", race)
-
-
-def tune(*args, **options):
-    return motune.tune(*args, threads=1, **options)
-
-
-def draw(count, *shapes, seed=0, dtype=np.float32):
-    rng = np.random.default_rng(seed)
-    return [tuple(rng.standard_normal(shape).astype(dtype) for shape in shapes) for _ in range(count)]
-
-
-def squares(count, arrays=2, n=64, **options):
-    return draw(count, *[(n, n)] * arrays, **options)
+pytestmark = pytest.mark.usefixtures("steady_times")
 
 
 def levels(tuned):
@@ -55,13 +28,6 @@ def error_of(tuned, program, sample):
 
 def product(a, b):
     return a @ b
-
-
-def chain(a, b):
-    x = np.tanh(a @ b / 16)
-    x = x @ b * 0.125
-    x = x @ a + 1
-    return x @ b
 
 
 @pytest.mark.parametrize("strategy", ["refine", "levelized"])

@@ -1,0 +1,143 @@
+"""What an executor's worker does: it runs one sample under one plan.
+
+An executor cannot address a worker, so a process keeps the graphs that it has been sent, and asks for those that it
+lacks. Only graphs, plans and arrays travel, and never the user's code.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+
+from motune.backends.cpu import Executable, Target
+from motune.backends.cpu.isa import INSTRUCTION_SETS
+from motune.errors import CheckError, TargetError
+from motune.ir.graph import Graph
+from motune.ir.types import Array
+from motune.passes.context import Context
+from motune.passes.costs import outputs_of
+from motune.passes.finalizer import compile_candidate
+from motune.passes.metrics import BuiltIn, Score
+from motune.passes.plan import Plan
+
+#: How many searches a process keeps the graphs of. Nothing tells a worker that a search has ended.
+_KEPT = 2
+
+
+@dataclass(frozen=True)
+class Job:
+    """What all the tasks of a search share. The graphs go together, since they share their constants."""
+
+    graphs: Sequence[Graph]
+    #: The target in parts. A pickled `Target` for "this CPU" would become the worker's.
+    cpu: str
+    isa: str
+    guarded: bool
+    release: str = field(default_factory=lambda: version("motune"))
+
+
+@dataclass(frozen=True)
+class Task:
+    job_id: str
+    #: None where the worker is expected to have it.
+    job: Job | None
+    #: An index into the job's graphs.
+    graph: int
+    plan: Plan
+    arrays: Sequence[Array]
+    #: Without a metric, the outputs come back in place of their scores.
+    metric: BuiltIn | None
+    reference: Sequence[Array]
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def __dask_tokenize__(self) -> str:
+        # Dask would hash the arrays, and answer a task that is sent again from its memory.
+        return self.id
+
+
+@dataclass(frozen=True)
+class Unprepared:
+    """The worker does not have the job."""
+
+    worker: str
+
+
+@dataclass(frozen=True)
+class Result:
+    scores: list[Score]
+    outputs: list[Array]
+    #: The guard's largest readings under this plan, over the samples that the worker has run.
+    observed: Mapping[str, Array]
+
+
+def perform(task: Task) -> Result | Unprepared | CheckError:
+    """A check that the program fails is an answer, and not a failure of the worker."""
+    bench = admit(task.job_id, task.job) if task.job else _benches.get(task.job_id)
+    if bench is None:
+        return Unprepared(_name())
+    executable = bench.executable(task.graph, task.plan)
+    try:
+        outputs = outputs_of(executable, task.arrays)
+    except CheckError as error:
+        return error
+    observed = {id: readings.copy() for id, readings in executable.observed.copy().items()}
+    if task.metric is None:
+        return Result([], outputs, observed)
+    return Result(task.metric.compare(task.reference, outputs), [], observed)
+
+
+class _Bench:
+    """A job in this process, with each graph's executable for the latest plan."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._latest: dict[int, tuple[Plan, Executable]] = {}
+        self._lock = threading.Lock()
+
+    def executable(self, graph: int, plan: Plan) -> Executable:
+        with self._lock:
+            if graph not in self._latest or self._latest[graph][0] != plan:
+                # The executor decides how many cores are busy, and no result depends on the number of threads.
+                context = Context(_target_of(self._job), threads=1, guarded=self._job.guarded)
+                self._latest[graph] = plan, compile_candidate(self._job.graphs[graph], plan, context)
+            return self._latest[graph][1]
+
+
+def _target_of(job: Job) -> Target:
+    """The search's own target, if this worker computes with it what the search would."""
+    place, host = f"the executor's worker {_name()}", Target.named(None)
+    if (release := version("motune")) != job.release:
+        raise TargetError(f"{place} has motune {release}, and the search has {job.release}; install the same there")
+    with contextlib.suppress(KeyError, TargetError):
+        target = Target(job.cpu, {isa.name: isa for isa in (*INSTRUCTION_SETS, host.isa)}[job.isa])
+        target.require_runnable()
+        return target
+    raise TargetError(
+        f"{place} has a {host.name} CPU, which cannot run the {job.isa} code for {job.cpu}; use workers like this "
+        "machine, or name a target that all of them can run, such as target='haswell'"
+    )
+
+
+_benches: dict[str, _Bench] = {}
+
+
+def admit(job_id: str, job: Job) -> _Bench:
+    """Keep a job for the workers in this process."""
+    bench = _benches.setdefault(job_id, _Bench(job))
+    for old in list(_benches)[:-_KEPT]:
+        dismiss(old)
+    return bench
+
+
+def dismiss(job_id: str) -> None:
+    _benches.pop(job_id, None)
+
+
+def _name() -> str:
+    return f"{socket.gethostname()}:{os.getpid()}"
