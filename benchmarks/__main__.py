@@ -12,7 +12,8 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from benchmarks import example_solvers, footprint, guard, micro, models, products, programs, shipping, solvers, vision
 from benchmarks.options import Options
-from motune.backends.cpu import Target
+from motune.backends.cpu import Target, peak
+from motune.levels import LEVELS
 
 #: These have one size.
 BASICS = {
@@ -55,8 +56,10 @@ chosen = arguments.only or (["evaluation"] if options.quick else [*BASICS, "eval
 names = [name for each in chosen for name in (EVALUATION if each == "evaluation" else [each])]
 
 cpu = Target.named(None)
+gains = (peak(cpu, LEVELS[name]) / peak(cpu, LEVELS["fp32"]) for name in ("int16", "int8"))
 blas = (f"{x['internal_api']} {x['version']}, {x.get('architecture')} kernels" for x in threadpool_info())
 print(f"CPU: {cpu.name} ({cpu.isa.name})")
+print("Its int16 and int8 peaks are {:.1f}× and {:.1f}× FP32's. The targets assume 2× and 4×.".format(*gains))
 print(f"Peers: NumPy {np.__version__} and SciPy {scipy.__version__} on {'; '.join(blas)}; ", end="")
 print(f"ONNX Runtime {onnxruntime.__version__}\n")
 for name in names:
