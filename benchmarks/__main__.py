@@ -10,7 +10,19 @@ import onnxruntime
 import scipy
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from benchmarks import example_solvers, footprint, guard, micro, models, products, programs, shipping, solvers, vision
+from benchmarks import (
+    example_solvers,
+    footprint,
+    guard,
+    low_bit,
+    micro,
+    models,
+    products,
+    programs,
+    shipping,
+    solvers,
+    vision,
+)
 from benchmarks.options import Options
 from motune.backends.cpu import Target, peak
 from motune.levels import LEVELS
@@ -40,19 +52,24 @@ EVALUATION = {
 }
 #: The run-time guard, at one thread.
 GUARD = {"guard": guard.budgets, "guard-cost": guard.cost}
+#: The levels of a few bits, at one thread.
+LOW_BIT = {"low-bit": low_bit.products, "low-bit-kernels": low_bit.kernels}
 #: Pretrained ONNX models. They set their own threads.
 MODELS = {"minilm": models.minilm, "vision": vision.classifiers}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument(
-    "--only", nargs="+", choices=[*BASICS, *EVALUATION, *GUARD, *MODELS, "evaluation"], help="the benchmarks to run"
+    "--only",
+    nargs="+",
+    choices=[*BASICS, *EVALUATION, *GUARD, *LOW_BIT, *MODELS, "evaluation"],
+    help="the benchmarks to run",
 )
 parser.add_argument("--quick", action="store_true", help="run the evaluation at small sizes")
 parser.add_argument("--plots", type=Path, metavar="FOLDER", help="write plots there")
 parser.add_argument("--models", type=Path, default=Options.models, metavar="FOLDER", help="export_models.py's output")
 arguments = parser.parse_args()
 options = Options(arguments.quick, arguments.plots, arguments.models)
-chosen = arguments.only or (["evaluation"] if options.quick else [*BASICS, "evaluation", *GUARD, *MODELS])
+chosen = arguments.only or (["evaluation"] if options.quick else [*BASICS, "evaluation", *GUARD, *LOW_BIT, *MODELS])
 names = [name for each in chosen for name in (EVALUATION if each == "evaluation" else [each])]
 
 cpu = Target.named(None)
@@ -64,6 +81,6 @@ print(f"Peers: NumPy {np.__version__} and SciPy {scipy.__version__} on {'; '.joi
 print(f"ONNX Runtime {onnxruntime.__version__}\n")
 for name in names:
     start = time.perf_counter()
-    with threadpool_limits(1 if name in EVALUATION | GUARD else None):
-        (BASICS.get(name) or partial((EVALUATION | GUARD | MODELS)[name], options))()
+    with threadpool_limits(1 if name in EVALUATION | GUARD | LOW_BIT else None):
+        (BASICS.get(name) or partial((EVALUATION | GUARD | LOW_BIT | MODELS)[name], options))()
     print(f"({name} took {time.perf_counter() - start:.0f} s)\n", flush=True)

@@ -66,15 +66,16 @@ def tune(
         threads: How many threads a call uses. By default one per available core.
         target: The name of the CPU to compile for. By default this one.
         time_limit: Seconds after which the search stops with its best verified plan. Ctrl-C does the same.
-        seed: Picks the samples to hold out.
+        seed: Picks the samples to hold out, and the roundings of stochastic levels.
         guard: Whether each call checks its lowered products, and goes back to full precision where they fail.
         executor: Spreads the samples over its workers when a plan's error is measured. Timing stays here.
 
     Raises:
         MotuneError: The program cannot be traced, an option is wrong, or no plan meets the budget.
     """
-    pins = tuple(options.levels_by_site(pin, "pin").items())
-    adjuster = Adjuster(options.budget(budget), strategy, options.levels(levels), pins)
+    seed = options.seed(seed)
+    pins = tuple(options.levels_by_site(pin, "pin", seed).items())
+    adjuster = Adjuster(options.budget(budget), strategy, options.levels(levels, seed), pins)
     context = Context(
         options.target(target),
         _threads(threads),
@@ -86,7 +87,7 @@ def tune(
     searched = options.samples(samples, "samples")
     held = None if holdout is None else options.samples(holdout, "holdout")
     with needing_memory("tune the program"), progress_bar() as context.progress:
-        return tune_program(program, searched, held, options.seed(seed), adjuster, context, threads)
+        return tune_program(program, searched, held, seed, adjuster, context, threads)
 
 
 def compile(
@@ -103,7 +104,7 @@ def compile(
     `level` is one name for every site that can take it, a dict from site ids to names, or None for the
     program's own precision. A guard takes its limits from the one sample. The other arguments are as for `tune`.
     """
-    levels = level_named(level).name if isinstance(level, str) else options.levels_by_site(level, "level")
+    levels = str(level_named(level)) if isinstance(level, str) else options.levels_by_site(level, "level")
     context = Context(options.target(target), _threads(threads), guarded=options.flag(guard, "guard"))
     with needing_memory("compile the program"):
         return compile_program(program, sample, levels, context)

@@ -70,10 +70,10 @@ class Variant:
     _executable: Executable | None = field(default=None, repr=False)
     _exact: Executable | None = field(default=None, repr=False)
 
-    def run(self, arrays: Sequence[Array], on_alarm: Callable[[], None] = lambda: None) -> list[Array]:
+    def run(self, arrays: Sequence[Array], on_alarm: Callable[[], None] = lambda: None, turn: int = 0) -> list[Array]:
         """As an `Executable`. Where the guard stops the call, it starts again at the program's own precision."""
         try:
-            return self.executable(arrays, on_alarm)
+            return self.executable(arrays, on_alarm, turn)
         except GuardAlarm:
             on_alarm()
         if self._exact is None:
@@ -131,6 +131,8 @@ class Tuned:
         self._sampled = len(variants)
         self._variants = dict(variants)
         self._fallbacks = _Counter()
+        #: Threads that race may count one call for two, and then only share a stochastic level's index.
+        self._calls = 0
         self._origin = origin or Origin.here(self._first.compiler.target)
         if (here := Origin.here(self._first.compiler.target)) != self._origin:
             self._add_warnings([self._warning(f"is loaded on {here}")])
@@ -138,9 +140,10 @@ class Tuned:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self._program.bind(args, kwargs)
         variant = self._variants.get(call.signature) or self._specialise(call)
-        counted = self._fallbacks.mine
+        counted, turn = self._fallbacks.mine, self._calls
+        self._calls = turn + 1
         try:
-            return variant.capture.returned(variant.run(call.arrays, self._fallbacks.add), call)
+            return variant.capture.returned(variant.run(call.arrays, self._fallbacks.add, turn), call)
         except (BranchError, LinAlgError) as error:
             function = self._recourse(variant, error)
         except MemoryError as error:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from motune.archive.contents import Origin
-from motune.levels import LEVELS
+from motune.levels import level_named
 
 NAME = "manifest.json"
 #: It rises with any change that an earlier release cannot read. Every earlier version must stay readable.
@@ -24,7 +24,6 @@ PARAMETER_KINDS = {
     "keyword": Parameter.KEYWORD_ONLY,
     "**": Parameter.VAR_KEYWORD,
 }
-_CHOICES = {"level": LEVELS.keys(), "storage": {"fp64", "fp32"}}
 
 
 class Header(Struct, frozen=True):
@@ -108,7 +107,9 @@ class ChoiceEntry(_Record, frozen=True):
 
     def __post_init__(self) -> None:
         # This also runs in writing, so a decision that the format lacks never makes a file that cannot be loaded.
-        if self.choice not in _CHOICES.get(self.kind, ()):
+        if self.kind == "level":
+            level_named(self.choice[:200])
+        elif self.kind != "storage" or self.choice not in ("fp64", "fp32"):
             raise ValueError(f"there is no decision {self.kind[:40]!r} with the choice {self.choice[:40]!r}")
 
 

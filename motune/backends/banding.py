@@ -12,8 +12,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from motune.backends.fusion import FusedLoop, FusedProduct, Work
+from motune.ir.constants import is_constant
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.operators import Constant, MatMul, Reduce, View
+from motune.ir.operators import Constant, MatMul, Reduce
+from motune.ir.sites import is_low_bit
 from motune.ir.types import Shape
 
 MAX_MEMBERS = 8
@@ -114,7 +116,7 @@ def _is_rowwise(op: Op, work: Work, root: Op) -> bool:
         return False
     if isinstance(work, FusedProduct):
         # One B for all rows is better packed once, for all of them.
-        return math.prod(work.b.type.shape[:-2]) > 1 and not _is_constant(work.b)
+        return math.prod(work.b.type.shape[:-2]) > 1 and not is_constant(work.b) and not is_low_bit(work.product)
     return isinstance(work, FusedLoop) and (
         not isinstance(op.operator, Reduce) or op.operator.axes == (op.type.rank - 1,)
     )
@@ -134,9 +136,3 @@ def _band(root: Op, members: Mapping[Op, Work]) -> Band | None:
     parts = math.ceil(leading[axis] / rows)
     operands = dict.fromkeys(x for work in members.values() for x in work.operands if x not in members)
     return Band(root, tuple(operands), axis, math.ceil(leading[axis] / parts))
-
-
-def _is_constant(op: Op) -> bool:
-    while isinstance(op.operator, View):
-        (op,) = op.operands
-    return isinstance(op.operator, Constant)

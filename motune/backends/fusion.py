@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from motune.ir.graph import Graph, Op
 from motune.ir.operators import Constant, Elementwise, MatMul, Pointwise, Reduce, View
+from motune.ir.sites import is_low_bit
 from motune.ir.types import Shape
 
 #: A Python loop can unroll into any number of pointwise operators; this keeps each kernel quick to compile.
@@ -146,8 +147,8 @@ class _ProductMatcher:
 
 
 def _is_matrix_product(op: Op) -> bool:
-    """Whether it is a float product with no vector and no empty operand."""
-    is_product = isinstance(op.operator, MatMul) and op.type.dtype.kind == "f"
+    """Whether it is a float product with no vector and no empty operand, and has a kernel with an epilogue."""
+    is_product = isinstance(op.operator, MatMul) and op.type.dtype.kind == "f" and not is_low_bit(op)
     return is_product and min(op.type.shape[-2:]) > 1 and all(operand.type.size for operand in op.operands)
 
 

@@ -16,6 +16,7 @@ from motune import api
 from motune.cli.loading import UserCode
 from motune.cli.options import METRIC_HELP, AsJson, Samples, TargetName, Threads, check_output
 from motune.errors import ArgumentError
+from motune.levels.options import split_outside_braces
 from motune.passes.strategies import STRATEGIES
 
 
@@ -53,7 +54,7 @@ def tune(
             budget,
             metric=code.metric(metric),
             holdout=holdout or None,
-            levels=None if levels is None else [name.strip() for name in levels.split(",")],
+            levels=None if levels is None else [name.strip() for name in split_outside_braces(levels)],
             pin=_parse_pins(pin or ()),
             strategy=strategy,
             threads=threads,

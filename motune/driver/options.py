@@ -14,7 +14,7 @@ import numpy as np
 
 from motune.backends.cpu import Target, available_threads
 from motune.errors import ArgumentError
-from motune.levels import level_named
+from motune.levels import seeded
 from motune.passes.metrics import METRICS, Custom, Metric
 
 
@@ -39,18 +39,18 @@ def samples(value: Any, option: str) -> list[Any]:
     return list(value)
 
 
-def levels(value: Any) -> tuple[str, ...] | None:
+def levels(value: Any, seed: int) -> tuple[str, ...] | None:
     if value is None:
         return None
     is_list = isinstance(value, Iterable) and not isinstance(value, Mapping | str | bytes)
     _require(is_list, "levels", value, "a list of names, such as ['int8', 'int16']")
-    return tuple(level_named(name).name for name in value)
+    return tuple(seeded(name, seed) for name in value)
 
 
-def levels_by_site(value: Any, option: str) -> dict[int, str]:
+def levels_by_site(value: Any, option: str, seed: int = 0) -> dict[int, str]:
     is_map = value is None or (isinstance(value, Mapping) and all(map(_is_integer, value)))
     _require(is_map, option, value, "a dict from site ids to levels, such as {1: 'int8'}")
-    return {int(id): level_named(name).name for id, name in (value or {}).items()}
+    return {int(id): seeded(name, seed) for id, name in (value or {}).items()}
 
 
 def threads(value: Any) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 
 from motune.driver.notes import notes
 from motune.ir.sites import Site, related, sites
+from motune.levels import level_named
 from motune.passes.costs import Profile, scratch_inputs
 from motune.passes.evaluator import Errors, Setting
 from motune.passes.findings import Ending, Findings
@@ -56,7 +57,10 @@ def _record(id: int, site: Site, variant: Variant) -> SiteRecord:
     largest = max(site.executions, key=lambda op: math.prod(extents(op)))
     source, code = (str(site.location), site.location.code) if site.location else ("", "")
     kernel = variant.executable.kernel(largest)
-    return SiteRecord(id, source, code, extents(largest), kernel, len(site.executions), site.level.name)
+    level = site.level
+    return SiteRecord(
+        id, source, code, extents(largest), kernel, len(site.executions), level.name, options=level.options
+    )
 
 
 def compare_outputs(variant: Variant, sample: Sample, held_out: bool, seed: int) -> Comparison | None:
@@ -83,7 +87,7 @@ def with_findings(report: Report, all_sites: Sequence[Site], findings: Findings)
     def changes(before: Setting, after: Setting) -> tuple[Change, ...]:
         moves = enumerate(zip(findings.decisions, before, after, strict=True))
         return tuple(
-            Change(ids[index], decision.choices[old], decision.choices[new])
+            Change(ids[index], *(level_named(decision.choices[choice]).name for choice in (old, new)))
             for index, (decision, old, new) in moves
             if old != new and index != storage
         )
@@ -137,7 +141,7 @@ def _other_seconds(profile: Profile, storage: int | None) -> float:
 def _measured(record: SiteRecord, index: int, findings: Findings, probes: _Probes, share: float | None) -> SiteRecord:
     candidates = tuple(
         Candidate(
-            name,
+            level_named(name).name,
             findings.profile.costs[index][choice].seconds if findings.profile else None,
             findings.local_errors[index][choice] if findings.local_errors else None,
             probes[choice].worst if choice in probes else None,

@@ -9,6 +9,7 @@ from dataclasses import replace
 from os import PathLike
 from typing import Any
 
+from motune.backends.cpu import keeping_packed
 from motune.driver.captures import Captures, Example, choose_holdout
 from motune.driver.reporting import compare_outputs, describe, with_findings
 from motune.driver.speedup import measure_speedup
@@ -19,7 +20,7 @@ from motune.passes.adjuster import Adjuster
 from motune.passes.baseline import Baseline
 from motune.passes.calibrator import Calibrator
 from motune.passes.context import Context
-from motune.passes.decisions import check_levels, level_plan, possible_levels
+from motune.passes.decisions import can_run_at, check_levels, level_plan
 from motune.passes.manager import Pipeline
 from motune.tuned import Tuned
 
@@ -27,6 +28,7 @@ from motune.tuned import Tuned
 _PATIENCE = 2.0
 
 
+@keeping_packed()
 def tune_program(
     program: Any,
     samples: Sequence[Any],
@@ -84,13 +86,14 @@ def tune_program(
     return Tuned(captures.program, variants, report)
 
 
+@keeping_packed()
 def compile_program(program: Any, sample: Any, levels: str | Mapping[int, str], context: Context) -> Tuned:
     """`levels` is one name for every site that can take it, or names by site id."""
     captures = Captures(program, context)
     context.samples = [captures.add(sample, "sample")[1]]
     sites = captures.sites
     if isinstance(levels, str):
-        levels = {site.id: levels for site in sites if level_named(levels) in possible_levels(site)}
+        levels = {site.id: levels for site in sites if can_run_at(site, level_named(levels))}
     check_levels(sites, levels, "level")
     context.plan = level_plan(sites, levels)
     if context.guarded:

@@ -5,17 +5,18 @@ Operands broadcast as in NumPy, but dtypes never promote: a front end writes eac
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
 
-from motune.errors import IRError
+from motune.errors import ArgumentError, IRError
 from motune.ir.functions import FUNCTIONS
 from motune.ir.readings import Readings
 from motune.ir.types import BOOL, Array, DType, Shape, TensorType, broadcast_shapes
-from motune.levels import LEVELS, levels_for
+from motune.levels import BlockedLevel, LowBitLevel, level_named, levels_for
 
 
 class Operator(ABC):
@@ -169,6 +170,8 @@ class MatMul(Operator):
     id: str = field(default="", compare=False)
     #: The Finalizer's level; without one, the operands' own precision.
     level: str = ""
+    #: Which operand, "a" or "b", is the constant that a low-bit level rounds.
+    weights: str = "b"
     #: The guard's limits on its `Readings`. Without them it is not probed.
     limits: tuple[float, ...] = ()
 
@@ -178,9 +181,9 @@ class MatMul(Operator):
         require(dtype != BOOL, "matmul does not take bool; cast it first")
         require(min(a.rank, b.rank) >= 2, f"{a} and {b} must have rank 2 or more; reshape a vector first")
         require(a.shape[-1] == b.shape[-2], f"the inner extents of {a} and {b} differ")
+        require(self.weights in ("a", "b"), f"the weights are {self.weights!r}, and must be 'a' or 'b'")
         if self.level:
-            allowed = [level.name for level in levels_for(dtype)] if dtype.kind == "f" else []
-            require(self.level in allowed, f"a product of {dtype} cannot run at level {self.level!r}")
+            require(self._can_run_at_level(a, b), f"a product of {a} and {b} cannot run at level {self.level!r}")
         if self.limits:
             is_whole = len(self.limits) == len(Readings._fields) and all(limit >= 0 for limit in self.limits)
             require(is_whole, f"the limits must be {', '.join(Readings._fields)}, each at least 0")
@@ -188,7 +191,29 @@ class MatMul(Operator):
 
     def evaluate(self, *operands: Array) -> Array:
         a, b = operands
-        return LEVELS[self.level].product(a, b) if self.level else np.asarray(a @ b)
+        match level_named(self.level) if self.level else None:
+            case BlockedLevel() as level:
+                return level.product(a, b)
+            case LowBitLevel() as level:
+                x, lines = (a, b.mT) if self.weights == "b" else (b.mT, a)
+                result = level.product(x.reshape(-1, x.shape[-1]), lines.reshape(lines.shape[-2:]), self.site)
+                result = result.reshape(*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), x.shape[-2], -1)
+                return result if self.weights == "b" else result.mT
+        return np.asarray(a @ b)
+
+    @property
+    def site(self) -> str:
+        """What a stochastic level draws by."""
+        return self.key or self.id
+
+    def _can_run_at_level(self, a: TensorType, b: TensorType) -> bool:
+        try:
+            level = level_named(self.level)
+        except ArgumentError:
+            return False
+        if a.dtype.kind == "f" and isinstance(level, LowBitLevel):
+            return bool(a.size and b.size) and math.prod((a if self.weights == "a" else b).shape[:-2]) == 1
+        return a.dtype.kind == "f" and level in levels_for(a.dtype)
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,15 @@ The flow is found in one walk that gives each value the set of sites it was made
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import networkx as nx
 
+from motune.ir.constants import constant_sides
 from motune.ir.graph import Graph, Location, Op
 from motune.ir.operators import MatMul, Slice, Update
-from motune.levels import LEVELS, Level, native_level
+from motune.levels import Level, LowBitLevel, level_named, levels_for, native_level
 
 Node = TypeVar("Node", bound=Hashable)
 
@@ -43,7 +44,23 @@ class Site:
 
 def level_of(product: Op) -> Level:
     assert isinstance(product.operator, MatMul)
-    return LEVELS[product.operator.level] if product.operator.level else native_level(product.type.dtype)
+    return level_named(product.operator.level) if product.operator.level else native_level(product.type.dtype)
+
+
+def is_low_bit(op: Op) -> bool:
+    return isinstance(op.operator, MatMul) and bool(op.operator.level) and isinstance(level_of(op), LowBitLevel)
+
+
+def can_take(product: Op, level: Level) -> bool:
+    return bool(constant_sides(product)) if isinstance(level, LowBitLevel) else level in levels_for(product.type.dtype)
+
+
+def at_level(product: Op, level: Level) -> MatMul:
+    """The product's operator, at a level that it can take."""
+    assert isinstance(product.operator, MatMul)
+    operator = replace(product.operator, level=str(level))
+    sides = constant_sides(product) if isinstance(level, LowBitLevel) else ["b"]
+    return operator if operator.weights in sides else replace(operator, weights=sides[0])
 
 
 def sites(graph: Graph) -> tuple[Site, ...]:

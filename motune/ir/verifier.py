@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from motune.errors import IRError
+from motune.ir.constants import constant_sides
 from motune.ir.graph import Graph, Op
-from motune.ir.operators import Constant, Input
+from motune.ir.operators import Constant, Input, MatMul
 from motune.ir.printer import format_op, value_names
+from motune.ir.sites import is_low_bit
 
 #: A message quotes no more of an op's line than this, since a constant's can be megabytes long.
 _QUOTED_LENGTH = 200
@@ -47,6 +49,8 @@ def _verify_op(op: Op, defined: set[Op]) -> None:
     inferred = op.operator.infer(*(operand.type for operand in op.operands))
     if inferred != op.type:
         raise IRError(f"the operator gives {inferred}, not {op.type}")
+    if isinstance(op.operator, MatMul) and is_low_bit(op) and op.operator.weights not in constant_sides(op):
+        raise IRError(f"level {op.operator.level} needs operand {op.operator.weights} to be a constant; see `weights`")
 
 
 def _verify_writes(graph: Graph) -> None:

@@ -49,8 +49,11 @@ class Adjuster(Pass):
             raise ArgumentError("the budget must be finite; to choose levels with no check, use motune.compile")
         if not isinstance(self.strategy, str) or self.strategy not in STRATEGIES:
             raise ArgumentError(f"there is no strategy {self.strategy!r}; choose from {', '.join(STRATEGIES)}")
-        for name in (*(self.levels or ()), *(name for _, name in self.pin)):
+        for _, name in self.pin:
             level_named(name)
+        names = [level.name for level in {*map(level_named, self.levels or ())}]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise ArgumentError(f"levels has {twice} with two sets of options; keep one")
 
     def run(self, graph: Graph, context: Context) -> Graph:
         if not context.samples:

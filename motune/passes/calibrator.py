@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from motune.errors import CheckError
+from motune.ir.constants import view_chain
 from motune.ir.graph import Graph, Op
-from motune.ir.operators import Input, MatMul, View
+from motune.ir.operators import Input, MatMul
 from motune.ir.readings import Readings, chance
 from motune.ir.scaling import scale_free
 from motune.ir.sites import sites
@@ -111,7 +112,7 @@ class _Seen:
                 self.readings[site.key] = np.maximum(self.readings.get(site.key, 0), readings)
                 self._depths[site.key].append(max(op.operands[0].type.shape[-1], 1))
                 self._scale_bound |= set() if op in free else {site.key}
-        probed = {_source(operand) for op in lowered for operand in op.operands}
+        probed = {source for op in lowered for operand in op.operands for source in view_chain(operand)}
         self._unprobed |= {_name(op) for op in graph.inputs if op not in probed}
 
     def add_arguments(self, graph: Graph, arrays: Sequence[Array]) -> None:
@@ -144,12 +145,6 @@ class _Seen:
 
 def _peak(array: Array) -> float:
     return float(np.maximum(array.max(), -array.min()))
-
-
-def _source(op: Op) -> Op:
-    while isinstance(op.operator, View):
-        (op,) = op.operands
-    return op
 
 
 def _name(op: Op) -> str:

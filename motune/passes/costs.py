@@ -19,8 +19,9 @@ import numpy as np
 
 from motune.backends.cpu import Executable
 from motune.ir.arrays import unbroadcast
+from motune.ir.constants import is_constant, view_chain
 from motune.ir.graph import Graph, Op
-from motune.ir.operators import Constant, MatMul, Transpose, View
+from motune.ir.operators import Constant, MatMul, Transpose
 from motune.ir.sites import sites
 from motune.ir.types import Array
 from motune.passes.checks import disarmed
@@ -111,11 +112,11 @@ def scratch_inputs(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
     return [np.array(array) if op in written else array for op, array in zip(graph.inputs, arrays, strict=True)]
 
 
-def outputs_of(executable: Executable, inputs: Sequence[Array]) -> list[Array]:
+def outputs_of(executable: Executable, inputs: Sequence[Array], turn: int) -> list[Array]:
     """The values of the graph's outputs. The inputs stay unchanged."""
     graph = executable.graph
     arrays = scratch_inputs(graph, inputs)
-    return [*executable(arrays), *(arrays[graph.inputs.index(target)] for target, _ in graph.writes)]
+    return [*executable(arrays, turn=turn), *(arrays[graph.inputs.index(target)] for target, _ in graph.writes)]
 
 
 def _uniform_plan(decisions: Sequence[Decision], name: str) -> Plan:
@@ -162,11 +163,8 @@ def _footprint(graph: Graph) -> int:
 
 def _layout(operand: Op) -> Hashable:
     """What a product's time depends on in one operand: its type, its order, and whether it is packed ahead."""
-    root, orders = operand, []
-    while isinstance(root.operator, View):
-        orders += [root.operator] if isinstance(root.operator, Transpose) else []
-        (root,) = root.operands
-    return operand.type, tuple(orders), isinstance(root.operator, Constant)
+    orders = tuple(op.operator for op in view_chain(operand) if isinstance(op.operator, Transpose))
+    return operand.type, orders, is_constant(operand)
 
 
 def _cost(best: float, second: float) -> Cost:

@@ -6,10 +6,15 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from motune.errors import ArgumentError
-from motune.ir.sites import Site
-from motune.levels import Level, level_named, levels_for
+from motune.ir.constants import constant_sides
+from motune.ir.graph import Op
+from motune.ir.sites import Site, can_take
+from motune.levels import LEVELS, LOW_BIT_LEVELS, Level, LowBitLevel, StochasticLevel, level_named
 from motune.passes.plan import LEVEL, STORAGE, Choice, Decision, Plan
 from motune.passes.storage import STORAGE_ERRORS
+
+#: Unless `levels` names them, `w4` to `w1` are tried on at most this many vectors, and at least this many weights.
+_FEW_VECTORS, _MANY_WEIGHTS = 16, 1 << 14
 
 
 def merge_sites(per_graph: Iterable[Sequence[Site]]) -> list[Site]:
@@ -21,24 +26,38 @@ def merge_sites(per_graph: Iterable[Sequence[Site]]) -> list[Site]:
     return list(merged.values())
 
 
-def possible_levels(site: Site) -> Sequence[Level]:
-    """The levels that a site can take, the most accurate first."""
-    return max((levels_for(op.type.dtype) for op in site.executions), key=len)
+def can_run_at(site: Site, level: Level) -> bool:
+    """Whether some execution can. The others then keep their own level."""
+    return any(can_take(op, level) for op in site.executions)
 
 
 def level_decisions(sites: Sequence[Site], levels: Collection[str] | None, pins: Mapping[int, str]) -> list[Decision]:
     """One decision per site, among its own level and the less accurate of `levels`, unless it is pinned."""
     check_levels(sites, pins, "pin")
-    allowed = None if levels is None else {level_named(name) for name in levels}
 
     def choices(site: Site) -> tuple[str, ...]:
         if site.id in pins:
             return (pins[site.id],)
-        own = site.level
-        lower = [level for level in possible_levels(site) if level.nominal_error > own.nominal_error]
-        return tuple(level.name for level in (own, *lower) if allowed is None or level in {own, *allowed})
+        offered, own = _by_default(site) if levels is None else {*map(level_named, levels)}, site.level
+        lower = (level for level in offered if level.nominal_error > own.nominal_error and can_run_at(site, level))
+        return tuple(map(str, (own, *sorted(lower, key=lambda level: level.nominal_error))))
 
     return [Decision(LEVEL, site.key, choices(site)) for site in sites]
+
+
+def _by_default(site: Site) -> Iterable[Level]:
+    """A stochastic level is never among them: only the user knows that a program averages its noise away."""
+    low_bit = (level for level in LOW_BIT_LEVELS.values() if not isinstance(level, StochasticLevel))
+    return [*LEVELS.values(), *(low_bit if all(map(_streams_weights, site.executions)) else ())]
+
+
+def _streams_weights(product: Op) -> bool:
+    """Whether reading a constant can be most of its work."""
+    for side in constant_sides(product)[:1]:
+        weights, other = product.operands[:: 1 if side == "a" else -1]
+        vectors = other.type.size // product.operands[0].type.shape[-1]
+        return vectors <= _FEW_VECTORS and weights.type.size >= _MANY_WEIGHTS
+    return False
 
 
 def storage_decision(levels: Collection[str] | None) -> Decision | None:
@@ -54,13 +73,14 @@ def check_levels(sites: Sequence[Site], names: Mapping[int, str], option: str) -
             known = f"the sites are 1 to {len(sites)}" if sites else "the program has no float product"
             raise ArgumentError(f"{option} names site {id}, but {known}; see motune.trace or a report")
         site = sites[id - 1]
-        if level_named(name) not in possible_levels(site):
-            possible = ", ".join(level.name for level in possible_levels(site))
+        if not can_run_at(site, level := level_named(name)):
+            possible = ", ".join(name for name, each in (LEVELS | LOW_BIT_LEVELS).items() if can_run_at(site, each))
             place = f" ({site.location})" if site.location else ""
-            raise ArgumentError(f"{option}: site {id}{place} cannot run at {name}; choose from {possible}")
+            cause = ", which needs one operand to be a constant matrix" * isinstance(level, LowBitLevel)
+            raise ArgumentError(f"{option}: site {id}{place} cannot run at {name}{cause}; choose from {possible}")
 
 
 def level_plan(sites: Sequence[Site], names: Mapping[int, str]) -> Plan:
     """The plan with these levels by site id. A site's own level is left out, and so follows a call's dtype."""
-    moved = (site for site in sites if site.id in names and names[site.id] != site.level.name)
+    moved = (site for site in sites if site.id in names and names[site.id] != str(site.level))
     return Plan(tuple(Choice(LEVEL, site.key, names[site.id]) for site in moved))

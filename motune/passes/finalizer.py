@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from motune.backends.cpu import Executable
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.operators import MatMul
-from motune.ir.sites import level_of, sites
-from motune.levels import LEVELS, Level, levels_for, native_level
+from motune.ir.sites import at_level, can_take, level_of, sites
+from motune.levels import Level, level_named, native_level
 from motune.passes.context import Context
 from motune.passes.guard import limits_of, with_argument_checks
 from motune.passes.manager import Pass, register
@@ -30,12 +30,12 @@ class Finalizer(Pass):
 
 
 def planned_levels(graph: Graph, plan: Plan) -> dict[Op, Level]:
-    """The level of each execution. It keeps its own where the plan names none that its dtype can take."""
+    """The level of each execution. It keeps its own where the plan names none that it can take."""
     names = plan.of_kind(LEVEL)
 
     def level(key: str, op: Op) -> Level:
-        planned = LEVELS[names[key]] if key in names else None
-        return planned if planned and planned in levels_for(op.type.dtype) else level_of(op)
+        planned = level_named(names[key]) if key in names else None
+        return planned if planned and can_take(op, planned) else level_of(op)
 
     return {op: level(site.key, op) for site in sites(graph) for op in site.executions}
 
@@ -68,7 +68,7 @@ def apply_levels(graph: Graph, plan: Plan) -> Graph:
 
     def assign(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
         if isinstance(op.operator, MatMul) and op in levels:
-            product = replace(op.operator, level=levels[op].name)
+            product = at_level(op, levels[op])
             if plan.guard and levels[op] != level_of(op):
                 product = replace(product, limits=tuple(limits_of(plan.guard, keys[op], op)))
             return builder.add(product, *operands)

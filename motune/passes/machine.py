@@ -19,7 +19,7 @@ from motune.errors import CheckError
 from motune.ir.graph import Graph, Op
 from motune.ir.sites import Site, output_sites, related, sites
 from motune.ir.types import Array
-from motune.levels import LEVELS
+from motune.levels import level_named
 from motune.passes.baseline import Baseline
 from motune.passes.checks import disarmed
 from motune.passes.context import Context
@@ -73,7 +73,7 @@ class Machine:
         self.readings: dict[Plan, list[Observed]] = defaultdict(list)
 
         self._indices = {site.key: index for index, site in enumerate(self.sites)}
-        self._levels = [[LEVELS[name] for name in decision.choices] for decision in self.decisions]
+        self._levels = [[*map(level_named, decision.choices)] for decision in self.decisions]
         self._storage = [storage] if storage and self._can_narrow() else []
         self.decisions += self._storage
         self._runner = ShadowRunner(context.target, context.threads)
@@ -198,13 +198,15 @@ class Machine:
                         self.readings[plan].append((graph, largest.setdefault(graph, {})))
                     largest[graph] |= {id: np.maximum(x, largest[graph].get(id, x)) for id, x in observed.items()}
                     yield scores
+        # Each sample is one more call, so that they meet a stochastic level's indexes in turn.
+        turns, metric = itertools.count(done), self._context.metric
         for graph, group in self._by_graph([sample for _, sample in runs[done:]]).items():
             pace()
             self._latest[graph] = self._compile(graph, plan)
             self.readings[plan].append((graph, self._latest[graph].observed))
             for sample in group:
                 pace()
-                yield self._context.metric.scores(sample, outputs_of(self._latest[graph], sample.arrays))
+                yield metric.scores(sample, outputs_of(self._latest[graph], sample.arrays, next(turns)))
 
     def race(self, plans: Sequence[Plan]) -> Array:
         """The mean seconds of a whole call under each plan."""

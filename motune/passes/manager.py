@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 from motune.errors import ArgumentError, IRError
 from motune.ir.graph import Graph
 from motune.ir.verifier import verify
+from motune.levels.options import split_outside_braces
 
 if TYPE_CHECKING:
     from motune.passes.context import Context
@@ -60,7 +61,7 @@ class Pipeline(Pass):
 
     @classmethod
     def parse(cls, text: str) -> Pipeline:
-        return cls(tuple(_parse_pass(item) for item in re.split(r",(?![^{}]*\})", text)))
+        return cls(tuple(_parse_pass(item) for item in split_outside_braces(text)))
 
     def run(self, graph: Graph, context: Context) -> Graph:
         for step in self.passes:
@@ -92,7 +93,7 @@ def _interface(graph: Graph) -> tuple[object, ...]:
 
 
 def _parse_pass(text: str) -> Pass:
-    match = re.fullmatch(rf"\s*({_NAME})\s*(?:\{{([^{{}}]*)\}})?\s*", text)
+    match = re.fullmatch(rf"\s*({_NAME})\s*(?:\{{(.*)\}})?\s*", text, re.DOTALL)
     if not match:
         raise ArgumentError(f"{text!r} is not a pass; write name or name{{option=value}}")
     name, body = match[1], (match[2] or "").strip()
@@ -100,7 +101,7 @@ def _parse_pass(text: str) -> Pass:
         raise ArgumentError(f"there is no pass {name!r}; choose from {', '.join(sorted(PASSES))}")
     fields = {field.name: field for field in dataclasses.fields(PASSES[name])}
     options = {}
-    for item in re.split(r"[\s,]+(?=\w+=)", body) if body else ():
+    for item in split_outside_braces(body, r"[\s,]+(?=\w+=)") if body else ():
         option, _, value = item.partition("=")
         if option not in fields:
             raise ArgumentError(f"{name} has no option {option!r}; it takes {', '.join(fields) or 'none'}")
@@ -128,5 +129,5 @@ def _parse_value(text: str, kind: Any) -> Any:
         return {"true": True, "false": False}[text] if kind is bool else kind(text)
     members = typing.get_args(kind)
     if members[-1] is ...:
-        return tuple(_parse_value(item, members[0]) for item in text.split(","))
+        return tuple(_parse_value(item, members[0]) for item in split_outside_braces(text))
     return tuple(_parse_value(*pair) for pair in zip(text.split(":"), members, strict=True))

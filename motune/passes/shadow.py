@@ -1,6 +1,6 @@
 """Shadow execution: a program runs op by op, and each product also runs at other levels, on the real kernels.
 
-A level computes the same for a constant operand as for any other, so one small executable per shape and level
+A blocked level computes the same for a constant operand as for any other, so one small executable per shape and level
 serves every site. A result is compared at once and dropped, so a run needs little more memory than a call.
 """
 
@@ -10,11 +10,13 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from motune.backends.cpu import Executable, Target
+from motune.ir.constants import view_chain
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.interpreter import interpret
 from motune.ir.operators import MatMul
+from motune.ir.sites import at_level, can_take
 from motune.ir.types import Array, TensorType
-from motune.levels import Level, levels_for, native_level
+from motune.levels import Level, LowBitLevel, native_level
 from motune.passes.checks import evaluate_leniently
 
 #: Runs the product at hand again, on the same operands, at any level.
@@ -34,7 +36,7 @@ class ShadowRunner:
             product = builder.add(MatMul(level=level.name), builder.input("a", a), builder.input("b", b))
             return Executable(builder.finish([product]), target, threads)
 
-        self._executable = executable
+        self._executable, self._target, self._threads = executable, target, threads
 
     def release(self) -> None:
         """Free the executables' buffers until the next run."""
@@ -42,10 +44,23 @@ class ShadowRunner:
 
     def product(self, op: Op, operands: Sequence[Array], level: Level) -> Array:
         """One product at a level, or at its own precision if it cannot take that level."""
-        if level not in levels_for(op.type.dtype):
+        if not can_take(op, level):
             level = native_level(op.type.dtype)
+        if isinstance(level, LowBitLevel):
+            return self._low_bit(op, operands, level)
         a, b = op.operands
         return self._executable(a.type, b.type, level)(operands)[0]
+
+    def _low_bit(self, op: Op, operands: Sequence[Array], level: Level) -> Array:
+        """On the program's own constant, so that what is packed here serves its plans too."""
+        product, builder = at_level(op, level), Builder("shadow")
+        side = "ab".index(product.weights)
+        constant: list[Op] = []
+        for link in reversed([*view_chain(op.operands[side])]):
+            constant = [builder.add(link.operator, *constant)]
+        pair = [*constant, builder.input("x", op.operands[1 - side].type)]
+        graph = builder.finish([builder.add(product, pair[side], pair[1 - side])])
+        return Executable(graph, self._target, self._threads)([operands[1 - side]])[0]
 
     def run(self, graph: Graph, inputs: Sequence[Array], levels: Mapping[Op, Level], watch: Watcher) -> None:
         """Run a graph with its products at `levels`, and show each of them to `watch`."""

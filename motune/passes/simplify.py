@@ -13,6 +13,7 @@ import numpy as np
 
 from motune.ir import views
 from motune.ir.arrays import unbroadcast
+from motune.ir.constants import constant_value
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.operators import Broadcast, Cast, Constant, Operator, Pointwise, Slice, Update, View
 from motune.ir.types import Array, TensorType, broadcast_shapes
@@ -119,7 +120,7 @@ class _Simplifier:
         if not self.is_worth_folding(operator, operands, result):
             return None
         with np.errstate(all="ignore"):
-            value = operator.evaluate(*map(_constant_value, operands))
+            value = operator.evaluate(*map(constant_value, operands))
         if result.nbytes > SMALL:
             self.allowance -= result.nbytes
         # The copy keeps a small view from holding a large array alive.
@@ -135,18 +136,6 @@ class _Simplifier:
         growth = 8 if isinstance(operator, Cast) else 1
         limit = 0 if isinstance(operator, View) else min(growth * sum(sources), self.allowance)
         return result.nbytes <= max(SMALL, limit)
-
-
-def _constant_value(op: Op) -> Array:
-    """The value of a constant, or of a chain of views on one."""
-    chain = []
-    while op.operands:
-        chain.append(op.operator)
-        (op,) = op.operands
-    value = op.operator.evaluate()
-    for view in reversed(chain):
-        value = view.evaluate(value)
-    return value
 
 
 def _identity(array: Array) -> Hashable:

@@ -57,7 +57,7 @@ class Spreader:
         """
         largest = max(map(_bytes_of_a_sample, self._numbers))
         window = min(max(_WINDOW_BYTES // max(largest, 1), 2), _WINDOW)
-        batch = _Batch(lambda index, with_job: self._submit(*runs[index], plan, with_job))
+        batch = _Batch(lambda index, with_job: self._submit(*runs[index], plan, index, with_job))
         try:
             for index, (_, sample) in enumerate(runs):
                 while index not in batch.answers:
@@ -87,10 +87,10 @@ class Spreader:
         # Once the search is stopped, an executor with no workers left must not hold up the checks that remain.
         return self.failure is None and time.monotonic() < self._context.deadline
 
-    def _submit(self, graph: Graph, sample: Sample, plan: Plan, with_job: bool) -> Future[_Answer]:
+    def _submit(self, graph: Graph, sample: Sample, plan: Plan, turn: int, with_job: bool) -> Future[_Answer]:
         metric = self._context.metric if isinstance(self._context.metric, BuiltIn) else None
         job, reference = self._job if with_job else None, list(sample.reference) if metric else []
-        task = Task(self._job_id, job, self._numbers[graph], plan, list(sample.arrays), metric, reference)
+        task = Task(self._job_id, job, self._numbers[graph], plan, turn, list(sample.arrays), metric, reference)
         try:
             return self._executor.submit(worker.perform, task)
         except Exception as error:

@@ -17,6 +17,7 @@ import numpy as np
 
 from motune.ir.arrays import unbroadcast
 from motune.ir.bundles import Bundled, Extract
+from motune.ir.constants import is_constant
 from motune.ir.effects import HostCall
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.indexing import Take
@@ -104,8 +105,8 @@ class _Narrowing:
         # What only moves a few elements leaves the rest of the array as it is.
         if isinstance(op.operator, View | Take | Overwrite) and op not in self.rewritten:
             source = op.operands[0]
-            is_constant = isinstance(op.operator, Take) and _is_constant(source)
-            return NARROW if is_constant or self.own[source].type.dtype == NARROW else WIDE
+            is_looked_up = isinstance(op.operator, Take) and is_constant(source)
+            return NARROW if is_looked_up or self.own[source].type.dtype == NARROW else WIDE
         return NARROW
 
     def form(self, op: Op, dtype: DType) -> Op:
@@ -122,7 +123,7 @@ class _Narrowing:
             return self.builder.add(_narrow_constant(op.operator))
         # A view of a whole array shares its cast, and so stays a view of the same operand, as in `a @ a.T`.
         is_view = isinstance(op.operator, View) and not isinstance(op.operator, Extract)
-        if is_view and (not isinstance(op.operator, Slice) or _is_constant(op)):
+        if is_view and (not isinstance(op.operator, Slice) or is_constant(op)):
             return self.builder.add(op.operator, self.form(op.operands[0], dtype))
         return self.builder.add(Cast(dtype), self.own[op])
 
@@ -141,7 +142,7 @@ def _is_product(op: Op) -> bool:
 
 
 def _needs_wide(op: Op) -> bool:
-    return isinstance(op.operator, HostCall) or (_is_product(op) and level_of(op).operands == WIDE)
+    return isinstance(op.operator, HostCall) or (_is_product(op) and level_of(op) == native_level(WIDE))
 
 
 def _is_discrete(op: Op) -> bool:
@@ -149,12 +150,6 @@ def _is_discrete(op: Op) -> bool:
     if isinstance(op.operator, Elementwise) and op.operator.function in _STEP_FUNCTIONS:
         return True
     return isinstance(op.operator, Pointwise) and op.type.dtype.kind != "f"
-
-
-def _is_constant(op: Op) -> bool:
-    while isinstance(op.operator, View):
-        (op,) = op.operands
-    return isinstance(op.operator, Constant)
 
 
 def _exact_ops(graph: Graph) -> set[Op]:

@@ -50,6 +50,8 @@ class Task:
     #: An index into the job's graphs.
     graph: int
     plan: Plan
+    #: The call's number.
+    turn: int
     arrays: Sequence[Array]
     #: Without a metric, the outputs come back in place of their scores.
     metric: BuiltIn | None
@@ -83,7 +85,7 @@ def perform(task: Task) -> Result | Unprepared | CheckError:
         return Unprepared(_name())
     executable = bench.executable(task.graph, task.plan)
     try:
-        outputs = outputs_of(executable, task.arrays)
+        outputs = outputs_of(executable, task.arrays, task.turn)
     except CheckError as error:
         return error
     observed = {id: readings.copy() for id, readings in executable.observed.copy().items()}

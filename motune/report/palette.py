@@ -1,11 +1,10 @@
-"""A colour for each level. They are Okabe and Ito's, which colour-blind readers can tell apart."""
+"""A colour for each level. The first seven are Okabe and Ito's, which colour-blind readers can tell apart."""
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 
-from motune.levels import LEVELS
+from motune.levels import LEVELS, LOW_BIT_LEVELS
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,12 @@ _COLOURS = (
     Colour("#e69f00"),
     Colour("#d55e00"),
 )
-_BY_LEVEL = dict(zip(LEVELS, itertools.cycle(_COLOURS)))
+# Low-bit levels go by their bits, in purples for nearest rounding and browns for stochastic, from light to dark.
+_PURPLES = Colour("#dadaeb"), Colour("#9e9ac8"), Colour("#6a51a3", "#ffffff"), Colour("#3f007d", "#ffffff")
+_BROWNS = Colour("#f6e8c3"), Colour("#d8b365"), Colour("#8c510a", "#ffffff"), Colour("#543005", "#ffffff")
+_BY_LEVEL = dict(
+    zip([*LEVELS, "w4", "w3", "w2", "w1", "sr8", "sr4", "sr2", "sr1"], _COLOURS + _PURPLES + _BROWNS, strict=True)
+)
 
 
 def colour(level: str) -> Colour:
@@ -35,4 +39,4 @@ def colour(level: str) -> Colour:
 
 def rank(level: str) -> tuple[int, str]:
     """Sorts levels from the most accurate."""
-    return [*LEVELS, level].index(level), level
+    return [*LEVELS, *LOW_BIT_LEVELS, level].index(level), level

@@ -52,6 +52,8 @@ class Site:
     reads: tuple[int, ...] = ()
     #: Its estimated part of the error at the outputs, from 0 to 1.
     error_share: float | None = None
+    #: The level's options that are not at their defaults, as `indexes=4,seed=1`.
+    options: str = ""
 
 
 @dataclass(frozen=True)

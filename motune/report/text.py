@@ -82,7 +82,8 @@ def _sites(sites: Sequence[Site]) -> Table:
     for site in sites:
         source, shape = wording.place(site.source), wording.shape(site.shape)
         figures = wording.duration(site.seconds), wording.error(site.error)
-        table.add_row(str(site.id), source, shape, str(site.executions), wording.printable(site.level), *figures)
+        level = f"{site.level}{{{site.options}}}" if site.options else site.level
+        table.add_row(str(site.id), source, shape, str(site.executions), wording.printable(level), *figures)
     return table
 
 

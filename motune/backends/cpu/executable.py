@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from motune.backends.cpu.lowering import Lowered, Strides, lower
+from motune.backends.cpu.lowering import Strides, lower
 from motune.backends.cpu.runner import Runner
 from motune.backends.cpu.schedule import encode
 from motune.backends.cpu.target import Target
+from motune.backends.cpu.writer import Lowered
 from motune.backends.tensors import Tensor, share_memory
 from motune.errors import ArgumentError, GuardAlarm
 from motune.ir.effects import Check, HostCall
@@ -52,7 +54,7 @@ class Executable:
 
     def __init__(self, graph: Graph, target: Target, threads: int, observes: bool = False) -> None:
         target.require_runnable()
-        self.graph = graph
+        self.graph, self._turns = graph, itertools.count()
         self._input_types = [(op.type.shape, op.type.dtype) for op in graph.inputs]
         holders = {value: graph.inputs.index(written) for written, value in graph.writes}
         #: Each result that a mutated input holds anyway, and that input.
@@ -66,13 +68,15 @@ class Executable:
         self._variant = functools.lru_cache(LAYOUTS)(compile)
         self._lowered = self._variant(tuple(Tensor.allocate(op.type).strides for op in graph.inputs), True).lowered
 
-    def __call__(self, arrays: Sequence[Array], on_redo: Callable[[], None] | None = None) -> list[Array]:
+    def __call__(
+        self, arrays: Sequence[Array], on_redo: Callable[[], None] | None = None, turn: int | None = None
+    ) -> list[Array]:
         """The graph's results, once its writes have gone into `arrays`. A failed check raises its error.
 
         A result is a new array, unless it is what a mutated input now holds: then it is that input.
-        `on_redo` hears once that products were done again.
+        `on_redo` hears once that products were done again. `turn` is the call's number, by default the next.
         """
-        return self._run(arrays, None, on_redo)
+        return self._run(arrays, None, on_redo, turn)
 
     def profile(self, arrays: Sequence[Array]) -> dict[Op, float]:
         """Run once, and give the seconds spent on each product and on the root of each fused loop.
@@ -80,7 +84,7 @@ class Executable:
         A band has no times for its members, so they run one after another here.
         """
         seconds: dict[Op, float] = defaultdict(float)
-        self._run(arrays, seconds, None)
+        self._run(arrays, seconds, None, None)
         return dict(seconds)
 
     def kernel(self, op: Op) -> str:
@@ -95,8 +99,13 @@ class Executable:
         )
 
     def _run(
-        self, arrays: Sequence[Array], seconds: dict[Op, float] | None, on_redo: Callable[[], None] | None
+        self,
+        arrays: Sequence[Array],
+        seconds: dict[Op, float] | None,
+        on_redo: Callable[[], None] | None,
+        turn: int | None,
     ) -> list[Array]:
+        turn = next(self._turns) if turn is None else turn
         inputs = [
             array if (array.shape, array.dtype) == expected and array.flags.aligned else _native(array, op)
             for array, expected, op in zip(arrays, self._input_types, self.graph.inputs, strict=True)
@@ -106,11 +115,11 @@ class Executable:
         variant = self._variant(tuple([array.strides for array in inputs]), seconds is None)
         results = [np.empty(shape, dtype) for shape, dtype in self._result_types]
         if seconds is None:
-            if variant.runner.run(inputs + results, variant.on_stop) and on_redo:
+            if variant.runner.run(inputs + results, variant.on_stop, turn) and on_redo:
                 on_redo()
         else:
             clock = np.zeros(len(variant.lowered.steps) + 1, np.int64)
-            variant.runner.run(inputs + results, variant.on_stop, clock)
+            variant.runner.run(inputs + results, variant.on_stop, turn, clock)
             for op, nanoseconds in zip(variant.lowered.owners, np.diff(clock).tolist(), strict=True):
                 seconds[op] += nanoseconds * 1e-9
         for index in self._mutated:

@@ -13,9 +13,10 @@ from motune.backends.llvm.emitter import multiply_add
 from motune.backends.llvm.machine import Machine, host_machine
 from motune.backends.llvm.values import F16, F32, F64, I8, I16, I32, U8, Value, call
 from motune.ir.types import DType
-from motune.levels import Level
+from motune.levels import BlockedLevel
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
+TABLE_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,14 @@ class Dot:
     unroll: int = 4
 
 
+@dataclass(frozen=True)
+class Instruction:
+    """One on two vectors of bytes."""
+
+    name: str
+    emit: Callable[[Value, Value], Value] = field(compare=False)
+
+
 @dataclass(frozen=True, eq=False)
 class Isa:
     name: str
@@ -44,9 +53,13 @@ class Isa:
     cache_bytes: int = field(repr=False)
     #: By the type of a level's operands.
     dots: Mapping[DType, Dot] = field(repr=False)
+    #: `(tables, indices)`. Each index is under `TABLE_BYTES`, and picks from the table that covers its own lane.
+    look_up: Instruction = field(repr=False)
+    #: `(unsigned, signed)`: the int16 sums of neighbouring products, where those fit.
+    multiply_bytes: Instruction = field(repr=False)
     converts_fp16: bool = field(default=True, repr=False)
 
-    def dot(self, level: Level) -> Dot:
+    def dot(self, level: BlockedLevel) -> Dot:
         return self.dots[level.operands]
 
     def lanes(self, dtype: DType) -> int:
@@ -97,6 +110,32 @@ def _vdpbf16ps(sums: Value, a: Value, b: Value) -> Value:
     return _intrinsic(f"avx512bf16.dpbf16ps.{32 * sums.lanes}", sums, sums.llvm, *operands)
 
 
+def _picked(tables: Value, indices: Value) -> Value:
+    found = tables
+    for lane in range(indices.lanes):
+        found = found.with_lane(lane, tables.lane(indices.lane(lane) + (lane & -TABLE_BYTES)))
+    return found
+
+
+def _byte_pairs(unsigned: Value, signed: Value) -> Value:
+    x, y = unsigned.view(I16), signed.view(I16)
+    return (x & 0xFF) * (y << 8 >> 8) + (x >> 8 & 0xFF) * (y >> 8)
+
+
+def _vpshufb(tables: Value, indices: Value) -> Value:
+    name = {32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[tables.lanes]
+    return _intrinsic(name, tables, tables.llvm, indices.llvm)
+
+
+def _vpmaddubsw(unsigned: Value, signed: Value) -> Value:
+    name = {32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}[unsigned.lanes]
+    return _intrinsic(name, unsigned.view(I16), unsigned.llvm, signed.llvm)
+
+
+_PLAIN_BYTES = Instruction("extract", _picked), Instruction("mul+add", _byte_pairs)
+_AVX_BYTES = Instruction("vpshufb", _vpshufb), Instruction("vpmaddubsw", _vpmaddubsw)
+
+
 def _widening_dots(fp64: Dot, fp32: Dot, int16: Dot) -> dict[DType, Dot]:
     # int8 runs as int16 here, since `pmaddubsw` saturates on operands at full scale.
     return {F64: fp64, F32: fp32, F16: fp32, BF16: fp32, I16: int16, I8: int16}
@@ -122,16 +161,18 @@ def _machine(architecture: str, cpu: str, *features: str, tuning: tuple[str, ...
 
 
 def _avx2(name: str, dots: Mapping[DType, Dot], *features: str) -> Isa:
-    return Isa(name, _machine("x86_64", "x86-64-v3", *_V3, *features, tuning=_TUNING), 32, (6, 2), 192 << 10, dots)
+    machine = _machine("x86_64", "x86-64-v3", *_V3, *features, tuning=_TUNING)
+    return Isa(name, machine, 32, (6, 2), 192 << 10, dots, *_AVX_BYTES)
 
 
 def _avx512(name: str, dots: Mapping[DType, Dot], *features: str) -> Isa:
-    return Isa(name, _machine("x86_64", "x86-64-v4", *_V4, *features, tuning=_TUNING), 64, (6, 4), 256 << 10, dots)
+    machine = _machine("x86_64", "x86-64-v4", *_V4, *features, tuning=_TUNING)
+    return Isa(name, machine, 64, (6, 4), 256 << 10, dots, *_AVX_BYTES)
 
 
 def portable(machine: Machine) -> Isa:
     """Plain LLVM IR, which every CPU can run."""
-    return Isa("portable", machine, 16, (4, 2), 128 << 10, _PLAIN, converts_fp16=False)
+    return Isa("portable", machine, 16, (4, 2), 128 << 10, _PLAIN, *_PLAIN_BYTES, converts_fp16=False)
 
 
 AVX512_BF16 = _avx512("avx512-bf16", _BF16, "avx512vnni", "avx512bf16")

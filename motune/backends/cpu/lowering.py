@@ -2,48 +2,27 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-
-import numpy as np
 
 from motune.backends.banding import Band, find_bands
 from motune.backends.cpu import indexing, linalg
-from motune.backends.cpu.gemm.formats import Format
-from motune.backends.cpu.gemm.plan import Epilogue, Sharing, is_symmetric, plan_product, preferred_result
-from motune.backends.cpu.gemm.probes import Watch
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loop_plan import plan_copy, plan_loop
 from motune.backends.cpu.nesting import plan_nested
-from motune.backends.cpu.schedule import STOP_FLAG, Step
+from motune.backends.cpu.products import Products
 from motune.backends.cpu.stops import plan_stop
-from motune.backends.fusion import Formula, FusedLoop, FusedProduct, Work, fuse
+from motune.backends.cpu.writer import Lowered, Writer
+from motune.backends.fusion import FusedLoop, FusedProduct, Work, fuse
 from motune.backends.placement import Node, Placement, sequence
 from motune.backends.tensors import Address, Axis, Buffer, Tensor, axes_of, merge_axes
 from motune.ir.effects import Check, HostCall
 from motune.ir.graph import Graph, Op
 from motune.ir.indexing import Put, Scan, Take
 from motune.ir.linalg import Cholesky, PanelLU, SwapRows, TriangularSolve
-from motune.ir.operators import Constant, Elementwise, MatMul, Reduce, Reshape, Transpose, Update, View
-from motune.ir.readings import Readings
-from motune.ir.sites import level_of
+from motune.ir.operators import Constant, Reduce, Reshape, Transpose, Update, View
 from motune.ir.types import Array
-from motune.levels import native_level
 
 Strides = tuple[int, ...]
-_ADD, _SUBTRACT, _MULTIPLY = map(Elementwise, ("add", "subtract", "multiply"))
-
-
-@dataclass(frozen=True)
-class Lowered:
-    steps: list[Step]
-    #: The op that each step works for. Copies that hand over an output belong to that output.
-    owners: list[Op]
-    #: The buffers that the caller supplies: the inputs, then the results in C order.
-    externals: list[Buffer]
-    #: The name of each product's kernel.
-    kernels: dict[Op, str]
 
 
 def lower(
@@ -93,8 +72,9 @@ class _Lowering:
         self.places = Placement(graph, nodes, list(self.inputs.values()))
         self.wanted_orders = _wanted_orders(graph)
         products = (work for node in nodes if isinstance(work := node.value or node.work, FusedProduct))
-        self.packers = {a: Sharing() for a, uses in Counter(work.a for work in products).items() if uses > 1}
         self.lowered = Lowered([], [], [tensor.buffer for tensor in self.inputs.values()], {})
+        self.out, orders = Writer(isa, self.lowered), {**dict.fromkeys(graph.results), **self.wanted_orders}
+        self.products = Products(self.out, self.places, products, orders, observed, self._can_restart)
 
     def run(self) -> Lowered:
         for node in self.places:
@@ -113,7 +93,7 @@ class _Lowering:
                 return Tensor.constant(value, constant)
             case View() as view:
                 source = self.places[op.operands[0]]
-                tensor = source.view(view) or self._copy(op, source).view(view)
+                tensor = source.view(view) or self.out.copy(op, source).view(view)
                 assert tensor
                 return tensor
             case Update() as update:
@@ -165,12 +145,12 @@ class _Lowering:
         """An overwrite's base, or a copy of it. Live values in the way are moved instead, if that is cheaper."""
         base = self.places[op.operands[0]]
         if not (is_usable and self.places.may_write(op, base)):
-            return self._copy(op, base)
+            return self.out.copy(op, base)
         in_the_way = self.places.live_in((region and base.view(region)) or base)
         if sum(other.type.size for other in in_the_way) >= base.size:
-            return self._copy(op, base)
+            return self.out.copy(op, base)
         for other in in_the_way:
-            self.places[other] = self._copy(op, self.places[other])
+            self.places[other] = self.out.copy(op, self.places[other])
         return base
 
     def _update(self, op: Op, update: Update, work: Work | Band | None) -> Tensor:
@@ -179,7 +159,7 @@ class _Lowering:
         region = base.sliced(part)
         if work:
             self.places[value] = self._compute(value, work, region if self._can_compute_into(work, region) else None)
-        self._move(op, region, self.places[value])
+        self.out.move(op, region, self.places[value])
         return base
 
     # Planning kernels
@@ -187,14 +167,14 @@ class _Lowering:
     def _compute(self, op: Op, work: Work | Band, result: Tensor | None) -> Tensor:
         """`result` is memory that the work can be computed into. Without it, the work gets its own."""
         if isinstance(work, FusedProduct):
-            return self._product(op, work, result)
+            return self.products.lower(op, work, result)
         if isinstance(work, Band):
             return self._band(work, result or Tensor.allocate(op.type, self.wanted_orders.get(op)))
         operands = [self.places[operand] for operand in work.operands]
         if isinstance(work, FusedLoop):
             result = result or Tensor.allocate(op.type, self._order(op, operands))
             reducer = op.operator.function if isinstance(op.operator, Reduce) else None
-            self._emit(op, plan_loop(self.isa, work.formula, result, operands, work.shape, reducer))
+            self.out.emit(op, plan_loop(self.isa, work.formula, result, operands, work.shape, reducer))
             return result
         return self._unfused(op, operands, result)
 
@@ -203,69 +183,11 @@ class _Lowering:
         whole = (x.order for x in operands if x.shape == op.type.shape and not x.repeats_elements)
         return next(whole, None)
 
-    def _product(self, op: Op, work: FusedProduct, result: Tensor | None) -> Tensor:
-        a, b, owner = self.places[work.a], self.places[work.b], work.product
-        if op.type.dtype.kind != "f" or not (a.size and b.size and op.type.size):
-            # Integers and empty products are a sum over the middle axis of M×K×N terms.
-            result, shape = result or Tensor.allocate(op.type), (*op.type.shape[:-1], *b.shape[-2:])
-            terms, formula = [a.with_unit_axis(-1), b.with_unit_axis(-3)], Formula(((_MULTIPLY, (0, 1)),))
-            self._emit(owner, plan_loop(self.isa, formula, result.with_unit_axis(-2), terms, shape, "add"))
-            self.lowered.kernels[owner] = f"loop.{self.isa.name}"
-            return result
-
-        format, addend = Format(self.isa, level_of(owner), op.type.dtype), work.addend and self.places[work.addend]
-        if addend and is_symmetric(format, a, b):
-            # Half the work needs a result of its own to mirror.
-            term = self._product(op, FusedProduct(owner, work.a, work.b, work.factors), None)
-            result, formula = result or term, Formula(((_SUBTRACT if work.is_subtracted else _ADD, (0, 1)),))
-            self._emit(op, plan_loop(self.isa, formula, result, [addend, term], result.shape))
-            return result
-        if not result and (op in self.results or op in self.wanted_orders):
-            result = Tensor.allocate(op.type, self.wanted_orders.get(op))
-        result = result or preferred_result(format, op.type, a)
-        if addend:
-            self._move(op, result, addend)
-        epilogue = Epilogue(self._factor(work), adds=addend is not None)
-        if work.then:
-            operands = (result if x is owner else self.places[x].broadcast(result.shape) for x in work.then.operands)
-            epilogue = replace(epilogue, formula=work.then.formula, operands=tuple(operands))
-        assert isinstance(owner.operator, MatMul)
-        watch, redo = None, list[Step]()
-        if owner.operator.limits:
-            observed = None if self.observed is None else self.observed[owner.operator.id]
-            watch = Watch(Readings(*owner.operator.limits), STOP_FLAG, observed)
-            if not self._can_restart(result):
-                alarm, epilogue, redo = self._redo(work, format, result, epilogue)
-                watch = replace(watch, alarm=alarm)
-        planned = plan_product(format, result, a, b, epilogue, self.packers.get(work.a), watch)
-        self._emit(owner, [*planned.steps, *redo])
-        self.lowered.kernels[owner] = planned.kernel
-        return result
-
     def _can_restart(self, result: Tensor) -> bool:
         """Whether the arguments are still as they came, once work has written to `result`."""
         if self.outer_restarts is not None:
             return self.outer_restarts
         return not (self.has_written or self.places.is_argument(result.buffer))
-
-    def _redo(
-        self, work: FusedProduct, format: Format, result: Tensor, epilogue: Epilogue
-    ) -> tuple[Address, Epilogue, list[Step]]:
-        """A cleared alarm, the epilogue for the first try, and steps that do the product again if the alarm is set."""
-        a, b, addend = self.places[work.a], self.places[work.b], work.addend and self.places[work.addend]
-        alarm = self._copy(work.product, Tensor.constant(np.zeros((), np.int64), None)).address
-        first_try, restore = epilogue, []
-        if addend and addend.is_same_view(result) and format.level.rotation == 1:
-            # The old C is not kept. Rounding at most doubles a value, so subtracting the same terms again loses no
-            # more than full precision does itself. A rotation gives no such bound.
-            first_try = replace(epilogue, is_reversible=True)
-            factor = self._factor(replace(work, is_subtracted=not work.is_subtracted))
-            restore = plan_product(format, result, a, b, replace(first_try, factor=factor)).steps
-        elif addend:
-            restore = plan_copy(self.isa, result, self._apart(work.product, addend, result))
-        exact = replace(format, level=native_level(format.dtype))
-        steps = [*restore, *plan_product(exact, result, a, b, epilogue, packs_ahead=False).steps]
-        return alarm, first_try, [replace(step, condition=alarm) for step in steps]
 
     def _band(self, band: Band, result: Tensor) -> Tensor:
         """One step for the whole tiles, and one for a shorter last tile."""
@@ -284,59 +206,48 @@ class _Lowering:
             *outer, last = axes_of(extents, moves)
             first = [x.address + start * stride for x, stride in zip(tensors, last.strides, strict=True)]
             tiles = merge_axes([*outer, Axis(count, tuple(length * stride for stride in last.strides))])
-            self._emit(band.root, [plan_nested(self.isa, inner.steps, inner.externals, first, tiles)])
+            self.out.emit(band.root, [plan_nested(self.isa, inner.steps, inner.externals, first, tiles)])
             self.lowered.kernels.update({tile.products[op]: kernel for op, kernel in inner.kernels.items()})
         return result
-
-    def _factor(self, work: FusedProduct) -> Address | None:
-        """One scalar for a product's factors and its sign."""
-        factors = [self.places[factor] for factor in work.factors]
-        if work.is_subtracted:
-            factors.append(Tensor.constant(np.array(-1, work.product.type.dtype), None))
-        while len(factors) > 1:
-            both = Tensor.allocate(factors[0].type)
-            self._emit(work.product, plan_loop(self.isa, Formula(((_MULTIPLY, (0, 1)),)), both, factors[-2:], ()))
-            factors[-2:] = [both]
-        return factors[0].address if factors else None
 
     def _unfused(self, op: Op, operands: Sequence[Tensor], result: Tensor | None) -> Tensor:
         isa = self.isa
         match op.operator, operands:
             case Take(), (table, indices):
                 result = Tensor.allocate(op.type)
-                table = self._copy(op, table) if indexing.element_stride(table) is None else table
-                steps = indexing.plan_take(isa, result, table, self._dense(op, indices))
+                table = self.out.copy(op, table) if indexing.element_stride(table) is None else table
+                steps = indexing.plan_take(isa, result, table, self.out.dense(op, indices))
             case Put(), (table, indices, values):
-                indices, values = (self._apart(op, self._dense(op, x), table) for x in (indices, values))
+                indices, values = (self.out.apart(op, self.out.dense(op, x), table) for x in (indices, values))
                 result = self._overwritable(op, is_usable=indexing.element_stride(table) is not None)
                 steps = indexing.plan_put(isa, result, indices, values)
             case Scan(function, axis), (x,):
-                result = self._copy(op, x)
+                result = self.out.copy(op, x)
                 steps = indexing.plan_scan(isa, result, function, axis)
             case Cholesky(), (a,):
-                result = self._copy(op, a.mT).mT
+                result = self.out.copy(op, a.mT).mT
                 steps = linalg.plan_cholesky(isa, result)
             case TriangularSolve() as solve, (a, b):
-                self._move(op, result := result or Tensor.allocate(op.type), b)
+                self.out.move(op, result := result or Tensor.allocate(op.type), b)
                 steps = linalg.plan_triangular_solve(isa, solve, a, result)
             case PanelLU() as lu, (a,):
-                result, panel = Tensor.allocate(op.type), self._copy(op, a.mT).mT
+                result, panel = Tensor.allocate(op.type), self.out.copy(op, a.mT).mT
                 factors, pivots = map(result.extracted, lu.extracts(a.type))
                 steps = linalg.plan_panel_lu(isa, panel, pivots) + plan_copy(isa, factors, panel)
             case SwapRows(start), (a, pivots):
                 result = self._overwritable(op, is_usable=a.has_contiguous_rows)
-                steps = linalg.plan_swap_rows(isa, result, self._dense(op, pivots), start)
+                steps = linalg.plan_swap_rows(isa, result, self.out.dense(op, pivots), start)
             case Check(), (result,):
                 steps = [plan_stop(isa, unless=result)]
             case HostCall(), _:
                 result = Tensor.allocate(op.type)
-                steps = [plan_stop(isa, shown=[result, *(self._dense(op, operand) for operand in operands)])]
+                steps = [plan_stop(isa, shown=[result, *(self.out.dense(op, operand) for operand in operands)])]
             case _:
                 raise NotImplementedError(op.operator)
-        self._emit(op, steps)
+        self.out.emit(op, steps)
         return result
 
-    # Copies
+    # Outputs
 
     def _deliver_results(self) -> None:
         """A result's buffer is the caller's from the start, if nothing else has a claim on it."""
@@ -344,7 +255,7 @@ class _Lowering:
         for op in self.graph.results:
             tensor = self.places[op]
             if tensor.buffer in taken or tensor.buffer.data is not None or not tensor.fills_buffer_in_c_order:
-                tensor = self._copy(op, tensor)
+                tensor = self.out.copy(op, tensor)
             taken.add(tensor.buffer)
             self.lowered.externals.append(tensor.buffer)
 
@@ -355,26 +266,7 @@ class _Lowering:
             if not value.is_same_view(destination):
                 # A value that lies in an argument is set aside before any of them is overwritten.
                 pending.append(
-                    (op, destination, self._copy(op, value) if self.places.is_argument(value.buffer) else value)
+                    (op, destination, self.out.copy(op, value) if self.places.is_argument(value.buffer) else value)
                 )
         for op, destination, value in pending:
-            self._move(op, destination, value)
-
-    def _move(self, op: Op, destination: Tensor, source: Tensor) -> None:
-        if not source.is_same_view(destination):
-            self._emit(op, plan_copy(self.isa, destination, self._apart(op, source, destination)))
-
-    def _apart(self, op: Op, tensor: Tensor, other: Tensor) -> Tensor:
-        return self._copy(op, tensor) if tensor.overlaps(other) else tensor
-
-    def _dense(self, op: Op, tensor: Tensor) -> Tensor:
-        return tensor if tensor.is_dense else self._copy(op, tensor)
-
-    def _copy(self, op: Op, source: Tensor) -> Tensor:
-        copy = Tensor.allocate(source.type)
-        self._emit(op, plan_copy(self.isa, copy, source))
-        return copy
-
-    def _emit(self, op: Op, steps: list[Step]) -> None:
-        self.lowered.steps.extend(steps)
-        self.lowered.owners.extend([op] * len(steps))
+            self.out.move(op, destination, value)

@@ -14,7 +14,7 @@ from motune.backends.cpu.tasks import CpuKernel
 from motune.backends.llvm import jit
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import F64
-from motune.levels import Level
+from motune.levels import BlockedLevel
 
 ITERATIONS = 200_000
 REPEATS = 15
@@ -25,7 +25,7 @@ class _Spin(CpuKernel):
     """`spin(data, iterations)`: a tile's worth of independent sums, each multiplied by itself."""
 
     parameters = 2
-    level: Level
+    level: BlockedLevel
 
     def emit(self, e: Emitter) -> None:
         address, iterations = e.parameters
@@ -40,7 +40,7 @@ class _Spin(CpuKernel):
             data[n * lanes] = total.value
 
 
-def peak(target: Target, level: Level) -> float:
+def peak(target: Target, level: BlockedLevel) -> float:
     """Billions of operations a second on one thread, counting a multiplication and an addition as two."""
     target.require_runnable()
     isa, format = target.isa, Format(target.isa, level, F64)

@@ -20,7 +20,7 @@ from motune.ir.types import Array
 #: Hears of a step that has stopped the entry: its index, and its words. Unless it raises an error, the run goes on.
 OnStop = Callable[[int, list[int]], None]
 
-_CLOCK, _STOPPED, _FIRED = map(Context._fields.index, ("clock", "stopped", "fired"))
+_CLOCK, _STOPPED, _FIRED, _TURN = map(Context._fields.index, ("clock", "stopped", "fired", "turn"))
 
 
 class Runner:
@@ -32,7 +32,9 @@ class Runner:
         self._entry, self._code = _entry()[0], address_of(schedule.code)
         self._idle: list[_Workspace] = []
 
-    def run(self, externals: Sequence[Array], on_stop: OnStop | None = None, clock: Array | None = None) -> bool:
+    def run(
+        self, externals: Sequence[Array], on_stop: OnStop | None = None, turn: int = 0, clock: Array | None = None
+    ) -> bool:
         """Whether the guard fired. `clock`, if given, gets the nanoseconds before each step and after the last."""
         try:
             workspace = self._idle.pop()
@@ -41,7 +43,7 @@ class Runner:
             workspace = _Workspace(self._schedule, addresses, self._threads)
         workspace.table[workspace.externals] = [*map(address_of, externals)]
         code, starts, context, step = self._schedule.code, self._schedule.starts, workspace.context, 0
-        context[_FIRED] = 0
+        context[_FIRED], context[_TURN] = 0, turn
         try:
             while True:
                 context[_CLOCK] = 0 if clock is None else address_of(clock[step:])
@@ -62,7 +64,8 @@ class _Workspace:
         scratch = address_of(self._memory)
         self.externals = slice(FIRST_EXTERNAL_SLOT, FIRST_EXTERNAL_SLOT + schedule.externals)
         self.table = _words([0, 0, scratch + scratch_bytes, *[0] * schedule.externals, *residents])
-        self.context = _words(Context(ctypes.addressof(self.table), scratch, schedule.scratch_bytes, threads, 0, 0, 0))
+        table = ctypes.addressof(self.table)
+        self.context = _words(Context(table, scratch, schedule.scratch_bytes, threads, 0, 0, 0, 0))
 
 
 def address_of(array: Array) -> int:

@@ -47,6 +47,8 @@ class Context(NamedTuple, Generic[W]):
     stopped: W
     #: Set by a step that finds a product past its limits. It follows the stop flag, whose slot steps reach it by.
     fired: W
+    #: The call's number. Steps reach it the same way.
+    turn: W
 
 
 @dataclass(frozen=True)

@@ -18,11 +18,12 @@ from numpy.lib.stride_tricks import as_strided
 from motune.backends.arena import ALIGNMENT, HUGE_PAGE, round_up
 from motune.backends.cpu.cpuid import supports
 from motune.backends.cpu.isa import Isa
-from motune.backends.cpu.lowering import Lowered, lower
+from motune.backends.cpu.lowering import lower
 from motune.backends.cpu.pool import MAX_THREADS
 from motune.backends.cpu.runtime import Context, Entry
 from motune.backends.cpu.schedule import Schedule, encode
 from motune.backends.cpu.tasks import Reader, Word
+from motune.backends.cpu.writer import Lowered
 from motune.backends.llvm import blob
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.machine import host_machine
@@ -81,11 +82,12 @@ class _Workspace(NamedTuple, Generic[W]):
     threads: W
     scratch: W
     arena: W
-    #: How many of its calls the guard fired in.
+    #: How many calls it has had, and in how many of them the guard fired.
+    calls: W
     fallbacks: W
 
 
-_FALLBACKS = _Workspace._fields.index("fallbacks")
+_CALLS, _FALLBACKS = map(_Workspace._fields.index, ("calls", "fallbacks"))
 
 
 @dataclass(frozen=True)
@@ -155,8 +157,8 @@ class Standalone:
         _fail(e, e.call("posix_memalign", I32, allocated, HUGE_PAGE, size) != 0, Status.OUT_OF_MEMORY)
         memory = allocated[0].pointer(I64)
         e.call("madvise", I32, memory, size, e.constant(MADV_HUGEPAGE, I32))
-        scratch = memory.address + ALIGNMENT
-        memory.store_all(_Workspace(threads, scratch, scratch + threads * self._scratch_bytes, e.constant(0)))
+        scratch, zero = memory.address + ALIGNMENT, e.constant(0)
+        memory.store_all(_Workspace(threads, scratch, scratch + threads * self._scratch_bytes, zero, zero))
         result.pointer(I64)[0] = memory.address
         e.finish(e.constant(Status.OK, I32))
 
@@ -206,6 +208,7 @@ class Standalone:
                 _fail(e, (array == 0) | (array % type.dtype.itemsize != 0), Status.BAD_ARGUMENT)
 
         workspace = Reader(e, context.pointer(I64)).record(_Workspace)
+        context.pointer(I64)[_CALLS] = workspace.calls + 1
         status, fired = self._enter(e, tries[0], workspace, arrays)
         with e.when((fired != 0) | (status == _RESTART)):
             context.pointer(I64)[_FALLBACKS] = workspace.fallbacks + 1
@@ -224,7 +227,7 @@ class Standalone:
         table, call = e.array(I64, len(slots)), e.array(I64, len(Context._fields))
         table.store_all(slots)
         scratch = workspace.scratch, e.constant(self._scratch_bytes)
-        call.store_all(Context(table.address, *scratch, workspace.threads, zero, zero, zero))
+        call.store_all(Context(table.address, *scratch, workspace.threads, zero, zero, zero, workspace.calls))
         e.invoke(e.address_of("entry"), data + self._blob.place(schedule.code), call.address)
         # The status after stopping at each step, behind the one for not stopping.
         statuses = [Status.OK, *(self._statuses.get(op.operator, _RESTART) for op in program.lowered.owners)]

@@ -10,7 +10,7 @@ from motune.backends.cpu import isa as sets
 from motune.backends.cpu.isa import Isa
 from motune.backends.llvm.machine import Machine, host_machine
 from motune.errors import TargetError
-from motune.levels import Level
+from motune.levels import BlockedLevel
 
 _NAMES = {
     sets.AVX512_BF16: "znver4 znver5 cooperlake sapphirerapids emeraldrapids graniterapids diamondrapids",
@@ -45,10 +45,10 @@ class Target:
                 "leave the target out, or name a weaker one"
             )
 
-    def instruction(self, level: Level) -> str:
+    def instruction(self, level: BlockedLevel) -> str:
         return self.isa.dot(level).instruction
 
-    def is_native(self, level: Level) -> bool:
+    def is_native(self, level: BlockedLevel) -> bool:
         """Whether the level's operands are multiplied as they are, and not widened first."""
         return self.isa.dot(level).operands == level.operands
 

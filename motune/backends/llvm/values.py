@@ -80,8 +80,9 @@ class Value:
         shuffled = self.builder.shuffle_vector(self.llvm, (self if other is None else other).llvm, mask)
         return replace(self, llvm=shuffled, lanes=len(picks))
 
-    def lane(self, index: int) -> Value:
-        return replace(self, llvm=self.builder.extract_element(self.llvm, ir.IntType(32)(index)), lanes=0)
+    def lane(self, index: Value | int) -> Value:
+        number = index.llvm if isinstance(index, Value) else ir.IntType(32)(index)
+        return replace(self, llvm=self.builder.extract_element(self.llvm, number), lanes=0)
 
     def with_lane(self, index: int, scalar: Value) -> Value:
         return replace(self, llvm=self.builder.insert_element(self.llvm, scalar.llvm, ir.IntType(32)(index)))

@@ -18,7 +18,7 @@ from motune.backends.arena import round_up
 from motune.backends.cpu.isa import Dot, Isa
 from motune.backends.llvm.emitter import CACHE_LINE
 from motune.ir.types import DType
-from motune.levels import Level
+from motune.levels import BlockedLevel
 
 #: The room for a step in B's header, per column. The starting sums follow the steps.
 STEP_BYTES = 8
@@ -52,7 +52,7 @@ class Format:
     """A level's packed form on one instruction set, for a program of one dtype."""
 
     isa: Isa
-    level: Level
+    level: BlockedLevel
     dtype: DType
 
     @property

@@ -12,7 +12,7 @@ from motune.backends.cpu.gemm.driver import MAX_TASK_ROWS, Multiply, Product, Sk
 from motune.backends.cpu.gemm.formats import Format
 from motune.backends.cpu.gemm.operands import NO_SKETCH, Lines
 from motune.backends.cpu.gemm.packers import MAX_LINES
-from motune.backends.cpu.gemm.probes import Probes, Watch, row_sketch
+from motune.backends.cpu.gemm.probes import Probes, row_sketch
 from motune.backends.cpu.gemm.sketches import MAX_GROUP, SketchRows
 from motune.backends.cpu.gemm.tile import Tile
 from motune.backends.cpu.gemm.vector import ROWS_TOGETHER, MatrixVector, VectorProduct
@@ -21,6 +21,7 @@ from motune.backends.cpu.loop_plan import finish_words, plan_copy, plan_loop
 from motune.backends.cpu.schedule import Step
 from motune.backends.cpu.tasks import Word, batch_words
 from motune.backends.cpu.transposes import plan_turn
+from motune.backends.cpu.watch import Watch
 from motune.backends.fusion import Formula
 from motune.backends.tensors import Address, Tensor
 from motune.ir.readings import PROBES

@@ -21,13 +21,14 @@ from motune.backends.cpu.gemm.sketches import (
 )
 from motune.backends.cpu.gemm.verdict import Case, Parts, Verdict
 from motune.backends.cpu.isa import Isa
-from motune.backends.cpu.schedule import FIRED_FLAG, Step
+from motune.backends.cpu.schedule import Step
 from motune.backends.cpu.tasks import Reader, Task, TaskKernel, Word, batch_words, split_index
+from motune.backends.cpu.watch import Watch
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import F64
 from motune.backends.tensors import Address, Tensor
 from motune.ir.arrays import unbroadcast
-from motune.ir.readings import PROBES, Readings, chance
+from motune.ir.readings import PROBES
 from motune.ir.types import Array, TensorType
 
 #: Offsets of both operands add two dominant components to a product. One is taken away for every so many of its rank.
@@ -37,17 +38,6 @@ RANK_PER_COMPONENT = 4
 W = TypeVar("W")
 
 _constant_sketches: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
-
-
-@dataclass(frozen=True)
-class Watch:
-    """What the guard asks of one product."""
-
-    limits: Readings[float]
-    #: The word to set where it passes them.
-    alarm: Address
-    #: The largest readings so far, if they are wanted.
-    observed: Array | None = None
 
 
 def row_sketch(a: Tensor) -> Sketch:
@@ -100,17 +90,14 @@ class Probes:
     def verdict(self, isa: Isa, watch: Watch, factor: Address | None) -> Step:
         (rows, depth, columns), tensors = self.shape, [each.tensor for each in (self.a, self.b, self.c)]
         groups = math.ceil(rows / self.a.lines_per_part)
-        observed = 0 if watch.observed is None else Tensor.constant(watch.observed, None).address
         components = min(min(groups, depth, columns) // RANK_PER_COMPONENT, MAX_COMPONENTS)
-        case = Case[Word](watch.alarm, FIRED_FLAG, observed, factor or 0, components, rows * columns, depth, groups)
-        leeway = chance(min(groups, PROBES) * min(columns, PROBES))
-        limits = np.array([limit * leeway for limit in watch.limits]).view(np.int64).tolist()
+        case = Case[Word](factor or 0, components, rows * columns, depth, groups)
         parts = (word for x in tensors for word in Parts[Word](x.address, x.shape[-2], x.strides[-2]))
         return Step(
             Verdict(isa, tensors[0].dtype),
             tasks=math.prod(tensors[2].shape[:-2]),
             cycles=2 * depth * min(groups, PROBES) + 500,
-            record=(*case, *limits, *parts, *batch_words(*tensors)),
+            record=(*watch.words(min(groups, PROBES) * min(columns, PROBES)), *case, *parts, *batch_words(*tensors)),
         )
 
 

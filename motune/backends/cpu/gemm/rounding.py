@@ -11,8 +11,8 @@ from motune.backends.llvm.arithmetic import round_to_integer
 from motune.backends.llvm.emitter import Emitter, multiply_add
 from motune.backends.llvm.values import F16, F32, F64, I16, I32, U16, U32, Value, integer_like
 from motune.ir.types import DType
-from motune.levels import Level
-from motune.levels.level import BOOST, SQUARE_RANGE
+from motune.levels import BlockedLevel
+from motune.levels.blocked import BOOST, SQUARE_RANGE
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Range:
         return Range(self.largest.max(Range.of(x).largest), multiply_add(wide, wide, self.squares))
 
 
-def steps_for(level: Level, extent: Range, dtype: DType) -> Value:
+def steps_for(level: BlockedLevel, extent: Range, dtype: DType) -> Value:
     limits, largest = np.finfo(dtype), extent.largest.view(dtype)
     if level.is_integer:
         steps = largest / level.peak

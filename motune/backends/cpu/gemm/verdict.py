@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from motune.backends.cpu.tasks import Reader, Task, TaskKernel
+from motune.backends.cpu.watch import Alarm, judge
 from motune.backends.llvm.emitter import Emitter, fold, multiply_add
-from motune.backends.llvm.values import F64, I64, Value
+from motune.backends.llvm.values import F64, Value
 from motune.ir.readings import PROBES, Readings
 from motune.ir.types import DType
 
@@ -20,13 +20,8 @@ W = TypeVar("W")
 
 
 class Case(NamedTuple, Generic[W]):
-    """The record's head. After it come the limits as `Readings`, `Parts` for A, B and C, and a walk over the batch."""
+    """It follows an `Alarm` and its limits. After it come `Parts` for A, B and C, and a walk over the batch."""
 
-    #: The addresses of two words to set where a limit is passed.
-    alarm: W
-    fired: W
-    #: The address of `Readings` that are raised to the largest finite ones, or 0.
-    observed: W
     #: The address of a scalar that multiplies the product, or 0.
     factor: W
     #: How many dominant components to take away for the `residual` reading.
@@ -45,7 +40,7 @@ class Parts(NamedTuple, Generic[W]):
 
 @dataclass(frozen=True)
 class Verdict(TaskKernel):
-    """A task judges one matrix of a batch. Floats in the record are the bits of a float64."""
+    """A task judges one matrix of a batch."""
 
     dtype: DType
 
@@ -53,7 +48,7 @@ class Verdict(TaskKernel):
         return "verdict"
 
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
-        case, limits = record.record(Case), record.record(Readings)
+        alarm, limits, case = record.record(Alarm), record.record(Readings), record.record(Case)
         parts = [record.record(Parts) for _ in range(3)]
         places = record.walk(3).advance([each.data for each in parts], task.index)
         a, b, c = (each._replace(data=place) for each, place in zip(parts, places, strict=True))
@@ -66,14 +61,7 @@ class Verdict(TaskKernel):
             values = (c.data + block * c.stride).pointer(self.dtype) + group * PROBES
             found[group & (PROBES - 1)] += values.load(PROBES).cast(F64)
 
-        readings = _readings(e, expected, found, case)
-        is_finite = (readings.size < math.inf) & (readings.error < math.inf)
-        for number, (reading, limit) in enumerate(zip(readings, limits, strict=True)):
-            with e.when(is_finite.select(reading, math.inf) > limit.view(F64)):
-                case.alarm.pointer(I64)[0] = case.fired.pointer(I64)[0] = 1
-            with e.when(is_finite & (case.observed != 0)):
-                # The bits of floats that are not negative order as the floats do.
-                (case.observed.pointer(I64) + number).atomic("max", reading.view(I64))
+        judge(e, _readings(e, expected, found, case), alarm, limits)
 
     def _multiply(self, e: Emitter, a: Parts[Value], b: Parts[Value], depth: Value, product: _Table) -> None:
         dtype, zero = self.dtype, e.constant(0, self.dtype, PROBES)

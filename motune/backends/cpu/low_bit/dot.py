@@ -1,0 +1,96 @@
+"""Multiplies by unpacking the codes to bytes, for the CPU's dot instruction."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from dataclasses import dataclass
+
+import numpy as np
+
+from motune.backends.cpu.low_bit.method import VECTORS, Method, scaled
+from motune.backends.llvm.arithmetic import round_to_integer
+from motune.backends.llvm.emitter import Emitter, fold
+from motune.backends.llvm.values import I8, I16, I32, Pointer, Value
+from motune.ir.types import Array
+from motune.levels.low_bit import BLOCK, DOT, PEAK
+
+#: A lane takes a word of four values along K.
+WORDS = BLOCK // I32.itemsize
+#: Wider codes are cut into digits, since a pair of products of whole bytes can overflow int16.
+DIGIT_BITS = 4
+
+
+@dataclass(frozen=True)
+class Unpacking(Method):
+    name = DOT
+    prepared_bytes = BLOCK
+    unit = 1.0
+    strips = 4
+
+    @property
+    def zero(self) -> float:
+        return 0.0
+
+    @property
+    def instruction(self) -> str:
+        return self.isa.dots[I8].instruction if self._has_byte_dot else self.isa.multiply_bytes.name
+
+    def encode(self, codes: Array) -> Array:
+        bits, fields = self._digit_bits, self._fields
+        words = codes.view(np.uint32).reshape(*codes.shape[:-1], -1, fields)
+        digits = [words >> shift & 0x0101_0101 * ((1 << bits) - 1) for shift in range(0, self.bits, bits)[::-1]]
+        joined = [functools.reduce(operator.or_, (x[..., n] << n * bits for n in range(fields))) for x in digits]
+        return np.ascontiguousarray(np.array(joined).transpose(1, 3, 0, 4, 2)).view(np.uint8)
+
+    def sensitivities(self, squares: Array, steps: Array) -> Array:
+        return squares / 12
+
+    def prepare(self, e: Emitter, quarters: list[Value], dither: Pointer | None, to: Pointer) -> tuple[Value, Value]:
+        values, step = scaled(quarters, [*map(abs, quarters)])
+        if dither:
+            values = [x + (dither + n * x.lanes).load(x.lanes) for n, x in enumerate(values)]
+        rounded = [round_to_integer(x)[1].cast(I32) for x in values]
+        for n, x in enumerate(rounded):
+            to.view(I8)[n * x.lanes] = x.cast(I8)
+        return step, fold(sum(rounded[1:], rounded[0]), Value.__add__).cast(step.dtype) * step
+
+    def sums(self, e: Emitter, codes: Pointer, prepared: Pointer) -> list[Value]:
+        lanes, mask = self.isa.lanes(I32), (1 << self._digit_bits) - 1
+        # As many words as int16 can add up, where the sums pass through it.
+        run = min(WORDS, 1 << (np.iinfo(I16).max // (2 * PEAK * mask)).bit_length() - 1)
+        totals = [e.variable(e.constant(0, I32, lanes)) for _ in range(VECTORS)]
+        with e.range(0, self.bits // self._digit_bits) as digit:
+            for total in totals:
+                total.value <<= DIGIT_BITS
+            with e.range(0, WORDS, run) as first:
+                partial = [e.variable(e.constant(0, I16, 2 * lanes)) for _ in totals]
+                with e.range(first, first + run, self._fields) as word:
+                    stored = codes + (digit * WORDS + word) * (VECTORS * self.width // self._fields)
+                    factors = [prepared.view(I32)[word + field].splat(lanes) for field in range(self._fields)]
+                    for n, (total, pairs) in enumerate(zip(totals, partial, strict=True)):
+                        packed = self._load(stored, n)
+                        for field, factor in enumerate(factors):
+                            digits = packed >> field * self._digit_bits & mask
+                            if self._has_byte_dot:
+                                total.value = self.isa.dots[I8].emit(total.value, digits.view(I32), factor)
+                            else:
+                                pairs.value += self.isa.multiply_bytes.emit(digits, factor.view(I8))
+                for total, pairs in zip(totals, partial, strict=True) if not self._has_byte_dot else ():
+                    total.value = self.isa.dots[I16].emit(
+                        total.value, pairs.value.view(I32), total.value.like(0x1_0001)
+                    )
+        return [total.value for total in totals]
+
+    @property
+    def _has_byte_dot(self) -> bool:
+        return self.isa.dots[I8].operands == I8
+
+    @property
+    def _digit_bits(self) -> int:
+        return min(self.bits, DIGIT_BITS)
+
+    @property
+    def _fields(self) -> int:
+        """The digits in a byte. Each belongs to another word."""
+        return 8 // self._digit_bits

@@ -1,0 +1,79 @@
+"""The guard's readings of a low-bit product.
+
+Probes would read more bytes than the weights have. But the weights' errors are known ahead of time, and independent
+errors add in quadrature, so one pass over the vectors gives the error that is to be expected.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from motune.backends.cpu.low_bit.kernels import Vectors
+from motune.backends.cpu.tasks import Reader, Task, TaskKernel
+from motune.backends.cpu.watch import Alarm, judge
+from motune.backends.llvm.emitter import Emitter, fold, multiply_add
+from motune.backends.llvm.values import F64, Pointer, Value
+from motune.ir.readings import Readings
+from motune.ir.types import DType
+
+#: Several vectors at once, to hide the latency of the sums.
+LANES = 32
+
+W = TypeVar("W")
+
+
+class Spreads(NamedTuple, Generic[W]):
+    #: The norm of the error that a value of 1 causes, by its place along K; and that a step of 1 does, by its block.
+    by_place: W
+    by_block: W
+    result: W
+    entries: W
+
+
+@dataclass(frozen=True)
+class Estimate(TaskKernel):
+    """One task. The record is an `Alarm` with its limits, `Vectors` and `Spreads`."""
+
+    dtype: DType
+
+    def __str__(self) -> str:
+        return "estimate"
+
+    def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
+        alarm, limits = record.record(Alarm), record.record(Readings)
+        x: Vectors[Value] = record.record(Vectors)
+        spreads, dtype = record.record(Spreads), self.dtype
+        by_place, by_block, result = (Value.pointer(address, dtype) for address in spreads[:3])
+
+        def of_block(row: Value, block: Value) -> Value:
+            return x.terms.pointer(dtype)[2 * (row * x.blocks + block)] * by_block[block]
+
+        # In this unit no square overflows or vanishes.
+        unit = e.variable(e.constant(float(np.finfo(dtype).smallest_normal), dtype))
+        with e.range(0, x.rows) as row, e.range(0, x.blocks) as block:
+            unit.value = of_block(row, block).max(unit.value)
+        scale = 1 / unit.value
+
+        def squares(count: Value, *factors: Pointer) -> Value:
+            total = e.variable(e.constant(0, dtype, LANES))
+            for first, mask in e.strips(count, LANES):
+                term = functools.reduce(Value.__mul__, ((each + first).load(LANES, mask) for each in factors)) * scale
+                total.value = multiply_add(term, term, total.value)
+            return fold(total.value, Value.__add__).cast(F64)
+
+        variance = e.variable(e.constant(0, F64))
+        with e.range(0, x.rows) as row:
+            variance.value += squares(x.depth, (x.data + row * x.pitch).pointer(dtype), by_place)
+            with e.range(0, x.blocks) as block:
+                spread = (of_block(row, block) * scale).cast(F64)
+                variance.value += spread * spread
+        energy = squares(spreads.entries, result)
+
+        size, error = (x.intrinsic("sqrt") for x in (energy, variance.value))
+        per_entry = unit.value.cast(F64) / spreads.entries.cast(F64).intrinsic("sqrt")
+        relative = (error == 0).select(0, error / size)
+        judge(e, Readings(size * per_entry, error * per_entry, relative, relative), alarm, limits)

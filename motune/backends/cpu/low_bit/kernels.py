@@ -1,0 +1,132 @@
+"""The task kernels. They serve every width and both methods, and take all sizes from their records."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from motune.backends.cpu.low_bit.method import VECTORS, Method
+from motune.backends.cpu.tasks import Reader, Task, TaskKernel
+from motune.backends.llvm.emitter import CACHE_LINE, Emitter, multiply_add
+from motune.backends.llvm.values import I64, U8, Value
+from motune.ir.types import DType
+from motune.levels.low_bit import BLOCK, GROUP, TABLES
+
+BLOCKS_PER_GROUP = GROUP // BLOCK
+#: The most lines in a tile.
+MAX_TILE = 512
+#: How far ahead the steps and offsets are fetched, in bytes.
+GRIDS_AHEAD = 512
+
+W = TypeVar("W")
+
+
+class Vectors(NamedTuple, Generic[W]):
+    """The operand that is no constant. Its rows are contiguous."""
+
+    data: W
+    pitch: W
+    rows: W
+    depth: W
+    blocks: W
+    #: By row and block: what the method makes of it; and its step, followed by the sum of its values.
+    prepared: W
+    terms: W
+
+
+class Indexed(NamedTuple, Generic[W]):
+    """Data of which each call takes the next version."""
+
+    data: W
+    stride: W
+    versions: W
+    #: The address of the call's number.
+    turn: W
+
+
+class Weights(NamedTuple, Generic[W]):
+    lines: W
+    #: Of a tile.
+    strips: W
+    #: For each tile, group and strip, the lines' steps and then their offsets. The groups may all share the first's.
+    grids: W
+    tile_stride: W
+    group_stride: W
+    #: Dense, by row and line.
+    result: W
+
+
+def _current(x: Indexed[Value]) -> Value:
+    return x.data + x.turn.pointer(I64)[0] % x.versions * x.stride
+
+
+@dataclass(frozen=True)
+class Prepare(TaskKernel):
+    """A task takes one vector. The record is `Vectors`, and then the `Indexed` dithers if there are any."""
+
+    method: Method
+    dtype: DType
+    is_dithered: bool
+
+    def __str__(self) -> str:
+        return f"prepare-{self.method.name}"
+
+    def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
+        x, dtype = record.record(Vectors), self.dtype
+        dither = _current(record.record(Indexed)).pointer(dtype) if self.is_dithered else None
+        row, padded = (x.data + task.index * x.pitch).pointer(dtype), e.array(dtype, BLOCK)
+        with e.range(0, x.blocks) as block:
+            source, left = row + block * BLOCK, x.depth - block * BLOCK
+            with e.when(left < BLOCK), e.range(0, BLOCK, TABLES) as k:
+                padded[k] = (source + k).load(TABLES, e.first_lanes(left - k, TABLES))
+            values = (left < BLOCK).select(padded.address, source.address).pointer(dtype)
+            quarters, number = (
+                [(values + k).load(TABLES) for k in range(0, BLOCK, TABLES)],
+                task.index * x.blocks + block,
+            )
+            to = x.prepared.pointer(U8) + number * self.method.prepared_bytes
+            (x.terms.pointer(dtype) + 2 * number).store_all(self.method.prepare(e, quarters, dither, to))
+
+
+@dataclass(frozen=True)
+class MultiplyCodes(TaskKernel):
+    """A task takes one vector through one tile. The record is `Vectors`, `Weights` and the `Indexed` codes."""
+
+    method: Method
+    dtype: DType
+
+    def __str__(self) -> str:
+        return self.method.name
+
+    def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
+        x, weights, indexed = record.record(Vectors), record.record(Weights), record.record(Indexed)
+        method, dtype, lanes = self.method, self.dtype, self.method.width // VECTORS
+        tile, row, lines = task.index // x.rows, task.index % x.rows, weights.strips * method.width
+        codes = e.variable(_current(indexed) + tile * weights.strips * x.blocks * method.block_bytes)
+        prepared = x.prepared.pointer(U8) + row * x.blocks * method.prepared_bytes
+        terms, outputs = x.terms.pointer(dtype) + 2 * row * x.blocks, e.array(dtype, MAX_TILE)
+        zero, grids = e.constant(0, dtype, lanes), e.variable(weights.grids + tile * weights.tile_stride)
+        with e.range(0, lines, lanes) as line:
+            outputs[line] = zero
+
+        with e.range(0, x.blocks, BLOCKS_PER_GROUP) as first:
+            total = terms[2 * first + 1] + terms[2 * first + 3]
+            with e.range(0, lines, method.width) as line:
+                coded = [e.variable(zero) for _ in range(VECTORS)]
+                with e.range(first, first + BLOCKS_PER_GROUP) as block:
+                    sums = method.sums(e, codes.value.pointer(U8), prepared + block * method.prepared_bytes)
+                    for part, integers in zip(coded, sums, strict=True):
+                        part.value = multiply_add(integers.cast(dtype), terms[2 * block], part.value)
+                    codes.value += method.block_bytes
+                grid = grids.value.pointer(dtype) + 2 * line
+                for offset in range(0, 2 * method.width * dtype.itemsize, CACHE_LINE):
+                    grid.offset(offset + GRIDS_AHEAD).prefetch()
+                for n, part in enumerate(coded):
+                    steps, offsets = ((grid + (n * lanes + side)).load(lanes) for side in (0, method.width))
+                    output = outputs + (line + n * lanes)
+                    output.store(multiply_add(part.value, steps, multiply_add(offsets, total, output.load(lanes))))
+            grids.value += weights.group_stride
+
+        result = weights.result.pointer(dtype) + (row * weights.lines + tile * lines)
+        for line, mask in e.strips(lines.min(weights.lines - tile * lines).max(0), lanes):
+            (result + line).store((outputs + line).load(lanes), mask)

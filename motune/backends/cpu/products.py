@@ -1,0 +1,158 @@
+"""Lowers a product: picks its family of kernels, gives it memory, and puts it under the guard."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from motune.backends.cpu.gemm.formats import Format
+from motune.backends.cpu.gemm.plan import (
+    Epilogue,
+    PlannedProduct,
+    Sharing,
+    is_symmetric,
+    plan_product,
+    preferred_result,
+)
+from motune.backends.cpu.loop_plan import plan_copy, plan_loop
+from motune.backends.cpu.low_bit.plan import plan_low_bit
+from motune.backends.cpu.schedule import STOP_FLAG, Step
+from motune.backends.cpu.watch import Watch
+from motune.backends.cpu.writer import Writer
+from motune.backends.fusion import Formula, FusedProduct
+from motune.backends.placement import Placement
+from motune.backends.tensors import Address, Tensor
+from motune.ir.graph import Op
+from motune.ir.operators import Elementwise, MatMul
+from motune.ir.readings import Readings
+from motune.ir.sites import level_of
+from motune.ir.types import Array
+from motune.levels import BlockedLevel, LowBitLevel, native_level
+
+_ADD, _SUBTRACT, _MULTIPLY = map(Elementwise, ("add", "subtract", "multiply"))
+
+
+class Products:
+    def __init__(
+        self,
+        out: Writer,
+        places: Placement,
+        products: Iterable[FusedProduct],
+        orders: Mapping[Op, Sequence[int] | None],
+        observed: Mapping[str, Array] | None,
+        can_restart: Callable[[Tensor], bool],
+    ) -> None:
+        """`orders` has the values whose order of axes is settled, with None for C's."""
+        self.out, self.isa, self.places = out, out.isa, places
+        self.orders, self.observed, self.can_restart = orders, observed, can_restart
+        self.packers = {a: Sharing() for a, uses in Counter(work.a for work in products).items() if uses > 1}
+
+    def lower(self, op: Op, work: FusedProduct, result: Tensor | None) -> Tensor:
+        """`result` is memory that the product may be computed into."""
+        a, b, owner = self.places[work.a], self.places[work.b], work.product
+        if op.type.dtype.kind != "f" or not (a.size and b.size and op.type.size):
+            # Integers and empty products are a sum over the middle axis of M×K×N terms.
+            result, shape = result or Tensor.allocate(op.type), (*op.type.shape[:-1], *b.shape[-2:])
+            terms, formula = [a.with_unit_axis(-1), b.with_unit_axis(-3)], Formula(((_MULTIPLY, (0, 1)),))
+            self.out.emit(owner, plan_loop(self.isa, formula, result.with_unit_axis(-2), terms, shape, "add"))
+            self.out.lowered.kernels[owner] = f"loop.{self.isa.name}"
+            return result
+
+        if isinstance(level := level_of(owner), LowBitLevel):
+            return self._low_bit(work, level)
+        assert isinstance(level, BlockedLevel)
+        return self._blocked(op, work, Format(self.isa, level, op.type.dtype), result)
+
+    def _blocked(self, op: Op, work: FusedProduct, format: Format, result: Tensor | None) -> Tensor:
+        a, b, owner = self.places[work.a], self.places[work.b], work.product
+        addend = work.addend and self.places[work.addend]
+        if addend and is_symmetric(format, a, b):
+            # Half the work needs a result of its own to mirror.
+            term = self.lower(op, FusedProduct(owner, work.a, work.b, work.factors), None)
+            result, formula = result or term, Formula(((_SUBTRACT if work.is_subtracted else _ADD, (0, 1)),))
+            self.out.emit(op, plan_loop(self.isa, formula, result, [addend, term], result.shape))
+            return result
+        if not result and op in self.orders:
+            result = Tensor.allocate(op.type, self.orders[op])
+        result = result or preferred_result(format, op.type, a)
+        if addend:
+            self.out.move(op, result, addend)
+        epilogue = Epilogue(self._factor(work), adds=addend is not None)
+        if work.then:
+            operands = (result if x is owner else self.places[x].broadcast(result.shape) for x in work.then.operands)
+            epilogue = replace(epilogue, formula=work.then.formula, operands=tuple(operands))
+        watch, epilogue, redo = self._guard(work, format, result, epilogue)
+        self._emit(owner, plan_product(format, result, a, b, epilogue, self.packers.get(work.a), watch), redo)
+        return result
+
+    def _low_bit(self, work: FusedProduct, level: LowBitLevel) -> Tensor:
+        op, a, b = work.product, self.places[work.a], self.places[work.b]
+        assert isinstance(op.operator, MatMul)
+        if op.operator.weights == "b":
+            y = result = Tensor.allocate(op.type)
+            x, lines = a, b.mT
+        else:
+            result = Tensor.allocate(op.type, [*range(op.type.rank - 2), -1, -2])
+            y, x, lines = result.mT, b.mT, a
+        watch, _, redo = self._guard(work, Format(self.isa, native_level(y.dtype), y.dtype), result, Epilogue())
+        matrices = self._rows(op, y), self._rows(op, x), lines.reshaped(lines.shape[-2:]) or lines
+        self._emit(op, plan_low_bit(self.isa, level, op.operator.site, *matrices, watch), redo)
+        return result
+
+    def _rows(self, op: Op, x: Tensor) -> Tensor:
+        """As one matrix with contiguous rows."""
+        matrix = x.reshaped((x.size // x.shape[-1], x.shape[-1]))
+        return matrix if matrix and matrix.has_contiguous_rows else self._rows(op, self.out.copy(op, x))
+
+    def _emit(self, op: Op, planned: PlannedProduct, redo: list[Step]) -> None:
+        self.out.emit(op, [*planned.steps, *redo])
+        self.out.lowered.kernels[op] = planned.kernel
+
+    def _guard(
+        self, work: FusedProduct, format: Format, result: Tensor, epilogue: Epilogue
+    ) -> tuple[Watch | None, Epilogue, list[Step]]:
+        """What the product is held to, its epilogue then, and the steps that follow it."""
+        product = work.product.operator
+        assert isinstance(product, MatMul)
+        if not product.limits:
+            return None, epilogue, []
+        watch = Watch(
+            Readings(*product.limits), STOP_FLAG, None if self.observed is None else self.observed[product.id]
+        )
+        if self.can_restart(result):
+            return watch, epilogue, []
+        alarm, epilogue, redo = self._redo(work, format, result, epilogue)
+        return replace(watch, alarm=alarm), epilogue, redo
+
+    def _redo(
+        self, work: FusedProduct, format: Format, result: Tensor, epilogue: Epilogue
+    ) -> tuple[Address, Epilogue, list[Step]]:
+        """A cleared alarm, the epilogue for the first try, and steps that do the product again if the alarm is set."""
+        a, b, addend = self.places[work.a], self.places[work.b], work.addend and self.places[work.addend]
+        alarm = self.out.copy(work.product, Tensor.constant(np.zeros((), np.int64), None)).address
+        first_try, restore = epilogue, []
+        if addend and addend.is_same_view(result) and format.level.rotation == 1:
+            # The old C is not kept. Rounding at most doubles a value, so subtracting the same terms again loses no
+            # more than full precision does itself. A rotation gives no such bound.
+            first_try = replace(epilogue, is_reversible=True)
+            factor = self._factor(replace(work, is_subtracted=not work.is_subtracted))
+            restore = plan_product(format, result, a, b, replace(first_try, factor=factor)).steps
+        elif addend:
+            restore = plan_copy(self.isa, result, self.out.apart(work.product, addend, result))
+        exact = replace(format, level=native_level(format.dtype))
+        steps = [*restore, *plan_product(exact, result, a, b, epilogue, packs_ahead=False).steps]
+        return alarm, first_try, [replace(step, condition=alarm) for step in steps]
+
+    def _factor(self, work: FusedProduct) -> Address | None:
+        """One scalar for a product's factors and its sign."""
+        factors = [self.places[factor] for factor in work.factors]
+        if work.is_subtracted:
+            factors.append(Tensor.constant(np.array(-1, work.product.type.dtype), None))
+        while len(factors) > 1:
+            both = Tensor.allocate(factors[0].type)
+            self.out.emit(work.product, plan_loop(self.isa, Formula(((_MULTIPLY, (0, 1)),)), both, factors[-2:], ()))
+            factors[-2:] = [both]
+        return factors[0].address if factors else None

@@ -1,0 +1,51 @@
+"""A level's options, as in `sr4{indexes=4,seed=1}`."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from motune.errors import ArgumentError
+from motune.levels.level import Level
+from motune.levels.low_bit import DOT, LOOKUP, LowBitLevel
+from motune.levels.stochastic import StochasticLevel
+
+SEEDS = 2**63 - 1
+_NUMBERS = {"indexes": range(1, 1025), "seed": range(SEEDS)}
+
+
+def split_outside_braces(text: str, separator: str = ",") -> list[str]:
+    """`separator` is a regular expression."""
+    parts, start, depth = list[str](), 0, 0
+    for match in re.finditer(rf"[{{}}]|{separator}", text):
+        depth += {"{": 1, "}": -1}.get(match[0], 0)
+        if not depth and match[0] != "}":
+            parts, start = [*parts, text[start : match.start()]], match.end()
+    return [*parts, text[start:]]
+
+
+def with_options(level: Level, text: str) -> Level:
+    """A level that is at its defaults, with these options."""
+    allowed, changes = _allowed(level), dict[str, Any]()
+    for item in filter(None, map(str.strip, text.split(","))):
+        option, _, word = (part.strip() for part in item.partition("="))
+        if option not in allowed:
+            raise ArgumentError(
+                f"the level {level.name} has no option {option!r}; it takes {', '.join(allowed) or 'none'}"
+            )
+        choices, value = allowed[option], int(word) if re.fullmatch("[0-9]{1,19}", word) else word
+        if type(value) is not type(choices[0]) or value not in choices:
+            expected = f"from {choices[0]} to {choices[-1]}" if isinstance(choices, range) else " or ".join(choices)
+            raise ArgumentError(f"{level.name}'s {option} is {word!r}, and must be {expected}")
+        changes[option] = value
+    changes = {option: value for option, value in sorted(changes.items()) if value != getattr(level, option)}
+    return replace(level, **changes, options=",".join(f"{option}={value}" for option, value in changes.items()))
+
+
+def _allowed(level: Level) -> dict[str, range | tuple[str, ...]]:
+    if not isinstance(level, LowBitLevel):
+        return {}
+    # Codes of three bits do not divide a byte, and eight planes would overflow the look-up's sums.
+    kernels = {3: (LOOKUP,), 8: (DOT,)}.get(level.bits, (LOOKUP, DOT))
+    return {**(_NUMBERS if isinstance(level, StochasticLevel) else {}), "kernel": kernels}

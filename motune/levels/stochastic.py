@@ -1,0 +1,50 @@
+"""`sr8` to `sr1`: each entry goes up or down at random, so that on average it keeps its value.
+
+A line's grid spans its whole range, since clipping would be a bias. The vectors are dithered for the same reason.
+"""
+
+from __future__ import annotations
+
+import math
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from motune.levels.level import Array
+from motune.levels.low_bit import BLOCK, GROUP, LowBitLevel, Rounded
+
+#: The chance of going up is a multiple of 2⁻¹⁶.
+_FRACTION_BITS = 16
+
+
+@dataclass(frozen=True)
+class StochasticLevel(LowBitLevel):
+    indexes: int = 8
+    seed: int = 0
+
+    def dithers(self, site: str) -> Array:
+        # They stop short of ±½, so that no value passes the peak.
+        return ((self._random(2 * BLOCK, site) >> 8) + 0.5) / 256 - 0.5
+
+    def _round(self, lines: Array, site: str, first: int) -> Rounded:
+        lows = lines.min(axis=-1, keepdims=True)
+        span = lines.max(axis=-1, keepdims=True) - lows
+        fixed = np.rint((lines - lows) / np.where(span > 0, span, 1) * (self.top << _FRACTION_BITS)).astype(np.int32)
+        whole, fractions = (fixed >> _FRACTION_BITS).astype(np.uint8), fixed.astype("<u2")
+        # By their contents, the slices that one site reads draw apart too.
+        random = self._random(lines.size, site, first, zlib.crc32(fractions.data)).reshape(-1, *lines.shape)
+        codes = (random < fractions).view(np.uint8)
+        codes += whole
+
+        chances, steps = fractions * np.float32(2.0**-_FRACTION_BITS), span / self.top
+        variances = np.einsum("nk,n->k", chances * (1 - chances), np.square(steps[:, 0], dtype=float))
+        groups = math.ceil(lines.shape[-1] / GROUP)
+        return Rounded(codes, lows.repeat(groups, axis=-1), steps.repeat(groups, axis=-1), variances)
+
+    def _random(self, count: int, site: str, *others: int) -> Array:
+        """16 bits each, by index. An index gets the same whatever the number of them."""
+        # Unlike a Generator's methods, the raw stream is the same in every NumPy.
+        stream = np.random.PCG64([self.seed, zlib.crc32(site.encode(errors="replace")), *others])
+        words = stream.random_raw((self.indexes, math.ceil(count / 4)))
+        return np.asarray(words.astype("<u8", copy=False).view("<u2")[:, :count])
