@@ -11,9 +11,11 @@ import scipy
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from benchmarks import (
+    decoding,
     example_solvers,
     footprint,
     guard,
+    learning,
     low_bit,
     micro,
     models,
@@ -53,7 +55,14 @@ EVALUATION = {
 #: The run-time guard, at one thread.
 GUARD = {"guard": guard.budgets, "guard-cost": guard.cost}
 #: The levels of a few bits, at one thread.
-LOW_BIT = {"low-bit": low_bit.products, "low-bit-kernels": low_bit.kernels}
+LOW_BIT = {
+    "low-bit": low_bit.products,
+    "low-bit-kernels": low_bit.kernels,
+    "decoding": decoding.distilgpt2,
+    "sgd": learning.epoch,
+    "sgd-bias": learning.bias,
+    "mnist": learning.mnist,
+}
 #: Pretrained ONNX models. They set their own threads.
 MODELS = {"minilm": models.minilm, "vision": vision.classifiers}
 

@@ -39,6 +39,7 @@ def products(options: Options) -> None:
         peers = {(4, False): None, (2, False): None, (2, True): None}
         runs |= {peer: matmul_n_bits(weights, *peer) for peer in peers}
         seconds, rate = _race(runs | {"NumPy": partial(layer, weights)}, x)
+        rate = max(rate, weights[0].nbytes / min(seconds["NumPy"], seconds["fp32"]))
         for level in ("fp32", "int8", *WIDTHS):
             bits = {"fp32": 32, "int8": 8}.get(level) or level_named(level).bits
             share = _nbytes(weights[0], bits) / seconds[level] / rate

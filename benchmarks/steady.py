@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from unittest import mock
 
+from motune.levels import LOW_BIT_LEVELS, level_named
 from motune.passes.costs import Profile
 from motune.passes.evaluator import Cost
 from motune.passes.machine import Machine
@@ -11,16 +12,20 @@ from motune.passes.plan import LEVEL
 
 #: In the ratios of the instruction peaks with AVX-512 VNNI and BF16.
 SECONDS = {"fp64": 8.0, "fp32": 4.0, "int16": 2.0, "fp16": 4.1, "bf16": 2.0, "int8r": 1.0, "int8": 1.0}
+#: These go by their bytes, as a product with a vector does.
+SECONDS |= {name: level.bits / 8 for name, level in LOW_BIT_LEVELS.items()}
 
 
 @contextlib.contextmanager
 def steady_times() -> Iterator[None]:
     def profile_levels(calls, decisions, *_):
-        return Profile([[Cost(SECONDS[name], 0.1) for name in d.choices] for d in decisions], 1.0)
+        return Profile([[Cost(SECONDS[level_named(name).name], 0.1) for name in d.choices] for d in decisions], 1.0)
 
     def race(machine, plans):
         names = [plan.of_kind(LEVEL) for plan in plans]
-        return [sum(SECONDS[n.get(site.key, site.level.name)] for site in machine.sites) for n in names]
+        return [
+            sum(SECONDS[level_named(n.get(site.key, site.level.name)).name] for site in machine.sites) for n in names
+        ]
 
     with mock.patch("motune.passes.machine.profile_levels", profile_levels), mock.patch.object(Machine, "race", race):
         yield

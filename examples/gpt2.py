@@ -42,10 +42,12 @@ def linear(weights, name, x):
 
 
 def normalise(weights, name, x):
+    return standardise(x) * weights[f"{name}.weight"] + weights[f"{name}.bias"]
+
+
+def standardise(x):
     x = x - x.mean(axis=-1, keepdims=True)
-    return (
-        x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + 1e-5) * weights[f"{name}.weight"] + weights[f"{name}.bias"]
-    )
+    return x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + 1e-5)
 
 
 def gelu(x):
@@ -71,15 +73,21 @@ def passages(count, words):
     return [" ".join(text[start : start + words]) for start in starts]
 
 
-def main():
+def download():
+    """The weights, and a function from a text to its token ids."""
     from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
     from tokenizers import Tokenizer
 
     stored = load_file(hf_hub_download(REPOSITORY, "model.safetensors"))
-    original = functools.partial(gpt2, {name.removeprefix("transformer."): array for name, array in stored.items()})
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
-    texts = [np.array(tokenizer.encode(text).ids[:LENGTH], np.int64) for text in passages(8, words=LENGTH)]
+    weights = {name.removeprefix("transformer."): array for name, array in stored.items()}
+    return weights, lambda text: np.array(tokenizer.encode(text).ids[:LENGTH], np.int64)
+
+
+def main():
+    weights, encode = download()
+    original, texts = functools.partial(gpt2, weights), [*map(encode, passages(8, words=LENGTH))]
 
     tuned = motune.tune(original, [(ids,) for ids in texts[:4]], BUDGET)
     print(tuned.report)

@@ -126,6 +126,14 @@ def check_guard(target):
     return check_products(target, "f4", MatMul(id="1_1", level="int8", limits=(math.inf,) * 4))
 
 
+def check_low_bits(target):
+    x, weights, ran = normal(3, 131), normal(131, 67), set()
+    for level in ("w4", "sr2"):
+        product = MatMul(id="1_1", level=level, limits=(math.inf,) * 4)
+        ran |= check(lambda x: x @ weights, (x,), target, ("c", "fortran"), product)
+    return ran
+
+
 def check_vectors(target, dtype):
     arguments = tuple(normal(*shape, dtype=dtype) for shape in ((2, 67, 43), (43,), (67,)))
     return check(lambda matrix, column, row: (matrix @ column, row @ matrix), arguments, target)
@@ -191,6 +199,7 @@ def test_lowered_products_of_float64():
 def test_every_kind_of_kernel(target):
     """A new kind of kernel needs a program here."""
     ran = check_guard(target) | check_loops(target) | check_picks(target) | check_bands(target)
+    ran |= check_low_bits(target)
     for dtype in ("f4", "f8"):
         ran |= check_staging(target, dtype) | check_vectors(target, dtype) | check_solvers(target, dtype)
     assert ran == set(kinds(CpuKernel))

@@ -8,11 +8,11 @@ from typing import Generic, NamedTuple, TypeVar
 
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.schedule import Step
-from motune.backends.cpu.tasks import Reader, Task, TaskKernel, Word, split_index
+from motune.backends.cpu.tasks import Reader, Task, TaskKernel, Word, split_index, walk_words
 from motune.backends.llvm.arithmetic import Arithmetic
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import I64, Pointer, Value
-from motune.backends.tensors import Tensor, axes_of, merge_axes
+from motune.backends.tensors import Axis, Tensor, axes_of, merge_axes
 from motune.ir.operators import Elementwise
 from motune.ir.types import DType
 
@@ -22,6 +22,8 @@ W = TypeVar("W")
 
 
 class _Selection(NamedTuple, Generic[W]):
+    """After it comes a walk over an item's runs."""
+
     table: W
     table_items: W
     table_stride: W
@@ -31,42 +33,40 @@ class _Selection(NamedTuple, Generic[W]):
     indices: W
     index_count: W
     per_task: W
-    item_elements: W
+    #: An item is so many runs of evenly spaced elements.
+    runs: W
+    run_elements: W
 
 
 @dataclass(frozen=True)
 class MoveItems(TaskKernel):
     dtype: DType
     is_put: bool
-    #: Whether an item is a contiguous run of several elements.
+    #: Whether a run is contiguous, and has several elements.
     is_vector: bool
 
     def __str__(self) -> str:
         return "put" if self.is_put else "take"
 
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
-        job, lanes = record.record(_Selection), self.isa.lanes(self.dtype)
+        job, runs, lanes = record.record(_Selection), record.walk(1), self.isa.lanes(self.dtype)
         _, first, count = split_index(task.index, job.index_count, job.per_task)
-        with e.range(first, first + count) as number:
-            index = job.indices.pointer(I64)[number].min(job.table_items - 1).max(0)
-            item = (job.table + index * job.table_stride).pointer(self.dtype)
-            selected = job.selected.pointer(self.dtype) + number * job.item_elements
-            if self.is_vector:
-                for element, mask in e.strips(job.item_elements, lanes):
-                    self._move(item + element, selected + element, lanes, mask)
-            else:
-                with e.range(0, job.item_elements) as element:
-                    self._move(item.offset(element * job.element_stride), selected + element)
+        with e.range(0, job.runs) as run:
+            (table,) = runs.advance([job.table], run)
+            with e.range(first, first + count) as number:
+                index = job.indices.pointer(I64)[number].min(job.table_items - 1).max(0)
+                item = (table + index * job.table_stride).pointer(self.dtype)
+                selected = job.selected.pointer(self.dtype) + (number * job.runs + run) * job.run_elements
+                if self.is_vector:
+                    for element, mask in e.strips(job.run_elements, lanes):
+                        self._move(item + element, selected + element, lanes, mask)
+                else:
+                    with e.range(0, job.run_elements) as element:
+                        self._move(item.offset(element * job.element_stride), selected + element)
 
     def _move(self, in_table: Pointer, selected: Pointer, lanes: int = 0, mask: Value | None = None) -> None:
         to, source = (in_table, selected) if self.is_put else (selected, in_table)
         to.store(source.load(lanes, mask), mask)
-
-
-def element_stride(table: Tensor) -> int | None:
-    """The distance between the elements of one item, or None if they are not evenly spaced."""
-    axes = merge_axes(axes_of(table.shape[1:], [table.strides[1:]]))
-    return None if len(axes) > 1 else axes[0].strides[0] if axes else 0
 
 
 def plan_take(isa: Isa, result: Tensor, table: Tensor, indices: Tensor) -> list[Step]:
@@ -83,10 +83,11 @@ def _plan_move(isa: Isa, table: Tensor, indices: Tensor, selected: Tensor, is_pu
     count, elements = indices.size, selected.size // indices.size
     # Writes go in one task, so that the last of equal indices wins.
     per_task = count if is_put else min(count, TASK_ELEMENTS // elements + 1)
-    stride = element_stride(table) or 0
-    layout = table.address, table.shape[0], table.strides[0], stride
-    job = _Selection[Word](*layout, selected.address, indices.address, count, per_task, elements)
-    kernel = MoveItems(isa, table.dtype, is_put, stride == table.dtype.itemsize)
+    *runs, run = merge_axes(axes_of(table.shape[1:], [table.strides[1:]])) or [Axis(1, (0,))]
+    layout = table.address, table.shape[0], table.strides[0], run.strides[0]
+    sizes = count, per_task, elements // run.extent, run.extent
+    job = *_Selection[Word](*layout, selected.address, indices.address, *sizes), *walk_words(runs)
+    kernel = MoveItems(isa, table.dtype, is_put, run.strides == (table.dtype.itemsize,))
     return [Step(kernel, math.ceil(count / per_task), per_task * (4 + elements / 4), job)]
 
 

@@ -215,11 +215,10 @@ class _Lowering:
         match op.operator, operands:
             case Take(), (table, indices):
                 result = Tensor.allocate(op.type)
-                table = self.out.copy(op, table) if indexing.element_stride(table) is None else table
                 steps = indexing.plan_take(isa, result, table, self.out.dense(op, indices))
             case Put(), (table, indices, values):
                 indices, values = (self.out.apart(op, self.out.dense(op, x), table) for x in (indices, values))
-                result = self._overwritable(op, is_usable=indexing.element_stride(table) is not None)
+                result = self._overwritable(op)
                 steps = indexing.plan_put(isa, result, indices, values)
             case Scan(function, axis), (x,):
                 result = self.out.copy(op, x)

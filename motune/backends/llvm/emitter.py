@@ -158,6 +158,10 @@ class Emitter:
 
     @contextmanager
     def range(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
+        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and start < stop <= start + step:
+            # LLVM runs no pass that would see that there is one round.
+            yield self.constant(start)
+            return
         counter = self.variable(start)
         with self.loop(lambda: counter.value < stop):
             yield counter.value

@@ -13,6 +13,9 @@ from motune.backends.llvm.emitter import CACHE_LINE, Emitter, Variable, multiply
 from motune.backends.llvm.values import U8, Pointer, Value
 from motune.ir.readings import PROBES
 
+#: With one row, B most likely streams from memory. It is fetched this many bytes ahead.
+STREAM_AHEAD = 2048
+
 
 @dataclass(frozen=True)
 class Tile(CpuKernel):
@@ -90,6 +93,8 @@ class Tile(CpuKernel):
 
         def multiply(word: Value) -> None:
             values = b_values + word * per_word
+            for offset in range(0, per_word * values.dtype.itemsize, CACHE_LINE) if self.rows == 1 else ():
+                values.offset(STREAM_AHEAD + offset).prefetch()
             stored = [(values + vector * per_vector).load(per_vector) for vector in range(self.vectors)]
             b = [widen(self.isa, x, level.operands, format.dot.operands).view(level.sums) for x in stored]
             for row, row_sums in zip(a_words, sums, strict=True):

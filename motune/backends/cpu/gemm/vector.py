@@ -1,7 +1,7 @@
-"""Products of a vector and a matrix that is no constant, at the program's own precision.
+"""Products of a vector and a matrix at the program's own precision.
 
-Each element of the matrix is used once, so packing it would cost more than the product. These kernels read it in
-place, several rows side by side to keep more reads from memory in flight.
+Each element of the matrix is used once, so packing it would cost more than the product, and would gain a constant
+nothing. These kernels read it in place, several rows side by side to keep more reads from memory in flight.
 """
 
 from __future__ import annotations
