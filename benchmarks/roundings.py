@@ -16,7 +16,7 @@ STEP = np.float32(2 / 3)
 
 def epochs(data: np.ndarray, targets: np.ndarray) -> dict[str, Callable[..., np.ndarray]]:
     """Where both products are to see one rounding, it is made here, and `w2` keeps it exactly."""
-    sample, random = (np.zeros(data.shape[1], np.float32), 1.0), np.random.default_rng(0)
+    sample, random = (np.zeros(data.shape[1], np.float32), 1.0), np.random.default_rng(12345)
 
     def compiled(features: np.ndarray, level: str | None) -> motune.Tuned:
         return motune.compile(partial(sgd.epoch, features, targets), sample, level, threads=1)
