@@ -50,9 +50,9 @@ def export(
                 (program.write_llvm if kind == "llvm" else program.write_object)(file)
             if kind == "exe":
                 (folder / "signatures.c").write_text(interface.render("signatures.c"), "ascii")
-                built = link_executable(built, folder / "signatures.c")
+                built = link_executable(built, folder / "signatures.c", target)
             elif kind == "lib":
-                built = link_library(built)
+                built = link_library(built, target)
             os.replace(built, path)
             if kind != "exe":
                 os.replace(header, path.with_suffix(".h"))

@@ -1,5 +1,6 @@
 """The generated code itself, also for targets that this CPU cannot run."""
 
+import math
 import pickle
 import re
 
@@ -41,12 +42,14 @@ def test_the_inner_loop_has_its_instruction_and_no_spills(isa):
     for format in formats(isa):
         blocks = re.split(r"^\.?LBB.*", assembly(jit.source(Tile(isa, format, *isa.tile, False))), flags=re.MULTILINE)
         loop = max(blocks, key=lambda block: block.count(format.dot.instruction))
-        assert loop.count(format.dot.instruction) == isa.tile[0] * isa.tile[1] * format.dot.unroll
-        assert not re.search(r"mm\d.*%rsp|%rsp.*mm\d", loop), format.level.name
+        assert loop.count(format.dot.instruction) == math.prod(isa.tile) * format.dot.unroll * (
+            1 + format.dot.is_planar
+        )
+        assert not re.search(r"mm\d.*%rsp|%rsp.*mm\d|\s[qds]\d.*\[sp", loop), format.level.name
         assert ("%zmm" in loop) == (isa.vector_bytes == 64)
 
 
-@pytest.mark.parametrize("isa", [sets.AVX512_BF16, sets.AVX2, sets.X86_64, sets.AARCH64], ids=ids)
+@pytest.mark.parametrize("isa", [sets.AVX512_BF16, sets.AVX2, sets.X86_64, sets.NEON_I8MM], ids=ids)
 def test_kernels_call_no_library(isa):
     kernels = [kind(isa, format) for format in formats(isa) for kind in (PackRows, PackColumns)]
     kernels += [Tile(isa, format, 1, 1, True) for format in formats(isa)]
@@ -56,7 +59,7 @@ def test_kernels_call_no_library(isa):
     assert not set().union(*map(called_symbols, kernels))
 
 
-@pytest.mark.parametrize("isa", [sets.X86_64, sets.AARCH64], ids=ids)
+@pytest.mark.parametrize("isa", [sets.X86_64, sets.NEON], ids=ids)
 def test_the_entry_needs_only_posix(isa):
     others = {name for name in called_symbols(Entry(isa.machine)) if not name.startswith("pthread_")}
     assert others == {"getpid", "sched_yield", "clock_gettime", "work"}

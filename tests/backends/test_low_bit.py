@@ -56,8 +56,8 @@ def _four_products(sums, a, b):
 def test_the_layouts_of_the_widest_vectors_in_plain_code(has_byte_dot):
     """So that a CPU without AVX-512 or VNNI checks all but their instructions."""
     plain = sets.portable(HOST.isa.machine)
-    dots = {**plain.dots, I8: sets.Dot("four", I8, _four_products)} if has_byte_dot else plain.dots
-    target = Target("wide", replace(plain, vector_bytes=64, dots=dots))
+    bytewise = replace(plain.bytewise, dot=sets.Dot("four", I8, _four_products) if has_byte_dot else None)
+    target = Target("wide", replace(plain, vector_bytes=64, bytewise=bytewise))
     for spelling in ("sr8", "w4", "w2{kernel=dot}") if has_byte_dot else ("w4", "w3"):
         check(spelling, normal(2, 200), normal(200, 331), target=target)
 
@@ -125,5 +125,5 @@ def test_the_code_has_its_instruction_and_calls_no_library(isa):
             blocks = re.split(r"^\.?LBB.*", assembly(jit.source(kernel)), flags=re.MULTILINE)
             loop = max(blocks, key=lambda block: block.count(method.instruction))
             assert loop.count(method.instruction) >= 8
-            assert not re.search(r"mm\d+, .*\(%rsp\)", loop)
+            assert not re.search(r"mm\d+, .*\(%rsp\)|st[rp]\s+q.*\[sp", loop)
             assert ("%zmm" in loop) == (isa.vector_bytes == 64)

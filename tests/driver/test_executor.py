@@ -1,6 +1,5 @@
 """Searches whose samples run on an executor. Each must come out exactly as it does without one."""
 
-import _thread
 import multiprocessing
 import os
 import threading
@@ -182,7 +181,9 @@ def test_a_plan_over_budget_on_one_sample_cancels_the_rest():
 def test_a_stop_cancels_what_is_pending_and_needs_no_worker_afterwards(stop, monkeypatch):
     def wait(*arguments, real=spreading.wait):
         if not all(future.done() for future in watched.futures):
-            _thread.interrupt_main() if stop == "interrupt" else setattr(contexts[0], "deadline", 0)
+            if stop == "interrupt":
+                raise KeyboardInterrupt
+            contexts[0].deadline = 0
         return real(*arguments)
 
     def remember(self, executor, graphs, context, real=spreading.Spreader.__init__):

@@ -50,3 +50,11 @@ def assert_same_bytes(folder, expected):
     assert {path.name for path in folder.iterdir()} == {f"{number}.npy" for number in range(len(expected))}
     for number, array in enumerate(expected):
         np.testing.assert_array_equal(np.load(folder / f"{number}.npy"), array, strict=True)
+
+
+def run_on_arm(executable, arguments, cpu="max"):
+    """The outputs of an AArch64 export."""
+    folder, emulator = executable.parent, ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", cpu)
+    result = run(*emulator, executable, *save_all(folder, arguments), "-o", folder / "arm")
+    assert (result.returncode, result.stderr) == (0, "")
+    return [np.load(folder / "arm" / f"{number}.npy") for number in range(len([*(folder / "arm").iterdir()]))]

@@ -1,4 +1,4 @@
-"""Emits the test of whether an x86 CPU, and its operating system, support each feature that kernels need."""
+"""Emits the test of whether a CPU, and its operating system, support each feature that kernels need."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ import functools
 from collections.abc import Iterable
 
 from motune.backends.llvm.emitter import Emitter
-from motune.backends.llvm.values import U32, Value
+from motune.backends.llvm.machine import ARM_FEATURES
+from motune.backends.llvm.values import I64, U32, Value
 
 EAX, EBX, ECX, EDX = range(4)
 #: The bits of XCR0 that say that the operating system saves these registers.
 YMM, ZMM = 0x06, 0xE6
 OSXSAVE_BIT = 27
 
-#: For each feature: CPUID's leaf, subleaf, register and bit, and the registers that it needs saved.
+#: For each x86 feature: CPUID's leaf, subleaf, register and bit, and the registers that it needs saved.
 FEATURES = {
     "fma": (1, 0, ECX, 12, YMM),
     "movbe": (1, 0, ECX, 22, 0),
@@ -52,4 +53,7 @@ def supports(e: Emitter, features: Iterable[str]) -> dict[str, Value]:
         exists = cpuid(leaf & 0x8000_0000)[EAX] >= leaf
         return exists & (cpuid(leaf, subleaf)[register] >> bit & 1 == 1) & (saved_registers() & registers == registers)
 
-    return {feature: has(*FEATURES[feature]) for feature in features}
+    def has_on_arm(entry: int, bit: int) -> Value:
+        return e.call("getauxval", I64, entry) >> bit & 1 == 1
+
+    return {name: has(*FEATURES[name]) if name in FEATURES else has_on_arm(*ARM_FEATURES[name]) for name in features}

@@ -30,14 +30,15 @@ class _Spin(CpuKernel):
     def emit(self, e: Emitter) -> None:
         address, iterations = e.parameters
         data, lanes = address.pointer(self.level.sums), self.isa.lanes(self.level.sums)
-        rows, vectors = self.isa.tile
-        sums = [e.variable((data + n * lanes).load(lanes)) for n in range(rows * vectors)]
-        factor = (data + len(sums) * lanes).load(lanes)
+        (rows, vectors), dot = self.isa.tile, self.isa.dot(self.level)
+        width = dot.rows * lanes
+        sums = [e.variable((data + n * width).load(width)) for n in range(rows * vectors // dot.rows)]
+        factor = (data + len(sums) * width).load(width)
         with e.range(0, iterations):
             for total in sums:
-                total.value = self.isa.dot(self.level).emit(total.value, total.value, factor)
+                total.value = dot.emit(total.value, total.value.shuffle(range(lanes)), factor)
         for n, total in enumerate(sums):
-            data[n * lanes] = total.value
+            data[n * width] = total.value
 
 
 def peak(target: Target, level: BlockedLevel) -> float:
@@ -46,6 +47,6 @@ def peak(target: Target, level: BlockedLevel) -> float:
     isa, format = target.isa, Format(target.isa, level, F64)
     code = jit.load(_Spin(isa, level))
     spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(code.address)
-    data = np.zeros((isa.tile[0] * isa.tile[1] + 1) * isa.vector_bytes, np.uint8)
+    data = np.zeros((isa.tile[0] * isa.tile[1] + 2) * isa.vector_bytes, np.uint8)
     seconds = min(timeit.repeat(lambda: spin(data.ctypes.data, ITERATIONS), number=1, repeat=REPEATS))
     return 2 * format.tile_rows * format.panel * format.word * ITERATIONS / seconds / 1e9

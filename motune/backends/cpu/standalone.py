@@ -57,6 +57,7 @@ class Status(IntEnum):
 #: Where the guard has stopped a call. The caller never sees it.
 _RESTART = -1
 
+_WEAKER = {"x86_64": "haswell or x86-64", "aarch64": "cortex-a53"}
 _MESSAGES = {
     Status.OK: "success",
     Status.OUT_OF_MEMORY: "there is not enough memory for the program's workspace; free some, or use fewer threads",
@@ -188,7 +189,7 @@ class Standalone:
         parts = {
             f"this program was exported for {self._isa.name}, and this CPU lacks": always,
             **{f" {name}": ~present for name, present in supports(e, self._isa.machine.features).items()},
-            "; export it again with a weaker target, such as haswell or x86-64\0": always,
+            f"; export it again with a weaker target, such as {_WEAKER.get(self._isa.machine.architecture)}\0": always,
         }
         # Threads that ask at once write the same bytes to the same places.
         text, length = e.static("message", sum(map(len, parts)) // 8 + 1).view(U8), e.variable(0)

@@ -19,7 +19,10 @@ _NAMES = {
     sets.AVX2_VNNI: "alderlake raptorlake meteorlake arrowlake lunarlake pantherlake gracemont sierraforest",
     sets.AVX2: "x86-64-v3 haswell broadwell skylake znver1 znver2 znver3",
     sets.X86_64: "x86-64 x86-64-v2 core2 nehalem westmere sandybridge ivybridge goldmont tremont",
-    sets.AARCH64: "cortex-a53 cortex-a72 cortex-a76 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 apple-m1",
+    sets.NEON_I8MM: "neoverse-n2 neoverse-v1 neoverse-v2 cortex-a710 cortex-x2 apple-m2",
+    sets.NEON_FHM: "apple-m1",
+    sets.NEON_DOT: "cortex-a55 cortex-a76 cortex-a78 neoverse-n1",
+    sets.NEON: "cortex-a53 cortex-a72",
 }
 CPUS = {name: isa for isa, names in _NAMES.items() for name in names.split()}
 

@@ -2,10 +2,22 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
 
 from llvmlite import binding
+
+AT_HWCAP, AT_HWCAP2 = 16, 26
+#: Where Linux's auxiliary vector tells of each AArch64 feature: the entry, and the bit.
+ARM_FEATURES = {
+    "fullfp16": (AT_HWCAP, 10),
+    "dotprod": (AT_HWCAP, 20),
+    "fp16fml": (AT_HWCAP, 23),
+    "i8mm": (AT_HWCAP2, 13),
+    "bf16": (AT_HWCAP2, 14),
+}
 
 
 @dataclass(frozen=True)
@@ -37,4 +49,10 @@ class Machine:
 def host_machine() -> Machine:
     """This CPU, with every feature that it and the operating system support."""
     features = tuple(name for name, present in binding.get_host_cpu_features().items() if present)
-    return Machine(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+    host = Machine(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+    if host.architecture == "aarch64" and sys.platform == "linux":
+        # LLVM does not report these.
+        auxiliary = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+        present = (name for name, (entry, bit) in ARM_FEATURES.items() if auxiliary(entry) >> bit & 1)
+        return replace(host, features=(*features, *present))
+    return host

@@ -8,6 +8,7 @@ after another, so any whole number of blocks can be multiplied alone.
 
 A panel is as many columns as a tile is wide. A word holds the consecutive values along K that one lane of the dot
 instruction takes, padded with zeros. A level at the program's own precision has no steps or starting sums.
+Where the instruction is planar, each vector of words is stored value by value.
 """
 
 from __future__ import annotations
@@ -15,15 +16,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from motune.backends.arena import round_up
-from motune.backends.cpu.isa import Dot, Isa
+from motune.backends.cpu.instructions import Dot
+from motune.backends.cpu.isa import Isa
 from motune.backends.llvm.emitter import CACHE_LINE
 from motune.ir.types import DType
 from motune.levels import BlockedLevel
 
 #: The room for a step in B's header, per column. The starting sums follow the steps.
 STEP_BYTES = 8
-#: Every word length divides this.
-LONGEST_WORD = 4
+#: B's rows are packed at least this many at a time.
+ROWS_TOGETHER = 4
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,13 @@ class Format:
         return self.isa.dot(self.level)
 
     @property
+    def is_converted(self) -> bool:
+        return self.level.operands != self.dtype
+
+    @property
     def is_scaled(self) -> bool:
-        return self.level.is_scaled(self.dtype)
+        """Integers are only narrowed, and must fit."""
+        return self.is_converted and self.dtype.kind == "f"
 
     @property
     def lanes(self) -> int:
@@ -71,7 +78,7 @@ class Format:
     @property
     def word(self) -> int:
         """The values along K that one lane multiplies at once."""
-        return self.level.sums.itemsize // self.dot.operands.itemsize
+        return self.dot.rows * self.level.sums.itemsize // self.dot.operands.itemsize
 
     @property
     def tile_rows(self) -> int:
@@ -90,7 +97,5 @@ class Format:
     @property
     def right(self) -> Side:
         """B is stored at the level's own width, so that a constant costs no more traffic than it must."""
-        header = 2 * STEP_BYTES * self.is_scaled
-        return Side(
-            self.panel, header, self.level.operands.itemsize, max(LONGEST_WORD, self.level.rotation), self.level.block
-        )
+        header, multiple = 2 * STEP_BYTES * self.is_converted, max(ROWS_TOGETHER, self.word, self.level.rotation)
+        return Side(self.panel, header, self.level.operands.itemsize, multiple, self.level.block)

@@ -132,7 +132,7 @@ class Lines:
 
     def in_place_if_possible(self) -> Lines:
         """Contiguous rows of A that need no rounding are in the tile kernel's format already."""
-        is_ready = self.is_left and not self.format.is_scaled and self.tensor.has_contiguous_rows
+        is_ready = self.is_left and not self.format.is_converted and self.tensor.has_contiguous_rows
         return replace(self, is_packed=True) if is_ready else self
 
     def packed_if_constant(self) -> Lines:

@@ -25,7 +25,7 @@ from motune.backends.cpu.gemm.rounding import (
 )
 from motune.backends.cpu.tasks import CpuKernel
 from motune.backends.llvm.emitter import CACHE_LINE, Emitter, fold
-from motune.backends.llvm.values import F64, I32, Pointer, Value, integer_like
+from motune.backends.llvm.values import F64, I32, I64, Pointer, Value, integer_like
 
 MAX_LINES = 1024
 #: Rows of A get their steps together, as many as stay in L1 until they are read again.
@@ -78,10 +78,11 @@ class PackRows(_Packer):
         format, lanes = self.format, self.format.lanes
         if not format.is_scaled:
             with e.range(0, lines) as line:
-                row, copy = (x.pointer(format.dtype) for x in (source + line * stride, packed + line * pitch))
+                row = (source + line * stride).pointer(format.dtype)
+                copy = (packed + line * pitch).pointer(format.dot.operands)
                 for k, mask in e.strips(depth, lanes):
                     (row + k).offset(2 * stride).prefetch()
-                    copy[k] = (row + k).load(lanes, mask)
+                    copy[k] = self._operands((row + k).load(lanes, mask))
             return
 
         scales = _Scales(e, format, MAX_ROWS_TOGETHER)
@@ -164,14 +165,14 @@ class PackColumns(_Packer):
             if format.dot.offset:
                 sums[line] = sum(rows, (sums + line).load(lanes))
             for first in range(0, len(rows), word):
-                words = _interleave(rows[first : first + word], itemsize)
+                words = (_planes if format.dot.is_planar else _interleave)(rows[first : first + word], itemsize)
                 address = place(line, (k + first) * itemsize + format.right.header, word * itemsize)
                 address.pointer(words.dtype).store(words)
 
-        if format.is_scaled:
+        if format.is_converted:
             with e.range(0, lines, lanes) as line:
-                steps = (scales.steps + line).load(lanes)
-                place(line, 0, format.dtype.itemsize).pointer(format.dtype).store(steps)
+                if format.is_scaled:
+                    place(line, 0, format.dtype.itemsize).pointer(format.dtype).store((scales.steps + line).load(lanes))
                 # A's offset adds itself times each column's sum, so the sums start that much lower.
                 place(line, STEP_BYTES, I32.itemsize).pointer(I32).store((sums + line).load(lanes) * -format.dot.offset)
 
@@ -190,11 +191,18 @@ class PackColumns(_Packer):
                 yield k, line, rotate_vectors(vectors) if self.format.level.rotation > 1 else vectors
 
 
+def _planes(rows: list[Value], itemsize: int) -> Value:
+    """The low `itemsize` bytes of each lane of one row, and then of the other."""
+    first, second = (row.cast(np.dtype(f"i{itemsize}")) for row in rows)
+    return first.shuffle(range(2 * first.lanes), second)
+
+
 def _interleave(rows: list[Value], itemsize: int) -> Value:
     """One word per lane from the low `itemsize` bytes of each row's lane, the first row lowest."""
     if rows[0].dtype.kind == "f":
         return rows[0]
     bits = 8 * itemsize
+    rows = [row.cast(I64) for row in rows] if itemsize * len(rows) > I32.itemsize else rows
     words = rows[0] & ((1 << bits) - 1)
     for position, row in enumerate(rows[1:], 1):
         words |= (row & ((1 << bits) - 1)) << (position * bits)

@@ -134,7 +134,7 @@ def plan_product(
 
     suffix = f"{format.level.name}.{format.isa.name}.{format.dot.instruction}"
     is_dense = b.has_contiguous_rows or b.mT.has_contiguous_rows
-    if c.shape[-2] == 1 and is_dense and not format.is_scaled:
+    if c.shape[-2] == 1 and is_dense and not format.is_converted:
         steps = _plan_vector(format, c, a, b)
         return PlannedProduct(steps, f"{steps[-1].kernel}.{suffix}")
     left, right = Lines(format, True, a), Lines(format, False, b.mT)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from motune.backends.cpu.isa import BF16, Isa
+from motune.backends.cpu.instructions import BF16
+from motune.backends.cpu.isa import Isa
 from motune.backends.llvm.arithmetic import round_to_integer
 from motune.backends.llvm.emitter import Emitter, multiply_add
 from motune.backends.llvm.values import F16, F32, F64, I16, I32, U16, U32, Value, integer_like

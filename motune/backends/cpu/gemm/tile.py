@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from motune.backends.cpu.gemm.formats import STEP_BYTES, Format
 from motune.backends.cpu.gemm.rounding import storage_for, widen
 from motune.backends.cpu.tasks import CpuKernel
-from motune.backends.llvm.emitter import CACHE_LINE, Emitter, Variable, multiply_add
-from motune.backends.llvm.values import U8, Pointer, Value
+from motune.backends.llvm.emitter import CACHE_LINE, Emitter, multiply_add
+from motune.backends.llvm.values import I64, U8, Pointer, Value
 from motune.ir.readings import PROBES
 
 #: With one row, B most likely streams from memory. It is fetched this many bytes ahead.
@@ -80,14 +80,15 @@ class Tile(CpuKernel):
 
     def _multiply(
         self, e: Emitter, rows: list[Pointer], a_pitch: Value, panel: Pointer, words: Value
-    ) -> list[list[Variable]]:
+    ) -> list[list[Value]]:
         format, lanes, level = self.format, self.format.lanes, self.format.level
-        first_sums = [e.constant(0, level.sums, lanes)] * self.vectors
+        group = format.dot.rows
+        first_sums = [e.constant(0, level.sums, group * lanes)] * self.vectors
         if format.dot.offset:
             starts = (panel + STEP_BYTES * format.panel).view(level.sums)
             first_sums = [(starts + vector * lanes).load(lanes) for vector in range(self.vectors)]
-        sums = [[e.variable(first) for first in first_sums] for _ in rows]
-        a_words = [(row + format.left.header).view(level.sums) for row in rows]
+        sums = [[e.variable(first) for first in first_sums] for _ in rows[::group]]
+        a_words = [(row + format.left.header).view(level.sums if group == 1 else I64) for row in rows]
         b_values = (panel + format.right.header * format.panel).view(storage_for(level.operands))
         per_vector, per_word = lanes * format.word, format.panel * format.word
 
@@ -97,14 +98,16 @@ class Tile(CpuKernel):
                 values.offset(STREAM_AHEAD + offset).prefetch()
             stored = [(values + vector * per_vector).load(per_vector) for vector in range(self.vectors)]
             b = [widen(self.isa, x, level.operands, format.dot.operands).view(level.sums) for x in stored]
-            for row, row_sums in zip(a_words, sums, strict=True):
-                a = row[word].splat(lanes)
+            for first, row_sums in zip(range(0, self.rows, group), sums, strict=True):
+                a = a_words[first][word].splat(lanes // group)
+                # An odd last row is paired with itself.
+                a = a.with_lane(1, a_words[first + 1][word]) if group > 1 and first + 1 < self.rows else a
                 for total, column in zip(row_sums, b, strict=True):
-                    total.value = format.dot.emit(total.value, a, column)
+                    total.value = format.dot.emit(total.value, a.view(level.sums), column)
 
         unroll = format.dot.unroll
         unrolled = words & -unroll
-        with e.chunks(unrolled, CACHE_LINE // level.sums.itemsize) as (first, count):
+        with e.chunks(unrolled, CACHE_LINE // (group * level.sums.itemsize)) as (first, count):
             # The next tile's rows of A come from L3.
             for row in a_words:
                 (row + first).offset(self.rows * a_pitch).prefetch(cache=2)
@@ -113,17 +116,20 @@ class Tile(CpuKernel):
                     multiply(word + n)
         with e.range(unrolled, words) as word:
             multiply(word)
-        return sums
+        if group == 1:
+            return [[total.value for total in row_sums] for row_sums in sums]
+        places = [[lane // 2 * 4 + lane % 2 + 2 * row for lane in range(lanes)] for row in range(group)]
+        return [[total.value.shuffle(places[row % group]) for total in sums[row // group]] for row in range(self.rows)]
 
     def _values(
-        self, sums: list[list[Variable]], rows: list[Pointer], panel: Pointer, factor: Pointer
+        self, sums: list[list[Value]], rows: list[Pointer], panel: Pointer, factor: Pointer
     ) -> Iterator[list[Value]]:
         """Each row's part of the product, in the program's dtype."""
         dtype, lanes = self.format.dtype, self.format.lanes
         scalar = factor.load() if self.has_factor else None
         for row, row_sums in enumerate(sums):
             row_step = rows[row].view(dtype).load()
-            values = [total.value.cast(dtype) for total in row_sums]
+            values = [total.cast(dtype) for total in row_sums]
             if self.format.is_scaled:
                 # One step at a time: their product can underflow where the result does not.
                 values = [x * row_step * (panel.view(dtype) + n * lanes).load(lanes) for n, x in enumerate(values)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,7 +35,7 @@ class Unpacking(Method):
 
     @property
     def instruction(self) -> str:
-        return self.isa.dots[I8].instruction if self._has_byte_dot else self.isa.multiply_bytes.name
+        return dot.instruction if (dot := self.isa.bytewise.dot) else self.isa.bytewise.multiply.name
 
     def encode(self, codes: Array) -> Array:
         bits, fields = self._digit_bits, self._fields
@@ -56,7 +57,7 @@ class Unpacking(Method):
         return step, fold(sum(rounded[1:], rounded[0]), Value.__add__).cast(step.dtype) * step
 
     def sums(self, e: Emitter, codes: Pointer, prepared: Pointer) -> list[Value]:
-        lanes, mask = self.isa.lanes(I32), (1 << self._digit_bits) - 1
+        bytewise, lanes, mask = self.isa.bytewise, self.isa.lanes(I32), (1 << self._digit_bits) - 1
         # As many words as int16 can add up, where the sums pass through it.
         run = min(WORDS, 1 << (np.iinfo(I16).max // (2 * PEAK * mask)).bit_length() - 1)
         totals = [e.variable(e.constant(0, I32, lanes)) for _ in range(VECTORS)]
@@ -67,24 +68,22 @@ class Unpacking(Method):
                 partial = [e.variable(e.constant(0, I16, 2 * lanes)) for _ in totals]
                 with e.range(first, first + run, self._fields) as word:
                     stored = codes + (digit * WORDS + word) * (VECTORS * self.width // self._fields)
-                    factors = [prepared.view(I32)[word + field].splat(lanes) for field in range(self._fields)]
-                    for n, (total, pairs) in enumerate(zip(totals, partial, strict=True)):
-                        packed = self._load(stored, n)
-                        for field, factor in enumerate(factors):
-                            digits = packed >> field * self._digit_bits & mask
-                            if self._has_byte_dot:
-                                total.value = self.isa.dots[I8].emit(total.value, digits.view(I32), factor)
-                            else:
-                                pairs.value += self.isa.multiply_bytes.emit(digits, factor.view(I8))
-                for total, pairs in zip(totals, partial, strict=True) if not self._has_byte_dot else ():
-                    total.value = self.isa.dots[I16].emit(
-                        total.value, pairs.value.view(I32), total.value.like(0x1_0001)
-                    )
+                    for n, digits, factor in self._terms(stored, prepared.view(I32) + word):
+                        if bytewise.dot:
+                            totals[n].value = bytewise.dot.emit(totals[n].value, digits.view(I32), factor)
+                        else:
+                            partial[n].value += bytewise.multiply.emit(digits, factor.view(I8))
+                for total, pairs in zip(totals, partial, strict=True) if not bytewise.dot else ():
+                    total.value += bytewise.add_pairs(pairs.value)
         return [total.value for total in totals]
 
-    @property
-    def _has_byte_dot(self) -> bool:
-        return self.isa.dots[I8].operands == I8
+    def _terms(self, codes: Pointer, words: Pointer) -> Iterator[tuple[int, Value, Value]]:
+        """For the words that share these bytes: a vector's number, its digits, and the values that they meet."""
+        factors = [words[field].splat(self.isa.lanes(I32)) for field in range(self._fields)]
+        for n in range(VECTORS):
+            packed = self._load(codes, n)
+            for field, factor in enumerate(factors):
+                yield n, packed >> field * self._digit_bits & (1 << self._digit_bits) - 1, factor
 
     @property
     def _digit_bits(self) -> int:

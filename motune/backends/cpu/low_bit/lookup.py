@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from motune.backends.cpu.isa import TABLE_BYTES
+from motune.backends.cpu.instructions import TABLE_BYTES
 from motune.backends.cpu.low_bit.method import Method, scaled
 from motune.backends.llvm.arithmetic import round_to_integer
 from motune.backends.llvm.emitter import Emitter, fold
@@ -34,7 +34,7 @@ class Lookup(Method):
 
     @property
     def instruction(self) -> str:
-        return self.isa.look_up.name
+        return self.isa.bytewise.look_up.name
 
     def encode(self, codes: Array) -> Array:
         # A word holds eight codes, one for each pair of tables. A block is four quarters of two words.
@@ -89,7 +89,7 @@ class Lookup(Method):
             both = self._load(codes, pair)
             for number, nibbles in ((pair, both & 15), (pair + PAIRS, both >> 4)):
                 table = (tables + number * TABLE_BYTES).load(TABLE_BYTES)
-                yield self.isa.look_up.emit(table.shuffle(n % TABLE_BYTES for n in range(self.width)), nibbles)
+                yield self.isa.bytewise.look_up.emit(table.shuffle(n % TABLE_BYTES for n in range(self.width)), nibbles)
 
     def _add_up(self, entries: Iterator[Value]) -> list[Value]:
         """The exact sums of sixteen bytes, with no widening on the way.

@@ -1,0 +1,190 @@
+"""The instructions that products are made of, for x86-64, for AArch64, and in plain LLVM IR for any CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import ml_dtypes
+import numpy as np
+from llvmlite import ir
+
+from motune.backends.llvm.emitter import multiply_add
+from motune.backends.llvm.values import F16, I8, I16, I32, U8, Value, call
+from motune.ir.types import DType
+
+BF16 = np.dtype(ml_dtypes.bfloat16)
+TABLE_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Dot:
+    """An instruction that adds to each lane of the sums the products of the operands that share that lane."""
+
+    instruction: str
+    #: What it multiplies. A level's narrower operands are widened to this.
+    operands: DType
+    #: `(sums, a, b) -> sums`. All three have the type of the sums: a lane of `a` or `b` holds its operands' bits.
+    emit: Callable[[Value, Value, Value], Value] = field(compare=False)
+    #: Added to A's values, where the instruction takes them as unsigned.
+    offset: int = 0
+    #: Steps along K per loop iteration. LLVM would regroup separate integer additions across steps, and spill.
+    unroll: int = 4
+    #: The rows of A that it takes at once. With two, `a` has eight bytes of each, `b` eight of each column, and the
+    #: sums are blocks of 2×2, so `sums` and `b` have twice the lanes.
+    rows: int = 1
+    #: Whether `b` has every lane's first value, and then every lane's second.
+    is_planar: bool = False
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """One on two vectors of bytes."""
+
+    name: str
+    emit: Callable[[Value, Value], Value] = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Bytewise:
+    """What the low-bit kernels need."""
+
+    #: `(tables, indices)`. Each index is under `TABLE_BYTES`, and picks from the table that covers its own lane.
+    look_up: Instruction
+    #: `(codes, values)`: the int16 sums of neighbouring products. Codes have at most four bits.
+    multiply: Instruction
+    #: The int32 sums of neighbouring int16s.
+    add_pairs: Callable[[Value], Value]
+    #: One that does both of those, for four neighbours.
+    dot: Dot | None = None
+
+
+class _BFloat(ir.Type):  # type: ignore[misc]
+    """llvmlite has no such type of its own."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BFLOAT = _BFloat()
+
+
+def _intrinsic(name: str, sums: Value, *arguments: ir.Value) -> Value:
+    return replace(sums, llvm=call(sums.builder, f"llvm.x86.{name}", sums.llvm.type, arguments))
+
+
+def fma(sums: Value, a: Value, b: Value) -> Value:
+    return multiply_add(a, b, sums)
+
+
+def _pairs(sums: Value, a: Value, b: Value) -> Value:
+    products = a.view(I16).cast(I32) * b.view(I16).cast(I32)
+    even, odd = (products.shuffle(range(first, products.lanes, 2)) for first in (0, 1))
+    return sums + (even + odd)
+
+
+def _vpmaddwd(sums: Value, a: Value, b: Value) -> Value:
+    name = {8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[sums.lanes]
+    return sums + _intrinsic(name, sums, a.view(I16).llvm, b.view(I16).llvm)
+
+
+def _vpdpwssd(sums: Value, a: Value, b: Value) -> Value:
+    name = f"avx512.vpdpwssd.{32 * sums.lanes}"
+    return _intrinsic(name, sums, sums.llvm, a.view(I16).llvm, b.view(I16).llvm)
+
+
+def _vpdpbusd(sums: Value, a: Value, b: Value) -> Value:
+    return _intrinsic(f"avx512.vpdpbusd.{32 * sums.lanes}", sums, sums.llvm, a.view(U8).llvm, b.view(I8).llvm)
+
+
+def _vdpbf16ps(sums: Value, a: Value, b: Value) -> Value:
+    pairs = ir.VectorType(_BFLOAT, 2 * sums.lanes)
+    operands = (sums.builder.bitcast(x.llvm, pairs) for x in (a, b))
+    return _intrinsic(f"avx512bf16.dpbf16ps.{32 * sums.lanes}", sums, sums.llvm, *operands)
+
+
+def _picked(tables: Value, indices: Value) -> Value:
+    found = tables
+    for lane in range(indices.lanes):
+        found = found.with_lane(lane, tables.lane(indices.lane(lane) + (lane & -TABLE_BYTES)))
+    return found
+
+
+def _byte_pairs(unsigned: Value, signed: Value) -> Value:
+    x, y = unsigned.view(I16), signed.view(I16)
+    return (x & 0xFF) * (y << 8 >> 8) + (x >> 8 & 0xFF) * (y >> 8)
+
+
+def _vpshufb(tables: Value, indices: Value) -> Value:
+    name = {32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[tables.lanes]
+    return _intrinsic(name, tables, tables.llvm, indices.llvm)
+
+
+def _vpmaddubsw(unsigned: Value, signed: Value) -> Value:
+    name = {32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}[unsigned.lanes]
+    return _intrinsic(name, unsigned.view(I16), unsigned.llvm, signed.llvm)
+
+
+def _add_pairs(x: Value) -> Value:
+    return (x.view(I32) << 16 >> 16) + (x.view(I32) >> 16)
+
+
+def _add_pairs_by_vpmaddwd(x: Value) -> Value:
+    return _vpmaddwd(x.view(I32).like(0), x, x.like(1))
+
+
+def _neon(name: str, result: Value, *arguments: ir.Value) -> Value:
+    return replace(result, llvm=call(result.builder, f"llvm.aarch64.neon.{name}", result.llvm.type, arguments))
+
+
+def _halves(x: Value) -> list[Value]:
+    return [x.shuffle(range(first, first + x.lanes // 2)) for first in (0, x.lanes // 2)]
+
+
+def _smlal(sums: Value, a: Value, b: Value) -> Value:
+    for number, plane in enumerate(_halves(b.view(I16))):
+        sums += _neon("smull.v4i32", sums, plane.llvm, a.view(I16).shuffle([number] * plane.lanes).llvm)
+    return sums
+
+
+def _fmlal(sums: Value, a: Value, b: Value) -> Value:
+    for number, name in enumerate(("fmlal", "fmlal2")):
+        factor = a.view(F16).shuffle([number] * 2 * sums.lanes)
+        sums = _neon(f"{name}.v4f32.v8f16", sums, sums.llvm, b.view(F16).llvm, factor.llvm)
+    return sums
+
+
+def _sdot(sums: Value, a: Value, b: Value) -> Value:
+    return _neon("sdot.v4i32.v16i8", sums, sums.llvm, b.view(I8).llvm, a.view(I8).llvm)
+
+
+def _by_blocks(name: str, operands: ir.Type) -> Callable[[Value, Value, Value], Value]:
+    def emit(sums: Value, a: Value, b: Value) -> Value:
+        low, high = (
+            _neon(name, block, block.llvm, *(sums.builder.bitcast(x.llvm, operands) for x in (a, columns)))
+            for block, columns in zip(_halves(sums), _halves(b), strict=True)
+        )
+        return low.shuffle(range(sums.lanes), high)
+
+    return emit
+
+
+def _tbl(tables: Value, indices: Value) -> Value:
+    return _neon("tbl1.v16i8", tables, tables.llvm, indices.llvm)
+
+
+PLAIN_PAIRS = Dot("mul+add", I16, _pairs, unroll=1)
+PLAIN_BYTES = Bytewise(Instruction("extract", _picked), Instruction("mul+add", _byte_pairs), _add_pairs)
+
+VPMADDWD = Dot("vpmaddwd", I16, _vpmaddwd, unroll=1)
+VPDPWSSD = Dot("vpdpwssd", I16, _vpdpwssd)
+VPDPBUSD = Dot("vpdpbusd", I8, _vpdpbusd, offset=128)
+VDPBF16PS = Dot("vdpbf16ps", BF16, _vdpbf16ps)
+AVX_BYTES = Bytewise(Instruction("vpshufb", _vpshufb), Instruction("vpmaddubsw", _vpmaddubsw), _add_pairs_by_vpmaddwd)
+
+SMLAL = Dot("smlal", I16, _smlal, unroll=1, is_planar=True)
+FMLAL = Dot("fmlal", F16, _fmlal, unroll=1, is_planar=True)
+SDOT = Dot("sdot", I8, _sdot)
+SMMLA = Dot("smmla", I8, _by_blocks("smmla.v4i32.v16i8", ir.VectorType(ir.IntType(8), 16)), unroll=1, rows=2)
+BFMMLA = Dot("bfmmla", BF16, _by_blocks("bfmmla", ir.VectorType(_BFLOAT, 8)), unroll=1, rows=2)
+NEON_BYTES = Bytewise(Instruction("tbl", _tbl), Instruction("mla", _byte_pairs), _add_pairs)
