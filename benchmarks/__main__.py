@@ -15,6 +15,7 @@ from benchmarks import (
     example_solvers,
     footprint,
     guard,
+    integers,
     learning,
     low_bit,
     micro,
@@ -63,6 +64,9 @@ LOW_BIT = {
     "sgd-bias": learning.bias,
     "mnist": learning.mnist,
 }
+#: Integer-only programs, at one thread.
+INTEGERS = {"integer-errors": integers.errors, "integer-speed": integers.speed}
+ONE_THREAD = EVALUATION | GUARD | LOW_BIT | INTEGERS
 #: Pretrained ONNX models. They set their own threads.
 MODELS = {"minilm": models.minilm, "vision": vision.classifiers}
 
@@ -70,7 +74,7 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument(
     "--only",
     nargs="+",
-    choices=[*BASICS, *EVALUATION, *GUARD, *LOW_BIT, *MODELS, "evaluation"],
+    choices=[*BASICS, *ONE_THREAD, *MODELS, "evaluation"],
     help="the benchmarks to run",
 )
 parser.add_argument("--quick", action="store_true", help="run the evaluation at small sizes")
@@ -78,7 +82,9 @@ parser.add_argument("--plots", type=Path, metavar="FOLDER", help="write plots th
 parser.add_argument("--models", type=Path, default=Options.models, metavar="FOLDER", help="export_models.py's output")
 arguments = parser.parse_args()
 options = Options(arguments.quick, arguments.plots, arguments.models)
-chosen = arguments.only or (["evaluation"] if options.quick else [*BASICS, "evaluation", *GUARD, *LOW_BIT, *MODELS])
+chosen = arguments.only or (
+    ["evaluation"] if options.quick else [*BASICS, "evaluation", *GUARD, *LOW_BIT, *INTEGERS, *MODELS]
+)
 names = [name for each in chosen for name in (EVALUATION if each == "evaluation" else [each])]
 
 cpu = Target.named(None)
@@ -90,6 +96,6 @@ print(f"Peers: NumPy {np.__version__} and SciPy {scipy.__version__} on {'; '.joi
 print(f"ONNX Runtime {onnxruntime.__version__}\n")
 for name in names:
     start = time.perf_counter()
-    with threadpool_limits(1 if name in EVALUATION | GUARD | LOW_BIT else None):
-        (BASICS.get(name) or partial((EVALUATION | GUARD | LOW_BIT | MODELS)[name], options))()
+    with threadpool_limits(1 if name in ONE_THREAD else None):
+        (BASICS.get(name) or partial((ONE_THREAD | MODELS)[name], options))()
     print(f"({name} took {time.perf_counter() - start:.0f} s)\n", flush=True)

@@ -46,6 +46,7 @@ def tune(
     time_limit: float | None = None,
     seed: int = 0,
     guard: bool = True,
+    integer_only: bool = False,
     executor: Executor | None = None,
 ) -> Tuned:
     """Compile a program with each matrix product at the fastest level that keeps its outputs within a budget.
@@ -68,6 +69,7 @@ def tune(
         time_limit: Seconds after which the search stops with its best verified plan. Ctrl-C does the same.
         seed: Picks the samples to hold out, and the roundings of stochastic levels.
         guard: Whether each call checks its lowered products, and goes back to full precision where they fail.
+        integer_only: Whether to compute on int8 and int16 alone, between the inputs and the outputs.
         executor: Spreads the samples over its workers when a plan's error is measured. Timing stays here.
 
     Raises:
@@ -75,7 +77,9 @@ def tune(
     """
     seed = options.seed(seed)
     pins = tuple(options.levels_by_site(pin, "pin", seed).items())
-    adjuster = Adjuster(options.budget(budget), strategy, options.levels(levels, seed), pins)
+    adjuster = Adjuster(
+        options.budget(budget), strategy, options.levels(levels, seed), pins, options.flag(integer_only, "integer_only")
+    )
     context = Context(
         options.target(target),
         _threads(threads),

@@ -11,9 +11,10 @@ from typing import Any
 
 from motune import archive
 from motune.archive import Contents, Origin
+from motune.backends.bare import MICROCONTROLLERS
 from motune.backends.cpu import Executable, Target
 from motune.errors import ArgumentError, BranchError, CheckError, GuardAlarm, LinAlgError, needing_memory, out_of_memory
-from motune.export import export
+from motune.export import CORE, export, export_core
 from motune.frontends import capture_checked, fallback, structure
 from motune.frontends.program import Call, Capture, Program
 from motune.ir.graph import Graph
@@ -183,10 +184,12 @@ class Tuned:
 
         Args:
             path: The file to write. For every kind but "exe", a C header goes beside it.
-            kind: "exe", "lib", "obj" or "llvm".
+            kind: "exe", "lib", "obj" or "llvm"; or "core", for an integer-only program without its floats.
             target: The name of a CPU, whose code need not run here. By default the one that the program is for.
         """
         compiler = self._first.compiler
+        if kind == CORE or (isinstance(target, str) and target in MICROCONTROLLERS):
+            return self._export_core(as_path(path), kind, target or compiler.fixed_target)
         cpu = compiler.target if target is None else Target.named(target)
         first = structure(self._program, self._first.capture)
         alike = [each for each in self._variants.values() if structure(self._program, each.capture) == first]
@@ -198,6 +201,15 @@ class Tuned:
             written = export(self._program.name, graphs, exact, as_path(path), kind, cpu, compiler.fixed_threads, notes)
         self._add_warnings(notes)
         return written
+
+    def _export_core(self, path: Path, kind: str, target: str | None) -> Path:
+        plan = self._first.compiler.plan
+        if plan.ranges is None:
+            raise ArgumentError(f"{self._program.name} has no integer core to export; tune it with integer_only=True")
+        if kind not in (CORE, "obj"):
+            raise ArgumentError(f"{target} has no operating system to run a {kind!r} on; export with kind {CORE!r}")
+        with needing_memory(f"export {self._program.name}"):
+            return export_core(self._program.name, apply_plan(self._first.prepared, plan), path, target)
 
     def __repr__(self) -> str:
         levels = ", ".join(dict.fromkeys(site.level for site in self._report.sites))

@@ -5,6 +5,7 @@ An unknown key is an error, since a reader that passed over one might compute so
 
 from __future__ import annotations
 
+import sys
 from inspect import Parameter
 from typing import Annotated, Any, Literal
 
@@ -109,12 +110,13 @@ class ChoiceEntry(_Record, frozen=True):
         # This also runs in writing, so a decision that the format lacks never makes a file that cannot be loaded.
         if self.kind == "level":
             level_named(self.choice[:200])
-        elif self.kind != "storage" or self.choice not in ("fp64", "fp32"):
+        elif self.kind != "storage" or self.choice not in ("fp64", "fp32", "int16", "int8"):
             raise ValueError(f"there is no decision {self.kind[:40]!r} with the choice {self.choice[:40]!r}")
 
 
 #: A limit, or None for no limit: JSON has no infinity.
 Limit = Annotated[float, Meta(ge=0)] | None
+_Magnitude = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 _Depth = Annotated[int, Meta(ge=1)]
 
 
@@ -147,3 +149,7 @@ class Manifest(Header, frozen=True, forbid_unknown_fields=True):
     #: The member that holds the report.
     report: str
     guard: GuardEntry | None = None
+    #: By structure: the low, the high and the least peak of each tensor of an integer-only program.
+    ranges: (
+        dict[str, list[tuple[Annotated[float, Meta(ge=-sys.float_info.max, le=0)], _Magnitude, _Magnitude]]] | None
+    ) = None

@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 import json
 from collections.abc import Hashable
+from dataclasses import replace
+from itertools import starmap
 from pathlib import Path
 from typing import BinaryIO
 
@@ -31,7 +33,8 @@ from motune.ir.graph import Graph
 from motune.ir.limits import require_room
 from motune.ir.parser import parse
 from motune.passes.context import Context
-from motune.passes.plan import Choice, Plan
+from motune.passes.integers import NARROW, WIDE
+from motune.passes.plan import Choice, Plan, Ranges, TensorRange
 from motune.passes.preparation import prepare
 from motune.report import Report
 
@@ -73,6 +76,11 @@ def _contents(file: BinaryIO) -> Contents:
         Target.named(described.target)
         choices = tuple(Choice(each.kind, each.key, each.choice) for each in described.plan)
         plan = Plan(choices, read_guard(described.guard) if described.guard else None)
+        if described.ranges is not None:
+            ranges = (Ranges(key, tuple(starmap(TensorRange, rows))) for key, rows in described.ranges.items())
+            plan = replace(plan, ranges=tuple(ranges))
+            if not {choice.name for choice in choices} <= {WIDE, NARROW}:
+                raise ValueError("its plan is integer-only, and has other levels")
         program, signatures = _program(archive, described.program)
         report = Report.from_json(archive.member(described.report))
     return Contents(program, signatures, plan, described.target, described.threads, described.origin, report)

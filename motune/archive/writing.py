@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import astuple
 from pathlib import Path
 
 import msgspec
@@ -37,6 +38,7 @@ _REPORT, _MODEL = "report.json", "model.json"
 
 
 def write(contents: Contents, path: Path) -> None:
+    ranges = contents.plan.ranges
     described = Manifest(
         format="motune",
         version=manifest.VERSION,
@@ -47,6 +49,7 @@ def write(contents: Contents, path: Path) -> None:
         origin=contents.origin,
         report=_REPORT,
         guard=guard_entry(contents.plan.guard) if contents.plan.guard else None,
+        ranges=None if ranges is None else {each.structure: [*map(astuple, each.tensors)] for each in ranges},
     )
     with replacing(path) as file, Writer(file) as archive:
         archive.add_text(manifest.NAME, json.dumps(msgspec.to_builtins(described), indent=1))

@@ -41,6 +41,7 @@ def tune(
     time_limit: Annotated[float | None, Option(help="Seconds after which the search stops.")] = None,
     seed: Annotated[int, Option(help="Picks the samples to hold out.")] = 0,
     guard: Annotated[bool, Option(help="Check each call's lowered products, and fall back to full precision.")] = True,
+    integer_only: Annotated[bool, Option("--integer-only", help="Compute on int8 and int16 alone.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Tune a program to an error budget, and print the report."""
@@ -62,6 +63,7 @@ def tune(
             time_limit=time_limit,
             seed=seed,
             guard=guard,
+            integer_only=integer_only,
         )
     if output:
         tuned.save(output)

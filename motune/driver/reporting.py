@@ -11,10 +11,12 @@ import networkx as nx
 import numpy as np
 
 from motune.driver.notes import notes
+from motune.ir.integers import IntegerMatMul
 from motune.ir.sites import Site, related, sites
 from motune.levels import level_named
 from motune.passes.costs import Profile, scratch_inputs
 from motune.passes.evaluator import Errors, Setting
+from motune.passes.finalizer import apply_levels
 from motune.passes.findings import Ending, Findings
 from motune.passes.metrics import Sample, relative_error
 from motune.passes.plan import STORAGE
@@ -39,24 +41,29 @@ def describe(name: str, variants: Collection[Variant]) -> Report:
     records: dict[str, SiteRecord] = {}
     flow: nx.DiGraph[int] = nx.DiGraph()
     for variant in variants:
-        ids = {}
-        for site in sites(variant.finalized):
+        plan, ids = variant.compiler.plan, {}
+        # An integer graph has no sites of its own.
+        graph = variant.finalized if plan.ranges is None else apply_levels(variant.prepared, plan)
+        for site in sites(graph):
             if site.key not in records:
                 records[site.key] = _record(len(records) + 1, site, variant)
             ids[site.id] = records[site.key].id
         flow.add_nodes_from(ids.values())
-        flow.add_edges_from((ids[a], ids[b]) for a, b in related(variant.finalized).edges)
+        flow.add_edges_from((ids[a], ids[b]) for a, b in related(graph).edges)
     reads = essential_reads(flow)
     linked = tuple(replace(record, reads=reads[record.id]) for record in records.values())
     remarks = notes(variant.capture.graph for variant in variants)
     compiler = variant.compiler
-    return Report(name, compiler.target.name, compiler.threads, linked, notes=remarks, guard=bool(compiler.plan.guard))
+    report = Report(name, compiler.target.name, compiler.threads, linked, notes=remarks, guard=bool(plan.guard))
+    return replace(report, integer_only=plan.ranges is not None)
 
 
 def _record(id: int, site: Site, variant: Variant) -> SiteRecord:
     largest = max(site.executions, key=lambda op: math.prod(extents(op)))
     source, code = (str(site.location), site.location.code) if site.location else ("", "")
-    kernel = variant.executable.kernel(largest)
+    id_of = vars(largest.operator)["id"]
+    integer = (op for op in variant.finalized.ops if isinstance(op.operator, IntegerMatMul) and op.operator.id == id_of)
+    kernel = variant.executable.kernel(largest if variant.compiler.plan.ranges is None else next(integer, largest))
     level = site.level
     return SiteRecord(
         id, source, code, extents(largest), kernel, len(site.executions), level.name, options=level.options

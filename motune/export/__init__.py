@@ -10,13 +10,16 @@ from pathlib import Path
 from motune.backends.cpu import Target
 from motune.backends.cpu.standalone import Standalone
 from motune.errors import ArgumentError, ExportError
+from motune.export.core import export_core
+from motune.export.files import replacing_with_header
 from motune.export.interface import Interface
 from motune.export.linking import link_executable, link_library
 from motune.ir.graph import Graph
 
-__all__ = ["KINDS", "export"]
+__all__ = ["CORE", "KINDS", "export", "export_core"]
 
-KINDS = ("exe", "lib", "obj", "llvm")
+CORE = "core"
+KINDS = ("exe", "lib", "obj", "llvm", CORE)
 
 
 def export(
@@ -36,26 +39,17 @@ def export(
     """
     if kind not in KINDS:
         raise ArgumentError(f"there is no kind of export {kind!r}; choose from {', '.join(KINDS)}")
-    if path.is_dir() or path.suffix == ".h":
-        raise ArgumentError(f"cannot export to {path}, which is a folder or a header's name; name the file to write")
     stem = path.stem.removeprefix("lib") if path.suffix == ".so" else path.stem
     interface = Interface(name, "program" if kind == "exe" else stem, graphs, target, threads, notes)
     program = Standalone(graphs, exact, target.isa, threads, interface.symbols)
-    try:
-        with tempfile.TemporaryDirectory(prefix=".motune-", dir=path.parent) as scratch:
-            folder = Path(scratch).absolute()
-            built, header = folder / "program.o", folder / "program.h"
-            header.write_text(interface.render("program.h"), "ascii")
-            with built.open("wb") as file:
-                (program.write_llvm if kind == "llvm" else program.write_object)(file)
-            if kind == "exe":
-                (folder / "signatures.c").write_text(interface.render("signatures.c"), "ascii")
-                built = link_executable(built, folder / "signatures.c", target)
-            elif kind == "lib":
-                built = link_library(built, target)
-            os.replace(built, path)
-            if kind != "exe":
-                os.replace(header, path.with_suffix(".h"))
-    except OSError as error:
-        raise ExportError(f"cannot write {path}: {error.strerror}; choose another place") from None
+    with replacing_with_header(path) as (built, header):
+        header.write_text(interface.render("program.h"), "ascii")
+        with built.open("wb") as file:
+            (program.write_llvm if kind == "llvm" else program.write_object)(file)
+        if kind == "exe":
+            (signatures := built.with_name("signatures.c")).write_text(interface.render("signatures.c"), "ascii")
+            link_executable(built, signatures, target).replace(built)
+            header.unlink()
+        elif kind == "lib":
+            link_library(built, target).replace(built)
     return path

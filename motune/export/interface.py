@@ -43,8 +43,7 @@ class Interface:
 
     @property
     def prefix(self) -> str:
-        words = _identifier(self.stem)
-        return words if words[:1].isalpha() else f"program_{words}".rstrip("_")
+        return c_prefix(self.stem)
 
     @property
     def symbols(self) -> Symbols:
@@ -55,21 +54,30 @@ class Interface:
         return Symbols(create, destroy, message, fallbacks, runs)
 
     def render(self, template: str) -> str:
-        import jinja2  # Only an export should pay for loading it.
-
-        environment = jinja2.Environment(
-            loader=jinja2.PackageLoader(__package__),
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-            keep_trailing_newline=True,
-        )
-        environment.filters.update(comment=_comment, literal=_literal)
-        signatures = dict(zip(self.symbols.runs, map(_parameters, self.graphs), strict=True))
-        return environment.get_template(f"{template}.jinja").render(it=self, signatures=signatures, statuses=Status)
+        signatures = dict(zip(self.symbols.runs, map(parameters_of, self.graphs), strict=True))
+        return render(template, it=self, signatures=signatures, statuses=Status)
 
 
-def _parameters(graph: Graph) -> list[Parameter]:
+def render(template: str, **values: object) -> str:
+    import jinja2  # Only an export should pay for loading it.
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(comment=_comment, literal=_literal)
+    return environment.get_template(f"{template}.jinja").render(values)
+
+
+def c_prefix(stem: str) -> str:
+    words = _identifier(stem)
+    return words if words[:1].isalpha() else f"program_{words}".rstrip("_")
+
+
+def parameters_of(graph: Graph) -> list[Parameter]:
     written = {target for target, _ in graph.writes}
     names = [op.operator.name for op in graph.inputs if isinstance(op.operator, Input)]
     # The role and the number keep a name clear of keywords, macros and the other names.

@@ -19,6 +19,7 @@ from motune.levels import level_named
 from motune.passes.context import Context
 from motune.passes.decisions import level_decisions, storage_decision
 from motune.passes.findings import Ending, Findings, why_not_faster
+from motune.passes.integers.machine import IntegerMachine
 from motune.passes.machine import Machine
 from motune.passes.manager import Pass, register
 from motune.passes.metrics import Sample
@@ -43,6 +44,8 @@ class Adjuster(Pass):
     levels: tuple[str, ...] | None = None
     #: Pairs of a site's id and the level that it must take.
     pin: tuple[tuple[int, str], ...] = ()
+    #: Whether the whole program is to run on integers, with each site at int16 or int8.
+    integer_only: bool = False
 
     def __post_init__(self) -> None:
         if self.budget == math.inf:
@@ -99,10 +102,14 @@ class _Attempt:
         self.options, self.context, self.holdout, self.ending = options, context, holdout, ending
         self.name = graph.name
         self.is_searching = False
-        decide = functools.partial(level_decisions, levels=options.levels, pins=dict(options.pin))
-        self.machine = Machine(
-            graph, samples, decide, context, self.pace, storage_decision(options.levels), options.budget, spreader
-        )
+        levels, pins, budget = options.levels, dict(options.pin), options.budget
+        if options.integer_only:
+            self.machine: Machine = IntegerMachine(graph, samples, levels, pins, context, self.pace, budget, spreader)
+        else:
+            decide = functools.partial(level_decisions, levels=levels, pins=pins)
+            self.machine = Machine(
+                graph, samples, decide, context, self.pace, storage_decision(levels), budget, spreader
+            )
         self.search = Search(self.machine, options.budget, max_runs=2 * len(self.machine.sites) + 10)
 
     def pace(self, activity: str) -> None:
@@ -151,6 +158,8 @@ class _Attempt:
     def race(self, best: Trial) -> tuple[Trial, float]:
         """The trial to keep, and its speedup over full precision, both going by whole calls."""
         fast, safe = self.machine.plan(best.setting), self.machine.plan(self.search.most_accurate)
+        # Narrower integers are worth having for their size alone.
+        safe = fast if self.options.integer_only else safe
         seconds = dict.fromkeys((fast, safe, Plan()), math.inf)
         if len(seconds) == 1:
             return best, 1.0
@@ -175,6 +184,7 @@ class _Attempt:
         budget, metric = self.search.budget, self.context.metric.name
         error = max(floor.errors.worst, self.machine.errors_on(self.holdout, floor.setting).worst)
         state = "with the pinned levels" if self.options.pin else "at full precision"
+        state = "with the widest integers on offer" if self.options.integer_only else state
         problem = f"no plan for {self.name} meets a budget of {budget:g}"
         if not budget >= 0:
             problem = f"the budget is {budget:g}, and must be a number of at least 0"

@@ -49,6 +49,10 @@ class Calibrator(Pass):
     budget: float = 0.0
 
     def run(self, graph: Graph, context: Context) -> Graph:
+        if context.plan.ranges is not None:
+            # An integer-only program has its limits already: the ranges.
+            context.plan = replace(context.plan, guard=Guard())
+            return graph
         samples = [(sample.graph or graph, sample) for sample in (*context.samples, *context.holdout)]
         graphs = dict.fromkeys(each for each, _ in samples)
         if not (is_narrowed(context.plan) or any(lowered_products(each, context.plan) for each in graphs)):

@@ -11,6 +11,7 @@ from motune.ir.sites import at_level, can_take, level_of, sites
 from motune.levels import Level, level_named, native_level
 from motune.passes.context import Context
 from motune.passes.guard import limits_of, with_argument_checks
+from motune.passes.integers import integerized
 from motune.passes.manager import Pass, register
 from motune.passes.plan import LEVEL, STORAGE, Guard, Plan
 from motune.passes.storage import NARROW, narrowed
@@ -50,6 +51,8 @@ def is_narrowed(plan: Plan) -> bool:
 
 
 def apply_plan(graph: Graph, plan: Plan) -> Graph:
+    if plan.ranges is not None:
+        return integerized(graph, plan)
     graph = apply_levels(graph, plan)
     graph = narrowed(graph) if is_narrowed(plan) else graph
     return with_argument_checks(graph, plan.guard) if plan.guard else graph
@@ -57,7 +60,7 @@ def apply_plan(graph: Graph, plan: Plan) -> Graph:
 
 def compile_candidate(graph: Graph, plan: Plan, context: Context) -> Executable:
     """A plan as a search runs it. If the result is to be guarded, it pays for the probes and keeps their readings."""
-    plan = replace(plan, guard=Guard() if context.guarded else None)
+    plan = replace(plan, guard=Guard() if context.guarded and plan.ranges is None else None)
     return Executable(apply_plan(graph, plan), context.target, context.threads, observes=True)
 
 

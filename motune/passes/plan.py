@@ -9,7 +9,8 @@ from motune.ir.readings import Readings
 
 #: The kind of decision that sets a site's level.
 LEVEL = "level"
-#: The kind that sets the type in which a float64 program keeps its values. A program has one, with an empty key.
+#: The kind that sets the type in which a float64 program keeps its values, or an integer-only one with no site.
+#: A program has one, with an empty key.
 STORAGE = "storage"
 
 
@@ -62,6 +63,23 @@ class Guard:
 
 
 @dataclass(frozen=True)
+class TensorRange:
+    #: What its integers must cover, headroom included.
+    low: float
+    high: float
+    #: The largest magnitude in the sample where that was least.
+    least_peak: float
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """For the graphs of one structure, those of their tensors in order."""
+
+    structure: str
+    tensors: tuple[TensorRange, ...]
+
+
+@dataclass(frozen=True)
 class Plan:
     """Where a program departs from its own precision.
 
@@ -71,6 +89,8 @@ class Plan:
 
     choices: tuple[Choice, ...] = ()
     guard: Guard | None = None
+    #: With these, the program is integer-only.
+    ranges: tuple[Ranges, ...] | None = None
 
     def of_kind(self, kind: str) -> dict[str, str]:
         """What was chosen, by key."""

@@ -154,6 +154,8 @@ class Report:
     guard: bool = False
     #: What `speedup` is over. A model or a graph has no original but motune's interpreter, which is slow.
     speedup_over: Literal["original", "interpreter"] = "original"
+    #: Whether everything between the inputs and the outputs runs on integers.
+    integer_only: bool = False
 
     def plans(self) -> Iterator[dict[int, str]]:
         """For each attempt, the level of every site by id."""

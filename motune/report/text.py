@@ -59,6 +59,8 @@ def _figures(report: Report) -> Iterator[tuple[str, str]]:
     yield "speedup", f"{original} over {wording.RIVALS[report.speedup_over]}; {own} over full precision, compiled"
     if report.speedup_over == "interpreter":
         yield "", wording.INTERPRETER
+    if report.integer_only:
+        yield "integers", wording.INTEGERS
     if report.storage:
         yield "storage", wording.storage(report.storage, report.storage_reason)
     if report.guard:

@@ -166,10 +166,7 @@ class _Row:
         return [_Stream(self, *parts) for parts in zip(self.loop.accesses, addresses, self.strides, strict=True)]
 
     def _element(self, operands: Sequence[_Stream], column: Value, mask: Value | None) -> Value:
-        values = [operand.load(column, mask) for operand in operands]
-        for operator, arguments in self.loop.formula.steps:
-            values.append(self.arithmetic.apply(operator, [values[number] for number in arguments]))
-        return values[-1]
+        return self.arithmetic.evaluate(self.loop.formula.steps, [operand.load(column, mask) for operand in operands])
 
     def _combine(self, x: Value, y: Value) -> Value:
         assert self.loop.reducer

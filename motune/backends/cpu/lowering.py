@@ -18,6 +18,7 @@ from motune.backends.tensors import Address, Axis, Buffer, Tensor, axes_of, merg
 from motune.ir.effects import Check, HostCall
 from motune.ir.graph import Graph, Op
 from motune.ir.indexing import Put, Scan, Take
+from motune.ir.integers import IntegerMatMul
 from motune.ir.linalg import Cholesky, PanelLU, SwapRows, TriangularSolve
 from motune.ir.operators import Constant, Reduce, Reshape, Transpose, Update, View
 from motune.ir.types import Array
@@ -213,6 +214,8 @@ class _Lowering:
     def _unfused(self, op: Op, operands: Sequence[Tensor], result: Tensor | None) -> Tensor:
         isa = self.isa
         match op.operator, operands:
+            case IntegerMatMul(), _:
+                return self.products.integer(op)
             case Take(), (table, indices):
                 result = Tensor.allocate(op.type)
                 steps = indexing.plan_take(isa, result, table, self.out.dense(op, indices))

@@ -26,11 +26,12 @@ from motune.backends.fusion import Formula, FusedProduct
 from motune.backends.placement import Placement
 from motune.backends.tensors import Address, Tensor
 from motune.ir.graph import Op
-from motune.ir.operators import Elementwise, MatMul
+from motune.ir.integers import I32
+from motune.ir.operators import Cast, Elementwise, MatMul
 from motune.ir.readings import Readings
 from motune.ir.sites import level_of
-from motune.ir.types import Array
-from motune.levels import BlockedLevel, LowBitLevel, native_level
+from motune.ir.types import Array, TensorType
+from motune.levels import LEVELS, BlockedLevel, LowBitLevel, native_level
 
 _ADD, _SUBTRACT, _MULTIPLY = map(Elementwise, ("add", "subtract", "multiply"))
 
@@ -87,6 +88,24 @@ class Products:
         watch, epilogue, redo = self._guard(work, format, result, epilogue)
         self._emit(owner, plan_product(format, result, a, b, epilogue, self.packers.get(work.a), watch), redo)
         return result
+
+    def integer(self, op: Op) -> Tensor:
+        """The packers take int32, and narrow it again to what the dot instruction wants."""
+        level = LEVELS[op.operands[0].type.dtype.name]
+        a, b = (self._widened(op, self.places[operand]) for operand in op.operands)
+        result = Tensor.allocate(op.type, self.orders.get(op))
+        if a.size and b.size:
+            self._emit(op, plan_product(Format(self.isa, level, I32), result, a, b, Epilogue()), [])
+        else:
+            self.out.move(op, result, Tensor.constant(np.zeros((), I32), None))
+        return result
+
+    def _widened(self, op: Op, x: Tensor) -> Tensor:
+        if x.buffer.data is not None:
+            return Tensor.constant(x.array().astype(I32), (x.buffer.origin, x.address.offset, x.strides))
+        wide = Tensor.allocate(TensorType(I32, x.shape), x.order if 0 not in x.strides else None)
+        self.out.emit(op, plan_loop(self.isa, Formula(((Cast(I32), (0,)),)), wide, [x], x.shape))
+        return wide
 
     def _low_bit(self, work: FusedProduct, level: LowBitLevel) -> Tensor:
         op, a, b = work.product, self.places[work.a], self.places[work.b]

@@ -12,10 +12,8 @@ from enum import IntEnum
 from typing import BinaryIO, Generic, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
-from numpy.lib.stride_tricks import as_strided
 
-from motune.backends.arena import ALIGNMENT, HUGE_PAGE, round_up
+from motune.backends.arena import ALIGNMENT, HUGE_PAGE
 from motune.backends.cpu.cpuid import supports
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.lowering import lower
@@ -34,10 +32,7 @@ from motune.errors import ExportError
 from motune.ir.effects import GUARD, Check, HostCall
 from motune.ir.graph import Graph
 from motune.ir.operators import Operator
-from motune.ir.types import Array
 
-#: Code reaches the blob with 32-bit offsets.
-MAX_BLOB_BYTES = 1900 << 20
 MADV_HUGEPAGE = 14
 #: The words in Linux's `cpu_set_t`.
 CPU_SET_WORDS = 16
@@ -108,7 +103,7 @@ class Standalone:
         if isa.machine.architecture == "x86_64" != host_machine().architecture:
             raise ExportError("an export for x86-64 needs LLVM's assembler for it; export on an x86-64 machine")
         _require_native(graphs)
-        self._isa, self._blob = isa, _Blob()
+        self._isa, self._blob, self._blob_buffer = isa, blob.Blob(ALIGNMENT), Buffer(0)
         operators = (op.operator for graph in graphs for op in graph.ops)
         checks = dict.fromkeys(x for x in operators if isinstance(x, Check) and not (exact and x.kind == GUARD))
         self._statuses: dict[Operator, int] = {
@@ -140,8 +135,13 @@ class Standalone:
     def _program(self, graph: Graph) -> _Program:
         """With the blob as one more buffer after the caller's."""
         lowered = lower(graph, self._isa, [Tensor.allocate(op.type).strides for op in graph.inputs])
-        steps = [replace(step, record=tuple(map(self._blob.relocated, step.record))) for step in lowered.steps]
-        return _Program(lowered, encode(steps, [*lowered.externals, self._blob.buffer]))
+        steps = [replace(step, record=tuple(map(self._relocated, step.record))) for step in lowered.steps]
+        return _Program(lowered, encode(steps, [*lowered.externals, self._blob_buffer]))
+
+    def _relocated(self, word: Word) -> Word:
+        if isinstance(word, Address) and word.buffer.data is not None:
+            return Address(self._blob_buffer, self._blob.place(word.buffer.data) + word.offset)
+        return word
 
     def _create(self, name: str, default_threads: int | None, arena_bytes: int) -> None:
         e = self._module.public(name, [Pointer, I32], I32)
@@ -261,37 +261,3 @@ def _available_cores(e: Emitter) -> Value:
     with e.when(is_known), e.range(0, CPU_SET_WORDS) as word:
         count.value += mask[word].intrinsic("ctpop").cast(I64)
     return count.value.max(1)
-
-
-class _Blob:
-    """Gives each constant array one place, whatever its strides."""
-
-    def __init__(self) -> None:
-        self.buffer = Buffer(0)
-        self._size = 0
-        self._places: dict[int, tuple[Array, int]] = {}
-
-    def place(self, array: Array) -> int:
-        """The offset of the array's first element."""
-        if id(array) not in self._places:
-            low, high = byte_bounds(array)
-            self._places[id(array)] = array, self._size + array.ctypes.data - low
-            self._size += round_up(high - low, ALIGNMENT)
-        return self._places[id(array)][1]
-
-    def relocated(self, word: Word) -> Word:
-        if isinstance(word, Address) and word.buffer.data is not None:
-            return Address(self.buffer, self.place(word.buffer.data) + word.offset)
-        return word
-
-    def contents(self) -> Array:
-        if self._size > MAX_BLOB_BYTES:
-            raise ExportError(
-                f"the constants take {self._size >> 20} MiB, and an export holds at most {MAX_BLOB_BYTES >> 20}; "
-                "pass the largest as arguments"
-            )
-        contents = np.zeros(self._size, np.uint8)
-        for array, offset in self._places.values():
-            first = contents[offset : offset + array.itemsize].view(array.dtype)
-            as_strided(first, array.shape, array.strides)[...] = array
-        return contents

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -16,8 +16,9 @@ import numpy as np
 from motune.backends.llvm.emitter import Emitter, fold, multiply_add
 from motune.backends.llvm.values import F32, F64, I32, I64, U32, U64, Operand, Value, integer_like, unify
 from motune.ir.functions import FUNCTIONS
+from motune.ir.integers import MAX_SHIFT, Dequantise, InverseRoot, Quantise, Requantise
 from motune.ir.operators import Cast, Elementwise, Pointwise, Select
-from motune.ir.types import DType
+from motune.ir.types import BOOL, DType
 
 LN2 = Fraction("0.6931471805599453094172321214581765680755")
 HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996876")
@@ -49,7 +50,29 @@ class Arithmetic:
                 return self._convert(operands[0], dtype)
             case Select():
                 return self.select(*operands)
+            case Quantise(dtype, scale, zero):
+                least, most = operator.limits
+                return (round_to_integer((operands[0] / scale).max(least).min(most))[1] + zero).cast(dtype)
+            case Dequantise(dtype, scale, zero):
+                return (operands[0].cast(dtype) - zero) * scale
+            case Requantise(dtype, low, high):
+                x, multiplier, shift, zero_point = operands
+                wide = (each.cast(I64) for each in (x, multiplier, shift.max(1).min(MAX_SHIFT), zero_point))
+                return Value.max(operator.compute(*wide), low).min(high).cast(dtype)
+            case InverseRoot():
+                x = operands[0].max(1).min(operator.LARGEST)
+                zeros = self._emitter.call(
+                    f"llvm.ctlz.{x.suffix}", I64, x, self._emitter.constant(0, BOOL), lanes=x.lanes
+                )
+                return Value.cast(operator.compute(x, 64 - zeros), I32)
         raise NotImplementedError(operator)
+
+    def evaluate(self, steps: Iterable[tuple[Pointwise, Sequence[int]]], operands: Sequence[Value]) -> Value:
+        """The last value of a straight-line formula. Values are numbered with the operands first."""
+        values = list(operands)
+        for operator, arguments in steps:
+            values.append(self.apply(operator, [values[number] for number in arguments]))
+        return values[-1]
 
     def select(self, condition: Value, then: Operand, otherwise: Operand) -> Value:
         return condition.select(then, otherwise)

@@ -7,25 +7,60 @@ import re
 from typing import BinaryIO
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.lib.stride_tricks import as_strided
 
+from motune.backends.arena import round_up
 from motune.backends.llvm.module import object_code, optimised_text
+from motune.errors import ExportError
 from motune.ir.types import Array
 
 #: The name under which a module declares the data, with `Emitter.external`.
 BLOB = "blob"
 BLOB_ALIGNMENT = 4096
+#: Code reaches the blob with 32-bit offsets.
+MAX_BLOB_BYTES = 1900 << 20
 
 _DECLARATION = re.compile(rf'^@"?{BLOB}"? = external .*$', re.MULTILINE)
 _CHUNK = 1 << 20
 
 
-def write_object(file: BinaryIO, text: str, blob: Array) -> None:
+class Blob:
+    """Gives each constant array one place, whatever its strides."""
+
+    def __init__(self, alignment: int) -> None:
+        self.nbytes, self._alignment = 0, alignment
+        self._places: dict[int, tuple[Array, int]] = {}
+
+    def place(self, array: Array) -> int:
+        """The offset of the array's first element."""
+        if id(array) not in self._places:
+            low, high = byte_bounds(array)
+            self._places[id(array)] = array, self.nbytes + array.ctypes.data - low
+            self.nbytes += round_up(high - low, self._alignment)
+        return self._places[id(array)][1]
+
+    def contents(self) -> Array:
+        if self.nbytes > MAX_BLOB_BYTES:
+            raise ExportError(
+                f"the constants take {self.nbytes >> 20} MiB, and an export holds at most {MAX_BLOB_BYTES >> 20}; "
+                "pass the largest as arguments"
+            )
+        # With none at all, the marker still needs a place.
+        contents = np.zeros(max(self.nbytes, hashlib.sha256().digest_size), np.uint8)
+        for array, offset in self._places.values():
+            first = contents[offset : offset + array.itemsize].view(array.dtype)
+            as_strided(first, array.shape, array.strides)[...] = array
+        return contents
+
+
+def write_object(file: BinaryIO, text: str, blob: Array, alignment: int = BLOB_ALIGNMENT) -> None:
     """LLVM lays out zeros behind a marker, and the data then takes their place."""
     marker = hashlib.sha256(text.encode()).digest()
-    head, zeros = f"[{len(marker)} x i8]", f"[{blob.nbytes} x i8]"
+    head, zeros = f"[{len(marker)} x i8]", f"[{blob.nbytes - len(marker)} x i8]"
     value = f'<{{ {head}, {zeros} }}> <{{ {head} c"{_escaped(marker)}", {zeros} zeroinitializer }}>'
     before, after = _DECLARATION.split(text)
-    code = object_code(f"{before}@{BLOB} = internal constant {value}, align {BLOB_ALIGNMENT}{after}")
+    code = object_code(f"{before}@{BLOB} = internal constant {value}, align {alignment}{after}")
     start, view = code.index(marker), memoryview(code)
     file.writelines([view[:start], blob.data, view[start + blob.nbytes :]])
 

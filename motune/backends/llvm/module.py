@@ -52,9 +52,11 @@ class Module:
         kernel.emit(emitter)
         emitter.finish()
 
-    def public(self, name: str, parameters: Sequence[Kind], result: Kind | None) -> Emitter:
-        """Begin a function for other code to call, which any CPU of the architecture can run."""
-        return Emitter(self._llvm, Machine(self._triple), name, parameters, result, is_public=True)
+    def public(
+        self, name: str, parameters: Sequence[Kind], result: Kind | None, machine: Machine | None = None
+    ) -> Emitter:
+        """Begin a function for other code to call. By default, any CPU of the architecture can run it."""
+        return Emitter(self._llvm, machine or Machine(self._triple), name, parameters, result, is_public=True)
 
     def __str__(self) -> str:
         return str(self._llvm)

@@ -1,0 +1,175 @@
+"""An integer graph as one function for a bare machine: scalar loops of constant size over a static arena.
+
+It calls nothing, not even the C library, and takes a few words of stack. It shares fusion, views, the arena and every
+formula with the CPU back end, so it gives the same bytes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import BinaryIO
+
+from motune.backends.arena import assign_offsets
+from motune.backends.fusion import Formula, FusedLoop, Work, fuse
+from motune.backends.llvm import blob
+from motune.backends.llvm.arithmetic import Arithmetic
+from motune.backends.llvm.emitter import Emitter
+from motune.backends.llvm.machine import Machine
+from motune.backends.llvm.module import Module
+from motune.backends.llvm.values import I32, U8, Pointer, Value
+from motune.backends.tensors import Buffer, Tensor, axes_of, merge_axes
+from motune.errors import ExportError
+from motune.ir.effects import Check
+from motune.ir.graph import Graph, Op
+from motune.ir.indexing import Take
+from motune.ir.integers import IntegerMatMul
+from motune.ir.operators import Cast, Constant, Elementwise, Reduce, Update, View
+from motune.ir.types import Shape
+
+#: The second is for linking with code that passes floats in registers. Neither uses those.
+MICROCONTROLLERS = {
+    name: Machine(f"thumbv7em-none-{abi}", "cortex-m4", tuning=("soft-float",))
+    for name, abi in (("cortex-m4", "eabi"), ("cortex-m4f", "eabihf"))
+}
+#: Offsets have 32 bits.
+MAX_BYTES = 1 << 30
+_ALIGNMENT = 8
+_PRODUCT = Formula(((Cast(I32), (0,)), (Cast(I32), (1,)), (Elementwise("multiply"), (2, 3))))
+
+
+@dataclass(frozen=True)
+class _Nest:
+    """One nest of loops over `shape`."""
+
+    shape: Shape
+    #: The result comes first. With a reducer, it stays put along the axes that are folded.
+    tensors: Sequence[Tensor]
+    #: From a pointer to an element of each operand.
+    element: Callable[[Emitter, Sequence[Pointer]], Value]
+    reducer: str | None = None
+
+
+class Bare:
+    """`int name(inputs..., results...)` returns 0, or the number from 1 of the first of `checks` that failed."""
+
+    def __init__(self, graph: Graph, machine: Machine, name: str) -> None:
+        self._places = {op: Tensor.allocate(op.type) for op in graph.inputs}
+        self._nests: list[_Nest] = []
+        self._conditions: list[Tensor] = []
+        self.checks: list[Check] = []
+        for op, work in fuse(graph).items():
+            self._places[op] = self._lower(op, work)
+        results = [self._copy(self._places[op]) for op in graph.results]
+        externals = [x.buffer for x in (*map(self._places.__getitem__, graph.inputs), *results)]
+
+        uses = [[x.buffer for x in tensors] for tensors in (*(nest.tensors for nest in self._nests), self._conditions)]
+        self._offsets, self.arena_bytes = assign_offsets(
+            [[buffer for buffer in buffers if buffer.data is None and buffer not in externals] for buffers in uses]
+        )
+        self._constants = blob.Blob(_ALIGNMENT)
+        self._module = Module(machine.triple)
+        self._emit(self._module.public(name, [Pointer] * len(externals), I32, machine), externals)
+        self.constant_bytes = self._constants.nbytes
+        if max(self.arena_bytes, self.constant_bytes, *(x.nbytes for x in externals)) > MAX_BYTES:
+            raise ExportError(f"the core of {graph.name} needs over {MAX_BYTES >> 30} GiB; export it with kind 'obj'")
+
+    def write_object(self, file: BinaryIO) -> None:
+        blob.write_object(file, str(self._module), self._constants.contents(), _ALIGNMENT)
+
+    def _lower(self, op: Op, work: Work) -> Tensor:
+        operands, result = [self._places[operand] for operand in work.operands], Tensor.allocate(op.type)
+        match op.operator, operands:
+            case _ if isinstance(work, FusedLoop):
+                reducer = op.operator.function if isinstance(op.operator, Reduce) else None
+                self._loop(work.shape, result, operands, work.formula, reducer)
+            case Constant(value), _:
+                return Tensor.constant(value, None)
+            case View() as view, (x,):
+                viewed = x.view(view) or self._copy(x).view(view)
+                assert viewed
+                return viewed
+            case IntegerMatMul(), (a, b):
+                terms = a.with_unit_axis(-1), b.with_unit_axis(-3)
+                self._loop((*op.type.shape[:-1], *b.shape[-2:]), result.with_unit_axis(-2), terms, _PRODUCT, "add")
+            case Update() as update, (base, value):
+                result = self._copy(base)
+                self._loop(value.shape, result.sliced(update.region(value.shape)), [value])
+            case Take(), (table, indices):
+                item = replace(table, shape=table.shape[1:], strides=table.strides[1:]).broadcast(result.shape)
+                picks = replace(indices, shape=result.shape, strides=(*indices.strides, *[0] * (len(table.shape) - 1)))
+                self._nests.append(_Nest(result.shape, (result, item, picks), functools.partial(_take, table)))
+            case Check() as check, (result,):
+                self.checks.append(check)
+                self._conditions.append(result)
+            case _:
+                raise NotImplementedError(op.operator)
+        return result
+
+    def _loop(
+        self,
+        shape: Shape,
+        result: Tensor,
+        operands: Sequence[Tensor],
+        formula: Formula | None = None,
+        reducer: str | None = None,
+    ) -> None:
+        tensors = [x.broadcast(shape) for x in (result, *operands)]
+        self._nests.append(_Nest(shape, tensors, functools.partial(_evaluate, formula or Formula()), reducer))
+
+    def _copy(self, x: Tensor) -> Tensor:
+        self._loop(x.shape, copy := Tensor.allocate(x.type), [x])
+        return copy
+
+    def _emit(self, e: Emitter, externals: Sequence[Buffer]) -> None:
+        starts = dict(zip(externals, (address.pointer(U8) for address in e.parameters), strict=True))
+        arena, constants = e.static("arena", self.arena_bytes // 8).view(U8), e.external(blob.BLOB)
+
+        def pointer(x: Tensor) -> Pointer:
+            if x.buffer.data is not None:
+                start = constants + self._constants.place(x.buffer.data)
+            else:
+                start = starts.get(x.buffer) or arena + self._offsets[x.buffer]
+            return start.offset(x.address.offset).view(x.dtype)
+
+        for nest in self._nests:
+            _emit_nest(e, nest, [*map(pointer, nest.tensors)])
+        # No operator strays outside its buffers, so the checks can wait.
+        status = e.constant(0, I32)
+        for number, condition in reversed([*enumerate(self._conditions, 1)]):
+            status = pointer(condition).load().select(status, number)
+        e.finish(status)
+
+
+def _emit_nest(e: Emitter, nest: _Nest, pointers: list[Pointer]) -> None:
+    axes = axes_of(nest.shape, (x.strides for x in nest.tensors))
+    outer, folded = (merge_axes(axis for axis in axes if bool(axis.strides[0]) == moves) for moves in (True, False))
+
+    @contextlib.contextmanager
+    def loops(starts: list[Pointer], is_folded: bool) -> Iterator[list[Pointer]]:
+        with contextlib.ExitStack() as stack:
+            for axis in folded if is_folded else outer:
+                index = stack.enter_context(e.range(e.constant(0, I32), axis.extent))
+                starts = [start.offset(index * stride) for start, stride in zip(starts, axis.strides, strict=True)]
+            yield starts
+
+    with loops(pointers, False) as (result, *operands):
+        if not nest.reducer:
+            result.store(nest.element(e, operands))
+            return
+        identity = {"add": 0, "multiply": 1}.get(nest.reducer)
+        total = e.variable(nest.element(e, operands) if identity is None else e.constant(identity, result.dtype))
+        with loops([result, *operands], True) as (_, *elements):
+            total.value = Arithmetic(e).apply(Elementwise(nest.reducer), [total.value, nest.element(e, elements)])
+        result.store(total.value)
+
+
+def _evaluate(formula: Formula, e: Emitter, operands: Sequence[Pointer]) -> Value:
+    return Arithmetic(e).evaluate(formula.steps, [operand.load() for operand in operands])
+
+
+def _take(table: Tensor, e: Emitter, operands: Sequence[Pointer]) -> Value:
+    first, index = operands
+    return first.offset(index.load().min(table.shape[0] - 1).max(0).cast(I32) * table.strides[0]).load()

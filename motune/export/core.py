@@ -1,0 +1,53 @@
+"""Exports the integer core of an integer-only program: all that lies between its quantisers and dequantisers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from motune.backends.bare import MICROCONTROLLERS, Bare
+from motune.backends.cpu import Target
+from motune.export.files import replacing_with_header
+from motune.export.interface import Parameter, c_prefix, parameters_of, render
+from motune.ir.graph import Builder, Graph, Op
+from motune.ir.integers import Dequantise, Quantise
+
+
+@dataclass(frozen=True)
+class Port:
+    parameter: Parameter
+    #: None for an array that was an integer to begin with.
+    conversion: Quantise | Dequantise | None
+
+
+def export_core(name: str, graph: Graph, path: Path, target: str | None) -> Path:
+    """An object file and its header. Mutated arguments are outputs like any other, after the results."""
+    machine = MICROCONTROLLERS.get(target or "") or Target.named(target).isa.machine.baseline
+    (core, conversions), prefix = core_of(graph), c_prefix(path.stem)
+    program = Bare(core, machine, f"{prefix}_run")
+    ports = [Port(*pair) for pair in zip(parameters_of(core), conversions, strict=True)]
+    with replacing_with_header(path) as (built, header):
+        text = render(
+            "core.h", program=name, target=target or machine.architecture, prefix=prefix, ports=ports, core=program
+        )
+        header.write_text(text, "ascii")
+        with built.open("wb") as file:
+            program.write_object(file)
+    return path
+
+
+def core_of(graph: Graph) -> tuple[Graph, list[Quantise | Dequantise | None]]:
+    """The graph without its floats, and how each input and then each output stands for one."""
+    quantisers = {op.operands[0]: op for op in graph.ops if isinstance(op.operator, Quantise)}
+    builder, new = Builder(graph.name), dict[Op, Op]()
+    entries = [quantisers.get(op, op) for op in graph.inputs]
+    for op, entry in zip(graph.inputs, entries, strict=True):
+        new[entry] = builder.input(vars(op.operator)["name"], entry.type)
+    for op in graph.ops:
+        if isinstance(op.operator, Dequantise):
+            new[op] = new[op.operands[0]]
+        elif op not in new:
+            new[op] = builder.add(op.operator, *map(new.__getitem__, op.operands))
+    operators = (op.operator for op in (*entries, *graph.outputs))
+    conversions = [x if isinstance(x, Quantise | Dequantise) else None for x in operators]
+    return builder.finish([new[op] for op in graph.outputs]).pruned(), conversions

@@ -1,0 +1,64 @@
+"""Finds the range of each tensor of a float graph, with room for inputs that the samples lack."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from motune.errors import ArgumentError
+from motune.ir.graph import Builder, Graph
+from motune.ir.interpreter import interpret
+from motune.ir.operators import Reduce
+from motune.ir.types import Array
+from motune.passes.integers.rules import rules_of
+from motune.passes.plan import Ranges, TensorRange
+
+#: The factor by which a range passes the samples' extremes: the least, the most, and that for too few samples.
+_HEADROOM, _MOST_HEADROOM, _BLIND_HEADROOM = 1.4, 2.5, 1.75
+#: Between those, it reaches this many standard deviations of a sample's extreme beyond the furthest.
+_DEVIATIONS = 5
+_ENOUGH_SAMPLES = 4
+
+
+def calibrate(calls: Iterable[tuple[Graph, Sequence[Array]]]) -> tuple[Ranges, ...]:
+    extremes = defaultdict(list)
+    for graph, inputs in calls:
+        extremes[rules_of(graph).structure].append(_extremes(graph, inputs))
+    return tuple(
+        Ranges(structure, tuple(map(_range, np.stack(samples, axis=-1)))) for structure, samples in extremes.items()
+    )
+
+
+def _extremes(graph: Graph, inputs: Sequence[Array]) -> Array:
+    """The least and the greatest value of each tensor."""
+    tensors, builder, folds = rules_of(graph).tensors, Builder(graph.name, graph.inputs), {}
+    wanted = set(tensors)
+    for op in (*graph.inputs, *graph.ops):
+        # Each is folded at once, so that it need not outlive its uses.
+        builder.ops += [] if op in graph.inputs else [op]
+        if op in wanted:
+            axes = tuple(range(op.type.rank))
+            folds[op] = [builder.add(Reduce(function, axes), op) for function in ("minimum", "maximum")]
+    found = interpret(builder.finish([fold for op in tensors for fold in folds[op]]), inputs)
+    extremes = np.array([x.item() for x in found], float).reshape(-1, 2)
+    for op, pair in zip(tensors, extremes, strict=True):
+        if not np.isfinite(pair).all():
+            place = op.location or graph.name
+            raise ArgumentError(
+                f"{place}: {op.type} is not finite on a sample, and no integer can hold that; mend the sample"
+            )
+    return extremes
+
+
+def _range(extremes: Array) -> TensorRange:
+    """From each sample's least values, and its greatest."""
+    sides = np.maximum([-extremes[0], extremes[1]], 0)
+    furthest = sides.max(axis=1)
+    reach = furthest * _BLIND_HEADROOM
+    if sides.shape[1] >= _ENOUGH_SAMPLES:
+        # Both ends tell of the spread, which a few samples show poorly.
+        spread = np.sqrt(sides.var(axis=1, ddof=1).mean())
+        reach = np.clip(furthest + _DEVIATIONS * spread, furthest * _HEADROOM, furthest * _MOST_HEADROOM)
+    return TensorRange(-float(reach[0]), float(reach[1]), float(sides.max(axis=0).min()))

@@ -1,0 +1,126 @@
+"""The evaluator for an integer-only search."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import numpy as np
+
+from motune.backends.cpu import Executable
+from motune.errors import ArgumentError
+from motune.ir.constants import is_constant
+from motune.ir.graph import Builder, Graph, Op
+from motune.ir.integers import IntegerMatMul
+from motune.ir.operators import Constant, MatMul
+from motune.ir.sites import Site, sites
+from motune.ir.types import Array
+from motune.levels import Level
+from motune.passes.context import Context
+from motune.passes.costs import Profile, scratch_inputs
+from motune.passes.decisions import check_levels
+from motune.passes.evaluator import Cost, Setting
+from motune.passes.integers import NARROW, WIDE, calibrate, integerized
+from motune.passes.machine import Machine
+from motune.passes.metrics import Sample
+from motune.passes.plan import LEVEL, STORAGE, Choice, Decision, Plan
+from motune.passes.shadow import ShadowRunner
+from motune.passes.spreading import Spreader
+from motune.passes.timing import take_turns
+
+_BYTES = {WIDE: 2, NARROW: 1}
+
+
+class IntegerMachine(Machine):
+    """Each site is int16 or int8. A program with no site has one such decision for all its tensors."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        samples: Sequence[Sample],
+        levels: Collection[str] | None,
+        pins: Mapping[int, str],
+        context: Context,
+        pace: Callable[[str], None],
+        budget: float,
+        spreader: Spreader | None,
+    ) -> None:
+        if other := next((name for name in (*(levels or ()), *pins.values()) if name not in _BYTES), None):
+            raise ArgumentError(f"an integer-only program has no level {other}; choose from {WIDE} and {NARROW}")
+        widths = tuple(name for name in _BYTES if not levels or name in levels)
+
+        def decide(found: Sequence[Site]) -> list[Decision]:
+            check_levels(found, pins, "pin")
+            return [Decision(LEVEL, site.key, (pins[site.id],) if site.id in pins else widths) for site in found]
+
+        self._ranges = calibrate((sample.graph or graph, sample.arrays) for sample in samples)
+        super().__init__(graph, samples, decide, context, pace, Decision(STORAGE, "", widths), budget, spreader)
+        self._runner = _IntegerRunner(context)
+
+    def plan(self, setting: Setting) -> Plan:
+        choices = (
+            Choice(each.kind, each.key, each.choices[n]) for each, n in zip(self.decisions, setting, strict=True)
+        )
+        return Plan(tuple(choices), ranges=self._ranges)
+
+    @property
+    def costs(self) -> Sequence[Sequence[Cost]]:
+        """The narrower is wanted even where this CPU runs it no faster, so a cost is int8's time times the bytes."""
+        if self.profile is None:
+            self.profile = self._measure()
+        least = (min(cost.seconds for cost in costs) or 1e-9 for costs in self.profile.costs)
+        return [
+            [Cost(each * _BYTES[name]) for name in x.choices] for each, x in zip(least, self.decisions, strict=True)
+        ]
+
+    def _measure(self) -> Profile:
+        """The seconds of each site's products, with all the sites at their widest and at their narrowest."""
+        self._settle(pace := functools.partial(self._pace, "timing levels"))
+        plans = [self.plan(tuple(min(n, len(each.choices) - 1) for each in self.decisions)) for n in range(len(_BYTES))]
+        seconds = np.zeros((len(plans), len(self.decisions) + 1))
+        for graph, group in self._groups.items():
+            rows = {str(site.id): self._indices[site.key] for site in self._context.analysis(sites, graph)}
+            timers = [
+                functools.partial(self._profile, self._compile(graph, plan), group[0], rows, pace) for plan in plans
+            ]
+            seconds += take_turns(timers, self._patience()).min(axis=0) * len(group) / len(self._samples)
+        costs = [[*map(Cost, seconds[: len(each.choices), n].tolist())] for n, each in enumerate(self.decisions)]
+        return Profile(costs, float(seconds[-1, -1]))
+
+    def _profile(
+        self, executable: Executable, sample: Sample, rows: Mapping[str, int], pace: Callable[[], None]
+    ) -> Array:
+        pace()
+        seconds = np.zeros(len(self.decisions) + 1)
+        for op, each in executable.profile(scratch_inputs(executable.graph, sample.arrays)).items():
+            seconds[rows[op.operator.id.partition("_")[0]] if isinstance(op.operator, IntegerMatMul) else -1] += each
+        return seconds
+
+    def _can_narrow(self) -> bool:
+        return not self.sites
+
+    @property
+    def _storage_errors(self) -> list[list[float]]:
+        return [[2.0 ** (-8 * _BYTES[name]) for name in decision.choices] for decision in self._storage]
+
+
+class _IntegerRunner(ShadowRunner):
+    """A product's own error is that of the integer program that it makes alone."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context.target, context.threads)
+
+    def product(self, op: Op, operands: Sequence[Array], level: Level) -> Array:
+        if level.name not in _BYTES:
+            return super().product(op, operands, level)
+        builder, inputs = Builder("shadow"), []
+
+        def operand(source: Op, value: Array) -> Op:
+            if is_constant(source):
+                return builder.add(Constant(value))
+            inputs.append(value)
+            return builder.input(str(len(inputs)), source.type)
+
+        graph = builder.finish([builder.add(MatMul("site"), *map(operand, op.operands, operands))])
+        plan = Plan((Choice(LEVEL, "site", level.name),), ranges=calibrate([(graph, inputs)]))
+        return Executable(integerized(graph, plan), self._target, self._threads)(inputs)[0]

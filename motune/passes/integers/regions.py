@@ -1,0 +1,62 @@
+"""Runs a part of a graph as a function of one value."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from motune.ir.graph import Graph, Op
+from motune.ir.types import Array
+
+
+class Statics:
+    """The values that depend on no input, each computed when it is first wanted."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.position = {op: number for number, op in enumerate((*graph.inputs, *graph.ops))}
+        self._ops: set[Op] = set()
+        self._values: dict[Op, Array] = {}
+        for op in graph.ops:
+            if self._ops.issuperset(op.operands) and not op.operator.has_effect:
+                self._ops.add(op)
+
+    def __contains__(self, op: Op) -> bool:
+        return op in self._ops
+
+    def __getitem__(self, op: Op) -> Array:
+        for each in self.between(op, set(self._values)):
+            with np.errstate(all="ignore"):
+                self._values[each] = each.operator.evaluate(*(self._values[operand] for operand in each.operands))
+        return self._values[op]
+
+    def between(self, root: Op, known: set[Op], skips_statics: bool = False) -> list[Op]:
+        """The ops that lead from the known ones to `root`, in order."""
+        found, pending = set[Op](), [root]
+        while pending:
+            op = pending.pop()
+            if op not in found and op not in known and not (skips_statics and op in self):
+                found.add(op)
+                pending += op.operands
+        return sorted(found, key=self.position.__getitem__)
+
+
+@dataclass(frozen=True)
+class Region:
+    """`root` depends on the inputs through `source` alone."""
+
+    source: Op
+    root: Op
+    statics: Statics
+
+    def __call__(self, x: Array, is_pointwise: bool = False) -> Array:
+        """A pointwise region with scalar constants takes any shape."""
+        values = {self.source: x.astype(self.source.type.dtype)}
+
+        def value(op: Op) -> Array:
+            return values[op] if op in values else self.statics[op].flat[:1] if is_pointwise else self.statics[op]
+
+        with np.errstate(all="ignore"):
+            for op in self.statics.between(self.root, {self.source}, skips_statics=True):
+                values[op] = op.operator.evaluate(*map(value, op.operands))
+        return values[self.root].astype(float)
