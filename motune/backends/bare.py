@@ -67,7 +67,7 @@ class Bare:
 
         uses = [[x.buffer for x in tensors] for tensors in (*(nest.tensors for nest in self._nests), self._conditions)]
         self._offsets, self.arena_bytes = assign_offsets(
-            [[buffer for buffer in buffers if buffer.data is None and buffer not in externals] for buffers in uses]
+            [dict.fromkeys(x for x in buffers if x.data is None and x not in externals) for buffers in uses]
         )
         self._constants = blob.Blob(_ALIGNMENT)
         self._module = Module(machine.triple)
@@ -128,6 +128,10 @@ class Bare:
         arena, constants = e.static("arena", self.arena_bytes // 8).view(U8), e.external(blob.BLOB)
 
         def pointer(x: Tensor) -> Pointer:
+            if x.buffer.data is not None and x.buffer.data.size == 1:
+                # LLVM turns this into an immediate.
+                (slot := e.array(x.dtype, 1))[0] = x.buffer.data.item()
+                return slot
             if x.buffer.data is not None:
                 start = constants + self._constants.place(x.buffer.data)
             else:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from motune.backends.cpu import Target
 from motune.backends.cpu.standalone import Standalone
-from motune.errors import ArgumentError, ExportError
+from motune.errors import ArgumentError
 from motune.export.core import export_core
 from motune.export.files import replacing_with_header
 from motune.export.interface import Interface

@@ -188,6 +188,11 @@ class _Attempt:
         problem = f"no plan for {self.name} meets a budget of {budget:g}"
         if not budget >= 0:
             problem = f"the budget is {budget:g}, and must be a number of at least 0"
+        if floor.errors.failed_check and self.options.integer_only:
+            return BudgetError(
+                f"{problem}. Even {state}, rounding takes a tensor out of its range on a sample, so the guard would "
+                "always fire. Allow int16, or turn the guard off"
+            )
         if floor.errors.failed_check:
             return BudgetError(
                 f"{problem}. Even {state}, the compiled program fails one of its own checks on a sample: a matrix "

@@ -60,7 +60,7 @@ def apply_plan(graph: Graph, plan: Plan) -> Graph:
 
 def compile_candidate(graph: Graph, plan: Plan, context: Context) -> Executable:
     """A plan as a search runs it. If the result is to be guarded, it pays for the probes and keeps their readings."""
-    plan = replace(plan, guard=Guard() if context.guarded and plan.ranges is None else None)
+    plan = replace(plan, guard=Guard() if context.guarded else None)
     return Executable(apply_plan(graph, plan), context.target, context.threads, observes=True)
 
 

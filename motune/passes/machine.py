@@ -213,7 +213,7 @@ class Machine:
         self._settle(functools.partial(self._pace, "timing plans"))
         total = np.zeros(len(plans))
         for graph, group in self._groups.items():
-            executables = (self._compile(disarmed(graph), plan) for plan in plans)
+            executables = (self._compile_for_timing(graph, plan) for plan in plans)
             timers = [functools.partial(self._time_call, graph, executable, group[0]) for executable in executables]
             total += take_turns(timers, self._patience() / len(self._groups)).min(axis=0) * len(group)
         return total / len(self._samples)
@@ -239,6 +239,9 @@ class Machine:
 
     def _compile(self, graph: Graph, plan: Plan) -> Executable:
         return compile_candidate(graph, plan, self._context)
+
+    def _compile_for_timing(self, graph: Graph, plan: Plan) -> Executable:
+        return self._compile(disarmed(graph), plan)
 
     def _by_graph(self, samples: Sequence[Sample]) -> dict[Graph, list[Sample]]:
         groups = defaultdict(list)

@@ -41,7 +41,6 @@ int main(void) {
     return status;
 }
 """
-m4_tools = [on_x86, needs("arm-none-eabi-ld"), needs("qemu-arm")]
 
 
 def on_cortex_m4(tuned, x, folder, target="cortex-m4"):
@@ -74,10 +73,8 @@ def test_the_interpreter_the_jit_and_both_exports_agree(block, tmp_path):
     assert tuned(x).tobytes() == expected.tobytes()
     assert run(tuned.export(tmp_path / "x86"), *save_all(tmp_path, [x]), "-o", tmp_path / "out").returncode == 0
     assert_same_bytes(tmp_path / "out", [expected])
-    cpu = {"softmax": "cortex-a53", "multi": "neoverse-n1", "linear": "neoverse-v1"}[
-        "softmax" if "take" in str(tuned._first.finalized) else "multi" if "update" in str(tuned.graph) else "linear"
-    ]
-    assert run_on_arm(tuned.export(tmp_path / "aarch64", target=cpu), [x])[0].tobytes() == expected.tobytes()
+    for cpu in ("cortex-a53", "neoverse-n1", "neoverse-v1")[: 3 if "take" in str(tuned._first.finalized) else 1]:
+        assert run_on_arm(tuned.export(tmp_path / cpu, target=cpu), [x])[0].tobytes() == expected.tobytes()
     assert tuned.fallbacks == 0
 
 

@@ -117,8 +117,8 @@ def test_nothing_wraps_over_a_long_sum():
 
 def test_an_onnx_block(tmp_path):
     body = """f (float[n,48] x) => (y) {
-        n = LayerNormalization(x, gain, bias)  q = Gemm(n, w, bias)  t = Transpose(n)  s = MatMul(q, t)  d = Div(s, root)
-        p = Softmax(d)  a = MatMul(p, n)  r = Add(x, a)  h = MatMul(r, w)  y = Gelu(h) }"""
+        n = LayerNormalization(x, gain, bias)  q = Gemm(n, w, bias)  t = Transpose(n)  s = MatMul(q, t)
+        d = Div(s, root)  p = Softmax(d)  a = MatMul(p, n)  r = Add(x, a)  h = MatMul(r, w)  y = Gelu(h) }"""
     path = save(tmp_path / "f.onnx", body, 20, gain=GAIN, bias=BIAS, w=W, root=np.float32(20))
     tuned, exact = integer_only(path, ROWS), motune.compile(path, ROWS[0])
     for (x,) in (ROWS[0], *draw(1, (17, 48))):

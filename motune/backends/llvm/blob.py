@@ -60,7 +60,8 @@ def write_object(file: BinaryIO, text: str, blob: Array, alignment: int = BLOB_A
     head, zeros = f"[{len(marker)} x i8]", f"[{blob.nbytes - len(marker)} x i8]"
     value = f'<{{ {head}, {zeros} }}> <{{ {head} c"{_escaped(marker)}", {zeros} zeroinitializer }}>'
     before, after = _DECLARATION.split(text)
-    code = object_code(f"{before}@{BLOB} = internal constant {value}, align {alignment}{after}")
+    # LLVM must not fold a load into one of the zeros.
+    code = object_code(f"{before}@{BLOB} = internal externally_initialized constant {value}, align {alignment}{after}")
     start, view = code.index(marker), memoryview(code)
     file.writelines([view[:start], blob.data, view[start + blob.nbytes :]])
 

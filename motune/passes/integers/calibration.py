@@ -12,7 +12,8 @@ from motune.ir.graph import Builder, Graph
 from motune.ir.interpreter import interpret
 from motune.ir.operators import Reduce
 from motune.ir.types import Array
-from motune.passes.integers.rules import rules_of
+from motune.passes.integers.rowwise import Softmax
+from motune.passes.integers.rules import Rules, rules_of
 from motune.passes.plan import Ranges, TensorRange
 
 #: The factor by which a range passes the samples' extremes: the least, the most, and that for too few samples.
@@ -20,15 +21,21 @@ _HEADROOM, _MOST_HEADROOM, _BLIND_HEADROOM = 1.4, 2.5, 1.75
 #: Between those, it reaches this many standard deviations of a sample's extreme beyond the furthest.
 _DEVIATIONS = 5
 _ENOUGH_SAMPLES = 4
+#: The greatest probability has a long tail, and a few samples do not show it.
+_SOFTMAX_HEADROOM = 3.0
 
 
 def calibrate(calls: Iterable[tuple[Graph, Sequence[Array]]]) -> tuple[Ranges, ...]:
-    extremes = defaultdict(list)
+    extremes, rules = defaultdict(list), {}
     for graph, inputs in calls:
-        extremes[rules_of(graph).structure].append(_extremes(graph, inputs))
-    return tuple(
-        Ranges(structure, tuple(map(_range, np.stack(samples, axis=-1)))) for structure, samples in extremes.items()
-    )
+        found = rules[rules_of(graph).structure] = rules_of(graph)
+        extremes[found.structure].append(_extremes(graph, inputs))
+
+    def ranges(found: Rules) -> Ranges:
+        least = (_SOFTMAX_HEADROOM if isinstance(found.by_op[op], Softmax) else _HEADROOM for op in found.tensors)
+        return Ranges(found.structure, tuple(map(_range, np.stack(extremes[found.structure], axis=-1), least)))
+
+    return tuple(map(ranges, rules.values()))
 
 
 def _extremes(graph: Graph, inputs: Sequence[Array]) -> Array:
@@ -52,7 +59,7 @@ def _extremes(graph: Graph, inputs: Sequence[Array]) -> Array:
     return extremes
 
 
-def _range(extremes: Array) -> TensorRange:
+def _range(extremes: Array, least_headroom: float) -> TensorRange:
     """From each sample's least values, and its greatest."""
     sides = np.maximum([-extremes[0], extremes[1]], 0)
     furthest = sides.max(axis=1)
@@ -60,5 +67,6 @@ def _range(extremes: Array) -> TensorRange:
     if sides.shape[1] >= _ENOUGH_SAMPLES:
         # Both ends tell of the spread, which a few samples show poorly.
         spread = np.sqrt(sides.var(axis=1, ddof=1).mean())
-        reach = np.clip(furthest + _DEVIATIONS * spread, furthest * _HEADROOM, furthest * _MOST_HEADROOM)
+        reach = np.minimum(furthest + _DEVIATIONS * spread, furthest * _MOST_HEADROOM)
+    reach = np.maximum(reach, furthest * least_headroom)
     return TensorRange(-float(reach[0]), float(reach[1]), float(sides.max(axis=0).min()))

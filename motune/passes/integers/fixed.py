@@ -30,7 +30,7 @@ class Grid:
     @staticmethod
     def over(low: float, high: float, peak: int) -> Grid:
         low, high = min(low, 0), max(high, 0)
-        scale = (high - low) / (2 * peak - 1) or 2.0**-100
+        scale = (high - low) / (2 * peak - 2) or 2.0**-100
         return Grid(scale, round(-low / scale) - peak, peak)
 
     @property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,14 +17,16 @@ from motune.ir.operators import Constant, MatMul
 from motune.ir.sites import Site, sites
 from motune.ir.types import Array
 from motune.levels import Level
+from motune.passes.checks import disarmed
 from motune.passes.context import Context
 from motune.passes.costs import Profile, scratch_inputs
 from motune.passes.decisions import check_levels
 from motune.passes.evaluator import Cost, Setting
+from motune.passes.finalizer import apply_plan
 from motune.passes.integers import NARROW, WIDE, calibrate, integerized
 from motune.passes.machine import Machine
 from motune.passes.metrics import Sample
-from motune.passes.plan import LEVEL, STORAGE, Choice, Decision, Plan
+from motune.passes.plan import LEVEL, STORAGE, Choice, Decision, Guard, Plan
 from motune.passes.shadow import ShadowRunner
 from motune.passes.spreading import Spreader
 from motune.passes.timing import take_turns
@@ -81,7 +84,8 @@ class IntegerMachine(Machine):
         for graph, group in self._groups.items():
             rows = {str(site.id): self._indices[site.key] for site in self._context.analysis(sites, graph)}
             timers = [
-                functools.partial(self._profile, self._compile(graph, plan), group[0], rows, pace) for plan in plans
+                functools.partial(self._profile, self._compile_for_timing(graph, plan), group[0], rows, pace)
+                for plan in plans
             ]
             seconds += take_turns(timers, self._patience()).min(axis=0) * len(group) / len(self._samples)
         costs = [[*map(Cost, seconds[: len(each.choices), n].tolist())] for n, each in enumerate(self.decisions)]
@@ -95,6 +99,11 @@ class IntegerMachine(Machine):
         for op, each in executable.profile(scratch_inputs(executable.graph, sample.arrays)).items():
             seconds[rows[op.operator.id.partition("_")[0]] if isinstance(op.operator, IntegerMatMul) else -1] += each
         return seconds
+
+    def _compile_for_timing(self, graph: Graph, plan: Plan) -> Executable:
+        """The guard's check comes with the plan, so it is disarmed afterwards."""
+        plan = replace(plan, guard=Guard() if self._context.guarded else None)
+        return Executable(disarmed(apply_plan(graph, plan)), self._context.target, self._context.threads)
 
     def _can_narrow(self) -> bool:
         return not self.sites

@@ -13,11 +13,12 @@ from dataclasses import replace
 import numpy as np
 
 from motune.errors import ArgumentError
+from motune.ir.arrays import unbroadcast
 from motune.ir.effects import GUARD, Check
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.indexing import Take
 from motune.ir.integers import I64, Dequantise, Quantise
-from motune.ir.operators import Broadcast, Constant, Elementwise, MatMul, Reduce, Reshape
+from motune.ir.operators import Broadcast, Constant, Elementwise, MatMul, Reduce, Reshape, View
 from motune.ir.sites import execution_ids, sites
 from motune.ir.types import Array
 from motune.passes.guard import MANY
@@ -88,7 +89,10 @@ class _Rewriter:
         real = {op: self.add(Dequantise(op.type.dtype, x.grid.scale, x.grid.zero), x.op) for op, x in stored.items()}
         outputs = {op: real.get(op) or self.plain(op) for op in graph.outputs}
         writes = [(target, outputs[value]) for target, value in graph.writes]
-        return self.builder.finish([outputs[op] for op in graph.results], writes)
+        results = tuple(outputs[op] for op in graph.results)
+        # Even an input that nothing reads has its quantiser, which tells what the core takes.
+        entries = (op for op in self.builder.ops if isinstance(op.operator, Quantise))
+        return replace(self.builder.finish([*results, *entries], writes).pruned(), results=results)
 
     def _visit(self, op: Op, rule: kinds.Rule) -> None:
         """Whatever only moves integers, or looks them up, waits until it is known how they are wanted."""
@@ -103,8 +107,8 @@ class _Rewriter:
                 self.pending[op] = (self.stored(source).fixed if x.is_clamped else x).affine(factor, term)
             case kinds.Clamp(source, low, high):
                 self.pending[op] = self.fixed(source).clamped(low, high)
-            case kinds.Moved() if isinstance(op.operator, Reshape) and op.operands[0] in self.pending:
-                self._reshape(op, self.pending[op.operands[0]])
+            case kinds.Moved() if isinstance(op.operator, View) and op.operands[0] in self.pending:
+                self._view(op, self.pending[op.operands[0]])
             case kinds.Product():
                 self.pending[op] = self._product(op, peak)
             case kinds.Combined() if op.operator == Elementwise("multiply"):
@@ -131,14 +135,13 @@ class _Rewriter:
             is_large = self.e.apply("greater_equal", self.add(Elementwise("absolute"), self.e.less_zero(x)), least)
             self.alarms.append(self.add(Elementwise("invert"), self._any(is_large)))
 
-    def _reshape(self, op: Op, x: Fixed) -> None:
-        """A value that keeps its rows, and has the same scales in each, need not be stored for it."""
-        (source,), columns = op.operands, op.type.shape[-1:]
-        is_by_column = all(math.prod(each.shape[:-1]) == 1 for each in (x.scale, x.offset))
-        if is_by_column and x.op.type.shape == source.type.shape and source.type.shape[-1:] == columns != ():
-            self.pending[op] = replace(
-                x, op=self.add(op.operator, x.op), scale=x.scale.ravel(), offset=x.offset.ravel()
-            )
+    def _view(self, op: Op, x: Fixed) -> None:
+        """A value need not be stored for a view that leaves its scales few, so a ReLU after it still folds."""
+        shape = op.operands[0].type.shape
+        if x.op.type.shape == shape:
+            scale, offset = (unbroadcast(op.operator.evaluate(np.broadcast_to(c, shape))) for c in (x.scale, x.offset))
+            if scale.size <= x.scale.size and offset.size <= x.offset.size:
+                self.pending[op] = replace(x, op=self.add(op.operator, x.op), scale=scale, offset=offset)
 
     def _product(self, op: Op, peak: int) -> Fixed:
         (a, b), statics = op.operands, self.rules.statics

@@ -84,8 +84,9 @@ def _guesses(region: Region, probe: Array) -> Iterator[Normalisation | Softmax]:
     for is_centred in (False, True):
         unit = Normalisation(region.source, is_centred, np.ones(()), 0.0)(probe)
         gain = (large * unit).sum(axis=rows) / (unit * unit).sum(axis=rows)
-        variance = np.mean(np.square(1e-9 * (probe - probe.mean(axis=-1, keepdims=True) * is_centred)))
-        epsilon = variance * (np.square(np.linalg.norm(large) / np.linalg.norm(small)) - 1)
+        # Rows this small are divided by the root of epsilon alone.
+        centred = 1e-9 * (probe - probe.mean(axis=-1, keepdims=True) * is_centred)
+        epsilon = np.square(np.linalg.norm(gain * centred) / np.linalg.norm(small)) - np.mean(centred * centred)
         # Noise in a gain that is the same for all would make it a vector.
         gain = np.asarray(gain.mean()) if np.allclose(gain, gain.mean(), rtol=1e-5, atol=0) else gain
         yield Normalisation(region.source, is_centred, gain, max(float(epsilon), 0.0))
