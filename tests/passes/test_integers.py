@@ -88,6 +88,7 @@ PROGRAMS = {
     "scipy's softmax": (lambda x: scipy.special.softmax(x @ W, axis=-1), ROWS),
     "causal": (lambda x: gpt2.softmax(np.where(FUTURE, -np.inf, x @ W @ x.T) / 7) @ x, ROWS),
     "an added mask": (lambda x: gpt2.softmax(x @ W @ x.T / 7 - np.float32(1e10) * FUTURE) @ x, ROWS),
+    "capped scores": (lambda x: gpt2.softmax(np.clip(x, -5, 5)), [(3 * x,) for (x,) in ROWS]),
     "pooling": (lambda x: np.concatenate([x.mean(0), x.max(0), BIAS]), ROWS),
     "embedding": (lambda ids: W[ids] + BIAS, [(RANDOM.integers(0, 48, 30),) for _ in range(6)]),
 }
@@ -138,7 +139,7 @@ def test_every_other_operator_is_named():
     with pytest.raises(motune.MotuneError, match="has no level bf16; choose from int16 and int8"):
         integer_only(PROGRAMS["dense"][0], ROWS, levels=["bf16"])
     with pytest.raises(motune.MotuneError, match="is not finite on a sample"):
-        integer_only(np.sqrt, ROWS)
+        integer_only(np.tanh, [(np.full(3, np.nan),)])
 
 
 @pytest.mark.parametrize("strategy", ["refine", "levelized"])

@@ -19,6 +19,8 @@ from motune.passes.integers.regions import Region, Statics
 #: The most ops in a region. Longer rows would overflow the sums of their squares.
 _MAX_OPS, MAX_ROW = 24, 1 << 14
 _TOLERANCE = 1e-3
+#: Rows of this size show a clamp or a soft cap that ordinary ones do not.
+_LARGE = 20
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,8 @@ class Softmax:
     kept: Array
 
     def __call__(self, x: Array) -> Array:
-        weights = np.exp(self.slope * x) * self.kept
+        x = np.where(self.kept, self.slope * x, -np.inf)
+        weights = np.exp(x - x.max(axis=-1, keepdims=True))
         return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
 
 
@@ -57,11 +60,17 @@ def recognise(root: Op, statics: Statics) -> Normalisation | Softmax | None:
         region, random = Region(source, root, statics), np.random.default_rng(0)
         probe, test = random.standard_normal((2, *root.type.shape))
         with np.errstate(all="ignore"):
-            expected = region(test + 0.5)
+            tests = [(x, region(x)) for x in (test + 0.5, _LARGE * test)]
             for guess in _guesses(region, probe):
-                if np.linalg.norm(guess(test + 0.5) - expected) < _TOLERANCE * np.linalg.norm(expected):
+                if np.isfinite(tests[0][1]).all() and all(_agree(guess(x), expected) for x, expected in tests):
                     found = guess
     return found
+
+
+def _agree(found: Array, expected: Array) -> bool:
+    """A softmax that subtracts no maximum overflows on some large rows."""
+    is_finite = np.isfinite(expected).all(axis=-1)
+    return bool(np.linalg.norm((found - expected)[is_finite]) <= _TOLERANCE * np.linalg.norm(expected[is_finite]))
 
 
 def _sources(root: Op, statics: Statics) -> Iterator[Op]:
