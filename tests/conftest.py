@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from benchmarks import steady
@@ -9,6 +10,16 @@ def private_kernel_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def same_draws(request):
+    """What a test draws from its module's generator does not depend on the tests that ran before it."""
+    generators = [x.bit_generator for x in vars(request.module).values() if isinstance(x, np.random.Generator)]
+    states = [generator.state for generator in generators]
+    yield
+    for generator, state in zip(generators, states, strict=True):
+        generator.state = state
 
 
 @pytest.fixture
