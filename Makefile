@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
@@ -20,11 +20,17 @@ bench: .venv/.bench
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks
 
+# With REQUIRE_GPU, a test that finds no GPU fails where it would skip.
+gpu: .venv/.dev .venv/.bench .venv/.cuda
+	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
+	REQUIRE_GPU=1 $(BIN)/pytest -q tests/backends/cuda
+	$(BIN)/python -m benchmarks --only gpu
+
 .venv/.core: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/.dev .venv/.bench: .venv/.%: .venv/.core
+.venv/.dev .venv/.bench .venv/.cuda: .venv/.%: .venv/.core
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

@@ -14,6 +14,7 @@ from benchmarks import (
     decoding,
     example_solvers,
     footprint,
+    gpu,
     guard,
     integers,
     learning,
@@ -69,12 +70,14 @@ INTEGERS = {"integer-errors": integers.errors, "integer-speed": integers.speed}
 ONE_THREAD = EVALUATION | GUARD | LOW_BIT | INTEGERS
 #: Pretrained ONNX models. They set their own threads.
 MODELS = {"minilm": models.minilm, "vision": vision.classifiers}
+#: Only when it is asked for.
+GPU = {"gpu": gpu.evaluation}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument(
     "--only",
     nargs="+",
-    choices=[*BASICS, *ONE_THREAD, *MODELS, "evaluation"],
+    choices=[*BASICS, *ONE_THREAD, *MODELS, *GPU, "evaluation"],
     help="the benchmarks to run",
 )
 parser.add_argument("--quick", action="store_true", help="run the evaluation at small sizes")
@@ -97,5 +100,5 @@ print(f"ONNX Runtime {onnxruntime.__version__}\n")
 for name in names:
     start = time.perf_counter()
     with threadpool_limits(1 if name in ONE_THREAD else None):
-        (BASICS.get(name) or partial((ONE_THREAD | MODELS)[name], options))()
+        (BASICS.get(name) or partial((ONE_THREAD | MODELS | GPU)[name], options))()
     print(f"({name} took {time.perf_counter() - start:.0f} s)\n", flush=True)

@@ -17,7 +17,7 @@ from benchmarks.options import Options
 from benchmarks.plots import plot
 from benchmarks.tables import at_least, at_most, show
 from benchmarks.timing import race
-from benchmarks.workloads import gmres, scaled_residual, tiled_cholesky, tiled_lu
+from benchmarks.workloads import gmres, refined_residual, scaled_residual, tiled_cholesky, tiled_lu
 
 #: The paper's mean over its applications, on a GPU.
 PAPER_SPEEDUP = 1.14
@@ -70,13 +70,6 @@ def _race_cholesky(tuned: motune.Tuned, matrix: np.ndarray, tile: int) -> dict[s
     return {name: seconds[name] for name in functions} | {"spotrf": min(seconds[False], seconds[True])}
 
 
-def refined_residual(reference: motune.Outcome, result: motune.Outcome) -> float:
-    """The metric of an LU factorisation: the scaled residual of a solve that is refined with it."""
-    a = result.inputs[0]
-    b = _right_side(len(a), seed=0)
-    return scaled_residual(a, gmres(a, result.value, b)[0], b)
-
-
 def hpl_ai(options: Options) -> None:
     n, tile = options.size((6144, 512), (768, 128))
     start = time.perf_counter()
@@ -85,7 +78,7 @@ def hpl_ai(options: Options) -> None:
     )
     effort = time.perf_counter() - start
 
-    a, b = workloads.dominant(n, seed=1), _right_side(n, seed=1)
+    a, b = workloads.dominant(n, seed=1), workloads.right_side(n, seed=1)
     work, solutions = np.asfortranarray(a), {}
 
     def refined(name: str, factor: Callable[..., np.ndarray]) -> None:
@@ -146,10 +139,6 @@ def searches(options: Options) -> None:
 def _light_sites(program: Callable[..., Any], sample: tuple[Any, ...]) -> list[int]:
     sites = motune.compile(program, sample, threads=1).report.sites
     return [site.id for site in sorted(sites, key=lambda x: x.executions * math.prod(x.shape))[:-SEARCHED_SITES]]
-
-
-def _right_side(n: int, seed: int) -> np.ndarray:
-    return np.random.default_rng([seed, n]).uniform(-0.5, 0.5, n)
 
 
 def _tally(tuned: motune.Tuned) -> str:

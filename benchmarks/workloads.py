@@ -6,6 +6,8 @@ import numpy as np
 from scipy.linalg import blas, cholesky, lu_factor, solve_triangular
 from scipy.spatial.distance import cdist
 
+import motune
+
 Sample = tuple[np.ndarray, ...]
 
 
@@ -144,3 +146,14 @@ def recurrent(inputs, weights, state):
         state = np.tanh(state @ weights + inputs[step])
         states[step] = state
     return states
+
+
+def right_side(n: int, seed: int) -> np.ndarray:
+    return np.random.default_rng([seed, n]).uniform(-0.5, 0.5, n)
+
+
+def refined_residual(reference: motune.Outcome, result: motune.Outcome) -> float:
+    """The metric of an LU factorisation: the scaled residual of a solve that is refined with it."""
+    a = result.inputs[0]
+    b = right_side(len(a), seed=0)
+    return scaled_residual(a, gmres(a, result.value, b)[0], b)

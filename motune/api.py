@@ -65,7 +65,7 @@ def tune(
         pin: Levels that sites must take, by site id.
         strategy: "refine" or "levelized".
         threads: How many threads a call uses. By default one per available core.
-        target: The name of the CPU to compile for. By default this one.
+        target: The name of the CPU to compile for, or "cuda" for the current GPU. By default this CPU.
         time_limit: Seconds after which the search stops with its best verified plan. Ctrl-C does the same.
         seed: Picks the samples to hold out, and the roundings of stochastic levels.
         guard: Whether each call checks its lowered products, and goes back to full precision where they fail.

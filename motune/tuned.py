@@ -12,10 +12,22 @@ from typing import Any
 from motune import archive
 from motune.archive import Contents, Origin
 from motune.backends.bare import MICROCONTROLLERS
-from motune.backends.cpu import Executable, Target
-from motune.errors import ArgumentError, BranchError, CheckError, GuardAlarm, LinAlgError, needing_memory, out_of_memory
+from motune.backends.cpu import Target as CpuTarget
+from motune.backends.cuda import Gpu
+from motune.backends.targets import Executable, Target, target_named
+from motune.errors import (
+    ArgumentError,
+    BranchError,
+    CheckError,
+    ExportError,
+    GuardAlarm,
+    LinAlgError,
+    needing_memory,
+    out_of_memory,
+)
 from motune.export import CORE, export, export_core
 from motune.frontends import capture_checked, fallback, structure
+from motune.frontends.device_arrays import StandIns
 from motune.frontends.program import Call, Capture, Program
 from motune.ir.graph import Graph
 from motune.ir.sites import sites
@@ -54,7 +66,7 @@ class Compiler:
     @property
     def fixed_target(self) -> str | None:
         """The target, if the user named one."""
-        return None if self.target is Target.named(None) else self.target.name
+        return None if self.target is target_named(None) else self.target.name
 
     @property
     def fixed_threads(self) -> int | None:
@@ -139,6 +151,8 @@ class Tuned:
             self._add_warnings([self._warning(f"is loaded on {here}")])
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(target := self._first.compiler.target, Gpu) and (lent := StandIns(target.device, (args, kwargs))):
+            return self._call_on_device(lent)
         call = self._program.bind(args, kwargs)
         variant = self._variants.get(call.signature) or self._specialise(call)
         counted, turn = self._fallbacks.mine, self._calls
@@ -153,6 +167,13 @@ class Tuned:
         if self._fallbacks.mine == counted:
             self._fallbacks.add()
         return function(*args, **kwargs)
+
+    def _call_on_device(self, lent: StandIns) -> Any:
+        """A failed check is an error here, since the original function takes no such arrays."""
+        call = self._program.bind(*lent.arguments)
+        variant = self._variants.get(call.signature) or self._specialise(self._program.bind(*lent.on_host()))
+        results = variant.run([*map(lent.real, call.arrays)], self._fallbacks.add)
+        return lent.restored(variant.capture.returned(lent.for_results(results), call))
 
     @property
     def report(self) -> Report:
@@ -188,9 +209,11 @@ class Tuned:
             target: The name of a CPU, whose code need not run here. By default the one that the program is for.
         """
         compiler = self._first.compiler
+        if isinstance(compiler.target, Gpu) or target == Gpu.name:
+            raise ExportError("the target cuda has no export of any kind; save the program, or tune it for a CPU")
         if kind == CORE or (isinstance(target, str) and target in MICROCONTROLLERS):
             return self._export_core(as_path(path), kind, target or compiler.fixed_target)
-        cpu = compiler.target if target is None else Target.named(target)
+        cpu = compiler.target if target is None else CpuTarget.named(target)
         first = structure(self._program, self._first.capture)
         alike = [each for each in self._variants.values() if structure(self._program, each.capture) == first]
         is_foreign = cpu.isa.name != self._origin.instruction_set
@@ -247,7 +270,7 @@ def restore(contents: Contents) -> Tuned:
 
 
 def variants_of(contents: Contents) -> dict[Hashable, Variant]:
-    compiler = Compiler(contents.plan, Target.named(contents.target), contents.threads or AllCores.here())
+    compiler = Compiler(contents.plan, target_named(contents.target), contents.threads or AllCores.here())
     return {signature: Variant(compiler, *pair) for signature, pair in contents.signatures.items()}
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
-from motune.backends.cpu import Target
+from motune.backends.targets import Target, target_named
 from motune.frontends.program import Capture, Program
 from motune.ir.graph import Graph
 from motune.passes.plan import Plan
@@ -21,7 +21,7 @@ class Origin:
 
     @staticmethod
     def here(target: Target) -> Origin:
-        return Origin(Target.named(None).name, target.isa.name)
+        return Origin(target_named(None).name, target.instruction_set)
 
     def __str__(self) -> str:
         return f"{self.cpu} with {self.instruction_set}"

@@ -19,7 +19,7 @@ from motune.archive.guards import read_guard
 from motune.archive.manifest import FunctionEntry, GraphEntry, Header, Manifest, ModelEntry, SignatureEntry
 from motune.archive.models import read_model
 from motune.archive.values import Decoder
-from motune.backends.cpu import Target
+from motune.backends.targets import target_named
 from motune.errors import ArgumentError, out_of_memory
 from motune.frontends.arguments import Parameters
 from motune.frontends.graph_program import GraphProgram
@@ -73,7 +73,7 @@ def _contents(file: BinaryIO) -> Contents:
         if (version := msgspec.convert(fields, Header).version) > manifest.VERSION:
             raise _TooNew(version)
         described = msgspec.convert(fields, Manifest)
-        Target.named(described.target)
+        target_named(described.target)
         choices = tuple(Choice(each.kind, each.key, each.choice) for each in described.plan)
         plan = Plan(choices, read_guard(described.guard) if described.guard else None)
         if described.ranges is not None:

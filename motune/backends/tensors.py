@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from motune.errors import ArgumentError
 from motune.ir.bundles import Extract
 from motune.ir.operators import Broadcast, Reshape, Slice, Transpose, View
 from motune.ir.types import Array, DType, Shape, TensorType
@@ -207,6 +208,15 @@ def merge_axes(axes: Iterable[Axis]) -> list[Axis]:
             axis = Axis(merged.pop().extent * axis.extent, axis.strides)
         merged.append(axis)
     return merged
+
+
+def require_writable(name: str, arguments: Mapping[str, Array]) -> None:
+    array, start = arguments[name], f"the program writes to argument {name!r}, which"
+    if not array.flags.writeable or (0 in array.strides and Tensor.constant(array, None).repeats_elements):
+        raise ArgumentError(f"{start} is read-only or broadcast; pass a copy")
+    for other, argument in arguments.items():
+        if other != name and share_memory(array, argument):
+            raise ArgumentError(f"{start} shares memory with argument {other!r}; pass a copy of one")
 
 
 def share_memory(a: Array, b: Array) -> bool:

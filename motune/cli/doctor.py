@@ -8,15 +8,18 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from motune.backends.cpu import Target, available_threads, peak
+from motune.backends.cuda import Gpu
 from motune.cli.options import TargetName
 from motune.driver import options
+from motune.errors import TargetError
 from motune.ir.types import DTYPES
 from motune.levels import LEVELS, native_level
 
 
 def doctor(target: TargetName = None) -> None:
-    """Show the CPU, its native levels and their measured speeds."""
-    _describe(options.target(target))
+    """Show the CPU, its native levels and their measured speeds, and the GPU."""
+    named = options.target(target)
+    _describe(named if isinstance(named, Target) else Target.named(None))
 
 
 def _describe(target: Target) -> None:
@@ -32,5 +35,9 @@ def _describe(target: Target) -> None:
     console = Console(markup=False, highlight=False)
     console.print(", ".join(f"{name} {version(name)}" for name in ("motune", "llvmlite", "numpy")))
     console.print(f"CPU {target.name}, instruction set {target.isa.name}, cores available {available_threads()}")
+    try:
+        console.print(f"GPU {Gpu().device.description}, levels {', '.join(Gpu.levels)}")
+    except TargetError as error:
+        console.print(f"No GPU: {error}")
     console.print("", table, "")
     console.print("Peaks are for one thread. Levels that are not native use a wider type.")

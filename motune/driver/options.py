@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from motune.backends.cpu import Target, available_threads
+from motune.backends.cpu import available_threads
+from motune.backends.targets import Target, target_named
 from motune.errors import ArgumentError
 from motune.levels import seeded
 from motune.passes.metrics import METRICS, Custom, Metric
@@ -61,8 +62,8 @@ def threads(value: Any) -> int:
 
 
 def target(value: Any) -> Target:
-    _require(value is None or isinstance(value, str), "target", value, "a CPU's name, such as 'haswell'")
-    named = Target.named(value)
+    _require(value is None or isinstance(value, str), "target", value, "a CPU's name, such as 'haswell', or 'cuda'")
+    named = target_named(value)
     named.require_runnable()
     return named
 

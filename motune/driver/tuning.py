@@ -10,6 +10,7 @@ from os import PathLike
 from typing import Any
 
 from motune.backends.cpu import keeping_packed
+from motune.backends.targets import require_level
 from motune.driver.captures import Captures, Example, choose_holdout
 from motune.driver.reporting import compare_outputs, describe, with_findings
 from motune.driver.speedup import measure_speedup
@@ -89,6 +90,8 @@ def tune_program(
 @keeping_packed()
 def compile_program(program: Any, sample: Any, levels: str | Mapping[int, str], context: Context) -> Tuned:
     """`levels` is one name for every site that can take it, or names by site id."""
+    for name in [levels] if isinstance(levels, str) else levels.values():
+        require_level(context.target, name)
     captures = Captures(program, context)
     context.samples = [captures.add(sample, "sample")[1]]
     sites = captures.sites

@@ -16,7 +16,7 @@ from motune.errors import ArgumentError, IRError
 from motune.ir.functions import FUNCTIONS
 from motune.ir.readings import Readings
 from motune.ir.types import BOOL, Array, DType, Shape, TensorType, broadcast_shapes
-from motune.levels import BlockedLevel, LowBitLevel, level_named, levels_for
+from motune.levels import BlockedLevel, LowBitLevel, TensorLevel, level_named, native_level
 
 
 class Operator(ABC):
@@ -192,7 +192,7 @@ class MatMul(Operator):
     def evaluate(self, *operands: Array) -> Array:
         a, b = operands
         match level_named(self.level) if self.level else None:
-            case BlockedLevel() as level:
+            case BlockedLevel() | TensorLevel() as level:
                 return level.product(a, b)
             case LowBitLevel() as level:
                 x, lines = (a, b.mT) if self.weights == "b" else (b.mT, a)
@@ -213,7 +213,7 @@ class MatMul(Operator):
             return False
         if a.dtype.kind == "f" and isinstance(level, LowBitLevel):
             return bool(a.size and b.size) and math.prod((a if self.weights == "a" else b).shape[:-2]) == 1
-        return a.dtype.kind == "f" and level in levels_for(a.dtype)
+        return a.dtype.kind == "f" and level.nominal_error >= native_level(a.dtype).nominal_error
 
 
 @dataclass(frozen=True)

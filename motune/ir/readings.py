@@ -10,8 +10,14 @@ from __future__ import annotations
 import math
 from typing import Generic, NamedTuple, TypeVar
 
+import numpy as np
+
+from motune.ir.types import Array
+
 #: The most rows, and the most columns, of a sketch.
 PROBES = 16
+#: Offsets of both operands add two dominant components to a product. One is taken away for every so many of its rank.
+_MAX_COMPONENTS, _RANK_PER_COMPONENT = 2, 4
 
 T = TypeVar("T")
 
@@ -32,3 +38,23 @@ class Readings(NamedTuple, Generic[T]):
 def chance(count: int) -> float:
     """The factor by which an estimate from this many values may pass a settled one, with nothing amiss."""
     return math.exp(1.5 / math.sqrt(max(count, 1)))
+
+
+def components_of(*extents: int) -> int:
+    """How many the `residual` leaves out, for a product of these."""
+    return min(min(extents) // _RANK_PER_COMPONENT, _MAX_COMPONENTS)
+
+
+def readings_of(expected: Array, found: Array, entries: int, components: int) -> Readings[float]:
+    """The largest over a batch of sketches, of matrices with so many entries."""
+    with np.errstate(all="ignore"):
+        unit = np.abs([expected, found], dtype=float).max(axis=(0, -2, -1))[..., None, None].clip(2.0**-1000)
+        rest, error = expected / unit, np.linalg.matrix_norm(found / unit - expected / unit)
+        size = np.linalg.matrix_norm(rest)
+        for _ in range(components):
+            squares = np.square(rest).sum(axis=-1, keepdims=True)
+            longest = np.take_along_axis(rest, squares.argmax(axis=-2, keepdims=True), axis=-2)
+            rest = rest - rest @ longest.mT * longest / squares.max(axis=-2, keepdims=True).clip(2.0**-1000)
+        per_entry = unit[..., 0, 0] / math.sqrt(entries)
+        ratios = (np.where(error == 0, 0, error / x) for x in (size, np.maximum(np.linalg.matrix_norm(rest), error)))
+        return Readings(*(float(np.max(x)) for x in (size * per_entry, error * per_entry, *ratios)))

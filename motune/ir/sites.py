@@ -17,7 +17,7 @@ import networkx as nx
 from motune.ir.constants import constant_sides
 from motune.ir.graph import Graph, Location, Op
 from motune.ir.operators import MatMul, Slice, Update
-from motune.levels import Level, LowBitLevel, level_named, levels_for, native_level
+from motune.levels import Level, LowBitLevel, level_named, native_level
 
 Node = TypeVar("Node", bound=Hashable)
 
@@ -52,7 +52,9 @@ def is_low_bit(op: Op) -> bool:
 
 
 def can_take(product: Op, level: Level) -> bool:
-    return bool(constant_sides(product)) if isinstance(level, LowBitLevel) else level in levels_for(product.type.dtype)
+    if isinstance(level, LowBitLevel):
+        return bool(constant_sides(product))
+    return level.nominal_error >= native_level(product.type.dtype).nominal_error
 
 
 def at_level(product: Op, level: Level) -> MatMul:

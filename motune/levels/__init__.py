@@ -16,14 +16,17 @@ from motune.levels.low_bit import DOT, LOOKUP, LowBitLevel
 from motune.levels.nearest import NearestLevel
 from motune.levels.options import SEEDS, with_options
 from motune.levels.stochastic import StochasticLevel
+from motune.levels.tensor import REMAINDER, ROUNDED, TensorLevel
 
 __all__ = [
     "LEVELS",
     "LOW_BIT_LEVELS",
+    "TENSOR_LEVELS",
     "BlockedLevel",
     "Level",
     "LowBitLevel",
     "StochasticLevel",
+    "TensorLevel",
     "level_named",
     "levels_for",
     "native_level",
@@ -64,7 +67,25 @@ LOW_BIT_LEVELS: dict[str, LowBitLevel] = {
         StochasticLevel("sr1", 3.0, 1, LOOKUP),
     )
 }
+_CORRECTIONS = (REMAINDER, ROUNDED), (ROUNDED, REMAINDER), (ROUNDED, ROUNDED)
+#: Those of a GPU, in the same order. A name that a CPU has too stands for the same operand type.
+TENSOR_LEVELS = {
+    level.name: level
+    for level in sorted(
+        (
+            *(
+                TensorLevel(x.name, x.nominal_error, x)
+                for x in map(LEVELS.__getitem__, ("fp64", "fp32", "fp16", "bf16", "int8"))
+            ),
+            TensorLevel("fp16x3", 5e-7, LEVELS["fp16"], _CORRECTIONS),
+            TensorLevel("fp16x2", 2.1e-4, LEVELS["fp16"], _CORRECTIONS[1:]),
+            TensorLevel("tf32", 2.8e-4, LEVELS["fp32"], is_tf32=True),
+        ),
+        key=lambda level: level.nominal_error,
+    )
+}
 _ALL: dict[str, Level] = {**LEVELS, **LOW_BIT_LEVELS}
+_ALL |= {name: level for name, level in TENSOR_LEVELS.items() if name not in _ALL}
 
 
 def level_named(spelling: str) -> Level:

@@ -13,6 +13,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from motune.backends.cuda import Gpu
+from motune.backends.targets import require_level
 from motune.errors import ArgumentError, BudgetError
 from motune.ir.graph import Graph
 from motune.levels import level_named
@@ -65,6 +67,9 @@ class Adjuster(Pass):
         for each in graphs:
             context.metric.check(each)
 
+        for name in (*(self.levels or ()), *(name for _, name in self.pin)):
+            require_level(context.target, name)
+
         if context.executor is None:
             context.plan, context.findings = self._search(graph, context, None)
             return graph
@@ -106,7 +111,8 @@ class _Attempt:
         if options.integer_only:
             self.machine: Machine = IntegerMachine(graph, samples, levels, pins, context, self.pace, budget, spreader)
         else:
-            decide = functools.partial(level_decisions, levels=levels, pins=pins)
+            offered = Gpu.levels if levels is None and isinstance(context.target, Gpu) else levels
+            decide = functools.partial(level_decisions, levels=offered, pins=pins)
             self.machine = Machine(
                 graph, samples, decide, context, self.pace, storage_decision(levels), budget, spreader
             )

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
-from motune.backends.cpu import Executable, Target, available_threads
+from motune.backends.cpu import available_threads
+from motune.backends.targets import Executable, Target, target_named
 from motune.ir.graph import Graph
 from motune.passes.metrics import METRICS, Metric, Sample
 from motune.passes.plan import Plan
@@ -35,7 +36,7 @@ class AllCores(int):
 class Context:
     """`Context()` is for this CPU and all its cores, and has no samples."""
 
-    target: Target = field(default_factory=lambda: Target.named(None))
+    target: Target = field(default_factory=lambda: target_named(None))
     threads: int = field(default_factory=AllCores.here)
     #: The calls that a search measures, and those that only check its result.
     samples: Sequence[Sample] = ()

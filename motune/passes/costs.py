@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from motune.backends.cpu import Executable
+from motune.backends.targets import Executable
 from motune.ir.arrays import unbroadcast
 from motune.ir.constants import is_constant, view_chain
 from motune.ir.graph import Graph, Op

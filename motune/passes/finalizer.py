@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from motune.backends.cpu import Executable
+from motune.backends.targets import Executable, build
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.operators import MatMul
 from motune.ir.sites import at_level, can_take, level_of, sites
@@ -26,7 +26,7 @@ class Finalizer(Pass):
 
     def run(self, graph: Graph, context: Context) -> Graph:
         graph = apply_plan(graph, context.plan)
-        context.executable = Executable(graph, context.target, context.threads)
+        context.executable = build(graph, context.target, context.threads)
         return graph
 
 
@@ -61,7 +61,7 @@ def apply_plan(graph: Graph, plan: Plan) -> Graph:
 def compile_candidate(graph: Graph, plan: Plan, context: Context) -> Executable:
     """A plan as a search runs it. If the result is to be guarded, it pays for the probes and keeps their readings."""
     plan = replace(plan, guard=Guard() if context.guarded else None)
-    return Executable(apply_plan(graph, plan), context.target, context.threads, observes=True)
+    return build(apply_plan(graph, plan), context.target, context.threads, observes=True)
 
 
 def apply_levels(graph: Graph, plan: Plan) -> Graph:

@@ -14,7 +14,7 @@ from functools import cached_property
 import networkx as nx
 import numpy as np
 
-from motune.backends.cpu import Executable
+from motune.backends.targets import Executable
 from motune.errors import CheckError
 from motune.ir.graph import Graph, Op
 from motune.ir.sites import Site, output_sites, related, sites

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
-from motune.backends.cpu import Executable, Target
+from motune.backends.targets import Executable, Target, build
 from motune.ir.constants import view_chain
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.interpreter import interpret
@@ -34,7 +34,7 @@ class ShadowRunner:
         def executable(a: TensorType, b: TensorType, level: Level) -> Executable:
             builder = Builder("shadow")
             product = builder.add(MatMul(level=level.name), builder.input("a", a), builder.input("b", b))
-            return Executable(builder.finish([product]), target, threads)
+            return build(builder.finish([product]), target, threads)
 
         self._executable, self._target, self._threads = executable, target, threads
 
@@ -60,7 +60,7 @@ class ShadowRunner:
             constant = [builder.add(link.operator, *constant)]
         pair = [*constant, builder.input("x", op.operands[1 - side].type)]
         graph = builder.finish([builder.add(product, pair[side], pair[1 - side])])
-        return Executable(graph, self._target, self._threads)([operands[1 - side]])[0]
+        return build(graph, self._target, self._threads)([operands[1 - side]])[0]
 
     def run(self, graph: Graph, inputs: Sequence[Array], levels: Mapping[Op, Level], watch: Watcher) -> None:
         """Run a graph with its products at `levels`, and show each of them to `watch`."""

@@ -37,7 +37,7 @@ class Spreader:
     def __init__(self, executor: Executor, graphs: Iterable[Graph], context: Context) -> None:
         self._executor, self._context = executor, context
         self._numbers = {graph: number for number, graph in enumerate(dict.fromkeys(graphs))}
-        self._job = Job(list(self._numbers), context.target.name, context.target.isa.name, context.guarded)
+        self._job = Job(list(self._numbers), context.target.name, context.target.instruction_set, context.guarded)
         self._job_id = uuid.uuid4().hex
         #: Tasks that had started when they were no longer wanted.
         self._stragglers: list[Future[_Answer]] = []

@@ -15,8 +15,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 
-from motune.backends.cpu import Executable, Target
+from motune.backends import cpu, cuda
 from motune.backends.cpu.isa import INSTRUCTION_SETS
+from motune.backends.targets import Executable, Target
 from motune.errors import CheckError, TargetError
 from motune.ir.graph import Graph
 from motune.ir.types import Array
@@ -113,11 +114,13 @@ class _Bench:
 
 def _target_of(job: Job) -> Target:
     """The search's own target, if this worker computes with it what the search would."""
-    place, host = f"the executor's worker {_name()}", Target.named(None)
+    place, host = f"the executor's worker {_name()}", cpu.Target.named(None)
     if (release := version("motune")) != job.release:
         raise TargetError(f"{place} has motune {release}, and the search has {job.release}; install the same there")
+    if job.cpu == cuda.Gpu.name:
+        return cuda.Gpu()
     with contextlib.suppress(KeyError, TargetError):
-        target = Target(job.cpu, {isa.name: isa for isa in (*INSTRUCTION_SETS, host.isa)}[job.isa])
+        target = cpu.Target(job.cpu, {isa.name: isa for isa in (*INSTRUCTION_SETS, host.isa)}[job.isa])
         target.require_runnable()
         return target
     raise TargetError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from motune.levels import LEVELS, LOW_BIT_LEVELS
+from motune.levels import LEVELS, LOW_BIT_LEVELS, TENSOR_LEVELS, level_named
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ _BROWNS = Colour("#f6e8c3"), Colour("#d8b365"), Colour("#8c510a", "#ffffff"), Co
 _BY_LEVEL = dict(
     zip([*LEVELS, "w4", "w3", "w2", "w1", "sr8", "sr4", "sr2", "sr1"], _COLOURS + _PURPLES + _BROWNS, strict=True)
 )
+_BY_LEVEL |= {"fp16x3": Colour("#c7eae5"), "fp16x2": Colour("#80cdc1"), "tf32": Colour("#01665e", "#ffffff")}
 
 
 def colour(level: str) -> Colour:
@@ -39,4 +40,5 @@ def colour(level: str) -> Colour:
 
 def rank(level: str) -> tuple[int, str]:
     """Sorts levels from the most accurate."""
-    return [*LEVELS, *LOW_BIT_LEVELS, level].index(level), level
+    blocked = sorted(LEVELS | TENSOR_LEVELS, key=lambda name: level_named(name).nominal_error)
+    return [*blocked, *LOW_BIT_LEVELS, level].index(level), level

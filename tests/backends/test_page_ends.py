@@ -179,7 +179,7 @@ def check_bands(target):
 def kinds(base):
     for kind in base.__subclasses__():
         yield from kinds(kind)
-        if not inspect.isabstract(kind) and not kind.__name__.startswith("_"):
+        if kind.__module__.startswith("motune.") and not (inspect.isabstract(kind) or kind.__name__.startswith("_")):
             yield kind
 
 

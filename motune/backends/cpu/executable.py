@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from motune.backends.cpu.lowering import Strides, lower
+from motune.backends.cpu.lowering import lower
 from motune.backends.cpu.runner import Runner
-from motune.backends.cpu.schedule import encode
+from motune.backends.cpu.schedule import Step, encode
 from motune.backends.cpu.target import Target
-from motune.backends.cpu.writer import Lowered
-from motune.backends.tensors import Tensor, share_memory
+from motune.backends.planner import Strides
+from motune.backends.tensors import Tensor, require_writable
+from motune.backends.writer import Lowered
 from motune.errors import ArgumentError, GuardAlarm
 from motune.ir.effects import Check, HostCall
 from motune.ir.graph import Graph, Op
@@ -30,7 +31,7 @@ LAYOUTS = 8
 
 @dataclass(frozen=True)
 class _Variant:
-    lowered: Lowered
+    lowered: Lowered[Step]
     runner: Runner
 
     def on_stop(self, step: int, words: list[int]) -> None:
@@ -61,6 +62,7 @@ class Executable:
         self._echoes = [(number, holders[op]) for number, op in enumerate(graph.results) if op in holders]
         computed = replace(graph, results=tuple(op for op in graph.results if op not in holders))
         self._result_types = [(op.type.shape, op.type.dtype) for op in computed.results]
+        self._names = [vars(op.operator)["name"] for op in graph.inputs]
         self._mutated = [graph.inputs.index(written) for written, _ in graph.writes]
         #: If it `observes`, the largest `Readings` so far of each product that has limits, by its id.
         self.observed: dict[str, Array] = defaultdict(lambda: np.zeros(len(Readings._fields)))
@@ -111,7 +113,7 @@ class Executable:
             for array, expected, op in zip(arrays, self._input_types, self.graph.inputs, strict=True)
         ]
         for index in self._mutated:
-            self._check_writable(arrays, index)
+            require_writable(self._names[index], dict(zip(self._names, arrays, strict=True)))
         variant = self._variant(tuple([array.strides for array in inputs]), seconds is None)
         results = [np.empty(shape, dtype) for shape, dtype in self._result_types]
         if seconds is None:
@@ -128,16 +130,6 @@ class Executable:
         for number, index in self._echoes:
             results.insert(number, inputs[index])
         return results
-
-    def _check_writable(self, arrays: Sequence[Array], index: int) -> None:
-        array, name = arrays[index], _name(self.graph.inputs[index])
-        if not array.flags.writeable or (0 in array.strides and Tensor.constant(array, None).repeats_elements):
-            raise ArgumentError(f"the program writes to {name}, which is read-only or broadcast; pass a copy")
-        for other, op in enumerate(self.graph.inputs):
-            if other != index and share_memory(array, arrays[other]):
-                raise ArgumentError(
-                    f"the program writes to {name}, which shares memory with {_name(op)}; pass a copy of one"
-                )
 
 
 def _compile(

@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-import ml_dtypes
-import numpy as np
 from llvmlite import ir
 
 from motune.backends.llvm.emitter import multiply_add
-from motune.backends.llvm.values import F16, I8, I16, I32, U8, Value, call
+from motune.backends.llvm.values import BF16, F16, I8, I16, I32, U8, Value, call
 from motune.ir.types import DType
 
-BF16 = np.dtype(ml_dtypes.bfloat16)
 TABLE_BYTES = 16
 
 

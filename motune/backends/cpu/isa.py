@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 
 from motune.backends.cpu.instructions import (
     AVX_BYTES,
-    BF16,
     BFMMLA,
     FMLAL,
     NEON_BYTES,
@@ -25,7 +24,7 @@ from motune.backends.cpu.instructions import (
     fma,
 )
 from motune.backends.llvm.machine import Machine, host_machine
-from motune.backends.llvm.values import F16, F32, F64, I8, I16
+from motune.backends.llvm.values import BF16, F16, F32, F64, I8, I16
 from motune.ir.types import DType
 from motune.levels import BlockedLevel
 

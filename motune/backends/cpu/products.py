@@ -17,14 +17,16 @@ from motune.backends.cpu.gemm.plan import (
     plan_product,
     preferred_result,
 )
+from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loop_plan import plan_copy, plan_loop
 from motune.backends.cpu.low_bit.plan import plan_low_bit
 from motune.backends.cpu.schedule import STOP_FLAG, Step
 from motune.backends.cpu.watch import Watch
-from motune.backends.cpu.writer import Writer
 from motune.backends.fusion import Formula, FusedProduct
 from motune.backends.placement import Placement
 from motune.backends.tensors import Address, Tensor
+from motune.backends.writer import Writer
+from motune.errors import TargetError
 from motune.ir.graph import Op
 from motune.ir.integers import I32
 from motune.ir.operators import Cast, Elementwise, MatMul
@@ -39,7 +41,8 @@ _ADD, _SUBTRACT, _MULTIPLY = map(Elementwise, ("add", "subtract", "multiply"))
 class Products:
     def __init__(
         self,
-        out: Writer,
+        isa: Isa,
+        out: Writer[Step],
         places: Placement,
         products: Iterable[FusedProduct],
         orders: Mapping[Op, Sequence[int] | None],
@@ -47,7 +50,7 @@ class Products:
         can_restart: Callable[[Tensor], bool],
     ) -> None:
         """`orders` has the values whose order of axes is settled, with None for C's."""
-        self.out, self.isa, self.places = out, out.isa, places
+        self.out, self.isa, self.places = out, isa, places
         self.orders, self.observed, self.can_restart = orders, observed, can_restart
         self.packers = {a: Sharing() for a, uses in Counter(work.a for work in products).items() if uses > 1}
 
@@ -64,7 +67,8 @@ class Products:
 
         if isinstance(level := level_of(owner), LowBitLevel):
             return self._low_bit(work, level)
-        assert isinstance(level, BlockedLevel)
+        if not isinstance(level, BlockedLevel):
+            raise TargetError(f"{owner.location or 'a product'}: only the target cuda has the level {level.name}")
         return self._blocked(op, work, Format(self.isa, level, op.type.dtype), result)
 
     def _blocked(self, op: Op, work: FusedProduct, format: Format, result: Tensor | None) -> Tensor:

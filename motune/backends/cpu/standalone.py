@@ -19,15 +19,15 @@ from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.lowering import lower
 from motune.backends.cpu.pool import MAX_THREADS
 from motune.backends.cpu.runtime import Context, Entry
-from motune.backends.cpu.schedule import Schedule, encode
+from motune.backends.cpu.schedule import Schedule, Step, encode
 from motune.backends.cpu.tasks import Reader, Word
-from motune.backends.cpu.writer import Lowered
 from motune.backends.llvm import blob
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.machine import host_machine
 from motune.backends.llvm.module import Kernel, Module
 from motune.backends.llvm.values import I32, I64, U8, U64, Pointer, Value
 from motune.backends.tensors import Address, Buffer, Tensor
+from motune.backends.writer import Lowered
 from motune.errors import ExportError
 from motune.ir.effects import GUARD, Check, HostCall
 from motune.ir.graph import Graph
@@ -88,7 +88,7 @@ _CALLS, _FALLBACKS = map(_Workspace._fields.index, ("calls", "fallbacks"))
 
 @dataclass(frozen=True)
 class _Program:
-    lowered: Lowered
+    lowered: Lowered[Step]
     schedule: Schedule
 
 

@@ -10,7 +10,7 @@ from motune.backends.cpu import isa as sets
 from motune.backends.cpu.isa import Isa
 from motune.backends.llvm.machine import Machine, host_machine
 from motune.errors import TargetError
-from motune.levels import BlockedLevel
+from motune.levels import LEVELS, LOW_BIT_LEVELS, BlockedLevel
 
 _NAMES = {
     sets.AVX512_BF16: "znver4 znver5 cooperlake sapphirerapids emeraldrapids graniterapids diamondrapids",
@@ -38,8 +38,16 @@ class Target:
         if name is None:
             return _host()
         if not isinstance(name, str) or name not in CPUS:
-            raise TargetError(f"there is no target {name!r}; leave it out for this CPU, or use {', '.join(CPUS)}")
+            raise TargetError(f"there is no target {name!r}; leave it out for this CPU, or use cuda, {', '.join(CPUS)}")
         return Target(name, CPUS[name])
+
+    @property
+    def instruction_set(self) -> str:
+        return self.isa.name
+
+    @property
+    def levels(self) -> tuple[str, ...]:
+        return (*LEVELS, *LOW_BIT_LEVELS)
 
     def require_runnable(self) -> None:
         if missing := _missing(self.isa):

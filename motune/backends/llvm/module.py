@@ -100,7 +100,9 @@ def _pass_manager() -> binding.ModulePassManager:
 @functools.cache
 def _target_machine(triple: str) -> binding.TargetMachine:
     initialise()
-    return binding.Target.from_triple(triple).create_target_machine(reloc="pic", codemodel="small")
+    # PTX names its architecture once, for the whole module.
+    cpu = "sm_80" if triple.startswith("nvptx") else ""
+    return binding.Target.from_triple(triple).create_target_machine(cpu, reloc="pic", codemodel="small")
 
 
 @functools.cache

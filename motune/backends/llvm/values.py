@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from llvmlite import ir
 
@@ -18,6 +19,7 @@ from motune.ir.types import BOOL, DTYPES, DType
 I8, I16, I32, I64 = (DTYPES[name] for name in ("i8", "i16", "i32", "i64"))
 U8, U16, U32, U64 = (DTYPES[name] for name in ("u8", "u16", "u32", "u64"))
 F16, F32, F64 = np.dtype(np.float16), DTYPES["f32"], DTYPES["f64"]
+BF16 = np.dtype(ml_dtypes.bfloat16)
 
 POINTER = ir.PointerType()
 _FLOATS = {F16: ir.HalfType(), F32: ir.FloatType(), F64: ir.DoubleType()}

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from motune.backends.cpu import Executable
+from motune.backends.targets import Executable, build
 from motune.errors import ArgumentError
 from motune.ir.constants import is_constant
 from motune.ir.graph import Builder, Graph, Op
@@ -103,7 +103,7 @@ class IntegerMachine(Machine):
     def _compile_for_timing(self, graph: Graph, plan: Plan) -> Executable:
         """The guard's check comes with the plan, so it is disarmed afterwards."""
         plan = replace(plan, guard=Guard() if self._context.guarded else None)
-        return Executable(disarmed(apply_plan(graph, plan)), self._context.target, self._context.threads)
+        return build(disarmed(apply_plan(graph, plan)), self._context.target, self._context.threads)
 
     def _can_narrow(self) -> bool:
         return not self.sites
@@ -132,4 +132,4 @@ class _IntegerRunner(ShadowRunner):
 
         graph = builder.finish([builder.add(MatMul("site"), *map(operand, op.operands, operands))])
         plan = Plan((Choice(LEVEL, "site", level.name),), ranges=calibrate([(graph, inputs)]))
-        return Executable(integerized(graph, plan), self._target, self._threads)(inputs)[0]
+        return build(integerized(graph, plan), self._target, self._threads)(inputs)[0]

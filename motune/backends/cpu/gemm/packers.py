@@ -13,7 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from motune.backends.cpu.gemm.formats import STEP_BYTES, Format
-from motune.backends.cpu.gemm.rounding import (
+from motune.backends.cpu.tasks import CpuKernel
+from motune.backends.llvm.emitter import CACHE_LINE, Emitter, fold
+from motune.backends.llvm.rounding import (
     Range,
     factors_for,
     narrow,
@@ -23,8 +25,6 @@ from motune.backends.cpu.gemm.rounding import (
     storage_for,
     widen,
 )
-from motune.backends.cpu.tasks import CpuKernel
-from motune.backends.llvm.emitter import CACHE_LINE, Emitter, fold
 from motune.backends.llvm.values import F64, I32, I64, Pointer, Value, integer_like
 
 MAX_LINES = 1024
@@ -66,7 +66,7 @@ class _Packer(CpuKernel):
     format: Format
 
     def _rounded(self, x: Value, factors: tuple[Value, Value]) -> Value:
-        return narrow(self.isa, x * factors[0] * factors[1], self.format.level.operands)
+        return narrow(x * factors[0] * factors[1], self.format.level.operands, self.isa.converts_fp16)
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ class PackRows(_Packer):
     def _operands(self, rounded: Value) -> Value:
         level, dot = self.format.level, self.format.dot
         stored = (rounded + dot.offset if dot.offset else rounded).cast(storage_for(level.operands))
-        return widen(self.isa, stored, level.operands, dot.operands)
+        return widen(stored, level.operands, dot.operands, self.isa.converts_fp16)
 
 
 @dataclass(frozen=True)

@@ -28,12 +28,8 @@ from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import F64
 from motune.backends.tensors import Address, Tensor
 from motune.ir.arrays import unbroadcast
-from motune.ir.readings import PROBES
+from motune.ir.readings import PROBES, components_of
 from motune.ir.types import Array, TensorType
-
-#: Offsets of both operands add two dominant components to a product. One is taken away for every so many of its rank.
-MAX_COMPONENTS = 2
-RANK_PER_COMPONENT = 4
 
 W = TypeVar("W")
 
@@ -90,8 +86,7 @@ class Probes:
     def verdict(self, isa: Isa, watch: Watch, factor: Address | None) -> Step:
         (rows, depth, columns), tensors = self.shape, [each.tensor for each in (self.a, self.b, self.c)]
         groups = math.ceil(rows / self.a.lines_per_part)
-        components = min(min(groups, depth, columns) // RANK_PER_COMPONENT, MAX_COMPONENTS)
-        case = Case[Word](factor or 0, components, rows * columns, depth, groups)
+        case = Case[Word](factor or 0, components_of(groups, depth, columns), rows * columns, depth, groups)
         parts = (word for x in tensors for word in Parts[Word](x.address, x.shape[-2], x.strides[-2]))
         return Step(
             Verdict(isa, tensors[0].dtype),

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from motune.backends.cpu.gemm.formats import STEP_BYTES, Format
-from motune.backends.cpu.gemm.rounding import storage_for, widen
 from motune.backends.cpu.tasks import CpuKernel
 from motune.backends.llvm.emitter import CACHE_LINE, Emitter, multiply_add
+from motune.backends.llvm.rounding import storage_for, widen
 from motune.backends.llvm.values import I64, U8, Pointer, Value
 from motune.ir.readings import PROBES
 
@@ -97,7 +97,7 @@ class Tile(CpuKernel):
             for offset in range(0, per_word * values.dtype.itemsize, CACHE_LINE) if self.rows == 1 else ():
                 values.offset(STREAM_AHEAD + offset).prefetch()
             stored = [(values + vector * per_vector).load(per_vector) for vector in range(self.vectors)]
-            b = [widen(self.isa, x, level.operands, format.dot.operands).view(level.sums) for x in stored]
+            b = [widen(x, level.operands, format.dot.operands, self.isa.converts_fp16).view(level.sums) for x in stored]
             for first, row_sums in zip(range(0, self.rows, group), sums, strict=True):
                 a = a_words[first][word].splat(lanes // group)
                 # An odd last row is paired with itself.

@@ -8,9 +8,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from motune.backends.cpu.gemm.rounding import factors_for
 from motune.backends.cpu.isa import Isa
 from motune.backends.llvm.emitter import CACHE_LINE, Emitter, fold
+from motune.backends.llvm.rounding import factors_for
 from motune.backends.llvm.values import Pointer, Value, integer_like
 from motune.ir.types import Array
 from motune.levels.low_bit import BLOCK, PEAK

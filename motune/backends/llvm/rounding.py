@@ -6,11 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from motune.backends.cpu.instructions import BF16
-from motune.backends.cpu.isa import Isa
 from motune.backends.llvm.arithmetic import round_to_integer
 from motune.backends.llvm.emitter import Emitter, multiply_add
-from motune.backends.llvm.values import F16, F32, F64, I16, I32, U16, U32, Value, integer_like
+from motune.backends.llvm.values import BF16, F16, F32, F64, I16, I32, U16, U32, Value, integer_like
 from motune.ir.types import DType
 from motune.levels import BlockedLevel
 from motune.levels.blocked import BOOST, SQUARE_RANGE
@@ -74,25 +72,25 @@ def rotate_vectors(xs: list[Value]) -> list[Value]:
     return xs
 
 
-def narrow(isa: Isa, x: Value, operands: DType) -> Value:
+def narrow(x: Value, operands: DType, converts_fp16: bool) -> Value:
     """Round scaled values to the operand type. Anything under 32 bits comes in the low bits of an int32."""
     if operands.kind == "i":
         return round_to_integer(x)[1].cast(I32)
     if operands == BF16:
         return _drop_bits(x.cast(F32).view(I32), 16)
     if operands == F16:
-        return x.cast(F32).cast(F16).view(U16).cast(I32) if isa.converts_fp16 else _fp16_bits(x.cast(F32))
+        return x.cast(F32).cast(F16).view(U16).cast(I32) if converts_fp16 else _fp16_bits(x.cast(F32))
     return x.cast(operands)
 
 
-def widen(isa: Isa, stored: Value, operands: DType, wider: DType) -> Value:
+def widen(stored: Value, operands: DType, wider: DType, converts_fp16: bool) -> Value:
     """Operands, as `storage_for` holds them, in the type that a dot instruction takes."""
     if operands == wider:
         return stored
     if operands == BF16:
         return (stored.cast(I32) << 16).view(F32)
     if operands == F16:
-        return stored.view(F16).cast(F32) if isa.converts_fp16 else _fp16_value(stored)
+        return stored.view(F16).cast(F32) if converts_fp16 else _fp16_value(stored)
     return stored.cast(wider)
 
 

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-from motune.backends.cpu.isa import Isa
-from motune.backends.cpu.loop_plan import plan_copy
-from motune.backends.cpu.schedule import Step
 from motune.backends.tensors import Buffer, Tensor
 from motune.ir.graph import Op
 
+#: Whatever a back end runs.
+Step = TypeVar("Step")
+
 
 @dataclass(frozen=True)
-class Lowered:
+class Lowered(Generic[Step]):
     steps: list[Step]
     #: The op that each step works for. Copies that hand over an output belong to that output.
     owners: list[Op]
@@ -22,13 +24,13 @@ class Lowered:
     kernels: dict[Op, str]
 
 
-class Writer:
-    def __init__(self, isa: Isa, lowered: Lowered) -> None:
-        self.isa, self.lowered = isa, lowered
+class Writer(Generic[Step]):
+    def __init__(self, lowered: Lowered[Step], plan_copy: Callable[[Tensor, Tensor], list[Step]]) -> None:
+        self.lowered, self._plan_copy = lowered, plan_copy
 
     def move(self, op: Op, destination: Tensor, source: Tensor) -> None:
         if not source.is_same_view(destination):
-            self.emit(op, plan_copy(self.isa, destination, self.apart(op, source, destination)))
+            self.emit(op, self._plan_copy(destination, self.apart(op, source, destination)))
 
     def apart(self, op: Op, tensor: Tensor, other: Tensor) -> Tensor:
         return self.copy(op, tensor) if tensor.overlaps(other) else tensor
@@ -38,7 +40,7 @@ class Writer:
 
     def copy(self, op: Op, source: Tensor) -> Tensor:
         copy = Tensor.allocate(source.type)
-        self.emit(op, plan_copy(self.isa, copy, source))
+        self.emit(op, self._plan_copy(copy, source))
         return copy
 
     def emit(self, op: Op, steps: list[Step]) -> None:

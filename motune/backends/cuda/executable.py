@@ -1,0 +1,183 @@
+"""A graph compiled for a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from motune.backends.arena import assign_offsets
+from motune.backends.cuda.device import Device, Gemm, Matrix
+from motune.backends.cuda.lowering import lower
+from motune.backends.cuda.steps import Judge, Launch, Step, Verify, buffers_of
+from motune.backends.tensors import Address, Buffer, require_writable
+from motune.errors import ArgumentError, GuardAlarm, OutOfMemoryError
+from motune.ir.effects import Check
+from motune.ir.graph import Graph, Op
+from motune.ir.readings import Readings, chance, components_of, readings_of
+from motune.ir.types import DTYPES, Array, TensorType
+
+
+class Executable:
+    """As the CPU's. Arguments are NumPy arrays or the device's own, and with any of those the results are too.
+
+    It works on copies of the arguments that it writes to, so a failed check or a fired guard leaves them as they were.
+    """
+
+    def __init__(self, graph: Graph, device: Device, observes: bool = False) -> None:
+        self.graph, self._device, self._observes, self._lowered = graph, device, observes, lower(graph)
+        self.observed: dict[str, Array] = defaultdict(lambda: np.zeros(len(Readings._fields)))
+        self._mutated = [graph.inputs.index(written) for written, _ in graph.writes]
+        uses, externals = (
+            [[*dict.fromkeys(buffers_of(step))] for step in self._lowered.steps],
+            {*self._lowered.externals},
+        )
+        temporaries = [[x for x in buffers if x.data is None and x not in externals] for buffers in uses]
+        self._offsets, self._arena_bytes = assign_offsets(temporaries)
+        self._memory: list[Any] = []
+        with self._needing_memory():
+            constants = {x: x.data for buffers in uses for x in buffers if x.data is not None}
+            self._constants = {buffer: self._upload(data) for buffer, data in constants.items()}
+
+    def __call__(
+        self, arrays: Sequence[Any], on_redo: Callable[[], None] | None = None, turn: int | None = None
+    ) -> list[Any]:
+        return self._run(arrays, None)
+
+    def profile(self, arrays: Sequence[Array]) -> dict[Op, float]:
+        """The seconds between events on the device, so without the copies from and to the host."""
+        events: list[Any] = []
+        self._run(arrays, events)
+        seconds: dict[Op, float] = defaultdict(float)
+        for op, start, end in zip(self._lowered.owners, events, events[1:], strict=False):
+            seconds[op] += self._device.seconds(start, end)
+        return dict(seconds)
+
+    def kernel(self, op: Op) -> str:
+        return self._lowered.kernels.get(op, "unused")
+
+    def __str__(self) -> str:
+        names = (
+            str(step.kernel) if isinstance(step, Launch) else type(step).__name__.lower()
+            for step in self._lowered.steps
+        )
+        return "\n".join(f"{name}  {op.type}" for name, op in zip(names, self._lowered.owners, strict=True))
+
+    def _run(self, arrays: Sequence[Any], events: list[Any] | None) -> list[Any]:
+        device, graph = self._device, self.graph
+        self._require_usable(arrays)
+        with self._needing_memory():
+            inputs = [
+                self._on_device(x, op.type, n in self._mutated)
+                for n, (x, op) in enumerate(zip(arrays, graph.inputs, strict=True))
+            ]
+            results = [device.empty(op.type.shape, op.type.dtype) for op in graph.results]
+            arena = device.empty((self._arena_bytes,), DTYPES["u8"])
+        starts = dict(zip(self._lowered.externals, map(device.address, (*inputs, *results)), strict=True))
+        starts |= self._constants | {buffer: device.address(arena) + offset for buffer, offset in self._offsets.items()}
+        for step, op in zip(self._lowered.steps, self._lowered.owners, strict=True):
+            if events is not None:
+                events.append(device.event())
+            self._perform(step, op, starts)
+        if events is not None:
+            events.append(device.event())
+
+        for index in self._mutated:
+            source, type = device.address(inputs[index]), graph.inputs[index].type
+            if isinstance(arrays[index], np.ndarray):
+                arrays[index][...] = download(device, source, type)
+            else:
+                device.copy(device.address(arrays[index]), source, type.nbytes)
+        if not all(isinstance(x, np.ndarray) for x in arrays):
+            return results
+        return [download(device, device.address(x), op.type) for x, op in zip(results, graph.results, strict=True)]
+
+    def _perform(self, step: Step, op: Op, starts: Mapping[Buffer, int]) -> None:
+        def at(word: int | Address) -> int:
+            return starts[word.buffer] + word.offset if isinstance(word, Address) else word
+
+        match step:
+            case Launch(kernel, words):
+                self._device.launch(kernel, [*map(at, words)])
+            case Verify(condition):
+                assert isinstance(op.operator, Check)
+                if not download(self._device, at(condition.address), condition.type):
+                    raise op.operator.error()
+            case Judge():
+                self._judge(
+                    step, op, *(download(self._device, at(x.address), x.type) for x in (step.expected, step.found))
+                )
+            case _:
+                a, b, c = (Matrix(at(x.data), *x[1:]) for x in (step.a, step.b, step.c))
+                self._device.gemm(Gemm(step.m, step.n, step.k, a, b, c, step.batch, step.is_tf32))
+
+    def _judge(self, step: Judge, op: Op, expected: Array, found: Array) -> None:
+        rows, _, columns = step.extents
+        readings = np.array(readings_of(expected, found, rows * columns, components_of(*step.extents)))
+        is_finite = np.isfinite(readings).all()
+        if self._observes and is_finite:
+            self.observed[step.product.id] = np.maximum(self.observed[step.product.id], readings)
+        limits = np.array(step.product.limits) * chance(min(rows, found.shape[-2]) * min(columns, found.shape[-1]))
+        if (np.where(is_finite, readings, np.inf) > limits).any():
+            raise GuardAlarm(f"{op.location or 'a product'} is past the limits of its guard")
+
+    def _require_usable(self, arrays: Sequence[Any]) -> None:
+        names = [vars(op.operator)["name"] for op in self.graph.inputs]
+        for name, x, op in zip(names, arrays, self.graph.inputs, strict=True):
+            if TensorType(x.dtype.newbyteorder("="), x.shape) != op.type:
+                raise ArgumentError(f"argument {name!r} is {x.dtype} of shape {x.shape}, and must be {op.type}")
+            if not (isinstance(x, np.ndarray) or x.flags.c_contiguous):
+                raise ArgumentError(f"argument {name!r} is on the GPU, and not in C order; pass a contiguous copy")
+        on_host = {name: x for name, x in zip(names, arrays, strict=True) if isinstance(x, np.ndarray)}
+        spans = {
+            name: (self._device.address(x), x.nbytes)
+            for name, x in zip(names, arrays, strict=True)
+            if name not in on_host
+        }
+        for name in map(names.__getitem__, self._mutated):
+            if name in on_host:
+                require_writable(name, on_host)
+                continue
+            start, size = spans[name]
+            for other, (first, length) in spans.items():
+                if other != name and max(start, first) < min(start + size, first + length):
+                    raise ArgumentError(f"the program writes to {name!r}, which shares memory with {other!r}; copy one")
+
+    def _on_device(self, array: Any, type: TensorType, is_written: bool) -> Any:
+        device, is_on_host = self._device, isinstance(array, np.ndarray)
+        if not (is_on_host or is_written):
+            return array
+        copy, source = (
+            device.empty(type.shape, type.dtype),
+            np.ascontiguousarray(array, type.dtype) if is_on_host else array,
+        )
+        if type.nbytes:
+            device.copy(device.address(copy), source.ctypes.data if is_on_host else device.address(source), type.nbytes)
+        return copy
+
+    def _upload(self, constant: Array) -> int:
+        """The address of its first element, with its strides as they are."""
+        low, high = byte_bounds(constant)
+        self._memory.append(self._device.empty((high - low,), DTYPES["u8"]))
+        self._device.copy(start := self._device.address(self._memory[-1]), low, high - low)
+        return start + constant.ctypes.data - low
+
+    @contextlib.contextmanager
+    def _needing_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError as error:
+            raise OutOfMemoryError(
+                f"the GPU has not enough memory for {self.graph.name} ({error}); free some, or use smaller arrays"
+            ) from None
+
+
+def download(device: Device, address: int, type: TensorType) -> Array:
+    array = np.empty(type.shape, type.dtype)
+    if type.nbytes:
+        device.copy(array.ctypes.data, address, type.nbytes)
+    return array

@@ -1,0 +1,134 @@
+"""Turns a graph into launches and calls of cuBLAS."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from motune.backends.banding import Band
+from motune.backends.cuda import blocks
+from motune.backends.cuda.kernels import ptx
+from motune.backends.cuda.loops import plan_copy, plan_loop
+from motune.backends.cuda.products import Products
+from motune.backends.cuda.steps import Launch, Step, Verify
+from motune.backends.fusion import Formula, FusedLoop, FusedProduct, Work, fuse
+from motune.backends.planner import Planner
+from motune.backends.tensors import Tensor
+from motune.backends.writer import Lowered
+from motune.errors import TargetError
+from motune.ir.effects import Check, HostCall
+from motune.ir.graph import Graph, Op
+from motune.ir.indexing import Take
+from motune.ir.linalg import Cholesky, PanelLU, SwapRows, TriangularSolve
+from motune.ir.operators import Elementwise, MatMul, Reduce
+from motune.ir.sites import level_of
+from motune.levels import TENSOR_LEVELS
+
+_ADD, _SUBTRACT, _MULTIPLY = map(Elementwise, ("add", "subtract", "multiply"))
+
+
+def lower(graph: Graph) -> Lowered[Step]:
+    """For dense inputs. One error names all that this target lacks."""
+    lowering = _Lowering(graph)
+    lowered = lowering.run()
+    for step, op in zip(lowered.steps, lowered.owners, strict=True):
+        try:
+            if isinstance(step, Launch):
+                ptx(step.kernel)
+        except TargetError as error:
+            lowering.lacks(op, str(error))
+    if lowering.lacking:
+        head = f"the target cuda cannot run all of {graph.name}:"
+        raise TargetError("\n".join([head, *lowering.lacking, "Move those parts out of it, or tune it for the CPU."]))
+    return lowered
+
+
+class _Lowering(Planner[Step]):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph, [Tensor.allocate(op.type).strides for op in graph.inputs], fuse(graph), plan_copy)
+        self.lacking: dict[str, None] = {}
+
+    def lacks(self, op: Op, what: str) -> None:
+        self.lacking[f"  {what}" + (f", at {op.location}" if op.location else "")] = None
+
+    def compute(self, op: Op, work: Work | Band, result: Tensor | None) -> Tensor:
+        operands = [self.places[operand] for operand in work.operands]
+        if isinstance(work, FusedProduct):
+            return self._product(op, work, result or Tensor.allocate(op.type))
+        if isinstance(work, FusedLoop):
+            result = result or Tensor.allocate(op.type, self.order(op, operands))
+            reducer = op.operator.function if isinstance(op.operator, Reduce) else None
+            self.out.emit(op, plan_loop(work.formula, result, operands, work.shape, reducer))
+            return result
+        return self._unfused(op, operands)
+
+    def _product(self, op: Op, work: FusedProduct, result: Tensor) -> Tensor:
+        owner, batch = work.product, op.type.shape[:-2]
+        a, b = (self.places[x].broadcast((*batch, *x.type.shape[-2:])) for x in (work.a, work.b))
+        assert isinstance(owner.operator, MatMul)
+        if op.type.dtype.kind != "f" or not (a.size and b.size):
+            terms, shape = [a.with_unit_axis(-1), b.with_unit_axis(-3)], (*op.type.shape[:-1], *b.shape[-2:])
+            self.out.emit(
+                owner, plan_loop(Formula(((_MULTIPLY, (0, 1)),)), result.with_unit_axis(-2), terms, shape, "add")
+            )
+            self.lowered.kernels[owner] = "loop.ptx"
+            return result
+        if (level := TENSOR_LEVELS.get(level_of(owner).name)) is None:
+            self.lacks(owner, f"the level {level_of(owner).name}")
+            return result
+
+        product = Tensor.allocate(op.type) if work.factors or work.addend else result
+        planner = Products(self.out, owner)
+        planner.multiply(level, product, a, b)
+        if owner.operator.limits:
+            planner.guard(owner.operator, product, a, b)
+        self.lowered.kernels[owner] = f"cublas.{level.name}"
+        if product is not result:
+            others = [*work.factors, *filter(None, [work.addend])]
+            self._loop(op, _epilogue(work), result, [product, *(self.places[x] for x in others)])
+        if work.then:
+            self._loop(
+                op, work.then.formula, result, [result if x is owner else self.places[x] for x in work.then.operands]
+            )
+        return result
+
+    def _loop(self, op: Op, formula: Formula, result: Tensor, operands: Sequence[Tensor]) -> None:
+        self.out.emit(op, plan_loop(formula, result, operands, result.shape))
+
+    def _unfused(self, op: Op, operands: Sequence[Tensor]) -> Tensor:
+        out, result = self.out, Tensor.allocate(op.type)
+        match op.operator, operands:
+            case Take(), (table, indices):
+                steps = blocks.plan_take(result, out.dense(op, table), out.dense(op, indices))
+            case Cholesky(), (a,):
+                steps = blocks.plan_cholesky(result, out.dense(op, a))
+            case TriangularSolve() as solve, (a, b):
+                out.move(op, result, b)
+                steps = blocks.plan_solve(solve, result, out.dense(op, a))
+            case PanelLU() as lu, (a,):
+                factors, pivots = map(result.extracted, lu.extracts(a.type))
+                out.move(op, factors, a)
+                steps = blocks.plan_panel_lu(factors, pivots)
+            case SwapRows(start), (a, pivots):
+                result = self.overwritable(op, is_usable=a.is_dense)
+                steps = blocks.plan_swap_rows(result, out.dense(op, pivots), start)
+            case Check(), (result,):
+                steps = [Verify(result)]
+            case operator, _:
+                self.lacks(
+                    op, operator.function if isinstance(operator, HostCall) else f"the operator {operator.mnemonic}"
+                )
+                steps = []
+        out.emit(op, [step for step in steps if not isinstance(step, Launch) or step.words[0]])
+        return result
+
+
+def _epilogue(work: FusedProduct) -> Formula:
+    """Over the product, its factors and then its addend."""
+    count, latest = 1 + len(work.factors) + bool(work.addend), 0
+    steps = []
+    for factor in range(1, 1 + len(work.factors)):
+        steps.append((_MULTIPLY, (latest, factor)))
+        latest = count + factor - 1
+    if work.addend:
+        steps.append((_SUBTRACT if work.is_subtracted else _ADD, (count - 1, latest)))
+    return Formula(tuple(steps))

@@ -1,0 +1,51 @@
+"""What a program on a GPU consists of. The host goes through these in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from motune.backends.cuda.device import Gemm
+from motune.backends.cuda.kernels import GridKernel
+from motune.backends.tensors import Address, Buffer, Tensor
+from motune.ir.operators import MatMul
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: GridKernel
+    #: The number of threads, and then what the kernel takes.
+    words: tuple[int | Address, ...]
+
+
+@dataclass(frozen=True)
+class Verify:
+    """Reads a check's condition back."""
+
+    condition: Tensor
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Reads back the sketch that a guarded product should have, and the one that it has."""
+
+    product: MatMul
+    expected: Tensor
+    found: Tensor
+    #: M, K and N.
+    extents: tuple[int, int, int]
+
+
+Step = Launch | Gemm[Address] | Verify | Judge
+
+
+def buffers_of(step: Step) -> Iterator[Buffer]:
+    match step:
+        case Launch(_, words):
+            yield from (word.buffer for word in words if isinstance(word, Address))
+        case Verify(condition):
+            yield condition.buffer
+        case Judge(_, expected, found):
+            yield from (expected.buffer, found.buffer)
+        case _:
+            yield from (matrix.data.buffer for matrix in (step.a, step.b, step.c))

@@ -1,0 +1,159 @@
+"""What every back end's lowering shares: it resolves views, decides what runs in place, and hands the outputs over."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Generic
+
+from motune.backends.banding import Band
+from motune.backends.fusion import FusedLoop, FusedProduct, Work
+from motune.backends.placement import Node, Placement, sequence
+from motune.backends.tensors import Address, Buffer, Tensor
+from motune.backends.writer import Lowered, Step, Writer
+from motune.ir.effects import Check
+from motune.ir.graph import Graph, Op
+from motune.ir.linalg import TriangularSolve
+from motune.ir.operators import Constant, Update, View
+
+Strides = tuple[int, ...]
+
+
+class Planner(ABC, Generic[Step]):
+    def __init__(
+        self,
+        graph: Graph,
+        input_strides: Sequence[Strides],
+        program: Mapping[Op, Work | Band],
+        plan_copy: Callable[[Tensor, Tensor], list[Step]],
+    ) -> None:
+        self.graph, self.results, self.nodes = graph, set(graph.results), sequence(program)
+        #: Whether any step so far writes to an argument.
+        self.has_written = False
+        self.inputs = {
+            op: Tensor(Address(Buffer(op.type.nbytes)), op.type.dtype, op.type.shape, strides)
+            for op, strides in zip(graph.inputs, input_strides, strict=True)
+        }
+        self.written_to = {value: self.inputs[target] for target, value in graph.writes}
+        self.places = Placement(graph, self.nodes, list(self.inputs.values()))
+        self.lowered = Lowered[Step]([], [], [tensor.buffer for tensor in self.inputs.values()], {})
+        self.out = Writer(self.lowered, plan_copy)
+
+    @abstractmethod
+    def compute(self, op: Op, work: Work | Band, result: Tensor | None) -> Tensor:
+        """Plan an op's kernels. `result` is memory that the work can be computed into, if it likes."""
+
+    def run(self) -> Lowered[Step]:
+        for node in self.places:
+            tensor = self.places[node.op] = self._lower(node)
+            self.has_written |= self.places.is_argument(tensor.buffer) and not isinstance(
+                node.op.operator, View | Check
+            )
+        self._deliver_results()
+        self._deliver_writes()
+        return self.lowered
+
+    def _lower(self, node: Node) -> Tensor:
+        op = node.op
+        match op.operator:
+            case Constant(value) as constant:
+                return Tensor.constant(value, constant)
+            case View() as view:
+                source = self.places[op.operands[0]]
+                tensor = source.view(view) or self.out.copy(op, source).view(view)
+                assert tensor
+                return tensor
+            case Update() as update:
+                return self._update(op, update, node.value)
+        return self.compute(op, node.work, self._destination(op, node.work))
+
+    # Choosing memory
+
+    def _destination(self, op: Op, work: Work | Band) -> Tensor | None:
+        """Memory that is free for an op's value: the argument that it ends up in, or an operand that dies here."""
+        for tensor in self._candidates(op, work):
+            is_whole = tensor.type == op.type and tensor.type.nbytes == tensor.buffer.nbytes
+            is_free = is_whole and self.places.may_write(op, tensor) and not self.places.live_in(tensor)
+            if is_free and self._can_compute_into(work, tensor):
+                return tensor
+        return None
+
+    def _candidates(self, op: Op, work: Work | Band) -> Iterator[Tensor]:
+        if op in self.written_to:
+            yield self.written_to[op]
+        for tensor in (self.places[operand] for operand in work.operands):
+            if op not in self.results or (
+                tensor.fills_buffer_in_c_order and not self.places.is_argument(tensor.buffer)
+            ):
+                yield tensor
+
+    def _can_compute_into(self, work: Work | Band, result: Tensor) -> bool:
+        """Whether the work has a kernel that writes there, and overwrites nothing that it has yet to read."""
+        replaced: tuple[Op, ...]
+        read: tuple[Op, ...]
+        match work:
+            case FusedLoop(_, operands, shape) if shape == result.shape:
+                replaced, read = operands, ()
+            case FusedProduct(then=FusedLoop()) if result.has_contiguous_rows:
+                replaced, read = (), work.operands
+            case FusedProduct(_, a, b, factors, addend) if result.has_contiguous_rows and min(result.shape[-2:]) > 1:
+                replaced, read = tuple(filter(None, [addend])), (a, b, *factors)
+            case Band(_, operands):
+                replaced, read = (), operands
+            case Op(TriangularSolve(), (a, b)) if result.has_contiguous_rows:
+                replaced, read = (b,), (a,)
+            case _:
+                return False
+        elementwise = (self.places[op].broadcast(result.shape) for op in replaced)
+        others = (*(x for x in elementwise if not x.is_same_view(result)), *(self.places[op] for op in read))
+        return not any(tensor.overlaps(result) for tensor in others)
+
+    def overwritable(self, op: Op, region: View | None = None, is_usable: bool = True) -> Tensor:
+        """An overwrite's base, or a copy of it. Live values in the way are moved instead, if that is cheaper."""
+        base = self.places[op.operands[0]]
+        if not (is_usable and self.places.may_write(op, base)):
+            return self.out.copy(op, base)
+        in_the_way = self.places.live_in((region and base.view(region)) or base)
+        if sum(other.type.size for other in in_the_way) >= base.size:
+            return self.out.copy(op, base)
+        for other in in_the_way:
+            self.places[other] = self.out.copy(op, self.places[other])
+        return base
+
+    def _update(self, op: Op, update: Update, work: Work | Band | None) -> Tensor:
+        value, part = op.operands[1], update.region(op.operands[1].type.shape)
+        base = self.overwritable(op, part)
+        region = base.sliced(part)
+        if work:
+            self.places[value] = self.compute(value, work, region if self._can_compute_into(work, region) else None)
+        self.out.move(op, region, self.places[value])
+        return base
+
+    def order(self, op: Op, operands: Sequence[Tensor]) -> list[int] | None:
+        """A value lies as its first whole operand does, so that a transpose stays free."""
+        whole = (x.order for x in operands if x.shape == op.type.shape and not x.repeats_elements)
+        return next(whole, None)
+
+    # Outputs
+
+    def _deliver_results(self) -> None:
+        """A result's buffer is the caller's from the start, if nothing else has a claim on it."""
+        taken = set(self.lowered.externals)
+        for op in self.graph.results:
+            tensor = self.places[op]
+            if tensor.buffer in taken or tensor.buffer.data is not None or not tensor.fills_buffer_in_c_order:
+                tensor = self.out.copy(op, tensor)
+            taken.add(tensor.buffer)
+            self.lowered.externals.append(tensor.buffer)
+
+    def _deliver_writes(self) -> None:
+        pending = []
+        for target, op in self.graph.writes:
+            destination, value = self.inputs[target], self.places[op]
+            if not value.is_same_view(destination):
+                # A value that lies in an argument is set aside before any of them is overwritten.
+                pending.append(
+                    (op, destination, self.out.copy(op, value) if self.places.is_argument(value.buffer) else value)
+                )
+        for op, destination, value in pending:
+            self.out.move(op, destination, value)

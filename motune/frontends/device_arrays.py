@@ -1,0 +1,72 @@
+"""Passes arrays that are on a GPU through a call. The front ends see stand-ins, which have a type and no data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from motune.backends.cuda.device import Device
+from motune.backends.cuda.executable import download
+from motune.errors import ArgumentError
+from motune.frontends.nesting import map_leaves, why_too_large
+from motune.ir.types import Array, TensorType
+
+#: DLPack's numbers for CUDA memory, plain and managed.
+_ON_GPU = (2, 13)
+
+Arguments = tuple[tuple[Any, ...], Mapping[str, Any]]
+
+
+class StandIns:
+    """For one call."""
+
+    def __init__(self, device: Device, arguments: Arguments) -> None:
+        self._device = device
+        self._arrays: dict[int, tuple[Array, Any]] = {}
+        #: With a stand-in for each array that is on the GPU. A nest past the limits is left for binding to refuse.
+        self.arguments: Arguments = arguments if why_too_large(arguments) else map_leaves(self._borrow, arguments)
+
+    def __bool__(self) -> bool:
+        return bool(self._arrays)
+
+    def real(self, leaf: Any) -> Any:
+        """What a stand-in is for, and anything else as it is."""
+        return self._arrays[id(leaf)][1] if id(leaf) in self._arrays else leaf
+
+    def on_host(self) -> Arguments:
+        """With copies of the data, for a trace."""
+        copies: Arguments = map_leaves(
+            lambda x, _: self._copy(self.real(x)) if id(x) in self._arrays else x, self.arguments
+        )
+        return copies
+
+    def for_results(self, results: Sequence[Any]) -> list[Array]:
+        """Scalars come to the host."""
+        return [self._stand_in(x) if x.shape else self._copy(x) for x in results]
+
+    def restored(self, returned: Any) -> Any:
+        def restore(leaf: Any, path: str) -> Any:
+            is_view = isinstance(leaf, np.ndarray) and any(np.shares_memory(leaf, x) for x, _ in self._arrays.values())
+            if is_view and id(leaf) not in self._arrays:
+                raise ArgumentError(
+                    f"{path} is a view of an argument on the GPU; return a copy, or take the view outside"
+                )
+            return self.real(leaf)
+
+        return map_leaves(restore, returned, "result")
+
+    def _borrow(self, leaf: Any, path: str) -> Any:
+        is_on_gpu = hasattr(leaf, "__dlpack_device__") and leaf.__dlpack_device__()[0] in _ON_GPU
+        return self._stand_in(self._device.borrow(leaf)) if is_on_gpu else leaf
+
+    def _stand_in(self, array: Any) -> Array:
+        hollow = np.broadcast_to(np.zeros((), array.dtype), array.shape)
+        self._arrays[id(hollow)] = hollow, array
+        return hollow
+
+    def _copy(self, array: Any) -> Array:
+        if not array.flags.c_contiguous:
+            raise ArgumentError("an argument is on the GPU, and not in C order; pass a contiguous copy")
+        return download(self._device, self._device.address(array), TensorType(array.dtype, array.shape))
