@@ -6,8 +6,6 @@ import numpy as np
 from scipy.linalg import blas, cholesky, lu_factor, solve_triangular
 from scipy.spatial.distance import cdist
 
-import motune
-
 Sample = tuple[np.ndarray, ...]
 
 
@@ -152,7 +150,7 @@ def right_side(n: int, seed: int) -> np.ndarray:
     return np.random.default_rng([seed, n]).uniform(-0.5, 0.5, n)
 
 
-def refined_residual(reference: motune.Outcome, result: motune.Outcome) -> float:
+def refined_residual(reference, result) -> float:
     """The metric of an LU factorisation: the scaled residual of a solve that is refined with it."""
     a = result.inputs[0]
     b = right_side(len(a), seed=0)
