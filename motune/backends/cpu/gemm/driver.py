@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from motune.backends.cpu.gemm.packers import MAX_LINES
+from motune.backends.cpu.gemm.sketches import Sketcher
 from motune.backends.cpu.tasks import Reader, Task, TaskKernel, split_index
 from motune.backends.llvm.emitter import CACHE_LINE, Emitter
 from motune.backends.llvm.values import F64, Value
@@ -40,8 +41,9 @@ class Operand(NamedTuple, Generic[W]):
 class Sketching(NamedTuple, Generic[W]):
     """Where the guard wants the sketch of some lines."""
 
-    #: 0 for no sketch.
+    #: 0 unless no packer reads the lines.
     kernel: W
+    #: 0 for no sketch.
     signs: W
     data: W
     lines_per_part: W
@@ -133,8 +135,8 @@ class Multiply(TaskKernel):
         b_packed = (b.packer == 0).select(b.data, task.scratch + job.b_scratch)
         b_is_ready = (task.previous >= 0) & (split_index(task.previous, job.rows, job.rows_per_task)[0] == b_block)
         # Several threads may pack one block, so its sketch is the first task's job.
-        b_sketch = b_sketch._replace(kernel=(first_row == 0).select(b_sketch.kernel, 0))
-        with e.when(((b.packer != 0) & ~b_is_ready) | (b_sketch.kernel != 0)):
+        b_sketch = b_sketch._replace(signs=(first_row == 0).select(b_sketch.signs, 0))
+        with e.when(((b.packer != 0) & ~b_is_ready) | (b_sketch.signs != 0)):
             _pack(e, b, b_sketch, False, columns, job.depth, b_packed, task.scratch)
         with e.when((a.packer | a_sketch.kernel) != 0):
             _pack(e, a, a_sketch, True, rows, job.depth, a_packed, task.scratch)
@@ -167,7 +169,7 @@ class Multiply(TaskKernel):
 
 def _from_line(sketch: Sketching[Value], first: Value, itemsize: Value) -> Sketching[Value]:
     data = sketch.data + first // sketch.lines_per_part * sketch.part_stride
-    return sketch._replace(signs=sketch.signs + first * itemsize, data=data)
+    return sketch._replace(signs=(sketch.signs != 0).select(sketch.signs + first * itemsize, 0), data=data)
 
 
 def _pack(
@@ -196,11 +198,10 @@ def _pack(
         with e.when(is_staged):
             e.invoke(x.stager, source, *strides, *shape, staged, staged_pitch)
         rows = is_staged.select(staged, source), is_staged.select(staged_pitch, strides[0])
+        here, accumulate = _from_line(sketch, line, x.itemsize), line % sketch.lines_per_part
+        part = here.data + k * x.itemsize * (1 if is_left else PROBES)
         with e.when(x.packer != 0):
-            e.invoke(x.packer, *rows, count, length, packed + line * x.pitch + block_offset, x.pitch)
+            sketcher = Sketcher(here.signs, part, here.part_stride, here.lines_per_part, accumulate)
+            e.invoke(x.packer, *rows, count, length, packed + line * x.pitch + block_offset, x.pitch, *sketcher)
         with e.when(sketch.kernel != 0):
-            here = _from_line(sketch, line, x.itemsize)
-            part = here.data + k * x.itemsize * (1 if is_left else PROBES)
-            e.invoke(
-                sketch.kernel, *rows, count, length, here.signs, part, here.part_stride, line % here.lines_per_part
-            )
+            e.invoke(sketch.kernel, *rows, count, length, here.signs, part, here.part_stride, accumulate)

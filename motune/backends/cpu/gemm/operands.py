@@ -11,7 +11,7 @@ from motune.backends.arena import aligned_bytes, round_up
 from motune.backends.cpu.gemm.driver import STAGED_LINES, Operand, Pack, Packing, Sketching, staging_bytes
 from motune.backends.cpu.gemm.formats import Format, Side
 from motune.backends.cpu.gemm.packers import PackColumns, PackRows
-from motune.backends.cpu.gemm.sketches import Sketch, SketchColumns, SketchRows
+from motune.backends.cpu.gemm.sketches import Sketch, SketchRows
 from motune.backends.cpu.gemm.staging import Gather, Transpose
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.runner import Runner
@@ -85,7 +85,7 @@ class Lines:
         if not (sketch := self.sketch):
             return NO_SKETCH
         dtype, (size, tensor) = self.format.dtype, (sketch.lines_per_part, sketch.tensor)
-        kernel = SketchRows(isa, dtype, size) if self.is_left else SketchColumns(isa, dtype)
+        kernel = SketchRows(isa, dtype, size) if self.is_packed else 0
         return Sketching(kernel, sketch.signs, tensor.address, size, tensor.strides[-2])
 
     @property

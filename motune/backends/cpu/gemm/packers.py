@@ -1,8 +1,8 @@
 """Kernels that scale, round and lay out one block of an operand.
 
-Both take `(source, stride, lines, depth, packed, pitch)`: a source in row-major order whose rows are `stride` bytes
-apart, at most `MAX_LINES` lines and one block of K, and `pitch` bytes per packed line. Each reads the block once to
-find its steps and once more, from cache, to round it.
+Both take `(source, stride, lines, depth, packed, pitch, *sketcher)`: a source in row-major order whose rows are
+`stride` bytes apart, at most `MAX_LINES` lines and one block of K, and `pitch` bytes per packed line. Each reads the
+block once to find its steps and make the guard's sketch, and once more, from cache, to round it.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from motune.backends.cpu.gemm.formats import STEP_BYTES, Format
+from motune.backends.cpu.gemm.sketches import Sketcher
 from motune.backends.cpu.tasks import CpuKernel
 from motune.backends.llvm.emitter import CACHE_LINE, Emitter, fold
 from motune.backends.llvm.rounding import (
@@ -62,8 +63,11 @@ class _Scales:
 
 @dataclass(frozen=True)
 class _Packer(CpuKernel):
-    parameters = 6
+    parameters = 6 + len(Sketcher._fields)
     format: Format
+
+    def _sketcher(self, e: Emitter) -> Sketcher:
+        return Sketcher(*e.parameters[6:])
 
     def _rounded(self, x: Value, factors: tuple[Value, Value]) -> Value:
         return narrow(x * factors[0] * factors[1], self.format.level.operands, self.isa.converts_fp16)
@@ -74,15 +78,15 @@ class PackRows(_Packer):
     """Packs A, whose lines run along the source's rows."""
 
     def emit(self, e: Emitter) -> None:
-        source, stride, lines, depth, packed, pitch = e.parameters
+        source, stride, lines, depth, packed, pitch, *_ = e.parameters
         format, lanes = self.format, self.format.lanes
         if not format.is_scaled:
             with e.range(0, lines) as line:
                 row = (source + line * stride).pointer(format.dtype)
                 copy = (packed + line * pitch).pointer(format.dot.operands)
-                for k, mask in e.strips(depth, lanes):
+                for k, vector in self._read(e, line, lanes):
                     (row + k).offset(2 * stride).prefetch()
-                    copy[k] = self._operands((row + k).load(lanes, mask))
+                    copy[k] = self._operands(vector)
             return
 
         scales = _Scales(e, format, MAX_ROWS_TOGETHER)
@@ -90,10 +94,12 @@ class PackRows(_Packer):
         with e.chunks(lines, together) as (first, count):
             rows, results = source + first * stride, packed + first * pitch
             ready, ready_stride, length = rows, stride, depth
-            if format.level.rotation > 1:
-                ready, ready_stride, length = self._rotated(e, rows, stride, count, depth)
+            if is_rotated := format.level.rotation > 1:
+                ready, ready_stride, length = self._rotated(e, first, count, depth)
             with e.range(0, count) as line:
-                scales.set_range(line, self._range(e, (ready + line * ready_stride).pointer(format.dtype), length))
+                row = (ready + line * ready_stride).pointer(format.dtype)
+                copied = ((k, (row + k).load(lanes, mask)) for k, mask in e.strips(length, lanes))
+                scales.set_range(line, self._range(e, copied if is_rotated else self._read(e, first + line, lanes)))
             scales.choose(count)
             with e.range(0, count) as line:
                 row, header = (x.pointer(format.dtype) for x in (ready + line * ready_stride, results + line * pitch))
@@ -104,25 +110,26 @@ class PackRows(_Packer):
                     (upcoming + k).prefetch(cache=2)
                     values[k] = self._operands(self._rounded((row + k).load(lanes, mask), factors))
 
-    def _rotated(
-        self, e: Emitter, rows: Value, stride: Value, count: Value, depth: Value
-    ) -> tuple[Value, Value, Value]:
+    def _read(self, e: Emitter, line: Value, lanes: int) -> Iterator[tuple[Value, Value]]:
+        """The first pass over a row of the source, as (k, a vector from k)."""
+        source, stride, _, depth, *_ = e.parameters
+        return self._sketcher(e).read_row(e, line, (source + line * stride).pointer(self.format.dtype), depth, lanes)
+
+    def _rotated(self, e: Emitter, first: Value, count: Value, depth: Value) -> tuple[Value, Value, Value]:
         """The address, stride and depth of rotated copies of the rows."""
         dtype, group = self.format.dtype, self.format.level.rotation
         copies = e.array(dtype, BYTES_TOGETHER // dtype.itemsize + MAX_ROWS_TOGETHER * group)
         length = (depth + group - 1) & -group
         with e.range(0, count) as line:
-            row = (rows + line * stride).pointer(dtype)
-            for k, mask in e.strips(depth, group):
-                copies[line * length + k] = rotate_lanes(e, (row + k).load(group, mask))
+            for k, vector in self._read(e, first + line, group):
+                copies[line * length + k] = rotate_lanes(e, vector)
         return copies.address, length * dtype.itemsize, length
 
-    def _range(self, e: Emitter, row: Pointer, depth: Value) -> Range:
-        lanes = self.format.lanes
-        zero = Range.of(e.constant(0, row.dtype, lanes))
+    def _range(self, e: Emitter, row: Iterator[tuple[Value, Value]]) -> Range:
+        zero = Range.of(e.constant(0, self.format.dtype, self.format.lanes))
         largest, squares = e.variable(zero.largest), e.variable(zero.squares)
-        for k, mask in e.strips(depth, lanes):
-            extent = Range(largest.value, squares.value).including((row + k).load(lanes, mask))
+        for _, vector in row:
+            extent = Range(largest.value, squares.value).including(vector)
             largest.value, squares.value = extent.largest, extent.squares
         return Range(fold(largest.value, Value.max), fold(squares.value, Value.__add__))
 
@@ -137,7 +144,7 @@ class PackColumns(_Packer):
     """Packs B, whose lines run down the source's columns. It sweeps whole rows, as memory is fastest read."""
 
     def emit(self, e: Emitter) -> None:
-        _, _, lines, _, packed, pitch = e.parameters
+        _, _, lines, _, packed, pitch, *_ = e.parameters
         format, lanes, panel, word = self.format, self.format.lanes, self.format.panel, self.format.word
         scales, sums = _Scales(e, format, MAX_LINES), e.array(I32, MAX_LINES)
         zeros = e.array(format.dtype, MAX_LINES)
@@ -150,7 +157,7 @@ class PackColumns(_Packer):
             return packed + (line & -panel) * pitch + offset * panel + (line & (panel - 1)) * itemsize
 
         if format.is_scaled:
-            for _, line, rows in self._sweep(e, zeros):
+            for _, line, rows in self._sweep(e, zeros, is_first=True):
                 extent = scales.range_at(line, lanes)
                 for row in rows:
                     extent = extent.including(row)
@@ -158,7 +165,7 @@ class PackColumns(_Packer):
             scales.choose(lines)
 
         itemsize = format.right.itemsize
-        for k, line, rows in self._sweep(e, zeros):
+        for k, line, rows in self._sweep(e, zeros, is_first=not format.is_scaled):
             if format.is_scaled:
                 factors = scales.factors(line, lanes)
                 rows = [self._rounded(row, factors) for row in rows]
@@ -176,18 +183,23 @@ class PackColumns(_Packer):
                 # A's offset adds itself times each column's sum, so the sums start that much lower.
                 place(line, STEP_BYTES, I32.itemsize).pointer(I32).store((sums + line).load(lanes) * -format.dot.offset)
 
-    def _sweep(self, e: Emitter, zeros: Pointer) -> Iterator[tuple[Value, Value, list[Value]]]:
+    def _sweep(self, e: Emitter, zeros: Pointer, is_first: bool) -> Iterator[tuple[Value, Value, list[Value]]]:
         """Iterate over the source as (k, line, a vector from each of the rows from k). Rows past its end are zero."""
-        source, stride, lines, depth, _, _ = e.parameters
+        source, stride, lines, depth, *_ = e.parameters
         dtype, lanes, together = self.format.dtype, self.format.lanes, self.format.right.multiple
         with e.range(0, depth, together) as k:
             addresses = ((k + n < depth).select(source + (k + n) * stride, zeros.address) for n in range(together))
             rows = [address.pointer(dtype) for address in addresses]
+            if is_first:
+                self._sketcher(e).start_columns(e, dtype, k, (k + together).min(depth))
+            steps = [(k + n).min(depth - 1) for n in range(together)]
             for line, mask in e.strips(lines, lanes):
                 for row in rows:
                     for offset in range(0, lanes * dtype.itemsize, CACHE_LINE):
                         (row + line).offset(max(8, together) * stride + offset).prefetch(cache=2)
                 vectors = [(row + line).load(lanes, mask) for row in rows]
+                if is_first:
+                    self._sketcher(e).add_columns(e, line, steps, vectors)
                 yield k, line, rotate_vectors(vectors) if self.format.level.rotation > 1 else vectors
 
 

@@ -14,7 +14,7 @@ from motune.backends.cpu.gemm.operands import NO_SKETCH, Lines
 from motune.backends.cpu.gemm.packers import MAX_LINES
 from motune.backends.cpu.gemm.probes import Probes, row_sketch
 from motune.backends.cpu.gemm.sketches import MAX_GROUP, SketchRows
-from motune.backends.cpu.gemm.tile import Tile
+from motune.backends.cpu.gemm.tile import Probed, Tile
 from motune.backends.cpu.gemm.vector import ROWS_TOGETHER, MatrixVector, VectorProduct
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loop_plan import finish_words, plan_copy, plan_loop
@@ -201,17 +201,19 @@ def _plan_blocked(
         a = a.in_place_if_possible()
     for k in range(0, a.depth, slab):
         a_slab, b_slab = a.slab(k, slab), b.slab(k, slab)
-        now = replace(epilogue, adds=epilogue.adds or k > 0, formula=epilogue.formula if k + slab >= a.depth else None)
+        is_last = k + slab >= a.depth
+        now = replace(epilogue, adds=epilogue.adds or k > 0, formula=epilogue.formula if is_last else None)
+        probing = _Probing(probes, "terms", k > 0) if epilogue.adds else _Probing(probes if is_last else None, "result")
         shared_rows = _shared_rows(a_slab) if shared or b.count > columns_per_task else 0
         if not shared_rows:
-            yield _multiply(c, a_slab, b_slab, columns_per_task, now, _Probing(probes, 0, k > 0))
+            yield _multiply(c, a_slab, b_slab, columns_per_task, now, probing)
             continue
         for row in range(0, a.count, shared_rows):
             packing, packed = (shared or Sharing()).pack(a_slab.part(row, shared_rows))
             yield from packing
             below = functools.partial(_from_row, row)
             part = replace(now.on(below), diagonal=None if now.diagonal is None else now.diagonal + row)
-            yield _multiply(below(c), packed, b_slab, columns_per_task, part, _Probing(probes, row, k > 0))
+            yield _multiply(below(c), packed, b_slab, columns_per_task, part, replace(probing, row=row))
             b_slab = replace(b_slab, sketch=None)
 
 
@@ -220,8 +222,9 @@ class _Probing:
     """One step's share of C's sketch: its rows from `row` on, and a slab of K that may follow others."""
 
     probes: Probes | None
-    row: int
-    accumulates: bool
+    probed: Probed
+    accumulates: bool = False
+    row: int = 0
 
     def words(self, isa: Isa) -> tuple[tuple[Word, Word, Word], Sketching[Word]]:
         """The end of `Product`, and the sketching of C's rows."""
@@ -260,7 +263,7 @@ def _multiply(c: Tensor, a: Lines, b: Lines, columns_per_task: int, epilogue: Ep
     scratch = b_scratch + (0 if b.is_packed else b.packed_bytes(columns))
 
     heights, widths = _sizes(a.count, format.tile_rows), _sizes(b.count, format.panel)
-    options = bool(epilogue.factor), bool(probing.probes), epilogue.is_reversible
+    options = bool(epilogue.factor), probing.probed if probing.probes else None, epilogue.is_reversible
     tile, right, bottom, corner = (
         Tile(isa, format, height, math.ceil(width / format.lanes), width % format.lanes > 0, *options)
         for height in heights

@@ -1,21 +1,25 @@
 """Adds up an operand's lines with fixed random signs, for the guard. `motune.ir.readings` says why.
 
-Each line goes into one probe, so a sketch costs one instruction per vector, on values that the packer has just had.
+Each line goes into one probe, so a sketch costs one instruction per vector, on values that a packer has in hand.
 Rows go by groups of neighbours, and group g belongs to probe g mod 16. Column j belongs to probe j mod 16. A task
 writes only *parts* that are its own, a group of rows or a block of columns, and the verdict adds those up in order.
 
-Both kernels take `(source, stride, lines, depth, signs, sketch, part_stride, accumulate)`, for a row-major source.
+A packer sketches through a `Sketcher` while it waits for memory. The two kernels are for what no packer reads. They
+take `(source, stride, lines, depth, signs, sketch, part_stride, accumulate)`, for a row-major source.
 """
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from motune.backends.cpu.tasks import CpuKernel
 from motune.backends.llvm.emitter import Emitter, multiply_add
+from motune.backends.llvm.values import Pointer, Value
 from motune.backends.tensors import Address, Tensor
 from motune.ir.readings import PROBES
 from motune.ir.types import Array, DType
@@ -72,6 +76,46 @@ def probe_matrix(count: int, dtype: DType, is_left: bool) -> Array:
     lines = np.arange(count)
     probes = (lines // group_size(count) if is_left else lines) % PROBES
     return np.where(probes == np.arange(PROBES)[:, None], signs_for(count, dtype, is_left).array()[:count], 0)
+
+
+class Sketcher(NamedTuple):
+    """A packer's last parameters: where the sketch of its block goes."""
+
+    #: 0 for no sketch.
+    signs: Value
+    data: Value
+    part_stride: Value
+    #: For rows, a power of two. The block starts a group.
+    lines_per_part: Value
+    #: For columns, whether the part holds earlier ones.
+    accumulate: Value
+
+    def read_row(
+        self, e: Emitter, line: Value, row: Pointer, depth: Value, lanes: int
+    ) -> Iterator[tuple[Value, Value]]:
+        """Iterate over a row as (k, a vector from k), and add it to its group."""
+        within = self.lines_per_part - 1
+        part = (self.data + (line >> within.intrinsic("ctpop")) * self.part_stride).pointer(row.dtype)
+        for k, mask in e.strips(depth, lanes):
+            values = (row + k).load(lanes, mask)
+            with e.when(self.signs != 0):
+                total = ((line & within) == 0).select(e.constant(0, row.dtype, lanes), (part + k).load(lanes, mask))
+                (part + k).store(total + values * self.signs.pointer(row.dtype)[line], mask)
+            yield k, values
+
+    def start_columns(self, e: Emitter, dtype: DType, first: Value, last: Value) -> None:
+        """Before the columns' values from `first` up to `last` along K are added."""
+        with e.when((self.signs != 0) & (self.accumulate == 0)), e.range(first, last) as k:
+            self.data.pointer(dtype)[k * PROBES] = e.constant(0, dtype, PROBES)
+
+    def add_columns(self, e: Emitter, line: Value, steps: list[Value], vectors: list[Value]) -> None:
+        """Each vector has the columns from `line`, at its step along K."""
+        dtype, lanes = vectors[0].dtype, vectors[0].lanes
+        with e.when(self.signs != 0):
+            signs = (self.signs.pointer(dtype) + line).load(lanes)
+            for k, values in zip(steps, vectors, strict=True):
+                probes = self.data.pointer(dtype) + k * PROBES + (line & (PROBES - 1))
+                probes.store(probes.load(lanes) + values * signs)
 
 
 @dataclass(frozen=True)

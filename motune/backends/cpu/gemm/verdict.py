@@ -79,7 +79,9 @@ class Verdict(TaskKernel):
                 for k, mask in e.strips(length, PROBES):
                     total = e.variable(zero)
                     with e.range(row, a.number, PROBES) as part:
-                        total.value += ((a.data + part * a.stride).pointer(dtype) + (start + k)).load(PROBES, mask)
+                        values = (a.data + part * a.stride).pointer(dtype) + (start + k)
+                        (values + CHUNK).prefetch(cache=2)
+                        total.value += values.load(PROBES, mask)
                     left[k] = total.value
                 sums = [e.variable(zero) for _ in range(UNROLL)]
                 with e.range(0, length, UNROLL) as k:
