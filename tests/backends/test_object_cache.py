@@ -6,7 +6,6 @@ import os
 import pytest
 
 from motune.backends.llvm import object_cache
-from motune.backends.llvm.object_cache import cached_object_code
 
 
 @pytest.fixture
@@ -18,29 +17,33 @@ def compiled(tmp_path, monkeypatch):
     return texts
 
 
+def cached(text):
+    return object_cache.cached_object_code(text, lambda: text)
+
+
 def entries(folder):
     return [path for path in folder.rglob("*") if path.is_file()]
 
 
 def test_a_kernel_is_compiled_once_per_compiler(compiled, monkeypatch):
-    assert [cached_object_code(text) for text in "aba"] == [b"a", b"b", b"a"]
+    assert [cached(text) for text in "aba"] == [b"a", b"b", b"a"]
     monkeypatch.setattr(object_cache, "COMPILER", "another LLVM")
-    cached_object_code("a")
+    cached("a")
     assert compiled == ["a", "b", "a"]
 
 
 @pytest.mark.parametrize("damage", [lambda entry: entry[:-1], lambda entry: b"", lambda entry: entry[:-1] + b"?"])
 def test_a_damaged_entry_is_replaced(compiled, tmp_path, damage):
-    cached_object_code("kernel")
+    cached("kernel")
     (entry,) = entries(tmp_path)
     entry.write_bytes(damage(entry.read_bytes()))
-    assert cached_object_code("kernel") == cached_object_code("kernel") == b"kernel"
+    assert cached("kernel") == cached("kernel") == b"kernel"
     assert len(compiled) == 2
 
 
 def test_a_cache_that_cannot_be_written_is_no_error(compiled, tmp_path):
     (tmp_path / "cache").write_text("a file in the way")
-    assert cached_object_code("kernel") == b"kernel"
+    assert cached("kernel") == b"kernel"
 
 
 def test_concurrent_processes_keep_it_sound_and_bounded(compiled, tmp_path, monkeypatch):
@@ -48,7 +51,7 @@ def test_concurrent_processes_keep_it_sound_and_bounded(compiled, tmp_path, monk
 
     def churn():
         texts = [f"{number:400}" for number in range(1500)]
-        os._exit(any(cached_object_code(text) != text.encode() for text in texts))
+        os._exit(any(cached(text) != text.encode() for text in texts))
 
     writers = [multiprocessing.get_context("fork").Process(target=churn) for _ in range(3)]
     for writer in writers:

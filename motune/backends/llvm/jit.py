@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from llvmlite import binding
 
+from motune.backends.llvm.fingerprints import fingerprint
 from motune.backends.llvm.module import LOCK, Kernel, Module, initialise
 from motune.backends.llvm.object_cache import cached_object_code
 
@@ -41,7 +42,8 @@ def source(kernel: Kernel) -> str:
 
 def _link(kernel: Kernel) -> Code:
     initialise()
-    linker = binding.JITLibraryBuilder().add_object_img(cached_object_code(source(kernel)))
+    emit = functools.cache(lambda: source(kernel))
+    linker = binding.JITLibraryBuilder().add_object_img(cached_object_code(fingerprint(kernel) or emit(), emit))
     # An engine never forgets a library, so each kernel gets its own.
     engine = binding.create_lljit_compiler(use_jit_link=True)
     library = linker.add_current_process().export_symbol(SYMBOL).link(engine, SYMBOL)

@@ -1,8 +1,8 @@
 """Keeps compiled kernels on disk, for later processes.
 
-An entry is named by a hash of its LLVM IR, which holds the target, and of the compiler. It starts with a checksum,
-and appears by an atomic rename, so processes share the cache with no lock. A damaged entry is compiled again, and
-a cache that cannot be written only costs time.
+An entry is named by a hash of the compiler and of the kernel's identity. It starts with a checksum, and appears by an
+atomic rename, so processes share the cache with no lock. A damaged entry is compiled again, and a cache that cannot
+be written only costs time.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import contextlib
 import hashlib
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
@@ -26,8 +27,9 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("motune") / "kernels"
 
 
-def cached_object_code(text: str) -> bytes:
-    key = hashlib.sha256(f"{COMPILER}\n{text}".encode()).hexdigest()
+def cached_object_code(identity: str, emit: Callable[[], str]) -> bytes:
+    """`identity` must determine the LLVM IR that `emit` gives, which holds the target."""
+    key = hashlib.sha256(f"{COMPILER}\n{identity}".encode()).hexdigest()
     path = cache_folder() / key[:2] / key[2:]
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
@@ -35,7 +37,7 @@ def cached_object_code(text: str) -> bytes:
             with contextlib.suppress(OSError):
                 os.utime(path)
             return code
-    code = object_code(text)
+    code = object_code(emit())
     with contextlib.suppress(OSError):
         _store(path, _checksum(key, code) + code)
     return code
