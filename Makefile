@@ -6,7 +6,9 @@ BIN := .venv/bin
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
 
+# Many tests start a new Python, which should not have to compile the package again.
 test: lint
+	$(BIN)/python -m compileall -q motune
 	$(BIN)/pytest -q -n 2
 
 lint: .venv/.dev

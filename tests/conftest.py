@@ -5,10 +5,11 @@ from benchmarks import steady
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_kernel_cache(tmp_path_factory):
-    """Tests neither read the user's cache nor fill it."""
+def private_kernel_cache(tmp_path_factory, worker_id):
+    """Tests neither read the user's cache nor fill it. The workers of a run share one."""
+    own = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CACHE_HOME", str((own if worker_id == "master" else own.parent) / "cache"))
         yield
 
 
