@@ -139,6 +139,6 @@ class SketchResult(TaskKernel):
         item, first, rows = split_index(task.index, job.rows, job.group)
         c, sketch = batch.advance(origins, item)
         sums, pitch = e.array(F64, MAX_GROUP * PROBES).address, PROBES * self.itemsize
-        e.invoke(job.sketch_columns, c + first * job.pitch, job.pitch, job.columns, rows, job.column_signs, sums, 0, 0)
+        e.invoke(job.sketch_columns, c + first * job.pitch, job.pitch, job.columns, rows, job.column_signs, sums)
         signs, part = job.row_signs + first * self.itemsize, sketch + first // job.group * pitch
         e.invoke(job.sketch_rows, sums, pitch, rows, PROBES, signs, part, pitch, 0)

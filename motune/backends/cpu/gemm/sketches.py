@@ -5,7 +5,7 @@ Rows go by groups of neighbours, and group g belongs to probe g mod 16. Column j
 writes only *parts* that are its own, a group of rows or a block of columns, and the verdict adds those up in order.
 
 A packer sketches through a `Sketcher` while it waits for memory. The two kernels are for what no packer reads. They
-take `(source, stride, lines, depth, signs, sketch, part_stride, accumulate)`, for a row-major source.
+take `(source, stride, lines, depth, signs, sketch)`, for a row-major source.
 """
 
 from __future__ import annotations
@@ -120,7 +120,7 @@ class Sketcher(NamedTuple):
 
 @dataclass(frozen=True)
 class SketchRows(CpuKernel):
-    """The lines are the source's rows, and the first of them starts a group."""
+    """The lines are the source's rows, and the first starts a group. It also takes `part_stride, accumulate`."""
 
     parameters = 8
     dtype: DType
@@ -148,17 +148,15 @@ class SketchRows(CpuKernel):
 class SketchColumns(CpuKernel):
     """The lines are the source's columns, and all belong to one part."""
 
-    parameters = 8
+    parameters = 6
     dtype: DType
 
     def emit(self, e: Emitter) -> None:
-        source, stride, lines, depth, signs, sketch, _, accumulate = e.parameters
+        source, stride, lines, depth, signs, sketch = e.parameters
         dtype = self.dtype
         with e.range(0, depth) as k:
             row, probes = (source + k * stride).pointer(dtype), sketch.pointer(dtype) + k * PROBES
             total = e.variable(e.constant(0, dtype, PROBES))
-            with e.when(accumulate != 0):
-                total.value = probes.load(PROBES)
             for line, mask in e.strips(lines, PROBES):
                 factors = (signs.pointer(dtype) + line).load(PROBES)
                 total.value = multiply_add((row + line).load(PROBES, mask), factors, total.value)
