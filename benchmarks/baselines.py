@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from motune.passes.evaluator import Errors, Evaluator, Setting, Shadow
-from motune.passes.search import Search
+from motune.search.evaluator import Errors, Evaluator, Setting, Shadow
+from motune.search.state import Search
 
 
 def exhaust(search: Search) -> None:

@@ -15,10 +15,10 @@ from benchmarks.timing import race
 from motune.driver import options
 from motune.driver.captures import Captures
 from motune.passes.context import Context
-from motune.passes.decisions import level_decisions
-from motune.passes.machine import Machine
-from motune.passes.search import Search
-from motune.passes.strategies import levelized
+from motune.search.decisions import level_decisions
+from motune.search.measured import MeasuredEvaluator
+from motune.search.state import Search
+from motune.search.strategies import levelized
 
 #: The paper's three, with int16 in the place of FP16, which is no faster than FP32 on a CPU.
 LEVELS = ("int8", "int16", "fp32")
@@ -93,7 +93,7 @@ def _winners(
         chosen = zip(replay.decisions, search.best().setting, strict=True)
         return tuple(decision.choices[choice] for decision, choice in chosen), replay.runs
 
-    with closing(Machine(captures.graph, samples, decide, context, lambda activity: None)) as machine:
+    with closing(MeasuredEvaluator(captures.graph, samples, decide, context, lambda activity: None)) as machine:
         replay = Replay(machine)
         for budget in budgets:
             yield "baseline", budget, outcome(replay.search(budget))

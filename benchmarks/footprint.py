@@ -24,7 +24,7 @@ import motune
 from benchmarks import programs, workloads
 from benchmarks.options import Options
 from benchmarks.tables import at_most, show
-from motune.passes.timing import seconds_of
+from motune.search.timing import seconds_of
 
 SAMPLES = 4
 #: By name: the program, its sample for a size and a seed, and its budget.

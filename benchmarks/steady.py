@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from unittest import mock
 
 from motune.levels import LOW_BIT_LEVELS, level_named
-from motune.passes.costs import Profile
-from motune.passes.evaluator import Cost
-from motune.passes.machine import Machine
-from motune.passes.plan import LEVEL
+from motune.search.evaluator import Cost
+from motune.search.measured import MeasuredEvaluator
+from motune.search.plan import LEVEL
+from motune.search.profiler import Profile
 
 #: In the ratios of the instruction peaks with AVX-512 VNNI and BF16.
 SECONDS = {"fp64": 8.0, "fp32": 4.0, "int16": 2.0, "fp16": 4.1, "bf16": 2.0, "int8r": 1.0, "int8": 1.0}
@@ -27,5 +27,8 @@ def steady_times() -> Iterator[None]:
             sum(SECONDS[level_named(n.get(site.key, site.level.name)).name] for site in machine.sites) for n in names
         ]
 
-    with mock.patch("motune.passes.machine.profile_levels", profile_levels), mock.patch.object(Machine, "race", race):
+    with (
+        mock.patch("motune.search.measured.profile_levels", profile_levels),
+        mock.patch.object(MeasuredEvaluator, "race", race),
+    ):
         yield

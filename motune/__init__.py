@@ -5,8 +5,8 @@ from importlib.metadata import version as _version
 from motune.api import compile, load, parse, related, trace, tune
 from motune.errors import MotuneError
 from motune.ir.graph import Graph
-from motune.passes.metrics import Outcome
 from motune.report import Report
+from motune.search.metrics import Outcome
 from motune.tuned import Tuned
 
 __all__ = ["Graph", "MotuneError", "Outcome", "Report", "Tuned", "compile", "load", "parse", "related", "trace", "tune"]

@@ -21,8 +21,8 @@ from motune.ir.graph import Graph
 from motune.levels import level_named
 from motune.passes.adjuster import Adjuster
 from motune.passes.context import AllCores, Context
-from motune.passes.metrics import Outcome
 from motune.report.progress import progress_bar
+from motune.search.metrics import Outcome
 from motune.tuned import Tuned, as_path, restore
 
 #: A function, a graph, or the path of a `.onnx` or `.moir` file. The command line passes a file that it has opened.

@@ -36,9 +36,9 @@ from motune.levels import native_level
 from motune.passes.context import AllCores, Context
 from motune.passes.finalizer import Finalizer, apply_plan
 from motune.passes.manager import Pipeline
-from motune.passes.plan import Plan
 from motune.passes.preparation import prepare
 from motune.report import Report
+from motune.search.plan import Plan
 
 #: How many signatures stay compiled besides the samples'. An int that counts steps makes a new one each call.
 _MAX_LATER_VARIANTS = 64

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from motune.backends.targets import Target, target_named
 from motune.frontends.program import Capture, Program
 from motune.ir.graph import Graph
-from motune.passes.plan import Plan
 from motune.report import Report
+from motune.search.plan import Plan
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import math
 
 from motune.archive.manifest import ArgumentRangeEntry, GuardEntry, Limit, SiteLimitsEntry
 from motune.ir.readings import Readings
-from motune.passes.plan import ArgumentRange, Guard, SiteLimits
+from motune.search.plan import ArgumentRange, Guard, SiteLimits
 
 
 def guard_entry(guard: Guard) -> GuardEntry:

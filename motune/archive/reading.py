@@ -34,9 +34,9 @@ from motune.ir.limits import require_room
 from motune.ir.parser import parse
 from motune.passes.context import Context
 from motune.passes.integers import NARROW, WIDE
-from motune.passes.plan import Choice, Plan, Ranges, TensorRange
 from motune.passes.preparation import prepare
 from motune.report import Report
+from motune.search.plan import Choice, Plan, Ranges, TensorRange
 
 _Signatures = dict[Hashable, tuple[Capture, Graph]]
 

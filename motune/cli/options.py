@@ -10,7 +10,7 @@ from typer import Option
 
 from motune.errors import ArgumentError
 from motune.files import require_writable
-from motune.passes.metrics import METRICS
+from motune.search.metrics import METRICS
 
 METRIC_HELP = f"{', '.join(METRICS)}, or file.py:function."
 

@@ -17,7 +17,7 @@ from motune.cli.loading import UserCode
 from motune.cli.options import METRIC_HELP, AsJson, Samples, TargetName, Threads, check_output
 from motune.errors import ArgumentError
 from motune.levels.options import split_outside_braces
-from motune.passes.strategies import STRATEGIES
+from motune.search.strategies import STRATEGIES
 
 
 def tune(

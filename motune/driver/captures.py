@@ -18,9 +18,9 @@ from motune.ir.graph import Graph
 from motune.ir.sites import Site, sites
 from motune.ir.types import Array
 from motune.passes.context import Context
-from motune.passes.decisions import merge_sites
-from motune.passes.metrics import Outcome, Sample
 from motune.passes.preparation import prepare
+from motune.search.decisions import merge_sites
+from motune.search.metrics import Outcome, Sample
 from motune.tuned import Compiler, Variant
 
 

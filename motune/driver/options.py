@@ -16,7 +16,7 @@ from motune.backends.cpu import available_threads
 from motune.backends.targets import Target, target_named
 from motune.errors import ArgumentError
 from motune.levels import seeded
-from motune.passes.metrics import METRICS, Custom, Metric
+from motune.search.metrics import METRICS, Custom, Metric
 
 
 def budget(value: Any) -> float:

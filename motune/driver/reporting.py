@@ -14,17 +14,17 @@ from motune.driver.notes import notes
 from motune.ir.integers import IntegerMatMul
 from motune.ir.sites import Site, related, sites
 from motune.levels import level_named
-from motune.passes.costs import Profile, scratch_inputs
-from motune.passes.evaluator import Errors, Setting
 from motune.passes.finalizer import apply_levels
-from motune.passes.findings import Ending, Findings
-from motune.passes.metrics import Sample, relative_error
-from motune.passes.plan import STORAGE
-from motune.passes.search import Trial
 from motune.report import Attempt, Candidate, Change, Comparison, Repair, Report
 from motune.report import Site as SiteRecord
 from motune.report.comparison import compare
 from motune.report.flow import essential_reads, extents
+from motune.search.evaluator import Errors, Setting
+from motune.search.findings import Ending, Findings
+from motune.search.metrics import Sample, relative_error
+from motune.search.plan import STORAGE
+from motune.search.profiler import Profile, scratch_inputs
+from motune.search.state import Trial
 from motune.tuned import Variant
 
 _STOPS: dict[Ending, Literal["time_limit", "interrupt"]] = {

@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from motune.driver.captures import Example
 from motune.frontends.program import Call, Program
-from motune.passes.timing import seconds_of, take_turns
+from motune.search.timing import seconds_of, take_turns
 
 #: A BLAS's threads spin for up to this many seconds after a call, on cores that the tuned program needs.
 _BLAS_SPIN = 0.12
@@ -20,7 +20,7 @@ _ROUNDS = 5
 
 
 def measure_speedup(
-    program: Program, tuned: Callable[..., Any], examples: Sequence[Example], threads: int | None, patience: float
+    program: Program, tuned: Callable[..., Any], examples: Sequence[Example], threads: int | None, timing_seconds: float
 ) -> float:
     """The ratio of their total times on the examples. With `threads`, the original is held to as many."""
 
@@ -35,6 +35,6 @@ def measure_speedup(
             call = example.call()
             timers = [functools.partial(timer, function, call) for function in (tuned, program.original)]
             # Both have run before, and no choice rests on this figure.
-            times = take_turns(timers, patience / len(counts), _ROUNDS, rest, long_rounds=1)
+            times = take_turns(timers, timing_seconds / len(counts), _ROUNDS, rest, long_rounds=1)
             total += times.min(axis=0) * counts[signature]
     return float(total[1] / total[0])

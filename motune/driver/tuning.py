@@ -18,15 +18,15 @@ from motune.errors import ArgumentError, BranchError
 from motune.frontends.tracing import FunctionProgram
 from motune.levels import level_named
 from motune.passes.adjuster import Adjuster
-from motune.passes.baseline import Baseline
 from motune.passes.calibrator import Calibrator
 from motune.passes.context import Context
-from motune.passes.decisions import can_run_at, check_levels, level_plan
 from motune.passes.manager import Pipeline
+from motune.search.baseline import Baseline
+from motune.search.decisions import can_run_at, check_levels, level_plan
 from motune.tuned import Tuned
 
 #: The seconds that timing against the original may take, if its minimum of rounds is shorter.
-_PATIENCE = 2.0
+_TIMING_SECONDS = 2.0
 
 
 @keeping_packed()
@@ -82,8 +82,10 @@ def tune_program(
         comparison = compare_outputs(variants[shown.signature], shown.sample, report.holdout_error is not None, seed)
         report = replace(report, comparison=comparison)
         tuned = Tuned(captures.program, variants, report)
-        patience = min(_PATIENCE, context.deadline - time.monotonic())
-        report = replace(report, speedup=measure_speedup(captures.program, tuned, given, original_threads, patience))
+        timing_seconds = min(_TIMING_SECONDS, context.deadline - time.monotonic())
+        report = replace(
+            report, speedup=measure_speedup(captures.program, tuned, given, original_threads, timing_seconds)
+        )
     return Tuned(captures.program, variants, report)
 
 

@@ -10,9 +10,9 @@ from motune.driver import options
 from motune.driver.captures import Captures
 from motune.errors import ArgumentError
 from motune.passes.context import Context
-from motune.passes.costs import scratch_inputs
-from motune.passes.metrics import METRICS, Custom, Metric, Score
 from motune.report import Report
+from motune.search.metrics import METRICS, Custom, Metric, Score
+from motune.search.profiler import scratch_inputs
 from motune.tuned import variants_of
 
 

@@ -35,7 +35,7 @@ class Readings(NamedTuple, Generic[T]):
     residual: T
 
 
-def chance(count: int) -> float:
+def sampling_tolerance(count: int) -> float:
     """The factor by which an estimate from this many values may pass a settled one, with nothing amiss."""
     return math.exp(1.5 / math.sqrt(max(count, 1)))
 

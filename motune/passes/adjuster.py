@@ -19,16 +19,16 @@ from motune.errors import ArgumentError, BudgetError
 from motune.ir.graph import Graph
 from motune.levels import level_named
 from motune.passes.context import Context
-from motune.passes.decisions import level_decisions, storage_decision
-from motune.passes.findings import Ending, Findings, why_not_faster
-from motune.passes.integers.machine import IntegerMachine
-from motune.passes.machine import Machine
+from motune.passes.integers.evaluator import IntegerEvaluator
 from motune.passes.manager import Pass, register
-from motune.passes.metrics import Sample
-from motune.passes.plan import Plan
-from motune.passes.search import Search, Trial
-from motune.passes.spreading import Spreader
-from motune.passes.strategies import STRATEGIES
+from motune.search.decisions import level_decisions, storage_decision
+from motune.search.findings import Ending, Findings, why_not_faster
+from motune.search.measured import MeasuredEvaluator
+from motune.search.metrics import Sample
+from motune.search.parallel import ParallelVerifier
+from motune.search.plan import Plan
+from motune.search.state import Search, Trial
+from motune.search.strategies import STRATEGIES
 
 #: A whole call must be this much faster than at full precision, for the plan to be worth its error.
 _LEAST_SPEEDUP = 1.02
@@ -73,16 +73,16 @@ class Adjuster(Pass):
         if context.executor is None:
             context.plan, context.findings = self._search(graph, context, None)
             return graph
-        with contextlib.closing(Spreader(context.executor, graphs, context)) as spreader:
-            context.plan, findings = self._search(graph, context, spreader)
-        context.findings = replace(findings, executor_failure=spreader.failure)
+        with contextlib.closing(ParallelVerifier(context.executor, graphs, context)) as parallel:
+            context.plan, findings = self._search(graph, context, parallel)
+        context.findings = replace(findings, executor_failure=parallel.failure)
         return graph
 
-    def _search(self, graph: Graph, context: Context, spreader: Spreader | None) -> tuple[Plan, Findings]:
-        plan, findings = _Attempt(self, graph, context, spreader, context.samples, context.holdout).run()
+    def _search(self, graph: Graph, context: Context, parallel: ParallelVerifier | None) -> tuple[Plan, Findings]:
+        plan, findings = _Attempt(self, graph, context, parallel, context.samples, context.holdout).run()
         if findings.holdout_error is not None and not findings.holdout_error <= self.budget:
             everything = [*context.samples, *context.holdout]
-            plan, again = _Attempt(self, graph, context, spreader, everything, (), findings.ending).run()
+            plan, again = _Attempt(self, graph, context, parallel, everything, (), findings.ending).run()
             findings = replace(again, runs=findings.runs + again.runs, used_holdout=True)
         return plan, findings
 
@@ -99,7 +99,7 @@ class _Attempt:
         options: Adjuster,
         graph: Graph,
         context: Context,
-        spreader: Spreader | None,
+        parallel: ParallelVerifier | None,
         samples: Sequence[Sample],
         holdout: Sequence[Sample],
         ending: Ending = Ending.FINISHED,
@@ -109,22 +109,24 @@ class _Attempt:
         self.is_searching = False
         levels, pins, budget = options.levels, dict(options.pin), options.budget
         if options.integer_only:
-            self.machine: Machine = IntegerMachine(graph, samples, levels, pins, context, self.pace, budget, spreader)
+            self.evaluator: MeasuredEvaluator = IntegerEvaluator(
+                graph, samples, levels, pins, context, self.checkpoint, budget, parallel
+            )
         else:
             offered = Gpu.levels if levels is None and isinstance(context.target, Gpu) else levels
             decide = functools.partial(level_decisions, levels=offered, pins=pins)
-            self.machine = Machine(
-                graph, samples, decide, context, self.pace, storage_decision(levels), budget, spreader
+            self.evaluator = MeasuredEvaluator(
+                graph, samples, decide, context, self.checkpoint, storage_decision(levels), budget, parallel
             )
-        self.search = Search(self.machine, options.budget, max_runs=2 * len(self.machine.sites) + 10)
+        self.search = Search(self.evaluator, options.budget, max_runs=2 * len(self.evaluator.sites) + 10)
 
-    def pace(self, activity: str) -> None:
-        self.context.progress(activity, self.machine.runs, self.search.max_runs)
+    def checkpoint(self, activity: str) -> None:
+        self.context.progress(activity, self.evaluator.runs, self.search.max_runs)
         if self.is_searching and time.monotonic() > self.context.deadline:
             raise _OutOfTime
 
     def run(self) -> tuple[Plan, Findings]:
-        with contextlib.closing(self.machine):
+        with contextlib.closing(self.evaluator):
             try:
                 if self.options.budget >= 0 and self.ending is Ending.FINISHED:
                     self.is_searching = True
@@ -139,31 +141,31 @@ class _Attempt:
 
     def conclude(self) -> tuple[Plan, Findings]:
         self.is_searching = False
-        machine, search = self.machine, self.search
+        evaluator, search = self.evaluator, self.search
         chosen = search.best()
         if not (chosen.is_valid and search.budget >= 0):
             raise self.unreachable(chosen)
         chosen, speedup = self.race(chosen)
-        held_out = machine.errors_on(self.holdout, chosen.setting).worst if self.holdout else None
-        return machine.plan(chosen.setting), Findings(
-            decisions=machine.decisions,
+        held_out = evaluator.errors_on(self.holdout, chosen.setting).worst if self.holdout else None
+        return evaluator.plan(chosen.setting), Findings(
+            decisions=evaluator.decisions,
             chosen=chosen,
-            reasons=[self.reason(chosen, decision) for decision in range(len(machine.decisions))],
-            profile=machine.profile,
-            local_errors=machine.local_errors,
+            reasons=[self.reason(chosen, decision) for decision in range(len(evaluator.decisions))],
+            profile=evaluator.profile,
+            local_errors=evaluator.local_errors,
             trials=list(search.trials.values()),
             probes=search.probes,
             repairs=search.repairs,
-            runs=machine.runs,
+            runs=evaluator.runs,
             ending=self.ending,
             speedup=speedup,
             holdout_error=held_out,
-            readings=machine.readings[machine.plan(chosen.setting)],
+            readings=evaluator.readings[evaluator.plan(chosen.setting)],
         )
 
     def race(self, best: Trial) -> tuple[Trial, float]:
         """The trial to keep, and its speedup over full precision, both going by whole calls."""
-        fast, safe = self.machine.plan(best.setting), self.machine.plan(self.search.most_accurate)
+        fast, safe = self.evaluator.plan(best.setting), self.evaluator.plan(self.search.most_accurate)
         # Narrower integers are worth having for their size alone.
         safe = fast if self.options.integer_only else safe
         seconds = dict.fromkeys((fast, safe, Plan()), math.inf)
@@ -171,7 +173,7 @@ class _Attempt:
             return best, 1.0
         # One slow spell must not cost the user a real gain, so a loser gets a second race.
         for _ in range(2):
-            times = zip(seconds.items(), self.machine.race(list(seconds)), strict=True)
+            times = zip(seconds.items(), self.evaluator.race(list(seconds)), strict=True)
             seconds = {plan: min(before, float(now)) for (plan, before), now in times}
             if fast == safe or seconds[safe] > seconds[fast] * _LEAST_SPEEDUP:
                 return best, seconds[Plan()] / seconds[fast]
@@ -180,15 +182,15 @@ class _Attempt:
         return kept, seconds[Plan()] / seconds[plan]
 
     def reason(self, chosen: Trial, decision: int) -> str:
-        if any(site.id in dict(self.options.pin) for site in self.machine.sites[decision : decision + 1]):
+        if any(site.id in dict(self.options.pin) for site in self.evaluator.sites[decision : decision + 1]):
             return "the site is pinned"
-        if self.machine.profile is None:
+        if self.evaluator.profile is None:
             return "no other level was timed"
         return why_not_faster(self.search, chosen.setting, decision, self.ending)
 
     def unreachable(self, floor: Trial) -> BudgetError:
         budget, metric = self.search.budget, self.context.metric.name
-        error = max(floor.errors.worst, self.machine.errors_on(self.holdout, floor.setting).worst)
+        error = max(floor.errors.worst, self.evaluator.errors_on(self.holdout, floor.setting).worst)
         state = "with the pinned levels" if self.options.pin else "at full precision"
         state = "with the widest integers on offer" if self.options.integer_only else state
         problem = f"no plan for {self.name} meets a budget of {budget:g}"

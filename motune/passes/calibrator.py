@@ -14,18 +14,18 @@ from motune.errors import CheckError
 from motune.ir.constants import view_chain
 from motune.ir.graph import Graph, Op
 from motune.ir.operators import Input, MatMul
-from motune.ir.readings import Readings, chance
+from motune.ir.readings import Readings, sampling_tolerance
 from motune.ir.scaling import scale_free
 from motune.ir.sites import sites
 from motune.ir.types import Array
 from motune.passes.context import Context
-from motune.passes.costs import scratch_inputs
 from motune.passes.finalizer import compile_candidate, is_narrowed, lowered_products
-from motune.passes.findings import Observed
 from motune.passes.guard import MANY, glance
 from motune.passes.manager import Pass, register
-from motune.passes.metrics import Cosine, MaxAbs, Relative, Sample, Top1
-from motune.passes.plan import ArgumentRange, Guard, SiteLimits
+from motune.search.findings import Observed
+from motune.search.metrics import Cosine, MaxAbs, Relative, Sample, Top1
+from motune.search.plan import ArgumentRange, Guard, SiteLimits
+from motune.search.profiler import scratch_inputs
 
 #: A site's error may be this many times the worst that it had on the samples.
 _MARGIN = 2.0
@@ -142,7 +142,7 @@ class _Seen:
             wholes, glanced, sizes = zip(*figures, strict=True)
             if not np.isfinite(wholes).all() or (name not in self._unprobed and math.isinf(narrow)):
                 continue
-            above = margin * _MAGNITUDE * chance(min(sizes)) if name in self._unprobed else narrow
+            above = margin * _MAGNITUDE * sampling_tolerance(min(sizes)) if name in self._unprobed else narrow
             below = above * _MAGNITUDE if min(sizes) >= MANY else narrow
             yield ArgumentRange(name, min(glanced) / below, max(wholes) * above)
 

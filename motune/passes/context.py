@@ -12,11 +12,11 @@ from weakref import WeakKeyDictionary
 from motune.backends.cpu import available_threads
 from motune.backends.targets import Executable, Target, target_named
 from motune.ir.graph import Graph
-from motune.passes.metrics import METRICS, Metric, Sample
-from motune.passes.plan import Plan
+from motune.search.metrics import METRICS, Metric, Sample
+from motune.search.plan import Plan
 
 if TYPE_CHECKING:
-    from motune.passes.findings import Findings
+    from motune.search.findings import Findings
 
 T = TypeVar("T")
 

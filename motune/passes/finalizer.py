@@ -13,8 +13,8 @@ from motune.passes.context import Context
 from motune.passes.guard import limits_of, with_argument_checks
 from motune.passes.integers import integerized
 from motune.passes.manager import Pass, register
-from motune.passes.plan import LEVEL, STORAGE, Guard, Plan
 from motune.passes.storage import NARROW, narrowed
+from motune.search.plan import LEVEL, STORAGE, Guard, Plan
 
 
 @register

@@ -12,7 +12,7 @@ from motune.ir.graph import Builder, Graph, Op
 from motune.ir.operators import Constant, Elementwise, Input, Reduce, Reshape, Slice
 from motune.ir.readings import Readings
 from motune.ir.types import Shape
-from motune.passes.plan import ArgumentRange, Guard
+from motune.search.plan import ArgumentRange, Guard
 
 #: An argument's magnitude is taken from at most this many of its elements.
 _GLANCED = 2048

@@ -26,7 +26,7 @@ from motune.ir.operators import Cast, Constant, Elementwise, MatMul, Overwrite, 
 from motune.ir.sites import level_of
 from motune.ir.types import DTYPES, Array, DType
 from motune.levels import native_level
-from motune.passes.checks import evaluate_leniently
+from motune.search.lenient import evaluate_leniently
 
 WIDE, NARROW = DTYPES["f64"], DTYPES["f32"]
 #: The choices of a storage decision, and the relative error of one value stored so.

@@ -12,7 +12,7 @@ from motune.ir.graph import Builder
 from motune.ir.interpreter import interpret
 from motune.ir.types import DTYPES, TensorType
 from motune.passes.finalizer import apply_plan
-from motune.passes.plan import Plan
+from motune.search.plan import Plan
 from tests.backends.harness import HOST, LAYOUTS, every_vector_width, relative_error, tiny_bands
 
 random = np.random.default_rng(0)

@@ -4,7 +4,7 @@ import pytest
 import motune
 from benchmarks import workloads
 from benchmarks.baselines import Replay, exhaust, prior_k
-from tests.passes.strategies.cost_table import CostTable, Row, chain
+from tests.search.strategies.cost_table import CostTable, Row, chain
 
 
 def table():

@@ -13,7 +13,7 @@ from distributed import Client, LocalCluster
 import motune
 from motune.backends.cpu import Target
 from motune.backends.cpu.target import CPUS
-from motune.passes import spreading, worker
+from motune.search import parallel, worker
 from tests.driver.harness import chain, draw, outcome, squares, tune
 
 pytestmark = pytest.mark.usefixtures("steady_times")
@@ -83,7 +83,7 @@ def test_threads_change_nothing(options):
     assert len(watched.tasks) > len(SAMPLES)
     assert not spread.report.warnings
     assert not any(task.job for task in watched.tasks)
-    assert not worker._benches
+    assert not worker._jobs
 
 
 def test_processes_get_no_function_and_the_constants_hardly_ever(processes):
@@ -152,7 +152,7 @@ def test_a_process_compiles_a_plan_once(monkeypatch):
 
 def test_workers_that_keep_forgetting_the_job_still_finish():
     def forget(task):
-        worker.dismiss(task.job_id)
+        worker.drop_job(task.job_id)
         return task
 
     spread = tune(chain, SAMPLES, 5e-2, executor=Inline(change=forget))
@@ -160,7 +160,7 @@ def test_workers_that_keep_forgetting_the_job_still_finish():
 
 
 def test_only_a_window_of_samples_is_under_way(monkeypatch):
-    monkeypatch.setattr(spreading, "_WINDOW_BYTES", 3 * 3 * SAMPLES[0][0].nbytes)
+    monkeypatch.setattr(parallel, "_WINDOW_BYTES", 3 * 3 * SAMPLES[0][0].nbytes)
     watched = Watched(Inline(lambda task: False))
     tune(chain, SAMPLES, BUDGET, time_limit=1, executor=watched)
     assert len(watched.tasks) <= 3
@@ -179,20 +179,20 @@ def test_a_plan_over_budget_on_one_sample_cancels_the_rest():
 
 @pytest.mark.parametrize("stop", ["time_limit", "interrupt"])
 def test_a_stop_cancels_what_is_pending_and_needs_no_worker_afterwards(stop, monkeypatch):
-    def wait(*arguments, real=spreading.wait):
+    def wait(*arguments, real=parallel.wait):
         if not all(future.done() for future in watched.futures):
             if stop == "interrupt":
                 raise KeyboardInterrupt
             contexts[0].deadline = 0
         return real(*arguments)
 
-    def remember(self, executor, graphs, context, real=spreading.Spreader.__init__):
+    def remember(self, executor, graphs, context, real=parallel.ParallelVerifier.__init__):
         contexts.append(context)
         real(self, executor, graphs, context)
 
     contexts, watched = [], Watched(Inline(lambda task: not task.plan.choices))
-    monkeypatch.setattr(spreading, "wait", wait)
-    monkeypatch.setattr(spreading.Spreader, "__init__", remember)
+    monkeypatch.setattr(parallel, "wait", wait)
+    monkeypatch.setattr(parallel.ParallelVerifier, "__init__", remember)
     report = tune(chain, SAMPLES, BUDGET, executor=watched).report
     assert report.stopped_by == stop
     assert report.holdout_error <= BUDGET
@@ -242,7 +242,7 @@ def test_a_worker_that_would_compute_something_else_is_an_error(fields, message)
     fields = {name: foreign if value == "foreign" else value for name, value in fields.items()}
 
     def change(task):
-        worker.dismiss(task.job_id)
+        worker.drop_job(task.job_id)
         return replace(task, job=task.job and replace(task.job, **fields))
 
     with pytest.raises(motune.MotuneError, match=message):

@@ -11,7 +11,7 @@ import pytest
 import motune
 from benchmarks.steady import SECONDS
 from motune.frontends.tracing import FunctionProgram
-from motune.passes.machine import Machine
+from motune.search.measured import MeasuredEvaluator
 from tests.driver.harness import chain, draw, squares, tune
 
 pytestmark = pytest.mark.usefixtures("steady_times")
@@ -333,7 +333,7 @@ def test_a_second_ctrl_c_gets_out():
 
 
 def test_a_plan_that_does_not_speed_up_the_whole_program_is_dropped(monkeypatch):
-    monkeypatch.setattr(Machine, "race", lambda _, plans: [1 + len(plan.choices) for plan in plans])
+    monkeypatch.setattr(MeasuredEvaluator, "race", lambda _, plans: [1 + len(plan.choices) for plan in plans])
     report = tune(chain, squares(1), 5e-2).report
     assert {(s.level, s.reason) for s in report.sites} == {("fp32", "int16 does not speed up the whole program")}
     assert (report.precision_speedup, report.error < 1e-5) == (1, True)

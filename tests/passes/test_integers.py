@@ -26,8 +26,8 @@ FUTURE = np.triu(np.ones((20, 20), bool), 1)
 
 @pytest.fixture(autouse=True)
 def brief_timing(monkeypatch):
-    monkeypatch.setattr("motune.passes.machine._PATIENCE", 0)
-    monkeypatch.setattr("motune.driver.tuning._PATIENCE", 0)
+    monkeypatch.setattr("motune.search.measured._TIMING_SECONDS", 0)
+    monkeypatch.setattr("motune.driver.tuning._TIMING_SECONDS", 0)
 
 
 def integer_only(program, samples, budget=1.0, levels=("int8",), **options):

@@ -6,14 +6,14 @@ import pytest
 import motune
 from motune.ir.sites import sites
 from motune.passes.adjuster import Adjuster
-from motune.passes.baseline import Baseline
 from motune.passes.context import Context
 from motune.passes.finalizer import Finalizer
 from motune.passes.manager import Pass, Pipeline, register
 from motune.passes.marker import Marker
-from motune.passes.metrics import Sample
-from motune.passes.plan import LEVEL, Choice, Plan
 from motune.passes.simplify import Simplify
+from motune.search.baseline import Baseline
+from motune.search.metrics import Sample
+from motune.search.plan import LEVEL, Choice, Plan
 
 X = np.random.default_rng(0).standard_normal((8, 8), np.float32)
 

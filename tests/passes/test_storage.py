@@ -13,13 +13,13 @@ from motune.ir.operators import Cast, Constant, MatMul
 from motune.ir.sites import sites
 from motune.ir.verifier import verify
 from motune.passes.context import Context
-from motune.passes.costs import Profile, profile_levels
-from motune.passes.decisions import level_decisions, storage_decision
-from motune.passes.evaluator import Cost
 from motune.passes.finalizer import apply_plan
-from motune.passes.machine import Machine
-from motune.passes.metrics import relative_error
-from motune.passes.plan import LEVEL, STORAGE, Choice, Plan
+from motune.search.decisions import level_decisions, storage_decision
+from motune.search.evaluator import Cost
+from motune.search.measured import MeasuredEvaluator
+from motune.search.metrics import relative_error
+from motune.search.plan import LEVEL, STORAGE, Choice, Plan
+from motune.search.profiler import Profile, profile_levels
 
 SECONDS = {"fp64": 8.0, "fp32": 4.0, "int16": 2.0, "fp16": 4.1, "bf16": 2.0, "int8r": 1.0, "int8": 1.0}
 WEIGHTS = np.random.default_rng(9).standard_normal((24, 24))
@@ -147,8 +147,8 @@ class TestSearch:
         def profile(calls, decisions, *_):
             return Profile([[Cost(SECONDS[name], 0.1) for name in d.choices] for d in decisions], 0.0)
 
-        monkeypatch.setattr("motune.passes.machine.profile_levels", profile)
-        monkeypatch.setattr(Machine, "race", lambda _, plans: [1 / (1 + len(plan.choices)) for plan in plans])
+        monkeypatch.setattr("motune.search.measured.profile_levels", profile)
+        monkeypatch.setattr(MeasuredEvaluator, "race", lambda _, plans: [1 / (1 + len(plan.choices)) for plan in plans])
 
     def tune(self, program=layer, budget=1e-5, scale=1, **options):
         samples = [tuple(scale * x for x in draw(seed=seed)) for seed in range(2)]

@@ -13,7 +13,7 @@ from motune.backends.cpu.tasks import Word
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import F64, I64, Value
 from motune.backends.tensors import Address, Tensor
-from motune.ir.readings import Readings, chance
+from motune.ir.readings import Readings, sampling_tolerance
 from motune.ir.types import Array
 
 W = TypeVar("W")
@@ -42,7 +42,7 @@ class Watch:
     def words(self, count: int) -> tuple[Word, ...]:
         """An `Alarm` and its limits, for readings that are estimated from `count` values."""
         observed = 0 if self.observed is None else Tensor.constant(self.observed, None).address
-        limits = np.array([limit * chance(count) for limit in self.limits]).view(np.int64).tolist()
+        limits = np.array([limit * sampling_tolerance(count) for limit in self.limits]).view(np.int64).tolist()
         return (*Alarm[Word](self.alarm, FIRED_FLAG, observed), *limits)
 
 

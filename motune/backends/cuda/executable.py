@@ -18,7 +18,7 @@ from motune.backends.tensors import Address, Buffer, require_writable
 from motune.errors import ArgumentError, GuardAlarm, OutOfMemoryError
 from motune.ir.effects import Check
 from motune.ir.graph import Graph, Op
-from motune.ir.readings import Readings, chance, components_of, readings_of
+from motune.ir.readings import Readings, components_of, readings_of, sampling_tolerance
 from motune.ir.types import DTYPES, Array, TensorType
 
 
@@ -121,7 +121,9 @@ class Executable:
         is_finite = np.isfinite(readings).all()
         if self._observes and is_finite:
             self.observed[step.product.id] = np.maximum(self.observed[step.product.id], readings)
-        limits = np.array(step.product.limits) * chance(min(rows, found.shape[-2]) * min(columns, found.shape[-1]))
+        limits = np.array(step.product.limits) * sampling_tolerance(
+            min(rows, found.shape[-2]) * min(columns, found.shape[-1])
+        )
         if (np.where(is_finite, readings, np.inf) > limits).any():
             raise GuardAlarm(f"{op.location or 'a product'} is past the limits of its guard")
 

@@ -16,7 +16,7 @@ from motune.passes.context import Context
 from motune.passes.integers.calibration import calibrate
 from motune.passes.integers.rewriting import NARROW, WIDE, integerized
 from motune.passes.manager import Pass, register
-from motune.passes.plan import LEVEL, STORAGE, Choice, Plan
+from motune.search.plan import LEVEL, STORAGE, Choice, Plan
 
 __all__ = ["NARROW", "WIDE", "Integerize", "calibrate", "integerized"]
 

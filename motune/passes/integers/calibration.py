@@ -14,7 +14,7 @@ from motune.ir.operators import Reduce
 from motune.ir.types import Array
 from motune.passes.integers.rowwise import Softmax
 from motune.passes.integers.rules import Rules, rules_of
-from motune.passes.plan import Ranges, TensorRange
+from motune.search.plan import Ranges, TensorRange
 
 #: The factor by which a range passes the samples' extremes: the least, the most, and that for too few samples.
 _HEADROOM, _MOST_HEADROOM, _BLIND_HEADROOM = 1.4, 2.5, 1.75

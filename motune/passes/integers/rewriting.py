@@ -26,7 +26,7 @@ from motune.passes.integers import rules as kinds
 from motune.passes.integers.fixed import BOUND, Emitter, Fixed, Grid, Stored
 from motune.passes.integers.regions import Region
 from motune.passes.integers.rowwise import Normalisation, Softmax
-from motune.passes.plan import LEVEL, STORAGE, Plan
+from motune.search.plan import LEVEL, STORAGE, Plan
 
 WIDE, NARROW = "int16", "int8"
 _PEAKS = {WIDE: 2**15 - 1, NARROW: 2**7 - 1}

@@ -148,8 +148,8 @@ def test_data_stays_on_the_device(double):
 def test_the_benchmarks_run(double, capsys, monkeypatch):
     monkeypatch.setattr(benchmark, "TARGETS", {5e-3: None})
     monkeypatch.setattr(benchmark, "_autocast", dict)
-    monkeypatch.setattr("motune.passes.machine._PATIENCE", 0)
-    monkeypatch.setattr("motune.driver.tuning._PATIENCE", 0)
+    monkeypatch.setattr("motune.search.measured._TIMING_SECONDS", 0)
+    monkeypatch.setattr("motune.driver.tuning._TIMING_SECONDS", 0)
     benchmark.evaluation(Options(quick=True))
     printed = capsys.readouterr().out
     assert "HPL-AI style LU" in printed

@@ -17,24 +17,24 @@ from motune.ir.operators import Constant, MatMul
 from motune.ir.sites import Site, sites
 from motune.ir.types import Array
 from motune.levels import Level
-from motune.passes.checks import disarmed
 from motune.passes.context import Context
-from motune.passes.costs import Profile, scratch_inputs
-from motune.passes.decisions import check_levels
-from motune.passes.evaluator import Cost, Setting
 from motune.passes.finalizer import apply_plan
 from motune.passes.integers import NARROW, WIDE, calibrate, integerized
-from motune.passes.machine import Machine
-from motune.passes.metrics import Sample
-from motune.passes.plan import LEVEL, STORAGE, Choice, Decision, Guard, Plan
-from motune.passes.shadow import ShadowRunner
-from motune.passes.spreading import Spreader
-from motune.passes.timing import take_turns
+from motune.search.decisions import check_levels
+from motune.search.evaluator import Cost, Setting
+from motune.search.lenient import without_errors
+from motune.search.measured import MeasuredEvaluator
+from motune.search.metrics import Sample
+from motune.search.parallel import ParallelVerifier
+from motune.search.plan import LEVEL, STORAGE, Choice, Decision, Guard, Plan
+from motune.search.profiler import Profile, scratch_inputs
+from motune.search.shadow import ShadowRunner
+from motune.search.timing import take_turns
 
 _BYTES = {WIDE: 2, NARROW: 1}
 
 
-class IntegerMachine(Machine):
+class IntegerEvaluator(MeasuredEvaluator):
     """Each site is int16 or int8. A program with no site has one such decision for all its tensors."""
 
     def __init__(
@@ -44,9 +44,9 @@ class IntegerMachine(Machine):
         levels: Collection[str] | None,
         pins: Mapping[int, str],
         context: Context,
-        pace: Callable[[str], None],
+        checkpoint: Callable[[str], None],
         budget: float,
-        spreader: Spreader | None,
+        parallel: ParallelVerifier | None,
     ) -> None:
         if other := next((name for name in (*(levels or ()), *pins.values()) if name not in _BYTES), None):
             raise ArgumentError(f"an integer-only program has no level {other}; choose from {WIDE} and {NARROW}")
@@ -57,7 +57,7 @@ class IntegerMachine(Machine):
             return [Decision(LEVEL, site.key, (pins[site.id],) if site.id in pins else widths) for site in found]
 
         self._ranges = calibrate((sample.graph or graph, sample.arrays) for sample in samples)
-        super().__init__(graph, samples, decide, context, pace, Decision(STORAGE, "", widths), budget, spreader)
+        super().__init__(graph, samples, decide, context, checkpoint, Decision(STORAGE, "", widths), budget, parallel)
         self._runner = _IntegerRunner(context)
 
     def plan(self, setting: Setting) -> Plan:
@@ -78,32 +78,32 @@ class IntegerMachine(Machine):
 
     def _measure(self) -> Profile:
         """The seconds of each site's products, with all the sites at their widest and at their narrowest."""
-        self._settle(pace := functools.partial(self._pace, "timing levels"))
+        self._settle(checkpoint := functools.partial(self._checkpoint, "timing levels"))
         plans = [self.plan(tuple(min(n, len(each.choices) - 1) for each in self.decisions)) for n in range(len(_BYTES))]
         seconds = np.zeros((len(plans), len(self.decisions) + 1))
         for graph, group in self._groups.items():
             rows = {str(site.id): self._indices[site.key] for site in self._context.analysis(sites, graph)}
             timers = [
-                functools.partial(self._profile, self._compile_for_timing(graph, plan), group[0], rows, pace)
+                functools.partial(self._profile, self._compile_for_timing(graph, plan), group[0], rows, checkpoint)
                 for plan in plans
             ]
-            seconds += take_turns(timers, self._patience()).min(axis=0) * len(group) / len(self._samples)
+            seconds += take_turns(timers, self._timing_seconds()).min(axis=0) * len(group) / len(self._samples)
         costs = [[*map(Cost, seconds[: len(each.choices), n].tolist())] for n, each in enumerate(self.decisions)]
         return Profile(costs, float(seconds[-1, -1]))
 
     def _profile(
-        self, executable: Executable, sample: Sample, rows: Mapping[str, int], pace: Callable[[], None]
+        self, executable: Executable, sample: Sample, rows: Mapping[str, int], checkpoint: Callable[[], None]
     ) -> Array:
-        pace()
+        checkpoint()
         seconds = np.zeros(len(self.decisions) + 1)
         for op, each in executable.profile(scratch_inputs(executable.graph, sample.arrays)).items():
             seconds[rows[op.operator.id.partition("_")[0]] if isinstance(op.operator, IntegerMatMul) else -1] += each
         return seconds
 
     def _compile_for_timing(self, graph: Graph, plan: Plan) -> Executable:
-        """The guard's check comes with the plan, so it is disarmed afterwards."""
+        """The guard's check comes with the plan, so it is silenced afterwards."""
         plan = replace(plan, guard=Guard() if self._context.guarded else None)
-        return build(disarmed(apply_plan(graph, plan)), self._context.target, self._context.threads)
+        return build(without_errors(apply_plan(graph, plan)), self._context.target, self._context.threads)
 
     def _can_narrow(self) -> bool:
         return not self.sites

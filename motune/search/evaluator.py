@@ -6,7 +6,7 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Protocol
 
-from motune.passes.plan import Decision
+from motune.search.plan import Decision
 
 #: For each decision, the index of one of its choices. Index 0 is the most accurate.
 Setting = tuple[int, ...]

@@ -10,8 +10,8 @@ from motune.ir.constants import constant_sides
 from motune.ir.graph import Op
 from motune.ir.sites import Site, can_take
 from motune.levels import LEVELS, LOW_BIT_LEVELS, Level, LowBitLevel, StochasticLevel, level_named
-from motune.passes.plan import LEVEL, STORAGE, Choice, Decision, Plan
 from motune.passes.storage import STORAGE_ERRORS
+from motune.search.plan import LEVEL, STORAGE, Choice, Decision, Plan
 
 #: Unless `levels` names them, `w4` to `w1` are tried on at most this many vectors, and at least this many weights.
 _FEW_VECTORS, _MANY_WEIGHTS = 16, 1 << 14

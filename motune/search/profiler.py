@@ -24,12 +24,12 @@ from motune.ir.graph import Graph, Op
 from motune.ir.operators import Constant, MatMul, Transpose
 from motune.ir.sites import sites
 from motune.ir.types import Array
-from motune.passes.checks import disarmed
 from motune.passes.context import Context
-from motune.passes.evaluator import Cost
 from motune.passes.finalizer import compile_candidate
-from motune.passes.plan import LEVEL, Choice, Decision, Plan
-from motune.passes.timing import take_turns
+from motune.search.evaluator import Cost
+from motune.search.lenient import without_errors
+from motune.search.plan import LEVEL, Choice, Decision, Plan
+from motune.search.timing import take_turns
 
 #: The noise is the gap between the two best rounds, within these shares of the time. Two rounds can agree by
 #: chance, and one disturbed round must not hide a large gain.
@@ -52,11 +52,11 @@ Calls = Sequence[tuple[Graph, Sequence[Array], int]]
 
 
 def profile_levels(
-    calls: Calls, decisions: Sequence[Decision], context: Context, patience: float, pace: Callable[[], None]
+    calls: Calls, decisions: Sequence[Decision], context: Context, timing_seconds: float, checkpoint: Callable[[], None]
 ) -> Profile:
-    calls = [(disarmed(graph), inputs, count) for graph, inputs, count in calls]
+    calls = [(without_errors(graph), inputs, count) for graph, inputs, count in calls]
     levels = [decision for decision in decisions if decision.kind == LEVEL]
-    profile = _profile_sites(calls, levels, context, patience, pace)
+    profile = _profile_sites(calls, levels, context, timing_seconds, checkpoint)
     if len(levels) == len(decisions):
         return profile
 
@@ -68,7 +68,7 @@ def profile_levels(
     plans = [Plan((*fastest, Choice(storage.kind, storage.key, name))) for name in storage.choices]
     samples, seconds = sum(count for _, _, count in calls), np.zeros((2, len(plans)))
     for graph, inputs, count in calls:
-        times = _best_rounds(graph, inputs, plans, context, patience / len(calls), pace, whole=True)
+        times = _best_rounds(graph, inputs, plans, context, timing_seconds / len(calls), checkpoint, whole=True)
         seconds += times * (count / samples)
     # The decision answers for the operators that are no sites, and for whatever it saves in the sites besides.
     shift = max(profile.other_seconds - seconds[0, 0], -seconds[0].min())
@@ -77,7 +77,7 @@ def profile_levels(
 
 
 def _profile_sites(
-    calls: Calls, decisions: Sequence[Decision], context: Context, patience: float, pace: Callable[[], None]
+    calls: Calls, decisions: Sequence[Decision], context: Context, timing_seconds: float, checkpoint: Callable[[], None]
 ) -> Profile:
     names = list(dict.fromkeys(name for decision in decisions for name in decision.choices))
     plans = [_uniform_plan(decisions, name) for name in names] or [Plan()]
@@ -87,7 +87,7 @@ def _profile_sites(
     # The best round and the second best, by decision and plan.
     seconds, other_seconds = np.zeros((2, len(decisions), len(plans))), 0.0
     for graph, inputs, count in calls:
-        times = _best_rounds(graph, inputs, plans, context, patience / len(calls), pace) * (count / samples)
+        times = _best_rounds(graph, inputs, plans, context, timing_seconds / len(calls), checkpoint) * (count / samples)
         positions = {op: position for position, op in enumerate(graph.ops)}
         owners = {op: rows[site.key] for site in context.analysis(sites, graph) for op in site.executions}
         alike = defaultdict(list)
@@ -131,8 +131,8 @@ def _best_rounds(
     inputs: Sequence[Array],
     plans: Sequence[Plan],
     context: Context,
-    patience: float,
-    pace: Callable[[], None],
+    timing_seconds: float,
+    checkpoint: Callable[[], None],
     whole: bool = False,
 ) -> Array:
     """The least seconds and the second least, by plan and then, unless `whole`, by op."""
@@ -143,15 +143,17 @@ def _best_rounds(
             return compile_candidate(graph, plan, context)
 
         def timer() -> Array:
-            pace()
+            checkpoint()
             seconds = executable().profile(scratch_inputs(graph, inputs))
             return np.array(sum(seconds.values()) if whole else [seconds.get(op, 0.0) for op in executable().graph.ops])
 
         return timer
 
     is_large = _footprint(graph) > max(_LARGE, sum(op.type.nbytes for op in graph.inputs))
-    heats = [[plan] for plan in plans] if is_large else [plans]
-    times = [np.sort(take_turns([*map(timer_for, heat)], patience / len(heats)), axis=0)[:2] for heat in heats]
+    batches = [[plan] for plan in plans] if is_large else [plans]
+    times = [
+        np.sort(take_turns([*map(timer_for, batch)], timing_seconds / len(batches)), axis=0)[:2] for batch in batches
+    ]
     return np.concatenate(times, axis=1)
 
 

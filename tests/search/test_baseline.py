@@ -2,7 +2,7 @@ import tempfile
 
 import numpy as np
 
-from motune.passes.baseline import Baseline
+from motune.search.baseline import Baseline
 
 
 def test_kept_results_read_back_and_their_folder_goes_with_them(tmp_path, monkeypatch):

@@ -25,9 +25,9 @@ _TURN = 1e-3
 
 
 def take_turns(
-    timers: Sequence[Timer], patience: float, max_rounds: int = 15, rest: float = 0, long_rounds: int = 2
+    timers: Sequence[Timer], timing_seconds: float, max_rounds: int = 15, rest: float = 0, long_rounds: int = 2
 ) -> Array:
-    """The seconds by round, then timer, then part. Rounds go on for about `patience` timed seconds.
+    """The seconds by round, then timer, then part. Rounds go on for about `timing_seconds` timed seconds.
 
     `rest` is a pause in seconds after each round. Where turns are long, `long_rounds` are enough.
     """
@@ -39,7 +39,7 @@ def take_turns(
 
     rounds = [one_round()]
     spent = sum(seconds.sum() for seconds in rounds[0])
-    end = time.perf_counter() + patience - spent
+    end = time.perf_counter() + timing_seconds - spent
     least = long_rounds if spent > _LONG_TURN * len(timers) else _MIN_ROUNDS
     while len(rounds) < least or (len(rounds) < max_rounds and time.perf_counter() < end):
         rounds.append(one_round())

@@ -20,32 +20,32 @@ from motune.ir.graph import Graph, Op
 from motune.ir.sites import Site, output_sites, related, sites
 from motune.ir.types import Array
 from motune.levels import level_named
-from motune.passes.baseline import Baseline
-from motune.passes.checks import disarmed
 from motune.passes.context import Context
-from motune.passes.costs import Profile, outputs_of, profile_levels, scratch_inputs
-from motune.passes.decisions import level_plan, merge_sites
-from motune.passes.evaluator import Cost, Errors, Setting, Shadow
 from motune.passes.finalizer import compile_candidate, planned_levels
-from motune.passes.findings import Observed
-from motune.passes.metrics import Sample, Score, relative_error
-from motune.passes.plan import Choice, Decision, Plan
-from motune.passes.shadow import Rerun, ShadowRunner
-from motune.passes.spreading import Spreader
 from motune.passes.storage import STORAGE_ERRORS, fits_narrow_range, has_wide_values
-from motune.passes.timing import seconds_of, take_turns
+from motune.search.baseline import Baseline
+from motune.search.decisions import level_plan, merge_sites
+from motune.search.evaluator import Cost, Errors, Setting, Shadow
+from motune.search.findings import Observed
+from motune.search.lenient import without_errors
+from motune.search.metrics import Sample, Score, relative_error
+from motune.search.parallel import ParallelVerifier
+from motune.search.plan import Choice, Decision, Plan
+from motune.search.profiler import Profile, outputs_of, profile_levels, scratch_inputs
+from motune.search.shadow import Rerun, ShadowRunner
+from motune.search.timing import seconds_of, take_turns
 
 #: How many executions of one site, evenly spread, the survey runs at every level.
 _SURVEYED = 4
 #: The seconds that one timing may take, if the minimum of rounds is shorter.
-_PATIENCE = 1.5
+_TIMING_SECONDS = 1.5
 
 
-class Machine:
+class MeasuredEvaluator:
     """An `Evaluator` with one decision per site, and then `storage` if the program and its samples can take it.
 
-    `pace` hears of each step before it starts, and may stop the search by raising an exception. A setting that is
-    over `budget` on one sample does not run on the rest. With a `spreader`, settings are verified by its workers.
+    `checkpoint` hears of each step before it starts, and may stop the search by raising an exception. A setting that is
+    over `budget` on one sample does not run on the rest. With a `parallel`, settings are verified by its workers.
     """
 
     def __init__(
@@ -54,14 +54,14 @@ class Machine:
         samples: Sequence[Sample],
         decide: Callable[[Sequence[Site]], Sequence[Decision]],
         context: Context,
-        pace: Callable[[str], None],
+        checkpoint: Callable[[str], None],
         storage: Decision | None = None,
         budget: float = math.inf,
-        spreader: Spreader | None = None,
+        parallel: ParallelVerifier | None = None,
     ) -> None:
-        self._spreader = spreader
+        self._parallel = parallel
         self._budget = budget if context.metric.pools_worst else math.inf
-        self._graph, self._samples, self._context, self._pace = graph, samples, context, pace
+        self._graph, self._samples, self._context, self._checkpoint = graph, samples, context, checkpoint
         self._groups = self._by_graph(samples)
         self.sites = merge_sites(context.analysis(sites, graph) for graph in (graph, *self._groups))
         self.decisions = list(decide(self.sites))
@@ -97,9 +97,9 @@ class Machine:
     def costs(self) -> Sequence[Sequence[Cost]]:
         if self.profile is None:
             calls = [(graph, group[0].arrays, len(group)) for graph, group in self._groups.items()]
-            pace = functools.partial(self._pace, "timing levels")
-            self._settle(pace)
-            self.profile = profile_levels(calls, self.decisions, self._context, self._patience(), pace)
+            checkpoint = functools.partial(self._checkpoint, "timing levels")
+            self._settle(checkpoint)
+            self.profile = profile_levels(calls, self.decisions, self._context, self._timing_seconds(), checkpoint)
         return self.profile.costs
 
     def related(self, decision: int) -> Set[int]:
@@ -186,12 +186,12 @@ class Machine:
         return Errors(tuple(map(metric.pool, columns)), tuple(map(bound, columns)), metric.power)
 
     def _scores(self, samples: Sequence[Sample], plan: Plan) -> Generator[list[Score]]:
-        pace = functools.partial(self._pace, "verifying a plan")
+        checkpoint = functools.partial(self._checkpoint, "verifying a plan")
         runs = [(graph, sample) for graph, group in self._by_graph(samples).items() for sample in group]
         done = 0
-        if self._spreader:
+        if self._parallel:
             largest: dict[Graph, dict[str, Array]] = {}
-            with contextlib.closing(self._spreader.run(runs, plan, pace)) as results:
+            with contextlib.closing(self._parallel.run(runs, plan, checkpoint)) as results:
                 for done, (scores, observed) in enumerate(results, 1):
                     graph, _ = runs[done - 1]
                     if graph not in largest:
@@ -201,26 +201,26 @@ class Machine:
         # Each sample is one more call, so that they meet a stochastic level's indexes in turn.
         turns, metric = itertools.count(done), self._context.metric
         for graph, group in self._by_graph([sample for _, sample in runs[done:]]).items():
-            pace()
+            checkpoint()
             self._latest[graph] = self._compile(graph, plan)
             self.readings[plan].append((graph, self._latest[graph].observed))
             for sample in group:
-                pace()
+                checkpoint()
                 yield metric.scores(sample, outputs_of(self._latest[graph], sample.arrays, next(turns)))
 
     def race(self, plans: Sequence[Plan]) -> Array:
         """The mean seconds of a whole call under each plan."""
-        self._settle(functools.partial(self._pace, "timing plans"))
+        self._settle(functools.partial(self._checkpoint, "timing plans"))
         total = np.zeros(len(plans))
         for graph, group in self._groups.items():
             executables = (self._compile_for_timing(graph, plan) for plan in plans)
             timers = [functools.partial(self._time_call, graph, executable, group[0]) for executable in executables]
-            total += take_turns(timers, self._patience() / len(self._groups)).min(axis=0) * len(group)
+            total += take_turns(timers, self._timing_seconds() / len(self._groups)).min(axis=0) * len(group)
         return total / len(self._samples)
 
-    def _settle(self, pace: Callable[[], None]) -> None:
-        if self._spreader:
-            self._spreader.settle(pace)
+    def _settle(self, checkpoint: Callable[[], None]) -> None:
+        if self._parallel:
+            self._parallel.settle(checkpoint)
 
     def _time_call(self, graph: Graph, executable: Executable, sample: Sample) -> float:
         return seconds_of(executable, scratch_inputs(graph, sample.arrays))
@@ -234,14 +234,14 @@ class Machine:
     def _storage_errors(self) -> list[list[float]]:
         return [[STORAGE_ERRORS[name] for name in decision.choices] for decision in self._storage]
 
-    def _patience(self) -> float:
-        return min(_PATIENCE, (self._context.deadline - time.monotonic()) / 4)
+    def _timing_seconds(self) -> float:
+        return min(_TIMING_SECONDS, (self._context.deadline - time.monotonic()) / 4)
 
     def _compile(self, graph: Graph, plan: Plan) -> Executable:
         return compile_candidate(graph, plan, self._context)
 
     def _compile_for_timing(self, graph: Graph, plan: Plan) -> Executable:
-        return self._compile(disarmed(graph), plan)
+        return self._compile(without_errors(graph), plan)
 
     def _by_graph(self, samples: Sequence[Sample]) -> dict[Graph, list[Sample]]:
         groups = defaultdict(list)
@@ -256,7 +256,7 @@ class Machine:
         indices = {op: self._indices[site.key] for site in found for op in site.executions}
 
         def watch(op: Op, result: Array, rerun: Rerun) -> None:
-            self._pace("shadow run")
+            self._checkpoint("shadow run")
             visit(op, indices[op], result, rerun)
 
         self._runner.run(graph, sample.arrays, planned_levels(graph, plan), watch)

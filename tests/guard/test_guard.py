@@ -13,8 +13,8 @@ from motune.passes.calibrator import Calibrator
 from motune.passes.context import Context
 from motune.passes.finalizer import Finalizer
 from motune.passes.guard import glance
-from motune.passes.metrics import Sample, relative_error
-from motune.passes.plan import LEVEL, STORAGE, Choice, Plan
+from motune.search.metrics import Sample, relative_error
+from motune.search.plan import LEVEL, STORAGE, Choice, Plan
 
 N = 96
 

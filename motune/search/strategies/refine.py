@@ -14,9 +14,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from motune.ir.types import Array
-from motune.passes.evaluator import Errors, Setting
-from motune.passes.search import Search, Trial, changed, is_as_accurate
-from motune.passes.strategies.knapsack import fastest_fit
+from motune.search.evaluator import Errors, Setting
+from motune.search.state import Search, Trial, changed, is_as_accurate
+from motune.search.strategies.knapsack import fastest_fit
 
 #: The runs that the knapsack may take, and that measuring leaves for it.
 _ROUNDS = 6

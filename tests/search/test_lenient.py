@@ -6,12 +6,12 @@ import motune
 from motune.backends.cpu import Executable, Target
 from motune.errors import CheckError
 from motune.ir.sites import sites
-from motune.passes import machine
-from motune.passes.checks import disarmed
-from motune.passes.costs import Profile
-from motune.passes.evaluator import Cost
 from motune.passes.finalizer import apply_plan
-from motune.passes.plan import LEVEL, Choice, Plan
+from motune.search import measured
+from motune.search.evaluator import Cost
+from motune.search.lenient import without_errors
+from motune.search.plan import LEVEL, Choice, Plan
+from motune.search.profiler import Profile
 
 SECONDS = {"fp32": 4.0, "int16": 2.0, "int8": 1.0}
 
@@ -45,12 +45,12 @@ PROGRAMS = [indefinite, branch, out_of_range, not_a_number]
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_a_disarmed_graph_runs_to_its_end(program):
+def test_a_graph_without_errors_runs_to_its_end(program):
     graph = motune.trace(program, draw(0))
     graph = apply_plan(graph, Plan(tuple(Choice(LEVEL, site.key, "int8") for site in sites(graph))))
     with pytest.raises(CheckError):
         Executable(graph, Target.named(None), 1)(draw(0))
-    timed = disarmed(graph)
+    timed = without_errors(graph)
     seconds = Executable(timed, Target.named(None), 1).profile(draw(0))
     assert all(op in seconds for site in sites(timed) for op in site.executions)
 
@@ -58,12 +58,14 @@ def test_a_disarmed_graph_runs_to_its_end(program):
 @pytest.mark.parametrize("strategy", ["refine", "levelized"])
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_a_plan_that_fails_a_check_is_rejected_and_the_search_goes_on(program, strategy, monkeypatch):
-    def steady(calls, decisions, *rest, real=machine.profile_levels):
+    def steady(calls, decisions, *rest, real=measured.profile_levels):
         real(calls, decisions, *rest)
         return Profile([[Cost(SECONDS[name], 0.1) for name in d.choices] for d in decisions], 0.0)
 
-    monkeypatch.setattr(machine, "profile_levels", steady)
-    monkeypatch.setattr(machine.Machine, "race", lambda _, plans: [1 / (1 + len(plan.choices)) for plan in plans])
+    monkeypatch.setattr(measured, "profile_levels", steady)
+    monkeypatch.setattr(
+        measured.MeasuredEvaluator, "race", lambda _, plans: [1 / (1 + len(plan.choices)) for plan in plans]
+    )
     tuned = motune.tune(program, [draw(0), draw(1)], 0.1, levels=list(SECONDS), strategy=strategy, threads=1)
     sensitive, other = sorted(tuned.report.sites, key=lambda site: "a @ b" not in site.code)
     assert (sensitive.level, other.level != "fp32") == ("int16", True)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from motune.passes.evaluator import Errors, Evaluator, Setting
+from motune.search.evaluator import Errors, Evaluator, Setting
 
 #: Errors within this factor of each other count as equal.
 _SAME_ERROR = 1.1

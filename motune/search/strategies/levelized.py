@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from motune.passes.evaluator import Setting, Shadow
-from motune.passes.search import Search, changed
+from motune.search.evaluator import Setting, Shadow
+from motune.search.state import Search, changed
 
 
 def levelized(search: Search) -> None:

@@ -22,10 +22,10 @@ from motune.errors import CheckError, TargetError
 from motune.ir.graph import Graph
 from motune.ir.types import Array
 from motune.passes.context import Context
-from motune.passes.costs import outputs_of
 from motune.passes.finalizer import compile_candidate
-from motune.passes.metrics import BuiltIn, Score
-from motune.passes.plan import Plan
+from motune.search.metrics import BuiltIn, Score
+from motune.search.plan import Plan
+from motune.search.profiler import outputs_of
 
 #: How many searches a process keeps the graphs of. Nothing tells a worker that a search has ended.
 _KEPT = 2
@@ -81,10 +81,10 @@ class Result:
 
 def perform(task: Task) -> Result | Unprepared | CheckError:
     """A check that the program fails is an answer, and not a failure of the worker."""
-    bench = admit(task.job_id, task.job) if task.job else _benches.get(task.job_id)
-    if bench is None:
+    job = keep_job(task.job_id, task.job) if task.job else _jobs.get(task.job_id)
+    if job is None:
         return Unprepared(_name())
-    executable = bench.executable(task.graph, task.plan)
+    executable = job.executable(task.graph, task.plan)
     try:
         outputs = outputs_of(executable, task.arrays, task.turn)
     except CheckError as error:
@@ -95,7 +95,7 @@ def perform(task: Task) -> Result | Unprepared | CheckError:
     return Result(task.metric.compare(task.reference, outputs), [], observed)
 
 
-class _Bench:
+class _LoadedJob:
     """A job in this process, with each graph's executable for the latest plan."""
 
     def __init__(self, job: Job) -> None:
@@ -129,19 +129,19 @@ def _target_of(job: Job) -> Target:
     )
 
 
-_benches: dict[str, _Bench] = {}
+_jobs: dict[str, _LoadedJob] = {}
 
 
-def admit(job_id: str, job: Job) -> _Bench:
+def keep_job(job_id: str, job: Job) -> _LoadedJob:
     """Keep a job for the workers in this process."""
-    bench = _benches.setdefault(job_id, _Bench(job))
-    for old in list(_benches)[:-_KEPT]:
-        dismiss(old)
-    return bench
+    job = _jobs.setdefault(job_id, _LoadedJob(job))
+    for old in list(_jobs)[:-_KEPT]:
+        drop_job(old)
+    return job
 
 
-def dismiss(job_id: str) -> None:
-    _benches.pop(job_id, None)
+def drop_job(job_id: str) -> None:
+    _jobs.pop(job_id, None)
 
 
 def _name() -> str:

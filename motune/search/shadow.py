@@ -17,7 +17,7 @@ from motune.ir.operators import MatMul
 from motune.ir.sites import at_level, can_take
 from motune.ir.types import Array, TensorType
 from motune.levels import Level, LowBitLevel, native_level
-from motune.passes.checks import evaluate_leniently
+from motune.search.lenient import evaluate_leniently
 
 #: Runs the product at hand again, on the same operands, at any level.
 Rerun = Callable[[Level], Array]

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from motune.passes.strategies.knapsack import fastest_fit
+from motune.search.strategies.knapsack import fastest_fit
 
 
 def total(table, picks):

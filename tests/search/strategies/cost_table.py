@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import networkx as nx
 
-from motune.passes.evaluator import Cost, Errors, Shadow
-from motune.passes.plan import LEVEL, Decision
-from motune.passes.search import Search, changed
+from motune.search.evaluator import Cost, Errors, Shadow
+from motune.search.plan import LEVEL, Decision
+from motune.search.state import Search, changed
 
 
 @dataclass

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from motune.ir.graph import Graph
 from motune.ir.types import Array
-from motune.passes.costs import Profile
-from motune.passes.evaluator import Errors, Setting
-from motune.passes.plan import Decision
-from motune.passes.search import Repair, Search, Trial, changed, is_as_accurate
+from motune.search.evaluator import Errors, Setting
+from motune.search.plan import Decision
+from motune.search.profiler import Profile
+from motune.search.state import Repair, Search, Trial, changed, is_as_accurate
 
 #: A graph, and the largest `Readings` of each of its lowered products over some samples, by id.
 Observed = tuple[Graph, Mapping[str, Array]]

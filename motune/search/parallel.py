@@ -13,11 +13,11 @@ from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from motune.errors import CheckError, TargetError
 from motune.ir.graph import Graph
 from motune.ir.types import Array
-from motune.passes import worker
 from motune.passes.context import Context
-from motune.passes.metrics import BuiltIn, Sample, Score
-from motune.passes.plan import Plan
-from motune.passes.worker import Job, Result, Task, Unprepared
+from motune.search import worker
+from motune.search.metrics import BuiltIn, Sample, Score
+from motune.search.plan import Plan
+from motune.search.worker import Job, Result, Task, Unprepared
 
 #: The most samples that are under way at once, and the most bytes in them. Two always are.
 _WINDOW, _WINDOW_BYTES = 64, 512 << 20
@@ -31,7 +31,7 @@ class _Broken(Exception):
     """The executor did not carry out a task."""
 
 
-class Spreader:
+class ParallelVerifier:
     """One search's use of an executor, which stays the user's to shut down."""
 
     def __init__(self, executor: Executor, graphs: Iterable[Graph], context: Context) -> None:
@@ -43,13 +43,13 @@ class Spreader:
         self._stragglers: list[Future[_Answer]] = []
         #: Why the executor was given up, if it was.
         self.failure: str | None = None
-        worker.admit(self._job_id, self._job)
+        worker.keep_job(self._job_id, self._job)
 
     def close(self) -> None:
-        worker.dismiss(self._job_id)
+        worker.drop_job(self._job_id)
 
     def run(
-        self, runs: Sequence[tuple[Graph, Sample]], plan: Plan, pace: Callable[[], None]
+        self, runs: Sequence[tuple[Graph, Sample]], plan: Plan, checkpoint: Callable[[], None]
     ) -> Generator[tuple[list[Score], Mapping[str, Array]]]:
         """Each sample's scores and the guard's readings, in order. Closing it cancels what is pending.
 
@@ -61,7 +61,7 @@ class Spreader:
         try:
             for index, (_, sample) in enumerate(runs):
                 while index not in batch.answers:
-                    pace()
+                    checkpoint()
                     if not self._is_usable:
                         return
                     batch.advance(min(index + window, len(runs)))
@@ -70,16 +70,16 @@ class Spreader:
                 metric = self._context.metric
                 scores = answer.scores if isinstance(metric, BuiltIn) else metric.scores(sample, answer.outputs)
                 yield scores, answer.observed
-                pace()
+                checkpoint()
         except _Broken as error:
             self.failure = str(error)
         finally:
             self._stragglers = [future for future in (*self._stragglers, *batch.cancel()) if not future.done()]
 
-    def settle(self, pace: Callable[[], None]) -> None:
+    def settle(self, checkpoint: Callable[[], None]) -> None:
         """Wait for the tasks that could not be cancelled, which may be on the cores that are about to be timed."""
         while self._is_usable and not all(future.done() for future in self._stragglers):
-            pace()
+            checkpoint()
             wait(self._stragglers, _POLL)
 
     @property

@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from motune.passes.strategies import levelized, refine
-from tests.passes.strategies.cost_table import CostTable, Row, chain
+from motune.search.strategies import levelized, refine
+from tests.search.strategies.cost_table import CostTable, Row, chain
 
 MICRO = {3: [(0, 1)], 6: [(0, 1), (1, 2), (0, 2)]}
 

@@ -1,8 +1,8 @@
 import pytest
 
-from motune.passes.search import Repair
-from motune.passes.strategies import levelized
-from tests.passes.strategies.cost_table import CostTable, Row, chain
+from motune.search.state import Repair
+from motune.search.strategies import levelized
+from tests.search.strategies.cost_table import CostTable, Row, chain
 
 
 @pytest.mark.parametrize("count", [1, 3, 6, 9])

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from motune.passes.search import Search
-from motune.passes.strategies.levelized import levelized
-from motune.passes.strategies.refine import refine
+from motune.search.state import Search
+from motune.search.strategies.levelized import levelized
+from motune.search.strategies.refine import refine
 
 #: Every strategy, by name.
 STRATEGIES: dict[str, Callable[[Search], None]] = {"refine": refine, "levelized": levelized}

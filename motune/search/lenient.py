@@ -27,10 +27,10 @@ def evaluate_leniently(op: Op, operands: Sequence[Array]) -> Array:
         return np.zeros(op.type.shape, op.type.dtype)
 
 
-def disarmed(graph: Graph) -> Graph:
+def without_errors(graph: Graph) -> Graph:
     """A graph that does the same work and never raises an error. It is only for timing."""
 
-    def disarm(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
+    def silence(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
         match op.operator:
             case Check():
                 true = builder.add(Constant(np.array(True)))
@@ -39,7 +39,7 @@ def disarmed(graph: Graph) -> Graph:
                 return builder.add(_LenientCall(**vars(op.operator)), *operands)
         return None
 
-    return graph.rewrite(disarm)
+    return graph.rewrite(silence)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from motune import MotuneError, Outcome
-from motune.passes.metrics import METRICS, Custom, Sample, Score, max_abs_error, relative_error
+from motune.search.metrics import METRICS, Custom, Sample, Score, max_abs_error, relative_error
 
 NAN, INF = np.nan, np.inf
 
