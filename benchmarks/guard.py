@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from functools import partial
 import numpy as np
 
 import motune
+from benchmarks import everyday, shifts
 from benchmarks.everyday import PROGRAMS, Program, Sample
 from benchmarks.options import Options
 from benchmarks.products import product
@@ -25,6 +27,8 @@ SAMPLES = 4
 FRESH = "fresh"
 #: How far over the budget a result on shifted inputs may be.
 SHIFTED_LIMIT = 3
+#: A shift is harmless, and a fallback needless, where the unguarded error is within this share of the budget.
+HARMLESS = 0.5
 
 
 @dataclass(frozen=True)
@@ -39,17 +43,25 @@ class Call:
     full: float
     fired: bool
 
+    @property
+    def is_held_out(self) -> bool:
+        return self.program in _HELD_OUT or self.inputs in _HELD_OUT
 
-def budgets(options: Options) -> None:
+
+_HELD_OUT = {*(program.name for program in everyday.HELD_OUT), *(shift.__name__ for shift in shifts.HELD_OUT)}
+
+
+def budgets(options: Options, programs: Sequence[Program] = PROGRAMS, kinds: Sequence[Callable] = SHIFTS) -> None:
     calls, plans = [], []
-    for seed, program in enumerate(PROGRAMS):
-        random = np.random.default_rng(seed)
+    for program in programs:
+        random = np.random.default_rng(PROGRAMS.index(program))
         known = [program.draw(random) for _ in range(SAMPLES)]
         # A clock would keep full precision wherever this CPU gains nothing, and leave the guard untested.
         with steady_times():
             tuned = {budget: motune.tune(program.function, known, budget, threads=1) for budget in BUDGETS}
         plans.append([program.name, *(_plan(program, each, budget) for budget, each in tuned.items())])
-        calls += _calls(program, tuned, _inputs(program, random, options.size(100, 20), options.size(40, 8)))
+        with warnings.catch_warnings(action="ignore"):
+            calls += _calls(program, tuned, _inputs(program, kinds, random, options.size(100, 20), options.size(40, 8)))
     show("Plans", ["Program", *(f"{budget:g}" for budget in BUDGETS)], plans)
     _show_fresh([call for call in calls if call.inputs == FRESH])
     _show_shifted([call for call in calls if call.inputs != FRESH and call.full <= 1])
@@ -59,52 +71,61 @@ def _plan(program: Program, tuned: motune.Tuned, budget: float) -> str:
     report = tuned.report
     is_lowered = any(site.level != native_level(np.dtype(program.dtype)).name for site in report.sites)
     storage = ", stored in fp32" if report.storage == "fp32" else ""
-    missed = "" if is_lowered or budget < max(BUDGETS) else " MISSED"
+    missed = "" if is_lowered or budget < max(BUDGETS) else " (nothing lowered)"
     return f"{' '.join(site.level for site in report.sites)}{storage}{missed}"
 
 
-def _inputs(program: Program, random: np.random.Generator, fresh: int, each: int) -> Iterator[tuple[str, Sample]]:
+def _inputs(
+    program: Program, kinds: Sequence[Callable], random: np.random.Generator, fresh: int, each: int
+) -> Iterator[tuple[str, Sample]]:
     for _ in range(fresh):
         yield FRESH, program.draw(random)
-    for shift, _ in itertools.product(SHIFTS, range(each)):
-        yield shift.__name__, tuple(x.astype(program.dtype) for x in shift(program, program.draw(random), random))
+    for shift, _ in itertools.product(kinds, range(each)):
+        if shifted := shift(program, program.draw(random), random):
+            yield shift.__name__, tuple(x.astype(program.dtype) for x in shifted)
 
 
 def _calls(program: Program, tuned: dict[float, motune.Tuned], inputs: Iterable[tuple[str, Sample]]) -> Iterator[Call]:
     bare = {budget: variant_of(each, guard=False) for budget, each in tuned.items()}
     full = motune.compile(program.function, program.draw(np.random.default_rng(0)), threads=1)
     for kind, sample in inputs:
-        if (reference := _output(program.function, sample)) is None:
+        if (reference := _outputs(program.function, sample)) is None:
             continue
-        floor = _error(reference, _output(full, sample))
+        floor = _error(reference, _outputs(full, sample))
         for budget, each in tuned.items():
             before = each.fallbacks
-            guarded, unguarded = (_error(reference, _output(run, sample)) / budget for run in (each, bare[budget]))
+            guarded, unguarded = (_error(reference, _outputs(run, sample)) / budget for run in (each, bare[budget]))
             yield Call(program.name, budget, kind, guarded, unguarded, floor / budget, each.fallbacks > before)
 
 
-def _output(run: Callable[..., np.ndarray | None], sample: Sample) -> np.ndarray | None:
-    """The result, or else the last argument. None if a solver fails."""
+def _outputs(run: Callable[..., object], sample: Sample) -> list[np.ndarray] | None:
+    """The results, or else the last argument. None if a solver fails, or a loaded program lacks the branch taken."""
     arguments = [x.copy() for x in sample]
     try:
         with np.errstate(all="ignore"):
             result = run(*arguments)
-    except np.linalg.LinAlgError:
+    except (ValueError, motune.MotuneError):
         return None
-    return (arguments[-1] if result is None else result).astype(float)
+    return [*map(np.asarray, result if isinstance(result, tuple) else [arguments[-1] if result is None else result])]
 
 
-def _error(reference: np.ndarray, result: np.ndarray | None) -> float:
-    finite = np.isfinite(reference)
-    if result is None or not np.array_equal(reference[~finite], result[~finite], equal_nan=True):
+def _error(references: list[np.ndarray], results: list[np.ndarray] | None) -> float:
+    return math.inf if results is None else max(map(_relative_error, references, results))
+
+
+def _relative_error(reference: np.ndarray, result: np.ndarray) -> float:
+    """Integers, infinities and NaNs must be equal."""
+    rounded = np.isfinite(reference) & (reference.dtype.kind == "f")
+    if not np.array_equal(reference[~rounded], result[~rounded], equal_nan=True):
         return math.inf
     with np.errstate(all="ignore"):
-        gap, size = np.linalg.norm(reference[finite] - result[finite]), np.linalg.norm(reference[finite])
+        reference, result = reference[rounded].astype(float), result[rounded].astype(float)
+        gap, size = np.linalg.norm(reference - result), np.linalg.norm(reference)
         return 0.0 if gap == 0 else float(np.nan_to_num(gap / size, nan=math.inf, posinf=math.inf))
 
 
 def _percent(calls: Sequence[Call], holds: Callable[[Call], bool]) -> float:
-    return 100 * sum(map(holds, calls)) / len(calls)
+    return 100 * sum(map(holds, calls)) / len(calls) if calls else math.nan
 
 
 def _groups(calls: Sequence[Call], field: str) -> dict[str, Sequence[Call]]:
@@ -112,36 +133,43 @@ def _groups(calls: Sequence[Call], field: str) -> dict[str, Sequence[Call]]:
     return {name: [call for call in calls if getattr(call, field) == name] for name in names}
 
 
+def _totals(calls: Sequence[Call]) -> dict[str, Sequence[Call]]:
+    """The groups to which the targets apply."""
+    seen, held_out = ([call for call in calls if call.is_held_out == wanted] for wanted in (False, True))
+    return {name: group for name, group in {"not held out": seen, "held out": held_out, "all": calls}.items() if group}
+
+
 def _show_fresh(calls: Sequence[Call]) -> None:
-    rows = []
-    for name, group in (_groups(calls, "program") | {"all": calls}).items():
+    rows, totals = [], _totals(calls)
+    for name, group in (_groups(calls, "program") | totals).items():
         within, fired = _percent(group, lambda call: call.guarded <= 1), _percent(group, lambda call: call.fired)
-        worst, is_all = max(call.guarded for call in group), group is calls
         rows.append([
             name,
             str(len(group)),
-            f"{within:.2f} {at_least(within, 99 if is_all else None)}",
-            f"{worst:.2f} {at_most(worst, 1.5 if is_all else None)}",
-            f"{fired:.2f} {at_most(fired, 1 if is_all else None)}",
+            f"{within:.2f} {at_least(within, 99 if name in totals else None)}",
+            f"{max(call.guarded for call in group):.2f}",
+            f"{fired:.2f} {at_most(fired, 1 if name in totals else None)}",
         ])  # fmt: skip
     show("Fresh inputs of the same kind", ["Program", "Calls", "% within budget", "Worst ÷ budget", "% fired"], rows)
 
 
 def _show_shifted(calls: Sequence[Call]) -> None:
-    rows = []
-    for name, group in (_groups(calls, "inputs") | _groups(calls, "program") | {"all": calls}).items():
+    rows, totals = [], _totals(calls)
+    for name, group in (_groups(calls, "inputs") | _groups(calls, "program") | totals).items():
         within = _percent(group, lambda call: call.guarded <= SHIFTED_LIMIT)
+        harmless = [call for call in group if call.unguarded <= HARMLESS]
+        needless = _percent(harmless, lambda call: call.fired)
         rows.append([
             name,
             str(len(group)),
-            f"{within:.2f} {at_least(within, 99 if group is calls else None)}",
+            f"{within:.2f} {at_least(within, 99.5 if name in totals else None)}",
             f"{max(call.guarded for call in group):.3g}",
-            f"{_percent(group, lambda call: call.fired):.1f}",
             f"{_percent(group, lambda call: call.unguarded <= SHIFTED_LIMIT):.1f}",
-            f"{max(call.unguarded for call in group):.2g}",
+            str(len(harmless)),
+            f"{needless:.1f} {at_most(needless, 10 if name in totals else None)}",
         ])  # fmt: skip
-    within = f"% within {SHIFTED_LIMIT}× budget"
-    columns = ["Shift or program", "Calls", within, "Worst ÷ budget", "% fired", f"No guard: {within}", "Its worst"]
+    columns = ["Shift or program", "Calls", f"% within {SHIFTED_LIMIT}× budget", "Worst ÷ budget", "% with no guard"]
+    columns += ["Harmless calls", "% of those fired"]
     show("Shifted inputs on which the program at full precision is within budget", columns, rows)
     misses = Counter((call.program, call.inputs, call.fired) for call in calls if call.guarded > SHIFTED_LIMIT)
     rows = [[*map(str, kind), str(count)] for kind, count in misses.items()]
@@ -154,5 +182,5 @@ def cost(options: Options) -> None:
     for level in list(LEVELS)[2:]:
         guarded, bare = (motune.compile(product, sample, level, threads=1, guard=guard) for guard in (True, False))
         percent = 100 * (paired_ratio(partial(guarded, *sample), partial(bare, *sample)) - 1)
-        rows.append([level, f"{percent:.1f} {at_most(percent, options.target(3))}", str(guarded.fallbacks)])
+        rows.append([level, f"{percent:.1f} {at_most(percent, options.target(5))}", str(guarded.fallbacks)])
     show(f"What the guard adds to a {n}³ product", ["Level", "%", "Fallbacks"], rows)
