@@ -3,11 +3,24 @@
 from importlib.metadata import version as _version
 
 from motune.api import compile, load, parse, related, trace, tune
-from motune.errors import MotuneError
+from motune.errors import MotuneError, MotuneWarning
 from motune.ir.graph import Graph
 from motune.report import Report
 from motune.search.metrics import Outcome
 from motune.tuned import Tuned
 
-__all__ = ["Graph", "MotuneError", "Outcome", "Report", "Tuned", "compile", "load", "parse", "related", "trace", "tune"]
+__all__ = [
+    "Graph",
+    "MotuneError",
+    "MotuneWarning",
+    "Outcome",
+    "Report",
+    "Tuned",
+    "compile",
+    "load",
+    "parse",
+    "related",
+    "trace",
+    "tune",
+]
 __version__ = _version("motune")

@@ -10,10 +10,11 @@ from typing import Any
 import networkx as nx
 
 from motune import archive
+from motune.audit import Audit
 from motune.driver import options
 from motune.driver.captures import Captures
 from motune.driver.tuning import compile_program, tune_program
-from motune.driver.verification import recognisable_metric
+from motune.driver.verification import audit_of, recognisable_metric
 from motune.errors import ArgumentError, needing_memory
 from motune.frontends import Program as OpenProgram
 from motune.ir import parser, sites
@@ -48,11 +49,12 @@ def tune(
     guard: bool = True,
     integer_only: bool = False,
     executor: Executor | None = None,
+    audit: int | None = None,
 ) -> Tuned:
     """Compile a program with each matrix product at the fastest level that keeps its outputs within a budget.
 
     The error is measured on the samples, against the program itself. It is not proved for other inputs, but a guard
-    watches each call for signs that they are unlike the samples.
+    predicts it in each call, and goes back to full precision where it would pass the budget.
 
     Args:
         program: A function of NumPy arrays, a `Graph`, or the path of a `.onnx` or `.moir` file.
@@ -68,9 +70,10 @@ def tune(
         target: The name of the CPU to compile for, or "cuda" for the current GPU. By default this CPU.
         time_limit: Seconds after which the search stops with its best verified plan. Ctrl-C does the same.
         seed: Picks the samples to hold out, and the roundings of stochastic levels.
-        guard: Whether each call checks its lowered products, and goes back to full precision where they fail.
+        guard: Whether calls have that guard.
         integer_only: Whether to compute on int8 and int16 alone, between the inputs and the outputs.
         executor: Spreads the samples over its workers when a plan's error is measured. Timing stays here.
+        audit: Every so many calls also run at full precision, and are compared with it under the metric.
 
     Raises:
         MotuneError: The program cannot be traced, an option is wrong, or no plan meets the budget.
@@ -90,8 +93,9 @@ def tune(
     )
     searched = options.samples(samples, "samples")
     held = None if holdout is None else options.samples(holdout, "holdout")
+    auditor = Audit(every, context.metric, adjuster.budget) if (every := options.audit(audit)) else None
     with needing_memory("tune the program"), progress_bar() as context.progress:
-        return tune_program(program, searched, held, seed, adjuster, context, threads)
+        return tune_program(program, searched, held, seed, adjuster, context, threads, auditor)
 
 
 def compile(
@@ -129,14 +133,18 @@ def parse(text: str) -> Graph:
     return parser.parse(text)
 
 
-def load(path: str | PathLike[str]) -> Tuned:
+def load(
+    path: str | PathLike[str], *, audit: int | None = None, metric: Callable[[Outcome, Outcome], float] | None = None
+) -> Tuned:
     """The program that `Tuned.save` wrote. It needs neither the source nor a search, and runs no code from the file.
 
     Each signature is compiled when it is first called, for this machine unless the program was tuned with a
-    `target` or `threads`.
+    `target` or `threads`. `audit` is as for `tune`. A file holds no code, so if the program was tuned under a function,
+    an audit needs it again as `metric`.
     """
     with needing_memory(f"load {path}"):
-        return restore(archive.read(as_path(path)))
+        contents = archive.read(as_path(path))
+        return restore(contents, audit_of(contents.report, options.audit(audit), metric))
 
 
 def related(graph: Graph) -> nx.DiGraph[int]:

@@ -10,6 +10,10 @@ class MotuneError(Exception):
     """The base of every error that a user can cause."""
 
 
+class MotuneWarning(UserWarning):
+    """A tuned program meets calls unlike its samples, and is slow or may be inaccurate on them."""
+
+
 class IRError(MotuneError):
     """A graph, or its text, breaks a rule of the IR."""
 
@@ -63,7 +67,7 @@ class BadValueError(CheckError, ValueError):
 
 
 class GuardAlarm(CheckError):
-    """The data is unlike the samples, and no argument has changed. A `Tuned` then starts again at full precision."""
+    """The guard stopped a call, and no argument has changed. A `Tuned` then starts again at full precision."""
 
 
 #: By the kind of check. Where NumPy would have raised an error, each is also of that type.

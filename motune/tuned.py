@@ -2,129 +2,47 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from motune import archive
 from motune.archive import Contents, Origin
+from motune.audit import Audit
 from motune.backends.bare import MICROCONTROLLERS
 from motune.backends.cpu import Target as CpuTarget
 from motune.backends.cuda import Gpu
-from motune.backends.targets import Executable, Target, target_named
+from motune.backends.targets import target_named
 from motune.errors import (
     ArgumentError,
     BranchError,
     CheckError,
     ExportError,
-    GuardAlarm,
     LinAlgError,
     needing_memory,
     out_of_memory,
 )
 from motune.export import CORE, export, export_core
+from motune.fallbacks import Fallback, FallbackLog
 from motune.frontends import capture_checked, fallback, structure
 from motune.frontends.device_arrays import StandIns
-from motune.frontends.program import Call, Capture, Program
+from motune.frontends.program import Call, Program
 from motune.ir.graph import Graph
 from motune.ir.sites import sites
 from motune.ir.types import Array
 from motune.levels import native_level
-from motune.passes.context import AllCores, Context
-from motune.passes.finalizer import Finalizer, apply_plan
-from motune.passes.manager import Pipeline
-from motune.passes.preparation import prepare
+from motune.passes.context import AllCores
+from motune.passes.finalizer import apply_plan
 from motune.report import Report
+from motune.search.candidates import scratch_inputs, written_arguments
 from motune.search.plan import Plan
+from motune.variants import Compiler, Variant
 
 #: How many signatures stay compiled besides the samples'. An int that counts steps makes a new one each call.
 _MAX_LATER_VARIANTS = 64
-
-
-@dataclass(frozen=True)
-class Compiler:
-    """Compiles any signature of a program under one plan."""
-
-    plan: Plan
-    target: Target
-    threads: int
-
-    def compile(self, capture: Capture, prepared: Graph | None = None) -> Variant:
-        prepared = prepared or prepare(capture.graph, Context(self.target, self.threads))
-        return Variant(self, capture, prepared, self.finalize(prepared))
-
-    def finalize(self, prepared: Graph) -> Executable:
-        self.target.require_runnable()
-        context = Context(self.target, self.threads, plan=self.plan)
-        Pipeline((Finalizer(),)).run(prepared, context)
-        assert context.executable
-        return context.executable
-
-    @property
-    def fixed_target(self) -> str | None:
-        """The target, if the user named one."""
-        return None if self.target is target_named(None) else self.target.name
-
-    @property
-    def fixed_threads(self) -> int | None:
-        return None if isinstance(self.threads, AllCores) else self.threads
-
-
-@dataclass(slots=True)
-class Variant:
-    """A program at one signature. One that was loaded or unpickled is compiled when it is first needed."""
-
-    compiler: Compiler
-    capture: Capture
-    prepared: Graph
-    _executable: Executable | None = field(default=None, repr=False)
-    _exact: Executable | None = field(default=None, repr=False)
-
-    def run(self, arrays: Sequence[Array], on_alarm: Callable[[], None] = lambda: None, turn: int = 0) -> list[Array]:
-        """As an `Executable`. Where the guard stops the call, it starts again at the program's own precision."""
-        try:
-            return self.executable(arrays, on_alarm, turn)
-        except GuardAlarm:
-            on_alarm()
-        if self._exact is None:
-            self._exact = replace(self.compiler, plan=Plan()).finalize(self.prepared)
-        return self._exact(arrays)
-
-    @property
-    def executable(self) -> Executable:
-        # Two threads may both compile, and either result will do. A lock could be held across a fork.
-        if self._executable is None:
-            self._executable = self.compiler.finalize(self.prepared)
-        return self._executable
-
-    @property
-    def finalized(self) -> Graph:
-        return self.executable.graph
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Machine code stays in its process.
-        return Variant, (self.compiler, self.capture, self.prepared)
-
-
-class _Counter:
-    """Each thread adds to its own entry, so no count is lost, and there is no lock for a fork to inherit."""
-
-    def __init__(self) -> None:
-        self._counts: dict[int, int] = {}
-
-    def add(self) -> None:
-        self._counts[threading.get_ident()] = self.mine + 1
-
-    @property
-    def mine(self) -> int:
-        return self._counts.get(threading.get_ident(), 0)
-
-    @property
-    def value(self) -> int:
-        return sum(self._counts.copy().values())
 
 
 class Tuned:
@@ -135,15 +53,20 @@ class Tuned:
     """
 
     def __init__(
-        self, program: Program, variants: Mapping[Hashable, Variant], report: Report, origin: Origin | None = None
+        self,
+        program: Program,
+        variants: Mapping[Hashable, Variant],
+        report: Report,
+        origin: Origin | None = None,
+        audit: Audit | None = None,
     ) -> None:
-        self._program, self._report = program, report
+        self._program, self._report, self._audit = program, report, audit
         #: The report without its warnings about other CPUs, which say nothing to the next machine that loads it.
         self._own_report = report
         self._first = next(iter(variants.values()))
         self._sampled = len(variants)
         self._variants = dict(variants)
-        self._fallbacks = _Counter()
+        self._fallbacks = FallbackLog(program.name)
         #: Threads that race may count one call for two, and then only share a stochastic level's index.
         self._calls = 0
         self._origin = origin or Origin.here(self._first.compiler.target)
@@ -151,28 +74,48 @@ class Tuned:
             self._add_warnings([self._warning(f"is loaded on {here}")])
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(target := self._first.compiler.target, Gpu) and (lent := StandIns(target.device, (args, kwargs))):
-            return self._call_on_device(lent)
-        call = self._program.bind(args, kwargs)
-        variant = self._variants.get(call.signature) or self._specialise(call)
-        counted, turn = self._fallbacks.mine, self._calls
+        turn, fallbacks = self._calls, list[Fallback]()
         self._calls = turn + 1
         try:
-            return variant.capture.returned(variant.run(call.arrays, self._fallbacks.add, turn), call)
-        except (BranchError, LinAlgError) as error:
-            function = self._recourse(variant, error)
-        except MemoryError as error:
-            raise out_of_memory(error, f"run {self._program.name}") from None
-        # Outside the handler, so that the function's own errors come without ours.
-        if self._fallbacks.mine == counted:
-            self._fallbacks.add()
-        return function(*args, **kwargs)
+            if isinstance(target := self._first.compiler.target, Gpu) and (
+                lent := StandIns(target.device, (args, kwargs))
+            ):
+                return self._call_on_device(lent, fallbacks.append)
+            call = self._program.bind(args, kwargs)
+            variant = self._variants.get(call.signature) or self._specialise(call)
+            try:
+                if self._audit and self._audit.is_due(turn):
+                    return variant.capture.returned(self._audited(self._audit, variant, call, fallbacks, turn), call)
+                return variant.capture.returned(variant.run(call.arrays, fallbacks.append, turn), call)
+            except (BranchError, LinAlgError) as error:
+                function = self._recourse(variant, error)
+                fallbacks.append(Fallback(functools.partial(str, str(error))))
+            except MemoryError as error:
+                raise out_of_memory(error, f"run {self._program.name}") from None
+            # Outside the handler, so that the function's own errors come without ours.
+            return function(*args, **kwargs)
+        finally:
+            if fallbacks:
+                self._fallbacks.add(fallbacks[-1], turn)
 
-    def _call_on_device(self, lent: StandIns) -> Any:
+    def _audited(self, audit: Audit, variant: Variant, call: Call, fallbacks: list[Fallback], turn: int) -> list[Array]:
+        """The results at full precision. The plan runs beside it, on copies of what it writes to."""
+        graph, before = variant.prepared, self._program.copy(call)
+        arrays = scratch_inputs(graph, call.arrays)
+        outputs = [*variant.run(arrays, fallbacks.append, turn), *written_arguments(graph, arrays)]
+        results = variant.exact(call.arrays)
+        exact = [*results, *written_arguments(graph, call.arrays)]
+        fallbacks[:] = [replace(each, is_miss=False) for each in fallbacks]
+        if objection := audit.objection(self._program, variant.capture, before, exact, outputs):
+            fallbacks.append(Fallback(functools.partial(str, objection)))
+            audit.warn_once(objection)
+        return results
+
+    def _call_on_device(self, lent: StandIns, on_fallback: Callable[[Fallback], None]) -> Any:
         """A failed check is an error here, since the original function takes no such arrays."""
         call = self._program.bind(*lent.arguments)
         variant = self._variants.get(call.signature) or self._specialise(self._program.bind(*lent.on_host()))
-        results = variant.run([*map(lent.real, call.arrays)], self._fallbacks.add)
+        results = variant.run([*map(lent.real, call.arrays)], on_fallback)
         return lent.restored(variant.capture.returned(lent.for_results(results), call))
 
     @property
@@ -186,8 +129,13 @@ class Tuned:
 
     @property
     def fallbacks(self) -> int:
-        """How many calls the guard fired in, or ran the original function after another branch or a failed solver."""
-        return self._fallbacks.value
+        """How many calls went back to full precision, or to the original function."""
+        return self._fallbacks.count
+
+    @property
+    def last_fallback(self) -> str | None:
+        """Why the latest of them happened, with the source line."""
+        return self._fallbacks.latest.cause() if self._fallbacks.latest else None
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a file for `motune.load`, with every signature so far. A failure leaves an earlier file whole."""
@@ -265,8 +213,8 @@ class Tuned:
         return variant
 
 
-def restore(contents: Contents) -> Tuned:
-    return Tuned(contents.program, variants_of(contents), contents.report, contents.origin)
+def restore(contents: Contents, audit: Audit | None = None) -> Tuned:
+    return Tuned(contents.program, variants_of(contents), contents.report, contents.origin, audit)
 
 
 def variants_of(contents: Contents) -> dict[Hashable, Variant]:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 
 from motune.archive.manifest import ArgumentRangeEntry, GuardEntry, Limit, SiteLimitsEntry
+from motune.guard.limits import ArgumentRange, Guard, SiteLimits
 from motune.ir.readings import Readings
-from motune.search.plan import ArgumentRange, Guard, SiteLimits
 
 
 def guard_entry(guard: Guard) -> GuardEntry:
     return GuardEntry(
         [_site_entry(site) for site in guard.sites],
         [ArgumentRangeEntry(each.name, each.low, _spelled(each.high)) for each in guard.arguments],
+        None if guard.outputs is None else [*map(_spelled, guard.outputs)],
+        guard.is_absolute,
+        guard.watches_products,
     )
 
 
@@ -20,6 +23,9 @@ def read_guard(entry: GuardEntry) -> Guard:
     return Guard(
         tuple(map(_site_limits, entry.sites)),
         tuple(ArgumentRange(each.name, each.low, _meant(each.high)) for each in entry.arguments),
+        None if entry.outputs is None else tuple(map(_meant, entry.outputs)),
+        entry.absolute,
+        entry.watches_products,
     )
 
 

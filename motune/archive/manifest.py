@@ -16,7 +16,7 @@ from motune.levels import level_named
 
 NAME = "manifest.json"
 #: It rises with any change that an earlier release cannot read. Every earlier version must stay readable.
-VERSION = 1
+VERSION = 2
 
 PARAMETER_KINDS = {
     "positional": Parameter.POSITIONAL_ONLY,
@@ -138,6 +138,10 @@ class ArgumentRangeEntry(_Record, frozen=True):
 class GuardEntry(_Record, frozen=True):
     sites: list[SiteLimitsEntry]
     arguments: list[ArgumentRangeEntry]
+    #: From version 2 on.
+    outputs: list[Limit] | None = None
+    absolute: bool = False
+    watches_products: bool = True
 
 
 class Manifest(Header, frozen=True, forbid_unknown_fields=True):

@@ -11,9 +11,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
 from motune.ir.graph import Graph, Op
-from motune.ir.operators import Constant, Elementwise, MatMul, Pointwise, Reduce, View
+from motune.ir.operators import Cast, Constant, Elementwise, MatMul, Pointwise, Reduce, View
 from motune.ir.sites import is_low_bit
-from motune.ir.types import Shape
+from motune.ir.types import DTYPES, Shape
 
 #: A Python loop can unroll into any number of pointwise operators; this keeps each kernel quick to compile.
 MAX_FUSED = 32
@@ -29,6 +29,10 @@ class Formula:
     """
 
     steps: tuple[tuple[Pointwise, tuple[int, ...]], ...] = ()
+
+
+#: The square of its operand, in float64.
+SQUARE = Formula(((Cast(DTYPES["f64"]), (0,)), (Elementwise("multiply"), (1, 1))))
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class FusedProduct:
     product: Op
     a: Op
     b: Op
+    #: Those of the result, of A and of B, in that order, where each has one.
     factors: tuple[Op, ...] = ()
     addend: Op | None = None
     is_subtracted: bool = False

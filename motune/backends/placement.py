@@ -55,10 +55,9 @@ class Placement:
         self._arguments = {tensor.buffer for tensor in inputs}
         self._mutated = {self[target].buffer for target, _ in graph.writes}
         self._own_writes = {op for _, value in graph.writes for op in _overwrites_behind(value)}
-        operators = list(enumerate(node.op.operator for node in nodes))
-        self._last_effect = max((position for position, x in operators if x.has_effect), default=-1)
-        branches = (position for position, x in operators if isinstance(x, Check) and x.kind == BRANCH)
-        self._last_branch = max(branches, default=-1)
+        checks = {n: node.op.operator.kind for n, node in enumerate(nodes) if isinstance(node.op.operator, Check)}
+        self._last_check = max(checks, default=-1)
+        self._last_branch = max((position for position, kind in checks.items() if kind == BRANCH), default=-1)
 
     def __iter__(self) -> Iterator[Node]:
         """Run through the nodes. What a node reads last no longer counts as live while it runs."""
@@ -92,7 +91,7 @@ class Placement:
             return False
         if tensor.buffer not in self._arguments:
             return True
-        limit = self._last_branch if op in self._own_writes else self._last_effect
+        limit = self._last_branch if op in self._own_writes else self._last_check
         return tensor.buffer in self._mutated and self._position > limit
 
     def live_in(self, tensor: Tensor) -> list[Op]:

@@ -13,6 +13,7 @@ from motune.backends.tensors import Address, Buffer, Tensor
 from motune.backends.writer import Lowered, Step, Writer
 from motune.ir.effects import Check
 from motune.ir.graph import Graph, Op
+from motune.ir.ledger import Warn
 from motune.ir.linalg import TriangularSolve
 from motune.ir.operators import Constant, Update, View
 
@@ -43,11 +44,14 @@ class Planner(ABC, Generic[Step]):
     def compute(self, op: Op, work: Work | Band, result: Tensor | None) -> Tensor:
         """Plan an op's kernels. `result` is memory that the work can be computed into, if it likes."""
 
+    def before_overwriting(self, op: Op, region: Tensor) -> None:
+        """Called before an update writes to a region, for a back end that may have to take the write back."""
+
     def run(self) -> Lowered[Step]:
         for node in self.places:
             tensor = self.places[node.op] = self._lower(node)
             self.has_written |= self.places.is_argument(tensor.buffer) and not isinstance(
-                node.op.operator, View | Check
+                node.op.operator, View | Check | Warn
             )
         self._deliver_results()
         self._deliver_writes()
@@ -124,6 +128,7 @@ class Planner(ABC, Generic[Step]):
         value, part = op.operands[1], update.region(op.operands[1].type.shape)
         base = self.overwritable(op, part)
         region = base.sliced(part)
+        self.before_overwriting(op, region)
         if work:
             self.places[value] = self.compute(value, work, region if self._can_compute_into(work, region) else None)
         self.out.move(op, region, self.places[value])

@@ -16,10 +16,10 @@ def target_named(name: str | None) -> Target:
     return cuda.Gpu() if name == cuda.Gpu.name else cpu.Target.named(name)
 
 
-def build(graph: Graph, target: Target, threads: int, observes: bool = False) -> Executable:
+def build(graph: Graph, target: Target, threads: int) -> Executable:
     if isinstance(target, cuda.Gpu):
-        return cuda.Executable(graph, target.device, observes)
-    return cpu.Executable(graph, target, threads, observes)
+        return cuda.Executable(graph, target.device)
+    return cpu.Executable(graph, target, threads)
 
 
 def require_level(target: Target, spelling: str) -> None:

@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from motune.errors import ArgumentError
 from motune.ir.bundles import Extract
+from motune.ir.linalg import SolverValue
 from motune.ir.operators import Broadcast, Reshape, Slice, Transpose, View
 from motune.ir.types import Array, DType, Shape, TensorType
 from motune.ir.windows import Windows
@@ -133,6 +134,8 @@ class Tensor:
                 return self.reshaped(shape)
             case Windows(axis):
                 return replace(self, shape=operator.infer(self.type).shape, strides=(*self.strides, self.strides[axis]))
+            case SolverValue():
+                return self
             case Extract():
                 is_aligned = self.is_dense and self.address.offset % operator.dtype.itemsize == 0
                 return self.extracted(operator) if is_aligned else None

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from motune.audit import outcome_of
 from motune.driver.sample_files import ArraysOf, SampleFiles
 from motune.frontends import bind_sample, open_program
 from motune.frontends.program import Call, Capture, Program
@@ -21,7 +22,7 @@ from motune.passes.context import Context
 from motune.passes.preparation import prepare
 from motune.search.decisions import merge_sites
 from motune.search.metrics import Outcome, Sample
-from motune.tuned import Compiler, Variant
+from motune.variants import Compiler, Variant
 
 
 @dataclass(frozen=True)
@@ -90,15 +91,7 @@ class Captures:
     def _outcome(
         self, capture: Capture, fetch: Callable[[], Call], by_keyword: bool, outputs: Sequence[Array]
     ) -> Outcome:
-        call = fetch()
-        graph, before, after = capture.graph, self.program.copy(call), self.program.copy(call)
-        results, written = outputs[: len(graph.results)], outputs[len(graph.results) :]
-        for (target, _), value in zip(graph.writes, written, strict=True):
-            after.arrays[graph.inputs.index(target)][...] = value
-        value = capture.returned([np.array(result) for result in results], after)
-        if by_keyword:
-            return Outcome(value, dict(before.kwargs), dict(after.kwargs))
-        return Outcome(value, before.args, after.args)
+        return outcome_of(self.program, capture, fetch(), by_keyword, outputs)
 
 
 def choose_holdout(count: int, seed: int) -> set[int]:

@@ -80,6 +80,11 @@ def seed(value: Any) -> int:
     return int(value)
 
 
+def audit(value: Any) -> int | None:
+    _require(value is None or (_is_integer(value) and value >= 1), "audit", value, "an int of at least 1, or None")
+    return None if value is None else int(value)
+
+
 def executor(value: Any) -> Executor | None:
     expected = "a concurrent.futures.Executor, such as ThreadPoolExecutor() or a Dask client's get_executor()"
     _require(value is None or isinstance(value, Executor), "executor", value, expected)

@@ -19,13 +19,14 @@ from motune.report import Attempt, Candidate, Change, Comparison, Repair, Report
 from motune.report import Site as SiteRecord
 from motune.report.comparison import compare
 from motune.report.flow import essential_reads, extents
+from motune.search.candidates import scratch_inputs, written_arguments
 from motune.search.evaluator import Errors, Setting
 from motune.search.findings import Ending, Findings
 from motune.search.metrics import Sample, relative_error
 from motune.search.plan import STORAGE
-from motune.search.profiler import Profile, scratch_inputs
+from motune.search.profiler import Profile
 from motune.search.state import Trial
-from motune.tuned import Variant
+from motune.variants import Variant
 
 _STOPS: dict[Ending, Literal["time_limit", "interrupt"]] = {
     Ending.OUT_OF_TIME: "time_limit",
@@ -74,7 +75,7 @@ def compare_outputs(variant: Variant, sample: Sample, held_out: bool, seed: int)
     """Run a sample, and compare its least accurate float output with the original's."""
     graph = variant.finalized
     arrays = scratch_inputs(graph, sample.arrays)
-    outputs = [*variant.run(arrays), *(arrays[graph.inputs.index(target)] for target, _ in graph.writes)]
+    outputs = [*variant.run(arrays), *written_arguments(graph, arrays)]
     floats = [index for index, output in enumerate(outputs) if output.dtype.kind == "f" and output.size]
     worst = max(floats, key=lambda index: relative_error(sample.reference[index], outputs[index]), default=None)
     if worst is None:
@@ -104,7 +105,7 @@ def with_findings(report: Report, all_sites: Sequence[Site], findings: Findings)
 
     def attempt(last: Trial, trial: Trial) -> Attempt:
         now = trial.setting
-        return Attempt(changes(last.setting, now), seconds(now), trial.errors.worst, trial.is_valid, stored(now))
+        return Attempt(changes(last.setting, now), seconds(now), trial.errors.expected, trial.is_valid, stored(now))
 
     def seconds(setting: Setting) -> float | None:
         if findings.profile is None:
@@ -118,7 +119,7 @@ def with_findings(report: Report, all_sites: Sequence[Site], findings: Findings)
             record if index is None else _measured(record, index, findings, probes[index], shares[index])
             for record, index in zip(report.sites, indices, strict=True)
         ),
-        error=findings.chosen.errors.worst,
+        error=findings.error,
         holdout_error=findings.holdout_error,
         holdout_used=findings.used_holdout,
         precision_speedup=findings.speedup,
@@ -151,14 +152,13 @@ def _measured(record: SiteRecord, index: int, findings: Findings, probes: _Probe
             level_named(name).name,
             findings.profile.costs[index][choice].seconds if findings.profile else None,
             findings.local_errors[index][choice] if findings.local_errors else None,
-            probes[choice].worst if choice in probes else None,
+            probes[choice].expected if choice in probes else None,
         )
         for choice, name in enumerate(findings.decisions[index].choices)
     )
     chosen, reason = candidates[findings.chosen.setting[index]], findings.reasons[index]
-    return replace(
-        record, seconds=chosen.seconds, error=chosen.error, reason=reason, candidates=candidates, error_share=share
-    )
+    record = replace(record, seconds=chosen.seconds, error=chosen.error, reason=reason, candidates=candidates)
+    return replace(record, error_share=share, assumption=findings.assumptions.get(index))
 
 
 def _error_shares(findings: Findings, probes: Sequence[_Probes]) -> list[float | None]:
@@ -182,7 +182,7 @@ def _error_shares(findings: Findings, probes: Sequence[_Probes]) -> list[float |
         return next(filter(math.isfinite, estimates), None) if own[now] else 0.0
 
     with np.errstate(all="ignore"):
-        floor = next((load(trial.errors) for trial in findings.trials if not any(trial.setting)), 0.0)
+        floor = next((load(trial.errors) for trial in findings.trials if trial.is_full_precision), 0.0)
         loads = [added(index, now) for index, now in enumerate(chosen.setting)]
     total = max(1.0, floor + sum(filter(None, loads)))
     return [None if load is None else load / total for load in loads]

@@ -9,6 +9,7 @@ from dataclasses import replace
 from os import PathLike
 from typing import Any
 
+from motune.audit import Audit
 from motune.backends.cpu import keeping_packed
 from motune.backends.targets import require_level
 from motune.driver.captures import Captures, Example, choose_holdout
@@ -38,6 +39,7 @@ def tune_program(
     adjuster: Adjuster,
     context: Context,
     original_threads: int | None,
+    audit: Audit | None,
 ) -> Tuned:
     if not samples:
         raise ArgumentError("samples is empty; give the arguments of at least one call, such as [(a, b)]")
@@ -86,7 +88,7 @@ def tune_program(
         report = replace(
             report, speedup=measure_speedup(captures.program, tuned, given, original_threads, timing_seconds)
         )
-    return Tuned(captures.program, variants, report)
+    return Tuned(captures.program, variants, report, audit=audit)
 
 
 @keeping_packed()

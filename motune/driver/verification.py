@@ -6,13 +6,14 @@ from collections import defaultdict
 from typing import Any
 
 from motune.archive import Contents
+from motune.audit import Audit
 from motune.driver import options
 from motune.driver.captures import Captures
 from motune.errors import ArgumentError
 from motune.passes.context import Context
 from motune.report import Report
+from motune.search.candidates import scratch_inputs, written_arguments
 from motune.search.metrics import METRICS, Custom, Metric, Score
-from motune.search.profiler import scratch_inputs
 from motune.tuned import variants_of
 
 
@@ -35,7 +36,7 @@ class Verifier:
         graph = variant.prepared
         self._metric.check(graph)
         arrays = scratch_inputs(graph, call.arrays)
-        outputs = [*variant.run(arrays), *(arrays[graph.inputs.index(target)] for target, _ in graph.writes)]
+        outputs = [*variant.run(arrays), *written_arguments(graph, arrays)]
         scores = self._metric.scores(expected, outputs)
         for output, score in enumerate(scores):
             self._scores[output].append(score)
@@ -53,6 +54,20 @@ def recognisable_metric(value: Any) -> Metric:
     if isinstance(metric, Custom) and metric.name in METRICS:
         metric.name = f"custom {metric.name}"
     return metric
+
+
+def audit_of(report: Report, every: int | None, metric: Any) -> Audit | None:
+    """For a loaded program, under the metric and the budget that it was tuned for."""
+    if every is None:
+        return None
+    if report.budget is None:
+        raise ArgumentError(f"{report.program} was compiled with no budget to audit it against; use motune.tune")
+    if metric is None and report.metric not in METRICS:
+        raise ArgumentError(
+            f"{report.program} was tuned under the metric {report.metric!r}, and a saved program holds no code; "
+            "pass that function as metric="
+        )
+    return Audit(every, recognisable_metric(metric or report.metric), report.budget)
 
 
 def criterion(report: Report, metric: Any, budget: float | None) -> tuple[Metric, float]:

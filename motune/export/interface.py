@@ -49,9 +49,9 @@ class Interface:
     def symbols(self) -> Symbols:
         prefix = self.prefix
         runs = [f"{prefix}_run", *(f"{prefix}_run_{number}" for number in range(2, len(self.graphs) + 1))]
-        names = ("context_create", "context_destroy", "status_message", "fallbacks")
-        create, destroy, message, fallbacks = (f"{prefix}_{name}" for name in names)
-        return Symbols(create, destroy, message, fallbacks, runs)
+        names = ("context_create", "context_destroy", "status_message", "fallbacks", "misses")
+        create, destroy, message, fallbacks, misses = (f"{prefix}_{name}" for name in names)
+        return Symbols(create, destroy, message, fallbacks, misses, runs)
 
     def render(self, template: str) -> str:
         signatures = dict(zip(self.symbols.runs, map(parameters_of, self.graphs), strict=True))

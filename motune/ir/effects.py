@@ -13,7 +13,7 @@ from motune.ir.types import BOOL, Array, TensorType
 
 #: The kind of check that guards the way a branch went in the trace. No argument is written before the last one.
 BRANCH = "branch"
-#: The kind that sends a call to the program at full precision. No argument is written before such a check.
+#: The kind that sends a call to the program at full precision. If it fails, the arguments are left as they came.
 GUARD = "guard"
 
 

@@ -10,6 +10,8 @@ from motune.errors import ArgumentError, IRError
 
 #: A longer graph would take minutes to compile.
 MAX_OPS = 100_000
+#: Of the guard's ledger. An op takes a few at most.
+MAX_CELLS = 2**22
 #: One step of a schedule holds the address of each.
 MAX_OPERANDS = 1000
 #: NumPy broadcasts no more axes than this.

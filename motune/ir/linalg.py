@@ -9,12 +9,39 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
 from motune.ir.bundles import Bundled
-from motune.ir.operators import Operator, Overwrite, common_dtype, expect, require
+from motune.ir.operators import Operator, Overwrite, View, common_dtype, expect, require
 from motune.ir.types import INDEX, Array, TensorType
+
+
+@dataclass(frozen=True)
+class SolverValue(View):
+    """Returns its operand, and says what that is to a blocked factorisation or substitution.
+
+    The errors of a solver's many steps act as one error in its input. The guard needs to know where the solver begins
+    and ends to treat them so.
+    """
+
+    #: A triangle's role says which half is read, and whether the diagonal is taken for ones.
+    TRIANGLES: ClassVar = ("lower", "upper", "unit_lower", "unit_upper")
+    INPUTS: ClassVar = ("matrix", "right_side", *TRIANGLES)
+    RESULTS: ClassVar = ("upper_factor", "lu_factors", "solution")
+
+    mnemonic = "solver"
+    role: str
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        roles = (*self.INPUTS, *self.RESULTS)
+        require(self.role in roles, f"a solver's value is one of {', '.join(roles)}")
+        (a,) = expect(operands, 1)
+        return _square(a) if self.role in (*self.TRIANGLES, "upper_factor") else _matrices(a)
+
+    def evaluate(self, *operands: Array) -> Array:
+        return operands[0]
 
 
 @dataclass(frozen=True)

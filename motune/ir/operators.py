@@ -14,6 +14,7 @@ import numpy as np
 
 from motune.errors import ArgumentError, IRError
 from motune.ir.functions import FUNCTIONS
+from motune.ir.limits import MAX_CELLS
 from motune.ir.readings import Readings
 from motune.ir.types import BOOL, Array, DType, Shape, TensorType, broadcast_shapes
 from motune.levels import BlockedLevel, LowBitLevel, TensorLevel, level_named, native_level
@@ -172,8 +173,10 @@ class MatMul(Operator):
     level: str = ""
     #: Which operand, "a" or "b", is the constant that a low-bit level rounds.
     weights: str = "b"
-    #: The guard's limits on its `Readings`. Without them it is not probed.
+    #: Limits on its `Readings`. Past one, the call starts again at full precision, or else this product does.
     limits: tuple[float, ...] = ()
+    #: The first of the ledger's cells that take its `Squares`, or −1 for none.
+    cell: int = -1
 
     def infer(self, *operands: TensorType) -> TensorType:
         a, b = expect(operands, 2)
@@ -184,6 +187,7 @@ class MatMul(Operator):
         require(self.weights in ("a", "b"), f"the weights are {self.weights!r}, and must be 'a' or 'b'")
         if self.level:
             require(self._can_run_at_level(a, b), f"a product of {a} and {b} cannot run at level {self.level!r}")
+        require(-1 <= self.cell < MAX_CELLS, f"the cell is {self.cell}, and must be from -1 to {MAX_CELLS - 1:,}")
         if self.limits:
             is_whole = len(self.limits) == len(Readings._fields) and all(limit >= 0 for limit in self.limits)
             require(is_whole, f"the limits must be {', '.join(Readings._fields)}, each at least 0")

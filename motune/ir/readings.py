@@ -35,6 +35,21 @@ class Readings(NamedTuple, Generic[T]):
     residual: T
 
 
+class Squares(NamedTuple, Generic[T]):
+    """What a product adds to the ledger: mean squares of entries, each times the number of C's entries."""
+
+    #: Of C's errors, and of C.
+    error: T
+    size: T
+    #: Of the operands. A low-bit product gives 0 for both.
+    a: T
+    b: T
+
+    @staticmethod
+    def from_cell(first: int) -> Squares[int]:
+        return Squares(*range(first, first + len(Squares._fields)))
+
+
 def sampling_tolerance(count: int) -> float:
     """The factor by which an estimate from this many values may pass a settled one, with nothing amiss."""
     return math.exp(1.5 / math.sqrt(max(count, 1)))

@@ -21,6 +21,8 @@ from motune.levels import Level, LowBitLevel, level_named, native_level
 
 Node = TypeVar("Node", bound=Hashable)
 
+#: The key of the guard's own products, which are no sites.
+PROBE_KEY = "(guard)"
 #: How many written regions of one value are told apart. It keeps the walk linear; older ones blur together.
 _MAX_PATCHES = 256
 
@@ -69,7 +71,7 @@ def sites(graph: Graph) -> tuple[Site, ...]:
     """The graph's sites, in the order of their ids."""
     groups: dict[str | Op, list[Op]] = {}
     for op in graph.ops:
-        if isinstance(op.operator, MatMul) and op.type.dtype.kind == "f":
+        if isinstance(op.operator, MatMul) and op.type.dtype.kind == "f" and op.operator.key != PROBE_KEY:
             groups.setdefault(op.operator.key or op, []).append(op)
 
     def spare_key(id: int) -> str:

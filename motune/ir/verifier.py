@@ -5,6 +5,7 @@ from __future__ import annotations
 from motune.errors import IRError
 from motune.ir.constants import constant_sides
 from motune.ir.graph import Graph, Op
+from motune.ir.ledger import Cell, Tally
 from motune.ir.operators import Constant, Input, MatMul
 from motune.ir.printer import format_op, value_names
 from motune.ir.sites import is_low_bit
@@ -49,6 +50,8 @@ def _verify_op(op: Op, defined: set[Op]) -> None:
     inferred = op.operator.infer(*(operand.type for operand in op.operands))
     if inferred != op.type:
         raise IRError(f"the operator gives {inferred}, not {op.type}")
+    if isinstance(op.operator, Tally) and not isinstance(op.operands[2].operator, Cell):
+        raise IRError("a tally's last operand must be a `cell`")
     if isinstance(op.operator, MatMul) and is_low_bit(op) and op.operator.weights not in constant_sides(op):
         raise IRError(f"level {op.operator.level} needs operand {op.operator.weights} to be a constant; see `weights`")
 

@@ -29,9 +29,11 @@ from motune.search.parallel import ParallelVerifier
 from motune.search.plan import Plan
 from motune.search.state import Search, Trial
 from motune.search.strategies import STRATEGIES
+from motune.search.unread import hold_unread
 
 #: A whole call must be this much faster than at full precision, for the plan to be worth its error.
 _LEAST_SPEEDUP = 1.02
+_SILENT = "it has no effect on any sample, so its whole relative error is taken to reach the outputs"
 
 
 @register
@@ -145,8 +147,9 @@ class _Attempt:
         chosen = search.best()
         if not (chosen.is_valid and search.budget >= 0):
             raise self.unreachable(chosen)
+        chosen, assumptions = hold_unread(search, evaluator, chosen, may_probe=self.ending is Ending.FINISHED)
         chosen, speedup = self.race(chosen)
-        held_out = evaluator.errors_on(self.holdout, chosen.setting).worst if self.holdout else None
+        held_out = evaluator.errors_on(self.holdout, chosen.setting).expected if self.holdout else None
         return evaluator.plan(chosen.setting), Findings(
             decisions=evaluator.decisions,
             chosen=chosen,
@@ -160,7 +163,8 @@ class _Attempt:
             ending=self.ending,
             speedup=speedup,
             holdout_error=held_out,
-            readings=evaluator.readings[evaluator.plan(chosen.setting)],
+            assumptions=assumptions | dict.fromkeys(evaluator.silent, _SILENT),
+            assumed=evaluator.assumed(chosen.setting),
         )
 
     def race(self, best: Trial) -> tuple[Trial, float]:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, replace
 
-from motune.backends.targets import Executable, build
+from motune.backends.targets import build
+from motune.guard.arguments import with_argument_checks
+from motune.guard.insertion import Guarded, can_start_again
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.operators import MatMul
+from motune.ir.ledger import ledger_size
+from motune.ir.readings import Squares
 from motune.ir.sites import at_level, can_take, level_of, sites
 from motune.levels import Level, level_named, native_level
 from motune.passes.context import Context
-from motune.passes.guard import limits_of, with_argument_checks
 from motune.passes.integers import integerized
 from motune.passes.manager import Pass, register
 from motune.passes.storage import NARROW, narrowed
-from motune.search.plan import LEVEL, STORAGE, Guard, Plan
+from motune.search.plan import LEVEL, STORAGE, Plan
 
 
 @register
@@ -53,28 +56,36 @@ def is_narrowed(plan: Plan) -> bool:
 def apply_plan(graph: Graph, plan: Plan) -> Graph:
     if plan.ranges is not None:
         return integerized(graph, plan)
+    graph = guarded.graph if (guarded := apply_guard(graph, plan)) else apply_choices(graph, plan)
+    return with_argument_checks(graph, plan.guard.arguments) if plan.guard else graph
+
+
+def apply_guard(graph: Graph, plan: Plan) -> Guarded | None:
+    """None unless the plan's guard has limits on the outputs."""
+    if plan.guard is None or plan.guard.outputs is None:
+        return None
+    return Guarded(apply_choices(graph, plan), plan.guard, is_narrowed(plan))
+
+
+def apply_choices(graph: Graph, plan: Plan) -> Graph:
     graph = apply_levels(graph, plan)
-    graph = narrowed(graph) if is_narrowed(plan) else graph
-    return with_argument_checks(graph, plan.guard) if plan.guard else graph
-
-
-def compile_candidate(graph: Graph, plan: Plan, context: Context) -> Executable:
-    """A plan as a search runs it. If the result is to be guarded, it pays for the probes and keeps their readings."""
-    plan = replace(plan, guard=Guard() if context.guarded else None)
-    return build(apply_plan(graph, plan), context.target, context.threads, observes=True)
+    return narrowed(graph) if is_narrowed(plan) else graph
 
 
 def apply_levels(graph: Graph, plan: Plan) -> Graph:
-    """The same ops in the same order, with every level explicit, and limits on those that a guard watches."""
-    levels = planned_levels(graph, plan)
+    """The same ops in the same order, with every level explicit. A guard gives the lowered ones cells and limits."""
+    levels, guard = planned_levels(graph, plan), plan.guard
     keys = {op: site.key for site in sites(graph) for op in site.executions}
+    cells = itertools.count(ledger_size(graph), len(Squares._fields))
+    has_limits = guard and (guard.watches_products or (guard.sites and not can_start_again(graph)))
 
     def assign(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
-        if isinstance(op.operator, MatMul) and op in levels:
-            product = at_level(op, levels[op])
-            if plan.guard and levels[op] != level_of(op):
-                product = replace(product, limits=tuple(limits_of(plan.guard, keys[op], op)))
-            return builder.add(product, *operands)
-        return None
+        if op not in levels:
+            return None
+        product = at_level(op, levels[op])
+        if guard and levels[op] != level_of(op):
+            limits = tuple(guard.product_limits(keys[op], op)) if has_limits else ()
+            product = replace(product, limits=limits, cell=-1 if guard.outputs is None else next(cells))
+        return builder.add(product, *operands)
 
     return graph.rewrite(assign)

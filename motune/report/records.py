@@ -54,6 +54,8 @@ class Site:
     error_share: float | None = None
     #: The level's options that are not at their defaults, as `indexes=4,seed=1`.
     options: str = ""
+    #: What the search assumed, if the samples or the metric said nothing of its error.
+    assumption: str | None = None
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,7 @@ class Report:
     budget: float | None = None
     metric: str | None = None
     strategy: str | None = None
-    #: The metric's worst value on the samples that the search saw.
+    #: The metric's worst value on the samples that the search saw, with what it assumed where they were silent.
     error: float | None = None
     #: The same on samples that had no influence on the plan, if there are any.
     holdout_error: float | None = None

@@ -28,7 +28,8 @@ def render(report: Report) -> str:
         console.print(f"warning: {wording.printable(warning)}")
     kernels = _grouped(report.sites, "kernel", lambda site: site.kernel)
     reasons = _grouped(report.sites, "why not faster", lambda site: site.reason)
-    for table in (_summary(report), _sites(report.sites), kernels, reasons):
+    assumptions = _grouped(report.sites, "assumed", lambda site: site.assumption)
+    for table in (_summary(report), _sites(report.sites), kernels, reasons, assumptions):
         if table.row_count:
             console.print("", table)
     for note in report.notes:

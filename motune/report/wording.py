@@ -11,7 +11,7 @@ STOPS = {"time_limit": "stopped at the time limit", "interrupt": "interrupted"}
 RIVALS = {"original": "the original", "interpreter": "motune's NumPy interpreter"}
 INTERPRETER = "the interpreter is slow, so the gain over a real runtime is smaller"
 INTEGERS = "everything between the inputs and the outputs is an integer, at scales fixed by the samples"
-GUARD = "each call is checked, and goes back to full precision on data unlike the samples"
+GUARD = "each call predicts its error, and goes back to full precision if that passes the budget"
 
 
 def printable(text: str) -> str:

@@ -10,6 +10,8 @@ from motune.search.plan import Decision
 
 #: For each decision, the index of one of its choices. Index 0 is the most accurate.
 Setting = tuple[int, ...]
+#: A plan may be expected to meet a near-tie, and so to fall back, in this share of calls.
+MOST_FALLBACKS = 0.005
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Cost:
 
 @dataclass(frozen=True)
 class Errors:
-    """The metric at the outputs. It has one figure per output, or one for all."""
+    """The metric at the outputs. It has one figure per output or one for all, and then one for near-ties, if any."""
 
     #: Over the samples.
     measured: tuple[float, ...]
@@ -36,6 +38,16 @@ class Errors:
     power: float = 2.0
     #: Whether the program stopped at one of its own checks. Every figure is then infinite.
     failed_check: bool = False
+    #: The share of flips that the gaps at the program's decisions foretell, whether or not the samples had any.
+    foretold: float = 0.0
+    #: The share of calls that the guard is expected to send back to full precision.
+    fallbacks: float = 0.0
+    #: The worst relative error of each output, under a metric that holds the others to the first.
+    relative: tuple[float, ...] = ()
+
+    @property
+    def expected(self) -> float:
+        return max(self.worst, self.foretold)
 
     @property
     def worst(self) -> float:

@@ -7,15 +7,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from motune.ir.graph import Graph
-from motune.ir.types import Array
-from motune.search.evaluator import Errors, Setting
+from motune.search.evaluator import MOST_FALLBACKS, Errors, Setting
 from motune.search.plan import Decision
 from motune.search.profiler import Profile
 from motune.search.state import Repair, Search, Trial, changed, is_as_accurate
-
-#: A graph, and the largest `Readings` of each of its lowered products over some samples, by id.
-Observed = tuple[Graph, Mapping[str, Array]]
 
 
 class Ending(enum.Enum):
@@ -43,12 +38,18 @@ class Findings:
     #: Over the program at its own precision, both compiled.
     speedup: float
     holdout_error: float | None
-    #: From the runs that verified the chosen plan, on every sample.
-    readings: Sequence[Observed]
+    #: By decision, what was assumed where the samples said nothing; and by output, the relative error that this adds.
+    assumptions: Mapping[int, str]
+    assumed: Mapping[int, float]
     #: Whether a first plan failed on the held-out samples, so that they joined the search.
     used_holdout: bool = False
     #: Why the search gave up its executor, if it did.
     executor_failure: str | None = None
+
+    @property
+    def error(self) -> float:
+        """It is not 0 for want of evidence."""
+        return self.chosen.errors.expected or max(self.assumed.values(), default=0.0)
 
 
 def why_not_faster(search: Search, chosen: Setting, decision: int, ending: Ending) -> str:
@@ -74,7 +75,9 @@ def _objection(search: Search, step: Setting, decision: int, ending: Ending) -> 
     if any(each.failed_check for each in errors):
         return "makes the program fail one of its checks"
     if errors:
-        error = max(each.worst for each in errors)
+        error, fallbacks = max(each.expected for each in errors), max(each.fallbacks for each in errors)
+        if error <= search.budget and fallbacks > MOST_FALLBACKS:
+            return f"would be too near a tie in {fallbacks:.1%} of calls"
         if math.isinf(error):
             return "gives an infinite error"
         return f"gives {error:.1e}, {'too near' if error <= search.budget else 'over'} the budget"

@@ -9,6 +9,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Sequence, Set
+from dataclasses import replace
 from functools import cached_property
 
 import networkx as nx
@@ -16,29 +17,35 @@ import numpy as np
 
 from motune.backends.targets import Executable
 from motune.errors import CheckError
+from motune.guard.observation import Observation, Tolerance
+from motune.guard.ties import REACH, deciding
 from motune.ir.graph import Graph, Op
 from motune.ir.sites import Site, output_sites, related, sites
 from motune.ir.types import Array
 from motune.levels import level_named
 from motune.passes.context import Context
-from motune.passes.finalizer import compile_candidate, planned_levels
+from motune.passes.finalizer import planned_levels
 from motune.passes.storage import STORAGE_ERRORS, fits_narrow_range, has_wide_values
 from motune.search.baseline import Baseline
+from motune.search.candidates import Candidate, compile_for_timing, scratch_inputs
 from motune.search.decisions import level_plan, merge_sites
-from motune.search.evaluator import Cost, Errors, Setting, Shadow
-from motune.search.findings import Observed
+from motune.search.evaluator import MOST_FALLBACKS, Cost, Errors, Setting, Shadow
 from motune.search.lenient import without_errors
 from motune.search.metrics import Sample, Score, relative_error
 from motune.search.parallel import ParallelVerifier
 from motune.search.plan import Choice, Decision, Plan
-from motune.search.profiler import Profile, outputs_of, profile_levels, scratch_inputs
+from motune.search.profiler import Profile, profile_levels
 from motune.search.shadow import Rerun, ShadowRunner
+from motune.search.silence import tie_density
 from motune.search.timing import seconds_of, take_turns
+from motune.search.worker import Question
 
 #: How many executions of one site, evenly spread, the survey runs at every level.
 _SURVEYED = 4
 #: The seconds that one timing may take, if the minimum of rounds is shorter.
 _TIMING_SECONDS = 1.5
+#: Of the calls whose gap is under one standard deviation, as many flip as this share of them.
+_FLIPS_PER_GAP = 1 / math.sqrt(2 * math.pi)
 
 
 class MeasuredEvaluator:
@@ -59,8 +66,7 @@ class MeasuredEvaluator:
         budget: float = math.inf,
         parallel: ParallelVerifier | None = None,
     ) -> None:
-        self._parallel = parallel
-        self._budget = budget if context.metric.pools_worst else math.inf
+        self._parallel, self._budget, self.metric = parallel, budget, context.metric
         self._graph, self._samples, self._context, self._checkpoint = graph, samples, context, checkpoint
         self._groups = self._by_graph(samples)
         self.sites = merge_sites(context.analysis(sites, graph) for graph in (graph, *self._groups))
@@ -69,8 +75,6 @@ class MeasuredEvaluator:
         #: What `costs` and `survey` found, once they have run.
         self.profile: Profile | None = None
         self.local_errors: Sequence[Sequence[float]] | None = None
-        #: What the guard's probes have read under each verified plan.
-        self.readings: dict[Plan, list[Observed]] = defaultdict(list)
 
         self._indices = {site.key: index for index, site in enumerate(self.sites)}
         self._levels = [[*map(level_named, decision.choices)] for decision in self.decisions]
@@ -81,7 +85,7 @@ class MeasuredEvaluator:
         self._shadows: dict[tuple[Setting, int | None], Shadow] = {}
         self._feeders: dict[int, Set[int]] = {}
         # While the last executable lives, the next one shares its packed constants.
-        self._latest: dict[Graph, Executable] = {}
+        self._latest: dict[Graph, Candidate] = {}
 
     def close(self) -> None:
         self._baseline.close()
@@ -106,8 +110,47 @@ class MeasuredEvaluator:
         return nx.ancestors(self._flow, decision)
 
     def feeding(self, output: int) -> Set[int]:
-        if not self._context.metric.is_per_output:
-            return set(range(len(self.decisions)))
+        if output == self._figures:
+            return self._deciders
+        return self._reaching(output) if self.metric.is_per_output else set(range(len(self.decisions)))
+
+    def own_error(self, decision: int, choice: int) -> float:
+        """The relative error of a site's result: as the survey found it, or else as is usual at that level."""
+        found = self.local_errors[decision][choice] if self.local_errors else 0.0
+        level = self._levels[decision][choice]
+        return found or (0.0 if level == self.sites[decision].level else level.nominal_error)
+
+    @cached_property
+    def silent(self) -> frozenset[int]:
+        """The sites whose values have no effect on any sample. One run finds them, with each site a little lowered."""
+        setting = tuple(int(len(levels) > 1) for levels in self._levels) + (0,) * len(self._storage)
+        if not (plan := self.plan(setting)).choices:
+            return frozenset()
+        watched, heard = set[int](), set[int]()
+        for graph, group in self._groups.items():
+            candidate, index = Candidate(without_errors(graph), plan, self._context), self._decision_of(graph)
+            for sample in group:
+                self._checkpoint("looking for silent sites")
+                _, observation = candidate.run(sample.arrays, 0, Tolerance())
+                assert observation
+                for ids, decisions in ((observation.products, watched), (observation.heard, heard)):
+                    decisions.update(index[int(id.partition("_")[0])] for id in ids)
+                if watched <= heard:
+                    break
+        self.runs += 1
+        return frozenset(watched - heard)
+
+    def assumed(self, setting: Setting) -> dict[int, float]:
+        """By output, the relative error if that of each silent site reached it whole."""
+        if not (silent := self.silent):
+            return {}
+        errors = {number: self._joint_error(silent & self._reaching(number), setting) for number in self._last_sites}
+        return {number: error for number, error in errors.items() if error}
+
+    def _joint_error(self, decisions: Set[int], setting: Setting) -> float:
+        return math.hypot(*(self.own_error(decision, setting[decision]) for decision in decisions))
+
+    def _reaching(self, output: int) -> Set[int]:
         if output not in self._feeders:
             last = self._last_sites[output]
             layers = nx.bfs_layers(self._flow.reverse(copy=False), list(last))
@@ -162,17 +205,22 @@ class MeasuredEvaluator:
         return self._shadows[setting, probe]
 
     def errors(self, setting: Setting) -> Errors:
-        errors = self.errors_on(self._samples, setting, self._budget if any(setting) else math.inf)
+        can_stop = any(setting) and self.metric.pools_worst
+        errors = self.errors_on(self._samples, setting, self._budget if can_stop else math.inf)
         self.runs += 1
         return errors
 
     def errors_on(self, samples: Sequence[Sample], setting: Setting, enough: float = math.inf) -> Errors:
         """It stops after the first sample with an error above `enough`."""
-        metric, scores = self._context.metric, defaultdict(list)
-        bound = metric.bound
+        metric, scores, observations = self.metric, defaultdict(list), []
+        bound, question = (
+            metric.bound,
+            Question(self.plan(setting), metric.tolerance(self._budget), self._noise(setting)),
+        )
         try:
-            with contextlib.closing(self._scores(samples, self.plan(setting))) as rows:
-                for row in rows:
+            with contextlib.closing(self._scores(samples, question)) as rows:
+                for row, observation in rows:
+                    observations += [observation] if observation else []
                     for output, score in enumerate(row):
                         scores[output].append(score)
                     if any(score.error > enough for score in row):
@@ -180,33 +228,49 @@ class MeasuredEvaluator:
                         bound = metric.pool
                         break
         except CheckError:
-            figures = max(len(graph.outputs) for graph in self._groups) if metric.is_per_output else 1
-            return Errors((math.inf,) * figures, (math.inf,) * figures, metric.power, failed_check=True)
-        columns = scores.values()
-        return Errors(tuple(map(metric.pool, columns)), tuple(map(bound, columns)), metric.power)
+            figures = (math.inf,) * (self._figures + bool(self._deciders))
+            return Errors(figures, figures, metric.power, failed_check=True)
+        columns = [scores[output] or [Score(0.0)] for output in range(max(self._figures, len(scores)))]
+        errors = Errors(tuple(map(metric.pool, columns)), tuple(map(bound, columns)), metric.power)
+        if any(setting):
+            relative = tuple(max(score.relative or 0 for score in column) for column in columns)
+            errors = replace(errors, foretold=max(map(metric.foretold, columns), default=0), relative=relative)
+        return self._with_ties(errors, observations, setting) if self._deciders else errors
 
-    def _scores(self, samples: Sequence[Sample], plan: Plan) -> Generator[list[Score]]:
+    def _noise(self, setting: Setting) -> dict[int, float]:
+        """Nothing is assumed of a pinned level: that is the user's own choice."""
+        return self.assumed(setting) if any(setting) else {}
+
+    def _with_ties(self, errors: Errors, observations: Sequence[Observation], setting: Setting) -> Errors:
+        """One more figure, whose bound reaches the budget where flips do, or where near-ties are too many."""
+        density = tie_density([each.gap for each in observations])
+        density += self._joint_error(self.silent & self._deciders, setting) if any(setting) else 0
+        flips = min(1.0, density * _FLIPS_PER_GAP) if any(each.is_exact for each in observations) else 0.0
+        fallbacks = min(1.0, density * REACH)
+        bound = max(flips, self._budget * (fallbacks / MOST_FALLBACKS) ** (2 / errors.power) if fallbacks else 0)
+        errors = replace(errors, measured=(*errors.measured, 0.0), bounds=(*errors.bounds, bound))
+        return replace(errors, foretold=max(errors.foretold, flips), fallbacks=fallbacks)
+
+    def _scores(
+        self, samples: Sequence[Sample], question: Question
+    ) -> Generator[tuple[list[Score], Observation | None]]:
         checkpoint = functools.partial(self._checkpoint, "verifying a plan")
         runs = [(graph, sample) for graph, group in self._by_graph(samples).items() for sample in group]
         done = 0
         if self._parallel:
-            largest: dict[Graph, dict[str, Array]] = {}
-            with contextlib.closing(self._parallel.run(runs, plan, checkpoint)) as results:
-                for done, (scores, observed) in enumerate(results, 1):
-                    graph, _ = runs[done - 1]
-                    if graph not in largest:
-                        self.readings[plan].append((graph, largest.setdefault(graph, {})))
-                    largest[graph] |= {id: np.maximum(x, largest[graph].get(id, x)) for id, x in observed.items()}
-                    yield scores
+            with contextlib.closing(self._parallel.run(runs, question, checkpoint)) as results:
+                for result in results:
+                    done += 1
+                    yield result
         # Each sample is one more call, so that they meet a stochastic level's indexes in turn.
-        turns, metric = itertools.count(done), self._context.metric
+        turns = itertools.count(done)
         for graph, group in self._by_graph([sample for _, sample in runs[done:]]).items():
             checkpoint()
-            self._latest[graph] = self._compile(graph, plan)
-            self.readings[plan].append((graph, self._latest[graph].observed))
+            self._latest[graph] = Candidate(graph, question.plan, self._context)
             for sample in group:
                 checkpoint()
-                yield metric.scores(sample, outputs_of(self._latest[graph], sample.arrays, next(turns)))
+                outputs, observation = question.answer(self._latest[graph], sample.arrays, next(turns))
+                yield self.metric.scores(sample, outputs), observation
 
     def race(self, plans: Sequence[Plan]) -> Array:
         """The mean seconds of a whole call under each plan."""
@@ -237,11 +301,8 @@ class MeasuredEvaluator:
     def _timing_seconds(self) -> float:
         return min(_TIMING_SECONDS, (self._context.deadline - time.monotonic()) / 4)
 
-    def _compile(self, graph: Graph, plan: Plan) -> Executable:
-        return compile_candidate(graph, plan, self._context)
-
     def _compile_for_timing(self, graph: Graph, plan: Plan) -> Executable:
-        return self._compile(without_errors(graph), plan)
+        return compile_for_timing(without_errors(graph), plan, self._context)
 
     def _by_graph(self, samples: Sequence[Sample]) -> dict[Graph, list[Sample]]:
         groups = defaultdict(list)
@@ -264,6 +325,22 @@ class MeasuredEvaluator:
     def _decision_of(self, graph: Graph) -> dict[int, int]:
         """The index of the decision for each of a graph's site ids."""
         return {site.id: self._indices[site.key] for site in self._context.analysis(sites, graph)}
+
+    @cached_property
+    def _figures(self) -> int:
+        """How many the metric gives."""
+        return max(len(graph.outputs) for graph in self._groups) if self.metric.is_per_output else 1
+
+    @cached_property
+    def _deciders(self) -> frozenset[int]:
+        """The decisions whose errors can reach a tie."""
+        found = {
+            self._indices[site.key]
+            for graph in self._groups
+            for site in self._context.analysis(sites, graph)
+            if not self._context.analysis(deciding, graph).isdisjoint(site.executions)
+        }
+        return frozenset([*found, *range(len(self.sites), len(self.decisions))] if found else [])
 
     @cached_property
     def _flow(self) -> nx.DiGraph[int]:

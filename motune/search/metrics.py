@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import math
+import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from motune.errors import ArgumentError
+from motune.guard.observation import Tolerance
 from motune.ir.arrays import pieces
 from motune.ir.graph import Graph
 from motune.ir.types import Array
 
 #: Fresh inputs are expected within this many standard deviations of the samples' mean error.
 _DEVIATIONS = 3.0
+#: The mean magnitude of the difference between two errors of standard deviation 1.
+_MOVE = 2 / math.sqrt(math.pi)
 #: Sums of squares in this range lost nothing that matters to overflow or underflow.
 _SAFE_SQUARES = (1e-250, 1e250)
 
@@ -55,6 +59,11 @@ class Score:
     error: float
     #: How many values the figure is taken over. The fewer, the more it varies between inputs.
     count: int = 1
+    #: For `top1`: the mean change in the gap between a row's two best scores, and the median of those gaps.
+    move: float = 0.0
+    gap: float = 0.0
+    #: For `top1`: the output's relative error.
+    relative: float | None = None
 
 
 class Metric(ABC):
@@ -76,6 +85,14 @@ class Metric(ABC):
     def distance(self, reference: Array, result: Array) -> float:
         """The error of one value inside the program, for strategies that hold each site to the budget."""
         return relative_error(reference, result)
+
+    def tolerance(self, budget: float) -> Tolerance:
+        """What a budget allows, in the terms of the guard's model."""
+        return Tolerance(others=budget)
+
+    def foretold(self, scores: Sequence[Score]) -> float:
+        """The error that is to be expected of flips, which few samples may well not show."""
+        return 0.0
 
     def pool(self, scores: Sequence[Score]) -> float:
         """One error for many samples."""
@@ -101,31 +118,32 @@ class Metric(ABC):
 class BuiltIn(Metric):
     """A metric that needs only the outputs and none of the user's code, so that any process can compute it."""
 
+    is_per_output = True
+
     def scores(self, sample: Sample, outputs: Sequence[Array]) -> list[Score]:
         return self.compare(sample.reference, outputs)
-
-    @abstractmethod
-    def compare(self, references: Sequence[Array], outputs: Sequence[Array]) -> list[Score]: ...
-
-
-class _PerOutput(BuiltIn):
-    is_per_output = True
 
     def compare(self, references: Sequence[Array], outputs: Sequence[Array]) -> list[Score]:
         pairs = zip(references, outputs, strict=True)
         return [Score(self.distance(reference, result), reference.size) for reference, result in pairs]
 
 
-class Relative(_PerOutput):
+class Relative(BuiltIn):
     name = "rel"
+
+    def tolerance(self, budget: float) -> Tolerance:
+        return Tolerance(budget)
 
     def _usual_spread(self, count: int) -> float:
         # The magnitude of one normal error deviates by 0.75 of its mean.
         return 0.04 + 0.75 / math.sqrt(max(count, 1))
 
 
-class MaxAbs(_PerOutput):
+class MaxAbs(BuiltIn):
     name = "max_abs"
+
+    def tolerance(self, budget: float) -> Tolerance:
+        return Tolerance(budget, is_absolute=True)
 
     def distance(self, reference: Array, result: Array) -> float:
         return max_abs_error(reference, result)
@@ -136,14 +154,7 @@ class MaxAbs(_PerOutput):
 
 
 class _AlongRows(BuiltIn):
-    """A metric along the last axis of the first output."""
-
-    def compare(self, references: Sequence[Array], outputs: Sequence[Array]) -> list[Score]:
-        is_sound = all(map(_non_finites_match, references, outputs))
-        return [self._score(references[0], outputs[0]) if is_sound else Score(math.inf)]
-
-    @abstractmethod
-    def _score(self, reference: Array, result: Array) -> Score: ...
+    """A metric along the last axis."""
 
     def check(self, graph: Graph) -> None:
         if not graph.outputs or graph.outputs[0].type.rank == 0:
@@ -157,7 +168,19 @@ class Cosine(_AlongRows):
     name = "cosine"
     power = 1.0
 
-    def _score(self, reference: Array, result: Array) -> Score:
+    def tolerance(self, budget: float) -> Tolerance:
+        return Tolerance(math.sqrt(2 * max(budget, 0)), others=budget)
+
+    def compare(self, references: Sequence[Array], outputs: Sequence[Array]) -> list[Score]:
+        return [self._score(*pair, number) for number, pair in enumerate(zip(references, outputs, strict=True))]
+
+    def _score(self, reference: Array, result: Array, number: int) -> Score:
+        if number and reference.dtype.kind != "f":
+            return Score(np.count_nonzero(reference != result) / max(result.size, 1), result.size)
+        if reference.ndim == 0:
+            # A scalar has no angle, so it may have the relative error that would turn a row as far.
+            error = relative_error(reference, result)
+            return Score(error * error / 2)
         return Score(self.distance(reference, result), result.shape[-1])
 
     def distance(self, reference: Array, result: Array) -> float:
@@ -176,11 +199,41 @@ class Top1(_AlongRows):
     name = "top1"
     pools_worst = False
 
-    def _score(self, reference: Array, result: Array) -> Score:
+    def tolerance(self, budget: float) -> Tolerance:
+        return Tolerance(others=math.inf)
+
+    def compare(self, references: Sequence[Array], outputs: Sequence[Array]) -> list[Score]:
+        """Another float output scores as the first would with half its relative error."""
+        first, scores = self._flips(references[0], outputs[0]), []
+        entries = np.asarray(references[0], float)
+        size = math.sqrt(np.square(entries).sum(where=np.isfinite(entries)) / max(entries.size, 1))
+        for number, (reference, result) in enumerate(zip(references, outputs, strict=True)):
+            relative = relative_error(reference, result) if reference.dtype.kind == "f" else 0.0
+            score = replace(first, error=0.0, move=_MOVE * size * relative / 2) if number else first
+            is_sound = _non_finites_match(reference, result)
+            scores.append(replace(score, relative=relative) if is_sound else Score(math.inf))
+        return scores
+
+    def _flips(self, reference: Array, result: Array) -> Score:
         if result.size == 0:
             return Score(0.0, 0)
         differs = reference.argmax(axis=-1) != result.argmax(axis=-1)
-        return Score(float(differs.mean()), differs.size)
+        if result.shape[-1] == 1:
+            return Score(0.0, differs.size)
+        best = np.argpartition(reference, -2, axis=-1)[..., -2:]
+        with np.errstate(invalid="ignore"):
+            before, after = (np.diff(np.take_along_axis(x, best, -1).astype(float)) for x in (reference, result))
+        open_rows = np.isfinite(before) & np.isfinite(after) & (before > 0)
+        if not open_rows.any():
+            return Score(float(differs.mean()), differs.size)
+        move, gap = np.abs(after[open_rows] - before[open_rows]).mean(), np.median(before[open_rows])
+        return Score(float(differs.mean()), differs.size, float(move), float(gap))
+
+    def foretold(self, scores: Sequence[Score]) -> float:
+        if not (scores := [score for score in scores if score.gap]):
+            return 0.0
+        move = sum(score.move * score.count for score in scores) / _rows(scores)
+        return move / statistics.median(score.gap for score in scores)
 
     def pool(self, scores: Sequence[Score]) -> float:
         return sum(score.error * score.count for score in scores) / _rows(scores)
@@ -188,7 +241,7 @@ class Top1(_AlongRows):
     def bound(self, scores: Sequence[Score]) -> float:
         # Changed rows are rare events, so their number deviates by its square root.
         share = self.pool(scores)
-        return share + _DEVIATIONS * math.sqrt(share / _rows(scores))
+        return max(share + _DEVIATIONS * math.sqrt(share / _rows(scores)), self.foretold(scores))
 
 
 class Custom(Metric):

@@ -7,17 +7,16 @@ from __future__ import annotations
 
 import time
 import uuid
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 
 from motune.errors import CheckError, TargetError
+from motune.guard.observation import Observation
 from motune.ir.graph import Graph
-from motune.ir.types import Array
 from motune.passes.context import Context
 from motune.search import worker
 from motune.search.metrics import BuiltIn, Sample, Score
-from motune.search.plan import Plan
-from motune.search.worker import Job, Result, Task, Unprepared
+from motune.search.worker import Job, Question, Result, Task, Unprepared
 
 #: The most samples that are under way at once, and the most bytes in them. Two always are.
 _WINDOW, _WINDOW_BYTES = 64, 512 << 20
@@ -49,15 +48,15 @@ class ParallelVerifier:
         worker.drop_job(self._job_id)
 
     def run(
-        self, runs: Sequence[tuple[Graph, Sample]], plan: Plan, checkpoint: Callable[[], None]
-    ) -> Generator[tuple[list[Score], Mapping[str, Array]]]:
-        """Each sample's scores and the guard's readings, in order. Closing it cancels what is pending.
+        self, runs: Sequence[tuple[Graph, Sample]], question: Question, checkpoint: Callable[[], None]
+    ) -> Generator[tuple[list[Score], Observation | None]]:
+        """Each sample's scores and what the error model made of it, in order. Closing it cancels what is pending.
 
         It ends early if the executor fails or the search's time is up, and the caller must then run the rest.
         """
         largest = max(map(_bytes_of_a_sample, self._numbers))
         window = min(max(_WINDOW_BYTES // max(largest, 1), 2), _WINDOW)
-        batch = _Batch(lambda index, with_job: self._submit(*runs[index], plan, index, with_job))
+        batch = _Batch(lambda index, with_job: self._submit(*runs[index], question, index, with_job))
         try:
             for index, (_, sample) in enumerate(runs):
                 while index not in batch.answers:
@@ -69,7 +68,7 @@ class ParallelVerifier:
                     raise answer
                 metric = self._context.metric
                 scores = answer.scores if isinstance(metric, BuiltIn) else metric.scores(sample, answer.outputs)
-                yield scores, answer.observed
+                yield scores, answer.observation
                 checkpoint()
         except _Broken as error:
             self.failure = str(error)
@@ -87,10 +86,10 @@ class ParallelVerifier:
         # Once the search is stopped, an executor with no workers left must not hold up the checks that remain.
         return self.failure is None and time.monotonic() < self._context.deadline
 
-    def _submit(self, graph: Graph, sample: Sample, plan: Plan, turn: int, with_job: bool) -> Future[_Answer]:
+    def _submit(self, graph: Graph, sample: Sample, question: Question, turn: int, with_job: bool) -> Future[_Answer]:
         metric = self._context.metric if isinstance(self._context.metric, BuiltIn) else None
         job, reference = self._job if with_job else None, list(sample.reference) if metric else []
-        task = Task(self._job_id, job, self._numbers[graph], plan, turn, list(sample.arrays), metric, reference)
+        task = Task(self._job_id, job, self._numbers[graph], question, turn, list(sample.arrays), metric, reference)
         try:
             return self._executor.submit(worker.perform, task)
         except Exception as error:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 
-from motune.ir.readings import Readings
+from motune.guard.limits import Guard
 
 #: The kind of decision that sets a site's level.
 LEVEL = "level"
@@ -31,35 +30,6 @@ class Choice:
     kind: str
     key: str
     name: str
-
-
-@dataclass(frozen=True)
-class SiteLimits:
-    key: str
-    limits: Readings[float]
-    #: The least and the greatest K at which they were measured.
-    depths: tuple[int, int]
-
-
-@dataclass(frozen=True)
-class ArgumentRange:
-    """Where the largest magnitude among an argument's elements must lie."""
-
-    name: str
-    low: float
-    high: float
-
-
-@dataclass(frozen=True)
-class Guard:
-    """What a call may differ by from the samples. An empty one costs what any does, and never fires."""
-
-    sites: tuple[SiteLimits, ...] = ()
-    arguments: tuple[ArgumentRange, ...] = ()
-
-    @cached_property
-    def by_key(self) -> dict[str, SiteLimits]:
-        return {site.key: site for site in self.sites}
 
 
 @dataclass(frozen=True)

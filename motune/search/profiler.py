@@ -25,7 +25,7 @@ from motune.ir.operators import Constant, MatMul, Transpose
 from motune.ir.sites import sites
 from motune.ir.types import Array
 from motune.passes.context import Context
-from motune.passes.finalizer import compile_candidate
+from motune.search.candidates import compile_for_timing, scratch_inputs
 from motune.search.evaluator import Cost
 from motune.search.lenient import without_errors
 from motune.search.plan import LEVEL, Choice, Decision, Plan
@@ -88,35 +88,21 @@ def _profile_sites(
     seconds, other_seconds = np.zeros((2, len(decisions), len(plans))), 0.0
     for graph, inputs, count in calls:
         times = _best_rounds(graph, inputs, plans, context, timing_seconds / len(calls), checkpoint) * (count / samples)
-        positions = {op: position for position, op in enumerate(graph.ops)}
         owners = {op: rows[site.key] for site in context.analysis(sites, graph) for op in site.executions}
-        alike = defaultdict(list)
+        positions, alike = {op: position for position, op in enumerate(owners)}, defaultdict(list)
         for op, row in owners.items():
             alike[tuple(map(_layout, op.operands)), decisions[row].choices].append(op)
         for ops in alike.values():
             pooled = times[:, :, [positions[op] for op in ops]].mean(axis=2)
             for op in ops:
                 seconds[:, owners[op]] += pooled
-        other_seconds += times[0, 0, [positions[op] for op in graph.ops if op not in owners]].sum()
+        other_seconds += times[0, 0, -1]
 
     costs = [
         [_cost(*seconds[:, row, names.index(name)]) for name in decision.choices]
         for row, decision in enumerate(decisions)
     ]
     return Profile(costs, float(other_seconds))
-
-
-def scratch_inputs(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
-    """Inputs for one run, with copies of those that the graph writes to."""
-    written = {target for target, _ in graph.writes}
-    return [np.array(array) if op in written else array for op, array in zip(graph.inputs, arrays, strict=True)]
-
-
-def outputs_of(executable: Executable, inputs: Sequence[Array], turn: int) -> list[Array]:
-    """The values of the graph's outputs. The inputs stay unchanged."""
-    graph = executable.graph
-    arrays = scratch_inputs(graph, inputs)
-    return [*executable(arrays, turn=turn), *(arrays[graph.inputs.index(target)] for target, _ in graph.writes)]
 
 
 def _uniform_plan(decisions: Sequence[Decision], name: str) -> Plan:
@@ -135,17 +121,19 @@ def _best_rounds(
     checkpoint: Callable[[], None],
     whole: bool = False,
 ) -> Array:
-    """The least seconds and the second least, by plan and then, unless `whole`, by op."""
+    """The least seconds and the second least, by plan. Unless `whole`, then by execution, with all else last."""
 
     def timer_for(plan: Plan) -> Callable[[], Array]:
         @functools.cache
         def executable() -> Executable:
-            return compile_candidate(graph, plan, context)
+            return compile_for_timing(graph, plan, context)
 
         def timer() -> Array:
             checkpoint()
             seconds = executable().profile(scratch_inputs(graph, inputs))
-            return np.array(sum(seconds.values()) if whole else [seconds.get(op, 0.0) for op in executable().graph.ops])
+            found = () if whole else context.analysis(sites, executable().graph)
+            parts = [seconds.pop(op, 0.0) for site in found for op in site.executions]
+            return np.array(sum(seconds.values()) if whole else [*parts, sum(seconds.values())])
 
         return timer
 

@@ -22,6 +22,10 @@ class Trial:
     failures: tuple[int, ...]
 
     @property
+    def is_full_precision(self) -> bool:
+        return not any(self.setting)
+
+    @property
     def is_valid(self) -> bool:
         return not (self.failures or self.errors.failed_check)
 
@@ -71,12 +75,15 @@ class Search:
         """The fastest valid trial. Without one, the most accurate setting's, valid or not."""
         valid = [trial for trial in self.trials.values() if trial.is_valid]
         if len(valid) > 1:
-            return min(valid, key=lambda trial: self.seconds(trial.setting))
+            return min(valid, key=self._seconds_with_fallbacks)
         return valid[0] if valid else self.check(self.most_accurate)
 
     def seconds(self, setting: Setting) -> float:
         """The time in one call that depends on the decisions."""
         return sum(costs[choice].seconds for costs, choice in zip(self.evaluator.costs, setting, strict=True))
+
+    def _seconds_with_fallbacks(self, trial: Trial) -> float:
+        return self.seconds(trial.setting) + trial.errors.fallbacks * self.seconds(self.most_accurate)
 
     def ladder(self, decision: int, errors: Sequence[float], choices: Iterable[int] | None = None) -> list[int]:
         """The choices worth their error: each beats the more accurate ones by more than the noise.

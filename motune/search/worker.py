@@ -17,15 +17,16 @@ from importlib.metadata import version
 
 from motune.backends import cpu, cuda
 from motune.backends.cpu.isa import INSTRUCTION_SETS
-from motune.backends.targets import Executable, Target
+from motune.backends.targets import Target
 from motune.errors import CheckError, TargetError
+from motune.guard.observation import Observation, Tolerance
 from motune.ir.graph import Graph
 from motune.ir.types import Array
 from motune.passes.context import Context
-from motune.passes.finalizer import compile_candidate
+from motune.search.candidates import Candidate
 from motune.search.metrics import BuiltIn, Score
 from motune.search.plan import Plan
-from motune.search.profiler import outputs_of
+from motune.search.silence import with_noise
 
 #: How many searches a process keeps the graphs of. Nothing tells a worker that a search has ended.
 _KEPT = 2
@@ -44,13 +45,29 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Question:
+    """What the runs that verify one plan share."""
+
+    plan: Plan
+    tolerance: Tolerance
+    #: By output, the relative error that is assumed of silent sites.
+    assumed: Mapping[int, float]
+
+    def answer(
+        self, candidate: Candidate, arrays: Sequence[Array], turn: int
+    ) -> tuple[list[Array], Observation | None]:
+        outputs, observation = candidate.run(arrays, turn, self.tolerance)
+        return with_noise(outputs, self.assumed), observation
+
+
+@dataclass(frozen=True)
 class Task:
     job_id: str
     #: None where the worker is expected to have it.
     job: Job | None
     #: An index into the job's graphs.
     graph: int
-    plan: Plan
+    question: Question
     #: The call's number.
     turn: int
     arrays: Sequence[Array]
@@ -75,8 +92,7 @@ class Unprepared:
 class Result:
     scores: list[Score]
     outputs: list[Array]
-    #: The guard's largest readings under this plan, over the samples that the worker has run.
-    observed: Mapping[str, Array]
+    observation: Observation | None
 
 
 def perform(task: Task) -> Result | Unprepared | CheckError:
@@ -84,15 +100,14 @@ def perform(task: Task) -> Result | Unprepared | CheckError:
     job = keep_job(task.job_id, task.job) if task.job else _jobs.get(task.job_id)
     if job is None:
         return Unprepared(_name())
-    executable = job.executable(task.graph, task.plan)
+    candidate = job.candidate(task.graph, task.question.plan)
     try:
-        outputs = outputs_of(executable, task.arrays, task.turn)
+        outputs, observation = task.question.answer(candidate, task.arrays, task.turn)
     except CheckError as error:
         return error
-    observed = {id: readings.copy() for id, readings in executable.observed.copy().items()}
     if task.metric is None:
-        return Result([], outputs, observed)
-    return Result(task.metric.compare(task.reference, outputs), [], observed)
+        return Result([], outputs, observation)
+    return Result(task.metric.compare(task.reference, outputs), [], observation)
 
 
 class _LoadedJob:
@@ -100,15 +115,15 @@ class _LoadedJob:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._latest: dict[int, tuple[Plan, Executable]] = {}
+        self._latest: dict[int, tuple[Plan, Candidate]] = {}
         self._lock = threading.Lock()
 
-    def executable(self, graph: int, plan: Plan) -> Executable:
+    def candidate(self, graph: int, plan: Plan) -> Candidate:
         with self._lock:
             if graph not in self._latest or self._latest[graph][0] != plan:
                 # The executor decides how many cores are busy, and no result depends on the number of threads.
                 context = Context(_target_of(self._job), threads=1, guarded=self._job.guarded)
-                self._latest[graph] = plan, compile_candidate(self._job.graphs[graph], plan, context)
+                self._latest[graph] = plan, Candidate(self._job.graphs[graph], plan, context)
             return self._latest[graph][1]
 
 
@@ -134,10 +149,10 @@ _jobs: dict[str, _LoadedJob] = {}
 
 def keep_job(job_id: str, job: Job) -> _LoadedJob:
     """Keep a job for the workers in this process."""
-    job = _jobs.setdefault(job_id, _LoadedJob(job))
+    loaded = _jobs.setdefault(job_id, _LoadedJob(job))
     for old in list(_jobs)[:-_KEPT]:
         drop_job(old)
-    return job
+    return loaded
 
 
 def drop_job(job_id: str) -> None:

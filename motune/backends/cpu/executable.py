@@ -6,7 +6,7 @@ import ctypes
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,13 +16,14 @@ from motune.backends.cpu.runner import Runner
 from motune.backends.cpu.schedule import Step, encode
 from motune.backends.cpu.target import Target
 from motune.backends.planner import Strides
+from motune.backends.signals import Listener, Signals
 from motune.backends.tensors import Tensor, require_writable
 from motune.backends.writer import Lowered
 from motune.errors import ArgumentError, GuardAlarm
 from motune.ir.effects import Check, HostCall
 from motune.ir.graph import Graph, Op
-from motune.ir.operators import Input
-from motune.ir.readings import Readings
+from motune.ir.ledger import ledger_size
+from motune.ir.operators import Input, MatMul
 from motune.ir.types import Array, TensorType
 
 #: Schedules kept per executable, one for each way that its inputs have been laid out.
@@ -33,15 +34,20 @@ LAYOUTS = 8
 class _Variant:
     lowered: Lowered[Step]
     runner: Runner
+    #: The products that have limits, as `lower` numbers them.
+    limited: list[Op]
 
     def on_stop(self, step: int, words: list[int]) -> None:
         op = self.lowered.owners[step]
         if isinstance(op.operator, Check):
             raise op.operator.error()
         if not isinstance(op.operator, HostCall):
-            raise GuardAlarm(f"{op.location or 'a product'} is past the limits of its guard")
+            raise GuardAlarm("a product is past the limits of its guard")
         values = (op, *op.operands)
         op.operator.fill(*map(_array_at, words[-len(values) :], (value.type for value in values)))
+
+    def signal(self, listener: Listener, fired: int, missed: int, cells: Array) -> None:
+        listener(Signals(cells, self.limited[fired - 1] if fired else None, bool(missed)))
 
 
 class Executable:
@@ -53,7 +59,7 @@ class Executable:
     at its own precision.
     """
 
-    def __init__(self, graph: Graph, target: Target, threads: int, observes: bool = False) -> None:
+    def __init__(self, graph: Graph, target: Target, threads: int) -> None:
         target.require_runnable()
         self.graph, self._turns = graph, itertools.count()
         self._input_types = [(op.type.shape, op.type.dtype) for op in graph.inputs]
@@ -64,21 +70,19 @@ class Executable:
         self._result_types = [(op.type.shape, op.type.dtype) for op in computed.results]
         self._names = [vars(op.operator)["name"] for op in graph.inputs]
         self._mutated = [graph.inputs.index(written) for written, _ in graph.writes]
-        #: If it `observes`, the largest `Readings` so far of each product that has limits, by its id.
-        self.observed: dict[str, Array] = defaultdict(lambda: np.zeros(len(Readings._fields)))
-        compile = functools.partial(_compile, computed, target, threads, self.observed if observes else None)
-        self._variant = functools.lru_cache(LAYOUTS)(compile)
+        self._variant = functools.lru_cache(LAYOUTS)(functools.partial(_compile, computed, target, threads))
         self._lowered = self._variant(tuple(Tensor.allocate(op.type).strides for op in graph.inputs), True).lowered
 
     def __call__(
-        self, arrays: Sequence[Array], on_redo: Callable[[], None] | None = None, turn: int | None = None
+        self, arrays: Sequence[Array], listener: Listener | None = None, turn: int | None = None, always: bool = False
     ) -> list[Array]:
         """The graph's results, once its writes have gone into `arrays`. A failed check raises its error.
 
         A result is a new array, unless it is what a mutated input now holds: then it is that input.
-        `on_redo` hears once that products were done again. `turn` is the call's number, by default the next.
+        `turn` is the call's number, by default the next. With `always`, the listener hears of a call in which the guard
+        found nothing too.
         """
-        return self._run(arrays, None, on_redo, turn)
+        return self._run(arrays, None, listener, turn, always)
 
     def profile(self, arrays: Sequence[Array]) -> dict[Op, float]:
         """Run once, and give the seconds spent on each product and on the root of each fused loop.
@@ -86,7 +90,7 @@ class Executable:
         A band has no times for its members, so they run one after another here.
         """
         seconds: dict[Op, float] = defaultdict(float)
-        self._run(arrays, seconds, None, None)
+        self._run(arrays, seconds, None, None, False)
         return dict(seconds)
 
     def kernel(self, op: Op) -> str:
@@ -104,8 +108,9 @@ class Executable:
         self,
         arrays: Sequence[Array],
         seconds: dict[Op, float] | None,
-        on_redo: Callable[[], None] | None,
+        listener: Listener | None,
         turn: int | None,
+        always: bool,
     ) -> list[Array]:
         turn = next(self._turns) if turn is None else turn
         inputs = [
@@ -117,8 +122,8 @@ class Executable:
         variant = self._variant(tuple([array.strides for array in inputs]), seconds is None)
         results = [np.empty(shape, dtype) for shape, dtype in self._result_types]
         if seconds is None:
-            if variant.runner.run(inputs + results, variant.on_stop, turn) and on_redo:
-                on_redo()
+            on_end = functools.partial(variant.signal, listener) if listener else None
+            variant.runner.run(inputs + results, variant.on_stop, turn, None, on_end, always)
         else:
             clock = np.zeros(len(variant.lowered.steps) + 1, np.int64)
             variant.runner.run(inputs + results, variant.on_stop, turn, clock)
@@ -132,16 +137,11 @@ class Executable:
         return results
 
 
-def _compile(
-    graph: Graph,
-    target: Target,
-    threads: int,
-    observed: Mapping[str, Array] | None,
-    strides: tuple[Strides, ...],
-    bands: bool,
-) -> _Variant:
-    lowered = lower(graph, target.isa, strides, bands, observed)
-    return _Variant(lowered, Runner(encode(lowered.steps, lowered.externals), threads))
+def _compile(graph: Graph, target: Target, threads: int, strides: tuple[Strides, ...], bands: bool) -> _Variant:
+    limited: list[MatMul] = []
+    lowered, ops = lower(graph, target.isa, strides, bands, limited), {id(op.operator): op for op in graph.ops}
+    runner = Runner(encode(lowered.steps, lowered.externals), threads, ledger_size(graph))
+    return _Variant(lowered, runner, [ops[id(product)] for product in limited])
 
 
 def _array_at(address: int, type: TensorType) -> Array:

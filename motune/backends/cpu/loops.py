@@ -16,9 +16,10 @@ import numpy as np
 from motune.backends.cpu.tasks import CpuKernel, Reader, Task, TaskKernel, Walk, split_index
 from motune.backends.fusion import Formula
 from motune.backends.llvm.arithmetic import Arithmetic
-from motune.backends.llvm.emitter import CACHE_LINE, Emitter, fold
+from motune.backends.llvm.emitter import CACHE_LINE, Emitter, fold, multiply_add
 from motune.backends.llvm.values import F32, F64, I64, Pointer, Value
 from motune.ir.functions import FUNCTIONS
+from motune.ir.ledger import Tally
 from motune.ir.operators import Cast, Elementwise
 from motune.ir.types import BOOL, DType
 
@@ -86,6 +87,7 @@ class Loop(TaskKernel):
                 row.reduce_along(addresses, reduced, tiling.reduced)
             else:
                 row.reduce_across(addresses, reduced, tiling.reduced)
+        row.add_tallies(origins)
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,7 @@ class Finish(CpuKernel):
         with e.range(first_row, first_row + rows) as number:
             # The other operands come from afar, and the driver asks for the rows below these next.
             row.map(_moved(corners, row_strides, number), ahead=[rows * stride for stride in row_strides])
+        row.add_tallies(origins)
 
 
 class _Row:
@@ -117,12 +120,21 @@ class _Row:
         self.strides, self.columns = strides, columns
         self.dtype = loop.accesses[0].dtype
         casts = (step.dtype for step, _ in loop.formula.steps if isinstance(step, Cast))
-        widest = max(F32, *casts, *(access.dtype for access in loop.accesses), key=lambda dtype: dtype.itemsize)
+        cells = [arguments[-1] for step, arguments in loop.formula.steps if isinstance(step, Tally)]
+        dtypes = (access.dtype for number, access in enumerate(loop.accesses, -1) if number not in cells)
+        widest = max(F32, *casts, *dtypes, key=lambda dtype: dtype.itemsize)
         # A series is one long chain of dependences, so two vectors run side by side.
         has_series = any(isinstance(step, Elementwise) and step.function in SERIES for step, _ in loop.formula.steps)
         self.lanes = loop.isa.lanes(widest) * (2 if has_series and loop.isa.vector_bytes == 64 else 1)
         # A float32 sum runs in float64, which is at least as accurate as NumPy's pairwise order.
         self.total = F64 if loop.reducer == "add" and self.dtype == F32 else self.dtype
+        #: The task's sums of squares so far, by the number of the operand that is their cell.
+        self.tallies = {cell: e.variable(e.constant(0, F64, self.lanes)) for cell in cells}
+
+    def add_tallies(self, addresses: Sequence[Value]) -> None:
+        """Add the task's sums to the ledger, which other threads add to as well."""
+        for cell, squares in self.tallies.items():
+            addresses[1 + cell].pointer(F64).atomic("fadd", fold(squares.value, Value.__add__))
 
     def map(self, addresses: Sequence[Value], ahead: Sequence[Value] = ()) -> None:
         """`ahead` is how many bytes further on to prefetch each operand."""
@@ -166,7 +178,17 @@ class _Row:
         return [_Stream(self, *parts) for parts in zip(self.loop.accesses, addresses, self.strides, strict=True)]
 
     def _element(self, operands: Sequence[_Stream], column: Value, mask: Value | None) -> Value:
-        return self.arithmetic.evaluate(self.loop.formula.steps, [operand.load(column, mask) for operand in operands])
+        values = [operand.load(column, mask) for operand in operands]
+        for step, arguments in self.loop.formula.steps:
+            if isinstance(step, Tally):
+                passed, measured, cell = arguments
+                wide, squares = values[measured].cast(F64), self.tallies[cell]
+                wide = wide if mask is None else mask.select(wide, 0)
+                squares.value = multiply_add(wide, wide, squares.value)
+                values.append(values[passed])
+            else:
+                values.append(self.arithmetic.apply(step, [values[number] for number in arguments]))
+        return values[-1]
 
     def _combine(self, x: Value, y: Value) -> Value:
         assert self.loop.reducer

@@ -6,39 +6,39 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from motune.backends.banding import Band, find_bands
-from motune.backends.cpu import indexing, linalg
+from motune.backends.cpu import indexing, ledger, linalg
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loop_plan import plan_copy, plan_loop
 from motune.backends.cpu.nesting import plan_nested
 from motune.backends.cpu.products import Products
-from motune.backends.cpu.schedule import Step
+from motune.backends.cpu.schedule import MISSED_FLAG, Step
 from motune.backends.cpu.stops import plan_stop
+from motune.backends.cpu.undo import UndoLog
 from motune.backends.fusion import FusedLoop, FusedProduct, Work, fuse
 from motune.backends.planner import Planner, Strides
 from motune.backends.tensors import Axis, Tensor, axes_of, merge_axes
 from motune.backends.writer import Lowered
-from motune.ir.effects import Check, HostCall
+from motune.ir.effects import GUARD, Check, HostCall
 from motune.ir.graph import Graph, Op
 from motune.ir.indexing import Put, Scan, Take
 from motune.ir.integers import IntegerMatMul
+from motune.ir.ledger import Cell, Estimate, Measure, Warn, ledger_size
 from motune.ir.linalg import Cholesky, PanelLU, SwapRows, TriangularSolve
-from motune.ir.operators import Reduce, Reshape, Transpose
-from motune.ir.types import Array
+from motune.ir.operators import MatMul, Reduce, Reshape, Transpose
 
 
 def lower(
-    graph: Graph,
-    isa: Isa,
-    input_strides: Sequence[Strides],
-    bands: bool = True,
-    observed: Mapping[str, Array] | None = None,
+    graph: Graph, isa: Isa, input_strides: Sequence[Strides], bands: bool = True, limited: list[MatMul] | None = None
 ) -> Lowered[Step]:
     """Without `bands`, every product and loop has steps of its own, which can be timed.
 
-    `observed` takes the guard's readings, by the id of each product.
+    `limited` collects the products that have limits, in the order by which a call says which one passed them.
     """
-    program = fuse(graph)
-    return _Lowering(graph, isa, input_strides, find_bands(graph, program) if bands else program, observed).run()
+    program = find_bands(graph, fuse(graph)) if bands else fuse(graph)
+    lowering = _Lowering(graph, isa, input_strides, program, [] if limited is None else limited)
+    if cells := ledger_size(graph):
+        lowering.out.emit(graph.ops[0], ledger.plan_clearing(isa, cells))
+    return lowering.run()
 
 
 def _wanted_orders(graph: Graph) -> dict[Op, Sequence[int]]:
@@ -58,17 +58,20 @@ class _Lowering(Planner[Step]):
         isa: Isa,
         input_strides: Sequence[Strides],
         program: Mapping[Op, Work | Band],
-        observed: Mapping[str, Array] | None,
+        limited: list[MatMul],
         outer_restarts: bool | None = None,
     ) -> None:
         super().__init__(graph, input_strides, program, partial(plan_copy, isa))
-        self.isa, self.observed = isa, observed
+        self.isa, self.limited = isa, limited
+        #: While the guard has a check to come, writes to the arguments are logged.
+        self.pending_checks = {op for op in graph.ops if isinstance(op.operator, Check) and op.operator.kind == GUARD}
+        self.undo = UndoLog(isa, self.out, list(self.inputs.values()))
         #: For a band's tile, whether the call that it is part of can start again.
         self.outer_restarts = outer_restarts
         self.wanted_orders = _wanted_orders(graph)
         products = (work for node in self.nodes if isinstance(work := node.value or node.work, FusedProduct))
         orders = {**dict.fromkeys(graph.results), **self.wanted_orders}
-        self.products = Products(isa, self.out, self.places, products, orders, observed, self._can_restart)
+        self.products = Products(isa, self.out, self.places, products, orders, limited, self._can_restart)
 
     def compute(self, op: Op, work: Work | Band, result: Tensor | None) -> Tensor:
         if isinstance(work, FusedProduct):
@@ -82,6 +85,10 @@ class _Lowering(Planner[Step]):
             self.out.emit(op, plan_loop(self.isa, work.formula, result, operands, work.shape, reducer))
             return result
         return self._unfused(op, operands, result)
+
+    def before_overwriting(self, op: Op, region: Tensor, indices: Tensor | None = None) -> None:
+        if self.pending_checks:
+            self.undo.save(op, region, indices)
 
     def _can_restart(self, result: Tensor) -> bool:
         """Whether the arguments are still as they came, once work has written to `result`."""
@@ -99,7 +106,7 @@ class _Lowering(Planner[Step]):
             tensors = [x.broadcast((*[1] * (rank - len(x.shape)), *x.shape)) for x, _ in sources]
             strides = [x.strides[: op.type.rank] for x, op in zip(tensors, tile.graph.inputs, strict=True)]
             restarts = self._can_restart(result)
-            inner = _Lowering(tile.graph, self.isa, strides, fuse(tile.graph), self.observed, restarts).run()
+            inner = _Lowering(tile.graph, self.isa, strides, fuse(tile.graph), self.limited, restarts).run()
             moves = [
                 (*x.strides[:divided], 0)[: len(extents)] for x, (_, divided) in zip(tensors, sources, strict=True)
             ]
@@ -121,6 +128,7 @@ class _Lowering(Planner[Step]):
             case Put(), (table, indices, values):
                 indices, values = (self.out.apart(op, self.out.dense(op, x), table) for x in (indices, values))
                 result = self.overwritable(op)
+                self.before_overwriting(op, result, indices)
                 steps = indexing.plan_put(isa, result, indices, values)
             case Scan(function, axis), (x,):
                 result = self.out.copy(op, x)
@@ -137,9 +145,22 @@ class _Lowering(Planner[Step]):
                 steps = linalg.plan_panel_lu(isa, panel, pivots) + plan_copy(isa, factors, panel)
             case SwapRows(start), (a, pivots):
                 result = self.overwritable(op, is_usable=a.has_contiguous_rows)
+                self.before_overwriting(op, result)
                 steps = linalg.plan_swap_rows(isa, result, self.out.dense(op, pivots), start)
             case Check(), (result,):
+                if op in self.pending_checks:
+                    self.pending_checks.remove(op)
+                    self.undo.restore(op, unless=result)
                 steps = [plan_stop(isa, unless=result)]
+            case Warn(), (result,):
+                steps = [plan_stop(isa, unless=result, flag=MISSED_FLAG)]
+            case Cell(number), _:
+                result, steps = ledger.cell_tensor(number), []
+            case Measure(cell), (x,):
+                result, steps = ledger.cell_tensor(cell), ledger.plan_measure(isa, cell, x)
+            case Estimate(terms), _:
+                result = Tensor.allocate(op.type)
+                steps = ledger.plan_estimate(isa, terms, result)
             case HostCall(), _:
                 result = Tensor.allocate(op.type)
                 steps = [plan_stop(isa, shown=[result, *(self.out.dense(op, operand) for operand in operands)])]

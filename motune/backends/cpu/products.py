@@ -20,8 +20,9 @@ from motune.backends.cpu.gemm.plan import (
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loop_plan import plan_copy, plan_loop
 from motune.backends.cpu.low_bit.plan import plan_low_bit
+from motune.backends.cpu.monitor import Monitor, Scales
 from motune.backends.cpu.schedule import STOP_FLAG, Step
-from motune.backends.cpu.watch import Watch
+from motune.backends.cpu.tasks import Word
 from motune.backends.fusion import Formula, FusedProduct
 from motune.backends.placement import Placement
 from motune.backends.tensors import Address, Tensor
@@ -30,9 +31,9 @@ from motune.errors import TargetError
 from motune.ir.graph import Op
 from motune.ir.integers import I32
 from motune.ir.operators import Cast, Elementwise, MatMul
-from motune.ir.readings import Readings
+from motune.ir.readings import Readings, Squares
 from motune.ir.sites import level_of
-from motune.ir.types import Array, TensorType
+from motune.ir.types import TensorType
 from motune.levels import LEVELS, BlockedLevel, LowBitLevel, native_level
 
 _ADD, _SUBTRACT, _MULTIPLY = map(Elementwise, ("add", "subtract", "multiply"))
@@ -46,12 +47,15 @@ class Products:
         places: Placement,
         products: Iterable[FusedProduct],
         orders: Mapping[Op, Sequence[int] | None],
-        observed: Mapping[str, Array] | None,
+        limited: list[MatMul],
         can_restart: Callable[[Tensor], bool],
     ) -> None:
-        """`orders` has the values whose order of axes is settled, with None for C's."""
+        """`orders` has the values whose order of axes is settled, with None for C's.
+
+        Each product that has limits is appended to `limited`. The caller knows it by its place there, from 1.
+        """
         self.out, self.isa, self.places = out, isa, places
-        self.orders, self.observed, self.can_restart = orders, observed, can_restart
+        self.orders, self.limited, self.can_restart = orders, limited, can_restart
         self.packers = {a: Sharing() for a, uses in Counter(work.a for work in products).items() if uses > 1}
 
     def lower(self, op: Op, work: FusedProduct, result: Tensor | None) -> Tensor:
@@ -89,8 +93,8 @@ class Products:
         if work.then:
             operands = (result if x is owner else self.places[x].broadcast(result.shape) for x in work.then.operands)
             epilogue = replace(epilogue, formula=work.then.formula, operands=tuple(operands))
-        watch, epilogue, redo = self._guard(work, format, result, epilogue)
-        self._emit(owner, plan_product(format, result, a, b, epilogue, self.packers.get(work.a), watch), redo)
+        monitor, epilogue, redo = self._guard(work, format, result, epilogue)
+        self._emit(owner, plan_product(format, result, a, b, epilogue, self.packers.get(work.a), monitor), redo)
         return result
 
     def integer(self, op: Op) -> Tensor:
@@ -120,9 +124,9 @@ class Products:
         else:
             result = Tensor.allocate(op.type, [*range(op.type.rank - 2), -1, -2])
             y, x, lines = result.mT, b.mT, a
-        watch, _, redo = self._guard(work, Format(self.isa, native_level(y.dtype), y.dtype), result, Epilogue())
+        monitor, _, redo = self._guard(work, Format(self.isa, native_level(y.dtype), y.dtype), result, Epilogue())
         matrices = self._rows(op, y), self._rows(op, x), lines.reshaped(lines.shape[-2:]) or lines
-        self._emit(op, plan_low_bit(self.isa, level, op.operator.site, *matrices, watch), redo)
+        self._emit(op, plan_low_bit(self.isa, level, op.operator.site, *matrices, monitor), redo)
         return result
 
     def _rows(self, op: Op, x: Tensor) -> Tensor:
@@ -136,19 +140,29 @@ class Products:
 
     def _guard(
         self, work: FusedProduct, format: Format, result: Tensor, epilogue: Epilogue
-    ) -> tuple[Watch | None, Epilogue, list[Step]]:
+    ) -> tuple[Monitor | None, Epilogue, list[Step]]:
         """What the product is held to, its epilogue then, and the steps that follow it."""
         product = work.product.operator
         assert isinstance(product, MatMul)
-        if not product.limits:
+        if not product.limits and product.cell < 0:
             return None, epilogue, []
-        watch = Watch(
-            Readings(*product.limits), STOP_FLAG, None if self.observed is None else self.observed[product.id]
-        )
+        monitor = Monitor(Squares.from_cell(product.cell) if product.cell >= 0 else None, self._scales(work))
+        if not product.limits:
+            return monitor, epilogue, []
+        self.limited.append(product)
+        monitor = replace(monitor, limits=Readings(*product.limits), alarm=STOP_FLAG, number=len(self.limited))
         if self.can_restart(result):
-            return watch, epilogue, []
+            return monitor, epilogue, []
         alarm, epilogue, redo = self._redo(work, format, result, epilogue)
-        return replace(watch, alarm=alarm), epilogue, redo
+        return replace(monitor, alarm=alarm), epilogue, redo
+
+    def _scales(self, work: FusedProduct) -> Scales[Word]:
+        factors = [self.places[factor].address for factor in work.factors]
+        a, b = work.product.operands
+        # `FusedProduct` lists those that it has in the order C, A, B.
+        right = factors.pop() if work.b is not b else 0
+        left = factors.pop() if work.a is not a else 0
+        return Scales[Word](left, right, factors.pop() if factors else 0)
 
     def _redo(
         self, work: FusedProduct, format: Format, result: Tensor, epilogue: Epilogue

@@ -35,7 +35,7 @@ W = TypeVar("W")
 
 
 class Context(NamedTuple, Generic[W]):
-    """What one call has to itself."""
+    """What one call has to itself. The cells of its ledger follow it in memory."""
 
     table: W
     scratch: W
@@ -45,10 +45,12 @@ class Context(NamedTuple, Generic[W]):
     clock: W
     #: Set by the entry: how many steps it ran if the last of them stopped it, and else 0.
     stopped: W
-    #: Set by a step that finds a product past its limits. It follows the stop flag, whose slot steps reach it by.
+    #: The number of a product that passed its limits, or 0. Steps reach this and the rest by the stop flag's slot.
     fired: W
-    #: The call's number. Steps reach it the same way.
+    #: The call's number.
     turn: W
+    #: Whether a `warn` found that the call probably missed its budget.
+    missed: W
 
 
 @dataclass(frozen=True)

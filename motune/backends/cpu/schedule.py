@@ -19,10 +19,16 @@ CLAIM_CYCLES = 20_000
 
 NUMBER_SLOT, ARENA_SLOT, FIRST_EXTERNAL_SLOT = 0, 2, 3
 #: The word that a step sets to make the entry return, and the one that tells the caller that the guard fired.
-STOP_FLAG = Address(Buffer(24))
+STOP_FLAG = Address(Buffer(32))
 FIRED_FLAG = STOP_FLAG + 8
 #: The word that holds the call's number, by which a stochastic level picks its index.
 TURN = STOP_FLAG + 16
+#: The word that tells the caller that the call probably missed its budget.
+MISSED_FLAG = STOP_FLAG + 24
+
+
+def cell_address(number: int) -> Address:
+    return MISSED_FLAG + 8 * (1 + number)
 
 
 @dataclass(frozen=True)

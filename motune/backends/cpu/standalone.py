@@ -31,6 +31,7 @@ from motune.backends.writer import Lowered
 from motune.errors import ExportError
 from motune.ir.effects import GUARD, Check, HostCall
 from motune.ir.graph import Graph
+from motune.ir.ledger import ledger_size
 from motune.ir.operators import Operator
 
 MADV_HUGEPAGE = 14
@@ -68,22 +69,24 @@ class Symbols:
     destroy: str
     message: str
     fallbacks: str
+    misses: str
     #: One for each graph.
     runs: Sequence[str]
 
 
 class _Workspace(NamedTuple, Generic[W]):
-    """The head of a context. The threads' scratch and the arena follow it."""
+    """The head of a context. The threads' scratch, the arena, and the entry's `Context` with its ledger follow it."""
 
     threads: W
     scratch: W
     arena: W
-    #: How many calls it has had, and in how many of them the guard fired.
+    #: How many calls it has had, in how many the guard fired, and how many probably missed the budget all the same.
     calls: W
     fallbacks: W
+    misses: W
 
 
-_CALLS, _FALLBACKS = map(_Workspace._fields.index, ("calls", "fallbacks"))
+_CALLS, _FALLBACKS, _MISSES = map(_Workspace._fields.index, ("calls", "fallbacks", "misses"))
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,7 @@ class Standalone:
         programs = [[*map(self._program, (graph, *exact[n : n + 1]))] for n, graph in enumerate(graphs)]
         schedules = [program.schedule for tries in programs for program in tries]
         self._scratch_bytes = max(schedule.scratch_bytes for schedule in schedules)
+        self._arena_bytes = max(schedule.arena_bytes for schedule in schedules)
 
         self._module = Module(isa.machine.triple)
         self._module.add("entry", Entry(isa.machine.baseline))
@@ -119,10 +123,11 @@ class Standalone:
         self._names = {kernel: f"{type(kernel).__name__}.{number}" for number, kernel in enumerate(kernels)}
         for kernel, name in self._names.items():
             self._module.add(name, kernel)
-        self._create(symbols.create, threads, max(schedule.arena_bytes for schedule in schedules))
+        self._create(symbols.create, threads, max(map(ledger_size, (*graphs, *exact))))
         self._destroy(symbols.destroy)
         self._message(symbols.message)
-        self._fallbacks(symbols.fallbacks)
+        self._counter(symbols.fallbacks, _FALLBACKS)
+        self._counter(symbols.misses, _MISSES)
         for parts in zip(symbols.runs, graphs, programs, strict=True):
             self._run(*parts)
 
@@ -143,7 +148,7 @@ class Standalone:
             return Address(self._blob_buffer, self._blob.place(word.buffer.data) + word.offset)
         return word
 
-    def _create(self, name: str, default_threads: int | None, arena_bytes: int) -> None:
+    def _create(self, name: str, default_threads: int | None, cells: int) -> None:
         e = self._module.public(name, [Pointer, I32], I32)
         result, requested = e.parameters
         _fail(e, (result == 0) | (requested < 0), Status.BAD_ARGUMENT)
@@ -153,13 +158,14 @@ class Standalone:
 
         default = e.constant(default_threads) if default_threads else _available_cores(e)
         threads = (requested > 0).select(requested.cast(I64), default).min(MAX_THREADS)
-        size = (threads * self._scratch_bytes + (ALIGNMENT + arena_bytes + HUGE_PAGE - 1)) & -HUGE_PAGE
+        fixed_bytes = ALIGNMENT + self._arena_bytes + 8 * (len(Context._fields) + cells)
+        size = (threads * self._scratch_bytes + (fixed_bytes + HUGE_PAGE - 1)) & -HUGE_PAGE
         allocated = e.array(I64, 1)
         _fail(e, e.call("posix_memalign", I32, allocated, HUGE_PAGE, size) != 0, Status.OUT_OF_MEMORY)
         memory = allocated[0].pointer(I64)
         e.call("madvise", I32, memory, size, e.constant(MADV_HUGEPAGE, I32))
         scratch, zero = memory.address + ALIGNMENT, e.constant(0)
-        memory.store_all(_Workspace(threads, scratch, scratch + threads * self._scratch_bytes, zero, zero))
+        memory.store_all(_Workspace(threads, scratch, scratch + threads * self._scratch_bytes, zero, zero, zero))
         result.pointer(I64)[0] = memory.address
         e.finish(e.constant(Status.OK, I32))
 
@@ -168,12 +174,12 @@ class Standalone:
         e.procedure("free", e.parameters[0].pointer(U8))
         e.finish()
 
-    def _fallbacks(self, name: str) -> None:
+    def _counter(self, name: str, word: int) -> None:
         e = self._module.public(name, [Pointer], I64)
         (context,) = e.parameters
         with e.when(context == 0):
             e.finish(e.constant(0))
-        e.finish(context.pointer(I64)[_FALLBACKS])
+        e.finish(context.pointer(I64)[word])
 
     def _message(self, name: str) -> None:
         e = self._module.public(name, [I32], Pointer)
@@ -210,8 +216,9 @@ class Standalone:
 
         workspace = Reader(e, context.pointer(I64)).record(_Workspace)
         context.pointer(I64)[_CALLS] = workspace.calls + 1
-        status, fired = self._enter(e, tries[0], workspace, arrays)
-        with e.when((fired != 0) | (status == _RESTART)):
+        status, ended = self._enter(e, tries[0], workspace, arrays)
+        context.pointer(I64)[_MISSES] = workspace.misses + ended.missed
+        with e.when((ended.fired != 0) | (status == _RESTART)):
             context.pointer(I64)[_FALLBACKS] = workspace.fallbacks + 1
         for program in tries[1:]:
             with e.when(status == _RESTART):
@@ -220,20 +227,20 @@ class Standalone:
 
     def _enter(
         self, e: Emitter, program: _Program, workspace: _Workspace[Value], arrays: Sequence[Value]
-    ) -> tuple[Value, Value]:
-        """The status, and whether a product passed its limits."""
+    ) -> tuple[Value, Context[Value]]:
+        """The status, and the context as the call left it."""
         schedule, data, zero = program.schedule, e.external(blob.BLOB).address, e.constant(0)
         kernels = [e.address_of(self._names[kernel]) for kernel in schedule.residents if isinstance(kernel, Kernel)]
         slots = [zero, zero, workspace.arena, *arrays, data, *kernels]
-        table, call = e.array(I64, len(slots)), e.array(I64, len(Context._fields))
+        table, call = e.array(I64, len(slots)), (workspace.arena + self._arena_bytes).pointer(I64)
         table.store_all(slots)
         scratch = workspace.scratch, e.constant(self._scratch_bytes)
-        call.store_all(Context(table.address, *scratch, workspace.threads, zero, zero, zero, workspace.calls))
+        call.store_all(Context(table.address, *scratch, workspace.threads, zero, zero, zero, workspace.calls, zero))
         e.invoke(e.address_of("entry"), data + self._blob.place(schedule.code), call.address)
         # The status after stopping at each step, behind the one for not stopping.
         statuses = [Status.OK, *(self._statuses.get(op.operator, _RESTART) for op in program.lowered.owners)]
         ended = Reader(e, call).record(Context)
-        return (data + self._blob.place(np.array(statuses, I32))).pointer(I32)[ended.stopped], ended.fired
+        return (data + self._blob.place(np.array(statuses, I32))).pointer(I32)[ended.stopped], ended
 
 
 def _require_native(graphs: Sequence[Graph]) -> None:

@@ -10,7 +10,7 @@ from motune.backends.cpu.schedule import STOP_FLAG, Step
 from motune.backends.cpu.tasks import Reader, Task, TaskKernel
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import I64
-from motune.backends.tensors import Tensor
+from motune.backends.tensors import Address, Tensor
 from motune.ir.types import BOOL
 
 
@@ -28,5 +28,6 @@ class Stop(TaskKernel):
             flag.pointer(I64)[0] = 0
 
 
-def plan_stop(isa: Isa, unless: Tensor | None = None, shown: Sequence[Tensor] = ()) -> Step:
-    return Step(Stop(isa), 1, 0, (STOP_FLAG, unless.address if unless else 0, *(tensor.address for tensor in shown)))
+def plan_stop(isa: Isa, unless: Tensor | None = None, shown: Sequence[Tensor] = (), flag: Address = STOP_FLAG) -> Step:
+    """With another `flag`, the step only sets that word, and the call goes on."""
+    return Step(Stop(isa), 1, 0, (flag, unless.address if unless else 0, *(tensor.address for tensor in shown)))

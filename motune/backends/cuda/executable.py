@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,14 @@ from numpy.lib.array_utils import byte_bounds
 from motune.backends.arena import assign_offsets
 from motune.backends.cuda.device import Device, Gemm, Matrix
 from motune.backends.cuda.lowering import lower
-from motune.backends.cuda.steps import Judge, Launch, Step, Verify, buffers_of
-from motune.backends.tensors import Address, Buffer, require_writable
-from motune.errors import ArgumentError, GuardAlarm, OutOfMemoryError
+from motune.backends.cuda.steps import Evaluate, Judge, Launch, Record, Step, Verify, buffers_of
+from motune.backends.signals import Listener, Signals
+from motune.backends.tensors import Address, Buffer, Tensor, require_writable
+from motune.errors import ArgumentError, CheckError, GuardAlarm, OutOfMemoryError
 from motune.ir.effects import Check
 from motune.ir.graph import Graph, Op
-from motune.ir.readings import Readings, components_of, readings_of, sampling_tolerance
+from motune.ir.ledger import Estimate, ledger_size
+from motune.ir.readings import Squares, components_of, readings_of, sampling_tolerance
 from motune.ir.types import DTYPES, Array, TensorType
 
 
@@ -28,9 +30,8 @@ class Executable:
     It works on copies of the arguments that it writes to, so a failed check or a fired guard leaves them as they were.
     """
 
-    def __init__(self, graph: Graph, device: Device, observes: bool = False) -> None:
-        self.graph, self._device, self._observes, self._lowered = graph, device, observes, lower(graph)
-        self.observed: dict[str, Array] = defaultdict(lambda: np.zeros(len(Readings._fields)))
+    def __init__(self, graph: Graph, device: Device) -> None:
+        self.graph, self._device, self._lowered, self._cells = graph, device, lower(graph), ledger_size(graph)
         self._mutated = [graph.inputs.index(written) for written, _ in graph.writes]
         uses, externals = (
             [[*dict.fromkeys(buffers_of(step))] for step in self._lowered.steps],
@@ -44,14 +45,22 @@ class Executable:
             self._constants = {buffer: self._upload(data) for buffer, data in constants.items()}
 
     def __call__(
-        self, arrays: Sequence[Any], on_redo: Callable[[], None] | None = None, turn: int | None = None
+        self, arrays: Sequence[Any], listener: Listener | None = None, turn: int | None = None, always: bool = False
     ) -> list[Any]:
-        return self._run(arrays, None)
+        signals = Signals(np.zeros(self._cells))
+        try:
+            return self._run(arrays, None, signals)
+        except CheckError:
+            always = True
+            raise
+        finally:
+            if listener and (always or signals.missed):
+                listener(signals)
 
     def profile(self, arrays: Sequence[Array]) -> dict[Op, float]:
         """The seconds between events on the device, so without the copies from and to the host."""
         events: list[Any] = []
-        self._run(arrays, events)
+        self._run(arrays, events, Signals(np.zeros(self._cells)))
         seconds: dict[Op, float] = defaultdict(float)
         for op, start, end in zip(self._lowered.owners, events, events[1:], strict=False):
             seconds[op] += self._device.seconds(start, end)
@@ -67,7 +76,7 @@ class Executable:
         )
         return "\n".join(f"{name}  {op.type}" for name, op in zip(names, self._lowered.owners, strict=True))
 
-    def _run(self, arrays: Sequence[Any], events: list[Any] | None) -> list[Any]:
+    def _run(self, arrays: Sequence[Any], events: list[Any] | None, signals: Signals) -> list[Any]:
         device, graph = self._device, self.graph
         self._require_usable(arrays)
         with self._needing_memory():
@@ -82,7 +91,7 @@ class Executable:
         for step, op in zip(self._lowered.steps, self._lowered.owners, strict=True):
             if events is not None:
                 events.append(device.event())
-            self._perform(step, op, starts)
+            self._perform(step, op, starts, signals)
         if events is not None:
             events.append(device.event())
 
@@ -96,36 +105,32 @@ class Executable:
             return results
         return [download(device, device.address(x), op.type) for x, op in zip(results, graph.results, strict=True)]
 
-    def _perform(self, step: Step, op: Op, starts: Mapping[Buffer, int]) -> None:
+    def _perform(self, step: Step, op: Op, starts: Mapping[Buffer, int], signals: Signals) -> None:
         def at(word: int | Address) -> int:
             return starts[word.buffer] + word.offset if isinstance(word, Address) else word
+
+        def read(x: Tensor) -> Array:
+            return download(self._device, at(x.address), x.type)
 
         match step:
             case Launch(kernel, words):
                 self._device.launch(kernel, [*map(at, words)])
-            case Verify(condition):
-                assert isinstance(op.operator, Check)
-                if not download(self._device, at(condition.address), condition.type):
+            case Verify(condition) if isinstance(op.operator, Check):
+                if not read(condition):
                     raise op.operator.error()
+            case Verify(condition):
+                signals.missed = not read(condition)
             case Judge():
-                self._judge(
-                    step, op, *(download(self._device, at(x.address), x.type) for x in (step.expected, step.found))
-                )
+                _judge(step, op, signals, *map(read, (step.expected, step.found, *step.operands)))
+            case Record(total, cell):
+                signals.cells[cell] += read(total).item()
+            case Evaluate(result):
+                assert isinstance(op.operator, Estimate)
+                value = op.operator.apply(signals.cells)
+                self._device.copy(at(result.address), value.ctypes.data, value.nbytes)
             case _:
                 a, b, c = (Matrix(at(x.data), *x[1:]) for x in (step.a, step.b, step.c))
                 self._device.gemm(Gemm(step.m, step.n, step.k, a, b, c, step.batch, step.is_tf32))
-
-    def _judge(self, step: Judge, op: Op, expected: Array, found: Array) -> None:
-        rows, _, columns = step.extents
-        readings = np.array(readings_of(expected, found, rows * columns, components_of(*step.extents)))
-        is_finite = np.isfinite(readings).all()
-        if self._observes and is_finite:
-            self.observed[step.product.id] = np.maximum(self.observed[step.product.id], readings)
-        limits = np.array(step.product.limits) * sampling_tolerance(
-            min(rows, found.shape[-2]) * min(columns, found.shape[-1])
-        )
-        if (np.where(is_finite, readings, np.inf) > limits).any():
-            raise GuardAlarm(f"{op.location or 'a product'} is past the limits of its guard")
 
     def _require_usable(self, arrays: Sequence[Any]) -> None:
         names = [vars(op.operator)["name"] for op in self.graph.inputs]
@@ -176,6 +181,22 @@ class Executable:
             raise OutOfMemoryError(
                 f"the GPU has not enough memory for {self.graph.name} ({error}); free some, or use smaller arrays"
             ) from None
+
+
+def _judge(step: Judge, op: Op, signals: Signals, expected: Array, found: Array, ua: Array, bv: Array) -> None:
+    """Take a product's readings from its sketches: compare them with its limits, and add them to the ledger."""
+    (rows, depth, columns), product = step.extents, step.product
+    if product.limits:
+        readings = np.array(readings_of(expected, found, rows * columns, components_of(*step.extents)))
+        count = min(rows, found.shape[-2]) * min(columns, found.shape[-1])
+        limits = np.array(product.limits) * sampling_tolerance(count)
+        if (np.where(np.isfinite(readings).all(), readings, np.inf) > limits).any():
+            signals.past_limits = op
+            raise GuardAlarm("a product is past the limits of its guard")
+    if product.cell >= 0:
+        with np.errstate(all="ignore"):
+            error, size, a, b = (np.square(x, dtype=float).sum() for x in (found - expected, expected, ua, bv))
+        signals.cells[[*Squares.from_cell(product.cell)]] += error, size, a * columns / depth, b * rows / depth
 
 
 def download(device: Device, address: int, type: TensorType) -> Array:

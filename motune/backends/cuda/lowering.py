@@ -9,17 +9,18 @@ from motune.backends.cuda import blocks
 from motune.backends.cuda.kernels import ptx
 from motune.backends.cuda.loops import plan_copy, plan_loop
 from motune.backends.cuda.products import Products
-from motune.backends.cuda.steps import Launch, Step, Verify
-from motune.backends.fusion import Formula, FusedLoop, FusedProduct, Work, fuse
+from motune.backends.cuda.steps import Evaluate, Launch, Record, Step, Verify
+from motune.backends.fusion import SQUARE, Formula, FusedLoop, FusedProduct, Work, fuse
 from motune.backends.planner import Planner
 from motune.backends.tensors import Tensor
 from motune.backends.writer import Lowered
 from motune.errors import TargetError
 from motune.ir.effects import Check, HostCall
-from motune.ir.graph import Graph, Op
+from motune.ir.graph import Builder, Graph, Op
 from motune.ir.indexing import Take
+from motune.ir.ledger import CELL, Cell, Estimate, Measure, Tally, Warn
 from motune.ir.linalg import Cholesky, PanelLU, SwapRows, TriangularSolve
-from motune.ir.operators import Elementwise, MatMul, Reduce
+from motune.ir.operators import Broadcast, Elementwise, MatMul, Reduce
 from motune.ir.sites import level_of
 from motune.levels import TENSOR_LEVELS
 
@@ -28,7 +29,7 @@ _ADD, _SUBTRACT, _MULTIPLY = map(Elementwise, ("add", "subtract", "multiply"))
 
 def lower(graph: Graph) -> Lowered[Step]:
     """For dense inputs. One error names all that this target lacks."""
-    lowering = _Lowering(graph)
+    lowering = _Lowering(_without_tallies(graph))
     lowered = lowering.run()
     for step, op in zip(lowered.steps, lowered.owners, strict=True):
         try:
@@ -40,6 +41,20 @@ def lower(graph: Graph) -> Lowered[Step]:
         head = f"the target cuda cannot run all of {graph.name}:"
         raise TargetError("\n".join([head, *lowering.lacking, "Move those parts out of it, or tune it for the CPU."]))
     return lowered
+
+
+def _without_tallies(graph: Graph) -> Graph:
+    """Each tally becomes a `measure`, since this target's loops have no sums on the side."""
+
+    def measure(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
+        if not isinstance(op.operator, Tally):
+            return None
+        x, measured, cell = operands
+        assert isinstance(cell.operator, Cell)
+        builder.add(Measure(cell.operator.number), builder.add(Broadcast(x.type.shape), measured))
+        return x
+
+    return graph.rewrite(measure).pruned()
 
 
 class _Lowering(Planner[Step]):
@@ -79,7 +94,7 @@ class _Lowering(Planner[Step]):
         product = Tensor.allocate(op.type) if work.factors or work.addend else result
         planner = Products(self.out, owner)
         planner.multiply(level, product, a, b)
-        if owner.operator.limits:
+        if owner.operator.limits or owner.operator.cell >= 0:
             planner.guard(owner.operator, product, a, b)
         self.lowered.kernels[owner] = f"cublas.{level.name}"
         if product is not result:
@@ -111,8 +126,13 @@ class _Lowering(Planner[Step]):
             case SwapRows(start), (a, pivots):
                 result = self.overwritable(op, is_usable=a.is_dense)
                 steps = blocks.plan_swap_rows(result, out.dense(op, pivots), start)
-            case Check(), (result,):
+            case Check() | Warn(), (result,):
                 steps = [Verify(result)]
+            case Measure(cell), (x,):
+                total = Tensor.allocate(CELL.with_shape((1,) * len(x.shape)))
+                steps = [*plan_loop(SQUARE, total, [x], x.shape, "add"), Record(total, cell)]
+            case Estimate(), _:
+                steps = [Evaluate(result)]
             case operator, _:
                 self.lacks(
                     op, operator.function if isinstance(operator, HostCall) else f"the operator {operator.mnemonic}"

@@ -65,7 +65,8 @@ class Products:
             self._exact(result, left, right, False)
             return result
 
-        self._emit([Judge(product, times(times(u, a), times(b, v)), times(times(u, c), v), (rows, depth, columns))])
+        operands = times(u, a), times(b, v)
+        self._emit([Judge(product, times(*operands), times(times(u, c), v), operands, (rows, depth, columns))])
 
     def _exact(self, c: Tensor, a: Tensor, b: Tensor, is_tf32: bool) -> None:
         if (matrix := _matrix(c, c.dtype)) and not matrix.is_transposed:

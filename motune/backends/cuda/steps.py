@@ -32,20 +32,37 @@ class Judge:
     product: MatMul
     expected: Tensor
     found: Tensor
+    #: U·A and B·V, whose norms estimate the operands'.
+    operands: tuple[Tensor, Tensor]
     #: M, K and N.
     extents: tuple[int, int, int]
 
 
-Step = Launch | Gemm[Address] | Verify | Judge
+@dataclass(frozen=True)
+class Record:
+    """Reads a sum of squares back, and adds it to a cell of the ledger, which the host keeps."""
+
+    total: Tensor
+    cell: int
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    """Applies an estimate's terms on the host, and sends its value to the device."""
+
+    result: Tensor
+
+
+Step = Launch | Gemm[Address] | Verify | Judge | Record | Evaluate
 
 
 def buffers_of(step: Step) -> Iterator[Buffer]:
     match step:
         case Launch(_, words):
             yield from (word.buffer for word in words if isinstance(word, Address))
-        case Verify(condition):
-            yield condition.buffer
-        case Judge(_, expected, found):
-            yield from (expected.buffer, found.buffer)
+        case Verify(tensor) | Record(tensor) | Evaluate(tensor):
+            yield tensor.buffer
+        case Judge(_, expected, found, operands):
+            yield from (tensor.buffer for tensor in (expected, found, *operands))
         case _:
             yield from (matrix.data.buffer for matrix in (step.a, step.b, step.c))

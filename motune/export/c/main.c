@@ -233,5 +233,6 @@ int main(int argc, char **argv) {
         write_outputs(options.folder, signature, arrays);
     }
     if (program_fallbacks(context)) warnx("note: these inputs are unlike the samples, so the guard used full precision");
+    if (program_misses(context)) warnx("warning: the outputs probably miss the budget; tune on inputs like these");
     return 0;
 }

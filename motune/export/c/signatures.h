@@ -8,6 +8,7 @@ struct program_context;
 int program_context_create(struct program_context **context, int threads);
 const char *program_status_message(int status);
 int64_t program_fallbacks(const struct program_context *context);
+int64_t program_misses(const struct program_context *context);
 
 struct parameter {
     enum { END, IN, INOUT, OUT } role;

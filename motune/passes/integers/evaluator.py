@@ -10,6 +10,7 @@ import numpy as np
 
 from motune.backends.targets import Executable, build
 from motune.errors import ArgumentError
+from motune.guard.limits import Guard
 from motune.ir.constants import is_constant
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.integers import IntegerMatMul
@@ -20,14 +21,15 @@ from motune.levels import Level
 from motune.passes.context import Context
 from motune.passes.finalizer import apply_plan
 from motune.passes.integers import NARROW, WIDE, calibrate, integerized
+from motune.search.candidates import scratch_inputs
 from motune.search.decisions import check_levels
 from motune.search.evaluator import Cost, Setting
 from motune.search.lenient import without_errors
 from motune.search.measured import MeasuredEvaluator
 from motune.search.metrics import Sample
 from motune.search.parallel import ParallelVerifier
-from motune.search.plan import LEVEL, STORAGE, Choice, Decision, Guard, Plan
-from motune.search.profiler import Profile, scratch_inputs
+from motune.search.plan import LEVEL, STORAGE, Choice, Decision, Plan
+from motune.search.profiler import Profile
 from motune.search.shadow import ShadowRunner
 from motune.search.timing import take_turns
 
@@ -104,6 +106,15 @@ class IntegerEvaluator(MeasuredEvaluator):
         """The guard's check comes with the plan, so it is silenced afterwards."""
         plan = replace(plan, guard=Guard() if self._context.guarded else None)
         return build(without_errors(apply_plan(graph, plan)), self._context.target, self._context.threads)
+
+    @property
+    def silent(self) -> frozenset[int]:
+        """The model does not follow integers."""
+        return frozenset()
+
+    @property
+    def _deciders(self) -> frozenset[int]:
+        return frozenset()
 
     def _can_narrow(self) -> bool:
         return not self.sites

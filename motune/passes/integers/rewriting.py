@@ -13,6 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from motune.errors import ArgumentError
+from motune.guard.arguments import MANY
 from motune.ir.arrays import unbroadcast
 from motune.ir.effects import GUARD, Check
 from motune.ir.graph import Builder, Graph, Op
@@ -21,7 +22,6 @@ from motune.ir.integers import I64, Dequantise, Quantise
 from motune.ir.operators import Broadcast, Constant, Elementwise, MatMul, Reduce, Reshape, View
 from motune.ir.sites import execution_ids, sites
 from motune.ir.types import Array
-from motune.passes.guard import MANY
 from motune.passes.integers import rules as kinds
 from motune.passes.integers.fixed import BOUND, Emitter, Fixed, Grid, Stored
 from motune.passes.integers.regions import Region

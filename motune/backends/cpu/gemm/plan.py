@@ -18,10 +18,10 @@ from motune.backends.cpu.gemm.tile import Probed, Tile
 from motune.backends.cpu.gemm.vector import ROWS_TOGETHER, MatrixVector, VectorProduct
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loop_plan import finish_words, plan_copy, plan_loop
+from motune.backends.cpu.monitor import Monitor
 from motune.backends.cpu.schedule import Step
 from motune.backends.cpu.tasks import Word, batch_words
 from motune.backends.cpu.transposes import plan_turn
-from motune.backends.cpu.watch import Watch
 from motune.backends.fusion import Formula
 from motune.backends.tensors import Address, Tensor
 from motune.ir.readings import PROBES
@@ -113,13 +113,13 @@ def plan_product(
     b: Tensor,
     epilogue: Epilogue,
     shared: Sharing | None = None,
-    watch: Watch | None = None,
+    monitor: Monitor | None = None,
     packs_ahead: bool = True,
 ) -> PlannedProduct:
     """`c = a @ b`, for no extent of 0. C's rows or its columns are contiguous.
 
     Without `packs_ahead`, a constant is packed on the way like any operand, and takes no memory of its own. A product
-    with a vector that rounds nothing is not watched, since a sketch would cost as much as it does.
+    with a vector that rounds nothing is not monitored, since a sketch would cost as much as it does.
     """
     batch, (rows, columns) = c.shape[:-2], c.shape[-2:]
     a, b = a.broadcast((*batch, *a.shape[-2:])), b.broadcast((*batch, *b.shape[-2:]))
@@ -131,6 +131,7 @@ def plan_product(
             b, rows = replace(b, shape=b.shape[-2:], strides=b.strides[-2:]), c.shape[0]
     if not c.has_contiguous_rows or columns == 1 < rows:
         c, a, b, epilogue, shared = c.mT, b.mT, a.mT, epilogue.on(lambda x: x.mT), None
+        monitor = monitor and monitor.transposed
 
     suffix = f"{format.level.name}.{format.isa.name}.{format.dot.instruction}"
     is_dense = b.has_contiguous_rows or b.mT.has_contiguous_rows
@@ -141,12 +142,12 @@ def plan_product(
     if packs_ahead:
         left, right = left.packed_if_constant(), right.packed_if_constant()
     blocking = _blocking(left, right)
-    probes = Probes.of(c, a, b, (shared.sketch if shared else row_sketch)(a), blocking.columns) if watch else None
+    probes = Probes.of(c, a, b, (shared.sketch if shared else row_sketch)(a), blocking.columns) if monitor else None
     if probes:
         left, right = (x if x.is_packed else replace(x, sketch=y) for x, y in ((left, probes.a), (right, probes.b)))
 
     def judged(probes: Probes | None) -> list[Step]:
-        return [probes.verdict(format.isa, watch, epilogue.factor)] if probes and watch else []
+        return [probes.verdict(format.isa, monitor, epilogue.factor)] if probes and monitor else []
 
     name = f"{min(left.count, format.tile_rows)}x{format.panel}.{suffix}"
     if is_symmetric(format, a, b) and not epilogue.adds:

@@ -21,9 +21,9 @@ from motune.backends.cpu.gemm.sketches import (
 )
 from motune.backends.cpu.gemm.verdict import Case, Parts, Verdict
 from motune.backends.cpu.isa import Isa
+from motune.backends.cpu.monitor import Monitor
 from motune.backends.cpu.schedule import Step
 from motune.backends.cpu.tasks import Reader, Task, TaskKernel, Word, batch_words, split_index
-from motune.backends.cpu.watch import Watch
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import F64
 from motune.backends.tensors import Address, Tensor
@@ -83,16 +83,17 @@ class Probes:
         step = Step(SketchResult(isa, c.dtype.itemsize), tasks, group * columns / 8, record)
         return step, replace(self, c=replace(self.c, tensor=whole))
 
-    def verdict(self, isa: Isa, watch: Watch, factor: Address | None) -> Step:
+    def verdict(self, isa: Isa, monitor: Monitor, factor: Address | None) -> Step:
         (rows, depth, columns), tensors = self.shape, [each.tensor for each in (self.a, self.b, self.c)]
         groups = math.ceil(rows / self.a.lines_per_part)
-        case = Case[Word](factor or 0, components_of(groups, depth, columns), rows * columns, depth, groups)
+        components = components_of(groups, depth, columns) if monitor.limits else 0
+        case = Case[Word](factor or 0, components, rows, depth, columns, groups)
         parts = (word for x in tensors for word in Parts[Word](x.address, x.shape[-2], x.strides[-2]))
         return Step(
             Verdict(isa, tensors[0].dtype),
             tasks=math.prod(tensors[2].shape[:-2]),
             cycles=2 * depth * min(groups, PROBES) + 500,
-            record=(*watch.words(min(groups, PROBES) * min(columns, PROBES)), *case, *parts, *batch_words(*tensors)),
+            record=(*monitor.words(min(groups, PROBES) * min(columns, PROBES)), *case, *parts, *batch_words(*tensors)),
         )
 
 

@@ -1,13 +1,13 @@
-"""Compares a product's sketch with the product of its operands' sketches, and raises the alarm."""
+"""Compares a product's sketch with the product of its operands' sketches, which gives the guard its readings."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+from motune.backends.cpu.monitor import Recorder
 from motune.backends.cpu.tasks import Reader, Task, TaskKernel
-from motune.backends.cpu.watch import Alarm, judge
-from motune.backends.llvm.emitter import Emitter, fold, multiply_add
+from motune.backends.llvm.emitter import Emitter, Variable, fold, multiply_add
 from motune.backends.llvm.values import F64, Value
 from motune.ir.readings import PROBES, Readings
 from motune.ir.types import DType
@@ -20,14 +20,15 @@ W = TypeVar("W")
 
 
 class Case(NamedTuple, Generic[W]):
-    """It follows an `Alarm` and its limits. After it come `Parts` for A, B and C, and a walk over the batch."""
+    """The product's sizes. The record is a `Monitor`'s words, this, `Parts` for A, B and C, and the batch's walk."""
 
     #: The address of a scalar that multiplies the product, or 0.
     factor: W
     #: How many dominant components to take away for the `residual` reading.
     components: W
-    entries: W
+    rows: W
     depth: W
+    columns: W
     #: How many groups the rows of C form.
     groups: W
 
@@ -48,30 +49,39 @@ class Verdict(TaskKernel):
         return "verdict"
 
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
-        alarm, limits, case = record.record(Alarm), record.record(Readings), record.record(Case)
+        recorder, case = Recorder(e, record, self.dtype), record.record(Case)
         parts = [record.record(Parts) for _ in range(3)]
         places = record.walk(3).advance([each.data for each in parts], task.index)
         a, b, c = (each._replace(data=place) for each, place in zip(parts, places, strict=True))
         rows = case.groups.min(PROBES)
         expected, found = (_Table(e, rows) for _ in range(2))
-        self._multiply(e, a, b, case.depth, expected)
+        a_squares, b_squares = self._multiply(e, a, b, case.depth, expected)
         with e.when(case.factor != 0), e.range(0, rows) as row:
             expected[row] *= case.factor.pointer(self.dtype).load().cast(F64)
         with e.range(0, c.number) as block, e.range(0, case.groups) as group:
             values = (c.data + block * c.stride).pointer(self.dtype) + group * PROBES
             found[group & (PROBES - 1)] += values.load(PROBES).cast(F64)
 
-        judge(e, _readings(e, expected, found, case), alarm, limits)
+        means = a_squares / (case.rows * case.depth).cast(F64), b_squares / (case.depth * case.columns).cast(F64)
+        recorder.record(_readings(e, expected, found, case), case.rows * case.columns, *means)
 
-    def _multiply(self, e: Emitter, a: Parts[Value], b: Parts[Value], depth: Value, product: _Table) -> None:
+    def _multiply(self, e: Emitter, a: Parts[Value], b: Parts[Value], depth: Value, product: _Table) -> list[Value]:
+        """Add the product of two sketches to a table. Returns their sums of squares, which estimate the operands'."""
         dtype, zero = self.dtype, e.constant(0, self.dtype, PROBES)
         left, right = e.array(dtype, CHUNK), e.array(dtype, (CHUNK + UNROLL) * PROBES)
+        a_squares, b_squares = (e.variable(e.constant(0, F64, PROBES)) for _ in range(2))
+
+        def add_squares(squares: Variable, values: Value) -> None:
+            squares.value = multiply_add(values.cast(F64), values.cast(F64), squares.value)
+
         with e.chunks(depth, CHUNK) as (start, length):
             with e.range(0, length) as k:
                 right[k * PROBES] = (b.data.pointer(dtype) + (start + k) * PROBES).load(PROBES)
             with e.range(1, b.number) as part, e.range(0, length) as k:
                 values = (b.data + part * b.stride).pointer(dtype) + (start + k) * PROBES
                 right[k * PROBES] = (right + k * PROBES).load(PROBES) + values.load(PROBES)
+            with e.range(0, length) as k:
+                add_squares(b_squares, (right + k * PROBES).load(PROBES))
             for n in range(UNROLL):
                 right[(length + n) * PROBES] = zero
 
@@ -83,11 +93,13 @@ class Verdict(TaskKernel):
                         (values + CHUNK).prefetch(cache=2)
                         total.value += values.load(PROBES, mask)
                     left[k] = total.value
+                    add_squares(a_squares, total.value)
                 sums = [e.variable(zero) for _ in range(UNROLL)]
                 with e.range(0, length, UNROLL) as k:
                     for n, total in enumerate(sums):
                         total.value = multiply_add((right + (k + n) * PROBES).load(PROBES), left[k + n], total.value)
                 product[row] += sum((total.value for total in sums[1:]), sums[0].value).cast(F64)
+        return [_sum(squares.value) for squares in (a_squares, b_squares)]
 
 
 class _Table:
@@ -137,7 +149,7 @@ def _readings(e: Emitter, expected: _Table, found: _Table, case: Case[Value]) ->
     size, error = expected.norm(), _sum(errors.value).intrinsic("sqrt")
     with e.range(0, case.components):
         expected.deflate()
-    per_entry = unit / case.entries.cast(F64).intrinsic("sqrt")
+    per_entry = unit / (case.rows * case.columns).cast(F64).intrinsic("sqrt")
     ratios = ((error == 0).select(0, error / norm) for norm in (size, expected.norm().max(error)))
     return Readings(size * per_entry, error * per_entry, *ratios)
 

@@ -13,8 +13,8 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from motune.backends.cpu.low_bit.kernels import Vectors
+from motune.backends.cpu.monitor import Recorder
 from motune.backends.cpu.tasks import Reader, Task, TaskKernel
-from motune.backends.cpu.watch import Alarm, judge
 from motune.backends.llvm.emitter import Emitter, fold, multiply_add
 from motune.backends.llvm.values import F64, Pointer, Value
 from motune.ir.readings import Readings
@@ -35,16 +35,16 @@ class Spreads(NamedTuple, Generic[W]):
 
 
 @dataclass(frozen=True)
-class Estimate(TaskKernel):
-    """One task. The record is an `Alarm` with its limits, `Vectors` and `Spreads`."""
+class ExpectedError(TaskKernel):
+    """One task. The record is a `Monitor`'s words, `Vectors` and `Spreads`."""
 
     dtype: DType
 
     def __str__(self) -> str:
-        return "estimate"
+        return "expected-error"
 
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
-        alarm, limits = record.record(Alarm), record.record(Readings)
+        recorder = Recorder(e, record, self.dtype)
         x: Vectors[Value] = record.record(Vectors)
         spreads, dtype = record.record(Spreads), self.dtype
         by_place, by_block, result = (Value.pointer(address, dtype) for address in spreads[:3])
@@ -76,4 +76,5 @@ class Estimate(TaskKernel):
         size, error = (x.intrinsic("sqrt") for x in (energy, variance.value))
         per_entry = unit.value.cast(F64) / spreads.entries.cast(F64).intrinsic("sqrt")
         relative = (error == 0).select(0, error / size)
-        judge(e, Readings(size * per_entry, error * per_entry, relative, relative), alarm, limits)
+        readings, unknown = Readings(size * per_entry, error * per_entry, relative, relative), e.constant(0, F64)
+        recorder.record(readings, spreads.entries, unknown, unknown)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from motune.backends.cpu.gemm.plan import PlannedProduct
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.low_bit.dot import Unpacking
-from motune.backends.cpu.low_bit.estimate import Estimate, Spreads
+from motune.backends.cpu.low_bit.estimate import ExpectedError, Spreads
 from motune.backends.cpu.low_bit.kernels import BLOCKS_PER_GROUP, Indexed, MultiplyCodes, Prepare, Vectors, Weights
 from motune.backends.cpu.low_bit.lookup import Lookup
 from motune.backends.cpu.low_bit.method import Method
 from motune.backends.cpu.low_bit.weights import pack
+from motune.backends.cpu.monitor import Monitor
 from motune.backends.cpu.schedule import TURN, Step
 from motune.backends.cpu.tasks import Word
-from motune.backends.cpu.watch import Watch
 from motune.backends.tensors import Address, Buffer, Tensor
 from motune.ir.types import Array
 from motune.levels import LowBitLevel
@@ -21,7 +21,7 @@ METHODS: dict[str, type[Method]] = {method.name: method for method in (Lookup, U
 
 
 def plan_low_bit(
-    isa: Isa, level: LowBitLevel, site: str, y: Tensor, x: Tensor, lines: Tensor, watch: Watch | None
+    isa: Isa, level: LowBitLevel, site: str, y: Tensor, x: Tensor, lines: Tensor, monitor: Monitor | None
 ) -> PlannedProduct:
     """`y = x @ lines.T`, for matrices. `lines` is the constant, `y` is dense, and the rows of `x` are contiguous."""
     method, dtype, (rows, depth), count = METHODS[level.kernel](isa, level.bits), y.dtype, x.shape, y.shape[-1]
@@ -42,7 +42,7 @@ def plan_low_bit(
         Step(Prepare(isa, method, dtype, bool(dithers)), rows, 2 * depth, (*vectors, *dithers)),
         Step(MultiplyCodes(isa, method, dtype), tiles * rows, cycles, (*vectors, *weights, *indexed(packed.codes))),
     ]
-    if watch:
+    if monitor:
         spreads = Spreads[Word](packed.address(packed.by_place), packed.address(packed.by_block), y.address, y.size)
-        steps.append(Step(Estimate(isa, dtype), 1, x.size + y.size, (*watch.words(y.size), *vectors, *spreads)))
+        steps.append(Step(ExpectedError(isa, dtype), 1, x.size + y.size, (*monitor.words(y.size), *vectors, *spreads)))
     return PlannedProduct(steps, f"{method.name}-{strips * method.width}.{level.name}.{isa.name}.{method.instruction}")

@@ -15,7 +15,7 @@ import numpy as np
 from motune.frontends.tracing.recorder import Recorder
 from motune.frontends.tracing.tensor import Form, Tensor
 from motune.ir.graph import Op
-from motune.ir.linalg import Cholesky, PanelLU, SwapRows, TriangularSolve
+from motune.ir.linalg import Cholesky, PanelLU, SolverValue, SwapRows, TriangularSolve
 from motune.ir.operators import Broadcast, MatMul, Reshape, Slice, Transpose
 from motune.ir.types import INDEX
 
@@ -43,16 +43,21 @@ class Solver:
 
     def cholesky(self, a: Tensor) -> None:
         """Make `a` the upper factor of its upper triangle. Upper, so that the substitutions run along rows."""
+        self._label(a, "matrix")
+        self._factor(a)
+        self._label(a, "upper_factor")
+
+    def _factor(self, a: Tensor) -> None:
         r, n = self.recorder, a.shape[-1]
         if n <= _BLOCK:
             flipped(a).write(r.add(Cholesky(), flipped(a).read()))
             return
         head, tail = _halves(n, _BLOCK)
-        self.cholesky(_block(a, head, head))
+        self._factor(_block(a, head, head))
         beside = _block(a, head, tail)
         self._substitute(flipped(_block(a, head, head)), beside, TriangularSolve(lower=True), _Role.PANEL)
         self._subtract(_block(a, tail, tail), flipped(beside), beside, _Role.TRAILING)
-        self.cholesky(_block(a, tail, tail))
+        self._factor(_block(a, tail, tail))
         _block(a, tail, head).write(r.scalar(0, a.dtype))
 
     def lu(self, a: Tensor) -> Op:
@@ -60,17 +65,24 @@ class Solver:
         r, (rows, columns) = self.recorder, a.shape[-2:]
         steps = min(rows, columns)
         pivots = working_copy(r, r.add(Broadcast((*a.shape[:-2], 1, steps)), r.scalar(0, INDEX)))
+        self._label(a, "matrix")
         if steps:
             self._eliminate(a, pivots, range(steps))
         if columns > steps:
             square, rest = _block(a, range(rows), range(steps)), _block(a, range(rows), range(steps, columns))
             self._substitute(square, rest, TriangularSolve(lower=True, unit=True), _Role.PANEL)
+        self._label(a, "lu_factors")
         return r.add(Reshape((*a.shape[:-2], steps)), pivots.read())
 
     def triangular_solve(self, a: Tensor, b: Tensor, lower: bool, unit: bool = False) -> None:
         """Make `b` the solution. The batch of `a` broadcasts to that of `b`."""
-        a = a.view(Broadcast((*b.shape[:-2], *a.shape[-2:])))
-        self._substitute(a, b, TriangularSolve(lower, unit), _Role.SOLUTION)
+        role = "unit_" * unit + ("lower" if lower else "upper")
+        a = working_copy(self.recorder, self.recorder.add(SolverValue(role), a.read()))
+        self._label(b, "right_side")
+        self._substitute(
+            a.view(Broadcast((*b.shape[:-2], *a.shape[-2:]))), b, TriangularSolve(lower, unit), _Role.SOLUTION
+        )
+        self._label(b, "solution")
 
     def cholesky_solve(self, upper: Tensor, b: Tensor) -> None:
         self.triangular_solve(flipped(upper), b, lower=True)
@@ -90,6 +102,9 @@ class Solver:
         upside_down = b.view(_reversal(b.shape, b.rank - 2))
         mirrored = r.apply("subtract", n - 1, r.add(_reversal(pivots.type.shape, b.rank - 2), pivots))
         upside_down.write(r.add(SwapRows(), upside_down.read(), mirrored))
+
+    def _label(self, a: Tensor, role: str) -> None:
+        a.write(self.recorder.add(SolverValue(role), a.read()))
 
     def _eliminate(self, a: Tensor, pivots: Tensor, columns: range) -> None:
         """Factorise these columns from the diagonal down. Each swap moves whole rows, so none is left to do."""

@@ -1,0 +1,64 @@
+"""Compares some calls with full precision under the real metric. It is the backstop for what no estimate sees."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from motune.fallbacks import warn
+from motune.frontends.program import Call, Capture, Program
+from motune.ir.types import Array
+from motune.search.metrics import Metric, Outcome, Sample, Score
+
+#: A share of flips is over the budget only if it is so by this many standard deviations.
+_DEVIATIONS = 3
+
+
+@dataclass
+class Audit:
+    every: int
+    metric: Metric
+    budget: float
+    #: All the audited calls as one, for a metric that takes a share over many.
+    _pooled: Score = field(default=Score(0.0, 0), repr=False)
+    _has_warned: bool = field(default=False, repr=False)
+
+    def is_due(self, turn: int) -> bool:
+        return (turn + 1) % self.every == 0
+
+    def objection(
+        self, program: Program, capture: Capture, call: Call, exact: Sequence[Array], outputs: Sequence[Array]
+    ) -> str | None:
+        """What is wrong with a call's outputs, if anything. `call` has the arguments as they came."""
+        outcome = functools.partial(outcome_of, program, capture, call, not call.args)
+        scores = self.metric.scores(Sample(call.arrays, exact, outcome), outputs)
+        error, allowed = max((score.error for score in scores), default=0.0), self.budget
+        if not self.metric.pools_worst and error < math.inf:
+            self._pooled = Score(self.metric.pool([self._pooled, scores[0]]), self._pooled.count + scores[0].count)
+            error, rows = self._pooled.error, max(self._pooled.count, 1)
+            allowed += _DEVIATIONS * math.sqrt(self.budget / rows) + 1 / rows
+        if error <= allowed:
+            return None
+        found = f"an error of {error:.2g} under {self.metric.name}"
+        return f"{program.name}: an audit found {found}, over the budget of {self.budget:g}"
+
+    def warn_once(self, objection: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"{objection}. This call gets the right result, but others may not. Tune on calls like it", depth=2)
+
+
+def outcome_of(program: Program, capture: Capture, call: Call, by_keyword: bool, outputs: Sequence[Array]) -> Outcome:
+    """What the caller would see, if the graph's outputs had these values."""
+    graph, before, after = capture.graph, program.copy(call), program.copy(call)
+    results, written = outputs[: len(graph.results)], outputs[len(graph.results) :]
+    for (target, _), value in zip(graph.writes, written, strict=True):
+        after.arrays[graph.inputs.index(target)][...] = value
+    value = capture.returned([np.array(result) for result in results], after)
+    if by_keyword:
+        return Outcome(value, dict(before.kwargs), dict(after.kwargs))
+    return Outcome(value, before.args, after.args)

@@ -1,0 +1,62 @@
+"""The steps that clear a call's ledger, add an array's squares to it, and evaluate an estimate."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from motune.backends.cpu.isa import Isa
+from motune.backends.cpu.loop_plan import plan_copy, plan_loop
+from motune.backends.cpu.schedule import Step, cell_address
+from motune.backends.cpu.tasks import Reader, Task, TaskKernel
+from motune.backends.fusion import SQUARE, Formula
+from motune.backends.llvm.emitter import Emitter
+from motune.backends.llvm.values import F64, I64, Value
+from motune.backends.tensors import Tensor
+from motune.ir.ledger import ONE, Term
+from motune.ir.operators import Elementwise
+from motune.ir.types import Array, TensorType
+
+
+def cell_tensor(number: int) -> Tensor:
+    return Tensor(cell_address(number), F64, (), ())
+
+
+def plan_clearing(isa: Isa, cells: int) -> list[Step]:
+    return plan_copy(isa, Tensor(cell_address(0), F64, (cells,), (F64.itemsize,)), Tensor.constant(np.zeros(()), None))
+
+
+def plan_measure(isa: Isa, cell: int, x: Tensor) -> list[Step]:
+    total, target = Tensor.allocate(TensorType(F64, (1,) * len(x.shape))), cell_tensor(cell)
+    add = Formula(((Elementwise("add"), (0, 1)),))
+    steps = plan_loop(isa, SQUARE, total, [x], x.shape, "add")
+    return steps + plan_loop(isa, add, target, [target, Tensor(total.address, F64, (), ())], ())
+
+
+def plan_estimate(isa: Isa, terms: Array, result: Tensor) -> list[Step]:
+    table = Tensor.constant(np.ascontiguousarray(terms), None)
+    return [Step(ApplyTerms(isa), 1, 10 * len(terms), (cell_address(0), table.address, len(terms), result.address))]
+
+
+@dataclass(frozen=True)
+class ApplyTerms(TaskKernel):
+    """`Estimate.apply`, as one task. The terms are data, so this one kernel serves every program."""
+
+    def __str__(self) -> str:
+        return "estimate"
+
+    def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
+        ledger, table, count, result = record.words(4)
+        cells = ledger.pointer(F64)
+
+        def read(number: Value) -> Value:
+            return (number == ONE).select(e.constant(1, F64), cells[number.max(0)])
+
+        with e.range(0, count) as index:
+            row = table.pointer(F64) + 5 * index
+            kind, target, first, second = (row[n].cast(I64) for n in range(4))
+            x, y, old = read(first), read(second), cells[target]
+            term = (x == 0).select(0, row[4] * (kind == int(Term.QUOTIENT)).select(x / y, x * y))
+            largest = ((term > old) | (term != term)).select(term, old)
+            cells[target] = result.pointer(F64)[0] = (kind == int(Term.MAXIMUM)).select(largest, old + term)

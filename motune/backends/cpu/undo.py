@@ -1,0 +1,54 @@
+"""Takes back a call's writes to its arguments, so that the guard can start the call again.
+
+Only what is about to be overwritten is saved, so a step that changes one row of a large cache saves one row.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+from motune.backends.cpu.indexing import plan_put, plan_take
+from motune.backends.cpu.isa import Isa
+from motune.backends.cpu.loop_plan import plan_copy, plan_loop
+from motune.backends.cpu.schedule import Step
+from motune.backends.fusion import Formula
+from motune.backends.tensors import Buffer, Tensor
+from motune.backends.writer import Writer
+from motune.ir.graph import Op
+from motune.ir.operators import Cast, Elementwise
+from motune.ir.types import INDEX, TensorType
+
+
+class UndoLog:
+    def __init__(self, isa: Isa, out: Writer[Step], arguments: list[Tensor]) -> None:
+        self._isa, self._out = isa, out
+        #: The arguments that have not been saved whole.
+        self._arguments = {tensor.buffer: tensor for tensor in arguments}
+        self._saved_elements = Counter[Buffer]()
+        self._restores: list[list[Step]] = []
+
+    def save(self, op: Op, region: Tensor, indices: Tensor | None = None) -> None:
+        """Call it before a write to `region`, or to its items at `indices`. Only an argument's memory counts."""
+        if (argument := self._arguments.get(region.buffer)) is None:
+            return
+        type = region.type if indices is None else region.type.with_shape((indices.size, *region.shape[1:]))
+        self._saved_elements[region.buffer] += type.size
+        if self._saved_elements[region.buffer] >= argument.size:
+            # No later write to it needs saving, which keeps the log within twice the arguments' size.
+            region, indices = self._arguments.pop(region.buffer), None
+        if indices is None:
+            self._restores.append(plan_copy(self._isa, region, self._out.copy(op, region)))
+            return
+        indices, items = self._out.copy(op, indices), Tensor.allocate(type)
+        self._out.emit(op, plan_take(self._isa, items, region, indices))
+        self._restores.append(plan_put(self._isa, region, indices, items))
+
+    def restore(self, op: Op, unless: Tensor) -> None:
+        """Emit steps that put everything back, latest first, unless a bool is true."""
+        if self._restores:
+            failed = Tensor.allocate(TensorType(INDEX, ()))
+            negation = Formula(((Elementwise("invert"), (0,)), (Cast(INDEX), (1,))))
+            self._out.emit(op, plan_loop(self._isa, negation, failed, [unless], ()))
+            for steps in reversed(self._restores):
+                self._out.emit(op, [replace(step, condition=failed.address) for step in steps])

@@ -1,0 +1,51 @@
+"""Checks of the arguments' magnitudes, for a program whose errors the model cannot follow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from motune.guard.expressions import Expression
+from motune.guard.limits import ArgumentRange
+from motune.ir.effects import GUARD, Check
+from motune.ir.graph import Builder, Graph
+from motune.ir.operators import Input, Reduce, Reshape, Slice
+from motune.ir.types import Shape
+
+#: An argument's magnitude is taken from at most this many of its elements.
+_SAMPLED = 2048
+#: With fewer elements than this, an argument may be zero or small by chance.
+MANY = 64
+
+
+def strided_sample(shape: Shape) -> Slice:
+    """An even grid of an array's elements. It shows a change of scale or an offset, and costs no pass over memory."""
+    steps = [1] * len(shape)
+    while math.prod(sizes := [-(-extent // step) for extent, step in zip(shape, steps, strict=True)]) > _SAMPLED:
+        # An odd step meets both kinds of entry where two alternate.
+        longest = sizes.index(max(sizes))
+        steps[longest] = steps[longest] * 3 // 2 + 1 | 1
+    return Slice((0,) * len(shape), tuple(sizes), tuple(steps))
+
+
+def with_argument_checks(graph: Graph, ranges: Iterable[ArgumentRange]) -> Graph:
+    """They come first, so that a call which fails one has changed nothing."""
+    by_name, builder = {each.name: each for each in ranges}, Builder(graph.name, graph.inputs)
+    for op in graph.inputs:
+        assert isinstance(op.operator, Input)
+        if op.operator.name in by_name and op.type.dtype.kind == "f" and op.type.size:
+            _check(Expression(builder, op), by_name[op.operator.name])
+    return replace(graph, ops=(*builder.ops, *graph.ops))
+
+
+def _check(argument: Expression, allowed: ArgumentRange) -> None:
+    type = argument.op.type
+    peak = abs(argument.then(strided_sample(type.shape)))
+    if type.rank:
+        peak = peak.then(Reduce("maximum", tuple(range(type.rank)))).then(Reshape(()))
+    is_enough = peak.apply("greater_equal", allowed.low)
+    if type.size < MANY:
+        is_enough = is_enough.apply("bitwise_or", peak.apply("equal", 0))
+    is_inside = is_enough.apply("bitwise_and", peak.apply("less_equal", allowed.high))
+    is_inside.then(Check(GUARD, f"the magnitude of {allowed.name} is far from that of the samples"))

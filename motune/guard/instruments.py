@@ -1,0 +1,189 @@
+"""Adds measurements to a graph, and arithmetic on them.
+
+A caller may ask for more than it will use. Only what some effect depends on reaches the new graph.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence, Set
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from motune.guard.expressions import Expression
+from motune.ir.graph import Builder, Graph, Op
+from motune.ir.ledger import CELL, ONE, Cell, Estimate, Measure, Tally, Term, ledger_size
+from motune.ir.operators import Operator
+from motune.ir.types import Array, TensorType
+
+T = TypeVar("T")
+
+#: A `Term` without its target: the kind, x, y and the factor.
+_Row = tuple[Term, int, int, float]
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A number that a call works out: a cell of its ledger, times a factor."""
+
+    cell: int
+    factor: float = 1.0
+
+    def __mul__(self, factor: float) -> Figure:
+        return Figure(self.cell, self.factor * factor)
+
+    def __bool__(self) -> bool:
+        return self.factor != 0
+
+    def value(self, cells: Array) -> float:
+        return self.factor * (1.0 if self.cell == ONE else float(cells[self.cell]))
+
+
+ZERO, UNIT = Figure(ONE, 0), Figure(ONE)
+
+
+@dataclass(frozen=True)
+class _Read(Operator):
+    """Stands for an `Estimate`, until it is known which terms an earlier one has applied."""
+
+    mnemonic = "read"
+    cell: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return CELL
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.zeros(())
+
+
+class Instruments:
+    """*Side* ops compute from the graph's values, and the graph uses none of them. Each cell has one writer."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self._side = graph, Builder(graph.name)
+        self._numbers = itertools.count(ledger_size(graph))
+        self._terms: dict[int, list[_Row]] = {}
+        #: By an op of the graph, the side ops that are to follow it, each with its cell if it is tallied.
+        self._followers: dict[Op | None, list[tuple[int | None, Op]]] = defaultdict(list)
+        self._effects: list[int | Op] = []
+        #: What each cell is computed from, and the cell of each op that reads one.
+        self._inputs: dict[int | Op, list[int | Op]] = {}
+
+    def expression(self, op: Op) -> Expression:
+        return Expression(self._side, op)
+
+    def tally(self, op: Op, x: Expression) -> Figure:
+        """The mean square of `x`, taken in the loop of a pointwise op."""
+        cell = next(self._numbers)
+        self._followers[op].append((cell, x.op))
+        self._inputs[cell] = [x.op]
+        return Figure(cell, 1 / op.type.size)
+
+    def measure(self, x: Expression, after: Op) -> Figure:
+        """The mean square of `x`, taken in a loop of its own."""
+        cell = next(self._numbers)
+        self._followers[after].append((None, measure := self._side.add(Measure(cell), x.op)))
+        self._inputs[cell] = [measure]
+        return Figure(cell, 1 / x.op.type.size)
+
+    def read(self, figure: Figure, after: Iterable[Op]) -> Expression:
+        """The figure as a scalar. It must need no tally but those of these ops, and of the ops that they come from."""
+        cell = self._cell([(Term.PRODUCT, figure.cell, ONE, figure.factor)]).cell
+        read = self._side.add(_Read(cell), *after)
+        self._inputs[read] = [cell]
+        return self.expression(read)
+
+    def effect(self, x: Expression, after: Op | None) -> None:
+        """Compute `x` after an op of the graph, or at the end."""
+        self._followers[after].append((None, x.op))
+        self._effects.append(x.op)
+
+    def source(self) -> Figure:
+        """A cell of its own that holds 1, so that what comes of it can be told apart."""
+        return self._cell([(Term.PRODUCT, ONE, ONE, 1)])
+
+    def sum(self, figures: Iterable[Figure]) -> Figure:
+        factors: dict[int, float] = defaultdict(float)
+        for figure in filter(None, figures):
+            factors[figure.cell] += figure.factor
+        if len(factors) < 2:
+            return next(itertools.starmap(Figure, factors.items()), ZERO)
+        return self._cell([(Term.PRODUCT, cell, ONE, factor) for cell, factor in factors.items()])
+
+    def product(self, variance: Figure, size: Figure) -> Figure:
+        if not variance or size.cell == ONE:
+            return variance * size.factor if variance else ZERO
+        return self._cell([(Term.PRODUCT, variance.cell, size.cell, variance.factor * size.factor)])
+
+    def quotient(self, variance: Figure, size: Figure) -> Figure:
+        factor = variance.factor / size.factor if size else np.inf
+        return self._cell([(Term.QUOTIENT, variance.cell, size.cell, factor)]) if variance else ZERO
+
+    def maximum(self, figures: Iterable[Figure], finite: Iterable[Figure] = ()) -> Figure:
+        """It is NaN unless each of `finite` is so."""
+        rows = [*((x.cell, x.factor) for x in figures if x), *((x.cell, 0.0) for x in finite if x.cell != ONE)]
+        return self._cell([(Term.MAXIMUM, cell, ONE, factor) for cell, factor in rows]) if rows else ZERO
+
+    def needed(self) -> Set[int | Op]:
+        """The cells and the ops that the effects depend on."""
+        return _reach(self._effects, lambda x: (*self._inputs.get(x, ()), *(x.operands if isinstance(x, Op) else ())))
+
+    def gains(self, cells: Array, seeds: Iterable[tuple[Figure, float]]) -> Array:
+        """The derivative, by each cell, of a weighted sum of figures. Every term is linear in its first cell."""
+        gains = np.zeros(len(cells) + 1)
+        with np.errstate(all="ignore"):
+            for figure, weight in seeds:
+                gains[figure.cell] += figure.factor * weight
+            for target, rows in reversed(self._terms.items()):
+                for kind, x, y, factor in rows if target < len(cells) and gains[target] else ():
+                    other = np.float64(Figure(y).value(cells))
+                    gains[x] += gains[target] * factor * (1 / other if kind == Term.QUOTIENT else other)
+        return gains[:-1]
+
+    def finish(self) -> Graph:
+        graph, needed = self.graph, self.needed()
+        builder, new = Builder(graph.name, graph.inputs), {op: op for op in graph.inputs}
+        positions, unapplied = {op: n for n, op in enumerate(self._side.ops)}, dict(self._terms)
+
+        def emit(side: Op) -> Op:
+            missing = {op for op in _reach([side], lambda x: () if x in new else x.operands) if op not in new}
+            for op in sorted(missing, key=positions.__getitem__):
+                operator = _estimate(op.operator.cell, unapplied) if isinstance(op.operator, _Read) else op.operator
+                new[op] = builder.add(operator, *(new[operand] for operand in op.operands))
+            return new[side]
+
+        for op in (*graph.inputs, *graph.ops, None):
+            if op and op not in new:
+                builder.location = op.location
+                new[op] = builder.keep(op, tuple(new[operand] for operand in op.operands))
+            for cell, side in self._followers.get(op, ()):
+                if op and cell is not None and cell in needed:
+                    measured = emit(side)
+                    new[op] = builder.add(Tally(), new[op], measured, builder.add(Cell(cell)))
+                elif cell is None and side in needed:
+                    emit(side)
+        return builder.finish([new[op] for op in graph.results], [(x, new[value]) for x, value in graph.writes])
+
+    def _cell(self, rows: Sequence[_Row]) -> Figure:
+        self._terms[cell := next(self._numbers)] = list(rows)
+        self._inputs[cell] = [other for _, x, y, _ in rows for other in (x, y)]
+        return Figure(cell)
+
+
+def _reach(starts: Iterable[T], inputs_of: Callable[[T], Iterable[T]]) -> set[T]:
+    found, pending = set[T](), list(starts)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += inputs_of(node)
+    return found
+
+
+def _estimate(cell: int, unapplied: dict[int, list[_Row]]) -> Estimate:
+    """Takes the terms that a cell needs out of `unapplied`. A cell's number is above those of its inputs."""
+    targets = _reach([cell], lambda target: (other for _, x, y, _ in unapplied.get(target, ()) for other in (x, y)))
+    rows = [(kind, target, *rest) for target in sorted(targets) for kind, *rest in unapplied.pop(target, ())]
+    return Estimate(np.array(rows, float))

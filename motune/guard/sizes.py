@@ -1,0 +1,97 @@
+"""The mean square of a value's entries, from wherever it comes cheapest."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from motune.guard.expressions import Expression
+from motune.guard.instruments import ZERO, Figure, Instruments
+from motune.ir.bundles import Extract
+from motune.ir.constants import constant_value, is_constant
+from motune.ir.graph import Op
+from motune.ir.ledger import ONE
+from motune.ir.operators import MatMul, Overwrite, Pointwise, Slice, View
+from motune.ir.readings import Squares
+from motune.ir.sites import is_low_bit, level_of
+from motune.ir.types import Shape
+from motune.levels import native_level
+
+#: A loop of its own may always read this many entries, or else one for every so many multiplications of a product.
+_LEAST_ENTRIES, _WORK_PER_ENTRY = 1 << 14, 64
+
+
+class Sizes:
+    def __init__(self, instruments: Instruments) -> None:
+        self._instruments, self._known = instruments, dict[Op, Figure]()
+        products = [op for op in instruments.graph.ops if isinstance(op.operator, MatMul)]
+        work = sum(op.type.size * op.operands[0].type.shape[-1] for op in products) // max(len(products), 1)
+        self._entries = max(_LEAST_ENTRIES, work // _WORK_PER_ENTRY)
+
+    def __getitem__(self, op: Op) -> Figure:
+        op = _whole(op)
+        if op not in self._known:
+            self._known[op] = self._size(op, finite=False)
+        return self._known[op]
+
+    def of_finite(self, op: Op) -> Figure:
+        """With zeros in the place of infinities and NaNs, as the metrics have it."""
+        return self._size(_whole(op), finite=True)
+
+    def of_operands(self, product: Op) -> tuple[Figure, Figure]:
+        (a, b), squares = product.operands, squares_of(product)
+        if squares is None or is_low_bit(product):
+            return self[a], self[b]
+        return self[a] if is_constant(a) else squares.a, self[b] if is_constant(b) else squares.b
+
+    def _size(self, op: Op, finite: bool) -> Figure:
+        instruments = self._instruments
+
+        def counted(x: Expression) -> Expression:
+            return x.where(abs(x) < math.inf, 0) if finite else x
+
+        if not op.type.size:
+            return ZERO
+        if squares := squares_of(op):
+            return squares.size
+        if isinstance(op.operator, Pointwise):
+            return instruments.tally(op, counted(instruments.expression(op)))
+        rows = sample_of_rows(op.type.shape, self._entries)
+        if is_constant(op):
+            with np.errstate(over="ignore"):
+                return Figure(ONE, float(np.square(rows.evaluate(constant_value(op)), dtype=float).mean()))
+        size = instruments.measure(counted(instruments.expression(op).then(rows)), after=op)
+        if isinstance(op.operator, Overwrite) and rows.sizes != op.type.shape:
+            # The rows that were read may all be empty, as those of a cache are at first.
+            value = op.operands[-1]
+            if value.type.dtype == op.type.dtype and not isinstance(_whole(value).operator, Overwrite):
+                return instruments.maximum([size, self._size(_whole(value), finite) * (value.type.size / op.type.size)])
+        return size
+
+
+def squares_of(op: Op) -> Squares[Figure] | None:
+    """The mean squares that a product puts in the ledger, if it does."""
+    if not isinstance(op.operator, MatMul) or op.operator.cell < 0 or not op.type.size:
+        return None
+    if min(op.type.shape[-2:]) == 1 and level_of(op) == native_level(op.type.dtype):
+        # A sketch would cost as much as this product does.
+        return None
+    return Squares(*(Figure(cell, 1 / op.type.size) for cell in Squares.from_cell(op.operator.cell)))
+
+
+def sample_of_rows(shape: Shape, entries: int) -> Slice:
+    """Evenly spread rows with at most so many entries. A row is thinned only if it is longer than that by itself."""
+    steps = [1] * len(shape)
+    while math.prod(sizes := [-(-extent // step) for extent, step in zip(shape, steps, strict=True)]) > entries:
+        axis = sizes.index(most) if (most := max(sizes[:-1], default=1)) > 1 else -1
+        # An odd step meets both kinds of entry where two alternate.
+        steps[axis] = steps[axis] * 3 // 2 + 1 | 1
+    return Slice((0,) * len(shape), tuple(sizes), tuple(steps))
+
+
+def _whole(op: Op) -> Op:
+    """What the op shows all of."""
+    while isinstance(op.operator, View) and not isinstance(op.operator, Slice | Extract):
+        (op,) = op.operands
+    return op

@@ -1,0 +1,63 @@
+"""How much each float function magnifies a small error in each of its operands.
+
+These run beside the program in every call, so a costly derivative gives way to a cheap one of about its mean square.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from motune.guard.expressions import Expression, Operand
+
+
+def _choice(is_first: Expression, result: Expression) -> tuple[Operand, ...]:
+    first = result.alike(1).where(is_first, 0)
+    return first, 1 - first
+
+
+def _root(x: Expression) -> Expression:
+    return x.apply("sqrt")
+
+
+#: By function: the partial derivatives, from the result and the operands.
+SLOPES: dict[str, Callable[..., tuple[Operand, ...]]] = {
+    "add": lambda r, x, y: (1, 1),
+    "subtract": lambda r, x, y: (1, -1),
+    "multiply": lambda r, x, y: (y, x),
+    "divide": lambda r, x, y: (1 / y, -r / y),
+    "floor_divide": lambda r, x, y: (1 / y, -r / y),
+    "remainder": lambda r, x, y: (1, (r - x) / y),
+    "negative": lambda r, x: (-1,),
+    "absolute": lambda r, x: (x.alike(1).apply("copysign", x),),
+    "sign": lambda r, x: (0,),
+    "copysign": lambda r, x, y: (x.alike(1).apply("copysign", x * y), 0),
+    "maximum": lambda r, x, y: _choice(x > y, r),
+    "minimum": lambda r, x, y: _choice(x < y, r),
+    **dict.fromkeys(["rint", "floor", "ceil", "trunc", "sin", "cos"], lambda r, x: (1,)),
+    "sqrt": lambda r, x: (0.5 / r,),
+    "exp": lambda r, x: (r,),
+    "expm1": lambda r, x: (r + 1,),
+    "exp2": lambda r, x: (r * math.log(2),),
+    "log": lambda r, x: (1 / x,),
+    "log1p": lambda r, x: (1 / (x + 1),),
+    "log2": lambda r, x: (math.log2(math.e) / x,),
+    "log10": lambda r, x: (math.log10(math.e) / x,),
+    "logaddexp": lambda r, x, y: ((x - r).apply("exp"), (y - r).apply("exp")),
+    # These two have long tails on purpose: an error can carry a saturated operand back into the steep part.
+    "tanh": lambda r, x: (1 / (abs(x) + 1),),
+    "erf": lambda r, x: (2 / math.sqrt(math.pi) / (x * x + 1),),
+    "power": lambda r, x, y: (r * y / x, r * abs(x).apply("log")),
+    "cbrt": lambda r, x: (r / (x * 3),),
+    "hypot": lambda r, x, y: (x / r, y / r),
+    "tan": lambda r, x: (r * r + 1,),
+    "sinh": lambda r, x: (abs(r) + 1,),
+    "cosh": lambda r, x: (r.apply("copysign", x),),
+    "arcsin": lambda r, x: (1 / _root(1 - x * x),),
+    "arccos": lambda r, x: (-1 / _root(1 - x * x),),
+    "arctan": lambda r, x: (1 / (x * x + 1),),
+    "arctan2": lambda r, y, x: (x / (x * x + y * y), -y / (x * x + y * y)),
+    "arcsinh": lambda r, x: (1 / _root(x * x + 1),),
+    "arccosh": lambda r, x: (1 / _root(x * x - 1),),
+    "arctanh": lambda r, x: (1 / (1 - x * x),),
+}

@@ -1,0 +1,141 @@
+"""The error of a factorisation or a substitution.
+
+All the errors inside a solver act as one error in its input, which then grows as random vectors do that go through the
+same triangles.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from motune.guard.expressions import Expression
+from motune.guard.instruments import ZERO, Figure, Instruments
+from motune.guard.sizes import Sizes, squares_of
+from motune.ir.constants import view_chain
+from motune.ir.graph import Graph, Op
+from motune.ir.linalg import SolverValue, TriangularSolve
+from motune.ir.operators import Broadcast, Constant, MatMul, Slice, Update
+from motune.ir.sites import PROBE_KEY
+
+#: How many random vectors there are, and the largest triangle that one unblocked step takes them through.
+_VECTORS, _BLOCK = 8, 128
+
+
+@dataclass(frozen=True)
+class Solve:
+    """The ops between a solver's marked result and its marked inputs."""
+
+    steps: list[Op]
+    #: The matrix or the right side, and a substitution's triangle.
+    input: Op
+    triangle: Op | None
+
+
+def solves_of(graph: Graph) -> dict[Op, Solve]:
+    """By their results."""
+    found = {op: _solve(op) for op in graph.ops if _role(op) in SolverValue.RESULTS}
+    return {op: solve for op, solve in found.items() if solve}
+
+
+def _solve(result: Op) -> Solve | None:
+    steps, inputs, pending = dict[Op, None](), dict[str, Op](), list(result.operands)
+    while pending:
+        if (role := _role(op := pending.pop())) in SolverValue.INPUTS:
+            inputs["triangle" if role in SolverValue.TRIANGLES else role] = op
+        elif role:
+            return None
+        elif op not in steps:
+            steps[op] = None
+            pending += op.operands
+    if _role(result) == "solution":
+        return (
+            Solve([*steps], inputs["right_side"], inputs["triangle"])
+            if {"right_side", "triangle"} <= {*inputs}
+            else None
+        )
+    return Solve([*steps], inputs["matrix"], None) if "matrix" in inputs else None
+
+
+@dataclass(frozen=True)
+class _Substitution:
+    #: The factorisation that its triangle is a part of, if any.
+    factors: Op | None
+    #: The variance of the right side, with the errors of the steps.
+    variance: Figure
+    vectors: Expression
+    growth: Figure
+
+
+class SolverErrors:
+    """`rounding` is the squared relative error that storage adds to a solver's input."""
+
+    def __init__(
+        self, instruments: Instruments, sizes: Sizes, variance_of: Callable[[Op], Figure], rounding: Figure
+    ) -> None:
+        self._instruments, self._sizes, self._variance_of, self._rounding = instruments, sizes, variance_of, rounding
+        #: By factorisation, the variance of the error in the matrix that it is the exact one of.
+        self._backward: dict[Op, Figure] = {}
+        self._substitutions: dict[Op, _Substitution] = {}
+        self._grown: dict[tuple[Op, str], tuple[Expression, Figure]] = {}
+
+    def variance(self, result: Op, solve: Solve) -> Figure:
+        instruments = self._instruments
+        own = [squares.error * (op.type.size / result.type.size) for op in solve.steps if (squares := squares_of(op))]
+        own.append(instruments.product(self._rounding, self._sizes[solve.input]))
+        if solve.triangle:
+            return self._of_solution(result, solve, instruments.sum(own))
+        self._backward[result] = backward = instruments.sum([self._variance_of(solve.input), *own])
+        roles = ["upper"] if _role(result) == "upper_factor" else ["upper", "unit_lower"]
+        growths = (self._growth(result, role, result)[1] * (1 / len(roles)) for role in roles)
+        return instruments.product(backward, instruments.sum(growths))
+
+    def _of_solution(self, result: Op, solve: Solve, own: Figure) -> Figure:
+        instruments, triangle = self._instruments, solve.triangle
+        assert triangle
+        # An error in the matrix acts as one in the right side, of this times its variance.
+        leverage = self._sizes[result] * triangle.type.shape[-1]
+        factors = next((op for op in view_chain(triangle) if op in self._backward), None)
+        first = next((self._substitutions[op] for op in view_chain(solve.input) if op in self._substitutions), None)
+        if first and factors and first.factors is factors:
+            # The errors of the two factors mostly cancel, so the pair is taken as one solve with the whole matrix.
+            growth = instruments.measure(self._through(triangle, _role(triangle), first.vectors), after=result)
+            right_side = instruments.sum([first.variance, instruments.product(self._backward[factors], leverage)])
+            return instruments.product(instruments.sum([right_side, instruments.quotient(own, first.growth)]), growth)
+        variance = instruments.sum([self._variance_of(solve.input), own])
+        vectors, growth = self._growth(triangle, _role(triangle), result)
+        self._substitutions[result] = _Substitution(factors, variance, vectors, growth)
+        moved = instruments.product(self._variance_of(triangle), leverage)
+        return instruments.product(instruments.sum([variance, moved]), growth) if variance or moved else ZERO
+
+    def _growth(self, triangle: Op, role: str, after: Op) -> tuple[Expression, Figure]:
+        """Vectors of random signs, divided by the triangle, and their mean square then."""
+        if (triangle, role) not in self._grown:
+            shape = (*triangle.type.shape[:-2], min(triangle.type.shape[-2:]), _VECTORS)
+            signs = np.random.default_rng(0).choice(np.array([-1, 1], triangle.type.dtype), shape[-2:])
+            side = self._instruments.expression(triangle).builder
+            vectors = self._through(triangle, role, Expression(side, side.add(Constant(signs))).then(Broadcast(shape)))
+            self._grown[triangle, role] = vectors, self._instruments.measure(vectors, after)
+        return self._grown[triangle, role]
+
+    def _through(self, triangle: Op, role: str, vectors: Expression) -> Expression:
+        matrix, (*batch, n, _) = self._instruments.expression(triangle), vectors.op.type.shape
+        step, x = TriangularSolve(role.endswith("lower"), role.startswith("unit")), vectors.cast(triangle.type.dtype)
+        origin, unit_steps, columns = (0,) * len(batch), (1,) * triangle.type.rank, range(_VECTORS)
+
+        def block(of: Expression, rows: range, columns: range) -> Expression:
+            return of.then(Slice((*origin, rows.start, columns.start), (*batch, len(rows), len(columns)), unit_steps))
+
+        for start in range(0, n, _BLOCK)[:: 1 if step.lower else -1]:
+            rows = range(start, min(start + _BLOCK, n))
+            part, solved = block(x, rows, columns), range(start) if step.lower else range(rows.stop, n)
+            if solved:
+                part -= block(matrix, rows, solved).then(MatMul(PROBE_KEY), block(x, solved, columns))
+            x = x.then(Update((*origin, start, 0), unit_steps), block(matrix, rows, rows).then(step, part))
+        return x
+
+
+def _role(op: Op) -> str:
+    return op.operator.role if isinstance(op.operator, SolverValue) else ""
