@@ -55,7 +55,7 @@ EVALUATION = {
     "memory": footprint.memory,
 }
 #: The run-time guard, at one thread.
-GUARD = {"guard": guard.budgets, "guard-cost": guard.cost}
+GUARD = {"guard": guard.budgets, "guard-cost": guard.cost, "guard-top1": guard.top1}
 #: The levels of a few bits, at one thread.
 LOW_BIT = {
     "low-bit": low_bit.products,
@@ -69,7 +69,7 @@ LOW_BIT = {
 INTEGERS = {"integer-errors": integers.errors, "integer-speed": integers.speed}
 ONE_THREAD = EVALUATION | GUARD | LOW_BIT | INTEGERS
 #: Pretrained ONNX models. They set their own threads.
-MODELS = {"minilm": models.minilm, "vision": vision.classifiers}
+MODELS = {"minilm": models.minilm, "minilm-short": models.short_texts, "vision": vision.classifiers}
 #: Only when it is asked for.
 GPU = {"gpu": gpu.evaluation}
 

@@ -86,6 +86,35 @@ def _batches(count: int, batch: int, length: int) -> list[Feed]:
     ]
 
 
+def short_texts(options: Options) -> None:
+    """A plan made on full batches, on the requests that really come."""
+    model, budget = Path(hf_hub_download(REPOSITORY, "onnx/model.onnx")), 1e-3
+    known = _batches(SAMPLES, *options.size((BATCH, LENGTH), (2, 32)))
+    tuned, reference = motune.tune(model, known, budget, threads=1), runtimes.onnx_runtime(model, 1)
+    rows, count = [], options.size(20, 4)
+    for name, feeds in {"One short text": _requests(count, 1), "Four texts, padded": _requests(count, 4)}.items():
+        before = tuned.fallbacks
+        error = _error(first_output(tuned), feeds, [*map(reference, feeds)])
+        percent = 100 * (tuned.fallbacks - before) / count
+        rows.append([name, str(count), f"{error:.1e} {at_most(error, budget)}", f"{percent:.0f} {at_most(percent, 10)}"])
+    title = f"all-MiniLM-L6-v2, tuned on full batches to {count_levels(tuned)}, on texts of 2 to 30 words"
+    show(title, ["Requests", "Calls", "Worst error", "% that fell back"], rows)
+
+
+def _requests(count: int, batch: int) -> list[Feed]:
+    """A batch is padded to the next multiple of 32 tokens."""
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+    random, feeds = np.random.default_rng(batch), []
+    unseen = passages(SAMPLES * BATCH + count * batch, words=LENGTH)[SAMPLES * BATCH :]
+    texts = (" ".join(text.split()[: random.integers(2, 31)]) for text in unseen)
+    for _ in range(count):
+        rows = [tokenizer.encode(next(texts), padding=None, truncation=Truncation(LENGTH)).ids for _ in range(batch)]
+        length = len(rows[0]) if batch == 1 else -(-max(map(len, rows)) // 32) * 32
+        ids, mask = (np.array([np.pad(x, (0, length - len(x))) for x in xs]) for xs in (rows, map(np.ones_like, rows)))
+        feeds.append({"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)})
+    return feeds
+
+
 def _tune(model: Path, samples: list[Feed], budget: float) -> Tuning:
     start = time.perf_counter()
     tuned = motune.tune(model, samples, budget, threads=1)

@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
 from motune.ir.graph import Graph, Op
+from motune.ir.ledger import Cell
 from motune.ir.operators import Cast, Constant, Elementwise, MatMul, Pointwise, Reduce, View
 from motune.ir.sites import is_low_bit
 from motune.ir.types import DTYPES, Shape
@@ -101,7 +102,7 @@ def fuse(graph: Graph) -> dict[Op, Work]:
             if isinstance(work, FusedLoop) and isinstance(product, FusedProduct):
                 program[op] = replace(product, then=work)
                 del program[latest]
-        if not isinstance(op.operator, View | Constant):
+        if not isinstance(op.operator, View | Constant | Cell):
             latest = op if _is_matrix_product(op) else None
     return program
 

@@ -11,6 +11,7 @@ from motune.backends.fusion import Work
 from motune.backends.tensors import Buffer, Tensor
 from motune.ir.effects import BRANCH, Check
 from motune.ir.graph import Graph, Op
+from motune.ir.ledger import Cell
 from motune.ir.operators import Constant, Overwrite, Update, View
 
 
@@ -37,7 +38,7 @@ def sequence(program: Mapping[Op, Work | Band]) -> list[Node]:
             nodes[op] = Node(op, work, nodes.pop(op.operands[1]).work)
         else:
             nodes[op] = Node(op, work)
-        if not isinstance(op.operator, View | Constant) or latest in op.operands:
+        if not isinstance(op.operator, View | Constant | Cell) or latest in op.operands:
             latest = None if isinstance(op.operator, View | Overwrite) or op.operator.has_effect else op
     return list(nodes.values())
 

@@ -140,7 +140,8 @@ class Instruments:
             for target, rows in reversed(self._terms.items()):
                 for kind, x, y, factor in rows if target < len(cells) and gains[target] else ():
                     other = np.float64(Figure(y).value(cells))
-                    gains[x] += gains[target] * factor * (1 / other if kind == Term.QUOTIENT else other)
+                    if kind != Term.MAXIMUM or not factor * Figure(x).value(cells) < cells[target]:
+                        gains[x] += gains[target] * factor * (1 / other if kind == Term.QUOTIENT else other)
         return gains[:-1]
 
     def finish(self) -> Graph:

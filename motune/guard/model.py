@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections import defaultdict
 
 from motune.guard.expressions import Expression
 from motune.guard.instruments import UNIT, ZERO, Figure, Instruments
 from motune.guard.pointwise import F32, ROUNDING, PointwiseErrors, Storage
-from motune.guard.sizes import Sizes, squares_of
+from motune.guard.sizes import Sizes, squares_of, whole_of
 from motune.guard.solvers import SolverErrors, solves_of
 from motune.guard.ties import Kernel, Tie, amplitude, is_decision, sorted_gaps
 from motune.ir.bundles import Bundled, Extract
@@ -34,7 +35,9 @@ class ErrorModel:
         self._sizes, self._variances = Sizes(self.instruments), dict.fromkeys(graph.inputs, ZERO)
         self.storage = Storage(self.instruments.source(), self.instruments.source()) if is_narrowed else None
         #: For each value, a bit for each lowered product and each decision that it depends on.
-        sources = dict.fromkeys(graph.inputs, 0)
+        self._sources = sources = dict.fromkeys(graph.inputs, 0)
+        #: The bit of each of those ops; and for each matrix, the bits of the products that it has been an operand of.
+        self._bits, self._met = dict[Op, int](), defaultdict[Op, int](int)
         self._pointwise = PointwiseErrors(self.instruments, self._sizes, self._variances, sources, kernel, self.storage)
         rounding = self.storage.rounding * ROUNDING if self.storage else ZERO
         self._solvers = SolverErrors(self.instruments, self._sizes, self._variances.__getitem__, rounding)
@@ -42,12 +45,12 @@ class ErrorModel:
         #: For the indices that a sort gives, and views of them: the tie, and the root of each one's chance to change.
         self._ranks: dict[Op, tuple[Figure, Expression]] = {}
 
-        steps, bit = {op for solve in self._solves.values() for op in solve.steps}, 1
+        steps = {op for solve in self._solves.values() for op in solve.steps}
         for op in graph.ops:
             sources[op] = functools.reduce(operator.or_, map(sources.__getitem__, op.operands), 0)
             can_flip = (is_narrowed or sources[op]) and (is_decision(op) or isinstance(op.operator, HostCall))
             if squares_of(op) or can_flip:
-                sources[op], bit = sources[op] | bit, bit << 1
+                sources[op] |= self._bits.setdefault(op, 1 << len(self._bits))
             self._variances[op] = self._variance(op) if op.type.size and op not in steps else ZERO
 
         self.variances = [self._variances[op] for op in graph.outputs]
@@ -100,7 +103,21 @@ class ErrorModel:
         depth, (a, b) = op.operands[0].type.shape[-1], self._sizes.of_operands(op)
         if self.storage and not squares and op.type.dtype == F32:
             own = instruments.product(instruments.product(self.storage.rounding * _SUMMING * depth, a), b)
-        return instruments.sum([own, instruments.product(left, b) * depth, instruments.product(right, a) * depth])
+        x, y = op.operands
+        passed = self._through(op, x, y, left, (a, b * depth)), self._through(op, y, x, right, (b, a * depth))
+        for matrix in op.operands:
+            self._met[whole_of(matrix)] |= self._bits.get(op, 0)
+        return instruments.sum([own, *passed])
+
+    def _through(self, product: Op, x: Op, matrix: Op, variance: Figure, sizes: tuple[Figure, Figure]) -> Figure:
+        """What a product makes of one operand's error. `sizes` are that operand's, and a line's of the other."""
+        instruments, (size, line) = self.instruments, sizes
+        independent = instruments.product(variance, line)
+        if not self._sources[x] & self._met[whole_of(matrix)]:
+            return independent
+        # An error that comes from this very matrix, as in an iteration, lies where the matrix magnifies the most.
+        relative = instruments.quotient(variance, size)
+        return instruments.maximum([independent, instruments.product(relative, self._sizes[product])])
 
     def _of_fold(self, op: Op, function: str, variance: Figure) -> Figure:
         (x,) = op.operands

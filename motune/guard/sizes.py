@@ -12,7 +12,7 @@ from motune.ir.bundles import Extract
 from motune.ir.constants import constant_value, is_constant
 from motune.ir.graph import Op
 from motune.ir.ledger import ONE
-from motune.ir.operators import MatMul, Overwrite, Pointwise, Slice, View
+from motune.ir.operators import MatMul, Overwrite, Pointwise, Reduce, Slice, View
 from motune.ir.readings import Squares
 from motune.ir.sites import is_low_bit, level_of
 from motune.ir.types import Shape
@@ -30,14 +30,14 @@ class Sizes:
         self._entries = max(_LEAST_ENTRIES, work // _WORK_PER_ENTRY)
 
     def __getitem__(self, op: Op) -> Figure:
-        op = _whole(op)
+        op = whole_of(op)
         if op not in self._known:
             self._known[op] = self._size(op, finite=False)
         return self._known[op]
 
     def of_finite(self, op: Op) -> Figure:
         """With zeros in the place of infinities and NaNs, as the metrics have it."""
-        return self._size(_whole(op), finite=True)
+        return self._size(whole_of(op), finite=True)
 
     def of_operands(self, product: Op) -> tuple[Figure, Figure]:
         (a, b), squares = product.operands, squares_of(product)
@@ -55,7 +55,7 @@ class Sizes:
             return ZERO
         if squares := squares_of(op):
             return squares.size
-        if isinstance(op.operator, Pointwise):
+        if isinstance(op.operator, Pointwise | Reduce):
             return instruments.tally(op, counted(instruments.expression(op)))
         rows = sample_of_rows(op.type.shape, self._entries)
         if is_constant(op):
@@ -65,8 +65,8 @@ class Sizes:
         if isinstance(op.operator, Overwrite) and rows.sizes != op.type.shape:
             # The rows that were read may all be empty, as those of a cache are at first.
             value = op.operands[-1]
-            if value.type.dtype == op.type.dtype and not isinstance(_whole(value).operator, Overwrite):
-                return instruments.maximum([size, self._size(_whole(value), finite) * (value.type.size / op.type.size)])
+            if value.type.dtype == op.type.dtype and not isinstance(whole_of(value).operator, Overwrite):
+                return instruments.maximum([size, self._size(whole_of(value), finite) * (value.type.size / op.type.size)])
         return size
 
 
@@ -90,7 +90,7 @@ def sample_of_rows(shape: Shape, entries: int) -> Slice:
     return Slice((0,) * len(shape), tuple(sizes), tuple(steps))
 
 
-def _whole(op: Op) -> Op:
+def whole_of(op: Op) -> Op:
     """What the op shows all of."""
     while isinstance(op.operator, View) and not isinstance(op.operator, Slice | Extract):
         (op,) = op.operands
