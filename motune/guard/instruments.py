@@ -6,6 +6,7 @@ A caller may ask for more than it will use. Only what some effect depends on rea
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from motune.ir.types import Array, TensorType
 
 T = TypeVar("T")
 
+_MANY_ROWS = 512
 #: A `Term` without its target: the kind, x, y and the factor.
 _Row = tuple[Term, int, int, float]
 
@@ -68,6 +70,7 @@ class Instruments:
         self._terms: dict[int, list[_Row]] = {}
         #: By an op of the graph, the side ops that are to follow it, each with its cell if it is tallied.
         self._followers: dict[Op | None, list[tuple[int | None, Op]]] = defaultdict(list)
+        self._tallies: dict[int, Tally] = {}
         self._effects: list[int | Op] = []
         #: What each cell is computed from, and the cell of each op that reads one.
         self._inputs: dict[int | Op, list[int | Op]] = {}
@@ -75,9 +78,10 @@ class Instruments:
     def expression(self, op: Op) -> Expression:
         return Expression(self._side, op)
 
-    def tally(self, op: Op, x: Expression) -> Figure:
-        """The mean square of `x`, taken in the loop of a pointwise op."""
+    def tally(self, op: Op, x: Expression, rough: bool = False) -> Figure:
+        """The mean square of `x`, taken in the loop of a pointwise op. If `rough`, a few of many rows will do."""
         cell = next(self._numbers)
+        self._tallies[cell] = Tally(rough and math.prod(op.type.shape[:-1]) >= _MANY_ROWS)
         self._followers[op].append((cell, x.op))
         self._inputs[cell] = [x.op]
         return Figure(cell, 1 / op.type.size)
@@ -163,7 +167,7 @@ class Instruments:
             for cell, side in self._followers.get(op, ()):
                 if op and cell is not None and cell in needed:
                     measured = emit(side)
-                    new[op] = builder.add(Tally(), new[op], measured, builder.add(Cell(cell)))
+                    new[op] = builder.add(self._tallies[cell], new[op], measured, builder.add(Cell(cell)))
                 elif cell is None and side in needed:
                     emit(side)
         return builder.finish([new[op] for op in graph.results], [(x, new[value]) for x, value in graph.writes])

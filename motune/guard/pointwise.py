@@ -21,6 +21,7 @@ F32 = DTYPES["f32"]
 ROUNDING, UNDERFLOW = 2.0**-48 / 3, 2.0**-298
 #: The most ops in a run. With their slopes, they should still fit one loop.
 _LONGEST_RUN = 16
+_GENTLE = frozenset(["add", "subtract", "multiply", "negative", "maximum", "minimum", "tanh", "erf"])
 _CAN_UNDERFLOW = frozenset(["multiply", "divide", "exp", "exp2", "power"])
 
 #: A value's error, as a sum of independent ones: for the variance of each, the slope that multiplies it.
@@ -51,6 +52,8 @@ class PointwiseErrors:
         self._kernel, self._storage, self._inner = kernel, storage, _inner_ops(instruments.graph)
         self._tangents: dict[Op, Tangent] = {}
         self._flips: dict[Op, Tangent] = {}
+        #: The ops whose slopes may be far larger in a few entries than in the rest.
+        self._steep: set[Op] = set()
         self.ties: list[Tie] = []
         #: Sizes whose overflow would hide an error.
         self.divisors: list[Figure] = []
@@ -58,6 +61,8 @@ class PointwiseErrors:
     def variance(self, op: Op) -> Figure:
         """Of an op that ends its run. The others keep their tangents for it."""
         tangent: Tangent = defaultdict(float)
+        if not _is_gentle(op) or any(x in self._steep and x in self._inner for x in op.operands):
+            self._steep.add(op)
         for variance, slope in self._terms(op):
             if variance and slope != 0:
                 tangent[variance] = tangent[variance] + slope
@@ -73,7 +78,8 @@ class PointwiseErrors:
         if slope.op is op or is_constant(slope.op):
             return self._sizes[slope.op]
         # Zero times infinity, as at the root of a clipped value, is an overflow only where storage can cause one.
-        return self._instruments.tally(op, slope if self._storage else slope.where(slope.apply("equal", slope), 1))
+        slope = slope if self._storage else slope.where(slope.apply("equal", slope), 1)
+        return self._instruments.tally(op, slope, rough=op not in self._steep)
 
     def _terms(self, op: Op) -> Iterator[tuple[Figure, Operand]]:
         result = self._instruments.expression(op)
@@ -154,6 +160,12 @@ class PointwiseErrors:
         self.ties.append(tie := Tie(op, variance, instruments.source(), instruments.tally(op, chance) * op.type.size))
         self._flips[op] = {tie.source: chance * step}
         return self._flips[op]
+
+
+def _is_gentle(op: Op) -> bool:
+    if op.operator == Elementwise("divide"):
+        return is_constant(op.operands[1])
+    return vars(op.operator).get("function") in _GENTLE and op.type.dtype.kind == "f"
 
 
 def _times(slope: Operand, before: Operand) -> Operand:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -24,16 +25,13 @@ _LEAST_ENTRIES, _WORK_PER_ENTRY = 1 << 14, 64
 
 class Sizes:
     def __init__(self, instruments: Instruments) -> None:
-        self._instruments, self._known = instruments, dict[Op, Figure]()
+        self._instruments, self._size = instruments, functools.cache(self._measured)
         products = [op for op in instruments.graph.ops if isinstance(op.operator, MatMul)]
         work = sum(op.type.size * op.operands[0].type.shape[-1] for op in products) // max(len(products), 1)
         self._entries = max(_LEAST_ENTRIES, work // _WORK_PER_ENTRY)
 
     def __getitem__(self, op: Op) -> Figure:
-        op = whole_of(op)
-        if op not in self._known:
-            self._known[op] = self._size(op, finite=False)
-        return self._known[op]
+        return self._size(whole_of(op))
 
     def of_finite(self, op: Op) -> Figure:
         """With zeros in the place of infinities and NaNs, as the metrics have it."""
@@ -42,10 +40,10 @@ class Sizes:
     def of_operands(self, product: Op) -> tuple[Figure, Figure]:
         (a, b), squares = product.operands, squares_of(product)
         if squares is None or is_low_bit(product):
-            return self[a], self[b]
+            return self._size(whole_of(a), rough=True), self._size(whole_of(b), rough=True)
         return self[a] if is_constant(a) else squares.a, self[b] if is_constant(b) else squares.b
 
-    def _size(self, op: Op, finite: bool) -> Figure:
+    def _measured(self, op: Op, finite: bool = False, rough: bool = False) -> Figure:
         instruments = self._instruments
 
         def counted(x: Expression) -> Expression:
@@ -56,7 +54,7 @@ class Sizes:
         if squares := squares_of(op):
             return squares.size
         if isinstance(op.operator, Pointwise | Reduce):
-            return instruments.tally(op, counted(instruments.expression(op)))
+            return instruments.tally(op, counted(instruments.expression(op)), rough)
         rows = sample_of_rows(op.type.shape, self._entries)
         if is_constant(op):
             with np.errstate(over="ignore"):

@@ -58,6 +58,8 @@ class Tally(Pointwise):
     """
 
     mnemonic = "tally"
+    #: Whether a back end may take a few rows for all, where that saves time.
+    rough: bool = False
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, measured, cell = expect(operands, 3)

@@ -6,7 +6,7 @@ along a row; every size and every other stride comes at run time.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Generic, NamedTuple, TypeVar
@@ -25,6 +25,8 @@ from motune.ir.types import BOOL, DType
 
 #: The most columns in a tile. A reduction along a row also folds this many at a time, to bound its rounding error.
 MAX_COLUMNS = 2048
+#: A rough tally takes one row in so many.
+ROUGH_ROWS = 8
 
 #: The functions that sum a series.
 SERIES = frozenset(["cos", "erf", "exp", "expm1", "log", "log1p", "sin", "tanh"])
@@ -79,7 +81,7 @@ class Loop(TaskKernel):
         index, first_row, rows = split_index(index, tiling.rows, tiling.tile_rows)
         corners = _moved(outer.advance(origins, index), column_strides, first_column)
         row = _Row(e, self, column_strides, columns)
-        with e.range(first_row, first_row + rows) as number:
+        for number in row.numbers(first_row, rows, origins):
             addresses = _moved(corners, row_strides, number)
             if self.reducer is None:
                 row.map(addresses)
@@ -87,7 +89,6 @@ class Loop(TaskKernel):
                 row.reduce_along(addresses, reduced, tiling.reduced)
             else:
                 row.reduce_across(addresses, reduced, tiling.reduced)
-        row.add_tallies(origins)
 
 
 @dataclass(frozen=True)
@@ -106,10 +107,9 @@ class Finish(CpuKernel):
         origins, row_strides, column_strides = (record.words(count) for _ in range(3))
         corners = _moved(record.walk(count).advance(origins, item), column_strides, first_column)
         row = _Row(e, self.loop, column_strides, columns)
-        with e.range(first_row, first_row + rows) as number:
+        for number in row.numbers(first_row, rows, origins):
             # The other operands come from afar, and the driver asks for the rows below these next.
             row.map(_moved(corners, row_strides, number), ahead=[rows * stride for stride in row_strides])
-        row.add_tallies(origins)
 
 
 class _Row:
@@ -120,7 +120,7 @@ class _Row:
         self.strides, self.columns = strides, columns
         self.dtype = loop.accesses[0].dtype
         casts = (step.dtype for step, _ in loop.formula.steps if isinstance(step, Cast))
-        cells = [arguments[-1] for step, arguments in loop.formula.steps if isinstance(step, Tally)]
+        cells = {arguments[-1]: step for step, arguments in loop.formula.steps if isinstance(step, Tally)}
         dtypes = (access.dtype for number, access in enumerate(loop.accesses, -1) if number not in cells)
         widest = max(F32, *casts, *dtypes, key=lambda dtype: dtype.itemsize)
         # A series is one long chain of dependences, so two vectors run side by side.
@@ -130,11 +130,30 @@ class _Row:
         self.total = F64 if loop.reducer == "add" and self.dtype == F32 else self.dtype
         #: The task's sums of squares so far, by the number of the operand that is their cell.
         self.tallies = {cell: e.variable(e.constant(0, F64, self.lanes)) for cell in cells}
+        self.rough = {cell for cell, tally in cells.items() if tally.rough}
+        #: The tallies that the code being emitted leaves out.
+        self._skipped: set[int] = set()
 
-    def add_tallies(self, addresses: Sequence[Value]) -> None:
-        """Add the task's sums to the ledger, which other threads add to as well."""
+    def numbers(self, first: Value, count: Value, addresses: Sequence[Value]) -> Iterator[Value]:
+        """Walk a task's rows, and then add its sums to the ledger, which other threads add to as well.
+
+        With rough tallies the body is emitted twice: with them for one row, and without for the next few.
+        """
+        e = self.e
+        if self.rough:
+            with e.chunks(count, ROUGH_ROWS) as (start, length):
+                yield first + start
+                self._skipped = self.rough
+                with e.range(1, length) as number:
+                    yield first + start + number
+        else:
+            with e.range(first, first + count) as number:
+                yield number
         for cell, squares in self.tallies.items():
-            addresses[1 + cell].pointer(F64).atomic("fadd", fold(squares.value, Value.__add__))
+            total = fold(squares.value, Value.__add__)
+            if cell in self.rough:
+                total *= count.cast(F64) / ((count + (ROUGH_ROWS - 1)) // ROUGH_ROWS).max(1).cast(F64)
+            addresses[1 + cell].pointer(F64).atomic("fadd", total)
 
     def map(self, addresses: Sequence[Value], ahead: Sequence[Value] = ()) -> None:
         """`ahead` is how many bytes further on to prefetch each operand."""
@@ -182,9 +201,10 @@ class _Row:
         for step, arguments in self.loop.formula.steps:
             if isinstance(step, Tally):
                 passed, measured, cell = arguments
-                wide, squares = values[measured].cast(F64), self.tallies[cell]
-                wide = wide if mask is None else mask.select(wide, 0)
-                squares.value = multiply_add(wide, wide, squares.value)
+                if cell not in self._skipped:
+                    wide, squares = values[measured].cast(F64), self.tallies[cell]
+                    wide = wide if mask is None else mask.select(wide, 0)
+                    squares.value = multiply_add(wide, wide, squares.value)
                 values.append(values[passed])
             else:
                 values.append(self.arithmetic.apply(step, [values[number] for number in arguments]))
