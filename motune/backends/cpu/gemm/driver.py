@@ -84,6 +84,8 @@ class Product(NamedTuple, Generic[W]):
     column_signs: W
     sketch_pitch: W
     sketch_accumulates: W
+    #: The kernel that adds the columns of finished rows into their probes, or 0 if the tiles add their own terms.
+    sketch_columns: W
 
 
 def staging_bytes(block: int, itemsize: int) -> int:
@@ -141,7 +143,7 @@ class Multiply(TaskKernel):
         with e.when((a.packer | a_sketch.kernel) != 0):
             _pack(e, a, a_sketch, True, rows, job.depth, a_packed, task.scratch)
 
-        # The tiles add each row's columns into its probes here, and then the rows are sketched as A's are.
+        # Each row's columns are added into its probes here, and then the rows are sketched as A's are.
         probes, probes_pitch = e.array(F64, MAX_TASK_ROWS * PROBES), PROBES * a.itemsize
         with e.when(c_sketch.kernel != 0), e.range(0, rows * probes_pitch, CACHE_LINE) as offset:
             probes.offset(offset).store(e.constant(0, F64, CACHE_LINE // F64.itemsize))
@@ -159,6 +161,10 @@ class Multiply(TaskKernel):
                 sums = probes.address + row * probes_pitch + (column & (PROBES - 1)) * a.itemsize
                 signs = job.column_signs + (first_column + column) * a.itemsize
                 e.invoke((width < job.panel).select(right_tile, tile), *operands, *result, sums, signs)
+            with e.when(job.sketch_columns != 0):
+                finished = c + row * job.c_pitch, job.c_pitch, columns, height
+                signs = job.column_signs + first_column * a.itemsize
+                e.invoke(job.sketch_columns, *finished, signs, probes.address + row * probes_pitch)
             with e.when(finish != 0):
                 e.invoke(finish, record.rest.address, item, first_row + row, height, first_column, columns)
         with e.when(c_sketch.kernel != 0):

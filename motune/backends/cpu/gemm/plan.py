@@ -13,8 +13,8 @@ from motune.backends.cpu.gemm.formats import Format
 from motune.backends.cpu.gemm.operands import NO_SKETCH, Lines
 from motune.backends.cpu.gemm.packers import MAX_LINES
 from motune.backends.cpu.gemm.probes import Probes, row_sketch
-from motune.backends.cpu.gemm.sketches import MAX_GROUP, SketchRows
-from motune.backends.cpu.gemm.tile import Probed, Tile
+from motune.backends.cpu.gemm.sketches import MAX_GROUP, SketchColumns, SketchRows
+from motune.backends.cpu.gemm.tile import Tile
 from motune.backends.cpu.gemm.vector import ROWS_TOGETHER, MatrixVector, VectorProduct
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loop_plan import finish_words, plan_copy, plan_loop
@@ -204,7 +204,7 @@ def _plan_blocked(
         a_slab, b_slab = a.slab(k, slab), b.slab(k, slab)
         is_last = k + slab >= a.depth
         now = replace(epilogue, adds=epilogue.adds or k > 0, formula=epilogue.formula if is_last else None)
-        probing = _Probing(probes, "terms", k > 0) if epilogue.adds else _Probing(probes if is_last else None, "result")
+        probing = _Probing(probes, True, k > 0) if epilogue.adds else _Probing(probes if is_last else None, False)
         shared_rows = _shared_rows(a_slab) if shared or b.count > columns_per_task else 0
         if not shared_rows:
             yield _multiply(c, a_slab, b_slab, columns_per_task, now, probing)
@@ -223,21 +223,23 @@ class _Probing:
     """One step's share of C's sketch: its rows from `row` on, and a slab of K that may follow others."""
 
     probes: Probes | None
-    probed: Probed
+    #: Whether it is taken of each block's terms before they are added to C. If C is the product, its rows cost less.
+    of_terms: bool
     accumulates: bool = False
     row: int = 0
 
-    def words(self, isa: Isa) -> tuple[tuple[Word, Word, Word], Sketching[Word]]:
+    def words(self, isa: Isa) -> tuple[tuple[Word, Word, Word, Word], Sketching[Word]]:
         """The end of `Product`, and the sketching of C's rows."""
         if not self.probes:
-            return (0, 0, 0), NO_SKETCH
+            return (0, 0, 0, 0), NO_SKETCH
         rows, parts = (
             self.probes.a.from_line(self.row),
             self.probes.c.from_depth(self.row // self.probes.a.lines_per_part),
         )
         kernel, pitch = SketchRows(isa, parts.tensor.dtype, rows.lines_per_part), PROBES * parts.tensor.dtype.itemsize
         sketching = Sketching[Word](kernel, rows.signs, parts.tensor.address, rows.lines_per_part, pitch)
-        return (parts.signs, parts.tensor.strides[-2], int(self.accumulates)), sketching
+        columns: Word = 0 if self.of_terms else SketchColumns(isa, parts.tensor.dtype)
+        return (parts.signs, parts.tensor.strides[-2], int(self.accumulates), columns), sketching
 
 
 def _from_row(row: int, x: Tensor) -> Tensor:
@@ -264,7 +266,7 @@ def _multiply(c: Tensor, a: Lines, b: Lines, columns_per_task: int, epilogue: Ep
     scratch = b_scratch + (0 if b.is_packed else b.packed_bytes(columns))
 
     heights, widths = _sizes(a.count, format.tile_rows), _sizes(b.count, format.panel)
-    options = bool(epilogue.factor), probing.probed if probing.probes else None, epilogue.is_reversible
+    options = bool(epilogue.factor), bool(probing.probes) and probing.of_terms, epilogue.is_reversible
     tile, right, bottom, corner = (
         Tile(isa, format, height, math.ceil(width / format.lanes), width % format.lanes > 0, *options)
         for height in heights

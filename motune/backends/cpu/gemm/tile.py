@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 from motune.backends.cpu.gemm.formats import STEP_BYTES, Format
 from motune.backends.cpu.tasks import CpuKernel
@@ -16,9 +15,6 @@ from motune.ir.readings import PROBES
 
 #: With one row, B most likely streams from memory. It is fetched this many bytes ahead.
 STREAM_AHEAD = 2048
-
-#: Each block's terms before they are added to C, or C once they all are. The second costs less, if C is the product.
-Probed = Literal["terms", "result"] | None
 
 
 @dataclass(frozen=True)
@@ -36,8 +32,8 @@ class Tile(CpuKernel):
     is_ragged: bool
     #: Whether the product is multiplied by the scalar at `factor`.
     has_factor: bool = False
-    #: What is also added, row by row and times `signs`, into `PROBES` sums at `probes`.
-    probed: Probed = None
+    #: Whether the terms are also added, row by row and times `signs`, into `PROBES` sums at `probes`.
+    is_probed: bool = False
     #: Whether a value that is not finite adds nothing to C, so that the addition can be taken back.
     is_reversible: bool = False
 
@@ -63,13 +59,8 @@ class Tile(CpuKernel):
                     with branch:
                         for row, values in enumerate(self._values(sums, rows, panel, factor.pointer(format.dtype))):
                             self._store(results[row], values, last, adds)
-                            if self.probed == "terms":
+                            if self.is_probed:
                                 self._probe(probes.pointer(format.dtype) + row * PROBES, values, signs)
-        if self.probed == "result":
-            masks = [*[None] * (self.vectors - 1), last]
-            for row, result in enumerate(results):
-                values = [(result + vector * lanes).load(lanes, mask) for vector, mask in enumerate(masks)]
-                self._probe(probes.pointer(format.dtype) + row * PROBES, values, signs)
 
     def _store(self, result: Pointer, values: list[Value], last: Value | None, adds: bool) -> None:
         for vector, value in enumerate(values):
