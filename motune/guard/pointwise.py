@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from motune.guard.expressions import Expression, Operand
 from motune.guard.instruments import UNIT, ZERO, Figure, Instruments
-from motune.guard.sizes import Sizes
+from motune.guard.sizes import Sizes, whole_of
 from motune.guard.slopes import SLOPES
 from motune.guard.ties import ROUNDINGS, Kernel, Tie, amplitude, gap_and_step, is_decision
 from motune.ir.constants import is_constant
 from motune.ir.graph import Graph, Op
-from motune.ir.operators import Cast, Constant, Elementwise, Pointwise, Select
+from motune.ir.operators import Cast, Constant, Elementwise, Pointwise, Reduce, Select
 from motune.ir.types import DTYPES
 
 F32 = DTYPES["f32"]
@@ -75,7 +75,7 @@ class PointwiseErrors:
     def _mean_square(self, op: Op, slope: Operand) -> Figure:
         if not isinstance(slope, Expression):
             return UNIT * (slope * slope)
-        if slope.op is op or is_constant(slope.op):
+        if is_constant(slope.op) or (slope.op is op and op in self._steep):
             return self._sizes[slope.op]
         # Zero times infinity, as at the root of a clipped value, is an overflow only where storage can cause one.
         slope = slope if self._storage else slope.where(slope.apply("equal", slope), 1)
@@ -97,6 +97,13 @@ class PointwiseErrors:
             # What is not a float has the share of its entries that changed for its variance.
             for operand, tangent in zip(op.operands, tangents, strict=True):
                 yield from tangent.items() if operand.type.dtype.kind != "f" else ()
+            return
+        if _is_below_maximum(op):
+            # The largest entry loses its error, unless errors are so large that another entry may take its place.
+            for variance, slope in tangents[0].items():
+                square = self._instruments.product(variance, variance)
+                yield variance, result.alike(slope).where(result < 0, 0)
+                yield self._instruments.product(square, square), slope
             return
         for number, (tangent, slope) in enumerate(zip(tangents, self._slopes(op), strict=True)):
             for variance, before in tangent.items():
@@ -162,7 +169,17 @@ class PointwiseErrors:
         return self._flips[op]
 
 
+def _is_below_maximum(op: Op) -> bool:
+    """Whether it is `x − max(x)`, as in softmax."""
+    if op.operator != Elementwise("subtract"):
+        return False
+    x, peak = op.operands[0], whole_of(op.operands[1])
+    return isinstance(peak.operator, Reduce) and peak.operator.function == "maximum" and peak.operands == (x,)
+
+
 def _is_gentle(op: Op) -> bool:
+    if op.operator == Elementwise("exp"):
+        return _is_below_maximum(op.operands[0])
     if op.operator == Elementwise("divide"):
         return is_constant(op.operands[1])
     return vars(op.operator).get("function") in _GENTLE and op.type.dtype.kind == "f"
