@@ -195,7 +195,9 @@ def top1(options: Options) -> None:
         flips = np.mean([tuned(x).argmax() for x in unseen] != labels)
         figures = f"{tuned.report.error:.1e}", f"{flips:.1e} {at_most(flips, budget)}", str(tuned.fallbacks)
         rows.append([f"{budget:g}", " ".join(site.level for site in tuned.report.sites), *figures])
-    title = f"top1 from 32 single digits, on 1,000 unseen ones, of which {np.mean(labels == digits[order[3000:4000]]):.0%}"
+    title = (
+        f"top1 from 32 single digits, on 1,000 unseen ones, of which {np.mean(labels == digits[order[3000:4000]]):.0%}"
+    )
     show(f"{title} are classified rightly", ["Budget", "Levels", "Foretold", "Flips", "Fallbacks"], rows)
 
 

@@ -96,7 +96,9 @@ def short_texts(options: Options) -> None:
         before = tuned.fallbacks
         error = _error(first_output(tuned), feeds, [*map(reference, feeds)])
         percent = 100 * (tuned.fallbacks - before) / count
-        rows.append([name, str(count), f"{error:.1e} {at_most(error, budget)}", f"{percent:.0f} {at_most(percent, 10)}"])
+        rows.append(
+            [name, str(count), f"{error:.1e} {at_most(error, budget)}", f"{percent:.0f} {at_most(percent, 10)}"]
+        )
     title = f"all-MiniLM-L6-v2, tuned on full batches to {count_levels(tuned)}, on texts of 2 to 30 words"
     show(title, ["Requests", "Calls", "Worst error", "% that fell back"], rows)
 

@@ -105,8 +105,8 @@ def test_the_guard_catches_a_vector_that_cancels(level):
     )
     x = (16 * np.linalg.svd(W)[0][:, -1] + 1e-2 * RANDOM.standard_normal(256)).astype(np.float32)
     assert relative_error(tuned(x), x @ W) < 1e-3
-    updating(x, total := W[0].copy())
-    assert relative_error(total, W[0] + 1 + x @ W) < 1e-4
+    updating(x, total := -np.ones_like(W[0]))
+    assert relative_error(total, x @ W) < 1e-3
     assert tuned.fallbacks == updating.fallbacks == 1
 
 

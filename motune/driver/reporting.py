@@ -182,7 +182,7 @@ def _error_shares(findings: Findings, probes: Sequence[_Probes]) -> list[float |
         return next(filter(math.isfinite, estimates), None) if own[now] else 0.0
 
     with np.errstate(all="ignore"):
-        floor = next((load(trial.errors) for trial in findings.trials if trial.is_full_precision), 0.0)
+        floor = next((load(trial.errors) for trial in findings.trials if not any(trial.setting)), 0.0)
         loads = [added(index, now) for index, now in enumerate(chosen.setting)]
     total = max(1.0, floor + sum(filter(None, loads)))
     return [None if load is None else load / total for load in loads]

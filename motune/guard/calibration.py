@@ -27,6 +27,8 @@ _LEAST_SCALE = 0.3
 _BLIND = 30.0
 #: The least relative error that a sketch in float32 can show.
 _RESOLUTION = 2.0**-23
+#: Real errors of fewer units in the last place are the program's own, and say nothing of the model.
+_OWN_ROUNDING = 16
 #: Under float32 storage with no model, each argument stays within this factor of the samples'.
 _NARROW_RANGE = 2.0**12
 
@@ -47,8 +49,7 @@ class Allowance:
     tolerance: Tolerance
     #: The factor by which the plan's errors could grow within the budget.
     room: float
-    #: By output, the tolerance that full precision needs, and the relative error that silent sites are assumed to add.
-    floors: Mapping[int, float]
+    #: By output, the relative error that silent sites are assumed to add.
     assumed: Mapping[int, float]
 
 
@@ -69,16 +70,17 @@ def _fit(number: int, evidence: Sequence[Evidence], allowance: Allowance, margin
     """An output's limit, and whether the model is blind to how its error arises."""
     tolerance, relative = allowance.tolerance, [each.observation.relative[number] for each in evidence]
     predicted = [each.observation.errors[number] for each in evidence] if tolerance.is_absolute else relative
-    if evidence[0].graph.outputs[number].type.dtype.kind != "f":
+    if (dtype := evidence[0].graph.outputs[number].type.dtype).kind != "f":
         has_changed = tolerance.others > 0 or any(each.relative[number] for each in evidence)
         return max(math.sqrt(tolerance.others), margin * max(predicted)) if has_changed else 0.0, False
 
-    is_blind = _rms(relative) > _BLIND * max(_rms([each.relative[number] for each in evidence]), _RESOLUTION)
+    real = _rms([each.relative[number] for each in evidence])
+    is_blind = _rms(relative) > _BLIND * max(real, _RESOLUTION)
     if tolerance.floats is None:
         usual = max(math.hypot(max(predicted), allowance.assumed.get(number, 0)), _RESOLUTION)
         return usual * (_BLIND if is_blind else margin), is_blind
-    measured, floor = _rms([each.measured[number] for each in evidence]), allowance.floors.get(number, 0)
-    is_clear = 2 * floor < measured < math.inf and any(predicted)
+    measured = _rms([each.measured[number] for each in evidence])
+    is_clear = _OWN_ROUNDING * float(np.finfo(dtype).eps) < real and measured < math.inf and any(predicted)
     limit = tolerance.floats / (max(measured / _rms(predicted), _LEAST_SCALE) if is_clear else 1)
     if is_blind and limit < _HEADROOM * max(predicted):
         return _BLIND * max(predicted), True
@@ -93,8 +95,8 @@ def _site_limits(evidence: Sequence[Evidence], margin: float) -> Iterator[SiteLi
             if pair := each.observation.products.get(vars(op.operator)["id"]):
                 # The ledger has the mean over a batch, and a limit is on each of its matrices.
                 spread = min(math.sqrt(math.prod(op.type.shape[:-2])), 4)
-                relative = max(pair[0] / pair[1] if pair[1] else 0, _RESOLUTION)
-                readings[key].append(np.array([2 * pair[1], relative * pair[1], relative]) * spread * margin)
+                size, relative = pair[0], max(pair[1], _RESOLUTION)
+                readings[key].append(np.array([2 * size, relative * size, relative]) * spread * margin)
                 depths[key].append(max(op.operands[0].type.shape[-1], 1))
     for key, rows in readings.items():
         size, error, relative = (x if x > 0 else math.inf for x in np.max(rows, axis=0).tolist())

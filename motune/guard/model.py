@@ -21,7 +21,7 @@ from motune.ir.effects import BRANCH, Check, HostCall
 from motune.ir.graph import Graph, Op
 from motune.ir.indexing import Put, Scan, Take
 from motune.ir.linalg import SwapRows
-from motune.ir.operators import MatMul, Pointwise, Reduce, Update, View
+from motune.ir.operators import Cast, MatMul, Pointwise, Reduce, Update, View
 
 #: What a product with a vector loses in float32, where nothing measures it: a few roundings of each sum.
 _SUMMING = 8 * ROUNDING
@@ -34,7 +34,7 @@ class ErrorModel:
         self.graph, self.instruments, self._kernel = graph, Instruments(graph), kernel
         self._sizes, self._variances = Sizes(self.instruments), dict.fromkeys(graph.inputs, ZERO)
         self.storage = Storage(self.instruments.source(), self.instruments.source()) if is_narrowed else None
-        #: For each value, a bit for each lowered product and each decision that it depends on.
+        #: For each value, a bit for each lowered product, decision and narrowing cast that it depends on.
         self._sources = sources = dict.fromkeys(graph.inputs, 0)
         #: The bit of each of those ops; and for each matrix, the bits of the products that it has been an operand of.
         self._bits, self._met = dict[Op, int](), defaultdict[Op, int](int)
@@ -49,7 +49,7 @@ class ErrorModel:
         for op in graph.ops:
             sources[op] = functools.reduce(operator.or_, map(sources.__getitem__, op.operands), 0)
             can_flip = (is_narrowed or sources[op]) and (is_decision(op) or isinstance(op.operator, HostCall))
-            if squares_of(op) or can_flip:
+            if squares_of(op) or can_flip or (is_narrowed and isinstance(op.operator, Cast)):
                 sources[op] |= self._bits.setdefault(op, 1 << len(self._bits))
             self._variances[op] = self._variance(op) if op.type.size and op not in steps else ZERO
 

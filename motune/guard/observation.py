@@ -12,6 +12,8 @@ from motune.guard.instruments import Figure
 from motune.guard.model import ErrorModel
 from motune.guard.ties import Kernel, nearest_gap
 from motune.ir.graph import Graph, Op
+from motune.ir.readings import Squares
+from motune.ir.sites import level_of
 from motune.ir.types import Array
 
 #: Flips this many to a call are in the samples' errors already.
@@ -43,7 +45,7 @@ class Observation:
     #: By output, the root mean square of the predicted errors, and of the entries. The latter is 1 unless a float.
     errors: tuple[float, ...]
     sizes: tuple[float, ...]
-    #: By id, the same two for each lowered product. And the ids of those whose values have some effect.
+    #: By id, the size and the relative error of each lowered product. And the ids of those that have some effect.
     products: Mapping[str, tuple[float, float]]
     heard: frozenset[str]
     #: In standard deviations, how far the call was from a flip that would pass the tolerance.
@@ -82,12 +84,11 @@ class Observed:
             (variance.value(cells), size.value(cells)) if variance else (0.0, 1.0)
             for variance, size in zip(model.variances, model.sizes, strict=True)
         ]
-        products = {op: (each.error.value(cells), each.size.value(cells)) for op, each in model.products.items()}
         gap, is_exact = self._nearest_flip(cells, pairs, tolerance) if self._ties else (math.inf, False)
         return Observation(
             tuple(math.sqrt(variance) for variance, _ in pairs),
             tuple(math.sqrt(size) for _, size in pairs),
-            {_id(op): (math.sqrt(error), math.sqrt(size)) for op, (error, size) in products.items()},
+            {_id(op): _readings(op, squares, cells) for op, squares in model.products.items()},
             self._heard(cells, [size for _, size in pairs]),
             gap,
             is_exact,
@@ -100,7 +101,10 @@ class Observed:
         seeds = [(variance, 1 / (size or _TINY)) for variance, size in zip(model.variances, sizes, strict=True)]
         seeds += [(tie.variance, math.sqrt(_AUDIBLE) / (tie.variance.value(cells) or 1)) for tie in self._ties]
         gains = model.instruments.gains(cells, seeds)
-        shares = {op: float(gains[x.error.cell]) * float(cells[x.size.cell]) for op, x in model.products.items()}
+        shares = {
+            op: float(gains[x.error.cell]) * float(cells[x.size.cell] + cells[x.error.cell])
+            for op, x in model.products.items()
+        }
         return frozenset(_id(op) for op, share in shares.items() if not share < _AUDIBLE)
 
     def _nearest_flip(
@@ -124,6 +128,14 @@ class Observed:
             if changes[source] > 0 or flips < min(loads[source], _ROUTINE_FLIPS):
                 total, is_exact = total + flips, is_exact or bool(changes[source] > 0)
         return nearest_gap(total), is_exact
+
+
+def _readings(product: Op, squares: Squares[Figure], cells: Array) -> tuple[float, float]:
+    """Where the squares leave float64's range, the level's usual error stands in."""
+    error, size = squares.error.value(cells), squares.size.value(cells)
+    if not math.isfinite(error + size):
+        return math.inf, level_of(product).nominal_error
+    return math.sqrt(size), math.sqrt(error / size) if size else 0.0
 
 
 def _id(product: Op) -> str:

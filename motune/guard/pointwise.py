@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from motune.guard.expressions import Expression, Operand
 from motune.guard.instruments import UNIT, ZERO, Figure, Instruments
@@ -24,8 +25,16 @@ _LONGEST_RUN = 16
 _GENTLE = frozenset(["add", "subtract", "multiply", "negative", "maximum", "minimum", "tanh", "erf"])
 _CAN_UNDERFLOW = frozenset(["multiply", "divide", "exp", "exp2", "power"])
 
-#: A value's error, as a sum of independent ones: for the variance of each, the slope that multiplies it.
-Tangent = dict[Figure, Operand]
+
+class Error(NamedTuple):
+    """The error that an op brings into a run. Two with equal variances are still independent."""
+
+    op: Op | None
+    variance: Figure
+
+
+#: A value's error, as a sum of independent ones, each times its slope.
+Tangent = dict[Error, Operand]
 
 
 @dataclass(frozen=True)
@@ -63,14 +72,14 @@ class PointwiseErrors:
         tangent: Tangent = defaultdict(float)
         if not _is_gentle(op) or any(x in self._steep and x in self._inner for x in op.operands):
             self._steep.add(op)
-        for variance, slope in self._terms(op):
-            if variance and slope != 0:
-                tangent[variance] = tangent[variance] + slope
+        for error, slope in self._terms(op):
+            if error.variance and slope != 0:
+                tangent[error] = tangent[error] + slope
         if op in self._inner:
             self._tangents[op] = tangent
             return ZERO
         instruments = self._instruments
-        return instruments.sum(instruments.product(x, self._mean_square(op, slope)) for x, slope in tangent.items())
+        return instruments.sum(instruments.product(x.variance, self._mean_square(op, tangent[x])) for x in tangent)
 
     def _mean_square(self, op: Op, slope: Operand) -> Figure:
         if not isinstance(slope, Expression):
@@ -81,13 +90,13 @@ class PointwiseErrors:
         slope = slope if self._storage else slope.where(slope.apply("equal", slope), 1)
         return self._instruments.tally(op, slope, rough=op not in self._steep)
 
-    def _terms(self, op: Op) -> Iterator[tuple[Figure, Operand]]:
+    def _terms(self, op: Op) -> Iterator[tuple[Error, Operand]]:
         result = self._instruments.expression(op)
         if self._storage and op.type.dtype == F32:
             if isinstance(op.operator, Cast) and op.operands[0].type.dtype.itemsize >= F32.itemsize:
-                yield self._storage.rounding * ROUNDING, result
+                yield Error(op, self._storage.rounding * ROUNDING), result
             if isinstance(op.operator, Cast) or vars(op.operator).get("function") in _CAN_UNDERFLOW:
-                yield self._storage.underflow * UNDERFLOW, 1
+                yield Error(None, self._storage.underflow * UNDERFLOW), 1
         tangents = [self._tangent(op, operand) for operand in op.operands]
         if not any(tangents):
             return
@@ -100,15 +109,15 @@ class PointwiseErrors:
             return
         if _is_below_maximum(op):
             # The largest entry loses its error, unless errors are so large that another entry may take its place.
-            for variance, slope in tangents[0].items():
-                square = self._instruments.product(variance, variance)
-                yield variance, result.alike(slope).where(result < 0, 0)
-                yield self._instruments.product(square, square), slope
+            for error, slope in tangents[0].items():
+                square = self._instruments.product(error.variance, error.variance)
+                yield error, result.alike(slope).where(result < 0, 0)
+                yield Error(error.op, self._instruments.product(square, square)), slope
             return
         for number, (tangent, slope) in enumerate(zip(tangents, self._slopes(op), strict=True)):
-            for variance, before in tangent.items():
-                rescaled = self._rescaled(op, number, variance)
-                yield (variance, _times(slope, before)) if rescaled is None else (rescaled, before)
+            for error, before in tangent.items():
+                rescaled = self._rescaled(op, number, error.variance)
+                yield (error, _times(slope, before)) if rescaled is None else (Error(error.op, rescaled), before)
 
     def _tangent(self, op: Op, operand: Op) -> Tangent:
         if operand in self._inner:
@@ -118,7 +127,7 @@ class PointwiseErrors:
             whole = (self._sources[other] for other in op.operands if other.type.size == op.type.size)
             if any(self._sources[operand] | sources == sources for sources in whole):
                 return {}
-        return {variance: 1} if (variance := self._variances[operand]) else {}
+        return {Error(operand, variance): 1} if (variance := self._variances[operand]) else {}
 
     def _slopes(self, op: Op) -> tuple[Operand, ...]:
         result, *operands = map(self._instruments.expression, (op, *op.operands))
@@ -165,7 +174,7 @@ class PointwiseErrors:
         gap, step = gap_and_step(op, *map(instruments.expression, op.operands))
         chance = amplitude(gap, instruments.read(variance, after=op.operands), self._kernel)
         self.ties.append(tie := Tie(op, variance, instruments.source(), instruments.tally(op, chance) * op.type.size))
-        self._flips[op] = {tie.source: chance * step}
+        self._flips[op] = {Error(op, tie.source): chance * step}
         return self._flips[op]
 
 

@@ -64,7 +64,9 @@ class Sizes:
             # The rows that were read may all be empty, as those of a cache are at first.
             value = op.operands[-1]
             if value.type.dtype == op.type.dtype and not isinstance(whole_of(value).operator, Overwrite):
-                return instruments.maximum([size, self._size(whole_of(value), finite) * (value.type.size / op.type.size)])
+                return instruments.maximum(
+                    [size, self._size(whole_of(value), finite) * (value.type.size / op.type.size)]
+                )
         return size
 
 

@@ -88,7 +88,10 @@ def gap_and_step(op: Op, x: Expression, y: Expression | None = None) -> tuple[Ex
             return x, 2
         case Elementwise("rint"), _:
             return 0.5 - abs(x - x.apply("rint")), 1
-    return x if op.type.dtype == BOOL else x - x.apply("rint"), 1
+        case Elementwise("floor" | "ceil"), _:
+            return x - x.apply("rint"), 1
+    # Truncation has no edge at 0.
+    return x if op.type.dtype == BOOL else abs(x) - abs(x).apply("rint").apply("maximum", 1), 1
 
 
 def sorted_gaps(call: HostCall, x: Expression) -> Expression | None:

@@ -82,7 +82,7 @@ class Adjuster(Pass):
 
     def _search(self, graph: Graph, context: Context, parallel: ParallelVerifier | None) -> tuple[Plan, Findings]:
         plan, findings = _Attempt(self, graph, context, parallel, context.samples, context.holdout).run()
-        if findings.holdout_error is not None and not findings.holdout_error <= self.budget:
+        if not findings.holds:
             everything = [*context.samples, *context.holdout]
             plan, again = _Attempt(self, graph, context, parallel, everything, (), findings.ending).run()
             findings = replace(again, runs=findings.runs + again.runs, used_holdout=True)
@@ -163,9 +163,16 @@ class _Attempt:
             ending=self.ending,
             speedup=speedup,
             holdout_error=held_out,
+            holds=held_out is None or (held_out <= search.budget and self.keeps_margin(chosen)),
             assumptions=assumptions | dict.fromkeys(evaluator.silent, _SILENT),
             assumed=evaluator.assumed(chosen.setting),
         )
+
+    def keeps_margin(self, chosen: Trial) -> bool:
+        """A few samples can understate how much errors vary. A search that was stopped has no time to act on that."""
+        bounds = enumerate(self.evaluator.pooled_bounds(chosen.setting))
+        over = [output for output, bound in bounds if bound > self.search.budget]
+        return self.ending is not Ending.FINISHED or not self.search.lowered(chosen.setting, over)
 
     def race(self, best: Trial) -> tuple[Trial, float]:
         """The trial to keep, and its speedup over full precision, both going by whole calls."""

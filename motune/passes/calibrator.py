@@ -44,12 +44,10 @@ class Calibrator(Pass):
     def _allowance(self, context: Context) -> Allowance:
         findings, metric = context.findings, context.metric
         if not (findings and self.budget):
-            return Allowance(Tolerance(), 1.0, {}, {})
+            return Allowance(Tolerance(), 1.0, {})
         error = max(findings.error, findings.holdout_error or 0)
         room = (self.budget / error) ** (metric.power / 2) if error > 0 else math.inf
-        floor = next((trial.errors.measured for trial in findings.trials if trial.is_full_precision), ())
-        floors = {number: metric.tolerance(error).floats or 0 for number, error in enumerate(floor)}
-        return Allowance(metric.tolerance(self.budget), room, floors, findings.assumed)
+        return Allowance(metric.tolerance(self.budget), room, findings.assumed)
 
 
 def _evidence(samples: Sequence[tuple[Graph, Sample]], tolerance: Tolerance, context: Context) -> Iterator[Evidence]:

@@ -38,6 +38,8 @@ class Findings:
     #: Over the program at its own precision, both compiled.
     speedup: float
     holdout_error: float | None
+    #: Whether the plan is within the budget on the held-out samples, and keeps its margin with their errors counted.
+    holds: bool
     #: By decision, what was assumed where the samples said nothing; and by output, the relative error that this adds.
     assumptions: Mapping[int, str]
     assumed: Mapping[int, float]

@@ -17,7 +17,7 @@ import numpy as np
 
 from motune.backends.targets import Executable
 from motune.errors import CheckError
-from motune.guard.observation import Observation, Tolerance
+from motune.guard.observation import Observation
 from motune.guard.ties import REACH, deciding
 from motune.ir.graph import Graph, Op
 from motune.ir.sites import Site, output_sites, related, sites
@@ -36,7 +36,7 @@ from motune.search.parallel import ParallelVerifier
 from motune.search.plan import Choice, Decision, Plan
 from motune.search.profiler import Profile, profile_levels
 from motune.search.shadow import Rerun, ShadowRunner
-from motune.search.silence import tie_density
+from motune.search.silence import silent_sites, tie_density
 from motune.search.timing import seconds_of, take_turns
 from motune.search.worker import Question
 
@@ -83,6 +83,8 @@ class MeasuredEvaluator:
         self._runner = ShadowRunner(context.target, context.threads)
         self._baseline = Baseline()
         self._shadows: dict[tuple[Setting, int | None], Shadow] = {}
+        #: By setting, then by run and by output, each sample's score.
+        self._scored: dict[Setting, list[list[list[Score]]]] = defaultdict(list)
         self._feeders: dict[int, Set[int]] = {}
         # While the last executable lives, the next one shares its packed constants.
         self._latest: dict[Graph, Candidate] = {}
@@ -116,29 +118,21 @@ class MeasuredEvaluator:
 
     def own_error(self, decision: int, choice: int) -> float:
         """The relative error of a site's result: as the survey found it, or else as is usual at that level."""
-        found = self.local_errors[decision][choice] if self.local_errors else 0.0
+        return self.local_errors[decision][choice] if self.local_errors else self._usual_error(decision, choice)
+
+    def _usual_error(self, decision: int, choice: int) -> float:
         level = self._levels[decision][choice]
-        return found or (0.0 if level == self.sites[decision].level else level.nominal_error)
+        return 0.0 if level == self.sites[decision].level else level.nominal_error
 
     @cached_property
     def silent(self) -> frozenset[int]:
-        """The sites whose values have no effect on any sample. One run finds them, with each site a little lowered."""
-        setting = tuple(int(len(levels) > 1) for levels in self._levels) + (0,) * len(self._storage)
-        if not (plan := self.plan(setting)).choices:
+        """The sites whose values have no effect on any sample."""
+        lowered = self.plan(tuple(int(len(levels) > 1) for levels in self._levels) + (0,) * len(self._storage))
+        if not lowered.choices:
             return frozenset()
-        watched, heard = set[int](), set[int]()
-        for graph, group in self._groups.items():
-            candidate, index = Candidate(without_errors(graph), plan, self._context), self._decision_of(graph)
-            for sample in group:
-                self._checkpoint("looking for silent sites")
-                _, observation = candidate.run(sample.arrays, 0, Tolerance())
-                assert observation
-                for ids, decisions in ((observation.products, watched), (observation.heard, heard)):
-                    decisions.update(index[int(id.partition("_")[0])] for id in ids)
-                if watched <= heard:
-                    break
         self.runs += 1
-        return frozenset(watched - heard)
+        checkpoint = functools.partial(self._checkpoint, "looking for silent sites")
+        return frozenset(self._indices[key] for key in silent_sites(self._groups, lowered, self._context, checkpoint))
 
     def assumed(self, setting: Setting) -> dict[int, float]:
         """By output, the relative error if that of each silent site reached it whole."""
@@ -179,6 +173,9 @@ class MeasuredEvaluator:
                 self._shadow_run(graph, sample, Plan(), watch)
         self.runs += 1
         self._runner.release()
+        for index in self.silent:
+            # Operands that are all zeros show no error at any level.
+            errors[index] = [error or self._usual_error(index, choice) for choice, error in enumerate(errors[index])]
         self.local_errors = errors + self._storage_errors
         return self.local_errors
 
@@ -231,11 +228,17 @@ class MeasuredEvaluator:
             figures = (math.inf,) * (self._figures + bool(self._deciders))
             return Errors(figures, figures, metric.power, failed_check=True)
         columns = [scores[output] or [Score(0.0)] for output in range(max(self._figures, len(scores)))]
+        self._scored[setting].append(columns)
         errors = Errors(tuple(map(metric.pool, columns)), tuple(map(bound, columns)), metric.power)
         if any(setting):
             relative = tuple(max(score.relative or 0 for score in column) for column in columns)
             errors = replace(errors, foretold=max(map(metric.foretold, columns), default=0), relative=relative)
         return self._with_ties(errors, observations, setting) if self._deciders else errors
+
+    def pooled_bounds(self, setting: Setting) -> list[float]:
+        """For each of the metric's figures, its bound over all the samples that a setting has run on."""
+        by_output = zip(*self._scored[setting], strict=False)
+        return [self.metric.bound([*itertools.chain(*runs)]) for runs in by_output]
 
     def _noise(self, setting: Setting) -> dict[int, float]:
         """Nothing is assumed of a pinned level: that is the user's own choice."""

@@ -4,14 +4,74 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from motune.guard.observation import Tolerance
+from motune.ir.graph import Graph, Op
+from motune.ir.indexing import Take
+from motune.ir.operators import Pointwise, Reduce, Update, View
+from motune.ir.sites import sites
 from motune.ir.types import Array
+from motune.passes.context import Context
+from motune.search.candidates import Candidate
+from motune.search.lenient import without_errors
+from motune.search.metrics import Sample
+from motune.search.plan import Plan
 
 #: Gaps whose mean is more standard deviations from 0 than this are taken to keep away from it.
 _CLEAR = 3.0
+
+
+def silent_sites(
+    groups: Mapping[Graph, Sequence[Sample]], plan: Plan, context: Context, checkpoint: Callable[[], None]
+) -> set[str]:
+    """The keys of the sites, of those that a plan lowers, whose values have no effect on any sample.
+
+    The error model tells in one run, except where an index or a maximum picks among several sites' results. Each of
+    those is lowered alone, to see whether any output changes.
+    """
+    watched, heard = set[str](), set[str]()
+    for graph, samples in groups.items():
+        found, lenient = context.analysis(sites, graph), without_errors(graph)
+        keys = {vars(op.operator)["id"]: site.key for site in found for op in site.executions}
+        here, candidate = set[str](), Candidate(lenient, plan, context)
+        for sample in samples:
+            checkpoint()
+            _, observation = candidate.run(sample.arrays, 0, Tolerance())
+            assert observation
+            watched.update(keys[id] for id in observation.products)
+            here.update(keys[id] for id in observation.heard)
+            if watched <= heard | here:
+                break
+        picked = _picked_from(graph)
+        doubtful = {site.key for site in found if site.key in here - heard and picked.issuperset(site.executions)}
+        heard |= here - doubtful
+        exact = Candidate(lenient, Plan(), context) if doubtful else candidate
+        for choice in (choice for choice in plan.choices if choice.key in doubtful):
+            checkpoint()
+            alone = Candidate(lenient, Plan((choice,)), context)
+            if any(_differ(exact, alone, sample) for sample in samples):
+                heard.add(choice.key)
+    return watched - heard
+
+
+def _differ(first: Candidate, second: Candidate, sample: Sample) -> bool:
+    outputs = (each.run(sample.arrays, 0, Tolerance())[0] for each in (first, second))
+    return not all(np.array_equal(x, y, equal_nan=True) for x, y in zip(*outputs, strict=True))
+
+
+def _picked_from(graph: Graph) -> set[Op]:
+    """The ops whose values go into a stack of which an index or a maximum takes some parts."""
+    choosing, stacked = set[Op](), set[Op]()
+    for op in reversed(graph.ops):
+        picks = isinstance(op.operator, Reduce) and op.operator.function in ("maximum", "minimum")
+        if op in stacked or (op in choosing and isinstance(op.operator, Update)):
+            stacked.update(op.operands)
+        elif picks or isinstance(op.operator, Take) or (op in choosing and isinstance(op.operator, View | Pointwise)):
+            choosing.update(op.operands)
+    return stacked
 
 
 def with_noise(outputs: Sequence[Array], relative: Mapping[int, float]) -> list[Array]:

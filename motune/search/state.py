@@ -22,10 +22,6 @@ class Trial:
     failures: tuple[int, ...]
 
     @property
-    def is_full_precision(self) -> bool:
-        return not any(self.setting)
-
-    @property
     def is_valid(self) -> bool:
         return not (self.failures or self.errors.failed_check)
 

@@ -69,8 +69,8 @@ def test_a_foreign_or_inconsistent_file_is_one_error(path, write):
 
 
 def test_a_later_version_asks_for_an_upgrade_whatever_else_it_holds(path):
-    rewrite(path, {"manifest.json": '{"format": "motune", "version": 2, "novelty": 1}'})
-    assert "has format 2, and this motune reads up to 1; upgrade" in refusal(path)
+    rewrite(path, {"manifest.json": '{"format": "motune", "version": 3, "novelty": 1}'})
+    assert "has format 3, and this motune reads up to 2; upgrade" in refusal(path)
 
 
 def test_every_truncation_is_one_error(path):

@@ -1,6 +1,5 @@
 """The low-bit kernels against their definitions in NumPy."""
 
-import math
 import re
 from dataclasses import replace
 
@@ -17,7 +16,7 @@ from motune.backends.llvm import jit
 from motune.backends.llvm.module import assembly
 from motune.backends.llvm.values import F32, I8, I32, U8
 from motune.ir.operators import MatMul
-from motune.ir.readings import Readings
+from motune.ir.readings import Squares
 from motune.levels import LOW_BIT_LEVELS, level_named
 from tests.backends.harness import HOST, LAYOUTS, compile_operator, every_target, relative_error
 from tests.backends.test_code import called_symbols, ids
@@ -106,10 +105,10 @@ def test_calls_take_the_indexes_in_turn():
 def test_the_guard_estimates_the_error(spelling, scale, is_on_grid):
     x, w = normal(3, 1000) * RANDOM.exponential(scale, 1000).astype("f4"), normal(1000, 300)
     w = np.sign(w) if is_on_grid else w
-    product = MatMul(id="1_1", level=spelling, limits=(math.inf,) * 4)
-    executable = Executable(compile_operator(product, x, w, constant=[1])[0].graph, HOST, 1, observes=True)
-    y = executable([x])[0].astype(float)
-    readings, error = Readings(*executable.observed["1_1"]), y - x.astype(float) @ w
+    product = MatMul(id="1_1", level=spelling, cell=0)
+    executable, heard = Executable(compile_operator(product, x, w, constant=[1])[0].graph, HOST, 1), []
+    y = executable([x], heard.append, always=True)[0].astype(float)
+    readings, error = Squares(*np.sqrt(heard[0].cells / y.size)), y - x.astype(float) @ w
     assert readings.size == pytest.approx(np.sqrt(np.mean(y**2)), rel=1e-4, abs=0)
     # The planes of binary weights are all alike, so their errors add up more than independent ones would.
     assert 0.6 < readings.error / np.sqrt(np.mean(error**2)) < 1.5

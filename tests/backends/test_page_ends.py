@@ -123,7 +123,12 @@ def check_staging(target, dtype):
 
 
 def check_guard(target):
-    return check_products(target, "f4", MatMul(id="1_1", level="int8", limits=(math.inf,) * 4))
+    a, b = normal(7, 261), normal(261, 61)
+    tuned = motune.compile(lambda a, b: np.tanh(a @ b / 16).cumsum(axis=1), (a, b), "int8", guard=True)
+    with fences(True) as kernels:
+        Executable(tuned._first.finalized, target, 1)([*map(LAYOUTS["c"], (a, b))])
+    product = MatMul(id="1_1", level="int8", limits=(math.inf,) * 4, cell=0)
+    return check_products(target, "f4", product) | {*map(type, kernels)}
 
 
 def check_low_bits(target):

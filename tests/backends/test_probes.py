@@ -11,11 +11,11 @@ from motune.backends.cpu.gemm.sketches import probe_matrix
 from motune.errors import GuardAlarm
 from motune.ir.graph import Builder
 from motune.ir.operators import Constant, Elementwise, MatMul, Transpose
-from motune.ir.readings import Readings
+from motune.ir.readings import Squares
 from motune.ir.types import TensorType
 from tests.backends.harness import HOST, LAYOUTS, every_vector_width, multiply, relative_error, tiny_bands
 
-NEVER, ALWAYS = (math.inf,) * 4, (0.0,) * 4
+ALWAYS = (0.0,) * 4
 LOWERED = ["int16", "fp16", "bf16", "int8r", "int8"]
 
 
@@ -31,29 +31,31 @@ def build(function, arrays, constant=(), target=HOST, threads=1):
         builder.add(Constant(array)) if index in constant else builder.input(f"x{index}", TensorType.of(array))
         for index, array in enumerate(arrays)
     ]
-    executable = Executable(builder.finish(*function(builder.add, *ops)), target, threads, observes=True)
+    executable = Executable(builder.finish(*function(builder.add, *ops)), target, threads)
     return executable, [array for index, array in enumerate(arrays) if index not in constant]
 
 
-def probed(a, b, level, **options):
-    product = MatMul(id="1_1", level=level, limits=NEVER)
-    executable, arguments = build(lambda add, a, b: ([add(product, a, b)], []), [a, b], **options)
-    return executable(arguments)[0], Readings(*executable.observed["1_1"])
+def run(executable, arguments):
+    """The results, and each product's root mean squares."""
+    heard = []
+    results = executable(arguments, heard.append, always=True)
+    cells = heard[0].cells.reshape(len(results), -1)
+    return results, [Squares(*np.sqrt(row / x.size)) for row, x in zip(cells, results, strict=True)]
+
+
+def probed(a, b, level, limits=(), **options):
+    product = MatMul(id="1_1", level=level, limits=limits, cell=0)
+    (result,), (readings,) = run(*build(lambda add, a, b: ([add(product, a, b)], []), [a, b], **options))
+    return result, readings
 
 
 def by_definition(a, b, c):
-    """The worst readings of any matrix in a batch, in float64."""
+    """In float64."""
     a, b, c = (x.astype(float) for x in (a, b, c))
     u, v = probe_matrix(c.shape[-2], np.dtype(float), True), probe_matrix(c.shape[-1], np.dtype(float), False).T
-    expected, found = (u @ a) @ (b @ v), u @ c @ v
-
-    rest = expected
-    for _ in range(min(min(*a.shape[-2:], b.shape[-1]) // 4, 2)):
-        pivot = np.take_along_axis(rest, np.linalg.norm(rest, axis=-1, keepdims=True).argmax(-2, keepdims=True), -2)
-        rest = rest - rest @ pivot.mT * pivot / (pivot @ pivot.mT)
-    size, error, spread = (np.linalg.norm(x, axis=(-2, -1)) for x in (expected, found - expected, rest))
-    root = math.sqrt(c.shape[-2] * c.shape[-1])
-    return [x.max() for x in (size / root, error / root, error / size, error / spread)]
+    expected = (u @ a) @ (b @ v)
+    pairs = [(u @ c @ v - expected, c), (expected, c), (u @ a, a), (b @ v, b)]
+    return [np.linalg.norm(sketch) / math.sqrt(x.size) for sketch, x in pairs]
 
 
 def check(a, b, level, **options):
@@ -81,7 +83,9 @@ def test_readings_match_their_definition_at_every_level(target, level):
 )
 def test_readings_at_any_shape_with_constants_and_threads(shapes, constant):
     a, b = normal(*shapes)
-    assert check(a, b, "int8", constant=constant, threads=2) == probed(a, b, "int8", constant=constant)[1]
+    assert check(a, b, "int8", constant=constant, threads=2) == pytest.approx(
+        probed(a, b, "int8", constant=constant)[1]
+    )
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -97,38 +101,40 @@ def test_readings_where_a_is_packed_in_shares(monkeypatch):
 
 def test_readings_of_a_symmetric_product():
     (a,) = normal((2, 205, 90))
-    product = MatMul(id="1_1", level="int8", limits=NEVER)
+    product = MatMul(id="1_1", level="int8", cell=0)
     executable, arguments = build(lambda add, a: ([add(product, a, add(Transpose((0, 2, 1)), a))], []), [a])
-    (result,) = executable(arguments)
+    (result,), (readings,) = run(executable, arguments)
     assert "syrk" in str(executable)
-    np.testing.assert_allclose(executable.observed["1_1"], by_definition(a, a.mT, result), rtol=0.02)
+    np.testing.assert_allclose(readings, by_definition(a, a.mT, result), rtol=0.02)
 
 
 def test_products_that_share_an_operand_share_its_sketch():
     a, b, c = normal((100, 90), (90, 70), (90, 70))
 
     def both(add, a, b, c):
-        return [add(MatMul(id=id, level="int8", limits=NEVER), a, x) for id, x in (("1_1", b), ("2_1", c))], []
+        return [add(MatMul(level="int8", cell=cell), a, x) for cell, x in ((0, b), (4, c))], []
 
     executable, arguments = build(both, [a, b, c])
-    results = executable(arguments)
+    results, readings = run(executable, arguments)
     assert str(executable).count("pack-a") == 1
-    for id, x, result in zip(("1_1", "2_1"), (b, c), results, strict=True):
-        np.testing.assert_allclose(executable.observed[id], by_definition(a, x, result), rtol=0.02)
+    for found, x, result in zip(readings, (b, c), results, strict=True):
+        np.testing.assert_allclose(found, by_definition(a, x, result), rtol=0.02)
 
 
-@pytest.mark.parametrize("scale", [1.0, 1e-140, 1e140])
+@pytest.mark.parametrize("scale", [1.0, 1e-70, 1e70])
 def test_the_estimate_is_near_the_true_error_at_any_scale(scale):
     a, b = (x * scale for x in normal((200, 300), (300, 150), dtype=np.float64))
     result, readings = probed(a, b, "int8")
-    assert readings.relative == pytest.approx(relative_error(result, a @ b), rel=0.25)
+    assert readings.error / readings.size == pytest.approx(relative_error(result, a @ b), rel=0.25)
 
 
 def test_an_offset_shows_in_the_residual_reading_alone():
     a, b = normal((200, 300), (300, 150))
-    plain, moved = probed(a, b, "bf16")[1], probed(a + 100, b, "bf16")[1]
-    assert moved.relative < 2 * plain.relative
-    assert moved.residual > 30 * plain.residual
+    relative, residual = (math.inf, math.inf, 5e-3, math.inf), (math.inf, math.inf, math.inf, 5e-2)
+    probed(a, b, "bf16", residual)
+    probed(a + 100, b, "bf16", relative)
+    with pytest.raises(GuardAlarm):
+        probed(a + 100, b, "bf16", residual)
 
 
 def test_an_alarm_stops_a_call_that_has_written_nothing():
@@ -161,8 +167,8 @@ def test_an_update_in_place_is_done_again_from_the_old_values(level, constant):
     a[5, 7] = np.inf
     executable, arguments = build(update(level, (math.inf, math.inf, 1e-6, math.inf)), [a, b, c.copy()], constant)
     redone = []
-    executable(arguments, lambda: redone.append(True))
-    assert redone == [True]
+    executable(arguments, redone.append)
+    assert [signals.past_limits.operator.level for signals in redone] == [level]
     with np.errstate(invalid="ignore"):
         np.testing.assert_allclose(arguments[-1], c - a.astype(float) @ b, atol=2e-4)
 

@@ -140,11 +140,11 @@ def test_dask_survives_the_loss_of_a_worker(tmp_path):
 def test_a_process_compiles_a_plan_once(monkeypatch):
     plans = []
 
-    def compile_candidate(graph, plan, context, real=worker.compile_candidate):
+    def compile_candidate(graph, plan, context, real=worker.Candidate):
         plans.append(plan)
         return real(graph, plan, context)
 
-    monkeypatch.setattr(worker, "compile_candidate", compile_candidate)
+    monkeypatch.setattr(worker, "Candidate", compile_candidate)
     with ThreadPoolExecutor(3) as executor:
         report = tune(chain, SAMPLES, 5e-2, holdout=[], executor=executor).report
     assert len(plans) == len(report.attempts)
@@ -168,7 +168,7 @@ def test_only_a_window_of_samples_is_under_way(monkeypatch):
 
 def test_a_plan_over_budget_on_one_sample_cancels_the_rest():
     def is_wanted(task):
-        return {choice.name for choice in task.plan.choices} != {"int8"} or task.arrays[0] is SAMPLES[0][0]
+        return {choice.name for choice in task.question.plan.choices} != {"int8"} or task.arrays[0] is SAMPLES[0][0]
 
     watched = Watched(Inline(is_wanted))
     spread = tune(chain, SAMPLES, 1e-3, levels=["int8", "int16"], executor=watched)
@@ -190,7 +190,7 @@ def test_a_stop_cancels_what_is_pending_and_needs_no_worker_afterwards(stop, mon
         contexts.append(context)
         real(self, executor, graphs, context)
 
-    contexts, watched = [], Watched(Inline(lambda task: not task.plan.choices))
+    contexts, watched = [], Watched(Inline(lambda task: not task.question.plan.choices))
     monkeypatch.setattr(parallel, "wait", wait)
     monkeypatch.setattr(parallel.ParallelVerifier, "__init__", remember)
     report = tune(chain, SAMPLES, BUDGET, executor=watched).report
@@ -215,7 +215,7 @@ def test_so_does_one_that_is_shut_down_midway():
 
 
 def test_workers_run_this_machines_target_and_not_their_own(monkeypatch):
-    def compile_candidate(graph, plan, context, real=worker.compile_candidate):
+    def compile_candidate(graph, plan, context, real=worker.Candidate):
         targets.add(context.target)
         return real(graph, plan, context)
 
@@ -224,7 +224,7 @@ def test_workers_run_this_machines_target_and_not_their_own(monkeypatch):
         return task
 
     targets, here = set(), Target.named(None)
-    monkeypatch.setattr(worker, "compile_candidate", compile_candidate)
+    monkeypatch.setattr(worker, "Candidate", compile_candidate)
     tune(chain, SAMPLES[:2], 5e-2, executor=Inline(change=move))
     assert targets == {here}
 

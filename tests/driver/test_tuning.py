@@ -63,7 +63,8 @@ def test_one_sample_leaves_a_margin_for_fresh_inputs(budget):
 
 def test_the_published_levels_in_the_published_number_of_runs():
     tuned = tune(chain, squares(1), 5e-2, strategy="levelized", levels=["int8", "fp16", "fp32"])
-    assert tuned.report.runs == 4 + 3
+    # One more looks for silent sites.
+    assert tuned.report.runs == 4 + 3 + 1
     assert [c.level for c in tuned.report.sites[0].candidates] == ["fp32", "fp16", "int8"]
 
 

@@ -48,7 +48,7 @@ def test_an_object_needs_no_compiler_and_shows_only_its_interface(tuned, tmp_pat
     monkeypatch.setenv("CC", "no-such-compiler")
     path = tuned.export(tmp_path / "2 fast-solver.o", "obj")
     symbols = re.findall(r"(\w+)$", run("nm", "--extern-only", "--defined-only", path).stdout, re.MULTILINE)
-    names = ["context_create", "context_destroy", "fallbacks", "run", "status_message"]
+    names = ["context_create", "context_destroy", "fallbacks", "misses", "run", "status_message"]
     assert symbols == [f"program_2_fast_solver_{name}" for name in names]
     assert tuned.export(tmp_path / "2 fast-solver.o", "obj").read_bytes() == path.read_bytes()
 

@@ -66,7 +66,7 @@ def test_a_plan_that_fails_a_check_is_rejected_and_the_search_goes_on(program, s
     monkeypatch.setattr(
         measured.MeasuredEvaluator, "race", lambda _, plans: [1 / (1 + len(plan.choices)) for plan in plans]
     )
-    tuned = motune.tune(program, [draw(0), draw(1)], 0.1, levels=list(SECONDS), strategy=strategy, threads=1)
+    tuned = motune.tune(program, map(draw, range(3, 11)), 0.1, levels=list(SECONDS), strategy=strategy, threads=1)
     sensitive, other = sorted(tuned.report.sites, key=lambda site: "a @ b" not in site.code)
     assert (sensitive.level, other.level != "fp32") == ("int16", True)
     assert not all(attempt.passed for attempt in tuned.report.attempts)

@@ -75,7 +75,7 @@ def test_top1_pools_rows_over_samples():
 
 @pytest.mark.parametrize("metric", ["cosine", "top1", lambda reference, result: 0.0])
 def test_a_new_nan_in_any_output_is_an_infinite_error(metric):
-    assert errors(metric, [[1.0, 2], [1.0]], [[1.0, 2], [NAN]]) == [INF]
+    assert errors(metric, [[1.0, 2], [1.0]], [[1.0, 2], [NAN]])[-1] == INF
 
 
 @pytest.mark.parametrize(

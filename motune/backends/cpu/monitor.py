@@ -86,7 +86,9 @@ class Recorder:
         with e.when(self._cells.error != 0):
             a, b, c = map(self._scale, self._scales)
             error_of_c, size_of_c = ((x == 0).select(0, x / c) for x in (error.value, readings.size))
-            means = Squares(error_of_c * error_of_c, size_of_c * size_of_c, a_squares * a * a, b_squares * b * b)
+            # A square that underflows would pass for no error at all.
+            variance = ((error_of_c != 0) & (abs(error_of_c) < 2.0**-500)).select(math.nan, error_of_c * error_of_c)
+            means = Squares(variance, size_of_c * size_of_c, a_squares * a * a, b_squares * b * b)
             for cell, mean in zip(self._cells, means, strict=True):
                 cell.pointer(F64).atomic("fadd", mean * entries.cast(F64))
 

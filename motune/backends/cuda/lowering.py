@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from motune.backends.banding import Band
 from motune.backends.cuda import blocks
@@ -31,6 +32,10 @@ def lower(graph: Graph) -> Lowered[Step]:
     """For dense inputs. One error names all that this target lacks."""
     lowering = _Lowering(_without_tallies(graph))
     lowered = lowering.run()
+    products = ([op for op in each.ops if isinstance(op.operator, MatMul)] for each in (lowering.graph, graph.pruned()))
+    given = dict(zip(*products, strict=True))
+    kernels = {given[op]: name for op, name in lowered.kernels.items()}
+    lowered = replace(lowered, owners=[given.get(op, op) for op in lowered.owners], kernels=kernels)
     for step, op in zip(lowered.steps, lowered.owners, strict=True):
         try:
             if isinstance(step, Launch):

@@ -112,7 +112,8 @@ def test_it_tunes_guards_and_saves(gpu, monkeypatch, tmp_path, budget, level):
     for each in (tuned, motune.load(tmp_path / "f.motune"), pickle.loads(pickle.dumps(tuned))):
         assert relative_error(each(a, b), chain(a, b)) < budget
         assert each.fallbacks == 0
-    assert relative_error(tuned(a + 100, b), chain(a + 100, b)) < 3 * budget
+    a[:, 0], b[0] = a[:, 0] * 1e9, b[0] / 1e9
+    assert relative_error(tuned(a, b), chain(a, b)) < budget
     assert tuned.fallbacks == 1
 
 
