@@ -1,7 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gpu
+# The newest release of Python that llvmlite has wheels for.
+NEWEST := 3.15
+FRONT := tests/frontends tests/cli tests/cases/test_idioms.py
+
+.PHONY: demo test test-versions lint bench gpu
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
@@ -10,6 +14,18 @@ demo: .venv/.core
 test: lint
 	$(BIN)/python -m compileall -q motune
 	$(BIN)/pytest -q -n 2
+
+# What depends on the versions of Python and of the libraries, on the newest and on the oldest that pyproject.toml allows.
+# Unless NEWEST_PYTHON names that interpreter, micromamba gets it from conda-forge.
+test-versions: .venv/.dev
+	$(if $(NEWEST_PYTHON),,micromamba create --quiet --yes --prefix $(CURDIR)/.venv/python --channel conda-forge python=$(NEWEST))
+	$(or $(NEWEST_PYTHON),.venv/python/bin/python) -m venv --clear .venv/newest
+	.venv/newest/bin/pip install --quiet --editable '.[onnx,scipy]' pytest pytest-xdist hypothesis
+	.venv/newest/bin/pytest -q -n 2 $(FRONT)
+	$(PYTHON) -m venv --clear .venv/oldest
+	$(BIN)/python .ci/oldest.py > .venv/oldest/floors.txt
+	.venv/oldest/bin/pip install --quiet --constraint .venv/oldest/floors.txt --editable '.[onnx,scipy]' pytest pytest-xdist hypothesis
+	.venv/oldest/bin/pytest -q -n 2 $(FRONT)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

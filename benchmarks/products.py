@@ -10,8 +10,9 @@ import motune
 from benchmarks.peers import dynamic_quantize_matmul
 from benchmarks.tables import at_least, at_most, show
 from benchmarks.timing import race
-from motune.backends.cpu import Target, available_threads, peak
+from motune.backends.cpu import Target, peak
 from motune.levels import LEVELS
+from motune.system import available_threads
 
 ONNX_RUNTIME = "ONNX Runtime INT8"
 

@@ -2,6 +2,7 @@
 
 from importlib.metadata import version as _version
 
+import motune.system  # noqa: F401  It refuses an unsupported system before anything else can fail there.
 from motune.api import compile, load, parse, related, trace, tune
 from motune.errors import MotuneError, MotuneWarning
 from motune.ir.graph import Graph

@@ -22,6 +22,10 @@ class TraceError(MotuneError):
     """A Python function does something that cannot be captured as a graph."""
 
 
+class StateError(TraceError):
+    """A Python function's result depends on its earlier calls, or on the time."""
+
+
 class ArgumentError(MotuneError):
     """An argument, a sample or an option is not one that motune can take."""
 
@@ -66,6 +70,14 @@ class BadValueError(CheckError, ValueError):
     """An array holds a value that a function does not take."""
 
 
+class DivisionError(CheckError, ZeroDivisionError):
+    """A Python number is divided by zero."""
+
+
+class TooLargeError(CheckError, OverflowError):
+    """A result is too large for a Python float."""
+
+
 class GuardAlarm(CheckError):
     """The guard stopped a call, and no argument has changed. A `Tuned` then starts again at full precision."""
 
@@ -76,7 +88,9 @@ CHECK_ERRORS: dict[str, type[CheckError]] = {
     "guard": GuardAlarm,
     "index": OutOfRangeError,
     "linalg": LinAlgError,
+    "overflow": TooLargeError,
     "value": BadValueError,
+    "zero": DivisionError,
 }
 
 

@@ -82,8 +82,10 @@ class Tuned:
             ):
                 return self._call_on_device(lent, fallbacks.append)
             call = self._program.bind(args, kwargs)
-            variant = self._variants.get(call.signature) or self._specialise(call)
+            variant = self._variants.get(call.signature)
             try:
+                variant = variant or self._specialise(call)
+                variant.capture.admit(call)
                 if self._audit and self._audit.is_due(turn):
                     return variant.capture.returned(self._audited(self._audit, variant, call, fallbacks, turn), call)
                 return variant.capture.returned(variant.run(call.arrays, fallbacks.append, turn), call)
@@ -115,6 +117,7 @@ class Tuned:
         """A failed check is an error here, since the original function takes no such arrays."""
         call = self._program.bind(*lent.arguments)
         variant = self._variants.get(call.signature) or self._specialise(self._program.bind(*lent.on_host()))
+        variant.capture.admit(call)
         results = variant.run([*map(lent.real, call.arrays)], on_fallback)
         return lent.restored(variant.capture.returned(lent.for_results(results), call))
 
@@ -193,11 +196,13 @@ class Tuned:
     def _add_warnings(self, warnings: list[str]) -> None:
         self._report = replace(self._report, warnings=tuple(dict.fromkeys([*self._report.warnings, *warnings])))
 
-    def _recourse(self, variant: Variant, error: CheckError) -> Callable[..., Any]:
+    def _recourse(self, variant: Variant | None, error: CheckError) -> Callable[..., Any]:
         """The function that can take over a failed call. Only a branch is sure to fail before any write."""
         is_branch = isinstance(error, BranchError)
-        if (is_branch or not variant.prepared.writes) and (function := fallback(self._program)):
+        if (is_branch or not (variant and variant.prepared.writes)) and (function := fallback(self._program)):
             return function
+        if not variant:
+            raise error
         is_lowered = (site.level != native_level(site.executions[0].type.dtype) for site in sites(variant.finalized))
         if not is_branch and any(is_lowered):
             raise LinAlgError(f"{error}, perhaps only at the plan's lower precision; tune on such data") from None

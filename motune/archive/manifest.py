@@ -45,6 +45,14 @@ class ParameterEntry(_Record, frozen=True):
     optional: bool
 
 
+class IdentityEntry(_Record, frozen=True):
+    #: The indices of two inputs. The second is None for a constant.
+    argument: int
+    other: int | None
+    holds: bool
+    place: str
+
+
 class SignatureEntry(_Record, frozen=True):
     #: The member that holds the graph.
     graph: str
@@ -52,6 +60,8 @@ class SignatureEntry(_Record, frozen=True):
     args: list[Any]
     kwargs: dict[str, Any]
     returns: Any
+    #: From version 2 on.
+    identities: tuple[IdentityEntry, ...] = ()
 
 
 class FunctionEntry(_Record, frozen=True, tag_field="kind", tag="function"):

@@ -28,6 +28,7 @@ from motune.frontends.onnx_models import ModelProgram
 from motune.frontends.outlines import Outline, Slot
 from motune.frontends.program import Capture, Program
 from motune.frontends.saved_program import SavedProgram
+from motune.frontends.tracing.identity import Identity
 from motune.frontends.tracing.results import Trace
 from motune.ir.graph import Graph
 from motune.ir.limits import require_room
@@ -113,7 +114,10 @@ def _trace(archive: Reader, entry: SignatureEntry, parameters: Parameters) -> Tr
     found = [*parameters.leaves(args, kwargs).values(), *leaves(template).values()]
     if [id(leaf) for leaf in found if isinstance(leaf, Slot)] != list(map(id, decoder.slots)):
         raise ValueError(f"the arguments are not the inputs of {entry.graph!r}, in their order")
-    return Trace(graph, template, Outline(args, kwargs))
+    if not all(0 <= index < len(graph.inputs) for x in entry.identities for index in (x.argument, x.other or 0)):
+        raise ValueError(f"an identity names no input of {entry.graph!r}")
+    identities = tuple(Identity(x.argument, x.other, x.holds, x.place) for x in entry.identities)
+    return Trace(graph, template, Outline(args, kwargs), identities=identities)
 
 
 def _graph(archive: Reader, name: str) -> Graph:

@@ -16,6 +16,7 @@ from motune.archive.manifest import (
     ChoiceEntry,
     FunctionEntry,
     GraphEntry,
+    IdentityEntry,
     Manifest,
     ModelEntry,
     ParameterEntry,
@@ -31,6 +32,7 @@ from motune.frontends.outlines import Slot
 from motune.frontends.program import Capture
 from motune.frontends.saved_program import SavedProgram
 from motune.frontends.tracing import FunctionProgram
+from motune.frontends.tracing.identity import Identity
 from motune.frontends.tracing.results import Trace
 from motune.ir.printer import format_graph
 
@@ -94,4 +96,10 @@ def _signature(program: FunctionProgram | SavedProgram, trace: Capture, index: i
         [encoder.encode(value, f"the argument {name}") for name, value in zip(names, args, strict=False)],
         {name: encoder.encode(value, f"the argument {name}") for name, value in kwargs.items()},
         encoder.encode(trace.template, "result"),
+        tuple(map(_identity, trace.identities)),
     )
+
+
+def _identity(identity: Identity) -> IdentityEntry:
+    other = identity.other if isinstance(identity.other, int) else None
+    return IdentityEntry(identity.argument, other, identity.holds, identity.place)

@@ -1,8 +1,9 @@
 """Groups operators so that their values never reach memory.
 
 A pointwise operator joins a loop when nothing outside that loop uses it and it has the loop's own size. So no value
-is computed twice, whether for two users or under a broadcast. A product takes in the scalar factors around it, and
-either the addition or the loop that follows it.
+is computed twice, whether for two users or under a broadcast. A product takes in a scalar factor of its result,
+and either the addition or the loop that follows it. A factor of an operand stays where it is, since it may be there to
+keep the product in range.
 """
 
 from __future__ import annotations
@@ -18,8 +19,6 @@ from motune.ir.types import DTYPES, Shape
 
 #: A Python loop can unroll into any number of pointwise operators; this keeps each kernel quick to compile.
 MAX_FUSED = 32
-#: A constant factor further than this from 1 may be there to keep a product in range, so it stays where it is.
-MAX_FACTOR = 2.0**20
 
 
 @dataclass(frozen=True)
@@ -47,13 +46,12 @@ class FusedLoop:
 
 @dataclass(frozen=True)
 class FusedProduct:
-    """`addend ± factors · (a @ b)`, or a loop on `factors · (a @ b)`."""
+    """`addend ± factor · (a @ b)`, or a loop on `factor · (a @ b)`."""
 
     product: Op
     a: Op
     b: Op
-    #: Those of the result, of A and of B, in that order, where each has one.
-    factors: tuple[Op, ...] = ()
+    factor: Op | None = None
     addend: Op | None = None
     is_subtracted: bool = False
     #: It runs on each part of the product while that is in cache. The product is one of its operands.
@@ -62,7 +60,7 @@ class FusedProduct:
     @property
     def operands(self) -> tuple[Op, ...]:
         others = [x for x in self.then.operands if x is not self.product] if self.then else []
-        return (self.a, self.b, *self.factors, *filter(None, [self.addend]), *others)
+        return (self.a, self.b, *filter(None, [self.factor, self.addend]), *others)
 
 
 #: What runs in an op's place. Any op outside a group runs as it is.
@@ -145,11 +143,10 @@ class _ProductMatcher:
 
     def _term(self, op: Op) -> FusedProduct | None:
         """A product, or a scalar times one."""
-        product, outer = _scaled(op)
-        if not _is_matrix_product(product) or (outer and self._uses[product] > 1):
+        product, factor = _scaled(op)
+        if not _is_matrix_product(product) or (factor and self._uses[product] > 1):
             return None
-        (a, left), (b, right) = (_scaled(x) if self._uses[x] == 1 else (x, ()) for x in product.operands)
-        return FusedProduct(product, a, b, (*outer, *left, *right))
+        return FusedProduct(product, product.operands[0], product.operands[1], factor)
 
 
 def _is_matrix_product(op: Op) -> bool:
@@ -158,15 +155,10 @@ def _is_matrix_product(op: Op) -> bool:
     return is_product and min(op.type.shape[-2:]) > 1 and all(operand.type.size for operand in op.operands)
 
 
-def _scaled(op: Op) -> tuple[Op, tuple[Op, ...]]:
+def _scaled(op: Op) -> tuple[Op, Op | None]:
     """The op as a value and the scalar that multiplies it, if there is one."""
     if op.operator == Elementwise("multiply"):
         for value, factor in (op.operands, op.operands[::-1]):
-            if factor.type.rank == 0 and _is_moderate(factor):
-                return value, (factor,)
-    return op, ()
-
-
-def _is_moderate(scalar: Op) -> bool:
-    operator = scalar.operator
-    return not isinstance(operator, Constant) or 1 / MAX_FACTOR <= abs(operator.value.item()) <= MAX_FACTOR
+            if factor.type.rank == 0:
+                return value, factor
+    return op, None

@@ -100,8 +100,8 @@ class Planner(ABC, Generic[Step]):
                 replaced, read = operands, ()
             case FusedProduct(then=FusedLoop()) if result.has_contiguous_rows:
                 replaced, read = (), work.operands
-            case FusedProduct(_, a, b, factors, addend) if result.has_contiguous_rows and min(result.shape[-2:]) > 1:
-                replaced, read = tuple(filter(None, [addend])), (a, b, *factors)
+            case FusedProduct(_, a, b, factor, addend) if result.has_contiguous_rows and min(result.shape[-2:]) > 1:
+                replaced, read = tuple(filter(None, [addend])), (a, b, *filter(None, [factor]))
             case Band(_, operands):
                 replaced, read = (), operands
             case Op(TriangularSolve(), (a, b)) if result.has_contiguous_rows:

@@ -7,13 +7,14 @@ from importlib.metadata import version
 from rich.console import Console
 from rich.table import Column, Table
 
-from motune.backends.cpu import Target, available_threads, peak
+from motune.backends.cpu import Target, peak
 from motune.backends.cuda import Gpu
 from motune.cli.options import TargetName
 from motune.driver import options
 from motune.errors import TargetError
 from motune.ir.types import DTYPES
 from motune.levels import LEVELS, native_level
+from motune.system import available_threads
 
 
 def doctor(target: TargetName = None) -> None:

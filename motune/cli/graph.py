@@ -42,7 +42,9 @@ _WRITERS: Mapping[Format, Callable[[Flow], str]] = {
 
 
 def graph(
-    program: Annotated[str, Argument(help="A .motune, .onnx or .moir file, or file.py:function.")],
+    program: Annotated[
+        str, Argument(help="A .motune, .onnx or .moir file, file.py:function or package.module:function.")
+    ],
     sample: Annotated[
         Path | None, Option("--input", metavar="NPZ", help="The call to trace a function or a model on, keyed by name.")
     ] = None,

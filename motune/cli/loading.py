@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import itertools
 import sys
 import traceback
 from collections.abc import Callable, Collection, Sequence
@@ -35,13 +36,16 @@ class UserCode:
                 raise ArgumentError(f"{place}: {type(error).__name__}: {error}") from error
 
     def function(self, reference: str) -> Callable[..., Any]:
-        """The callable that `file.py:function` names."""
-        file, _, name = reference.rpartition(":")
-        if not file.endswith(".py") or not name:
-            raise ArgumentError(f"{reference!r} does not name a function; write file.py:function")
-        function = getattr(self.module(Path(file)), name, None)
+        """The callable that `file.py:function` or `package.module:function` names."""
+        place, _, name = reference.rpartition(":")
+        if not name or not (place.endswith(".py") or all(map(str.isidentifier, place.split(".")))):
+            raise ArgumentError(
+                f"{reference!r} does not name a function; write file.py:function or package.module:function"
+            )
+        module = self.module(Path(place)) if place.endswith(".py") else self._imported(place, Path.cwd())
+        function = getattr(module, name, None)
         if not callable(function):
-            raise ArgumentError(f"{file} has no function {name!r}; name one that it defines at its top level")
+            raise ArgumentError(f"{place} has no function {name!r}; name one that it defines at its top level")
         return function  # type: ignore[no-any-return]
 
     def metric(self, reference: str) -> str | Callable[..., Any]:
@@ -50,6 +54,13 @@ class UserCode:
 
     def module(self, file: Path) -> ModuleType:
         path = file.resolve()
+        packages = [*itertools.takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents)]
+        if packages and path.suffix == ".py" and path.is_file():
+            # As under `python file.py`, it may also import its neighbours by their bare names.
+            sys.path.append(str(path.parent))
+            parts = path.with_suffix("").relative_to(root := packages[-1].parent).parts
+            if all(map(str.isidentifier, parts)) and _is_found_in(root, parts[0]):
+                return self._imported(".".join(parts).removesuffix(".__init__"), root)
         if path not in self._modules:
             # The prefix keeps a file such as random.py from hiding the module of that name.
             spec = importlib.util.spec_from_file_location(f"_motune_{path.stem}", path)
@@ -66,6 +77,25 @@ class UserCode:
             sys.path.append(str(path.parent))
             exec(code, vars(module))
         return self._modules[path]
+
+    def _imported(self, name: str, root: Path) -> ModuleType:
+        """Imports a module as `python -m` would in the folder `root`."""
+        sys.path.insert(0, str(root))
+        try:
+            module = importlib.import_module(name)
+        except (Exception, SystemExit) as error:
+            if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+                raise ArgumentError(f"there is no module {name} here or installed; check its name") from None
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            place = name if isinstance(error, SyntaxError) else f"{frame.filename}:{frame.lineno}"
+            raise ArgumentError(f"{place}: {type(error).__name__}: {error}") from error
+        self._modules[Path(module.__file__ or name)] = module
+        return module
+
+
+def _is_found_in(root: Path, package: str) -> bool:
+    """Whether importing a package gives the one in this folder, and not another of its name that is already loaded."""
+    return package not in sys.modules or str(root / package) in getattr(sys.modules[package], "__path__", ())
 
 
 def load_sample(path: Path, *, scalars: bool, keys: Sequence[str] | None = None) -> dict[str, Any] | tuple[Any, ...]:

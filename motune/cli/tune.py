@@ -21,7 +21,7 @@ from motune.search.strategies import STRATEGIES
 
 
 def tune(
-    program: Annotated[str, Argument(help="file.py:function, a .onnx model or a .moir file.")],
+    program: Annotated[str, Argument(help="file.py:function, package.module:function, a .onnx model or a .moir file.")],
     inputs: Samples,
     budget: Annotated[float, Option(help="The largest error allowed.")],
     output: Annotated[

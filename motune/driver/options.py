@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from motune.backends.cpu import available_threads
 from motune.backends.targets import Target, target_named
 from motune.errors import ArgumentError
 from motune.levels import seeded
 from motune.search.metrics import METRICS, Custom, Metric
+from motune.system import available_threads
 
 
 def budget(value: Any) -> float:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from motune.errors import ArgumentError, ExportError
+
+#: The first line of every header that a release of motune has written.
+_BANNER = re.compile(rb'\s*/\* The (program|integer core of) ".*", compiled by motune for ')
 
 
 @contextlib.contextmanager
@@ -20,8 +24,16 @@ def replacing_with_header(path: Path) -> Iterator[tuple[Path, Path]]:
         with tempfile.TemporaryDirectory(prefix=".motune-", dir=path.parent) as scratch:
             built, header = (Path(scratch, name).absolute() for name in ("program.o", "program.h"))
             yield built, header
+            if header.exists():
+                _require_ours(path.with_suffix(".h"))
             os.replace(built, path)
             if header.exists():
                 os.replace(header, path.with_suffix(".h"))
     except OSError as error:
         raise ExportError(f"cannot write {path}: {error.strerror}; choose another place") from None
+
+
+def _require_ours(header: Path) -> None:
+    """The user did not name the header, so it may replace only an earlier one of motune's."""
+    if os.path.lexists(header) and not (header.is_file() and _BANNER.match(header.read_bytes())):
+        raise ExportError(f"the export's header would replace {header}, which motune did not write; use another name")

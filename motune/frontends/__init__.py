@@ -53,7 +53,7 @@ def open_file(path: Path) -> GraphProgram | ModelProgram:
 
 def fallback(program: Program) -> Callable[..., Any] | None:
     """What can run a call that the program's graphs cannot: its Python function, if it still has one."""
-    return program.as_traced() if isinstance(program, FunctionProgram) and program.has_function else None
+    return program.fall_back if isinstance(program, FunctionProgram) and program.has_function else None
 
 
 def bind_sample(program: Program, sample: object, place: str) -> Call:

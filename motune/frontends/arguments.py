@@ -117,12 +117,19 @@ def _flatten(values: Collection[Any], signature: list[Hashable], arrays: list[Ar
             signature.append((kind, len(value)))
             _flatten(value, signature, arrays, depth + 1)
         elif kind in MAPPINGS:
-            signature.append((kind, *value))
+            signature.append((kind, *(key if type(key) is str else _typed(key) for key in value)))
             _flatten(value.values(), signature, arrays, depth + 1)
         elif is_static(value):
-            signature.append((kind, value))
+            signature.append(_typed(value) if kind is range else (kind, value))
         else:
             raise _Unsupported(value)
+
+
+def _typed(value: Any) -> tuple[Any, ...]:
+    """Tells apart values that are equal and yet compute differently, as 2 and 2.0 do, or 0.0 and −0.0."""
+    if isinstance(value, tuple):
+        return tuple, *map(_typed, value)
+    return type(value), repr(value) if isinstance(value, float | complex | np.floating | range) else value
 
 
 def without_classes(signature: Any) -> Hashable:

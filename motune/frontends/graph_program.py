@@ -59,6 +59,9 @@ class GraphProgram:
     def capture(self, call: Call) -> Capture:
         return self
 
+    def admit(self, call: Call) -> None:
+        """The graph has all its conditions."""
+
     def returned(self, results: Sequence[Array], call: Call) -> Any:
         return call.detached(results[0]) if len(results) == 1 else tuple(map(call.detached, results)) or None
 

@@ -32,6 +32,9 @@ class Capture(Protocol):
     @property
     def graph(self) -> Graph: ...
 
+    def admit(self, call: Call) -> None:
+        """Raise a `BranchError` if the call breaks a condition that the graph cannot check itself."""
+
     def returned(self, results: Sequence[Array], call: Call) -> Any:
         """What the program returns from `call`, given the values of the graph's results."""
 

@@ -20,7 +20,7 @@ from motune.ir.types import Shape
 from motune.levels import native_level
 
 #: A loop of its own may always read this many entries, or else one for every so many multiplications of a product.
-_LEAST_ENTRIES, _WORK_PER_ENTRY = 1 << 14, 64
+_LEAST_ENTRIES, _WORK_PER_ENTRY = 1 << 13, 512
 
 
 class Sizes:

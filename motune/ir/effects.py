@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from motune.errors import CHECK_ERRORS, CheckError
+from motune.errors import CHECK_ERRORS, BranchError, CheckError
 from motune.ir import host_calls
 from motune.ir.bundles import Bundled
 from motune.ir.operators import Operator, expect, require
@@ -53,10 +55,22 @@ class HostCall(Bundled):
     #: The call, with the operands' places marked, as `host_calls` spells it.
     arguments: str
     returns: tuple[TensorType, ...]
+    #: What the program could handle, so that meeting it is a branch: "errors", or "warnings" as well.
+    handled: str = ""
 
     def result_types(self, *operands: TensorType) -> Sequence[TensorType]:
         host_calls.verify(self.function, self.arguments, len(operands))
+        require(self.handled in ("", "errors", "warnings"), "`handled` is errors, warnings or empty")
         return self.returns
 
     def results(self, *operands: Array) -> Sequence[Array]:
-        return host_calls.run(self.function, self.arguments, operands, self.returns)
+        hears = self.handled == "warnings"
+        try:
+            with warnings.catch_warnings(action="error") if hears else contextlib.nullcontext():
+                return host_calls.run(
+                    self.function, self.arguments, operands, self.returns, "warn" if hears else "ignore"
+                )
+        except (CheckError, Warning) as error:
+            if not self.handled:
+                raise
+            raise BranchError(f"{error}. The program may handle that, and only calls without it are compiled") from None

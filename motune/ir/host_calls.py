@@ -12,12 +12,14 @@ from __future__ import annotations
 import importlib
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from motune.errors import BadValueError, BranchError, IRError, LinAlgError, OutOfRangeError
 from motune.ir.types import Array, TensorType
+
+ErrorMode = Literal["ignore", "warn"]
 
 _NAMES = {
     "numpy": """
@@ -57,6 +59,15 @@ BRANCHING = frozenset(
     + [f"scipy.linalg.{name}" for name in ("signm", "sqrtm")]
 )
 
+#: The functions whose complex results a graph can take, as `as_pairs`. NumPy 2.5 made these always complex, and before
+#: it they were real wherever the eigenvalues were. A graph works under both.
+COMPLEX = frozenset(["numpy.linalg.eig", "numpy.linalg.eigvals"])
+
+
+def as_pairs(array: Array) -> Array:
+    """The real and imaginary parts, along a new last axis."""
+    return np.stack([array.real, array.imag], -1)
+
 
 def verify(function: str, arguments: str, operands: int) -> None:
     if function not in FUNCTIONS:
@@ -64,11 +75,11 @@ def verify(function: str, arguments: str, operands: int) -> None:
     _decode(arguments, [np.zeros(())] * operands)
 
 
-def call(function: str, arguments: str, operands: Sequence[Array]) -> Any:
-    """What the function returns. It may write to the operands."""
+def call(function: str, arguments: str, operands: Sequence[Array], mode: ErrorMode = "ignore") -> Any:
+    """What the function returns, with `mode` for NumPy's floating-point errors. It may write to the operands."""
     module, _, name = function.rpartition(".")
     args, kwargs = _decode(arguments, operands)
-    with np.errstate(all="ignore"):
+    with np.errstate(all=mode):
         return getattr(importlib.import_module(module), name)(*args, **kwargs)
 
 
@@ -79,9 +90,11 @@ def flatten(value: Any) -> list[Any]:
     return [] if value is None else [value]
 
 
-def run(function: str, arguments: str, operands: Sequence[Array], returns: Sequence[TensorType]) -> list[Array]:
+def run(
+    function: str, arguments: str, operands: Sequence[Array], returns: Sequence[TensorType], mode: ErrorMode = "ignore"
+) -> list[Array]:
     try:
-        value = call(function, arguments, [np.array(operand) for operand in operands])
+        value = call(function, arguments, [np.array(operand) for operand in operands], mode)
     except np.linalg.LinAlgError as error:
         raise LinAlgError(f"{function}: {error}") from None
     except ValueError as error:
@@ -94,6 +107,11 @@ def run(function: str, arguments: str, operands: Sequence[Array], returns: Seque
         raise IRError(f"{function} does not take the arguments {arguments[:80]}: {error}") from None
 
     results = [np.asarray(result) for result in flatten(value)]
+    if function in COMPLEX:
+        results = [
+            as_pairs(x) if x.ndim < type.rank else x if x.imag.any() else x.real
+            for x, type in zip(results, returns, strict=False)
+        ]
     if [(x.dtype, x.shape) for x in results] != [(type.dtype, type.shape) for type in returns]:
         got = ", ".join(f"{x.dtype}{list(x.shape)}" for x in results)
         cause = f"{function} returns {got}, and the program was compiled for {', '.join(map(str, returns))}"

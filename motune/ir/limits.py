@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-import os
 from pathlib import Path
 
 from motune.errors import ArgumentError, IRError
+from motune.system import available_memory
 
 #: A longer graph would take minutes to compile.
 MAX_OPS = 100_000
@@ -21,7 +21,7 @@ MAX_SIZE = 2**48
 #: Of a `.moir` or `.onnx` file, which is read whole before any of it is checked. Protobuf has the same limit.
 MAX_FILE_BYTES = 2**31
 #: Linux may grant a larger allocation, and then kill the process that uses it.
-MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+MEMORY = available_memory()
 
 
 def require_shape(shape: tuple[int, ...]) -> None:
@@ -38,7 +38,7 @@ def require_operands(count: int) -> None:
 
 def require_room(nbytes: int, what: str, way_out: str) -> None:
     if nbytes > MEMORY:
-        raise IRError(f"{what} takes {_gibibytes(nbytes)}, and this machine has {_gibibytes(MEMORY)}; {way_out}")
+        raise IRError(f"{what} takes {_gibibytes(nbytes)}, and this process may use {_gibibytes(MEMORY)}; {way_out}")
 
 
 def require_small_file(path: Path, way_out: str) -> None:

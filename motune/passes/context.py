@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
-from motune.backends.cpu import available_threads
 from motune.backends.targets import Executable, Target, target_named
 from motune.ir.graph import Graph
 from motune.search.metrics import METRICS, Metric, Sample
 from motune.search.plan import Plan
+from motune.system import available_threads
 
 if TYPE_CHECKING:
     from motune.search.findings import Findings

@@ -19,6 +19,10 @@ from motune.ir.types import Array
 
 #: Fresh inputs are expected within this many standard deviations of the samples' mean error.
 _DEVIATIONS = 3.0
+#: An error that is taken over this many entries is not small by chance.
+_MANY_ENTRIES = 32
+#: A long tail is taken to end where the squared error is this many times the samples' worst.
+_LONGEST_TAIL = 6.0
 #: The mean magnitude of the difference between two errors of standard deviation 1.
 _MOVE = 2 / math.sqrt(math.pi)
 #: Sums of squares in this range lost nothing that matters to overflow or underflow.
@@ -105,9 +109,15 @@ class Metric(ABC):
             return worst
         errors, n = errors / worst, len(errors)
         reach = _DEVIATIONS * math.sqrt(1 + 1 / n)
-        seen = float(errors.mean() + reach * errors.std())
+        seen, count = float(errors.mean() + reach * errors.std()), min(score.count for score in scores)
+        if n > 1 and count >= _MANY_ENTRIES and errors.all():
+            # Such an error varies because inputs differ in sensitivity. That goes by factors, and has a long tail.
+            logs = np.log(errors)
+            seen = max(
+                seen, math.exp(min(logs.mean() + reach * logs.std(ddof=1), math.log(_LONGEST_TAIL) / self.power))
+            )
         # A few samples can all be low by chance. That goes by a factor, since an error can be near 0.
-        chance = math.exp(reach * self._usual_spread(min(score.count for score in scores)) / math.sqrt(n))
+        chance = math.exp(reach * self._usual_spread(count) / math.sqrt(n))
         return worst * max(1.0, seen * chance)
 
     def _usual_spread(self, count: int) -> float:

@@ -38,19 +38,21 @@ class ParallelVerifier:
         self._numbers = {graph: number for number, graph in enumerate(dict.fromkeys(graphs))}
         self._job = Job(list(self._numbers), context.target.name, context.target.instruction_set, context.guarded)
         self._job_id = uuid.uuid4().hex
-        #: Tasks that had started when they were no longer wanted.
+        #: Tasks that are no longer wanted, and may still be running.
         self._stragglers: list[Future[_Answer]] = []
         #: Why the executor was given up, if it was.
         self.failure: str | None = None
         worker.keep_job(self._job_id, self._job)
 
     def close(self) -> None:
+        for future in self._stragglers:
+            future.cancel()
         worker.drop_job(self._job_id)
 
     def run(
         self, runs: Sequence[tuple[Graph, Sample]], question: Question, checkpoint: Callable[[], None]
     ) -> Generator[tuple[list[Score], Observation | None]]:
-        """Each sample's scores and what the error model made of it, in order. Closing it cancels what is pending.
+        """Each sample's scores and what the error model made of it, in order. Closing it abandons what is pending.
 
         It ends early if the executor fails or the search's time is up, and the caller must then run the rest.
         """
@@ -73,10 +75,13 @@ class ParallelVerifier:
         except _Broken as error:
             self.failure = str(error)
         finally:
-            self._stragglers = [future for future in (*self._stragglers, *batch.cancel()) if not future.done()]
+            # Dask calls a task cancelled while it runs on, and gives no word of its end. So its tasks are left to end.
+            for future in () if type(self._executor).__module__.startswith("distributed.") else batch.pending:
+                future.cancel()
+            self._stragglers = [future for future in (*self._stragglers, *batch.pending) if not future.done()]
 
     def settle(self, checkpoint: Callable[[], None]) -> None:
-        """Wait for the tasks that could not be cancelled, which may be on the cores that are about to be timed."""
+        """Wait for the abandoned tasks, which may be on the cores that are about to be timed."""
         while self._is_usable and not all(future.done() for future in self._stragglers):
             checkpoint()
             wait(self._stragglers, _POLL)
@@ -102,7 +107,7 @@ class _Batch:
     def __init__(self, submit: Callable[[int, bool], Future[_Answer]]) -> None:
         self._submit, self._submitted = submit, 0
         #: Each task's sample, and the worker for whose sake it carries the job, if it does.
-        self._pending: dict[Future[_Answer], tuple[int, str | None]] = {}
+        self.pending: dict[Future[_Answer], tuple[int, str | None]] = {}
         #: The samples that were turned down by a worker to which the job is already on its way.
         self._parked: list[int] = []
         self.answers: dict[int, Result | CheckError] = {}
@@ -112,29 +117,25 @@ class _Batch:
         for index in range(self._submitted, end):
             self._send(index)
         self._submitted = end
-        wait(self._pending, _POLL, FIRST_COMPLETED)
-        answers = {future: _answer(future) for future in self._pending if future.done()}
+        wait(self.pending, _POLL, FIRST_COMPLETED)
+        answers = {future: _answer(future) for future in self.pending if future.done()}
         # Refusals go first, while the tasks that will put an end to them still count as pending.
         for future, answer in answers.items():
             if isinstance(answer, Unprepared):
-                index, _ = self._pending.pop(future)
-                if any(answer.worker == supplied for _, supplied in self._pending.values()):
+                index, _ = self.pending.pop(future)
+                if any(answer.worker == supplied for _, supplied in self.pending.values()):
                     self._parked.append(index)
                 else:
                     self._send(index, answer.worker)
         for future, answer in answers.items():
             if not isinstance(answer, Unprepared):
-                index, supplied = self._pending.pop(future)
+                index, supplied = self.pending.pop(future)
                 self.answers[index] = answer
                 while supplied and self._parked:
                     self._send(self._parked.pop(0))
 
-    def cancel(self) -> list[Future[_Answer]]:
-        """Returns the tasks that had already started."""
-        return [future for future in self._pending if not future.cancel()]
-
     def _send(self, index: int, supplied: str | None = None) -> None:
-        self._pending[self._submit(index, supplied is not None)] = index, supplied
+        self.pending[self._submit(index, supplied is not None)] = index, supplied
 
 
 def _answer(future: Future[_Answer]) -> _Answer:

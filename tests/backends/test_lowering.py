@@ -143,11 +143,11 @@ def test_a_scaled_product_is_subtracted_from_a_tile_by_one_kernel():
     builder, size, ones = Builder("tile"), (40, 40), (1, 1)
     x, alpha = builder.input("x", SQUARE.with_shape((80, 80))), builder.input("alpha", SQUARE.with_shape(()))
     c, a, b = (builder.add(ir.Slice(start, size, ones), x) for start in ((40, 40), (40, 0), (0, 0)))
-    scaled, turned = builder.add(ir.Elementwise("multiply"), alpha, a), builder.add(ir.Transpose((1, 0)), b)
-    difference = builder.add(ir.Elementwise("subtract"), c, builder.add(ir.MatMul(), scaled, turned))
+    product = builder.add(ir.MatMul(), a, builder.add(ir.Transpose((1, 0)), b))
+    difference = builder.add(ir.Elementwise("subtract"), c, builder.add(ir.Elementwise("multiply"), alpha, product))
     graph = builder.finish([], [(x, builder.add(ir.Update((40, 40), ones), x, difference))])
     program = lowered(graph)
-    assert [str(step.kernel) for step in program.steps] == ["loop(multiply)", "multiply"]
+    assert [str(step.kernel) for step in program.steps] == ["loop(negative)", "multiply"]
     assert encode(program.steps, program.externals).arena_bytes == 64
 
     arguments = [np.random.default_rng(0).normal(size=(80, 80)), np.array(0.3)]

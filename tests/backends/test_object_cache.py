@@ -60,3 +60,15 @@ def test_concurrent_processes_keep_it_sound_and_bounded(compiled, tmp_path, monk
         writer.join(60)
     assert [writer.exitcode for writer in writers] == [0, 0, 0]
     assert 256 * 500 < sum(path.stat().st_size for path in entries(tmp_path)) < 256 * 1100
+
+
+def test_a_user_with_no_home_folder_compiles_without_the_cache(tmp_path, monkeypatch):
+    def nobody(uid):
+        raise KeyError(uid)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.setattr("pwd.getpwuid", nobody)
+    monkeypatch.setattr(object_cache, "object_code", str.encode)
+    assert (cached("kernel"), entries(tmp_path)) == (b"kernel", [])

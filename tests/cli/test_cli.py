@@ -145,3 +145,21 @@ def test_doctor_lists_every_level():
 def test_the_module_runs_and_prints_its_version():
     result = subprocess.run([sys.executable, "-m", "motune", "--version"], capture_output=True, text=True)
     assert result.stdout == f"motune {motune.__version__}\n"
+
+
+@pytest.mark.parametrize("reference", ["app/models/net.py:f", "app.models.net:f", "app/models/__init__.py:f"])
+def test_a_program_is_loaded_from_inside_a_package(reference):
+    Path("app/models").mkdir(parents=True)
+    Path("app/__init__.py").write_text("SCALE = 2\n")
+    Path("app/parts.py").write_text("from app import SCALE\ndef product(a, b):\n    return SCALE * (a @ b)\n")
+    Path("app/models/__init__.py").write_text("from .net import f\n")
+    Path("app/models/net.py").write_text("from ..parts import product\ndef f(a, b):\n    return product(a, b)\n")
+    command = [sys.executable, "-P", "-m", "motune", "tune", reference, "--input", "a.npz", "--budget", "1e-3"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert "parts.py:3" in done.stdout, done.stderr
+
+
+def test_a_module_that_cannot_be_imported_is_named():
+    Path("needy.py").write_text("\nimport absent_package\n")
+    assert "no module nowhere.net" in fails("nowhere.net:f --input a.npz --budget 1")
+    assert "needy.py:2: ModuleNotFoundError" in fails("needy:f --input a.npz --budget 1")

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import threading
+import time
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ import motune
 from motune.backends.cpu import Target
 from motune.backends.cpu.target import CPUS
 from motune.search import parallel, worker
+from motune.search.candidates import Candidate
 from tests.driver.harness import chain, draw, outcome, squares, tune
 
 pytestmark = pytest.mark.usefixtures("steady_times")
@@ -252,3 +254,26 @@ def test_a_worker_that_would_compute_something_else_is_an_error(fields, message)
 def test_anything_else_is_refused_as_an_executor():
     with pytest.raises(motune.MotuneError, match=r"executor is 4, and must be .* get_executor\(\)"):
         tune(chain, SAMPLES, BUDGET, executor=4)
+
+
+def test_timing_waits_for_the_tasks_that_dask_has_started(monkeypatch):
+    running, overlaps = [], []
+
+    def run(self, *arguments, real=Candidate.run):
+        running.append(self)
+        try:
+            if threading.current_thread() is not threading.main_thread():
+                time.sleep(0.05)
+            return real(self, *arguments)
+        finally:
+            running.remove(self)
+
+    def settle(self, checkpoint, real=parallel.ParallelVerifier.settle):
+        real(self, checkpoint)
+        overlaps.append(len(running))
+
+    monkeypatch.setattr(Candidate, "run", run)
+    monkeypatch.setattr(parallel.ParallelVerifier, "settle", settle)
+    with Client(processes=False, n_workers=1, threads_per_worker=2, dashboard_address=None) as client:
+        tune(chain, SAMPLES, 1e-3, levels=["int8", "int16"], executor=client.get_executor())
+    assert set(overlaps) == {0}

@@ -1,5 +1,7 @@
 """Libraries, objects and LLVM IR, called from C; and what can go wrong in writing any export."""
 
+import ctypes
+import os
 import re
 import subprocess
 from dataclasses import replace
@@ -95,3 +97,36 @@ def test_calls_that_only_numpy_can_make_are_named(tmp_path):
     with pytest.raises(motune.MotuneError, match=r"numpy.linalg.qr \(.*test_library.py:\d+\), numpy.linalg.svd"):
         tuned.export(tmp_path / "solver")
     assert not any(tmp_path.iterdir())
+
+
+def test_a_header_replaces_only_an_earlier_export_s(tuned, tmp_path):
+    tuned.export(tmp_path / "solver.o", "obj")
+    tuned.export(tmp_path / "solver.o", "obj")
+    (tmp_path / "mine.h").write_text("/* Declares what motune compiled. */")
+    with pytest.raises(motune.MotuneError, match=r"mine\.h, which motune did not write"):
+        tuned.export(tmp_path / "mine.o", "obj")
+    tuned.export(tmp_path / "mine")
+    assert {path.name for path in tmp_path.iterdir()} == {"solver.o", "solver.h", "mine.h", "mine"}
+    assert (tmp_path / "mine.h").read_text() == "/* Declares what motune compiled. */"
+
+
+@pytest.mark.parametrize(
+    ("files", "is_limited"),
+    [
+        ({"cpu.max": "50000 100000"}, True),
+        ({"cpu.max": "max 100000"}, False),
+        ({"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, True),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, False),
+    ],
+)
+def test_the_default_threads_obey_a_containers_quota(files, is_limited, tmp_path, monkeypatch):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr("motune.backends.cpu.standalone.CGROUPS", tmp_path)
+    library = ctypes.CDLL(motune.compile(lambda x: x @ x, (np.eye(4),)).export(tmp_path / "libf.so", "lib"))
+    context = ctypes.POINTER(ctypes.c_int64)()
+    assert library.f_context_create(ctypes.byref(context), 0) == 0
+    # A context's first word is its number of threads.
+    assert context[0] == (1 if is_limited else len(os.sched_getaffinity(0)))
+    library.f_context_destroy(context)

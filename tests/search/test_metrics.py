@@ -106,3 +106,12 @@ def test_the_margin_grows_with_the_spread_and_shrinks_with_evidence():
     assert margin([1e200, 0.9e200]) == pytest.approx(margin([1.0, 0.9]))
     assert METRICS["rel"].bound([Score(0.0)]) == 0
     assert METRICS["rel"].bound([Score(1.0), Score(math.inf)]) == math.inf
+
+
+def test_errors_that_differ_by_factors_get_a_longer_margin():
+    def margin(errors, count):
+        return METRICS["cosine"].bound([Score(error, count) for error in errors]) / max(errors)
+
+    assert margin([1.0, 1.02, 0.98, 1.01], 1000) < 1.3
+    assert 3 < margin([3.3, 2.1, 2.9, 7.2], 1000) < 4
+    assert margin([1e-9, 1.0, 1.0, 1.0], 1000) < 7.5

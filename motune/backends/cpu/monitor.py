@@ -27,24 +27,14 @@ class _Alarm(NamedTuple, Generic[W]):
     number: W
 
 
-class Scales(NamedTuple, Generic[W]):
-    """The addresses of the scalars that were fused with a product, each 0 where there is none.
-
-    The ledger holds readings of the product as the IR has it: with the scales of A and B, and without that of C.
-    """
-
-    a: W
-    b: W
-    c: W
-
-
 @dataclass(frozen=True)
 class Monitor:
     """What the guard asks of one product."""
 
     #: The ledger's cell for each of its sums of squares.
     cells: Squares[int] | None
-    scales: Scales[Word]
+    #: The scalar that multiplies its result. The ledger takes readings without it, as the IR has the product.
+    factor: Address | None
     limits: Readings[float] | None = None
     #: The word to set where it passes them, and the number by which the caller knows the product.
     alarm: Address | None = None
@@ -53,16 +43,15 @@ class Monitor:
     @property
     def transposed(self) -> Monitor:
         """For the same product, computed as Cᵀ = Bᵀ·Aᵀ."""
-        cells, scales = self.cells, self.scales
-        swapped = cells and cells._replace(a=cells.b, b=cells.a)
-        return replace(self, cells=swapped, scales=scales._replace(a=scales.b, b=scales.a))
+        cells = self.cells
+        return replace(self, cells=cells and cells._replace(a=cells.b, b=cells.a))
 
     def words(self, count: int) -> tuple[Word, ...]:
         """What `Recorder` reads, for readings that are estimated from `count` values."""
         limits = np.array(self.limits or [math.inf] * len(Readings._fields)) * sampling_tolerance(count)
         cells = map(cell_address, self.cells) if self.cells else [0] * len(Squares._fields)
         alarm = _Alarm[Word](self.alarm or 0, FIRED_FLAG, self.number)
-        return (*alarm, *limits.view(np.int64).tolist(), *cells, *self.scales)
+        return (*alarm, *limits.view(np.int64).tolist(), *cells, self.factor or 0)
 
 
 class Recorder:
@@ -71,7 +60,7 @@ class Recorder:
     def __init__(self, e: Emitter, record: Reader, dtype: DType) -> None:
         self._e, self._dtype = e, dtype
         self._alarm, self._limits = record.record(_Alarm), record.record(Readings)
-        self._cells, self._scales = record.record(Squares), record.record(Scales)
+        self._cells, (self._factor,) = record.record(Squares), record.words(1)
 
     def record(self, readings: Readings[Value], entries: Value, a_squares: Value, b_squares: Value) -> None:
         """Take the readings of one matrix with so many entries, and the mean squares of its operands' entries."""
@@ -84,16 +73,12 @@ class Recorder:
                 alarm.flag.pointer(I64)[0], alarm.fired.pointer(I64)[0] = 1, alarm.number
                 error.value = e.constant(0, F64)
         with e.when(self._cells.error != 0):
-            a, b, c = map(self._scale, self._scales)
-            error_of_c, size_of_c = ((x == 0).select(0, x / c) for x in (error.value, readings.size))
+            factor = e.variable(e.constant(1, F64))
+            with e.when(self._factor != 0):
+                factor.value = self._factor.pointer(self._dtype).load().cast(F64)
+            error_of_c, size_of_c = ((x == 0).select(0, x / factor.value) for x in (error.value, readings.size))
             # A square that underflows would pass for no error at all.
             variance = ((error_of_c != 0) & (abs(error_of_c) < 2.0**-500)).select(math.nan, error_of_c * error_of_c)
-            means = Squares(variance, size_of_c * size_of_c, a_squares * a * a, b_squares * b * b)
+            means = Squares(variance, size_of_c * size_of_c, a_squares, b_squares)
             for cell, mean in zip(self._cells, means, strict=True):
                 cell.pointer(F64).atomic("fadd", mean * entries.cast(F64))
-
-    def _scale(self, address: Value) -> Value:
-        scale = self._e.variable(self._e.constant(1, F64))
-        with self._e.when(address != 0):
-            scale.value = address.pointer(self._dtype).load().cast(F64)
-        return scale.value

@@ -20,9 +20,8 @@ from motune.backends.cpu.gemm.plan import (
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loop_plan import plan_copy, plan_loop
 from motune.backends.cpu.low_bit.plan import plan_low_bit
-from motune.backends.cpu.monitor import Monitor, Scales
+from motune.backends.cpu.monitor import Monitor
 from motune.backends.cpu.schedule import STOP_FLAG, Step
-from motune.backends.cpu.tasks import Word
 from motune.backends.fusion import Formula, FusedProduct
 from motune.backends.placement import Placement
 from motune.backends.tensors import Address, Tensor
@@ -36,7 +35,7 @@ from motune.ir.sites import level_of
 from motune.ir.types import TensorType
 from motune.levels import LEVELS, BlockedLevel, LowBitLevel, native_level
 
-_ADD, _SUBTRACT, _MULTIPLY = map(Elementwise, ("add", "subtract", "multiply"))
+_ADD, _SUBTRACT, _MULTIPLY, _NEGATIVE = map(Elementwise, ("add", "subtract", "multiply", "negative"))
 
 
 class Products:
@@ -80,7 +79,7 @@ class Products:
         addend = work.addend and self.places[work.addend]
         if addend and is_symmetric(format, a, b):
             # Half the work needs a result of its own to mirror.
-            term = self.lower(op, FusedProduct(owner, work.a, work.b, work.factors), None)
+            term = self.lower(op, FusedProduct(owner, work.a, work.b, work.factor), None)
             result, formula = result or term, Formula(((_SUBTRACT if work.is_subtracted else _ADD, (0, 1)),))
             self.out.emit(op, plan_loop(self.isa, formula, result, [addend, term], result.shape))
             return result
@@ -146,7 +145,8 @@ class Products:
         assert isinstance(product, MatMul)
         if not product.limits and product.cell < 0:
             return None, epilogue, []
-        monitor = Monitor(Squares.from_cell(product.cell) if product.cell >= 0 else None, self._scales(work))
+        cells = Squares.from_cell(product.cell) if product.cell >= 0 else None
+        monitor = Monitor(cells, self.places[work.factor].address if work.factor else None)
         if not product.limits:
             return monitor, epilogue, []
         self.limited.append(product)
@@ -155,14 +155,6 @@ class Products:
             return monitor, epilogue, []
         alarm, epilogue, redo = self._redo(work, format, result, epilogue)
         return replace(monitor, alarm=alarm), epilogue, redo
-
-    def _scales(self, work: FusedProduct) -> Scales[Word]:
-        factors = [self.places[factor].address for factor in work.factors]
-        a, b = work.product.operands
-        # `FusedProduct` lists those that it has in the order C, A, B.
-        right = factors.pop() if work.b is not b else 0
-        left = factors.pop() if work.a is not a else 0
-        return Scales[Word](left, right, factors.pop() if factors else 0)
 
     def _redo(
         self, work: FusedProduct, format: Format, result: Tensor, epilogue: Epilogue
@@ -184,12 +176,12 @@ class Products:
         return alarm, first_try, [replace(step, condition=alarm) for step in steps]
 
     def _factor(self, work: FusedProduct) -> Address | None:
-        """One scalar for a product's factors and its sign."""
-        factors = [self.places[factor] for factor in work.factors]
-        if work.is_subtracted:
-            factors.append(Tensor.constant(np.array(-1, work.product.type.dtype), None))
-        while len(factors) > 1:
-            both = Tensor.allocate(factors[0].type)
-            self.out.emit(work.product, plan_loop(self.isa, Formula(((_MULTIPLY, (0, 1)),)), both, factors[-2:], ()))
-            factors[-2:] = [both]
-        return factors[0].address if factors else None
+        """One scalar for a product's factor and its sign."""
+        if not work.factor:
+            return Tensor.constant(np.array(-1, work.product.type.dtype), None).address if work.is_subtracted else None
+        factor = self.places[work.factor]
+        if not work.is_subtracted:
+            return factor.address
+        negated = Tensor.allocate(factor.type)
+        self.out.emit(work.product, plan_loop(self.isa, Formula(((_NEGATIVE, (0,)),)), negated, [factor], ()))
+        return negated.address

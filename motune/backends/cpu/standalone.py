@@ -33,6 +33,7 @@ from motune.ir.effects import GUARD, Check, HostCall
 from motune.ir.graph import Graph
 from motune.ir.ledger import ledger_size
 from motune.ir.operators import Operator
+from motune.system import CGROUPS
 
 MADV_HUGEPAGE = 14
 #: The words in Linux's `cpu_set_t`.
@@ -267,4 +268,24 @@ def _available_cores(e: Emitter) -> Value:
     is_known = e.call("sched_getaffinity", I32, e.constant(0, I32), 8 * CPU_SET_WORDS, mask) == 0
     with e.when(is_known), e.range(0, CPU_SET_WORDS) as word:
         count.value += mask[word].intrinsic("ctpop").cast(I64)
+    # A container sees its own control group at the top of the hierarchy, of version 2 or of version 1.
+    limit = _numbers_in(e, f"{CGROUPS}/cpu.max")
+    older = (_numbers_in(e, f"{CGROUPS}/cpu/cpu.cfs_{name}_us")[0] for name in ("quota", "period"))
+    for quota, period in (limit, older):
+        with e.when((quota > 0) & (period > 0)):
+            count.value = count.value.min((quota + period - 1) // period)
     return count.value.max(1)
+
+
+def _numbers_in(e: Emitter, path: str) -> tuple[Value, Value]:
+    """The first two numbers in a file, with 0 for one that it lacks."""
+    size = 64
+    line, rest, numbers = e.array(U8, size), e.array(I64, 1), [e.variable(0), e.variable(0)]
+    file = e.call("fopen", I64, e.string(path), e.string("r"))
+    with e.when(file != 0):
+        with e.when(e.call("fgets", I64, line, e.constant(size, I32), file) != 0):
+            rest[0] = line.address
+            for number in numbers:
+                number.value = e.call("strtol", I64, rest[0], rest, e.constant(10, I32))
+        e.call("fclose", I32, file)
+    return numbers[0].value, numbers[1].value

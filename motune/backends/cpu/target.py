@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from dataclasses import dataclass
 
 from motune.backends.cpu import isa as sets
@@ -66,11 +65,6 @@ class Target:
     def __reduce__(self) -> tuple[object, ...]:
         # "This CPU" is whichever one the copy finds itself on.
         return Target.named, (None if self is _host() else self.name,)
-
-
-def available_threads() -> int:
-    """The CPUs that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _missing(isa: Isa) -> list[str]:

@@ -96,14 +96,14 @@ class _Lowering(Planner[Step]):
             self.lacks(owner, f"the level {level_of(owner).name}")
             return result
 
-        product = Tensor.allocate(op.type) if work.factors or work.addend else result
+        product = Tensor.allocate(op.type) if work.factor or work.addend else result
         planner = Products(self.out, owner)
         planner.multiply(level, product, a, b)
         if owner.operator.limits or owner.operator.cell >= 0:
             planner.guard(owner.operator, product, a, b)
         self.lowered.kernels[owner] = f"cublas.{level.name}"
         if product is not result:
-            others = [*work.factors, *filter(None, [work.addend])]
+            others = filter(None, [work.factor, work.addend])
             self._loop(op, _epilogue(work), result, [product, *(self.places[x] for x in others)])
         if work.then:
             self._loop(
@@ -148,12 +148,9 @@ class _Lowering(Planner[Step]):
 
 
 def _epilogue(work: FusedProduct) -> Formula:
-    """Over the product, its factors and then its addend."""
-    count, latest = 1 + len(work.factors) + bool(work.addend), 0
-    steps = []
-    for factor in range(1, 1 + len(work.factors)):
-        steps.append((_MULTIPLY, (latest, factor)))
-        latest = count + factor - 1
+    """Over the product, its factor and then its addend."""
+    count = 1 + bool(work.factor) + bool(work.addend)
+    steps = [(_MULTIPLY, (0, 1))] if work.factor else []
     if work.addend:
-        steps.append((_SUBTRACT if work.is_subtracted else _ADD, (count - 1, latest)))
+        steps.append((_SUBTRACT if work.is_subtracted else _ADD, (count - 1, count if work.factor else 0)))
     return Formula(tuple(steps))

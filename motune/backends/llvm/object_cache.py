@@ -30,7 +30,12 @@ def cache_folder() -> Path:
 def cached_object_code(identity: str, emit: Callable[[], str]) -> bytes:
     """`identity` must determine the LLVM IR that `emit` gives, which holds the target."""
     key = hashlib.sha256(f"{COMPILER}\n{identity}".encode()).hexdigest()
-    path = cache_folder() / key[:2] / key[2:]
+    try:
+        path = cache_folder() / key[:2] / key[2:]
+    except RuntimeError:  # The user has no home folder.
+        return object_code(emit())
+    if not path.is_absolute():  # Older releases of platformdirs then leave the `~` in place.
+        return object_code(emit())
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         if entry[:_CHECKSUM_BYTES] == _checksum(key, code := entry[_CHECKSUM_BYTES:]):

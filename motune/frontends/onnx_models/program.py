@@ -37,6 +37,9 @@ class Import:
     graph: Graph
     outputs: tuple[str, ...]
 
+    def admit(self, call: Call) -> None:
+        """The graph has all its conditions."""
+
     def returned(self, results: Sequence[Array], call: Call) -> dict[str, Array]:
         return dict(zip(self.outputs, map(call.detached, results), strict=True))
 

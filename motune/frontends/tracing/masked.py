@@ -52,9 +52,6 @@ class Selection(ArrayProxy):
     def ndim(self) -> int:
         return int(self._rows.ndim)
 
-    def __repr__(self) -> str:
-        return f"<traced selection of {self.dtype}>"
-
 
 def involves_selection(function: Any, args: tuple[Any, ...]) -> bool:
     return any(type(x) is Selection for x in args) or (function is operator.getitem and _split(args[1]) is not None)
@@ -88,6 +85,13 @@ def _split(index: Any) -> tuple[Any, tuple[Any, ...]] | None:
 def _elementwise(tracer: Tracer, ufunc: np.ufunc, args: tuple[Any, ...], out: Any) -> Selection:
     first = next(x for x in args if type(x) is Selection)
     operands = tuple(_rows(tracer, x, first._mask, first.ndim) for x in args)
+    if tracer.recorder.visible_errors:
+        # The rows that the mask leaves out must raise no error.
+        selected = _padded(first._mask.reshape(-1), first.ndim)
+        operands = tuple(
+            np.where(selected, x, x.dtype.type(1)) if type(given) is Selection else x
+            for x, given in zip(operands, args, strict=True)
+        )
     if out is None:
         return Selection(tracer, tracer.call(ufunc, operands, {}), first._mask)
     (target,) = out if isinstance(out, tuple) else (out,)

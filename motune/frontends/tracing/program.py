@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import numpy as np
 
-from motune.errors import ArgumentError, BranchError, CheckError, TraceError
+from motune.errors import ArgumentError, BranchError, CheckError, StateError, TraceError
 from motune.frontends.arguments import Parameters
 from motune.frontends.nesting import leaves
 from motune.frontends.program import Call, Capture
@@ -17,9 +17,10 @@ from motune.frontends.tracing.agreement import first_disagreement
 from motune.frontends.tracing.branches import uneven_loop
 from motune.frontends.tracing.results import Result, Trace
 from motune.frontends.tracing.run import trace
-from motune.frontends.tracing.snapshot import Snapshot
-from motune.frontends.tracing.source import Source, name_of
+from motune.frontends.tracing.source import Constants, Source, name_of
+from motune.frontends.tracing.tensor import Form
 from motune.frontends.tracing.tracer import error_at
+from motune.ir.host_calls import as_pairs
 from motune.ir.interpreter import interpret, require_room_for_outputs
 from motune.ir.types import Array
 
@@ -30,14 +31,19 @@ class FunctionProgram:
         self._function: Callable[..., Any] | None = function
         self.parameters = Parameters(function, self.name)
         self._frozen: Source | None = None
-        self._inherited: dict[str, Array] = {}
+        self._inherited = Constants()
         self._has_run = False
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         return self.parameters.bind(args, kwargs)
 
-    def copy(self, call: Call) -> Call:
-        return self.bind(*self.parameters.map(lambda x, _: np.array(x) if isinstance(x, np.ndarray) else x, call))
+    def copy(self, call: Call, kept: Container[int] = ()) -> Call:
+        """The arrays whose ids are `kept` stay the caller's own."""
+
+        def copied(x: Any, path: str) -> Any:
+            return np.array(x) if isinstance(x, np.ndarray) and id(x) not in kept else x
+
+        return self.bind(*self.parameters.map(copied, call))
 
     def capture(self, call: Call) -> Trace:
         return trace(self._source, self.parameters, call)
@@ -64,6 +70,7 @@ class FunctionProgram:
         assert isinstance(capture, Trace)
         graph = capture.graph
         require_room_for_outputs(graph)
+        capture.admit(call)
         try:
             computed = interpret(graph, call.arrays)
         except BranchError:
@@ -72,7 +79,7 @@ class FunctionProgram:
         except CheckError as error:
             self.reference(capture, call)
             raise self._mismatch(f"only the trace fails, with {error}") from None
-        for function in [self.as_traced()] if self._has_run else [self.original] * 2:
+        for function in [self.as_traced] if self._has_run else [self.original] * 2:
             expected = self._run(function, capture, call)
             if found := first_disagreement(graph, call.arrays, computed, expected):
                 index, gap = found
@@ -82,7 +89,7 @@ class FunctionProgram:
 
     def reference(self, capture: Capture, call: Call) -> list[Array]:
         assert isinstance(capture, Trace)
-        return self._run(self.as_traced(), capture, call)
+        return self._run(self.as_traced, capture, call)
 
     def _require_even_loops(self, capture: Trace, call: Call) -> None:
         try:
@@ -102,13 +109,31 @@ class FunctionProgram:
     def has_function(self) -> bool:
         return self._function is not None
 
-    def as_traced(self) -> Any:
-        """A copy of the function to run once, with its constants as the traces have them."""
-        return self._source.copy(Snapshot.peek)
+    def fall_back(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs a call that takes another branch than its trace. State that did not matter before may on that one."""
+        if self._source.keeps_changing:
+            try:
+                self.capture(self.bind(args, kwargs))
+            except TraceError as error:
+                if isinstance(error, StateError):
+                    raise
+        return self.as_traced(*args, **kwargs)
+
+    def as_traced(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a copy of the function that has its constants as the traces have them."""
+        given = self.parameters.leaves(args, kwargs)
+        passed = {*map(id, given.values())}
+        roots = self._source.copy(given, lambda each: each.source if id(each.source) in passed else each.peek())
+        arguments, keywords = roots.with_statics(self.parameters, args, kwargs)
+        return roots.function(*arguments, **keywords)
 
     def _run(self, function: Callable[..., Any], capture: Trace, call: Call) -> list[Array]:
         """The function's values for the graph's outputs, once all else that it does is seen to match."""
-        graph, scratch = capture.graph, self.copy(call)
+        graph, kept = capture.graph, {id(call.arrays[each.argument]) for each in capture.identities if each.holds}
+        if any(id(call.arrays[graph.inputs.index(target)]) in kept for target, _ in graph.writes):
+            cause = "the function writes to an array that it also has under another name; pass a copy"
+            raise error_at(self._source.definition, self.name, cause)
+        scratch = self.copy(call, kept)
         try:
             returned = leaves(function(*scratch.args, **scratch.kwargs), "result")
         except Exception as error:
@@ -123,7 +148,7 @@ class FunctionProgram:
             value = returned[path]
             if isinstance(leaf, Result):
                 # The copy outlives a buffer that the function fills again in its next call.
-                array = results[leaf.index] = _native_copy(value)
+                array = results[leaf.index] = _native_copy(as_pairs(value) if leaf.form is Form.COMPLEX else value)
                 traced = graph.results[leaf.index].type
                 if (array.dtype, array.shape) != (traced.dtype, traced.shape):
                     raise self._mismatch(f"{path} is {array.dtype}{list(array.shape)}, and in the trace {traced}")
@@ -153,7 +178,7 @@ class FunctionProgram:
     def __getstate__(self) -> dict[str, Any]:
         state = vars(self) | {"_function": None, "_frozen": None}
         if self._frozen:
-            state["_inherited"] = self._frozen.taken
+            state["_inherited"] = self._frozen.constants
         # An object's own hooks decide what a failure to pickle raises.
         with contextlib.suppress(Exception):
             pickle.dumps(self._function)
@@ -167,6 +192,9 @@ def _native_copy(value: Any) -> Array:
 
 
 def _is_same_static(ours: Any, theirs: Any) -> bool:
+    if callable(ours) and callable(theirs):
+        # One may be the trace's copy of the other.
+        return name_of(ours) == name_of(theirs)
     if isinstance(ours, float | complex) and type(theirs) is type(ours):
         return bool(np.isclose(ours, theirs, rtol=1e-5, atol=0, equal_nan=True))
     return type(theirs) is type(ours) and bool(ours == theirs)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,8 +31,8 @@ _ARITHMETIC = {
     "lshift": np.left_shift,
     "rshift": np.right_shift,
 }
-_BITWISE = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
-_COMPARISONS = {
+BITWISE = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+COMPARISONS = {
     "eq": np.equal,
     "ne": np.not_equal,
     "lt": np.less,
@@ -94,6 +93,12 @@ class Proxy:
     def __hash__(self) -> int:
         return hash(self._number())
 
+    def __divmod__(self, other: Any) -> Any:
+        return self._operate(np.floor_divide, self, other), self._operate(np.remainder, self, other)
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return self._operate(np.floor_divide, other, self), self._operate(np.remainder, other, self)
+
     def __round__(self, digits: int | None = None) -> Any:
         return round(float(self), digits)
 
@@ -107,10 +112,17 @@ class Proxy:
         return self.__copy__()
 
     def __repr__(self) -> str:
-        return f"<traced {self._tensor.type}>"
+        return self._tracer.text(self, repr)
+
+    def __str__(self) -> str:
+        return self._tracer.text(self, str)
 
     def __format__(self, spec: str) -> str:
-        return repr(self)
+        return self._tracer.text(self, lambda value: format(value, spec))
+
+
+def among_numbers(ufunc: np.ufunc, *operands: Any) -> Any:
+    """Stands for the Python operator that this ufunc is named after, as a function that can have a rule."""
 
 
 class NumberProxy(Proxy):
@@ -125,14 +137,14 @@ class NumberProxy(Proxy):
     def _operate(self, ufunc: np.ufunc, *operands: Any) -> Any:
         if not all(type(x) in (NumberProxy, bool, int, float) for x in operands):
             return super()._operate(ufunc, *operands)
-        if ufunc not in (*_BITWISE.values(), *_COMPARISONS.values()):
-            # Python's arithmetic takes a bool for an int.
-            operands = tuple(self._among_numbers(np.multiply, x, 1) if _is_traced_bool(x) else x for x in operands)
-        return self._among_numbers(ufunc, *operands)
+        return self._tracer.call(among_numbers, (ufunc, *operands), {})
 
-    def _among_numbers(self, ufunc: np.ufunc, *operands: Any) -> Any:
-        result = super()._operate(ufunc, *operands)
-        return NumberProxy(self._tracer, replace(result._tensor, form=Form.NUMBER))
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self.__class__, name):
+            raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
+        if name == "real" and self.__class__ is not bool:
+            return self
+        raise self._tracer.refuse(f"{self.__class__.__name__}.{name} cannot be traced; use NumPy's functions")
 
 
 class _NumPyProxy(Proxy):
@@ -222,10 +234,6 @@ class ArrayProxy(_NumPyProxy):
 PROXIES: dict[Form, type[Proxy]] = {Form.ARRAY: ArrayProxy, Form.SCALAR: ScalarProxy, Form.NUMBER: NumberProxy}
 
 
-def _is_traced_bool(value: Any) -> bool:
-    return isinstance(value, Proxy) and value._tensor.dtype.kind == "b"
-
-
 def _is_operand(value: Any) -> bool:
     return isinstance(value, Proxy | np.ndarray | np.generic | int | float | complex | list | tuple | range)
 
@@ -247,11 +255,10 @@ def _unary(ufunc: np.ufunc) -> Callable[..., Any]:
 
 
 for _owner, _prefix, _method, _ufuncs in (
-    (Proxy, "", _forward, _ARITHMETIC | _BITWISE | _COMPARISONS),
-    (Proxy, "r", _reflected, _ARITHMETIC | _BITWISE),
+    (Proxy, "", _forward, _ARITHMETIC | BITWISE | COMPARISONS),
+    (Proxy, "r", _reflected, _ARITHMETIC | BITWISE),
     (Proxy, "", _unary, _UNARY),
-    (_NumPyProxy, "", _forward, {"divmod": np.divmod}),
-    (ArrayProxy, "i", _in_place, _ARITHMETIC | _BITWISE),
+    (ArrayProxy, "i", _in_place, _ARITHMETIC | BITWISE),
 ):
     for _name, _ufunc in _ufuncs.items():
         setattr(_owner, f"__{_prefix}{_name}__", _method(_ufunc))

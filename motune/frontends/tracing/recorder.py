@@ -20,6 +20,9 @@ from motune.ir.limits import MAX_OPS, require_shape
 from motune.ir.operators import Broadcast, Cast, Constant, Elementwise, Operator, View
 from motune.ir.types import Array, DType
 
+#: It is among the errors that the program can see if it would see a `RuntimeWarning`.
+WARNING = "warning"
+
 _ONE_WAY = "and only the sample's way is compiled; use np.where, or call the original function on such data"
 
 
@@ -37,12 +40,16 @@ class Recorder:
         self.retired: dict[int, object] = {}
         #: The arguments, by name, that the program allows a library to overwrite.
         self.expendable: set[str] = set()
+        #: The floating-point errors and warnings that the program would see of the operation being recorded.
+        self.visible_errors: frozenset[str] = frozenset()
+        #: How many ops one call of the function may record, and how many the builder may hold by its end.
+        self.allowance = self.limit = MAX_OPS
         self._constants: dict[Hashable, Op] = {}
 
     def add(self, operator: Operator, *operands: Op) -> Op:
         if isinstance(operator, View) and views.is_identity(operator, operands[0].type.shape):
             return operands[0]
-        if len(self.builder.ops) >= MAX_OPS:
+        if len(self.builder.ops) >= self.limit:
             loop = self.stack.outermost_loop()
             culprit = f"the loop at {loop} ({loop.code})" if loop else "the program"
             raise Untraceable(

@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from motune.frontends.nesting import map_leaves
 from motune.frontends.outlines import Outline
 from motune.frontends.program import Call
 from motune.frontends.tracing.branches import Branch
+from motune.frontends.tracing.identity import Identity
 from motune.frontends.tracing.tensor import Form
 from motune.ir.graph import Graph
 from motune.ir.operators import View
@@ -33,6 +36,8 @@ class Result:
                 array = step.evaluate(array)
             return array
         value = call.detached(results[self.index])
+        if self.form is Form.COMPLEX:
+            return np.ascontiguousarray(value).view(np.result_type(value, np.complex64))[..., 0][()]
         return value if self.form is Form.ARRAY else value[()] if self.form is Form.SCALAR else value.item()
 
 
@@ -47,6 +52,11 @@ class Trace:
     #: The arguments, by name, that the function may spoil and the graph leaves unchanged.
     expendable: frozenset[str] = frozenset()
     branches: tuple[Branch, ...] = ()
+    identities: tuple[Identity, ...] = ()
+
+    def admit(self, call: Call) -> None:
+        for identity in self.identities:
+            identity.require(call)
 
     def returned(self, results: Sequence[Array], call: Call) -> Any:
         if type(self.template) is Result:

@@ -2,56 +2,156 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import enum
 import functools
 import inspect
 import linecache
-from collections import Counter
-from collections.abc import Callable, Mapping
+import os
+import pickle
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from motune.frontends.arguments import PLAIN_ARRAYS
 from motune.frontends.tracing.snapshot import Snapshot
 from motune.frontends.tracing.stack import UserCode
-from motune.frontends.tracing.surroundings import copy_surroundings
+from motune.frontends.tracing.surroundings import ATOMS, Copier, Names, Roots, copy_surroundings
 from motune.frontends.tracing.tracer import error_at
 from motune.ir.graph import Location
 from motune.ir.types import Array
 
+#: Immutable values that a setting may have, beside Python's atoms.
+_SETTINGS = (np.generic, np.dtype, np.ufunc, enum.Enum)
+_OUTSIDE_READS = ("environ", "getenv", "urandom")
+
+
+@dataclass
+class Constants:
+    """What a program's surroundings held when it was first traced. A pickled copy takes this to its own process."""
+
+    #: The snapshots that have been taken, by name.
+    arrays: dict[str, Array] = field(default_factory=dict)
+    #: By name, Python's values and containers of them, and the arrays inside a library's objects.
+    values: dict[str, Any] = field(default_factory=dict)
+    #: By name, what can be compared but not carried: the length of a list of objects, or a function's name.
+    outlines: dict[str, object] = field(default_factory=dict)
+    #: The environment variables that the program has read, with None for one that is not set.
+    environment: dict[str, str | None] = field(default_factory=dict)
+
 
 class Source:
-    def __init__(self, function: Callable[..., Any], taken: Mapping[str, Array]) -> None:
-        """`taken` holds the constants, by name, of which an earlier process took snapshots."""
+    def __init__(self, function: Callable[..., Any], inherited: Constants) -> None:
+        """`inherited` is what an earlier process took, which counts in place of what this one holds."""
         self.name = name_of(function)
         self.definition = _definition(function)
         self.user_code = UserCode(function)
-        self._snapshots: dict[int, Snapshot] = {}
-        uses = Counter[str]()
+        #: Whether a trace has seen it count its calls or read a clock, though without effect on the result.
+        self.keeps_changing = False
+        environment = _Environment(inherited.environment)
+        #: By the ids of what reads the environment, what reads this one.
+        self._readers = {id(os.environ): environment, id(os.getenv): environment.get}
+        self._constants, self._snapshots = inherited, dict[int, Snapshot]()
+        self._names, self._array_names = Names(), Names()
+        self._copier = Copier(self.user_code, self._note)
+        self._function = self._frozen(function, "self")
 
-        def note(value: Any, path: str) -> Any:
-            if type(value) in PLAIN_ARRAYS:
-                # Closures from one factory hold different arrays under one name.
-                uses[path] += 1
-                name = path if uses[path] == 1 else f"{path}#{uses[path]}"
-                self._snapshots[id(value)] = Snapshot(name, taken.get(name, value), taken.get(name))
-            return value
+    @property
+    def constants(self) -> Constants:
+        taken = {each.name: each.taken for each in self._snapshots.values() if each.taken is not None}
+        known, values = self._constants, {}
+        for name, value in known.values.items():
+            with contextlib.suppress(pickle.PicklingError, AttributeError):
+                values[name] = value if type(value) is np.ndarray or pickle.dumps(value) else None
+        return Constants(known.arrays | taken, values, known.outlines, known.environment)
 
+    def copy(
+        self,
+        arguments: Mapping[str, Any],
+        constant: Callable[[Snapshot], Any],
+        other: Callable[[Any], Any] = lambda value: value,
+    ) -> Roots:
+        """A copy to run once, with substitutes for the constants and for any other objects.
+
+        `arguments` are a call's leaves by path. The functions and classes among them are part of the program.
+        """
+
+        def replace(value: Any, path: str) -> Any:
+            if type(value) in ATOMS:
+                return value
+            if id(value) in self._snapshots:
+                return constant(self._snapshots[id(value)])
+            if value is os:
+                module = ModuleType("os")
+                vars(module).update(vars(os), **{name: replace(vars(os)[name], name) for name in _OUTSIDE_READS})
+                return module
+            return self._readers[id(value)] if id(value) in self._readers else other(value)
+
+        statics = {path: self._frozen(leaf, path) for path, leaf in arguments.items() if callable(leaf)}
+        return copy_surroundings(Roots(self._function, statics), self.user_code, replace)
+
+    def _frozen(self, value: Any, path: str) -> Any:
         try:
-            self._function = copy_surroundings(function, self.user_code, note)
+            return self._copier.copy_whole(value, path)
         except RecursionError:
             cause = "the objects that the function can reach nest too deeply; give it just the arrays that it needs"
             raise error_at(self.definition, self.name, cause) from None
 
-    @property
-    def taken(self) -> dict[str, Array]:
-        return {each.name: each.taken for each in self._snapshots.values() if each.taken is not None}
+    def _note(self, value: Any, path: str) -> Any:
+        known, name = self._constants, self._names.of(path)
+        is_array = type(value) in PLAIN_ARRAYS
+        if name in known.values:
+            return known.values[name]
+        if _is_setting(value) or (type(value) is np.ndarray and self._copier.is_in_library_object):
+            # A library's own code needs real arrays, so there is no telling whether it uses one.
+            known.values[name] = copy.deepcopy(value)
+            return known.values[name]
+        if is_array and not self._copier.is_in_library_object:
+            name = self._array_names.of(path)
+            self._snapshots[id(value)] = Snapshot(name, known.arrays.get(name, value), known.arrays.get(name))
+        elif type(value) in (list, tuple, FunctionType):
+            outline = value.__qualname__ if type(value) is FunctionType else len(value)
+            if known.outlines.setdefault(name, outline) != outline:
+                cause = f"{path} has changed since the function was first traced, so this copy takes no new signature"
+                raise error_at(self.definition, self.name, f"{cause}; call the tuned function with it before pickling")
+        return value
 
-    def copy(self, constant: Callable[[Snapshot], Any], other: Callable[[Any], Any] = lambda value: value) -> Any:
-        """A copy to run once, with substitutes for the constants and for any other objects."""
 
-        def replace(value: Any, path: str) -> Any:
-            return constant(self._snapshots[id(value)]) if id(value) in self._snapshots else other(value)
+class _Environment(MutableMapping[str, str]):
+    """`os.environ`, in which each variable keeps the value that it had when the program first read it."""
 
-        return copy_surroundings(self._function, self.user_code, replace)
+    def __init__(self, read: dict[str, str | None]) -> None:
+        self._read = read
+
+    def __getitem__(self, name: str) -> str:
+        if (value := self._read.setdefault(name, os.environ.get(name))) is None:
+            raise KeyError(name)
+        return value
+
+    def __setitem__(self, name: str, value: str) -> None:
+        self._read[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        self._read[name] = None
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in [*{*os.environ, *self._read}] if name in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def _is_setting(value: Any, depth: int = 8) -> bool:
+    """Whether this is an immutable value, or a container of nothing else."""
+    kind = type(value)
+    if kind in (list, tuple, set, frozenset, dict):
+        items = (*value, *value.values()) if kind is dict else value
+        return depth > 0 and all(type(item) in ATOMS or _is_setting(item, depth - 1) for item in items)
+    return kind in ATOMS or kind is range or issubclass(kind, _SETTINGS)
 
 
 def name_of(function: Any) -> str:

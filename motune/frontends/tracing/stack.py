@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import itertools
 import linecache
@@ -14,9 +13,10 @@ from pathlib import PurePath
 from types import CodeType, FrameType
 from typing import Any
 
+from motune.frontends.tracing.instructions import Fate, code_of
 from motune.ir.graph import Location
 
-_PARTS_OF_CALLS = ("PUSH_NULL", "PRECALL", "KW_NAMES", "EXTENDED_ARG")
+_PACKAGE_FOLDERS = frozenset(["site-packages", "dist-packages"])
 
 
 class UserCode:
@@ -36,13 +36,19 @@ class UserCode:
         return module is None or self.owns(vars(module))
 
 
+def is_installed(namespace: Mapping[str, Any]) -> bool:
+    """Whether these are the globals of an installed package's module. NumPy, SciPy and motune hold no settings."""
+    is_ours = str(namespace.get("__name__")).partition(".")[0] in ("motune", "numpy", "scipy")
+    return not is_ours and not _PACKAGE_FOLDERS.isdisjoint(PurePath(namespace.get("__file__") or "").parts)
+
+
 @functools.cache
 def _is_users(module: str | None, file: str | None, own_package: str) -> bool:
     package = str(module).partition(".")[0]
     if package in ("motune", "numpy", *sys.builtin_module_names):
         return False
     path = PurePath(file or "")
-    if {"site-packages", "dist-packages"}.intersection(path.parts):
+    if _PACKAGE_FOLDERS.intersection(path.parts):
         return package == own_package
     return not path.is_relative_to(sysconfig.get_path("stdlib"))
 
@@ -70,28 +76,23 @@ class Stack:
         return self._location(places[-1][0].f_code, places[-1][1]) if places else None
 
     def call_path(self) -> list[tuple[str, tuple[int | None, ...]]]:
-        """Each frame's function and the source span of its current instruction, from the outermost in.
-
-        A span names an instruction as its offset does, but stays put when the interpreter specialises a call.
-        """
-        return [(frame.f_code.co_qualname, _span(frame.f_code, frame.f_lasti)) for frame in self._frames()]
+        """Each frame's function and the place of its current instruction, from the outermost in."""
+        return [(frame.f_code.co_qualname, code_of(frame.f_code).place(frame.f_lasti)) for frame in self._frames()]
 
     def has_handler(self) -> bool:
         """Whether an exception raised now would reach a `try` or a `with` of the user's."""
-        return any(frame.f_lasti in span for frame in self._frames() for span in _handled(frame.f_code))
+        return any(code_of(frame.f_code).is_handled(frame.f_lasti) for frame in self._frames())
+
+    def drops_result(self) -> bool:
+        """Whether the value that is being computed can only be printed, logged or raised."""
+        frames = self._frames()
+        fates = (code_of(frame.f_code).fate(frame.f_lasti) for frame in reversed(frames))
+        return not frames or next((fate for fate in fates if fate is not Fate.RETURNED), None) is Fate.DROPPED
 
     def outermost_loop(self) -> Location | None:
         for frame in self._frames():
-            steps = {step.offset: step for step in dis.get_instructions(frame.f_code)}
-            lines = [
-                end.positions.lineno
-                for jump in steps.values()
-                if jump.opcode in dis.hasjrel and jump.argval <= frame.f_lasti <= jump.offset
-                for end in (jump, steps[jump.argval])
-                if end.positions and end.positions.lineno
-            ]
-            if lines:
-                return self._location(frame.f_code, min(lines))
+            if line := code_of(frame.f_code).loop_line(frame.f_lasti):
+                return self._location(frame.f_code, line)
         return None
 
     def _frames(self) -> list[FrameType]:
@@ -104,32 +105,3 @@ class Stack:
         if place not in self._locations:
             self._locations[place] = Location(*place, linecache.getline(*place).strip())
         return self._locations[place]
-
-
-@functools.lru_cache(maxsize=256)
-def _handled(code: CodeType) -> list[range]:
-    return [range(entry.start, entry.end) for entry in vars(dis.Bytecode(code))["exception_entries"]]
-
-
-def _span(code: CodeType, offset: int) -> tuple[int | None, ...]:
-    # There is one position per two-byte code unit.
-    return next(itertools.islice(code.co_positions(), offset // 2, None))
-
-
-def is_loading_callee(frame: FrameType) -> bool:
-    """Whether the frame calls the name or attribute that it is looking up, and does nothing else with it."""
-    return frame.f_lasti in _callee_offsets(frame.f_code)
-
-
-@functools.lru_cache(maxsize=256)
-def _callee_offsets(code: CodeType) -> frozenset[int]:
-    """A call's span starts where its callee's does, and the instructions for its arguments start later."""
-    offsets: set[int] = set()
-    latest: dict[tuple[int | None, int], dis.Instruction] = {}
-    for step in dis.get_instructions(code):
-        if step.positions and step.positions.col_offset is not None and step.opname not in _PARTS_OF_CALLS:
-            start = step.positions.lineno, step.positions.col_offset
-            if step.opname in ("CALL", "CALL_KW") and start in latest:
-                offsets.add(latest[start].offset)
-            latest[start] = step
-    return frozenset(offsets)

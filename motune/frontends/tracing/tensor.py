@@ -30,7 +30,7 @@ from motune.ir.operators import Broadcast, Constant, Reshape, Slice, Transpose, 
 from motune.ir.types import Array, DType, Shape, TensorType
 
 CONSTANT_ADVICE = "pass it as an argument, or write to a copy"
-_TWIN_ADVICE = (
+TWIN_ADVICE = (
     "since a reshape, ravel or ascontiguousarray is a view in some memory orders and a copy in others; "
     "add .copy() to it, or write to the array that it came from and reshape afterwards"
 )
@@ -45,6 +45,8 @@ class Form(enum.Enum):
     SCALAR = enum.auto()
     #: A Python float, int or bool, which takes the dtype of the array that it meets.
     NUMBER = enum.auto()
+    #: Only of a result: a complex array or scalar, whose two parts lie along the value's last axis.
+    COMPLEX = enum.auto()
 
 
 @dataclass(eq=False, slots=True)
@@ -74,6 +76,8 @@ class Tensor:
     type: TensorType
     form: Form = Form.ARRAY
     steps: tuple[Step, ...] = ()
+    #: Whether NumPy made this scalar of a Python number, and so would refuse to convert one that is out of range.
+    was_number: bool = False
     #: The buffer's value at the last read, and what that read gave.
     _last_read: tuple[Op, Op] | None = field(default=None, init=False)
 
@@ -148,7 +152,7 @@ class Tensor:
     def read(self) -> Op:
         buffer = self.buffer
         if buffer.doubt:
-            raise Untraceable(f"this array may or may not see the write at {buffer.doubt}, {_TWIN_ADVICE}")
+            raise Untraceable(f"this array may or may not see the write at {buffer.doubt}, {TWIN_ADVICE}")
         if buffer.value is None:
             if not isinstance(buffer.memory, Snapshot):
                 if self.is_static:
@@ -190,13 +194,13 @@ class Tensor:
                 "this writes to a scalar, a broadcast or a sliding window, which is read-only; write to a copy"
             )
         if buffer.doubt:
-            raise Untraceable(f"this array may or may not see the write at {buffer.doubt}, {_TWIN_ADVICE}")
+            raise Untraceable(f"this array may or may not see the write at {buffer.doubt}, {TWIN_ADVICE}")
         if buffer.memory is not None:
             self._enter_graph()
         for twin in buffer.twins:
             if twin is not buffer:
                 if twin.argument:
-                    raise Untraceable(f"this write may or may not reach the argument {twin.argument}, {_TWIN_ADVICE}")
+                    raise Untraceable(f"this write may or may not reach the argument {twin.argument}, {TWIN_ADVICE}")
                 twin.doubt = str(self.recorder.builder.location)
         buffer.twins = []
 

@@ -7,6 +7,7 @@ refused. A refusal is remembered, so that it ends the trace even if the user's c
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -14,8 +15,10 @@ import numpy as np
 
 from motune.errors import CheckError, IRError, TraceError
 from motune.frontends.nesting import is_named_tuple
+from motune.frontends.tracing.complex_results import ComplexResult, call_on_complex
+from motune.frontends.tracing.floating import ErrorState, require_no_errors
 from motune.frontends.tracing.masked import call_on_selection, involves_selection
-from motune.frontends.tracing.proxies import PROXIES, Proxy
+from motune.frontends.tracing.proxies import PROXIES, Proxy, among_numbers
 from motune.frontends.tracing.recorder import Recorder, Untraceable
 from motune.frontends.tracing.rules import Rule, rule_for
 from motune.frontends.tracing.rules.host import host_rule
@@ -31,6 +34,7 @@ class Tracer:
         self.is_finished = False
         #: The proxies that the user's code holds, by id.
         self.alive: WeakValueDictionary[int, Proxy] = WeakValueDictionary()
+        self._error_state = ErrorState()
         recorder.sample.held = self._held
 
     def finish(self) -> None:
@@ -41,6 +45,8 @@ class Tracer:
         """The object that the user's code gets for a tensor. A static scalar is simply itself."""
         if tensor.is_static and tensor.form is not Form.ARRAY:
             return tensor.concrete()[()]
+        if tensor.form is Form.COMPLEX:
+            return ComplexResult(self, self.proxy(replace(tensor, form=Form.ARRAY)))
         return PROXIES[tensor.form](self, tensor)
 
     def tensor(self, proxy: Proxy) -> Tensor:
@@ -52,6 +58,9 @@ class Tracer:
         if self.refusal:
             raise self.refusal
         self.recorder.builder.location = self.recorder.stack.location()
+        self.recorder.visible_errors = self._error_state.visible(self.recorder.stack.has_handler)
+        if args and type(args[0]) is ComplexResult:
+            return call_on_complex(self, function, args, kwargs)
         if involves_selection(function, args):
             return call_on_selection(self, function, args, kwargs)
         proxies: dict[Tensor, Proxy] = {}
@@ -82,6 +91,14 @@ class Tracer:
             cause = str(other)
         raise self.refuse(cause)
 
+    def text(self, proxy: Proxy, render: Callable[[Any], str]) -> str:
+        """A proxy as text. That of a traced value is a placeholder, which the program may show and not compute with."""
+        if type(proxy) in PROXIES.values() and proxy._tensor.is_static:
+            return render(proxy._tensor.concrete())
+        if not self.is_finished and not self.recorder.stack.drops_result():
+            raise self.refuse("this computes with the text of a traced value, which can only be printed or logged")
+        return f"<traced {proxy._tensor.type if type(proxy) in PROXIES.values() else 'array'}>"
+
     def _held(self) -> Iterator[Op]:
         return (op for proxy in self.alive.values() for op in proxy._tensor.held())
 
@@ -110,7 +127,11 @@ class Tracer:
 
     def _record(self, function: Any, rule: Rule, args: Any, kwargs: Any) -> Any:
         try:
-            return rule.apply(self.recorder, args, kwargs)
+            recorder, start = self.recorder, len(self.recorder.builder.ops)
+            result = rule.apply(recorder, args, kwargs)
+            for op in recorder.builder.ops[start:] if recorder.visible_errors and function is not among_numbers else ():
+                require_no_errors(recorder, op)
+            return result
         except CheckError:
             # The sample fails a check, and the user's code may be waiting for that.
             raise
@@ -173,6 +194,8 @@ def _substitute(function: Callable[[Any], Any], value: Any) -> Any:
 
 def _name(function: Any) -> str:
     """A function as the user would write it."""
+    if function is among_numbers:
+        return "this operator"
     owner = getattr(function, "__self__", None)
     if isinstance(owner, np.ufunc):
         return f"np.{owner.__name__}.{function.__name__}"

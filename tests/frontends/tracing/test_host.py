@@ -14,7 +14,8 @@ from motune.frontends.tracing.agreement import first_disagreement
 from motune.ir import host_calls
 from motune.ir.effects import HostCall
 from motune.ir.interpreter import interpret
-from tests.frontends.harness import assert_refused, assert_traces, graph_of, normal
+from motune.ir.types import TensorType
+from tests.frontends.harness import assert_compiles, assert_refused, assert_traces, graph_of, normal
 
 
 def called(graph):
@@ -139,3 +140,32 @@ def test_a_missing_scipy_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "scipy.fft", None)
     with pytest.raises(IRError, match="pip install scipy"):
         host_calls.run("scipy.fft.dct", "[[], {}]", [], [])
+
+
+ROTATION = np.array([[0.0, -2.0], [2.0, 1.0]])
+
+
+@pytest.mark.parametrize("sample", [np.diag([1.0, 2.0]), ROTATION])
+def test_eigenvalues_may_be_real_or_complex(sample, tmp_path):
+    def spectrum(a):
+        values, vectors = np.linalg.eig(a)
+        return np.abs(np.linalg.eigvals(a)).max(), np.sort(values.real), np.abs(vectors[:, 0]), np.real(values[0])
+
+    compiled = assert_compiles(spectrum, sample * 3, sample=(sample,))
+    assert compiled.fallbacks == 0
+    for a in (ROTATION, np.diag([4.0, 1.0])):
+        np.testing.assert_allclose(compiled(a)[0], spectrum(a)[0])
+    assert_compiles(lambda a: tuple(np.linalg.eig(a)), sample).save(tmp_path / "eig.motune")
+    np.testing.assert_allclose(motune.load(tmp_path / "eig.motune")(sample)[0], np.linalg.eigvals(sample))
+
+
+def test_complex_arithmetic_is_refused():
+    assert_refused(lambda a: np.linalg.eigvals(a) * 2, ROTATION, match=r"use \.real")
+
+
+def test_a_graph_with_real_eigenvalues_runs_where_numpy_gives_complex_ones(monkeypatch):
+    monkeypatch.setattr(np.linalg, "eigvals", lambda a, real=np.linalg.eigvals: real(a).astype(complex))
+    call = HostCall("numpy.linalg.eigvals", '[[{"operand": 0}], {}]', (TensorType.of(np.zeros(2)),))
+    np.testing.assert_array_equal(call.results(np.diag([1.0, 2.0]))[0], [1.0, 2.0], strict=True)
+    with pytest.raises(BranchError):
+        call.results(ROTATION)

@@ -44,7 +44,8 @@ np.einsum("ij,kj", ids, ids), np.einsum("ij,kj", a > 0, a > 1), np.einsum("ij,jk
 np.tensordot(b, a), np.tensordot(b, m, 1), np.tensordot(b, b, ([2, 0], [2, 0])),
     np.tensordot(a, a), np.tensordot(a, m, 0)
 np.inner(a, b), np.inner(a[0], a[1]), np.inner(a, 2), np.vecdot(a, b),
-    np.vecdot(a, a, axis=0), np.matvec(b, a[0]), np.vecmat(a, m)
+    np.vecdot(a, a, axis=0)
+np.matvec(b, a[0]), np.vecmat(a, m)
 np.linalg.multi_dot([a, m, m.T]), np.linalg.multi_dot([m[0], m, m[1]]),
     np.kron(a, m), np.kron(a[0], b), np.kron(np.eye(2), a)
 [np.linalg.matrix_power(m / 4 + 3 * np.eye(4), n) for n in (0, 1, 2, 5, -3)], np.linalg.matrix_power(ids[:, :2], 3)
@@ -121,6 +122,8 @@ import numpy as own; from scipy.special import expit; z = own.zeros((3, 4)); z[1
 @pytest.mark.filterwarnings("ignore:All-NaN slice")
 @pytest.mark.parametrize("body", [*(f"return {expression}" for expression in EXPRESSIONS), *STATEMENTS])
 def test_idioms_match_numpy(body):
+    if "matvec" in body and not hasattr(np, "matvec"):
+        pytest.skip("it came with NumPy 2.2")
     function = function_of(body)
     assert_traces(function, *arguments(0))
     assert assert_compiles(function, *arguments(1), sample=arguments(0)).fallbacks == 0

@@ -59,12 +59,16 @@ def test_a_loaded_program_names_a_slice_that_is_cut_short(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "function",
-    [lambda x: x[x > 0].max(), lambda x: math.sqrt(x[0]), lambda x: np.average(x, weights=x + 1)],
+    ("function", "error"),
+    [
+        (lambda x: x[x > 0].max(), BadValueError),
+        (lambda x: math.sqrt(x[0]), BadValueError),
+        (lambda x: np.average(x, weights=x + 1), ZeroDivisionError),
+    ],
 )
-def test_what_python_raises_on_a_bad_value_is_raised(function):
+def test_what_python_raises_on_a_bad_value_is_raised(function, error):
     compiled = motune.compile(function, (np.ones(2),))
-    with pytest.raises(BadValueError, match=r"test_indexing\.py:\d+"):
+    with pytest.raises(error, match=r"test_indexing\.py:\d+"):
         compiled(-np.ones(2))
 
 

@@ -123,7 +123,7 @@ def test_sites_are_roles_and_hold_at_other_sizes():
         (lambda a: sl.solve(a * 0, a, assume_a="pos"), LinAlgError, "not positive definite"),
         (lambda a: np.linalg.inv(a * (np.arange(70) != 68)), LinAlgError, "singular"),
         (lambda a: sl.solve_triangular(a * (np.arange(70) != 68), a), LinAlgError, "singular"),
-        (lambda a: sl.solve(a, a / 0), BadValueError, "infinity or a NaN"),
+        (lambda a: sl.cho_solve((a, False), a / 0), BadValueError, "infinity or a NaN"),
     ],
 )
 def test_bad_data_raises_the_librarys_error_at_the_line(function, error, cause):

@@ -1,6 +1,6 @@
+import functools
 import itertools
 import pickle
-import time
 from collections import namedtuple
 
 import numpy as np
@@ -56,27 +56,31 @@ def test_state_between_calls_is_caught():
         calls += 1
         return x * (1 + 1e-9 * calls)
 
-    with pytest.raises(TraceError, match=r"result is off by .* keep state between calls"):
+    with pytest.raises(TraceError, match=r"changes calls, .* keep state between calls"):
         checked(f, normal(4))
 
 
 def test_hidden_inputs_are_caught():
-    ticks = itertools.count()
+    # The cache hides the counter from the trace.
+    tick = functools.lru_cache(maxsize=0)(itertools.count().__next__)
+
+    def is_real(x):
+        return [*map(type, [x])] == [np.ndarray]
 
     def scribble(x):
-        if next(ticks):
+        if tick():
             x[0] = 0
 
     with pytest.raises(TraceError, match="writes to an argument"):
         checked(scribble, normal(4))
     with pytest.raises(TraceError, match="is off by"):
-        checked(lambda x: x * (time.perf_counter_ns() % 1_000_003), normal(4))
+        checked(lambda x: x * tick(), normal(4))
     with pytest.raises(TraceError, match="in the trace"):
-        checked(lambda x: f"{x.sum():.2f}", normal(4))
+        checked(lambda x: tick(), normal(4))
     with pytest.raises(TraceError, match=r"is float32\[4\], and in the trace f64\[4\]"):
-        checked(lambda x: x.astype("f4" if type(x) is np.ndarray else "f8"), normal(4))
+        checked(lambda x: x.astype("f4" if is_real(x) else "f8"), normal(4))
     with pytest.raises(TraceError, match=r"it returns result\[0\]"):
-        checked(lambda x: [x] if type(x) is np.ndarray else x, normal(4))
+        checked(lambda x: [x] if is_real(x) else x, normal(4))
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_ufuncs_promote_as_numpy_does(ufunc):
 EXPRESSIONS = """
 a + b[0] * 2 - 1 / a, -a, +a, abs(a), a // 2, a % 3, 7 % a, 2 ** a, divmod(a, 2)
 a > 0, 0 >= a, a == a, (a > 0) & (b[0] < 1) | ~(a < 2) ^ True
-a ** 2, a ** 3, a ** -1, a ** -2, a ** 0, a ** 1, a ** 0.5, a ** 2.5, a ** 20, a ** np.float64(2), i ** 3
+a ** 2, a ** 3, a ** -1, a ** -2, a ** 0, a ** 1, a ** 0.5, a ** 2.5, a ** 20, np.power(a, np.float64(2)), i ** 3
 a / np.sqrt(64), a * np.float32(2), np.float64(2) * a, np.ones(4) + a, a + [1, 2, 3, 4], i / 2, i * 0.5
 a * s, a * (s * 2), a * np.sqrt(s), a * -s ** 2, s / 3, s > 1, (s > 1) + (s > 0), a * (s > 1), i * s, 2 - s
 np.dot(s, a), np.where(a > 0, s, a), np.full((2, 2), s), np.clip(a, -s, s), np.asarray(s), np.float32(1) * s

@@ -42,7 +42,8 @@ def attention(
         k, v = e.concatenate([past_k, k], 2), e.concatenate([past_v, v], 2)
     batch, heads, queries, width = q.shape
 
-    raw = e.matmul(q, _shared(k, heads).mT, 0) * (1 / math.sqrt(width) if scale is None else scale)
+    # The standard scales before the product, which keeps that in range.
+    raw = e.matmul(q * (1 / math.sqrt(width) if scale is None else scale), _shared(k, heads).mT, 0)
     capped = softcap * e.apply("tanh", raw / softcap) if softcap > 0 else raw
 
     keys = e.positions(k.shape[2])
@@ -59,7 +60,7 @@ def attention(
     if biases:
         bias = functools.reduce(Value.__add__, biases)
         # A query that may see no key gives zeros, where the softmax would give NaN.
-        is_blind = e.apply("equal", bias.reduce("maximum", [-1]), -math.inf)
+        is_blind = e.apply("equal", bias.reduce("maximum", range(bias.rank)[-1:]), -math.inf)
         weights = softmax_over(e, capped + _zero_where(is_blind, bias), [-1])
         y = _zero_where(is_blind, e.matmul(weights.cast(v.dtype), _shared(v, heads), 1))
         stages = [raw, capped, capped + bias, _zero_where(is_blind, weights)]
@@ -86,8 +87,10 @@ def _shared(x: Value, heads: int) -> Value:
 
 
 def _as_bias(e: Emitter, mask: Value, scores: Value) -> Value:
-    """A term for the scores. A mask that is too short hides the remaining keys."""
+    """A term for the scores. From opset 24 on, a short mask hides the remaining keys. Before, it broadcasts."""
     bias = e.where(mask, e.literal(0, scores.dtype), -math.inf) if mask.dtype == BOOL else mask.cast(scores.dtype)
+    if e.node.version < 24 or not bias.rank:
+        return bias
     unchanged = [0] * (bias.rank - 1)
     return bias.padded([*unchanged, 0], [*unchanged, max(scores.shape[-1] - bias.shape[-1], 0)], -math.inf)
 

@@ -20,16 +20,20 @@ from motune.frontends.tracing.rules.linalg import inv
 from motune.frontends.tracing.rules.operands import as_tensor, deliver, integers, read_as
 from motune.frontends.tracing.rules.picking import diagonal
 from motune.frontends.tracing.rules.shapes import at_least, expand_dims, hollow, moveaxis, transpose
+from motune.frontends.tracing.rules.systems import require_all
 from motune.frontends.tracing.rules.table import rule
 from motune.frontends.tracing.tensor import Form, Tensor
+from motune.ir.effects import BRANCH
 from motune.ir.graph import Op
-from motune.ir.operators import Broadcast, MatMul, Reduce, Reshape, Transpose
+from motune.ir.operators import Broadcast, MatMul, Reduce, Reshape, Select, Transpose
 from motune.ir.types import BOOL, INDEX, DType
 
 #: The letter of each integer label. They sort as the integers do, which decides an implicit result's axes.
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 #: Up to this many operands every order is tried, and beyond it NumPy's greedy search is.
 _MAX_EXHAUSTIVE = 5
+#: The powers of two that a reordered product leaves for its sums to grow by, and for its small entries.
+_HEADROOM = 28
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,27 @@ def _order(factors: Sequence[_Factor], result: str) -> list[tuple[int, ...]]:
     return path[1:]
 
 
+def _require_in_range(r: Recorder, factors: Sequence[_Factor], groups: Iterable[int]) -> None:
+    """Checks that multiplying in pairs gives what one loop over all the factors would.
+
+    So none may hold an infinity. And the product of each group, by its members' largest entries, must be far from
+    overflow and from underflow.
+    """
+
+    def exponent(x: Op) -> Op:
+        sizes = r.add(Select(), r.apply("equal", x, x), r.apply("absolute", x), r.scalar(0, x.type.dtype))
+        return r.apply("log2", r.add(Reshape(()), r.add(Reduce("maximum", tuple(range(x.type.rank))), sizes)))
+
+    exponents = {x.members: exponent(x.value) for x in factors}
+    conditions = [r.apply("less", x, math.inf) for x in exponents.values()]
+    for group in groups:
+        total = functools.reduce(functools.partial(r.apply, "add"), (x for bit, x in exponents.items() if bit & group))
+        is_near = r.apply("less", r.apply("absolute", total), np.finfo(total.type.dtype).maxexp - _HEADROOM)
+        conditions.append(r.apply("bitwise_or", is_near, r.apply("equal", total, -math.inf)))
+    cause = "these operands are multiplied in a faster order, which leaves the range of floats on such data"
+    require_all(r, BRANCH, f"{cause}; scale them, or write the products in their order", *conditions)
+
+
 def _without_repeats(a: Tensor, labels: str) -> tuple[Tensor, str]:
     """The view in which each label has one axis."""
     for label, count in Counter(labels).items():
@@ -114,26 +139,39 @@ def _without_repeats(a: Tensor, labels: str) -> tuple[Tensor, str]:
     return a, labels
 
 
-def contract(operands: Sequence[Tensor], subscripts: Sequence[str], result: str, dtype: DType | None = None) -> Op:
-    """The sum of the operands' products over every label that the result lacks."""
+def contract(
+    operands: Sequence[Tensor],
+    subscripts: Sequence[str],
+    result: str,
+    dtype: DType | None = None,
+    is_one_loop: bool = False,
+) -> Op:
+    """The sum of the operands' products over every label that the result lacks.
+
+    `is_one_loop` says that NumPy would multiply all the operands at once, and not in pairs.
+    """
     r, dtype = operands[0].recorder, dtype or np.result_type(*(x.dtype for x in operands))
     extents: dict[str, int] = {}
     factors = []
-    for i, (operand, given) in enumerate(zip(operands, subscripts, strict=True)):
-        view, labels = _without_repeats(operand, given)
+    for i, (operand, term) in enumerate(zip(operands, subscripts, strict=True)):
+        view, labels = _without_repeats(operand, term)
         long = {label: n for label, n in zip(labels, view.shape, strict=True) if n != 1}
         if any(extents.setdefault(label, n) != n for label, n in long.items()):
             raise ValueError(f"the shapes {', '.join(str(x.shape) for x in operands)} are not aligned")
         value = r.cast(read_as(r, view, dtype), INDEX if dtype == BOOL else dtype)
         factors.append(_Factor(r.add(Reshape(tuple(long.values())), value), "".join(long), 1 << i, operand.origins))
 
+    given, groups = factors, []
     for step in _order(factors, _among(result, "".join(extents))):
         product, *waiting = (factors[i] for i in sorted(step))
         factors = [x for i, x in enumerate(factors) if i not in step]
         while waiting:
             other, *waiting = waiting
             product = _pair(r, product, other, result + "".join(x.labels for x in (*waiting, *factors)))
+            groups.append(product.members)
         factors.append(product)
+    if is_one_loop and len(given) > 2 and dtype.kind == "f" and all(x.value.type.size for x in given):
+        _require_in_range(r, given, groups)
     return r.cast(factors[0].summed(r, result).ordered(r, result), dtype)
 
 
@@ -178,7 +216,7 @@ def einsum(r: Recorder, *arguments: Any, out: Any = None, dtype: Any = None, opt
         return transpose(view, [labels.index(label) for label in result])
     if dtype is None:
         dtype = np.result_type(*(x.dtype for x in (operands if out is None else [*operands, out])))
-    value = contract(operands, terms, result, np.dtype(dtype))
+    value = contract(operands, terms, result, np.dtype(dtype), is_one_loop=not optimize)
     return Tensor.unordered(r, value) if out is None else deliver(r, value, out)
 
 

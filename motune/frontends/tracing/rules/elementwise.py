@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from motune.frontends.tracing.proxies import COMPARISONS
 from motune.frontends.tracing.recorder import Recorder, Untraceable
 from motune.frontends.tracing.rules.operands import (
     as_tensor,
@@ -137,19 +139,33 @@ def apply_ufunc(
     casting: str = "same_kind",
 ) -> Tensor:
     operands = [weak_or_tensor(r, x) for x in inputs]
+    if ufunc in COMPARISONS.values():
+        operands = [_comparable(r, x, other) for x, other in (operands, operands[::-1])]
     dtypes = loop_dtypes(ufunc, operands, out, dtype, casting)
     formula = _FORMULAS.get((ufunc, dtypes[0].kind))
     if not formula or dtypes[0] not in DTYPES.values() or dtypes[0] != dtypes[-1]:
         names = " and ".join(dict.fromkeys(map(str, dtypes)))
         raise Untraceable(f"np.{ufunc.__name__} in {names} cannot be traced; convert to float32 or float64 first")
-    value = formula(r, *(read_as(r, x, loop) for x, loop in zip(operands, dtypes, strict=True)))
+    values = [read_as(r, x, loop) for x, loop in zip(operands, dtypes, strict=True)]
     if where is True:
-        return deliver(r, value, out, like=operands)
+        return deliver(r, formula(r, *values), out, like=operands)
     if out is None:
         raise Untraceable("where= leaves the other elements undefined; give their values in out=, or use np.where")
-    target = as_tensor(r, out[0])
-    write_where(target, value, read_as(r, as_tensor(r, where), BOOL))
+    target, mask = as_tensor(r, out[0]), read_as(r, as_tensor(r, where), BOOL)
+    if r.visible_errors:
+        # The elements that the mask leaves out must raise no error.
+        values = [r.add(Select(), mask, x, r.scalar(1, x.type.dtype)) if x.type.rank else x for x in values]
+    write_where(target, formula(r, *values), mask)
     return target
+
+
+def _comparable(r: Recorder, x: Any, other: Any) -> Any:
+    """NumPy compares integers with a Python int of any size. One past their range acts as an infinity."""
+    if promotion_type(x) is not int or isinstance(dtype := promotion_type(other), type) or dtype.kind not in "iu":
+        return x
+    if isinstance(x, Tensor):
+        return as_tensor(r, x) if np.can_cast(dtype, x.dtype) else x
+    return x if np.iinfo(dtype).min <= x <= np.iinfo(dtype).max else math.inf if x > 0 else -math.inf
 
 
 def compute(ufunc: np.ufunc, first: Tensor, *others: Any) -> Tensor:
@@ -189,6 +205,11 @@ def clip(
 ) -> Tensor:
     r = a.recorder
     given = {"maximum": min if a_min is None else a_min, "minimum": max if a_max is None else a_max}
+    if a.dtype.kind in "iu":
+        # A Python int beyond the range on its own side is no bound.
+        low, high, limits = *given.values(), np.iinfo(a.dtype.name)
+        given["maximum"] = None if type(low) is int and low <= limits.min else low
+        given["minimum"] = None if type(high) is int and high >= limits.max else high
     bounds = {function: weak_or_tensor(r, bound) for function, bound in given.items() if bound is not None}
     value = read_as(r, a, common_dtype(a, *bounds.values()))
     for function, bound in bounds.items():

@@ -61,15 +61,18 @@ def call_host(function: str, r: Recorder, /, *args: Any, **kwargs: Any) -> Any:
     copies = [np.array(value) for value in r.sample.values(operands)]
     returned = host_calls.call(function, arguments, copies)
     results = [np.asarray(result) for result in host_calls.flatten(returned)]
+    if function in host_calls.COMPLEX:
+        results = [host_calls.as_pairs(x) if x.dtype.kind == "c" else x for x in results]
     for result in results:
         if any(np.may_share_memory(result, copy) for copy in copies):
             raise Untraceable(f"{function} cannot be traced with a result in place of an operand; do without out=")
         if result.dtype not in DTYPE_NAMES:
             raise Untraceable(f"{function} returns {result.dtype} here, and only real numbers can be traced")
 
-    operator = HostCall(function, arguments, tuple(map(TensorType.of, results)))
+    handled = "warnings" if r.visible_errors else "errors" if r.stack.has_handler() else ""
+    operator = HostCall(function, arguments, tuple(map(TensorType.of, results)), handled)
     bundle = r.add(operator, *operands)
-    if function in host_calls.BRANCHING:
+    if function in host_calls.BRANCHING or handled:
         # The call can itself turn out to be a branch, and no argument is written before the last check of that kind.
         r.check(BRANCH, r.scalar(True, BOOL), f"{function} returns other types than for the sample")
     return _like(r, returned, [r.add(extract, bundle) for extract in operator.extracts(*(x.type for x in operands))])
@@ -83,6 +86,8 @@ def _like(r: Recorder, returned: Any, values: list[Op]) -> Any:
         return kind._make(items) if is_named_tuple(kind) else kind(items)
     if returned is None:
         return None
+    if np.iscomplexobj(returned):
+        return Tensor.fresh(r, values.pop(0), form=Form.COMPLEX)
     if isinstance(returned, np.ndarray):
         return new_array(r, values.pop(0)) if returned.ndim else Tensor.fresh(r, values.pop(0), form=Form.ARRAY)
     return Tensor.fresh(r, values.pop(0), form=Form.SCALAR if isinstance(returned, np.generic) else Form.NUMBER)

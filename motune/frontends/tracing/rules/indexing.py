@@ -16,7 +16,7 @@ import numpy as np
 
 from motune.frontends.tracing.flat import get_flat, set_flat
 from motune.frontends.tracing.recorder import Recorder, Untraceable
-from motune.frontends.tracing.rules.operands import as_tensor, read_as, weak_or_tensor, write_where
+from motune.frontends.tracing.rules.operands import as_tensor, read_as, require_fit, weak_or_tensor, write_where
 from motune.frontends.tracing.rules.positions import element_window, in_range, is_traced, slice_window
 from motune.frontends.tracing.rules.shapes import flatten, transpose, view_rule
 from motune.frontends.tracing.rules.table import rule
@@ -233,6 +233,8 @@ def setitem(a: Tensor, index: Any, value: Any) -> None:
 @rule(np.ndarray.fill)
 def assign(target: Tensor, value: Any) -> None:
     source = weak_or_tensor(target.recorder, value)
+    if isinstance(source, Tensor) and source.form is Form.SCALAR and target.dtype.kind == "i":
+        require_fit(source, target.dtype)
     # `a[i] += x` ends by assigning the view that it has just updated to itself.
     if not (isinstance(source, Tensor) and source.buffer is target.buffer and source.steps == target.steps):
         target.write(_assigned(target.recorder, source, target.dtype, target.rank))

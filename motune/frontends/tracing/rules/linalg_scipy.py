@@ -6,11 +6,12 @@ never do.
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 import numpy as np
 
-from motune.frontends.tracing.recorder import Recorder, Untraceable
+from motune.frontends.tracing.recorder import WARNING, Recorder, Untraceable
 from motune.frontends.tracing.rules.factorisations import (
     Solver,
     compare_indices,
@@ -19,7 +20,8 @@ from motune.frontends.tracing.rules.factorisations import (
     triangle_mask,
     working_copy,
 )
-from motune.frontends.tracing.rules.operands import as_tensor, read_as
+from motune.frontends.tracing.rules.host import call_host
+from motune.frontends.tracing.rules.operands import as_tensor, read_as, require
 from motune.frontends.tracing.rules.shapes import at_least
 from motune.frontends.tracing.rules.systems import (
     fold_last,
@@ -35,10 +37,18 @@ from motune.frontends.tracing.rules.systems import (
 )
 from motune.frontends.tracing.rules.table import rule
 from motune.frontends.tracing.tensor import Tensor
+from motune.ir.effects import BRANCH
 from motune.ir.operators import Select
 from motune.ir.types import DTYPES, INDEX, DType
 
 _SINGLE, _DOUBLE = DTYPES["f32"], DTYPES["f64"]
+#: For the condition number, these structures are read as others.
+_READ_AS: dict[str | None, str] = {
+    "pos": "sym",
+    "positive definite": "sym",
+    "upper triangular": "gen",
+    "lower triangular": "gen",
+}
 _IS_TRANSPOSED = {0: False, "N": False, 1: True, "T": True, 2: True, "C": True}
 
 
@@ -83,11 +93,14 @@ def cholesky(r: Recorder, a: Any, lower: bool = False, overwrite_a: bool = False
 def cho_factor(
     r: Recorder, a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> tuple[Tensor, Any]:
-    """The other triangle is left as it was in `a`."""
+    """Before SciPy 1.18, the other triangle is left as it was in `a`, and one matrix's flag is no array."""
     a = at_least(2, as_tensor(r, a))
     factor = cholesky(r, a, lower, overwrite_a, check_finite)
-    merged = r.add(Select(), triangle_mask(r, a.shape[-1], lower), factor.read(), read_as(r, a, factor.dtype))
-    return new_array(r, merged), lower if a.rank == 2 else np.full(a.shape[:-2], lower)
+    trial, flag = importlib.import_module("scipy.linalg").cho_factor(np.eye(2) + 1)
+    if trial[1, 0]:
+        is_factor = triangle_mask(r, a.shape[-1], lower)
+        factor = new_array(r, r.add(Select(), is_factor, factor.read(), read_as(r, a, factor.dtype)))
+    return factor, lower if a.rank == 2 and type(flag) is bool else np.full(a.shape[:-2], lower)
 
 
 @rule("scipy.linalg.cho_solve", takes_recorder=True)
@@ -177,6 +190,13 @@ def inv(
 
 def _solve(a: Tensor, b: Tensor, dtype: DType, structure: str | None, lower: bool, transposed: bool) -> Tensor:
     r = a.recorder
+    if WARNING in r.visible_errors:
+        # SciPy warns where its estimate of this passes 1 / eps.
+        condition = call_host(
+            "numpy.linalg.cond", r, _as_assumed(_copy(a, _DOUBLE), _READ_AS.get(structure, structure), lower), 1
+        )
+        is_mild = r.apply("less", condition.read(), 0.1 / float(np.finfo(dtype).eps))
+        require(r, is_mild, BRANCH, "the matrix is ill-conditioned, which gives a warning that the program can see")
     solver, x = Solver(r, [a, b]), right_hand_side(require_square(a), b, dtype)
     if structure in ("pos", "positive definite"):
         solver.cholesky_solve(_upper_factor(solver, a, lower, dtype), x)

@@ -13,9 +13,10 @@ from motune.frontends.arguments import ELEMENT_NAMES, PLAIN_ARRAYS, why_unsuppor
 from motune.frontends.nesting import leaves
 from motune.frontends.tracing.recorder import Recorder, Untraceable
 from motune.frontends.tracing.tensor import Form, Tensor
+from motune.ir.effects import BRANCH
 from motune.ir.graph import Op
 from motune.ir.operators import Broadcast, Reduce, Reshape, Select, Update
-from motune.ir.types import DType, Shape
+from motune.ir.types import DTYPES, DType, Shape
 
 _WEAK_TYPES = {"i": int, "f": float}
 
@@ -23,7 +24,7 @@ _WEAK_TYPES = {"i": int, "f": float}
 def as_tensor(recorder: Recorder, value: Any) -> Tensor:
     """What `np.asarray` would make of a value, except that a scalar stays one."""
     if isinstance(value, Tensor):
-        return replace(value, form=Form.SCALAR) if value.form is Form.NUMBER else value
+        return replace(value, form=Form.SCALAR, was_number=True) if value.form is Form.NUMBER else value
     if isinstance(value, list | tuple) and any(isinstance(leaf, Tensor) for leaf in leaves(value).values()):
         parts = [as_tensor(recorder, item) for item in value]
         dtype = np.result_type(*(part.dtype for part in parts))
@@ -61,8 +62,23 @@ def common_dtype(*operands: Tensor | int | float) -> DType:
 def read_as(recorder: Recorder, x: Tensor | int | float, dtype: DType) -> Op:
     if not isinstance(x, Tensor):
         return recorder.scalar(x, dtype)
+    if (x.form is Form.NUMBER or x.was_number) and x.dtype.kind != "b":
+        require_fit(x, dtype)
     # A fixed scalar is converted here, so that a rule can see its value.
     return recorder.scalar(x.concrete(), dtype) if x.is_static and not x.rank else recorder.cast(x.read(), dtype)
+
+
+def fits(r: Recorder, x: Op, dtype: DType) -> Op:
+    """Whether integers or floats surely lie in an integer type's range. In float64, int64's very ends do not."""
+    limits, wide = np.iinfo(dtype.name), r.cast(x, DTYPES["f64"])
+    return r.apply("bitwise_and", r.apply("greater", wide, limits.min - 1.0), r.apply("less", wide, limits.max + 1.0))
+
+
+def require_fit(scalar: Tensor, dtype: DType) -> None:
+    """Checks that an integer type holds a number. If not, NumPy wraps it in some places, and raises in others."""
+    if dtype.kind in "iu" and not scalar.is_static and not np.can_cast(scalar.dtype, dtype):
+        cause = f"this number does not fit {dtype}, and only ones that do are compiled; convert it with .astype"
+        require(scalar.recorder, fits(scalar.recorder, scalar.read(), dtype), BRANCH, cause)
 
 
 def deliver(recorder: Recorder, value: Op, out: Any, like: Sequence[Any] = ()) -> Tensor:

@@ -11,6 +11,7 @@ import numpy as np
 from motune.frontends.tracing.recorder import Recorder, Untraceable
 from motune.frontends.tracing.rules.creation import asarray
 from motune.frontends.tracing.rules.elementwise import compute
+from motune.frontends.tracing.rules.numbers import arithmetic, is_finite
 from motune.frontends.tracing.rules.operands import as_tensor, read_as, require
 from motune.frontends.tracing.rules.table import rule
 from motune.frontends.tracing.tensor import Form, Tensor
@@ -27,6 +28,7 @@ _MATH = {
     "fabs": "absolute",
     "pow": "power",
 }
+_CAN_OVERFLOW = ("exp", "exp2", "expm1", "sinh", "cosh", "power")
 
 
 def _only_element(a: Tensor, dtype: DType) -> Op:
@@ -70,15 +72,23 @@ for _dtype in DTYPES.values():
 def _math(function: str, r: Recorder, *arguments: Any) -> Tensor:
     operands = [_only_element(as_tensor(r, x), _FLOAT) for x in arguments]
     if function == "log" and len(operands) == 2:
-        return _number(r, r.apply("divide", *(_math("log", r, x).read() for x in arguments)))
+        return arithmetic(r, np.divide, *(_math("log", r, x) for x in arguments))
     result = r.apply(function, *operands)
-    # Where NumPy makes a NaN or an infinity of finite numbers, `math` raises.
-    is_allowed = r.apply("less", r.apply("absolute", result), math.inf)
-    for x in operands:
-        is_allowed = r.apply(
-            "bitwise_or", is_allowed, r.apply("invert", r.apply("less", r.apply("absolute", x), math.inf))
-        )
-    require(r, is_allowed, "value", "math domain or range error")
+
+    def require_unless(kind: str, cause: str, *conditions: Op) -> None:
+        fails = functools.reduce(functools.partial(r.apply, "bitwise_and"), conditions)
+        require(r, r.apply("invert", fails), kind, cause)
+
+    # Where NumPy makes a NaN of numbers, or an infinity of finite ones, `math` raises.
+    are_numbers = (r.apply("equal", x, x) for x in operands)
+    require_unless("value", "math domain error", r.apply("not_equal", result, result), *are_numbers)
+    turns_infinite = r.apply("invert", is_finite(r, result)), *(is_finite(r, x) for x in operands)
+    if function == "power":
+        require_unless("value", "math domain error", *turns_infinite, r.apply("equal", operands[0], 0))
+    if function in _CAN_OVERFLOW:
+        require_unless("overflow", "math range error", *turns_infinite)
+    elif function != "hypot":
+        require_unless("value", "math domain error", *turns_infinite)
     return _number(r, result)
 
 

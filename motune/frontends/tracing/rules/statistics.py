@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from motune.frontends.tracing.recorder import WARNING
 from motune.frontends.tracing.rules.creation import array
 from motune.frontends.tracing.rules.elementwise import clip, compute
 from motune.frontends.tracing.rules.indexing import along
@@ -19,7 +21,8 @@ from motune.frontends.tracing.rules.products import dot
 from motune.frontends.tracing.rules.reductions import Reduction, fold, mean
 from motune.frontends.tracing.rules.shapes import at_least, expand_dims, squeeze, transpose
 from motune.frontends.tracing.rules.table import rule
-from motune.frontends.tracing.tensor import Tensor
+from motune.frontends.tracing.tensor import Form, Tensor
+from motune.ir.effects import BRANCH
 from motune.ir.indexing import Scan
 from motune.ir.operators import Broadcast, Select
 from motune.ir.types import BOOL, INDEX
@@ -78,7 +81,10 @@ def ptp(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
 
 @rule(np.count_nonzero)
 def count_nonzero(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    return fold(np.add, array(a, BOOL), axis, keepdims=keepdims)
+    count = fold(np.add, array(a, BOOL), axis, keepdims=keepdims)
+    # Before NumPy 2.3, the count of a whole array is a Python int.
+    is_number = axis is None and not keepdims and not isinstance(np.count_nonzero([1]), np.generic)
+    return replace(count, form=Form.NUMBER) if is_number else count
 
 
 @rule(np.nansum)
@@ -97,6 +103,8 @@ def _nan_extreme(ufunc: np.ufunc, worst: float, a: Tensor, axis: Any = None, *, 
     r, is_number = a.recorder, compute(np.equal, a, a)
     extreme = fold(ufunc, a, axis, keepdims=keepdims, initial=worst, where=is_number).read()
     has_any = fold(np.logical_or, is_number, axis, keepdims=keepdims).read()
+    if WARNING in r.visible_errors:
+        require(r, has_any, BRANCH, "a slice holds only NaNs, which gives a warning that the program can see")
     return Tensor.fresh(r, r.add(Select(), has_any, extreme, r.scalar(math.nan, a.dtype)), [a])
 
 
@@ -116,7 +124,7 @@ def average(a: Tensor, axis: Any = None, weights: Any = None, *, keepdims: bool 
             raise ValueError(f"weights of shape {w.shape} do not fit the axes {axes} of {a.shape}")
         w = expand_dims(transpose(w, np.argsort(axes)), tuple(i for i in range(a.rank) if i not in axes))
     total = fold(np.add, w, axis, keepdims=keepdims)
-    require(r, r.apply("not_equal", total.read(), 0), "value", "the weights sum to zero")
+    require(r, r.apply("not_equal", total.read(), 0), "zero", "the weights sum to zero")
     return compute(np.divide, fold(np.add, compute(np.multiply, a, w), axis, keepdims=keepdims), total)
 
 
