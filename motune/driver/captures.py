@@ -77,7 +77,7 @@ class Captures:
             self._signatures[call.signature] = _Signature(capture, prepare(capture.graph, self._context))
         known = self._signatures[call.signature]
         reference = self.program.check(known.capture, call)
-        outcome = functools.partial(self._outcome, known.capture, fetch, by_keyword)
+        outcome = functools.partial(_outcome, self.program, known.capture, fetch, by_keyword)
         graph = None if known.prepared is self.graph else known.prepared
         return Example(call.signature, fetch, Sample(arrays, reference, outcome, graph))
 
@@ -88,10 +88,11 @@ class Captures:
             signature: compiler.compile(known.capture, known.prepared) for signature, known in self._signatures.items()
         }
 
-    def _outcome(
-        self, capture: Capture, fetch: Callable[[], Call], by_keyword: bool, outputs: Sequence[Array]
-    ) -> Outcome:
-        return outcome_of(self.program, capture, fetch(), by_keyword, outputs)
+
+def _outcome(
+    program: Program, capture: Capture, fetch: Callable[[], Call], by_keyword: bool, outputs: Sequence[Array]
+) -> Outcome:
+    return outcome_of(program, capture, fetch(), by_keyword, outputs)
 
 
 def choose_holdout(count: int, seed: int) -> set[int]:

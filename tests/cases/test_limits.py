@@ -148,7 +148,9 @@ FILLED = "c = ConstantOfShape(n)"
     ],
 )
 def test_a_tiny_model_cannot_ask_for_more_memory_than_there_is(tmp_path, body, weights):
-    assert_refused(model(tmp_path, body, **weights), X, match=r"f.onnx:\d: .* takes [\d,.]+ GiB, and this machine has")
+    assert_refused(
+        model(tmp_path, body, **weights), X, match=r"f.onnx:\d: .* takes [\d,.]+ GiB, and this process may use"
+    )
 
 
 def test_a_tiny_model_cannot_make_endless_lists(tmp_path):
@@ -165,7 +167,7 @@ def test_a_weight_that_is_only_declared_takes_no_memory(tmp_path):
 
 
 def test_a_function_or_a_text_cannot_ask_for_more_memory_than_there_is(tmp_path):
-    cause = r"f32\[1099511627776,4\] takes 16,384.0 GiB, and this machine has .*; work on smaller parts"
+    cause = r"f32\[1099511627776,4\] takes 16,384.0 GiB, and this process may use .*; work on smaller parts"
     assert_refused(lambda x: np.broadcast_to(x, (HUGE, 4)), X, match=rf"test_limits.py:\d+: {cause}")
     assert_refused(lambda x: np.exp(np.broadcast_to(x, (HUGE, 4)))[0], X, match=rf"test_limits.py:\d+: {cause}")
     assert_refused(moir(tmp_path, f"%y = constant value=f32[{HUGE},4](1)"), X, match=f"f.moir:3: {cause}")
@@ -232,6 +234,6 @@ def test_an_archive_larger_than_memory_is_not_read(tmp_path, monkeypatch):
     motune.compile(np.negative, (X,)).save(path := tmp_path / "f.motune")
     monkeypatch.setattr(limits, "MEMORY", 100)
     with pytest.raises(
-        motune.MotuneError, match=r"f.motune takes .* GiB, and this machine has .*; load it on a larger"
+        motune.MotuneError, match=r"f.motune takes .* GiB, and this process may use .*; load it on a larger"
     ):
         motune.load(path)

@@ -51,8 +51,8 @@ class Identities:
         return proxy
 
     def forget(self) -> None:
-        """Drops the proxies. Code objects hold this hook, and the collector does not see into those."""
-        self._origins, self._numbered = {}, []
+        """Drops all that it holds. Code objects hold this hook, and the collector does not see into those."""
+        vars(self).clear()
 
     def __contains__(self, pair: Any) -> bool:
         a, b = pair if isinstance(pair[0], Proxy) else pair[::-1]

@@ -38,12 +38,12 @@ _RETURN_IT = (
 
 def trace(source: Source, parameters: Parameters, call: Call) -> Trace:
     tracer = Tracer(Recorder(source.name, Stack(source.user_code, trace.__code__), call.arrays))
-    identities = Identities(tracer, call)
+    stand_ins = StandIns(tracer, Identities(tracer, call))
     try:
         try:
-            result = _Run(tracer, identities, source, parameters, call).trace()
+            result = _Run(tracer, stand_ins, source, parameters, call).trace()
         finally:
-            identities.forget()
+            stand_ins.forget()
             leaked = release(tracer)
         if leaked:
             cause = f"the function keeps this line's value in an object that outlives the call, {_RETURN_IT}"
@@ -86,12 +86,10 @@ class _Recording:
 
 
 class _Run:
-    def __init__(
-        self, tracer: Tracer, identities: Identities, source: Source, parameters: Parameters, call: Call
-    ) -> None:
-        self.tracer, self.recorder, self.identities = tracer, tracer.recorder, identities
+    def __init__(self, tracer: Tracer, stand_ins: StandIns, source: Source, parameters: Parameters, call: Call) -> None:
+        self.tracer, self.recorder, self.identities = tracer, tracer.recorder, stand_ins.identities
         self.source, self.parameters, self.call = source, parameters, call
-        self.stand_ins = StandIns(tracer, identities)
+        self.stand_ins = stand_ins
         #: Of the latest call: each argument's buffer, with the index of its input.
         self.arguments: dict[Buffer, int] = {}
         self.results: list[Op] = []

@@ -10,6 +10,7 @@ import inspect
 import linecache
 import os
 import pickle
+import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
@@ -57,7 +58,8 @@ class Source:
         self._readers = {id(os.environ): environment, id(os.getenv): environment.get}
         self._constants, self._snapshots = inherited, dict[int, Snapshot]()
         self._names, self._array_names = Names(), Names()
-        self._copier = Copier(self.user_code, self._note)
+        # A cycle would keep the snapshots until the next full collection.
+        self._copier = Copier(self.user_code, functools.partial(Source._note, weakref.proxy(self)))
         self._function = self._frozen(function, "self")
 
     @property
@@ -80,16 +82,17 @@ class Source:
         `arguments` are a call's leaves by path. The functions and classes among them are part of the program.
         """
 
+        def stand_in(value: Any) -> Any:
+            return self._readers[id(value)] if id(value) in self._readers else other(value)
+
         def replace(value: Any, path: str) -> Any:
-            if type(value) in ATOMS:
-                return value
             if id(value) in self._snapshots:
                 return constant(self._snapshots[id(value)])
             if value is os:
                 module = ModuleType("os")
-                vars(module).update(vars(os), **{name: replace(vars(os)[name], name) for name in _OUTSIDE_READS})
+                vars(module).update(vars(os), **{name: stand_in(vars(os)[name]) for name in _OUTSIDE_READS})
                 return module
-            return self._readers[id(value)] if id(value) in self._readers else other(value)
+            return value if type(value) in ATOMS else stand_in(value)
 
         statics = {path: self._frozen(leaf, path) for path, leaf in arguments.items() if callable(leaf)}
         return copy_surroundings(Roots(self._function, statics), self.user_code, replace)

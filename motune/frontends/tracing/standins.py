@@ -44,7 +44,7 @@ _ITERATOR = "this iterator gives other values in each call, and one would be fro
 
 class StandIns:
     def __init__(self, tracer: Tracer, identities: Identities) -> None:
-        self._tracer, self._identities = tracer, identities
+        self._tracer, self.identities = tracer, identities
         self.clock = Clock()
         special = [
             (vars(builtins), _Builtins(self, id=identities.id, hasattr=_hasattr)),
@@ -71,6 +71,11 @@ class StandIns:
             return self.replace(kind) if kind.__module__ == "datetime" else kind
         return _type if kind is type else _Function(self._tracer, kind) if kind in RULES else self.replace(kind)
 
+    def forget(self) -> None:
+        """Drops the cycles that would keep the trace until the next collection."""
+        self._made.clear()
+        self.identities.forget()
+
     def refuse(self, cause: str) -> Exception:
         return self._tracer.refuse(cause)
 
@@ -84,7 +89,7 @@ class StandIns:
         if value is np.random.default_rng or (issubclass(kind, type) and _is_seeded(value)):
             return _Seeded(self._tracer, value)
         if kind is CodeType:
-            return with_identity_hook(value, self._identities)
+            return with_identity_hook(value, self.identities)
         if issubclass(kind, ModuleType) and (value in _MODULES or _is_numerical(value.__name__)):
             return _Module(self, value)
         if issubclass(kind, _FUNCTIONS):
