@@ -14,7 +14,7 @@ from benchmarks.baselines import Replay, exhaust, prior_k
 from benchmarks.timing import race
 from motune.driver import options
 from motune.driver.captures import Captures
-from motune.passes.context import Context
+from motune.passes.manager import Context
 from motune.search.decisions import level_decisions
 from motune.search.measured import MeasuredEvaluator
 from motune.search.state import Search

@@ -4,11 +4,10 @@ import contextlib
 from collections.abc import Iterator
 from unittest import mock
 
+from motune.ir.plan import LEVEL
 from motune.levels import LOW_BIT_LEVELS, level_named
-from motune.search.evaluator import Cost
+from motune.search.evaluator import Cost, Profile
 from motune.search.measured import MeasuredEvaluator
-from motune.search.plan import LEVEL
-from motune.search.profiler import Profile
 
 #: In the ratios of the instruction peaks with AVX-512 VNNI and BF16.
 SECONDS = {"fp64": 8.0, "fp32": 4.0, "int16": 2.0, "fp16": 4.1, "bf16": 2.0, "int8r": 1.0, "int8": 1.0}

@@ -11,25 +11,32 @@ import networkx as nx
 
 from motune import archive
 from motune.audit import Audit
+from motune.cache import Cache
 from motune.driver import options
 from motune.driver.captures import Captures
-from motune.driver.tuning import compile_program, tune_program
-from motune.driver.verification import audit_of, recognisable_metric
 from motune.errors import ArgumentError, needing_memory
 from motune.frontends import Program as OpenProgram
-from motune.ir import parser, sites
+from motune.ir.analysis import sites
 from motune.ir.graph import Graph
+from motune.ir.limits import MEMORY
+from motune.ir.text import parser
 from motune.levels import level_named
-from motune.passes.adjuster import Adjuster
-from motune.passes.context import AllCores, Context
+from motune.passes.adjust import Adjuster
+from motune.passes.manager import AfterPass, Context
 from motune.report.progress import progress_bar
 from motune.search.metrics import Outcome
+from motune.system import AllCores
 from motune.tuned import Tuned, as_path, restore
+from motune.tuning import compile_program, tune_program
+from motune.verification import audit_of, recognisable_metric
 
 #: A function, a graph, or the path of a `.onnx` or `.moir` file. The command line passes a file that it has opened.
 Program = Callable[..., Any] | Graph | str | PathLike[str] | OpenProgram
 #: One call: a tuple of positional arguments, a dict of keyword arguments, or the path of an `.npz` file of them.
 Sample = tuple[Any, ...] | Mapping[str, Any] | str | PathLike[str]
+
+#: The most bytes of packed constants that tuning keeps while no plan uses them.
+_CACHE_ROOM = MEMORY // 8
 
 
 def tune(
@@ -50,6 +57,8 @@ def tune(
     integer_only: bool = False,
     executor: Executor | None = None,
     audit: int | None = None,
+    passes: str | None = None,
+    after_pass: AfterPass | None = None,
 ) -> Tuned:
     """Compile a program with each matrix product at the fastest level that keeps its outputs within a budget.
 
@@ -74,6 +83,8 @@ def tune(
         integer_only: Whether to compute on int8 and int16 alone, between the inputs and the outputs.
         executor: Spreads the samples over its workers when a plan's error is measured. Timing stays here.
         audit: Every so many calls also run at full precision, and are compared with it under the metric.
+        passes: A pipeline's text, such as "reassociate". It runs after `simplify`, and the budget covers its rounding.
+        after_pass: Is called with each pass's name and the graph that it returned. `print` shows them all.
 
     Raises:
         MotuneError: The program cannot be traced, an option is wrong, or no plan meets the budget.
@@ -90,12 +101,14 @@ def tune(
         guarded=options.flag(guard, "guard"),
         deadline=options.deadline(time_limit),
         executor=options.executor(executor),
+        cache=Cache(_CACHE_ROOM),
+        after_pass=options.after_pass(after_pass),
     )
     searched = options.samples(samples, "samples")
     held = None if holdout is None else options.samples(holdout, "holdout")
     auditor = Audit(every, context.metric, adjuster.budget) if (every := options.audit(audit)) else None
     with needing_memory("tune the program"), progress_bar() as context.progress:
-        return tune_program(program, searched, held, seed, adjuster, context, threads, auditor)
+        return tune_program(program, searched, held, seed, adjuster, context, options.passes(passes), threads, auditor)
 
 
 def compile(
@@ -106,6 +119,8 @@ def compile(
     threads: int | None = None,
     target: str | None = None,
     guard: bool = False,
+    passes: str | None = None,
+    after_pass: AfterPass | None = None,
 ) -> Tuned:
     """Compile a program at the given levels. There is no search, and so no promise about the error.
 
@@ -114,8 +129,9 @@ def compile(
     """
     levels = str(level_named(level)) if isinstance(level, str) else options.levels_by_site(level, "level")
     context = Context(options.target(target), _threads(threads), guarded=options.flag(guard, "guard"))
+    context.after_pass, context.cache = options.after_pass(after_pass), Cache(_CACHE_ROOM)
     with needing_memory("compile the program"):
-        return compile_program(program, sample, levels, context)
+        return compile_program(program, sample, levels, context, options.passes(passes))
 
 
 def trace(program: Program, sample: Sample) -> Graph:

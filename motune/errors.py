@@ -1,7 +1,7 @@
 """The errors that a user can cause. Each message gives the place, the cause and the way out."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -28,6 +28,10 @@ class StateError(TraceError):
 
 class ArgumentError(MotuneError):
     """An argument, a sample or an option is not one that motune can take."""
+
+
+class UnknownNameError(ArgumentError):
+    """There is no pass, level or strategy of some name. A plug-in that defines it may not have been imported."""
 
 
 class BudgetError(MotuneError):
@@ -92,6 +96,10 @@ CHECK_ERRORS: dict[str, type[CheckError]] = {
     "value": BadValueError,
     "zero": DivisionError,
 }
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> UnknownNameError:
+    return UnknownNameError(f"there is no {kind} {name!r}; choose from {', '.join(known)}, or load its plug-in")
 
 
 def out_of_memory(error: MemoryError, task: str) -> OutOfMemoryError:

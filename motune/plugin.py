@@ -1,7 +1,10 @@
-"""What a plug-in pass needs. `docs/passes.md` shows how to write one, and which attributes are public."""
+"""What a plug-in needs to add a pass, a level or a strategy.
+
+`docs/passes.md` shows how to write one, and which attributes are public.
+"""
 
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.operators import (
+from motune.ir.ops.core import (
     Broadcast,
     Cast,
     Constant,
@@ -15,10 +18,13 @@ from motune.ir.operators import (
     Update,
     View,
 )
-from motune.passes.context import Context
-from motune.passes.manager import Pass, register
+from motune.levels import BlockedLevel, register_level
+from motune.passes.manager import Context, Pass, register
+from motune.search.state import Search
+from motune.search.strategies import register_strategy
 
 __all__ = [
+    "BlockedLevel",
     "Broadcast",
     "Builder",
     "Cast",
@@ -31,10 +37,13 @@ __all__ = [
     "Pass",
     "Reduce",
     "Reshape",
+    "Search",
     "Select",
     "Slice",
     "Transpose",
     "Update",
     "View",
     "register",
+    "register_level",
+    "register_strategy",
 ]

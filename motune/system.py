@@ -41,3 +41,11 @@ def _settings(controller: str, *files: str) -> Iterator[list[int]]:
                     words = " ".join((CGROUPS / controller / folder / file).read_text() for file in files).split()
                     if words and all(map(str.isdigit, words)):
                         yield [*map(int, words)]
+
+
+class AllCores(int):
+    """A number of threads that is this machine's and not the user's, so a saved or exported program counts anew."""
+
+    @classmethod
+    def here(cls) -> AllCores:
+        return cls(available_threads())

@@ -14,13 +14,13 @@ from motune.archive import Contents, Origin
 from motune.audit import Audit
 from motune.backends.bare import MICROCONTROLLERS
 from motune.backends.cpu import Target as CpuTarget
-from motune.backends.cuda import Gpu
 from motune.backends.targets import target_named
+from motune.driver.pipeline import finalize
+from motune.driver.variants import Compiler, Variant
 from motune.errors import (
     ArgumentError,
     BranchError,
     CheckError,
-    ExportError,
     LinAlgError,
     needing_memory,
     out_of_memory,
@@ -30,16 +30,15 @@ from motune.fallbacks import Fallback, FallbackLog
 from motune.frontends import capture_checked, fallback, structure
 from motune.frontends.device_arrays import StandIns
 from motune.frontends.program import Call, Program
+from motune.ir.analysis.sites import planned_levels
 from motune.ir.graph import Graph
-from motune.ir.sites import sites
+from motune.ir.plan import Plan
 from motune.ir.types import Array
 from motune.levels import native_level
-from motune.passes.context import AllCores
-from motune.passes.finalizer import apply_plan
+from motune.passes.manager import Context
 from motune.report import Report
 from motune.search.candidates import scratch_inputs, written_arguments
-from motune.search.plan import Plan
-from motune.variants import Compiler, Variant
+from motune.system import AllCores
 
 #: How many signatures stay compiled besides the samples'. An int that counts steps makes a new one each call.
 _MAX_LATER_VARIANTS = 64
@@ -77,20 +76,18 @@ class Tuned:
         turn, fallbacks = self._calls, list[Fallback]()
         self._calls = turn + 1
         try:
-            if isinstance(target := self._first.compiler.target, Gpu) and (
-                lent := StandIns(target.device, (args, kwargs))
-            ):
+            if (device := self._first.compiler.target.device) and (lent := StandIns(device, (args, kwargs))):
                 return self._call_on_device(lent, fallbacks.append)
             call = self._program.bind(args, kwargs)
             variant = self._variants.get(call.signature)
             try:
                 variant = variant or self._specialise(call)
-                variant.capture.admit(call)
+                variant.capture.check_conditions(call)
                 if self._audit and self._audit.is_due(turn):
                     return variant.capture.returned(self._audited(self._audit, variant, call, fallbacks, turn), call)
                 return variant.capture.returned(variant.run(call.arrays, fallbacks.append, turn), call)
             except (BranchError, LinAlgError) as error:
-                function = self._recourse(variant, error)
+                function = self._fallback_function(variant, error)
                 fallbacks.append(Fallback(functools.partial(str, str(error))))
             except MemoryError as error:
                 raise out_of_memory(error, f"run {self._program.name}") from None
@@ -117,7 +114,7 @@ class Tuned:
         """A failed check is an error here, since the original function takes no such arrays."""
         call = self._program.bind(*lent.arguments)
         variant = self._variants.get(call.signature) or self._specialise(self._program.bind(*lent.on_host()))
-        variant.capture.admit(call)
+        variant.capture.check_conditions(call)
         results = variant.run([*map(lent.real, call.arrays)], on_fallback)
         return lent.restored(variant.capture.returned(lent.for_results(results), call))
 
@@ -145,7 +142,7 @@ class Tuned:
         compiler = self._first.compiler
         signatures = {signature: (each.capture, each.prepared) for signature, each in self._variants.items()}
         machine = compiler.fixed_target, compiler.fixed_threads, self._origin
-        contents = Contents(self._program, signatures, compiler.plan, *machine, self._own_report)
+        contents = Contents(self._program, signatures, compiler.plan, *machine, self._own_report, compiler.passes)
         with needing_memory(f"save {self._program.name}"):
             archive.write(contents, as_path(path))
 
@@ -160,18 +157,19 @@ class Tuned:
             target: The name of a CPU, whose code need not run here. By default the one that the program is for.
         """
         compiler = self._first.compiler
-        if isinstance(compiler.target, Gpu) or target == Gpu.name:
-            raise ExportError("the target cuda has no export of any kind; save the program, or tune it for a CPU")
+        compiler.target.require_exportable()
         if kind == CORE or (isinstance(target, str) and target in MICROCONTROLLERS):
             return self._export_core(as_path(path), kind, target or compiler.fixed_target)
-        cpu = compiler.target if target is None else CpuTarget.named(target)
+        target_named(target).require_exportable()
+        cpu = CpuTarget.named(compiler.fixed_target if target is None else target)
+        lower = functools.partial(finalize, context=Context(cpu, cache=compiler.cache), codegen=False)
         first = structure(self._program, self._first.capture)
         alike = [each for each in self._variants.values() if structure(self._program, each.capture) == first]
         is_foreign = cpu.isa.name != self._origin.instruction_set
         notes = [self._warning(f"is exported for {cpu.name} with {cpu.isa.name}")] if is_foreign else []
         with needing_memory(f"export {self._program.name}"):
-            graphs = [apply_plan(each.prepared, compiler.plan) for each in alike]
-            exact = [apply_plan(each.prepared, Plan()) for each in alike] if compiler.plan.guard else []
+            graphs = [lower(each.prepared, compiler.plan) for each in alike]
+            exact = [lower(each.prepared, Plan()) for each in alike] if compiler.plan.guard else []
             written = export(self._program.name, graphs, exact, as_path(path), kind, cpu, compiler.fixed_threads, notes)
         self._add_warnings(notes)
         return written
@@ -183,7 +181,7 @@ class Tuned:
         if kind not in (CORE, "obj"):
             raise ArgumentError(f"{target} has no operating system to run a {kind!r} on; export with kind {CORE!r}")
         with needing_memory(f"export {self._program.name}"):
-            return export_core(self._program.name, apply_plan(self._first.prepared, plan), path, target)
+            return export_core(self._program.name, self._first.prepared, plan, path, target)
 
     def __repr__(self) -> str:
         levels = ", ".join(dict.fromkeys(site.level for site in self._report.sites))
@@ -196,14 +194,15 @@ class Tuned:
     def _add_warnings(self, warnings: list[str]) -> None:
         self._report = replace(self._report, warnings=tuple(dict.fromkeys([*self._report.warnings, *warnings])))
 
-    def _recourse(self, variant: Variant | None, error: CheckError) -> Callable[..., Any]:
+    def _fallback_function(self, variant: Variant | None, error: CheckError) -> Callable[..., Any]:
         """The function that can take over a failed call. Only a branch is sure to fail before any write."""
         is_branch = isinstance(error, BranchError)
         if (is_branch or not (variant and variant.prepared.writes)) and (function := fallback(self._program)):
             return function
         if not variant:
             raise error
-        is_lowered = (site.level != native_level(site.executions[0].type.dtype) for site in sites(variant.finalized))
+        levels = planned_levels(variant.prepared, variant.compiler.plan)
+        is_lowered = (level != native_level(op.type.dtype) for op, level in levels.items())
         if not is_branch and any(is_lowered):
             raise LinAlgError(f"{error}, perhaps only at the plan's lower precision; tune on such data") from None
         raise error
@@ -223,7 +222,9 @@ def restore(contents: Contents, audit: Audit | None = None) -> Tuned:
 
 
 def variants_of(contents: Contents) -> dict[Hashable, Variant]:
-    compiler = Compiler(contents.plan, target_named(contents.target), contents.threads or AllCores.here())
+    compiler = Compiler(
+        contents.plan, target_named(contents.target), contents.threads or AllCores.here(), contents.passes
+    )
     return {signature: Variant(compiler, *pair) for signature, pair in contents.signatures.items()}
 
 

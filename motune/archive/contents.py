@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
-from motune.backends.targets import Target, target_named
+from motune.backends.backend import Backend
+from motune.backends.targets import target_named
 from motune.frontends.program import Capture, Program
 from motune.ir.graph import Graph
+from motune.ir.plan import Plan
 from motune.report import Report
-from motune.search.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Origin:
     instruction_set: str
 
     @staticmethod
-    def here(target: Target) -> Origin:
+    def here(target: Backend) -> Origin:
         return Origin(target_named(None).name, target.instruction_set)
 
     def __str__(self) -> str:
@@ -38,3 +39,5 @@ class Contents:
     threads: int | None
     origin: Origin
     report: Report
+    #: The passes that a new signature goes through after `simplify`, as a pipeline's text.
+    passes: str = ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from motune.archive.manifest import ArgumentRangeEntry, GuardEntry, Limit, SiteLimitsEntry
-from motune.guard.limits import ArgumentRange, Guard, SiteLimits
+from motune.ir.plan import ArgumentRange, Guard, SiteLimits
 from motune.ir.readings import Readings
 
 

@@ -79,6 +79,8 @@ class ModelEntry(_Record, frozen=True, tag_field="kind", tag="model"):
     model: str
     #: For each, the shape of every input.
     signatures: Annotated[list[tuple[tuple[int, ...], ...]], Meta(min_length=1)]
+    #: From version 2 on: the user's passes, which each import of the model goes through.
+    passes: str = ""
 
 
 class ArrayEntry(_Record, frozen=True):

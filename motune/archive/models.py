@@ -10,9 +10,9 @@ import numpy as np
 
 from motune.archive.container import Reader, Writer
 from motune.archive.manifest import ArrayEntry, ModelFile, NodeEntry, PortEntry
-from motune.frontends.onnx_models import support
-from motune.frontends.onnx_models.model import Model, Node, Port
-from motune.ir.operators import Constant
+from motune.frontends.onnx import support
+from motune.frontends.onnx.model import Model, Node, Port
+from motune.ir.ops.core import Constant
 from motune.ir.types import DTYPE_NAMES, DTYPES
 
 

@@ -20,24 +20,23 @@ from motune.archive.manifest import FunctionEntry, GraphEntry, Header, Manifest,
 from motune.archive.models import read_model
 from motune.archive.values import Decoder
 from motune.backends.targets import target_named
-from motune.errors import ArgumentError, out_of_memory
+from motune.driver.pipeline import prepare
+from motune.errors import ArgumentError, UnknownNameError, out_of_memory
 from motune.frontends.arguments import Parameters
 from motune.frontends.graph_program import GraphProgram
 from motune.frontends.nesting import leaves
-from motune.frontends.onnx_models import ModelProgram
+from motune.frontends.numpy.identity import Identity
+from motune.frontends.numpy.results import Trace
+from motune.frontends.onnx import ModelProgram
 from motune.frontends.outlines import Outline, Slot
 from motune.frontends.program import Capture, Program
 from motune.frontends.saved_program import SavedProgram
-from motune.frontends.tracing.identity import Identity
-from motune.frontends.tracing.results import Trace
 from motune.ir.graph import Graph
 from motune.ir.limits import require_room
-from motune.ir.parser import parse
-from motune.passes.context import Context
-from motune.passes.integers import NARROW, WIDE
-from motune.passes.preparation import prepare
+from motune.ir.plan import Choice, Plan, Ranges, TensorRange
+from motune.ir.text.parser import parse
+from motune.passes.manager import Context
 from motune.report import Report
-from motune.search.plan import Choice, Plan, Ranges, TensorRange
 
 _Signatures = dict[Hashable, tuple[Capture, Graph]]
 
@@ -59,6 +58,8 @@ def read(path: Path) -> Contents:
         raise ArgumentError(
             f"{path} has format {error}, and this motune reads up to {manifest.VERSION}; upgrade motune"
         ) from None
+    except UnknownNameError as error:
+        raise UnknownNameError(f"{path}: {error}") from None
     except MemoryError as error:
         raise out_of_memory(error, f"load {path}") from None
     except Exception as error:
@@ -80,18 +81,17 @@ def _contents(file: BinaryIO) -> Contents:
         if described.ranges is not None:
             ranges = (Ranges(key, tuple(starmap(TensorRange, rows))) for key, rows in described.ranges.items())
             plan = replace(plan, ranges=tuple(ranges))
-            if not {choice.name for choice in choices} <= {WIDE, NARROW}:
-                raise ValueError("its plan is integer-only, and has other levels")
         program, signatures = _program(archive, described.program)
         report = Report.from_json(archive.member(described.report))
-    return Contents(program, signatures, plan, described.target, described.threads, described.origin, report)
+    machine, passes = (described.target, described.threads, described.origin), getattr(described.program, "passes", "")
+    return Contents(program, signatures, plan, *machine, report, passes)
 
 
 def _program(archive: Reader, entry: FunctionEntry | GraphEntry | ModelEntry) -> tuple[Program, _Signatures]:
     if isinstance(entry, ModelEntry):
         model = ModelProgram(read_model(archive, entry.model))
         imports = {shapes: model.at(shapes) for shapes in entry.signatures}
-        return model, {shapes: (each, prepare(each.graph, Context())) for shapes, each in imports.items()}
+        return model, {shapes: (each, prepare(each.graph, Context(), entry.passes)) for shapes, each in imports.items()}
     if isinstance(entry, GraphEntry):
         only = GraphProgram(_graph(archive, entry.graph))
         return only, {(): (only, only.graph)}

@@ -16,11 +16,11 @@ import numpy as np
 
 from motune.errors import ArgumentError
 from motune.frontends.nesting import is_named_tuple
+from motune.frontends.numpy.results import Result
+from motune.frontends.numpy.tensor import Form
 from motune.frontends.outlines import Slot
-from motune.frontends.tracing.results import Result
-from motune.frontends.tracing.tensor import Form
 from motune.ir.graph import Graph
-from motune.ir.operators import Broadcast, Reshape, Slice, Transpose, View
+from motune.ir.ops.core import Broadcast, Reshape, Slice, Transpose, View
 from motune.ir.types import DTYPE_NAMES, DTYPES
 
 _SEQUENCES = {"tuple": tuple, "list": list}

@@ -27,14 +27,14 @@ from motune.archive.values import Encoder
 from motune.errors import ArgumentError
 from motune.files import replacing
 from motune.frontends.graph_program import GraphProgram
-from motune.frontends.onnx_models import ModelProgram
+from motune.frontends.numpy import FunctionProgram
+from motune.frontends.numpy.identity import Identity
+from motune.frontends.numpy.results import Trace
+from motune.frontends.onnx import ModelProgram
 from motune.frontends.outlines import Slot
 from motune.frontends.program import Capture
 from motune.frontends.saved_program import SavedProgram
-from motune.frontends.tracing import FunctionProgram
-from motune.frontends.tracing.identity import Identity
-from motune.frontends.tracing.results import Trace
-from motune.ir.printer import format_graph
+from motune.ir.text.printer import format_graph
 
 _REPORT, _MODEL = "report.json", "model.json"
 
@@ -73,7 +73,7 @@ def _program(contents: Contents) -> FunctionEntry | GraphEntry | ModelEntry:
         return GraphEntry(_graph_member(0))
     if isinstance(program, ModelProgram):
         graphs = [graph for _, graph in contents.signatures.values()]
-        return ModelEntry(_MODEL, [tuple(op.type.shape for op in graph.inputs) for graph in graphs])
+        return ModelEntry(_MODEL, [tuple(op.type.shape for op in graph.inputs) for graph in graphs], contents.passes)
     if not isinstance(program, FunctionProgram | SavedProgram):
         raise ArgumentError(f"cannot save {program.name}: a .motune file holds a function, a graph or a model")
     kinds = {kind: name for name, kind in manifest.PARAMETER_KINDS.items()}

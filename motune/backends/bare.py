@@ -1,7 +1,7 @@
 """An integer graph as one function for a bare machine: scalar loops of constant size over a static arena.
 
-It calls nothing, not even the C library, and takes a few words of stack. It shares fusion, views, the arena and every
-formula with the CPU back end, so it gives the same bytes.
+It calls nothing, not even the C library, and takes a few words of stack. It shares the `fuse` pass, views, the arena
+and every formula with the CPU back end, so it gives the same bytes.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from typing import BinaryIO
 
 from motune.backends.arena import assign_offsets
-from motune.backends.fusion import Formula, FusedLoop, Work, fuse
 from motune.backends.llvm import blob
 from motune.backends.llvm.arithmetic import Arithmetic
 from motune.backends.llvm.emitter import Emitter
@@ -21,12 +20,13 @@ from motune.backends.llvm.machine import Machine
 from motune.backends.llvm.module import Module
 from motune.backends.llvm.values import I32, U8, Pointer, Value
 from motune.backends.tensors import Buffer, Tensor, axes_of, merge_axes
+from motune.backends.work import Formula, LoopWork, Work, work_of
 from motune.errors import ExportError
-from motune.ir.effects import Check
 from motune.ir.graph import Graph, Op
-from motune.ir.indexing import Take
-from motune.ir.integers import IntegerMatMul
-from motune.ir.operators import Cast, Constant, Elementwise, Reduce, Update, View
+from motune.ir.ops.core import Cast, Constant, Elementwise, Update, View
+from motune.ir.ops.effects import Check
+from motune.ir.ops.indexing import Take
+from motune.ir.ops.integers import IntegerMatMul
 from motune.ir.types import Shape
 
 #: The second is for linking with code that passes floats in registers. Neither uses those.
@@ -60,8 +60,8 @@ class Bare:
         self._nests: list[_Nest] = []
         self._conditions: list[Tensor] = []
         self.checks: list[Check] = []
-        for op, work in fuse(graph).items():
-            self._places[op] = self._lower(op, work)
+        for op in graph.ops:
+            self._places[op] = self._lower(op, work_of(op))
         results = [self._copy(self._places[op]) for op in graph.results]
         externals = [x.buffer for x in (*map(self._places.__getitem__, graph.inputs), *results)]
 
@@ -82,11 +82,10 @@ class Bare:
     def _lower(self, op: Op, work: Work) -> Tensor:
         operands, result = [self._places[operand] for operand in work.operands], Tensor.allocate(op.type)
         match op.operator, operands:
-            case _ if isinstance(work, FusedLoop):
-                reducer = op.operator.function if isinstance(op.operator, Reduce) else None
-                self._loop(work.shape, result, operands, work.formula, reducer)
+            case _ if isinstance(work, LoopWork):
+                self._loop(work.shape, result, operands, work.formula, work.reducer)
             case Constant(value), _:
-                return Tensor.constant(value, None)
+                return Tensor.constant(value)
             case View() as view, (x,):
                 viewed = x.view(view) or self._copy(x).view(view)
                 assert viewed

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from motune.backends.banding import Band
-from motune.backends.fusion import Work
 from motune.backends.tensors import Buffer, Tensor
-from motune.ir.effects import BRANCH, Check
+from motune.backends.work import Work, work_of
 from motune.ir.graph import Graph, Op
-from motune.ir.ledger import Cell
-from motune.ir.operators import Constant, Overwrite, Update, View
+from motune.ir.ops.core import Constant, MatMul, Overwrite, Update, View
+from motune.ir.ops.effects import BRANCH, Check
+from motune.ir.ops.ledger import Cell
 
 
 @dataclass(frozen=True)
@@ -20,20 +19,27 @@ class Node:
     """An op at its place in the order of execution."""
 
     op: Op
-    work: Work | Band
+    work: Work
     #: For an update, the work of its value, where that can be computed straight into the region.
-    value: Work | Band | None = None
+    value: Work | None = None
 
     @property
     def operands(self) -> tuple[Op, ...]:
         return self.work.operands if self.value is None else (self.op.operands[0], *self.value.operands)
 
+    @property
+    def can_restart(self) -> bool:
+        """Whether it has a product that stops the call when it passes its limits."""
+        operators = (op.operator for op in (self.op if self.value is None else self.op.operands[1]).walk())
+        return any(isinstance(x, MatMul) and x.limits and not x.redo for x in operators)
 
-def sequence(program: Mapping[Op, Work | Band]) -> list[Node]:
-    """The program's nodes. A value moves into the update that follows it, if only free ops come between."""
+
+def sequence(graph: Graph) -> list[Node]:
+    """The graph's nodes. A value moves into the update that follows it, if only views and constants come between."""
     nodes: dict[Op, Node] = {}
     latest: Op | None = None
-    for op, work in program.items():
+    for op in graph.ops:
+        work = work_of(op)
         if isinstance(op.operator, Update) and latest is op.operands[1] and latest is not op.operands[0]:
             nodes[op] = Node(op, work, nodes.pop(op.operands[1]).work)
         else:
@@ -59,6 +65,7 @@ class Placement:
         checks = {n: node.op.operator.kind for n, node in enumerate(nodes) if isinstance(node.op.operator, Check)}
         self._last_check = max(checks, default=-1)
         self._last_branch = max((position for position, kind in checks.items() if kind == BRANCH), default=-1)
+        self._last_restart = max((position for position, node in enumerate(nodes) if node.can_restart), default=-1)
 
     def __iter__(self) -> Iterator[Node]:
         """Run through the nodes. What a node reads last no longer counts as live while it runs."""
@@ -85,15 +92,16 @@ class Placement:
     def may_write(self, op: Op, tensor: Tensor) -> bool:
         """Whether an op may write to this memory, live values aside.
 
-        A failed branch must leave the arguments as they were, for the original function to take over. Any other
-        failure may leave the program's own writes so far, as it would in NumPy, but no temporary.
+        A failed branch must leave the arguments as they were, for the original function to take over, and so must a
+        product that restarts the call. Any other failure may leave the program's own writes so far, as it would in
+        NumPy, but no temporary.
         """
         if tensor.repeats_elements or tensor.buffer.data is not None:
             return False
         if tensor.buffer not in self._arguments:
             return True
         limit = self._last_branch if op in self._own_writes else self._last_check
-        return tensor.buffer in self._mutated and self._position > limit
+        return tensor.buffer in self._mutated and self._position > max(limit, self._last_restart)
 
     def live_in(self, tensor: Tensor) -> list[Op]:
         """The values that a write to this tensor would damage."""

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Generic
 
-from motune.backends.banding import Band
-from motune.backends.fusion import FusedLoop, FusedProduct, Work
 from motune.backends.placement import Node, Placement, sequence
 from motune.backends.tensors import Address, Buffer, Tensor
+from motune.backends.work import LoopWork, ProductWork, Work
 from motune.backends.writer import Lowered, Step, Writer
-from motune.ir.effects import Check
+from motune.cache import Cache
 from motune.ir.graph import Graph, Op
-from motune.ir.ledger import Warn
-from motune.ir.linalg import TriangularSolve
-from motune.ir.operators import Constant, Update, View
+from motune.ir.ops.core import Constant, Update, View
+from motune.ir.ops.linalg import TriangularSolve
+from motune.ir.regions import Band
 
 Strides = tuple[int, ...]
 
@@ -25,12 +24,10 @@ class Planner(ABC, Generic[Step]):
         self,
         graph: Graph,
         input_strides: Sequence[Strides],
-        program: Mapping[Op, Work | Band],
         plan_copy: Callable[[Tensor, Tensor], list[Step]],
+        cache: Cache,
     ) -> None:
-        self.graph, self.results, self.nodes = graph, set(graph.results), sequence(program)
-        #: Whether any step so far writes to an argument.
-        self.has_written = False
+        self.graph, self.results, self.nodes, self.cache = graph, set(graph.results), sequence(graph), cache
         self.inputs = {
             op: Tensor(Address(Buffer(op.type.nbytes)), op.type.dtype, op.type.shape, strides)
             for op, strides in zip(graph.inputs, input_strides, strict=True)
@@ -41,7 +38,7 @@ class Planner(ABC, Generic[Step]):
         self.out = Writer(self.lowered, plan_copy)
 
     @abstractmethod
-    def compute(self, op: Op, work: Work | Band, result: Tensor | None) -> Tensor:
+    def compute(self, op: Op, work: Work, result: Tensor | None) -> Tensor:
         """Plan an op's kernels. `result` is memory that the work can be computed into, if it likes."""
 
     def before_overwriting(self, op: Op, region: Tensor) -> None:
@@ -49,10 +46,7 @@ class Planner(ABC, Generic[Step]):
 
     def run(self) -> Lowered[Step]:
         for node in self.places:
-            tensor = self.places[node.op] = self._lower(node)
-            self.has_written |= self.places.is_argument(tensor.buffer) and not isinstance(
-                node.op.operator, View | Check | Warn
-            )
+            self.places[node.op] = self._lower(node)
         self._deliver_results()
         self._deliver_writes()
         return self.lowered
@@ -61,7 +55,7 @@ class Planner(ABC, Generic[Step]):
         op = node.op
         match op.operator:
             case Constant(value) as constant:
-                return Tensor.constant(value, constant)
+                return Tensor.constant(value, constant, self.cache)
             case View() as view:
                 source = self.places[op.operands[0]]
                 tensor = source.view(view) or self.out.copy(op, source).view(view)
@@ -73,7 +67,7 @@ class Planner(ABC, Generic[Step]):
 
     # Choosing memory
 
-    def _destination(self, op: Op, work: Work | Band) -> Tensor | None:
+    def _destination(self, op: Op, work: Work) -> Tensor | None:
         """Memory that is free for an op's value: the argument that it ends up in, or an operand that dies here."""
         for tensor in self._candidates(op, work):
             is_whole = tensor.type == op.type and tensor.type.nbytes == tensor.buffer.nbytes
@@ -82,7 +76,7 @@ class Planner(ABC, Generic[Step]):
                 return tensor
         return None
 
-    def _candidates(self, op: Op, work: Work | Band) -> Iterator[Tensor]:
+    def _candidates(self, op: Op, work: Work) -> Iterator[Tensor]:
         if op in self.written_to:
             yield self.written_to[op]
         for tensor in (self.places[operand] for operand in work.operands):
@@ -91,18 +85,18 @@ class Planner(ABC, Generic[Step]):
             ):
                 yield tensor
 
-    def _can_compute_into(self, work: Work | Band, result: Tensor) -> bool:
+    def _can_compute_into(self, work: Work, result: Tensor) -> bool:
         """Whether the work has a kernel that writes there, and overwrites nothing that it has yet to read."""
         replaced: tuple[Op, ...]
         read: tuple[Op, ...]
         match work:
-            case FusedLoop(_, operands, shape) if shape == result.shape:
+            case LoopWork(_, operands, shape) if shape == result.shape:
                 replaced, read = operands, ()
-            case FusedProduct(then=FusedLoop()) if result.has_contiguous_rows:
+            case ProductWork(then=LoopWork()) if result.has_contiguous_rows:
                 replaced, read = (), work.operands
-            case FusedProduct(_, a, b, factor, addend) if result.has_contiguous_rows and min(result.shape[-2:]) > 1:
+            case ProductWork(_, a, b, factor, addend) if result.has_contiguous_rows and min(result.shape[-2:]) > 1:
                 replaced, read = tuple(filter(None, [addend])), (a, b, *filter(None, [factor]))
-            case Band(_, operands):
+            case Op(Band(), operands):
                 replaced, read = (), operands
             case Op(TriangularSolve(), (a, b)) if result.has_contiguous_rows:
                 replaced, read = (b,), (a,)
@@ -124,7 +118,7 @@ class Planner(ABC, Generic[Step]):
             self.places[other] = self.out.copy(op, self.places[other])
         return base
 
-    def _update(self, op: Op, update: Update, work: Work | Band | None) -> Tensor:
+    def _update(self, op: Op, update: Update, work: Work | None) -> Tensor:
         value, part = op.operands[1], update.region(op.operands[1].type.shape)
         base = self.overwritable(op, part)
         region = base.sliced(part)

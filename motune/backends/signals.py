@@ -11,7 +11,7 @@ from motune.ir.types import Array
 
 @dataclass
 class Signals:
-    #: The call's ledger, as `motune.ir.ledger` describes it.
+    #: The call's ledger, as `motune.ir.ops.ledger` describes it.
     cells: Array
     #: A product that passed its limits, if any did.
     past_limits: Op | None = None

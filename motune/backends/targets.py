@@ -1,27 +1,17 @@
-"""Every back end behind one name."""
+"""Finds a back end by its name."""
 
 from __future__ import annotations
 
-from motune.backends import cpu, cuda
-from motune.errors import TargetError
-from motune.ir.graph import Graph
-from motune.levels import level_named
+from motune.backends import cpu
+from motune.backends.backend import Backend
+from motune.backends.cuda import Gpu
 
-Target = cpu.Target | cuda.Gpu
-Executable = cpu.Executable | cuda.Executable
-
-
-def target_named(name: str | None) -> Target:
-    """None is this machine's CPU."""
-    return cuda.Gpu() if name == cuda.Gpu.name else cpu.Target.named(name)
+#: Every other name is a CPU's.
+_ACCELERATORS: dict[str, type[Gpu]] = {Gpu.name: Gpu}
 
 
-def build(graph: Graph, target: Target, threads: int) -> Executable:
-    if isinstance(target, cuda.Gpu):
-        return cuda.Executable(graph, target.device)
-    return cpu.Executable(graph, target, threads)
-
-
-def require_level(target: Target, spelling: str) -> None:
-    if (name := level_named(spelling).name) not in target.levels:
-        raise TargetError(f"the target {target.name} has no level {name}; choose from {', '.join(target.levels)}")
+def target_named(name: str | None, instruction_set: str | None = None) -> Backend:
+    """None is this machine's CPU. With `instruction_set`, the name may be that of another machine's."""
+    if isinstance(name, str) and name in _ACCELERATORS:
+        return _ACCELERATORS[name]()
+    return cpu.Target.using(name, instruction_set) if name and instruction_set else cpu.Target.named(name)

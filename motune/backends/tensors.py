@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from motune.cache import Cache
 from motune.errors import ArgumentError
-from motune.ir.bundles import Extract
-from motune.ir.linalg import SolverValue
-from motune.ir.operators import Broadcast, Reshape, Slice, Transpose, View
+from motune.ir.ops.bundles import Extract
+from motune.ir.ops.core import Broadcast, Reshape, Slice, Transpose, View
+from motune.ir.ops.linalg import SolverValue
+from motune.ir.ops.windows import Windows
 from motune.ir.types import Array, DType, Shape, TensorType
-from motune.ir.windows import Windows
+
+T = TypeVar("T")
 
 #: NumPy may give up on an exact answer about overlap after this many steps. The views then count as overlapping.
 OVERLAP_EFFORT = 10_000
@@ -29,6 +33,8 @@ class Buffer:
     data: Array | None = None
     #: Names a constant's contents across programs, so that they can share its packed forms.
     origin: Hashable = None
+    #: Where those forms are kept.
+    cache: Cache | None = None
 
 
 @dataclass(frozen=True)
@@ -57,8 +63,13 @@ class Tensor:
         return Tensor(Address(Buffer(type.nbytes)), type.dtype, type.shape, tuple(strides))
 
     @staticmethod
-    def constant(array: Array, origin: Hashable) -> Tensor:
-        return Tensor(Address(Buffer(array.nbytes, array, origin)), array.dtype, array.shape, array.strides)
+    def constant(array: Array, origin: Hashable = None, cache: Cache | None = None) -> Tensor:
+        return Tensor(Address(Buffer(array.nbytes, array, origin, cache)), array.dtype, array.shape, array.strides)
+
+    def derived(self, form: Hashable, make: Callable[[], T], keep_bytes: int = 0) -> T:
+        """Some form of this view of a constant: from its buffer's cache, or else from `make`."""
+        key = self.buffer.origin, self.address.offset, self.shape, self.strides, form
+        return self.buffer.cache.get(key, make, keep_bytes) if self.buffer.cache else make()
 
     @property
     def buffer(self) -> Buffer:
@@ -215,7 +226,7 @@ def merge_axes(axes: Iterable[Axis]) -> list[Axis]:
 
 def require_writable(name: str, arguments: Mapping[str, Array]) -> None:
     array, start = arguments[name], f"the program writes to argument {name!r}, which"
-    if not array.flags.writeable or (0 in array.strides and Tensor.constant(array, None).repeats_elements):
+    if not array.flags.writeable or (0 in array.strides and Tensor.constant(array).repeats_elements):
         raise ArgumentError(f"{start} is read-only or broadcast; pass a copy")
     for other, argument in arguments.items():
         if other != name and share_memory(array, argument):

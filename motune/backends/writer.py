@@ -23,6 +23,10 @@ class Lowered(Generic[Step]):
     #: The name of each product's kernel.
     kernels: dict[Op, str]
 
+    def kernel(self, id: str) -> str:
+        """The name of the kernel for the product with this id."""
+        return next((name for op, name in self.kernels.items() if vars(op.operator)["id"] == id), "unused")
+
 
 class Writer(Generic[Step]):
     def __init__(self, lowered: Lowered[Step], plan_copy: Callable[[Tensor, Tensor], list[Step]]) -> None:

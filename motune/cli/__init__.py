@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from importlib.metadata import version
 from typing import Annotated
@@ -11,6 +12,8 @@ import typer
 from typer import Option
 
 from motune.cli import doctor, graph, opt, saved, tune
+from motune.cli.loading import UserCode
+from motune.cli.options import Plugins
 from motune.errors import MotuneError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -31,8 +34,11 @@ def _options(
     version: Annotated[
         bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
     ] = False,
+    plugins: Plugins = None,
 ) -> None:
     """Make matrix-heavy NumPy programs as fast as their error budget allows."""
+    with _errors_as_messages(), contextlib.redirect_stdout(sys.stderr):
+        UserCode(plugins or ())
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from motune.errors import ArgumentError
 from motune.frontends import bind_sample
 from motune.frontends.graph_program import GraphProgram
 from motune.frontends.nesting import map_leaves
-from motune.frontends.onnx_models import ModelProgram
+from motune.frontends.onnx import ModelProgram
 from motune.frontends.outlines import Outline, Slot
 from motune.frontends.program import Call, Program
 from motune.frontends.saved_program import SavedProgram

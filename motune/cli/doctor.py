@@ -19,8 +19,7 @@ from motune.system import available_threads
 
 def doctor(target: TargetName = None) -> None:
     """Show the CPU, its native levels and their measured speeds, and the GPU."""
-    named = options.target(target)
-    _describe(named if isinstance(named, Target) else Target.named(None))
+    _describe(Target.named(None if options.target(target).device else target))
 
 
 def _describe(target: Target) -> None:

@@ -15,12 +15,12 @@ from typer import Argument, Option
 
 from motune import api
 from motune.cli.loading import UserCode, keys_of, load_sample
+from motune.driver.pipeline import prepare
 from motune.errors import ArgumentError
 from motune.frontends import open_file, open_program
 from motune.frontends.graph_program import GraphProgram
 from motune.ir.graph import Graph
-from motune.passes.context import Context
-from motune.passes.preparation import prepare
+from motune.passes.manager import Context
 from motune.report.flow import Flow
 from motune.report.flow_formats import as_dot, as_json, as_svg, as_text
 
@@ -96,7 +96,7 @@ def _parsed(path: str) -> Graph:
 
 def _traced(reference: str, sample: Path | None) -> Graph:
     is_model = reference.endswith(".onnx")
-    if not is_model and ".py" not in reference:
+    if not is_model and ".py" not in reference and ":" not in reference:
         raise ArgumentError(f"{reference!r} is not a program; give a .motune, .onnx or .moir file, or file.py:function")
     # Whatever the user's program prints must not mix with the graph.
     with UserCode() as code, contextlib.redirect_stdout(sys.stderr):

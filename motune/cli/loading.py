@@ -6,7 +6,7 @@ import importlib.util
 import itertools
 import sys
 import traceback
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any, Self
@@ -22,8 +22,11 @@ from motune.ir.types import Array
 class UserCode:
     """Loads the user's files. As a context, it turns an exception from one into an error that names the line."""
 
-    def __init__(self) -> None:
+    def __init__(self, plugins: Iterable[Path] = ()) -> None:
         self._modules: dict[Path, ModuleType] = {}
+        with self:
+            for plugin in plugins:
+                self.module(plugin)
 
     def __enter__(self) -> Self:
         return self

@@ -13,15 +13,14 @@ from typer import Argument, Option
 
 from motune.cli.calls import load_call
 from motune.cli.loading import UserCode
-from motune.cli.options import METRIC_HELP, TargetName, Threads, check_output
+from motune.cli.options import METRIC_HELP, Plugins, PrintAfterAll, TargetName, Threads, check_output, print_graph
 from motune.driver import options
 from motune.driver.captures import Captures
 from motune.errors import ArgumentError
 from motune.files import replacing
 from motune.ir.graph import Graph
-from motune.ir.parser import parse
-from motune.passes.context import Context
-from motune.passes.manager import Pipeline
+from motune.ir.text.parser import parse
+from motune.passes.manager import Context, Pipeline
 
 _STANDARD_STREAM = Path("-")
 
@@ -34,12 +33,8 @@ def opt(
     inputs: Annotated[
         list[Path] | None, Option("--input", metavar="NPZ", help="A sample, for adjust. Repeat it for more.")
     ] = None,
-    plugins: Annotated[
-        list[Path] | None, Option("--load", metavar="PY", help="A file that registers passes. Repeat it for more.")
-    ] = None,
-    print_after_all: Annotated[
-        bool, Option("--print-after-all", help="Print the IR to standard error after each pass.")
-    ] = False,
+    plugins: Plugins = None,
+    print_after_all: PrintAfterAll = False,
     time_passes: Annotated[bool, Option("--time-passes", help="Print each pass's time to standard error.")] = False,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", allow_dash=True, help="Write the IR here.")] = (
         _STANDARD_STREAM
@@ -53,15 +48,12 @@ def opt(
     check_output(None if output == _STANDARD_STREAM else output, [*inputs, *plugins])
     graph = _read(file)
     # Whatever a plug-in prints must not mix with the IR.
-    with UserCode() as code, contextlib.redirect_stdout(sys.stderr):
-        for plugin in plugins:
-            code.module(plugin)
-        pipeline = Pipeline.parse(passes) if passes else Pipeline(())
+    with contextlib.redirect_stdout(sys.stderr), UserCode(plugins) as code:
+        pipeline = Pipeline.parse(passes or "")
         context = Context(options.target(target), options.threads(threads), metric=options.metric(code.metric(metric)))
         captures = Captures(graph, context)
         context.samples = [captures.add(load_call(path, captures.program), str(path))[1] for path in inputs]
-        if print_after_all:
-            context.after_pass = _print_graph
+        context.after_pass = print_graph if print_after_all else None
         graph = pipeline.run(graph, context)
     if time_passes:
         _print_times(context.timings)
@@ -80,10 +72,6 @@ def _read(file: Path) -> Graph:
         return parse(file.read_bytes(), str(file))
     except OSError as error:
         raise ArgumentError(f"cannot read {file}: {error.strerror}") from None
-
-
-def _print_graph(name: str, graph: Graph) -> None:
-    typer.echo(f"// IR after {name}\n{graph}".encode(), err=True)
 
 
 def _print_times(timings: Sequence[tuple[str, float]]) -> None:

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Option, echo
 
 from motune.errors import ArgumentError
 from motune.files import require_writable
+from motune.ir.graph import Graph
 from motune.search.metrics import METRICS
 
 METRIC_HELP = f"{', '.join(METRICS)}, or file.py:function."
@@ -21,7 +22,16 @@ TargetName = Annotated[
     str | None, Option(metavar="CPU", help="A CPU's name, such as haswell. The default is this CPU.")
 ]
 Threads = Annotated[int | None, Option(help="Threads per call. The default is one per core.")]
+Plugins = Annotated[
+    list[Path] | None,
+    Option("--load", metavar="PY", help="A file that registers passes, levels or strategies. Repeat it for more."),
+]
+PrintAfterAll = Annotated[bool, Option("--print-after-all", help="Print the IR to standard error after each pass.")]
 AsJson = Annotated[bool, Option("--json", help="Print the report as JSON.")]
+
+
+def print_graph(name: str, graph: Graph) -> None:
+    echo(f"// IR after {name}\n{graph}".encode(), err=True)
 
 
 def check_output(output: Path | None, inputs: Iterable[Path] = ()) -> None:

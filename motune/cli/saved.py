@@ -17,15 +17,15 @@ from motune import api, archive
 from motune.cli.calls import load_call
 from motune.cli.loading import UserCode, warn
 from motune.cli.options import METRIC_HELP, AsJson, Samples, check_output
-from motune.driver.verification import Verifier, criterion
 from motune.export import KINDS
 from motune.files import replacing
 from motune.frontends.nesting import leaves
-from motune.frontends.onnx_models import ModelProgram
+from motune.frontends.onnx import ModelProgram
 from motune.frontends.program import Call
 from motune.ir.graph import Graph
 from motune.ir.types import Array
 from motune.tuned import restore
+from motune.verification import Verifier, criterion
 
 SavedFile = Annotated[Path, Argument(help="A .motune file, from `motune tune -o` or Tuned.save.")]
 

@@ -14,7 +14,17 @@ from typer import Argument, Option
 
 from motune import api
 from motune.cli.loading import UserCode
-from motune.cli.options import METRIC_HELP, AsJson, Samples, TargetName, Threads, check_output
+from motune.cli.options import (
+    METRIC_HELP,
+    AsJson,
+    Plugins,
+    PrintAfterAll,
+    Samples,
+    TargetName,
+    Threads,
+    check_output,
+    print_graph,
+)
 from motune.errors import ArgumentError
 from motune.levels.options import split_outside_braces
 from motune.search.strategies import STRATEGIES
@@ -42,13 +52,16 @@ def tune(
     seed: Annotated[int, Option(help="Picks the samples to hold out.")] = 0,
     guard: Annotated[bool, Option(help="Check each call's lowered products, and fall back to full precision.")] = True,
     integer_only: Annotated[bool, Option("--integer-only", help="Compute on int8 and int16 alone.")] = False,
+    passes: Annotated[str | None, Option(metavar="PIPELINE", help="Passes to run after simplify.")] = None,
+    plugins: Plugins = None,
+    print_after_all: PrintAfterAll = False,
     as_json: AsJson = False,
 ) -> None:
     """Tune a program to an error budget, and print the report."""
     sources = [Path(name.rpartition(":")[0] or name) for name in (program, metric)]
-    check_output(output, [*sources, *inputs, *(holdout or ())])
+    check_output(output, [*sources, *inputs, *(holdout or ()), *(plugins or ())])
     # Whatever the user's program prints must not mix with the report.
-    with UserCode() as code, contextlib.redirect_stdout(sys.stderr):
+    with contextlib.redirect_stdout(sys.stderr), UserCode(plugins or ()) as code:
         tuned = api.tune(
             program if program.endswith((".moir", ".onnx")) else code.function(program),
             inputs,
@@ -64,6 +77,8 @@ def tune(
             seed=seed,
             guard=guard,
             integer_only=integer_only,
+            passes=passes,
+            after_pass=print_graph if print_after_all else None,
         )
     if output:
         tuned.save(output)

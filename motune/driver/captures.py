@@ -12,17 +12,18 @@ from typing import Any
 import numpy as np
 
 from motune.audit import outcome_of
+from motune.driver.pipeline import prepare
 from motune.driver.sample_files import ArraysOf, SampleFiles
+from motune.driver.variants import Compiler, Variant
 from motune.frontends import bind_sample, open_program
 from motune.frontends.program import Call, Capture, Program
+from motune.ir.analysis.sites import Site, sites
 from motune.ir.graph import Graph
-from motune.ir.sites import Site, sites
+from motune.ir.plan import Plan
 from motune.ir.types import Array
-from motune.passes.context import Context
-from motune.passes.preparation import prepare
+from motune.passes.manager import Context
 from motune.search.decisions import merge_sites
 from motune.search.metrics import Outcome, Sample
-from motune.variants import Compiler, Variant
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,10 @@ class Example:
 class Captures:
     """The first sample's signature is the main one: the pipeline runs on its graph, which numbers the sites."""
 
-    def __init__(self, program: Any, context: Context) -> None:
+    def __init__(self, program: Any, context: Context, passes: str = "") -> None:
         self.program: Program = open_program(program)
         self.files = SampleFiles(self.program)
-        self._context = context
+        self._context, self._passes = context, passes
         self._signatures: dict[Hashable, _Signature] = {}
 
     @property
@@ -74,19 +75,20 @@ class Captures:
             fetch, arrays, by_keyword = lambda: call, call.arrays, isinstance(sample, Mapping)
         if call.signature not in self._signatures:
             capture = self.program.capture(call)
-            self._signatures[call.signature] = _Signature(capture, prepare(capture.graph, self._context))
+            self._signatures[call.signature] = _Signature(capture, prepare(capture.graph, self._context, self._passes))
         known = self._signatures[call.signature]
         reference = self.program.check(known.capture, call)
         outcome = functools.partial(_outcome, self.program, known.capture, fetch, by_keyword)
         graph = None if known.prepared is self.graph else known.prepared
         return Example(call.signature, fetch, Sample(arrays, reference, outcome, graph))
 
-    def compile(self) -> dict[Hashable, Variant]:
-        """Every signature, under the context's plan."""
-        compiler = Compiler(self._context.plan, self._context.target, self._context.threads)
-        return {
-            signature: compiler.compile(known.capture, known.prepared) for signature, known in self._signatures.items()
-        }
+    def compile(self, plan: Plan) -> dict[Hashable, Variant]:
+        """Every signature, under a plan."""
+        context, known = self._context, self._signatures
+        compiler = Compiler(plan, context.target, context.threads, self._passes, context.cache)
+        variants = {key: compiler.compile(x.capture, x.prepared, context.after_pass) for key, x in known.items()}
+        context.cache.release()
+        return variants
 
 
 def _outcome(

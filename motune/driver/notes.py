@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from motune.ir.effects import HostCall
 from motune.ir.graph import Graph, Op
-from motune.ir.operators import Cast, MatMul, Pointwise, View
+from motune.ir.ops.core import Cast, MatMul, Pointwise, View
+from motune.ir.ops.effects import HostCall
 from motune.ir.types import DTYPES
 from motune.report import Note
 

@@ -12,7 +12,7 @@ from numpy.lib.npyio import NpzFile
 from motune.errors import ArgumentError, MotuneError, out_of_memory
 from motune.frontends.arguments import Parameters
 from motune.frontends.graph_program import GraphProgram
-from motune.frontends.onnx_models import ModelProgram
+from motune.frontends.onnx import ModelProgram
 from motune.ir.types import Array
 
 #: Hears of the entries that are left unread.

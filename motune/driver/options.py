@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from motune.backends.targets import Target, target_named
+from motune.backends.backend import Backend
+from motune.backends.targets import target_named
 from motune.errors import ArgumentError
 from motune.levels import seeded
+from motune.passes.manager import AfterPass, Pipeline
 from motune.search.metrics import METRICS, Custom, Metric
 from motune.system import available_threads
 
@@ -61,7 +63,7 @@ def threads(value: Any) -> int:
     return int(value)
 
 
-def target(value: Any) -> Target:
+def target(value: Any) -> Backend:
     _require(value is None or isinstance(value, str), "target", value, "a CPU's name, such as 'haswell', or 'cuda'")
     named = target_named(value)
     named.require_runnable()
@@ -89,6 +91,17 @@ def executor(value: Any) -> Executor | None:
     expected = "a concurrent.futures.Executor, such as ThreadPoolExecutor() or a Dask client's get_executor()"
     _require(value is None or isinstance(value, Executor), "executor", value, expected)
     return value if isinstance(value, Executor) else None
+
+
+def passes(value: Any) -> str:
+    _require(value is None or isinstance(value, str), "passes", value, "a pipeline's text, such as 'reassociate'")
+    Pipeline.parse(value or "")
+    return str(value or "")
+
+
+def after_pass(value: Any) -> AfterPass | None:
+    _require(value is None or callable(value), "after_pass", value, "a function of a pass's name and a graph")
+    return value if callable(value) else None
 
 
 def flag(value: Any, option: str) -> bool:

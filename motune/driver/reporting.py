@@ -11,22 +11,20 @@ import networkx as nx
 import numpy as np
 
 from motune.driver.notes import notes
-from motune.ir.integers import IntegerMatMul
-from motune.ir.sites import Site, related, sites
+from motune.driver.pipeline import run_passes
+from motune.driver.variants import Variant
+from motune.ir.analysis.sites import Site, related, sites
+from motune.ir.plan import STORAGE
 from motune.levels import level_named
-from motune.passes.finalizer import apply_levels
 from motune.report import Attempt, Candidate, Change, Comparison, Repair, Report
 from motune.report import Site as SiteRecord
 from motune.report.comparison import compare
 from motune.report.flow import essential_reads, extents
 from motune.search.candidates import scratch_inputs, written_arguments
-from motune.search.evaluator import Errors, Setting
+from motune.search.evaluator import Errors, Profile, Setting
 from motune.search.findings import Ending, Findings
 from motune.search.metrics import Sample, relative_error
-from motune.search.plan import STORAGE
-from motune.search.profiler import Profile
 from motune.search.state import Trial
-from motune.variants import Variant
 
 _STOPS: dict[Ending, Literal["time_limit", "interrupt"]] = {
     Ending.OUT_OF_TIME: "time_limit",
@@ -38,13 +36,12 @@ _Probes = Mapping[int, Errors]
 
 
 def describe(name: str, variants: Collection[Variant]) -> Report:
-    """What is known without measuring. It reads the finalised graphs, so it tells what really runs."""
+    """What is known without measuring. Levels and kernels are those that really run."""
     records: dict[str, SiteRecord] = {}
     flow: nx.DiGraph[int] = nx.DiGraph()
     for variant in variants:
         plan, ids = variant.compiler.plan, {}
-        # An integer graph has no sites of its own.
-        graph = variant.finalized if plan.ranges is None else apply_levels(variant.prepared, plan)
+        graph = run_passes("apply-levels", variant.prepared, plan)
         for site in sites(graph):
             if site.key not in records:
                 records[site.key] = _record(len(records) + 1, site, variant)
@@ -62,10 +59,7 @@ def describe(name: str, variants: Collection[Variant]) -> Report:
 def _record(id: int, site: Site, variant: Variant) -> SiteRecord:
     largest = max(site.executions, key=lambda op: math.prod(extents(op)))
     source, code = (str(site.location), site.location.code) if site.location else ("", "")
-    id_of = vars(largest.operator)["id"]
-    integer = (op for op in variant.finalized.ops if isinstance(op.operator, IntegerMatMul) and op.operator.id == id_of)
-    kernel = variant.executable.kernel(largest if variant.compiler.plan.ranges is None else next(integer, largest))
-    level = site.level
+    kernel, level = variant.executable.kernel(vars(largest.operator)["id"]), site.level
     return SiteRecord(
         id, source, code, extents(largest), kernel, len(site.executions), level.name, options=level.options
     )

@@ -13,7 +13,7 @@ from motune.driver.npz import as_sample, keys_of, read_arrays
 from motune.errors import ArgumentError
 from motune.frontends import bind_sample
 from motune.frontends.graph_program import GraphProgram
-from motune.frontends.onnx_models import ModelProgram
+from motune.frontends.onnx import ModelProgram
 from motune.frontends.program import Call, Program
 from motune.ir.types import Array
 

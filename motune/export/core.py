@@ -7,10 +7,12 @@ from pathlib import Path
 
 from motune.backends.bare import MICROCONTROLLERS, Bare
 from motune.backends.cpu import Target
+from motune.driver.pipeline import run_passes
 from motune.export.files import replacing_with_header
 from motune.export.interface import Parameter, c_prefix, parameters_of, render
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.integers import Dequantise, Quantise
+from motune.ir.ops.integers import Dequantise, Quantise
+from motune.ir.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -20,11 +22,11 @@ class Port:
     conversion: Quantise | Dequantise | None
 
 
-def export_core(name: str, graph: Graph, path: Path, target: str | None) -> Path:
+def export_core(name: str, graph: Graph, plan: Plan, path: Path, target: str | None) -> Path:
     """An object file and its header. Mutated arguments are outputs like any other, after the results."""
     machine = MICROCONTROLLERS.get(target or "") or Target.named(target).isa.machine.baseline
-    (core, conversions), prefix = core_of(graph), c_prefix(path.stem)
-    program = Bare(core, machine, f"{prefix}_run")
+    (core, conversions), prefix = core_of(run_passes("apply-ranges", graph, plan)), c_prefix(path.stem)
+    program = Bare(run_passes("fuse", core, Plan()), machine, f"{prefix}_run")
     ports = [Port(*pair) for pair in zip(parameters_of(core), conversions, strict=True)]
     with replacing_with_header(path) as (built, header):
         text = render(

@@ -9,14 +9,14 @@ from typing import Any
 
 from motune.errors import ArgumentError
 from motune.frontends.graph_program import GraphProgram
-from motune.frontends.onnx_models import ModelProgram, open_model
+from motune.frontends.numpy import FunctionProgram
+from motune.frontends.numpy.results import Trace
+from motune.frontends.onnx import ModelProgram, open_model
 from motune.frontends.program import Call, Capture, Program
 from motune.frontends.saved_program import SavedProgram
-from motune.frontends.tracing import FunctionProgram
-from motune.frontends.tracing.results import Trace
 from motune.ir.graph import Graph
 from motune.ir.limits import require_small_file
-from motune.ir.parser import parse
+from motune.ir.text.parser import parse
 
 __all__ = [
     "Call",

@@ -12,7 +12,7 @@ from motune.frontends.arguments import ELEMENT_NAMES, PLAIN_ARRAYS, in_order, wh
 from motune.frontends.program import Call, Capture
 from motune.ir.graph import Graph
 from motune.ir.interpreter import interpret_apart
-from motune.ir.operators import Input
+from motune.ir.ops.core import Input
 from motune.ir.types import DTYPE_NAMES, Array, TensorType
 from motune.ir.verifier import verify
 
@@ -59,7 +59,7 @@ class GraphProgram:
     def capture(self, call: Call) -> Capture:
         return self
 
-    def admit(self, call: Call) -> None:
+    def check_conditions(self, call: Call) -> None:
         """The graph has all its conditions."""
 
     def returned(self, results: Sequence[Array], call: Call) -> Any:

@@ -32,7 +32,7 @@ class Capture(Protocol):
     @property
     def graph(self) -> Graph: ...
 
-    def admit(self, call: Call) -> None:
+    def check_conditions(self, call: Call) -> None:
         """Raise a `BranchError` if the call breaks a condition that the graph cannot check itself."""
 
     def returned(self, results: Sequence[Array], call: Call) -> Any:

@@ -10,9 +10,9 @@ import numpy as np
 
 from motune.errors import ArgumentError
 from motune.frontends.arguments import Parameters, without_classes
+from motune.frontends.numpy.results import Trace
 from motune.frontends.outlines import Outline
 from motune.frontends.program import Call, Capture
-from motune.frontends.tracing.results import Trace
 from motune.ir.interpreter import interpret_apart
 from motune.ir.types import Array
 

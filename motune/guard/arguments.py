@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from motune.guard.expressions import Expression
-from motune.guard.limits import ArgumentRange
-from motune.ir.effects import GUARD, Check
 from motune.ir.graph import Builder, Graph
-from motune.ir.operators import Input, Reduce, Reshape, Slice
+from motune.ir.ops.core import Input, Reduce, Reshape, Slice
+from motune.ir.ops.effects import GUARD, Check
+from motune.ir.plan import ArgumentRange
 from motune.ir.types import Shape
 
 #: An argument's magnitude is taken from at most this many of its elements.

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from motune.guard.arguments import MANY, strided_sample
-from motune.guard.limits import ArgumentRange, Guard, SiteLimits
 from motune.guard.observation import Observation, Tolerance
+from motune.ir.analysis.sites import sites
 from motune.ir.graph import Graph
+from motune.ir.plan import ArgumentRange, Guard, SiteLimits
 from motune.ir.readings import Readings
-from motune.ir.sites import sites
 from motune.ir.types import Array
 
 #: A prediction may always be this many times the largest on the samples.

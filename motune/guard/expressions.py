@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from motune.ir.graph import Builder, Op
-from motune.ir.operators import Cast, Constant, Elementwise, Operator, Select
+from motune.ir.ops.core import Cast, Constant, Elementwise, Operator, Select
 from motune.ir.types import DType
 
 

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from motune.guard.instruments import UNIT, Figure
-from motune.guard.limits import Guard
 from motune.guard.model import ErrorModel
 from motune.guard.ties import within_reach
-from motune.ir.effects import GUARD, Check
 from motune.ir.graph import Graph, Op
-from motune.ir.ledger import Warn
-from motune.ir.operators import MatMul, Overwrite, View
+from motune.ir.ops.core import MatMul, Overwrite, View
+from motune.ir.ops.effects import GUARD, Check
+from motune.ir.ops.ledger import Warn
+from motune.ir.plan import Guard
 from motune.ir.types import Array
 
 #: A call that overwrites more of its arguments than this keeps no copy to start again from.

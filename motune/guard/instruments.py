@@ -15,9 +15,10 @@ from typing import TypeVar
 import numpy as np
 
 from motune.guard.expressions import Expression
+from motune.ir.analysis.cells import ledger_size
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ledger import CELL, ONE, Cell, Estimate, Measure, Tally, Term, ledger_size
-from motune.ir.operators import Operator
+from motune.ir.ops.core import Operator
+from motune.ir.ops.ledger import CELL, ONE, Cell, Estimate, Measure, Tally, Term
 from motune.ir.types import Array, TensorType
 
 T = TypeVar("T")

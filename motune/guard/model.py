@@ -16,12 +16,12 @@ from motune.guard.pointwise import F32, ROUNDING, PointwiseErrors, Storage
 from motune.guard.sizes import Sizes, squares_of, whole_of
 from motune.guard.solvers import SolverErrors, solves_of
 from motune.guard.ties import Kernel, Tie, amplitude, is_decision, sorted_gaps
-from motune.ir.bundles import Bundled, Extract
-from motune.ir.effects import BRANCH, Check, HostCall
 from motune.ir.graph import Graph, Op
-from motune.ir.indexing import Put, Scan, Take
-from motune.ir.linalg import SwapRows
-from motune.ir.operators import Cast, MatMul, Pointwise, Reduce, Update, View
+from motune.ir.ops.bundles import Bundled, Extract
+from motune.ir.ops.core import Cast, MatMul, Pointwise, Reduce, Update, View
+from motune.ir.ops.effects import BRANCH, Check, HostCall
+from motune.ir.ops.indexing import Put, Scan, Take
+from motune.ir.ops.linalg import SwapRows
 
 #: What a product with a vector loses in float32, where nothing measures it: a few roundings of each sum.
 _SUMMING = 8 * ROUNDING

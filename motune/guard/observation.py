@@ -11,9 +11,9 @@ import numpy as np
 from motune.guard.instruments import Figure
 from motune.guard.model import ErrorModel
 from motune.guard.ties import Kernel, nearest_gap
+from motune.ir.analysis.sites import level_of
 from motune.ir.graph import Graph, Op
 from motune.ir.readings import Squares
-from motune.ir.sites import level_of
 from motune.ir.types import Array
 
 #: Flips this many to a call are in the samples' errors already.

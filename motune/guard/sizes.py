@@ -9,13 +9,13 @@ import numpy as np
 
 from motune.guard.expressions import Expression
 from motune.guard.instruments import ZERO, Figure, Instruments
-from motune.ir.bundles import Extract
-from motune.ir.constants import constant_value, is_constant
+from motune.ir.analysis.constants import constant_value, is_constant
+from motune.ir.analysis.sites import level_of, needs_constant
 from motune.ir.graph import Op
-from motune.ir.ledger import ONE
-from motune.ir.operators import MatMul, Overwrite, Pointwise, Reduce, Slice, View
+from motune.ir.ops.bundles import Extract
+from motune.ir.ops.core import MatMul, Overwrite, Pointwise, Reduce, Slice, View
+from motune.ir.ops.ledger import ONE
 from motune.ir.readings import Squares
-from motune.ir.sites import is_low_bit, level_of
 from motune.ir.types import Shape
 from motune.levels import native_level
 
@@ -39,7 +39,7 @@ class Sizes:
 
     def of_operands(self, product: Op) -> tuple[Figure, Figure]:
         (a, b), squares = product.operands, squares_of(product)
-        if squares is None or is_low_bit(product):
+        if squares is None or needs_constant(product):
             return self._size(whole_of(a), rough=True), self._size(whole_of(b), rough=True)
         return self[a] if is_constant(a) else squares.a, self[b] if is_constant(b) else squares.b
 

@@ -14,11 +14,11 @@ import numpy as np
 from motune.guard.expressions import Expression
 from motune.guard.instruments import ZERO, Figure, Instruments
 from motune.guard.sizes import Sizes, squares_of
-from motune.ir.constants import view_chain
+from motune.ir.analysis.constants import view_chain
+from motune.ir.analysis.sites import PROBE_KEY
 from motune.ir.graph import Graph, Op
-from motune.ir.linalg import SolverValue, TriangularSolve
-from motune.ir.operators import Broadcast, Constant, MatMul, Slice, Update
-from motune.ir.sites import PROBE_KEY
+from motune.ir.ops.core import Broadcast, Constant, MatMul, Slice, Update
+from motune.ir.ops.linalg import SolverValue, TriangularSolve
 
 #: How many random vectors there are, and the largest triangle that one unblocked step takes them through.
 _VECTORS, _BLOCK = 8, 128

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 
 from motune.guard.expressions import Expression, Operand
 from motune.guard.instruments import Figure
-from motune.ir.constants import constant_value, is_constant
-from motune.ir.effects import BRANCH, Check, HostCall
-from motune.ir.functions import FUNCTIONS
+from motune.ir.analysis.constants import constant_value, is_constant
 from motune.ir.graph import Graph, Op
-from motune.ir.operators import Broadcast, Cast, Elementwise, Slice, Update
+from motune.ir.ops.core import Broadcast, Cast, Elementwise, Slice, Update
+from motune.ir.ops.effects import BRANCH, Check, HostCall
+from motune.ir.ops.functions import FUNCTIONS
 from motune.ir.types import BOOL
 
 #: A gap of more standard deviations than this is safe.

@@ -1,53 +1,21 @@
-"""Immutable, straight-line SSA graphs, and the one way to build and rewrite them."""
+"""Immutable SSA graphs, and how they are built and rewritten."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from motune.ir.limits import require_operands, require_shape
-from motune.ir.operators import Input, Operator
+from motune.ir.op import Block, Location, Op
+from motune.ir.ops.core import Input, Operator
+from motune.ir.text.printer import format_graph
 from motune.ir.types import TensorType
 
-
-@dataclass(frozen=True, slots=True)
-class Location:
-    """The line of the user's program that an operator came from."""
-
-    file: str
-    line: int
-    code: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+__all__ = ["Builder", "Graph", "Location", "Op"]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Op:
-    """An operator applied to operands, and the one value that it defines. Ops compare by identity."""
-
-    operator: Operator
-    operands: tuple[Op, ...] = field(repr=False)
-    type: TensorType
-    location: Location | None = None
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Graph:
-    """A program: its inputs, its other ops in execution order, and what the caller gets back."""
-
-    # Pickle visits the fields in this order, so it meets each op after its operands and does not recurse.
-    name: str
-    inputs: tuple[Op, ...]
-    ops: tuple[Op, ...]
-    results: tuple[Op, ...]
-    #: Pairs of a mutated input and the value that it holds after the call, in the order of the inputs.
-    writes: tuple[tuple[Op, Op], ...] = ()
-
-    @property
-    def outputs(self) -> tuple[Op, ...]:
-        """Every value that the caller sees: the results, then the mutated inputs."""
-        return (*self.results, *(value for _, value in self.writes))
+class Graph(Block):
+    """A program, or the body of an op that has a region."""
 
     def rewrite(self, rule: Callable[[Builder, Op, tuple[Op, ...]], Op | None]) -> Graph:
         """Rebuild the graph op by op.
@@ -62,7 +30,7 @@ class Graph:
             operands = tuple(new[operand] for operand in op.operands)
             new[op] = rule(builder, op, operands) or builder.keep(op, operands)
         writes = [(target, new[value]) for target, value in self.writes]
-        return builder.finish([new[result] for result in self.results], writes)
+        return replace(builder.finish([new[result] for result in self.results], writes), plan=self.plan)
 
     def pruned(self) -> Graph:
         """The graph without the ops that no output or effect depends on. Every input stays."""
@@ -73,8 +41,6 @@ class Graph:
         return replace(self, ops=tuple(op for op in self.ops if op in live))
 
     def __str__(self) -> str:
-        from motune.ir.printer import format_graph  # The printer imports this module.
-
         return format_graph(self)
 
     def __repr__(self) -> str:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from motune.errors import IRError
+from motune.errors import CheckError, IRError
 from motune.ir.graph import Graph, Op
 from motune.ir.limits import require_room
-from motune.ir.operators import Constant, Overwrite, View
+from motune.ir.ops.core import Constant, Overwrite, View
 from motune.ir.types import Array
 
 Evaluate = Callable[[Op, Sequence[Array]], Array]
@@ -19,6 +19,14 @@ _WAY_OUT = "work on smaller parts of the data"
 
 def evaluate_op(op: Op, operands: Sequence[Array]) -> Array:
     return op.operator.evaluate(*operands)
+
+
+def evaluate_leniently(op: Op, operands: Sequence[Array]) -> Array:
+    """The op's value, or zeros where a check fails, so that a run at a trial level reaches the later ops."""
+    try:
+        return evaluate_op(op, operands)
+    except CheckError:
+        return np.zeros(op.type.shape, op.type.dtype)
 
 
 def interpret(graph: Graph, inputs: Sequence[Array], evaluate: Evaluate = evaluate_op) -> list[Array]:

@@ -12,10 +12,13 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from motune.ir.types import Array
+from motune.ir.types import Array, DType
 
 #: The most rows, and the most columns, of a sketch.
 PROBES = 16
+#: Rows form groups as large as this, while that leaves enough of them to tell one error from chance.
+MAX_GROUP = 16
+MIN_GROUPS = 12
 #: Offsets of both operands add two dominant components to a product. One is taken away for every so many of its rank.
 _MAX_COMPONENTS, _RANK_PER_COMPONENT = 2, 4
 
@@ -48,6 +51,23 @@ class Squares(NamedTuple, Generic[T]):
     @staticmethod
     def from_cell(first: int) -> Squares[int]:
         return Squares(*range(first, first + len(Squares._fields)))
+
+
+def group_size(rows: int) -> int:
+    """How many neighbouring rows go into one probe."""
+    return min(MAX_GROUP, 1 << max(rows // MIN_GROUPS, 1).bit_length() - 1)
+
+
+def random_signs(count: int, dtype: DType, is_left: bool) -> Array:
+    """The signs of rows, or of columns. The nth is the same for every count."""
+    # Unlike a Generator's methods, the raw stream is the same in every NumPy.
+    return np.asarray(1 - 2 * (np.random.PCG64(int(is_left)).random_raw(count) >> 63).astype(dtype))
+
+
+def probe_matrix(count: int, dtype: DType, is_left: bool) -> Array:
+    """U, or V transposed: a row for each probe, with a sign for each of `count` rows or columns that belongs to it."""
+    probes = np.arange(count) // (group_size(count) if is_left else 1) % PROBES
+    return np.where(probes == np.arange(PROBES)[:, None], random_signs(count, dtype, is_left), 0)
 
 
 def sampling_tolerance(count: int) -> float:

@@ -2,34 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from motune.errors import IRError
-from motune.ir.constants import constant_sides
-from motune.ir.graph import Graph, Op
-from motune.ir.ledger import Cell, Tally
-from motune.ir.operators import Constant, Input, MatMul
-from motune.ir.printer import format_op, value_names
-from motune.ir.sites import is_low_bit
+from motune.ir.analysis.constants import constant_sides
+from motune.ir.analysis.sites import needs_constant
+from motune.ir.op import Block, Op
+from motune.ir.ops.core import Constant, Input, MatMul
+from motune.ir.ops.ledger import Cell, Tally
+from motune.ir.text.printer import Printer
 
 #: A message quotes no more of an op's line than this, since a constant's can be megabytes long.
 _QUOTED_LENGTH = 200
 
 
-def verify(graph: Graph) -> None:
-    """Raise an `IRError` that shows the first faulty op, if there is one."""
+def verify(graph: Block, sound: Container[Op] = ()) -> None:
+    """Raise an `IRError` that shows the first faulty op, if there is one.
+
+    The ops in `sound` have passed before. An op is immutable, so only its place in the graph is checked again.
+    """
     _verify_inputs(graph)
     defined = set(graph.inputs)
     for op in graph.ops:
         try:
-            _verify_op(op, defined)
+            _verify_place(op, defined)
+            if op not in sound:
+                _verify_op(op)
         except IRError as error:
-            line = format_op(op, value_names(graph))[:_QUOTED_LENGTH]
+            line = Printer(graph).op(op)[:_QUOTED_LENGTH]
             raise IRError(f"{op.location or f'graph {graph.name}'}: {error}\n  {line}") from None
         defined.add(op)
     _require(defined.issuperset(graph.outputs), graph, "an output is not defined in the graph")
     _verify_writes(graph)
 
 
-def _verify_inputs(graph: Graph) -> None:
+def _verify_inputs(graph: Block) -> None:
     names = set()
     for op in graph.inputs:
         if not isinstance(op.operator, Input) or op.operands or op.type != op.operator.type:
@@ -38,25 +45,30 @@ def _verify_inputs(graph: Graph) -> None:
         names.add(op.operator.name)
 
 
-def _verify_op(op: Op, defined: set[Op]) -> None:
+def _verify_place(op: Op, defined: set[Op]) -> None:
     if op in defined:
         raise IRError("this op appears twice")
     if isinstance(op.operator, Input):
         raise IRError("an input belongs among the graph's inputs, not its ops")
     if not defined.issuperset(op.operands):
         raise IRError("an operand is not defined before this op")
+
+
+def _verify_op(op: Op) -> None:
+    for region in op.regions:
+        verify(region)
     if isinstance(op.operator, Constant) and not op.operator.value.flags.aligned:
         raise IRError("a constant must be aligned; copy the array")
     inferred = op.operator.infer(*(operand.type for operand in op.operands))
     if inferred != op.type:
         raise IRError(f"the operator gives {inferred}, not {op.type}")
-    if isinstance(op.operator, Tally) and not isinstance(op.operands[2].operator, Cell):
+    if isinstance(op.operator, Tally) and not isinstance(op.operands[2].operator, Cell | Input):
         raise IRError("a tally's last operand must be a `cell`")
-    if isinstance(op.operator, MatMul) and is_low_bit(op) and op.operator.weights not in constant_sides(op):
+    if isinstance(op.operator, MatMul) and needs_constant(op) and op.operator.weights not in constant_sides(op):
         raise IRError(f"level {op.operator.level} needs operand {op.operator.weights} to be a constant; see `weights`")
 
 
-def _verify_writes(graph: Graph) -> None:
+def _verify_writes(graph: Block) -> None:
     targets = [target for target, _ in graph.writes]
     written = set(targets)
     in_order = targets == [op for op in graph.inputs if op in written]
@@ -65,6 +77,6 @@ def _verify_writes(graph: Graph) -> None:
         _require(value.type == target.type, graph, f"an input of {target.type} cannot hold {value.type}")
 
 
-def _require(condition: bool, graph: Graph, message: str) -> None:
+def _require(condition: bool, graph: Block, message: str) -> None:
     if not condition:
         raise IRError(f"graph {graph.name}: {message}")

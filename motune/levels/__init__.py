@@ -9,13 +9,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from motune.errors import ArgumentError
+from motune.errors import ArgumentError, unknown_name
 from motune.levels.blocked import BlockedLevel
 from motune.levels.level import Level
 from motune.levels.low_bit import DOT, LOOKUP, LowBitLevel
 from motune.levels.nearest import NearestLevel
-from motune.levels.options import SEEDS, with_options
-from motune.levels.stochastic import StochasticLevel
+from motune.levels.options import with_options
+from motune.levels.stochastic import SEEDS, StochasticLevel
 from motune.levels.tensor import REMAINDER, ROUNDED, TensorLevel
 
 __all__ = [
@@ -25,31 +25,32 @@ __all__ = [
     "BlockedLevel",
     "Level",
     "LowBitLevel",
-    "StochasticLevel",
     "TensorLevel",
     "level_named",
     "levels_for",
     "native_level",
+    "register_level",
     "seeded",
 ]
 
-_F64, _F32, _I32 = np.dtype(np.float64), np.dtype(np.float32), np.dtype(np.int32)
+_F64, _F32, _F16, _I32, _I16, _I8 = map(np.dtype, ("f8", "f4", "f2", "i4", "i2", "i1"))
 
 # Rounding 256 entries moves their 2-norm by at most √256/2, and 46340² < 2³¹. By Cauchy-Schwarz, the int32
 # sum of two blocks within this norm cannot overflow.
 _INT16_NORM = 46340 - 8
 
-#: The levels that any product can take, by name, from the most accurate to the least.
+#: The levels that any product can take, by name, from the most accurate to the least. The colours are
+#: Okabe and Ito's, which colour-blind readers can tell apart.
 LEVELS = {
     level.name: level
     for level in (
-        BlockedLevel("fp64", 6e-16, _F64, _F64, block=256),
-        BlockedLevel("fp32", 4e-7, _F32, _F32, block=512),
-        BlockedLevel("int16", 1.4e-4, np.dtype(np.int16), _I32, block=256, peak=32767, norm=_INT16_NORM),
-        BlockedLevel("fp16", 2.9e-4, np.dtype(np.float16), _F32, block=512, peak=2**12),
-        BlockedLevel("bf16", 2.4e-3, np.dtype(ml_dtypes.bfloat16), _F32, block=1024),
-        BlockedLevel("int8r", 1.05e-2, np.dtype(np.int8), _I32, block=1024, peak=127, rotation=16),
-        BlockedLevel("int8", 1.1e-2, np.dtype(np.int8), _I32, block=1024, peak=127),
+        BlockedLevel("fp64", 6e-16, _F64, _F64, block=256, colour="#0072b2"),
+        BlockedLevel("fp32", 4e-7, _F32, _F32, block=512, colour="#56b4e9"),
+        BlockedLevel("int16", 1.4e-4, _I16, _I32, block=256, peak=32767, norm=_INT16_NORM, colour="#009e73"),
+        BlockedLevel("fp16", 2.9e-4, _F16, _F32, block=512, peak=2**12, colour="#f0e442"),
+        BlockedLevel("bf16", 2.4e-3, np.dtype(ml_dtypes.bfloat16), _F32, block=1024, colour="#cc79a7"),
+        BlockedLevel("int8r", 1.05e-2, _I8, _I32, block=1024, peak=127, rotation=16, colour="#e69f00"),
+        BlockedLevel("int8", 1.1e-2, _I8, _I32, block=1024, peak=127, colour="#d55e00"),
     )
 }
 
@@ -57,14 +58,14 @@ LEVELS = {
 LOW_BIT_LEVELS: dict[str, LowBitLevel] = {
     level.name: level
     for level in (
-        StochasticLevel("sr8", 1.4e-2, 8, DOT),
-        NearestLevel("w4", 0.095, 4, DOT),
-        NearestLevel("w3", 0.18, 3, LOOKUP),
-        StochasticLevel("sr4", 0.19, 4, DOT),
-        NearestLevel("w2", 0.34, 2, LOOKUP),
-        NearestLevel("w1", 0.6, 1, LOOKUP),
-        StochasticLevel("sr2", 0.9, 2, LOOKUP),
-        StochasticLevel("sr1", 3.0, 1, LOOKUP),
+        StochasticLevel("sr8", 1.4e-2, 8, DOT, colour="#f6e8c3"),
+        NearestLevel("w4", 0.095, 4, DOT, colour="#dadaeb"),
+        NearestLevel("w3", 0.18, 3, LOOKUP, colour="#9e9ac8"),
+        StochasticLevel("sr4", 0.19, 4, DOT, colour="#d8b365"),
+        NearestLevel("w2", 0.34, 2, LOOKUP, colour="#6a51a3"),
+        NearestLevel("w1", 0.6, 1, LOOKUP, colour="#3f007d"),
+        StochasticLevel("sr2", 0.9, 2, LOOKUP, colour="#8c510a"),
+        StochasticLevel("sr1", 3.0, 1, LOOKUP, colour="#543005"),
     )
 }
 _CORRECTIONS = (REMAINDER, ROUNDED), (ROUNDED, REMAINDER), (ROUNDED, ROUNDED)
@@ -77,9 +78,9 @@ TENSOR_LEVELS = {
                 TensorLevel(x.name, x.nominal_error, x)
                 for x in map(LEVELS.__getitem__, ("fp64", "fp32", "fp16", "bf16", "int8"))
             ),
-            TensorLevel("fp16x3", 5e-7, LEVELS["fp16"], _CORRECTIONS),
-            TensorLevel("fp16x2", 2.1e-4, LEVELS["fp16"], _CORRECTIONS[1:]),
-            TensorLevel("tf32", 2.8e-4, LEVELS["fp32"], is_tf32=True),
+            TensorLevel("fp16x3", 5e-7, LEVELS["fp16"], _CORRECTIONS, colour="#c7eae5"),
+            TensorLevel("fp16x2", 2.1e-4, LEVELS["fp16"], _CORRECTIONS[1:], colour="#80cdc1"),
+            TensorLevel("tf32", 2.8e-4, LEVELS["fp32"], is_tf32=True, colour="#01665e"),
         ),
         key=lambda level: level.nominal_error,
     )
@@ -88,10 +89,24 @@ _ALL: dict[str, Level] = {**LEVELS, **LOW_BIT_LEVELS}
 _ALL |= {name: level for name, level in TENSOR_LEVELS.items() if name not in _ALL}
 
 
+def register_level(level: BlockedLevel) -> BlockedLevel:
+    """Adds a level that the search tries on a CPU. It must ask no more of the kernels than a built-in level does."""
+    if not re.fullmatch(r"\w+", level.name) or _ALL.get(level.name, level) != level:
+        raise ArgumentError(f"a level needs a new name of letters and digits, and {level.name!r} is not one")
+    if not re.fullmatch("#[0-9a-fA-F]{6}", level.colour):
+        raise ArgumentError(f"the colour of {level.name} is {level.colour!r}; write it as #rrggbb")
+    if not (level.nominal_error > LEVELS["fp32"].nominal_error and level.has_kernel_of(LEVELS.values())):
+        raise ArgumentError(f"no kernel computes the level {level.name}; docs/passes.md lists what its fields may be")
+    _ALL[level.name] = LEVELS[level.name] = level
+    for each in sorted(LEVELS.values(), key=lambda each: each.nominal_error):
+        LEVELS[each.name] = LEVELS.pop(each.name)
+    return level
+
+
 def level_named(spelling: str) -> Level:
-    """A name, and perhaps options in braces."""
+    """The level for a name, which options in braces may follow."""
     if not isinstance(spelling, str):
-        raise _unknown(spelling)
+        raise unknown_name("level", spelling, _ALL)
     return _ALL.get(spelling) or _with_options(spelling)
 
 
@@ -99,18 +114,14 @@ def level_named(spelling: str) -> Level:
 def _with_options(spelling: str) -> Level:
     match = re.fullmatch(r"(\w+)\{([^{}]*)\}", spelling)
     if not (match and match[1] in _ALL):
-        raise _unknown(spelling)
+        raise unknown_name("level", spelling, _ALL)
     return with_options(_ALL[match[1]], match[2])
 
 
-def _unknown(spelling: object) -> ArgumentError:
-    return ArgumentError(f"there is no level {spelling!r}; choose from {', '.join(_ALL)}")
-
-
 def seeded(spelling: str, seed: int) -> str:
-    """With this seed, if the level draws and has none of its own."""
+    """The level's spelling with this seed added, if it is stochastic and has no seed of its own."""
     level = level_named(spelling)
-    is_open = isinstance(level, StochasticLevel) and not level.seed
+    is_open = level.is_stochastic and "seed=" not in level.options
     return str(with_options(_ALL[level.name], f"{level.options},seed={seed % SEEDS}") if is_open else level)
 
 

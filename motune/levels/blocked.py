@@ -1,28 +1,30 @@
 """The levels that any product can take, stated in NumPy. Kernels on every target are tested against this.
 
 Each cuts K into blocks. Below the program's own precision, each row of A and each column of B gets one
-*step* per block: it is divided by that step and rounded to the operand type. The block's sums are multiplied
-by both steps, in the program's dtype, and added to the result. So a level has the program's range whatever
+*scale* per block: it is divided by that scale and rounded to the operand type. The block's sums are multiplied
+by both scales, in the program's dtype, and added to the result. So a level has the program's range whatever
 its operand type, and no row affects another.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from motune.levels.level import Array, Level
+from motune.levels.level import Array, Level, scaled
 
-#: The reciprocal of a step below 1/BOOST could overflow, so such a step and its values are scaled up first.
-BOOST = 2.0**64
 #: Squares of float64 values leave the type's range unless the values lie within this factor of 1.
 SQUARE_RANGE = 2.0**500
 
 
 @dataclass(frozen=True)
 class BlockedLevel(Level):
+    """A level that rounds both operands to the type `operands`, and sums their products in the type `sums`."""
+
+    family = "blocked"
     operands: np.dtype[Any]
     sums: np.dtype[Any]
     #: The length along K over which sums run before they join the result.
@@ -39,6 +41,13 @@ class BlockedLevel(Level):
     def is_integer(self) -> bool:
         return self.sums.kind == "i"
 
+    def has_kernel_of(self, levels: Iterable[BlockedLevel]) -> bool:
+        """Whether the kernel of one of these integer levels computes this level too, with no sum that overflows."""
+        fits = self.block in (64, 128, 256, 512, 1024) and self.block * self.peak**2 < 2**31
+        same = (x for x in levels if x.is_integer and (x.operands, x.sums) == (self.operands, self.sums))
+        is_plain = type(self) is BlockedLevel and self.rotation in (1, 16) and self.norm is None
+        return fits and is_plain and any(0 < self.peak <= x.peak for x in same)
+
     def is_scaled(self, dtype: np.dtype[Any]) -> bool:
         """Whether the operands of a product of this dtype are scaled and rounded."""
         return self.operands != dtype
@@ -50,24 +59,23 @@ class BlockedLevel(Level):
         total = np.zeros((), a.dtype)
         with np.errstate(all="ignore"):
             for start in range(0, a.shape[-1], self.block):
-                rows, row_steps = self.quantise(a[..., start : start + self.block])
-                columns, column_steps = self.quantise(b.mT[..., start : start + self.block])
+                rows, row_scales = self.quantise(a[..., start : start + self.block])
+                columns, column_scales = self.quantise(b.mT[..., start : start + self.block])
                 # float64 holds every integer sum exactly.
                 sums = rows.astype(np.float64) @ columns.astype(np.float64).mT
-                total = total + sums.astype(a.dtype) * row_steps * column_steps.mT
+                total = total + sums.astype(a.dtype) * row_scales * column_scales.mT
         return total
 
     def quantise(self, block: Array) -> tuple[Array, Array]:
-        """A block's rounded values and its steps. K is the last axis."""
+        """A block's rounded values and its scales. K is the last axis."""
         block = self._rotated(block)
-        steps = self._steps(block)
-        boost = np.where(steps < 1 / BOOST, BOOST, 1).astype(block.dtype)
-        scaled = np.nan_to_num(block * boost * (1 / (steps * boost)))
-        rounded = np.rint(scaled) if self.is_integer else scaled.astype(np.float32)
-        return rounded.astype(self.operands), steps
+        scales = self._scales(block)
+        values = scaled(block, scales)
+        rounded = np.rint(values) if self.is_integer else values.astype(np.float32)
+        return rounded.astype(self.operands), scales
 
     def _rotated(self, block: Array) -> Array:
-        """Padded with zeros to whole groups."""
+        """The block after the Hadamard rotation, padded with zeros to a multiple of `rotation`."""
         *lines, depth = block.shape
         x = np.pad(block, [*[(0, 0)] * len(lines), (0, -depth % self.rotation)]) * self.rotation**-0.5
         for stage in range(self.rotation.bit_length() - 1):
@@ -75,20 +83,20 @@ class BlockedLevel(Level):
             x = np.stack([low + high, low - high], axis=-2).reshape(x.shape)
         return np.asarray(x)
 
-    def _steps(self, block: Array) -> Array:
-        """One step per row: 1 for a row of zeros, and NaN for one that is not finite."""
+    def _scales(self, block: Array) -> Array:
+        """One scale per row: 1 for a row of zeros, and NaN for one that is not finite."""
         largest = np.abs(block).max(axis=-1, keepdims=True)
         limits = np.finfo(block.dtype)
         if self.is_integer:
-            steps = largest / self.peak
+            scales = largest / self.peak
             if self.norm:
-                steps = np.maximum(steps, (self._norms(block, largest) / self.norm).astype(block.dtype))
-            # This rounds a subnormal step up, so that no scaled value passes the peak.
-            steps = steps + limits.smallest_subnormal
+                scales = np.maximum(scales, (self._norms(block, largest) / self.norm).astype(block.dtype))
+            # This rounds a subnormal scale up, so that no scaled value passes the peak.
+            scales = scales + limits.smallest_subnormal
         else:
             binade = np.ldexp(np.ones_like(largest), np.frexp(largest)[1] - 1)
-            steps = np.maximum(binade, limits.smallest_normal) / self.peak
-        return np.where(np.isfinite(largest), np.where(largest == 0, 1, steps), np.nan)
+            scales = np.maximum(binade, limits.smallest_normal) / self.peak
+        return np.where(np.isfinite(largest), np.where(largest == 0, 1, scales), np.nan)
 
     def _norms(self, block: Array, largest: Array) -> Array:
         """Each row's 2-norm in float64, or a bound on it where the squares are out of range."""

@@ -1,7 +1,8 @@
 """The levels that keep a constant operand in a few bits, and what their two kernels compute, stated in NumPy.
 
-A *line* of the constant is what one output sums over. Each of its weights becomes `low + step * code`, with a low and a
-step for each group of 128 along K. The other operand's *vectors* are rounded at run time, with a step per block of 64:
+A *line* is the row or column of the constant that one output sums over. Each weight becomes `low + scale * code`, with
+a low and a scale for each group of 128 along K. The other operand's *vectors* are rounded at run time, with a scale for
+each block of 64:
 
 - `lookup` splits the codes into bit planes, and reads each bit as ±1. For every four values of a vector it tabulates
   the sixteen signed sums in int8. Four bits of a plane pick one entry, so the work falls with the number of planes.
@@ -10,14 +11,13 @@ step for each group of 128 along K. The other operand's *vectors* are rounded at
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from motune.levels.blocked import BOOST
-from motune.levels.level import Array, Level
+from motune.levels.level import Array, Level, scaled
 
 GROUP = 128
 BLOCK = 64
@@ -37,17 +37,21 @@ class Rounded:
     codes: Array
     #: By line and group.
     lows: Array
-    steps: Array
+    scales: Array
     #: For each place along K, the sum over the lines of the squared error that is to be expected.
     variances: Array
 
     def values(self, index: int = 0) -> Array:
-        lows, steps = (x.repeat(GROUP, axis=-1)[:, : self.codes.shape[-1]] for x in (self.lows, self.steps))
-        return np.asarray(lows + steps * self.codes[index])
+        lows, scales = (x.repeat(GROUP, axis=-1)[:, : self.codes.shape[-1]] for x in (self.lows, self.scales))
+        return np.asarray(lows + scales * self.codes[index])
 
 
 @dataclass(frozen=True)
-class LowBitLevel(Level, ABC):
+class LowBitLevel(Level):
+    """A level that rounds a constant operand to `bits` bits ahead of time. A subclass says how."""
+
+    family = "low-bit"
+    needs_constant = True
     bits: int
     kernel: str
     #: How many roundings of the constant are kept. Successive calls take them in turn.
@@ -57,6 +61,17 @@ class LowBitLevel(Level, ABC):
     def top(self) -> int:
         """The largest code."""
         return (1 << self.bits) - 1
+
+    @property
+    def option_values(self) -> dict[str, range | tuple[str, ...]]:
+        # Codes of three bits do not divide a byte, and eight planes would overflow the look-up's sums.
+        return {"kernel": {3: (LOOKUP,), 8: (DOT,)}.get(self.bits, (LOOKUP, DOT))}
+
+    def evaluate(self, a: Array, b: Array, weights: str, site: str) -> Array:
+        x, lines = (a, b.mT) if weights == "b" else (b.mT, a)
+        result = self.product(x.reshape(-1, x.shape[-1]), lines.reshape(lines.shape[-2:]), site)
+        result = result.reshape(*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), x.shape[-2], -1)
+        return result if weights == "b" else result.mT
 
     @abstractmethod
     def _round(self, lines: Array, site: str, first: int) -> Rounded: ...
@@ -83,20 +98,20 @@ class LowBitLevel(Level, ABC):
             for part in self.rounded(lines, site):
                 multiply = self._look_up if self.kernel == LOOKUP else self._dot
                 coded, totals = multiply(in_blocks(vectors), in_blocks(part.codes[index]), dither)
-                lows, steps = (x.repeat(GROUP // BLOCK, axis=-1) for x in (part.lows, part.steps))
-                results.append((coded * steps + totals[:, None] * lows).sum(axis=-1))
+                lows, scales = (x.repeat(GROUP // BLOCK, axis=-1) for x in (part.lows, part.scales))
+                results.append((coded * scales + totals[:, None] * lows).sum(axis=-1))
         return np.concatenate(results, axis=-1).astype(vectors.dtype)
 
     def _dot(self, x: Array, codes: Array, dither: Array) -> tuple[Array, Array]:
         """By vector, line and block, the sum of the values times the codes; and by vector and block, of the values."""
-        scaled, steps = _scaled(x, np.abs(x).max(axis=-1))
-        values = np.rint(scaled + dither[:BLOCK]).astype(float) * steps[..., None]
+        x, scales = _scaled(x, np.abs(x).max(axis=-1))
+        values = np.rint(x + dither[:BLOCK]).astype(float) * scales[..., None]
         return np.einsum("mbk,nbk->mnb", values, codes), values.sum(axis=-1)
 
     def _look_up(self, x: Array, codes: Array, dither: Array) -> tuple[Array, Array]:
         a, b, c, d = np.abs(_quarters(x))
-        scaled, steps = _scaled(x, ((a + b) + (c + d)).max(axis=-1))
-        a, b, c, d = _quarters(scaled)
+        values, scales = _scaled(x, ((a + b) + (c + d)).max(axis=-1))
+        a, b, c, d = _quarters(values)
         free = np.stack([low + high for high in (-c - d, c - d) for low in (-a - b, a - b, b - a, a + b)], axis=-2)
         free = np.rint(free + dither.reshape(-1, TABLES)).astype(float)
         tables = np.concatenate([free, -free[..., ::-1, :]], axis=-2)
@@ -105,7 +120,7 @@ class LowBitLevel(Level, ABC):
             entries = sum((quarter >> plane & 1) << n for n, quarter in enumerate(_quarters(codes)))
             sums = sums + 2**plane * tables[:, blocks, entries, np.arange(TABLES)].sum(axis=-1)
         totals = x.sum(axis=-1, dtype=float)
-        return (sums * steps[:, None] + self.top * totals[:, None]) / 2, totals
+        return (sums * scales[:, None] + self.top * totals[:, None]) / 2, totals
 
 
 def in_blocks(x: Array) -> Array:
@@ -121,8 +136,6 @@ def _quarters(blocks: Array) -> Array:
 
 
 def _scaled(blocks: Array, largest: Array) -> tuple[Array, Array]:
-    """The blocks over their steps, and the steps: 0 for a block of zeros, and NaN for one that is not finite."""
-    steps = largest / PEAK + np.finfo(blocks.dtype).smallest_subnormal
-    boost = np.where(steps < 1 / BOOST, BOOST, 1).astype(blocks.dtype)
-    scaled = np.nan_to_num(blocks * boost[..., None] * (1 / (steps * boost))[..., None])
-    return scaled, np.where(np.isfinite(largest), steps * (largest > 0), np.nan)
+    """The blocks over their scales, and the scales: 0 for a block of zeros, and NaN for one that is not finite."""
+    scales = largest / PEAK + np.finfo(blocks.dtype).smallest_subnormal
+    return scaled(blocks, scales[..., None]), np.where(np.isfinite(largest), scales * (largest > 0), np.nan)

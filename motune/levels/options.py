@@ -8,15 +8,10 @@ from typing import Any
 
 from motune.errors import ArgumentError
 from motune.levels.level import Level
-from motune.levels.low_bit import DOT, LOOKUP, LowBitLevel
-from motune.levels.stochastic import StochasticLevel
-
-SEEDS = 2**63 - 1
-_NUMBERS = {"indexes": range(1, 1025), "seed": range(SEEDS)}
 
 
 def split_outside_braces(text: str, separator: str = ",") -> list[str]:
-    """`separator` is a regular expression."""
+    """Splits text at each match of the regular expression `separator` that is not inside braces."""
     parts, start, depth = list[str](), 0, 0
     for match in re.finditer(rf"[{{}}]|{separator}", text):
         depth += {"{": 1, "}": -1}.get(match[0], 0)
@@ -26,8 +21,8 @@ def split_outside_braces(text: str, separator: str = ",") -> list[str]:
 
 
 def with_options(level: Level, text: str) -> Level:
-    """A level that is at its defaults, with these options."""
-    allowed, changes = _allowed(level), dict[str, Any]()
+    """Applies the options in `text` to a level that has none yet."""
+    allowed, changes = level.option_values, dict[str, Any]()
     for item in filter(None, map(str.strip, text.split(","))):
         option, _, word = (part.strip() for part in item.partition("="))
         if option not in allowed:
@@ -41,11 +36,3 @@ def with_options(level: Level, text: str) -> Level:
         changes[option] = value
     changes = {option: value for option, value in sorted(changes.items()) if value != getattr(level, option)}
     return replace(level, **changes, options=",".join(f"{option}={value}" for option, value in changes.items()))
-
-
-def _allowed(level: Level) -> dict[str, range | tuple[str, ...]]:
-    if not isinstance(level, LowBitLevel):
-        return {}
-    # Codes of three bits do not divide a byte, and eight planes would overflow the look-up's sums.
-    kernels = {3: (LOOKUP,), 8: (DOT,)}.get(level.bits, (LOOKUP, DOT))
-    return {**(_NUMBERS if isinstance(level, StochasticLevel) else {}), "kernel": kernels}

@@ -14,14 +14,20 @@ import numpy as np
 from motune.levels.level import Array
 from motune.levels.low_bit import BLOCK, GROUP, LowBitLevel, Rounded
 
+SEEDS = 2**63 - 1
 #: The chance of going up is a multiple of 2⁻¹⁶.
 _FRACTION_BITS = 16
 
 
 @dataclass(frozen=True)
 class StochasticLevel(LowBitLevel):
+    is_stochastic = True
     indexes: int = 8
     seed: int = 0
+
+    @property
+    def option_values(self) -> dict[str, range | tuple[str, ...]]:
+        return {"indexes": range(1, 1025), "seed": range(SEEDS), **super().option_values}
 
     def dithers(self, site: str) -> Array:
         # They stop short of ±½, so that no value passes the peak.
@@ -37,10 +43,10 @@ class StochasticLevel(LowBitLevel):
         codes = (random < fractions).view(np.uint8)
         codes += whole
 
-        chances, steps = fractions * np.float32(2.0**-_FRACTION_BITS), span / self.top
-        variances = np.einsum("nk,n->k", chances * (1 - chances), np.square(steps[:, 0], dtype=float))
+        chances, scales = fractions * np.float32(2.0**-_FRACTION_BITS), span / self.top
+        variances = np.einsum("nk,n->k", chances * (1 - chances), np.square(scales[:, 0], dtype=float))
         groups = math.ceil(lines.shape[-1] / GROUP)
-        return Rounded(codes, lows.repeat(groups, axis=-1), steps.repeat(groups, axis=-1), variances)
+        return Rounded(codes, lows.repeat(groups, axis=-1), scales.repeat(groups, axis=-1), variances)
 
     def _random(self, count: int, site: str, *others: int) -> Array:
         """16 bits each, by index. An index gets the same whatever the number of them."""

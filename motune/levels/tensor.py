@@ -1,6 +1,6 @@
 """What the levels compute on a GPU, stated in NumPy.
 
-One call of cuBLAS takes the whole of K, so each row of A and each column of B has one step, and not one per block.
+One call of cuBLAS takes the whole of K, so each row of A and each column of B has one scale, and not one per block.
 """
 
 from __future__ import annotations
@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from motune.levels.blocked import BOOST, BlockedLevel
-from motune.levels.level import Array, Level
+from motune.levels.blocked import BlockedLevel
+from motune.levels.level import Array, Level, scaled
 
 #: The two parts of an operand: as it rounds, and what is left of it, rounded too.
 ROUNDED, REMAINDER = 0, 1
@@ -19,7 +19,10 @@ ROUNDED, REMAINDER = 0, 1
 
 @dataclass(frozen=True)
 class TensorLevel(Level):
-    #: The level whose operand type and steps it has.
+    """A level that runs as one call of cuBLAS."""
+
+    family = "tensor"
+    #: The level whose operand type and scales it has.
     rounding: BlockedLevel
     #: For each product that it sums, the part of A and the part of B. Small ones come first, and lose less that way.
     terms: tuple[tuple[int, int], ...] = ((ROUNDED, ROUNDED),)
@@ -36,16 +39,15 @@ class TensorLevel(Level):
         if not self.rounding.is_scaled(a.dtype) or a.shape[-1] == 0:
             return np.asarray(self._seen(a) @ self._seen(b))
         with np.errstate(all="ignore"):
-            (rows, row_steps), (columns, column_steps) = self._parts(a), self._parts(b.mT)
+            (rows, row_scales), (columns, column_scales) = self._parts(a), self._parts(b.mT)
             sums = sum(rows[left] @ columns[right].mT for left, right in self.terms)
-            return np.asarray(np.asarray(sums).astype(a.dtype) * row_steps * column_steps.mT)
+            return np.asarray(np.asarray(sums).astype(a.dtype) * row_scales * column_scales.mT)
 
     def _parts(self, lines: Array) -> tuple[list[Array], Array]:
         level = self.rounding_at(lines.shape[-1])
-        rounded, steps = level.quantise(lines)
-        boost = np.where(steps < 1 / BOOST, BOOST, 1).astype(lines.dtype)
-        rest = np.nan_to_num(lines * boost * (1 / (steps * boost))) - rounded.astype(lines.dtype)
-        return [self._seen(x).astype(float) for x in (rounded, rest.astype(np.float32).astype(level.operands))], steps
+        rounded, scales = level.quantise(lines)
+        rest = scaled(lines, scales) - rounded.astype(lines.dtype)
+        return [self._seen(x).astype(float) for x in (rounded, rest.astype(np.float32).astype(level.operands))], scales
 
     def _seen(self, x: Array) -> Array:
         return to_tf32(x) if self.is_tf32 else x

@@ -1,9 +1,7 @@
-"""The passes between a captured graph and a compiled program. Importing this package registers them."""
+"""The passes, one to a file. Importing this package registers them. `driver/pipeline.py` puts them in order."""
 
-from motune.passes.adjuster import Adjuster
-from motune.passes.calibrator import Calibrator
-from motune.passes.finalizer import Finalizer
-from motune.passes.marker import Marker
-from motune.passes.simplify import Simplify
+import importlib
+import pkgutil
 
-__all__ = ["Adjuster", "Calibrator", "Finalizer", "Marker", "Simplify"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

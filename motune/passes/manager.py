@@ -1,4 +1,4 @@
-"""Passes, their registry, and pipelines.
+"""Passes, their registry, and the manager that runs them as a pipeline.
 
 A pipeline's text is pass names between commas, each with its options in braces:
 `simplify,mark,adjust{budget=1e-3 levels=int8,int16 pin=2:fp32},finalize`.
@@ -11,17 +11,44 @@ import re
 import time
 import typing
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from types import NoneType, UnionType
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-from motune.errors import ArgumentError, IRError
-from motune.ir.graph import Graph
+from motune.backends.backend import Executable
+from motune.errors import ArgumentError, IRError, unknown_name
+from motune.guard.insertion import Guarded
+from motune.guard.observation import Observed
+from motune.ir.graph import Graph, Op
+from motune.ir.plan import Plan
 from motune.ir.verifier import verify
 from motune.levels.options import split_outside_braces
+from motune.search.environment import Environment
+from motune.search.findings import Findings
 
-if TYPE_CHECKING:
-    from motune.passes.context import Context
+#: Hears a pass's name, and the graph that it returned.
+AfterPass = Callable[[str, Graph], None]
+
+
+@dataclass
+class Context(Environment):
+    """What the passes of one pipeline share, and what they leave besides the graph."""
+
+    after_pass: AfterPass | None = None
+    #: The name and seconds of each pass that has run. A pass's time includes that of any passes that it runs itself.
+    timings: list[tuple[str, float]] = field(default_factory=list)
+    #: These are set by `adjust`, `insert-guards`, `observe` and `codegen`.
+    findings: Findings | None = None
+    guard: Guarded | None = None
+    observed: Observed | None = None
+    executable: Executable | None = None
+
+    def compile(self, graph: Graph, plan: Plan, **options: Any) -> tuple[Executable, Observed | None]:
+        own = Context(self.target, self.threads, cache=self.cache)
+        Pipeline((PASSES["finalize"](**options),)).run(replace(graph, plan=plan), own)
+        assert own.executable
+        return own.executable, own.observed
 
 
 @dataclass(frozen=True)
@@ -30,9 +57,19 @@ class Pass(ABC):
 
     #: The name in a pipeline's text.
     name: ClassVar[str]
+    #: The names of the passes whose work it builds on. The manager runs those first that are not done.
+    requires: ClassVar[tuple[str, ...]] = ()
+    #: What it does with samples, such as "measures errors", if it cannot run without any.
+    uses_samples: ClassVar[str] = ""
+    #: Whether it can take ops that have regions. If not, the manager runs `unfuse` first.
+    sees_regions: ClassVar[bool] = False
 
     @abstractmethod
     def run(self, graph: Graph, context: Context) -> Graph: ...
+
+    def is_done(self, graph: Graph) -> bool:
+        """Whether the graph shows that a pass which requires this one need not wait for it."""
+        return False
 
 
 P = TypeVar("P", bound=Pass)
@@ -54,32 +91,60 @@ def register(cls: type[P]) -> type[P]:
 
 @dataclass(frozen=True)
 class Pipeline(Pass):
-    """Runs passes in order, timing each and verifying what it returns."""
+    """The pass manager. It runs passes in order, each after those that it requires, and verifies what each returns."""
 
     name = "pipeline"
+    sees_regions = True
     passes: tuple[Pass, ...]
 
     @classmethod
     def parse(cls, text: str) -> Pipeline:
-        return cls(tuple(_parse_pass(item) for item in split_outside_braces(text)))
+        return cls(tuple(_parse_pass(item) for item in split_outside_braces(text)) if text.strip() else ())
 
     def run(self, graph: Graph, context: Context) -> Graph:
+        run = _Run(graph, context)
         for step in self.passes:
-            start = time.perf_counter()
-            before, graph = graph, step.run(graph, context)
-            context.timings.append((step.name, time.perf_counter() - start))
-            try:
-                _verify_result(before, graph)
-            except IRError as error:
-                raise IRError(f"the pass {step.name!r} left an invalid graph: {error}") from error
-            context.after_pass(step.name, graph)
-        return graph
+            run.step(step)
+        return run.graph
 
 
-def _verify_result(before: Graph, after: object) -> None:
+class _Run:
+    """A pipeline under way."""
+
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self.graph, self.context = graph, context
+        #: The ops that the verifier has passed, and the pass that gave the present graph.
+        self.sound, self.latest = set[Op](), ""
+
+    def step(self, step: Pass, waiting: tuple[str, ...] = ()) -> None:
+        context, before = self.context, self.prepare(step, waiting)
+        start, timings = time.perf_counter(), [*context.timings]
+        self.graph, self.latest = step.run(before, context), step.name
+        context.timings = [*timings, (step.name, time.perf_counter() - start)]
+        try:
+            _verify_result(before, self.graph, self.sound)
+        except IRError as error:
+            raise IRError(f"the pass {step.name!r} left an invalid graph: {error}") from error
+        self.sound = set(self.graph.ops)
+        if context.after_pass:
+            context.after_pass(step.name, self.graph)
+
+    def prepare(self, step: Pass, waiting: tuple[str, ...]) -> Graph:
+        """Runs what a pass requires, or says what it lacks. `waiting` are the passes that require this one."""
+        if step.name in waiting:
+            raise ArgumentError(f"the passes {', '.join(waiting)} require each other; drop one of the requirements")
+        if step.uses_samples and not self.context.samples:
+            raise ArgumentError(f"{step.name} {step.uses_samples} on samples, and there are none; give at least one")
+        for needed in map(_parse_pass, (*step.requires, *([] if step.sees_regions else ["unfuse"]))):
+            if needed.name != self.latest and not needed.is_done(self.graph):
+                self.step(needed, (*waiting, step.name))
+        return self.graph
+
+
+def _verify_result(before: Graph, after: object, sound: set[Op]) -> None:
     if not isinstance(after, Graph):
         raise IRError(f"it returned {type(after).__name__}; return a Graph")
-    verify(after)
+    verify(after, sound)
     # Callers and samples are matched to a graph by position.
     if _interface(after) != _interface(before):
         raise IRError(
@@ -98,8 +163,8 @@ def _parse_pass(text: str) -> Pass:
         raise ArgumentError(f"{text!r} is not a pass; write name or name{{option=value}}")
     name, body = match[1], (match[2] or "").strip()
     if name not in PASSES:
-        raise ArgumentError(f"there is no pass {name!r}; choose from {', '.join(sorted(PASSES))}")
-    fields = {field.name: field for field in dataclasses.fields(PASSES[name])}
+        raise unknown_name("pass", name, sorted(PASSES))
+    fields = {each.name: each for each in dataclasses.fields(PASSES[name])}
     options = {}
     for item in split_outside_braces(body, r"[\s,]+(?=\w+=)") if body else ():
         option, _, value = item.partition("=")
@@ -109,8 +174,8 @@ def _parse_pass(text: str) -> Pass:
             options[option] = _parse_value(value, _option_type(PASSES[name], option))
         except (ValueError, KeyError):
             raise ArgumentError(f"{name}'s {option} is {fields[option].type}, and not {value!r}") from None
-    for option, field in fields.items():
-        if option not in options and field.default is field.default_factory is dataclasses.MISSING:
+    for option, each in fields.items():
+        if option not in options and each.default is each.default_factory is dataclasses.MISSING:
             raise ArgumentError(f"{name} needs a value for {option}; write {name}{{{option}=...}}")
     return PASSES[name](**options)
 

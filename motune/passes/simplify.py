@@ -1,4 +1,4 @@
-"""Constant folding, common subexpressions, dead code, and identities that change no bit of any output.
+"""The `simplify` pass: constant folding, common subexpressions, dead code, and identities that change no output's bits.
 
 One sweep does it all: `_Simplifier.add` gives the simplest form of an op whose operands are in theirs.
 """
@@ -7,20 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from motune.ir import views
+from motune.ir.analysis.constants import constant_value
 from motune.ir.arrays import unbroadcast
-from motune.ir.constants import constant_value
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.operators import Broadcast, Cast, Constant, Operator, Pointwise, Slice, Update, View
+from motune.ir.ops.core import Broadcast, Cast, Constant, Operator, Pointwise, Slice, Update, View
 from motune.ir.types import Array, TensorType, broadcast_shapes
-from motune.passes.manager import Pass, register
-
-if TYPE_CHECKING:
-    from motune.passes.context import Context
+from motune.passes.manager import Context, Pass, register
 
 #: A constant of at most this many bytes is always worth folding, and is compared by value.
 SMALL = 256

@@ -11,8 +11,8 @@ from typing import TypeVar
 import networkx as nx
 
 from motune.errors import ArgumentError
+from motune.ir.analysis.sites import execution_ids, related, related_executions, sites
 from motune.ir.graph import Graph, Op
-from motune.ir.sites import execution_ids, related, related_executions, sites
 from motune.report.records import Report
 
 Id = TypeVar("Id", int, str)

@@ -1,4 +1,4 @@
-"""A colour for each level. The first seven are Okabe and Ito's, which colour-blind readers can tell apart."""
+"""How reports show levels: in which colour, and in which order."""
 
 from __future__ import annotations
 
@@ -10,32 +10,18 @@ from motune.levels import LEVELS, LOW_BIT_LEVELS, TENSOR_LEVELS, level_named
 @dataclass(frozen=True)
 class Colour:
     fill: str
-    #: For text on the fill, at a contrast of 4.5 or more.
-    ink: str = "#000000"
 
-
-# From cool to warm, as the levels run from accurate to coarse.
-_COLOURS = (
-    Colour("#0072b2", "#ffffff"),
-    Colour("#56b4e9"),
-    Colour("#009e73"),
-    Colour("#f0e442"),
-    Colour("#cc79a7"),
-    Colour("#e69f00"),
-    Colour("#d55e00"),
-)
-# Low-bit levels go by their bits, in purples for nearest rounding and browns for stochastic, from light to dark.
-_PURPLES = Colour("#dadaeb"), Colour("#9e9ac8"), Colour("#6a51a3", "#ffffff"), Colour("#3f007d", "#ffffff")
-_BROWNS = Colour("#f6e8c3"), Colour("#d8b365"), Colour("#8c510a", "#ffffff"), Colour("#543005", "#ffffff")
-_BY_LEVEL = dict(
-    zip([*LEVELS, "w4", "w3", "w2", "w1", "sr8", "sr4", "sr2", "sr1"], _COLOURS + _PURPLES + _BROWNS, strict=True)
-)
-_BY_LEVEL |= {"fp16x3": Colour("#c7eae5"), "fp16x2": Colour("#80cdc1"), "tf32": Colour("#01665e", "#ffffff")}
+    @property
+    def ink(self) -> str:
+        """Black or white, whichever has more contrast with the fill, by its luminance as WCAG 2 defines it."""
+        red, green, blue = (((byte / 255 + 0.055) / 1.055) ** 2.4 for byte in bytes.fromhex(self.fill[1:]))
+        return "#000000" if 0.2126 * red + 0.7152 * green + 0.0722 * blue > 0.179 else "#ffffff"
 
 
 def colour(level: str) -> Colour:
-    """Grey for a level that only a later release knows."""
-    return _BY_LEVEL.get(level, Colour("#bbbbbb"))
+    """Grey for a level that only a later release or a plug-in knows."""
+    is_known = level in LEVELS | LOW_BIT_LEVELS | TENSOR_LEVELS
+    return Colour(level_named(level).colour if is_known else "#bbbbbb")
 
 
 def rank(level: str) -> tuple[int, str]:

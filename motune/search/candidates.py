@@ -4,33 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from motune.backends.backend import Executable
 from motune.backends.signals import Signals
-from motune.backends.targets import Executable, build
-from motune.guard.limits import Guard
-from motune.guard.observation import Observation, Observed, Tolerance
-from motune.guard.ties import Kernel, long_tailed
+from motune.guard.observation import Observation, Tolerance
 from motune.ir.graph import Graph
+from motune.ir.plan import Guard, Plan
 from motune.ir.types import Array
-from motune.passes.context import Context
-from motune.passes.finalizer import apply_choices, apply_plan, is_narrowed
-from motune.search.plan import Plan
+from motune.search.environment import Environment
 
 
 class Candidate:
-    """An integer-only plan has no model, and fails a check where its guard would fire."""
+    """A plan compiled with the guard's measurements. `options` are those of the `finalize` pass.
 
-    def __init__(self, graph: Graph, plan: Plan, context: Context, kernel: Kernel = long_tailed) -> None:
-        self._observed = None
+    An integer-only plan has no error model, and fails a check where its guard would fire.
+    """
+
+    def __init__(self, graph: Graph, plan: Plan, context: Environment, **options: Any) -> None:
         if plan.ranges is None:
-            graph = apply_choices(graph, replace(plan, guard=Guard(outputs=(), watches_products=False)))
-            self._observed = Observed(graph, kernel, is_narrowed(plan))
-            graph = self._observed.graph
+            plan, options = replace(plan, guard=Guard(outputs=(), watches_products=False)), {"observe": True, **options}
         else:
-            graph = apply_plan(graph, replace(plan, guard=Guard() if context.guarded else None))
-        self.executable = build(graph, context.target, context.threads)
+            plan = replace(plan, guard=Guard() if context.guarded else None)
+        self.executable, self._observed = context.compile(graph, plan, **options)
 
     def run(self, inputs: Sequence[Array], turn: int, tolerance: Tolerance) -> tuple[list[Array], Observation | None]:
         """The values of the graph's outputs. The inputs stay unchanged."""
@@ -40,11 +38,11 @@ class Candidate:
         return outputs, self._observed.read(heard[0].cells, tolerance) if self._observed else None
 
 
-def compile_for_timing(graph: Graph, plan: Plan, context: Context) -> Executable:
-    """If the result is to be guarded, it pays for the guard's measurements."""
+def compile_for_timing(graph: Graph, plan: Plan, context: Environment, bands: bool = True) -> Executable:
+    """A program that raises no error, and that pays for the guard's measurements if the result is to be guarded."""
     if context.guarded and plan.choices:
-        return Candidate(graph, plan, context).executable
-    return build(apply_plan(graph, plan), context.target, context.threads)
+        return Candidate(graph, plan, context, lenient=True, bands=bands).executable
+    return context.compile(graph, plan, lenient=True, bands=bands)[0]
 
 
 def scratch_inputs(graph: Graph, arrays: Sequence[Array]) -> list[Array]:

@@ -6,12 +6,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from motune.errors import ArgumentError
-from motune.ir.constants import constant_sides
+from motune.ir.analysis.constants import constant_sides
+from motune.ir.analysis.sites import Site, can_take
 from motune.ir.graph import Op
-from motune.ir.sites import Site, can_take
-from motune.levels import LEVELS, LOW_BIT_LEVELS, Level, LowBitLevel, StochasticLevel, level_named
-from motune.passes.storage import STORAGE_ERRORS
-from motune.search.plan import LEVEL, STORAGE, Choice, Decision, Plan
+from motune.ir.plan import LEVEL, STORAGE, Choice, Plan
+from motune.levels import LEVELS, LOW_BIT_LEVELS, Level, level_named
+from motune.search.evaluator import Decision
+from motune.search.storage import STORAGE_ERRORS
 
 #: Unless `levels` names them, `w4` to `w1` are tried on at most this many vectors, and at least this many weights.
 _FEW_VECTORS, _MANY_WEIGHTS = 16, 1 << 14
@@ -47,7 +48,7 @@ def level_decisions(sites: Sequence[Site], levels: Collection[str] | None, pins:
 
 def _by_default(site: Site) -> Iterable[Level]:
     """A stochastic level is never among them: only the user knows that a program averages its noise away."""
-    low_bit = (level for level in LOW_BIT_LEVELS.values() if not isinstance(level, StochasticLevel))
+    low_bit = (level for level in LOW_BIT_LEVELS.values() if not level.is_stochastic)
     return [*LEVELS.values(), *(low_bit if all(map(_streams_weights, site.executions)) else ())]
 
 
@@ -76,7 +77,7 @@ def check_levels(sites: Sequence[Site], names: Mapping[int, str], option: str) -
         if not can_run_at(site, level := level_named(name)):
             possible = ", ".join(name for name, each in (LEVELS | LOW_BIT_LEVELS).items() if can_run_at(site, each))
             place = f" ({site.location})" if site.location else ""
-            cause = ", which needs one operand to be a constant matrix" * isinstance(level, LowBitLevel)
+            cause = ", which needs one operand to be a constant matrix" * level.needs_constant
             raise ArgumentError(f"{option}: site {id}{place} cannot run at {name}{cause}; choose from {possible}")
 
 

@@ -6,12 +6,20 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Protocol
 
-from motune.search.plan import Decision
-
 #: For each decision, the index of one of its choices. Index 0 is the most accurate.
 Setting = tuple[int, ...]
 #: A plan may be expected to meet a near-tie, and so to fall back, in this share of calls.
 MOST_FALLBACKS = 0.005
+
+
+@dataclass(frozen=True)
+class Decision:
+    """One thing for a search to settle."""
+
+    kind: str
+    key: str
+    #: By rising nominal error.
+    choices: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,15 @@ class Cost:
 
     def beats(self, other: Cost) -> bool:
         return self.seconds + max(self.noise, other.noise) < other.seconds
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Times in one call, as a mean over the samples."""
+
+    costs: Sequence[Sequence[Cost]]
+    #: The seconds of everything that no decision changes.
+    other_seconds: float
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from motune.search.evaluator import MOST_FALLBACKS, Errors, Setting
-from motune.search.plan import Decision
-from motune.search.profiler import Profile
+from motune.search.evaluator import MOST_FALLBACKS, Decision, Errors, Profile, Setting
 from motune.search.state import Repair, Search, Trial, changed, is_as_accurate
 
 

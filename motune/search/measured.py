@@ -15,28 +15,26 @@ from functools import cached_property
 import networkx as nx
 import numpy as np
 
-from motune.backends.targets import Executable
+from motune.backends.backend import Executable
 from motune.errors import CheckError
 from motune.guard.observation import Observation
 from motune.guard.ties import REACH, deciding
+from motune.ir.analysis.sites import Site, output_sites, planned_levels, related, sites
 from motune.ir.graph import Graph, Op
-from motune.ir.sites import Site, output_sites, related, sites
+from motune.ir.plan import Choice, Plan
 from motune.ir.types import Array
 from motune.levels import level_named
-from motune.passes.context import Context
-from motune.passes.finalizer import planned_levels
-from motune.passes.storage import STORAGE_ERRORS, fits_narrow_range, has_wide_values
 from motune.search.baseline import Baseline
 from motune.search.candidates import Candidate, compile_for_timing, scratch_inputs
 from motune.search.decisions import level_plan, merge_sites
-from motune.search.evaluator import MOST_FALLBACKS, Cost, Errors, Setting, Shadow
-from motune.search.lenient import without_errors
+from motune.search.environment import Environment
+from motune.search.evaluator import MOST_FALLBACKS, Cost, Decision, Errors, Profile, Setting, Shadow
 from motune.search.metrics import Sample, Score, relative_error
 from motune.search.parallel import ParallelVerifier
-from motune.search.plan import Choice, Decision, Plan
-from motune.search.profiler import Profile, profile_levels
+from motune.search.profiler import profile_levels
 from motune.search.shadow import Rerun, ShadowRunner
 from motune.search.silence import silent_sites, tie_density
+from motune.search.storage import STORAGE_ERRORS, fits_narrow_range, has_wide_values
 from motune.search.timing import seconds_of, take_turns
 from motune.search.worker import Question
 
@@ -60,7 +58,7 @@ class MeasuredEvaluator:
         graph: Graph,
         samples: Sequence[Sample],
         decide: Callable[[Sequence[Site]], Sequence[Decision]],
-        context: Context,
+        context: Environment,
         checkpoint: Callable[[str], None],
         storage: Decision | None = None,
         budget: float = math.inf,
@@ -80,7 +78,7 @@ class MeasuredEvaluator:
         self._levels = [[*map(level_named, decision.choices)] for decision in self.decisions]
         self._storage = [storage] if storage and self._can_narrow() else []
         self.decisions += self._storage
-        self._runner = ShadowRunner(context.target, context.threads)
+        self._runner = ShadowRunner(context)
         self._baseline = Baseline()
         self._shadows: dict[tuple[Setting, int | None], Shadow] = {}
         #: By setting, then by run and by output, each sample's score.
@@ -280,7 +278,7 @@ class MeasuredEvaluator:
         self._settle(functools.partial(self._checkpoint, "timing plans"))
         total = np.zeros(len(plans))
         for graph, group in self._groups.items():
-            executables = (self._compile_for_timing(graph, plan) for plan in plans)
+            executables = (compile_for_timing(graph, plan, self._context) for plan in plans)
             timers = [functools.partial(self._time_call, graph, executable, group[0]) for executable in executables]
             total += take_turns(timers, self._timing_seconds() / len(self._groups)).min(axis=0) * len(group)
         return total / len(self._samples)
@@ -303,9 +301,6 @@ class MeasuredEvaluator:
 
     def _timing_seconds(self) -> float:
         return min(_TIMING_SECONDS, (self._context.deadline - time.monotonic()) / 4)
-
-    def _compile_for_timing(self, graph: Graph, plan: Plan) -> Executable:
-        return compile_for_timing(without_errors(graph), plan, self._context)
 
     def _by_graph(self, samples: Sequence[Sample]) -> dict[Graph, list[Sample]]:
         groups = defaultdict(list)

@@ -13,8 +13,8 @@ from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from motune.errors import CheckError, TargetError
 from motune.guard.observation import Observation
 from motune.ir.graph import Graph
-from motune.passes.context import Context
 from motune.search import worker
+from motune.search.environment import Environment
 from motune.search.metrics import BuiltIn, Sample, Score
 from motune.search.worker import Job, Question, Result, Task, Unprepared
 
@@ -33,10 +33,11 @@ class _Broken(Exception):
 class ParallelVerifier:
     """One search's use of an executor, which stays the user's to shut down."""
 
-    def __init__(self, executor: Executor, graphs: Iterable[Graph], context: Context) -> None:
+    def __init__(self, executor: Executor, graphs: Iterable[Graph], context: Environment) -> None:
         self._executor, self._context = executor, context
         self._numbers = {graph: number for number, graph in enumerate(dict.fromkeys(graphs))}
-        self._job = Job(list(self._numbers), context.target.name, context.target.instruction_set, context.guarded)
+        target = context.target.name, context.target.instruction_set
+        self._job = Job(list(self._numbers), *target, context.guarded, type(context), context.cache)
         self._job_id = uuid.uuid4().hex
         #: Tasks that are no longer wanted, and may still be running.
         self._stragglers: list[Future[_Answer]] = []

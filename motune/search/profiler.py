@@ -13,22 +13,20 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from motune.backends.targets import Executable
+from motune.backends.backend import Executable
+from motune.ir.analysis.constants import is_constant, view_chain
+from motune.ir.analysis.sites import sites
 from motune.ir.arrays import unbroadcast
-from motune.ir.constants import is_constant, view_chain
 from motune.ir.graph import Graph, Op
-from motune.ir.operators import Constant, MatMul, Transpose
-from motune.ir.sites import sites
+from motune.ir.ops.core import Constant, MatMul, Transpose
+from motune.ir.plan import LEVEL, Choice, Plan
 from motune.ir.types import Array
-from motune.passes.context import Context
 from motune.search.candidates import compile_for_timing, scratch_inputs
-from motune.search.evaluator import Cost
-from motune.search.lenient import without_errors
-from motune.search.plan import LEVEL, Choice, Decision, Plan
+from motune.search.environment import Environment
+from motune.search.evaluator import Cost, Decision, Profile
 from motune.search.timing import take_turns
 
 #: The noise is the gap between the two best rounds, within these shares of the time. Two rounds can agree by
@@ -38,23 +36,17 @@ _NOISE_RANGE = (0.02, 0.2)
 _LARGE = 64 << 20
 
 
-@dataclass(frozen=True)
-class Profile:
-    """Times in one call, as a mean over the samples."""
-
-    costs: Sequence[Sequence[Cost]]
-    #: The seconds of everything that no decision changes.
-    other_seconds: float
-
-
 #: For each signature, its graph, its inputs and its number of samples.
 Calls = Sequence[tuple[Graph, Sequence[Array], int]]
 
 
 def profile_levels(
-    calls: Calls, decisions: Sequence[Decision], context: Context, timing_seconds: float, checkpoint: Callable[[], None]
+    calls: Calls,
+    decisions: Sequence[Decision],
+    context: Environment,
+    timing_seconds: float,
+    checkpoint: Callable[[], None],
 ) -> Profile:
-    calls = [(without_errors(graph), inputs, count) for graph, inputs, count in calls]
     levels = [decision for decision in decisions if decision.kind == LEVEL]
     profile = _profile_sites(calls, levels, context, timing_seconds, checkpoint)
     if len(levels) == len(decisions):
@@ -70,14 +62,18 @@ def profile_levels(
     for graph, inputs, count in calls:
         times = _best_rounds(graph, inputs, plans, context, timing_seconds / len(calls), checkpoint, whole=True)
         seconds += times * (count / samples)
-    # The decision answers for the operators that are no sites, and for whatever it saves in the sites besides.
+    # Charges the time of all operators other than products to the storage choice, and whatever it saves in products.
     shift = max(profile.other_seconds - seconds[0, 0], -seconds[0].min())
     costs = [Cost(float(best + shift), _cost(best, second).noise) for best, second in seconds.T]
     return Profile([*profile.costs, costs], 0.0)
 
 
 def _profile_sites(
-    calls: Calls, decisions: Sequence[Decision], context: Context, timing_seconds: float, checkpoint: Callable[[], None]
+    calls: Calls,
+    decisions: Sequence[Decision],
+    context: Environment,
+    timing_seconds: float,
+    checkpoint: Callable[[], None],
 ) -> Profile:
     names = list(dict.fromkeys(name for decision in decisions for name in decision.choices))
     plans = [_uniform_plan(decisions, name) for name in names] or [Plan()]
@@ -116,7 +112,7 @@ def _best_rounds(
     graph: Graph,
     inputs: Sequence[Array],
     plans: Sequence[Plan],
-    context: Context,
+    context: Environment,
     timing_seconds: float,
     checkpoint: Callable[[], None],
     whole: bool = False,
@@ -126,13 +122,14 @@ def _best_rounds(
     def timer_for(plan: Plan) -> Callable[[], Array]:
         @functools.cache
         def executable() -> Executable:
-            return compile_for_timing(graph, plan, context)
+            # A band has one time for all its members.
+            return compile_for_timing(graph, plan, context, bands=False)
 
         def timer() -> Array:
             checkpoint()
-            seconds = executable().profile(scratch_inputs(graph, inputs))
-            found = () if whole else context.analysis(sites, executable().graph)
-            parts = [seconds.pop(op, 0.0) for site in found for op in site.executions]
+            seconds = seconds_by_id(executable(), inputs)
+            found = () if whole else context.analysis(sites, graph)
+            parts = [seconds.pop(vars(op.operator)["id"], 0.0) for site in found for op in site.executions]
             return np.array(sum(seconds.values()) if whole else [*parts, sum(seconds.values())])
 
         return timer
@@ -143,6 +140,14 @@ def _best_rounds(
         np.sort(take_turns([*map(timer_for, batch)], timing_seconds / len(batches)), axis=0)[:2] for batch in batches
     ]
     return np.concatenate(times, axis=1)
+
+
+def seconds_by_id(executable: Executable, inputs: Sequence[Array]) -> dict[str, float]:
+    """Runs once, and gives the time of each product by its id. All other ops have the empty id."""
+    totals = defaultdict[str, float](float)
+    for op, seconds in executable.profile(scratch_inputs(executable.graph, inputs)).items():
+        totals[vars(op.operator).get("id", "")] += seconds
+    return totals
 
 
 def _footprint(graph: Graph) -> int:

@@ -9,15 +9,16 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
-from motune.backends.targets import Executable, Target, build
-from motune.ir.constants import view_chain
+from motune.backends.backend import Executable
+from motune.ir.analysis.constants import view_chain
+from motune.ir.analysis.sites import at_level, can_take
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.interpreter import interpret
-from motune.ir.operators import MatMul
-from motune.ir.sites import at_level, can_take
+from motune.ir.interpreter import evaluate_leniently, interpret
+from motune.ir.ops.core import MatMul
+from motune.ir.plan import Plan
 from motune.ir.types import Array, TensorType
-from motune.levels import Level, LowBitLevel, native_level
-from motune.search.lenient import evaluate_leniently
+from motune.levels import Level, native_level
+from motune.search.environment import Environment
 
 #: Runs the product at hand again, on the same operands, at any level.
 Rerun = Callable[[Level], Array]
@@ -29,14 +30,14 @@ _KEPT = 16
 
 
 class ShadowRunner:
-    def __init__(self, target: Target, threads: int) -> None:
+    def __init__(self, context: Environment) -> None:
         @functools.lru_cache(_KEPT)
         def executable(a: TensorType, b: TensorType, level: Level) -> Executable:
             builder = Builder("shadow")
             product = builder.add(MatMul(level=level.name), builder.input("a", a), builder.input("b", b))
-            return build(builder.finish([product]), target, threads)
+            return context.compile(builder.finish([product]), Plan())[0]
 
-        self._executable, self._target, self._threads = executable, target, threads
+        self._executable, self._context = executable, context
 
     def release(self) -> None:
         """Free the executables' buffers until the next run."""
@@ -46,13 +47,13 @@ class ShadowRunner:
         """One product at a level, or at its own precision if it cannot take that level."""
         if not can_take(op, level):
             level = native_level(op.type.dtype)
-        if isinstance(level, LowBitLevel):
+        if level.needs_constant:
             return self._low_bit(op, operands, level)
         a, b = op.operands
         return self._executable(a.type, b.type, level)(operands)[0]
 
     def _low_bit(self, op: Op, operands: Sequence[Array], level: Level) -> Array:
-        """On the program's own constant, so that what is packed here serves its plans too."""
+        """Runs a product on the program's own constant, so that the plans share what is packed here."""
         product, builder = at_level(op, level), Builder("shadow")
         side = "ab".index(product.weights)
         constant: list[Op] = []
@@ -60,7 +61,7 @@ class ShadowRunner:
             constant = [builder.add(link.operator, *constant)]
         pair = [*constant, builder.input("x", op.operands[1 - side].type)]
         graph = builder.finish([builder.add(product, pair[side], pair[1 - side])])
-        return build(graph, self._target, self._threads)([operands[1 - side]])[0]
+        return self._context.compile(graph, Plan())[0]([operands[1 - side]])[0]
 
     def run(self, graph: Graph, inputs: Sequence[Array], levels: Mapping[Op, Level], watch: Watcher) -> None:
         """Run a graph with its products at `levels`, and show each of them to `watch`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -9,23 +10,22 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from motune.guard.observation import Tolerance
+from motune.ir.analysis.sites import sites
 from motune.ir.graph import Graph, Op
-from motune.ir.indexing import Take
-from motune.ir.operators import Pointwise, Reduce, Update, View
-from motune.ir.sites import sites
+from motune.ir.ops.core import Pointwise, Reduce, Update, View
+from motune.ir.ops.indexing import Take
+from motune.ir.plan import Plan
 from motune.ir.types import Array
-from motune.passes.context import Context
 from motune.search.candidates import Candidate
-from motune.search.lenient import without_errors
+from motune.search.environment import Environment
 from motune.search.metrics import Sample
-from motune.search.plan import Plan
 
 #: Gaps whose mean is more standard deviations from 0 than this are taken to keep away from it.
 _CLEAR = 3.0
 
 
 def silent_sites(
-    groups: Mapping[Graph, Sequence[Sample]], plan: Plan, context: Context, checkpoint: Callable[[], None]
+    groups: Mapping[Graph, Sequence[Sample]], plan: Plan, context: Environment, checkpoint: Callable[[], None]
 ) -> set[str]:
     """The keys of the sites, of those that a plan lowers, whose values have no effect on any sample.
 
@@ -34,9 +34,12 @@ def silent_sites(
     """
     watched, heard = set[str](), set[str]()
     for graph, samples in groups.items():
-        found, lenient = context.analysis(sites, graph), without_errors(graph)
+        found, compile = (
+            context.analysis(sites, graph),
+            functools.partial(Candidate, graph, context=context, lenient=True),
+        )
         keys = {vars(op.operator)["id"]: site.key for site in found for op in site.executions}
-        here, candidate = set[str](), Candidate(lenient, plan, context)
+        here, candidate = set[str](), compile(plan)
         for sample in samples:
             checkpoint()
             _, observation = candidate.run(sample.arrays, 0, Tolerance())
@@ -48,10 +51,10 @@ def silent_sites(
         picked = _picked_from(graph)
         doubtful = {site.key for site in found if site.key in here - heard and picked.issuperset(site.executions)}
         heard |= here - doubtful
-        exact = Candidate(lenient, Plan(), context) if doubtful else candidate
+        exact = compile(Plan()) if doubtful else candidate
         for choice in (choice for choice in plan.choices if choice.key in doubtful):
             checkpoint()
-            alone = Candidate(lenient, Plan((choice,)), context)
+            alone = compile(Plan((choice,)))
             if any(_differ(exact, alone, sample) for sample in samples):
                 heard.add(choice.key)
     return watched - heard

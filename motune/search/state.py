@@ -49,6 +49,8 @@ class Search:
         self.repairs: list[Repair] = []
         #: A strategy's own reasons against choices, by decision and choice.
         self.objections: dict[tuple[int, int], str] = {}
+        #: A valid trial that the strategy wants in place of the fastest.
+        self.preferred: Trial | None = None
 
     def check(self, setting: Setting) -> Trial:
         """Verify a setting at the outputs. A setting runs only once."""
@@ -68,8 +70,8 @@ class Search:
         return errors.bounds[output] <= self.budget or not self.lowered(setting, [output])
 
     def best(self) -> Trial:
-        """The fastest valid trial. Without one, the most accurate setting's, valid or not."""
-        valid = [trial for trial in self.trials.values() if trial.is_valid]
+        """The preferred or else the fastest valid trial. Without one, the most accurate setting's, valid or not."""
+        valid = [self.preferred] if self.preferred else [trial for trial in self.trials.values() if trial.is_valid]
         if len(valid) > 1:
             return min(valid, key=self._seconds_with_fallbacks)
         return valid[0] if valid else self.check(self.most_accurate)

@@ -15,17 +15,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 
-from motune.backends import cpu, cuda
-from motune.backends.cpu.isa import INSTRUCTION_SETS
-from motune.backends.targets import Target
+from motune.backends.backend import Backend
+from motune.backends.targets import target_named
+from motune.cache import Cache
 from motune.errors import CheckError, TargetError
 from motune.guard.observation import Observation, Tolerance
 from motune.ir.graph import Graph
+from motune.ir.plan import Plan
 from motune.ir.types import Array
-from motune.passes.context import Context
 from motune.search.candidates import Candidate
+from motune.search.environment import Environment
 from motune.search.metrics import BuiltIn, Score
-from motune.search.plan import Plan
 from motune.search.silence import with_noise
 
 #: How many searches a process keeps the graphs of. Nothing tells a worker that a search has ended.
@@ -37,10 +37,14 @@ class Job:
     """What all the tasks of a search share. The graphs go together, since they share their constants."""
 
     graphs: Sequence[Graph]
-    #: The target in parts. A pickled `Target` for "this CPU" would become the worker's.
+    #: The target in parts. A pickled `Backend` for "this CPU" would become the worker's.
     cpu: str
     isa: str
     guarded: bool
+    #: The class of the search's environment, which knows how to compile a plan.
+    environment: type[Environment]
+    #: A worker in another process gets an empty one.
+    cache: Cache
     release: str = field(default_factory=lambda: version("motune"))
 
 
@@ -122,20 +126,20 @@ class _LoadedJob:
         with self._lock:
             if graph not in self._latest or self._latest[graph][0] != plan:
                 # The executor decides how many cores are busy, and no result depends on the number of threads.
-                context = Context(_target_of(self._job), threads=1, guarded=self._job.guarded)
+                context = self._job.environment(
+                    _target_of(self._job), 1, guarded=self._job.guarded, cache=self._job.cache
+                )
                 self._latest[graph] = plan, Candidate(self._job.graphs[graph], plan, context)
             return self._latest[graph][1]
 
 
-def _target_of(job: Job) -> Target:
+def _target_of(job: Job) -> Backend:
     """The search's own target, if this worker computes with it what the search would."""
-    place, host = f"the executor's worker {_name()}", cpu.Target.named(None)
+    place, host = f"the executor's worker {_name()}", target_named(None)
     if (release := version("motune")) != job.release:
         raise TargetError(f"{place} has motune {release}, and the search has {job.release}; install the same there")
-    if job.cpu == cuda.Gpu.name:
-        return cuda.Gpu()
     with contextlib.suppress(KeyError, TargetError):
-        target = cpu.Target(job.cpu, {isa.name: isa for isa in (*INSTRUCTION_SETS, host.isa)}[job.isa])
+        target = target_named(job.cpu, job.isa)
         target.require_runnable()
         return target
     raise TargetError(

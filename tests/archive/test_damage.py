@@ -59,13 +59,17 @@ def npy(array=None, **header):
         lambda path: edit_manifest(path, threads=0),
         lambda path: edit_manifest(path, target="z80"),
         lambda path: edit_manifest(path, guard=True),
-        lambda path: edit_manifest(path, plan=[{"kind": "level", "key": "", "choice": "fp3"}]),
         lambda path: edit_manifest(path, plan=[{"kind": "colour", "key": "", "choice": "fp32"}]),
     ],
 )
 def test_a_foreign_or_inconsistent_file_is_one_error(path, write):
     write(path)
     assert re.search("is not a whole .motune file|cannot read", refusal(path))
+
+
+def test_an_unknown_level_may_be_a_plug_ins(path):
+    edit_manifest(path, plan=[{"kind": "level", "key": "", "choice": "fp3"}])
+    assert re.search("there is no level 'fp3'.*load its plug-in", refusal(path))
 
 
 def test_a_later_version_asks_for_an_upgrade_whatever_else_it_holds(path):

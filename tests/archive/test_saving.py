@@ -169,7 +169,7 @@ def test_this_cpu_and_all_cores_mean_the_loaders(reloaded, path, monkeypatch):
 
     origin = {"cpu": "faraway", "instruction_set": "wide"}
     edit_manifest(path, origin=origin)
-    monkeypatch.setattr("motune.passes.context.available_threads", lambda: 5)
+    monkeypatch.setattr("motune.system.available_threads", lambda: 5)
     loaded = motune.load(path)
     assert loaded._first.compiler.threads == 5
     assert_close(loaded(X), layer(X), 3e-2)

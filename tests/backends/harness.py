@@ -8,13 +8,16 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from motune.backends import banding
-from motune.backends.cpu import Executable, Target
+from motune.backends.cpu import Target
 from motune.backends.cpu import isa as sets
+from motune.driver.pipeline import finalize
 from motune.errors import TargetError
 from motune.ir.graph import Builder
-from motune.ir.operators import Constant, MatMul
+from motune.ir.ops.core import Constant, MatMul
+from motune.ir.plan import Plan
 from motune.ir.types import TensorType
+from motune.passes import band
+from motune.passes.manager import Context
 
 HOST = Target.named(None)
 
@@ -43,6 +46,16 @@ every_vector_width = pytest.mark.parametrize(
 )
 
 
+def build(graph, target=HOST, threads=1, plan=None, **options):
+    """The graph's executable, through the `finalize` pass with these options."""
+    return Context(target, threads).compile(graph, plan or Plan(), **options)[0]
+
+
+def finalized(graph, plan=None, target=HOST):
+    """The graph that the back end would get."""
+    return finalize(graph, plan or Plan(), Context(target), codegen=False)
+
+
 def compile_operator(operator, *arrays, constant=(), target=HOST, threads=1):
     """An executable of one operator, and its arguments. `constant` lists the operands to build in."""
     builder = Builder("test")
@@ -50,7 +63,7 @@ def compile_operator(operator, *arrays, constant=(), target=HOST, threads=1):
         builder.add(Constant(array)) if index in constant else builder.input(f"x{index}", TensorType.of(array))
         for index, array in enumerate(arrays)
     ]
-    executable = Executable(builder.finish([builder.add(operator, *operands)]), target, threads)
+    executable = build(builder.finish([builder.add(operator, *operands)]), target, threads)
     return executable, [array for index, array in enumerate(arrays) if index not in constant]
 
 
@@ -65,7 +78,7 @@ def multiply(a, b, level, **options):
 
 def tiny_bands():
     """A context in which even small values form bands, of a few rows to a tile."""
-    return mock.patch.multiple(banding, MIN_BYTES=0, LOOP_TILE_BYTES=150, PRODUCT_TILE_BYTES=300, MIN_PRODUCT_ROWS=2)
+    return mock.patch.multiple(band, MIN_BYTES=0, LOOP_TILE_BYTES=150, PRODUCT_TILE_BYTES=300, MIN_PRODUCT_ROWS=2)
 
 
 def relative_error(result, reference):

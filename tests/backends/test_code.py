@@ -11,14 +11,14 @@ from motune.backends.cpu import Target, peak
 from motune.backends.cpu import isa as sets
 from motune.backends.cpu.gemm.formats import Format
 from motune.backends.cpu.gemm.packers import PackColumns, PackRows
-from motune.backends.cpu.gemm.tile import Tile
+from motune.backends.cpu.gemm.tile import VectorTile
 from motune.backends.cpu.loops import Access, Loop, Stride
 from motune.backends.cpu.runtime import Entry
-from motune.backends.fusion import Formula
 from motune.backends.llvm import jit
 from motune.backends.llvm.module import assembly
+from motune.backends.work import Formula
 from motune.errors import TargetError
-from motune.ir.operators import Elementwise
+from motune.ir.ops.core import Elementwise
 from motune.levels import LEVELS
 from tests.backends.harness import HOST
 
@@ -40,7 +40,9 @@ def called_symbols(kernel):
 @pytest.mark.parametrize("isa", [isa for isa in sets.INSTRUCTION_SETS if isa.name != "portable"], ids=ids)
 def test_the_inner_loop_has_its_instruction_and_no_spills(isa):
     for format in formats(isa):
-        blocks = re.split(r"^\.?LBB.*", assembly(jit.source(Tile(isa, format, *isa.tile, False))), flags=re.MULTILINE)
+        blocks = re.split(
+            r"^\.?LBB.*", assembly(jit.source(VectorTile(isa, format, *isa.tile, False))), flags=re.MULTILINE
+        )
         loop = max(blocks, key=lambda block: block.count(format.dot.instruction))
         assert loop.count(format.dot.instruction) == math.prod(isa.tile) * format.dot.unroll * (
             1 + format.dot.is_planar
@@ -52,7 +54,7 @@ def test_the_inner_loop_has_its_instruction_and_no_spills(isa):
 @pytest.mark.parametrize("isa", [sets.AVX512_BF16, sets.AVX2, sets.X86_64, sets.NEON_I8MM], ids=ids)
 def test_kernels_call_no_library(isa):
     kernels = [kind(isa, format) for format in formats(isa) for kind in (PackRows, PackColumns)]
-    kernels += [Tile(isa, format, 1, 1, True) for format in formats(isa)]
+    kernels += [VectorTile(isa, format, 1, 1, True) for format in formats(isa)]
     names = ["exp", "expm1", "log", "log1p", "tanh", "sqrt", "rint", "floor"]
     formula = Formula(tuple((Elementwise(name), (index,)) for index, name in enumerate(names)))
     kernels += [Loop(isa, formula, (Access(dtype, Stride.UNIT),) * 2) for dtype in (F32, F64)]

@@ -11,7 +11,7 @@ import pytest
 import motune
 from motune.backends.cpu import isa as sets
 from motune.backends.cpu.gemm.formats import Format
-from motune.backends.cpu.gemm.tile import Tile
+from motune.backends.cpu.gemm.tile import VectorTile
 from motune.backends.cpu.instructions import BFMMLA, SMMLA, VPDPWSSD
 from motune.backends.llvm import jit
 from motune.backends.llvm.fingerprints import emitter_version, fingerprint
@@ -29,7 +29,7 @@ print(motune.load(sys.argv[1])(numpy.ones((64, 64), numpy.float32)).sum())
 
 
 def tile(isa, level="int16"):
-    return Tile(isa, Format(isa, LEVELS[level], F32), *isa.tile, False)
+    return VectorTile(isa, Format(isa, LEVELS[level], F32), *isa.tile, False)
 
 
 def with_dot(isa, dtype, **changes):
@@ -63,7 +63,7 @@ def test_what_repr_hides_counts(isa, changed):
 
 def test_a_kernel_with_foreign_code_has_none_and_still_loads():
     @dataclass(frozen=True)
-    class Foreign(Tile):
+    class Foreign(VectorTile):
         pass
 
     kernel = Foreign(**vars(tile(HOST.isa)))

@@ -6,14 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import motune
-from motune.backends.cpu import Executable
-from motune.ir import operators as ir
 from motune.ir.graph import Builder
 from motune.ir.interpreter import interpret
+from motune.ir.ops import core as ir
+from motune.ir.plan import Plan
 from motune.ir.types import DTYPES, TensorType
-from motune.passes.finalizer import apply_plan
-from motune.search.plan import Plan
-from tests.backends.harness import HOST, LAYOUTS, every_vector_width, relative_error, tiny_bands
+from tests.backends.harness import HOST, LAYOUTS, build, every_vector_width, finalized, relative_error, tiny_bands
 
 random = np.random.default_rng(0)
 
@@ -24,8 +22,8 @@ def normal(*shapes):
 
 def kernels_of(function, arguments, target=HOST):
     """The kernels of the compiled function, once it is seen to match NumPy in several layouts."""
-    graph = apply_plan(motune.trace(function, arguments), Plan())
-    executable = Executable(graph, target, 2)
+    graph = finalized(motune.trace(function, arguments), Plan())
+    executable = build(graph, target, 2)
     for layout in ("c", "fortran"):
         results = executable([LAYOUTS[layout](x) for x in arguments])
         for result, expected in zip(results, interpret(graph, arguments), strict=True):
@@ -107,7 +105,7 @@ def test_a_band_gives_the_bits_of_its_members_and_a_profile_times_each():
     by_item = [tuned(q[n : n + 1], k[n : n + 1], v[n : n + 1], mask) for n in range(4)]
     np.testing.assert_array_equal(tuned(*arguments), np.concatenate(by_item))
     assert [site.kernel.split(".")[1] for site in tuned.report.sites] == ["int16"] * 2
-    executable = tuned._first.executable
+    executable = build(tuned.graph, bands=False)
     assert sum(op.operator.mnemonic == "matmul" for op in executable.profile(arguments)) == 2
 
 
@@ -147,7 +145,7 @@ def test_random_bands_and_epilogues_match_the_interpreter(graph, layout):
     originals = [np.random.default_rng(n).normal(size=op.type.shape) for n, op in enumerate(graph.inputs)]
     arguments = [LAYOUTS[layout](x) if x.ndim else x for x in originals]
     with tiny_bands():
-        results = Executable(graph, HOST, 1)(arguments)
+        results = build(graph, HOST, 1)(arguments)
     outputs = [*results, *arguments[: len(graph.writes)]]
     for result, expected in zip(outputs, interpret(graph, originals), strict=True):
         np.testing.assert_allclose(result, expected, 1e-9, 1e-9, strict=True)

@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from motune.ir.functions import FUNCTIONS
-from motune.ir.operators import Cast, Elementwise, Reduce, Select
+from motune.ir.ops.core import Cast, Elementwise, Reduce, Select
+from motune.ir.ops.functions import FUNCTIONS
 from motune.ir.types import DTYPES
 from tests.backends.harness import LAYOUTS, at_page_end, every_vector_width, run_operator
 

@@ -8,17 +8,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from motune.backends.cpu import Executable, Target
+from motune.backends.cpu import Target
 from motune.backends.cpu import isa as sets
 from motune.backends.cpu.low_bit.kernels import MultiplyCodes, Prepare
 from motune.backends.cpu.low_bit.plan import METHODS
 from motune.backends.llvm import jit
 from motune.backends.llvm.module import assembly
 from motune.backends.llvm.values import F32, I8, I32, U8
-from motune.ir.operators import MatMul
+from motune.ir.ops.core import MatMul
 from motune.ir.readings import Squares
 from motune.levels import LOW_BIT_LEVELS, level_named
-from tests.backends.harness import HOST, LAYOUTS, compile_operator, every_target, relative_error
+from tests.backends.harness import HOST, LAYOUTS, build, compile_operator, every_target, relative_error
 from tests.backends.test_code import called_symbols, ids
 
 SPELLINGS = [*LOW_BIT_LEVELS, "w4{kernel=lookup}", "w2{kernel=dot}", "w1{kernel=dot}"]
@@ -34,7 +34,7 @@ def check(level, a, b, weights="b", **options):
     executable, arguments = compile_operator(product, a, b, constant=["ab".index(weights)], **options)
     (result,) = executable(arguments)
     assert relative_error(result, product.evaluate(a, b)) < 2e-5
-    return executable.kernel(executable.graph.results[0])
+    return executable.kernel("")
 
 
 @every_target
@@ -106,7 +106,7 @@ def test_the_guard_estimates_the_error(spelling, scale, is_on_grid):
     x, w = normal(3, 1000) * RANDOM.exponential(scale, 1000).astype("f4"), normal(1000, 300)
     w = np.sign(w) if is_on_grid else w
     product = MatMul(id="1_1", level=spelling, cell=0)
-    executable, heard = Executable(compile_operator(product, x, w, constant=[1])[0].graph, HOST, 1), []
+    executable, heard = build(compile_operator(product, x, w, constant=[1])[0].graph, HOST, 1), []
     y = executable([x], heard.append, always=True)[0].astype(float)
     readings, error = Squares(*np.sqrt(heard[0].cells / y.size)), y - x.astype(float) @ w
     assert readings.size == pytest.approx(np.sqrt(np.mean(y**2)), rel=1e-4, abs=0)

@@ -7,17 +7,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from motune.backends.cpu import Executable
 from motune.backends.cpu.lowering import lower
 from motune.backends.cpu.schedule import encode
-from motune.backends.fusion import MAX_FUSED
 from motune.backends.tensors import Tensor
+from motune.cache import Cache
 from motune.errors import ArgumentError
-from motune.ir import operators as ir
 from motune.ir.graph import Builder
 from motune.ir.interpreter import interpret
+from motune.ir.ops import core as ir
 from motune.ir.types import DTYPES, TensorType
-from tests.backends.harness import HOST, LAYOUTS, every_vector_width, multiply, tiny_bands
+from motune.passes.fuse import MAX_FUSED
+from tests.backends.harness import HOST, LAYOUTS, build, every_vector_width, finalized, multiply, tiny_bands
 
 SQUARE = TensorType(DTYPES["f64"], (6, 6))
 
@@ -93,7 +93,7 @@ def test_a_compiled_graph_matches_the_interpreter(graph, layout):
     originals = np.random.default_rng(0).normal(size=(3, 6, 6))
     arguments = [LAYOUTS[layout](x) for x in originals]
     with tiny_bands():
-        results = Executable(graph, HOST, 1)(arguments)
+        results = build(graph, HOST, 1)(arguments)
 
     expected = interpret(graph, originals)
     written = {target: expected[len(results) + n] for n, (target, _) in enumerate(graph.writes)}
@@ -105,7 +105,7 @@ def test_a_compiled_graph_matches_the_interpreter(graph, layout):
 
 
 def lowered(graph):
-    return lower(graph, HOST.isa, [Tensor.allocate(op.type).strides for op in graph.inputs])
+    return lower(finalized(graph), HOST.isa, [Tensor.allocate(op.type).strides for op in graph.inputs], Cache())
 
 
 def test_pointwise_operators_fuse_into_their_reduction():
@@ -152,7 +152,7 @@ def test_a_scaled_product_is_subtracted_from_a_tile_by_one_kernel():
 
     arguments = [np.random.default_rng(0).normal(size=(80, 80)), np.array(0.3)]
     (expected,) = interpret(graph, arguments)
-    Executable(graph, HOST, 1)(arguments)
+    build(graph, HOST, 1)(arguments)
     np.testing.assert_allclose(arguments[0], expected, atol=1e-13)
 
 
@@ -165,9 +165,9 @@ def test_a_product_with_its_own_transpose_is_mirrored(target, level, shape):
     product = builder.add(
         ir.MatMul(level=level), x, builder.add(ir.Transpose((*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)), x)
     )
-    executable = Executable(builder.finish([product]), target, 2)
+    executable = build(builder.finish([product]), target, 2)
     (result,) = executable([a])
-    assert executable.kernel(product).startswith("syrk")
+    assert executable.kernel("").startswith("syrk")
     np.testing.assert_array_equal(result, result.mT)
     np.testing.assert_array_equal(np.tril(result), np.tril(multiply(a, a.mT.copy(), level, target=target)))
 
@@ -176,7 +176,7 @@ def test_a_product_with_its_own_transpose_is_mirrored(target, level, shape):
 def add_into():
     builder = Builder("add_into")
     x, y = builder.input("x", SQUARE), builder.input("y", SQUARE)
-    return Executable(builder.finish([], [(x, builder.add(ir.Elementwise("add"), x, y))]), HOST, 1)
+    return build(builder.finish([], [(x, builder.add(ir.Elementwise("add"), x, y))]), HOST, 1)
 
 
 def test_odd_arrays_are_read_and_written(add_into, tmp_path):

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from motune.backends.arena import assign_offsets
 from motune.backends.tensors import Buffer, Tensor
-from motune.ir.operators import Slice
+from motune.ir.ops.core import Slice
 
 quick = settings(max_examples=200, deadline=None, derandomize=True, database=None)
 SHAPES = [(24,), (2, 12), (6, 4), (2, 3, 4), (4, 1, 6), (1, 2, 2, 3, 2), (3, 8, 1)]
@@ -20,14 +20,14 @@ SHAPES = [(24,), (2, 12), (6, 4), (2, 3, 4), (4, 1, 6), (1, 2, 2, 3, 2), (3, 8, 
 def test_a_reshape_is_a_view_exactly_when_numpy_makes_one(data, old, new, gap):
     base = np.arange(24 * gap).reshape(*old, gap)[..., 0]
     array = base.transpose(data.draw(st.permutations(range(len(old)))))
-    tensor = Tensor.constant(array, None).reshaped(new)
+    tensor = Tensor.constant(array).reshaped(new)
     assert (tensor is not None) == np.shares_memory(array.reshape(new), base)
     if tensor:
         np.testing.assert_array_equal(as_strided(array, new, tensor.strides), array.reshape(new))
 
 
 def test_tiles_overlap_only_where_they_share_an_element():
-    matrix = Tensor.constant(np.zeros((8, 8)), None)
+    matrix = Tensor.constant(np.zeros((8, 8)))
     corner, beside, across = (matrix.sliced(Slice(start, (4, 4), (1, 1))) for start in ((0, 0), (0, 4), (3, 3)))
     assert not corner.overlaps(beside)
     assert corner.overlaps(across)

@@ -3,15 +3,14 @@
 import numpy as np
 import pytest
 
-from motune.backends.cpu import Executable
 from motune.errors import BranchError
-from motune.ir import operators as ir
-from motune.ir.effects import Check, HostCall
 from motune.ir.graph import Builder
-from motune.ir.indexing import Put, Scan, Take
-from motune.ir.linalg import Cholesky, PanelLU, SwapRows, TriangularSolve
+from motune.ir.ops import core as ir
+from motune.ir.ops.effects import Check, HostCall
+from motune.ir.ops.indexing import Put, Scan, Take
+from motune.ir.ops.linalg import Cholesky, PanelLU, SwapRows, TriangularSolve
 from motune.ir.types import TensorType
-from tests.backends.harness import HOST, LAYOUTS, every_vector_width, run_operator
+from tests.backends.harness import HOST, LAYOUTS, build, every_vector_width, run_operator
 
 every_float = pytest.mark.parametrize("dtype", ["float32", "float64"])
 random = np.random.default_rng(0)
@@ -95,7 +94,7 @@ def checked_update(kind):
     x, flag = builder.input("x", TensorType.of(np.zeros(3))), builder.input("flag", TensorType.of(np.array(True)))
     updated = builder.add(ir.Update((0,), (1,)), x, builder.add(ir.Constant(np.array([7.0]))))
     builder.add(Check(kind, "here: the flag is off"), flag)
-    return Executable(builder.finish([], [(x, updated)]), HOST, 1)
+    return build(builder.finish([], [(x, updated)]), HOST, 1)
 
 
 def test_no_argument_is_written_before_the_last_branch():
@@ -119,6 +118,6 @@ def test_numpy_runs_between_compiled_parts():
     call = HostCall("numpy.linalg.qr", '[[{"operand": 0}], {}]', (tall.type, tall.type.with_shape((5, 5))))
     bundle = builder.add(call, tall)
     product = builder.add(ir.MatMul(), *(builder.add(extract, bundle) for extract in call.extracts(tall.type)))
-    executable = Executable(builder.finish([product]), HOST, 1)
+    executable = build(builder.finish([product]), HOST, 1)
     np.testing.assert_allclose(executable([a])[0], np.tanh(a).T)
-    assert all(executable.profile([a])[op] > 0 for op in (bundle, product))
+    assert {"host_call", "matmul"} <= {op.operator.mnemonic for op, time in executable.profile([a]).items() if time}

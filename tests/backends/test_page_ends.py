@@ -19,15 +19,15 @@ from numpy.lib.array_utils import byte_bounds
 
 import motune
 from motune.backends.arena import ALIGNMENT, round_up
-from motune.backends.cpu import Executable, executable, runner
+from motune.backends.cpu import executable, runner
 from motune.backends.cpu.gemm import operands
 from motune.backends.cpu.schedule import STOP_FLAG, encode
 from motune.backends.cpu.tasks import CpuKernel
 from motune.backends.tensors import Address, Buffer
 from motune.ir.interpreter import interpret
-from motune.ir.operators import MatMul
+from motune.ir.ops.core import MatMul
 from motune.levels import levels_for
-from tests.backends.harness import HOST, every_target, every_vector_width, relative_error, tiny_bands
+from tests.backends.harness import HOST, build, every_target, every_vector_width, relative_error, tiny_bands
 
 LAYOUTS = {
     "c": np.array,
@@ -80,7 +80,7 @@ def fences(at_end):
 
     with (
         mock.patch.multiple(executable, encode=encode_without_arena, Runner=Runner),
-        mock.patch.multiple(operands, encode=encode_without_arena, Runner=Runner, _packed_constants={}),
+        mock.patch.multiple(operands, encode=encode_without_arena, Runner=Runner),
         mock.patch.object(runner, "aligned_bytes", aligned),
     ):
         yield kernels
@@ -96,7 +96,7 @@ def check(function, arguments, target, layouts=LAYOUTS, product=None):
     expected = interpret(graph, arguments)
     for layout, at_end in itertools.product(layouts, (True, False)):
         with fences(at_end) as kernels:
-            results = Executable(graph, target, 1)([*map(LAYOUTS[layout], arguments)])
+            results = build(graph, target, 1)([*map(LAYOUTS[layout], arguments)])
         assert all(relative_error(x, 1.0 * y) < 1e-4 for x, y in zip(results, expected, strict=True))
         classes.update(map(type, kernels))
     return classes
@@ -126,7 +126,7 @@ def check_guard(target):
     a, b = normal(7, 261), normal(261, 61)
     tuned = motune.compile(lambda a, b: np.tanh(a @ b / 16).cumsum(axis=1), (a, b), "int8", guard=True)
     with fences(True) as kernels:
-        Executable(tuned._first.finalized, target, 1)([*map(LAYOUTS["c"], (a, b))])
+        build(tuned._first.finalized, target, 1)([*map(LAYOUTS["c"], (a, b))])
     product = MatMul(id="1_1", level="int8", limits=(math.inf,) * 4, cell=0)
     return check_products(target, "f4", product) | {*map(type, kernels)}
 

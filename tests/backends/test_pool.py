@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from motune.ir.operators import MatMul
+from motune.ir.ops.core import MatMul
 from tests.backends.harness import compile_operator, multiply
 
 A, B = np.random.default_rng(0).standard_normal((2, 300, 300), np.float32)

@@ -5,15 +5,13 @@ import math
 import numpy as np
 import pytest
 
-from motune.backends.cpu import Executable
 from motune.backends.cpu.gemm import plan
-from motune.backends.cpu.gemm.sketches import probe_matrix
 from motune.errors import GuardAlarm
 from motune.ir.graph import Builder
-from motune.ir.operators import Constant, Elementwise, MatMul, Transpose
-from motune.ir.readings import Squares
+from motune.ir.ops.core import Constant, Elementwise, MatMul, Transpose
+from motune.ir.readings import Squares, probe_matrix
 from motune.ir.types import TensorType
-from tests.backends.harness import HOST, LAYOUTS, every_vector_width, multiply, relative_error, tiny_bands
+from tests.backends.harness import HOST, LAYOUTS, build, every_vector_width, multiply, relative_error, tiny_bands
 
 ALWAYS = (0.0,) * 4
 LOWERED = ["int16", "fp16", "bf16", "int8r", "int8"]
@@ -24,14 +22,14 @@ def normal(*shapes, dtype=np.float32):
     return [random.standard_normal(shape).astype(dtype) for shape in shapes]
 
 
-def build(function, arrays, constant=(), target=HOST, threads=1):
+def program_of(function, arrays, constant=(), target=HOST, threads=1):
     """`function(add, *ops)` gives the results and the writes."""
     builder = Builder("test")
     ops = [
         builder.add(Constant(array)) if index in constant else builder.input(f"x{index}", TensorType.of(array))
         for index, array in enumerate(arrays)
     ]
-    executable = Executable(builder.finish(*function(builder.add, *ops)), target, threads)
+    executable = build(builder.finish(*function(builder.add, *ops)), target, threads)
     return executable, [array for index, array in enumerate(arrays) if index not in constant]
 
 
@@ -45,7 +43,7 @@ def run(executable, arguments):
 
 def probed(a, b, level, limits=(), **options):
     product = MatMul(id="1_1", level=level, limits=limits, cell=0)
-    (result,), (readings,) = run(*build(lambda add, a, b: ([add(product, a, b)], []), [a, b], **options))
+    (result,), (readings,) = run(*program_of(lambda add, a, b: ([add(product, a, b)], []), [a, b], **options))
     return result, readings
 
 
@@ -102,7 +100,7 @@ def test_readings_where_a_is_packed_in_shares(monkeypatch):
 def test_readings_of_a_symmetric_product():
     (a,) = normal((2, 205, 90))
     product = MatMul(id="1_1", level="int8", cell=0)
-    executable, arguments = build(lambda add, a: ([add(product, a, add(Transpose((0, 2, 1)), a))], []), [a])
+    executable, arguments = program_of(lambda add, a: ([add(product, a, add(Transpose((0, 2, 1)), a))], []), [a])
     (result,), (readings,) = run(executable, arguments)
     assert "syrk" in str(executable)
     np.testing.assert_allclose(readings, by_definition(a, a.mT, result), rtol=0.02)
@@ -114,7 +112,7 @@ def test_products_that_share_an_operand_share_its_sketch():
     def both(add, a, b, c):
         return [add(MatMul(level="int8", cell=cell), a, x) for cell, x in ((0, b), (4, c))], []
 
-    executable, arguments = build(both, [a, b, c])
+    executable, arguments = program_of(both, [a, b, c])
     results, readings = run(executable, arguments)
     assert str(executable).count("pack-a") == 1
     for found, x, result in zip(readings, (b, c), results, strict=True):
@@ -145,7 +143,7 @@ def test_an_alarm_stops_a_call_that_has_written_nothing():
             (c, add(Elementwise("tanh"), add(Transpose((0, 1)), add(MatMul(level="int8", limits=ALWAYS), a, b))))
         ]
 
-    executable, arguments = build(program, [a, b, c.copy()])
+    executable, arguments = program_of(program, [a, b, c.copy()])
     with pytest.raises(GuardAlarm):
         executable(arguments)
     np.testing.assert_array_equal(arguments[2], c)
@@ -165,7 +163,7 @@ def test_an_update_in_place_is_done_again_from_the_old_values(level, constant):
     a[:, 3] *= 1e8
     b[3] /= 1e8
     a[5, 7] = np.inf
-    executable, arguments = build(update(level, (math.inf, math.inf, 1e-6, math.inf)), [a, b, c.copy()], constant)
+    executable, arguments = program_of(update(level, (math.inf, math.inf, 1e-6, math.inf)), [a, b, c.copy()], constant)
     redone = []
     executable(arguments, redone.append)
     assert [signals.past_limits.operator.level for signals in redone] == [level]
@@ -175,7 +173,7 @@ def test_an_update_in_place_is_done_again_from_the_old_values(level, constant):
 
 def test_an_update_within_its_limits_is_done_once():
     a, b, c = normal((70, 300), (300, 90), (70, 90))
-    executable, arguments = build(update("int8", (1e3, 1e3, 0.1, 0.1)), [a, b, c.copy()])
+    executable, arguments = program_of(update("int8", (1e3, 1e3, 0.1, 0.1)), [a, b, c.copy()])
     executable(arguments, pytest.fail)
     np.testing.assert_array_equal(arguments[2], c - multiply(a, b, "int8"))
 
@@ -190,7 +188,7 @@ def test_an_alarm_inside_a_band(has_written):
         return [add(MatMul(level="int8", limits=ALWAYS), scores, v)], writes
 
     with tiny_bands():
-        executable, arguments = build(program, [q, k, v, log], threads=2)
+        executable, arguments = program_of(program, [q, k, v, log], threads=2)
     assert "band" in str(executable)
     if has_written:
         np.testing.assert_allclose(executable(arguments)[0], np.tanh(q @ k) @ v, atol=1e-5)

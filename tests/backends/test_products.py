@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from motune.ir.operators import MatMul
+from motune.ir.ops.core import MatMul
 from motune.levels import LEVELS, levels_for
 from tests.backends.harness import LAYOUTS, compile_operator, every_target, multiply, relative_error
 
@@ -63,7 +63,7 @@ def test_ragged_shapes_and_strides(target, dtype, level):
         assert_matches_definition(result, a, b, level)
         if level.is_integer and dtype == np.float32:
             np.testing.assert_array_equal(result, level.product(a, b))
-        kind, *rest = executable.kernel(executable.graph.results[0]).split(".")
+        kind, *rest = executable.kernel("").split(".")
         assert kind.startswith("gemv" if rows == 1 else "gemm")
         assert rest == [level.name, target.name, INSTRUCTIONS[target.name][level.name.removesuffix("r")]]
 
@@ -80,7 +80,7 @@ def test_vector_products_read_the_matrix_in_place(target, dtype):
         (column.T, matrix.mT.copy(), "gemv-axpy"),
     ]:
         executable, _ = compile_operator(MatMul(), a, b, target=target)
-        assert executable.kernel(executable.graph.results[0]).startswith(kind)
+        assert executable.kernel("").startswith(kind)
         for layout in LAYOUTS.values():
             assert_matches_definition(executable([layout(a), layout(b)])[0], a, b, level)
 

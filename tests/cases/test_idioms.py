@@ -6,7 +6,7 @@ import scipy.linalg
 from numpy import ascontiguousarray, empty, empty_like, eye, ones_like, zeros, zeros_like
 
 import motune
-from motune.ir.operators import Elementwise
+from motune.ir.ops.core import Elementwise
 
 A, B, C, D = np.random.default_rng(0).standard_normal((4, 16, 16))
 

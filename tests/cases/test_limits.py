@@ -12,10 +12,10 @@ import scipy.linalg
 
 import motune
 from motune.frontends import nesting
-from motune.frontends.onnx_models import values
+from motune.frontends.onnx import values
 from motune.ir import limits
-from motune.ir.operators import Constant
-from tests.frontends.onnx_models.harness import save
+from motune.ir.ops.core import Constant
+from tests.frontends.onnx.harness import save
 
 X = np.arange(4, dtype=np.float32)
 
@@ -62,7 +62,7 @@ def test_the_manual_states_the_figures():
 
 
 def test_operators_in_a_text(tmp_path, monkeypatch):
-    monkeypatch.setattr("motune.ir.parser.MAX_OPS", 3)
+    monkeypatch.setattr("motune.ir.text.parser.MAX_OPS", 3)
     lines = "%a = negative %x", "%b = negative %a", "%y = negative %b"
     np.testing.assert_array_equal(motune.compile(moir(tmp_path, *lines), (X,))(X), -X)
     assert_refused(moir(tmp_path, *lines, "%z = negative %y"), X, match=r"f.moir:6: .*limit of 3 operators; ")

@@ -26,7 +26,7 @@ SAMPLES = squares(12)
 
 @pytest.fixture(autouse=True)
 def no_final_timing(monkeypatch):
-    monkeypatch.setattr("motune.driver.tuning.measure_speedup", lambda *_: 1.0)
+    monkeypatch.setattr("motune.tuning.measure_speedup", lambda *_: 1.0)
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ import pytest
 
 import motune
 from benchmarks.steady import SECONDS
-from motune.frontends.tracing import FunctionProgram
+from motune.frontends.numpy import FunctionProgram
 from motune.search.measured import MeasuredEvaluator
 from tests.driver.harness import chain, draw, squares, tune
 

@@ -12,7 +12,7 @@ from motune.backends.cpu import Target
 from motune.export import export
 from motune.ir.graph import Builder
 from motune.ir.interpreter import interpret
-from motune.ir.operators import Constant, MatMul, Transpose
+from motune.ir.ops.core import Constant, MatMul, Transpose
 from motune.ir.types import TensorType
 from motune.levels import LEVELS
 from tests.backends.harness import relative_error

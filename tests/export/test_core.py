@@ -10,6 +10,7 @@ import pytest
 
 import motune
 from examples import encoder
+from motune.driver.pipeline import run_passes
 from motune.export.core import core_of
 from motune.ir.interpreter import interpret
 from tests.export.harness import assert_same_bytes, needs, on_x86, run, run_on_arm, save_all
@@ -45,7 +46,7 @@ int main(void) {
 
 def on_cortex_m4(tuned, x, folder, target="cortex-m4"):
     """The status and the bytes that the core gives, and the bytes that the interpreter does."""
-    core, (quantise, _) = core_of(tuned._first.finalized)
+    core, (quantise, _) = core_of(run_passes("apply-ranges", tuned.graph, tuned._first.compiler.plan))
     stored = quantise.evaluate(x)
     unchecked = core.rewrite(lambda _, op, operands: operands[0] if op.operator.has_effect else None)
     (expected,) = interpret(unchecked, [stored])
@@ -133,7 +134,7 @@ def test_a_c_program_converts_by_the_header_and_hears_of_saturation(block, tmp_p
 def test_the_golden_stream():
     """The saved block, on its eight published samples. No release may change a byte."""
     tuned, (_, samples) = motune.load(HERE / "golden" / "encoder.motune"), encoder.published()
-    *_, dequantise = core_of(tuned._first.finalized)[1]
+    *_, dequantise = core_of(run_passes("apply-ranges", tuned.graph, tuned._first.compiler.plan))[1]
     stream = [np.rint(tuned(*sample) / dequantise.scale) + dequantise.zero for sample in samples]
     assert np.array(stream, np.int8).tobytes() == bytes.fromhex((HERE / "golden" / "encoder.hex").read_text())
 

@@ -13,7 +13,7 @@ from llvmlite import binding
 
 import motune
 from motune.ir.graph import Builder
-from motune.ir.operators import Elementwise
+from motune.ir.ops.core import Elementwise
 from motune.ir.types import TensorType
 from tests.export.harness import needs, outputs_of, run, sample, step
 

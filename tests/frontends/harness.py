@@ -10,7 +10,7 @@ from motune.errors import TraceError
 from motune.frontends import bind_sample, open_program
 from motune.frontends.nesting import leaves
 from motune.ir.interpreter import interpret
-from motune.ir.operators import MatMul
+from motune.ir.ops.core import MatMul
 from motune.ir.verifier import verify
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from motune.errors import ArgumentError, IRError
 from motune.frontends import open_program
-from motune.ir.parser import parse
+from motune.ir.text.parser import parse
 
 TEXT = """moir 1
 graph scale(%x: f32[2], %by: f32[]) {

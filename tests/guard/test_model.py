@@ -8,20 +8,19 @@ from motune.guard.arguments import strided_sample
 from motune.guard.observation import Tolerance
 from motune.guard.sizes import sample_of_rows
 from motune.guard.slopes import SLOPES
-from motune.guard.ties import within_reach
-from motune.ir.functions import FUNCTIONS
-from motune.ir.sites import sites
-from motune.passes.context import Context
+from motune.ir.analysis.sites import sites
+from motune.ir.ops.functions import FUNCTIONS
+from motune.ir.plan import LEVEL, Choice, Plan
+from motune.passes.manager import Context
 from motune.search.candidates import Candidate
 from motune.search.metrics import relative_error
-from motune.search.plan import LEVEL, Choice, Plan
 from tests.guard.programs import N, centred, distances, draw, softmax
 
 
 def prediction_over_truth(function, arguments, level="int16", threads=1):
     graph = motune.trace(function, arguments)
     plan = Plan((Choice(LEVEL, sites(graph)[0].key, level),))
-    candidate = Candidate(graph, plan, Context(threads=threads), within_reach)
+    candidate = Candidate(graph, plan, Context(threads=threads), as_guard=True)
     (result,), observation = candidate.run(arguments, 0, Tolerance())
     return observation.relative[0] / relative_error(function(*(x.astype(float) for x in arguments)), result)
 

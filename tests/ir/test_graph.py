@@ -4,7 +4,7 @@ import numpy as np
 
 from motune.ir.graph import Builder
 from motune.ir.interpreter import interpret
-from motune.ir.operators import Elementwise
+from motune.ir.ops.core import Elementwise
 from motune.ir.types import DTYPES, TensorType
 from motune.ir.verifier import verify
 

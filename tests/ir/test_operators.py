@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from motune.errors import IRError
-from motune.ir.functions import FUNCTIONS
-from motune.ir.operators import Broadcast, Cast, Elementwise, MatMul, Reduce, Reshape, Select, Slice, Transpose, Update
+from motune.ir.ops.core import Broadcast, Cast, Elementwise, MatMul, Reduce, Reshape, Select, Slice, Transpose, Update
+from motune.ir.ops.functions import FUNCTIONS
 from motune.ir.types import DTYPES, TensorType
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)

@@ -1,9 +1,9 @@
 import networkx as nx
 import numpy as np
 
+from motune.ir.analysis.sites import execution_ids, output_sites, related, related_executions, sites
 from motune.ir.graph import Builder
-from motune.ir.operators import Elementwise, MatMul, Slice, Update
-from motune.ir.sites import execution_ids, output_sites, related, related_executions, sites
+from motune.ir.ops.core import Elementwise, MatMul, Slice, Update
 from motune.ir.types import TensorType
 
 

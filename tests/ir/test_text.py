@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from motune.errors import IRError
 from motune.ir.graph import Builder, Location
-from motune.ir.operators import Constant, MatMul, Operator
-from motune.ir.parser import parse
+from motune.ir.ops.core import Constant, MatMul, Operator
+from motune.ir.text.parser import parse
 from motune.ir.types import DTYPES, TensorType
 from motune.ir.verifier import verify
 
@@ -171,7 +171,7 @@ def test_errors_name_the_line_and_the_cause(line, cause):
         ("", ":1: this is not motune IR"),
         ("\n{}", ":2: this is not motune IR"),
         (b"moir 1\n\xff\xfe", ":2: .*UTF-8"),
-        ("moir 2\n", "format 2.*upgrade"),
+        ("moir 3\n", "format 3.*upgrade"),
         (program() + "\n" + program(), ":5: expected nothing after the graph"),
         (program("%y = exp %x", "write %y = %x"), ":4: only an input"),
         (program("%y = cast %x dtype=f64", "write %x = %y"), ":4: .*cannot hold"),

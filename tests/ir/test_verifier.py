@@ -5,8 +5,8 @@ import pytest
 
 from motune.errors import IRError
 from motune.ir.graph import Op
-from motune.ir.operators import Constant
-from motune.ir.parser import parse
+from motune.ir.ops.core import Constant
+from motune.ir.text.parser import parse
 from motune.ir.verifier import verify
 
 GRAPH = parse("""moir 1

@@ -11,11 +11,11 @@ from typer.testing import CliRunner
 import motune
 from examples import encoder, gpt2
 from motune.cli import app
-from motune.ir.integers import I8, I32, Dequantise, IntegerMatMul, InverseRoot, Quantise, Requantise
 from motune.ir.interpreter import interpret
+from motune.ir.ops.integers import I8, I32, Dequantise, IntegerMatMul, InverseRoot, Quantise, Requantise
 from tests.backends.harness import LAYOUTS, every_target, relative_error, run_operator
 from tests.driver.harness import draw
-from tests.frontends.onnx_models.harness import save
+from tests.frontends.onnx.harness import save
 
 RANDOM = np.random.default_rng(0)
 W = RANDOM.standard_normal((48, 48), np.float32) / 7
@@ -27,7 +27,7 @@ FUTURE = np.triu(np.ones((20, 20), bool), 1)
 @pytest.fixture(autouse=True)
 def brief_timing(monkeypatch):
     monkeypatch.setattr("motune.search.measured._TIMING_SECONDS", 0)
-    monkeypatch.setattr("motune.driver.tuning._TIMING_SECONDS", 0)
+    monkeypatch.setattr("motune.tuning._TIMING_SECONDS", 0)
 
 
 def integer_only(program, samples, budget=1.0, levels=("int8",), **options):
@@ -151,7 +151,7 @@ def test_only_the_tensors_that_need_it_become_int16(strategy):
     tuned = integer_only(program, samples := draw(8, (20, 48), (20, 48)), 0.08, None, strategy=strategy)
     levels = [site.level for site in tuned.report.sites]
     assert (levels[0], *levels[2:]) == ("int16", "int8", "int8")
-    assert [op.type.dtype for op in tuned._first.finalized.ops if isinstance(op.operator, Quantise)] == ["i2", "i1"]
+    assert [op.type.dtype for op in tuned._first.finalized.walk() if isinstance(op.operator, Quantise)] == ["i2", "i1"]
     assert max(map(relative_error, tuned(*samples[0]), program(*samples[0]))) < 0.08
     with pytest.raises(motune.MotuneError, match="Even with the widest integers on offer"):
         integer_only(program, samples, 1e-6, None)

@@ -4,16 +4,15 @@ import numpy as np
 import pytest
 
 import motune
-from motune.ir.sites import sites
-from motune.passes.adjuster import Adjuster
-from motune.passes.context import Context
-from motune.passes.finalizer import Finalizer
-from motune.passes.manager import Pass, Pipeline, register
-from motune.passes.marker import Marker
+from motune.driver.pipeline import Finalizer
+from motune.ir.analysis.sites import sites
+from motune.ir.plan import LEVEL, Choice, Plan
+from motune.passes.adjust import Adjuster
+from motune.passes.manager import Context, Pass, Pipeline, register
+from motune.passes.mark import Marker
 from motune.passes.simplify import Simplify
 from motune.search.baseline import Baseline
 from motune.search.metrics import Sample
-from motune.search.plan import LEVEL, Choice, Plan
 
 X = np.random.default_rng(0).standard_normal((8, 8), np.float32)
 
@@ -82,7 +81,7 @@ def test_analyses_are_cached_per_graph():
 def test_a_key_that_the_plan_does_not_know_runs_at_full_precision():
     graph = motune.trace(cube, (X,))
     plan = Plan((Choice(LEVEL, sites(graph)[1].key, "int8"), Choice(LEVEL, "elsewhere", "bf16")))
-    finalized = Finalizer().run(graph, Context(threads=1, plan=plan))
+    finalized = Finalizer().run(replace(graph, plan=plan), Context(threads=1))
     assert [site.level.name for site in sites(finalized)] == ["fp32", "int8"]
 
 

@@ -8,8 +8,8 @@ import pytest
 from motune.errors import IRError
 from motune.ir.graph import Builder
 from motune.ir.interpreter import interpret
-from motune.ir.operators import Broadcast, Cast, Constant, Elementwise, Reduce, Reshape, Slice, Transpose, Update
-from motune.ir.parser import parse
+from motune.ir.ops.core import Broadcast, Cast, Constant, Elementwise, Reduce, Reshape, Slice, Transpose, Update
+from motune.ir.text.parser import parse
 from motune.ir.types import DTYPES, TensorType
 from motune.ir.verifier import verify
 from motune.passes.simplify import simplify

@@ -1,25 +1,26 @@
 import gc
 import pickle
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from scipy.linalg import lu_factor, solve_triangular
 
 import motune
-from motune.backends.cpu import Executable, Target
+from motune.backends.cpu import Target
+from motune.ir.analysis.sites import sites
 from motune.ir.interpreter import interpret
-from motune.ir.operators import Cast, Constant, MatMul
-from motune.ir.sites import sites
+from motune.ir.ops.core import Cast, Constant, MatMul
+from motune.ir.plan import LEVEL, STORAGE, Choice, Plan
 from motune.ir.verifier import verify
-from motune.passes.context import Context
-from motune.passes.finalizer import apply_plan
+from motune.passes.manager import Context, Pipeline
 from motune.search.decisions import level_decisions, storage_decision
-from motune.search.evaluator import Cost
+from motune.search.evaluator import Cost, Profile
 from motune.search.measured import MeasuredEvaluator
 from motune.search.metrics import relative_error
-from motune.search.plan import LEVEL, STORAGE, Choice, Plan
-from motune.search.profiler import Profile, profile_levels
+from motune.search.profiler import profile_levels
+from tests.backends.harness import build
 
 SECONDS = {"fp64": 8.0, "fp32": 4.0, "int16": 2.0, "fp16": 4.1, "bf16": 2.0, "int8r": 1.0, "int8": 1.0}
 WEIGHTS = np.random.default_rng(9).standard_normal((24, 24))
@@ -29,16 +30,18 @@ def draw(arrays=2, n=24, seed=0):
     return tuple(np.random.default_rng(seed).standard_normal((arrays, n, n)))
 
 
-def narrow(graph, wide_sites=()):
+def narrow(graph, wide_sites=(), context=None):
     levels = (Choice(LEVEL, site.key, "fp32") for site in sites(graph) if site.id not in wide_sites)
-    graph = apply_plan(graph, Plan((*levels, Choice(STORAGE, "", "fp32"))))
+    graph = Pipeline.parse("narrow").run(
+        replace(graph, plan=Plan((*levels, Choice(STORAGE, "", "fp32")))), context or Context()
+    )
     verify(graph)
     return graph
 
 
 def run(graph, sample):
     arrays = [np.array(x) for x in sample]
-    results = Executable(graph, Target.named(None), 1)(arrays)
+    results = build(graph, Target.named(None), 1)(arrays)
     return [*results, *(arrays[graph.inputs.index(target)] for target, _ in graph.writes)]
 
 
@@ -87,9 +90,11 @@ def test_only_the_inputs_and_the_result_are_cast():
 
 def test_builds_share_a_narrowed_constant():
     graph = motune.trace(layer, draw())
-    first = narrow(graph)
+    context = Context()
+    first = narrow(graph, context=context)
     gc.collect()
-    ours, theirs = ([op.operator for op in g.ops if isinstance(op.operator, Constant)] for g in (first, narrow(graph)))
+    both = first, narrow(graph, context=context)
+    ours, theirs = ([op.operator for op in g.ops if isinstance(op.operator, Constant)] for g in both)
     assert ours == theirs
 
 

@@ -3,15 +3,14 @@ import pytest
 from scipy.linalg import cholesky
 
 import motune
-from motune.backends.cpu import Executable, Target
+from motune.backends.cpu import Target
 from motune.errors import CheckError
-from motune.ir.sites import sites
-from motune.passes.finalizer import apply_plan
+from motune.ir.analysis.sites import execution_ids, sites
+from motune.ir.plan import LEVEL, Choice, Plan
 from motune.search import measured
-from motune.search.evaluator import Cost
-from motune.search.lenient import without_errors
-from motune.search.plan import LEVEL, Choice, Plan
-from motune.search.profiler import Profile
+from motune.search.evaluator import Cost, Profile
+from motune.search.profiler import seconds_by_id
+from tests.backends.harness import build, finalized
 
 SECONDS = {"fp32": 4.0, "int16": 2.0, "int8": 1.0}
 
@@ -47,12 +46,11 @@ PROGRAMS = [indefinite, branch, out_of_range, not_a_number]
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_a_graph_without_errors_runs_to_its_end(program):
     graph = motune.trace(program, draw(0))
-    graph = apply_plan(graph, Plan(tuple(Choice(LEVEL, site.key, "int8") for site in sites(graph))))
+    graph = finalized(graph, Plan(tuple(Choice(LEVEL, site.key, "int8") for site in sites(graph))))
     with pytest.raises(CheckError):
-        Executable(graph, Target.named(None), 1)(draw(0))
-    timed = without_errors(graph)
-    seconds = Executable(timed, Target.named(None), 1).profile(draw(0))
-    assert all(op in seconds for site in sites(timed) for op in site.executions)
+        build(graph, Target.named(None), 1)(draw(0))
+    seconds = seconds_by_id(build(graph, lenient=True), draw(0))
+    assert all(seconds[id] > 0 for id in execution_ids(motune.trace(program, draw(0))).values())
 
 
 @pytest.mark.parametrize("strategy", ["refine", "levelized"])

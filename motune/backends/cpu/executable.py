@@ -11,19 +11,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.lowering import lower
 from motune.backends.cpu.runner import Runner
 from motune.backends.cpu.schedule import Step, encode
-from motune.backends.cpu.target import Target
 from motune.backends.planner import Strides
 from motune.backends.signals import Listener, Signals
 from motune.backends.tensors import Tensor, require_writable
 from motune.backends.writer import Lowered
+from motune.cache import Cache
 from motune.errors import ArgumentError, GuardAlarm
-from motune.ir.effects import Check, HostCall
+from motune.ir.analysis.cells import ledger_size
 from motune.ir.graph import Graph, Op
-from motune.ir.ledger import ledger_size
-from motune.ir.operators import Input, MatMul
+from motune.ir.ops.core import Input
+from motune.ir.ops.effects import Check, HostCall
 from motune.ir.types import Array, TensorType
 
 #: Schedules kept per executable, one for each way that its inputs have been laid out.
@@ -31,7 +32,9 @@ LAYOUTS = 8
 
 
 @dataclass(frozen=True)
-class _Variant:
+class _Schedule:
+    """The steps for one layout of the inputs."""
+
     lowered: Lowered[Step]
     runner: Runner
     #: The products that have limits, as `lower` numbers them.
@@ -54,48 +57,34 @@ class Executable:
     """Runs a graph in one native call, with each product at its `level`. Calls from several threads are safe.
 
     Inputs are read in place whatever their strides: a new layout gets its own schedule over the same kernels.
-
-    A product that passes its `limits` raises `GuardAlarm` if no input has been written yet, and is otherwise done again
-    at its own precision.
+    A result is a new array, unless it is what a mutated input now holds: then it is that input.
     """
 
-    def __init__(self, graph: Graph, target: Target, threads: int) -> None:
-        target.require_runnable()
+    def __init__(self, graph: Graph, isa: Isa, threads: int, cache: Cache) -> None:
         self.graph, self._turns = graph, itertools.count()
         self._input_types = [(op.type.shape, op.type.dtype) for op in graph.inputs]
         holders = {value: graph.inputs.index(written) for written, value in graph.writes}
-        #: Each result that a mutated input holds anyway, and that input.
-        self._echoes = [(number, holders[op]) for number, op in enumerate(graph.results) if op in holders]
+        #: Pairs of a result's number and the mutated input that holds that result anyway.
+        self._results_in_inputs = [(number, holders[op]) for number, op in enumerate(graph.results) if op in holders]
         computed = replace(graph, results=tuple(op for op in graph.results if op not in holders))
         self._result_types = [(op.type.shape, op.type.dtype) for op in computed.results]
         self._names = [vars(op.operator)["name"] for op in graph.inputs]
         self._mutated = [graph.inputs.index(written) for written, _ in graph.writes]
-        self._variant = functools.lru_cache(LAYOUTS)(functools.partial(_compile, computed, target, threads))
-        self._lowered = self._variant(tuple(Tensor.allocate(op.type).strides for op in graph.inputs), True).lowered
+        self._schedule = functools.lru_cache(LAYOUTS)(functools.partial(_compile, computed, isa, threads, cache))
+        self._lowered = self._schedule(tuple(Tensor.allocate(op.type).strides for op in graph.inputs)).lowered
 
     def __call__(
         self, arrays: Sequence[Array], listener: Listener | None = None, turn: int | None = None, always: bool = False
     ) -> list[Array]:
-        """The graph's results, once its writes have gone into `arrays`. A failed check raises its error.
-
-        A result is a new array, unless it is what a mutated input now holds: then it is that input.
-        `turn` is the call's number, by default the next. With `always`, the listener hears of a call in which the guard
-        found nothing too.
-        """
         return self._run(arrays, None, listener, turn, always)
 
     def profile(self, arrays: Sequence[Array]) -> dict[Op, float]:
-        """Run once, and give the seconds spent on each product and on the root of each fused loop.
-
-        A band has no times for its members, so they run one after another here.
-        """
         seconds: dict[Op, float] = defaultdict(float)
         self._run(arrays, seconds, None, None, False)
         return dict(seconds)
 
-    def kernel(self, op: Op) -> str:
-        """The name of a product's kernel, as `kind.level.instruction-set.instruction`."""
-        return self._lowered.kernels.get(op, "unused")
+    def kernel(self, id: str) -> str:
+        return self._lowered.kernel(id)
 
     def __str__(self) -> str:
         lowered = self._lowered
@@ -119,29 +108,28 @@ class Executable:
         ]
         for index in self._mutated:
             require_writable(self._names[index], dict(zip(self._names, arrays, strict=True)))
-        variant = self._variant(tuple([array.strides for array in inputs]), seconds is None)
+        schedule = self._schedule(tuple([array.strides for array in inputs]))
         results = [np.empty(shape, dtype) for shape, dtype in self._result_types]
         if seconds is None:
-            on_end = functools.partial(variant.signal, listener) if listener else None
-            variant.runner.run(inputs + results, variant.on_stop, turn, None, on_end, always)
+            on_end = functools.partial(schedule.signal, listener) if listener else None
+            schedule.runner.run(inputs + results, schedule.on_stop, turn, None, on_end, always)
         else:
-            clock = np.zeros(len(variant.lowered.steps) + 1, np.int64)
-            variant.runner.run(inputs + results, variant.on_stop, turn, clock)
-            for op, nanoseconds in zip(variant.lowered.owners, np.diff(clock).tolist(), strict=True):
+            clock = np.zeros(len(schedule.lowered.steps) + 1, np.int64)
+            schedule.runner.run(inputs + results, schedule.on_stop, turn, clock)
+            for op, nanoseconds in zip(schedule.lowered.owners, np.diff(clock).tolist(), strict=True):
                 seconds[op] += nanoseconds * 1e-9
         for index in self._mutated:
             if inputs[index] is not arrays[index]:
                 arrays[index][...] = inputs[index]
-        for number, index in self._echoes:
+        for number, index in self._results_in_inputs:
             results.insert(number, inputs[index])
         return results
 
 
-def _compile(graph: Graph, target: Target, threads: int, strides: tuple[Strides, ...], bands: bool) -> _Variant:
-    limited: list[MatMul] = []
-    lowered, ops = lower(graph, target.isa, strides, bands, limited), {id(op.operator): op for op in graph.ops}
-    runner = Runner(encode(lowered.steps, lowered.externals), threads, ledger_size(graph))
-    return _Variant(lowered, runner, [ops[id(product)] for product in limited])
+def _compile(graph: Graph, isa: Isa, threads: int, cache: Cache, strides: tuple[Strides, ...]) -> _Schedule:
+    limited: list[Op] = []
+    lowered = lower(graph, isa, strides, cache, limited)
+    return _Schedule(lowered, Runner(encode(lowered.steps, lowered.externals), threads, ledger_size(graph)), limited)
 
 
 def _array_at(address: int, type: TensorType) -> Array:

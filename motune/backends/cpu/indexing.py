@@ -13,7 +13,7 @@ from motune.backends.llvm.arithmetic import Arithmetic
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import I64, Pointer, Value
 from motune.backends.tensors import Axis, Tensor, axes_of, merge_axes
-from motune.ir.operators import Elementwise
+from motune.ir.ops.core import Elementwise
 from motune.ir.types import DType
 
 TASK_ELEMENTS = 16_384

@@ -32,6 +32,8 @@ class Dot:
     rows: int = 1
     #: Whether `b` has every lane's first value, and then every lane's second.
     is_planar: bool = False
+    #: The tile kernel that issues it, one of `gemm.tile.TILES`.
+    tile: str = "vector"
 
 
 @dataclass(frozen=True)

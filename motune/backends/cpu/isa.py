@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -112,3 +113,18 @@ NEON = _neon("neon", {})
 
 #: Fastest first.
 INSTRUCTION_SETS = (AVX512_BF16, AVX512_VNNI, AVX512, AVX2_VNNI, AVX2, X86_64, NEON_I8MM, NEON_FHM, NEON_DOT, NEON)
+
+
+def missing_features(isa: Isa) -> list[str]:
+    """What this machine lacks to run its code."""
+    host = host_machine()
+    if isa.machine.architecture != host.architecture:
+        return [f"the {isa.machine.architecture} instruction set"]
+    return [feature for feature in isa.machine.features if feature not in host.features]
+
+
+@functools.cache
+def host_isa() -> Isa:
+    """The fastest instruction set that this machine can run."""
+    runnable = (isa for isa in INSTRUCTION_SETS if not missing_features(isa))
+    return next(runnable, portable(Machine(host_machine().triple, host_machine().cpu)))

@@ -10,12 +10,12 @@ from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loop_plan import plan_copy, plan_loop
 from motune.backends.cpu.schedule import Step, cell_address
 from motune.backends.cpu.tasks import Reader, Task, TaskKernel
-from motune.backends.fusion import SQUARE, Formula
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import F64, I64, Value
 from motune.backends.tensors import Tensor
-from motune.ir.ledger import ONE, Term
-from motune.ir.operators import Elementwise
+from motune.backends.work import SQUARE, Formula
+from motune.ir.ops.core import Elementwise
+from motune.ir.ops.ledger import ONE, Term
 from motune.ir.types import Array, TensorType
 
 
@@ -24,7 +24,7 @@ def cell_tensor(number: int) -> Tensor:
 
 
 def plan_clearing(isa: Isa, cells: int) -> list[Step]:
-    return plan_copy(isa, Tensor(cell_address(0), F64, (cells,), (F64.itemsize,)), Tensor.constant(np.zeros(()), None))
+    return plan_copy(isa, Tensor(cell_address(0), F64, (cells,), (F64.itemsize,)), Tensor.constant(np.zeros(())))
 
 
 def plan_measure(isa: Isa, cell: int, x: Tensor) -> list[Step]:
@@ -35,7 +35,7 @@ def plan_measure(isa: Isa, cell: int, x: Tensor) -> list[Step]:
 
 
 def plan_estimate(isa: Isa, terms: Array, result: Tensor) -> list[Step]:
-    table = Tensor.constant(np.ascontiguousarray(terms), None)
+    table = Tensor.constant(np.ascontiguousarray(terms))
     return [Step(ApplyTerms(isa), 1, 10 * len(terms), (cell_address(0), table.address, len(terms), result.address))]
 
 

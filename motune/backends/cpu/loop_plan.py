@@ -12,9 +12,9 @@ from motune.backends.cpu.loops import MAX_COLUMNS, Access, Finish, Loop, Stride,
 from motune.backends.cpu.schedule import Step
 from motune.backends.cpu.tasks import Word, batch_words, walk_words
 from motune.backends.cpu.transposes import plan_turn
-from motune.backends.fusion import Formula
 from motune.backends.tensors import Axis, Tensor, axes_of, merge_axes
-from motune.ir.functions import FUNCTIONS
+from motune.backends.work import Formula
+from motune.ir.ops.functions import FUNCTIONS
 from motune.ir.types import Shape
 
 TILE_ELEMENTS = 16_384
@@ -46,7 +46,7 @@ def plan_loop(
         return []
     if reducer and 0 in shape:
         identity = np.array(FUNCTIONS[reducer].ufunc.identity, result.dtype)
-        return plan_copy(isa, result, Tensor.constant(identity, None))
+        return plan_copy(isa, result, Tensor.constant(identity))
 
     tensors = [tensor.broadcast(shape) for tensor in (result, *operands)]
     leader = max(operands, key=_distinct_elements).broadcast(shape) if reducer else result

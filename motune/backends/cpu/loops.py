@@ -14,13 +14,13 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from motune.backends.cpu.tasks import CpuKernel, Reader, Task, TaskKernel, Walk, split_index
-from motune.backends.fusion import Formula
 from motune.backends.llvm.arithmetic import Arithmetic
 from motune.backends.llvm.emitter import CACHE_LINE, Emitter, fold, multiply_add
 from motune.backends.llvm.values import F32, F64, I64, Pointer, Value
-from motune.ir.functions import FUNCTIONS
-from motune.ir.ledger import Tally
-from motune.ir.operators import Cast, Elementwise
+from motune.backends.work import Formula
+from motune.ir.ops.core import Cast, Elementwise
+from motune.ir.ops.functions import FUNCTIONS
+from motune.ir.ops.ledger import Tally
 from motune.ir.types import BOOL, DType
 
 #: The most columns in a tile. A reduction along a row also folds this many at a time, to bound its rounding error.

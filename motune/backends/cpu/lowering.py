@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 
-from motune.backends.banding import Band, find_bands
 from motune.backends.cpu import indexing, ledger, linalg
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loop_plan import plan_copy, plan_loop
@@ -14,28 +13,27 @@ from motune.backends.cpu.products import Products
 from motune.backends.cpu.schedule import MISSED_FLAG, Step
 from motune.backends.cpu.stops import plan_stop
 from motune.backends.cpu.undo import UndoLog
-from motune.backends.fusion import FusedLoop, FusedProduct, Work, fuse
 from motune.backends.planner import Planner, Strides
 from motune.backends.tensors import Axis, Tensor, axes_of, merge_axes
+from motune.backends.work import LoopWork, ProductWork, Work
 from motune.backends.writer import Lowered
-from motune.ir.effects import GUARD, Check, HostCall
-from motune.ir.graph import Graph, Op
-from motune.ir.indexing import Put, Scan, Take
-from motune.ir.integers import IntegerMatMul
-from motune.ir.ledger import Cell, Estimate, Measure, Warn, ledger_size
-from motune.ir.linalg import Cholesky, PanelLU, SwapRows, TriangularSolve
-from motune.ir.operators import MatMul, Reduce, Reshape, Transpose
+from motune.cache import Cache
+from motune.ir.analysis.cells import ledger_size
+from motune.ir.graph import Builder, Graph, Op
+from motune.ir.ops.core import Reshape, Transpose
+from motune.ir.ops.effects import GUARD, Check, HostCall
+from motune.ir.ops.indexing import Put, Scan, Take
+from motune.ir.ops.integers import IntegerMatMul
+from motune.ir.ops.ledger import Cell, Estimate, Measure, Warn
+from motune.ir.ops.linalg import Cholesky, PanelLU, SwapRows, TriangularSolve
+from motune.ir.regions import Band
 
 
 def lower(
-    graph: Graph, isa: Isa, input_strides: Sequence[Strides], bands: bool = True, limited: list[MatMul] | None = None
+    graph: Graph, isa: Isa, input_strides: Sequence[Strides], cache: Cache, limited: list[Op] | None = None
 ) -> Lowered[Step]:
-    """Without `bands`, every product and loop has steps of its own, which can be timed.
-
-    `limited` collects the products that have limits, in the order by which a call says which one passed them.
-    """
-    program = find_bands(graph, fuse(graph)) if bands else fuse(graph)
-    lowering = _Lowering(graph, isa, input_strides, program, [] if limited is None else limited)
+    """`limited` collects the products that have limits, in the order by which a call says which one passed them."""
+    lowering = _Lowering(graph, isa, input_strides, cache, [] if limited is None else limited)
     if cells := ledger_size(graph):
         lowering.out.emit(graph.ops[0], ledger.plan_clearing(isa, cells))
     return lowering.run()
@@ -51,38 +49,33 @@ def _wanted_orders(graph: Graph) -> dict[Op, Sequence[int]]:
     }
 
 
+def _writing_result(body: Graph) -> Graph:
+    """A band's body with one more input, its tile of the band's result, which it writes to."""
+    target = Builder("").input("result", body.results[0].type)
+    return Graph(body.name, (*body.inputs, target), body.ops, (), ((target, body.results[0]),))
+
+
 class _Lowering(Planner[Step]):
     def __init__(
-        self,
-        graph: Graph,
-        isa: Isa,
-        input_strides: Sequence[Strides],
-        program: Mapping[Op, Work | Band],
-        limited: list[MatMul],
-        outer_restarts: bool | None = None,
+        self, graph: Graph, isa: Isa, input_strides: Sequence[Strides], cache: Cache, limited: list[Op]
     ) -> None:
-        super().__init__(graph, input_strides, program, partial(plan_copy, isa))
+        super().__init__(graph, input_strides, partial(plan_copy, isa), cache)
         self.isa, self.limited = isa, limited
         #: While the guard has a check to come, writes to the arguments are logged.
         self.pending_checks = {op for op in graph.ops if isinstance(op.operator, Check) and op.operator.kind == GUARD}
         self.undo = UndoLog(isa, self.out, list(self.inputs.values()))
-        #: For a band's tile, whether the call that it is part of can start again.
-        self.outer_restarts = outer_restarts
         self.wanted_orders = _wanted_orders(graph)
-        products = (work for node in self.nodes if isinstance(work := node.value or node.work, FusedProduct))
+        products = (work for node in self.nodes if isinstance(work := node.value or node.work, ProductWork))
         orders = {**dict.fromkeys(graph.results), **self.wanted_orders}
-        self.products = Products(isa, self.out, self.places, products, orders, limited, self._can_restart)
+        self.products = Products(isa, self.out, self.places, products, orders, limited)
 
-    def compute(self, op: Op, work: Work | Band, result: Tensor | None) -> Tensor:
-        if isinstance(work, FusedProduct):
+    def compute(self, op: Op, work: Work, result: Tensor | None) -> Tensor:
+        if isinstance(work, ProductWork):
             return self.products.lower(op, work, result)
-        if isinstance(work, Band):
-            return self._band(work, result or Tensor.allocate(op.type, self.wanted_orders.get(op)))
         operands = [self.places[operand] for operand in work.operands]
-        if isinstance(work, FusedLoop):
+        if isinstance(work, LoopWork):
             result = result or Tensor.allocate(op.type, self.order(op, operands))
-            reducer = op.operator.function if isinstance(op.operator, Reduce) else None
-            self.out.emit(op, plan_loop(self.isa, work.formula, result, operands, work.shape, reducer))
+            self.out.emit(op, plan_loop(self.isa, work.formula, result, operands, work.shape, work.reducer))
             return result
         return self._unfused(op, operands, result)
 
@@ -90,36 +83,31 @@ class _Lowering(Planner[Step]):
         if self.pending_checks:
             self.undo.save(op, region, indices)
 
-    def _can_restart(self, result: Tensor) -> bool:
-        """Whether the arguments are still as they came, once work has written to `result`."""
-        if self.outer_restarts is not None:
-            return self.outer_restarts
-        return not (self.has_written or self.places.is_argument(result.buffer))
-
-    def _band(self, band: Band, result: Tensor) -> Tensor:
+    def _band(self, op: Op, band: Band, operands: Sequence[Tensor], result: Tensor) -> Tensor:
         """One step for the whole tiles, and one for a shorter last tile."""
-        rank, extents = len(result.shape), result.shape[: band.axis + 1]
-        whole, rest = divmod(extents[-1], band.length)
-        for length, count, start in [(band.length, whole, 0), (rest, 1, whole * band.length)][: 1 + bool(rest)]:
-            tile = band.tile(length)
-            sources = [(self.places[op], divided) for op, divided in tile.sources] + [(result, len(extents))]
-            tensors = [x.broadcast((*[1] * (rank - len(x.shape)), *x.shape)) for x, _ in sources]
-            strides = [x.strides[: op.type.rank] for x, op in zip(tensors, tile.graph.inputs, strict=True)]
-            restarts = self._can_restart(result)
-            inner = _Lowering(tile.graph, self.isa, strides, fuse(tile.graph), self.limited, restarts).run()
-            moves = [
-                (*x.strides[:divided], 0)[: len(extents)] for x, (_, divided) in zip(tensors, sources, strict=True)
-            ]
-            *outer, last = axes_of(extents, moves)
+        extents, length = band.shape[: band.axis + 1], band.body.results[0].type.shape[band.axis]
+        tensors = [x.broadcast((*[1] * (len(band.shape) - len(x.shape)), *x.shape)) for x in (*operands, result)]
+        parts = [x.type.shape or (1,) * len(extents) for x in (*band.body.inputs, *band.body.results)]
+        moves = [
+            tuple(x.strides[axis] * (part[axis] < x.shape[axis]) for axis in range(len(extents)))
+            for x, part in zip(tensors, parts, strict=True)
+        ]
+        (*outer, last), whole = axes_of(extents, moves), extents[-1] // length
+        for body, count, start in [(band.body, whole, 0), *([(band.rest, 1, whole * length)] if band.rest else [])]:
+            tile = _writing_result(body)
+            strides = [x.strides[: input.type.rank] for x, input in zip(tensors, tile.inputs, strict=True)]
+            inner = _Lowering(tile, self.isa, strides, self.cache, self.limited).run()
             first = [x.address + start * stride for x, stride in zip(tensors, last.strides, strict=True)]
             tiles = merge_axes([*outer, Axis(count, tuple(length * stride for stride in last.strides))])
-            self.out.emit(band.root, [plan_nested(self.isa, inner.steps, inner.externals, first, tiles)])
-            self.lowered.kernels.update({tile.products[op]: kernel for op, kernel in inner.kernels.items()})
+            self.out.emit(op, [plan_nested(self.isa, inner.steps, inner.externals, first, tiles)])
+            self.lowered.kernels.update(inner.kernels)
         return result
 
     def _unfused(self, op: Op, operands: Sequence[Tensor], result: Tensor | None) -> Tensor:
         isa = self.isa
         match op.operator, operands:
+            case Band() as band, _:
+                return self._band(op, band, operands, result or Tensor.allocate(op.type, self.wanted_orders.get(op)))
             case IntegerMatMul(), _:
                 return self.products.integer(op)
             case Take(), (table, indices):

@@ -41,7 +41,7 @@ def plan_nested(
     """Run `steps` once per index of `tiles`. Their externals start at `first`, and move by the axes' strides."""
     schedule = encode(steps, externals)
     residents = [Address(x) if isinstance(x, Buffer) else x for x in schedule.residents]
-    head = Tensor.constant(schedule.code, None).address, STOP_FLAG, schedule.scratch_bytes, len(residents)
+    head = Tensor.constant(schedule.code).address, STOP_FLAG, schedule.scratch_bytes, len(residents)
     return Step(
         Nested(isa, len(externals)),
         tasks=math.prod(axis.extent for axis in tiles),

@@ -123,7 +123,7 @@ class Pool:
             self._invite(self._seat(thread))
         e.invoke(e.address_of("work"), 0)
         with e.range(1, job.threads) as thread:
-            self._dismiss(self._seat(thread) + _Seat.STATE)
+            self._stop_workers(self._seat(thread) + _Seat.STATE)
 
     def _invite(self, seat: Pointer) -> None:
         e = self.e
@@ -133,7 +133,7 @@ class Pool:
             e.call("pthread_mutex_unlock", I32, seat + _Seat.MUTEX)
             e.call("pthread_cond_signal", I32, seat + _Seat.WAKE)
 
-    def _dismiss(self, state: Pointer) -> None:
+    def _stop_workers(self, state: Pointer) -> None:
         e = self.e
         state.compare_exchange(INVITED, IDLE)
         spins = e.variable(0)

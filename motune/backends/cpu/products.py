@@ -22,16 +22,16 @@ from motune.backends.cpu.loop_plan import plan_copy, plan_loop
 from motune.backends.cpu.low_bit.plan import plan_low_bit
 from motune.backends.cpu.monitor import Monitor
 from motune.backends.cpu.schedule import STOP_FLAG, Step
-from motune.backends.fusion import Formula, FusedProduct
 from motune.backends.placement import Placement
 from motune.backends.tensors import Address, Tensor
+from motune.backends.work import Formula, ProductWork
 from motune.backends.writer import Writer
 from motune.errors import TargetError
+from motune.ir.analysis.sites import level_of
 from motune.ir.graph import Op
-from motune.ir.integers import I32
-from motune.ir.operators import Cast, Elementwise, MatMul
+from motune.ir.ops.core import Cast, Elementwise, MatMul
+from motune.ir.ops.integers import I32
 from motune.ir.readings import Readings, Squares
-from motune.ir.sites import level_of
 from motune.ir.types import TensorType
 from motune.levels import LEVELS, BlockedLevel, LowBitLevel, native_level
 
@@ -44,20 +44,19 @@ class Products:
         isa: Isa,
         out: Writer[Step],
         places: Placement,
-        products: Iterable[FusedProduct],
+        products: Iterable[ProductWork],
         orders: Mapping[Op, Sequence[int] | None],
-        limited: list[MatMul],
-        can_restart: Callable[[Tensor], bool],
+        limited: list[Op],
     ) -> None:
         """`orders` has the values whose order of axes is settled, with None for C's.
 
         Each product that has limits is appended to `limited`. The caller knows it by its place there, from 1.
         """
         self.out, self.isa, self.places = out, isa, places
-        self.orders, self.limited, self.can_restart = orders, limited, can_restart
+        self.orders, self.limited = orders, limited
         self.packers = {a: Sharing() for a, uses in Counter(work.a for work in products).items() if uses > 1}
 
-    def lower(self, op: Op, work: FusedProduct, result: Tensor | None) -> Tensor:
+    def lower(self, op: Op, work: ProductWork, result: Tensor | None) -> Tensor:
         """`result` is memory that the product may be computed into."""
         a, b, owner = self.places[work.a], self.places[work.b], work.product
         if op.type.dtype.kind != "f" or not (a.size and b.size and op.type.size):
@@ -68,18 +67,18 @@ class Products:
             self.out.lowered.kernels[owner] = f"loop.{self.isa.name}"
             return result
 
-        if isinstance(level := level_of(owner), LowBitLevel):
-            return self._low_bit(work, level)
-        if not isinstance(level, BlockedLevel):
+        families: dict[str, Callable[..., Tensor]] = {"blocked": self._blocked, "low-bit": self._low_bit}
+        if (level := level_of(owner)).family not in families:
             raise TargetError(f"{owner.location or 'a product'}: only the target cuda has the level {level.name}")
-        return self._blocked(op, work, Format(self.isa, level, op.type.dtype), result)
+        return families[level.family](op, work, level, result)
 
-    def _blocked(self, op: Op, work: FusedProduct, format: Format, result: Tensor | None) -> Tensor:
+    def _blocked(self, op: Op, work: ProductWork, level: BlockedLevel, result: Tensor | None) -> Tensor:
         a, b, owner = self.places[work.a], self.places[work.b], work.product
+        format = Format(self.isa, level, op.type.dtype)
         addend = work.addend and self.places[work.addend]
         if addend and is_symmetric(format, a, b):
             # Half the work needs a result of its own to mirror.
-            term = self.lower(op, FusedProduct(owner, work.a, work.b, work.factor), None)
+            term = self.lower(op, ProductWork(owner, work.a, work.b, work.factor), None)
             result, formula = result or term, Formula(((_SUBTRACT if work.is_subtracted else _ADD, (0, 1)),))
             self.out.emit(op, plan_loop(self.isa, formula, result, [addend, term], result.shape))
             return result
@@ -104,18 +103,20 @@ class Products:
         if a.size and b.size:
             self._emit(op, plan_product(Format(self.isa, level, I32), result, a, b, Epilogue()), [])
         else:
-            self.out.move(op, result, Tensor.constant(np.zeros((), I32), None))
+            self.out.move(op, result, Tensor.constant(np.zeros((), I32)))
         return result
 
     def _widened(self, op: Op, x: Tensor) -> Tensor:
         if x.buffer.data is not None:
-            return Tensor.constant(x.array().astype(I32), (x.buffer.origin, x.address.offset, x.strides))
+            return Tensor.constant(
+                x.array().astype(I32), (x.buffer.origin, x.address.offset, x.strides), x.buffer.cache
+            )
         wide = Tensor.allocate(TensorType(I32, x.shape), x.order if 0 not in x.strides else None)
         self.out.emit(op, plan_loop(self.isa, Formula(((Cast(I32), (0,)),)), wide, [x], x.shape))
         return wide
 
-    def _low_bit(self, work: FusedProduct, level: LowBitLevel) -> Tensor:
-        op, a, b = work.product, self.places[work.a], self.places[work.b]
+    def _low_bit(self, op: Op, work: ProductWork, level: LowBitLevel, result: Tensor | None) -> Tensor:
+        a, b = self.places[work.a], self.places[work.b]
         assert isinstance(op.operator, MatMul)
         if op.operator.weights == "b":
             y = result = Tensor.allocate(op.type)
@@ -138,9 +139,9 @@ class Products:
         self.out.lowered.kernels[op] = planned.kernel
 
     def _guard(
-        self, work: FusedProduct, format: Format, result: Tensor, epilogue: Epilogue
+        self, work: ProductWork, format: Format, result: Tensor, epilogue: Epilogue
     ) -> tuple[Monitor | None, Epilogue, list[Step]]:
-        """What the product is held to, its epilogue then, and the steps that follow it."""
+        """The product's monitor, its epilogue under that monitor, and the steps that redo it past its limits."""
         product = work.product.operator
         assert isinstance(product, MatMul)
         if not product.limits and product.cell < 0:
@@ -149,19 +150,19 @@ class Products:
         monitor = Monitor(cells, self.places[work.factor].address if work.factor else None)
         if not product.limits:
             return monitor, epilogue, []
-        self.limited.append(product)
+        self.limited.append(work.product)
         monitor = replace(monitor, limits=Readings(*product.limits), alarm=STOP_FLAG, number=len(self.limited))
-        if self.can_restart(result):
+        if not product.redo:
             return monitor, epilogue, []
         alarm, epilogue, redo = self._redo(work, format, result, epilogue)
         return replace(monitor, alarm=alarm), epilogue, redo
 
     def _redo(
-        self, work: FusedProduct, format: Format, result: Tensor, epilogue: Epilogue
+        self, work: ProductWork, format: Format, result: Tensor, epilogue: Epilogue
     ) -> tuple[Address, Epilogue, list[Step]]:
         """A cleared alarm, the epilogue for the first try, and steps that do the product again if the alarm is set."""
         a, b, addend = self.places[work.a], self.places[work.b], work.addend and self.places[work.addend]
-        alarm = self.out.copy(work.product, Tensor.constant(np.zeros((), np.int64), None)).address
+        alarm = self.out.copy(work.product, Tensor.constant(np.zeros((), np.int64))).address
         first_try, restore = epilogue, []
         if addend and addend.is_same_view(result) and format.level.rotation == 1:
             # The old C is not kept. Rounding at most doubles a value, so subtracting the same terms again loses no
@@ -175,10 +176,10 @@ class Products:
         steps = [*restore, *plan_product(exact, result, a, b, epilogue, packs_ahead=False).steps]
         return alarm, first_try, [replace(step, condition=alarm) for step in steps]
 
-    def _factor(self, work: FusedProduct) -> Address | None:
+    def _factor(self, work: ProductWork) -> Address | None:
         """One scalar for a product's factor and its sign."""
         if not work.factor:
-            return Tensor.constant(np.array(-1, work.product.type.dtype), None).address if work.is_subtracted else None
+            return Tensor.constant(np.array(-1, work.product.type.dtype)).address if work.is_subtracted else None
         factor = self.places[work.factor]
         if not work.is_subtracted:
             return factor.address

@@ -28,11 +28,12 @@ from motune.backends.llvm.module import Kernel, Module
 from motune.backends.llvm.values import I32, I64, U8, U64, Pointer, Value
 from motune.backends.tensors import Address, Buffer, Tensor
 from motune.backends.writer import Lowered
+from motune.cache import Cache
 from motune.errors import ExportError
-from motune.ir.effects import GUARD, Check, HostCall
+from motune.ir.analysis.cells import ledger_size
 from motune.ir.graph import Graph
-from motune.ir.ledger import ledger_size
-from motune.ir.operators import Operator
+from motune.ir.ops.core import Operator
+from motune.ir.ops.effects import GUARD, Check, HostCall
 from motune.system import CGROUPS
 
 MADV_HUGEPAGE = 14
@@ -107,7 +108,7 @@ class Standalone:
         if isa.machine.architecture == "x86_64" != host_machine().architecture:
             raise ExportError("an export for x86-64 needs LLVM's assembler for it; export on an x86-64 machine")
         _require_native(graphs)
-        self._isa, self._blob, self._blob_buffer = isa, blob.Blob(ALIGNMENT), Buffer(0)
+        self._isa, self._cache, self._blob, self._blob_buffer = isa, Cache(), blob.Blob(ALIGNMENT), Buffer(0)
         operators = (op.operator for graph in graphs for op in graph.ops)
         checks = dict.fromkeys(x for x in operators if isinstance(x, Check) and not (exact and x.kind == GUARD))
         self._statuses: dict[Operator, int] = {
@@ -140,7 +141,7 @@ class Standalone:
 
     def _program(self, graph: Graph) -> _Program:
         """With the blob as one more buffer after the caller's."""
-        lowered = lower(graph, self._isa, [Tensor.allocate(op.type).strides for op in graph.inputs])
+        lowered = lower(graph, self._isa, [Tensor.allocate(op.type).strides for op in graph.inputs], self._cache)
         steps = [replace(step, record=tuple(map(self._relocated, step.record))) for step in lowered.steps]
         return _Program(lowered, encode(steps, [*lowered.externals, self._blob_buffer]))
 

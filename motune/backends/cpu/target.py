@@ -5,10 +5,14 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
+from motune.backends.backend import Backend
 from motune.backends.cpu import isa as sets
+from motune.backends.cpu.executable import Executable
 from motune.backends.cpu.isa import Isa
-from motune.backends.llvm.machine import Machine, host_machine
+from motune.backends.llvm.machine import host_machine
+from motune.cache import Cache
 from motune.errors import TargetError
+from motune.ir.graph import Graph
 from motune.levels import LEVELS, LOW_BIT_LEVELS, BlockedLevel
 
 _NAMES = {
@@ -27,7 +31,8 @@ CPUS = {name: isa for isa, names in _NAMES.items() for name in names.split()}
 
 
 @dataclass(frozen=True)
-class Target:
+class Target(Backend):
+    lowering = "choose-retries", "fuse", "band"
     name: str
     isa: Isa
 
@@ -40,6 +45,11 @@ class Target:
             raise TargetError(f"there is no target {name!r}; leave it out for this CPU, or use cuda, {', '.join(CPUS)}")
         return Target(name, CPUS[name])
 
+    @staticmethod
+    def using(name: str, instruction_set: str) -> Target:
+        """Raises `KeyError` for an instruction set that has no name on this machine."""
+        return Target(name, {isa.name: isa for isa in (*sets.INSTRUCTION_SETS, sets.host_isa())}[instruction_set])
+
     @property
     def instruction_set(self) -> str:
         return self.isa.name
@@ -48,8 +58,12 @@ class Target:
     def levels(self) -> tuple[str, ...]:
         return (*LEVELS, *LOW_BIT_LEVELS)
 
+    def build(self, graph: Graph, threads: int, cache: Cache) -> Executable:
+        self.require_runnable()
+        return Executable(graph, self.isa, threads, cache)
+
     def require_runnable(self) -> None:
-        if missing := _missing(self.isa):
+        if missing := sets.missing_features(self.isa):
             raise TargetError(
                 f"code for {self.name} cannot run here: this {_host().name} CPU lacks {', '.join(missing)}; "
                 "leave the target out, or name a weaker one"
@@ -67,15 +81,6 @@ class Target:
         return Target.named, (None if self is _host() else self.name,)
 
 
-def _missing(isa: Isa) -> list[str]:
-    host = host_machine()
-    if isa.machine.architecture != host.architecture:
-        return [f"the {isa.machine.architecture} instruction set"]
-    return [feature for feature in isa.machine.features if feature not in host.features]
-
-
 @functools.cache
 def _host() -> Target:
-    host = host_machine()
-    runnable = (isa for isa in sets.INSTRUCTION_SETS if not _missing(isa))
-    return Target(host.cpu, next(runnable, sets.portable(Machine(host.triple, host.cpu))))
+    return Target(host_machine().cpu, sets.host_isa())

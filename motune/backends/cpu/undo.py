@@ -12,11 +12,11 @@ from motune.backends.cpu.indexing import plan_put, plan_take
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loop_plan import plan_copy, plan_loop
 from motune.backends.cpu.schedule import Step
-from motune.backends.fusion import Formula
 from motune.backends.tensors import Buffer, Tensor
+from motune.backends.work import Formula
 from motune.backends.writer import Writer
 from motune.ir.graph import Op
-from motune.ir.operators import Cast, Elementwise
+from motune.ir.ops.core import Cast, Elementwise
 from motune.ir.types import INDEX, TensorType
 
 

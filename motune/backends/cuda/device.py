@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from motune.backends.cuda.kernels import GridKernel
-from motune.errors import TargetError
 from motune.ir.types import DType, Shape
-from motune.levels import TENSOR_LEVELS
 
 A = TypeVar("A")
 
@@ -66,31 +62,3 @@ class Device(Protocol):
 
     def seconds(self, start: Any, end: Any) -> float:
         """Waits for the second event."""
-
-
-@dataclass(frozen=True)
-class Gpu:
-    """The target: this process's current GPU."""
-
-    name: ClassVar[str] = "cuda"
-    instruction_set: ClassVar[str] = "ptx"
-    levels: ClassVar[tuple[str, ...]] = tuple(TENSOR_LEVELS)
-
-    @property
-    def device(self) -> Device:
-        return open_device()
-
-    def require_runnable(self) -> None:
-        open_device()
-
-
-@functools.cache
-def open_device() -> Device:
-    try:
-        from motune.backends.cuda.cupy_device import CupyDevice
-    except ImportError as error:
-        cause = str(error).strip("=\n ").partition("\n")[0]
-        raise TargetError(
-            f"the target cuda needs CuPy ({cause}); in motune's folder, run pip install '.[cuda]'"
-        ) from None
-    return CupyDevice()

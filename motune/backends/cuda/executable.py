@@ -13,25 +13,28 @@ from numpy.lib.array_utils import byte_bounds
 from motune.backends.arena import assign_offsets
 from motune.backends.cuda.device import Device, Gemm, Matrix
 from motune.backends.cuda.lowering import lower
-from motune.backends.cuda.steps import Evaluate, Judge, Launch, Record, Step, Verify, buffers_of
+from motune.backends.cuda.steps import CompareSketches, Evaluate, Launch, Record, Step, Verify, buffers_of
 from motune.backends.signals import Listener, Signals
 from motune.backends.tensors import Address, Buffer, Tensor, require_writable
+from motune.cache import Cache
 from motune.errors import ArgumentError, CheckError, GuardAlarm, OutOfMemoryError
-from motune.ir.effects import Check
+from motune.ir.analysis.cells import ledger_size
 from motune.ir.graph import Graph, Op
-from motune.ir.ledger import Estimate, ledger_size
+from motune.ir.ops.effects import Check
+from motune.ir.ops.ledger import Estimate
 from motune.ir.readings import Squares, components_of, readings_of, sampling_tolerance
 from motune.ir.types import DTYPES, Array, TensorType
 
 
 class Executable:
-    """As the CPU's. Arguments are NumPy arrays or the device's own, and with any of those the results are too.
+    """Runs a graph's steps on one stream. Arguments are NumPy arrays or the device's own.
 
-    It works on copies of the arguments that it writes to, so a failed check or a fired guard leaves them as they were.
+    If any is the device's, the results are too. It works on copies of the arguments that it writes to, so a failed
+    check or a fired guard leaves them as they were.
     """
 
-    def __init__(self, graph: Graph, device: Device) -> None:
-        self.graph, self._device, self._lowered, self._cells = graph, device, lower(graph), ledger_size(graph)
+    def __init__(self, graph: Graph, device: Device, cache: Cache) -> None:
+        self.graph, self._device, self._lowered, self._cells = graph, device, lower(graph, cache), ledger_size(graph)
         self._mutated = [graph.inputs.index(written) for written, _ in graph.writes]
         uses, externals = (
             [[*dict.fromkeys(buffers_of(step))] for step in self._lowered.steps],
@@ -66,8 +69,8 @@ class Executable:
             seconds[op] += self._device.seconds(start, end)
         return dict(seconds)
 
-    def kernel(self, op: Op) -> str:
-        return self._lowered.kernels.get(op, "unused")
+    def kernel(self, id: str) -> str:
+        return self._lowered.kernel(id)
 
     def __str__(self) -> str:
         names = (
@@ -120,8 +123,8 @@ class Executable:
                     raise op.operator.error()
             case Verify(condition):
                 signals.missed = not read(condition)
-            case Judge():
-                _judge(step, op, signals, *map(read, (step.expected, step.found, *step.operands)))
+            case CompareSketches():
+                _compare_sketches(step, op, signals, *map(read, (step.expected, step.found, *step.operands)))
             case Record(total, cell):
                 signals.cells[cell] += read(total).item()
             case Evaluate(result):
@@ -183,7 +186,9 @@ class Executable:
             ) from None
 
 
-def _judge(step: Judge, op: Op, signals: Signals, expected: Array, found: Array, ua: Array, bv: Array) -> None:
+def _compare_sketches(
+    step: CompareSketches, op: Op, signals: Signals, expected: Array, found: Array, ua: Array, bv: Array
+) -> None:
     """Take a product's readings from its sketches: compare them with its limits, and add them to the ledger."""
     (rows, depth, columns), product = step.extents, step.product
     if product.limits:

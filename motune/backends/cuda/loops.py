@@ -11,15 +11,15 @@ import numpy as np
 
 from motune.backends.cuda.kernels import GridKernel
 from motune.backends.cuda.steps import Launch, Step
-from motune.backends.fusion import Formula
 from motune.backends.llvm.arithmetic import Arithmetic
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.rounding import Range, factors_for, narrow, steps_for, storage_for, widen
 from motune.backends.llvm.values import F32, F64, Value
 from motune.backends.tensors import Axis, Tensor, axes_of, merge_axes
+from motune.backends.work import Formula
 from motune.errors import TargetError
-from motune.ir.functions import FUNCTIONS
-from motune.ir.operators import Elementwise, Pointwise
+from motune.ir.ops.core import Elementwise, Pointwise
+from motune.ir.ops.functions import FUNCTIONS
 from motune.ir.types import Array, DType, Shape, TensorType
 from motune.levels import BlockedLevel
 
@@ -149,7 +149,7 @@ def plan_loop(
     if result.size == 0:
         return []
     if reducer and 0 in shape:
-        return plan_copy(result, Tensor.constant(np.array(FUNCTIONS[reducer].ufunc.identity, result.dtype), None))
+        return plan_copy(result, Tensor.constant(np.array(FUNCTIONS[reducer].ufunc.identity, result.dtype)))
     if reducer:
         return _plan_reduction(formula, result, [x.broadcast(shape) for x in operands], reducer, may_split=True)
     tensors = [x.broadcast(shape) for x in (result, *operands)]

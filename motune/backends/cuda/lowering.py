@@ -3,39 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from motune.backends.banding import Band
 from motune.backends.cuda import blocks
 from motune.backends.cuda.kernels import ptx
 from motune.backends.cuda.loops import plan_copy, plan_loop
 from motune.backends.cuda.products import Products
 from motune.backends.cuda.steps import Evaluate, Launch, Record, Step, Verify
-from motune.backends.fusion import SQUARE, Formula, FusedLoop, FusedProduct, Work, fuse
 from motune.backends.planner import Planner
 from motune.backends.tensors import Tensor
+from motune.backends.work import SQUARE, Formula, LoopWork, ProductWork, Work
 from motune.backends.writer import Lowered
+from motune.cache import Cache
 from motune.errors import TargetError
-from motune.ir.effects import Check, HostCall
-from motune.ir.graph import Builder, Graph, Op
-from motune.ir.indexing import Take
-from motune.ir.ledger import CELL, Cell, Estimate, Measure, Tally, Warn
-from motune.ir.linalg import Cholesky, PanelLU, SwapRows, TriangularSolve
-from motune.ir.operators import Broadcast, Elementwise, MatMul, Reduce
-from motune.ir.sites import level_of
+from motune.ir.analysis.sites import level_of
+from motune.ir.graph import Graph, Op
+from motune.ir.ops.core import Elementwise, MatMul
+from motune.ir.ops.effects import Check, HostCall
+from motune.ir.ops.indexing import Take
+from motune.ir.ops.ledger import CELL, Estimate, Measure, Warn
+from motune.ir.ops.linalg import Cholesky, PanelLU, SwapRows, TriangularSolve
 from motune.levels import TENSOR_LEVELS
 
 _ADD, _SUBTRACT, _MULTIPLY = map(Elementwise, ("add", "subtract", "multiply"))
 
 
-def lower(graph: Graph) -> Lowered[Step]:
+def lower(graph: Graph, cache: Cache) -> Lowered[Step]:
     """For dense inputs. One error names all that this target lacks."""
-    lowering = _Lowering(_without_tallies(graph))
+    lowering = _Lowering(graph, cache)
     lowered = lowering.run()
-    products = ([op for op in each.ops if isinstance(op.operator, MatMul)] for each in (lowering.graph, graph.pruned()))
-    given = dict(zip(*products, strict=True))
-    kernels = {given[op]: name for op, name in lowered.kernels.items()}
-    lowered = replace(lowered, owners=[given.get(op, op) for op in lowered.owners], kernels=kernels)
     for step, op in zip(lowered.steps, lowered.owners, strict=True):
         try:
             if isinstance(step, Launch):
@@ -48,40 +43,25 @@ def lower(graph: Graph) -> Lowered[Step]:
     return lowered
 
 
-def _without_tallies(graph: Graph) -> Graph:
-    """Each tally becomes a `measure`, since this target's loops have no sums on the side."""
-
-    def measure(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
-        if not isinstance(op.operator, Tally):
-            return None
-        x, measured, cell = operands
-        assert isinstance(cell.operator, Cell)
-        builder.add(Measure(cell.operator.number), builder.add(Broadcast(x.type.shape), measured))
-        return x
-
-    return graph.rewrite(measure).pruned()
-
-
 class _Lowering(Planner[Step]):
-    def __init__(self, graph: Graph) -> None:
-        super().__init__(graph, [Tensor.allocate(op.type).strides for op in graph.inputs], fuse(graph), plan_copy)
+    def __init__(self, graph: Graph, cache: Cache) -> None:
+        super().__init__(graph, [Tensor.allocate(op.type).strides for op in graph.inputs], plan_copy, cache)
         self.lacking: dict[str, None] = {}
 
     def lacks(self, op: Op, what: str) -> None:
         self.lacking[f"  {what}" + (f", at {op.location}" if op.location else "")] = None
 
-    def compute(self, op: Op, work: Work | Band, result: Tensor | None) -> Tensor:
+    def compute(self, op: Op, work: Work, result: Tensor | None) -> Tensor:
         operands = [self.places[operand] for operand in work.operands]
-        if isinstance(work, FusedProduct):
+        if isinstance(work, ProductWork):
             return self._product(op, work, result or Tensor.allocate(op.type))
-        if isinstance(work, FusedLoop):
+        if isinstance(work, LoopWork):
             result = result or Tensor.allocate(op.type, self.order(op, operands))
-            reducer = op.operator.function if isinstance(op.operator, Reduce) else None
-            self.out.emit(op, plan_loop(work.formula, result, operands, work.shape, reducer))
+            self.out.emit(op, plan_loop(work.formula, result, operands, work.shape, work.reducer))
             return result
         return self._unfused(op, operands)
 
-    def _product(self, op: Op, work: FusedProduct, result: Tensor) -> Tensor:
+    def _product(self, op: Op, work: ProductWork, result: Tensor) -> Tensor:
         owner, batch = work.product, op.type.shape[:-2]
         a, b = (self.places[x].broadcast((*batch, *x.type.shape[-2:])) for x in (work.a, work.b))
         assert isinstance(owner.operator, MatMul)
@@ -147,7 +127,7 @@ class _Lowering(Planner[Step]):
         return result
 
 
-def _epilogue(work: FusedProduct) -> Formula:
+def _epilogue(work: ProductWork) -> Formula:
     """Over the product, its factor and then its addend."""
     count = 1 + bool(work.factor) + bool(work.addend)
     steps = [(_MULTIPLY, (0, 1))] if work.factor else []

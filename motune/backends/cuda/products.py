@@ -17,14 +17,14 @@ import numpy as np
 from motune.backends.arena import round_up
 from motune.backends.cuda.device import Gemm, Matrix
 from motune.backends.cuda.loops import Rounded, StepOf, plan_copy, plan_loop
-from motune.backends.cuda.steps import Judge, Step
-from motune.backends.fusion import Formula
+from motune.backends.cuda.steps import CompareSketches, Step
 from motune.backends.llvm.rounding import storage_for
 from motune.backends.tensors import Address, Tensor
+from motune.backends.work import Formula
 from motune.backends.writer import Writer
 from motune.ir.graph import Op
-from motune.ir.operators import Cast, Elementwise, MatMul, Slice
-from motune.ir.readings import PROBES
+from motune.ir.ops.core import Cast, Elementwise, MatMul, Slice
+from motune.ir.readings import probe_matrix
 from motune.ir.types import DType, Shape, TensorType
 from motune.levels import TensorLevel
 from motune.levels.tensor import REMAINDER
@@ -57,7 +57,7 @@ class Products:
     def guard(self, product: MatMul, c: Tensor, a: Tensor, b: Tensor) -> None:
         """The sketches of `motune.ir.readings`, by thin products at the program's own precision."""
         (rows, depth), columns = a.shape[-2:], c.shape[-1]
-        u, v = _probes(rows, c.dtype, 0), _probes(columns, c.dtype, 1).mT
+        u, v = _probes(rows, c.dtype, True), _probes(columns, c.dtype, False).mT
 
         def times(x: Tensor, y: Tensor) -> Tensor:
             result = Tensor.allocate(TensorType(c.dtype, (*c.shape[:-2], x.shape[-2], y.shape[-1])))
@@ -66,7 +66,9 @@ class Products:
             return result
 
         operands = times(u, a), times(b, v)
-        self._emit([Judge(product, times(*operands), times(times(u, c), v), operands, (rows, depth, columns))])
+        self._emit(
+            [CompareSketches(product, times(*operands), times(times(u, c), v), operands, (rows, depth, columns))]
+        )
 
     def _exact(self, c: Tensor, a: Tensor, b: Tensor, is_tf32: bool) -> None:
         if (matrix := _matrix(c, c.dtype)) and not matrix.is_transposed:
@@ -108,7 +110,7 @@ class Products:
         for number, term in enumerate(level.terms):
             formula = Formula(((Rounded(rounding, term[side] == REMAINDER), (0, 1)),))
             self._emit(plan_loop(formula, region(0, number * depth, count, depth), [lines, steps], lines.shape))
-        used, zero = len(level.terms) * depth, Tensor.constant(np.zeros((), converted.dtype), None)
+        used, zero = len(level.terms) * depth, Tensor.constant(np.zeros((), converted.dtype))
         for padding in (region(0, used, count, shape[-1] - used), region(count, 0, shape[-2] - count, shape[-1])):
             self._emit(plan_copy(padding, zero))
         return converted, steps
@@ -136,7 +138,5 @@ def _matrix(x: Tensor, dtype: DType) -> Matrix[Address] | None:
 
 
 @functools.lru_cache(64)
-def _probes(count: int, dtype: DType, seed: int) -> Tensor:
-    """Rows of random signs, scaled so that a sketch has on average the norm of its matrix."""
-    bits = np.random.PCG64(seed).random_raw((PROBES, count)) >> 63
-    return Tensor.constant(((1 - 2 * bits.astype(dtype)) / math.sqrt(PROBES)).astype(dtype), None)
+def _probes(count: int, dtype: DType, is_left: bool) -> Tensor:
+    return Tensor.constant(probe_matrix(count, dtype, is_left))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from motune.backends.cuda.device import Gemm
 from motune.backends.cuda.kernels import GridKernel
 from motune.backends.tensors import Address, Buffer, Tensor
-from motune.ir.operators import MatMul
+from motune.ir.ops.core import MatMul
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Verify:
 
 
 @dataclass(frozen=True)
-class Judge:
+class CompareSketches:
     """Reads back the sketch that a guarded product should have, and the one that it has."""
 
     product: MatMul
@@ -53,7 +53,7 @@ class Evaluate:
     result: Tensor
 
 
-Step = Launch | Gemm[Address] | Verify | Judge | Record | Evaluate
+Step = Launch | Gemm[Address] | Verify | CompareSketches | Record | Evaluate
 
 
 def buffers_of(step: Step) -> Iterator[Buffer]:
@@ -62,7 +62,7 @@ def buffers_of(step: Step) -> Iterator[Buffer]:
             yield from (word.buffer for word in words if isinstance(word, Address))
         case Verify(tensor) | Record(tensor) | Evaluate(tensor):
             yield tensor.buffer
-        case Judge(_, expected, found, operands):
+        case CompareSketches(_, expected, found, operands):
             yield from (tensor.buffer for tensor in (expected, found, *operands))
         case _:
             yield from (matrix.data.buffer for matrix in (step.a, step.b, step.c))

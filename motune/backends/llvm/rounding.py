@@ -11,7 +11,8 @@ from motune.backends.llvm.emitter import Emitter, multiply_add
 from motune.backends.llvm.values import BF16, F16, F32, F64, I16, I32, U16, U32, Value, integer_like
 from motune.ir.types import DType
 from motune.levels import BlockedLevel
-from motune.levels.blocked import BOOST, SQUARE_RANGE
+from motune.levels.blocked import SQUARE_RANGE
+from motune.levels.level import BOOST
 
 
 @dataclass(frozen=True)

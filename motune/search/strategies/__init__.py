@@ -4,9 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from motune.errors import ArgumentError
 from motune.search.state import Search
 from motune.search.strategies.levelized import levelized
 from motune.search.strategies.refine import refine
 
+Strategy = Callable[[Search], None]
+
 #: Every strategy, by name.
-STRATEGIES: dict[str, Callable[[Search], None]] = {"refine": refine, "levelized": levelized}
+STRATEGIES: dict[str, Strategy] = {"refine": refine, "levelized": levelized}
+
+
+def register_strategy(strategy: Strategy) -> Strategy:
+    """A decorator that makes a function known as a strategy, under its own name."""
+    if STRATEGIES.setdefault(strategy.__name__, strategy) is not strategy:
+        raise ArgumentError(f"there is already a strategy named {strategy.__name__!r}; give the function another name")
+    return strategy

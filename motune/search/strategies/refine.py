@@ -26,6 +26,8 @@ _OPTIMISM = 1.25
 _AGREEMENT = 1.5
 #: Lowering single decisions stops after this many failures in a row.
 _MISSES = 3
+#: A plan may be this many times slower than the fastest, if that halves its load.
+_PRICE_OF_HEADROOM = 1.02
 
 
 def refine(search: Search) -> None:
@@ -42,6 +44,7 @@ def refine(search: Search) -> None:
     if failed := _solve(search, model):
         _repair(search, model, failed)
     _lower_again(search, model)
+    _leave_headroom(search, model)
 
 
 def _spare_runs(search: Search) -> int:
@@ -59,7 +62,7 @@ def _measure_sensitivities(search: Search, model: _Model, uniform: Setting) -> N
     """Lower each decision alone to its fastest choice. Those that share no output do so in one run.
 
     An error past the budget may be saturated or infinite, and then says little about the slower choices. So
-    the next one is measured too, unless it is known to pass or another trial bears out what was scaled.
+    the next one is measured too, unless it is known to pass or a measured plan confirms the estimate.
     """
     pending = [(decision, len(ladder) - 1) for decision, ladder in enumerate(model.ladders) if ladder[1:]]
     first_round = len(pending)
@@ -68,7 +71,7 @@ def _measure_sensitivities(search: Search, model: _Model, uniform: Setting) -> N
         if ladder[rung] not in probes:
             if count >= first_round and _spare_runs(search) <= _ROUNDS:
                 return
-            if count >= first_round and model.is_borne_out(decision, rung):
+            if count >= first_round and model.is_confirmed(decision, rung):
                 pending += [(decision, rung - 1)] if ladder[rung - 1] > uniform[decision] else []
                 continue
             # A failed check hides which decision caused it.
@@ -159,6 +162,20 @@ def _lower_again(search: Search, model: _Model) -> None:
         misses = 0 if search.check(step).is_valid else misses + 1
 
 
+def _leave_headroom(search: Search, model: _Model) -> None:
+    """Takes back choices that spend much of the budget on a gain too small to notice.
+
+    A plan at the edge of its budget falls back, or misses, as soon as calls differ a little from the samples.
+    """
+    setting = fastest = search.best().setting
+    for decision, choice in model.cheapest_raises(fastest):
+        if search.seconds(step := changed(setting, decision, choice)) <= search.seconds(fastest) * _PRICE_OF_HEADROOM:
+            setting = step
+    is_worth_it = model.total(setting).max(initial=0) < model.total(fastest).max(initial=0) / 2
+    if is_worth_it and _spare_runs(search) > 0 and search.check(setting).is_valid:
+        search.preferred = search.check(setting)
+
+
 class _Model:
     """Predicts errors as sums of loads. A load is what one choice adds to one output, and the budget is 1."""
 
@@ -195,13 +212,13 @@ class _Model:
         loads = self.loads[decision][: rung + 1]
         loads[np.isinf(loads)] = 0
 
-    def is_borne_out(self, decision: int, rung: int) -> bool:
+    def is_confirmed(self, decision: int, rung: int) -> bool:
         """Whether this rung is far over the budget, and a trial that has it came out as predicted where it is."""
         over = self.loads[decision][rung] > _AGREEMENT * self.room
         for trial in self.search.trials.values():
             if over.any() and trial.setting[decision] == self.ladders[decision][rung]:
                 with np.errstate(all="ignore"):
-                    ratios = self._total(trial.setting)[over] / self._added(trial.errors)[over]
+                    ratios = self.total(trial.setting)[over] / self._added(trial.errors)[over]
                 if ((ratios > 1 / _AGREEMENT) & (ratios < _AGREEMENT)).all():
                     return True
         return False
@@ -209,11 +226,11 @@ class _Model:
     def _load(self, decision: int, choice: int) -> Array:
         return np.asarray(self.loads[decision][self.ladders[decision].index(choice)])
 
-    def _total(self, setting: Setting) -> Array:
+    def total(self, setting: Setting) -> Array:
         return sum(itertools.starmap(self._load, enumerate(setting)), np.zeros_like(self.room))
 
     def calibrate(self, trial: Trial) -> None:
-        predicted, added = self._total(trial.setting), self._added(trial.errors)
+        predicted, added = self.total(trial.setting), self._added(trial.errors)
         known = (predicted > 0) & (added > 0) & np.isfinite(predicted) & np.isfinite(added)
         self.capacities[known] = self.room[known] * predicted[known] / added[known]
         for output in trial.failures:
@@ -231,9 +248,18 @@ class _Model:
     def blame(self, decision: int, choice: int, outputs: list[int]) -> tuple[float, float]:
         return self._load(decision, choice)[outputs].max(initial=0), self.local_errors[decision][choice]
 
+    def cheapest_raises(self, setting: Setting) -> list[tuple[int, int]]:
+        """Each lowered decision with its next more accurate choice, by rising time lost for the load that it has."""
+        ranked = []
+        for decision, (now, ladder) in enumerate(zip(setting, self.ladders, strict=True)):
+            if load := float(self._load(decision, now).max(initial=0)):
+                choice, costs = ladder[ladder.index(now) - 1], self.search.evaluator.costs[decision]
+                ranked.append(((costs[choice].seconds - costs[now].seconds) / load, decision, choice))
+        return [(decision, choice) for _, decision, choice in sorted(ranked)]
+
     def steps(self, setting: Setting) -> list[Setting]:
         """Settings one rung lower in one decision: those predicted to fit by their gain, then the near misses."""
-        total, ranked = self._total(setting), []
+        total, ranked = self.total(setting), []
         for decision, (now, ladder) in enumerate(zip(setting, self.ladders, strict=True)):
             for choice in ladder[ladder.index(now) + 1 :][:1]:
                 with np.errstate(all="ignore"):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from motune.backends.cuda import device
+from motune.backends.cuda import target
 from motune.backends.cuda.kernels import ptx
 from motune.errors import TargetError
 from tests.backends.cuda.double import Double
@@ -39,7 +39,7 @@ def assemble(tmp_path_factory):
 def double(monkeypatch, assemble):
     """Every kernel that a test launches on it must also assemble."""
     made = Double()
-    monkeypatch.setattr(device, "open_device", lambda: made)
+    monkeypatch.setattr(target, "open_device", lambda: made)
     yield made
     assemble(made.kernels)
 
@@ -49,7 +49,7 @@ def gpu(request):
     if request.param == "double":
         return request.getfixturevalue("double")
     try:
-        return device.open_device()
+        return target.open_device()
     except TargetError as error:
         if "REQUIRE_GPU" in os.environ:
             raise

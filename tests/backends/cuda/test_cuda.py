@@ -10,13 +10,13 @@ from typer.testing import CliRunner
 import motune
 from benchmarks import gpu as benchmark
 from benchmarks.options import Options
-from motune.backends.cuda import Executable, device
+from motune.backends.cuda import target
 from motune.cli import app
 from motune.ir.graph import Builder
-from motune.ir.operators import MatMul
+from motune.ir.ops.core import MatMul
 from motune.ir.types import TensorType
 from motune.levels import TENSOR_LEVELS
-from tests.backends.harness import relative_error
+from tests.backends.harness import build, relative_error
 from tests.driver.harness import chain, draw, squares
 from tests.examples.test_gpt2 import text, tiny_model
 
@@ -31,7 +31,7 @@ def compiled(function, sample, level=None, **options):
 def multiply(gpu, level, a, b):
     builder = Builder("product")
     operands = (builder.input(name, TensorType.of(x)) for name, x in (("a", a), ("b", b)))
-    return Executable(builder.finish([builder.add(MatMul(level=level), *operands)]), gpu)([a, b])[0]
+    return build(builder.finish([builder.add(MatMul(level=level), *operands)]), target.Gpu())([a, b])[0]
 
 
 @pytest.mark.parametrize("name", TENSOR_LEVELS)
@@ -150,7 +150,7 @@ def test_the_benchmarks_run(double, capsys, monkeypatch):
     monkeypatch.setattr(benchmark, "TARGETS", {5e-3: None})
     monkeypatch.setattr(benchmark, "_autocast", dict)
     monkeypatch.setattr("motune.search.measured._TIMING_SECONDS", 0)
-    monkeypatch.setattr("motune.driver.tuning._TIMING_SECONDS", 0)
+    monkeypatch.setattr("motune.tuning._TIMING_SECONDS", 0)
     benchmark.evaluation(Options(quick=True))
     printed = capsys.readouterr().out
     assert "HPL-AI style LU" in printed
@@ -182,4 +182,4 @@ def test_exhausted_memory_is_an_error(double):
 def test_a_missing_library_is_an_error(monkeypatch):
     monkeypatch.setitem(sys.modules, "motune.backends.cuda.cupy_device", None)
     with pytest.raises(motune.MotuneError, match=r"needs CuPy .* '.\[cuda\]'"):
-        device.open_device.__wrapped__()
+        target.open_device.__wrapped__()

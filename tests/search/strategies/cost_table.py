@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import networkx as nx
 
-from motune.search.evaluator import Cost, Errors, Shadow
-from motune.search.plan import LEVEL, Decision
+from motune.ir.plan import LEVEL
+from motune.search.evaluator import Cost, Decision, Errors, Shadow
 from motune.search.state import Search, changed
 
 

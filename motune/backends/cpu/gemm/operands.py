@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import weakref
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from motune.backends.arena import aligned_bytes, round_up
@@ -13,10 +11,9 @@ from motune.backends.cpu.gemm.formats import Format, Side
 from motune.backends.cpu.gemm.packers import PackColumns, PackRows
 from motune.backends.cpu.gemm.sketches import Sketch, SketchRows
 from motune.backends.cpu.gemm.staging import Gather, Transpose
-from motune.backends.cpu.isa import Isa
+from motune.backends.cpu.isa import Isa, host_isa
 from motune.backends.cpu.runner import Runner
 from motune.backends.cpu.schedule import Step, encode
-from motune.backends.cpu.target import Target
 from motune.backends.cpu.tasks import Word, walk_words
 from motune.backends.llvm.emitter import CACHE_LINE
 from motune.backends.tensors import Address, Buffer, Tensor, axes_of, merge_axes
@@ -25,9 +22,6 @@ from motune.ir.types import Array
 #: Lines this many bytes apart fall on few of the L1 cache's sets.
 ALIASING_STRIDE = 1024
 NO_SKETCH = Sketching[Word](0, 0, 0, 1, 0)
-
-# A constant stays packed for as long as any program uses it in that form.
-_packed_constants: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -140,19 +134,14 @@ class Lines:
         if source.buffer.data is None:
             return self
         # The target may be a CPU whose code cannot run here, but any CPU can write its format.
-        step, lines = self.pack(Target.named(None).isa)
-        key = (
-            source.buffer.origin,
-            source.address.offset,
-            source.shape,
-            source.strides,
-            self.format,
-            self.is_left,
-        )
-        if (data := _packed_constants.get(key)) is None:
+        step, lines = self.pack(host_isa())
+
+        def pack() -> Array:
             data = aligned_bytes(lines.tensor.buffer.nbytes)
             Runner(encode([step], [lines.tensor.buffer]), threads=1).run([data])
-            _packed_constants[key] = data
+            return data
+
+        data = source.derived((self.format, self.is_left), pack)
         return replace(lines, tensor=replace(lines.tensor, address=Address(Buffer(data.nbytes, data))))
 
     @property

@@ -13,8 +13,8 @@ from motune.backends.cpu.gemm.formats import Format
 from motune.backends.cpu.gemm.operands import NO_SKETCH, Lines
 from motune.backends.cpu.gemm.packers import MAX_LINES
 from motune.backends.cpu.gemm.probes import Probes, row_sketch
-from motune.backends.cpu.gemm.sketches import MAX_GROUP, SketchColumns, SketchRows
-from motune.backends.cpu.gemm.tile import Tile
+from motune.backends.cpu.gemm.sketches import SketchColumns, SketchRows
+from motune.backends.cpu.gemm.tile import TILES
 from motune.backends.cpu.gemm.vector import ROWS_TOGETHER, MatrixVector, VectorProduct
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loop_plan import finish_words, plan_copy, plan_loop
@@ -22,9 +22,9 @@ from motune.backends.cpu.monitor import Monitor
 from motune.backends.cpu.schedule import Step
 from motune.backends.cpu.tasks import Word, batch_words
 from motune.backends.cpu.transposes import plan_turn
-from motune.backends.fusion import Formula
 from motune.backends.tensors import Address, Tensor
-from motune.ir.readings import PROBES
+from motune.backends.work import Formula
+from motune.ir.readings import MAX_GROUP, PROBES
 from motune.ir.types import TensorType
 
 #: A slab's share of one packed row of A. A tile's rows then take well under half of L1.
@@ -268,7 +268,7 @@ def _multiply(c: Tensor, a: Lines, b: Lines, columns_per_task: int, epilogue: Ep
     heights, widths = _sizes(a.count, format.tile_rows), _sizes(b.count, format.panel)
     options = bool(epilogue.factor), bool(probing.probes) and probing.of_terms, epilogue.is_reversible
     tile, right, bottom, corner = (
-        Tile(isa, format, height, math.ceil(width / format.lanes), width % format.lanes > 0, *options)
+        TILES[format.dot.tile](isa, format, height, math.ceil(width / format.lanes), width % format.lanes > 0, *options)
         for height in heights
         for width in widths
     )

@@ -3,22 +3,12 @@
 from __future__ import annotations
 
 import math
-import weakref
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from motune.backends.cpu.gemm.sketches import (
-    MAX_GROUP,
-    Sketch,
-    SketchColumns,
-    SketchRows,
-    group_size,
-    probe_matrix,
-    signs_for,
-)
+from motune.backends.cpu.gemm.sketches import Sketch, SketchColumns, SketchRows, signs_for
 from motune.backends.cpu.gemm.verdict import Case, Parts, Verdict
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.monitor import Monitor
@@ -28,12 +18,10 @@ from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import F64
 from motune.backends.tensors import Address, Tensor
 from motune.ir.arrays import unbroadcast
-from motune.ir.readings import PROBES, components_of
+from motune.ir.readings import MAX_GROUP, PROBES, components_of, group_size, probe_matrix
 from motune.ir.types import Array, TensorType
 
 W = TypeVar("W")
-
-_constant_sketches: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
 
 
 def row_sketch(a: Tensor) -> Sketch:
@@ -99,8 +87,8 @@ class Probes:
 
 def _sketched_constant(x: Tensor, is_left: bool) -> Tensor:
     """In parts as the kernels leave them: one for each probe of rows, or one for all columns."""
-    key = (x.buffer.origin, x.address.offset, x.shape, x.strides, is_left)
-    if (data := _constant_sketches.get(key)) is None:
+
+    def sketch() -> Array:
         matrices = x.array()
         matrices = matrices[tuple(slice(extent) for extent in unbroadcast(matrices).shape[:-2])]
         probes = probe_matrix(x.shape[-2 if is_left else -1], x.dtype, is_left)
@@ -109,8 +97,10 @@ def _sketched_constant(x: Tensor, is_left: bool) -> Tensor:
                 data = probes[probes.any(axis=1)] @ matrices
             else:
                 data = (matrices @ probes.T).reshape(*matrices.shape[:-2], 1, -1)
-        data = _constant_sketches[key] = np.ascontiguousarray(data)
-    return Tensor.constant(data, None).broadcast((*x.shape[:-2], *data.shape[-2:]))
+        return np.ascontiguousarray(data)
+
+    data = x.derived(("sketch", is_left), sketch)
+    return Tensor.constant(data).broadcast((*x.shape[:-2], *data.shape[-2:]))
 
 
 class _Result(NamedTuple, Generic[W]):

@@ -15,18 +15,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
-
 from motune.backends.cpu.tasks import CpuKernel
 from motune.backends.llvm.emitter import Emitter, multiply_add
 from motune.backends.llvm.values import Pointer, Value
 from motune.backends.tensors import Address, Tensor
-from motune.ir.readings import PROBES
-from motune.ir.types import Array, DType
-
-#: Rows form groups as large as this, while that leaves enough of them to tell one error from chance.
-MAX_GROUP = 16
-MIN_GROUPS = 12
+from motune.ir.readings import PROBES, random_signs
+from motune.ir.types import DType
 
 
 @dataclass(frozen=True)
@@ -55,10 +49,6 @@ class Sketch:
         return self.tensor.dtype.itemsize
 
 
-def group_size(rows: int) -> int:
-    return min(MAX_GROUP, 1 << max(rows // MIN_GROUPS, 1).bit_length() - 1)
-
-
 def signs_for(count: int, dtype: DType, is_left: bool) -> Tensor:
     """At least `count` signs and a vector's worth more. The nth is the same for every count."""
     return _signs(1 << max(count + PROBES, 1024).bit_length(), dtype, is_left)
@@ -66,16 +56,7 @@ def signs_for(count: int, dtype: DType, is_left: bool) -> Tensor:
 
 @functools.cache
 def _signs(count: int, dtype: DType, is_left: bool) -> Tensor:
-    # Unlike a Generator's methods, the raw stream is the same in every NumPy.
-    bits = np.random.PCG64(int(is_left)).random_raw(count) >> 63
-    return Tensor.constant(1 - 2 * bits.astype(dtype), None)
-
-
-def probe_matrix(count: int, dtype: DType, is_left: bool) -> Array:
-    """U, or V transposed: a row for each probe, with a sign for each line that belongs to it."""
-    lines = np.arange(count)
-    probes = (lines // group_size(count) if is_left else lines) % PROBES
-    return np.where(probes == np.arange(PROBES)[:, None], signs_for(count, dtype, is_left).array()[:count], 0)
+    return Tensor.constant(random_signs(count, dtype, is_left))
 
 
 class Sketcher(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -22,6 +23,7 @@ class Tile(CpuKernel):
     """`tile(a, a_pitch, b, depth, c, c_pitch, columns, accumulate, factor, probes, signs)`.
 
     It stores the product in C, or adds it if `accumulate` is set, and touches nothing outside `rows` by `columns`.
+    This class scales and stores the sums, and has the guard's one hook, `_probe`. A subclass computes the sums.
     """
 
     parameters = 11
@@ -53,7 +55,7 @@ class Tile(CpuKernel):
             panel = (b + block * (format.right.block_bytes * format.panel)).pointer(U8)
             # A rotation moves values into the padding of their group.
             unit = max(format.word, format.level.rotation)
-            sums = self._multiply(e, rows, a_pitch, panel, ((length + unit - 1) & -unit) // format.word)
+            sums = self.multiply(e, rows, a_pitch, panel, ((length + unit - 1) & -unit) // format.word)
             with e.either((accumulate | start) != 0) as branches:
                 for branch, adds in zip(branches, (True, False), strict=True):
                     with branch:
@@ -78,7 +80,31 @@ class Tile(CpuKernel):
                 total = multiply_add(values[vector], (signs.pointer(total.dtype) + vector * lanes).load(lanes), total)
             probes[first * lanes] = total
 
-    def _multiply(
+    @abstractmethod
+    def multiply(
+        self, e: Emitter, rows: list[Pointer], a_pitch: Value, panel: Pointer, words: Value
+    ) -> list[list[Value]]:
+        """Emits the sums over `words` words of one packed block, by row and vector, in the level's type for sums."""
+
+    def _values(
+        self, sums: list[list[Value]], rows: list[Pointer], panel: Pointer, factor: Pointer
+    ) -> Iterator[list[Value]]:
+        """Each row's part of the product, in the program's dtype."""
+        dtype, lanes = self.format.dtype, self.format.lanes
+        scalar = factor.load() if self.has_factor else None
+        for row, row_sums in enumerate(sums):
+            row_step = rows[row].view(dtype).load()
+            values = [total.cast(dtype) for total in row_sums]
+            if self.format.is_scaled:
+                # One step at a time: their product can underflow where the result does not.
+                values = [x * row_step * (panel.view(dtype) + n * lanes).load(lanes) for n, x in enumerate(values)]
+            yield values if scalar is None else [value * scalar for value in values]
+
+
+class VectorTile(Tile):
+    """Keeps the sums in vector registers, and adds to them with the format's dot instruction."""
+
+    def multiply(
         self, e: Emitter, rows: list[Pointer], a_pitch: Value, panel: Pointer, words: Value
     ) -> list[list[Value]]:
         format, lanes, level = self.format, self.format.lanes, self.format.level
@@ -121,16 +147,6 @@ class Tile(CpuKernel):
         places = [[lane // 2 * 4 + lane % 2 + 2 * row for lane in range(lanes)] for row in range(group)]
         return [[total.value.shuffle(places[row % group]) for total in sums[row // group]] for row in range(self.rows)]
 
-    def _values(
-        self, sums: list[list[Value]], rows: list[Pointer], panel: Pointer, factor: Pointer
-    ) -> Iterator[list[Value]]:
-        """Each row's part of the product, in the program's dtype."""
-        dtype, lanes = self.format.dtype, self.format.lanes
-        scalar = factor.load() if self.has_factor else None
-        for row, row_sums in enumerate(sums):
-            row_step = rows[row].view(dtype).load()
-            values = [total.cast(dtype) for total in row_sums]
-            if self.format.is_scaled:
-                # One step at a time: their product can underflow where the result does not.
-                values = [x * row_step * (panel.view(dtype) + n * lanes).load(lanes) for n, x in enumerate(values)]
-            yield values if scalar is None else [value * scalar for value in values]
+
+#: By the name that a dot instruction gives as its `tile`. Matrix registers would need an entry of their own.
+TILES: dict[str, type[Tile]] = {"vector": VectorTile}

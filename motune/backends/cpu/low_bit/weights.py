@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import weakref
-from collections import deque
-from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,13 +11,10 @@ from motune.backends.arena import aligned_bytes
 from motune.backends.cpu.low_bit.kernels import BLOCKS_PER_GROUP
 from motune.backends.cpu.low_bit.method import Method
 from motune.backends.tensors import Address, Tensor
-from motune.ir.limits import MEMORY, require_room
+from motune.ir.limits import require_room
 from motune.ir.types import Array
-from motune.levels import LowBitLevel, StochasticLevel
+from motune.levels import LowBitLevel
 from motune.levels.low_bit import GROUP, LINES_TOGETHER, in_blocks
-
-#: The most that a search keeps of what it has packed and is not using.
-_KEPT_BYTES = MEMORY // 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,43 +33,16 @@ class Packed:
         return Tensor.constant(array, self).address
 
 
-_packed: weakref.WeakValueDictionary[Hashable, Packed] = weakref.WeakValueDictionary()
-_keepers: dict[object, _Keeper] = {}
-
-
-class _Keeper:
-    def __init__(self) -> None:
-        self._kept, self._bytes = deque[Packed](), 0
-
-    def add(self, packed: Packed) -> None:
-        self._kept.append(packed)
-        self._bytes += packed.codes.nbytes
-        while self._bytes > _KEPT_BYTES and self._kept:
-            self._bytes -= self._kept.popleft().codes.nbytes
-
-
-@contextlib.contextmanager
-def keeping_packed() -> Iterator[None]:
-    """Rounding takes as long as hundreds of calls, and a search comes back to each level many times."""
-    _keepers[token := object()] = _Keeper()
-    try:
-        yield
-    finally:
-        del _keepers[token]
-
-
 def pack(method: Method, level: LowBitLevel, site: str, lines: Tensor) -> Packed:
-    """`lines` is a constant matrix with K as its last axis."""
-    site = site if isinstance(level, StochasticLevel) else ""
-    key = lines.buffer.origin, lines.address.offset, lines.shape, lines.strides, method, level, site
-    if (packed := _packed.get(key)) is None:
-        with np.errstate(all="ignore"):
-            packed = _packed[key] = _pack(method, level, site, lines.array())
-        for keeper in [*_keepers.values()]:
-            keeper.add(packed)
-    return packed
+    """`lines` is a constant matrix with K as its last axis.
+
+    Rounding takes as long as hundreds of calls and a search comes back to each level, so the cache is asked to keep it.
+    """
+    site, nbytes = site if level.is_stochastic else "", level.indexes * lines.size * level.bits // 8
+    return lines.derived((method, level, site), lambda: _pack(method, level, site, lines.array()), nbytes)
 
 
+@np.errstate(all="ignore")
 def _pack(method: Method, level: LowBitLevel, site: str, lines: Array) -> Packed:
     (count, depth), dtype, width = lines.shape, lines.dtype, method.width
     groups, tiles = math.ceil(depth / GROUP), math.ceil(count / (method.strips * width))
@@ -88,7 +54,7 @@ def _pack(method: Method, level: LowBitLevel, site: str, lines: Array) -> Packed
     variances, squares, steps = np.zeros(depth), np.zeros(groups * BLOCKS_PER_GROUP), np.zeros(groups)
 
     for first, part in zip(range(0, count, LINES_TOGETHER), level.rounded(lines, site), strict=True):
-        by_line = np.stack([part.steps * method.unit, part.lows + part.steps * method.zero], axis=-1)
+        by_line = np.stack([part.scales * method.unit, part.lows + part.scales * method.zero], axis=-1)
         strips = _in_strips(in_blocks(part.codes), width, 1)
         encoded = method.encode(strips.reshape(-1, *strips.shape[2:])).reshape(*strips.shape[:2], groups, -1)
         for number, grid in enumerate(_in_strips(by_line, width, 0)):
@@ -97,7 +63,7 @@ def _pack(method: Method, level: LowBitLevel, site: str, lines: Array) -> Packed
         blocks = in_blocks(lines[first : first + LINES_TOGETHER].astype(float, order="C"))
         variances += part.variances
         squares += np.einsum("nbk,nbk->b", blocks, blocks)
-        steps += np.square(part.steps, dtype=float).sum(axis=0)
+        steps += np.square(part.scales, dtype=float).sum(axis=0)
 
     dithers = level.dithers(site)
     # A dither doubles the variance. Even a product that rounds no vector has that of its float sums.

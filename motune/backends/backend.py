@@ -1,0 +1,70 @@
+"""What the rest of the compiler may ask of a back end, and of the programs that it builds."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Protocol
+
+from motune.backends.signals import Listener
+from motune.cache import Cache
+from motune.errors import TargetError
+from motune.ir.graph import Graph, Op
+from motune.ir.types import Array
+from motune.levels import level_named
+
+
+class Executable(Protocol):
+    graph: Graph
+
+    def __call__(
+        self, arrays: Sequence[Array], listener: Listener | None = None, turn: int | None = None, always: bool = False
+    ) -> list[Array]:
+        """Runs the graph, writes into `arrays` what it mutates, and returns its results. A failed check raises.
+
+        `turn` is the call's number, by default the next. `listener` hears what the guard found, if it found anything
+        or `always` is set.
+        """
+
+    def profile(self, arrays: Sequence[Array]) -> dict[Op, float]:
+        """Runs once, and gives the seconds spent on each product, and on each other op outside a region."""
+
+    def kernel(self, id: str) -> str:
+        """The name of the kernel for the product with this id, as `kind.level.instruction-set.instruction`."""
+
+
+class Backend(Protocol):
+    """A target: one kind of machine, and the code generator for it."""
+
+    name: str
+    #: The names of the passes that a graph goes through, after its plan is applied and before `build`.
+    lowering: ClassVar[tuple[str, ...]]
+    #: The levels that a search tries unless the user names others. None leaves that to each site.
+    default_levels: ClassVar[tuple[str, ...] | None] = None
+
+    @property
+    @abstractmethod
+    def instruction_set(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def levels(self) -> tuple[str, ...]: ...
+
+    @property
+    def device(self) -> Any:
+        """The accelerator whose own arrays a call may pass, if there is one."""
+        return None
+
+    @abstractmethod
+    def build(self, graph: Graph, threads: int, cache: Cache) -> Executable: ...
+
+    @abstractmethod
+    def require_runnable(self) -> None: ...
+
+    def require_exportable(self) -> None:
+        """Raises an error if its code cannot be written to a file."""
+        return
+
+    def require_level(self, spelling: str) -> None:
+        if (name := level_named(spelling).name) not in self.levels:
+            raise TargetError(f"the target {self.name} has no level {name}; choose from {', '.join(self.levels)}")

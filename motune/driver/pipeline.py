@@ -1,0 +1,65 @@
+"""The order of the passes. Tuning, a search's candidates, loading, exporting and `motune opt` take it from here.
+
+simplify, the user's passes, mark                   `prepare`: once for each signature
+adjust, calibrate                                   `choose_plan`: once, on the first signature
+apply-ranges, apply-levels, narrow, insert-guards,  `finalize`: for each signature and plan
+the target's own (fuse, band), codegen
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from motune.ir.graph import Graph
+from motune.ir.plan import Plan
+from motune.passes.adjust import Adjuster
+from motune.passes.calibrate import Calibrator
+from motune.passes.manager import Context, Pass, Pipeline, register
+
+
+def prepare(graph: Graph, context: Context, passes: str = "") -> Graph:
+    """A captured graph as the search and the report see it. Any plan that it came with is dropped."""
+    pipeline = Pipeline.parse(",".join(filter(str.strip, ["simplify", passes, "mark"])))
+    return replace(pipeline.run(graph, context), plan=Plan())
+
+
+def choose_plan(graph: Graph, context: Context, adjuster: Adjuster | None) -> Plan:
+    """The plan that a search finds, or without one the graph's own; with a guard if the context asks for that."""
+    calibrator = Calibrator(adjuster.budget if adjuster else 0) if context.guarded else None
+    return Pipeline(tuple(filter(None, [adjuster, calibrator]))).run(graph, context).plan
+
+
+def finalize(graph: Graph, plan: Plan, context: Context, codegen: bool = True) -> Graph:
+    return Pipeline((Finalizer(codegen=codegen),)).run(replace(graph, plan=plan), context)
+
+
+def run_passes(passes: str, graph: Graph, plan: Plan) -> Graph:
+    """A part of `finalize`, for the report and for an integer core, which need a graph from halfway through it."""
+    return Pipeline.parse(passes).run(replace(graph, plan=plan), Context())
+
+
+@register
+@dataclass(frozen=True)
+class Finalizer(Pass):
+    """The lowering pipeline: it writes a graph's plan into its ops, groups them for the target, and compiles them."""
+
+    name = "finalize"
+    #: Whether `observe` takes the place of `insert-guards`, and that pass's option.
+    observe: bool = False
+    as_guard: bool = False
+    #: These three say whether `ignore-errors`, `band` and `codegen` run.
+    lenient: bool = False
+    bands: bool = True
+    codegen: bool = True
+
+    def run(self, graph: Graph, context: Context) -> Graph:
+        steps = {
+            "apply-ranges": graph.plan.ranges is not None,
+            "ignore-errors": self.lenient,
+            "apply-levels": True,
+            "narrow": graph.plan.is_narrowed,
+            f"observe{{as_guard={str(self.as_guard).lower()}}}" if self.observe else "insert-guards": True,
+            **{name: self.bands or name != "band" for name in context.target.lowering},
+            "codegen": self.codegen,
+        }
+        return Pipeline.parse(",".join(name for name, runs in steps.items() if runs)).run(graph, context)

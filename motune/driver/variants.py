@@ -1,0 +1,119 @@
+"""A program at one signature, compiled under a plan."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from motune.backends.backend import Backend, Executable
+from motune.backends.signals import Signals
+from motune.backends.targets import target_named
+from motune.cache import Cache
+from motune.driver.pipeline import finalize, prepare
+from motune.errors import GuardAlarm
+from motune.fallbacks import Fallback
+from motune.frontends.program import Capture
+from motune.guard.insertion import Guarded, product_named
+from motune.ir.graph import Graph
+from motune.ir.plan import Plan
+from motune.ir.types import Array
+from motune.passes.manager import AfterPass, Context
+from motune.system import AllCores
+
+
+class _Compiled(NamedTuple):
+    executable: Executable
+    guard: Guarded | None
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """Compiles any signature of a program under one plan."""
+
+    plan: Plan
+    target: Backend
+    threads: int
+    #: The user's own passes, as a pipeline's text.
+    passes: str = ""
+    cache: Cache = field(default_factory=Cache, compare=False)
+
+    def compile(self, capture: Capture, prepared: Graph | None = None, after_pass: AfterPass | None = None) -> Variant:
+        prepared = prepared or prepare(capture.graph, Context(self.target, self.threads), self.passes)
+        return Variant(self, capture, prepared, self.finalize(prepared, self.plan, after_pass))
+
+    def finalize(self, prepared: Graph, plan: Plan, after_pass: AfterPass | None = None) -> _Compiled:
+        self.target.require_runnable()
+        context = Context(self.target, self.threads, cache=self.cache, after_pass=after_pass)
+        finalize(prepared, plan, context)
+        assert context.executable
+        return _Compiled(context.executable, context.guard)
+
+    @property
+    def fixed_target(self) -> str | None:
+        """The target, if the user named one."""
+        return None if self.target is target_named(None) else self.target.name
+
+    @property
+    def fixed_threads(self) -> int | None:
+        return None if isinstance(self.threads, AllCores) else self.threads
+
+
+@dataclass(slots=True)
+class Variant:
+    """A program at one signature. One that was loaded or unpickled is compiled when it is first needed."""
+
+    compiler: Compiler
+    capture: Capture
+    prepared: Graph
+    _compiled: _Compiled | None = field(default=None, repr=False)
+    _exact: Executable | None = field(default=None, repr=False)
+
+    def run(
+        self, arrays: Sequence[Array], on_fallback: Callable[[Fallback], None] = lambda _: None, turn: int = 0
+    ) -> list[Array]:
+        """Runs the plan. Where the guard stops the call, it starts again at the program's own precision."""
+        heard: list[Signals] = []
+        try:
+            results = self.executable(arrays, heard.append, turn)
+        except GuardAlarm as alarm:
+            on_fallback(Fallback(functools.partial(self._cause, heard[0], str(alarm))))
+        else:
+            for signals in heard:
+                on_fallback(Fallback(functools.partial(self._cause, signals, ""), signals.missed))
+            return results
+        return self.exact(arrays)
+
+    def _cause(self, signals: Signals, alarm: str) -> str:
+        if signals.past_limits and not signals.missed:
+            return (
+                f"{product_named(signals.past_limits, self.prepared)}: its error or its size is far from the samples'"
+            )
+        guard = self._compile().guard
+        return (guard and guard.explain(signals.cells)) or alarm
+
+    @property
+    def exact(self) -> Executable:
+        """The program at its own precision, compiled when it is first needed."""
+        if self._exact is None:
+            self._exact = self.compiler.finalize(self.prepared, Plan()).executable
+        return self._exact
+
+    @property
+    def executable(self) -> Executable:
+        return (self._compiled or self._compile()).executable
+
+    def _compile(self) -> _Compiled:
+        # Two threads may both compile, and either result will do. A lock could be held across a fork.
+        if self._compiled is None:
+            self._compiled = self.compiler.finalize(self.prepared, self.compiler.plan)
+        return self._compiled
+
+    @property
+    def finalized(self) -> Graph:
+        return self.executable.graph
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Machine code stays in its process.
+        return Variant, (self.compiler, self.capture, self.prepared)

@@ -1,0 +1,133 @@
+"""Decides whether a graph's outputs and its function's differ by more than rounding explains.
+
+No fixed tolerance can: the two may sum in different orders, and a program may amplify that without bound, as
+in a cancellation or a comparison. So where they differ, the graph is run again with an error of the size of a
+rounding added to every inexact op. How far that moves an output is its tolerance.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from motune.errors import CheckError
+from motune.ir.arrays import pieces
+from motune.ir.graph import Graph, Op
+from motune.ir.interpreter import interpret
+from motune.ir.ops.core import Constant, Elementwise, MatMul, Reduce
+from motune.ir.ops.effects import Check, HostCall
+from motune.ir.ops.linalg import Cholesky, PanelLU, TriangularSolve
+from motune.ir.types import Array, TensorType
+
+#: The size of the added errors in each run. All runs draw the same noise, so a near tie is pushed both ways.
+_AMPLITUDES = (2, -4, 16, -16)
+#: A difference may exceed what the added errors did by this factor.
+_MARGIN = 4
+#: By a function's name and number of results: the results that hold vectors of arbitrary sign, and the axis that
+#: counts the vectors.
+_FREE_SIGNS = {
+    ("svd", 3): {0: -1, 2: -2},
+    ("qr", 2): {0: -1, 1: -2},
+    **{(name, 2): {1: -1} for name in ("eig", "eigh", "eigh_tridiagonal")},
+    **{(name, 1): {0: -1} for name in ("null_space", "orth")},
+}
+_EXACT = {"maximum", "minimum", "negative", "absolute", "sign", "copysign", "rint", "floor", "ceil", "trunc"}
+
+
+def first_disagreement(
+    graph: Graph, inputs: Sequence[Array], computed: Sequence[Array], expected: Sequence[Array]
+) -> tuple[int, float] | None:
+    """The index of the first output that rounding does not explain, and its largest difference."""
+    gaps = {i: _distance(ours, theirs) for i, (ours, theirs) in enumerate(zip(computed, expected, strict=True))}
+    gaps = {i: gap for i, gap in gaps.items() if gap > _last_bits(expected[i])}
+    for amplitude in _AMPLITUDES:
+        # A library may refuse operands that the noise has pushed out of its domain.
+        with contextlib.suppress(CheckError):
+            if gaps:
+                shaken = interpret(graph, inputs, _Shaker(amplitude))
+                gaps = {i: gap for i, gap in gaps.items() if gap > _MARGIN * _distance(shaken[i], computed[i])}
+    return next(iter(gaps.items()), None)
+
+
+def _distance(a: Array, b: Array) -> float:
+    """The largest difference; infinite if they differ in where they are not finite."""
+    return max(itertools.starmap(_piece_distance, pieces(a, b)), default=0.0)
+
+
+def _piece_distance(a: Array, b: Array) -> float:
+    differ = (a != b) & ((a == a) | (b == b))
+    if not differ.any():
+        return 0.0
+    with np.errstate(all="ignore"):
+        gaps = np.abs(a[differ].astype(np.float64) - b[differ].astype(np.float64))
+    # Large integers can differ and still convert to one float.
+    return max(float(np.where(np.isnan(gaps), np.inf, gaps).max()), float(a.dtype.kind != "f"))
+
+
+def _last_bits(array: Array) -> float:
+    """A difference too small to be worth another run."""
+    if array.dtype.kind != "f":
+        return 0.0
+    peaks = (np.abs(x).max(where=np.isfinite(x), initial=0) for x, _ in pieces(array, array))
+    return _MARGIN * float(np.finfo(array.dtype).eps) * float(max(peaks, default=0))
+
+
+class _Shaker:
+    """Evaluates an op, and adds noise in proportion to its rounding error."""
+
+    def __init__(self, amplitude: float) -> None:
+        self.amplitude = amplitude
+        self.random = np.random.default_rng(0)
+
+    def __call__(self, op: Op, operands: Sequence[Array]) -> Array:
+        if isinstance(op.operator, Check):
+            return np.array(True)
+        if isinstance(op.operator, Cholesky | TriangularSolve | PanelLU | HostCall):
+            # A stable algorithm gives the exact answer for operands that are a few roundings off.
+            value = op.operator.evaluate(*map(self._nearby, operands))
+            if isinstance(op.operator, HostCall):
+                self._flip_signs(op.operator, [operand.type for operand in op.operands], value)
+            return value
+        value = op.operator.evaluate(*operands)
+        scale = _error_scale(op, operands, value) if value.dtype.kind == "f" else None
+        return value if scale is None else self._shaken(value, scale)
+
+    def _nearby(self, x: Array) -> Array:
+        growth = 1 + math.sqrt(max(x.shape, default=0)) / 4
+        return self._shaken(x, growth * np.abs(x)) if x.dtype.kind == "f" else x
+
+    def _flip_signs(self, call: HostCall, operands: Sequence[TensorType], bundle: Array) -> None:
+        """Any rounding can flip a vector whose sign is arbitrary. Runs of opposite amplitude flip opposite halves."""
+        results = [extract.evaluate(bundle) for extract in call.extracts(*operands)]
+        axes = _FREE_SIGNS.get((call.function.rpartition(".")[2], len(results)), {})
+        count = max((results[index].shape[axis] for index, axis in axes.items()), default=0)
+        signs = np.copysign(1, self.amplitude * (self.random.random(count) - 0.5))
+        for index, axis in axes.items():
+            vectors = results[index].swapaxes(axis, -1)
+            vectors *= signs[: vectors.shape[-1]]
+
+    def _shaken(self, value: Array, scale: Array) -> Array:
+        noise = self.random.random(value.shape, np.float32) - 0.5
+        error = (noise + np.copysign(0.5, noise)) * (self.amplitude * np.finfo(value.dtype).eps) * scale
+        return np.where(np.isfinite(error), value + error, value).astype(value.dtype)
+
+
+def _error_scale(op: Op, operands: Sequence[Array], value: Array) -> Array | None:
+    """The magnitude whose last bits an op's rounding can change, or None for an exact op."""
+    match op.operator:
+        case MatMul():
+            terms = operands[0].shape[-1]
+        case Reduce("add" | "multiply", axes):
+            terms = math.prod(operands[0].shape[axis] for axis in axes)
+        case Elementwise(function) if function not in _EXACT:
+            return np.asarray(np.abs(value))
+        # NumPy may have computed this one during the trace, from a snapshot with other strides.
+        case Constant(_, "") if value.ndim:
+            return np.asarray(np.abs(value))
+        case _:
+            return None
+    return op.operator.evaluate(*map(np.abs, operands)) * (1 + math.sqrt(terms) / 4)

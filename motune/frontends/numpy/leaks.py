@@ -1,0 +1,91 @@
+"""Takes proxies out of the objects that a trace shares with the user, and puts real values in their place."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import logging
+from collections import deque
+from collections.abc import Iterable
+from types import CellType, FrameType, MemberDescriptorType
+from typing import Any
+
+import numpy as np
+
+from motune.errors import MotuneError
+from motune.frontends.numpy.proxies import Proxy
+from motune.frontends.numpy.recorder import Untraceable
+from motune.frontends.numpy.tensor import Form
+from motune.frontends.numpy.tracer import Tracer
+from motune.ir.graph import Location
+
+#: How many tuples deep a proxy is followed.
+_MAX_DEPTH = 4
+
+
+def release(tracer: Tracer) -> list[Location | None]:
+    """Replaces each proxy that outlives the trace by its value on the sample, which Python would have left there.
+
+    It returns the lines that made those which depend on an argument, unless only log records hold them.
+    """
+    # The trace's own copy of the program holds proxies in cycles. It is mostly young, and so cheap to collect.
+    for generation in (1, 2):
+        if tracer.alive:
+            gc.collect(generation)
+    if not tracer.alive:
+        return []
+    proxies = [*tracer.alive.values()]
+    places = {id(proxy): proxy._tensor.buffer.value for proxy in proxies if not proxy._tensor.is_static}
+    logged = _swap(proxies, [_value(tracer, proxy) for proxy in proxies], _MAX_DEPTH)
+    return [op.location if op else None for key, op in places.items() if key not in logged]
+
+
+def _value(tracer: Tracer, proxy: Proxy) -> Any:
+    tensor = proxy._tensor
+    with contextlib.suppress(Untraceable, MotuneError):
+        array = np.array(tensor.concrete() if tensor.is_static else tracer.recorder.sample.values([tensor.read()])[0])
+        return array if tensor.form is Form.ARRAY else array[()] if tensor.form is Form.SCALAR else array.item()
+    return None
+
+
+def _swap(olds: list[Any], news: list[Any], depth: int) -> set[int]:
+    """Puts each new object wherever its old one is held. Returns the ids of the old ones that only log records held."""
+    table = dict(zip(map(id, olds), news, strict=True))
+    logged, kept, tuples, everything = set[int](), set[int](), list[Any](), tuple(olds)
+    for holder in gc.get_referrers(*everything):
+        if holder is olds or holder is everything or isinstance(holder, FrameType):
+            continue
+        if isinstance(holder, tuple) and depth:
+            tuples.append(holder)
+        else:
+            is_record = isinstance(holder, logging.LogRecord) or (type(holder) is dict and "levelno" in holder)
+            (logged if is_record else kept).update(_held(holder, table))
+            _replace_in(holder, table)
+    if tuples:
+        holder = None
+        rebuilt = [tuple.__new__(type(old), [table.get(id(x), x) for x in old]) for old in tuples]
+        in_records = _swap(tuples, rebuilt, depth - 1)
+        for old in tuples:
+            (logged if id(old) in in_records else kept).update(_held(old, table))
+    return logged - kept
+
+
+def _held(holder: Any, table: dict[int, Any]) -> Iterable[int]:
+    return table.keys() & map(id, gc.get_referents(holder))
+
+
+def _replace_in(holder: Any, table: dict[int, Any]) -> None:
+    if isinstance(holder, CellType):
+        holder.cell_contents = table[id(holder.cell_contents)]
+    elif isinstance(holder, dict | list | deque):
+        for key, item in [*(holder.items() if isinstance(holder, dict) else enumerate(holder))]:
+            if id(item) in table:
+                holder[key] = table[id(item)]
+    else:
+        members = (member for kind in type(holder).__mro__ for member in vars(kind).values())
+        for slot in (member for member in members if isinstance(member, MemberDescriptorType)):
+            with contextlib.suppress(AttributeError, KeyError):
+                slot.__set__(holder, table[id(slot.__get__(holder))])
+        with contextlib.suppress(AttributeError):
+            if type(attributes := object.__getattribute__(holder, "__dict__")) is dict:
+                _replace_in(attributes, table)

@@ -1,0 +1,264 @@
+"""The objects that the user's code computes with. They hold no logic: each operation goes to the tracer.
+
+They answer `isinstance` as the values that they stand for, but subclass none of them: NumPy and SciPy would
+read a subclass's memory directly, with no hook firing.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from motune.frontends.numpy.flat import Flat
+from motune.frontends.numpy.tensor import Form, Tensor
+from motune.ir.types import Array, DType, Shape
+
+if TYPE_CHECKING:
+    from motune.frontends.numpy.tracer import Tracer
+
+_ARITHMETIC = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.remainder,
+    "pow": np.power,
+    "matmul": np.matmul,
+    "lshift": np.left_shift,
+    "rshift": np.right_shift,
+}
+BITWISE = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+COMPARISONS = {
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+_UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
+
+
+class Proxy:
+    __slots__ = ("__weakref__", "_tensor", "_tracer")
+
+    def __init__(self, tracer: Tracer, tensor: Tensor) -> None:
+        self._tracer = tracer
+        self._tensor = tensor
+        tracer.alive[id(self)] = self
+
+    def _operate(self, ufunc: np.ufunc, *operands: Any) -> Any:
+        """A Python operator."""
+        return self._tracer.call(ufunc, operands, {})
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return self._tracer.call(ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return self._tracer.call(function, args, kwargs)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        cause = (
+            "a traced value reaches code that needs a real array, such as another library or an "
+            "array made outside the trace; use NumPy's functions and .astype, or move this out of the function"
+        )
+        return np.array(self._tracer.reveal(self, cause), dtype, copy=copy)
+
+    def __bool__(self) -> bool:
+        return bool(self._tracer.call(operator.truth, (self,), {}))
+
+    def _number(self) -> Array:
+        cause = (
+            "a traced value is turned into a Python number, which would freeze the sample's data into the "
+            "program; keep it in NumPy, or pass it as a Python int"
+        )
+        return self._tracer.reveal(self, cause)
+
+    def __float__(self) -> float:
+        return float(self._number())
+
+    def __int__(self) -> int:
+        return int(self._number())
+
+    def __complex__(self) -> complex:
+        return complex(self._number())
+
+    def __index__(self) -> int:
+        return self._number().__index__()
+
+    def __hash__(self) -> int:
+        return hash(self._number())
+
+    def __divmod__(self, other: Any) -> Any:
+        return self._operate(np.floor_divide, self, other), self._operate(np.remainder, self, other)
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return self._operate(np.floor_divide, other, self), self._operate(np.remainder, other, self)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(float(self), digits)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__array__().__reduce_ex__(protocol)
+
+    def __copy__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.__copy__()
+
+    def __repr__(self) -> str:
+        return self._tracer.text(self, repr)
+
+    def __str__(self) -> str:
+        return self._tracer.text(self, str)
+
+    def __format__(self, spec: str) -> str:
+        return self._tracer.text(self, lambda value: format(value, spec))
+
+
+def among_numbers(ufunc: np.ufunc, *operands: Any) -> Any:
+    """Stands for the Python operator that this ufunc is named after, as a function that can have a rule."""
+
+
+class NumberProxy(Proxy):
+    """A Python float that was passed as an argument, or a Python number computed from such."""
+
+    __slots__ = ()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._tensor.dtype.type().item())
+
+    def _operate(self, ufunc: np.ufunc, *operands: Any) -> Any:
+        if not all(type(x) in (NumberProxy, bool, int, float) for x in operands):
+            return super()._operate(ufunc, *operands)
+        return self._tracer.call(among_numbers, (ufunc, *operands), {})
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self.__class__, name):
+            raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
+        if name == "real" and self.__class__ is not bool:
+            return self
+        raise self._tracer.refuse(f"{self.__class__.__name__}.{name} cannot be traced; use NumPy's functions")
+
+
+class _NumPyProxy(Proxy):
+    """What arrays and NumPy's scalars share."""
+
+    __slots__ = ()
+
+    @property
+    def dtype(self) -> DType:
+        return self._tensor.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self._tensor.shape
+
+    @property
+    def ndim(self) -> int:
+        return self._tensor.rank
+
+    @property
+    def size(self) -> int:
+        return self._tensor.type.size
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self._tensor.type.nbytes
+
+    def __getattr__(self, name: str) -> Any:
+        member = None if name.startswith("_") else getattr(np.ndarray, name, None)
+        if member is None:
+            raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
+        if callable(member):
+            return lambda *args, **kwargs: self._tracer.call(member, (self, *args), kwargs)
+        return self._tracer.call(member.__get__, (self,), {})
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._tracer.call(operator.getitem, (self, index), {})
+
+
+class ScalarProxy(_NumPyProxy):
+    __slots__ = ()
+    __iter__ = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.dtype.type
+
+
+class ArrayProxy(_NumPyProxy):
+    __slots__ = ()
+    __hash__ = None  # type: ignore[assignment]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return np.ndarray
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d array has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(np.any(self == value))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._tracer.call(operator.setitem, (self, index, value), {})
+
+    def __copy__(self) -> Any:
+        return self.copy("K")
+
+    @property
+    def flat(self) -> Flat:
+        return Flat(self._tracer.call, self)
+
+    @flat.setter
+    def flat(self, value: Any) -> None:
+        self.flat[:] = value
+
+
+PROXIES: dict[Form, type[Proxy]] = {Form.ARRAY: ArrayProxy, Form.SCALAR: ScalarProxy, Form.NUMBER: NumberProxy}
+
+
+def _is_operand(value: Any) -> bool:
+    return isinstance(value, Proxy | np.ndarray | np.generic | int | float | complex | list | tuple | range)
+
+
+def _forward(ufunc: np.ufunc) -> Callable[..., Any]:
+    return lambda self, other: self._operate(ufunc, self, other) if _is_operand(other) else NotImplemented
+
+
+def _reflected(ufunc: np.ufunc) -> Callable[..., Any]:
+    return lambda self, other: self._operate(ufunc, other, self) if _is_operand(other) else NotImplemented
+
+
+def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
+    return lambda self, other: self._tracer.call(ufunc, (self, other), {"out": (self,)})
+
+
+def _unary(ufunc: np.ufunc) -> Callable[..., Any]:
+    return lambda self: self._operate(ufunc, self)
+
+
+for _owner, _prefix, _method, _ufuncs in (
+    (Proxy, "", _forward, _ARITHMETIC | BITWISE | COMPARISONS),
+    (Proxy, "r", _reflected, _ARITHMETIC | BITWISE),
+    (Proxy, "", _unary, _UNARY),
+    (ArrayProxy, "i", _in_place, _ARITHMETIC | BITWISE),
+):
+    for _name, _ufunc in _ufuncs.items():
+        setattr(_owner, f"__{_prefix}{_name}__", _method(_ufunc))

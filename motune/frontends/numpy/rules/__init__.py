@@ -1,0 +1,47 @@
+"""NumPy's functions in terms of the IR's operators. Importing this package fills the table."""
+
+from motune.frontends.numpy.rules import (
+    contractions,
+    creation,
+    elementwise,
+    host,
+    indexing,
+    joining,
+    linalg,
+    linalg_scipy,
+    norms,
+    numbers,
+    picking,
+    products,
+    reductions,
+    scalars,
+    shapes,
+    special,
+    statistics,
+    truth,
+)
+from motune.frontends.numpy.rules.table import RULES, Rule, rule_for
+
+__all__ = [
+    "RULES",
+    "Rule",
+    "contractions",
+    "creation",
+    "elementwise",
+    "host",
+    "indexing",
+    "joining",
+    "linalg",
+    "linalg_scipy",
+    "norms",
+    "numbers",
+    "picking",
+    "products",
+    "reductions",
+    "rule_for",
+    "scalars",
+    "shapes",
+    "special",
+    "statistics",
+    "truth",
+]

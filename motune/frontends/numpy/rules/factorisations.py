@@ -1,0 +1,184 @@
+"""Blocked factorisations and substitutions, for a batch of float matrices.
+
+Each halves its matrix until a block is small enough for one of the IR's unblocked steps, so nearly all the work is
+in products. They update one working array in place. The products that play one role in one call of a solver are one
+site at every depth of the recursion, so a plan holds at other sizes.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable
+
+import numpy as np
+
+from motune.frontends.numpy.recorder import Recorder
+from motune.frontends.numpy.tensor import Form, Tensor
+from motune.ir.graph import Op
+from motune.ir.ops.core import Broadcast, MatMul, Reshape, Slice, Transpose
+from motune.ir.ops.linalg import Cholesky, PanelLU, SolverValue, SwapRows, TriangularSolve
+from motune.ir.types import INDEX
+
+#: The largest triangle, and the widest panel, that an unblocked step gets.
+_BLOCK = 64
+_PANEL = 32
+
+
+class _Role(enum.IntEnum):
+    #: What is left of the matrix loses the product of the parts that are factorised.
+    TRAILING = 1
+    #: The substitution that gives the factor's rows beside a diagonal block.
+    PANEL = 2
+    #: The substitutions on a right-hand side.
+    SOLUTION = 3
+
+
+class Solver:
+    """The algorithms of one call. Each overwrites the tensor that it says, which `working_copy` should make."""
+
+    def __init__(self, recorder: Recorder, operands: Iterable[Tensor]) -> None:
+        self.recorder = recorder
+        origins = [operand.origins for operand in operands]
+        self._products = {role: MatMul(recorder.site_key(origins, role.value)) for role in _Role}
+
+    def cholesky(self, a: Tensor) -> None:
+        """Make `a` the upper factor of its upper triangle. Upper, so that the substitutions run along rows."""
+        self._label(a, "matrix")
+        self._factor(a)
+        self._label(a, "upper_factor")
+
+    def _factor(self, a: Tensor) -> None:
+        r, n = self.recorder, a.shape[-1]
+        if n <= _BLOCK:
+            flipped(a).write(r.add(Cholesky(), flipped(a).read()))
+            return
+        head, tail = _halves(n, _BLOCK)
+        self._factor(_block(a, head, head))
+        beside = _block(a, head, tail)
+        self._substitute(flipped(_block(a, head, head)), beside, TriangularSolve(lower=True), _Role.PANEL)
+        self._subtract(_block(a, tail, tail), flipped(beside), beside, _Role.TRAILING)
+        self._factor(_block(a, tail, tail))
+        _block(a, tail, head).write(r.scalar(0, a.dtype))
+
+    def lu(self, a: Tensor) -> Op:
+        """Make `a` both factors, as LAPACK's `getrf` does, and give the row that was swapped with each row."""
+        r, (rows, columns) = self.recorder, a.shape[-2:]
+        steps = min(rows, columns)
+        pivots = working_copy(r, r.add(Broadcast((*a.shape[:-2], 1, steps)), r.scalar(0, INDEX)))
+        self._label(a, "matrix")
+        if steps:
+            self._eliminate(a, pivots, range(steps))
+        if columns > steps:
+            square, rest = _block(a, range(rows), range(steps)), _block(a, range(rows), range(steps, columns))
+            self._substitute(square, rest, TriangularSolve(lower=True, unit=True), _Role.PANEL)
+        self._label(a, "lu_factors")
+        return r.add(Reshape((*a.shape[:-2], steps)), pivots.read())
+
+    def triangular_solve(self, a: Tensor, b: Tensor, lower: bool, unit: bool = False) -> None:
+        """Make `b` the solution. The batch of `a` broadcasts to that of `b`."""
+        role = "unit_" * unit + ("lower" if lower else "upper")
+        a = working_copy(self.recorder, self.recorder.add(SolverValue(role), a.read()))
+        self._label(b, "right_side")
+        self._substitute(
+            a.view(Broadcast((*b.shape[:-2], *a.shape[-2:]))), b, TriangularSolve(lower, unit), _Role.SOLUTION
+        )
+        self._label(b, "solution")
+
+    def cholesky_solve(self, upper: Tensor, b: Tensor) -> None:
+        self.triangular_solve(flipped(upper), b, lower=True)
+        self.triangular_solve(upper, b, lower=False)
+
+    def lu_solve(self, factors: Tensor, pivots: Op, b: Tensor, transposed: bool = False) -> None:
+        r, n = self.recorder, b.shape[-2]
+        pivots = r.add(Broadcast(b.shape[:-1]), pivots)
+        if not transposed:
+            b.write(r.add(SwapRows(), b.read(), pivots))
+            self.triangular_solve(factors, b, lower=True, unit=True)
+            self.triangular_solve(factors, b, lower=False)
+            return
+        self.triangular_solve(flipped(factors), b, lower=True)
+        self.triangular_solve(flipped(factors), b, lower=False, unit=True)
+        # The swaps are undone from the last to the first, which is their usual order with the rows upside down.
+        upside_down = b.view(_reversal(b.shape, b.rank - 2))
+        mirrored = r.apply("subtract", n - 1, r.add(_reversal(pivots.type.shape, b.rank - 2), pivots))
+        upside_down.write(r.add(SwapRows(), upside_down.read(), mirrored))
+
+    def _label(self, a: Tensor, role: str) -> None:
+        a.write(self.recorder.add(SolverValue(role), a.read()))
+
+    def _eliminate(self, a: Tensor, pivots: Tensor, columns: range) -> None:
+        """Factorise these columns from the diagonal down. Each swap moves whole rows, so none is left to do."""
+        r, rows = self.recorder, a.shape[-2]
+        if len(columns) <= _PANEL:
+            panel = _block(a, range(columns.start, rows), columns)
+            bundle = r.add(PanelLU(), panel.read())
+            factors, swaps = (r.add(extract, bundle) for extract in PanelLU().extracts(panel.type))
+            a.write(r.add(SwapRows(columns.start), a.read(), swaps))
+            panel.write(factors)
+            found = _block(pivots, range(1), columns)
+            found.write(r.add(Reshape(found.shape), r.apply("add", swaps, columns.start)))
+            return
+        middle = len(_halves(len(columns), _BLOCK if len(columns) > _BLOCK else _PANEL)[0])
+        head, tail, below = columns[:middle], columns[middle:], range(columns[middle], rows)
+        self._eliminate(a, pivots, head)
+        beside = _block(a, head, tail)
+        self._substitute(_block(a, head, head), beside, TriangularSolve(lower=True, unit=True), _Role.PANEL)
+        self._subtract(_block(a, below, tail), _block(a, below, head), beside, _Role.TRAILING)
+        self._eliminate(a, pivots, tail)
+
+    def _substitute(self, a: Tensor, b: Tensor, step: TriangularSolve, role: _Role) -> None:
+        n, columns = a.shape[-1], range(b.shape[-1])
+        if n <= _BLOCK:
+            b.write(self.recorder.add(step, a.read(), b.read()))
+            return
+        first, second = _halves(n, _BLOCK)[:: 1 if step.lower else -1]
+        self._substitute(_block(a, first, first), _block(b, first, columns), step, role)
+        self._subtract(_block(b, second, columns), _block(a, second, first), _block(b, first, columns), role)
+        self._substitute(_block(a, second, second), _block(b, second, columns), step, role)
+
+    def _subtract(self, target: Tensor, left: Tensor, right: Tensor, role: _Role) -> None:
+        product = self.recorder.add(self._products[role], left.read(), right.read())
+        target.write(self.recorder.apply("subtract", target.read(), product))
+
+
+def working_copy(recorder: Recorder, value: Op) -> Tensor:
+    return Tensor.fresh(recorder, value, form=Form.ARRAY)
+
+
+def flipped(a: Tensor) -> Tensor:
+    """A view of each matrix's transpose."""
+    return a.view(Transpose((*range(a.rank - 2), a.rank - 1, a.rank - 2)))
+
+
+def diagonal(recorder: Recorder, a: Op) -> Op:
+    *batch, n, _ = a.type.shape
+    flat = recorder.add(Reshape((*batch, n * n)), a)
+    return recorder.add(Slice((0,) * (len(batch) + 1), (*batch, n), (*[1] * len(batch), n + 1)), flat)
+
+
+def triangle_mask(recorder: Recorder, n: int, lower: bool) -> Op:
+    """True in one triangle and on the diagonal. It is computed, since as a constant it would take n² bytes."""
+    return compare_indices(recorder, "greater_equal" if lower else "less_equal", n)
+
+
+def compare_indices(recorder: Recorder, function: str, n: int) -> Op:
+    """`function(row, column)` over a square."""
+    indices = recorder.constant(np.arange(n, dtype=np.int32))
+    return recorder.apply(function, recorder.add(Reshape((n, 1)), indices), indices)
+
+
+def _block(a: Tensor, rows: range, columns: range) -> Tensor:
+    batch = a.shape[:-2]
+    starts = (*[0] * len(batch), rows.start, columns.start)
+    return a.view(Slice(starts, (*batch, len(rows), len(columns)), (1,) * a.rank))
+
+
+def _halves(n: int, unit: int) -> tuple[range, range]:
+    """Two ranges that meet at the multiple of `unit` nearest the middle."""
+    middle = unit * ((n + unit) // (2 * unit))
+    return range(middle), range(middle, n)
+
+
+def _reversal(shape: tuple[int, ...], axis: int) -> Slice:
+    starts = tuple(max(extent - 1, 0) if i == axis else 0 for i, extent in enumerate(shape))
+    return Slice(starts, shape, tuple(-1 if i == axis else 1 for i in range(len(shape))))

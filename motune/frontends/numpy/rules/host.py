@@ -1,0 +1,102 @@
+"""Functions that have no native form. The graph calls them, and a run on the sample tells what they return."""
+
+from __future__ import annotations
+
+import functools
+import json
+import sys
+from typing import Any
+
+import numpy as np
+
+from motune.frontends.nesting import is_named_tuple
+from motune.frontends.numpy.recorder import Recorder, Untraceable
+from motune.frontends.numpy.rules.operands import as_tensor
+from motune.frontends.numpy.rules.systems import new_array
+from motune.frontends.numpy.rules.table import Rule, rule
+from motune.frontends.numpy.tensor import Form, Tensor
+from motune.ir.graph import Op
+from motune.ir.ops import host_calls
+from motune.ir.ops.effects import BRANCH, HostCall
+from motune.ir.types import BOOL, DTYPE_NAMES, TensorType
+
+
+def host_rule(function: Any) -> Rule | None:
+    """The rule for a function that a graph may call. Whoever holds one has imported its module."""
+    for name in _by_last_name().get(getattr(function, "__name__", ""), ()):
+        module, _, member = name.rpartition(".")
+        if getattr(sys.modules.get(module), member, None) is function:
+            return Rule(functools.partial(call_host, name), takes_recorder=True, on_static=False)
+    return None
+
+
+@functools.cache
+def _by_last_name() -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {}
+    for name in sorted(host_calls.FUNCTIONS):
+        names.setdefault(name.rpartition(".")[2], []).append(name)
+    return names
+
+
+def call_host(function: str, r: Recorder, /, *args: Any, **kwargs: Any) -> Any:
+    operands: list[Op] = []
+    permissions = [kwargs.pop(name) for name in list(kwargs) if name.startswith("overwrite_")]
+    if any(permissions):
+        r.expendable.update(x.buffer.argument for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
+
+    def spelled(value: Any) -> Any:
+        if isinstance(value, Tensor | np.ndarray | np.generic):
+            operands.append(as_tensor(r, value).read())
+            is_number = isinstance(value, Tensor) and value.form is Form.NUMBER
+            return {"number" if is_number else "operand": len(operands) - 1}
+        if isinstance(value, tuple | list | range):
+            return [spelled(item) for item in value]
+        if isinstance(value, type | np.dtype):
+            return np.dtype(value).name
+        if value is None or isinstance(value, int | float | str):
+            return value
+        raise Untraceable(f"{function} cannot be traced with a {type(value).__name__}; pass arrays, numbers or strings")
+
+    arguments = json.dumps([spelled(args), {name: spelled(value) for name, value in kwargs.items()}])
+    copies = [np.array(value) for value in r.sample.values(operands)]
+    returned = host_calls.call(function, arguments, copies)
+    results = [np.asarray(result) for result in host_calls.flatten(returned)]
+    if function in host_calls.COMPLEX:
+        results = [host_calls.as_pairs(x) if x.dtype.kind == "c" else x for x in results]
+    for result in results:
+        if any(np.may_share_memory(result, copy) for copy in copies):
+            raise Untraceable(f"{function} cannot be traced with a result in place of an operand; do without out=")
+        if result.dtype not in DTYPE_NAMES:
+            raise Untraceable(f"{function} returns {result.dtype} here, and only real numbers can be traced")
+
+    handled = "warnings" if r.visible_errors else "errors" if r.stack.has_handler() else ""
+    operator = HostCall(function, arguments, tuple(map(TensorType.of, results)), handled)
+    bundle = r.add(operator, *operands)
+    if function in host_calls.BRANCHING or handled:
+        # The call can itself turn out to be a branch, and no argument is written before the last check of that kind.
+        r.check(BRANCH, r.scalar(True, BOOL), f"{function} returns other types than for the sample")
+    return _like(r, returned, [r.add(extract, bundle) for extract in operator.extracts(*(x.type for x in operands))])
+
+
+def _like(r: Recorder, returned: Any, values: list[Op]) -> Any:
+    """What the function returned, with the next of `values` in the place of each array or number."""
+    if isinstance(returned, tuple | list):
+        kind: Any = type(returned)
+        items = [_like(r, item, values) for item in returned]
+        return kind._make(items) if is_named_tuple(kind) else kind(items)
+    if returned is None:
+        return None
+    if np.iscomplexobj(returned):
+        return Tensor.fresh(r, values.pop(0), form=Form.COMPLEX)
+    if isinstance(returned, np.ndarray):
+        return new_array(r, values.pop(0)) if returned.ndim else Tensor.fresh(r, values.pop(0), form=Form.ARRAY)
+    return Tensor.fresh(r, values.pop(0), form=Form.SCALAR if isinstance(returned, np.generic) else Form.NUMBER)
+
+
+for _name in ("argpartition", "argsort", "searchsorted"):
+    rule(getattr(np.ndarray, _name), takes_recorder=True)(functools.partial(call_host, f"numpy.{_name}"))
+
+
+@rule(np.ndarray.sort)
+def sort_in_place(a: Tensor, *args: Any, **kwargs: Any) -> None:
+    a.write(call_host("numpy.sort", a.recorder, a, *args, **kwargs).read())

@@ -1,0 +1,265 @@
+"""Subscripts, to read and to write.
+
+The slices and integers of an index select a view. Its arrays then pick from the view: their axes move to the front
+and merge into one, along which the IR takes and puts.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from motune.frontends.numpy.flat import get_flat, set_flat
+from motune.frontends.numpy.recorder import Recorder, Untraceable
+from motune.frontends.numpy.rules.operands import as_tensor, read_as, require_fit, weak_or_tensor, write_where
+from motune.frontends.numpy.rules.positions import element_window, in_range, is_traced, slice_window
+from motune.frontends.numpy.rules.shapes import flatten, transpose, view_rule
+from motune.frontends.numpy.rules.table import rule
+from motune.frontends.numpy.tensor import Form, Tensor
+from motune.ir.graph import Op
+from motune.ir.ops.core import Broadcast, Reshape, Transpose
+from motune.ir.ops.indexing import Put, Take
+from motune.ir.types import BOOL, INDEX, DType, Shape
+from motune.ir.views import inverse, normal_slice
+
+MASK_ADVICE = "how many elements a mask selects depends on the data; use np.where(mask, x, y), or where=mask"
+
+
+def _entry(r: Recorder, entry: Any) -> Any:
+    """One part of an index as None, Ellipsis, a slice, an int or a tensor."""
+    if entry is None or entry is ... or isinstance(entry, slice) or type(entry) is int:
+        return entry
+    if not isinstance(entry, Tensor | np.ndarray | list | tuple | range | bool | np.bool_):
+        return operator.index(entry)
+    is_empty = isinstance(entry, list | tuple | range) and not entry
+    tensor = as_tensor(r, np.zeros(0, INDEX) if is_empty else entry)
+    if tensor.dtype == BOOL and not tensor.rank:
+        raise Untraceable("indexing by a single truth value cannot be traced; use np.where")
+    return tensor
+
+
+def _entries(r: Recorder, index: Any) -> list[Any]:
+    return [_entry(r, entry) for entry in (index if isinstance(index, tuple) else (index,))]
+
+
+def _is_array(entry: Any) -> bool:
+    return isinstance(entry, Tensor) and entry.form is Form.ARRAY
+
+
+def _width(entry: Any) -> int:
+    """How many of the array's axes an entry consumes."""
+    if entry is None or entry is ...:
+        return 0
+    return entry.rank if _is_array(entry) and entry.dtype == BOOL else 1
+
+
+def _expanded(a: Tensor, entries: list[Any]) -> list[Any]:
+    """The entries with whole slices for the axes that they leave out."""
+    spare = a.rank - sum(map(_width, entries))
+    if spare < 0 or entries.count(...) > 1:
+        raise IndexError(f"too many indices for an array of shape {a.shape}")
+    at = entries.index(...) if ... in entries else len(entries)
+    return [*entries[:at], *[slice(None)] * spare, *entries[at + 1 :]]
+
+
+def select(a: Tensor, entries: list[Any]) -> Tensor:
+    """The view that an index without arrays selects."""
+    ranges: list[range] = []
+    shape = []
+    for entry in _expanded(a, entries):
+        if entry is None:
+            shape.append(1)
+            continue
+        axis, extent = len(ranges), a.shape[len(ranges)]
+        if is_traced(entry):
+            a, entry = a.view(element_window(entry, axis, extent)), 0
+        elif isinstance(entry, slice) and any(map(is_traced, (entry.start, entry.stop, entry.step))):
+            a, entry = a.view(slice_window(entry, axis, extent)), slice(None)
+        if isinstance(entry, slice):
+            ranges.append(range(a.shape[axis])[entry])
+            shape.append(len(ranges[-1]))
+        elif -extent <= (entry := operator.index(entry)) < extent:
+            ranges.append(range(entry % extent, entry % extent + 1))
+        else:
+            raise IndexError(f"index {entry} is out of bounds for axis {axis} with size {extent}")
+    region = normal_slice(tuple(r.start for r in ranges), tuple(map(len, ranges)), tuple(r.step for r in ranges))
+    return a.view(region).view(Reshape(tuple(shape)))
+
+
+def along(a: Tensor, axis: int, part: slice | int) -> Tensor:
+    """The view of part of one axis."""
+    return select(a, [*[slice(None)] * axis, part])
+
+
+@dataclass(frozen=True)
+class _Picks:
+    """What the arrays of an index pick."""
+
+    #: The view that the rest of the index selects, with the axes that the arrays consume first.
+    table: Tensor
+    arrays: Sequence[Tensor]
+    #: How many of the view's other axes come before the picks in the result.
+    place: int
+
+    @classmethod
+    def of(cls, a: Tensor, entries: list[Any]) -> _Picks:
+        # NumPy counts an integer as an array here. If anything stands between them, the picks come first.
+        places = [i for i, entry in enumerate(entries) if isinstance(entry, int | Tensor)]
+        are_adjacent = places[-1] - places[0] < len(places)
+        basic: list[Any] = []
+        picked: list[int] = []
+        others: list[int] = []
+        place = None
+        for entry in _expanded(a, entries):
+            if isinstance(entry, int | Tensor) and place is None:
+                place = len(others)
+            if _is_array(entry):
+                basic += [slice(None)] * _width(entry)
+                picked += [len(picked) + len(others) + i for i in range(_width(entry))]
+            else:
+                basic.append(entry)
+                others += [] if isinstance(entry, int | Tensor) else [len(picked) + len(others)]
+        table = transpose(select(a, basic), [*picked, *others])
+        return cls(table, [*filter(_is_array, entries)], place if are_adjacent and place else 0)
+
+    @property
+    def item_shape(self) -> Shape:
+        return self.table.shape[sum(map(_width, self.arrays)) :]
+
+    def read(self) -> Op:
+        r, positions = self.table.recorder, self._positions()
+        return r.add(self._placed(positions.type.rank), r.add(Take(), self._items(), positions))
+
+    def write(self, source: Tensor | float) -> None:
+        r, (first, *others) = self.table.recorder, self.arrays
+        is_scalar = not isinstance(source, Tensor) or not source.rank
+        if first.dtype == BOOL and not others and (is_scalar or is_traced(first)):
+            self._write_where(first, source)
+            return
+        positions = self._positions()
+        count, values = positions.type.size, self._spread(source, positions.type.shape)
+        values, positions = r.add(Reshape((count, *self.item_shape)), values), r.add(Reshape((count,)), positions)
+        self.table.write(r.add(Reshape(self.table.shape), r.add(Put(), self._items(), positions, values)))
+
+    def _write_where(self, mask: Tensor, source: Tensor | float) -> None:
+        """A write of one value to every pick, which need not know how many there are."""
+        r, item = self.table.recorder, self.item_shape
+        _require_fit(mask, self.table.shape[: mask.rank])
+        axis = self.place - len(item) - 1
+        if isinstance(source, Tensor) and source.rank >= -axis and source.shape[axis] != 1:
+            raise Untraceable(MASK_ADVICE)
+        value = r.add(Reshape(item), self._spread(source, (1,)))
+        write_where(self.table, value, r.add(Reshape((*mask.shape, *[1] * len(item))), mask.read()))
+
+    def _items(self) -> Op:
+        count = math.prod(self.table.shape[: sum(map(_width, self.arrays))])
+        return self.table.recorder.add(Reshape((count, *self.item_shape)), self.table.read())
+
+    def _positions(self) -> Op:
+        """The place of each pick among the items. What is fixed of it is summed now."""
+        r, axis = self.table.recorder, sum(map(_width, self.arrays))
+        fixed, traced, stride = np.zeros((), INDEX), [], 1
+        for array in reversed(self.arrays):
+            extents = self.table.shape[axis - _width(array) : axis]
+            if array.dtype == BOOL and is_traced(array):
+                raise Untraceable(MASK_ADVICE)
+            if array.dtype == BOOL:
+                _require_fit(array, extents)
+                fixed = fixed + np.flatnonzero(array.concrete()) * stride
+            elif isinstance(indices := in_range(array, extents[0]), Op):
+                traced.append(indices if stride == 1 else r.apply("multiply", indices, stride))
+            else:
+                fixed = fixed + indices * stride
+            axis, stride = axis - len(extents), stride * math.prod(extents)
+        total = traced.pop() if traced and not fixed.ndim and not fixed else r.constant(np.asarray(fixed))
+        for term in traced:
+            total = r.apply("add", total, term)
+        return total
+
+    def _placed(self, rank: int) -> Transpose:
+        """From the picks' `rank` axes first, to NumPy's order."""
+        others = range(rank, rank + len(self.item_shape))
+        return Transpose((*others[: self.place], *range(rank), *others[self.place :]))
+
+    def _spread(self, source: Tensor | float, picks: Shape) -> Op:
+        """The value for each pick, with the picks' axes first."""
+        r, item = self.table.recorder, self.item_shape
+        shape = (*item[: self.place], *picks, *item[self.place :])
+        value = r.add(Broadcast(shape), _assigned(r, source, self.table.dtype, len(shape)))
+        return r.add(inverse(self._placed(len(picks))), value)
+
+
+def _require_fit(mask: Tensor, extents: Shape) -> None:
+    if mask.shape != extents:
+        raise IndexError(f"a mask of shape {mask.shape} does not match axes of shape {extents}")
+
+
+def _assigned(r: Recorder, source: Tensor | float, dtype: DType, rank: int) -> Op:
+    """The right side of an assignment, which may have more axes than the left if they are of extent 1."""
+    value = read_as(r, source, dtype)
+    return r.add(Reshape(value.type.shape[max(value.type.rank - rank, 0) :]), value)
+
+
+@view_rule(operator.getitem)
+def getitem(a: Tensor, index: Any) -> Tensor:
+    r = a.recorder
+    entries = _entries(r, index)
+    array = a if a.form is Form.ARRAY else Tensor.fresh(r, a.read(), form=Form.ARRAY)
+    if not any(map(_is_array, entries)):
+        view = select(array, entries)
+        return view if view.rank or ... in entries else view.element()
+    picks = _Picks.of(array, entries)
+    if not any(map(is_traced, [picks.table, *picks.arrays])):
+        raise Untraceable("what is fixed is left to NumPy")
+    value = picks.read()
+    result = Tensor.unordered(r, value)
+    return result if value.type.rank or ... not in entries else Tensor.fresh(r, value, form=Form.ARRAY)
+
+
+@rule(operator.setitem)
+def setitem(a: Tensor, index: Any, value: Any) -> None:
+    entries = _entries(a.recorder, index)
+    if any(map(_is_array, entries)):
+        _Picks.of(a, entries).write(weak_or_tensor(a.recorder, value))
+    else:
+        assign(select(a, entries), value)
+
+
+@rule(np.ndarray.fill)
+def assign(target: Tensor, value: Any) -> None:
+    source = weak_or_tensor(target.recorder, value)
+    if isinstance(source, Tensor) and source.form is Form.SCALAR and target.dtype.kind == "i":
+        require_fit(source, target.dtype)
+    # `a[i] += x` ends by assigning the view that it has just updated to itself.
+    if not (isinstance(source, Tensor) and source.buffer is target.buffer and source.steps == target.steps):
+        target.write(_assigned(target.recorder, source, target.dtype, target.rank))
+
+
+@rule(np.copyto, takes_recorder=True)
+def copyto(r: Recorder, dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
+    target = as_tensor(r, dst)
+    if where is True:
+        assign(target, src)
+    else:
+        value = _assigned(r, weak_or_tensor(r, src), target.dtype, target.rank)
+        write_where(target, value, read_as(r, as_tensor(r, where), BOOL))
+
+
+@rule(get_flat)
+def _get_flat(a: Tensor, index: Any) -> Tensor:
+    picked = getitem(flatten(a), index)
+    return Tensor.fresh(a.recorder, picked.read())
+
+
+@rule(set_flat)
+def _set_flat(a: Tensor, index: Any, value: Any) -> None:
+    flat = flatten(a)
+    if as_tensor(a.recorder, value).rank > 1:
+        raise Untraceable("NumPy repeats what is assigned to .flat, and does not broadcast it; ravel the value first")
+    setitem(flat, index, value)
+    a.write(a.recorder.add(Reshape(a.shape), flat.read()))

@@ -1,0 +1,168 @@
+"""The functions that assemble an array from others, or from copies of one."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from motune.frontends.numpy.recorder import Recorder, Untraceable
+from motune.frontends.numpy.rules.creation import array
+from motune.frontends.numpy.rules.indexing import along, getitem
+from motune.frontends.numpy.rules.operands import as_tensor, deliver, integers, join, read_as
+from motune.frontends.numpy.rules.picking import along_axis, take
+from motune.frontends.numpy.rules.shapes import at_least, expand_dims, flatten, transpose
+from motune.frontends.numpy.rules.table import rule
+from motune.frontends.numpy.tensor import Tensor
+from motune.ir.ops.core import Broadcast, Reshape, Update
+
+
+def _parts(r: Recorder, arrays: Any) -> list[Tensor]:
+    if isinstance(arrays, Tensor):
+        return [getitem(arrays, i) for i in range(arrays.shape[0])]
+    return [as_tensor(r, item) for item in arrays]
+
+
+@rule(np.concatenate, takes_recorder=True)
+def concatenate(r: Recorder, arrays: Any, axis: int | None = 0, out: Any = None, *, dtype: Any = None) -> Tensor:
+    parts = _parts(r, arrays)
+    if axis is None:
+        if not all(part.rank for part in parts):
+            raise Untraceable("joining scalars with axis=None cannot be traced; make arrays of them first")
+        parts, axis = [flatten(part) for part in parts], 0
+    common = np.result_type(*(part.dtype for part in parts)) if out is None else out.dtype
+    values = [read_as(r, part, common if dtype is None else np.dtype(dtype)) for part in parts]
+    return deliver(r, join(r, values, normalize_axis_index(axis, parts[0].rank)), out, like=parts)
+
+
+@rule(np.stack, takes_recorder=True)
+def stack(r: Recorder, arrays: Any, axis: int = 0, out: Any = None, *, dtype: Any = None) -> Tensor:
+    return concatenate(r, [expand_dims(part, axis) for part in _parts(r, arrays)], axis, out, dtype=dtype)
+
+
+@rule(np.vstack, takes_recorder=True)
+def vstack(r: Recorder, arrays: Any, *, dtype: Any = None) -> Tensor:
+    return concatenate(r, [at_least(2, part) for part in _parts(r, arrays)], 0, dtype=dtype)
+
+
+@rule(np.hstack, takes_recorder=True)
+def hstack(r: Recorder, arrays: Any, *, dtype: Any = None) -> Tensor:
+    parts = [at_least(1, part) for part in _parts(r, arrays)]
+    return concatenate(r, parts, min(parts[0].rank - 1, 1), dtype=dtype)
+
+
+@rule(np.column_stack, takes_recorder=True)
+def column_stack(r: Recorder, arrays: Any) -> Tensor:
+    return concatenate(r, [part if part.rank > 1 else transpose(at_least(2, part)) for part in _parts(r, arrays)], 1)
+
+
+@rule(np.dstack, takes_recorder=True)
+def dstack(r: Recorder, arrays: Any) -> Tensor:
+    parts = [part if part.rank > 2 else expand_dims(at_least(2, part), 2) for part in _parts(r, arrays)]
+    return concatenate(r, parts, 2)
+
+
+@rule(np.append)
+def append(arr: Tensor, values: Any, axis: int | None = None) -> Tensor:
+    parts = [arr, as_tensor(arr.recorder, values)]
+    return concatenate(arr.recorder, [at_least(1, part) for part in parts] if axis is None else parts, axis)
+
+
+@rule(np.block, takes_recorder=True)
+def block(r: Recorder, arrays: Any) -> Tensor:
+    def depth(blocks: Any) -> int:
+        return 1 + depth(blocks[0]) if isinstance(blocks, list) else 0
+
+    def rank(blocks: Any) -> int:
+        return max(map(rank, blocks)) if isinstance(blocks, list) else as_tensor(r, blocks).rank
+
+    def assemble(blocks: Any, axis: int) -> Tensor:
+        if not axis:
+            return at_least(full_rank, as_tensor(r, blocks))
+        return concatenate(r, [assemble(each, axis + 1) for each in blocks], axis)
+
+    full_rank = max(depth(arrays), rank(arrays))
+    return Tensor.unordered(r, assemble(arrays, -depth(arrays)).read())
+
+
+@rule(np.tile)
+def tile(a: Tensor, reps: Any) -> Tensor:
+    r, counts = a.recorder, integers(reps)
+    a = at_least(len(counts), a)
+    pairs = list(zip((1,) * (a.rank - len(counts)) + counts, a.shape, strict=True))
+    once = r.add(Reshape(tuple(n for _, extent in pairs for n in (1, extent))), a.read())
+    copies = r.add(Broadcast(tuple(n for pair in pairs for n in pair)), once)
+    return Tensor.fresh(r, r.add(Reshape(tuple(map(math.prod, pairs))), copies), [a])
+
+
+@rule(np.repeat, np.ndarray.repeat)
+def repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
+    r, counts, (a, axis) = a.recorder, integers(repeats), along_axis(a, axis)
+    if len(counts) != 1:
+        return take(a, np.repeat(np.arange(a.shape[axis]), counts), axis)
+    before, extent, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
+    copies = r.add(Broadcast((*before, extent, *counts, *after)), expand_dims(a, axis + 1).read())
+    return Tensor.fresh(r, r.add(Reshape((*before, extent * counts[0], *after)), copies))
+
+
+@rule(np.roll)
+def roll(a: Tensor, shift: Any, axis: Any = None) -> Tensor:
+    r = a.recorder
+    if axis is None:
+        return Tensor.fresh(r, r.add(Reshape(a.shape), roll(flatten(a), shift, 0).read()))
+    rolled = a
+    for distance, each in zip(*np.broadcast_arrays(integers(shift), integers(axis)), strict=True):
+        each = normalize_axis_index(each, a.rank)
+        cut = -int(distance) % max(a.shape[each], 1)
+        rolled = concatenate(r, [along(rolled, each, slice(cut, None)), along(rolled, each, slice(cut))], each)
+    return Tensor.fresh(r, rolled.read(), [a])
+
+
+@rule(np.delete)
+def delete(arr: Tensor, obj: Any, axis: int | None = None) -> Tensor:
+    arr, axis = along_axis(arr, axis)
+    if isinstance(obj, Tensor) and not obj.is_static:
+        raise Untraceable("what np.delete removes depends on the arguments' data; pass it as a Python int")
+    kept = np.delete(np.arange(arr.shape[axis]), obj.concrete() if isinstance(obj, Tensor) else obj)
+    return Tensor.unordered(arr.recorder, take(arr, kept, axis).read())
+
+
+@rule(np.pad)
+def pad(a: Tensor, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Tensor:
+    r, widths = a.recorder, as_tensor(a.recorder, pad_width)
+    if not widths.is_static:
+        raise Untraceable("the width of np.pad depends on the arguments' data; pass Python ints")
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
+        raise Untraceable(f"np.pad cannot be traced with mode={mode!r}; use constant, edge, reflect, symmetric or wrap")
+    margins = [integers(pair) for pair in np.broadcast_to(widths.concrete(), (a.rank, 2))]
+    fills = as_tensor(r, constant_values)
+    padded = a
+    if mode == "constant" and not fills.rank:
+        shape = tuple(extent + sum(pair) for extent, pair in zip(a.shape, margins, strict=True))
+        frame = r.add(Broadcast(shape), read_as(r, fills, a.dtype))
+        inside = Update(tuple(before for before, _ in margins), (1,) * a.rank)
+        return Tensor.fresh(r, r.add(inside, frame, a.read()), [a])
+    for axis, (before, after) in enumerate(margins):
+        if mode == "constant":
+            ends = [getitem(array(fills).view(Broadcast((a.rank, 2))), (axis, end)) for end in (0, 1)]
+            shapes = [(*padded.shape[:axis], width, *padded.shape[axis + 1 :]) for width in (before, after)]
+            head, tail = (end.view(Broadcast(shape)) for end, shape in zip(ends, shapes, strict=True))
+        else:
+            sources = np.pad(np.arange(a.shape[axis]), (before, after), mode)
+            head, tail = (take(padded, part, axis) for part in (sources[:before], sources[len(sources) - after :]))
+        padded = concatenate(r, [head, padded, tail], axis, dtype=a.dtype)
+    return Tensor.fresh(r, padded.read(), [a])
+
+
+@rule(np.meshgrid)
+def meshgrid(first: Tensor, *others: Any, indexing: str = "xy") -> tuple[Tensor, ...]:
+    r = first.recorder
+    vectors = [flatten(as_tensor(r, x)) for x in (first, *others)]
+    order = list(range(len(vectors)))
+    if indexing == "xy":
+        order[:2] = order[1::-1]
+    shape = tuple(vectors[i].type.size for i in order)
+    lines = (v.view(Reshape(tuple(v.type.size if j == i else 1 for j in order))) for i, v in enumerate(vectors))
+    return tuple(Tensor.fresh(r, r.add(Broadcast(shape), line.read())) for line in lines)

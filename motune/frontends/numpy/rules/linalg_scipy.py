@@ -1,0 +1,236 @@
+"""SciPy's dense solvers. As in SciPy, they work in float32 on operands that it can hold.
+
+`overwrite_a` and `overwrite_b` allow SciPy to spoil an operand, which it does in some memory orders. These rules
+never do.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import numpy as np
+
+from motune.frontends.numpy.recorder import WARNING, Recorder, Untraceable
+from motune.frontends.numpy.rules.factorisations import (
+    Solver,
+    compare_indices,
+    diagonal,
+    flipped,
+    triangle_mask,
+    working_copy,
+)
+from motune.frontends.numpy.rules.host import call_host
+from motune.frontends.numpy.rules.operands import as_tensor, read_as, require
+from motune.frontends.numpy.rules.shapes import at_least
+from motune.frontends.numpy.rules.systems import (
+    fold_last,
+    identity,
+    new_array,
+    require_definite,
+    require_finite,
+    require_regular,
+    require_square,
+    right_hand_side,
+    solution,
+    swap_sign,
+)
+from motune.frontends.numpy.rules.table import rule
+from motune.frontends.numpy.tensor import Tensor
+from motune.ir.ops.core import Select
+from motune.ir.ops.effects import BRANCH
+from motune.ir.types import DTYPES, INDEX, DType
+
+_SINGLE, _DOUBLE = DTYPES["f32"], DTYPES["f64"]
+#: For the condition number, these structures are read as others.
+_READ_AS: dict[str | None, str] = {
+    "pos": "sym",
+    "positive definite": "sym",
+    "upper triangular": "gen",
+    "lower triangular": "gen",
+}
+_IS_TRANSPOSED = {0: False, "N": False, 1: True, "T": True, 2: True, "C": True}
+
+
+def _operands(r: Recorder, check_finite: bool, *pairs: tuple[Any, bool]) -> list[Tensor]:
+    """Tensors for pairs of an operand and whether the call may overwrite it."""
+    tensors = [as_tensor(r, value) for value, _ in pairs]
+    r.expendable.update(x.buffer.argument for x, (_, overwrite) in zip(tensors, pairs, strict=True) if overwrite)
+    if check_finite:
+        require_finite(r, *tensors)
+    return tensors
+
+
+def _precision(*operands: Tensor) -> DType:
+    return _SINGLE if all(np.can_cast(x.dtype, _SINGLE) for x in operands) else _DOUBLE
+
+
+def _copy(a: Tensor, dtype: DType) -> Tensor:
+    return working_copy(a.recorder, read_as(a.recorder, a, dtype))
+
+
+def _is_transposed(trans: Any) -> bool:
+    if trans not in _IS_TRANSPOSED:
+        raise ValueError(f"trans is {trans!r}, and must be one of 0, 1, 2, 'N', 'T' and 'C'")
+    return _IS_TRANSPOSED[trans]
+
+
+def _upper_factor(solver: Solver, a: Tensor, lower: bool, dtype: DType) -> Tensor:
+    factor = _copy(flipped(require_square(a)) if lower else require_square(a), dtype)
+    solver.cholesky(factor)
+    require_definite(factor)
+    return factor
+
+
+@rule("scipy.linalg.cholesky", takes_recorder=True)
+def cholesky(r: Recorder, a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True) -> Tensor:
+    (a,) = _operands(r, check_finite, (a, overwrite_a))
+    factor = _upper_factor(Solver(r, [a]), at_least(2, a), lower, _precision(a))
+    return new_array(r, (flipped(factor) if lower else factor).read())
+
+
+@rule("scipy.linalg.cho_factor", takes_recorder=True)
+def cho_factor(
+    r: Recorder, a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+) -> tuple[Tensor, Any]:
+    """Before SciPy 1.18, the other triangle is left as it was in `a`, and one matrix's flag is no array."""
+    a = at_least(2, as_tensor(r, a))
+    factor = cholesky(r, a, lower, overwrite_a, check_finite)
+    trial, flag = importlib.import_module("scipy.linalg").cho_factor(np.eye(2) + 1)
+    if trial[1, 0]:
+        is_factor = triangle_mask(r, a.shape[-1], lower)
+        factor = new_array(r, r.add(Select(), is_factor, factor.read(), read_as(r, a, factor.dtype)))
+    return factor, lower if a.rank == 2 and type(flag) is bool else np.full(a.shape[:-2], lower)
+
+
+@rule("scipy.linalg.cho_solve", takes_recorder=True)
+def cho_solve(r: Recorder, c_and_lower: Any, b: Any, overwrite_b: bool = False, check_finite: bool = True) -> Tensor:
+    c, b = _operands(r, check_finite, (c_and_lower[0], False), (b, overwrite_b))
+    lower, dtype = as_tensor(r, c_and_lower[1]), _precision(c, b)
+    if not lower.is_static or len(np.unique(lower.concrete())) > 1:
+        raise Untraceable("cho_solve cannot be traced unless `lower` is one Python bool; pass it as that")
+    factor, x = _copy(require_square(c), dtype), right_hand_side(c, b, dtype)
+    Solver(r, [c, b]).cholesky_solve(flipped(factor) if lower.concrete().any() else factor, x)
+    return solution(x, b, dtype)
+
+
+@rule("scipy.linalg.solve_triangular", takes_recorder=True)
+def solve_triangular(
+    r: Recorder,
+    a: Any,
+    b: Any,
+    trans: Any = 0,
+    lower: bool = False,
+    unit_diagonal: bool = False,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+) -> Tensor:
+    a, b = _operands(r, check_finite, (a, False), (b, overwrite_b))
+    dtype, is_transposed = _precision(a, b), _is_transposed(trans)
+    triangle, x = _copy(require_square(a), dtype), right_hand_side(a, b, dtype)
+    if not unit_diagonal:
+        require_regular(triangle)
+    triangle = flipped(triangle) if is_transposed else triangle
+    Solver(r, [a, b]).triangular_solve(triangle, x, bool(lower) != is_transposed, bool(unit_diagonal))
+    return solution(x, b, dtype)
+
+
+@rule("scipy.linalg.lu_factor", takes_recorder=True)
+def lu_factor(r: Recorder, a: Any, overwrite_a: bool = False, check_finite: bool = True) -> tuple[Tensor, Tensor]:
+    (a,) = _operands(r, check_finite, (a, overwrite_a))
+    if a.rank < 2:
+        raise ValueError(f"the shape {a.shape} is not that of a matrix, or a batch of them")
+    factors = _copy(a, _precision(a))
+    pivots = Solver(r, [a]).lu(factors)
+    return new_array(r, factors.read()), new_array(r, r.cast(pivots, DTYPES["i32"]))
+
+
+@rule("scipy.linalg.lu_solve", takes_recorder=True)
+def lu_solve(
+    r: Recorder, lu_and_piv: Any, b: Any, trans: int = 0, overwrite_b: bool = False, check_finite: bool = True
+) -> Tensor:
+    lu, pivots = (as_tensor(r, part) for part in lu_and_piv)
+    (b,) = _operands(r, check_finite, (b, overwrite_b))
+    dtype = _precision(lu, b)
+    factors, x = _copy(require_square(lu), dtype), right_hand_side(lu, b, dtype)
+    Solver(r, [lu, b]).lu_solve(factors, read_as(r, pivots, INDEX), x, _is_transposed(trans))
+    return solution(x, b, dtype)
+
+
+@rule("scipy.linalg.solve", takes_recorder=True)
+def solve(
+    r: Recorder,
+    a: Any,
+    b: Any,
+    lower: bool = False,
+    overwrite_a: bool = False,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+    assume_a: str | None = None,
+    transposed: bool = False,
+) -> Tensor:
+    a, b = _operands(r, check_finite, (a, overwrite_a), (b, overwrite_b))
+    dtype = _SINGLE if np.result_type(a.dtype, b.dtype) == _SINGLE else _DOUBLE
+    return _solve(at_least(2, a), at_least(1, b), dtype, assume_a, lower, transposed)
+
+
+@rule("scipy.linalg.inv", takes_recorder=True)
+def inv(
+    r: Recorder,
+    a: Any,
+    overwrite_a: bool = False,
+    check_finite: bool = True,
+    *,
+    assume_a: str | None = None,
+    lower: bool = False,
+) -> Tensor:
+    (a,) = _operands(r, check_finite, (a, overwrite_a))
+    return _solve(a, identity(require_square(a), _precision(a)), _precision(a), assume_a, lower, transposed=False)
+
+
+def _solve(a: Tensor, b: Tensor, dtype: DType, structure: str | None, lower: bool, transposed: bool) -> Tensor:
+    r = a.recorder
+    if WARNING in r.visible_errors:
+        # SciPy warns where its estimate of this passes 1 / eps.
+        condition = call_host(
+            "numpy.linalg.cond", r, _as_assumed(_copy(a, _DOUBLE), _READ_AS.get(structure, structure), lower), 1
+        )
+        is_mild = r.apply("less", condition.read(), 0.1 / float(np.finfo(dtype).eps))
+        require(r, is_mild, BRANCH, "the matrix is ill-conditioned, which gives a warning that the program can see")
+    solver, x = Solver(r, [a, b]), right_hand_side(require_square(a), b, dtype)
+    if structure in ("pos", "positive definite"):
+        solver.cholesky_solve(_upper_factor(solver, a, lower, dtype), x)
+    elif structure in ("upper triangular", "lower triangular"):
+        triangle, is_lower = _copy(a, dtype), structure == "lower triangular"
+        require_regular(triangle)
+        solver.triangular_solve(flipped(triangle) if transposed else triangle, x, is_lower != bool(transposed))
+    else:
+        whole = _as_assumed(_copy(a, dtype), structure, lower)
+        factors = _copy(flipped(whole) if transposed else whole, dtype)
+        pivots = solver.lu(factors)
+        require_regular(factors)
+        solver.lu_solve(factors, pivots, x)
+    return solution(x, b, dtype)
+
+
+def _as_assumed(a: Tensor, structure: str | None, lower: bool) -> Tensor:
+    """The whole matrix, from the entries that SciPy reads of one with this structure."""
+    r, n = a.recorder, a.shape[-1]
+    if structure in (None, "gen", "general", "banded"):
+        return a
+    if structure in ("sym", "symmetric", "her", "hermitian"):
+        return working_copy(r, r.add(Select(), triangle_mask(r, n, lower), a.read(), flipped(a).read()))
+    if structure in ("diagonal", "tridiagonal"):
+        distance = r.apply("absolute", compare_indices(r, "subtract", n))
+        is_read = r.apply("less_equal", distance, int(structure == "tridiagonal"))
+        return working_copy(r, r.add(Select(), is_read, a.read(), r.scalar(0, a.dtype)))
+    raise ValueError(f"{structure!r} is not a structure that assume_a takes")
+
+
+@rule("scipy.linalg.det", takes_recorder=True)
+def det(r: Recorder, a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Tensor:
+    (a,) = _operands(r, check_finite, (a, overwrite_a))
+    factors = _copy(require_square(a), _precision(a))
+    sign = swap_sign(r, Solver(r, [a]).lu(factors))
+    product = fold_last(r, "multiply", r.cast(diagonal(r, factors.read()), _DOUBLE))
+    return new_array(r, r.apply("multiply", sign, product))

@@ -1,0 +1,126 @@
+"""Turns what users pass to NumPy into tensors, dtypes and shapes, and puts results where they ask."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from motune.frontends.arguments import ELEMENT_NAMES, PLAIN_ARRAYS, why_unsupported
+from motune.frontends.nesting import leaves
+from motune.frontends.numpy.recorder import Recorder, Untraceable
+from motune.frontends.numpy.tensor import Form, Tensor
+from motune.ir.graph import Op
+from motune.ir.ops.core import Broadcast, Reduce, Reshape, Select, Update
+from motune.ir.ops.effects import BRANCH
+from motune.ir.types import DTYPES, DType, Shape
+
+_WEAK_TYPES = {"i": int, "f": float}
+
+
+def as_tensor(recorder: Recorder, value: Any) -> Tensor:
+    """What `np.asarray` would make of a value, except that a scalar stays one."""
+    if isinstance(value, Tensor):
+        return replace(value, form=Form.SCALAR, was_number=True) if value.form is Form.NUMBER else value
+    if isinstance(value, list | tuple) and any(isinstance(leaf, Tensor) for leaf in leaves(value).values()):
+        parts = [as_tensor(recorder, item) for item in value]
+        dtype = np.result_type(*(part.dtype for part in parts))
+        rows = [recorder.add(Reshape((1, *part.shape)), recorder.cast(part.read(), dtype)) for part in parts]
+        return Tensor.fresh(recorder, join(recorder, rows, axis=0))
+    array = np.asanyarray(value)
+    if type(array) not in PLAIN_ARRAYS or array.dtype not in ELEMENT_NAMES:
+        raise Untraceable(f"an operand {why_unsupported(array)}")
+    native = np.asarray(array, array.dtype.newbyteorder("="))
+    if not array.dtype.isnative:
+        # This is a copy, in which a write would be lost.
+        native.flags.writeable = False
+    tensor = Tensor.static(recorder, native)
+    tensor.buffer.is_foreign = array is value
+    return tensor if array is value or array.ndim else tensor.element()
+
+
+def weak_or_tensor(recorder: Recorder, value: Any) -> Tensor | int | float:
+    """An operand of a function under which Python numbers take the dtype of the arrays beside them."""
+    return value if isinstance(value, Tensor) or type(value) in (int, float) else as_tensor(recorder, value)
+
+
+def promotion_type(x: Tensor | int | float) -> Any:
+    """The dtype, or for a Python number `int` or `float`, as `ufunc.resolve_dtypes` takes them."""
+    if not isinstance(x, Tensor):
+        return type(x)
+    return _WEAK_TYPES.get(x.dtype.kind, x.dtype) if x.form is Form.NUMBER else x.dtype
+
+
+def common_dtype(*operands: Tensor | int | float) -> DType:
+    kinds = map(promotion_type, operands)
+    return np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds))
+
+
+def read_as(recorder: Recorder, x: Tensor | int | float, dtype: DType) -> Op:
+    if not isinstance(x, Tensor):
+        return recorder.scalar(x, dtype)
+    if (x.form is Form.NUMBER or x.was_number) and x.dtype.kind != "b":
+        require_fit(x, dtype)
+    # A fixed scalar is converted here, so that a rule can see its value.
+    return recorder.scalar(x.concrete(), dtype) if x.is_static and not x.rank else recorder.cast(x.read(), dtype)
+
+
+def fits(r: Recorder, x: Op, dtype: DType) -> Op:
+    """Whether integers or floats surely lie in an integer type's range. In float64, int64's very ends do not."""
+    limits, wide = np.iinfo(dtype.name), r.cast(x, DTYPES["f64"])
+    return r.apply("bitwise_and", r.apply("greater", wide, limits.min - 1.0), r.apply("less", wide, limits.max + 1.0))
+
+
+def require_fit(scalar: Tensor, dtype: DType) -> None:
+    """Checks that an integer type holds a number. If not, NumPy wraps it in some places, and raises in others."""
+    if dtype.kind in "iu" and not scalar.is_static and not np.can_cast(scalar.dtype, dtype):
+        cause = f"this number does not fit {dtype}, and only ones that do are compiled; convert it with .astype"
+        require(scalar.recorder, fits(scalar.recorder, scalar.read(), dtype), BRANCH, cause)
+
+
+def deliver(recorder: Recorder, value: Op, out: Any, like: Sequence[Any] = ()) -> Tensor:
+    """A result, in `out` if there is one, and otherwise in a new array laid out `like` the operands."""
+    if out is None:
+        return Tensor.fresh(recorder, value, [x for x in like if isinstance(x, Tensor)])
+    target = as_tensor(recorder, out[0] if isinstance(out, tuple) else out)
+    target.write(value)
+    return target
+
+
+def write_where(target: Tensor, value: Op, mask: Op) -> None:
+    r = target.recorder
+    target.write(r.add(Select(), mask, r.cast(value, target.dtype), target.read()))
+
+
+def require(r: Recorder, condition: Op, kind: str, cause: str) -> None:
+    """Check at run time that every element of a condition holds."""
+    if condition.type.size:
+        everywhere = (
+            r.add(Reduce("minimum", tuple(range(condition.type.rank))), condition) if condition.type.rank else condition
+        )
+        r.check(kind, r.add(Reshape(()), everywhere), cause)
+
+
+def join(recorder: Recorder, parts: Sequence[Op], axis: int) -> Op:
+    """Concatenate values of one dtype."""
+    if len({(part.type.rank, part.type.shape[:axis], part.type.shape[axis + 1 :]) for part in parts}) > 1:
+        raise ValueError(f"the shapes {', '.join(str(part.type.shape) for part in parts)} do not line up")
+    first = parts[0].type
+    shape = (*first.shape[:axis], sum(part.type.shape[axis] for part in parts), *first.shape[axis + 1 :])
+    whole = recorder.add(Broadcast(shape), recorder.scalar(0, first.dtype))
+    starts = [0] * first.rank
+    for part in parts:
+        whole = recorder.add(Update(tuple(starts), (1,) * first.rank), whole, part)
+        starts[axis] += part.type.shape[axis]
+    return whole
+
+
+def integers(value: Any) -> Shape:
+    """A shape or a list of axes, given as one integer or several."""
+    if isinstance(value, Tensor) and value.rank and value.is_static:
+        value = value.concrete()
+    is_sequence = isinstance(value, tuple | list | range) or (isinstance(value, np.ndarray) and value.ndim)
+    return tuple(map(operator.index, value if is_sequence else [value]))

@@ -1,0 +1,159 @@
+"""Sums, extremes and statistics."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from motune.frontends.numpy.recorder import Recorder, Untraceable
+from motune.frontends.numpy.rules.elementwise import compute, isclose
+from motune.frontends.numpy.rules.operands import as_tensor, deliver, integers, read_as, weak_or_tensor
+from motune.frontends.numpy.rules.table import rule
+from motune.frontends.numpy.tensor import Form, Tensor
+from motune.ir.graph import Op
+from motune.ir.ops.core import Broadcast, Reduce, Reshape, Select
+from motune.ir.types import BOOL, DTYPES, INDEX, DType
+
+
+class Reduction:
+    """The axes that one call folds, the elements that take part, and the shape that it returns."""
+
+    def __init__(self, a: Tensor, axis: Any, keepdims: bool, where: Any = True) -> None:
+        self.a, self.recorder = a, a.recorder
+        r, every = a.recorder, range(a.rank)
+        self.axes = tuple(every if axis is None else sorted(normalize_axis_tuple(integers(axis), a.rank)))
+        self.count = math.prod(a.shape[i] for i in self.axes)
+        self.shape = tuple(1 if i in self.axes else a.shape[i] for i in every if keepdims or i not in self.axes)
+        self.mask = None if where is True else r.add(Broadcast(a.shape), read_as(r, as_tensor(r, where), BOOL))
+
+    def fold(self, function: str, x: Op, initial: Op | None = None) -> Op:
+        r, dtype = self.recorder, x.type.dtype
+        neutral = {"add": 0, "multiply": 1}.get(function)
+        if dtype == BOOL:
+            function = {"add": "maximum", "multiply": "minimum"}.get(function, function)
+        if self.mask or not self.count:
+            absent = initial if neutral is None else r.scalar(neutral, dtype)
+            if absent is None:
+                raise ValueError(f"the {function} of what may be no elements needs initial=")
+            if not self.count:
+                shape = tuple(1 if i in self.axes else n for i, n in enumerate(x.type.shape))
+                return r.add(Broadcast(shape), initial or absent)
+            assert self.mask
+            x = r.add(Select(), self.mask, x, absent)
+        folded = r.add(Reduce(function, self.axes), x)
+        return r.apply(function, folded, initial) if initial else folded
+
+    def average(self, x: Op, ddof: float = 0) -> Op:
+        r, dtype = self.recorder, x.type.dtype
+        if dtype.kind != "f":
+            raise Untraceable(f"an average in {dtype} cannot be traced; give a float dtype, or none")
+        if not self.mask:
+            return r.apply("divide", self.fold("add", x), max(self.count - ddof, 0))
+        count = r.cast(r.add(Reduce("add", self.axes), r.cast(self.mask, INDEX)), dtype)
+        return r.apply("divide", self.fold("add", x), r.apply("maximum", r.apply("subtract", count, ddof), 0))
+
+    def result(self, value: Op, out: Any) -> Tensor:
+        if out is not None and (out[0] if isinstance(out, tuple) else out).dtype != value.type.dtype:
+            raise Untraceable(f"a reduction to {value.type.dtype} needs an `out` of that dtype to be traced")
+        return deliver(self.recorder, self.recorder.add(Reshape(self.shape), value), out, like=[self.a])
+
+
+def fold(
+    ufunc: np.ufunc,
+    a: Tensor,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Tensor:
+    r, reduction = a.recorder, Reduction(a, axis, keepdims, where)
+    # NumPy widens small integers and makes logic boolean, so let it say in which dtype it would work.
+    working = ufunc.reduce(np.zeros(1, a.dtype), dtype=dtype).dtype
+    function = {"logical_or": "add", "logical_and": "multiply"}.get(ufunc.__name__, ufunc.__name__)
+    start = None if initial is None else read_as(r, weak_or_tensor(r, initial), working)
+    return reduction.result(reduction.fold(function, read_as(r, a, working), start), out)
+
+
+def _fold_in_own_dtype(
+    ufunc: np.ufunc,
+    a: Tensor,
+    axis: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Tensor:
+    return fold(ufunc, a, axis, None, out, keepdims, initial, where)
+
+
+for _ufunc, _rule, _functions in (
+    (np.add, fold, (np.sum, np.ndarray.sum)),
+    (np.multiply, fold, (np.prod, np.ndarray.prod)),
+    (np.maximum, _fold_in_own_dtype, (np.max, np.amax, np.ndarray.max)),
+    (np.minimum, _fold_in_own_dtype, (np.min, np.amin, np.ndarray.min)),
+    (np.logical_or, _fold_in_own_dtype, (np.any, np.ndarray.any)),
+    (np.logical_and, _fold_in_own_dtype, (np.all, np.ndarray.all)),
+):
+    rule(*_functions)(functools.partial(_rule, _ufunc))
+    # NumPy hands a hook every argument after the array by keyword.
+    rule(_ufunc.reduce)(functools.partial(fold, _ufunc, axis=0))
+
+
+def _all_hold(holds: Tensor) -> Tensor:
+    return replace(fold(np.logical_and, holds), form=Form.NUMBER)
+
+
+@rule(np.allclose, takes_recorder=True)
+def allclose(r: Recorder, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
+    return _all_hold(isclose(r, a, b, rtol, atol, equal_nan))
+
+
+@rule(np.array_equal)
+def array_equal(a1: Tensor, a2: Any) -> Tensor | bool:
+    other = as_tensor(a1.recorder, a2)
+    return a1.shape == other.shape and _all_hold(compute(np.equal, a1, other))
+
+
+def float_dtype(a: Tensor, dtype: Any = None) -> DType:
+    if dtype is not None:
+        return np.result_type(dtype)
+    return a.dtype if a.dtype.kind == "f" else DTYPES["f64"]
+
+
+@rule(np.mean, np.ndarray.mean)
+def mean(
+    a: Tensor, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True
+) -> Tensor:
+    reduction = Reduction(a, axis, keepdims, where)
+    return reduction.result(reduction.average(read_as(a.recorder, a, float_dtype(a, dtype))), out)
+
+
+def _spread(
+    take_root: bool,
+    a: Tensor,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: float = 0,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
+) -> Tensor:
+    r, reduction, working = a.recorder, Reduction(a, axis, keepdims, where), float_dtype(a, dtype)
+    centre = reduction.average(read_as(r, a, working))
+    wide = np.result_type(a.dtype, working)
+    deviation = r.apply("subtract", read_as(r, a, wide), r.cast(centre, wide))
+    squares = r.cast(r.apply("multiply", deviation, deviation), working)
+    variance = reduction.average(squares, ddof)
+    return reduction.result(r.apply("sqrt", variance) if take_root else variance, out)
+
+
+rule(np.var, np.ndarray.var)(functools.partial(_spread, False))
+rule(np.std, np.ndarray.std)(functools.partial(_spread, True))

@@ -1,0 +1,102 @@
+"""Conversions to Python's and NumPy's scalar types, and the `math` module."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from motune.frontends.numpy.recorder import Recorder, Untraceable
+from motune.frontends.numpy.rules.creation import asarray
+from motune.frontends.numpy.rules.elementwise import compute
+from motune.frontends.numpy.rules.numbers import arithmetic, is_finite
+from motune.frontends.numpy.rules.operands import as_tensor, read_as, require
+from motune.frontends.numpy.rules.table import rule
+from motune.frontends.numpy.tensor import Form, Tensor
+from motune.ir.graph import Op
+from motune.ir.ops.core import Reshape
+from motune.ir.types import BOOL, DTYPES, INDEX, DType
+
+_FLOAT = DTYPES["f64"]
+#: The functions of `math`, and their names in the IR.
+_MATH = {
+    **{name: name for name in ("sqrt", "cbrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf")},
+    **{name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "copysign", "hypot")},
+    **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+    "fabs": "absolute",
+    "pow": "power",
+}
+_CAN_OVERFLOW = ("exp", "exp2", "expm1", "sinh", "cosh", "power")
+
+
+def _only_element(a: Tensor, dtype: DType) -> Op:
+    if a.type.size != 1:
+        raise ValueError(f"an array of shape {a.shape} is not one number")
+    return a.recorder.add(Reshape(()), read_as(a.recorder, a, dtype))
+
+
+def _number(r: Recorder, value: Op) -> Tensor:
+    return Tensor.fresh(r, value, form=Form.NUMBER)
+
+
+@rule(float)
+def float_(a: Tensor) -> Tensor:
+    return _number(a.recorder, _only_element(a, _FLOAT))
+
+
+@rule(int)
+def int_(a: Tensor) -> Tensor:
+    if not np.can_cast(a.dtype, INDEX):
+        raise Untraceable(f"a Python int made from {a.dtype} can have any size; use .astype(np.int64)")
+    return _number(a.recorder, _only_element(a, INDEX))
+
+
+@rule(np.ndarray.item)
+def item(a: Tensor) -> Tensor:
+    if a.dtype == BOOL:
+        return _number(a.recorder, _only_element(a, BOOL))
+    return float_(a) if a.dtype.kind == "f" else int_(a)
+
+
+def _convert(dtype: DType, a: Tensor) -> Tensor:
+    converted = asarray(a, dtype)
+    return converted if converted.rank else converted.element()
+
+
+for _dtype in DTYPES.values():
+    rule(_dtype.type)(functools.partial(_convert, _dtype))
+
+
+def _math(function: str, r: Recorder, *arguments: Any) -> Tensor:
+    operands = [_only_element(as_tensor(r, x), _FLOAT) for x in arguments]
+    if function == "log" and len(operands) == 2:
+        return arithmetic(r, np.divide, *(_math("log", r, x) for x in arguments))
+    result = r.apply(function, *operands)
+
+    def require_unless(kind: str, cause: str, *conditions: Op) -> None:
+        fails = functools.reduce(functools.partial(r.apply, "bitwise_and"), conditions)
+        require(r, r.apply("invert", fails), kind, cause)
+
+    # Where NumPy makes a NaN of numbers, or an infinity of finite ones, `math` raises.
+    are_numbers = (r.apply("equal", x, x) for x in operands)
+    require_unless("value", "math domain error", r.apply("not_equal", result, result), *are_numbers)
+    turns_infinite = r.apply("invert", is_finite(r, result)), *(is_finite(r, x) for x in operands)
+    if function == "power":
+        require_unless("value", "math domain error", *turns_infinite, r.apply("equal", operands[0], 0))
+    if function in _CAN_OVERFLOW:
+        require_unless("overflow", "math range error", *turns_infinite)
+    elif function != "hypot":
+        require_unless("value", "math domain error", *turns_infinite)
+    return _number(r, result)
+
+
+def _classify(ufunc: np.ufunc, x: Tensor) -> Tensor:
+    return _number(x.recorder, compute(ufunc, float_(x)).read())
+
+
+for _name, _function in _MATH.items():
+    rule(getattr(math, _name), takes_recorder=True)(functools.partial(_math, _function))
+for _name in ("isnan", "isinf", "isfinite"):
+    rule(getattr(math, _name))(functools.partial(_classify, getattr(np, _name)))

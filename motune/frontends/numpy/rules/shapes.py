@@ -1,0 +1,129 @@
+"""The functions that address an array's elements anew, and those that only ask about its type."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from motune.frontends.numpy.recorder import Recorder, Untraceable
+from motune.frontends.numpy.rules.operands import as_tensor, integers, promotion_type
+from motune.frontends.numpy.rules.table import attribute, rule
+from motune.frontends.numpy.tensor import Form, Tensor
+from motune.ir.ops.core import Broadcast, Reshape, Transpose
+from motune.ir.types import Array, Shape
+
+#: A view of a static array stays tied to its buffer, so that traced values can be written through it.
+view_rule = functools.partial(rule, on_static=True)
+
+
+def hollow(shape: Shape) -> Array:
+    """An array without data, on which NumPy can work out a shape or raise its own error."""
+    return np.empty(shape, np.dtype([]))
+
+
+def _require_c_or_f(order: str) -> None:
+    if order not in ("C", "F"):
+        raise Untraceable(f"order={order!r} depends on the arguments' memory order; give 'C' or 'F'")
+
+
+@view_rule(np.reshape)
+def reshape(a: Tensor, shape: Any, order: str = "C") -> Tensor:
+    _require_c_or_f(order)
+    shape = hollow(a.shape).reshape(integers(shape)).shape
+    return a.reshape(shape) if order == "C" else transpose(transpose(a).reshape(shape[::-1]))
+
+
+@view_rule(np.ndarray.reshape)
+def reshape_method(a: Tensor, *shape: Any, order: str = "C") -> Tensor:
+    return reshape(a, shape[0] if len(shape) == 1 else shape, order)
+
+
+@view_rule(np.ravel, np.ndarray.ravel)
+def ravel(a: Tensor, order: str = "C") -> Tensor:
+    _require_c_or_f(order)
+    return (a if order == "C" else transpose(a)).contiguous().view(Reshape((a.type.size,)))
+
+
+@rule(np.ndarray.flatten)
+def flatten(a: Tensor, order: str = "C") -> Tensor:
+    _require_c_or_f(order)
+    value = (a if order == "C" else transpose(a)).read()
+    return Tensor.fresh(a.recorder, a.recorder.add(Reshape((a.type.size,)), value))
+
+
+@view_rule(np.squeeze, np.ndarray.squeeze)
+def squeeze(a: Tensor, axis: Any = None) -> Tensor:
+    return a.view(Reshape(hollow(a.shape).squeeze(axis).shape))
+
+
+@view_rule(np.expand_dims)
+def expand_dims(a: Tensor, axis: Any) -> Tensor:
+    return a.view(Reshape(np.expand_dims(hollow(a.shape), axis).shape))
+
+
+def at_least(rank: int, a: Tensor) -> Tensor:
+    return a if a.rank >= rank else a.view(Reshape((1,) * (rank - a.rank) + a.shape))
+
+
+view_rule(np.atleast_1d)(functools.partial(at_least, 1))
+view_rule(np.atleast_2d)(functools.partial(at_least, 2))
+
+
+@view_rule(np.transpose, attribute("T"))
+def transpose(a: Tensor, axes: Any = None) -> Tensor:
+    order = range(a.rank)[::-1] if axes is None else normalize_axis_tuple(integers(axes), a.rank)
+    return a.view(Transpose(tuple(order)))
+
+
+@view_rule(np.ndarray.transpose)
+def transpose_method(a: Tensor, *axes: Any) -> Tensor:
+    return transpose(a, axes[0] if len(axes) == 1 else axes or None)
+
+
+@view_rule(np.swapaxes, np.ndarray.swapaxes)
+def swapaxes(a: Tensor, axis1: int, axis2: int) -> Tensor:
+    i, j = (normalize_axis_index(operator.index(axis), a.rank) for axis in (axis1, axis2))
+    return transpose(a, [{i: j, j: i}.get(axis, axis) for axis in range(a.rank)])
+
+
+@view_rule(np.matrix_transpose, np.linalg.matrix_transpose, attribute("mT"))
+def matrix_transpose(a: Tensor) -> Tensor:
+    return swapaxes(a, -1, -2)
+
+
+@view_rule(np.moveaxis)
+def moveaxis(a: Tensor, source: Any, destination: Any) -> Tensor:
+    # Where each extent is its axis's number, the moved shape is the permutation.
+    return transpose(a, np.moveaxis(hollow(tuple(range(a.rank))), source, destination).shape)
+
+
+@view_rule(np.broadcast_to)
+def broadcast_to(a: Tensor, shape: Any) -> Tensor:
+    array = a if a.form is Form.ARRAY else Tensor.fresh(a.recorder, a.read(), form=Form.ARRAY)
+    return array.view(Broadcast(integers(shape)))
+
+
+@rule(np.broadcast_arrays)
+def broadcast_arrays(first: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    arrays = [first, *(as_tensor(first.recorder, other) for other in others)]
+    return tuple(broadcast_to(a, np.broadcast_shapes(*(each.shape for each in arrays))) for a in arrays)
+
+
+def _ask(function: Any, recorder: Recorder, *args: Any, axis: int | None = None) -> Any:
+    """Answer a question about types by putting it to empty values of the same types."""
+
+    def stand_in(x: Tensor) -> Any:
+        if x.form is Form.ARRAY:
+            return np.broadcast_to(x.dtype.type(), x.shape)
+        return kind() if isinstance(kind := promotion_type(x), type) else x.dtype.type()
+
+    options = {} if axis is None else {"axis": axis}
+    return function(*(stand_in(x) if isinstance(x, Tensor) else x for x in args), **options)
+
+
+for _function in (np.shape, np.ndim, np.size, np.result_type, np.isscalar, np.isrealobj, np.iscomplexobj):
+    rule(_function, takes_recorder=True)(functools.partial(_ask, _function))

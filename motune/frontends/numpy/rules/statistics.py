@@ -1,0 +1,156 @@
+"""Running folds, the places of extremes, weighted averages and covariances."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from motune.frontends.numpy.recorder import WARNING
+from motune.frontends.numpy.rules.creation import array
+from motune.frontends.numpy.rules.elementwise import clip, compute
+from motune.frontends.numpy.rules.indexing import along
+from motune.frontends.numpy.rules.joining import concatenate
+from motune.frontends.numpy.rules.operands import as_tensor, deliver, integers, read_as, require
+from motune.frontends.numpy.rules.picking import along_axis, diagonal
+from motune.frontends.numpy.rules.products import dot
+from motune.frontends.numpy.rules.reductions import Reduction, fold, mean
+from motune.frontends.numpy.rules.shapes import at_least, expand_dims, squeeze, transpose
+from motune.frontends.numpy.rules.table import rule
+from motune.frontends.numpy.tensor import Form, Tensor
+from motune.ir.ops.core import Broadcast, Select
+from motune.ir.ops.effects import BRANCH
+from motune.ir.ops.indexing import Scan
+from motune.ir.types import BOOL, INDEX
+
+
+def _accumulate(ufunc: np.ufunc, a: Tensor, axis: int | None = 0, dtype: Any = None, out: Any = None) -> Tensor:
+    r, (a, axis) = a.recorder, along_axis(at_least(1, a), axis)
+    working = ufunc.accumulate(np.zeros(1, a.dtype), dtype=dtype).dtype
+    return deliver(r, r.add(Scan(ufunc.__name__, axis), read_as(r, a, working)), out, like=[a])
+
+
+def _cumulative(ufunc: np.ufunc, a: Tensor, axis: int | None = None, dtype: Any = None, out: Any = None) -> Tensor:
+    return _accumulate(ufunc, a, axis, dtype, out)
+
+
+for _ufunc in (np.add, np.multiply, np.maximum, np.minimum):
+    rule(_ufunc.accumulate)(functools.partial(_accumulate, _ufunc))
+rule(np.cumsum, np.ndarray.cumsum)(functools.partial(_cumulative, np.add))
+rule(np.cumprod, np.ndarray.cumprod)(functools.partial(_cumulative, np.multiply))
+
+
+@rule(np.diff)
+def diff(a: Tensor, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
+    r, (a, axis) = a.recorder, along_axis(a, axis)
+    if n and (prepend is not None or append is not None):
+        parts = [as_tensor(r, part) for part in (prepend, a, append) if part is not None]
+        edge = Broadcast((*a.shape[:axis], 1, *a.shape[axis + 1 :]))
+        a = concatenate(r, [part if part.rank else part.view(edge) for part in parts], axis)
+    for _ in range(n):
+        later, earlier = along(a, axis, slice(1, None)), along(a, axis, slice(-1))
+        a = compute(np.not_equal if a.dtype == BOOL else np.subtract, later, earlier)
+    return a
+
+
+def _place_of(function: str, a: Tensor, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The first index of the extreme. As in NumPy, a NaN is more extreme than any number."""
+    r, reduction, x = a.recorder, Reduction(a, axis, keepdims), a.read()
+    is_hit = r.apply("bitwise_or", r.apply("equal", x, reduction.fold(function, x)), r.apply("not_equal", x, x))
+    shape = [extent if i in reduction.axes else 1 for i, extent in enumerate(a.shape)]
+    # A sum of one vector for each axis, where the indices themselves would be a constant of the array's size.
+    grids = [grid * math.prod(shape[i + 1 :]) for i, grid in enumerate(np.indices(shape, INDEX, sparse=True))]
+    terms = [r.constant(grids[i]) for i in reduction.axes] or [r.scalar(0, INDEX)]
+    places = functools.reduce(functools.partial(r.apply, "add"), terms)
+    hits = r.add(Select(), is_hit, places, r.scalar(reduction.count, INDEX))
+    return reduction.result(reduction.fold("minimum", hits), out)
+
+
+rule(np.argmax, np.ndarray.argmax)(functools.partial(_place_of, "maximum"))
+rule(np.argmin, np.ndarray.argmin)(functools.partial(_place_of, "minimum"))
+
+
+@rule(np.ptp)
+def ptp(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    return compute(np.subtract, *(fold(ufunc, a, axis, keepdims=keepdims) for ufunc in (np.maximum, np.minimum)))
+
+
+@rule(np.count_nonzero)
+def count_nonzero(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    count = fold(np.add, array(a, BOOL), axis, keepdims=keepdims)
+    # Before NumPy 2.3, the count of a whole array is a Python int.
+    is_number = axis is None and not keepdims and not isinstance(np.count_nonzero([1]), np.generic)
+    return replace(count, form=Form.NUMBER) if is_number else count
+
+
+@rule(np.nansum)
+def nansum(a: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    return fold(np.add, a, axis, dtype, keepdims=keepdims, where=compute(np.equal, a, a))
+
+
+@rule(np.nanmean)
+def nanmean(a: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    return mean(a, axis, dtype, keepdims=keepdims, where=compute(np.equal, a, a))
+
+
+def _nan_extreme(ufunc: np.ufunc, worst: float, a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    if a.dtype.kind != "f":
+        return fold(ufunc, a, axis, keepdims=keepdims)
+    r, is_number = a.recorder, compute(np.equal, a, a)
+    extreme = fold(ufunc, a, axis, keepdims=keepdims, initial=worst, where=is_number).read()
+    has_any = fold(np.logical_or, is_number, axis, keepdims=keepdims).read()
+    if WARNING in r.visible_errors:
+        require(r, has_any, BRANCH, "a slice holds only NaNs, which gives a warning that the program can see")
+    return Tensor.fresh(r, r.add(Select(), has_any, extreme, r.scalar(math.nan, a.dtype)), [a])
+
+
+rule(np.nanmax)(functools.partial(_nan_extreme, np.maximum, -math.inf))
+rule(np.nanmin)(functools.partial(_nan_extreme, np.minimum, math.inf))
+
+
+@rule(np.average)
+def average(a: Tensor, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Tensor:
+    if weights is None:
+        return mean(a, axis, keepdims=keepdims)
+    r, w = a.recorder, as_tensor(a.recorder, weights)
+    w = array(w, np.result_type(a.dtype, w.dtype, *([] if a.dtype.kind == "f" else [np.float64])))
+    if w.shape != a.shape:
+        axes = normalize_axis_tuple(integers(axis), a.rank)
+        if w.shape != tuple(a.shape[i] for i in axes):
+            raise ValueError(f"weights of shape {w.shape} do not fit the axes {axes} of {a.shape}")
+        w = expand_dims(transpose(w, np.argsort(axes)), tuple(i for i in range(a.rank) if i not in axes))
+    total = fold(np.add, w, axis, keepdims=keepdims)
+    require(r, r.apply("not_equal", total.read(), 0), "zero", "the weights sum to zero")
+    return compute(np.divide, fold(np.add, compute(np.multiply, a, w), axis, keepdims=keepdims), total)
+
+
+@rule(np.cov)
+def cov(
+    m: Tensor, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None, *, dtype: Any = None
+) -> Tensor:
+    r = m.recorder
+    given = [m] if y is None else [m, as_tensor(r, y)]
+    if any(x.rank > 2 for x in given):
+        raise ValueError("the observations have more than two axes")
+    dtype = np.result_type(*(x.dtype for x in given), np.float64) if dtype is None else dtype
+    first, *second = (array(x, dtype, ndmin=2) for x in given)
+    if not rowvar:
+        first = first if m.rank == 1 else transpose(first)
+        second = [x if x.shape[0] == 1 else transpose(x) for x in second]
+    x = concatenate(r, [first, *second]) if second else first
+    centred = compute(np.subtract, x, mean(x, 1, keepdims=True))
+    freedom = x.shape[1] - (int(not bias) if ddof is None else ddof)
+    return squeeze(compute(np.multiply, dot(centred, transpose(centred)), 1 / freedom if freedom > 0 else np.inf))
+
+
+@rule(np.corrcoef)
+def corrcoef(x: Tensor, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Tensor:
+    c = cov(x, y, rowvar, dtype=dtype)
+    if not c.rank:
+        return compute(np.divide, c, c)
+    deviations = compute(np.sqrt, diagonal(c))
+    return clip(compute(np.divide, compute(np.divide, c, expand_dims(deviations, 1)), deviations), -1, 1)

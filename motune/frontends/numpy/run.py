@@ -1,0 +1,219 @@
+"""One trace, from a call to its graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from motune.errors import IRError, StateError, TraceError
+from motune.frontends.arguments import ELEMENT_NAMES, Parameters, is_static
+from motune.frontends.nesting import leaves, map_leaves, why_too_large
+from motune.frontends.numpy import changes
+from motune.frontends.numpy.complex_results import ComplexResult
+from motune.frontends.numpy.identity import Identities
+from motune.frontends.numpy.leaks import release
+from motune.frontends.numpy.proxies import Proxy
+from motune.frontends.numpy.recorder import Recorder, Untraceable
+from motune.frontends.numpy.results import Result, Trace
+from motune.frontends.numpy.rules.operands import as_tensor
+from motune.frontends.numpy.snapshot import Snapshot
+from motune.frontends.numpy.source import Source
+from motune.frontends.numpy.stack import Stack
+from motune.frontends.numpy.standins import StandIns
+from motune.frontends.numpy.surroundings import Roots
+from motune.frontends.numpy.tensor import Buffer, Form, Tensor
+from motune.frontends.numpy.tracer import Tracer, error_at
+from motune.frontends.outlines import Outline
+from motune.frontends.program import Call
+from motune.ir.graph import Graph, Op
+from motune.ir.types import TensorType
+
+_RETURN_IT = (
+    "which a compiled program would not update; return the value, and pass it to the next call if that needs it"
+)
+
+
+def trace(source: Source, parameters: Parameters, call: Call) -> Trace:
+    tracer = Tracer(Recorder(source.name, Stack(source.user_code, trace.__code__), call.arrays))
+    stand_ins = StandIns(tracer, Identities(tracer, call))
+    try:
+        try:
+            result = _Run(tracer, stand_ins, source, parameters, call).trace()
+        finally:
+            stand_ins.forget()
+            leaked = release(tracer)
+        if leaked:
+            cause = f"the function keeps this line's value in an object that outlives the call, {_RETURN_IT}"
+            raise tracer.refuse(cause, leaked[0] or source.definition)
+        return result
+    except Untraceable as cause:
+        raise tracer.refuse(str(cause), source.definition) from None
+    except Exception as error:
+        if tracer.refusal:
+            raise tracer.refusal from None
+        if isinstance(error, TraceError):
+            raise
+        location = tracer.recorder.stack.location_of(error) or source.definition
+        raise tracer.refuse(f"tracing stopped at {type(error).__name__}: {error}", location) from error
+    finally:
+        tracer.finish()
+
+
+@dataclass(frozen=True)
+class _Recording:
+    """One call of the function. Its graph is not pruned, and has the ops of the calls before it too."""
+
+    graph: Graph
+    template: Any
+    #: The number of those earlier ops.
+    start: int
+
+    def agrees_with(self, first: _Recording) -> bool:
+        """Whether it computes the same, under no further conditions."""
+        numbers = changes.value_numbers((*self.graph.inputs, *self.graph.ops))
+
+        def outputs(of: _Recording) -> Any:
+            statics = {path: getattr(x, "__qualname__", repr(x)) for path, x in leaves(of.template).items()}
+            return [numbers[op] for op in of.graph.outputs], [target for target, _ in of.graph.writes], statics
+
+        def effects(of: _Recording) -> set[int]:
+            return {numbers[op] for op in of.graph.ops[of.start :] if op.operator.has_effect}
+
+        return outputs(self) == outputs(first) and effects(self) <= effects(first)
+
+
+class _Run:
+    def __init__(self, tracer: Tracer, stand_ins: StandIns, source: Source, parameters: Parameters, call: Call) -> None:
+        self.tracer, self.recorder, self.identities = tracer, tracer.recorder, stand_ins.identities
+        self.source, self.parameters, self.call = source, parameters, call
+        self.stand_ins = stand_ins
+        #: Of the latest call: each argument's buffer, with the index of its input.
+        self.arguments: dict[Buffer, int] = {}
+        self.results: list[Op] = []
+        #: Each returned object, which keeps its id in use, and its place.
+        self.returned: dict[int, tuple[Any, Any]] = {}
+
+    def trace(self) -> Trace:
+        recorder = self.recorder
+        roots = self.source.copy(
+            self.parameters.leaves(self.call.args, self.call.kwargs), self.constant, self.stand_ins.replace
+        )
+        before, generators = self.state(roots), changes.shared_generators()
+        first = self.record(roots)
+        after, branches = self.state(roots), tuple(recorder.branches)
+        moved = changes.changed(before, after)
+        if moved or self.stand_ins.clock.was_read or changes.shared_generators() != generators:
+            self.require_steady(first, roots, after, moved)
+        outline, conditions = Outline.of(self.parameters, self.call), tuple(self.identities.conditions.values())
+        return Trace(
+            first.graph.pruned(), first.template, outline, frozenset(recorder.expendable), branches, conditions
+        )
+
+    def record(self, roots: Roots) -> _Recording:
+        builder, parameters = self.recorder.builder, self.parameters
+        start = len(builder.ops)
+        self.recorder.limit, self.arguments, self.results, self.returned = start + self.recorder.allowance, {}, [], {}
+        args, kwargs = roots.with_statics(parameters, *parameters.map(self.argument, self.call))
+        before = parameters.leaves(args, kwargs)
+        given = parameters.leaves(self.call.args, self.call.kwargs)
+        self.returned = {id(copy): (copy, given[path]) for path, copy in roots.statics.items()}
+        value = roots.function(*args, **kwargs)
+        if self.tracer.refusal:
+            raise self.tracer.refusal
+        _require_same_leaves(before, parameters.leaves(args, kwargs))
+
+        builder.location = self.source.definition
+        if cause := why_too_large([value]):
+            raise Untraceable(f"the result holds {cause}")
+        template = map_leaves(self.result, value, "result")
+        final = zip(builder.inputs, (buffer.value for buffer in self.arguments), strict=True)
+        writes = [(input, value) for input, value in final if value and value is not input]
+        return _Recording(builder.finish(self.results, writes), template, start)
+
+    def state(self, roots: Roots) -> changes.State:
+        return changes.state_of(roots, self.source.user_code, _require_not_traced)
+
+    def require_steady(self, first: _Recording, roots: Roots, state: changes.State, moved: list[str]) -> None:
+        """Refuses a program whose later calls would compute something else than its first."""
+        clock, generators = self.stand_ins.clock, changes.shared_generators()
+
+        def later_calls() -> Iterator[Roots]:
+            yield roots
+            if changes.shared_generators() != generators:
+                raise Untraceable("a library draws random numbers here, which would be frozen; pass them as arguments")
+            if changes.changed(state, latest := self.state(roots)) or clock.was_read:
+                clock.leaps = self.source.keeps_changing = True
+                yield from changes.far_futures(roots, self.source.user_code, state, latest)
+
+        for later in later_calls():
+            try:
+                is_steady = self.record(later).agrees_with(first)
+            except Exception:
+                is_steady, self.tracer.refusal = False, None
+            if not is_steady:
+                causes = [*(f"changes {name}" for name in moved[:3]), *["reads a clock"] * clock.was_read]
+                cause = (
+                    f"the function {' and '.join(causes) or 'draws random numbers'}, and later calls compute something "
+                    "else for that; a compiled program cannot keep state between calls, so pass it as arguments"
+                )
+                raise StateError(*error_at(self.source.definition, self.source.name, cause).args)
+
+    def constant(self, snapshot: Snapshot) -> Any:
+        if snapshot.source.dtype not in ELEMENT_NAMES:
+            return snapshot.take()
+        buffer = Buffer(TensorType.of(snapshot.source), memory=snapshot, origins=frozenset([snapshot.name]))
+        return self.identities.add(self.tracer.proxy(Tensor.of(self.recorder, buffer)), snapshot.source)
+
+    def argument(self, value: Any, path: str) -> Any:
+        builder, index = self.recorder.builder, len(self.arguments)
+        try:
+            input = (
+                builder.inputs[index]
+                if builder.inputs[index:]
+                else builder.input(path, TensorType.of(np.asarray(value)))
+            )
+        except IRError as error:
+            raise Untraceable(f"the argument {path} cannot be traced: {error}") from None
+        buffer = Buffer(input.type, input, argument=path)
+        self.arguments[buffer] = index
+        form = Form.NUMBER if type(value) is float else Form.ARRAY if isinstance(value, np.ndarray) else Form.SCALAR
+        return self.identities.add(self.tracer.proxy(Tensor.of(self.recorder, buffer, form)), index)
+
+    def result(self, value: Any, path: str) -> Any:
+        if id(value) in self.returned:
+            return self.returned[id(value)][1]
+        if isinstance(value, Proxy):
+            tensor = self.tracer.tensor(value.pairs if type(value) is ComplexResult else value)
+        elif isinstance(value, np.ndarray | np.generic):
+            tensor = as_tensor(self.recorder, value)
+        elif is_static(value) or isinstance(value, float | complex):
+            return value
+        else:
+            raise Untraceable(
+                f"{path} is of type {type(value).__name__}; "
+                "return arrays, numbers and strings, alone or in tuples, lists and dicts"
+            )
+        chain = tensor.direct_steps if tensor.form is Form.ARRAY else None
+        argument = None if chain is None else self.arguments.get(tensor.buffer)
+        steps = chain if chain and argument is not None else ()
+        form = Form.COMPLEX if type(value) is ComplexResult else tensor.form
+        self.returned[id(value)] = value, Result(len(self.results), form, argument, steps)
+        self.results.append(tensor.read())
+        return self.returned[id(value)][1]
+
+
+def _require_same_leaves(before: dict[str, Any], after: dict[str, Any]) -> None:
+    for path in before | after:
+        if path not in before or path not in after or before[path] is not after[path]:
+            raise Untraceable(
+                f"the function changes the entry {path} of a list or dict that it was passed, which a compiled "
+                "program cannot; write into the array, as with `x[...] = value`, or return the value"
+            )
+
+
+def _require_not_traced(value: Any, path: str) -> None:
+    if isinstance(value, Proxy) and not value._tensor.is_static:
+        raise Untraceable(f"the function keeps a traced value in {path}, {_RETURN_IT}")

@@ -1,0 +1,177 @@
+"""A function as it was when motune first traced it, so that every later trace sees the same program."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import enum
+import functools
+import inspect
+import linecache
+import os
+import pickle
+import weakref
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from motune.frontends.arguments import PLAIN_ARRAYS
+from motune.frontends.numpy.snapshot import Snapshot
+from motune.frontends.numpy.stack import UserCode
+from motune.frontends.numpy.surroundings import ATOMS, Copier, Names, Roots, copy_surroundings
+from motune.frontends.numpy.tracer import error_at
+from motune.ir.graph import Location
+from motune.ir.types import Array
+
+#: Immutable values that a setting may have, beside Python's atoms.
+_SETTINGS = (np.generic, np.dtype, np.ufunc, enum.Enum)
+_OUTSIDE_READS = ("environ", "getenv", "urandom")
+
+
+@dataclass
+class Constants:
+    """What a program's surroundings held when it was first traced. A pickled copy takes this to its own process."""
+
+    #: The snapshots that have been taken, by name.
+    arrays: dict[str, Array] = field(default_factory=dict)
+    #: By name, Python's values and containers of them, and the arrays inside a library's objects.
+    values: dict[str, Any] = field(default_factory=dict)
+    #: By name, what can be compared but not carried: the length of a list of objects, or a function's name.
+    outlines: dict[str, object] = field(default_factory=dict)
+    #: The environment variables that the program has read, with None for one that is not set.
+    environment: dict[str, str | None] = field(default_factory=dict)
+
+
+class Source:
+    def __init__(self, function: Callable[..., Any], inherited: Constants) -> None:
+        """`inherited` is what an earlier process took, which counts in place of what this one holds."""
+        self.name = name_of(function)
+        self.definition = _definition(function)
+        self.user_code = UserCode(function)
+        #: Whether a trace has seen it count its calls or read a clock, though without effect on the result.
+        self.keeps_changing = False
+        environment = _Environment(inherited.environment)
+        #: By the ids of what reads the environment, what reads this one.
+        self._readers = {id(os.environ): environment, id(os.getenv): environment.get}
+        self._constants, self._snapshots = inherited, dict[int, Snapshot]()
+        self._names, self._array_names = Names(), Names()
+        # A cycle would keep the snapshots until the next full collection.
+        self._copier = Copier(self.user_code, functools.partial(Source._note, weakref.proxy(self)))
+        self._function = self._frozen(function, "self")
+
+    @property
+    def constants(self) -> Constants:
+        taken = {each.name: each.taken for each in self._snapshots.values() if each.taken is not None}
+        known, values = self._constants, {}
+        for name, value in known.values.items():
+            with contextlib.suppress(pickle.PicklingError, AttributeError):
+                values[name] = value if type(value) is np.ndarray or pickle.dumps(value) else None
+        return Constants(known.arrays | taken, values, known.outlines, known.environment)
+
+    def copy(
+        self,
+        arguments: Mapping[str, Any],
+        constant: Callable[[Snapshot], Any],
+        other: Callable[[Any], Any] = lambda value: value,
+    ) -> Roots:
+        """A copy to run once, with substitutes for the constants and for any other objects.
+
+        `arguments` are a call's leaves by path. The functions and classes among them are part of the program.
+        """
+
+        def stand_in(value: Any) -> Any:
+            return self._readers[id(value)] if id(value) in self._readers else other(value)
+
+        def replace(value: Any, path: str) -> Any:
+            if id(value) in self._snapshots:
+                return constant(self._snapshots[id(value)])
+            if value is os:
+                module = ModuleType("os")
+                vars(module).update(vars(os), **{name: stand_in(vars(os)[name]) for name in _OUTSIDE_READS})
+                return module
+            return value if type(value) in ATOMS else stand_in(value)
+
+        statics = {path: self._frozen(leaf, path) for path, leaf in arguments.items() if callable(leaf)}
+        return copy_surroundings(Roots(self._function, statics), self.user_code, replace)
+
+    def _frozen(self, value: Any, path: str) -> Any:
+        try:
+            return self._copier.copy_whole(value, path)
+        except RecursionError:
+            cause = "the objects that the function can reach nest too deeply; give it just the arrays that it needs"
+            raise error_at(self.definition, self.name, cause) from None
+
+    def _note(self, value: Any, path: str) -> Any:
+        known, name = self._constants, self._names.of(path)
+        is_array = type(value) in PLAIN_ARRAYS
+        if name in known.values:
+            return known.values[name]
+        if _is_setting(value) or (type(value) is np.ndarray and self._copier.is_in_library_object):
+            # A library's own code needs real arrays, so there is no telling whether it uses one.
+            known.values[name] = copy.deepcopy(value)
+            return known.values[name]
+        if is_array and not self._copier.is_in_library_object:
+            name = self._array_names.of(path)
+            self._snapshots[id(value)] = Snapshot(name, known.arrays.get(name, value), known.arrays.get(name))
+        elif type(value) in (list, tuple, FunctionType):
+            outline = value.__qualname__ if type(value) is FunctionType else len(value)
+            if known.outlines.setdefault(name, outline) != outline:
+                cause = f"{path} has changed since the function was first traced, so this copy takes no new signature"
+                raise error_at(self.definition, self.name, f"{cause}; call the tuned function with it before pickling")
+        return value
+
+
+class _Environment(MutableMapping[str, str]):
+    """`os.environ`, in which each variable keeps the value that it had when the program first read it."""
+
+    def __init__(self, read: dict[str, str | None]) -> None:
+        self._read = read
+
+    def __getitem__(self, name: str) -> str:
+        if (value := self._read.setdefault(name, os.environ.get(name))) is None:
+            raise KeyError(name)
+        return value
+
+    def __setitem__(self, name: str, value: str) -> None:
+        self._read[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        self._read[name] = None
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in [*{*os.environ, *self._read}] if name in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def _is_setting(value: Any, depth: int = 8) -> bool:
+    """Whether this is an immutable value, or a container of nothing else."""
+    kind = type(value)
+    if kind in (list, tuple, set, frozenset, dict):
+        items = (*value, *value.values()) if kind is dict else value
+        return depth > 0 and all(type(item) in ATOMS or _is_setting(item, depth - 1) for item in items)
+    return kind in ATOMS or kind is range or issubclass(kind, _SETTINGS)
+
+
+def name_of(function: Any) -> str:
+    function = _innermost(function)
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+
+
+def _definition(function: Any) -> Location | None:
+    function = _innermost(function)
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    if not code:
+        return None
+    place = code.co_filename, code.co_firstlineno
+    return Location(*place, linecache.getline(*place).strip())
+
+
+def _innermost(function: Any) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return inspect.unwrap(function)

@@ -1,0 +1,107 @@
+"""Tells the user's code from libraries, and reads the user's place off the Python stack."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import linecache
+import sys
+import sysconfig
+import traceback
+from collections.abc import Mapping
+from pathlib import PurePath
+from types import CodeType, FrameType
+from typing import Any
+
+from motune.frontends.numpy.instructions import Fate, code_of
+from motune.ir.graph import Location
+
+_PACKAGE_FOLDERS = frozenset(["site-packages", "dist-packages"])
+
+
+class UserCode:
+    """All code but the standard library and installed packages. The program's own package always counts."""
+
+    def __init__(self, function: Any) -> None:
+        while isinstance(function, functools.partial):
+            function = function.func
+        self._package = str(getattr(function, "__module__", "")).partition(".")[0]
+
+    def owns(self, namespace: Mapping[str, Any]) -> bool:
+        """Whether these are the globals of one of the user's modules."""
+        return _is_users(namespace.get("__name__"), namespace.get("__file__"), self._package)
+
+    def owns_class(self, kind: type) -> bool:
+        module = sys.modules.get(kind.__module__)
+        return module is None or self.owns(vars(module))
+
+
+def is_installed(namespace: Mapping[str, Any]) -> bool:
+    """Whether these are the globals of an installed package's module. NumPy, SciPy and motune hold no settings."""
+    is_ours = str(namespace.get("__name__")).partition(".")[0] in ("motune", "numpy", "scipy")
+    return not is_ours and not _PACKAGE_FOLDERS.isdisjoint(PurePath(namespace.get("__file__") or "").parts)
+
+
+@functools.cache
+def _is_users(module: str | None, file: str | None, own_package: str) -> bool:
+    package = str(module).partition(".")[0]
+    if package in ("motune", "numpy", *sys.builtin_module_names):
+        return False
+    path = PurePath(file or "")
+    if _PACKAGE_FOLDERS.intersection(path.parts):
+        return package == own_package
+    return not path.is_relative_to(sysconfig.get_path("stdlib"))
+
+
+class Stack:
+    """The user's frames within one trace: those inside the innermost call of `entry`."""
+
+    def __init__(self, user_code: UserCode, entry: CodeType) -> None:
+        self._owns = user_code.owns
+        self._entry = entry
+        self._locations: dict[tuple[str, int], Location] = {}
+
+    def location(self) -> Location | None:
+        """The line that the user's innermost frame is running."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame.f_code is not self._entry:
+            if self._owns(frame.f_globals):
+                return self._location(frame.f_code, frame.f_lineno)
+            frame = frame.f_back
+        return None
+
+    def location_of(self, error: BaseException) -> Location | None:
+        """The user's innermost line in a traceback."""
+        places = [place for place in traceback.walk_tb(error.__traceback__) if self._owns(place[0].f_globals)]
+        return self._location(places[-1][0].f_code, places[-1][1]) if places else None
+
+    def call_path(self) -> list[tuple[str, tuple[int | None, ...]]]:
+        """Each frame's function and the place of its current instruction, from the outermost in."""
+        return [(frame.f_code.co_qualname, code_of(frame.f_code).place(frame.f_lasti)) for frame in self._frames()]
+
+    def has_handler(self) -> bool:
+        """Whether an exception raised now would reach a `try` or a `with` of the user's."""
+        return any(code_of(frame.f_code).is_handled(frame.f_lasti) for frame in self._frames())
+
+    def drops_result(self) -> bool:
+        """Whether the value that is being computed can only be printed, logged or raised."""
+        frames = self._frames()
+        fates = (code_of(frame.f_code).fate(frame.f_lasti) for frame in reversed(frames))
+        return not frames or next((fate for fate in fates if fate is not Fate.RETURNED), None) is Fate.DROPPED
+
+    def outermost_loop(self) -> Location | None:
+        for frame in self._frames():
+            if line := code_of(frame.f_code).loop_line(frame.f_lasti):
+                return self._location(frame.f_code, line)
+        return None
+
+    def _frames(self) -> list[FrameType]:
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        inside = itertools.takewhile(lambda frame: frame.f_code is not self._entry, frames)
+        return [frame for frame in inside if self._owns(frame.f_globals)][::-1]
+
+    def _location(self, code: CodeType, line: int) -> Location:
+        place = code.co_filename, line
+        if place not in self._locations:
+            self._locations[place] = Location(*place, linecache.getline(*place).strip())
+        return self._locations[place]

@@ -1,0 +1,187 @@
+"""What NumPy, SciPy and parts of the standard library become in the traced copy of a program.
+
+`np.zeros`, `type(x)` and `time.time()` fire no hook of a proxy. So the copy sees stand-ins for their modules and
+functions, which tell the tracer. The libraries themselves are never patched.
+"""
+
+from __future__ import annotations
+
+import builtins
+import datetime
+import functools
+import io
+import math
+import operator
+import os
+import random
+import secrets
+import sys
+import time
+from collections.abc import Callable, Iterator
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any, NoReturn
+
+import numpy as np
+
+from motune.frontends.numpy.changes import Clock
+from motune.frontends.numpy.identity import Identities
+from motune.frontends.numpy.instructions import is_loading_callee, with_identity_hook
+from motune.frontends.numpy.proxies import Proxy
+from motune.frontends.numpy.rules import RULES
+from motune.frontends.numpy.tracer import Tracer
+
+_MODULES = (datetime, math, operator, random, secrets, time)
+_FUNCTIONS = (FunctionType, BuiltinFunctionType, type(np.dot), type(np.random.default_rng))
+_GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
+#: What makes a generator. Without a seed, each takes one from the operating system.
+_SEEDED = (*_GENERATORS, np.random.SeedSequence)
+_RANDOM_DRAW = (
+    "a random draw would be frozen into the program; pass the numbers as an argument, "
+    "or draw them from np.random.default_rng(seed) inside the function to make them a constant"
+)
+_ITERATOR = "this iterator gives other values in each call, and one would be frozen; pass the value as an argument"
+
+
+class StandIns:
+    def __init__(self, tracer: Tracer, identities: Identities) -> None:
+        self._tracer, self.identities = tracer, identities
+        self.clock = Clock()
+        special = [
+            (vars(builtins), _Builtins(self, id=identities.id, hasattr=_hasattr)),
+            (operator.is_, lambda a, b: (a, b) in identities),
+            (operator.is_not, lambda a, b: (a, b) not in identities),
+            (os.urandom, _Refusing(tracer, _RANDOM_DRAW)),
+            (random.SystemRandom, _Refusing(tracer, _RANDOM_DRAW)),
+            *self.clock.stand_ins(),
+        ]
+        #: Each stand-in by the id of its original, which the pair keeps in use.
+        self._made: dict[int, tuple[Any, Any]] = {id(pair[0]): pair for pair in special}
+
+    def replace(self, value: Any) -> Any:
+        """The stand-in for a value, or the value itself if it needs none."""
+        if id(value) not in self._made:
+            if (stand_in := self._make(value)) is value:
+                return value
+            self._made[id(value)] = value, stand_in
+        return self._made[id(value)][1]
+
+    def convert(self, kind: type, frame: FrameType) -> Any:
+        """A stand-in for a type that the frame is about to call. Elsewhere it must stay the type it is."""
+        if not is_loading_callee(frame):
+            return self.replace(kind) if kind.__module__ == "datetime" else kind
+        return _type if kind is type else _Function(self._tracer, kind) if kind in RULES else self.replace(kind)
+
+    def forget(self) -> None:
+        """Drops the cycles that would keep the trace until the next collection."""
+        self._made.clear()
+        self.identities.forget()
+
+    def refuse(self, cause: str) -> Exception:
+        return self._tracer.refuse(cause)
+
+    def _make(self, value: Any) -> Any:
+        kind = type(value)
+        owner = type(value.__self__) if kind in (MethodType, BuiltinFunctionType) else kind
+        if issubclass(owner, _GENERATORS):
+            return _Refusing(self._tracer, _RANDOM_DRAW)
+        if issubclass(owner, Iterator) and not issubclass(owner, io.IOBase) and not hasattr(owner, "write"):
+            return _Refusing(self._tracer, _ITERATOR)
+        if value is np.random.default_rng or (issubclass(kind, type) and _is_seeded(value)):
+            return _Seeded(self._tracer, value)
+        if kind is CodeType:
+            return with_identity_hook(value, self.identities)
+        if issubclass(kind, ModuleType) and (value in _MODULES or _is_numerical(value.__name__)):
+            return _Module(self, value)
+        if issubclass(kind, _FUNCTIONS):
+            if str(value.__module__).startswith(("numpy.random", "secrets")):
+                return _Refusing(self._tracer, _RANDOM_DRAW)
+            if _is_numerical(value.__module__) or value in RULES:
+                return _Function(self._tracer, value)
+        return value
+
+
+class _Function:
+    def __init__(self, tracer: Tracer, function: Any) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._tracer, self._function = tracer, function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._tracer.call(self._function, args, kwargs)
+
+
+class _Module:
+    def __init__(self, stand_ins: StandIns, module: ModuleType) -> None:
+        vars(self).update(_Module__stand_ins=stand_ins, _Module__module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self.__module, name)
+        if isinstance(member, type):
+            return self.__stand_ins.convert(member, sys._getframe(1))
+        stand_in = vars(self)[name] = self.__stand_ins.replace(member)
+        return stand_in
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        cause = f"this sets {self.__module.__name__}.{name}, which a compiled program would not; return the value"
+        raise self.__stand_ins.refuse(cause)
+
+
+class _Builtins(dict[str, Any]):
+    """Python's builtins, in which `float(x)`, `int(x)` and `type(x)` are traced and `import` gives stand-ins."""
+
+    def __init__(self, stand_ins: StandIns, **functions: Callable[..., Any]) -> None:
+        functions["__import__"] = lambda *args, **kwargs: stand_ins.replace(__import__(*args, **kwargs))
+        super().__init__(vars(builtins), **functions)
+        self._stand_ins = stand_ins
+        self._types = {name: self.pop(name) for name in ("float", "int", "type")}
+
+    def __missing__(self, name: str) -> Any:
+        return self._stand_ins.convert(self._types[name], sys._getframe(1))
+
+
+class _Seeded:
+    """A function or class that makes a random generator. It must get a seed."""
+
+    def __init__(self, tracer: Tracer, make: Any) -> None:
+        self._tracer, self._make = tracer, make
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        seeds = (*args[:1], *(kwargs.get(name) for name in ("seed", "entropy", "key", "bit_generator", "x")))
+        if all(seed is None for seed in seeds):
+            raise self._tracer.refuse(_RANDOM_DRAW)
+        return self._make(*args, **kwargs)
+
+    def __instancecheck__(self, value: Any) -> bool:
+        return isinstance(value, self._make)
+
+
+class _Refusing:
+    """An object whose state outlives the call, such as a random generator. Any use of it ends the trace."""
+
+    def __init__(self, tracer: Tracer, cause: str) -> None:
+        self._tracer, self._cause = tracer, cause
+
+    def __getattr__(self, name: str) -> _Refusing:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise self._tracer.refuse(self._cause)
+
+    __iter__ = __next__ = __call__
+
+
+def _type(*args: Any, **kwargs: Any) -> Any:
+    return args[0].__class__ if len(args) == 1 and isinstance(args[0], Proxy) else type(*args, **kwargs)
+
+
+def _hasattr(value: Any, name: str) -> bool:
+    return hasattr(value.__class__ if isinstance(value, Proxy) else value, name)
+
+
+def _is_seeded(kind: type) -> bool:
+    return issubclass(kind, _SEEDED) and (kind is random.Random or _is_numerical(kind.__module__))
+
+
+def _is_numerical(module: str | None) -> bool:
+    return str(module).partition(".")[0] in ("numpy", "scipy")

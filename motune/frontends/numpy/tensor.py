@@ -1,0 +1,320 @@
+"""NumPy's memory model on top of SSA values.
+
+A `Buffer` is one allocation, and a `Tensor` is a chain of views onto one. A read applies the chain to the
+buffer's current value; a write undoes the chain, and gives the buffer a new value that all its tensors see.
+
+A buffer whose contents depend on no argument is *static*: it is real memory, on which NumPy itself computes.
+It enters the graph when a traced value is written to it.
+
+One graph serves arguments of any memory order, so whether a reshape of one is a view can be unknown. Both
+sides are then *twins*: separate buffers, of which a write to one puts the others in doubt. Only a program that
+goes on to observe a buffer in doubt depends on the answer, and it is refused.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from motune.frontends.numpy.indirect import Diagonal, Indirect, Sliding, Window
+from motune.frontends.numpy.layout import Layout
+from motune.frontends.numpy.recorder import Recorder, Untraceable, fingerprint
+from motune.frontends.numpy.snapshot import Snapshot
+from motune.ir import views
+from motune.ir.graph import Op
+from motune.ir.ops.core import Broadcast, Constant, Reshape, Slice, Transpose, Update, View
+from motune.ir.types import Array, DType, Shape, TensorType
+
+CONSTANT_ADVICE = "pass it as an argument, or write to a copy"
+TWIN_ADVICE = (
+    "since a reshape, ravel or ascontiguousarray is a view in some memory orders and a copy in others; "
+    "add .copy() to it, or write to the array that it came from and reshape afterwards"
+)
+
+Step = View | Indirect
+
+
+class Form(enum.Enum):
+    """The kind of Python object that holds a value."""
+
+    ARRAY = enum.auto()
+    SCALAR = enum.auto()
+    #: A Python float, int or bool, which takes the dtype of the array that it meets.
+    NUMBER = enum.auto()
+    #: Only of a result: a complex array or scalar, whose two parts lie along the value's last axis.
+    COMPLEX = enum.auto()
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    type: TensorType
+    #: The contents in the graph. For a constant, the op that holds its snapshot, once there is one.
+    value: Op | None = None
+    #: The contents of a static buffer.
+    memory: Array | Snapshot | None = None
+    #: The layout of a buffer that is not static, unless it follows from the arguments' memory order.
+    layout: Layout | None = None
+    #: The name of the argument that this is.
+    argument: str = ""
+    #: The constants that a static buffer was computed from.
+    origins: frozenset[str] = frozenset()
+    #: Whether the user's code holds the real array, and so would not see a traced write.
+    is_foreign: bool = False
+    twins: list[Buffer] = field(default_factory=list)
+    #: The place of a write to a twin.
+    doubt: str = ""
+
+
+@dataclass(eq=False, slots=True)
+class Tensor:
+    recorder: Recorder
+    buffer: Buffer
+    type: TensorType
+    form: Form = Form.ARRAY
+    steps: tuple[Step, ...] = ()
+    #: Whether NumPy made this scalar of a Python number, and so would refuse to convert one that is out of range.
+    was_number: bool = False
+    #: The buffer's value at the last read, and what that read gave.
+    _last_read: tuple[Op, Op] | None = field(default=None, init=False)
+
+    @classmethod
+    def of(cls, recorder: Recorder, buffer: Buffer, form: Form = Form.ARRAY) -> Tensor:
+        return cls(recorder, buffer, buffer.type, form)
+
+    @classmethod
+    def static(cls, recorder: Recorder, array: Array, origins: frozenset[str] = frozenset()) -> Tensor:
+        return cls.of(recorder, Buffer(TensorType(array.dtype, array.shape), memory=array, origins=origins))
+
+    @classmethod
+    def fresh(cls, recorder: Recorder, value: Op, like: Iterable[Tensor] = (), form: Form | None = None) -> Tensor:
+        """A new array, or a scalar at rank 0. NumPy lays it out in the order of the operands it is `like`."""
+        shape = value.type.shape
+        is_contiguous = _is_line(shape) or all(operand.is_c_ordered for operand in like)
+        buffer = Buffer(value.type, value, layout=Layout.contiguous(shape) if is_contiguous else None)
+        return cls.of(recorder, buffer, form or (Form.ARRAY if shape else Form.SCALAR))
+
+    @classmethod
+    def unordered(cls, recorder: Recorder, value: Op) -> Tensor:
+        """A new array, or a scalar at rank 0, whose memory order NumPy does not promise."""
+        tensor = cls.fresh(recorder, value)
+        if not _is_line(tensor.shape):
+            tensor.buffer.layout = None
+        return tensor
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def is_static(self) -> bool:
+        return self.buffer.memory is not None and not any(type(step) is Window for step in self.steps)
+
+    @property
+    def direct_steps(self) -> tuple[View, ...] | None:
+        """The chain, if the IR has every one of its steps."""
+        direct = tuple(step for step in self.steps if isinstance(step, View))
+        return direct if len(direct) == len(self.steps) else None
+
+    @property
+    def origins(self) -> frozenset[str]:
+        """What identifies the constants behind this value, across shapes and processes."""
+        if self.buffer.is_foreign and isinstance(base := _allocation(self.buffer.memory), np.ndarray):
+            return frozenset([repr(fingerprint(base))])
+        return self.buffer.origins
+
+    def __index__(self) -> int:
+        if not self.is_static:
+            raise Untraceable("an index, axis or size depends on the arguments' data; pass it as a Python int")
+        return self.concrete().__index__()
+
+    # Reading and writing
+
+    def concrete(self) -> Array:
+        """A static tensor as a real view of its buffer."""
+        array = self._memory()
+        for step in self.steps:
+            assert not isinstance(step, Window)
+            array = step.evaluate(array)
+        return array
+
+    def read(self) -> Op:
+        buffer = self.buffer
+        if buffer.doubt:
+            raise Untraceable(f"this array may or may not see the write at {buffer.doubt}, {TWIN_ADVICE}")
+        if buffer.value is None:
+            if not isinstance(buffer.memory, Snapshot):
+                if self.is_static:
+                    return self.recorder.constant(self.concrete())
+                return self._descend(self.recorder.constant(self._memory()), self.steps)[-1]
+            buffer.value = self.recorder.add(Constant(buffer.memory.take(), buffer.memory.name))
+        if not self._last_read or self._last_read[0] is not buffer.value:
+            self._last_read = buffer.value, self._descend(buffer.value, self.steps)[-1]
+        return self._last_read[1]
+
+    def held(self) -> tuple[Op, ...]:
+        """The recorded ops that the next `read` would give, or start from."""
+        value = self.buffer.value
+        if self._last_read and self._last_read[0] is value:
+            return self._last_read
+        return (value,) if value else ()
+
+    def write(self, value: Op) -> None:
+        """Replace the contents with a value that is cast and broadcast to this tensor's type."""
+        add, buffer = self.recorder.add, self.buffer
+        self._prepare_write()
+        assert buffer.value
+        stored = value = add(Broadcast(self.shape), self.recorder.cast(value, self.dtype))
+        wholes = self._descend(buffer.value, self.steps[:-1])
+        for step, whole in reversed(list(zip(self.steps, wholes, strict=False))):
+            if isinstance(step, Slice):
+                value = add(Update(step.starts, step.steps), whole, value)
+            elif isinstance(step, Diagonal | Window):
+                value = step.write(self.recorder, whole, value)
+            else:
+                value = add(views.inverse(step) if isinstance(step, Transpose) else Reshape(whole.type.shape), value)
+        buffer.value = value
+        self._last_read = value, stored
+
+    def _prepare_write(self) -> None:
+        buffer = self.buffer
+        if self.form is not Form.ARRAY or any(isinstance(step, Broadcast | Sliding) for step in self.steps):
+            raise Untraceable(
+                "this writes to a scalar, a broadcast or a sliding window, which is read-only; write to a copy"
+            )
+        if buffer.doubt:
+            raise Untraceable(f"this array may or may not see the write at {buffer.doubt}, {TWIN_ADVICE}")
+        if buffer.memory is not None:
+            self._enter_graph()
+        for twin in buffer.twins:
+            if twin is not buffer:
+                if twin.argument:
+                    raise Untraceable(f"this write may or may not reach the argument {twin.argument}, {TWIN_ADVICE}")
+                twin.doubt = str(self.recorder.builder.location)
+        buffer.twins = []
+
+    def _enter_graph(self) -> None:
+        buffer, memory = self.buffer, self._memory()
+        if isinstance(buffer.memory, Snapshot) or not memory.flags.writeable:
+            raise Untraceable(f"this writes to {describe_constant(buffer.origins)}; {CONSTANT_ADVICE}")
+        if buffer.is_foreign:
+            raise Untraceable(
+                "this writes a traced value to an array that the trace does not own; pass that array as an "
+                "argument, make it with np.zeros_like of a traced array, or assign the result to a new name"
+            )
+        buffer.layout, buffer.value = self._buffer_layout(), self.recorder.constant(memory)
+        buffer.memory, buffer.origins = None, frozenset()
+        self.recorder.retired[id(_allocation(memory))] = memory
+
+    def _memory(self) -> Array:
+        memory = self.buffer.memory
+        assert memory is not None
+        if isinstance(memory, Snapshot):
+            return memory.take()
+        if id(_allocation(memory)) in self.recorder.retired:
+            raise Untraceable(
+                "this array shares memory with one that was given traced values, through a view that motune "
+                "cannot follow; take the view with a slice, a reshape or a transpose"
+            )
+        return memory
+
+    def _descend(self, value: Op, steps: Iterable[Step]) -> list[Op]:
+        """A value, and what each step in turn makes of it."""
+        values = [value]
+        for step in steps:
+            values.append(self._take(step, values[-1]))
+        return values
+
+    def _take(self, step: Step, whole: Op) -> Op:
+        return self.recorder.add(step, whole) if isinstance(step, View) else step.read(self.recorder, whole)
+
+    # Views and copies
+
+    def view(self, step: Step) -> Tensor:
+        """The view that NumPy makes in any memory order. A scalar has no views, and is copied."""
+        if self.form is not Form.ARRAY:
+            return Tensor.fresh(self.recorder, self._take(step, self.read()))
+        is_identity = isinstance(step, View) and views.is_identity(step, self.shape)
+        steps = self.steps if is_identity else _extend(self.steps, step)
+        return Tensor(self.recorder, self.buffer, step.infer(self.type), Form.ARRAY, steps)
+
+    def reshape(self, shape: Shape) -> Tensor:
+        """A view where the strides allow one, and otherwise a copy."""
+        if self._layout_or_scattered().after(Reshape(shape)):
+            return self.view(Reshape(shape))
+        return self._repacked().view(Reshape(shape))
+
+    def contiguous(self) -> Tensor:
+        """This tensor if it is contiguous in C order, and otherwise a copy that is."""
+        is_known = self._buffer_layout() is not None or self.type.size <= 1
+        return self if is_known and self._layout_or_scattered().is_contiguous else self._repacked()
+
+    def element(self) -> Tensor:
+        """The scalar that a 0-d view holds now."""
+        return replace(self, form=Form.SCALAR) if self.is_static else Tensor.fresh(self.recorder, self.read())
+
+    @property
+    def is_c_ordered(self) -> bool:
+        return _is_line(self.shape) or (bool(self._buffer_layout()) and self._layout_or_scattered().is_c_ordered)
+
+    def _repacked(self) -> Tensor:
+        if self.is_static:
+            return Tensor.static(self.recorder, self.concrete().copy(), self.origins)
+        copy = Tensor.fresh(self.recorder, self.read(), form=Form.ARRAY)
+        if not self._buffer_layout():
+            copy.buffer.twins = self.buffer.twins = self.buffer.twins or [self.buffer]
+            copy.buffer.twins.append(copy.buffer)
+        return copy
+
+    def _buffer_layout(self) -> Layout | None:
+        if self.buffer.memory is None:
+            return self.buffer.layout
+        memory = self._memory()
+        return Layout(memory.shape, tuple(stride // memory.itemsize for stride in memory.strides))
+
+    def _layout_or_scattered(self) -> Layout:
+        layout = self._buffer_layout() or Layout.scattered(self.buffer.type.shape)
+        for step in self.steps:
+            after = layout.after(step)
+            assert after, "a chain holds only reshapes that are views"
+            layout = after
+        return layout
+
+
+def describe_constant(origins: frozenset[str]) -> str:
+    return f"the constant {' or '.join(sorted(origins))}" if origins else "a read-only array"
+
+
+def _extend(steps: tuple[Step, ...], step: Step) -> tuple[Step, ...]:
+    """A chain with one more step. Slices move ahead of transposes, so a write transposes only its region."""
+    if not steps or not isinstance(last := steps[-1], View) or not isinstance(step, View):
+        return (*steps, step)
+    if both := views.compose(last, step):
+        return (*steps[:-1], both)
+    if isinstance(last, Transpose) and isinstance(step, Slice):
+        axes = views.inverse(last).axes
+        parts = (tuple(part[axis] for axis in axes) for part in (step.starts, step.sizes, step.steps))
+        return (*_extend(steps[:-1], Slice(*parts)), last)
+    return (*steps, step)
+
+
+def _is_line(shape: Shape) -> bool:
+    """Whether at most one axis is longer than 1, so that all orders of the axes are the same."""
+    return sum(extent > 1 for extent in shape) <= 1
+
+
+def _allocation(array: Any) -> Any:
+    while getattr(array, "base", None) is not None:
+        array = array.base
+    return array

@@ -1,0 +1,76 @@
+"""An ONNX model as plain data. It pickles, and needs neither protobuf nor the `onnx` package."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from motune.ir.arrays import unbroadcast
+from motune.ir.graph import Location
+from motune.ir.ops.core import Constant
+from motune.ir.types import DTYPE_NAMES, DTYPES, Array, DType
+
+#: The element types that the IR has, by their numbers in `onnx.TensorProto`.
+_IDS = {1: "f32", 2: "u8", 3: "i8", 4: "u16", 5: "i16", 6: "i32", 7: "i64", 9: "bool", 11: "f64", 12: "u32", 13: "u64"}
+ELEMENT_TYPES = {number: DTYPES[name] for number, name in _IDS.items()}
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input, as the model declares it."""
+
+    name: str
+    dtype: DType
+    #: A dynamic axis has a name in place of its extent. None leaves even the rank open.
+    shape: tuple[int | str, ...] | None
+
+    def takes(self, array: Array) -> bool:
+        if array.dtype.newbyteorder("=") != self.dtype:
+            return False
+        return self.shape is None or (
+            array.ndim == len(self.shape)
+            and all(isinstance(ours, str) or ours == n for ours, n in zip(self.shape, array.shape, strict=True))
+        )
+
+    def __str__(self) -> str:
+        return f"{DTYPE_NAMES[self.dtype]}[{'...' if self.shape is None else ','.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Node:
+    #: Its place in the file, from 1. Names are optional, and need not differ.
+    number: int
+    name: str
+    operator: str
+    #: The opset in which the operator last changed, as of the model's.
+    version: int
+    #: An optional one that is left out is "".
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    #: Numbers, strings, tuples of them, and a `Constant` for a tensor.
+    attributes: Mapping[str, Any]
+
+    def __str__(self) -> str:
+        return f"{self.operator} {self.name}".strip()
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    file: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[str, ...]
+    #: In order of execution.
+    nodes: tuple[Node, ...]
+    #: Every graph of the model has these very operators, which is how its graphs share packed weights.
+    weights: Mapping[str, Constant]
+
+    @property
+    def stored_bytes(self) -> int:
+        """Of the weights, and of the tensors that are attributes."""
+        values = [*self.weights.values(), *(value for node in self.nodes for value in node.attributes.values())]
+        return sum(unbroadcast(each.value).nbytes for each in values if isinstance(each, Constant))
+
+    def locate(self, node: Node) -> Location:
+        return Location(self.file, node.number, str(node))

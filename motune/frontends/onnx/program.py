@@ -1,0 +1,101 @@
+"""An ONNX model as a program."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from motune.errors import ArgumentError
+from motune.frontends.arguments import ELEMENT_NAMES, PLAIN_ARRAYS, in_order, why_unsupported
+from motune.frontends.onnx.importer import import_model
+from motune.frontends.onnx.model import Model, Port
+from motune.frontends.onnx.values import Folded
+from motune.frontends.program import Call, Capture
+from motune.ir.graph import Graph
+from motune.ir.interpreter import interpret_apart
+from motune.ir.types import Array, Shape, TensorType
+
+
+def open_model(path: Path) -> ModelProgram:
+    if not importlib.util.find_spec("onnx"):
+        raise ArgumentError(f"{path}: reading a model needs the onnx package; run pip install onnx")
+    from motune.frontends.onnx.reading import read_model
+
+    return ModelProgram(read_model(path))
+
+
+@dataclass(frozen=True)
+class Import:
+    """A model at one set of input shapes."""
+
+    graph: Graph
+    outputs: tuple[str, ...]
+
+    def check_conditions(self, call: Call) -> None:
+        """The graph has all its conditions."""
+
+    def returned(self, results: Sequence[Array], call: Call) -> dict[str, Array]:
+        return dict(zip(self.outputs, map(call.detached, results), strict=True))
+
+
+class ModelProgram:
+    """Takes the inputs by name or position, and returns a dict by output name. The interpreter is its original."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.name = model, model.name
+        self.input_names = [port.name for port in model.inputs]
+        self._folded: Folded = WeakValueDictionary()
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+        values = in_order(self.name, self.input_names, args, kwargs)
+        arrays = list(map(self._convert, values, self.model.inputs))
+        return Call(args, kwargs, tuple(array.shape for array in arrays), arrays)
+
+    def _convert(self, value: Any, port: Port) -> Array:
+        array = np.asarray(value) if isinstance(value, np.generic | int | float) else value
+        if type(array) in PLAIN_ARRAYS and port.takes(array):
+            return array
+        place = f"{self.name}: the input {port.name}"
+        if not isinstance(array, np.ndarray):
+            raise ArgumentError(f"{place} is of type {type(array).__name__}; pass a NumPy array of {port}")
+        if type(array) not in PLAIN_ARRAYS or array.dtype not in ELEMENT_NAMES:
+            raise ArgumentError(f"{place} {why_unsupported(array)}")
+        is_convertible = array.dtype.newbyteorder("=") != port.dtype
+        way_out = f"convert it with .astype(np.{port.dtype})" if is_convertible else "export it with dynamic axes"
+        raise ArgumentError(f"{place} is {TensorType.of(array)}, and the model takes {port}; {way_out}")
+
+    def copy(self, call: Call) -> Call:
+        copies = [np.array(array) for array in call.arrays]
+        count = len(call.args)
+        return self.bind(tuple(copies[:count]), dict(zip(self.input_names[count:], copies[count:], strict=True)))
+
+    def capture(self, call: Call) -> Import:
+        return self.at([array.shape for array in call.arrays])
+
+    def at(self, shapes: Sequence[Shape]) -> Import:
+        types = [TensorType(port.dtype, shape) for port, shape in zip(self.model.inputs, shapes, strict=True)]
+        return Import(import_model(self.model, types, self._folded), self.model.outputs)
+
+    def check(self, capture: Capture, call: Call) -> list[Array]:
+        return self.reference(capture, call)
+
+    def reference(self, capture: Capture, call: Call) -> list[Array]:
+        return interpret_apart(capture.graph, call.arrays)
+
+    @property
+    def original(self) -> Callable[..., Any]:
+        return self._run
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
+        call = self.bind(args, kwargs)
+        capture = self.capture(call)
+        return capture.returned(self.reference(capture, call), call)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModelProgram, (self.model,)

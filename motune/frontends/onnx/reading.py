@@ -1,0 +1,177 @@
+"""Reads a `.onnx` file into a `Model`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, TensorProto, external_data_helper, inliner, numpy_helper
+from onnx.checker import ValidationError
+
+from motune.errors import ArgumentError
+from motune.frontends.onnx import support
+from motune.frontends.onnx.inlining import require_few_nodes
+from motune.frontends.onnx.model import ELEMENT_TYPES, Model, Node, Port
+from motune.ir.limits import require_small_file
+from motune.ir.ops.core import Constant
+
+_STANDARD = ("", "ai.onnx")
+_AGAIN = "download or export it again"
+
+
+def read_model(path: Path) -> Model:
+    proto = _parse(path)
+    graph = proto.graph
+    opset = next((each.version for each in proto.opset_import if each.domain in _STANDARD), 0)
+    weights = {tensor.name for tensor in graph.initializer}
+    ports = [port for port in graph.input if port.name not in weights]
+    needed = _needed_nodes(graph)
+
+    try:
+        support.require_float(path.name, [node.op_type for node in needed.values()])
+        obstacles = [*_port_obstacles(graph, ports), *_node_obstacles(graph, needed, opset)]
+        support.require_none(path.name, obstacles)
+        _check(proto, needed, opset, {*weights, *(port.name for port in ports)})
+        used = {name for node in needed.values() for name in node.input} | {port.name for port in graph.output}
+        return Model(
+            name=path.stem,
+            file=path.name,
+            inputs=tuple(map(_port, ports)),
+            outputs=tuple(port.name for port in graph.output),
+            nodes=tuple(_node(number, node, opset, path) for number, node in needed.items()),
+            weights={each.name: _constant(each, path) for each in graph.initializer if each.name in used},
+        )
+    except (ValidationError, TypeError, ValueError) as error:
+        # Protobuf hands over a damaged string as bytes.
+        raise ArgumentError(f"{path} is not a valid ONNX model ({_first_line(error)}); {_AGAIN}") from None
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    try:
+        require_small_file(path, "save the model with its weights as external data")
+        proto = onnx.load_model(path, "protobuf", load_external_data=False)
+        # Any prefix of a message that ends between two fields parses, the empty one included.
+        if not (proto.graph.output and proto.opset_import):
+            raise DecodeError
+        require_few_nodes(proto, path)
+        return inliner.inline_local_functions(proto) if proto.functions else proto
+    except OSError as error:
+        raise ArgumentError(f"{path}: cannot read the model: {error.strerror}") from None
+    except (DecodeError, ValidationError, RuntimeError):
+        raise ArgumentError(f"{path} is not a whole ONNX model; {_AGAIN}") from None
+
+
+def _needed_nodes(graph: onnx.GraphProto) -> dict[int, onnx.NodeProto]:
+    """The nodes that an output depends on, by their numbers."""
+    wanted, needed = {port.name for port in graph.output}, {}
+    for number, node in reversed(list(enumerate(graph.node, 1))):
+        if wanted.intersection(node.output):
+            wanted.update(filter(None, node.input))
+            needed[number] = node
+    return dict(reversed(needed.items()))
+
+
+def _check(proto: onnx.ModelProto, nodes: dict[int, onnx.NodeProto], opset: int, defined: set[str]) -> None:
+    """Unlike `onnx.checker.check_model`, it needs no copy of the weights and lets a shape go undeclared."""
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = proto.ir_version, dict.fromkeys(_STANDARD, opset)
+    for number, node in nodes.items():
+        if not any(external_data_helper.uses_external_data(each.t) for each in node.attribute):
+            onnx.checker.check_node(node, context)
+        if missing := [name for name in node.input if name and name not in defined]:
+            raise ValueError(f"node {number} reads {missing[0]!r}, which nothing before it defines")
+        if repeated := [name for name in node.output if name and name in defined]:
+            raise ValueError(f"node {number} defines {repeated[0]!r} again")
+        defined.update(node.output)
+    if missing := [port.name for port in proto.graph.output if port.name not in defined]:
+        raise ValueError(f"nothing defines the output {missing[0]!r}")
+
+
+# What cannot be imported
+
+
+def _port_obstacles(graph: onnx.GraphProto, inputs: list[onnx.ValueInfoProto]) -> Iterator[support.Obstacle]:
+    for role, ports in (("input", inputs), ("output", [port for port in graph.output if port.HasField("type")])):
+        for port in ports:
+            if not port.type.HasField("tensor_type"):
+                yield "a value that is not a tensor", f"{role} {port.name}"
+            elif port.type.tensor_type.elem_type not in ELEMENT_TYPES:
+                yield _type_name(port.type.tensor_type.elem_type), f"{role} {port.name}"
+    for sparse in graph.sparse_initializer:
+        yield "a sparse tensor", f"weight {sparse.values.name}"
+
+
+def _node_obstacles(graph: onnx.GraphProto, nodes: dict[int, onnx.NodeProto], opset: int) -> Iterator[support.Obstacle]:
+    stored = {tensor.name: tensor.data_type for tensor in graph.initializer}
+    for number, node in nodes.items():
+        place = f"node {number} {node.name}".strip()
+        if node.domain not in _STANDARD:
+            yield f"{node.domain}.{node.op_type}", place
+            continue
+        names = [each.name for each in node.attribute]
+        version, oldest = _version(node.op_type, opset), _version(node.op_type, support.OLDEST_OPSET)
+        if cause := support.why_not(node.op_type, version, oldest, names):
+            yield cause, place
+        types = [stored[name] for name in node.input if name in stored]
+        types += [each.t.data_type for each in node.attribute if each.type == AttributeProto.TENSOR]
+        types += [each.i for each in node.attribute if each.name == "to"]
+        yield from ((_type_name(each), place) for each in dict.fromkeys(types) if each not in ELEMENT_TYPES)
+
+
+def _version(operator: str, opset: int) -> int:
+    """The opset that defines an operator for a model of this one, or 0 if there is none."""
+    if opset > onnx.defs.onnx_opset_version():
+        return opset
+    return onnx.defs.get_schema(operator, opset).since_version if onnx.defs.has(operator, opset) else 0
+
+
+def _type_name(number: int) -> str:
+    known = number in TensorProto.DataType.values()
+    return f"the type {TensorProto.DataType.Name(number).lower() if known else number}"
+
+
+# Conversions
+
+
+def _port(port: onnx.ValueInfoProto) -> Port:
+    declared = port.type.tensor_type
+    extents = (
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
+        for dim in declared.shape.dim
+    )
+    return Port(port.name, ELEMENT_TYPES[declared.elem_type], tuple(extents) if declared.HasField("shape") else None)
+
+
+def _node(number: int, node: onnx.NodeProto, opset: int, path: Path) -> Node:
+    attributes = {each.name: _attribute(onnx.helper.get_attribute_value(each), path) for each in node.attribute}
+    version = _version(node.op_type, opset)
+    return Node(number, node.name, node.op_type, version, tuple(node.input), tuple(node.output), attributes)
+
+
+def _attribute(value: Any, path: Path) -> Any:
+    if isinstance(value, list):
+        return tuple(_attribute(each, path) for each in value)
+    if isinstance(value, TensorProto):
+        return _constant(value, path)
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _constant(tensor: TensorProto, path: Path) -> Constant:
+    try:
+        array = numpy_helper.to_array(tensor, str(path.parent))
+    except (ValidationError, OSError, ValueError) as error:
+        if not external_data_helper.uses_external_data(tensor):
+            raise
+        raise ArgumentError(
+            f"{path}: cannot read the external weight {tensor.name!r} ({_first_line(error)}); "
+            "its file must be whole, inside the model's folder, and not a link"
+        ) from None
+    return Constant(np.require(array, ELEMENT_TYPES[tensor.data_type], "A"), tensor.name)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")

@@ -1,0 +1,99 @@
+"""The `Attention` operator, which exporters write from opset 23 on. Each of its two products is a site."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from motune.frontends.onnx.rules.activations import softmax_over
+from motune.frontends.onnx.rules.table import rule
+from motune.frontends.onnx.values import Emitter, Value
+from motune.ir.ops.core import require
+from motune.ir.types import BOOL
+
+
+@rule("Attention")
+def attention(
+    e: Emitter,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None = None,
+    past_k: Value | None = None,
+    past_v: Value | None = None,
+    lengths: Value | None = None,
+    *,
+    is_causal: int = 0,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+    q_num_heads: int = 0,
+    kv_num_heads: int = 0,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int = 1,
+    qk_matmul_output_mode: int = 0,
+) -> list[Value]:
+    """The softmax runs in the type of `q`, whatever `softmax_precision` asks for."""
+    has_joined_heads = q.rank == 3
+    if has_joined_heads:
+        q, k, v = _split_heads(q, q_num_heads), _split_heads(k, kv_num_heads), _split_heads(v, kv_num_heads)
+    require(bool(past_k) == bool(past_v), "past keys and past values go together")
+    if past_k and past_v:
+        k, v = e.concatenate([past_k, k], 2), e.concatenate([past_v, v], 2)
+    batch, heads, queries, width = q.shape
+
+    # The standard scales before the product, which keeps that in range.
+    raw = e.matmul(q * (1 / math.sqrt(width) if scale is None else scale), _shared(k, heads).mT, 0)
+    capped = softcap * e.apply("tanh", raw / softcap) if softcap > 0 else raw
+
+    keys = e.positions(k.shape[2])
+    lengths = lengths and lengths.reshape((batch, 1, 1, 1))
+    first = past_k.shape[2] if past_k else lengths - queries if lengths else 0
+    ahead = keys - (e.positions(queries).reshape((queries, 1)) + first)
+    limits = [
+        *[ahead < 1] * bool(is_causal),
+        *[ahead < right_window_size + 1] * (right_window_size >= 0),
+        *[ahead >= -left_window_size] * (left_window_size >= 0),
+        *([keys < lengths] if lengths else []),
+    ]
+    biases = [_as_bias(e, each, raw) for each in filter(None, [mask, *limits])]
+    if biases:
+        bias = functools.reduce(Value.__add__, biases)
+        # A query that may see no key gives zeros, where the softmax would give NaN.
+        is_blind = e.apply("equal", bias.reduce("maximum", range(bias.rank)[-1:]), -math.inf)
+        weights = softmax_over(e, capped + _zero_where(is_blind, bias), [-1])
+        y = _zero_where(is_blind, e.matmul(weights.cast(v.dtype), _shared(v, heads), 1))
+        stages = [raw, capped, capped + bias, _zero_where(is_blind, weights)]
+    else:
+        weights = softmax_over(e, capped, [-1])
+        y = e.matmul(weights.cast(v.dtype), _shared(v, heads), 1)
+        stages = [raw, capped, capped, weights]
+
+    if has_joined_heads:
+        y = y.move_axis(1, 2).reshape((batch, queries, heads * y.shape[-1]))
+    return [y.cast(q.dtype), k, v, stages[qk_matmul_output_mode]]
+
+
+def _split_heads(x: Value, heads: int) -> Value:
+    return x.reshape((*x.shape[:2], heads, x.shape[2] // heads)).move_axis(2, 1)
+
+
+def _shared(x: Value, heads: int) -> Value:
+    """Keys or values, with each head repeated for the query heads that share it."""
+    batch, own, *rest = x.shape
+    if own == heads:
+        return x
+    return x.reshape((batch, own, 1, *rest)).broadcast((batch, own, heads // own, *rest)).reshape((batch, heads, *rest))
+
+
+def _as_bias(e: Emitter, mask: Value, scores: Value) -> Value:
+    """A term for the scores. From opset 24 on, a short mask hides the remaining keys. Before, it broadcasts."""
+    bias = e.where(mask, e.literal(0, scores.dtype), -math.inf) if mask.dtype == BOOL else mask.cast(scores.dtype)
+    if e.node.version < 24 or not bias.rank:
+        return bias
+    unchanged = [0] * (bias.rank - 1)
+    return bias.padded([*unchanged, 0], [*unchanged, max(scores.shape[-1] - bias.shape[-1], 0)], -math.inf)
+
+
+def _zero_where(condition: Value, x: Value) -> Value:
+    return x if condition.array is not None and not condition.array.any() else x.emitter.where(condition, 0, x)

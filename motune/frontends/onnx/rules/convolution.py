@@ -1,0 +1,155 @@
+"""Convolution and pooling, over any number of spatial axes.
+
+ONNX puts the channels second. These rules work with them last, where a row of a window is contiguous and a 1×1
+convolution is a product as it stands. The transposes on either side are views, and those of two layers cancel.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from motune.errors import IRError
+from motune.frontends.onnx.rules.reductions import mean
+from motune.frontends.onnx.rules.table import rule
+from motune.frontends.onnx.values import Emitter, Value, lowest
+from motune.ir.ops.core import require
+from motune.ir.ops.windows import Windows
+from motune.ir.types import INDEX
+
+#: The attributes that `_sweeps` reads.
+_GEOMETRY = ("auto_pad", "dilations", "pads", "strides")
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    """How a window moves along one spatial axis."""
+
+    extent: int
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    #: Whether a last window may reach past the padding.
+    rounds_up: bool
+
+    @property
+    def span(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def count(self) -> int:
+        slack = self.before + self.extent + self.after - self.span
+        if not self.rounds_up:
+            return slack // self.stride + 1
+        # No window starts after the data.
+        return min(math.ceil(slack / self.stride) + 1, math.ceil((self.before + self.extent) / self.stride))
+
+    @property
+    def overhang(self) -> int:
+        return max((self.count - 1) * self.stride + self.span - self.before - self.extent - self.after, 0)
+
+    def taps_inside(self, e: Emitter, with_padding: bool) -> Value:
+        """For each window, how many of its taps fall on the data."""
+        starts = e.positions(self.count).reshape((self.count, 1)) * self.stride - self.before
+        places = starts + e.positions(self.taps) * self.dilation
+        low, high = (-self.before, self.extent + self.after) if with_padding else (0, self.extent)
+        return ((places >= low) & (places < high)).cast(INDEX).reduce("add", [1]).squeeze([1])
+
+    def centred(self, auto_pad: str) -> _Sweep:
+        """Padded so that there is a window for each stride."""
+        total = max((math.ceil(self.extent / self.stride) - 1) * self.stride + self.span - self.extent, 0)
+        before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+        return replace(self, before=before, after=total - before)
+
+
+def _sweeps(e: Emitter, x: Value, taps: Sequence[int]) -> list[_Sweep]:
+    attributes, rank = e.node.attributes, x.rank - 2
+    auto_pad = attributes.get("auto_pad", "NOTSET")
+    require(auto_pad in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), f"there is no auto_pad {auto_pad!r}")
+    strides, dilations = (attributes.get(name, (1,) * rank) for name in ("strides", "dilations"))
+    pads = attributes.get("pads", (0,) * 2 * rank)
+    rounds_up = auto_pad == "NOTSET" and bool(attributes.get("ceil_mode"))
+    require(min(*taps, *strides, *dilations) > 0, "its kernel's extents, strides and dilations must be positive")
+    require(min(pads) >= 0, "a pad is negative")
+    axes = zip(x.shape[2:], taps, strides, dilations, pads[:rank], pads[rank:], [rounds_up] * rank, strict=True)
+    sweeps = [_Sweep(*axis) for axis in axes]
+    return [sweep.centred(auto_pad) for sweep in sweeps] if auto_pad.startswith("SAME") else sweeps
+
+
+def _windows(x: Value, sweeps: Sequence[_Sweep], fill: float) -> Value:
+    """From (batch, channels, *space) to (batch, *windows, *taps, channels)."""
+    before, after = [each.before for each in sweeps], [each.after + each.overhang for each in sweeps]
+    x = x.move_axis(1, -1).padded([0, *before, 0], [0, *after, 0], fill)
+    for axis, sweep in enumerate(sweeps, 1):
+        x = x.emitter.add(Windows(axis, sweep.span), x)
+        x = x.sliced(axis, range(0, sweep.count * sweep.stride, sweep.stride))
+        x = x.sliced(-1, range(0, sweep.span, sweep.dilation))
+    return x.move_axis(len(sweeps) + 1, -1)
+
+
+def _fold_taps(windows: Value, function: str) -> Value:
+    """From (batch, *windows, *taps, channels) to (batch, *windows, channels)."""
+    taps = range(windows.rank // 2, windows.rank - 1)
+    return windows.reduce(function, taps).squeeze(taps)
+
+
+@rule("Conv", also=_GEOMETRY)
+def convolve(
+    e: Emitter, x: Value, w: Value, bias: Value | None = None, *, group: int = 1, kernel_shape: Sequence[int] = ()
+) -> Value:
+    filters, depth, *taps = w.shape
+    fits = x.shape[1] == group * depth and list(kernel_shape or taps) == taps
+    require(fits, f"the weights {w.op.type}, in {group} groups, do not fit {x.op.type}")
+    windows = _windows(x, _sweeps(e, x, taps), 0)
+    if depth == 1 and filters == group > 1:
+        # A product for each channel would have a single column.
+        y = _fold_taps(windows * w.squeeze([1]).move_axis(0, -1), "add")
+    else:
+        y = _product(e, windows, w, group)
+    y = y + bias if bias else y
+    return y.reshape((*windows.shape[: x.rank - 1], filters)).move_axis(-1, 1)
+
+
+def _product(e: Emitter, windows: Value, w: Value, groups: int) -> Value:
+    """A row for each window, and a column for each filter."""
+    filters, depth, *taps = w.shape
+    rows, inner = windows.count(range(w.rank - 1)), math.prod(taps) * depth
+    kernels = w.move_axis(1, -1)
+    if groups == 1:
+        return e.matmul(windows.reshape((rows, inner)), kernels.reshape((filters, inner)).mT)
+    grouped = windows.reshape((*windows.shape[:-1], groups, depth)).move_axis(-2, 0).reshape((groups, rows, inner))
+    products = e.matmul(grouped, kernels.reshape((groups, filters // groups, inner)).mT)
+    return products.move_axis(0, 1).reshape((rows, filters))
+
+
+@rule("MaxPool", also=[*_GEOMETRY, "ceil_mode"])
+def max_pool(e: Emitter, x: Value, *, kernel_shape: Sequence[int], storage_order: int = 0) -> Value:
+    return _fold_taps(_windows(x, _sweeps(e, x, kernel_shape), lowest(x.dtype)), "maximum").move_axis(-1, 1)
+
+
+@rule("AveragePool", also=[*_GEOMETRY, "ceil_mode"])
+def average_pool(e: Emitter, x: Value, *, kernel_shape: Sequence[int], count_include_pad: int = 0) -> Value:
+    sweeps = _sweeps(e, x, kernel_shape)
+    if count_include_pad and any(sweep.overhang for sweep in sweeps):
+        raise IRError(
+            "ceil_mode takes a window past the padding, and ONNX Runtime and the standard's own tests disagree on "
+            "whether count_include_pad counts that part; turn off one of the two"
+        )
+    counts = e.literal([1], INDEX)
+    for sweep in sweeps:
+        counts = counts * sweep.taps_inside(e, bool(count_include_pad))
+        counts = counts.reshape((*counts.shape, 1))
+    return (_fold_taps(_windows(x, sweeps, 0), "add") / counts.cast(x.dtype)).move_axis(-1, 1)
+
+
+@rule("GlobalAveragePool")
+def global_average_pool(e: Emitter, x: Value) -> Value:
+    return mean(x.move_axis(1, -1), range(1, x.rank - 1)).move_axis(-1, 1)
+
+
+@rule("GlobalMaxPool")
+def global_max_pool(e: Emitter, x: Value) -> Value:
+    return x.move_axis(1, -1).reduce("maximum", range(1, x.rank - 1)).move_axis(-1, 1)

@@ -1,0 +1,94 @@
+"""Normalisation layers, at inference."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from motune.frontends.onnx.model import ELEMENT_TYPES
+from motune.frontends.onnx.rules.reductions import mean
+from motune.frontends.onnx.rules.table import rule
+from motune.frontends.onnx.values import Emitter, Value
+from motune.ir.ops.core import require
+
+
+@rule("LayerNormalization")
+def layer_norm(
+    e: Emitter,
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[Value]:
+    """The statistics are computed in the type of `x`, which is never narrower than float32."""
+    normal, centre, spread = _standardised(x, range(x.axis(axis), x.rank), epsilon)
+    statistics = [each.cast(ELEMENT_TYPES[stash_type]) for each in (centre, 1 / spread)]
+    return [normal * scale + bias if bias else normal * scale, *statistics]
+
+
+@rule("RMSNormalization")
+def rms_norm(
+    e: Emitter, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    return (x / _root_mean_square(x, range(x.axis(axis), x.rank), epsilon)).cast(scale.dtype) * scale
+
+
+@rule("BatchNormalization")
+def batch_norm(
+    e: Emitter,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    centre: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> Value:
+    require(not training_mode, "training mode is not supported; call model.eval() before the export")
+    factor = _per_channel(scale, x) / e.apply("sqrt", _per_channel(variance, x) + epsilon)
+    return (x - _per_channel(centre, x)) * factor + _per_channel(bias, x)
+
+
+@rule("InstanceNormalization")
+def instance_norm(e: Emitter, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    normal, _, _ = _standardised(x, range(2, x.rank), epsilon)
+    return normal * _per_channel(scale, x) + _per_channel(bias, x)
+
+
+@rule("GroupNormalization")
+def group_norm(
+    e: Emitter, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    batch, channels, *space = x.shape
+    groups = x.reshape((batch, num_groups, channels // num_groups, *space))
+    normal, _, _ = _standardised(groups, range(2, groups.rank), epsilon)
+    # Before opset 21 there is a scale for each group, and since then one for each channel.
+    shape = (num_groups, scale.size // num_groups, *[1] * len(space))
+    return (normal * scale.reshape(shape) + bias.reshape(shape)).reshape(x.shape)
+
+
+@rule("LpNormalization")
+def unit_length(e: Emitter, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    require(p in (1, 2), f"p is {p}, and must be 1 or 2")
+    norm = abs(x).reduce("add", [axis]) if p == 1 else e.apply("sqrt", (x * x).reduce("add", [axis]))
+    return x / e.where(e.apply("equal", norm, 0), 1, norm)
+
+
+def _standardised(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
+    """With the mean and the standard deviation."""
+    centre = mean(x, axes)
+    centred = x - centre
+    spread = _root_mean_square(centred, axes, epsilon)
+    return centred / spread, centre, spread
+
+
+def _root_mean_square(x: Value, axes: Sequence[int], epsilon: float) -> Value:
+    return x.emitter.apply("sqrt", mean(x * x, axes) + epsilon)
+
+
+def _per_channel(vector: Value, x: Value) -> Value:
+    return vector.cast(x.dtype).reshape((vector.size, *[1] * (x.rank - 2)))

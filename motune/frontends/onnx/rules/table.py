@@ -1,0 +1,65 @@
+"""The table of rules.
+
+A rule takes the emitter, a node's inputs by position and its attributes by name. So one parameter serves for what is
+an attribute in one opset and an input in the next, and an attribute that a rule does not name is refused.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from motune.errors import IRError
+from motune.frontends.onnx.values import Emitter, Value
+from motune.ir.limits import MAX_OPS
+from motune.ir.ops.core import require
+
+Function = TypeVar("Function", bound=Callable[..., Value | Sequence[Value]])
+
+
+@dataclass(frozen=True)
+class Rule:
+    function: Callable[..., Value | Sequence[Value]]
+    parameters: tuple[str, ...]
+    #: The positions of the inputs that decide shapes. The function gets them as Python numbers and lists.
+    static: Collection[int]
+    #: Whether it gets those as arrays instead, for the sake of their dtype.
+    as_arrays: bool
+    #: Attributes that the function does not take, since it reads them from the node.
+    also: Collection[str]
+
+    def takes(self, attribute: str) -> bool:
+        return attribute in self.parameters or attribute in self.also
+
+    def __call__(self, emitter: Emitter, operands: Sequence[Value | None]) -> Sequence[Value]:
+        """The node's outputs."""
+        arguments: list[Any] = list(operands)
+        for position, operand in enumerate(operands):
+            if operand and position in self.static:
+                name = self.parameters[position]
+                require(operand.size <= MAX_OPS, f"{name!r} has {operand.size:,} entries, which no shape needs")
+                if operand.array is None:
+                    raise IRError(f"{name!r} depends on an input's data, and must follow from constants and shapes")
+                arguments[position] = operand.array if self.as_arrays else operand.array.tolist()
+        attributes = {name: value for name, value in emitter.node.attributes.items() if name not in self.also}
+        result = self.function(emitter, *arguments, **attributes)
+        outputs = [result] if isinstance(result, Value) else result
+        require(not any(emitter.node.outputs[len(outputs) :]), f"only its first {len(outputs)} outputs are supported")
+        return outputs
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(
+    *operators: str, static: Collection[str] = (), as_arrays: bool = False, also: Collection[str] = ()
+) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        _, *parameters = inspect.signature(function).parameters
+        entry = Rule(function, tuple(parameters), tuple(map(parameters.index, static)), as_arrays, also)
+        RULES.update(dict.fromkeys(operators, entry))
+        return function
+
+    return register

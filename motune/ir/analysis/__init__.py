@@ -1,0 +1,1 @@
+"""Functions that answer questions about a graph without changing it."""

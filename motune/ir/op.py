@@ -1,0 +1,67 @@
+"""Ops, and the blocks that list them. `graph.py` adds the ways to build, rewrite and print a block."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from motune.ir.ops.core import Operator
+from motune.ir.plan import Plan
+from motune.ir.types import TensorType
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    """The line of the user's program that an operator came from."""
+
+    file: str
+    line: int
+    code: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Op:
+    """An operator applied to operands, and the one value that it defines. Ops compare by identity."""
+
+    operator: Operator
+    operands: tuple[Op, ...] = field(repr=False)
+    type: TensorType
+    location: Location | None = None
+
+    @property
+    def regions(self) -> list[Block]:
+        """The blocks among the operator's attributes."""
+        return [attribute for attribute in vars(self.operator).values() if isinstance(attribute, Block)]
+
+    def walk(self) -> Iterator[Op]:
+        """This op, and then every op inside its regions."""
+        yield self
+        for region in self.regions:
+            yield from region.walk()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Block:
+    """Straight-line code: its inputs, its other ops in execution order, and what the caller gets back."""
+
+    # Pickle visits the fields in this order, so it meets each op after its operands and does not recurse.
+    name: str
+    inputs: tuple[Op, ...]
+    ops: tuple[Op, ...]
+    results: tuple[Op, ...]
+    #: Pairs of a mutated input and the value that it holds after the call, in the order of the inputs.
+    writes: tuple[tuple[Op, Op], ...] = ()
+    #: The decisions that no pass has written into the ops yet.
+    plan: Plan = field(default_factory=Plan)
+
+    @property
+    def outputs(self) -> tuple[Op, ...]:
+        """Every value that the caller sees: the results, then the mutated inputs."""
+        return (*self.results, *(value for _, value in self.writes))
+
+    def walk(self) -> Iterator[Op]:
+        """Every op in order, those inside regions included."""
+        return (inner for op in self.ops for inner in op.walk())

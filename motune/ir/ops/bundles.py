@@ -1,0 +1,67 @@
+"""Operators with several results.
+
+The text form names each result: `(%lu, %pivots) = panel_lu %a`. In memory the op's value is a *bundle*, bytes that
+hold the results in C order, each on a cache line of its own, and each result is an `Extract` op that views it.
+"""
+
+from __future__ import annotations
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from motune.ir.ops.core import Operator, View, expect, require
+from motune.ir.types import DTYPES, Array, DType, Shape, TensorType
+
+BYTE = DTYPES["u8"]
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Extract(View):
+    mnemonic = "extract"
+    offset: int
+    dtype: DType
+    shape: Shape
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (bundle,), result = expect(operands, 1), TensorType(self.dtype, self.shape)
+        require(bundle.dtype == BYTE and bundle.rank == 1, f"{bundle} is not a bundle of results")
+        is_inside = 0 <= self.offset <= bundle.size - result.nbytes and self.offset % _ALIGNMENT == 0
+        require(is_inside, f"{bundle} holds no {result} at offset {self.offset}")
+        return result
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.ndarray(self.shape, self.dtype, np.ascontiguousarray(operands[0]), self.offset)
+
+
+class Bundled(Operator):
+    @abstractmethod
+    def result_types(self, *operands: TensorType) -> Sequence[TensorType]: ...
+
+    @abstractmethod
+    def results(self, *operands: Array) -> Sequence[Array]: ...
+
+    def extracts(self, *operands: TensorType) -> list[Extract]:
+        """For each result, the operator that takes it from the bundle."""
+        types = self.result_types(*operands)
+        return [Extract(offset, type.dtype, type.shape) for offset, type in zip(_offsets(types), types, strict=False)]
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(BYTE, (_offsets(self.result_types(*operands))[-1],))
+
+    def evaluate(self, *operands: Array) -> Array:
+        bundle = np.zeros(self.infer(*map(TensorType.of, operands)).shape, BYTE)
+        self.fill(bundle, *operands)
+        return bundle
+
+    def fill(self, bundle: Array, *operands: Array) -> None:
+        for extract, result in zip(self.extracts(*map(TensorType.of, operands)), self.results(*operands), strict=True):
+            extract.evaluate(bundle)[...] = result
+
+
+def _offsets(types: Sequence[TensorType]) -> list[int]:
+    return [0, *itertools.accumulate(-(-type.nbytes // _ALIGNMENT) * _ALIGNMENT for type in types)]

@@ -1,0 +1,325 @@
+"""The operators. Each is a frozen dataclass whose fields are its attributes, with a type rule and a meaning.
+
+Operands broadcast as in NumPy, but dtypes never promote: a front end writes each conversion as a `Cast`.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+
+from motune.errors import ArgumentError, IRError
+from motune.ir.limits import MAX_CELLS
+from motune.ir.ops.functions import FUNCTIONS
+from motune.ir.readings import Readings
+from motune.ir.types import BOOL, Array, DType, Shape, TensorType, broadcast_shapes
+from motune.levels import level_named, native_level
+
+
+class Operator(ABC):
+    #: The name in the text form.
+    mnemonic: ClassVar[str]
+    #: Whether it must run, in its place, even if nothing uses its value.
+    has_effect: ClassVar[bool] = False
+
+    @abstractmethod
+    def infer(self, *operands: TensorType) -> TensorType:
+        """The result's type. Raises `IRError` where the operands or attributes break the operator's rule."""
+
+    @abstractmethod
+    def evaluate(self, *operands: Array) -> Array:
+        """The operator's meaning. It leaves its operands unchanged, and may return a view of one."""
+
+
+class Pointwise(Operator):
+    """An operator whose every result element depends on the operands at that index alone."""
+
+
+class View(Operator):
+    """An operator that only addresses its one operand's elements anew."""
+
+
+class Overwrite(Operator):
+    """An operator whose result is its first operand with some elements changed. It runs in place where it can."""
+
+    @abstractmethod
+    def apply(self, base: Array, *operands: Array) -> None:
+        """Make the change in `base` itself."""
+
+    def evaluate(self, *operands: Array) -> Array:
+        result = operands[0].copy()
+        self.apply(result, *operands[1:])
+        return result
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Operator):
+    mnemonic = "input"
+    name: str
+    type: TensorType
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        expect(operands, 0)
+        return self.type
+
+    def evaluate(self, *operands: Array) -> Array:
+        raise IRError(f"the input {self.name!r} has no value of its own; pass one in the call")
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Operator):
+    """A native-endian, aligned array that nothing writes to again."""
+
+    mnemonic = "constant"
+    value: Array
+    name: str = ""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        expect(operands, 0)
+        return TensorType(self.value.dtype, self.value.shape)
+
+    def evaluate(self, *operands: Array) -> Array:
+        return self.value
+
+
+@dataclass(frozen=True)
+class Elementwise(Pointwise):
+    """One of `FUNCTIONS`. The text form uses the function's name as the mnemonic."""
+
+    mnemonic = "elementwise"
+    function: str
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        require(self.function in FUNCTIONS, f"there is no elementwise function {self.function!r}")
+        function = FUNCTIONS[self.function]
+        expect(operands, function.ufunc.nin)
+        dtype = common_dtype(*operands)
+        require(dtype.kind in function.kinds, f"{self.function} does not take {dtype}; cast it first")
+        shape = broadcast_shapes(*(operand.shape for operand in operands))
+        return TensorType(BOOL if function.is_predicate else dtype, shape)
+
+    def evaluate(self, *operands: Array) -> Array:
+        return FUNCTIONS[self.function].evaluate(*operands)
+
+
+@dataclass(frozen=True)
+class Cast(Pointwise):
+    mnemonic = "cast"
+    dtype: DType
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = expect(operands, 1)
+        return TensorType(self.dtype, x.shape)
+
+    def evaluate(self, *operands: Array) -> Array:
+        return operands[0].astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class Select(Pointwise):
+    """`np.where(condition, x, y)`."""
+
+    mnemonic = "select"
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        condition, x, y = expect(operands, 3)
+        require(condition.dtype == BOOL, f"the condition is {condition}, and must be bool")
+        return TensorType(common_dtype(x, y), broadcast_shapes(condition.shape, x.shape, y.shape))
+
+    def evaluate(self, *operands: Array) -> Array:
+        condition, x, y = operands
+        return np.where(condition, x, y)
+
+
+@dataclass(frozen=True)
+class Reduce(Operator):
+    """Folds `axes`, given in rising order, with one of `REDUCERS`. They stay in the shape, with extent 1."""
+
+    REDUCERS: ClassVar = ("add", "multiply", "maximum", "minimum")
+
+    mnemonic = "reduce"
+    function: str
+    axes: tuple[int, ...]
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = expect(operands, 1)
+        require(self.function in self.REDUCERS, f"a reduction takes one of {', '.join(self.REDUCERS)}")
+        Elementwise(self.function).infer(x, x)
+        valid = tuple(axis for axis in range(x.rank) if axis in self.axes)
+        require(valid == self.axes, f"{self.axes} are not distinct, rising axes of {x}")
+        if FUNCTIONS[self.function].ufunc.identity is None:
+            require(all(x.shape[axis] for axis in self.axes), f"an empty axis of {x} has no {self.function}")
+        return x.with_shape(tuple(1 if axis in self.axes else n for axis, n in enumerate(x.shape)))
+
+    def evaluate(self, *operands: Array) -> Array:
+        (x,) = operands
+        return np.asarray(FUNCTIONS[self.function].ufunc.reduce(x, self.axes, x.dtype, keepdims=True))
+
+
+@dataclass(frozen=True)
+class MatMul(Operator):
+    """`a @ b` for operands of rank two or more. A product of floats is an execution of a site."""
+
+    mnemonic = "matmul"
+    #: Products with one key are one site. A product without a key is a site of its own.
+    key: str = field(default="", compare=False)
+    #: The Marker's label: `3_2` is execution 2 of site 3.
+    id: str = field(default="", compare=False)
+    #: The level that it runs at; without one, the operands' own precision.
+    level: str = ""
+    #: Which operand, "a" or "b", is the constant that a low-bit level rounds.
+    weights: str = "b"
+    #: Limits on its `Readings`. Past one, the call stops, so that it can start again at full precision.
+    limits: tuple[float, ...] = ()
+    #: Whether this product alone is then done again, at full precision, and the call goes on.
+    redo: bool = field(default=False, kw_only=True)
+    #: The first of the ledger's cells that take its `Squares`, or −1 for none.
+    cell: int = -1
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        a, b = expect(operands, 2)
+        dtype = common_dtype(a, b)
+        require(dtype != BOOL, "matmul does not take bool; cast it first")
+        require(min(a.rank, b.rank) >= 2, f"{a} and {b} must have rank 2 or more; reshape a vector first")
+        require(a.shape[-1] == b.shape[-2], f"the inner extents of {a} and {b} differ")
+        require(self.weights in ("a", "b"), f"the weights are {self.weights!r}, and must be 'a' or 'b'")
+        if self.level:
+            require(self._can_run_at_level(a, b), f"a product of {a} and {b} cannot run at level {self.level!r}")
+        require(-1 <= self.cell < MAX_CELLS, f"the cell is {self.cell}, and must be from -1 to {MAX_CELLS - 1:,}")
+        if self.limits:
+            is_whole = len(self.limits) == len(Readings._fields) and all(limit >= 0 for limit in self.limits)
+            require(is_whole, f"the limits must be {', '.join(Readings._fields)}, each at least 0")
+        return TensorType(dtype, (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
+
+    def evaluate(self, *operands: Array) -> Array:
+        a, b = operands
+        return level_named(self.level).evaluate(a, b, self.weights, self.site) if self.level else np.asarray(a @ b)
+
+    @property
+    def site(self) -> str:
+        """The name that seeds a stochastic level's random numbers."""
+        return self.key or self.id
+
+    def _can_run_at_level(self, a: TensorType, b: TensorType) -> bool:
+        try:
+            level = level_named(self.level)
+        except ArgumentError:
+            return False
+        has_matrix = bool(a.size and b.size) and math.prod((a if self.weights == "a" else b).shape[:-2]) == 1
+        return a.dtype.kind == "f" and level.accepts(native_level(a.dtype), has_matrix)
+
+
+@dataclass(frozen=True)
+class Reshape(View):
+    """The same elements, read and laid out in C order."""
+
+    mnemonic = "reshape"
+    shape: Shape
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = expect(operands, 1)
+        result = x.with_shape(self.shape)
+        require(result.size == x.size, f"{x} does not have the {result.size} elements of {result}")
+        return result
+
+    def evaluate(self, *operands: Array) -> Array:
+        return operands[0].reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Transpose(View):
+    mnemonic = "transpose"
+    axes: tuple[int, ...]
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = expect(operands, 1)
+        require(sorted(self.axes) == list(range(x.rank)), f"{self.axes} does not permute the axes of {x}")
+        return x.with_shape(tuple(x.shape[axis] for axis in self.axes))
+
+    def evaluate(self, *operands: Array) -> Array:
+        return operands[0].transpose(self.axes)
+
+
+@dataclass(frozen=True)
+class Broadcast(View):
+    mnemonic = "broadcast"
+    shape: Shape
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = expect(operands, 1)
+        require(broadcast_shapes(x.shape, self.shape) == self.shape, f"{x} does not expand to {self.shape}")
+        return x.with_shape(self.shape)
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.broadcast_to(operands[0], self.shape)
+
+
+@dataclass(frozen=True)
+class Slice(View):
+    """Along each axis, `size` elements from `start`, `step` apart. A step may be negative."""
+
+    mnemonic = "slice"
+    starts: tuple[int, ...]
+    sizes: Shape
+    steps: tuple[int, ...]
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = expect(operands, 1)
+        ranks = {len(self.starts), len(self.sizes), len(self.steps)}
+        require(ranks == {x.rank}, f"a region of {x} needs {x.rank} starts, sizes and steps")
+        require(all(self.steps), "a step cannot be 0")
+        for extent, start, size, step in zip(x.shape, self.starts, self.sizes, self.steps, strict=True):
+            last = start + (size - 1) * step
+            inside = size == 0 or (0 <= start < extent and 0 <= last < extent)
+            require(inside, f"indices {start} to {last} leave an axis of extent {extent} in {x}")
+        return x.with_shape(self.sizes)
+
+    def evaluate(self, *operands: Array) -> Array:
+        index = []
+        for start, size, step in zip(self.starts, self.sizes, self.steps, strict=True):
+            stop = start + size * step
+            index.append(slice(start, stop if stop >= 0 else None, step) if size else slice(0, 0))
+        return operands[0][(*index, ...)]
+
+
+@dataclass(frozen=True)
+class Update(Overwrite):
+    """The first operand with one region replaced by the second, which has the same rank."""
+
+    mnemonic = "update"
+    starts: tuple[int, ...]
+    steps: tuple[int, ...]
+
+    def region(self, sizes: Shape) -> Slice:
+        return Slice(self.starts, sizes, self.steps)
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        base, value = expect(operands, 2)
+        common_dtype(base, value)
+        self.region(value.shape).infer(base)
+        return base
+
+    def apply(self, base: Array, *operands: Array) -> None:
+        (value,) = operands
+        self.region(value.shape).evaluate(base)[...] = value
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise IRError(message)
+
+
+def expect(operands: tuple[TensorType, ...], count: int) -> tuple[TensorType, ...]:
+    require(len(operands) == count, f"expected {count} operands, and got {len(operands)}")
+    return operands
+
+
+def common_dtype(first: TensorType, *others: TensorType) -> DType:
+    for other in others:
+        if other.dtype != first.dtype:
+            raise IRError(f"{first} and {other} differ in dtype; cast one of them")
+    return first.dtype

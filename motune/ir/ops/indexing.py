@@ -1,0 +1,76 @@
+"""Operators whose addresses depend on data, and the running sum.
+
+An index out of range is clipped, so that no graph can stray outside its buffers. A front end that owes its user an
+error puts a `Check` first.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from motune.ir.ops.core import Operator, Overwrite, Reduce, common_dtype, expect, require
+from motune.ir.ops.functions import FUNCTIONS
+from motune.ir.types import INDEX, Array, TensorType
+
+
+@dataclass(frozen=True)
+class Take(Operator):
+    """`table[indices]`, along the first axis."""
+
+    mnemonic = "take"
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return _selection(*expect(operands, 2))
+
+    def evaluate(self, *operands: Array) -> Array:
+        table, indices = operands
+        return np.asarray(table[_clipped(indices, table)])
+
+
+@dataclass(frozen=True)
+class Put(Overwrite):
+    """`table[indices] = values`, along the first axis. Of equal indices, the last wins."""
+
+    mnemonic = "put"
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        table, indices, values = expect(operands, 3)
+        common_dtype(table, values)
+        require(indices.rank == 1, f"the indices are {indices}, and must have rank 1")
+        require(values == _selection(table, indices), f"{values} is not one item of {table} for each of {indices}")
+        return table
+
+    def apply(self, base: Array, *operands: Array) -> None:
+        indices, values = operands
+        base[_clipped(indices, base)] = values.copy()
+
+
+@dataclass(frozen=True)
+class Scan(Operator):
+    """The running fold along one axis, as `np.cumsum` is for `add`."""
+
+    mnemonic = "scan"
+    function: str
+    axis: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = expect(operands, 1)
+        Reduce(self.function, (self.axis,)).infer(x.with_shape((1,) * x.rank))
+        return x
+
+    def evaluate(self, *operands: Array) -> Array:
+        (x,) = operands
+        return FUNCTIONS[self.function].ufunc.accumulate(x, self.axis, x.dtype)
+
+
+def _selection(table: TensorType, indices: TensorType) -> TensorType:
+    require(indices.dtype == INDEX, f"the indices are {indices}, and must be i64")
+    require(table.rank > 0, "a scalar cannot be indexed")
+    require(table.shape[0] > 0 or indices.size == 0, f"{table} has nothing to index")
+    return table.with_shape((*indices.shape, *table.shape[1:]))
+
+
+def _clipped(indices: Array, table: Array) -> Array:
+    return np.asarray(np.clip(indices, 0, len(table) - 1))

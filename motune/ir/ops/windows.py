@@ -1,0 +1,32 @@
+"""The sliding window, from which front ends build convolution and pooling."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from numpy.lib.stride_tricks import sliding_window_view
+
+from motune.ir.ops.core import View, expect, require
+from motune.ir.types import Array, TensorType
+
+
+@dataclass(frozen=True)
+class Windows(View):
+    """Every run of `size` neighbours along an axis. That axis then counts the runs, and a new last one walks each.
+
+    The runs overlap, so nothing may write through this view.
+    """
+
+    mnemonic = "windows"
+    axis: int
+    size: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = expect(operands, 1)
+        require(0 <= self.axis < x.rank, f"{x} has no axis {self.axis}")
+        require(0 < self.size <= x.shape[self.axis], f"a window of {self.size} does not fit axis {self.axis} of {x}")
+        count = x.shape[self.axis] - self.size + 1
+        return x.with_shape((*x.shape[: self.axis], count, *x.shape[self.axis + 1 :], self.size))
+
+    def evaluate(self, *operands: Array) -> Array:
+        return sliding_window_view(operands[0], self.size, self.axis)

@@ -1,0 +1,127 @@
+"""Operators that hold a graph as a *region*, and the rewrites that move ops into one and out again.
+
+A region sees only its own inputs, which stand for the op's operands. These operators say how the ops inside are to
+be run together, and do not change their meaning.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from motune.ir.graph import Builder, Graph, Op
+from motune.ir.interpreter import interpret
+from motune.ir.ops.core import MatMul, Operator, Pointwise, Reduce, require
+from motune.ir.types import Array, Shape, TensorType
+
+
+@dataclass(frozen=True)
+class Group(Operator):
+    """An operator that computes the last op of `body`."""
+
+    body: Graph
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        require(operands == tuple(op.type for op in self.body.inputs), "the body's inputs must be like the operands")
+        return _result(self.body)
+
+    def evaluate(self, *operands: Array) -> Array:
+        return interpret(self.body, operands)[0]
+
+
+@dataclass(frozen=True)
+class FusedLoop(Group):
+    """Pointwise ops, and perhaps a `reduce` after them, that run as one loop."""
+
+    mnemonic = "fused_loop"
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        result, ops = super().infer(*operands), self.body.ops
+        require(_are_pointwise(ops[:-1] if isinstance(ops[-1].operator, Reduce) else ops), "it takes pointwise ops")
+        return result
+
+
+@dataclass(frozen=True)
+class FusedProduct(Group):
+    """A `matmul` and the pointwise ops after it: by default a scalar factor, an addition or both, done in its tiles."""
+
+    mnemonic = "fused_product"
+    #: Whether the ops after the product are a loop of their own, on each part of the result while that is in cache.
+    epilogue: bool = False
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        result, (first, *rest) = super().infer(*operands), self.body.ops
+        require(isinstance(first.operator, MatMul) and _are_pointwise(rest), "it takes a matmul and then pointwise ops")
+        return result
+
+
+@dataclass(frozen=True, kw_only=True)
+class Band(Group):
+    """Runs `body` on one tile of rows after another, and `rest` on a shorter last tile.
+
+    A tile has one index on each axis before `axis`, and as many on that axis as the body's result. The tiles move
+    through an operand along each axis on which the body's input is shorter than the operand.
+    """
+
+    mnemonic = "band"
+    rest: Graph | None = None
+    #: Of the whole result.
+    shape: Shape
+    axis: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        tile = _result(self.body)
+        require(0 <= self.axis < tile.rank == len(self.shape) and tile.size > 0, f"{tile} is no tile of {self.shape}")
+        require(bool(self.shape[self.axis] % tile.shape[self.axis]) == bool(self.rest), "`rest` is for a shorter tile")
+        for body in filter(None, [self.body, self.rest]):
+            require(len(body.inputs) == len(operands), "the body needs one input for each operand")
+        return tile.with_shape(self.shape)
+
+
+def _result(body: Graph) -> TensorType:
+    is_pure = not body.writes and not any(op.operator.has_effect for op in body.ops)
+    require(is_pure and len(body.results) == 1 and body.results == body.ops[-1:], "a body must only return its last op")
+    return body.results[0].type
+
+
+def _are_pointwise(ops: Sequence[Op]) -> bool:
+    return all(isinstance(op.operator, Pointwise) for op in ops)
+
+
+def region_of(members: Sequence[Op]) -> tuple[Graph, Sequence[Op]]:
+    """A graph that returns the last of these ops, and the values from outside that its inputs stand for."""
+    operands = list(dict.fromkeys(x for op in members for x in op.operands if x not in members))
+    builder = Builder("")
+    new = {x: builder.input(str(number), x.type) for number, x in enumerate(operands)}
+    for op in members:
+        new[op] = builder.keep(op, tuple(new[x] for x in op.operands))
+    return builder.finish([new[members[-1]]]), operands
+
+
+def outlined(graph: Graph, groups: Mapping[Op, tuple[Group, Sequence[Op]]]) -> Graph:
+    """Replaces each op in `groups` by an operator and its operands, and drops the ops that are then unused."""
+    new = {op: op for op in graph.inputs}
+
+    def outline(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op:
+        if op not in groups:
+            return new.setdefault(op, builder.keep(op, operands))
+        group, sources = groups[op]
+        return new.setdefault(op, builder.add(group, *(new[x] for x in sources)))
+
+    return graph.rewrite(outline).pruned()
+
+
+def inlined(graph: Graph) -> Graph:
+    """Replaces each group by the ops of its body. Those of a band take the shapes of its whole operands."""
+    return graph.rewrite(_inline)
+
+
+def _inline(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
+    if not isinstance(op.operator, Group):
+        return None
+    body = op.operator.body
+    new = dict(zip(body.inputs, operands, strict=True))
+    for inner in body.ops:
+        builder.location, sources = inner.location, tuple(new[x] for x in inner.operands)
+        new[inner] = _inline(builder, inner, sources) or builder.add(inner.operator, *sources)
+    return new[body.results[0]]

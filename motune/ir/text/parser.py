@@ -1,0 +1,336 @@
+"""Reads the text form, which `docs/ir.md` specifies.
+
+Nesting is limited and no literal expands, so time and memory follow the length of the text. An
+operator's attributes are read by its dataclass fields' annotations, so a new operator needs nothing here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import difflib
+import functools
+import re
+import typing
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from motune.errors import IRError
+from motune.ir.graph import Builder, Graph, Location, Op
+from motune.ir.limits import MAX_NESTING, MAX_OPS, MAX_RANK, require_shape
+from motune.ir.ops import bundles, effects, indexing, integers, ledger, linalg, windows  # noqa: F401  Defines them.
+from motune.ir.ops.bundles import Bundled
+from motune.ir.ops.core import Elementwise, Input, Operator
+from motune.ir.ops.functions import FUNCTIONS
+from motune.ir.plan import Plan
+from motune.ir.regions import Group  # noqa: F401  Defines the operators with regions.
+from motune.ir.text import literals
+from motune.ir.text.lexer import Lexer
+from motune.ir.text.printer import VERSION
+from motune.ir.types import DTYPES, Array, DType, TensorType
+
+#: Gives the array that the text refers to by this name.
+Fetch = Callable[[str], Array]
+
+
+def parse(text: str | bytes, filename: str = "<text>", *, locate: bool = False, fetch: Fetch | None = None) -> Graph:
+    """The graph that `text` spells. With `locate`, an op that names no location gets its own line as one."""
+    if isinstance(text, bytes):
+        text = _decode(text, filename)
+    if not isinstance(text, str):
+        raise IRError(f"parse takes the text of a graph, not a {type(text).__name__}; read the file first")
+    parser = _Parser(text.removeprefix("\ufeff"), filename if locate else None, fetch)
+    try:
+        return parser.graph()
+    except IRError as error:
+        raise IRError(f"{filename}:{parser.tokens.line}: {error}") from None
+
+
+def _decode(data: bytes, filename: str) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise IRError(f"{filename}:{line}: this is not motune IR, which is text in UTF-8") from None
+
+
+class _Parser:
+    """One method per rule. Each checks a line before it passes the line's end, so errors name that line."""
+
+    def __init__(self, text: str, home: str | None, fetch: Fetch | None) -> None:
+        self.tokens = Lexer(text)
+        self.home, self.fetch = home, fetch
+        self.lines = text.split("\n") if home else []
+        self.builder = Builder("")
+        self.values: dict[str, Op] = {}
+        self.depth = self.ops = 0
+        self.operators = {kind.mnemonic: kind for kind in _operator_classes(Operator)}
+        self.readers: dict[Any, Callable[[], Any]] = {
+            str: self.string,
+            int: self.integer,
+            bool: lambda: self.element(DTYPES["bool"]).item(),
+            float: self.number,
+            tuple[float, ...]: self.numbers,
+            tuple[int, ...]: self.integers,
+            tuple[TensorType, ...]: self.types,
+            DType: self.dtype,
+            Array: self.array,
+            Graph: self.region,
+            Graph | None: self.region,
+        }
+
+    def graph(self) -> Graph:
+        self.version()
+        self.tokens.expect("graph")
+        self.builder.name = self.string()
+        graph = self.block()
+        self.tokens.skip_blank_lines()
+        self.tokens.take("nothing after the graph", "end")
+        return graph
+
+    def region(self) -> Graph:
+        outer = self.builder, self.values
+        self.builder, self.values = Builder(""), {}
+        with self.nested():
+            body = self.block()
+        self.builder, self.values = outer
+        return body
+
+    @contextlib.contextmanager
+    def nested(self) -> Iterator[None]:
+        self.depth += 1
+        if self.depth > MAX_NESTING:
+            raise IRError(f"this is nested past the limit of {MAX_NESTING} levels; flatten it")
+        yield
+        self.depth -= 1
+
+    def block(self) -> Graph:
+        tokens = self.tokens
+        tokens.expect("(")
+        tokens.until(")", self.input)
+        tokens.expect("{")
+        tokens.end_line()
+        plan = self.plan()
+        while tokens.kind in ("value", "("):
+            self.op()
+        writes: dict[Op, Op] = {}
+        while tokens.accept("write"):
+            self.write(writes)
+        if not tokens.accept("return"):
+            raise tokens.unexpected("'write' or 'return'" if writes else "'%name = ...', 'write' or 'return'")
+        results = tokens.separated(self.use) if tokens.kind == "value" else []
+        tokens.end_line()
+        tokens.expect("}")
+        graph = self.builder.finish(results, [(op, writes[op]) for op in self.builder.inputs if op in writes])
+        return dataclasses.replace(graph, plan=plan)
+
+    def plan(self) -> Plan:
+        fields, plan = dict[str, Any](), Plan()
+        while self.tokens.accept("plan"):
+            fields.update([self.field(_attributes(Plan)[0])])
+            try:
+                plan = msgspec.convert(fields, Plan, strict=False)
+            except msgspec.ValidationError as error:
+                raise IRError(f"this is not part of a plan: {error}") from None
+            self.tokens.end_line()
+        return plan
+
+    def field(self, known: Collection[str] = ()) -> tuple[str, Any]:
+        name = self.tokens.take("a field's name", "word")
+        if known and name not in known:
+            raise IRError(f"a plan has no {name!r}; it has {', '.join(known)}")
+        self.tokens.expect("=")
+        return name, self.data()
+
+    def data(self) -> Any:
+        """A string, or a list or a record of data. The dataclass that it fills gives the strings their types."""
+        with self.nested():
+            if self.tokens.accept("["):
+                return self.tokens.until("]", self.data)
+            if self.tokens.accept("{"):
+                return dict(self.field() for _ in iter(lambda: self.tokens.accept("}"), True))
+            return self.string()
+
+    def version(self) -> None:
+        self.tokens.skip_blank_lines()
+        if not self.tokens.accept("moir"):
+            raise IRError(f"this is not motune IR, which starts with the line 'moir {VERSION}'")
+        version = self.integer()
+        if not 1 <= version <= VERSION:
+            raise IRError(f"the text has format {version}, and this motune reads {VERSION}; upgrade motune")
+        self.tokens.end_line()
+
+    def input(self) -> None:
+        name = self.name()
+        self.tokens.expect(":")
+        self.define(name, self.builder.input(name, self.type()))
+
+    def op(self) -> None:
+        tokens, line = self.tokens, self.tokens.line
+        self.ops += 1
+        if self.ops > MAX_OPS:
+            raise IRError(f"the graph passes the limit of {MAX_OPS:,} operators; split it into several")
+        has_several = tokens.accept("(")
+        names = tokens.until(")", self.name) if has_several else [self.name()]
+        tokens.expect("=")
+        mnemonic = tokens.take("an operator", "word")
+        operands = tokens.separated(self.use) if tokens.kind == "value" else []
+        operator = self.operator(mnemonic)
+        declared = self.type() if tokens.accept(":") else None
+        self.builder.location = self.location() if tokens.accept("@") else self.own_location(line)
+        if tokens.kind != "newline":
+            raise tokens.unexpected("the end of the line")
+        op = self.builder.add(operator, *operands)
+        for name, value in zip(names, self.results(op, len(names)) if has_several else [op], strict=True):
+            self.define(name, value)
+        if declared not in (None, op.type):
+            raise IRError(f"{mnemonic} gives {op.type} here, not the declared {declared}")
+        tokens.end_line()
+
+    def results(self, op: Op, count: int) -> list[Op]:
+        types = (operand.type for operand in op.operands)
+        if not isinstance(op.operator, Bundled) or len(extracts := op.operator.extracts(*types)) != count:
+            raise IRError(f"{op.operator.mnemonic} does not give a list of {count} results")
+        return [self.builder.add(extract, op) for extract in extracts]
+
+    def write(self, writes: dict[Op, Op]) -> None:
+        target = self.use()
+        self.tokens.expect("=")
+        value = self.use()
+        if not isinstance(target.operator, Input) or target in writes:
+            raise IRError("only an input can be written, and only once")
+        if value.type != target.type:
+            raise IRError(f"an input of {target.type} cannot hold {value.type}")
+        writes[target] = value
+        self.tokens.end_line()
+
+    def operator(self, mnemonic: str) -> Operator:
+        if mnemonic in FUNCTIONS:
+            return Elementwise(mnemonic)
+        if mnemonic not in self.operators:
+            raise IRError(f"there is no operator {mnemonic!r}{_hint(mnemonic, [*self.operators, *FUNCTIONS])}")
+        kind = self.operators[mnemonic]
+        annotations, required = _attributes(kind)
+        given: dict[str, Any] = {}
+        while self.tokens.kind == "word":
+            name = self.tokens.advance()
+            if name not in annotations:
+                raise IRError(f"{mnemonic} has no attribute {name!r}{_hint(name, annotations)}")
+            if name in given:
+                raise IRError(f"the attribute {name!r} is given twice")
+            self.tokens.expect("=")
+            given[name] = self.readers[annotations[name]]()
+        if missing := [name for name in required if name not in given]:
+            raise self.tokens.unexpected(f"the attribute '{missing[0]}=' of {mnemonic}")
+        return kind(**given)
+
+    def location(self) -> Location:
+        file = self.string()
+        self.tokens.expect(":")
+        return Location(file, self.integer(), self.string() if self.tokens.kind == "string" else "")
+
+    def own_location(self, line: int) -> Location | None:
+        return Location(self.home, line, self.lines[line - 1].strip()[:200]) if self.home else None
+
+    def name(self) -> str:
+        return literals.parse_string(self.tokens.take("a value such as %x", "value")[1:])
+
+    def define(self, name: str, value: Op) -> None:
+        if name in self.values:
+            raise IRError(f"%{literals.format_string(name)} is defined twice; give each value its own name")
+        self.values[name] = value
+
+    def use(self) -> Op:
+        name = self.name()
+        if name not in self.values:
+            raise IRError(f"%{literals.format_string(name)} is not defined above this line")
+        return self.values[name]
+
+    def string(self) -> str:
+        return literals.parse_string(self.tokens.take("a word or a quoted string", "word", "string"))
+
+    def integer(self) -> int:
+        if not re.fullmatch(literals.INTEGER, self.tokens.text) or abs(int(self.tokens.text)) >= 2**63:
+            raise self.tokens.unexpected("a 64-bit integer")
+        return int(self.tokens.advance())
+
+    def integers(self) -> tuple[int, ...]:
+        self.tokens.expect("[")
+        items = self.tokens.until("]", self.integer)
+        if len(items) > MAX_RANK:
+            raise IRError(f"a tensor has at most {MAX_RANK} axes, and this list has {len(items)} entries")
+        return tuple(items)
+
+    def number(self) -> float:
+        return float(self.element(DTYPES["f64"]))
+
+    def numbers(self) -> tuple[float, ...]:
+        self.tokens.expect("[")
+        return tuple(self.tokens.until("]", self.number))
+
+    def dtype(self) -> DType:
+        if self.tokens.text not in DTYPES:
+            raise self.tokens.unexpected(f"an element type ({', '.join(DTYPES)})")
+        return DTYPES[self.tokens.advance()]
+
+    def type(self) -> TensorType:
+        dtype, shape = self.dtype(), self.integers()
+        require_shape(shape)
+        return TensorType(dtype, shape)
+
+    def types(self) -> tuple[TensorType, ...]:
+        self.tokens.expect("[")
+        return tuple(self.tokens.until("]", self.type))
+
+    def element(self, dtype: DType) -> Array:
+        return literals.parse_element(self.tokens.take("a number", "word"), dtype)
+
+    def array(self) -> Array:
+        type = self.type()
+        self.tokens.expect("(")
+        if self.tokens.accept("base64"):
+            array = literals.parse_bytes(self.tokens.take("a quoted string", "string")[1:-1], type)
+            self.tokens.expect(")")
+        elif self.tokens.accept("external"):
+            array = self.external(type)
+            self.tokens.expect(")")
+        else:
+            elements = np.array(self.tokens.until(")", lambda: self.element(type.dtype)), type.dtype)
+            if elements.size not in (1, type.size):
+                raise IRError(f"{type} takes {type.size} elements, or one for all, and got {elements.size}")
+            array = elements.reshape(type.shape if elements.size == type.size else ())
+        return np.broadcast_to(array, type.shape)
+
+    def external(self, type: TensorType) -> Array:
+        if not self.fetch:
+            raise IRError("only a .motune file has external constants; print its graph with str(tuned.graph)")
+        name = self.string()
+        stored = TensorType.of(array := self.fetch(name))
+        extents = zip(stored.shape, type.shape, strict=False)
+        if (stored.dtype, stored.rank) != (type.dtype, type.rank) or any(n not in (1, m) for n, m in extents):
+            raise IRError(f"{name!r} holds {stored}, which does not fill {type}")
+        return array
+
+
+def _operator_classes(base: Any) -> Iterator[type[Operator]]:
+    """The operators that go by their own mnemonic."""
+    for kind in base.__subclasses__():
+        if "mnemonic" in vars(kind) and kind not in (Input, Elementwise):
+            yield kind
+        yield from _operator_classes(kind)
+
+
+@functools.cache
+def _attributes(kind: Any) -> tuple[dict[str, Any], list[str]]:
+    """An operator's attributes with their annotations, and the names of those that have no default."""
+    hints, fields = typing.get_type_hints(kind), dataclasses.fields(kind)
+    required = [field.name for field in fields if field.default is dataclasses.MISSING]
+    return {field.name: hints[field.name] for field in fields}, required
+
+
+def _hint(word: str, choices: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word[:40], list(choices), n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""

@@ -1,0 +1,46 @@
+"""The `apply-levels` pass writes the levels of a graph's plan into its products."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, replace
+
+from motune.guard.insertion import can_start_again
+from motune.ir.analysis.cells import ledger_size
+from motune.ir.analysis.sites import at_level, level_of, planned_levels, sites
+from motune.ir.graph import Builder, Graph, Op
+from motune.ir.plan import LEVEL
+from motune.ir.readings import Squares
+from motune.passes.manager import Context, Pass, register
+
+
+@register
+@dataclass(frozen=True)
+class ApplyLevels(Pass):
+    """Gives every float product its `level`: the plan's, or else its own precision. The ops keep their order.
+
+    If the plan has a guard, each lowered product also gets the ledger's cells for its measurements, and its limits.
+    """
+
+    name = "apply-levels"
+
+    def is_done(self, graph: Graph) -> bool:
+        products = (op for site in sites(graph) for op in site.executions)
+        return not graph.plan.of_kind(LEVEL) and all(vars(op.operator)["level"] for op in products)
+
+    def run(self, graph: Graph, context: Context) -> Graph:
+        levels, guard = planned_levels(graph, graph.plan), graph.plan.guard
+        keys = {op: site.key for site in sites(graph) for op in site.executions}
+        cells = itertools.count(ledger_size(graph), len(Squares._fields))
+        has_limits = guard and (guard.watches_products or (guard.sites and not can_start_again(graph)))
+
+        def assign(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
+            if op not in levels:
+                return None
+            product = at_level(op, levels[op])
+            if guard and levels[op] != level_of(op):
+                limits = tuple(guard.product_limits(keys[op], op.operands[0].type.shape[-1])) if has_limits else ()
+                product = replace(product, limits=limits, cell=-1 if guard.outputs is None else next(cells))
+            return builder.add(product, *operands)
+
+        return replace(graph.rewrite(assign), plan=graph.plan.without(LEVEL))

@@ -1,0 +1,65 @@
+"""The `calibrate` pass runs a graph's plan on the samples, and sets the guard's limits from what it measures."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from motune.errors import CheckError
+from motune.guard.calibration import Allowance, Evidence, argument_ranges, calibrated
+from motune.guard.observation import Tolerance
+from motune.ir.analysis.sites import level_of, planned_levels
+from motune.ir.graph import Graph
+from motune.ir.plan import Guard, Plan
+from motune.passes.manager import Context, Pass, register
+from motune.search.candidates import Candidate
+from motune.search.metrics import Sample, relative_error
+
+
+@register
+@dataclass(frozen=True)
+class Calibrator(Pass):
+    """Adds a guard to the graph's plan, if that lowers anything. Held-out samples count too."""
+
+    name = "calibrate"
+    requires = ("mark",)
+    #: The budget that `adjust` searched under. Without it, a call may have twice the samples' errors.
+    budget: float = 0.0
+
+    def run(self, graph: Graph, context: Context) -> Graph:
+        plan, samples = graph.plan, [(x.graph or graph, x) for x in (*context.samples, *context.holdout)]
+        levels = (pair for each in dict(samples) for pair in planned_levels(each, plan).items())
+        if plan.ranges is not None:
+            # An integer-only program has its limits already: the ranges.
+            plan = replace(plan, guard=Guard())
+        elif plan.is_narrowed or any(level != level_of(op) for op, level in levels):
+            allowance = self._allowance(context)
+            ranges = argument_ranges((each, sample.arrays) for each, sample in samples) if plan.is_narrowed else ()
+            evidence = [*_evidence(samples, plan, allowance.tolerance, context)]
+            plan = replace(plan, guard=calibrated(evidence, allowance, ranges))
+        return replace(graph, plan=plan)
+
+    def _allowance(self, context: Context) -> Allowance:
+        findings, metric = context.findings, context.metric
+        if not (findings and self.budget):
+            return Allowance(Tolerance(), 1.0, {})
+        error = max(findings.error, findings.holdout_error or 0)
+        room = (self.budget / error) ** (metric.power / 2) if error > 0 else math.inf
+        return Allowance(metric.tolerance(self.budget), room, findings.assumed)
+
+
+def _evidence(
+    samples: Sequence[tuple[Graph, Sample]], plan: Plan, tolerance: Tolerance, context: Context
+) -> Iterator[Evidence]:
+    for graph in dict(samples):
+        candidate, metric = Candidate(graph, plan, context, as_guard=True), context.metric
+        for turn, sample in enumerate(sample for each, sample in samples if each is graph):
+            # Levels that were given, and not searched for, can fail a check.
+            with contextlib.suppress(CheckError):
+                outputs, observation = candidate.run(sample.arrays, turn, tolerance)
+                assert observation
+                relative = [*map(relative_error, sample.reference, outputs)]
+                scores = [] if tolerance.floats is None else metric.scores(sample, outputs)
+                yield Evidence(graph, observation, relative, [metric.tolerance(x.error).floats or 0 for x in scores])

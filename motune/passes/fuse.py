@@ -1,0 +1,114 @@
+"""The `fuse` pass groups ops into regions, so that their values never reach memory.
+
+A pointwise operator joins a loop when nothing outside that loop uses it and it has the loop's own size. So no value
+is computed twice, whether for two users or under a broadcast. A product takes in a scalar factor of its result,
+and either the addition or the loop that follows it. A factor of an operand stays where it is, since it may be there to
+keep the product in range.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from motune.ir.analysis.sites import needs_constant
+from motune.ir.graph import Graph, Op
+from motune.ir.ops.core import Constant, Elementwise, MatMul, Pointwise, Reduce, View
+from motune.ir.ops.ledger import Cell
+from motune.ir.regions import FusedLoop, FusedProduct, Group, outlined, region_of
+from motune.passes.manager import Context, Pass, register
+
+#: A Python loop can unroll into any number of pointwise operators; this keeps each kernel quick to compile.
+MAX_FUSED = 32
+
+
+@register
+@dataclass(frozen=True)
+class Fuse(Pass):
+    """Makes `fused_loop` and `fused_product` ops. An op that nothing joins stays as it is."""
+
+    name = "fuse"
+
+    def is_done(self, graph: Graph) -> bool:
+        return any(op.regions for op in graph.ops)
+
+    def run(self, graph: Graph, context: Context) -> Graph:
+        return fuse(graph)
+
+
+def fuse(graph: Graph) -> Graph:
+    groups, fused = _Groups(graph), dict[Op, tuple[Group, Sequence[Op]]]()
+    latest: Op | None = None
+    for root, members in reversed(groups.members.items()):
+        is_loop = root in groups.loops
+        # Only the latest product can move to its loop: an earlier one would keep its operands alive for longer.
+        is_epilogue = latest and groups.users[latest] == {root} and root.type == latest.type
+        if latest and is_epilogue and is_loop and isinstance(root.operator, Pointwise):
+            body, operands = region_of([latest, *members])
+            fused[root] = FusedProduct(body, epilogue=True), operands
+        elif len(members) > 1:
+            body, operands = region_of(members)
+            fused[root] = FusedLoop(body) if is_loop else FusedProduct(body), operands
+        if not isinstance(root.operator, View | Constant | Cell):
+            latest = root if _is_matrix_product(root) else None
+    return outlined(graph, fused)
+
+
+class _Groups:
+    """Assigns each op that is needed to a group, from the outputs backwards. A group goes by its last op, its root."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._uses = Counter([*(operand for op in graph.ops for operand in op.operands), *graph.outputs])
+        self.members: dict[Op, list[Op]] = {}
+        #: The roots of the groups that read each value, and None if the caller does.
+        self.users: dict[Op, set[Op | None]] = defaultdict(set, {output: {None} for output in graph.outputs})
+        #: The roots of loops, each with its number of pointwise ops.
+        self.loops: dict[Op, int] = {}
+        for op in reversed(graph.ops):
+            if self.users[op] or op.operator.has_effect:
+                self._place(op)
+
+    def _place(self, op: Op) -> None:
+        root, *others = self.users[op] or [None]
+        if root and not others and self._can_join(op, root):
+            self.members[root].insert(0, op)
+            self.loops[root] += 1
+            added = [op]
+        else:
+            root, added = op, self._product_ending_in(op) or [op]
+            self.members[root] = added
+            if added == [op] and isinstance(op.operator, Pointwise | Reduce):
+                self.loops[root] = int(isinstance(op.operator, Pointwise))
+        for operand in {x for member in added for x in member.operands}.difference(added):
+            self.users[operand].add(root)
+
+    def _can_join(self, op: Op, root: Op) -> bool:
+        if self.loops.get(root, MAX_FUSED) >= MAX_FUSED or not isinstance(op.operator, Pointwise):
+            return False
+        # Broadcasting can add or stretch axes, so an equal size means that no element is repeated.
+        return op.type.size == (root if isinstance(root.operator, Pointwise) else root.operands[0]).type.size
+
+    def _product_ending_in(self, root: Op) -> list[Op]:
+        """The ops of `addend ± factor * (a @ b)`, where the addend and the factor may be absent. Otherwise none."""
+        if root.operator not in (Elementwise("add"), Elementwise("subtract")):
+            return self._term(root)
+        orders = [root.operands] if root.operator == Elementwise("subtract") else [root.operands, root.operands[::-1]]
+        for addend, term in orders:
+            if addend.type == term.type and self._uses[term] == 1 and (members := self._term(term)):
+                return [*members, root]
+        return []
+
+    def _term(self, op: Op) -> list[Op]:
+        """The ops of a product, or of a scalar times one. Otherwise none."""
+        if op.operator == Elementwise("multiply"):
+            for product, factor in (op.operands, op.operands[::-1]):
+                if factor.type.rank == 0 and _is_matrix_product(product) and self._uses[product] == 1:
+                    return [product, op]
+        return [op] if _is_matrix_product(op) else []
+
+
+def _is_matrix_product(op: Op) -> bool:
+    """Whether it is a float product with no vector and no empty operand, and has a kernel with an epilogue."""
+    is_product = isinstance(op.operator, MatMul) and op.type.dtype.kind == "f" and not needs_constant(op)
+    return is_product and min(op.type.shape[-2:]) > 1 and all(operand.type.size for operand in op.operands)

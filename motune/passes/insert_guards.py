@@ -1,0 +1,30 @@
+"""The `insert-guards` pass writes the guard of a graph's plan into the graph."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from motune.guard.arguments import with_argument_checks
+from motune.guard.insertion import Guarded
+from motune.ir.graph import Graph
+from motune.ir.plan import Plan
+from motune.passes.manager import Context, Pass, register
+
+
+@register
+@dataclass(frozen=True)
+class InsertGuards(Pass):
+    """Adds the ops that predict each output's error, and the checks that hold it and the arguments to the limits.
+
+    It is the last pass to read the plan, and removes it. `context.guard` can then explain why a check failed.
+    """
+
+    name = "insert-guards"
+    requires = "apply-levels", "narrow"
+
+    def run(self, graph: Graph, context: Context) -> Graph:
+        guard = graph.plan.guard
+        if guard and guard.outputs is not None:
+            context.guard = Guarded(graph, guard, graph.plan.is_narrowed)
+            graph = context.guard.graph
+        return replace(with_argument_checks(graph, guard.arguments) if guard else graph, plan=Plan())

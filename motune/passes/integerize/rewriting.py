@@ -1,0 +1,224 @@
+"""Writes the integer graph.
+
+A value stays a `Fixed` while scales, biases and a clamp pile up on it, and is requantised once, when an operator needs
+it stored. That operator says how many integers it can take, which keeps every sum within int32.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from motune.errors import ArgumentError
+from motune.guard.arguments import MANY
+from motune.ir.analysis.sites import execution_ids, sites
+from motune.ir.arrays import unbroadcast
+from motune.ir.graph import Builder, Graph, Op
+from motune.ir.ops.core import Broadcast, Constant, Elementwise, MatMul, Reduce, Reshape, View
+from motune.ir.ops.effects import GUARD, Check
+from motune.ir.ops.indexing import Take
+from motune.ir.ops.integers import I64, Dequantise, Quantise
+from motune.ir.plan import LEVEL, NARROW, STORAGE, WIDE, Plan
+from motune.ir.types import Array
+from motune.passes.integerize import rules as kinds
+from motune.passes.integerize.fixed import BOUND, Emitter, Fixed, Grid, Stored
+from motune.passes.integerize.regions import Region
+from motune.passes.integerize.rowwise import Normalisation, Softmax
+
+_PEAKS = {WIDE: 2**15 - 1, NARROW: 2**7 - 1}
+#: A table for a wide tensor has 4,096 entries.
+_TABLE_PEAK = 2**11 - 1
+#: Under the guard, an input may be this many times smaller than the smallest sample.
+_SHRINKAGE = 2.5
+
+
+def integerized(graph: Graph, plan: Plan) -> Graph:
+    """By the plan's ranges and widths. Under a guard, it ends with one check that nothing has saturated."""
+    return _Rewriter(graph, plan).run()
+
+
+def _peaks(graph: Graph, plan: Plan) -> dict[Op, int]:
+    """A site has its own width. Any other tensor has the widest of the sites that it comes from, or else goes to."""
+    names = plan.of_kind(LEVEL)
+    default = plan.of_kind(STORAGE).get("", WIDE if WIDE in names.values() else NARROW)
+    peaks = {op: _PEAKS[names.get(site.key, WIDE)] for site in sites(graph) for op in site.executions}
+    for op in graph.ops:
+        if op not in peaks and (earlier := [peaks[x] for x in op.operands if x in peaks]):
+            peaks[op] = max(earlier)
+    later: dict[Op, int] = {}
+    for op in reversed(graph.ops):
+        for operand in op.operands:
+            later[operand] = max(later.get(operand, 0), later.get(op, 0), peaks.get(op, 0))
+    return {op: peaks.get(op) or later.get(op) or _PEAKS[default] for op in (*graph.inputs, *graph.ops)}
+
+
+class _Rewriter:
+    def __init__(self, graph: Graph, plan: Plan) -> None:
+        self.graph, self.rules, self.is_guarded = graph, kinds.rules_of(graph), plan.guard is not None
+        ranges = next((each.tensors for each in plan.ranges or () if each.structure == self.rules.structure), None)
+        if ranges is None or len(ranges) != len(self.rules.tensors):
+            raise ArgumentError(
+                f"{graph.name} has other operators for these arguments than for any sample that it was calibrated on; "
+                "tune it with such a sample, and not only as a held-out one"
+            )
+        self.ranges = dict(zip(self.rules.tensors, ranges, strict=True))
+        self.peaks, self.ids = _peaks(graph, plan), execution_ids(graph)
+        self.builder = Builder(graph.name, graph.inputs)
+        self.e, self.add = Emitter(self.builder), self.builder.add
+        self.kept: dict[Op, Op] = {op: op for op in graph.inputs}
+        self.pending: dict[Op, Fixed] = {}
+        self.stores: dict[tuple[Op, int], Stored] = {}
+        #: Truth values that mean that the guard must fire.
+        self.alarms: list[Op] = []
+
+    def run(self) -> Graph:
+        graph = self.graph
+        for op, rule in self.rules.by_op.items():
+            self.builder.location = op.location
+            self._visit(op, rule)
+        stored = {op: self.stored(op) for op in graph.outputs if op.type.dtype.kind == "f"}
+        if self.alarms:
+            is_sound = self.add(
+                Elementwise("invert"), functools.reduce(functools.partial(self.e.apply, "bitwise_or"), self.alarms)
+            )
+            self.add(Check(GUARD, "a tensor is outside the range that it was calibrated for"), is_sound)
+        real = {op: self.add(Dequantise(op.type.dtype, x.grid.scale, x.grid.zero), x.op) for op, x in stored.items()}
+        outputs = {op: real.get(op) or self.plain(op) for op in graph.outputs}
+        writes = [(target, outputs[value]) for target, value in graph.writes]
+        results = tuple(outputs[op] for op in graph.results)
+        # Even an input that nothing reads has its quantiser, which tells what the core takes.
+        entries = (op for op in self.builder.ops if isinstance(op.operator, Quantise))
+        return replace(self.builder.finish([*results, *entries], writes).pruned(), results=results)
+
+    def _visit(self, op: Op, rule: kinds.Rule) -> None:
+        """Whatever only moves integers, or looks them up, waits until it is known how they are wanted."""
+        e, peak = self.e, self.peaks[op]
+        match rule:
+            case kinds.Kept() if op not in self.kept:
+                self.kept[op] = self.add(op.operator, *map(self.plain, op.operands))
+            case kinds.Entry():
+                self._enter(op, peak)
+            case kinds.Affine(source, factor, term):
+                x = self.fixed(source)
+                self.pending[op] = (self.stored(source).fixed if x.is_clamped else x).affine(factor, term)
+            case kinds.Clamp(source, low, high):
+                self.pending[op] = self.fixed(source).clamped(low, high)
+            case kinds.Moved() if isinstance(op.operator, View) and op.operands[0] in self.pending:
+                self._view(op, self.pending[op.operands[0]])
+            case kinds.Product():
+                self.pending[op] = self._product(op, peak)
+            case kinds.Combined() if op.operator == Elementwise("multiply"):
+                a, b = (self.stored(x, min(self.peaks[x], math.isqrt(BOUND) // 2 - 1)) for x in op.operands)
+                self.pending[op] = e.multiply(a, b)
+            case kinds.Combined():
+                a, b = map(self.stored, op.operands)
+                self.pending[op] = e.add(a, b, 1 if op.operator == Elementwise("add") else -1)
+            case kinds.Total():
+                count = op.operands[0].type.size // op.type.size
+                a = self.stored(op.operands[0], min(peak, BOUND // count - 1))
+                self.pending[op] = Fixed(self.add(op.operator, e.cast(a.op)), a.fixed.scale, a.fixed.offset * count)
+            case Normalisation(source, is_centred, gain, epsilon):
+                self.pending[op] = e.normalise(self.stored(source), is_centred, epsilon).affine(gain, np.zeros(()))
+            case Softmax():
+                self.pending[op] = self._softmax(rule)
+
+    def _enter(self, op: Op, peak: int) -> None:
+        grid = self._grid(op, peak)
+        x = self._watched(Stored(self.add(Quantise(grid.dtype, grid.scale, grid.zero), op), grid))
+        self.stores[op, peak], self.pending[op] = x, x.fixed
+        least = math.floor(self.ranges[op].least_peak / _SHRINKAGE / grid.scale)
+        if self.is_guarded and op.type.size >= MANY and least:
+            is_large = self.e.apply("greater_equal", self.add(Elementwise("absolute"), self.e.less_zero(x)), least)
+            self.alarms.append(self.add(Elementwise("invert"), self._any(is_large)))
+
+    def _view(self, op: Op, x: Fixed) -> None:
+        """A value need not be stored for a view that leaves its scales few, so a ReLU after it still folds."""
+        shape = op.operands[0].type.shape
+        if x.op.type.shape == shape:
+            scale, offset = (unbroadcast(op.operator.evaluate(np.broadcast_to(c, shape))) for c in (x.scale, x.offset))
+            if scale.size <= x.scale.size and offset.size <= x.offset.size:
+                self.pending[op] = replace(x, op=self.add(op.operator, x.op), scale=scale, offset=offset)
+
+    def _product(self, op: Op, peak: int) -> Fixed:
+        (a, b), statics = op.operands, self.rules.statics
+        assert isinstance(op.operator, MatMul)
+        id, balanced = op.operator.id or self.ids[op], math.isqrt(BOUND // a.type.shape[-1])
+        if a in statics or b in statics:
+            x, weights = (b, a) if a in statics else (a, b)
+            return self.e.dense(self.stored(x, min(peak, 2 * balanced)), statics[weights], a in statics, peak, id)
+        left, right = (self.stored(x, min(peak, balanced // 2 - 1)) for x in (a, b))
+        return self.e.product(left, right, id)
+
+    def _softmax(self, rule: Softmax) -> Fixed:
+        e, x, kept = self.e, self.stored(rule.source, min(self.peaks[rule.source], _TABLE_PEAK)), _compact(rule.kept)
+        greatest = e.fold("maximum", e.masked(e.cast(x.op), kept, -x.grid.peak - 1))
+        distances = e.apply("subtract", e.cast(greatest, I64), e.cast(x.op, I64))
+        return e.shares(e.masked(self.add(Take(), e.exponentials(x.grid, rule.slope), distances), kept, 0))
+
+    def plain(self, op: Op) -> Op:
+        """A value that is no float."""
+        return self.kept[op] if op in self.kept else self.add(Constant(self.rules.statics[op]))
+
+    def fixed(self, op: Op) -> Fixed:
+        return self.pending.get(op) or self.stored(op).fixed
+
+    def stored(self, op: Op, peak: int = 0) -> Stored:
+        """By default at the tensor's own width."""
+        key = op, peak or self.peaks[op]
+        if key not in self.stores:
+            self.stores[key] = self._store(*key)
+        return self.stores[key]
+
+    def _store(self, op: Op, peak: int) -> Stored:
+        if op in self.rules.statics:
+            value = self.rules.statics[op]
+            grid = Grid.over(float(value.min()), float(value.max()), peak)
+            return Stored(self._on(op, grid), grid)
+        match self.rules.by_op[op]:
+            case kinds.Moved():
+                x = self.stored(op.operands[0], peak)
+                return Stored(self.add(op.operator, x.op, *map(self.plain, op.operands[1:])), x.grid)
+            case kinds.Assembly(source, updates):
+                whole = self._on(source, grid := self._grid(op, peak))
+                for update in updates:
+                    whole = self.add(update.operator, whole, self._on(update.operands[1], grid))
+            case Region(source) as function:
+                x = self.stored(source, min(self.peaks[source], _TABLE_PEAK))
+                table = function(x.grid.values, is_pointwise=True)
+                grid = self._grid(op, peak, np.nanmin(table), np.nanmax(table))
+                places = self.e.apply("add", self.e.cast(x.op, I64), x.grid.peak + 1)
+                whole = self.add(Take(), self.add(Constant(grid.nearest(table))), places)
+            case _:
+                whole = self._on(op, grid := self._grid(op, peak, self.pending[op].low, self.pending[op].high))
+        return self._watched(Stored(whole, grid))
+
+    def _grid(self, op: Op, peak: int, low: float = -math.inf, high: float = math.inf) -> Grid:
+        """Over the calibrated range, as far as it lies within bounds that are known."""
+        return Grid.over(max(self.ranges[op].low, float(low)), min(self.ranges[op].high, float(high)), peak)
+
+    def _on(self, op: Op, grid: Grid) -> Op:
+        if op in self.rules.statics:
+            x = self.add(Constant(grid.nearest(_compact(self.rules.statics[op]))))
+        else:
+            x = self.e.requantise(self.fixed(op), grid).op
+        return x if x.type.shape == op.type.shape else self.add(Broadcast(op.type.shape), x)
+
+    def _watched(self, x: Stored) -> Stored:
+        if self.is_guarded:
+            low, high = (self.e.apply("equal", x.op, rail) for rail in (-x.grid.peak - 1, x.grid.peak))
+            self.alarms.append(self._any(self.e.apply("bitwise_or", low, high)))
+        return x
+
+    def _any(self, flags: Op) -> Op:
+        return self.add(Reshape(()), self.add(Reduce("maximum", tuple(range(flags.type.rank))), flags))
+
+
+def _compact(x: Array) -> Array:
+    """With each axis along which nothing changes cut to one element."""
+    for axis in range(x.ndim):
+        first = x.take([0], axis)
+        x = first if (x == first).all() else x
+    return x

@@ -1,0 +1,206 @@
+"""Decides what each op of a float graph is, in the terms of an integer program."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from motune.errors import ArgumentError
+from motune.ir.arrays import is_uniform, unbroadcast
+from motune.ir.graph import Graph, Op
+from motune.ir.ops.core import Cast, Elementwise, Input, MatMul, Pointwise, Reduce, Update, View
+from motune.ir.ops.effects import Check
+from motune.ir.ops.indexing import Take
+from motune.ir.types import Array
+from motune.passes.integerize.regions import Region, Statics
+from motune.passes.integerize.rowwise import Normalisation, Softmax, recognise
+
+#: Past this, the sums of even the coarsest operands could overflow.
+MAX_DEPTH = 1 << 22
+_LISTED = 20
+
+
+class Kept:
+    """An op on integers or truth values, which stays as it is."""
+
+
+class Entry:
+    """A float input."""
+
+
+class Moved:
+    """It picks elements of its first operand, so it works on the stored integers."""
+
+
+class Product:
+    pass
+
+
+class Combined:
+    """The sum, difference or product of two tensors."""
+
+
+class Total:
+    """A sum along axes."""
+
+
+@dataclass(frozen=True)
+class Affine:
+    source: Op
+    factor: Array
+    term: Array
+
+
+@dataclass(frozen=True)
+class Clamp:
+    source: Op
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """A chain of updates, as from joining arrays."""
+
+    source: Op
+    updates: tuple[Op, ...]
+
+
+#: A `Region` is a function of single elements, which becomes a table.
+Rule = Kept | Entry | Moved | Product | Combined | Total | Affine | Clamp | Assembly | Region | Normalisation | Softmax
+
+
+@dataclass(frozen=True)
+class Rules:
+    #: For each op that is needed, in order.
+    by_op: dict[Op, Rule]
+    statics: Statics
+
+    @property
+    def tensors(self) -> list[Op]:
+        """The ops that have a range of their own."""
+        return [op for op, rule in self.by_op.items() if not isinstance(rule, Kept | Moved)]
+
+    @property
+    def structure(self) -> str:
+        """Equal for graphs whose tensors correspond one to one, as a program's do at most shapes."""
+        kinds = " ".join(type(self.by_op[op]).__name__ for op in self.tensors)
+        return hashlib.sha256(kinds.encode()).hexdigest()[:16]
+
+
+def rules_of(graph: Graph) -> Rules:
+    """Raises an error that names every op for which there is none."""
+    return _Matcher(graph).run()
+
+
+class _Matcher:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.statics = graph, Statics(graph)
+        #: For a function of single elements of one tensor: that tensor, and whether only a table can compute it.
+        self.chains: dict[Op, tuple[Op, bool]] = {}
+        for op in graph.ops:
+            self._extend_chain(op)
+
+    def run(self) -> Rules:
+        needed, rules, refused = {*self.graph.outputs, *self.graph.inputs}, dict[Op, Rule](), []
+        for op in reversed([*self.graph.inputs, *self.graph.ops]):
+            if (op in needed or op.operator.has_effect) and op not in self.statics:
+                if rule := self._match(op):
+                    rules[op] = rule
+                else:
+                    refused.append(op)
+                needed.update([rule.source] if rule and hasattr(rule, "source") else op.operands)
+                needed.update(update.operands[1] for update in (rule.updates if isinstance(rule, Assembly) else ()))
+        if refused:
+            raise _refusal(self.graph, refused[::-1])
+        return Rules(dict(reversed(rules.items())), self.statics)
+
+    def _extend_chain(self, op: Op) -> None:
+        if not isinstance(op.operator, Pointwise) or op in self.statics:
+            return
+        links = [self.chains.get(x, (x, False)) for x in op.operands if x not in self.statics]
+        (source, _), constants = links[0], (self.statics[x] for x in op.operands if x in self.statics)
+        is_single = all(each is source for each, _ in links) and all(map(is_uniform, constants))
+        if is_single and source.type.dtype.kind == "f" and source.type.shape == op.type.shape:
+            self.chains[op] = source, any(is_curved for _, is_curved in links) or not self._linear(op)
+
+    def _match(self, op: Op) -> Rule | None:
+        operator, is_float = op.operator, op.type.dtype.kind == "f"
+        if not is_float:
+            is_plain = isinstance(operator, Input | Pointwise | Reduce | View | Take | Update | Check)
+            return Kept() if is_plain and all(x.type.dtype.kind != "f" for x in op.operands) else None
+        if not op.type.size:
+            return None
+        source, is_curved = self.chains.get(op, (op, False))
+        match operator:
+            case Input():
+                return Entry()
+            case View() | Take() | Reduce("maximum" | "minimum") if self._are_finite(op):
+                return Moved()
+            case Reduce("add") if 0 < op.operands[0].type.size // op.type.size <= MAX_DEPTH:
+                return Total()
+            case MatMul() if 0 < op.operands[0].type.shape[-1] <= MAX_DEPTH and self._are_finite(op):
+                return Product()
+            case Update():
+                updates = [op]
+                while (
+                    isinstance(updates[-1].operands[0].operator, Update) and updates[-1].operands[0] not in self.statics
+                ):
+                    updates.append(updates[-1].operands[0])
+                return Assembly(updates[-1].operands[0], tuple(updates[::-1]))
+            case _ if is_curved:
+                return Region(source, op, self.statics)
+            case _ if linear := self._linear(op):
+                return linear
+            case Elementwise("multiply" | "divide" | "exp") if found := recognise(op, self.statics):
+                return found
+            case Elementwise("add" | "subtract" | "multiply") if not any(x in self.statics for x in op.operands):
+                return Combined()
+        return None
+
+    def _are_finite(self, op: Op) -> bool:
+        return all(np.isfinite(unbroadcast(self.statics[x])).all() for x in op.operands if x in self.statics)
+
+    def _linear(self, op: Op) -> Affine | Clamp | None:
+        """What a requantiser can do on the way."""
+        sources = [x for x in op.operands if x not in self.statics]
+        if len(sources) != 1 or not op.type.dtype.kind == sources[0].type.dtype.kind == "f":
+            return None
+        (x,), one, zero = sources, np.ones(()), np.zeros(())
+        c = next((unbroadcast(self.statics[other]).astype(float) for other in op.operands if other is not x), zero)
+        is_first, is_finite = op.operands[0] is x, bool(np.isfinite(c).all())
+        match op.operator:
+            case Cast():
+                return Affine(x, one, zero)
+            case Elementwise("negative"):
+                return Affine(x, -one, zero)
+            case Elementwise("add") if is_finite:
+                return Affine(x, one, c)
+            case Elementwise("subtract") if is_finite:
+                return Affine(x, one, -c) if is_first else Affine(x, -one, c)
+            case Elementwise("multiply") if is_finite:
+                return Affine(x, c, zero)
+            case Elementwise("divide") if is_first and is_finite and c.all():
+                return Affine(x, 1 / c, zero)
+            case Elementwise("maximum") if is_uniform(c) and c.flat[0] < math.inf:
+                return Clamp(x, float(c.flat[0]), math.inf)
+            case Elementwise("minimum") if is_uniform(c) and c.flat[0] > -math.inf:
+                return Clamp(x, -math.inf, float(c.flat[0]))
+        return None
+
+
+def _refusal(graph: Graph, ops: list[Op]) -> ArgumentError:
+    def line(op: Op) -> str:
+        name = op.operator.function if isinstance(op.operator, Elementwise) else op.operator.mnemonic
+        types = " and ".join(str(x.type) for x in op.operands)
+        return f"  {name} of {types}" + (f", at {op.location}" if op.location else "")
+
+    lines = list(dict.fromkeys(map(line, ops)))
+    more = [f"  and {len(lines) - _LISTED} more"] if len(lines) > _LISTED else []
+    way_out = "Move them out of the program, or tune without integer_only; docs/integers.md lists what is covered."
+    return ArgumentError(
+        "\n".join([f"{graph.name} has operators with no integer form:", *lines[:_LISTED], *more, way_out])
+    )

@@ -1,0 +1,31 @@
+"""The `mark` pass, or Marker, labels each float product with its site and its number within that site."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from motune.ir.analysis.sites import execution_ids
+from motune.ir.graph import Builder, Graph, Op
+from motune.ir.ops.core import MatMul
+from motune.passes.manager import Context, Pass, register
+
+
+@register
+@dataclass(frozen=True)
+class Marker(Pass):
+    """Gives every float product its id, such as `3_2` for execution 2 of site 3."""
+
+    name = "mark"
+
+    def is_done(self, graph: Graph) -> bool:
+        return all(vars(op.operator)["id"] == id for op, id in execution_ids(graph).items())
+
+    def run(self, graph: Graph, context: Context) -> Graph:
+        ids = context.analysis(execution_ids, graph)
+
+        def mark(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
+            if isinstance(op.operator, MatMul) and op in ids:
+                return builder.add(replace(op.operator, id=ids[op]), *operands)
+            return None
+
+        return graph.rewrite(mark)

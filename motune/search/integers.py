@@ -1,0 +1,138 @@
+"""Measures the plans of an integer-only search, in which each site is int16 or int8."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+import numpy as np
+
+from motune.backends.backend import Executable
+from motune.errors import ArgumentError
+from motune.ir.analysis.constants import is_constant
+from motune.ir.analysis.sites import Site, sites
+from motune.ir.graph import Builder, Graph, Op
+from motune.ir.ops.core import Constant, MatMul
+from motune.ir.plan import LEVEL, NARROW, STORAGE, WIDE, Choice, Plan, Ranges
+from motune.ir.types import Array
+from motune.levels import Level
+from motune.search.candidates import compile_for_timing
+from motune.search.decisions import check_levels
+from motune.search.environment import Environment
+from motune.search.evaluator import Cost, Decision, Profile, Setting
+from motune.search.measured import MeasuredEvaluator
+from motune.search.metrics import Sample
+from motune.search.parallel import ParallelVerifier
+from motune.search.profiler import seconds_by_id
+from motune.search.shadow import ShadowRunner
+from motune.search.timing import take_turns
+
+#: Finds the ranges of the tensors of some graphs, each on one call.
+Calibrate = Callable[[Iterable[tuple[Graph, Sequence[Array]]]], tuple[Ranges, ...]]
+
+_BYTES = {WIDE: 2, NARROW: 1}
+
+
+class IntegerEvaluator(MeasuredEvaluator):
+    """Each site is int16 or int8. A program with no site has one such decision for all its tensors."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        samples: Sequence[Sample],
+        levels: Collection[str] | None,
+        pins: Mapping[int, str],
+        context: Environment,
+        checkpoint: Callable[[str], None],
+        budget: float,
+        parallel: ParallelVerifier | None,
+        calibrate: Calibrate,
+    ) -> None:
+        if other := next((name for name in (*(levels or ()), *pins.values()) if name not in _BYTES), None):
+            raise ArgumentError(f"an integer-only program has no level {other}; choose from {WIDE} and {NARROW}")
+        widths = tuple(name for name in _BYTES if not levels or name in levels)
+
+        def decide(found: Sequence[Site]) -> list[Decision]:
+            check_levels(found, pins, "pin")
+            return [Decision(LEVEL, site.key, (pins[site.id],) if site.id in pins else widths) for site in found]
+
+        self._ranges = calibrate((sample.graph or graph, sample.arrays) for sample in samples)
+        super().__init__(graph, samples, decide, context, checkpoint, Decision(STORAGE, "", widths), budget, parallel)
+        self._runner = _IntegerRunner(context, calibrate)
+
+    def plan(self, setting: Setting) -> Plan:
+        choices = (
+            Choice(each.kind, each.key, each.choices[n]) for each, n in zip(self.decisions, setting, strict=True)
+        )
+        return Plan(tuple(choices), ranges=self._ranges)
+
+    @property
+    def costs(self) -> Sequence[Sequence[Cost]]:
+        """The narrower is wanted even where this CPU runs it no faster, so a cost is int8's time times the bytes."""
+        if self.profile is None:
+            self.profile = self._measure()
+        least = (min(cost.seconds for cost in costs) or 1e-9 for costs in self.profile.costs)
+        return [
+            [Cost(each * _BYTES[name]) for name in x.choices] for each, x in zip(least, self.decisions, strict=True)
+        ]
+
+    def _measure(self) -> Profile:
+        """The seconds of each site's products, with all the sites at their widest and at their narrowest."""
+        self._settle(checkpoint := functools.partial(self._checkpoint, "timing levels"))
+        plans = [self.plan(tuple(min(n, len(each.choices) - 1) for each in self.decisions)) for n in range(len(_BYTES))]
+        seconds = np.zeros((len(plans), len(self.decisions) + 1))
+        for graph, group in self._groups.items():
+            rows = {str(site.id): self._indices[site.key] for site in self._context.analysis(sites, graph)}
+            executables = (compile_for_timing(graph, plan, self._context, bands=False) for plan in plans)
+            timers = [functools.partial(self._profile, each, group[0], rows, checkpoint) for each in executables]
+            seconds += take_turns(timers, self._timing_seconds()).min(axis=0) * len(group) / len(self._samples)
+        costs = [[*map(Cost, seconds[: len(each.choices), n].tolist())] for n, each in enumerate(self.decisions)]
+        return Profile(costs, float(seconds[-1, -1]))
+
+    def _profile(
+        self, executable: Executable, sample: Sample, rows: Mapping[str, int], checkpoint: Callable[[], None]
+    ) -> Array:
+        checkpoint()
+        seconds = np.zeros(len(self.decisions) + 1)
+        for id, each in seconds_by_id(executable, sample.arrays).items():
+            seconds[rows[id.partition("_")[0]] if id else -1] += each
+        return seconds
+
+    @property
+    def silent(self) -> frozenset[int]:
+        """The model does not follow integers."""
+        return frozenset()
+
+    @property
+    def _deciders(self) -> frozenset[int]:
+        return frozenset()
+
+    def _can_narrow(self) -> bool:
+        return not self.sites
+
+    @property
+    def _storage_errors(self) -> list[list[float]]:
+        return [[2.0 ** (-8 * _BYTES[name]) for name in decision.choices] for decision in self._storage]
+
+
+class _IntegerRunner(ShadowRunner):
+    """A product's own error is that of the integer program that it makes alone."""
+
+    def __init__(self, context: Environment, calibrate: Calibrate) -> None:
+        super().__init__(context)
+        self._calibrate = calibrate
+
+    def product(self, op: Op, operands: Sequence[Array], level: Level) -> Array:
+        if level.name not in _BYTES:
+            return super().product(op, operands, level)
+        builder, inputs = Builder("shadow"), []
+
+        def operand(source: Op, value: Array) -> Op:
+            if is_constant(source):
+                return builder.add(Constant(value))
+            inputs.append(value)
+            return builder.input(str(len(inputs)), source.type)
+
+        graph = builder.finish([builder.add(MatMul("site"), *map(operand, op.operands, operands))])
+        plan = Plan((Choice(LEVEL, "site", level.name),), ranges=self._calibrate([(graph, inputs)]))
+        return self._context.compile(graph, plan)[0](inputs)[0]

@@ -1,0 +1,49 @@
+"""Whether a float64 program can store its values in float32, which the search then tries as one more decision."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from motune.ir.arrays import unbroadcast
+from motune.ir.graph import Graph, Op
+from motune.ir.interpreter import evaluate_leniently, interpret
+from motune.ir.ops.bundles import Extract
+from motune.ir.ops.core import Constant, Overwrite, View
+from motune.ir.types import Array
+
+#: The choices of a storage decision, and the relative error of one value stored so.
+STORAGE_ERRORS = {"fp64": 0.0, "fp32": 2.0**-24}
+
+#: A value's largest entry must lie within this factor of 1. That leaves 2²⁸ for other inputs to be larger, and
+#: entries 2²⁶ times smaller, which no longer count in a norm, are still normal numbers.
+_RANGE = 2.0**100
+
+
+def has_wide_values(graph: Graph) -> bool:
+    return any(op.type.dtype == np.float64 and not isinstance(op.operator, Constant | View) for op in graph.ops)
+
+
+def fits_narrow_range(graph: Graph, inputs: Sequence[Array]) -> bool:
+    """Whether every float64 value of one call is well inside float32's range."""
+    fits = all(map(_fits, inputs))
+
+    def evaluate(op: Op, operands: Sequence[Array]) -> Array:
+        nonlocal fits
+        value = evaluate_leniently(op, operands)
+        is_new = isinstance(op.operator, Extract) or not isinstance(op.operator, View | Overwrite)
+        fits = fits and (not is_new or _fits(value))
+        return value
+
+    interpret(graph, inputs, evaluate)
+    return fits
+
+
+def _fits(value: Array) -> bool:
+    if value.dtype.type is not np.float64:
+        return True
+    stored = unbroadcast(np.asarray(value))
+    finite = np.isfinite(stored)
+    peak = max(stored.max(where=finite, initial=0), -stored.min(where=finite, initial=0))
+    return bool(peak == 0 or 1 / _RANGE < peak < _RANGE)

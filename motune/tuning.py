@@ -1,0 +1,101 @@
+"""From a program and its samples to a `Tuned`, with a search or without."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from os import PathLike
+from typing import Any
+
+from motune.audit import Audit
+from motune.driver.captures import Captures, Example, choose_holdout
+from motune.driver.pipeline import choose_plan
+from motune.driver.reporting import compare_outputs, describe, with_findings
+from motune.driver.speedup import measure_speedup
+from motune.errors import ArgumentError, BranchError
+from motune.frontends.numpy import FunctionProgram
+from motune.levels import level_named
+from motune.passes.adjust import Adjuster
+from motune.passes.manager import Context
+from motune.search.baseline import Baseline
+from motune.search.decisions import can_run_at, check_levels, level_plan
+from motune.tuned import Tuned
+
+#: The seconds that timing against the original may take, if its minimum of rounds is shorter.
+_TIMING_SECONDS = 2.0
+
+
+def tune_program(
+    program: Any,
+    samples: Sequence[Any],
+    holdout: Sequence[Any] | None,
+    seed: int,
+    adjuster: Adjuster,
+    context: Context,
+    passes: str,
+    original_threads: int | None,
+    audit: Audit | None,
+) -> Tuned:
+    if not samples:
+        raise ArgumentError("samples is empty; give the arguments of at least one call, such as [(a, b)]")
+    captures, references = Captures(program, context, passes), Baseline()
+    left_out: list[str] = []
+
+    def add(calls: Sequence[Any], name: str) -> Iterator[Example]:
+        for index, arguments in enumerate(calls):
+            place = str(arguments) if isinstance(arguments, str | PathLike) else f"{name}[{index}]"
+            try:
+                example = captures.example(arguments, place)
+            except BranchError as error:
+                left_out.append(f"{place} was left out, since such a call runs the original function. {error}.")
+            else:
+                kept = replace(example.sample, reference=references.keep(example.sample.reference))
+                # Its outputs must not stay in memory while the next sample runs.
+                example = replace(example, sample=kept)
+                yield example
+
+    given = list(add(samples, "samples"))
+    if holdout is None:
+        hidden = choose_holdout(len(given), seed)
+        held = [each for index, each in enumerate(given) if index in hidden]
+        given = [each for index, each in enumerate(given) if index not in hidden]
+    else:
+        held = list(add(holdout, "holdout"))
+    context.samples, context.holdout = [each.sample for each in given], [each.sample for each in held]
+
+    variants = captures.compile(choose_plan(captures.graph, context, adjuster))
+    assert context.findings
+    report = with_findings(describe(captures.program.name, variants.values()), captures.sites, context.findings)
+    report = replace(report, budget=adjuster.budget, metric=context.metric.name, strategy=adjuster.strategy)
+    report = replace(report, warnings=(*report.warnings, *left_out, *captures.files.warnings))
+    if not isinstance(captures.program, FunctionProgram):
+        report = replace(report, speedup_over="interpreter")
+
+    # The plan is settled, so Ctrl-C here costs only these figures.
+    with contextlib.suppress(KeyboardInterrupt):
+        context.progress("timing the result", report.runs, report.runs)
+        shown = (held or given)[0]
+        comparison = compare_outputs(variants[shown.signature], shown.sample, report.holdout_error is not None, seed)
+        report = replace(report, comparison=comparison)
+        tuned = Tuned(captures.program, variants, report)
+        timing_seconds = min(_TIMING_SECONDS, context.deadline - time.monotonic())
+        report = replace(
+            report, speedup=measure_speedup(captures.program, tuned, given, original_threads, timing_seconds)
+        )
+    return Tuned(captures.program, variants, report, audit=audit)
+
+
+def compile_program(program: Any, sample: Any, levels: str | Mapping[int, str], context: Context, passes: str) -> Tuned:
+    """`levels` is one name for every site that can take it, or names by site id."""
+    for name in [levels] if isinstance(levels, str) else levels.values():
+        context.target.require_level(name)
+    captures = Captures(program, context, passes)
+    context.samples = [captures.add(sample, "sample")[1]]
+    sites = captures.sites
+    if isinstance(levels, str):
+        levels = {site.id: levels for site in sites if can_run_at(site, level_named(levels))}
+    check_levels(sites, levels, "level")
+    variants = captures.compile(choose_plan(replace(captures.graph, plan=level_plan(sites, levels)), context, None))
+    return Tuned(captures.program, variants, describe(captures.program.name, variants.values()))

@@ -1,0 +1,86 @@
+"""A saved program's error on samples that its search never saw."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+from motune.archive import Contents
+from motune.audit import Audit
+from motune.driver import options
+from motune.driver.captures import Captures
+from motune.errors import ArgumentError
+from motune.passes.manager import Context
+from motune.report import Report
+from motune.search.candidates import scratch_inputs, written_arguments
+from motune.search.metrics import METRICS, Custom, Metric, Score
+from motune.tuned import variants_of
+
+
+class Verifier:
+    """Compares the compiled program with its IR in the interpreter, one sample at a time."""
+
+    def __init__(self, contents: Contents, metric: Metric) -> None:
+        self._metric = metric
+        self._captures = Captures(contents.program, Context())
+        self._variants = variants_of(contents)
+        self._scores: dict[int, list[Score]] = defaultdict(list)
+
+    def add(self, sample: Any, place: str) -> float:
+        """The error on this sample alone."""
+        call, expected = self._captures.add(sample, place)
+        if call.signature not in self._variants:
+            compiler = next(iter(self._variants.values())).compiler
+            self._variants[call.signature] = compiler.compile(self._captures.program.capture(call))
+        variant = self._variants[call.signature]
+        graph = variant.prepared
+        self._metric.check(graph)
+        arrays = scratch_inputs(graph, call.arrays)
+        outputs = [*variant.run(arrays), *written_arguments(graph, arrays)]
+        scores = self._metric.scores(expected, outputs)
+        for output, score in enumerate(scores):
+            self._scores[output].append(score)
+        return max((score.error for score in scores), default=0.0)
+
+    @property
+    def error(self) -> float:
+        """Over all the samples so far, as `tune` takes it."""
+        return max(map(self._metric.pool, self._scores.values()), default=0.0)
+
+
+def recognisable_metric(value: Any) -> Metric:
+    """A report keeps only a metric's name, so a user's function must not pass for the built-in one of its name."""
+    metric = options.metric(value)
+    if isinstance(metric, Custom) and metric.name in METRICS:
+        metric.name = f"custom {metric.name}"
+    return metric
+
+
+def audit_of(report: Report, every: int | None, metric: Any) -> Audit | None:
+    """For a loaded program, under the metric and the budget that it was tuned for."""
+    if every is None:
+        return None
+    if report.budget is None:
+        raise ArgumentError(f"{report.program} was compiled with no budget to audit it against; use motune.tune")
+    if metric is None and report.metric not in METRICS:
+        raise ArgumentError(
+            f"{report.program} was tuned under the metric {report.metric!r}, and a saved program holds no code; "
+            "pass that function as metric="
+        )
+    return Audit(every, recognisable_metric(metric or report.metric), report.budget)
+
+
+def criterion(report: Report, metric: Any, budget: float | None) -> tuple[Metric, float]:
+    """The metric and the budget to verify against. Where one is None, it is the report's."""
+    if metric is None and report.metric not in (None, *METRICS):
+        raise ArgumentError(
+            f"{report.program} was tuned under the metric {report.metric!r}, and a saved program holds no code; "
+            "name it again, as in --metric file.py:function"
+        )
+    chosen = recognisable_metric(metric or report.metric or "rel")
+    if budget is None and (report.budget is None or chosen.name != report.metric):
+        raise ArgumentError(f"{report.program} has no budget under the metric {chosen.name!r}; give one with --budget")
+    budget = report.budget if budget is None else budget
+    if budget is None or not 0 <= budget < float("inf"):
+        raise ArgumentError(f"the budget is {budget}, and must be a finite number of at least 0")
+    return chosen, budget

@@ -1,0 +1,11 @@
+from collections import Counter
+
+import pytest
+
+from tests.frontends.numpy.differential import trial
+
+
+@pytest.mark.parametrize("start", range(0, 160, 40))
+def test_random_programs_give_pythons_result_or_a_refusal(start):
+    total = sum(map(trial, range(start, start + 40)), Counter())
+    assert total["calls compiled"] > 100
