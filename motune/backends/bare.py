@@ -19,7 +19,7 @@ from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.machine import Machine
 from motune.backends.llvm.module import Module
 from motune.backends.llvm.values import I32, U8, Pointer, Value
-from motune.backends.tensors import Buffer, Tensor, axes_of, merge_axes
+from motune.backends.tensors import Buffer, Tensor
 from motune.backends.work import Formula, LoopWork, Work, work_of
 from motune.errors import ExportError
 from motune.ir.graph import Graph, Op
@@ -27,6 +27,7 @@ from motune.ir.ops.core import Cast, Constant, Elementwise, Update, View
 from motune.ir.ops.effects import Check
 from motune.ir.ops.indexing import Take
 from motune.ir.ops.integers import IntegerMatMul
+from motune.ir.strides import axes_of, merge_axes
 from motune.ir.types import Shape
 
 #: The second is for linking with code that passes floats in registers. Neither uses those.

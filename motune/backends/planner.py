@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Generic
 
 from motune.backends.placement import Node, Placement, sequence
 from motune.backends.tensors import Address, Buffer, Tensor
-from motune.backends.work import LoopWork, ProductWork, Work
+from motune.backends.work import Formula, LoopWork, ProductWork, Work
 from motune.backends.writer import Lowered, Step, Writer
 from motune.cache import Cache
 from motune.ir.graph import Graph, Op
-from motune.ir.ops.core import Constant, Update, View
+from motune.ir.ops.core import Constant, Elementwise, Update, View
 from motune.ir.ops.linalg import TriangularSolve
 from motune.ir.regions import Band
 
@@ -20,13 +20,7 @@ Strides = tuple[int, ...]
 
 
 class Planner(ABC, Generic[Step]):
-    def __init__(
-        self,
-        graph: Graph,
-        input_strides: Sequence[Strides],
-        plan_copy: Callable[[Tensor, Tensor], list[Step]],
-        cache: Cache,
-    ) -> None:
+    def __init__(self, graph: Graph, input_strides: Sequence[Strides], out: Writer[Step], cache: Cache) -> None:
         self.graph, self.results, self.nodes, self.cache = graph, set(graph.results), sequence(graph), cache
         self.inputs = {
             op: Tensor(Address(Buffer(op.type.nbytes)), op.type.dtype, op.type.shape, strides)
@@ -34,12 +28,34 @@ class Planner(ABC, Generic[Step]):
         }
         self.written_to = {value: self.inputs[target] for target, value in graph.writes}
         self.places = Placement(graph, self.nodes, list(self.inputs.values()))
-        self.lowered = Lowered[Step]([], [], [tensor.buffer for tensor in self.inputs.values()], {})
-        self.out = Writer(self.lowered, plan_copy)
+        self.out, self.lowered = out, out.lowered
+        self.lowered.externals.extend(tensor.buffer for tensor in self.inputs.values())
 
     @abstractmethod
+    def product(self, op: Op, work: ProductWork, result: Tensor | None) -> Tensor:
+        """Plans a product of floats that is not empty. `result` is memory that it may be computed into."""
+
+    @abstractmethod
+    def other(self, op: Op, operands: Sequence[Tensor], result: Tensor | None) -> Tensor:
+        """Plans an op that is neither a loop nor a product."""
+
     def compute(self, op: Op, work: Work, result: Tensor | None) -> Tensor:
-        """Plan an op's kernels. `result` is memory that the work can be computed into, if it likes."""
+        operands = [self.places[operand] for operand in work.operands]
+        if isinstance(work, LoopWork):
+            result = result or Tensor.allocate(op.type, self.order(op, operands))
+            self.out.loop(op, work.formula, result, operands, work.shape, work.reducer)
+            return result
+        if not isinstance(work, ProductWork):
+            return self.other(op, operands, result)
+        a, b, *_ = operands
+        if op.type.dtype.kind == "f" and a.size and b.size and op.type.size:
+            return self.product(op, work, result)
+        # Integers and empty products are a sum over the middle axis of M×K×N terms.
+        result, shape = result or Tensor.allocate(op.type), (*op.type.shape[:-1], *b.shape[-2:])
+        terms, formula = [a.with_unit_axis(-1), b.with_unit_axis(-3)], Formula.of(Elementwise("multiply"), 2)
+        self.out.loop(op, formula, result.with_unit_axis(-2), terms, shape, "add")
+        self.lowered.kernels[op] = f"loop.{self.out.instruction_set}"
+        return result
 
     def before_overwriting(self, op: Op, region: Tensor) -> None:
         """Called before an update writes to a region, for a back end that may have to take the write back."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -16,6 +16,7 @@ from motune.ir.ops.bundles import Extract
 from motune.ir.ops.core import Broadcast, Reshape, Slice, Transpose, View
 from motune.ir.ops.linalg import SolverValue
 from motune.ir.ops.windows import Windows
+from motune.ir.strides import reshaped_strides
 from motune.ir.types import Array, DType, Shape, TensorType
 
 T = TypeVar("T")
@@ -180,48 +181,12 @@ class Tensor:
         return Tensor(self.address + offset, self.dtype, region.sizes, strides)
 
     def reshaped(self, shape: Shape) -> Tensor | None:
-        if self.size == 0:
-            return replace(self, shape=shape, strides=(0,) * len(shape))
-        # Each new axis must lie within one evenly strided run of the old ones.
-        runs = merge_axes(axes_of(self.shape, [self.strides]))
-        strides, left, stride = [], 1, 0
-        for extent in reversed(shape):
-            if left == 1 and extent > 1:
-                run = runs.pop()
-                left, stride = run.extent, run.strides[0]
-            if left % extent:
-                return None
-            strides.append(stride)
-            left, stride = left // extent, stride * extent
-        return replace(self, shape=shape, strides=tuple(reversed(strides)))
+        strides = reshaped_strides(self.shape, self.strides, shape)
+        return None if strides is None else replace(self, shape=shape, strides=strides)
 
     def _laid_over(self, origin: Array) -> Array:
         start = as_strided(origin, (2,), (self.address.offset,))[1:]
         return as_strided(start, (*self.shape, self.dtype.itemsize), (*self.strides, 1))
-
-
-@dataclass(frozen=True)
-class Axis:
-    """One axis of an iteration space, with each operand's stride along it."""
-
-    extent: int
-    strides: tuple[int, ...]
-
-
-def axes_of(shape: Shape, strides: Iterable[Sequence[int]]) -> list[Axis]:
-    return [Axis(extent, tuple(along)) for extent, *along in zip(shape, *strides, strict=True)]
-
-
-def merge_axes(axes: Iterable[Axis]) -> list[Axis]:
-    """The same walk on the fewest axes: those of extent 1 go, and neighbours that stride evenly join."""
-    merged: list[Axis] = []
-    for axis in axes:
-        if axis.extent == 1:
-            continue
-        if merged and merged[-1].strides == tuple(stride * axis.extent for stride in axis.strides):
-            axis = Axis(merged.pop().extent * axis.extent, axis.strides)
-        merged.append(axis)
-    return merged
 
 
 def require_writable(name: str, arguments: Mapping[str, Array]) -> None:

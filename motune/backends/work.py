@@ -20,6 +20,11 @@ class Formula:
 
     steps: tuple[tuple[Pointwise, tuple[int, ...]], ...] = ()
 
+    @staticmethod
+    def of(operator: Pointwise, operands: int = 1) -> Formula:
+        """One step, on all the operands."""
+        return Formula(((operator, tuple(range(operands))),))
+
 
 #: The square of its operand, in float64.
 SQUARE = Formula(((Cast(DTYPES["f64"]), (0,)), (Elementwise("multiply"), (1, 1))))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from motune.backends.tensors import Buffer, Tensor
+from motune.backends.work import Formula
 from motune.ir.graph import Op
+from motune.ir.types import Shape
 
 #: Whatever a back end runs.
 Step = TypeVar("Step")
@@ -28,13 +30,30 @@ class Lowered(Generic[Step]):
         return next((name for op, name in self.kernels.items() if vars(op.operator)["id"] == id), "unused")
 
 
+@dataclass(frozen=True)
 class Writer(Generic[Step]):
-    def __init__(self, lowered: Lowered[Step], plan_copy: Callable[[Tensor, Tensor], list[Step]]) -> None:
-        self.lowered, self._plan_copy = lowered, plan_copy
+    """A back end gives it the functions that plan its copies and its loops."""
+
+    instruction_set: str
+    plan_copy: Callable[[Tensor, Tensor], list[Step]]
+    plan_loop: Callable[[Formula, Tensor, Sequence[Tensor], Shape, str | None], list[Step]]
+    lowered: Lowered[Step] = field(default_factory=lambda: Lowered([], [], [], {}))
+
+    def loop(
+        self,
+        op: Op,
+        formula: Formula,
+        result: Tensor,
+        operands: Sequence[Tensor],
+        shape: Shape | None = None,
+        reducer: str | None = None,
+    ) -> None:
+        """Evaluates a formula over `shape`, by default the result's. A reducer folds the axes that the result lacks."""
+        self.emit(op, self.plan_loop(formula, result, operands, result.shape if shape is None else shape, reducer))
 
     def move(self, op: Op, destination: Tensor, source: Tensor) -> None:
         if not source.is_same_view(destination):
-            self.emit(op, self._plan_copy(destination, self.apart(op, source, destination)))
+            self.emit(op, self.plan_copy(destination, self.apart(op, source, destination)))
 
     def apart(self, op: Op, tensor: Tensor, other: Tensor) -> Tensor:
         return self.copy(op, tensor) if tensor.overlaps(other) else tensor
@@ -44,7 +63,7 @@ class Writer(Generic[Step]):
 
     def copy(self, op: Op, source: Tensor) -> Tensor:
         copy = Tensor.allocate(source.type)
-        self.emit(op, self._plan_copy(copy, source))
+        self.emit(op, self.plan_copy(copy, source))
         return copy
 
     def emit(self, op: Op, steps: list[Step]) -> None:

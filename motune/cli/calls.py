@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from motune.cli.loading import read_arrays
+from motune.cli.loading import warn
+from motune.driver.npz import read_arrays
 from motune.errors import ArgumentError
 from motune.frontends import bind_sample
 from motune.frontends.graph_program import GraphProgram
@@ -26,11 +27,11 @@ from motune.ir.types import Array
 
 def load_call(path: Path, program: Program) -> Call:
     if isinstance(program, GraphProgram | ModelProgram):
-        return bind_sample(program, read_arrays(path, program.input_names), str(path))
+        return bind_sample(program, read_arrays(path, program.input_names, warn=warn), str(path))
     assert isinstance(program, SavedProgram)
     outlines = [trace.outline for trace in program.traces.values()]
     keys = dict.fromkeys(key for outline in outlines for key in _leaves(program, outline))
-    arrays = read_arrays(path, list(keys), also=program.parameters.declared.parameters)
+    arrays = read_arrays(path, list(keys), also=program.parameters.declared.parameters, warn=warn)
 
     calls = [(outline, call) for outline in outlines if (call := _fit(program, outline, arrays))]
     if not calls:

@@ -14,11 +14,11 @@ from rich.console import Console
 from typer import Argument, Option
 
 from motune import api
-from motune.cli.loading import UserCode, keys_of, load_sample
+from motune.cli.loading import UserCode, warn
+from motune.driver.captures import Captures
 from motune.driver.pipeline import prepare
 from motune.errors import ArgumentError
-from motune.frontends import open_file, open_program
-from motune.frontends.graph_program import GraphProgram
+from motune.frontends import read_graph
 from motune.ir.graph import Graph
 from motune.passes.manager import Context
 from motune.report.flow import Flow
@@ -83,15 +83,9 @@ def _read_flow(program: str, sample: Path | None, executions: bool) -> Flow:
         tuned = api.load(program)
         levels = {site.id: site.level for site in tuned.report.sites}
         return Flow.of_executions(tuned.graph, levels) if executions else Flow.of_report(tuned.report)
-    untuned = _parsed(program) if program.endswith(".moir") else _traced(program, sample)
+    # Simplified as for tuning, so that its sites have the ids that `--pin` takes.
+    untuned = prepare(read_graph(Path(program)), Context()) if program.endswith(".moir") else _traced(program, sample)
     return Flow.of_executions(untuned, {}) if executions else Flow.of_sites(untuned)
-
-
-def _parsed(path: str) -> Graph:
-    """Simplified as for tuning, so that its sites have the ids that `--pin` takes."""
-    program = open_program(path)
-    assert isinstance(program, GraphProgram)
-    return prepare(program.graph, Context())
 
 
 def _traced(reference: str, sample: Path | None) -> Graph:
@@ -100,9 +94,10 @@ def _traced(reference: str, sample: Path | None) -> Graph:
         raise ArgumentError(f"{reference!r} is not a program; give a .motune, .onnx or .moir file, or file.py:function")
     # Whatever the user's program prints must not mix with the graph.
     with UserCode() as code, contextlib.redirect_stdout(sys.stderr):
-        program = open_file(Path(reference)) if is_model else code.function(reference)
+        program = reference if is_model else code.function(reference)
         if sample is None:
             raise ArgumentError(f"{reference} is traced on one call; give its arguments with --input sample.npz")
-        return api.trace(
-            program, load_sample(sample, scalars=not is_model, keys=keys_of(program) if is_model else None)
-        )
+        captures = Captures(program, Context())
+        captures.add(sample, str(sample))
+    warn(*captures.files.warnings)
+    return captures.graph

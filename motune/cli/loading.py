@@ -6,17 +6,14 @@ import importlib.util
 import itertools
 import sys
 import traceback
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any, Self
 
 import typer
 
-from motune.driver import npz
-from motune.driver.npz import keys_of as keys_of
 from motune.errors import ArgumentError, MotuneError
-from motune.ir.types import Array
 
 
 class UserCode:
@@ -101,13 +98,6 @@ def _is_found_in(root: Path, package: str) -> bool:
     return package not in sys.modules or str(root / package) in getattr(sys.modules[package], "__path__", ())
 
 
-def load_sample(path: Path, *, scalars: bool, keys: Sequence[str] | None = None) -> dict[str, Any] | tuple[Any, ...]:
-    return npz.as_sample(read_arrays(path, keys), scalars=scalars, keys=keys)
-
-
-def read_arrays(path: Path, keys: Sequence[str] | None, also: Collection[str] = ()) -> dict[str, Array]:
-    return npz.read_arrays(path, keys, also, warn=warn)
-
-
-def warn(message: str) -> None:
-    typer.echo(f"warning: {message}", err=True)
+def warn(*messages: str) -> None:
+    for message in messages:
+        typer.echo(f"warning: {message}", err=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -41,7 +41,7 @@ def run(
     check_output(output, [file, sample])
     contents = archive.read(file)
     tuned, call = restore(contents), load_call(sample, contents.program)
-    _warn_of(tuned.report.warnings)
+    warn(*tuned.report.warnings)
     arrays = tuned(*call.args, **call.kwargs)
     if not isinstance(contents.program, ModelProgram):
         _, graph = contents.signatures[call.signature]
@@ -85,7 +85,7 @@ def export(
     check_output(output, [file])
     tuned = api.load(file)
     tuned.export(output, kind, target)
-    _warn_of(tuned.report.warnings)
+    warn(*tuned.report.warnings)
 
 
 def report(
@@ -101,11 +101,6 @@ def report(
             page.write(saved.to_html().encode())
     if as_json or not html:
         typer.echo(saved.to_json() if as_json else str(saved))
-
-
-def _warn_of(warnings: Iterable[str]) -> None:
-    for warning in warnings:
-        warn(warning)
 
 
 def _as_sample(call: Call) -> Any:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from motune.ir.analysis.constants import view_chain
 from motune.ir.graph import Graph, Op
-from motune.ir.ops.core import Cast, MatMul, Pointwise, View
+from motune.ir.ops.core import Cast, MatMul, Pointwise
 from motune.ir.ops.effects import HostCall
 from motune.ir.types import DTYPES
 from motune.report import Note
@@ -28,17 +29,11 @@ def _remark(op: Op) -> str | None:
     if isinstance(op.operator, HostCall):
         return f"{op.operator.function} has no native form: Python runs it, at full precision, and export refuses it"
     if isinstance(op.operator, Pointwise | MatMul) and op.type.dtype == DTYPES["f64"]:
-        sources = [_beneath_views(x) for x in op.operands if x.type.dtype == op.type.dtype]
+        sources = [[*view_chain(x)][-1] for x in op.operands if x.type.dtype == op.type.dtype]
         widened = [x for x in sources if _widens_array(x)]
         if any(x.location == op.location for x in widened) and len(widened) < len(sources):
             return _PROMOTION
     return None
-
-
-def _beneath_views(op: Op) -> Op:
-    while isinstance(op.operator, View):
-        op = op.operands[0]
-    return op
 
 
 def _widens_array(op: Op) -> bool:

@@ -9,15 +9,14 @@ import numpy as np
 
 from motune.errors import ArgumentError
 from motune.frontends.arguments import ELEMENT_NAMES, PLAIN_ARRAYS, in_order, why_unsupported
-from motune.frontends.program import Call, Capture
+from motune.frontends.program import Call, Capture, Program
 from motune.ir.graph import Graph
-from motune.ir.interpreter import interpret_apart
 from motune.ir.ops.core import Input
 from motune.ir.types import DTYPE_NAMES, Array, TensorType
 from motune.ir.verifier import verify
 
 
-class GraphProgram:
+class GraphProgram(Program):
     """Takes the inputs by position or name, and returns None, one array or a tuple. It is its own capture."""
 
     def __init__(self, graph: Graph) -> None:
@@ -64,12 +63,6 @@ class GraphProgram:
 
     def returned(self, results: Sequence[Array], call: Call) -> Any:
         return call.detached(results[0]) if len(results) == 1 else tuple(map(call.detached, results)) or None
-
-    def check(self, capture: Capture, call: Call) -> list[Array]:
-        return self.reference(capture, call)
-
-    def reference(self, capture: Capture, call: Call) -> list[Array]:
-        return interpret_apart(self.graph, call.arrays)
 
     @property
     def original(self) -> Callable[..., Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from motune.ir.graph import Graph
+from motune.ir.interpreter import interpret_apart
 from motune.ir.types import Array
 
 
@@ -40,10 +41,12 @@ class Capture(Protocol):
 
 
 class Program(Protocol):
-    """A user's program. It pickles; where its source does not, the copy cannot capture new signatures."""
+    """A user's program. It pickles; where its source does not, the copy cannot capture new signatures.
 
-    @property
-    def name(self) -> str: ...
+    Unless a front end says otherwise, the interpreter is the program's reference.
+    """
+
+    name: str
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         """Take a call apart. This runs on every call of a tuned program, so it must be quick."""
@@ -59,6 +62,7 @@ class Program(Protocol):
 
         It returns what `reference` would, so a caller that needs both runs the original no further time.
         """
+        return self.reference(capture, call)
 
     @property
     def original(self) -> Callable[..., Any]:
@@ -66,3 +70,4 @@ class Program(Protocol):
 
     def reference(self, capture: Capture, call: Call) -> list[Array]:
         """The original's values for `capture.graph.outputs`. The call's arrays stay unchanged."""
+        return interpret_apart(capture.graph, call.arrays)

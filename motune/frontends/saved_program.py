@@ -12,12 +12,10 @@ from motune.errors import ArgumentError
 from motune.frontends.arguments import Parameters, without_classes
 from motune.frontends.numpy.results import Trace
 from motune.frontends.outlines import Outline
-from motune.frontends.program import Call, Capture
-from motune.ir.interpreter import interpret_apart
-from motune.ir.types import Array
+from motune.frontends.program import Call, Program
 
 
-class SavedProgram:
+class SavedProgram(Program):
     """It is called as the function was, at the traces' signatures only. The interpreter is its original."""
 
     def __init__(self, name: str, parameters: Parameters, traces: Iterable[Trace]) -> None:
@@ -42,12 +40,6 @@ class SavedProgram:
             f"{self.name} was loaded without its source, so it takes only these signatures:\n{saved}{cause}. "
             "Convert the arguments, or call the tuned function with them before you save it"
         )
-
-    def check(self, capture: Capture, call: Call) -> list[Array]:
-        return self.reference(capture, call)
-
-    def reference(self, capture: Capture, call: Call) -> list[Array]:
-        return interpret_apart(capture.graph, call.arrays)
 
     @property
     def original(self) -> Callable[..., Any]:

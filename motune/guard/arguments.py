@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from motune.guard.expressions import Expression
-from motune.ir.graph import Builder, Graph
-from motune.ir.ops.core import Input, Reduce, Reshape, Slice
+from motune.ir.builder import GraphBuilder
+from motune.ir.graph import Graph
+from motune.ir.ops.core import Input, Slice
 from motune.ir.ops.effects import GUARD, Check
 from motune.ir.plan import ArgumentRange
 from motune.ir.types import Shape
@@ -31,7 +32,7 @@ def strided_sample(shape: Shape) -> Slice:
 
 def with_argument_checks(graph: Graph, ranges: Iterable[ArgumentRange]) -> Graph:
     """They come first, so that a call which fails one has changed nothing."""
-    by_name, builder = {each.name: each for each in ranges}, Builder(graph.name, graph.inputs)
+    by_name, builder = {each.name: each for each in ranges}, GraphBuilder(graph.name, graph.inputs)
     for op in graph.inputs:
         assert isinstance(op.operator, Input)
         if op.operator.name in by_name and op.type.dtype.kind == "f" and op.type.size:
@@ -41,11 +42,7 @@ def with_argument_checks(graph: Graph, ranges: Iterable[ArgumentRange]) -> Graph
 
 def _check(argument: Expression, allowed: ArgumentRange) -> None:
     type = argument.op.type
-    peak = abs(argument.then(strided_sample(type.shape)))
-    if type.rank:
-        peak = peak.then(Reduce("maximum", tuple(range(type.rank)))).then(Reshape(()))
-    is_enough = peak.apply("greater_equal", allowed.low)
-    if type.size < MANY:
-        is_enough = is_enough.apply("bitwise_or", peak.apply("equal", 0))
-    is_inside = is_enough.apply("bitwise_and", peak.apply("less_equal", allowed.high))
+    peak = abs(argument.then(strided_sample(type.shape))).reduce("maximum", range(type.rank)).reshape(())
+    is_enough = (peak >= allowed.low) | peak.apply("equal", 0) if type.size < MANY else peak >= allowed.low
+    is_inside = is_enough & peak.apply("less_equal", allowed.high)
     is_inside.then(Check(GUARD, f"the magnitude of {allowed.name} is far from that of the samples"))

@@ -8,20 +8,18 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
 from motune.guard.expressions import Expression
 from motune.ir.analysis.cells import ledger_size
+from motune.ir.analysis.reach import reach
+from motune.ir.builder import GraphBuilder
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ops.core import Operator
-from motune.ir.ops.ledger import CELL, ONE, Cell, Estimate, Measure, Tally, Term
+from motune.ir.ops.ledger import CELL, ONE, Cell, Estimate, LedgerOperator, Measure, Tally, Term
 from motune.ir.types import Array, TensorType
-
-T = TypeVar("T")
 
 _MANY_ROWS = 512
 #: A `Term` without its target: the kind, x, y and the factor.
@@ -49,7 +47,7 @@ ZERO, UNIT = Figure(ONE, 0), Figure(ONE)
 
 
 @dataclass(frozen=True)
-class _Read(Operator):
+class _Read(LedgerOperator):
     """Stands for an `Estimate`, until it is known which terms an earlier one has applied."""
 
     mnemonic = "read"
@@ -58,15 +56,12 @@ class _Read(Operator):
     def infer(self, *operands: TensorType) -> TensorType:
         return CELL
 
-    def evaluate(self, *operands: Array) -> Array:
-        return np.zeros(())
-
 
 class Instruments:
     """*Side* ops compute from the graph's values, and the graph uses none of them. Each cell has one writer."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self._side = graph, Builder(graph.name)
+        self.graph, self._side = graph, GraphBuilder(graph.name)
         self._numbers = itertools.count(ledger_size(graph))
         self._terms: dict[int, list[_Row]] = {}
         #: By an op of the graph, the side ops that are to follow it, each with its cell if it is tallied.
@@ -134,7 +129,7 @@ class Instruments:
 
     def needed(self) -> Set[int | Op]:
         """The cells and the ops that the effects depend on."""
-        return _reach(self._effects, lambda x: (*self._inputs.get(x, ()), *(x.operands if isinstance(x, Op) else ())))
+        return reach(self._effects, lambda x: (*self._inputs.get(x, ()), *(x.operands if isinstance(x, Op) else ())))
 
     def gains(self, cells: Array, seeds: Iterable[tuple[Figure, float]]) -> Array:
         """The derivative, by each cell, of a weighted sum of figures. Every term is linear in its first cell."""
@@ -155,7 +150,7 @@ class Instruments:
         positions, unapplied = {op: n for n, op in enumerate(self._side.ops)}, dict(self._terms)
 
         def emit(side: Op) -> Op:
-            missing = {op for op in _reach([side], lambda x: () if x in new else x.operands) if op not in new}
+            missing = {op for op in reach([side], lambda x: () if x in new else x.operands) if op not in new}
             for op in sorted(missing, key=positions.__getitem__):
                 operator = _estimate(op.operator.cell, unapplied) if isinstance(op.operator, _Read) else op.operator
                 new[op] = builder.add(operator, *(new[operand] for operand in op.operands))
@@ -179,17 +174,8 @@ class Instruments:
         return Figure(cell)
 
 
-def _reach(starts: Iterable[T], inputs_of: Callable[[T], Iterable[T]]) -> set[T]:
-    found, pending = set[T](), list(starts)
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += inputs_of(node)
-    return found
-
-
 def _estimate(cell: int, unapplied: dict[int, list[_Row]]) -> Estimate:
     """Takes the terms that a cell needs out of `unapplied`. A cell's number is above those of its inputs."""
-    targets = _reach([cell], lambda target: (other for _, x, y, _ in unapplied.get(target, ()) for other in (x, y)))
+    targets = reach([cell], lambda target: (other for _, x, y, _ in unapplied.get(target, ()) for other in (x, y)))
     rows = [(kind, target, *rest) for target in sorted(targets) for kind, *rest in unapplied.pop(target, ())]
     return Estimate(np.array(rows, float))

@@ -17,7 +17,7 @@ from motune.guard.sizes import Sizes, squares_of
 from motune.ir.analysis.constants import view_chain
 from motune.ir.analysis.sites import PROBE_KEY
 from motune.ir.graph import Graph, Op
-from motune.ir.ops.core import Broadcast, Constant, MatMul, Slice, Update
+from motune.ir.ops.core import MatMul
 from motune.ir.ops.linalg import SolverValue, TriangularSolve
 
 #: How many random vectors there are, and the largest triangle that one unblocked step takes them through.
@@ -116,24 +116,24 @@ class SolverErrors:
             shape = (*triangle.type.shape[:-2], min(triangle.type.shape[-2:]), _VECTORS)
             signs = np.random.default_rng(0).choice(np.array([-1, 1], triangle.type.dtype), shape[-2:])
             side = self._instruments.expression(triangle).builder
-            vectors = self._through(triangle, role, Expression(side, side.add(Constant(signs))).then(Broadcast(shape)))
+            vectors = self._through(triangle, role, Expression(side, side.constant(signs)).broadcast(shape))
             self._grown[triangle, role] = vectors, self._instruments.measure(vectors, after)
         return self._grown[triangle, role]
 
     def _through(self, triangle: Op, role: str, vectors: Expression) -> Expression:
         matrix, (*batch, n, _) = self._instruments.expression(triangle), vectors.op.type.shape
         step, x = TriangularSolve(role.endswith("lower"), role.startswith("unit")), vectors.cast(triangle.type.dtype)
-        origin, unit_steps, columns = (0,) * len(batch), (1,) * triangle.type.rank, range(_VECTORS)
+        columns = range(_VECTORS)
 
         def block(of: Expression, rows: range, columns: range) -> Expression:
-            return of.then(Slice((*origin, rows.start, columns.start), (*batch, len(rows), len(columns)), unit_steps))
+            return of.sliced(-2, rows).sliced(-1, columns)
 
         for start in range(0, n, _BLOCK)[:: 1 if step.lower else -1]:
             rows = range(start, min(start + _BLOCK, n))
             part, solved = block(x, rows, columns), range(start) if step.lower else range(rows.stop, n)
             if solved:
                 part -= block(matrix, rows, solved).then(MatMul(PROBE_KEY), block(x, solved, columns))
-            x = x.then(Update((*origin, start, 0), unit_steps), block(matrix, rows, rows).then(step, part))
+            x = x.updated((*[0] * len(batch), start, 0), block(matrix, rows, rows).then(step, part))
         return x
 
 

@@ -14,8 +14,9 @@ from dataclasses import dataclass
 from motune.guard.expressions import Expression, Operand
 from motune.guard.instruments import Figure
 from motune.ir.analysis.constants import constant_value, is_constant
+from motune.ir.builder import replaced
 from motune.ir.graph import Graph, Op
-from motune.ir.ops.core import Broadcast, Cast, Elementwise, Slice, Update
+from motune.ir.ops.core import Cast, Elementwise
 from motune.ir.ops.effects import BRANCH, Check, HostCall
 from motune.ir.ops.functions import FUNCTIONS
 from motune.ir.types import BOOL
@@ -103,12 +104,13 @@ def sorted_gaps(call: HostCall, x: Expression) -> Expression | None:
     if not isinstance(axis, int) or call.returns[0].shape != type.shape:
         return None
     sort = HostCall("numpy.sort", json.dumps([[{"operand": 0}, axis], {}]), (type,))
-    ordered, steps = x.then(sort).then(sort.extracts(type)[0]), (1,) * type.rank
-    first, second = (0,) * type.rank, tuple(int(n == axis % type.rank) for n in range(type.rank))
-    pairs = tuple(extent - shift for extent, shift in zip(type.shape, second, strict=True))
-    gaps = ordered.then(Slice(second, pairs, steps)) - ordered.then(Slice(first, pairs, steps))
-    far = x.alike(math.inf).then(Broadcast(type.shape))
-    above, below = (far.then(Update(start, steps), gaps.where(gaps > 0, math.inf)) for start in (first, second))
+    ordered, indices = x.then(sort).then(sort.extracts(type)[0]), range(type.shape[axis])
+    gaps, far = (
+        ordered.sliced(axis, indices[1:]) - ordered.sliced(axis, indices[:-1]),
+        x.alike(math.inf).broadcast(x.shape),
+    )
+    starts = (replaced((0,) * type.rank, x.axis(axis), start) for start in (0, 1))
+    above, below = (far.updated(start, gaps.where(gaps > 0, math.inf)) for start in starts)
     return above.apply("minimum", below)
 
 

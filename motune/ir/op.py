@@ -34,7 +34,8 @@ class Op:
     @property
     def regions(self) -> list[Block]:
         """The blocks among the operator's attributes."""
-        return [attribute for attribute in vars(self.operator).values() if isinstance(attribute, Block)]
+        names = self.operator.region_names
+        return [*filter(None, map(vars(self.operator).get, names))] if names else []
 
     def walk(self) -> Iterator[Op]:
         """This op, and then every op inside its regions."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.interpreter import interpret
@@ -19,6 +20,7 @@ from motune.ir.types import Array, Shape, TensorType
 class Group(Operator):
     """An operator that computes the last op of `body`."""
 
+    region_names: ClassVar[tuple[str, ...]] = ("body",)
     body: Graph
 
     def infer(self, *operands: TensorType) -> TensorType:
@@ -64,6 +66,7 @@ class Band(Group):
     """
 
     mnemonic = "band"
+    region_names = "body", "rest"
     rest: Graph | None = None
     #: Of the whole result.
     shape: Shape

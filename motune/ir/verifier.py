@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
-
 from motune.errors import IRError
 from motune.ir.analysis.constants import constant_sides
 from motune.ir.analysis.sites import needs_constant
@@ -16,18 +14,24 @@ from motune.ir.text.printer import Printer
 _QUOTED_LENGTH = 200
 
 
-def verify(graph: Block, sound: Container[Op] = ()) -> None:
+#: The ops whose types have been checked, each by the identities of its operator and of those types.
+Checked = dict[tuple[int, ...], Op]
+
+
+def verify(graph: Block, checked: Checked | None = None) -> None:
     """Raise an `IRError` that shows the first faulty op, if there is one.
 
-    The ops in `sound` have passed before. An op is immutable, so only its place in the graph is checked again.
+    A pass keeps most operators and types as they are. With one `checked` for a pipeline, those are inferred only once.
     """
+    checked = {} if checked is None else checked
     _verify_inputs(graph)
     defined = set(graph.inputs)
     for op in graph.ops:
         try:
             _verify_place(op, defined)
-            if op not in sound:
-                _verify_op(op)
+            if (key := (id(op.operator), id(op.type), *[id(x.type) for x in op.operands])) not in checked:
+                _verify_types(op, checked)
+                checked[key] = op
         except IRError as error:
             line = Printer(graph).op(op)[:_QUOTED_LENGTH]
             raise IRError(f"{op.location or f'graph {graph.name}'}: {error}\n  {line}") from None
@@ -52,20 +56,20 @@ def _verify_place(op: Op, defined: set[Op]) -> None:
         raise IRError("an input belongs among the graph's inputs, not its ops")
     if not defined.issuperset(op.operands):
         raise IRError("an operand is not defined before this op")
+    if isinstance(op.operator, Tally) and not isinstance(op.operands[2].operator, Cell | Input):
+        raise IRError("a tally's last operand must be a `cell`")
+    if isinstance(op.operator, MatMul) and needs_constant(op) and op.operator.weights not in constant_sides(op):
+        raise IRError(f"level {op.operator.level} needs operand {op.operator.weights} to be a constant; see `weights`")
 
 
-def _verify_op(op: Op) -> None:
+def _verify_types(op: Op, checked: Checked) -> None:
     for region in op.regions:
-        verify(region)
+        verify(region, checked)
     if isinstance(op.operator, Constant) and not op.operator.value.flags.aligned:
         raise IRError("a constant must be aligned; copy the array")
     inferred = op.operator.infer(*(operand.type for operand in op.operands))
     if inferred != op.type:
         raise IRError(f"the operator gives {inferred}, not {op.type}")
-    if isinstance(op.operator, Tally) and not isinstance(op.operands[2].operator, Cell | Input):
-        raise IRError("a tally's last operand must be a `cell`")
-    if isinstance(op.operator, MatMul) and needs_constant(op) and op.operator.weights not in constant_sides(op):
-        raise IRError(f"level {op.operator.level} needs operand {op.operator.weights} to be a constant; see `weights`")
 
 
 def _verify_writes(graph: Block) -> None:

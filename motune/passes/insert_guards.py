@@ -23,8 +23,9 @@ class InsertGuards(Pass):
     requires = "apply-levels", "narrow"
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        guard = graph.plan.guard
-        if guard and guard.outputs is not None:
+        if (guard := graph.plan.guard) is None:
+            return replace(graph, plan=Plan()) if graph.plan.choices else graph
+        if guard.outputs is not None:
             context.guard = Guarded(graph, guard, graph.plan.is_narrowed)
             graph = context.guard.graph
-        return replace(with_argument_checks(graph, guard.arguments) if guard else graph, plan=Plan())
+        return replace(with_argument_checks(graph, guard.arguments), plan=Plan())

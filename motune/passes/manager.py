@@ -20,9 +20,9 @@ from motune.backends.backend import Executable
 from motune.errors import ArgumentError, IRError, unknown_name
 from motune.guard.insertion import Guarded
 from motune.guard.observation import Observed
-from motune.ir.graph import Graph, Op
+from motune.ir.graph import Graph
 from motune.ir.plan import Plan
-from motune.ir.verifier import verify
+from motune.ir.verifier import Checked, verify
 from motune.levels.options import split_outside_braces
 from motune.search.environment import Environment
 from motune.search.findings import Findings
@@ -113,8 +113,8 @@ class _Run:
 
     def __init__(self, graph: Graph, context: Context) -> None:
         self.graph, self.context = graph, context
-        #: The ops that the verifier has passed, and the pass that gave the present graph.
-        self.sound, self.latest = set[Op](), ""
+        #: What the verifier has checked, and the pass that gave the present graph.
+        self.checked, self.latest = Checked(), ""
 
     def step(self, step: Pass, waiting: tuple[str, ...] = ()) -> None:
         context, before = self.context, self.prepare(step, waiting)
@@ -122,10 +122,10 @@ class _Run:
         self.graph, self.latest = step.run(before, context), step.name
         context.timings = [*timings, (step.name, time.perf_counter() - start)]
         try:
-            _verify_result(before, self.graph, self.sound)
+            if self.graph is not before or not self.checked:
+                _verify_result(before, self.graph, self.checked)
         except IRError as error:
             raise IRError(f"the pass {step.name!r} left an invalid graph: {error}") from error
-        self.sound = set(self.graph.ops)
         if context.after_pass:
             context.after_pass(step.name, self.graph)
 
@@ -141,10 +141,10 @@ class _Run:
         return self.graph
 
 
-def _verify_result(before: Graph, after: object, sound: set[Op]) -> None:
+def _verify_result(before: Graph, after: object, checked: Checked) -> None:
     if not isinstance(after, Graph):
         raise IRError(f"it returned {type(after).__name__}; return a Graph")
-    verify(after, sound)
+    verify(after, checked)
     # Callers and samples are matched to a graph by position.
     if _interface(after) != _interface(before):
         raise IRError(

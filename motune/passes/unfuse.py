@@ -18,7 +18,7 @@ class Unfuse(Pass):
     sees_regions = True
 
     def is_done(self, graph: Graph) -> bool:
-        return not any(op.regions for op in graph.ops)
+        return not any(op.operator.region_names for op in graph.ops)
 
     def run(self, graph: Graph, context: Context) -> Graph:
         return inlined(graph)

@@ -1,5 +1,48 @@
 """What motune tells the user: the report, the related-operator graph, and progress while it searches."""
 
-from motune.report.records import Attempt, Candidate, Change, Comparison, Note, Repair, Report, Site
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from typing import Any
+
+from motune.report.reading import read_report
+from motune.report.records import JSON_VERSION, Attempt, Candidate, Change, Comparison, Note, Repair, ReportFields, Site
+from motune.report.text import render
 
 __all__ = ["Attempt", "Candidate", "Change", "Comparison", "Note", "Repair", "Report", "Site"]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report(ReportFields):
+    """What a program was compiled to, and what was measured on the way. `str` gives it as a table."""
+
+    def to_json(self) -> str:
+        """Strict JSON. It has no infinity, so such a figure is null, and its object names it under `infinite`."""
+        fields = dataclasses.asdict(self, dict_factory=_finite_fields)
+        return json.dumps({"version": JSON_VERSION, **fields}, indent=2, allow_nan=False)
+
+    @staticmethod
+    def from_json(text: str | bytes) -> Report:
+        """The report whose `to_json` is `text`. Keys that this release does not know are ignored."""
+        return read_report(text, Report)
+
+    def to_html(self) -> str:
+        """One page that needs no other file and no network."""
+        from motune.report.page import render_page  # Importing jinja2 would slow every start.
+
+        return render_page(self)
+
+    def _repr_html_(self) -> str:
+        from motune.report.page import render_frame
+
+        return render_frame(self)
+
+    def __repr__(self) -> str:
+        return render(self)
+
+
+def _finite_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    infinite = [name for name, value in fields if isinstance(value, float) and not math.isfinite(value)]
+    return dict(fields) | dict.fromkeys(infinite) | ({"infinite": infinite} if infinite else {})

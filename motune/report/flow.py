@@ -13,7 +13,7 @@ import networkx as nx
 from motune.errors import ArgumentError
 from motune.ir.analysis.sites import execution_ids, related, related_executions, sites
 from motune.ir.graph import Graph, Op
-from motune.report.records import Report
+from motune.report.records import ReportFields
 
 Id = TypeVar("Id", int, str)
 
@@ -49,7 +49,7 @@ class Flow:
     focus: int | None = None
 
     @classmethod
-    def of_report(cls, report: Report) -> Flow:
+    def of_report(cls, report: ReportFields) -> Flow:
         nodes = (
             Node(str(s.id), s.id, s.level, s.source, s.code, s.shape, s.executions, tuple(map(str, s.reads)))
             for s in report.sites

@@ -11,7 +11,7 @@ from motune.report import layout, templating, wording
 from motune.report.charts import ErrorAxis, Histogram, LinearAxis
 from motune.report.flow import Flow
 from motune.report.palette import rank
-from motune.report.records import Attempt, Repair, Report, Site
+from motune.report.records import Attempt, Repair, ReportFields, Site
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class _Plan:
     speedup: float | None
 
 
-def render_page(report: Report) -> str:
+def render_page(report: ReportFields) -> str:
     flow, plans, comparison = Flow.of_report(report), _plans(report), report.comparison
     speedups = [plan.speedup for plan in plans if plan.speedup is not None]
     values = [value for point in comparison.points for value in point] if comparison else []
@@ -59,7 +59,7 @@ def render_page(report: Report) -> str:
     )
 
 
-def render_frame(report: Report) -> str:
+def render_frame(report: ReportFields) -> str:
     """The page in a sandboxed frame, so that no style, script or id passes between it and a notebook."""
     return templating.render("frame.html", report=report, page=render_page(report).splitlines())
 
@@ -79,7 +79,7 @@ def _full_seconds(sites: Iterable[Site]) -> float:
     return sum(candidate.seconds or 0 for site in sites for candidate in site.candidates[:1])
 
 
-def _lines(report: Report) -> list[_Line]:
+def _lines(report: ReportFields) -> list[_Line]:
     groups = defaultdict(list)
     for site in report.sites:
         groups[site.source or site.id].append(site)
@@ -93,7 +93,7 @@ def _lines(report: Report) -> list[_Line]:
     return [line(sites) for sites in groups.values()]
 
 
-def _plans(report: Report) -> list[_Plan]:
+def _plans(report: ReportFields) -> list[_Plan]:
     chosen = {site.id: site.level for site in report.sites}
     accurate = chosen | {site.id: site.candidates[0].level for site in report.sites if site.candidates}
     full_seconds = (report.other_seconds or 0) + _full_seconds(report.sites)

@@ -5,25 +5,27 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from motune.errors import ArgumentError
-from motune.report.records import JSON_VERSION, Report
+from motune.report.records import JSON_VERSION, ReportFields
+
+R = TypeVar("R", bound=ReportFields)
 
 #: The figures that can be infinite.
 _ERRORS = ("error", "holdout_error", "output_error")
 
 
-def read_report(text: str | bytes) -> Report:
+def read_report(text: str | bytes, kind: type[R]) -> R:
     try:
         fields = json.loads(text, object_hook=_infinities, parse_float=_float, parse_constant=_float, parse_int=_int)
         if (version := msgspec.convert(fields, _Header).version) != JSON_VERSION:
             raise ArgumentError(
                 f"the report's JSON has version {version}, and this motune reads version {JSON_VERSION}; upgrade motune"
             )
-        report = msgspec.convert(fields, Report)
+        report = msgspec.convert(fields, kind)
         if fault := next(_faults(report), None):
             raise ValueError(fault)
     except (ValueError, TypeError, RecursionError, msgspec.ValidationError) as error:
@@ -52,7 +54,7 @@ def _int(text: str) -> int:
     return number
 
 
-def _faults(report: Report) -> Iterator[str]:
+def _faults(report: ReportFields) -> Iterator[str]:
     """What the types allow and no report has."""
     ids = range(1, len(report.sites) + 1)
     if [site.id for site in report.sites] != list(ids):

@@ -6,14 +6,9 @@ a mean over the samples that the search saw.
 
 from __future__ import annotations
 
-import dataclasses
-import json
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
-
-from motune.report.text import render
+from typing import Literal
 
 #: It rises when a key goes or changes its meaning, and not when one is added.
 JSON_VERSION = 1
@@ -117,8 +112,8 @@ class Note:
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
-    """What a program was compiled to, and what was measured on the way. `str` gives it as a table."""
+class ReportFields:
+    """The fields of a `Report`, which is all that its views need."""
 
     program: str
     target: str
@@ -165,34 +160,3 @@ class Report:
         for attempt in self.attempts:
             plan = plan | {change.site: change.after for change in attempt.changes}
             yield plan
-
-    def to_json(self) -> str:
-        """Strict JSON. It has no infinity, so such a figure is null, and its object names it under `infinite`."""
-        fields = dataclasses.asdict(self, dict_factory=_finite_fields)
-        return json.dumps({"version": JSON_VERSION, **fields}, indent=2, allow_nan=False)
-
-    @staticmethod
-    def from_json(text: str | bytes) -> Report:
-        """The report whose `to_json` is `text`. Keys that this release does not know are ignored."""
-        from motune.report.reading import read_report  # It imports this module.
-
-        return read_report(text)
-
-    def to_html(self) -> str:
-        """One page that needs no other file and no network."""
-        from motune.report.page import render_page  # Importing jinja2 would slow every start.
-
-        return render_page(self)
-
-    def _repr_html_(self) -> str:
-        from motune.report.page import render_frame
-
-        return render_frame(self)
-
-    def __repr__(self) -> str:
-        return render(self)
-
-
-def _finite_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    infinite = [name for name, value in fields if isinstance(value, float) and not math.isfinite(value)]
-    return dict(fields) | dict.fromkeys(infinite) | ({"infinite": infinite} if infinite else {})

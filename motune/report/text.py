@@ -5,20 +5,17 @@ from __future__ import annotations
 import io
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.table import Column, Table
 
 from motune.report import wording
-
-if TYPE_CHECKING:
-    from motune.report.records import Report, Site
+from motune.report.records import ReportFields, Site
 
 WIDTH = 100
 
 
-def render(report: Report) -> str:
+def render(report: ReportFields) -> str:
     text = io.StringIO()
     # Names and paths are the user's own text, so nothing in them is read as markup.
     console = Console(file=text, width=WIDTH, color_system=None, markup=False, emoji=False, force_jupyter=False)
@@ -38,14 +35,14 @@ def render(report: Report) -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def _summary(report: Report) -> Table:
+def _summary(report: ReportFields) -> Table:
     table = Table(Column(), Column(overflow="fold"), box=None, show_header=False, pad_edge=False)
     for label, value in _figures(report):
         table.add_row(label, wording.printable(value))
     return table
 
 
-def _figures(report: Report) -> Iterator[tuple[str, str]]:
+def _figures(report: ReportFields) -> Iterator[tuple[str, str]]:
     if report.budget is None:
         yield "search", "none, so errors and times were not measured"
         return

@@ -12,7 +12,7 @@ import scipy.linalg
 
 import motune
 from motune.frontends import nesting
-from motune.frontends.onnx import values
+from motune.frontends.onnx import builder as onnx_builder
 from motune.ir import limits
 from motune.ir.ops.core import Constant
 from tests.frontends.onnx.harness import save
@@ -69,7 +69,7 @@ def test_operators_in_a_text(tmp_path, monkeypatch):
 
 
 def test_operators_that_nodes_expand_to(tmp_path, monkeypatch):
-    monkeypatch.setattr(values, "MAX_OPS", 3)
+    monkeypatch.setattr(onnx_builder, "MAX_OPS", 3)
     np.testing.assert_array_equal(motune.compile(model(tmp_path, "y = Sum(x, x, x, x)"), (X,))(X)["y"], 4 * X)
     assert_refused(model(tmp_path, "y = Sum(x, x, x, x, x)"), X, match=r"f.onnx:1 \(Sum\): the model passes 3 oper")
 
@@ -185,7 +185,7 @@ def test_a_failed_allocation_names_its_line(tmp_path, monkeypatch):
 
 
 def test_constants_past_the_allowance_are_computed_in_each_call(tmp_path, monkeypatch):
-    monkeypatch.setattr(values, "_ALLOWANCE", 1 << 20)
+    monkeypatch.setattr(onnx_builder, "_ALLOWANCE", 1 << 20)
     monkeypatch.setattr("motune.passes.simplify.ALLOWANCE", 0)
     chain = " ".join(f"c{n + 1} = Add(c{n}, one)" for n in range(200))
     path = model(tmp_path, f"c0 = Range(one, n, one) {chain} y = ReduceMax(c200)", one=1, n=2**15)

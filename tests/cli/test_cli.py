@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import motune
 from motune.cli import app
-from motune.cli.loading import load_sample
+from motune.driver.npz import as_sample, read_arrays
 from motune.levels import LEVELS
 
 A, B = np.random.default_rng(0).standard_normal((2, 32, 32), np.float32)
@@ -75,7 +75,7 @@ def test_a_moir_file():
 def test_entries_of_rank_0_become_the_scalars_that_were_saved():
     saved = {"x": 0.5, "n": 2, "flag": True, "mode": "fast", "single": np.float32(2), "index": np.int32(1)}
     np.savez("c.npz", **saved)
-    loaded = load_sample(Path("c.npz"), scalars=True)
+    loaded = as_sample(read_arrays(Path("c.npz"), None, warn=print), scalars=True, keys=None)
     assert [(x, type(x)) for x in loaded.values()] == [(x, type(x)) for x in saved.values()]
 
 

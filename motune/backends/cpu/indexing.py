@@ -12,8 +12,9 @@ from motune.backends.cpu.tasks import Reader, Task, TaskKernel, Word, split_inde
 from motune.backends.llvm.arithmetic import Arithmetic
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import I64, Pointer, Value
-from motune.backends.tensors import Axis, Tensor, axes_of, merge_axes
+from motune.backends.tensors import Tensor
 from motune.ir.ops.core import Elementwise
+from motune.ir.strides import Axis, axes_of, merge_axes
 from motune.ir.types import DType
 
 TASK_ELEMENTS = 16_384

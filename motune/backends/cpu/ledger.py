@@ -29,7 +29,7 @@ def plan_clearing(isa: Isa, cells: int) -> list[Step]:
 
 def plan_measure(isa: Isa, cell: int, x: Tensor) -> list[Step]:
     total, target = Tensor.allocate(TensorType(F64, (1,) * len(x.shape))), cell_tensor(cell)
-    add = Formula(((Elementwise("add"), (0, 1)),))
+    add = Formula.of(Elementwise("add"), 2)
     steps = plan_loop(isa, SQUARE, total, [x], x.shape, "add")
     return steps + plan_loop(isa, add, target, [target, Tensor(total.address, F64, (), ())], ())
 

@@ -12,9 +12,10 @@ from motune.backends.cpu.loops import MAX_COLUMNS, Access, Finish, Loop, Stride,
 from motune.backends.cpu.schedule import Step
 from motune.backends.cpu.tasks import Word, batch_words, walk_words
 from motune.backends.cpu.transposes import plan_turn
-from motune.backends.tensors import Axis, Tensor, axes_of, merge_axes
+from motune.backends.tensors import Tensor
 from motune.backends.work import Formula
 from motune.ir.ops.functions import FUNCTIONS
+from motune.ir.strides import Axis, axes_of, merge_axes
 from motune.ir.types import Shape
 
 TILE_ELEMENTS = 16_384

@@ -14,9 +14,9 @@ from motune.backends.cpu.schedule import MISSED_FLAG, Step
 from motune.backends.cpu.stops import plan_stop
 from motune.backends.cpu.undo import UndoLog
 from motune.backends.planner import Planner, Strides
-from motune.backends.tensors import Axis, Tensor, axes_of, merge_axes
-from motune.backends.work import LoopWork, ProductWork, Work
-from motune.backends.writer import Lowered
+from motune.backends.tensors import Tensor
+from motune.backends.work import ProductWork
+from motune.backends.writer import Lowered, Writer
 from motune.cache import Cache
 from motune.ir.analysis.cells import ledger_size
 from motune.ir.graph import Builder, Graph, Op
@@ -27,6 +27,7 @@ from motune.ir.ops.integers import IntegerMatMul
 from motune.ir.ops.ledger import Cell, Estimate, Measure, Warn
 from motune.ir.ops.linalg import Cholesky, PanelLU, SwapRows, TriangularSolve
 from motune.ir.regions import Band
+from motune.ir.strides import Axis, axes_of, merge_axes
 
 
 def lower(
@@ -59,7 +60,9 @@ class _Lowering(Planner[Step]):
     def __init__(
         self, graph: Graph, isa: Isa, input_strides: Sequence[Strides], cache: Cache, limited: list[Op]
     ) -> None:
-        super().__init__(graph, input_strides, partial(plan_copy, isa), cache)
+        super().__init__(
+            graph, input_strides, Writer(isa.name, partial(plan_copy, isa), partial(plan_loop, isa)), cache
+        )
         self.isa, self.limited = isa, limited
         #: While the guard has a check to come, writes to the arguments are logged.
         self.pending_checks = {op for op in graph.ops if isinstance(op.operator, Check) and op.operator.kind == GUARD}
@@ -69,15 +72,8 @@ class _Lowering(Planner[Step]):
         orders = {**dict.fromkeys(graph.results), **self.wanted_orders}
         self.products = Products(isa, self.out, self.places, products, orders, limited)
 
-    def compute(self, op: Op, work: Work, result: Tensor | None) -> Tensor:
-        if isinstance(work, ProductWork):
-            return self.products.lower(op, work, result)
-        operands = [self.places[operand] for operand in work.operands]
-        if isinstance(work, LoopWork):
-            result = result or Tensor.allocate(op.type, self.order(op, operands))
-            self.out.emit(op, plan_loop(self.isa, work.formula, result, operands, work.shape, work.reducer))
-            return result
-        return self._unfused(op, operands, result)
+    def product(self, op: Op, work: ProductWork, result: Tensor | None) -> Tensor:
+        return self.products.lower(op, work, result)
 
     def before_overwriting(self, op: Op, region: Tensor, indices: Tensor | None = None) -> None:
         if self.pending_checks:
@@ -103,7 +99,7 @@ class _Lowering(Planner[Step]):
             self.lowered.kernels.update(inner.kernels)
         return result
 
-    def _unfused(self, op: Op, operands: Sequence[Tensor], result: Tensor | None) -> Tensor:
+    def other(self, op: Op, operands: Sequence[Tensor], result: Tensor | None) -> Tensor:
         isa = self.isa
         match op.operator, operands:
             case Band() as band, _:

@@ -12,7 +12,8 @@ from motune.backends.cpu.schedule import ARENA_SLOT, FIRST_EXTERNAL_SLOT, NUMBER
 from motune.backends.cpu.tasks import Reader, Task, TaskKernel, walk_words
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import I64
-from motune.backends.tensors import Address, Axis, Buffer, Tensor
+from motune.backends.tensors import Address, Buffer, Tensor
+from motune.ir.strides import Axis
 
 
 @dataclass(frozen=True)

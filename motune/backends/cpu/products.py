@@ -18,7 +18,7 @@ from motune.backends.cpu.gemm.plan import (
     preferred_result,
 )
 from motune.backends.cpu.isa import Isa
-from motune.backends.cpu.loop_plan import plan_copy, plan_loop
+from motune.backends.cpu.loop_plan import plan_copy
 from motune.backends.cpu.low_bit.plan import plan_low_bit
 from motune.backends.cpu.monitor import Monitor
 from motune.backends.cpu.schedule import STOP_FLAG, Step
@@ -58,18 +58,9 @@ class Products:
 
     def lower(self, op: Op, work: ProductWork, result: Tensor | None) -> Tensor:
         """`result` is memory that the product may be computed into."""
-        a, b, owner = self.places[work.a], self.places[work.b], work.product
-        if op.type.dtype.kind != "f" or not (a.size and b.size and op.type.size):
-            # Integers and empty products are a sum over the middle axis of M×K×N terms.
-            result, shape = result or Tensor.allocate(op.type), (*op.type.shape[:-1], *b.shape[-2:])
-            terms, formula = [a.with_unit_axis(-1), b.with_unit_axis(-3)], Formula(((_MULTIPLY, (0, 1)),))
-            self.out.emit(owner, plan_loop(self.isa, formula, result.with_unit_axis(-2), terms, shape, "add"))
-            self.out.lowered.kernels[owner] = f"loop.{self.isa.name}"
-            return result
-
         families: dict[str, Callable[..., Tensor]] = {"blocked": self._blocked, "low-bit": self._low_bit}
-        if (level := level_of(owner)).family not in families:
-            raise TargetError(f"{owner.location or 'a product'}: only the target cuda has the level {level.name}")
+        if (level := level_of(work.product)).family not in families:
+            raise TargetError(f"{op.location or 'a product'}: only the target cuda has the level {level.name}")
         return families[level.family](op, work, level, result)
 
     def _blocked(self, op: Op, work: ProductWork, level: BlockedLevel, result: Tensor | None) -> Tensor:
@@ -79,8 +70,8 @@ class Products:
         if addend and is_symmetric(format, a, b):
             # Half the work needs a result of its own to mirror.
             term = self.lower(op, ProductWork(owner, work.a, work.b, work.factor), None)
-            result, formula = result or term, Formula(((_SUBTRACT if work.is_subtracted else _ADD, (0, 1)),))
-            self.out.emit(op, plan_loop(self.isa, formula, result, [addend, term], result.shape))
+            result, formula = result or term, Formula.of(_SUBTRACT if work.is_subtracted else _ADD, 2)
+            self.out.loop(op, formula, result, [addend, term])
             return result
         if not result and op in self.orders:
             result = Tensor.allocate(op.type, self.orders[op])
@@ -112,7 +103,7 @@ class Products:
                 x.array().astype(I32), (x.buffer.origin, x.address.offset, x.strides), x.buffer.cache
             )
         wide = Tensor.allocate(TensorType(I32, x.shape), x.order if 0 not in x.strides else None)
-        self.out.emit(op, plan_loop(self.isa, Formula(((Cast(I32), (0,)),)), wide, [x], x.shape))
+        self.out.loop(op, Formula.of(Cast(I32)), wide, [x])
         return wide
 
     def _low_bit(self, op: Op, work: ProductWork, level: LowBitLevel, result: Tensor | None) -> Tensor:
@@ -184,5 +175,5 @@ class Products:
         if not work.is_subtracted:
             return factor.address
         negated = Tensor.allocate(factor.type)
-        self.out.emit(work.product, plan_loop(self.isa, Formula(((_NEGATIVE, (0,)),)), negated, [factor], ()))
+        self.out.loop(work.product, Formula.of(_NEGATIVE), negated, [factor])
         return negated.address

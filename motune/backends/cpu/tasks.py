@@ -17,7 +17,8 @@ from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.machine import Machine
 from motune.backends.llvm.module import Kernel
 from motune.backends.llvm.values import I64, Pointer, Value
-from motune.backends.tensors import Address, Axis, Tensor, axes_of, merge_axes
+from motune.backends.tensors import Address, Tensor
+from motune.ir.strides import Axis, axes_of, merge_axes
 
 Word = int | Address | Kernel
 Record = TypeVar("Record", bound=tuple[Any, ...])

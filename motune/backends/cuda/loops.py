@@ -15,11 +15,12 @@ from motune.backends.llvm.arithmetic import Arithmetic
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.rounding import Range, factors_for, narrow, steps_for, storage_for, widen
 from motune.backends.llvm.values import F32, F64, Value
-from motune.backends.tensors import Axis, Tensor, axes_of, merge_axes
+from motune.backends.tensors import Tensor
 from motune.backends.work import Formula
 from motune.errors import TargetError
 from motune.ir.ops.core import Elementwise, Pointwise
 from motune.ir.ops.functions import FUNCTIONS
+from motune.ir.strides import Axis, axes_of, merge_axes
 from motune.ir.types import Array, DType, Shape, TensorType
 from motune.levels import BlockedLevel
 

@@ -11,8 +11,8 @@ from motune.backends.cuda.products import Products
 from motune.backends.cuda.steps import Evaluate, Launch, Record, Step, Verify
 from motune.backends.planner import Planner
 from motune.backends.tensors import Tensor
-from motune.backends.work import SQUARE, Formula, LoopWork, ProductWork, Work
-from motune.backends.writer import Lowered
+from motune.backends.work import SQUARE, Formula, ProductWork
+from motune.backends.writer import Lowered, Writer
 from motune.cache import Cache
 from motune.errors import TargetError
 from motune.ir.analysis.sites import level_of
@@ -45,33 +45,18 @@ def lower(graph: Graph, cache: Cache) -> Lowered[Step]:
 
 class _Lowering(Planner[Step]):
     def __init__(self, graph: Graph, cache: Cache) -> None:
-        super().__init__(graph, [Tensor.allocate(op.type).strides for op in graph.inputs], plan_copy, cache)
+        super().__init__(
+            graph, [Tensor.allocate(op.type).strides for op in graph.inputs], Writer("ptx", plan_copy, plan_loop), cache
+        )
         self.lacking: dict[str, None] = {}
 
     def lacks(self, op: Op, what: str) -> None:
         self.lacking[f"  {what}" + (f", at {op.location}" if op.location else "")] = None
 
-    def compute(self, op: Op, work: Work, result: Tensor | None) -> Tensor:
-        operands = [self.places[operand] for operand in work.operands]
-        if isinstance(work, ProductWork):
-            return self._product(op, work, result or Tensor.allocate(op.type))
-        if isinstance(work, LoopWork):
-            result = result or Tensor.allocate(op.type, self.order(op, operands))
-            self.out.emit(op, plan_loop(work.formula, result, operands, work.shape, work.reducer))
-            return result
-        return self._unfused(op, operands)
-
-    def _product(self, op: Op, work: ProductWork, result: Tensor) -> Tensor:
-        owner, batch = work.product, op.type.shape[:-2]
+    def product(self, op: Op, work: ProductWork, result: Tensor | None) -> Tensor:
+        owner, batch, result = work.product, op.type.shape[:-2], result or Tensor.allocate(op.type)
         a, b = (self.places[x].broadcast((*batch, *x.type.shape[-2:])) for x in (work.a, work.b))
         assert isinstance(owner.operator, MatMul)
-        if op.type.dtype.kind != "f" or not (a.size and b.size):
-            terms, shape = [a.with_unit_axis(-1), b.with_unit_axis(-3)], (*op.type.shape[:-1], *b.shape[-2:])
-            self.out.emit(
-                owner, plan_loop(Formula(((_MULTIPLY, (0, 1)),)), result.with_unit_axis(-2), terms, shape, "add")
-            )
-            self.lowered.kernels[owner] = "loop.ptx"
-            return result
         if (level := TENSOR_LEVELS.get(level_of(owner).name)) is None:
             self.lacks(owner, f"the level {level_of(owner).name}")
             return result
@@ -84,17 +69,14 @@ class _Lowering(Planner[Step]):
         self.lowered.kernels[owner] = f"cublas.{level.name}"
         if product is not result:
             others = filter(None, [work.factor, work.addend])
-            self._loop(op, _epilogue(work), result, [product, *(self.places[x] for x in others)])
+            self.out.loop(op, _epilogue(work), result, [product, *(self.places[x] for x in others)])
         if work.then:
-            self._loop(
+            self.out.loop(
                 op, work.then.formula, result, [result if x is owner else self.places[x] for x in work.then.operands]
             )
         return result
 
-    def _loop(self, op: Op, formula: Formula, result: Tensor, operands: Sequence[Tensor]) -> None:
-        self.out.emit(op, plan_loop(formula, result, operands, result.shape))
-
-    def _unfused(self, op: Op, operands: Sequence[Tensor]) -> Tensor:
+    def other(self, op: Op, operands: Sequence[Tensor], result: Tensor | None) -> Tensor:
         out, result = self.out, Tensor.allocate(op.type)
         match op.operator, operands:
             case Take(), (table, indices):

@@ -97,8 +97,8 @@ class Products:
         batch = [extent if stride else 1 for extent, stride in zip(batch, lines.strides, strict=False)]
         lines, rounding = replace(lines, shape=(*batch, count, depth)), level.rounding_at(depth)
         steps = Tensor.allocate(TensorType(lines.dtype, (*batch, count, 1)))
-        self._emit(plan_loop(Formula(((Elementwise("absolute"), (0,)),)), steps, [lines], lines.shape, "maximum"))
-        self._emit(plan_loop(Formula(((StepOf(rounding), (0,)),)), steps, [steps], steps.shape))
+        self._emit(plan_loop(Formula.of(Elementwise("absolute")), steps, [lines], lines.shape, "maximum"))
+        self._emit(plan_loop(Formula.of(StepOf(rounding)), steps, [steps], steps.shape))
 
         shape = (*batch, round_up(count, PADDING), round_up(len(level.terms) * depth, PADDING))
         is_by_rows = rounding.is_integer or lines.has_contiguous_rows
@@ -108,7 +108,7 @@ class Products:
             return converted.sliced(Slice((*[0] * len(batch), first_line, first), (*batch, *sizes), (1,) * len(shape)))
 
         for number, term in enumerate(level.terms):
-            formula = Formula(((Rounded(rounding, term[side] == REMAINDER), (0, 1)),))
+            formula = Formula.of(Rounded(rounding, term[side] == REMAINDER), 2)
             self._emit(plan_loop(formula, region(0, number * depth, count, depth), [lines, steps], lines.shape))
         used, zero = len(level.terms) * depth, Tensor.constant(np.zeros((), converted.dtype))
         for padding in (region(0, used, count, shape[-1] - used), region(count, 0, shape[-2] - count, shape[-1])):

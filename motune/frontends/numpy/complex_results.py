@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
-from motune.frontends.numpy.proxies import ArrayProxy
+from motune.frontends.numpy.proxies import ArrayProxy, Interceptor
 from motune.frontends.numpy.rules.table import attribute
 from motune.ir.types import DType, Shape
-
-if TYPE_CHECKING:
-    from motune.frontends.numpy.tracer import Tracer
 
 _ADVICE = "complex values can only be indexed, returned, or taken apart; use .real, .imag or np.abs first"
 
@@ -20,7 +17,7 @@ _ADVICE = "complex values can only be indexed, returned, or taken apart; use .re
 class ComplexResult(ArrayProxy):
     __slots__ = ("pairs",)
 
-    def __init__(self, tracer: Tracer, pairs: Any) -> None:
+    def __init__(self, tracer: Interceptor, pairs: Any) -> None:
         """The last axis of `pairs` holds the real and the imaginary part."""
         self._tracer, self.pairs = tracer, pairs
 
@@ -45,7 +42,7 @@ class ComplexResult(ArrayProxy):
         return int(self.pairs.size) // 2
 
 
-def call_on_complex(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_on_complex(tracer: Interceptor, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`args[0]` is a `ComplexResult`."""
     pairs = args[0].pairs
     real, imaginary = (pairs[..., part][()] for part in (0, 1))

@@ -6,17 +6,18 @@ fails the check goes to the original function. A check may fail needlessly, but 
 
 from __future__ import annotations
 
-import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 
 from motune.frontends.numpy.recorder import WARNING, Recorder
-from motune.frontends.numpy.rules.numbers import is_finite, stays_in_range
-from motune.frontends.numpy.rules.operands import fits, require
+from motune.frontends.numpy.rules.numbers import stays_in_range
+from motune.frontends.numpy.rules.operands import fits
+from motune.ir.builder import Value, where
 from motune.ir.graph import Op
 from motune.ir.ops.core import Cast, Elementwise, MatMul, Reduce, Select
 from motune.ir.ops.effects import BRANCH
@@ -72,7 +73,7 @@ def require_no_errors(r: Recorder, op: Op) -> None:
             cause = (
                 f"this may meet {' or '.join(seen)}, which the program can see, and only calls without one are compiled"
             )
-            require(r, r.apply("invert", condition()), BRANCH, f"{cause}; call the original function on such data")
+            r.require(r.apply("invert", condition()), BRANCH, f"{cause}; call the original function on such data")
 
 
 def _conditions(r: Recorder, op: Op) -> Iterator[tuple[tuple[str, ...], Callable[[], Op]]]:
@@ -92,40 +93,45 @@ def _conditions(r: Recorder, op: Op) -> Iterator[tuple[tuple[str, ...], Callable
         case Cast(dtype) if (op.operands[0].type.dtype, dtype) == (DTYPES["f64"], DTYPES["f32"]):
             yield from _of_floats(r, op, "cast")
         case Reduce("add" | "multiply" as function) | Scan("add" | "multiply" as function) if op.type.dtype.kind == "f":
-            # A NaN or an infinity among the terms can hide an error among the others.
-            yield ("over", "invalid"), lambda: r.apply("invert", is_finite(r, op))
-            if function == "multiply":
-                yield ("under",), lambda: _is_tiny(r, op)
+            if op.operands[0].type.size:
+                yield from _of_fold(r, op, function)
         case MatMul() if op.type.dtype.kind == "f" and all(x.type.size for x in op.operands):
-            yield ("over", "invalid"), lambda: r.apply("invert", is_finite(r, op))
+            yield ("over", "invalid"), lambda: r.apply("invert", r.is_finite(op))
             least = (_least_magnitude(r, x) for x in op.operands)
             yield ("under",), lambda: _is_tiny(r, r.apply("multiply", *least))
 
 
 def _of_floats(r: Recorder, op: Op, function: str) -> Iterator[tuple[tuple[str, ...], Callable[[], Op]]]:
-    def both(*conditions: Op) -> Op:
-        return functools.reduce(functools.partial(r.apply, "bitwise_and"), conditions)
-
     def throughout(test: Callable[[Op], Op]) -> Op:
-        return both(*map(test, op.operands))
+        return r.all(*map(test, op.operands))
 
     def turns_infinite(at_pole: bool) -> Op:
-        turns = both(r.apply("equal", r.apply("absolute", op), math.inf), throughout(lambda x: is_finite(r, x)))
+        turns = r.all(r.apply("equal", r.apply("absolute", op), math.inf), throughout(r.is_finite))
         if function not in _POLES:
             return turns
-        return both(turns, r.apply("equal" if at_pole else "not_equal", op.operands[_POLES[function]], 0))
+        return r.all(turns, r.apply("equal" if at_pole else "not_equal", op.operands[_POLES[function]], 0))
 
     def vanishes() -> Op:
         if function not in _CAN_VANISH:
-            return both(_is_tiny(r, op), r.apply("not_equal", op, 0))
-        return both(_is_tiny(r, op), throughout(lambda x: both(r.apply("not_equal", x, 0), is_finite(r, x))))
+            return r.all(_is_tiny(r, op), r.apply("not_equal", op, 0))
+        return r.all(_is_tiny(r, op), throughout(lambda x: r.all(r.apply("not_equal", x, 0), r.is_finite(x))))
 
-    yield ("invalid",), lambda: both(r.apply("not_equal", op, op), throughout(lambda x: r.apply("equal", x, x)))
+    yield ("invalid",), lambda: r.all(r.apply("not_equal", op, op), throughout(lambda x: r.apply("equal", x, x)))
     if function in _POLES or function in _ONLY_POLES:
         yield ("divide",), lambda: turns_infinite(at_pole=True)
     if function not in _ONLY_POLES:
         yield ("over",), lambda: turns_infinite(at_pole=False)
     yield ("under",), vanishes
+
+
+def _of_fold(r: Recorder, op: Op, function: str) -> Iterator[tuple[tuple[str, ...], Callable[[], Op]]]:
+    """For a sum or a product of many terms, where a NaN or an infinity among them can hide an error of the others."""
+    x, result, fold = Value(r, op.operands[0]), Value(r, op), cast(Reduce | Scan, op.operator)
+    some = replace(fold, function="maximum")
+    yield ("over", "invalid"), lambda: r.apply("invert", r.is_finite(where(abs(x) < math.inf, abs(x), 1).then(fold).op))
+    yield ("invalid",), lambda: (result.is_nan & abs(x).apply("equal", math.inf).then(some)).op
+    if function == "multiply":
+        yield ("under",), lambda: r.all(_is_tiny(r, op), x.apply("equal", 0).then(some).apply("invert").op)
 
 
 def _is_tiny(r: Recorder, x: Op) -> Op:

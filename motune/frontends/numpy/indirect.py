@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from motune.frontends import decompositions
 from motune.frontends.numpy.recorder import Recorder
 from motune.ir import views
+from motune.ir.builder import Value
 from motune.ir.graph import Op
 from motune.ir.ops.core import Reshape, Slice, Transpose, Update
-from motune.ir.ops.indexing import Put, Take
+from motune.ir.ops.indexing import Put
 from motune.ir.types import INDEX, Array, TensorType
 
 
@@ -58,8 +60,7 @@ class Window:
         return whole.with_shape((*whole.shape[: self.axis], self.size, *whole.shape[self.axis + 1 :]))
 
     def read(self, r: Recorder, whole: Op) -> Op:
-        lead = _lead(self.axis, whole)
-        return r.add(views.inverse(lead), r.add(Take(), r.add(lead, whole), self.positions))
+        return decompositions.gather(Value(r, whole), self.axis, Value(r, self.positions)).op
 
     def write(self, r: Recorder, whole: Op, value: Op) -> Op:
         lead = _lead(self.axis, whole)
@@ -82,9 +83,7 @@ class Sliding:
 
     def read(self, r: Recorder, whole: Op) -> Op:
         runs = sliding_window_view(np.arange(whole.type.shape[self.axis], dtype=INDEX), self.size)
-        taken = r.add(Take(), r.add(_lead(self.axis, whole), whole), r.constant(runs))
-        others = range(2, taken.type.rank)
-        return r.add(Transpose((*others[: self.axis], 0, *others[self.axis :], 1)), taken)
+        return decompositions.gather(Value(r, whole), self.axis, r.literal(runs)).move_axis(self.axis + 1, -1).op
 
 
 def _lead(axis: int, whole: Op) -> Transpose:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from motune.frontends.numpy.indirect import Diagonal, Indirect, Sliding, Window
 from motune.ir.ops.core import Broadcast, Reshape, Slice, Transpose, View
+from motune.ir.strides import axes_of, merge_axes, reshaped_strides
 from motune.ir.types import Shape
 
 
@@ -32,12 +33,12 @@ class Layout:
 
     @property
     def is_contiguous(self) -> bool:
-        return 0 in self.shape or [stride for _, stride in self._runs()] in ([], [1])
+        return 0 in self.shape or self._merged_strides() in ([], [1])
 
     @property
     def is_c_ordered(self) -> bool:
         """Whether a copy that keeps the order of the axes in memory is contiguous."""
-        steps = [abs(stride) for _, stride in self._runs()]
+        steps = [*map(abs, self._merged_strides())]
         return all(steps) and steps == sorted(steps, reverse=True)
 
     def after(self, view: View | Indirect) -> Layout | None:
@@ -60,28 +61,11 @@ class Layout:
                 extents[axis], strides[axis] = size, strides[axis] * step
                 return Layout(tuple(extents), tuple(strides))
         assert isinstance(view, Reshape)
-        return self._reshaped(view.shape)
+        reshaped = reshaped_strides(self.shape, self.strides, view.shape)
+        if 0 in view.shape:
+            return Layout.contiguous(view.shape)
+        return None if reshaped is None else Layout(view.shape, reshaped)
 
-    def _reshaped(self, shape: Shape) -> Layout | None:
-        if 0 in shape:
-            return Layout.contiguous(shape)
-        runs, strides = self._runs(), []
-        left, stride = 1, 0
-        for extent in reversed(shape):
-            if left == 1 and extent > 1:
-                left, stride = runs.pop()
-            if left % extent:
-                return None
-            strides.append(stride)
-            left, stride = left // extent, stride * extent
-        return Layout(shape, tuple(reversed(strides)))
-
-    def _runs(self) -> list[tuple[int, int]]:
-        """The extent and stride of each longest group of axes that steps evenly through memory."""
-        runs: list[tuple[int, int]] = []
-        for extent, stride in zip(self.shape, self.strides, strict=True):
-            if extent > 1 and runs and runs[-1][1] == extent * stride:
-                runs[-1] = runs[-1][0] * extent, stride
-            elif extent > 1:
-                runs.append((extent, stride))
-        return runs
+    def _merged_strides(self) -> list[int]:
+        """The stride of each longest group of axes that steps evenly through memory."""
+        return [axis.strides[0] for axis in merge_axes(axes_of(self.shape, [self.strides])) if axis.extent]

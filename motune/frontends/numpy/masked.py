@@ -7,17 +7,13 @@ and the mask applies when the selection is folded, or is written back through th
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
-from motune.frontends.numpy.proxies import ArrayProxy
-from motune.frontends.numpy.rules.operands import require
+from motune.frontends.numpy.proxies import ArrayProxy, Interceptor
 from motune.ir.graph import Op
 from motune.ir.types import BOOL, DType
-
-if TYPE_CHECKING:
-    from motune.frontends.numpy.tracer import Tracer
 
 _LENGTH_SHOWS = (
     "the length of x[mask] depends on the data, so it can only be computed with element by element, reduced, or "
@@ -35,10 +31,10 @@ _MAX_DEPTH = 8
 class Selection(ArrayProxy):
     __slots__ = ("_location", "_mask", "_rows")
 
-    def __init__(self, tracer: Tracer, rows: Any, mask: Any) -> None:
+    def __init__(self, tracer: Interceptor, rows: Any, mask: Any) -> None:
         """`rows` has one row for each element of `mask`. Nothing else holds either."""
         self._tracer, self._rows, self._mask = tracer, rows, mask
-        self._location = tracer.recorder.builder.location
+        self._location = tracer.recorder.location
 
     @property
     def _tensor(self) -> NoReturn:  # type: ignore[override]
@@ -57,7 +53,7 @@ def involves_selection(function: Any, args: tuple[Any, ...]) -> bool:
     return any(type(x) is Selection for x in args) or (function is operator.getitem and _split(args[1]) is not None)
 
 
-def call_on_selection(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_on_selection(tracer: Interceptor, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if isinstance(function, np.ufunc) and not function.signature and function.nout == 1 and set(kwargs) <= {"out"}:
         return _elementwise(tracer, function, args, kwargs.get("out"))
     if function in _FOLDS and len(args) <= 2 and set(kwargs) <= {"axis", "dtype", "ddof"}:
@@ -82,7 +78,7 @@ def _split(index: Any) -> tuple[Any, tuple[Any, ...]] | None:
     return (mask, tuple(rest)) if is_basic else None
 
 
-def _elementwise(tracer: Tracer, ufunc: np.ufunc, args: tuple[Any, ...], out: Any) -> Selection:
+def _elementwise(tracer: Interceptor, ufunc: np.ufunc, args: tuple[Any, ...], out: Any) -> Selection:
     first = next(x for x in args if type(x) is Selection)
     operands = tuple(_rows(tracer, x, first._mask, first.ndim) for x in args)
     if tracer.recorder.visible_errors:
@@ -101,7 +97,7 @@ def _elementwise(tracer: Tracer, ufunc: np.ufunc, args: tuple[Any, ...], out: An
     return target
 
 
-def _rows(tracer: Tracer, x: Any, mask: Any, rank: int) -> Any:
+def _rows(tracer: Interceptor, x: Any, mask: Any, rank: int) -> Any:
     """An operand that meets a selection of this mask and rank: another, or what is the same for every row."""
     if type(x) is Selection:
         if x.ndim == rank and _is_same(x._mask._tensor.read(), mask._tensor.read()):
@@ -117,7 +113,7 @@ def _fold(function: Any, selection: Selection, axis: Any = None, **options: Any)
         return Selection(tracer, tracer.call(function, (rows, axis), options), mask)
     if function in (np.max, np.min):
         cause = f"the mask selects nothing, which has no {function.__name__}"
-        require(tracer.recorder, mask.any()._tensor.read(), "value", cause)
+        tracer.recorder.require(mask.any()._tensor.read(), "value", cause)
         options["initial"] = _limits(selection.dtype)[function is np.min]
     return tracer.call(function, (rows, axis), options | {"where": _padded(mask.reshape(-1), rows.ndim)})
 

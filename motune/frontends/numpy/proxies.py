@@ -8,16 +8,29 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from motune.frontends.numpy.flat import Flat
+from motune.frontends.numpy.recorder import Recorder
 from motune.frontends.numpy.tensor import Form, Tensor
+from motune.ir.graph import Location
 from motune.ir.types import Array, DType, Shape
 
-if TYPE_CHECKING:
-    from motune.frontends.numpy.tracer import Tracer
+
+class Interceptor(Protocol):
+    """What a proxy needs of the tracer, which documents these."""
+
+    recorder: Recorder
+    alive: WeakValueDictionary[int, Proxy]
+
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def reveal(self, proxy: Proxy, cause: str) -> Array: ...
+    def text(self, proxy: Proxy, render: Callable[[Any], str]) -> str: ...
+    def refuse(self, cause: str, location: Location | None = None) -> Exception: ...
+
 
 _ARITHMETIC = {
     "add": np.add,
@@ -46,7 +59,7 @@ _UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": 
 class Proxy:
     __slots__ = ("__weakref__", "_tensor", "_tracer")
 
-    def __init__(self, tracer: Tracer, tensor: Tensor) -> None:
+    def __init__(self, tracer: Interceptor, tensor: Tensor) -> None:
         self._tracer = tracer
         self._tensor = tensor
         tracer.alive[id(self)] = self

@@ -12,13 +12,13 @@ from motune.errors import CHECK_ERRORS
 from motune.frontends.numpy.branches import Branch
 from motune.frontends.numpy.sample import SampleValues
 from motune.frontends.numpy.stack import Stack
-from motune.ir import views
 from motune.ir.arrays import bits_of, is_uniform
-from motune.ir.graph import Builder, Op
+from motune.ir.builder import GraphBuilder
+from motune.ir.graph import Op
 from motune.ir.limits import MAX_OPS, require_shape
-from motune.ir.ops.core import Broadcast, Cast, Constant, Elementwise, Operator, View
+from motune.ir.ops.core import Broadcast, Constant, Operator
 from motune.ir.ops.effects import BRANCH, Check
-from motune.ir.types import Array, DType
+from motune.ir.types import Array
 
 #: It is among the errors that the program can see if it would see a `RuntimeWarning`.
 WARNING = "warning"
@@ -30,11 +30,13 @@ class Untraceable(Exception):
     """The cause and the way out of a `TraceError`, to which the tracer adds the place."""
 
 
-class Recorder:
+class Recorder(GraphBuilder):
+    """The builder of a trace. It also knows the values that its ops have on the sample, and the user's call stack."""
+
     def __init__(self, name: str, stack: Stack, arguments: Sequence[Array]) -> None:
-        self.builder = Builder(name)
+        super().__init__(name)
         self.stack = stack
-        self.sample = SampleValues(self.builder, arguments)
+        self.sample = SampleValues(self, arguments)
         self.branches: list[Branch] = []
         #: Real memory, by id, whose contents have moved into the graph and which is now out of date.
         self.retired: dict[int, object] = {}
@@ -46,30 +48,15 @@ class Recorder:
         self.allowance = self.limit = MAX_OPS
         self._constants: dict[Hashable, Op] = {}
 
-    def add(self, operator: Operator, *operands: Op) -> Op:
-        if isinstance(operator, View) and views.is_identity(operator, operands[0].type.shape):
-            return operands[0]
-        if len(self.builder.ops) >= self.limit:
+    def append(self, operator: Operator, *operands: Op) -> Op:
+        if len(self.ops) >= self.limit:
             loop = self.stack.outermost_loop()
             culprit = f"the loop at {loop} ({loop.code})" if loop else "the program"
             raise Untraceable(
                 f"{culprit} unrolls past the limit of {MAX_OPS:,} operators; "
                 "write it with operations on whole arrays, or tune its body"
             )
-        return self.builder.add(operator, *operands)
-
-    def apply(self, function: str, *operands: Op | float) -> Op:
-        """An elementwise function. A Python number takes the dtype of the other operand."""
-        dtype = next(x.type.dtype for x in operands if isinstance(x, Op))
-        ops = [x if isinstance(x, Op) else self.scalar(x, dtype) for x in operands]
-        return self.add(Elementwise(function), *ops)
-
-    def cast(self, x: Op, dtype: DType) -> Op:
-        return x if x.type.dtype == dtype else self.add(Cast(dtype), x)
-
-    def scalar(self, value: Any, dtype: DType) -> Op:
-        with np.errstate(over="ignore"):
-            return self.constant(np.array(value, dtype))
+        return super().append(operator, *operands)
 
     def constant(self, array: Array) -> Op:
         """The array's present contents. An array that is used again, unchanged, is not copied again."""
@@ -92,13 +79,22 @@ class Recorder:
         elif not self.branch(condition, cause):
             raise CHECK_ERRORS[kind](self._placed(cause))
 
+    def require(self, condition: Op, kind: str, cause: str) -> None:
+        """As `check`, for a condition of any shape that must hold everywhere."""
+        if condition.type.size:
+            self.check(kind, self.everywhere(condition), cause)
+
+    def forbid(self, kind: str, cause: str, *conditions: Op) -> None:
+        """As `check`, for conditions that must nowhere hold together."""
+        self.require(self.apply("invert", self.all(*conditions)), kind, cause)
+
     def branch(self, condition: Op, cause: str = "this condition is false") -> bool:
         """The value of a bool scalar on the sample. The program checks that it has that value in every call.
 
         `cause` says what it means that the value is false.
         """
         outcome = bool(self.sample.values([condition])[0])
-        self.branches.append(Branch(tuple(self.stack.call_path()), self.builder.location, outcome))
+        self.branches.append(Branch(tuple(self.stack.call_path()), self.location, outcome))
         if outcome:
             self.check(BRANCH, condition, f"{cause}, unlike on the sample, {_ONE_WAY}")
         else:
@@ -106,7 +102,7 @@ class Recorder:
         return outcome
 
     def _placed(self, cause: str) -> str:
-        return f"{self.builder.location or self.builder.name}: {cause}"
+        return f"{self.location or self.name}: {cause}"
 
     def site_key(self, origins: Iterable[frozenset[str]], index: int = 0) -> str:
         """The key of a product made here, given the constants that each of its operands comes from.

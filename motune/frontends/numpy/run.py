@@ -113,7 +113,7 @@ class _Run:
         )
 
     def record(self, roots: Roots) -> _Recording:
-        builder, parameters = self.recorder.builder, self.parameters
+        builder, parameters = self.recorder, self.parameters
         start = len(builder.ops)
         self.recorder.limit, self.arguments, self.results, self.returned = start + self.recorder.allowance, {}, [], {}
         args, kwargs = roots.with_statics(parameters, *parameters.map(self.argument, self.call))
@@ -168,7 +168,7 @@ class _Run:
         return self.identities.add(self.tracer.proxy(Tensor.of(self.recorder, buffer)), snapshot.source)
 
     def argument(self, value: Any, path: str) -> Any:
-        builder, index = self.recorder.builder, len(self.arguments)
+        builder, index = self.recorder, len(self.arguments)
         try:
             input = (
                 builder.inputs[index]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from motune.ir.analysis.reach import reach
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.interpreter import interpret
 from motune.ir.types import Array
@@ -33,19 +34,12 @@ class SampleValues:
         return [self._known[op] for op in ops]
 
     def forget(self) -> None:
-        """Drop the arrays, and the reference cycle that would keep them until the next collection."""
-        self._known, self._arguments, self.held = {}, (), tuple
+        """Drop the arrays, and the reference cycles that would keep them until the next collection."""
+        self._known, self._arguments, self.held, self._builder = {}, (), tuple, Builder("")
 
     def _ancestry(self, wanted: Iterable[Op]) -> tuple[tuple[Op, ...], tuple[Op, ...]]:
         """The known values that these ops come from, and the ops in between, in their order."""
         recorded, positions = self._builder.ops, self._positions
         positions.update((recorded[index], index) for index in range(len(positions), len(recorded)))
-        sources, missing, pending = set[Op](), set[Op](), list(wanted)
-        while pending:
-            op = pending.pop()
-            if op in self._known:
-                sources.add(op)
-            elif op not in missing:
-                missing.add(op)
-                pending.extend(op.operands)
-        return tuple(sources), tuple(sorted(missing, key=positions.__getitem__))
+        found = reach(wanted, lambda op: () if op in self._known else op.operands)
+        return tuple(found & self._known.keys()), tuple(sorted(found - self._known.keys(), key=positions.__getitem__))

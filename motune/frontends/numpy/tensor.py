@@ -201,7 +201,7 @@ class Tensor:
             if twin is not buffer:
                 if twin.argument:
                     raise Untraceable(f"this write may or may not reach the argument {twin.argument}, {TWIN_ADVICE}")
-                twin.doubt = str(self.recorder.builder.location)
+                twin.doubt = str(self.recorder.location)
         buffer.twins = []
 
     def _enter_graph(self) -> None:

@@ -57,7 +57,7 @@ class Tracer:
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.refusal:
             raise self.refusal
-        self.recorder.builder.location = self.recorder.stack.location()
+        self.recorder.location = self.recorder.stack.location()
         self.recorder.visible_errors = self._error_state.visible(self.recorder.stack.has_handler)
         if args and type(args[0]) is ComplexResult:
             return call_on_complex(self, function, args, kwargs)
@@ -106,7 +106,7 @@ class Tracer:
         """The error that ends this trace: the first one, placed at the user's line."""
         if not self.refusal:
             location = location or self.recorder.stack.location()
-            self.refusal = error_at(location, self.recorder.builder.name, cause)
+            self.refusal = error_at(location, self.recorder.name, cause)
         return self.refusal
 
     def _dispatch(self, function: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
@@ -127,9 +127,9 @@ class Tracer:
 
     def _record(self, function: Any, rule: Rule, args: Any, kwargs: Any) -> Any:
         try:
-            recorder, start = self.recorder, len(self.recorder.builder.ops)
+            recorder, start = self.recorder, len(self.recorder.ops)
             result = rule.apply(recorder, args, kwargs)
-            for op in recorder.builder.ops[start:] if recorder.visible_errors and function is not among_numbers else ():
+            for op in recorder.ops[start:] if recorder.visible_errors and function is not among_numbers else ():
                 require_no_errors(recorder, op)
             return result
         except CheckError:

@@ -7,31 +7,31 @@ from collections.abc import Sequence
 import numpy as np
 
 from motune.errors import ArgumentError, CheckError, IRError
+from motune.frontends.onnx.builder import Folded, Importer
 from motune.frontends.onnx.model import Model
 from motune.frontends.onnx.rules import RULES
-from motune.frontends.onnx.values import Emitter, Folded, Value
-from motune.ir.graph import Builder, Graph
+from motune.ir.builder import Value
+from motune.ir.graph import Graph
 from motune.ir.types import TensorType
 
 
 def import_model(model: Model, types: Sequence[TensorType], folded: Folded) -> Graph:
-    builder = Builder(model.name)
-    emitter = Emitter(builder, folded, model.stored_bytes)
+    builder = Importer(model.name, folded, model.stored_bytes)
     given = {port.name: type for port, type in zip(model.inputs, types, strict=True)}
     values: dict[str, Value] = {}
     try:
         for name, type in given.items():
-            values[name] = Value(emitter, builder.input(name, type))
+            values[name] = Value(builder, builder.input(name, type))
         for name, weight in model.weights.items():
-            values[name] = emitter.constant(weight)
+            values[name] = Value(builder, builder.add(weight))
     except IRError as error:
         raise ArgumentError(f"{model.file} ({name}): {error}") from None
     with np.errstate(all="ignore"):
         for node in model.nodes:
-            emitter.node, builder.location = node, model.locate(node)
+            builder.node, builder.location = node, model.locate(node)
             try:
                 operands = [values[name] if name else None for name in node.inputs]
-                values.update(zip(node.outputs, RULES[node.operator](emitter, operands), strict=False))
+                values.update(zip(node.outputs, RULES[node.operator](builder, operands), strict=False))
             except CheckError:
                 raise
             except (IRError, ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:

@@ -13,12 +13,11 @@ import numpy as np
 
 from motune.errors import ArgumentError
 from motune.frontends.arguments import ELEMENT_NAMES, PLAIN_ARRAYS, in_order, why_unsupported
+from motune.frontends.onnx.builder import Folded
 from motune.frontends.onnx.importer import import_model
 from motune.frontends.onnx.model import Model, Port
-from motune.frontends.onnx.values import Folded
-from motune.frontends.program import Call, Capture
+from motune.frontends.program import Call, Program
 from motune.ir.graph import Graph
-from motune.ir.interpreter import interpret_apart
 from motune.ir.types import Array, Shape, TensorType
 
 
@@ -44,7 +43,7 @@ class Import:
         return dict(zip(self.outputs, map(call.detached, results), strict=True))
 
 
-class ModelProgram:
+class ModelProgram(Program):
     """Takes the inputs by name or position, and returns a dict by output name. The interpreter is its original."""
 
     def __init__(self, model: Model) -> None:
@@ -81,12 +80,6 @@ class ModelProgram:
     def at(self, shapes: Sequence[Shape]) -> Import:
         types = [TensorType(port.dtype, shape) for port, shape in zip(self.model.inputs, shapes, strict=True)]
         return Import(import_model(self.model, types, self._folded), self.model.outputs)
-
-    def check(self, capture: Capture, call: Call) -> list[Array]:
-        return self.reference(capture, call)
-
-    def reference(self, capture: Capture, call: Call) -> list[Array]:
-        return interpret_apart(capture.graph, call.arrays)
 
     @property
     def original(self) -> Callable[..., Any]:

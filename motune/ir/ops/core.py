@@ -5,10 +5,12 @@ Operands broadcast as in NumPy, but dtypes never promote: a front end writes eac
 
 from __future__ import annotations
 
+import functools
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 
@@ -19,12 +21,20 @@ from motune.ir.readings import Readings
 from motune.ir.types import BOOL, Array, DType, Shape, TensorType, broadcast_shapes
 from motune.levels import level_named, native_level
 
+F = TypeVar("F")
+#: For the type rules that run most often. A program repeats a few operators on a few types.
+_remembered: Callable[[F], F] = cast(Any, functools.lru_cache(1024))
 
-class Operator(ABC):
+
+class Operator:
+    """It is no `ABC`, whose `isinstance` is several times slower, and passes test every op's class."""
+
     #: The name in the text form.
     mnemonic: ClassVar[str]
     #: Whether it must run, in its place, even if nothing uses its value.
     has_effect: ClassVar[bool] = False
+    #: The attributes that hold a graph, or may.
+    region_names: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def infer(self, *operands: TensorType) -> TensorType:
@@ -93,6 +103,7 @@ class Elementwise(Pointwise):
     mnemonic = "elementwise"
     function: str
 
+    @_remembered
     def infer(self, *operands: TensorType) -> TensorType:
         require(self.function in FUNCTIONS, f"there is no elementwise function {self.function!r}")
         function = FUNCTIONS[self.function]
@@ -180,6 +191,7 @@ class MatMul(Operator):
     #: The first of the ledger's cells that take its `Squares`, or −1 for none.
     cell: int = -1
 
+    @_remembered
     def infer(self, *operands: TensorType) -> TensorType:
         a, b = expect(operands, 2)
         dtype = common_dtype(a, b)

@@ -32,8 +32,15 @@ class Term(enum.IntEnum):
     MAXIMUM = 2
 
 
+class LedgerOperator(Operator):
+    """An operator whose value is that of a cell."""
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.zeros(())
+
+
 @dataclass(frozen=True)
-class Cell(Operator):
+class Cell(LedgerOperator):
     """One cell, for a `Tally` to add to."""
 
     mnemonic = "cell"
@@ -43,9 +50,6 @@ class Cell(Operator):
         expect(operands, 0)
         _require_cell(self.number)
         return CELL
-
-    def evaluate(self, *operands: Array) -> Array:
-        return np.zeros(())
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ class Tally(Pointwise):
 
 
 @dataclass(frozen=True)
-class Measure(Operator):
+class Measure(LedgerOperator):
     """Adds the squares of an array that is already in memory to a cell."""
 
     mnemonic = "measure"
@@ -82,12 +86,9 @@ class Measure(Operator):
         _require_cell(self.cell)
         return CELL
 
-    def evaluate(self, *operands: Array) -> Array:
-        return np.zeros(())
-
 
 @dataclass(frozen=True, eq=False)
-class Estimate(Operator):
+class Estimate(LedgerOperator):
     """Applies `terms` to the ledger in order, and returns the last one's target.
 
     It ignores the values of its operands. They make it wait for the tallies that come before them.
@@ -104,9 +105,6 @@ class Estimate(Operator):
         is_inside = (terms[:, :4] >= (0, 0, ONE, ONE)) & (terms[:, :4] < (len(Term), *[MAX_CELLS] * 3))
         require(bool(is_inside.all()), "a term has an unknown kind or cell")
         return CELL
-
-    def evaluate(self, *operands: Array) -> Array:
-        return np.zeros(())
 
     def apply(self, cells: Array) -> Array:
         """The definition, in place. `cells` may have a second axis, for several ledgers at once."""

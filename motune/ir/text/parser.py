@@ -67,7 +67,7 @@ class _Parser:
         self.builder = Builder("")
         self.values: dict[str, Op] = {}
         self.depth = self.ops = 0
-        self.operators = {kind.mnemonic: kind for kind in _operator_classes(Operator)}
+        self.operators: dict[str, Any] = {kind.mnemonic: kind for kind in _operator_classes(Operator)}
         self.readers: dict[Any, Callable[[], Any]] = {
             str: self.string,
             int: self.integer,

@@ -82,7 +82,9 @@ class Fixed:
 
 
 @dataclass(frozen=True)
-class Emitter:
+class FixedPoint:
+    """Adds the integer ops that compute on `Stored` and `Fixed` values."""
+
     builder: Builder
 
     def constant(self, value: Array | int, dtype: DType = I32) -> Op:

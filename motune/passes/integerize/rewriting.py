@@ -24,9 +24,9 @@ from motune.ir.ops.integers import I64, Dequantise, Quantise
 from motune.ir.plan import LEVEL, NARROW, STORAGE, WIDE, Plan
 from motune.ir.types import Array
 from motune.passes.integerize import rules as kinds
-from motune.passes.integerize.fixed import BOUND, Emitter, Fixed, Grid, Stored
-from motune.passes.integerize.regions import Region
+from motune.passes.integerize.fixed import BOUND, Fixed, FixedPoint, Grid, Stored
 from motune.passes.integerize.rowwise import Normalisation, Softmax
+from motune.passes.integerize.subgraphs import Subgraph
 
 _PEAKS = {WIDE: 2**15 - 1, NARROW: 2**7 - 1}
 #: A table for a wide tensor has 4,096 entries.
@@ -67,7 +67,7 @@ class _Rewriter:
         self.ranges = dict(zip(self.rules.tensors, ranges, strict=True))
         self.peaks, self.ids = _peaks(graph, plan), execution_ids(graph)
         self.builder = Builder(graph.name, graph.inputs)
-        self.e, self.add = Emitter(self.builder), self.builder.add
+        self.e, self.add = FixedPoint(self.builder), self.builder.add
         self.kept: dict[Op, Op] = {op: op for op in graph.inputs}
         self.pending: dict[Op, Fixed] = {}
         self.stores: dict[tuple[Op, int], Stored] = {}
@@ -185,7 +185,7 @@ class _Rewriter:
                 whole = self._on(source, grid := self._grid(op, peak))
                 for update in updates:
                     whole = self.add(update.operator, whole, self._on(update.operands[1], grid))
-            case Region(source) as function:
+            case Subgraph(source) as function:
                 x = self.stored(source, min(self.peaks[source], _TABLE_PEAK))
                 table = function(x.grid.values, is_pointwise=True)
                 grid = self._grid(op, peak, np.nanmin(table), np.nanmax(table))

@@ -14,7 +14,7 @@ import numpy as np
 from motune.ir.graph import Op
 from motune.ir.ops.core import Broadcast, Pointwise, Reduce, Reshape
 from motune.ir.types import Array
-from motune.passes.integerize.regions import Region, Statics
+from motune.passes.integerize.subgraphs import Statics, Subgraph
 
 #: The most ops in a region. Longer rows would overflow the sums of their squares.
 _MAX_OPS, MAX_ROW = 24, 1 << 14
@@ -57,7 +57,7 @@ def recognise(root: Op, statics: Statics) -> Normalisation | Softmax | None:
         return None
     found = None
     for source in _sources(root, statics):
-        region, random = Region(source, root, statics), np.random.default_rng(0)
+        region, random = Subgraph(source, root, statics), np.random.default_rng(0)
         probe, test = random.standard_normal((2, *root.type.shape))
         with np.errstate(all="ignore"):
             tests = [(x, region(x)) for x in (test + 0.5, _LARGE * test)]
@@ -87,7 +87,7 @@ def _sources(root: Op, statics: Statics) -> Iterator[Op]:
             yield from (x for x in frontier if x.type.shape == root.type.shape and x.type.dtype.kind == "f")
 
 
-def _guesses(region: Region, probe: Array) -> Iterator[Normalisation | Softmax]:
+def _guesses(region: Subgraph, probe: Array) -> Iterator[Normalisation | Softmax]:
     rows = tuple(range(probe.ndim - 1))
     large, small = region(1e6 * probe), region(1e-9 * probe)
     for is_centred in (False, True):

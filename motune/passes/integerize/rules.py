@@ -15,8 +15,8 @@ from motune.ir.ops.core import Cast, Elementwise, Input, MatMul, Pointwise, Redu
 from motune.ir.ops.effects import Check
 from motune.ir.ops.indexing import Take
 from motune.ir.types import Array
-from motune.passes.integerize.regions import Region, Statics
 from motune.passes.integerize.rowwise import Normalisation, Softmax, recognise
+from motune.passes.integerize.subgraphs import Statics, Subgraph
 
 #: Past this, the sums of even the coarsest operands could overflow.
 MAX_DEPTH = 1 << 22
@@ -69,8 +69,10 @@ class Assembly:
     updates: tuple[Op, ...]
 
 
-#: A `Region` is a function of single elements, which becomes a table.
-Rule = Kept | Entry | Moved | Product | Combined | Total | Affine | Clamp | Assembly | Region | Normalisation | Softmax
+#: A `Subgraph` is a function of single elements, which becomes a table.
+Rule = (
+    Kept | Entry | Moved | Product | Combined | Total | Affine | Clamp | Assembly | Subgraph | Normalisation | Softmax
+)
 
 
 @dataclass(frozen=True)
@@ -152,7 +154,7 @@ class _Matcher:
                     updates.append(updates[-1].operands[0])
                 return Assembly(updates[-1].operands[0], tuple(updates[::-1]))
             case _ if is_curved:
-                return Region(source, op, self.statics)
+                return Subgraph(source, op, self.statics)
             case _ if linear := self._linear(op):
                 return linear
             case Elementwise("multiply" | "divide" | "exp") if found := recognise(op, self.statics):

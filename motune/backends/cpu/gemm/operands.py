@@ -16,7 +16,8 @@ from motune.backends.cpu.runner import Runner
 from motune.backends.cpu.schedule import Step, encode
 from motune.backends.cpu.tasks import Word, walk_words
 from motune.backends.llvm.emitter import CACHE_LINE
-from motune.backends.tensors import Address, Buffer, Tensor, axes_of, merge_axes
+from motune.backends.tensors import Address, Buffer, Tensor
+from motune.ir.strides import axes_of, merge_axes
 from motune.ir.types import Array
 
 #: Lines this many bytes apart fall on few of the L1 cache's sets.

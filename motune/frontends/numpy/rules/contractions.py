@@ -20,11 +20,11 @@ from motune.frontends.numpy.rules.linalg import inv
 from motune.frontends.numpy.rules.operands import as_tensor, deliver, integers, read_as
 from motune.frontends.numpy.rules.picking import diagonal
 from motune.frontends.numpy.rules.shapes import at_least, expand_dims, hollow, moveaxis, transpose
-from motune.frontends.numpy.rules.systems import require_all
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
+from motune.ir.builder import Value, where
 from motune.ir.graph import Op
-from motune.ir.ops.core import Broadcast, MatMul, Reduce, Reshape, Select, Transpose
+from motune.ir.ops.core import Broadcast, MatMul, Reduce, Reshape, Transpose
 from motune.ir.ops.effects import BRANCH
 from motune.ir.types import BOOL, INDEX, DType
 
@@ -113,18 +113,16 @@ def _require_in_range(r: Recorder, factors: Sequence[_Factor], groups: Iterable[
     overflow and from underflow.
     """
 
-    def exponent(x: Op) -> Op:
-        sizes = r.add(Select(), r.apply("equal", x, x), r.apply("absolute", x), r.scalar(0, x.type.dtype))
-        return r.apply("log2", r.add(Reshape(()), r.add(Reduce("maximum", tuple(range(x.type.rank))), sizes)))
+    def exponent(x: Value) -> Value:
+        return where(x.is_nan, 0, abs(x)).reduce("maximum", range(x.rank)).reshape(()).apply("log2")
 
-    exponents = {x.members: exponent(x.value) for x in factors}
-    conditions = [r.apply("less", x, math.inf) for x in exponents.values()]
+    exponents = {x.members: exponent(Value(r, x.value)) for x in factors}
+    conditions = [x < math.inf for x in exponents.values()]
     for group in groups:
-        total = functools.reduce(functools.partial(r.apply, "add"), (x for bit, x in exponents.items() if bit & group))
-        is_near = r.apply("less", r.apply("absolute", total), np.finfo(total.type.dtype).maxexp - _HEADROOM)
-        conditions.append(r.apply("bitwise_or", is_near, r.apply("equal", total, -math.inf)))
+        total = functools.reduce(operator.add, (x for bit, x in exponents.items() if bit & group))
+        conditions.append((abs(total) < np.finfo(total.dtype).maxexp - _HEADROOM) | total.apply("equal", -math.inf))
     cause = "these operands are multiplied in a faster order, which leaves the range of floats on such data"
-    require_all(r, BRANCH, f"{cause}; scale them, or write the products in their order", *conditions)
+    r.check(BRANCH, r.all(*(x.op for x in conditions)), f"{cause}; scale them, or write the products in their order")
 
 
 def _without_repeats(a: Tensor, labels: str) -> tuple[Tensor, str]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from motune.frontends import decompositions
 from motune.frontends.numpy.proxies import COMPARISONS
 from motune.frontends.numpy.recorder import Recorder, Untraceable
 from motune.frontends.numpy.rules.operands import (
@@ -19,11 +20,13 @@ from motune.frontends.numpy.rules.operands import (
     deliver,
     promotion_type,
     read_as,
+    value_of,
     weak_or_tensor,
     write_where,
 )
 from motune.frontends.numpy.rules.table import attribute, rule
 from motune.frontends.numpy.tensor import Form, Tensor
+from motune.ir.builder import Value
 from motune.ir.graph import Op
 from motune.ir.ops.core import Broadcast, Constant, Reshape, Select
 from motune.ir.ops.functions import FUNCTIONS
@@ -58,21 +61,13 @@ def _power(r: Recorder, x: Op, y: Op) -> Op:
     if x.type.dtype.kind != "f":
         if exponent is None or exponent < 0:
             raise Untraceable("a power of integers needs a fixed exponent of 0 or more; convert the base to float")
-        return _repeated_product(r, x, exponent)
+        return decompositions.integer_power(Value(r, x), exponent).op
     # NumPy too takes the root of an array, where it gives a scalar to `pow`. They differ at -inf.
     if exponent == 0.5 and x.type.shape:
         return r.apply("sqrt", x)
     if exponent is None or exponent % 1 or abs(exponent) > _MAX_UNROLLED_POWER or exponent != exponent:
         return r.apply("power", x, y)
-    return _repeated_product(r, x if exponent >= 0 else r.apply("divide", 1, x), int(abs(exponent)))
-
-
-def _repeated_product(r: Recorder, x: Op, count: int) -> Op:
-    if count <= 1:
-        return x if count else r.add(Broadcast(x.type.shape), r.scalar(1, x.type.dtype))
-    half = _repeated_product(r, x, count // 2)
-    square = r.apply("multiply", half, half)
-    return r.apply("multiply", square, x) if count % 2 else square
+    return decompositions.integer_power(Value(r, x) if exponent >= 0 else 1 / Value(r, x), int(abs(exponent))).op
 
 
 #: Formulas for the ufuncs that the IR lacks, by ufunc and the kinds of dtype that they cover.
@@ -104,7 +99,7 @@ _DECOMPOSITIONS: list[tuple[np.ufunc, str, Callable[..., Op]]] = [
     (np.isnan, "biuf", lambda r, x: r.apply("not_equal", x, x)),
     (np.isinf, "f", lambda r, x: r.apply("equal", r.apply("absolute", x), np.inf)),
     (np.isinf, "biu", _always(False)),
-    (np.isfinite, "f", lambda r, x: r.apply("less", r.apply("absolute", x), np.inf)),
+    (np.isfinite, "f", Recorder.is_finite),
     (np.isfinite, "biu", _always(True)),
 ]
 
@@ -207,14 +202,13 @@ def clip(
     given = {"maximum": min if a_min is None else a_min, "minimum": max if a_max is None else a_max}
     if a.dtype.kind in "iu":
         # A Python int beyond the range on its own side is no bound.
-        low, high, limits = *given.values(), np.iinfo(a.dtype.name)
-        given["maximum"] = None if type(low) is int and low <= limits.min else low
-        given["minimum"] = None if type(high) is int and high >= limits.max else high
+        low, high, ends = *given.values(), np.iinfo(a.dtype.name)
+        given["maximum"] = None if type(low) is int and low <= ends.min else low
+        given["minimum"] = None if type(high) is int and high >= ends.max else high
     bounds = {function: weak_or_tensor(r, bound) for function, bound in given.items() if bound is not None}
-    value = read_as(r, a, common_dtype(a, *bounds.values()))
-    for function, bound in bounds.items():
-        value = r.apply(function, value, read_as(r, bound, value.type.dtype))
-    return deliver(r, value, out, like=[a, *bounds.values()])
+    value = value_of(r, a, common_dtype(a, *bounds.values()))
+    limits = (value_of(r, bounds[function], value.dtype) if function in bounds else None for function in given)
+    return deliver(r, decompositions.clip(value, *limits).op, out, like=[a, *bounds.values()])
 
 
 @rule(np.round, np.around, np.ndarray.round)

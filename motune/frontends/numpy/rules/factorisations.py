@@ -12,6 +12,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from motune.frontends.numpy.indirect import Diagonal
 from motune.frontends.numpy.recorder import Recorder
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.graph import Op
@@ -151,9 +152,7 @@ def flipped(a: Tensor) -> Tensor:
 
 
 def diagonal(recorder: Recorder, a: Op) -> Op:
-    *batch, n, _ = a.type.shape
-    flat = recorder.add(Reshape((*batch, n * n)), a)
-    return recorder.add(Slice((0,) * (len(batch) + 1), (*batch, n), (*[1] * len(batch), n + 1)), flat)
+    return Diagonal().read(recorder, a)
 
 
 def triangle_mask(recorder: Recorder, n: int, lower: bool) -> Op:

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from motune.frontends import decompositions
 from motune.frontends.numpy.recorder import Recorder, Untraceable
 from motune.frontends.numpy.rules.creation import array
 from motune.frontends.numpy.rules.indexing import along, getitem
-from motune.frontends.numpy.rules.operands import as_tensor, deliver, integers, join, read_as
+from motune.frontends.numpy.rules.operands import as_tensor, deliver, integers, value_of
 from motune.frontends.numpy.rules.picking import along_axis, take
 from motune.frontends.numpy.rules.shapes import at_least, expand_dims, flatten, transpose
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Tensor
-from motune.ir.ops.core import Broadcast, Reshape, Update
+from motune.ir.builder import Value, replaced
+from motune.ir.ops.core import Broadcast, Reshape
 
 
 def _parts(r: Recorder, arrays: Any) -> list[Tensor]:
@@ -33,8 +34,8 @@ def concatenate(r: Recorder, arrays: Any, axis: int | None = 0, out: Any = None,
             raise Untraceable("joining scalars with axis=None cannot be traced; make arrays of them first")
         parts, axis = [flatten(part) for part in parts], 0
     common = np.result_type(*(part.dtype for part in parts)) if out is None else out.dtype
-    values = [read_as(r, part, common if dtype is None else np.dtype(dtype)) for part in parts]
-    return deliver(r, join(r, values, normalize_axis_index(axis, parts[0].rank)), out, like=parts)
+    values = [value_of(r, part, common if dtype is None else np.dtype(dtype)) for part in parts]
+    return deliver(r, decompositions.concatenate(values, normalize_axis_index(axis, parts[0].rank)).op, out, like=parts)
 
 
 @rule(np.stack, takes_recorder=True)
@@ -91,10 +92,7 @@ def block(r: Recorder, arrays: Any) -> Tensor:
 def tile(a: Tensor, reps: Any) -> Tensor:
     r, counts = a.recorder, integers(reps)
     a = at_least(len(counts), a)
-    pairs = list(zip((1,) * (a.rank - len(counts)) + counts, a.shape, strict=True))
-    once = r.add(Reshape(tuple(n for _, extent in pairs for n in (1, extent))), a.read())
-    copies = r.add(Broadcast(tuple(n for pair in pairs for n in pair)), once)
-    return Tensor.fresh(r, r.add(Reshape(tuple(map(math.prod, pairs))), copies), [a])
+    return Tensor.fresh(r, decompositions.tile(Value(r, a.read()), (1,) * (a.rank - len(counts)) + counts).op, [a])
 
 
 @rule(np.repeat, np.ndarray.repeat)
@@ -137,23 +135,22 @@ def pad(a: Tensor, pad_width: Any, mode: Any = "constant", *, constant_values: A
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise Untraceable(f"np.pad cannot be traced with mode={mode!r}; use constant, edge, reflect, symmetric or wrap")
     margins = [integers(pair) for pair in np.broadcast_to(widths.concrete(), (a.rank, 2))]
-    fills = as_tensor(r, constant_values)
-    padded = a
+    if any(width < 0 for pair in margins for width in pair):
+        raise ValueError("a width of np.pad is negative")
+    fills, padded = as_tensor(r, constant_values), Value(r, a.read())
     if mode == "constant" and not fills.rank:
-        shape = tuple(extent + sum(pair) for extent, pair in zip(a.shape, margins, strict=True))
-        frame = r.add(Broadcast(shape), read_as(r, fills, a.dtype))
-        inside = Update(tuple(before for before, _ in margins), (1,) * a.rank)
-        return Tensor.fresh(r, r.add(inside, frame, a.read()), [a])
-    for axis, (before, after) in enumerate(margins):
+        before, after = ([pair[end] for pair in margins] for end in (0, 1))
+        return Tensor.fresh(r, decompositions.pad(padded, before, after, value_of(r, fills, a.dtype)).op, [a])
+    for axis, pair in enumerate(margins):
         if mode == "constant":
-            ends = [getitem(array(fills).view(Broadcast((a.rank, 2))), (axis, end)) for end in (0, 1)]
-            shapes = [(*padded.shape[:axis], width, *padded.shape[axis + 1 :]) for width in (before, after)]
-            head, tail = (end.view(Broadcast(shape)) for end, shape in zip(ends, shapes, strict=True))
-        else:
-            sources = np.pad(np.arange(a.shape[axis]), (before, after), mode)
-            head, tail = (take(padded, part, axis) for part in (sources[:before], sources[len(sources) - after :]))
-        padded = concatenate(r, [head, padded, tail], axis, dtype=a.dtype)
-    return Tensor.fresh(r, padded.read(), [a])
+            ends = (
+                value_of(r, getitem(array(fills).view(Broadcast((a.rank, 2))), (axis, end)), a.dtype) for end in (0, 1)
+            )
+            head, tail = (end.broadcast(replaced(padded.shape, axis, n)) for end, n in zip(ends, pair, strict=True))
+            padded = decompositions.concatenate([head, padded, tail], axis)
+        elif any(pair):
+            padded = decompositions.pad_with_copies(padded, axis, pair[0], pair[1], mode)
+    return Tensor.fresh(r, padded.op, [a])
 
 
 @rule(np.meshgrid)

@@ -21,7 +21,7 @@ from motune.frontends.numpy.rules.factorisations import (
     working_copy,
 )
 from motune.frontends.numpy.rules.host import call_host
-from motune.frontends.numpy.rules.operands import as_tensor, read_as, require
+from motune.frontends.numpy.rules.operands import as_tensor, read_as
 from motune.frontends.numpy.rules.shapes import at_least
 from motune.frontends.numpy.rules.systems import (
     fold_last,
@@ -196,7 +196,7 @@ def _solve(a: Tensor, b: Tensor, dtype: DType, structure: str | None, lower: boo
             "numpy.linalg.cond", r, _as_assumed(_copy(a, _DOUBLE), _READ_AS.get(structure, structure), lower), 1
         )
         is_mild = r.apply("less", condition.read(), 0.1 / float(np.finfo(dtype).eps))
-        require(r, is_mild, BRANCH, "the matrix is ill-conditioned, which gives a warning that the program can see")
+        r.require(is_mild, BRANCH, "the matrix is ill-conditioned, which gives a warning that the program can see")
     solver, x = Solver(r, [a, b]), right_hand_side(require_square(a), b, dtype)
     if structure in ("pos", "positive definite"):
         solver.cholesky_solve(_upper_factor(solver, a, lower, dtype), x)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +10,7 @@ import numpy as np
 from motune.frontends.numpy.proxies import BITWISE, COMPARISONS, among_numbers
 from motune.frontends.numpy.recorder import Recorder
 from motune.frontends.numpy.rules.elementwise import apply_ufunc
-from motune.frontends.numpy.rules.operands import fits, promotion_type, read_as, require
+from motune.frontends.numpy.rules.operands import fits, promotion_type, read_as
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.graph import Op
@@ -32,44 +30,36 @@ def arithmetic(r: Recorder, ufunc: np.ufunc, *operands: Any) -> Tensor:
         # Python's arithmetic takes a bool for an int.
         operands = tuple(number(np.multiply, x, 1) if _is_traced_bool(x) else x for x in operands)
     if ufunc in (np.divide, np.floor_divide, np.remainder) and _is_traced_or(operands[1], 0):
-        require(r, r.apply("not_equal", read_as(r, operands[1], _FLOAT), 0), "zero", "division by zero")
+        r.require(r.apply("not_equal", read_as(r, operands[1], _FLOAT), 0), "zero", "division by zero")
     if ufunc in COMPARISONS.values() and {int, float} == {*map(promotion_type, operands)}:
         for x in (x for x in operands if promotion_type(x) is int and (isinstance(x, Tensor) or abs(x) >= 2**53)):
             is_exact = r.apply("less", r.apply("absolute", read_as(r, x, _FLOAT)), 2**53)
-            require(r, is_exact, BRANCH, f"a Python int that is compared with a float does not fit one, {_WIDTH}")
+            r.require(is_exact, BRANCH, f"a Python int that is compared with a float does not fit one, {_WIDTH}")
 
     result = number(ufunc, *operands)
     if ufunc is np.power and result.dtype == _FLOAT:
         _check_power(r, result.read(), *operands)
     elif result.dtype.kind == "i" and ufunc not in (*BITWISE.values(), np.invert, np.remainder, np.positive):
         exact = r.apply(ufunc.__name__, *(read_as(r, x, _FLOAT) for x in operands))
-        require(r, fits(r, exact, result.dtype), BRANCH, f"a Python int does not fit 64 bits, {_WIDTH}")
+        r.require(fits(r, exact, result.dtype), BRANCH, f"a Python int does not fit 64 bits, {_WIDTH}")
     return result
 
 
 def _check_power(r: Recorder, result: Op, base: Any, exponent: Any) -> None:
-    def unless(kind: str, cause: str, *conditions: Op) -> None:
-        fails = functools.reduce(functools.partial(r.apply, "bitwise_and"), conditions, are_finite)
-        require(r, r.apply("invert", fails), kind, cause)
-
     x, y = (read_as(r, operand, _FLOAT) for operand in (base, exponent))
-    are_finite = r.apply("bitwise_and", is_finite(r, x), is_finite(r, y))
+    are_finite = r.all(r.is_finite(x), r.is_finite(y))
     if isinstance(exponent, Tensor) or exponent < 0:
-        unless("zero", "zero has no negative power", r.apply("equal", x, 0), r.apply("less", y, 0))
+        r.forbid("zero", "zero has no negative power", are_finite, r.apply("equal", x, 0), r.apply("less", y, 0))
     if isinstance(exponent, Tensor) or exponent % 1:
         cause = "this power of a negative number is complex, which is not compiled; use np.power for a NaN"
-        unless(BRANCH, cause, r.apply("less", x, 0), r.apply("not_equal", y, r.apply("floor", y)))
-    unless("overflow", "a power is too large for a float", r.apply("invert", is_finite(r, result)))
-
-
-def is_finite(r: Recorder, x: Op) -> Op:
-    return r.apply("less", r.apply("absolute", x), math.inf)
+        r.forbid(BRANCH, cause, are_finite, r.apply("less", x, 0), r.apply("not_equal", y, r.apply("floor", y)))
+    r.forbid("overflow", "a power is too large for a float", are_finite, r.apply("invert", r.is_finite(result)))
 
 
 def stays_in_range(r: Recorder, op: Op) -> Op:
     """Whether an elementwise op on integers surely does not wrap around."""
     exact = r.add(op.operator, *(r.cast(x, _FLOAT) for x in op.operands))
-    return r.apply("bitwise_or", fits(r, exact, op.type.dtype), r.apply("invert", is_finite(r, exact)))
+    return r.apply("bitwise_or", fits(r, exact, op.type.dtype), r.apply("invert", r.is_finite(exact)))
 
 
 def _is_traced_bool(x: Any) -> bool:

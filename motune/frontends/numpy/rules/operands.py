@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from motune.frontends.arguments import ELEMENT_NAMES, PLAIN_ARRAYS, why_unsupported
+from motune.frontends.decompositions import concatenate
 from motune.frontends.nesting import leaves
 from motune.frontends.numpy.recorder import Recorder, Untraceable
 from motune.frontends.numpy.tensor import Form, Tensor
+from motune.ir.builder import Value
 from motune.ir.graph import Op
-from motune.ir.ops.core import Broadcast, Reduce, Reshape, Select, Update
+from motune.ir.ops.core import Reshape, Select
 from motune.ir.ops.effects import BRANCH
 from motune.ir.types import DTYPES, DType, Shape
 
@@ -29,7 +31,7 @@ def as_tensor(recorder: Recorder, value: Any) -> Tensor:
         parts = [as_tensor(recorder, item) for item in value]
         dtype = np.result_type(*(part.dtype for part in parts))
         rows = [recorder.add(Reshape((1, *part.shape)), recorder.cast(part.read(), dtype)) for part in parts]
-        return Tensor.fresh(recorder, join(recorder, rows, axis=0))
+        return Tensor.fresh(recorder, concatenate([Value(recorder, row) for row in rows], 0).op)
     array = np.asanyarray(value)
     if type(array) not in PLAIN_ARRAYS or array.dtype not in ELEMENT_NAMES:
         raise Untraceable(f"an operand {why_unsupported(array)}")
@@ -68,6 +70,10 @@ def read_as(recorder: Recorder, x: Tensor | int | float, dtype: DType) -> Op:
     return recorder.scalar(x.concrete(), dtype) if x.is_static and not x.rank else recorder.cast(x.read(), dtype)
 
 
+def value_of(recorder: Recorder, x: Tensor | int | float, dtype: DType) -> Value:
+    return Value(recorder, read_as(recorder, x, dtype))
+
+
 def fits(r: Recorder, x: Op, dtype: DType) -> Op:
     """Whether integers or floats surely lie in an integer type's range. In float64, int64's very ends do not."""
     limits, wide = np.iinfo(dtype.name), r.cast(x, DTYPES["f64"])
@@ -78,7 +84,7 @@ def require_fit(scalar: Tensor, dtype: DType) -> None:
     """Checks that an integer type holds a number. If not, NumPy wraps it in some places, and raises in others."""
     if dtype.kind in "iu" and not scalar.is_static and not np.can_cast(scalar.dtype, dtype):
         cause = f"this number does not fit {dtype}, and only ones that do are compiled; convert it with .astype"
-        require(scalar.recorder, fits(scalar.recorder, scalar.read(), dtype), BRANCH, cause)
+        scalar.recorder.require(fits(scalar.recorder, scalar.read(), dtype), BRANCH, cause)
 
 
 def deliver(recorder: Recorder, value: Op, out: Any, like: Sequence[Any] = ()) -> Tensor:
@@ -93,29 +99,6 @@ def deliver(recorder: Recorder, value: Op, out: Any, like: Sequence[Any] = ()) -
 def write_where(target: Tensor, value: Op, mask: Op) -> None:
     r = target.recorder
     target.write(r.add(Select(), mask, r.cast(value, target.dtype), target.read()))
-
-
-def require(r: Recorder, condition: Op, kind: str, cause: str) -> None:
-    """Check at run time that every element of a condition holds."""
-    if condition.type.size:
-        everywhere = (
-            r.add(Reduce("minimum", tuple(range(condition.type.rank))), condition) if condition.type.rank else condition
-        )
-        r.check(kind, r.add(Reshape(()), everywhere), cause)
-
-
-def join(recorder: Recorder, parts: Sequence[Op], axis: int) -> Op:
-    """Concatenate values of one dtype."""
-    if len({(part.type.rank, part.type.shape[:axis], part.type.shape[axis + 1 :]) for part in parts}) > 1:
-        raise ValueError(f"the shapes {', '.join(str(part.type.shape) for part in parts)} do not line up")
-    first = parts[0].type
-    shape = (*first.shape[:axis], sum(part.type.shape[axis] for part in parts), *first.shape[axis + 1 :])
-    whole = recorder.add(Broadcast(shape), recorder.scalar(0, first.dtype))
-    starts = [0] * first.rank
-    for part in parts:
-        whole = recorder.add(Update(tuple(starts), (1,) * first.rank), whole, part)
-        starts[axis] += part.type.shape[axis]
-    return whole
 
 
 def integers(value: Any) -> Shape:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from motune.frontends import decompositions
 from motune.frontends.numpy.indirect import Diagonal, Sliding
 from motune.frontends.numpy.recorder import Untraceable
 from motune.frontends.numpy.rules.creation import array
@@ -83,12 +84,12 @@ view_rule(np.fliplr)(functools.partial(flip, axis=1))
 def array_split(a: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     axis = normalize_axis_index(axis, a.rank)
     extent, cuts = a.shape[axis], integers(indices_or_sections)
-    if isinstance(indices_or_sections, int | np.integer):
-        if cuts[0] < 1:
-            raise ValueError("the number of sections must be larger than 0")
-        size, longer = divmod(extent, cuts[0])
-        cuts = tuple(i * size + min(i, longer) for i in range(1, cuts[0]))
-    return [along(a, axis, slice(start, stop)) for start, stop in itertools.pairwise((0, *cuts, extent))]
+    if not isinstance(indices_or_sections, int | np.integer):
+        return [along(a, axis, slice(start, stop)) for start, stop in itertools.pairwise((0, *cuts, extent))]
+    if cuts[0] < 1:
+        raise ValueError("the number of sections must be larger than 0")
+    parts = decompositions.split(extent // cuts[0] + (part < extent % cuts[0]) for part in range(cuts[0]))
+    return [along(a, axis, slice(part.start, part.stop)) for part in parts]
 
 
 @view_rule(np.split)

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from motune.frontends import decompositions
 from motune.frontends.numpy.indirect import Window
-from motune.frontends.numpy.recorder import Recorder, Untraceable
-from motune.frontends.numpy.rules.operands import read_as, require
+from motune.frontends.numpy.recorder import Untraceable
+from motune.frontends.numpy.rules.operands import read_as, value_of
 from motune.frontends.numpy.tensor import Tensor
+from motune.ir.builder import Value
 from motune.ir.graph import Op
-from motune.ir.ops.core import Cast, Constant, Elementwise, Reshape, Select
+from motune.ir.ops.core import Cast, Constant, Elementwise, Reshape
 from motune.ir.ops.effects import BRANCH
 from motune.ir.types import INDEX, Array
 
@@ -37,10 +39,11 @@ def in_range(indices: Tensor, extent: int) -> Op | Array:
         if (stray := fixed[(fixed < -extent) | (fixed >= extent)]).size:
             raise IndexError(f"index {stray[0]} is out of bounds for an axis with size {extent}")
         return np.where(fixed < 0, fixed + extent, fixed)
-    value = read_as(r, indices, INDEX)
-    is_inside = r.apply("bitwise_and", r.apply("greater_equal", value, -extent), r.apply("less", value, extent))
-    require(r, is_inside, "index", f"an index is out of bounds for an axis with size {extent}")
-    return _from_start(r, value, extent)
+    value = value_of(r, indices, INDEX)
+    r.require(
+        decompositions.is_index(value, extent).op, "index", f"an index is out of bounds for an axis with size {extent}"
+    )
+    return decompositions.from_start(value, extent).op
 
 
 def element_window(index: Tensor, axis: int, extent: int) -> Window:
@@ -67,18 +70,14 @@ def slice_window(bounds: slice, axis: int, extent: int) -> Window:
     if abs(span) > extent:
         raise IndexError(f"a slice of {abs(span)} elements does not fit an axis with size {extent}")
 
-    first, end = _from_start(r, start, extent), _from_start(r, stop, extent)
+    first, end = (decompositions.from_start(Value(r, bound), extent).op for bound in (start, stop))
     # The span is measured again, since a bound may have overflowed, or may count from the other end.
     is_whole = r.apply("equal", r.apply("subtract", end, first), span)
     low, high, limit = (first, end, extent) if offsets.step > 0 else (end, first, extent - 1)
     is_inside = r.apply("bitwise_and", r.apply("greater_equal", low, 0), r.apply("less_equal", high, limit))
-    require(r, r.apply("bitwise_and", is_whole, is_inside), BRANCH, _CUT_SHORT)
+    r.require(r.apply("bitwise_and", is_whole, is_inside), BRANCH, _CUT_SHORT)
     positions = r.apply("add", first, r.constant(np.array(offsets, INDEX)))
     return Window(axis, bounds.start.read(), len(offsets), offsets.step, positions)
-
-
-def _from_start(r: Recorder, index: Op, extent: int) -> Op:
-    return r.add(Select(), r.apply("less", index, 0), r.apply("add", index, extent), index)
 
 
 def _terms(value: Op, depth: int = _MAX_DEPTH) -> Counter[Op | None]:

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from motune.frontends import decompositions
 from motune.frontends.numpy.recorder import Recorder, Untraceable
 from motune.frontends.numpy.rules.elementwise import compute, isclose
 from motune.frontends.numpy.rules.operands import as_tensor, deliver, integers, read_as, weak_or_tensor
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
+from motune.ir.builder import Value
 from motune.ir.graph import Op
 from motune.ir.ops.core import Broadcast, Reduce, Reshape, Select
 from motune.ir.types import BOOL, DTYPES, INDEX, DType
@@ -53,7 +55,7 @@ class Reduction:
         if dtype.kind != "f":
             raise Untraceable(f"an average in {dtype} cannot be traced; give a float dtype, or none")
         if not self.mask:
-            return r.apply("divide", self.fold("add", x), max(self.count - ddof, 0))
+            return decompositions.mean(Value(r, x), self.axes, ddof).op
         count = r.cast(r.add(Reduce("add", self.axes), r.cast(self.mask, INDEX)), dtype)
         return r.apply("divide", self.fold("add", x), r.apply("maximum", r.apply("subtract", count, ddof), 0))
 

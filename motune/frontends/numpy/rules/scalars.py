@@ -11,8 +11,8 @@ import numpy as np
 from motune.frontends.numpy.recorder import Recorder, Untraceable
 from motune.frontends.numpy.rules.creation import asarray
 from motune.frontends.numpy.rules.elementwise import compute
-from motune.frontends.numpy.rules.numbers import arithmetic, is_finite
-from motune.frontends.numpy.rules.operands import as_tensor, read_as, require
+from motune.frontends.numpy.rules.numbers import arithmetic
+from motune.frontends.numpy.rules.operands import as_tensor, read_as
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.graph import Op
@@ -75,20 +75,16 @@ def _math(function: str, r: Recorder, *arguments: Any) -> Tensor:
         return arithmetic(r, np.divide, *(_math("log", r, x) for x in arguments))
     result = r.apply(function, *operands)
 
-    def require_unless(kind: str, cause: str, *conditions: Op) -> None:
-        fails = functools.reduce(functools.partial(r.apply, "bitwise_and"), conditions)
-        require(r, r.apply("invert", fails), kind, cause)
-
     # Where NumPy makes a NaN of numbers, or an infinity of finite ones, `math` raises.
     are_numbers = (r.apply("equal", x, x) for x in operands)
-    require_unless("value", "math domain error", r.apply("not_equal", result, result), *are_numbers)
-    turns_infinite = r.apply("invert", is_finite(r, result)), *(is_finite(r, x) for x in operands)
+    r.forbid("value", "math domain error", r.apply("not_equal", result, result), *are_numbers)
+    turns_infinite = r.apply("invert", r.is_finite(result)), *(r.is_finite(x) for x in operands)
     if function == "power":
-        require_unless("value", "math domain error", *turns_infinite, r.apply("equal", operands[0], 0))
+        r.forbid("value", "math domain error", *turns_infinite, r.apply("equal", operands[0], 0))
     if function in _CAN_OVERFLOW:
-        require_unless("overflow", "math range error", *turns_infinite)
+        r.forbid("overflow", "math range error", *turns_infinite)
     elif function != "hypot":
-        require_unless("value", "math domain error", *turns_infinite)
+        r.forbid("value", "math domain error", *turns_infinite)
     return _number(r, result)
 
 

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import functools
 import importlib
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from motune.frontends import decompositions
 from motune.frontends.numpy.recorder import Recorder
-from motune.frontends.numpy.rules.operands import deliver, read_as
+from motune.frontends.numpy.rules.operands import deliver, read_as, value_of
 from motune.frontends.numpy.rules.reductions import Reduction, float_dtype
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Tensor
+from motune.ir.builder import Value
 from motune.ir.graph import Op
 from motune.ir.ops.core import Select
 
 _FORMULAS: dict[str, Callable[[Recorder, Op], Op]] = {
     "erf": lambda r, x: r.apply("erf", x),
-    "expit": lambda r, x: r.apply("divide", 1, r.apply("add", 1, r.apply("exp", r.apply("negative", x)))),
+    "expit": lambda r, x: decompositions.sigmoid(Value(r, x)).op,
     "log_expit": lambda r, x: r.apply("negative", r.apply("logaddexp", 0, r.apply("negative", x))),
 }
 
@@ -34,27 +35,13 @@ for _name in _FORMULAS:
     rule(f"scipy.special.{_name}")(functools.partial(_apply, _name))
 
 
-def _finite_peak(reduction: Reduction, x: Op) -> Op:
-    r, peak = reduction.recorder, reduction.fold("maximum", x)
-    is_finite = r.apply("less", r.apply("absolute", peak), math.inf)
-    return r.add(Select(), is_finite, peak, r.scalar(0, peak.type.dtype))
+def _over_axes(function: Callable[[Value, Sequence[int]], Value], x: Tensor, axis: Any = None) -> Tensor:
+    value = function(value_of(x.recorder, x, float_dtype(x)), Reduction(x, axis, keepdims=True).axes)
+    return Tensor.fresh(x.recorder, value.op, [x])
 
 
-@rule("scipy.special.softmax")
-def softmax(x: Tensor, axis: Any = None) -> Tensor:
-    r, reduction = x.recorder, Reduction(x, axis, keepdims=True)
-    value = read_as(r, x, float_dtype(x))
-    weights = r.apply("exp", r.apply("subtract", value, reduction.fold("maximum", value)))
-    return Tensor.fresh(r, r.apply("divide", weights, reduction.fold("add", weights)), [x])
-
-
-@rule("scipy.special.log_softmax")
-def log_softmax(x: Tensor, axis: Any = None) -> Tensor:
-    r, reduction = x.recorder, Reduction(x, axis, keepdims=True)
-    value = read_as(r, x, float_dtype(x))
-    shifted = r.apply("subtract", value, _finite_peak(reduction, value))
-    total = reduction.fold("add", r.apply("exp", shifted))
-    return Tensor.fresh(r, r.apply("subtract", shifted, r.apply("log", total)), [x])
+rule("scipy.special.softmax")(functools.partial(_over_axes, decompositions.softmax))
+rule("scipy.special.log_softmax")(functools.partial(_over_axes, decompositions.log_softmax))
 
 
 @rule("scipy.special.logsumexp")

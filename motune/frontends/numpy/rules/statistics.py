@@ -10,22 +10,24 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from motune.frontends import decompositions
 from motune.frontends.numpy.recorder import WARNING
 from motune.frontends.numpy.rules.creation import array
 from motune.frontends.numpy.rules.elementwise import clip, compute
 from motune.frontends.numpy.rules.indexing import along
 from motune.frontends.numpy.rules.joining import concatenate
-from motune.frontends.numpy.rules.operands import as_tensor, deliver, integers, read_as, require
+from motune.frontends.numpy.rules.operands import as_tensor, deliver, integers, read_as
 from motune.frontends.numpy.rules.picking import along_axis, diagonal
 from motune.frontends.numpy.rules.products import dot
 from motune.frontends.numpy.rules.reductions import Reduction, fold, mean
 from motune.frontends.numpy.rules.shapes import at_least, expand_dims, squeeze, transpose
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
+from motune.ir.builder import Value
 from motune.ir.ops.core import Broadcast, Select
 from motune.ir.ops.effects import BRANCH
 from motune.ir.ops.indexing import Scan
-from motune.ir.types import BOOL, INDEX
+from motune.ir.types import BOOL
 
 
 def _accumulate(ufunc: np.ufunc, a: Tensor, axis: int | None = 0, dtype: Any = None, out: Any = None) -> Tensor:
@@ -58,16 +60,8 @@ def diff(a: Tensor, n: int = 1, axis: int = -1, prepend: Any = None, append: Any
 
 
 def _place_of(function: str, a: Tensor, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Tensor:
-    """The first index of the extreme. As in NumPy, a NaN is more extreme than any number."""
-    r, reduction, x = a.recorder, Reduction(a, axis, keepdims), a.read()
-    is_hit = r.apply("bitwise_or", r.apply("equal", x, reduction.fold(function, x)), r.apply("not_equal", x, x))
-    shape = [extent if i in reduction.axes else 1 for i, extent in enumerate(a.shape)]
-    # A sum of one vector for each axis, where the indices themselves would be a constant of the array's size.
-    grids = [grid * math.prod(shape[i + 1 :]) for i, grid in enumerate(np.indices(shape, INDEX, sparse=True))]
-    terms = [r.constant(grids[i]) for i in reduction.axes] or [r.scalar(0, INDEX)]
-    places = functools.reduce(functools.partial(r.apply, "add"), terms)
-    hits = r.add(Select(), is_hit, places, r.scalar(reduction.count, INDEX))
-    return reduction.result(reduction.fold("minimum", hits), out)
+    reduction = Reduction(a, axis, keepdims)
+    return reduction.result(decompositions.arg_extreme(Value(a.recorder, a.read()), function, reduction.axes).op, out)
 
 
 rule(np.argmax, np.ndarray.argmax)(functools.partial(_place_of, "maximum"))
@@ -104,7 +98,7 @@ def _nan_extreme(ufunc: np.ufunc, worst: float, a: Tensor, axis: Any = None, *, 
     extreme = fold(ufunc, a, axis, keepdims=keepdims, initial=worst, where=is_number).read()
     has_any = fold(np.logical_or, is_number, axis, keepdims=keepdims).read()
     if WARNING in r.visible_errors:
-        require(r, has_any, BRANCH, "a slice holds only NaNs, which gives a warning that the program can see")
+        r.require(has_any, BRANCH, "a slice holds only NaNs, which gives a warning that the program can see")
     return Tensor.fresh(r, r.add(Select(), has_any, extreme, r.scalar(math.nan, a.dtype)), [a])
 
 
@@ -124,7 +118,7 @@ def average(a: Tensor, axis: Any = None, weights: Any = None, *, keepdims: bool 
             raise ValueError(f"weights of shape {w.shape} do not fit the axes {axes} of {a.shape}")
         w = expand_dims(transpose(w, np.argsort(axes)), tuple(i for i in range(a.rank) if i not in axes))
     total = fold(np.add, w, axis, keepdims=keepdims)
-    require(r, r.apply("not_equal", total.read(), 0), "zero", "the weights sum to zero")
+    r.require(r.apply("not_equal", total.read(), 0), "zero", "the weights sum to zero")
     return compute(np.divide, fold(np.add, compute(np.multiply, a, w), axis, keepdims=keepdims), total)
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 
 from motune.frontends.numpy.recorder import Recorder
@@ -61,25 +59,14 @@ def swap_sign(r: Recorder, pivots: Op) -> Op:
 def require_definite(factor: Tensor) -> None:
     """A NaN passes, here and in `require_regular`, as it does in the LAPACK that NumPy and SciPy ship."""
     r = factor.recorder
-    passes = r.apply("invert", r.apply("less_equal", diagonal(r, factor.read()), 0))
-    require_all(r, "linalg", "the matrix is not positive definite", passes)
+    r.forbid("linalg", "the matrix is not positive definite", r.apply("less_equal", diagonal(r, factor.read()), 0))
 
 
 def require_regular(triangle: Tensor) -> None:
     r = triangle.recorder
-    require_all(r, "linalg", "the matrix is singular", r.apply("not_equal", diagonal(r, triangle.read()), 0))
+    r.require(r.apply("not_equal", diagonal(r, triangle.read()), 0), "linalg", "the matrix is singular")
 
 
 def require_finite(r: Recorder, *operands: Tensor) -> None:
-    floats = [x.read() for x in operands if x.dtype.kind == "f"]
-    conditions = [r.apply("less", r.apply("absolute", x), np.inf) for x in floats]
-    require_all(r, "value", "an array holds an infinity or a NaN", *conditions)
-
-
-def require_all(r: Recorder, kind: str, cause: str, *conditions: Op) -> None:
-    """One check that every element of these arrays is true."""
-    verdicts = [
-        r.add(Reshape(()), r.add(Reduce("minimum", tuple(range(x.type.rank))), x)) for x in conditions if x.type.size
-    ]
-    if verdicts:
-        r.check(kind, functools.reduce(functools.partial(r.apply, "bitwise_and"), verdicts), cause)
+    if verdicts := [r.everywhere(r.is_finite(x.read())) for x in operands if x.dtype.kind == "f" and x.type.size]:
+        r.check("value", r.all(*verdicts), "an array holds an infinity or a NaN")

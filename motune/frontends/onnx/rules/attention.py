@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import math
 
-from motune.frontends.onnx.rules.activations import softmax_over
+from motune.frontends import decompositions
+from motune.frontends.onnx.builder import Importer
 from motune.frontends.onnx.rules.table import rule
-from motune.frontends.onnx.values import Emitter, Value
+from motune.ir.builder import Value, where
 from motune.ir.ops.core import require
 from motune.ir.types import BOOL
 
 
 @rule("Attention")
 def attention(
-    e: Emitter,
+    e: Importer,
     q: Value,
     k: Value,
     v: Value,
@@ -39,17 +39,17 @@ def attention(
         q, k, v = _split_heads(q, q_num_heads), _split_heads(k, kv_num_heads), _split_heads(v, kv_num_heads)
     require(bool(past_k) == bool(past_v), "past keys and past values go together")
     if past_k and past_v:
-        k, v = e.concatenate([past_k, k], 2), e.concatenate([past_v, v], 2)
+        k, v = decompositions.concatenate([past_k, k], 2), decompositions.concatenate([past_v, v], 2)
     batch, heads, queries, width = q.shape
 
     # The standard scales before the product, which keeps that in range.
     raw = e.matmul(q * (1 / math.sqrt(width) if scale is None else scale), _shared(k, heads).mT, 0)
-    capped = softcap * e.apply("tanh", raw / softcap) if softcap > 0 else raw
+    capped = softcap * (raw / softcap).apply("tanh") if softcap > 0 else raw
 
-    keys = e.positions(k.shape[2])
+    keys = decompositions.positions(e, k.shape[2])
     lengths = lengths and lengths.reshape((batch, 1, 1, 1))
     first = past_k.shape[2] if past_k else lengths - queries if lengths else 0
-    ahead = keys - (e.positions(queries).reshape((queries, 1)) + first)
+    ahead = keys - (decompositions.positions(e, queries).reshape((queries, 1)) + first)
     limits = [
         *[ahead < 1] * bool(is_causal),
         *[ahead < right_window_size + 1] * (right_window_size >= 0),
@@ -58,14 +58,14 @@ def attention(
     ]
     biases = [_as_bias(e, each, raw) for each in filter(None, [mask, *limits])]
     if biases:
-        bias = functools.reduce(Value.__add__, biases)
+        bias = sum(biases[1:], biases[0])
         # A query that may see no key gives zeros, where the softmax would give NaN.
-        is_blind = e.apply("equal", bias.reduce("maximum", range(bias.rank)[-1:]), -math.inf)
-        weights = softmax_over(e, capped + _zero_where(is_blind, bias), [-1])
+        is_blind = bias.reduce("maximum", range(bias.rank)[-1:]).apply("equal", -math.inf)
+        weights = decompositions.softmax(capped + _zero_where(is_blind, bias), [-1])
         y = _zero_where(is_blind, e.matmul(weights.cast(v.dtype), _shared(v, heads), 1))
         stages = [raw, capped, capped + bias, _zero_where(is_blind, weights)]
     else:
-        weights = softmax_over(e, capped, [-1])
+        weights = decompositions.softmax(capped, [-1])
         y = e.matmul(weights.cast(v.dtype), _shared(v, heads), 1)
         stages = [raw, capped, capped, weights]
 
@@ -86,14 +86,14 @@ def _shared(x: Value, heads: int) -> Value:
     return x.reshape((batch, own, 1, *rest)).broadcast((batch, own, heads // own, *rest)).reshape((batch, heads, *rest))
 
 
-def _as_bias(e: Emitter, mask: Value, scores: Value) -> Value:
+def _as_bias(e: Importer, mask: Value, scores: Value) -> Value:
     """A term for the scores. From opset 24 on, a short mask hides the remaining keys. Before, it broadcasts."""
-    bias = e.where(mask, e.literal(0, scores.dtype), -math.inf) if mask.dtype == BOOL else mask.cast(scores.dtype)
+    bias = where(mask, e.literal(0, scores.dtype), -math.inf) if mask.dtype == BOOL else mask.cast(scores.dtype)
     if e.node.version < 24 or not bias.rank:
         return bias
     unchanged = [0] * (bias.rank - 1)
-    return bias.padded([*unchanged, 0], [*unchanged, max(scores.shape[-1] - bias.shape[-1], 0)], -math.inf)
+    return decompositions.pad(bias, [*unchanged, 0], [*unchanged, max(scores.shape[-1] - bias.shape[-1], 0)], -math.inf)
 
 
 def _zero_where(condition: Value, x: Value) -> Value:
-    return x if condition.array is not None and not condition.array.any() else x.emitter.where(condition, 0, x)
+    return x if condition.array is not None and not condition.array.any() else where(condition, 0, x)

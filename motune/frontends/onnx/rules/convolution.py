@@ -11,9 +11,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from motune.errors import IRError
-from motune.frontends.onnx.rules.reductions import mean
+from motune.frontends import decompositions
+from motune.frontends.decompositions import mean
+from motune.frontends.onnx.builder import Importer, lowest
 from motune.frontends.onnx.rules.table import rule
-from motune.frontends.onnx.values import Emitter, Value, lowest
+from motune.ir.builder import Value
 from motune.ir.ops.core import require
 from motune.ir.ops.windows import Windows
 from motune.ir.types import INDEX
@@ -51,10 +53,10 @@ class _Sweep:
     def overhang(self) -> int:
         return max((self.count - 1) * self.stride + self.span - self.before - self.extent - self.after, 0)
 
-    def taps_inside(self, e: Emitter, with_padding: bool) -> Value:
+    def taps_inside(self, e: Importer, with_padding: bool) -> Value:
         """For each window, how many of its taps fall on the data."""
-        starts = e.positions(self.count).reshape((self.count, 1)) * self.stride - self.before
-        places = starts + e.positions(self.taps) * self.dilation
+        starts = decompositions.positions(e, self.count).reshape((self.count, 1)) * self.stride - self.before
+        places = starts + decompositions.positions(e, self.taps) * self.dilation
         low, high = (-self.before, self.extent + self.after) if with_padding else (0, self.extent)
         return ((places >= low) & (places < high)).cast(INDEX).reduce("add", [1]).squeeze([1])
 
@@ -65,7 +67,7 @@ class _Sweep:
         return replace(self, before=before, after=total - before)
 
 
-def _sweeps(e: Emitter, x: Value, taps: Sequence[int]) -> list[_Sweep]:
+def _sweeps(e: Importer, x: Value, taps: Sequence[int]) -> list[_Sweep]:
     attributes, rank = e.node.attributes, x.rank - 2
     auto_pad = attributes.get("auto_pad", "NOTSET")
     require(auto_pad in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), f"there is no auto_pad {auto_pad!r}")
@@ -82,9 +84,9 @@ def _sweeps(e: Emitter, x: Value, taps: Sequence[int]) -> list[_Sweep]:
 def _windows(x: Value, sweeps: Sequence[_Sweep], fill: float) -> Value:
     """From (batch, channels, *space) to (batch, *windows, *taps, channels)."""
     before, after = [each.before for each in sweeps], [each.after + each.overhang for each in sweeps]
-    x = x.move_axis(1, -1).padded([0, *before, 0], [0, *after, 0], fill)
+    x = decompositions.pad(x.move_axis(1, -1), [0, *before, 0], [0, *after, 0], fill)
     for axis, sweep in enumerate(sweeps, 1):
-        x = x.emitter.add(Windows(axis, sweep.span), x)
+        x = x.then(Windows(axis, sweep.span))
         x = x.sliced(axis, range(0, sweep.count * sweep.stride, sweep.stride))
         x = x.sliced(-1, range(0, sweep.span, sweep.dilation))
     return x.move_axis(len(sweeps) + 1, -1)
@@ -98,7 +100,7 @@ def _fold_taps(windows: Value, function: str) -> Value:
 
 @rule("Conv", also=_GEOMETRY)
 def convolve(
-    e: Emitter, x: Value, w: Value, bias: Value | None = None, *, group: int = 1, kernel_shape: Sequence[int] = ()
+    e: Importer, x: Value, w: Value, bias: Value | None = None, *, group: int = 1, kernel_shape: Sequence[int] = ()
 ) -> Value:
     filters, depth, *taps = w.shape
     fits = x.shape[1] == group * depth and list(kernel_shape or taps) == taps
@@ -113,7 +115,7 @@ def convolve(
     return y.reshape((*windows.shape[: x.rank - 1], filters)).move_axis(-1, 1)
 
 
-def _product(e: Emitter, windows: Value, w: Value, groups: int) -> Value:
+def _product(e: Importer, windows: Value, w: Value, groups: int) -> Value:
     """A row for each window, and a column for each filter."""
     filters, depth, *taps = w.shape
     rows, inner = windows.count(range(w.rank - 1)), math.prod(taps) * depth
@@ -126,12 +128,12 @@ def _product(e: Emitter, windows: Value, w: Value, groups: int) -> Value:
 
 
 @rule("MaxPool", also=[*_GEOMETRY, "ceil_mode"])
-def max_pool(e: Emitter, x: Value, *, kernel_shape: Sequence[int], storage_order: int = 0) -> Value:
+def max_pool(e: Importer, x: Value, *, kernel_shape: Sequence[int], storage_order: int = 0) -> Value:
     return _fold_taps(_windows(x, _sweeps(e, x, kernel_shape), lowest(x.dtype)), "maximum").move_axis(-1, 1)
 
 
 @rule("AveragePool", also=[*_GEOMETRY, "ceil_mode"])
-def average_pool(e: Emitter, x: Value, *, kernel_shape: Sequence[int], count_include_pad: int = 0) -> Value:
+def average_pool(e: Importer, x: Value, *, kernel_shape: Sequence[int], count_include_pad: int = 0) -> Value:
     sweeps = _sweeps(e, x, kernel_shape)
     if count_include_pad and any(sweep.overhang for sweep in sweeps):
         raise IRError(
@@ -146,10 +148,10 @@ def average_pool(e: Emitter, x: Value, *, kernel_shape: Sequence[int], count_inc
 
 
 @rule("GlobalAveragePool")
-def global_average_pool(e: Emitter, x: Value) -> Value:
+def global_average_pool(e: Importer, x: Value) -> Value:
     return mean(x.move_axis(1, -1), range(1, x.rank - 1)).move_axis(-1, 1)
 
 
 @rule("GlobalMaxPool")
-def global_max_pool(e: Emitter, x: Value) -> Value:
+def global_max_pool(e: Importer, x: Value) -> Value:
     return x.move_axis(1, -1).reduce("maximum", range(1, x.rank - 1)).move_axis(-1, 1)

@@ -3,50 +3,51 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
+from motune.frontends import decompositions
+from motune.frontends.onnx.builder import Importer
 from motune.frontends.onnx.rules.table import rule
-from motune.frontends.onnx.values import Emitter, Value, replaced
+from motune.ir.builder import Value, replaced
 from motune.ir.ops.core import require
 from motune.ir.ops.indexing import Put
 from motune.ir.types import INDEX, Shape
 
 
 @rule("Gather")
-def gather(e: Emitter, x: Value, indices: Value, *, axis: int = 0) -> Value:
+def gather(e: Importer, x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = x.axis(axis)
     indices = _checked(e, indices, x.shape[axis])
     if indices.array is not None and indices.size == 1:
         index = indices.array.item()
         return x.sliced(axis, range(index, index + 1)).reshape(replaced(x.shape, axis, *indices.shape))
-    return x.taken(axis, indices)
+    return decompositions.gather(x, axis, indices)
 
 
 @rule("GatherElements")
-def gather_elements(e: Emitter, x: Value, indices: Value, *, axis: int = 0) -> Value:
+def gather_elements(e: Importer, x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = x.axis(axis)
     fits = all(theirs <= ours for theirs, ours in zip(replaced(indices.shape, axis, 0), x.shape, strict=True))
     require(fits, f"the indices are {indices.op.type}, which is larger than {x.op.type}")
     coordinates = _grid(e, indices.shape)
     coordinates[axis] = _checked(e, indices, x.shape[axis])
-    return x.reshape((x.size,)).taken(0, _offsets(coordinates, x.shape))
+    return decompositions.gather(x.reshape((x.size,)), 0, decompositions.flat_index(coordinates, x.shape))
 
 
 @rule("GatherND")
-def gather_nd(e: Emitter, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+def gather_nd(e: Importer, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     items, offsets = _addressed(e, x, indices, batch_dims)
-    return items.taken(0, offsets)
+    return decompositions.gather(items, 0, offsets)
 
 
 @rule("ScatterND")
-def scatter_nd(e: Emitter, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+def scatter_nd(e: Importer, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     require(reduction == "none", f"the reduction {reduction!r} is not supported")
     items, offsets = _addressed(e, x, indices, 0)
     listed = updates.reshape((offsets.size, *items.shape[1:]))
-    return e.add(Put(), items, offsets.reshape((offsets.size,)), listed).reshape(x.shape)
+    return items.then(Put(), offsets.reshape((offsets.size,)), listed).reshape(x.shape)
 
 
-def _addressed(e: Emitter, x: Value, indices: Value, batch: int) -> tuple[Value, Value]:
+def _addressed(e: Importer, x: Value, indices: Value, batch: int) -> tuple[Value, Value]:
     """`x` with the indexed axes as one, and the index along that axis of each tuple in `indices`."""
     depth = batch + indices.shape[-1]
     require(depth <= x.rank, f"{indices.op.type} indexes more axes than {x.op.type} has")
@@ -54,22 +55,19 @@ def _addressed(e: Emitter, x: Value, indices: Value, batch: int) -> tuple[Value,
     coordinates = _grid(e, indices.shape[:-1])[:batch]
     for place, extent in enumerate(x.shape[batch:depth]):
         coordinates.append(_checked(e, indices.sliced(-1, range(place, place + 1)).squeeze([-1]), extent))
-    return x.reshape((math.prod(x.shape[:depth]), *x.shape[depth:])), _offsets(coordinates, x.shape[:depth])
+    return x.reshape((math.prod(x.shape[:depth]), *x.shape[depth:])), decompositions.flat_index(
+        coordinates, x.shape[:depth]
+    )
 
 
-def _checked(e: Emitter, indices: Value, extent: int) -> Value:
+def _checked(e: Importer, indices: Value, extent: int) -> Value:
     """The indices, none of them negative."""
     indices = indices.cast(INDEX)
-    e.check("index", (indices >= -extent) & (indices < extent), f"an index is out of range for an axis of {extent}")
-    return e.where(indices < 0, indices + extent, indices)
+    e.check("index", decompositions.is_index(indices, extent), f"an index is out of range for an axis of {extent}")
+    return decompositions.from_start(indices, extent)
 
 
-def _grid(e: Emitter, shape: Shape) -> list[Value]:
-    return [e.positions(n).reshape(replaced((1,) * len(shape), axis, n)) for axis, n in enumerate(shape)]
-
-
-def _offsets(coordinates: Sequence[Value], shape: Shape) -> Value:
-    offsets = coordinates[0]
-    for coordinate, extent in zip(coordinates[1:], shape[1:], strict=True):
-        offsets = offsets * extent + coordinate
-    return offsets
+def _grid(e: Importer, shape: Shape) -> list[Value]:
+    return [
+        decompositions.positions(e, n).reshape(replaced((1,) * len(shape), axis, n)) for axis, n in enumerate(shape)
+    ]

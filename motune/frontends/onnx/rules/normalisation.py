@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from motune.frontends.decompositions import mean
+from motune.frontends.onnx.builder import Importer
 from motune.frontends.onnx.model import ELEMENT_TYPES
-from motune.frontends.onnx.rules.reductions import mean
 from motune.frontends.onnx.rules.table import rule
-from motune.frontends.onnx.values import Emitter, Value
+from motune.ir.builder import Value, where
 from motune.ir.ops.core import require
 
 
 @rule("LayerNormalization")
 def layer_norm(
-    e: Emitter,
+    e: Importer,
     x: Value,
     scale: Value,
     bias: Value | None = None,
@@ -30,14 +31,14 @@ def layer_norm(
 
 @rule("RMSNormalization")
 def rms_norm(
-    e: Emitter, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    e: Importer, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
     return (x / _root_mean_square(x, range(x.axis(axis), x.rank), epsilon)).cast(scale.dtype) * scale
 
 
 @rule("BatchNormalization")
 def batch_norm(
-    e: Emitter,
+    e: Importer,
     x: Value,
     scale: Value,
     bias: Value,
@@ -49,19 +50,19 @@ def batch_norm(
     training_mode: int = 0,
 ) -> Value:
     require(not training_mode, "training mode is not supported; call model.eval() before the export")
-    factor = _per_channel(scale, x) / e.apply("sqrt", _per_channel(variance, x) + epsilon)
+    factor = _per_channel(scale, x) / (_per_channel(variance, x) + epsilon).apply("sqrt")
     return (x - _per_channel(centre, x)) * factor + _per_channel(bias, x)
 
 
 @rule("InstanceNormalization")
-def instance_norm(e: Emitter, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+def instance_norm(e: Importer, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     normal, _, _ = _standardised(x, range(2, x.rank), epsilon)
     return normal * _per_channel(scale, x) + _per_channel(bias, x)
 
 
 @rule("GroupNormalization")
 def group_norm(
-    e: Emitter, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+    e: Importer, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
     batch, channels, *space = x.shape
     groups = x.reshape((batch, num_groups, channels // num_groups, *space))
@@ -72,10 +73,10 @@ def group_norm(
 
 
 @rule("LpNormalization")
-def unit_length(e: Emitter, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+def unit_length(e: Importer, x: Value, *, axis: int = -1, p: int = 2) -> Value:
     require(p in (1, 2), f"p is {p}, and must be 1 or 2")
-    norm = abs(x).reduce("add", [axis]) if p == 1 else e.apply("sqrt", (x * x).reduce("add", [axis]))
-    return x / e.where(e.apply("equal", norm, 0), 1, norm)
+    norm = abs(x).reduce("add", [axis]) if p == 1 else (x * x).reduce("add", [axis]).apply("sqrt")
+    return x / where(norm.apply("equal", 0), 1, norm)
 
 
 def _standardised(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
@@ -87,7 +88,7 @@ def _standardised(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value,
 
 
 def _root_mean_square(x: Value, axes: Sequence[int], epsilon: float) -> Value:
-    return x.emitter.apply("sqrt", mean(x * x, axes) + epsilon)
+    return (mean(x * x, axes) + epsilon).apply("sqrt")
 
 
 def _per_channel(vector: Value, x: Value) -> Value:

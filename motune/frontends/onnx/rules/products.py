@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from motune.frontends.onnx.builder import Importer
 from motune.frontends.onnx.rules.table import rule
-from motune.frontends.onnx.values import Emitter, Value
+from motune.ir.builder import Value
 from motune.ir.ops.core import require
 
 
 @rule("MatMul")
-def matmul(e: Emitter, a: Value, b: Value) -> Value:
+def matmul(e: Importer, a: Value, b: Value) -> Value:
     left, right = a.reshape((1, a.size)) if a.rank == 1 else a, b.reshape((b.size, 1)) if b.rank == 1 else b
     return e.matmul(left, right).squeeze([-2] * (a.rank == 1) + [-1] * (b.rank == 1))
 
 
 @rule("Gemm")
 def gemm(
-    e: Emitter,
+    e: Importer,
     a: Value,
     b: Value,
     c: Value | None = None,

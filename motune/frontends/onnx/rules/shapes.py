@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 
+from motune.frontends import decompositions
+from motune.frontends.onnx.builder import Importer
 from motune.frontends.onnx.rules.table import rule
-from motune.frontends.onnx.values import Emitter, Value, normal_axis, replaced
+from motune.ir.builder import Value, normal_axis, replaced, where
 from motune.ir.ops.core import Constant, require
 from motune.ir.types import BOOL, DTYPES, INDEX, Array, broadcast_shapes
 
 
 @rule("Constant")
 def constant(
-    e: Emitter,
+    e: Importer,
     *,
     value: Constant | None = None,
     value_float: float | None = None,
@@ -23,47 +24,47 @@ def constant(
     value_ints: Sequence[int] | None = None,
 ) -> Value:
     if value:
-        return e.constant(value)
+        return Value(e, e.add(value))
     (given,) = (each for each in (value_float, value_floats, value_int, value_ints) if each is not None)
     return e.literal(given, INDEX if value_float is None and value_floats is None else DTYPES["f32"])
 
 
 @rule("ConstantOfShape", static=["shape"])
-def constant_of_shape(e: Emitter, shape: Sequence[int], *, value: Constant | None = None) -> Value:
-    return (e.constant(value).reshape(()) if value else e.literal(0, DTYPES["f32"])).broadcast(shape)
+def constant_of_shape(e: Importer, shape: Sequence[int], *, value: Constant | None = None) -> Value:
+    return (constant(e, value=value).reshape(()) if value else e.literal(0, DTYPES["f32"])).broadcast(shape)
 
 
 @rule("Range", static=["start", "limit", "delta"], as_arrays=True)
-def arange(e: Emitter, start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Value:
+def arange(e: Importer, start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Value:
     count = max(math.ceil(((limit - start) / delta).item()), 0)
-    return e.literal(start) + e.positions(count).cast(delta.dtype) * e.literal(delta)
+    return e.literal(start) + decompositions.positions(e, count).cast(delta.dtype) * e.literal(delta)
 
 
 @rule("Shape")
-def shape(e: Emitter, x: Value, *, start: int = 0, end: int | None = None) -> Value:
+def shape(e: Importer, x: Value, *, start: int = 0, end: int | None = None) -> Value:
     return e.literal(x.shape[start:end], INDEX)
 
 
 @rule("Size")
-def size(e: Emitter, x: Value) -> Value:
+def size(e: Importer, x: Value) -> Value:
     return e.literal(x.size, INDEX)
 
 
 @rule("Identity")
-def identity(e: Emitter, x: Value) -> Value:
+def identity(e: Importer, x: Value) -> Value:
     return x
 
 
 @rule("Dropout", static=["ratio", "training_mode"])
 def dropout(
-    e: Emitter, x: Value, ratio: float | None = None, training_mode: bool | None = None, *, seed: int = 0
+    e: Importer, x: Value, ratio: float | None = None, training_mode: bool | None = None, *, seed: int = 0
 ) -> list[Value]:
     require(not training_mode or ratio == 0, "training mode is not supported; call model.eval() before the export")
-    return [x, e.full(x.shape, True, BOOL)]
+    return [x, e.literal(True, BOOL).broadcast(x.shape)]
 
 
 @rule("Reshape", static=["shape"])
-def reshape(e: Emitter, x: Value, shape: Sequence[int], *, allowzero: int = 0) -> Value:
+def reshape(e: Importer, x: Value, shape: Sequence[int], *, allowzero: int = 0) -> Value:
     extents = [x.shape[axis] if extent == 0 and not allowzero else extent for axis, extent in enumerate(shape)]
     if -1 in extents:
         others = -math.prod(extents)
@@ -73,17 +74,17 @@ def reshape(e: Emitter, x: Value, shape: Sequence[int], *, allowzero: int = 0) -
 
 
 @rule("Flatten")
-def flatten(e: Emitter, x: Value, *, axis: int = 1) -> Value:
+def flatten(e: Importer, x: Value, *, axis: int = 1) -> Value:
     return x.reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
 @rule("Squeeze", static=["axes"])
-def squeeze(e: Emitter, x: Value, axes: Sequence[int] | None = None) -> Value:
+def squeeze(e: Importer, x: Value, axes: Sequence[int] | None = None) -> Value:
     return x.squeeze([axis for axis, extent in enumerate(x.shape) if extent == 1] if axes is None else axes)
 
 
 @rule("Unsqueeze", static=["axes"])
-def unsqueeze(e: Emitter, x: Value, axes: Sequence[int] | int) -> Value:
+def unsqueeze(e: Importer, x: Value, axes: Sequence[int] | int) -> Value:
     listed = [axes] if isinstance(axes, int) else axes
     extents = list(x.shape)
     for axis in sorted(normal_axis(axis, x.rank + len(listed)) for axis in listed):
@@ -92,30 +93,28 @@ def unsqueeze(e: Emitter, x: Value, axes: Sequence[int] | int) -> Value:
 
 
 @rule("Transpose")
-def transpose(e: Emitter, x: Value, *, perm: Sequence[int] | None = None) -> Value:
+def transpose(e: Importer, x: Value, *, perm: Sequence[int] | None = None) -> Value:
     return x.transpose(reversed(range(x.rank)) if perm is None else perm)
 
 
 @rule("Expand", static=["shape"])
-def expand(e: Emitter, x: Value, shape: Sequence[int]) -> Value:
+def expand(e: Importer, x: Value, shape: Sequence[int]) -> Value:
     return x.broadcast(broadcast_shapes(x.shape, tuple(shape)))
 
 
 @rule("Tile", static=["repeats"])
-def tile(e: Emitter, x: Value, repeats: Sequence[int]) -> Value:
-    pairs = list(zip(repeats, x.shape, strict=True))
-    spaced = x.reshape(each for extent in x.shape for each in (1, extent))
-    return spaced.broadcast(itertools.chain(*pairs)).reshape(map(math.prod, pairs))
+def tile(e: Importer, x: Value, repeats: Sequence[int]) -> Value:
+    return decompositions.tile(x, repeats)
 
 
 @rule("Concat")
-def concatenate(e: Emitter, *parts: Value, axis: int) -> Value:
-    return e.concatenate(parts, axis)
+def concatenate(e: Importer, *parts: Value, axis: int) -> Value:
+    return decompositions.concatenate(parts, axis)
 
 
 @rule("Split", static=["split"])
 def split(
-    e: Emitter, x: Value, split: Sequence[int] | None = None, *, axis: int = 0, num_outputs: int | None = None
+    e: Importer, x: Value, split: Sequence[int] | None = None, *, axis: int = 0, num_outputs: int | None = None
 ) -> list[Value]:
     extent, count = x.shape[x.axis(axis)], num_outputs or len(e.node.outputs)
     require(count == len(e.node.outputs), f"num_outputs is {count}, and it has {len(e.node.outputs)} outputs")
@@ -123,12 +122,12 @@ def split(
         most = math.ceil(extent / count)
         split = [len(range(extent)[part * most :][:most]) for part in range(count)]
     require(sum(split) == extent, f"the parts {list(split)} do not add up to axis {axis} of {x.op.type}")
-    return [x.sliced(axis, range(*ends)) for ends in itertools.pairwise(itertools.accumulate(split, initial=0))]
+    return [x.sliced(axis, part) for part in decompositions.split(split)]
 
 
 @rule("Slice", static=["starts", "ends", "axes", "steps"])
 def strided_slice(
-    e: Emitter,
+    e: Importer,
     x: Value,
     starts: Sequence[int],
     ends: Sequence[int],
@@ -144,7 +143,7 @@ def strided_slice(
 
 @rule("Pad", static=["pads", "axes"])
 def pad(
-    e: Emitter,
+    e: Importer,
     x: Value,
     pads: Sequence[int],
     fill: Value | None = None,
@@ -158,34 +157,23 @@ def pad(
     widths = dict(zip(listed, zip(pads[:count], pads[count:], strict=True), strict=True))
     if mode == "constant":
         before, after = ([max(widths.get(axis, (0, 0))[end], 0) for axis in range(x.rank)] for end in (0, 1))
-        x = x.padded(before, after, fill.reshape(()) if fill and fill.size else 0)
+        x = decompositions.pad(x, before, after, fill.reshape(()) if fill and fill.size else 0)
     for axis, (low, high) in widths.items():
         x = x.sliced(axis, range(max(-low, 0), x.shape[axis] + min(high, 0)))
         if mode != "constant" and max(low, high) > 0:
-            x = x.taken(axis, _sources(e, x.shape[axis], max(low, 0), max(high, 0), mode))
+            x = decompositions.pad_with_copies(x, axis, max(low, 0), max(high, 0), mode)
     return x
 
 
-def _sources(e: Emitter, extent: int, before: int, after: int, mode: str) -> Value:
-    """For each place on a padded axis, the index that it is a copy of."""
-    require(extent > 0, f"an empty axis has no element for the mode {mode!r}")
-    places, last = e.positions(before + extent + after) - before, extent - 1
-    if mode == "wrap":
-        return e.apply("remainder", places, extent)
-    if mode == "reflect" and last:
-        return e.apply("subtract", last, abs(e.apply("remainder", places, 2 * last) - last))
-    return e.apply("minimum", e.apply("maximum", places, 0), last)
-
-
 @rule("Trilu", static=["k"])
-def triangle(e: Emitter, x: Value, k: int | None = None, *, upper: int = 1) -> Value:
-    rows, columns = map(e.positions, x.shape[-2:])
+def triangle(e: Importer, x: Value, k: int | None = None, *, upper: int = 1) -> Value:
+    rows, columns = (decompositions.positions(e, extent) for extent in x.shape[-2:])
     diagonals = columns - rows.reshape((rows.size, 1))
-    return e.where(e.apply("greater_equal" if upper else "less_equal", diagonals, k or 0), x, 0)
+    return where(diagonals.apply("greater_equal" if upper else "less_equal", k or 0), x, 0)
 
 
 @rule("DepthToSpace")
-def depth_to_space(e: Emitter, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+def depth_to_space(e: Importer, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     batch, depth, height, width = x.shape
     channels, block = depth // blocksize**2, (blocksize, blocksize)
     if mode == "DCR":

@@ -1,6 +1,6 @@
 """The table of rules.
 
-A rule takes the emitter, a node's inputs by position and its attributes by name. So one parameter serves for what is
+A rule takes the importer, a node's inputs by position and its attributes by name. So one parameter serves for what is
 an attribute in one opset and an input in the next, and an attribute that a rule does not name is refused.
 """
 
@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from motune.errors import IRError
-from motune.frontends.onnx.values import Emitter, Value
+from motune.frontends.onnx.builder import Importer
+from motune.ir.builder import Value
 from motune.ir.limits import MAX_OPS
 from motune.ir.ops.core import require
 
@@ -33,7 +34,7 @@ class Rule:
     def takes(self, attribute: str) -> bool:
         return attribute in self.parameters or attribute in self.also
 
-    def __call__(self, emitter: Emitter, operands: Sequence[Value | None]) -> Sequence[Value]:
+    def __call__(self, importer: Importer, operands: Sequence[Value | None]) -> Sequence[Value]:
         """The node's outputs."""
         arguments: list[Any] = list(operands)
         for position, operand in enumerate(operands):
@@ -43,10 +44,10 @@ class Rule:
                 if operand.array is None:
                     raise IRError(f"{name!r} depends on an input's data, and must follow from constants and shapes")
                 arguments[position] = operand.array if self.as_arrays else operand.array.tolist()
-        attributes = {name: value for name, value in emitter.node.attributes.items() if name not in self.also}
-        result = self.function(emitter, *arguments, **attributes)
+        attributes = {name: value for name, value in importer.node.attributes.items() if name not in self.also}
+        result = self.function(importer, *arguments, **attributes)
         outputs = [result] if isinstance(result, Value) else result
-        require(not any(emitter.node.outputs[len(outputs) :]), f"only its first {len(outputs)} outputs are supported")
+        require(not any(importer.node.outputs[len(outputs) :]), f"only its first {len(outputs)} outputs are supported")
         return outputs
 
 

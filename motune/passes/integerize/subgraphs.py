@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
+from motune.ir.analysis.reach import reach
 from motune.ir.graph import Graph, Op
 from motune.ir.types import Array
 
@@ -32,25 +34,23 @@ class Statics:
 
     def between(self, root: Op, known: set[Op], skips_statics: bool = False) -> list[Op]:
         """The ops that lead from the known ones to `root`, in order."""
-        found, pending = set[Op](), [root]
-        while pending:
-            op = pending.pop()
-            if op not in found and op not in known and not (skips_statics and op in self):
-                found.add(op)
-                pending += op.operands
-        return sorted(found, key=self.position.__getitem__)
+
+        def wanted(ops: Iterable[Op]) -> list[Op]:
+            return [op for op in ops if op not in known and not (skips_statics and op in self)]
+
+        return sorted(reach(wanted([root]), lambda op: wanted(op.operands)), key=self.position.__getitem__)
 
 
 @dataclass(frozen=True)
-class Region:
-    """`root` depends on the inputs through `source` alone."""
+class Subgraph:
+    """The ops from `source` to `root`, which depends on the inputs through `source` alone."""
 
     source: Op
     root: Op
     statics: Statics
 
     def __call__(self, x: Array, is_pointwise: bool = False) -> Array:
-        """A pointwise region with scalar constants takes any shape."""
+        """A pointwise one with scalar constants takes any shape."""
         values = {self.source: x.astype(self.source.type.dtype)}
 
         def value(op: Op) -> Array:

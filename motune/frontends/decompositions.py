@@ -1,0 +1,134 @@
+"""Functions that several front ends have and the IR lacks, each written once in the IR's operators.
+
+A front end deals with its own conventions first: it settles dtypes, checks arguments and makes axes non-negative.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+
+from motune.ir.builder import GraphBuilder, Operand, Value, replaced, where
+from motune.ir.ops.core import require
+from motune.ir.ops.indexing import Scan, Take
+from motune.ir.types import INDEX
+
+
+def positions(builder: GraphBuilder, count: int) -> Value:
+    """`np.arange(count)`, made of ops, so that a long one need not be a constant."""
+    return builder.literal(1, INDEX).broadcast([count]).then(Scan("add", 0)) - 1
+
+
+def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
+    x = x if low is None else x.apply("maximum", low)
+    return x if high is None else x.apply("minimum", high)
+
+
+def integer_power(x: Value, count: int) -> Value:
+    """By repeated squaring, for a count of at least 0."""
+    if count <= 1:
+        return x if count else x.alike(1).broadcast(x.shape)
+    half = integer_power(x, count // 2)
+    return half * half * x if count % 2 else half * half
+
+
+def sigmoid(x: Value) -> Value:
+    return 1 / (1 + (-x).apply("exp"))
+
+
+def mean(x: Value, axes: Sequence[int], ddof: float = 0) -> Value:
+    """For floats. The axes stay, here and below, with extent 1."""
+    return x.reduce("add", axes) / max(x.count(axes) - ddof, 0)
+
+
+def softmax(x: Value, axes: Sequence[int]) -> Value:
+    weights = (x - x.reduce("maximum", axes) if x.size else x).apply("exp")
+    return weights / weights.reduce("add", axes)
+
+
+def finite_or_zero(peak: Value) -> Value:
+    """What to subtract before `exp`. Taking away an infinity would make NaNs."""
+    return where(abs(peak) < math.inf, peak, 0)
+
+
+def log_softmax(x: Value, axes: Sequence[int]) -> Value:
+    shifted = x - finite_or_zero(x.reduce("maximum", axes)) if x.size else x
+    # The peak's term of 1 stays out of the sum, where it would round away a tiny remainder.
+    is_peak = shifted.apply("equal", 0)
+    rest = where(is_peak, 0, shifted.apply("exp")).reduce("add", axes)
+    return shifted - (rest + (is_peak.cast(x.dtype).reduce("add", axes) - 1)).apply("log1p")
+
+
+def arg_extreme(x: Value, function: str, axes: Sequence[int], last: bool = False) -> Value:
+    """The first or last index of the "maximum" or "minimum", in C order over the axes. A NaN beats any number."""
+    is_best = x.apply("equal", x.reduce(function, axes)) | x.is_nan
+    # A sum of one vector for each axis, where the indices themselves would be as large as the array.
+    grids = [positions(x.builder, x.shape[axis]).reshape(replaced((1,) * x.rank, axis, x.shape[axis])) for axis in axes]
+    places = flat_index(grids or [x.builder.literal(0, INDEX)], [x.shape[axis] for axis in axes])
+    return where(is_best, places, 0 if last else x.count(axes)).reduce("maximum" if last else "minimum", axes)
+
+
+def flat_index(coordinates: Sequence[Value], shape: Sequence[int]) -> Value:
+    offsets = coordinates[0]
+    for coordinate, extent in zip(coordinates[1:], shape[1:], strict=True):
+        offsets = offsets * extent + coordinate
+    return offsets
+
+
+def is_index(indices: Value, extent: int) -> Value:
+    """Whether each is in range, counted from either end."""
+    return (indices >= -extent) & (indices < extent)
+
+
+def from_start(indices: Value, extent: int) -> Value:
+    return where(indices < 0, indices + extent, indices)
+
+
+def gather(x: Value, axis: int, indices: Value) -> Value:
+    """`np.take`, for indices that are in range and not negative."""
+    items, count = x.move_axis(axis, 0).then(Take(), indices), indices.rank
+    return items.transpose((*range(count, count + axis), *range(count), *range(count + axis, items.rank)))
+
+
+def concatenate(parts: Sequence[Value], axis: int) -> Value:
+    first, axis = parts[0], parts[0].axis(axis)
+    others = {(*part.shape[:axis], part.rank, *part.shape[axis + 1 :]) for part in parts}
+    require(len(others) == 1, f"{', '.join(str(x.op.type) for x in parts)} do not line up to join along axis {axis}")
+    *starts, extent = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
+    whole = first.alike(0).broadcast(replaced(first.shape, axis, extent))
+    for start, part in zip(starts, parts, strict=True):
+        whole = whole.updated(replaced((0,) * first.rank, axis, start), part)
+    return whole
+
+
+def pad(x: Value, before: Sequence[int], after: Sequence[int], fill: Operand) -> Value:
+    shape = tuple(map(sum, zip(before, x.shape, after, strict=True)))
+    return x if shape == x.shape else x.alike(fill).broadcast(shape).updated(before, x)
+
+
+def pad_with_copies(x: Value, axis: int, before: int, after: int, mode: str) -> Value:
+    """Pads one axis in NumPy's mode "edge", "wrap", "reflect" or "symmetric"."""
+    extent = x.shape[axis]
+    require(extent > 0, f"an empty axis has no element for the mode {mode!r}")
+    places, last = positions(x.builder, before + extent + after) - before, extent - 1
+    if mode == "wrap":
+        places = places.apply("remainder", extent)
+    elif mode == "symmetric":
+        places = (turn := places.apply("remainder", 2 * extent)).apply("minimum", 2 * extent - 1 - turn)
+    elif mode == "reflect" and last:
+        places = last - abs(places.apply("remainder", 2 * last) - last)
+    else:
+        places = clip(places, 0, last)
+    return gather(x, axis, places)
+
+
+def tile(x: Value, repeats: Sequence[int]) -> Value:
+    pairs = list(zip(repeats, x.shape, strict=True))
+    spaced = x.reshape(each for extent in x.shape for each in (1, extent))
+    return spaced.broadcast(itertools.chain(*pairs)).reshape(map(math.prod, pairs))
+
+
+def split(sizes: Iterable[int]) -> list[range]:
+    """The indices of consecutive parts of an axis. A front end slices by them, since NumPy's parts are views."""
+    return [range(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]

@@ -1,0 +1,16 @@
+"""Which nodes some others depend on. The nodes are ops or the guard's cells, so this takes the edges as a function."""
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def reach(starts: Iterable[T], inputs_of: Callable[[T], Iterable[T]]) -> set[T]:
+    """The starts, and all that `inputs_of` leads to from them."""
+    found, pending = set[T](), list(starts)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += inputs_of(node)
+    return found
