@@ -13,7 +13,7 @@ import functools
 import re
 import typing
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
@@ -67,7 +67,7 @@ class _Parser:
         self.builder = Builder("")
         self.values: dict[str, Op] = {}
         self.depth = self.ops = 0
-        self.operators: dict[str, Any] = {kind.mnemonic: kind for kind in _operator_classes(Operator)}
+        self.operators = {kind.mnemonic: kind for kind in _operator_classes(Operator)}
         self.readers: dict[Any, Callable[[], Any]] = {
             str: self.string,
             int: self.integer,
@@ -213,7 +213,7 @@ class _Parser:
         if mnemonic not in self.operators:
             raise IRError(f"there is no operator {mnemonic!r}{_hint(mnemonic, [*self.operators, *FUNCTIONS])}")
         kind = self.operators[mnemonic]
-        annotations, required = _attributes(kind)
+        annotations, required = _attributes(cast(Any, kind))
         given: dict[str, Any] = {}
         while self.tokens.kind == "word":
             name = self.tokens.advance()
