@@ -135,7 +135,9 @@ class _Run:
             raise ArgumentError(f"the passes {', '.join(waiting)} require each other; drop one of the requirements")
         if step.uses_samples and not self.context.samples:
             raise ArgumentError(f"{step.name} {step.uses_samples} on samples, and there are none; give at least one")
-        for needed in map(_parse_pass, (*step.requires, *([] if step.sees_regions else ["unfuse"]))):
+        # Regions would hide ops from `is_done`, and a required pass may make new ones.
+        flat = [] if step.sees_regions else ["unfuse"]
+        for needed in map(_parse_pass, (*flat, *step.requires, *flat * bool(step.requires))):
             if needed.name != self.latest and not needed.is_done(self.graph):
                 self.step(needed, (*waiting, step.name))
         return self.graph

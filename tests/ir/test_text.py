@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import motune
 from motune.errors import IRError
 from motune.ir.graph import Builder, Location
 from motune.ir.ops.core import Constant, MatMul, Operator
@@ -240,3 +241,29 @@ def test_shuffled_tokens_are_an_error_that_names_the_line_or_a_valid_graph():
     for graph in survivors:
         verify(graph)
         assert str(parse(str(graph))) == str(graph)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("%y = fused_loop %x body=(%x: f32[3]) {\n%z = exp %x\nreturn %z\n}", "like the operands"),
+        ("%y = fused_loop %x body=(%a: f32[2,2]) {\n%z = exp %x\nreturn %z\n}", "%x is not defined"),
+        ("%y = fused_loop %x body=(%x: f32[2,2]) {\n%z = matmul %x, %x\nreturn %z\n}", "pointwise"),
+        ("%y = fused_product %x body=(%x: f32[2,2]) {\nreturn %x\n}", "last op"),
+        ("%y = fused_loop %x body=(%x: f32[2,2]) {\n" * 10_000, "nested past the limit of 16"),
+        ("plan choices=" + "[" * 10_000, "nested past the limit of 16"),
+        ("plan choices=[{kind=level}]", "missing required field"),
+        ("plan choises=[]", "a plan has no 'choises'"),
+        ("(%a) = panel_lu %x", "list of 1 results"),
+        ("(%a, %a) = panel_lu %x", "defined twice"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_faulty_region_plan_or_list_of_results_names_its_line(body, message):
+    with pytest.raises(motune.MotuneError, match=rf"<text>:\d+: .*{message}"):
+        motune.parse(f"moir 2\ngraph f(%x: f32[2,2]) {{\n{body}\nreturn\n}}")
+
+
+def test_the_bundles_of_version_1_become_named_results():
+    lines = "%b = panel_lu %x : u8[128]\n%p = extract %b offset=64 dtype=i64 shape=[2]\nreturn %p"
+    assert "(%0, %1) = panel_lu %x\n  return %1" in str(motune.parse(f"moir 1\ngraph f(%x: f32[2,2]) {{\n{lines}\n}}"))

@@ -1,4 +1,6 @@
+import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from motune.driver.pipeline import Finalizer
 from motune.ir.analysis.sites import sites
 from motune.ir.plan import LEVEL, Choice, Plan
 from motune.passes.adjust import Adjuster
-from motune.passes.manager import Context, Pass, Pipeline, register
+from motune.passes.manager import PASSES, Context, Pass, Pipeline, register
 from motune.passes.mark import Marker
 from motune.passes.simplify import Simplify
 from motune.search.baseline import Baseline
@@ -94,3 +96,43 @@ def test_results_past_the_memory_cap_go_to_a_folder_until_the_end(tmp_path, monk
     np.testing.assert_array_equal([baseline[key] for key in range(3)], [X, X + 1, X + 2])
     baseline.close()
     assert not list(tmp_path.iterdir())
+
+
+def test_what_a_pass_requires_runs_first_unless_it_is_done():
+    graph = motune.parse("moir 1\ngraph f(%x: f32[8,8]) {\n%y = matmul %x, %x\n%z = exp %y\nreturn %z\n}")
+    context = Context()
+    Pipeline.parse("band,calibrate,calibrate").run(graph, context)
+    assert [name for name, _ in context.timings] == ["fuse", "band", "unfuse", "mark", "calibrate", "calibrate"]
+
+
+@pytest.mark.parametrize(("needed", "message"), [("selfish", "require each other"), ("absent", "no pass 'absent'")])
+def test_a_requirement_that_cannot_be_met_is_named(needed, message, monkeypatch):
+    class Selfish(DropFirstOp):
+        name, requires = "selfish", (needed,)
+
+    monkeypatch.setitem(PASSES, "selfish", Selfish)
+    with pytest.raises(motune.MotuneError, match=message):
+        Pipeline.parse("selfish").run(motune.trace(cube, (X,)), Context())
+
+
+def test_every_prefix_of_the_pipeline_prints_parses_and_goes_on_to_the_same_bits():
+    def attention(q, k):
+        scores = np.exp(q @ k.mT / 8)
+        return np.linalg.solve(k[0, :16] + 9 * np.eye(16), (scores / scores.sum(-1, keepdims=True) @ k)[0].T)
+
+    sample, seen = tuple(np.random.default_rng(0).standard_normal((2, 5, 101, 16))), []
+    tuned = motune.compile(
+        attention, sample, "int16", guard=True, threads=1, after_pass=lambda *pair: seen.append(pair)
+    )
+    assert all(word in str(seen[-1][1]) for word in ("= band", "fused_product", ") = panel_lu", "tally"))
+    for name, graph in seen[2:]:
+        parsed, context = motune.parse(str(graph)), Context(threads=1)
+        assert str(parsed) == str(graph)
+        Finalizer().run(parsed, context)
+        np.testing.assert_array_equal(context.executable(sample)[0], tuned(*sample), name)
+
+
+def test_every_pass_has_a_test_from_text_to_text():
+    commands = "".join(re.findall("RUN:.*", "".join(map(Path.read_text, Path(__file__).parents[2].glob("ir/*.moir")))))
+    own = [name for name, kind in PASSES.items() if kind.__module__.startswith("motune.")]
+    assert [name for name in own if not re.search(rf"[ ,']{name}\b", commands)] == []

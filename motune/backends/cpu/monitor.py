@@ -47,14 +47,14 @@ class Monitor:
         return replace(self, cells=cells and cells._replace(a=cells.b, b=cells.a))
 
     def words(self, count: int) -> tuple[Word, ...]:
-        """What `Recorder` reads, for readings that are estimated from `count` values."""
+        """What `ReadingsWriter` reads, for readings that are estimated from `count` values."""
         limits = np.array(self.limits or [math.inf] * len(Readings._fields)) * sampling_tolerance(count)
         cells = map(cell_address, self.cells) if self.cells else [0] * len(Squares._fields)
         alarm = _Alarm[Word](self.alarm or 0, FIRED_FLAG, self.number)
         return (*alarm, *limits.view(np.int64).tolist(), *cells, self.factor or 0)
 
 
-class Recorder:
+class ReadingsWriter:
     """The kernel's side of a `Monitor`."""
 
     def __init__(self, e: Emitter, record: Reader, dtype: DType) -> None:

@@ -111,3 +111,9 @@ def test_sites_that_share_no_output_are_probed_in_one_run():
     search = table.search(refine, 5e-3)
     assert search.best().setting == (2, 1) * 8
     assert table.runs <= 8
+
+
+@pytest.mark.parametrize(("seconds", "choice"), [(1.9, 1), (1.0, 2)])
+def test_most_of_the_budget_is_not_spent_on_a_gain_too_small_to_notice(seconds, choice):
+    rows = [Row((4, 2, seconds), (0, 1e-4, 8e-4)), *[Row((4, 2, 1), (0, 1e-4, 1e-2))] * 9]
+    assert CostTable(rows, chain(10)).search(refine, 1e-3).best().setting == (choice, *[1] * 9)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from motune.backends.cpu.monitor import Recorder
+from motune.backends.cpu.monitor import ReadingsWriter
 from motune.backends.cpu.tasks import Reader, Task, TaskKernel
 from motune.backends.llvm.emitter import Emitter, Variable, fold, multiply_add
 from motune.backends.llvm.values import F64, Value
@@ -49,7 +49,7 @@ class Verdict(TaskKernel):
         return "verdict"
 
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
-        recorder, case = Recorder(e, record, self.dtype), record.record(Case)
+        recorder, case = ReadingsWriter(e, record, self.dtype), record.record(Case)
         parts = [record.record(Parts) for _ in range(3)]
         places = record.walk(3).advance([each.data for each in parts], task.index)
         a, b, c = (each._replace(data=place) for each, place in zip(parts, places, strict=True))

@@ -13,7 +13,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from motune.backends.cpu.low_bit.kernels import Vectors
-from motune.backends.cpu.monitor import Recorder
+from motune.backends.cpu.monitor import ReadingsWriter
 from motune.backends.cpu.tasks import Reader, Task, TaskKernel
 from motune.backends.llvm.emitter import Emitter, fold, multiply_add
 from motune.backends.llvm.values import F64, Pointer, Value
@@ -44,7 +44,7 @@ class ExpectedError(TaskKernel):
         return "expected-error"
 
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
-        recorder = Recorder(e, record, self.dtype)
+        recorder = ReadingsWriter(e, record, self.dtype)
         x: Vectors[Value] = record.record(Vectors)
         spreads, dtype = record.record(Spreads), self.dtype
         by_place, by_block, result = (Value.pointer(address, dtype) for address in spreads[:3])
