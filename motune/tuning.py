@@ -1,4 +1,4 @@
-"""From a program and its samples to a `Tuned`, with a search or without."""
+"""Takes a program and its samples through the pipeline, for `tune` and `compile`, and returns the `Tuned`."""
 
 from __future__ import annotations
 

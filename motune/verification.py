@@ -1,4 +1,4 @@
-"""A saved program's error on samples that its search never saw."""
+"""Measures a saved program's error on new samples, for `motune verify`, and sets up audits of a loaded one."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A file to contents. All of it is read and checked here, so that damage shows at once and not in a later call."""
+"""Reads a `.motune` file. All of it is checked here, so that damage shows at once and not in a later call."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Contents to a file."""
+"""Writes a tuned program's contents to a `.motune` file."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""What joins the front ends, the passes and the report, which do not know of each other."""
+"""Builds the pipeline, and takes a program through it: its samples, its graphs, their compiled forms and its report."""

@@ -1,4 +1,4 @@
-"""A program captured at each signature that its samples have."""
+"""Captures and prepares a program's graph for each signature among its samples, and checks it against the original."""
 
 from __future__ import annotations
 

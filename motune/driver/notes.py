@@ -1,4 +1,4 @@
-"""The lines of a program that cost more than their author may think."""
+"""Finds the source lines that the report warns about: promotions to float64, and calls that NumPy has to run."""
 
 from __future__ import annotations
 

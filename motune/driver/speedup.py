@@ -1,4 +1,4 @@
-"""The tuned program against the user's original, as the user would call each."""
+"""Times the tuned program against the user's original, each called as the user would call it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A program at one signature, compiled under a plan."""
+"""Compiles a program's graph for one signature under a plan, and runs it with the fallback to full precision."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a constant's array holds, bit for bit."""
+"""Tests on the arrays of constants, by their bits and with broadcast axes left unexpanded."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A plan compiled for a search: to be timed, or to be run under the error model."""
+"""Compiles the plans that a search tries, either to time them or to run them with the guard's measurements."""
 
 from __future__ import annotations
 

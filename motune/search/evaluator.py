@@ -1,4 +1,4 @@
-"""All that a strategy sees of a program and a machine, so that it can also run on a table of costs."""
+"""The interface through which a strategy gets times and errors. Tests implement it with a table of costs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What each level costs at each site.
+"""Measures how long each site takes at each level.
 
 Products are timed where they stand, inside the whole program compiled at each level in turn. So a time
 includes the conversions and whatever is fused with the product, on the real strides, and the weights are as

@@ -1,4 +1,4 @@
-"""What the search assumes where the samples say nothing: no evidence of error is not evidence of no error."""
+"""Finds the sites whose values have no effect on any sample, and says what error the search assumes for them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Whether a float64 program can store its values in float32, which the search then tries as one more decision."""
+"""Tests whether a float64 program's values fit float32. If they do, the search also tries to store them so."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Timing on a machine that does other work too.
+"""Times several functions in turns, so that other work on the machine slows them all alike.
 
 Interference only ever adds time, so the minimum is the figure. Rivals take turns, so that a slow spell hits
 them all.

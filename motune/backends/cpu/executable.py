@@ -1,4 +1,4 @@
-"""A graph compiled for this process."""
+"""Compiles a graph for this process's CPU, and runs it on NumPy arrays."""
 
 from __future__ import annotations
 

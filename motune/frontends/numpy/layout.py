@@ -1,4 +1,4 @@
-"""Strides, in elements. They decide whether NumPy's reshape gives a view or a copy."""
+"""Tracks the strides of traced arrays, in elements. They decide whether NumPy's reshape gives a view or a copy."""
 
 from __future__ import annotations
 

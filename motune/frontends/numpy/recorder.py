@@ -1,4 +1,4 @@
-"""The graph that a trace has recorded so far."""
+"""The graph builder of a trace, which also records checks and the branches that the sample takes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One trace, from a call to its graph."""
+"""Traces a function: calls a private copy of it on proxies, and turns what they recorded into a graph."""
 
 from __future__ import annotations
 

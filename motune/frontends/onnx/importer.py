@@ -1,4 +1,4 @@
-"""A model's graph for one set of input types."""
+"""Builds a model's graph for one set of input types, by applying the rule for each node in turn."""
 
 from __future__ import annotations
 

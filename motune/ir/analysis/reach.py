@@ -1,4 +1,4 @@
-"""Which nodes some others depend on. The nodes are ops or the guard's cells, so this takes the edges as a function."""
+"""Finds everything that some ops, or some of the guard's cells, depend on."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeVar

@@ -1,4 +1,4 @@
-"""The operators. Each is a frozen dataclass whose fields are its attributes, with a type rule and a meaning.
+"""The base classes of all operators, and the common ones: constants, arithmetic, products, views and updates.
 
 Operands broadcast as in NumPy, but dtypes never promote: a front end writes each conversion as a `Cast`.
 """

@@ -1,4 +1,4 @@
-"""Writes the integer graph.
+"""Rewrites a float graph into integer ops, by the ranges and widths of a plan.
 
 A value stays a `Fixed` while scales, biases and a clamp pile up on it, and is requantised once, when an operator needs
 it stored. That operator says how many integers it can take, which keeps every sum within int32.

@@ -1,4 +1,4 @@
-"""Runs a part of a graph as a function of one value."""
+"""Evaluates parts of a graph in NumPy: its constant values, and functions of one tensor that become tables."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A constant, rounded and laid out ahead of time."""
+"""Rounds a constant operand to a few bits ahead of time, and lays it out as the kernels read it."""
 
 from __future__ import annotations
 
