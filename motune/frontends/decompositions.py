@@ -52,9 +52,14 @@ def finite_or_zero(peak: Value) -> Value:
     return where(abs(peak) < math.inf, peak, 0)
 
 
-def log_softmax(x: Value, axes: Sequence[int]) -> Value:
+def log_softmax(x: Value, axes: Sequence[int], keeps_remainder: bool = False) -> Value:
+    """With `keeps_remainder`, the peak's term of 1 stays out of the sum, where it would round a tiny remainder away.
+
+    ONNX's tests ask for that, and SciPy gives 0 there. It costs a second sum, and a comparison for the guard to watch.
+    """
     shifted = x - finite_or_zero(x.reduce("maximum", axes)) if x.size else x
-    # The peak's term of 1 stays out of the sum, where it would round away a tiny remainder.
+    if not keeps_remainder:
+        return shifted - shifted.apply("exp").reduce("add", axes).apply("log")
     is_peak = shifted.apply("equal", 0)
     rest = where(is_peak, 0, shifted.apply("exp")).reduce("add", axes)
     return shifted - (rest + (is_peak.cast(x.dtype).reduce("add", axes) - 1)).apply("log1p")

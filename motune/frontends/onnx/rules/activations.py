@@ -91,7 +91,7 @@ def softmax(e: Importer, x: Value, *, axis: int | None = None) -> Value:
 
 @rule("LogSoftmax")
 def log_softmax(e: Importer, x: Value, *, axis: int | None = None) -> Value:
-    return decompositions.log_softmax(x, _softmax_axes(e, x, axis))
+    return decompositions.log_softmax(x, _softmax_axes(e, x, axis), keeps_remainder=True)
 
 
 def _softmax_axes(e: Importer, x: Value, axis: int | None) -> list[int]:
