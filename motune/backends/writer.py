@@ -1,4 +1,4 @@
-"""Collects a program's steps, and plans the copies that every kind of operator may need."""
+"""Collects a program's steps as a back end lowers it, with helpers that emit copies and loops."""
 
 from __future__ import annotations
 
@@ -52,13 +52,16 @@ class Writer(Generic[Step]):
         self.emit(op, self.plan_loop(formula, result, operands, result.shape if shape is None else shape, reducer))
 
     def move(self, op: Op, destination: Tensor, source: Tensor) -> None:
+        """Copies unless the value is in place already. `op` owns the steps, here and below."""
         if not source.is_same_view(destination):
             self.emit(op, self.plan_copy(destination, self.apart(op, source, destination)))
 
     def apart(self, op: Op, tensor: Tensor, other: Tensor) -> Tensor:
+        """The tensor, or a copy of it if it overlaps `other`."""
         return self.copy(op, tensor) if tensor.overlaps(other) else tensor
 
     def dense(self, op: Op, tensor: Tensor) -> Tensor:
+        """The tensor, or a copy of it if it is not contiguous in C order."""
         return tensor if tensor.is_dense else self.copy(op, tensor)
 
     def copy(self, op: Op, source: Tensor) -> Tensor:

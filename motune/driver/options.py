@@ -95,7 +95,11 @@ def executor(value: Any) -> Executor | None:
 
 def passes(value: Any) -> str:
     _require(value is None or isinstance(value, str), "passes", value, "a pipeline's text, such as 'reassociate'")
-    Pipeline.parse(value or "")
+    for step in Pipeline.parse(value or "").passes:
+        if step.uses_samples:
+            raise ArgumentError(
+                f"{step.name} needs samples, and `passes` also run on shapes that have none; use motune opt"
+            )
     return str(value or "")
 
 

@@ -14,7 +14,7 @@ from motune.driver.notes import notes
 from motune.driver.pipeline import run_passes
 from motune.driver.variants import Variant
 from motune.ir.analysis.sites import Site, related, sites
-from motune.ir.plan import STORAGE
+from motune.ir.plan import STORAGE, Plan
 from motune.levels import level_named
 from motune.report import Attempt, Candidate, Change, Comparison, Repair, Report
 from motune.report import Site as SiteRecord
@@ -41,7 +41,7 @@ def describe(name: str, variants: Collection[Variant]) -> Report:
     flow: nx.DiGraph[int] = nx.DiGraph()
     for variant in variants:
         plan, ids = variant.compiler.plan, {}
-        graph = run_passes("apply-levels", variant.prepared, plan)
+        graph = run_passes("apply-levels", variant.prepared, Plan(plan.choices))
         for site in sites(graph):
             if site.key not in records:
                 records[site.key] = _record(len(records) + 1, site, variant)
@@ -78,7 +78,7 @@ def compare_outputs(variant: Variant, sample: Sample, held_out: bool, seed: int)
 
 
 def with_findings(report: Report, all_sites: Sequence[Site], findings: Findings) -> Report:
-    """The report with what the search measured. It did not see a site that only held-out samples reach."""
+    """The report with what the search measured. A site that only held-out samples reach has no figures."""
     decided = {decision.key: index for index, decision in enumerate(findings.decisions)}
     indices = [decided.get(site.key) for site in all_sites]
     ids = {index: site.id for site, index in zip(all_sites, indices, strict=True)}
@@ -156,7 +156,7 @@ def _measured(record: SiteRecord, index: int, findings: Findings, probes: _Probe
 
 
 def _error_shares(findings: Findings, probes: Sequence[_Probes]) -> list[float | None]:
-    """Each decision's part of the worst output's error. What rounding or unmeasured sites cause is nobody's.
+    """Each decision's part of the worst output's error. That of rounding or unmeasured sites goes to none.
 
     A probe at another level than the chosen one is scaled by the site's own errors at the two.
     """

@@ -6,16 +6,21 @@ A graph carries its plan, and prints it, from the pass that makes a decision to 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import Annotated
+
+from msgspec import Meta
 
 from motune.ir.readings import Readings
 
 #: The kind of choice that sets a site's level.
 LEVEL = "level"
 #: The kind that sets the type in which a float64 program keeps its values, or an integer-only one with no site.
-#: A program has one, with an empty key. The `narrow` pass changes it to `STORED` when it has applied it.
-STORAGE, STORED = "storage", "stored"
+#: A program has one, with an empty key.
+STORAGE = "storage"
+#: What either kind becomes once a pass has written it into the ops.
+APPLIED = "applied"
 #: The only levels of an integer-only program.
 WIDE, NARROW = "int16", "int8"
 #: The limits of a product that never fires.
@@ -26,7 +31,7 @@ UNLIMITED = Readings(*[math.inf] * len(Readings._fields))
 class Choice:
     """The level of the site with this key, or the program's storage type."""
 
-    kind: str
+    kind: Annotated[str, Meta(pattern=f"^({LEVEL}|{STORAGE}|{APPLIED})$")]
     key: str
     name: str
 
@@ -57,7 +62,7 @@ class SiteLimits:
     key: str
     limits: Readings[float]
     #: The least and the greatest K at which they were measured.
-    depths: tuple[int, int]
+    depths: tuple[Annotated[int, Meta(ge=1)], Annotated[int, Meta(ge=1)]]
 
 
 @dataclass(frozen=True)
@@ -122,11 +127,18 @@ class Plan:
     @property
     def is_narrowed(self) -> bool:
         """Whether a float64 program stores its values in float32."""
-        return any(choice.kind in (STORAGE, STORED) and choice.name == "fp32" for choice in self.choices)
+        return any((choice.key, choice.name) == ("", "fp32") for choice in self.choices)
 
-    def without(self, kind: str) -> Plan:
-        return replace(self, choices=tuple(choice for choice in self.choices if choice.kind != kind))
+    def applied(self, kind: str) -> Plan:
+        """The plan with its choices of this kind marked as applied."""
+        return replace(self, choices=tuple(replace(x, kind=APPLIED) if x.kind == kind else x for x in self.choices))
 
     def of_kind(self, kind: str) -> dict[str, str]:
         """What was chosen, by key."""
         return {choice.key: choice.name for choice in self.choices if choice.kind == kind}
+
+
+#: All that the text of a plan can name.
+FIELD_NAMES = {
+    each.name for kind in (Plan, Choice, Guard, SiteLimits, ArgumentRange, Ranges, TensorRange) for each in fields(kind)
+}

@@ -54,6 +54,10 @@ class FusedProduct(Group):
     def infer(self, *operands: TensorType) -> TensorType:
         result, (first, *rest) = super().infer(*operands), self.body.ops
         require(isinstance(first.operator, MatMul) and _are_pointwise(rest), "it takes a matmul and then pointwise ops")
+        require(bool(rest) and result.shape == first.type.shape, "the ops after the matmul must keep its shape")
+        require(
+            self.epilogue or _is_update(first, rest), "with no `epilogue`, it takes only `addend ± factor * product`"
+        )
         return result
 
 
@@ -77,14 +81,38 @@ class Band(Group):
         require(0 <= self.axis < tile.rank == len(self.shape) and tile.size > 0, f"{tile} is no tile of {self.shape}")
         require(bool(self.shape[self.axis] % tile.shape[self.axis]) == bool(self.rest), "`rest` is for a shorter tile")
         for body in filter(None, [self.body, self.rest]):
-            require(len(body.inputs) == len(operands), "the body needs one input for each operand")
+            length = self.shape[self.axis] % tile.shape[self.axis] if body is self.rest else tile.shape[self.axis]
+            parts = [*(op.type for op in body.inputs), _result(body)]
+            pairs = zip(parts, (*operands, tile.with_shape(self.shape)), strict=False)
+            fits = len(body.inputs) == len(operands) and all(self._is_part(*pair, length) for pair in pairs)
+            require(fits, "the body's inputs and result must be tiles of the operands and of `shape`")
         return tile.with_shape(self.shape)
+
+    def _is_part(self, part: TensorType, whole: TensorType, length: int) -> bool:
+        """Whether each extent is the whole one's, or else a tile's where the whole has the band's own."""
+        tile = (*[1] * self.axis, length, *self.shape[self.axis + 1 :])
+        axes = zip(part.shape[::-1], (*whole.shape[::-1], *[1] * part.rank), tile[::-1], self.shape[::-1], strict=False)
+        is_alike = part.dtype == whole.dtype and whole.rank <= part.rank and part.rank in (0, len(tile))
+        return is_alike and all(extent == own or (extent, own) == (small, full) for extent, own, small, full in axes)
 
 
 def _result(body: Graph) -> TensorType:
     is_pure = not body.writes and not any(op.operator.has_effect for op in body.ops)
     require(is_pure and len(body.results) == 1 and body.results == body.ops[-1:], "a body must only return its last op")
     return body.results[0].type
+
+
+def _is_update(product: Op, rest: Sequence[Op]) -> bool:
+    """Whether these ops multiply a product by a scalar, add it to or subtract it from an input like it, or do both."""
+    functions = [vars(op.operator).get("function") for op in rest]
+    for value, op, function in zip([product, *rest], rest, functions, strict=False):
+        others = [x for x in op.operands if x is not value]
+        wanted = product.type.with_shape(()) if function == "multiply" else product.type
+        if [(x.type, x.operands) for x in others] != [(wanted, ())] or (
+            function == "subtract" and op.operands[0] is value
+        ):
+            return False
+    return functions[functions[0] == "multiply" :] in ([], ["add"], ["subtract"])
 
 
 def _are_pointwise(ops: Sequence[Op]) -> bool:

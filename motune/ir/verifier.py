@@ -18,7 +18,7 @@ _QUOTED_LENGTH = 200
 Checked = dict[tuple[int, ...], Op]
 
 
-def verify(graph: Block, checked: Checked | None = None) -> None:
+def verify(graph: Block, checked: Checked | None = None, is_region: bool = False) -> None:
     """Raise an `IRError` that shows the first faulty op, if there is one.
 
     A pass keeps most operators and types as they are. With one `checked` for a pipeline, those are inferred only once.
@@ -28,7 +28,7 @@ def verify(graph: Block, checked: Checked | None = None) -> None:
     defined = set(graph.inputs)
     for op in graph.ops:
         try:
-            _verify_place(op, defined)
+            _verify_place(op, defined, is_region)
             if (key := (id(op.operator), id(op.type), *[id(x.type) for x in op.operands])) not in checked:
                 _verify_types(op, checked)
                 checked[key] = op
@@ -49,14 +49,14 @@ def _verify_inputs(graph: Block) -> None:
         names.add(op.operator.name)
 
 
-def _verify_place(op: Op, defined: set[Op]) -> None:
+def _verify_place(op: Op, defined: set[Op], is_region: bool) -> None:
     if op in defined:
         raise IRError("this op appears twice")
     if isinstance(op.operator, Input):
         raise IRError("an input belongs among the graph's inputs, not its ops")
     if not defined.issuperset(op.operands):
         raise IRError("an operand is not defined before this op")
-    if isinstance(op.operator, Tally) and not isinstance(op.operands[2].operator, Cell | Input):
+    if isinstance(op.operator, Tally) and not isinstance(op.operands[2].operator, Input if is_region else Cell):
         raise IRError("a tally's last operand must be a `cell`")
     if isinstance(op.operator, MatMul) and needs_constant(op) and op.operator.weights not in constant_sides(op):
         raise IRError(f"level {op.operator.level} needs operand {op.operator.weights} to be a constant; see `weights`")
@@ -64,7 +64,7 @@ def _verify_place(op: Op, defined: set[Op]) -> None:
 
 def _verify_types(op: Op, checked: Checked) -> None:
     for region in op.regions:
-        verify(region, checked)
+        verify(region, checked, is_region=True)
     if isinstance(op.operator, Constant) and not op.operator.value.flags.aligned:
         raise IRError("a constant must be aligned; copy the array")
     inferred = op.operator.infer(*(operand.type for operand in op.operands))

@@ -43,6 +43,8 @@ class BlockedLevel(Level):
 
     def has_kernel_of(self, levels: Iterable[BlockedLevel]) -> bool:
         """Whether the kernel of one of these integer levels computes this level too, with no sum that overflows."""
+        if not isinstance(self.operands, np.dtype) or not isinstance(self.sums, np.dtype):
+            return False
         fits = self.block in (64, 128, 256, 512, 1024) and self.block * self.peak**2 < 2**31
         same = (x for x in levels if x.is_integer and (x.operands, x.sums) == (self.operands, self.sums))
         is_plain = type(self) is BlockedLevel and self.rotation in (1, 16) and self.norm is None

@@ -23,6 +23,7 @@ class ApplyLevels(Pass):
     """
 
     name = "apply-levels"
+    requires = ("apply-ranges",)
 
     def is_done(self, graph: Graph) -> bool:
         products = (op for site in sites(graph) for op in site.executions)
@@ -43,4 +44,4 @@ class ApplyLevels(Pass):
                 product = replace(product, limits=limits, cell=-1 if guard.outputs is None else next(cells))
             return builder.add(product, *operands)
 
-        return replace(graph.rewrite(assign), plan=graph.plan.without(LEVEL))
+        return replace(graph.rewrite(assign), plan=graph.plan.applied(LEVEL))

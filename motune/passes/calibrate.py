@@ -7,12 +7,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from motune.errors import CheckError
+from motune.errors import ArgumentError, CheckError
 from motune.guard.calibration import Allowance, Evidence, argument_ranges, calibrated
 from motune.guard.observation import Tolerance
 from motune.ir.analysis.sites import level_of, planned_levels
 from motune.ir.graph import Graph
-from motune.ir.plan import Guard, Plan
+from motune.ir.plan import APPLIED, Guard, Plan
 from motune.passes.manager import Context, Pass, register
 from motune.search.candidates import Candidate
 from motune.search.metrics import Sample, relative_error
@@ -30,6 +30,10 @@ class Calibrator(Pass):
 
     def run(self, graph: Graph, context: Context) -> Graph:
         plan, samples = graph.plan, [(x.graph or graph, x) for x in (*context.samples, *context.holdout)]
+        if plan.of_kind(APPLIED):
+            raise ArgumentError(
+                "calibrate needs a plan that is yet to be applied; run it before apply-levels and narrow"
+            )
         levels = (pair for each in dict(samples) for pair in planned_levels(each, plan).items())
         if plan.ranges is not None:
             # An integer-only program has its limits already: the ranges.

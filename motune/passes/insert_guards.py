@@ -20,7 +20,7 @@ class InsertGuards(Pass):
     """
 
     name = "insert-guards"
-    requires = "apply-levels", "narrow"
+    requires = "apply-ranges", "apply-levels", "narrow"
 
     def run(self, graph: Graph, context: Context) -> Graph:
         if (guard := graph.plan.guard) is None:

@@ -84,6 +84,8 @@ def register(cls: type[P]) -> type[P]:
     """A class decorator that adds a pass to `PASSES`."""
     if not re.fullmatch(_NAME, str(getattr(cls, "name", ""))):
         raise ArgumentError(f'{cls.__name__} needs a name of letters, digits and dashes, as in name = "my-pass"')
+    if isinstance(cls.requires, str):
+        raise ArgumentError(f"{cls.__name__}.requires must be a tuple; write ({cls.requires!r},) with its comma")
     if PASSES.setdefault(cls.name, cls) is not cls:
         raise ArgumentError(f"there is already a pass named {cls.name!r}; give {cls.__name__} another name")
     return cls

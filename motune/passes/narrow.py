@@ -23,7 +23,7 @@ from motune.ir.ops.bundles import Bundled, Extract
 from motune.ir.ops.core import Cast, Constant, Elementwise, MatMul, Overwrite, Pointwise, Select, Slice, Update, View
 from motune.ir.ops.effects import HostCall
 from motune.ir.ops.indexing import Take
-from motune.ir.plan import STORAGE, STORED, Choice
+from motune.ir.plan import STORAGE
 from motune.ir.types import DTYPES, DType
 from motune.levels import native_level
 from motune.passes.manager import Context, Pass, register
@@ -51,8 +51,7 @@ class Narrow(Pass):
             narrowing.add(op)
         results = [narrowing.form(op, op.type.dtype) for op in graph.results]
         writes = [(target, narrowing.written(target, value)) for target, value in graph.writes]
-        plan = replace(graph.plan, choices=(Choice(STORED, "", "fp32"),))
-        return replace(narrowing.builder.finish(results, writes).pruned(), plan=plan)
+        return replace(narrowing.builder.finish(results, writes).pruned(), plan=graph.plan.applied(STORAGE))
 
 
 class _Narrowing:

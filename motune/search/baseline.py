@@ -17,7 +17,7 @@ from motune.ir.types import Array
 
 
 class Baseline:
-    """The folder goes with `close`, or with the last reference to this."""
+    """A table of arrays. Its folder is deleted on `close`, or when it is garbage collected."""
 
     def __init__(self, memory: int = 8 << 20) -> None:
         self._spare_bytes = memory

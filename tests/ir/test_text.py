@@ -253,6 +253,20 @@ def test_shuffled_tokens_are_an_error_that_names_the_line_or_a_valid_graph():
         ("%y = fused_loop %x body=(%x: f32[2,2]) {\n" * 10_000, "nested past the limit of 16"),
         ("plan choices=" + "[" * 10_000, "nested past the limit of 16"),
         ("plan choices=[{kind=level}]", "missing required field"),
+        ("plan choices=[{kind=levle key=a name=int8}]", "kind"),
+        ("plan guard={outptus=[1]}", "did you mean 'outputs'"),
+        ("plan guard={sites=[{key=a limits=[1,1,1,1] depths=[0,0]}]}", "depths"),
+        *(
+            (
+                f"%y = fused_product %x body=(%x: f32[2,2]) {{\n%p = matmul %x, %x\n%z = {op}\nreturn %z\n}}",
+                "only `addend",
+            )
+            for op in ("exp %p", "subtract %p, %x", "multiply %p, %x", "add %p, %p")
+        ),
+        *(
+            (f"%y = band %x body=(%x: {tile}) {{\n%z = exp %x\nreturn %z\n}} shape={shape} axis=0", "must be tiles")
+            for tile, shape in (("f32[1,2]", "[800,2]"), ("f64[1,2]", "[2,2]"), ("f32[1,1]", "[2,2]"))
+        ),
         ("plan choises=[]", "a plan has no 'choises'"),
         ("(%a) = panel_lu %x", "list of 1 results"),
         ("(%a, %a) = panel_lu %x", "defined twice"),
@@ -267,3 +281,9 @@ def test_a_faulty_region_plan_or_list_of_results_names_its_line(body, message):
 def test_the_bundles_of_version_1_become_named_results():
     lines = "%b = panel_lu %x : u8[128]\n%p = extract %b offset=64 dtype=i64 shape=[2]\nreturn %p"
     assert "(%0, %1) = panel_lu %x\n  return %1" in str(motune.parse(f"moir 1\ngraph f(%x: f32[2,2]) {{\n{lines}\n}}"))
+
+
+def test_a_tally_cannot_add_to_an_argument():
+    graph = motune.parse("moir 1\ngraph f(%x: f32[2], %c: f64[]) {\n%y = tally %x, %x, %c\nreturn %y\n}")
+    with pytest.raises(motune.MotuneError, match="must be a `cell`"):
+        motune.compile(graph, (np.ones(2, np.float32), np.zeros(())))

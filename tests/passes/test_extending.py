@@ -65,7 +65,15 @@ def test_the_kernels_compute_any_level_that_registers(plugin, target, operands, 
 
 
 @pytest.mark.parametrize(
-    "change", [{"name": "int8"}, {"peak": 9000}, {"block": 100}, {"operands": np.dtype("f2")}, {"colour": "<b>"}]
+    "change",
+    [
+        {"name": "int8"},
+        {"peak": 9000},
+        {"block": 100},
+        {"operands": np.dtype("f2")},
+        {"colour": "<b>"},
+        {"operands": np.int16},
+    ],
 )
 def test_a_level_that_no_kernel_computes_is_refused(plugin, change):
     with pytest.raises(motune.MotuneError, match=r"new name|no kernel|#rrggbb"):
@@ -89,6 +97,11 @@ def test_a_pass_runs_after_simplify_and_for_every_later_shape():
 def test_the_budget_covers_a_passes_own_error():
     with pytest.raises(motune.MotuneError, match=r"no plan .* an error of 0\.01"):
         motune.tune(layer, SAMPLES[:1], 1e-3, passes="reciprocal{error=0.01}")
+
+
+def test_a_pass_that_needs_samples_is_refused_before_any_work():
+    with pytest.raises(motune.MotuneError, match="integerize needs samples"):
+        motune.tune(layer, SAMPLES, 1e-3, passes="integerize")
 
 
 def test_a_saved_model_needs_its_plug_in_again(tmp_path):

@@ -37,7 +37,7 @@ class _Schedule:
 
     lowered: Lowered[Step]
     runner: Runner
-    #: The products that have limits, as `lower` numbers them.
+    #: The products that the guard holds to limits, in the order by which a call reports one.
     limited: list[Op]
 
     def on_stop(self, step: int, words: list[int]) -> None:
@@ -76,6 +76,7 @@ class Executable:
     def __call__(
         self, arrays: Sequence[Array], listener: Listener | None = None, turn: int | None = None, always: bool = False
     ) -> list[Array]:
+        """`turn` numbers the call. `listener` hears if the guard finds something, or with `always` after any call."""
         return self._run(arrays, None, listener, turn, always)
 
     def profile(self, arrays: Sequence[Array]) -> dict[Op, float]:

@@ -1,4 +1,8 @@
-"""A compiled program as data: its steps, and the encoding of them that the native entry runs."""
+"""A compiled program as data: its steps, and the encoding of them that the native entry runs.
+
+A *word* is 64 bits. The *entry* is the generated function that a call enters, which runs the steps in order. A schedule
+holds each address as a slot and an offset, and each call supplies the table of pointers that the slots index.
+"""
 
 from __future__ import annotations
 
@@ -21,8 +25,8 @@ NUMBER_SLOT, ARENA_SLOT, FIRST_EXTERNAL_SLOT = 0, 2, 3
 #: The word that a step sets to make the entry return, and the one that tells the caller that the guard fired.
 STOP_FLAG = Address(Buffer(32))
 FIRED_FLAG = STOP_FLAG + 8
-#: The word that holds the call's number, by which a stochastic level picks its index.
-TURN = STOP_FLAG + 16
+#: The word that holds the call's number, by which a stochastic level picks one of its stored roundings.
+CALL_NUMBER = STOP_FLAG + 16
 #: The word that tells the caller that the call probably missed its budget.
 MISSED_FLAG = STOP_FLAG + 24
 

@@ -114,16 +114,18 @@ class FunctionProgram:
     def fall_back(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs a call that takes another branch than its trace. State that did not matter before may on that one."""
         if self._source.keeps_changing:
+            call = self.bind(args, kwargs)
             try:
-                self.capture(self.bind(args, kwargs))
-            except TraceError as error:
-                if isinstance(error, StateError):
-                    raise
-                self._require_steady(self.bind(args, kwargs))
+                # A trace assumes that no warning or floating-point error occurs, and this call may break that.
+                interpret(self.capture(call).graph, call.arrays)
+            except StateError:
+                raise
+            except (TraceError, CheckError):
+                self._require_steady(call)
         return self.as_traced(*args, **kwargs)
 
     def _require_steady(self, call: Call) -> None:
-        """For a call that cannot be traced: runs it with the program's state as it is, and far ahead, and compares."""
+        """For a call that no trace covers: runs it with the program's state as it is, and far ahead, and compares."""
         user_code = self._source.user_code
         roots = self._source.copy(self.parameters.leaves(call.args, call.kwargs), lambda each: each.peek())
 

@@ -12,7 +12,7 @@ import difflib
 import functools
 import re
 import typing
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
 import msgspec
@@ -25,7 +25,7 @@ from motune.ir.ops import bundles, effects, indexing, integers, ledger, linalg, 
 from motune.ir.ops.bundles import Bundled
 from motune.ir.ops.core import Elementwise, Input, Operator
 from motune.ir.ops.functions import FUNCTIONS
-from motune.ir.plan import Plan
+from motune.ir.plan import FIELD_NAMES, Plan
 from motune.ir.regions import Group  # noqa: F401  Defines the operators with regions.
 from motune.ir.text import literals
 from motune.ir.text.lexer import Lexer
@@ -130,7 +130,7 @@ class _Parser:
     def plan(self) -> Plan:
         fields, plan = dict[str, Any](), Plan()
         while self.tokens.accept("plan"):
-            fields.update([self.field(_attributes(Plan)[0])])
+            fields.update([self.field()])
             try:
                 plan = msgspec.convert(fields, Plan, strict=False)
             except msgspec.ValidationError as error:
@@ -138,10 +138,10 @@ class _Parser:
             self.tokens.end_line()
         return plan
 
-    def field(self, known: Collection[str] = ()) -> tuple[str, Any]:
+    def field(self) -> tuple[str, Any]:
         name = self.tokens.take("a field's name", "word")
-        if known and name not in known:
-            raise IRError(f"a plan has no {name!r}; it has {', '.join(known)}")
+        if name not in FIELD_NAMES:
+            raise IRError(f"a plan has no {name!r}{_hint(name, FIELD_NAMES)}")
         self.tokens.expect("=")
         return name, self.data()
 

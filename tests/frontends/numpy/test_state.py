@@ -12,6 +12,7 @@ import secrets
 import sys
 import threading
 import time
+import warnings
 from collections import UserDict
 from random import Random
 
@@ -218,3 +219,13 @@ def test_state_is_checked_on_a_branch_that_cannot_be_traced():
     assert_same(on_the_other_branch(lambda x, state: x * 2), np.array([-2.0]))
     with pytest.raises(motune.MotuneError, match="changes from call to call"):
         on_the_other_branch(lambda x, state: x * (state.calls < 9))
+
+
+def test_state_is_checked_on_the_way_that_a_warning_takes():
+    def program(x, state):
+        with warnings.catch_warnings(record=True, action="always") as heard:
+            y = np.log(x)
+        return x * (state.calls < 9) if heard else y
+
+    with pytest.raises(motune.MotuneError, match="changes from call to call"):
+        motune.compile(counting(program), (np.ones(2),))(-np.ones(2))

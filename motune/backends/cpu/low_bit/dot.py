@@ -1,4 +1,8 @@
-"""Multiplies by unpacking the codes to bytes, for the CPU's dot instruction."""
+"""Multiplies a vector by low-bit weights, by unpacking them to bytes for the CPU's integer dot instruction.
+
+A *code* is one quantised weight. A *strip* is as many rows of the weights as a SIMD register has bytes. The vector
+comes in blocks of 64 values, as four *quarters* of 16, and is rounded to int8 first. `Method` documents each method.
+"""
 
 from __future__ import annotations
 
@@ -45,6 +49,7 @@ class Unpacking(Method):
         return np.ascontiguousarray(np.array(joined).transpose(1, 3, 0, 4, 2)).view(np.uint8)
 
     def sensitivities(self, squares: Array, steps: Array) -> Array:
+        # Rounding to a grid of spacing 1 has a variance of 1/12, and each weight scales that by its square.
         return squares / 12
 
     def prepare(self, e: Emitter, quarters: list[Value], dither: Pointer | None, to: Pointer) -> tuple[Value, Value]:
@@ -78,7 +83,7 @@ class Unpacking(Method):
         return [total.value for total in totals]
 
     def _terms(self, codes: Pointer, words: Pointer) -> Iterator[tuple[int, Value, Value]]:
-        """For the words that share these bytes: a vector's number, its digits, and the values that they meet."""
+        """For the words that share these bytes: a vector's number, its digits, and the int8 values they multiply."""
         factors = [words[field].splat(self.isa.lanes(I32)) for field in range(self._fields)]
         for n in range(VECTORS):
             packed = self._load(codes, n)

@@ -11,7 +11,7 @@ from motune.backends.cpu.low_bit.lookup import Lookup
 from motune.backends.cpu.low_bit.method import Method
 from motune.backends.cpu.low_bit.weights import pack
 from motune.backends.cpu.monitor import Monitor
-from motune.backends.cpu.schedule import TURN, Step
+from motune.backends.cpu.schedule import CALL_NUMBER, Step
 from motune.backends.cpu.tasks import Word
 from motune.backends.tensors import Address, Buffer, Tensor
 from motune.ir.types import Array
@@ -32,7 +32,7 @@ def plan_low_bit(
     vectors = Vectors[Word](x.address, x.strides[0], rows, depth, blocks, prepared, terms)
 
     def indexed(versions: Array) -> Indexed[Word]:
-        return Indexed(packed.address(versions), versions.strides[0], len(versions), TURN)
+        return Indexed(packed.address(versions), versions.strides[0], len(versions), CALL_NUMBER)
 
     dithers = () if packed.dithers is None else indexed(packed.dithers)
     grids, (tile_stride, group_stride, *_) = packed.address(packed.grids), packed.grids.strides

@@ -26,7 +26,7 @@ _PANEL = 32
 
 
 class _Role(enum.IntEnum):
-    #: What is left of the matrix loses the product of the parts that are factorised.
+    #: The trailing update, `A22 -= L21 @ U12`.
     TRAILING = 1
     #: The substitution that gives the factor's rows beside a diagonal block.
     PANEL = 2
@@ -35,7 +35,7 @@ class _Role(enum.IntEnum):
 
 
 class Solver:
-    """The algorithms of one call. Each overwrites the tensor that it says, which `working_copy` should make."""
+    """The algorithms of one call. Each overwrites the argument that its docstring names, so pass a `working_copy`."""
 
     def __init__(self, recorder: Recorder, operands: Iterable[Tensor]) -> None:
         self.recorder = recorder
@@ -105,6 +105,7 @@ class Solver:
         upside_down.write(r.add(SwapRows(), upside_down.read(), mirrored))
 
     def _label(self, a: Tensor, role: str) -> None:
+        """Marks where the solver begins or ends, so that the guard can treat its many steps as one."""
         a.write(self.recorder.add(SolverValue(role), a.read()))
 
     def _eliminate(self, a: Tensor, pivots: Tensor, columns: range) -> None:
