@@ -187,21 +187,6 @@ def agree(x, y):
     return np.allclose(x, y, 1e-5, max(1e-6 * peak, np.finfo(dtype).tiny), equal_nan=True)
 
 
-def widened(given):
-    return tuple(x.astype(float) if np.asarray(x).dtype == np.float32 else x for x in given)
-
-
-def is_rounding(ours, theirs, exact):
-    """Whether each output that differs is what NumPy itself gives in float64, as where a float32 sum cancels."""
-    if not all(isinstance(each, list) for each in (ours, theirs, exact)):
-        return False
-    is_single = [
-        np.asarray(y).dtype == np.float32 and np.shape(y) == np.shape(z) for y, z in zip(theirs, exact, strict=True)
-    ]
-    rows = zip(ours, theirs, exact, is_single, strict=True)
-    return all(agree(x, y) or (single and agree(x, np.float32(z))) for x, y, z, single in rows)
-
-
 def instance(source):
     namespace = {"__name__": "random_program"}
     exec(source, namespace)
@@ -227,8 +212,6 @@ def trial(seed, calls=8):
                 tally["calls refused"] += 1
                 continue
             fault = difference(result, expected)
-            if fault and is_rounding(result, expected, outcome(theirs["program"], widened(given))):
-                fault = None
             assert not fault, f"seed {seed}, call {number}: {fault}\n{source.removeprefix(PRELUDE)}{given}"
             way = "raised alike" if isinstance(expected, Exception) else "compiled"
             tally[f"calls {'that fell back' if compiled.fallbacks > before else way}"] += 1
