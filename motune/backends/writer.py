@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Generic, TypeVar
 
 from motune.backends.tensors import Buffer, Tensor
@@ -27,7 +28,12 @@ class Lowered(Generic[Step]):
 
     def kernel(self, id: str) -> str:
         """The name of the kernel for the product with this id."""
-        return next((name for op, name in self.kernels.items() if vars(op.operator)["id"] == id), "unused")
+        return self._kernels_by_id.get(id, "unused")
+
+    @cached_property
+    def _kernels_by_id(self) -> dict[str, str]:
+        """A band's whole tiles come before its shorter last one, and their kernel is the one to name."""
+        return {vars(op.operator)["id"]: name for op, name in reversed(self.kernels.items())}
 
 
 @dataclass(frozen=True)

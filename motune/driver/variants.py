@@ -102,7 +102,7 @@ class Variant:
 
     @property
     def executable(self) -> Executable:
-        return (self._compiled or self._compile()).executable
+        return self._compile().executable
 
     def _compile(self) -> _Compiled:
         # Two threads may both compile, and either result will do. A lock could be held across a fork.

@@ -9,9 +9,9 @@ import numpy as np
 from motune.levels.level import Array
 from motune.levels.low_bit import GROUP, LowBitLevel, Rounded
 
-#: By the number of bits, the scale of the best even grid for a normal distribution, in standard deviations.
+#: By the number of bits, the spacing of the best even grid for a normal distribution, in standard deviations.
 _NORMAL_STEPS = {1: 1.596, 2: 0.996, 3: 0.586, 4: 0.335}
-#: Weights this many scales from a grid's points lie on it. That allows for having been stored in float16.
+#: Weights within this share of a grid's spacing lie on it. That allows for having been stored in float16.
 _ON_GRID = 2.0**-6
 #: How many weights of a group are tried on a grid before all of them are.
 _TRIED = 6
