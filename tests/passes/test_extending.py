@@ -87,7 +87,7 @@ def test_a_pass_runs_after_simplify_and_for_every_later_shape():
     assert names[:5] == ["simplify", "mark", "reciprocal", "mark", "adjust"]
     assert {"calibrate", "apply-levels", "insert-guards", "fuse", "band", "codegen"} < {*names[5:]}
     assert all(str(motune.parse(str(graph))) == str(graph) for _, graph in seen)
-    assert "divide" not in str(tuned.graph)
+    assert " = divide " not in str(tuned.graph)
 
     skewed = pickle.loads(pickle.dumps(motune.compile(layer, SAMPLES[0], passes="reciprocal{error=1}")))
     a, b = SAMPLES[4]

@@ -84,9 +84,10 @@ def test_what_raises_no_error_stays_compiled(function):
 
 
 def test_errors_that_the_program_cannot_see_cost_no_check():
-    assert "check" not in str(motune.trace(trapped(np.log, all="ignore"), (MILD,)))
+    assert " = check " in str(motune.trace(trapped(np.log, all="raise"), (MILD,)))
+    assert " = check " not in str(motune.trace(trapped(np.log, all="ignore"), (MILD,)))
     with np.errstate(all="raise"):
-        assert "check" not in str(motune.trace(np.log, (MILD,)))
+        assert " = check " not in str(motune.trace(np.log, (MILD,)))
 
 
 def test_a_sample_that_meets_such_an_error_is_refused_and_a_later_call_is_not():
