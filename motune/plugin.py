@@ -4,7 +4,7 @@
 """
 
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ops.core import (
+from motune.ir.ops import (
     Broadcast,
     Cast,
     Constant,

@@ -1,10 +1,12 @@
-"""What the operating system grants this process: its cores and its memory, within a container's limits."""
+"""What this process has: its cores and its memory, within a container's limits, and a package's modules."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib
 import math
 import os
+import pkgutil
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -41,6 +43,12 @@ def _settings(controller: str, *files: str) -> Iterator[list[int]]:
                     words = " ".join((CGROUPS / controller / folder / file).read_text() for file in files).split()
                     if words and all(map(str.isdigit, words)):
                         yield [*map(int, words)]
+
+
+def import_submodules(package: str) -> None:
+    """For a package whose modules each add to a table as they are imported."""
+    for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
+        importlib.import_module(f"{package}.{module.name}")
 
 
 class AllCores(int):

@@ -17,14 +17,7 @@ from motune.backends.cpu import Target as CpuTarget
 from motune.backends.targets import target_named
 from motune.driver.pipeline import finalize
 from motune.driver.variants import Compiler, Variant
-from motune.errors import (
-    ArgumentError,
-    BranchError,
-    CheckError,
-    LinAlgError,
-    needing_memory,
-    out_of_memory,
-)
+from motune.errors import ArgumentError, BranchError, CheckError, LinAlgError, needing_memory, out_of_memory
 from motune.export import CORE, export, export_core
 from motune.fallbacks import Fallback, FallbackLog
 from motune.frontends import capture_checked, fallback, structure

@@ -12,5 +12,3 @@ reading    a file to contents
 from motune.archive.contents import Contents, Origin
 from motune.archive.reading import read
 from motune.archive.writing import write
-
-__all__ = ["Contents", "Origin", "read", "write"]

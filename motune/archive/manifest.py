@@ -83,6 +83,9 @@ class ModelEntry(_Record, frozen=True, tag_field="kind", tag="model"):
     passes: str = ""
 
 
+ProgramEntry = FunctionEntry | GraphEntry | ModelEntry
+
+
 class ArrayEntry(_Record, frozen=True):
     member: str
     shape: tuple[int, ...]
@@ -157,7 +160,7 @@ class GuardEntry(_Record, frozen=True):
 
 
 class Manifest(Header, frozen=True, forbid_unknown_fields=True):
-    program: FunctionEntry | GraphEntry | ModelEntry
+    program: ProgramEntry
     plan: list[ChoiceEntry]
     target: str | None
     threads: Annotated[int, Meta(ge=1)] | None

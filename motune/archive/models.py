@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import asdict
 
 from motune.archive.container import Reader, Writer
-from motune.archive.manifest import ArrayEntry, ModelFile, NodeEntry, PortEntry
+from motune.archive.manifest import ArrayEntry, ModelFile, NodeEntry
 from motune.frontends.onnx import support
 from motune.frontends.onnx.model import Model, Node, Port
-from motune.ir.ops.core import Constant
+from motune.ir.ops import Constant
 from motune.ir.types import DTYPE_NAMES, DTYPES
 
 
@@ -22,18 +24,12 @@ def write_model(archive: Writer, member: str, model: Model) -> None:
             return ArrayEntry(archive.add_array(value.value), value.value.shape)
         return value
 
-    def node_entry(node: Node) -> NodeEntry:
-        attributes = {name: spell(value) for name, value in node.attributes.items()}
-        return NodeEntry(node.number, node.name, node.operator, node.version, node.inputs, node.outputs, attributes)
-
-    described = ModelFile(
-        name=model.name,
-        file=model.file,
-        inputs=[PortEntry(port.name, DTYPE_NAMES[port.dtype], port.shape) for port in model.inputs],
-        outputs=model.outputs,
-        nodes=list(map(node_entry, model.nodes)),
-        weights={name: spell(weight) for name, weight in model.weights.items()},
-    )
+    nodes = [
+        vars(x) | {"attributes": {name: spell(value) for name, value in x.attributes.items()}} for x in model.nodes
+    ]
+    inputs = [vars(port) | {"dtype": DTYPE_NAMES[port.dtype]} for port in model.inputs]
+    weights = {name: spell(weight) for name, weight in model.weights.items()}
+    described = vars(model) | {"inputs": inputs, "nodes": nodes, "weights": weights}
     archive.add_text(member, json.dumps(msgspec.to_builtins(described)))
 
 
@@ -47,14 +43,9 @@ def read_model(archive: Reader, member: str) -> Model:
         if cause := support.why_not(entry.operator, entry.version, 1, entry.attributes):
             raise ValueError(f"this motune does not support {cause}")
         attributes = {name: restore(value) for name, value in entry.attributes.items()}
-        return Node(entry.number, entry.name, entry.operator, entry.version, entry.inputs, entry.outputs, attributes)
+        return replace(Node(**asdict(entry)), attributes=attributes)
 
     described = msgspec.convert(json.loads(archive.member(member)), ModelFile)
-    return Model(
-        name=described.name,
-        file=described.file,
-        inputs=tuple(Port(port.name, DTYPES[port.dtype], port.shape) for port in described.inputs),
-        outputs=described.outputs,
-        nodes=tuple(map(node, described.nodes)),
-        weights={name: restore(weight, name) for name, weight in described.weights.items()},
-    )
+    inputs = tuple(Port(port.name, DTYPES[port.dtype], port.shape) for port in described.inputs)
+    weights = {name: restore(weight, name) for name, weight in described.weights.items()}
+    return Model(described.name, described.file, inputs, described.outputs, tuple(map(node, described.nodes)), weights)

@@ -16,7 +16,7 @@ from motune.archive import manifest
 from motune.archive.container import Reader
 from motune.archive.contents import Contents
 from motune.archive.guards import read_guard
-from motune.archive.manifest import FunctionEntry, GraphEntry, Header, Manifest, ModelEntry, SignatureEntry
+from motune.archive.manifest import GraphEntry, Header, Manifest, ModelEntry, SignatureEntry
 from motune.archive.models import read_model
 from motune.archive.values import Decoder
 from motune.backends.targets import target_named
@@ -87,7 +87,7 @@ def _contents(file: BinaryIO) -> Contents:
     return Contents(program, signatures, plan, *machine, report, passes)
 
 
-def _program(archive: Reader, entry: FunctionEntry | GraphEntry | ModelEntry) -> tuple[Program, _Signatures]:
+def _program(archive: Reader, entry: manifest.ProgramEntry) -> tuple[Program, _Signatures]:
     if isinstance(entry, ModelEntry):
         model = ModelProgram(read_model(archive, entry.model))
         imports = {shapes: model.at(shapes) for shapes in entry.signatures}

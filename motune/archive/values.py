@@ -20,7 +20,7 @@ from motune.frontends.numpy.results import Result
 from motune.frontends.numpy.tensor import Form
 from motune.frontends.outlines import Slot
 from motune.ir.graph import Graph
-from motune.ir.ops.core import Broadcast, Reshape, Slice, Transpose, View
+from motune.ir.ops import Broadcast, Reshape, Slice, Transpose, View
 from motune.ir.types import DTYPE_NAMES, DTYPES
 
 _SEQUENCES = {"tuple": tuple, "list": list}

@@ -12,16 +12,6 @@ from motune.archive import manifest
 from motune.archive.container import Writer
 from motune.archive.contents import Contents
 from motune.archive.guards import guard_entry
-from motune.archive.manifest import (
-    ChoiceEntry,
-    FunctionEntry,
-    GraphEntry,
-    IdentityEntry,
-    Manifest,
-    ModelEntry,
-    ParameterEntry,
-    SignatureEntry,
-)
 from motune.archive.models import write_model
 from motune.archive.values import Encoder
 from motune.errors import ArgumentError
@@ -41,11 +31,11 @@ _REPORT, _MODEL = "report.json", "model.json"
 
 def write(contents: Contents, path: Path) -> None:
     ranges = contents.plan.ranges
-    described = Manifest(
+    described = manifest.Manifest(
         format="motune",
         version=manifest.VERSION,
         program=_program(contents),
-        plan=[ChoiceEntry(choice.kind, choice.key, choice.name) for choice in contents.plan.choices],
+        plan=[manifest.ChoiceEntry(choice.kind, choice.key, choice.name) for choice in contents.plan.choices],
         target=contents.target,
         threads=contents.threads,
         origin=contents.origin,
@@ -67,31 +57,33 @@ def _graph_member(index: int) -> str:
     return f"graphs/{index}.moir"
 
 
-def _program(contents: Contents) -> FunctionEntry | GraphEntry | ModelEntry:
+def _program(contents: Contents) -> manifest.ProgramEntry:
     program = contents.program
     if isinstance(program, GraphProgram):
-        return GraphEntry(_graph_member(0))
+        return manifest.GraphEntry(_graph_member(0))
     if isinstance(program, ModelProgram):
         graphs = [graph for _, graph in contents.signatures.values()]
-        return ModelEntry(_MODEL, [tuple(op.type.shape for op in graph.inputs) for graph in graphs], contents.passes)
+        return manifest.ModelEntry(
+            _MODEL, [tuple(op.type.shape for op in graph.inputs) for graph in graphs], contents.passes
+        )
     if not isinstance(program, FunctionProgram | SavedProgram):
         raise ArgumentError(f"cannot save {program.name}: a .motune file holds a function, a graph or a model")
     kinds = {kind: name for name, kind in manifest.PARAMETER_KINDS.items()}
     declared = program.parameters.declared.parameters.values()
-    return FunctionEntry(
+    return manifest.FunctionEntry(
         program.name,
-        [ParameterEntry(each.name, kinds[each.kind], each.default is not each.empty) for each in declared],
+        [manifest.ParameterEntry(each.name, kinds[each.kind], each.default is not each.empty) for each in declared],
         [_signature(program, capture, index) for index, (capture, _) in enumerate(contents.signatures.values())],
     )
 
 
-def _signature(program: FunctionProgram | SavedProgram, trace: Capture, index: int) -> SignatureEntry:
+def _signature(program: FunctionProgram | SavedProgram, trace: Capture, index: int) -> manifest.SignatureEntry:
     assert isinstance(trace, Trace)
     args, kwargs = trace.outline.args, trace.outline.kwargs
     leaves = program.parameters.leaves(args, kwargs).values()
     encoder = Encoder(program.name, [leaf for leaf in leaves if isinstance(leaf, Slot)])
     names = program.parameters.named(args, kwargs)
-    return SignatureEntry(
+    return manifest.SignatureEntry(
         _graph_member(index),
         [encoder.encode(value, f"the argument {name}") for name, value in zip(names, args, strict=False)],
         {name: encoder.encode(value, f"the argument {name}") for name, value in kwargs.items()},
@@ -100,6 +92,6 @@ def _signature(program: FunctionProgram | SavedProgram, trace: Capture, index: i
     )
 
 
-def _identity(identity: Identity) -> IdentityEntry:
+def _identity(identity: Identity) -> manifest.IdentityEntry:
     other = identity.other if isinstance(identity.other, int) else None
-    return IdentityEntry(identity.argument, other, identity.holds, identity.place)
+    return manifest.IdentityEntry(identity.argument, other, identity.holds, identity.place)

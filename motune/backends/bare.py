@@ -1,7 +1,7 @@
 """An integer graph as one function for a bare machine: scalar loops of constant size over a static arena.
 
-It calls nothing, not even the C library, and takes a few words of stack. It shares the `fuse` pass, views, the arena
-and every formula with the CPU back end, so it gives the same bytes.
+It calls nothing, not even the C library, and takes a few words of stack. It shares the `fuse` pass, the planner, the
+arena and every formula with the CPU back end, so it gives the same bytes.
 """
 
 from __future__ import annotations
@@ -19,14 +19,14 @@ from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.machine import Machine
 from motune.backends.llvm.module import Module
 from motune.backends.llvm.values import I32, U8, Pointer, Value
+from motune.backends.planner import Planner
 from motune.backends.tensors import Buffer, Tensor
-from motune.backends.work import Formula, LoopWork, Work, work_of
+from motune.backends.work import Formula, ProductWork
+from motune.backends.writer import Writer
+from motune.cache import Cache
 from motune.errors import ExportError
 from motune.ir.graph import Graph, Op
-from motune.ir.ops.core import Cast, Constant, Elementwise, Update, View
-from motune.ir.ops.effects import Check
-from motune.ir.ops.indexing import Take
-from motune.ir.ops.integers import IntegerMatMul
+from motune.ir.ops import Cast, Check, Elementwise, IntegerMatMul, Take
 from motune.ir.strides import axes_of, merge_axes
 from motune.ir.types import Shape
 
@@ -53,19 +53,44 @@ class _Nest:
     reducer: str | None = None
 
 
+def _loop(formula: Formula, result: Tensor, operands: Sequence[Tensor], shape: Shape, fold: str | None) -> list[_Nest]:
+    tensors = [x.broadcast(shape) for x in (result, *operands)]
+    return [_Nest(shape, tensors, functools.partial(_evaluate, formula), fold)]
+
+
+class _Planner(Planner[_Nest]):
+    def __init__(self, graph: Graph) -> None:
+        out = Writer("bare", lambda to, source: _loop(Formula(), to, [source], to.shape, None), _loop)
+        super().__init__(graph, [Tensor.allocate(op.type).strides for op in graph.inputs], out, Cache())
+        self.checks: list[tuple[Check, Tensor]] = []
+
+    def product(self, op: Op, work: ProductWork, result: Tensor | None) -> Tensor:
+        raise NotImplementedError("an integer core has no floats")
+
+    def other(self, op: Op, operands: Sequence[Tensor], result: Tensor | None) -> Tensor:
+        result = Tensor.allocate(op.type)
+        match op.operator, operands:
+            case IntegerMatMul(), (a, b):
+                terms, shape = (a.with_unit_axis(-1), b.with_unit_axis(-3)), (*op.type.shape[:-1], *b.shape[-2:])
+                self.out.loop(op, _PRODUCT, result.with_unit_axis(-2), terms, shape, "add")
+            case Take(), (table, indices):
+                item = replace(table, shape=table.shape[1:], strides=table.strides[1:]).broadcast(result.shape)
+                picks = replace(indices, shape=result.shape, strides=(*indices.strides, *[0] * (len(table.shape) - 1)))
+                self.out.emit(op, [_Nest(result.shape, (result, item, picks), functools.partial(_take, table))])
+            case Check() as check, (result,):
+                self.checks.append((check, self.out.copy(op, result)))
+            case _:
+                raise NotImplementedError(op.operator)
+        return result
+
+
 class Bare:
     """`int name(inputs..., results...)` returns 0, or the number from 1 of the first of `checks` that failed."""
 
     def __init__(self, graph: Graph, machine: Machine, name: str) -> None:
-        self._places = {op: Tensor.allocate(op.type) for op in graph.inputs}
-        self._nests: list[_Nest] = []
-        self._conditions: list[Tensor] = []
-        self.checks: list[Check] = []
-        for op in graph.ops:
-            self._places[op] = self._lower(op, work_of(op))
-        results = [self._copy(self._places[op]) for op in graph.results]
-        externals = [x.buffer for x in (*map(self._places.__getitem__, graph.inputs), *results)]
-
+        planner = _Planner(graph)
+        self._nests, externals = planner.run().steps, planner.lowered.externals
+        self.checks, self._conditions = [check for check, _ in planner.checks], [x for _, x in planner.checks]
         uses = [[x.buffer for x in tensors] for tensors in (*(nest.tensors for nest in self._nests), self._conditions)]
         self._offsets, self.arena_bytes = assign_offsets(
             [dict.fromkeys(x for x in buffers if x.data is None and x not in externals) for buffers in uses]
@@ -79,49 +104,6 @@ class Bare:
 
     def write_object(self, file: BinaryIO) -> None:
         blob.write_object(file, str(self._module), self._constants.contents(), _ALIGNMENT)
-
-    def _lower(self, op: Op, work: Work) -> Tensor:
-        operands, result = [self._places[operand] for operand in work.operands], Tensor.allocate(op.type)
-        match op.operator, operands:
-            case _ if isinstance(work, LoopWork):
-                self._loop(work.shape, result, operands, work.formula, work.reducer)
-            case Constant(value), _:
-                return Tensor.constant(value)
-            case View() as view, (x,):
-                viewed = x.view(view) or self._copy(x).view(view)
-                assert viewed
-                return viewed
-            case IntegerMatMul(), (a, b):
-                terms = a.with_unit_axis(-1), b.with_unit_axis(-3)
-                self._loop((*op.type.shape[:-1], *b.shape[-2:]), result.with_unit_axis(-2), terms, _PRODUCT, "add")
-            case Update() as update, (base, value):
-                result = self._copy(base)
-                self._loop(value.shape, result.sliced(update.region(value.shape)), [value])
-            case Take(), (table, indices):
-                item = replace(table, shape=table.shape[1:], strides=table.strides[1:]).broadcast(result.shape)
-                picks = replace(indices, shape=result.shape, strides=(*indices.strides, *[0] * (len(table.shape) - 1)))
-                self._nests.append(_Nest(result.shape, (result, item, picks), functools.partial(_take, table)))
-            case Check() as check, (result,):
-                self.checks.append(check)
-                self._conditions.append(result)
-            case _:
-                raise NotImplementedError(op.operator)
-        return result
-
-    def _loop(
-        self,
-        shape: Shape,
-        result: Tensor,
-        operands: Sequence[Tensor],
-        formula: Formula | None = None,
-        reducer: str | None = None,
-    ) -> None:
-        tensors = [x.broadcast(shape) for x in (result, *operands)]
-        self._nests.append(_Nest(shape, tensors, functools.partial(_evaluate, formula or Formula()), reducer))
-
-    def _copy(self, x: Tensor) -> Tensor:
-        self._loop(x.shape, copy := Tensor.allocate(x.type), [x])
-        return copy
 
     def _emit(self, e: Emitter, externals: Sequence[Buffer]) -> None:
         starts = dict(zip(externals, (address.pointer(U8) for address in e.parameters), strict=True))

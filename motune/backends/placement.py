@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 from motune.backends.tensors import Buffer, Tensor
 from motune.backends.work import Work, work_of
+from motune.ir.analysis.constants import overwrites_behind
 from motune.ir.graph import Graph, Op
-from motune.ir.ops.core import Constant, MatMul, Overwrite, Update, View
-from motune.ir.ops.effects import BRANCH, Check
-from motune.ir.ops.ledger import Cell
+from motune.ir.ops import BRANCH, Cell, Check, Constant, MatMul, Overwrite, Update, View
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Placement:
 
         self._arguments = {tensor.buffer for tensor in inputs}
         self._mutated = {self[target].buffer for target, _ in graph.writes}
-        self._own_writes = {op for _, value in graph.writes for op in _overwrites_behind(value)}
+        self._own_writes = {op for _, value in graph.writes for op in overwrites_behind(value)}
         checks = {n: node.op.operator.kind for n, node in enumerate(nodes) if isinstance(node.op.operator, Check)}
         self._last_check = max(checks, default=-1)
         self._last_branch = max((position for position, kind in checks.items() if kind == BRANCH), default=-1)
@@ -106,9 +105,3 @@ class Placement:
     def live_in(self, tensor: Tensor) -> list[Op]:
         """The values that a write to this tensor would damage."""
         return [op for op in self._live[tensor.buffer] if self[op].overlaps(tensor)]
-
-
-def _overwrites_behind(value: Op) -> Iterator[Op]:
-    while isinstance(value.operator, Overwrite | View):
-        yield value
-        value = value.operands[0]

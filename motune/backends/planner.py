@@ -12,8 +12,7 @@ from motune.backends.work import Formula, LoopWork, ProductWork, Work
 from motune.backends.writer import Lowered, Step, Writer
 from motune.cache import Cache
 from motune.ir.graph import Graph, Op
-from motune.ir.ops.core import Constant, Elementwise, Update, View
-from motune.ir.ops.linalg import TriangularSolve
+from motune.ir.ops import Constant, Elementwise, TriangularSolve, Update, View
 from motune.ir.regions import Band
 
 Strides = tuple[int, ...]

@@ -12,11 +12,8 @@ from numpy.lib.stride_tricks import as_strided
 
 from motune.cache import Cache
 from motune.errors import ArgumentError
-from motune.ir.ops.bundles import Extract
-from motune.ir.ops.core import Broadcast, Reshape, Slice, Transpose, View
-from motune.ir.ops.linalg import SolverValue
-from motune.ir.ops.windows import Windows
-from motune.ir.strides import reshaped_strides
+from motune.ir.ops import Broadcast, Extract, Reshape, Slice, SolverValue, Transpose, View, Windows
+from motune.ir.strides import broadcast_strides, reshaped_strides
 from motune.ir.types import Array, DType, Shape, TensorType
 
 T = TypeVar("T")
@@ -158,7 +155,7 @@ class Tensor:
 
     def transposed(self, axes: Sequence[int]) -> Tensor:
         shape, strides = (tuple(values[axis] for axis in axes) for values in (self.shape, self.strides))
-        return replace(self, shape=shape, strides=strides)
+        return Tensor(self.address, self.dtype, shape, strides)
 
     @property
     def mT(self) -> Tensor:
@@ -169,11 +166,10 @@ class Tensor:
         """With an axis of extent 1 added. `axis` is its place in the result, counted from the end."""
         cut = len(self.shape) + 1 + axis
         shape, strides = ((*x[:cut], new, *x[cut:]) for x, new in ((self.shape, 1), (self.strides, 0)))
-        return replace(self, shape=shape, strides=strides)
+        return Tensor(self.address, self.dtype, shape, strides)
 
     def broadcast(self, shape: Shape) -> Tensor:
-        kept = (0 if extent == 1 else stride for extent, stride in zip(self.shape, self.strides, strict=True))
-        return replace(self, shape=shape, strides=(*[0] * (len(shape) - len(self.shape)), *kept))
+        return Tensor(self.address, self.dtype, shape, broadcast_strides(self.shape, self.strides, len(shape)))
 
     def sliced(self, region: Slice) -> Tensor:
         offset = sum(start * stride for start, stride in zip(region.starts, self.strides, strict=True))
@@ -182,7 +178,7 @@ class Tensor:
 
     def reshaped(self, shape: Shape) -> Tensor | None:
         strides = reshaped_strides(self.shape, self.strides, shape)
-        return None if strides is None else replace(self, shape=shape, strides=strides)
+        return None if strides is None else Tensor(self.address, self.dtype, shape, strides)
 
     def _laid_over(self, origin: Array) -> Array:
         start = as_strided(origin, (2,), (self.address.offset,))[1:]

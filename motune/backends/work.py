@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from motune.ir.graph import Op
-from motune.ir.ops.core import Cast, Elementwise, MatMul, Pointwise, Reduce
+from motune.ir.ops import Cast, Elementwise, MatMul, Pointwise, Reduce
 from motune.ir.regions import FusedLoop, FusedProduct
 from motune.ir.types import DTYPES, Shape
 

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 
 from motune.ir.analysis.constants import view_chain
 from motune.ir.graph import Graph, Op
-from motune.ir.ops.core import Cast, MatMul, Pointwise
-from motune.ir.ops.effects import HostCall
+from motune.ir.ops import Cast, HostCall, MatMul, Pointwise
 from motune.ir.types import DTYPES
 from motune.report import Note
 

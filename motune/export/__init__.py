@@ -14,8 +14,6 @@ from motune.export.interface import Interface
 from motune.export.linking import link_executable, link_library
 from motune.ir.graph import Graph
 
-__all__ = ["CORE", "KINDS", "export", "export_core"]
-
 CORE = "core"
 KINDS = ("exe", "lib", "obj", "llvm", CORE)
 

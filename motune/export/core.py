@@ -11,7 +11,7 @@ from motune.driver.pipeline import run_passes
 from motune.export.files import replacing_with_header
 from motune.export.interface import Parameter, c_prefix, parameters_of, render
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ops.integers import Dequantise, Quantise
+from motune.ir.ops import Dequantise, Quantise
 from motune.ir.plan import Plan
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from motune.backends.cpu import Target
 from motune.backends.cpu.standalone import Status, Symbols
 from motune.ir.graph import Graph
-from motune.ir.ops.core import Input
+from motune.ir.ops import Input
 from motune.ir.types import TensorType
 
 _C_TYPES = {"bool": "bool", "float32": "float", "float64": "double"}

@@ -18,19 +18,6 @@ from motune.ir.graph import Graph
 from motune.ir.limits import require_small_file
 from motune.ir.text.parser import parse
 
-__all__ = [
-    "Call",
-    "Capture",
-    "Program",
-    "bind_sample",
-    "capture_checked",
-    "fallback",
-    "open_file",
-    "open_program",
-    "read_graph",
-    "structure",
-]
-
 
 def open_program(program: object) -> Program:
     """The front end for a Python callable, a graph, or the path of a file. A loaded one is already open."""

@@ -10,8 +10,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from motune.ir.builder import GraphBuilder, Operand, Value, replaced, where
-from motune.ir.ops.core import require
-from motune.ir.ops.indexing import Scan, Take
+from motune.ir.ops import Scan, Take, require
 from motune.ir.types import INDEX
 
 

@@ -11,7 +11,7 @@ from motune.errors import ArgumentError
 from motune.frontends.arguments import ELEMENT_NAMES, PLAIN_ARRAYS, in_order, why_unsupported
 from motune.frontends.program import Call, Capture, Program
 from motune.ir.graph import Graph
-from motune.ir.ops.core import Input
+from motune.ir.ops import Input
 from motune.ir.types import DTYPE_NAMES, Array, TensorType
 from motune.ir.verifier import verify
 

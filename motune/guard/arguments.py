@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 
 from motune.guard.expressions import Expression
+from motune.guard.sizes import even_sample
 from motune.ir.builder import GraphBuilder
 from motune.ir.graph import Graph
-from motune.ir.ops.core import Input, Slice
-from motune.ir.ops.effects import GUARD, Check
+from motune.ir.ops import GUARD, Check, Input, Slice
 from motune.ir.plan import ArgumentRange
 from motune.ir.types import Shape
 
@@ -22,12 +21,7 @@ MANY = 64
 
 def strided_sample(shape: Shape) -> Slice:
     """An even grid of an array's elements. It shows a change of scale or an offset, and costs no pass over memory."""
-    steps = [1] * len(shape)
-    while math.prod(sizes := [-(-extent // step) for extent, step in zip(shape, steps, strict=True)]) > _SAMPLED:
-        # An odd step meets both kinds of entry where two alternate.
-        longest = sizes.index(max(sizes))
-        steps[longest] = steps[longest] * 3 // 2 + 1 | 1
-    return Slice((0,) * len(shape), tuple(sizes), tuple(steps))
+    return even_sample(shape, _SAMPLED, thins_rows=True)
 
 
 def with_argument_checks(graph: Graph, ranges: Iterable[ArgumentRange]) -> Graph:

@@ -10,10 +10,9 @@ import numpy as np
 from motune.guard.instruments import UNIT, Figure
 from motune.guard.model import ErrorModel
 from motune.guard.ties import within_reach
+from motune.ir.analysis.constants import overwrites_behind
 from motune.ir.graph import Graph, Op
-from motune.ir.ops.core import MatMul, Overwrite, View
-from motune.ir.ops.effects import GUARD, Check
-from motune.ir.ops.ledger import Warn
+from motune.ir.ops import GUARD, Check, MatMul, Overwrite, Warn
 from motune.ir.plan import Guard
 from motune.ir.types import Array
 
@@ -26,12 +25,9 @@ def can_start_again(graph: Graph) -> bool:
 
 
 def _written_bytes(value: Op) -> int:
-    whole, parts = value.type.nbytes, 0
-    while isinstance(value.operator, Overwrite | View):
-        if isinstance(value.operator, Overwrite):
-            parts += value.operands[-1].type.nbytes
-        value = value.operands[0]
-    return whole if value.operands else min(whole, parts)
+    chain, whole = [*overwrites_behind(value)], value.type.nbytes
+    parts = sum(op.operands[-1].type.nbytes for op in chain if isinstance(op.operator, Overwrite))
+    return whole if (chain[-1].operands[0] if chain else value).operands else min(whole, parts)
 
 
 class Guarded:

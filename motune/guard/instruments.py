@@ -18,7 +18,8 @@ from motune.ir.analysis.cells import ledger_size
 from motune.ir.analysis.reach import reach
 from motune.ir.builder import GraphBuilder
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ops.ledger import CELL, ONE, Cell, Estimate, LedgerOperator, Measure, Tally, Term
+from motune.ir.ops import Cell, Estimate, LedgerOperator, Measure, Tally
+from motune.ir.ops.ledger import CELL, ONE, Term
 from motune.ir.types import Array, TensorType
 
 _MANY_ROWS = 512

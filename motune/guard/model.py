@@ -17,11 +17,23 @@ from motune.guard.sizes import Sizes, squares_of, whole_of
 from motune.guard.solvers import SolverErrors, solves_of
 from motune.guard.ties import Kernel, Tie, amplitude, is_decision, sorted_gaps
 from motune.ir.graph import Graph, Op
-from motune.ir.ops.bundles import Bundled, Extract
-from motune.ir.ops.core import Cast, MatMul, Pointwise, Reduce, Update, View
-from motune.ir.ops.effects import BRANCH, Check, HostCall
-from motune.ir.ops.indexing import Put, Scan, Take
-from motune.ir.ops.linalg import SwapRows
+from motune.ir.ops import (
+    BRANCH,
+    Bundled,
+    Cast,
+    Check,
+    Extract,
+    HostCall,
+    MatMul,
+    Pointwise,
+    Put,
+    Reduce,
+    Scan,
+    SwapRows,
+    Take,
+    Update,
+    View,
+)
 
 #: What a product with a vector loses in float32, where nothing measures it: a few roundings of each sum.
 _SUMMING = 8 * ROUNDING

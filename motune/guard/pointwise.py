@@ -14,7 +14,7 @@ from motune.guard.slopes import SLOPES
 from motune.guard.ties import ROUNDINGS, Kernel, Tie, amplitude, gap_and_step, is_decision
 from motune.ir.analysis.constants import is_constant
 from motune.ir.graph import Graph, Op
-from motune.ir.ops.core import Cast, Constant, Elementwise, Pointwise, Reduce, Select
+from motune.ir.ops import Cast, Constant, Elementwise, Pointwise, Reduce, Select
 from motune.ir.types import DTYPES
 
 F32 = DTYPES["f32"]

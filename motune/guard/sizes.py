@@ -12,8 +12,7 @@ from motune.guard.instruments import ZERO, Figure, Instruments
 from motune.ir.analysis.constants import constant_value, is_constant
 from motune.ir.analysis.sites import level_of, needs_constant
 from motune.ir.graph import Op
-from motune.ir.ops.bundles import Extract
-from motune.ir.ops.core import MatMul, Overwrite, Pointwise, Reduce, Slice, View
+from motune.ir.ops import Extract, MatMul, Overwrite, Pointwise, Reduce, Slice, View
 from motune.ir.ops.ledger import ONE
 from motune.ir.readings import Squares
 from motune.ir.types import Shape
@@ -55,7 +54,7 @@ class Sizes:
             return squares.size
         if isinstance(op.operator, Pointwise | Reduce):
             return instruments.tally(op, counted(instruments.expression(op)), rough)
-        rows = sample_of_rows(op.type.shape, self._entries)
+        rows = even_sample(op.type.shape, self._entries)
         if is_constant(op):
             with np.errstate(over="ignore"):
                 return Figure(ONE, float(np.square(rows.evaluate(constant_value(op)), dtype=float).mean()))
@@ -80,11 +79,11 @@ def squares_of(op: Op) -> Squares[Figure] | None:
     return Squares(*(Figure(cell, 1 / op.type.size) for cell in Squares.from_cell(op.operator.cell)))
 
 
-def sample_of_rows(shape: Shape, entries: int) -> Slice:
-    """Evenly spread rows with at most so many entries. A row is thinned only if it is longer than that by itself."""
+def even_sample(shape: Shape, entries: int, thins_rows: bool = False) -> Slice:
+    """An even grid of at most so many entries. Unless `thins_rows`, rows stay whole as long as one of them fits."""
     steps = [1] * len(shape)
     while math.prod(sizes := [-(-extent // step) for extent, step in zip(shape, steps, strict=True)]) > entries:
-        axis = sizes.index(most) if (most := max(sizes[:-1], default=1)) > 1 else -1
+        axis = sizes.index(most) if (most := max(sizes if thins_rows else sizes[:-1], default=1)) > 1 else -1
         # An odd step meets both kinds of entry where two alternate.
         steps[axis] = steps[axis] * 3 // 2 + 1 | 1
     return Slice((0,) * len(shape), tuple(sizes), tuple(steps))

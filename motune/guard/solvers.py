@@ -17,8 +17,7 @@ from motune.guard.sizes import Sizes, squares_of
 from motune.ir.analysis.constants import view_chain
 from motune.ir.analysis.sites import PROBE_KEY
 from motune.ir.graph import Graph, Op
-from motune.ir.ops.core import MatMul
-from motune.ir.ops.linalg import SolverValue, TriangularSolve
+from motune.ir.ops import MatMul, SolverValue, TriangularSolve
 
 #: How many random vectors there are, and the largest triangle that one unblocked step takes them through.
 _VECTORS, _BLOCK = 8, 128
@@ -51,11 +50,8 @@ def _solve(result: Op) -> Solve | None:
             steps[op] = None
             pending += op.operands
     if _role(result) == "solution":
-        return (
-            Solve([*steps], inputs["right_side"], inputs["triangle"])
-            if {"right_side", "triangle"} <= {*inputs}
-            else None
-        )
+        is_whole = {"right_side", "triangle"} <= {*inputs}
+        return Solve([*steps], inputs["right_side"], inputs["triangle"]) if is_whole else None
     return Solve([*steps], inputs["matrix"], None) if "matrix" in inputs else None
 
 

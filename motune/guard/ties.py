@@ -16,8 +16,7 @@ from motune.guard.instruments import Figure
 from motune.ir.analysis.constants import constant_value, is_constant
 from motune.ir.builder import replaced
 from motune.ir.graph import Graph, Op
-from motune.ir.ops.core import Cast, Elementwise
-from motune.ir.ops.effects import BRANCH, Check, HostCall
+from motune.ir.ops import BRANCH, Cast, Check, Elementwise, HostCall
 from motune.ir.ops.functions import FUNCTIONS
 from motune.ir.types import BOOL
 
@@ -105,10 +104,8 @@ def sorted_gaps(call: HostCall, x: Expression) -> Expression | None:
         return None
     sort = HostCall("numpy.sort", json.dumps([[{"operand": 0}, axis], {}]), (type,))
     ordered, indices = x.then(sort).then(sort.extracts(type)[0]), range(type.shape[axis])
-    gaps, far = (
-        ordered.sliced(axis, indices[1:]) - ordered.sliced(axis, indices[:-1]),
-        x.alike(math.inf).broadcast(x.shape),
-    )
+    gaps = ordered.sliced(axis, indices[1:]) - ordered.sliced(axis, indices[:-1])
+    far = x.alike(math.inf).broadcast(x.shape)
     starts = (replaced((0,) * type.rank, x.axis(axis), start) for start in (0, 1))
     above, below = (far.updated(start, gaps.where(gaps > 0, math.inf)) for start in starts)
     return above.apply("minimum", below)

@@ -16,7 +16,7 @@ import numpy as np
 
 from motune.ir import views
 from motune.ir.graph import Builder, Op
-from motune.ir.ops.core import (
+from motune.ir.ops import (
     Broadcast,
     Cast,
     Constant,

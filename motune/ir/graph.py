@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from motune.ir.limits import require_operands, require_shape
 from motune.ir.op import Block, Location, Op
-from motune.ir.ops.core import Input, Operator
+from motune.ir.ops import Input, Operator
 from motune.ir.text.printer import format_graph
 from motune.ir.types import TensorType
 

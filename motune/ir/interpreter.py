@@ -9,7 +9,7 @@ import numpy as np
 from motune.errors import CheckError, IRError
 from motune.ir.graph import Graph, Op
 from motune.ir.limits import require_room
-from motune.ir.ops.core import Constant, Overwrite, View
+from motune.ir.ops import Constant, Overwrite, View
 from motune.ir.types import Array
 
 Evaluate = Callable[[Op, Sequence[Array]], Array]

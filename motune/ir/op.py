@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from motune.ir.ops.core import Operator
+from motune.ir.ops import Operator
 from motune.ir.plan import Plan
 from motune.ir.types import TensorType
 
@@ -65,4 +65,5 @@ class Block:
 
     def walk(self) -> Iterator[Op]:
         """Every op in order, those inside regions included."""
-        return (inner for op in self.ops for inner in op.walk())
+        for op in self.ops:
+            yield from op.walk() if op.operator.region_names else (op,)

@@ -12,7 +12,7 @@ from typing import ClassVar
 
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.interpreter import interpret
-from motune.ir.ops.core import MatMul, Operator, Pointwise, Reduce, require
+from motune.ir.ops import MatMul, Operator, Pointwise, Reduce, require
 from motune.ir.types import Array, Shape, TensorType
 
 

@@ -32,6 +32,10 @@ def merge_axes(axes: Iterable[Axis]) -> list[Axis]:
     return merged
 
 
+def broadcast_strides(old: Shape, old_strides: Sequence[int], rank: int) -> tuple[int, ...]:
+    return (*[0] * (rank - len(old)), *(0 if n == 1 else stride for n, stride in zip(old, old_strides, strict=True)))
+
+
 def reshaped_strides(old: Shape, old_strides: Sequence[int], shape: Shape) -> tuple[int, ...] | None:
     """The strides under which a reshape is a view, or None if it has to copy."""
     if 0 in old:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -35,7 +36,7 @@ class TensorType:
     def __post_init__(self) -> None:
         if self.dtype not in DTYPE_NAMES:
             raise IRError(f"{self.dtype} is not supported; use float32, float64, an integer type or bool")
-        if any(extent < 0 for extent in self.shape):
+        if self.shape and min(self.shape) < 0:
             raise IRError(f"the shape {self.shape} has a negative extent")
 
     @classmethod
@@ -58,7 +59,20 @@ class TensorType:
         return TensorType(self.dtype, shape)
 
     def __str__(self) -> str:
-        return f"{DTYPE_NAMES[self.dtype]}[{','.join(map(str, self.shape))}]"
+        return _spelled(self.dtype, self.shape)
+
+
+@functools.lru_cache(1024)
+def _spelled(dtype: DType, shape: Shape) -> str:
+    """Type rules format their messages before they know that they need them."""
+    return f"{DTYPE_NAMES[dtype]}[{','.join(map(str, shape))}]"
+
+
+def extremes(dtype: DType) -> tuple[float, float]:
+    """The least and the greatest value, which are the identities of `maximum` and `minimum`."""
+    if dtype.kind == "f":
+        return -math.inf, math.inf
+    return (False, True) if dtype == BOOL else (np.iinfo(dtype.name).min, np.iinfo(dtype.name).max)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

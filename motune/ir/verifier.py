@@ -6,8 +6,7 @@ from motune.errors import IRError
 from motune.ir.analysis.constants import constant_sides
 from motune.ir.analysis.sites import needs_constant
 from motune.ir.op import Block, Op
-from motune.ir.ops.core import Constant, Input, MatMul
-from motune.ir.ops.ledger import Cell, Tally
+from motune.ir.ops import Cell, Constant, Input, MatMul, Tally
 from motune.ir.text.printer import Printer
 
 #: A message quotes no more of an op's line than this, since a constant's can be megabytes long.

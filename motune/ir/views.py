@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from motune.ir.ops.core import Broadcast, Reshape, Slice, Transpose, View
+from motune.ir.ops import Broadcast, Reshape, Slice, Transpose, View
 from motune.ir.types import Shape
 
 

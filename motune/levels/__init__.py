@@ -18,21 +18,6 @@ from motune.levels.options import with_options
 from motune.levels.stochastic import SEEDS, StochasticLevel
 from motune.levels.tensor import REMAINDER, ROUNDED, TensorLevel
 
-__all__ = [
-    "LEVELS",
-    "LOW_BIT_LEVELS",
-    "TENSOR_LEVELS",
-    "BlockedLevel",
-    "Level",
-    "LowBitLevel",
-    "TensorLevel",
-    "level_named",
-    "levels_for",
-    "native_level",
-    "register_level",
-    "seeded",
-]
-
 _F64, _F32, _F16, _I32, _I16, _I8 = map(np.dtype, ("f8", "f4", "f2", "i4", "i2", "i1"))
 
 # Rounding 256 entries moves their 2-norm by at most √256/2, and 46340² < 2³¹. By Cauchy-Schwarz, the int32

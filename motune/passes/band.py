@@ -17,7 +17,7 @@ from motune.backends.work import LoopWork, ProductWork, Work, work_of
 from motune.ir.analysis.constants import is_constant
 from motune.ir.analysis.sites import needs_constant
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ops.core import Constant, MatMul
+from motune.ir.ops import Constant, MatMul
 from motune.ir.regions import Band, inlined, outlined, region_of
 from motune.ir.types import Shape
 from motune.passes.fuse import fuse

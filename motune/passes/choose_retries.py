@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from motune.ir.analysis.constants import overwrites_behind
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ops.core import Constant, MatMul, Overwrite, Pointwise, View
+from motune.ir.ops import Constant, MatMul, Overwrite, Pointwise, View
 from motune.passes.manager import Context, Pass, register
 
 
@@ -35,10 +36,7 @@ class ChooseRetries(Pass):
 
 def _from_first_write(graph: Graph) -> set[Op]:
     """The ops from the first write on, and the earlier ones that may be fused with it and computed in its place."""
-    writes = {value for _, value in graph.writes}
-    for op in reversed(graph.ops):
-        if op in writes and isinstance(op.operator, Overwrite | View):
-            writes.add(op.operands[0])
+    writes = {op for _, value in graph.writes for op in (value, *(x.operands[0] for x in overwrites_behind(value)))}
     stores = (n for n, op in enumerate(graph.ops) if op in writes and not isinstance(op.operator, View | Constant))
     first = next(stores, len(graph.ops))
     fused = set(graph.ops[first : first + 1])

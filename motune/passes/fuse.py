@@ -14,8 +14,7 @@ from dataclasses import dataclass
 
 from motune.ir.analysis.sites import needs_constant
 from motune.ir.graph import Graph, Op
-from motune.ir.ops.core import Constant, Elementwise, MatMul, Pointwise, Reduce, View
-from motune.ir.ops.ledger import Cell
+from motune.ir.ops import Cell, Constant, Elementwise, MatMul, Pointwise, Reduce, View
 from motune.ir.regions import FusedLoop, FusedProduct, Group, outlined, region_of
 from motune.passes.manager import Context, Pass, register
 

@@ -13,8 +13,7 @@ import numpy as np
 
 from motune.errors import CheckError
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ops.core import Constant, Elementwise
-from motune.ir.ops.effects import Check, HostCall
+from motune.ir.ops import Check, Constant, Elementwise, HostCall
 from motune.ir.types import Array
 from motune.passes.manager import Context, Pass, register
 

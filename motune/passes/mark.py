@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from motune.ir.analysis.sites import execution_ids
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ops.core import MatMul
+from motune.ir.ops import MatMul
 from motune.passes.manager import Context, Pass, register
 
 

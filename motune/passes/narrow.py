@@ -19,10 +19,22 @@ from motune.ir.analysis.constants import is_constant
 from motune.ir.analysis.sites import level_of
 from motune.ir.arrays import unbroadcast
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ops.bundles import Bundled, Extract
-from motune.ir.ops.core import Cast, Constant, Elementwise, MatMul, Overwrite, Pointwise, Select, Slice, Update, View
-from motune.ir.ops.effects import HostCall
-from motune.ir.ops.indexing import Take
+from motune.ir.ops import (
+    Bundled,
+    Cast,
+    Constant,
+    Elementwise,
+    Extract,
+    HostCall,
+    MatMul,
+    Overwrite,
+    Pointwise,
+    Select,
+    Slice,
+    Take,
+    Update,
+    View,
+)
 from motune.ir.plan import STORAGE
 from motune.ir.types import DTYPES, DType
 from motune.levels import native_level

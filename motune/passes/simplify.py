@@ -14,7 +14,7 @@ from motune.ir import views
 from motune.ir.analysis.constants import constant_value
 from motune.ir.arrays import unbroadcast
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ops.core import Broadcast, Cast, Constant, Operator, Pointwise, Slice, Update, View
+from motune.ir.ops import Broadcast, Cast, Constant, Operator, Pointwise, Slice, Update, View
 from motune.ir.types import Array, TensorType, broadcast_shapes
 from motune.passes.manager import Context, Pass, register
 

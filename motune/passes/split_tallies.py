@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ops.core import Broadcast
-from motune.ir.ops.ledger import Cell, Measure, Tally
+from motune.ir.ops import Broadcast, Cell, Measure, Tally
 from motune.passes.manager import Context, Pass, register
 
 

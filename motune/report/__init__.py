@@ -11,8 +11,6 @@ from motune.report.reading import read_report
 from motune.report.records import JSON_VERSION, Attempt, Candidate, Change, Comparison, Note, Repair, ReportFields, Site
 from motune.report.text import render
 
-__all__ = ["Attempt", "Candidate", "Change", "Comparison", "Note", "Repair", "Report", "Site"]
-
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report(ReportFields):

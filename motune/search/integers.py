@@ -12,7 +12,7 @@ from motune.errors import ArgumentError
 from motune.ir.analysis.constants import is_constant
 from motune.ir.analysis.sites import Site, sites
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ops.core import Constant, MatMul
+from motune.ir.ops import Constant, MatMul
 from motune.ir.plan import LEVEL, NARROW, STORAGE, WIDE, Choice, Plan, Ranges
 from motune.ir.types import Array
 from motune.levels import Level

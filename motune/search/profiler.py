@@ -21,7 +21,7 @@ from motune.ir.analysis.constants import is_constant, view_chain
 from motune.ir.analysis.sites import sites
 from motune.ir.arrays import unbroadcast
 from motune.ir.graph import Graph, Op
-from motune.ir.ops.core import Constant, MatMul, Transpose
+from motune.ir.ops import Constant, MatMul, Transpose
 from motune.ir.plan import LEVEL, Choice, Plan
 from motune.ir.types import Array
 from motune.search.candidates import compile_for_timing, scratch_inputs

@@ -14,7 +14,7 @@ from motune.ir.analysis.constants import view_chain
 from motune.ir.analysis.sites import at_level, can_take
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.interpreter import evaluate_leniently, interpret
-from motune.ir.ops.core import MatMul
+from motune.ir.ops import MatMul
 from motune.ir.plan import Plan
 from motune.ir.types import Array, TensorType
 from motune.levels import Level, native_level

@@ -12,8 +12,7 @@ import numpy as np
 from motune.guard.observation import Tolerance
 from motune.ir.analysis.sites import sites
 from motune.ir.graph import Graph, Op
-from motune.ir.ops.core import Pointwise, Reduce, Update, View
-from motune.ir.ops.indexing import Take
+from motune.ir.ops import Pointwise, Reduce, Take, Update, View
 from motune.ir.plan import Plan
 from motune.ir.types import Array
 from motune.search.candidates import Candidate

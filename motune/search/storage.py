@@ -9,8 +9,7 @@ import numpy as np
 from motune.ir.arrays import unbroadcast
 from motune.ir.graph import Graph, Op
 from motune.ir.interpreter import evaluate_leniently, interpret
-from motune.ir.ops.bundles import Extract
-from motune.ir.ops.core import Constant, Overwrite, View
+from motune.ir.ops import Constant, Extract, Overwrite, View
 from motune.ir.types import Array
 
 #: The choices of a storage decision, and the relative error of one value stored so.

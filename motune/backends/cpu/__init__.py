@@ -2,5 +2,3 @@
 
 from motune.backends.cpu.peak import peak
 from motune.backends.cpu.target import Target
-
-__all__ = ["Target", "peak"]

@@ -23,8 +23,7 @@ from motune.cache import Cache
 from motune.errors import ArgumentError, GuardAlarm
 from motune.ir.analysis.cells import ledger_size
 from motune.ir.graph import Graph, Op
-from motune.ir.ops.core import Input
-from motune.ir.ops.effects import Check, HostCall
+from motune.ir.ops import Check, HostCall, Input
 from motune.ir.types import Array, TensorType
 
 #: Schedules kept per executable, one for each way that its inputs have been laid out.

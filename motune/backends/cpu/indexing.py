@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.schedule import Step
-from motune.backends.cpu.tasks import Reader, Task, TaskKernel, Word, split_index, walk_words
+from motune.backends.cpu.tasks import Reader, Task, TaskKernel, W, Word, split_index, walk_words
 from motune.backends.llvm.arithmetic import Arithmetic
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import I64, Pointer, Value
 from motune.backends.tensors import Tensor
-from motune.ir.ops.core import Elementwise
+from motune.ir.ops import Elementwise
 from motune.ir.strides import Axis, axes_of, merge_axes
 from motune.ir.types import DType
 
 TASK_ELEMENTS = 16_384
-
-W = TypeVar("W")
 
 
 class _Selection(NamedTuple, Generic[W]):

@@ -6,24 +6,8 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from motune.backends.cpu.instructions import (
-    AVX_BYTES,
-    BFMMLA,
-    FMLAL,
-    NEON_BYTES,
-    PLAIN_BYTES,
-    PLAIN_PAIRS,
-    SDOT,
-    SMLAL,
-    SMMLA,
-    VDPBF16PS,
-    VPDPBUSD,
-    VPDPWSSD,
-    VPMADDWD,
-    Bytewise,
-    Dot,
-    fma,
-)
+from motune.backends.cpu import instructions as asm
+from motune.backends.cpu.instructions import Bytewise, Dot, fma
 from motune.backends.llvm.machine import Machine, host_machine
 from motune.backends.llvm.values import BF16, F16, F32, F64, I8, I16
 from motune.ir.types import DType
@@ -56,11 +40,11 @@ def _widening_dots(fp64: Dot, fp32: Dot, int16: Dot) -> dict[DType, Dot]:
     return {F64: fp64, F32: fp32, F16: fp32, BF16: fp32, I16: int16, I8: int16}
 
 
-_PLAIN = _widening_dots(Dot("fmuladd", F64, fma), Dot("fmuladd", F32, fma), PLAIN_PAIRS)
-_AVX = _widening_dots(Dot("vfmadd231pd", F64, fma), Dot("vfmadd231ps", F32, fma), VPMADDWD)
-_VNNI = _AVX | {I16: VPDPWSSD, I8: VPDPBUSD}
-_BF16 = _VNNI | {BF16: VDPBF16PS}
-_NEON = _widening_dots(Dot("fmla", F64, fma, unroll=1), Dot("fmla", F32, fma, unroll=1), SMLAL)
+_PLAIN = _widening_dots(Dot("fmuladd", F64, fma), Dot("fmuladd", F32, fma), asm.PLAIN_PAIRS)
+_AVX = _widening_dots(Dot("vfmadd231pd", F64, fma), Dot("vfmadd231ps", F32, fma), asm.VPMADDWD)
+_VNNI = _AVX | {I16: asm.VPDPWSSD, I8: asm.VPDPBUSD}
+_BF16 = _VNNI | {BF16: asm.VDPBF16PS}
+_NEON = _widening_dots(Dot("fmla", F64, fma, unroll=1), Dot("fmla", F32, fma, unroll=1), asm.SMLAL)
 
 _V3 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
@@ -75,11 +59,11 @@ def _machine(architecture: str, cpu: str, *features: str, tuning: tuple[str, ...
 
 
 def _x86_bytes(dots: Mapping[DType, Dot]) -> Bytewise:
-    return replace(AVX_BYTES, dot=VPDPBUSD) if dots[I8] is VPDPBUSD else AVX_BYTES
+    return replace(asm.AVX_BYTES, dot=asm.VPDPBUSD) if dots[I8] is asm.VPDPBUSD else asm.AVX_BYTES
 
 
 def _neon(name: str, dots: dict[DType, Dot], *features: str) -> Isa:
-    bytewise = replace(NEON_BYTES, dot=SDOT) if "dotprod" in features else NEON_BYTES
+    bytewise = replace(asm.NEON_BYTES, dot=asm.SDOT) if "dotprod" in features else asm.NEON_BYTES
     # The matrix instructions hold twice as much of B, which leaves registers for fewer rows.
     tile = 4 if "i8mm" in features else 6, 4
     return Isa(name, _machine("aarch64", "generic", *features), 16, tile, 192 << 10, _NEON | dots, bytewise)
@@ -97,7 +81,7 @@ def _avx512(name: str, dots: Mapping[DType, Dot], *features: str) -> Isa:
 
 def portable(machine: Machine) -> Isa:
     """Plain LLVM IR, which every CPU can run."""
-    return Isa("portable", machine, 16, (4, 2), 128 << 10, _PLAIN, PLAIN_BYTES, converts_fp16=False)
+    return Isa("portable", machine, 16, (4, 2), 128 << 10, _PLAIN, asm.PLAIN_BYTES, converts_fp16=False)
 
 
 AVX512_BF16 = _avx512("avx512-bf16", _BF16, "avx512vnni", "avx512bf16")
@@ -106,9 +90,11 @@ AVX512 = _avx512("avx512", _AVX)
 AVX2_VNNI = _avx2("avx2-vnni", _VNNI, "avxvnni")
 AVX2 = _avx2("avx2", _AVX)
 X86_64 = portable(_machine("x86_64", "x86-64"))
-NEON_I8MM = _neon("neon-i8mm", {I8: SMMLA, F16: FMLAL, BF16: BFMMLA}, "dotprod", "fullfp16", "fp16fml", "i8mm", "bf16")
-NEON_FHM = _neon("neon-fhm", {I8: SDOT, F16: FMLAL}, "dotprod", "fullfp16", "fp16fml")
-NEON_DOT = _neon("neon-dot", {I8: SDOT}, "dotprod")
+NEON_I8MM = _neon(
+    "neon-i8mm", {I8: asm.SMMLA, F16: asm.FMLAL, BF16: asm.BFMMLA}, "dotprod", "fullfp16", "fp16fml", "i8mm", "bf16"
+)
+NEON_FHM = _neon("neon-fhm", {I8: asm.SDOT, F16: asm.FMLAL}, "dotprod", "fullfp16", "fp16fml")
+NEON_DOT = _neon("neon-dot", {I8: asm.SDOT}, "dotprod")
 NEON = _neon("neon", {})
 
 #: Fastest first.

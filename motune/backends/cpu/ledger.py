@@ -14,7 +14,7 @@ from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import F64, I64, Value
 from motune.backends.tensors import Tensor
 from motune.backends.work import SQUARE, Formula
-from motune.ir.ops.core import Elementwise
+from motune.ir.ops import Elementwise
 from motune.ir.ops.ledger import ONE, Term
 from motune.ir.types import Array, TensorType
 

@@ -14,8 +14,7 @@ from motune.backends.cpu.tasks import Reader, Task, TaskKernel, batch_words, spl
 from motune.backends.llvm.emitter import Emitter, Variable, fold, multiply_add
 from motune.backends.llvm.values import I64, Pointer, Value, integer_like
 from motune.backends.tensors import Tensor
-from motune.ir.ops.core import Slice
-from motune.ir.ops.linalg import TriangularSolve
+from motune.ir.ops import Slice, TriangularSolve
 from motune.ir.types import DType
 
 SOLVED_TOGETHER = 4

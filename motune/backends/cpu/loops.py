@@ -9,19 +9,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
-import numpy as np
-
-from motune.backends.cpu.tasks import CpuKernel, Reader, Task, TaskKernel, Walk, split_index
+from motune.backends.cpu.tasks import CpuKernel, Reader, Task, TaskKernel, W, Walk, split_index
 from motune.backends.llvm.arithmetic import Arithmetic
 from motune.backends.llvm.emitter import CACHE_LINE, Emitter, fold, multiply_add
 from motune.backends.llvm.values import F32, F64, I64, Pointer, Value
 from motune.backends.work import Formula
-from motune.ir.ops.core import Cast, Elementwise
+from motune.ir.ops import Cast, Elementwise, Tally
 from motune.ir.ops.functions import FUNCTIONS
-from motune.ir.ops.ledger import Tally
-from motune.ir.types import BOOL, DType
+from motune.ir.types import DType, extremes
 
 #: The most columns in a tile. A reduction along a row also folds this many at a time, to bound its rounding error.
 MAX_COLUMNS = 2048
@@ -30,8 +27,6 @@ ROUGH_ROWS = 8
 
 #: The functions that sum a series.
 SERIES = frozenset(["cos", "erf", "exp", "expm1", "log", "log1p", "sin", "tanh"])
-
-W = TypeVar("W")
 
 
 class Stride(Enum):
@@ -219,8 +214,7 @@ class _Row:
         assert self.loop.reducer
         identity = FUNCTIONS[self.loop.reducer].ufunc.identity
         if identity is None:
-            least, greatest = _extremes(self.total)
-            identity = least if self.loop.reducer == "maximum" else greatest
+            identity = extremes(self.total)[self.loop.reducer == "minimum"]
         return self.e.constant(identity, self.total, self.lanes)
 
 
@@ -254,9 +248,3 @@ class _Stream:
 
 def _moved(addresses: Sequence[Value], strides: Sequence[Value], distance: Value) -> list[Value]:
     return [address + distance * stride for address, stride in zip(addresses, strides, strict=True)]
-
-
-def _extremes(dtype: DType) -> tuple[float, float]:
-    if dtype.kind == "f":
-        return -np.inf, np.inf
-    return (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)

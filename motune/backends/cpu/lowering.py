@@ -20,12 +20,25 @@ from motune.backends.writer import Lowered, Writer
 from motune.cache import Cache
 from motune.ir.analysis.cells import ledger_size
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ops.core import Reshape, Transpose
-from motune.ir.ops.effects import GUARD, Check, HostCall
-from motune.ir.ops.indexing import Put, Scan, Take
-from motune.ir.ops.integers import IntegerMatMul
-from motune.ir.ops.ledger import Cell, Estimate, Measure, Warn
-from motune.ir.ops.linalg import Cholesky, PanelLU, SwapRows, TriangularSolve
+from motune.ir.ops import (
+    GUARD,
+    Cell,
+    Check,
+    Cholesky,
+    Estimate,
+    HostCall,
+    IntegerMatMul,
+    Measure,
+    PanelLU,
+    Put,
+    Reshape,
+    Scan,
+    SwapRows,
+    Take,
+    Transpose,
+    TriangularSolve,
+    Warn,
+)
 from motune.ir.regions import Band
 from motune.ir.strides import Axis, axes_of, merge_axes
 

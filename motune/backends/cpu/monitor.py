@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 import numpy as np
 
 from motune.backends.cpu.schedule import FIRED_FLAG, cell_address
-from motune.backends.cpu.tasks import Reader, Word
+from motune.backends.cpu.tasks import Reader, W, Word
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import F64, I64, Value
 from motune.backends.tensors import Address
 from motune.ir.readings import Readings, Squares, sampling_tolerance
 from motune.ir.types import DType
-
-W = TypeVar("W")
 
 
 class _Alarm(NamedTuple, Generic[W]):

@@ -10,17 +10,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
-from motune.backends.cpu.tasks import Reader
+from motune.backends.cpu.tasks import Reader, W
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import I32, Pointer, Value
 
 MAX_THREADS = 256
 #: An idle worker polls this often, for some hundreds of microseconds, before it sleeps.
 SPINS = 20_000
-
-W = TypeVar("W")
 
 
 class Job(NamedTuple, Generic[W]):

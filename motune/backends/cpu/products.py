@@ -8,15 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from motune.backends.cpu.gemm import plan as gemm
 from motune.backends.cpu.gemm.formats import Format
-from motune.backends.cpu.gemm.plan import (
-    Epilogue,
-    PlannedProduct,
-    Sharing,
-    is_symmetric,
-    plan_product,
-    preferred_result,
-)
+from motune.backends.cpu.gemm.plan import Epilogue, PlannedProduct, Sharing, plan_product
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loop_plan import plan_copy
 from motune.backends.cpu.low_bit.plan import plan_low_bit
@@ -29,7 +23,7 @@ from motune.backends.writer import Writer
 from motune.errors import TargetError
 from motune.ir.analysis.sites import level_of
 from motune.ir.graph import Op
-from motune.ir.ops.core import Cast, Elementwise, MatMul
+from motune.ir.ops import Cast, Elementwise, MatMul
 from motune.ir.ops.integers import I32
 from motune.ir.readings import Readings, Squares
 from motune.ir.types import TensorType
@@ -67,7 +61,7 @@ class Products:
         a, b, owner = self.places[work.a], self.places[work.b], work.product
         format = Format(self.isa, level, op.type.dtype)
         addend = work.addend and self.places[work.addend]
-        if addend and is_symmetric(format, a, b):
+        if addend and gemm.is_symmetric(format, a, b):
             # Half the work needs a result of its own to mirror.
             term = self.lower(op, ProductWork(owner, work.a, work.b, work.factor), None)
             result, formula = result or term, Formula.of(_SUBTRACT if work.is_subtracted else _ADD, 2)
@@ -75,7 +69,7 @@ class Products:
             return result
         if not result and op in self.orders:
             result = Tensor.allocate(op.type, self.orders[op])
-        result = result or preferred_result(format, op.type, a)
+        result = result or gemm.preferred_result(format, op.type, a)
         if addend:
             self.out.move(op, result, addend)
         epilogue = Epilogue(self._factor(work), adds=addend is not None)

@@ -15,10 +15,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 from motune.backends.cpu.pool import Job, Pool
-from motune.backends.cpu.tasks import Reader
+from motune.backends.cpu.tasks import Reader, W
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.machine import Machine
 from motune.backends.llvm.module import Kernel
@@ -30,8 +30,6 @@ MAX_WORDS = 4096
 STOP_SLOT = 1
 #: MXCSR with every exception masked, rounding to nearest, and subnormals kept.
 DEFAULT_MXCSR = 0x1F80
-
-W = TypeVar("W")
 
 
 class Context(NamedTuple, Generic[W]):

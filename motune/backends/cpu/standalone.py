@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import BinaryIO, Generic, NamedTuple, TypeVar
+from typing import BinaryIO, Generic, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from motune.backends.cpu.lowering import lower
 from motune.backends.cpu.pool import MAX_THREADS
 from motune.backends.cpu.runtime import Context, Entry
 from motune.backends.cpu.schedule import Schedule, Step, encode
-from motune.backends.cpu.tasks import Reader, Word
+from motune.backends.cpu.tasks import Reader, W, Word
 from motune.backends.llvm import blob
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.machine import host_machine
@@ -32,15 +32,12 @@ from motune.cache import Cache
 from motune.errors import ExportError
 from motune.ir.analysis.cells import ledger_size
 from motune.ir.graph import Graph
-from motune.ir.ops.core import Operator
-from motune.ir.ops.effects import GUARD, Check, HostCall
+from motune.ir.ops import GUARD, Check, HostCall, Operator
 from motune.system import CGROUPS
 
 MADV_HUGEPAGE = 14
 #: The words in Linux's `cpu_set_t`.
 CPU_SET_WORDS = 16
-
-W = TypeVar("W")
 
 
 class Status(IntEnum):

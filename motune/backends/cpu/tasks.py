@@ -21,6 +21,8 @@ from motune.backends.tensors import Address, Tensor
 from motune.ir.strides import Axis, axes_of, merge_axes
 
 Word = int | Address | Kernel
+#: What a record holds: `Word`s, or emitted values.
+W = TypeVar("W")
 Record = TypeVar("Record", bound=tuple[Any, ...])
 
 

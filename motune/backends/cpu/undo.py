@@ -16,7 +16,7 @@ from motune.backends.tensors import Buffer, Tensor
 from motune.backends.work import Formula
 from motune.backends.writer import Writer
 from motune.ir.graph import Op
-from motune.ir.ops.core import Cast, Elementwise
+from motune.ir.ops import Cast, Elementwise
 from motune.ir.types import INDEX, TensorType
 
 

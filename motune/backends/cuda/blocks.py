@@ -11,7 +11,7 @@ from motune.backends.cuda.steps import Launch, Step
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import I64, Pointer, Value
 from motune.backends.tensors import Tensor
-from motune.ir.ops.linalg import TriangularSolve
+from motune.ir.ops import TriangularSolve
 from motune.ir.types import DType
 
 

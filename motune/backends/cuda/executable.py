@@ -20,8 +20,7 @@ from motune.cache import Cache
 from motune.errors import ArgumentError, CheckError, GuardAlarm, OutOfMemoryError
 from motune.ir.analysis.cells import ledger_size
 from motune.ir.graph import Graph, Op
-from motune.ir.ops.effects import Check
-from motune.ir.ops.ledger import Estimate
+from motune.ir.ops import Check, Estimate
 from motune.ir.readings import Squares, components_of, readings_of, sampling_tolerance
 from motune.ir.types import DTYPES, Array, TensorType
 
@@ -36,10 +35,7 @@ class Executable:
     def __init__(self, graph: Graph, device: Device, cache: Cache) -> None:
         self.graph, self._device, self._lowered, self._cells = graph, device, lower(graph, cache), ledger_size(graph)
         self._mutated = [graph.inputs.index(written) for written, _ in graph.writes]
-        uses, externals = (
-            [[*dict.fromkeys(buffers_of(step))] for step in self._lowered.steps],
-            {*self._lowered.externals},
-        )
+        uses, externals = [[*dict.fromkeys(buffers_of(x))] for x in self._lowered.steps], {*self._lowered.externals}
         temporaries = [[x for x in buffers if x.data is None and x not in externals] for buffers in uses]
         self._offsets, self._arena_bytes = assign_offsets(temporaries)
         self._memory: list[Any] = []

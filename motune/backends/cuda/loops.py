@@ -18,7 +18,7 @@ from motune.backends.llvm.values import F32, F64, Value
 from motune.backends.tensors import Tensor
 from motune.backends.work import Formula
 from motune.errors import TargetError
-from motune.ir.ops.core import Elementwise, Pointwise
+from motune.ir.ops import Elementwise, Pointwise
 from motune.ir.ops.functions import FUNCTIONS
 from motune.ir.strides import Axis, axes_of, merge_axes
 from motune.ir.types import Array, DType, Shape, TensorType

@@ -17,11 +17,21 @@ from motune.cache import Cache
 from motune.errors import TargetError
 from motune.ir.analysis.sites import level_of
 from motune.ir.graph import Graph, Op
-from motune.ir.ops.core import Elementwise, MatMul
-from motune.ir.ops.effects import Check, HostCall
-from motune.ir.ops.indexing import Take
-from motune.ir.ops.ledger import CELL, Estimate, Measure, Warn
-from motune.ir.ops.linalg import Cholesky, PanelLU, SwapRows, TriangularSolve
+from motune.ir.ops import (
+    Check,
+    Cholesky,
+    Elementwise,
+    Estimate,
+    HostCall,
+    MatMul,
+    Measure,
+    PanelLU,
+    SwapRows,
+    Take,
+    TriangularSolve,
+    Warn,
+)
+from motune.ir.ops.ledger import CELL
 from motune.levels import TENSOR_LEVELS
 
 _ADD, _SUBTRACT, _MULTIPLY = map(Elementwise, ("add", "subtract", "multiply"))

@@ -23,7 +23,7 @@ from motune.backends.tensors import Address, Tensor
 from motune.backends.work import Formula
 from motune.backends.writer import Writer
 from motune.ir.graph import Op
-from motune.ir.ops.core import Cast, Elementwise, MatMul, Slice
+from motune.ir.ops import Cast, Elementwise, MatMul, Slice
 from motune.ir.readings import probe_matrix
 from motune.ir.types import DType, Shape, TensorType
 from motune.levels import TensorLevel

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from motune.backends.cuda.device import Gemm
 from motune.backends.cuda.kernels import GridKernel
 from motune.backends.tensors import Address, Buffer, Tensor
-from motune.ir.ops.core import MatMul
+from motune.ir.ops import MatMul
 
 
 @dataclass(frozen=True)

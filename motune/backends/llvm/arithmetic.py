@@ -15,9 +15,9 @@ import numpy as np
 
 from motune.backends.llvm.emitter import Emitter, fold, multiply_add
 from motune.backends.llvm.values import F32, F64, I32, I64, U32, U64, Operand, Value, integer_like, unify
-from motune.ir.ops.core import Cast, Elementwise, Pointwise, Select
+from motune.ir.ops import Cast, Dequantise, Elementwise, InverseRoot, Pointwise, Quantise, Requantise, Select
 from motune.ir.ops.functions import FUNCTIONS
-from motune.ir.ops.integers import MAX_SHIFT, Dequantise, InverseRoot, Quantise, Requantise
+from motune.ir.ops.integers import MAX_SHIFT
 from motune.ir.types import BOOL, DType
 
 LN2 = Fraction("0.6931471805599453094172321214581765680755")

@@ -20,5 +20,3 @@ agreement     whether the graph and the function differ by more than rounding
 """
 
 from motune.frontends.numpy.program import FunctionProgram
-
-__all__ = ["FunctionProgram"]

@@ -18,9 +18,7 @@ from motune.errors import CheckError
 from motune.ir.arrays import pieces
 from motune.ir.graph import Graph, Op
 from motune.ir.interpreter import interpret
-from motune.ir.ops.core import Constant, Elementwise, MatMul, Reduce
-from motune.ir.ops.effects import Check, HostCall
-from motune.ir.ops.linalg import Cholesky, PanelLU, TriangularSolve
+from motune.ir.ops import Check, Cholesky, Constant, Elementwise, HostCall, MatMul, PanelLU, Reduce, TriangularSolve
 from motune.ir.types import Array, TensorType
 
 #: The size of the added errors in each run. All runs draw the same noise, so a near tie is pushed both ways.

@@ -19,9 +19,7 @@ from motune.frontends.numpy.rules.numbers import stays_in_range
 from motune.frontends.numpy.rules.operands import fits
 from motune.ir.builder import Value, where
 from motune.ir.graph import Op
-from motune.ir.ops.core import Cast, Elementwise, MatMul, Reduce, Select
-from motune.ir.ops.effects import BRANCH
-from motune.ir.ops.indexing import Scan
+from motune.ir.ops import BRANCH, Cast, Elementwise, MatMul, Reduce, Scan, Select
 from motune.ir.types import DTYPES
 
 _NAMES = {"divide": "a division by zero", "over": "an overflow", "under": "an underflow", "invalid": "an invalid value"}

@@ -12,8 +12,7 @@ from motune.frontends.numpy.recorder import Recorder
 from motune.ir import views
 from motune.ir.builder import Value
 from motune.ir.graph import Op
-from motune.ir.ops.core import Reshape, Slice, Transpose, Update
-from motune.ir.ops.indexing import Put
+from motune.ir.ops import Put, Reshape, Slice, Transpose, Update
 from motune.ir.types import INDEX, Array, TensorType
 
 

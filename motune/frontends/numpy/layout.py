@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from motune.frontends.numpy.indirect import Diagonal, Indirect, Sliding, Window
-from motune.ir.ops.core import Broadcast, Reshape, Slice, Transpose, View
-from motune.ir.strides import axes_of, merge_axes, reshaped_strides
-from motune.ir.types import Shape
+from motune.ir.builder import replaced
+from motune.ir.ops import Broadcast, Slice, Transpose, View
+from motune.ir.strides import axes_of, broadcast_strides, merge_axes, reshaped_strides
+from motune.ir.types import BOOL, Shape, TensorType
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,28 +44,22 @@ class Layout:
 
     def after(self, view: View | Indirect) -> Layout | None:
         """The layout of a view, or None for a reshape that no strides can express."""
+        old, shape = self.strides, view.infer(TensorType(BOOL, self.shape)).shape
         match view:
-            case Slice(_, sizes, steps):
-                return Layout(sizes, tuple(s * step for s, step in zip(self.strides, steps, strict=True)))
+            case Slice(_, _, steps):
+                return Layout(shape, tuple(stride * step for stride, step in zip(old, steps, strict=True)))
             case Transpose(axes):
-                return Layout(tuple(self.shape[i] for i in axes), tuple(self.strides[i] for i in axes))
-            case Broadcast(shape):
-                kept = [stride if n > 1 else 0 for n, stride in zip(self.shape, self.strides, strict=True)]
-                return Layout(shape, (*[0] * (len(shape) - len(kept)), *kept))
+                return Layout(shape, tuple(old[axis] for axis in axes))
+            case Broadcast():
+                return Layout(shape, broadcast_strides(self.shape, old, len(shape)))
             case Diagonal():
-                return Layout(self.shape[:-1], (*self.strides[:-2], sum(self.strides[-2:])))
-            case Sliding(axis, size):
-                runs = (*self.shape[:axis], self.shape[axis] - size + 1, *self.shape[axis + 1 :], size)
-                return Layout(runs, (*self.strides, self.strides[axis]))
-            case Window(axis, _, size, step):
-                extents, strides = [*self.shape], [*self.strides]
-                extents[axis], strides[axis] = size, strides[axis] * step
-                return Layout(tuple(extents), tuple(strides))
-        assert isinstance(view, Reshape)
-        reshaped = reshaped_strides(self.shape, self.strides, view.shape)
-        if 0 in view.shape:
-            return Layout.contiguous(view.shape)
-        return None if reshaped is None else Layout(view.shape, reshaped)
+                return Layout(shape, (*old[:-2], sum(old[-2:])))
+            case Sliding(axis):
+                return Layout(shape, (*old, old[axis]))
+            case Window(axis, _, _, step):
+                return Layout(shape, replaced(old, axis, old[axis] * step))
+        reshaped = Layout.contiguous(shape).strides if 0 in shape else reshaped_strides(self.shape, old, shape)
+        return None if reshaped is None else Layout(shape, reshaped)
 
     def _merged_strides(self) -> list[int]:
         """The stride of each longest group of axes that steps evenly through memory."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from motune.frontends.numpy.proxies import ArrayProxy, Interceptor
 from motune.ir.graph import Op
-from motune.ir.types import BOOL, DType
+from motune.ir.types import BOOL, DType, extremes
 
 _LENGTH_SHOWS = (
     "the length of x[mask] depends on the data, so it can only be computed with element by element, reduced, or "
@@ -114,14 +114,8 @@ def _fold(function: Any, selection: Selection, axis: Any = None, **options: Any)
     if function in (np.max, np.min):
         cause = f"the mask selects nothing, which has no {function.__name__}"
         tracer.recorder.require(mask.any()._tensor.read(), "value", cause)
-        options["initial"] = _limits(selection.dtype)[function is np.min]
+        options["initial"] = extremes(selection.dtype)[function is np.min]
     return tracer.call(function, (rows, axis), options | {"where": _padded(mask.reshape(-1), rows.ndim)})
-
-
-def _limits(dtype: DType) -> tuple[Any, Any]:
-    if dtype.kind in "iu":
-        return np.iinfo(dtype.name).min, np.iinfo(dtype.name).max
-    return (False, True) if dtype == BOOL else (-np.inf, np.inf)
 
 
 def _padded(mask: Any, rank: int) -> Any:

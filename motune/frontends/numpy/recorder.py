@@ -16,8 +16,7 @@ from motune.ir.arrays import bits_of, is_uniform
 from motune.ir.builder import GraphBuilder
 from motune.ir.graph import Op
 from motune.ir.limits import MAX_OPS, require_shape
-from motune.ir.ops.core import Broadcast, Constant, Operator
-from motune.ir.ops.effects import BRANCH, Check
+from motune.ir.ops import BRANCH, Broadcast, Check, Constant, Operator
 from motune.ir.types import Array
 
 #: It is among the errors that the program can see if it would see a `RuntimeWarning`.

@@ -15,7 +15,7 @@ from motune.frontends.numpy.tensor import Form
 from motune.frontends.outlines import Outline
 from motune.frontends.program import Call
 from motune.ir.graph import Graph
-from motune.ir.ops.core import View
+from motune.ir.ops import View
 from motune.ir.types import Array
 
 

@@ -170,11 +170,8 @@ class _Run:
     def argument(self, value: Any, path: str) -> Any:
         builder, index = self.recorder, len(self.arguments)
         try:
-            input = (
-                builder.inputs[index]
-                if builder.inputs[index:]
-                else builder.input(path, TensorType.of(np.asarray(value)))
-            )
+            is_new = index == len(builder.inputs)
+            input = builder.input(path, TensorType.of(np.asarray(value))) if is_new else builder.inputs[index]
         except IRError as error:
             raise Untraceable(f"the argument {path} cannot be traced: {error}") from None
         buffer = Buffer(input.type, input, argument=path)

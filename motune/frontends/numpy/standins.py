@@ -27,7 +27,7 @@ from motune.frontends.numpy.changes import Clock
 from motune.frontends.numpy.identity import Identities
 from motune.frontends.numpy.instructions import is_loading_callee, with_identity_hook
 from motune.frontends.numpy.proxies import Proxy
-from motune.frontends.numpy.rules import RULES
+from motune.frontends.numpy.rules.table import RULES
 from motune.frontends.numpy.tracer import Tracer
 
 _MODULES = (datetime, math, operator, random, secrets, time)

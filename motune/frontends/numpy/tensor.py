@@ -26,7 +26,7 @@ from motune.frontends.numpy.recorder import Recorder, Untraceable, fingerprint
 from motune.frontends.numpy.snapshot import Snapshot
 from motune.ir import views
 from motune.ir.graph import Op
-from motune.ir.ops.core import Broadcast, Constant, Reshape, Slice, Transpose, Update, View
+from motune.ir.ops import Broadcast, Constant, Reshape, Slice, Transpose, Update, View
 from motune.ir.types import Array, DType, Shape, TensorType
 
 CONSTANT_ADVICE = "pass it as an argument, or write to a copy"

@@ -20,8 +20,8 @@ from motune.frontends.numpy.floating import ErrorState, require_no_errors
 from motune.frontends.numpy.masked import call_on_selection, involves_selection
 from motune.frontends.numpy.proxies import PROXIES, Proxy, among_numbers
 from motune.frontends.numpy.recorder import Recorder, Untraceable
-from motune.frontends.numpy.rules import Rule, rule_for
 from motune.frontends.numpy.rules.host import host_rule
+from motune.frontends.numpy.rules.table import Rule, rule_for
 from motune.frontends.numpy.tensor import CONSTANT_ADVICE, Form, Tensor, describe_constant
 from motune.ir.graph import Location, Op
 from motune.ir.types import DTYPE_NAMES, Array

@@ -10,5 +10,3 @@ program   a model as something to call and to tune
 """
 
 from motune.frontends.onnx.program import ModelProgram, open_model
-
-__all__ = ["ModelProgram", "open_model"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, MutableMapping, Sequence
 
 import numpy as np
@@ -12,15 +11,8 @@ from motune.frontends.onnx.model import Node
 from motune.ir.builder import GraphBuilder, Value
 from motune.ir.graph import Op
 from motune.ir.limits import MAX_OPS, require_shape
-from motune.ir.ops.core import (
-    Constant,
-    MatMul,
-    Operator,
-    Reshape,
-    View,
-)
-from motune.ir.ops.effects import Check
-from motune.ir.types import Array, DType
+from motune.ir.ops import Check, Constant, MatMul, Operator, Reshape, View
+from motune.ir.types import Array
 
 #: A constant of at most this many bytes goes by its contents.
 _SMALL = 256
@@ -94,12 +86,3 @@ class Importer(GraphBuilder):
         """End the call with an error unless every element of the condition is true."""
         if condition.size:
             self.add(Check(kind, f"{self.location} ({self.node}): {cause}"), self.everywhere(condition.op))
-
-
-def lowest(dtype: DType) -> float:
-    """The identity of `maximum`."""
-    return -math.inf if dtype.kind == "f" else 0 if dtype.kind == "b" else int(np.iinfo(dtype).min)
-
-
-def highest(dtype: DType) -> float:
-    return math.inf if dtype.kind == "f" else 1 if dtype.kind == "b" else int(np.iinfo(dtype).max)

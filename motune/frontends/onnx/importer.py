@@ -9,7 +9,7 @@ import numpy as np
 from motune.errors import ArgumentError, CheckError, IRError
 from motune.frontends.onnx.builder import Folded, Importer
 from motune.frontends.onnx.model import Model
-from motune.frontends.onnx.rules import RULES
+from motune.frontends.onnx.rules.table import RULES
 from motune.ir.builder import Value
 from motune.ir.graph import Graph
 from motune.ir.types import TensorType

@@ -8,7 +8,7 @@ from typing import Any
 
 from motune.ir.arrays import unbroadcast
 from motune.ir.graph import Location
-from motune.ir.ops.core import Constant
+from motune.ir.ops import Constant
 from motune.ir.types import DTYPE_NAMES, DTYPES, Array, DType
 
 #: The element types that the IR has, by their numbers in `onnx.TensorProto`.

@@ -17,7 +17,7 @@ from motune.frontends.onnx import support
 from motune.frontends.onnx.inlining import require_few_nodes
 from motune.frontends.onnx.model import ELEMENT_TYPES, Model, Node, Port
 from motune.ir.limits import require_small_file
-from motune.ir.ops.core import Constant
+from motune.ir.ops import Constant
 
 _STANDARD = ("", "ai.onnx")
 _AGAIN = "download or export it again"

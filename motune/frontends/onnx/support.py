@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from motune.errors import ArgumentError
-from motune.frontends.onnx.rules import RULES
+from motune.frontends.onnx.rules.table import RULES
 
 #: The rules follow the operators' definitions between these. A model of another opset passes if its operators do.
 OLDEST_OPSET, NEWEST_OPSET = 11, 29

@@ -1,8 +1,7 @@
 """How many cells of the guard's ledger a graph uses."""
 
 from motune.ir.graph import Graph
-from motune.ir.ops.core import MatMul, Operator
-from motune.ir.ops.ledger import Cell, Estimate, Measure
+from motune.ir.ops import Cell, Estimate, MatMul, Measure, Operator
 from motune.ir.readings import Squares
 
 

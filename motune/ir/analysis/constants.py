@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from motune.ir.graph import Op
-from motune.ir.ops.core import Constant, View
+from motune.ir.ops import Constant, Overwrite, View
 from motune.ir.types import Array
 
 
@@ -16,6 +16,13 @@ def view_chain(op: Op) -> Iterator[Op]:
         yield op
         (op,) = op.operands
     yield op
+
+
+def overwrites_behind(value: Op) -> Iterator[Op]:
+    """The overwrites and views that lead to a value, from the value itself back."""
+    while isinstance(value.operator, Overwrite | View):
+        yield value
+        value = value.operands[0]
 
 
 def is_constant(op: Op) -> bool:

@@ -16,7 +16,7 @@ import networkx as nx
 
 from motune.ir.analysis.constants import constant_sides
 from motune.ir.graph import Graph, Location, Op
-from motune.ir.ops.core import MatMul, Slice, Update
+from motune.ir.ops import MatMul, Slice, Update
 from motune.ir.plan import LEVEL, Plan
 from motune.levels import Level, level_named, native_level
 

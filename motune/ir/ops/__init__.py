@@ -1,1 +1,28 @@
 """The operators, by family. Each is a frozen dataclass with a type rule and a meaning in NumPy."""
+
+from motune.ir.ops.bundles import Bundled, Extract
+from motune.ir.ops.core import (
+    Broadcast,
+    Cast,
+    Constant,
+    Elementwise,
+    Input,
+    MatMul,
+    Operator,
+    Overwrite,
+    Pointwise,
+    Reduce,
+    Reshape,
+    Select,
+    Slice,
+    Transpose,
+    Update,
+    View,
+    require,
+)
+from motune.ir.ops.effects import BRANCH, GUARD, Check, HostCall
+from motune.ir.ops.indexing import Put, Scan, Take
+from motune.ir.ops.integers import Dequantise, IntegerMatMul, InverseRoot, Quantise, Requantise
+from motune.ir.ops.ledger import Cell, Estimate, LedgerOperator, Measure, Tally, Warn
+from motune.ir.ops.linalg import Cholesky, PanelLU, SolverValue, SwapRows, TriangularSolve
+from motune.ir.ops.windows import Windows

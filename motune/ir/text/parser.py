@@ -21,9 +21,7 @@ import numpy as np
 from motune.errors import IRError
 from motune.ir.graph import Builder, Graph, Location, Op
 from motune.ir.limits import MAX_NESTING, MAX_OPS, MAX_RANK, require_shape
-from motune.ir.ops import bundles, effects, indexing, integers, ledger, linalg, windows  # noqa: F401  Defines them.
-from motune.ir.ops.bundles import Bundled
-from motune.ir.ops.core import Elementwise, Input, Operator
+from motune.ir.ops import Bundled, Elementwise, Input, Operator
 from motune.ir.ops.functions import FUNCTIONS
 from motune.ir.plan import FIELD_NAMES, Plan
 from motune.ir.regions import Group  # noqa: F401  Defines the operators with regions.

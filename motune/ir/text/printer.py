@@ -16,8 +16,7 @@ import numpy as np
 from motune.errors import IRError
 from motune.ir.arrays import is_uniform
 from motune.ir.op import Block, Location, Op
-from motune.ir.ops.bundles import Bundled, Extract
-from motune.ir.ops.core import Elementwise
+from motune.ir.ops import Bundled, Elementwise, Extract
 from motune.ir.text import literals
 from motune.ir.types import DTYPE_NAMES, Array, TensorType
 

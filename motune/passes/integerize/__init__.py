@@ -17,8 +17,6 @@ from motune.passes.integerize.calibration import calibrate
 from motune.passes.integerize.rewriting import integerized
 from motune.passes.manager import Context, Pass, register
 
-__all__ = ["calibrate"]
-
 
 @register
 @dataclass(frozen=True)

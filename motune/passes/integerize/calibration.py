@@ -11,7 +11,7 @@ import numpy as np
 from motune.errors import ArgumentError
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.interpreter import interpret
-from motune.ir.ops.core import Reduce
+from motune.ir.ops import Reduce
 from motune.ir.plan import Ranges, TensorRange
 from motune.ir.types import Array
 from motune.passes.integerize.rowwise import Softmax

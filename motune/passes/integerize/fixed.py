@@ -9,8 +9,8 @@ import numpy as np
 
 from motune.ir.arrays import is_uniform
 from motune.ir.graph import Builder, Op
-from motune.ir.ops.core import Cast, Constant, Elementwise, Reduce, Select
-from motune.ir.ops.integers import I8, I16, I32, I64, MAX_SHIFT, IntegerMatMul, InverseRoot, Requantise
+from motune.ir.ops import Cast, Constant, Elementwise, IntegerMatMul, InverseRoot, Reduce, Requantise, Select
+from motune.ir.ops.integers import I8, I16, I32, I64, MAX_SHIFT
 from motune.ir.types import Array, DType
 
 #: Every `Fixed` stays within this, which leaves as much again for its bias.

@@ -17,10 +17,21 @@ from motune.guard.arguments import MANY
 from motune.ir.analysis.sites import execution_ids, sites
 from motune.ir.arrays import unbroadcast
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ops.core import Broadcast, Constant, Elementwise, MatMul, Reduce, Reshape, View
-from motune.ir.ops.effects import GUARD, Check
-from motune.ir.ops.indexing import Take
-from motune.ir.ops.integers import I64, Dequantise, Quantise
+from motune.ir.ops import (
+    GUARD,
+    Broadcast,
+    Check,
+    Constant,
+    Dequantise,
+    Elementwise,
+    MatMul,
+    Quantise,
+    Reduce,
+    Reshape,
+    Take,
+    View,
+)
+from motune.ir.ops.integers import I64
 from motune.ir.plan import LEVEL, NARROW, STORAGE, WIDE, Plan
 from motune.ir.types import Array
 from motune.passes.integerize import rules as kinds

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from motune.ir.graph import Op
-from motune.ir.ops.core import Broadcast, Pointwise, Reduce, Reshape
+from motune.ir.ops import Broadcast, Pointwise, Reduce, Reshape
 from motune.ir.types import Array
 from motune.passes.integerize.subgraphs import Statics, Subgraph
 

@@ -11,9 +11,7 @@ import numpy as np
 from motune.errors import ArgumentError
 from motune.ir.arrays import is_uniform, unbroadcast
 from motune.ir.graph import Graph, Op
-from motune.ir.ops.core import Cast, Elementwise, Input, MatMul, Pointwise, Reduce, Update, View
-from motune.ir.ops.effects import Check
-from motune.ir.ops.indexing import Take
+from motune.ir.ops import Cast, Check, Elementwise, Input, MatMul, Pointwise, Reduce, Take, Update, View
 from motune.ir.types import Array
 from motune.passes.integerize.rowwise import Normalisation, Softmax, recognise
 from motune.passes.integerize.subgraphs import Statics, Subgraph

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from motune.errors import TraceError
-from motune.frontends.numpy.rules import RULES
+from motune.frontends.numpy.rules.table import RULES
 from motune.ir.ops.core import Elementwise
 from tests.frontends.harness import assert_traces, graph_of, keys_of, normal
 

@@ -12,7 +12,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 import motune
 from motune.frontends.onnx.model import ELEMENT_TYPES
-from motune.frontends.onnx.rules import RULES
+from motune.frontends.onnx.rules.table import RULES
 
 MANUAL = Path(__file__).parents[3] / "docs" / "onnx.md"
 

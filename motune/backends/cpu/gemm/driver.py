@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 from motune.backends.cpu.gemm.packers import MAX_LINES
 from motune.backends.cpu.gemm.sketches import Sketcher
-from motune.backends.cpu.tasks import Reader, Task, TaskKernel, split_index
+from motune.backends.cpu.tasks import Reader, Task, TaskKernel, W, split_index
 from motune.backends.llvm.emitter import CACHE_LINE, Emitter
 from motune.backends.llvm.values import F64, Value
 from motune.ir.readings import PROBES
@@ -16,8 +16,6 @@ from motune.ir.readings import PROBES
 STAGED_LINES = 64
 #: The most rows of C in one task.
 MAX_TASK_ROWS = 48
-
-W = TypeVar("W")
 
 
 class Operand(NamedTuple, Generic[W]):
@@ -150,10 +148,8 @@ class Multiply(TaskKernel):
 
         with e.chunks(rows, job.tile_rows) as (row, height):
             is_bottom = height < job.tile_rows
-            tile, right_tile = (
-                is_bottom.select(job.bottom_tile, job.tile),
-                is_bottom.select(job.corner_tile, job.right_tile),
-            )
+            tile = is_bottom.select(job.bottom_tile, job.tile)
+            right_tile = is_bottom.select(job.corner_tile, job.right_tile)
             with e.range(0, columns.min(first_row + row + height + job.diagonal - first_column), job.panel) as column:
                 width = job.panel.min(columns - column)
                 operands = a_packed + row * a.pitch, a.pitch, b_packed + column * b.pitch, job.depth

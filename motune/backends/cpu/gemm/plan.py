@@ -232,10 +232,8 @@ class _Probing:
         """The end of `Product`, and the sketching of C's rows."""
         if not self.probes:
             return (0, 0, 0, 0), NO_SKETCH
-        rows, parts = (
-            self.probes.a.from_line(self.row),
-            self.probes.c.from_depth(self.row // self.probes.a.lines_per_part),
-        )
+        rows = self.probes.a.from_line(self.row)
+        parts = self.probes.c.from_depth(self.row // rows.lines_per_part)
         kernel, pitch = SketchRows(isa, parts.tensor.dtype, rows.lines_per_part), PROBES * parts.tensor.dtype.itemsize
         sketching = Sketching[Word](kernel, rows.signs, parts.tensor.address, rows.lines_per_part, pitch)
         columns: Word = 0 if self.of_terms else SketchColumns(isa, parts.tensor.dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 import numpy as np
 
@@ -13,15 +13,13 @@ from motune.backends.cpu.gemm.verdict import Case, Parts, Verdict
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.monitor import Monitor
 from motune.backends.cpu.schedule import Step
-from motune.backends.cpu.tasks import Reader, Task, TaskKernel, Word, batch_words, split_index
+from motune.backends.cpu.tasks import Reader, Task, TaskKernel, W, Word, batch_words, split_index
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import F64
 from motune.backends.tensors import Address, Tensor
 from motune.ir.arrays import unbroadcast
 from motune.ir.readings import MAX_GROUP, PROBES, components_of, group_size, probe_matrix
 from motune.ir.types import Array, TensorType
-
-W = TypeVar("W")
 
 
 def row_sketch(a: Tensor) -> Sketch:

@@ -7,16 +7,14 @@ nothing. These kernels read it in place, several rows side by side to keep more 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
-from motune.backends.cpu.tasks import Reader, Task, TaskKernel, split_index
+from motune.backends.cpu.tasks import Reader, Task, TaskKernel, W, split_index
 from motune.backends.llvm.emitter import Emitter, fold, multiply_add
 from motune.backends.llvm.values import Pointer, Value
 from motune.ir.types import DType
 
 ROWS_TOGETHER = 8
-
-W = TypeVar("W")
 
 
 class VectorProduct(NamedTuple, Generic[W]):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 from motune.backends.cpu.monitor import ReadingsWriter
-from motune.backends.cpu.tasks import Reader, Task, TaskKernel
+from motune.backends.cpu.tasks import Reader, Task, TaskKernel, W
 from motune.backends.llvm.emitter import Emitter, Variable, fold, multiply_add
 from motune.backends.llvm.values import F64, Value
 from motune.ir.readings import PROBES, Readings
@@ -15,8 +15,6 @@ from motune.ir.types import DType
 #: Steps along K whose sketches are gathered at once, and that have sums of their own.
 CHUNK = 128
 UNROLL = 4
-
-W = TypeVar("W")
 
 
 class Case(NamedTuple, Generic[W]):

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 import numpy as np
 
 from motune.backends.cpu.low_bit.kernels import Vectors
 from motune.backends.cpu.monitor import ReadingsWriter
-from motune.backends.cpu.tasks import Reader, Task, TaskKernel
+from motune.backends.cpu.tasks import Reader, Task, TaskKernel, W
 from motune.backends.llvm.emitter import Emitter, fold, multiply_add
 from motune.backends.llvm.values import F64, Pointer, Value
 from motune.ir.readings import Readings
@@ -22,8 +22,6 @@ from motune.ir.types import DType
 
 #: Several vectors at once, to hide the latency of the sums.
 LANES = 32
-
-W = TypeVar("W")
 
 
 class Spreads(NamedTuple, Generic[W]):

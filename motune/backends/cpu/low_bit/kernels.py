@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 from motune.backends.cpu.low_bit.method import VECTORS, Method
-from motune.backends.cpu.tasks import Reader, Task, TaskKernel
+from motune.backends.cpu.tasks import Reader, Task, TaskKernel, W
 from motune.backends.llvm.emitter import CACHE_LINE, Emitter, multiply_add
 from motune.backends.llvm.values import I64, U8, Value
 from motune.ir.types import DType
@@ -17,8 +17,6 @@ BLOCKS_PER_GROUP = GROUP // BLOCK
 MAX_TILE = 512
 #: How far ahead the steps and offsets are fetched, in bytes.
 GRIDS_AHEAD = 512
-
-W = TypeVar("W")
 
 
 class Vectors(NamedTuple, Generic[W]):
@@ -80,10 +78,8 @@ class Prepare(TaskKernel):
             with e.when(left < BLOCK), e.range(0, BLOCK, TABLES) as k:
                 padded[k] = (source + k).load(TABLES, e.first_lanes(left - k, TABLES))
             values = (left < BLOCK).select(padded.address, source.address).pointer(dtype)
-            quarters, number = (
-                [(values + k).load(TABLES) for k in range(0, BLOCK, TABLES)],
-                task.index * x.blocks + block,
-            )
+            quarters = [(values + k).load(TABLES) for k in range(0, BLOCK, TABLES)]
+            number = task.index * x.blocks + block
             to = x.prepared.pointer(U8) + number * self.method.prepared_bytes
             (x.terms.pointer(dtype) + 2 * number).store_all(self.method.prepare(e, quarters, dither, to))
 

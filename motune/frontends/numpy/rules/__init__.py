@@ -1,47 +1,5 @@
-"""NumPy's functions in terms of the IR's operators. Importing this package fills the table."""
+"""NumPy's functions in terms of the IR's operators. Importing this package fills the table in `table.py`."""
 
-from motune.frontends.numpy.rules import (
-    contractions,
-    creation,
-    elementwise,
-    host,
-    indexing,
-    joining,
-    linalg,
-    linalg_scipy,
-    norms,
-    numbers,
-    picking,
-    products,
-    reductions,
-    scalars,
-    shapes,
-    special,
-    statistics,
-    truth,
-)
-from motune.frontends.numpy.rules.table import RULES, Rule, rule_for
+from motune.system import import_submodules
 
-__all__ = [
-    "RULES",
-    "Rule",
-    "contractions",
-    "creation",
-    "elementwise",
-    "host",
-    "indexing",
-    "joining",
-    "linalg",
-    "linalg_scipy",
-    "norms",
-    "numbers",
-    "picking",
-    "products",
-    "reductions",
-    "rule_for",
-    "scalars",
-    "shapes",
-    "special",
-    "statistics",
-    "truth",
-]
+import_submodules(__name__)

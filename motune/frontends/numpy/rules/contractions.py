@@ -24,8 +24,7 @@ from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.builder import Value, where
 from motune.ir.graph import Op
-from motune.ir.ops.core import Broadcast, MatMul, Reduce, Reshape, Transpose
-from motune.ir.ops.effects import BRANCH
+from motune.ir.ops import BRANCH, Broadcast, MatMul, Reduce, Reshape, Transpose
 from motune.ir.types import BOOL, INDEX, DType
 
 #: The letter of each integer label. They sort as the integers do, which decides an implicit result's axes.

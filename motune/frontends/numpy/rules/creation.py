@@ -13,7 +13,7 @@ from motune.frontends.numpy.rules.shapes import at_least, transpose
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.graph import Op
-from motune.ir.ops.core import Broadcast, Transpose
+from motune.ir.ops import Broadcast, Transpose
 from motune.ir.types import DType
 
 

@@ -28,7 +28,7 @@ from motune.frontends.numpy.rules.table import attribute, rule
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.builder import Value
 from motune.ir.graph import Op
-from motune.ir.ops.core import Broadcast, Constant, Reshape, Select
+from motune.ir.ops import Broadcast, Constant, Reshape, Select
 from motune.ir.ops.functions import FUNCTIONS
 from motune.ir.types import BOOL, DTYPES
 

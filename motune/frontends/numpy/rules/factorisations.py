@@ -16,8 +16,18 @@ from motune.frontends.numpy.indirect import Diagonal
 from motune.frontends.numpy.recorder import Recorder
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.graph import Op
-from motune.ir.ops.core import Broadcast, MatMul, Reshape, Slice, Transpose
-from motune.ir.ops.linalg import Cholesky, PanelLU, SolverValue, SwapRows, TriangularSolve
+from motune.ir.ops import (
+    Broadcast,
+    Cholesky,
+    MatMul,
+    PanelLU,
+    Reshape,
+    Slice,
+    SolverValue,
+    SwapRows,
+    Transpose,
+    TriangularSolve,
+)
 from motune.ir.types import INDEX
 
 #: The largest triangle, and the widest panel, that an unblocked step gets.

@@ -16,8 +16,7 @@ from motune.frontends.numpy.rules.systems import new_array
 from motune.frontends.numpy.rules.table import Rule, rule
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.graph import Op
-from motune.ir.ops import host_calls
-from motune.ir.ops.effects import BRANCH, HostCall
+from motune.ir.ops import BRANCH, HostCall, host_calls
 from motune.ir.types import BOOL, DTYPE_NAMES, TensorType
 
 

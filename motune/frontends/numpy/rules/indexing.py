@@ -22,8 +22,7 @@ from motune.frontends.numpy.rules.shapes import flatten, transpose, view_rule
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.graph import Op
-from motune.ir.ops.core import Broadcast, Reshape, Transpose
-from motune.ir.ops.indexing import Put, Take
+from motune.ir.ops import Broadcast, Put, Reshape, Take, Transpose
 from motune.ir.types import BOOL, INDEX, DType, Shape
 from motune.ir.views import inverse, normal_slice
 

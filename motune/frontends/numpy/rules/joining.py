@@ -17,7 +17,7 @@ from motune.frontends.numpy.rules.shapes import at_least, expand_dims, flatten, 
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Tensor
 from motune.ir.builder import Value, replaced
-from motune.ir.ops.core import Broadcast, Reshape
+from motune.ir.ops import Broadcast, Reshape
 
 
 def _parts(r: Recorder, arrays: Any) -> list[Tensor]:

@@ -37,8 +37,7 @@ from motune.frontends.numpy.rules.systems import (
 )
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Tensor
-from motune.ir.ops.core import Select
-from motune.ir.ops.effects import BRANCH
+from motune.ir.ops import BRANCH, Select
 from motune.ir.types import DTYPES, INDEX, DType
 
 _SINGLE, _DOUBLE = DTYPES["f32"], DTYPES["f64"]

@@ -14,7 +14,7 @@ from motune.frontends.numpy.rules.operands import fits, promotion_type, read_as
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.graph import Op
-from motune.ir.ops.effects import BRANCH
+from motune.ir.ops import BRANCH
 from motune.ir.types import BOOL, DTYPES
 
 _FLOAT = DTYPES["f64"]

@@ -16,8 +16,7 @@ from motune.frontends.numpy.recorder import Recorder, Untraceable
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.builder import Value
 from motune.ir.graph import Op
-from motune.ir.ops.core import Reshape, Select
-from motune.ir.ops.effects import BRANCH
+from motune.ir.ops import BRANCH, Reshape, Select
 from motune.ir.types import DTYPES, DType, Shape
 
 _WEAK_TYPES = {"i": int, "f": float}

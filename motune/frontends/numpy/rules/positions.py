@@ -14,8 +14,7 @@ from motune.frontends.numpy.rules.operands import read_as, value_of
 from motune.frontends.numpy.tensor import Tensor
 from motune.ir.builder import Value
 from motune.ir.graph import Op
-from motune.ir.ops.core import Cast, Constant, Elementwise, Reshape
-from motune.ir.ops.effects import BRANCH
+from motune.ir.ops import BRANCH, Cast, Constant, Elementwise, Reshape
 from motune.ir.types import INDEX, Array
 
 #: How many operators back the bounds of a slice are followed, to find that they differ by a constant.

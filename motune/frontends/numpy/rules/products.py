@@ -13,7 +13,7 @@ from motune.frontends.numpy.rules.operands import as_tensor, deliver, read_as
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Tensor
 from motune.ir.graph import Op
-from motune.ir.ops.core import MatMul, Reshape, Transpose
+from motune.ir.ops import MatMul, Reshape, Transpose
 from motune.ir.types import BOOL, DTYPES, DType
 
 

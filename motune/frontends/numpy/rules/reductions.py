@@ -18,7 +18,7 @@ from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.builder import Value
 from motune.ir.graph import Op
-from motune.ir.ops.core import Broadcast, Reduce, Reshape, Select
+from motune.ir.ops import Broadcast, Reduce, Reshape, Select
 from motune.ir.types import BOOL, DTYPES, INDEX, DType
 
 
@@ -83,16 +83,8 @@ def fold(
     return reduction.result(reduction.fold(function, read_as(r, a, working), start), out)
 
 
-def _fold_in_own_dtype(
-    ufunc: np.ufunc,
-    a: Tensor,
-    axis: Any = None,
-    out: Any = None,
-    keepdims: bool = False,
-    initial: Any = None,
-    where: Any = True,
-) -> Tensor:
-    return fold(ufunc, a, axis, None, out, keepdims, initial, where)
+def _fold_in_own_dtype(ufunc: np.ufunc, a: Tensor, axis: Any = None, *args: Any, **options: Any) -> Tensor:
+    return fold(ufunc, a, axis, None, *args, **options)
 
 
 for _ufunc, _rule, _functions in (

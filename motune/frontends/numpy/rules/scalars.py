@@ -16,7 +16,7 @@ from motune.frontends.numpy.rules.operands import as_tensor, read_as
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.graph import Op
-from motune.ir.ops.core import Reshape
+from motune.ir.ops import Reshape
 from motune.ir.types import BOOL, DTYPES, INDEX, DType
 
 _FLOAT = DTYPES["f64"]

@@ -13,7 +13,7 @@ from motune.frontends.numpy.recorder import Recorder, Untraceable
 from motune.frontends.numpy.rules.operands import as_tensor, integers, promotion_type
 from motune.frontends.numpy.rules.table import attribute, rule
 from motune.frontends.numpy.tensor import Form, Tensor
-from motune.ir.ops.core import Broadcast, Reshape, Transpose
+from motune.ir.ops import Broadcast, Reshape, Transpose
 from motune.ir.types import Array, Shape
 
 #: A view of a static array stays tied to its buffer, so that traced values can be written through it.

@@ -15,7 +15,7 @@ from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Tensor
 from motune.ir.builder import Value
 from motune.ir.graph import Op
-from motune.ir.ops.core import Select
+from motune.ir.ops import Select
 
 _FORMULAS: dict[str, Callable[[Recorder, Op], Op]] = {
     "erf": lambda r, x: r.apply("erf", x),

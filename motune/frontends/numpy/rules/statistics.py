@@ -24,9 +24,7 @@ from motune.frontends.numpy.rules.shapes import at_least, expand_dims, squeeze, 
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.builder import Value
-from motune.ir.ops.core import Broadcast, Select
-from motune.ir.ops.effects import BRANCH
-from motune.ir.ops.indexing import Scan
+from motune.ir.ops import BRANCH, Broadcast, Scan, Select
 from motune.ir.types import BOOL
 
 

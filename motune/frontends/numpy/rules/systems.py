@@ -9,7 +9,7 @@ from motune.frontends.numpy.rules.factorisations import compare_indices, diagona
 from motune.frontends.numpy.rules.operands import read_as
 from motune.frontends.numpy.tensor import Buffer, Form, Tensor
 from motune.ir.graph import Op
-from motune.ir.ops.core import Broadcast, Reduce, Reshape, Select
+from motune.ir.ops import Broadcast, Reduce, Reshape, Select
 from motune.ir.types import DTYPES, INDEX, DType
 
 

@@ -7,7 +7,7 @@ import operator
 from motune.frontends.numpy.recorder import Untraceable
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Tensor
-from motune.ir.ops.core import Reshape
+from motune.ir.ops import Reshape
 from motune.ir.types import BOOL
 
 

@@ -1,27 +1,5 @@
-"""Each ONNX operator, in terms of the IR. Importing a module here adds its rules to the table."""
+"""Each ONNX operator, in terms of the IR. Importing this package fills the table in `table.py`."""
 
-from motune.frontends.onnx.rules import (
-    activations,
-    attention,
-    convolution,
-    elementwise,
-    indexing,
-    normalisation,
-    products,
-    reductions,
-    shapes,
-)
-from motune.frontends.onnx.rules.table import RULES
+from motune.system import import_submodules
 
-__all__ = [
-    "RULES",
-    "activations",
-    "attention",
-    "convolution",
-    "elementwise",
-    "indexing",
-    "normalisation",
-    "products",
-    "reductions",
-    "shapes",
-]
+import_submodules(__name__)

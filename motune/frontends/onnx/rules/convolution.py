@@ -13,12 +13,11 @@ from dataclasses import dataclass, replace
 from motune.errors import IRError
 from motune.frontends import decompositions
 from motune.frontends.decompositions import mean
-from motune.frontends.onnx.builder import Importer, lowest
+from motune.frontends.onnx.builder import Importer
 from motune.frontends.onnx.rules.table import rule
 from motune.ir.builder import Value
-from motune.ir.ops.core import require
-from motune.ir.ops.windows import Windows
-from motune.ir.types import INDEX
+from motune.ir.ops import Windows, require
+from motune.ir.types import INDEX, extremes
 
 #: The attributes that `_sweeps` reads.
 _GEOMETRY = ("auto_pad", "dilations", "pads", "strides")
@@ -129,7 +128,7 @@ def _product(e: Importer, windows: Value, w: Value, groups: int) -> Value:
 
 @rule("MaxPool", also=[*_GEOMETRY, "ceil_mode"])
 def max_pool(e: Importer, x: Value, *, kernel_shape: Sequence[int], storage_order: int = 0) -> Value:
-    return _fold_taps(_windows(x, _sweeps(e, x, kernel_shape), lowest(x.dtype)), "maximum").move_axis(-1, 1)
+    return _fold_taps(_windows(x, _sweeps(e, x, kernel_shape), extremes(x.dtype)[0]), "maximum").move_axis(-1, 1)
 
 
 @rule("AveragePool", also=[*_GEOMETRY, "ceil_mode"])

@@ -8,8 +8,7 @@ from motune.frontends import decompositions
 from motune.frontends.onnx.builder import Importer
 from motune.frontends.onnx.rules.table import rule
 from motune.ir.builder import Value, replaced
-from motune.ir.ops.core import require
-from motune.ir.ops.indexing import Put
+from motune.ir.ops import Put, require
 from motune.ir.types import INDEX, Shape
 
 
@@ -55,9 +54,8 @@ def _addressed(e: Importer, x: Value, indices: Value, batch: int) -> tuple[Value
     coordinates = _grid(e, indices.shape[:-1])[:batch]
     for place, extent in enumerate(x.shape[batch:depth]):
         coordinates.append(_checked(e, indices.sliced(-1, range(place, place + 1)).squeeze([-1]), extent))
-    return x.reshape((math.prod(x.shape[:depth]), *x.shape[depth:])), decompositions.flat_index(
-        coordinates, x.shape[:depth]
-    )
+    offsets = decompositions.flat_index(coordinates, x.shape[:depth])
+    return x.reshape((math.prod(x.shape[:depth]), *x.shape[depth:])), offsets
 
 
 def _checked(e: Importer, indices: Value, extent: int) -> Value:

@@ -9,7 +9,7 @@ from motune.frontends.onnx.builder import Importer
 from motune.frontends.onnx.model import ELEMENT_TYPES
 from motune.frontends.onnx.rules.table import rule
 from motune.ir.builder import Value, where
-from motune.ir.ops.core import require
+from motune.ir.ops import require
 
 
 @rule("LayerNormalization")

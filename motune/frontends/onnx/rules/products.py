@@ -5,7 +5,7 @@ from __future__ import annotations
 from motune.frontends.onnx.builder import Importer
 from motune.frontends.onnx.rules.table import rule
 from motune.ir.builder import Value
-from motune.ir.ops.core import require
+from motune.ir.ops import require
 
 
 @rule("MatMul")

@@ -7,26 +7,24 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from motune.frontends import decompositions
-from motune.frontends.onnx.builder import Importer, highest, lowest
+from motune.frontends.onnx.builder import Importer
 from motune.frontends.onnx.rules.elementwise import divide
 from motune.frontends.onnx.rules.table import rule
 from motune.ir.builder import Value, replaced
-from motune.ir.ops.indexing import Scan
+from motune.ir.ops import Scan
+from motune.ir.types import extremes
 
 
 def _mean(e: Importer, x: Value, axes: Sequence[int]) -> Value:
-    return (
-        decompositions.mean(x, axes)
-        if x.dtype.kind == "f"
-        else divide(e, x.reduce("add", axes), x.alike(x.count(axes)))
-    )
+    is_float = x.dtype.kind == "f"
+    return decompositions.mean(x, axes) if is_float else divide(e, x.reduce("add", axes), x.alike(x.count(axes)))
 
 
 def _extreme(function: str, x: Value, axes: Sequence[int]) -> Value:
     if x.count(axes):
         return x.reduce(function, axes)
     shape = (1 if axis in axes else extent for axis, extent in enumerate(x.shape))
-    return x.alike((lowest if function == "maximum" else highest)(x.dtype)).broadcast(shape)
+    return x.alike(extremes(x.dtype)[function == "minimum"]).broadcast(shape)
 
 
 def _log_sum_exp(e: Importer, x: Value, axes: Sequence[int]) -> Value:
@@ -71,7 +69,6 @@ def accumulate(e: Importer, x: Value, axis: int | list[int], *, exclusive: int =
     order = range(x.shape[axis])[:: -1 if reverse else 1]
     x = x.sliced(axis, order)
     if exclusive:
-        x = decompositions.pad(x, replaced((0,) * x.rank, axis, 1), (0,) * x.rank, neutral).sliced(
-            axis, range(len(order))
-        )
+        shifted = decompositions.pad(x, replaced((0,) * x.rank, axis, 1), (0,) * x.rank, neutral)
+        x = shifted.sliced(axis, range(len(order)))
     return x.then(Scan(function, axis)).sliced(axis, order)

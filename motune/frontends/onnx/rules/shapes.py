@@ -9,7 +9,7 @@ from motune.frontends import decompositions
 from motune.frontends.onnx.builder import Importer
 from motune.frontends.onnx.rules.table import rule
 from motune.ir.builder import Value, normal_axis, replaced, where
-from motune.ir.ops.core import Constant, require
+from motune.ir.ops import Constant, require
 from motune.ir.types import BOOL, DTYPES, INDEX, Array, broadcast_shapes
 
 

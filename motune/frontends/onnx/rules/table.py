@@ -15,7 +15,7 @@ from motune.errors import IRError
 from motune.frontends.onnx.builder import Importer
 from motune.ir.builder import Value
 from motune.ir.limits import MAX_OPS
-from motune.ir.ops.core import require
+from motune.ir.ops import require
 
 Function = TypeVar("Function", bound=Callable[..., Value | Sequence[Value]])
 
