@@ -23,6 +23,7 @@ from benchmarks import (
     models,
     products,
     programs,
+    serving,
     shipping,
     solvers,
     vision,
@@ -69,7 +70,12 @@ LOW_BIT = {
 INTEGERS = {"integer-errors": integers.errors, "integer-speed": integers.speed}
 ONE_THREAD = EVALUATION | GUARD | LOW_BIT | INTEGERS
 #: Pretrained ONNX models. They set their own threads.
-MODELS = {"minilm": models.minilm, "minilm-short": models.short_texts, "vision": vision.classifiers}
+MODELS = {
+    "minilm": models.minilm,
+    "minilm-short": models.short_texts,
+    "serving": serving.requests,
+    "vision": vision.classifiers,
+}
 #: Only when it is asked for.
 GPU = {"gpu": gpu.evaluation}
 

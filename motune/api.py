@@ -34,6 +34,8 @@ from motune.verification import audit_of, recognisable_metric
 Program = Callable[..., Any] | Graph | str | PathLike[str] | OpenProgram
 #: One call: a tuple of positional arguments, a dict of keyword arguments, or the path of an `.npz` file of them.
 Sample = tuple[Any, ...] | Mapping[str, Any] | str | PathLike[str]
+#: By argument: a name or True for an int or for all axes, or the same for some axes.
+Dynamic = Mapping[str, str | bool | Mapping[int, str | bool]]
 
 #: The most bytes of packed constants that tuning keeps while no plan uses them.
 _CACHE_ROOM = MEMORY // 8
@@ -59,6 +61,7 @@ def tune(
     audit: int | None = None,
     passes: str | None = None,
     after_pass: AfterPass | None = None,
+    dynamic: Dynamic | None = None,
 ) -> Tuned:
     """Compile a program with each matrix product at the fastest level that keeps its outputs within a budget.
 
@@ -85,6 +88,8 @@ def tune(
         audit: Every so many calls also run at full precision, and are compared with it under the metric.
         passes: A pipeline's text, such as "reassociate". It runs after `simplify`, and the budget covers its rounding.
         after_pass: Is called with each pass's name and the graph that it returned. `print` shows them all.
+        dynamic: The axes and ints that will change from call to call, as in `{"x": {0: "batch"}, "position": True}`.
+            Those that differ between the samples, and a model's dynamic axes, need no mention.
 
     Raises:
         MotuneError: The program cannot be traced, an option is wrong, or no plan meets the budget.
@@ -108,7 +113,18 @@ def tune(
     held = None if holdout is None else options.samples(holdout, "holdout")
     auditor = Audit(every, context.metric, adjuster.budget) if (every := options.audit(audit)) else None
     with needing_memory("tune the program"), progress_bar() as context.progress:
-        return tune_program(program, searched, held, seed, adjuster, context, options.passes(passes), threads, auditor)
+        return tune_program(
+            program,
+            searched,
+            held,
+            seed,
+            adjuster,
+            context,
+            options.passes(passes),
+            threads,
+            auditor,
+            options.dynamic(dynamic),
+        )
 
 
 def compile(
@@ -121,6 +137,7 @@ def compile(
     guard: bool = False,
     passes: str | None = None,
     after_pass: AfterPass | None = None,
+    dynamic: Dynamic | None = None,
 ) -> Tuned:
     """Compile a program at the given levels. There is no search, and so no promise about the error.
 
@@ -131,15 +148,18 @@ def compile(
     context = Context(options.target(target), _threads(threads), guarded=options.flag(guard, "guard"))
     context.after_pass, context.cache = options.after_pass(after_pass), Cache(_CACHE_ROOM)
     with needing_memory("compile the program"):
-        return compile_program(program, sample, levels, context, options.passes(passes))
+        return compile_program(program, sample, levels, context, options.passes(passes), options.dynamic(dynamic))
 
 
-def trace(program: Program, sample: Sample) -> Graph:
-    """The program's graph for one call: checked against the program, simplified, and with its sites' ids."""
+def trace(program: Program, sample: Sample, *, dynamic: Dynamic | None = None) -> Graph:
+    """The program's graph for one call: checked against the program, simplified, and with its sites' ids.
+
+    It has named sizes for what `dynamic` declares, as in `tune`.
+    """
     with needing_memory("trace the program"):
-        captures = Captures(program, Context())
+        captures = Captures(program, Context(), dynamic=options.dynamic(dynamic))
         captures.add(sample, "sample")
-    return captures.graph
+        return captures.sized_graph()
 
 
 def parse(text: str) -> Graph:

@@ -20,6 +20,8 @@ class Cache:
     def __init__(self, room: int = 0) -> None:
         self._entries = WeakValueDictionary[Hashable, Any]()
         self._kept, self._room = deque[tuple[object, int]](), room
+        #: The blocks of working memory that no call is using. All the program's variants share them.
+        self.memory: list[Any] = []
 
     def get(self, key: Hashable, make: Callable[[], T], keep_bytes: int = 0) -> T:
         """The entry for `key`, from `make` if there is none. `keep_bytes` is its size if it is slow to make."""
@@ -34,6 +36,7 @@ class Cache:
     def release(self) -> None:
         """Frees the unused entries, and keeps no more of them."""
         self._kept, self._room = deque(), 0
+        self.memory.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, ()

@@ -30,6 +30,10 @@ class ArgumentError(MotuneError):
     """An argument, a sample or an option is not one that motune can take."""
 
 
+class SizeError(ArgumentError):
+    """A call's sizes break a condition of the code that was compiled for them."""
+
+
 class UnknownNameError(ArgumentError):
     """There is no pass, level or strategy of some name. A plug-in that defines it may not have been imported."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -15,17 +15,18 @@ from motune.audit import Audit
 from motune.backends.bare import MICROCONTROLLERS
 from motune.backends.cpu import Target as CpuTarget
 from motune.backends.targets import target_named
-from motune.driver.pipeline import finalize
+from motune.driver.dispatch import Dispatcher, General
 from motune.driver.variants import Compiler, Variant
-from motune.errors import ArgumentError, BranchError, CheckError, LinAlgError, needing_memory, out_of_memory
+from motune.errors import ArgumentError, BranchError, CheckError, LinAlgError, SizeError, needing_memory, out_of_memory
 from motune.export import CORE, export, export_core
+from motune.export.offer import offer_of
 from motune.fallbacks import Fallback, FallbackLog
-from motune.frontends import capture_checked, fallback, structure
+from motune.frontends import fallback
 from motune.frontends.device_arrays import StandIns
-from motune.frontends.program import Call, Program
+from motune.frontends.program import Call
 from motune.ir.analysis.sites import planned_levels
 from motune.ir.graph import Graph
-from motune.ir.plan import Plan
+from motune.ir.sizes import assuming
 from motune.ir.types import Array
 from motune.levels import native_level
 from motune.passes.manager import Context
@@ -33,32 +34,22 @@ from motune.report import Report
 from motune.search.candidates import scratch_inputs, written_arguments
 from motune.system import AllCores
 
-#: How many signatures stay compiled besides the samples'. An int that counts steps makes a new one each call.
-_MAX_LATER_VARIANTS = 64
-
 
 class Tuned:
     """A compiled program, from `tune`, `compile` or `load`. It takes, returns and mutates what the original does.
 
-    Other shapes, dtypes or static arguments compile again under the same plan. Any thread may call it, and it
-    survives a fork and pickling.
+    Axes and ints that change become sizes at run time. Other dtypes or static arguments compile again under the same
+    plan. Any thread may call it, and it survives a fork and pickling.
     """
 
     def __init__(
-        self,
-        program: Program,
-        variants: Mapping[Hashable, Variant],
-        report: Report,
-        origin: Origin | None = None,
-        audit: Audit | None = None,
+        self, dispatcher: Dispatcher, report: Report, origin: Origin | None = None, audit: Audit | None = None
     ) -> None:
-        self._program, self._report, self._audit = program, report, audit
+        self._dispatcher, self._program, self._report, self._audit = dispatcher, dispatcher.program, report, audit
         #: The report without its warnings about other CPUs, which say nothing to the next machine that loads it.
         self._own_report = report
-        self._first = next(iter(variants.values()))
-        self._sampled = len(variants)
-        self._variants = dict(variants)
-        self._fallbacks = FallbackLog(program.name)
+        self._first = dispatcher.first
+        self._fallbacks = FallbackLog(self._program.name)
         #: Threads that race may count one call for two, and then only share a stochastic level's index.
         self._calls = 0
         self._origin = origin or Origin.here(self._first.compiler.target)
@@ -72,9 +63,9 @@ class Tuned:
             if (device := self._first.compiler.target.device) and (lent := StandIns(device, (args, kwargs))):
                 return self._call_on_device(lent, fallbacks.append)
             call = self._program.bind(args, kwargs)
-            variant = self._variants.get(call.signature)
+            variant = self._dispatcher.known.get(call.signature)
             try:
-                variant = variant or self._specialise(call)
+                variant = variant or self._dispatcher.variant(call)
                 variant.capture.check_conditions(call)
                 if self._audit and self._audit.is_due(turn):
                     return variant.capture.returned(self._audited(self._audit, variant, call, fallbacks, turn), call)
@@ -82,6 +73,11 @@ class Tuned:
             except (BranchError, LinAlgError) as error:
                 function = self._fallback_function(variant, error)
                 fallbacks.append(Fallback(functools.partial(str, str(error))))
+            except SizeError:
+                # The prologue raises it, before anything is written.
+                assert variant
+                self._dispatcher.replace(variant, call)
+                self._calls, function = turn, self
             except MemoryError as error:
                 raise out_of_memory(error, f"run {self._program.name}") from None
             # Outside the handler, so that the function's own errors come without ours.
@@ -95,7 +91,7 @@ class Tuned:
         graph, before = variant.prepared, self._program.copy(call)
         arrays = scratch_inputs(graph, call.arrays)
         outputs = [*variant.run(arrays, fallbacks.append, turn), *written_arguments(graph, arrays)]
-        results = variant.exact(call.arrays)
+        results = variant.run_exact(call.arrays)
         exact = [*results, *written_arguments(graph, call.arrays)]
         fallbacks[:] = [replace(each, is_miss=False) for each in fallbacks]
         if objection := audit.objection(self._program, variant.capture, before, exact, outputs):
@@ -106,7 +102,9 @@ class Tuned:
     def _call_on_device(self, lent: StandIns, on_fallback: Callable[[Fallback], None]) -> Any:
         """A failed check is an error here, since the original function takes no such arrays."""
         call = self._program.bind(*lent.arguments)
-        variant = self._variants.get(call.signature) or self._specialise(self._program.bind(*lent.on_host()))
+        variant = self._dispatcher.known.get(call.signature) or self._dispatcher.variant(
+            self._program.bind(*lent.on_host())
+        )
         variant.capture.check_conditions(call)
         results = variant.run([*map(lent.real, call.arrays)], on_fallback)
         return lent.restored(variant.capture.returned(lent.for_results(results), call))
@@ -133,16 +131,23 @@ class Tuned:
     def save(self, path: str | PathLike[str]) -> None:
         """Write a file for `motune.load`, with every signature so far. A failure leaves an earlier file whole."""
         compiler = self._first.compiler
-        signatures = {signature: (each.capture, each.prepared) for signature, each in self._variants.items()}
+        signatures = {
+            signature: (each.capture, each.prepared) if each and not each.sizes else None
+            for signature, each in self._dispatcher.known.items()
+        }
+        general = [(each.family, each.variant.capture, each.variant.prepared) for each in self._dispatcher.general]
         machine = compiler.fixed_target, compiler.fixed_threads, self._origin
-        contents = Contents(self._program, signatures, compiler.plan, *machine, self._own_report, compiler.passes)
+        contents = Contents(
+            self._program, signatures, general, compiler.plan, *machine, self._own_report, compiler.passes
+        )
         with needing_memory(f"save {self._program.name}"):
             archive.write(contents, as_path(path))
 
     def export(self, path: str | PathLike[str], kind: str = "exe", target: str | None = None) -> Path:
         """Write native code that needs no Python, and return its path.
 
-        It takes the signatures compiled so far that have the first sample's nesting and static arguments.
+        It takes the signatures so far that have the first sample's nesting and static arguments, and any value of
+        the named sizes.
 
         Args:
             path: The file to write. For every kind but "exe", a C header goes beside it.
@@ -155,15 +160,11 @@ class Tuned:
             return self._export_core(as_path(path), kind, target or compiler.fixed_target)
         target_named(target).require_exportable()
         cpu = CpuTarget.named(compiler.fixed_target if target is None else target)
-        lower = functools.partial(finalize, context=Context(cpu, cache=compiler.cache), codegen=False)
-        first = structure(self._program, self._first.capture)
-        alike = [each for each in self._variants.values() if structure(self._program, each.capture) == first]
         is_foreign = cpu.isa.name != self._origin.instruction_set
         notes = [self._warning(f"is exported for {cpu.name} with {cpu.isa.name}")] if is_foreign else []
         with needing_memory(f"export {self._program.name}"):
-            graphs = [lower(each.prepared, compiler.plan) for each in alike]
-            exact = [lower(each.prepared, Plan()) for each in alike] if compiler.plan.guard else []
-            written = export(self._program.name, graphs, exact, as_path(path), kind, cpu, compiler.fixed_threads, notes)
+            offer = offer_of(self._dispatcher, Context(cpu, cache=compiler.cache))
+            written = export(self._program.name, offer, as_path(path), kind, cpu, compiler.fixed_threads, notes)
         self._add_warnings(notes)
         return written
 
@@ -194,31 +195,26 @@ class Tuned:
             return function
         if not variant:
             raise error
-        levels = planned_levels(variant.prepared, variant.compiler.plan)
+        with assuming(variant.prepared.sizes):
+            levels = planned_levels(variant.prepared, variant.compiler.plan)
         is_lowered = (level != native_level(op.type.dtype) for op, level in levels.items())
         if not is_branch and any(is_lowered):
             raise LinAlgError(f"{error}, perhaps only at the plan's lower precision; tune on such data") from None
         raise error
 
-    def _specialise(self, call: Call) -> Variant:
-        with needing_memory(f"compile {self._program.name} for these arguments"):
-            variant = self._first.compiler.compile(capture_checked(self._program, call))
-        # The table is replaced and never changed, so there is no lock for a fork to inherit. Where two threads
-        # race, one variant is lost, and is compiled again when it is next needed.
-        known = [*self._variants.items(), (call.signature, variant)]
-        self._variants = dict(known[: self._sampled] + known[self._sampled :][-_MAX_LATER_VARIANTS:])
-        return variant
-
 
 def restore(contents: Contents, audit: Audit | None = None) -> Tuned:
-    return Tuned(contents.program, variants_of(contents), contents.report, contents.origin, audit)
+    return Tuned(dispatcher_of(contents), contents.report, contents.origin, audit)
 
 
-def variants_of(contents: Contents) -> dict[Hashable, Variant]:
-    compiler = Compiler(
-        contents.plan, target_named(contents.target), contents.threads or AllCores.here(), contents.passes
-    )
-    return {signature: Variant(compiler, *pair) for signature, pair in contents.signatures.items()}
+def dispatcher_of(contents: Contents) -> Dispatcher:
+    threads = contents.threads or AllCores.here()
+    compiler = Compiler(contents.plan, target_named(contents.target), threads, contents.passes)
+    variants = {signature: pair and Variant(compiler, *pair) for signature, pair in contents.signatures.items()}
+    dispatcher = Dispatcher(contents.program, variants)
+    for family, capture, prepared in contents.general:
+        dispatcher.add(General(contents.program, family, Variant(compiler, capture, prepared)))
+    return dispatcher
 
 
 def as_path(path: object) -> Path:

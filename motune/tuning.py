@@ -13,12 +13,15 @@ from motune.audit import Audit
 from motune.driver.captures import Captures, Example, choose_holdout
 from motune.driver.pipeline import choose_plan
 from motune.driver.reporting import compare_outputs, describe, with_findings
+from motune.driver.size_report import with_sizes
 from motune.driver.speedup import measure_speedup
 from motune.errors import ArgumentError, BranchError
+from motune.frontends.dimensions import Declaration
 from motune.frontends.numpy import FunctionProgram
 from motune.levels import level_named
 from motune.passes.adjust import Adjuster
 from motune.passes.manager import Context
+from motune.passes.split_sites import with_twins
 from motune.search.baseline import Baseline
 from motune.search.decisions import can_run_at, check_levels, level_plan
 from motune.tuned import Tuned
@@ -37,10 +40,11 @@ def tune_program(
     passes: str,
     original_threads: int | None,
     audit: Audit | None,
+    dynamic: Sequence[Declaration],
 ) -> Tuned:
     if not samples:
         raise ArgumentError("samples is empty; give the arguments of at least one call, such as [(a, b)]")
-    captures, references = Captures(program, context, passes), Baseline()
+    captures, references = Captures(program, context, passes, dynamic), Baseline()
     left_out: list[str] = []
 
     def add(calls: Sequence[Any], name: str) -> Iterator[Example]:
@@ -63,13 +67,18 @@ def tune_program(
         given = [each for index, each in enumerate(given) if index not in hidden]
     else:
         held = list(add(holdout, "holdout"))
+    split = captures.split(given) if context.target.takes_sizes and not adjuster.integer_only else ()
+    given, held = [*map(captures.placed, given)], [*map(captures.placed, held)]
+    adjuster = replace(adjuster, pin=with_twins(adjuster.pin, captures.sites))
     context.samples, context.holdout = [each.sample for each in given], [each.sample for each in held]
 
-    variants = captures.compile(choose_plan(captures.graph, context, adjuster))
+    dispatcher = captures.compile(replace(choose_plan(captures.graph, context, adjuster), split=split))
+    variants = {signature: each for signature, each in dispatcher.known.items() if each}
     assert context.findings
     report = with_findings(describe(captures.program.name, variants.values()), captures.sites, context.findings)
     report = replace(report, budget=adjuster.budget, metric=context.metric.name, strategy=adjuster.strategy)
     report = replace(report, warnings=(*report.warnings, *left_out, *captures.files.warnings))
+    report = with_sizes(report, dispatcher, (x.call() for x in {x.signature: x for x in (*given, *held)}.values()))
     if not isinstance(captures.program, FunctionProgram):
         report = replace(report, speedup_over="interpreter")
 
@@ -79,23 +88,31 @@ def tune_program(
         shown = (held or given)[0]
         comparison = compare_outputs(variants[shown.signature], shown.sample, report.holdout_error is not None, seed)
         report = replace(report, comparison=comparison)
-        tuned = Tuned(captures.program, variants, report)
+        tuned = Tuned(dispatcher, report)
         timing_seconds = min(_TIMING_SECONDS, context.deadline - time.monotonic())
         report = replace(
             report, speedup=measure_speedup(captures.program, tuned, given, original_threads, timing_seconds)
         )
-    return Tuned(captures.program, variants, report, audit=audit)
+    return Tuned(dispatcher, report, audit=audit)
 
 
-def compile_program(program: Any, sample: Any, levels: str | Mapping[int, str], context: Context, passes: str) -> Tuned:
+def compile_program(
+    program: Any,
+    sample: Any,
+    levels: str | Mapping[int, str],
+    context: Context,
+    passes: str,
+    dynamic: Sequence[Declaration],
+) -> Tuned:
     """`levels` is one name for every site that can take it, or names by site id."""
     for name in [levels] if isinstance(levels, str) else levels.values():
         context.target.require_level(name)
-    captures = Captures(program, context, passes)
-    context.samples = [captures.add(sample, "sample")[1]]
+    captures = Captures(program, context, passes, dynamic)
+    call, checked = captures.add(sample, "sample")
+    context.samples = [checked]
     sites = captures.sites
     if isinstance(levels, str):
         levels = {site.id: levels for site in sites if can_run_at(site, level_named(levels))}
     check_levels(sites, levels, "level")
-    variants = captures.compile(choose_plan(replace(captures.graph, plan=level_plan(sites, levels)), context, None))
-    return Tuned(captures.program, variants, describe(captures.program.name, variants.values()))
+    dispatcher = captures.compile(choose_plan(replace(captures.graph, plan=level_plan(sites, levels)), context, None))
+    return Tuned(dispatcher, with_sizes(describe(captures.program.name, [dispatcher.first]), dispatcher, [call]))

@@ -9,12 +9,12 @@ from motune.archive import Contents
 from motune.audit import Audit
 from motune.driver import options
 from motune.driver.captures import Captures
-from motune.errors import ArgumentError
+from motune.errors import ArgumentError, SizeError
 from motune.passes.manager import Context
 from motune.report import Report
 from motune.search.candidates import scratch_inputs, written_arguments
 from motune.search.metrics import METRICS, Custom, Metric, Score
-from motune.tuned import variants_of
+from motune.tuned import dispatcher_of
 
 
 class Verifier:
@@ -23,20 +23,21 @@ class Verifier:
     def __init__(self, contents: Contents, metric: Metric) -> None:
         self._metric = metric
         self._captures = Captures(contents.program, Context())
-        self._variants = variants_of(contents)
+        self._dispatcher = dispatcher_of(contents)
         self._scores: dict[int, list[Score]] = defaultdict(list)
 
     def add(self, sample: Any, place: str) -> float:
         """The error on this sample alone."""
         call, expected = self._captures.add(sample, place)
-        if call.signature not in self._variants:
-            compiler = next(iter(self._variants.values())).compiler
-            self._variants[call.signature] = compiler.compile(self._captures.program.capture(call))
-        variant = self._variants[call.signature]
-        graph = variant.prepared
+        variant = self._dispatcher.known.get(call.signature) or self._dispatcher.variant(call)
+        graph = self._captures.program.capture(call).graph
         self._metric.check(graph)
         arrays = scratch_inputs(graph, call.arrays)
-        outputs = [*variant.run(arrays), *written_arguments(graph, arrays)]
+        try:
+            outputs = [*variant.run(arrays), *written_arguments(graph, arrays)]
+        except SizeError:
+            self._dispatcher.replace(variant, call)
+            return self.add(sample, place)
         scores = self._metric.scores(expected, outputs)
         for output, score in enumerate(scores):
             self._scores[output].append(score)

@@ -175,6 +175,6 @@ def test_decoding_compiles_once_and_moves_only_a_row_of_the_cache():
     compiled = motune.compile(step, (ids[0], np.int64(0), *cache))
     logits = gpt2_decoding.read(compiled, cache, ids)
     np.testing.assert_allclose(gpt2.softmax(logits), gpt2.softmax(model(ids)), atol=1e-5)
-    assert len(compiled._variants) == 1
+    assert len(compiled._dispatcher.known) == 1
     copies = [line for line in str(compiled._first.executable).splitlines() if line.startswith("loop()")]
     assert not any("16," in line for line in copies)

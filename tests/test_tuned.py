@@ -102,10 +102,10 @@ def test_it_pickles_to_a_fresh_process():
 
 
 def test_a_counting_argument_does_not_pile_up_programs():
-    tuned = motune.compile(lambda a, step: a * step, (A[0], 0))
+    tuned = motune.compile(lambda a, step: a * len(range(step)), (A[0], 0))
     for step in range(80):
         np.testing.assert_array_equal(tuned(A[0], step), A[0] * step)
-    assert len(tuned._variants) == 65
+    assert len(tuned._dispatcher.known) == 65
 
 
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads Linux's figures for the process")

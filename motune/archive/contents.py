@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from motune.backends.backend import Backend
@@ -32,7 +32,10 @@ class Origin:
 class Contents:
     program: Program
     #: For each signature, the first sample's first: its capture, and the simplified, marked graph that is compiled.
-    signatures: Mapping[Hashable, tuple[Capture, Graph]]
+    #: It is None where a graph with named sizes takes the call.
+    signatures: Mapping[Hashable, tuple[Capture, Graph] | None]
+    #: The same for each graph with named sizes, after the family of its calls.
+    general: Sequence[tuple[Hashable, Capture, Graph]]
     plan: Plan
     #: None is the CPU, and all the cores, of whichever machine runs the program.
     target: str | None

@@ -72,6 +72,9 @@ class FunctionEntry(_Record, frozen=True, tag_field="kind", tag="function"):
 
 class GraphEntry(_Record, frozen=True, tag_field="kind", tag="graph"):
     graph: str
+    #: From version 2 on, if the program has named sizes: the member that holds it as it came, and the user's passes.
+    source: str | None = None
+    passes: str = ""
 
 
 class ModelEntry(_Record, frozen=True, tag_field="kind", tag="model"):
@@ -159,6 +162,15 @@ class GuardEntry(_Record, frozen=True):
     watches_products: bool = True
 
 
+class ServedEntry(_Record, frozen=True):
+    """A call that a graph with named sizes took. An export has a function for it."""
+
+    #: Its place among all the signatures, and the index of a stored one of its family.
+    place: Annotated[int, Meta(ge=1)]
+    like: Annotated[int, Meta(ge=0)]
+    dimensions: list[int]
+
+
 class Manifest(Header, frozen=True, forbid_unknown_fields=True):
     program: ProgramEntry
     plan: list[ChoiceEntry]
@@ -168,6 +180,9 @@ class Manifest(Header, frozen=True, forbid_unknown_fields=True):
     #: The member that holds the report.
     report: str
     guard: GuardEntry | None = None
+    #: These two are from version 2 on.
+    split: tuple[str, ...] = ()
+    served: tuple[ServedEntry, ...] = ()
     #: By structure: the low, the high and the least peak of each tensor of an integer-only program.
     ranges: (
         dict[str, list[tuple[Annotated[float, Meta(ge=-sys.float_info.max, le=0)], _Magnitude, _Magnitude]]] | None

@@ -22,7 +22,8 @@ from motune.archive.values import Decoder
 from motune.backends.targets import target_named
 from motune.driver.pipeline import prepare
 from motune.errors import ArgumentError, UnknownNameError, out_of_memory
-from motune.frontends.arguments import Parameters
+from motune.frontends.arguments import Parameters, flat_signature
+from motune.frontends.dimensions import join_signature, split_signature
 from motune.frontends.graph_program import GraphProgram
 from motune.frontends.nesting import leaves
 from motune.frontends.numpy.identity import Identity
@@ -34,11 +35,13 @@ from motune.frontends.saved_program import SavedProgram
 from motune.ir.graph import Graph
 from motune.ir.limits import require_room
 from motune.ir.plan import Choice, Plan, Ranges, TensorRange
+from motune.ir.sizes import assuming
 from motune.ir.text.parser import parse
 from motune.passes.manager import Context
 from motune.report import Report
 
-_Signatures = dict[Hashable, tuple[Capture, Graph]]
+#: Each stored signature, with its capture and its prepared graph.
+_Stored = list[tuple[Hashable, Capture, Graph]]
 
 
 class _TooNew(Exception):
@@ -77,40 +80,54 @@ def _contents(file: BinaryIO) -> Contents:
         described = msgspec.convert(fields, Manifest)
         target_named(described.target)
         choices = tuple(Choice(each.kind, each.key, each.choice) for each in described.plan)
-        plan = Plan(choices, read_guard(described.guard) if described.guard else None)
+        plan = Plan(choices, read_guard(described.guard) if described.guard else None, split=described.split)
         if described.ranges is not None:
             ranges = (Ranges(key, tuple(starmap(TensorRange, rows))) for key, rows in described.ranges.items())
             plan = replace(plan, ranges=tuple(ranges))
-        program, signatures = _program(archive, described.program)
+        program, stored = _program(archive, described.program, plan.split)
         report = Report.from_json(archive.member(described.report))
     machine, passes = (described.target, described.threads, described.origin), getattr(described.program, "passes", "")
-    return Contents(program, signatures, plan, *machine, report, passes)
+    general = [(split_signature(signature)[0], capture, graph) for signature, capture, graph in stored if graph.sizes]
+    signatures: list[tuple[Hashable, tuple[Capture, Graph] | None]] = [
+        (signature, (capture, graph)) for signature, capture, graph in stored if not graph.sizes
+    ]
+    if stored[0][2].sizes:
+        raise ValueError("its first graph has named sizes")
+    for each in described.served:
+        signatures.insert(each.place, (join_signature(split_signature(stored[each.like][0])[0], each.dimensions), None))
+    return Contents(program, dict(signatures), general, plan, *machine, report, passes)
 
 
-def _program(archive: Reader, entry: manifest.ProgramEntry) -> tuple[Program, _Signatures]:
+def _program(archive: Reader, entry: manifest.ProgramEntry, split: tuple[str, ...]) -> tuple[Program, _Stored]:
     if isinstance(entry, ModelEntry):
         model = ModelProgram(read_model(archive, entry.model))
-        imports = {shapes: model.at(shapes) for shapes in entry.signatures}
-        return model, {shapes: (each, prepare(each.graph, Context(), entry.passes)) for shapes, each in imports.items()}
+        imports = map(model.at, entry.signatures)
+        return model, [(_signature(x.graph), x, prepare(x.graph, Context(), entry.passes, split)) for x in imports]
     if isinstance(entry, GraphEntry):
         only = GraphProgram(_graph(archive, entry.graph))
-        return only, {(): (only, only.graph)}
+        source = GraphProgram(_graph(archive, entry.source)) if entry.source else only
+        return source, [(_signature(only.graph), only, only.graph)]
     empty = inspect.Parameter.empty
     declared = [
         inspect.Parameter(each.name, manifest.PARAMETER_KINDS[each.kind], default=... if each.optional else empty)
         for each in entry.parameters
     ]
     parameters = Parameters(inspect.Signature(declared), entry.name)
-    program = SavedProgram(entry.name, parameters, [_trace(archive, each, parameters) for each in entry.signatures])
-    return program, {signature: (trace, trace.graph) for signature, trace in program.traces.items()}
+    traces = [_trace(archive, each, parameters) for each in entry.signatures]
+    return SavedProgram(entry.name, parameters, traces), [(x.outline.signature(parameters), x, x.graph) for x in traces]
+
+
+def _signature(graph: Graph) -> Hashable:
+    return flat_signature([op.type for op in graph.inputs])
 
 
 def _trace(archive: Reader, entry: SignatureEntry, parameters: Parameters) -> Trace:
     graph = _graph(archive, entry.graph)
     decoder = Decoder(graph)
-    args = tuple(map(decoder.decode, entry.args))
-    kwargs = {name: decoder.decode(value) for name, value in entry.kwargs.items()}
-    template = decoder.decode(entry.returns)
+    with assuming(graph.sizes):
+        args = tuple(map(decoder.decode, entry.args))
+        kwargs = {name: decoder.decode(value) for name, value in entry.kwargs.items()}
+        template = decoder.decode(entry.returns)
     found = [*parameters.leaves(args, kwargs).values(), *leaves(template).values()]
     if [id(leaf) for leaf in found if isinstance(leaf, Slot)] != list(map(id, decoder.slots)):
         raise ValueError(f"the arguments are not the inputs of {entry.graph!r}, in their order")

@@ -21,6 +21,7 @@ from motune.frontends.numpy.tensor import Form
 from motune.frontends.outlines import Slot
 from motune.ir.graph import Graph
 from motune.ir.ops import Broadcast, Reshape, Slice, Transpose, View
+from motune.ir.sizes import Size, names_in, parse_size
 from motune.ir.types import DTYPE_NAMES, DTYPES
 
 _SEQUENCES = {"tuple": tuple, "list": list}
@@ -56,6 +57,8 @@ class Encoder:
             return {"named_tuple": kind.__name__, "fields": fields}
         if kind is Slot:
             return {"input": self._indices[id(value)], "as": _name_in(_SLOTS, value.kind)}
+        if kind is Size:
+            return {"size": str(value)}
         if kind is Result:
             return _encode_result(value)
         if static := _encode_static(value):
@@ -124,6 +127,8 @@ class Decoder:
                 return _SEQUENCES[tag](map(self.decode, items))
             case _, list(entries) if tag in _MAPPINGS:
                 return _MAPPINGS[tag]((self.decode(key), self.decode(item)) for key, item in entries)
+            case "size", str(text) if {*names_in(size := parse_size(text))} <= {*self._graph.sizes.names}:
+                return size
             case "float", str(text):
                 return float(text)
             case "complex", str(text):
@@ -140,7 +145,7 @@ class Decoder:
 
     def _slot(self, index: int, kind: type) -> Slot:
         slot = self.slots[index] = Slot(kind, self._graph.inputs[index].type)
-        if Slot.of(slot.example()) != slot:
+        if ((example := np.asarray(slot.example())).ndim, example.dtype) != (slot.type.rank, slot.type.dtype):
             raise ValueError(f"input {index} is {slot.type}, which {slot} cannot stand for")
         return slot
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Hashable
 from dataclasses import astuple
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from motune.archive.models import write_model
 from motune.archive.values import Encoder
 from motune.errors import ArgumentError
 from motune.files import replacing
+from motune.frontends.dimensions import split_signature
 from motune.frontends.graph_program import GraphProgram
 from motune.frontends.numpy import FunctionProgram
 from motune.frontends.numpy.identity import Identity
@@ -24,23 +26,35 @@ from motune.frontends.onnx import ModelProgram
 from motune.frontends.outlines import Slot
 from motune.frontends.program import Capture
 from motune.frontends.saved_program import SavedProgram
+from motune.ir.graph import Graph
 from motune.ir.text.printer import format_graph
 
-_REPORT, _MODEL = "report.json", "model.json"
+_REPORT, _MODEL, _SOURCE = "report.json", "model.json", "graphs/source.moir"
+
+_Stored = list[tuple[Hashable, Capture, Graph]]
 
 
 def write(contents: Contents, path: Path) -> None:
-    ranges = contents.plan.ranges
+    ranges, stored = contents.plan.ranges, _stored(contents)
+    families = [family for family, _, _ in stored]
+    served = [
+        manifest.ServedEntry(place, families.index(family), numbers)
+        for place, (signature, pair) in enumerate(contents.signatures.items())
+        for family, numbers in [split_signature(signature)]
+        if not pair and family in families
+    ]
     described = manifest.Manifest(
         format="motune",
         version=manifest.VERSION,
-        program=_program(contents),
+        program=_program(contents, stored),
         plan=[manifest.ChoiceEntry(choice.kind, choice.key, choice.name) for choice in contents.plan.choices],
         target=contents.target,
         threads=contents.threads,
         origin=contents.origin,
         report=_REPORT,
         guard=guard_entry(contents.plan.guard) if contents.plan.guard else None,
+        split=contents.plan.split,
+        served=tuple(served),
         ranges=None if ranges is None else {each.structure: [*map(astuple, each.tensors)] for each in ranges},
     )
     with replacing(path) as file, Writer(file) as archive:
@@ -49,22 +63,31 @@ def write(contents: Contents, path: Path) -> None:
         if isinstance(contents.program, ModelProgram):
             write_model(archive, _MODEL, contents.program.model)
         else:
-            for index, (_, graph) in enumerate(contents.signatures.values()):
+            for index, (_, _, graph) in enumerate(stored):
                 archive.add_text(_graph_member(index), format_graph(graph, archive.add_array))
+        if isinstance(contents.program, GraphProgram) and contents.program.graph.sizes:
+            archive.add_text(_SOURCE, format_graph(contents.program.graph, archive.add_array))
+
+
+def _stored(contents: Contents) -> _Stored:
+    """A model and a graph can give the rest again."""
+    static = [(split_signature(signature)[0], *pair) for signature, pair in contents.signatures.items() if pair]
+    if isinstance(contents.program, GraphProgram | ModelProgram):
+        return static[:1] if isinstance(contents.program, GraphProgram) else static
+    return [*static, *contents.general]
 
 
 def _graph_member(index: int) -> str:
     return f"graphs/{index}.moir"
 
 
-def _program(contents: Contents) -> manifest.ProgramEntry:
+def _program(contents: Contents, stored: _Stored) -> manifest.ProgramEntry:
     program = contents.program
     if isinstance(program, GraphProgram):
-        return manifest.GraphEntry(_graph_member(0))
+        return manifest.GraphEntry(_graph_member(0), _SOURCE if program.graph.sizes else None, contents.passes)
     if isinstance(program, ModelProgram):
-        graphs = [graph for _, graph in contents.signatures.values()]
         return manifest.ModelEntry(
-            _MODEL, [tuple(op.type.shape for op in graph.inputs) for graph in graphs], contents.passes
+            _MODEL, [tuple(op.type.shape for op in graph.inputs) for _, _, graph in stored], contents.passes
         )
     if not isinstance(program, FunctionProgram | SavedProgram):
         raise ArgumentError(f"cannot save {program.name}: a .motune file holds a function, a graph or a model")
@@ -73,7 +96,7 @@ def _program(contents: Contents) -> manifest.ProgramEntry:
     return manifest.FunctionEntry(
         program.name,
         [manifest.ParameterEntry(each.name, kinds[each.kind], each.default is not each.empty) for each in declared],
-        [_signature(program, capture, index) for index, (capture, _) in enumerate(contents.signatures.values())],
+        [_signature(program, capture, index) for index, (_, capture, _) in enumerate(stored)],
     )
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from motune.backends.tensors import Buffer
+from motune.ir.sizes import Size, ceil_div, maximum, typical
 from motune.ir.types import Array
 
 ALIGNMENT = 64
@@ -15,7 +17,7 @@ HUGE_PAGE = 2 << 20
 
 
 def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
+    return ceil_div(count, multiple) * multiple
 
 
 def aligned_bytes(nbytes: int) -> Array:
@@ -34,15 +36,52 @@ def assign_offsets(uses: Sequence[Collection[Buffer]]) -> tuple[dict[Buffer, int
     """Each buffer's offset and the arena's size, given the buffers that each step touches."""
     last_use = {buffer: step for step, buffers in enumerate(uses) for buffer in buffers}
     offsets: dict[Buffer, int] = {}
-    space = _FreeSpace()
+    space, bins = _FreeSpace(), _Bins()
     for step, buffers in enumerate(uses):
         for buffer in buffers:
-            if buffer not in offsets:
+            if type(buffer.nbytes) is Size:
+                bins.take(buffer)
+            elif buffer not in offsets:
                 offsets[buffer] = space.take(_footprint(buffer))
-        for buffer in buffers:
-            if last_use[buffer] == step:
+        for buffer in (buffer for buffer in buffers if last_use[buffer] == step):
+            if buffer in offsets:
                 space.give_back(offsets[buffer], _footprint(buffer))
-    return offsets, space.size
+            else:
+                bins.give_back(buffer)
+    starts = [
+        *itertools.accumulate(
+            (round_up(maximum(*sorted(x, key=str)), ALIGNMENT) for x in bins.lengths), initial=space.size
+        )
+    ]
+    return offsets | {buffer: starts[number] for buffer, number in bins.numbers.items()}, starts[-1]
+
+
+class _Bins:
+    """For buffers whose lengths come at run time. A bin holds one at a time, and is as long as its longest."""
+
+    def __init__(self) -> None:
+        self.lengths: list[set[int]] = []
+        self.numbers: dict[Buffer, int] = {}
+        #: The typical length of each bin, and the bins that are empty.
+        self._typical: list[int] = []
+        self._free: set[int] = set()
+
+    def take(self, buffer: Buffer) -> None:
+        if buffer in self.numbers:
+            return
+        wanted = typical(buffer.nbytes)
+        if not self._free:
+            self._free.add(len(self.lengths))
+            self.lengths.append(set())
+            self._typical.append(0)
+        # The smallest that fits, or else the largest.
+        number = min(self._free, key=lambda n: (self._typical[n] < wanted, abs(self._typical[n] - wanted), n))
+        self._free.remove(number)
+        self.lengths[number].add(buffer.nbytes)
+        self.numbers[buffer], self._typical[number] = number, max(self._typical[number], wanted)
+
+    def give_back(self, buffer: Buffer) -> None:
+        self._free.add(self.numbers[buffer])
 
 
 def _footprint(buffer: Buffer) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
 from motune.backends.signals import Listener
@@ -18,12 +18,17 @@ class Executable(Protocol):
     graph: Graph
 
     def __call__(
-        self, arrays: Sequence[Array], listener: Listener | None = None, turn: int | None = None, always: bool = False
+        self,
+        arrays: Sequence[Array],
+        listener: Listener | None = None,
+        turn: int | None = None,
+        always: bool = False,
+        sizes: Mapping[str, int] | None = None,
     ) -> list[Array]:
         """Runs the graph, writes into `arrays` what it mutates, and returns its results. A failed check raises.
 
         `turn` is the call's number, by default the next. `listener` hears what the guard found, if it found anything
-        or `always` is set.
+        or `always` is set. `sizes` has the graph's named sizes. If they break a condition, a `SizeError` comes first.
         """
 
     def profile(self, arrays: Sequence[Array]) -> dict[Op, float]:
@@ -41,6 +46,8 @@ class Backend(Protocol):
     lowering: ClassVar[tuple[str, ...]]
     #: The levels that a search tries unless the user names others. None leaves that to each site.
     default_levels: ClassVar[tuple[str, ...] | None] = None
+    #: Whether it builds graphs that have named sizes. If not, each new shape is compiled.
+    takes_sizes: ClassVar[bool] = False
 
     @property
     @abstractmethod

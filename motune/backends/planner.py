@@ -11,20 +11,32 @@ from motune.backends.tensors import Address, Buffer, Tensor
 from motune.backends.work import Formula, LoopWork, ProductWork, Work
 from motune.backends.writer import Lowered, Step, Writer
 from motune.cache import Cache
+from motune.ir.builder import replaced
 from motune.ir.graph import Graph, Op
-from motune.ir.ops import Constant, Elementwise, TriangularSolve, Update, View
+from motune.ir.ops import Append, Constant, Elementwise, Input, Slice, TriangularSolve, Update, View
 from motune.ir.regions import Band
+from motune.ir.sizes import typical
 
 Strides = tuple[int, ...]
 
 
+def extensions(graph: Graph) -> list[Op]:
+    """The results that append to an input which the graph leaves unchanged."""
+    written = {target for target, _ in graph.writes}
+    appends = (op for op in dict.fromkeys(graph.results) if isinstance(op.operator, Append))
+    return [op for op in appends if isinstance(op.operands[0].operator, Input) and op.operands[0] not in written]
+
+
 class Planner(ABC, Generic[Step]):
-    def __init__(self, graph: Graph, input_strides: Sequence[Strides], out: Writer[Step], cache: Cache) -> None:
+    def __init__(self, graph: Graph, strides: Sequence[Strides], out: Writer[Step], cache: Cache) -> None:
+        """`strides` are the inputs'. Those of `extensions(graph)` may follow, if the caller starts them off."""
         self.graph, self.results, self.nodes, self.cache = graph, set(graph.results), sequence(graph), cache
-        self.inputs = {
-            op: Tensor(Address(Buffer(op.type.nbytes)), op.type.dtype, op.type.shape, strides)
-            for op, strides in zip(graph.inputs, input_strides, strict=True)
+        #: The memory that the caller lays out.
+        self.given = {
+            op: Tensor(Address(Buffer(op.type.nbytes)), op.type.dtype, op.type.shape, each)
+            for op, each in zip((*graph.inputs, *extensions(graph)), strides, strict=False)
         }
+        self.inputs = {op: self.given[op] for op in graph.inputs}
         self.written_to = {value: self.inputs[target] for target, value in graph.writes}
         self.places = Placement(graph, self.nodes, list(self.inputs.values()))
         self.out, self.lowered = out, out.lowered
@@ -76,6 +88,8 @@ class Planner(ABC, Generic[Step]):
                 tensor = source.view(view) or self.out.copy(op, source).view(view)
                 assert tensor
                 return tensor
+            case Append(axis):
+                return self._append(op, axis)
             case Update() as update:
                 return self._update(op, update, node.value)
         return self.compute(op, node.work, self._destination(op, node.work))
@@ -109,7 +123,9 @@ class Planner(ABC, Generic[Step]):
                 replaced, read = operands, ()
             case ProductWork(then=LoopWork()) if result.has_contiguous_rows:
                 replaced, read = (), work.operands
-            case ProductWork(_, a, b, factor, addend) if result.has_contiguous_rows and min(result.shape[-2:]) > 1:
+            case ProductWork(_, a, b, factor, addend) if result.has_contiguous_rows and not {0, 1} & {
+                *result.shape[-2:]
+            }:
                 replaced, read = tuple(filter(None, [addend])), (a, b, *filter(None, [factor]))
             case Op(Band(), operands):
                 replaced, read = (), operands
@@ -127,7 +143,7 @@ class Planner(ABC, Generic[Step]):
         if not (is_usable and self.places.may_write(op, base)):
             return self.out.copy(op, base)
         in_the_way = self.places.live_in((region and base.view(region)) or base)
-        if sum(other.type.size for other in in_the_way) >= base.size:
+        if typical(sum(other.type.size for other in in_the_way) - base.size) >= 0:
             return self.out.copy(op, base)
         for other in in_the_way:
             self.places[other] = self.out.copy(op, self.places[other])
@@ -143,6 +159,15 @@ class Planner(ABC, Generic[Step]):
         self.out.move(op, region, self.places[value])
         return base
 
+    def _append(self, op: Op, axis: int) -> Tensor:
+        result, start = self.given.get(op) or Tensor.allocate(op.type), 0
+        for number, part in enumerate(self.places[operand] for operand in op.operands):
+            if number or op not in self.given:
+                starts = replaced((0,) * op.type.rank, axis, start)
+                self.out.move(op, result.sliced(Slice(starts, part.shape, (1,) * op.type.rank)), part)
+            start += part.shape[axis]
+        return result
+
     def order(self, op: Op, operands: Sequence[Tensor]) -> list[int] | None:
         """A value lies as its first whole operand does, so that a transpose stays free."""
         whole = (x.order for x in operands if x.shape == op.type.shape and not x.repeats_elements)
@@ -155,7 +180,8 @@ class Planner(ABC, Generic[Step]):
         taken = set(self.lowered.externals)
         for op in self.graph.results:
             tensor = self.places[op]
-            if tensor.buffer in taken or tensor.buffer.data is not None or not tensor.fills_buffer_in_c_order:
+            is_laid_out = tensor is self.given.get(op) or tensor.fills_buffer_in_c_order
+            if tensor.buffer in taken or tensor.buffer.data is not None or not is_laid_out:
                 tensor = self.out.copy(op, tensor)
             taken.add(tensor.buffer)
             self.lowered.externals.append(tensor.buffer)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 from motune.cache import Cache
 from motune.errors import ArgumentError
 from motune.ir.ops import Broadcast, Extract, Reshape, Slice, SolverValue, Transpose, View, Windows
+from motune.ir.sizes import is_symbolic, surely, typical
 from motune.ir.strides import broadcast_strides, reshaped_strides
 from motune.ir.types import Array, DType, Shape, TensorType
 
@@ -66,7 +67,7 @@ class Tensor:
 
     def derived(self, form: Hashable, make: Callable[[], T], keep_bytes: int = 0) -> T:
         """Some form of this view of a constant: from its buffer's cache, or else from `make`."""
-        key = self.buffer.origin, self.address.offset, self.shape, self.strides, form
+        key = self.buffer.origin, self.address.offset, self.distinct.shape, self.strides, form
         return self.buffer.cache.get(key, make, keep_bytes) if self.buffer.cache else make()
 
     @property
@@ -82,18 +83,29 @@ class Tensor:
         return math.prod(self.shape)
 
     @property
+    def is_constant(self) -> bool:
+        """Whether its matrices are known ahead of time. A batch may repeat them any number of times."""
+        return self.buffer.data is not None and not is_symbolic(self.distinct)
+
+    @property
+    def distinct(self) -> Tensor:
+        """With each batch axis along which it is broadcast cut to one matrix."""
+        batch = (1 if stride == 0 else n for n, stride in zip(self.shape[:-2], self.strides, strict=False))
+        return Tensor(self.address, self.dtype, (*batch, *self.shape[-2:]), self.strides)
+
+    @property
     def order(self) -> list[int]:
         """The axes from the longest stride to the shortest."""
-        return sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis]))
+        return sorted(range(len(self.shape)), key=lambda axis: -abs(typical(self.strides[axis])))
 
     @property
     def repeats_elements(self) -> bool:
         """Whether two indices may name one element, as under a broadcast or in overlapping windows."""
         span = self.dtype.itemsize
-        for stride, extent in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
-            if extent > 1 and stride < span:
+        for axis in (axis for axis in reversed(self.order) if self.shape[axis] not in (0, 1)):
+            if not surely(stride := abs(self.strides[axis]), span):
                 return True
-            span += stride * max(extent - 1, 0)
+            span += stride * (self.shape[axis] - 1)
         return False
 
     @property
@@ -126,6 +138,8 @@ class Tensor:
     def overlaps(self, other: Tensor) -> bool:
         if self.buffer is not other.buffer:
             return False
+        if is_symbolic(self, other):
+            return True
         # NumPy compares addresses and reads nothing, so the arrays need no memory behind them.
         origin = np.empty(1, np.uint8)
         return share_memory(self._laid_over(origin), other._laid_over(origin))
@@ -185,13 +199,16 @@ class Tensor:
         return as_strided(start, (*self.shape, self.dtype.itemsize), (*self.strides, 1))
 
 
-def require_writable(name: str, arguments: Mapping[str, Array]) -> None:
-    array, start = arguments[name], f"the program writes to argument {name!r}, which"
-    if not array.flags.writeable or (0 in array.strides and Tensor.constant(array).repeats_elements):
-        raise ArgumentError(f"{start} is read-only or broadcast; pass a copy")
-    for other, argument in arguments.items():
-        if other != name and share_memory(array, argument):
-            raise ArgumentError(f"{start} shares memory with argument {other!r}; pass a copy of one")
+def require_writable(written: Iterable[str], arguments: Mapping[str, Array]) -> None:
+    # Arrays that own their memory share none with each other, so a call with many caches is checked in linear time.
+    are_apart = len({id(x) for x in arguments.values() if x.flags.owndata}) == len(arguments)
+    for name in written:
+        array, start = arguments[name], f"the program writes to argument {name!r}, which"
+        if not array.flags.writeable or (0 in array.strides and array.size and Tensor.constant(array).repeats_elements):
+            raise ArgumentError(f"{start} is read-only or broadcast; pass a copy")
+        for other, argument in () if are_apart else arguments.items():
+            if other != name and share_memory(array, argument):
+                raise ArgumentError(f"{start} shares memory with argument {other!r}; pass a copy of one")
 
 
 def share_memory(a: Array, b: Array) -> bool:

@@ -22,6 +22,7 @@ from motune.frontends.onnx import ModelProgram
 from motune.frontends.outlines import Outline, Slot
 from motune.frontends.program import Call, Program
 from motune.frontends.saved_program import SavedProgram
+from motune.ir.sizes import Size
 from motune.ir.types import Array
 
 
@@ -29,30 +30,31 @@ def load_call(path: Path, program: Program) -> Call:
     if isinstance(program, GraphProgram | ModelProgram):
         return bind_sample(program, read_arrays(path, program.input_names, warn=warn), str(path))
     assert isinstance(program, SavedProgram)
-    outlines = [trace.outline for trace in program.traces.values()]
+    outlines = program.outlines
     keys = dict.fromkeys(key for outline in outlines for key in _leaves(program, outline))
     arrays = read_arrays(path, list(keys), also=program.parameters.declared.parameters, warn=warn)
 
-    calls = [(outline, call) for outline in outlines if (call := _fit(program, outline, arrays))]
+    bound = [(outline, call) for outline in outlines if (call := _bind(program, outline, arrays))]
+    calls = [(outline, call) for outline, call in bound if program.takes(call)]
     if not calls:
         held = ", ".join(f"{key}={_describe(array)}" for key, array in arrays.items())
-        raise program.refusal(f"and {path} holds ({held})")
-    if len({outline.structure(program.parameters) for outline, _ in calls}) > 1:
+        causes = [cause for _, call in bound for cause in program.objections(call)]
+        raise program.refusal(": ".join([f"and {path} holds ({held})", *causes[:1]]))
+    if len({call.signature for _, call in calls}) > 1:
         fitting = " and ".join(outline.describe(program.parameters) for outline, _ in calls)
         raise ArgumentError(f"{path} fits {fitting}; add the values in which they differ")
     return calls[0][1]
 
 
-def _fit(program: SavedProgram, outline: Outline, arrays: Mapping[str, Array]) -> Call | None:
+def _bind(program: SavedProgram, outline: Outline, arrays: Mapping[str, Array]) -> Call | None:
     leaves = _leaves(program, outline)
-    needed = {key for key, leaf in leaves.items() if isinstance(leaf, Slot)}
+    needed = {key for key, leaf in leaves.items() if isinstance(leaf, Slot | Size)}
     if not needed <= arrays.keys() <= leaves.keys():
         return None
     try:
-        call = program.bind(*_map(lambda leaf, key: _like(leaf, arrays.get(key)), program, outline))
+        return program.bind(*_map(lambda leaf, key: _like(leaf, arrays.get(key)), program, outline))
     except ArgumentError:
         return None
-    return call if call.signature == outline.signature(program.parameters) else None
 
 
 def _like(leaf: Any, array: Array | None) -> Any:

@@ -44,8 +44,7 @@ def run(
     warn(*tuned.report.warnings)
     arrays = tuned(*call.args, **call.kwargs)
     if not isinstance(contents.program, ModelProgram):
-        _, graph = contents.signatures[call.signature]
-        arrays = _outputs(arrays, call, graph)
+        arrays = _outputs(arrays, call, contents.program.capture(call).graph)
     if output:
         _save_arrays(output, arrays)
         return

@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -53,6 +53,10 @@ def tune(
     guard: Annotated[bool, Option(help="Check each call's lowered products, and fall back to full precision.")] = True,
     integer_only: Annotated[bool, Option("--integer-only", help="Compute on int8 and int16 alone.")] = False,
     passes: Annotated[str | None, Option(metavar="PIPELINE", help="Passes to run after simplify.")] = None,
+    dynamic: Annotated[
+        list[str] | None,
+        Option(metavar="ARGUMENT[:AXIS][=NAME]", help="An axis or an int that will change. Repeat it for more."),
+    ] = None,
     plugins: Plugins = None,
     print_after_all: PrintAfterAll = False,
     as_json: AsJson = False,
@@ -78,6 +82,7 @@ def tune(
             guard=guard,
             integer_only=integer_only,
             passes=passes,
+            dynamic=_parse_dynamic(dynamic or ()),
             after_pass=print_graph if print_after_all else None,
         )
     if output:
@@ -92,3 +97,12 @@ def _parse_pins(pins: Iterable[str]) -> dict[int, str]:
             raise ArgumentError(f"--pin {pin} must be a site's id and a level, such as --pin 2=fp32")
         levels[int(match[1])] = match[2]
     return levels
+
+
+def _parse_dynamic(items: Iterable[str]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for item in items:
+        if not (match := re.fullmatch(r"([^=]+?)(?::(-?\d{1,2}))?(?:=(.+))?", item)):
+            raise ArgumentError(f"--dynamic {item} must name an argument, as in --dynamic x:0=batch")
+        found.setdefault(match[1], {})[match[2] and int(match[2])] = match[3] or True
+    return found

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,16 +12,20 @@ from typing import Any
 import numpy as np
 
 from motune.audit import outcome_of
-from motune.driver.pipeline import prepare
+from motune.driver.dispatch import Dispatcher
+from motune.driver.pipeline import prepare, split_sites
 from motune.driver.sample_files import ArraysOf, SampleFiles
-from motune.driver.variants import Compiler, Variant
-from motune.frontends import bind_sample, open_program
+from motune.driver.variants import Compiler
+from motune.frontends import bind_sample, capture_sized, open_program
+from motune.frontends.dimensions import Declaration, declared, extents_of
+from motune.frontends.numpy import FunctionProgram
 from motune.frontends.program import Call, Capture, Program
 from motune.ir.analysis.sites import Site, sites
 from motune.ir.graph import Graph
 from motune.ir.plan import Plan
 from motune.ir.types import Array
 from motune.passes.manager import Context
+from motune.passes.split_sites import keys_to_split
 from motune.search.decisions import merge_sites
 from motune.search.metrics import Outcome, Sample
 
@@ -30,6 +34,7 @@ from motune.search.metrics import Outcome, Sample
 class _Signature:
     capture: Capture
     prepared: Graph
+    call: Callable[[], Call]
 
 
 @dataclass(frozen=True)
@@ -44,10 +49,10 @@ class Example:
 class Captures:
     """The first sample's signature is the main one: the pipeline runs on its graph, which numbers the sites."""
 
-    def __init__(self, program: Any, context: Context, passes: str = "") -> None:
+    def __init__(self, program: Any, context: Context, passes: str = "", dynamic: Sequence[Declaration] = ()) -> None:
         self.program: Program = open_program(program)
         self.files = SampleFiles(self.program)
-        self._context, self._passes = context, passes
+        self._context, self._passes, self._dynamic = context, passes, dynamic
         self._signatures: dict[Hashable, _Signature] = {}
 
     @property
@@ -74,21 +79,50 @@ class Captures:
             call = bind_sample(self.program, sample, place)
             fetch, arrays, by_keyword = lambda: call, call.arrays, isinstance(sample, Mapping)
         if call.signature not in self._signatures:
+            if not self._signatures:
+                declared(self._dynamic, extents_of(self.program.leaves(call)), strict=True)
             capture = self.program.capture(call)
-            self._signatures[call.signature] = _Signature(capture, prepare(capture.graph, self._context, self._passes))
+            prepared = prepare(capture.graph, self._context, self._passes)
+            self._signatures[call.signature] = _Signature(capture, prepared, fetch)
         known = self._signatures[call.signature]
         reference = self.program.check(known.capture, call)
         outcome = functools.partial(_outcome, self.program, known.capture, fetch, by_keyword)
-        graph = None if known.prepared is self.graph else known.prepared
-        return Example(call.signature, fetch, Sample(arrays, reference, outcome, graph))
+        return self.placed(Example(call.signature, fetch, Sample(arrays, reference, outcome)))
 
-    def compile(self, plan: Plan) -> dict[Hashable, Variant]:
-        """Every signature, under a plan."""
+    def placed(self, example: Example) -> Example:
+        """With the present graph of its signature."""
+        graph = self._signatures[example.signature].prepared
+        return replace(example, sample=replace(example.sample, graph=None if graph is self.graph else graph))
+
+    def split(self, examples: Sequence[Example]) -> tuple[str, ...]:
+        """Splits each site that has few rows in some of these examples and many in others, and gives their keys."""
+        graphs = dict.fromkeys(self._signatures[each.signature].prepared for each in examples)
+        keys = tuple(keys_to_split(site for graph in graphs for site in self._context.analysis(sites, graph)))
+        for signature, known in self._signatures.items():
+            self._signatures[signature] = replace(known, prepared=split_sites(known.prepared, keys, self._context))
+        return keys
+
+    def compile(self, plan: Plan) -> Dispatcher:
+        """Every signature under a plan, and the general variants for calls of other sizes."""
         context, known = self._context, self._signatures
         compiler = Compiler(plan, context.target, context.threads, self._passes, context.cache)
         variants = {key: compiler.compile(x.capture, x.prepared, context.after_pass) for key, x in known.items()}
+        dispatcher = Dispatcher(self.program, variants, self._dynamic)
+        for each in known.values():
+            dispatcher.cover(each.call(), names_ones=False)
+        # A file or an export cannot trace again for the first batch of two. A model needs no sample for that.
+        for each in known.values() if isinstance(self.program, FunctionProgram) else ():
+            dispatcher.cover(each.call(), names_ones=True)
         context.cache.release()
-        return variants
+        return dispatcher
+
+    def sized_graph(self) -> Graph:
+        """The first signature's, with named sizes for the dimensions that are declared."""
+        call = next(iter(self._signatures.values())).call()
+        extents = extents_of(self.program.leaves(call))
+        names = {x: name for x, name in declared(self._dynamic, extents).items() if extents[x] >= (x.axis is not None)}
+        capture = capture_sized(self.program, call, names) if names else None
+        return prepare(capture.graph, self._context, self._passes) if capture else self.graph
 
 
 def _outcome(

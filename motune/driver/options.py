@@ -15,6 +15,7 @@ import numpy as np
 from motune.backends.backend import Backend
 from motune.backends.targets import target_named
 from motune.errors import ArgumentError
+from motune.frontends.dimensions import Declaration
 from motune.levels import seeded
 from motune.passes.manager import AfterPass, Pipeline
 from motune.search.metrics import METRICS, Custom, Metric
@@ -54,6 +55,20 @@ def levels_by_site(value: Any, option: str, seed: int = 0) -> dict[int, str]:
     is_map = value is None or (isinstance(value, Mapping) and all(map(_is_integer, value)))
     _require(is_map, option, value, "a dict from site ids to levels, such as {1: 'int8'}")
     return {int(id): seeded(name, seed) for id, name in (value or {}).items()}
+
+
+def dynamic(value: Any) -> tuple[Declaration, ...]:
+    expected = 'a dict such as {"x": {0: "batch"}, "position": True}, with names or True for axes and ints'
+    _require(value is None or isinstance(value, Mapping), "dynamic", value, expected)
+    found = []
+    for argument, axes in (value or {}).items():
+        for axis, name in axes.items() if isinstance(axes, Mapping) else [(None, axes)]:
+            is_valid = (
+                isinstance(argument, str) and isinstance(name, str | bool) and (axis is None or _is_integer(axis))
+            )
+            _require(is_valid, "dynamic", value, expected)
+            found += [Declaration(argument, axis, "" if name is True else name)] * (name is not False)
+    return tuple(found)
 
 
 def threads(value: Any) -> int:

@@ -1,6 +1,6 @@
 """The order of the passes. Tuning, a search's candidates, loading, exporting and `motune opt` take it from here.
 
-simplify, the user's passes, mark                   `prepare`: once for each signature
+simplify, the user's passes, mark, split-sites      `prepare`: once for each signature
 adjust, calibrate                                   `choose_plan`: once, on the first signature
 apply-ranges, apply-levels, narrow, insert-guards,  `finalize`: for each signature and plan
 the target's own (fuse, band), codegen
@@ -15,12 +15,17 @@ from motune.ir.plan import Plan
 from motune.passes.adjust import Adjuster
 from motune.passes.calibrate import Calibrator
 from motune.passes.manager import Context, Pass, Pipeline, register
+from motune.passes.split_sites import SplitSites
 
 
-def prepare(graph: Graph, context: Context, passes: str = "") -> Graph:
+def prepare(graph: Graph, context: Context, passes: str = "", split: tuple[str, ...] = ()) -> Graph:
     """A captured graph as the search and the report see it. Any plan that it came with is dropped."""
     pipeline = Pipeline.parse(",".join(filter(str.strip, ["simplify", passes, "mark"])))
-    return replace(pipeline.run(graph, context), plan=Plan())
+    return split_sites(replace(pipeline.run(graph, context), plan=Plan()), split, context)
+
+
+def split_sites(prepared: Graph, keys: tuple[str, ...], context: Context) -> Graph:
+    return Pipeline((SplitSites(keys),)).run(prepared, context) if keys else prepared
 
 
 def choose_plan(graph: Graph, context: Context, adjuster: Adjuster | None) -> Plan:
@@ -44,6 +49,7 @@ class Finalizer(Pass):
     """The lowering pipeline: it writes a graph's plan into its ops, groups them for the target, and compiles them."""
 
     name = "finalize"
+    sees_sizes = True
     #: Whether `observe` takes the place of `insert-guards`, and that pass's option.
     observe: bool = False
     as_guard: bool = False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -39,9 +39,17 @@ class Compiler:
     passes: str = ""
     cache: Cache = field(default_factory=Cache, compare=False)
 
+    @property
+    def takes_sizes(self) -> bool:
+        """An integer-only program has a scale for each tensor of one structure, and none for others."""
+        return self.target.takes_sizes and self.plan.ranges is None
+
+    def prepare(self, capture: Capture) -> Graph:
+        return prepare(capture.graph, Context(self.target, self.threads), self.passes, self.plan.split)
+
     def compile(self, capture: Capture, prepared: Graph | None = None, after_pass: AfterPass | None = None) -> Variant:
-        prepared = prepared or prepare(capture.graph, Context(self.target, self.threads), self.passes)
-        return Variant(self, capture, prepared, self.finalize(prepared, self.plan, after_pass))
+        prepared = prepared or self.prepare(capture)
+        return Variant(self, capture, prepared, code=_Code(self.finalize(prepared, self.plan, after_pass)))
 
     def finalize(self, prepared: Graph, plan: Plan, after_pass: AfterPass | None = None) -> _Compiled:
         self.target.require_runnable()
@@ -61,14 +69,29 @@ class Compiler:
 
 
 @dataclass(slots=True)
+class _Code:
+    """A variant's machine code, under the plan and at the program's own precision. Each is compiled at first need.
+
+    Two threads may both compile, and either result will do. A lock could be held across a fork.
+    """
+
+    planned: _Compiled | None = None
+    exact: Executable | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Machine code stays in its process.
+        return _Code, ()
+
+
+@dataclass(frozen=True, slots=True)
 class Variant:
-    """A program at one signature. One that was loaded or unpickled is compiled when it is first needed."""
+    """A program at one signature. Those of one graph with named sizes differ only in `sizes`, and share their code."""
 
     compiler: Compiler
     capture: Capture
     prepared: Graph
-    _compiled: _Compiled | None = field(default=None, repr=False)
-    _exact: Executable | None = field(default=None, repr=False)
+    sizes: Mapping[str, int] | None = None
+    code: _Code = field(default_factory=_Code, repr=False)
 
     def run(
         self, arrays: Sequence[Array], on_fallback: Callable[[Fallback], None] = lambda _: None, turn: int = 0
@@ -76,44 +99,37 @@ class Variant:
         """Runs the plan. Where the guard stops the call, it starts again at the program's own precision."""
         heard: list[Signals] = []
         try:
-            results = self.executable(arrays, heard.append, turn)
+            results = self.compile().executable(arrays, heard.append, turn, False, self.sizes)
         except GuardAlarm as alarm:
             on_fallback(Fallback(functools.partial(self._cause, heard[0], str(alarm))))
         else:
             for signals in heard:
                 on_fallback(Fallback(functools.partial(self._cause, signals, ""), signals.missed))
             return results
-        return self.exact(arrays)
+        return self.run_exact(arrays)
 
     def _cause(self, signals: Signals, alarm: str) -> str:
         if signals.past_limits and not signals.missed:
             return (
                 f"{product_named(signals.past_limits, self.prepared)}: its error or its size is far from the samples'"
             )
-        guard = self._compile().guard
+        guard = self.compile().guard
         return (guard and guard.explain(signals.cells)) or alarm
 
-    @property
-    def exact(self) -> Executable:
-        """The program at its own precision, compiled when it is first needed."""
-        if self._exact is None:
-            self._exact = self.compiler.finalize(self.prepared, Plan()).executable
-        return self._exact
+    def run_exact(self, arrays: Sequence[Array]) -> list[Array]:
+        if self.code.exact is None:
+            self.code.exact = self.compiler.finalize(self.prepared, Plan()).executable
+        return self.code.exact(arrays, sizes=self.sizes)
+
+    def compile(self) -> _Compiled:
+        if self.code.planned is None:
+            self.code.planned = self.compiler.finalize(self.prepared, self.compiler.plan)
+        return self.code.planned
 
     @property
     def executable(self) -> Executable:
-        return self._compile().executable
-
-    def _compile(self) -> _Compiled:
-        # Two threads may both compile, and either result will do. A lock could be held across a fork.
-        if self._compiled is None:
-            self._compiled = self.compiler.finalize(self.prepared, self.compiler.plan)
-        return self._compiled
+        return self.compile().executable
 
     @property
     def finalized(self) -> Graph:
         return self.executable.graph
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Machine code stays in its process.
-        return Variant, (self.compiler, self.capture, self.prepared)

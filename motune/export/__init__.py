@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from motune.backends.cpu import Target
+from motune.backends.cpu.exported import Offer
 from motune.backends.cpu.standalone import Standalone
 from motune.errors import ArgumentError
 from motune.export.core import export_core
 from motune.export.files import replacing_with_header
 from motune.export.interface import Interface
 from motune.export.linking import link_executable, link_library
-from motune.ir.graph import Graph
 
 CORE = "core"
 KINDS = ("exe", "lib", "obj", "llvm", CORE)
@@ -20,8 +20,7 @@ KINDS = ("exe", "lib", "obj", "llvm", CORE)
 
 def export(
     name: str,
-    graphs: Sequence[Graph],
-    exact: Sequence[Graph],
+    offer: Offer,
     path: Path,
     kind: str,
     target: Target,
@@ -30,14 +29,13 @@ def export(
 ) -> Path:
     """Write `path` and, for every kind but `exe`, a C header beside it. An earlier file stays whole on failure.
 
-    `graphs` are one program's finalised graphs, one for each signature. If they are guarded, `exact` has the same at
-    full precision. `notes` go into the header and the help.
+    `notes` go into the header and the help.
     """
     if kind not in KINDS:
         raise ArgumentError(f"there is no kind of export {kind!r}; choose from {', '.join(KINDS)}")
     stem = path.stem.removeprefix("lib") if path.suffix == ".so" else path.stem
-    interface = Interface(name, "program" if kind == "exe" else stem, graphs, target, threads, notes)
-    program = Standalone(graphs, exact, target.isa, threads, interface.symbols)
+    interface = Interface(name, "program" if kind == "exe" else stem, offer, target, threads, notes)
+    program = Standalone(offer, target.isa, threads, interface.symbols)
     with replacing_with_header(path) as (built, header):
         header.write_text(interface.render("program.h"), "ascii")
         with built.open("wb") as file:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from motune.backends.cpu import Target
-from motune.backends.cpu.standalone import Status, Symbols
+from motune.backends.cpu.exported import Offer, Status, Symbols
 from motune.ir.graph import Graph
 from motune.ir.ops import Input
+from motune.ir.sizes import assuming, substituted
 from motune.ir.types import TensorType
 
 _C_TYPES = {"bool": "bool", "float32": "float", "float64": "double"}
@@ -36,7 +37,7 @@ class Interface:
     program: str
     #: What the C names are made from.
     stem: str
-    graphs: Sequence[Graph]
+    offer: Offer
     target: Target
     threads: int | None
     notes: Sequence[str]
@@ -48,14 +49,27 @@ class Interface:
     @property
     def symbols(self) -> Symbols:
         prefix = self.prefix
-        runs = [f"{prefix}_run", *(f"{prefix}_run_{number}" for number in range(2, len(self.graphs) + 1))]
-        names = ("context_create", "context_destroy", "status_message", "fallbacks", "misses")
-        create, destroy, message, fallbacks, misses = (f"{prefix}_{name}" for name in names)
-        return Symbols(create, destroy, message, fallbacks, misses, runs)
+        runs = [f"{prefix}_run", *(f"{prefix}_run_{number}" for number in range(2, len(self.offer.calls) + 1))]
+        names = (
+            "context_create",
+            "context_destroy",
+            "status_message",
+            "fallbacks",
+            "misses",
+            "infer_shapes",
+            "run_sized",
+        )
+        create, destroy, message, fallbacks, misses, infer, sized = (f"{prefix}_{name}" for name in names)
+        return Symbols(create, destroy, message, fallbacks, misses, infer, sized, runs)
 
     def render(self, template: str) -> str:
-        signatures = dict(zip(self.symbols.runs, map(parameters_of, self.graphs), strict=True))
-        return render(template, it=self, signatures=signatures, statuses=Status)
+        fixed = (parameters_of(call.tries[0], call.sizes) for call in self.offer.calls)
+        signatures = dict(zip(self.symbols.runs, fixed, strict=True))
+        sized = parameters_of(self.offer.gates[-1].tries[0]) if self.offer.gates else []
+        integers = {
+            f"int{number}_{_identifier(name)}".rstrip("_"): name for number, name in enumerate(self.offer.integers)
+        }
+        return render(template, it=self, signatures=signatures, sized=sized, integers=integers, statuses=Status)
 
 
 def render(template: str, **values: object) -> str:
@@ -77,16 +91,18 @@ def c_prefix(stem: str) -> str:
     return words if words[:1].isalpha() else f"program_{words}".rstrip("_")
 
 
-def parameters_of(graph: Graph) -> list[Parameter]:
+def parameters_of(graph: Graph, sizes: Mapping[str, int] | None = None) -> list[Parameter]:
+    with assuming(graph.sizes):
+        types = {op: substituted(op.type, sizes or {}) for op in (*graph.inputs, *graph.results)}
     written = {target for target, _ in graph.writes}
     names = [op.operator.name for op in graph.inputs if isinstance(op.operator, Input)]
     # The role and the number keep a name clear of keywords, macros and the other names.
     inputs = [
-        Parameter(role, name, f"{role}{number}_{_identifier(name)}".rstrip("_"), op.type)
+        Parameter(role, name, f"{role}{number}_{_identifier(name)}".rstrip("_"), types[op])
         for number, (op, name) in enumerate(zip(graph.inputs, names, strict=True))
         for role in ["inout" if op in written else "in"]
     ]
-    return inputs + [Parameter("out", f"result {n}", f"out{n}", op.type) for n, op in enumerate(graph.results)]
+    return inputs + [Parameter("out", f"result {n}", f"out{n}", types[op]) for n, op in enumerate(graph.results)]
 
 
 def _identifier(text: str) -> str:

@@ -7,7 +7,10 @@ from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from motune.errors import ArgumentError
+from motune.frontends.dimensions import Dimension, Extents, extents_of, name_sizes
 from motune.frontends.graph_program import GraphProgram
 from motune.frontends.numpy import FunctionProgram
 from motune.frontends.numpy.results import Trace
@@ -16,7 +19,9 @@ from motune.frontends.program import Call, Capture, Program
 from motune.frontends.saved_program import SavedProgram
 from motune.ir.graph import Graph
 from motune.ir.limits import require_small_file
+from motune.ir.sizes import assuming, solved
 from motune.ir.text.parser import parse
+from motune.ir.types import DTYPES
 
 
 def open_program(program: object) -> Program:
@@ -70,10 +75,37 @@ def capture_checked(program: Program, call: Call) -> Capture:
     return capture
 
 
-def structure(program: Program, capture: Capture) -> Hashable:
+def capture_sized(program: Program, call: Call, names: Mapping[Dimension, str]) -> Capture | None:
+    """The capture with named sizes for these dimensions, if it can have them. Those that it pins are numbers again."""
+    named, sizes = name_sizes(names, extents_of(program.leaves(call)))
+    with assuming(sizes, decides_equality=True) as scope:
+        capture = program.capture_sized(call, named)
+    if not capture or isinstance(program, GraphProgram):
+        return capture
+    capture = capture.at(*solved(scope.sizes))
+    if isinstance(program, FunctionProgram):
+        program.check(capture.at(dict(capture.graph.sizes.values)), call)
+    return capture
+
+
+def extents(program: Program, capture: Capture) -> Extents:
+    """The dimensions of the calls that a capture takes."""
+    if isinstance(program, FunctionProgram | SavedProgram) and isinstance(capture, Trace):
+        return capture.outline.extents(program.parameters)
+    return extents_of({vars(op.operator)["name"]: op.type for op in capture.graph.inputs})
+
+
+def blank_call(program: Program, signature: Any) -> Call | None:
+    """A call with no data of its own, for a program whose graph depends on none."""
+    if not isinstance(program, GraphProgram | ModelProgram):
+        return None
+    return program.bind(tuple(np.broadcast_to(DTYPES[name].type(), shape) for name, shape in signature[1:]), {})
+
+
+def structure(program: Program, capture: Capture, sizes: Mapping[str, int]) -> Hashable:
     """Equal for captures whose arguments have the same nesting and static values, whatever their arrays' types."""
     if isinstance(program, FunctionProgram | SavedProgram) and isinstance(capture, Trace):
-        return capture.outline.structure(program.parameters)
+        return capture.outline.at(sizes).structure(program.parameters)
     return ()
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from motune.errors import ArgumentError
 from motune.frontends.nesting import MAPPINGS, MAX_DEPTH, MAX_ENTRIES, is_named_tuple, leaves, map_leaves, why_too_large
 from motune.frontends.program import Call
-from motune.ir.types import DTYPE_NAMES, Array
+from motune.ir.types import DTYPE_NAMES, Array, TensorType
 
 #: The name of each dtype that a graph can take, in either byte order.
 ELEMENT_NAMES = DTYPE_NAMES | {dtype.newbyteorder(): name for dtype, name in DTYPE_NAMES.items()}
@@ -99,6 +99,11 @@ def in_order(program: str, names: Sequence[str], args: tuple[Any, ...], kwargs: 
         given = [f"{len(args)} by position"] * bool(args) + [repr(name) for name in kwargs]
         raise ArgumentError(f"{program} takes the inputs ({', '.join(names)}), and got {', '.join(given) or 'none'}")
     return [*args, *(kwargs[name] for name in names[len(args) :])]
+
+
+def flat_signature(arrays: Sequence[Array | TensorType]) -> Hashable:
+    """That of a program whose inputs are a flat list."""
+    return ((), *[(ELEMENT_NAMES[array.dtype], array.shape) for array in arrays])
 
 
 def _flatten(values: Collection[Any], signature: list[Hashable], arrays: list[Array], depth: int = 0) -> None:

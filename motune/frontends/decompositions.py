@@ -10,13 +10,19 @@ import math
 from collections.abc import Iterable, Sequence
 
 from motune.ir.builder import GraphBuilder, Operand, Value, replaced, where
-from motune.ir.ops import Scan, Take, require
-from motune.ir.types import INDEX
+from motune.ir.ops import Append, Scan, Take, require
+from motune.ir.sizes import Span, is_symbolic
+from motune.ir.types import INDEX, Shape, TensorType
 
 
 def positions(builder: GraphBuilder, count: int) -> Value:
     """`np.arange(count)`, made of ops, so that a long one need not be a constant."""
     return builder.literal(1, INDEX).broadcast([count]).then(Scan("add", 0)) - 1
+
+
+def grid(builder: GraphBuilder, shape: Shape) -> list[Value]:
+    """`np.indices(shape, sparse=True)`."""
+    return [positions(builder, n).reshape(replaced((1,) * len(shape), axis, n)) for axis, n in enumerate(shape)]
 
 
 def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
@@ -38,7 +44,7 @@ def sigmoid(x: Value) -> Value:
 
 def mean(x: Value, axes: Sequence[int], ddof: float = 0) -> Value:
     """For floats. The axes stay, here and below, with extent 1."""
-    return x.reduce("add", axes) / max(x.count(axes) - ddof, 0)
+    return x.reduce("add", axes) / max(x.count(axes) - ddof if ddof else x.count(axes), 0)
 
 
 def softmax(x: Value, axes: Sequence[int]) -> Value:
@@ -97,13 +103,29 @@ def gather(x: Value, axis: int, indices: Value) -> Value:
 
 def concatenate(parts: Sequence[Value], axis: int) -> Value:
     first, axis = parts[0], parts[0].axis(axis)
-    others = {(*part.shape[:axis], part.rank, *part.shape[axis + 1 :]) for part in parts}
-    require(len(others) == 1, f"{', '.join(str(x.op.type) for x in parts)} do not line up to join along axis {axis}")
+    lead, *others = ((part.rank, *part.shape[:axis], *part.shape[axis + 1 :]) for part in parts)
+    fits = all(other == lead for other in others)
+    require(fits, f"{', '.join(str(x.op.type) for x in parts)} do not line up to join along axis {axis}")
     *starts, extent = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
     whole = first.alike(0).broadcast(replaced(first.shape, axis, extent))
     for start, part in zip(starts, parts, strict=True):
         whole = whole.updated(replaced((0,) * first.rank, axis, start), part)
     return whole
+
+
+def append(old: Value, new: Value, axis: int) -> Value:
+    """Joins a cache and its new entries. One of a named length can then grow in place."""
+    axis = old.axis(axis)
+    return old.then(Append(axis), new) if is_symbolic(old.shape[axis]) else concatenate([old, new], axis)
+
+
+def completed(shape: Sequence[int], type: TensorType) -> Shape:
+    """The shape of a reshape, with its -1 worked out."""
+    if -1 not in shape:
+        return tuple(shape)
+    others = -math.prod(shape)
+    require(others > 0 and type.size % others == 0, f"{type} does not fit the shape {list(shape)}")
+    return replaced(shape, shape.index(-1), type.size // others)
 
 
 def pad(x: Value, before: Sequence[int], after: Sequence[int], fill: Operand) -> Value:
@@ -133,6 +155,6 @@ def tile(x: Value, repeats: Sequence[int]) -> Value:
     return spaced.broadcast(itertools.chain(*pairs)).reshape(map(math.prod, pairs))
 
 
-def split(sizes: Iterable[int]) -> list[range]:
+def split(sizes: Iterable[int]) -> list[Span]:
     """The indices of consecutive parts of an axis. A front end slices by them, since NumPy's parts are views."""
-    return [range(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+    return [Span(start, stop - start) for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0))]

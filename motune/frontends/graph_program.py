@@ -1,17 +1,20 @@
-"""A graph as a program. It has one signature, and the interpreter is its original."""
+"""A graph as a program. The interpreter is its original."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from motune.errors import ArgumentError
-from motune.frontends.arguments import ELEMENT_NAMES, PLAIN_ARRAYS, in_order, why_unsupported
+from motune.frontends.arguments import ELEMENT_NAMES, PLAIN_ARRAYS, flat_signature, in_order, why_unsupported
+from motune.frontends.dimensions import Declaration, Extents, Pattern, extents_of, split_signature
 from motune.frontends.program import Call, Capture, Program
 from motune.ir.graph import Graph
 from motune.ir.ops import Input
+from motune.ir.sizes import NO_SIZES, Sizes, is_symbolic
 from motune.ir.types import DTYPE_NAMES, Array, TensorType
 from motune.ir.verifier import verify
 
@@ -26,13 +29,16 @@ class GraphProgram(Program):
         self._inputs = [op.operator for op in graph.inputs if isinstance(op.operator, Input)]
         self.input_names = [input.name for input in self._inputs]
         self._expected = [(DTYPE_NAMES[op.type.dtype], op.type.shape) for op in graph.inputs]
+        extents = extents_of({input.name: input.type for input in self._inputs})
+        self._pattern = Pattern(extents, graph.sizes) if graph.sizes else None
+        self.dynamic = [Declaration(*each, str(extent)) for each, extent in extents.items() if is_symbolic(extent)]
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         arrays = in_order(self.name, self.input_names, args, kwargs)
         for i, value in enumerate(arrays):
             if type(value) is not np.ndarray or (ELEMENT_NAMES.get(value.dtype), value.shape) != self._expected[i]:
                 arrays[i] = self._convert(value, self._inputs[i])
-        return Call(args, kwargs, (), arrays)
+        return Call(args, kwargs, flat_signature(arrays), arrays)
 
     def _convert(self, value: Any, input: Input) -> Array:
         """The array for anything but an ndarray of the right type: a scalar, a memory map, or an error."""
@@ -48,15 +54,36 @@ class GraphProgram(Program):
             raise ArgumentError(f"{place} is of type {type(value).__name__}; pass an array of {input.type}")
         if type(value) not in PLAIN_ARRAYS or value.dtype not in ELEMENT_NAMES:
             raise ArgumentError(f"{place} {why_unsupported(value)}")
-        if TensorType.of(value) != input.type:
+        given = TensorType.of(value)
+        if (given.dtype, given.rank) != (dtype, input.type.rank) or (given != input.type and not self._pattern):
             raise ArgumentError(f"{place} is {TensorType.of(value)}, and the graph takes only {input.type}")
         return value
 
     def copy(self, call: Call) -> Call:
         return self.bind(tuple(np.array(array) for array in call.arrays), {})
 
+    def leaves(self, call: Call) -> Mapping[str, Any]:
+        return dict(zip(self.input_names, call.arrays, strict=True))
+
     def capture(self, call: Call) -> Capture:
-        return self
+        return self.at(self._values(call)) if self._pattern else self
+
+    def capture_sized(self, call: Call, sizes: Extents) -> Capture | None:
+        """A graph has its own sizes, whichever are asked for."""
+        if not self._pattern:
+            return None
+        example = replace(self.graph.sizes, values=tuple(self._values(call).items()))
+        return GraphProgram(replace(self.graph, sizes=example))
+
+    def _values(self, call: Call) -> dict[str, int]:
+        assert self._pattern
+        numbers = split_signature(call.signature)[1]
+        if not (values := self._pattern.match(numbers)):
+            raise ArgumentError(f"{self.name}: {self._pattern.objections(numbers)[0]}; pass arrays that fit the graph")
+        return values
+
+    def at(self, values: Mapping[str, int], sizes: Sizes = NO_SIZES) -> Capture:
+        return GraphProgram(self.graph.at(values, sizes))
 
     def check_conditions(self, call: Call) -> None:
         """The graph has all its conditions."""
@@ -70,7 +97,7 @@ class GraphProgram(Program):
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self.bind(args, kwargs)
-        outputs, count = self.reference(self, call), len(self.graph.results)
+        outputs, count = self.reference(self.capture(call), call), len(self.graph.results)
         for (target, _), value in zip(self.graph.writes, outputs[count:], strict=True):
             call.arrays[self.graph.inputs.index(target)][...] = value
         return self.returned(outputs[:count], call)

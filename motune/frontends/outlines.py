@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 
 from motune.frontends.arguments import Parameters, without_classes
+from motune.frontends.dimensions import Dimension, Extents, extents_of, shape_at
+from motune.frontends.nesting import map_leaves
 from motune.frontends.program import Call
-from motune.ir.types import TensorType
+from motune.ir.sizes import Size, is_symbolic, substituted
+from motune.ir.types import Shape, TensorType
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,12 +29,14 @@ class Slot:
         kind = next(kind for kind in (np.ndarray, np.generic, float) if isinstance(value, kind))
         return Slot(kind, TensorType.of(np.asarray(value)))
 
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
     def example(self) -> Any:
-        """A value that fits, and takes no memory."""
-        zero = self.type.dtype.type(0)
-        return (
-            np.broadcast_to(zero, self.type.shape) if self.kind is np.ndarray else 0.0 if self.kind is float else zero
-        )
+        """A value that takes no memory. It fits, if the shape has no named size."""
+        zero, shape = self.type.dtype.type(0), [0 if is_symbolic(extent) else extent for extent in self.shape]
+        return np.broadcast_to(zero, shape) if self.kind is np.ndarray else 0.0 if self.kind is float else zero
 
     def __repr__(self) -> str:
         return str(self.type) if self.kind is np.ndarray else "float" if self.kind is float else f"np.{self.type.dtype}"
@@ -39,17 +44,29 @@ class Slot:
 
 @dataclass(frozen=True)
 class Outline:
-    """The arguments as one call spelled them, with a `Slot` for each run-time value."""
+    """The arguments as one call spelled them, with a `Slot` for each run-time value. An int may be a size."""
 
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
 
     @staticmethod
-    def of(parameters: Parameters, call: Call) -> Outline:
-        return Outline(*parameters.map(lambda value, _: Slot.of(value), call))
+    def of(parameters: Parameters, call: Call, sizes: Extents | None = None) -> Outline:
+        def outlined(leaf: Any, path: str) -> Any:
+            if isinstance(leaf, np.ndarray | np.generic | float):
+                slot = Slot.of(leaf)
+                return Slot(slot.kind, slot.type.with_shape(shape_at(sizes or {}, path, slot.shape)))
+            return (sizes or {}).get(Dimension(path, None), leaf)
+
+        return Outline(*parameters.map_all(outlined, call.args, call.kwargs))
+
+    def at(self, values: Mapping[str, int]) -> Outline:
+        return Outline(*map_leaves(lambda leaf, _: _at(leaf, values), (self.args, dict(self.kwargs))))
+
+    def extents(self, parameters: Parameters) -> Extents:
+        return extents_of(parameters.leaves(self.args, self.kwargs))
 
     def signature(self, parameters: Parameters) -> Hashable:
-        """That of the calls that fit, without classes."""
+        """That of the calls that fit, without classes. With named sizes, only its family means anything."""
         return self._signature(parameters, Slot.example)
 
     def structure(self, parameters: Parameters) -> Hashable:
@@ -62,5 +79,11 @@ class Outline:
         return f"({', '.join(f'{name}={value!r}' for name, value in named.items())})"
 
     def _signature(self, parameters: Parameters, fill: Callable[[Slot], Any]) -> Hashable:
-        filled = parameters.map_all(lambda leaf, _: fill(leaf) if type(leaf) is Slot else leaf, self.args, self.kwargs)
-        return without_classes(parameters.bind(*filled).signature)
+        def filled(leaf: Any, path: str) -> Any:
+            return fill(leaf) if type(leaf) is Slot else 0 if type(leaf) is Size else leaf
+
+        return without_classes(parameters.bind(*parameters.map_all(filled, self.args, self.kwargs)).signature)
+
+
+def _at(leaf: Any, values: Mapping[str, int]) -> Any:
+    return substituted(leaf, values) if type(leaf) in (Slot, Size) else leaf

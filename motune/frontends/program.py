@@ -6,8 +6,10 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from motune.frontends.dimensions import Declaration, Extents
 from motune.ir.graph import Graph
 from motune.ir.interpreter import interpret_apart
+from motune.ir.sizes import NO_SIZES, Sizes
 from motune.ir.types import Array
 
 
@@ -17,7 +19,8 @@ class Call:
 
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
-    #: Calls with equal signatures share a graph: it holds the structure, dtypes, shapes and static values.
+    #: Calls with equal signatures share a graph: it holds the structure, dtypes, shapes and static values. After the
+    #: arguments' names it has an entry for each value, which for an array is its dtype's name and its shape.
     signature: Hashable
     #: The run-time values, in the order of the graph's inputs. Arrays are the caller's own, not copies.
     arrays: Sequence[Array]
@@ -28,10 +31,13 @@ class Call:
 
 
 class Capture(Protocol):
-    """A program at one signature. It is plain data, and pickles."""
+    """A program at one signature, or with named sizes at many. It is plain data, and pickles."""
 
     @property
     def graph(self) -> Graph: ...
+
+    def at(self, values: Mapping[str, int], sizes: Sizes = NO_SIZES) -> Capture:
+        """The capture with numbers for its named sizes, or with expressions over `sizes`."""
 
     def check_conditions(self, call: Call) -> None:
         """Raise a `BranchError` if the call breaks a condition that the graph cannot check itself."""
@@ -47,6 +53,8 @@ class Program(Protocol):
     """
 
     name: str
+    #: The dimensions that the program itself says will change.
+    dynamic: Sequence[Declaration] = ()
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         """Take a call apart. This runs on every call of a tuned program, so it must be quick."""
@@ -56,6 +64,12 @@ class Program(Protocol):
 
     def capture(self, call: Call) -> Capture:
         """The program's graph for this call's signature. The call's arrays stay unchanged."""
+
+    def capture_sized(self, call: Call, sizes: Extents) -> Capture | None:
+        """The graph with named sizes for some dimensions, if it can have them. It runs under `assuming`."""
+
+    def leaves(self, call: Call) -> Mapping[str, Any]:
+        """The arguments' leaves, by their paths."""
 
     def check(self, capture: Capture, call: Call) -> list[Array]:
         """Raise an error unless the capture computes what the program itself does on this call.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,17 +10,26 @@ import numpy as np
 
 from motune.errors import ArgumentError
 from motune.frontends.arguments import Parameters, without_classes
+from motune.frontends.dimensions import Extents, Pattern, split_signature
 from motune.frontends.numpy.results import Trace
 from motune.frontends.outlines import Outline
 from motune.frontends.program import Call, Program
 
 
 class SavedProgram(Program):
-    """It is called as the function was, at the traces' signatures only. The interpreter is its original."""
+    """It is called as the function was, with what its traces take. The interpreter is its original."""
 
-    def __init__(self, name: str, parameters: Parameters, traces: Iterable[Trace]) -> None:
-        self.name, self.parameters = name, parameters
-        self.traces = {trace.outline.signature(parameters): trace for trace in traces}
+    def __init__(self, name: str, parameters: Parameters, traces: Sequence[Trace]) -> None:
+        self.name, self.parameters, self.outlines = name, parameters, [trace.outline for trace in traces]
+        self.traces = {each.outline.signature(parameters): each for each in traces if not each.graph.sizes}
+        self._sized = [
+            (split_signature(each.outline.signature(parameters))[0], self._pattern(each), each)
+            for each in traces
+            if each.graph.sizes
+        ]
+
+    def _pattern(self, trace: Trace) -> Pattern:
+        return Pattern(trace.outline.extents(self.parameters), trace.graph.sizes)
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         call = self.parameters.bind(args, kwargs)
@@ -29,13 +38,35 @@ class SavedProgram(Program):
     def copy(self, call: Call) -> Call:
         return self.bind(*self.parameters.map(lambda x, _: np.array(x) if isinstance(x, np.ndarray) else x, call))
 
+    def leaves(self, call: Call) -> Mapping[str, Any]:
+        return self.parameters.leaves(call.args, call.kwargs)
+
+    def takes(self, call: Call) -> bool:
+        return call.signature in self.traces or not all(self._verdicts(call).values())
+
+    def objections(self, call: Call) -> list[str]:
+        """Why the nearest trace with named sizes does not take the call, if any has its family."""
+        return min(reversed(self._verdicts(call).values()), key=len, default=[])
+
     def capture(self, call: Call) -> Trace:
-        if call.signature not in self.traces:
-            raise self.refusal(f"and got {Outline.of(self.parameters, call).describe(self.parameters)}")
-        return self.traces[call.signature]
+        if call.signature in self.traces:
+            return self.traces[call.signature]
+        family, numbers = split_signature(call.signature)
+        for theirs, pattern, trace in self._sized:
+            if theirs == family and (values := pattern.match(numbers)):
+                return trace.at(values)
+        got = Outline.of(self.parameters, call).describe(self.parameters)
+        raise self.refusal(": ".join([f"and got {got}", *self.objections(call)[:1]]))
+
+    def _verdicts(self, call: Call) -> dict[Pattern, list[str]]:
+        family, numbers = split_signature(call.signature)
+        return {pattern: pattern.objections(numbers) for theirs, pattern, _ in self._sized if theirs == family}
+
+    def capture_sized(self, call: Call, sizes: Extents) -> None:
+        """There is nothing left to trace."""
 
     def refusal(self, cause: str) -> ArgumentError:
-        saved = "".join(f"  {trace.outline.describe(self.parameters)}\n" for trace in self.traces.values())
+        saved = "".join(f"  {outline.describe(self.parameters)}\n" for outline in self.outlines)
         return ArgumentError(
             f"{self.name} was loaded without its source, so it takes only these signatures:\n{saved}{cause}. "
             "Convert the arguments, or call the tuned function with them before you save it"

@@ -11,6 +11,7 @@ from motune.ir.builder import GraphBuilder
 from motune.ir.graph import Graph
 from motune.ir.ops import GUARD, Check, Input, Slice
 from motune.ir.plan import ArgumentRange
+from motune.ir.sizes import surely
 from motune.ir.types import Shape
 
 #: An argument's magnitude is taken from at most this many of its elements.
@@ -37,6 +38,6 @@ def with_argument_checks(graph: Graph, ranges: Iterable[ArgumentRange]) -> Graph
 def _check(argument: Expression, allowed: ArgumentRange) -> None:
     type = argument.op.type
     peak = abs(argument.then(strided_sample(type.shape))).reduce("maximum", range(type.rank)).reshape(())
-    is_enough = (peak >= allowed.low) | peak.apply("equal", 0) if type.size < MANY else peak >= allowed.low
+    is_enough = peak >= allowed.low if surely(type.size, MANY) else (peak >= allowed.low) | peak.apply("equal", 0)
     is_inside = is_enough & peak.apply("less_equal", allowed.high)
     is_inside.then(Check(GUARD, f"the magnitude of {allowed.name} is far from that of the samples"))

@@ -14,6 +14,7 @@ from motune.ir.analysis.constants import overwrites_behind
 from motune.ir.graph import Graph, Op
 from motune.ir.ops import GUARD, Check, MatMul, Overwrite, Warn
 from motune.ir.plan import Guard
+from motune.ir.sizes import current
 from motune.ir.types import Array
 
 #: A call that overwrites more of its arguments than this keeps no copy to start again from.
@@ -25,8 +26,8 @@ def can_start_again(graph: Graph) -> bool:
 
 
 def _written_bytes(value: Op) -> int:
-    chain, whole = [*overwrites_behind(value)], value.type.nbytes
-    parts = sum(op.operands[-1].type.nbytes for op in chain if isinstance(op.operator, Overwrite))
+    chain, whole = [*overwrites_behind(value)], current(value.type.nbytes)
+    parts = sum(current(op.operands[-1].type.nbytes) for op in chain if isinstance(op.operator, Overwrite))
     return whole if (chain[-1].operands[0] if chain else value).operands else min(whole, parts)
 
 

@@ -20,6 +20,7 @@ from motune.ir.builder import GraphBuilder
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.ops import Cell, Estimate, LedgerOperator, Measure, Tally
 from motune.ir.ops.ledger import CELL, ONE, Term
+from motune.ir.sizes import Size, same, surely
 from motune.ir.types import Array, TensorType
 
 _MANY_ROWS = 512
@@ -29,19 +30,39 @@ _Row = tuple[Term, int, int, float]
 
 @dataclass(frozen=True)
 class Figure:
-    """A number that a call works out: a cell of its ledger, times a factor."""
+    """A number that a call works out: a cell of its ledger, times a factor and a ratio of named sizes."""
 
     cell: int
     factor: float = 1.0
+    times: int = 1
+    over: int = 1
 
     def __mul__(self, factor: float) -> Figure:
-        return Figure(self.cell, self.factor * factor)
+        if type(factor) is not Size:
+            return Figure(self.cell, self.factor * factor, self.times, self.over)
+        return self._with_ratio(self.times * factor, self.over)
+
+    def __truediv__(self, count: int) -> Figure:
+        return self._with_ratio(self.times, self.over * count) if type(count) is Size else self * (1 / count)
+
+    def _with_ratio(self, times: int, over: int) -> Figure:
+        """Sizes that cancel cost the call nothing."""
+        (top, ours), (bottom, theirs) = _content(times), _content(over)
+        if same(ours % theirs, 0) or same(theirs % ours, 0):
+            ours, theirs = (ours // theirs, 1) if same(ours % theirs, 0) else (1, theirs // ours)
+        return Figure(self.cell, self.factor * top / bottom, ours, theirs)
 
     def __bool__(self) -> bool:
         return self.factor != 0
 
     def value(self, cells: Array) -> float:
         return self.factor * (1.0 if self.cell == ONE else float(cells[self.cell]))
+
+
+def _content(size: int) -> tuple[int, int]:
+    """The greatest integer that divides each of its terms, and the quotient."""
+    factor = math.gcd(*size.terms.values()) if type(size) is Size else size
+    return factor, size // factor
 
 
 ZERO, UNIT = Figure(ONE, 0), Figure(ONE)
@@ -68,6 +89,8 @@ class Instruments:
         #: By an op of the graph, the side ops that are to follow it, each with its cell if it is tallied.
         self._followers: dict[Op | None, list[tuple[int | None, Op]]] = defaultdict(list)
         self._tallies: dict[int, Tally] = {}
+        #: The cells that hold another times or over a size, and under None those that hold a size.
+        self._sized: dict[tuple[Term | None, int, int], int] = {}
         self._effects: list[int | Op] = []
         #: What each cell is computed from, and the cell of each op that reads one.
         self._inputs: dict[int | Op, list[int | Op]] = {}
@@ -78,20 +101,21 @@ class Instruments:
     def tally(self, op: Op, x: Expression, rough: bool = False) -> Figure:
         """The mean square of `x`, taken in the loop of a pointwise op. If `rough`, a few of many rows will do."""
         cell = next(self._numbers)
-        self._tallies[cell] = Tally(rough and math.prod(op.type.shape[:-1]) >= _MANY_ROWS)
+        self._tallies[cell] = Tally(rough and surely(math.prod(op.type.shape[:-1]), _MANY_ROWS))
         self._followers[op].append((cell, x.op))
         self._inputs[cell] = [x.op]
-        return Figure(cell, 1 / op.type.size)
+        return Figure(cell) / op.type.size
 
     def measure(self, x: Expression, after: Op) -> Figure:
         """The mean square of `x`, taken in a loop of its own."""
         cell = next(self._numbers)
         self._followers[after].append((None, measure := self._side.add(Measure(cell), x.op)))
         self._inputs[cell] = [measure]
-        return Figure(cell, 1 / x.op.type.size)
+        return Figure(cell) / x.op.type.size
 
     def read(self, figure: Figure, after: Iterable[Op]) -> Expression:
         """The figure as a scalar. It must need no tally but those of these ops, and of the ops that they come from."""
+        figure = self.plain(figure)
         cell = self._cell([(Term.PRODUCT, figure.cell, ONE, figure.factor)]).cell
         read = self._side.add(_Read(cell), *after)
         self._inputs[read] = [cell]
@@ -108,25 +132,47 @@ class Instruments:
 
     def sum(self, figures: Iterable[Figure]) -> Figure:
         factors: dict[int, float] = defaultdict(float)
-        for figure in filter(None, figures):
+        for figure in map(self.plain, filter(None, figures)):
             factors[figure.cell] += figure.factor
         if len(factors) < 2:
             return next(itertools.starmap(Figure, factors.items()), ZERO)
         return self._cell([(Term.PRODUCT, cell, ONE, factor) for cell, factor in factors.items()])
 
     def product(self, variance: Figure, size: Figure) -> Figure:
+        variance, size = self.plain(variance), self.plain(size)
         if not variance or size.cell == ONE:
             return variance * size.factor if variance else ZERO
         return self._cell([(Term.PRODUCT, variance.cell, size.cell, variance.factor * size.factor)])
 
     def quotient(self, variance: Figure, size: Figure) -> Figure:
+        variance, size = self.plain(variance), self.plain(size)
         factor = variance.factor / size.factor if size else np.inf
         return self._cell([(Term.QUOTIENT, variance.cell, size.cell, factor)]) if variance else ZERO
 
     def maximum(self, figures: Iterable[Figure], finite: Iterable[Figure] = ()) -> Figure:
         """It is NaN unless each of `finite` is so."""
+        figures = map(self.plain, figures)
         rows = [*((x.cell, x.factor) for x in figures if x), *((x.cell, 0.0) for x in finite if x.cell != ONE)]
         return self._cell([(Term.MAXIMUM, cell, ONE, factor) for cell, factor in rows]) if rows else ZERO
+
+    def plain(self, figure: Figure) -> Figure:
+        """The same number, with its ratio of sizes worked into a cell."""
+        if not figure or (figure.times, figure.over) == (1, 1):
+            return figure if figure else ZERO
+        cell = figure.cell
+        for kind, size in ((Term.PRODUCT, figure.times), (Term.QUOTIENT, figure.over)):
+            if size != 1:
+                cell = self._with_size(kind, cell, size)
+        return Figure(cell, figure.factor)
+
+    def _with_size(self, kind: Term, cell: int, size: int) -> int:
+        if (kind, cell, size) not in self._sized:
+            if (None, ONE, size) not in self._sized:
+                # A measure adds squares.
+                root = Expression(self._side, self._side.scalar(size, CELL.dtype)).apply("sqrt")
+                self._sized[None, ONE, size] = self.measure(root, after=(self.graph.inputs or self.graph.ops)[0]).cell
+            self._sized[kind, cell, size] = self._cell([(kind, cell, self._sized[None, ONE, size], 1)]).cell
+        return self._sized[kind, cell, size]
 
     def needed(self) -> Set[int | Op]:
         """The cells and the ops that the effects depend on."""

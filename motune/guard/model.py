@@ -19,6 +19,7 @@ from motune.guard.ties import Kernel, Tie, amplitude, is_decision, sorted_gaps
 from motune.ir.graph import Graph, Op
 from motune.ir.ops import (
     BRANCH,
+    Append,
     Bundled,
     Cast,
     Check,
@@ -34,6 +35,7 @@ from motune.ir.ops import (
     Update,
     View,
 )
+from motune.ir.sizes import is_symbolic
 
 #: What a product with a vector loses in float32, where nothing measures it: a few roundings of each sum.
 _SUMMING = 8 * ROUNDING
@@ -63,12 +65,15 @@ class ErrorModel:
             can_flip = (is_narrowed or sources[op]) and (is_decision(op) or isinstance(op.operator, HostCall))
             if squares_of(op) or can_flip or (is_narrowed and isinstance(op.operator, Cast)):
                 sources[op] |= self._bits.setdefault(op, 1 << len(self._bits))
-            self._variances[op] = self._variance(op) if op.type.size and op not in steps else ZERO
+            variance = self._variance(op) if op.type.size and op not in steps else ZERO
+            self._variances[op] = self.instruments.plain(variance)
 
         self.variances = [self._variances[op] for op in graph.outputs]
         size_of = self._sizes.__getitem__ if is_narrowed else self._sizes.of_finite
         #: The mean square of each output, or 1 where it is no float.
-        self.sizes = [size_of(op) if op.type.dtype.kind == "f" else UNIT for op in graph.outputs]
+        self.sizes = [
+            self.instruments.plain(size_of(op)) if op.type.dtype.kind == "f" else UNIT for op in graph.outputs
+        ]
         checks = {op: op.operator for op in graph.ops if isinstance(op.operator, Check)}
         conditions = (op.operands[0] for op, check in checks.items() if check.kind == BRANCH)
         #: The other checks that the plan's errors could make fail, as of a matrix that must be positive definite.
@@ -104,10 +109,12 @@ class ErrorModel:
                 return self._of_fold(op, function, *variances)
             case Take():
                 return instruments.sum([variances[0], self._misplaced(variances[1], op)])
-            case Update() | Put():
-                share = min(op.operands[-1].type.size / op.type.size, 1)
+            case Update() | Put() | Append():
+                whole, part = op.type.size, op.operands[-1].type.size
+                part = part if is_symbolic(whole, part) else min(part, whole)
                 moved = self._misplaced(variances[1], op.operands[-1]) if isinstance(op.operator, Put) else ZERO
-                return instruments.sum([variances[0] * (1 - share), variances[-1] * share, moved * share])
+                kept = variances[0] if is_symbolic(whole, part) else variances[0] * (1 - part / whole)
+                return instruments.sum([kept, variances[-1] * part / whole, moved * part / whole])
         return self._kept_relative(op, op.operands)
 
     def _of_product(self, op: Op, left: Figure, right: Figure) -> Figure:
@@ -133,12 +140,11 @@ class ErrorModel:
 
     def _of_fold(self, op: Op, function: str, variance: Figure) -> Figure:
         (x,) = op.operands
-        count = (
-            (x.type.shape[op.operator.axis] + 1) / 2 if isinstance(op.operator, Scan) else x.type.size / op.type.size
-        )
+        is_scan = isinstance(op.operator, Scan)
+        count, over = (x.type.shape[vars(op.operator)["axis"]] + 1, 2) if is_scan else (x.type.size // op.type.size, 1)
         if op.type.dtype.kind != "f" or function == "add":
-            return variance * count
-        return self._kept_relative(op, op.operands) * count if function == "multiply" else variance
+            return variance * count / over
+        return self._kept_relative(op, op.operands) * count / over if function == "multiply" else variance
 
     def _of_result(self, op: Op, bundle: Op) -> Figure:
         instruments, call = self.instruments, bundle.operator

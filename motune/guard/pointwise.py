@@ -122,7 +122,7 @@ class PointwiseErrors:
     def _tangent(self, op: Op, operand: Op) -> Tangent:
         if operand in self._inner:
             return self._tangents.get(operand, {})
-        if op.type.dtype.kind == "f" and operand.type.size < op.type.size:
+        if op.type.dtype.kind == "f" and operand.type.size != op.type.size:
             # A mean or a maximum that is folded back into what it came from adds little, and often cancels.
             whole = (self._sources[other] for other in op.operands if other.type.size == op.type.size)
             if any(self._sources[operand] | sources == sources for sources in whole):
@@ -157,7 +157,7 @@ class PointwiseErrors:
         if op.operator not in (Elementwise("multiply"), Elementwise("divide")):
             return None
         own, other = op.operands[number], op.operands[1 - number]
-        if not other.type.size < own.type.size == op.type.size or _number(other) is not None:
+        if not other.type.size != own.type.size == op.type.size or _number(other) is not None:
             return None
         if op.operator == Elementwise("multiply"):
             return self._instruments.product(variance, self._sizes[other])

@@ -15,6 +15,7 @@ from motune.ir.graph import Op
 from motune.ir.ops import Extract, MatMul, Overwrite, Pointwise, Reduce, Slice, View
 from motune.ir.ops.ledger import ONE
 from motune.ir.readings import Squares
+from motune.ir.sizes import ceil_div, current, is_symbolic, maximum
 from motune.ir.types import Shape
 from motune.levels import native_level
 
@@ -22,12 +23,15 @@ from motune.levels import native_level
 _LEAST_ENTRIES, _WORK_PER_ENTRY = 1 << 13, 512
 
 
+_LEAST_COUNT = 16
+
+
 class Sizes:
     def __init__(self, instruments: Instruments) -> None:
         self._instruments, self._size = instruments, functools.cache(self._measured)
         products = [op for op in instruments.graph.ops if isinstance(op.operator, MatMul)]
         work = sum(op.type.size * op.operands[0].type.shape[-1] for op in products) // max(len(products), 1)
-        self._entries = max(_LEAST_ENTRIES, work // _WORK_PER_ENTRY)
+        self._entries = max(_LEAST_ENTRIES, current(work) // _WORK_PER_ENTRY)
 
     def __getitem__(self, op: Op) -> Figure:
         return self._size(whole_of(op))
@@ -63,9 +67,7 @@ class Sizes:
             # The rows that were read may all be empty, as those of a cache are at first.
             value = op.operands[-1]
             if value.type.dtype == op.type.dtype and not isinstance(whole_of(value).operator, Overwrite):
-                return instruments.maximum(
-                    [size, self._size(whole_of(value), finite) * (value.type.size / op.type.size)]
-                )
+                return instruments.maximum([size, self._size(whole_of(value), finite) * value.type.size / op.type.size])
         return size
 
 
@@ -73,20 +75,23 @@ def squares_of(op: Op) -> Squares[Figure] | None:
     """The mean squares that a product puts in the ledger, if it does."""
     if not isinstance(op.operator, MatMul) or op.operator.cell < 0 or not op.type.size:
         return None
-    if min(op.type.shape[-2:]) == 1 and level_of(op) == native_level(op.type.dtype):
+    if 1 in op.type.shape[-2:] and level_of(op) == native_level(op.type.dtype):
         # A sketch would cost as much as this product does.
         return None
-    return Squares(*(Figure(cell, 1 / op.type.size) for cell in Squares.from_cell(op.operator.cell)))
+    return Squares(*(Figure(cell) / op.type.size for cell in Squares.from_cell(op.operator.cell)))
 
 
 def even_sample(shape: Shape, entries: int, thins_rows: bool = False) -> Slice:
     """An even grid of at most so many entries. Unless `thins_rows`, rows stay whole as long as one of them fits."""
-    steps = [1] * len(shape)
-    while math.prod(sizes := [-(-extent // step) for extent, step in zip(shape, steps, strict=True)]) > entries:
+    steps, now = [1] * len(shape), [*map(current, shape)]
+    while math.prod(sizes := [*map(ceil_div, now, steps)]) > entries:
         axis = sizes.index(most) if (most := max(sizes if thins_rows else sizes[:-1], default=1)) > 1 else -1
         # An odd step meets both kinds of entry where two alternate.
         steps[axis] = steps[axis] * 3 // 2 + 1 | 1
-    return Slice((0,) * len(shape), tuple(sizes), tuple(steps))
+    for axis in (axis for axis, extent in enumerate(shape) if is_symbolic(extent)):
+        # Along a named size it is the count that stays about the same, and it is never small by chance.
+        steps[axis] = maximum(shape[axis] // max(sizes[axis], _LEAST_COUNT), 1) // 2 * 2 + 1
+    return Slice((0,) * len(shape), tuple(map(ceil_div, shape, steps)), tuple(steps))
 
 
 def whole_of(op: Op) -> Op:

@@ -79,7 +79,7 @@ class SolverErrors:
 
     def variance(self, result: Op, solve: Solve) -> Figure:
         instruments = self._instruments
-        own = [squares.error * (op.type.size / result.type.size) for op in solve.steps if (squares := squares_of(op))]
+        own = [squares.error * op.type.size / result.type.size for op in solve.steps if (squares := squares_of(op))]
         own.append(instruments.product(self._rounding, self._sizes[solve.input]))
         if solve.triangle:
             return self._of_solution(result, solve, instruments.sum(own))

@@ -25,12 +25,14 @@ from motune.ir.ops import (
     Reduce,
     Reshape,
     Select,
+    SizeValue,
     Transpose,
     Update,
     View,
     require,
 )
-from motune.ir.types import Array, DType, Shape
+from motune.ir.sizes import Size, Span
+from motune.ir.types import INDEX, Array, DType, Shape
 
 V = TypeVar("V", bound="Value")
 
@@ -50,6 +52,8 @@ class GraphBuilder(Builder):
 
     @np.errstate(over="ignore")
     def scalar(self, value: Any, dtype: DType | None) -> Op:
+        if type(value) is Size:
+            return self.cast(self.add(SizeValue((value,))), INDEX if dtype is None else dtype)
         return self.constant(np.array(value, dtype))
 
     def literal(self, value: Any, dtype: DType | None = None) -> Value:
@@ -157,9 +161,9 @@ class Value:
         gone = set(map(self.axis, axes))
         return self.reshape(extent for axis, extent in enumerate(self.shape) if axis not in gone)
 
-    def sliced(self, axis: int, indices: range) -> Self:
-        axis = self.axis(axis)
-        starts, sizes = replaced((0,) * self.rank, axis, indices.start), replaced(self.shape, axis, len(indices))
+    def sliced(self, axis: int, indices: range | Span) -> Self:
+        axis, size = self.axis(axis), len(indices) if isinstance(indices, range) else indices.size
+        starts, sizes = replaced((0,) * self.rank, axis, indices.start), replaced(self.shape, axis, size)
         steps = replaced((1,) * self.rank, axis, indices.step)
         return self.then(views.normal_slice(starts, sizes, steps))
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from motune.ir.limits import require_operands, require_shape
 from motune.ir.op import Block, Location, Op
-from motune.ir.ops import Input, Operator
+from motune.ir.ops import Constant, Input, Operator, SizeValue
+from motune.ir.sizes import NO_SIZES, Sizes, assuming, is_symbolic, substituted
 from motune.ir.text.printer import format_graph
 from motune.ir.types import TensorType
 
@@ -30,7 +31,24 @@ class Graph(Block):
             operands = tuple(new[operand] for operand in op.operands)
             new[op] = rule(builder, op, operands) or builder.keep(op, operands)
         writes = [(target, new[value]) for target, value in self.writes]
-        return replace(builder.finish([new[result] for result in self.results], writes), plan=self.plan)
+        return replace(
+            builder.finish([new[result] for result in self.results], writes), plan=self.plan, sizes=self.sizes
+        )
+
+    def at(self, values: Mapping[str, int], sizes: Sizes = NO_SIZES) -> Graph:
+        """The graph with numbers for its named sizes, or with expressions over `sizes`. It must have no regions."""
+        with assuming(sizes) as scope:
+            return replace(self._substituted(values), plan=self.plan, sizes=scope.sizes)
+
+    def _substituted(self, values: Mapping[str, int]) -> Graph:
+        builder = Builder(self.name)
+        new = {op: builder.input(vars(op.operator).get("name", ""), substituted(op.type, values)) for op in self.inputs}
+        for op in self.ops:
+            builder.location, operator = op.location, substituted(op.operator, values)
+            if isinstance(operator, SizeValue) and not is_symbolic(operator):
+                operator = Constant(operator.evaluate())
+            new[op] = builder.add(operator, *map(new.__getitem__, op.operands))
+        return builder.finish(map(new.__getitem__, self.results), [(new[x], new[value]) for x, value in self.writes])
 
     def pruned(self) -> Graph:
         """The graph without the ops that no output or effect depends on. Every input stays."""

@@ -35,6 +35,8 @@ def interpret(graph: Graph, inputs: Sequence[Array], evaluate: Evaluate = evalua
     `evaluate` computes one op, so a caller can watch or replace values. Each is dropped after its last use. Only the
     first of a chain of overwrites copies its base and goes through `evaluate`; the rest change that copy.
     """
+    if graph.sizes:
+        raise IRError(f"{graph.name} has named sizes, which the interpreter needs values for; fix them with Graph.at")
     _require_room(graph, (op for op in graph.ops if not isinstance(op.operator, View | Constant)))
     last_user: dict[Op, Op | None] = {operand: op for op in graph.ops for operand in op.operands}
     last_user.update(dict.fromkeys(graph.outputs))

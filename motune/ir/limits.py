@@ -6,6 +6,7 @@ import math
 from pathlib import Path
 
 from motune.errors import ArgumentError, IRError
+from motune.ir.sizes import Size
 from motune.system import available_memory
 
 #: A longer graph would take minutes to compile.
@@ -29,7 +30,7 @@ MEMORY = available_memory()
 def require_shape(shape: tuple[int, ...]) -> None:
     if len(shape) > MAX_RANK:
         raise IRError(f"a tensor has at most {MAX_RANK} axes, and this one has {len(shape)}; merge some of them")
-    if math.prod(filter(None, shape)) > MAX_SIZE:
+    if math.prod(n for n in shape if type(n) is not Size and n) > MAX_SIZE:
         raise IRError(f"the shape {list(shape)} is too large: a tensor has at most 2^48 elements; use smaller ones")
 
 

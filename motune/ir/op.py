@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from motune.ir.ops import Operator
 from motune.ir.plan import Plan
+from motune.ir.sizes import Sizes
 from motune.ir.types import TensorType
 
 
@@ -57,6 +58,8 @@ class Block:
     writes: tuple[tuple[Op, Op], ...] = ()
     #: The decisions that no pass has written into the ops yet.
     plan: Plan = field(default_factory=Plan)
+    #: The named sizes that its types and operators mention. A region uses those of its graph.
+    sizes: Sizes = field(default_factory=Sizes)
 
     @property
     def outputs(self) -> tuple[Op, ...]:

@@ -13,6 +13,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from motune.ir.readings import Readings
+from motune.ir.sizes import is_symbolic
 
 #: The kind of choice that sets a site's level.
 LEVEL = "level"
@@ -93,7 +94,8 @@ class Guard:
         if (site := self._by_key.get(key)) is None:
             return UNLIMITED
         # A sum of independent terms grows with the root of their number, and an average shrinks so.
-        depth, (least, most) = max(depth, 1), site.depths
+        least, most = site.depths
+        depth = least if is_symbolic(depth) else max(depth, 1)
         stretch = math.sqrt(max(1, depth / most, least / depth))
         return site.limits._replace(size=site.limits.size * stretch, error=site.limits.error * stretch)
 
@@ -119,6 +121,8 @@ class Plan:
     guard: Guard | None = None
     #: With these, the program is integer-only.
     ranges: tuple[Ranges, ...] | None = None
+    #: The keys of the sites that have a second site, with a level of its own, for calls with few rows.
+    split: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.ranges is not None and not {choice.name for choice in self.choices} <= {WIDE, NARROW}:

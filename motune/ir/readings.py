@@ -12,6 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from motune.ir.sizes import at_least, minimum
 from motune.ir.types import Array, DType
 
 #: The most rows, and the most columns, of a sketch.
@@ -19,6 +20,9 @@ PROBES = 16
 #: Rows form groups as large as this, while that leaves enough of them to tell one error from chance.
 MAX_GROUP = 16
 MIN_GROUPS = 12
+
+#: The signs repeat after so many, so that one table serves any number of rows.
+SIGN_PERIOD = 1 << 14
 #: Offsets of both operands add two dominant components to a product. One is taken away for every so many of its rank.
 _MAX_COMPONENTS, _RANK_PER_COMPONENT = 2, 4
 
@@ -55,13 +59,15 @@ class Squares(NamedTuple, Generic[T]):
 
 def group_size(rows: int) -> int:
     """How many neighbouring rows go into one probe."""
-    return min(MAX_GROUP, 1 << max(rows // MIN_GROUPS, 1).bit_length() - 1)
+    halves = [1 << power for power in range(MAX_GROUP.bit_length() - 1)]
+    return 1 + sum(half * at_least(rows, 2 * half * MIN_GROUPS) for half in halves)
 
 
 def random_signs(count: int, dtype: DType, is_left: bool) -> Array:
     """The signs of rows, or of columns. The nth is the same for every count."""
     # Unlike a Generator's methods, the raw stream is the same in every NumPy.
-    return np.asarray(1 - 2 * (np.random.PCG64(int(is_left)).random_raw(count) >> 63).astype(dtype))
+    bits = np.random.PCG64(int(is_left)).random_raw(min(count, SIGN_PERIOD)) >> 63
+    return np.resize(1 - 2 * bits.astype(dtype), count)
 
 
 def probe_matrix(count: int, dtype: DType, is_left: bool) -> Array:
@@ -77,7 +83,7 @@ def sampling_tolerance(count: int) -> float:
 
 def components_of(*extents: int) -> int:
     """How many the `residual` leaves out, for a product of these."""
-    return min(min(extents) // _RANK_PER_COMPONENT, _MAX_COMPONENTS)
+    return minimum(minimum(*extents) // _RANK_PER_COMPONENT, _MAX_COMPONENTS)
 
 
 def readings_of(expected: Array, found: Array, entries: int, components: int) -> Readings[float]:

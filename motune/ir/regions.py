@@ -13,6 +13,7 @@ from typing import ClassVar
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.interpreter import interpret
 from motune.ir.ops import MatMul, Operator, Pointwise, Reduce, require
+from motune.ir.sizes import is_symbolic
 from motune.ir.types import Array, Shape, TensorType
 
 
@@ -66,7 +67,7 @@ class Band(Group):
     """Runs `body` on one tile of rows after another, and `rest` on a shorter last tile.
 
     A tile has one index on each axis before `axis`, and as many on that axis as the body's result. The tiles move
-    through an operand along each axis on which the body's input is shorter than the operand.
+    through an operand along each axis on which the body's input differs from the operand.
     """
 
     mnemonic = "band"
@@ -79,9 +80,10 @@ class Band(Group):
     def infer(self, *operands: TensorType) -> TensorType:
         tile = _result(self.body)
         require(0 <= self.axis < tile.rank == len(self.shape) and tile.size > 0, f"{tile} is no tile of {self.shape}")
-        require(bool(self.shape[self.axis] % tile.shape[self.axis]) == bool(self.rest), "`rest` is for a shorter tile")
+        _, left_over = tiles_of(self.shape[self.axis], tile.shape[self.axis])
+        require((left_over != 0) == bool(self.rest), "`rest` is for a shorter tile")
         for body in filter(None, [self.body, self.rest]):
-            length = self.shape[self.axis] % tile.shape[self.axis] if body is self.rest else tile.shape[self.axis]
+            length = left_over if body is self.rest else tile.shape[self.axis]
             parts = [*(op.type for op in body.inputs), _result(body)]
             pairs = zip(parts, (*operands, tile.with_shape(self.shape)), strict=False)
             fits = len(body.inputs) == len(operands) and all(self._is_part(*pair, length) for pair in pairs)
@@ -94,6 +96,12 @@ class Band(Group):
         axes = zip(part.shape[::-1], (*whole.shape[::-1], *[1] * part.rank), tile[::-1], self.shape[::-1], strict=False)
         is_alike = part.dtype == whole.dtype and whole.rank <= part.rank and part.rank in (0, len(tile))
         return is_alike and all(extent == own or (extent, own) == (small, full) for extent, own, small, full in axes)
+
+
+def tiles_of(extent: int, length: int) -> tuple[int, int]:
+    """The number of whole tiles, and the length of the rest. Where that is known only at run time, it is never 0."""
+    count = (extent - 1) // length if is_symbolic(extent, length) else extent // length
+    return count, extent - count * length
 
 
 def _result(body: Graph) -> TensorType:

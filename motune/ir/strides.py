@@ -44,10 +44,10 @@ def reshaped_strides(old: Shape, old_strides: Sequence[int], shape: Shape) -> tu
     runs = merge_axes(axes_of(old, [old_strides]))
     strides, left, stride = [], 1, 0
     for extent in reversed(shape):
-        if left == 1 and extent > 1:
+        if left == 1 != extent and runs:
             run = runs.pop()
             left, stride = run.extent, run.strides[0]
-        if left % extent:
+        if left % extent != 0:
             return None
         strides.append(stride)
         left, stride = left // extent, stride * extent

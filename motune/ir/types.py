@@ -1,8 +1,9 @@
-"""Statically shaped tensor types."""
+"""Tensor types. An extent is an integer, or an expression over named sizes."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from motune.errors import IRError
 from motune.ir.limits import require_shape
+from motune.ir.sizes import Size, is_symbolic, same
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
@@ -36,8 +38,10 @@ class TensorType:
     def __post_init__(self) -> None:
         if self.dtype not in DTYPE_NAMES:
             raise IRError(f"{self.dtype} is not supported; use float32, float64, an integer type or bool")
-        if self.shape and min(self.shape) < 0:
-            raise IRError(f"the shape {self.shape} has a negative extent")
+        for extent in self.shape:
+            # An expression is never 0, so a test for an empty tensor need not decide anything.
+            if extent <= 0 and extent != 0:
+                raise IRError(f"the shape {self.shape} has a negative extent")
 
     @classmethod
     def of(cls, array: Array) -> TensorType:
@@ -65,7 +69,12 @@ class TensorType:
 @functools.lru_cache(1024)
 def _spelled(dtype: DType, shape: Shape) -> str:
     """Type rules format their messages before they know that they need them."""
-    return f"{DTYPE_NAMES[dtype]}[{','.join(map(str, shape))}]"
+    return f"{DTYPE_NAMES[dtype]}[{','.join(map(format_extent, shape))}]"
+
+
+def format_extent(extent: int) -> str:
+    """An expression is quoted, unless it is a plain name."""
+    return f'"{extent}"' if type(extent) is Size and not str(extent).isidentifier() else str(extent)
 
 
 def extremes(dtype: DType) -> tuple[float, float]:
@@ -81,6 +90,20 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     if len(set(shapes)) == 1:
         return shapes[0]
     try:
-        return np.broadcast_shapes(*shapes)
+        if not is_symbolic(*shapes):
+            return np.broadcast_shapes(*shapes)
+        axes = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+        return tuple(functools.reduce(_broadcast_extent, extents) for extents in axes)[::-1]
     except ValueError:
         raise IRError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast") from None
+
+
+def _broadcast_extent(x: int, y: int) -> int:
+    """The questions that record no condition come first."""
+    if same(x, 1) or same(y, 1):
+        return y if same(x, 1) else x
+    if x == y or y == 1:
+        return x
+    if x != 1:
+        raise ValueError
+    return y

@@ -7,6 +7,7 @@ from motune.ir.analysis.constants import constant_sides
 from motune.ir.analysis.sites import needs_constant
 from motune.ir.op import Block, Op
 from motune.ir.ops import Cell, Constant, Input, MatMul, Tally
+from motune.ir.sizes import assuming
 from motune.ir.text.printer import Printer
 
 #: A message quotes no more of an op's line than this, since a constant's can be megabytes long.
@@ -17,12 +18,16 @@ _QUOTED_LENGTH = 200
 Checked = dict[tuple[int, ...], Op]
 
 
-def verify(graph: Block, checked: Checked | None = None, is_region: bool = False) -> None:
+def verify(graph: Block, checked: Checked | None = None) -> None:
     """Raise an `IRError` that shows the first faulty op, if there is one.
 
     A pass keeps most operators and types as they are. With one `checked` for a pipeline, those are inferred only once.
     """
-    checked = {} if checked is None else checked
+    with assuming(graph.sizes):
+        _verify(graph, {} if checked is None else checked, is_region=False)
+
+
+def _verify(graph: Block, checked: Checked, is_region: bool) -> None:
     _verify_inputs(graph)
     defined = set(graph.inputs)
     for op in graph.ops:
@@ -63,7 +68,7 @@ def _verify_place(op: Op, defined: set[Op], is_region: bool) -> None:
 
 def _verify_types(op: Op, checked: Checked) -> None:
     for region in op.regions:
-        verify(region, checked, is_region=True)
+        _verify(region, checked, is_region=True)
     if isinstance(op.operator, Constant) and not op.operator.value.flags.aligned:
         raise IRError("a constant must be aligned; copy the array")
     inferred = op.operator.infer(*(operand.type for operand in op.operands))

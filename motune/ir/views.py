@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from motune.ir.ops import Broadcast, Reshape, Slice, Transpose, View
+from motune.ir.sizes import same
 from motune.ir.types import Shape
 
 
@@ -10,11 +11,13 @@ def is_identity(view: View, shape: Shape) -> bool:
     """Whether `view` leaves every element of a tensor of this shape where it is."""
     match view:
         case Reshape() | Broadcast():
-            return view.shape == shape
+            return same(view.shape, shape)
         case Transpose(axes):
             return axes == tuple(range(len(shape)))
         case Slice(_, sizes, steps):
-            return sizes == shape and all(step == 1 or n < 2 for n, step in zip(sizes, steps, strict=True))
+            return same(sizes, shape) and all(
+                same(step, 1) or _is_short(n) for n, step in zip(sizes, steps, strict=True)
+            )
     return False
 
 
@@ -37,10 +40,14 @@ def compose(first: View, second: View) -> View | None:
 def normal_slice(starts: tuple[int, ...], sizes: Shape, steps: tuple[int, ...]) -> Slice:
     """A slice whose starts and steps are 0 and 1 wherever they select nothing, so equal regions are equal."""
     return Slice(
-        tuple(start if size else 0 for start, size in zip(starts, sizes, strict=True)),
+        tuple(0 if same(size, 0) else start for start, size in zip(starts, sizes, strict=True)),
         sizes,
-        tuple(step if size > 1 else 1 for step, size in zip(steps, sizes, strict=True)),
+        tuple(1 if _is_short(size) else step for step, size in zip(steps, sizes, strict=True)),
     )
+
+
+def _is_short(extent: int) -> bool:
+    return same(extent, 0) or same(extent, 1)
 
 
 def inverse(transpose: Transpose) -> Transpose:

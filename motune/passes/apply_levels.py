@@ -24,6 +24,7 @@ class ApplyLevels(Pass):
 
     name = "apply-levels"
     requires = ("apply-ranges",)
+    sees_sizes = True
 
     def is_done(self, graph: Graph) -> bool:
         products = (op for site in sites(graph) for op in site.executions)

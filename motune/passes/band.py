@@ -18,7 +18,8 @@ from motune.ir.analysis.constants import is_constant
 from motune.ir.analysis.sites import needs_constant
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.ops import Constant, MatMul
-from motune.ir.regions import Band, inlined, outlined, region_of
+from motune.ir.regions import Band, inlined, outlined, region_of, tiles_of
+from motune.ir.sizes import ceil_div, maximum, surely, typical
 from motune.ir.types import Shape
 from motune.passes.fuse import fuse
 from motune.passes.manager import Context, Pass, register
@@ -39,7 +40,7 @@ class FormBands(Pass):
 
     name = "band"
     requires = ("fuse",)
-    sees_regions = True
+    sees_regions = sees_sizes = True
 
     def run(self, graph: Graph, context: Context) -> Graph:
         users: dict[Op, set[Op | None]] = defaultdict(set, {output: {None} for output in graph.outputs})
@@ -75,7 +76,11 @@ def _is_rowwise(op: Op, root: Op) -> bool:
         return False
     if isinstance(work := work_of(op), ProductWork):
         # One B for all rows is better packed once, for all of them.
-        return math.prod(work.b.type.shape[:-2]) > 1 and not is_constant(work.b) and not needs_constant(work.product)
+        return (
+            typical(math.prod(work.b.type.shape[:-2])) > 1
+            and not is_constant(work.b)
+            and not needs_constant(work.product)
+        )
     return isinstance(work, LoopWork) and (not work.reduce or work.reduce.axes == (op.type.rank - 1,))
 
 
@@ -83,16 +88,18 @@ def _tile_extents(root: Op, members: Mapping[Op, Work]) -> Shape | None:
     """The extents of a tile on the leading axes that the tiles divide. None if a band would gain nothing."""
     has_products = any(isinstance(work, ProductWork) for work in members.values())
     shapes = [(work.shape if isinstance(work, LoopWork) else op.type.shape, op) for op, work in members.items()]
-    row_bytes = max(shape[-1] * op.type.dtype.itemsize for shape, op in shapes)
+    row_bytes = maximum(*(shape[-1] * op.type.dtype.itemsize for shape, op in shapes))
     *leading, _ = root.type.shape
-    if len(members) < 2 or math.prod(leading) * row_bytes < MIN_BYTES:
+    if len(members) < 2 or typical(math.prod(leading) * row_bytes) < MIN_BYTES:
         return None
-    rows = max(MIN_PRODUCT_ROWS, PRODUCT_TILE_BYTES // row_bytes) if has_products else LOOP_TILE_BYTES // row_bytes + 1
+    rows = LOOP_TILE_BYTES // row_bytes + 1
+    if has_products:
+        rows = maximum(MIN_PRODUCT_ROWS, PRODUCT_TILE_BYTES // row_bytes)
     axis = len(leading) - 1
-    while axis and leading[axis] <= rows:
+    while axis and surely(rows, leading[axis]):
         rows, axis = rows // leading[axis], axis - 1
-    parts = math.ceil(leading[axis] / rows)
-    return (*[1] * axis, math.ceil(leading[axis] / parts))
+    parts = ceil_div(leading[axis], rows)
+    return (*[1] * axis, ceil_div(leading[axis], parts))
 
 
 def _band(members: Sequence[Op], extents: Shape) -> tuple[Band, Sequence[Op]]:
@@ -100,8 +107,8 @@ def _band(members: Sequence[Op], extents: Shape) -> tuple[Band, Sequence[Op]]:
     (region, operands), shape, axis = region_of(members), members[-1].type.shape, len(extents) - 1
     whole, outer = inlined(region).results[0], dict(zip(region.inputs, operands, strict=True))
     body, sources = _tile(whole, outer, extents)
-    left_over = shape[axis] % extents[-1]
-    rest = _tile(whole, outer, (*extents[:-1], left_over))[0] if left_over else None
+    _, left_over = tiles_of(shape[axis], extents[-1])
+    rest = _tile(whole, outer, (*extents[:-1], left_over))[0] if left_over != 0 else None
     return Band(body, rest=rest, shape=shape, axis=axis), sources
 
 
@@ -122,7 +129,8 @@ def _tile(root: Op, outer: Mapping[Op, Op], extents: Shape) -> tuple[Graph, list
             return builder.add(outer[op].operator)
         sources.append(outer[op])
         shape = (*[1] * (rank - op.type.rank), *op.type.shape)
-        part = (*map(min, shape, extents[:divided]), *shape[divided:]) if op.type.rank else ()
+        divisions = (1 if whole == 1 else extent for whole, extent in zip(shape, extents[:divided], strict=False))
+        part = (*divisions, *shape[divided:]) if op.type.rank else ()
         return builder.input(str(len(sources)), op.type.with_shape(part))
 
     return fuse(builder.finish([make(root, len(extents))])), sources

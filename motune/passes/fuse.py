@@ -28,6 +28,7 @@ class Fuse(Pass):
     """Makes `fused_loop` and `fused_product` ops. An op that nothing joins stays as it is."""
 
     name = "fuse"
+    sees_sizes = True
 
     def is_done(self, graph: Graph) -> bool:
         return any(op.regions for op in graph.ops)
@@ -110,4 +111,4 @@ class _Groups:
 def _is_matrix_product(op: Op) -> bool:
     """Whether it is a float product with no vector and no empty operand, and has a kernel with an epilogue."""
     is_product = isinstance(op.operator, MatMul) and op.type.dtype.kind == "f" and not needs_constant(op)
-    return is_product and min(op.type.shape[-2:]) > 1 and all(operand.type.size for operand in op.operands)
+    return is_product and 1 not in op.type.shape[-2:] and all(operand.type.size for operand in op.operands)

@@ -24,6 +24,7 @@ class IgnoreErrors(Pass):
     """Gives a graph that does the same work, but whose checks always pass and whose calls into NumPy never fail."""
 
     name = "ignore-errors"
+    sees_sizes = True
 
     def run(self, graph: Graph, context: Context) -> Graph:
         return graph.rewrite(_silence)

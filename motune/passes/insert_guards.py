@@ -21,6 +21,7 @@ class InsertGuards(Pass):
 
     name = "insert-guards"
     requires = "apply-ranges", "apply-levels", "narrow"
+    sees_sizes = True
 
     def run(self, graph: Graph, context: Context) -> Graph:
         if (guard := graph.plan.guard) is None:

@@ -22,6 +22,7 @@ from motune.guard.insertion import Guarded
 from motune.guard.observation import Observed
 from motune.ir.graph import Graph
 from motune.ir.plan import Plan
+from motune.ir.sizes import assuming
 from motune.ir.verifier import Checked, verify
 from motune.levels.options import split_outside_braces
 from motune.search.environment import Environment
@@ -63,6 +64,9 @@ class Pass(ABC):
     uses_samples: ClassVar[str] = ""
     #: Whether it can take ops that have regions. If not, the manager runs `unfuse` first.
     sees_regions: ClassVar[bool] = False
+    #: Whether it stays right if two named sizes that it finds unequal are equal in some call. If not, each of its
+    #: comparisons becomes a condition of the graph.
+    sees_sizes: ClassVar[bool] = False
 
     @abstractmethod
     def run(self, graph: Graph, context: Context) -> Graph: ...
@@ -96,7 +100,7 @@ class Pipeline(Pass):
     """The pass manager. It runs passes in order, each after those that it requires, and verifies what each returns."""
 
     name = "pipeline"
-    sees_regions = True
+    sees_regions = sees_sizes = True
     passes: tuple[Pass, ...]
 
     @classmethod
@@ -119,9 +123,10 @@ class _Run:
         self.checked, self.latest = Checked(), ""
 
     def step(self, step: Pass, waiting: tuple[str, ...] = ()) -> None:
-        context, before = self.context, self.prepare(step, waiting)
+        with assuming(self.graph.sizes):
+            context, before = self.context, self.prepare(step, waiting)
         start, timings = time.perf_counter(), [*context.timings]
-        self.graph, self.latest = step.run(before, context), step.name
+        self.graph, self.latest = _apply(step, before, context), step.name
         context.timings = [*timings, (step.name, time.perf_counter() - start)]
         try:
             if self.graph is not before or not self.checked:
@@ -143,6 +148,17 @@ class _Run:
             if needed.name != self.latest and not needed.is_done(self.graph):
                 self.step(needed, (*waiting, step.name))
         return self.graph
+
+
+def _apply(step: Pass, graph: Graph, context: Context) -> Graph:
+    """Runs a pass, and adds to the graph's conditions whatever the pass assumed of its sizes."""
+    with assuming(graph.sizes, decides_equality=not step.sees_sizes) as scope:
+        result = step.run(graph, context)
+    if not graph.sizes or not isinstance(result, Graph):
+        return result
+    for condition in result.sizes.conditions:
+        scope.add(condition)
+    return replace(result, sizes=scope.sizes)
 
 
 def _verify_result(before: Graph, after: object, checked: Checked) -> None:

@@ -16,6 +16,7 @@ class Marker(Pass):
     """Gives every float product its id, such as `3_2` for execution 2 of site 3."""
 
     name = "mark"
+    sees_sizes = True
 
     def is_done(self, graph: Graph) -> bool:
         return all(vars(op.operator)["id"] == id for op, id in execution_ids(graph).items())

@@ -36,6 +36,7 @@ from motune.ir.ops import (
     View,
 )
 from motune.ir.plan import STORAGE
+from motune.ir.sizes import current
 from motune.ir.types import DTYPES, DType
 from motune.levels import native_level
 from motune.passes.manager import Context, Pass, register
@@ -51,6 +52,7 @@ class Narrow(Pass):
 
     name = "narrow"
     requires = ("apply-levels",)
+    sees_sizes = True
 
     def is_done(self, graph: Graph) -> bool:
         return "fp32" not in graph.plan.of_kind(STORAGE).values()
@@ -160,7 +162,7 @@ def _rewritten_chains(graph: Graph) -> set[Op]:
         if isinstance(op.operator, Overwrite):
             roots[op] = roots.get(op.operands[0], op)
             volumes[roots[op]] += op.operands[-1].type.size
-    return {op for op, root in roots.items() if volumes[root] >= op.type.size}
+    return {op for op, root in roots.items() if current(volumes[root]) >= current(op.type.size)}
 
 
 def _moved(extract: Extract, old: Op, new: Op) -> Extract:

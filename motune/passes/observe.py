@@ -18,6 +18,7 @@ class Observe(Pass):
 
     name = "observe"
     requires = "apply-levels", "narrow"
+    sees_sizes = True
     #: Whether near-ties count as the guard counts them. If not, far ones count too, for the search to extrapolate from.
     as_guard: bool = False
 

@@ -15,6 +15,7 @@ from motune.ir.analysis.constants import constant_value
 from motune.ir.arrays import unbroadcast
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.ops import Broadcast, Cast, Constant, Operator, Pointwise, Slice, Update, View
+from motune.ir.sizes import is_symbolic
 from motune.ir.types import Array, TensorType, broadcast_shapes
 from motune.passes.manager import Context, Pass, register
 
@@ -28,6 +29,7 @@ ALLOWANCE = 64 << 20
 @dataclass(frozen=True)
 class Simplify(Pass):
     name = "simplify"
+    sees_sizes = True
 
     def run(self, graph: Graph, context: Context) -> Graph:
         return simplify(graph)
@@ -66,7 +68,7 @@ class _Simplifier:
         op = self.builder.add(operator, *operands)
         if isinstance(operator, Constant):
             self.storage[op] = operator.value
-        elif isinstance(operator, View) and operands[0] in self.storage:
+        elif isinstance(operator, View) and operands[0] in self.storage and not is_symbolic(operator):
             self.storage[op] = self.storage[operands[0]]
         return op
 
@@ -110,7 +112,7 @@ class _Simplifier:
     def fold(self, operator: Operator, operands: tuple[Op, ...]) -> Op | None:
         if not operands or operator.has_effect or isinstance(operator, Broadcast):
             return None
-        if any(x not in self.storage for x in operands):
+        if any(x not in self.storage for x in operands) or is_symbolic(operator):
             return None
         result = operator.infer(*(operand.type for operand in operands))
         if not self.is_worth_folding(operator, operands, result):

@@ -15,6 +15,7 @@ class SplitTallies(Pass):
     """Replaces each of the guard's `tally` ops by a `measure`, which is a loop of its own."""
 
     name = "split-tallies"
+    sees_sizes = True
 
     def run(self, graph: Graph, context: Context) -> Graph:
         return graph.rewrite(_measure).pruned()

@@ -15,7 +15,7 @@ class Unfuse(Pass):
     """Moves the ops of every region back into the graph. The manager runs it before a pass that sees no regions."""
 
     name = "unfuse"
-    sees_regions = True
+    sees_regions = sees_sizes = True
 
     def is_done(self, graph: Graph) -> bool:
         return not any(op.operator.region_names for op in graph.ops)

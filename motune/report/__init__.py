@@ -8,7 +8,18 @@ import math
 from typing import Any
 
 from motune.report.reading import read_report
-from motune.report.records import JSON_VERSION, Attempt, Candidate, Change, Comparison, Note, Repair, ReportFields, Site
+from motune.report.records import (
+    JSON_VERSION,
+    Attempt,
+    Candidate,
+    Change,
+    Comparison,
+    Note,
+    Repair,
+    ReportFields,
+    Site,
+    SizeRange,
+)
 from motune.report.text import render
 
 

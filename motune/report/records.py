@@ -111,6 +111,23 @@ class Note:
     text: str
 
 
+@dataclass(frozen=True)
+class SizeRange:
+    """The least and the greatest value that a dynamic size had in the samples. Outside them only the guard holds."""
+
+    #: As it was declared, or empty.
+    name: str
+    #: Where it is first found. An int has no axis.
+    argument: str
+    axis: int | None
+    low: int
+    high: int
+
+    def __str__(self) -> str:
+        place = self.name or (self.argument if self.axis is None else f"axis {self.axis} of {self.argument}")
+        return f"{place} at {self.low}" if self.low == self.high else f"{place} from {self.low} to {self.high}"
+
+
 @dataclass(frozen=True, repr=False)
 class ReportFields:
     """The fields of a `Report`, which is all that its views need."""
@@ -153,6 +170,7 @@ class ReportFields:
     speedup_over: Literal["original", "interpreter"] = "original"
     #: Whether everything between the inputs and the outputs runs on integers.
     integer_only: bool = False
+    sizes: tuple[SizeRange, ...] = ()
 
     def plans(self) -> Iterator[dict[int, str]]:
         """For each attempt, the level of every site by id."""

@@ -47,6 +47,8 @@ def _figures(report: ReportFields) -> Iterator[tuple[str, str]]:
         yield "search", "none, so errors and times were not measured"
         return
     yield "budget", f"{report.budget:g} ({report.metric})"
+    if report.sizes:
+        yield "measured", "; ".join(map(str, report.sizes))
     held_out = "no samples were held out"
     if report.holdout_error is not None:
         held_out = f"{wording.error(report.holdout_error)} on held-out samples"

@@ -7,15 +7,15 @@ from dataclasses import replace
 
 from motune.errors import ArgumentError
 from motune.ir.analysis.constants import constant_sides
-from motune.ir.analysis.sites import Site, can_take
+from motune.ir.analysis.sites import Site, can_take, has_few_rows
 from motune.ir.graph import Op
 from motune.ir.plan import LEVEL, STORAGE, Choice, Plan
 from motune.levels import LEVELS, LOW_BIT_LEVELS, Level, level_named
 from motune.search.evaluator import Decision
 from motune.search.storage import STORAGE_ERRORS
 
-#: Unless `levels` names them, `w4` to `w1` are tried on at most this many vectors, and at least this many weights.
-_FEW_VECTORS, _MANY_WEIGHTS = 16, 1 << 14
+#: Unless `levels` names them, `w4` to `w1` are tried on few rows, and at least this many weights.
+_MANY_WEIGHTS = 1 << 14
 
 
 def merge_sites(per_graph: Iterable[Sequence[Site]]) -> list[Site]:
@@ -54,11 +54,8 @@ def _by_default(site: Site) -> Iterable[Level]:
 
 def _streams_weights(product: Op) -> bool:
     """Whether reading a constant can be most of its work."""
-    for side in constant_sides(product)[:1]:
-        weights, other = product.operands[:: 1 if side == "a" else -1]
-        vectors = other.type.size // product.operands[0].type.shape[-1]
-        return vectors <= _FEW_VECTORS and weights.type.size >= _MANY_WEIGHTS
-    return False
+    weights = [product.operands[side == "b"] for side in constant_sides(product)]
+    return bool(weights) and weights[0].type.size >= _MANY_WEIGHTS and has_few_rows(product)
 
 
 def storage_decision(levels: Collection[str] | None) -> Decision | None:

@@ -13,6 +13,7 @@ import pytest
 import motune
 from motune import archive
 from motune.backends.cpu import Target
+from motune.export.interface import parameters_of
 from tests.archive.editing import edit_manifest, manifest, members
 from tests.archive.format_1 import make
 
@@ -197,10 +198,10 @@ def test_an_export_takes_the_signatures_like_the_first_and_warns_of_another_cpu(
     other = "haswell" if Target.named(None).isa is not Target.named("haswell").isa else "x86-64"
     for program in (reloaded(tuned), tuned):
         program.export("solver")
-        name, graphs, *rest = exports.pop()
-        assert (name, rest) == ("layer", [[], Path("solver"), "exe", Target.named(None), None, []])
-        assert [graph.inputs[0].type.shape for graph in graphs] == [(16, 16), (5, 16)]
-        assert all("level=int16" in str(graph) for graph in graphs)
+        name, offer, *rest = exports.pop()
+        assert (name, rest) == ("layer", [Path("solver"), "exe", Target.named(None), None, []])
+        assert [parameters_of(x.tries[0], x.sizes)[0].type.shape for x in offer.calls] == [(16, 16), (5, 16)]
+        assert all("level=int16" in str(call.tries[0]) for call in offer.calls)
         program.export("solver", "lib", other), program.export("solver", "lib", other)
         assert tuple(exports.pop()[-1]) == program.report.warnings
         assert f"exported for {other}" in str(program.report)

@@ -1,32 +1,19 @@
-"""Every kernel, with each buffer against a page that faults: arguments, results, constants, temporaries and scratch.
+"""Every kernel, with each buffer against a page that faults."""
 
-A stray access ends the process, and pytest's fault handler names the test.
-"""
-
-import contextlib
-import ctypes
-import functools
 import inspect
 import itertools
 import math
-import mmap
-from dataclasses import replace
-from unittest import mock
 
 import numpy as np
 import scipy.linalg
-from numpy.lib.array_utils import byte_bounds
 
 import motune
-from motune.backends.arena import ALIGNMENT, round_up
-from motune.backends.cpu import executable, runner
-from motune.backends.cpu.gemm import operands
-from motune.backends.cpu.schedule import STOP_FLAG, encode
 from motune.backends.cpu.tasks import CpuKernel
-from motune.backends.tensors import Address, Buffer
 from motune.ir.interpreter import interpret
 from motune.ir.ops.core import MatMul
+from motune.ir.sizes import assuming
 from motune.levels import levels_for
+from tests.backends.fences import fences
 from tests.backends.harness import HOST, build, every_target, every_vector_width, relative_error, tiny_bands
 
 LAYOUTS = {
@@ -36,54 +23,6 @@ LAYOUTS = {
     "spaced": lambda x: np.stack([x, x, x], -1)[..., 1],
 }
 RANDOM = np.random.default_rng(0)
-LIBC = ctypes.CDLL(None)
-
-
-def fenced(array, at_end):
-    """A copy with the same strides. The page after its last byte faults, or the one before its first."""
-    low, high = byte_bounds(array)
-    inner = round_up(high - low, mmap.PAGESIZE)
-    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
-    for page in (0, mmap.PAGESIZE + inner):
-        assert LIBC.mprotect(ctypes.c_void_p(memory.ctypes.data + page), mmap.PAGESIZE, 0) == 0
-    start = mmap.PAGESIZE + (inner - (high - low)) * at_end
-    ctypes.memmove(memory.ctypes.data + start, low, high - low)
-    return np.ndarray(array.shape, array.dtype, memory, start + array.ctypes.data - low, array.strides)
-
-
-@contextlib.contextmanager
-def fences(at_end):
-    """A context in which programs run on fenced memory alone. It gives the set of their kernels."""
-    fence, kernels = functools.partial(fenced, at_end=at_end), set()
-
-    def aligned(nbytes):
-        return fence(np.zeros(round_up(nbytes, ALIGNMENT), np.uint8))
-
-    def encode_without_arena(steps, externals):
-        buffers = {word.buffer for step in steps for word in step.words if isinstance(word, Address)}
-        temporaries = [each for each in buffers - {*externals, STOP_FLAG.buffer} if each.data is None]
-        schedule = encode(steps, [*externals, *temporaries])
-        kernels.update(each for each in schedule.residents if not isinstance(each, Buffer))
-        residents = (
-            *(replace(each, data=aligned(each.nbytes)) for each in temporaries),
-            *(replace(x, data=fence(x.data)) if isinstance(x, Buffer) else x for x in schedule.residents),
-        )
-        return replace(schedule, externals=len(externals), residents=residents)
-
-    class Runner(runner.Runner):
-        def run(self, externals, *options):
-            copies = [*map(fence, externals)]
-            outcome = super().run(copies, *options)
-            for external, copy in zip(externals, copies, strict=True):
-                external[...] = copy
-            return outcome
-
-    with (
-        mock.patch.multiple(executable, encode=encode_without_arena, Runner=Runner),
-        mock.patch.multiple(operands, encode=encode_without_arena, Runner=Runner),
-        mock.patch.object(runner, "aligned_bytes", aligned),
-    ):
-        yield kernels
 
 
 def check(function, arguments, target, layouts=LAYOUTS, product=None):
@@ -181,6 +120,13 @@ def check_bands(target):
         return check(attention, (normal(2, 7, 61), normal(2, 61, 61), normal(61)), target, ("c", "fortran"))
 
 
+def check_sizes(target):
+    graph = motune.trace(lambda x: x / len(x), (normal(5, 3),), dynamic={"x": {0: "rows"}})
+    with fences(True) as kernels, assuming(graph.sizes):
+        np.testing.assert_allclose(build(graph, target, 1)([x := normal(9, 3)], sizes={"rows": 9})[0], x / 9)
+    return {*map(type, kernels)}
+
+
 def kinds(base):
     for kind in base.__subclasses__():
         yield from kinds(kind)
@@ -207,4 +153,5 @@ def test_every_kind_of_kernel(target):
     ran |= check_low_bits(target)
     for dtype in ("f4", "f8"):
         ran |= check_staging(target, dtype) | check_vectors(target, dtype) | check_solvers(target, dtype)
+    ran |= check_sizes(target)
     assert ran == set(kinds(CpuKernel))

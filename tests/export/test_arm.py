@@ -9,6 +9,7 @@ import scipy.linalg
 
 import motune
 from motune.backends.cpu import Target
+from motune.backends.cpu.exported import Call, Offer
 from motune.export import export
 from motune.ir.graph import Builder
 from motune.ir.interpreter import interpret
@@ -66,7 +67,9 @@ def test_every_level_matches_its_definition(tmp_path, cpu):
             limits = (math.inf, math.inf, 0.05 if level in LEVELS else 2.0, math.inf)
             products.append(builder.add(MatMul(level=level, limits=limits), argument(a, form == "transposed"), right))
     graph = builder.finish(products)
-    executable = export("products", [graph], [], tmp_path / "products", "exe", Target.named(cpu), threads=2)
+    executable = export(
+        "products", Offer([Call((graph,), {})]), tmp_path / "products", "exe", Target.named(cpu), threads=2
+    )
     results = run_on_arm(executable, arguments, QEMU_CPUS.get(cpu, "max"))
     for product, result, expected in zip(products, results, interpret(graph, arguments), strict=True):
         assert relative_error(result, expected) < (1e-13 if result.dtype == np.float64 else 2e-5), product

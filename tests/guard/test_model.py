@@ -6,7 +6,7 @@ import pytest
 import motune
 from motune.guard.arguments import strided_sample
 from motune.guard.observation import Tolerance
-from motune.guard.sizes import sample_of_rows
+from motune.guard.sizes import even_sample
 from motune.guard.slopes import SLOPES
 from motune.ir.analysis.sites import sites
 from motune.ir.ops.functions import FUNCTIONS
@@ -95,7 +95,7 @@ def test_a_rough_tally_stands_for_all_the_rows(threads):
     )
 
 
-@pytest.mark.parametrize("sample", [strided_sample, lambda shape: sample_of_rows(shape, 2048)])
+@pytest.mark.parametrize("sample", [strided_sample, lambda shape: even_sample(shape, 2048)])
 @pytest.mark.parametrize("shape", [(), (5,), (10**6,), (4096, 4096), (3, 2, 700, 9)])
 def test_a_sample_is_small_and_spans_the_array(sample, shape):
     grid = sample(shape)

@@ -6,16 +6,18 @@ import ctypes
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from motune.backends.cpu.isa import Isa
+from motune.backends.cpu.layouts import Layout, extended, gap_name, layout_of, strides_of
 from motune.backends.cpu.lowering import lower
 from motune.backends.cpu.runner import Runner
 from motune.backends.cpu.schedule import Step, encode
-from motune.backends.planner import Strides
+from motune.backends.planner import Strides, extensions
 from motune.backends.signals import Listener, Signals
 from motune.backends.tensors import Tensor, require_writable
 from motune.backends.writer import Lowered
@@ -23,8 +25,9 @@ from motune.cache import Cache
 from motune.errors import ArgumentError, GuardAlarm
 from motune.ir.analysis.cells import ledger_size
 from motune.ir.graph import Graph, Op
-from motune.ir.ops import Check, HostCall, Input
-from motune.ir.types import Array, TensorType
+from motune.ir.ops import Check, HostCall
+from motune.ir.sizes import assuming, is_symbolic, substituted
+from motune.ir.types import Array, DType, Shape, TensorType
 
 #: Schedules kept per executable, one for each way that its inputs have been laid out.
 LAYOUTS = 8
@@ -52,6 +55,20 @@ class _Schedule:
         listener(Signals(cells, self.limited[fired - 1] if fired else None, bool(missed)))
 
 
+class _Spaced(NamedTuple):
+    """An array's layout, and the place of its first gap among the sizes that a call passes."""
+
+    layout: Layout
+    first_gap: int
+
+
+#: How an array lies: its strides, unless its shape has named sizes.
+_Placed = Strides | _Spaced
+
+#: A call's schedule, its inputs, the arrays for its results, and its sizes.
+_Arranged = tuple[_Schedule, list[Array], list[Array], Sequence[int]]
+
+
 class Executable:
     """Runs a graph in one native call, with each product at its `level`. Calls from several threads are safe.
 
@@ -61,26 +78,34 @@ class Executable:
 
     def __init__(self, graph: Graph, isa: Isa, threads: int, cache: Cache) -> None:
         self.graph, self._turns = graph, itertools.count()
-        self._input_types = [(op.type.shape, op.type.dtype) for op in graph.inputs]
         holders = {value: graph.inputs.index(written) for written, value in graph.writes}
         #: Pairs of a result's number and the mutated input that holds that result anyway.
         self._results_in_inputs = [(number, holders[op]) for number, op in enumerate(graph.results) if op in holders]
-        computed = replace(graph, results=tuple(op for op in graph.results if op not in holders))
-        self._result_types = [(op.type.shape, op.type.dtype) for op in computed.results]
+        self._computed = replace(graph, results=tuple(op for op in graph.results if op not in holders))
+        self._types = [(op.type.shape, op.type.dtype) for op in (*graph.inputs, *self._computed.results)]
         self._names = [vars(op.operator)["name"] for op in graph.inputs]
-        self._mutated = [graph.inputs.index(written) for written, _ in graph.writes]
-        self._schedule = functools.lru_cache(LAYOUTS)(functools.partial(_compile, computed, isa, threads, cache))
-        self._lowered = self._schedule(tuple(Tensor.allocate(op.type).strides for op in graph.inputs)).lowered
+        self._mutated = {self._names[index]: index for index in sorted(graph.inputs.index(x) for x, _ in graph.writes)}
+        self._schedule = functools.lru_cache(LAYOUTS)(functools.partial(_compile, self._computed, isa, threads, cache))
+        self._lowered = self._first_schedule().lowered
+
+    def _first_schedule(self) -> _Schedule:
+        """The one for inputs in C order."""
+        return self._schedule(tuple(Tensor.allocate(op.type).strides for op in self.graph.inputs))
 
     def __call__(
-        self, arrays: Sequence[Array], listener: Listener | None = None, turn: int | None = None, always: bool = False
+        self,
+        arrays: Sequence[Array],
+        listener: Listener | None = None,
+        turn: int | None = None,
+        always: bool = False,
+        sizes: Mapping[str, int] | None = None,
     ) -> list[Array]:
         """`turn` numbers the call. `listener` hears if the guard finds something, or with `always` after any call."""
-        return self._run(arrays, None, listener, turn, always)
+        return self._run(arrays, None, listener, turn, always, sizes)
 
     def profile(self, arrays: Sequence[Array]) -> dict[Op, float]:
         seconds: dict[Op, float] = defaultdict(float)
-        self._run(arrays, seconds, None, None, False)
+        self._run(arrays, seconds, None, None, False, None)
         return dict(seconds)
 
     def kernel(self, id: str) -> str:
@@ -100,52 +125,114 @@ class Executable:
         listener: Listener | None,
         turn: int | None,
         always: bool,
+        sizes: Mapping[str, int] | None,
     ) -> list[Array]:
         turn = next(self._turns) if turn is None else turn
-        inputs = [
-            array if (array.shape, array.dtype) == expected and array.flags.aligned else _native(array, op)
-            for array, expected, op in zip(arrays, self._input_types, self.graph.inputs, strict=True)
-        ]
-        for index in self._mutated:
-            require_writable(self._names[index], dict(zip(self._names, arrays, strict=True)))
-        schedule = self._schedule(tuple([array.strides for array in inputs]))
-        results = [np.empty(shape, dtype) for shape, dtype in self._result_types]
+        schedule, inputs, results, values = self._arrange(arrays, sizes)
         if seconds is None:
             on_end = functools.partial(schedule.signal, listener) if listener else None
-            schedule.runner.run(inputs + results, schedule.on_stop, turn, None, on_end, always)
+            schedule.runner.run(inputs + results, schedule.on_stop, turn, None, on_end, always, values)
         else:
             clock = np.zeros(len(schedule.lowered.steps) + 1, np.int64)
-            schedule.runner.run(inputs + results, schedule.on_stop, turn, clock)
+            schedule.runner.run(inputs + results, schedule.on_stop, turn, clock, sizes=values)
             for op, nanoseconds in zip(schedule.lowered.owners, np.diff(clock).tolist(), strict=True):
                 seconds[op] += nanoseconds * 1e-9
-        for index in self._mutated:
+        for index in self._mutated.values():
             if inputs[index] is not arrays[index]:
                 arrays[index][...] = inputs[index]
         for number, index in self._results_in_inputs:
             results.insert(number, inputs[index])
         return results
 
+    def _arrange(self, arrays: Sequence[Array], sizes: Mapping[str, int] | None) -> _Arranged:
+        inputs = self._inputs(arrays, self._types)
+        results = [np.empty(shape, dtype) for shape, dtype in self._types[len(inputs) :]]
+        return self._schedule(tuple([array.strides for array in inputs])), inputs, results, ()
 
-def _compile(graph: Graph, isa: Isa, threads: int, cache: Cache, strides: tuple[Strides, ...]) -> _Schedule:
-    limited: list[Op] = []
-    lowered = lower(graph, isa, strides, cache, limited)
-    return _Schedule(lowered, Runner(encode(lowered.steps, lowered.externals), threads, ledger_size(graph)), limited)
+    def _inputs(self, arrays: Sequence[Array], types: Sequence[tuple[Shape, DType]]) -> list[Array]:
+        inputs = [
+            array if (array.shape, array.dtype) == expected and array.flags.aligned else _native(array, name, *expected)
+            for array, expected, name in zip(arrays, types[: len(self._names)], self._names, strict=True)
+        ]
+        if self._mutated:
+            require_writable(self._mutated, dict(zip(self._names, arrays, strict=True)))
+        return inputs
+
+
+class SizedExecutable(Executable):
+    """For a graph with named sizes. A schedule serves all the arrays of one `Layout`, whatever their extents."""
+
+    def _first_schedule(self) -> _Schedule:
+        graph, results = self._computed, self._computed.results
+        #: The distinct shapes, and the number of each array's among them.
+        self._shapes = [*dict.fromkeys(shape for shape, _ in self._types)]
+        self._kinds = [(self._shapes.index(shape), dtype) for shape, dtype in self._types]
+        self._is_sized = [is_symbolic(shape) for shape in self._shapes]
+        #: By its number among the results, the input that each extension starts with, and its axis.
+        self._extensions = {
+            results.index(op): (graph.inputs.index(op.operands[0]), vars(op.operator)["axis"])
+            for op in extensions(graph)
+        }
+        example = dict(graph.sizes.values)
+        arrays = [np.empty(substituted(op.type.shape, example), op.type.dtype) for op in graph.inputs]
+        return self._arrange(arrays, example)[0]
+
+    def _arrange(self, arrays: Sequence[Array], sizes: Mapping[str, int] | None) -> _Arranged:
+        if sizes is None:
+            raise ArgumentError(f"{self.graph.name} has named sizes; call it through motune.compile")
+        shapes = [substituted(shape, sizes) for shape in self._shapes]
+        types = [(shapes[number], dtype) for number, dtype in self._kinds]
+        inputs, results = self._inputs(arrays, types), list[Array]()
+        for number, (shape, dtype) in enumerate(types[len(inputs) :]):
+            if extension := self._extensions.get(number):
+                index, axis = extension
+                results.append(extended(inputs[index], shape, axis))
+                # The call reads the copy, whose layout is the same in every step.
+                inputs[index] = np.ndarray(inputs[index].shape, dtype, results[-1].base, 0, results[-1].strides)
+            else:
+                results.append(np.empty(shape, dtype))
+        values, found = [sizes[name] for name in self.graph.sizes.names], dict[Hashable, _Placed]()
+
+        def placed(index: int, array: Array) -> _Placed:
+            """Arrays of one shape and the same strides share the names of their gaps."""
+            if not self._is_sized[(kind := self._kinds[index])[0]]:
+                return array.strides
+            if (key := (kind, array.strides)) not in found:
+                if not (layout := layout_of(array.shape, array.strides, array.itemsize)):
+                    inputs[index] = np.array(array, order="C")
+                    return placed(index, inputs[index])
+                found[key] = _Spaced(layout[0], len(values))
+                values.extend(layout[1])
+            return found[key]
+
+        count = len(inputs)
+        given = [*enumerate(inputs), *((count + number, results[number]) for number in self._extensions)]
+        return self._schedule(tuple([placed(*pair) for pair in given])), inputs, results, values
+
+
+def _compile(graph: Graph, isa: Isa, threads: int, cache: Cache, placed: tuple[_Placed, ...]) -> _Schedule:
+    spaced = [each for each in placed if isinstance(each, _Spaced)]
+    end = max((x.first_gap + sum(has_gap for *_, has_gap in x.layout) for x in spaced), default=0)
+    gaps = [(gap_name(number), 1) for number in range(len(graph.sizes.names), end)]
+    with assuming(replace(graph.sizes, values=(*graph.sizes.values, *gaps))) as scope:
+        strides = [
+            strides_of(x.layout, op.type.shape, op.type.dtype.itemsize, x.first_gap) if isinstance(x, _Spaced) else x
+            for x, op in zip(placed, (*graph.inputs, *extensions(graph)), strict=False)
+        ]
+        lowered = lower(graph, isa, strides, cache, limited := list[Op]())
+        schedule = encode(lowered.steps, lowered.externals)
+    return _Schedule(lowered, Runner(schedule, threads, ledger_size(graph), scope.sizes, cache.memory), limited)
 
 
 def _array_at(address: int, type: TensorType) -> Array:
     return np.ndarray(type.shape, type.dtype, memoryview((ctypes.c_char * type.nbytes).from_address(address)))
 
 
-def _native(array: Array, op: Op) -> Array:
+def _native(array: Array, name: str, shape: Shape, dtype: DType) -> Array:
     """An aligned copy in this machine's byte order."""
-    if (array.shape, array.dtype.newbyteorder("=")) != (op.type.shape, op.type.dtype):
+    if (array.shape, array.dtype.newbyteorder("=")) != (shape, dtype):
         raise ArgumentError(
-            f"{_name(op)} is {array.dtype} of shape {array.shape}, and this program was compiled for {op.type}; "
-            "convert it, or compile the program for it"
+            f"argument {name!r} is {array.dtype} of shape {array.shape}, and this program was compiled for "
+            f"{TensorType(dtype, shape)}; convert it, or compile the program for it"
         )
-    return array.astype(op.type.dtype)
-
-
-def _name(op: Op) -> str:
-    assert isinstance(op.operator, Input)
-    return f"argument {op.operator.name!r}"
+    return array.astype(dtype)

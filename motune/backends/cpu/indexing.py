@@ -1,4 +1,4 @@
-"""Kernels that move items by index, and the running fold. Each comes with the function that plans it."""
+"""Kernels that move items by index, store sizes, and fold along an axis. Each comes with the function that plans it."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import I64, Pointer, Value
 from motune.backends.tensors import Tensor
 from motune.ir.ops import Elementwise
+from motune.ir.sizes import ceil_div, minimum
 from motune.ir.strides import Axis, axes_of, merge_axes
 from motune.ir.types import DType
 
@@ -81,13 +82,30 @@ def _plan_move(isa: Isa, table: Tensor, indices: Tensor, selected: Tensor, is_pu
         return []
     count, elements = indices.size, selected.size // indices.size
     # Writes go in one task, so that the last of equal indices wins.
-    per_task = count if is_put else min(count, TASK_ELEMENTS // elements + 1)
+    per_task = count if is_put else minimum(count, TASK_ELEMENTS // elements + 1)
     *runs, run = merge_axes(axes_of(table.shape[1:], [table.strides[1:]])) or [Axis(1, (0,))]
     layout = table.address, table.shape[0], table.strides[0], run.strides[0]
     sizes = count, per_task, elements // run.extent, run.extent
     job = *_Selection[Word](*layout, selected.address, indices.address, *sizes), *walk_words(runs)
     kernel = MoveItems(isa, table.dtype, is_put, run.strides == (table.dtype.itemsize,))
-    return [Step(kernel, math.ceil(count / per_task), per_task * (4 + elements / 4), job)]
+    return [Step(kernel, ceil_div(count, per_task), per_task * (4 + elements // 4), job)]
+
+
+@dataclass(frozen=True)
+class Store(TaskKernel):
+    """The record is an address, a count, and so many words to store there."""
+
+    def __str__(self) -> str:
+        return "store"
+
+    def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
+        address, count = record.words(2)
+        with e.range(0, count) as index:
+            address.pointer(I64)[index] = record.rest[index]
+
+
+def plan_store(isa: Isa, result: Tensor, values: tuple[int, ...]) -> Step:
+    return Step(Store(isa), 1, 0, (result.address, len(values), *values))
 
 
 class _Running(NamedTuple, Generic[W]):
@@ -133,7 +151,7 @@ def plan_scan(isa: Isa, x: Tensor, function: str, axis: int) -> list[Step]:
     if not x.size:
         return []
     length, width = x.shape[axis], math.prod(x.shape[axis + 1 :])
-    per_task = min(width, TASK_ELEMENTS // 8)
-    tasks = math.prod(x.shape[:axis]) * math.ceil(width / per_task)
+    per_task = minimum(width, TASK_ELEMENTS // 8)
+    tasks = math.prod(x.shape[:axis]) * ceil_div(width, per_task)
     job = _Running[Word](x.address, length, width, per_task)
-    return [Step(Accumulate(isa, x.dtype, function, width == 1), tasks, length * (4 + per_task / 4), job)]
+    return [Step(Accumulate(isa, x.dtype, function, width == 1), tasks, length * (4 + per_task // 4), job)]

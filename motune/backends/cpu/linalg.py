@@ -15,6 +15,7 @@ from motune.backends.llvm.emitter import Emitter, Variable, fold, multiply_add
 from motune.backends.llvm.values import I64, Pointer, Value, integer_like
 from motune.backends.tensors import Tensor
 from motune.ir.ops import Slice, TriangularSolve
+from motune.ir.sizes import ceil_div, minimum, typical
 from motune.ir.types import DType
 
 SOLVED_TOGETHER = 4
@@ -50,7 +51,7 @@ class Factor(TaskKernel):
 
 def plan_cholesky(isa: Isa, a: Tensor) -> list[Step]:
     n = a.shape[-1]
-    return [Step(Factor(isa, a.dtype), _count(a), n**3 / 8, (a.address, n, *batch_words(a)))] if a.size else []
+    return [Step(Factor(isa, a.dtype), _count(a), n * n * n // 8, (a.address, n, *batch_words(a)))] if a.size else []
 
 
 @dataclass(frozen=True)
@@ -104,11 +105,11 @@ def plan_triangular_solve(isa: Isa, solve: TriangularSolve, a: Tensor, x: Tensor
     if not solve.lower:
         a, x = _reversed(_reversed(a, -1), -2), _reversed(x, -2)
     (n, columns), lanes = x.shape[-2:], isa.lanes(x.dtype)
-    vectors = 1 if columns <= lanes else isa.tile[1]
+    vectors = 1 if typical(columns) <= lanes else isa.tile[1]
     record = (a.address, *a.strides[-2:], x.address, x.strides[-2], n, columns, *batch_words(a, x))
-    tasks = _count(x) * math.ceil(columns / (vectors * lanes))
+    tasks = _count(x) * ceil_div(columns, vectors * lanes)
     kernel = Substitute(isa, x.dtype, vectors, solve.unit)
-    return [Step(kernel, tasks, n * n * vectors / 2, record, scratch=n * vectors * isa.vector_bytes)]
+    return [Step(kernel, tasks, n * n * vectors // 2, record, scratch=n * vectors * isa.vector_bytes)]
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,9 @@ class Eliminate(TaskKernel):
 def plan_panel_lu(isa: Isa, panel: Tensor, pivots: Tensor) -> list[Step]:
     rows, columns = panel.shape[-2:]
     record = (panel.address, pivots.address, rows, columns, *batch_words(panel, pivots.with_unit_axis(-1)))
-    return [Step(Eliminate(isa, panel.dtype), _count(panel), rows * columns**2 / 4, record)] if panel.size else []
+    return (
+        [Step(Eliminate(isa, panel.dtype), _count(panel), rows * columns * columns // 4, record)] if panel.size else []
+    )
 
 
 @dataclass(frozen=True)
@@ -180,7 +183,7 @@ class Swap(TaskKernel):
 def plan_swap_rows(isa: Isa, a: Tensor, pivots: Tensor, start: int) -> list[Step]:
     (rows, columns), stride, count = a.shape[-2:], a.strides[-2], pivots.shape[-1]
     sizes, batch = (stride, rows - start, columns, count), batch_words(a, pivots.with_unit_axis(-1))
-    tasks, cycles = _count(a) * math.ceil(columns / SWAPPED_COLUMNS), count * min(columns, SWAPPED_COLUMNS)
+    tasks, cycles = _count(a) * ceil_div(columns, SWAPPED_COLUMNS), count * minimum(columns, SWAPPED_COLUMNS)
     return [Step(Swap(isa, a.dtype), tasks, cycles, (a.address + start * stride, pivots.address, *sizes, *batch))]
 
 

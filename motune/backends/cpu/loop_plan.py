@@ -15,6 +15,7 @@ from motune.backends.cpu.transposes import plan_turn
 from motune.backends.tensors import Tensor
 from motune.backends.work import Formula
 from motune.ir.ops.functions import FUNCTIONS
+from motune.ir.sizes import ceil_div, maximum, minimum, typical
 from motune.ir.strides import Axis, axes_of, merge_axes
 from motune.ir.types import Shape
 
@@ -60,14 +61,14 @@ def plan_loop(
     accesses = tuple(_access(tensor, stride) for tensor, stride in zip(tensors, columns.strides, strict=True))
     if accesses[0].stride is Stride.NONE:
         tile_columns = columns.extent
-    elif rows.extent > 1 and any(access.stride is Stride.OTHER for access in accesses):
-        tile_columns = min(columns.extent, STRIDED_COLUMNS)
+    elif rows.extent != 1 and any(access.stride is Stride.OTHER for access in accesses):
+        tile_columns = minimum(columns.extent, STRIDED_COLUMNS)
     else:
-        tile_columns = min(columns.extent, MAX_COLUMNS if reducer else TILE_ELEMENTS)
+        tile_columns = minimum(columns.extent, MAX_COLUMNS if reducer else TILE_ELEMENTS)
     depth = math.prod(axis.extent for axis in reduced)
-    tile_rows = min(rows.extent, max(1, TILE_ELEMENTS // (tile_columns * depth)))
+    tile_rows = minimum(rows.extent, maximum(1, TILE_ELEMENTS // (tile_columns * depth)))
 
-    tiles = math.ceil(rows.extent / tile_rows) * math.ceil(columns.extent / tile_columns)
+    tiles = ceil_div(rows.extent, tile_rows) * ceil_div(columns.extent, tile_columns)
     record = (
         *Tiling(rows.extent, columns.extent, tile_rows, tile_columns, depth),
         *(tensor.address for tensor in tensors),
@@ -76,7 +77,7 @@ def plan_loop(
         *walk_words(outer),
         *walk_words(reduced),
     )
-    cycles = tile_rows * tile_columns * depth * (len(tensors) + len(formula.steps)) / 8
+    cycles = tile_rows * tile_columns * depth * (len(tensors) + len(formula.steps)) // 8
     tasks = tiles * math.prod(axis.extent for axis in outer)
     return [Step(Loop(isa, formula, accesses, reducer), tasks, cycles, record)]
 
@@ -91,11 +92,11 @@ def finish_words(isa: Isa, formula: Formula, result: Tensor, operands: Sequence[
 
 def _contiguous_axis(tensor: Tensor, least: int) -> int | None:
     axes = enumerate(zip(tensor.shape, tensor.strides, strict=True))
-    return next((axis for axis, (n, stride) in axes if n >= least and stride == tensor.dtype.itemsize), None)
+    return next((axis for axis, (n, stride) in axes if typical(n) >= least and stride == tensor.dtype.itemsize), None)
 
 
 def _distinct_elements(tensor: Tensor) -> int:
-    return math.prod(extent for extent, stride in zip(tensor.shape, tensor.strides, strict=True) if stride)
+    return math.prod(typical(n) for n, stride in zip(tensor.shape, tensor.strides, strict=True) if stride != 0)
 
 
 def _in_memory_order(axes: list[Axis], leader: Tensor) -> list[Axis]:

@@ -33,13 +33,14 @@ from motune.ir.ops import (
     Put,
     Reshape,
     Scan,
+    SizeValue,
     SwapRows,
     Take,
     Transpose,
     TriangularSolve,
     Warn,
 )
-from motune.ir.regions import Band
+from motune.ir.regions import Band, tiles_of
 from motune.ir.strides import Axis, axes_of, merge_axes
 
 
@@ -98,10 +99,10 @@ class _Lowering(Planner[Step]):
         tensors = [x.broadcast((*[1] * (len(band.shape) - len(x.shape)), *x.shape)) for x in (*operands, result)]
         parts = [x.type.shape or (1,) * len(extents) for x in (*band.body.inputs, *band.body.results)]
         moves = [
-            tuple(x.strides[axis] * (part[axis] < x.shape[axis]) for axis in range(len(extents)))
+            tuple(x.strides[axis] * (part[axis] != x.shape[axis]) for axis in range(len(extents)))
             for x, part in zip(tensors, parts, strict=True)
         ]
-        (*outer, last), whole = axes_of(extents, moves), extents[-1] // length
+        (*outer, last), (whole, _) = axes_of(extents, moves), tiles_of(extents[-1], length)
         for body, count, start in [(band.body, whole, 0), *([(band.rest, 1, whole * length)] if band.rest else [])]:
             tile = _writing_result(body)
             strides = [x.strides[: input.type.rank] for x, input in zip(tensors, tile.inputs, strict=True)]
@@ -151,6 +152,9 @@ class _Lowering(Planner[Step]):
                 steps = [plan_stop(isa, unless=result)]
             case Warn(), (result,):
                 steps = [plan_stop(isa, unless=result, flag=MISSED_FLAG)]
+            case SizeValue(values), _:
+                result = Tensor.allocate(op.type)
+                steps = [indexing.plan_store(isa, result, values)]
             case Cell(number), _:
                 result, steps = ledger.cell_tensor(number), []
             case Measure(cell), (x,):

@@ -14,6 +14,7 @@ from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import F64, I64, Value
 from motune.backends.tensors import Address
 from motune.ir.readings import Readings, Squares, sampling_tolerance
+from motune.ir.sizes import lower_bound
 from motune.ir.types import DType
 
 
@@ -45,8 +46,10 @@ class Monitor:
         return replace(self, cells=cells and cells._replace(a=cells.b, b=cells.a))
 
     def words(self, count: int) -> tuple[Word, ...]:
-        """What `ReadingsWriter` reads, for readings that are estimated from `count` values."""
-        limits = np.array(self.limits or [math.inf] * len(Readings._fields)) * sampling_tolerance(count)
+        """What `ReadingsWriter` reads, for readings estimated from `count` values, or from as few as it may be."""
+        limits = np.array(self.limits or [math.inf] * len(Readings._fields)) * sampling_tolerance(
+            int(max(lower_bound(count), 1))
+        )
         cells = map(cell_address, self.cells) if self.cells else [0] * len(Squares._fields)
         alarm = _Alarm[Word](self.alarm or 0, FIRED_FLAG, self.number)
         return (*alarm, *limits.view(np.int64).tolist(), *cells, self.factor or 0)

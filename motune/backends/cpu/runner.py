@@ -5,16 +5,21 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from motune.backends.arena import aligned_bytes
 from motune.backends.cpu.pool import MAX_THREADS
-from motune.backends.cpu.runtime import Context, Entry
-from motune.backends.cpu.schedule import FIRST_EXTERNAL_SLOT, Schedule
+from motune.backends.cpu.prologue import TOO_LARGE, Prologue, RunPrologue
+from motune.backends.cpu.runtime import SECOND_SLOT, STOP_SLOT, Context, Entry
+from motune.backends.cpu.schedule import ARENA_SLOT, FIRST_EXTERNAL_SLOT, Resident, Schedule
 from motune.backends.llvm import jit
 from motune.backends.llvm.machine import host_machine
 from motune.backends.llvm.module import Kernel
+from motune.backends.tensors import Buffer
+from motune.errors import SizeError
+from motune.ir.sizes import Sizes
 from motune.ir.types import Array
 
 #: Hears of a step that has stopped the entry: its index, and its words. Unless it raises an error, the run goes on.
@@ -24,16 +29,30 @@ OnStop = Callable[[int, list[int]], None]
 OnEnd = Callable[[int, int, Array], None]
 
 _CLOCK, _STOPPED, _FIRED, _TURN, _MISSED = map(Context._fields.index, ("clock", "stopped", "fired", "turn", "missed"))
+_SCRATCH, _NOTHING = Context._fields.index("scratch"), np.empty(0)
 
 
 class Runner:
-    """Holds a schedule's code and constants. Each concurrent call gets a workspace, which the next one reuses."""
+    """Holds a schedule's code and constants. Each concurrent call gets a workspace, which the next one reuses.
 
-    def __init__(self, schedule: Schedule, threads: int, cells: int = 0) -> None:
+    `memory` has the blocks that no call is using. All the schedules of one program may share it.
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        threads: int,
+        cells: int = 0,
+        sizes: Sizes | None = None,
+        memory: list[Array] | None = None,
+    ) -> None:
         self._schedule, self._threads, self._cells = schedule, min(threads, MAX_THREADS), cells
-        self._residents = [jit.load(x) if isinstance(x, Kernel) else np.asarray(x.data) for x in schedule.residents]
-        self._entry, self._code = _entry()[0], address_of(schedule.code)
-        self._idle: list[_Workspace] = []
+        self._residents = [*map(_loaded, schedule.residents)]
+        self._entry, self._code = _native(Entry)[0], address_of(schedule.code)
+        self._conditions = sizes.conditions if sizes else ()
+        self._prologue = Prologue(schedule, sizes) if sizes else None
+        self._run_prologue = _native(RunPrologue)[0] if sizes else None
+        self._idle, self._memory = list[_Workspace](), [] if memory is None else memory
 
     def run(
         self,
@@ -43,6 +62,7 @@ class Runner:
         clock: Array | None = None,
         on_end: OnEnd | None = None,
         always: bool = False,
+        sizes: Sequence[int] = (),
     ) -> None:
         """`clock`, if given, gets the nanoseconds before each step and after the last.
 
@@ -51,36 +71,70 @@ class Runner:
         try:
             workspace = self._idle.pop()
         except IndexError:
-            addresses = [x.address if isinstance(x, jit.Code) else address_of(x) for x in self._residents]
-            workspace = _Workspace(self._schedule, addresses, self._threads, self._cells)
-        workspace.table[workspace.externals] = [*map(address_of, externals)]
-        code, starts, context, step = self._schedule.code, self._schedule.starts, workspace.context, 0
+            workspace = self._workspace()
+        table, context = workspace
+        block = self._place(workspace, sizes)
+        table[FIRST_EXTERNAL_SLOT : FIRST_EXTERNAL_SLOT + len(externals)] = [*map(address_of, externals)]
+        code, starts, step = self._schedule.code, self._schedule.starts, 0
         context[_FIRED], context[_MISSED], context[_TURN] = 0, 0, turn
         try:
             while True:
                 context[_CLOCK] = 0 if clock is None else address_of(clock[step:])
-                self._entry(self._code + code.itemsize * starts[step], context)
+                self._entry(self._code + code.itemsize * starts[step], ctypes.addressof(context))
                 if not (on_stop and context[_STOPPED]):
                     return
                 step += context[_STOPPED]
                 pairs = code[starts[step - 1] + 1 : starts[step]].reshape(-1, 2).tolist()
-                on_stop(step - 1, [workspace.table[slot] + offset for slot, offset in pairs])
+                on_stop(step - 1, [table[x % SECOND_SLOT] + table[x // SECOND_SLOT] + offset for x, offset in pairs])
         finally:
             if on_end and (always or context[_STOPPED] or context[_FIRED] or context[_MISSED]):
                 cells = np.frombuffer(memoryview(context), np.float64)[len(Context._fields) :].copy()
                 on_end(context[_FIRED], context[_MISSED], cells)
             self._idle.append(workspace)
+            self._memory.append(block)
+
+    def _workspace(self) -> _Workspace:
+        addresses = [
+            x.address if isinstance(x, jit.Code) else 0 if x is None else address_of(x) for x in self._residents
+        ]
+        slots = [*[0] * self._schedule.first_resident, *addresses]
+        table = _words([*slots, *[0] * (self._prologue.length - len(slots) if self._prologue else 0)])
+        context = Context(ctypes.addressof(table), 0, 0, self._threads, 0, 0, 0, 0, 0)
+        return _Workspace(table, _words([*context, *[0] * self._cells]))
+
+    def _place(self, workspace: _Workspace, sizes: Sequence[int]) -> Array:
+        """Runs the prologue, and takes a block of memory for the threads' scratch and the arena."""
+        (table, context), scratch, arena = workspace, self._schedule.scratch_bytes, self._schedule.arena_bytes
+        if (prologue := self._prologue) and self._run_prologue:
+            table[prologue.inputs] = [*sizes]
+            self._run_prologue(address_of(prologue.code), len(prologue.code), ctypes.addressof(table))
+            if verdict := table[STOP_SLOT]:
+                cause = "they are too large" if verdict == TOO_LARGE else f"it needs {self._conditions[verdict - 1]}"
+                raise SizeError(f"the program is not compiled for these sizes: {cause}")
+            scratch, arena = table[prologue.scratch], table[prologue.arena]
+        needed = self._threads * scratch + arena
+        try:
+            block = self._memory.pop()
+        except IndexError:
+            block = _NOTHING
+        if block is _NOTHING or len(block) < needed:
+            # The old block goes first. Sizes tend to grow again, and pages that no call touches cost nothing.
+            del block
+            block = aligned_bytes(2 * needed if prologue else needed)
+        context[_SCRATCH], context[_SCRATCH + 1] = (start := address_of(block)), scratch
+        table[ARENA_SLOT] = start + self._threads * scratch
+        return block
 
 
-class _Workspace:
-    def __init__(self, schedule: Schedule, residents: list[int], threads: int, cells: int) -> None:
-        scratch_bytes = threads * schedule.scratch_bytes
-        self._memory = aligned_bytes(scratch_bytes + schedule.arena_bytes)
-        scratch = address_of(self._memory)
-        self.externals = slice(FIRST_EXTERNAL_SLOT, FIRST_EXTERNAL_SLOT + schedule.externals)
-        self.table = _words([0, 0, scratch + scratch_bytes, *[0] * schedule.externals, *residents])
-        table = ctypes.addressof(self.table)
-        self.context = _words([*Context(table, scratch, schedule.scratch_bytes, threads, 0, 0, 0, 0, 0), *[0] * cells])
+class _Workspace(NamedTuple):
+    table: ctypes.Array[ctypes.c_int64]
+    context: ctypes.Array[ctypes.c_int64]
+
+
+def _loaded(resident: Resident) -> jit.Code | Array | None:
+    if isinstance(resident, Kernel):
+        return jit.load(resident)
+    return np.asarray(resident.data) if isinstance(resident, Buffer) else None
 
 
 def address_of(array: Array) -> int:
@@ -93,7 +147,7 @@ def _words(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
 
 
 @functools.cache
-def _entry() -> tuple[Callable[..., None], jit.Code]:
-    """The pool's workers run this code until the process ends, so the cache keeps it loaded."""
-    code = jit.load(Entry(host_machine().baseline))
-    return ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)(code.address), code
+def _native(kernel: type[Entry | RunPrologue]) -> tuple[Callable[..., None], jit.Code]:
+    """The pool's workers run the entry's code until the process ends, so the cache keeps it loaded."""
+    code = jit.load(kernel(host_machine().baseline))
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * kernel.parameters)(code.address), code

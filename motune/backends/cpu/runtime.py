@@ -3,7 +3,8 @@
 A schedule is an array of words. Each step is a count followed by that many (slot, offset) pairs, and a count of 0
 ends the schedule. A pair stands for `table[slot] + offset`, where the call's table holds the addresses of the
 arena, the arguments, the results, the constants and the kernels. Slot 0 holds 0, which makes a pair a plain
-number. A step's first word is 0, or the address of a word that must be set for it to run. Then come its kernel, its
+number. The slot's upper half names a second one to add, for an offset that the prologue has worked out.
+A step's first word is 0, or the address of a word that must be set for it to run. Then come its kernel, its
 number of tasks and their grain; the rest is its record.
 
 A step may set the stop flag. The entry then returns, and the caller can go on from the next step.
@@ -28,6 +29,9 @@ from motune.backends.llvm.values import I32, I64, Pointer, Value
 MAX_WORDS = 4096
 #: The slot that the entry itself fills with the address of the stop flag.
 STOP_SLOT = 1
+#: The factor of the second slot in a pair.
+SECOND_SLOT = 1 << 32
+
 #: MXCSR with every exception masked, rounding to nearest, and subnormals kept.
 DEFAULT_MXCSR = 0x1F80
 
@@ -112,7 +116,8 @@ def each_step(
     with e.loop(goes_on):
         step = position.value.pointer(I64)
         with e.range(0, step[0]) as index:
-            words[index] = table[step[2 * index + 1]] + step[2 * index + 2]
+            slots = step[2 * index + 1]
+            words[index] = table[slots & (SECOND_SLOT - 1)] + table[slots >> 32] + step[2 * index + 2]
         with e.when(words[0] != 0), e.when(words[0].pointer(I64)[0] == 0):
             words[2] = 0
         yield words[1], words[2], words[3], (words + 4).address

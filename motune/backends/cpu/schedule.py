@@ -12,10 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from motune.backends.arena import ALIGNMENT, assign_offsets, round_up
-from motune.backends.cpu.runtime import MAX_WORDS, STOP_SLOT
-from motune.backends.cpu.tasks import TaskKernel, Word
+from motune.backends.cpu.runtime import MAX_WORDS, SECOND_SLOT, STOP_SLOT
+from motune.backends.cpu.tasks import Pick, TaskKernel, Word
 from motune.backends.llvm.module import Kernel
 from motune.backends.tensors import Address, Buffer
+from motune.ir.sizes import Size, maximum
 from motune.ir.types import Array
 
 #: Roughly the cycles of work that repay handing it to another thread.
@@ -31,6 +32,10 @@ CALL_NUMBER = STOP_FLAG + 16
 MISSED_FLAG = STOP_FLAG + 24
 
 
+#: What has a slot in the table: a constant, a kernel, or a size or a `Pick` that the prologue works out.
+Resident = Buffer | Kernel | Pick | int
+
+
 def cell_address(number: int) -> Address:
     return MISSED_FLAG + 8 * (1 + number)
 
@@ -40,7 +45,7 @@ class Step:
     kernel: TaskKernel
     tasks: int
     #: An estimate for one task, which sets how many a thread claims at once.
-    cycles: float
+    cycles: int
     record: tuple[Word, ...]
     #: The bytes that each thread needs for itself.
     scratch: int = 0
@@ -49,7 +54,7 @@ class Step:
 
     @property
     def words(self) -> tuple[Word, ...]:
-        grain = max(1, int(CLAIM_CYCLES / (self.cycles + 50)))
+        grain = maximum(1, CLAIM_CYCLES // (self.cycles + 50))
         return (self.condition or 0, self.kernel, self.tasks, grain, *self.record)
 
 
@@ -62,27 +67,37 @@ class Schedule:
     starts: Sequence[int]
     #: The table's slots, from `FIRST_EXTERNAL_SLOT` on: first the caller's buffers, then these.
     externals: int
-    residents: tuple[Buffer | Kernel, ...]
+    residents: tuple[Resident, ...]
     arena_bytes: int
     scratch_bytes: int
+
+    @property
+    def first_resident(self) -> int:
+        return FIRST_EXTERNAL_SLOT + self.externals
 
 
 def encode(steps: Sequence[Step], externals: Sequence[Buffer]) -> Schedule:
     """`externals` are the buffers that the caller supplies. Any other that is no constant goes in the arena."""
-    slots: dict[Buffer | Kernel, int] = {buffer: FIRST_EXTERNAL_SLOT + n for n, buffer in enumerate(externals)}
+    slots: dict[Resident, int] = {buffer: FIRST_EXTERNAL_SLOT + n for n, buffer in enumerate(externals)}
     offsets, arena_bytes = assign_offsets(
         [dict.fromkeys(b for b in _buffers(step.words) if _is_temporary(b, slots)) for step in steps]
     )
 
+    def slot(resident: Resident) -> int:
+        for option in resident.options if isinstance(resident, Pick) else ():
+            slot(option)
+        return slots.setdefault(resident, FIRST_EXTERNAL_SLOT + len(slots))
+
     def pair(word: Word) -> tuple[int, int]:
         if isinstance(word, int):
             return NUMBER_SLOT, word
-        if isinstance(word, Address) and word.buffer is STOP_FLAG.buffer:
-            return STOP_SLOT, word.offset
-        if isinstance(word, Address) and word.buffer in offsets:
-            return ARENA_SLOT, offsets[word.buffer] + word.offset
-        owner, offset = (word.buffer, word.offset) if isinstance(word, Address) else (word, 0)
-        return slots.setdefault(owner, FIRST_EXTERNAL_SLOT + len(slots)), offset
+        if not isinstance(word, Address):
+            return slot(word), 0
+        if word.buffer in offsets:
+            base, offset = ARENA_SLOT, offsets[word.buffer] + word.offset
+        else:
+            base, offset = STOP_SLOT if word.buffer is STOP_FLAG.buffer else slot(word.buffer), word.offset
+        return (base + slot(offset) * SECOND_SLOT, 0) if type(offset) is Size else (base, offset)
 
     code: list[int] = []
     starts = [0]
@@ -97,11 +112,11 @@ def encode(steps: Sequence[Step], externals: Sequence[Buffer]) -> Schedule:
         externals=len(externals),
         residents=tuple(slots)[len(externals) :],
         arena_bytes=arena_bytes,
-        scratch_bytes=round_up(max((step.scratch for step in steps), default=0), ALIGNMENT),
+        scratch_bytes=round_up(maximum(0, *(step.scratch for step in steps)), ALIGNMENT),
     )
 
 
-def _is_temporary(buffer: Buffer, externals: Container[Buffer | Kernel]) -> bool:
+def _is_temporary(buffer: Buffer, externals: Container[Resident]) -> bool:
     return buffer.data is None and buffer is not STOP_FLAG.buffer and buffer not in externals
 
 

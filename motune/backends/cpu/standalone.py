@@ -6,20 +6,21 @@ baseline, so it can tell a CPU that lacks the kernels' instructions so.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from enum import IntEnum
 from typing import BinaryIO, Generic, NamedTuple
 
 import numpy as np
 
 from motune.backends.arena import ALIGNMENT, HUGE_PAGE
 from motune.backends.cpu.cpuid import supports
+from motune.backends.cpu.exported import Call, Gate, Offer, Status, Symbols, Tries
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.lowering import lower
 from motune.backends.cpu.pool import MAX_THREADS
-from motune.backends.cpu.runtime import Context, Entry
-from motune.backends.cpu.schedule import Schedule, Step, encode
+from motune.backends.cpu.prologue import TOO_LARGE, Prologue, RunPrologue
+from motune.backends.cpu.runtime import STOP_SLOT, Context, Entry
+from motune.backends.cpu.schedule import ARENA_SLOT, Schedule, Step, encode
 from motune.backends.cpu.tasks import Reader, W, Word
 from motune.backends.llvm import blob
 from motune.backends.llvm.emitter import Emitter
@@ -33,20 +34,13 @@ from motune.errors import ExportError
 from motune.ir.analysis.cells import ledger_size
 from motune.ir.graph import Graph
 from motune.ir.ops import GUARD, Check, HostCall, Operator
+from motune.ir.sizes import Sizes, assuming, substituted
+from motune.ir.types import Array
 from motune.system import CGROUPS
 
 MADV_HUGEPAGE = 14
 #: The words in Linux's `cpu_set_t`.
 CPU_SET_WORDS = 16
-
-
-class Status(IntEnum):
-    OK = 0
-    UNSUPPORTED_CPU = 1
-    OUT_OF_MEMORY = 2
-    BAD_ARGUMENT = 3
-    #: Each check in the program has a status of its own, from this one on.
-    FIRST_CHECK = 100
 
 
 #: Where the guard has stopped a call. The caller never sees it.
@@ -57,78 +51,71 @@ _MESSAGES = {
     Status.OK: "success",
     Status.OUT_OF_MEMORY: "there is not enough memory for the program's workspace; free some, or use fewer threads",
     Status.BAD_ARGUMENT: "a pointer is null or misaligned, or the number of threads is negative",
+    Status.SIZES_OUT_OF_RANGE: "a size is negative, or so large that the program's memory cannot be addressed",
 }
 
 
-@dataclass(frozen=True)
-class Symbols:
-    """The C names of the interface."""
-
-    create: str
-    destroy: str
-    message: str
-    fallbacks: str
-    misses: str
-    #: One for each graph.
-    runs: Sequence[str]
-
-
 class _Workspace(NamedTuple, Generic[W]):
-    """The head of a context. The threads' scratch, the arena, and the entry's `Context` with its ledger follow it."""
+    """The head of a context. The entry's `Context` with its ledger follows it."""
 
     threads: W
-    scratch: W
-    arena: W
+    #: The memory for the threads' scratch and the arena, and its bytes. A call with named sizes may replace it.
+    block: W
+    capacity: W
     #: How many calls it has had, in how many the guard fired, and how many probably missed the budget all the same.
     calls: W
     fallbacks: W
     misses: W
 
 
-_CALLS, _FALLBACKS, _MISSES = map(_Workspace._fields.index, ("calls", "fallbacks", "misses"))
+_BLOCK, _CAPACITY, _CALLS, _FALLBACKS, _MISSES = range(1, len(_Workspace._fields))
 
 
 @dataclass(frozen=True)
 class _Program:
     lowered: Lowered[Step]
     schedule: Schedule
+    sizes: Sizes
 
 
 class Standalone:
-    def __init__(
-        self, graphs: Sequence[Graph], exact: Sequence[Graph], isa: Isa, threads: int | None, symbols: Symbols
-    ) -> None:
-        """`exact` has, if the graphs are guarded, the one that takes over from each.
-
-        `threads` is what a caller gets by asking for 0; None is one for each core that it may use.
-        """
+    def __init__(self, offer: Offer, isa: Isa, threads: int | None, symbols: Symbols) -> None:
+        """`threads` is what a caller gets by asking for 0; None is one for each core that it may use."""
         if isa.machine.architecture == "x86_64" != host_machine().architecture:
             raise ExportError("an export for x86-64 needs LLVM's assembler for it; export on an x86-64 machine")
-        _require_native(graphs)
+        everything = [*dict.fromkeys([*(x.tries for x in offer.calls), *(x.tries for x in offer.gates)])]
+        _require_native([tries[0] for tries in everything])
         self._isa, self._cache, self._blob, self._blob_buffer = isa, Cache(), blob.Blob(ALIGNMENT), Buffer(0)
-        operators = (op.operator for graph in graphs for op in graph.ops)
-        checks = dict.fromkeys(x for x in operators if isinstance(x, Check) and not (exact and x.kind == GUARD))
-        self._statuses: dict[Operator, int] = {
-            check: Status.FIRST_CHECK + number for number, check in enumerate(checks)
+        checks = (
+            op.operator
+            for tries in everything
+            for op in tries[0].ops
+            if isinstance(op.operator, Check) and not (tries[1:] and op.operator.kind == GUARD)
+        )
+        #: Of each check, and of each message about sizes.
+        self._statuses: dict[Operator | str, int] = {
+            x: n for n, x in enumerate(dict.fromkeys(checks), Status.FIRST_CHECK)
         }
-        programs = [[*map(self._program, (graph, *exact[n : n + 1]))] for n, graph in enumerate(graphs)]
-        schedules = [program.schedule for tries in programs for program in tries]
-        self._scratch_bytes = max(schedule.scratch_bytes for schedule in schedules)
-        self._arena_bytes = max(schedule.arena_bytes for schedule in schedules)
+        self._programs = {graph: self._program(graph) for tries in everything for graph in tries}
 
         self._module = Module(isa.machine.triple)
         self._module.add("entry", Entry(isa.machine.baseline))
-        kernels = dict.fromkeys(x for schedule in schedules for x in schedule.residents if isinstance(x, Kernel))
+        self._module.add("prologue", RunPrologue(isa.machine.baseline))
+        residents = (x for program in self._programs.values() for x in program.schedule.residents)
+        kernels = dict.fromkeys(x for x in residents if isinstance(x, Kernel))
         self._names = {kernel: f"{type(kernel).__name__}.{number}" for number, kernel in enumerate(kernels)}
         for kernel, name in self._names.items():
             self._module.add(name, kernel)
-        self._create(symbols.create, threads, max(map(ledger_size, (*graphs, *exact))))
+        self._create(symbols.create, threads, offer.calls)
         self._destroy(symbols.destroy)
-        self._message(symbols.message)
         self._counter(symbols.fallbacks, _FALLBACKS)
         self._counter(symbols.misses, _MISSES)
-        for parts in zip(symbols.runs, graphs, programs, strict=True):
-            self._run(*parts)
+        for name, call in zip(symbols.runs, offer.calls, strict=True):
+            self._run_fixed(name, call)
+        if offer.gates:
+            self._infer(symbols.infer, offer.gates)
+            self._run_sized(symbols.run_sized, offer.gates)
+        self._message(symbols.message)
 
     def write_object(self, file: BinaryIO) -> None:
         blob.write_object(file, str(self._module), self._blob.contents())
@@ -138,16 +125,19 @@ class Standalone:
 
     def _program(self, graph: Graph) -> _Program:
         """With the blob as one more buffer after the caller's."""
-        lowered = lower(graph, self._isa, [Tensor.allocate(op.type).strides for op in graph.inputs], self._cache)
-        steps = [replace(step, record=tuple(map(self._relocated, step.record))) for step in lowered.steps]
-        return _Program(lowered, encode(steps, [*lowered.externals, self._blob_buffer]))
+        with assuming(graph.sizes) as scope:
+            lowered = lower(graph, self._isa, [Tensor.allocate(op.type).strides for op in graph.inputs], self._cache)
+            steps = [replace(step, record=tuple(map(self._relocated, step.record))) for step in lowered.steps]
+            schedule = encode(steps, [*lowered.externals, self._blob_buffer])
+        return _Program(lowered, schedule, scope.sizes)
 
     def _relocated(self, word: Word) -> Word:
         if isinstance(word, Address) and word.buffer.data is not None:
             return Address(self._blob_buffer, self._blob.place(word.buffer.data) + word.offset)
         return word
 
-    def _create(self, name: str, default_threads: int | None, cells: int) -> None:
+    def _create(self, name: str, default_threads: int | None, calls: Sequence[Call]) -> None:
+        """It allocates all that the run functions for fixed shapes need."""
         e = self._module.public(name, [Pointer, I32], I32)
         result, requested = e.parameters
         _fail(e, (result == 0) | (requested < 0), Status.BAD_ARGUMENT)
@@ -157,20 +147,24 @@ class Standalone:
 
         default = e.constant(default_threads) if default_threads else _available_cores(e)
         threads = (requested > 0).select(requested.cast(I64), default).min(MAX_THREADS)
-        fixed_bytes = ALIGNMENT + self._arena_bytes + 8 * (len(Context._fields) + cells)
-        size = (threads * self._scratch_bytes + (fixed_bytes + HUGE_PAGE - 1)) & -HUGE_PAGE
-        allocated = e.array(I64, 1)
-        _fail(e, e.call("posix_memalign", I32, allocated, HUGE_PAGE, size) != 0, Status.OUT_OF_MEMORY)
-        memory = allocated[0].pointer(I64)
-        e.call("madvise", I32, memory, size, e.constant(MADV_HUGEPAGE, I32))
-        scratch, zero = memory.address + ALIGNMENT, e.constant(0)
-        memory.store_all(_Workspace(threads, scratch, scratch + threads * self._scratch_bytes, zero, zero, zero))
+        needs = [(self._programs[graph].schedule, call.sizes) for call in calls for graph in call.tries]
+        scratch = max(substituted(schedule.scratch_bytes, sizes) for schedule, sizes in needs)
+        arena = max(substituted(schedule.arena_bytes, sizes) for schedule, sizes in needs)
+        words = len(_Workspace._fields) + len(Context._fields) + max(map(ledger_size, self._programs))
+        memory = e.call("calloc", I64, words, 8).pointer(I64)
+        _fail(e, memory.address == 0, Status.OUT_OF_MEMORY)
+        memory[0] = threads
+        with e.when(~_reserve(e, memory, threads * scratch + arena)):
+            e.procedure("free", memory.view(U8))
+            e.finish(e.constant(Status.OUT_OF_MEMORY, I32))
         result.pointer(I64)[0] = memory.address
         e.finish(e.constant(Status.OK, I32))
 
     def _destroy(self, name: str) -> None:
         e = self._module.public(name, [Pointer], None)
-        e.procedure("free", e.parameters[0].pointer(U8))
+        with e.when((context := e.parameters[0]) != 0):
+            e.procedure("free", context.pointer(I64)[_BLOCK].pointer(U8))
+            e.procedure("free", context.pointer(U8))
         e.finish()
 
     def _counter(self, name: str, word: int) -> None:
@@ -183,7 +177,7 @@ class Standalone:
     def _message(self, name: str) -> None:
         e = self._module.public(name, [I32], Pointer)
         (status,) = e.parameters
-        checks = {number: check.message for check, number in self._statuses.items() if isinstance(check, Check)}
+        checks = {n: x.message if isinstance(x, Check) else str(x) for x, n in self._statuses.items()}
         for known, message in [*_MESSAGES.items(), *checks.items()]:
             with e.when(status == known):
                 e.finish(e.string(message))
@@ -204,42 +198,127 @@ class Standalone:
                 length.value += len(part)
         e.finish(text)
 
-    def _run(self, name: str, graph: Graph, tries: Sequence[_Program]) -> None:
-        types = [op.type for op in (*graph.inputs, *graph.results)]
-        e = self._module.public(name, [Pointer] * (1 + len(types)), I32)
+    def _run_fixed(self, name: str, call: Call) -> None:
+        graph = call.tries[0]
+        e = self._module.public(name, [Pointer] * (1 + len(graph.inputs) + len(graph.results)), I32)
         context, *arrays = e.parameters
-        _fail(e, context == 0, Status.BAD_ARGUMENT)
-        for array, type in zip(arrays, types, strict=True):
-            if type.size:
-                _fail(e, (array == 0) | (array % type.dtype.itemsize != 0), Status.BAD_ARGUMENT)
+        counts = [e.constant(substituted(op.type.size, call.sizes)) for op in (*graph.inputs, *graph.results)]
+        self._run(e, call.tries, context, arrays, counts, {name: e.constant(n) for name, n in call.sizes.items()})
 
-        workspace = Reader(e, context.pointer(I64)).record(_Workspace)
-        context.pointer(I64)[_CALLS] = workspace.calls + 1
-        status, ended = self._enter(e, tries[0], workspace, arrays)
-        context.pointer(I64)[_MISSES] = workspace.misses + ended.missed
+    def _infer(self, name: str, gates: Sequence[Gate]) -> None:
+        e = self._module.public(name, [Pointer], I32)
+        (shapes,) = e.parameters
+        for gate, extents, _ in self._choices(e, gates, shapes):
+            for place, extent in enumerate(extents, len(gate.variables)):
+                shapes.pointer(I64)[place] = extent
+            e.finish(e.constant(Status.OK, I32))
+
+    def _run_sized(self, name: str, gates: Sequence[Gate]) -> None:
+        graph = gates[0].tries[0]
+        e = self._module.public(name, [Pointer] * (2 + len(graph.inputs) + len(graph.results)), I32)
+        context, shapes, *arrays = e.parameters
+        for gate, extents, counts in self._choices(e, gates, shapes):
+            for place, extent in enumerate(extents, len(gate.variables)):
+                stale = "the results' shapes are not those of these inputs; infer them first"
+                _fail(e, shapes.pointer(I64)[place] != extent, self._status(stale))
+            sizes = {x: shapes.pointer(I64)[gate.variables.index(x)] for x in gate.tries[0].sizes.names}
+            self._run(e, gate.tries, context, arrays, counts, sizes)
+
+    def _choices(
+        self, e: Emitter, gates: Sequence[Gate], shapes: Value
+    ) -> Iterator[tuple[Gate, list[Value], list[Value]]]:
+        """Branches to the first gate that the shapes pass, with the results' extents and every array's elements.
+
+        If they pass none, the function returns the objection of the last, which takes the most.
+        """
+        _fail(e, (shapes == 0) | (shapes % 8 != 0), Status.BAD_ARGUMENT)
+        for gate in gates:
+            graph, more = gate.tries[0], (x for each in gate.tries for x in self._programs[each].sizes.conditions)
+            messages = {each: f"the compiled code needs {each}" for each in more} | dict(gate.requirements)
+            conditions = tuple(dict.fromkeys([*gate.requirements, *messages]))
+            extents = [extent for op in graph.results for extent in op.type.shape]
+            # The bytes are wanted so that the prologue tests them for overflow.
+            arrays = [op.type.nbytes for op in (*graph.inputs, *graph.results)]
+            sizes = Sizes(tuple(dict.fromkeys(gate.variables, 0).items()), conditions)
+            prologue = Prologue(encode([], []), sizes, [*extents, *arrays])
+            table = self._prologue(e, prologue, [], [shapes.pointer(I64)[n] for n in range(len(gate.variables))])
+            with e.when(table[STOP_SLOT] == 0):
+                wanted = [table[slot] for slot in prologue.wanted]
+                yield gate, wanted[: len(extents)], wanted[len(extents) :]
+        statuses = [Status.SIZES_OUT_OF_RANGE, Status.OK, *(self._status(messages[each]) for each in conditions)]
+        e.finish(self._place(e, np.array(statuses, I32)).pointer(I32)[table[STOP_SLOT] - TOO_LARGE])
+
+    def _status(self, message: str) -> int:
+        return self._statuses.setdefault(message, Status.FIRST_CHECK + len(self._statuses))
+
+    def _place(self, e: Emitter, array: Array) -> Value:
+        return e.external(blob.BLOB).address + self._blob.place(array)
+
+    def _prologue(self, e: Emitter, prologue: Prologue, slots: Sequence[Value], sizes: Sequence[Value]) -> Pointer:
+        """A table that starts with these slots, once the prologue has run on it."""
+        table = e.array(I64, prologue.length)
+        table.store_all(slots or [e.constant(0)])
+        (table + prologue.inputs.start).store_all(sizes)
+        e.invoke(e.address_of("prologue"), self._place(e, prologue.code), len(prologue.code), table.address)
+        return table
+
+    def _run(
+        self,
+        e: Emitter,
+        tries: Tries,
+        context: Value,
+        arrays: Sequence[Value],
+        counts: Sequence[Value],
+        sizes: Mapping[str, Value],
+    ) -> None:
+        """An array whose count is 0 may be null."""
+        _fail(e, context == 0, Status.BAD_ARGUMENT)
+        for array, count, op in zip(arrays, counts, (*tries[0].inputs, *tries[0].results), strict=True):
+            _fail(e, (count != 0) & ((array == 0) | (array % op.type.dtype.itemsize != 0)), Status.BAD_ARGUMENT)
+        head = context.pointer(I64)
+        turn = head[_CALLS]
+        head[_CALLS] = turn + 1
+        status, ended = self._enter(e, tries[0], head, turn, arrays, sizes)
+        head[_MISSES] = head[_MISSES] + ended.missed
         with e.when((ended.fired != 0) | (status == _RESTART)):
-            context.pointer(I64)[_FALLBACKS] = workspace.fallbacks + 1
-        for program in tries[1:]:
+            head[_FALLBACKS] = head[_FALLBACKS] + 1
+        for graph in tries[1:]:
             with e.when(status == _RESTART):
-                e.finish(self._enter(e, program, workspace, arrays)[0])
+                e.finish(self._enter(e, graph, head, turn, arrays, sizes)[0])
         e.finish(status)
 
     def _enter(
-        self, e: Emitter, program: _Program, workspace: _Workspace[Value], arrays: Sequence[Value]
+        self, e: Emitter, graph: Graph, head: Pointer, turn: Value, arrays: Sequence[Value], sizes: Mapping[str, Value]
     ) -> tuple[Value, Context[Value]]:
         """The status, and the context as the call left it."""
-        schedule, data, zero = program.schedule, e.external(blob.BLOB).address, e.constant(0)
-        kernels = [e.address_of(self._names[kernel]) for kernel in schedule.residents if isinstance(kernel, Kernel)]
-        slots = [zero, zero, workspace.arena, *arrays, data, *kernels]
-        table, call = e.array(I64, len(slots)), (workspace.arena + self._arena_bytes).pointer(I64)
-        table.store_all(slots)
-        scratch = workspace.scratch, e.constant(self._scratch_bytes)
-        call.store_all(Context(table.address, *scratch, workspace.threads, zero, zero, zero, workspace.calls, zero))
-        e.invoke(e.address_of("entry"), data + self._blob.place(schedule.code), call.address)
+        program, zero, threads = self._programs[graph], e.constant(0), head[0]
+        schedule = program.schedule
+        kernels = [e.address_of(self._names[x]) if isinstance(x, Kernel) else zero for x in schedule.residents]
+        prologue = Prologue(schedule, program.sizes)
+        slots = [zero, zero, zero, *arrays, e.external(blob.BLOB).address, *kernels]
+        table = self._prologue(e, prologue, slots, [sizes[name] for name in program.sizes.names])
+        _fail(e, table[STOP_SLOT] != 0, Status.SIZES_OUT_OF_RANGE)
+        scratch = table[prologue.scratch]
+        _fail(e, scratch > 2**62 // MAX_THREADS, Status.OUT_OF_MEMORY)
+        _fail(e, ~_reserve(e, head, threads * scratch + table[prologue.arena]), Status.OUT_OF_MEMORY)
+        table[ARENA_SLOT], call = head[_BLOCK] + threads * scratch, head + len(_Workspace._fields)
+        call.store_all(Context(table.address, head[_BLOCK], scratch, threads, zero, zero, zero, turn, zero))
+        e.invoke(e.address_of("entry"), self._place(e, schedule.code), call.address)
         # The status after stopping at each step, behind the one for not stopping.
         statuses = [Status.OK, *(self._statuses.get(op.operator, _RESTART) for op in program.lowered.owners)]
         ended = Reader(e, call).record(Context)
-        return (data + self._blob.place(np.array(statuses, I32))).pointer(I32)[ended.stopped], ended
+        return self._place(e, np.array(statuses, I32)).pointer(I32)[ended.stopped], ended
+
+
+def _reserve(e: Emitter, head: Pointer, needed: Value) -> Value:
+    """Whether a context's block has these bytes, after a larger one has replaced it if need be."""
+    with e.when(needed >= head[_CAPACITY]):
+        size, allocated = (needed + HUGE_PAGE) & -HUGE_PAGE, e.array(I64, 1)
+        with e.when(e.call("posix_memalign", I32, allocated, HUGE_PAGE, size) == 0):
+            e.call("madvise", I32, allocated[0].pointer(I64), size, e.constant(MADV_HUGEPAGE, I32))
+            e.procedure("free", head[_BLOCK].pointer(U8))
+            head[_BLOCK], head[_CAPACITY] = allocated[0], size
+    return needed < head[_CAPACITY]
 
 
 def _require_native(graphs: Sequence[Graph]) -> None:
@@ -256,7 +335,7 @@ def _require_native(graphs: Sequence[Graph]) -> None:
         )
 
 
-def _fail(e: Emitter, condition: Value, status: Status) -> None:
+def _fail(e: Emitter, condition: Value, status: int) -> None:
     with e.when(condition):
         e.finish(e.constant(status, I32))
 

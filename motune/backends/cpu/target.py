@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from motune.backends.backend import Backend
 from motune.backends.cpu import isa as sets
-from motune.backends.cpu.executable import Executable
+from motune.backends.cpu.executable import Executable, SizedExecutable
 from motune.backends.cpu.isa import Isa
 from motune.backends.llvm.machine import host_machine
 from motune.cache import Cache
@@ -33,6 +33,7 @@ CPUS = {name: isa for isa, names in _NAMES.items() for name in names.split()}
 @dataclass(frozen=True)
 class Target(Backend):
     lowering = "choose-retries", "fuse", "band"
+    takes_sizes = True
     name: str
     isa: Isa
 
@@ -60,7 +61,7 @@ class Target(Backend):
 
     def build(self, graph: Graph, threads: int, cache: Cache) -> Executable:
         self.require_runnable()
-        return Executable(graph, self.isa, threads, cache)
+        return (SizedExecutable if graph.sizes else Executable)(graph, self.isa, threads, cache)
 
     def require_runnable(self) -> None:
         if missing := sets.missing_features(self.isa):

@@ -18,9 +18,19 @@ from motune.backends.llvm.machine import Machine
 from motune.backends.llvm.module import Kernel
 from motune.backends.llvm.values import I64, Pointer, Value
 from motune.backends.tensors import Address, Tensor
+from motune.ir.sizes import Size
 from motune.ir.strides import Axis, axes_of, merge_axes
 
-Word = int | Address | Kernel
+
+@dataclass(frozen=True)
+class Pick:
+    """The address of one of several kernels, by an index that is known only at run time."""
+
+    index: int
+    options: tuple[Kernel, ...]
+
+
+Word = int | Address | Kernel | Pick
 #: What a record holds: `Word`s, or emitted values.
 W = TypeVar("W")
 Record = TypeVar("Record", bound=tuple[Any, ...])
@@ -54,6 +64,10 @@ class TaskKernel(CpuKernel):
 
     @abstractmethod
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None: ...
+
+
+def pick(index: int, options: Sequence[Kernel]) -> Word:
+    return Pick(index, tuple(options)) if type(index) is Size else options[index]
 
 
 def split_index(index: Value, extent: Value, tile: Value) -> tuple[Value, Value, Value]:

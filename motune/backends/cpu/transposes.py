@@ -12,6 +12,7 @@ from motune.backends.cpu.tasks import Reader, Task, TaskKernel, batch_words, spl
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import Value
 from motune.backends.tensors import Tensor
+from motune.ir.sizes import ceil_div
 from motune.ir.types import DType
 
 #: A task's square. Its rows in the source and in the result are a few cache lines each.
@@ -63,6 +64,6 @@ def plan_turn(isa: Isa, result: Tensor, source: Tensor, diagonal: int | None = N
     """`result = source.mT`, or only from a diagonal upward."""
     rows, columns = result.shape[-2:]
     sizes = result.strides[-2], source.strides[-2], rows, columns, -rows - TILE if diagonal is None else diagonal
-    tasks = math.prod(result.shape[:-2]) * math.ceil(rows / TILE) * math.ceil(columns / TILE)
+    tasks = math.prod(result.shape[:-2]) * ceil_div(rows, TILE) * ceil_div(columns, TILE)
     record = (result.address, source.address, *sizes, *batch_words(result, source))
-    return Step(Turn(isa, result.dtype), tasks, TILE * TILE / 2, record)
+    return Step(Turn(isa, result.dtype), tasks, TILE * TILE // 2, record)

@@ -17,6 +17,7 @@ from motune.backends.work import Formula
 from motune.backends.writer import Writer
 from motune.ir.graph import Op
 from motune.ir.ops import Cast, Elementwise
+from motune.ir.sizes import current
 from motune.ir.types import INDEX, TensorType
 
 
@@ -34,7 +35,7 @@ class UndoLog:
             return
         type = region.type if indices is None else region.type.with_shape((indices.size, *region.shape[1:]))
         self._saved_elements[region.buffer] += type.size
-        if self._saved_elements[region.buffer] >= argument.size:
+        if current(self._saved_elements[region.buffer] - argument.size) >= 0:
             # No later write to it needs saving, which keeps the log within twice the arguments' size.
             region, indices = self._arguments.pop(region.buffer), None
         if indices is None:

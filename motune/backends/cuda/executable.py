@@ -44,7 +44,12 @@ class Executable:
             self._constants = {buffer: self._upload(data) for buffer, data in constants.items()}
 
     def __call__(
-        self, arrays: Sequence[Any], listener: Listener | None = None, turn: int | None = None, always: bool = False
+        self,
+        arrays: Sequence[Any],
+        listener: Listener | None = None,
+        turn: int | None = None,
+        always: bool = False,
+        sizes: object = None,
     ) -> list[Any]:
         signals = Signals(np.zeros(self._cells))
         try:
@@ -146,7 +151,7 @@ class Executable:
         }
         for name in map(names.__getitem__, self._mutated):
             if name in on_host:
-                require_writable(name, on_host)
+                require_writable([name], on_host)
                 continue
             start, size = spans[name]
             for other, (first, length) in spans.items():

@@ -21,7 +21,13 @@ struct options {
     int threads, repeat;
     char **paths;
     int path_count;
+    /* The text of each --set. */
+    char **settings;
+    int setting_count;
 };
+
+/* Those of the call, if it goes to the sized run function. */
+static int64_t *shapes;
 
 static int count(const struct signature *signature, bool with_results) {
     int total = 0;
@@ -58,6 +64,7 @@ static void print_signatures(FILE *stream) {
             print_parameter(stream, &signature->parameters[index]);
         }
     }
+    if (sized.parameters) fprintf(stream, "\nOr inputs of other sizes:\n%s", sized.usage);
 }
 
 static void print_help(void) {
@@ -66,6 +73,7 @@ static void print_help(void) {
            "  -o, --output FOLDER  Write the outputs there.\n"
            "  --threads N          Threads per call. The default is %s.\n"
            "  --repeat N           Call it N more times, and print the time per call.\n"
+           "  --set NAME=N         The value of an int argument, if the list below has any.\n"
            "  -h, --help           Show this text.\n",
            program_invocation_name, program_name, program_target, program_notes, default_threads);
     print_signatures(stdout);
@@ -83,15 +91,18 @@ static struct options parse_options(int argc, char **argv) {
         {"output", required_argument, NULL, 'o'},
         {"threads", required_argument, NULL, 't'},
         {"repeat", required_argument, NULL, 'r'},
+        {"set", required_argument, NULL, 's'},
         {"help", no_argument, NULL, 'h'},
         {0},
     };
-    struct options options = {0};
+    struct options options = {.settings = calloc(argc, sizeof(char *))};
+    if (!options.settings) err(FAILURE, "cannot read the options");
     for (int option; (option = getopt_long(argc, argv, "o:h", known, NULL)) != -1;) {
         switch (option) {
         case 'o': options.folder = optarg; break;
         case 't': options.threads = positive("--threads", optarg); break;
         case 'r': options.repeat = positive("--repeat", optarg); break;
+        case 's': options.settings[options.setting_count++] = optarg; break;
         case 'h': print_help(); exit(0);
         default: errx(MISUSE, "see --help");
         }
@@ -111,20 +122,64 @@ static void *allocate(size_t bytes) {
     return memory;
 }
 
+static void check(int status) {
+    if (status) errx(FAILURE, "%s", program_status_message(status));
+}
+
+/* The value that --set gives an int argument. */
+static int64_t setting(const struct options *options, const char *name) {
+    size_t length = strlen(name);
+    for (int index = 0; index < options->setting_count; index++) {
+        char *text = options->settings[index], *end;
+        if (strncmp(text, name, length) || text[length] != '=') continue;
+        int64_t value = strtoll(text + length + 1, &end, 10);
+        if (*end || !text[length + 1]) errx(MISUSE, "--set %s takes a number, and got '%s'", name, text + length + 1);
+        return value;
+    }
+    errx(MISUSE, "the program needs the value of %s; give it with --set %s=N", name, name);
+}
+
+static int run_sized(struct program_context *context, void **arrays) { return sized.run(context, shapes, arrays); }
+
+/* A signature of the files' own shapes, or NULL if the program has no named size or they differ in dtype or rank. */
+static const struct signature *fit(const struct npy *files, const struct options *options) {
+    if (!sized.parameters) return NULL;
+    int64_t *next = shapes = allocate(sized.shapes_bytes);
+    struct parameter *parameter = sized.parameters;
+    for (int index = 0; index < options->path_count; index++, parameter++) {
+        size_t bytes = parameter->type.rank * sizeof *shapes;
+        memcpy(parameter->type.shape, files[index].type.shape, bytes);
+        if (!same_type(&files[index].type, &parameter->type)) return NULL;
+        next = mempcpy(next, parameter->type.shape, bytes);
+    }
+    for (const char *const *name = sized.integers; *name; name++) *next++ = setting(options, *name);
+    check(sized.infer(shapes));
+    for (; parameter->role != END; next += parameter++->type.rank)
+        memcpy(parameter->type.shape, next, parameter->type.rank * sizeof *shapes);
+    static struct signature signature;
+    signature = (struct signature){sized.parameters, run_sized};
+    return &signature;
+}
+
 /* The signature that the files match. Otherwise it names each mismatch with the nearest one, and exits. */
-static const struct signature *match(const struct npy *files, char **paths) {
+static const struct signature *match(const struct npy *files, const struct options *options) {
+    int integers = 0;
+    while (sized.parameters && sized.integers[integers]) integers++;
+    if (options->setting_count > integers) errx(MISUSE, "the program has %d int arguments to --set; see --help", integers);
     const struct signature *nearest = signatures;
     int inputs = count(signatures, false), most = 0;
     for (const struct signature *signature = signatures; signature->parameters; signature++) {
         int matches = 0;
         for (int index = 0; index < inputs; index++)
             matches += same_type(&files[index].type, &signature->parameters[index].type);
-        if (matches == inputs) return signature;
+        if (matches == inputs && !options->setting_count) return signature;
         if (matches > most) nearest = signature, most = matches;
     }
+    const struct signature *fitted = fit(files, options);
+    if (fitted) return fitted;
     for (int index = 0; index < inputs; index++) {
         if (same_type(&files[index].type, &nearest->parameters[index].type)) continue;
-        fprintf(stderr, "%s: %s holds ", program_invocation_short_name, paths[index]);
+        fprintf(stderr, "%s: %s holds ", program_invocation_short_name, options->paths[index]);
         print_type(stderr, &files[index].type);
         fputs(", and the program takes ", stderr);
         print_parameter(stderr, &nearest->parameters[index]);
@@ -140,7 +195,7 @@ static void **read_inputs(const struct options *options, const struct signature 
         if ((error = npy_open(&files[index], options->paths[index])))
             errx(FAILURE, "cannot read %s: %s", options->paths[index], error);
 
-    *signature = match(files, options->paths);
+    *signature = match(files, options);
     void **arrays = allocate(count(*signature, true) * sizeof *arrays);
     for (int index = 0; index < count(*signature, true); index++) {
         arrays[index] = allocate(type_bytes(&(*signature)->parameters[index].type));
@@ -179,10 +234,6 @@ static void write_outputs(const char *folder, const struct signature *signature,
         free(path);
         free(partial);
     }
-}
-
-static void check(int status) {
-    if (status) errx(FAILURE, "%s", program_status_message(status));
 }
 
 static double milliseconds(void) {

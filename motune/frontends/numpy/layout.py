@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from motune.frontends.numpy.indirect import Diagonal, Indirect, Sliding, Window
 from motune.ir.builder import replaced
 from motune.ir.ops import Broadcast, Slice, Transpose, View
+from motune.ir.sizes import structurally
 from motune.ir.strides import axes_of, broadcast_strides, merge_axes, reshaped_strides
 from motune.ir.types import BOOL, Shape, TensorType
 
@@ -44,7 +45,12 @@ class Layout:
 
     def after(self, view: View | Indirect) -> Layout | None:
         """The layout of a view, or None for a reshape that no strides can express."""
-        old, shape = self.strides, view.infer(TensorType(BOOL, self.shape)).shape
+        return self._after(view, view.infer(TensorType(BOOL, self.shape)).shape)
+
+    # With named sizes, axes line up only if they do in every call. A reshape that copies is then in doubt.
+    @structurally()
+    def _after(self, view: View | Indirect, shape: Shape) -> Layout | None:
+        old = self.strides
         match view:
             case Slice(_, _, steps):
                 return Layout(shape, tuple(stride * step for stride, step in zip(old, steps, strict=True)))
@@ -61,6 +67,7 @@ class Layout:
         reshaped = Layout.contiguous(shape).strides if 0 in shape else reshaped_strides(self.shape, old, shape)
         return None if reshaped is None else Layout(shape, reshaped)
 
+    @structurally()
     def _merged_strides(self) -> list[int]:
         """The stride of each longest group of axes that steps evenly through memory."""
         return [axis.strides[0] for axis in merge_axes(axes_of(self.shape, [self.strides])) if axis.extent]

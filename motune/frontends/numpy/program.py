@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from motune.errors import ArgumentError, BranchError, CheckError, StateError, TraceError
 from motune.frontends.arguments import Parameters
+from motune.frontends.dimensions import Declaration, Extents
 from motune.frontends.nesting import leaves
 from motune.frontends.numpy.agreement import first_disagreement
 from motune.frontends.numpy.branches import uneven_loop
@@ -28,6 +29,8 @@ from motune.ir.types import Array
 
 
 class FunctionProgram:
+    dynamic: Sequence[Declaration] = ()
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.name = name_of(function)
         self._function: Callable[..., Any] | None = function
@@ -48,7 +51,13 @@ class FunctionProgram:
         return self.bind(*self.parameters.map(copied, call))
 
     def capture(self, call: Call) -> Trace:
-        return trace(self._source, self.parameters, call)
+        return self.capture_sized(call, {})
+
+    def capture_sized(self, call: Call, sizes: Extents) -> Trace:
+        return trace(self._source, self.parameters, call, sizes)
+
+    def leaves(self, call: Call) -> Mapping[str, Any]:
+        return self.parameters.leaves(call.args, call.kwargs)
 
     @property
     def original(self) -> Callable[..., Any]:

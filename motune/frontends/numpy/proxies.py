@@ -27,6 +27,7 @@ class Interceptor(Protocol):
     alive: WeakValueDictionary[int, Proxy]
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def number(self, value: Any) -> Any: ...
     def reveal(self, proxy: Proxy, cause: str) -> Array: ...
     def text(self, proxy: Proxy, render: Callable[[Any], str]) -> str: ...
     def refuse(self, cause: str, location: Location | None = None) -> Exception: ...
@@ -54,6 +55,9 @@ COMPARISONS = {
     "ge": np.greater_equal,
 }
 _UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
+_OPERATORS = {
+    ufunc: getattr(operator, f"__{name}__") for name, ufunc in (_ARITHMETIC | BITWISE | COMPARISONS | _UNARY).items()
+}
 
 
 class Proxy:
@@ -104,7 +108,7 @@ class Proxy:
         return self._number().__index__()
 
     def __hash__(self) -> int:
-        return hash(self._number())
+        return hash(self._number()[()])
 
     def __divmod__(self, other: Any) -> Any:
         return self._operate(np.floor_divide, self, other), self._operate(np.remainder, self, other)
@@ -113,7 +117,7 @@ class Proxy:
         return self._operate(np.floor_divide, other, self), self._operate(np.remainder, other, self)
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(float(self), digits)
+        return round(self._number().item(), digits)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__array__().__reduce_ex__(protocol)
@@ -135,11 +139,12 @@ class Proxy:
 
 
 def among_numbers(ufunc: np.ufunc, *operands: Any) -> Any:
-    """Stands for the Python operator that this ufunc is named after, as a function that can have a rule."""
+    """The Python operator that this ufunc is named after, as a function that can have a rule."""
+    return _OPERATORS[ufunc](*operands)
 
 
 class NumberProxy(Proxy):
-    """A Python float that was passed as an argument, or a Python number computed from such."""
+    """A Python float that was passed as an argument, a named size, or a Python number computed from such."""
 
     __slots__ = ()
 
@@ -171,23 +176,23 @@ class _NumPyProxy(Proxy):
 
     @property
     def shape(self) -> Shape:
-        return self._tensor.shape
+        return tuple(map(self._tracer.number, self._tensor.shape))
 
     @property
     def ndim(self) -> int:
         return self._tensor.rank
 
     @property
-    def size(self) -> int:
-        return self._tensor.type.size
+    def size(self) -> Any:
+        return self._tracer.number(self._tensor.type.size)
 
     @property
     def itemsize(self) -> int:
         return self.dtype.itemsize
 
     @property
-    def nbytes(self) -> int:
-        return self._tensor.type.nbytes
+    def nbytes(self) -> Any:
+        return self._tracer.number(self._tensor.type.nbytes)
 
     def __getattr__(self, name: str) -> Any:
         member = None if name.startswith("_") else getattr(np.ndarray, name, None)
@@ -219,9 +224,9 @@ class ArrayProxy(_NumPyProxy):
         return np.ndarray
 
     def __len__(self) -> int:
-        if not self.shape:
+        if not self.ndim:
             raise TypeError("a 0-d array has no length")
-        return self.shape[0]
+        return int(self._tensor.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from motune.errors import CHECK_ERRORS
+from motune.frontends.dimensions import Extents
 from motune.frontends.numpy.branches import Branch
 from motune.frontends.numpy.sample import SampleValues
 from motune.frontends.numpy.stack import Stack
@@ -17,6 +18,7 @@ from motune.ir.builder import GraphBuilder
 from motune.ir.graph import Op
 from motune.ir.limits import MAX_OPS, require_shape
 from motune.ir.ops import BRANCH, Broadcast, Check, Constant, Operator
+from motune.ir.sizes import Size, current, names_in, pinned
 from motune.ir.types import Array
 
 #: It is among the errors that the program can see if it would see a `RuntimeWarning`.
@@ -32,10 +34,12 @@ class Untraceable(Exception):
 class Recorder(GraphBuilder):
     """The builder of a trace. It also knows the values that its ops have on the sample, and the user's call stack."""
 
-    def __init__(self, name: str, stack: Stack, arguments: Sequence[Array]) -> None:
+    def __init__(self, name: str, stack: Stack, arguments: Sequence[Array], sizes: Extents) -> None:
         super().__init__(name)
-        self.stack = stack
-        self.sample = SampleValues(self, arguments)
+        self.stack, self.sizes = stack, sizes
+        self.sample = SampleValues(self, arguments, {str(size): current(size) for size in sizes.values()})
+        #: With named sizes: the ops that depend on no argument's data, and the names that each depends on.
+        self._data_free: dict[Op, frozenset[str]] = {}
         self.branches: list[Branch] = []
         #: Real memory, by id, whose contents have moved into the graph and which is now out of date.
         self.retired: dict[int, object] = {}
@@ -55,7 +59,18 @@ class Recorder(GraphBuilder):
                 f"{culprit} unrolls past the limit of {MAX_OPS:,} operators; "
                 "write it with operations on whole arrays, or tune its body"
             )
-        return super().append(operator, *operands)
+        op = super().append(operator, *operands)
+        if self.sizes and all(x in self._data_free for x in operands):
+            self._data_free[op] = frozenset(names_in(operator)).union(*map(self._data_free.__getitem__, operands))
+        return op
+
+    def follows_from_sizes(self, op: Op) -> bool:
+        return bool(self._data_free.get(op))
+
+    def pin(self, op: Op) -> Array:
+        """The value of an op that follows from the named sizes, which keep their present values from here on."""
+        pinned(tuple(map(Size.named, sorted(self._data_free[op]))))
+        return self.sample.values([op])[0]
 
     def constant(self, array: Array) -> Op:
         """The array's present contents. An array that is used again, unchanged, is not copied again."""
@@ -92,6 +107,8 @@ class Recorder(GraphBuilder):
 
         `cause` says what it means that the value is false.
         """
+        if self.follows_from_sizes(condition):
+            return bool(self.pin(condition))
         outcome = bool(self.sample.values([condition])[0])
         self.branches.append(Branch(tuple(self.stack.call_path()), self.location, outcome))
         if outcome:

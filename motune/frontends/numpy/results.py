@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from motune.frontends.outlines import Outline
 from motune.frontends.program import Call
 from motune.ir.graph import Graph
 from motune.ir.ops import View
+from motune.ir.sizes import NO_SIZES, Sizes, assuming
 from motune.ir.types import Array
 
 
@@ -53,6 +54,11 @@ class Trace:
     expendable: frozenset[str] = frozenset()
     branches: tuple[Branch, ...] = ()
     identities: tuple[Identity, ...] = ()
+
+    def at(self, values: Mapping[str, int], sizes: Sizes = NO_SIZES) -> Trace:
+        graph = self.graph.at(values, sizes)
+        with assuming(graph.sizes):
+            return replace(self, graph=graph, outline=self.outline.at(values))
 
     def check_conditions(self, call: Call) -> None:
         for identity in self.identities:

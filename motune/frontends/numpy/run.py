@@ -10,6 +10,7 @@ import numpy as np
 
 from motune.errors import IRError, StateError, TraceError
 from motune.frontends.arguments import ELEMENT_NAMES, Parameters, is_static
+from motune.frontends.dimensions import Dimension, Extents, shape_at
 from motune.frontends.nesting import leaves, map_leaves, why_too_large
 from motune.frontends.numpy import changes
 from motune.frontends.numpy.complex_results import ComplexResult
@@ -29,6 +30,7 @@ from motune.frontends.numpy.tracer import Tracer, error_at
 from motune.frontends.outlines import Outline
 from motune.frontends.program import Call
 from motune.ir.graph import Graph, Op
+from motune.ir.sizes import ascribe_conditions, pinned
 from motune.ir.types import TensorType
 
 _RETURN_IT = (
@@ -36,8 +38,10 @@ _RETURN_IT = (
 )
 
 
-def trace(source: Source, parameters: Parameters, call: Call) -> Trace:
-    tracer = Tracer(Recorder(source.name, Stack(source.user_code, trace.__code__), call.arrays))
+def trace(source: Source, parameters: Parameters, call: Call, sizes: Extents) -> Trace:
+    """`sizes` has a named size for each dimension that is to be one."""
+    tracer = Tracer(Recorder(source.name, Stack(source.user_code, trace.__code__), call.arrays, sizes))
+    ascribe_conditions(tracer.recorder.stack.location)
     stand_ins = StandIns(tracer, Identities(tracer, call))
     try:
         try:
@@ -107,7 +111,8 @@ class _Run:
         moved = changes.changed(before, after)
         if moved or self.stand_ins.clock.was_read or changes.shared_generators() != generators:
             self.require_steady(first, roots, after, moved)
-        outline, conditions = Outline.of(self.parameters, self.call), tuple(self.identities.conditions.values())
+        outline = Outline.of(self.parameters, self.call, recorder.sizes)
+        conditions = tuple(self.identities.conditions.values())
         return Trace(
             first.graph.pruned(), first.template, outline, frozenset(recorder.expendable), branches, conditions
         )
@@ -117,6 +122,8 @@ class _Run:
         start = len(builder.ops)
         self.recorder.limit, self.arguments, self.results, self.returned = start + self.recorder.allowance, {}, [], {}
         args, kwargs = roots.with_statics(parameters, *parameters.map(self.argument, self.call))
+        if builder.sizes:
+            args, kwargs = parameters.map_all(self.integer, args, kwargs)
         before = parameters.leaves(args, kwargs)
         given = parameters.leaves(self.call.args, self.call.kwargs)
         self.returned = {id(copy): (copy, given[path]) for path, copy in roots.statics.items()}
@@ -171,13 +178,18 @@ class _Run:
         builder, index = self.recorder, len(self.arguments)
         try:
             is_new = index == len(builder.inputs)
-            input = builder.input(path, TensorType.of(np.asarray(value))) if is_new else builder.inputs[index]
+            type_ = TensorType.of(np.asarray(value))
+            type_ = type_.with_shape(shape_at(builder.sizes, path, type_.shape))
+            input = builder.input(path, type_) if is_new else builder.inputs[index]
         except IRError as error:
             raise Untraceable(f"the argument {path} cannot be traced: {error}") from None
         buffer = Buffer(input.type, input, argument=path)
         self.arguments[buffer] = index
         form = Form.NUMBER if type(value) is float else Form.ARRAY if isinstance(value, np.ndarray) else Form.SCALAR
         return self.identities.add(self.tracer.proxy(Tensor.of(self.recorder, buffer, form)), index)
+
+    def integer(self, leaf: Any, path: str) -> Any:
+        return self.tracer.number(self.recorder.sizes.get(Dimension(path, None), leaf))
 
     def result(self, value: Any, path: str) -> Any:
         if id(value) in self.returned:
@@ -195,7 +207,7 @@ class _Run:
             )
         chain = tensor.direct_steps if tensor.form is Form.ARRAY else None
         argument = None if chain is None else self.arguments.get(tensor.buffer)
-        steps = chain if chain and argument is not None else ()
+        steps = pinned(chain) if chain and argument is not None else ()
         form = Form.COMPLEX if type(value) is ComplexResult else tensor.form
         self.returned[id(value)] = value, Result(len(self.results), form, argument, steps)
         self.results.append(tensor.read())

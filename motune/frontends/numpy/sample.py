@@ -6,7 +6,7 @@ forgets the rest. So ops run about once, and the memory is what the program itse
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -17,8 +17,8 @@ from motune.ir.types import Array
 
 
 class SampleValues:
-    def __init__(self, builder: Builder, arguments: Sequence[Array]) -> None:
-        self._builder, self._arguments = builder, arguments
+    def __init__(self, builder: Builder, arguments: Sequence[Array], sizes: Mapping[str, int]) -> None:
+        self._builder, self._arguments, self._sizes = builder, arguments, sizes
         #: Gives the ops that later ones can still have as operands.
         self.held: Callable[[], Iterable[Op]] = tuple
         self._known: dict[Op, Array] = {}
@@ -29,7 +29,8 @@ class SampleValues:
         known.update(zip(self._builder.inputs, self._arguments, strict=True))
         wanted = tuple(dict.fromkeys([*ops, *self.held()]))
         sources, missing = self._ancestry(wanted)
-        values = interpret(Graph("", sources, missing, wanted), [known[op] for op in sources])
+        graph = Graph("", sources, missing, wanted)
+        values = interpret(graph.at(self._sizes) if self._sizes else graph, [known[op] for op in sources])
         self._known = dict(zip(wanted, map(np.asarray, values), strict=True))
         return [self._known[op] for op in ops]
 

@@ -26,7 +26,7 @@ import numpy as np
 from motune.frontends.numpy.changes import Clock
 from motune.frontends.numpy.identity import Identities
 from motune.frontends.numpy.instructions import is_loading_callee, with_identity_hook
-from motune.frontends.numpy.proxies import Proxy
+from motune.frontends.numpy.proxies import ArrayProxy, Proxy
 from motune.frontends.numpy.rules.table import RULES
 from motune.frontends.numpy.tracer import Tracer
 
@@ -46,8 +46,13 @@ class StandIns:
     def __init__(self, tracer: Tracer, identities: Identities) -> None:
         self._tracer, self.identities = tracer, identities
         self.clock = Clock()
+        functions: dict[str, Any] = {
+            "id": identities.id,
+            "hasattr": _hasattr,
+            "len": _len if tracer.recorder.sizes else len,
+        }
         special = [
-            (vars(builtins), _Builtins(self, id=identities.id, hasattr=_hasattr)),
+            (vars(builtins), _Builtins(self, **functions)),
             (operator.is_, lambda a, b: (a, b) in identities),
             (operator.is_not, lambda a, b: (a, b) not in identities),
             (os.urandom, _Refusing(tracer, _RANDOM_DRAW)),
@@ -173,6 +178,11 @@ class _Refusing:
 
 def _type(*args: Any, **kwargs: Any) -> Any:
     return args[0].__class__ if len(args) == 1 and isinstance(args[0], Proxy) else type(*args, **kwargs)
+
+
+def _len(value: Any) -> Any:
+    """Python's own would turn a named size into its value."""
+    return value.shape[0] if type(value) is ArrayProxy and value.ndim else len(value)
 
 
 def _hasattr(value: Any, name: str) -> bool:

@@ -26,8 +26,9 @@ from motune.frontends.numpy.recorder import Recorder, Untraceable, fingerprint
 from motune.frontends.numpy.snapshot import Snapshot
 from motune.ir import views
 from motune.ir.graph import Op
-from motune.ir.ops import Broadcast, Constant, Reshape, Slice, Transpose, Update, View
-from motune.ir.types import Array, DType, Shape, TensorType
+from motune.ir.ops import Broadcast, Constant, Reshape, SizeValue, Slice, Transpose, Update, View
+from motune.ir.sizes import is_symbolic, surely
+from motune.ir.types import INDEX, Array, DType, Shape, TensorType
 
 CONSTANT_ADVICE = "pass it as an argument, or write to a copy"
 TWIN_ADVICE = (
@@ -98,6 +99,10 @@ class Tensor:
         return cls.of(recorder, buffer, form or (Form.ARRAY if shape else Form.SCALAR))
 
     @classmethod
+    def of_size(cls, recorder: Recorder, size: int) -> Tensor:
+        return cls.fresh(recorder, recorder.scalar(size, INDEX), form=Form.NUMBER)
+
+    @classmethod
     def unordered(cls, recorder: Recorder, value: Op) -> Tensor:
         """A new array, or a scalar at rank 0, whose memory order NumPy does not promise."""
         tensor = cls.fresh(recorder, value)
@@ -119,7 +124,22 @@ class Tensor:
 
     @property
     def is_static(self) -> bool:
-        return self.buffer.memory is not None and not any(type(step) is Window for step in self.steps)
+        if self.buffer.memory is None or any(type(step) is Window for step in self.steps):
+            return False
+        return not (self.recorder.sizes and is_symbolic(self.steps))
+
+    @property
+    def is_known(self) -> bool:
+        """Whether Python can have its value: it is static, or a scalar that follows from the named sizes."""
+        if self.form is Form.ARRAY or not self.recorder.sizes:
+            return self.is_static
+        return self.is_static or self.recorder.follows_from_sizes(self.read())
+
+    @property
+    def as_size(self) -> int | None:
+        """The expression, if this is a Python int that is a named size."""
+        operator = self.buffer.value and self.buffer.value.operator
+        return operator.values[0] if self.form is Form.NUMBER and isinstance(operator, SizeValue) else None
 
     @property
     def direct_steps(self) -> tuple[View, ...] | None:
@@ -135,14 +155,16 @@ class Tensor:
         return self.buffer.origins
 
     def __index__(self) -> int:
-        if not self.is_static:
+        if not self.is_known:
             raise Untraceable("an index, axis or size depends on the arguments' data; pass it as a Python int")
         return self.concrete().__index__()
 
     # Reading and writing
 
     def concrete(self) -> Array:
-        """A static tensor as a real view of its buffer."""
+        """A static tensor as a real view of its buffer, or a known scalar as an array."""
+        if self.buffer.memory is None:
+            return self.recorder.pin(self.read())
         array = self._memory()
         for step in self.steps:
             assert not isinstance(step, Window)
@@ -257,7 +279,7 @@ class Tensor:
 
     def contiguous(self) -> Tensor:
         """This tensor if it is contiguous in C order, and otherwise a copy that is."""
-        is_known = self._buffer_layout() is not None or self.type.size <= 1
+        is_known = self._buffer_layout() is not None or surely(1, self.type.size)
         return self if is_known and self._layout_or_scattered().is_contiguous else self._repacked()
 
     def element(self) -> Tensor:
@@ -272,7 +294,7 @@ class Tensor:
         if self.is_static:
             return Tensor.static(self.recorder, self.concrete().copy(), self.origins)
         copy = Tensor.fresh(self.recorder, self.read(), form=Form.ARRAY)
-        if not self._buffer_layout():
+        if not self._buffer_layout() or is_symbolic(self.shape):
             copy.buffer.twins = self.buffer.twins = self.buffer.twins or [self.buffer]
             copy.buffer.twins.append(copy.buffer)
         return copy
@@ -311,7 +333,7 @@ def _extend(steps: tuple[Step, ...], step: Step) -> tuple[Step, ...]:
 
 def _is_line(shape: Shape) -> bool:
     """Whether at most one axis is longer than 1, so that all orders of the axes are the same."""
-    return sum(extent > 1 for extent in shape) <= 1
+    return sum(not surely(1, extent) for extent in shape) <= 1
 
 
 def _allocation(array: Any) -> Any:

@@ -1,7 +1,8 @@
 """The one point that every operation on a proxy passes.
 
 An operation on static operands alone is run by NumPy, whatever it is. Any other is recorded by its rule, or
-refused. A refusal is remembered, so that it ends the trace even if the user's code swallows the exception.
+refused. A rule gets a named size as the `Size` itself, and NumPy gets its value. A refusal is remembered, so that
+it ends the trace even if the user's code swallows the exception.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from motune.frontends.numpy.rules.host import host_rule
 from motune.frontends.numpy.rules.table import Rule, rule_for
 from motune.frontends.numpy.tensor import CONSTANT_ADVICE, Form, Tensor, describe_constant
 from motune.ir.graph import Location, Op
+from motune.ir.sizes import Size
 from motune.ir.types import DTYPE_NAMES, Array
 
 
@@ -49,6 +51,10 @@ class Tracer:
             return ComplexResult(self, self.proxy(replace(tensor, form=Form.ARRAY)))
         return PROXIES[tensor.form](self, tensor)
 
+    def number(self, value: Any) -> Any:
+        """The object that the user's code gets for an extent, or for any other value that may be a named size."""
+        return self.proxy(Tensor.of_size(self.recorder, value)) if type(value) is Size else value
+
     def tensor(self, proxy: Proxy) -> Tensor:
         if proxy._tracer is not self or self.is_finished:
             raise Untraceable("this value belongs to another trace; return values instead of storing them")
@@ -64,28 +70,32 @@ class Tracer:
         if involves_selection(function, args):
             return call_on_selection(self, function, args, kwargs)
         proxies: dict[Tensor, Proxy] = {}
+        sizes: list[int] = []
 
         def unwrap(value: Any) -> Any:
             if not isinstance(value, Proxy):
                 return value
-            proxies[self.tensor(value)] = value
+            if (size := self.tensor(value).as_size) is not None:
+                sizes.append(size)
+                return size
+            proxies[value._tensor] = value
             return value._tensor
 
         def wrap(value: Any) -> Any:
             if not isinstance(value, Tensor):
-                return value
+                return self.number(value)
             return proxies[value] if value in proxies else self.proxy(value)
 
         try:
             args, kwargs = _substitute(unwrap, args), _substitute(unwrap, kwargs)
-            return _substitute(wrap, self._dispatch(function, args, kwargs, list(proxies)))
+            return _substitute(wrap, self._dispatch(function, args, kwargs, list(proxies), bool(sizes)))
         except Untraceable as cause:
             raise self.refuse(str(cause)) from None
 
     def reveal(self, proxy: Proxy, cause: str) -> Array:
-        """The real array behind a static proxy. For any other, a refusal with this cause."""
+        """The real array behind a known proxy. For any other, a refusal with this cause."""
         try:
-            if self.tensor(proxy).is_static:
+            if self.tensor(proxy).is_known:
                 return proxy._tensor.concrete()
         except Untraceable as other:
             cause = str(other)
@@ -96,6 +106,8 @@ class Tracer:
         if type(proxy) in PROXIES.values() and proxy._tensor.is_static:
             return render(proxy._tensor.concrete())
         if not self.is_finished and not self.recorder.stack.drops_result():
+            if type(proxy) in PROXIES.values() and proxy._tensor.is_known:
+                return render(_real(proxy._tensor))
             raise self.refuse("this computes with the text of a traced value, which can only be printed or logged")
         return f"<traced {proxy._tensor.type if type(proxy) in PROXIES.values() else 'array'}>"
 
@@ -109,10 +121,10 @@ class Tracer:
             self.refusal = error_at(location, self.recorder.name, cause)
         return self.refusal
 
-    def _dispatch(self, function: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
+    def _dispatch(self, function: Any, args: Any, kwargs: Any, operands: list[Tensor], has_sizes: bool) -> Any:
         rule = rule_for(function) or host_rule(function)
-        if all(operand.is_static for operand in operands):
-            if rule and rule.on_static:
+        if all(operand.is_known for operand in operands):
+            if rule and (rule.on_static or has_sizes or not all(operand.is_static for operand in operands)):
                 try:
                     return self._record(function, rule, args, kwargs)
                 except Untraceable:
@@ -142,7 +154,7 @@ class Tracer:
 
     def _compute(self, function: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
         """Run NumPy itself, and take the arrays that it makes into the trace."""
-        arrays = {operand: operand.concrete() for operand in operands}
+        arrays = {operand: operand.concrete() for operand in operands if operand.is_static}
         tensors = {id(array): operand for operand, array in arrays.items()}
         origins = frozenset[str]().union(*(operand.origins for operand in operands))
         foreign = [array for operand, array in arrays.items() if operand.buffer.is_foreign]
@@ -150,7 +162,9 @@ class Tracer:
         def concrete(value: Any) -> Any:
             if isinstance(value, np.ndarray):
                 foreign.append(value)
-            return arrays[value] if isinstance(value, Tensor) else value
+            if isinstance(value, Tensor):
+                return arrays[value] if value in arrays else _real(value)
+            return int(value) if type(value) is Size else value
 
         def adopt(value: Any) -> Any:
             if type(value) is not np.ndarray or value.dtype not in DTYPE_NAMES:
@@ -178,6 +192,10 @@ class Tracer:
 def error_at(location: Location | None, program: str, cause: str) -> TraceError:
     quoted = f"\n    {location.code}" if location and location.code else ""
     return TraceError(f"{location or program}: {cause}{quoted}")
+
+
+def _real(scalar: Tensor) -> Any:
+    return scalar.concrete().item() if scalar.form is Form.NUMBER else scalar.concrete()[()]
 
 
 def _substitute(function: Callable[[Any], Any], value: Any) -> Any:

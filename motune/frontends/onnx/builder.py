@@ -7,12 +7,14 @@ from collections.abc import Hashable, MutableMapping, Sequence
 import numpy as np
 
 from motune.errors import IRError
+from motune.frontends.onnx import shape_values
 from motune.frontends.onnx.model import Node
 from motune.ir.builder import GraphBuilder, Value
 from motune.ir.graph import Op
 from motune.ir.limits import MAX_OPS, require_shape
-from motune.ir.ops import Check, Constant, MatMul, Operator, Reshape, View
-from motune.ir.types import Array
+from motune.ir.ops import Cast, Check, Constant, MatMul, Operator, Reshape, SizeValue, View
+from motune.ir.sizes import is_symbolic
+from motune.ir.types import INDEX, Array, DType, Shape
 
 #: A constant of at most this many bytes goes by its contents.
 _SMALL = 256
@@ -29,22 +31,47 @@ class Importer(GraphBuilder):
 
     node: Node
 
-    def __init__(self, name: str, folded: Folded, stored_bytes: int) -> None:
+    def __init__(self, name: str, folded: Folded, stored_bytes: int, outputs: Sequence[str]) -> None:
         super().__init__(name)
+        self.outputs = outputs
         self._folded, self._allowance, self._emitted = folded, _ALLOWANCE + _GROWTH * stored_bytes, 0
         #: The contents of each such op, and a name for them that is the same in all graphs of the model.
         self._known: dict[Op, tuple[Array, Hashable]] = {}
+        #: The contents of the ops that hold named sizes.
+        self._sizes: dict[Op, Array] = {}
 
     def known(self, op: Op) -> Array | None:
         return self._known[op][0] if op in self._known else None
+
+    def entries(self, op: Op) -> Array | None:
+        """As `known`, and an array of objects if it holds named sizes."""
+        return self._sizes.get(op, self.known(op))
+
+    def integers(self, entries: Sequence[int], shape: Shape, dtype: DType = INDEX) -> Value:
+        """A constant, unless some of its entries are named sizes."""
+        if not is_symbolic(*entries):
+            return self.literal(np.array(entries, dtype).reshape(shape))
+        op = self._emit(SizeValue(tuple(entries), shape), ())
+        op = op if dtype == INDEX else self._emit(Cast(dtype), [op])
+        self._sizes[op] = np.array(entries, object).reshape(shape)
+        return Value(self, op)
 
     def append(self, operator: Operator, *operands: Op) -> Op:
         if isinstance(operator, Constant):
             op, array = super().append(operator), operator.value
             self._known[op] = array, (array.dtype, array.shape, array.tobytes()) if array.nbytes <= _SMALL else operator
             return op
-        arrays = [self._known[x][0] for x in operands if x in self._known]
-        if len(arrays) < len(operands) or not self._spend(operator, operands, arrays):
+        if isinstance(operator, SizeValue):
+            return self.integers(operator.values, operator.shape).op
+        arrays = [array for array in map(self.entries, operands) if array is not None]
+        if len(arrays) < len(operands) or is_symbolic(operator):
+            return self._emit(operator, operands)
+        if any(x in self._sizes for x in operands):
+            type = operator.infer(*(x.type for x in operands))
+            if (entries := shape_values.compute(operator, arrays, type)) is not None:
+                return self.integers([*entries.flat], type.shape, type.dtype).op
+            return self._emit(operator, operands)
+        if not self._spend(operator, operands, arrays):
             return self._emit(operator, operands)
 
         recipe = (operator, *(self._known[x][1] for x in operands))

@@ -12,11 +12,12 @@ from motune.frontends.onnx.model import Model
 from motune.frontends.onnx.rules.table import RULES
 from motune.ir.builder import Value
 from motune.ir.graph import Graph
+from motune.ir.sizes import ascribe_conditions
 from motune.ir.types import TensorType
 
 
 def import_model(model: Model, types: Sequence[TensorType], folded: Folded) -> Graph:
-    builder = Importer(model.name, folded, model.stored_bytes)
+    builder = Importer(model.name, folded, model.stored_bytes, model.outputs)
     given = {port.name: type for port, type in zip(model.inputs, types, strict=True)}
     values: dict[str, Value] = {}
     try:
@@ -26,6 +27,7 @@ def import_model(model: Model, types: Sequence[TensorType], folded: Folded) -> G
             values[name] = Value(builder, builder.add(weight))
     except IRError as error:
         raise ArgumentError(f"{model.file} ({name}): {error}") from None
+    ascribe_conditions(lambda: builder.location)
     with np.errstate(all="ignore"):
         for node in model.nodes:
             builder.node, builder.location = node, model.locate(node)

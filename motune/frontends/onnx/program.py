@@ -12,12 +12,14 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from motune.errors import ArgumentError
-from motune.frontends.arguments import ELEMENT_NAMES, PLAIN_ARRAYS, in_order, why_unsupported
+from motune.frontends.arguments import ELEMENT_NAMES, PLAIN_ARRAYS, flat_signature, in_order, why_unsupported
+from motune.frontends.dimensions import Declaration, Extents, shape_at
 from motune.frontends.onnx.builder import Folded
 from motune.frontends.onnx.importer import import_model
 from motune.frontends.onnx.model import Model, Port
 from motune.frontends.program import Call, Program
 from motune.ir.graph import Graph
+from motune.ir.sizes import NO_SIZES, Sizes
 from motune.ir.types import Array, Shape, TensorType
 
 
@@ -31,10 +33,13 @@ def open_model(path: Path) -> ModelProgram:
 
 @dataclass(frozen=True)
 class Import:
-    """A model at one set of input shapes."""
+    """A model at one set of input shapes, which may have named sizes."""
 
     graph: Graph
     outputs: tuple[str, ...]
+
+    def at(self, values: Mapping[str, int], sizes: Sizes = NO_SIZES) -> Import:
+        return Import(self.graph.at(values, sizes), self.outputs)
 
     def check_conditions(self, call: Call) -> None:
         """The graph has all its conditions."""
@@ -49,12 +54,18 @@ class ModelProgram(Program):
     def __init__(self, model: Model) -> None:
         self.model, self.name = model, model.name
         self.input_names = [port.name for port in model.inputs]
+        self.dynamic = [
+            Declaration(port.name, axis, extent.strip("?"))
+            for port in model.inputs
+            for axis, extent in enumerate(port.shape or ())
+            if isinstance(extent, str)
+        ]
         self._folded: Folded = WeakValueDictionary()
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         values = in_order(self.name, self.input_names, args, kwargs)
         arrays = list(map(self._convert, values, self.model.inputs))
-        return Call(args, kwargs, tuple(array.shape for array in arrays), arrays)
+        return Call(args, kwargs, flat_signature(arrays), arrays)
 
     def _convert(self, value: Any, port: Port) -> Array:
         array = np.asarray(value) if isinstance(value, np.generic | int | float) else value
@@ -76,6 +87,12 @@ class ModelProgram(Program):
 
     def capture(self, call: Call) -> Import:
         return self.at([array.shape for array in call.arrays])
+
+    def capture_sized(self, call: Call, sizes: Extents) -> Import:
+        return self.at([shape_at(sizes, name, array.shape) for name, array in self.leaves(call).items()])
+
+    def leaves(self, call: Call) -> Mapping[str, Any]:
+        return dict(zip(self.input_names, call.arrays, strict=True))
 
     def at(self, shapes: Sequence[Shape]) -> Import:
         types = [TensorType(port.dtype, shape) for port, shape in zip(self.model.inputs, shapes, strict=True)]

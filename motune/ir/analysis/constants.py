@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from motune.ir.graph import Op
 from motune.ir.ops import Constant, Overwrite, View
+from motune.ir.sizes import is_symbolic
 from motune.ir.types import Array
 
 
@@ -26,8 +27,8 @@ def overwrites_behind(value: Op) -> Iterator[Op]:
 
 
 def is_constant(op: Op) -> bool:
-    *_, root = view_chain(op)
-    return isinstance(root.operator, Constant)
+    *views, root = view_chain(op)
+    return isinstance(root.operator, Constant) and not is_symbolic(*(view.operator for view in views))
 
 
 def constant_value(op: Op) -> Array:

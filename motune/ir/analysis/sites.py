@@ -24,6 +24,8 @@ Node = TypeVar("Node", bound=Hashable)
 
 #: The key of the guard's own products, which are no sites.
 PROBE_KEY = "(guard)"
+_FEW_ROWS = 16
+
 #: How many written regions of one value are told apart. It keeps the walk linear; older ones blur together.
 _MAX_PATCHES = 256
 
@@ -57,6 +59,14 @@ def needs_constant(op: Op) -> bool:
 
 def can_take(product: Op, level: Level) -> bool:
     return level.accepts(native_level(product.type.dtype), has_constant_matrix=bool(constant_sides(product)))
+
+
+def has_few_rows(product: Op) -> bool:
+    """Whether it multiplies a constant by a few vectors, or another matrix by one."""
+    for side in constant_sides(product)[:1]:
+        other = product.operands[side == "a"]
+        return other.type.size // product.operands[0].type.shape[-1] <= _FEW_ROWS
+    return product.type.shape[-2] == 1
 
 
 def planned_levels(graph: Graph, plan: Plan) -> dict[Op, Level]:

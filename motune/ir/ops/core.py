@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -18,12 +17,18 @@ from motune.errors import ArgumentError, IRError
 from motune.ir.limits import MAX_CELLS
 from motune.ir.ops.functions import FUNCTIONS
 from motune.ir.readings import Readings
+from motune.ir.sizes.expressions import SCOPE
 from motune.ir.types import BOOL, Array, DType, Shape, TensorType, broadcast_shapes
 from motune.levels import level_named, native_level
 
 F = TypeVar("F")
-#: For the type rules that run most often. A program repeats a few operators on a few types.
-_remembered: Callable[[F], F] = cast(Any, functools.lru_cache(1024))
+
+
+def _remembered(rule: F) -> F:
+    """For the type rules that run most often. One that compares named sizes must run again, to record its answer."""
+    plain: Any = rule
+    cached = functools.lru_cache(1024)(plain)
+    return cast(F, lambda *arguments: (plain if SCOPE.get() else cached)(*arguments))
 
 
 class Operator:

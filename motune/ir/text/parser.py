@@ -25,10 +25,12 @@ from motune.ir.ops import Bundled, Elementwise, Input, Operator
 from motune.ir.ops.functions import FUNCTIONS
 from motune.ir.plan import FIELD_NAMES, Plan
 from motune.ir.regions import Group  # noqa: F401  Defines the operators with regions.
+from motune.ir.sizes import Condition, Sizes, assuming, names_in, parse_size
+from motune.ir.sizes.conditions import MAX_VALUE, RELATIONS
 from motune.ir.text import literals
 from motune.ir.text.lexer import Lexer
 from motune.ir.text.printer import VERSION
-from motune.ir.types import DTYPES, Array, DType, TensorType
+from motune.ir.types import DTYPES, Array, DType, Shape, TensorType
 
 #: Gives the array that the text refers to by this name.
 Fetch = Callable[[str], Array]
@@ -65,10 +67,11 @@ class _Parser:
         self.builder = Builder("")
         self.values: dict[str, Op] = {}
         self.depth = self.ops = 0
+        self.sizes_may_follow = False
         self.operators = {kind.mnemonic: kind for kind in _operator_classes(Operator)}
         self.readers: dict[Any, Callable[[], Any]] = {
             str: self.string,
-            int: self.integer,
+            int: lambda: self.extent() if self.tokens.kind == "string" else self.integer(),
             bool: lambda: self.element(DTYPES["bool"]).item(),
             float: self.number,
             tuple[float, ...]: self.numbers,
@@ -108,10 +111,44 @@ class _Parser:
     def block(self) -> Graph:
         tokens = self.tokens
         tokens.expect("(")
-        tokens.until(")", self.input)
+        inputs = tokens.until(")", self.input)
         tokens.expect("{")
+        line = tokens.line
         tokens.end_line()
-        plan = self.plan()
+        with assuming(Sizes() if self.depth else self.declarations()) as scope:
+            body, tokens.line = tokens.line, line
+            for name, dtype, shape in inputs:
+                self.define(name, self.builder.input(name, TensorType(dtype, shape)))
+            tokens.line = body
+            graph = self.body()
+        return dataclasses.replace(graph, sizes=scope.sizes)
+
+    def declarations(self) -> Sizes:
+        """The named sizes with their example values, and the conditions on them."""
+        tokens, values, conditions = self.tokens, dict[str, int](), list[Condition]()
+        while tokens.accept("size"):
+            name = self.string()
+            tokens.expect("=")
+            if (
+                not name.isidentifier()
+                or name in values
+                or not 0 <= values.setdefault(name, self.integer()) <= MAX_VALUE
+            ):
+                raise IRError("a size needs a name of its own, and a value from 0 to 2^48")
+            tokens.end_line()
+        while tokens.accept("assume"):
+            sides = re.split(f"({'|'.join(RELATIONS)})", self.string())
+            if len(sides) != 3:
+                raise IRError(f"a condition compares two sizes by one of {' '.join(RELATIONS)}")
+            size = parse_size(sides[0].strip()) - parse_size(sides[2].strip())
+            conditions.append(Condition(size, sides[1], self.string() if tokens.accept("@") else ""))
+            if not ({*names_in(size)} <= {*values} and conditions[-1].holds(values)):
+                raise IRError(f"the declared sizes do not meet the condition {conditions[-1]}")
+            tokens.end_line()
+        return Sizes(tuple(values.items()), tuple(conditions))
+
+    def body(self) -> Graph:
+        tokens, plan = self.tokens, self.plan()
         while tokens.kind in ("value", "("):
             self.op()
         writes: dict[Op, Op] = {}
@@ -159,12 +196,13 @@ class _Parser:
         version = self.integer()
         if not 1 <= version <= VERSION:
             raise IRError(f"the text has format {version}, and this motune reads {VERSION}; upgrade motune")
+        self.sizes_may_follow = version > 1
         self.tokens.end_line()
 
-    def input(self) -> None:
+    def input(self) -> tuple[str, DType, Shape]:
         name = self.name()
         self.tokens.expect(":")
-        self.define(name, self.builder.input(name, self.type()))
+        return name, self.dtype(), self.integers()
 
     def op(self) -> None:
         tokens, line = self.tokens, self.tokens.line
@@ -255,9 +293,13 @@ class _Parser:
             raise self.tokens.unexpected("a 64-bit integer")
         return int(self.tokens.advance())
 
+    def extent(self) -> int:
+        is_expression = self.sizes_may_follow and (self.tokens.kind == "string" or self.tokens.text.isidentifier())
+        return parse_size(self.string()) if is_expression else self.integer()
+
     def integers(self) -> tuple[int, ...]:
         self.tokens.expect("[")
-        items = self.tokens.until("]", self.integer)
+        items = self.tokens.until("]", self.extent)
         if len(items) > MAX_RANK:
             raise IRError(f"a tensor has at most {MAX_RANK} axes, and this list has {len(items)} entries")
         return tuple(items)

@@ -17,11 +17,12 @@ from motune.errors import IRError
 from motune.ir.arrays import is_uniform
 from motune.ir.op import Block, Location, Op
 from motune.ir.ops import Bundled, Elementwise, Extract
+from motune.ir.sizes import Condition, Size
 from motune.ir.text import literals
-from motune.ir.types import DTYPE_NAMES, Array, TensorType
+from motune.ir.types import DTYPE_NAMES, Array, TensorType, format_extent
 
-#: The latest version of the text form, which added regions, several results and the plan. A graph with none of those
-#: is written as version 1. Text of every earlier version must stay readable.
+#: The latest version of the text form, which added regions, several results, named sizes and the plan. A graph with
+#: none of those is written as version 1. Text of every earlier version must stay readable.
 VERSION = 2
 
 #: A constant of more elements than this is written in base64.
@@ -33,7 +34,7 @@ Store = Callable[[Array], str]
 
 def format_graph(graph: Block, store: Store | None = None) -> str:
     printer = Printer(graph, store)
-    is_plain = not (printer.bundles or _attributes(graph.plan) or any(op.regions for op in graph.ops))
+    is_plain = not (printer.bundles or graph.sizes or _attributes(graph.plan) or any(op.regions for op in graph.ops))
     return f"moir {1 if is_plain else VERSION}\n\ngraph {literals.format_string(graph.name)}{printer.block(graph)}\n"
 
 
@@ -73,6 +74,8 @@ class Printer:
     def block(self, block: Block) -> str:
         names, plan = self.names, _attributes(block.plan)
         lines = [
+            *(f"size {name} = {value}" for name, value in block.sizes.values),
+            *(f"assume {_format_condition(condition)}" for condition in block.sizes.conditions),
             *(f"plan {name}={self.attribute(value)}" for name, value in plan.items()),
             *(self.op(op) for op in block.ops if not self.is_result(op)),
             *(f"write {names[target]} = {names[value]}" for target, value in block.writes),
@@ -103,6 +106,8 @@ class Printer:
                 items = [*map(self.attribute, value)]
                 is_records = any(item.startswith("{") for item in items)
                 return f"[{_indented(f'{item},' for item in items) if is_records else ','.join(items)}]"
+            case Size():
+                return format_extent(value)
             case np.dtype():
                 return DTYPE_NAMES[value]
             case np.ndarray():
@@ -149,6 +154,10 @@ def _format_elements(array: Array, store: Store | None) -> str:
     if array.size <= _READABLE_SIZE:
         return ", ".join(map(literals.format_element, array.flat))
     return f'base64 "{literals.format_bytes(array)}"'
+
+
+def _format_condition(condition: Condition) -> str:
+    return literals.quote(str(condition)) + f" @ {literals.quote(condition.place)}" * bool(condition.place)
 
 
 def _format_location(location: Location) -> str:

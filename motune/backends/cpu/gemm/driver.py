@@ -10,7 +10,7 @@ from motune.backends.cpu.gemm.sketches import Sketcher
 from motune.backends.cpu.tasks import Reader, Task, TaskKernel, W, split_index
 from motune.backends.llvm.emitter import CACHE_LINE, Emitter
 from motune.backends.llvm.values import F64, Value
-from motune.ir.readings import PROBES
+from motune.ir.readings import PROBES, SIGN_PERIOD
 
 #: Lines that are staged at once. Every panel width divides it.
 STAGED_LINES = 64
@@ -155,11 +155,11 @@ class Multiply(TaskKernel):
                 operands = a_packed + row * a.pitch, a.pitch, b_packed + column * b.pitch, job.depth
                 result = c + row * job.c_pitch + column * a.itemsize, job.c_pitch, width, job.accumulate, job.factor
                 sums = probes.address + row * probes_pitch + (column & (PROBES - 1)) * a.itemsize
-                signs = job.column_signs + (first_column + column) * a.itemsize
+                signs = job.column_signs + ((first_column + column) & (SIGN_PERIOD - 1)) * a.itemsize
                 e.invoke((width < job.panel).select(right_tile, tile), *operands, *result, sums, signs)
             with e.when(job.sketch_columns != 0):
                 finished = c + row * job.c_pitch, job.c_pitch, columns, height
-                signs = job.column_signs + first_column * a.itemsize
+                signs = job.column_signs + (first_column & (SIGN_PERIOD - 1)) * a.itemsize
                 e.invoke(job.sketch_columns, *finished, signs, probes.address + row * probes_pitch)
             with e.when(finish != 0):
                 e.invoke(finish, record.rest.address, item, first_row + row, height, first_column, columns)
@@ -171,7 +171,8 @@ class Multiply(TaskKernel):
 
 def _from_line(sketch: Sketching[Value], first: Value, itemsize: Value) -> Sketching[Value]:
     data = sketch.data + first // sketch.lines_per_part * sketch.part_stride
-    return sketch._replace(signs=(sketch.signs != 0).select(sketch.signs + first * itemsize, 0), data=data)
+    signs = sketch.signs + (first & (SIGN_PERIOD - 1)) * itemsize
+    return sketch._replace(signs=(sketch.signs != 0).select(signs, 0), data=data)
 
 
 def _pack(

@@ -19,6 +19,7 @@ from motune.backends.arena import round_up
 from motune.backends.cpu.instructions import Dot
 from motune.backends.cpu.isa import Isa
 from motune.backends.llvm.emitter import CACHE_LINE
+from motune.ir.sizes import ceil_div
 from motune.ir.types import DType
 from motune.levels import BlockedLevel
 
@@ -42,7 +43,7 @@ class Side:
 
     def nbytes(self, depth: int) -> int:
         """The size of one line of `depth` values."""
-        return -(-depth // self.block) * self.header + round_up(depth, self.multiple) * self.itemsize
+        return ceil_div(depth, self.block) * self.header + round_up(depth, self.multiple) * self.itemsize
 
     @property
     def block_bytes(self) -> int:

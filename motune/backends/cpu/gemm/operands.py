@@ -9,7 +9,7 @@ from motune.backends.arena import aligned_bytes, round_up
 from motune.backends.cpu.gemm.driver import STAGED_LINES, Operand, Pack, Packing, Sketching, staging_bytes
 from motune.backends.cpu.gemm.formats import Format, Side
 from motune.backends.cpu.gemm.packers import PackColumns, PackRows
-from motune.backends.cpu.gemm.sketches import Sketch, SketchRows
+from motune.backends.cpu.gemm.sketches import Sketch, row_sketcher
 from motune.backends.cpu.gemm.staging import Gather, Transpose
 from motune.backends.cpu.isa import Isa, host_isa
 from motune.backends.cpu.runner import Runner
@@ -17,6 +17,7 @@ from motune.backends.cpu.schedule import Step, encode
 from motune.backends.cpu.tasks import Word, walk_words
 from motune.backends.llvm.emitter import CACHE_LINE
 from motune.backends.tensors import Address, Buffer, Tensor
+from motune.ir.sizes import at_least, ceil_div, minimum
 from motune.ir.strides import axes_of, merge_axes
 from motune.ir.types import Array
 
@@ -59,7 +60,7 @@ class Lines:
         if self.is_packed:
             return self.tensor.strides[-2]
         nbytes = self.side.nbytes(self.depth)
-        return nbytes + CACHE_LINE if self.is_left and nbytes % ALIASING_STRIDE == 0 else nbytes
+        return nbytes + CACHE_LINE * self.is_left * (1 - at_least(nbytes % ALIASING_STRIDE, 1))
 
     @property
     def scratch_for_staging(self) -> int:
@@ -80,7 +81,7 @@ class Lines:
         if not (sketch := self.sketch):
             return NO_SKETCH
         dtype, (size, tensor) = self.format.dtype, (sketch.lines_per_part, sketch.tensor)
-        kernel = SketchRows(isa, dtype, size) if self.is_packed else 0
+        kernel = row_sketcher(isa, dtype, size) if self.is_packed else 0
         return Sketching(kernel, sketch.signs, tensor.address, size, tensor.strides[-2])
 
     @property
@@ -90,7 +91,7 @@ class Lines:
 
     def part(self, first: int, count: int) -> Lines:
         """At most `count` lines from `first`, which starts a group."""
-        shape = (*self.tensor.shape[:-2], min(count, self.count - first), self.depth)
+        shape = (*self.tensor.shape[:-2], minimum(count, self.count - first), self.depth)
         address = self.tensor.address + first * self.tensor.strides[-2]
         sketch = self.sketch and self.sketch.from_line(first)
         return replace(self, tensor=replace(self.tensor, address=address, shape=shape), sketch=sketch)
@@ -99,7 +100,7 @@ class Lines:
         """At most `depth` values along K from `first`, which starts a block."""
         side = self.side
         offset = side.nbytes(first) * side.group if self.is_packed else first * self.tensor.strides[-1]
-        shape = (*self.tensor.shape[:-1], min(depth, self.depth - first))
+        shape = (*self.tensor.shape[:-1], minimum(depth, self.depth - first))
         sketch = self.sketch and self.sketch.from_depth(first)
         return replace(
             self, tensor=replace(self.tensor, address=self.tensor.address + offset, shape=shape), sketch=sketch
@@ -107,19 +108,19 @@ class Lines:
 
     def pack(self, isa: Isa) -> tuple[Step, Lines]:
         """A step, in code for `isa`, that packs these lines into a new buffer; and the lines there."""
-        batch = [n if stride else 1 for n, stride in zip(self.tensor.shape, self.batch_strides, strict=False)]
+        batch = self.tensor.distinct.shape[:-2]
         item_bytes = self.packed_bytes(self.count)
-        strides = [item_bytes * math.prod(batch[axis + 1 :]) * (n > 1) for axis, n in enumerate(batch)]
+        strides = [item_bytes * math.prod(batch[axis + 1 :]) * (n != 1) for axis, n in enumerate(batch)]
         address = Address(Buffer(item_bytes * math.prod(batch)))
         packed = replace(self.tensor, address=address, strides=(*strides, self.pitch, 0))
 
         per_task = STAGED_LINES if self.is_left else 4 * STAGED_LINES
-        walk = walk_words(merge_axes(axes_of(tuple(batch), [strides, self.batch_strides, self.sketched.strides[:-2]])))
+        walk = walk_words(merge_axes(axes_of(batch, [strides, self.batch_strides, self.sketched.strides[:-2]])))
         job = Packing[Word](address, self.count, self.depth, per_task)
         step = Step(
             Pack(isa, self.is_left),
-            tasks=math.prod(batch) * math.ceil(self.count / per_task),
-            cycles=min(per_task, self.count) * self.depth,
+            tasks=math.prod(batch) * ceil_div(self.count, per_task),
+            cycles=minimum(per_task, self.count) * self.depth,
             record=(*job, *self.words(isa), *self.sketch_words(isa), *walk),
             scratch=self.scratch_for_staging,
         )
@@ -132,7 +133,7 @@ class Lines:
 
     def packed_if_constant(self) -> Lines:
         source = self.tensor
-        if source.buffer.data is None:
+        if not source.is_constant:
             return self
         # The target may be a CPU whose code cannot run here, but any CPU can write its format.
         step, lines = self.pack(host_isa())

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from motune.backends.arena import ALIGNMENT, round_up
@@ -13,18 +14,19 @@ from motune.backends.cpu.gemm.formats import Format
 from motune.backends.cpu.gemm.operands import NO_SKETCH, Lines
 from motune.backends.cpu.gemm.packers import MAX_LINES
 from motune.backends.cpu.gemm.probes import Probes, row_sketch
-from motune.backends.cpu.gemm.sketches import SketchColumns, SketchRows
+from motune.backends.cpu.gemm.sketches import SketchColumns, row_sketcher
 from motune.backends.cpu.gemm.tile import TILES
 from motune.backends.cpu.gemm.vector import ROWS_TOGETHER, MatrixVector, VectorProduct
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loop_plan import finish_words, plan_copy, plan_loop
 from motune.backends.cpu.monitor import Monitor
 from motune.backends.cpu.schedule import Step
-from motune.backends.cpu.tasks import Word, batch_words
+from motune.backends.cpu.tasks import Word, batch_words, pick
 from motune.backends.cpu.transposes import plan_turn
 from motune.backends.tensors import Address, Tensor
 from motune.backends.work import Formula
 from motune.ir.readings import MAX_GROUP, PROBES
+from motune.ir.sizes import ceil_div, is_symbolic, maximum, minimum, typical
 from motune.ir.types import TensorType
 
 #: A slab's share of one packed row of A. A tile's rows then take well under half of L1.
@@ -95,15 +97,16 @@ def preferred_result(format: Format, type: TensorType, a: Tensor) -> Tensor:
 
     That makes A the operand which is packed in panels, and so it only pays for a constant.
     """
-    rows, columns = type.shape[-2:]
-    if 1 < columns < min(rows, format.lanes) and a.buffer.data is not None:
+    rows, columns = map(typical, type.shape[-2:])
+    if 1 < columns < min(rows, format.lanes) and a.is_constant:
         return Tensor.allocate(type, [*range(type.rank - 2), -1, -2])
     return Tensor.allocate(type)
 
 
 def is_symmetric(format: Format, a: Tensor, b: Tensor) -> bool:
     """Whether a product is `a @ a.mT`, with enough tiles that half of them are worth skipping."""
-    return a.is_same_view(b.mT) and a.shape[-2] >= 2 * format.panel and a.shape[-1] >= MIRRORED_DEPTH
+    is_large = not is_symbolic(a.shape[-2]) and a.shape[-2] >= 2 * format.panel
+    return is_large and a.is_same_view(b.mT) and typical(a.shape[-1]) >= MIRRORED_DEPTH
 
 
 def plan_product(
@@ -123,13 +126,13 @@ def plan_product(
     """
     batch, (rows, columns) = c.shape[:-2], c.shape[-2:]
     a, b = a.broadcast((*batch, *a.shape[-2:])), b.broadcast((*batch, *b.shape[-2:]))
-    if batch and not any(stride for extent, stride in zip(batch, b.strides, strict=False) if extent > 1):
+    if batch and math.prod(b.distinct.shape[:-2]) == 1:
         # One B serves the whole batch, so the batch is more rows of A, if they are evenly spaced.
         tall = {x: y for x in (c, a, *epilogue.operands) if (y := x.reshaped((c.size // columns, x.shape[-1])))}
         if tall.keys() >= {c, a, *epilogue.operands}:
             c, a, epilogue = tall[c], tall[a], epilogue.on(tall.__getitem__)
             b, rows = replace(b, shape=b.shape[-2:], strides=b.strides[-2:]), c.shape[0]
-    if not c.has_contiguous_rows or columns == 1 < rows:
+    if not c.has_contiguous_rows or columns == 1 != rows:
         c, a, b, epilogue, shared = c.mT, b.mT, a.mT, epilogue.on(lambda x: x.mT), None
         monitor = monitor and monitor.transposed
 
@@ -149,7 +152,7 @@ def plan_product(
     def judged(probes: Probes | None) -> list[Step]:
         return [probes.verdict(format.isa, monitor, epilogue.factor)] if probes and monitor else []
 
-    name = f"{min(left.count, format.tile_rows)}x{format.panel}.{suffix}"
+    name = f"{min(typical(left.count), format.tile_rows)}x{format.panel}.{suffix}"
     if is_symmetric(format, a, b) and not epilogue.adds:
         lower = _plan_blocked(c, left, right, blocking, Epilogue(epilogue.factor, diagonal=0), shared, None)
         steps = [*lower, plan_turn(format.isa, c, c, diagonal=1)]
@@ -172,19 +175,23 @@ def _plan_vector(format: Format, y: Tensor, x: Tensor, matrix: Tensor) -> list[S
     per_task = round_up(VECTOR_TASK // depth + 1, ROWS_TOGETHER) if dots_rows else VECTOR_COLUMNS
     row_stride = matrix.strides[-1 if dots_rows else -2]
     record = VectorProduct[Word](y.address, x.address, matrix.address, row_stride, outputs, depth, per_task)
-    tasks = math.prod(y.shape[:-2]) * math.ceil(outputs / per_task)
-    kernel = MatrixVector(format.isa, format.dtype, dots_rows, 1 if dots_rows and outputs < 4 else ROWS_TOGETHER)
-    return [*steps, Step(kernel, tasks, min(per_task, outputs) * depth / 8, (*record, *batch_words(y, x, matrix)))]
+    tasks = math.prod(y.shape[:-2]) * ceil_div(outputs, per_task)
+    kernel = MatrixVector(
+        format.isa, format.dtype, dots_rows, 1 if dots_rows and typical(outputs) < 4 else ROWS_TOGETHER
+    )
+    return [*steps, Step(kernel, tasks, minimum(per_task, outputs) * depth // 8, (*record, *batch_words(y, x, matrix)))]
 
 
 def _blocking(a: Lines, b: Lines) -> _Blocking:
     format = a.format
     unit = math.lcm(format.panel, PROBES)
-    if b.is_packed and a.count <= format.tile_rows:
+    if b.is_packed and typical(a.count) <= format.tile_rows:
         # B is read once and needs no place in the cache, so each panel streams through from end to end.
         return _Blocking(a.depth, unit)
     slab = max(format.level.block, SLAB_BYTES // format.left.itemsize)
-    fitting = min(MAX_LINES, format.isa.cache_bytes // format.right.nbytes(min(slab, a.depth)))
+    # The number of steps is fixed, so a depth that comes at run time is one slab, under a narrower block.
+    slab = a.depth if is_symbolic(a.depth) else min(slab, a.depth)
+    fitting = minimum(MAX_LINES, format.isa.cache_bytes // format.right.nbytes(slab))
     return _Blocking(slab, _even_parts(b.count, fitting + format.panel // 2, unit))
 
 
@@ -198,18 +205,19 @@ def _plan_blocked(
     probes: Probes | None,
 ) -> Iterator[Step]:
     slab, columns_per_task = blocking.slab, blocking.columns
-    if b.count <= columns_per_task:
+    is_one_block = typical(b.count - columns_per_task) <= 0
+    if is_one_block:
         a = a.in_place_if_possible()
-    for k in range(0, a.depth, slab):
+    for k in _starts(a.depth, slab):
         a_slab, b_slab = a.slab(k, slab), b.slab(k, slab)
         is_last = k + slab >= a.depth
         now = replace(epilogue, adds=epilogue.adds or k > 0, formula=epilogue.formula if is_last else None)
         probing = _Probing(probes, True, k > 0) if epilogue.adds else _Probing(probes if is_last else None, False)
-        shared_rows = _shared_rows(a_slab) if shared or b.count > columns_per_task else 0
-        if not shared_rows:
+        shared_rows = _shared_rows(a_slab) if shared or not is_one_block else 0
+        if shared_rows == 0:
             yield _multiply(c, a_slab, b_slab, columns_per_task, now, probing)
             continue
-        for row in range(0, a.count, shared_rows):
+        for row in _starts(a.count, shared_rows):
             packing, packed = (shared or Sharing()).pack(a_slab.part(row, shared_rows))
             yield from packing
             below = functools.partial(_from_row, row)
@@ -234,7 +242,7 @@ class _Probing:
             return (0, 0, 0, 0), NO_SKETCH
         rows = self.probes.a.from_line(self.row)
         parts = self.probes.c.from_depth(self.row // rows.lines_per_part)
-        kernel, pitch = SketchRows(isa, parts.tensor.dtype, rows.lines_per_part), PROBES * parts.tensor.dtype.itemsize
+        kernel, pitch = row_sketcher(isa, parts.tensor.dtype, rows.lines_per_part), PROBES * parts.tensor.dtype.itemsize
         sketching = Sketching[Word](kernel, rows.signs, parts.tensor.address, rows.lines_per_part, pitch)
         columns: Word = 0 if self.of_terms else SketchColumns(isa, parts.tensor.dtype)
         return (parts.signs, parts.tensor.strides[-2], int(self.accumulates), columns), sketching
@@ -248,28 +256,28 @@ def _shared_rows(a: Lines) -> int:
     """How many rows of A a step of its own should pack for all the blocks of B, or 0 if each task should."""
     if a.is_packed:
         return 0
-    fitting = SHARED_BYTES // (a.pitch * math.prod(a.tensor.shape[:-2]))
+    fitting = SHARED_BYTES // typical(a.pitch * math.prod(a.tensor.shape[:-2]))
     # B is packed again for each share of A, so a large batch is better taken one product at a time.
-    unit = math.lcm(a.format.tile_rows, MAX_GROUP)
-    return _even_parts(a.count, fitting, unit) if fitting >= min(a.count, MIN_SHARED_ROWS) else 0
+    if fitting < min(typical(a.count), MIN_SHARED_ROWS):
+        return 0
+    return a.count if is_symbolic(a.count) else _even_parts(a.count, fitting, math.lcm(a.format.tile_rows, MAX_GROUP))
+
+
+def _starts(count: int, step: int) -> Iterable[int]:
+    return [0] if step == count else range(0, count, step)
 
 
 def _multiply(c: Tensor, a: Lines, b: Lines, columns_per_task: int, epilogue: Epilogue, probing: _Probing) -> Step:
     format, isa = a.format, a.format.isa
     rows_per_task = TILES_PER_TASK * format.tile_rows
     assert rows_per_task <= MAX_TASK_ROWS
-    rows, columns = min(a.count, rows_per_task), min(b.count, columns_per_task)
+    rows, columns = minimum(a.count, rows_per_task), minimum(b.count, columns_per_task)
     a_scratch = round_up(max(a.scratch_for_staging, b.scratch_for_staging), ALIGNMENT)
     b_scratch = a_scratch + (0 if a.is_packed else a.packed_bytes(rows))
     scratch = b_scratch + (0 if b.is_packed else b.packed_bytes(columns))
 
-    heights, widths = _sizes(a.count, format.tile_rows), _sizes(b.count, format.panel)
     options = bool(epilogue.factor), bool(probing.probes) and probing.of_terms, epilogue.is_reversible
-    tile, right, bottom, corner = (
-        TILES[format.dot.tile](isa, format, height, math.ceil(width / format.lanes), width % format.lanes > 0, *options)
-        for height in heights
-        for width in widths
-    )
+    tile, right, bottom, corner = _tiles(format, a.count, b.count, options)
     probed, c_sketch = probing.words(isa)
     job = Product[Word](
         *(c.address, c.strides[-2], a.count, b.count, a.depth),
@@ -283,8 +291,8 @@ def _multiply(c: Tensor, a: Lines, b: Lines, columns_per_task: int, epilogue: Ep
     finish = finish_words(isa, epilogue.formula, c, epilogue.operands) if epilogue.formula else [0]
     return Step(
         Multiply(isa),
-        tasks=math.prod(c.shape[:-2]) * math.ceil(a.count / rows) * math.ceil(b.count / columns),
-        cycles=max(rows, 4) * columns * a.depth / (format.lanes * format.word),
+        tasks=math.prod(c.shape[:-2]) * ceil_div(a.count, rows_per_task) * ceil_div(b.count, columns_per_task),
+        cycles=maximum(rows, 4) * columns * a.depth // (format.lanes * format.word),
         record=(*job, *operands, *walk, *finish),
         scratch=scratch,
     )
@@ -292,10 +300,22 @@ def _multiply(c: Tensor, a: Lines, b: Lines, columns_per_task: int, epilogue: Ep
 
 def _even_parts(count: int, most: int, multiple: int) -> int:
     """The size, a multiple of `multiple` and if possible at most `most`, that cuts `count` into few even parts."""
-    parts = math.ceil(count / max(multiple, most // multiple * multiple))
-    return round_up(math.ceil(count / parts), multiple)
+    parts = ceil_div(count, maximum(multiple, most // multiple * multiple))
+    return round_up(ceil_div(count, parts), multiple)
+
+
+def _tiles(format: Format, rows: int, columns: int, options: tuple[bool, ...]) -> Iterator[Word]:
+    """The kernels for the interior of C, its right edge, its bottom edge and their corner."""
+    tile = functools.partial(TILES[format.dot.tile], format.isa, format)
+    for height, width in itertools.product(_sizes(rows, format.tile_rows), _sizes(columns, format.panel)):
+        vectors, is_ragged = ceil_div(width, format.lanes), width % format.lanes != 0
+        # A size that comes at run time picks among all the kernels that it may need.
+        heights = range(1, format.tile_rows + 1) if is_symbolic(height) else [height]
+        widths = range(1, format.panel // format.lanes + 1) if is_symbolic(vectors) else [vectors]
+        index = (height - heights[0]) * len(widths) + vectors - widths[0]
+        yield pick(index, [tile(down, across, is_ragged, *options) for down in heights for across in widths])
 
 
 def _sizes(count: int, full: int) -> tuple[int, int]:
-    """The size of an inner tile and of the last one, naming no size that does not occur."""
-    return min(count, full), count % full or full
+    """The size of an inner tile and of the last one. A fixed count names no size that does not occur."""
+    return full if is_symbolic(count) else min(count, full), (count - 1) % full + 1

@@ -17,17 +17,16 @@ from motune.backends.cpu.tasks import Reader, Task, TaskKernel, W, Word, batch_w
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import F64
 from motune.backends.tensors import Address, Tensor
-from motune.ir.arrays import unbroadcast
 from motune.ir.readings import MAX_GROUP, PROBES, components_of, group_size, probe_matrix
+from motune.ir.sizes import ceil_div, minimum
 from motune.ir.types import Array, TensorType
 
 
 def row_sketch(a: Tensor) -> Sketch:
     """For A. Matrices that are one by broadcasting share theirs."""
     (rows, depth), batch = a.shape[-2:], a.shape[:-2]
-    distinct = (extent if stride else 1 for extent, stride in zip(batch, a.strides, strict=False))
-    group = group_size(rows)
-    shape = (math.ceil(rows / group), depth)
+    distinct, group = a.distinct.shape[:-2], group_size(rows)
+    shape = (ceil_div(rows, group), depth)
     tensor = Tensor.allocate(TensorType(a.dtype, (*distinct, *shape))).broadcast((*batch, *shape))
     return Sketch(tensor, signs_for(rows, a.dtype, True).address, group, 1)
 
@@ -48,13 +47,13 @@ class Probes:
         depth, signs = a.shape[-1], signs_for(columns, c.dtype, False).address
 
         def by_columns(length: int) -> Sketch:
-            type = TensorType(c.dtype, (*batch, math.ceil(columns / columns_per_block), length * PROBES))
+            type = TensorType(c.dtype, (*batch, ceil_div(columns, columns_per_block), length * PROBES))
             return Sketch(Tensor.allocate(type), signs, columns_per_block, PROBES)
 
         b_sketch, c_sketch = by_columns(depth), by_columns(a_sketch.tensor.shape[-2])
-        if a.buffer.data is not None:
+        if a.is_constant:
             a_sketch = replace(a_sketch, tensor=_sketched_constant(a, True))
-        if b.buffer.data is not None:
+        if b.is_constant:
             b_sketch = replace(b_sketch, tensor=_sketched_constant(b, False))
         return Probes(a_sketch, b_sketch, c_sketch, (rows, depth, columns))
 
@@ -65,21 +64,26 @@ class Probes:
         kernels = SketchColumns(isa, c.dtype), SketchRows(isa, c.dtype, group)
         job = _Result[Word](c.strides[-2], rows, columns, group, *kernels, self.a.signs, self.c.signs)
         record = (*job, c.address, whole.address, *batch_words(c, whole))
-        tasks = math.prod(c.shape[:-2]) * math.ceil(rows / group)
-        step = Step(SketchResult(isa, c.dtype.itemsize), tasks, group * columns / 8, record)
+        tasks = math.prod(c.shape[:-2]) * ceil_div(rows, group)
+        step = Step(SketchResult(isa, c.dtype.itemsize), tasks, group * columns // 8, record)
         return step, replace(self, c=replace(self.c, tensor=whole))
 
     def verdict(self, isa: Isa, monitor: Monitor, factor: Address | None) -> Step:
         (rows, depth, columns), tensors = self.shape, [each.tensor for each in (self.a, self.b, self.c)]
-        groups = math.ceil(rows / self.a.lines_per_part)
+        groups = ceil_div(rows, self.a.lines_per_part)
         components = components_of(groups, depth, columns) if monitor.limits else 0
         case = Case[Word](factor or 0, components, rows, depth, columns, groups)
         parts = (word for x in tensors for word in Parts[Word](x.address, x.shape[-2], x.strides[-2]))
         return Step(
             Verdict(isa, tensors[0].dtype),
             tasks=math.prod(tensors[2].shape[:-2]),
-            cycles=2 * depth * min(groups, PROBES) + 500,
-            record=(*monitor.words(min(groups, PROBES) * min(columns, PROBES)), *case, *parts, *batch_words(*tensors)),
+            cycles=2 * depth * minimum(groups, PROBES) + 500,
+            record=(
+                *monitor.words(minimum(groups, PROBES) * minimum(columns, PROBES)),
+                *case,
+                *parts,
+                *batch_words(*tensors),
+            ),
         )
 
 
@@ -87,8 +91,7 @@ def _sketched_constant(x: Tensor, is_left: bool) -> Tensor:
     """In parts as the kernels leave them: one for each probe of rows, or one for all columns."""
 
     def sketch() -> Array:
-        matrices = x.array()
-        matrices = matrices[tuple(slice(extent) for extent in unbroadcast(matrices).shape[:-2])]
+        matrices = x.distinct.array()
         probes = probe_matrix(x.shape[-2 if is_left else -1], x.dtype, is_left)
         with np.errstate(all="ignore"):
             if is_left:

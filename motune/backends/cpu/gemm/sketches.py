@@ -15,11 +15,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from motune.backends.cpu.tasks import CpuKernel
+from motune.backends.cpu.isa import Isa
+from motune.backends.cpu.tasks import CpuKernel, Word, pick
 from motune.backends.llvm.emitter import Emitter, multiply_add
 from motune.backends.llvm.values import Pointer, Value
 from motune.backends.tensors import Address, Tensor
-from motune.ir.readings import PROBES, random_signs
+from motune.ir.readings import MAX_GROUP, PROBES, SIGN_PERIOD, random_signs
+from motune.ir.sizes import is_symbolic
 from motune.ir.types import DType
 
 
@@ -50,7 +52,11 @@ class Sketch:
 
 
 def signs_for(count: int, dtype: DType, is_left: bool) -> Tensor:
-    """At least `count` signs and a vector's worth more. The nth is the same for every count."""
+    """At least `count` signs and a vector's worth more. The nth is the same for every count.
+
+    A task finds its first sign within one period, so one period and a task's worth serve any count.
+    """
+    count = SIGN_PERIOD if is_symbolic(count) else count
     return _signs(1 << max(count + PROBES, 1024).bit_length(), dtype, is_left)
 
 
@@ -123,6 +129,11 @@ class SketchRows(CpuKernel):
                 for row, factor in zip(rows, factors, strict=True):
                     total.value = multiply_add((row + k).load(lanes, mask), factor, total.value)
                 (part + k).store(total.value, mask)
+
+
+def row_sketcher(isa: Isa, dtype: DType, group: int) -> Word:
+    """The `SketchRows` for groups of this size, which is a power of two."""
+    return pick(group - 1, [SketchRows(isa, dtype, 1 << index.bit_length()) for index in range(MAX_GROUP)])
 
 
 @dataclass(frozen=True)

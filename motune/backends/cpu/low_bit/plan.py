@@ -37,7 +37,7 @@ def plan_low_bit(
     dithers = () if packed.dithers is None else indexed(packed.dithers)
     grids, (tile_stride, group_stride, *_) = packed.address(packed.grids), packed.grids.strides
     weights = Weights[Word](count, strips, grids, tile_stride, group_stride * (packed.grids.shape[1] > 1), y.address)
-    cycles = strips * blocks * method.block_bytes / 8
+    cycles = strips * blocks * method.block_bytes // 8
     steps = [
         Step(Prepare(isa, method, dtype, bool(dithers)), rows, 2 * depth, (*vectors, *dithers)),
         Step(MultiplyCodes(isa, method, dtype), tiles * rows, cycles, (*vectors, *weights, *indexed(packed.codes))),

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from motune.errors import IRError
 from motune.frontends.numpy.recorder import Recorder
 from motune.frontends.numpy.rules.elementwise import compute
 from motune.frontends.numpy.rules.linalg import inv
@@ -25,7 +26,8 @@ from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.builder import Value, where
 from motune.ir.graph import Op
 from motune.ir.ops import BRANCH, Broadcast, MatMul, Reduce, Reshape, Transpose
-from motune.ir.types import BOOL, INDEX, DType
+from motune.ir.sizes import current, same
+from motune.ir.types import BOOL, INDEX, DType, broadcast_shapes
 
 #: The letter of each integer label. They sort as the integers do, which decides an implicit result's axes.
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
@@ -101,7 +103,8 @@ def _order(factors: Sequence[_Factor], result: str) -> list[tuple[int, ...]]:
     search = "optimal" if len(factors) <= _MAX_EXHAUSTIVE else "greedy"
     # By default NumPy allows no intermediate larger than an operand, and rather loops over three at once.
     options = {"optimize": (search, 2**62)}
-    path: list[Any] = np.einsum_path(subscripts, *(hollow(x.value.type.shape) for x in factors), **options)[0]  # type: ignore[arg-type]
+    operands = (hollow(tuple(map(current, x.value.type.shape))) for x in factors)
+    path: list[Any] = np.einsum_path(subscripts, *operands, **options)[0]  # type: ignore[arg-type]
     return path[1:]
 
 
@@ -148,13 +151,17 @@ def contract(
     `is_one_loop` says that NumPy would multiply all the operands at once, and not in pairs.
     """
     r, dtype = operands[0].recorder, dtype or np.result_type(*(x.dtype for x in operands))
+    terms, factors = [*map(_without_repeats, operands, subscripts)], []
     extents: dict[str, int] = {}
-    factors = []
-    for i, (operand, term) in enumerate(zip(operands, subscripts, strict=True)):
-        view, labels = _without_repeats(operand, term)
-        long = {label: n for label, n in zip(labels, view.shape, strict=True) if n != 1}
-        if any(extents.setdefault(label, n) != n for label, n in long.items()):
-            raise ValueError(f"the shapes {', '.join(str(x.shape) for x in operands)} are not aligned")
+    try:
+        for view, labels in terms:
+            for label, n in zip(labels, view.shape, strict=True):
+                if not same(n, 1):
+                    (extents[label],) = broadcast_shapes((extents.get(label, 1),), (n,))
+    except IRError:
+        raise ValueError(f"the shapes {', '.join(str(x.shape) for x in operands)} are not aligned") from None
+    for i, (operand, (view, labels)) in enumerate(zip(operands, terms, strict=True)):
+        long = {x: n for x, n in zip(labels, view.shape, strict=True) if not same(n, 1) and n == extents[x]}
         value = r.cast(read_as(r, view, dtype), INDEX if dtype == BOOL else dtype)
         factors.append(_Factor(r.add(Reshape(tuple(long.values())), value), "".join(long), 1 << i, operand.origins))
 

@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from motune.frontends.decompositions import positions
 from motune.frontends.numpy.recorder import Recorder, Untraceable
-from motune.frontends.numpy.rules.operands import as_tensor, integers, read_as, weak_or_tensor
+from motune.frontends.numpy.rules.operands import as_tensor, integer, integers, read_as, weak_or_tensor
 from motune.frontends.numpy.rules.shapes import at_least, transpose
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
+from motune.ir.builder import Value
 from motune.ir.graph import Op
 from motune.ir.ops import Broadcast, Transpose
-from motune.ir.types import DType
+from motune.ir.sizes import Span, is_symbolic
+from motune.ir.types import INDEX, DType
 
 
 def _dtype(dtype: Any, default: DType) -> DType:
@@ -91,7 +94,7 @@ def full_like(a: Tensor, fill_value: Any, dtype: Any = None, order: str = "K", *
     r, dtype, shape = a.recorder, _dtype(dtype, a.dtype), a.shape if shape is None else integers(shape)
     _require_known(order)
     fill = weak_or_tensor(r, fill_value)
-    if not isinstance(fill, Tensor) and (order == "C" or (order != "F" and a.is_c_ordered)):
+    if not (isinstance(fill, Tensor) or is_symbolic(shape)) and (order == "C" or (order != "F" and a.is_c_ordered)):
         return Tensor.static(r, np.full(shape, fill, dtype))
     return _allocate(r.add(Broadcast(shape), read_as(r, fill, dtype)), order, a)
 
@@ -107,4 +110,44 @@ rule(np.ones_like)(functools.partial(_filled_like, 1))
 
 @rule(np.empty, np.ndarray, takes_recorder=True, on_static=True)
 def empty(r: Recorder, shape: Any, dtype: Any = float, order: Any = "C") -> Tensor:
-    return Tensor.static(r, np.zeros(integers(shape), dtype, order))
+    if is_symbolic(shape := integers(shape)):
+        return _filled(0, r, shape, dtype, order)
+    return Tensor.static(r, np.zeros(shape, dtype, order))
+
+
+# NumPy computes the rest itself, unless they are given named sizes.
+
+
+def _filled(fill: int, r: Recorder, shape: Any, dtype: Any = None, order: str = "C") -> Tensor:
+    return full(r, shape, fill, np.dtype(dtype), order)
+
+
+rule(np.zeros, takes_recorder=True)(functools.partial(_filled, 0))
+rule(np.ones, takes_recorder=True)(functools.partial(_filled, 1))
+
+
+@rule(np.arange, takes_recorder=True)
+def arange(r: Recorder, *bounds: Any, dtype: Any = None) -> Tensor:
+    span = Span.between(*integers((0, *bounds) if len(bounds) == 1 else bounds))
+    if (dtype := _dtype(dtype, INDEX)).itemsize < 4 or dtype.kind == "u":
+        raise Untraceable(f"np.arange in {dtype} needs fixed bounds; make it in int64, and convert it")
+    return Tensor.fresh(r, (positions(r, span.size) * span.step + span.start).cast(dtype).op)
+
+
+def diagonals(r: Recorder, rows: int, columns: int) -> Value:
+    """The number of each element's diagonal, as an op of two vectors."""
+    return positions(r, columns) - positions(r, rows).reshape((rows, 1))
+
+
+def _banded(function: str, r: Recorder, N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> Tensor:
+    mask = diagonals(r, *integers((N, N if M is None else M))).apply(function, integer(k))
+    return Tensor.fresh(r, mask.cast(np.dtype(dtype)).op)
+
+
+rule(np.eye, takes_recorder=True)(functools.partial(_banded, "equal"))
+rule(np.tri, takes_recorder=True)(functools.partial(_banded, "less_equal"))
+
+
+@rule(np.identity, takes_recorder=True)
+def identity(r: Recorder, n: Any, dtype: Any = None) -> Tensor:
+    return _banded("equal", r, n, dtype=dtype)

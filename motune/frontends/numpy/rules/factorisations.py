@@ -28,6 +28,7 @@ from motune.ir.ops import (
     Transpose,
     TriangularSolve,
 )
+from motune.ir.sizes import Span
 from motune.ir.types import INDEX
 
 #: The largest triangle, and the widest panel, that an unblocked step gets.
@@ -139,7 +140,7 @@ class Solver:
         self._eliminate(a, pivots, tail)
 
     def _substitute(self, a: Tensor, b: Tensor, step: TriangularSolve, role: _Role) -> None:
-        n, columns = a.shape[-1], range(b.shape[-1])
+        n, columns = a.shape[-1], Span(0, b.shape[-1])
         if n <= _BLOCK:
             b.write(self.recorder.add(step, a.read(), b.read()))
             return
@@ -177,10 +178,10 @@ def compare_indices(recorder: Recorder, function: str, n: int) -> Op:
     return recorder.apply(function, recorder.add(Reshape((n, 1)), indices), indices)
 
 
-def _block(a: Tensor, rows: range, columns: range) -> Tensor:
-    batch = a.shape[:-2]
+def _block(a: Tensor, rows: range, columns: range | Span) -> Tensor:
+    batch, width = a.shape[:-2], len(columns) if isinstance(columns, range) else columns.size
     starts = (*[0] * len(batch), rows.start, columns.start)
-    return a.view(Slice(starts, (*batch, len(rows), len(columns)), (1,) * a.rank))
+    return a.view(Slice(starts, (*batch, len(rows), width), (1,) * a.rank))
 
 
 def _halves(n: int, unit: int) -> tuple[range, range]:

@@ -17,6 +17,7 @@ from motune.frontends.numpy.rules.table import Rule, rule
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.graph import Op
 from motune.ir.ops import BRANCH, HostCall, host_calls
+from motune.ir.sizes import Size, pinned
 from motune.ir.types import BOOL, DTYPE_NAMES, TensorType
 
 
@@ -44,6 +45,7 @@ def call_host(function: str, r: Recorder, /, *args: Any, **kwargs: Any) -> Any:
         r.expendable.update(x.buffer.argument for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
 
     def spelled(value: Any) -> Any:
+        value = int(value) if type(value) is Size else value
         if isinstance(value, Tensor | np.ndarray | np.generic):
             operands.append(as_tensor(r, value).read())
             is_number = isinstance(value, Tensor) and value.form is Form.NUMBER
@@ -57,6 +59,8 @@ def call_host(function: str, r: Recorder, /, *args: Any, **kwargs: Any) -> Any:
         raise Untraceable(f"{function} cannot be traced with a {type(value).__name__}; pass arrays, numbers or strings")
 
     arguments = json.dumps([spelled(args), {name: spelled(value) for name, value in kwargs.items()}])
+    # The results' shapes come from one run, so they hold only for these operands' shapes.
+    pinned(tuple(x.type for x in operands))
     copies = [np.array(value) for value in r.sample.values(operands)]
     returned = host_calls.call(function, arguments, copies)
     results = [np.asarray(result) for result in host_calls.flatten(returned)]

@@ -16,22 +16,24 @@ import numpy as np
 
 from motune.frontends.numpy.flat import get_flat, set_flat
 from motune.frontends.numpy.recorder import Recorder, Untraceable
-from motune.frontends.numpy.rules.operands import as_tensor, read_as, require_fit, weak_or_tensor, write_where
+from motune.frontends.numpy.rules.operands import as_tensor, integer, read_as, require_fit, weak_or_tensor, write_where
 from motune.frontends.numpy.rules.positions import element_window, in_range, is_traced, slice_window
 from motune.frontends.numpy.rules.shapes import flatten, transpose, view_rule
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.graph import Op
 from motune.ir.ops import Broadcast, Put, Reshape, Take, Transpose
+from motune.ir.sizes import Size, Span, same
 from motune.ir.types import BOOL, INDEX, DType, Shape
 from motune.ir.views import inverse, normal_slice
 
 MASK_ADVICE = "how many elements a mask selects depends on the data; use np.where(mask, x, y), or where=mask"
+_PICKING = (int, Size, Tensor)
 
 
 def _entry(r: Recorder, entry: Any) -> Any:
     """One part of an index as None, Ellipsis, a slice, an int or a tensor."""
-    if entry is None or entry is ... or isinstance(entry, slice) or type(entry) is int:
+    if entry is None or entry is ... or isinstance(entry, slice) or type(entry) in (int, Size):
         return entry
     if not isinstance(entry, Tensor | np.ndarray | list | tuple | range | bool | np.bool_):
         return operator.index(entry)
@@ -68,25 +70,25 @@ def _expanded(a: Tensor, entries: list[Any]) -> list[Any]:
 
 def select(a: Tensor, entries: list[Any]) -> Tensor:
     """The view that an index without arrays selects."""
-    ranges: list[range] = []
+    spans: list[Span] = []
     shape = []
     for entry in _expanded(a, entries):
         if entry is None:
             shape.append(1)
             continue
-        axis, extent = len(ranges), a.shape[len(ranges)]
+        axis, extent = len(spans), a.shape[len(spans)]
         if is_traced(entry):
             a, entry = a.view(element_window(entry, axis, extent)), 0
         elif isinstance(entry, slice) and any(map(is_traced, (entry.start, entry.stop, entry.step))):
             a, entry = a.view(slice_window(entry, axis, extent)), slice(None)
         if isinstance(entry, slice):
-            ranges.append(range(a.shape[axis])[entry])
-            shape.append(len(ranges[-1]))
-        elif -extent <= (entry := operator.index(entry)) < extent:
-            ranges.append(range(entry % extent, entry % extent + 1))
+            spans.append(Span.of(a.shape[axis], entry))
+            shape.append(spans[-1].size)
+        elif -extent <= (entry := integer(entry)) < extent:
+            spans.append(Span(entry + extent if entry < 0 else entry, 1))
         else:
             raise IndexError(f"index {entry} is out of bounds for axis {axis} with size {extent}")
-    region = normal_slice(tuple(r.start for r in ranges), tuple(map(len, ranges)), tuple(r.step for r in ranges))
+    region = normal_slice(*(tuple(span[field] for span in spans) for field in range(3)))
     return a.view(region).view(Reshape(tuple(shape)))
 
 
@@ -108,21 +110,21 @@ class _Picks:
     @classmethod
     def of(cls, a: Tensor, entries: list[Any]) -> _Picks:
         # NumPy counts an integer as an array here. If anything stands between them, the picks come first.
-        places = [i for i, entry in enumerate(entries) if isinstance(entry, int | Tensor)]
+        places = [i for i, entry in enumerate(entries) if isinstance(entry, _PICKING)]
         are_adjacent = places[-1] - places[0] < len(places)
         basic: list[Any] = []
         picked: list[int] = []
         others: list[int] = []
         place = None
         for entry in _expanded(a, entries):
-            if isinstance(entry, int | Tensor) and place is None:
+            if isinstance(entry, _PICKING) and place is None:
                 place = len(others)
             if _is_array(entry):
                 basic += [slice(None)] * _width(entry)
                 picked += [len(picked) + len(others) + i for i in range(_width(entry))]
             else:
                 basic.append(entry)
-                others += [] if isinstance(entry, int | Tensor) else [len(picked) + len(others)]
+                others += [] if isinstance(entry, _PICKING) else [len(picked) + len(others)]
         table = transpose(select(a, basic), [*picked, *others])
         return cls(table, [*filter(_is_array, entries)], place if are_adjacent and place else 0)
 
@@ -171,7 +173,7 @@ class _Picks:
                 _require_fit(array, extents)
                 fixed = fixed + np.flatnonzero(array.concrete()) * stride
             elif isinstance(indices := in_range(array, extents[0]), Op):
-                traced.append(indices if stride == 1 else r.apply("multiply", indices, stride))
+                traced.append(indices if same(stride, 1) else r.apply("multiply", indices, stride))
             else:
                 fixed = fixed + indices * stride
             axis, stride = axis - len(extents), stride * math.prod(extents)

@@ -10,18 +10,35 @@ import numpy as np
 from motune.frontends.numpy.proxies import BITWISE, COMPARISONS, among_numbers
 from motune.frontends.numpy.recorder import Recorder
 from motune.frontends.numpy.rules.elementwise import apply_ufunc
-from motune.frontends.numpy.rules.operands import fits, promotion_type, read_as
+from motune.frontends.numpy.rules.operands import fits, promotion_type, read_as, weak_or_tensor
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.graph import Op
 from motune.ir.ops import BRANCH
+from motune.ir.sizes import Size
 from motune.ir.types import BOOL, DTYPES
 
 _FLOAT = DTYPES["f64"]
+_ON_SIZES = (
+    np.add,
+    np.subtract,
+    np.multiply,
+    np.floor_divide,
+    np.remainder,
+    np.negative,
+    np.absolute,
+    *COMPARISONS.values(),
+)
 _WIDTH = "and only integers that do are compiled; call the original function on such data"
 
 
 @rule(among_numbers, takes_recorder=True)
+def python_operator(r: Recorder, ufunc: np.ufunc, *operands: Any) -> Any:
+    if ufunc in _ON_SIZES and all(type(x) in (Size, int, bool) for x in operands):
+        return among_numbers(ufunc, *operands)
+    return arithmetic(r, ufunc, *(weak_or_tensor(r, x) if type(x) is Size else x for x in operands))
+
+
 def arithmetic(r: Recorder, ufunc: np.ufunc, *operands: Any) -> Tensor:
     def number(ufunc: np.ufunc, *operands: Any) -> Tensor:
         return replace(apply_ufunc(ufunc, r, *operands), form=Form.NUMBER)

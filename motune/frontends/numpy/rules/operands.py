@@ -17,6 +17,7 @@ from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.builder import Value
 from motune.ir.graph import Op
 from motune.ir.ops import BRANCH, Reshape, Select
+from motune.ir.sizes import Size
 from motune.ir.types import DTYPES, DType, Shape
 
 _WEAK_TYPES = {"i": int, "f": float}
@@ -24,9 +25,10 @@ _WEAK_TYPES = {"i": int, "f": float}
 
 def as_tensor(recorder: Recorder, value: Any) -> Tensor:
     """What `np.asarray` would make of a value, except that a scalar stays one."""
+    value = Tensor.of_size(recorder, value) if type(value) is Size else value
     if isinstance(value, Tensor):
         return replace(value, form=Form.SCALAR, was_number=True) if value.form is Form.NUMBER else value
-    if isinstance(value, list | tuple) and any(isinstance(leaf, Tensor) for leaf in leaves(value).values()):
+    if isinstance(value, list | tuple) and any(isinstance(leaf, Tensor | Size) for leaf in leaves(value).values()):
         parts = [as_tensor(recorder, item) for item in value]
         dtype = np.result_type(*(part.dtype for part in parts))
         rows = [recorder.add(Reshape((1, *part.shape)), recorder.cast(part.read(), dtype)) for part in parts]
@@ -45,6 +47,8 @@ def as_tensor(recorder: Recorder, value: Any) -> Tensor:
 
 def weak_or_tensor(recorder: Recorder, value: Any) -> Tensor | int | float:
     """An operand of a function under which Python numbers take the dtype of the arrays beside them."""
+    if type(value) is Size:
+        return Tensor.of_size(recorder, value)
     return value if isinstance(value, Tensor) or type(value) in (int, float) else as_tensor(recorder, value)
 
 
@@ -105,4 +109,9 @@ def integers(value: Any) -> Shape:
     if isinstance(value, Tensor) and value.rank and value.is_static:
         value = value.concrete()
     is_sequence = isinstance(value, tuple | list | range) or (isinstance(value, np.ndarray) and value.ndim)
-    return tuple(map(operator.index, value if is_sequence else [value]))
+    return tuple(map(integer, value if is_sequence else [value]))
+
+
+def integer(value: Any) -> int:
+    """As `operator.index`, which would pin a named size."""
+    return value if type(value) is Size else operator.index(value)

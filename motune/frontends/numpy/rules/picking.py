@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from motune.frontends import decompositions
 from motune.frontends.numpy.indirect import Diagonal, Sliding
 from motune.frontends.numpy.recorder import Untraceable
-from motune.frontends.numpy.rules.creation import array
+from motune.frontends.numpy.rules.creation import array, diagonals
 from motune.frontends.numpy.rules.elementwise import compute, where
 from motune.frontends.numpy.rules.indexing import along, assign, getitem, select, setitem
 from motune.frontends.numpy.rules.operands import as_tensor, deliver, integers
@@ -21,6 +22,7 @@ from motune.frontends.numpy.rules.reductions import fold
 from motune.frontends.numpy.rules.shapes import flatten, hollow, transpose, view_rule
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Tensor
+from motune.ir.sizes import Size, is_symbolic
 from motune.ir.types import INDEX
 
 
@@ -46,7 +48,11 @@ def _index_along(a: Tensor, indices: Any, axis: int) -> tuple[Any, ...]:
     picks = as_tensor(a.recorder, indices)
     if picks.rank != a.rank:
         raise ValueError("the indices must have as many axes as the array")
-    grid = np.indices(a.shape, sparse=True)
+    grid: Sequence[Any]
+    if is_symbolic(a.shape):
+        grid = [Tensor.fresh(a.recorder, each.op) for each in decompositions.grid(a.recorder, a.shape)]
+    else:
+        grid = np.indices(a.shape, sparse=True)
     return (*grid[:axis], picks, *grid[axis + 1 :])
 
 
@@ -80,22 +86,25 @@ view_rule(np.flipud)(functools.partial(flip, axis=0))
 view_rule(np.fliplr)(functools.partial(flip, axis=1))
 
 
+_COUNTS = (int, np.integer, Size)
+
+
 @view_rule(np.array_split)
 def array_split(a: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     axis = normalize_axis_index(axis, a.rank)
     extent, cuts = a.shape[axis], integers(indices_or_sections)
-    if not isinstance(indices_or_sections, int | np.integer):
+    if not isinstance(indices_or_sections, _COUNTS):
         return [along(a, axis, slice(start, stop)) for start, stop in itertools.pairwise((0, *cuts, extent))]
     if cuts[0] < 1:
         raise ValueError("the number of sections must be larger than 0")
     parts = decompositions.split(extent // cuts[0] + (part < extent % cuts[0]) for part in range(cuts[0]))
-    return [along(a, axis, slice(part.start, part.stop)) for part in parts]
+    return [along(a, axis, slice(part.start, part.start + part.size)) for part in parts]
 
 
 @view_rule(np.split)
 def split(a: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     parts = array_split(a, indices_or_sections, axis)
-    if isinstance(indices_or_sections, int | np.integer) and a.shape[axis] % len(parts):
+    if isinstance(indices_or_sections, _COUNTS) and a.shape[axis] % len(parts):
         raise ValueError(f"{a.shape[axis]} elements do not split into {len(parts)} equal sections")
     return parts
 
@@ -167,6 +176,8 @@ def fill_diagonal(a: Tensor, val: Any) -> None:
 
 def _triangle(keeps: np.ufunc, m: Tensor, k: int = 0) -> Tensor:
     r, (rows, columns) = m.recorder, (m.shape * 2)[-2:]
+    if is_symbolic(rows, columns, k):
+        return where(compute(keeps, Tensor.fresh(r, diagonals(r, rows, columns).op), k), m, m.dtype.type())
     # Two vectors and a comparison, where a mask would be a constant of the matrix's size.
     across, down = np.arange(columns, dtype=np.int32), np.arange(rows, dtype=np.int32)[:, None]
     return where(compute(keeps, as_tensor(r, across), down + operator.index(k)), m, m.dtype.type())

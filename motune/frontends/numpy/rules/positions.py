@@ -15,6 +15,7 @@ from motune.frontends.numpy.tensor import Tensor
 from motune.ir.builder import Value
 from motune.ir.graph import Op
 from motune.ir.ops import BRANCH, Cast, Constant, Elementwise, Reshape
+from motune.ir.sizes import is_symbolic
 from motune.ir.types import INDEX, Array
 
 #: How many operators back the bounds of a slice are followed, to find that they differ by a constant.
@@ -33,7 +34,7 @@ def in_range(indices: Tensor, extent: int) -> Op | Array:
     r = indices.recorder
     if indices.dtype.kind not in "iu":
         raise IndexError(f"an index must be an integer or a mask, and this is {indices.dtype}")
-    if indices.is_static:
+    if indices.is_static and not is_symbolic(extent):
         fixed = indices.concrete().astype(INDEX)
         if (stray := fixed[(fixed < -extent) | (fixed >= extent)]).size:
             raise IndexError(f"index {stray[0]} is out of bounds for an axis with size {extent}")

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from motune.frontends.decompositions import completed
 from motune.frontends.numpy.recorder import Recorder, Untraceable
 from motune.frontends.numpy.rules.operands import as_tensor, integers, promotion_type
 from motune.frontends.numpy.rules.table import attribute, rule
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.ops import Broadcast, Reshape, Transpose
-from motune.ir.types import Array, Shape
+from motune.ir.sizes import current, is_symbolic
+from motune.ir.types import Array, Shape, broadcast_shapes
 
 #: A view of a static array stays tied to its buffer, so that traced values can be written through it.
 view_rule = functools.partial(rule, on_static=True)
@@ -33,7 +36,8 @@ def _require_c_or_f(order: str) -> None:
 @view_rule(np.reshape)
 def reshape(a: Tensor, shape: Any, order: str = "C") -> Tensor:
     _require_c_or_f(order)
-    shape = hollow(a.shape).reshape(integers(shape)).shape
+    shape = integers(shape)
+    shape = completed(shape, a.type) if is_symbolic(a.shape, shape) else hollow(a.shape).reshape(shape).shape
     return a.reshape(shape) if order == "C" else transpose(transpose(a).reshape(shape[::-1]))
 
 
@@ -57,12 +61,15 @@ def flatten(a: Tensor, order: str = "C") -> Tensor:
 
 @view_rule(np.squeeze, np.ndarray.squeeze)
 def squeeze(a: Tensor, axis: Any = None) -> Tensor:
-    return a.view(Reshape(hollow(a.shape).squeeze(axis).shape))
+    asked = range(a.rank) if axis is None else [each % max(a.rank, 1) for each in integers(axis)]
+    marks = hollow(tuple(1 if i in asked and n == 1 else i + 2 for i, n in enumerate(a.shape))).squeeze(axis).shape
+    return a.view(Reshape(tuple(1 if mark == 1 else a.shape[mark - 2] for mark in marks)))
 
 
 @view_rule(np.expand_dims)
 def expand_dims(a: Tensor, axis: Any) -> Tensor:
-    return a.view(Reshape(np.expand_dims(hollow(a.shape), axis).shape))
+    extents, are_new = iter(a.shape), np.expand_dims(hollow((0,) * a.rank), axis).shape
+    return a.view(Reshape(tuple(1 if is_new else next(extents) for is_new in are_new)))
 
 
 def at_least(rank: int, a: Tensor) -> Tensor:
@@ -110,20 +117,31 @@ def broadcast_to(a: Tensor, shape: Any) -> Tensor:
 @rule(np.broadcast_arrays)
 def broadcast_arrays(first: Tensor, *others: Any) -> tuple[Tensor, ...]:
     arrays = [first, *(as_tensor(first.recorder, other) for other in others)]
-    return tuple(broadcast_to(a, np.broadcast_shapes(*(each.shape for each in arrays))) for a in arrays)
+    return tuple(broadcast_to(a, broadcast_shapes(*(each.shape for each in arrays))) for a in arrays)
 
 
-def _ask(function: Any, recorder: Recorder, *args: Any, axis: int | None = None) -> Any:
+@rule(np.shape)
+def shape_of(a: Tensor) -> Shape:
+    return a.shape
+
+
+@rule(np.size)
+def size(a: Tensor, axis: Any = None) -> int:
+    return a.type.size if axis is None else math.prod(a.shape[i] for i in normalize_axis_tuple(integers(axis), a.rank))
+
+
+def _ask(function: Any, recorder: Recorder, *args: Any) -> Any:
     """Answer a question about types by putting it to empty values of the same types."""
 
-    def stand_in(x: Tensor) -> Any:
+    def stand_in(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return current(x)
         if x.form is Form.ARRAY:
-            return np.broadcast_to(x.dtype.type(), x.shape)
+            return np.empty((0,) * x.rank, x.dtype)
         return kind() if isinstance(kind := promotion_type(x), type) else x.dtype.type()
 
-    options = {} if axis is None else {"axis": axis}
-    return function(*(stand_in(x) if isinstance(x, Tensor) else x for x in args), **options)
+    return function(*map(stand_in, args))
 
 
-for _function in (np.shape, np.ndim, np.size, np.result_type, np.isscalar, np.isrealobj, np.iscomplexobj):
+for _function in (np.ndim, np.result_type, np.isscalar, np.isrealobj, np.iscomplexobj):
     rule(_function, takes_recorder=True)(functools.partial(_ask, _function))

@@ -10,7 +10,7 @@ from motune.frontends.numpy.rules.operands import read_as
 from motune.frontends.numpy.tensor import Buffer, Form, Tensor
 from motune.ir.graph import Op
 from motune.ir.ops import Broadcast, Reduce, Reshape, Select
-from motune.ir.types import DTYPES, INDEX, DType
+from motune.ir.types import DTYPES, INDEX, DType, broadcast_shapes
 
 
 def require_square(a: Tensor) -> Tensor:
@@ -24,7 +24,7 @@ def right_hand_side(a: Tensor, b: Tensor, dtype: DType) -> Tensor:
     r, shape = a.recorder, (*b.shape, 1) if b.rank == 1 else b.shape
     if not shape or shape[-2] != a.shape[-1]:
         raise ValueError(f"the shapes {a.shape} and {b.shape} are not aligned")
-    batch = np.broadcast_shapes(a.shape[:-2], shape[:-2])
+    batch = broadcast_shapes(a.shape[:-2], shape[:-2])
     return working_copy(r, r.add(Broadcast((*batch, *shape[-2:])), r.add(Reshape(shape), read_as(r, b, dtype))))
 
 

@@ -6,6 +6,7 @@ import math
 
 from motune.frontends import decompositions
 from motune.frontends.onnx.builder import Importer
+from motune.frontends.onnx.rules.products import product
 from motune.frontends.onnx.rules.table import rule
 from motune.ir.builder import Value, where
 from motune.ir.ops import require
@@ -39,11 +40,11 @@ def attention(
         q, k, v = _split_heads(q, q_num_heads), _split_heads(k, kv_num_heads), _split_heads(v, kv_num_heads)
     require(bool(past_k) == bool(past_v), "past keys and past values go together")
     if past_k and past_v:
-        k, v = decompositions.concatenate([past_k, k], 2), decompositions.concatenate([past_v, v], 2)
+        k, v = decompositions.append(past_k, k, 2), decompositions.append(past_v, v, 2)
     batch, heads, queries, width = q.shape
 
     # The standard scales before the product, which keeps that in range.
-    raw = e.matmul(q * (1 / math.sqrt(width) if scale is None else scale), _shared(k, heads).mT, 0)
+    raw = product(e, q * (1 / math.sqrt(width) if scale is None else scale), _shared(k, heads).mT, 0)
     capped = softcap * (raw / softcap).apply("tanh") if softcap > 0 else raw
 
     keys = decompositions.positions(e, k.shape[2])
@@ -62,11 +63,11 @@ def attention(
         # A query that may see no key gives zeros, where the softmax would give NaN.
         is_blind = bias.reduce("maximum", range(bias.rank)[-1:]).apply("equal", -math.inf)
         weights = decompositions.softmax(capped + _zero_where(is_blind, bias), [-1])
-        y = _zero_where(is_blind, e.matmul(weights.cast(v.dtype), _shared(v, heads), 1))
+        y = _zero_where(is_blind, product(e, weights.cast(v.dtype), _shared(v, heads), 1))
         stages = [raw, capped, capped + bias, _zero_where(is_blind, weights)]
     else:
         weights = decompositions.softmax(capped, [-1])
-        y = e.matmul(weights.cast(v.dtype), _shared(v, heads), 1)
+        y = product(e, weights.cast(v.dtype), _shared(v, heads), 1)
         stages = [raw, capped, capped, weights]
 
     if has_joined_heads:

@@ -10,6 +10,7 @@ from motune.frontends.onnx.builder import Importer
 from motune.frontends.onnx.model import ELEMENT_TYPES
 from motune.frontends.onnx.rules.table import rule
 from motune.ir.builder import Value, where
+from motune.ir.sizes import surely
 from motune.ir.types import BOOL, DTYPES
 
 _FUNCTIONS = {
@@ -54,6 +55,9 @@ def divide(e: Importer, x: Value, y: Value) -> Value:
     """A quotient of integers rounds towards zero."""
     if x.dtype.kind == "f":
         return x / y
+    known = [e.entries(x.op), e.entries(y.op)]
+    if all(array is not None and all(surely(n, least) for n in array.flat) for least, array in enumerate(known)):
+        return x.apply("floor_divide", y)
     is_inexact = x.apply("remainder", y).apply("not_equal", 0)
     return x.apply("floor_divide", y) + (is_inexact & (x < 0).apply("not_equal", y < 0)).cast(x.dtype)
 

@@ -9,16 +9,16 @@ from motune.frontends.onnx.builder import Importer
 from motune.frontends.onnx.rules.table import rule
 from motune.ir.builder import Value, replaced
 from motune.ir.ops import Put, require
-from motune.ir.types import INDEX, Shape
+from motune.ir.sizes import Span
+from motune.ir.types import INDEX
 
 
 @rule("Gather")
 def gather(e: Importer, x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = x.axis(axis)
     indices = _checked(e, indices, x.shape[axis])
-    if indices.array is not None and indices.size == 1:
-        index = indices.array.item()
-        return x.sliced(axis, range(index, index + 1)).reshape(replaced(x.shape, axis, *indices.shape))
+    if (known := e.entries(indices.op)) is not None and known.size == 1:
+        return x.sliced(axis, Span(known.item(), 1)).reshape(replaced(x.shape, axis, *indices.shape))
     return decompositions.gather(x, axis, indices)
 
 
@@ -27,7 +27,7 @@ def gather_elements(e: Importer, x: Value, indices: Value, *, axis: int = 0) -> 
     axis = x.axis(axis)
     fits = all(theirs <= ours for theirs, ours in zip(replaced(indices.shape, axis, 0), x.shape, strict=True))
     require(fits, f"the indices are {indices.op.type}, which is larger than {x.op.type}")
-    coordinates = _grid(e, indices.shape)
+    coordinates = decompositions.grid(e, indices.shape)
     coordinates[axis] = _checked(e, indices, x.shape[axis])
     return decompositions.gather(x.reshape((x.size,)), 0, decompositions.flat_index(coordinates, x.shape))
 
@@ -51,7 +51,7 @@ def _addressed(e: Importer, x: Value, indices: Value, batch: int) -> tuple[Value
     depth = batch + indices.shape[-1]
     require(depth <= x.rank, f"{indices.op.type} indexes more axes than {x.op.type} has")
     require(x.shape[:batch] == indices.shape[:batch], f"{x.op.type} and {indices.op.type} differ in their batch")
-    coordinates = _grid(e, indices.shape[:-1])[:batch]
+    coordinates = decompositions.grid(e, indices.shape[:-1])[:batch]
     for place, extent in enumerate(x.shape[batch:depth]):
         coordinates.append(_checked(e, indices.sliced(-1, range(place, place + 1)).squeeze([-1]), extent))
     offsets = decompositions.flat_index(coordinates, x.shape[:depth])
@@ -63,9 +63,3 @@ def _checked(e: Importer, indices: Value, extent: int) -> Value:
     indices = indices.cast(INDEX)
     e.check("index", decompositions.is_index(indices, extent), f"an index is out of range for an axis of {extent}")
     return decompositions.from_start(indices, extent)
-
-
-def _grid(e: Importer, shape: Shape) -> list[Value]:
-    return [
-        decompositions.positions(e, n).reshape(replaced((1,) * len(shape), axis, n)) for axis, n in enumerate(shape)
-    ]

@@ -12,6 +12,7 @@ from motune.frontends.onnx.rules.elementwise import divide
 from motune.frontends.onnx.rules.table import rule
 from motune.ir.builder import Value, replaced
 from motune.ir.ops import Scan
+from motune.ir.sizes import Span
 from motune.ir.types import extremes
 
 
@@ -66,9 +67,9 @@ def arg_extreme(e: Importer, x: Value, *, axis: int = 0, keepdims: int = 1, sele
 def accumulate(e: Importer, x: Value, axis: int | list[int], *, exclusive: int = 0, reverse: int = 0) -> Value:
     function, neutral = ("add", 0) if e.node.operator == "CumSum" else ("multiply", 1)
     axis = x.axis(np.asarray(axis).item())
-    order = range(x.shape[axis])[:: -1 if reverse else 1]
+    order = Span.of(x.shape[axis], slice(None, None, -1 if reverse else 1))
     x = x.sliced(axis, order)
     if exclusive:
         shifted = decompositions.pad(x, replaced((0,) * x.rank, axis, 1), (0,) * x.rank, neutral)
-        x = shifted.sliced(axis, range(len(order)))
+        x = shifted.sliced(axis, Span(0, order.size))
     return x.then(Scan(function, axis)).sliced(axis, order)

@@ -10,6 +10,7 @@ from motune.frontends.onnx.builder import Importer
 from motune.frontends.onnx.rules.table import rule
 from motune.ir.builder import Value, normal_axis, replaced, where
 from motune.ir.ops import Constant, require
+from motune.ir.sizes import Span, ceil_div
 from motune.ir.types import BOOL, DTYPES, INDEX, Array, broadcast_shapes
 
 
@@ -36,13 +37,17 @@ def constant_of_shape(e: Importer, shape: Sequence[int], *, value: Constant | No
 
 @rule("Range", static=["start", "limit", "delta"], as_arrays=True)
 def arange(e: Importer, start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Value:
+    if object in (start.dtype, limit.dtype, delta.dtype):
+        span = Span.between(start.item(), limit.item(), delta.item())
+        dtype = next(x.dtype for x in (delta, start, limit) if x.dtype != object)
+        return (decompositions.positions(e, span.size) * span.step + span.start).cast(dtype)
     count = max(math.ceil(((limit - start) / delta).item()), 0)
     return e.literal(start) + decompositions.positions(e, count).cast(delta.dtype) * e.literal(delta)
 
 
 @rule("Shape")
 def shape(e: Importer, x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    return e.literal(x.shape[start:end], INDEX)
+    return e.integers(x.shape[start:end], (len(x.shape[start:end]),))
 
 
 @rule("Size")
@@ -66,11 +71,7 @@ def dropout(
 @rule("Reshape", static=["shape"])
 def reshape(e: Importer, x: Value, shape: Sequence[int], *, allowzero: int = 0) -> Value:
     extents = [x.shape[axis] if extent == 0 and not allowzero else extent for axis, extent in enumerate(shape)]
-    if -1 in extents:
-        others = -math.prod(extents)
-        require(others > 0 and x.size % others == 0, f"{x.op.type} does not fit the shape {extents}")
-        extents[extents.index(-1)] = x.size // others
-    return x.reshape(extents)
+    return x.reshape(decompositions.completed(extents, x.op.type))
 
 
 @rule("Flatten")
@@ -109,6 +110,8 @@ def tile(e: Importer, x: Value, repeats: Sequence[int]) -> Value:
 
 @rule("Concat")
 def concatenate(e: Importer, *parts: Value, axis: int) -> Value:
+    if len(parts) == 2 and parts[0].op in e.inputs and e.node.outputs[0] in e.outputs:
+        return decompositions.append(*parts, axis)
     return decompositions.concatenate(parts, axis)
 
 
@@ -119,8 +122,8 @@ def split(
     extent, count = x.shape[x.axis(axis)], num_outputs or len(e.node.outputs)
     require(count == len(e.node.outputs), f"num_outputs is {count}, and it has {len(e.node.outputs)} outputs")
     if split is None:
-        most = math.ceil(extent / count)
-        split = [len(range(extent)[part * most :][:most]) for part in range(count)]
+        most = ceil_div(extent, count)
+        split = [Span.of(extent, slice(part * most, (part + 1) * most)).size for part in range(count)]
     require(sum(split) == extent, f"the parts {list(split)} do not add up to axis {axis} of {x.op.type}")
     return [x.sliced(axis, part) for part in decompositions.split(split)]
 
@@ -137,7 +140,7 @@ def strided_slice(
     for axis, start, end, step in zip(axes or range(len(starts)), starts, ends, steps or [1] * len(ends), strict=True):
         extent = x.shape[x.axis(axis)]
         # Unlike Python, ONNX clamps a start before the axis to its first element, even when stepping down.
-        x = x.sliced(axis, range(extent)[max(start, -extent) : end : step])
+        x = x.sliced(axis, Span.of(extent, slice(max(start, -extent), end, step)))
     return x
 
 
@@ -159,7 +162,7 @@ def pad(
         before, after = ([max(widths.get(axis, (0, 0))[end], 0) for axis in range(x.rank)] for end in (0, 1))
         x = decompositions.pad(x, before, after, fill.reshape(()) if fill and fill.size else 0)
     for axis, (low, high) in widths.items():
-        x = x.sliced(axis, range(max(-low, 0), x.shape[axis] + min(high, 0)))
+        x = x.sliced(axis, Span.between(max(-low, 0), x.shape[axis] + min(high, 0)))
         if mode != "constant" and max(low, high) > 0:
             x = decompositions.pad_with_copies(x, axis, max(low, 0), max(high, 0), mode)
     return x

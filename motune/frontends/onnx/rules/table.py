@@ -40,10 +40,10 @@ class Rule:
         for position, operand in enumerate(operands):
             if operand and position in self.static:
                 name = self.parameters[position]
-                require(operand.size <= MAX_OPS, f"{name!r} has {operand.size:,} entries, which no shape needs")
-                if operand.array is None:
+                require(operand.size <= MAX_OPS, f"{name!r} has {int(operand.size):,} entries, which no shape needs")
+                if (entries := importer.entries(operand.op)) is None:
                     raise IRError(f"{name!r} depends on an input's data, and must follow from constants and shapes")
-                arguments[position] = operand.array if self.as_arrays else operand.array.tolist()
+                arguments[position] = entries if self.as_arrays else entries.tolist()
         attributes = {name: value for name, value in importer.node.attributes.items() if name not in self.also}
         result = self.function(importer, *arguments, **attributes)
         outputs = [result] if isinstance(result, Value) else result

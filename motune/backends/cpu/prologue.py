@@ -1,0 +1,125 @@
+"""The prologue, which works out a schedule's words from a call's sizes, and tests its conditions, in native code.
+
+It is data for one generic kernel: rows of `operation, target, x, y`, whose last three are slots of the call's table.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from motune.backends.cpu.runtime import STOP_SLOT
+from motune.backends.cpu.schedule import NUMBER_SLOT, Schedule
+from motune.backends.cpu.tasks import Pick
+from motune.backends.llvm.arithmetic import Arithmetic
+from motune.backends.llvm.emitter import Emitter
+from motune.backends.llvm.machine import Machine
+from motune.backends.llvm.module import Kernel
+from motune.backends.llvm.values import F64, I64
+from motune.ir.ops import Elementwise
+from motune.ir.sizes import Condition, Size, Sizes
+from motune.ir.sizes.conditions import MAX_VALUE
+from motune.ir.sizes.expressions import Atom
+
+_FUNCTIONS = {"+": "add", "*": "multiply", "//": "floor_divide", "min": "minimum", "max": "maximum"}
+
+#: "set" stores x itself. "pick" reads the slot at x plus an index. "require" fails as number y if its x is negative.
+_OPERATIONS = (*_FUNCTIONS, "set", "pick", "require")
+
+#: The verdict on sizes so large that a word might overflow.
+TOO_LARGE = -1
+
+
+class Prologue:
+    """It leaves its verdict in `STOP_SLOT`: 0, `TOO_LARGE`, or the number from 1 of the first condition that fails."""
+
+    def __init__(self, schedule: Schedule, sizes: Sizes, wanted: Sequence[int] = ()) -> None:
+        self._rows: list[tuple[int, int, int, int]] = []
+        first = schedule.first_resident
+        #: The length of the table, and the slots that the caller fills with the named sizes.
+        self.length = first + len(schedule.residents) + len(sizes.names)
+        self.inputs = slice(self.length - len(sizes.names), self.length)
+        self._slots: dict[Hashable, int] = dict(zip(sizes.names, range(self.inputs.start, self.length), strict=True))
+        kernels = {each: slot for slot, each in enumerate(schedule.residents, first)}
+        for size in map(Size.named, sizes.names):
+            self._require(Condition(size, ">="), TOO_LARGE)
+            self._require(Condition(MAX_VALUE - size, ">="), TOO_LARGE)
+        for number, condition in enumerate(sizes.conditions, 1):
+            self._require(condition, number)
+        for slot, resident in enumerate(schedule.residents, first):
+            if isinstance(resident, Pick):
+                options = [self._add("+", kernels[option], NUMBER_SLOT) for option in resident.options]
+                self._add("pick", options[0], self._slot(resident.index), slot)
+            elif isinstance(resident, Size):
+                self._add("+", self._slot(resident), NUMBER_SLOT, slot)
+        #: Where it leaves the bytes of the arena and of a thread's scratch, and each of `wanted`.
+        self.arena, self.scratch, *self.wanted = map(
+            self._slot, (schedule.arena_bytes, schedule.scratch_bytes, *wanted)
+        )
+        self.code = np.array(self._rows, np.int64)
+
+    def _require(self, condition: Condition, verdict: int) -> None:
+        slot = self._slot(condition.size)
+        if condition.relation != ">=":
+            distance = self._add("max", slot, self._slot(-condition.size))
+            slot = self._add("+" if condition.relation == "!=" else "*", distance, self._slot(-1))
+        self._add("require", slot, verdict, STOP_SLOT)
+
+    def _slot(self, x: int | Atom) -> int:
+        """Emits the rows that compute a size, unless earlier ones have."""
+        if x not in self._slots:
+            if isinstance(x, Atom):
+                self._slots[x] = self._add(x.function, *map(self._slot, x.operands))
+            elif isinstance(x, Size):
+                terms: list[list[int | Atom]] = [[*atoms, *[n] * (n != 1 or not atoms)] for atoms, n in x.terms.items()]
+                self._slots[x] = self._fold("+", [self._fold("*", [*map(self._slot, term)]) for term in terms])
+            else:
+                if abs(x) >= 2**63:
+                    self._add("require", self._slot(-1), TOO_LARGE, STOP_SLOT)
+                self._slots[x] = self._add("set", x if abs(x) < 2**63 else 0, 0)
+        return self._slots[x]
+
+    def _fold(self, operation: str, slots: Sequence[int]) -> int:
+        return functools.reduce(lambda x, y: self._add(operation, x, y), slots)
+
+    def _add(self, operation: str, x: int, y: int, target: int | None = None) -> int:
+        if target is None:
+            target, self.length = self.length, self.length + 1
+        self._rows.append((_OPERATIONS.index(operation), target, x, y))
+        return target
+
+
+@dataclass(frozen=True)
+class RunPrologue(Kernel):
+    """`run(code, rows, table)`. It stops at the first failure."""
+
+    parameters = 3
+
+    baseline: Machine
+
+    @property
+    def machine(self) -> Machine:
+        return self.baseline
+
+    def emit(self, e: Emitter) -> None:
+        code, rows, address = e.parameters
+        table, number = address.pointer(I64), e.variable(0)
+        table[STOP_SLOT] = 0
+        with e.loop(lambda: (number.value < rows) & (table[STOP_SLOT] == 0)):
+            operation, target, x, y = (code.pointer(I64)[4 * number.value + n] for n in range(4))
+            for index, function in enumerate(_FUNCTIONS.values()):
+                with e.when(operation == index):
+                    if function in ("add", "multiply"):
+                        wide = Arithmetic(e).apply(Elementwise(function), [table[x].cast(F64), table[y].cast(F64)])
+                        table[STOP_SLOT] = (abs(wide) > 2.0**62).select(e.constant(TOO_LARGE), 0)
+                    table[target] = Arithmetic(e).apply(Elementwise(function), [table[x], table[y]])
+            with e.when(operation == _OPERATIONS.index("set")):
+                table[target] = x
+            with e.when(operation == _OPERATIONS.index("pick")):
+                table[target] = table[x + table[y]]
+            with e.when(operation == _OPERATIONS.index("require")):
+                table[target] = (table[x] < 0).select(y, 0)
+            number.value += 1

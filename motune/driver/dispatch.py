@@ -1,0 +1,172 @@
+"""Finds the variant that takes a call, and compiles one if there is none.
+
+A dimension becomes a named size if it is declared dynamic, or once it has had two values. A variant with named sizes is
+called general. Where a program cannot have one, each signature gets a variant of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from motune import frontends
+from motune.driver.variants import Variant
+from motune.errors import ArgumentError, needing_memory
+from motune.frontends.dimensions import (
+    Declaration,
+    Dimension,
+    Extents,
+    Pattern,
+    contradiction,
+    declared,
+    extents_of,
+    split_signature,
+)
+from motune.frontends.program import Call, Program
+from motune.ir.analysis.sites import sites
+from motune.ir.graph import Graph
+from motune.ir.plan import LEVEL
+from motune.ir.sizes import assuming, is_symbolic
+from motune.ir.sizes.conditions import MAX_VALUE
+from motune.passes.split_sites import FEW_ROWS
+
+#: How many signatures are remembered besides the samples', and how many general variants are kept.
+MAX_LATER = 64
+
+
+class General:
+    """A general variant, and the calls that it takes."""
+
+    def __init__(self, program: Program, family: Hashable, variant: Variant) -> None:
+        self.family, self.variant = family, variant
+        self.pattern = Pattern(frontends.extents(program, variant.capture), variant.prepared.sizes)
+        self.breadth = sum(map(is_symbolic, self.pattern.extents))
+
+
+class Dispatcher:
+    """Its tables are replaced and never changed, so there is no lock for a fork to inherit.
+
+    Where two threads race, one variant is lost, and is compiled again when it is next needed.
+    """
+
+    def __init__(
+        self, program: Program, variants: Mapping[Hashable, Variant | None], dynamic: Sequence[Declaration] = ()
+    ) -> None:
+        first = next(iter(variants.values()))
+        assert first
+        self.program, self.first, self.declarations = program, first, dynamic
+        #: The signatures so far, in their order. A loaded one has None if it is a general variant's to take.
+        self.known = dict(variants)
+        #: The narrowest come first, since they have the fastest kernels.
+        self.general: list[General] = []
+        #: For each family that cannot have named sizes, the reason.
+        self.refusals: dict[Hashable, str] = {}
+        self._kept = max(place for place, each in enumerate(variants.values(), 1) if each)
+
+    def variant(self, call: Call) -> Variant:
+        """For a signature that is not among the `known`."""
+        with needing_memory(f"compile {self.program.name} for these arguments"):
+            return self._remember(call, next(self.matches(call.signature), None) or self._compile(call))
+
+    def replace(self, failed: Variant, call: Call) -> None:
+        """Finds another variant for a call whose sizes broke a condition of the machine code."""
+        matches = [*self.matches(call.signature)]
+        later = matches[[each.prepared for each in matches].index(failed.prepared) + 1 :] if matches else []
+        was_made_for_call = dict(failed.prepared.sizes.values) == failed.sizes
+        self._remember(call, self._static(call) if was_made_for_call else later[0] if later else self._compile(call))
+
+    def matches(self, signature: Hashable) -> Iterator[Variant]:
+        family, numbers = split_signature(signature)
+        for each in self.general:
+            if each.family == family and (values := each.pattern.match(numbers)):
+                yield replace(each.variant, sizes=values)
+
+    def add(self, general: General) -> None:
+        self.general = sorted([*self.general[-MAX_LATER:], general], key=lambda each: each.breadth)
+
+    def cover(self, call: Call, names_ones: bool) -> None:
+        """Makes sure that a general variant has named sizes wherever this call's dimensions are dynamic.
+
+        An extent of 1 stays a number unless `names_ones`, since a single row has kernels of its own.
+        """
+        family, numbers = split_signature(call.signature)
+        extents = extents_of(self.program.leaves(call))
+        names = self._names(call, extents, names_ones)
+        for each in self.general:
+            if each.family == family and each.pattern.match(numbers):
+                named = {x for x, n in zip(extents, each.pattern.extents, strict=True) if is_symbolic(n)}
+                if named == names.keys() or (names_ones and named >= names.keys()):
+                    return
+        self._generalise(call, names, is_lazy=names_ones)
+
+    def dynamic(self, call: Call, extents: Extents) -> dict[Dimension, str]:
+        """The dimensions that are declared, or that have had another value, each with its name if it has one."""
+        family, numbers = split_signature(call.signature)
+        seen = [theirs for kind, theirs in map(split_signature, self.known) if kind == family]
+        seen += [each.pattern.extents for each in self.general if each.family == family]
+        changed = {x: "" for x, n, *others in zip(extents, numbers, *seen, strict=True) if {*others} - {n}}
+        own = declared(self.declarations, extents)
+        if cause := contradiction(own, extents):
+            raise ArgumentError(f"{self.program.name}: {cause}; pass arrays that agree, or declare two names")
+        names = changed | declared(self.program.dynamic, extents) | own
+        return {each: names[each] for each in extents if each in names}
+
+    def _names(self, call: Call, extents: Extents, names_ones: bool) -> dict[Dimension, str]:
+        def can_name(each: Dimension) -> bool:
+            return (0 if each.axis is None else 1 if names_ones else 2) <= extents[each] <= MAX_VALUE
+
+        return {each: name for each, name in self.dynamic(call, extents).items() if can_name(each)}
+
+    def _compile(self, call: Call) -> Variant:
+        names = self._names(call, extents_of(self.program.leaves(call)), names_ones=False)
+        return self._generalise(call, names, is_lazy=False) or self._static(call)
+
+    def _static(self, call: Call) -> Variant:
+        try:
+            return self.first.compiler.compile(frontends.capture_checked(self.program, call))
+        except ArgumentError as error:
+            # A model's own names are only hints, but they explain a failure better than the node that fails.
+            extents = extents_of(self.program.leaves(call))
+            if cause := contradiction(declared(self.program.dynamic, extents), extents):
+                raise ArgumentError(f"{self.program.name}: {cause}; pass arrays that agree. {error}") from None
+            raise
+
+    def _generalise(self, call: Call, names: Mapping[Dimension, str], is_lazy: bool) -> Variant | None:
+        """The variant for this call with names for these dimensions. It is not general if the program pins them all."""
+        family, compiler = split_signature(call.signature)[0], self.first.compiler
+        if not names or family in self.refusals or not compiler.takes_sizes:
+            return None
+        try:
+            if not (capture := frontends.capture_sized(self.program, call, names)):
+                return None
+            variant = Variant(compiler, capture, prepared := compiler.prepare(capture))
+            self._require_planned_sites(prepared)
+            general = General(self.program, family, variant) if prepared.sizes else None
+            if not is_lazy:
+                variant.compile()
+        except Exception as error:
+            # A user's own pass may know nothing of sizes, and fail on one in any way.
+            if is_lazy:
+                return None
+            # If the call itself is at fault, this raises, and its family is not blamed.
+            variant = self.known.get(call.signature) or self._static(call)
+            self.refusals = self.refusals | {family: str(error)}
+            return None if variant.sizes else variant
+        if general:
+            self.add(general)
+        return replace(variant, sizes=dict(prepared.sizes.values) or None)
+
+    def _require_planned_sites(self, prepared: Graph) -> None:
+        """A site's key depends on which of its operands are constants, and with named sizes fewer are."""
+        planned = {key.removesuffix(FEW_ROWS) for key in self.first.compiler.plan.of_kind(LEVEL)}
+        with assuming(prepared.sizes):
+            ours, theirs = ({x.key.removesuffix(FEW_ROWS) for x in sites(y)} for y in (prepared, self.first.prepared))
+        if ours - planned - theirs and (theirs & planned) - ours:
+            raise ArgumentError("with named sizes, a product is no longer the site that was tuned")
+
+    def _remember(self, call: Call, variant: Variant) -> Variant:
+        known = self.known | {call.signature: variant}
+        if len(known) > self._kept + MAX_LATER:
+            del known[[*known][self._kept]]
+        self.known = known
+        return variant

@@ -1,0 +1,32 @@
+"""What the report says of named sizes: the range that the samples cover, and the dimensions that could not have one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from motune.driver.dispatch import Dispatcher
+from motune.frontends.dimensions import Dimension, declared, extents_of, split_signature
+from motune.frontends.program import Call
+from motune.ir.sizes import is_symbolic
+from motune.report import Report, SizeRange
+
+
+def with_sizes(report: Report, dispatcher: Dispatcher, calls: Iterable[Call]) -> Report:
+    values: dict[Dimension, list[int]] = {}
+    names: dict[Dimension, str] = {}
+    warnings = [f"Each new shape is compiled, since {cause}" for cause in dispatcher.refusals.values()]
+    for call in calls:
+        extents, family = extents_of(dispatcher.program.leaves(call)), split_signature(call.signature)[0]
+        patterns = [each.pattern for each in dispatcher.general if each.family == family]
+        free = {x for each in patterns for x, n in zip(extents, each.extents, strict=True) if is_symbolic(n)}
+        for each, name in dispatcher.dynamic(call, extents).items():
+            names[each] = name
+            values.setdefault(each, []).append(extents[each])
+        if dispatcher.first.compiler.takes_sizes and family not in dispatcher.refusals:
+            pinned = [x for x in declared(dispatcher.declarations, extents) if x not in free and extents[x] > 0]
+            warnings += [f"The program needs the value of {x}, so each new one is compiled." for x in pinned]
+    ranges: dict[object, SizeRange] = {}
+    for each, name in names.items():
+        ranges.setdefault(name or each, SizeRange(name, *each, min(values[each]), max(values[each])))
+    return replace(report, sizes=tuple(ranges.values()), warnings=(*report.warnings, *dict.fromkeys(warnings)))

@@ -1,0 +1,209 @@
+"""The conditions under which a graph is right for other sizes than those that it was made at."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from motune.errors import IRError
+from motune.ir.sizes.expressions import SCOPE, Atom, Size, names_in, polynomial, same, substituted, terms_of
+
+#: No named size is larger.
+MAX_VALUE = 2**48
+
+RELATIONS = (">=", "!=", "==")
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A comparison of a size with 0."""
+
+    size: int
+    relation: str
+    #: The line of the program that asked.
+    place: str = field(default="", compare=False)
+
+    def holds(self, values: Mapping[str, int]) -> bool:
+        value = substituted(self.size, values)
+        return value >= 0 if self.relation == ">=" else (value == 0) == (self.relation == "==")
+
+    def __str__(self) -> str:
+        """With no negative term, as in `512 >= n+1`."""
+        right = polynomial({atoms: -factor for atoms, factor in terms_of(self.size).items() if factor < 0})
+        return f"{self.size + right} {self.relation} {right}"
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """A graph's named sizes, each with its value in the call that the graph was made for, and their conditions."""
+
+    values: tuple[tuple[str, int], ...] = ()
+    conditions: tuple[Condition, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.values)
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, _ in self.values]
+
+    def broken_by(self, values: Mapping[str, int]) -> Condition | None:
+        return next((each for each in self.conditions if not each.holds(values)), None)
+
+
+NO_SIZES = Sizes()
+
+
+class Assumptions:
+    """The `Scope` of a trace or a pass. It answers by bounds where it can, and else by values, under a condition."""
+
+    def __init__(self, sizes: Sizes, decides_equality: bool) -> None:
+        self.values, self.decides_equality = dict(sizes.values), decides_equality
+        #: Gives the line that new conditions are ascribed to.
+        self.place: Callable[[], object] = str
+        self._conditions: dict[tuple[str, str], Condition] = {}
+        #: The least value of some polynomials that have no constant term and no common factor.
+        self._floors: dict[int, int] = {}
+        self._bounds: dict[int, float] = {}
+        for condition in sizes.conditions:
+            self.add(condition)
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(tuple(self.values.items()), tuple(self._conditions.values()))
+
+    def add(self, condition: Condition) -> None:
+        size = condition.size
+        if condition.relation == ">=" and type(size) is Size:
+            unit, factor, constant = _split(size)
+            floor = max(-(constant // factor), self._floors.get(unit, -(2**63)))
+            self._floors[unit], condition = floor, replace(condition, size=unit - floor)
+            self._bounds.clear()
+            if (known := self._conditions.get((str(unit), ">="))) is None or not same(known.size, condition.size):
+                self._conditions[str(unit), ">="] = condition
+        else:
+            self._conditions.setdefault((str(size), condition.relation), condition)
+
+    def value(self, size: int) -> int:
+        if type(value := substituted(size, self.values)) is Size:
+            raise IRError(f"the size {next(names_in(value))} is not declared; add a line `size name = value`")
+        return value
+
+    def is_not_negative(self, size: int) -> bool:
+        holds = self.value(size) >= 0
+        if self.lower_bound(fact := size if holds else -size - 1) < 0:
+            self._record(fact, ">=")
+        return holds
+
+    def is_zero(self, size: int) -> bool:
+        value = self.value(size)
+        positive = size if value >= 0 else -size
+        if not value:
+            self._record(size, "==")
+        elif self.lower_bound(positive) >= 0:
+            self.is_not_negative(positive - 1)
+        else:
+            self._record(positive, "!=")
+        return not value
+
+    def fix(self, size: int) -> int:
+        self._record(size - (value := self.value(size)), "==")
+        return value
+
+    def lower_bound(self, size: int) -> float:
+        if type(size) is not Size:
+            return size
+        if size not in self._bounds:
+            unit, factor, constant = _split(size)
+            self._bounds[size] = max(self._floors.get(unit, -math.inf), self._by_atoms(unit)) * factor + constant
+        return self._bounds[size]
+
+    def _by_atoms(self, size: int) -> float:
+        """Each atom is taken as its least value and an excess. In the excesses, only negative terms lower the sum."""
+        ranges = {atom: self._range(atom) for atoms in terms_of(size) for atom in atoms}
+        if any(math.isinf(low) for low, _ in ranges.values()):
+            return -math.inf
+        shifted = {atom: polynomial({(atom,): 1}) + int(low) for atom, (low, _) in ranges.items()}
+        terms = terms_of(sum(factor * math.prod(map(shifted.__getitem__, x)) for x, factor in terms_of(size).items()))
+        widths = {atom: high - low for atom, (low, high) in ranges.items()}
+        negative = ((factor, [*map(widths.__getitem__, x)]) for x, factor in terms.items() if x and factor < 0)
+        return terms.get((), 0) + sum(factor * math.prod(each) for factor, each in negative if all(each))
+
+    def _range(self, atom: Atom) -> tuple[float, float]:
+        low, high, ends = 0.0, math.inf, [(self.lower_bound(x), -self.lower_bound(-x)) for x in atom.operands]
+        match atom.function, ends:
+            case "", _:
+                high = MAX_VALUE
+            case "//", [(least, most), (divisor, largest)]:
+                low = -math.inf if least < 0 or divisor < 1 else 0 if math.isinf(largest) else least // largest
+                high = math.inf if divisor < 1 or math.isinf(most) else max(most // divisor, 0)
+            case function, _:
+                low, high = map(min if function == "min" else max, *ends)
+        alone = polynomial({(atom,): 1})
+        return max(low, self._floors.get(alone, low)), min(high, -self._floors.get(-alone, -high))
+
+    def _record(self, size: int, relation: str) -> None:
+        self.add(Condition(size, relation, str(self.place() or "")))
+
+
+def _split(size: Size) -> tuple[int, int, int]:
+    """As `unit * factor + constant`, with the largest factor."""
+    factor = math.gcd(*(n for atoms, n in size.terms.items() if atoms))
+    return polynomial({atoms: n // factor for atoms, n in size.terms.items() if atoms}), factor, size.terms.get((), 0)
+
+
+@contextlib.contextmanager
+def assuming(sizes: Sizes, decides_equality: bool = False) -> Iterator[Assumptions]:
+    """Makes these sizes comparable.
+
+    A front end decides equalities, since a program's meaning can hang on them. After it, extents that must agree are
+    the same expression, and `==` only asks whether a shortcut is safe.
+    """
+    scope = Assumptions(sizes, decides_equality)
+    token = SCOPE.set(scope if sizes else SCOPE.get())
+    try:
+        yield scope
+    finally:
+        SCOPE.reset(token)
+
+
+def ascribe_conditions(place: Callable[[], object]) -> None:
+    """`place` will give the line of the program that each new condition comes from."""
+    if scope := SCOPE.get():
+        scope.place = place
+
+
+@contextlib.contextmanager
+def structurally() -> Iterator[None]:
+    """Inside, `==` means "the same expression". It is for code that is right whenever it finds two sizes unequal."""
+    scope = SCOPE.get() or Assumptions(Sizes(), False)
+    before, scope.decides_equality = scope.decides_equality, False
+    try:
+        yield
+    finally:
+        scope.decides_equality = before
+
+
+def solved(sizes: Sizes) -> tuple[dict[str, int], Sizes]:
+    """Turns the equalities among the conditions into a substitution. It also gives the sizes that are then left."""
+    values, solution = dict(sizes.values), {name: Size.named(name) for name in sizes.names}
+    for condition in sizes.conditions:
+        if condition.relation == "==" and type(size := substituted(condition.size, solution)) is Size:
+            step = _solution(size, sizes.names) or {name: values[name] for name in names_in(size)}
+            solution = {name: substituted(each, step) for name, each in solution.items()}
+    left = {*names_in(tuple(solution.values()))}
+    scope = Assumptions(Sizes(tuple(pair for pair in sizes.values if pair[0] in left)), False)
+    for condition in sizes.conditions:
+        if type(size := substituted(condition.size, solution)) is Size:
+            scope.add(replace(condition, size=size))
+    return solution, scope.sizes
+
+
+def _solution(size: Size, names: list[str]) -> dict[str, int] | None:
+    """One name in terms of the others, such that `size` is 0: a sum before a difference, and a late name first."""
+    signs = {name: sign for name in reversed(names) if abs(sign := size.terms.get((Atom(name),), 0)) == 1}
+    steps = ({name: Size.named(name) - sign * size} for name, sign in signs.items())
+    valid = (step for step in steps if same(substituted(size, step), 0))
+    return min(valid, key=lambda step: str(*step.values()).count("-"), default=None)

@@ -1,0 +1,38 @@
+"""Python's `range`, for bounds that may be sizes."""
+
+from __future__ import annotations
+
+import operator
+from typing import NamedTuple
+
+from motune.ir.sizes.arithmetic import ceil_div
+from motune.ir.sizes.expressions import Size
+
+
+class Span(NamedTuple):
+    start: int
+    size: int
+    step: int = 1
+
+    @staticmethod
+    def between(start: int, stop: int, step: int = 1) -> Span:
+        """As `range(start, stop, step)`."""
+        if not (step := operator.index(step)):
+            raise ValueError("a step cannot be zero")
+        length = stop - start if step > 0 else start - stop
+        return Span(start, ceil_div(length, abs(step)) if length > 0 else 0, step)
+
+    @staticmethod
+    def of(extent: int, part: slice) -> Span:
+        """As `range(extent)[part]`. Whether a bound is cut short becomes a condition."""
+        step = 1 if part.step is None else operator.index(part.step)
+        low, high = (0, extent) if step > 0 else (-1, extent - 1)
+
+        def clamped(bound: int | None, default: int) -> int:
+            if bound is None:
+                return default
+            bound = bound if type(bound) is Size else operator.index(bound)
+            return max(bound + extent, low) if bound < 0 else min(bound, high)
+
+        first, last = (low, high) if step > 0 else (high, low)
+        return Span.between(clamped(part.start, first), clamped(part.stop, last), step)
