@@ -29,6 +29,10 @@ class Call:
         """A result that the caller can keep apart from the arguments. A back end may hand back one of those."""
         return result.copy() if id(result) in map(id, self.arrays) else result
 
+    def all_detached(self, results: Sequence[Array]) -> list[Array]:
+        given = {*map(id, self.arrays)}
+        return [result.copy() if id(result) in given else result for result in results]
+
 
 class Capture(Protocol):
     """A program at one signature, or with named sizes at many. It is plain data, and pickles."""

@@ -21,7 +21,7 @@ from motune.guard.observation import Observation
 from motune.guard.ties import REACH, deciding
 from motune.ir.analysis.sites import Site, output_sites, planned_levels, related, sites
 from motune.ir.graph import Graph, Op
-from motune.ir.plan import Choice, Plan
+from motune.ir.plan import LEVEL, Choice, Plan
 from motune.ir.types import Array
 from motune.levels import level_named
 from motune.search.baseline import Baseline
@@ -84,6 +84,8 @@ class MeasuredEvaluator:
         #: By setting, then by run and by output, each sample's score.
         self._scored: dict[Setting, list[list[list[Score]]]] = defaultdict(list)
         self._feeders: dict[int, Set[int]] = {}
+        #: What each sample gave at full precision. It gives the same under a plan that lowers none of its sites.
+        self._exact: dict[Sample, tuple[list[Score], Observation | None]] = {}
         # While the last executable lives, the next one shares its packed constants.
         self._latest: dict[Graph, Candidate] = {}
 
@@ -266,12 +268,19 @@ class MeasuredEvaluator:
         # Each sample is one more call, so that they meet a stochastic level's indexes in turn.
         turns = itertools.count(done)
         for graph, group in self._by_graph([sample for _, sample in runs[done:]]).items():
+            keys = {site.key for site in self._context.analysis(sites, graph)}
+            is_exact = not (question.assumed or any(x.key in keys or x.kind != LEVEL for x in question.plan.choices))
+            if is_exact and question.plan.ranges is None and all(sample in self._exact for sample in group):
+                yield from (self._exact[sample] for sample, _ in zip(group, turns, strict=False))
+                continue
             checkpoint()
             self._latest[graph] = Candidate(graph, question.plan, self._context)
             for sample in group:
                 checkpoint()
                 outputs, observation = question.answer(self._latest[graph], sample.arrays, next(turns))
-                yield self.metric.scores(sample, outputs), observation
+                answer = self.metric.scores(sample, outputs), observation
+                self._exact.update({sample: answer} if is_exact else {})
+                yield answer
 
     def race(self, plans: Sequence[Plan]) -> Array:
         """The mean seconds of a whole call under each plan."""

@@ -10,6 +10,8 @@ from motune.search.evaluator import Errors, Evaluator, Setting
 
 #: Errors within this factor of each other count as equal.
 _SAME_ERROR = 1.1
+#: A run takes longer the more sites there are. Past this many, one run for each takes too long.
+MANY_DECISIONS = 128
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from motune.search.evaluator import Setting
 from motune.search.measured import MeasuredEvaluator
 from motune.search.metrics import Custom, Top1
-from motune.search.state import Search, Trial, changed
+from motune.search.state import MANY_DECISIONS, Search, Trial, changed
 
 #: Under `top1`, another output's relative error is at most this many times the first one's.
 _OVER_THE_FIRST = 2.0
@@ -36,12 +36,16 @@ def _under_a_function(
     def is_read(decision: int) -> bool:
         return any(errors.measured != floor for errors in search.probes[decision].values())
 
-    for decision in decisions:
-        if may_probe and setting[decision] and not is_read(decision):
+    lowered = sorted(filter(setting.__getitem__, decisions), key=lambda x: -evaluator.own_error(x, setting[x]))
+    for count, decision in enumerate(lowered):
+        if may_probe and not is_read(decision):
             search.check(changed(search.most_accurate, decision, setting[decision]))
+        if len(lowered) > MANY_DECISIONS and is_read(decision):
+            # The rest have less error than this one, so it does not matter whether they are read.
+            del lowered[count:]
     cap = max((evaluator.own_error(x, setting[x]) for x in filter(is_read, decisions)), default=search.budget)
     assumptions = {}
-    for decision in (x for x in decisions if setting[x] and not is_read(x)):
+    for decision in (x for x in sorted(lowered) if not is_read(x)):
         assumptions[decision] = f"the metric shows no effect of it, so its own error is held to {cap:.1e}"
         while setting[decision] and evaluator.own_error(decision, setting[decision]) > cap:
             setting = _raised(search, evaluator, setting, decision)

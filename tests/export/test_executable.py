@@ -80,7 +80,7 @@ def saved(save, *arrays):
     ("content", "message"),
     [
         (saved(np.save, np.ones((100, 70))), "holds float64 (100, 70), and the program takes x: float32 (100, 70)"),
-        (saved(np.save, np.ones((70, 100), "f4")), "holds float32 (70, 100), and the program takes x: float32 (100,"),
+        (saved(np.save, np.ones((70, 100), "f4")), "holds float32 (70, 100)\nsolver: axis 1 of x must be 70"),
         (saved(np.save, sample()[0])[:-1], "it is truncated"),
         (saved(np.save, sample()[0])[:40], "it is truncated"),
         (saved(np.save, np.array([{}])), "records, text or objects"),

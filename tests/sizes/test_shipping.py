@@ -83,7 +83,8 @@ def test_an_executable_reads_its_sizes_from_its_inputs(tmp_path):
         assert_close(results_of(executable, given := arguments(layer, *sizes)), [layer(*given)], 1e-3)
     assert "x: float32 (m, n, 96)" in run(executable, "--help").stdout
     wrong = run(executable, *save_all(tmp_path, [np.ones((2, 3, 95), "f4")]), "-o", tmp_path / "none")
-    assert (wrong.returncode, wrong.stderr) == (1, "layer: axis 2 of x must be 96\n")
+    assert wrong.returncode == 1
+    assert wrong.stderr.endswith("in0.npy holds float32 (2, 3, 95)\nlayer: axis 2 of x must be 96\n")
 
 
 @needs("cc")

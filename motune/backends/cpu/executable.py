@@ -164,15 +164,18 @@ class SizedExecutable(Executable):
 
     def _first_schedule(self) -> _Schedule:
         graph, results = self._computed, self._computed.results
-        #: The distinct shapes, and the number of each array's among them.
-        self._shapes = [*dict.fromkeys(shape for shape, _ in self._types)]
-        self._kinds = [(self._shapes.index(shape), dtype) for shape, dtype in self._types]
-        self._is_sized = [is_symbolic(shape) for shape in self._shapes]
+        #: The distinct types, and the number of each array's among them.
+        self._distinct = [*dict.fromkeys(self._types)]
+        self._kinds = [*map(self._distinct.index, self._types)]
+        self._is_sized = [is_symbolic(shape) for shape, _ in self._distinct]
         #: By its number among the results, the input that each extension starts with, and its axis.
         self._extensions = {
             results.index(op): (graph.inputs.index(op.operands[0]), vars(op.operator)["axis"])
             for op in extensions(graph)
         }
+        #: The same numbers for the inputs and the extensions, whose layouts a schedule depends on.
+        count = len(graph.inputs)
+        self._given = [*self._kinds[:count], *(self._kinds[count + number] for number in self._extensions)]
         example = dict(graph.sizes.values)
         arrays = [np.empty(substituted(op.type.shape, example), op.type.dtype) for op in graph.inputs]
         return self._arrange(arrays, example)[0]
@@ -180,22 +183,23 @@ class SizedExecutable(Executable):
     def _arrange(self, arrays: Sequence[Array], sizes: Mapping[str, int] | None) -> _Arranged:
         if sizes is None:
             raise ArgumentError(f"{self.graph.name} has named sizes; call it through motune.compile")
-        shapes = [substituted(shape, sizes) for shape in self._shapes]
-        types = [(shapes[number], dtype) for number, dtype in self._kinds]
+        distinct = [(substituted(shape, sizes), dtype) for shape, dtype in self._distinct]
+        types = [*map(distinct.__getitem__, self._kinds)]
         inputs, results = self._inputs(arrays, types), list[Array]()
         for number, (shape, dtype) in enumerate(types[len(inputs) :]):
             if extension := self._extensions.get(number):
                 index, axis = extension
                 results.append(extended(inputs[index], shape, axis))
-                # The call reads the copy, whose layout is the same in every step.
-                inputs[index] = np.ndarray(inputs[index].shape, dtype, results[-1].base, 0, results[-1].strides)
+                if results[-1].base is not inputs[index].base:
+                    # The call reads the copy, whose layout is the same in every step.
+                    inputs[index] = np.ndarray(inputs[index].shape, dtype, results[-1].base, 0, results[-1].strides)
             else:
                 results.append(np.empty(shape, dtype))
         values, found = [sizes[name] for name in self.graph.sizes.names], dict[Hashable, _Placed]()
 
         def placed(index: int, array: Array) -> _Placed:
             """Arrays of one shape and the same strides share the names of their gaps."""
-            if not self._is_sized[(kind := self._kinds[index])[0]]:
+            if not self._is_sized[kind := self._given[index]]:
                 return array.strides
             if (key := (kind, array.strides)) not in found:
                 if not (layout := layout_of(array.shape, array.strides, array.itemsize)):
@@ -205,9 +209,10 @@ class SizedExecutable(Executable):
                 values.extend(layout[1])
             return found[key]
 
-        count = len(inputs)
-        given = [*enumerate(inputs), *((count + number, results[number]) for number in self._extensions)]
-        return self._schedule(tuple([placed(*pair) for pair in given])), inputs, results, values
+        given = [*inputs, *map(results.__getitem__, self._extensions)]
+        pairs = zip(self._given, [array.strides for array in given], strict=True)
+        places = [found.get(pair) or placed(index, given[index]) for index, pair in enumerate(pairs)]
+        return self._schedule(tuple(places)), inputs, results, values
 
 
 def _compile(graph: Graph, isa: Isa, threads: int, cache: Cache, placed: tuple[_Placed, ...]) -> _Schedule:

@@ -153,7 +153,15 @@ static const struct signature *fit(const struct npy *files, const struct options
         next = mempcpy(next, parameter->type.shape, bytes);
     }
     for (const char *const *name = sized.integers; *name; name++) *next++ = setting(options, *name);
-    check(sized.infer(shapes));
+    int status = sized.infer(shapes);
+    for (int index = 0; status && index < options->path_count; index++) {
+        if (!strstr(program_status_message(status), sized.parameters[index].name)) continue;
+        fprintf(stderr, "%s: for %s, %s holds ", program_invocation_short_name, sized.parameters[index].name,
+                options->paths[index]);
+        print_type(stderr, &files[index].type);
+        fputc('\n', stderr);
+    }
+    check(status);
     for (; parameter->role != END; next += parameter++->type.rank)
         memcpy(parameter->type.shape, next, parameter->type.rank * sizeof *shapes);
     static struct signature signature;
@@ -172,7 +180,10 @@ static const struct signature *match(const struct npy *files, const struct optio
         int matches = 0;
         for (int index = 0; index < inputs; index++)
             matches += same_type(&files[index].type, &signature->parameters[index].type);
-        if (matches == inputs && !options->setting_count) return signature;
+        if (matches == inputs && !options->setting_count) {
+            if (integers) warnx("note: without --set, %s has its value in the first sample", sized.integers[0]);
+            return signature;
+        }
         if (matches > most) nearest = signature, most = matches;
     }
     const struct signature *fitted = fit(files, options);

@@ -9,7 +9,7 @@ from typing import Any
 from motune.ir.arrays import unbroadcast
 from motune.ir.graph import Location
 from motune.ir.ops import Constant
-from motune.ir.types import DTYPE_NAMES, DTYPES, Array, DType
+from motune.ir.types import DTYPE_NAMES, DTYPES, DType, Shape
 
 #: The element types that the IR has, by their numbers in `onnx.TensorProto`.
 _IDS = {1: "f32", 2: "u8", 3: "i8", 4: "u16", 5: "i16", 6: "i32", 7: "i64", 9: "bool", 11: "f64", 12: "u32", 13: "u64"}
@@ -25,12 +25,12 @@ class Port:
     #: A dynamic axis has a name in place of its extent. None leaves even the rank open.
     shape: tuple[int | str, ...] | None
 
-    def takes(self, array: Array) -> bool:
-        if array.dtype.newbyteorder("=") != self.dtype:
+    def takes(self, dtype: DType, shape: Shape) -> bool:
+        if dtype != self.dtype:
             return False
         return self.shape is None or (
-            array.ndim == len(self.shape)
-            and all(isinstance(ours, str) or ours == n for ours, n in zip(self.shape, array.shape, strict=True))
+            len(shape) == len(self.shape)
+            and all(isinstance(ours, str) or ours == n for ours, n in zip(self.shape, shape, strict=True))
         )
 
     def __str__(self) -> str:

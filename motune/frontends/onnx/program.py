@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from motune.errors import ArgumentError
-from motune.frontends.arguments import ELEMENT_NAMES, PLAIN_ARRAYS, flat_signature, in_order, why_unsupported
+from motune.frontends.arguments import ELEMENT_NAMES, PLAIN_ARRAYS, in_order, why_unsupported
 from motune.frontends.dimensions import Declaration, Extents, shape_at
 from motune.frontends.onnx.builder import Folded
 from motune.frontends.onnx.importer import import_model
@@ -45,7 +46,7 @@ class Import:
         """The graph has all its conditions."""
 
     def returned(self, results: Sequence[Array], call: Call) -> dict[str, Array]:
-        return dict(zip(self.outputs, map(call.detached, results), strict=True))
+        return dict(zip(self.outputs, call.all_detached(results), strict=True))
 
 
 class ModelProgram(Program):
@@ -54,6 +55,7 @@ class ModelProgram(Program):
     def __init__(self, model: Model) -> None:
         self.model, self.name = model, model.name
         self.input_names = [port.name for port in model.inputs]
+        self._declarations = [*map(str, model.inputs)]
         self.dynamic = [
             Declaration(port.name, axis, extent.strip("?"))
             for port in model.inputs
@@ -64,12 +66,19 @@ class ModelProgram(Program):
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         values = in_order(self.name, self.input_names, args, kwargs)
-        arrays = list(map(self._convert, values, self.model.inputs))
-        return Call(args, kwargs, flat_signature(arrays), arrays)
+        arrays = [
+            x if type(x) is np.ndarray else self._convert(x, port)
+            for x, port in zip(values, self.model.inputs, strict=True)
+        ]
+        types = [(ELEMENT_NAMES.get(array.dtype), array.shape) for array in arrays]
+        # A decoder has scores of caches, which are declared alike and are of one type.
+        for index in dict(zip(zip(self._declarations, types, strict=True), itertools.count())).values():
+            self._convert(arrays[index], self.model.inputs[index])
+        return Call(args, kwargs, ((), *types), arrays)
 
     def _convert(self, value: Any, port: Port) -> Array:
         array = np.asarray(value) if isinstance(value, np.generic | int | float) else value
-        if type(array) in PLAIN_ARRAYS and port.takes(array):
+        if type(array) in PLAIN_ARRAYS and port.takes(array.dtype.newbyteorder("="), array.shape):
             return array
         place = f"{self.name}: the input {port.name}"
         if not isinstance(array, np.ndarray):

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
 from motune.ir.types import Array
 from motune.search.evaluator import Errors, Setting
-from motune.search.state import Search, Trial, changed, is_as_accurate
+from motune.search.state import MANY_DECISIONS, Search, Trial, changed, is_as_accurate
 from motune.search.strategies.knapsack import fastest_fit
 
 #: The runs that the knapsack may take, and that measuring leaves for it.
@@ -28,6 +29,8 @@ _AGREEMENT = 1.5
 _MISSES = 3
 #: A plan may be this many times slower than the fastest, if that halves its load.
 _PRICE_OF_HEADROOM = 1.02
+#: Many decisions are measured in about this many groups.
+_GROUPS = 40
 
 
 def refine(search: Search) -> None:
@@ -40,7 +43,8 @@ def refine(search: Search) -> None:
         return
 
     model = _Model(search, ladders, local_errors)
-    _measure_sensitivities(search, model, uniform)
+    is_large = sum(len(ladder) > 1 for ladder in ladders) > MANY_DECISIONS
+    (_measure_groups if is_large else _measure_sensitivities)(search, model, uniform)
     if failed := _solve(search, model):
         _repair(search, model, failed)
     _lower_again(search, model)
@@ -85,6 +89,31 @@ def _measure_sensitivities(search: Search, model: _Model, uniform: Setting) -> N
             pending.append((decision, rung - 1))
         elif math.isinf(errors.worst):
             model.forgive(decision, rung - 1)
+
+
+def _measure_groups(search: Search, model: _Model, uniform: Setting) -> None:
+    """Lowers neighbouring decisions of equal costs together, as one product of a few layers in a row is.
+
+    What a group adds to the outputs is shared out by its members' own errors.
+    """
+    alike = defaultdict(list)
+    for decision, ladder in enumerate(model.ladders):
+        if ladder[1:]:
+            alike[tuple(ladder), tuple(search.evaluator.costs[decision])].append(decision)
+    most = math.ceil(sum(map(len, alike.values())) / _GROUPS)
+    for (ladder, _), members in alike.items():
+        for group in (part.tolist() for part in np.array_split(members, math.ceil(len(members) / most))):
+            for rung in reversed(range(1, len(ladder))):
+                if _spare_runs(search) <= _ROUNDS:
+                    return
+                errors = search.check(tuple(ladder[rung] * (x in group) for x in range(len(uniform)))).errors
+                own = np.nan_to_num([model.local_errors[x][ladder[rung]] for x in group], posinf=1) ** 2 + 1e-30
+                for decision, share in zip(group, own / own.sum(), strict=True):
+                    model.learn(decision, rung, errors, share)
+                if max(errors.bounds, default=0) <= search.budget or ladder[rung - 1] <= uniform[group[0]]:
+                    break
+            for decision in group if math.isinf(errors.worst) else ():
+                model.forgive(decision, rung - 1)
 
 
 def _has_failed_checks(search: Search) -> bool:
@@ -199,13 +228,13 @@ class _Model:
     def _added(self, errors: Errors) -> Array:
         return np.asarray(np.maximum(self._scaled(errors) - self.floor, 0))
 
-    def learn(self, decision: int, rung: int, alone: Errors) -> None:
+    def learn(self, decision: int, rung: int, alone: Errors, share: float = 1) -> None:
         """Take one rung's loads from the errors that it causes alone, and scale them for the slower rungs."""
         errors = np.array(self.local_errors[decision])[list(self.ladders[decision][1 : rung + 1])]
         with np.errstate(all="ignore"):
             ratios = np.square(errors / errors[-1])
         ratios = np.where(np.isfinite(ratios) & (ratios > 0), ratios, 1)
-        self.loads[decision][1 : rung + 1] = np.outer(ratios, self._added(alone))
+        self.loads[decision][1 : rung + 1] = np.outer(ratios, self._added(alone) * share)
 
     def forgive(self, decision: int, rung: int) -> None:
         """Rungs up to this one are known to pass, so an infinite load scaled from a faster one is wrong."""

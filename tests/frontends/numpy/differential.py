@@ -1,9 +1,10 @@
 """Random small programs that mix NumPy's calls with Python's own features, compiled and compared with Python.
 
-    python -m tests.frontends.numpy.differential 0 20000
+    python -m tests.frontends.numpy.differential 0 20000 [--sizes]
 
 Each program is traced on one call, and run on others, edge values among them. A refusal is no fault, and any other
 difference is. The data is small multiples of a power of two, so sums are exact in any order and decisions have no ties.
+With `--sizes`, the matrices' side changes from call to call, and so does the program's int.
 """
 
 import copy
@@ -139,13 +140,27 @@ def source_of(seed):
     return PRELUDE + "".join(f"    {line}\n" for line in body.splitlines())
 
 
-def arguments(rng, is_edgy):
+def with_sizes(source):
+    """The same program for any side. Its int is the side, less an argument."""
+    for old, new in {
+        "16.0).reshape(4, 4)": "81.0).reshape(9, 9)",
+        "terms):\n": "terms, less):\n    W = TABLE[: len(a), : a.shape[1]]\n",
+        "history = []": "history, TABLE = [], W",
+        "int(k[0, 0])": "len(a) - less",
+        "settings.table": "settings.table[: len(a), : len(a)]",
+        "(4, 4)": "a.shape",
+    }.items():
+        source = source.replace(old, new)
+    return source
+
+
+def arguments(rng, is_edgy, side=4):
     def floats(dtype):
-        x = rng.integers(1 - 5 * bool(rng.integers(4)), 5, (4, 4)) / 2
+        x = rng.integers(1 - 5 * bool(rng.integers(4)), 5, (side, side)) / 2
         if is_edgy and rng.random() < 0.3:
             x *= 2.0 ** (rng.choice([-0.9, -0.6, 0.6, 0.9]) * np.finfo(dtype).maxexp // 1)
         if is_edgy and rng.random() < 0.3:
-            x[tuple(rng.integers(0, 2, 2))] = rng.choice([np.inf, -np.inf, np.nan, -0.0])
+            x[tuple(rng.integers(0, 2, 2) % side)] = rng.choice([np.inf, -np.inf, np.nan, -0.0])
         return x.astype(dtype, order=rng.choice(["C", "F"]))
 
     def number():
@@ -153,10 +168,12 @@ def arguments(rng, is_edgy):
         return float(rng.choice(edges if is_edgy and rng.random() < 0.5 else [0.25, 0.5, 1, 2, 3]))
 
     a, b, h = floats(np.float64), floats(np.float64), floats(np.float32)
-    u, k = rng.integers(1, 4, (4, 4), np.uint8), rng.integers(1, 4, (4, 4))
+    u, k = rng.integers(1, 4, (side, side), np.uint8), rng.integers(1, 4, (side, side))
     if is_edgy:
-        u[tuple(rng.integers(0, 2, 2))] = rng.choice([0, 3, 128, 255])
-        k[tuple(rng.integers(0, 2, 2))] = rng.choice([0, -1, -4, 4, 300, 2**31, 2**53 + 1, 2**62, -(2**63), 2**63 - 1])
+        u[tuple(rng.integers(0, 2, 2) % side)] = rng.choice([0, 3, 128, 255])
+        k[tuple(rng.integers(0, 2, 2) % side)] = rng.choice(
+            [0, -1, -4, 4, 300, 2**31, 2**53 + 1, 2**62, -(2**63), 2**63 - 1]
+        )
     terms = {2.0 if is_edgy and rng.random() < 0.03 else 2: None}
     return a, a if is_edgy and rng.random() < 0.15 else b, h, u, k, number(), number(), terms
 
@@ -193,20 +210,27 @@ def instance(source):
     return namespace
 
 
-def trial(seed, calls=8):
+def trial(seed, calls=8, sizes=False):
     """Counts of what became of one program's calls. It raises an AssertionError at a silent difference."""
     source, rng, tally = source_of(seed), np.random.default_rng(seed), Counter()
+    source, dynamic = (with_sizes(source), dict.fromkeys([*"abhuk", "less"], True)) if sizes else (source, None)
+
+    def draw(is_edgy, sides):
+        if not sizes:
+            return arguments(rng, is_edgy)
+        return *arguments(rng, is_edgy, int(rng.choice(sides))), int(rng.integers(4))
+
     ours, theirs = instance(source), instance(source)
     with warnings.catch_warnings(action="ignore"):
         try:
-            compiled = motune.compile(ours["program"], arguments(rng, is_edgy=False), threads=1)
+            compiled = motune.compile(ours["program"], draw(False, [4]), threads=1, dynamic=dynamic)
         except motune.MotuneError:
             compiled, tally["programs refused"] = None, 1
         assert not any("motune" in type(x).__module__ for x in (*vars(ours["settings"]).values(), *ours["history"]))
         # The reference is a program that has been running for a long time.
         theirs["settings"].calls, theirs["history"][:] = 1000, [1] * 1000
         for number in range(calls if compiled else 0):
-            given, before = arguments(rng, is_edgy=number > 1), compiled.fallbacks
+            given, before = draw(number > 1, [1, 2, 3, 5, 7, 9]), compiled.fallbacks
             result, expected = outcome(compiled, given), outcome(theirs["program"], given)
             if isinstance(result, motune.MotuneError) and not isinstance(result, type(expected)):
                 tally["calls refused"] += 1
@@ -215,15 +239,17 @@ def trial(seed, calls=8):
             assert not fault, f"seed {seed}, call {number}: {fault}\n{source.removeprefix(PRELUDE)}{given}"
             way = "raised alike" if isinstance(expected, Exception) else "compiled"
             tally[f"calls {'that fell back' if compiled.fallbacks > before else way}"] += 1
+    if sizes and compiled:
+        tally["programs with named sizes" if compiled._dispatcher.general else "programs without"] = 1
     return tally
 
 
 if __name__ == "__main__":
     total = Counter()
     gc.freeze()
-    for seed in range(*map(int, sys.argv[1:])):
+    for seed in range(*map(int, sys.argv[1:3])):
         try:
-            total += trial(seed)
+            total += trial(seed, sizes="--sizes" in sys.argv)
         except AssertionError as error:
             total["programs that differ"] += 1
             print(error, end="\n\n", flush=True)

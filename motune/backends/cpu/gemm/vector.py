@@ -15,6 +15,8 @@ from motune.backends.llvm.values import Pointer, Value
 from motune.ir.types import DType
 
 ROWS_TOGETHER = 8
+#: Short rows, as of a decoder's cache, make one stream that ends before the hardware's prefetcher is up to speed.
+_PREFETCH_BYTES = 4096
 
 
 class VectorProduct(NamedTuple, Generic[W]):
@@ -58,6 +60,7 @@ class MatrixVector(TaskKernel):
             for k, mask in e.strips(job.depth, lanes):
                 factors = (x + k).load(lanes, mask)
                 for row, total in zip(rows, sums, strict=True):
+                    (row + k).offset(_PREFETCH_BYTES).prefetch()
                     total.value = multiply_add((row + k).load(lanes, mask), factors, total.value)
             for number, total in zip(numbers, sums, strict=True):
                 y[number] = fold(total.value, Value.__add__)
@@ -74,5 +77,6 @@ class MatrixVector(TaskKernel):
                 for column, mask in e.strips(job.outputs, lanes):
                     total = zero
                     for factor, row in terms:
+                        (row + column).offset(_PREFETCH_BYTES).prefetch()
                         total = multiply_add((row + column).load(lanes, mask), factor, total)
                     (y + column).store((y + column).load(lanes, mask) + total, mask)
