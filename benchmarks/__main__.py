@@ -11,6 +11,7 @@ import scipy
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from benchmarks import (
+    chat,
     decoding,
     example_solvers,
     footprint,
@@ -76,14 +77,14 @@ MODELS = {
     "serving": serving.requests,
     "vision": vision.classifiers,
 }
-#: Only when it is asked for.
-GPU = {"gpu": gpu.evaluation}
+#: Only when they are asked for.
+EXTRA = {"gpu": gpu.evaluation, "chat": chat.smollm2}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument(
     "--only",
     nargs="+",
-    choices=[*BASICS, *ONE_THREAD, *MODELS, *GPU, "evaluation"],
+    choices=[*BASICS, *ONE_THREAD, *MODELS, *EXTRA, "evaluation"],
     help="the benchmarks to run",
 )
 parser.add_argument("--quick", action="store_true", help="run the evaluation at small sizes")
@@ -106,5 +107,5 @@ print(f"ONNX Runtime {onnxruntime.__version__}\n")
 for name in names:
     start = time.perf_counter()
     with threadpool_limits(1 if name in ONE_THREAD else None):
-        (BASICS.get(name) or partial((ONE_THREAD | MODELS | GPU)[name], options))()
+        (BASICS.get(name) or partial((ONE_THREAD | MODELS | EXTRA)[name], options))()
     print(f"({name} took {time.perf_counter() - start:.0f} s)\n", flush=True)

@@ -67,9 +67,15 @@ def log_softmax(logits):
 
 
 def perplexity_rise(reference, result):
-    """On text that the original would write, perplexity grows by the exponential of the KL divergence."""
+    """On text that the original would write, perplexity grows by the exponential of the KL divergence.
+
+    A new key or value hardly touches its own token's logits, but every later token reads it. So its error counts too.
+    """
     expected, found = (log_softmax(outcome.value["logits"]) for outcome in (reference, result))
-    return float(np.expm1((np.exp(expected) * (expected - found)).sum(-1, dtype=float).mean()))
+    count, names = expected.shape[1], reference.value.keys() - {"logits"}
+    new = ([outcome.value[name][:, :, -count:] for outcome in (reference, result)] for name in names)
+    lasting = np.mean([np.square(ours - theirs).sum() / np.square(theirs).sum() for theirs, ours in new])
+    return float(np.expm1((np.exp(expected) * (expected - found)).sum(-1, dtype=float).mean()) + lasting)
 
 
 def main(folder):

@@ -110,6 +110,9 @@ class Captures:
         dispatcher = Dispatcher(self.program, variants, self._dynamic)
         for each in known.values():
             dispatcher.cover(each.call(), names_ones=False)
+        # A server or a decoder must not stop to compile when the guard first fires.
+        for general in dispatcher.general if plan.guard else ():
+            general.variant.compile_exact()
         # A file or an export cannot trace again for the first batch of two. A model needs no sample for that.
         for each in known.values() if isinstance(self.program, FunctionProgram) else ():
             dispatcher.cover(each.call(), names_ones=True)

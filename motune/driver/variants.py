@@ -117,9 +117,12 @@ class Variant:
         return (guard and guard.explain(signals.cells)) or alarm
 
     def run_exact(self, arrays: Sequence[Array]) -> list[Array]:
+        return self.compile_exact()(arrays, sizes=self.sizes)
+
+    def compile_exact(self) -> Executable:
         if self.code.exact is None:
             self.code.exact = self.compiler.finalize(self.prepared, Plan()).executable
-        return self.code.exact(arrays, sizes=self.sizes)
+        return self.code.exact
 
     def compile(self) -> _Compiled:
         if self.code.planned is None:

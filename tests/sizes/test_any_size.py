@@ -52,7 +52,13 @@ def test_a_level_gives_what_it_does_at_a_fixed_shape(program, level):
     assert not static_variants(compiled)
 
 
-@pytest.mark.parametrize("layout", [np.asfortranarray, lambda x: np.repeat(x, 2, -1)[..., ::2], lambda x: x[::-1]])
+def overlapping(x):
+    return np.lib.stride_tricks.sliding_window_view(x.ravel(), x.shape[1])[: len(x)]
+
+
+@pytest.mark.parametrize(
+    "layout", [np.asfortranarray, lambda x: np.repeat(x, 2, -1)[..., ::2], lambda x: x[::-1], overlapping]
+)
 def test_any_layout(layout):
     with fences(at_end=True):
         compiled = motune.compile(product, arguments(product, 6, 7, 9), threads=1, dynamic=dynamic(product))

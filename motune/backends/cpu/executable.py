@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from motune.backends.cpu.isa import Isa
-from motune.backends.cpu.layouts import Layout, extended, gap_name, layout_of, strides_of
+from motune.backends.cpu.layouts import Layout, c_order, extended, gap_name, layout_of, strides_of
 from motune.backends.cpu.lowering import lower
 from motune.backends.cpu.runner import Runner
 from motune.backends.cpu.schedule import Step, encode
@@ -164,6 +164,7 @@ class SizedExecutable(Executable):
 
     def _first_schedule(self) -> _Schedule:
         graph, results = self._computed, self._computed.results
+        self._size_names = graph.sizes.names
         #: The distinct types, and the number of each array's among them.
         self._distinct = [*dict.fromkeys(self._types)]
         self._kinds = [*map(self._distinct.index, self._types)]
@@ -192,26 +193,21 @@ class SizedExecutable(Executable):
                 results.append(extended(inputs[index], shape, axis))
                 if results[-1].base is not inputs[index].base:
                     # The call reads the copy, whose layout is the same in every step.
-                    inputs[index] = np.ndarray(inputs[index].shape, dtype, results[-1].base, 0, results[-1].strides)
+                    inputs[index] = results[-1][tuple(map(slice, inputs[index].shape))]
             else:
                 results.append(np.empty(shape, dtype))
-        values, found = [sizes[name] for name in self.graph.sizes.names], dict[Hashable, _Placed]()
-
-        def placed(index: int, array: Array) -> _Placed:
-            """Arrays of one shape and the same strides share the names of their gaps."""
-            if not self._is_sized[kind := self._given[index]]:
-                return array.strides
-            if (key := (kind, array.strides)) not in found:
-                if not (layout := layout_of(array.shape, array.strides, array.itemsize)):
-                    inputs[index] = np.array(array, order="C")
-                    return placed(index, inputs[index])
-                found[key] = _Spaced(layout[0], len(values))
-                values.extend(layout[1])
-            return found[key]
-
-        given = [*inputs, *map(results.__getitem__, self._extensions)]
-        pairs = zip(self._given, [array.strides for array in given], strict=True)
-        places = [found.get(pair) or placed(index, given[index]) for index, pair in enumerate(pairs)]
+        values, found, places = [sizes[name] for name in self._size_names], dict[Hashable, _Placed](), list[_Placed]()
+        for index, array in enumerate([*inputs, *map(results.__getitem__, self._extensions)]):
+            # Arrays of one type and the same strides share the names of their gaps.
+            if (place := found.get(key := (kind := self._given[index], array.strides))) is None:
+                if not self._is_sized[kind]:
+                    place = found[key] = array.strides
+                elif layout := layout_of(array.shape, array.strides, array.itemsize):
+                    place = found[key] = _Spaced(layout[0], len(values))
+                    values += layout[1]
+                else:
+                    inputs[index], place = np.array(array, order="C"), _Spaced(c_order(array.ndim), len(values))
+            places.append(place)
         return self._schedule(tuple(places)), inputs, results, values
 
 

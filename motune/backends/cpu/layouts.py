@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from motune.backends.arena import ALIGNMENT
+from motune.ir.builder import replaced
 from motune.ir.sizes import Size
 from motune.ir.types import Array, Shape
 
@@ -32,6 +35,10 @@ def layout_of(shape: Shape, strides: Sequence[int], itemsize: int) -> tuple[Layo
     return tuple(layout), gaps
 
 
+def c_order(rank: int) -> Layout:
+    return tuple((axis, 1, False) for axis in reversed(range(rank)))
+
+
 def strides_of(layout: Layout, shape: Shape, itemsize: int, first_gap: int) -> tuple[int, ...]:
     """The strides as expressions, in which the gaps are named sizes, numbered from `first_gap`."""
     strides, span = [0] * len(shape), itemsize
@@ -49,9 +56,24 @@ def gap_name(number: int) -> str:
 
 
 class _Store(np.ndarray):  # type: ignore[type-arg, unused-ignore]
-    """Memory with room to grow along one axis. `latest` has the longest view of it so far, by its id."""
+    """The bytes of an array that has room to grow along one axis."""
 
+    #: Where the array starts, its strides, and the extent that the axis can reach.
+    start: int
+    steps: tuple[int, ...]
+    capacity: int
+    #: The longest view of it so far, by its id.
     latest: dict[int, weakref.ref[Array]]
+
+    @staticmethod
+    def holding(old: Array, axis: int, capacity: int) -> _Store:
+        shape = replaced(old.shape, axis, capacity)
+        store = _Store(math.prod(shape) * old.itemsize + ALIGNMENT, np.uint8)
+        store.start, store.capacity = -store.ctypes.data % ALIGNMENT, capacity
+        store.latest = {}
+        store.steps = np.ndarray(shape, old.dtype, store, store.start).strides
+        np.ndarray(old.shape, old.dtype, store, store.start, store.steps)[...] = old
+        return store
 
 
 def extended(old: Array, shape: Shape, axis: int) -> Array:
@@ -60,14 +82,11 @@ def extended(old: Array, shape: Shape, axis: int) -> Array:
     If `old` came from here and nothing has extended it yet, the result is a longer view of the same memory. So a cache
     that grows a step at a time is copied only when it has doubled.
     """
-    store = old.base
+    store: Any = old.base
     # Of two threads that extend one array, only one gets its entry.
     is_latest = type(store) is _Store and (entry := store.latest.pop(id(old), None)) is not None and entry() is old
-    if not (
-        is_latest and isinstance(store, _Store) and old.strides == store.strides and shape[axis] < store.shape[axis]
-    ):
-        store = _Store((*shape[:axis], 2 * shape[axis], *shape[axis + 1 :]), old.dtype)
-        np.ndarray(old.shape, old.dtype, store, 0, store.strides)[...] = old
-    view: Array = np.ndarray(shape, old.dtype, store, 0, store.strides)
-    store.latest = {id(view): weakref.ref(view)}
+    if not (is_latest and old.strides == store.steps and shape[axis] < store.capacity):
+        store = _Store.holding(old, axis, 2 * shape[axis])
+    view: Array = np.ndarray(shape, old.dtype, store, store.start, store.steps)
+    store.latest[id(view)] = weakref.ref(view)
     return view

@@ -221,7 +221,11 @@ def substituted(value: T, sizes: Mapping[str, int]) -> T:
     """A size, or a tuple or a dataclass that holds some, with other values for these names."""
     x: Any = value
     if type(x) is Size:
-        x = sum(factor * math.prod([_atom_at(atom, sizes) for atom in atoms]) for atoms, factor in x.terms.items())
+        terms, x = x.terms, 0
+        for atoms, term in terms.items():
+            for atom in atoms:
+                term *= _atom_at(atom, sizes)
+            x += term
     elif type(x) is tuple:
         x = tuple([each if type(each) is int else substituted(each, sizes) for each in x])
     elif dataclasses.is_dataclass(x) and is_symbolic(x):

@@ -16,7 +16,7 @@ from motune.backends.cpu.gemm.packers import MAX_LINES
 from motune.backends.cpu.gemm.probes import Probes, row_sketch
 from motune.backends.cpu.gemm.sketches import SketchColumns, row_sketcher
 from motune.backends.cpu.gemm.tile import TILES
-from motune.backends.cpu.gemm.vector import ROWS_TOGETHER, MatrixVector, VectorProduct
+from motune.backends.cpu.gemm.vector import MOST_VECTORS, ROWS_TOGETHER, MatrixVector, VectorProduct
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loop_plan import finish_words, plan_copy, plan_loop
 from motune.backends.cpu.monitor import Monitor
@@ -25,6 +25,7 @@ from motune.backends.cpu.tasks import Word, batch_words, pick
 from motune.backends.cpu.transposes import plan_turn
 from motune.backends.tensors import Address, Tensor
 from motune.backends.work import Formula
+from motune.ir.builder import replaced
 from motune.ir.readings import MAX_GROUP, PROBES
 from motune.ir.sizes import ceil_div, is_symbolic, maximum, minimum, typical
 from motune.ir.types import TensorType
@@ -174,12 +175,17 @@ def _plan_vector(format: Format, y: Tensor, x: Tensor, matrix: Tensor) -> list[S
     dots_rows = matrix.mT.has_contiguous_rows
     per_task = round_up(VECTOR_TASK // depth + 1, ROWS_TOGETHER) if dots_rows else VECTOR_COLUMNS
     row_stride = matrix.strides[-1 if dots_rows else -2]
-    record = VectorProduct[Word](y.address, x.address, matrix.address, row_stride, outputs, depth, per_task)
+    together, vectors, apart = 1 if dots_rows and typical(outputs) < 4 else ROWS_TOGETHER, 1, (0, 0)
+    if matrix.strides[-3:-2] == (0,) and y.shape[-3] in {*range(2, MOST_VECTORS + 1)}:
+        together, vectors, apart = max(together // 2, 1), y.shape[-3], (y.strides[-3], x.strides[-3])
+        y, x, matrix = (replace(each, shape=replaced(each.shape, len(each.shape) - 3, 1)) for each in (y, x, matrix))
+    record = VectorProduct[Word](y.address, x.address, matrix.address, row_stride, outputs, depth, per_task, *apart)
     tasks = math.prod(y.shape[:-2]) * ceil_div(outputs, per_task)
-    kernel = MatrixVector(
-        format.isa, format.dtype, dots_rows, 1 if dots_rows and typical(outputs) < 4 else ROWS_TOGETHER
-    )
-    return [*steps, Step(kernel, tasks, minimum(per_task, outputs) * depth // 8, (*record, *batch_words(y, x, matrix)))]
+    kernel = MatrixVector(format.isa, format.dtype, dots_rows, together, vectors)
+    return [
+        *steps,
+        Step(kernel, tasks, minimum(per_task, outputs) * vectors * depth // 8, (*record, *batch_words(y, x, matrix))),
+    ]
 
 
 def _blocking(a: Lines, b: Lines) -> _Blocking:

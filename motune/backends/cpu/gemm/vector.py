@@ -15,8 +15,10 @@ from motune.backends.llvm.values import Pointer, Value
 from motune.ir.types import DType
 
 ROWS_TOGETHER = 8
-#: Short rows, as of a decoder's cache, make one stream that ends before the hardware's prefetcher is up to speed.
-_PREFETCH_BYTES = 4096
+#: So many vectors share one pass over a matrix, as the query heads of one cached head do. They take half the rows.
+MOST_VECTORS = 4
+
+_Vectors = list[Pointer]
 
 
 class VectorProduct(NamedTuple, Generic[W]):
@@ -29,6 +31,9 @@ class VectorProduct(NamedTuple, Generic[W]):
     outputs: W
     depth: W
     outputs_per_task: W
+    #: From one vector to the next, where several share the matrix.
+    y_stride: W
+    x_stride: W
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class MatrixVector(TaskKernel):
     #: Whether K runs along the matrix's rows, which makes each output a dot product.
     dots_rows: bool
     together: int
+    vectors: int = 1
 
     def __str__(self) -> str:
         return "gemv-dot" if self.dots_rows else "gemv-axpy"
@@ -45,38 +51,45 @@ class MatrixVector(TaskKernel):
         job, batch = record.record(VectorProduct), record.walk(3)
         item, first, outputs = split_index(task.index, job.outputs, job.outputs_per_task)
         y, x, matrix = (address.pointer(self.dtype) for address in batch.advance(job[:3], item))
+        ys = [(y + first).offset(n * job.y_stride) for n in range(self.vectors)]
+        xs = [x.offset(n * job.x_stride) for n in range(self.vectors)]
         if self.dots_rows:
-            self._dot_rows(e, y + first, x, matrix.offset(first * job.row_stride), job._replace(outputs=outputs))
+            self._dot_rows(e, ys, xs, matrix.offset(first * job.row_stride), job._replace(outputs=outputs))
         else:
-            self._add_rows(e, y + first, x, matrix + first, job._replace(outputs=outputs))
+            self._add_rows(e, ys, xs, matrix + first, job._replace(outputs=outputs))
 
-    def _dot_rows(self, e: Emitter, y: Pointer, x: Pointer, matrix: Pointer, job: VectorProduct[Value]) -> None:
+    def _dot_rows(self, e: Emitter, ys: _Vectors, xs: _Vectors, matrix: Pointer, job: VectorProduct[Value]) -> None:
         lanes = self.isa.lanes(self.dtype)
         with e.range(0, job.outputs, self.together) as first:
             # Past the end, the last row is done again.
             numbers = [(first + n).min(job.outputs - 1) for n in range(self.together)]
             rows = [matrix.offset(number * job.row_stride) for number in numbers]
-            sums = [e.variable(e.constant(0, self.dtype, lanes)) for _ in rows]
+            sums = [[e.variable(e.constant(0, self.dtype, lanes)) for _ in xs] for _ in rows]
             for k, mask in e.strips(job.depth, lanes):
-                factors = (x + k).load(lanes, mask)
-                for row, total in zip(rows, sums, strict=True):
-                    (row + k).offset(_PREFETCH_BYTES).prefetch()
-                    total.value = multiply_add((row + k).load(lanes, mask), factors, total.value)
-            for number, total in zip(numbers, sums, strict=True):
-                y[number] = fold(total.value, Value.__add__)
+                factors = [(x + k).load(lanes, mask) for x in xs]
+                for row, totals in zip(rows, sums, strict=True):
+                    entries = (row + k).load(lanes, mask)
+                    for factor, total in zip(factors, totals, strict=True):
+                        total.value = multiply_add(entries, factor, total.value)
+            for number, totals in zip(numbers, sums, strict=True):
+                for y, total in zip(ys, totals, strict=True):
+                    y[number] = fold(total.value, Value.__add__)
 
-    def _add_rows(self, e: Emitter, y: Pointer, x: Pointer, matrix: Pointer, job: VectorProduct[Value]) -> None:
+    def _add_rows(self, e: Emitter, ys: _Vectors, xs: _Vectors, matrix: Pointer, job: VectorProduct[Value]) -> None:
         lanes = self.isa.lanes(self.dtype)
         zero = e.constant(0, self.dtype, lanes)
         for column, mask in e.strips(job.outputs, lanes):
-            (y + column).store(zero, mask)
+            for y in ys:
+                (y + column).store(zero, mask)
         whole = job.depth & -self.together
         for start, stop, together in ((e.constant(0), whole, self.together), (whole, job.depth, 1)):
             with e.range(start, stop, together) as k:
-                terms = [(x[k + n], matrix.offset((k + n) * job.row_stride)) for n in range(together)]
+                rows = [matrix.offset((k + n) * job.row_stride) for n in range(together)]
+                factors = [[x[k + n] for n in range(together)] for x in xs]
                 for column, mask in e.strips(job.outputs, lanes):
-                    total = zero
-                    for factor, row in terms:
-                        (row + column).offset(_PREFETCH_BYTES).prefetch()
-                        total = multiply_add((row + column).load(lanes, mask), factor, total)
-                    (y + column).store((y + column).load(lanes, mask) + total, mask)
+                    entries = [(row + column).load(lanes, mask) for row in rows]
+                    for y, own in zip(ys, factors, strict=True):
+                        total = zero
+                        for entry, factor in zip(entries, own, strict=True):
+                            total = multiply_add(entry, factor, total)
+                        (y + column).store((y + column).load(lanes, mask) + total, mask)
