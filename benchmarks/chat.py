@@ -32,7 +32,9 @@ def smollm2(options: Options) -> None:
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
     encoded = (tokenizer.encode(text).ids for text in passages(KNOWN + options.size(8, 1), words=400))
     texts = [np.array(ids[: PROMPT + STEPS + 1]) for ids in encoded]
-    known = samples(folder, texts[0][:64], [texts[n % KNOWN][n:][: PROMPT + STEPS // 2] for n in range(64)])
+    known = samples(
+        folder, [ids[:PROMPT] for ids in texts[:2]], [texts[n % KNOWN][n:][: PROMPT + STEPS // 2] for n in range(64)]
+    )
     session = onnxruntime.InferenceSession(folder / "model.onnx")
     names = [output.name for output in session.get_outputs()]
     exact = Decoder(lambda **inputs: dict(zip(names, session.run(None, inputs), strict=True)), folder)

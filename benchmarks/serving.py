@@ -22,7 +22,7 @@ from examples.gpt2 import passages
 
 BATCHES, LENGTHS = range(1, 9), range(5, 257)
 #: The first is also the fixed shape that the gains are compared at.
-SAMPLES = [(8, 128), (1, 12), (3, 256), (5, 40)]
+SAMPLES = [(8, 128), (1, 12), (3, 256), (5, 40), (6, 16)]
 BUDGETS = (1e-3, 5e-2)
 
 

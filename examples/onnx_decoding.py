@@ -49,10 +49,10 @@ class Decoder:
         return outputs["logits"][0, -1]
 
 
-def samples(folder, prompt, texts):
-    """A prompt, and the last step of each text. The search compiles each length, so let the texts have few."""
+def samples(folder, prompts, texts):
+    """The prompts, and the last step of each text. The search compiles each length, so let them have few."""
     decoder = Decoder(None, folder)
-    found = [decoder.inputs(prompt)]
+    found = [*map(decoder.inputs, prompts)]
     decoder.run = motune.compile(Path(folder, "model.onnx"), found[0])
     for ids in texts:
         decoder.reset()
@@ -83,7 +83,7 @@ def main(folder):
 
     tokenizer = Tokenizer.from_file(str(Path(folder, "tokenizer.json"))).compile()
     ids = np.array(tokenizer.encode(TEXT).ids)
-    known = samples(folder, ids[:32], [ids[start : start + 48] for start in range(0, 48, 4)])
+    known = samples(folder, [ids[:32], ids[32:64]], [ids[start : start + 48] for start in range(0, 48, 4)])
     tuned = motune.tune(Path(folder, "model.onnx"), known, BUDGET, metric=perplexity_rise, levels=LEVELS, holdout=[])
     print(tuned.report)
     decoder, written = Decoder(tuned, folder), tokenizer.encode("The best way to learn a language is").ids

@@ -133,7 +133,7 @@ class Tuned:
         compiler = self._first.compiler
         signatures = {
             signature: (each.capture, each.prepared) if each and not each.sizes else None
-            for signature, each in self._dispatcher.known.items()
+            for signature, each in (self._dispatcher.known | self._dispatcher.fixed).items()
         }
         general = [(each.family, each.variant.capture, each.variant.prepared) for each in self._dispatcher.general]
         machine = compiler.fixed_target, compiler.fixed_threads, self._origin

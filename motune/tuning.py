@@ -73,7 +73,7 @@ def tune_program(
     context.samples, context.holdout = [each.sample for each in given], [each.sample for each in held]
 
     dispatcher = captures.compile(replace(choose_plan(captures.graph, context, adjuster), split=split))
-    variants = {signature: each for signature, each in dispatcher.known.items() if each}
+    variants = dispatcher.fixed
     assert context.findings
     report = with_findings(describe(captures.program.name, variants.values()), captures.sites, context.findings)
     report = replace(report, budget=adjuster.budget, metric=context.metric.name, strategy=adjuster.strategy)

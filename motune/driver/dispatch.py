@@ -25,6 +25,7 @@ from motune.frontends.dimensions import (
 from motune.frontends.program import Call, Program
 from motune.ir.analysis.sites import sites
 from motune.ir.graph import Graph
+from motune.ir.ops import Append
 from motune.ir.plan import LEVEL
 from motune.ir.sizes import assuming, is_symbolic
 from motune.ir.sizes.conditions import MAX_VALUE
@@ -57,6 +58,8 @@ class Dispatcher:
         self.program, self.first, self.declarations = program, first, dynamic
         #: The signatures so far, in their order. A loaded one has None if it is a general variant's to take.
         self.known = dict(variants)
+        #: The variants that were made or stored for one signature each. They are never dropped.
+        self.fixed = {signature: each for signature, each in variants.items() if each}
         #: The narrowest come first, since they have the fastest kernels.
         self.general: list[General] = []
         #: For each family that cannot have named sizes, the reason.
@@ -83,6 +86,9 @@ class Dispatcher:
 
     def add(self, general: General) -> None:
         self.general = sorted([*self.general[-MAX_LATER:], general], key=lambda each: each.breadth)
+        if any(isinstance(op.operator, Append) for op in general.variant.prepared.ops):
+            # Only a general variant extends a cache in place, so it also takes the samples' own shapes.
+            self.known = self.known | {key: found for key in self.fixed if (found := next(self.matches(key), None))}
 
     def cover(self, call: Call, names_ones: bool) -> None:
         """Makes sure that a general variant has named sizes wherever this call's dimensions are dynamic.

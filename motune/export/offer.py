@@ -59,14 +59,16 @@ def offer_of(dispatcher: Dispatcher, context: Context) -> Offer:
 
 def _variants(dispatcher: Dispatcher) -> dict[Hashable, Variant]:
     """For every signature so far. A model or a graph gets its general variants now, if it lacks any."""
-    for signature, variant in [*dispatcher.known.items()]:
+    for signature, variant in (dispatcher.known | dispatcher.fixed).items():
         if blank := frontends.blank_call(dispatcher.program, signature):
             if not variant:
                 dispatcher.variant(blank)
             elif not variant.sizes:
                 dispatcher.cover(blank, names_ones=False)
                 dispatcher.cover(blank, names_ones=True)
-    found = {key: each or next(dispatcher.matches(key), None) for key, each in dispatcher.known.items()}
+    found = {
+        key: each or next(dispatcher.matches(key), None) for key, each in (dispatcher.known | dispatcher.fixed).items()
+    }
     return {signature: each for signature, each in found.items() if each}
 
 

@@ -45,11 +45,11 @@ def test_a_step_neither_compiles_nor_copies_the_cache(decoder, monkeypatch):
     cache = decoder(*token(0, 5), np.zeros((1, 2, 0, 8), "f4"))["present"]
     monkeypatch.delattr("motune.backends.cpu.executable.lower")
     copies = 0
-    for position in range(5, 100):
+    for position in range(5, 210):
         results = decoder(*token(position), cache)
         assert_close(results.values(), decode(*token(position), cache))
         copies, cache = copies + (not np.shares_memory(results["present"], cache)), results["present"]
-    assert copies == 5
+    assert copies == 6
 
 
 def test_shared_heads_are_not_repeated(decoder):
@@ -70,3 +70,11 @@ def test_two_continuations_of_one_cache_stay_apart(decoder):
 def test_a_contradiction_names_both_inputs(decoder):
     with pytest.raises(motune.MotuneError, match="axis 0 of old is 3 and axis 0 of q is 1, but both are the size"):
         decoder(*token(0), normal(3, 2, 7, 8))
+
+
+def test_a_loaded_decoder_takes_its_samples_shape_and_others(decoder, tmp_path):
+    decoder.save(tmp_path / "decoder.motune")
+    loaded = motune.load(tmp_path / "decoder.motune")
+    for past in (200, 3, 200):
+        given = (*token(past), normal(1, 2, past, 8))
+        assert_close(loaded(*given).values(), decode(*given))
