@@ -99,7 +99,7 @@ class Variant:
         """Runs the plan. Where the guard stops the call, it starts again at the program's own precision."""
         heard: list[Signals] = []
         try:
-            results = self.compile().executable(arrays, heard.append, turn, False, self.sizes)
+            results = (self.code.planned or self.compile()).executable(arrays, heard.append, turn, False, self.sizes)
         except GuardAlarm as alarm:
             on_fallback(Fallback(functools.partial(self._cause, heard[0], str(alarm))))
         else:

@@ -83,6 +83,7 @@ class Executable:
         self._results_in_inputs = [(number, holders[op]) for number, op in enumerate(graph.results) if op in holders]
         self._computed = replace(graph, results=tuple(op for op in graph.results if op not in holders))
         self._types = [(op.type.shape, op.type.dtype) for op in (*graph.inputs, *self._computed.results)]
+        self._split_types = self._types[: len(graph.inputs)], self._types[len(graph.inputs) :]
         self._names = [vars(op.operator)["name"] for op in graph.inputs]
         self._mutated = {self._names[index]: index for index in sorted(graph.inputs.index(x) for x, _ in graph.writes)}
         self._schedule = functools.lru_cache(LAYOUTS)(functools.partial(_compile, self._computed, isa, threads, cache))
@@ -101,11 +102,22 @@ class Executable:
         sizes: Mapping[str, int] | None = None,
     ) -> list[Array]:
         """`turn` numbers the call. `listener` hears if the guard finds something, or with `always` after any call."""
-        return self._run(arrays, None, listener, turn, always, sizes)
+        schedule, inputs, results, values = self._arrange(arrays, sizes)
+        on_end = functools.partial(schedule.signal, listener) if listener else None
+        turn = next(self._turns) if turn is None else turn
+        schedule.runner.run(inputs + results, schedule.on_stop, turn, None, on_end, always, values)
+        if self._mutated:
+            self._hand_back(arrays, inputs, results)
+        return results
 
     def profile(self, arrays: Sequence[Array]) -> dict[Op, float]:
         seconds: dict[Op, float] = defaultdict(float)
-        self._run(arrays, seconds, None, None, False, None)
+        schedule, inputs, results, values = self._arrange(arrays, None)
+        clock = np.zeros(len(schedule.lowered.steps) + 1, np.int64)
+        schedule.runner.run(inputs + results, schedule.on_stop, next(self._turns), clock, sizes=values)
+        self._hand_back(arrays, inputs, results)
+        for op, nanoseconds in zip(schedule.lowered.owners, np.diff(clock).tolist(), strict=True):
+            seconds[op] += nanoseconds * 1e-9
         return dict(seconds)
 
     def kernel(self, id: str) -> str:
@@ -118,41 +130,23 @@ class Executable:
             for step, op in zip(lowered.steps, lowered.owners, strict=True)
         )
 
-    def _run(
-        self,
-        arrays: Sequence[Array],
-        seconds: dict[Op, float] | None,
-        listener: Listener | None,
-        turn: int | None,
-        always: bool,
-        sizes: Mapping[str, int] | None,
-    ) -> list[Array]:
-        turn = next(self._turns) if turn is None else turn
-        schedule, inputs, results, values = self._arrange(arrays, sizes)
-        if seconds is None:
-            on_end = functools.partial(schedule.signal, listener) if listener else None
-            schedule.runner.run(inputs + results, schedule.on_stop, turn, None, on_end, always, values)
-        else:
-            clock = np.zeros(len(schedule.lowered.steps) + 1, np.int64)
-            schedule.runner.run(inputs + results, schedule.on_stop, turn, clock, sizes=values)
-            for op, nanoseconds in zip(schedule.lowered.owners, np.diff(clock).tolist(), strict=True):
-                seconds[op] += nanoseconds * 1e-9
+    def _hand_back(self, arrays: Sequence[Array], inputs: Sequence[Array], results: list[Array]) -> None:
+        """Copies a write back to an argument that had to be converted, and adds the results that are arguments."""
         for index in self._mutated.values():
             if inputs[index] is not arrays[index]:
                 arrays[index][...] = inputs[index]
         for number, index in self._results_in_inputs:
             results.insert(number, inputs[index])
-        return results
 
     def _arrange(self, arrays: Sequence[Array], sizes: Mapping[str, int] | None) -> _Arranged:
-        inputs = self._inputs(arrays, self._types)
-        results = [np.empty(shape, dtype) for shape, dtype in self._types[len(inputs) :]]
+        given, returned = self._split_types
+        inputs, results = self._inputs(arrays, given), [*itertools.starmap(np.empty, returned)]
         return self._schedule(tuple([array.strides for array in inputs])), inputs, results, ()
 
     def _inputs(self, arrays: Sequence[Array], types: Sequence[tuple[Shape, DType]]) -> list[Array]:
         inputs = [
             array if (array.shape, array.dtype) == expected and array.flags.aligned else _native(array, name, *expected)
-            for array, expected, name in zip(arrays, types[: len(self._names)], self._names, strict=True)
+            for array, expected, name in zip(arrays, types, self._names, strict=True)
         ]
         if self._mutated:
             require_writable(self._mutated, dict(zip(self._names, arrays, strict=True)))
@@ -186,7 +180,7 @@ class SizedExecutable(Executable):
             raise ArgumentError(f"{self.graph.name} has named sizes; call it through motune.compile")
         distinct = [(substituted(shape, sizes), dtype) for shape, dtype in self._distinct]
         types = [*map(distinct.__getitem__, self._kinds)]
-        inputs, results = self._inputs(arrays, types), list[Array]()
+        inputs, results = self._inputs(arrays, types[: len(self._names)]), list[Array]()
         for number, (shape, dtype) in enumerate(types[len(inputs) :]):
             if extension := self._extensions.get(number):
                 index, axis = extension

@@ -30,6 +30,8 @@ OnEnd = Callable[[int, int, Array], None]
 
 _CLOCK, _STOPPED, _FIRED, _TURN, _MISSED = map(Context._fields.index, ("clock", "stopped", "fired", "turn", "missed"))
 _SCRATCH, _NOTHING = Context._fields.index("scratch"), np.empty(0)
+#: A workspace keeps a block this small for itself, since taking a shared one would show in so short a call.
+_OWN_BYTES = 1 << 16
 
 
 class Runner:
@@ -72,8 +74,8 @@ class Runner:
             workspace = self._idle.pop()
         except IndexError:
             workspace = self._workspace()
-        table, context = workspace
-        block = self._place(workspace, sizes)
+        table, context, own = workspace
+        block = None if own else self._place(workspace, sizes, self._memory)
         table[FIRST_EXTERNAL_SLOT : FIRST_EXTERNAL_SLOT + len(externals)] = [*map(address_of, externals)]
         code, starts, step = self._schedule.code, self._schedule.starts, 0
         context[_FIRED], context[_MISSED], context[_TURN] = 0, 0, turn
@@ -91,7 +93,8 @@ class Runner:
                 cells = np.frombuffer(memoryview(context), np.float64)[len(Context._fields) :].copy()
                 on_end(context[_FIRED], context[_MISSED], cells)
             self._idle.append(workspace)
-            self._memory.append(block)
+            if block is not None:
+                self._memory.append(block)
 
     def _workspace(self) -> _Workspace:
         addresses = [
@@ -100,11 +103,14 @@ class Runner:
         slots = [*[0] * self._schedule.first_resident, *addresses]
         table = _words([*slots, *[0] * (self._prologue.length - len(slots) if self._prologue else 0)])
         context = Context(ctypes.addressof(table), 0, 0, self._threads, 0, 0, 0, 0, 0)
-        return _Workspace(table, _words([*context, *[0] * self._cells]))
+        workspace = _Workspace(table, _words([*context, *[0] * self._cells]), [])
+        if not self._prologue and self._schedule.scratch_bytes + self._schedule.arena_bytes <= _OWN_BYTES:
+            workspace.own.append(self._place(workspace, (), []))
+        return workspace
 
-    def _place(self, workspace: _Workspace, sizes: Sequence[int]) -> Array:
+    def _place(self, workspace: _Workspace, sizes: Sequence[int], memory: list[Array]) -> Array:
         """Runs the prologue, and takes a block of memory for the threads' scratch and the arena."""
-        (table, context), scratch, arena = workspace, self._schedule.scratch_bytes, self._schedule.arena_bytes
+        (table, context, _), scratch, arena = workspace, self._schedule.scratch_bytes, self._schedule.arena_bytes
         if (prologue := self._prologue) and self._run_prologue:
             table[prologue.inputs] = [*sizes]
             self._run_prologue(address_of(prologue.code), len(prologue.code), ctypes.addressof(table))
@@ -114,7 +120,7 @@ class Runner:
             scratch, arena = table[prologue.scratch], table[prologue.arena]
         needed = self._threads * scratch + arena
         try:
-            block = self._memory.pop()
+            block = memory.pop()
         except IndexError:
             block = _NOTHING
         if block is _NOTHING or len(block) < needed:
@@ -129,6 +135,8 @@ class Runner:
 class _Workspace(NamedTuple):
     table: ctypes.Array[ctypes.c_int64]
     context: ctypes.Array[ctypes.c_int64]
+    #: Its block of memory, if it keeps one.
+    own: list[Array]
 
 
 def _loaded(resident: Resident) -> jit.Code | Array | None:
