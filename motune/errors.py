@@ -21,6 +21,15 @@ class IRError(MotuneError):
 class TraceError(MotuneError):
     """A Python function does something that cannot be captured as a graph."""
 
+    @property
+    def cause(self) -> str:
+        """Without the quoted line."""
+        return str(self).partition("\n")[0]
+
+
+class OperandError(TraceError):
+    """NumPy itself would refuse the operands of a traced call."""
+
 
 class StateError(TraceError):
     """A Python function's result depends on its earlier calls, or on the time."""

@@ -44,7 +44,7 @@ def tune_program(
 ) -> Tuned:
     if not samples:
         raise ArgumentError("samples is empty; give the arguments of at least one call, such as [(a, b)]")
-    captures, references = Captures(program, context, passes, dynamic), Baseline()
+    captures, references = Captures(program, context, passes, dynamic, adjuster.integer_only), Baseline()
     left_out: list[str] = []
 
     def add(calls: Sequence[Any], name: str) -> Iterator[Example]:

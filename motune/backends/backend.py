@@ -48,6 +48,8 @@ class Backend(Protocol):
     default_levels: ClassVar[tuple[str, ...] | None] = None
     #: Whether it builds graphs that have named sizes. If not, each new shape is compiled.
     takes_sizes: ClassVar[bool] = False
+    #: Whether it builds loops and branches. If not, a trace unrolls each loop, and follows the sample's branches.
+    takes_control: ClassVar[bool] = False
 
     @property
     @abstractmethod

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from motune.backends.tensors import Buffer, Tensor
 from motune.backends.work import Work, work_of
 from motune.ir.analysis.constants import overwrites_behind
+from motune.ir.control import Control
 from motune.ir.graph import Graph, Op
 from motune.ir.ops import BRANCH, Cell, Check, Constant, MatMul, Overwrite, Update, View
 
@@ -44,12 +45,12 @@ def sequence(graph: Graph) -> list[Node]:
         else:
             nodes[op] = Node(op, work)
         if not isinstance(op.operator, View | Constant | Cell) or latest in op.operands:
-            latest = None if isinstance(op.operator, View | Overwrite) or op.operator.has_effect else op
+            latest = None if isinstance(op.operator, View | Overwrite | Control) or op.operator.has_effect else op
     return list(nodes.values())
 
 
 class Placement:
-    def __init__(self, graph: Graph, nodes: Sequence[Node], inputs: Sequence[Tensor]) -> None:
+    def __init__(self, graph: Graph, nodes: Sequence[Node], inputs: Sequence[Tensor], is_region: bool) -> None:
         self._nodes, self._position = nodes, -1
         self._last_read = {operand: position for position, node in enumerate(nodes) for operand in node.operands}
         self._last_read |= dict.fromkeys(graph.outputs, len(nodes))
@@ -62,6 +63,9 @@ class Placement:
         self._mutated = {self[target].buffer for target, _ in graph.writes}
         self._own_writes = {op for _, value in graph.writes for op in overwrites_behind(value)}
         checks = {n: node.op.operator.kind for n, node in enumerate(nodes) if isinstance(node.op.operator, Check)}
+        # A loop or a branch may hold any check. Inside one, the inputs are never the caller's to see.
+        checks |= {n: BRANCH for n, node in enumerate(nodes) if isinstance(node.op.operator, Control)}
+        self._is_region = is_region
         self._last_check = max(checks, default=-1)
         self._last_branch = max((position for position, kind in checks.items() if kind == BRANCH), default=-1)
         self._last_restart = max((position for position, node in enumerate(nodes) if node.can_restart), default=-1)
@@ -100,7 +104,7 @@ class Placement:
         if tensor.buffer not in self._arguments:
             return True
         limit = self._last_branch if op in self._own_writes else self._last_check
-        return tensor.buffer in self._mutated and self._position > max(limit, self._last_restart)
+        return tensor.buffer in self._mutated and (self._is_region or self._position > max(limit, self._last_restart))
 
     def live_in(self, tensor: Tensor) -> list[Op]:
         """The values that a write to this tensor would damage."""

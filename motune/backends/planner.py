@@ -7,13 +7,14 @@ from collections.abc import Iterator, Sequence
 from typing import Generic
 
 from motune.backends.placement import Node, Placement, sequence
-from motune.backends.tensors import Address, Buffer, Tensor
+from motune.backends.tensors import Address, Buffer, Tensor, is_single
 from motune.backends.work import Formula, LoopWork, ProductWork, Work
 from motune.backends.writer import Lowered, Step, Writer
 from motune.cache import Cache
 from motune.ir.builder import replaced
+from motune.ir.control import Control
 from motune.ir.graph import Graph, Op
-from motune.ir.ops import Append, Constant, Elementwise, Input, Slice, TriangularSolve, Update, View
+from motune.ir.ops import Append, Constant, Elementwise, Input, Result, Slice, TriangularSolve, Update, View
 from motune.ir.regions import Band
 from motune.ir.sizes import typical
 
@@ -28,19 +29,32 @@ def extensions(graph: Graph) -> list[Op]:
 
 
 class Planner(ABC, Generic[Step]):
-    def __init__(self, graph: Graph, strides: Sequence[Strides], out: Writer[Step], cache: Cache) -> None:
-        """`strides` are the inputs'. Those of `extensions(graph)` may follow, if the caller starts them off."""
+    def __init__(
+        self,
+        graph: Graph,
+        strides: Sequence[Strides | Tensor],
+        out: Writer[Step],
+        cache: Cache,
+        is_region: bool = False,
+    ) -> None:
+        """`strides` are the inputs'. Those of `extensions(graph)` may follow, if the caller starts them off.
+
+        The region of a loop or a branch gets the tensors themselves.
+        """
         self.graph, self.results, self.nodes, self.cache = graph, set(graph.results), sequence(graph), cache
         #: The memory that the caller lays out.
         self.given = {
-            op: Tensor(Address(Buffer(op.type.nbytes)), op.type.dtype, op.type.shape, each)
+            op: each
+            if isinstance(each, Tensor)
+            else Tensor(Address(Buffer(op.type.nbytes)), op.type.dtype, op.type.shape, each)
             for op, each in zip((*graph.inputs, *extensions(graph)), strides, strict=False)
         }
         self.inputs = {op: self.given[op] for op in graph.inputs}
         self.written_to = {value: self.inputs[target] for target, value in graph.writes}
-        self.places = Placement(graph, self.nodes, list(self.inputs.values()))
+        self.is_region = is_region
+        self.places = Placement(graph, self.nodes, list(self.inputs.values()), self.is_region)
         self.out, self.lowered = out, out.lowered
-        self.lowered.externals.extend(tensor.buffer for tensor in self.inputs.values())
+        self.lowered.externals.extend(tensor.buffer for tensor in self.inputs.values() if not self.is_region)
 
     @abstractmethod
     def product(self, op: Op, work: ProductWork, result: Tensor | None) -> Tensor:
@@ -83,6 +97,8 @@ class Planner(ABC, Generic[Step]):
         match op.operator:
             case Constant(value) as constant:
                 return Tensor.constant(value, constant, self.cache)
+            case Result():
+                return self.places[op]
             case View() as view:
                 source = self.places[op.operands[0]]
                 tensor = source.view(view) or self.out.copy(op, source).view(view)
@@ -140,14 +156,40 @@ class Planner(ABC, Generic[Step]):
     def overwritable(self, op: Op, region: View | None = None, is_usable: bool = True) -> Tensor:
         """An overwrite's base, or a copy of it. Live values in the way are moved instead, if that is cheaper."""
         base = self.places[op.operands[0]]
-        if not (is_usable and self.places.may_write(op, base)):
-            return self.out.copy(op, base)
-        in_the_way = self.places.live_in((region and base.view(region)) or base)
+        may_write = is_usable and self.places.may_write(op, base)
+        return (
+            base
+            if may_write and self._clear(op, (region and base.view(region)) or base, base)
+            else self.out.copy(op, base)
+        )
+
+    def carried_homes(self, op: Op, control: Control) -> list[Tensor]:
+        """Where a loop's or a branch's operands lie while it runs. What it carries, it may overwrite.
+
+        Each scalar gets memory of its own, which can become a register.
+        """
+        operands, homes = op.operands[1:], dict[int, Tensor]()
+        for number, value in enumerate(operands):
+            if is_single(value.type.shape):
+                homes[number] = self.out.copy(op, self.places[value])
+        for number, value in enumerate(operands[: control.carried]):
+            if number not in homes:
+                base, read = self.places[value], [x for n, x in enumerate(operands) if n != number and n not in homes]
+                is_taken = any(home.buffer is base.buffer for home in homes.values())
+                is_free = not is_taken and self.places.may_write(op, base) and self._clear(op, base, base, read)
+                homes[number] = base if is_free else self.out.copy(op, base)
+        return [homes.get(number) or self.places[value] for number, value in enumerate(operands)]
+
+    def _clear(self, op: Op, region: Tensor, base: Tensor, read: Sequence[Op] = ()) -> bool:
+        """Moves away the live values that a write to the region would damage, unless `base` is cheaper to copy."""
+        in_the_way = dict.fromkeys(
+            [*self.places.live_in(region), *(x for x in read if self.places[x].overlaps(region))]
+        )
         if typical(sum(other.type.size for other in in_the_way) - base.size) >= 0:
-            return self.out.copy(op, base)
+            return False
         for other in in_the_way:
             self.places[other] = self.out.copy(op, self.places[other])
-        return base
+        return True
 
     def _update(self, op: Op, update: Update, work: Work | None) -> Tensor:
         value, part = op.operands[1], update.region(op.operands[1].type.shape)

@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 from motune.cache import Cache
 from motune.errors import ArgumentError
 from motune.ir.ops import Broadcast, Extract, Reshape, Slice, SolverValue, Transpose, View, Windows
-from motune.ir.sizes import is_symbolic, surely, typical
+from motune.ir.sizes import Size, at_most, is_symbolic, same, surely, typical
 from motune.ir.strides import broadcast_strides, reshaped_strides
 from motune.ir.types import Array, DType, Shape, TensorType
 
@@ -34,6 +34,11 @@ class Buffer:
     origin: Hashable = None
     #: Where those forms are kept.
     cache: Cache | None = None
+
+    def __post_init__(self) -> None:
+        if type(self.nbytes) is Size:
+            # In a loop, it serves every turn.
+            object.__setattr__(self, "nbytes", at_most(self.nbytes))
 
 
 @dataclass(frozen=True)
@@ -216,3 +221,8 @@ def share_memory(a: Array, b: Array) -> bool:
         return np.shares_memory(a, b, max_work=OVERLAP_EFFORT)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
+
+
+def is_single(shape: Shape) -> bool:
+    """Whether it has one element in every call."""
+    return all(same(extent, 1) for extent in shape)

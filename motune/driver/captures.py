@@ -49,8 +49,18 @@ class Example:
 class Captures:
     """The first sample's signature is the main one: the pipeline runs on its graph, which numbers the sites."""
 
-    def __init__(self, program: Any, context: Context, passes: str = "", dynamic: Sequence[Declaration] = ()) -> None:
+    def __init__(
+        self,
+        program: Any,
+        context: Context,
+        passes: str = "",
+        dynamic: Sequence[Declaration] = (),
+        is_flat: bool = False,
+    ) -> None:
+        """With `is_flat`, a trace keeps no loop or branch, as for a target that takes none."""
         self.program: Program = open_program(program)
+        if isinstance(self.program, FunctionProgram):
+            self.program.keeps_control = context.target.takes_control and not is_flat
         self.files = SampleFiles(self.program)
         self._context, self._passes, self._dynamic = context, passes, dynamic
         self._signatures: dict[Hashable, _Signature] = {}

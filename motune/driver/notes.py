@@ -18,7 +18,7 @@ def notes(graphs: Iterable[Graph]) -> tuple[Note, ...]:
     found = (
         Note(str(op.location or ""), op.location.code if op.location else "", text)
         for graph in graphs
-        for op in graph.ops
+        for op in graph.walk()
         if (text := _remark(op))
     )
     return tuple(dict.fromkeys(found))

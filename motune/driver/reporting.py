@@ -19,7 +19,7 @@ from motune.levels import level_named
 from motune.report import Attempt, Candidate, Change, Comparison, Repair, Report
 from motune.report import Site as SiteRecord
 from motune.report.comparison import compare
-from motune.report.flow import essential_reads, extents
+from motune.report.flow import essential_reads
 from motune.search.candidates import scratch_inputs, written_arguments
 from motune.search.evaluator import Errors, Profile, Setting
 from motune.search.findings import Ending, Findings
@@ -57,11 +57,11 @@ def describe(name: str, variants: Collection[Variant]) -> Report:
 
 
 def _record(id: int, site: Site, variant: Variant) -> SiteRecord:
-    largest = max(site.executions, key=lambda op: math.prod(extents(op)))
+    largest = max(site.executions, key=lambda op: math.prod(site.extents(op)))
     source, code = (str(site.location), site.location.code) if site.location else ("", "")
     kernel, level = variant.executable.kernel(vars(largest.operator)["id"]), site.level
     return SiteRecord(
-        id, source, code, extents(largest), kernel, len(site.executions), level.name, options=level.options
+        id, source, code, site.extents(largest), kernel, len(site.executions), level.name, options=level.options
     )
 
 

@@ -11,6 +11,7 @@ from motune.driver.dispatch import Dispatcher
 from motune.driver.pipeline import finalize
 from motune.driver.variants import Variant
 from motune.frontends.dimensions import Dimension, Pattern, split_signature
+from motune.ir.control import Loop
 from motune.ir.graph import Graph
 from motune.ir.plan import Plan
 from motune.ir.sizes import Sizes, is_symbolic
@@ -24,7 +25,8 @@ def offer_of(dispatcher: Dispatcher, context: Context) -> Offer:
 
     def tries(variant: Variant) -> Tries:
         if variant.prepared not in lowered:
-            plans = [plan, Plan()] if plan.guard else [plan]
+            can_stall = plan.choices and any(isinstance(op.operator, Loop) for op in variant.prepared.walk())
+            plans = [plan, Plan()] if plan.guard or can_stall else [plan]
             lowered[variant.prepared] = tuple(finalize(variant.prepared, x, context, codegen=False) for x in plans)
         return lowered[variant.prepared]
 

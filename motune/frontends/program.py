@@ -75,7 +75,7 @@ class Program(Protocol):
     def leaves(self, call: Call) -> Mapping[str, Any]:
         """The arguments' leaves, by their paths."""
 
-    def check(self, capture: Capture, call: Call) -> list[Array]:
+    def check(self, capture: Capture, call: Call) -> Sequence[Array]:
         """Raise an error unless the capture computes what the program itself does on this call.
 
         It returns what `reference` would, so a caller that needs both runs the original no further time.

@@ -8,7 +8,7 @@ from dataclasses import replace
 from motune.ir.limits import require_operands, require_shape
 from motune.ir.op import Block, Location, Op
 from motune.ir.ops import Constant, Input, Operator, SizeValue
-from motune.ir.sizes import NO_SIZES, Sizes, assuming, is_symbolic, substituted
+from motune.ir.sizes import NO_SIZES, Sizes, assuming, is_symbolic, substituted, within
 from motune.ir.text.printer import format_graph
 from motune.ir.types import TensorType
 
@@ -36,7 +36,7 @@ class Graph(Block):
         )
 
     def at(self, values: Mapping[str, int], sizes: Sizes = NO_SIZES) -> Graph:
-        """The graph with numbers for its named sizes, or with expressions over `sizes`. It must have no regions."""
+        """The graph with numbers for its named sizes, or with expressions over `sizes`."""
         with assuming(sizes) as scope:
             return replace(self._substituted(values), plan=self.plan, sizes=scope.sizes)
 
@@ -45,10 +45,18 @@ class Graph(Block):
         new = {op: builder.input(vars(op.operator).get("name", ""), substituted(op.type, values)) for op in self.inputs}
         for op in self.ops:
             builder.location, operator = op.location, substituted(op.operator, values)
+            if regions := {name: x for name in operator.region_names if (x := getattr(operator, name))}:
+                operator = replace(operator, **{name: x._region_at(values) for name, x in regions.items()})  # type: ignore[type-var]
             if isinstance(operator, SizeValue) and not is_symbolic(operator):
                 operator = Constant(operator.evaluate())
             new[op] = builder.add(operator, *map(new.__getitem__, op.operands))
         return builder.finish(map(new.__getitem__, self.results), [(new[x], new[value]) for x, value in self.writes])
+
+    def _region_at(self, values: Mapping[str, int]) -> Graph:
+        conditions = substituted(self.sizes.conditions, values)
+        open_ = tuple(each for each in conditions if is_symbolic(each) or not each.holds({}))
+        with within(Sizes(self.sizes.values, open_)) as scope:
+            return replace(self._substituted(values), sizes=scope.sizes)
 
     def pruned(self) -> Graph:
         """The graph without the ops that no output or effect depends on. Every input stays."""

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
 from motune.errors import CheckError, IRError
+from motune.ir.control import Control, broken_condition
 from motune.ir.graph import Graph, Op
 from motune.ir.limits import require_room
 from motune.ir.ops import Constant, Overwrite, View
+from motune.ir.sizes import is_symbolic, substituted
 from motune.ir.types import Array
 
 Evaluate = Callable[[Op, Sequence[Array]], Array]
 
+#: About a second of the interpreter's own work.
+_LOOP_OPS = 20_000
 _WAY_OUT = "work on smaller parts of the data"
 
 
@@ -29,38 +35,72 @@ def evaluate_leniently(op: Op, operands: Sequence[Array]) -> Array:
         return np.zeros(op.type.shape, op.type.dtype)
 
 
-def interpret(graph: Graph, inputs: Sequence[Array], evaluate: Evaluate = evaluate_op) -> list[Array]:
+class TooLongError(Exception):
+    """A run has used up the ops that `rationed` allows it."""
+
+
+def rationed(graph: Graph, evaluate: Evaluate = evaluate_op) -> Evaluate:
+    """For a graph whose loops may take far too long here, or never end."""
+    left = _LOOP_OPS + sum(1 for _ in graph.walk())
+
+    def counted(op: Op, operands: Sequence[Array]) -> Array:
+        nonlocal left
+        if (left := left - 1) < 0:
+            raise TooLongError
+        return evaluate(op, operands)
+
+    return counted
+
+
+def interpret(
+    graph: Graph, inputs: Sequence[Array], evaluate: Evaluate = evaluate_op, most_turns: int | None = None
+) -> list[Array]:
     """The values of `graph.outputs`. The inputs stay unchanged, and an output may be a view of one.
 
     `evaluate` computes one op, so a caller can watch or replace values. Each is dropped after its last use. Only the
-    first of a chain of overwrites copies its base and goes through `evaluate`; the rest change that copy.
+    first of a chain of overwrites copies its base and goes through `evaluate`; the rest change that copy. With
+    `most_turns`, each loop is cut short after so many.
     """
     if graph.sizes:
         raise IRError(f"{graph.name} has named sizes, which the interpreter needs values for; fix them with Graph.at")
     _require_room(graph, (op for op in graph.ops if not isinstance(op.operator, View | Constant)))
-    last_user: dict[Op, Op | None] = {operand: op for op in graph.ops for operand in op.operands}
-    last_user.update(dict.fromkeys(graph.outputs))
-    values = {op: np.asarray(array, op.type.dtype) for op, array in zip(graph.inputs, inputs, strict=True)}
-    #: For a value that lies in an overwrite's copy, all the live values there.
-    sharing: dict[Op, set[Op]] = {}
     with np.errstate(all="ignore"):
+        return _Frame(evaluate, most_turns, {}).run(graph, inputs)
+
+
+@dataclass(frozen=True)
+class _Frame:
+    evaluate: Evaluate
+    most_turns: int | None
+    #: The turn of each loop that is under way.
+    indices: Mapping[str, int]
+
+    def run(self, graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+        last_user: dict[Op, Op | None] = {operand: op for op in graph.ops for operand in op.operands}
+        last_user.update(dict.fromkeys(graph.outputs))
+        values = {op: np.asarray(array, op.type.dtype) for op, array in zip(graph.inputs, inputs, strict=True)}
+        #: For a value that lies in an overwrite's copy, all the live values there.
+        sharing: dict[Op, set[Op]] = {}
         for op in graph.ops:
             operands = [values[operand] for operand in op.operands]
             shared = sharing.get(op.operands[0]) if isinstance(op.operator, View | Overwrite) else None
+            if isinstance(op.operator, Control):
+                # Its results may be views of any operand.
+                sharing.clear()
             for operand in op.operands:
                 if last_user[operand] is op:
                     values.pop(operand, None)
                     sharing.pop(operand, set()).discard(operand)
 
-            if isinstance(op.operator, Overwrite) and shared is not None and _is_worth_reusing(operands[0], shared):
+            if isinstance(op.operator, Overwrite) and shared is not None and _is_reusable(operands[0], shared, values):
                 while shared:
                     other = shared.pop()
                     values[other], sharing[other] = values[other].copy(), {other}
-                op.operator.apply(*operands)
+                (substituted(op.operator, self.indices) if self.indices else op.operator).apply(*operands)
                 values[op] = operands[0]
             else:
                 try:
-                    values[op] = evaluate(op, operands)
+                    values[op] = self._value(op, operands)
                 except MemoryError:
                     cause = f"there is not enough memory to compute {op.type}"
                     raise IRError(f"{op.location or graph.name}: {cause}; {_WAY_OUT}") from None
@@ -70,7 +110,20 @@ def interpret(graph: Graph, inputs: Sequence[Array], evaluate: Evaluate = evalua
             elif shared is not None:
                 sharing[op] = shared
                 shared.add(op)
-    return [values[output] for output in graph.outputs]
+        return [values[output] for output in graph.outputs]
+
+    def _value(self, op: Op, operands: Sequence[Array]) -> Array:
+        if isinstance(op.operator, Control):
+            return cast(Array, op.operator.run(operands, self._run_region, self.most_turns))
+        if self.indices and is_symbolic(op.operator):
+            return substituted(op.operator, self.indices).evaluate(*operands)
+        return self.evaluate(op, operands)
+
+    def _run_region(self, region: Graph, inputs: Sequence[Array], turn: int) -> list[Array]:
+        indices = {**self.indices, **dict.fromkeys(region.sizes.names, turn)}
+        if broken := region.sizes.broken_by(indices):
+            raise broken_condition(broken).error()
+        return replace(self, indices=indices).run(region, inputs)
 
 
 def interpret_apart(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
@@ -88,6 +141,6 @@ def _require_room(graph: Graph, ops: Iterable[Op]) -> None:
         require_room(largest.type.nbytes, f"{largest.location or graph.name}: {largest.type}", _WAY_OUT)
 
 
-def _is_worth_reusing(base: Array, others: set[Op]) -> bool:
+def _is_reusable(base: Array, others: set[Op], values: Mapping[Op, Array]) -> bool:
     """Whether it is cheaper to copy the other live values in the base's memory than the base."""
-    return base.flags.writeable and sum(other.type.size for other in others) < base.size
+    return base.flags.writeable and sum(values[other].size for other in others) < base.size

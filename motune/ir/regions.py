@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from motune.ir.control import rewrite_all
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.interpreter import interpret
 from motune.ir.ops import MatMul, Operator, Pointwise, Reduce, require
@@ -150,9 +151,13 @@ def outlined(graph: Graph, groups: Mapping[Op, tuple[Group, Sequence[Op]]]) -> G
     return graph.rewrite(outline).pruned()
 
 
+def has_groups(graph: Graph) -> bool:
+    return any(isinstance(op.operator, Group) for op in graph.walk())
+
+
 def inlined(graph: Graph) -> Graph:
     """Replaces each group by the ops of its body. Those of a band take the shapes of its whole operands."""
-    return graph.rewrite(_inline)
+    return rewrite_all(graph, _inline)
 
 
 def _inline(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:

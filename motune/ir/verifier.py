@@ -5,9 +5,10 @@ from __future__ import annotations
 from motune.errors import IRError
 from motune.ir.analysis.constants import constant_sides
 from motune.ir.analysis.sites import needs_constant
+from motune.ir.control import Control
 from motune.ir.op import Block, Op
-from motune.ir.ops import Cell, Constant, Input, MatMul, Tally
-from motune.ir.sizes import assuming
+from motune.ir.ops import Cell, Constant, Input, MatMul, Result, Tally
+from motune.ir.sizes import assuming, within
 from motune.ir.text.printer import Printer
 
 #: A message quotes no more of an op's line than this, since a constant's can be megabytes long.
@@ -60,15 +61,28 @@ def _verify_place(op: Op, defined: set[Op], is_region: bool) -> None:
         raise IRError("an input belongs among the graph's inputs, not its ops")
     if not defined.issuperset(op.operands):
         raise IRError("an operand is not defined before this op")
+    if isinstance(op.operator, Result) or any(isinstance(x.operator, Control) for x in op.operands):
+        _verify_result(op)
     if isinstance(op.operator, Tally) and not isinstance(op.operands[2].operator, Input if is_region else Cell):
         raise IRError("a tally's last operand must be a `cell`")
     if isinstance(op.operator, MatMul) and needs_constant(op) and op.operator.weights not in constant_sides(op):
         raise IRError(f"level {op.operator.level} needs operand {op.operator.weights} to be a constant; see `weights`")
 
 
+def _verify_result(op: Op) -> None:
+    source = op.operands[0] if op.operands else op
+    types = (x.type for x in source.operands)
+    if not isinstance(source.operator, Control) or op.operator not in source.operator.extracts(*types):
+        raise IRError("a loop or an `if` has only the results that it carries; name them in brackets")
+
+
 def _verify_types(op: Op, checked: Checked) -> None:
     for region in op.regions:
-        _verify(region, checked, is_region=True)
+        if not isinstance(op.operator, Control):
+            _verify(region, checked, is_region=True)
+            continue
+        with within(region.sizes):
+            _verify(region, checked, is_region=False)
     if isinstance(op.operator, Constant) and not op.operator.value.flags.aligned:
         raise IRError("a constant must be aligned; copy the array")
     inferred = op.operator.infer(*(operand.type for operand in op.operands))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from motune.guard.insertion import can_start_again
 from motune.ir.analysis.cells import ledger_size
 from motune.ir.analysis.sites import at_level, level_of, planned_levels, sites
+from motune.ir.control import rewrite_all
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.plan import LEVEL
 from motune.ir.readings import Squares
@@ -45,4 +46,4 @@ class ApplyLevels(Pass):
                 product = replace(product, limits=limits, cell=-1 if guard.outputs is None else next(cells))
             return builder.add(product, *operands)
 
-        return replace(graph.rewrite(assign), plan=graph.plan.applied(LEVEL))
+        return replace(rewrite_all(graph, assign), plan=graph.plan.applied(LEVEL))

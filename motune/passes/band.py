@@ -16,10 +16,11 @@ from dataclasses import dataclass
 from motune.backends.work import LoopWork, ProductWork, Work, work_of
 from motune.ir.analysis.constants import is_constant
 from motune.ir.analysis.sites import needs_constant
+from motune.ir.control import map_regions
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.ops import Constant, MatMul
 from motune.ir.regions import Band, inlined, outlined, region_of, tiles_of
-from motune.ir.sizes import ceil_div, maximum, surely, typical
+from motune.ir.sizes import ceil_div, maximum, surely, typical, varies
 from motune.ir.types import Shape
 from motune.passes.fuse import fuse
 from motune.passes.manager import Context, Pass, register
@@ -43,6 +44,7 @@ class FormBands(Pass):
     sees_regions = sees_sizes = True
 
     def run(self, graph: Graph, context: Context) -> Graph:
+        graph = map_regions(graph, lambda region: self.run(region, context))
         users: dict[Op, set[Op | None]] = defaultdict(set, {output: {None} for output in graph.outputs})
         for op in graph.ops:
             for operand in op.operands:
@@ -72,7 +74,11 @@ def _members(root: Op, users: Mapping[Op, set[Op | None]], position: Mapping[Op,
 
 def _is_rowwise(op: Op, root: Op) -> bool:
     """Whether each row of the op needs only the same row of its operands, and it has the root's rows."""
-    if op.type.rank < 2 or op.type.shape[:-1] != root.type.shape[:-1]:
+    if (
+        op.type.rank < 2
+        or varies(tuple(x.type for x in (op, *op.operands)))
+        or op.type.shape[:-1] != root.type.shape[:-1]
+    ):
         return False
     if isinstance(work := work_of(op), ProductWork):
         # One B for all rows is better packed once, for all of them.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from motune.errors import TargetError
+from motune.ir.control import controls
 from motune.ir.graph import Graph
 from motune.passes.manager import Context, Pass, register
 
@@ -20,5 +21,10 @@ class Codegen(Pass):
     def run(self, graph: Graph, context: Context) -> Graph:
         if graph.sizes and not context.target.takes_sizes:
             raise TargetError(f"the target {context.target.name} takes no named sizes; give {graph.name} fixed shapes")
+        if not context.target.takes_control and (found := controls(graph)):
+            place = found[0][0].location or graph.name
+            raise TargetError(
+                f"{place}: the target {context.target.name} takes no loop or `if`; tune the function for it"
+            )
         context.executable = context.target.build(graph, context.threads, context.cache)
         return graph

@@ -13,9 +13,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from motune.ir.analysis.sites import needs_constant
+from motune.ir.control import map_regions
 from motune.ir.graph import Graph, Op
 from motune.ir.ops import Cell, Constant, Elementwise, MatMul, Pointwise, Reduce, View
-from motune.ir.regions import FusedLoop, FusedProduct, Group, outlined, region_of
+from motune.ir.regions import FusedLoop, FusedProduct, Group, has_groups, outlined, region_of
 from motune.passes.manager import Context, Pass, register
 
 #: A Python loop can unroll into any number of pointwise operators; this keeps each kernel quick to compile.
@@ -31,13 +32,14 @@ class Fuse(Pass):
     sees_sizes = True
 
     def is_done(self, graph: Graph) -> bool:
-        return any(op.regions for op in graph.ops)
+        return has_groups(graph)
 
     def run(self, graph: Graph, context: Context) -> Graph:
         return fuse(graph)
 
 
 def fuse(graph: Graph) -> Graph:
+    graph = map_regions(graph, fuse)
     groups, fused = _Groups(graph), dict[Op, tuple[Group, Sequence[Op]]]()
     latest: Op | None = None
     for root, members in reversed(groups.members.items()):

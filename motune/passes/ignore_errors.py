@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from motune.errors import CheckError
+from motune.ir.control import rewrite_all
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.ops import Check, Constant, Elementwise, HostCall
 from motune.ir.types import Array
@@ -27,7 +28,7 @@ class IgnoreErrors(Pass):
     sees_sizes = True
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        return graph.rewrite(_silence)
+        return rewrite_all(graph, _silence)
 
 
 def _silence(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:

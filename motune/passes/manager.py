@@ -62,7 +62,7 @@ class Pass(ABC):
     requires: ClassVar[tuple[str, ...]] = ()
     #: What it does with samples, such as "measures errors", if it cannot run without any.
     uses_samples: ClassVar[str] = ""
-    #: Whether it can take ops that have regions. If not, the manager runs `unfuse` first.
+    #: Whether it can take fused ops. If not, the manager runs `unfuse` first. Loops and branches stay either way.
     sees_regions: ClassVar[bool] = False
     #: Whether it stays right if two named sizes that it finds unequal are equal in some call. If not, each of its
     #: comparisons becomes a condition of the graph.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from motune.ir.analysis.sites import execution_ids
+from motune.ir.control import rewrite_all
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.ops import MatMul
 from motune.passes.manager import Context, Pass, register
@@ -29,4 +30,4 @@ class Marker(Pass):
                 return builder.add(replace(op.operator, id=ids[op]), *operands)
             return None
 
-        return graph.rewrite(mark)
+        return rewrite_all(graph, mark)

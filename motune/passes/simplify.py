@@ -13,6 +13,7 @@ import numpy as np
 from motune.ir import views
 from motune.ir.analysis.constants import constant_value
 from motune.ir.arrays import unbroadcast
+from motune.ir.control import Control, map_regions, trimmed
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.ops import Broadcast, Cast, Constant, Operator, Pointwise, Slice, Update, View
 from motune.ir.sizes import is_symbolic
@@ -37,10 +38,10 @@ class Simplify(Pass):
 
 def simplify(graph: Graph) -> Graph:
     """An equivalent graph with the same inputs, and outputs that correspond one to one."""
-    graph = graph.pruned()
+    graph = map_regions(trimmed(graph), simplify)
     constants = [op.operator.value for op in graph.ops if isinstance(op.operator, Constant)]
     stored = sum(unbroadcast(value).nbytes for value in constants)
-    return graph.rewrite(_Simplifier(ALLOWANCE + 2 * stored).replace).pruned()
+    return trimmed(graph.rewrite(_Simplifier(ALLOWANCE + 2 * stored).replace))
 
 
 class _Simplifier:
@@ -110,7 +111,7 @@ class _Simplifier:
         return self.add(Broadcast(shape), self.add(operator, *sources))
 
     def fold(self, operator: Operator, operands: tuple[Op, ...]) -> Op | None:
-        if not operands or operator.has_effect or isinstance(operator, Broadcast):
+        if not operands or operator.has_effect or isinstance(operator, Broadcast | Control):
             return None
         if any(x not in self.storage for x in operands) or is_symbolic(operator):
             return None

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from motune.ir.analysis.sites import Site, has_few_rows, sites
+from motune.ir.control import rewrite_all
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.ops import MatMul
 from motune.passes.manager import Context, Pass, register
@@ -34,7 +35,7 @@ class SplitSites(Pass):
                 return builder.add(replace(op.operator, key=op.operator.key + FEW_ROWS), *operands)
             return None
 
-        return graph.rewrite(rename) if moved else graph
+        return rewrite_all(graph, rename) if moved else graph
 
 
 def keys_to_split(found: Iterable[Site]) -> list[str]:

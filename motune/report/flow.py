@@ -11,7 +11,7 @@ from typing import TypeVar
 import networkx as nx
 
 from motune.errors import ArgumentError
-from motune.ir.analysis.sites import execution_ids, related, related_executions, sites
+from motune.ir.analysis.sites import Site, execution_ids, related, related_executions, sites
 from motune.ir.graph import Graph, Op
 from motune.report.records import ReportFields
 
@@ -59,7 +59,7 @@ class Flow:
     @classmethod
     def of_sites(cls, graph: Graph) -> Flow:
         found, reads = sites(graph), essential_reads(related(graph))
-        nodes = (_node(str(site.id), site.id, site.level.name, site.executions, reads[site.id]) for site in found)
+        nodes = (_node(str(site.id), site, site.level.name, site.executions, reads[site.id]) for site in found)
         return cls(graph.name, tuple(nodes))
 
     @classmethod
@@ -71,9 +71,7 @@ class Flow:
                 f"{graph.name} runs {len(ids):,} products, and at most {MAX_EXECUTIONS:,} can be shown singly; "
                 "leave out --executions to see its sites, or give an input with fewer steps or tiles"
             )
-        owners = {
-            op: (site.id, levels.get(site.id, site.level.name)) for site in sites(graph) for op in site.executions
-        }
+        owners = {op: (site, levels.get(site.id, site.level.name)) for site in sites(graph) for op in site.executions}
         reads = essential_reads(related_executions(graph))
         nodes = (_node(id, *owners[op], [op], reads[id]) for op, id in ids.items())
         return cls(graph.name, tuple(nodes), has_executions=True)
@@ -119,13 +117,7 @@ def essential_reads(flow: nx.DiGraph[Id]) -> dict[Id, tuple[Id, ...]]:
     }
 
 
-def extents(product: Op) -> tuple[int, ...]:
-    """The batch extents, then M, K and N."""
-    *batch, m, n = product.type.shape
-    return (*batch, m, product.operands[0].type.shape[-1], n)
-
-
-def _node(id: str, site: int, level: str, executions: Sequence[Op], reads: Iterable[int | str]) -> Node:
-    location, shape = executions[0].location, max(map(extents, executions), key=math.prod)
+def _node(id: str, site: Site, level: str, executions: Sequence[Op], reads: Iterable[int | str]) -> Node:
+    location, shape = executions[0].location, max(map(site.extents, executions), key=math.prod)
     source, code = (str(location), location.code) if location else ("", "")
-    return Node(id, site, level, source, code, shape, len(executions), tuple(map(str, reads)))
+    return Node(id, site.id, level, source, code, shape, len(executions), tuple(map(str, reads)))

@@ -15,8 +15,9 @@ from numpy.lib.array_utils import byte_bounds
 
 from motune.backends.arena import ALIGNMENT, round_up
 from motune.backends.cpu import executable, runner
+from motune.backends.cpu.encoding import encode
 from motune.backends.cpu.gemm import operands
-from motune.backends.cpu.schedule import STOP_FLAG, encode
+from motune.backends.cpu.schedule import STOP_FLAG
 from motune.backends.llvm.module import Kernel
 from motune.backends.tensors import Address, Buffer
 from motune.ir.sizes import substituted

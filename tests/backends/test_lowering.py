@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from motune.backends.cpu.encoding import encode
 from motune.backends.cpu.lowering import lower
-from motune.backends.cpu.schedule import encode
 from motune.backends.tensors import Tensor
 from motune.cache import Cache
 from motune.errors import ArgumentError

@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from motune.backends.cpu.encoding import encode
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.layouts import Layout, c_order, extended, gap_name, layout_of, strides_of
 from motune.backends.cpu.lowering import lower
 from motune.backends.cpu.runner import Runner
-from motune.backends.cpu.schedule import Step, encode
+from motune.backends.cpu.schedule import Step
 from motune.backends.planner import Strides, extensions
 from motune.backends.signals import Listener, Signals
 from motune.backends.tensors import Tensor, require_writable
@@ -42,14 +43,14 @@ class _Schedule:
     #: The products that the guard holds to limits, in the order by which a call reports one.
     limited: list[Op]
 
-    def on_stop(self, step: int, words: list[int]) -> None:
+    def on_stop(self, step: int, shown: int) -> None:
         op = self.lowered.owners[step]
         if isinstance(op.operator, Check):
             raise op.operator.error()
-        if not isinstance(op.operator, HostCall):
+        if not (shown and isinstance(op.operator, HostCall)):
             raise GuardAlarm("a product is past the limits of its guard")
-        values = (op, *op.operands)
-        op.operator.fill(*map(_array_at, words[-len(values) :], (value.type for value in values)))
+        types = [value.type for value in (op, *op.operands)]
+        op.operator.fill(*map(_array_at, (ctypes.c_int64 * len(types)).from_address(shown), types))
 
     def signal(self, listener: Listener, fired: int, missed: int, cells: Array) -> None:
         listener(Signals(cells, self.limited[fired - 1] if fired else None, bool(missed)))
@@ -113,10 +114,10 @@ class Executable:
     def profile(self, arrays: Sequence[Array]) -> dict[Op, float]:
         seconds: dict[Op, float] = defaultdict(float)
         schedule, inputs, results, values = self._arrange(arrays, None)
-        clock = np.zeros(len(schedule.lowered.steps) + 1, np.int64)
+        clock = np.zeros(len(schedule.lowered.steps), np.int64)
         schedule.runner.run(inputs + results, schedule.on_stop, next(self._turns), clock, sizes=values)
         self._hand_back(arrays, inputs, results)
-        for op, nanoseconds in zip(schedule.lowered.owners, np.diff(clock).tolist(), strict=True):
+        for op, nanoseconds in zip(schedule.lowered.owners, clock.tolist(), strict=True):
             seconds[op] += nanoseconds * 1e-9
         return dict(seconds)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from motune.backends.cpu import indexing, ledger, linalg
@@ -10,15 +12,26 @@ from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loop_plan import plan_copy, plan_loop
 from motune.backends.cpu.nesting import plan_nested
 from motune.backends.cpu.products import Products
+from motune.backends.cpu.regions import ControlLowering
 from motune.backends.cpu.schedule import MISSED_FLAG, Step
-from motune.backends.cpu.stops import plan_stop
+from motune.backends.cpu.statements import (
+    Compound,
+    Require,
+    Set,
+    plan_copy_in_loop,
+    plan_item,
+    plan_loop_in_loop,
+    statement,
+)
+from motune.backends.cpu.stops import plan_host_call, plan_stop
 from motune.backends.cpu.undo import UndoLog
 from motune.backends.planner import Planner, Strides
-from motune.backends.tensors import Tensor
+from motune.backends.tensors import Tensor, is_single
 from motune.backends.work import ProductWork
 from motune.backends.writer import Lowered, Writer
 from motune.cache import Cache
 from motune.ir.analysis.cells import ledger_size
+from motune.ir.control import Control
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.ops import (
     GUARD,
@@ -32,6 +45,7 @@ from motune.ir.ops import (
     PanelLU,
     Put,
     Reshape,
+    Result,
     Scan,
     SizeValue,
     SwapRows,
@@ -72,16 +86,30 @@ def _writing_result(body: Graph) -> Graph:
 
 class _Lowering(Planner[Step]):
     def __init__(
-        self, graph: Graph, isa: Isa, input_strides: Sequence[Strides], cache: Cache, limited: list[Op]
+        self,
+        graph: Graph,
+        isa: Isa,
+        inputs: Sequence[Strides | Tensor],
+        cache: Cache,
+        limited: list[Op],
+        out: Writer[Step] | None = None,
     ) -> None:
+        """The region of a loop or a branch writes to the same `out` as the graph around it."""
         super().__init__(
-            graph, input_strides, Writer(isa.name, partial(plan_copy, isa), partial(plan_loop, isa)), cache
+            graph,
+            inputs,
+            out or Writer(isa.name, partial(plan_copy, isa), partial(plan_loop, isa)),
+            cache,
+            out is not None,
         )
         self.isa, self.limited = isa, limited
         #: While the guard has a check to come, writes to the arguments are logged.
-        self.pending_checks = {op for op in graph.ops if isinstance(op.operator, Check) and op.operator.kind == GUARD}
+        checks = (op for op in graph.ops if isinstance(op.operator, Check) and op.operator.kind == GUARD)
+        self.pending_checks = set(() if self.is_region else checks)
         self.undo = UndoLog(isa, self.out, list(self.inputs.values()))
-        self.wanted_orders = _wanted_orders(graph)
+        self.wanted_orders, self.results_of = _wanted_orders(graph), defaultdict[Op, list[Op]](list)
+        for op in (op for op in graph.ops if isinstance(op.operator, Result)):
+            self.results_of[op.operands[0]].append(op)
         products = (work for node in self.nodes if isinstance(work := node.value or node.work, ProductWork))
         orders = {**dict.fromkeys(graph.results), **self.wanted_orders}
         self.products = Products(isa, self.out, self.places, products, orders, limited)
@@ -113,9 +141,40 @@ class _Lowering(Planner[Step]):
             self.lowered.kernels.update(inner.kernels)
         return result
 
+    def _control(self, op: Op, control: Control) -> Tensor:
+        """Gives each result its place now, so that nothing overwrites one before its `result` op comes."""
+        isa, outer = self.isa, self.out
+        self.out = out = replace(
+            outer, plan_copy=partial(plan_copy_in_loop, isa), plan_loop=partial(plan_loop_in_loop, isa)
+        )
+
+        def lower_region(region: Graph, inputs: Sequence[Tensor]) -> None:
+            _Lowering(region, isa, inputs, self.cache, self.limited, out).run()
+
+        lowering = ControlLowering(isa, out, op, lower_region)
+        with lowering.block(Compound(isa), []):
+            head = out.copy(op, self.places[op.operands[0]])
+            lowering.run(control, head, homes := self.carried_homes(op, control))
+            for user in self.results_of[op]:
+                home = homes[vars(user.operator)["offset"]]
+                # The register stays the loop's own.
+                self.places[user] = out.copy(op, home) if is_single(home.shape) else home
+        self.out = outer
+        return Tensor.allocate(op.type)
+
     def other(self, op: Op, operands: Sequence[Tensor], result: Tensor | None) -> Tensor:
         isa = self.isa
         match op.operator, operands:
+            case Control() as control, _:
+                return self._control(op, control)
+            case Take(), (table, index) if self.is_region and is_single(op.type.shape):
+                steps = [plan_item(isa, table, index, result := Tensor.allocate(op.type), is_put=False)]
+            case Put(), (_, index, value) if self.is_region and is_single(value.shape):
+                steps = [plan_item(isa, result := self.overwritable(op), index, value, is_put=True)]
+            case Check(), (result,) if self.is_region:
+                steps = [statement(Require(isa), result.address)]
+            case SizeValue((size,)), _ if self.is_region:
+                steps = [statement(Set(isa), (result := Tensor.allocate(op.type)).address, size)]
             case Band() as band, _:
                 return self._band(op, band, operands, result or Tensor.allocate(op.type, self.wanted_orders.get(op)))
             case IntegerMatMul(), _:
@@ -164,7 +223,7 @@ class _Lowering(Planner[Step]):
                 steps = ledger.plan_estimate(isa, terms, result)
             case HostCall(), _:
                 result = Tensor.allocate(op.type)
-                steps = [plan_stop(isa, shown=[result, *(self.out.dense(op, operand) for operand in operands)])]
+                steps = [plan_host_call(isa, [result, *(self.out.dense(op, operand) for operand in operands)])]
             case _:
                 raise NotImplementedError(op.operator)
         self.out.emit(op, steps)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
+from motune.backends.cpu.encoding import ARENA_SLOT, FIRST_EXTERNAL_SLOT, NUMBER_SLOT, encode
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.runtime import MAX_WORDS, STOP_SLOT, each_step
-from motune.backends.cpu.schedule import ARENA_SLOT, FIRST_EXTERNAL_SLOT, NUMBER_SLOT, STOP_FLAG, Step, encode
-from motune.backends.cpu.tasks import Reader, Task, TaskKernel, walk_words
+from motune.backends.cpu.schedule import STOP_FLAG, Step
+from motune.backends.cpu.tasks import Reader, Task, TaskKernel, Word, walk_words
 from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import I64
 from motune.backends.tensors import Address, Buffer, Tensor
@@ -32,7 +34,7 @@ class Nested(TaskKernel):
         (table + FIRST_EXTERNAL_SLOT).store_all(tiles.advance(addresses, task.index))
         with e.range(0, residents) as index:
             table[index + (FIRST_EXTERNAL_SLOT + self.operands)] = record.rest[index]
-        with each_step(e, schedule, table) as (kernel, tasks, _, inner), e.range(0, tasks) as number:
+        with each_step(e, schedule, table) as (_, kernel, tasks, _, inner), e.range(0, tasks) as number:
             e.invoke(kernel, inner, number, number - 1, task.scratch)
 
 
@@ -41,7 +43,7 @@ def plan_nested(
 ) -> Step:
     """Run `steps` once per index of `tiles`. Their externals start at `first`, and move by the axes' strides."""
     schedule = encode(steps, externals)
-    residents = [Address(x) if isinstance(x, Buffer) else x for x in schedule.residents]
+    residents = [Address(x) if isinstance(x, Buffer) else cast(Word, x) for x in schedule.residents]
     head = Tensor.constant(schedule.code).address, STOP_FLAG, schedule.scratch_bytes, len(residents)
     return Step(
         Nested(isa, len(externals)),

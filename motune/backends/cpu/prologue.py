@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from motune.backends.cpu.encoding import NUMBER_SLOT, Schedule
 from motune.backends.cpu.runtime import STOP_SLOT
-from motune.backends.cpu.schedule import NUMBER_SLOT, Schedule
 from motune.backends.cpu.tasks import Pick
 from motune.backends.llvm.arithmetic import Arithmetic
 from motune.backends.llvm.emitter import Emitter

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from motune.backends.arena import aligned_bytes
+from motune.backends.cpu.encoding import ARENA_SLOT, FIRST_EXTERNAL_SLOT, Resident, Schedule
 from motune.backends.cpu.pool import MAX_THREADS
 from motune.backends.cpu.prologue import TOO_LARGE, Prologue, RunPrologue
-from motune.backends.cpu.runtime import SECOND_SLOT, STOP_SLOT, Context, Entry
-from motune.backends.cpu.schedule import ARENA_SLOT, FIRST_EXTERNAL_SLOT, Resident, Schedule
+from motune.backends.cpu.runtime import FIELDS, STOP_SLOT, Entry, new_context
 from motune.backends.llvm import jit
 from motune.backends.llvm.machine import host_machine
 from motune.backends.llvm.module import Kernel
@@ -22,14 +22,15 @@ from motune.errors import SizeError
 from motune.ir.sizes import Sizes
 from motune.ir.types import Array
 
-#: Hears of a step that has stopped the entry: its index, and its words. Unless it raises an error, the run goes on.
-OnStop = Callable[[int, list[int]], None]
+#: Hears of a step that needs Python: its number, and where the addresses that it shows lie. Those are 0 if it has
+#: ended the run.
+OnStop = Callable[[int, int], None]
 
 #: Hears how a run ended: the words `fired` and `missed` of its context, and its ledger.
 OnEnd = Callable[[int, int, Array], None]
 
-_CLOCK, _STOPPED, _FIRED, _TURN, _MISSED = map(Context._fields.index, ("clock", "stopped", "fired", "turn", "missed"))
-_SCRATCH, _NOTHING = Context._fields.index("scratch"), np.empty(0)
+_CLOCK, _STOPPED, _FIRED, _TURN, _MISSED = FIELDS.clock, FIELDS.stopped, FIELDS.fired, FIELDS.turn, FIELDS.missed
+_NOTHING = np.empty(0)
 #: A workspace keeps a block this small for itself, since taking a shared one would show in so short a call.
 _OWN_BYTES = 1 << 16
 
@@ -66,7 +67,7 @@ class Runner:
         always: bool = False,
         sizes: Sequence[int] = (),
     ) -> None:
-        """`clock`, if given, gets the nanoseconds before each step and after the last.
+        """`clock`, if given, gets the nanoseconds of each step.
 
         `on_end` hears of a run in which the guard found something or a step raised an error, or `always`.
         """
@@ -74,23 +75,21 @@ class Runner:
             workspace = self._idle.pop()
         except IndexError:
             workspace = self._workspace()
-        table, context, own = workspace
+        table, context, own, host = workspace
         block = None if own else self._place(workspace, sizes, self._memory)
         table[FIRST_EXTERNAL_SLOT : FIRST_EXTERNAL_SLOT + len(externals)] = [*map(address_of, externals)]
-        code, starts, step = self._schedule.code, self._schedule.starts, 0
         context[_FIRED], context[_MISSED], context[_TURN] = 0, 0, turn
+        context[_CLOCK], host.listeners[0] = 0 if clock is None else address_of(clock), on_stop
         try:
-            while True:
-                context[_CLOCK] = 0 if clock is None else address_of(clock[step:])
-                self._entry(self._code + code.itemsize * starts[step], ctypes.addressof(context))
-                if not (on_stop and context[_STOPPED]):
-                    return
-                step += context[_STOPPED]
-                pairs = code[starts[step - 1] + 1 : starts[step]].reshape(-1, 2).tolist()
-                on_stop(step - 1, [table[x % SECOND_SLOT] + table[x // SECOND_SLOT] + offset for x, offset in pairs])
+            self._entry(self._code, ctypes.addressof(context))
+            if host.errors:
+                raise host.errors.pop()
+            if on_stop and context[_STOPPED]:
+                on_stop(context[FIELDS.step], 0)
         finally:
+            host.listeners[0] = None
             if on_end and (always or context[_STOPPED] or context[_FIRED] or context[_MISSED]):
-                cells = np.frombuffer(memoryview(context), np.float64)[len(Context._fields) :].copy()
+                cells = np.frombuffer(memoryview(context), np.float64)[len(FIELDS) :].copy()
                 on_end(context[_FIRED], context[_MISSED], cells)
             self._idle.append(workspace)
             if block is not None:
@@ -102,15 +101,15 @@ class Runner:
         ]
         slots = [*[0] * self._schedule.first_resident, *addresses]
         table = _words([*slots, *[0] * (self._prologue.length - len(slots) if self._prologue else 0)])
-        context = Context(ctypes.addressof(table), 0, 0, self._threads, 0, 0, 0, 0, 0)
-        workspace = _Workspace(table, _words([*context, *[0] * self._cells]), [])
+        context = _words([*new_context(0, table=ctypes.addressof(table), threads=self._threads), *[0] * self._cells])
+        workspace = _Workspace(table, context, [], _Host(context))
         if not self._prologue and self._schedule.scratch_bytes + self._schedule.arena_bytes <= _OWN_BYTES:
             workspace.own.append(self._place(workspace, (), []))
         return workspace
 
     def _place(self, workspace: _Workspace, sizes: Sequence[int], memory: list[Array]) -> Array:
         """Runs the prologue, and takes a block of memory for the threads' scratch and the arena."""
-        (table, context, _), scratch, arena = workspace, self._schedule.scratch_bytes, self._schedule.arena_bytes
+        (table, context, *_), scratch, arena = workspace, self._schedule.scratch_bytes, self._schedule.arena_bytes
         if (prologue := self._prologue) and self._run_prologue:
             table[prologue.inputs] = [*sizes]
             self._run_prologue(address_of(prologue.code), len(prologue.code), ctypes.addressof(table))
@@ -127,7 +126,7 @@ class Runner:
             # The old block goes first. Sizes tend to grow again, and pages that no call touches cost nothing.
             del block
             block = aligned_bytes(2 * needed if prologue else needed)
-        context[_SCRATCH], context[_SCRATCH + 1] = (start := address_of(block)), scratch
+        context[FIELDS.scratch], context[FIELDS.scratch_per_thread] = (start := address_of(block)), scratch
         table[ARENA_SLOT] = start + self._threads * scratch
         return block
 
@@ -137,6 +136,39 @@ class _Workspace(NamedTuple):
     context: ctypes.Array[ctypes.c_int64]
     #: Its block of memory, if it keeps one.
     own: list[Array]
+    host: _Host
+
+
+class _Host:
+    """The Python side of a workspace, which native code calls back.
+
+    It is a generator, because a signal that is waiting raises its exception as soon as Python runs. In a function, that
+    would be before any `try`, and ctypes would swallow it.
+    """
+
+    def __init__(self, context: ctypes.Array[ctypes.c_int64]) -> None:
+        #: The present call's `OnStop`, and the error that has ended it.
+        self.listeners, self.errors = list[OnStop | None]([None]), list[BaseException]()
+        next(served := _serve(context, self.listeners, self.errors))
+        self._function = ctypes.CFUNCTYPE(None)(served.__next__)
+        context[FIELDS.host] = ctypes.c_int64.from_buffer(self._function).value
+
+
+def _serve(
+    context: ctypes.Array[ctypes.c_int64], listeners: list[OnStop | None], errors: list[BaseException]
+) -> Iterator[None]:
+    while True:
+        try:
+            while True:
+                yield
+                if listeners[0] and context[FIELDS.shown]:
+                    listeners[0](context[FIELDS.step], context[FIELDS.shown])
+                context[_STOPPED] = 0
+        except GeneratorExit:
+            return
+        except BaseException as error:
+            context[_STOPPED] = 1
+            errors.append(error)
 
 
 def _loaded(resident: Resident) -> jit.Code | Array | None:

@@ -1,17 +1,20 @@
 """The native entry, which runs a whole schedule with no Python between its steps.
 
 A schedule is an array of words. Each step is a count followed by that many (slot, offset) pairs, and a count of 0
-ends the schedule. A pair stands for `table[slot] + offset`, where the call's table holds the addresses of the
+ends a run of steps. The count's upper half is the step's number.
+
+A pair stands for `table[slot] + offset`, where the call's table holds the addresses of the
 arena, the arguments, the results, the constants and the kernels. Slot 0 holds 0, which makes a pair a plain
 number. The slot's upper half names a second one to add, for an offset that the prologue has worked out.
 A step's first word is 0, or the address of a word that must be set for it to run. Then come its kernel, its
 number of tasks and their grain; the rest is its record.
 
-A step may set the stop flag. The entry then returns, and the caller can go on from the next step.
+A step may set the stop flag, and the entry then returns. A loop is one step, whose kernel runs the steps of its body.
 """
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,6 +37,10 @@ SECOND_SLOT = 1 << 32
 
 #: MXCSR with every exception masked, rounding to nearest, and subnormals kept.
 DEFAULT_MXCSR = 0x1F80
+#: A loop lets Python see its signals after so many nanoseconds.
+POLL_INTERVAL = 100_000_000
+#: Linux's `CLOCK_MONOTONIC_COARSE` takes a fifth of the time to read.
+_COARSE_CLOCK = 6 if sys.platform == "linux" else time.CLOCK_MONOTONIC
 
 
 class Context(NamedTuple, Generic[W]):
@@ -43,9 +50,22 @@ class Context(NamedTuple, Generic[W]):
     scratch: W
     scratch_per_thread: W
     threads: W
-    #: Room for a time in nanoseconds before each step and after the last, or 0.
+    #: A word for each step, to which the entry adds that step's nanoseconds; or 0.
     clock: W
-    #: Set by the entry: how many steps it ran if the last of them stopped it, and else 0.
+    #: `host()` is Python's part of a call, or 0. It clears the stop flag if the call is to go on.
+    host: W
+    #: The addresses that a step shows to `host`, or 0 if that is only to look for signals.
+    shown: W
+    #: The entry sets these: its schedule and its process, `run(steps, context)` and `poll(context)`.
+    code: W
+    process: W
+    run: W
+    poll: W
+    #: When the latest step ended, and when `poll` is next due.
+    time: W
+    due: W
+    #: The number of the latest step, and the stop flag.
+    step: W
     stopped: W
     #: The number of a product that passed its limits, or 0. Steps reach this and the rest by the stop flag's slot.
     fired: W
@@ -53,6 +73,14 @@ class Context(NamedTuple, Generic[W]):
     turn: W
     #: Whether a `warn` found that the call probably missed its budget.
     missed: W
+
+
+#: Where each field lies, in words.
+FIELDS = Context(*range(len(Context._fields)))
+
+
+def new_context(zero: W, **fields: W) -> Context[W]:
+    return Context(*[zero] * len(FIELDS))._replace(**fields)
 
 
 @dataclass(frozen=True)
@@ -67,20 +95,22 @@ class Entry(Kernel):
         return self.baseline
 
     def emit(self, e: Emitter) -> None:
-        is_x86 = self.machine.architecture == "x86_64"
-        pool = Pool(e, "llvm.x86.sse2.pause" if is_x86 else None)
-        pool.define()
-        schedule, context_address = e.parameters
-        context = Reader(e, context_address.pointer(I64)).record(Context)
-        table, process, number = context.table.pointer(I64), e.call("getpid", I32).cast(I64), e.variable(0)
-        stop = context_address.pointer(I64) + Context._fields.index("stopped")
-        table[STOP_SLOT], stop[0] = stop.address, 0
-        with self._default_float_modes(e), each_step(e, schedule, table, stop) as step:
-            _record_time(e, context.clock, number.value)
-            pool.run(Job(*step, context.scratch, context.scratch_per_thread, context.threads), process)
-            number.value += 1
-        stop[0] *= number.value
-        _record_time(e, context.clock, number.value)
+        pause = "llvm.x86.sse2.pause" if self.machine.architecture == "x86_64" else None
+        Pool(e, pause).define()
+        with e.function("run_steps", 2) as inner:
+            _run_steps(inner, Pool(inner, pause), *inner.parameters)
+        with e.function("poll_host", 1) as inner:
+            _poll(inner, inner.parameters[0].pointer(I64))
+        schedule, address = e.parameters
+        context = address.pointer(I64)
+        context[FIELDS.table].pointer(I64)[STOP_SLOT] = (context + FIELDS.stopped).address
+        context[FIELDS.code], context[FIELDS.process] = schedule, e.call("getpid", I32).cast(I64)
+        context[FIELDS.run], context[FIELDS.poll] = e.address_of("run_steps"), e.address_of("poll_host")
+        context[FIELDS.stopped], context[FIELDS.due] = 0, 0
+        with e.when(context[FIELDS.clock] != 0):
+            context[FIELDS.time] = _now(e, time.CLOCK_MONOTONIC)
+        with self._default_float_modes(e):
+            e.invoke(e.address_of("run_steps"), schedule, address)
 
     @contextmanager
     def _default_float_modes(self, e: Emitter) -> Iterator[None]:
@@ -105,8 +135,8 @@ class Entry(Kernel):
 @contextmanager
 def each_step(
     e: Emitter, schedule: Value, table: Pointer, stop: Pointer | None = None
-) -> Iterator[tuple[Value, Value, Value, Value]]:
-    """Iterate over the kernel, tasks, grain and record of each step, until the end or until the flag is set."""
+) -> Iterator[tuple[Value, Value, Value, Value, Value]]:
+    """Iterate over the number, kernel, tasks, grain and record of each step, until the end or until the flag is set."""
     words, position = e.array(I64, MAX_WORDS), e.variable(schedule)
 
     def goes_on() -> Value:
@@ -115,17 +145,42 @@ def each_step(
 
     with e.loop(goes_on):
         step = position.value.pointer(I64)
-        with e.range(0, step[0]) as index:
+        with e.range(0, count := step[0] & (SECOND_SLOT - 1)) as index:
             slots = step[2 * index + 1]
             words[index] = table[slots & (SECOND_SLOT - 1)] + table[slots >> 32] + step[2 * index + 2]
         with e.when(words[0] != 0), e.when(words[0].pointer(I64)[0] == 0):
             words[2] = 0
-        yield words[1], words[2], words[3], (words + 4).address
-        position.value = (step + (2 * step[0] + 1)).address
+        yield step[0] >> 32, words[1], words[2], words[3], (words + 4).address
+        position.value = (step + (2 * count + 1)).address
 
 
-def _record_time(e: Emitter, clock: Value, index: Value) -> None:
-    with e.when(clock != 0):
-        now = e.array(I64, 2)
-        e.call("clock_gettime", I32, e.constant(time.CLOCK_MONOTONIC, I32), now)
-        clock.pointer(I64)[index] = now[0] * 1_000_000_000 + now[1]
+def call_host(e: Emitter, context: Pointer, shown: Value) -> None:
+    context[FIELDS.shown], context[FIELDS.stopped] = shown, 1
+    e.invoke(context[FIELDS.host])
+
+
+def _run_steps(e: Emitter, pool: Pool, steps: Value, address: Value) -> None:
+    words = address.pointer(I64)
+    context = Reader(e, words).record(Context)
+    with each_step(e, steps, context.table.pointer(I64), words + FIELDS.stopped) as (number, *step):
+        words[FIELDS.step] = number
+        pool.run(Job._make([*step, context.scratch, context.scratch_per_thread, context.threads]), context.process)
+        with e.when(context.clock != 0):
+            now, clock = _now(e, time.CLOCK_MONOTONIC), context.clock.pointer(I64)
+            clock[number], words[FIELDS.time] = clock[number] + (now - words[FIELDS.time]), now
+
+
+def _poll(e: Emitter, context: Pointer) -> None:
+    """Python handles a signal only while it runs, so a long loop calls it now and then."""
+    with e.when((context[FIELDS.host] != 0) & (context[FIELDS.stopped] == 0)):
+        now, due = _now(e, _COARSE_CLOCK), context[FIELDS.due]
+        with e.when(now > due):
+            context[FIELDS.due] = now + POLL_INTERVAL
+            with e.when(due != 0):
+                call_host(e, context, e.constant(0))
+
+
+def _now(e: Emitter, clock: int) -> Value:
+    now = e.array(I64, 2)
+    e.call("clock_gettime", I32, e.constant(clock, I32), now)
+    return now[0] * 1_000_000_000 + now[1]

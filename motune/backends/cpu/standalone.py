@@ -14,13 +14,14 @@ import numpy as np
 
 from motune.backends.arena import ALIGNMENT, HUGE_PAGE
 from motune.backends.cpu.cpuid import supports
+from motune.backends.cpu.encoding import ARENA_SLOT, Schedule, encode
 from motune.backends.cpu.exported import Call, Gate, Offer, Status, Symbols, Tries
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.lowering import lower
 from motune.backends.cpu.pool import MAX_THREADS
 from motune.backends.cpu.prologue import TOO_LARGE, Prologue, RunPrologue
-from motune.backends.cpu.runtime import STOP_SLOT, Context, Entry
-from motune.backends.cpu.schedule import ARENA_SLOT, Schedule, Step, encode
+from motune.backends.cpu.runtime import STOP_SLOT, Context, Entry, new_context
+from motune.backends.cpu.schedule import Step
 from motune.backends.cpu.tasks import Reader, W, Word
 from motune.backends.llvm import blob
 from motune.backends.llvm.emitter import Emitter
@@ -86,17 +87,18 @@ class Standalone:
         everything = [*dict.fromkeys([*(x.tries for x in offer.calls), *(x.tries for x in offer.gates)])]
         _require_native([tries[0] for tries in everything])
         self._isa, self._cache, self._blob, self._blob_buffer = isa, Cache(), blob.Blob(ALIGNMENT), Buffer(0)
+        self._programs = {graph: self._program(graph) for tries in everything for graph in tries}
         checks = (
             op.operator
             for tries in everything
-            for op in tries[0].ops
+            for graph in tries
+            for op in (*graph.walk(), *self._programs[graph].lowered.owners)
             if isinstance(op.operator, Check) and not (tries[1:] and op.operator.kind == GUARD)
         )
         #: Of each check, and of each message about sizes.
         self._statuses: dict[Operator | str, int] = {
             x: n for n, x in enumerate(dict.fromkeys(checks), Status.FIRST_CHECK)
         }
-        self._programs = {graph: self._program(graph) for tries in everything for graph in tries}
 
         self._module = Module(isa.machine.triple)
         self._module.add("entry", Entry(isa.machine.baseline))
@@ -302,12 +304,13 @@ class Standalone:
         _fail(e, scratch > 2**62 // MAX_THREADS, Status.OUT_OF_MEMORY)
         _fail(e, ~_reserve(e, head, threads * scratch + table[prologue.arena]), Status.OUT_OF_MEMORY)
         table[ARENA_SLOT], call = head[_BLOCK] + threads * scratch, head + len(_Workspace._fields)
-        call.store_all(Context(table.address, head[_BLOCK], scratch, threads, zero, zero, zero, turn, zero))
+        memory = {"table": table.address, "scratch": head[_BLOCK], "scratch_per_thread": scratch}
+        call.store_all(new_context(zero, **memory, threads=threads, turn=turn))
         e.invoke(e.address_of("entry"), self._place(e, schedule.code), call.address)
         # The status after stopping at each step, behind the one for not stopping.
         statuses = [Status.OK, *(self._statuses.get(op.operator, _RESTART) for op in program.lowered.owners)]
         ended = Reader(e, call).record(Context)
-        return self._place(e, np.array(statuses, I32)).pointer(I32)[ended.stopped], ended
+        return self._place(e, np.array(statuses, I32)).pointer(I32)[ended.stopped * (ended.step + 1)], ended
 
 
 def _reserve(e: Emitter, head: Pointer, needed: Value) -> Value:
@@ -325,7 +328,7 @@ def _require_native(graphs: Sequence[Graph]) -> None:
     calls = dict.fromkeys(
         f"{op.operator.function}{f' ({op.location})' if op.location else ''}"
         for graph in graphs
-        for op in graph.ops
+        for op in graph.walk()
         if isinstance(op.operator, HostCall)
     )
     if calls:

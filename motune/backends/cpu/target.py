@@ -33,7 +33,7 @@ CPUS = {name: isa for isa, names in _NAMES.items() for name in names.split()}
 @dataclass(frozen=True)
 class Target(Backend):
     lowering = "choose-retries", "fuse", "band"
-    takes_sizes = True
+    takes_sizes = takes_control = True
     name: str
     isa: Isa
 

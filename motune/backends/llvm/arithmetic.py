@@ -157,6 +157,8 @@ class Arithmetic:
         vectors = unify(*arguments)
         result = vectors[0]
         symbol = f"{name}f" if result.dtype == F32 else name
+        if not result.lanes:
+            return self._emitter.call(symbol, result.dtype, *vectors)
         for lane in range(result.lanes):
             scalars = [vector.lane(lane) for vector in vectors]
             result = result.with_lane(lane, self._emitter.call(symbol, result.dtype, *scalars))
@@ -184,7 +186,7 @@ class Arithmetic:
     def _corrected(self, estimate: Value, is_wrong: Value, name: str, *arguments: Value) -> Value:
         """The library's result in the wrong lanes. A vector that has none does not pay for the calls."""
         result = self._emitter.variable(estimate)
-        with self._emitter.when(fold(is_wrong, Value.__or__)):
+        with self._emitter.when(fold(is_wrong.splat(1), Value.__or__)):
             result.value = is_wrong.select(self.libm(name, *arguments), estimate)
         return result.value
 

@@ -17,6 +17,7 @@ from motune.backends.llvm.values import I32, I64, POINTER, U8, Operand, Pointer,
 from motune.ir.types import DType
 
 CACHE_LINE = 64
+OPTIMISE = '"motune-optimise"'
 Index = Value | int
 #: The type of a parameter or a result.
 Kind = DType | type[Pointer]
@@ -73,6 +74,10 @@ class Emitter:
         emitter = Emitter(self.module, self._machine, name, [I64] * words)
         yield emitter
         emitter.finish()
+
+    def optimise(self) -> None:
+        """Asks for LLVM's usual passes on this function, which is written as plain loops."""
+        self._function.attributes.update([OPTIMISE])
 
     def finish(self, result: Value | Pointer | None = None) -> None:
         """Return from the function."""

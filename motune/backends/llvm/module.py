@@ -16,7 +16,7 @@ from typing import ClassVar
 
 from llvmlite import binding, ir
 
-from motune.backends.llvm.emitter import Emitter, Kind
+from motune.backends.llvm.emitter import OPTIMISE, Emitter, Kind
 from motune.backends.llvm.machine import Machine
 from motune.backends.llvm.values import I64
 
@@ -85,6 +85,10 @@ def _optimised(text: str) -> Iterator[binding.ModuleRef]:
         module.data_layout = str(machine.target_data)
         module.verify()
         _pass_manager().run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+        for function in module.functions if OPTIMISE in text else ():
+            if OPTIMISE.encode() in b" ".join(function.attributes):
+                builder = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=2))
+                builder.getFunctionPassManager().run(function, builder)
         yield module
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from motune.errors import CheckError
 from motune.ir.arrays import pieces
 from motune.ir.graph import Graph, Op
-from motune.ir.interpreter import interpret
+from motune.ir.interpreter import interpret, rationed
 from motune.ir.ops import Check, Cholesky, Constant, Elementwise, HostCall, MatMul, PanelLU, Reduce, TriangularSolve
 from motune.ir.types import Array, TensorType
 
@@ -37,7 +37,11 @@ _EXACT = {"maximum", "minimum", "negative", "absolute", "sign", "copysign", "rin
 
 
 def first_disagreement(
-    graph: Graph, inputs: Sequence[Array], computed: Sequence[Array], expected: Sequence[Array]
+    graph: Graph,
+    inputs: Sequence[Array],
+    computed: Sequence[Array],
+    expected: Sequence[Array],
+    most_turns: int | None = None,
 ) -> tuple[int, float] | None:
     """The index of the first output that rounding does not explain, and its largest difference."""
     gaps = {i: _distance(ours, theirs) for i, (ours, theirs) in enumerate(zip(computed, expected, strict=True))}
@@ -46,7 +50,7 @@ def first_disagreement(
         # A library may refuse operands that the noise has pushed out of its domain.
         with contextlib.suppress(CheckError):
             if gaps:
-                shaken = interpret(graph, inputs, _Shaker(amplitude))
+                shaken = interpret(graph, inputs, rationed(graph, _Shaker(amplitude)), most_turns)
                 gaps = {i: gap for i, gap in gaps.items() if gap > _MARGIN * _distance(shaken[i], computed[i])}
     return next(iter(gaps.items()), None)
 

@@ -19,6 +19,7 @@ import numpy as np
 
 from motune.frontends.numpy.stack import UserCode
 from motune.frontends.numpy.surroundings import ATOMS, Names, Roots, copy_surroundings
+from motune.ir.control import structure
 from motune.ir.graph import Op
 
 #: A far number of calls, and of seconds. It is a multiple of the usual periods: 10, 60, 1,000, 1,024 and their kin.
@@ -146,5 +147,5 @@ def value_numbers(ops: Sequence[Op]) -> dict[Op, int]:
     """Gives equal numbers to ops that compute the same from the same inputs."""
     numbers, known = dict[Op, int](), dict[Hashable, int]()
     for op in ops:
-        numbers[op] = known.setdefault((op.operator, *map(numbers.__getitem__, op.operands)), len(known))
+        numbers[op] = known.setdefault((structure(op.operator), *map(numbers.__getitem__, op.operands)), len(known))
     return numbers

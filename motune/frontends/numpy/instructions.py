@@ -57,6 +57,17 @@ class Code:
             return tuple(span)
         return span.lineno, sum(_line(step) == span.lineno for step in self.steps[:index])
 
+    def counterpart(self, other: Code, offset: int) -> int:
+        """The offset of the instruction that another compilation of the same source has at this one."""
+        step = other.steps[other.index(offset)]
+        keys = ((step.positions, step.opname), step.positions, _line(step))
+        return next((self._by_source[key] for key in keys if key in self._by_source), 0)
+
+    @functools.cached_property
+    def _by_source(self) -> dict[object, int]:
+        keys = ((x, key) for x in reversed(self.steps) for key in ((x.positions, x.opname), x.positions, _line(x)))
+        return {key: step.offset for step, key in keys}
+
     def is_handled(self, offset: int) -> bool:
         """Whether an exception raised here reaches a `try` or a `with`.
 

@@ -42,7 +42,8 @@ def release(tracer: Tracer) -> list[Location | None]:
 
 def _value(tracer: Tracer, proxy: Proxy) -> Any:
     tensor = proxy._tensor
-    with contextlib.suppress(Untraceable, MotuneError):
+    # A value from inside a loop or a branch has no place among the ops outside.
+    with contextlib.suppress(Untraceable, MotuneError, KeyError):
         array = np.array(tensor.concrete() if tensor.is_static else tracer.recorder.sample.values([tensor.read()])[0])
         return array if tensor.form is Form.ARRAY else array[()] if tensor.form is Form.SCALAR else array.item()
     return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import pickle
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from motune.frontends.nesting import leaves
 from motune.frontends.numpy.agreement import first_disagreement
 from motune.frontends.numpy.branches import uneven_loop
 from motune.frontends.numpy.changes import far_futures, state_of
+from motune.frontends.numpy.control.short import ShortRun
 from motune.frontends.numpy.results import Result, Trace
 from motune.frontends.numpy.run import trace
 from motune.frontends.numpy.source import Constants, Source, name_of
@@ -23,13 +25,18 @@ from motune.frontends.numpy.surroundings import Roots
 from motune.frontends.numpy.tensor import Form
 from motune.frontends.numpy.tracer import error_at
 from motune.frontends.program import Call, Capture
-from motune.ir.interpreter import interpret, require_room_for_outputs
+from motune.ir.interpreter import TooLongError, interpret, rationed, require_room_for_outputs
 from motune.ir.ops.host_calls import as_pairs
 from motune.ir.types import Array
+
+#: How many turns of each loop are checked, if the whole run is too long: the first of these that is not.
+_FIRST_TURNS = (12, 4, 2)
 
 
 class FunctionProgram:
     dynamic: Sequence[Declaration] = ()
+    #: Whether its traces may have loops and branches as ops.
+    keeps_control = True
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.name = name_of(function)
@@ -54,7 +61,7 @@ class FunctionProgram:
         return self.capture_sized(call, {})
 
     def capture_sized(self, call: Call, sizes: Extents) -> Trace:
-        return trace(self._source, self.parameters, call, sizes)
+        return trace(self._source, self.parameters, call, sizes, self.keeps_control)
 
     def leaves(self, call: Call) -> Mapping[str, Any]:
         return self.parameters.leaves(call.args, call.kwargs)
@@ -73,30 +80,59 @@ class FunctionProgram:
         self._frozen = self._frozen or Source(self.original, self._inherited)
         return self._frozen
 
-    def check(self, capture: Capture, call: Call) -> list[Array]:
+    def check(self, capture: Capture, call: Call) -> Sequence[Array]:
         """The first check runs the user's own function, twice, which exposes state kept between calls.
 
         By a later one the user may have changed a constant, so it runs the function as it was first traced.
         """
         assert isinstance(capture, Trace)
-        graph = capture.graph
-        require_room_for_outputs(graph)
+        require_room_for_outputs(capture.graph)
         capture.check_conditions(call)
         try:
-            computed = interpret(graph, call.arrays)
+            return self._check_whole(capture, call)
+        except TooLongError:
+            self._check_first_turns(capture, call)
+            return _Lazy(functools.partial(self.reference, capture, call))
+
+    def _check_whole(self, capture: Trace, call: Call) -> list[Array]:
+        graph = capture.graph
+        try:
+            computed = interpret(graph, call.arrays, rationed(graph))
         except BranchError:
+            if not self._has_run:
+                self.reference(capture, call)
             self._require_even_loops(capture, call)
             raise
         except CheckError as error:
             self.reference(capture, call)
             raise self._mismatch(f"only the trace fails, with {error}") from None
         for function in [self.as_traced] if self._has_run else [self.original] * 2:
-            expected = self._run(function, capture, call)
-            if found := first_disagreement(graph, call.arrays, computed, expected):
-                index, gap = found
-                raise self._mismatch(f"{self._output_names(capture)[index]} is off by {gap:.3g}")
+            self._compare(capture, call, computed, expected := self._run(function, capture, call))
         self._has_run = True
         return expected
+
+    def _check_first_turns(self, capture: Trace, call: Call) -> None:
+        """Cut short, a program may fail or skip its `return`, on either side. That says nothing about its trace."""
+        assert capture.decisions
+        for turns in _FIRST_TURNS:
+            short = ShortRun(self._source.user_code, capture.decisions.modes, turns)
+            try:
+                computed = interpret(capture.graph, call.arrays, rationed(capture.graph), turns)
+                expected = self._run(functools.partial(self._run_copy, short), capture, call)
+            except TooLongError:
+                continue
+            except (CheckError, TraceError):
+                return
+            with contextlib.suppress(TooLongError):
+                self._compare(capture, call, computed, expected, turns)
+            return
+
+    def _compare(
+        self, capture: Trace, call: Call, computed: list[Array], expected: list[Array], turns: int | None = None
+    ) -> None:
+        if found := first_disagreement(capture.graph, call.arrays, computed, expected, turns):
+            index, gap = found
+            raise self._mismatch(f"{self._output_names(capture)[index]} is off by {gap:.3g}")
 
     def reference(self, capture: Capture, call: Call) -> list[Array]:
         assert isinstance(capture, Trace)
@@ -110,10 +146,11 @@ class FunctionProgram:
             return
         if loop := uneven_loop(capture.branches, other.branches):
             location, first, second = loop
-            cause = (
-                f"the samples leave this loop at different times: one tests the condition {first} times, and another "
-                f"{second}; tune the loop's body, and call it from the loop, or give the loop a fixed count"
-            )
+            counts = f"one tests the condition {first} times, and another {second}"
+            start = f"the samples leave this loop at different times: {counts}"
+            cause = f"{start}; tune the loop's body, and call it from the loop, or give the loop a fixed count"
+            if capture.decisions and (reason := capture.decisions.reason_near(location)):
+                cause = f"{start}. It cannot be kept as a loop: {reason}"
             raise error_at(location, self.name, cause) from None
 
     @property
@@ -126,7 +163,7 @@ class FunctionProgram:
             call = self.bind(args, kwargs)
             try:
                 # A trace assumes that no warning or floating-point error occurs, and this call may break that.
-                interpret(self.capture(call).graph, call.arrays)
+                interpret(self.capture(call).graph, call.arrays, most_turns=_FIRST_TURNS[-1])
             except StateError:
                 raise
             except (TraceError, CheckError):
@@ -150,11 +187,14 @@ class FunctionProgram:
 
     def as_traced(self, /, *args: Any, **kwargs: Any) -> Any:
         """Calls a copy of the function that has its constants as the traces have them."""
+        return self._run_copy(None, *args, **kwargs)
+
+    def _run_copy(self, short: ShortRun | None, /, *args: Any, **kwargs: Any) -> Any:
         given = self.parameters.leaves(args, kwargs)
-        passed = {*map(id, given.values())}
-        roots = self._source.copy(given, lambda each: each.source if id(each.source) in passed else each.peek())
+        passed, other = {*map(id, given.values())}, [short.stand_in] if short else []
+        roots = self._source.copy(given, lambda x: x.source if id(x.source) in passed else x.peek(), *other)
         arguments, keywords = roots.with_statics(self.parameters, args, kwargs)
-        return roots.function(*arguments, **keywords)
+        return short.call(roots.function, *arguments, **keywords) if short else roots.function(*arguments, **keywords)
 
     def _run(self, function: Callable[..., Any], capture: Trace, call: Call) -> list[Array]:
         """The function's values for the graph's outputs, once all else that it does is seen to match."""
@@ -213,6 +253,19 @@ class FunctionProgram:
             pickle.dumps(self._function)
             state["_function"] = self._function
         return state
+
+
+class _Lazy(Sequence[Array]):
+    """A long function's outputs. Only a search needs them."""
+
+    def __init__(self, compute: Callable[[], list[Array]]) -> None:
+        self._outputs = functools.cache(compute)
+
+    def __len__(self) -> int:
+        return len(self._outputs())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._outputs()[index]
 
 
 def _native_copy(value: Any) -> Array:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,18 @@ from motune.frontends.numpy.sample import SampleValues
 from motune.frontends.numpy.stack import Stack
 from motune.ir.arrays import bits_of, is_uniform
 from motune.ir.builder import GraphBuilder
-from motune.ir.graph import Op
+from motune.ir.control import structure
+from motune.ir.graph import Location, Op
 from motune.ir.limits import MAX_OPS, require_shape
-from motune.ir.ops import BRANCH, Broadcast, Check, Constant, Operator
-from motune.ir.sizes import Size, current, names_in, pinned
+from motune.ir.ops import BRANCH, Broadcast, Check, Constant, Operator, View
+from motune.ir.sizes import Size, current, is_symbolic, names_in, pinned, varies
 from motune.ir.types import Array
 
 #: It is among the errors that the program can see if it would see a `RuntimeWarning`.
 WARNING = "warning"
+
+#: A trace of so many ops is worth starting again, to see whether a loop of it should be kept.
+LONG_GRAPH = 4096
 
 _ONE_WAY = "and only the sample's way is compiled; use np.where, or call the original function on such data"
 
@@ -50,19 +55,80 @@ class Recorder(GraphBuilder):
         #: How many ops one call of the function may record, and how many the builder may hold by its end.
         self.allowance = self.limit = MAX_OPS
         self._constants: dict[Hashable, Op] = {}
+        #: How many ops it has recorded, in any region.
+        self.count = 0
+        #: Constants and the views of them, which are recorded outside all regions so that each region can use them.
+        self.fixed: set[Op] = set()
+        self._fixed_views: dict[Hashable, Op] = {}
+        #: The ops of the regions around the present one, and those that it takes over from an earlier run.
+        self._outer: list[list[Op]] = []
+        self._shared: dict[Hashable, Op] = {}
+        self.forget_flow()
+
+    def forget_flow(self) -> None:
+        #: These hear that data decides something, and that the graph is long. Either may start the trace again.
+        self.on_branch: Callable[[], object] = tuple
+        self.on_long: Callable[[], object] = tuple
+        #: Inside a region, it answers in place of the sample.
+        self._fork: Callable[[Op], bool] | None = None
+        #: Why each loop that was to be an op is not.
+        self.unkept: Mapping[Location | None, str] = {}
+
+    @property
+    def is_in_region(self) -> bool:
+        return bool(self._outer)
+
+    @property
+    def has_sizes(self) -> bool:
+        return bool(self.sizes or self._outer)
+
+    @property
+    def visible(self) -> list[Op]:
+        """The ops that the next one may use, in their order."""
+        return [op for ops in (*self._outer, self._shared.values(), self.ops) for op in ops]
+
+    @contextlib.contextmanager
+    def region(
+        self, ops: list[Op], shared: Sequence[Op] = (), fork: Callable[[Op], bool] | None = None
+    ) -> Iterator[None]:
+        """Records into `ops`, but for an op that is among `shared`."""
+        before = self.ops, self._shared, self._fork
+        self._outer.append(self.ops)
+        self.ops, self._fork = ops, fork or self._fork
+        self._shared = self._shared | {(structure(op.operator), op.operands): op for op in shared}
+        try:
+            yield
+        finally:
+            self._outer.pop()
+            self.ops, self._shared, self._fork = before
 
     def append(self, operator: Operator, *operands: Op) -> Op:
+        self.count += 1
+        if self.count == LONG_GRAPH and self.stack.outermost_loop():
+            self.on_long()
         if len(self.ops) >= self.limit:
-            loop = self.stack.outermost_loop()
-            culprit = f"the loop at {loop} ({loop.code})" if loop else "the program"
-            raise Untraceable(
-                f"{culprit} unrolls past the limit of {MAX_OPS:,} operators; "
-                "write it with operations on whole arrays, or tune its body"
-            )
+            raise Untraceable(self.too_long(self.stack.outermost_loop()))
+        if self._shared and (op := self._shared.get((structure(operator), operands))):
+            return op
+        is_view = isinstance(operator, View) and operands[0] in self.fixed and not is_symbolic(operator)
+        if is_view and (operator, operands) in self._fixed_views:
+            return self._fixed_views[operator, operands]
         op = super().append(operator, *operands)
-        if self.sizes and all(x in self._data_free for x in operands):
+        if is_view or isinstance(operator, Constant):
+            self.fixed.add(op)
+            self._fixed_views |= {(operator, operands): op} if is_view else {}
+            if self._outer:
+                self._outer[0].append(self.ops.pop())
+        if self.sizes and all(x in self._data_free for x in operands) and not (varies(operator) or op.regions):
             self._data_free[op] = frozenset(names_in(operator)).union(*map(self._data_free.__getitem__, operands))
         return op
+
+    def too_long(self, loop: Location | None) -> str:
+        culprit = f"the loop at {loop} ({loop.code})" if loop else "the program"
+        start = f"{culprit} unrolls past the limit of {MAX_OPS:,} operators"
+        if loop and loop in self.unkept:
+            return f"{start}, and cannot be kept as a loop: {self.unkept[loop]}"
+        return f"{start}; write it with operations on whole arrays, or tune its body"
 
     def follows_from_sizes(self, op: Op) -> bool:
         return bool(self._data_free.get(op))
@@ -90,6 +156,8 @@ class Recorder(GraphBuilder):
         """
         if kind == BRANCH or not self.stack.has_handler():
             self.add(Check(kind, self._placed(cause)), condition)
+        elif self._fork:
+            self.add(Check(BRANCH, self._placed(f"{cause}; only calls without that are compiled")), condition)
         elif not self.branch(condition, cause):
             raise CHECK_ERRORS[kind](self._placed(cause))
 
@@ -109,6 +177,8 @@ class Recorder(GraphBuilder):
         """
         if self.follows_from_sizes(condition):
             return bool(self.pin(condition))
+        if self._fork:
+            return self._fork(condition)
         outcome = bool(self.sample.values([condition])[0])
         self.branches.append(Branch(tuple(self.stack.call_path()), self.location, outcome))
         if outcome:
@@ -116,6 +186,12 @@ class Recorder(GraphBuilder):
         else:
             self.check(BRANCH, self.apply("invert", condition), f"on the sample {cause}, but not now, {_ONE_WAY}")
         return outcome
+
+    def decide(self, condition: Op) -> bool:
+        """As `branch`, for a choice that the user's own code makes. Both its ways are compiled if they can be."""
+        if not self.follows_from_sizes(condition):
+            self.on_branch()
+        return self.branch(condition)
 
     def _placed(self, cause: str) -> str:
         return f"{self.location or self.name}: {cause}"

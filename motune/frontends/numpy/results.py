@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from motune.frontends.nesting import map_leaves
 from motune.frontends.numpy.branches import Branch
+from motune.frontends.numpy.control.flow import Decisions
 from motune.frontends.numpy.identity import Identity
 from motune.frontends.numpy.tensor import Form
 from motune.frontends.outlines import Outline
@@ -54,6 +55,8 @@ class Trace:
     expendable: frozenset[str] = frozenset()
     branches: tuple[Branch, ...] = ()
     identities: tuple[Identity, ...] = ()
+    #: Which loops and branches are ops, and why the others are not.
+    decisions: Decisions | None = field(default=None, compare=False)
 
     def at(self, values: Mapping[str, int], sizes: Sizes = NO_SIZES) -> Trace:
         graph = self.graph.at(values, sizes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from motune.frontends.dimensions import Dimension, Extents, shape_at
 from motune.frontends.nesting import leaves, map_leaves, why_too_large
 from motune.frontends.numpy import changes
 from motune.frontends.numpy.complex_results import ComplexResult
+from motune.frontends.numpy.control.flow import Decisions, Flow, Restart
 from motune.frontends.numpy.identity import Identities
 from motune.frontends.numpy.leaks import release
 from motune.frontends.numpy.proxies import Proxy
@@ -29,8 +31,9 @@ from motune.frontends.numpy.tensor import Buffer, Form, Tensor
 from motune.frontends.numpy.tracer import Tracer, error_at
 from motune.frontends.outlines import Outline
 from motune.frontends.program import Call
+from motune.ir.control import trimmed
 from motune.ir.graph import Graph, Op
-from motune.ir.sizes import ascribe_conditions, pinned
+from motune.ir.sizes import ascribe_conditions, pinned, tentatively
 from motune.ir.types import TensorType
 
 _RETURN_IT = (
@@ -38,17 +41,37 @@ _RETURN_IT = (
 )
 
 
-def trace(source: Source, parameters: Parameters, call: Call, sizes: Extents) -> Trace:
-    """`sizes` has a named size for each dimension that is to be one."""
-    tracer = Tracer(Recorder(source.name, Stack(source.user_code, trace.__code__), call.arrays, sizes))
+def trace(source: Source, parameters: Parameters, call: Call, sizes: Extents, keeps_control: bool) -> Trace:
+    """`sizes` has a named size for each dimension that is to be one.
+
+    If the program cannot be traced with its branches as ops, it is without them, and then without its loops too.
+    """
+    decisions = Decisions(rewrites=keeps_control and bool(sizes), may_rewrite=keeps_control)
+    while True:
+        try:
+            with tentatively():
+                return _attempt(source, parameters, call, sizes, decisions)
+        except Restart:
+            continue
+        except TraceError as error:
+            if not decisions.give_up(error.cause):
+                raise
+
+
+def _attempt(source: Source, parameters: Parameters, call: Call, sizes: Extents, decisions: Decisions) -> Trace:
+    tracer = Tracer(Recorder(source.name, Stack(source.user_code, _attempt.__code__), call.arrays, sizes))
     ascribe_conditions(tracer.recorder.stack.location)
-    stand_ins = StandIns(tracer, Identities(tracer, call))
+    stand_ins = StandIns(tracer, Identities(tracer, call), Flow(tracer, decisions))
     try:
         try:
-            result = _Run(tracer, stand_ins, source, parameters, call).trace()
+            # The frames that it holds must be gone, or their proxies would pass for leaks.
+            with contextlib.suppress(Restart):
+                result = _Run(tracer, stand_ins, source, parameters, call).trace()
         finally:
             stand_ins.forget()
             leaked = release(tracer)
+            if stand_ins.flow.must_restart:
+                raise Restart
         if leaked:
             cause = f"the function keeps this line's value in an object that outlives the call, {_RETURN_IT}"
             raise tracer.refuse(cause, leaked[0] or source.definition)
@@ -114,7 +137,13 @@ class _Run:
         outline = Outline.of(self.parameters, self.call, recorder.sizes)
         conditions = tuple(self.identities.conditions.values())
         return Trace(
-            first.graph.pruned(), first.template, outline, frozenset(recorder.expendable), branches, conditions
+            trimmed(first.graph),
+            first.template,
+            outline,
+            frozenset(recorder.expendable),
+            branches,
+            conditions,
+            self.stand_ins.flow.decisions,
         )
 
     def record(self, roots: Roots) -> _Recording:

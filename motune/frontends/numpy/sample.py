@@ -7,40 +7,66 @@ forgets the rest. So ops run about once, and the memory is what the program itse
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
+from motune.backends.targets import target_named
+from motune.cache import Cache
 from motune.ir.analysis.reach import reach
-from motune.ir.graph import Builder, Graph, Op
-from motune.ir.interpreter import interpret
+from motune.ir.graph import Graph, Op
+from motune.ir.interpreter import TooLongError, interpret, rationed
+from motune.ir.sizes import outside_loops
 from motune.ir.types import Array
 
 
+class Recorded(Protocol):
+    inputs: list[Op]
+    ops: list[Op]
+
+    @property
+    def is_in_region(self) -> bool: ...
+    @property
+    def visible(self) -> list[Op]: ...
+
+
 class SampleValues:
-    def __init__(self, builder: Builder, arguments: Sequence[Array], sizes: Mapping[str, int]) -> None:
-        self._builder, self._arguments, self._sizes = builder, arguments, sizes
+    def __init__(self, builder: Recorded, arguments: Sequence[Array], sizes: Mapping[str, int]) -> None:
+        self._builder: Recorded | None = builder
+        self._arguments, self._sizes = arguments, sizes
         #: Gives the ops that later ones can still have as operands.
         self.held: Callable[[], Iterable[Op]] = tuple
         self._known: dict[Op, Array] = {}
         self._positions: dict[Op, int] = {}
 
     def values(self, ops: Sequence[Op]) -> list[Array]:
-        known = self._known
-        known.update(zip(self._builder.inputs, self._arguments, strict=True))
-        wanted = tuple(dict.fromkeys([*ops, *self.held()]))
-        sources, missing = self._ancestry(wanted)
-        graph = Graph("", sources, missing, wanted)
-        values = interpret(graph.at(self._sizes) if self._sizes else graph, [known[op] for op in sources])
-        self._known = dict(zip(wanted, map(np.asarray, values), strict=True))
+        """Inside a loop, they are those of its first turn."""
+        builder = self._builder
+        assert builder
+        self._known.update(zip(builder.inputs, self._arguments, strict=True))
+        if builder.is_in_region:
+            return self._compute(ops, {op: number for number, op in enumerate(builder.visible)})
+        recorded, positions = builder.ops, self._positions
+        positions.update((recorded[index], index) for index in range(len(positions), len(recorded)))
+        wanted = tuple(dict.fromkeys([*ops, *(op for op in self.held() if op in positions)]))
+        self._known = dict(zip(wanted, self._compute(wanted, positions), strict=True))
         return [self._known[op] for op in ops]
 
     def forget(self) -> None:
         """Drop the arrays, and the reference cycles that would keep them until the next collection."""
-        self._known, self._arguments, self.held, self._builder = {}, (), tuple, Builder("")
+        self._known, self._arguments, self.held, self._builder = {}, (), tuple, None
 
-    def _ancestry(self, wanted: Iterable[Op]) -> tuple[tuple[Op, ...], tuple[Op, ...]]:
-        """The known values that these ops come from, and the ops in between, in their order."""
-        recorded, positions = self._builder.ops, self._positions
-        positions.update((recorded[index], index) for index in range(len(positions), len(recorded)))
+    def _compute(self, wanted: Sequence[Op], positions: Mapping[Op, int]) -> list[Array]:
         found = reach(wanted, lambda op: () if op in self._known else op.operands)
-        return tuple(found & self._known.keys()), tuple(sorted(found - self._known.keys(), key=positions.__getitem__))
+        sources, missing = (
+            tuple(found & self._known.keys()),
+            sorted(found - self._known.keys(), key=positions.__getitem__),
+        )
+        graph, inputs = Graph("", sources, tuple(missing), tuple(wanted)), [self._known[op] for op in sources]
+        with outside_loops() as indices:
+            sizes = {**self._sizes, **dict.fromkeys(indices, 0)}
+            graph = graph.at(sizes) if sizes else graph
+            try:
+                return [*map(np.asarray, interpret(graph, inputs, rationed(graph)))]
+            except TooLongError:
+                return target_named(None).build(graph.at({}), 1, Cache())(inputs)

@@ -16,6 +16,11 @@ from typing import Any
 from motune.frontends.numpy.instructions import Fate, code_of
 from motune.ir.graph import Location
 
+#: The name of the functions that `control/syntax.py` makes of the bodies of loops and branches.
+BLOCK = "<block>"
+#: What a function has in common with its rewritten form and with the blocks of that.
+CodeKey = tuple[str, str, int]
+
 _PACKAGE_FOLDERS = frozenset(["site-packages", "dist-packages"])
 
 
@@ -53,11 +58,17 @@ def _is_users(module: str | None, file: str | None, own_package: str) -> bool:
     return not path.is_relative_to(sysconfig.get_path("stdlib"))
 
 
+def code_key(code: CodeType) -> CodeKey:
+    return code.co_filename, code.co_qualname, code.co_firstlineno
+
+
 class Stack:
     """The user's frames within one trace: those inside the innermost call of `entry`."""
 
     def __init__(self, user_code: UserCode, entry: CodeType) -> None:
-        self._owns = user_code.owns
+        self.user_code, self._owns = user_code, user_code.owns
+        #: The functions as the user wrote them. A block's place is read from its function's.
+        self.originals: dict[CodeKey, CodeType] = {}
         self._entry = entry
         self._locations: dict[tuple[str, int], Location] = {}
 
@@ -77,28 +88,38 @@ class Stack:
 
     def call_path(self) -> list[tuple[str, tuple[int | None, ...]]]:
         """Each frame's function and the place of its current instruction, from the outermost in."""
-        return [(frame.f_code.co_qualname, code_of(frame.f_code).place(frame.f_lasti)) for frame in self._frames()]
+        return [(code.co_qualname, code_of(code).place(offset)) for code, offset in self._frames()]
 
     def has_handler(self) -> bool:
         """Whether an exception raised now would reach a `try` or a `with` of the user's."""
-        return any(code_of(frame.f_code).is_handled(frame.f_lasti) for frame in self._frames())
+        return any(code_of(code).is_handled(offset) for code, offset in self._frames())
 
     def drops_result(self) -> bool:
         """Whether the value that is being computed can only be printed, logged or raised."""
         frames = self._frames()
-        fates = (code_of(frame.f_code).fate(frame.f_lasti) for frame in reversed(frames))
+        fates = (code_of(code).fate(offset) for code, offset in reversed(frames))
         return not frames or next((fate for fate in fates if fate is not Fate.RETURNED), None) is Fate.DROPPED
 
     def outermost_loop(self) -> Location | None:
-        for frame in self._frames():
-            if line := code_of(frame.f_code).loop_line(frame.f_lasti):
-                return self._location(frame.f_code, line)
+        for code, offset in self._frames():
+            if line := code_of(code).loop_line(offset):
+                return self._location(code, line)
         return None
 
-    def _frames(self) -> list[FrameType]:
+    def _frames(self) -> list[tuple[CodeType, int]]:
+        """Each call's code and the offset of its current instruction, from the outermost in."""
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         inside = itertools.takewhile(lambda frame: frame.f_code is not self._entry, frames)
-        return [frame for frame in inside if self._owns(frame.f_globals)][::-1]
+        places, is_in_block = list[tuple[CodeType, int]](), False
+        for frame in (frame for frame in inside if self._owns(frame.f_globals)):
+            code, offset, is_covered = frame.f_code, frame.f_lasti, is_in_block
+            is_in_block = code.co_name == BLOCK
+            if not is_covered:
+                original = self.originals[code_key(code)] if is_in_block else code
+                places.append(
+                    (original, code_of(original).counterpart(code_of(code), offset) if is_in_block else offset)
+                )
+        return places[::-1]
 
     def _location(self, code: CodeType, line: int) -> Location:
         place = code.co_filename, line

@@ -24,6 +24,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from motune.frontends.numpy.changes import Clock
+from motune.frontends.numpy.control.flow import Flow
+from motune.frontends.numpy.control.syntax import FLOW, rewritten
 from motune.frontends.numpy.identity import Identities
 from motune.frontends.numpy.instructions import is_loading_callee, with_identity_hook
 from motune.frontends.numpy.proxies import ArrayProxy, Proxy
@@ -43,13 +45,14 @@ _ITERATOR = "this iterator gives other values in each call, and one would be fro
 
 
 class StandIns:
-    def __init__(self, tracer: Tracer, identities: Identities) -> None:
-        self._tracer, self.identities = tracer, identities
+    def __init__(self, tracer: Tracer, identities: Identities, flow: Flow) -> None:
+        self._tracer, self.identities, self.flow = tracer, identities, flow
         self.clock = Clock()
         functions: dict[str, Any] = {
+            FLOW: flow,
             "id": identities.id,
             "hasattr": _hasattr,
-            "len": _len if tracer.recorder.sizes else len,
+            "len": _len if tracer.recorder.sizes or flow.decisions.rewrites else len,
         }
         special = [
             (vars(builtins), _Builtins(self, **functions)),
@@ -80,6 +83,7 @@ class StandIns:
         """Drops the cycles that would keep the trace until the next collection."""
         self._made.clear()
         self.identities.forget()
+        self._tracer.recorder.forget_flow()
 
     def refuse(self, cause: str) -> Exception:
         return self._tracer.refuse(cause)
@@ -94,6 +98,9 @@ class StandIns:
         if value is np.random.default_rng or (issubclass(kind, type) and _is_seeded(value)):
             return _Seeded(self._tracer, value)
         if kind is CodeType:
+            if self.flow.decisions.rewrites:
+                value, originals = rewritten(value)
+                self._tracer.recorder.stack.originals.update(originals)
             return with_identity_hook(value, self.identities)
         if issubclass(kind, ModuleType) and (value in _MODULES or _is_numerical(value.__name__)):
             return _Module(self, value)

@@ -204,7 +204,7 @@ class Copier:
         self.defaults(value, copy)
         self.attributes(value, copy, value.__name__)
         if is_users:
-            names = _names(code)
+            names = mentioned_names(code)
             self.names |= dict.fromkeys(names)
             self.fill(value.__globals__, value.__globals__ if {"globals", "eval"} & {*names} else names)
         return copy
@@ -343,7 +343,9 @@ def _is_ours(kind: type) -> bool:
     return str(kind.__module__).startswith(f"{__package__}.")
 
 
-def _names(code: CodeType) -> list[str]:
+def mentioned_names(code: CodeType) -> list[str]:
     """The globals and attributes that a function mentions, nested functions included."""
-    nested = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant))
+    nested = (
+        name for constant in code.co_consts if isinstance(constant, CodeType) for name in mentioned_names(constant)
+    )
     return list(dict.fromkeys([*code.co_names, *nested]))

@@ -69,6 +69,17 @@ class Buffer:
     #: The place of a write to a twin.
     doubt: str = ""
 
+    def add_twin(self, other: Buffer) -> None:
+        """The lists are replaced and never changed, so that a saved state stays as it was."""
+        if other is not self and other not in self.twins:
+            self.twins, other.twins = [*self.twins, other], [*other.twins, self]
+
+    def enter_graph(self, recorder: Recorder, memory: Array) -> None:
+        """Makes a static buffer's contents a value of the graph."""
+        self.layout, self.value = _layout_of(memory), recorder.constant(memory)
+        self.memory, self.origins = None, frozenset()
+        recorder.retired[id(_allocation(memory))] = memory
+
 
 @dataclass(eq=False, slots=True)
 class Tensor:
@@ -81,6 +92,8 @@ class Tensor:
     was_number: bool = False
     #: The buffer's value at the last read, and what that read gave.
     _last_read: tuple[Op, Op] | None = field(default=None, init=False)
+    #: The ops of the region that it was read in. No other region can use that read.
+    _read_in: list[Op] | None = field(default=None, init=False)
 
     @classmethod
     def of(cls, recorder: Recorder, buffer: Buffer, form: Form = Form.ARRAY) -> Tensor:
@@ -126,7 +139,7 @@ class Tensor:
     def is_static(self) -> bool:
         if self.buffer.memory is None or any(type(step) is Window for step in self.steps):
             return False
-        return not (self.recorder.sizes and is_symbolic(self.steps))
+        return not (self.recorder.has_sizes and is_symbolic(self.steps))
 
     @property
     def is_known(self) -> bool:
@@ -181,8 +194,9 @@ class Tensor:
                     return self.recorder.constant(self.concrete())
                 return self._descend(self.recorder.constant(self._memory()), self.steps)[-1]
             buffer.value = self.recorder.add(Constant(buffer.memory.take(), buffer.memory.name))
-        if not self._last_read or self._last_read[0] is not buffer.value:
+        if not self._last_read or self._last_read[0] is not buffer.value or self._read_in is not self.recorder.ops:
             self._last_read = buffer.value, self._descend(buffer.value, self.steps)[-1]
+            self._read_in = self.recorder.ops
         return self._last_read[1]
 
     def held(self) -> tuple[Op, ...]:
@@ -207,7 +221,7 @@ class Tensor:
             else:
                 value = add(views.inverse(step) if isinstance(step, Transpose) else Reshape(whole.type.shape), value)
         buffer.value = value
-        self._last_read = value, stored
+        self._last_read, self._read_in = (value, stored), self.recorder.ops
 
     def _prepare_write(self) -> None:
         buffer = self.buffer
@@ -220,10 +234,10 @@ class Tensor:
         if buffer.memory is not None:
             self._enter_graph()
         for twin in buffer.twins:
-            if twin is not buffer:
-                if twin.argument:
-                    raise Untraceable(f"this write may or may not reach the argument {twin.argument}, {TWIN_ADVICE}")
-                twin.doubt = str(self.recorder.location)
+            if twin.argument or twin.memory is not None:
+                target = f"the argument {twin.argument}" if twin.argument else describe_constant(twin.origins)
+                raise Untraceable(f"this write may or may not reach {target}, {TWIN_ADVICE}")
+            twin.doubt = str(self.recorder.location)
         buffer.twins = []
 
     def _enter_graph(self) -> None:
@@ -235,9 +249,7 @@ class Tensor:
                 "this writes a traced value to an array that the trace does not own; pass that array as an "
                 "argument, make it with np.zeros_like of a traced array, or assign the result to a new name"
             )
-        buffer.layout, buffer.value = self._buffer_layout(), self.recorder.constant(memory)
-        buffer.memory, buffer.origins = None, frozenset()
-        self.recorder.retired[id(_allocation(memory))] = memory
+        buffer.enter_graph(self.recorder, memory)
 
     def _memory(self) -> Array:
         memory = self.buffer.memory
@@ -279,8 +291,13 @@ class Tensor:
 
     def contiguous(self) -> Tensor:
         """This tensor if it is contiguous in C order, and otherwise a copy that is."""
+        return self if self.is_contiguous else self._repacked()
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether it surely is, in C order."""
         is_known = self._buffer_layout() is not None or surely(1, self.type.size)
-        return self if is_known and self._layout_or_scattered().is_contiguous else self._repacked()
+        return is_known and self._layout_or_scattered().is_contiguous
 
     def element(self) -> Tensor:
         """The scalar that a 0-d view holds now."""
@@ -295,15 +312,12 @@ class Tensor:
             return Tensor.static(self.recorder, self.concrete().copy(), self.origins)
         copy = Tensor.fresh(self.recorder, self.read(), form=Form.ARRAY)
         if not self._buffer_layout() or is_symbolic(self.shape):
-            copy.buffer.twins = self.buffer.twins = self.buffer.twins or [self.buffer]
-            copy.buffer.twins.append(copy.buffer)
+            for twin in (self.buffer, *self.buffer.twins):
+                copy.buffer.add_twin(twin)
         return copy
 
     def _buffer_layout(self) -> Layout | None:
-        if self.buffer.memory is None:
-            return self.buffer.layout
-        memory = self._memory()
-        return Layout(memory.shape, tuple(stride // memory.itemsize for stride in memory.strides))
+        return self.buffer.layout if self.buffer.memory is None else _layout_of(self._memory())
 
     def _layout_or_scattered(self) -> Layout:
         layout = self._buffer_layout() or Layout.scattered(self.buffer.type.shape)
@@ -329,6 +343,10 @@ def _extend(steps: tuple[Step, ...], step: Step) -> tuple[Step, ...]:
         parts = (tuple(part[axis] for axis in axes) for part in (step.starts, step.sizes, step.steps))
         return (*_extend(steps[:-1], Slice(*parts)), last)
     return (*steps, step)
+
+
+def _layout_of(memory: Array) -> Layout:
+    return Layout(memory.shape, tuple(stride // memory.itemsize for stride in memory.strides))
 
 
 def _is_line(shape: Shape) -> bool:

@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from motune.errors import CheckError, IRError, TraceError
+from motune.errors import CheckError, IRError, OperandError, TraceError
 from motune.frontends.nesting import is_named_tuple
 from motune.frontends.numpy.complex_results import ComplexResult, call_on_complex
 from motune.frontends.numpy.floating import ErrorState, require_no_errors
@@ -25,8 +25,13 @@ from motune.frontends.numpy.rules.host import host_rule
 from motune.frontends.numpy.rules.table import Rule, rule_for
 from motune.frontends.numpy.tensor import CONSTANT_ADVICE, Form, Tensor, describe_constant
 from motune.ir.graph import Location, Op
-from motune.ir.sizes import Size
+from motune.ir.sizes import Size, varies
+from motune.ir.sizes.indices import IndexNeededError
 from motune.ir.types import DTYPE_NAMES, Array
+
+
+class _BadOperands(Untraceable):
+    pass
 
 
 class Tracer:
@@ -88,15 +93,22 @@ class Tracer:
 
         try:
             args, kwargs = _substitute(unwrap, args), _substitute(unwrap, kwargs)
-            return _substitute(wrap, self._dispatch(function, args, kwargs, list(proxies), bool(sizes)))
+            return _substitute(wrap, self._dispatch(function, args, kwargs, list(proxies), sizes))
         except Untraceable as cause:
-            raise self.refuse(str(cause)) from None
+            raise self.refuse(
+                str(cause), kind=OperandError if isinstance(cause, _BadOperands) else TraceError
+            ) from None
 
     def reveal(self, proxy: Proxy, cause: str) -> Array:
         """The real array behind a known proxy. For any other, a refusal with this cause."""
         try:
             if self.tensor(proxy).is_known:
                 return proxy._tensor.concrete()
+            if proxy._tensor.as_size is not None:
+                cause = "this needs the value of the loop's index; index an array with it, and not a list"
+            elif proxy._tensor.dtype.kind in "iu" and not proxy._tensor.rank:
+                # It may be the bound of a `range`.
+                self.recorder.on_long()
         except Untraceable as other:
             cause = str(other)
         raise self.refuse(cause)
@@ -114,22 +126,24 @@ class Tracer:
     def _held(self) -> Iterator[Op]:
         return (op for proxy in self.alive.values() for op in proxy._tensor.held())
 
-    def refuse(self, cause: str, location: Location | None = None) -> TraceError:
+    def refuse(self, cause: str, location: Location | None = None, kind: type[TraceError] = TraceError) -> TraceError:
         """The error that ends this trace: the first one, placed at the user's line."""
         if not self.refusal:
             location = location or self.recorder.stack.location()
-            self.refusal = error_at(location, self.recorder.name, cause)
+            self.refusal = kind(*error_at(location, self.recorder.name, cause).args)
         return self.refusal
 
-    def _dispatch(self, function: Any, args: Any, kwargs: Any, operands: list[Tensor], has_sizes: bool) -> Any:
+    def _dispatch(self, function: Any, args: Any, kwargs: Any, operands: list[Tensor], sizes: list[int]) -> Any:
         rule = rule_for(function) or host_rule(function)
         if all(operand.is_known for operand in operands):
-            if rule and (rule.on_static or has_sizes or not all(operand.is_static for operand in operands)):
+            if rule and (rule.on_static or sizes or not all(operand.is_static for operand in operands)):
                 try:
                     return self._record(function, rule, args, kwargs)
                 except Untraceable:
-                    pass
-            return self._compute(function, args, kwargs, operands)
+                    if varies(tuple(sizes)):
+                        raise
+            if not varies(tuple(sizes)):
+                return self._compute(function, args, kwargs, operands)
         if not rule:
             raise Untraceable(
                 f"{_name(function)} cannot be traced; write it with the operations in docs/tracing.md, "
@@ -147,10 +161,13 @@ class Tracer:
         except CheckError:
             # The sample fails a check, and the user's code may be waiting for that.
             raise
+        except IndexNeededError as error:
+            raise Untraceable(f"{_name(function)} cannot be traced here: {error}") from None
         except (IRError, TypeError, ValueError, IndexError, OverflowError) as error:
             if unknown := rule.unknown_keywords(kwargs):
                 raise Untraceable(f"{_name(function)} cannot be traced with {unknown[0]}=; do without it") from None
-            raise Untraceable(f"{_name(function)} fails on these operands: {error}") from None
+            kind = _BadOperands if isinstance(error, IndexError | ValueError) else Untraceable
+            raise kind(f"{_name(function)} fails on these operands: {error}") from None
 
     def _compute(self, function: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
         """Run NumPy itself, and take the arrays that it makes into the trace."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from motune.ir.graph import Op
 from motune.ir.ops import Constant, Overwrite, View
-from motune.ir.sizes import is_symbolic
+from motune.ir.sizes import is_symbolic, same
 from motune.ir.types import Array
 
 
@@ -41,7 +41,7 @@ def constant_value(op: Op) -> Array:
 
 def constant_sides(product: Op) -> list[str]:
     """Which of a product's operands, "b" and "a", are one constant matrix. An empty product has none."""
-    if not all(operand.type.size for operand in product.operands):
+    if any(same(operand.type.size, 0) for operand in product.operands):
         return []
     operands = zip("ba", product.operands[::-1], strict=True)
     return [side for side, op in operands if is_constant(op) and math.prod(op.type.shape[:-2]) == 1]

@@ -9,15 +9,18 @@ The flow is found in one walk that gives each value the set of sites it was made
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import networkx as nx
 
 from motune.ir.analysis.constants import constant_sides
+from motune.ir.control import Control, Loop
 from motune.ir.graph import Graph, Location, Op
-from motune.ir.ops import MatMul, Slice, Update
+from motune.ir.op import Block
+from motune.ir.ops import MatMul, Result, Slice, Update
 from motune.ir.plan import LEVEL, Plan
+from motune.ir.sizes import is_known, is_symbolic, substituted
 from motune.levels import Level, level_named, native_level
 
 Node = TypeVar("Node", bound=Hashable)
@@ -36,6 +39,14 @@ class Site:
     #: Equal in every graph of one program, whatever the input shapes.
     key: str
     executions: tuple[Op, ...]
+    #: For an execution in a loop, the indices of a typical turn.
+    indices: Mapping[Op, Mapping[str, int]] = field(default_factory=dict, compare=False)
+
+    def extents(self, execution: Op) -> tuple[int, ...]:
+        """The batch extents, then M, K and N."""
+        *batch, m, n = execution.type.shape
+        extents = (*batch, m, execution.operands[0].type.shape[-1], n)
+        return substituted(extents, self.indices.get(execution, {}))
 
     @property
     def location(self) -> Location | None:
@@ -65,6 +76,8 @@ def has_few_rows(product: Op) -> bool:
     """Whether it multiplies a constant by a few vectors, or another matrix by one."""
     for side in constant_sides(product)[:1]:
         other = product.operands[side == "a"]
+        if not is_known(other.type):
+            return False
         return other.type.size // product.operands[0].type.shape[-1] <= _FEW_ROWS
     return product.type.shape[-2] == 1
 
@@ -91,9 +104,17 @@ def at_level(product: Op, level: Level) -> MatMul:
 def sites(graph: Graph) -> tuple[Site, ...]:
     """The graph's sites, in the order of their ids."""
     groups: dict[str | Op, list[Op]] = {}
-    for op in graph.ops:
-        if isinstance(op.operator, MatMul) and op.type.dtype.kind == "f" and op.operator.key != PROBE_KEY:
-            groups.setdefault(op.operator.key or op, []).append(op)
+    indices: dict[Op, Mapping[str, int]] = {}
+
+    def collect(block: Block, turn: Mapping[str, int]) -> None:
+        for op in block.ops:
+            if isinstance(op.operator, MatMul) and op.type.dtype.kind == "f" and op.operator.key != PROBE_KEY:
+                groups.setdefault(op.operator.key or op, []).append(op)
+                indices[op] = turn
+            for region in op.regions if isinstance(op.operator, Control) else ():
+                collect(region, {**turn, **dict(region.sizes.values)})
+
+    collect(graph, {})
 
     def spare_key(id: int) -> str:
         key = f"#{id}"
@@ -102,7 +123,7 @@ def sites(graph: Graph) -> tuple[Site, ...]:
         return key
 
     return tuple(
-        Site(id, key if isinstance(key, str) else spare_key(id), tuple(executions))
+        Site(id, key if isinstance(key, str) else spare_key(id), tuple(executions), indices)
         for id, (key, executions) in enumerate(groups.items(), 1)
     )
 
@@ -110,7 +131,7 @@ def sites(graph: Graph) -> tuple[Site, ...]:
 def execution_ids(graph: Graph) -> dict[Op, str]:
     """Each execution's id, in the order in which they run."""
     ids = {op: f"{site.id}_{n}" for site in sites(graph) for n, op in enumerate(site.executions, 1)}
-    return {op: ids[op] for op in graph.ops if op in ids}
+    return {op: ids[op] for op in graph.walk() if op in ids}
 
 
 def related(graph: Graph) -> nx.DiGraph[int]:
@@ -119,8 +140,8 @@ def related(graph: Graph) -> nx.DiGraph[int]:
 
 
 def related_executions(graph: Graph) -> nx.DiGraph[str]:
-    """The same relation between single executions. It has no cycles, and its nodes are in execution order."""
-    return _flow(graph, execution_ids(graph))[0]
+    """The same relation between single executions. It follows one turn of each loop, so it has no cycles."""
+    return _flow(graph, execution_ids(graph), one_turn=True)[0]
 
 
 def output_sites(graph: Graph) -> list[set[int]]:
@@ -182,30 +203,52 @@ class _Origin:
         return _Origin(_Origin(self.rest, patches[_MAX_PATCHES:]).whole(), patches[:_MAX_PATCHES])
 
 
-def _flow(graph: Graph, labels: Mapping[Op, Node]) -> tuple[nx.DiGraph[Node], list[set[Node]]]:
+def _flow(graph: Graph, labels: Mapping[Op, Node], one_turn: bool = False) -> tuple[nx.DiGraph[Node], list[set[Node]]]:
     """The edges between the labels of products, and the labels that reach each output."""
     nodes = list(dict.fromkeys(labels.values()))
     bits = {node: 1 << index for index, node in enumerate(nodes)}
     reads = dict.fromkeys(nodes, 0)
-    origins = dict.fromkeys(graph.inputs, _Origin())
-    for op in graph.ops:
-        origins[op] = _origin(op, [origins[operand] for operand in op.operands])
-        if op in labels:
-            reads[labels[op]] |= origins[op].rest
-            origins[op] = _Origin(bits[labels[op]])
 
+    def follow(block: Graph, inputs: Sequence[int]) -> list[int]:
+        origins, carried = dict(zip(block.inputs, map(_Origin, inputs), strict=True)), dict[Op, list[int]]()
+        for op in block.ops:
+            operands = [origins[operand] for operand in op.operands]
+            origins[op] = _origin(op, operands)
+            if isinstance(op.operator, Control):
+                carried[op] = through(op.operator, [each.whole() for each in operands])
+            elif isinstance(op.operator, Result):
+                origins[op] = _Origin(carried[op.operands[0]][op.operator.offset])
+            elif op in labels:
+                reads[labels[op]] |= origins[op].rest
+                origins[op] = _Origin(bits[labels[op]])
+        return [origins[output].whole() for output in block.outputs]
+
+    def through(control: Control, operands: Sequence[int]) -> list[int]:
+        """What decides whether a region runs reaches all that it carries."""
+        deciding, masks = operands[0], [*operands[1:]]
+        while True:
+            before = [*masks]
+            for results in [follow(region, before) for region in control.regions]:
+                deciding |= sum(results[: len(control.flags)])
+                for number, mask in enumerate(results[len(control.flags) :]):
+                    masks[number] |= mask
+            if one_turn or masks == before or not isinstance(control, Loop):
+                return [mask | deciding for mask in masks]
+
+    outputs = follow(graph, [0] * len(graph.inputs))
     flow: nx.DiGraph[Node] = nx.DiGraph()
     flow.add_nodes_from(nodes)
     flow.add_edges_from((source, node) for node, mask in reads.items() for source in _members(mask, nodes))
-    return flow, [set(_members(origins[output].whole(), nodes)) for output in graph.outputs]
+    return flow, [set(_members(mask, nodes)) for mask in outputs]
 
 
 def _origin(op: Op, operands: Sequence[_Origin]) -> _Origin:
     if op.type.size == 0:
         return _Origin()
-    if isinstance(op.operator, Slice):
+    is_fixed = isinstance(op.operator, Slice | Update) and not is_symbolic(op.operator, op.operands[-1].type)
+    if is_fixed and isinstance(op.operator, Slice):
         return _Origin(operands[0].read(_Box.around(op.operator)))
-    if isinstance(op.operator, Update):
+    if is_fixed and isinstance(op.operator, Update):
         (base, value), written = operands, op.operands[1].type
         box = _Box.around(op.operator.region(written.shape))
         if written.size == op.type.size:

@@ -38,6 +38,20 @@ class Extract(View):
         return np.ndarray(self.shape, self.dtype, np.ascontiguousarray(operands[0]), self.offset)
 
 
+@dataclass(frozen=True)
+class Result(Extract):
+    """A result of a loop or an `if`. Each has memory of its own, and `offset` is its number."""
+
+    mnemonic = "result"
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        expect(operands, 1)
+        return TensorType(self.dtype, self.shape)
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.asarray(operands[0][self.offset])
+
+
 class Bundled(Operator):
     @abstractmethod
     def result_types(self, *operands: TensorType) -> Sequence[TensorType]: ...

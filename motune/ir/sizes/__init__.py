@@ -11,6 +11,16 @@ from motune.ir.sizes.arithmetic import (
     surely,
     typical,
 )
-from motune.ir.sizes.conditions import NO_SIZES, Condition, Sizes, ascribe_conditions, assuming, solved, structurally
+from motune.ir.sizes.conditions import (
+    NO_SIZES,
+    Condition,
+    Sizes,
+    ascribe_conditions,
+    assuming,
+    solved,
+    structurally,
+    tentatively,
+)
 from motune.ir.sizes.expressions import Size, is_symbolic, names_in, parse_size, same, substituted
+from motune.ir.sizes.indices import at_most, is_known, may_overflow, outside_loops, varies, within
 from motune.ir.sizes.spans import Span

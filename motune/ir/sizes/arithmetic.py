@@ -35,7 +35,9 @@ def typical(x: int) -> int:
     """A value to choose by, where either choice gives the right result."""
     if type(x) is not Size:
         return x
-    values = SCOPE.get().values.items()
+    scope = SCOPE.get()
+    values = [(name, n) for name, n in scope.values.items() if name not in scope.indices]
+    x = substituted(x, {name: scope.values[name] for name in scope.indices})
     return substituted(x, {name: int(min(max(n, _LARGE), -lower_bound(-Size.named(name)))) for name, n in values})
 
 

@@ -61,6 +61,8 @@ class Assumptions:
 
     def __init__(self, sizes: Sizes, decides_equality: bool) -> None:
         self.values, self.decides_equality = dict(sizes.values), decides_equality
+        #: The names that are the indices of loops, from the outermost in.
+        self.indices: tuple[str, ...] = ()
         #: Gives the line that new conditions are ascribed to.
         self.place: Callable[[], object] = str
         self._conditions: dict[tuple[str, str], Condition] = {}
@@ -108,6 +110,10 @@ class Assumptions:
             self._record(positive, "!=")
         return not value
 
+    def is_surely_zero(self, size: int) -> bool:
+        """Equal named sizes have become one expression, by `solved`."""
+        return False
+
     def fix(self, size: int) -> int:
         self._record(size - (value := self.value(size)), "==")
         return value
@@ -116,9 +122,12 @@ class Assumptions:
         if type(size) is not Size:
             return size
         if size not in self._bounds:
-            unit, factor, constant = _split(size)
-            self._bounds[size] = max(self._floors.get(unit, -math.inf), self._by_atoms(unit)) * factor + constant
+            self._bounds[size] = self._from_floors(size)
         return self._bounds[size]
+
+    def _from_floors(self, size: Size) -> float:
+        unit, factor, constant = _split(size)
+        return max(self._floors.get(unit, -math.inf), self._by_atoms(unit)) * factor + constant
 
     def _by_atoms(self, size: int) -> float:
         """Each atom is taken as its least value and an excess. In the excesses, only negative terms lower the sum."""
@@ -167,6 +176,18 @@ def assuming(sizes: Sizes, decides_equality: bool = False) -> Iterator[Assumptio
         yield scope
     finally:
         SCOPE.reset(token)
+
+
+@contextlib.contextmanager
+def tentatively() -> Iterator[None]:
+    """If this ends in an exception, the conditions that it recorded are forgotten."""
+    scope = SCOPE.get() or Assumptions(NO_SIZES, False)
+    before = dict(scope._conditions), dict(scope._floors)
+    try:
+        yield
+    except BaseException:
+        (scope._conditions, scope._floors), scope._bounds = before, {}
+        raise
 
 
 def ascribe_conditions(place: Callable[[], object]) -> None:

@@ -45,6 +45,7 @@ class Scope(Protocol):
     decides_equality: bool
 
     def is_zero(self, size: Size) -> bool: ...
+    def is_surely_zero(self, size: Size) -> bool: ...
     def is_not_negative(self, size: Size) -> bool: ...
     def fix(self, size: Size) -> int: ...
 
@@ -123,7 +124,7 @@ def _is_equal(x: int, y: int) -> bool:
     if type(gap := x - y) is not Size:
         return gap == 0
     scope: Scope | None = SCOPE.get()
-    return scope is not None and scope.decides_equality and scope.is_zero(gap)
+    return scope is not None and (scope.is_zero(gap) if scope.decides_equality else scope.is_surely_zero(gap))
 
 
 if TYPE_CHECKING:

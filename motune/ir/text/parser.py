@@ -19,13 +19,14 @@ import msgspec
 import numpy as np
 
 from motune.errors import IRError
+from motune.ir.control import Control  # noqa: F401  Defines loops and branches.
 from motune.ir.graph import Builder, Graph, Location, Op
 from motune.ir.limits import MAX_NESTING, MAX_OPS, MAX_RANK, require_shape
 from motune.ir.ops import Bundled, Elementwise, Input, Operator
 from motune.ir.ops.functions import FUNCTIONS
 from motune.ir.plan import FIELD_NAMES, Plan
 from motune.ir.regions import Group  # noqa: F401  Defines the operators with regions.
-from motune.ir.sizes import Condition, Sizes, assuming, names_in, parse_size
+from motune.ir.sizes import Condition, Sizes, assuming, names_in, parse_size, within
 from motune.ir.sizes.conditions import MAX_VALUE, RELATIONS
 from motune.ir.text import literals
 from motune.ir.text.lexer import Lexer
@@ -115,7 +116,7 @@ class _Parser:
         tokens.expect("{")
         line = tokens.line
         tokens.end_line()
-        with assuming(Sizes() if self.depth else self.declarations()) as scope:
+        with (within if self.depth else assuming)(self.declarations()) as scope:
             body, tokens.line = tokens.line, line
             for name, dtype, shape in inputs:
                 self.define(name, self.builder.input(name, TensorType(dtype, shape)))
@@ -142,7 +143,8 @@ class _Parser:
                 raise IRError(f"a condition compares two sizes by one of {' '.join(RELATIONS)}")
             size = parse_size(sides[0].strip()) - parse_size(sides[2].strip())
             conditions.append(Condition(size, sides[1], self.string() if tokens.accept("@") else ""))
-            if not ({*names_in(size)} <= {*values} and conditions[-1].holds(values)):
+            # A region's conditions are for the turns in which it runs, which its example need not be one of.
+            if not self.depth and not ({*names_in(size)} <= {*values} and conditions[-1].holds(values)):
                 raise IRError(f"the declared sizes do not meet the condition {conditions[-1]}")
             tokens.end_line()
         return Sizes(tuple(values.items()), tuple(conditions))

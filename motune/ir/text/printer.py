@@ -62,7 +62,7 @@ class Printer:
                 self.names[op] = next(self.numbers)
             for region in op.regions:
                 # An input takes its operand's name, unless another input has it already.
-                given = [self.names.get(operand) for operand in op.operands]
+                given = [self.names.get(operand) for operand in op.operands[isinstance(op.operator, Bundled) :]]
                 for number, input in enumerate(region.inputs):
                     name = given[number] if number < len(given) else None
                     self.names[input] = name if name and name not in given[:number] else next(self.numbers)

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, replace
 
 from motune.backends.arena import aligned_bytes, round_up
+from motune.backends.cpu.encoding import encode
 from motune.backends.cpu.gemm.driver import STAGED_LINES, Operand, Pack, Packing, Sketching, staging_bytes
 from motune.backends.cpu.gemm.formats import Format, Side
 from motune.backends.cpu.gemm.packers import PackColumns, PackRows
@@ -13,7 +14,7 @@ from motune.backends.cpu.gemm.sketches import Sketch, row_sketcher
 from motune.backends.cpu.gemm.staging import Gather, Transpose
 from motune.backends.cpu.isa import Isa, host_isa
 from motune.backends.cpu.runner import Runner
-from motune.backends.cpu.schedule import Step, encode
+from motune.backends.cpu.schedule import Step
 from motune.backends.cpu.tasks import Word, walk_words
 from motune.backends.llvm.emitter import CACHE_LINE
 from motune.backends.tensors import Address, Buffer, Tensor

@@ -15,7 +15,7 @@ from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.graph import Op
 from motune.ir.ops import BRANCH
-from motune.ir.sizes import Size
+from motune.ir.sizes import Size, may_overflow
 from motune.ir.types import BOOL, DTYPES
 
 _FLOAT = DTYPES["f64"]
@@ -35,7 +35,9 @@ _WIDTH = "and only integers that do are compiled; call the original function on 
 @rule(among_numbers, takes_recorder=True)
 def python_operator(r: Recorder, ufunc: np.ufunc, *operands: Any) -> Any:
     if ufunc in _ON_SIZES and all(type(x) in (Size, int, bool) for x in operands):
-        return among_numbers(ufunc, *operands)
+        result = among_numbers(ufunc, *operands)
+        if not (ufunc is np.multiply and may_overflow(result)):
+            return result
     return arithmetic(r, ufunc, *(weak_or_tensor(r, x) if type(x) is Size else x for x in operands))
 
 

@@ -16,4 +16,4 @@ def truth(a: Tensor) -> bool:
     if a.type.size != 1:
         raise Untraceable(f"the truth of an array with {a.type.size} elements is ambiguous; use .any() or .all()")
     r = a.recorder
-    return r.branch(r.add(Reshape(()), r.cast(a.read(), BOOL)))
+    return r.decide(r.add(Reshape(()), r.cast(a.read(), BOOL)))

@@ -1,0 +1,60 @@
+"""Lowers a loop or a branch: statements for its control flow, around the steps of its regions."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from motune.backends.cpu.isa import Isa
+from motune.backends.cpu.schedule import Step
+from motune.backends.cpu.statements import Compound, End, Repeat, Require, When, statement
+from motune.backends.tensors import Tensor
+from motune.backends.writer import Writer
+from motune.ir.control import FLAG, Control, For, If, broken_condition
+from motune.ir.graph import Builder, Graph, Op
+from motune.ir.sizes import at_most, current, within
+from motune.ir.types import INDEX
+
+
+@dataclass(frozen=True)
+class ControlLowering:
+    isa: Isa
+    out: Writer[Step]
+    op: Op
+    #: Lowers a graph whose inputs lie in these tensors.
+    lower: Callable[[Graph, Sequence[Tensor]], None]
+
+    @contextlib.contextmanager
+    def block(self, opening: Compound, operands: Sequence[Tensor], kept: Sequence[Tensor] = ()) -> Iterator[None]:
+        self.out.emit(self.op, [statement(opening, *(x.address for x in operands))])
+        yield
+        self.out.emit(self.op, [statement(End(self.isa), *(x.address for x in (*operands, *kept)))])
+
+    def run(self, control: Control, head: Tensor, homes: Sequence[Tensor]) -> None:
+        if isinstance(control, If):
+            for outcome, region in zip((True, False), control.regions, strict=True):
+                with self.block(When(self.isa, outcome), [head], homes):
+                    self._region(region, homes, homes[: control.carried])
+            return
+        (body,), flag, count = control.regions, head, Tensor.constant(np.array(np.iinfo(INDEX).max))
+        if isinstance(control, For):
+            count, flag = flag, self.out.copy(self.op, Tensor.constant(np.array(True)))
+        with self.block(Repeat(self.isa, "".join(body.sizes.names)), [flag, count], homes):
+            with_flag = replace(body, inputs=(Builder("").input("flag", FLAG), *body.inputs))
+            self._region(with_flag, [flag, *homes], [flag, *homes[: control.carried]])
+
+    def _region(self, region: Graph, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+        """Its results go to its first inputs. Its conditions come first, with any that lowering it adds."""
+        steps, owners, start = self.out.lowered.steps, self.out.lowered.owners, len(self.out.lowered.steps)
+        with within(region.sizes) as scope:
+            writes = tuple(zip(region.inputs[: len(targets)], region.results, strict=True))
+            self.lower(replace(region, results=(), writes=writes), inputs)
+            steps[start:] = [
+                replace(step, cycles=abs(current(step.cycles)), scratch=at_most(step.scratch)) for step in steps[start:]
+            ]
+        conditions = scope.sizes.conditions
+        steps[start:start] = [statement(Require(self.isa), each.size) for each in conditions]
+        owners[start:start] = [Op(broken_condition(each), (), FLAG, self.op.location) for each in conditions]

@@ -1,0 +1,167 @@
+"""The steps that a loop's own kernel holds as code, and does not call: its control flow, and all work on scalars.
+
+Each gets the words of its record as operands: a pointer for an address, and a value for any other.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from motune.backends.cpu.isa import Isa
+from motune.backends.cpu.loop_plan import plan_copy, plan_loop
+from motune.backends.cpu.schedule import Step
+from motune.backends.cpu.tasks import Reader, Task, TaskKernel
+from motune.backends.llvm.arithmetic import Arithmetic
+from motune.backends.llvm.emitter import Emitter
+from motune.backends.llvm.values import I64, Pointer, Value
+from motune.backends.tensors import Tensor, is_single
+from motune.backends.work import Formula
+from motune.ir.ops import Tally
+from motune.ir.types import BOOL, DType, Shape
+
+#: A loop may do this many turns on scalars between two looks at the clock.
+TURNS_PER_POLL = 1 << 14
+
+
+class Frame(Protocol):
+    """What a statement needs of the kernel around it."""
+
+    e: Emitter
+    #: The value of each named size and index.
+    sizes: dict[str, Value]
+
+    def stop_unless(self, condition: Value) -> None: ...
+    def spend(self, turns: Value) -> None:
+        """Counts turns, and looks for signals after enough of them."""
+
+
+@dataclass(frozen=True)
+class Statement(TaskKernel):
+    def __str__(self) -> str:
+        return type(self).__name__.lower()
+
+    def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
+        raise AssertionError("a statement is only ever part of a loop's kernel")
+
+
+@dataclass(frozen=True)
+class Simple(Statement):
+    @abstractmethod
+    def emit_in(self, frame: Frame, *operands: Any) -> None: ...
+
+
+@dataclass(frozen=True)
+class Compound(Statement):
+    """Opens a block, which an `End` closes. This one just runs it."""
+
+    @contextlib.contextmanager
+    def around(self, frame: Frame, *operands: Any) -> Iterator[None]:
+        yield
+
+
+@dataclass(frozen=True)
+class End(Statement):
+    """Its record names the memory that must stay as it is until here."""
+
+
+@dataclass(frozen=True)
+class When(Compound):
+    outcome: bool
+
+    @contextlib.contextmanager
+    def around(self, frame: Frame, *operands: Any) -> Iterator[None]:
+        flag = operands[0].view(BOOL)[0]
+        with frame.e.when(flag if self.outcome else ~flag):
+            yield
+
+
+@dataclass(frozen=True)
+class Repeat(Compound):
+    """Runs its block while a flag is set, for at most a count of turns."""
+
+    index: str
+
+    @contextlib.contextmanager
+    def around(self, frame: Frame, *operands: Any) -> Iterator[None]:
+        e, flag, count = frame.e, operands[0].view(BOOL), operands[1].view(I64)[0]
+        turn = e.variable(0)
+        # The inner loop calls nothing, so that LLVM can keep its values in registers.
+        with e.loop(lambda: flag[0] & (turn.value < count)):
+            first = turn.value
+            end = first + (count - first).min(TURNS_PER_POLL)
+            with e.loop(lambda: flag[0] & (turn.value < end)):
+                frame.sizes[self.index] = turn.value
+                yield
+                turn.value += 1
+            frame.spend(turn.value - first)
+
+
+@dataclass(frozen=True)
+class Scalar(Simple):
+    """A formula on one element of each operand. The result comes first."""
+
+    formula: Formula
+    dtypes: tuple[DType, ...]
+
+    def emit_in(self, frame: Frame, *operands: Any) -> None:
+        result, *sources = (pointer.view(dtype) for pointer, dtype in zip(operands, self.dtypes, strict=True))
+        result[0] = Arithmetic(frame.e).evaluate(self.formula.steps, [source[0] for source in sources])
+
+
+@dataclass(frozen=True)
+class Set(Simple):
+    """Stores a size."""
+
+    def emit_in(self, frame: Frame, *operands: Any) -> None:
+        operands[0].view(I64)[0] = operands[1]
+
+
+@dataclass(frozen=True)
+class Require(Simple):
+    """Stops the call unless a flag is set, or a size is at least 0."""
+
+    def emit_in(self, frame: Frame, *operands: Any) -> None:
+        (x,) = operands
+        frame.stop_unless(x.view(BOOL)[0] if isinstance(x, Pointer) else x >= 0)
+
+
+@dataclass(frozen=True)
+class Item(Simple):
+    """A `take` or a `put` of one element."""
+
+    dtype: DType
+    is_put: bool
+
+    def emit_in(self, frame: Frame, *operands: Any) -> None:
+        table, index, selected, count, stride = operands
+        item = table.offset(index.view(I64)[0].min(count - 1).max(0) * stride)
+        to, source = (item, selected) if self.is_put else (selected, item)
+        to.view(self.dtype)[0] = source.view(self.dtype)[0]
+
+
+def statement(kernel: Statement, *record: Any) -> Step:
+    return Step(kernel, 1, 0, record)
+
+
+def plan_copy_in_loop(isa: Isa, result: Tensor, source: Tensor) -> list[Step]:
+    if is_single(result.shape):
+        return plan_loop_in_loop(isa, Formula(), result, [source], ())
+    return plan_copy(isa, result, source)
+
+
+def plan_loop_in_loop(
+    isa: Isa, formula: Formula, result: Tensor, operands: Sequence[Tensor], shape: Shape, reducer: str | None = None
+) -> list[Step]:
+    if not is_single(shape) or any(isinstance(step, Tally) for step, _ in formula.steps):
+        return plan_loop(isa, formula, result, operands, shape, reducer)
+    tensors = (result, *operands)
+    return [statement(Scalar(isa, formula, tuple(x.dtype for x in tensors)), *(x.address for x in tensors))]
+
+
+def plan_item(isa: Isa, table: Tensor, index: Tensor, selected: Tensor, is_put: bool) -> Step:
+    addresses = table.address, index.address, selected.address
+    return statement(Item(isa, table.dtype, is_put), *addresses, table.shape[0], table.strides[0])

@@ -1,0 +1,60 @@
+"""What a `for` goes through, as a count and the item for each turn."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from motune.frontends.numpy.proxies import ArrayProxy, Proxy
+
+
+@dataclass(frozen=True)
+class Items:
+    #: An int, or a proxy for one. So is the argument of `at`.
+    count: Any
+    at: Callable[[Any], Any]
+    #: Makes the iterable as Python would, which needs the values of its bounds.
+    plain: Callable[[], Iterable[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.plain())
+
+
+def as_items(value: Any) -> Items | None:
+    if type(value) is range:
+        return Items(len(value), lambda turn: value.start + turn * value.step, lambda: value)
+    if type(value) is ArrayProxy and value.ndim:
+        return Items(value.shape[0], value.__getitem__, lambda: value)
+    return value if type(value) is Items else None
+
+
+def call(function: Any, *arguments: Any) -> Any:
+    """What `range`, `reversed`, `enumerate` or `zip` gives, as `Items` if it can be."""
+
+    def plain() -> Any:
+        return function(*(x.plain() if type(x) is Items else x for x in arguments))
+
+    if function is range and any(isinstance(x, Proxy) for x in arguments):
+        return _range(plain, *arguments) or plain()
+    parts = [part for part in map(as_items, arguments) if part]
+    if function is enumerate and parts and as_items(arguments[0]) and not parts[1:]:
+        return Items(parts[0].count, lambda turn: (sum(arguments[1:], turn), parts[0].at(turn)), plain)
+    if parts and len(parts) == len(arguments) and function is zip:
+        return Items(min(part.count for part in parts), lambda turn: tuple(part.at(turn) for part in parts), plain)
+    if len(parts) == len(arguments) == 1 and function is reversed:
+        return Items(parts[0].count, lambda turn: parts[0].at(parts[0].count - 1 - turn), plain)
+    return plain()
+
+
+def _range(plain: Callable[[], range], *bounds: Any) -> Items | None:
+    if len(bounds) > 3 or not all(isinstance(x, int | np.signedinteger) for x in bounds):
+        return None
+    numbers = [x.item() if isinstance(x, np.generic) else x for x in bounds]
+    start, stop, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
+    if type(step) is not int or not step:
+        return None
+    length = stop - start if step > 0 else start - stop
+    return Items((length + (abs(step) - 1)) // abs(step), lambda turn: start + turn * step, plain)

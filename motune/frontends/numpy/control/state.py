@@ -1,0 +1,214 @@
+"""Everything that a block can change: its variables, the objects that it can reach, and the arrays that are alive.
+
+A trace runs a block several times from one state, so it must see what each run changed, and put that back.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import pickle
+import random
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from motune.frontends.numpy.proxies import Proxy
+from motune.frontends.numpy.surroundings import ATOMS, mentioned_names
+from motune.frontends.numpy.tensor import Buffer
+from motune.frontends.numpy.tracer import Tracer
+from motune.ir.graph import Op
+
+#: What a variable holds before it is set.
+UNBOUND = object()
+#: These change as they are used, in a way that only a comparison of their whole state shows.
+_STATEFUL = (Iterator, np.random.Generator, np.random.RandomState, random.Random, np.ndarray, bytearray)
+
+
+class NotKept(Exception):
+    """Why a loop or a branch cannot be an op, and the way out."""
+
+
+class StaticWrite(Exception):
+    """A run has written to a fixed array. That is now part of the graph, and all the runs must start again."""
+
+
+@dataclass(frozen=True, eq=False)
+class Holder:
+    """A variable's cell, a list, or a dict of entries or attributes."""
+
+    container: Any
+    name: str
+
+    def read(self) -> dict[Any, Any]:
+        if type(self.container) is CellType:
+            return {} if self.container == CellType() else {None: self.container.cell_contents}
+        return dict(enumerate(self.container) if isinstance(self.container, list) else dict.items(self.container))
+
+    def write(self, contents: dict[Any, Any]) -> None:
+        if type(self.container) is CellType:
+            self.container.cell_contents = contents.get(None)
+            if not contents:
+                del self.container.cell_contents
+        elif isinstance(self.container, list):
+            self.container[:] = contents.values()
+        else:
+            self.container.clear()
+            self.container.update(contents)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One variable, entry or attribute."""
+
+    address: int
+    key: Any
+    holder: Holder = field(compare=False)
+
+    def __str__(self) -> str:
+        return self.holder.name if self.key is None else f"{self.holder.name}[{self.key!r}]"
+
+    def set(self, value: Any) -> None:
+        contents = self.holder.read() | {self.key: value}
+        self.holder.write({key: each for key, each in contents.items() if each is not UNBOUND})
+
+
+class Contents(NamedTuple):
+    """Of a buffer."""
+
+    value: Op | None
+    doubt: str
+    twins: list[Buffer]
+
+
+@dataclass(frozen=True)
+class State:
+    #: By the id of its container.
+    holders: dict[int, tuple[Holder, dict[Any, Any]]]
+    buffers: dict[Buffer, Contents]
+
+    def __getitem__(self, slot: Slot) -> Any:
+        return self.holders[slot.address][1].get(slot.key, UNBOUND)
+
+    def now(self) -> State:
+        holders = {address: (holder, holder.read()) for address, (holder, _) in self.holders.items()}
+        return State(holders, {buffer: _contents(buffer) for buffer in self.buffers})
+
+    def restore(self) -> None:
+        for holder, contents in self.holders.values():
+            if _differences(contents, holder.read()):
+                holder.write(contents)
+        for buffer, (value, doubt, twins) in self.buffers.items():
+            buffer.value, buffer.doubt, buffer.twins = value or buffer.value, doubt, twins
+
+    def changed(self, later: State) -> Iterator[Slot]:
+        for address, (holder, before) in self.holders.items():
+            after = later.holders[address][1]
+            if isinstance(holder.container, list) and len(before) != len(after):
+                raise NotKept(f"it changes the length of the list {holder.name}; write to an array of fixed length")
+            yield from (Slot(address, key, holder) for key in _differences(before, after))
+
+    def written(self, later: State) -> Iterator[Buffer]:
+        return (x for x, before in self.buffers.items() if before.value and before.value is not later.buffers[x].value)
+
+
+class Checkpoint:
+    """The state before some blocks run."""
+
+    def __init__(self, tracer: Tracer, blocks: Iterable[Any]) -> None:
+        self._recorder, self._owns = tracer.recorder, tracer.recorder.stack.user_code
+        self._holders, self._seen = dict[int, Holder](), set[int]()
+        #: What cannot be put back, each with its name and its state.
+        self._opaque: list[tuple[Any, str, object]] = []
+        for block in blocks:
+            self._visit(block, "")
+        buffers = dict.fromkeys(proxy._tensor.buffer for proxy in [*tracer.alive.values()])
+        memories = ((x, x.memory) for x in buffers if isinstance(x.memory, np.ndarray) and x.memory.flags.writeable)
+        self._static = {buffer: (memory, memory.copy("K")) for buffer, memory in memories}
+        holders = {address: (holder, holder.read()) for address, holder in self._holders.items()}
+        self.state = State(holders, {buffer: _contents(buffer) for buffer in buffers})
+
+    def rewind(self) -> State:
+        """Puts the state back, and returns the one that it finds."""
+        found = self.state.now()
+        self.state.restore()
+        for value, name, before in self._opaque:
+            if _fingerprint(value) != before:
+                raise NotKept(f"it changes {name}, a {type(value).__name__}; use an array that the function is given")
+        written = [x for x, (now, then) in self._static.items() if x.memory is None or now.tobytes() != then.tobytes()]
+        for buffer in written:
+            memory, saved = self._static[buffer]
+            memory[...] = saved
+            buffer.enter_graph(self._recorder, memory)
+        if written:
+            raise StaticWrite
+        return found
+
+    def _visit(self, value: Any, name: str) -> None:
+        kind: Any = type(value)
+        if kind in ATOMS or id(value) in self._seen or issubclass(kind, Proxy):
+            return
+        self._seen.add(id(value))
+        if kind is FunctionType:
+            self._function(value)
+        elif kind in (MethodType, functools.partial, staticmethod, classmethod, property):
+            parts = ("__self__", "__func__", "func", "args", "keywords", "fget", "fset")
+            self._all((getattr(value, part, None) for part in parts), name)
+        elif issubclass(kind, tuple | frozenset):
+            self._all(value, name)
+        elif issubclass(kind, (set, deque, *_STATEFUL)) and not issubclass(kind, io.IOBase):
+            if not str(kind.__module__).startswith("motune."):
+                self._opaque.append((value, name, _fingerprint(value)))
+        elif issubclass(kind, list | dict) or kind is CellType:
+            self._hold(value, name)
+        elif issubclass(kind, type):
+            self._all(vars(value).values() if self._owns.owns_class(value) else (), name)
+        elif kind is ModuleType and self._owns.owns(vars(value)):
+            self._hold(vars(value), name)
+        elif kind is SimpleNamespace or self._owns.owns_class(kind):
+            self._all(kind.__mro__, name)
+            self._opaque += [(value, name, _fingerprint(value))] * hasattr(kind, "__slots__")
+            self._hold(getattr(value, "__dict__", {}), f"vars({name})")
+
+    def _function(self, function: FunctionType) -> None:
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            self._visit(cell, name)
+        if self._owns.owns(namespace := function.__globals__):
+            self._holders.setdefault(id(namespace), Holder(namespace, "globals()"))
+            self._all([function.__defaults__, function.__kwdefaults__], function.__name__)
+            for name in mentioned_names(function.__code__):
+                self._visit(namespace.get(name), name)
+
+    def _hold(self, container: Any, name: str) -> None:
+        holder = self._holders.setdefault(id(container), Holder(container, name))
+        for key, item in holder.read().items():
+            if type(item) not in ATOMS and key != "__builtins__":
+                self._visit(item, str(Slot(0, key, holder)))
+
+    def _all(self, values: Iterable[Any], name: str) -> None:
+        for value in values:
+            self._visit(value, name)
+
+
+def _contents(buffer: Buffer) -> Contents:
+    return Contents(buffer.value if buffer.memory is None else None, buffer.doubt, buffer.twins)
+
+
+def _differences(before: dict[Any, Any], after: dict[Any, Any]) -> list[Any]:
+    return [key for key in before | after if before.get(key, UNBOUND) is not after.get(key, UNBOUND)]
+
+
+def _fingerprint(value: Any) -> object:
+    if isinstance(value, set | deque):
+        return [*map(id, value)]
+    if not isinstance(value, _STATEFUL):
+        return [id(getattr(value, name, None)) for name in value.__slots__]
+    try:
+        return pickle.dumps(value)
+    except (TypeError, AttributeError, pickle.PicklingError):
+        # Nothing shows whether a generator has moved on.
+        return object()

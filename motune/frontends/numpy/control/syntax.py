@@ -1,0 +1,187 @@
+"""Rewrites the user's functions so that a trace can run their loops and branches more than once, or not at all.
+
+A body becomes a *block*: a nested function that shares the variables. `break`, `continue` and `return` become the value
+that a block returns. Every statement keeps its place in the source, so errors and sites still name the user's lines.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import CodeType
+from typing import Any, cast
+
+from motune.frontends.numpy.control.liveness import SCOPES, Liveness, Names, bound, own_nodes, read
+from motune.frontends.numpy.stack import BLOCK, CodeKey, code_key
+
+#: The builtin through which rewritten code reaches its `Flow`.
+FLOW = "__flow__"
+
+#: A function that uses one of these depends on its own frame, and is left as it is.
+_FRAME_NAMES = Names(["super", "locals", "vars", "eval", "exec", "dir", "__class__"])
+_ITERABLES = ("range", "reversed", "enumerate", "zip")
+_JUMP, _ITEM = "<jump>", "<item>"
+
+
+def rewritten(code: CodeType) -> tuple[CodeType, Mapping[CodeKey, CodeType]]:
+    """A function's new code, and the originals of its file. Without the source that made the code, it stays."""
+    old, new = _compiled(code.co_filename, "".join(linecache.getlines(code.co_filename)))
+    has_columns = any(column is not None for _, _, column, _ in code.co_positions())
+    return new[code_key(code)] if has_columns and old.get(code_key(code)) == code else code, old
+
+
+@functools.lru_cache(16)
+def _compiled(file: str, text: str) -> tuple[dict[CodeKey, CodeType], dict[CodeKey, CodeType]]:
+    """The functions of a file, as they are and rewritten."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            old = compile(tree := ast.parse(text), file, "exec", dont_inherit=True)
+            for function in [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]:
+                _Function(function).rewrite()
+            new = _renamed(compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True))
+    except (SyntaxError, RecursionError):
+        return {}, {}
+    return {code_key(x): x for x in _functions(old)}, {code_key(x): x for x in _functions(new)}
+
+
+def _functions(code: CodeType) -> Iterator[CodeType]:
+    for inner in (x for x in code.co_consts if isinstance(x, CodeType)):
+        yield from [inner] * inner.co_name.isidentifier()
+        yield from _functions(inner)
+
+
+def _renamed(code: CodeType) -> CodeType:
+    """With the blocks left out of every qualified name."""
+    constants = tuple(_renamed(x) if isinstance(x, CodeType) else x for x in code.co_consts)
+    return code.replace(co_consts=constants, co_qualname=code.co_qualname.replace(f".<locals>.{BLOCK}", ""))
+
+
+class _Function:
+    def __init__(self, function: ast.FunctionDef) -> None:
+        self._function, self._nodes = function, [*own_nodes(*function.body)]
+        self._globals = Names(name for node in self._nodes if isinstance(node, ast.Global) for name in node.names)
+
+    def rewrite(self) -> None:
+        function, nodes = self._function, self._nodes
+        needs_frame = read(function) & _FRAME_NAMES or any(isinstance(x, ast.Yield | ast.YieldFrom) for x in nodes)
+        if needs_frame or not any(isinstance(x, ast.For | ast.While | ast.If) or _can_fork(x) for x in nodes):
+            return
+        self._live = Liveness(function)
+        self._locals = Names(bound(*function.body)) - self._globals
+        outer = [node for node in nodes if isinstance(node, ast.Nonlocal)]
+        own = sorted(self._locals.difference(*(node.names for node in outer)))
+        returns_early = any(isinstance(x, ast.Return) and (x is not function.body[-1] or _can_fork(x)) for x in nodes)
+        live = self._site(function, self._live.at_end)
+        block = self._block(self._locals, self._statements(function.body, None))
+        # An annotation makes a name local, and is never evaluated.
+        declarations = [ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(0), None, 1) for name in own]
+        call = _flow("function", live, _load(BLOCK), ast.Constant(returns_early))
+        function.body = _placed([*outer, *declarations, block, ast.Return(call)], function)
+
+    def _statements(self, statements: Sequence[ast.stmt], defers: bool | None) -> list[ast.stmt]:
+        """`defers` says whether a `return` may wait until its loops have ended. It is None outside any loop."""
+        return [new for old in statements for new in _placed(self._statement(old, defers), old)]
+
+    def _statement(self, node: ast.stmt, defers: bool | None) -> list[ast.stmt]:
+        site, names, escapes = self._site(node, self._live.after[node]), [*bound(node)], _escapes(node)
+        is_join = isinstance(node, ast.If | ast.Assert) or bool(getattr(node, "orelse", ())) or _can_fork(node)
+        match node:
+            case ast.Break() | ast.Continue():
+                return [ast.Return(_flow("jump", ast.Constant(type(node).__name__.lower())))]
+            case ast.Return(value):
+                leave = ast.copy_location(ast.Return(_flow("leave", value or ast.Constant(None))), node)
+                return [self._block(names, [leave]), ast.Return(_flow("defer", _load(BLOCK)))] if defers else [leave]
+            case ast.Global() | ast.Nonlocal() | ast.AnnAssign(value=None):
+                return [ast.Pass()]
+            case ast.AnnAssign(target, value=ast.expr() as value):
+                new: list[ast.stmt] = [ast.Assign([target], value)]
+            case ast.For() | ast.While():
+                new = self._loop(node, defers)
+            case _:
+                new = [node]
+                self._descend(node, defers and isinstance(node, ast.If | ast.Match))
+        if escapes or not is_join:
+            return new
+        return [self._block(names, _placed(new, node)), ast.Expr(_flow("join", site, _load(BLOCK)))]
+
+    def _descend(self, node: ast.AST, defers: bool | None) -> None:
+        for name in () if isinstance(node, SCOPES) else ("body", "orelse", "finalbody"):
+            if hasattr(node, name):
+                setattr(node, name, self._statements(getattr(node, name), defers))
+        for part in (*getattr(node, "handlers", ()), *getattr(node, "cases", ())):
+            self._descend(part, defers)
+
+    def _loop(self, loop: ast.For | ast.While, defers: bool | None) -> list[ast.stmt]:
+        site, names = self._site(loop, self._live.around[loop]), [*bound(loop)]
+        after = tuple(sorted(self._live.after[loop] | read(*loop.orelse)))
+        ending = ast.Constant(cast(Any, (after, bool(loop.orelse), defers is None)))
+        body, otherwise = self._statements(loop.body, defers is not False), self._statements(loop.orelse, defers)
+        if isinstance(loop, ast.For):
+            start = _placed([ast.Assign([loop.target], _load(_ITEM))], loop)
+            steps, source = [self._block(names, [*start, *body], _ITEM)], _as_items(loop.iter)
+        else:
+            answers: list[ast.stmt] = [ast.Return(_flow("leave", ast.Constant(x))) for x in (True, False)]
+            test = _placed([ast.If(loop.test, answers[:1], answers[1:])], loop)
+            save = ast.Assign([ast.Name(_JUMP, ast.Store())], _load(BLOCK))
+            steps, source = [self._block(names, test), save, self._block(names, body)], _load(_JUMP)
+        call = _flow(type(loop).__name__.lower() + "_", site, source, _load(BLOCK), ending)
+        passed_on = ast.If(_flow("is_return", _load(_JUMP)), [ast.Return(_load(_JUMP))], [])
+        ended = ast.If(ast.UnaryOp(ast.Not(), _load(_JUMP)), otherwise, [])
+        return [*steps, ast.Assign([ast.Name(_JUMP, ast.Store())], call), passed_on, *[ended] * bool(otherwise)]
+
+    def _site(self, node: ast.stmt, live: Names) -> ast.expr:
+        """The fields of a `Site`."""
+        dead: Any = tuple(sorted(self._locals - live))
+        return ast.Tuple([ast.Constant(x) for x in (node.lineno, node.col_offset, dead)], ast.Load())
+
+    def _block(self, names: Iterable[str], body: list[ast.stmt], *parameters: str) -> ast.stmt:
+        """It starts on its function's first line, by which the stack finds that function."""
+        shared = [(ast.Nonlocal, Names(names) - self._globals), (ast.Global, self._globals)]
+        block: Any = ast.parse("def block(): pass").body[0]
+        block.name, block.args.args = BLOCK, [*map(ast.arg, parameters)]
+        block.body = [*(kind(sorted(each)) for kind, each in shared if each), *body]
+        return ast.copy_location(block, (*self._function.decorator_list, self._function)[0])  # type: ignore[no-any-return]
+
+
+def _escapes(node: ast.AST, in_loop: bool = False) -> bool:
+    """Whether control may leave a statement other than by its end, or by an exception."""
+    if isinstance(node, (ast.Return, *SCOPES, ast.Break, ast.Continue)):
+        return isinstance(node, ast.Return) or (isinstance(node, ast.Break | ast.Continue) and not in_loop)
+    body = node.body if isinstance(node, ast.For | ast.While) else []
+    return any(_escapes(child, in_loop or child in body) for child in ast.iter_child_nodes(node))
+
+
+def _can_fork(node: ast.AST) -> bool:
+    """Whether it is a simple statement that asks for the truth of some value."""
+    if not isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Expr | ast.Return):
+        return False
+    chains = (x for x in own_nodes(node) if isinstance(x, ast.Compare) and x.ops[1:])
+    choices = (x for x in own_nodes(node) if isinstance(x, ast.IfExp | ast.BoolOp | ast.Not))
+    return any(chains) or any(choices) or not read(node).isdisjoint(["min", "max", "bool"])
+
+
+def _as_items(iterable: ast.expr) -> ast.expr:
+    match iterable:
+        case ast.Call(ast.Name(name) as function, arguments, []) if name in _ITERABLES:
+            return ast.copy_location(_flow("items", function, *map(_as_items, arguments)), iterable)
+    return iterable
+
+
+def _placed(nodes: list[ast.stmt], origin: ast.stmt) -> list[ast.stmt]:
+    """Gives new statements the first line of the one that they stand for."""
+    for node in nodes:
+        if not hasattr(node, "lineno"):
+            node.lineno = node.end_lineno = origin.lineno
+            node.col_offset = node.end_col_offset = origin.col_offset
+    return nodes
+
+
+def _flow(method: str, *arguments: ast.expr) -> ast.expr:
+    return ast.Call(ast.Attribute(_load(FLOW), method, ast.Load()), [*arguments], [])
+
+
+def _load(name: str) -> ast.expr:
+    return ast.Name(name, ast.Load())

@@ -1,0 +1,256 @@
+"""Loops and branches: operators that decide whether, and how often, their regions run.
+
+After the operand that decides, each takes some *carried* values and then some that it only reads. A region has those
+as its inputs, and returns the carried ones anew. Their last values are the op's results.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+
+import numpy as np
+
+from motune.errors import IRError
+from motune.ir.analysis.reach import reach
+from motune.ir.graph import Builder, Graph, Op
+from motune.ir.ops import BRANCH, Broadcast, Bundled, Check, Constant, Extract, Operator, Result, require
+from motune.ir.ops.bundles import BYTE
+from motune.ir.sizes import Condition, within
+from motune.ir.types import BOOL, INDEX, Array, TensorType
+
+FLAG, COUNT = TensorType(BOOL, ()), TensorType(INDEX, ())
+
+#: Runs a region on its inputs, in the turn with this number.
+RunRegion = Callable[[Graph, Sequence[Array], int], list[Array]]
+
+
+@dataclass(frozen=True)
+class Control(Bundled):
+    #: The type of the first operand, and of the results that a region has before the carried ones.
+    head: ClassVar[TensorType]
+    flags: ClassVar[tuple[TensorType, ...]] = ()
+    carried: int
+
+    @functools.cached_property
+    def has_effect(self) -> bool:  # type: ignore[override]
+        return any(op.operator.has_effect for region in self.regions for op in region.ops)
+
+    @property
+    def regions(self) -> list[Graph]:
+        return [getattr(self, name) for name in self.region_names]
+
+    def with_regions(self, regions: Iterable[Graph], carried: int | None = None) -> Control:
+        named = dict(zip(self.region_names, regions, strict=True))
+        return replace(self, carried=self.carried if carried is None else carried, **named)
+
+    def result_types(self, *operands: TensorType) -> Sequence[TensorType]:
+        inputs = operands[1:]
+        require(operands[:1] == (self.head,), f"the first operand must be {self.head}")
+        require(0 <= self.carried <= len(inputs), f"it cannot carry {self.carried} of {len(inputs)} values")
+        for region in self.regions:
+            require(tuple(op.type for op in region.inputs) == inputs, "a region's inputs must be like the operands")
+            returned = (*self.flags, *inputs[: self.carried])
+            fits = tuple(op.type for op in region.results) == returned and not region.writes
+            require(fits, f"a region must write to no input, and return ({', '.join(map(str, returned))})")
+            require(all(x.relation == ">=" for x in region.sizes.conditions), "a region's conditions must use >=")
+            require(len(region.sizes.values) <= isinstance(self, For), "only a `for` declares a size, its index")
+        return inputs[: self.carried]
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        self.result_types(*operands)
+        return TensorType(BYTE, (0,))
+
+    def extracts(self, *operands: TensorType) -> list[Extract]:
+        return [Result(number, x.dtype, x.shape) for number, x in enumerate(self.result_types(*operands))]
+
+    def results(self, *operands: Array) -> Sequence[Array]:
+        raise IRError(f"only the interpreter can evaluate a `{self.mnemonic}`; call it on the whole graph")
+
+    @abstractmethod
+    def run(self, operands: Sequence[Array], run_region: RunRegion, most_turns: int | None) -> list[Array]:
+        """The operator's meaning. A loop is cut short after `most_turns`."""
+
+
+@dataclass(frozen=True)
+class If(Control):
+    """Runs one of two regions, by its first operand."""
+
+    mnemonic = "if"
+    region_names = "then", "otherwise"
+    head = FLAG
+    then: Graph
+    otherwise: Graph
+
+    def run(self, operands: Sequence[Array], run_region: RunRegion, most_turns: int | None) -> list[Array]:
+        return run_region(self.then if operands[0] else self.otherwise, operands[1:], 0)
+
+
+@dataclass(frozen=True)
+class Loop(Control):
+    """The body's first result says whether the loop goes on."""
+
+    region_names = ("body",)
+    flags = (FLAG,)
+    body: Graph
+    #: Names the loop in a plan.
+    key: str = field(default="", compare=False)
+    #: Whether it watches its own progress, and moves up a level where that stalls.
+    is_staged: bool = False
+
+    def run(self, operands: Sequence[Array], run_region: RunRegion, most_turns: int | None) -> list[Array]:
+        first, *values = operands
+        turns = itertools.count() if first.dtype == BOOL and first else range(int(first))
+        for turn in itertools.islice(turns, most_turns):
+            goes_on, *values[: self.carried] = run_region(self.body, values, turn)
+            if not goes_on:
+                break
+        return values[: self.carried]
+
+
+@dataclass(frozen=True)
+class While(Loop):
+    """Its first operand says whether it runs at all."""
+
+    mnemonic = "while"
+    head = FLAG
+
+
+@dataclass(frozen=True)
+class For(Loop):
+    """Its first operand is the most turns. A size that the body declares is the number of the turn, from 0."""
+
+    mnemonic = "for"
+    head = COUNT
+
+
+def add_control(builder: Builder, operator: Control, *operands: Op) -> list[Op]:
+    """Appends the op, and gives its results."""
+    op = builder.add(operator, *operands)
+    return [builder.add(result, op) for result in operator.extracts(*(x.type for x in operands))]
+
+
+def controls(graph: Graph) -> list[tuple[Op, Control]]:
+    """The graph's own, and not those in its regions."""
+    return [(op, op.operator) for op in graph.ops if isinstance(op.operator, Control)]
+
+
+def in_region(region: Graph, transform: Callable[[Graph], Graph]) -> Graph:
+    """Transforms a region with its indices comparable. What that assumes of them joins the region's conditions."""
+    with within(region.sizes) as scope:
+        return replace(transform(region), sizes=scope.sizes)
+
+
+def map_regions(graph: Graph, transform: Callable[[Graph], Graph]) -> Graph:
+    """The graph with each region of its own loops and branches transformed."""
+
+    def rule(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
+        if not isinstance(op.operator, Control):
+            return None
+        return builder.add(op.operator.with_regions(in_region(x, transform) for x in op.operator.regions), *operands)
+
+    return graph.rewrite(rule) if controls(graph) else graph
+
+
+def rewrite_all(graph: Graph, rule: Callable[[Builder, Op, tuple[Op, ...]], Op | None]) -> Graph:
+    """As `Graph.rewrite`, but the rule sees the ops inside loops and branches, in their place."""
+
+    def descend(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
+        if not isinstance(op.operator, Control):
+            return rule(builder, op, operands)
+        regions = [in_region(region, lambda x: rewrite_all(x, rule)) for region in op.operator.regions]
+        return builder.add(op.operator.with_regions(regions), *operands)
+
+    return graph.rewrite(descend)
+
+
+def replace_controls(graph: Graph, rule: Callable[[Builder, Op, tuple[Op, ...]], Sequence[Op | None] | None]) -> Graph:
+    """The rule gets each of the graph's loops and branches, and returns the values for its results, or None."""
+    replaced: dict[Op, Sequence[Op | None]] = {}
+
+    def dispatch(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
+        if isinstance(op.operator, Control) and (results := rule(builder, op, operands)) is not None:
+            replaced[op] = results
+            return op
+        is_replaced = isinstance(op.operator, Result) and op.operands[0] in replaced
+        return replaced[op.operands[0]][vars(op.operator)["offset"]] if is_replaced else None
+
+    return graph.rewrite(dispatch) if controls(graph) else graph
+
+
+def inline(builder: Builder, region: Graph, operands: Sequence[Op]) -> list[Op]:
+    """Appends a copy of a region's ops, on these operands, and gives its results."""
+    new, location = dict(zip(region.inputs, operands, strict=True)), builder.location
+    for op in region.ops:
+        builder.location = op.location
+        new[op] = builder.add(op.operator, *map(new.__getitem__, op.operands))
+    builder.location = location
+    return [new[op] for op in region.results]
+
+
+def trimmed(graph: Graph) -> Graph:
+    """Pruned, and with no loop or branch carrying or reading a value that it has no use for."""
+    while controls(graph := graph.pruned()):
+        before = _weight(graph)
+        graph = map_regions(_trim_operands(graph), trimmed).pruned()
+        if _weight(graph) == before:
+            break
+    return graph
+
+
+def _weight(graph: Graph) -> int:
+    return sum(len(op.operands) + vars(op.operator).get("carried", 0) for op in graph.walk())
+
+
+def _trim_operands(graph: Graph) -> Graph:
+    used = {(op.operands[0], op.operator.offset) for op in graph.ops if isinstance(op.operator, Result)}
+
+    def trim(builder: Builder, op: Op, operands: tuple[Op, ...]) -> list[Op | None]:
+        control = op.operator
+        assert isinstance(control, Control)
+        regions, flags, given = control.regions, len(control.flags), operands[1:]
+        changed = {n for x in regions for n in range(control.carried) if x.results[flags + n] is not x.inputs[n]}
+        kept, read = {n for n in changed if (op, n) in used}, set[int]()
+        while True:
+            results = [(*x.results[:flags], *(x.results[flags + n] for n in sorted(kept))) for x in regions]
+            pruned = [replace(x, results=each).pruned() for x, each in zip(regions, results, strict=True)]
+            live = reach([y for x in pruned for y in (*x.ops, *x.results)], lambda y: y.operands)
+            read = {n for x in regions for n, input in enumerate(x.inputs) if input in live}
+            if not flags or read & changed <= kept:
+                break
+            kept |= read & changed
+        order = [*sorted(kept), *sorted(read - kept)]
+        slim = control.with_regions((replace(x, inputs=tuple(x.inputs[n] for n in order)) for x in pruned), len(kept))
+        new = add_control(builder, slim, operands[0], *(given[n] for n in order))
+        return [new[order.index(n)] if n in kept else given[n] for n in range(control.carried)]
+
+    return replace_controls(graph, trim)
+
+
+def zeros(builder: Builder, type: TensorType) -> Op:
+    """For a carried value that nothing reads before it is first set."""
+    zero = builder.add(Constant(np.zeros((), type.dtype)))
+    return builder.add(Broadcast(type.shape), zero) if type.rank else zero
+
+
+def broken_condition(condition: Condition) -> Check:
+    """What fails where a region is entered against one of its conditions."""
+    cause = "an index leaves the range that the loop was compiled for; call the original function on such data"
+    return Check(BRANCH, f"{condition.place or 'a loop'}: {cause}")
+
+
+def structure(operator: Operator) -> Hashable:
+    """Equal for operators that compute the same. A region itself is equal only to itself."""
+    if not isinstance(operator, Control):
+        return operator
+
+    def spelled(region: Graph) -> Hashable:
+        numbers = {op: number for number, op in enumerate((*region.inputs, *region.ops))}
+        ops = tuple((structure(op.operator), *map(numbers.get, op.operands)) for op in region.ops)
+        return region.sizes, ops, *map(numbers.get, region.results)
+
+    return operator.mnemonic, operator.carried, *map(spelled, operator.regions)

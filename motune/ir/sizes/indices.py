@@ -1,0 +1,171 @@
+"""Loop indices as sizes.
+
+Inside a `for`, the number of the turn is one more named size, so a slice may change its bounds in each turn. A region
+lists the conditions that hold in it, and a comparison is proved from those by eliminating one index after another.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+
+from motune.errors import IRError
+from motune.ir.sizes.arithmetic import maximum, minimum, surely
+from motune.ir.sizes.conditions import NO_SIZES, Assumptions, Condition, Sizes
+from motune.ir.sizes.expressions import SCOPE, Atom, Size, names_in, polynomial, terms_of
+
+
+class IndexNeededError(IRError):
+    """Something has to be the same in every turn, and depends on the loop's index."""
+
+
+class RegionScope(Assumptions):
+    """A question that mentions no index is for the scope around it."""
+
+    def __init__(self, outer: Assumptions, sizes: Sizes) -> None:
+        super().__init__(NO_SIZES, outer.decides_equality)
+        if not outer.values.keys().isdisjoint(sizes.names):
+            raise IRError(f"a loop's index needs a name of its own, and {sizes.names[0]} is taken")
+        self._outer, self._declared, self._own = outer, sizes.values, dict[Condition, None]()
+        self.values, self.indices = outer.values | dict(sizes.values), (*outer.indices, *sizes.names)
+        self.place, self._floors = outer.place, dict(outer._floors)
+        #: Expressions that are never negative here.
+        self._facts: list[int] = [*(outer._facts if isinstance(outer, RegionScope) else ())]
+        self._facts += map(Size.named, sizes.names)
+        #: Answers whether a size is at least 0, where nothing proves either. By default the example values do.
+        self.choose: Callable[[int], bool] = getattr(outer, "choose", None) or (lambda size: self.value(size) >= 0)
+        for condition in sizes.conditions:
+            self.add(condition)
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self._declared, tuple(self._own))
+
+    def varies(self, value: object) -> bool:
+        return any(name in self.indices for name in names_in(value))
+
+    def add(self, condition: Condition) -> None:
+        self._own[condition] = None
+        self._facts += [condition.size] * (condition.relation == ">=")
+        super().add(condition)
+
+    def is_not_negative(self, size: int) -> bool:
+        if surely(size, 0) or surely(-size, 1):
+            return surely(size, 0)
+        holds = self.choose(size) if self.varies(size) else self._ask(self._outer.is_not_negative, size)
+        fact = Condition(size if holds else -size - 1, ">=", str(self.place() or ""))
+        (self.add if self.varies(size) else super().add)(fact)
+        return holds
+
+    def is_zero(self, size: int) -> bool:
+        if surely(size, 1) or surely(-size, 1):
+            return False
+        if not self.varies(size):
+            return self._ask(self._outer.is_zero, size)
+        return not (self.is_not_negative(size - 1) or self.is_not_negative(-size - 1))
+
+    def is_surely_zero(self, size: int) -> bool:
+        return self.varies(size) and surely(size, 0) and surely(-size, 0)
+
+    def fix(self, size: int) -> int:
+        if self.varies(size):
+            raise IndexNeededError("this needs the value of a loop's index")
+        return self._outer.fix(size)
+
+    def _ask(self, question: Callable[[int], bool], size: int) -> bool:
+        token = SCOPE.set(self._outer)
+        try:
+            return question(size)
+        finally:
+            SCOPE.reset(token)
+
+    def lower_bound(self, size: int) -> float:
+        if type(size) is Size and size not in self._bounds:
+            self._bounds[size] = -math.inf
+            self._bounds[size] = max(self._without_innermost(size), self._from_floors(size))
+        return super().lower_bound(size)
+
+    def _without_innermost(self, size: int) -> float:
+        """Subtracts from the size each fact that cancels its innermost index or quotient."""
+        if (atom := self._innermost(size)) is None:
+            return -math.inf
+        facts, ours = [fact for fact in self._facts if self._innermost(fact) == atom], terms_of(size)[atom,]
+        if atom.function:
+            remainder = atom.operands[0] - atom.operands[1] * polynomial({(atom,): 1})
+            facts += [remainder, atom.operands[1] - 1 - remainder]
+        pairs = ((fact, abs(terms_of(fact)[atom,])) for fact in facts if terms_of(fact)[atom,] * ours > 0)
+        best = max((self.lower_bound(size * n - fact * abs(ours)) / n for fact, n in pairs), default=-math.inf)
+        return math.ceil(best) if math.isfinite(best) else best
+
+    def _innermost(self, size: int) -> Atom | None:
+        linear = [atoms[0] for atoms in terms_of(size) if len(atoms) == 1]
+        quotients = [x for x in linear if x.function == "//" and type(x.operands[1]) is int and self.varies(x.operands)]
+        indices = [x for x in linear if x in self.indices]
+        return max(quotients, key=len) if quotients else max(indices, key=self.indices.index, default=None)
+
+    def at_most(self, size: int) -> int:
+        """A bound on the size's magnitude that mentions no index."""
+        if not self.varies(size):
+            return size if surely(size, 0) else maximum(size, -size)
+        terms = terms_of(size).items()
+        if surely(size, 0) and not any(atom.function for atoms, _ in terms for atom in atoms):
+            terms = {atoms: factor for atoms, factor in terms if factor > 0}.items()
+        return sum(abs(factor) * math.prod(map(self._atom_at_most, atoms)) for atoms, factor in terms)
+
+    def _atom_at_most(self, atom: Atom) -> int:
+        if not self.varies(alone := polynomial({(atom,): 1})):
+            return self.at_most(alone)
+        if atom.function:
+            x, y = map(self.at_most, atom.operands)
+            if atom.function == "//":
+                return x // y + 1 if type(atom.operands[1]) is int else x
+            return (minimum if atom.function == "min" and surely(alone, 0) else maximum)(x, y)
+        for fact in self._facts:
+            factor, inner = terms_of(fact).get((atom,), 0), self.indices[self.indices.index(atom) :]
+            if factor < 0 and {*inner}.isdisjoint(names_in(rest := fact - factor * alone)):
+                return self.at_most(rest) // -factor
+        raise IRError(f"nothing bounds the index {atom}; add a line `assume` to its loop")
+
+
+@contextlib.contextmanager
+def within(sizes: Sizes) -> Iterator[RegionScope]:
+    """Enters a region that has these indices and conditions."""
+    scope = RegionScope(SCOPE.get() or Assumptions(NO_SIZES, False), sizes)
+    token = SCOPE.set(scope)
+    try:
+        yield scope
+    finally:
+        SCOPE.reset(token)
+
+
+def varies(value: object) -> bool:
+    """Whether a size, or what holds some, mentions the index of a loop."""
+    return isinstance(scope := SCOPE.get(), RegionScope) and scope.varies(value)
+
+
+def at_most(size: int) -> int:
+    """The size itself, or a bound on it over all turns."""
+    scope = SCOPE.get()
+    return scope.at_most(size) if isinstance(scope, RegionScope) and scope.varies(size) else size
+
+
+def is_known(value: object) -> bool:
+    """Whether each size that it mentions can be compared here. An index cannot, outside its loop."""
+    return all(SCOPE.get() and name in SCOPE.get().values for name in names_in(value))
+
+
+@contextlib.contextmanager
+def outside_loops() -> Iterator[tuple[str, ...]]:
+    """Leaves all regions for a while, and gives the indices that they declared."""
+    token = SCOPE.set(None)
+    try:
+        yield token.old_value.indices if isinstance(token.old_value, RegionScope) else ()
+    finally:
+        SCOPE.reset(token)
+
+
+def may_overflow(size: int) -> bool:
+    """Whether an expression over indices could pass 64 bits, taking no loop to have over 2³⁰ turns."""
+    terms = terms_of(size).items() if varies(size) else ()
+    return any(abs(factor) << 30 * len(atoms) >= 2**62 for atoms, factor in terms)
