@@ -194,12 +194,14 @@ def inline(builder: Builder, region: Graph, operands: Sequence[Op]) -> list[Op]:
 
 def trimmed(graph: Graph) -> Graph:
     """Pruned, and with no loop or branch carrying or reading a value that it has no use for."""
-    while controls(graph := graph.pruned()):
-        before = _weight(graph)
-        graph = map_regions(_trim_operands(graph), trimmed).pruned()
-        if _weight(graph) == before:
-            break
+    weight = None
+    while controls(graph := graph.pruned()) and weight != (weight := _weight(graph)):
+        graph = _trimmed_once(graph)
     return graph
+
+
+def _trimmed_once(graph: Graph) -> Graph:
+    return _trim_operands(map_regions(graph, _trimmed_once)).pruned()
 
 
 def _weight(graph: Graph) -> int:

@@ -38,10 +38,14 @@ class Simplify(Pass):
 
 def simplify(graph: Graph) -> Graph:
     """An equivalent graph with the same inputs, and outputs that correspond one to one."""
-    graph = map_regions(trimmed(graph), simplify)
+    return trimmed(_sweep(trimmed(graph)))
+
+
+def _sweep(graph: Graph) -> Graph:
+    graph = map_regions(graph, _sweep)
     constants = [op.operator.value for op in graph.ops if isinstance(op.operator, Constant)]
     stored = sum(unbroadcast(value).nbytes for value in constants)
-    return trimmed(graph.rewrite(_Simplifier(ALLOWANCE + 2 * stored).replace))
+    return graph.rewrite(_Simplifier(ALLOWANCE + 2 * stored).replace)
 
 
 class _Simplifier:

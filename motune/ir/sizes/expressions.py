@@ -57,6 +57,8 @@ def _binary(function: Callable[[Any, Any], Any], on_sizes: Callable[[int, int], 
     """An operator and its reflection. With a float or an array, the size gives up its generality."""
 
     def forward(x: Any, y: Any) -> Any:
+        if type(x) in _PLAIN and type(y) in _PLAIN:
+            return on_sizes(x, y)
         if isinstance(x, _INTEGERS) and isinstance(y, _INTEGERS):
             return on_sizes(*(each if type(each) is Size else int(each) for each in (x, y)))
         if not isinstance(y if type(x) is Size else x, float | np.floating | np.ndarray):
@@ -176,7 +178,8 @@ class Size(_Integer):
         return self.text
 
 
-_INTEGERS = (int, Size, np.integer)
+_PLAIN = (int, Size)
+_INTEGERS = (*_PLAIN, np.integer)
 
 
 def _scope(size: Size) -> Scope:

@@ -35,8 +35,14 @@ class RegionScope(Assumptions):
         self._facts += map(Size.named, sizes.names)
         #: Answers whether a size is at least 0, where nothing proves either. By default the example values do.
         self.choose: Callable[[int], bool] = getattr(outer, "choose", None) or (lambda size: self.value(size) >= 0)
+        #: The bounds proved so far in any region of this graph, by the facts that they rest on.
+        self._proofs: dict[object, dict[int, float]] = outer._proofs if isinstance(outer, RegionScope) else {}
         for condition in sizes.conditions:
             self.add(condition)
+        self._share_bounds()
+
+    def _share_bounds(self) -> None:
+        self._bounds = self._proofs.setdefault((*self._facts, None, *self._floors.items()), {})
 
     @property
     def sizes(self) -> Sizes:
@@ -48,14 +54,19 @@ class RegionScope(Assumptions):
     def add(self, condition: Condition) -> None:
         self._own[condition] = None
         self._facts += [condition.size] * (condition.relation == ">=")
+        self._assume(condition)
+
+    def _assume(self, condition: Condition) -> None:
+        self._bounds = {}
         super().add(condition)
+        self._share_bounds()
 
     def is_not_negative(self, size: int) -> bool:
-        if surely(size, 0) or surely(-size, 1):
-            return surely(size, 0)
+        if (holds := self.lower_bound(size) >= 0) or self.lower_bound(-size) >= 1:
+            return holds
         holds = self.choose(size) if self.varies(size) else self._ask(self._outer.is_not_negative, size)
         fact = Condition(size if holds else -size - 1, ">=", str(self.place() or ""))
-        (self.add if self.varies(size) else super().add)(fact)
+        (self.add if self.varies(size) else self._assume)(fact)
         return holds
 
     def is_zero(self, size: int) -> bool:

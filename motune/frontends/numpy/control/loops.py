@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from motune.frontends.nesting import leaves
@@ -29,7 +29,7 @@ from motune.frontends.numpy.control.jumps import BREAK, CONTINUE, Block, Ending,
 from motune.frontends.numpy.control.state import UNBOUND, Checkpoint, NotKept, Slot, State, StaticWrite
 from motune.frontends.numpy.control.ways import Explorer, Region, Way, captured, record
 from motune.frontends.numpy.proxies import Proxy
-from motune.frontends.numpy.tensor import Buffer
+from motune.frontends.numpy.tensor import Buffer, Form
 from motune.frontends.numpy.tracer import Tracer
 from motune.ir.control import FLAG, For, While, add_control, zeros
 from motune.ir.graph import Op
@@ -81,7 +81,7 @@ class LoopTracer:
         self._tracer, self._r, self._turn, self._head = tracer, tracer.recorder, turn, head
         self._location, self._key = self._r.location, self._r.site_key([], turn.site.line)
         self._index = self._sizes()
-        #: What is carried: a value like each variable's, its leaves, and the arrays that are written in place.
+        #: What is carried: a value like each variable's, its leaves, and the arrays.
         self._templates: dict[Slot, Any] = {}
         self._leaves: dict[tuple[Slot, str], _Leaf] = {}
         self._buffers: dict[Buffer, None] = {}
@@ -104,6 +104,9 @@ class LoopTracer:
         for leaf in self._leaves.values():
             enter_graph(r, leaf.outer)
         self._outer = outer = Checkpoint(self._tracer, self._turn.blocks).state
+        # Any array may be written in place. Those that turn out not to be are only read.
+        arrays = (x._tensor.buffer for x in [*self._tracer.alive.values()] if x._tensor.form is Form.ARRAY)
+        self._buffers = dict.fromkeys(buffer for buffer in arrays if buffer.memory is None)
         sizes, starts = self._index, self._starts()
         try:
             with r.region([]), within(sizes):
@@ -122,10 +125,16 @@ class LoopTracer:
             buffer.doubt = doubt
         if body is None:
             return None
-        r.location, read_only = self._location, captured(r, [body], placeholders)
-        kind = For if self._head.type.dtype == INDEX else While
-        loop = kind(len(starts), body.closed(r, [*placeholders, *read_only]), self._key)
-        return add_control(r, loop, self._head, *starts, *read_only)
+        return self._record(body, dict(zip(placeholders, starts, strict=True)))
+
+    def _record(self, body: Region, starts: dict[Op, Op]) -> list[Op]:
+        r, (goes_on, *ends) = self._r, body.results
+        carried = {placeholder: end for placeholder, end in zip(starts, ends, strict=True) if end is not placeholder}
+        body, r.location = replace(body, results=[goes_on, *carried.values()]), self._location
+        inputs = [*carried, *captured(r, [body], [*carried])]
+        loop = (For if self._head.type.dtype == INDEX else While)(len(carried), body.closed(r, inputs), self._key)
+        results = add_control(r, loop, self._head, *(starts.get(op, op) for op in inputs))
+        return [*(starts | dict(zip(carried, results, strict=True))).values()]
 
     def _sizes(self) -> Sizes:
         if self._head.type.dtype != INDEX:
@@ -189,7 +198,6 @@ class LoopTracer:
                     raise NotKept(f"{path} changes its shape in each turn; write to part of an array of fixed shape")
         for state in (outer, *states):
             self._learn_sharing(state)
-        self._buffers |= dict.fromkeys(x for state in states for x in start.written(state) if x in outer.buffers)
         start.restore()
         doubts = ((buffer, state.buffers[buffer].doubt) for state in states for buffer in outer.buffers)
         return {buffer: doubt for buffer, doubt in doubts if doubt and not outer.buffers[buffer].doubt}
@@ -205,7 +213,6 @@ class LoopTracer:
     def _weight(self) -> object:
         return (
             len(self._templates),
-            len(self._buffers),
             [(x.kind, len(x.outer), len(x.mates)) for x in self._leaves.values()],
         )
 

@@ -155,12 +155,14 @@ def _escapes(node: ast.AST, in_loop: bool = False) -> bool:
 
 
 def _can_fork(node: ast.AST) -> bool:
-    """Whether it is a simple statement that asks for the truth of some value."""
+    """Whether it is a simple statement that may ask something that only a call can answer."""
     if not isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Expr | ast.Return):
         return False
     chains = (x for x in own_nodes(node) if isinstance(x, ast.Compare) and x.ops[1:])
     choices = (x for x in own_nodes(node) if isinstance(x, ast.IfExp | ast.BoolOp | ast.Not))
-    return any(chains) or any(choices) or not read(node).isdisjoint(["min", "max", "bool"])
+    # Whether an index is negative, or a slice empty, may change from turn to turn.
+    is_indexed = not isinstance(node, ast.Return) and any(isinstance(x, ast.Subscript) for x in own_nodes(node))
+    return is_indexed or any(chains) or any(choices) or not read(node).isdisjoint(["min", "max", "bool"])
 
 
 def _as_items(iterable: ast.expr) -> ast.expr:
