@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from motune.archive.contents import Origin
-from motune.levels import level_named
+from motune.levels import LEVELS, level_named
 
 NAME = "manifest.json"
 #: It rises with any change that an earlier release cannot read. Every earlier version must stay readable.
@@ -126,8 +126,11 @@ class ChoiceEntry(_Record, frozen=True):
 
     def __post_init__(self) -> None:
         # This also runs in writing, so a decision that the format lacks never makes a file that cannot be loaded.
-        if self.kind == "level":
+        if self.kind in ("level", "refinement"):
             level_named(self.choice[:200])
+        elif self.kind == "schedule":
+            for name in self.choice.split(",", len(LEVELS)):
+                level_named(name[:200])
         elif self.kind != "storage" or self.choice not in ("fp64", "fp32", "int16", "int8"):
             raise ValueError(f"there is no decision {self.kind[:40]!r} with the choice {self.choice[:40]!r}")
 

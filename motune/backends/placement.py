@@ -11,7 +11,7 @@ from motune.backends.work import Work, work_of
 from motune.ir.analysis.constants import overwrites_behind
 from motune.ir.control import Control
 from motune.ir.graph import Graph, Op
-from motune.ir.ops import BRANCH, Cell, Check, Constant, MatMul, Overwrite, Update, View
+from motune.ir.ops import BRANCH, Cell, Check, Constant, Converged, MatMul, Overwrite, Update, View
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,11 @@ def sequence(graph: Graph) -> list[Node]:
         else:
             nodes[op] = Node(op, work)
         if not isinstance(op.operator, View | Constant | Cell) or latest in op.operands:
-            latest = None if isinstance(op.operator, View | Overwrite | Control) or op.operator.has_effect else op
+            latest = (
+                None
+                if isinstance(op.operator, View | Overwrite | Control | Converged) or op.operator.has_effect
+                else op
+            )
     return list(nodes.values())
 
 

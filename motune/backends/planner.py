@@ -14,7 +14,7 @@ from motune.cache import Cache
 from motune.ir.builder import replaced
 from motune.ir.control import Control
 from motune.ir.graph import Graph, Op
-from motune.ir.ops import Append, Constant, Elementwise, Input, Result, Slice, TriangularSolve, Update, View
+from motune.ir.ops import Append, Constant, Converged, Elementwise, Input, Result, Slice, TriangularSolve, Update, View
 from motune.ir.regions import Band
 from motune.ir.sizes import typical
 
@@ -97,6 +97,8 @@ class Planner(ABC, Generic[Step]):
         match op.operator:
             case Constant(value) as constant:
                 return Tensor.constant(value, constant, self.cache)
+            case Converged():
+                return self.places[op.operands[0]]
             case Result():
                 return self.places[op]
             case View() as view:

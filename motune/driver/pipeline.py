@@ -2,8 +2,9 @@
 
 simplify, the user's passes, mark, split-sites      `prepare`: once for each signature
 adjust, calibrate                                   `choose_plan`: once, on the first signature
-apply-ranges, apply-levels, narrow, insert-guards,  `finalize`: for each signature and plan
-the target's own (fuse, band), codegen
+apply-ranges, apply-levels, narrow, stage-loops,    `finalize`: for each signature and plan
+refine-solves, insert-guards, the target's own
+(fuse, band), codegen
 """
 
 from __future__ import annotations
@@ -15,7 +16,9 @@ from motune.ir.plan import Plan
 from motune.passes.adjust import Adjuster
 from motune.passes.calibrate import Calibrator
 from motune.passes.manager import Context, Pass, Pipeline, register
+from motune.passes.refine_solves import RefineSolves
 from motune.passes.split_sites import SplitSites
+from motune.passes.stage_loops import StageLoops
 
 
 def prepare(graph: Graph, context: Context, passes: str = "", split: tuple[str, ...] = ()) -> Graph:
@@ -61,9 +64,11 @@ class Finalizer(Pass):
     def run(self, graph: Graph, context: Context) -> Graph:
         steps = {
             "apply-ranges": graph.plan.ranges is not None,
-            "ignore-errors": self.lenient,
             "apply-levels": True,
             "narrow": graph.plan.is_narrowed,
+            "stage-loops": not StageLoops().is_done(graph),
+            "refine-solves": not RefineSolves().is_done(graph),
+            "ignore-errors": self.lenient,
             f"observe{{as_guard={str(self.as_guard).lower()}}}" if self.observe else "insert-guards": True,
             **{name: self.bands or name != "band" for name in context.target.lowering},
             "codegen": self.codegen,

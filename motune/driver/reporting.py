@@ -13,14 +13,17 @@ import numpy as np
 from motune.driver.notes import notes
 from motune.driver.pipeline import run_passes
 from motune.driver.variants import Variant
+from motune.ir.analysis.corrections import correctables
 from motune.ir.analysis.sites import Site, related, sites
-from motune.ir.plan import STORAGE, Plan
+from motune.ir.graph import Graph
+from motune.ir.plan import REFINEMENT, SCHEDULE, STORAGE, Plan
 from motune.levels import level_named
 from motune.report import Attempt, Candidate, Change, Comparison, Repair, Report
 from motune.report import Site as SiteRecord
 from motune.report.comparison import compare
 from motune.report.flow import essential_reads
 from motune.search.candidates import scratch_inputs, written_arguments
+from motune.search.corrections import describe_correction
 from motune.search.evaluator import Errors, Profile, Setting
 from motune.search.findings import Ending, Findings
 from motune.search.metrics import Sample, relative_error
@@ -42,9 +45,12 @@ def describe(name: str, variants: Collection[Variant]) -> Report:
     for variant in variants:
         plan, ids = variant.compiler.plan, {}
         graph = run_passes("apply-levels", variant.prepared, Plan(plan.choices))
+        corrections = _corrections(variant.prepared, plan)
         for site in sites(graph):
             if site.key not in records:
-                records[site.key] = _record(len(records) + 1, site, variant)
+                records[site.key] = replace(
+                    _record(len(records) + 1, site, variant), correction=corrections.get(site.key)
+                )
             ids[site.id] = records[site.key].id
         flow.add_nodes_from(ids.values())
         flow.add_edges_from((ids[a], ids[b]) for a, b in related(graph).edges)
@@ -54,6 +60,13 @@ def describe(name: str, variants: Collection[Variant]) -> Report:
     compiler = variant.compiler
     report = Report(name, compiler.target.name, compiler.threads, linked, notes=remarks, guard=bool(plan.guard))
     return replace(report, integer_only=plan.ranges is not None)
+
+
+def _corrections(graph: Graph, plan: Plan) -> dict[str, str]:
+    """By the keys of the sites."""
+    chosen = {(x.kind, x.key): describe_correction(x) for x in plan.choices if x.kind in (SCHEDULE, REFINEMENT)}
+    parts = (part for part in correctables(graph) if (part.kind, part.key) in chosen) if chosen else ()
+    return {key: chosen[part.kind, part.key] for part in parts for key in part.sites}
 
 
 def _record(id: int, site: Site, variant: Variant) -> SiteRecord:

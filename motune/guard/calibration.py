@@ -29,6 +29,8 @@ _BLIND = 30.0
 _RESOLUTION = 2.0**-23
 #: Real errors of fewer units in the last place are the program's own, and say nothing of the model.
 _OWN_ROUNDING = 16
+#: The relative error of a product in a loop may differ by this factor between turns.
+_TURNS_SPREAD = 4.0
 #: Under float32 storage with no model, each argument stays within this factor of the samples'.
 _NARROW_RANGE = 2.0**12
 
@@ -90,9 +92,16 @@ def _fit(number: int, evidence: Sequence[Evidence], allowance: Allowance, margin
 def _site_limits(evidence: Sequence[Evidence], margin: float) -> Iterator[SiteLimits]:
     readings, depths = defaultdict(list), defaultdict(list)
     found = {graph: sites(graph) for graph in {each.graph for each in evidence}}
+    outside = {graph: {*graph.ops} for graph in found}
     for each in evidence:
         for key, op in ((site.key, op) for site in found[each.graph] for op in site.executions):
-            if pair := each.observation.products.get(vars(op.operator)["id"]):
+            pair = each.observation.products.get(vars(op.operator)["id"])
+            if pair and op not in outside[each.graph]:
+                # The ledger has only the last turn of a loop, and sizes change from turn to turn.
+                relative = max(pair[1], _RESOLUTION) if pair[0] else math.inf
+                readings[key].append(np.array([math.inf, math.inf, relative * _TURNS_SPREAD * margin]))
+                depths[key].append(1)
+            elif pair:
                 # The ledger has the mean over a batch, and a limit is on each of its matrices.
                 spread = min(math.sqrt(math.prod(op.type.shape[:-2])), 4)
                 size, relative = pair[0], max(pair[1], _RESOLUTION)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -31,19 +32,26 @@ def _written_bytes(value: Op) -> int:
     return whole if (chain[-1].operands[0] if chain else value).operands else min(whole, parts)
 
 
+def _add_checks(model: ErrorModel, has_writes: bool) -> None:
+    """For the branches and the checks of a graph, or of one region, that the plan's errors could turn."""
+    instruments = model.instruments
+    for condition, flips in model.branches.items():
+        is_safe = instruments.read(flips, after=[condition]).apply("equal", 0)
+        instruments.effect(is_safe.then(Check(GUARD, "a branch is too near a tie")), after=condition)
+
+    for op, check in () if has_writes else model.checks.items():
+        passes = instruments.expression(op.operands[0])
+        instruments.effect(passes.then(Check(GUARD, f"{check.message}, at the plan's precision")), after=passes.op)
+
+
 class Guarded:
     """A graph with a check before each branch and one at its end. Its lowered products must have their cells."""
 
     def __init__(self, graph: Graph, guard: Guard, is_narrowed: bool) -> None:
-        self._model = model = ErrorModel(graph, within_reach, is_narrowed)
+        add_checks = functools.partial(_add_checks, has_writes=bool(graph.writes))
+        self._model = model = ErrorModel(graph, within_reach, is_narrowed, add_checks)
         instruments = model.instruments
-        for condition, flips in model.branches.items():
-            is_safe = instruments.read(flips, after=[condition]).apply("equal", 0)
-            instruments.effect(is_safe.then(Check(GUARD, "a branch is too near a tie")), after=condition)
-
-        for op, check in () if graph.writes else model.checks.items():
-            passes = instruments.expression(op.operands[0])
-            instruments.effect(passes.then(Check(GUARD, f"{check.message}, at the plan's precision")), after=passes.op)
+        add_checks(model)
 
         #: For each output, the square of its predicted error over its limit.
         self._loads = [self._load(number, guard) for number in range(len(graph.outputs))]
@@ -85,6 +93,9 @@ class Guarded:
         for op, squares in model.products.items():
             error = float(cells[squares.error.cell])
             yield error and error * float(gains[squares.error.cell]), product_named(op, model.graph)
+        for op, figures in ({op: [x] for op, x in model.control.relative.items()} | model.control.carried).items():
+            share = sum(float(gains[x.cell]) * x.value(cells) for x in figures if x.cell < len(cells))
+            yield share, f"{place_of(op, model.graph)}: the errors in this `{op.operator.mnemonic}` add up"
         for tie in model.ties:
             if tie.source.cell < len(cells):
                 yield gains[tie.source.cell], f"{place_of(tie.op, model.graph)}: a decision is too near a tie"

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,8 +18,9 @@ from motune.ir.analysis.cells import ledger_size
 from motune.ir.analysis.reach import reach
 from motune.ir.builder import GraphBuilder
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ops import Cell, Estimate, LedgerOperator, Measure, Tally
+from motune.ir.ops import Cell, Estimate, LedgerOperator, MatMul, Measure, Operator, Tally
 from motune.ir.ops.ledger import CELL, ONE, Term
+from motune.ir.readings import Squares
 from motune.ir.sizes import Size, same, surely
 from motune.ir.types import Array, TensorType
 
@@ -82,9 +83,14 @@ class _Read(LedgerOperator):
 class Instruments:
     """*Side* ops compute from the graph's values, and the graph uses none of them. Each cell has one writer."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self._side = graph, GraphBuilder(graph.name)
-        self._numbers = itertools.count(ledger_size(graph))
+    def __init__(self, graph: Graph, outer: Instruments | None = None) -> None:
+        """A region takes its cells from those of the graph around it."""
+        self.graph, self._side, self._is_region = graph, GraphBuilder(graph.name), outer is not None
+        self._numbers: Iterator[int] = outer._numbers if outer else itertools.count(ledger_size(graph))
+        #: The side ops that come just before an op, the operators that replace some, and what stored cells begin as.
+        self._leaders: dict[Op, list[Op]] = defaultdict(list)
+        self._operators: dict[Op, Operator] = {}
+        self._stored: dict[int, Figure] = {}
         self._terms: dict[int, list[_Row]] = {}
         #: By an op of the graph, the side ops that are to follow it, each with its cell if it is tallied.
         self._followers: dict[Op | None, list[tuple[int | None, Op]]] = defaultdict(list)
@@ -125,6 +131,28 @@ class Instruments:
         """Compute `x` after an op of the graph, or at the end."""
         self._followers[after].append((None, x.op))
         self._effects.append(x.op)
+
+    def stored_before(self, op: Op, figure: Figure) -> Figure:
+        """A new cell, which holds the figure when a loop or a branch starts, and which that may then set."""
+        self._stored[cell := next(self._numbers)] = figure = self.plain(figure)
+        self._leaders[op].append(self._store([(cell, figure)], op.operands))
+        return Figure(cell)
+
+    def store_at_end(self, targets: Sequence[Figure], figures: Sequence[Figure], after: Sequence[Op]) -> None:
+        """Sets cells, all at once, since a figure may be one of them."""
+        if targets:
+            copies = [self._cell([(Term.PRODUCT, x.cell, ONE, x.factor)]) for x in map(self.plain, figures)]
+            pairs = [(target.cell, copy) for target, copy in zip(targets, copies, strict=True)]
+            self._followers[None].append((None, self._store(pairs, after)))
+
+    def _store(self, pairs: Sequence[tuple[int, Figure]], after: Sequence[Op]) -> Op:
+        reads = [self.read(figure, after).op for _, figure in pairs if figure]
+        terms = np.array([(Term.SET, cell, figure.cell, ONE, figure.factor) for cell, figure in pairs], float)
+        self._effects.append(store := self._side.add(Estimate(terms), *reads))
+        return store
+
+    def replace(self, op: Op, operator: Operator) -> None:
+        self._operators[op] = operator
 
     def source(self) -> Figure:
         """A cell of its own that holds 1, so that what comes of it can be told apart."""
@@ -184,7 +212,9 @@ class Instruments:
         with np.errstate(all="ignore"):
             for figure, weight in seeds:
                 gains[figure.cell] += figure.factor * weight
-            for target, rows in reversed(self._terms.items()):
+            # What a loop makes of a variance is not known here, so it is taken to keep it.
+            stored = {cell: [(Term.PRODUCT, x.cell, ONE, x.factor)] for cell, x in self._stored.items()}
+            for target, rows in sorted((self._terms | stored).items(), reverse=True):
                 for kind, x, y, factor in rows if target < len(cells) and gains[target] else ():
                     other = np.float64(Figure(y).value(cells))
                     if kind != Term.MAXIMUM or not factor * Figure(x).value(cells) < cells[target]:
@@ -206,14 +236,30 @@ class Instruments:
         for op in (*graph.inputs, *graph.ops, None):
             if op and op not in new:
                 builder.location = op.location
-                new[op] = builder.keep(op, tuple(new[operand] for operand in op.operands))
+                for leader in self._leaders.get(op, ()):
+                    emit(leader)
+                operands = tuple(new[operand] for operand in op.operands)
+                new[op] = (
+                    builder.add(self._operators[op], *operands) if op in self._operators else builder.keep(op, operands)
+                )
             for cell, side in self._followers.get(op, ()):
                 if op and cell is not None and cell in needed:
                     measured = emit(side)
                     new[op] = builder.add(self._tallies[cell], new[op], measured, builder.add(Cell(cell)))
                 elif cell is None and side in needed:
                     emit(side)
+        if self._is_region and (own := self._own_cells(needed)):
+            clearing = Builder("").add(Estimate(np.array([(Term.SET, cell, ONE, ONE, 0) for cell in own], float)))
+            builder.ops.insert(0, clearing)
         return builder.finish([new[op] for op in graph.results], [(x, new[value]) for x, value in graph.writes])
+
+    def _own_cells(self, needed: Set[int | Op]) -> list[int]:
+        """Those that a region adds to, and so must clear each time that it runs."""
+        products = (
+            op.operator.cell for op in self.graph.ops if isinstance(op.operator, MatMul) and op.operator.cell >= 0
+        )
+        own = (cell for cell in self._inputs if isinstance(cell, int) and cell in needed)
+        return [*own, *(cell for first in products for cell in Squares.from_cell(first))]
 
     def _cell(self, rows: Sequence[_Row]) -> Figure:
         self._terms[cell := next(self._numbers)] = list(rows)

@@ -9,32 +9,40 @@ from __future__ import annotations
 import functools
 import operator
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 
+from motune.guard.control import ControlErrors
 from motune.guard.expressions import Expression
 from motune.guard.instruments import UNIT, ZERO, Figure, Instruments
 from motune.guard.pointwise import F32, ROUNDING, PointwiseErrors, Storage
 from motune.guard.sizes import Sizes, squares_of, whole_of
-from motune.guard.solvers import SolverErrors, solves_of
+from motune.guard.solvers import SolverErrors
 from motune.guard.ties import Kernel, Tie, amplitude, is_decision, sorted_gaps
+from motune.ir.analysis.solves import solves_of
+from motune.ir.control import Control, controls
 from motune.ir.graph import Graph, Op
 from motune.ir.ops import (
     BRANCH,
+    GUARD,
     Append,
     Bundled,
     Cast,
     Check,
+    Converged,
     Extract,
     HostCall,
     MatMul,
     Pointwise,
     Put,
     Reduce,
+    Result,
     Scan,
     SwapRows,
     Take,
     Update,
     View,
 )
+from motune.ir.readings import Squares
 from motune.ir.sizes import is_symbolic
 
 #: What a product with a vector loses in float32, where nothing measures it: a few roundings of each sum.
@@ -44,18 +52,32 @@ _SUMMING = 8 * ROUNDING
 class ErrorModel:
     """For a graph whose lowered products have cells. `is_narrowed` says that its float32 values stand for float64."""
 
-    def __init__(self, graph: Graph, kernel: Kernel, is_narrowed: bool) -> None:
-        self.graph, self.instruments, self._kernel = graph, Instruments(graph), kernel
-        self._sizes, self._variances = Sizes(self.instruments), dict.fromkeys(graph.inputs, ZERO)
+    def __init__(
+        self,
+        graph: Graph,
+        kernel: Kernel,
+        is_narrowed: bool,
+        add_checks: Callable[[ErrorModel], None] = lambda _: None,
+        outer: Instruments | None = None,
+        inputs: Sequence[Figure] = (),
+    ) -> None:
+        """A region has an `outer` graph, and variances for its `inputs`. `add_checks` gets the model of each."""
+        self.graph, self.instruments, self._kernel = graph, Instruments(graph, outer), kernel
+        self._sizes, self._add_checks = Sizes(self.instruments), add_checks
+        self._is_region = outer is not None
+        self._variances = dict.fromkeys(graph.inputs, ZERO) | dict(zip(graph.inputs, inputs, strict=False))
         self.storage = Storage(self.instruments.source(), self.instruments.source()) if is_narrowed else None
         #: For each value, a bit for each lowered product, decision and narrowing cast that it depends on.
-        self._sources = sources = dict.fromkeys(graph.inputs, 0)
+        self._sources = sources = {op: bool(self._variances[op]) << n for n, op in enumerate(graph.inputs)}
         #: The bit of each of those ops; and for each matrix, the bits of the products that it has been an operand of.
         self._bits, self._met = dict[Op, int](), defaultdict[Op, int](int)
         self._pointwise = PointwiseErrors(self.instruments, self._sizes, self._variances, sources, kernel, self.storage)
         rounding = self.storage.rounding * ROUNDING if self.storage else ZERO
         self._solvers = SolverErrors(self.instruments, self._sizes, self._variances.__getitem__, rounding)
         self._solves = solves_of(graph)
+        self.control = ControlErrors(self.instruments, self._sizes, self._variances, rounding, self._of_region)
+        #: The lowered products in its regions that have a model.
+        self.inner_products: dict[Op, Squares[Figure]] = {}
         #: For the indices that a sort gives, and views of them: the tie, and the root of each one's chance to change.
         self._ranks: dict[Op, tuple[Figure, Expression]] = {}
 
@@ -63,8 +85,10 @@ class ErrorModel:
         for op in graph.ops:
             sources[op] = functools.reduce(operator.or_, map(sources.__getitem__, op.operands), 0)
             can_flip = (is_narrowed or sources[op]) and (is_decision(op) or isinstance(op.operator, HostCall))
-            if squares_of(op) or can_flip or (is_narrowed and isinstance(op.operator, Cast)):
-                sources[op] |= self._bits.setdefault(op, 1 << len(self._bits))
+            if isinstance(op.operator, Control):
+                self.control.add(op, op.operator)
+            if squares_of(op) or can_flip or op.regions or (is_narrowed and isinstance(op.operator, Cast)):
+                sources[op] |= self._bits.setdefault(op, 1 << len(graph.inputs) + len(self._bits))
             variance = self._variance(op) if op.type.size and op not in steps else ZERO
             self._variances[op] = self.instruments.plain(variance)
 
@@ -75,15 +99,27 @@ class ErrorModel:
             self.instruments.plain(size_of(op)) if op.type.dtype.kind == "f" else UNIT for op in graph.outputs
         ]
         checks = {op: op.operator for op in graph.ops if isinstance(op.operator, Check)}
-        conditions = (op.operands[0] for op, check in checks.items() if check.kind == BRANCH)
+        conditions = [op.operands[0] for op, check in checks.items() if check.kind == BRANCH]
+        conditions += (op.operands[0] for op, _ in controls(graph))
         #: The other checks that the plan's errors could make fail, as of a matrix that must be positive definite.
-        self.checks = {op: x for op, x in checks.items() if x.kind != BRANCH and (is_narrowed or sources[op])}
+        self.checks = {
+            op: x for op, x in checks.items() if x.kind not in (BRANCH, GUARD) and (is_narrowed or sources[op])
+        }
         #: For the condition of each branch, the chance that it comes out otherwise than at full precision.
         self.branches = {op: self._variances[op] for op in conditions if self._variances[op]}
         self.products = {op: squares for op in graph.ops if (squares := squares_of(op))}
         self.ties = self._pointwise.ties
         #: What must be finite for the model to hold.
         self.finite = [*self.sizes, *self._pointwise.divisors] if is_narrowed else []
+
+    def _of_region(self, region: Graph, inputs: Sequence[Figure], carried: Sequence[Figure]) -> Graph:
+        model = ErrorModel(region, self._kernel, bool(self.storage), self._add_checks, self.instruments, inputs)
+        flags = len(region.results) - len(carried)
+        model.branches |= {op: x for op, x in zip(region.results[:flags], model.variances, strict=False) if x}
+        self._add_checks(model)
+        model.instruments.store_at_end(carried, model.variances[flags:], after=region.results)
+        self.inner_products |= model.products | model.inner_products
+        return model.instruments.finish()
 
     def _variance(self, op: Op) -> Figure:
         instruments, variances = self.instruments, [self._variances[operand] for operand in op.operands]
@@ -94,6 +130,10 @@ class ErrorModel:
                 return self._pointwise.variance(op)
             case MatMul() if op.type.dtype.kind == "f":
                 return self._of_product(op, *variances)
+            case Result(number):
+                return self.control.of_result(op, number)
+            case Converged():
+                return self.control.of_converged(op, self._kernel, self._pointwise.ties)
             case Extract():
                 return self._of_result(op, *op.operands)
             case View() if op.operands[0] in self._ranks:
@@ -132,7 +172,8 @@ class ErrorModel:
         """What a product makes of one operand's error. `sizes` are that operand's, and a line's of the other."""
         instruments, (size, line) = self.instruments, sizes
         independent = instruments.product(variance, line)
-        if not self._sources[x] & self._met[whole_of(matrix)]:
+        is_carried = self._is_region and variance and not self._variances[matrix]
+        if not (is_carried or self._sources[x] & self._met[whole_of(matrix)]):
             return independent
         # An error that comes from this very matrix, as in an iteration, lies where the matrix magnifies the most.
         relative = instruments.quotient(variance, size)

@@ -88,8 +88,8 @@ class Observed:
         return Observation(
             tuple(math.sqrt(variance) for variance, _ in pairs),
             tuple(math.sqrt(size) for _, size in pairs),
-            {_id(op): _readings(op, squares, cells) for op, squares in model.products.items()},
-            self._heard(cells, [size for _, size in pairs]),
+            {_id(op): _readings(op, squares, cells) for op, squares in (model.products | model.inner_products).items()},
+            self._heard(cells, [size for _, size in pairs]) | {*map(_id, model.inner_products)},
             gap,
             is_exact,
             bool(np.isfinite([*np.ravel(pairs), *(figure.value(cells) for figure in model.finite)]).all()),

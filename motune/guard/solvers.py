@@ -16,43 +16,12 @@ from motune.guard.instruments import ZERO, Figure, Instruments
 from motune.guard.sizes import Sizes, squares_of
 from motune.ir.analysis.constants import view_chain
 from motune.ir.analysis.sites import PROBE_KEY
-from motune.ir.graph import Graph, Op
-from motune.ir.ops import MatMul, SolverValue, TriangularSolve
+from motune.ir.analysis.solves import Solve, role_of
+from motune.ir.graph import Op
+from motune.ir.ops import MatMul, TriangularSolve
 
 #: How many random vectors there are, and the largest triangle that one unblocked step takes them through.
 _VECTORS, _BLOCK = 8, 128
-
-
-@dataclass(frozen=True)
-class Solve:
-    """The ops between a solver's marked result and its marked inputs."""
-
-    steps: list[Op]
-    #: The matrix or the right side, and a substitution's triangle.
-    input: Op
-    triangle: Op | None
-
-
-def solves_of(graph: Graph) -> dict[Op, Solve]:
-    """By their results."""
-    found = {op: _solve(op) for op in graph.ops if _role(op) in SolverValue.RESULTS}
-    return {op: solve for op, solve in found.items() if solve}
-
-
-def _solve(result: Op) -> Solve | None:
-    steps, inputs, pending = dict[Op, None](), dict[str, Op](), list(result.operands)
-    while pending:
-        if (role := _role(op := pending.pop())) in SolverValue.INPUTS:
-            inputs["triangle" if role in SolverValue.TRIANGLES else role] = op
-        elif role:
-            return None
-        elif op not in steps:
-            steps[op] = None
-            pending += op.operands
-    if _role(result) == "solution":
-        is_whole = {"right_side", "triangle"} <= {*inputs}
-        return Solve([*steps], inputs["right_side"], inputs["triangle"]) if is_whole else None
-    return Solve([*steps], inputs["matrix"], None) if "matrix" in inputs else None
 
 
 @dataclass(frozen=True)
@@ -84,7 +53,7 @@ class SolverErrors:
         if solve.triangle:
             return self._of_solution(result, solve, instruments.sum(own))
         self._backward[result] = backward = instruments.sum([self._variance_of(solve.input), *own])
-        roles = ["upper"] if _role(result) == "upper_factor" else ["upper", "unit_lower"]
+        roles = ["upper"] if role_of(result) == "upper_factor" else ["upper", "unit_lower"]
         growths = (self._growth(result, role, result)[1] * (1 / len(roles)) for role in roles)
         return instruments.product(backward, instruments.sum(growths))
 
@@ -97,11 +66,11 @@ class SolverErrors:
         first = next((self._substitutions[op] for op in view_chain(solve.input) if op in self._substitutions), None)
         if first and factors and first.factors is factors:
             # The errors of the two factors mostly cancel, so the pair is taken as one solve with the whole matrix.
-            growth = instruments.measure(self._through(triangle, _role(triangle), first.vectors), after=result)
+            growth = instruments.measure(self._through(triangle, role_of(triangle), first.vectors), after=result)
             right_side = instruments.sum([first.variance, instruments.product(self._backward[factors], leverage)])
             return instruments.product(instruments.sum([right_side, instruments.quotient(own, first.growth)]), growth)
         variance = instruments.sum([self._variance_of(solve.input), own])
-        vectors, growth = self._growth(triangle, _role(triangle), result)
+        vectors, growth = self._growth(triangle, role_of(triangle), result)
         self._substitutions[result] = _Substitution(factors, variance, vectors, growth)
         moved = instruments.product(self._variance_of(triangle), leverage)
         return instruments.product(instruments.sum([variance, moved]), growth) if variance or moved else ZERO
@@ -131,7 +100,3 @@ class SolverErrors:
                 part -= block(matrix, rows, solved).then(MatMul(PROBE_KEY), block(x, solved, columns))
             x = x.updated((*[0] * len(batch), start, 0), block(matrix, rows, rows).then(step, part))
         return x
-
-
-def _role(op: Op) -> str:
-    return op.operator.role if isinstance(op.operator, SolverValue) else ""

@@ -115,8 +115,12 @@ def deciding(graph: Graph) -> set[Op]:
     """The ops whose values reach a decision that an output or a branch depends on."""
     live = {*graph.outputs, *(op for op in graph.ops if isinstance(op.operator, Check) and op.operator.kind == BRANCH)}
     found: set[Op] = set()
+    live.update(op for op in graph.ops if op.regions)
     for op in filter(live.__contains__, reversed(graph.ops)):
         live.update(op.operands)
+        if op.regions:
+            # Its first operand is a decision, and any of its ops may lead to one in this turn or the next.
+            found.update(op.walk() if op in found or any(map(is_decision, op.walk())) else op.operands[:1])
         gives_integers = isinstance(op.operator, HostCall) and any(x.dtype.kind != "f" for x in op.operator.returns)
         if op in found or gives_integers or is_decision(op):
             found.update(op.operands)

@@ -17,10 +17,11 @@ import numpy as np
 
 from motune.errors import IRError
 from motune.ir.analysis.reach import reach
-from motune.ir.graph import Builder, Graph, Op
+from motune.ir.builder import GraphBuilder
+from motune.ir.graph import Builder, Graph, Location, Op
 from motune.ir.ops import BRANCH, Broadcast, Bundled, Check, Constant, Extract, Operator, Result, require
 from motune.ir.ops.bundles import BYTE
-from motune.ir.sizes import Condition, within
+from motune.ir.sizes import NO_SIZES, Condition, within
 from motune.ir.types import BOOL, INDEX, Array, TensorType
 
 FLAG, COUNT = TensorType(BOOL, ()), TensorType(INDEX, ())
@@ -99,8 +100,8 @@ class Loop(Control):
     body: Graph
     #: Names the loop in a plan.
     key: str = field(default="", compare=False)
-    #: Whether it watches its own progress, and moves up a level where that stalls.
-    is_staged: bool = False
+    #: Set once it watches its own progress: "converging" if it has a measure of that, and else "capped".
+    watch: str = ""
 
     def run(self, operands: Sequence[Array], run_region: RunRegion, most_turns: int | None) -> list[Array]:
         first, *values = operands
@@ -126,6 +127,9 @@ class For(Loop):
 
     mnemonic = "for"
     head = COUNT
+
+
+CONVERGING, CAPPED = "converging", "capped"
 
 
 def add_control(builder: Builder, operator: Control, *operands: Op) -> list[Op]:
@@ -184,12 +188,37 @@ def replace_controls(graph: Graph, rule: Callable[[Builder, Op, tuple[Op, ...]],
 
 def inline(builder: Builder, region: Graph, operands: Sequence[Op]) -> list[Op]:
     """Appends a copy of a region's ops, on these operands, and gives its results."""
+    region = replace(region, sizes=NO_SIZES).region_at({})
     new, location = dict(zip(region.inputs, operands, strict=True)), builder.location
     for op in region.ops:
         builder.location = op.location
         new[op] = builder.add(op.operator, *map(new.__getitem__, op.operands))
     builder.location = location
     return [new[op] for op in region.results]
+
+
+def new_region(like: Sequence[Op], location: Location | None) -> GraphBuilder:
+    """A builder with an input like each of these values."""
+    builder = GraphBuilder("")
+    builder.location = location
+    for number, op in enumerate(like):
+        builder.input(str(number), op.type)
+    return builder
+
+
+def add_if(
+    builder: Builder,
+    condition: Op,
+    carried: Sequence[Op],
+    read: Sequence[Op],
+    *ways: Callable[[GraphBuilder, Sequence[Op]], Iterable[Op]] | None,
+) -> list[Op]:
+    """Each of the two ways gets a builder and its inputs, and returns the carried values. None leaves them."""
+    builders = [new_region([*carried, *read], builder.location) for _ in ways]
+    regions = (
+        x.finish(way(x, x.inputs) if way else x.inputs[: len(carried)]) for x, way in zip(builders, ways, strict=True)
+    )
+    return add_control(builder, If(len(carried), *regions), condition, *carried, *read)
 
 
 def trimmed(graph: Graph) -> Graph:

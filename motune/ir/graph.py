@@ -46,13 +46,14 @@ class Graph(Block):
         for op in self.ops:
             builder.location, operator = op.location, substituted(op.operator, values)
             if regions := {name: x for name in operator.region_names if (x := getattr(operator, name))}:
-                operator = replace(operator, **{name: x._region_at(values) for name, x in regions.items()})  # type: ignore[type-var]
+                operator = replace(operator, **{name: x.region_at(values) for name, x in regions.items()})  # type: ignore[type-var]
             if isinstance(operator, SizeValue) and not is_symbolic(operator):
                 operator = Constant(operator.evaluate())
             new[op] = builder.add(operator, *map(new.__getitem__, op.operands))
         return builder.finish(map(new.__getitem__, self.results), [(new[x], new[value]) for x, value in self.writes])
 
-    def _region_at(self, values: Mapping[str, int]) -> Graph:
+    def region_at(self, values: Mapping[str, int]) -> Graph:
+        """The same for a region, whose indices stay. Its ops are all new."""
         conditions = substituted(self.sizes.conditions, values)
         open_ = tuple(each for each in conditions if is_symbolic(each) or not each.holds({}))
         with within(Sizes(self.sizes.values, open_)) as scope:

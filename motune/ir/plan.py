@@ -20,7 +20,11 @@ LEVEL = "level"
 #: The kind that sets the type in which a float64 program keeps its values, or an integer-only one with no site.
 #: A program has one, with an empty key.
 STORAGE = "storage"
-#: What either kind becomes once a pass has written it into the ops.
+#: The kind that gives a loop the levels to go through before its own, as in `int16,fp32`.
+SCHEDULE = "schedule"
+#: The kind that has a solve factorise at a level, and refine its solution. Its key is that of the largest site.
+REFINEMENT = "refinement"
+#: What any kind becomes once a pass has written it into the ops.
 APPLIED = "applied"
 #: The only levels of an integer-only program.
 WIDE, NARROW = "int16", "int8"
@@ -30,9 +34,9 @@ UNLIMITED = Readings(*[math.inf] * len(Readings._fields))
 
 @dataclass(frozen=True)
 class Choice:
-    """The level of the site with this key, or the program's storage type."""
+    """The level of the site with this key, the program's storage type, or the levels of a loop or a solve."""
 
-    kind: Annotated[str, Meta(pattern=f"^({LEVEL}|{STORAGE}|{APPLIED})$")]
+    kind: Annotated[str, Meta(pattern=f"^({LEVEL}|{STORAGE}|{SCHEDULE}|{REFINEMENT}|{APPLIED})$")]
     key: str
     name: str
 

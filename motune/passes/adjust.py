@@ -19,6 +19,7 @@ from motune.ir.plan import Plan
 from motune.levels import level_named
 from motune.passes.integerize import calibrate
 from motune.passes.manager import Context, Pass, register
+from motune.search.corrections import Corrections
 from motune.search.decisions import level_decisions, storage_decision
 from motune.search.findings import Ending, Findings, why_not_faster
 from motune.search.integers import IntegerEvaluator
@@ -105,7 +106,7 @@ class _Attempt:
         ending: Ending = Ending.FINISHED,
     ) -> None:
         self.options, self.context, self.holdout, self.ending = options, context, holdout, ending
-        self.name = graph.name
+        self.graph, self.samples, self.name = graph, samples, graph.name
         self.is_searching = False
         levels, pins, budget = options.levels, dict(options.pin), options.budget
         if options.integer_only:
@@ -142,10 +143,14 @@ class _Attempt:
     def conclude(self) -> tuple[Plan, Findings]:
         self.is_searching = False
         evaluator, search = self.evaluator, self.search
+        evaluator.corrections = ()
         chosen = search.best()
         if not (chosen.is_valid and search.budget >= 0):
             raise self.unreachable(chosen)
         chosen, assumptions = hold_unread(search, evaluator, chosen, may_probe=self.ending is Ending.FINISHED)
+        if self.ending is Ending.FINISHED and self.context.target.takes_control and not self.options.integer_only:
+            corrections = Corrections(search, evaluator, self.context, dict(self.options.pin))
+            chosen = corrections.improve(chosen, self.graph, self.samples)
         chosen, speedup = self.race(chosen)
         held_out = evaluator.errors_on(self.holdout, chosen.setting).expected if self.holdout else None
         return evaluator.plan(chosen.setting), Findings(

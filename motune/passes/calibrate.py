@@ -12,7 +12,7 @@ from motune.guard.calibration import Allowance, Evidence, argument_ranges, calib
 from motune.guard.observation import Tolerance
 from motune.ir.analysis.sites import level_of, planned_levels
 from motune.ir.graph import Graph
-from motune.ir.plan import APPLIED, Guard, Plan
+from motune.ir.plan import APPLIED, SCHEDULE, Guard, Plan
 from motune.passes.manager import Context, Pass, register
 from motune.search.candidates import Candidate
 from motune.search.metrics import Sample, relative_error
@@ -38,7 +38,7 @@ class Calibrator(Pass):
         if plan.ranges is not None:
             # An integer-only program has its limits already: the ranges.
             plan = replace(plan, guard=Guard())
-        elif plan.is_narrowed or any(level != level_of(op) for op, level in levels):
+        elif plan.is_narrowed or plan.of_kind(SCHEDULE) or any(level != level_of(op) for op, level in levels):
             allowance = self._allowance(context)
             ranges = argument_ranges((each, sample.arrays) for each, sample in samples) if plan.is_narrowed else ()
             evidence = [*_evidence(samples, plan, allowance.tolerance, context)]

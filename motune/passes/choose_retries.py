@@ -1,7 +1,8 @@
 """The `choose-retries` pass decides what follows when a product passes the limits of its guard.
 
 While the arguments are as they came, the whole call can stop and start again at full precision. Once the program has
-written to one, that is no longer possible, and the product alone is done again.
+written to one, that is no longer possible, and the product alone is done again. No argument is written before the
+last loop or branch, so a product in one always stops the call.
 """
 
 from __future__ import annotations

@@ -20,7 +20,7 @@ class InsertGuards(Pass):
     """
 
     name = "insert-guards"
-    requires = "apply-ranges", "apply-levels", "narrow"
+    requires = "apply-ranges", "apply-levels", "narrow", "stage-loops", "refine-solves"
     sees_sizes = True
 
     def run(self, graph: Graph, context: Context) -> Graph:

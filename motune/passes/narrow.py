@@ -9,6 +9,7 @@ as exact as it was.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection, Container, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,8 +17,10 @@ import numpy as np
 
 from motune.cache import Cache
 from motune.ir.analysis.constants import is_constant
+from motune.ir.analysis.convergence import has_product
 from motune.ir.analysis.sites import level_of
 from motune.ir.arrays import unbroadcast
+from motune.ir.control import Control, in_region
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.ops import (
     Bundled,
@@ -37,7 +40,7 @@ from motune.ir.ops import (
 )
 from motune.ir.plan import STORAGE
 from motune.ir.sizes import current
-from motune.ir.types import DTYPES, DType
+from motune.ir.types import DTYPES, DType, TensorType
 from motune.levels import native_level
 from motune.passes.manager import Context, Pass, register
 
@@ -61,23 +64,43 @@ class Narrow(Pass):
         if self.is_done(graph):
             return graph
         narrowing = _Narrowing(graph, context.cache)
-        for op in graph.ops:
-            narrowing.add(op)
         results = [narrowing.form(op, op.type.dtype) for op in graph.results]
         writes = [(target, narrowing.written(target, value)) for target, value in graph.writes]
         return replace(narrowing.builder.finish(results, writes).pruned(), plan=graph.plan.applied(STORAGE))
 
 
+def narrowed(region: Graph, cache: Cache, wide: Container[int] = ()) -> Graph:
+    """A region that takes and returns float32 in place of float64, but for the inputs with these numbers."""
+    narrowing = _Narrowing(region, cache, [x for number, x in enumerate(region.inputs) if number not in wide])
+    return narrowing.builder.finish([narrowing.form(op, NARROW) for op in region.results]).pruned()
+
+
 class _Narrowing:
-    def __init__(self, graph: Graph, cache: Cache) -> None:
-        self.builder, self.cache = Builder(graph.name, graph.inputs), cache
-        self.exact, self.rewritten = _exact_ops(graph), _rewritten_chains(graph)
+    def __init__(self, graph: Graph, cache: Cache, narrow_inputs: Collection[Op] = ()) -> None:
+        self.builder, self.cache = Builder(graph.name), cache
+        self.exact, self.rewritten = _exact_ops(graph, narrow_inputs), _rewritten_chains(graph)
         #: Each old op as it is computed now, and in the other of the two dtypes where something needed that.
         self.own = {op: op for op in graph.inputs}
         self.converted: dict[Op, Op] = {}
+        for op in (op for op in narrow_inputs if op.type.dtype == WIDE):
+            self.own[op] = Builder("").input(vars(op.operator)["name"], TensorType(NARROW, op.type.shape))
+        self.builder.inputs = [*self.own.values()]
+        for op in graph.ops:
+            self.builder.location = op.location
+            (self._add_control if isinstance(op.operator, Control) and op not in self.exact else self.add)(op)
+
+    def _add_control(self, op: Op) -> None:
+        """What it only reads stays wide if something in it needs that. The rest is cast once, outside."""
+        control = op.operator
+        assert isinstance(control, Control)
+        exact = [_exact_ops(region, region.inputs[: control.carried]) for region in control.regions]
+        pairs = zip(control.regions, exact, strict=True)
+        wide = {number for region, ops in pairs for number, x in enumerate(region.inputs) if x in ops}
+        regions = (in_region(region, lambda x: narrowed(x, self.cache, wide)) for region in control.regions)
+        operands = [self.form(x, WIDE if number in wide else NARROW) for number, x in enumerate(op.operands, -1)]
+        self.own[op] = self.builder.add(control.with_regions(regions), *operands)
 
     def add(self, op: Op) -> None:
-        self.builder.location = op.location
         operator, dtype = op.operator, self._dtype(op)
         operands = [self.form(operand, dtype) for operand in op.operands]
         if isinstance(operator, Cast) and operator.dtype == WIDE:
@@ -141,13 +164,13 @@ def _is_discrete(op: Op) -> bool:
     return isinstance(op.operator, Pointwise) and op.type.dtype.kind != "f"
 
 
-def _exact_ops(graph: Graph) -> set[Op]:
+def _exact_ops(graph: Graph, inexact: Iterable[Op]) -> set[Op]:
     """The ops that come before any product, and lead to something that is discrete or wide."""
-    tuned: set[Op] = set()
+    tuned = set(inexact)
     for op in graph.ops:
-        if _is_product(op) or not tuned.isdisjoint(op.operands):
+        if has_product(op) or not tuned.isdisjoint(op.operands):
             tuned.add(op)
-    exact = {op for op in graph.ops if op not in tuned and _is_discrete(op)}
+    exact = {op for op in graph.ops if op not in tuned and (_is_discrete(op) or op.regions)}
     for op in reversed(graph.ops):
         if op in exact or _needs_wide(op):
             exact.update(operand for operand in op.operands if operand not in tuned)
@@ -169,7 +192,8 @@ def _moved(extract: Extract, old: Op, new: Op) -> Extract:
     """The `extract` of the same result from an op whose results may now be narrower, and so lie elsewhere."""
     if not isinstance(old.operator, Bundled) or isinstance(old.operator, HostCall):
         return extract
-    before, after = (old.operator.extracts(*(x.type for x in bundle.operands)) for bundle in (old, new))
+    assert isinstance(new.operator, Bundled)
+    before, after = (x.extracts(*(y.type for y in op.operands)) for x, op in ((old.operator, old), (new.operator, new)))
     return after[before.index(extract)]
 
 

@@ -17,7 +17,7 @@ class Observe(Pass):
     """Adds the guard's measurements, and none of its checks. `context.observed` can then read a call's predictions."""
 
     name = "observe"
-    requires = "apply-levels", "narrow"
+    requires = "apply-levels", "narrow", "stage-loops", "refine-solves"
     sees_sizes = True
     #: Whether near-ties count as the guard counts them. If not, far ones count too, for the search to extrapolate from.
     as_guard: bool = False

@@ -51,6 +51,8 @@ class Site:
     options: str = ""
     #: What the search assumed, if the samples or the metric said nothing of its error.
     assumption: str | None = None
+    #: The lower levels that it also runs at, if it is in a loop with a schedule or in a solve that is refined.
+    correction: str | None = None
 
 
 @dataclass(frozen=True)

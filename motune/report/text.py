@@ -26,7 +26,8 @@ def render(report: ReportFields) -> str:
     kernels = _grouped(report.sites, "kernel", lambda site: site.kernel)
     reasons = _grouped(report.sites, "why not faster", lambda site: site.reason)
     assumptions = _grouped(report.sites, "assumed", lambda site: site.assumption)
-    for table in (_summary(report), _sites(report.sites), kernels, reasons, assumptions):
+    corrections = _grouped(report.sites, "corrected", lambda site: site.correction)
+    for table in (_summary(report), _sites(report.sites), corrections, kernels, reasons, assumptions):
         if table.row_count:
             console.print("", table)
     for note in report.notes:

@@ -49,6 +49,9 @@ class Baseline:
         except (OSError, ValueError, EOFError) as error:
             raise _folder_error("cannot read its results back from", error) from None
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._results
+
     def keep(self, results: Sequence[Array]) -> Sequence[Array]:
         """The same results, of which each is read back only when it is asked for."""
         keys = [object() for _ in results]

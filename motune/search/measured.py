@@ -8,7 +8,7 @@ import itertools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Generator, Sequence, Set
+from collections.abc import Callable, Generator, Iterator, Sequence, Set
 from dataclasses import replace
 from functools import cached_property
 
@@ -46,6 +46,11 @@ _TIMING_SECONDS = 1.5
 _FLIPS_PER_GAP = 1 / math.sqrt(2 * math.pi)
 
 
+def _turn_counters() -> dict[tuple[Sample, Op], Iterator[int]]:
+    """For each product, how often a run has met it."""
+    return defaultdict(itertools.count)
+
+
 class MeasuredEvaluator:
     """An `Evaluator` with one decision per site, and then `storage` if the program and its samples can take it.
 
@@ -70,6 +75,8 @@ class MeasuredEvaluator:
         self.sites = merge_sites(context.analysis(sites, graph) for graph in (graph, *self._groups))
         self.decisions = list(decide(self.sites))
         self.runs = 0
+        #: The schedules and refinements that every plan gets from now on.
+        self.corrections: tuple[Choice, ...] = ()
         #: What `costs` and `survey` found, once they have run.
         self.profile: Profile | None = None
         self.local_errors: Sequence[Sequence[float]] | None = None
@@ -81,8 +88,8 @@ class MeasuredEvaluator:
         self._runner = ShadowRunner(context)
         self._baseline = Baseline()
         self._shadows: dict[tuple[Setting, int | None], Shadow] = {}
-        #: By setting, then by run and by output, each sample's score.
-        self._scored: dict[Setting, list[list[list[Score]]]] = defaultdict(list)
+        #: By plan, then by run and by output, each sample's score.
+        self._scored: dict[Plan, list[list[list[Score]]]] = defaultdict(list)
         self._feeders: dict[int, Set[int]] = {}
         #: What each sample gave at full precision. It gives the same under a plan that lowers none of its sites.
         self._exact: dict[Sample, tuple[list[Score], Observation | None]] = {}
@@ -97,7 +104,8 @@ class MeasuredEvaluator:
         chosen = zip(self.sites, self.decisions, setting, strict=False)
         plan = level_plan(self.sites, {site.id: decision.choices[index] for site, decision, index in chosen})
         rest = zip(self._storage, setting[len(self.sites) :], strict=True)
-        return Plan((*plan.choices, *(Choice(d.kind, d.key, d.choices[index]) for d, index in rest if index)))
+        stored = (Choice(d.kind, d.key, d.choices[index]) for d, index in rest if index)
+        return Plan((*plan.choices, *stored, *self.corrections))
 
     @property
     def costs(self) -> Sequence[Sequence[Cost]]:
@@ -152,11 +160,11 @@ class MeasuredEvaluator:
         return self._feeders[output]
 
     def survey(self, *, keep_results: bool) -> Sequence[Sequence[float]]:
-        errors = [[0.0] * len(levels) for levels in self._levels]
+        errors, turns = [[0.0] * len(levels) for levels in self._levels], _turn_counters()
 
         def visit(sample: Sample, surveyed: Set[Op], op: Op, index: int, result: Array, rerun: Rerun) -> None:
             if keep_results:
-                self._baseline[sample, op] = result
+                self._baseline[sample, op, next(turns[sample, op])] = result
             for choice, level in enumerate(self._levels[index] if op in surveyed else ()):
                 other = rerun(level)
                 error = 0.0 if other is result else relative_error(result, other)
@@ -186,10 +194,14 @@ class MeasuredEvaluator:
         # A shadow run stores values at full width, so only verification shows what storage adds to the sites' errors.
         unmeasured = [[0.0] * len(levels) for levels in self._levels] + self._storage_errors
         errors = [row[choice] for row, choice in zip(unmeasured, setting, strict=True)]
-        probed = [] if probe is None else unmeasured[probe]
+        probed, turns = [] if probe is None else unmeasured[probe], _turn_counters()
 
         def visit(sample: Sample, op: Op, index: int, result: Array, rerun: Rerun) -> None:
-            expected = self._baseline[sample, op]
+            # A lower level may take a loop further, or down another branch, than the survey went.
+            if (key := (sample, op, next(turns[sample, op]))) not in self._baseline:
+                return
+            if (expected := self._baseline[key]).shape != result.shape:
+                return
             errors[index] = max(errors[index], distance(expected, result))
             for choice, level in enumerate(self._levels[index] if index == probe else ()):
                 probed[choice] = max(probed[choice], distance(expected, rerun(level)))
@@ -228,7 +240,7 @@ class MeasuredEvaluator:
             figures = (math.inf,) * (self._figures + bool(self._deciders))
             return Errors(figures, figures, metric.power, failed_check=True)
         columns = [scores[output] or [Score(0.0)] for output in range(max(self._figures, len(scores)))]
-        self._scored[setting].append(columns)
+        self._scored[question.plan].append(columns)
         errors = Errors(tuple(map(metric.pool, columns)), tuple(map(bound, columns)), metric.power)
         if any(setting):
             relative = tuple(max(score.relative or 0 for score in column) for column in columns)
@@ -237,7 +249,7 @@ class MeasuredEvaluator:
 
     def pooled_bounds(self, setting: Setting) -> list[float]:
         """For each of the metric's figures, its bound over all the samples that a setting has run on."""
-        by_output = zip(*self._scored[setting], strict=False)
+        by_output = zip(*self._scored[self.plan(setting)], strict=False)
         return [self.metric.bound([*itertools.chain(*runs)]) for runs in by_output]
 
     def _noise(self, setting: Setting) -> dict[int, float]:

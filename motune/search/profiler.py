@@ -86,8 +86,10 @@ def _profile_sites(
         times = _best_rounds(graph, inputs, plans, context, timing_seconds / len(calls), checkpoint) * (count / samples)
         owners = {op: rows[site.key] for site in context.analysis(sites, graph) for op in site.executions}
         positions, alike = {op: position for position, op in enumerate(owners)}, defaultdict(list)
+        outside = {*graph.ops}
         for op, row in owners.items():
-            alike[tuple(map(_layout, op.operands)), decisions[row].choices].append(op)
+            # In a loop, a product's time also depends on how often it runs.
+            alike[tuple(map(_layout, op.operands)), decisions[row].choices, op in outside or op].append(op)
         for ops in alike.values():
             pooled = times[:, :, [positions[op] for op in ops]].mean(axis=2)
             for op in ops:
@@ -152,7 +154,7 @@ def seconds_by_id(executable: Executable, inputs: Sequence[Array]) -> dict[str, 
 
 def _footprint(graph: Graph) -> int:
     """Roughly the bytes that an executable keeps between calls: its packed constants, and the largest product."""
-    constants = (unbroadcast(op.operator.value).nbytes for op in graph.ops if isinstance(op.operator, Constant))
+    constants = (unbroadcast(op.operator.value).nbytes for op in graph.walk() if isinstance(op.operator, Constant))
     return sum(constants) + max((op.type.nbytes for op in graph.ops if isinstance(op.operator, MatMul)), default=0)
 
 

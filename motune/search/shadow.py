@@ -27,6 +27,8 @@ Watcher = Callable[[Op, Array, Rerun], None]
 
 #: How many one-product executables stay built.
 _KEPT = 16
+#: A loop is cut short after so many turns. They show its products' errors, and whole runs show the rest.
+SHADOWED_TURNS = 3
 
 
 class ShadowRunner:
@@ -49,8 +51,8 @@ class ShadowRunner:
             level = native_level(op.type.dtype)
         if level.needs_constant:
             return self._low_bit(op, operands, level)
-        a, b = op.operands
-        return self._executable(a.type, b.type, level)(operands)[0]
+        a, b = map(TensorType.of, operands)
+        return self._executable(a, b, level)(operands)[0]
 
     def _low_bit(self, op: Op, operands: Sequence[Array], level: Level) -> Array:
         """Runs a product on the program's own constant, so that the plans share what is packed here."""
@@ -59,7 +61,7 @@ class ShadowRunner:
         constant: list[Op] = []
         for link in reversed([*view_chain(op.operands[side])]):
             constant = [builder.add(link.operator, *constant)]
-        pair = [*constant, builder.input("x", op.operands[1 - side].type)]
+        pair = [*constant, builder.input("x", TensorType.of(operands[1 - side]))]
         graph = builder.finish([builder.add(product, pair[side], pair[1 - side])])
         return self._context.compile(graph, Plan())[0]([operands[1 - side]])[0]
 
@@ -73,4 +75,4 @@ class ShadowRunner:
             watch(op, result, lambda level: result if level is levels[op] else self.product(op, operands, level))
             return result
 
-        interpret(graph, inputs, evaluate)
+        interpret(graph, inputs, evaluate, SHADOWED_TURNS)

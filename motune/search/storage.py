@@ -11,6 +11,7 @@ from motune.ir.graph import Graph, Op
 from motune.ir.interpreter import evaluate_leniently, interpret
 from motune.ir.ops import Constant, Extract, Overwrite, View
 from motune.ir.types import Array
+from motune.search.shadow import SHADOWED_TURNS
 
 #: The choices of a storage decision, and the relative error of one value stored so.
 STORAGE_ERRORS = {"fp64": 0.0, "fp32": 2.0**-24}
@@ -21,7 +22,7 @@ _RANGE = 2.0**100
 
 
 def has_wide_values(graph: Graph) -> bool:
-    return any(op.type.dtype == np.float64 and not isinstance(op.operator, Constant | View) for op in graph.ops)
+    return any(op.type.dtype == np.float64 and not isinstance(op.operator, Constant | View) for op in graph.walk())
 
 
 def fits_narrow_range(graph: Graph, inputs: Sequence[Array]) -> bool:
@@ -35,7 +36,7 @@ def fits_narrow_range(graph: Graph, inputs: Sequence[Array]) -> bool:
         fits = fits and (not is_new or _fits(value))
         return value
 
-    interpret(graph, inputs, evaluate)
+    interpret(graph, inputs, evaluate, SHADOWED_TURNS)
     return fits
 
 

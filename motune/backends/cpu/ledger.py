@@ -56,7 +56,7 @@ class ApplyTerms(TaskKernel):
         with e.range(0, count) as index:
             row = table.pointer(F64) + 5 * index
             kind, target, first, second = (row[n].cast(I64) for n in range(4))
-            x, y, old = read(first), read(second), cells[target]
+            x, y, old = read(first), read(second), (kind == int(Term.SET)).select(0, cells[target])
             term = (x == 0).select(0, row[4] * (kind == int(Term.QUOTIENT)).select(x / y, x * y))
             largest = ((term > old) | (term != term)).select(term, old)
             cells[target] = result.pointer(F64)[0] = (kind == int(Term.MAXIMUM)).select(largest, old + term)

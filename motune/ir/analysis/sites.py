@@ -15,8 +15,8 @@ from typing import TypeVar
 import networkx as nx
 
 from motune.ir.analysis.constants import constant_sides
-from motune.ir.control import Control, Loop
-from motune.ir.graph import Graph, Location, Op
+from motune.ir.control import Control, Loop, rewrite_all
+from motune.ir.graph import Builder, Graph, Location, Op
 from motune.ir.op import Block
 from motune.ir.ops import MatMul, Result, Slice, Update
 from motune.ir.plan import LEVEL, Plan
@@ -99,6 +99,18 @@ def at_level(product: Op, level: Level) -> MatMul:
     operator = replace(product.operator, level=str(level))
     sides = constant_sides(product) if level.needs_constant else ["b"]
     return operator if operator.weights in sides else replace(operator, weights=sides[0])
+
+
+def with_level(graph: Graph, level: Level | None) -> Graph:
+    """The graph with each product at a level, or else at its own, and not under the guard."""
+
+    def assign(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
+        if not isinstance(op.operator, MatMul) or op.type.dtype.kind != "f":
+            return None
+        product = at_level(op, level if level and can_take(op, level) else native_level(op.type.dtype))
+        return builder.add(replace(product, limits=(), cell=-1), *operands)
+
+    return rewrite_all(graph, assign)
 
 
 def sites(graph: Graph) -> tuple[Site, ...]:

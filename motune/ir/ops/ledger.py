@@ -30,6 +30,8 @@ class Term(enum.IntEnum):
     QUOTIENT = 1
     #: `target = max(target, factor * x * y)`, where a NaN is the largest.
     MAXIMUM = 2
+    #: `target = factor * x * y`, whatever x holds. A loop clears its cells so, and carries a variance to its next turn.
+    SET = 3
 
 
 class LedgerOperator(Operator):
@@ -113,8 +115,29 @@ class Estimate(LedgerOperator):
                 kind, target, first, second = map(int, numbers)
                 x, y = (np.float64(1) if number == ONE else cells[number] for number in (first, second))
                 term = np.where(x == 0, 0, factor * (x / y if kind == Term.QUOTIENT else x * y))
-                cells[target] = np.maximum(cells[target], term) if kind == Term.MAXIMUM else cells[target] + term
+                old = cells[target] if kind != Term.SET else 0
+                cells[target] = np.maximum(old, term) if kind == Term.MAXIMUM else old + term
         return np.asarray(cells[target])
+
+
+@dataclass(frozen=True)
+class Converged(Operator):
+    """Returns its first operand, a result of a loop that converges, and tells the guard how that loop went.
+
+    The others are scalars. The *gain* is by how much the iteration may have magnified the variance of its turns. The
+    *slack* is the mean square by which the result could move and still pass the stopping test. The *gap* is how near
+    that test came to a tie, as a share of the largest value that it tested.
+    """
+
+    mnemonic = "converged"
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        x, *figures = expect(operands, 4)
+        require(all(each == CELL for each in figures), "the gain, the slack and the gap must be f64[]")
+        return x
+
+    def evaluate(self, *operands: Array) -> Array:
+        return operands[0]
 
 
 @dataclass(frozen=True)

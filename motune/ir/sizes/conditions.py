@@ -146,7 +146,7 @@ class Assumptions:
             case "", _:
                 high = MAX_VALUE
             case "//", [(least, most), (divisor, largest)]:
-                low = -math.inf if least < 0 or divisor < 1 else 0 if math.isinf(largest) else least // largest
+                low = -math.inf if least < 0 or divisor < 1 else 0 if math.isinf(largest) else least // max(largest, 1)
                 high = math.inf if divisor < 1 or math.isinf(most) else max(most // divisor, 0)
             case function, _:
                 low, high = map(min if function == "min" else max, *ends)

@@ -1,0 +1,97 @@
+"""The errors of loops and branches.
+
+A region has a model of its own. The variances of its inputs come in cells, and it sets those of what it carries before
+it ends, so a loop's errors pass from turn to turn as they would if it were unrolled.
+
+That would not do for a loop that converges, whose errors mostly cancel in the next turn. There the relative errors of
+the products are summed, and a `converged` op says what the iteration has made of them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from motune.guard.instruments import UNIT, ZERO, Figure, Instruments
+from motune.guard.sizes import Sizes
+from motune.guard.ties import Kernel, Tie
+from motune.ir.control import CONVERGING, Control, Loop, in_region
+from motune.ir.graph import Builder, Graph, Op
+from motune.ir.ops import Estimate, MatMul
+from motune.ir.ops.ledger import ONE, Term
+from motune.ir.readings import Squares
+
+#: Instruments a region, given the variances of its inputs. It stores those of its last results in the figures' cells.
+RegionModel = Callable[..., Graph]
+
+
+class ControlErrors:
+    def __init__(
+        self,
+        instruments: Instruments,
+        sizes: Sizes,
+        variances: Mapping[Op, Figure],
+        rounding: Figure,
+        of_region: RegionModel,
+    ) -> None:
+        """`rounding` is the squared relative error that storage adds to a value."""
+        self._instruments, self._sizes, self._variances = instruments, sizes, variances
+        self._rounding, self._of_region = rounding, of_region
+        #: For a loop or a branch, the variance of each result; or for a loop that converges, the relative one of all.
+        self.carried: dict[Op, list[Figure]] = {}
+        self.relative: dict[Op, Figure] = {}
+
+    def add(self, op: Op, control: Control) -> None:
+        instruments, given = self._instruments, [self._variances[x] for x in op.operands[1:]]
+        if not (any(given) or self._rounding or product_cells([op])):
+            return
+        if isinstance(control, Loop) and control.watch == CONVERGING:
+            floats = (x for x in op.operands[1:] if x.type.dtype.kind == "f" and self._variances[x])
+            inherited = instruments.sum(instruments.quotient(self._variances[x], self._sizes[x]) for x in floats)
+            self.relative[op] = total = instruments.stored_before(op, instruments.sum([inherited, self._rounding]))
+            instruments.replace(op, replace(control, body=_summing(control.body, product_cells([op]), total.cell)))
+            return
+        cells = [instruments.stored_before(op, x) if x or n < control.carried else ZERO for n, x in enumerate(given)]
+        self.carried[op] = cells[: control.carried]
+        instrument = functools.partial(self._of_region, inputs=cells, carried=self.carried[op])
+        instruments.replace(op, control.with_regions(in_region(region, instrument) for region in control.regions))
+
+    def of_result(self, result: Op, number: int) -> Figure:
+        (source,) = result.operands
+        if source in self.relative and result.type.dtype.kind == "f":
+            return self._instruments.product(self.relative[source], self._sizes[result])
+        return self.carried[source][number] if source in self.carried else ZERO
+
+    def of_converged(self, op: Op, kernel: Kernel, ties: list[Tie]) -> Figure:
+        """Near a tie, the loop may end a turn too soon or too late, and the result then moves by its slack."""
+        instruments, (x, *figures) = self._instruments, op.operands
+        gain, slack, gap = map(instruments.expression, figures)
+        relative = self.relative.get(x.operands[0], ZERO) if x.operands else ZERO
+        noise = instruments.read(relative, after=[op]).apply("sqrt") if relative else gap.alike(0)
+        chance = kernel(gap / noise).where(gap > 0, 1).where(gap.is_nan.apply("invert"), 1)
+        ties.append(tie := Tie(op, relative or UNIT, instruments.source(), instruments.measure(chance, after=op)))
+        moved = instruments.product(tie.source, instruments.measure(chance * slack.apply("sqrt"), after=op))
+        return instruments.sum(
+            [instruments.product(self._variances[x], instruments.measure(gain.apply("sqrt"), op)), moved]
+        )
+
+
+def product_cells(ops: Sequence[Op]) -> list[Squares[int]]:
+    products = (x.operator for op in ops for x in op.walk() if isinstance(x.operator, MatMul))
+    return [*dict.fromkeys(Squares.from_cell(product.cell) for product in products if product.cell >= 0)]
+
+
+def _summing(body: Graph, products: Sequence[Squares[int]], total: int) -> Graph:
+    """With each turn adding the squared relative errors of its products to a cell."""
+    if not products:
+        return body
+    builder = Builder("")
+    first = builder.add(
+        Estimate(np.array([(Term.SET, cell, ONE, ONE, 0) for each in products for cell in each], float))
+    )
+    terms = [(Term.QUOTIENT, total, each.error, each.size, 1) for each in products]
+    last = builder.add(Estimate(np.array(terms, float)), *body.results)
+    return replace(body, ops=(first, *body.ops, last))
