@@ -42,6 +42,8 @@ from motune.passes.manager import Context, Pass, register
 _FLOAT = DTYPES["f64"]
 #: A stage has stalled after so many tests with no progress, plus this share of all the tests so far.
 _PATIENCE = {"schedule": (1, 0.0), "plan": (8, 0.25), "last": (64, 0.5)}
+#: Once the tested value has fallen this far, a pause longer than any before it is likely to be the level's own noise.
+_NEAR_FLOOR = 1e-3
 #: A test counts as progress if it is lower than the best by this share. One that repeats the last counts as a fraction
 #: of a test without, and one that is no number as several.
 _PROGRESS, _REPEAT, _NOT_FINITE = 1e-6, 1 / 16, 16
@@ -116,6 +118,8 @@ class _Watch(NamedTuple):
     tests: Value
     #: How many tests have brought no progress since the last that did.
     idle: Value
+    #: The longest run of such tests that progress has ended.
+    lull: Value
     #: The greatest excess, the least since then, the least in magnitude, and the last two.
     peak: Value
     best: Value
@@ -172,7 +176,10 @@ class _Staging:
         patience, is_scheduled = b.literal(0, _FLOAT), b.literal(False)
         for number, (kind, _) in enumerate(self._stages):
             is_now, (least, share) = watch.stage.apply("equal", number), _PATIENCE[kind]
-            patience = where(is_now, after.tests * share + least, patience)
+            own = after.tests * share + least
+            if kind == "plan":
+                own = where(after.best < after.peak * _NEAR_FLOOR, own.apply("minimum", after.lull * 3 + 2), own)
+            patience = where(is_now, own, patience)
             is_scheduled |= is_now & (kind == "schedule")
         moves_up = where(goes_on, after.idle >= patience, is_scheduled)
         after = after._replace(
@@ -228,6 +235,7 @@ def _watched(watch: _Watch, is_tested: Value, excess: Value, tolerance: Value) -
         turns=watch.turns + 1,
         tests=watch.tests + is_new.cast(_FLOAT),
         idle=where(progresses, 0, watch.idle + wasted),
+        lull=where(progresses, watch.lull.apply("maximum", watch.idle), watch.lull),
         peak=where(rises, excess, watch.peak),
         best=where(progresses, excess, watch.best),
         nearest=where(is_finite, abs(excess).apply("minimum", watch.nearest), watch.nearest),

@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator, Sequence
 from motune.errors import CheckError
 from motune.guard.observation import Tolerance
 from motune.ir.analysis.corrections import Correctable, correctables
+from motune.ir.control import Loop
 from motune.ir.graph import Graph
 from motune.ir.plan import SCHEDULE, Choice, Plan
 from motune.levels import level_named
@@ -40,6 +41,8 @@ class Corrections:
     def improve(self, best: Trial, graph: Graph, samples: Sequence[Sample]) -> Trial:
         """The evaluator keeps the corrections that win, and adds them to each later plan."""
         evaluator, taken = self._evaluator, set[int]()
+        if any(isinstance(op.operator, Loop) for op in graph.walk()):
+            best = self._in_float32(best)
         parts = {part: (x.graph or graph, x) for x in reversed(samples) for part in correctables(x.graph or graph)}
         for part, (own_graph, sample) in parts.items():
             members, others = {self._indices[key] for key in part.sites if key in self._indices}, evaluator.corrections
@@ -61,6 +64,17 @@ class Corrections:
                 elif not any(best.setting[member] for member in members):
                     break
         return best
+
+    def _in_float32(self, best: Trial) -> Trial:
+        """A product with a vector gains from fp32 only if its matrix is stored so, which no single decision shows."""
+        evaluator = self._evaluator
+        pairs = zip(evaluator.decisions, best.setting, strict=True)
+        setting = tuple(
+            x.choices.index("fp32") if "fp32" in x.choices and not choice else choice for x, choice in pairs
+        )
+        if setting in self._search.trials or not (plan := evaluator.plan(setting)).is_narrowed:
+            return best
+        return self._if_better(setting, plan, evaluator.plan(best.setting)) or best
 
     def _exact_in(self, setting: Setting, part: Correctable, members: set[int]) -> Setting:
         """With its sites at their own level, and float64 storage. No residual shows an error in a solve's input."""
