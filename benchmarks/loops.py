@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 
-import numba
 import numpy as np
 from scipy.linalg import cython_lapack
 
@@ -77,6 +76,8 @@ def multiply(a, b):
 
 
 def scalar(options: Options) -> None:
+    import numba
+
     (n, steps), rng, rows = options.size((700, 10_000), (80, 2000)), np.random.default_rng(0), []
     matrix = rng.normal(size=(n, n)) + n * np.eye(n)
     programs = {

@@ -19,6 +19,7 @@ from motune.backends.cpu.statements import (
     Require,
     Set,
     plan_copy_in_loop,
+    plan_dot,
     plan_item,
     plan_loop_in_loop,
     statement,
@@ -31,6 +32,7 @@ from motune.backends.work import ProductWork
 from motune.backends.writer import Lowered, Writer
 from motune.cache import Cache
 from motune.ir.analysis.cells import ledger_size
+from motune.ir.analysis.sites import level_of
 from motune.ir.control import Control
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.ops import (
@@ -56,6 +58,7 @@ from motune.ir.ops import (
 )
 from motune.ir.regions import Band, tiles_of
 from motune.ir.strides import Axis, axes_of, merge_axes
+from motune.levels import native_level
 
 
 def lower(
@@ -115,7 +118,14 @@ class _Lowering(Planner[Step]):
         self.products = Products(isa, self.out, self.places, products, orders, limited)
 
     def product(self, op: Op, work: ProductWork, result: Tensor | None) -> Tensor:
-        return self.products.lower(op, work, result)
+        is_exact = level_of(work.product) == native_level(op.type.dtype) and vars(work.product.operator)["cell"] < 0
+        if not (self.is_region and op is work.product and is_single(op.type.shape) and is_exact):
+            return self.products.lower(op, work, result)
+        self.out.emit(
+            op, [plan_dot(self.isa, result := Tensor.allocate(op.type), self.places[work.a], self.places[work.b])]
+        )
+        self.lowered.kernels[op] = f"dot.{level_of(op).name}.{self.isa.name}"
+        return result
 
     def before_overwriting(self, op: Op, region: Tensor, indices: Tensor | None = None) -> None:
         if self.pending_checks:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,7 +15,8 @@ from motune.backends.tensors import Tensor
 from motune.backends.writer import Writer
 from motune.ir.control import FLAG, Control, For, If, broken_condition
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.sizes import at_most, current, within
+from motune.ir.ops import Constant, SizeValue
+from motune.ir.sizes import Size, at_most, current, within
 from motune.ir.types import INDEX
 
 
@@ -44,9 +45,19 @@ class ControlLowering:
             count, flag = flag, self.out.copy(self.op, Tensor.constant(np.array(True)))
         with self.block(Repeat(self.isa, "".join(body.sizes.names)), [flag, count], homes):
             with_flag = replace(body, inputs=(Builder("").input("flag", FLAG), *body.inputs))
-            self._region(with_flag, [flag, *homes], [flag, *homes[: control.carried]])
+            self._region(with_flag, [flag, *homes], [flag, *homes[: control.carried]], self._bounds(body))
 
-    def _region(self, region: Graph, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+    def _bounds(self, body: Graph) -> set[int]:
+        """The sizes that are at least 0 in each turn, since the loop counts them so."""
+        count = self.op.operands[0].operator
+        if not body.sizes or not isinstance(count, SizeValue | Constant):
+            return set()
+        last = (count.values[0] if isinstance(count, SizeValue) else int(count.value)) - 1
+        return {last, last - Size.named(*body.sizes.names)}
+
+    def _region(
+        self, region: Graph, inputs: Sequence[Tensor], targets: Sequence[Tensor], sure: Container[int] = ()
+    ) -> None:
         """Its results go to its first inputs. Its conditions come first, with any that lowering it adds."""
         steps, owners, start = self.out.lowered.steps, self.out.lowered.owners, len(self.out.lowered.steps)
         with within(region.sizes) as scope:
@@ -55,6 +66,6 @@ class ControlLowering:
             steps[start:] = [
                 replace(step, cycles=abs(current(step.cycles)), scratch=at_most(step.scratch)) for step in steps[start:]
             ]
-        conditions = scope.sizes.conditions
+        conditions = [each for each in scope.sizes.conditions if each.size not in sure]
         steps[start:start] = [statement(Require(self.isa), each.size) for each in conditions]
         owners[start:start] = [Op(broken_condition(each), (), FLAG, self.op.location) for each in conditions]

@@ -6,6 +6,7 @@ Each gets the words of its record as operands: a pointer for an address, and a v
 from __future__ import annotations
 
 import contextlib
+import functools
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,15 +17,18 @@ from motune.backends.cpu.loop_plan import plan_copy, plan_loop
 from motune.backends.cpu.schedule import Step
 from motune.backends.cpu.tasks import Reader, Task, TaskKernel
 from motune.backends.llvm.arithmetic import Arithmetic
-from motune.backends.llvm.emitter import Emitter
+from motune.backends.llvm.emitter import Emitter, fold, multiply_add
 from motune.backends.llvm.values import I64, Pointer, Value
 from motune.backends.tensors import Tensor, is_single
 from motune.backends.work import Formula
 from motune.ir.ops import Tally
+from motune.ir.sizes import same
 from motune.ir.types import BOOL, DType, Shape
 
 #: A loop may do this many turns on scalars between two looks at the clock.
 TURNS_PER_POLL = 1 << 14
+#: How many sums of a dot product run side by side.
+_SUMS = 4
 
 
 class Frame(Protocol):
@@ -143,6 +147,35 @@ class Item(Simple):
         to.view(self.dtype)[0] = source.view(self.dtype)[0]
 
 
+@dataclass(frozen=True)
+class Dot(Simple):
+    """A row times a column, at their own precision. Setting up a product's kernel would take longer than this does."""
+
+    dtype: DType
+    is_contiguous: bool
+
+    def emit_in(self, frame: Frame, *operands: Any) -> None:
+        e, (result, a, b, count, *strides) = frame.e, operands
+        lanes = self.isa.lanes(self.dtype) if self.is_contiguous else 0
+        sums, width = [e.variable(e.constant(0, self.dtype, lanes)) for _ in range(_SUMS)], max(lanes, 1)
+
+        def term(index: Value, total: Value, lanes: int) -> Value:
+            x, y = (
+                start.offset(index * stride).view(self.dtype).load(lanes)
+                for start, stride in zip((a, b), strides, strict=True)
+            )
+            return multiply_add(x, y, total)
+
+        whole = count & -(_SUMS * width)
+        with e.range(0, whole, _SUMS * width) as index:
+            for number, total in enumerate(sums):
+                total.value = term(index + number * width, total.value, lanes)
+        total = e.variable(fold(functools.reduce(Value.__add__, (x.value for x in sums)).splat(1), Value.__add__))
+        with e.range(whole, count) as index:
+            total.value = term(index, total.value, 0)
+        result.view(self.dtype)[0] = total.value
+
+
 def statement(kernel: Statement, *record: Any) -> Step:
     return Step(kernel, 1, 0, record)
 
@@ -165,3 +198,9 @@ def plan_loop_in_loop(
 def plan_item(isa: Isa, table: Tensor, index: Tensor, selected: Tensor, is_put: bool) -> Step:
     addresses = table.address, index.address, selected.address
     return statement(Item(isa, table.dtype, is_put), *addresses, table.shape[0], table.strides[0])
+
+
+def plan_dot(isa: Isa, result: Tensor, a: Tensor, b: Tensor) -> Step:
+    strides = a.strides[-1], b.strides[-2]
+    kernel = Dot(isa, result.dtype, all(same(stride, result.dtype.itemsize) for stride in strides))
+    return statement(kernel, result.address, a.address, b.address, a.shape[-1], *strides)

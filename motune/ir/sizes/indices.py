@@ -7,13 +7,14 @@ lists the conditions that hold in it, and a comparison is proved from those by e
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator
 
 from motune.errors import IRError
 from motune.ir.sizes.arithmetic import maximum, minimum, surely
 from motune.ir.sizes.conditions import NO_SIZES, Assumptions, Condition, Sizes
-from motune.ir.sizes.expressions import SCOPE, Atom, Size, names_in, polynomial, terms_of
+from motune.ir.sizes.expressions import SCOPE, Atom, Size, Terms, names_in, polynomial, terms_of
 
 
 class IndexNeededError(IRError):
@@ -31,8 +32,8 @@ class RegionScope(Assumptions):
         self.values, self.indices = outer.values | dict(sizes.values), (*outer.indices, *sizes.names)
         self.place, self._floors = outer.place, dict(outer._floors)
         #: Expressions that are never negative here.
-        self._facts: list[int] = [*(outer._facts if isinstance(outer, RegionScope) else ())]
-        self._facts += map(Size.named, sizes.names)
+        self._facts: dict[int, None] = dict(outer._facts) if isinstance(outer, RegionScope) else {}
+        self._facts |= dict.fromkeys(map(Size.named, sizes.names))
         #: Answers whether a size is at least 0, where nothing proves either. By default the example values do.
         self.choose: Callable[[int], bool] = getattr(outer, "choose", None) or (lambda size: self.value(size) >= 0)
         #: The bounds proved so far in any region of this graph, by the facts that they rest on.
@@ -53,8 +54,16 @@ class RegionScope(Assumptions):
 
     def add(self, condition: Condition) -> None:
         self._own[condition] = None
-        self._facts += [condition.size] * (condition.relation == ">=")
+        if condition.relation == ">=":
+            self._learn(condition.size)
         self._assume(condition)
+
+    def _learn(self, fact: int) -> None:
+        """With what it implies of the outer indices, so that no later choice can contradict it."""
+        if type(fact) is Size and fact not in self._facts:
+            self._facts[fact] = None
+            for rest, _ in self._cancelled(fact, sign=-1):
+                self._learn(rest if self.varies(rest) else 0)
 
     def _assume(self, condition: Condition) -> None:
         self._bounds = {}
@@ -94,20 +103,46 @@ class RegionScope(Assumptions):
     def lower_bound(self, size: int) -> float:
         if type(size) is Size and size not in self._bounds:
             self._bounds[size] = -math.inf
-            self._bounds[size] = max(self._without_innermost(size), self._from_floors(size))
+            self._bounds[size] = max(
+                self._without_innermost(size), self._without_product(size), self._from_floors(size)
+            )
         return super().lower_bound(size)
 
     def _without_innermost(self, size: int) -> float:
-        """Subtracts from the size each fact that cancels its innermost index or quotient."""
-        if (atom := self._innermost(size)) is None:
+        best = max((self.lower_bound(rest) / factor for rest, factor in self._cancelled(size, 1)), default=-math.inf)
+        return math.ceil(best) if math.isfinite(best) else best
+
+    def _without_product(self, size: int) -> float:
+        """Subtracts a product of two facts that cancels the size's products of indices, as in a block's area."""
+        ours = self._products_in(size)
+        if not ours:
             return -math.inf
+        linear = [
+            x
+            for x in (*self._facts, *(unit - floor for unit, floor in self._floors.items()))
+            if not self._products_in(x)
+        ]
+        bounds = [-math.inf]
+        for x, y in itertools.combinations_with_replacement(linear, 2):
+            if (theirs := self._products_in(x * y)).keys() == ours.keys():
+                factor = next(ours[atoms] // theirs[atoms] for atoms in ours)
+                if factor > 0 and not self._products_in(rest := size - factor * x * y):
+                    bounds.append(self.lower_bound(rest))
+        return max(bounds)
+
+    def _products_in(self, size: int) -> Terms:
+        return {atoms: n for atoms, n in terms_of(size).items() if atoms[1:] and self.varies(polynomial({atoms: 1}))}
+
+    def _cancelled(self, size: int, sign: int) -> list[tuple[int, int]]:
+        """Multiples of the size, less or plus a fact that cancels its innermost index or quotient; with each factor."""
+        if (atom := self._innermost(size)) is None:
+            return []
         facts, ours = [fact for fact in self._facts if self._innermost(fact) == atom], terms_of(size)[atom,]
         if atom.function:
             remainder = atom.operands[0] - atom.operands[1] * polynomial({(atom,): 1})
             facts += [remainder, atom.operands[1] - 1 - remainder]
-        pairs = ((fact, abs(terms_of(fact)[atom,])) for fact in facts if terms_of(fact)[atom,] * ours > 0)
-        best = max((self.lower_bound(size * n - fact * abs(ours)) / n for fact, n in pairs), default=-math.inf)
-        return math.ceil(best) if math.isfinite(best) else best
+        pairs = ((fact, abs(terms_of(fact)[atom,])) for fact in facts if terms_of(fact)[atom,] * ours * sign > 0)
+        return [(size * factor - sign * abs(ours) * fact, factor) for fact, factor in pairs]
 
     def _innermost(self, size: int) -> Atom | None:
         linear = [atoms[0] for atoms in terms_of(size) if len(atoms) == 1]

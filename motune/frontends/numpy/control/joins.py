@@ -24,7 +24,7 @@ from motune.frontends.numpy.surroundings import ATOMS
 from motune.frontends.numpy.tensor import Buffer, Form, Tensor
 from motune.frontends.numpy.tracer import Tracer
 from motune.ir.graph import Op
-from motune.ir.sizes import same
+from motune.ir.sizes import same, varies
 from motune.ir.types import DTYPES, INDEX, TensorType
 
 _NUMBERS = {bool: DTYPES["bool"], int: INDEX, float: DTYPES["f64"]}
@@ -57,7 +57,8 @@ def kind_of(r: Recorder, value: Any, name: str) -> Kind:
 
 def common_kind(x: Kind, y: Kind, name: str, widens: bool) -> Kind:
     """With `widens`, a Python number takes the type of the scalar that it becomes, as a sum that starts at 0 does."""
-    if x.form is y.form and x.type.dtype == y.type.dtype and same(x.type.shape, y.type.shape):
+    is_alike = same(x.type.shape, y.type.shape) or (not varies((x.type, y.type)) and x.type.shape == y.type.shape)
+    if x.form is y.form and x.type.dtype == y.type.dtype and is_alike:
         return replace(x, is_contiguous=x.is_contiguous and y.is_contiguous)
     for number, other in ((x, y), (y, x)) if widens else ():
         kinds = number.type.dtype.kind + other.type.dtype.kind

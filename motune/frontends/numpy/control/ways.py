@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from motune.errors import OperandError
+from motune.errors import IRError, OperandError
 from motune.frontends.numpy.control.jumps import Jump
 from motune.frontends.numpy.control.state import Checkpoint, NotKept, State
 from motune.frontends.numpy.recorder import Recorder, Untraceable
@@ -137,7 +137,7 @@ class Explorer:
         if isinstance(tracer.refusal, OperandError):
             message, tracer.refusal = tracer.refusal.cause, None
             return message
-        if not tracer.refusal and isinstance(error, NameError | Untraceable | NotKept):
+        if not tracer.refusal and isinstance(error, NameError | IRError | Untraceable | NotKept):
             raise NotKept(str(error))
         place = tracer.recorder.stack.location_of(error) or tracer.recorder.name
         return f"{place}: the program raises {type(error).__name__} here; call the original function on such data"
