@@ -27,7 +27,7 @@ from motune.ir.types import DTYPE_NAMES, DTYPES
 _SEQUENCES = {"tuple": tuple, "list": list}
 _MAPPINGS = {"dict": dict, "ordered_dict": collections.OrderedDict}
 _SLOTS = {"array": np.ndarray, "scalar": np.generic, "number": float}
-_FORMS = {"array": Form.ARRAY, "scalar": Form.SCALAR, "number": Form.NUMBER, "complex": Form.COMPLEX}
+_FORMS = {"array": Form.ARRAY, "scalar": Form.SCALAR, "number": Form.NUMBER}
 _VIEWS: dict[str, type[View]] = {view.mnemonic: view for view in (Broadcast, Reshape, Slice, Transpose)}
 _NAMED = {
     "...": ...,
@@ -158,8 +158,6 @@ class Decoder:
             viewed = functools.reduce(lambda x, view: view.infer(x), result.steps, inputs[result.argument].type)
             if viewed != type:
                 raise ValueError(f"result {result.index} is {type}, and not {viewed}")
-        if result.form is Form.COMPLEX and (type.dtype.kind, type.shape[-1:]) != ("f", (2,)):
-            raise ValueError(f"{type} does not hold the parts of complex numbers")
         if result.form in (Form.SCALAR, Form.NUMBER) and type.rank:
             raise ValueError(f"result {result.index} is {type}, which is no scalar")
         return result

@@ -14,7 +14,21 @@ from motune.cache import Cache
 from motune.ir.builder import replaced
 from motune.ir.control import Control
 from motune.ir.graph import Graph, Op
-from motune.ir.ops import Append, Constant, Converged, Elementwise, Input, Result, Slice, TriangularSolve, Update, View
+from motune.ir.ops import (
+    IMAGINARY,
+    REAL,
+    Append,
+    Complex,
+    Constant,
+    Converged,
+    Elementwise,
+    Input,
+    Result,
+    Slice,
+    TriangularSolve,
+    Update,
+    View,
+)
 from motune.ir.regions import Band
 from motune.ir.sizes import typical
 
@@ -97,6 +111,8 @@ class Planner(ABC, Generic[Step]):
         match op.operator:
             case Constant(value) as constant:
                 return Tensor.constant(value, constant, self.cache)
+            case Complex():
+                return self._complex(op)
             case Converged():
                 return self.places[op.operands[0]]
             case Result():
@@ -202,6 +218,12 @@ class Planner(ABC, Generic[Step]):
             self.places[value] = self.compute(value, work, region if self._can_compute_into(work, region) else None)
         self.out.move(op, region, self.places[value])
         return base
+
+    def _complex(self, op: Op) -> Tensor:
+        result = Tensor.allocate(op.type)
+        for part, operand in zip((REAL, IMAGINARY), op.operands, strict=True):
+            self.out.move(op, result.view(part) or result, self.places[operand].broadcast(op.type.shape))
+        return result
 
     def _append(self, op: Op, axis: int) -> Tensor:
         result, start = self.given.get(op) or Tensor.allocate(op.type), 0

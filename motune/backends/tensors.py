@@ -12,10 +12,10 @@ from numpy.lib.stride_tricks import as_strided
 
 from motune.cache import Cache
 from motune.errors import ArgumentError
-from motune.ir.ops import Broadcast, Extract, Reshape, Slice, SolverValue, Transpose, View, Windows
+from motune.ir.ops import Broadcast, Extract, Part, Reshape, Slice, SolverValue, Transpose, View, Windows
 from motune.ir.sizes import Size, at_most, is_symbolic, same, surely, typical
 from motune.ir.strides import broadcast_strides, reshaped_strides
-from motune.ir.types import Array, DType, Shape, TensorType
+from motune.ir.types import Array, DType, Shape, TensorType, real_dtype
 
 T = TypeVar("T")
 
@@ -82,6 +82,14 @@ class Tensor:
     @property
     def type(self) -> TensorType:
         return TensorType(self.dtype, self.shape)
+
+    @property
+    def as_reals(self) -> Tensor:
+        """With the two parts of a complex element along a new last axis."""
+        if self.dtype.kind != "c":
+            return self
+        dtype = real_dtype(self.dtype)
+        return Tensor(self.address, dtype, (*self.shape, 2), (*self.strides, dtype.itemsize))
 
     @property
     def size(self) -> int:
@@ -162,6 +170,9 @@ class Tensor:
                 return self.reshaped(shape)
             case Windows(axis):
                 return replace(self, shape=operator.infer(self.type).shape, strides=(*self.strides, self.strides[axis]))
+            case Part(imaginary):
+                dtype = real_dtype(self.dtype)
+                return replace(self, address=self.address + imaginary * dtype.itemsize, dtype=dtype)
             case SolverValue():
                 return self
             case Extract():
@@ -197,6 +208,9 @@ class Tensor:
 
     def reshaped(self, shape: Shape) -> Tensor | None:
         strides = reshaped_strides(self.shape, self.strides, shape)
+        if strides is None and self.is_dense:
+            # In a loop, two extents can be equal and yet be spelled differently.
+            strides = Tensor.allocate(self.type.with_shape(shape)).strides
         return None if strides is None else Tensor(self.address, self.dtype, shape, strides)
 
     def _laid_over(self, origin: Array) -> Array:

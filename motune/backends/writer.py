@@ -60,7 +60,7 @@ class Writer(Generic[Step]):
     def move(self, op: Op, destination: Tensor, source: Tensor) -> None:
         """Copies unless the value is in place already. `op` owns the steps, here and below."""
         if not source.is_same_view(destination):
-            self.emit(op, self.plan_copy(destination, self.apart(op, source, destination)))
+            self._emit_copy(op, destination, self.apart(op, source, destination))
 
     def apart(self, op: Op, tensor: Tensor, other: Tensor) -> Tensor:
         """The tensor, or a copy of it if it overlaps `other`."""
@@ -72,8 +72,11 @@ class Writer(Generic[Step]):
 
     def copy(self, op: Op, source: Tensor) -> Tensor:
         copy = Tensor.allocate(source.type)
-        self.emit(op, self.plan_copy(copy, source))
+        self._emit_copy(op, copy, source)
         return copy
+
+    def _emit_copy(self, op: Op, destination: Tensor, source: Tensor) -> None:
+        self.emit(op, self.plan_copy(destination.as_reals, source.as_reals))
 
     def emit(self, op: Op, steps: list[Step]) -> None:
         self.lowered.steps.extend(steps)

@@ -19,6 +19,7 @@ from motune.passes.manager import Context, Pass, Pipeline, register
 from motune.passes.refine_solves import RefineSolves
 from motune.passes.split_sites import SplitSites
 from motune.passes.stage_loops import StageLoops
+from motune.passes.three_products import ThreeProducts
 
 
 def prepare(graph: Graph, context: Context, passes: str = "", split: tuple[str, ...] = ()) -> Graph:
@@ -64,6 +65,7 @@ class Finalizer(Pass):
     def run(self, graph: Graph, context: Context) -> Graph:
         steps = {
             "apply-ranges": graph.plan.ranges is not None,
+            "three-products": not ThreeProducts().is_done(graph),
             "apply-levels": True,
             "narrow": graph.plan.is_narrowed,
             "stage-loops": not StageLoops().is_done(graph),

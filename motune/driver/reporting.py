@@ -83,7 +83,7 @@ def compare_outputs(variant: Variant, sample: Sample, held_out: bool, seed: int)
     graph = variant.finalized
     arrays = scratch_inputs(graph, sample.arrays)
     outputs = [*variant.run(arrays), *written_arguments(graph, arrays)]
-    floats = [index for index, output in enumerate(outputs) if output.dtype.kind == "f" and output.size]
+    floats = [index for index, output in enumerate(outputs) if output.dtype.kind in "fc" and output.size]
     worst = max(floats, key=lambda index: relative_error(sample.reference[index], outputs[index]), default=None)
     if worst is None:
         return None

@@ -13,7 +13,13 @@ from motune.ir.ops import Input
 from motune.ir.sizes import assuming, substituted
 from motune.ir.types import TensorType
 
-_C_TYPES = {"bool": "bool", "float32": "float", "float64": "double"}
+_C_TYPES = {
+    "bool": "bool",
+    "float32": "float",
+    "float64": "double",
+    "complex64": "float _Complex",
+    "complex128": "double _Complex",
+}
 
 
 @dataclass(frozen=True)

@@ -158,7 +158,7 @@ def why_unsupported(value: Any) -> str:
     """The end of a sentence about a value that no graph can take."""
     kind = type(value)
     if kind in PLAIN_ARRAYS or issubclass(kind, np.generic):
-        return f"has dtype {value.dtype}; convert it to float32, float64, an integer type or bool"
+        return f"has dtype {value.dtype}; convert it to float32, float64, their complex types, an integer type or bool"
     if issubclass(kind, np.ndarray):
         return f"is a {kind.__name__}, whose operators differ from an ndarray's; pass np.asarray of it"
     return (

@@ -72,7 +72,7 @@ def _fit(number: int, evidence: Sequence[Evidence], allowance: Allowance, margin
     """An output's limit, and whether the model is blind to how its error arises."""
     tolerance, relative = allowance.tolerance, [each.observation.relative[number] for each in evidence]
     predicted = [each.observation.errors[number] for each in evidence] if tolerance.is_absolute else relative
-    if (dtype := evidence[0].graph.outputs[number].type.dtype).kind != "f":
+    if (dtype := evidence[0].graph.outputs[number].type.dtype).kind not in "fc":
         has_changed = tolerance.others > 0 or any(each.relative[number] for each in evidence)
         return max(math.sqrt(tolerance.others), margin * max(predicted)) if has_changed else 0.0, False
 

@@ -28,6 +28,7 @@ from motune.ir.ops import (
     Bundled,
     Cast,
     Check,
+    Complex,
     Converged,
     Extract,
     HostCall,
@@ -96,7 +97,7 @@ class ErrorModel:
         size_of = self._sizes.__getitem__ if is_narrowed else self._sizes.of_finite
         #: The mean square of each output, or 1 where it is no float.
         self.sizes = [
-            self.instruments.plain(size_of(op)) if op.type.dtype.kind == "f" else UNIT for op in graph.outputs
+            self.instruments.plain(size_of(op)) if op.type.dtype.kind in "fc" else UNIT for op in graph.outputs
         ]
         checks = {op: op.operator for op in graph.ops if isinstance(op.operator, Check)}
         conditions = [op.operands[0] for op, check in checks.items() if check.kind == BRANCH]
@@ -143,6 +144,8 @@ class ErrorModel:
                 return ZERO
             case Bundled() | Check():
                 return ZERO
+            case Complex():
+                return instruments.sum(variances)
             case View() | SwapRows():
                 return variances[0]
             case Reduce(function) | Scan(function):
@@ -189,14 +192,14 @@ class ErrorModel:
 
     def _of_result(self, op: Op, bundle: Op) -> Figure:
         instruments, call = self.instruments, bundle.operator
-        if op.type.dtype.kind == "f":
+        if op.type.dtype.kind in "fc":
             return self._kept_relative(op, bundle.operands)
         if not isinstance(call, HostCall):
             # Other pivots give another factorisation that is as good.
             return ZERO
         variances = {x: self._variances[x] for x in bundle.operands if self._variances[x]}
         variance = instruments.sum(variances.values())
-        if not any(x.type.dtype.kind == "f" for x in variances):
+        if not any(x.type.dtype.kind in "fc" for x in variances):
             return variance * op.type.size
         source, (x, *others) = instruments.source(), bundle.operands
         if others or (gaps := sorted_gaps(call, instruments.expression(x))) is None:
@@ -223,4 +226,4 @@ class ErrorModel:
         return instruments.product(total, self._size(op)) if (total := instruments.sum(relative)) else ZERO
 
     def _size(self, op: Op) -> Figure:
-        return self._sizes[op] if op.type.dtype.kind == "f" else UNIT
+        return self._sizes[op] if op.type.dtype.kind in "fc" else UNIT

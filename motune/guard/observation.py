@@ -112,7 +112,7 @@ class Observed:
     ) -> tuple[float, bool]:
         model, loose, exact = self._model, list[tuple[Figure, float]](), list[tuple[Figure, float]]()
         for op, figure, (variance, size) in zip(model.graph.outputs, model.variances, outputs, strict=True):
-            if op.type.dtype.kind != "f":
+            if op.type.dtype.kind not in "fc":
                 allowed = tolerance.others
             elif tolerance.floats is None:
                 allowed = variance * _FLIP_OVER_ERROR**2

@@ -12,7 +12,7 @@ from motune.guard.instruments import ZERO, Figure, Instruments
 from motune.ir.analysis.constants import constant_value, is_constant
 from motune.ir.analysis.sites import level_of, needs_constant
 from motune.ir.graph import Op
-from motune.ir.ops import Extract, MatMul, Overwrite, Pointwise, Reduce, Slice, View
+from motune.ir.ops import Complex, Extract, MatMul, Overwrite, Part, Pointwise, Reduce, Slice, View
 from motune.ir.ops.ledger import ONE
 from motune.ir.readings import Squares
 from motune.ir.sizes import ceil_div, current, is_symbolic, maximum
@@ -56,6 +56,11 @@ class Sizes:
             return ZERO
         if squares := squares_of(op):
             return squares.size
+        if isinstance(op.operator, Complex):
+            return instruments.sum(self._size(whole_of(part), finite) for part in op.operands)
+        if op.type.dtype.kind == "c":
+            z = instruments.expression(op).then(even_sample(op.type.shape, self._entries))
+            return instruments.sum(instruments.measure(counted(part), after=op) for part in (z.real, z.imag))
         if isinstance(op.operator, Pointwise | Reduce):
             return instruments.tally(op, counted(instruments.expression(op)), rough)
         rows = even_sample(op.type.shape, self._entries)
@@ -96,6 +101,6 @@ def even_sample(shape: Shape, entries: int, thins_rows: bool = False) -> Slice:
 
 def whole_of(op: Op) -> Op:
     """What the op shows all of."""
-    while isinstance(op.operator, View) and not isinstance(op.operator, Slice | Extract):
+    while isinstance(op.operator, View) and not isinstance(op.operator, Slice | Extract | Part):
         (op,) = op.operands
     return op

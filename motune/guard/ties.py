@@ -121,7 +121,9 @@ def deciding(graph: Graph) -> set[Op]:
         if op.regions:
             # Its first operand is a decision, and any of its ops may lead to one in this turn or the next.
             found.update(op.walk() if op in found or any(map(is_decision, op.walk())) else op.operands[:1])
-        gives_integers = isinstance(op.operator, HostCall) and any(x.dtype.kind != "f" for x in op.operator.returns)
+        gives_integers = isinstance(op.operator, HostCall) and any(
+            x.dtype.kind not in "fc" for x in op.operator.returns
+        )
         if op in found or gives_integers or is_decision(op):
             found.update(op.operands)
     return found

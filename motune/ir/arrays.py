@@ -12,7 +12,12 @@ from motune.ir.types import Array
 
 def bits_of(array: Array) -> Array:
     """The elements as unsigned integers, which tell -0.0 from 0.0 and one NaN from another."""
-    return array.view(f"u{array.itemsize}")
+    return bits_of(as_pairs(array)) if array.dtype.kind == "c" else array.view(f"u{array.itemsize}")
+
+
+def as_pairs(array: Array) -> Array:
+    """A view of a complex array's two parts, along a new last axis."""
+    return np.asarray(array)[..., None].view(array.real.dtype)
 
 
 def unbroadcast(array: Array) -> Array:
@@ -28,5 +33,7 @@ def pieces(a: Array, b: Array, dtype: type | None = None, order: Literal["C", "K
 
 def is_uniform(array: Array) -> bool:
     """Whether the array has elements, and all have the same bits."""
+    if array.dtype.kind == "c":
+        return is_uniform(array.real) and is_uniform(array.imag)
     stored = bits_of(unbroadcast(array))
     return array.size > 0 and bool(stored.flat[0] == stored.flat[-1] and stored.min() == stored.max())

@@ -17,8 +17,11 @@ import numpy as np
 from motune.ir import views
 from motune.ir.graph import Builder, Op
 from motune.ir.ops import (
+    IMAGINARY,
+    REAL,
     Broadcast,
     Cast,
+    Complex,
     Constant,
     Elementwise,
     Operator,
@@ -80,6 +83,8 @@ class GraphBuilder(Builder):
         return Value(self, condition).reduce("minimum", range(condition.type.rank)).reshape(()).op
 
     def is_finite(self, x: Op) -> Op:
+        if x.type.dtype.kind == "c":
+            return self.all(*(self.is_finite(self.add(part, x)) for part in (REAL, IMAGINARY)))
         return self.apply("less", self.apply("absolute", x), math.inf)
 
 
@@ -113,6 +118,21 @@ class Value:
     @property
     def is_nan(self) -> Self:
         return self.apply("not_equal", self)
+
+    @property
+    def real(self) -> Self:
+        return self.then(REAL) if self.dtype.kind == "c" else self
+
+    @property
+    def imag(self) -> Self:
+        return self.then(IMAGINARY) if self.dtype.kind == "c" else self.alike(0).broadcast(self.shape)
+
+    def plus_i(self, imaginary: Operand) -> Self:
+        """The complex value with this real part."""
+        return self.then(Complex(), self.alike(imaginary))
+
+    def conj(self) -> Self:
+        return self.real.plus_i(-self.imag) if self.dtype.kind == "c" else self
 
     @property
     def dtype(self) -> DType:
@@ -179,7 +199,7 @@ class Value:
         return self.apply("negative")
 
     def __abs__(self) -> Self:
-        return self.apply("absolute")
+        return self.real.apply("hypot", self.imag) if self.dtype.kind == "c" else self.apply("absolute")
 
     __add__, __sub__, __mul__, __truediv__ = map(_function, ("add", "subtract", "multiply", "divide"))
     __radd__, __rsub__ = _function("add", True), _function("subtract", True)

@@ -25,6 +25,8 @@ DTYPES: dict[str, DType] = {
     **{f"{kind}{8 * size}": np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
     "f32": np.dtype(np.float32),
     "f64": np.dtype(np.float64),
+    "c64": np.dtype(np.complex64),
+    "c128": np.dtype(np.complex128),
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 BOOL, INDEX = DTYPES["bool"], DTYPES["i64"]
@@ -37,7 +39,9 @@ class TensorType:
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPE_NAMES:
-            raise IRError(f"{self.dtype} is not supported; use float32, float64, an integer type or bool")
+            raise IRError(
+                f"{self.dtype} is not supported; use float32, float64, their complex types, an integer type or bool"
+            )
         for extent in self.shape:
             # An expression is never 0, so a test for an empty tensor need not decide anything.
             if extent <= 0 and extent != 0:
@@ -75,6 +79,11 @@ def _spelled(dtype: DType, shape: Shape) -> str:
 def format_extent(extent: int) -> str:
     """An expression is quoted, unless it is a plain name."""
     return f'"{extent}"' if type(extent) is Size and not str(extent).isidentifier() else str(extent)
+
+
+def real_dtype(dtype: DType) -> DType:
+    """That of a complex type's parts, and any other type itself."""
+    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
 
 
 def extremes(dtype: DType) -> tuple[float, float]:

@@ -24,7 +24,7 @@ class ApplyLevels(Pass):
     """
 
     name = "apply-levels"
-    requires = ("apply-ranges",)
+    requires = "split-complex", "apply-ranges"
     sees_sizes = True
 
     def is_done(self, graph: Graph) -> bool:

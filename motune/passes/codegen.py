@@ -16,6 +16,7 @@ class Codegen(Pass):
     """Compiles the graph as it stands for `context.target`, and sets `context.executable`. The graph is unchanged."""
 
     name = "codegen"
+    requires = ("split-complex",)
     sees_regions = sees_sizes = True
 
     def run(self, graph: Graph, context: Context) -> Graph:

@@ -17,6 +17,7 @@ class Marker(Pass):
     """Gives every float product its id, such as `3_2` for execution 2 of site 3."""
 
     name = "mark"
+    requires = ("split-complex",)
     sees_sizes = True
 
     def is_done(self, graph: Graph) -> bool:

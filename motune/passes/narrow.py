@@ -25,12 +25,14 @@ from motune.ir.graph import Builder, Graph, Op
 from motune.ir.ops import (
     Bundled,
     Cast,
+    Complex,
     Constant,
     Elementwise,
     Extract,
     HostCall,
     MatMul,
     Overwrite,
+    Part,
     Pointwise,
     Select,
     Slice,
@@ -134,7 +136,7 @@ class _Narrowing:
         if isinstance(op.operator, Constant):
             return self.builder.add(self.cache.get(("narrow", op.operator), partial(_narrow_constant, op.operator)))
         # A view of a whole array shares its cast, and so stays a view of the same operand, as in `a @ a.T`.
-        is_view = isinstance(op.operator, View) and not isinstance(op.operator, Extract)
+        is_view = isinstance(op.operator, View) and not isinstance(op.operator, Extract | Part)
         if is_view and (not isinstance(op.operator, Slice) or is_constant(op)):
             return self.builder.add(op.operator, self.form(op.operands[0], dtype))
         return self.builder.add(Cast(dtype), self.own[op])
@@ -154,7 +156,7 @@ def _is_product(op: Op) -> bool:
 
 
 def _needs_wide(op: Op) -> bool:
-    return isinstance(op.operator, HostCall) or (_is_product(op) and level_of(op) == native_level(WIDE))
+    return isinstance(op.operator, HostCall | Complex) or (_is_product(op) and level_of(op) == native_level(WIDE))
 
 
 def _is_discrete(op: Op) -> bool:

@@ -15,7 +15,7 @@ from motune.ir.analysis.constants import constant_value
 from motune.ir.arrays import unbroadcast
 from motune.ir.control import Control, map_regions, trimmed
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ops import Broadcast, Cast, Constant, Operator, Pointwise, Slice, Update, View
+from motune.ir.ops import Broadcast, Cast, Constant, Operator, Part, Pointwise, Slice, Update, View
 from motune.ir.sizes import is_symbolic
 from motune.ir.types import Array, TensorType, broadcast_shapes
 from motune.passes.manager import Context, Pass, register
@@ -30,6 +30,7 @@ ALLOWANCE = 64 << 20
 @dataclass(frozen=True)
 class Simplify(Pass):
     name = "simplify"
+    requires = ("split-complex",)
     sees_sizes = True
 
     def run(self, graph: Graph, context: Context) -> Graph:
@@ -94,7 +95,7 @@ class _Simplifier:
             return x
         if isinstance(x.operator, View) and (both := views.compose(x.operator, view)):
             return self.add(both, *x.operands)
-        if isinstance(x.operator, Broadcast) and not x.operands[0].type.shape:
+        if isinstance(x.operator, Broadcast) and not x.operands[0].type.shape and not isinstance(view, Part):
             return self.add(Broadcast(view.infer(x.type).shape), *x.operands)
         if isinstance(x.operator, Update) and _is_region(view, x.operator, x.operands[1]):
             return x.operands[1]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from motune.ir.arrays import pieces
+from motune.ir.arrays import as_pairs, pieces
 from motune.ir.types import Array
 from motune.report.records import Comparison
 
@@ -16,7 +16,9 @@ _BINS = 41
 
 
 def compare(output: int, reference: Array, result: Array, *, held_out: bool, seed: int) -> Comparison | None:
-    """None if no entry is finite in both."""
+    """None if no entry is finite in both. A complex entry counts as its two parts."""
+    if reference.dtype.kind == "c":
+        reference, result = as_pairs(reference), as_pairs(result)
     total, largest, worst = 0, -1.0, 0
     for indices, differences in _finite_differences(reference, result):
         total += indices.size

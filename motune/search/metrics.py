@@ -13,7 +13,7 @@ import numpy as np
 
 from motune.errors import ArgumentError
 from motune.guard.observation import Tolerance
-from motune.ir.arrays import pieces
+from motune.ir.arrays import as_pairs, pieces
 from motune.ir.graph import Graph
 from motune.ir.types import Array
 
@@ -185,7 +185,7 @@ class Cosine(_AlongRows):
         return [self._score(*pair, number) for number, pair in enumerate(zip(references, outputs, strict=True))]
 
     def _score(self, reference: Array, result: Array, number: int) -> Score:
-        if number and reference.dtype.kind != "f":
+        if number and reference.dtype.kind not in "fc":
             return Score(np.count_nonzero(reference != result) / max(result.size, 1), result.size)
         if reference.ndim == 0:
             # A scalar has no angle, so it may have the relative error that would turn a row as far.
@@ -209,6 +209,11 @@ class Top1(_AlongRows):
     name = "top1"
     pools_worst = False
 
+    def check(self, graph: Graph) -> None:
+        super().check(graph)
+        if graph.outputs[0].type.dtype.kind == "c":
+            raise ArgumentError(f"top1 needs real scores, and {graph.name} returns complex ones; use 'rel' or 'cosine'")
+
     def tolerance(self, budget: float) -> Tolerance:
         return Tolerance(others=math.inf)
 
@@ -218,7 +223,7 @@ class Top1(_AlongRows):
         entries = np.asarray(references[0], float)
         size = math.sqrt(np.square(entries).sum(where=np.isfinite(entries)) / max(entries.size, 1))
         for number, (reference, result) in enumerate(zip(references, outputs, strict=True)):
-            relative = relative_error(reference, result) if reference.dtype.kind == "f" else 0.0
+            relative = relative_error(reference, result) if reference.dtype.kind in "fc" else 0.0
             score = replace(first, error=0.0, move=_MOVE * size * relative / 2) if number else first
             is_sound = _non_finites_match(reference, result)
             scores.append(replace(score, relative=relative) if is_sound else Score(math.inf))
@@ -282,6 +287,8 @@ METRICS = {metric.name: metric for metric in (Relative(), MaxAbs(), Cosine(), To
 
 def relative_error(reference: Array, result: Array) -> float:
     """‖X−X′‖ / ‖X‖ in float64, over the entries that are finite."""
+    if reference.dtype.kind == "c":
+        return relative_error(as_pairs(reference), as_pairs(result))
     if reference.dtype.kind != "f":
         return _mismatch(reference, result)
     difference, size = _sums_of_squares(reference, result)
@@ -306,11 +313,11 @@ def relative_error(reference: Array, result: Array) -> float:
 
 
 def max_abs_error(reference: Array, result: Array) -> float:
-    if reference.dtype.kind != "f":
+    if reference.dtype.kind not in "fc":
         return _mismatch(reference, result)
     worst = 0.0
     with np.errstate(all="ignore"):
-        for x, y in pieces(reference, result, float):
+        for x, y in pieces(reference, result, complex if reference.dtype.kind == "c" else float):
             gaps = np.abs(x - y)
             if not math.isfinite(gap := gaps.max()):
                 gap = gaps.max(where=np.isfinite(x), initial=0) if _non_finites_match(x, y) else math.inf
@@ -339,6 +346,7 @@ def _sums_of_squares(reference: Array, result: Array) -> tuple[float, float]:
 
 
 def _unit_rows(array: Array) -> Array:
+    array = np.concatenate([array.real, array.imag], -1) if array.dtype.kind == "c" else array
     rows = np.where(np.isfinite(array), array, 0).astype(np.float64)
     peaks = np.abs(rows).max(axis=-1, keepdims=True, initial=0)
     rows /= np.where(peaks > 0, peaks, 1)

@@ -80,8 +80,8 @@ def with_noise(outputs: Sequence[Array], relative: Mapping[int, float]) -> list[
     """The outputs with these relative errors added, by number. Any metric can then score what a silent site may do."""
     noisy = list(outputs)
     for number, error in relative.items():
-        if number < len(outputs) and (x := outputs[number]).dtype.kind == "f" and x.size:
-            scale = math.sqrt(np.square(x, dtype=float).sum(where=np.isfinite(x)) / x.size) or 1
+        if number < len(outputs) and (x := outputs[number]).dtype.kind in "fc" and x.size:
+            scale = math.sqrt(np.square(np.abs(x), dtype=float).sum(where=np.isfinite(x)) / x.size) or 1
             signs = np.random.default_rng(number).choice(np.array([-1, 1], x.dtype), x.shape)
             noisy[number] = np.asarray(x + signs * x.dtype.type(error * scale))
     return noisy

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from motune.ir.arrays import unbroadcast
+from motune.ir.arrays import as_pairs, unbroadcast
 from motune.ir.graph import Graph, Op
 from motune.ir.interpreter import evaluate_leniently, interpret
 from motune.ir.ops import Constant, Extract, Overwrite, View
@@ -41,6 +41,8 @@ def fits_narrow_range(graph: Graph, inputs: Sequence[Array]) -> bool:
 
 
 def _fits(value: Array) -> bool:
+    if value.dtype.kind == "c":
+        return _fits(as_pairs(value))
     if value.dtype.type is not np.float64:
         return True
     stored = unbroadcast(np.asarray(value))

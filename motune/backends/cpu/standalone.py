@@ -276,7 +276,7 @@ class Standalone:
         """An array whose count is 0 may be null."""
         _fail(e, context == 0, Status.BAD_ARGUMENT)
         for array, count, op in zip(arrays, counts, (*tries[0].inputs, *tries[0].results), strict=True):
-            _fail(e, (count != 0) & ((array == 0) | (array % op.type.dtype.itemsize != 0)), Status.BAD_ARGUMENT)
+            _fail(e, (count != 0) & ((array == 0) | (array % op.type.dtype.alignment != 0)), Status.BAD_ARGUMENT)
         head = context.pointer(I64)
         turn = head[_CALLS]
         head[_CALLS] = turn + 1

@@ -152,7 +152,7 @@ const char *npy_read(struct npy *npy, void *values) {
     size_t bytes = type_bytes(&npy->type);
     char *stored = npy->is_fortran && bytes ? malloc(bytes) : values;
     const char *error = stored ? read_exactly(npy->file, stored, bytes) : strerror(errno);
-    if (!error && npy->is_swapped) swap_bytes(stored, bytes, npy->type.itemsize);
+    if (!error && npy->is_swapped) swap_bytes(stored, bytes, npy->type.itemsize / (npy->type.kind == 'c' ? 2 : 1));
     if (stored != values) {
         if (!error) from_fortran(values, stored, &npy->type, 0, npy->type.itemsize);
         free(stored);

@@ -18,7 +18,18 @@ from motune.errors import CheckError
 from motune.ir.arrays import pieces
 from motune.ir.graph import Graph, Op
 from motune.ir.interpreter import interpret, rationed
-from motune.ir.ops import Check, Cholesky, Constant, Elementwise, HostCall, MatMul, PanelLU, Reduce, TriangularSolve
+from motune.ir.ops import (
+    Check,
+    Cholesky,
+    Complex,
+    Constant,
+    Elementwise,
+    HostCall,
+    MatMul,
+    PanelLU,
+    Reduce,
+    TriangularSolve,
+)
 from motune.ir.types import Array, TensorType
 
 #: The size of the added errors in each run. All runs draw the same noise, so a near tie is pushed both ways.
@@ -65,14 +76,14 @@ def _piece_distance(a: Array, b: Array) -> float:
     if not differ.any():
         return 0.0
     with np.errstate(all="ignore"):
-        gaps = np.abs(a[differ].astype(np.float64) - b[differ].astype(np.float64))
+        gaps = np.abs(np.subtract(a[differ], b[differ], dtype=complex if a.dtype.kind == "c" else float))
     # Large integers can differ and still convert to one float.
-    return max(float(np.where(np.isnan(gaps), np.inf, gaps).max()), float(a.dtype.kind != "f"))
+    return max(float(np.where(np.isnan(gaps), np.inf, gaps).max()), float(a.dtype.kind not in "fc"))
 
 
 def _last_bits(array: Array) -> float:
     """A difference too small to be worth another run."""
-    if array.dtype.kind != "f":
+    if array.dtype.kind not in "fc":
         return 0.0
     peaks = (np.abs(x).max(where=np.isfinite(x), initial=0) for x, _ in pieces(array, array))
     return _MARGIN * float(np.finfo(array.dtype).eps) * float(max(peaks, default=0))
@@ -95,12 +106,12 @@ class _Shaker:
                 self._flip_signs(op.operator, [operand.type for operand in op.operands], value)
             return value
         value = op.operator.evaluate(*operands)
-        scale = _error_scale(op, operands, value) if value.dtype.kind == "f" else None
+        scale = _error_scale(op, operands, value) if value.dtype.kind in "fc" else None
         return value if scale is None else self._shaken(value, scale)
 
     def _nearby(self, x: Array) -> Array:
         growth = 1 + math.sqrt(max(x.shape, default=0)) / 4
-        return self._shaken(x, growth * np.abs(x)) if x.dtype.kind == "f" else x
+        return self._shaken(x, growth * np.abs(x)) if x.dtype.kind in "fc" else x
 
     def _flip_signs(self, call: HostCall, operands: Sequence[TensorType], bundle: Array) -> None:
         """Any rounding can flip a vector whose sign is arbitrary. Runs of opposite amplitude flip opposite halves."""
@@ -113,6 +124,8 @@ class _Shaker:
             vectors *= signs[: vectors.shape[-1]]
 
     def _shaken(self, value: Array, scale: Array) -> Array:
+        if value.dtype.kind == "c":
+            return Complex().evaluate(self._shaken(value.real, scale), self._shaken(value.imag, scale))
         noise = self.random.random(value.shape, np.float32) - 0.5
         error = (noise + np.copysign(0.5, noise)) * (self.amplitude * np.finfo(value.dtype).eps) * scale
         return np.where(np.isfinite(error), value + error, value).astype(value.dtype)

@@ -14,7 +14,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from motune.frontends.numpy.recorder import WARNING, Recorder
+from motune.frontends.numpy.recorder import WARNING, Recorder, Untraceable
 from motune.frontends.numpy.rules.numbers import stays_in_range
 from motune.frontends.numpy.rules.operands import fits
 from motune.ir.builder import Value, where
@@ -66,6 +66,8 @@ def _warning_sinks() -> tuple[object, ...]:
 
 def require_no_errors(r: Recorder, op: Op) -> None:
     """Checks that an op has none of the errors in `r.visible_errors`."""
+    if op.type.dtype.kind == "c" and isinstance(op.operator, Elementwise | MatMul | Reduce):
+        raise Untraceable("floating-point errors of complex values cannot be watched; ignore them with np.errstate")
     for kinds, condition in _conditions(r, op):
         if seen := [_NAMES[kind] for kind in kinds if kind in r.visible_errors]:
             cause = (

@@ -12,8 +12,8 @@ from motune.frontends.numpy.recorder import Recorder
 from motune.ir import views
 from motune.ir.builder import Value
 from motune.ir.graph import Op
-from motune.ir.ops import Put, Reshape, Slice, Transpose, Update
-from motune.ir.types import INDEX, Array, TensorType
+from motune.ir.ops import IMAGINARY, REAL, Complex, Part, Put, Reshape, Slice, Transpose, Update
+from motune.ir.types import INDEX, Array, TensorType, real_dtype
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,27 @@ class Sliding:
         return decompositions.gather(Value(r, whole), self.axis, r.literal(runs)).move_axis(self.axis + 1, -1).op
 
 
+@dataclass(frozen=True)
+class Component:
+    """`z.real` or `z.imag`."""
+
+    part: Part
+
+    def infer(self, whole: TensorType) -> TensorType:
+        return TensorType(real_dtype(whole.dtype), whole.shape)
+
+    def evaluate(self, whole: Array) -> Array:
+        return self.part.evaluate(whole)
+
+    def read(self, r: Recorder, whole: Op) -> Op:
+        return r.add(self.part, whole)
+
+    def write(self, r: Recorder, whole: Op, value: Op) -> Op:
+        return r.add(Complex(), *(value if part == self.part else r.add(part, whole) for part in (REAL, IMAGINARY)))
+
+
 def _lead(axis: int, whole: Op) -> Transpose:
     return Transpose((axis, *(other for other in range(whole.type.rank) if other != axis)))
 
 
-Indirect = Diagonal | Window | Sliding
+Indirect = Diagonal | Window | Sliding | Component

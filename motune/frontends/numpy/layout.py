@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from motune.frontends.numpy.indirect import Diagonal, Indirect, Sliding, Window
+from motune.frontends.numpy.indirect import Component, Diagonal, Indirect, Sliding, Window
 from motune.ir.builder import replaced
 from motune.ir.ops import Broadcast, Slice, Transpose, View
 from motune.ir.sizes import structurally
@@ -54,6 +54,8 @@ class Layout:
         match view:
             case Slice(_, _, steps):
                 return Layout(shape, tuple(stride * step for stride, step in zip(old, steps, strict=True)))
+            case Component():
+                return Layout(shape, tuple(2 * stride for stride in old))
             case Transpose(axes):
                 return Layout(shape, tuple(old[axis] for axis in axes))
             case Broadcast():

@@ -22,11 +22,9 @@ from motune.frontends.numpy.results import Result, Trace
 from motune.frontends.numpy.run import trace
 from motune.frontends.numpy.source import Constants, Source, name_of
 from motune.frontends.numpy.surroundings import Roots
-from motune.frontends.numpy.tensor import Form
 from motune.frontends.numpy.tracer import error_at
 from motune.frontends.program import Call, Capture
 from motune.ir.interpreter import TooLongError, interpret, rationed, require_room_for_outputs
-from motune.ir.ops.host_calls import as_pairs
 from motune.ir.types import Array
 
 #: How many turns of each loop are checked, if the whole run is too long: the first of these that is not.
@@ -217,7 +215,7 @@ class FunctionProgram:
             value = returned[path]
             if isinstance(leaf, Result):
                 # The copy outlives a buffer that the function fills again in its next call.
-                array = results[leaf.index] = _native_copy(as_pairs(value) if leaf.form is Form.COMPLEX else value)
+                array = results[leaf.index] = _native_copy(value)
                 traced = graph.results[leaf.index].type
                 if (array.dtype, array.shape) != (traced.dtype, traced.shape):
                     raise self._mismatch(f"{path} is {array.dtype}{list(array.shape)}, and in the trace {traced}")

@@ -153,13 +153,15 @@ class NumberProxy(Proxy):
         return type(self._tensor.dtype.type().item())
 
     def _operate(self, ufunc: np.ufunc, *operands: Any) -> Any:
-        if not all(type(x) in (NumberProxy, bool, int, float) for x in operands):
+        if not all(type(x) in (NumberProxy, bool, int, float, complex) for x in operands):
             return super()._operate(ufunc, *operands)
         return self._tracer.call(among_numbers, (ufunc, *operands), {})
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self.__class__, name):
             raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
+        if self.__class__ is complex and name in ("real", "imag"):
+            return self._tracer.call(float, (getattr(self._tracer.call(np.complex128, (self,), {}), name),), {})
         if name == "real" and self.__class__ is not bool:
             return self
         raise self._tracer.refuse(f"{self.__class__.__name__}.{name} cannot be traced; use NumPy's functions")

@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
 from motune.frontends.nesting import map_leaves
 from motune.frontends.numpy.branches import Branch
 from motune.frontends.numpy.control.flow import Decisions
@@ -38,8 +36,6 @@ class Result:
                 array = step.evaluate(array)
             return array
         value = call.detached(results[self.index])
-        if self.form is Form.COMPLEX:
-            return np.ascontiguousarray(value).view(np.result_type(value, np.complex64))[..., 0][()]
         return value if self.form is Form.ARRAY else value[()] if self.form is Form.SCALAR else value.item()
 
 

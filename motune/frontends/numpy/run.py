@@ -14,7 +14,6 @@ from motune.frontends.arguments import ELEMENT_NAMES, Parameters, is_static
 from motune.frontends.dimensions import Dimension, Extents, shape_at
 from motune.frontends.nesting import leaves, map_leaves, why_too_large
 from motune.frontends.numpy import changes
-from motune.frontends.numpy.complex_results import ComplexResult
 from motune.frontends.numpy.control.flow import Decisions, Flow, Restart
 from motune.frontends.numpy.identity import Identities
 from motune.frontends.numpy.leaks import release
@@ -224,7 +223,7 @@ class _Run:
         if id(value) in self.returned:
             return self.returned[id(value)][1]
         if isinstance(value, Proxy):
-            tensor = self.tracer.tensor(value.pairs if type(value) is ComplexResult else value)
+            tensor = self.tracer.tensor(value)
         elif isinstance(value, np.ndarray | np.generic):
             tensor = as_tensor(self.recorder, value)
         elif is_static(value) or isinstance(value, float | complex):
@@ -237,8 +236,7 @@ class _Run:
         chain = tensor.direct_steps if tensor.form is Form.ARRAY else None
         argument = None if chain is None else self.arguments.get(tensor.buffer)
         steps = pinned(chain) if chain and argument is not None else ()
-        form = Form.COMPLEX if type(value) is ComplexResult else tensor.form
-        self.returned[id(value)] = value, Result(len(self.results), form, argument, steps)
+        self.returned[id(value)] = value, Result(len(self.results), tensor.form, argument, steps)
         self.results.append(tensor.read())
         return self.returned[id(value)][1]
 

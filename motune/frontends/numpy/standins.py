@@ -144,7 +144,7 @@ class _Builtins(dict[str, Any]):
         functions["__import__"] = lambda *args, **kwargs: stand_ins.replace(__import__(*args, **kwargs))
         super().__init__(vars(builtins), **functions)
         self._stand_ins = stand_ins
-        self._types = {name: self.pop(name) for name in ("float", "int", "type")}
+        self._types = {name: self.pop(name) for name in ("complex", "float", "int", "type")}
 
     def __missing__(self, name: str) -> Any:
         return self._stand_ins.convert(self._types[name], sys._getframe(1))

@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from motune.frontends.numpy.indirect import Diagonal, Indirect, Sliding, Window
+from motune.frontends.numpy.indirect import Component, Diagonal, Indirect, Sliding, Window
 from motune.frontends.numpy.layout import Layout
 from motune.frontends.numpy.recorder import Recorder, Untraceable, fingerprint
 from motune.frontends.numpy.snapshot import Snapshot
@@ -46,8 +46,6 @@ class Form(enum.Enum):
     SCALAR = enum.auto()
     #: A Python float, int or bool, which takes the dtype of the array that it meets.
     NUMBER = enum.auto()
-    #: Only of a result: a complex array or scalar, whose two parts lie along the value's last axis.
-    COMPLEX = enum.auto()
 
 
 @dataclass(eq=False, slots=True)
@@ -216,7 +214,7 @@ class Tensor:
         for step, whole in reversed(list(zip(self.steps, wholes, strict=False))):
             if isinstance(step, Slice):
                 value = add(Update(step.starts, step.steps), whole, value)
-            elif isinstance(step, Diagonal | Window):
+            elif isinstance(step, Diagonal | Window | Component):
                 value = step.write(self.recorder, whole, value)
             else:
                 value = add(views.inverse(step) if isinstance(step, Transpose) else Reshape(whole.type.shape), value)

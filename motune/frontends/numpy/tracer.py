@@ -8,7 +8,6 @@ it ends the trace even if the user's code swallows the exception.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -16,11 +15,11 @@ import numpy as np
 
 from motune.errors import CheckError, IRError, OperandError, TraceError
 from motune.frontends.nesting import is_named_tuple
-from motune.frontends.numpy.complex_results import ComplexResult, call_on_complex
 from motune.frontends.numpy.floating import ErrorState, require_no_errors
 from motune.frontends.numpy.masked import call_on_selection, involves_selection
 from motune.frontends.numpy.proxies import PROXIES, Proxy, among_numbers
 from motune.frontends.numpy.recorder import Recorder, Untraceable
+from motune.frontends.numpy.rules.complex import complex_rule
 from motune.frontends.numpy.rules.host import host_rule
 from motune.frontends.numpy.rules.table import Rule, rule_for
 from motune.frontends.numpy.tensor import CONSTANT_ADVICE, Form, Tensor, describe_constant
@@ -52,8 +51,6 @@ class Tracer:
         """The object that the user's code gets for a tensor. A static scalar is simply itself."""
         if tensor.is_static and tensor.form is not Form.ARRAY:
             return tensor.concrete()[()]
-        if tensor.form is Form.COMPLEX:
-            return ComplexResult(self, self.proxy(replace(tensor, form=Form.ARRAY)))
         return PROXIES[tensor.form](self, tensor)
 
     def number(self, value: Any) -> Any:
@@ -70,8 +67,6 @@ class Tracer:
             raise self.refusal
         self.recorder.location = self.recorder.stack.location()
         self.recorder.visible_errors = self._error_state.visible(self.recorder.stack.has_handler)
-        if args and type(args[0]) is ComplexResult:
-            return call_on_complex(self, function, args, kwargs)
         if involves_selection(function, args):
             return call_on_selection(self, function, args, kwargs)
         proxies: dict[Tensor, Proxy] = {}
@@ -134,7 +129,8 @@ class Tracer:
         return self.refusal
 
     def _dispatch(self, function: Any, args: Any, kwargs: Any, operands: list[Tensor], sizes: list[int]) -> Any:
-        rule = rule_for(function) or host_rule(function)
+        is_complex = any(x.dtype.kind == "c" for x in operands) or any(map(_is_complex, args))
+        rule = (complex_rule if is_complex else rule_for)(function) or host_rule(function)
         if all(operand.is_known for operand in operands):
             if rule and (rule.on_static or sizes or not all(operand.is_static for operand in operands)):
                 try:
@@ -146,8 +142,8 @@ class Tracer:
                 return self._compute(function, args, kwargs, operands)
         if not rule:
             raise Untraceable(
-                f"{_name(function)} cannot be traced; write it with the operations in docs/tracing.md, "
-                "or move it out of the function"
+                f"{_name(function)} cannot be traced{' on complex values' * is_complex}; "
+                "write it with the operations in docs/tracing.md, or move it out of the function"
             )
         return self._record(function, rule, args, kwargs)
 
@@ -209,6 +205,10 @@ class Tracer:
 def error_at(location: Location | None, program: str, cause: str) -> TraceError:
     quoted = f"\n    {location.code}" if location and location.code else ""
     return TraceError(f"{location or program}: {cause}{quoted}")
+
+
+def _is_complex(value: Any) -> bool:
+    return isinstance(value, complex) or (isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "c")
 
 
 def _real(scalar: Tensor) -> Any:

@@ -1,6 +1,7 @@
 """The operators, by family. Each is a frozen dataclass with a type rule and a meaning in NumPy."""
 
 from motune.ir.ops.bundles import Bundled, Extract, Result
+from motune.ir.ops.complex import IMAGINARY, REAL, Complex, Part
 from motune.ir.ops.core import (
     Broadcast,
     Cast,

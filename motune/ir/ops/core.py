@@ -132,7 +132,8 @@ class Cast(Pointwise):
         return TensorType(self.dtype, x.shape)
 
     def evaluate(self, *operands: Array) -> Array:
-        return operands[0].astype(self.dtype)
+        (x,) = operands
+        return (x if self.dtype.kind in "bc" else x.real).astype(self.dtype)
 
 
 @dataclass(frozen=True)

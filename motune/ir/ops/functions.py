@@ -85,17 +85,19 @@ def _from_libm(ufunc: np.ufunc, name: str, shortcut: Callable[..., Value] | None
 
 
 FLOAT, NUMBER, BITS, ANY = "f", "iuf", "biu", "biuf"
+#: No formula gets complex values: `split-complex` has taken them apart by then.
+COMPLEX = "c"
 
 FUNCTIONS = {
     function.name: function
     for function in (
-        Function(np.add, NUMBER, lambda m, x, y: x + y),
-        Function(np.subtract, NUMBER, lambda m, x, y: x - y),
-        Function(np.multiply, NUMBER, lambda m, x, y: x * y),
-        Function(np.divide, FLOAT, lambda m, x, y: x / y),
+        Function(np.add, NUMBER + COMPLEX, lambda m, x, y: x + y),
+        Function(np.subtract, NUMBER + COMPLEX, lambda m, x, y: x - y),
+        Function(np.multiply, NUMBER + COMPLEX, lambda m, x, y: x * y),
+        Function(np.divide, FLOAT + COMPLEX, lambda m, x, y: x / y),
         Function(np.floor_divide, NUMBER, lambda m, x, y: m.divmod(x, y)[0]),
         Function(np.remainder, NUMBER, lambda m, x, y: m.divmod(x, y)[1]),
-        Function(np.negative, NUMBER, lambda m, x: -x),
+        Function(np.negative, NUMBER + COMPLEX, lambda m, x: -x),
         Function(np.absolute, NUMBER, lambda m, x: abs(x)),
         Function(np.sign, NUMBER, lambda m, x: m.select(x > 0, 1, m.select(x < 0, -1, abs(x)))),
         Function(np.copysign, FLOAT, lambda m, x, y: m.copysign(x, y)),
@@ -131,8 +133,8 @@ FUNCTIONS = {
         _from_libm(np.arcsinh, "asinh"),
         _from_libm(np.arccosh, "acosh"),
         _from_libm(np.arctanh, "atanh"),
-        Function(np.equal, ANY, lambda m, x, y: x == y, is_predicate=True),
-        Function(np.not_equal, ANY, lambda m, x, y: x != y, is_predicate=True),
+        Function(np.equal, ANY + COMPLEX, lambda m, x, y: x == y, is_predicate=True),
+        Function(np.not_equal, ANY + COMPLEX, lambda m, x, y: x != y, is_predicate=True),
         Function(np.less, ANY, lambda m, x, y: x < y, is_predicate=True),
         Function(np.less_equal, ANY, lambda m, x, y: x <= y, is_predicate=True),
         Function(np.greater, ANY, lambda m, x, y: x > y, is_predicate=True),

@@ -21,6 +21,7 @@ from motune.ir.types import Array, TensorType
 
 ErrorMode = Literal["ignore", "warn"]
 
+_FOURIER = "fft fft2 fftn fftshift hfft ifft ifft2 ifftn ifftshift ihfft irfft irfft2 irfftn rfft rfft2 rfftn"
 _NAMES = {
     "numpy": """
         argpartition argsort convolve corrcoef correlate cross digitize gradient histogram i0 interp isin lexsort
@@ -29,15 +30,17 @@ _NAMES = {
         trapezoid unwrap vander
     """,
     "numpy.linalg": """
-        cond eig eigh eigvals eigvalsh lstsq matrix_norm matrix_rank norm pinv qr svd svdvals tensorinv tensorsolve
+        cond det eig eigh eigvals eigvalsh lstsq matrix_norm matrix_rank norm pinv qr slogdet svd svdvals tensorinv
+        tensorsolve
     """,
-    "scipy.fft": "dct dctn dst dstn idct idctn idst idstn",
+    "numpy.fft": _FOURIER,
+    "scipy.fft": f"{_FOURIER} dct dctn dst dstn idct idctn idst idstn",
     "scipy.linalg": """
         block_diag cho_solve_banded cholesky_banded circulant cosm eigh eigh_tridiagonal eigvalsh expm expm_frechet
         fractional_matrix_power hankel hessenberg khatri_rao ldl logm lstsq lu null_space orth orthogonal_procrustes
         pinv pinvh polar qr rq schur signm sinm solve_banded solve_continuous_are solve_continuous_lyapunov
         solve_discrete_are solve_discrete_lyapunov solve_sylvester solve_toeplitz solveh_banded sqrtm subspace_angles
-        svd svdvals toeplitz
+        svd svdvals toeplitz det lu_factor lu_solve solve solve_triangular
     """,
     "scipy.ndimage": "convolve correlate gaussian_filter gaussian_filter1d laplace median_filter uniform_filter",
     "scipy.signal": "convolve convolve2d correlate correlate2d fftconvolve lfilter",
@@ -59,14 +62,9 @@ BRANCHING = frozenset(
     + [f"scipy.linalg.{name}" for name in ("signm", "sqrtm")]
 )
 
-#: The functions whose complex results a graph can take, as `as_pairs`. NumPy 2.5 made these always complex, and before
-#: it they were real wherever the eigenvalues were. A graph works under both.
-COMPLEX = frozenset(["numpy.linalg.eig", "numpy.linalg.eigvals"])
-
-
-def as_pairs(array: Array) -> Array:
-    """The real and imaginary parts, along a new last axis."""
-    return np.stack([array.real, array.imag], -1)
+#: NumPy 2.5 made the results of these always complex, and before it they were real wherever the eigenvalues were.
+#: A graph works under both.
+_EIGEN = frozenset(["numpy.linalg.eig", "numpy.linalg.eigvals"])
 
 
 def verify(function: str, arguments: str, operands: int) -> None:
@@ -107,10 +105,10 @@ def run(
         raise IRError(f"{function} does not take the arguments {arguments[:80]}: {error}") from None
 
     results = [np.asarray(result) for result in flatten(value)]
-    if function in COMPLEX:
+    if function in _EIGEN:
+        pairs = zip(results, returns, strict=False)
         results = [
-            as_pairs(x) if x.ndim < type.rank else x if x.imag.any() else x.real
-            for x, type in zip(results, returns, strict=False)
+            x.astype(type.dtype) if type.dtype.kind == "c" else x if x.imag.any() else x.real for x, type in pairs
         ]
     if [(x.dtype, x.shape) for x in results] != [(type.dtype, type.shape) for type in returns]:
         got = ", ".join(f"{x.dtype}{list(x.shape)}" for x in results)

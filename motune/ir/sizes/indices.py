@@ -7,6 +7,7 @@ lists the conditions that hold in it, and a comparison is proved from those by e
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -131,7 +132,7 @@ class RegionScope(Assumptions):
         return max(bounds)
 
     def _products_in(self, size: int) -> Terms:
-        return {atoms: n for atoms, n in terms_of(size).items() if atoms[1:] and self.varies(polynomial({atoms: 1}))}
+        return _products_in(size, self.indices)
 
     def _cancelled(self, size: int, sign: int) -> list[tuple[int, int]]:
         """Multiples of the size, less or plus a fact that cancels its innermost index or quotient; with each factor."""
@@ -172,6 +173,12 @@ class RegionScope(Assumptions):
             if factor < 0 and {*inner}.isdisjoint(names_in(rest := fact - factor * alone)):
                 return self.at_most(rest) // -factor
         raise IRError(f"nothing bounds the index {atom}; add a line `assume` to its loop")
+
+
+@functools.lru_cache(1 << 12)
+def _products_in(size: int, indices: tuple[str, ...]) -> Terms:
+    products = ((atoms, factor) for atoms, factor in terms_of(size).items() if atoms[1:])
+    return {atoms: n for atoms, n in products if not {*names_in(polynomial({atoms: 1}))}.isdisjoint(indices)}
 
 
 @contextlib.contextmanager

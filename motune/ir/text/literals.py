@@ -10,14 +10,15 @@ from decimal import Decimal
 import numpy as np
 
 from motune.errors import IRError
-from motune.ir.arrays import bits_of
-from motune.ir.types import DTYPE_NAMES, Array, DType, TensorType
+from motune.ir.arrays import as_pairs, bits_of
+from motune.ir.types import DTYPE_NAMES, Array, DType, TensorType, real_dtype
 
 #: A string of these characters needs no quotes. Numbers and keywords are words too.
 WORD = r"[A-Za-z0-9_.+-]+"
 INTEGER = r"[+-]?[0-9]{1,20}"
 
 _FLOAT = r"[+-]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]{1,4})?|inf|nan)"
+_PART = f"0x[0-9a-fA-F]+|{_FLOAT}"
 
 
 def quote(text: str) -> str:
@@ -38,6 +39,9 @@ def parse_string(token: str) -> str:
 
 def format_element(element: np.generic) -> str:
     """The shortest decimal that reads back to the same bits; for an unusual NaN, the bits themselves."""
+    if element.dtype.kind == "c":
+        real, imaginary = map(format_element, as_pairs(np.asarray(element)))
+        return f"{real}{'' if imaginary.startswith('-') else '+'}{imaginary}j"
     text = repr(element.item()).lower() if element.dtype != np.float32 else _shortest(float(element.item()))
     if parse_element(text, element.dtype).tobytes() == element.tobytes():
         return text
@@ -52,6 +56,8 @@ def _shortest(single: float) -> str:
 def parse_element(word: str, dtype: DType) -> Array:
     if dtype.kind == "b" and word in ("true", "false"):
         return np.array(word == "true")
+    if dtype.kind == "c" and (parts := re.fullmatch(f"(?P<x>{_PART})(?=[+-])[+]?(?P<y>{_PART})j", word)):
+        return np.array([parse_element(parts[name], real_dtype(dtype)) for name in "xy"]).view(dtype).reshape(())
     if dtype.kind in "iu" and re.fullmatch(INTEGER, word):
         if np.iinfo(dtype).min <= int(word) <= np.iinfo(dtype).max:
             return np.array(int(word), dtype)

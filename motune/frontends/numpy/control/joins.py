@@ -27,7 +27,7 @@ from motune.ir.graph import Op
 from motune.ir.sizes import same, varies
 from motune.ir.types import DTYPES, INDEX, TensorType
 
-_NUMBERS = {bool: DTYPES["bool"], int: INDEX, float: DTYPES["f64"]}
+_NUMBERS = {bool: DTYPES["bool"], int: INDEX, float: DTYPES["f64"], complex: DTYPES["c128"]}
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Kind:
 
 
 def kind_of(r: Recorder, value: Any, name: str) -> Kind:
-    if type(value) in (bool, float) or (type(value) is int and abs(value) < 2**63):
+    if type(value) in (bool, float, complex) or (type(value) is int and abs(value) < 2**63):
         return Kind(Form.NUMBER, TensorType(_NUMBERS[type(value)], ()), True)
     if (tensor := _tensor(r, value)) is None:
         raise NotKept(f"{name} changes, and is a {type(value).__name__}; only numbers and arrays may")

@@ -171,7 +171,8 @@ class Checkpoint:
             self._hold(vars(value), name)
         elif kind is SimpleNamespace or self._owns.owns_class(kind):
             self._all(kind.__mro__, name)
-            self._opaque += [(value, name, _fingerprint(value))] * hasattr(kind, "__slots__")
+            if hasattr(kind, "__slots__"):
+                self._opaque.append((value, name, _fingerprint(value)))
             self._hold(getattr(value, "__dict__", {}), f"vars({name})")
 
     def _function(self, function: FunctionType) -> None:

@@ -9,11 +9,19 @@ import numpy as np
 
 from motune.frontends.decompositions import positions
 from motune.frontends.numpy.recorder import Recorder, Untraceable
-from motune.frontends.numpy.rules.operands import as_tensor, integer, integers, read_as, weak_or_tensor
+from motune.frontends.numpy.rules.operands import (
+    as_tensor,
+    common_dtype,
+    integer,
+    integers,
+    read_as,
+    value_of,
+    weak_or_tensor,
+)
 from motune.frontends.numpy.rules.shapes import at_least, transpose
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
-from motune.ir.builder import Value
+from motune.ir.builder import Value, where
 from motune.ir.graph import Op
 from motune.ir.ops import Broadcast, Transpose
 from motune.ir.sizes import Span, is_symbolic
@@ -132,6 +140,23 @@ def arange(r: Recorder, *bounds: Any, dtype: Any = None) -> Tensor:
     if (dtype := _dtype(dtype, INDEX)).itemsize < 4 or dtype.kind == "u":
         raise Untraceable(f"np.arange in {dtype} needs fixed bounds; make it in int64, and convert it")
     return Tensor.fresh(r, (positions(r, span.size) * span.step + span.start).cast(dtype).op)
+
+
+@rule(np.linspace, takes_recorder=True)
+def linspace(
+    r: Recorder, start: Any, stop: Any, num: Any = 50, endpoint: bool = True, retstep: bool = False, dtype: Any = None
+) -> Any:
+    ends, count = [weak_or_tensor(r, x) for x in (start, stop)], integer(num)
+    first, last = (value_of(r, x, common_dtype(*ends, 1.0)) for x in ends)
+    steps, span = count - bool(endpoint), last - first
+    numbers = positions(r, count).reshape((count, *[1] * span.rank))
+    step = span / steps if steps > 0 else span.alike(np.nan).broadcast(span.shape)
+    points = numbers.cast(span.dtype) * (step if steps > 0 else span) + first
+    if endpoint and count > 1:
+        points = where(numbers.apply("equal", steps), last, points)
+    dtype = _dtype(dtype, points.dtype)
+    result = Tensor.fresh(r, (points.apply("floor") if dtype.kind in "iu" else points).cast(dtype).op)
+    return (result, Tensor.fresh(r, step.op)) if retstep else result
 
 
 def diagonals(r: Recorder, rows: int, columns: int) -> Value:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from motune.frontends import decompositions
+from motune.frontends import complex_functions, decompositions
 from motune.frontends.numpy.proxies import COMPARISONS
 from motune.frontends.numpy.recorder import Recorder, Untraceable
 from motune.frontends.numpy.rules.operands import (
@@ -24,7 +24,7 @@ from motune.frontends.numpy.rules.operands import (
     weak_or_tensor,
     write_where,
 )
-from motune.frontends.numpy.rules.table import attribute, rule
+from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.builder import Value
 from motune.ir.graph import Op
@@ -74,8 +74,8 @@ def _power(r: Recorder, x: Op, y: Op) -> Op:
 _DECOMPOSITIONS: list[tuple[np.ufunc, str, Callable[..., Op]]] = [
     (np.power, "iuf", _power),
     (np.float_power, "f", _power),
-    (np.square, "iuf", lambda r, x: r.apply("multiply", x, x)),
-    (np.reciprocal, "f", lambda r, x: r.apply("divide", 1, x)),
+    (np.square, "iufc", lambda r, x: r.apply("multiply", x, x)),
+    (np.reciprocal, "fc", lambda r, x: r.apply("divide", 1, x)),
     (np.fabs, "f", lambda r, x: r.apply("absolute", x)),
     (np.deg2rad, "f", lambda r, x: r.apply("multiply", x, np.pi / 180)),
     (np.radians, "f", lambda r, x: r.apply("multiply", x, np.pi / 180)),
@@ -83,7 +83,7 @@ _DECOMPOSITIONS: list[tuple[np.ufunc, str, Callable[..., Op]]] = [
     (np.degrees, "f", lambda r, x: r.apply("multiply", x, 180 / np.pi)),
     (np.fmax, "biuf", _ignoring_nan("maximum")),
     (np.fmin, "biuf", _ignoring_nan("minimum")),
-    (np.positive, "iuf", _identity),
+    (np.positive, "iufc", _identity),
     (np.conjugate, "iuf", _identity),
     (np.absolute, "b", _identity),
     (np.floor, "biu", _identity),
@@ -96,10 +96,10 @@ _DECOMPOSITIONS: list[tuple[np.ufunc, str, Callable[..., Op]]] = [
     (np.logical_xor, "biuf", _logical("bitwise_xor")),
     (np.logical_not, "biuf", _logical("invert")),
     (np.signbit, "f", lambda r, x: r.apply("less", r.apply("copysign", 1, x), 0)),
-    (np.isnan, "biuf", lambda r, x: r.apply("not_equal", x, x)),
+    (np.isnan, "biufc", lambda r, x: r.apply("not_equal", x, x)),
     (np.isinf, "f", lambda r, x: r.apply("equal", r.apply("absolute", x), np.inf)),
     (np.isinf, "biu", _always(False)),
-    (np.isfinite, "f", Recorder.is_finite),
+    (np.isfinite, "fc", Recorder.is_finite),
     (np.isfinite, "biu", _always(True)),
 ]
 
@@ -108,7 +108,12 @@ def _direct(name: str) -> Callable[..., Op]:
     return lambda r, *operands: r.apply(name, *operands)
 
 
+def _on_values(formula: Callable[..., Value]) -> Callable[..., Op]:
+    return lambda r, *operands: formula(*(Value(r, x) for x in operands)).op
+
+
 _FORMULAS = {
+    **{(ufunc, "c"): _on_values(formula) for ufunc, formula in complex_functions.FORMULAS.items()},
     **{(f.ufunc, kind): _direct(f.name) for f in FUNCTIONS.values() if hasattr(np, f.name) for kind in f.kinds},
     **{(ufunc, kind): formula for ufunc, kinds, formula in _DECOMPOSITIONS for kind in kinds},
 }
@@ -254,8 +259,3 @@ def isclose(r: Recorder, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equ
     is_close = apply(np.bitwise_or, apply(np.bitwise_and, is_near, apply(np.isfinite, y)), apply(np.equal, x, y))
     are_nan = apply(np.bitwise_and, apply(np.isnan, x), apply(np.isnan, y))
     return as_tensor(r, apply(np.bitwise_or, is_close, are_nan) if equal_nan else is_close)
-
-
-@rule(np.real, attribute("real"), np.ndarray.conj, np.ndarray.conjugate, takes_recorder=True)
-def real(r: Recorder, a: Any) -> Tensor:
-    return a if isinstance(a, Tensor) else as_tensor(r, a)

@@ -46,7 +46,7 @@ def call_host(function: str, r: Recorder, /, *args: Any, **kwargs: Any) -> Any:
 
     def spelled(value: Any) -> Any:
         value = int(value) if type(value) is Size else value
-        if isinstance(value, Tensor | np.ndarray | np.generic):
+        if isinstance(value, Tensor | np.ndarray | np.generic | complex):
             operands.append(as_tensor(r, value).read())
             is_number = isinstance(value, Tensor) and value.form is Form.NUMBER
             return {"number" if is_number else "operand": len(operands) - 1}
@@ -64,13 +64,13 @@ def call_host(function: str, r: Recorder, /, *args: Any, **kwargs: Any) -> Any:
     copies = [np.array(value) for value in r.sample.values(operands)]
     returned = host_calls.call(function, arguments, copies)
     results = [np.asarray(result) for result in host_calls.flatten(returned)]
-    if function in host_calls.COMPLEX:
-        results = [host_calls.as_pairs(x) if x.dtype.kind == "c" else x for x in results]
     for result in results:
         if any(np.may_share_memory(result, copy) for copy in copies):
             raise Untraceable(f"{function} cannot be traced with a result in place of an operand; do without out=")
         if result.dtype not in DTYPE_NAMES:
-            raise Untraceable(f"{function} returns {result.dtype} here, and only real numbers can be traced")
+            raise Untraceable(
+                f"{function} returns {result.dtype} here, which cannot be traced; pass it float32 or float64"
+            )
 
     handled = "warnings" if r.visible_errors else "errors" if r.stack.has_handler() else ""
     operator = HostCall(function, arguments, tuple(map(TensorType.of, results)), handled)
@@ -89,8 +89,6 @@ def _like(r: Recorder, returned: Any, values: list[Op]) -> Any:
         return kind._make(items) if is_named_tuple(kind) else kind(items)
     if returned is None:
         return None
-    if np.iscomplexobj(returned):
-        return Tensor.fresh(r, values.pop(0), form=Form.COMPLEX)
     if isinstance(returned, np.ndarray):
         return new_array(r, values.pop(0)) if returned.ndim else Tensor.fresh(r, values.pop(0), form=Form.ARRAY)
     return Tensor.fresh(r, values.pop(0), form=Form.SCALAR if isinstance(returned, np.generic) else Form.NUMBER)

@@ -102,13 +102,26 @@ def cho_factor(
     return factor, lower if a.rank == 2 and type(flag) is bool else np.full(a.shape[:-2], lower)
 
 
+def _factor_in(c: Tensor, lower: bool) -> list[Tensor]:
+    """If `cho_factor` has filled the other triangle: the factor alone, and that. Refinement looks for a plain factor."""
+    r, op = c.recorder, c.read()
+    if isinstance(op.operator, Select) and all(x.type == op.type for x in op.operands[1:]):
+        mask, wanted = op.operands[0], triangle_mask(r, c.shape[-1], lower)
+        if (mask.operator, mask.operands) == (wanted.operator, wanted.operands):
+            return [new_array(r, op.operands[1]), new_array(r, r.add(Select(), mask, r.scalar(0, c.dtype), op.operands[2]))]
+    return [c]
+
+
 @rule("scipy.linalg.cho_solve", takes_recorder=True)
 def cho_solve(r: Recorder, c_and_lower: Any, b: Any, overwrite_b: bool = False, check_finite: bool = True) -> Tensor:
-    c, b = _operands(r, check_finite, (c_and_lower[0], False), (b, overwrite_b))
-    lower, dtype = as_tensor(r, c_and_lower[1]), _precision(c, b)
+    c, lower = (as_tensor(r, each) for each in c_and_lower)
     if not lower.is_static or len(np.unique(lower.concrete())) > 1:
         raise Untraceable("cho_solve cannot be traced unless `lower` is one Python bool; pass it as that")
-    factor, x = _copy(require_square(c), dtype), right_hand_side(c, b, dtype)
+    c, *unread = _factor_in(require_square(c), bool(lower.concrete().any()))
+    c, b, *_ = _operands(r, check_finite, (c, False), (b, overwrite_b))
+    require_finite(r, *unread * check_finite)
+    dtype = _precision(c, b)
+    factor, x = _copy(c, dtype), right_hand_side(c, b, dtype)
     Solver(r, [c, b]).cholesky_solve(flipped(factor) if lower.concrete().any() else factor, x)
     return solution(x, b, dtype)
 

@@ -49,7 +49,7 @@ def arithmetic(r: Recorder, ufunc: np.ufunc, *operands: Any) -> Tensor:
         # Python's arithmetic takes a bool for an int.
         operands = tuple(number(np.multiply, x, 1) if _is_traced_bool(x) else x for x in operands)
     if ufunc in (np.divide, np.floor_divide, np.remainder) and _is_traced_or(operands[1], 0):
-        r.require(r.apply("not_equal", read_as(r, operands[1], _FLOAT), 0), "zero", "division by zero")
+        r.require(read_as(r, operands[1], BOOL), "zero", "division by zero")
     if ufunc in COMPARISONS.values() and {int, float} == {*map(promotion_type, operands)}:
         for x in (x for x in operands if promotion_type(x) is int and (isinstance(x, Tensor) or abs(x) >= 2**53)):
             is_exact = r.apply("less", r.apply("absolute", read_as(r, x, _FLOAT)), 2**53)

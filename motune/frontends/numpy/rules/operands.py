@@ -20,7 +20,7 @@ from motune.ir.ops import BRANCH, Reshape, Select
 from motune.ir.sizes import Size
 from motune.ir.types import DTYPES, DType, Shape
 
-_WEAK_TYPES = {"i": int, "f": float}
+_WEAK_TYPES = {"i": int, "f": float, "c": complex}
 
 
 def as_tensor(recorder: Recorder, value: Any) -> Tensor:
@@ -49,7 +49,7 @@ def weak_or_tensor(recorder: Recorder, value: Any) -> Tensor | int | float:
     """An operand of a function under which Python numbers take the dtype of the arrays beside them."""
     if type(value) is Size:
         return Tensor.of_size(recorder, value)
-    return value if isinstance(value, Tensor) or type(value) in (int, float) else as_tensor(recorder, value)
+    return value if isinstance(value, Tensor) or type(value) in (int, float, complex) else as_tensor(recorder, value)
 
 
 def promotion_type(x: Tensor | int | float) -> Any:

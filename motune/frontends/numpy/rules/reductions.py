@@ -52,7 +52,7 @@ class Reduction:
 
     def average(self, x: Op, ddof: float = 0) -> Op:
         r, dtype = self.recorder, x.type.dtype
-        if dtype.kind != "f":
+        if dtype.kind not in "fc":
             raise Untraceable(f"an average in {dtype} cannot be traced; give a float dtype, or none")
         if not self.mask:
             return decompositions.mean(Value(r, x), self.axes, ddof).op
@@ -118,7 +118,7 @@ def array_equal(a1: Tensor, a2: Any) -> Tensor | bool:
 def float_dtype(a: Tensor, dtype: Any = None) -> DType:
     if dtype is not None:
         return np.result_type(dtype)
-    return a.dtype if a.dtype.kind == "f" else DTYPES["f64"]
+    return a.dtype if a.dtype.kind in "fc" else DTYPES["f64"]
 
 
 @rule(np.mean, np.ndarray.mean)

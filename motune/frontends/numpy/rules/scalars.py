@@ -15,6 +15,7 @@ from motune.frontends.numpy.rules.numbers import arithmetic
 from motune.frontends.numpy.rules.operands import as_tensor, read_as
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
+from motune.ir.builder import Value
 from motune.ir.graph import Op
 from motune.ir.ops import Reshape
 from motune.ir.types import BOOL, DTYPES, INDEX, DType
@@ -46,6 +47,12 @@ def float_(a: Tensor) -> Tensor:
     return _number(a.recorder, _only_element(a, _FLOAT))
 
 
+@rule(complex, takes_recorder=True)
+def complex_(r: Recorder, real: Any = 0, imag: Any = 0) -> Tensor:
+    x, y = (Value(r, _only_element(as_tensor(r, each), DTYPES["c128"])) for each in (real, imag))
+    return _number(r, (x.real - y.imag).plus_i(x.imag + y.real).op)
+
+
 @rule(int)
 def int_(a: Tensor) -> Tensor:
     if not np.can_cast(a.dtype, INDEX):
@@ -57,7 +64,7 @@ def int_(a: Tensor) -> Tensor:
 def item(a: Tensor) -> Tensor:
     if a.dtype == BOOL:
         return _number(a.recorder, _only_element(a, BOOL))
-    return float_(a) if a.dtype.kind == "f" else int_(a)
+    return complex_(a.recorder, a) if a.dtype.kind == "c" else float_(a) if a.dtype.kind == "f" else int_(a)
 
 
 def _convert(dtype: DType, a: Tensor) -> Tensor:

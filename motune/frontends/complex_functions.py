@@ -1,0 +1,63 @@
+"""Functions of a complex value, written with those of its parts. They follow NumPy at finite values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from motune.frontends.decompositions import integer_power
+from motune.ir.builder import Value, where
+
+#: NumPy too multiplies out a whole exponent below this.
+_MAX_WHOLE_POWER = 100
+
+
+def angle(z: Value) -> Value:
+    return z.imag.apply("arctan2", z.real)
+
+
+def _exp(z: Value) -> Value:
+    length = z.real.apply("exp")
+    return (length * z.imag.apply("cos")).plus_i(where(z.imag.apply("equal", 0), z.imag, length * z.imag.apply("sin")))
+
+
+def _log(z: Value) -> Value:
+    return abs(z).apply("log").plus_i(angle(z))
+
+
+def _sqrt(z: Value) -> Value:
+    """The larger part comes from a sum, and the smaller from a quotient, so nothing cancels."""
+    large = (abs(z.real) * 0.5 + abs(z) * 0.5).apply("sqrt")
+    small, is_right = where(large > 0, abs(z.imag) / (2 * large), large), z.real >= 0
+    return where(is_right, large, small).plus_i(where(is_right, small, large).apply("copysign", z.imag))
+
+
+def _power(z: Value, w: Value) -> Value:
+    known = w.array
+    if known is not None and not known.ndim and known == np.round(known.real) and abs(known) < _MAX_WHOLE_POWER:
+        return integer_power(z if known.real >= 0 else 1 / z, int(abs(known)))
+    at_zero = where(w.apply("equal", 0), 1, where(w.real > 0, w.alike(0), math.nan))
+    return where(z.apply("equal", 0), at_zero, _exp(w * _log(z)))
+
+
+def _product_of_parts(first: str, second: str, third: str, fourth: str, sign: int) -> Callable[[Value], Value]:
+    return lambda z: (z.real.apply(first) * z.imag.apply(second)).plus_i(
+        z.real.apply(third) * z.imag.apply(fourth) * sign
+    )
+
+
+FORMULAS: dict[np.ufunc, Callable[..., Value]] = {
+    np.absolute: abs,
+    np.conjugate: Value.conj,
+    np.exp: _exp,
+    np.log: _log,
+    np.sqrt: _sqrt,
+    np.power: _power,
+    np.sin: _product_of_parts("sin", "cosh", "cos", "sinh", 1),
+    np.cos: _product_of_parts("cos", "cosh", "sin", "sinh", -1),
+    np.sinh: _product_of_parts("sinh", "cos", "cosh", "sin", 1),
+    np.cosh: _product_of_parts("cosh", "cos", "sinh", "sin", 1),
+    np.isinf: lambda z: abs(z.real).apply("equal", math.inf) | abs(z.imag).apply("equal", math.inf),
+}

@@ -1,0 +1,200 @@
+"""Which rules hold for complex operands, and those that are theirs alone.
+
+A complex system is solved as a real one of twice the size, in which each entry x + iy is the block [[x, −y], [y, x]].
+That keeps products, transposes and triangles, so the real solvers and their sites serve as they are.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from motune.frontends import complex_functions
+from motune.frontends.decompositions import concatenate
+from motune.frontends.numpy.indirect import Component
+from motune.frontends.numpy.recorder import Recorder
+from motune.frontends.numpy.rules import contractions, linalg, linalg_scipy, norms, products, reductions
+from motune.frontends.numpy.rules.elementwise import compute
+from motune.frontends.numpy.rules.factorisations import compare_indices
+from motune.frontends.numpy.rules.host import call_host
+from motune.frontends.numpy.rules.operands import as_tensor, value_of
+from motune.frontends.numpy.rules.systems import new_array, require_square
+from motune.frontends.numpy.rules.table import Rule, attribute, rule, rule_for, scipy_name
+from motune.frontends.numpy.tensor import Tensor
+from motune.ir.builder import Value, where
+from motune.ir.ops import IMAGINARY, REAL
+from motune.ir.sizes import Span
+from motune.ir.types import DTYPES, DType
+
+#: The modules whose rules only move elements, or add and multiply them; and the same among the rest.
+_MODULES = (
+    "complex",
+    "contractions",
+    "creation",
+    "elementwise",
+    "indexing",
+    "joining",
+    "numbers",
+    "picking",
+    "products",
+    "shapes",
+    "truth",
+)
+_FUNCTIONS = (
+    *(np.sum, np.ndarray.sum, np.add.reduce, np.mean, np.ndarray.mean, np.cumsum, np.ndarray.cumsum, np.diff),
+    *(np.any, np.ndarray.any, np.all, np.ndarray.all, np.allclose, np.array_equal, np.count_nonzero),
+    *(complex, np.ndarray.item, np.complex64, np.complex128),
+)
+_OWN: dict[Any, Rule] = {}
+
+
+def complex_rule(function: Any) -> Rule | None:
+    if own := _OWN.get(function) or _OWN.get(scipy_name(function)):
+        return own
+    if (found := rule_for(function)) is None:
+        return None
+    module = getattr(found.function, "func", found.function).__module__.rpartition(".")[2]
+    return found if (module in _MODULES or function in _FUNCTIONS) and function is not np.nan_to_num else None
+
+
+def _own(*functions: Any) -> Callable[[Callable[..., Any]], None]:
+    return lambda function: _OWN.update(dict.fromkeys(functions, Rule(function, False, False)))
+
+
+@rule(np.real, attribute("real"), takes_recorder=True)
+def real(r: Recorder, a: Any) -> Tensor:
+    z = a if isinstance(a, Tensor) else as_tensor(r, a)
+    return z.view(Component(REAL)) if z.dtype.kind == "c" else z
+
+
+@rule(np.imag, attribute("imag"))
+def imag(a: Tensor) -> Tensor:
+    if a.dtype.kind == "c":
+        return a.view(Component(IMAGINARY))
+    return Tensor.fresh(a.recorder, Value(a.recorder, a.read()).imag.op, form=a.form)
+
+
+@rule(np.ndarray.conj, np.ndarray.conjugate)
+def conj(a: Tensor) -> Tensor:
+    return compute(np.conjugate, a) if a.dtype.kind == "c" else a
+
+
+@rule(np.angle)
+def angle(z: Tensor, deg: bool = False) -> Tensor:
+    value = complex_functions.angle(value_of(z.recorder, z, z.dtype if z.dtype.kind in "fc" else DTYPES["f64"]))
+    return Tensor.fresh(z.recorder, (value * (180 / np.pi) if deg else value).op, [z])
+
+
+_own(np.vdot)(lambda a, b: products.vdot(conj(a), b))
+_own(np.vecdot, np.linalg.vecdot)(lambda a, b, **options: contractions.vecdot(conj(a), b, **options))
+_own(np.linalg.vector_norm)(lambda a, **options: norms.vector_norm(compute(np.absolute, a), **options))
+_own(np.linalg.matrix_norm)(lambda a, keepdims=False, ord="fro": _norm(a, ord, (-2, -1), keepdims))
+
+
+def _norm(a: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    is_of_matrices = (a.rank if axis is None else np.size(axis)) == 2
+    if is_of_matrices and ord in (2, -2, "nuc"):
+        return call_host("numpy.linalg.norm", a.recorder, a, ord, axis, keepdims)
+    if ord is not None:
+        return norms.norm(compute(np.absolute, a), ord, axis, keepdims)
+    squares = compute(np.add, *(compute(np.square, part) for part in (real(a.recorder, a), imag(a))))
+    return compute(np.sqrt, reductions.fold(np.add, squares, axis, keepdims=keepdims))
+
+
+def _variance(a: Tensor, *args: Any, **options: Any) -> Tensor:
+    variance = rule_for(np.var)
+    assert variance
+    return compute(np.add, *(variance.function(part, *args, **options) for part in (real(a.recorder, a), imag(a))))
+
+
+_own(np.linalg.norm)(_norm)
+_own(np.var, np.ndarray.var)(_variance)
+_own(np.std, np.ndarray.std)(lambda *args, **options: compute(np.sqrt, _variance(*args, **options)))
+
+
+def _interleaved(first: Value, second: Value, axis: int) -> Value:
+    *before, extent = first.shape[: first.axis(axis) + 1]
+    after = first.shape[len(before) + 1 :]
+    both = concatenate([x.reshape((*before, extent, 1, *after)) for x in (first, second)], len(before) + 1)
+    return both.reshape((*before, 2 * extent, *after))
+
+
+def _as_real_matrix(a: Tensor, dtype: DType, is_hermitian: bool = False) -> Tensor:
+    """LAPACK takes the diagonal of a Hermitian matrix to be real, without reading the rest of it."""
+    r, z = a.recorder, value_of(a.recorder, require_square(a), dtype)
+    x, y = z.real, where(Value(r, compare_indices(r, "equal", z.shape[-1])), 0, z.imag) if is_hermitian else z.imag
+    return new_array(r, _interleaved(_interleaved(x, -y, -1), _interleaved(y, x, -1), -2).op)
+
+
+def _as_real_columns(b: Tensor, dtype: DType) -> Tensor:
+    z = value_of(b.recorder, b, dtype)
+    return new_array(b.recorder, _interleaved(z.real, z.imag, -min(z.rank, 2)).op)
+
+
+def _as_complex(solved: Tensor, axis: int, is_matrix: bool = False) -> Tensor:
+    x = Value(solved.recorder, solved.read())
+    x = x.sliced(-1, Span.between(0, x.shape[-1], 2)) if is_matrix else x
+    first, second = (x.sliced(axis, Span.between(start, x.shape[axis], 2)) for start in range(2))
+    return new_array(solved.recorder, first.plus_i(second).op)
+
+
+def _dtype(*operands: Tensor) -> DType:
+    return np.result_type(np.complex64, *(x.dtype for x in operands))
+
+
+def _solve(solver: Callable[..., Tensor], a: Tensor, b: Any, is_hermitian: bool = False) -> Tensor:
+    b = as_tensor(a.recorder, b)
+    x = solver(_as_real_matrix(a, _dtype(a, b), is_hermitian), _as_real_columns(b, _dtype(a, b)))
+    return _as_complex(x, -min(b.rank, 2))
+
+
+def _cholesky(factorise: Callable[[Tensor], Tensor], a: Tensor) -> Tensor:
+    return _as_complex(factorise(_as_real_matrix(a, _dtype(a), is_hermitian=True)), -2, is_matrix=True)
+
+
+def _inverse(a: Tensor) -> Tensor:
+    identity = new_array(a.recorder, a.recorder.cast(compare_indices(a.recorder, "equal", a.shape[-1]), a.dtype))
+    return _solve(functools.partial(linalg.solve, a.recorder), a, identity)
+
+
+def _scipy_solve(a: Tensor, b: Any, *, assume_a: str | None = None, transposed: bool = False, **options: Any) -> Any:
+    """A complex matrix that is symmetric or triangular is neither as a real one."""
+    structures = {
+        None: None,
+        "gen": "gen",
+        "general": "gen",
+        "her": "sym",
+        "hermitian": "sym",
+        "pos": "pos",
+        "positive definite": "pos",
+    }
+    if transposed or assume_a not in structures:
+        return call_host("scipy.linalg.solve", a.recorder, a, b, assume_a=assume_a, transposed=transposed, **options)
+    solver = functools.partial(linalg_scipy.solve, a.recorder, assume_a=structures[assume_a], **options)
+    return _solve(solver, a, b, is_hermitian=structures[assume_a] in ("sym", "pos"))
+
+
+def _cho_factor(a: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Any]:
+    factor, flag = linalg_scipy.cho_factor(a.recorder, _as_real_matrix(a, _dtype(a), True), *args, **options)
+    return _as_complex(factor, -2, is_matrix=True), flag
+
+
+def _cho_solve(r: Recorder, c_and_lower: Any, b: Any, **options: Any) -> Tensor:
+    def solver(factor: Tensor, columns: Tensor) -> Tensor:
+        return linalg_scipy.cho_solve(r, (factor, c_and_lower[1]), columns, **options)
+
+    return _solve(solver, as_tensor(r, c_and_lower[0]), b, is_hermitian=True)
+
+
+_own(np.linalg.solve)(lambda a, b: _solve(functools.partial(linalg.solve, a.recorder), a, b))
+_own(np.linalg.inv, "scipy.linalg.inv")(_inverse)
+_own(np.linalg.cholesky)(lambda a, **options: _cholesky(functools.partial(linalg.cholesky, **options), a))
+_own("scipy.linalg.cholesky")(
+    lambda a, *x, **y: _cholesky(lambda real: linalg_scipy.cholesky(a.recorder, real, *x, **y), a)
+)
+_own("scipy.linalg.solve")(_scipy_solve)
+_own("scipy.linalg.cho_factor")(_cho_factor)
+_OWN["scipy.linalg.cho_solve"] = Rule(_cho_solve, takes_recorder=True, on_static=False)

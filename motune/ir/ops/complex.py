@@ -1,0 +1,46 @@
+"""The two operators between complex values and their parts. After `split-complex`, no other computes with them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from motune.ir.ops.core import Operator, View, common_dtype, expect, require
+from motune.ir.types import Array, TensorType, broadcast_shapes, real_dtype
+
+
+@dataclass(frozen=True)
+class Part(View):
+    mnemonic = "part"
+    imaginary: bool = False
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (z,) = expect(operands, 1)
+        require(z.dtype.kind == "c", f"{z} is not complex")
+        return TensorType(real_dtype(z.dtype), z.shape)
+
+    def evaluate(self, *operands: Array) -> Array:
+        z = np.asarray(operands[0])
+        return z.imag if self.imaginary else z.real
+
+
+@dataclass(frozen=True)
+class Complex(Operator):
+    """From the real and the imaginary part, which broadcast."""
+
+    mnemonic = "complex"
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        x, y = expect(operands, 2)
+        require(common_dtype(x, y).kind == "f", f"the parts are {x}, and must be floats")
+        return TensorType(np.result_type(x.dtype, np.complex64), broadcast_shapes(x.shape, y.shape))
+
+    def evaluate(self, *operands: Array) -> Array:
+        type = self.infer(*map(TensorType.of, operands))
+        z = np.empty(type.shape, type.dtype)
+        z.real, z.imag = operands
+        return z
+
+
+REAL, IMAGINARY = Part(), Part(imaginary=True)
