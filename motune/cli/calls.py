@@ -43,6 +43,9 @@ def load_call(path: Path, program: Program) -> Call:
     if len({call.signature for _, call in calls}) > 1:
         fitting = " and ".join(outline.describe(program.parameters) for outline, _ in calls)
         raise ArgumentError(f"{path} fits {fitting}; add the values in which they differ")
+    free = (key for outline in outlines for key, leaf in _leaves(program, outline).items() if isinstance(leaf, Size))
+    if missing := next((key for key in free if key not in arrays), None):
+        raise ArgumentError(f"{path} fits calls with any {missing}; add the values in which they differ")
     return calls[0][1]
 
 

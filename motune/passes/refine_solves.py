@@ -6,19 +6,20 @@ result checks itself: unless its backward error comes down to that of float64, t
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from motune.cache import Cache
+from motune.ir.analysis.constants import is_constant
 from motune.ir.analysis.reach import reach
 from motune.ir.analysis.sites import PROBE_KEY, with_level
-from motune.ir.analysis.solves import System, role_of, systems
+from motune.ir.analysis.solves import System, systems
 from motune.ir.builder import GraphBuilder, Value, where
 from motune.ir.control import For, add_control, add_if, inline, map_regions, new_region
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ops import Check, Input, MatMul
+from motune.ir.ops import Check, Constant, Elementwise, MatMul, Reduce, View
 from motune.ir.plan import REFINEMENT
 from motune.ir.types import INDEX
 from motune.levels import level_named
@@ -29,6 +30,7 @@ from motune.passes.narrow import NARROW, WIDE, narrowed
 #: If they stall, it must be as small as the second.
 _MOST_TURNS, _LEAST_CUT = 24, 0.4
 _WANTED, _ACCEPTED = 2.0**-55, 2.0**-52
+_TESTS = [*map(Elementwise, ("absolute", "bitwise_and", "invert", "less", "less_equal", "not_equal"))]
 
 
 @register
@@ -68,8 +70,8 @@ class RefineSolves(Pass):
 class _Refinement:
     def __init__(self, graph: Graph, system: System, level: str, cache: Cache) -> None:
         self.system, matrix, factors = system, system.matrix, [*filter(None, [system.factors, system.pivots])]
-        #: The checks of the factors, such as that none is singular. Only the exact factorisation makes them.
-        self.checks = [op for op in graph.ops if isinstance(op.operator, Check) and _only_reads(op, system.factors)]
+        #: Only the exact solve makes them.
+        self.checks = [*_own_checks(graph, system)]
         self._factorise = narrowed(with_level(_between(graph, [matrix], factors), level_named(level)), cache)
         substitute = _between(graph, [system.right_side, *factors], [system.solution])
         self._substitute = narrowed(with_level(substitute, level_named("fp32")), cache)
@@ -109,9 +111,17 @@ class _Refinement:
         return b.finish(each.op for each in (goes_on, x, residual, error))
 
 
-def _only_reads(check: Op, factors: Op) -> bool:
-    sources = reach([check], lambda op: () if op is factors else op.operands)
-    return factors in sources and not any(isinstance(x.operator, Input) or role_of(x) == "solution" for x in sources)
+def _own_checks(graph: Graph, system: System) -> Iterator[Op]:
+    """The solver's checks of its own values, such as that no pivot is 0. A refined solution makes them needless."""
+    given = system.matrix, system.right_side
+    own = reach([system.solution], lambda op: () if op in given else op.operands).difference(given)
+    for op in graph.ops[: graph.ops.index(system.solution)]:
+        if isinstance(op.operator, Check) and op.operator.kind in ("linalg", "value"):
+            tests = reach(op.operands, lambda x: () if x in own else x.operands)
+            is_plain = all(
+                isinstance(x.operator, View | Reduce | Constant) or x.operator in _TESTS for x in tests - own
+            )
+            yield from [op] * (is_plain and not all(map(is_constant, tests & own)))
 
 
 def _between(graph: Graph, inputs: Sequence[Op], results: Sequence[Op]) -> Graph:

@@ -64,7 +64,7 @@ def test_kernels_call_no_library(isa):
 @pytest.mark.parametrize("isa", [sets.X86_64, sets.NEON], ids=ids)
 def test_the_entry_needs_only_posix(isa):
     others = {name for name in called_symbols(Entry(isa.machine)) if not name.startswith("pthread_")}
-    assert others == {"getpid", "sched_yield", "clock_gettime", "work"}
+    assert others == {"getpid", "sched_yield", "clock_gettime", "work", "run_steps"}
 
 
 def test_targets():

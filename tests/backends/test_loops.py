@@ -53,12 +53,14 @@ def test_function(target, name):
             np.testing.assert_array_equal(np.signbit(result[zeros]), np.signbit(expected[zeros]))
 
 
+@pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
 @pytest.mark.parametrize("source", DTYPES)
 def test_cast(source):
     x = corner_values(DTYPES[source])
     for dtype in DTYPES.values():
         # C leaves a float beyond the integer type's range undefined.
-        defined = x[(x > np.iinfo(dtype).min - 1) & (x < 127)] if (x.dtype.kind + dtype.kind) in ("fi", "fu") else x
+        is_narrowing = x.dtype.kind in "fc" and dtype.kind in "iu"
+        defined = x[(x.real > np.iinfo(dtype).min - 1) & (x.real < 127)] if is_narrowing else x
         np.testing.assert_array_equal(run_operator(Cast(dtype), defined), defined.astype(dtype), strict=True)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import scipy.linalg
 
 import motune
+from motune.backends.cpu.statements import Statement
 from motune.backends.cpu.tasks import CpuKernel
 from motune.ir.interpreter import interpret
 from motune.ir.ops.core import MatMul
@@ -127,6 +128,23 @@ def check_sizes(target):
     return {*map(type, kernels)}
 
 
+def check_control(target):
+    """A statement is part of its loop's kernel."""
+
+    def function(a):
+        for i in range(len(a)):
+            if a[i, :i] @ a[:i, i] + a[np.argmax(a[i]), 0] > 0:
+                a[i] = np.sort(a[i])
+            if a[i, i] > 9:
+                break
+        return a
+
+    graph = motune.trace(function, (x := normal(7, 7),))
+    with fences(True) as kernels:
+        np.testing.assert_allclose(build(graph, target, 1)([x.copy()])[0], function(x))
+    return {*map(type, kernels)}
+
+
 def kinds(base):
     for kind in base.__subclasses__():
         yield from kinds(kind)
@@ -153,5 +171,5 @@ def test_every_kind_of_kernel(target):
     ran |= check_low_bits(target)
     for dtype in ("f4", "f8"):
         ran |= check_staging(target, dtype) | check_vectors(target, dtype) | check_solvers(target, dtype)
-    ran |= check_sizes(target)
-    assert ran == set(kinds(CpuKernel))
+    ran |= check_sizes(target) | check_control(target)
+    assert ran == set(kinds(CpuKernel)) - {Statement, *kinds(Statement)}

@@ -80,16 +80,14 @@ def test_an_escape_of_traced_data_is_handled_or_an_error_at_its_line(escape):
         np.testing.assert_allclose(result, escape(B))
 
 
-def test_a_complex_array_is_an_error_at_its_line_or_names_its_argument():
+def test_a_complex_constant_or_argument_gives_numpys_result():
     phases = np.exp(1j * A)
 
     def rotate(x):
         return x @ phases
 
-    with pytest.raises(motune.MotuneError, match=rf"test_idioms.py:{rotate.__code__.co_firstlineno + 1}: .*complex"):
-        motune.compile(rotate, (A,))
-    with pytest.raises(motune.MotuneError, match="the argument x has dtype complex128"):
-        motune.compile(rotate, (phases,))
+    for x in (A, phases):
+        np.testing.assert_allclose(motune.compile(rotate, (x,))(x), rotate(x), rtol=1e-4, strict=True)
 
 
 def test_half_a_million_scalar_operations_are_refused_after_a_fifth_of_them():

@@ -126,7 +126,7 @@ def test_a_failed_write_leaves_the_earlier_output_whole(tuned, solver, tmp_path)
 
 def test_a_failed_check_is_named(tmp_path):
     def whiten(covariance, x):
-        return np.linalg.solve(np.linalg.cholesky(covariance), x if x.sum() > 0 else -x)
+        return np.linalg.solve(np.linalg.cholesky(covariance), x if x.sum() > 0 else x[:, :1])
 
     covariance, x = np.eye(70) + 0.5, np.ones((70, 3))
     tuned = motune.compile(whiten, (covariance, x))

@@ -74,7 +74,7 @@ def test_copy_keeps_the_memory_order():
         (lambda: (A,), r"samples\[1\]: function\(a, b, .*missing a required argument: 'b'"),
         (lambda: (A, np.matrix(B)), "argument b is a matrix"),
         (lambda: (A, {"m": np.ma.array(B)}), r"argument b\['m'\] is a MaskedArray"),
-        (lambda: {"a": A, "b": B.astype(complex)}, "argument b has dtype complex128"),
+        (lambda: {"a": A, "b": B.astype(np.float16)}, "argument b has dtype float16"),
         (lambda: (A, np.float16(1)), "has dtype float16"),
         (lambda: (A, object()), "functools.partial"),
     ],

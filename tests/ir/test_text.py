@@ -85,7 +85,7 @@ def test_hand_written_text_may_be_loose():
 @QUICK
 @given(st.sampled_from(list(DTYPES.values())), st.sampled_from([(), (0,), (5,), (2, 3), (9, 9)]), st.integers(0))
 def test_constants_keep_every_bit(dtype, shape, seed):
-    bits = np.random.default_rng(seed).choice(np.array([0, 0, 1, 127, 128, 200, 255, 255], np.uint8), 8 * 81)
+    bits = np.random.default_rng(seed).choice(np.array([0, 0, 1, 127, 128, 200, 255, 255], np.uint8), 16 * 81)
     values = (bits % 2 if dtype.kind == "b" else bits).view(dtype)[: int(np.prod(shape))].reshape(shape).T
     builder = Builder("f")
     graph = builder.finish([builder.add(Constant(values))])

@@ -29,7 +29,7 @@ def indefinite(a, b, c):
 
 
 def branch(a, b, c):
-    return c @ c if abs(residue(a, b)).max() < 0.02 else c
+    return c @ c if abs(residue(a, b)).max() < 0.02 else c[0]
 
 
 def out_of_range(a, b, c):

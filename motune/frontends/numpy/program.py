@@ -98,7 +98,7 @@ class FunctionProgram:
             computed = interpret(graph, call.arrays, rationed(graph))
         except BranchError:
             if not self._has_run:
-                self.reference(capture, call)
+                self._call(self.as_traced, self.copy(call))
             self._require_even_loops(capture, call)
             raise
         except CheckError as error:
@@ -108,6 +108,13 @@ class FunctionProgram:
             self._compare(capture, call, computed, expected := self._run(function, capture, call))
         self._has_run = True
         return expected
+
+    def _call(self, function: Callable[..., Any], call: Call) -> Any:
+        try:
+            return function(*call.args, **call.kwargs)
+        except Exception as error:
+            cause = f"the function raises {type(error).__name__} on these arguments: {error}"
+            raise error_at(self._source.definition, self.name, cause) from error
 
     def _check_first_turns(self, capture: Trace, call: Call) -> None:
         """Cut short, a program may fail or skip its `return`, on either side. That says nothing about its trace."""
@@ -201,12 +208,7 @@ class FunctionProgram:
             cause = "the function writes to an array that it also has under another name; pass a copy"
             raise error_at(self._source.definition, self.name, cause)
         scratch = self.copy(call, kept)
-        try:
-            returned = leaves(function(*scratch.args, **scratch.kwargs), "result")
-        except Exception as error:
-            cause = f"the function raises {type(error).__name__} on these arguments: {error}"
-            raise error_at(self._source.definition, self.name, cause) from error
-
+        returned = leaves(self._call(function, scratch), "result")
         template = leaves(capture.template, "result")
         if list(returned) != list(template):
             raise self._mismatch(f"it returns {', '.join(returned)}, and its trace {', '.join(template)}")

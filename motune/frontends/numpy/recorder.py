@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from motune.ir.graph import Location, Op
 from motune.ir.limits import MAX_OPS, require_shape
 from motune.ir.ops import BRANCH, Broadcast, Check, Constant, Operator, View
 from motune.ir.sizes import Size, current, is_symbolic, names_in, pinned, varies
-from motune.ir.types import Array
+from motune.ir.types import Array, TensorType
 
 #: It is among the errors that the program can see if it would see a `RuntimeWarning`.
 WARNING = "warning"
@@ -34,6 +35,17 @@ _ONE_WAY = "and only the sample's way is compiled; use np.where, or call the ori
 
 class Untraceable(Exception):
     """The cause and the way out of a `TraceError`, to which the tracer adds the place."""
+
+
+@dataclass(frozen=True, eq=False)
+class Placeholder(Operator):
+    """What a loop carries, at the start of any turn. On the sample it is the first turn's."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return operands[0]
+
+    def evaluate(self, *operands: Array) -> Array:
+        return operands[0]
 
 
 class Recorder(GraphBuilder):
@@ -119,7 +131,11 @@ class Recorder(GraphBuilder):
             self._fixed_views |= {(operator, operands): op} if is_view else {}
             if self._outer:
                 self._outer[0].append(self.ops.pop())
-        if self.sizes and all(x in self._data_free for x in operands) and not (varies(operator) or op.regions):
+        if (
+            self.sizes
+            and all(x in self._data_free for x in operands)
+            and not (varies(operator) or op.regions or isinstance(operator, Placeholder))
+        ):
             self._data_free[op] = frozenset(names_in(operator)).union(*map(self._data_free.__getitem__, operands))
         return op
 

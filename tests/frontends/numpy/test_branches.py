@@ -16,10 +16,11 @@ SMALL, LARGE = normal(4, 4) / 100, normal(4, 4, seed=1)
 
 
 def clipped(x, alpha=1.0):
-    norm = np.linalg.norm(x)
+    """Its list keeps the branch from being an op, so the trace follows the sample. So do those below."""
+    norm, log = np.linalg.norm(x), []
     if norm > 1:
-        x = x / norm
-    return x @ x
+        log.append(x := x / norm)
+    return x @ x * (1 + len(log))
 
 
 def asserts(x, alpha):
@@ -28,14 +29,15 @@ def asserts(x, alpha):
 
 
 def halves(x, alpha=1.0):
+    log = []
     while np.abs(x).max() > 1:
-        x = x / 2
+        log.append(x := x / 2)
     return x @ x
 
 
 def breaks(x):
-    for _ in range(20):
-        x = x / 2
+    for divisor in [2] * 20:
+        x = x / divisor
         if np.abs(x).max() < 1:
             break
     return x @ x
@@ -79,13 +81,15 @@ def test_an_argument_is_written_once_whichever_way_the_call_goes():
         x += 1
         if x.sum() > 0:
             x *= 2
-        return x
+            return x
+        return None
 
     tuned = motune.compile(f, (np.ones(3),))
     for start in (1.0, -5.0):
         x = np.full(3, start)
-        assert tuned(x) is x
-        np.testing.assert_array_equal(x, f(np.full(3, start)))
+        assert tuned(x) is (x if start > 0 else None)
+        f(expected := np.full(3, start))
+        np.testing.assert_array_equal(x, expected)
     assert tuned.fallbacks == 1
 
 
@@ -116,9 +120,11 @@ def test_without_its_function_a_program_names_the_branch(tmp_path):
         assert program.fallbacks == 0
 
 
-@pytest.mark.parametrize(("function", "line"), [(halves, "while np.abs"), (breaks, "if np.abs")])
+@pytest.mark.parametrize(
+    ("function", "line"), [(halves, "length of the list.*while np.abs"), (breaks, "loop's body.*if np.abs")]
+)
 def test_a_loop_of_uneven_length_is_an_error_at_its_condition(function, line):
-    with pytest.raises(TraceError, match=f"(?s)tune the loop's body.*{line}"):
+    with pytest.raises(TraceError, match=f"(?s)at different times.*{line}"):
         motune.tune(function, [(LARGE,), (8 * LARGE,)], 1e-3)
 
 
@@ -181,7 +187,7 @@ def test_a_sample_that_fails_a_check_is_an_error():
 
 def test_sample_values_are_computed_once_when_asked_for_and_then_dropped(monkeypatch):
     def f(x, asks):
-        for _ in range(60):
+        for _ in [0] * 60:
             x = np.tanh(x @ x)
             if asks and x.max() > 2:
                 break

@@ -100,7 +100,6 @@ def test_flipped_signs_are_no_disagreement_but_other_differences_are():
         (lambda a: np.median(a, 0, a[0]), "do without out="),
         (lambda a: scipy.special.gamma(a, out=a), "do without out="),
         (lambda a: scipy.spatial.distance.cdist(a, a, lambda u, v: 0), "with a function"),
-        (lambda a: sl.sqrtm(-a @ a.T), "only real numbers"),
     ],
 )
 def test_refusals(function, cause):
@@ -159,8 +158,9 @@ def test_eigenvalues_may_be_real_or_complex(sample, tmp_path):
     np.testing.assert_allclose(motune.load(tmp_path / "eig.motune")(sample)[0], np.linalg.eigvals(sample))
 
 
-def test_complex_arithmetic_is_refused():
-    assert_refused(lambda a: np.linalg.eigvals(a) * 2, ROTATION, match=r"use \.real")
+def test_eigenvalues_can_be_computed_with():
+    doubled = motune.compile(lambda a: np.linalg.eigvals(a) * 2, (ROTATION,))
+    np.testing.assert_allclose(doubled(ROTATION), np.linalg.eigvals(ROTATION) * 2)
 
 
 def test_a_graph_with_real_eigenvalues_runs_where_numpy_gives_complex_ones(monkeypatch):

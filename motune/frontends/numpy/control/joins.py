@@ -17,6 +17,7 @@ from motune.frontends.nesting import leaves, map_leaves
 from motune.frontends.numpy.control.jumps import Block, Jump, Site
 from motune.frontends.numpy.control.state import UNBOUND, Checkpoint, NotKept, Slot, State, StaticWrite
 from motune.frontends.numpy.control.ways import Explorer, Way, is_linear, record
+from motune.frontends.numpy.indirect import Window
 from motune.frontends.numpy.proxies import PROXIES
 from motune.frontends.numpy.recorder import Recorder
 from motune.frontends.numpy.rules.operands import as_tensor
@@ -85,13 +86,20 @@ def _tensor(r: Recorder, value: Any) -> Tensor | None:
     return as_tensor(r, value) if isinstance(value, np.ndarray | np.generic) else None
 
 
-def parts(values: Sequence[Any], name: str) -> dict[str, list[Any]]:
-    """By their paths, the leaves in which some values differ. Around those, the values must be built alike."""
+def parts(values: Sequence[Any], name: str, before: State) -> dict[str, list[Any]]:
+    """By their paths, the leaves that differ between some values, or are new. Around those, all must be built alike."""
     first, *others = flat = [leaves(value, name) for value in values]
     if any([*other] != [*first] for other in others):
         raise NotKept(f"{name} changes its length or its entries; keep them the same")
     columns = {path: [each[path] for each in flat] for path in first}
-    return {path: column for path, column in columns.items() if not all(_is_same(column[0], x) for x in column)}
+    return {path: x for path, x in columns.items() if _is_new(x[0], before) or not all(_is_same(x[0], y) for y in x)}
+
+
+def _is_new(value: Any, before: State) -> bool:
+    """Whether it needs an op that was recorded since, and that is of no use outside its own region."""
+    if type(value) not in PROXIES.values() or (tensor := value._tensor).is_static or tensor.as_size is not None:
+        return False
+    return tensor.buffer not in before.buffers or any(isinstance(step, Window) for step in tensor.steps)
 
 
 def _is_same(x: Any, y: Any) -> bool:
@@ -177,7 +185,10 @@ def _meet(tracer: Tracer, before: State, explorer: Explorer, variables: Sequence
     r, ways, states = tracer.recorder, explorer.ways, [way.state for way in explorer.ways if way.state]
     #: Variables that hold the same objects on every way share a column, and so stay one object.
     columns: dict[tuple[int, ...], _Column] = {}
-    paths = [{path: _column(r, columns, x, path, each, widens) for path, each in _parts(x).items()} for x in variables]
+    paths = [
+        {path: _column(r, columns, x, path, each, widens) for path, each in _parts(x, before).items()}
+        for x in variables
+    ]
     written = [*dict.fromkeys(buffer for state in states for buffer in before.written(state))]
     for number, way in enumerate(ways):
         with way.resumed(r) as state:
@@ -203,10 +214,10 @@ def _meet(tracer: Tracer, before: State, explorer: Explorer, variables: Sequence
         variable.assign(rebuilt(variable.values[0], variable.name, {path: proxies[x] for path, x in own.items()}))
 
 
-def _parts(variable: _Variable) -> dict[str, list[Any]]:
+def _parts(variable: _Variable, before: State) -> dict[str, list[Any]]:
     if any(value is UNBOUND for value in variable.values):
         raise NotKept(f"{variable.name} is not set on every way; give it a value before")
-    return parts(variable.values, variable.name)
+    return parts(variable.values, variable.name, before)
 
 
 def _column(

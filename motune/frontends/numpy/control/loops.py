@@ -28,28 +28,17 @@ from motune.frontends.numpy.control.joins import (
 from motune.frontends.numpy.control.jumps import BREAK, CONTINUE, Block, Ending, Jump, Site
 from motune.frontends.numpy.control.state import UNBOUND, Checkpoint, NotKept, Slot, State, StaticWrite
 from motune.frontends.numpy.control.ways import Explorer, Region, Way, captured, record
-from motune.frontends.numpy.proxies import Proxy
+from motune.frontends.numpy.recorder import Placeholder
 from motune.frontends.numpy.tensor import Buffer, Form
 from motune.frontends.numpy.tracer import Tracer
 from motune.ir.control import FLAG, For, While, add_control, zeros
 from motune.ir.graph import Op
-from motune.ir.ops import BRANCH, Operator, SizeValue
+from motune.ir.ops import BRANCH, SizeValue
 from motune.ir.sizes import NO_SIZES, Condition, Size, Sizes, current, is_known, names_in, within
-from motune.ir.types import BOOL, INDEX, Array, TensorType
+from motune.ir.types import BOOL, INDEX
 
 #: The jump of a turn after which a `while` finds its test false.
 DONE = Jump("done")
-
-
-@dataclass(frozen=True, eq=False)
-class _Placeholder(Operator):
-    """A carried value at the start of any turn. On the sample it is that of the first turn."""
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        return operands[0]
-
-    def evaluate(self, *operands: Array) -> Array:
-        return operands[0]
 
 
 @dataclass(eq=False)
@@ -110,7 +99,7 @@ class LoopTracer:
         sizes, starts = self._index, self._starts()
         try:
             with r.region([]), within(sizes):
-                placeholders = [r.add(_Placeholder(), start) for start in starts]
+                placeholders = [r.add(Placeholder(), start) for start in starts]
                 self._install(placeholders, [slot for slot in self._templates if outer[slot] is not UNBOUND])
                 checkpoint = Checkpoint(self._tracer, self._turn.blocks)
                 index = Size.named(*sizes.names) if sizes else 0
@@ -188,9 +177,7 @@ class LoopTracer:
                 raise NotKept(f"it both replaces and changes {slot.holder.name}; do only one")
             values = [x for x in (outer[slot], *(state[slot] for state in states)) if x is not UNBOUND]
             self._templates.setdefault(slot, values[0])
-            # What a way first sets is its own, even if every way sets it alike.
-            own = {path: [x] for path, x in leaves(values[0], str(slot)).items() if isinstance(x, Proxy)}
-            for path, column in ((own if outer[slot] is UNBOUND else {}) | parts(values, str(slot))).items():
+            for path, column in parts(values, str(slot), outer).items():
                 leaf = self._leaves.setdefault((slot, path), _Leaf(slot, path, kind_of(r, column[0], path)))
                 for value in column:
                     leaf.kind = common_kind(leaf.kind, kind_of(r, value, path), path, widens=True)

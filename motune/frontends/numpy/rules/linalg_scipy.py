@@ -103,12 +103,15 @@ def cho_factor(
 
 
 def _factor_in(c: Tensor, lower: bool) -> list[Tensor]:
-    """If `cho_factor` has filled the other triangle: the factor alone, and that. Refinement looks for a plain factor."""
+    """The factor alone, which refinement looks for; and the other triangle, if `cho_factor` has filled that."""
     r, op = c.recorder, c.read()
     if isinstance(op.operator, Select) and all(x.type == op.type for x in op.operands[1:]):
         mask, wanted = op.operands[0], triangle_mask(r, c.shape[-1], lower)
         if (mask.operator, mask.operands) == (wanted.operator, wanted.operands):
-            return [new_array(r, op.operands[1]), new_array(r, r.add(Select(), mask, r.scalar(0, c.dtype), op.operands[2]))]
+            return [
+                new_array(r, op.operands[1]),
+                new_array(r, r.add(Select(), mask, r.scalar(0, c.dtype), op.operands[2])),
+            ]
     return [c]
 
 

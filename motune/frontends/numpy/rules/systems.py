@@ -68,5 +68,5 @@ def require_regular(triangle: Tensor) -> None:
 
 
 def require_finite(r: Recorder, *operands: Tensor) -> None:
-    if verdicts := [r.everywhere(r.is_finite(x.read())) for x in operands if x.dtype.kind in "fc" and x.type.size]:
-        r.check("value", r.all(*verdicts), "an array holds an infinity or a NaN")
+    for x in (x for x in operands if x.dtype.kind in "fc"):
+        r.require(r.is_finite(x.read()), "value", "an array holds an infinity or a NaN")
