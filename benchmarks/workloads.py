@@ -138,9 +138,9 @@ def scaled_residual(a: np.ndarray, x: np.ndarray, b: np.ndarray) -> float:
 
 
 def recurrent(inputs, weights, state):
-    """A loop whose trace grows with the length of `inputs`."""
+    """A loop whose trace grows with the length of `inputs`. It goes through a list, so it is never kept as a loop."""
     states = np.empty_like(inputs)
-    for step in range(len(inputs)):
+    for step in list(range(len(inputs))):
         state = np.tanh(state @ weights + inputs[step])
         states[step] = state
     return states

@@ -3,6 +3,7 @@
 `docs/passes.md` shows how to write one, and which attributes are public.
 """
 
+from motune.ir.control import rewrite_all
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.ops import (
     Broadcast,
@@ -46,4 +47,5 @@ __all__ = [
     "register",
     "register_level",
     "register_strategy",
+    "rewrite_all",
 ]

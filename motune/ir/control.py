@@ -41,6 +41,10 @@ class Control(Bundled):
     def has_effect(self) -> bool:  # type: ignore[override]
         return any(op.operator.has_effect for region in self.regions for op in region.ops)
 
+    @functools.cached_property
+    def depth(self) -> int:
+        return 1 + max((inner.depth for region in self.regions for _, inner in controls(region)), default=0)
+
     @property
     def regions(self) -> list[Graph]:
         return [getattr(self, name) for name in self.region_names]

@@ -15,8 +15,8 @@ MAX_OPS = 100_000
 MAX_CELLS = 2**22
 #: One step of a schedule holds the address of each.
 MAX_OPERANDS = 1000
-#: Of regions inside regions, and of lists inside a plan.
-MAX_NESTING = 16
+#: Of regions inside regions, and of lists inside a plan. A trace leaves a third of them for the passes to add.
+MAX_NESTING = 48
 #: NumPy broadcasts no more axes than this.
 MAX_RANK = 32
 #: No address space holds more elements, and offsets in bytes stay well inside int64.

@@ -1,25 +1,29 @@
-"""The `three-products` pass makes a complex product of three real ones, where a plan has lowered it.
+"""The `three-products` pass makes a large complex product of three real ones.
 
 With ac and bd at hand, ad + bc is (a + b)(c + d) − ac − bd. The error in the imaginary part is then relative to the
-whole value, and no longer to that part. So a product at its own precision keeps all four, and agrees with NumPy.
+whole value, and no longer to that part. At a lowered level, the search and the guard measure that. At its own
+precision, a product takes this way only in calls where it is no loss: where each row of a is about as large as b's.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from motune.ir.analysis.constants import constant_value, is_constant, view_chain
 from motune.ir.analysis.sites import level_of, planned_levels
-from motune.ir.builder import GraphBuilder
-from motune.ir.control import map_regions
+from motune.ir.builder import GraphBuilder, Value
+from motune.ir.control import add_if, map_regions, zeros
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ops import Constant, Elementwise, MatMul
+from motune.ir.ops import Constant, Elementwise, MatMul, Operator
 from motune.ir.sizes import typical
 from motune.passes.manager import Context, Pass, register
 from motune.passes.split_complex import COMPLEX_SITE
 
-#: With a shorter side, the extra sums cost more than the fourth product.
-_LEAST_EXTENT = 128
+#: With a shorter side, the extra sums cost more than the fourth product; and at its own precision, those and the test.
+_LEAST_EXTENT, _LEAST_TESTED_EXTENT = 128, 512
+#: The two parts of a row may differ in size by this factor.
+_BALANCE = 4
 
 
 @register
@@ -29,32 +33,54 @@ class ThreeProducts(Pass):
     sees_sizes = True
 
     def is_done(self, graph: Graph) -> bool:
-        return not any(choice.key.endswith(COMPLEX_SITE) for choice in graph.plan.choices)
+        return not any(
+            isinstance(op.operator, MatMul) and op.operator.key.endswith(COMPLEX_SITE) for op in graph.walk()
+        )
 
     def run(self, graph: Graph, context: Context) -> Graph:
         levels = planned_levels(graph, graph.plan).items()
-        keys = {vars(op.operator)["key"] for op, level in levels if level != level_of(op) and not level.needs_constant}
-        return _rewritten(graph, {key for key in keys if key.endswith(COMPLEX_SITE)}, context)
+        lowered = {vars(op.operator)["key"]: level != level_of(op) for op, level in levels if not level.needs_constant}
+        return _rewritten(graph, {key: x for key, x in lowered.items() if key.endswith(COMPLEX_SITE)}, context)
 
 
-def _rewritten(graph: Graph, keys: set[str], context: Context) -> Graph:
+def _rewritten(graph: Graph, lowered: Mapping[str, bool], context: Context) -> Graph:
+    """`lowered` says of each site, by its key, whether the plan lowers it."""
     products: dict[tuple[Op, ...], Op] = {}
 
     def rule(outer: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
-        if isinstance(op.operator, MatMul) and op.operator.key in keys:
+        if isinstance(op.operator, MatMul) and op.operator.key in lowered:
             return products.setdefault(operands, outer.keep(op, operands))
         if op.operator != Elementwise("add") or not all(products.get(x.operands) is x for x in operands):
             return None
         (a, d), (b, c) = (x.operands for x in operands)
-        is_large = min(map(typical, (*a.type.shape[-2:], c.type.shape[-1]))) >= _LEAST_EXTENT
-        if not (is_large and (a, c) in products and (b, d) in products):
+        first, second = (x.operator for x in operands)
+        if (a, c) not in products or (b, d) not in products:
             return None
-        builder = GraphBuilder("")
+        builder, extent = GraphBuilder(""), min(map(typical, (*a.type.shape[-2:], c.type.shape[-1])))
         builder.ops, builder.location = outer.ops, outer.location
-        whole = builder.add(operands[0].operator, _sum(builder, a, b, context), _sum(builder, c, d, context))
-        return builder.apply("subtract", builder.apply("subtract", whole, products[a, c]), products[b, d])
+        values = [a, b, c, d, products[a, c], products[b, d]]
+        if lowered[vars(first)["key"]]:
+            return _by_three(builder, first, values, context) if extent >= _LEAST_EXTENT else None
+        if extent < _LEAST_TESTED_EXTENT or not context.target.takes_control or any(map(is_constant, values)):
+            return None
 
-    return map_regions(graph, lambda region: _rewritten(region, keys, context)).rewrite(rule).pruned()
+        def by_three(inner: GraphBuilder, x: Sequence[Op]) -> list[Op]:
+            return [_by_three(inner, first, x[1:], context)]
+
+        def by_four(inner: GraphBuilder, x: Sequence[Op]) -> list[Op]:
+            return [inner.apply("add", inner.add(first, x[1], x[4]), inner.add(second, x[2], x[3]))]
+
+        x, y = (abs(Value(builder, part)).reduce("add", [-1]) for part in (a, b))
+        is_balanced = builder.everywhere(((x < y * _BALANCE) & (y < x * _BALANCE)).op)
+        return add_if(builder, is_balanced, [zeros(builder, op.type)], values, by_three, by_four)[0]
+
+    return map_regions(graph, lambda region: _rewritten(region, lowered, context)).rewrite(rule).pruned()
+
+
+def _by_three(builder: GraphBuilder, product: Operator, values: Sequence[Op], context: Context) -> Op:
+    a, b, c, d, ac, bd = values
+    whole = builder.add(product, _sum(builder, a, b, context), _sum(builder, c, d, context))
+    return builder.apply("subtract", builder.apply("subtract", whole, ac), bd)
 
 
 def _sum(builder: GraphBuilder, x: Op, y: Op, context: Context) -> Op:

@@ -17,9 +17,9 @@ from motune.frontends.numpy.sample import SampleValues
 from motune.frontends.numpy.stack import Stack
 from motune.ir.arrays import bits_of, is_uniform
 from motune.ir.builder import GraphBuilder
-from motune.ir.control import structure
+from motune.ir.control import Control, structure
 from motune.ir.graph import Location, Op
-from motune.ir.limits import MAX_OPS, require_shape
+from motune.ir.limits import MAX_NESTING, MAX_OPS, require_shape
 from motune.ir.ops import BRANCH, Broadcast, Check, Constant, Operator, View
 from motune.ir.sizes import Size, current, is_symbolic, names_in, pinned, varies
 from motune.ir.types import Array, TensorType
@@ -29,6 +29,7 @@ WARNING = "warning"
 
 #: A trace of so many ops is worth starting again, to see whether a loop of it should be kept.
 LONG_GRAPH = 4096
+_MAX_DEPTH = MAX_NESTING * 2 // 3
 
 _ONE_WAY = "and only the sample's way is compiled; use np.where, or call the original function on such data"
 
@@ -120,6 +121,8 @@ class Recorder(GraphBuilder):
             self.on_long()
         if len(self.ops) >= self.limit:
             raise Untraceable(self.too_long(self.stack.outermost_loop()))
+        if isinstance(operator, Control) and operator.depth > _MAX_DEPTH:
+            raise Untraceable(f"loops and branches nest over {_MAX_DEPTH} deep here; use np.where for some")
         if self._shared and (op := self._shared.get((structure(operator), operands))):
             return op
         is_view = isinstance(operator, View) and operands[0] in self.fixed and not is_symbolic(operator)

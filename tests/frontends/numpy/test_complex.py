@@ -137,12 +137,11 @@ def test_a_quotient_does_not_overflow_before_numpys_does():
         np.testing.assert_allclose(motune.compile(np.divide, (z, w))(z, w), z / w)
 
 
-def test_a_product_at_its_own_precision_keeps_a_tiny_imaginary_part():
-    x, step = np.random.default_rng(0).random((2, 200, 200)), 1e-30j
-    np.testing.assert_allclose(
-        motune.compile(lambda z: z @ z, (x[0] + step * x[1],))(x[0] + step * x[1]).imag,
-        1e-30 * (x[0] @ x[1] + x[1] @ x[0]),
-    )
+@pytest.mark.parametrize("step", [1e-30, 1])
+def test_a_product_at_its_own_precision_keeps_a_tiny_imaginary_part(step):
+    x, y = np.random.default_rng(0).random((2, 520, 520))
+    compiled = motune.compile(lambda z: z @ z, (x + 1j * y,))
+    np.testing.assert_allclose(compiled(x + 1j * step * y).imag, step * (x @ y + y @ x), rtol=1e-13)
 
 
 @pytest.mark.parametrize("level", ["fp64", "fp32", "int16", "bf16", "int8"])
