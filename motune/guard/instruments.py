@@ -17,6 +17,7 @@ from motune.guard.expressions import Expression
 from motune.ir.analysis.cells import ledger_size
 from motune.ir.analysis.reach import reach
 from motune.ir.builder import GraphBuilder
+from motune.ir.control import controls
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.ops import Cell, Estimate, LedgerOperator, MatMul, Measure, Operator, Tally
 from motune.ir.ops.ledger import CELL, ONE, Term
@@ -87,6 +88,8 @@ class Instruments:
         """A region takes its cells from those of the graph around it."""
         self.graph, self._side, self._is_region = graph, GraphBuilder(graph.name), outer is not None
         self._numbers: Iterator[int] = outer._numbers if outer else itertools.count(ledger_size(graph))
+        #: One cell for the whole call, to which any region may add.
+        self.total: Figure = outer.total if outer else Figure(next(self._numbers)) if controls(graph) else ZERO
         #: The side ops that come just before an op, the operators that replace some, and what stored cells begin as.
         self._leaders: dict[Op, list[Op]] = defaultdict(list)
         self._operators: dict[Op, Operator] = {}
@@ -145,9 +148,14 @@ class Instruments:
             pairs = [(target.cell, copy) for target, copy in zip(targets, copies, strict=True)]
             self._followers[None].append((None, self._store(pairs, after)))
 
-    def _store(self, pairs: Sequence[tuple[int, Figure]], after: Sequence[Op]) -> Op:
+    def add_to_total(self, figure: Figure, after: Op) -> None:
+        self._followers[after].append(
+            (None, self._store([(self.total.cell, self.plain(figure))], [after], Term.PRODUCT))
+        )
+
+    def _store(self, pairs: Sequence[tuple[int, Figure]], after: Sequence[Op], kind: Term = Term.SET) -> Op:
         reads = [self.read(figure, after).op for _, figure in pairs if figure]
-        terms = np.array([(Term.SET, cell, figure.cell, ONE, figure.factor) for cell, figure in pairs], float)
+        terms = np.array([(kind, cell, figure.cell, ONE, figure.factor) for cell, figure in pairs], float)
         self._effects.append(store := self._side.add(Estimate(terms), *reads))
         return store
 

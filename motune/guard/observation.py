@@ -64,7 +64,7 @@ class Observed:
     """A graph that fills its ledger. Its lowered products must have their cells."""
 
     def __init__(self, graph: Graph, kernel: Kernel, is_narrowed: bool) -> None:
-        self._model = model = ErrorModel(graph, kernel, is_narrowed)
+        self._model = model = ErrorModel(graph, kernel, is_narrowed, _count_flips)
         instruments = model.instruments
         noisy = (size for size, variance in zip(model.sizes, model.variances, strict=True) if variance)
         self._keep([*model.variances, *noisy, *model.branches.values(), *model.finite])
@@ -85,6 +85,8 @@ class Observed:
             for variance, size in zip(model.variances, model.sizes, strict=True)
         ]
         gap, is_exact = self._nearest_flip(cells, pairs, tolerance) if self._ties else (math.inf, False)
+        if (total := model.instruments.total) and total.cell < len(cells):
+            gap = min(gap, nearest_gap(np.nan_to_num(total.value(cells), nan=1)))
         return Observation(
             tuple(math.sqrt(variance) for variance, _ in pairs),
             tuple(math.sqrt(size) for _, size in pairs),
@@ -128,6 +130,12 @@ class Observed:
             if changes[source] > 0 or flips < min(loads[source], _ROUTINE_FLIPS):
                 total, is_exact = total + flips, is_exact or bool(changes[source] > 0)
         return nearest_gap(total), is_exact
+
+
+def _count_flips(region: ErrorModel) -> None:
+    """In place of the guard's checks on the branches inside a loop or a branch."""
+    for condition, flips in region.branches.items():
+        region.instruments.add_to_total(flips, after=condition)
 
 
 def _readings(product: Op, squares: Squares[Figure], cells: Array) -> tuple[float, float]:

@@ -29,6 +29,7 @@ from motune.ir.control import (
     map_regions,
     new_region,
     replace_controls,
+    rewrite_all,
     trimmed,
 )
 from motune.ir.graph import Builder, Graph, Op
@@ -142,7 +143,7 @@ class _Staging:
                 for x in body.walk()
                 if isinstance(x.operator, MatMul) and has_product(x)
             )
-            first = [("plan", body)] * any(lowered)
+            first = [("plan", rewrite_all(body, _unlimited))] * any(lowered)
             if schedule:
                 first = [("schedule", with_level(body, level_named(name))) for name in schedule.split(",")]
             #: Each stage's kind and body.
@@ -243,6 +244,11 @@ def _watched(watch: _Watch, is_tested: Value, excess: Value, tolerance: Value) -
         latest=where(is_tested, excess, watch.latest),
         tolerance=where(is_tested, tolerance, watch.tolerance),
     )
+
+
+def _unlimited(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
+    """As a loop converges, its products' sizes and errors change too much for any limits."""
+    return builder.add(replace(op.operator, limits=()), *operands) if isinstance(op.operator, MatMul) else None
 
 
 def _step(old: Value, new: Value, before: Value) -> Value:

@@ -172,3 +172,22 @@ def test_a_branch_near_a_tie_falls_back_and_a_clear_one_does_not():
     assert compiled.fallbacks == 0
     assert relative(compiled(a, x, length * (1 - 1e-9)), a.T @ a @ x) < 1e-12
     assert compiled.fallbacks == 1
+
+
+def test_a_tolerance_that_is_itself_a_choice_is_still_watched():
+    def iterate(a, b):
+        x = np.zeros_like(b)
+        for _ in range(500):
+            x, old = a @ x + b, x
+            is_done = np.linalg.norm(x - old) <= 1e-4 * max(1.0, np.linalg.norm(old))
+            if is_done:
+                break
+        return x
+
+    a, b = conditioned(np.random.default_rng(0), N, 10) * 0.5, np.ones((N, 4))
+    compiled = motune.compile(iterate, (a, b), level="fp32", guard=True)
+    assert [op.operator.watch for op in compiled._first.finalized.ops if isinstance(op.operator, Loop)] == [
+        "converging"
+    ]
+    assert relative(compiled(a, b), iterate(a, b)) < 1e-5
+    assert compiled.fallbacks == 0

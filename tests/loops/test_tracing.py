@@ -267,3 +267,14 @@ def test_ctrl_c_stops_a_native_loop(function):
     with pytest.raises(KeyboardInterrupt):
         compiled(X, np.pi)
     assert not compiled(X, 0.0).any()
+
+
+def test_two_arrays_may_take_turns_as_source_and_target():
+    def heat(start):
+        u, v, change = start.copy(), start.copy(), 1.0
+        while change > 1e-3:
+            v[1:-1] = (u[2:] + u[:-2]) / 2
+            change, u, v = np.abs(v - u).max(), v, u
+        return u
+
+    assert "while" in kinds(compiled_like_numpy(heat, (np.cos(X[:20] * 300),), (np.sin(X[:20] * 900),)).graph)

@@ -52,6 +52,8 @@ class StandIns:
             FLOW: flow,
             "id": identities.id,
             "hasattr": _hasattr,
+            # A trace also runs the ways that no call may take.
+            "print": lambda *args, **kwargs: None if tracer.recorder.is_in_region else print(*args, **kwargs),
             "len": _len if tracer.recorder.sizes or flow.decisions.rewrites else len,
         }
         special = [

@@ -32,7 +32,8 @@ from motune.ir.types import INDEX, Array, DType, Shape, TensorType
 
 CONSTANT_ADVICE = "pass it as an argument, or write to a copy"
 TWIN_ADVICE = (
-    "since a reshape, ravel or ascontiguousarray is a view in some memory orders and a copy in others; "
+    "since a reshape, ravel or ascontiguousarray is a view in some memory orders and a copy in others, "
+    "and a loop or a branch may leave a variable as another array; "
     "add .copy() to it, or write to the array that it came from and reshape afterwards"
 )
 

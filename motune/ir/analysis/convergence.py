@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -20,26 +20,32 @@ _FLOAT = DTYPES["f64"]
 _SMALLER = {"less": 0, "less_equal": 0, "greater": 1, "greater_equal": 1}
 
 
-def with_progress(region: Graph, number: int = 0, stops_at: bool = False) -> Graph | None:
+def with_progress(region: Graph, number: int = 0, stops_at: bool = False, computed: Container[Op] = ()) -> Graph | None:
     """A loop's body with three more results, or None if it has no such test.
 
     They say whether the turn made the test, by how much the tested value exceeds the tolerance, and the tolerance.
-    The test is the one that gives result `number` the value `stops_at`.
+    The test is the one that gives result `number` the value `stops_at`. What it tests must be computed in this
+    turn: by the region, or as one of its `computed` inputs.
     """
     for test, wanted in _tests(region.results[number], stops_at):
         if isinstance(test.operator, Result):
-            if found := _from_inside(region, test, wanted):
+            if found := _from_inside(region, test, wanted, computed):
                 return found
             continue
         side = _SMALLER[vars(test.operator)["function"]] ^ (not wanted)
         value, tolerance = test.operands[side], test.operands[1 - side]
-        if not isinstance([*view_chain(value)][-1].operator, Constant | Input) and not _is_infinite(tolerance):
+        if _is_computed(value, computed) and not _is_infinite(tolerance):
             builder = GraphBuilder("")
             x, y = (Value(builder, op).cast(_FLOAT) for op in (value, tolerance))
             sides = (each.reduce("maximum", range(each.rank)).reshape(()).op for each in (x - y, abs(y)))
             results = (*region.results, builder.scalar(True, BOOL), *sides)
             return replace(region, ops=(*region.ops, *builder.ops), results=results)
     return None
+
+
+def _is_computed(op: Op, inputs: Container[Op]) -> bool:
+    *_, root = view_chain(op)
+    return root in inputs or not isinstance(root.operator, Constant | Input)
 
 
 def _is_infinite(op: Op) -> bool:
@@ -69,12 +75,18 @@ def _choices(condition: Op, values: list[Op], wanted: bool) -> Iterator[tuple[Op
             yield from _tests(condition, outcome)
 
 
-def _from_inside(region: Graph, flag: Op, wanted: bool) -> Graph | None:
+def _from_inside(region: Graph, flag: Op, wanted: bool, computed: Container[Op]) -> Graph | None:
     """For a test that only one way of a branch makes, as every tenth turn does."""
     (source,), number = flag.operands, vars(flag.operator)["offset"]
     branch, figures = source.operator, list[Op]()
     assert isinstance(branch, If)
-    ways = [in_region(way, lambda x: with_progress(x, number, wanted) or x) for way in branch.regions]
+    fresh = {
+        x
+        for way in branch.regions
+        for x, y in zip(way.inputs, source.operands[1:], strict=True)
+        if _is_computed(y, computed)
+    }
+    ways = [in_region(way, lambda x: with_progress(x, number, wanted, fresh) or x) for way in branch.regions]
     if all(len(way.results) == branch.carried for way in ways):
         return None
 

@@ -9,6 +9,7 @@ for an operand, `{"number": n}` for the Python number that an operand holds, and
 
 from __future__ import annotations
 
+import functools
 import importlib
 import json
 from collections.abc import Sequence
@@ -67,6 +68,7 @@ BRANCHING = frozenset(
 _EIGEN = frozenset(["numpy.linalg.eig", "numpy.linalg.eigvals"])
 
 
+@functools.lru_cache(256)
 def verify(function: str, arguments: str, operands: int) -> None:
     if function not in FUNCTIONS:
         raise IRError(f"{function[:80]!r} is not a function that a graph may call")
@@ -117,6 +119,10 @@ def run(
     return results
 
 
+#: A loop may make one call thousands of times.
+_parsed = functools.lru_cache(256)(json.loads)
+
+
 def _decode(arguments: str, operands: Sequence[Array]) -> tuple[Sequence[Any], dict[str, Any]]:
     def restored(value: Any) -> Any:
         match value:
@@ -129,7 +135,7 @@ def _decode(arguments: str, operands: Sequence[Array]) -> tuple[Sequence[Any], d
         return tuple(map(restored, value)) if isinstance(value, list) else value
 
     try:
-        args, kwargs = json.loads(arguments)
+        args, kwargs = _parsed(arguments)
         return [restored(value) for value in args], {name: restored(value) for name, value in kwargs.items()}
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         raise IRError(f"{arguments[:80]!r} does not spell a call on {len(operands)} operands") from None

@@ -74,6 +74,8 @@ class LoopTracer:
         self._templates: dict[Slot, Any] = {}
         self._leaves: dict[tuple[Slot, str], _Leaf] = {}
         self._buffers: dict[Buffer, None] = {}
+        #: The arrays from outside that a turn may or may not write to, each with the place of the write.
+        self._doubts: dict[Buffer, str] = {}
         #: The ways out, by their numbers. The first is that the loop runs out.
         self._exits: dict[Any, Jump | None] = {None: None}
         self._results: list[Op] = []
@@ -106,12 +108,10 @@ class LoopTracer:
                 explorer = Explorer(self._tracer, checkpoint, lambda: self._turn.run(self._tracer.number(index)))
                 if not explorer.ways:
                     raise NotKept(str(explorer.error))
-                doubts = self._learn(checkpoint.state, explorer.ways)
-                body = None if doubts or self._weight() != weight else self._body(explorer, placeholders, sizes)
+                self._learn(checkpoint.state, explorer.ways)
+                body = None if self._weight() != weight else self._body(explorer, placeholders, sizes)
         finally:
             outer.restore()
-        for buffer, doubt in doubts.items():
-            buffer.doubt = doubt
         if body is None:
             return None
         return self._record(body, dict(zip(placeholders, starts, strict=True)))
@@ -161,6 +161,8 @@ class LoopTracer:
         """Gives these variables, and the arrays, the carried values."""
         pairs = zip(self._leaves.values(), values[1:], strict=False)
         tensors = {leaf: leaf.kind.tensor(self._r, value) for leaf, value in pairs if leaf.slot in slots}
+        for buffer, doubt in self._doubts.items():
+            buffer.doubt = doubt
         for buffer, value in zip(self._buffers, values[1 + len(self._leaves) :], strict=False):
             buffer.value = value
         for leaf, tensor in tensors.items():
@@ -169,8 +171,8 @@ class LoopTracer:
             new = {leaf.path: self._tracer.proxy(tensor) for leaf, tensor in tensors.items() if leaf.slot == slot}
             slot.set(rebuilt(self._templates[slot], str(slot), new))
 
-    def _learn(self, start: State, ways: Sequence[Way]) -> dict[Buffer, str]:
-        """Adds what these ways change to what is carried, and gives the arrays that they newly put in doubt."""
+    def _learn(self, start: State, ways: Sequence[Way]) -> None:
+        """Adds what these ways change to what is carried."""
         r, outer, states = self._r, self._outer, [way.state for way in ways if way.state]
         for slot in live_slots(start, ways, self._turn.blocks, self._turn.site):
             if slot.address not in outer.holders:
@@ -187,7 +189,7 @@ class LoopTracer:
             self._learn_sharing(state)
         start.restore()
         doubts = ((buffer, state.buffers[buffer].doubt) for state in states for buffer in outer.buffers)
-        return {buffer: doubt for buffer, doubt in doubts if doubt and not outer.buffers[buffer].doubt}
+        self._doubts |= {buffer: doubt for buffer, doubt in doubts if doubt}
 
     def _learn_sharing(self, state: State) -> None:
         state.restore()
@@ -200,6 +202,7 @@ class LoopTracer:
     def _weight(self) -> object:
         return (
             len(self._templates),
+            len(self._doubts),
             [(x.kind, len(x.outer), len(x.mates)) for x in self._leaves.values()],
         )
 
