@@ -16,7 +16,6 @@ from typing import ClassVar
 import numpy as np
 
 from motune.errors import IRError
-from motune.ir.analysis.reach import reach
 from motune.ir.builder import GraphBuilder
 from motune.ir.graph import Builder, Graph, Location, Op
 from motune.ir.ops import BRANCH, Broadcast, Bundled, Check, Constant, Extract, Operator, Result, require
@@ -253,7 +252,7 @@ def _trim_operands(graph: Graph) -> Graph:
         while True:
             results = [(*x.results[:flags], *(x.results[flags + n] for n in sorted(kept))) for x in regions]
             pruned = [replace(x, results=each).pruned() for x, each in zip(regions, results, strict=True)]
-            live = reach([y for x in pruned for y in (*x.ops, *x.results)], lambda y: y.operands)
+            live = {y for x in pruned for each in (x.results, *(z.operands for z in x.ops)) for y in each}
             read = {n for x in regions for n, input in enumerate(x.inputs) if input in live}
             if not flags or read & changed <= kept:
                 break

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -63,9 +64,11 @@ def _attempt(source: Source, parameters: Parameters, call: Call, sizes: Extents,
     stand_ins = StandIns(tracer, Identities(tracer, call), Flow(tracer, decisions))
     try:
         try:
-            # The frames that it holds must be gone, or their proxies would pass for leaks.
             with contextlib.suppress(Restart):
                 result = _Run(tracer, stand_ins, source, parameters, call).trace()
+        except Exception as error:
+            _clear_frames(error, keeps_lines=not tracer.refusal)
+            raise
         finally:
             stand_ins.forget()
             leaked = release(tracer)
@@ -86,6 +89,14 @@ def _attempt(source: Source, parameters: Parameters, call: Call, sizes: Extents,
         raise tracer.refuse(f"tracing stopped at {type(error).__name__}: {error}", location) from error
     finally:
         tracer.finish()
+
+
+def _clear_frames(error: BaseException | None, keeps_lines: bool) -> None:
+    """The proxies in an exception's frames would pass for leaks, and each leak takes a search of the whole heap."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        # Even a cleared frame holds its function, and so a block's variables.
+        error.__traceback__, error = error.__traceback__ if keeps_lines else None, error.__context__
 
 
 @dataclass(frozen=True)
