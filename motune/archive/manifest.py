@@ -34,18 +34,18 @@ class Header(Struct, frozen=True):
     version: Annotated[int, Meta(ge=1)]
 
 
-class _Record(Struct, frozen=True, forbid_unknown_fields=True):
+class Record(Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
 
-class ParameterEntry(_Record, frozen=True):
+class ParameterEntry(Record, frozen=True):
     name: str
     #: One of `PARAMETER_KINDS`.
     kind: str
     optional: bool
 
 
-class IdentityEntry(_Record, frozen=True):
+class IdentityEntry(Record, frozen=True):
     #: The indices of two inputs. The second is None for a constant.
     argument: int
     other: int | None
@@ -53,7 +53,7 @@ class IdentityEntry(_Record, frozen=True):
     place: str
 
 
-class SignatureEntry(_Record, frozen=True):
+class SignatureEntry(Record, frozen=True):
     #: The member that holds the graph.
     graph: str
     #: These three hold values as `values` spells them.
@@ -64,21 +64,21 @@ class SignatureEntry(_Record, frozen=True):
     identities: tuple[IdentityEntry, ...] = ()
 
 
-class FunctionEntry(_Record, frozen=True, tag_field="kind", tag="function"):
+class FunctionEntry(Record, frozen=True, tag_field="kind", tag="function"):
     name: str
     parameters: list[ParameterEntry]
     signatures: Annotated[list[SignatureEntry], Meta(min_length=1)]
 
 
-class GraphEntry(_Record, frozen=True, tag_field="kind", tag="graph"):
+class GraphEntry(Record, frozen=True, tag_field="kind", tag="graph"):
     graph: str
     #: From version 2 on, if the program has named sizes: the member that holds it as it came, and the user's passes.
     source: str | None = None
     passes: str = ""
 
 
-class ModelEntry(_Record, frozen=True, tag_field="kind", tag="model"):
-    #: The member that holds a `ModelFile`.
+class ModelEntry(Record, frozen=True, tag_field="kind", tag="model"):
+    #: The member that holds a `models.ModelFile`.
     model: str
     #: For each, the shape of every input.
     signatures: Annotated[list[tuple[tuple[int, ...], ...]], Meta(min_length=1)]
@@ -89,37 +89,7 @@ class ModelEntry(_Record, frozen=True, tag_field="kind", tag="model"):
 ProgramEntry = FunctionEntry | GraphEntry | ModelEntry
 
 
-class ArrayEntry(_Record, frozen=True):
-    member: str
-    shape: tuple[int, ...]
-
-
-class PortEntry(_Record, frozen=True):
-    name: str
-    dtype: str
-    shape: tuple[int | str, ...] | None
-
-
-class NodeEntry(_Record, frozen=True):
-    number: int
-    name: str
-    operator: str
-    version: int
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    attributes: dict[str, int | float | str | tuple[int | float, ...] | ArrayEntry]
-
-
-class ModelFile(_Record, frozen=True):
-    name: str
-    file: str
-    inputs: list[PortEntry]
-    outputs: tuple[str, ...]
-    nodes: list[NodeEntry]
-    weights: dict[str, ArrayEntry]
-
-
-class ChoiceEntry(_Record, frozen=True):
+class ChoiceEntry(Record, frozen=True):
     kind: str
     key: str
     choice: str
@@ -141,7 +111,7 @@ _Magnitude = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 _Depth = Annotated[int, Meta(ge=1)]
 
 
-class SiteLimitsEntry(_Record, frozen=True):
+class SiteLimitsEntry(Record, frozen=True):
     key: str
     size: Limit
     error: Limit
@@ -150,13 +120,13 @@ class SiteLimitsEntry(_Record, frozen=True):
     depths: tuple[_Depth, _Depth]
 
 
-class ArgumentRangeEntry(_Record, frozen=True):
+class ArgumentRangeEntry(Record, frozen=True):
     name: str
     low: Annotated[float, Meta(ge=0)]
     high: Limit
 
 
-class GuardEntry(_Record, frozen=True):
+class GuardEntry(Record, frozen=True):
     sites: list[SiteLimitsEntry]
     arguments: list[ArgumentRangeEntry]
     #: From version 2 on.
@@ -165,7 +135,7 @@ class GuardEntry(_Record, frozen=True):
     watches_products: bool = True
 
 
-class ServedEntry(_Record, frozen=True):
+class ServedEntry(Record, frozen=True):
     """A call that a graph with named sizes took. An export has a function for it."""
 
     #: Its place among all the signatures, and the index of a stored one of its family.

@@ -11,11 +11,41 @@ import numpy as np
 from msgspec.structs import asdict
 
 from motune.archive.container import Reader, Writer
-from motune.archive.manifest import ArrayEntry, ModelFile, NodeEntry
+from motune.archive.manifest import Record
 from motune.frontends.onnx import support
 from motune.frontends.onnx.model import Model, Node, Port
 from motune.ir.ops import Constant
 from motune.ir.types import DTYPE_NAMES, DTYPES
+
+
+class ArrayEntry(Record, frozen=True):
+    member: str
+    shape: tuple[int, ...]
+
+
+class PortEntry(Record, frozen=True):
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...] | None
+
+
+class NodeEntry(Record, frozen=True):
+    number: int
+    name: str
+    operator: str
+    version: int
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: dict[str, int | float | str | tuple[int | float, ...] | ArrayEntry]
+
+
+class ModelFile(Record, frozen=True):
+    name: str
+    file: str
+    inputs: list[PortEntry]
+    outputs: tuple[str, ...]
+    nodes: list[NodeEntry]
+    weights: dict[str, ArrayEntry]
 
 
 def write_model(archive: Writer, member: str, model: Model) -> None:
