@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import json
-from dataclasses import replace
 from typing import Any
 
 import msgspec
 import numpy as np
-from msgspec.structs import asdict
 
 from motune.archive.container import Reader, Writer
 from motune.archive.manifest import Record
+from motune.frontends.nesting import MAX_DEPTH
 from motune.frontends.onnx import support
-from motune.frontends.onnx.model import Model, Node, Port
+from motune.frontends.onnx.model import Model, Node, Port, Subgraph
 from motune.ir.ops import Constant
 from motune.ir.types import DTYPE_NAMES, DTYPES
 
@@ -36,7 +35,16 @@ class NodeEntry(Record, frozen=True):
     version: int
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    attributes: dict[str, int | float | str | tuple[int | float, ...] | ArrayEntry]
+    attributes: dict[str, int | float | str | tuple[int | float | str, ...] | ArrayEntry]
+    #: The attributes that are subgraphs. A node that has none lacks the key, which earlier releases would refuse.
+    graphs: dict[str, GraphEntry] = msgspec.field(default_factory=dict)
+
+
+class GraphEntry(Record, frozen=True):
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    nodes: list[NodeEntry]
+    weights: dict[str, ArrayEntry]
 
 
 class ModelFile(Record, frozen=True):
@@ -54,12 +62,17 @@ def write_model(archive: Writer, member: str, model: Model) -> None:
             return ArrayEntry(archive.add_array(value.value), value.value.shape)
         return value
 
-    nodes = [
-        vars(x) | {"attributes": {name: spell(value) for name, value in x.attributes.items()}} for x in model.nodes
-    ]
+    def node(x: Node) -> dict[str, Any]:
+        graphs = {name: graph(value) for name, value in x.attributes.items() if isinstance(value, Subgraph)}
+        attributes = {name: spell(value) for name, value in x.attributes.items() if name not in graphs}
+        return vars(x) | {"attributes": attributes} | ({"graphs": graphs} if graphs else {})
+
+    def graph(x: Model | Subgraph) -> dict[str, Any]:
+        nodes = [*map(node, x.nodes)]
+        return vars(x) | {"nodes": nodes, "weights": {name: spell(weight) for name, weight in x.weights.items()}}
+
     inputs = [vars(port) | {"dtype": DTYPE_NAMES[port.dtype]} for port in model.inputs]
-    weights = {name: spell(weight) for name, weight in model.weights.items()}
-    described = vars(model) | {"inputs": inputs, "nodes": nodes, "weights": weights}
+    described = graph(model) | {"inputs": inputs}
     archive.add_text(member, json.dumps(msgspec.to_builtins(described)))
 
 
@@ -69,13 +82,20 @@ def read_model(archive: Reader, member: str) -> Model:
             return Constant(np.broadcast_to(archive.array(value.member), value.shape), name)
         return value
 
-    def node(entry: NodeEntry) -> Node:
-        if cause := support.why_not(entry.operator, entry.version, 1, entry.attributes):
+    def node(entry: NodeEntry, depth: int) -> Node:
+        if cause := support.why_not(entry.operator, entry.version, 1, [*entry.attributes, *entry.graphs]):
             raise ValueError(f"this motune does not support {cause}")
+        if entry.graphs and depth == MAX_DEPTH:
+            raise ValueError(f"its branches and loops nest more than {MAX_DEPTH} deep")
         attributes = {name: restore(value) for name, value in entry.attributes.items()}
-        return replace(Node(**asdict(entry)), attributes=attributes)
+        for name, body in entry.graphs.items():
+            attributes[name] = Subgraph(body.inputs, body.outputs, *contents(body, depth + 1))
+        return Node(entry.number, entry.name, entry.operator, entry.version, entry.inputs, entry.outputs, attributes)
+
+    def contents(graph: ModelFile | GraphEntry, depth: int) -> tuple[tuple[Node, ...], dict[str, Constant]]:
+        weights = {name: restore(weight, name) for name, weight in graph.weights.items()}
+        return tuple(node(entry, depth) for entry in graph.nodes), weights
 
     described = msgspec.convert(json.loads(archive.member(member)), ModelFile)
     inputs = tuple(Port(port.name, DTYPES[port.dtype], port.shape) for port in described.inputs)
-    weights = {name: restore(weight, name) for name, weight in described.weights.items()}
-    return Model(described.name, described.file, inputs, described.outputs, tuple(map(node, described.nodes)), weights)
+    return Model(described.name, described.file, inputs, described.outputs, *contents(described, 0))

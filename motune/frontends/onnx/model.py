@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,7 +39,7 @@ class Port:
 
 @dataclass(frozen=True)
 class Node:
-    #: Its place in the file, from 1. Names are optional, and need not differ.
+    #: Its place in the file, from 1. Subgraphs' nodes follow the main graph's. Names are optional, and may repeat.
     number: int
     name: str
     operator: str
@@ -48,11 +48,21 @@ class Node:
     #: An optional one that is left out is "".
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    #: Numbers, strings, tuples of them, and a `Constant` for a tensor.
+    #: Numbers, strings, tuples of them, a `Constant` for a tensor, and a `Subgraph` for a graph.
     attributes: Mapping[str, Any]
 
     def __str__(self) -> str:
         return f"{self.operator} {self.name}".strip()
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A branch or a loop's body. A name that it does not define is that of a value in a graph around it."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    nodes: tuple[Node, ...]
+    weights: Mapping[str, Constant]
 
 
 @dataclass(frozen=True)
@@ -68,9 +78,18 @@ class Model:
 
     @property
     def stored_bytes(self) -> int:
-        """Of the weights, and of the tensors that are attributes."""
-        values = [*self.weights.values(), *(value for node in self.nodes for value in node.attributes.values())]
-        return sum(unbroadcast(each.value).nbytes for each in values if isinstance(each, Constant))
+        """Of the weights, and of the tensors that are attributes, in subgraphs too."""
+        return sum(unbroadcast(each.value).nbytes for each in _tensors(self.nodes, self.weights))
 
     def locate(self, node: Node) -> Location:
         return Location(self.file, node.number, str(node))
+
+
+def _tensors(nodes: Iterable[Node], weights: Mapping[str, Constant]) -> Iterator[Constant]:
+    yield from weights.values()
+    for node in nodes:
+        for value in node.attributes.values():
+            if isinstance(value, Constant):
+                yield value
+            elif isinstance(value, Subgraph):
+                yield from _tensors(value.nodes, value.weights)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import ChainMap
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +16,10 @@ from onnx import AttributeProto, TensorProto, external_data_helper, inliner, num
 from onnx.checker import ValidationError
 
 from motune.errors import ArgumentError
+from motune.frontends.nesting import MAX_DEPTH
 from motune.frontends.onnx import support
 from motune.frontends.onnx.inlining import require_few_nodes
-from motune.frontends.onnx.model import ELEMENT_TYPES, Model, Node, Port
+from motune.frontends.onnx.model import ELEMENT_TYPES, Model, Node, Port, Subgraph
 from motune.ir.limits import require_small_file
 from motune.ir.ops import Constant
 
@@ -29,22 +33,17 @@ def read_model(path: Path) -> Model:
     opset = next((each.version for each in proto.opset_import if each.domain in _STANDARD), 0)
     weights = {tensor.name for tensor in graph.initializer}
     ports = [port for port in graph.input if port.name not in weights]
-    needed = _needed_nodes(graph)
+    scope = _needed(graph, itertools.count(1), path)
 
     try:
-        support.require_float(path.name, [node.op_type for node in needed.values()])
-        obstacles = [*_port_obstacles(graph, ports), *_node_obstacles(graph, needed, opset)]
+        support.require_float(path.name, [node.op_type for each in scope.nested() for node in each.nodes.values()])
+        obstacles = [*_port_obstacles(graph, ports), *_obstacles(scope, opset, ChainMap())]
         support.require_none(path.name, obstacles)
-        _check(proto, needed, opset, {*weights, *(port.name for port in ports)})
-        used = {name for node in needed.values() for name in node.input} | {port.name for port in graph.output}
-        return Model(
-            name=path.stem,
-            file=path.name,
-            inputs=tuple(map(_port, ports)),
-            outputs=tuple(port.name for port in graph.output),
-            nodes=tuple(_node(number, node, opset, path) for number, node in needed.items()),
-            weights={each.name: _constant(each, path) for each in graph.initializer if each.name in used},
-        )
+        context = onnx.checker.C.CheckerContext()
+        context.ir_version, context.opset_imports = proto.ir_version, dict.fromkeys(_STANDARD, opset)
+        _check(scope, context, ChainMap())
+        main = _subgraph(scope, opset, path)
+        return Model(path.stem, path.name, tuple(map(_port, ports)), main.outputs, main.nodes, main.weights)
     except (ValidationError, TypeError, ValueError) as error:
         # Protobuf hands over a damaged string as bytes.
         raise ArgumentError(f"{path} is not a valid ONNX model ({_first_line(error)}); {_AGAIN}") from None
@@ -65,30 +64,73 @@ def _parse(path: Path) -> onnx.ModelProto:
         raise ArgumentError(f"{path} is not a whole ONNX model; {_AGAIN}") from None
 
 
-def _needed_nodes(graph: onnx.GraphProto) -> dict[int, onnx.NodeProto]:
-    """The nodes that an output depends on, by their numbers."""
-    wanted, needed = {port.name for port in graph.output}, {}
-    for number, node in reversed(list(enumerate(graph.node, 1))):
+@dataclass(frozen=True)
+class _Scope:
+    """The part of a graph that its outputs depend on."""
+
+    graph: onnx.GraphProto
+    #: By number.
+    nodes: dict[int, onnx.NodeProto]
+    #: The subgraphs of those nodes, by number and attribute.
+    bodies: dict[int, dict[str, _Scope]]
+    weights: list[TensorProto]
+    #: The names that it reads from the graphs around it.
+    free: set[str]
+
+    def nested(self) -> Iterator[_Scope]:
+        yield self
+        for bodies in self.bodies.values():
+            for body in bodies.values():
+                yield from body.nested()
+
+
+def _needed(graph: onnx.GraphProto, numbers: Iterator[int], path: Path, depth: int = 0) -> _Scope:
+    if depth > MAX_DEPTH:
+        raise ArgumentError(f"{path}: its branches and loops nest more than {MAX_DEPTH} deep; flatten them")
+    nodes = {next(numbers): node for node in graph.node}
+    bodies = {
+        number: {x.name: _needed(x.g, numbers, path, depth + 1) for x in node.attribute if x.type == x.GRAPH}
+        for number, node in nodes.items()
+    }
+    wanted, needed = {port.name for port in graph.output}, []
+    for number, node in reversed(nodes.items()):
         if wanted.intersection(node.output):
-            wanted.update(filter(None, node.input))
-            needed[number] = node
-    return dict(reversed(needed.items()))
+            wanted.update(filter(None, node.input), *(body.free for body in bodies[number].values()))
+            needed.append(number)
+    nodes = {number: nodes[number] for number in reversed(needed)}
+    weights = [tensor for tensor in graph.initializer if tensor.name in wanted]
+    free = wanted.difference(_given(graph), *(node.output for node in nodes.values()))
+    return _Scope(graph, nodes, {number: bodies[number] for number in nodes}, weights, free)
 
 
-def _check(proto: onnx.ModelProto, nodes: dict[int, onnx.NodeProto], opset: int, defined: set[str]) -> None:
+def _given(graph: onnx.GraphProto) -> list[str]:
+    return [*(port.name for port in graph.input), *(tensor.name for tensor in graph.initializer)]
+
+
+def _check(scope: _Scope, context: onnx.checker.C.CheckerContext, outer: ChainMap[str, None]) -> None:
     """Unlike `onnx.checker.check_model`, it needs no copy of the weights and lets a shape go undeclared."""
-    context = onnx.checker.C.CheckerContext()
-    context.ir_version, context.opset_imports = proto.ir_version, dict.fromkeys(_STANDARD, opset)
-    for number, node in nodes.items():
+    defined = outer.new_child(dict.fromkeys(_given(scope.graph)))
+    for number, node in scope.nodes.items():
         if not any(external_data_helper.uses_external_data(each.t) for each in node.attribute):
-            onnx.checker.check_node(node, context)
+            onnx.checker.check_node(_hollow(node) if scope.bodies[number] else node, context)
         if missing := [name for name in node.input if name and name not in defined]:
             raise ValueError(f"node {number} reads {missing[0]!r}, which nothing before it defines")
         if repeated := [name for name in node.output if name and name in defined]:
             raise ValueError(f"node {number} defines {repeated[0]!r} again")
-        defined.update(node.output)
-    if missing := [port.name for port in proto.graph.output if port.name not in defined]:
+        for body in scope.bodies[number].values():
+            _check(body, context, defined)
+        defined.update(dict.fromkeys(filter(None, node.output)))
+    if missing := [port.name for port in scope.graph.output if port.name not in defined]:
         raise ValueError(f"nothing defines the output {missing[0]!r}")
+
+
+def _hollow(node: onnx.NodeProto) -> onnx.NodeProto:
+    """The node with its subgraphs emptied, since the checker of one node does not know the names around it."""
+    empty = onnx.GraphProto(name="empty")
+    attributes = [AttributeProto(name=x.name, type=x.type, g=empty) if x.type == x.GRAPH else x for x in node.attribute]
+    return onnx.NodeProto(
+        name=node.name, op_type=node.op_type, input=node.input, output=node.output, attribute=attributes
+    )
 
 
 # What cannot be imported
@@ -101,13 +143,14 @@ def _port_obstacles(graph: onnx.GraphProto, inputs: list[onnx.ValueInfoProto]) -
                 yield "a value that is not a tensor", f"{role} {port.name}"
             elif port.type.tensor_type.elem_type not in ELEMENT_TYPES:
                 yield _type_name(port.type.tensor_type.elem_type), f"{role} {port.name}"
-    for sparse in graph.sparse_initializer:
+
+
+def _obstacles(scope: _Scope, opset: int, outer: ChainMap[str, int]) -> Iterator[support.Obstacle]:
+    for sparse in scope.graph.sparse_initializer:
         yield "a sparse tensor", f"weight {sparse.values.name}"
-
-
-def _node_obstacles(graph: onnx.GraphProto, nodes: dict[int, onnx.NodeProto], opset: int) -> Iterator[support.Obstacle]:
-    stored = {tensor.name: tensor.data_type for tensor in graph.initializer}
-    for number, node in nodes.items():
+    stored = outer.new_child({tensor.name: tensor.data_type for tensor in scope.weights})
+    for number, node in scope.nodes.items():
+        bodies = scope.bodies[number].values()
         place = f"node {number} {node.name}".strip()
         if node.domain not in _STANDARD:
             yield f"{node.domain}.{node.op_type}", place
@@ -117,9 +160,14 @@ def _node_obstacles(graph: onnx.GraphProto, nodes: dict[int, onnx.NodeProto], op
         if cause := support.why_not(node.op_type, version, oldest, names):
             yield cause, place
         types = [stored[name] for name in node.input if name in stored]
+        for body in bodies:
+            own = stored.new_child({tensor.name: tensor.data_type for tensor in body.weights})
+            types += [own[port.name] for port in body.graph.output if port.name in own]
         types += [each.t.data_type for each in node.attribute if each.type == AttributeProto.TENSOR]
         types += [each.i for each in node.attribute if each.name == "to"]
         yield from ((_type_name(each), place) for each in dict.fromkeys(types) if each not in ELEMENT_TYPES)
+        for body in bodies:
+            yield from _obstacles(body, opset, stored)
 
 
 def _version(operator: str, opset: int) -> int:
@@ -146,8 +194,21 @@ def _port(port: onnx.ValueInfoProto) -> Port:
     return Port(port.name, ELEMENT_TYPES[declared.elem_type], tuple(extents) if declared.HasField("shape") else None)
 
 
-def _node(number: int, node: onnx.NodeProto, opset: int, path: Path) -> Node:
-    attributes = {each.name: _attribute(onnx.helper.get_attribute_value(each), path) for each in node.attribute}
+def _subgraph(scope: _Scope, opset: int, path: Path) -> Subgraph:
+    # Old files list their weights among the inputs.
+    stored = {tensor.name for tensor in scope.graph.initializer}
+    return Subgraph(
+        inputs=tuple(port.name for port in scope.graph.input if port.name not in stored),
+        outputs=tuple(port.name for port in scope.graph.output),
+        nodes=tuple(_node(number, node, scope.bodies[number], opset, path) for number, node in scope.nodes.items()),
+        weights={tensor.name: _constant(tensor, path) for tensor in scope.weights},
+    )
+
+
+def _node(number: int, node: onnx.NodeProto, bodies: dict[str, _Scope], opset: int, path: Path) -> Node:
+    plain = (each for each in node.attribute if each.name not in bodies)
+    attributes = {each.name: _attribute(onnx.helper.get_attribute_value(each), path) for each in plain}
+    attributes |= {name: _subgraph(body, opset, path) for name, body in bodies.items()}
     version = _version(node.op_type, opset)
     return Node(number, node.name, node.op_type, version, tuple(node.input), tuple(node.output), attributes)
 
