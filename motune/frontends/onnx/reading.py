@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,26 +23,28 @@ from motune.frontends.onnx.model import ELEMENT_TYPES, Model, Node, Port, Subgra
 from motune.ir.limits import require_small_file
 from motune.ir.ops import Constant
 
-_STANDARD = ("", "ai.onnx")
 _AGAIN = "download or export it again"
+
+#: By domain. The standard one is "".
+Opsets = Mapping[str, int]
 
 
 def read_model(path: Path) -> Model:
     proto = _parse(path)
     graph = proto.graph
-    opset = next((each.version for each in proto.opset_import if each.domain in _STANDARD), 0)
+    opsets = {_domain(each.domain): each.version for each in reversed(proto.opset_import)}
     weights = {tensor.name for tensor in graph.initializer}
     ports = [port for port in graph.input if port.name not in weights]
     scope = _needed(graph, itertools.count(1), path)
 
     try:
         support.require_float(path.name, [node.op_type for each in scope.nested() for node in each.nodes.values()])
-        obstacles = [*_port_obstacles(graph, ports), *_obstacles(scope, opset, ChainMap())]
+        obstacles = [*_port_obstacles(graph, ports), *_obstacles(scope, opsets, ChainMap())]
         support.require_none(path.name, obstacles)
         context = onnx.checker.C.CheckerContext()
-        context.ir_version, context.opset_imports = proto.ir_version, dict.fromkeys(_STANDARD, opset)
+        context.ir_version, context.opset_imports = proto.ir_version, opsets | {"ai.onnx": opsets.get("", 0)}
         _check(scope, context, ChainMap())
-        main = _subgraph(scope, opset, path)
+        main = _subgraph(scope, opsets, path)
         return Model(path.stem, path.name, tuple(map(_port, ports)), main.outputs, main.nodes, main.weights)
     except (ValidationError, TypeError, ValueError) as error:
         # Protobuf hands over a damaged string as bytes.
@@ -145,20 +147,17 @@ def _port_obstacles(graph: onnx.GraphProto, inputs: list[onnx.ValueInfoProto]) -
                 yield _type_name(port.type.tensor_type.elem_type), f"{role} {port.name}"
 
 
-def _obstacles(scope: _Scope, opset: int, outer: ChainMap[str, int]) -> Iterator[support.Obstacle]:
+def _obstacles(scope: _Scope, opsets: Opsets, outer: ChainMap[str, int]) -> Iterator[support.Obstacle]:
     for sparse in scope.graph.sparse_initializer:
         yield "a sparse tensor", f"weight {sparse.values.name}"
     stored = outer.new_child({tensor.name: tensor.data_type for tensor in scope.weights})
     for number, node in scope.nodes.items():
         bodies = scope.bodies[number].values()
         place = f"node {number} {node.name}".strip()
-        if node.domain not in _STANDARD:
-            yield f"{node.domain}.{node.op_type}", place
-            continue
-        names = [each.name for each in node.attribute]
-        version, oldest = _version(node.op_type, opset), _version(node.op_type, support.OLDEST_OPSET)
-        if cause := support.why_not(node.op_type, version, oldest, names):
+        if cause := _why_not(node, opsets):
             yield cause, place
+        if _domain(node.domain) not in ("", support.ML_DOMAIN):
+            continue
         types = [stored[name] for name in node.input if name in stored]
         for body in bodies:
             own = stored.new_child({tensor.name: tensor.data_type for tensor in body.weights})
@@ -167,14 +166,29 @@ def _obstacles(scope: _Scope, opset: int, outer: ChainMap[str, int]) -> Iterator
         types += [each.i for each in node.attribute if each.name == "to"]
         yield from ((_type_name(each), place) for each in dict.fromkeys(types) if each not in ELEMENT_TYPES)
         for body in bodies:
-            yield from _obstacles(body, opset, stored)
+            yield from _obstacles(body, opsets, stored)
 
 
-def _version(operator: str, opset: int) -> int:
-    """The opset that defines an operator for a model of this one, or 0 if there is none."""
+def _why_not(node: onnx.NodeProto, opsets: Opsets) -> str | None:
+    domain, names = _domain(node.domain), [each.name for each in node.attribute]
+    opset = opsets.get(domain, 0)
+    if domain == support.ML_DOMAIN:
+        return support.why_not_ml(node.op_type, opset, bool(_version(node, opset)), names)
+    if domain:
+        return f"{domain}.{node.op_type}"
+    return support.why_not(node.op_type, _version(node, opset), _version(node, support.OLDEST_OPSET), names)
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _version(node: onnx.NodeProto, opset: int) -> int:
+    """The opset that defines a node's operator for a model of this one, or 0 if there is none."""
     if opset > onnx.defs.onnx_opset_version():
         return opset
-    return onnx.defs.get_schema(operator, opset).since_version if onnx.defs.has(operator, opset) else 0
+    key = node.op_type, opset, _domain(node.domain)
+    return onnx.defs.get_schema(*key).since_version if onnx.defs.has(*key) else 0
 
 
 def _type_name(number: int) -> str:
@@ -194,22 +208,26 @@ def _port(port: onnx.ValueInfoProto) -> Port:
     return Port(port.name, ELEMENT_TYPES[declared.elem_type], tuple(extents) if declared.HasField("shape") else None)
 
 
-def _subgraph(scope: _Scope, opset: int, path: Path) -> Subgraph:
+def _subgraph(scope: _Scope, opsets: Opsets, path: Path) -> Subgraph:
     # Old files list their weights among the inputs.
     stored = {tensor.name for tensor in scope.graph.initializer}
     return Subgraph(
         inputs=tuple(port.name for port in scope.graph.input if port.name not in stored),
         outputs=tuple(port.name for port in scope.graph.output),
-        nodes=tuple(_node(number, node, scope.bodies[number], opset, path) for number, node in scope.nodes.items()),
+        nodes=tuple(_node(number, node, scope.bodies[number], opsets, path) for number, node in scope.nodes.items()),
         weights={tensor.name: _constant(tensor, path) for tensor in scope.weights},
     )
 
 
-def _node(number: int, node: onnx.NodeProto, bodies: dict[str, _Scope], opset: int, path: Path) -> Node:
+def _node(number: int, node: onnx.NodeProto, bodies: dict[str, _Scope], opsets: Opsets, path: Path) -> Node:
     plain = (each for each in node.attribute if each.name not in bodies)
     attributes = {each.name: _attribute(onnx.helper.get_attribute_value(each), path) for each in plain}
-    attributes |= {name: _subgraph(body, opset, path) for name, body in bodies.items()}
-    version = _version(node.op_type, opset)
+    attributes |= {name: _subgraph(body, opsets, path) for name, body in bodies.items()}
+    if node.domain == support.ML_DOMAIN:
+        # These are its weights. As tensors they are saved as arrays, and the model's graphs share them.
+        floats = (each for each in node.attribute if each.type == each.FLOATS)
+        attributes |= {each.name: Constant(np.array(each.floats, np.float32), each.name) for each in floats}
+    version = _version(node, opsets[_domain(node.domain)])
     return Node(number, node.name, node.op_type, version, tuple(node.input), tuple(node.output), attributes)
 
 
