@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, MutableMapping, Sequence
+import contextlib
+from collections.abc import Hashable, Iterator, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -10,10 +12,11 @@ from motune.errors import IRError
 from motune.frontends.onnx import shape_values
 from motune.frontends.onnx.model import Node
 from motune.ir.builder import GraphBuilder, Value
-from motune.ir.graph import Op
+from motune.ir.control import Control
+from motune.ir.graph import Builder, Graph, Op
 from motune.ir.limits import MAX_OPS, require_shape
 from motune.ir.ops import Cast, Check, Constant, MatMul, Operator, Reshape, SizeValue, View
-from motune.ir.sizes import is_symbolic
+from motune.ir.sizes import NO_SIZES, Sizes, is_symbolic, varies, within
 from motune.ir.types import INDEX, Array, DType, Shape
 
 #: A constant of at most this many bytes goes by its contents.
@@ -24,6 +27,20 @@ _GROWTH = 8
 
 #: Computed constants, by how they were computed. A model's graphs share it, and so share its rearranged weights.
 Folded = MutableMapping[Hashable, Constant]
+
+
+@dataclass
+class Region:
+    """The ops of a loop's body or of a branch's way, while they may still read any op before them."""
+
+    sizes: Sizes
+    ops: list[Op] = field(default_factory=list)
+    results: Sequence[Value] = ()
+
+    def free(self) -> list[Op]:
+        """What it reads from outside."""
+        own, read = {*self.ops}, (*(x for op in self.ops for x in op.operands), *(x.op for x in self.results))
+        return [x for x in read if x not in own]
 
 
 class Importer(GraphBuilder):
@@ -39,6 +56,8 @@ class Importer(GraphBuilder):
         self._known: dict[Op, tuple[Array, Hashable]] = {}
         #: The contents of the ops that hold named sizes.
         self._sizes: dict[Op, Array] = {}
+        #: How many regions are open.
+        self._depth = 0
 
     def known(self, op: Op) -> Array | None:
         return self._known[op][0] if op in self._known else None
@@ -53,7 +72,9 @@ class Importer(GraphBuilder):
             return self.literal(np.array(entries, dtype).reshape(shape))
         op = self._emit(SizeValue(tuple(entries), shape), ())
         op = op if dtype == INDEX else self._emit(Cast(dtype), [op])
-        self._sizes[op] = np.array(entries, object).reshape(shape)
+        # The number of a turn stays data, since no comparison of it can be decided for all turns.
+        if not varies(tuple(entries)):
+            self._sizes[op] = np.array(entries, object).reshape(shape)
         return Value(self, op)
 
     def append(self, operator: Operator, *operands: Op) -> Op:
@@ -64,7 +85,10 @@ class Importer(GraphBuilder):
         if isinstance(operator, SizeValue):
             return self.integers(operator.values, operator.shape).op
         arrays = [array for array in map(self.entries, operands) if array is not None]
-        if len(arrays) < len(operands) or is_symbolic(operator):
+        if len(arrays) < len(operands) or is_symbolic(operator) or isinstance(operator, Control):
+            return self._emit(operator, operands)
+        if self._depth and isinstance(operator, Check) and not arrays[0]:
+            # It fails only in a call that comes this way.
             return self._emit(operator, operands)
         if any(x in self._sizes for x in operands):
             type = operator.infer(*(x.type for x in operands))
@@ -105,6 +129,26 @@ class Importer(GraphBuilder):
         self._allowance -= result.nbytes
         return True
 
+    @contextlib.contextmanager
+    def region(self, sizes: Sizes = NO_SIZES) -> Iterator[Region]:
+        """The ops that are added meanwhile go to a region, whose results the caller sets."""
+        outer, region = self.ops, Region(sizes)
+        self.ops, self._depth = region.ops, self._depth + 1
+        try:
+            with within(sizes):
+                yield region
+        finally:
+            self.ops, self._depth = outer, self._depth - 1
+
+    def closed(self, regions: Sequence[Region], carried: Sequence[Op]) -> tuple[list[Graph], list[Op]]:
+        """The regions as graphs, and what they read besides `carried`.
+
+        Constants and sizes are repeated inside, so a weight stays a constant there, and is packed once.
+        """
+        free = dict.fromkeys(op for region in regions for op in region.free())
+        read = [op for op in free if op not in carried and self.entries(op) is None]
+        return [_closed(region, [*carried, *read]) for region in regions], read
+
     def matmul(self, a: Value, b: Value, index: int = 0) -> Value:
         """`index` tells apart the sites of one node."""
         return a.then(MatMul(f"node{self.node.number}.{index}"), b)
@@ -113,3 +157,18 @@ class Importer(GraphBuilder):
         """End the call with an error unless every element of the condition is true."""
         if condition.size:
             self.add(Check(kind, f"{self.location} ({self.node}): {cause}"), self.everywhere(condition.op))
+
+
+def _closed(region: Region, inputs: Sequence[Op]) -> Graph:
+    builder = Builder("")
+    new = {op: builder.input(str(number), op.type) for number, op in enumerate(inputs)}
+
+    def copied(op: Op) -> Op:
+        if op not in new:
+            new[op] = Op(op.operator, tuple(map(copied, op.operands)), op.type, op.location)
+            builder.ops.append(new[op])
+        return new[op]
+
+    for op in region.ops:
+        copied(op)
+    return replace(builder.finish([copied(x.op) for x in region.results]), sizes=region.sizes).pruned()

@@ -1,0 +1,238 @@
+"""Recurrent layers. The input's product is done for all steps at once, and a loop for each direction does the rest."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from motune.frontends import decompositions
+from motune.frontends.onnx.builder import Importer
+from motune.frontends.onnx.loops import Turn, item_of, repeat
+from motune.frontends.onnx.rules import activations
+from motune.frontends.onnx.rules.table import rule
+from motune.ir.builder import Value, where
+from motune.ir.ops import require
+from motune.ir.types import INDEX, Shape
+
+#: The attributes that all three operators have. `_Layer` reads them.
+_SHARED = ("activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size", "layout")
+#: Whether each pass of a direction goes backwards.
+_DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
+
+_ACTIVATIONS: dict[str, Callable[..., Value]] = {
+    "affine": lambda e, x, alpha=1.0, beta=0.0: alpha * x + beta,
+    "elu": activations.elu,
+    "hardsigmoid": activations.hard_sigmoid,
+    "leakyrelu": activations.leaky_relu,
+    "relu": activations.relu,
+    "scaledtanh": lambda e, x, alpha, beta: alpha * (beta * x).apply("tanh"),
+    "sigmoid": activations.sigmoid,
+    "softplus": activations.softplus,
+    "softsign": activations.softsign,
+    "tanh": lambda e, x: x.apply("tanh"),
+    "thresholdedrelu": activations.thresholded_relu,
+}
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """One direction of a layer."""
+
+    e: Importer
+    number: int
+    #: The recurrent weights, with a column for each unit of each gate.
+    weights: Value
+    functions: Sequence[Callable[[Value], Value]]
+    clip: float | None
+
+    def product(self, h: Value, gates: range | None = None) -> Value:
+        """With the weights of these gates, or of all. Those of later gates alone are a site of their own."""
+        size, first = self.weights.shape[0], gates.start if gates else 0
+        weights = self.weights.sliced(1, range(first * size, gates.stop * size)) if gates else self.weights
+        return self.e.matmul(h, weights, 1 + 2 * self.number + bool(first))
+
+    def gates(self, x: Value) -> list[Value]:
+        size = self.weights.shape[0]
+        return [x.sliced(-1, range(start, start + size)) for start in range(0, x.shape[-1], size)]
+
+    def activate(self, function: int, x: Value) -> Value:
+        return self.functions[function](x if self.clip is None else decompositions.clip(x, -self.clip, self.clip))
+
+
+#: The new states, from the input's share of the gates and the old states. The first state is the output.
+Cell = Callable[[_Pass, Value, Sequence[Value]], Sequence[Value]]
+
+
+class _Layer:
+    """What the operators have in common. Inside, time is the first axis, whatever the layout."""
+
+    def __init__(self, e: Importer, x: Value, w: Value, r: Value, gates: int, functions: Sequence[str]) -> None:
+        attributes = e.node.attributes
+        direction, layout = attributes.get("direction", "forward"), attributes.get("layout", 0)
+        require(direction in _DIRECTIONS, f"there is no direction {direction!r}")
+        require(layout in (0, 1), f"there is no layout {layout}")
+        require(x.rank == r.rank == 3, f"X and R are {x.op.type} and {r.op.type}, and must have rank 3")
+        self._e, self._backwards, self._is_batch_first = e, _DIRECTIONS[direction], bool(layout)
+        self._x, self.passes, self.size = self._swapped(x), len(self._backwards), int(r.shape[2])
+        require(self.size > 0, "it has no hidden units")
+        require(attributes.get("hidden_size", self.size) == self.size, f"hidden_size disagrees with R, {r.op.type}")
+        self.width = gates * self.size
+        self._w = _shaped("W", w, (self.passes, self.width, x.shape[2]))
+        self._r = _shaped("R", r, (self.passes, self.width, self.size))
+        self._functions = _functions(e, functions, self.passes)
+
+    def _swapped(self, x: Value) -> Value:
+        return x.move_axis(0, 1) if self._is_batch_first else x
+
+    def biases(self, b: Value | None) -> tuple[Value, Value]:
+        """The input's, and the state's."""
+        shape = self.passes, 2 * self.width
+        b = _shaped("B", b, shape) if b else self._x.alike(0).broadcast(shape)
+        return b.sliced(1, range(self.width)), b.sliced(1, range(self.width, 2 * self.width))
+
+    def run(self, cell: Cell, bias: Value | None, lengths: Value | None, *initial: Value | None) -> list[Value]:
+        """The outputs of all steps, and then each last state."""
+        e, (steps, batch, features), columns = self._e, self._x.shape, self.passes * self.width
+        shares = e.matmul(self._x.reshape((steps * batch, features)), self._w.reshape((columns, features)).mT)
+        shares = shares + bias.reshape((columns,)) if bias else shares
+        shares = shares.reshape((steps, batch, self.passes, self.width)).move_axis(2, 0)
+        if lengths:
+            lengths = _shaped("sequence_lens", lengths, (batch,)).cast(INDEX).reshape((batch, 1))
+            e.check("index", (lengths >= 0) & (lengths < steps + 1), f"a length is not from 0 to {steps}")
+        shape = self.passes, batch, self.size
+        zero = self._x.alike(0).broadcast(shape)
+        starts = [_shaped("an initial state", self._swapped(x), shape) if x else zero for x in initial]
+        passes = [
+            self._run_pass(cell, n, item_of(shares, n), lengths, [item_of(x, n) for x in starts])
+            for n in range(self.passes)
+        ]
+        *states, outputs = zip(*passes, strict=True)
+        # Exporters go on to put the directions side by side, which this order makes a view.
+        output = _stacked(outputs, 2).transpose((1, 0, 2, 3) if self._is_batch_first else (0, 2, 1, 3))
+        return [output, *(self._swapped(_stacked(each, 0)) for each in states)]
+
+    def _run_pass(
+        self, cell: Cell, number: int, shares: Value, lengths: Value | None, starts: Sequence[Value]
+    ) -> list[Value]:
+        e, steps = self._e, shares.shape[0]
+        own = _Pass(e, number, item_of(self._r, number).mT, self._functions[number], e.node.attributes.get("clip"))
+
+        def step(turn: int, old: Sequence[Value]) -> Turn:
+            time = steps - 1 - turn if self._backwards[number] else turn
+            new = cell(own, item_of(shares, time), old)
+            if not lengths:
+                return Turn(new, [(new[0], time)])
+            is_live = lengths > time
+            kept = [where(is_live, x, y) for x, y in zip(new, old, strict=True)]
+            return Turn(kept, [(where(is_live, new[0], 0), time)])
+
+        *states, output = repeat(e, steps, starts, step, number)
+        # The standard leaves open the last state of an empty sequence. ONNX Runtime gives zeros.
+        return [*(where(lengths > 0, x, 0) if lengths else x for x in states), output]
+
+
+def _shaped(name: str, x: Value, shape: Shape) -> Value:
+    require(x.shape == shape, f"{name} is {x.op.type}, and must be {x.op.type.with_shape(shape)}")
+    return x
+
+
+def _stacked(parts: Sequence[Value], axis: int) -> Value:
+    parts = [x.reshape((*x.shape[:axis], 1, *x.shape[axis:])) for x in parts]
+    return decompositions.concatenate(parts, axis) if parts[1:] else parts[0]
+
+
+def _functions(e: Importer, defaults: Sequence[str], passes: int) -> list[list[Callable[[Value], Value]]]:
+    """The activations of each pass. Each takes the next alpha and the next beta, if it has a use for them."""
+    attributes, count = e.node.attributes, len(defaults)
+    names = attributes.get("activations") or [*defaults] * passes
+    # The standard's own default for `RNN` lists two, whatever the direction.
+    require(len(names) in (count * passes, max(2, count * passes)), f"it needs {count * passes} activations")
+    unused = {key: [*attributes.get(f"activation_{key}", ())] for key in ("alpha", "beta")}
+    functions: list[Callable[[Value], Value]] = []
+    for name in names:
+        require(name.lower() in _ACTIVATIONS, f"there is no activation {name!r}")
+        parameters = inspect.signature(function := _ACTIVATIONS[name.lower()]).parameters
+        given = {key: values.pop(0) for key, values in unused.items() if key in parameters and values}
+        require(name.lower() != "scaledtanh" or len(given) == 2, f"{name} needs an alpha and a beta")
+        functions.append(functools.partial(function, e, **given))
+    return [functions[n * count : (n + 1) * count] for n in range(passes)]
+
+
+@rule("RNN", also=_SHARED)
+def rnn(
+    e: Importer,
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+) -> list[Value]:
+    def cell(own: _Pass, share: Value, states: Sequence[Value]) -> list[Value]:
+        return [own.activate(0, own.product(states[0]) + share)]
+
+    layer = _Layer(e, x, w, r, 1, ["Tanh"])
+    outer, inner = layer.biases(b)
+    return layer.run(cell, b and outer + inner, lengths, h)
+
+
+@rule("GRU", also=_SHARED)
+def gru(
+    e: Importer,
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    *,
+    linear_before_reset: int = 0,
+) -> list[Value]:
+    def cell(own: _Pass, share: Value, states: Sequence[Value]) -> list[Value]:
+        (old,), (update, reset, new) = states, own.gates(share)
+        if linear_before_reset:
+            parts = own.gates(own.product(old) + item_of(inner, own.number))
+            new += own.activate(0, reset + parts[1]) * parts[2]
+        else:
+            parts = own.gates(own.product(old, range(2)))
+            new += own.product(own.activate(0, reset + parts[1]) * old, range(2, 3))
+        kept = own.activate(0, update + parts[0])
+        return [(1 - kept) * own.activate(1, new) + kept * old]
+
+    layer = _Layer(e, x, w, r, 3, ["Sigmoid", "Tanh"])
+    outer, inner = layer.biases(b)
+    return layer.run(cell, b and (outer if linear_before_reset else outer + inner), lengths, h)
+
+
+@rule("LSTM", also=_SHARED)
+def lstm(
+    e: Importer,
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    c: Value | None = None,
+    p: Value | None = None,
+    *,
+    input_forget: int = 0,
+) -> list[Value]:
+    def cell(own: _Pass, share: Value, states: Sequence[Value]) -> list[Value]:
+        # The standard orders the gates as input, output, forget and cell.
+        sums, old = own.gates(own.product(states[0]) + share), states[1]
+
+        def gate(n: int, memory: Value) -> Value:
+            peephole = peepholes and own.gates(item_of(peepholes, own.number))[n]
+            return own.activate(0, sums[n] + peephole * memory if peephole else sums[n])
+
+        taken = gate(0, old)
+        new = (1 - taken if input_forget else gate(2, old)) * old + taken * own.activate(1, sums[3])
+        # As in ONNX Runtime, `clip` leaves the memory alone.
+        return [gate(1, new) * own.functions[2](new), new]
+
+    layer = _Layer(e, x, w, r, 4, ["Sigmoid", "Tanh", "Tanh"])
+    (outer, inner), peepholes = layer.biases(b), p and _shaped("P", p, (layer.passes, 3 * layer.size))
+    return layer.run(cell, b and outer + inner, lengths, h, c)
