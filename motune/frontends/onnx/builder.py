@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import ChainMap
 from collections.abc import Hashable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from motune.errors import IRError
 from motune.frontends.onnx import shape_values
-from motune.frontends.onnx.model import Node
+from motune.frontends.onnx.model import Model, Node
 from motune.ir.builder import GraphBuilder, Value
 from motune.ir.control import Control
 from motune.ir.graph import Builder, Graph, Op
@@ -48,16 +49,21 @@ class Importer(GraphBuilder):
 
     node: Node
 
-    def __init__(self, name: str, folded: Folded, stored_bytes: int, outputs: Sequence[str]) -> None:
-        super().__init__(name)
-        self.outputs = outputs
-        self._folded, self._allowance, self._emitted = folded, _ALLOWANCE + _GROWTH * stored_bytes, 0
+    def __init__(self, model: Model, folded: Folded) -> None:
+        super().__init__(model.name)
+        self._model, self.outputs = model, model.outputs
+        #: By name, in the subgraph that is being imported and then in those around it.
+        self.values = ChainMap[str, Value]()
+        self._folded, self._allowance, self._emitted = folded, _ALLOWANCE + _GROWTH * model.stored_bytes, 0
         #: The contents of each such op, and a name for them that is the same in all graphs of the model.
         self._known: dict[Op, tuple[Array, Hashable]] = {}
         #: The contents of the ops that hold named sizes.
         self._sizes: dict[Op, Array] = {}
         #: How many regions are open.
         self._depth = 0
+
+    def enter(self, node: Node) -> None:
+        self.node, self.location = node, self._model.locate(node)
 
     def known(self, op: Op) -> Array | None:
         return self._known[op][0] if op in self._known else None
@@ -111,10 +117,14 @@ class Importer(GraphBuilder):
         return self.append(constant)
 
     def _emit(self, operator: Operator, operands: Sequence[Op]) -> Op:
-        self._emitted += 1
+        self.charge(1)
+        return super().append(operator, *operands)
+
+    def charge(self, count: int) -> None:
+        """Counts work towards the limit on operators."""
+        self._emitted += count
         if self._emitted > MAX_OPS:
             raise IRError(f"the model passes {MAX_OPS:,} operators here; cut out a part with onnx.utils.extract_model")
-        return super().append(operator, *operands)
 
     def _spend(self, operator: Operator, operands: Sequence[Op], arrays: Sequence[Array]) -> bool:
         """Whether to compute an op of constants now. A tiny file can describe a tensor of any size."""

@@ -9,7 +9,7 @@ import numpy as np
 from motune.errors import ArgumentError, CheckError, IRError
 from motune.frontends.onnx.builder import Folded, Importer
 from motune.frontends.onnx.model import Model
-from motune.frontends.onnx.rules.table import RULES
+from motune.frontends.onnx.rules.table import apply_rules
 from motune.ir.builder import Value
 from motune.ir.graph import Graph
 from motune.ir.sizes import ascribe_conditions
@@ -17,9 +17,9 @@ from motune.ir.types import TensorType
 
 
 def import_model(model: Model, types: Sequence[TensorType], folded: Folded) -> Graph:
-    builder = Importer(model.name, folded, model.stored_bytes, model.outputs)
+    builder = Importer(model, folded)
     given = {port.name: type for port, type in zip(model.inputs, types, strict=True)}
-    values: dict[str, Value] = {}
+    values = builder.values
     try:
         for name, type in given.items():
             values[name] = Value(builder, builder.input(name, type))
@@ -28,16 +28,13 @@ def import_model(model: Model, types: Sequence[TensorType], folded: Folded) -> G
     except IRError as error:
         raise ArgumentError(f"{model.file} ({name}): {error}") from None
     ascribe_conditions(lambda: builder.location)
-    with np.errstate(all="ignore"):
-        for node in model.nodes:
-            builder.node, builder.location = node, model.locate(node)
-            try:
-                operands = [values[name] if name else None for name in node.inputs]
-                values.update(zip(node.outputs, RULES[node.operator](builder, operands), strict=False))
-            except CheckError:
-                raise
-            except (IRError, ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
-                # A rule takes a node at its word, so one whose attributes contradict its operands can raise anything.
-                inputs = ", ".join(f"{name}: {type}" for name, type in given.items())
-                raise ArgumentError(f"{builder.location} ({node}): {error}; the inputs are ({inputs})") from error
+    try:
+        with np.errstate(all="ignore"):
+            apply_rules(builder, model.nodes)
+    except CheckError:
+        raise
+    except (IRError, ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
+        # A rule takes a node at its word, so one whose attributes contradict its operands can raise anything.
+        inputs = ", ".join(f"{name}: {type}" for name, type in given.items())
+        raise ArgumentError(f"{builder.location} ({builder.node}): {error}; the inputs are ({inputs})") from error
     return builder.finish(values[name].op for name in model.outputs).pruned()

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from motune.frontends import decompositions
 from motune.frontends.onnx.builder import Importer
 from motune.ir.builder import Value
 from motune.ir.control import For, While, add_control, zeros
@@ -37,7 +38,7 @@ def repeat(e: Importer, head: int | Value, starts: Sequence[Value], body: Body, 
     count = None if isinstance(head, Value) else head
     is_empty = count is not None and count == 0
     sizes = NO_SIZES if count is None or is_empty else _turn_numbers(e, count)
-    carried, stacks = [_placeholder(e, x.op.type) for x in starts], list[Value]()
+    carried, stacks = [placeholder(e, x.op.type) for x in starts], list[Value]()
     with e.region(sizes) as region:
         turn = body(Size.named(*sizes.names) if sizes else 0, carried)
         for start, end in zip(carried, turn.carried, strict=True):
@@ -46,7 +47,7 @@ def repeat(e: Importer, head: int | Value, starts: Sequence[Value], body: Body, 
         results = [turn.goes_on or e.literal(True), *turn.carried]
         for item, place in turn.items:
             assert count is not None
-            stacks.append(stack := _placeholder(e, item.op.type.with_shape((count, *item.shape))))
+            stacks.append(stack := placeholder(e, item.op.type.with_shape((count, *item.shape))))
             part = item.reshape((1, *item.shape))
             results.append(stack if is_empty else stack.updated((place, *[0] * item.rank), part))
         region.results = results
@@ -66,12 +67,18 @@ def item_of(x: Value, place: int) -> Value:
     return x.sliced(0, Span(place, 1)).squeeze([0])
 
 
+def stacked(parts: Sequence[Value], axis: int) -> Value:
+    """As `np.stack`."""
+    parts = [x.reshape((*x.shape[:axis], 1, *x.shape[axis:])) for x in parts]
+    return decompositions.concatenate(parts, axis) if parts[1:] else parts[0]
+
+
+def placeholder(e: Importer, type: TensorType) -> Value:
+    """It is in no graph, and becomes an input when its region is closed."""
+    return Value(e, Op(Input("", type), (), type))
+
+
 def _turn_numbers(e: Importer, count: int) -> Sizes:
     name = next(name for number in itertools.count() if not is_known(Size.named(name := f"i{number}")))
     bounds = [count - 1 - Size.named(name), *[count - 1] * (type(count) is Size)]
     return Sizes(((name, current(count) // 2),), tuple(Condition(x, ">=", str(e.location)) for x in bounds))
-
-
-def _placeholder(e: Importer, type: TensorType) -> Value:
-    """It is in no graph, and becomes an input when its region is closed."""
-    return Value(e, Op(Input("", type), (), type))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from motune.frontends import decompositions
 from motune.frontends.onnx.builder import Importer
-from motune.frontends.onnx.loops import Turn, item_of, repeat
+from motune.frontends.onnx.loops import Turn, item_of, repeat, stacked
 from motune.frontends.onnx.rules import activations
 from motune.frontends.onnx.rules.table import rule
 from motune.ir.builder import Value, where
@@ -110,8 +110,8 @@ class _Layer:
         ]
         *states, outputs = zip(*passes, strict=True)
         # Exporters go on to put the directions side by side, which this order makes a view.
-        output = _stacked(outputs, 2).transpose((1, 0, 2, 3) if self._is_batch_first else (0, 2, 1, 3))
-        return [output, *(self._swapped(_stacked(each, 0)) for each in states)]
+        output = stacked(outputs, 2).transpose((1, 0, 2, 3) if self._is_batch_first else (0, 2, 1, 3))
+        return [output, *(self._swapped(stacked(each, 0)) for each in states)]
 
     def _run_pass(
         self, cell: Cell, number: int, shares: Value, lengths: Value | None, starts: Sequence[Value]
@@ -136,11 +136,6 @@ class _Layer:
 def _shaped(name: str, x: Value, shape: Shape) -> Value:
     require(x.shape == shape, f"{name} is {x.op.type}, and must be {x.op.type.with_shape(shape)}")
     return x
-
-
-def _stacked(parts: Sequence[Value], axis: int) -> Value:
-    parts = [x.reshape((*x.shape[:axis], 1, *x.shape[axis:])) for x in parts]
-    return decompositions.concatenate(parts, axis) if parts[1:] else parts[0]
 
 
 def _functions(e: Importer, defaults: Sequence[str], passes: int) -> list[list[Callable[[Value], Value]]]:

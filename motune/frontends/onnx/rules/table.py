@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from motune.errors import IRError
 from motune.frontends.onnx.builder import Importer
+from motune.frontends.onnx.model import Node
 from motune.ir.builder import Value
 from motune.ir.limits import MAX_OPS
 from motune.ir.ops import require
@@ -30,6 +31,8 @@ class Rule:
     as_arrays: bool
     #: Attributes that the function does not take, since it reads them from the node.
     also: Collection[str]
+    #: Whether the `static` inputs decide shapes only in some nodes. The function then gets values, and asks for itself.
+    may_vary: bool
 
     def takes(self, attribute: str) -> bool:
         return attribute in self.parameters or attribute in self.also
@@ -38,7 +41,7 @@ class Rule:
         """The node's outputs."""
         arguments: list[Any] = list(operands)
         for position, operand in enumerate(operands):
-            if operand and position in self.static:
+            if operand and position in self.static and not self.may_vary:
                 name = self.parameters[position]
                 require(operand.size <= MAX_OPS, f"{name!r} has {int(operand.size):,} entries, which no shape needs")
                 if (entries := importer.entries(operand.op)) is None:
@@ -55,12 +58,24 @@ RULES: dict[str, Rule] = {}
 
 
 def rule(
-    *operators: str, static: Collection[str] = (), as_arrays: bool = False, also: Collection[str] = ()
+    *operators: str,
+    static: Collection[str] = (),
+    as_arrays: bool = False,
+    also: Collection[str] = (),
+    may_vary: bool = False,
 ) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         _, *parameters = inspect.signature(function).parameters
-        entry = Rule(function, tuple(parameters), tuple(map(parameters.index, static)), as_arrays, also)
+        entry = Rule(function, tuple(parameters), tuple(map(parameters.index, static)), as_arrays, also, may_vary)
         RULES.update(dict.fromkeys(operators, entry))
         return function
 
     return register
+
+
+def apply_rules(importer: Importer, nodes: Sequence[Node]) -> None:
+    """Adds the nodes' outputs to the importer's values. After an error, its node is the one at fault."""
+    for node in nodes:
+        importer.enter(node)
+        operands = [importer.values[name] if name else None for name in node.inputs]
+        importer.values.update(zip(node.outputs, RULES[node.operator](importer, operands), strict=False))
