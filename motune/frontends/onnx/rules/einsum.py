@@ -1,0 +1,41 @@
+"""`Einsum`. Each product of two operands that sums over an axis is a site."""
+
+from __future__ import annotations
+
+from motune.frontends import decompositions
+from motune.frontends.contractions import Factor, multiplied, parsed
+from motune.frontends.onnx.builder import Importer
+from motune.frontends.onnx.rules.table import rule
+from motune.ir.builder import Value
+from motune.ir.ops import require
+from motune.ir.sizes import same
+from motune.ir.types import broadcast_shapes
+
+
+@rule("Einsum")
+def einsum(e: Importer, *operands: Value, equation: str) -> Value:
+    subscripts, result = parsed(equation.replace(" ", ""), [x.shape for x in operands])
+    terms = [*map(_without_repeats, operands, subscripts)]
+    extents: dict[str, int] = {}
+    for x, labels in terms:
+        for label, n in zip(labels, x.shape, strict=True):
+            (extents[label],) = broadcast_shapes((extents.get(label, 1),), (n,))
+    factors = []
+    for i, (x, labels) in enumerate(terms):
+        long = {label: n for label, n in zip(labels, x.shape, strict=True) if not same(n, 1) and n == extents[label]}
+        factors.append(Factor(x.reshape(long.values()).op, "".join(long), 1 << i))
+    product, _ = multiplied(e, factors, result, lambda a, b: f"node{e.node.number}.{a.members | b.members}")
+    return Value(e, product.summed(e, result).ordered(e, result))
+
+
+def _without_repeats(x: Value, labels: str) -> tuple[Value, str]:
+    """The diagonal on which each label has one axis."""
+    while label := next((each for each in labels if labels.count(each) > 1), None):
+        first, last = labels.index(label), labels.rindex(label)
+        extent = x.shape[first]
+        require(x.shape[last] == extent, f"the axes labelled {label!r} of {x.op.type} differ in extent")
+        others = [axis for axis in range(x.rank) if axis not in (first, last)]
+        flat = x.transpose([first, last, *others]).reshape([extent * extent, *(x.shape[axis] for axis in others)])
+        x = decompositions.gather(flat, 0, decompositions.positions(x.builder, extent) * (extent + 1))
+        labels = label + "".join(labels[axis] for axis in others)
+    return x, labels
