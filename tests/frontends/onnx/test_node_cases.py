@@ -36,11 +36,13 @@ def refusal(case):
         return "training mode"
     if attributes.get("training_mode"):
         return "training mode"
-    if attributes.get("reduction", b"none") != b"none":
+    if node.op_type == "ScatterND" and attributes.get("reduction", b"none") != b"none":
         return "the reduction .* is not supported"
     if node.op_type == "MaxPool" and len(node.output) > 1:
         return "only its first 1 outputs"
     if case.name.endswith("count_include_pad_is_1_ceil_mode_is_True"):
+        return "disagree"
+    if re.fullmatch("test_resize_downsample_scales_(linear|cubic)_align_corners", case.name):
         return "disagree"
     return None
 

@@ -1,4 +1,4 @@
-"""The `Attention` operator, which exporters write from opset 23 on. Each of its two products is a site."""
+"""`Attention` and `RotaryEmbedding`, which exporters write from opset 23 on. Each of the two products is a site."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 
 from motune.frontends import decompositions
 from motune.frontends.onnx.builder import Importer
+from motune.frontends.onnx.rules.indexing import gather
 from motune.frontends.onnx.rules.products import product
 from motune.frontends.onnx.rules.table import rule
 from motune.ir.builder import Value, where
@@ -73,6 +74,36 @@ def attention(
     if has_joined_heads:
         y = y.move_axis(1, 2).reshape((batch, queries, heads * y.shape[-1]))
     return [y.cast(q.dtype), k, v, stages[qk_matmul_output_mode]]
+
+
+@rule("RotaryEmbedding")
+def rotary_embedding(
+    e: Importer,
+    x: Value,
+    cos: Value,
+    sin: Value,
+    position_ids: Value | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Value:
+    require(x.rank == 4 or (x.rank == 3 and num_heads > 0), f"{x.op.type} needs an axis of heads, or num_heads")
+    heads = x if x.rank == 4 else x.reshape((*x.shape[:2], num_heads, x.shape[2] // num_heads))
+    width = rotary_embedding_dim or heads.shape[-1]
+    if position_ids:
+        cos, sin = gather(e, cos, position_ids), gather(e, sin, position_ids)
+    fits = cos.rank == 3 and cos.shape == sin.shape and 2 * cos.shape[-1] == width
+    require(fits, f"the angles {cos.op.type} and {sin.op.type} do not turn {width} elements at each position")
+
+    # With the two elements of each pair on an axis of their own, a reversed view gives each its partner.
+    pair, axis = ((width // 2, 2), -1) if interleaved else ((2, width // 2), -2)
+    pairs = heads.sliced(-1, range(width)).reshape((*heads.shape[:3], *pair))
+    lead = (cos.shape[0], 1, cos.shape[1]) if x.rank == 4 else (*cos.shape[:2], 1)
+    cos, sin = (each.reshape((*lead, 1, width // 2)).move_axis(-2, axis) for each in (cos, sin))
+    signs = e.literal([[-1], [1]], x.dtype).move_axis(-2, axis)
+    turned = (pairs * cos + pairs.sliced(axis, range(2)[::-1]) * (sin * signs)).reshape((*heads.shape[:3], width))
+    return (turned if width == heads.shape[-1] else heads.updated((0,) * 4, turned)).reshape(x.shape)
 
 
 def _split_heads(x: Value, heads: int) -> Value:

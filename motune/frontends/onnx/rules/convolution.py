@@ -15,8 +15,9 @@ from motune.frontends import decompositions
 from motune.frontends.decompositions import mean
 from motune.frontends.onnx.builder import Importer
 from motune.frontends.onnx.rules.table import rule
-from motune.ir.builder import Value
-from motune.ir.ops import Windows, require
+from motune.ir.builder import Value, replaced
+from motune.ir.ops import Update, Windows, require
+from motune.ir.sizes import Span, ceil_div
 from motune.ir.types import INDEX, extremes
 
 #: The attributes that `_sweeps` reads.
@@ -124,6 +125,78 @@ def _product(e: Importer, windows: Value, w: Value, groups: int) -> Value:
     grouped = windows.reshape((*windows.shape[:-1], groups, depth)).move_axis(-2, 0).reshape((groups, rows, inner))
     products = e.matmul(grouped, kernels.reshape((groups, filters // groups, inner)).mT)
     return products.move_axis(0, 1).reshape((rows, filters))
+
+
+@rule("ConvTranspose")
+def convolve_transposed(
+    e: Importer,
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    *,
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    auto_pad: str = "NOTSET",
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+) -> Value:
+    """A convolution at stride 1 that has filters for each phase of the stride, whose results are then interleaved.
+
+    So no products overlap, and a kernel as large as its stride needs no windows.
+    """
+    (batch, channels, *space), (_, share, *taps), rank = x.shape, w.shape, x.rank - 2
+    fits = w.rank == x.rank and channels == w.shape[0] and channels % group == 0 and list(kernel_shape or taps) == taps
+    require(fits, f"the weights {w.op.type}, in {group} groups, do not fit {x.op.type}")
+    require(auto_pad in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), f"there is no auto_pad {auto_pad!r}")
+    strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
+    require(min(*taps, *strides, *dilations) > 0, "its kernel's extents, strides and dilations must be positive")
+    require(min(*pads, *output_padding) >= 0, "a pad is negative")
+    require(len(output_shape) in (0, rank), "output_shape must list the spatial axes, and no others")
+
+    kernels, sweeps, kept = w.reshape((group, channels // group, share, *taps)), [], []
+    axes = zip(space, taps, strides, dilations, pads[:rank], pads[rank:], output_padding or [0] * rank, strict=True)
+    for axis, (extent, count, stride, dilation, before, after, extra) in enumerate(axes):
+        surplus = (count - 1) * dilation + 1 + extra - stride
+        if output_shape or auto_pad.startswith("SAME"):
+            total = surplus + (extent * stride - output_shape[axis] if output_shape else 0)
+            before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+            after = total - before
+            is_clear = total >= 0 or (bool(output_shape) and before == 0)
+            require(is_clear, "the output's shape needs negative pads, which is not supported; give output_padding")
+        kernels = _by_phase(kernels, 3 + 2 * axis, stride, dilation if stride > 1 else 1)
+        sweep = _Sweep(extent, kernels.shape[3 + 2 * axis], 1, 1 if stride > 1 else dilation, 0, 0, False)
+        skipped = min(before // stride, sweep.span - 1)
+        sweeps.append(replace(sweep, before=sweep.span - 1 - skipped, after=max(ceil_div(surplus - after, stride), 0)))
+        kept.append(Span(before - skipped * stride, extent * stride + surplus - before - after))
+        require(kept[-1].size > 0, "its pads leave no output")
+
+    kernels = kernels.transpose((0, *range(4, kernels.rank, 2), 2, 1, *range(3, kernels.rank, 2)))
+    kernels = kernels.reshape((kernels.count(range(rank + 2)), *kernels.shape[rank + 2 :]))
+    windows, counts = _windows(x, sweeps, 0), [sweep.count for sweep in sweeps]
+    if kernels.shape[0] == group > 1:
+        # A product for each group would have a single column.
+        terms = _fold_taps(windows * kernels.reshape((channels, *kernels.shape[2:])).move_axis(0, -1), "add")
+        y = terms.reshape((batch, *counts, group, channels // group)).reduce("add", [-1])
+    else:
+        y = _product(e, windows, kernels, group)
+    pairs = (each for axis in range(1, rank + 1) for each in (axis, rank + 1 + axis))
+    y = y.reshape((batch, *counts, group, *strides, share)).transpose((0, *pairs, rank + 1, 2 * rank + 2))
+    y = y.reshape((batch, *map(math.prod, zip(counts, strides, strict=True)), group * share))
+    for axis, span in enumerate(kept, 1):
+        y = y.sliced(axis, span)
+    return (y + bias if bias else y).move_axis(-1, 1)
+
+
+def _by_phase(w: Value, axis: int, stride: int, dilation: int) -> Value:
+    """An axis of taps as two: the taps of one phase, last first, and the phases. Zeros fill the gaps."""
+    count = ceil_div((w.shape[axis] - 1) * dilation + 1, stride)
+    if count * stride > w.shape[axis]:
+        spread = Update((0,) * w.rank, replaced((1,) * w.rank, axis, dilation))
+        w = w.alike(0).broadcast(replaced(w.shape, axis, count * stride)).then(spread, w)
+    return w.reshape(replaced(w.shape, axis, count, stride)).sliced(axis, range(count)[::-1])
 
 
 @rule("MaxPool", also=[*_GEOMETRY, "ceil_mode"])

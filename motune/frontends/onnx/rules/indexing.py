@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import json
 import math
 
 from motune.frontends import decompositions
 from motune.frontends.onnx.builder import Importer
 from motune.frontends.onnx.rules.table import rule
-from motune.ir.builder import Value, replaced
-from motune.ir.ops import Put, require
-from motune.ir.sizes import Span
-from motune.ir.types import INDEX
+from motune.ir.builder import Value, normal_axis, replaced, where
+from motune.ir.ops import HostCall, Put, require
+from motune.ir.sizes import Span, pinned
+from motune.ir.types import BOOL, INDEX, Array, TensorType, extremes
+
+_REDUCTIONS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum", "mean": "add"}
+#: `TopK` finds up to this many elements one by one, in native code. For more it sorts.
+_FEW = 16
 
 
 @rule("Gather")
@@ -25,11 +30,95 @@ def gather(e: Importer, x: Value, indices: Value, *, axis: int = 0) -> Value:
 @rule("GatherElements")
 def gather_elements(e: Importer, x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = x.axis(axis)
+    return _elements(x, axis, _checked(e, indices, x.shape[axis]))
+
+
+@rule("ScatterElements")
+def scatter_elements(
+    e: Importer, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> Value:
+    axis = x.axis(axis)
+    require(reduction in ("none", *_REDUCTIONS), f"the reduction {reduction!r} is not supported")
+    is_wide = x.dtype.kind == "f" or x.dtype.itemsize == 8
+    require(reduction != "mean" or is_wide, "the reduction 'mean' is not supported on integers of under 64 bits")
+    require(indices.shape == updates.shape, f"the updates are {updates.op.type}, and the indices {indices.op.type}")
+    indices = _checked(e, indices, x.shape[axis])
+    if reduction != "none":
+        order, function = _sort_order(indices, axis), _REDUCTIONS[reduction]
+        indices, updates = _elements(indices, axis, order), _elements(updates, axis, order)
+        updates = _elements(x, axis, indices).apply(function, _running_totals(indices, updates, axis, function))
+    if reduction == "mean":
+        counts = _running_totals(indices, x.alike(1).broadcast(indices.shape), axis, "add") + 1
+        updates = updates.apply("divide" if x.dtype.kind == "f" else "floor_divide", counts)
+    offsets, listed = (each.reshape((indices.size,)) for each in (_offsets(x, axis, indices), updates))
+    return x.reshape((x.size,)).then(Put(), offsets, listed).reshape(x.shape)
+
+
+def _running_totals(indices: Value, totals: Value, axis: int, function: str) -> Value:
+    """A running fold within each run of equal indices, by doubling. `Put` keeps the last of a run, which has it all."""
+    count = int(indices.shape[axis])
+    for gap in (1 << bit for bit in range(max(count - 1, 0).bit_length())):
+        early, late = range(count - gap), range(gap, count)
+        is_run, own = indices.sliced(axis, early).apply("equal", indices.sliced(axis, late)), totals.sliced(axis, late)
+        joined = where(is_run, totals.sliced(axis, early).apply(function, own), own)
+        totals = totals.updated(replaced((0,) * totals.rank, axis, gap), joined)
+    return totals
+
+
+@rule("TopK", static=["k"], as_arrays=True)
+def top_k(e: Importer, x: Value, k: Array, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
+    """Always sorted. Of equal elements the first comes first, and a NaN counts as infinity."""
+    axis, count, is_float = x.axis(axis), k.item(), x.dtype.kind == "f"
+    require(0 <= count <= x.shape[axis], f"axis {axis} of {x.op.type} does not have {count} elements")
+    keys = where(x.is_nan, math.inf, x) if is_float else x
+    keys = keys.apply("negative" if is_float else "invert") if largest else keys
+    if 0 < count <= _FEW:
+        indices = _least(keys, axis, int(count))
+    else:
+        indices = _sort_order(keys, axis).sliced(axis, Span(0, count))
+    return [_elements(x, axis, indices), indices]
+
+
+def _least(x: Value, axis: int, count: int) -> Value:
+    """The start of `_sort_order`."""
+    places, is_left, found = decompositions.grid(x.builder, x.shape)[axis], x.builder.literal(True, BOOL), []
+    for _ in range(count):
+        least = where(is_left, x, extremes(x.dtype)[1]).reduce("minimum", [axis])
+        found.append(where(is_left & x.apply("equal", least), places, x.shape[axis]).reduce("minimum", [axis]))
+        is_left = is_left & places.apply("not_equal", found[-1])
+    return decompositions.concatenate(found, axis)
+
+
+def _sort_order(x: Value, axis: int) -> Value:
+    """A stable `np.argsort`. NumPy runs it, so the shape is fixed."""
+    arguments = json.dumps([[{"operand": 0}, axis], {"kind": "stable"}])
+    sort = HostCall("numpy.argsort", arguments, (TensorType(INDEX, pinned(x.shape)),))
+    return x.then(sort).then(sort.extracts(x.op.type)[0])
+
+
+@rule("OneHot", static=["depth"], as_arrays=True)
+def one_hot(e: Importer, indices: Value, depth: Array, values: Value, *, axis: int = -1) -> Value:
+    """Here an index out of range is no error, and turns nothing on."""
+    axis, count = normal_axis(axis, indices.rank + 1), depth.item() if depth.dtype == object else int(depth.item())
+    require(values.shape == (2,), f"the values are {values.op.type}, and must be a pair")
+    off, on = (values.sliced(0, Span(place, 1)) for place in range(2))
+    chosen = decompositions.from_start(indices.cast(INDEX), count)
+    chosen = chosen.reshape((*indices.shape[:axis], 1, *indices.shape[axis:]))
+    classes = decompositions.positions(e, count).reshape(replaced((1,) * chosen.rank, axis, count))
+    return where(chosen.apply("equal", classes), on, off)
+
+
+def _elements(x: Value, axis: int, indices: Value) -> Value:
+    """`np.take_along_axis`."""
+    return decompositions.gather(x.reshape((x.size,)), 0, _offsets(x, axis, indices))
+
+
+def _offsets(x: Value, axis: int, indices: Value) -> Value:
     fits = all(theirs <= ours for theirs, ours in zip(replaced(indices.shape, axis, 0), x.shape, strict=True))
     require(fits, f"the indices are {indices.op.type}, which is larger than {x.op.type}")
-    coordinates = decompositions.grid(e, indices.shape)
-    coordinates[axis] = _checked(e, indices, x.shape[axis])
-    return decompositions.gather(x.reshape((x.size,)), 0, decompositions.flat_index(coordinates, x.shape))
+    coordinates = decompositions.grid(x.builder, indices.shape)
+    coordinates[axis] = indices
+    return decompositions.flat_index(coordinates, x.shape)
 
 
 @rule("GatherND")

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from motune.frontends.decompositions import mean
+from motune.frontends.decompositions import mean, pad
 from motune.frontends.onnx.builder import Importer
 from motune.frontends.onnx.model import ELEMENT_TYPES
 from motune.frontends.onnx.rules.table import rule
 from motune.ir.builder import Value, where
-from motune.ir.ops import require
+from motune.ir.ops import Windows, require
 
 
 @rule("LayerNormalization")
@@ -77,6 +77,16 @@ def unit_length(e: Importer, x: Value, *, axis: int = -1, p: int = 2) -> Value:
     require(p in (1, 2), f"p is {p}, and must be 1 or 2")
     norm = abs(x).reduce("add", [axis]) if p == 1 else (x * x).reduce("add", [axis]).apply("sqrt")
     return x / where(norm.apply("equal", 0), 1, norm)
+
+
+@rule("LRN")
+def local_response_norm(
+    e: Importer, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    x, others = x.move_axis(1, -1), [0] * (x.rank - 1)
+    windows = pad(x * x, [*others, (size - 1) // 2], [*others, size // 2], 0).then(Windows(x.rank - 1, size))
+    sums = windows.reduce("add", [-1]).squeeze([-1])
+    return (x / (bias + alpha / size * sums).apply("power", beta)).move_axis(-1, 1)
 
 
 def _standardised(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:

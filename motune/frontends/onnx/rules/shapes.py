@@ -184,3 +184,13 @@ def depth_to_space(e: Importer, x: Value, *, blocksize: int, mode: str = "DCR") 
     else:
         blocks = x.reshape(replaced(x.shape, 1, channels, *block)).transpose((0, 1, 4, 2, 5, 3))
     return blocks.reshape((batch, channels, height * blocksize, width * blocksize))
+
+
+@rule("SpaceToDepth")
+def space_to_depth(e: Importer, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    require(mode in ("DCR", "CRD"), f"there is no mode {mode!r}")
+    batch, channels, height, width = x.shape
+    rows, columns = height // blocksize, width // blocksize
+    blocks = x.reshape((batch, channels, rows, blocksize, columns, blocksize))
+    blocks = blocks.transpose((0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
+    return blocks.reshape((batch, channels * blocksize**2, rows, columns))
