@@ -30,7 +30,7 @@ from motune.tuned import Tuned, as_path, restore
 from motune.tuning import compile_program, tune_program
 from motune.verification import audit_of, recognisable_metric
 
-#: A function, a graph, or the path of a `.onnx` or `.moir` file. The command line passes a file that it has opened.
+#: A function, a module, a graph, or the path of a `.onnx` or `.moir` file. The command line passes an open one.
 Program = Callable[..., Any] | Graph | str | PathLike[str] | OpenProgram
 #: One call: a tuple of positional arguments, a dict of keyword arguments, or the path of an `.npz` file of them.
 Sample = tuple[Any, ...] | Mapping[str, Any] | str | PathLike[str]
@@ -49,7 +49,7 @@ def tune(
     metric: str | Callable[[Outcome, Outcome], float] = "rel",
     holdout: Iterable[Sample] | None = None,
     levels: Iterable[str] | None = None,
-    pin: Mapping[int, str] | None = None,
+    pin: Mapping[int, str] | Mapping[str, str] | Mapping[int | str, str] | None = None,
     strategy: str = "refine",
     threads: int | None = None,
     target: str | None = None,
@@ -69,14 +69,14 @@ def tune(
     predicts it in each call, and goes back to full precision where it would pass the budget.
 
     Args:
-        program: A function of NumPy arrays, a `Graph`, or the path of a `.onnx` or `.moir` file.
+        program: A function of NumPy arrays, a PyTorch module, a `Graph`, or the path of a `.onnx` or `.moir` file.
         samples: Typical calls, each a tuple of positional arguments, a dict of keyword arguments, or the path of an
             `.npz` file keyed by parameter name. Files are in memory one at a time.
         budget: The largest error allowed, over all samples and outputs.
         metric: "rel", "max_abs", "cosine", "top1", or a function of the reference's and the result's `Outcome`.
         holdout: Calls that only check the plan. By default a quarter of the samples, from four samples on.
         levels: The levels to consider, besides the program's own precision. By default all.
-        pin: Levels that sites must take, by site id.
+        pin: Levels that sites must take, by site id, or by a pattern of module paths or of a model's node names.
         strategy: "refine" or "levelized".
         threads: How many threads a call uses. By default one per available core.
         target: The name of the CPU to compile for, or "cuda" for the current GPU. By default this CPU.
@@ -95,9 +95,9 @@ def tune(
         MotuneError: The program cannot be traced, an option is wrong, or no plan meets the budget.
     """
     seed = options.seed(seed)
-    pins = tuple(options.levels_by_site(pin, "pin", seed).items())
+    pins = options.pins(pin, seed)
     adjuster = Adjuster(
-        options.budget(budget), strategy, options.levels(levels, seed), pins, options.flag(integer_only, "integer_only")
+        options.budget(budget), strategy, options.levels(levels, seed), (), options.flag(integer_only, "integer_only")
     )
     context = Context(
         options.target(target),
@@ -119,6 +119,7 @@ def tune(
             held,
             seed,
             adjuster,
+            pins,
             context,
             options.passes(passes),
             threads,

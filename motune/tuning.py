@@ -11,6 +11,7 @@ from typing import Any
 
 from motune.audit import Audit
 from motune.driver.captures import Captures, Example, choose_holdout
+from motune.driver.pins import pins_by_id
 from motune.driver.pipeline import choose_plan
 from motune.driver.reporting import compare_outputs, describe, with_findings
 from motune.driver.size_report import with_sizes
@@ -18,6 +19,8 @@ from motune.driver.speedup import measure_speedup
 from motune.errors import ArgumentError, BranchError
 from motune.frontends.dimensions import Declaration
 from motune.frontends.numpy import FunctionProgram
+from motune.frontends.onnx import ModelProgram
+from motune.frontends.torch import ModuleProgram
 from motune.levels import level_named
 from motune.passes.adjust import Adjuster
 from motune.passes.manager import Context
@@ -36,6 +39,7 @@ def tune_program(
     holdout: Sequence[Any] | None,
     seed: int,
     adjuster: Adjuster,
+    pins: Mapping[int | str, str],
     context: Context,
     passes: str,
     original_threads: int | None,
@@ -69,7 +73,8 @@ def tune_program(
         held = list(add(holdout, "holdout"))
     split = captures.split(given) if context.target.takes_sizes and not adjuster.integer_only else ()
     given, held = [*map(captures.placed, given)], [*map(captures.placed, held)]
-    adjuster = replace(adjuster, pin=with_twins(adjuster.pin, captures.sites))
+    pinned = pins_by_id(pins, captures.sites, isinstance(captures.program, ModelProgram | ModuleProgram))
+    adjuster = replace(adjuster, pin=with_twins(pinned, captures.sites))
     context.samples, context.holdout = [each.sample for each in given], [each.sample for each in held]
 
     dispatcher = captures.compile(replace(choose_plan(captures.graph, context, adjuster), split=split))
@@ -79,7 +84,7 @@ def tune_program(
     report = replace(report, budget=adjuster.budget, metric=context.metric.name, strategy=adjuster.strategy)
     report = replace(report, warnings=(*report.warnings, *left_out, *captures.files.warnings))
     report = with_sizes(report, dispatcher, (x.call() for x in {x.signature: x for x in (*given, *held)}.values()))
-    if not isinstance(captures.program, FunctionProgram):
+    if not isinstance(captures.program, FunctionProgram | ModuleProgram):
         report = replace(report, speedup_over="interpreter")
 
     # The plan is settled, so Ctrl-C here costs only these figures.

@@ -86,7 +86,28 @@ class ModelEntry(Record, frozen=True, tag_field="kind", tag="model"):
     passes: str = ""
 
 
-ProgramEntry = FunctionEntry | GraphEntry | ModelEntry
+class ExportEntry(Record, frozen=True):
+    model: str
+    #: These three hold values as `values` spells them, with `...` for each tensor.
+    args: Any
+    kwargs: Any
+    returns: Any
+    #: Each compares a size with 0. The names `d0`, `d1` and so on are the axes of all inputs, in order.
+    conditions: list[tuple[str, Literal[">=", "!=", "=="]]]
+
+
+class ModuleEntry(Record, frozen=True, tag_field="kind", tag="module"):
+    """From version 2 on."""
+
+    name: str
+    parameters: list[ParameterEntry]
+    exports: list[ExportEntry]
+    #: For each, the index of an export with its static arguments, and the shape of every input.
+    signatures: Annotated[list[tuple[int, tuple[tuple[int, ...], ...]]], Meta(min_length=1)]
+    passes: str
+
+
+ProgramEntry = FunctionEntry | GraphEntry | ModelEntry | ModuleEntry
 
 
 class ChoiceEntry(Record, frozen=True):

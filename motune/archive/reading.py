@@ -11,13 +11,15 @@ from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
+import numpy as np
 
 from motune.archive import manifest
 from motune.archive.container import Reader
 from motune.archive.contents import Contents
 from motune.archive.guards import read_guard
-from motune.archive.manifest import GraphEntry, Header, Manifest, ModelEntry, SignatureEntry
+from motune.archive.manifest import FunctionEntry, GraphEntry, Header, Manifest, ModelEntry, ModuleEntry, SignatureEntry
 from motune.archive.models import read_model
+from motune.archive.modules import read_export
 from motune.archive.values import Decoder
 from motune.backends.targets import target_named
 from motune.driver.pipeline import prepare
@@ -32,6 +34,7 @@ from motune.frontends.onnx import ModelProgram
 from motune.frontends.outlines import Outline, Slot
 from motune.frontends.program import Capture, Program
 from motune.frontends.saved_program import SavedProgram
+from motune.frontends.torch import ModuleProgram
 from motune.ir.graph import Graph
 from motune.ir.limits import require_room
 from motune.ir.plan import Choice, Plan, Ranges, TensorRange
@@ -107,14 +110,33 @@ def _program(archive: Reader, entry: manifest.ProgramEntry, split: tuple[str, ..
         only = GraphProgram(_graph(archive, entry.graph))
         source = GraphProgram(_graph(archive, entry.source)) if entry.source else only
         return source, [(_signature(only.graph), only, only.graph)]
+    parameters = _parameters(entry)
+    if isinstance(entry, ModuleEntry):
+        return _module(archive, entry, parameters, split)
+    traces = [_trace(archive, each, parameters) for each in entry.signatures]
+    return SavedProgram(entry.name, parameters, traces), [(x.outline.signature(parameters), x, x.graph) for x in traces]
+
+
+def _parameters(entry: FunctionEntry | ModuleEntry) -> Parameters:
     empty = inspect.Parameter.empty
     declared = [
         inspect.Parameter(each.name, manifest.PARAMETER_KINDS[each.kind], default=... if each.optional else empty)
         for each in entry.parameters
     ]
-    parameters = Parameters(inspect.Signature(declared), entry.name)
-    traces = [_trace(archive, each, parameters) for each in entry.signatures]
-    return SavedProgram(entry.name, parameters, traces), [(x.outline.signature(parameters), x, x.graph) for x in traces]
+    return Parameters(inspect.Signature(declared), entry.name)
+
+
+def _module(
+    archive: Reader, entry: ModuleEntry, parameters: Parameters, split: tuple[str, ...]
+) -> tuple[Program, _Stored]:
+    exports = [read_export(archive, each) for each in entry.exports]
+    module, stored = ModuleProgram(entry.name, parameters, None, exports), _Stored()
+    for index, shapes in entry.signatures:
+        ports = zip(exports[index].model.inputs, shapes, strict=True)
+        call = module.call_like(exports[index], [np.broadcast_to(port.dtype.type(), shape) for port, shape in ports])
+        capture = module.capture(call)
+        stored.append((call.signature, capture, prepare(capture.graph, Context(), entry.passes, split)))
+    return module, stored
 
 
 def _signature(graph: Graph) -> Hashable:

@@ -14,9 +14,11 @@ from motune.archive.container import Writer
 from motune.archive.contents import Contents
 from motune.archive.guards import guard_entry
 from motune.archive.models import write_model
+from motune.archive.modules import export_entry
 from motune.archive.values import Encoder
 from motune.errors import ArgumentError
 from motune.files import replacing
+from motune.frontends.arguments import Parameters
 from motune.frontends.dimensions import split_signature
 from motune.frontends.graph_program import GraphProgram
 from motune.frontends.numpy import FunctionProgram
@@ -26,6 +28,7 @@ from motune.frontends.onnx import ModelProgram
 from motune.frontends.outlines import Slot
 from motune.frontends.program import Capture
 from motune.frontends.saved_program import SavedProgram
+from motune.frontends.torch import ModuleProgram
 from motune.ir.graph import Graph
 from motune.ir.text.printer import format_graph
 
@@ -62,6 +65,9 @@ def write(contents: Contents, path: Path) -> None:
         archive.add_text(_REPORT, contents.report.to_json())
         if isinstance(contents.program, ModelProgram):
             write_model(archive, _MODEL, contents.program.model)
+        elif isinstance(contents.program, ModuleProgram):
+            for index, (_, export) in enumerate(contents.program.exports):
+                write_model(archive, _model_member(index), export.model)
         else:
             for index, (_, _, graph) in enumerate(stored):
                 archive.add_text(_graph_member(index), format_graph(graph, archive.add_array))
@@ -72,13 +78,17 @@ def write(contents: Contents, path: Path) -> None:
 def _stored(contents: Contents) -> _Stored:
     """A model and a graph can give the rest again."""
     static = [(split_signature(signature)[0], *pair) for signature, pair in contents.signatures.items() if pair]
-    if isinstance(contents.program, GraphProgram | ModelProgram):
+    if isinstance(contents.program, GraphProgram | ModelProgram | ModuleProgram):
         return static[:1] if isinstance(contents.program, GraphProgram) else static
     return [*static, *contents.general]
 
 
 def _graph_member(index: int) -> str:
     return f"graphs/{index}.moir"
+
+
+def _model_member(index: int) -> str:
+    return f"models/{index}.json"
 
 
 def _program(contents: Contents, stored: _Stored) -> manifest.ProgramEntry:
@@ -89,15 +99,28 @@ def _program(contents: Contents, stored: _Stored) -> manifest.ProgramEntry:
         return manifest.ModelEntry(
             _MODEL, [tuple(op.type.shape for op in graph.inputs) for _, _, graph in stored], contents.passes
         )
+    if isinstance(program, ModuleProgram):
+        return _module(program, stored, contents.passes)
     if not isinstance(program, FunctionProgram | SavedProgram):
         raise ArgumentError(f"cannot save {program.name}: a .motune file holds a function, a graph or a model")
-    kinds = {kind: name for name, kind in manifest.PARAMETER_KINDS.items()}
-    declared = program.parameters.declared.parameters.values()
     return manifest.FunctionEntry(
         program.name,
-        [manifest.ParameterEntry(each.name, kinds[each.kind], each.default is not each.empty) for each in declared],
+        _parameters(program.parameters),
         [_signature(program, capture, index) for index, (_, capture, _) in enumerate(stored)],
     )
+
+
+def _parameters(parameters: Parameters) -> list[manifest.ParameterEntry]:
+    kinds = {kind: name for name, kind in manifest.PARAMETER_KINDS.items()}
+    declared = parameters.declared.parameters.values()
+    return [manifest.ParameterEntry(each.name, kinds[each.kind], each.default is not each.empty) for each in declared]
+
+
+def _module(program: ModuleProgram, stored: _Stored, passes: str) -> manifest.ModuleEntry:
+    exports = [export_entry(export, _model_member(index)) for index, (_, export) in enumerate(program.exports)]
+    families = [family for family, _ in program.exports]
+    signatures = [(families.index(family), tuple(op.type.shape for op in graph.inputs)) for family, _, graph in stored]
+    return manifest.ModuleEntry(program.name, _parameters(program.parameters), exports, signatures, passes)
 
 
 def _signature(program: FunctionProgram | SavedProgram, trace: Capture, index: int) -> manifest.SignatureEntry:

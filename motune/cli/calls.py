@@ -16,12 +16,14 @@ from motune.cli.loading import warn
 from motune.driver.npz import read_arrays
 from motune.errors import ArgumentError
 from motune.frontends import bind_sample
+from motune.frontends.arguments import in_order
 from motune.frontends.graph_program import GraphProgram
 from motune.frontends.nesting import map_leaves
 from motune.frontends.onnx import ModelProgram
 from motune.frontends.outlines import Outline, Slot
 from motune.frontends.program import Call, Program
 from motune.frontends.saved_program import SavedProgram
+from motune.frontends.torch import ModuleProgram
 from motune.ir.sizes import Size
 from motune.ir.types import Array
 
@@ -29,6 +31,11 @@ from motune.ir.types import Array
 def load_call(path: Path, program: Program) -> Call:
     if isinstance(program, GraphProgram | ModelProgram):
         return bind_sample(program, read_arrays(path, program.input_names, warn=warn), str(path))
+    if isinstance(program, ModuleProgram):
+        _, first = program.exports[0]
+        paths = [path for path, leaf in program.parameters.leaves(first.args, first.kwargs).items() if leaf is ...]
+        found = read_arrays(path, paths, warn=warn)
+        return program.call_like(first, in_order(str(path), paths, (), found))
     assert isinstance(program, SavedProgram)
     outlines = program.outlines
     keys = dict.fromkeys(key for outline in outlines for key in _leaves(program, outline))

@@ -51,10 +51,16 @@ def levels(value: Any, seed: int) -> tuple[str, ...] | None:
     return tuple(seeded(name, seed) for name in value)
 
 
-def levels_by_site(value: Any, option: str, seed: int = 0) -> dict[int, str]:
+def levels_by_site(value: Any, option: str) -> dict[int, str]:
     is_map = value is None or (isinstance(value, Mapping) and all(map(_is_integer, value)))
     _require(is_map, option, value, "a dict from site ids to levels, such as {1: 'int8'}")
-    return {int(id): seeded(name, seed) for id, name in (value or {}).items()}
+    return {int(id): seeded(name, 0) for id, name in (value or {}).items()}
+
+
+def pins(value: Any, seed: int) -> dict[int | str, str]:
+    is_map = value is None or (isinstance(value, Mapping) and all(isinstance(x, str) or _is_integer(x) for x in value))
+    _require(is_map, "pin", value, "a dict from site ids to levels, such as {1: 'int8'}, or from module paths")
+    return {key if isinstance(key, str) else int(key): seeded(name, seed) for key, name in (value or {}).items()}
 
 
 def dynamic(value: Any) -> tuple[Declaration, ...]:

@@ -17,6 +17,8 @@ from motune.frontends.numpy.results import Trace
 from motune.frontends.onnx import ModelProgram, open_model
 from motune.frontends.program import Call, Capture, Program
 from motune.frontends.saved_program import SavedProgram
+from motune.frontends.torch import ModuleProgram, is_module, open_module
+from motune.frontends.torch.export import ModuleImport
 from motune.ir.graph import Graph
 from motune.ir.limits import require_small_file
 from motune.ir.sizes import assuming, solved
@@ -25,17 +27,20 @@ from motune.ir.types import DTYPES
 
 
 def open_program(program: object) -> Program:
-    """The front end for a Python callable, a graph, or the path of a file. A loaded one is already open."""
-    if isinstance(program, GraphProgram | ModelProgram | SavedProgram):
+    """The front end for a Python callable, a PyTorch module, a graph, or the path of a file. A loaded one is already open."""
+    if isinstance(program, GraphProgram | ModelProgram | ModuleProgram | SavedProgram):
         return program
     if isinstance(program, Graph):
         return GraphProgram(program)
     if isinstance(program, str | os.PathLike):
         return open_file(Path(program))
+    if is_module(program):
+        return open_module(program)
     if callable(program):
         return FunctionProgram(program)
     raise ArgumentError(
-        f"the program is a {type(program).__name__}; pass a function, a Graph or the path of a .onnx or .moir file"
+        f"the program is a {type(program).__name__}; pass a function, a Graph or the path "
+        "of a .onnx or .moir file, or a PyTorch module"
     )
 
 
@@ -97,6 +102,8 @@ def extents(program: Program, capture: Capture) -> Extents:
 
 def blank_call(program: Program, signature: Any) -> Call | None:
     """A call with no data of its own, for a program whose graph depends on none."""
+    if isinstance(program, ModuleProgram):
+        return program.blank(signature)
     if not isinstance(program, GraphProgram | ModelProgram):
         return None
     return program.bind(tuple(np.broadcast_to(DTYPES[name].type(), shape) for name, shape in signature[1:]), {})
@@ -106,7 +113,7 @@ def structure(program: Program, capture: Capture, sizes: Mapping[str, int]) -> H
     """Equal for captures whose arguments have the same nesting and static values, whatever their arrays' types."""
     if isinstance(program, FunctionProgram | SavedProgram) and isinstance(capture, Trace):
         return capture.outline.at(sizes).structure(program.parameters)
-    return ()
+    return repr((capture.export.args, capture.export.kwargs)) if isinstance(capture, ModuleImport) else ()
 
 
 def read_graph(path: Path) -> Graph:

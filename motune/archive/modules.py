@@ -1,0 +1,34 @@
+"""A PyTorch module's exports as JSON and arrays. Loading them needs no PyTorch."""
+
+from __future__ import annotations
+
+from motune.archive.container import Reader
+from motune.archive.manifest import ExportEntry
+from motune.archive.models import read_model
+from motune.archive.values import Decoder, Encoder
+from motune.frontends.nesting import leaves
+from motune.frontends.torch.export import Export, dimension_name
+from motune.ir.graph import Builder
+from motune.ir.sizes import Condition, names_in, parse_size
+
+
+def export_entry(export: Export, member: str) -> ExportEntry:
+    """`member` is to hold its model."""
+    encode = Encoder(export.model.name, ()).encode
+    nests = encode(export.args, "args"), encode(dict(export.kwargs), "kwargs"), encode(export.returns, "result")
+    return ExportEntry(member, *nests, [(str(each.size), each.relation) for each in export.conditions])  # type: ignore[misc]
+
+
+def read_export(archive: Reader, entry: ExportEntry) -> Export:
+    model = read_model(archive, entry.model)
+    args, kwargs, returns = map(
+        Decoder(Builder(model.name).finish(())).decode, (entry.args, entry.kwargs, entry.returns)
+    )
+    for nest, ports in (((args, kwargs), model.inputs), (returns, model.outputs)):
+        if sum(leaf is ... for leaf in leaves(nest).values()) != len(ports):
+            raise ValueError(f"the arguments and results are not the ports of {entry.model!r}")
+    conditions = tuple(Condition(parse_size(size), relation) for size, relation in entry.conditions)
+    dimensions = sum(len(port.shape or ()) for port in model.inputs)
+    if not {*names_in(conditions)} <= {*map(dimension_name, range(dimensions))}:
+        raise ValueError(f"a condition names no dimension of {entry.model!r}")
+    return Export(model, args, kwargs, returns, conditions)

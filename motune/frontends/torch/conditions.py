@@ -1,0 +1,85 @@
+"""What PyTorch's exporter assumed of the inputs' sizes, as conditions.
+
+An export follows one way through each branch on a size, and takes every size that it leaves open for 2 or more.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from motune.frontends.torch.export import dimension_name
+from motune.ir.sizes import Condition, Size, is_symbolic, maximum, minimum
+
+
+class _Unknown(Exception):
+    """An expression that sizes cannot spell."""
+
+
+def conditions_of(extents: Sequence[Any], example: Sequence[int]) -> tuple[Condition, ...]:
+    """`extents` has an int or a `SymInt` for each dimension, and `example` the values that were exported."""
+    sizes = [Size.named(dimension_name(index)) for index in range(len(example))]
+    values = {str(size): n for size, n in zip(sizes, example, strict=True)}
+    # What cannot be spelled still holds at the example.
+    pins = {str(size): Condition(size - n, "==") for size, n in zip(sizes, example, strict=True)}
+    symbols: dict[Any, int] = {}
+    found, relations = [], []
+    for size, extent in zip(sizes, extents, strict=True):
+        if isinstance(extent, int) or not (expression := extent.node.expr).is_Symbol:
+            found.append(pins[str(size)])
+        elif expression in symbols:
+            found.append(Condition(size - symbols[expression], "=="))
+        else:
+            symbols[expression], environment = size, extent.node.shape_env
+            bounds = environment.var_to_range[expression]
+            found.append(Condition(size - max(int(bounds.lower), 2), ">="))
+            found += [Condition(int(bounds.upper) - size, ">=")] if bounds.upper < 2**62 else []
+    if symbols:
+        asserted = [each for group in environment.deferred_runtime_asserts.values() for each in group]
+        relations = [environment.replace(each.expr) for each in (*environment.guards, *asserted)]
+    for relation in dict.fromkeys(relations):
+        try:
+            found += [*_conditions(relation, symbols, values)]
+        except _Unknown:
+            found += [pins[str(symbols[each])] for each in relation.free_symbols if each in symbols]
+    return tuple({str(each): each for each in found if is_symbolic(each.size)}.values())
+
+
+def _conditions(relation: Any, symbols: Mapping[Any, int], values: Mapping[str, int]) -> Iterator[Condition]:
+    """Enough for a SymPy relation to hold. Of alternatives, it takes one that holds at `values`."""
+    kind = type(relation).__name__
+    if kind in ("And", "Or"):
+        parts = [[*_conditions(each, symbols, values)] for each in relation.args]
+        held = [part for part in parts if all(each.holds(values) for each in part)]
+        if not held:
+            raise _Unknown
+        yield from held[0] if kind == "Or" else (each for part in parts for each in part)
+    elif relation.is_Relational:
+        gap = _size(relation.lhs, symbols) - _size(relation.rhs, symbols)
+        sides = {">=": gap, ">": gap - 1, "<=": -gap, "<": -gap - 1}
+        yield Condition(sides[relation.rel_op], ">=") if relation.rel_op in sides else Condition(gap, relation.rel_op)
+    elif kind != "BooleanTrue":
+        raise _Unknown
+
+
+def _size(expression: Any, symbols: Mapping[Any, int]) -> int:
+    if expression.is_Integer:
+        return int(expression)
+    if expression in symbols:
+        return symbols[expression]
+    match type(expression).__name__, [_size(each, symbols) for each in expression.args]:
+        case "Add", terms:
+            return sum(terms)
+        case "Mul", factors:
+            return math.prod(factors)
+        case "Pow", [base, power] if not is_symbolic(power) and power >= 0:
+            return math.prod([base] * power)
+        case "FloorDiv" | "CleanDiv", [x, y] if not is_symbolic(y):
+            return x // y
+        case "Mod" | "PythonMod", [x, y] if not is_symbolic(y):
+            return x % y
+        case "Max" | "Min" as name, operands:
+            return functools.reduce(maximum if name == "Max" else minimum, operands)
+    raise _Unknown

@@ -1,0 +1,201 @@
+"""Runs a module, and PyTorch's exporter on it."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import hashlib
+import io
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from motune.errors import ArgumentError
+from motune.frontends.arguments import Parameters
+from motune.frontends.nesting import is_named_tuple, leaves
+from motune.frontends.onnx.model import Model
+from motune.frontends.onnx.reading import read_model
+from motune.frontends.program import Call
+from motune.frontends.torch.conditions import conditions_of
+from motune.frontends.torch.export import Export, filler
+from motune.frontends.torch.tensors import is_input
+from motune.ir.types import Array
+
+
+class Source:
+    """A user's module. It is never changed."""
+
+    def __init__(self, program: Any) -> None:
+        is_exported = isinstance(program, torch.export.ExportedProgram)
+        self.module = program.module() if is_exported else program
+        self.name = type(program).__name__
+        self.parameters = Parameters(self.module.forward, self.name)
+        # The graph of an exported program has no mode left.
+        self._has_mode = not is_exported
+        self._require_inference()
+        self._digest = self._state_digest()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The module as a user would call it."""
+        args, kwargs = self.parameters.map_all(lambda x, _: torch.as_tensor(x) if is_input(x) else x, args, kwargs)
+        with torch.no_grad():
+            return self.module(*args, **kwargs)
+
+    def outputs(self, call: Call) -> list[Array]:
+        """The tensors that the module returns, in order."""
+        return [x.numpy(force=True).copy() for x in pytree.tree_leaves(self._run(call)) if isinstance(x, torch.Tensor)]
+
+    @contextlib.contextmanager
+    def held_to(self, threads: int | None) -> Iterator[None]:
+        before = torch.get_num_threads()
+        torch.set_num_threads(threads or before)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
+
+    def export(self, call: Call) -> Export:
+        """It holds for as many other sizes as the exporter can vouch for."""
+        self._require_inference()
+        if self._state_digest() != self._digest:
+            raise ArgumentError(f"{self.name}: these arguments need a new export, but its weights changed; tune again")
+        args, kwargs = self._outline(call)
+        exported = self._exported(_Flat(self, args, kwargs), call)
+        program = exported.exported_program
+        signature = program.graph_signature
+        if changed := [*signature.user_inputs_to_mutate.values(), *signature.buffers_to_mutate.values()]:
+            name = changed[0].removeprefix("module.") if changed[0].startswith("module.") else "an argument"
+            raise ArgumentError(f"{self.name} changes {name} in place; make it compute on a .clone() instead")
+        result = self._run(call)
+        inputs = [node.meta["val"] for node in program.graph.nodes if node.name in signature.user_inputs]
+        conditions = conditions_of([n for x in inputs for n in x.shape], [n for x in call.arrays for n in x.shape])
+        returns = self._plain(result)
+        if ... not in leaves(returns).values():
+            raise ArgumentError(f"{self.name} returns no tensor, so there is nothing to compile")
+        found, structure = pytree.tree_flatten(result)
+        rebuild = functools.partial(_rebuild, structure, [... if isinstance(x, torch.Tensor) else x for x in found])
+        return Export(self._model(exported), args, kwargs, returns, conditions, rebuild)
+
+    def _outline(self, call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self.parameters.map_all(lambda x, _: ... if is_input(x) else x, call.args, call.kwargs)
+
+    def _run(self, call: Call) -> Any:
+        args, kwargs = self.parameters.map_all(filler(_copies(call)), *self._outline(call))
+        try:
+            return self(*args, **kwargs)
+        except Exception as error:
+            raise ArgumentError(f"{self.name} raises {type(error).__name__} on these arguments: {error}") from error
+
+    def _exported(self, flat: _Flat, call: Call) -> Any:
+        """With every axis open, or else with none: some operators export only at fixed sizes."""
+        open_axes = [{axis: torch.export.Dim.AUTO for axis, n in enumerate(x.shape) if n > 1} for x in call.arrays]
+        for shapes in ((open_axes,), None):
+            try:
+                with _quietly(), torch.no_grad():
+                    return torch.onnx.export(flat, (_copies(call),), dynamo=True, dynamic_shapes=shapes, verbose=False)
+            except Exception as error:
+                failure: BaseException = error
+        self._plain(self._run(call))
+        while failure.__cause__:
+            failure = failure.__cause__
+        cause = str(failure).strip().partition("\n")[0]
+        raise ArgumentError(
+            f"{self.name} does not export ({type(failure).__name__}: {cause}). Rewrite that part until "
+            "torch.onnx.export takes the module, or tune the submodules around it and assign them in their places"
+        ) from failure
+
+    def _model(self, exported: Any) -> Model:
+        """Its nodes have the paths of their modules for names."""
+        with tempfile.TemporaryDirectory() as folder:
+            exported.save(path := Path(folder, "model.onnx"), external_data=True)
+            try:
+                model = read_model(path)
+            except ArgumentError as error:
+                raise ArgumentError(str(error).replace(path.name, f"The export of {self.name}", 1)) from None
+        paths = [*map(_path_of, exported.model.graph)]
+        nodes = tuple(replace(node, name=paths[node.number - 1]) for node in model.nodes)
+        return replace(model, name=self.name, file=self.name, nodes=nodes)
+
+    def _plain(self, value: Any) -> Any:
+        """A result's nest, without its classes and tensors."""
+        if value is None or isinstance(value, torch.Tensor):
+            return None if value is None else ...
+        if isinstance(value, Mapping) and not pytree.tree_is_leaf(value):
+            return {key: self._plain(item) for key, item in value.items()}
+        if is_named_tuple(type(value)):
+            return type(value)._make(map(self._plain, value))
+        if isinstance(value, tuple | list):
+            return (list if isinstance(value, list) else tuple)(map(self._plain, value))
+        way_out = (
+            "pass use_cache=False" if "Cache" in type(value).__name__ else "wrap it in a module that leaves it out"
+        )
+        raise ArgumentError(f"{self.name} returns a {type(value).__name__}, which is no tensor; {way_out}")
+
+    def _require_inference(self) -> None:
+        for path, each in self.module.named_modules():
+            if self._has_mode and each.training:
+                part = f"its {path}" if path else "it"
+                raise ArgumentError(f"{self.name}: {part} is in training mode; call .eval() on the module first")
+        for path, tensor in self._state():
+            if not tensor.is_cpu:
+                raise ArgumentError(f"{self.name}: its {path} is on {tensor.device}; call .cpu() on the module first")
+            if tensor.dtype in (torch.float16, torch.bfloat16):
+                raise ArgumentError(f"{self.name}: its {path} is {tensor.dtype}; call .float() on the module first")
+
+    def _state(self) -> list[tuple[str, Any]]:
+        return [*self.module.named_parameters(), *self.module.named_buffers()]
+
+    def _state_digest(self) -> list[bytes]:
+        return [hashlib.sha256(np.ascontiguousarray(x.numpy(force=True))).digest() for _, x in self._state()]
+
+
+class _Flat(torch.nn.Module):  # type: ignore[misc]
+    """The module as a function from a list of tensors to another, so that the model's ports are in our order."""
+
+    def __init__(self, source: Source, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.module, self.training = source.module, False
+        self._arguments = lambda tensors: source.parameters.map_all(filler(tensors), args, kwargs)
+
+    def forward(self, tensors: list[Any]) -> list[Any]:
+        args, kwargs = self._arguments(tensors)
+        return [x for x in pytree.tree_leaves(self.module(*args, **kwargs)) if isinstance(x, torch.Tensor)]
+
+
+def _rebuild(structure: Any, found: Sequence[Any], tensors: list[Any]) -> Any:
+    rest = iter(tensors)
+    return structure.unflatten([next(rest) if leaf is ... else leaf for leaf in found])
+
+
+def _copies(call: Call) -> list[Any]:
+    """The exporter would take one tensor in two places for one input."""
+    return [torch.from_numpy(np.array(x, x.dtype.newbyteorder("="), order="C")) for x in call.arrays]
+
+
+def _path_of(node: Any) -> str:
+    """Of the innermost module that a node came from. A node that the exporter fused goes by its weights."""
+    scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]
+    weights = [x.name.rpartition(".")[0] for x in node.inputs if x is not None and x.is_initializer()]
+    path: str = next((each for each in (*reversed(scopes), *weights) if f"{each}.".startswith("module.")), "")
+    return path.removeprefix("module").removeprefix(".")
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter logs, warns and prints whole graphs. What matters of that is in its error."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)
