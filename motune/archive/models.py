@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -16,6 +16,8 @@ from motune.frontends.onnx.model import Model, Node, Port, Subgraph
 from motune.ir.ops import Constant
 from motune.ir.types import DTYPE_NAMES, DTYPES
 
+Half = Literal["float16", "bfloat16"]
+
 
 class ArrayEntry(Record, frozen=True):
     member: str
@@ -26,6 +28,7 @@ class PortEntry(Record, frozen=True):
     name: str
     dtype: str
     shape: tuple[int | str, ...] | None
+    half: Literal["", Half] = ""
 
 
 class NodeEntry(Record, frozen=True):
@@ -36,7 +39,7 @@ class NodeEntry(Record, frozen=True):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: dict[str, int | float | str | tuple[int | float | str, ...] | ArrayEntry]
-    #: The attributes that are subgraphs. A node that has none lacks the key, which earlier releases would refuse.
+    #: The attributes that are subgraphs.
     graphs: dict[str, GraphEntry] = msgspec.field(default_factory=dict)
 
 
@@ -54,6 +57,13 @@ class ModelFile(Record, frozen=True):
     outputs: tuple[str, ...]
     nodes: list[NodeEntry]
     weights: dict[str, ArrayEntry]
+    halves: tuple[Half, ...] = ()
+    half_outputs: dict[str, Half] = msgspec.field(default_factory=dict)
+
+
+def _trimmed(record: dict[str, Any]) -> dict[str, Any]:
+    """Without the later keys that say nothing, since earlier releases refuse a key that they do not know."""
+    return {key: x for key, x in record.items() if x or key not in ("graphs", "half", "halves", "half_outputs")}
 
 
 def write_model(archive: Writer, member: str, model: Model) -> None:
@@ -65,14 +75,14 @@ def write_model(archive: Writer, member: str, model: Model) -> None:
     def node(x: Node) -> dict[str, Any]:
         graphs = {name: graph(value) for name, value in x.attributes.items() if isinstance(value, Subgraph)}
         attributes = {name: spell(value) for name, value in x.attributes.items() if name not in graphs}
-        return vars(x) | {"attributes": attributes} | ({"graphs": graphs} if graphs else {})
+        return _trimmed(vars(x) | {"attributes": attributes, "graphs": graphs})
 
     def graph(x: Model | Subgraph) -> dict[str, Any]:
         nodes = [*map(node, x.nodes)]
         return vars(x) | {"nodes": nodes, "weights": {name: spell(weight) for name, weight in x.weights.items()}}
 
-    inputs = [vars(port) | {"dtype": DTYPE_NAMES[port.dtype]} for port in model.inputs]
-    described = graph(model) | {"inputs": inputs}
+    inputs = [_trimmed(vars(port) | {"dtype": DTYPE_NAMES[port.dtype]}) for port in model.inputs]
+    described = _trimmed(graph(model) | {"inputs": inputs})
     archive.add_text(member, json.dumps(msgspec.to_builtins(described)))
 
 
@@ -97,5 +107,7 @@ def read_model(archive: Reader, member: str) -> Model:
         return tuple(node(entry, depth) for entry in graph.nodes), weights
 
     described = msgspec.convert(json.loads(archive.member(member)), ModelFile)
-    inputs = tuple(Port(port.name, DTYPES[port.dtype], port.shape) for port in described.inputs)
-    return Model(described.name, described.file, inputs, described.outputs, *contents(described, 0))
+    inputs = tuple(Port(port.name, DTYPES[port.dtype], port.shape, port.half) for port in described.inputs)
+    nodes, weights = contents(described, 0)
+    halves, half_outputs = described.halves, described.half_outputs
+    return Model(described.name, described.file, inputs, described.outputs, nodes, weights, halves, half_outputs)

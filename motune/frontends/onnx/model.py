@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from motune.ir.arrays import unbroadcast
 from motune.ir.graph import Location
 from motune.ir.ops import Constant
-from motune.ir.types import DTYPE_NAMES, DTYPES, DType, Shape
+from motune.ir.types import DTYPE_NAMES, DTYPES, Array, DType, Shape
 
 #: The element types that the IR has, by their numbers in `onnx.TensorProto`.
 _IDS = {1: "f32", 2: "u8", 3: "i8", 4: "u16", 5: "i16", 6: "i32", 7: "i64", 9: "bool", 11: "f64", 12: "u32", 13: "u64"}
 ELEMENT_TYPES = {number: DTYPES[name] for number, name in _IDS.items()}
+#: These are read as float32, which holds each of their values. Nothing is rounded to them again.
+HALF_TYPES = {10: "float16", 16: "bfloat16"}
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,16 @@ class Port:
     dtype: DType
     #: A dynamic axis has a name in place of its extent. None leaves even the rank open.
     shape: tuple[int | str, ...] | None
+    #: The half type that the file declares, if any. `dtype` is float32 then, and the input may be of either.
+    half: str = ""
+
+    def widened(self, array: Array) -> Array:
+        """It goes by the name of the dtype, since bfloat16 is not NumPy's own."""
+        if not self.half or array.dtype.name != self.half:
+            return array
+        # An array on the GPU comes as one broadcast zero, whose copy would be taken for the data. It is left to refuse.
+        is_stand_in = not array.flags.writeable and not any(array.strides) and not unbroadcast(array).any()
+        return array if is_stand_in else array.astype(self.dtype)
 
     def takes(self, dtype: DType, shape: Shape) -> bool:
         if dtype != self.dtype:
@@ -75,6 +87,10 @@ class Model:
     nodes: tuple[Node, ...]
     #: Every graph of the model has these very operators, which is how its graphs share packed weights.
     weights: Mapping[str, Constant]
+    #: The half types that the file has anywhere. A runtime that rounds to them agrees with motune only that closely.
+    halves: tuple[str, ...] = ()
+    #: The half type that an output is declared as, by its name. It is returned in float32.
+    half_outputs: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def stored_bytes(self) -> int:

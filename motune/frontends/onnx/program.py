@@ -67,7 +67,7 @@ class ModelProgram(Program):
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         values = in_order(self.name, self.input_names, args, kwargs)
         arrays = [
-            x if type(x) is np.ndarray else self._convert(x, port)
+            x if type(x) is np.ndarray and not port.half else self._convert(x, port)
             for x, port in zip(values, self.model.inputs, strict=True)
         ]
         types = [(ELEMENT_NAMES.get(array.dtype), array.shape) for array in arrays]
@@ -78,6 +78,7 @@ class ModelProgram(Program):
 
     def _convert(self, value: Any, port: Port) -> Array:
         array = np.asarray(value) if isinstance(value, np.generic | int | float) else value
+        array = port.widened(array) if type(array) in PLAIN_ARRAYS else array
         if type(array) in PLAIN_ARRAYS and port.takes(array.dtype.newbyteorder("="), array.shape):
             return array
         place = f"{self.name}: the input {port.name}"

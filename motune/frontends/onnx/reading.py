@@ -19,11 +19,14 @@ from motune.errors import ArgumentError
 from motune.frontends.nesting import MAX_DEPTH
 from motune.frontends.onnx import support
 from motune.frontends.onnx.inlining import require_few_nodes
-from motune.frontends.onnx.model import ELEMENT_TYPES, Model, Node, Port, Subgraph
+from motune.frontends.onnx.model import ELEMENT_TYPES, HALF_TYPES, Model, Node, Port, Subgraph
 from motune.ir.limits import require_small_file
 from motune.ir.ops import Constant
 
 _AGAIN = "download or export it again"
+_TYPES = ELEMENT_TYPES | dict.fromkeys(HALF_TYPES, ELEMENT_TYPES[TensorProto.FLOAT])
+#: The attributes that give a type to compute in.
+_TYPE_ATTRIBUTES = ("to", "stash_type", "softmax_precision")
 
 #: By domain. The standard one is "".
 Opsets = Mapping[str, int]
@@ -45,7 +48,16 @@ def read_model(path: Path) -> Model:
         context.ir_version, context.opset_imports = proto.ir_version, opsets | {"ai.onnx": opsets.get("", 0)}
         _check(scope, context, ChainMap())
         main = _subgraph(scope, opsets, path)
-        return Model(path.stem, path.name, tuple(map(_port, ports)), main.outputs, main.nodes, main.weights)
+        return Model(
+            name=path.stem,
+            file=path.name,
+            inputs=tuple(map(_port, ports)),
+            outputs=main.outputs,
+            nodes=main.nodes,
+            weights=main.weights,
+            halves=_halves(scope),
+            half_outputs={port.name: half for port in graph.output if (half := _half(port))},
+        )
     except (ValidationError, TypeError, ValueError) as error:
         # Protobuf hands over a damaged string as bytes.
         raise ArgumentError(f"{path} is not a valid ONNX model ({_first_line(error)}); {_AGAIN}") from None
@@ -143,7 +155,7 @@ def _port_obstacles(graph: onnx.GraphProto, inputs: list[onnx.ValueInfoProto]) -
         for port in ports:
             if not port.type.HasField("tensor_type"):
                 yield "a value that is not a tensor", f"{role} {port.name}"
-            elif port.type.tensor_type.elem_type not in ELEMENT_TYPES:
+            elif port.type.tensor_type.elem_type not in _TYPES:
                 yield _type_name(port.type.tensor_type.elem_type), f"{role} {port.name}"
 
 
@@ -164,7 +176,7 @@ def _obstacles(scope: _Scope, opsets: Opsets, outer: ChainMap[str, int]) -> Iter
             types += [own[port.name] for port in body.graph.output if port.name in own]
         types += [each.t.data_type for each in node.attribute if each.type == AttributeProto.TENSOR]
         types += [each.i for each in node.attribute if each.name == "to"]
-        yield from ((_type_name(each), place) for each in dict.fromkeys(types) if each not in ELEMENT_TYPES)
+        yield from ((_type_name(each), place) for each in dict.fromkeys(types) if each not in _TYPES)
         for body in bodies:
             yield from _obstacles(body, opsets, stored)
 
@@ -205,7 +217,21 @@ def _port(port: onnx.ValueInfoProto) -> Port:
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
         for dim in declared.shape.dim
     )
-    return Port(port.name, ELEMENT_TYPES[declared.elem_type], tuple(extents) if declared.HasField("shape") else None)
+    shape = tuple(extents) if declared.HasField("shape") else None
+    return Port(port.name, _TYPES[declared.elem_type], shape, _half(port))
+
+
+def _half(port: onnx.ValueInfoProto) -> str:
+    return HALF_TYPES.get(port.type.tensor_type.elem_type, "")
+
+
+def _halves(scope: _Scope) -> tuple[str, ...]:
+    types = {port.type.tensor_type.elem_type for port in (*scope.graph.input, *scope.graph.output)}
+    for each in scope.nested():
+        attributes = (x for node in each.nodes.values() for x in node.attribute)
+        types.update(x.i if x.name in _TYPE_ATTRIBUTES else x.t.data_type for x in attributes)
+        types.update(tensor.data_type for tensor in each.weights)
+    return tuple(name for number, name in HALF_TYPES.items() if number in types)
 
 
 def _subgraph(scope: _Scope, opsets: Opsets, path: Path) -> Subgraph:
@@ -223,6 +249,10 @@ def _node(number: int, node: onnx.NodeProto, bodies: dict[str, _Scope], opsets: 
     plain = (each for each in node.attribute if each.name not in bodies)
     attributes = {each.name: _attribute(onnx.helper.get_attribute_value(each), path) for each in plain}
     attributes |= {name: _subgraph(body, opsets, path) for name, body in bodies.items()}
+    # A cast to a half type marks where a runtime saves memory. Rounding there would only add noise, and the tuner
+    # would take each rounding that flips for an error of its own.
+    halved = (each.name for each in node.attribute if each.name in _TYPE_ATTRIBUTES and each.i in HALF_TYPES)
+    attributes |= dict.fromkeys(halved, TensorProto.FLOAT)
     if node.domain == support.ML_DOMAIN:
         # These are its weights. As tensors they are saved as arrays, and the model's graphs share them.
         floats = (each for each in node.attribute if each.type == each.FLOATS)
@@ -249,7 +279,7 @@ def _constant(tensor: TensorProto, path: Path) -> Constant:
             f"{path}: cannot read the external weight {tensor.name!r} ({_first_line(error)}); "
             "its file must be whole, inside the model's folder, and not a link"
         ) from None
-    return Constant(np.require(array, ELEMENT_TYPES[tensor.data_type], "A"), tensor.name)
+    return Constant(np.require(array, _TYPES[tensor.data_type], "A"), tensor.name)
 
 
 def _first_line(error: Exception) -> str:

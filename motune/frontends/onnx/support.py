@@ -60,7 +60,7 @@ def require_none(file: str, obstacles: Iterable[Obstacle]) -> None:
     if places:
         lines = "".join(f"  {cause}: {_listed(each)}\n" for cause, each in places.items())
         raise ArgumentError(
-            f"{file} has parts that motune does not support:\n{lines}Export it in float32 without them, or cut out "
+            f"{file} has parts that motune does not support:\n{lines}Export it without them, or cut out "
             "the rest with onnx.utils.extract_model; docs/onnx.md lists what is supported"
         )
 

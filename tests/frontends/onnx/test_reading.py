@@ -14,19 +14,19 @@ def refusal(path):
 
 
 def test_everything_unsupported_is_listed_at_once(tmp_path):
-    text = """g (float[4] x, float16[4] h) => (float[4] y) {
+    text = """g (float[4] x, string[4] h) => (float[4] y) {
         ["first"] a = NonZero(x)
         b = vendor.Magic(a)
         ["second"] c = NonZero(b)
         unused = Det(x)
-        d = Cast<to = 16>(c)
+        d = Cast<to = 17>(c)
         y = Relu<slope = 2.0>(d)
     }"""
     assert refusal(save(tmp_path / "m.onnx", text)).splitlines()[1:-1] == [
-        "  the type float16: input h",
+        "  the type string: input h",
         "  NonZero: node 1 first, node 3 second",
         "  vendor.Magic: node 2",
-        "  the type bfloat16: node 5",
+        "  the type float8e4m3fn: node 5",
         "  Relu with the attribute slope: node 6",
     ]
 

@@ -101,6 +101,7 @@ def test_a_plain_model_is_saved_as_earlier_releases_read_it(tmp_path):
     with zipfile.ZipFile(tmp_path / "saved") as archive:
         described = json.loads(archive.read("model.json"))
     assert list(described) == ["name", "file", "inputs", "outputs", "nodes", "weights"]
+    assert list(described["inputs"][0]) == ["name", "dtype", "shape"]
     assert list(described["nodes"][0]) == ["number", "name", "operator", "version", "inputs", "outputs", "attributes"]
 
 
