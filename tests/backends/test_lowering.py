@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import motune
 from motune.backends.cpu.encoding import encode
 from motune.backends.cpu.lowering import lower
 from motune.backends.tensors import Tensor
@@ -209,3 +210,13 @@ def test_arguments_that_cannot_be_used_are_named(add_into):
 def test_a_profile_times_every_loop(add_into):
     (seconds,) = add_into.profile([np.ones((6, 6)), np.ones((6, 6))]).values()
     assert seconds > 0
+
+
+@pytest.mark.parametrize("level", ["fp32", "int16"])
+@pytest.mark.parametrize("rows", [25, 400])
+def test_a_batch_of_columns_that_is_then_interleaved(level, rows):
+    def interleaved(a, b):
+        return (a @ b.mT).transpose(1, 0, 2).reshape(5, -1, 2).transpose(2, 0, 1) + 0
+
+    a, b = (np.random.default_rng(0).standard_normal((2, n, 9), np.float32) for n in (rows, 1))
+    np.testing.assert_allclose(motune.compile(interleaved, (a, b), level)(a, b), interleaved(a, b), atol=1e-2)

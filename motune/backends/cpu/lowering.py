@@ -57,6 +57,7 @@ from motune.ir.ops import (
     Warn,
 )
 from motune.ir.regions import Band, tiles_of
+from motune.ir.sizes import same
 from motune.ir.strides import Axis, axes_of, merge_axes
 from motune.levels import native_level
 
@@ -77,7 +78,10 @@ def _wanted_orders(graph: Graph) -> dict[Op, Sequence[int]]:
     return {
         op.operands[0]: op.operator.axes
         for op in transposes
-        if isinstance(op.operator, Transpose) and op.operator.axes[-1:] == (op.type.rank - 1,)
+        if isinstance(op.operator, Transpose)
+        and op.operator.axes[-1:] == (op.type.rank - 1,)
+        # A single column is written as a row, which must be contiguous.
+        and not same(op.type.shape[-1], 1)
     }
 
 

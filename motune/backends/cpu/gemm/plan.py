@@ -133,7 +133,7 @@ def plan_product(
         if tall.keys() >= {c, a, *epilogue.operands}:
             c, a, epilogue = tall[c], tall[a], epilogue.on(tall.__getitem__)
             b, rows = replace(b, shape=b.shape[-2:], strides=b.strides[-2:]), c.shape[0]
-    if not c.has_contiguous_rows or columns == 1 != rows:
+    if not c.has_contiguous_rows or (columns == 1 != rows and c.mT.has_contiguous_rows):
         c, a, b, epilogue, shared = c.mT, b.mT, a.mT, epilogue.on(lambda x: x.mT), None
         monitor = monitor and monitor.transposed
 
