@@ -23,6 +23,7 @@ from benchmarks import (
     low_bit,
     micro,
     models,
+    modules,
     products,
     programs,
     serving,
@@ -83,7 +84,7 @@ MODELS = {
     "vision": vision.classifiers,
 }
 #: Only when they are asked for.
-EXTRA = {"gpu": gpu.evaluation, "chat": chat.smollm2}
+EXTRA = {"gpu": gpu.evaluation, "chat": chat.smollm2, "modules": modules.modules}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument(

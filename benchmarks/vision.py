@@ -28,14 +28,14 @@ def classifiers(options: Options) -> None:
     for name, normalisation in MODELS.items():
         model = options.models / f"{name}.onnx"
         if model.exists():
-            known = _crops([data.astronaut(), data.chelsea(), data.rocket(), data.retina()], 1, *normalisation)
-            fresh = _crops([data.coffee(), data.stereo_motorcycle()[0], data.hubble_deep_field()], 4, *normalisation)
+            known = crops([data.astronaut(), data.chelsea(), data.rocket(), data.retina()], 1, *normalisation)
+            fresh = crops([data.coffee(), data.stereo_motorcycle()[0], data.hubble_deep_field()], 4, *normalisation)
             _compare(model, known, fresh)
         else:
             print(f"There is no {model}; write it with `python benchmarks/export_models.py {options.models}`.")
 
 
-def _crops(photographs: list[np.ndarray], each: int, mean: object, deviation: object) -> list[Feed]:
+def crops(photographs: list[np.ndarray], each: int, mean: object, deviation: object) -> list[Feed]:
     random, feeds = np.random.default_rng(0), []
     for photograph in photographs * each:
         side = int(min(photograph.shape[:2]) * random.uniform(0.6, 1))

@@ -14,11 +14,11 @@ from motune.driver.captures import Captures, Example, choose_holdout
 from motune.driver.pins import pins_by_id
 from motune.driver.pipeline import choose_plan
 from motune.driver.reporting import compare_outputs, describe, with_findings
+from motune.driver.rivals import Rival
 from motune.driver.size_report import with_sizes
 from motune.driver.speedup import measure_speedup
 from motune.errors import ArgumentError, BranchError
 from motune.frontends.dimensions import Declaration
-from motune.frontends.numpy import FunctionProgram
 from motune.frontends.onnx import ModelProgram
 from motune.frontends.torch import ModuleProgram
 from motune.levels import level_named
@@ -49,7 +49,7 @@ def tune_program(
     if not samples:
         raise ArgumentError("samples is empty; give the arguments of at least one call, such as [(a, b)]")
     captures, references = Captures(program, context, passes, dynamic, adjuster.integer_only), Baseline()
-    left_out: list[str] = []
+    rival, left_out = Rival(captures.program, original_threads), list[str]()
 
     def add(calls: Sequence[Any], name: str) -> Iterator[Example]:
         for index, arguments in enumerate(calls):
@@ -59,6 +59,7 @@ def tune_program(
             except BranchError as error:
                 left_out.append(f"{place} was left out, since such a call runs the original function. {error}.")
             else:
+                rival.check(captures.captured(example), example)
                 kept = replace(example.sample, reference=references.keep(example.sample.reference))
                 # Its outputs must not stay in memory while the next sample runs.
                 example = replace(example, sample=kept)
@@ -84,8 +85,7 @@ def tune_program(
     report = replace(report, budget=adjuster.budget, metric=context.metric.name, strategy=adjuster.strategy)
     report = replace(report, warnings=(*report.warnings, *left_out, *captures.files.warnings))
     report = with_sizes(report, dispatcher, (x.call() for x in {x.signature: x for x in (*given, *held)}.values()))
-    if not isinstance(captures.program, FunctionProgram | ModuleProgram):
-        report = replace(report, speedup_over="interpreter")
+    report = rival.named_in(report)
 
     # The plan is settled, so Ctrl-C here costs only these figures.
     with contextlib.suppress(KeyboardInterrupt):
@@ -95,9 +95,10 @@ def tune_program(
         report = replace(report, comparison=comparison)
         tuned = Tuned(dispatcher, report)
         timing_seconds = min(_TIMING_SECONDS, context.deadline - time.monotonic())
-        report = replace(
-            report, speedup=measure_speedup(captures.program, tuned, given, original_threads, timing_seconds)
-        )
+        with rival.running() as original:
+            if original:
+                speedup = measure_speedup(captures.program, tuned, original, given, original_threads, timing_seconds)
+                report = replace(report, speedup=speedup)
     return Tuned(dispatcher, report, audit=audit)
 
 

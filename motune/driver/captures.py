@@ -99,6 +99,10 @@ class Captures:
         outcome = functools.partial(_outcome, self.program, known.capture, fetch, by_keyword)
         return self.placed(Example(call.signature, fetch, Sample(arrays, reference, outcome)))
 
+    def captured(self, example: Example) -> Graph:
+        """The graph as the front end made it."""
+        return self._signatures[example.signature].capture.graph
+
     def placed(self, example: Example) -> Example:
         """With the present graph of its signature."""
         graph = self._signatures[example.signature].prepared

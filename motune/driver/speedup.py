@@ -20,9 +20,14 @@ _ROUNDS = 5
 
 
 def measure_speedup(
-    program: Program, tuned: Callable[..., Any], examples: Sequence[Example], threads: int | None, timing_seconds: float
+    program: Program,
+    tuned: Callable[..., Any],
+    rival: Callable[..., Any],
+    examples: Sequence[Example],
+    threads: int | None,
+    timing_seconds: float,
 ) -> float:
-    """The ratio of their total times on the examples. With `threads`, the original is held to as many."""
+    """The ratio of their total times on the examples. With `threads`, the rival's BLAS is held to as many."""
 
     def timer(function: Callable[..., Any], call: Call) -> float:
         copy = program.copy(call)
@@ -33,7 +38,7 @@ def measure_speedup(
     with threadpool_limits(threads), np.errstate(all="ignore"):
         for signature, example in {example.signature: example for example in examples}.items():
             call = example.call()
-            timers = [functools.partial(timer, function, call) for function in (tuned, program.original)]
+            timers = [functools.partial(timer, function, call) for function in (tuned, rival)]
             # Both have run before, and no choice rests on this figure.
             times = take_turns(timers, timing_seconds / len(counts), _ROUNDS, rest, long_rounds=1)
             total += times.min(axis=0) * counts[signature]

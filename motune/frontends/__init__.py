@@ -27,7 +27,7 @@ from motune.ir.types import DTYPES
 
 
 def open_program(program: object) -> Program:
-    """The front end for a Python callable, a PyTorch module, a graph, or the path of a file. A loaded one is already open."""
+    """The front end for a callable, a module, a graph, or the path of a file. A loaded one is already open."""
     if isinstance(program, GraphProgram | ModelProgram | ModuleProgram | SavedProgram):
         return program
     if isinstance(program, Graph):

@@ -168,11 +168,13 @@ class ReportFields:
     notes: tuple[Note, ...] = ()
     #: Whether each call is checked. A plan that lowers nothing needs no guard.
     guard: bool = False
-    #: What `speedup` is over. A model or a graph has no original but motune's interpreter, which is slow.
-    speedup_over: Literal["original", "interpreter"] = "original"
+    #: What `speedup` is over. Only a file of an earlier release says "interpreter".
+    speedup_over: Literal["original", "onnxruntime", "full precision", "interpreter"] = "original"
     #: Whether everything between the inputs and the outputs runs on integers.
     integer_only: bool = False
     sizes: tuple[SizeRange, ...] = ()
+    #: What the program's graph was checked against. The interpreter runs that graph, so it is no independent check.
+    reference: Literal["original", "onnxruntime", "onnx.reference", "interpreter"] | None = None
 
     def plans(self) -> Iterator[dict[int, str]]:
         """For each attempt, the level of every site by id."""

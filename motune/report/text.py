@@ -56,10 +56,13 @@ def _figures(report: ReportFields) -> Iterator[tuple[str, str]]:
     elif report.holdout_used:
         held_out = "a first plan failed on the held-out samples, so the search used them too"
     yield "error", f"{wording.error(report.error)}; {held_out}"
-    original, own = wording.ratio(report.speedup), wording.ratio(report.precision_speedup)
-    yield "speedup", f"{original} over {wording.RIVALS[report.speedup_over]}; {own} over full precision, compiled"
-    if report.speedup_over == "interpreter":
-        yield "", wording.INTERPRETER
+    if report.reference in wording.REFERENCES:
+        yield "reference", wording.REFERENCES[report.reference]
+    own, rival = (
+        f"{wording.ratio(report.precision_speedup)} over full precision, compiled",
+        wording.RIVALS.get(report.speedup_over),
+    )
+    yield "speedup", f"{wording.ratio(report.speedup)} over {rival}; {own}" if rival else own
     if report.integer_only:
         yield "integers", wording.INTEGERS
     if report.storage:

@@ -8,8 +8,14 @@ from collections.abc import Iterable
 from pathlib import PurePath
 
 STOPS = {"time_limit": "stopped at the time limit", "interrupt": "interrupted"}
-RIVALS = {"original": "the original", "interpreter": "motune's NumPy interpreter"}
-INTERPRETER = "the interpreter is slow, so the gain over a real runtime is smaller"
+#: A speedup over anything else says nothing to a user.
+RIVALS = {"original": "the original", "onnxruntime": "ONNX Runtime"}
+#: A function's and a module's go without saying.
+REFERENCES = {
+    "onnxruntime": "the import agrees with ONNX Runtime on each sample that it runs",
+    "onnx.reference": "the import agrees with onnx.reference on the first sample",
+    "interpreter": "only motune's own interpreter, since no other runtime ran this program",
+}
 INTEGERS = "everything between the inputs and the outputs is an integer, at scales fixed by the samples"
 GUARD = "each call predicts its error, and goes back to full precision if that passes the budget"
 

@@ -29,7 +29,7 @@ def open_model(path: Path) -> ModelProgram:
         raise ArgumentError(f"{path}: reading a model needs the onnx package; run pip install onnx")
     from motune.frontends.onnx.reading import read_model
 
-    return ModelProgram(read_model(path))
+    return ModelProgram(read_model(path), path)
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,9 @@ class Import:
 class ModelProgram(Program):
     """Takes the inputs by name or position, and returns a dict by output name. The interpreter is its original."""
 
-    def __init__(self, model: Model) -> None:
-        self.model, self.name = model, model.name
+    def __init__(self, model: Model, path: Path | None = None) -> None:
+        """With the `path` of its file, other runtimes can run it."""
+        self.model, self.name, self.path = model, model.name, path
         self.input_names = [port.name for port in model.inputs]
         self._declarations = [*map(str, model.inputs)]
         self.dynamic = [

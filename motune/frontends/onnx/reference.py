@@ -1,0 +1,117 @@
+"""Checks a model's import against another runtime. The interpreter runs the import, so it cannot see its faults."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import onnx
+
+from motune.errors import ArgumentError
+from motune.frontends.numpy.agreement import first_disagreement
+from motune.frontends.onnx.importer import import_model
+from motune.frontends.onnx.model import Model
+from motune.ir.control import Control
+from motune.ir.graph import Graph
+from motune.ir.interpreter import TooLongError, interpret
+from motune.ir.types import Array, TensorType
+
+#: Runtimes approximate functions such as `tanh`, so a difference below this share of the largest value says nothing.
+_TOLERANCE = 1e-4
+#: The most elements of all a graph's values for `onnx.reference`, which computes some one by one in Python.
+_FEW_ELEMENTS = 1 << 22
+
+_Run = Callable[[Sequence[str], Mapping[str, Array]], Sequence[Any]]
+
+
+class Reference:
+    """ONNX Runtime on each sample, or else `onnx.reference` on the first, if the model is small."""
+
+    def __init__(self, path: Path, model: Model, threads: int | None) -> None:
+        self._path, self._model, self._threads = path, model, threads
+        self.name: Literal["onnxruntime", "onnx.reference", "interpreter"] = "interpreter"
+        self._run: _Run | None = None
+        # Other runtimes round to the half types, and motune does not.
+        self._has_tried = bool(model.halves)
+
+    def __call__(self, /, *args: Array, **kwargs: Array) -> Sequence[Any]:
+        assert self._run
+        return self._run(self._model.outputs, self._feed(args) | kwargs)
+
+    def check(self, graph: Graph, inputs: Sequence[Array], computed: Sequence[Array]) -> None:
+        """`computed` are the interpreter's outputs."""
+        if (expected := self._outputs(graph, inputs)) is None or not any(map(_differ, computed, expected)):
+            return
+        if [*map(TensorType.of, computed)] == [*map(TensorType.of, expected)]:
+            with contextlib.suppress(TooLongError):
+                if not first_disagreement(graph, inputs, computed, expected):
+                    return
+        place = self._first_difference(inputs)
+        raise ArgumentError(
+            f"{place}: motune's import of the model disagrees with {self.name}, first at this node. One of the two is "
+            "wrong, so please report it; meanwhile, cut out the rest with onnx.utils.extract_model"
+        )
+
+    def _outputs(self, graph: Graph, inputs: Sequence[Array]) -> list[Array] | None:
+        if self._has_tried:
+            return self._try(inputs) if self.name == "onnxruntime" else None
+        self._has_tried = True
+        names: list[Literal["onnxruntime", "onnx.reference"]] = []
+        if importlib.util.find_spec("onnxruntime"):
+            names.append("onnxruntime")
+        if sum(op.type.size if not isinstance(op.operator, Control) else math.inf for op in graph.ops) <= _FEW_ELEMENTS:
+            names.append("onnx.reference")
+        for self.name in names:
+            self._run = None
+            if (outputs := self._try(inputs)) is not None:
+                return outputs
+        self.name = "interpreter"
+        return None
+
+    def _try(self, inputs: Sequence[Array]) -> list[Array] | None:
+        """None if the runtime lacks an operator, a type or an opset. Each has errors of its own for that."""
+        with contextlib.suppress(Exception), np.errstate(all="ignore"):
+            self._run = self._run or self._open(str(self._path))
+            return [*map(np.asarray, self._run(self._model.outputs, self._feed(inputs)))]
+        return None
+
+    def _open(self, model: str | onnx.ModelProto) -> Any:
+        if self.name == "onnx.reference":
+            from onnx.reference import ReferenceEvaluator
+
+            return ReferenceEvaluator(onnx.load(model) if isinstance(model, str) else model).run
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = self._threads or 0, 4
+        source = model if isinstance(model, str) else model.SerializeToString()
+        return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"]).run
+
+    def _feed(self, inputs: Sequence[Array]) -> dict[str, Array]:
+        return {port.name: np.asarray(x, port.dtype) for port, x in zip(self._model.inputs, inputs, strict=False)}
+
+    def _first_difference(self, inputs: Sequence[Array]) -> str:
+        """Runs both again with every value as an output."""
+        model, proto = self._model, onnx.load(self._path)
+        known = {name for node in proto.graph.node for name in node.output if name}
+        nodes = {name: node for node in model.nodes for name in node.outputs if name in known}
+        proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in nodes if name not in model.outputs)
+        graph = import_model(replace(model, outputs=tuple(nodes)), [*map(TensorType.of, inputs)], {})
+        values = zip(
+            nodes.values(), interpret(graph, inputs), self._open(proto)([*nodes], self._feed(inputs)), strict=True
+        )
+        first = next((node for node, ours, theirs in values if _differ(ours, np.asarray(theirs))), model.nodes[-1])
+        return f"{model.locate(first)} ({first})"
+
+
+def _differ(ours: Array, theirs: Array) -> bool:
+    if ours.shape != theirs.shape or ours.dtype.kind != "f":
+        return not np.array_equal(ours, theirs)
+    peak = np.abs(theirs).max(where=np.isfinite(theirs), initial=0)
+    return not np.allclose(ours, theirs, rtol=0, atol=_TOLERANCE * peak, equal_nan=True)
