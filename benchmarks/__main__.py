@@ -23,7 +23,6 @@ from benchmarks import (
     low_bit,
     micro,
     models,
-    modules,
     products,
     programs,
     serving,
@@ -84,7 +83,7 @@ MODELS = {
     "vision": vision.classifiers,
 }
 #: Only when they are asked for.
-EXTRA = {"gpu": gpu.evaluation, "chat": chat.smollm2, "modules": modules.modules}
+EXTRA = {"gpu": gpu.evaluation, "chat": chat.smollm2}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument(

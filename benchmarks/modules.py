@@ -1,6 +1,7 @@
 """PyTorch modules, tuned with one call, against eager PyTorch and ONNX Runtime.
 
-It needs torch, onnxscript, transformers, timm and torchvision, and the recordings of Debian's alsa-utils.
+Run it with `python -m benchmarks.modules`, in an environment of its own, since transformers needs older tokenizers than
+the other benchmarks do. docs/pytorch.md lists what it needs.
 """
 
 import tempfile
@@ -12,15 +13,18 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import onnxruntime
+import timm
+import torch
+import transformers
 from scipy import signal
 from scipy.io import wavfile
-from skimage import data
+from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import motune
-from benchmarks.options import Options
+from benchmarks import photographs
 from benchmarks.tables import at_least, at_most, show
 from benchmarks.timing import race
-from benchmarks.vision import MODELS, crops
 
 BUDGET = 1e-3
 RECORDINGS = Path("/usr/share/sounds/alsa")
@@ -30,8 +34,6 @@ Case = tuple[object, list[dict], list[dict]]
 
 
 def _texts(name: str, **more: object) -> Case:
-    import transformers
-
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     prose = [each for topic in topics.values() for each in topic.split("\n\n") if len(each) > 300][::4]
     batches = (prose[start : start + 4] for start in range(0, 48, 4))
@@ -42,10 +44,7 @@ def _texts(name: str, **more: object) -> Case:
 
 
 def _images(module: object, argument: str) -> Case:
-    import torch
-
-    known = crops([data.astronaut(), data.chelsea(), data.rocket(), data.retina()], 1, *MODELS["resnet-50"])
-    fresh = crops([data.coffee(), data.stereo_motorcycle()[0], data.hubble_deep_field()], 2, *MODELS["resnet-50"])
+    known, fresh = photographs.known(*photographs.IMAGENET), photographs.fresh(2, *photographs.IMAGENET)
     known, fresh = ([{argument: torch.from_numpy(x["pixel_values"]).contiguous()} for x in y] for y in (known, fresh))
     return module, known, fresh
 
@@ -56,20 +55,14 @@ def _speech() -> list[np.ndarray]:
 
 
 def _pretrained(name: str) -> Case:
-    import transformers
-
     return _images(transformers.AutoModel.from_pretrained(name), "pixel_values")
 
 
 def _timm(name: str, pretrained: bool) -> Case:
-    import timm
-
     return _images(timm.create_model(name, pretrained=pretrained), "x")
 
 
 def _whisper() -> Case:
-    import transformers
-
     features = transformers.WhisperFeatureExtractor.from_pretrained("openai/whisper-tiny")
     calls = [dict(features(each, sampling_rate=16000, return_tensors="pt")) for each in _speech()]
     return transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder, calls[:4], calls[4:]
@@ -77,8 +70,6 @@ def _whisper() -> Case:
 
 def _unet() -> Case:
     """With random weights."""
-    import torch
-    from torch import nn
 
     def block(wide: int, narrow: int) -> nn.Module:
         layers = ((nn.Conv2d(n, narrow, 3, padding=1), nn.BatchNorm2d(narrow), nn.ReLU()) for n in (wide, narrow))
@@ -104,8 +95,6 @@ def _unet() -> Case:
 
 def _lstm() -> Case:
     """With random weights, on the spectra of speech."""
-    import torch
-
     spectra = (signal.spectrogram(each, nperseg=254, noverlap=94)[2].T for each in _speech())
     calls = [
         {"input": torch.tensor(np.log10(x[None] + 1e-9) / 4 + 1.5, dtype=torch.float32).contiguous()} for x in spectra
@@ -128,8 +117,6 @@ CASES: dict[str, tuple[Callable[[], Case], float | None]] = {
 
 def _onnx_runtime(module: object, call: dict) -> Callable[[], object]:
     """On an export at the call's own shapes."""
-    import torch
-
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     with tempfile.TemporaryDirectory() as folder:
@@ -139,15 +126,11 @@ def _onnx_runtime(module: object, call: dict) -> Callable[[], object]:
 
 
 def _error(result: object, expected: object) -> float:
-    from torch.utils._pytree import tree_leaves
-
     pairs = zip(tree_leaves(result), tree_leaves(expected), strict=True)
     return max(float((x.double() - y).norm() / y.norm()) for x, y in pairs)
 
 
 def row(name: str) -> list[str]:
-    import torch
-
     torch.manual_seed(0)
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
@@ -173,11 +156,13 @@ def row(name: str) -> list[str]:
     ]
 
 
-def modules(options: Options) -> None:
-    import torch
-
+def main() -> None:
     columns = ["Module", "PyTorch ms", "ONNX Runtime ms", "FP32", "Tuned", "Unseen error", "Fell back", "Tuning s"]
     show("Speedups over the faster of PyTorch and ONNX Runtime, at one thread.", columns, [*map(row, CASES)])
     call = partial(motune.compile(torch.nn.Linear(8, 8).eval(), (x := torch.ones(2, 8),), threads=1), x)
     overhead = 1e6 * race({"call": call}, threads=1)["call"]
     print(f"A call through tensors takes {overhead:.0f} µs {at_most(overhead, 50)}.")
+
+
+if __name__ == "__main__":
+    main()

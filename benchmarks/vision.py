@@ -5,10 +5,9 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from skimage import data, transform
 
 import motune
-from benchmarks import runtimes
+from benchmarks import photographs, runtimes
 from benchmarks.models import count_levels, first_output
 from benchmarks.options import Options
 from benchmarks.runtimes import Feed
@@ -16,11 +15,10 @@ from benchmarks.tables import at_most, show
 from benchmarks.timing import race
 
 #: For each model, the mean and the standard deviation by which it expects pixels in [0, 1] to be normalised.
-MODELS = {"resnet-50": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), "vit-base": (0.5, 0.5)}
+MODELS = {"resnet-50": photographs.IMAGENET, "vit-base": (0.5, 0.5)}
 #: Of one minus the cosine between the logits and the reference's.
 BUDGET = 1e-3
 TIME_LIMIT = 130
-SIDE = 224
 REFERENCE = "ONNX Runtime FP32"
 
 
@@ -28,21 +26,9 @@ def classifiers(options: Options) -> None:
     for name, normalisation in MODELS.items():
         model = options.models / f"{name}.onnx"
         if model.exists():
-            known = crops([data.astronaut(), data.chelsea(), data.rocket(), data.retina()], 1, *normalisation)
-            fresh = crops([data.coffee(), data.stereo_motorcycle()[0], data.hubble_deep_field()], 4, *normalisation)
-            _compare(model, known, fresh)
+            _compare(model, photographs.known(*normalisation), photographs.fresh(4, *normalisation))
         else:
             print(f"There is no {model}; write it with `python benchmarks/export_models.py {options.models}`.")
-
-
-def crops(photographs: list[np.ndarray], each: int, mean: object, deviation: object) -> list[Feed]:
-    random, feeds = np.random.default_rng(0), []
-    for photograph in photographs * each:
-        side = int(min(photograph.shape[:2]) * random.uniform(0.6, 1))
-        top, left = (random.integers(extent - side + 1) for extent in photograph.shape[:2])
-        pixels = transform.resize(photograph[top : top + side, left : left + side], (SIDE, SIDE))
-        feeds.append({"pixel_values": np.array([((pixels - mean) / deviation).transpose(2, 0, 1)], np.float32)})
-    return feeds
 
 
 def _compare(model: Path, known: list[Feed], fresh: list[Feed]) -> None:

@@ -58,12 +58,11 @@ class ModelFile(Record, frozen=True):
     nodes: list[NodeEntry]
     weights: dict[str, ArrayEntry]
     halves: tuple[Half, ...] = ()
-    half_outputs: dict[str, Half] = msgspec.field(default_factory=dict)
 
 
 def _trimmed(record: dict[str, Any]) -> dict[str, Any]:
     """Without the later keys that say nothing, since earlier releases refuse a key that they do not know."""
-    return {key: x for key, x in record.items() if x or key not in ("graphs", "half", "halves", "half_outputs")}
+    return {key: x for key, x in record.items() if x or key not in ("graphs", "half", "halves")}
 
 
 def write_model(archive: Writer, member: str, model: Model) -> None:
@@ -109,5 +108,4 @@ def read_model(archive: Reader, member: str) -> Model:
     described = msgspec.convert(json.loads(archive.member(member)), ModelFile)
     inputs = tuple(Port(port.name, DTYPES[port.dtype], port.shape, port.half) for port in described.inputs)
     nodes, weights = contents(described, 0)
-    halves, half_outputs = described.halves, described.half_outputs
-    return Model(described.name, described.file, inputs, described.outputs, nodes, weights, halves, half_outputs)
+    return Model(described.name, described.file, inputs, described.outputs, nodes, weights, described.halves)

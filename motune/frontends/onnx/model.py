@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from motune.ir.arrays import unbroadcast
@@ -89,8 +89,6 @@ class Model:
     weights: Mapping[str, Constant]
     #: The half types that the file has anywhere. A runtime that rounds to them agrees with motune only that closely.
     halves: tuple[str, ...] = ()
-    #: The half type that an output is declared as, by its name. It is returned in float32.
-    half_outputs: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def stored_bytes(self) -> int:

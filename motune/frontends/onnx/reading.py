@@ -56,7 +56,6 @@ def read_model(path: Path) -> Model:
             nodes=main.nodes,
             weights=main.weights,
             halves=_halves(scope),
-            half_outputs={port.name: half for port in graph.output if (half := _half(port))},
         )
     except (ValidationError, TypeError, ValueError) as error:
         # Protobuf hands over a damaged string as bytes.

@@ -18,6 +18,8 @@ ML_DOMAIN, NEWEST_ML_OPSET = "ai.onnx.ml", 5
 Obstacle = tuple[str, str]
 
 _QUANTISED = re.compile(r"[Qq]uantize|^QLinear|^QGemm|^QAttention|^QOrdered|Integer|NBits$|Bnb4$")
+#: Later versions of these only take more.
+_OLDER = {"Scan": 9}
 _PLACES_SHOWN = 8
 #: For what skl2onnx writes unless it is told otherwise.
 _WAYS_OUT = {
@@ -38,7 +40,7 @@ def why_not(operator: str, version: int, oldest: int, attributes: Collection[str
     """`version` is the operator's in the model, and `oldest` its version in `OLDEST_OPSET`."""
     if operator not in RULES or not version:
         return operator
-    if not oldest <= version <= NEWEST_OPSET:
+    if not min(oldest, _OLDER.get(operator, oldest)) <= version <= NEWEST_OPSET:
         return f"{operator} as of opset {version} (convert the model to one from {OLDEST_OPSET} to {NEWEST_OPSET})"
     if unknown := [name for name in attributes if not RULES[operator].takes(name)]:
         return f"{operator} with the attribute {', '.join(unknown)}"

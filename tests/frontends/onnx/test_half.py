@@ -54,7 +54,7 @@ def test_it_is_tuned_and_saved(path, half):
 
 def test_the_declared_types_are_kept(path, half):
     model = read_model(path)
-    assert (model.halves, model.half_outputs, model.inputs[0].half) == ((half.name,), {"y": half.name}, half.name)
+    assert (model.halves, model.inputs[0].half) == ((half.name,), half.name)
 
 
 def test_external_weights(path, half):

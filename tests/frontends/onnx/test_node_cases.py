@@ -15,6 +15,8 @@ from motune.frontends.onnx.model import ELEMENT_TYPES
 from motune.frontends.onnx.rules.table import RULES
 
 MANUAL = Path(__file__).parents[3] / "docs" / "onnx.md"
+#: These are tested against scikit-learn.
+WITHOUT_CASES = {"Imputer", "LinearClassifier", "LinearRegressor", "Normalizer", "Scaler"}
 
 
 def is_claimed(case):
@@ -44,7 +46,7 @@ def refusal(case):
         return "disagree"
     if re.fullmatch("test_resize_downsample_scales_(linear|cubic)_align_corners", case.name):
         return "disagree"
-    return None
+    return "as of opset 8" if case.name == "test_scan_sum" else None
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +77,7 @@ def run(case, path):
             np.testing.assert_array_equal(result, wanted)
 
 
-@pytest.mark.parametrize("operator", sorted(RULES))
+@pytest.mark.parametrize("operator", sorted(RULES.keys() - WITHOUT_CASES))
 def test_operator(operator, cases, tmp_path, subtests):
     own = [case for case in cases if case.model.graph.node[0].op_type == operator]
     assert not all(map(refusal, own))
