@@ -90,12 +90,12 @@ def tune(
     typer.echo(tuned.report.to_json() if as_json else str(tuned.report))
 
 
-def _parse_pins(pins: Iterable[str]) -> dict[int, str]:
-    levels = {}
+def _parse_pins(pins: Iterable[str]) -> dict[int | str, str]:
+    levels: dict[int | str, str] = {}
     for pin in pins:
-        if not (match := re.fullmatch(r"(\d{1,9})=(.+)", pin)):
-            raise ArgumentError(f"--pin {pin} must be a site's id and a level, such as --pin 2=fp32")
-        levels[int(match[1])] = match[2]
+        if not (match := re.fullmatch(r"(?:(\d{1,9})|([^=]*[^=\d][^=]*))=(.+)", pin)):
+            raise ArgumentError(f"--pin {pin} must be a site's id or a node's name, and a level, such as --pin 2=fp32")
+        levels[match[2] or int(match[1])] = match[3]
     return levels
 
 

@@ -14,16 +14,14 @@ import numpy as np
 import onnx
 
 from motune.errors import ArgumentError
-from motune.frontends.numpy.agreement import first_disagreement
+from motune.frontends.onnx.agreement import differ, disagreement
 from motune.frontends.onnx.importer import import_model
 from motune.frontends.onnx.model import Model
 from motune.ir.control import Control
 from motune.ir.graph import Graph
-from motune.ir.interpreter import TooLongError, interpret
+from motune.ir.interpreter import interpret
 from motune.ir.types import Array, TensorType
 
-#: Runtimes approximate functions such as `tanh`, so a difference below this share of the largest value says nothing.
-_TOLERANCE = 1e-4
 #: The most elements of all a graph's values for `onnx.reference`, which computes some one by one in Python.
 _FEW_ELEMENTS = 1 << 22
 
@@ -46,12 +44,8 @@ class Reference:
 
     def check(self, graph: Graph, inputs: Sequence[Array], computed: Sequence[Array]) -> None:
         """`computed` are the interpreter's outputs."""
-        if (expected := self._outputs(graph, inputs)) is None or not any(map(_differ, computed, expected)):
+        if (expected := self._outputs(graph, inputs)) is None or not disagreement(graph, inputs, computed, expected):
             return
-        if [*map(TensorType.of, computed)] == [*map(TensorType.of, expected)]:
-            with contextlib.suppress(TooLongError):
-                if not first_disagreement(graph, inputs, computed, expected):
-                    return
         place = self._first_difference(inputs)
         raise ArgumentError(
             f"{place}: motune's import of the model disagrees with {self.name}, first at this node. One of the two is "
@@ -106,12 +100,5 @@ class Reference:
         values = zip(
             nodes.values(), interpret(graph, inputs), self._open(proto)([*nodes], self._feed(inputs)), strict=True
         )
-        first = next((node for node, ours, theirs in values if _differ(ours, np.asarray(theirs))), model.nodes[-1])
+        first = next((node for node, ours, theirs in values if differ(ours, np.asarray(theirs))), model.nodes[-1])
         return f"{model.locate(first)} ({first})"
-
-
-def _differ(ours: Array, theirs: Array) -> bool:
-    if ours.shape != theirs.shape or ours.dtype.kind != "f":
-        return not np.array_equal(ours, theirs)
-    peak = np.abs(theirs).max(where=np.isfinite(theirs), initial=0)
-    return not np.allclose(ours, theirs, rtol=0, atol=_TOLERANCE * peak, equal_nan=True)

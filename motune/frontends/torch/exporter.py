@@ -5,12 +5,11 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
-import hashlib
 import io
 import logging
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,7 @@ from motune.frontends.onnx.reading import read_model
 from motune.frontends.program import Call
 from motune.frontends.torch.conditions import conditions_of
 from motune.frontends.torch.export import Export, filler
-from motune.frontends.torch.tensors import is_input
+from motune.frontends.torch.tensors import digest, is_input
 from motune.ir.types import Array
 
 
@@ -154,8 +153,8 @@ class Source:
     def _state(self) -> list[tuple[str, Any]]:
         return [*self.module.named_parameters(), *self.module.named_buffers()]
 
-    def _state_digest(self) -> list[bytes]:
-        return [hashlib.sha256(np.ascontiguousarray(x.numpy(force=True))).digest() for _, x in self._state()]
+    def _state_digest(self) -> list[Hashable]:
+        return [digest(x.numpy(force=True)) for _, x in self._state()]
 
 
 class _Flat(torch.nn.Module):  # type: ignore[misc]
@@ -164,10 +163,10 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, source: Source, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         super().__init__()
         self.module, self.training = source.module, False
-        self._arguments = lambda tensors: source.parameters.map_all(filler(tensors), args, kwargs)
+        self._map = functools.partial(source.parameters.map_all, args=args, kwargs=kwargs)
 
     def forward(self, tensors: list[Any]) -> list[Any]:
-        args, kwargs = self._arguments(tensors)
+        args, kwargs = self._map(filler(tensors))
         return [x for x in pytree.tree_leaves(self.module(*args, **kwargs)) if isinstance(x, torch.Tensor)]
 
 

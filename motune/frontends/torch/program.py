@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import importlib.util
 import sys
 from collections import Counter
@@ -16,7 +15,7 @@ import numpy as np
 from motune.errors import ArgumentError
 from motune.frontends.arguments import Parameters
 from motune.frontends.dimensions import Extents, shape_at, split_signature
-from motune.frontends.numpy.agreement import first_disagreement
+from motune.frontends.onnx.agreement import disagreement
 from motune.frontends.onnx.builder import Folded
 from motune.frontends.onnx.importer import import_model
 from motune.frontends.onnx.model import Model
@@ -24,7 +23,6 @@ from motune.frontends.program import Call, Capture, Program
 from motune.frontends.torch import tensors
 from motune.frontends.torch.export import Export, ModuleImport, filler
 from motune.ir.graph import Builder, Graph
-from motune.ir.ops import Constant
 from motune.ir.types import DTYPES, Array, TensorType
 
 if TYPE_CHECKING:
@@ -94,12 +92,7 @@ class ModuleProgram(Program):
         if not self.source:
             return computed
         expected = self.source.outputs(call)
-        if (ours := [*map(TensorType.of, computed)]) != (theirs := [*map(TensorType.of, expected)]):
-            cause = f"it returns ({', '.join(map(str, ours))}), and the module ({', '.join(map(str, theirs))})"
-        elif found := first_disagreement(capture.graph, call.arrays, computed, expected):
-            place = capture.graph.results[found[0]].location
-            cause = f"output {found[0]}{f', from {place.code},' if place else ''} is off by {found[1]:.3g}"
-        else:
+        if not (cause := disagreement(capture.graph, call.arrays, computed, expected)):
             return expected
         raise ArgumentError(
             f"{self.name}: its export differs from it: {cause}. A module that draws random numbers or keeps state "
@@ -167,8 +160,8 @@ def _aligned(model: Model, earlier: Sequence[Model]) -> Model:
         for label, node in zip(_labels(model), model.nodes, strict=True)
     ]
     weights = model.weights
-    if known := {_digest(weight): weight for each in earlier for weight in each.weights.values()}:
-        weights = {name: known.get(_digest(weight), weight) for name, weight in weights.items()}
+    if known := {tensors.digest(weight.value): weight for each in earlier for weight in each.weights.values()}:
+        weights = {name: known.get(tensors.digest(weight.value), weight) for name, weight in weights.items()}
     return replace(model, nodes=tuple(nodes), weights=weights)
 
 
@@ -179,7 +172,3 @@ def _labels(model: Model) -> list[tuple[str, int]]:
         labels.append((name, seen[name]))
         seen[name] += 1
     return labels
-
-
-def _digest(weight: Constant) -> Hashable:
-    return TensorType.of(weight.value), hashlib.sha256(np.ascontiguousarray(weight.value)).digest()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import sys
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any
@@ -57,6 +58,10 @@ def as_tensors(arrays: Iterable[Array]) -> list[Any]:
     return [*map(sys.modules["torch"].from_numpy, arrays)]
 
 
+def digest(array: Array) -> Hashable:
+    return array.dtype, array.shape, hashlib.sha256(np.ascontiguousarray(array).data).digest()
+
+
 def _flatten(values: Collection[Any], layout: list[Hashable], inputs: list[Any], is_outer: bool = True) -> None:
     for value in values:
         kind: Any = type(value)
@@ -77,6 +82,7 @@ def _flatten(values: Collection[Any], layout: list[Hashable], inputs: list[Any],
 
 
 def _as_array(value: Any) -> Array:
+    array: Array | None
     if not is_tensor(value):
         if type(array := np.asanyarray(value)) not in PLAIN_ARRAYS or array.dtype not in ELEMENT_NAMES:
             raise _Unsupported(value, why_unsupported(value))

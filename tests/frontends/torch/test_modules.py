@@ -166,3 +166,9 @@ def counting():
 def test_what_cannot_be_compiled_names_the_way_out(module, argument, message):
     with pytest.raises(motune.MotuneError, match=message):
         motune.compile(module, (argument,))
+
+
+def test_a_long_recurrence_is_checked_and_takes_other_lengths():
+    lstm = nn.LSTM(32, 16, batch_first=True, bidirectional=True).eval()
+    compiled = motune.compile(lstm, (rows(600)[None],), threads=1)
+    assert_close(compiled(rows(7)[None]), lstm, rows(7)[None])
