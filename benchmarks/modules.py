@@ -137,7 +137,7 @@ def row(name: str) -> list[str]:
     load, target = CASES[name]
     module, known, fresh = load()
     start = time.perf_counter()
-    tuned = motune.tune(module.eval(), known, BUDGET, threads=1, time_limit=60)
+    tuned = motune.tune(module.eval(), known, BUDGET, threads=1)
     effort = time.perf_counter() - start
     error = max(_error(tuned(**call), module(**call)) for call in fresh)
     fired, call = tuned.fallbacks, fresh[0]

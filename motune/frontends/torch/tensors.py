@@ -82,20 +82,19 @@ def _flatten(values: Collection[Any], layout: list[Hashable], inputs: list[Any],
 
 
 def _as_array(value: Any) -> Array:
-    array: Array | None
-    if not is_tensor(value):
-        if type(array := np.asanyarray(value)) not in PLAIN_ARRAYS or array.dtype not in ELEMENT_NAMES:
-            raise _Unsupported(value, why_unsupported(value))
-        return array
-    if not value.is_cpu:
-        raise _Unsupported(value, f"is on {value.device}; pass .cpu() of it")
-    if value.requires_grad and sys.modules["torch"].is_grad_enabled():
-        way_out = "call it under torch.no_grad(), or pass .detach() of the tensor"
-        raise _Unsupported(value, f"needs gradients, and a tuned module gives none; {way_out}")
-    try:
-        array = value.numpy(force=True)
-    except (TypeError, RuntimeError):
-        array = None
-    if array is None or array.dtype not in ELEMENT_NAMES:
-        raise _Unsupported(value, f"is {value.dtype}, {value.layout}; pass .to_dense().float() of it")
+    array: Array = _shared(value) if is_tensor(value) else np.asanyarray(value)
+    if type(array) not in PLAIN_ARRAYS or array.dtype not in ELEMENT_NAMES:
+        raise _Unsupported(value, why_unsupported(array))
     return array
+
+
+def _shared(tensor: Any) -> Any:
+    if not tensor.is_cpu:
+        raise _Unsupported(tensor, f"is on {tensor.device}; pass .cpu() of it")
+    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+        way_out = "call it under torch.no_grad(), or pass .detach() of the tensor"
+        raise _Unsupported(tensor, f"needs gradients, and a tuned module gives none; {way_out}")
+    try:
+        return tensor.numpy(force=True)
+    except (TypeError, RuntimeError):
+        raise _Unsupported(tensor, f"is {tensor.dtype}, {tensor.layout}; pass .to_dense().float() of it") from None
