@@ -3,7 +3,7 @@
 A pointwise operator joins a loop when nothing outside that loop uses it and it has the loop's own size. So no value
 is computed twice, whether for two users or under a broadcast. A product takes in a scalar factor of its result,
 and either the addition or the loop that follows it. A factor of an operand stays where it is, since it may be there to
-keep the product in range.
+keep the product in range. An activation that only views part from its operand's loop first moves ahead of them.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ from dataclasses import dataclass
 
 from motune.ir.analysis.sites import needs_constant
 from motune.ir.control import map_regions
-from motune.ir.graph import Graph, Op
-from motune.ir.ops import Cell, Constant, Elementwise, MatMul, Pointwise, Reduce, View
+from motune.ir.graph import Builder, Graph, Op
+from motune.ir.ops import Cell, Constant, Elementwise, MatMul, Pointwise, Reduce, Reshape, Transpose, View
 from motune.ir.regions import FusedLoop, FusedProduct, Group, has_groups, outlined, region_of
 from motune.passes.manager import Context, Pass, register
 
@@ -39,7 +39,7 @@ class Fuse(Pass):
 
 
 def fuse(graph: Graph) -> Graph:
-    graph = map_regions(graph, fuse)
+    graph = _ahead_of_views(map_regions(graph, fuse))
     groups, fused = _Groups(graph), dict[Op, tuple[Group, Sequence[Op]]]()
     latest: Op | None = None
     for root, members in reversed(groups.members.items()):
@@ -55,6 +55,43 @@ def fuse(graph: Graph) -> Graph:
         if not isinstance(root.operator, View | Constant | Cell):
             latest = root if _is_matrix_product(root) else None
     return outlined(graph, fused)
+
+
+def _ahead_of_views(graph: Graph) -> Graph:
+    """Turns `f(view(g(x)))` into `view(f(g(x)))`, for pointwise `f` and `g`, if `f` reads only scalars besides."""
+    users: dict[Op, set[Op | None]] = defaultdict(set, {output: {None} for output in graph.outputs})
+    #: For a view of a pointwise op that nothing else reads, the views that lead to it.
+    chains: dict[Op, list[Op]] = {}
+    #: For such a view and for each function of it alone, the view.
+    origins: dict[Op, Op] = {}
+    for op in graph.ops:
+        for operand in op.operands:
+            users[operand].add(op)
+    for op in graph.ops:
+        if isinstance(op.operator, Reshape | Transpose) and op.type.rank and users[source := op.operands[0]] == {op}:
+            if source in chains or (isinstance(source.operator, Pointwise) and source not in origins):
+                chains[op], origins[op] = [*chains.get(source, []), op], op
+        elif isinstance(op.operator, Pointwise):
+            origin, *others = {origins.get(x) for x in op.operands if x.type.rank} or [None]
+            if origin and not others:
+                origins[op] = origin
+    # With two values that are needed elsewhere, there would be one more loop.
+    exits = Counter(view for op, view in origins.items() if any(x not in origins or x in chains for x in users[op]))
+    moved = {op: view for op, view in origins.items() if exits[view] == 1 and op is not view}
+    ahead: dict[Op, Op] = {}
+
+    def move(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op:
+        if op in chains:
+            ahead[op] = ahead.get(op.operands[0], operands[0])
+        if op not in moved:
+            return builder.keep(op, operands)
+        sources = (ahead[old] if old.type.rank else new for old, new in zip(op.operands, operands, strict=True))
+        result = ahead[op] = builder.add(op.operator, *sources)
+        for view in chains[moved[op]]:
+            result = builder.add(view.operator, result)
+        return result
+
+    return graph.rewrite(move).pruned() if moved else graph
 
 
 class _Groups:

@@ -93,6 +93,13 @@ def check_loops(target):
     return check(loops, (x, (9 * x).astype(np.int8), x > 0), target)
 
 
+def check_stencils(target):
+    def stencils(x, weights, bias):
+        return np.tanh((x * weights).sum(1) + bias)
+
+    return check(stencils, (normal(11, 3, 13), normal(3, 13), normal(13)), target)
+
+
 def check_picks(target):
     def picks(table, line, ids):
         changed, other = table.copy(), line.copy()
@@ -168,7 +175,7 @@ def test_lowered_products_of_float64():
 def test_every_kind_of_kernel(target):
     """A new kind of kernel needs a program here."""
     ran = check_guard(target) | check_loops(target) | check_picks(target) | check_bands(target)
-    ran |= check_low_bits(target)
+    ran |= check_low_bits(target) | check_stencils(target)
     for dtype in ("f4", "f8"):
         ran |= check_staging(target, dtype) | check_vectors(target, dtype) | check_solvers(target, dtype)
     ran |= check_sizes(target) | check_control(target)

@@ -23,6 +23,10 @@ TILE_ELEMENTS = 16_384
 #: An operand that strides along rows is usually contiguous down the columns. In a tile this narrow, the cache
 #: lines that one row brings in are still there for the next.
 STRIDED_COLUMNS = 64
+#: A copy whose two inner axes hold fewer elements takes a longer axis for its rows, or its tasks would be tiny.
+MIN_COPIED = 64
+#: A copy gathers along no axis this short, where most lanes would be idle.
+FEW_COLUMNS = 4
 
 
 def plan_copy(isa: Isa, result: Tensor, source: Tensor) -> list[Step]:
@@ -57,6 +61,8 @@ def plan_loop(
     outer = [axis for axis in axes if axis.strides[0]]
     reduced = [axis for axis in axes if not axis.strides[0]]
     rows = outer.pop() if outer else Axis(1, (0,) * len(tensors))
+    if not formula.steps and not reducer:
+        outer, rows, columns = _longer_axes(outer, rows, columns, result.dtype.itemsize)
 
     accesses = tuple(_access(tensor, stride) for tensor, stride in zip(tensors, columns.strides, strict=True))
     if accesses[0].stride is Stride.NONE:
@@ -88,6 +94,16 @@ def finish_words(isa: Isa, formula: Formula, result: Tensor, operands: Sequence[
     kernel = Finish(isa, Loop(isa, formula, tuple(_access(tensor, tensor.strides[-1]) for tensor in tensors)))
     strides = (tensor.strides[axis] for axis in (-2, -1) for tensor in tensors)
     return [kernel, *(tensor.address for tensor in tensors), *strides, *batch_words(*tensors)]
+
+
+def _longer_axes(outer: list[Axis], rows: Axis, columns: Axis, itemsize: int) -> tuple[list[Axis], Axis, Axis]:
+    """Reorders a copy whose inner axes are short, such as the colours of an image and the taps of a window."""
+    if outer and typical(rows.extent * columns.extent) < MIN_COPIED:
+        *outer, rows = sorted([*outer, rows], key=lambda axis: min(typical(axis.extent), MIN_COPIED // 2))
+    is_strided = any(typical(stride) not in (0, itemsize) for stride in columns.strides)
+    if is_strided and typical(columns.extent) <= FEW_COLUMNS < typical(rows.extent):
+        rows, columns = columns, rows
+    return outer, rows, columns
 
 
 def _contiguous_axis(tensor: Tensor, least: int) -> int | None:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from motune.backends.cpu import indexing, ledger, linalg
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loop_plan import plan_copy, plan_loop
@@ -24,15 +26,17 @@ from motune.backends.cpu.statements import (
     plan_loop_in_loop,
     statement,
 )
+from motune.backends.cpu.stencils import StencilWork, stencil_factors
 from motune.backends.cpu.stops import plan_host_call, plan_stop
 from motune.backends.cpu.undo import UndoLog
 from motune.backends.planner import Planner, Strides
 from motune.backends.tensors import Tensor, is_single
-from motune.backends.work import ProductWork
+from motune.backends.work import LoopWork, ProductWork, Work
 from motune.backends.writer import Lowered, Writer
 from motune.cache import Cache
 from motune.ir.analysis.cells import ledger_size
 from motune.ir.analysis.sites import level_of
+from motune.ir.builder import replaced
 from motune.ir.control import Control
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.ops import (
@@ -50,16 +54,21 @@ from motune.ir.ops import (
     Result,
     Scan,
     SizeValue,
+    Slice,
     SwapRows,
     Take,
     Transpose,
     TriangularSolve,
+    View,
     Warn,
 )
 from motune.ir.regions import Band, tiles_of
-from motune.ir.sizes import same
+from motune.ir.sizes import is_symbolic, same, typical
 from motune.ir.strides import Axis, axes_of, merge_axes
 from motune.levels import native_level
+
+#: A padded array this large has only its margins filled. A smaller one is filled whole, in fewer steps.
+MIN_MARGINS_BYTES = 32 << 10
 
 
 def lower(
@@ -120,6 +129,59 @@ class _Lowering(Planner[Step]):
         products = (work for node in self.nodes if isinstance(work := node.value or node.work, ProductWork))
         orders = {**dict.fromkeys(graph.results), **self.wanted_orders}
         self.products = Products(isa, self.out, self.places, products, orders, limited)
+        #: The latest stencil, and its step.
+        self.stencil: tuple[StencilWork, Step] | None = None
+
+    def compute(self, op: Op, work: Work, result: Tensor | None) -> Tensor:
+        if not isinstance(work, LoopWork):
+            return super().compute(op, work, result)
+        operands, steps = [self.places[operand] for operand in work.operands], self.lowered.steps
+        if (factors := stencil_factors(work, operands)) and (result is None or result.has_contiguous_rows):
+            (data, weights), result = factors, result or Tensor.allocate(op.type)
+            stencil = StencilWork(work.shape, result, data, self._with_contiguous_rows(op, weights))
+            self.stencil = stencil, stencil.plan(self.isa)
+            self.out.emit(op, [self.stencil[1]])
+            return result
+        latest = self.stencil[0] if self.stencil and steps[-1] is self.stencil[1] and not work.reduce else None
+        if latest and result and (fused := latest.followed_by(work.formula, result, operands)):
+            steps[-1] = fused.plan(self.isa)
+            return result
+        return super().compute(op, work, result)
+
+    def _with_contiguous_rows(self, op: Op, x: Tensor) -> Tensor:
+        """The tensor, or a copy of it. A constant's is made now."""
+        if x.has_contiguous_rows:
+            return x
+        if x.buffer.data is None or is_symbolic(x):
+            return self.out.copy(op, x)
+        return Tensor.constant(x.derived(("rows", x.shape), lambda: np.ascontiguousarray(x.array())))
+
+    def overwritable(self, op: Op, region: View | None = None, is_usable: bool = True) -> Tensor:
+        """Where a value is padded, the region that it is about to fill is left unwritten."""
+        base = self.places[op.operands[0]]
+        is_fill = all(same(stride, 0) for stride in base.strides) and typical(op.type.nbytes) >= MIN_MARGINS_BYTES
+        if not (is_fill and isinstance(region, Slice) and all(same(step, 1) for step in region.steps)):
+            return super().overwritable(op, region, is_usable)
+        ends = [
+            whole - start - size for whole, start, size in zip(base.shape, region.starts, region.sizes, strict=True)
+        ]
+        if is_symbolic(*region.starts, *ends):
+            return super().overwritable(op, region, is_usable)
+        rest = result = Tensor.allocate(op.type)
+        value, inside = op.operands[1], result.sliced(region)
+        is_last_use = isinstance(value.operator, View) and not self.places.live_in(self.places[value])
+        if is_last_use and self.products.redirect(self.places[value], inside):
+            self.places[value] = inside
+
+        def part(axis: int, start: int, size: int) -> Tensor:
+            starts = replaced((0,) * op.type.rank, axis, start)
+            return rest.sliced(Slice(starts, replaced(rest.shape, axis, size), region.steps))
+
+        for axis, (start, size, end) in enumerate(zip(region.starts, region.sizes, ends, strict=True)):
+            for margin in (part(axis, *span) for span in ((0, start), (start + size, end)) if span[1]):
+                self.out.move(op, margin, replace(base, shape=margin.shape))
+            rest = part(axis, start, size)
+        return result
 
     def product(self, op: Op, work: ProductWork, result: Tensor | None) -> Tensor:
         is_exact = level_of(work.product) == native_level(op.type.dtype) and vars(work.product.operator)["cell"] < 0

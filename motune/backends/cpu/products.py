@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,10 +26,26 @@ from motune.ir.graph import Op
 from motune.ir.ops import Cast, Elementwise, MatMul
 from motune.ir.ops.integers import I32
 from motune.ir.readings import Readings, Squares
+from motune.ir.sizes import is_symbolic
 from motune.ir.types import TensorType
 from motune.levels import LEVELS, BlockedLevel, LowBitLevel, native_level
 
 _ADD, _SUBTRACT, _MULTIPLY, _NEGATIVE = map(Elementwise, ("add", "subtract", "multiply", "negative"))
+#: A product is cut into a batch only if each matrix has this many rows, so that few tiles are short.
+MIN_REDIRECTED_ROWS = 24
+
+
+@dataclass(frozen=True)
+class _Movable:
+    """A product with a constant whose steps can be planned again, for other memory."""
+
+    op: Op
+    format: Format
+    result: Tensor
+    a: Tensor
+    b: Tensor
+    epilogue: Epilogue
+    steps: list[Step]
 
 
 class Products:
@@ -49,6 +65,7 @@ class Products:
         self.out, self.isa, self.places = out, isa, places
         self.orders, self.limited = orders, limited
         self.packers = {a: Sharing() for a, uses in Counter(work.a for work in products).items() if uses > 1}
+        self._latest: _Movable | None = None
 
     def lower(self, op: Op, work: ProductWork, result: Tensor | None) -> Tensor:
         """`result` is memory that the product may be computed into."""
@@ -77,8 +94,35 @@ class Products:
             operands = (result if x is owner else self.places[x].broadcast(result.shape) for x in work.then.operands)
             epilogue = replace(epilogue, formula=work.then.formula, operands=tuple(operands))
         monitor, epilogue, redo = self._guard(work, format, result, epilogue)
-        self._emit(owner, plan_product(format, result, a, b, epilogue, self.packers.get(work.a), monitor), redo)
+        self._emit(
+            owner, planned := plan_product(format, result, a, b, epilogue, self.packers.get(work.a), monitor), redo
+        )
+        if b.is_constant and len(b.shape) == 2 and not (monitor or addend or work.a in self.packers):
+            self._latest = _Movable(owner, format, result, a, b, epilogue, planned.steps)
         return result
+
+    def redirect(self, value: Tensor, place: Tensor) -> bool:
+        """If the last steps are a product that makes `value`, has them write to `place` instead, and says so.
+
+        The rows of `place` need not be evenly spaced, as inside a padded image. The product then becomes a batch.
+        """
+        latest, lowered = self._latest, self.out.lowered
+        if not latest or lowered.steps[-1] is not latest.steps[-1] or is_symbolic(value, place, latest.a):
+            return False
+        old, shape = latest.result, place.shape
+        is_whole = old.is_dense and value.is_dense and (old.address, old.size) == (value.address, value.size)
+        has_rows = len(shape) > 1 and shape[-2] >= MIN_REDIRECTED_ROWS and shape[-1] == old.shape[-1] > 1
+        if not (is_whole and has_rows and (value.shape, old.dtype) == (shape, place.dtype)):
+            return False
+        a = latest.a.reshaped((*shape[:-1], latest.a.shape[-1]))
+        views = {x: y for x in latest.epilogue.operands if (y := place if x is old else x.reshaped(shape))}
+        if not a or views.keys() != {*latest.epilogue.operands}:
+            return False
+        del lowered.steps[-len(latest.steps) :], lowered.owners[-len(latest.steps) :]
+        self._emit(
+            latest.op, plan_product(latest.format, place, a, latest.b, latest.epilogue.on(views.__getitem__)), []
+        )
+        return True
 
     def integer(self, op: Op) -> Tensor:
         """The packers take int32, and narrow it again to what the dot instruction wants."""
