@@ -68,8 +68,7 @@ class Source:
         if self._state_digest() != self._digest:
             raise ArgumentError(f"{self.name}: these arguments need a new export, but its weights changed; tune again")
         args, kwargs = self._outline(call)
-        exported = self._exported(_Flat(self, args, kwargs), call)
-        program = exported.exported_program
+        program, model = self._exported(_Flat(self, args, kwargs), call)
         signature = program.graph_signature
         if changed := [*signature.user_inputs_to_mutate.values(), *signature.buffers_to_mutate.values()]:
             name = changed[0].removeprefix("module.") if changed[0].startswith("module.") else "an argument"
@@ -82,7 +81,7 @@ class Source:
             raise ArgumentError(f"{self.name} returns no tensor, so there is nothing to compile")
         found, structure = pytree.tree_flatten(result)
         rebuild = functools.partial(_rebuild, structure, [... if isinstance(x, torch.Tensor) else x for x in found])
-        return Export(self._model(exported), args, kwargs, returns, conditions, rebuild)
+        return Export(model, args, kwargs, returns, conditions, rebuild)
 
     def _outline(self, call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return self.parameters.map_all(lambda x, _: ... if is_input(x) else x, call.args, call.kwargs)
@@ -94,16 +93,21 @@ class Source:
         except Exception as error:
             raise ArgumentError(f"{self.name} raises {type(error).__name__} on these arguments: {error}") from error
 
-    def _exported(self, flat: _Flat, call: Call) -> Any:
-        """With every axis open, or else with none: some operators export only at fixed sizes."""
+    def _exported(self, flat: _Flat, call: Call) -> tuple[Any, Model]:
+        """With every axis open, or else with none: some operators export, or can be imported, only at fixed sizes."""
         open_axes = [{axis: torch.export.Dim.AUTO for axis, n in enumerate(x.shape) if n > 1} for x in call.arrays]
         for shapes in ((open_axes,), None):
             try:
-                with _quietly(), torch.no_grad():
-                    return torch.onnx.export(flat, (_copies(call),), dynamo=True, dynamic_shapes=shapes, verbose=False)
+                with _quietly(), _keeping_lengths(), torch.no_grad():
+                    exported = torch.onnx.export(
+                        flat, (_copies(call),), dynamo=True, dynamic_shapes=shapes, verbose=False
+                    )
+                return exported.exported_program, self._model(exported)
             except Exception as error:
                 failure: BaseException = error
         self._plain(self._run(call))
+        if isinstance(failure, ArgumentError):
+            raise failure
         while failure.__cause__:
             failure = failure.__cause__
         cause = str(failure).strip().partition("\n")[0]
@@ -186,6 +190,20 @@ def _path_of(node: Any) -> str:
     weights = [x.name.rpartition(".")[0] for x in node.inputs if x is not None and x.is_initializer()]
     path: str = next((each for each in (*reversed(scopes), *weights) if f"{each}.".startswith("module.")), "")
     return path.removeprefix("module").removeprefix(".")
+
+
+@contextlib.contextmanager
+def _keeping_lengths() -> Iterator[None]:
+    """The exporter keeps recurrent layers as loops only in its first stage. The next would fix their length."""
+    from torch.export import _patches
+
+    with contextlib.ExitStack() as stack:
+        for operator in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+            operator._dispatch_cache.clear()
+            stack.callback(operator._dispatch_cache.clear)
+        stack.enter_context(_patches.register_lstm_while_loop_decomposition())
+        stack.enter_context(_patches.register_gru_while_loop_decomposition())
+        yield
 
 
 @contextlib.contextmanager

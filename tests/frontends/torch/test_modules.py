@@ -172,3 +172,22 @@ def test_a_long_recurrence_is_checked_and_takes_other_lengths():
     lstm = nn.LSTM(32, 16, batch_first=True, bidirectional=True).eval()
     compiled = motune.compile(lstm, (rows(600)[None],), threads=1)
     assert_close(compiled(rows(7)[None]), lstm, rows(7)[None])
+    assert len(compiled._program.exports) == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * 2 if len(x) % 2 else x + 1,
+        lambda x: x.T * 2 if x.shape[0] == x.shape[1] else x + 1,
+        lambda x: x * 2 if x.shape[0] ** 0.5 > 2.1 else x + 1,
+        lambda x: x[: int(x.shape[0] * 0.7)].sum(0) / x.shape[0],
+        lambda x: sum(row * index for index, row in enumerate(x)),
+    ],
+    ids=["parity", "square", "root", "share", "iteration"],
+)
+def test_an_export_is_used_only_at_sizes_that_it_holds_for(function):
+    module = Lambda(function).eval()
+    compiled = motune.compile(module, (rows(4)[:, :5],), threads=1)
+    for count in (6, 5, 4):
+        assert_close(compiled(rows(count)[:, :5]), module, rows(count)[:, :5])
