@@ -19,7 +19,7 @@ def pins_by_id(pins: Mapping[int | str, str], sites: Sequence[Site], has_names: 
         ids = [key] if isinstance(key, int) else [id for id, x in names.items() if _matches(x, key)]
         if not ids:
             known = ", ".join([*dict.fromkeys(filter(None, names.values()))][:_NAMES_SHOWN])
-            way_out = f"the first sites are in {known}" if known else "this program's sites go by their ids alone"
+            way_out = f"the first sites are in {known}" if known else "give a dict from site ids to levels"
             raise ArgumentError(f"pin has the pattern {key!r}, which matches no site; {way_out}")
         found.update(dict.fromkeys(ids, level))
     return tuple(found.items())
