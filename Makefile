@@ -13,7 +13,7 @@ demo: .venv/.core
 # Many tests start a new Python, which should not have to compile the package again.
 test: lint
 	$(BIN)/python -m compileall -q motune
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 # What depends on the versions of Python and of the libraries, on the newest and on the oldest that pyproject.toml allows.
 # Unless NEWEST_PYTHON names that interpreter, micromamba gets it from conda-forge.

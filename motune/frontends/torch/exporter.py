@@ -113,7 +113,7 @@ class Source:
         cause = str(failure).strip().partition("\n")[0]
         raise ArgumentError(
             f"{self.name} does not export ({type(failure).__name__}: {cause}). Rewrite that part until "
-            "torch.onnx.export takes the module, or tune the submodules around it and assign them in their places"
+            "torch.onnx.export takes the module, or tune the submodules around it"
         ) from failure
 
     def _model(self, exported: Any) -> Model:

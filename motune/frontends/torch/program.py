@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import sys
+import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -27,6 +28,9 @@ from motune.ir.types import DTYPES, Array, TensorType
 
 if TYPE_CHECKING:
     from motune.frontends.torch.exporter import Source
+
+#: The exporter patches PyTorch and the module while it runs.
+_EXPORTING = threading.RLock()
 
 
 def is_module(program: object) -> bool:
@@ -127,7 +131,11 @@ class ModuleProgram(Program):
                 f"{self.name} was loaded without its module, and none of its exports holds for ({got}) with these "
                 "other arguments; call the tuned module with such arguments before you save it"
             )
-        export = self.source.export(call)
+        with _EXPORTING:
+            return self._add_export(self.source, call, family)
+
+    def _add_export(self, source: Source, call: Call, family: Hashable) -> Export:
+        export = source.export(call)
         export = replace(export, model=_aligned(export.model, [each.model for _, each in self.exports]))
         # The first is checked as a sample is, and no later one may go unchecked.
         if self.exports:
