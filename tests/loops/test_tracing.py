@@ -1,6 +1,7 @@
 """Which loops and branches become ops, and what happens to those that cannot."""
 
 import _thread
+import signal
 import subprocess
 import threading
 
@@ -261,7 +262,10 @@ def arrays(x, goal):
 
 
 @pytest.mark.parametrize("function", [scalars, arrays])
-def test_ctrl_c_stops_a_native_loop(function):
+def test_ctrl_c_stops_a_native_loop(function, request):
+    # A shell's background job ignores the signal, and the loop would never end.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     compiled = motune.compile(function, (X, 0.0))
     threading.Timer(0.2, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
