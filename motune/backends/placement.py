@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from motune.backends.tensors import Buffer, Tensor
-from motune.backends.work import Work, work_of
+from motune.backends.work import ProductWork, Work, work_of
 from motune.ir.analysis.constants import overwrites_behind
 from motune.ir.control import Control
 from motune.ir.graph import Graph, Op
-from motune.ir.ops import BRANCH, Cell, Check, Constant, Converged, MatMul, Overwrite, Update, View
+from motune.ir.ops import BRANCH, Cell, Check, Constant, Converged, MatMul, Overwrite, Reshape, Update, View, Windows
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,26 @@ def sequence(graph: Graph) -> list[Node]:
                 else op
             )
     return list(nodes.values())
+
+
+def reading_windows(nodes: Sequence[Node], outputs: Sequence[Op], can: Callable[[ProductWork], bool]) -> list[Node]:
+    """Where A is windows reshaped for one product alone, that product reads the windows, and the reshape goes."""
+    uses = Counter([*(operand for node in nodes for operand in node.operands), *outputs])
+    result: dict[Op, Node] = {}
+    for node in nodes:
+        work = node.value or node.work
+        if isinstance(work, ProductWork) and uses[work.a] == 1 and _reshapes_windows(work.a) and can(work):
+            work = replace(work, a=result.pop(work.a).op.operands[0])
+            node = replace(node, value=work) if node.value else replace(node, work=work)
+        result[node.op] = node
+    return list(result.values())
+
+
+def _reshapes_windows(op: Op) -> bool:
+    is_reshape = isinstance(op.operator, Reshape)
+    while is_reshape and isinstance(op.operator, View) and not isinstance(op.operator, Windows):
+        op = op.operands[0]
+    return is_reshape and isinstance(op.operator, Windows)
 
 
 class Placement:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Generic
 
-from motune.backends.placement import Node, Placement, sequence
+from motune.backends.placement import Node, Placement, reading_windows, sequence
 from motune.backends.tensors import Address, Buffer, Tensor, is_single
 from motune.backends.work import Formula, LoopWork, ProductWork, Work
 from motune.backends.writer import Lowered, Step, Writer
@@ -55,7 +55,8 @@ class Planner(ABC, Generic[Step]):
 
         The region of a loop or a branch gets the tensors themselves.
         """
-        self.graph, self.results, self.nodes, self.cache = graph, set(graph.results), sequence(graph), cache
+        self.graph, self.results, self.cache = graph, set(graph.results), cache
+        self.nodes = reading_windows(sequence(graph), graph.outputs, self.reads_windows)
         #: The memory that the caller lays out.
         self.given = {
             op: each
@@ -77,6 +78,10 @@ class Planner(ABC, Generic[Step]):
     @abstractmethod
     def other(self, op: Op, operands: Sequence[Tensor], result: Tensor | None) -> Tensor:
         """Plans an op that is neither a loop nor a product."""
+
+    def reads_windows(self, work: ProductWork) -> bool:
+        """Whether `product` can take this work's A as windows that are yet to be reshaped."""
+        return False
 
     def compute(self, op: Op, work: Work, result: Tensor | None) -> Tensor:
         operands = [self.places[operand] for operand in work.operands]

@@ -49,6 +49,7 @@ class ProductWork:
     """`addend ± factor · (a @ b)`, or a loop on `a @ b`."""
 
     product: Op
+    #: The product's left operand or, for a back end that asks for it, what that is a reshape of.
     a: Op
     b: Op
     factor: Op | None = None
@@ -56,6 +57,10 @@ class ProductWork:
     is_subtracted: bool = False
     #: It runs on each part of the product while that is in cache. The product is one of its operands.
     then: LoopWork | None = None
+
+    @property
+    def a_shape(self) -> Shape:
+        return self.product.operands[0].type.shape
 
     @property
     def operands(self) -> tuple[Op, ...]:

@@ -58,9 +58,12 @@ def fuse(graph: Graph) -> Graph:
 
 
 def _ahead_of_views(graph: Graph) -> Graph:
-    """Turns `f(view(g(x)))` into `view(f(g(x)))`, for pointwise `f` and `g`, if `f` reads only scalars besides."""
+    """Turns `f(view(g(x)))` into `view(f(g(x)))`, for a pointwise `f` that reads only scalars besides.
+
+    `g` is pointwise, a product or a reduction, whose kernel can then take `f` in.
+    """
     users: dict[Op, set[Op | None]] = defaultdict(set, {output: {None} for output in graph.outputs})
-    #: For a view of a pointwise op that nothing else reads, the views that lead to it.
+    #: For a view of such a `g` that nothing else reads, the views that lead to it.
     chains: dict[Op, list[Op]] = {}
     #: For such a view and for each function of it alone, the view.
     origins: dict[Op, Op] = {}
@@ -69,7 +72,7 @@ def _ahead_of_views(graph: Graph) -> Graph:
             users[operand].add(op)
     for op in graph.ops:
         if isinstance(op.operator, Reshape | Transpose) and op.type.rank and users[source := op.operands[0]] == {op}:
-            if source in chains or (isinstance(source.operator, Pointwise) and source not in origins):
+            if source in chains or (isinstance(source.operator, Pointwise | MatMul | Reduce) and source not in origins):
                 chains[op], origins[op] = [*chains.get(source, []), op], op
         elif isinstance(op.operator, Pointwise):
             origin, *others = {origins.get(x) for x in op.operands if x.type.rank} or [None]

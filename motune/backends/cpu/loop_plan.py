@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,8 +16,9 @@ from motune.backends.cpu.tasks import Word, batch_words, walk_words
 from motune.backends.cpu.transposes import plan_turn
 from motune.backends.tensors import Tensor
 from motune.backends.work import Formula
+from motune.ir.ops import Elementwise
 from motune.ir.ops.functions import FUNCTIONS
-from motune.ir.sizes import ceil_div, maximum, minimum, typical
+from motune.ir.sizes import ceil_div, is_symbolic, maximum, minimum, typical
 from motune.ir.strides import Axis, axes_of, merge_axes
 from motune.ir.types import Shape
 
@@ -27,6 +30,8 @@ STRIDED_COLUMNS = 64
 MIN_COPIED = 64
 #: A copy gathers along no axis this short, where most lanes would be idle.
 FEW_COLUMNS = 4
+#: The extreme of this many rows is one formula, which keeps it in a register.
+MAX_TAPS = 9
 
 
 def plan_copy(isa: Isa, result: Tensor, source: Tensor) -> list[Step]:
@@ -53,6 +58,10 @@ def plan_loop(
     if reducer and 0 in shape:
         identity = np.array(FUNCTIONS[reducer].ufunc.identity, result.dtype)
         return plan_copy(isa, result, Tensor.constant(identity))
+
+    if reducer in ("maximum", "minimum") and not formula.steps and (taps := _taps(result, *operands)):
+        folds = ((Elementwise(reducer), (n and len(taps) + n - 1, n + 1)) for n in range(len(taps) - 1))
+        return plan_loop(isa, Formula(tuple(folds)), result, taps, result.shape)
 
     tensors = [tensor.broadcast(shape) for tensor in (result, *operands)]
     leader = max(operands, key=_distinct_elements).broadcast(shape) if reducer else result
@@ -94,6 +103,17 @@ def finish_words(isa: Isa, formula: Formula, result: Tensor, operands: Sequence[
     kernel = Finish(isa, Loop(isa, formula, tuple(_access(tensor, tensor.strides[-1]) for tensor in tensors)))
     strides = (tensor.strides[axis] for axis in (-2, -1) for tensor in tensors)
     return [kernel, *(tensor.address for tensor in tensors), *strides, *batch_words(*tensors)]
+
+
+def _taps(result: Tensor, x: Tensor) -> list[Tensor]:
+    """The parts of `x` that a pooling folds, if they are few and the contiguous axis stays. Otherwise none."""
+    if len(x.shape) != len(result.shape) or not (x.has_contiguous_rows and x.shape[-1] == result.shape[-1] != 1):
+        return []
+    folded = [(n, stride) for n, stride, kept in zip(x.shape, x.strides, result.shape, strict=True) if n != kept]
+    if is_symbolic(count := math.prod(n for n, _ in folded)) or not 1 < count <= MAX_TAPS:
+        return []
+    offsets = itertools.product(*([tap * stride for tap in range(n)] for n, stride in folded))
+    return [replace(x, address=x.address + sum(offset), shape=result.shape) for offset in offsets]
 
 
 def _longer_axes(outer: list[Axis], rows: Axis, columns: Axis, itemsize: int) -> tuple[list[Axis], Axis, Axis]:

@@ -167,8 +167,9 @@ class _Lowering(Planner[Step]):
         ]
         if is_symbolic(*region.starts, *ends):
             return super().overwritable(op, region, is_usable)
-        rest = result = Tensor.allocate(op.type)
-        value, inside = op.operands[1], result.sliced(region)
+        value = op.operands[1]
+        rest = result = Tensor.allocate(op.type, self._joined_order(op))
+        inside = result.sliced(region)
         is_last_use = isinstance(value.operator, View) and not self.places.live_in(self.places[value])
         if is_last_use and self.products.redirect(self.places[value], inside):
             self.places[value] = inside
@@ -182,6 +183,19 @@ class _Lowering(Planner[Step]):
                 self.out.move(op, margin, replace(base, shape=margin.shape))
             rest = part(axis, start, size)
         return result
+
+    def _joined_order(self, update: Op) -> list[int] | None:
+        """Transposes that are joined along their contiguous axis, as images are along their channels, keep it so."""
+        value = update.operands[1]
+        if not isinstance(value.operator, Transpose) or update in self.results:
+            return None
+        *outer, _ = order = self.places[value].order
+        return order if all(same(value.type.shape[axis], update.type.shape[axis]) for axis in outer) else None
+
+    def reads_windows(self, work: ProductWork) -> bool:
+        type = work.product.type
+        is_blocked = type.dtype.kind == "f" and level_of(work.product).family == "blocked"
+        return is_blocked and not is_single(type.shape) and 0 not in (*type.shape, *work.a_shape)
 
     def product(self, op: Op, work: ProductWork, result: Tensor | None) -> Tensor:
         is_exact = level_of(work.product) == native_level(op.type.dtype) and vars(work.product.operator)["cell"] < 0

@@ -10,6 +10,7 @@ import numpy as np
 
 from motune.backends.cpu.gemm import plan as gemm
 from motune.backends.cpu.gemm.formats import Format
+from motune.backends.cpu.gemm.patches import Patches
 from motune.backends.cpu.gemm.plan import Epilogue, PlannedProduct, Sharing, plan_product
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loop_plan import plan_copy
@@ -27,7 +28,7 @@ from motune.ir.ops import Cast, Elementwise, MatMul
 from motune.ir.ops.integers import I32
 from motune.ir.readings import Readings, Squares
 from motune.ir.sizes import is_symbolic
-from motune.ir.types import TensorType
+from motune.ir.types import Shape, TensorType
 from motune.levels import LEVELS, BlockedLevel, LowBitLevel, native_level
 
 _ADD, _SUBTRACT, _MULTIPLY, _NEGATIVE = map(Elementwise, ("add", "subtract", "multiply", "negative"))
@@ -46,6 +47,13 @@ class _Movable:
     b: Tensor
     epilogue: Epilogue
     steps: list[Step]
+
+
+def _as_matrices(a: Tensor, shape: Shape, c: Tensor) -> Tensor | Patches | None:
+    """A in the shape that its product wants, if that takes no copy."""
+    if a.shape == shape:
+        return a
+    return a.reshaped(shape) or (Patches.of(a, shape) if c.has_contiguous_rows and c.shape[-1] != 1 else None)
 
 
 class Products:
@@ -75,10 +83,10 @@ class Products:
         return families[level.family](op, work, level, result)
 
     def _blocked(self, op: Op, work: ProductWork, level: BlockedLevel, result: Tensor | None) -> Tensor:
-        a, b, owner = self.places[work.a], self.places[work.b], work.product
+        source, b, owner = self.places[work.a], self.places[work.b], work.product
         format = Format(self.isa, level, op.type.dtype)
         addend = work.addend and self.places[work.addend]
-        if addend and gemm.is_symmetric(format, a, b):
+        if addend and source.shape == work.a_shape and gemm.is_symmetric(format, source, b):
             # Half the work needs a result of its own to mirror.
             term = self.lower(op, ProductWork(owner, work.a, work.b, work.factor), None)
             result, formula = result or term, Formula.of(_SUBTRACT if work.is_subtracted else _ADD, 2)
@@ -86,19 +94,23 @@ class Products:
             return result
         if not result and op in self.orders:
             result = Tensor.allocate(op.type, self.orders[op])
-        result = result or gemm.preferred_result(format, op.type, a)
+        result = result or gemm.preferred_result(format, op.type, source)
+        a = _as_matrices(source, work.a_shape, result) or self.out.copy(op, source).reshaped(work.a_shape)
+        assert a
         if addend:
             self.out.move(op, result, addend)
         epilogue = Epilogue(self._factor(work), adds=addend is not None)
         if work.then:
             operands = (result if x is owner else self.places[x].broadcast(result.shape) for x in work.then.operands)
             epilogue = replace(epilogue, formula=work.then.formula, operands=tuple(operands))
-        monitor, epilogue, redo = self._guard(work, format, result, epilogue)
+        monitor, epilogue, redo = self._guard(work, format, result, a, epilogue)
         self._emit(
             owner, planned := plan_product(format, result, a, b, epilogue, self.packers.get(work.a), monitor), redo
         )
         if b.is_constant and len(b.shape) == 2 and not (monitor or addend or work.a in self.packers):
-            self._latest = _Movable(owner, format, result, a, b, epilogue, planned.steps)
+            self._latest = _Movable(
+                owner, format, result, source if isinstance(a, Patches) else a, b, epilogue, planned.steps
+            )
         return result
 
     def redirect(self, value: Tensor, place: Tensor) -> bool:
@@ -112,9 +124,11 @@ class Products:
         old, shape = latest.result, place.shape
         is_whole = old.is_dense and value.is_dense and (old.address, old.size) == (value.address, value.size)
         has_rows = len(shape) > 1 and shape[-2] >= MIN_REDIRECTED_ROWS and shape[-1] == old.shape[-1] > 1
-        if not (is_whole and has_rows and (value.shape, old.dtype) == (shape, place.dtype)):
+        if not (
+            is_whole and has_rows and place.has_contiguous_rows and (value.shape, old.dtype) == (shape, place.dtype)
+        ):
             return False
-        a = latest.a.reshaped((*shape[:-1], latest.a.shape[-1]))
+        a = _as_matrices(latest.a, (*shape[:-1], latest.b.shape[0]), place)
         views = {x: y for x in latest.epilogue.operands if (y := place if x is old else x.reshaped(shape))}
         if not a or views.keys() != {*latest.epilogue.operands}:
             return False
@@ -153,7 +167,7 @@ class Products:
         else:
             result = Tensor.allocate(op.type, [*range(op.type.rank - 2), -1, -2])
             y, x, lines = result.mT, b.mT, a
-        monitor, _, redo = self._guard(work, Format(self.isa, native_level(y.dtype), y.dtype), result, Epilogue())
+        monitor, _, redo = self._guard(work, Format(self.isa, native_level(y.dtype), y.dtype), result, a, Epilogue())
         matrices = self._rows(op, y), self._rows(op, x), lines.reshaped(lines.shape[-2:]) or lines
         self._emit(op, plan_low_bit(self.isa, level, op.operator.site, *matrices, monitor), redo)
         return result
@@ -168,7 +182,7 @@ class Products:
         self.out.lowered.kernels[op] = planned.kernel
 
     def _guard(
-        self, work: ProductWork, format: Format, result: Tensor, epilogue: Epilogue
+        self, work: ProductWork, format: Format, result: Tensor, a: Tensor | Patches, epilogue: Epilogue
     ) -> tuple[Monitor | None, Epilogue, list[Step]]:
         """The product's monitor, its epilogue under that monitor, and the steps that redo it past its limits."""
         product = work.product.operator
@@ -183,14 +197,14 @@ class Products:
         monitor = replace(monitor, limits=Readings(*product.limits), alarm=STOP_FLAG, number=len(self.limited))
         if not product.redo:
             return monitor, epilogue, []
-        alarm, epilogue, redo = self._redo(work, format, result, epilogue)
+        alarm, epilogue, redo = self._redo(work, format, result, a, epilogue)
         return replace(monitor, alarm=alarm), epilogue, redo
 
     def _redo(
-        self, work: ProductWork, format: Format, result: Tensor, epilogue: Epilogue
+        self, work: ProductWork, format: Format, result: Tensor, a: Tensor | Patches, epilogue: Epilogue
     ) -> tuple[Address, Epilogue, list[Step]]:
         """A cleared alarm, the epilogue for the first try, and steps that do the product again if the alarm is set."""
-        a, b, addend = self.places[work.a], self.places[work.b], work.addend and self.places[work.addend]
+        b, addend = self.places[work.b], work.addend and self.places[work.addend]
         alarm = self.out.copy(work.product, Tensor.constant(np.zeros((), np.int64))).address
         first_try, restore = epilogue, []
         if addend and addend.is_same_view(result) and format.level.rotation == 1:

@@ -127,6 +127,11 @@ class Reader:
         self._next += count
         return words
 
+    def skip(self, count: Value) -> Pointer:
+        """Passes over words whose number comes at run time, and gives the first of them."""
+        first, self._next = self._next, self._next + count
+        return first
+
     def record(self, kind: type[Record]) -> Record:
         return kind(*self.words(len(kind._fields)))  # type: ignore[arg-type, attr-defined]
 

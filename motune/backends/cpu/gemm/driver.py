@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
 from motune.backends.cpu.gemm.packers import MAX_LINES
+from motune.backends.cpu.gemm.patches import PatchReader
 from motune.backends.cpu.gemm.sketches import Sketcher
 from motune.backends.cpu.tasks import Reader, Task, TaskKernel, W, split_index
 from motune.backends.llvm.emitter import CACHE_LINE, Emitter
-from motune.backends.llvm.values import F64, Value
+from motune.backends.llvm.values import F64, I64, Pointer, Value
 from motune.ir.readings import PROBES, SIGN_PERIOD
 
 #: Lines that are staged at once. Every panel width divides it.
 STAGED_LINES = 64
 #: The most rows of C in one task.
-MAX_TASK_ROWS = 48
+MAX_TASK_ROWS = 64
 
 
 class Operand(NamedTuple, Generic[W]):
@@ -92,9 +93,11 @@ def staging_bytes(block: int, itemsize: int) -> int:
 
 @dataclass(frozen=True)
 class Pack(TaskKernel):
-    """Packs an operand for later steps. The record is `Packing`, `Operand`, `Sketching`, and a walk over the batch."""
+    """Packs an operand for later steps. The record is `Packing`, `Operand`, `Sketching`, a walk over the batch,
+    and its patches if it has any."""
 
     is_left: bool
+    has_patches: bool = False
 
     def __str__(self) -> str:
         return "pack-a" if self.is_left else "pack-b"
@@ -105,13 +108,16 @@ class Pack(TaskKernel):
         packed, data, parts = record.walk(3).advance([job.packed, operand.data, sketch.data], item)
         sketch = _from_line(sketch._replace(data=parts), first, operand.itemsize)
         source = operand._replace(data=data + first * operand.line_stride)
-        _pack(e, source, sketch, self.is_left, lines, job.depth, packed + first * operand.pitch, task.scratch)
+        rows = _Rows.listed(e, record, data, first, lines) if self.has_patches else None
+        _pack(e, source, sketch, self.is_left, lines, job.depth, packed + first * operand.pitch, task.scratch, rows)
 
 
 @dataclass(frozen=True)
 class Multiply(TaskKernel):
     """Computes a block of C. The record is `Product`, two `Operand`s, a `Sketching` each for A, B and the rows
-    of C, a walk over the batch, and either 0 or a `Finish` kernel and its record."""
+    of C, a walk over the batch, A's patches if it has any, and either 0 or a `Finish` kernel and its record."""
+
+    has_patches: bool = False
 
     def __str__(self) -> str:
         return "multiply"
@@ -119,7 +125,7 @@ class Multiply(TaskKernel):
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
         job, a, b = record.record(Product), record.record(Operand), record.record(Operand)
         sketches = [record.record(Sketching) for _ in range(3)]
-        batch, (finish,) = record.walk(6), record.words(1)
+        batch = record.walk(6)
         b_block, first_row, rows = split_index(task.index, job.rows, job.rows_per_task)
         item, first_column, columns = split_index(b_block, job.columns, job.columns_per_task)
         c, a_data, b_data, *parts = batch.advance([job.c, a.data, b.data, *(x.data for x in sketches)], item)
@@ -131,6 +137,9 @@ class Multiply(TaskKernel):
         b = b._replace(data=b_data + first_column * b.line_stride)
         c += first_row * job.c_pitch + first_column * a.itemsize
 
+        listed = _Rows.listed(e, record, a_data, first_row, rows) if self.has_patches else None
+        (finish,) = record.words(1)
+
         a_packed = (a.packer == 0).select(a.data, task.scratch + job.a_scratch)
         b_packed = (b.packer == 0).select(b.data, task.scratch + job.b_scratch)
         b_is_ready = (task.previous >= 0) & (split_index(task.previous, job.rows, job.rows_per_task)[0] == b_block)
@@ -139,7 +148,7 @@ class Multiply(TaskKernel):
         with e.when(((b.packer != 0) & ~b_is_ready) | (b_sketch.signs != 0)):
             _pack(e, b, b_sketch, False, columns, job.depth, b_packed, task.scratch)
         with e.when((a.packer | a_sketch.kernel) != 0):
-            _pack(e, a, a_sketch, True, rows, job.depth, a_packed, task.scratch)
+            _pack(e, a, a_sketch, True, rows, job.depth, a_packed, task.scratch, listed)
 
         # Each row's columns are added into its probes here, and then the rows are sketched as A's are.
         probes, probes_pitch = e.array(F64, MAX_TASK_ROWS * PROBES), PROBES * a.itemsize
@@ -150,9 +159,13 @@ class Multiply(TaskKernel):
             is_bottom = height < job.tile_rows
             tile = is_bottom.select(job.bottom_tile, job.tile)
             right_tile = is_bottom.select(job.corner_tile, job.right_tile)
+            a_rows = a_packed + row * a.pitch, a.pitch
+            if listed:
+                in_place = (listed.table + row).address, listed.record
+                a_rows = (a.packer == 0).select(in_place[0], a_rows[0]), (a.packer == 0).select(in_place[1], a_rows[1])
             with e.range(0, columns.min(first_row + row + height + job.diagonal - first_column), job.panel) as column:
                 width = job.panel.min(columns - column)
-                operands = a_packed + row * a.pitch, a.pitch, b_packed + column * b.pitch, job.depth
+                operands = *a_rows, b_packed + column * b.pitch, job.depth
                 result = c + row * job.c_pitch + column * a.itemsize, job.c_pitch, width, job.accumulate, job.factor
                 sums = probes.address + row * probes_pitch + (column & (PROBES - 1)) * a.itemsize
                 signs = job.column_signs + ((first_column + column) & (SIGN_PERIOD - 1)) * a.itemsize
@@ -167,6 +180,19 @@ class Multiply(TaskKernel):
             place = c_sketch.data + first_column // job.columns_per_task * job.sketch_pitch, c_sketch.part_stride
             source = probes.address, probes_pitch, rows, PROBES
             e.invoke(c_sketch.kernel, *source, c_sketch.signs, *place, job.sketch_accumulates)
+
+
+class _Rows(NamedTuple):
+    """The addresses of a task's rows of patches, and that of the patches' record."""
+
+    table: Pointer
+    record: Value
+
+    @staticmethod
+    def listed(e: Emitter, record: Reader, data: Value, first: Value, count: Value) -> _Rows:
+        patches, table = PatchReader(e, record), e.array(I64, max(STAGED_LINES, MAX_TASK_ROWS))
+        patches.list_rows(data, first, count, table)
+        return _Rows(table, patches.address)
 
 
 def _from_line(sketch: Sketching[Value], first: Value, itemsize: Value) -> Sketching[Value]:
@@ -184,6 +210,7 @@ def _pack(
     depth: Value,
     packed: Value,
     staged: Value,
+    listed: _Rows | None = None,
 ) -> None:
     is_staged = x.stager != 0
     with (
@@ -199,7 +226,8 @@ def _pack(
             strides, shape = (x.depth_stride, x.line_stride), (length, count)
             staged_pitch = STAGED_LINES * x.itemsize
         with e.when(is_staged):
-            e.invoke(x.stager, source, *strides, *shape, staged, staged_pitch)
+            where = ((listed.table + line).address, listed.record, k) if listed else (source, *strides)
+            e.invoke(x.stager, *where, *shape, staged, staged_pitch)
         rows = is_staged.select(staged, source), is_staged.select(staged_pitch, strides[0])
         here, accumulate = _from_line(sketch, line, x.itemsize), line % sketch.lines_per_part
         part = here.data + k * x.itemsize * (1 if is_left else PROBES)

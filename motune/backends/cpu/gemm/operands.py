@@ -10,6 +10,7 @@ from motune.backends.cpu.encoding import encode
 from motune.backends.cpu.gemm.driver import STAGED_LINES, Operand, Pack, Packing, Sketching, staging_bytes
 from motune.backends.cpu.gemm.formats import Format, Side
 from motune.backends.cpu.gemm.packers import PackColumns, PackRows
+from motune.backends.cpu.gemm.patches import Patches, StagePatches
 from motune.backends.cpu.gemm.sketches import Sketch, row_sketcher
 from motune.backends.cpu.gemm.staging import Gather, Transpose
 from motune.backends.cpu.isa import Isa, host_isa
@@ -38,6 +39,8 @@ class Lines:
     is_packed: bool = False
     #: Where a guard wants their sketch, if that is yet to be made.
     sketch: Sketch | None = None
+    #: Where the lines lie, if `tensor` is only their outline.
+    patches: Patches | None = None
 
     @property
     def side(self) -> Side:
@@ -78,6 +81,9 @@ class Lines:
         line_stride, depth_stride = self.tensor.strides[-2:]
         return Operand(self.tensor.address, line_stride, depth_stride, packer, stager, *sizes)
 
+    def patch_words(self) -> list[Word]:
+        return [*self.patches.words()] if self.patches else []
+
     def sketch_words(self, isa: Isa) -> Sketching[Word]:
         if not (sketch := self.sketch):
             return NO_SKETCH
@@ -94,18 +100,17 @@ class Lines:
         """At most `count` lines from `first`, which starts a group."""
         shape = (*self.tensor.shape[:-2], minimum(count, self.count - first), self.depth)
         address = self.tensor.address + first * self.tensor.strides[-2]
-        sketch = self.sketch and self.sketch.from_line(first)
-        return replace(self, tensor=replace(self.tensor, address=address, shape=shape), sketch=sketch)
+        sketch, patches = self.sketch and self.sketch.from_line(first), self.patches and self.patches.after(first, 0)
+        return replace(self, tensor=replace(self.tensor, address=address, shape=shape), sketch=sketch, patches=patches)
 
     def slab(self, first: int, depth: int) -> Lines:
         """At most `depth` values along K from `first`, which starts a block."""
         side = self.side
         offset = side.nbytes(first) * side.group if self.is_packed else first * self.tensor.strides[-1]
         shape = (*self.tensor.shape[:-1], minimum(depth, self.depth - first))
-        sketch = self.sketch and self.sketch.from_depth(first)
-        return replace(
-            self, tensor=replace(self.tensor, address=self.tensor.address + offset, shape=shape), sketch=sketch
-        )
+        sketch, patches = self.sketch and self.sketch.from_depth(first), self.patches and self.patches.after(0, first)
+        tensor = replace(self.tensor, address=self.tensor.address + (0 if patches else offset), shape=shape)
+        return replace(self, tensor=tensor, sketch=sketch, patches=patches)
 
     def pack(self, isa: Isa) -> tuple[Step, Lines]:
         """A step, in code for `isa`, that packs these lines into a new buffer; and the lines there."""
@@ -119,17 +124,17 @@ class Lines:
         walk = walk_words(merge_axes(axes_of(batch, [strides, self.batch_strides, self.sketched.strides[:-2]])))
         job = Packing[Word](address, self.count, self.depth, per_task)
         step = Step(
-            Pack(isa, self.is_left),
+            Pack(isa, self.is_left, bool(self.patches)),
             tasks=math.prod(batch) * ceil_div(self.count, per_task),
             cycles=minimum(per_task, self.count) * self.depth,
-            record=(*job, *self.words(isa), *self.sketch_words(isa), *walk),
+            record=(*job, *self.words(isa), *self.sketch_words(isa), *walk, *self.patch_words()),
             scratch=self.scratch_for_staging,
         )
-        return step, replace(self, tensor=packed, is_packed=True, sketch=None)
+        return step, replace(self, tensor=packed, is_packed=True, sketch=None, patches=None)
 
     def in_place_if_possible(self) -> Lines:
         """Contiguous rows of A that need no rounding are in the tile kernel's format already."""
-        is_ready = self.is_left and not self.format.is_converted and self.tensor.has_contiguous_rows
+        is_ready = self.is_left and not self.format.is_converted and (self.patches or self.tensor.has_contiguous_rows)
         return replace(self, is_packed=True) if is_ready else self
 
     def packed_if_constant(self) -> Lines:
@@ -148,7 +153,10 @@ class Lines:
         return replace(lines, tensor=replace(lines.tensor, address=Address(Buffer(data.nbytes, data))))
 
     @property
-    def _stager(self) -> type[Gather | Transpose] | None:
+    def _stager(self) -> type[Gather | Transpose | StagePatches] | None:
+        if self.patches:
+            # Where they are read in place, only a sketch needs them staged.
+            return StagePatches
         tensor = self.tensor if self.is_left else self.tensor.mT
         if self.is_packed or tensor.has_contiguous_rows:
             return None

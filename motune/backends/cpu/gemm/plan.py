@@ -13,6 +13,7 @@ from motune.backends.cpu.gemm.driver import MAX_TASK_ROWS, Multiply, Product, Sk
 from motune.backends.cpu.gemm.formats import Format
 from motune.backends.cpu.gemm.operands import NO_SKETCH, Lines
 from motune.backends.cpu.gemm.packers import MAX_LINES
+from motune.backends.cpu.gemm.patches import Patches
 from motune.backends.cpu.gemm.probes import Probes, row_sketch
 from motune.backends.cpu.gemm.sketches import SketchColumns, row_sketcher
 from motune.backends.cpu.gemm.tile import TILES
@@ -36,6 +37,8 @@ SLAB_BYTES = 2048
 SHARED_BYTES = 8 << 20
 MIN_SHARED_ROWS = 256
 TILES_PER_TASK = 8
+#: A tile with fewer vectors of sums waits on the dot instruction's latency, and so is no quicker.
+BUSY_SUMS = 8
 #: With less of K than this, mirroring half of a symmetric product costs more than computing it.
 MIRRORED_DEPTH = 64
 #: Elements of the matrix in one task of a matrix-vector product.
@@ -113,36 +116,37 @@ def is_symmetric(format: Format, a: Tensor, b: Tensor) -> bool:
 def plan_product(
     format: Format,
     c: Tensor,
-    a: Tensor,
+    a: Tensor | Patches,
     b: Tensor,
     epilogue: Epilogue,
     shared: Sharing | None = None,
     monitor: Monitor | None = None,
     packs_ahead: bool = True,
 ) -> PlannedProduct:
-    """`c = a @ b`, for no extent of 0. C's rows or its columns are contiguous.
+    """`c = a @ b`, for no extent of 0. C's rows are contiguous or, unless A is patches, its columns.
 
     Without `packs_ahead`, a constant is packed on the way like any operand, and takes no memory of its own. A product
     with a vector that rounds nothing is not monitored, since a sketch would cost as much as it does.
     """
     batch, (rows, columns) = c.shape[:-2], c.shape[-2:]
+    a, patches = (a.outline, a) if isinstance(a, Patches) else (a, None)
     a, b = a.broadcast((*batch, *a.shape[-2:])), b.broadcast((*batch, *b.shape[-2:]))
-    if batch and math.prod(b.distinct.shape[:-2]) == 1:
+    if batch and not patches and math.prod(b.distinct.shape[:-2]) == 1:
         # One B serves the whole batch, so the batch is more rows of A, if they are evenly spaced.
         tall = {x: y for x in (c, a, *epilogue.operands) if (y := x.reshaped((c.size // columns, x.shape[-1])))}
         if tall.keys() >= {c, a, *epilogue.operands}:
             c, a, epilogue = tall[c], tall[a], epilogue.on(tall.__getitem__)
             b, rows = replace(b, shape=b.shape[-2:], strides=b.strides[-2:]), c.shape[0]
-    if not c.has_contiguous_rows or (columns == 1 != rows and c.mT.has_contiguous_rows):
+    if not patches and (not c.has_contiguous_rows or (columns == 1 != rows and c.mT.has_contiguous_rows)):
         c, a, b, epilogue, shared = c.mT, b.mT, a.mT, epilogue.on(lambda x: x.mT), None
         monitor = monitor and monitor.transposed
 
     suffix = f"{format.level.name}.{format.isa.name}.{format.dot.instruction}"
     is_dense = b.has_contiguous_rows or b.mT.has_contiguous_rows
-    if c.shape[-2] == 1 and is_dense and not format.is_converted:
+    if c.shape[-2] == 1 and is_dense and not (format.is_converted or patches):
         steps = _plan_vector(format, c, a, b)
         return PlannedProduct(steps, f"{steps[-1].kernel}.{suffix}")
-    left, right = Lines(format, True, a), Lines(format, False, b.mT)
+    left, right = Lines(format, True, a, patches=patches), Lines(format, False, b.mT)
     if packs_ahead:
         left, right = left.packed_if_constant(), right.packed_if_constant()
     blocking = _blocking(left, right)
@@ -153,8 +157,8 @@ def plan_product(
     def judged(probes: Probes | None) -> list[Step]:
         return [probes.verdict(format.isa, monitor, epilogue.factor)] if probes and monitor else []
 
-    name = f"{min(typical(left.count), format.tile_rows)}x{format.panel}.{suffix}"
-    if is_symmetric(format, a, b) and not epilogue.adds:
+    name = f"{min(typical(left.count), _heights(format, left.count)[0])}x{format.panel}.{suffix}"
+    if is_symmetric(format, a, b) and not (epilogue.adds or patches):
         lower = _plan_blocked(c, left, right, blocking, Epilogue(epilogue.factor, diagonal=0), shared, None)
         steps = [*lower, plan_turn(format.isa, c, c, diagonal=1)]
         if probes:
@@ -212,7 +216,7 @@ def _plan_blocked(
 ) -> Iterator[Step]:
     slab, columns_per_task = blocking.slab, blocking.columns
     is_one_block = typical(b.count - columns_per_task) <= 0
-    if is_one_block:
+    if is_one_block or a.patches:
         a = a.in_place_if_possible()
     for k in _starts(a.depth, slab):
         a_slab, b_slab = a.slab(k, slab), b.slab(k, slab)
@@ -275,20 +279,21 @@ def _starts(count: int, step: int) -> Iterable[int]:
 
 def _multiply(c: Tensor, a: Lines, b: Lines, columns_per_task: int, epilogue: Epilogue, probing: _Probing) -> Step:
     format, isa = a.format, a.format.isa
-    rows_per_task = TILES_PER_TASK * format.tile_rows
+    tile_rows, rows_per_task = _heights(format, a.count)
     assert rows_per_task <= MAX_TASK_ROWS
     rows, columns = minimum(a.count, rows_per_task), minimum(b.count, columns_per_task)
     a_scratch = round_up(max(a.scratch_for_staging, b.scratch_for_staging), ALIGNMENT)
     b_scratch = a_scratch + (0 if a.is_packed else a.packed_bytes(rows))
     scratch = b_scratch + (0 if b.is_packed else b.packed_bytes(columns))
 
-    options = bool(epilogue.factor), bool(probing.probes) and probing.of_terms, epilogue.is_reversible
-    tile, right, bottom, corner = _tiles(format, a.count, b.count, options)
+    is_probed, reads_patches = bool(probing.probes) and probing.of_terms, bool(a.patches) and a.is_packed
+    options = bool(epilogue.factor), is_probed, epilogue.is_reversible, reads_patches
+    tile, right, bottom, corner = _tiles(format, tile_rows, a.count, b.count, options)
     probed, c_sketch = probing.words(isa)
     job = Product[Word](
         *(c.address, c.strides[-2], a.count, b.count, a.depth),
         *(int(epilogue.adds), epilogue.factor or 0, b.count if epilogue.diagonal is None else epilogue.diagonal),
-        *(rows_per_task, columns_per_task, format.tile_rows, format.panel, a_scratch, b_scratch),
+        *(rows_per_task, columns_per_task, tile_rows, format.panel, a_scratch, b_scratch),
         *(tile, right, bottom, corner),
         *probed,
     )
@@ -296,10 +301,10 @@ def _multiply(c: Tensor, a: Lines, b: Lines, columns_per_task: int, epilogue: Ep
     walk = batch_words(c, a.tensor, b.tensor, a.sketched, b.sketched, probing.probes.c.tensor if probing.probes else c)
     finish = finish_words(isa, epilogue.formula, c, epilogue.operands) if epilogue.formula else [0]
     return Step(
-        Multiply(isa),
+        Multiply(isa, bool(a.patches)),
         tasks=math.prod(c.shape[:-2]) * ceil_div(a.count, rows_per_task) * ceil_div(b.count, columns_per_task),
         cycles=maximum(rows, 4) * columns * a.depth // (format.lanes * format.word),
-        record=(*job, *operands, *walk, *finish),
+        record=(*job, *operands, *walk, *a.patch_words(), *finish),
         scratch=scratch,
     )
 
@@ -310,13 +315,25 @@ def _even_parts(count: int, most: int, multiple: int) -> int:
     return round_up(ceil_div(count, parts), multiple)
 
 
-def _tiles(format: Format, rows: int, columns: int, options: tuple[bool, ...]) -> Iterator[Word]:
+def _heights(format: Format, rows: int) -> tuple[int, int]:
+    """The rows of a tile and of a task. A few rows are one task, in tiles that leave no very short one at the end."""
+    if is_symbolic(rows) or rows > MAX_TASK_ROWS:
+        return format.tile_rows, TILES_PER_TASK * format.tile_rows
+    least = ceil_div(BUSY_SUMS, format.isa.tile[1])
+
+    def cost(height: int) -> int:
+        return sum(max(min(height, rows - row), least) for row in range(0, rows, height))
+
+    return min(range(format.tile_rows, least - 1, -format.dot.rows), key=cost), MAX_TASK_ROWS
+
+
+def _tiles(format: Format, tile_rows: int, rows: int, columns: int, options: tuple[bool, ...]) -> Iterator[Word]:
     """The kernels for the interior of C, its right edge, its bottom edge and their corner."""
     tile = functools.partial(TILES[format.dot.tile], format.isa, format)
-    for height, width in itertools.product(_sizes(rows, format.tile_rows), _sizes(columns, format.panel)):
+    for height, width in itertools.product(_sizes(rows, tile_rows), _sizes(columns, format.panel)):
         vectors, is_ragged = ceil_div(width, format.lanes), width % format.lanes != 0
         # A size that comes at run time picks among all the kernels that it may need.
-        heights = range(1, format.tile_rows + 1) if is_symbolic(height) else [height]
+        heights = range(1, tile_rows + 1) if is_symbolic(height) else [height]
         widths = range(1, format.panel // format.lanes + 1) if is_symbolic(vectors) else [vectors]
         index = (height - heights[0]) * len(widths) + vectors - widths[0]
         yield pick(index, [tile(down, across, is_ragged, *options) for down in heights for across in widths])

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from motune.backends.cpu.gemm.formats import STEP_BYTES, Format
+from motune.backends.cpu.gemm.patches import PatchReader
 from motune.backends.cpu.tasks import CpuKernel
 from motune.backends.llvm.emitter import CACHE_LINE, Emitter, multiply_add
 from motune.backends.llvm.rounding import storage_for, widen
@@ -38,6 +39,8 @@ class Tile(CpuKernel):
     is_probed: bool = False
     #: Whether a value that is not finite adds nothing to C, so that the addition can be taken back.
     is_reversible: bool = False
+    #: Whether A is patches, read in place. Then `a` lists the rows' addresses, and `a_pitch` is the patches' record.
+    has_patches: bool = False
 
     def emit(self, e: Emitter) -> None:
         a, a_pitch, b, depth, c, c_pitch, columns, accumulate, factor, probes, signs = e.parameters
@@ -51,11 +54,15 @@ class Tile(CpuKernel):
 
         with e.chunks(depth, format.level.block) as (start, length):
             block = start // format.level.block
-            rows = [(a + n * a_pitch + block * format.left.block_bytes).pointer(U8) for n in range(self.rows)]
+            starts = (
+                a.pointer(I64)[n] if self.has_patches else a + n * a_pitch + block * format.left.block_bytes
+                for n in range(self.rows)
+            )
+            rows = [address.pointer(U8) for address in starts]
             panel = (b + block * (format.right.block_bytes * format.panel)).pointer(U8)
             # A rotation moves values into the padding of their group.
             unit = max(format.word, format.level.rotation)
-            sums = self.multiply(e, rows, a_pitch, panel, ((length + unit - 1) & -unit) // format.word)
+            sums = self.multiply(e, rows, a_pitch, panel, start, ((length + unit - 1) & -unit) // format.word)
             with e.either((accumulate | start) != 0) as branches:
                 for branch, adds in zip(branches, (True, False), strict=True):
                     with branch:
@@ -82,9 +89,9 @@ class Tile(CpuKernel):
 
     @abstractmethod
     def multiply(
-        self, e: Emitter, rows: list[Pointer], a_pitch: Value, panel: Pointer, words: Value
+        self, e: Emitter, rows: list[Pointer], a_pitch: Value, panel: Pointer, start: Value, words: Value
     ) -> list[list[Value]]:
-        """Emits the sums over `words` words of one packed block, by row and vector, in the level's type for sums."""
+        """Emits the sums over the `words` words of the block at `start`, by row and vector, in the level's type."""
 
     def _values(
         self, sums: list[list[Value]], rows: list[Pointer], panel: Pointer, factor: Pointer
@@ -105,7 +112,7 @@ class VectorTile(Tile):
     """Keeps the sums in vector registers, and adds to them with the format's dot instruction."""
 
     def multiply(
-        self, e: Emitter, rows: list[Pointer], a_pitch: Value, panel: Pointer, words: Value
+        self, e: Emitter, rows: list[Pointer], a_pitch: Value, panel: Pointer, start: Value, words: Value
     ) -> list[list[Value]]:
         format, lanes, level = self.format, self.format.lanes, self.format.level
         group = format.dot.rows
@@ -118,7 +125,7 @@ class VectorTile(Tile):
         b_values = (panel + format.right.header * format.panel).view(storage_for(level.operands))
         per_vector, per_word = lanes * format.word, format.panel * format.word
 
-        def multiply(word: Value) -> None:
+        def multiply(a_words: list[Pointer], b_values: Pointer, word: Value) -> None:
             values = b_values + word * per_word
             for offset in range(0, per_word * values.dtype.itemsize, CACHE_LINE) if self.rows == 1 else ():
                 values.offset(STREAM_AHEAD + offset).prefetch()
@@ -132,16 +139,24 @@ class VectorTile(Tile):
                     total.value = format.dot.emit(total.value, a.view(level.sums), column)
 
         unroll = format.dot.unroll
-        unrolled = words & -unroll
-        with e.chunks(unrolled, CACHE_LINE // (group * level.sums.itemsize)) as (first, count):
-            # The next tile's rows of A come from L3.
-            for row in a_words:
-                (row + first).offset(self.rows * a_pitch).prefetch(cache=2)
-            with e.range(first, first + count, unroll) as word:
-                for n in range(unroll):
-                    multiply(word + n)
-        with e.range(unrolled, words) as word:
-            multiply(word)
+        if self.has_patches:
+            for done, offset, count in PatchReader.at(e, a_pitch).runs(start, words, format.dtype.itemsize):
+                run = [row.offset(offset) for row in a_words], b_values + done * per_word
+                with e.range(0, count & -unroll, unroll) as word:
+                    for n in range(unroll):
+                        multiply(*run, word + n)
+                with e.range(count & -unroll, count) as word:
+                    multiply(*run, word)
+        else:
+            with e.chunks(words & -unroll, CACHE_LINE // (group * level.sums.itemsize)) as (first, count):
+                # The next tile's rows of A come from L3.
+                for row in a_words:
+                    (row + first).offset(self.rows * a_pitch).prefetch(cache=2)
+                with e.range(first, first + count, unroll) as word:
+                    for n in range(unroll):
+                        multiply(a_words, b_values, word + n)
+            with e.range(words & -unroll, words) as word:
+                multiply(a_words, b_values, word)
         if group == 1:
             return [[total.value for total in row_sums] for row_sums in sums]
         places = [[lane // 2 * 4 + lane % 2 + 2 * row for lane in range(lanes)] for row in range(group)]
