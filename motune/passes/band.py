@@ -29,7 +29,7 @@ MAX_MEMBERS = 8
 #: The widest value's share of a tile. Loops alone stay in L1; products need more rows to repay packing B.
 LOOP_TILE_BYTES = 12 << 10
 PRODUCT_TILE_BYTES = 96 << 10
-MIN_PRODUCT_ROWS = 96
+MIN_PRODUCT_ROWS = 256
 #: Values this small stay in cache without help.
 MIN_BYTES = 256 << 10
 

@@ -120,7 +120,7 @@ class _Row:
         widest = max(F32, *casts, *dtypes, key=lambda dtype: dtype.itemsize)
         # A series is one long chain of dependences, so two vectors run side by side.
         has_series = any(isinstance(step, Elementwise) and step.function in SERIES for step, _ in loop.formula.steps)
-        self.lanes = loop.isa.lanes(widest) * (2 if has_series and loop.isa.vector_bytes == 64 else 1)
+        self.lanes = loop.isa.lanes(widest) * (2 if has_series else 1)
         # A float32 sum runs in float64, which is at least as accurate as NumPy's pairwise order.
         self.total = F64 if loop.reducer == "add" and self.dtype == F32 else self.dtype
         #: The task's sums of squares so far, by the number of the operand that is their cell.
