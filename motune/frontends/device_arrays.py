@@ -10,6 +10,7 @@ import numpy as np
 from motune.backends.cuda.device import Device
 from motune.backends.cuda.executable import download
 from motune.errors import ArgumentError
+from motune.frontends.arguments import ELEMENT_NAMES, why_unsupported
 from motune.frontends.nesting import map_leaves, why_too_large
 from motune.ir.types import Array, TensorType
 
@@ -58,8 +59,13 @@ class StandIns:
         return map_leaves(restore, returned, "result")
 
     def _borrow(self, leaf: Any, path: str) -> Any:
-        is_on_gpu = hasattr(leaf, "__dlpack_device__") and leaf.__dlpack_device__()[0] in _ON_GPU
-        return self._stand_in(self._device.borrow(leaf)) if is_on_gpu else leaf
+        if not (hasattr(leaf, "__dlpack_device__") and leaf.__dlpack_device__()[0] in _ON_GPU):
+            return leaf
+        hollow = self._stand_in(self._device.borrow(leaf))
+        # A front end may convert another dtype, as ONNX's does a half type. It would then copy the stand-in's zeros.
+        if hollow.dtype not in ELEMENT_NAMES:
+            raise ArgumentError(f"an argument on the GPU {why_unsupported(hollow)}")
+        return hollow
 
     def _stand_in(self, array: Any) -> Array:
         hollow = np.broadcast_to(np.zeros((), array.dtype), array.shape)

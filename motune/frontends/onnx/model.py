@@ -31,11 +31,7 @@ class Port:
 
     def widened(self, array: Array) -> Array:
         """It goes by the name of the dtype, since bfloat16 is not NumPy's own."""
-        if not self.half or array.dtype.name != self.half:
-            return array
-        # An array on the GPU comes as one broadcast zero, whose copy would be taken for the data. It is left to refuse.
-        is_stand_in = not array.flags.writeable and not any(array.strides) and not unbroadcast(array).any()
-        return array if is_stand_in else array.astype(self.dtype)
+        return array.astype(self.dtype) if self.half and array.dtype.name == self.half else array
 
     def takes(self, dtype: DType, shape: Shape) -> bool:
         if dtype != self.dtype:

@@ -6,7 +6,9 @@ import onnx
 import pytest
 
 import motune
+from motune.frontends.device_arrays import StandIns
 from motune.frontends.onnx.reading import read_model
+from tests.backends.cuda.double import DeviceArray, Double
 from tests.frontends.onnx.harness import normal, save
 
 LAYER = """g (HALF[batch, 16] x, HALF s) => (HALF[batch, 8] y, float[batch, 8] wide) {
@@ -78,7 +80,10 @@ def test_other_inputs_are_refused(path, half, dtype):
         motune.compile(path, (np.ones((5, 16), dtype), half.type(1)))
 
 
-def test_what_stands_for_a_half_array_on_the_gpu_is_not_read_as_zeros(path, half):
-    tuned = motune.compile(path, (normal(5, 16), half.type(0)))
-    with pytest.raises(motune.MotuneError, match=r"the input x .*float32"):
-        tuned(np.broadcast_to(half.type(0), (5, 16)), half.type(1))
+def test_a_half_array_on_the_gpu_is_refused_and_not_read_as_zeros(half):
+    with pytest.raises(motune.MotuneError, match=rf"on the GPU has dtype {half}; convert it to float32"):
+        StandIns(Double(), ((DeviceArray((5, 16), half),), {}))
+
+
+def test_a_broadcast_half_zero_is_taken(path, half):
+    check(motune.compile(path, (normal(5, 16), half.type(0))), np.broadcast_to(half.type(0), (5, 16)), half)
