@@ -54,8 +54,12 @@ class ControlErrors:
             self.relative[op] = total = instruments.stored_before(op, instruments.sum([inherited, self._rounding]))
             instruments.replace(op, replace(control, body=_summing(control.body, product_cells([op]), total.cell)))
             return
-        cells = [instruments.stored_before(op, x) if x or n < control.carried else ZERO for n, x in enumerate(given)]
-        self.carried[op] = cells[: control.carried]
+        # The error of any operand can reach any result, though a result's cell starts with its own operand's alone.
+        self.carried[op] = [instruments.stored_before(op, x, sources=given) for x in given[: control.carried]]
+        cells = [
+            *self.carried[op],
+            *(instruments.stored_before(op, x) if x else ZERO for x in given[control.carried :]),
+        ]
         instrument = functools.partial(self._of_region, inputs=cells, carried=self.carried[op])
         instruments.replace(op, control.with_regions(in_region(region, instrument) for region in control.regions))
 

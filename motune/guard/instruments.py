@@ -90,10 +90,10 @@ class Instruments:
         self._numbers: Iterator[int] = outer._numbers if outer else itertools.count(ledger_size(graph))
         #: One cell for the whole call, to which any region may add.
         self.total: Figure = outer.total if outer else Figure(next(self._numbers)) if controls(graph) else ZERO
-        #: The side ops that come just before an op, the operators that replace some, and what stored cells begin as.
+        #: The side ops that come just before an op, the operators that replace some, and what stored cells come from.
         self._leaders: dict[Op, list[Op]] = defaultdict(list)
         self._operators: dict[Op, Operator] = {}
-        self._stored: dict[int, Figure] = {}
+        self._stored: dict[int, list[Figure]] = {}
         self._terms: dict[int, list[_Row]] = {}
         #: By an op of the graph, the side ops that are to follow it, each with its cell if it is tallied.
         self._followers: dict[Op | None, list[tuple[int | None, Op]]] = defaultdict(list)
@@ -135,9 +135,13 @@ class Instruments:
         self._followers[after].append((None, x.op))
         self._effects.append(x.op)
 
-    def stored_before(self, op: Op, figure: Figure) -> Figure:
-        """A new cell, which holds the figure when a loop or a branch starts, and which that may then set."""
-        self._stored[cell := next(self._numbers)] = figure = self.plain(figure)
+    def stored_before(self, op: Op, figure: Figure, sources: Sequence[Figure] = ()) -> Figure:
+        """A new cell, which holds the figure when a loop or a branch starts, and which that may then set.
+
+        `sources` are the other figures that it may be set from.
+        """
+        figure, sources = self.plain(figure), [*map(self.plain, sources)]
+        self._stored[cell := next(self._numbers)] = [x for x in dict.fromkeys([figure, *sources]) if x]
         self._leaders[op].append(self._store([(cell, figure)], op.operands))
         return Figure(cell)
 
@@ -220,8 +224,8 @@ class Instruments:
         with np.errstate(all="ignore"):
             for figure, weight in seeds:
                 gains[figure.cell] += figure.factor * weight
-            # What a loop makes of a variance is not known here, so it is taken to keep it.
-            stored = {cell: [(Term.PRODUCT, x.cell, ONE, x.factor)] for cell, x in self._stored.items()}
+            # What a loop makes of a variance is not known here, so it is taken to pass each on unchanged.
+            stored = {cell: [(Term.PRODUCT, x.cell, ONE, x.factor) for x in xs] for cell, xs in self._stored.items()}
             for target, rows in sorted((self._terms | stored).items(), reverse=True):
                 for kind, x, y, factor in rows if target < len(cells) and gains[target] else ():
                     other = np.float64(Figure(y).value(cells))
