@@ -1,12 +1,16 @@
 """`LSTM`, `GRU` and `RNN`, against ONNX Runtime."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
 
 import motune
-from tests.frontends.onnx.harness import error, normal
+from tests.export.harness import needs, run, save_all
+from tests.frontends.onnx.harness import error, normal, save
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
@@ -110,6 +114,22 @@ def test_a_layer_is_tuned_and_saved(tmp_path):
         assert error(program(**inputs), expected(path, inputs)) < 1e-2
 
 
+@needs("cc")
+@pytest.mark.parametrize(("given", "level"), [("b", "int16"), ("bnhcp", "fp32")])
+def test_an_lstm_exports_to_an_executable_for_every_length_and_batch(tmp_path, given, level):
+    path = layer(tmp_path / "layer.onnx", "LSTM", given, direction="bidirectional")
+    samples = [feed(given, time, batch) for time, batch in ((9, 4), (16, 3))]
+    motune.tune(path, samples, budget=1e-2, pin={"*": level}, threads=1).save(tmp_path / "layer.motune")
+    subprocess.run([sys.executable, "-m", "motune", "export", "layer.motune", "-o", "lstm"], cwd=tmp_path, check=True)
+    for time, batch in (9, 4), (21, 2), (1, 1):
+        inputs = feed(given, time, batch, seed=1)
+        result = run(tmp_path / "lstm", *save_all(tmp_path, inputs.values()), "-o", tmp_path / "out")
+        assert (result.returncode, result.stderr) == (0, "")
+        wanted = expected(path, inputs)
+        results = {name: np.load(tmp_path / "out" / f"{number}.npy") for number, name in enumerate(wanted)}
+        assert error(results, wanted) < (1e-5 if level == "fp32" else 1e-3)
+
+
 def test_a_length_past_the_end_is_an_error(tmp_path):
     inputs = feed("n")
     compiled = motune.compile(layer(tmp_path / "layer.onnx", "RNN", "n"), inputs, threads=1)
@@ -130,3 +150,19 @@ def test_a_length_past_the_end_is_an_error(tmp_path):
 def test_bad_attributes_are_refused(tmp_path, attributes, message):
     with pytest.raises(motune.MotuneError, match=message):
         motune.compile(layer(tmp_path / "layer.onnx", "GRU", **attributes), feed(), threads=1)
+
+
+@pytest.mark.parametrize(("before", "after", "is_silent"), [(1, 1, False), (0, 1, True), (1, 0, True)])
+def test_a_product_that_feeds_the_loop_is_silent_only_behind_a_zero(tmp_path, before, after, is_silent):
+    text = """g (float[time, 3, 24] x, float before, float after) => (float[time, 1, 3, 32] y) {
+        ["first"] mixed = MatMul(x, m)
+        gated = Mul(mixed, before)
+        sum = Add(gated, x)
+        states = RNN<hidden_size = 32>(sum, w, r)
+        y = Mul(states, after)
+    }"""
+    weights = {"m": normal(24, 24) / 6, "w": normal(1, 32, 24) / 6, "r": normal(1, 32, 32) / 9}
+    path = save(tmp_path / "layer.onnx", text, **weights)
+    samples = [(normal(40, 3, 24, seed=seed), np.float32(before), np.float32(after)) for seed in range(2)]
+    first, *_ = motune.tune(path, samples, budget=1e-2, pin={"*": "int16"}, threads=1).report.sites
+    assert ("no effect on any sample" in (first.assumption or "")) == is_silent

@@ -6,6 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from motune.frontends import decompositions
 from motune.frontends.onnx.builder import Importer
@@ -68,7 +69,19 @@ Cell = Callable[[_Pass, Value, Sequence[Value]], Sequence[Value]]
 class _Layer:
     """What the operators have in common. Inside, time is the first axis, whatever the layout."""
 
-    def __init__(self, e: Importer, x: Value, w: Value, r: Value, gates: int, functions: Sequence[str]) -> None:
+    def __init__(
+        self,
+        e: Importer,
+        gates: int,
+        functions: Sequence[str],
+        x: Value,
+        w: Value,
+        r: Value,
+        b: Value | None = None,
+        lengths: Value | None = None,
+        h: Value | None = None,
+    ) -> None:
+        """From `x` on, the parameters are the inputs that all three operators begin with."""
         attributes = e.node.attributes
         direction, layout = attributes.get("direction", "forward"), attributes.get("layout", 0)
         require(direction in _DIRECTIONS, f"there is no direction {direction!r}")
@@ -82,21 +95,26 @@ class _Layer:
         self._w = _shaped("W", w, (self.passes, self.width, x.shape[2]))
         self._r = _shaped("R", r, (self.passes, self.width, self.size))
         self._functions = _functions(e, functions, self.passes)
+        self._b, self._lengths, self._h = b and _shaped("B", b, (self.passes, 2 * self.width)), lengths, h
 
     def _swapped(self, x: Value) -> Value:
         return x.move_axis(0, 1) if self._is_batch_first else x
 
-    def biases(self, b: Value | None) -> tuple[Value, Value]:
-        """The input's, and the state's."""
-        shape = self.passes, 2 * self.width
-        b = _shaped("B", b, shape) if b else self._x.alike(0).broadcast(shape)
-        return b.sliced(1, range(self.width)), b.sliced(1, range(self.width, 2 * self.width))
+    def state_bias(self, number: int) -> Value | None:
+        """The second half of B, for one pass."""
+        return self._b and item_of(self._b, number).sliced(0, range(self.width, 2 * self.width))
 
-    def run(self, cell: Cell, bias: Value | None, lengths: Value | None, *initial: Value | None) -> list[Value]:
-        """The outputs of all steps, and then each last state."""
+    def run(self, cell: Cell, *more_states: Value | None, adds_state_bias: bool = True) -> list[Value]:
+        """The outputs of all steps, and then each last state.
+
+        The state's bias goes into the input's share, outside the loop, unless the cell must add it itself.
+        """
+        lengths, initial = self._lengths, (self._h, *more_states)
         e, (steps, batch, features), columns = self._e, self._x.shape, self.passes * self.width
         shares = e.matmul(self._x.reshape((steps * batch, features)), self._w.reshape((columns, features)).mT)
-        shares = shares + bias.reshape((columns,)) if bias else shares
+        if self._b:
+            outer, inner = (self._b.sliced(1, half) for half in decompositions.split([self.width] * 2))
+            shares += (outer + inner if adds_state_bias else outer).reshape((columns,))
         shares = shares.reshape((steps, batch, self.passes, self.width)).move_axis(2, 0)
         if lengths:
             lengths = _shaped("sequence_lens", lengths, (batch,)).cast(INDEX).reshape((batch, 1))
@@ -156,39 +174,20 @@ def _functions(e: Importer, defaults: Sequence[str], passes: int) -> list[list[C
 
 
 @rule("RNN", also=_SHARED)
-def rnn(
-    e: Importer,
-    x: Value,
-    w: Value,
-    r: Value,
-    b: Value | None = None,
-    lengths: Value | None = None,
-    h: Value | None = None,
-) -> list[Value]:
+def rnn(e: Importer, *inputs: Any) -> list[Value]:
     def cell(own: _Pass, share: Value, states: Sequence[Value]) -> list[Value]:
         return [own.activate(0, own.product(states[0]) + share)]
 
-    layer = _Layer(e, x, w, r, 1, ["Tanh"])
-    outer, inner = layer.biases(b)
-    return layer.run(cell, b and outer + inner, lengths, h)
+    return _Layer(e, 1, ["Tanh"], *inputs).run(cell)
 
 
 @rule("GRU", also=_SHARED)
-def gru(
-    e: Importer,
-    x: Value,
-    w: Value,
-    r: Value,
-    b: Value | None = None,
-    lengths: Value | None = None,
-    h: Value | None = None,
-    *,
-    linear_before_reset: int = 0,
-) -> list[Value]:
+def gru(e: Importer, *inputs: Any, linear_before_reset: int = 0) -> list[Value]:
     def cell(own: _Pass, share: Value, states: Sequence[Value]) -> list[Value]:
         (old,), (update, reset, new) = states, own.gates(share)
         if linear_before_reset:
-            parts = own.gates(own.product(old) + item_of(inner, own.number))
+            product, bias = own.product(old), layer.state_bias(own.number)
+            parts = own.gates(product + bias if bias else product)
             new += own.activate(0, reset + parts[1]) * parts[2]
         else:
             parts = own.gates(own.product(old, range(2)))
@@ -196,25 +195,14 @@ def gru(
         kept = own.activate(0, update + parts[0])
         return [(1 - kept) * own.activate(1, new) + kept * old]
 
-    layer = _Layer(e, x, w, r, 3, ["Sigmoid", "Tanh"])
-    outer, inner = layer.biases(b)
-    return layer.run(cell, b and (outer if linear_before_reset else outer + inner), lengths, h)
+    layer = _Layer(e, 3, ["Sigmoid", "Tanh"], *inputs)
+    return layer.run(cell, adds_state_bias=not linear_before_reset)
 
 
 @rule("LSTM", also=_SHARED)
-def lstm(
-    e: Importer,
-    x: Value,
-    w: Value,
-    r: Value,
-    b: Value | None = None,
-    lengths: Value | None = None,
-    h: Value | None = None,
-    c: Value | None = None,
-    p: Value | None = None,
-    *,
-    input_forget: int = 0,
-) -> list[Value]:
+def lstm(e: Importer, *inputs: Any, input_forget: int = 0) -> list[Value]:
+    """Its seventh input is the initial memory, and its eighth the peepholes' weights."""
+
     def cell(own: _Pass, share: Value, states: Sequence[Value]) -> list[Value]:
         # The standard orders the gates as input, output, forget and cell.
         sums, old = own.gates(own.product(states[0]) + share), states[1]
@@ -228,6 +216,7 @@ def lstm(
         # As in ONNX Runtime, `clip` leaves the memory alone.
         return [gate(1, new) * own.functions[2](new), new]
 
-    layer = _Layer(e, x, w, r, 4, ["Sigmoid", "Tanh", "Tanh"])
-    (outer, inner), peepholes = layer.biases(b), p and _shaped("P", p, (layer.passes, 3 * layer.size))
-    return layer.run(cell, b and outer + inner, lengths, h, c)
+    layer = _Layer(e, 4, ["Sigmoid", "Tanh", "Tanh"], *inputs[:6])
+    initial_memory, p = (*inputs[6:], None, None)[:2]
+    peepholes = p and _shaped("P", p, (layer.passes, 3 * layer.size))
+    return layer.run(cell, initial_memory)
