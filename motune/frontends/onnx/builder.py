@@ -44,6 +44,17 @@ class Region:
         return [x for x in read if x not in own]
 
 
+@dataclass(frozen=True)
+class Parts:
+    """An ONNX sequence: a tensor cut along one axis. The IR has no such type, so a part is sliced when it is read."""
+
+    whole: Value
+    axis: int
+    #: The extent of each part, or one extent for all but a shorter last part.
+    extents: int | list[int]
+    keeps_axis: bool
+
+
 class Importer(GraphBuilder):
     """Adds ops on behalf of one node at a time, and computes in NumPy those that depend on no input's data."""
 
@@ -53,7 +64,7 @@ class Importer(GraphBuilder):
         super().__init__(model.name)
         self._model, self.outputs = model, model.outputs
         #: By name, in the subgraph that is being imported and then in those around it.
-        self.values = ChainMap[str, Value]()
+        self.values = ChainMap[str, Value | Parts]()
         self._folded, self._allowance, self._emitted = folded, _ALLOWANCE + _GROWTH * model.stored_bytes, 0
         #: The contents of each such op, and a name for them that is the same in all graphs of the model.
         self._known: dict[Op, tuple[Array, Hashable]] = {}
@@ -64,6 +75,11 @@ class Importer(GraphBuilder):
 
     def enter(self, node: Node) -> None:
         self.node, self.location = node, self._model.locate(node)
+
+    def tensor(self, name: str) -> Value:
+        if isinstance(value := self.values[name], Parts):
+            raise IRError(f"{name!r} is a sequence, which only SequenceAt can read")
+        return value
 
     def known(self, op: Op) -> Array | None:
         return self._known[op][0] if op in self._known else None

@@ -16,13 +16,14 @@ from motune.ir.sizes import ascribe_conditions
 from motune.ir.types import TensorType
 
 
-def import_model(model: Model, types: Sequence[TensorType], folded: Folded) -> Graph:
+def import_model(model: Model, types: Sequence[TensorType], folded: Folded, names: Sequence[str] = ()) -> Graph:
+    """The graph's inputs get these `names`, or else those of the model's ports."""
     builder = Importer(model, folded)
-    given = {port.name: type for port, type in zip(model.inputs, types, strict=True)}
+    given = dict(zip(names or [port.name for port in model.inputs], types, strict=True))
     values = builder.values
     try:
-        for name, type in given.items():
-            values[name] = Value(builder, builder.input(name, type))
+        for port, (name, type) in zip(model.inputs, given.items(), strict=True):
+            values[port.name] = Value(builder, builder.input(name, type))
         for name, weight in model.weights.items():
             values[name] = Value(builder, builder.add(weight))
     except IRError as error:
@@ -31,10 +32,11 @@ def import_model(model: Model, types: Sequence[TensorType], folded: Folded) -> G
     try:
         with np.errstate(all="ignore"):
             apply_rules(builder, model.nodes)
+        results = [builder.tensor(name).op for name in model.outputs]
     except CheckError:
         raise
     except (IRError, ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
         # A rule takes a node at its word, so one whose attributes contradict its operands can raise anything.
         inputs = ", ".join(f"{name}: {type}" for name, type in given.items())
         raise ArgumentError(f"{builder.location} ({builder.node}): {error}; the inputs are ({inputs})") from error
-    return builder.finish(values[name].op for name in model.outputs).pruned()
+    return builder.finish(results).pruned()

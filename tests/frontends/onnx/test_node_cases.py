@@ -17,6 +17,8 @@ from motune.frontends.onnx.rules.table import RULES
 MANUAL = Path(__file__).parents[3] / "docs" / "onnx.md"
 #: These are tested against scikit-learn.
 WITHOUT_CASES = {"Imputer", "LinearClassifier", "LinearRegressor", "Normalizer", "Scaler"}
+#: Their cases have sequences for ports. `test_sequences.py` has them in pairs.
+WITHOUT_CASES |= {"SequenceAt", "SplitToSequence"}
 
 
 def is_claimed(case):

@@ -145,12 +145,12 @@ def _inlined(e: Importer, graph: Subgraph, inputs: Sequence[Value]) -> list[Valu
     # Nested loops over constants can take any time, and yet add no op.
     e.charge(1 + len(graph.nodes))
     node, outer = e.node, e.values
-    weights = {name: Value(e, e.add(weight)) for name, weight in graph.weights.items()}
-    e.values = outer.new_child(weights | dict(zip(graph.inputs, inputs, strict=True)))
+    e.values = outer.new_child({name: Value(e, e.add(weight)) for name, weight in graph.weights.items()})
+    e.values.update(zip(graph.inputs, inputs, strict=True))
     try:
         apply_rules(e, graph.nodes)
         e.enter(node)
-        return [e.values[name] for name in graph.outputs]
+        return [e.tensor(name) for name in graph.outputs]
     finally:
         e.values = outer
 

@@ -12,18 +12,18 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from motune.errors import IRError
-from motune.frontends.onnx.builder import Importer
+from motune.frontends.onnx.builder import Importer, Parts
 from motune.frontends.onnx.model import Node
 from motune.ir.builder import Value
 from motune.ir.limits import MAX_OPS
 from motune.ir.ops import require
 
-Function = TypeVar("Function", bound=Callable[..., Value | Sequence[Value]])
+Function = TypeVar("Function", bound=Callable[..., Value | Parts | Sequence[Value]])
 
 
 @dataclass(frozen=True)
 class Rule:
-    function: Callable[..., Value | Sequence[Value]]
+    function: Callable[..., Value | Parts | Sequence[Value]]
     parameters: tuple[str, ...]
     #: The positions of the inputs that decide shapes. The function gets them as Python numbers and lists.
     static: Collection[int]
@@ -33,14 +33,19 @@ class Rule:
     also: Collection[str]
     #: Whether the `static` inputs decide shapes only in some nodes. The function then gets values, and asks for itself.
     may_vary: bool
+    #: Whether its first input is a sequence.
+    takes_sequence: bool
 
     def takes(self, attribute: str) -> bool:
         return attribute in self.parameters or attribute in self.also
 
-    def __call__(self, importer: Importer, operands: Sequence[Value | None]) -> Sequence[Value]:
-        """The node's outputs."""
-        arguments: list[Any] = list(operands)
-        for position, operand in enumerate(operands):
+    def __call__(self, importer: Importer) -> Sequence[Value | Parts]:
+        """The outputs of the importer's current node."""
+        arguments: list[Any] = [
+            importer.values[name] if self.takes_sequence and not position else importer.tensor(name) if name else None
+            for position, name in enumerate(importer.node.inputs)
+        ]
+        for position, operand in enumerate(arguments):
             if operand and position in self.static and not self.may_vary:
                 name = self.parameters[position]
                 require(operand.size <= MAX_OPS, f"{name!r} has {int(operand.size):,} entries, which no shape needs")
@@ -49,7 +54,7 @@ class Rule:
                 arguments[position] = entries if self.as_arrays else entries.tolist()
         attributes = {name: value for name, value in importer.node.attributes.items() if name not in self.also}
         result = self.function(importer, *arguments, **attributes)
-        outputs = [result] if isinstance(result, Value) else result
+        outputs = [result] if isinstance(result, Value | Parts) else result
         require(not any(importer.node.outputs[len(outputs) :]), f"only its first {len(outputs)} outputs are supported")
         return outputs
 
@@ -63,10 +68,12 @@ def rule(
     as_arrays: bool = False,
     also: Collection[str] = (),
     may_vary: bool = False,
+    takes_sequence: bool = False,
 ) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         _, *parameters = inspect.signature(function).parameters
-        entry = Rule(function, tuple(parameters), tuple(map(parameters.index, static)), as_arrays, also, may_vary)
+        positions = tuple(map(parameters.index, static))
+        entry = Rule(function, tuple(parameters), positions, as_arrays, also, may_vary, takes_sequence)
         RULES.update(dict.fromkeys(operators, entry))
         return function
 
@@ -77,5 +84,4 @@ def apply_rules(importer: Importer, nodes: Sequence[Node]) -> None:
     """Adds the nodes' outputs to the importer's values. After an error, its node is the one at fault."""
     for node in nodes:
         importer.enter(node)
-        operands = [importer.values[name] if name else None for name in node.inputs]
-        importer.values.update(zip(node.outputs, RULES[node.operator](importer, operands), strict=False))
+        importer.values.update(zip(node.outputs, RULES[node.operator](importer), strict=False))
