@@ -80,6 +80,16 @@ def _size(expression: Any, symbols: Mapping[Any, int]) -> int:
             return x // y
         case "Mod" | "PythonMod", [x, y] if not is_symbolic(y):
             return x % y
+        case "Mod" | "PythonMod", _:
+            return _remainder(expression.args[0], expression.args[1], symbols)
         case "Max" | "Min" as name, operands:
             return functools.reduce(maximum if name == "Max" else minimum, operands)
     raise _Unknown
+
+
+def _remainder(x: Any, y: Any, symbols: Mapping[Any, int]) -> int:
+    """`x % y` where `y` is a number times a factor of `x`. A reshape with a -1 asks for such remainders."""
+    top, bottom = (x / y).cancel().as_numer_denom()
+    if not bottom.is_Integer:
+        raise _Unknown
+    return _size(top, symbols) % int(bottom) * _size((y / bottom).cancel(), symbols)
