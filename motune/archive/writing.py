@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import astuple
 from pathlib import Path
 
@@ -38,6 +38,8 @@ _Stored = list[tuple[Hashable, Capture, Graph]]
 
 
 def write(contents: Contents, path: Path) -> None:
+    if isinstance(contents.program, ModuleProgram):
+        contents.program.export_likely(_dimensions(contents))
     ranges, stored = contents.plan.ranges, _stored(contents)
     families = [family for family, _, _ in stored]
     served = [
@@ -73,6 +75,12 @@ def write(contents: Contents, path: Path) -> None:
                 archive.add_text(_graph_member(index), format_graph(graph, archive.add_array))
         if isinstance(contents.program, GraphProgram) and contents.program.graph.sizes:
             archive.add_text(_SOURCE, format_graph(contents.program.graph, archive.add_array))
+
+
+def _dimensions(contents: Contents) -> list[tuple[Hashable, Sequence[int]]]:
+    """The family and the dimensions of each signature, and of each graph with named sizes."""
+    general = [(family, [n for op in graph.inputs for n in op.type.shape]) for family, _, graph in contents.general]
+    return [*map(split_signature, contents.signatures), *general]
 
 
 def _stored(contents: Contents) -> _Stored:

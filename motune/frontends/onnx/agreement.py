@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from motune.frontends.numpy.agreement import first_disagreement
+from motune.frontends.onnx.importer import import_model
+from motune.frontends.onnx.model import Model, Node
 from motune.ir.graph import Graph
-from motune.ir.interpreter import TooLongError
+from motune.ir.interpreter import TooLongError, interpret
 from motune.ir.types import Array, TensorType
 
 #: Runtimes approximate functions such as `tanh`, so a difference below this share of the largest value says nothing.
@@ -37,3 +40,11 @@ def disagreement(graph: Graph, inputs: Sequence[Array], ours: Sequence[Array], t
         indices = [found[0]]
     place = graph.results[indices[0]].location
     return f"output {indices[0]}{f', from {place.code},' if place else ''} has other values"
+
+
+def first_differing_node(model: Model, inputs: Sequence[Array], theirs: Mapping[str, Array]) -> Node | None:
+    """Interprets the model's import, and compares each tensor that another runtime has a value for, by its name."""
+    nodes = {name: node for node in model.nodes for name in node.outputs if name in theirs}
+    graph = import_model(replace(model, outputs=tuple(nodes)), [*map(TensorType.of, inputs)], {})
+    ours = dict(zip(nodes, interpret(graph, inputs), strict=True))
+    return next((node for name, node in nodes.items() if differ(ours[name], theirs[name])), None)

@@ -6,7 +6,6 @@ import contextlib
 import importlib.util
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,13 +13,11 @@ import numpy as np
 import onnx
 
 from motune.errors import ArgumentError
-from motune.frontends.onnx.agreement import differ, disagreement
-from motune.frontends.onnx.importer import import_model
+from motune.frontends.onnx.agreement import disagreement, first_differing_node
 from motune.frontends.onnx.model import Model
 from motune.ir.control import Control
 from motune.ir.graph import Graph
-from motune.ir.interpreter import interpret
-from motune.ir.types import Array, TensorType
+from motune.ir.types import Array
 
 #: The most elements of all a graph's values for `onnx.reference`, which computes some one by one in Python.
 _FEW_ELEMENTS = 1 << 22
@@ -94,11 +91,10 @@ class Reference:
         """Runs both again with every value as an output."""
         model, proto = self._model, onnx.load(self._path)
         known = {name for node in proto.graph.node for name in node.output if name}
-        nodes = {name: node for node in model.nodes for name in node.outputs if name in known}
-        proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in nodes if name not in model.outputs)
-        graph = import_model(replace(model, outputs=tuple(nodes)), [*map(TensorType.of, inputs)], {})
-        values = zip(
-            nodes.values(), interpret(graph, inputs), self._open(proto)([*nodes], self._feed(inputs)), strict=True
-        )
-        first = next((node for node, ours, theirs in values if differ(ours, np.asarray(theirs))), model.nodes[-1])
+        names = [name for node in model.nodes for name in node.outputs if name in known]
+        proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in model.outputs)
+        values = zip(names, self._open(proto)(names, self._feed(inputs)), strict=True)
+        # A sequence comes as a list.
+        tensors = {name: np.asarray(x) for name, x in values if not isinstance(x, list)}
+        first = first_differing_node(model, inputs, tensors) or model.nodes[-1]
         return f"{model.locate(first)} ({first})"

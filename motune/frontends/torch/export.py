@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from motune.frontends.nesting import map_leaves
@@ -37,6 +37,8 @@ class Export:
     conditions: tuple[Condition, ...]
     #: Puts tensors into the module's own output classes. A file holds no classes, so a loaded export has none.
     rebuild: Callable[[list[Any]], Any] | None = None
+    #: The inputs that were exported. Those of further exports are cut from them when the module is saved.
+    example: tuple[Array, ...] = field(default=(), compare=False, repr=False)
 
     def holds_for(self, dimensions: Sequence[int]) -> bool:
         """With named sizes, the conditions become those of the graph that is being made."""

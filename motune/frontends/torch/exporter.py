@@ -25,6 +25,7 @@ from motune.frontends.onnx.model import Model
 from motune.frontends.onnx.reading import read_model
 from motune.frontends.program import Call
 from motune.frontends.torch.conditions import conditions_of
+from motune.frontends.torch.differences import first_difference
 from motune.frontends.torch.export import Export, filler
 from motune.frontends.torch.tensors import digest, is_input
 from motune.ir.types import Array
@@ -81,7 +82,15 @@ class Source:
             raise ArgumentError(f"{self.name} returns no tensor, so there is nothing to compile")
         found, structure = pytree.tree_flatten(result)
         rebuild = functools.partial(_rebuild, structure, [... if isinstance(x, torch.Tensor) else x for x in found])
-        return Export(model, args, kwargs, returns, conditions, rebuild)
+        return Export(model, args, kwargs, returns, conditions, rebuild, tuple(map(np.array, call.arrays)))
+
+    def first_difference(self, call: Call) -> str | None:
+        """Where the module and the import of its export first differ. It exports again, to have the FX graph."""
+        # The caller has an error to report already, which a failure here must not replace.
+        with contextlib.suppress(Exception):
+            program, model = self._exported(_Flat(self, *self._outline(call)), call)
+            return first_difference(self.module, functools.partial(self._run, call), program, model, call.arrays)
+        return None
 
     def _outline(self, call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return self.parameters.map_all(lambda x, _: ... if is_input(x) else x, call.args, call.kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import sys
 import threading
@@ -13,7 +14,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from motune.errors import ArgumentError
+from motune.errors import ArgumentError, MotuneError
 from motune.frontends.arguments import Parameters
 from motune.frontends.dimensions import Extents, shape_at, split_signature
 from motune.frontends.onnx.agreement import disagreement
@@ -23,7 +24,7 @@ from motune.frontends.onnx.model import Model
 from motune.frontends.program import Call, Capture, Program
 from motune.frontends.torch import tensors
 from motune.frontends.torch.export import Export, ModuleImport, filler
-from motune.ir.graph import Builder, Graph
+from motune.frontends.torch.likely import likely_inputs
 from motune.ir.types import DTYPES, Array, TensorType
 
 if TYPE_CHECKING:
@@ -98,10 +99,35 @@ class ModuleProgram(Program):
         expected = self.source.outputs(call)
         if not (cause := disagreement(capture.graph, call.arrays, computed, expected)):
             return expected
+        with _EXPORTING:
+            place = self.source.first_difference(call)
         raise ArgumentError(
-            f"{self.name}: its export differs from it: {cause}. A module that draws random numbers or keeps state "
-            "between calls cannot be compiled; otherwise tune its submodules to find the one at fault"
+            f"{self.name}: its export differs from it{f', first at {place}' if place else ''}: {cause}. A module that "
+            "draws random numbers or keeps state between calls cannot be compiled; otherwise please report it, and "
+            "meanwhile tune the submodules around the fault"
         )
+
+    def export_likely(self, seen: Sequence[tuple[Hashable, Sequence[int]]]) -> None:
+        """Adds the exports that a saved file is likely to need, such as one for a batch of 1.
+
+        `seen` has the family and the dimensions of each call so far. Inputs that the module refuses, or that it does
+        not export for, are left out: a loaded module then refuses them too, and says what to do.
+        """
+        if not self.source:
+            return
+        # A module that exports only at fixed sizes has many exports, of which one for each kind is enough.
+        kinds = {
+            (family, *(n == 1 for x in export.example for n in x.shape)): export
+            for family, export in reversed(self.exports)
+            if export.example
+        }
+        for (family, *_), export in kinds.items():
+            for inputs in likely_inputs(export.example, [numbers for theirs, numbers in seen if theirs == family]):
+                if not self._find_export(call := self.call_like(export, inputs)):
+                    with _EXPORTING, contextlib.suppress(MotuneError):
+                        # This fails sooner than the exporter would.
+                        self.source.outputs(call)
+                        self._add_export(self.source, call, is_guess=True)
 
     @property
     def original(self) -> Callable[..., Any]:
@@ -113,18 +139,19 @@ class ModuleProgram(Program):
         """The graph's inputs are named after the arguments."""
         inputs = self.leaves(call)
         types = [TensorType.of(x).with_shape(shape_at(sizes, path, x.shape)) for path, x in inputs.items()]
-        graph = import_model(export.model, types, self._folded)
-        return ModuleImport(_renamed(graph, [*inputs]), export)
+        return ModuleImport(import_model(export.model, types, self._folded, [*inputs]), export)
 
     def _family(self, export: Export) -> Hashable:
         blanks = [np.zeros((0,) * len(port.shape or ()), port.dtype) for port in export.model.inputs]
         return split_signature(self.call_like(export, blanks).signature)[0]
 
-    def _export_for(self, call: Call) -> Export:
+    def _find_export(self, call: Call) -> Export | None:
         family, numbers = split_signature(call.signature)
-        for theirs, export in self.exports:
-            if theirs == family and export.holds_for(numbers):
-                return export
+        return next((each for theirs, each in self.exports if theirs == family and each.holds_for(numbers)), None)
+
+    def _export_for(self, call: Call) -> Export:
+        if export := self._find_export(call):
+            return export
         if not self.source:
             got = ", ".join(f"{path}={TensorType.of(array)}" for path, array in self.leaves(call).items())
             raise ArgumentError(
@@ -132,28 +159,21 @@ class ModuleProgram(Program):
                 "other arguments; call the tuned module with such arguments before you save it"
             )
         with _EXPORTING:
-            return self._add_export(self.source, call, family)
+            return self._add_export(self.source, call)
 
-    def _add_export(self, source: Source, call: Call, family: Hashable) -> Export:
+    def _add_export(self, source: Source, call: Call, is_guess: bool = False) -> Export:
+        """The export for a guessed call keeps no example, so that saving again guesses no further from it."""
         export = source.export(call)
-        export = replace(export, model=_aligned(export.model, [each.model for _, each in self.exports]))
+        model = _aligned(export.model, [each.model for _, each in self.exports])
+        export = replace(export, model=model, example=() if is_guess else export.example)
         # The first is checked as a sample is, and no later one may go unchecked.
         if self.exports:
             self.check(self._import(export, call, {}), call)
-        self.exports = [*self.exports, (family, export)]
+        self.exports = [*self.exports, (split_signature(call.signature)[0], export)]
         return export
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ModuleProgram, (self.name, self.parameters, self.source, [each for _, each in self.exports])
-
-
-def _renamed(graph: Graph, names: Sequence[str]) -> Graph:
-    builder = Builder(graph.name)
-    new = {op: builder.input(name, op.type) for op, name in zip(graph.inputs, names, strict=True)}
-    for op in graph.ops:
-        builder.location = op.location
-        new[op] = builder.keep(op, tuple(new[operand] for operand in op.operands))
-    return builder.finish(new[result] for result in graph.results)
 
 
 def _aligned(model: Model, earlier: Sequence[Model]) -> Model:

@@ -4,11 +4,15 @@ import collections
 import pickle
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import motune
+from motune.frontends.onnx.rules.table import RULES
+from motune.frontends.torch.likely import likely_inputs
+from motune.ir.sizes import Size
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -86,6 +90,7 @@ def test_other_keywords_and_static_values_are_followed(head, tuned):
 
 
 def test_a_saved_module_runs_without_pytorch(head, tuned, tmp_path):
+    tuned(rows(5))
     tuned.save(tmp_path / "head.motune")
     np.savez(tmp_path / "in.npz", x=rows(5).numpy())
     script = (
@@ -102,6 +107,7 @@ def test_a_saved_module_runs_without_pytorch(head, tuned, tmp_path):
 
 
 def test_the_command_line_runs_a_saved_module(tuned, tmp_path):
+    tuned(rows(5))
     tuned.save(tmp_path / "head.motune")
     np.savez(tmp_path / "in.npz", x=rows(5).numpy())
     command = [sys.executable, "-m", "motune", "run", "head.motune", "--input", "in.npz", "-o", "out.npz"]
@@ -191,3 +197,89 @@ def test_an_export_is_used_only_at_sizes_that_it_holds_for(function):
     compiled = motune.compile(module, (rows(4)[:, :5],), threads=1)
     for count in (6, 5, 4):
         assert_close(compiled(rows(count)[:, :5]), module, rows(count)[:, :5])
+
+
+def reloaded(program, folder):
+    program.save(folder / "module.motune")
+    return motune.load(folder / "module.motune")
+
+
+@pytest.mark.parametrize(("seen", "count"), [((4, 2), 1), ((4,), 1), ((1,), 5)])
+def test_a_loaded_module_takes_a_batch_of_one_and_larger_ones(head, tmp_path, seen, count):
+    module = nn.Sequential(head.body, Lambda(lambda x: x + 1 if x.shape[0] == 1 else x)).eval()
+    tuned = motune.tune(module, [(rows(n),) for n in seen], 1e-3, pin={"*": "int16"}, threads=1)
+    assert_close(reloaded(tuned, tmp_path)(rows(count)), module, rows(count))
+    reloaded(tuned, tmp_path)
+    assert len(tuned._program.exports) == 2
+
+
+def test_axes_that_were_always_equal_change_together():
+    example, (n, m) = [np.arange(6).reshape(3, 2), np.ones((3, 2)), np.ones(5)], map(Size.named, "nm")
+    found = [*likely_inputs(example, [(4, 2, 4, 2, 5), (n, 2, m, 2, 5)])]
+    assert {tuple(x.shape for x in each) for each in found} == {((1, 2), (1, 2), (5,))}
+    assert found[0][0].tolist() == [[0, 1]]
+
+
+class Masked(nn.Module):
+    def forward(self, x, mask):
+        return (x * mask[..., None]).sum(1) + (x.shape[1] == 1)
+
+
+def test_a_loaded_module_takes_one_for_each_size_that_varies(tmp_path):
+    def call(batch, length):
+        return rows(batch * length).reshape(batch, length, 32), rows(batch)[:, :length]
+
+    module = Masked().eval()
+    loaded = reloaded(motune.tune(module, [call(3, 5), call(3, 6)], 1e-3, threads=1), tmp_path)
+    for inputs in call(1, 7), call(4, 1):
+        assert_close(loaded(*inputs), module, *inputs)
+    with pytest.raises(motune.MotuneError, match="call the tuned module with such arguments before you save it"):
+        loaded(*call(1, 1))
+
+
+def test_a_module_that_refuses_a_batch_of_one_is_saved(tmp_path):
+    module = Lambda(lambda x: x[1] + x).eval()
+    assert_close(reloaded(motune.compile(module, (rows(4),)), tmp_path)(rows(5)), module, rows(5))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.mul(*x.reshape(-1, 2, 16).unbind(1)),
+        lambda x: torch.cat(x.split(12, dim=1)[::-1], dim=1),
+        lambda x: torch.sub(*x.reshape(-1, 4, 8).chunk(2, dim=-1)),
+        lambda x: x.split([1, x.shape[0] - 1])[1] * 2,
+    ],
+    ids=["unbind", "split", "chunk", "sizes"],
+)
+def test_splitting_leaves_the_batch_open(function):
+    module = Lambda(function).eval()
+    compiled = motune.compile(module, (rows(4),), threads=1)
+    for count in (4, 7, 9):
+        assert_close(compiled(rows(count)), module, rows(count))
+    assert len(compiled._program.exports) == 1
+
+
+def test_a_reshape_that_divides_by_a_size_leaves_it_open():
+    def heads(x):
+        frames = nn.functional.avg_pool1d(x.T[None], 3, 2).mT.contiguous()
+        return frames.view(1, frames.shape[1], -1, 8).transpose(1, 2) * 2
+
+    module = Lambda(heads).eval()
+    compiled = motune.compile(module, (rows(20),), threads=1)
+    assert_close(compiled(rows(31)), module, rows(31))
+    assert len(compiled._program.exports) == 1
+
+
+def test_a_wrong_rule_is_named_by_its_node_and_module(monkeypatch):
+    monkeypatch.setitem(RULES, "Tanh", replace(RULES["Tanh"], function=lambda e, x: x.apply("sin")))
+    module = nn.Sequential(nn.Linear(32, 8), nn.Sequential(nn.ReLU(), nn.Tanh()), nn.Linear(8, 2)).eval()
+    with pytest.raises(motune.MotuneError, match=r"first at node 3 \(Tanh 1\.1\)"):
+        motune.compile(module, (rows(3),))
+
+
+def test_a_submodule_that_keeps_state_is_named():
+    module = nn.Sequential(nn.Linear(32, 8), counting(), nn.Linear(8, 2)).eval()
+    with pytest.raises(motune.MotuneError, match=r"first at the code of 1, which ends with node 2 \(Mul 1\)"):
+        motune.compile(module, (rows(3),))
+    assert not any(each._forward_hooks or each._forward_pre_hooks for each in module.modules())
