@@ -13,7 +13,7 @@ from motune.backends.cpu import isa as sets
 from motune.driver.pipeline import finalize
 from motune.errors import TargetError
 from motune.ir.graph import Builder
-from motune.ir.ops.core import Constant, MatMul
+from motune.ir.ops import Constant, MatMul, Reshape, Slice, Transpose, Windows
 from motune.ir.plan import Plan
 from motune.ir.types import TensorType
 from motune.passes import band
@@ -74,6 +74,19 @@ def run_operator(operator, *arrays, **options):
 
 def multiply(a, b, level, **options):
     return run_operator(MatMul(level=level), a, b, **options)
+
+
+def convolution(x, w, taps, stride=1, dilation=1, product=None):
+    """The graph that multiplies the square windows of images, whose channels are last, by the matrix `w`."""
+    builder = Builder("convolution")
+    windows = builder.input("x", TensorType.of(x))
+    for axis in (1, 2):
+        windows = builder.add(Windows(axis, (taps - 1) * dilation + 1), windows)
+    steps = 1, stride, stride, 1, dilation, dilation
+    sizes = tuple(-(-extent // step) for extent, step in zip(windows.type.shape, steps, strict=True))
+    windows = builder.add(Transpose((0, 1, 2, 4, 5, 3)), builder.add(Slice((0,) * 6, sizes, steps), windows))
+    rows = builder.add(Reshape((windows.type.size // len(w), len(w))), windows)
+    return builder.finish([builder.add(product or MatMul(), rows, builder.add(Constant(w)))])
 
 
 def tiny_bands():

@@ -15,7 +15,15 @@ from motune.ir.ops.core import MatMul
 from motune.ir.sizes import assuming
 from motune.levels import levels_for
 from tests.backends.fences import fences
-from tests.backends.harness import HOST, build, every_target, every_vector_width, relative_error, tiny_bands
+from tests.backends.harness import (
+    HOST,
+    build,
+    convolution,
+    every_target,
+    every_vector_width,
+    relative_error,
+    tiny_bands,
+)
 
 LAYOUTS = {
     "c": np.array,
@@ -100,6 +108,16 @@ def check_stencils(target):
     return check(stencils, (normal(11, 3, 13), normal(3, 13), normal(13)), target)
 
 
+def check_patches(target):
+    x, w, classes = normal(2, 5, 7, 3), normal(27, 19), set()
+    for level, at_end in itertools.product(("fp32", "int16"), (True, False)):
+        graph = convolution(x, w, 3, product=MatMul(level=level))
+        with fences(at_end) as kernels:
+            assert relative_error(build(graph, target, 1)([x])[0], interpret(graph, [x])[0]) < 1e-4
+        classes.update(map(type, kernels))
+    return classes
+
+
 def check_picks(target):
     def picks(table, line, ids):
         changed, other = table.copy(), line.copy()
@@ -175,7 +193,7 @@ def test_lowered_products_of_float64():
 def test_every_kind_of_kernel(target):
     """A new kind of kernel needs a program here."""
     ran = check_guard(target) | check_loops(target) | check_picks(target) | check_bands(target)
-    ran |= check_low_bits(target) | check_stencils(target)
+    ran |= check_low_bits(target) | check_stencils(target) | check_patches(target)
     for dtype in ("f4", "f8"):
         ran |= check_staging(target, dtype) | check_vectors(target, dtype) | check_solvers(target, dtype)
     ran |= check_sizes(target) | check_control(target)

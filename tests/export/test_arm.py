@@ -4,6 +4,7 @@ import itertools
 import math
 
 import numpy as np
+import onnxruntime
 import pytest
 import scipy.linalg
 
@@ -18,6 +19,7 @@ from motune.ir.types import TensorType
 from motune.levels import LEVELS
 from tests.backends.harness import relative_error
 from tests.export.harness import needs, on_x86, run, run_on_arm, save_all
+from tests.frontends.onnx.harness import save
 
 pytestmark = [on_x86, needs("qemu-aarch64"), needs("aarch64-linux-gnu-gcc")]
 
@@ -86,6 +88,14 @@ def test_loops_bands_and_solvers(tmp_path):
     executable = motune.compile(program, arguments).export(tmp_path / "program", target="cortex-a53")
     for result, expected in zip(run_on_arm(executable, arguments, "cortex-a53"), program(*arguments), strict=True):
         assert relative_error(result, expected) < 1e-5
+
+
+def test_depthwise_and_full_convolutions(tmp_path):
+    text = "g (float[1, 13, 12, 21] x) => (float[] y) { c = Conv<group = 13>(x, d) r = Relu(c) y = Conv(r, w) }"
+    path, x = save(tmp_path / "m.onnx", text, d=normal(13, 1, 3, 3), w=normal(19, 13, 3, 3)), normal(1, 13, 12, 21)
+    executable = motune.compile(path, (x,)).export(tmp_path / "program", target="cortex-a53")
+    (expected,) = onnxruntime.InferenceSession(path).run(None, {"x": x})
+    assert relative_error(run_on_arm(executable, [x], "cortex-a53")[0], expected) < 1e-6
 
 
 def test_an_export_names_what_an_older_cpu_lacks(tmp_path):
