@@ -35,7 +35,7 @@ def export(
         raise ArgumentError(f"there is no kind of export {kind!r}; choose from {', '.join(KINDS)}")
     stem = path.stem.removeprefix("lib") if path.suffix == ".so" else path.stem
     interface = Interface(name, "program" if kind == "exe" else stem, offer, target, threads, notes)
-    program = Standalone(offer, target.isa, threads, interface.symbols)
+    program = Standalone(offer, target.isa, threads, interface.symbols).image
     with replacing_with_header(path) as (built, header):
         header.write_text(interface.render("program.h"), "ascii")
         with built.open("wb") as file:

@@ -38,6 +38,8 @@ class Monitor:
     #: The word to set where it passes them, and the number by which the caller knows the product.
     alarm: Address | None = None
     number: int = 0
+    #: Where a single matrix leaves its `Readings`, for a caller that judges them itself.
+    log: Address | None = None
 
     @property
     def transposed(self) -> Monitor:
@@ -52,7 +54,7 @@ class Monitor:
         )
         cells = map(cell_address, self.cells) if self.cells else [0] * len(Squares._fields)
         alarm = _Alarm[Word](self.alarm or 0, FIRED_FLAG, self.number)
-        return (*alarm, *limits.view(np.int64).tolist(), *cells, self.factor or 0)
+        return (*alarm, *limits.view(np.int64).tolist(), *cells, self.factor or 0, self.log or 0)
 
 
 class ReadingsWriter:
@@ -61,11 +63,13 @@ class ReadingsWriter:
     def __init__(self, e: Emitter, record: Reader, dtype: DType) -> None:
         self._e, self._dtype = e, dtype
         self._alarm, self._limits = record.record(_Alarm), record.record(Readings)
-        self._cells, (self._factor,) = record.record(Squares), record.words(1)
+        self._cells, (self._factor, self._log) = record.record(Squares), record.words(2)
 
     def record(self, readings: Readings[Value], entries: Value, a_squares: Value, b_squares: Value) -> None:
         """Take the readings of one matrix with so many entries, and the mean squares of its operands' entries."""
         e, alarm = self._e, self._alarm
+        with e.when(self._log != 0):
+            self._log.pointer(F64).store_all(readings)
         is_finite = (readings.size < math.inf) & (readings.error < math.inf)
         # A product that passes a limit is done again or stops the call, so its error is gone.
         error = e.variable(readings.error)

@@ -7,28 +7,26 @@ baseline, so it can tell a CPU that lacks the kernels' instructions so.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import BinaryIO, Generic, NamedTuple
+from dataclasses import dataclass
+from typing import Generic, NamedTuple
 
 import numpy as np
 
-from motune.backends.arena import ALIGNMENT, HUGE_PAGE
+from motune.backends.arena import HUGE_PAGE
 from motune.backends.cpu.cpuid import supports
-from motune.backends.cpu.encoding import ARENA_SLOT, Schedule, encode
+from motune.backends.cpu.encoding import Schedule, encode
 from motune.backends.cpu.exported import Call, Gate, Offer, Status, Symbols, Tries
+from motune.backends.cpu.image import Image
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.lowering import lower
 from motune.backends.cpu.pool import MAX_THREADS
-from motune.backends.cpu.prologue import TOO_LARGE, Prologue, RunPrologue
-from motune.backends.cpu.runtime import STOP_SLOT, Context, Entry, new_context
+from motune.backends.cpu.prologue import TOO_LARGE, Prologue
+from motune.backends.cpu.runtime import STOP_SLOT, Context
 from motune.backends.cpu.schedule import Step
-from motune.backends.cpu.tasks import Reader, W, Word
-from motune.backends.llvm import blob
+from motune.backends.cpu.tasks import Reader, W
 from motune.backends.llvm.emitter import Emitter
-from motune.backends.llvm.machine import host_machine
-from motune.backends.llvm.module import Kernel, Module
 from motune.backends.llvm.values import I32, I64, U8, U64, Pointer, Value
-from motune.backends.tensors import Address, Buffer, Tensor
+from motune.backends.tensors import Tensor
 from motune.backends.writer import Lowered
 from motune.cache import Cache
 from motune.errors import ExportError
@@ -36,7 +34,6 @@ from motune.ir.analysis.cells import ledger_size
 from motune.ir.graph import Graph
 from motune.ir.ops import GUARD, Check, HostCall, Operator
 from motune.ir.sizes import Sizes, assuming, substituted
-from motune.ir.types import Array
 from motune.system import CGROUPS
 
 MADV_HUGEPAGE = 14
@@ -82,11 +79,10 @@ class _Program:
 class Standalone:
     def __init__(self, offer: Offer, isa: Isa, threads: int | None, symbols: Symbols) -> None:
         """`threads` is what a caller gets by asking for 0; None is one for each core that it may use."""
-        if isa.machine.architecture == "x86_64" != host_machine().architecture:
-            raise ExportError("an export for x86-64 needs LLVM's assembler for it; export on an x86-64 machine")
         everything = [*dict.fromkeys([*(x.tries for x in offer.calls), *(x.tries for x in offer.gates)])]
         _require_native([tries[0] for tries in everything])
-        self._isa, self._cache, self._blob, self._blob_buffer = isa, Cache(), blob.Blob(ALIGNMENT), Buffer(0)
+        self.image = Image(isa)
+        self._isa, self._cache, self._module = isa, Cache(), self.image.module
         self._programs = {graph: self._program(graph) for tries in everything for graph in tries}
         checks = (
             op.operator
@@ -100,14 +96,6 @@ class Standalone:
             x: n for n, x in enumerate(dict.fromkeys(checks), Status.FIRST_CHECK)
         }
 
-        self._module = Module(isa.machine.triple)
-        self._module.add("entry", Entry(isa.machine.baseline))
-        self._module.add("prologue", RunPrologue(isa.machine.baseline))
-        residents = (x for program in self._programs.values() for x in program.schedule.residents)
-        kernels = dict.fromkeys(x for x in residents if isinstance(x, Kernel))
-        self._names = {kernel: f"{type(kernel).__name__}.{number}" for number, kernel in enumerate(kernels)}
-        for kernel, name in self._names.items():
-            self._module.add(name, kernel)
         self._create(symbols.create, threads, offer.calls)
         self._destroy(symbols.destroy)
         self._counter(symbols.fallbacks, _FALLBACKS)
@@ -119,24 +107,11 @@ class Standalone:
             self._run_sized(symbols.run_sized, offer.gates)
         self._message(symbols.message)
 
-    def write_object(self, file: BinaryIO) -> None:
-        blob.write_object(file, str(self._module), self._blob.contents())
-
-    def write_llvm(self, file: BinaryIO) -> None:
-        blob.write_text(file, str(self._module), self._blob.contents())
-
     def _program(self, graph: Graph) -> _Program:
-        """With the blob as one more buffer after the caller's."""
         with assuming(graph.sizes) as scope:
             lowered = lower(graph, self._isa, [Tensor.allocate(op.type).strides for op in graph.inputs], self._cache)
-            steps = [replace(step, record=tuple(map(self._relocated, step.record))) for step in lowered.steps]
-            schedule = encode(steps, [*lowered.externals, self._blob_buffer])
+            schedule = self.image.encode(lowered.steps, lowered.externals)
         return _Program(lowered, schedule, scope.sizes)
-
-    def _relocated(self, word: Word) -> Word:
-        if isinstance(word, Address) and word.buffer.data is not None:
-            return Address(self._blob_buffer, self._blob.place(word.buffer.data) + word.offset)
-        return word
 
     def _create(self, name: str, default_threads: int | None, calls: Sequence[Call]) -> None:
         """It allocates all that the run functions for fixed shapes need."""
@@ -243,26 +218,15 @@ class Standalone:
             arrays = [op.type.nbytes for op in (*graph.inputs, *graph.results)]
             sizes = Sizes(tuple(dict.fromkeys(gate.variables, 0).items()), conditions)
             prologue = Prologue(encode([], []), sizes, [*extents, *arrays])
-            table = self._prologue(e, prologue, [], [shapes.pointer(I64)[n] for n in range(len(gate.variables))])
+            table = self.image.table(e, prologue, [], [shapes.pointer(I64)[n] for n in range(len(gate.variables))])
             with e.when(table[STOP_SLOT] == 0):
                 wanted = [table[slot] for slot in prologue.wanted]
                 yield gate, wanted[: len(extents)], wanted[len(extents) :]
         statuses = [Status.SIZES_OUT_OF_RANGE, Status.OK, *(self._status(messages[each]) for each in conditions)]
-        e.finish(self._place(e, np.array(statuses, I32)).pointer(I32)[table[STOP_SLOT] - TOO_LARGE])
+        e.finish(self.image.place(e, np.array(statuses, I32)).pointer(I32)[table[STOP_SLOT] - TOO_LARGE])
 
     def _status(self, message: str) -> int:
         return self._statuses.setdefault(message, Status.FIRST_CHECK + len(self._statuses))
-
-    def _place(self, e: Emitter, array: Array) -> Value:
-        return e.external(blob.BLOB).address + self._blob.place(array)
-
-    def _prologue(self, e: Emitter, prologue: Prologue, slots: Sequence[Value], sizes: Sequence[Value]) -> Pointer:
-        """A table that starts with these slots, once the prologue has run on it."""
-        table = e.array(I64, prologue.length)
-        table.store_all(slots or [e.constant(0)])
-        (table + prologue.inputs.start).store_all(sizes)
-        e.invoke(e.address_of("prologue"), self._place(e, prologue.code), len(prologue.code), table.address)
-        return table
 
     def _run(
         self,
@@ -293,24 +257,20 @@ class Standalone:
         self, e: Emitter, graph: Graph, head: Pointer, turn: Value, arrays: Sequence[Value], sizes: Mapping[str, Value]
     ) -> tuple[Value, Context[Value]]:
         """The status, and the context as the call left it."""
-        program, zero, threads = self._programs[graph], e.constant(0), head[0]
-        schedule = program.schedule
-        kernels = [e.address_of(self._names[x]) if isinstance(x, Kernel) else zero for x in schedule.residents]
-        prologue = Prologue(schedule, program.sizes)
-        slots = [zero, zero, zero, *arrays, e.external(blob.BLOB).address, *kernels]
-        table = self._prologue(e, prologue, slots, [sizes[name] for name in program.sizes.names])
+        program, threads = self._programs[graph], head[0]
+        schedule, prologue = program.schedule, Prologue(program.schedule, program.sizes)
+        slots = self.image.slots(e, schedule, arrays)
+        table = self.image.table(e, prologue, slots, [sizes[name] for name in program.sizes.names])
         _fail(e, table[STOP_SLOT] != 0, Status.SIZES_OUT_OF_RANGE)
         scratch = table[prologue.scratch]
         _fail(e, scratch > 2**62 // MAX_THREADS, Status.OUT_OF_MEMORY)
         _fail(e, ~_reserve(e, head, threads * scratch + table[prologue.arena]), Status.OUT_OF_MEMORY)
-        table[ARENA_SLOT], call = head[_BLOCK] + threads * scratch, head + len(_Workspace._fields)
-        memory = {"table": table.address, "scratch": head[_BLOCK], "scratch_per_thread": scratch}
-        call.store_all(new_context(zero, **memory, threads=threads, turn=turn))
-        e.invoke(e.address_of("entry"), self._place(e, schedule.code), call.address)
+        call = head + len(_Workspace._fields)
+        self.image.enter(e, schedule, table, call, head[_BLOCK], scratch, threads, turn)
         # The status after stopping at each step, behind the one for not stopping.
         statuses = [Status.OK, *(self._statuses.get(op.operator, _RESTART) for op in program.lowered.owners)]
         ended = Reader(e, call).record(Context)
-        return self._place(e, np.array(statuses, I32)).pointer(I32)[ended.stopped * (ended.step + 1)], ended
+        return self.image.place(e, np.array(statuses, I32)).pointer(I32)[ended.stopped * (ended.step + 1)], ended
 
 
 def _reserve(e: Emitter, head: Pointer, needed: Value) -> Value:

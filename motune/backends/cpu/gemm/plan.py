@@ -192,15 +192,18 @@ def _plan_vector(format: Format, y: Tensor, x: Tensor, matrix: Tensor) -> list[S
     ]
 
 
+def slab_depth(format: Format) -> int:
+    return max(format.level.block, SLAB_BYTES // format.left.itemsize)
+
+
 def _blocking(a: Lines, b: Lines) -> _Blocking:
     format = a.format
     unit = math.lcm(format.panel, PROBES)
     if b.is_packed and typical(a.count) <= format.tile_rows:
         # B is read once and needs no place in the cache, so each panel streams through from end to end.
         return _Blocking(a.depth, unit)
-    slab = max(format.level.block, SLAB_BYTES // format.left.itemsize)
     # The number of steps is fixed, so a depth that comes at run time is one slab, under a narrower block.
-    slab = a.depth if is_symbolic(a.depth) else min(slab, a.depth)
+    slab = a.depth if is_symbolic(a.depth) else min(slab_depth(format), a.depth)
     fitting = minimum(MAX_LINES, format.isa.cache_bytes // format.right.nbytes(slab))
     return _Blocking(slab, _even_parts(b.count, fitting + format.panel // 2, unit))
 

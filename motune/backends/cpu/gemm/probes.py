@@ -71,7 +71,7 @@ class Probes:
     def verdict(self, isa: Isa, monitor: Monitor, factor: Address | None) -> Step:
         (rows, depth, columns), tensors = self.shape, [each.tensor for each in (self.a, self.b, self.c)]
         groups = ceil_div(rows, self.a.lines_per_part)
-        components = components_of(groups, depth, columns) if monitor.limits else 0
+        components = components_of(groups, depth, columns) if monitor.limits or monitor.log else 0
         case = Case[Word](factor or 0, components, rows, depth, columns, groups)
         parts = (word for x in tensors for word in Parts[Word](x.address, x.shape[-2], x.strides[-2]))
         return Step(

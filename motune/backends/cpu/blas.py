@@ -1,0 +1,150 @@
+"""The kernels of the preloaded library: one object with a product of any size and layout, at each of some levels.
+
+`motune/export/preload/c/multiply.c` is its caller. That cuts a product into blocks, so that memory is bounded, and
+compares each block's readings with the limits.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import BinaryIO, Generic, NamedTuple
+
+from motune.backends.cpu.cpuid import supports
+from motune.backends.cpu.encoding import Schedule
+from motune.backends.cpu.gemm.formats import Format
+from motune.backends.cpu.gemm.plan import Epilogue, plan_product, slab_depth
+from motune.backends.cpu.image import Image
+from motune.backends.cpu.isa import Isa
+from motune.backends.cpu.monitor import Monitor
+from motune.backends.cpu.prologue import Prologue
+from motune.backends.cpu.runtime import STOP_SLOT, Context
+from motune.backends.cpu.tasks import Reader, W
+from motune.backends.llvm.emitter import Emitter
+from motune.backends.llvm.values import F32, F64, I32, I64, Pointer, Value
+from motune.backends.tensors import Address, Buffer, Tensor
+from motune.ir.sizes import Condition, Size, Sizes, assuming
+from motune.ir.types import DType
+from motune.levels import BlockedLevel, native_level
+
+
+class _Form(NamedTuple, Generic[W]):
+    """What picks a schedule. Each but the level is 0 or 1."""
+
+    level: W
+    is_double: W
+    adds: W
+    a_is_transposed: W
+    b_is_transposed: W
+    #: Whether B has so few columns that A is better packed by each task, in its cache.
+    is_narrow: W
+
+
+class _Job(NamedTuple, Generic[W]):
+    """`struct job` has a `_Form`, these, and then the values of `_SIZES`."""
+
+    a: W
+    b: W
+    c: W
+    alpha: W
+    readings: W
+    memory: W
+    capacity: W
+    threads: W
+
+
+_SIZES = ("rows", "columns", "depth", "a_pitch", "b_pitch", "c_pitch")
+
+
+def takes(level: BlockedLevel, dtype: DType) -> bool:
+    """Whether the library can run this type at this level.
+
+    The guard takes a block back by subtracting it, and a rotation puts no bound on the terms to subtract.
+    """
+    return level.rotation == 1 and level.nominal_error > native_level(dtype).nominal_error
+
+
+def write_kernels(file: BinaryIO, isa: Isa, levels: Sequence[BlockedLevel]) -> None:
+    """The levels are numbered from 1. Level 0 is each type's own precision."""
+    formats = {(0, int(dtype == F64)): Format(isa, native_level(dtype), dtype) for dtype in (F32, F64)}
+    for (number, level), dtype in itertools.product(enumerate(levels, 1), (F32, F64)):
+        if takes(level, dtype):
+            formats[number, int(dtype == F64)] = Format(isa, level, dtype)
+    image = Image(isa)
+    _define_can_run(image)
+    _define_level_name(image, ["own", *map(str, levels)])
+    _define_slab(image, formats)
+    _define_product(image, formats)
+    image.write_object(file)
+
+
+def _define_can_run(image: Image) -> None:
+    e = image.module.public("motune_can_run", [], I32)
+    for is_present in supports(e, image.isa.machine.features).values():
+        with e.when(~is_present):
+            e.finish(e.constant(0, I32))
+    e.finish(e.constant(1, I32))
+
+
+def _define_level_name(image: Image, names: Sequence[str]) -> None:
+    e = image.module.public("motune_level_name", [I64], I64)
+    for number, name in enumerate(names):
+        with e.when(e.parameters[0] == number):
+            e.finish(e.string(name).address)
+    e.finish(e.constant(0))
+
+
+def _define_slab(image: Image, formats: dict[tuple[int, int], Format]) -> None:
+    """The depth of a block, or 0 where there are no kernels."""
+    e = image.module.public("motune_slab", [I64, I64], I64)
+    for (level, is_double), format in formats.items():
+        with e.when((e.parameters[0] == level) & (e.parameters[1] == is_double)):
+            e.finish(e.constant(slab_depth(format)))
+    e.finish(e.constant(0))
+
+
+def _define_product(image: Image, formats: dict[tuple[int, int], Format]) -> None:
+    """It returns 0, or 1 if it has done nothing."""
+    forms = [_Form(*key, *flags) for key in formats for flags in itertools.product((0, 1), repeat=4)]
+    e = image.module.public("motune_product", [Pointer], I32)
+    record = Reader(e, e.parameters[0].pointer(I64))
+    wanted, job, sizes = record.record(_Form), record.record(_Job), record.words(len(_SIZES))
+    for form in forms:
+        with e.when(functools.reduce(operator.and_, map(operator.eq, wanted, form))):
+            _run(e, image, *_schedule(image, formats[form.level, form.is_double], form), job, sizes)
+    e.finish(e.constant(1, I32))
+
+
+def _schedule(image: Image, format: Format, form: _Form[int]) -> tuple[Schedule, Sizes]:
+    usual = 1024, format.panel if form.is_narrow else 4096, slab_depth(format), *[1 << 16] * 3
+    positive = tuple(Condition(Size.named(name) - 1, ">=") for name in _SIZES)
+    rows, columns, depth, a_pitch, b_pitch, c_pitch = map(Size.named, _SIZES)
+    a, b, c, alpha, readings = buffers = [Buffer(0) for _ in range(5)]
+
+    def matrix(buffer: Buffer, shape: tuple[int, int], pitch: int, is_transposed: int) -> Tensor:
+        strides = pitch, format.dtype.itemsize
+        return Tensor(Address(buffer), format.dtype, shape, strides[::-1] if is_transposed else strides)
+
+    with assuming(Sizes(tuple(zip(_SIZES, usual, strict=True)), positive)) as scope:
+        operands = (
+            matrix(c, (rows, columns), c_pitch, False),
+            matrix(a, (rows, depth), a_pitch, form.a_is_transposed),
+            matrix(b, (depth, columns), b_pitch, form.b_is_transposed),
+        )
+        epilogue = Epilogue(Address(alpha), bool(form.adds), is_reversible=bool(form.adds and form.level))
+        monitor = Monitor(None, None, log=Address(readings)) if form.level else None
+        steps = plan_product(format, *operands, epilogue, monitor=monitor).steps
+        return image.encode(steps, buffers), scope.sizes
+
+
+def _run(e: Emitter, image: Image, schedule: Schedule, sizes: Sizes, job: _Job[Value], values: Sequence[Value]) -> None:
+    prologue = Prologue(schedule, sizes)
+    table = image.table(e, prologue, image.slots(e, schedule, job[:5]), values)
+    scratch = table[prologue.scratch]
+    with e.when((table[STOP_SLOT] == 0) & (job.threads * scratch + table[prologue.arena] <= job.capacity)):
+        image.enter(
+            e, schedule, table, e.array(I64, len(Context._fields)), job.memory, scratch, job.threads, e.constant(0)
+        )
+        e.finish(e.constant(0, I32))
