@@ -163,7 +163,8 @@ void multiply(struct call *call, int level, enum type type, int64_t m, int64_t n
               struct matrix a, struct matrix b, double beta, struct matrix c) {
     if (m == 0 || n == 0) return;
     struct product p = {type, m, n, k, alpha, beta != 0, a, b, c};
-    if (c.across != 1) p = (struct product){type, n, m, k, alpha, beta != 0, transposed(b), transposed(a), transposed(c)};
+    if (c.across != 1)
+        p = (struct product){type, n, m, k, alpha, beta != 0, transposed(b), transposed(a), transposed(c)};
     bool is_empty = k == 0 || alpha == 0;
     if (beta != 1 && (p.adds || is_empty)) scale(p, beta);
     if (!is_empty) run_blocks(call, level, p);

@@ -7,8 +7,8 @@
 
 enum type { SINGLE, DOUBLE, COMPLEX_SINGLE, COMPLEX_DOUBLE };
 
-/* What the guard measures, or limits on that. The first four are those of motune/ir/readings.py, with `size` and `error`
- * divided by the root of the product's depth. `condition` says how much a factorisation or a solve amplifies errors. */
+/* What the guard measures, or limits on that. The first four are those of motune/ir/readings.py, with `size` and
+ * `error` divided by the root of the depth. `condition` says how much a factorisation or a solve amplifies errors. */
 struct readings {
     double size, error, relative, residual, condition;
 };
@@ -46,8 +46,8 @@ struct matrix {
     int64_t down, across;
 };
 
-/* c = alpha a b + beta c, for SINGLE or DOUBLE, where a is m by k and b is k by n. Any extent may be 0. It reads no c if
- * beta is 0, and no a or b if alpha is. It runs at `level`, which is the call's or OWN_LEVEL. */
+/* c = alpha a b + beta c, for SINGLE or DOUBLE, where a is m by k and b is k by n. Any extent may be 0. It reads no c
+ * if beta is 0, and no a or b if alpha is. It runs at `level`, which is the call's or OWN_LEVEL. */
 void multiply(struct call *, int level, enum type, int64_t m, int64_t n, int64_t k, double alpha, struct matrix a,
               struct matrix b, double beta, struct matrix c);
 
@@ -57,8 +57,8 @@ bool run_gemm(struct call *, enum type, char transa, char transb, int64_t m, int
               const void *a, int64_t lda, const void *b, int64_t ldb, const void *beta, void *c, int64_t ldc);
 bool run_syrk(struct call *, enum type, char uplo, char trans, int64_t n, int64_t k, double alpha, const void *a,
               int64_t lda, double beta, void *c, int64_t ldc);
-bool run_trsm(struct call *, enum type, char side, char uplo, char transa, char diag, int64_t m, int64_t n, double alpha,
-              const void *a, int64_t lda, void *b, int64_t ldb);
+bool run_trsm(struct call *, enum type, char side, char uplo, char transa, char diag, int64_t m, int64_t n,
+              double alpha, const void *a, int64_t lda, void *b, int64_t ldb);
 bool run_potrf(struct call *, enum type, char uplo, int64_t n, void *a, int64_t lda, int64_t *info);
 bool run_getrf(struct call *, enum type, int64_t m, int64_t n, void *a, int64_t lda, int64_t *pivots, int64_t *info);
 bool run_posv(struct call *, enum type, char uplo, int64_t n, int64_t nrhs, void *a, int64_t lda, void *b, int64_t ldb,
