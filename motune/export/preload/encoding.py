@@ -1,0 +1,103 @@
+"""The bytes of a plan and of a trace. The structures mirror `c/formats.h`, and last no longer than one build."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+from collections.abc import Sequence
+from ctypes import Structure, c_char, c_double, c_int64, c_uint64
+
+import numpy as np
+
+from motune.errors import ArgumentError
+from motune.export.preload.records import Choice, Plan
+from motune.levels import BlockedLevel
+
+ROUTINES = "gemm", "syrk", "trsm", "potrf", "getrf", "posv", "gesv"
+DTYPES = {"s": np.dtype("f4"), "d": np.dtype("f8"), "c": np.dtype("c8"), "z": np.dtype("c16")}
+MAX_LEVELS = 16
+_MAX_SITES, _MAX_MODULES, _MAX_FRAMES, _NAME_BYTES, _TEXT_BYTES, _COUNTERS = 1024, 128, 16, 256, 1024, 64
+_KEY = re.compile(rf"([sdcz])({'|'.join(ROUTINES)})-([0-9a-f]{{16}})(?:-(\d\d?)\.(\d\d?)\.(\d\d?))?", re.ASCII)
+_Readings = c_double * 5
+
+
+class RawKey(Structure):
+    _fields_ = ("stack", c_uint64), ("routine", c_int64), ("type", c_int64), ("classes", c_int64 * 3)
+
+    def __str__(self) -> str:
+        classes = "-" + ".".join(map(str, self.classes)) if any(self.classes) else ""
+        return f"{[*DTYPES][self.type]}{ROUTINES[self.routine]}-{self.stack:016x}{classes}"
+
+    @staticmethod
+    def parse(key: str) -> RawKey:
+        if not (match := _KEY.fullmatch(key)):
+            raise ArgumentError(f"{key!r} is not the key of a command's site; tune the command again")
+        letter, routine, stack, *classes = match.groups("0")
+        return RawKey(int(stack, 16), ROUTINES.index(routine), [*DTYPES].index(letter), tuple(map(int, classes)))
+
+
+class _Choice(Structure):
+    _fields_ = ("key", RawKey), ("level", c_int64), ("is_guarded", c_int64), ("limits", _Readings)
+
+
+class _PlannedModule(Structure):
+    _fields_ = ("identity", c_uint64), ("name", c_char * _NAME_BYTES)
+
+
+class _TracedModule(Structure):
+    _fields_ = ("identity", c_uint64), ("is_ready", c_uint64), ("is_rebuilt", c_uint64), ("path", c_char * _TEXT_BYTES)
+
+
+class _Frame(Structure):
+    _fields_ = ("module", c_uint64), ("offset", c_uint64)
+
+
+class _Trial(Structure):
+    _fields_ = ("executions", c_uint64), ("seconds", c_double), ("error", c_double), ("seen", _Readings)
+
+
+class RawSite(Structure):
+    _fields_ = (
+        *((name, c_uint64) for name in ("hash", "order", "calls", "taken_calls", "fired_calls")),
+        *((name, c_double) for name in ("operations", "seconds", "most_operations", "surveyed_operations")),
+        ("shape", c_int64 * 3),
+        ("seen", _Readings),
+        ("reads", c_uint64 * (_MAX_SITES // 64)),
+        ("trials", _Trial * (MAX_LEVELS + 1)),
+        ("key", RawKey),
+        ("frames", _Frame * _MAX_FRAMES),
+        ("python", c_char * _TEXT_BYTES),
+    )
+
+
+class RawTrace(Structure):
+    _fields_ = (
+        *((name, c_uint64) for name in ("is_survey", "is_loaded", "lacks_instructions", "has_unknown_blas")),
+        *((name, c_uint64) for name in ("site_count", "unrecorded_calls")),
+        ("small_calls", c_uint64 * 8 * _COUNTERS),
+        ("modules", _TracedModule * _MAX_MODULES),
+        ("sites", RawSite * _MAX_SITES),
+    )
+
+
+def empty_trace(is_survey: bool) -> bytes:
+    """Every byte is written, since a mapped file with holes would crash the program on a full disk."""
+    return bytes(c_uint64(is_survey)).ljust(ctypes.sizeof(RawTrace), b"\0")
+
+
+def encode_plan(plan: Plan, levels: Sequence[BlockedLevel]) -> bytes:
+    """For a library that has these levels. The choices are sorted by their stacks, for a binary search."""
+    choices = sorted((_encode_choice(*item, levels) for item in plan.choices.items()), key=lambda x: x.key.stack)
+    try:
+        modules = [_PlannedModule(int(x.identity, 16), os.fsencode(x.name)[: _NAME_BYTES - 1]) for x in plan.modules]
+    except ValueError:
+        raise ArgumentError("the plan's list of modules is damaged; tune the command again") from None
+    return b"".join(map(bytes, (c_int64(len(choices)), c_int64(len(modules)), *choices, *modules)))
+
+
+def _encode_choice(key: str, choice: Choice, levels: Sequence[BlockedLevel]) -> _Choice:
+    if choice.level is not None and choice.level not in levels:
+        raise ArgumentError(f"the library has no kernels at {choice.level}; build it with that level")
+    number = 0 if choice.level is None else levels.index(choice.level) + 1
+    return _Choice(RawKey.parse(key), number, choice.limits is not None, tuple(choice.limits or ()))

@@ -1,0 +1,79 @@
+"""A built library, and the files and variables of one run under it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from motune.errors import TemporaryFolderError
+from motune.export.preload.encoding import empty_trace, encode_plan
+from motune.export.preload.records import Plan, Trace
+from motune.export.preload.traces import read_trace
+from motune.levels import BlockedLevel
+
+#: The dynamic linker splits LD_PRELOAD at spaces and colons, expands names after a dollar, and has no escapes.
+_SPECIAL = re.compile(r"[ :$]")
+_VARIABLES = "MOTUNE_PLAN", "MOTUNE_TRACE", "MOTUNE_FORCE"
+
+
+@dataclass(frozen=True)
+class Library:
+    path: Path
+    levels: tuple[BlockedLevel, ...]
+
+    @contextlib.contextmanager
+    def prepare(
+        self,
+        plan: Plan | None = None,
+        *,
+        survey: bool = False,
+        traced: bool = True,
+        environment: Mapping[str, str] | None = None,
+    ) -> Iterator[Run]:
+        """One run, whose files last until the block ends. Its environment extends the given one, or this process's.
+
+        A survey lowers nothing, and tries every level on copies. A run that is not traced costs the program least.
+        """
+        variables = dict(os.environ if environment is None else environment)
+        for name in _VARIABLES:
+            variables.pop(name, None)
+        with contextlib.ExitStack() as files:
+            try:
+                folder = Path(files.enter_context(_temporary_folder()))
+                if _SPECIAL.search(str(path := self.path)):
+                    (path := folder / self.path.name).symlink_to(self.path)
+                variables["LD_PRELOAD"] = f"{path} {variables.get('LD_PRELOAD', '')}".rstrip()
+                if plan is not None:
+                    (folder / "plan").write_bytes(encode_plan(plan, self.levels))
+                    variables["MOTUNE_PLAN"] = str(folder / "plan")
+                (folder / "trace").write_bytes(empty_trace(survey))
+                if traced or survey:
+                    variables["MOTUNE_TRACE"] = str(folder / "trace")
+            except OSError as error:
+                raise TemporaryFolderError(
+                    f"cannot write a run's temporary files: {error.strerror}; name another folder in $TMPDIR"
+                ) from None
+            yield Run(variables, folder / "trace", self.levels)
+
+
+@dataclass(frozen=True)
+class Run:
+    #: The whole environment for the command.
+    environment: dict[str, str]
+    _trace: Path
+    _levels: tuple[BlockedLevel, ...]
+
+    def trace(self) -> Trace:
+        """What the command and its children have done so far, however they ended."""
+        return read_trace(self._trace.read_bytes(), self._levels)
+
+
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    """One whose path LD_PRELOAD can hold."""
+    parent = os.path.abspath(tempfile.gettempdir())
+    return tempfile.TemporaryDirectory(prefix="motune-", dir="/tmp" if _SPECIAL.search(parent) else parent)

@@ -1,0 +1,64 @@
+"""Reads the file in which a run's processes have recorded their sites."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from motune.export.preload.encoding import DTYPES, ROUTINES, RawSite, RawTrace
+from motune.export.preload.places import describe
+from motune.export.preload.records import Module, Readings, Site, Survey, Trace, Trial
+from motune.levels import BlockedLevel
+
+
+def read_trace(data: bytes, levels: Sequence[BlockedLevel]) -> Trace:
+    """Entries that a killed process left half written are skipped."""
+    raw = RawTrace.from_buffer_copy(data)
+    paths = {module.identity: Path(os.fsdecode(module.path)) for module in raw.modules if module.is_ready}
+    keys = {slot: str(site.key) for slot, site in enumerate(raw.sites) if site.order and site.calls}
+    sites = sorted((raw.sites[slot] for slot in keys), key=lambda site: site.order)
+    return Trace(
+        is_loaded=bool(raw.is_loaded),
+        sites=tuple(_site(site, keys, paths, levels) for site in sites),
+        modules=tuple(Module(path.name, f"{identity:016x}") for identity, path in paths.items()),
+        small_calls=sum(counter[0] for counter in raw.small_calls),
+        unrecorded_calls=raw.unrecorded_calls,
+        rebuilt=tuple(paths[x.identity].name for x in raw.modules if x.is_ready and x.is_rebuilt),
+        lacks_instructions=bool(raw.lacks_instructions),
+        has_unknown_blas=bool(raw.has_unknown_blas),
+    )
+
+
+def _site(raw: RawSite, keys: Mapping[int, str], paths: Mapping[int, Path], levels: Sequence[BlockedLevel]) -> Site:
+    python = raw.python.decode(errors="replace").splitlines()
+    native = [describe(paths[x.module], x.module, x.offset) for x in raw.frames if x.module in paths]
+    return Site(
+        key=str(raw.key),
+        routine=ROUTINES[raw.key.routine],
+        dtype=[*DTYPES.values()][raw.key.type],
+        description=(python or native or ["unknown code"])[0],
+        stack=(*native, *python),
+        shape=tuple(raw.shape),
+        calls=raw.calls,
+        taken_calls=raw.taken_calls,
+        fired_calls=raw.fired_calls,
+        operations=raw.operations,
+        seconds=raw.seconds,
+        reads=frozenset(key for slot, key in keys.items() if raw.reads[slot // 64] >> slot % 64 & 1),
+        readings=Readings(*raw.seen),
+        survey=_survey(raw, levels),
+    )
+
+
+def _survey(raw: RawSite, levels: Sequence[BlockedLevel]) -> Survey | None:
+    own, *others = raw.trials
+    if not own.executions or not raw.surveyed_operations:
+        return None
+    scale = raw.operations / raw.surveyed_operations
+    trials = {
+        level: Trial(trial.seconds * scale, trial.error, Readings(*trial.seen))
+        for level, trial in zip(levels, others, strict=False)
+        if trial.executions >= own.executions
+    }
+    return Survey(own.seconds * scale, trials)
