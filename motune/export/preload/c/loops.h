@@ -1,0 +1,91 @@
+/* The plain loops under the routines: the work that is too small, or of the wrong shape, for a generated product.
+ *
+ * They run at the type's own precision, on one thread. Each is written once, in a `loops_*.h`, and compiled for float
+ * and for double, so the algorithms above them need not know the type. */
+#ifndef MOTUNE_LOOPS_H
+#define MOTUNE_LOOPS_H
+
+#include "routines.h"
+
+enum {
+#if defined __AVX512F__
+    VECTOR_BYTES = 64,
+#elif defined __AVX__
+    VECTOR_BYTES = 32,
+#else
+    VECTOR_BYTES = 16,
+#endif
+    /* A tile of sums and its operands fill 16 registers. A strip is a matrix as wide as a tile, with no gaps. */
+    TILE_ROWS = 4,
+    TILE_VECTORS = 3,
+    STRIP_BYTES = TILE_VECTORS * VECTOR_BYTES,
+    /* `solve` packs so many strips at a time, and `add_gram` so many rows of each strip. */
+    SOLVE_STRIPS = 4,
+    GRAM_DEPTH = 128,
+    /* The random vectors that measure a triangle's conditioning take this much for each of its rows. */
+    PROBE_BYTES = 32,
+};
+
+/* One half of a square matrix. The other is never read, and nor is a diagonal that is all ones by `is_unit`. */
+struct triangle {
+    struct matrix entries;
+    int64_t n;
+    bool is_lower, is_unit;
+};
+
+struct complex_number {
+    double re, im;
+};
+
+struct loops {
+    int64_t itemsize;
+    double (*load)(const void *);
+
+    /* b = inverse(t) b. */
+    void (*solve)(struct triangle t, int64_t columns, struct matrix b, void *scratch);
+    /* c = alpha a a' + beta c, where a has k > 0 columns. */
+    void (*add_gram)(struct triangle c, int64_t k, double alpha, struct matrix a, double beta, void *scratch);
+
+    /* These return LAPACK's `info`. The first leaves a lower factor. The others need contiguous columns. */
+    int64_t (*cholesky)(int64_t n, struct matrix a);
+    int64_t (*lu)(int64_t m, int64_t n, struct matrix a, int64_t *pivots);
+    /* Swaps row i with row `pivots[i] - 1`, for each i below `count` in turn. */
+    void (*swap_rows)(int64_t count, const int64_t *pivots, int64_t columns, struct matrix a);
+
+    /* The sum of (x[i] / unit)^2. */
+    double (*squares)(int64_t count, const void *x, double unit);
+    /* The root mean square of vectors of random signs times `size`, once each triangle in turn has divided them. */
+    double (*growth)(int count, const struct triangle *triangles, double size, void *scratch);
+
+    /* In these, entries and strides are complex. `to` is real, with contiguous columns and no gaps. */
+    void (*scale_complex)(int64_t m, int64_t n, struct complex_number factor, struct matrix c);
+    void (*copy_complex)(int64_t m, int64_t n, struct matrix b, void *to);
+    void (*expand_complex)(int64_t m, int64_t n, struct complex_number factor, struct matrix a, bool conjugates_a,
+                           bool conjugates_b, void *to);
+};
+
+extern const struct loops single_loops, double_loops;
+
+static inline const struct loops *loops_of(enum type type) {
+    return type == SINGLE || type == COMPLEX_SINGLE ? &single_loops : &double_loops;
+}
+
+static inline int64_t smaller(int64_t x, int64_t y) { return x < y ? x : y; }
+
+static inline int64_t round_up(int64_t x, int64_t unit) { return (x + unit - 1) / unit * unit; }
+
+static inline struct matrix transpose(struct matrix x) { return (struct matrix){x.data, x.across, x.down}; }
+
+static inline struct triangle transpose_triangle(struct triangle t) {
+    return (struct triangle){transpose(t.entries), t.n, !t.is_lower, t.is_unit};
+}
+
+/* The bytes that `solve` or `add_gram` needs for a triangle of n rows. They must be aligned as a vector is. */
+static inline int64_t leaf_scratch(int64_t n, int64_t itemsize) {
+    int64_t rows = round_up(n, TILE_ROWS);
+    int64_t solve = rows * SOLVE_STRIPS * STRIP_BYTES + rows * (rows + TILE_ROWS) / 2 * itemsize;
+    int64_t gram = round_up(n * itemsize, STRIP_BYTES) * GRAM_DEPTH;
+    return solve > gram ? solve : gram;
+}
+
+#endif
