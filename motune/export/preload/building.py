@@ -14,6 +14,7 @@ from pathlib import Path
 
 from motune.backends.cpu import Target
 from motune.backends.cpu.blas import write_kernels
+from motune.backends.llvm.fingerprints import emitter_version
 from motune.backends.llvm.module import COMPILER
 from motune.backends.llvm.object_cache import cache_folder
 from motune.errors import ArgumentError, TemporaryFolderError
@@ -25,23 +26,8 @@ from motune.files import replacing, require_writable
 from motune.levels import BlockedLevel
 
 SOURCES = Path(__file__).parent / "c"
-#: These files run before the CPU is checked, or when it has failed the check. The others are the arithmetic.
-_INTERPOSER = frozenset(
-    f"{name}.c"
-    for name in [
-        "bindings",
-        "dispatch",
-        "entries",
-        "modules",
-        "plan",
-        "python",
-        "relations",
-        "requests",
-        "stacks",
-        "survey",
-        "trace",
-    ]
-)
+#: Files that include this run before the CPU is checked, or after it has failed. The others are the arithmetic.
+_INTERPOSER = b'#include "interposer.h"'
 #: The features that help a C compiler's loops, and that every compiler of the last ten years knows.
 _FEATURES = "avx", "avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl"
 _KEPT_BUILDS = 8
@@ -82,7 +68,7 @@ def _compiled(target: Target, levels: Sequence[BlockedLevel], plan: bytes) -> It
                 f"_Alignas(8) const unsigned char built_in[] = {{{','.join(map(str, plan)) or 0}}};\n"
             )
             objects = [
-                compile_for_library(source, Path(scratch), target, () if source.name in _INTERPOSER else flags)
+                compile_for_library(source, Path(scratch), target, () if _INTERPOSER in source.read_bytes() else flags)
                 for source in (built_in, *sorted(SOURCES.glob("*.c")))
             ]
             with kernels.open("wb") as file:
@@ -100,10 +86,14 @@ def _install(built: Path, path: Path) -> None:
 
 
 def _fingerprint(target: Target, levels: Sequence[BlockedLevel]) -> str:
-    """`COMPILER` stands for motune's Python source and LLVM's version."""
     sources = [(path.name, path.read_bytes()) for path in sorted(SOURCES.iterdir())]
-    inputs = COMPILER, os.environ.get("CC"), target.isa.name, target.isa.machine, levels, sources
+    inputs = COMPILER, _emitter_version(), os.environ.get("CC"), target.isa.name, target.isa.machine, levels, sources
     return hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
+
+
+@functools.cache
+def _emitter_version() -> str | None:
+    return emitter_version(Path(__file__).parents[2])
 
 
 def _folder() -> Path:

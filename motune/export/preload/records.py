@@ -90,7 +90,7 @@ class Site:
     #: Floating-point operations and seconds, each summed over the calls.
     operations: float
     seconds: float
-    #: The keys of the sites whose written memory it read. Only a run whose plan has no choices records them.
+    #: The keys of the sites whose written memory it read. Only a run whose plan lowers nothing records them.
     reads: frozenset[str]
     #: The largest over the lowered calls.
     readings: Readings
