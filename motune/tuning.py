@@ -81,7 +81,8 @@ def tune_program(
     dispatcher = captures.compile(replace(choose_plan(captures.graph, context, adjuster), split=split))
     variants = dispatcher.fixed
     assert context.findings
-    report = with_findings(describe(captures.program.name, variants.values()), captures.sites, context.findings)
+    keys = [site.key for site in captures.sites]
+    report = with_findings(describe(captures.program.name, variants.values()), keys, context.findings)
     report = replace(report, budget=adjuster.budget, metric=context.metric.name, strategy=adjuster.strategy)
     report = replace(report, warnings=(*report.warnings, *left_out, *captures.files.warnings))
     report = with_sizes(report, dispatcher, (x.call() for x in {x.signature: x for x in (*given, *held)}.values()))

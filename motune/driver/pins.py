@@ -14,6 +14,11 @@ _NAMES_SHOWN = 6
 def pins_by_id(pins: Mapping[int | str, str], sites: Sequence[Site], has_names: bool) -> tuple[tuple[int, str], ...]:
     """A pattern also takes what is inside the modules that it matches. A later entry overrides an earlier."""
     names = {site.id: site.location.code.partition(" ")[2] for site in sites if has_names and site.location}
+    return pins_among(pins, names)
+
+
+def pins_among(pins: Mapping[int | str, str], names: Mapping[int, str]) -> tuple[tuple[int, str], ...]:
+    """The same for sites that have these names, by id."""
     found: dict[int, str] = {}
     for key, level in pins.items():
         ids = [key] if isinstance(key, int) else [id for id, x in names.items() if _matches(x, key)]

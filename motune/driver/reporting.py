@@ -90,11 +90,14 @@ def compare_outputs(variant: Variant, sample: Sample, held_out: bool, seed: int)
     return compare(worst, sample.reference[worst], outputs[worst], held_out=held_out, seed=seed)
 
 
-def with_findings(report: Report, all_sites: Sequence[Site], findings: Findings) -> Report:
-    """The report with what the search measured. A site that only held-out samples reach has no figures."""
+def with_findings(report: Report, keys: Sequence[str], findings: Findings) -> Report:
+    """The report with what the search measured. `keys` are those of its sites.
+
+    A site that only held-out samples reach has no figures.
+    """
     decided = {decision.key: index for index, decision in enumerate(findings.decisions)}
-    indices = [decided.get(site.key) for site in all_sites]
-    ids = {index: site.id for site, index in zip(all_sites, indices, strict=True)}
+    indices = [decided.get(key) for key in keys]
+    ids = {index: site.id for site, index in zip(report.sites, indices, strict=True)}
     probes = findings.probes
     storage = next((index for index, decision in enumerate(findings.decisions) if decision.kind == STORAGE), None)
     shares = _error_shares(findings, probes)

@@ -26,7 +26,7 @@ _LEAST_SCALE = 0.3
 #: A model that predicts this many times the real errors is blind to something, so the products are watched too.
 _BLIND = 30.0
 #: The least relative error that a sketch in float32 can show.
-_RESOLUTION = 2.0**-23
+RESOLUTION = 2.0**-23
 #: Real errors of fewer units in the last place are the program's own, and say nothing of the model.
 _OWN_ROUNDING = 16
 #: The relative error of a product in a loop may differ by this factor between turns.
@@ -55,9 +55,14 @@ class Allowance:
     assumed: Mapping[int, float]
 
 
+def margin_for(room: float) -> float:
+    """How many times the samples' readings a call may have, if the plan's errors could grow by this factor."""
+    return float(np.clip(room, *_MARGINS))
+
+
 def calibrated(evidence: Sequence[Evidence], allowance: Allowance, ranges: Iterable[ArgumentRange] = ()) -> Guard:
     """`ranges` are used only if the model fails on a sample."""
-    margin = float(np.clip(allowance.room, *_MARGINS))
+    margin = margin_for(allowance.room)
     count = max((len(each.relative) for each in evidence), default=0)
     if not all(each.observation.is_finite for each in evidence):
         return Guard(tuple(_site_limits(evidence, margin)), tuple(ranges), (math.inf,) * count)
@@ -77,9 +82,9 @@ def _fit(number: int, evidence: Sequence[Evidence], allowance: Allowance, margin
         return max(math.sqrt(tolerance.others), margin * max(predicted)) if has_changed else 0.0, False
 
     real = _rms([each.relative[number] for each in evidence])
-    is_blind = _rms(relative) > _BLIND * max(real, _RESOLUTION)
+    is_blind = _rms(relative) > _BLIND * max(real, RESOLUTION)
     if tolerance.floats is None:
-        usual = max(math.hypot(max(predicted), allowance.assumed.get(number, 0)), _RESOLUTION)
+        usual = max(math.hypot(max(predicted), allowance.assumed.get(number, 0)), RESOLUTION)
         return usual * (_BLIND if is_blind else margin), is_blind
     measured = _rms([each.measured[number] for each in evidence])
     is_clear = _OWN_ROUNDING * float(np.finfo(dtype).eps) < real and measured < math.inf and any(predicted)
@@ -98,13 +103,13 @@ def _site_limits(evidence: Sequence[Evidence], margin: float) -> Iterator[SiteLi
             pair = each.observation.products.get(vars(op.operator)["id"])
             if pair and op not in outside[each.graph]:
                 # The ledger has only the last turn of a loop, and sizes change from turn to turn.
-                relative = max(pair[1], _RESOLUTION) if pair[0] else math.inf
+                relative = max(pair[1], RESOLUTION) if pair[0] else math.inf
                 readings[key].append(np.array([math.inf, math.inf, relative * _TURNS_SPREAD * margin]))
                 depths[key].append(1)
             elif pair:
                 # The ledger has the mean over a batch, and a limit is on each of its matrices.
                 spread = min(math.sqrt(math.prod(op.type.shape[:-2])), 4)
-                size, relative = pair[0], max(pair[1], _RESOLUTION)
+                size, relative = pair[0], max(pair[1], RESOLUTION)
                 readings[key].append(np.array([2 * size, relative * size, relative]) * spread * margin)
                 depths[key].append(max(op.operands[0].type.shape[-1], 1))
     for key, rows in readings.items():

@@ -1,67 +1,44 @@
 """The `adjust` pass, or Adjuster, finds the fastest plan within the budget.
 
-A strategy proposes and verifies settings. Whichever it is, and however it ends, the Adjuster returns only a
-plan that was measured within the budget, holds on the held-out samples, and is faster than doing nothing.
+The search and the checks of its result are in `search/attempt.py`. This gives them an evaluator for a graph.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import math
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from motune.errors import ArgumentError, BudgetError, unknown_name
 from motune.ir.graph import Graph
 from motune.ir.plan import Plan
-from motune.levels import level_named
 from motune.passes.integerize import calibrate
 from motune.passes.manager import Context, Pass, register
+from motune.search.attempt import Attempt, Goal, search_with_holdout
 from motune.search.corrections import Corrections
 from motune.search.decisions import level_decisions, storage_decision
-from motune.search.findings import Ending, Findings, why_not_faster
+from motune.search.evaluator import Errors, Setting
+from motune.search.findings import Ending, Findings
 from motune.search.integers import IntegerEvaluator
 from motune.search.measured import MeasuredEvaluator
 from motune.search.metrics import Sample
 from motune.search.parallel import ParallelVerifier
 from motune.search.state import Search, Trial
-from motune.search.strategies import STRATEGIES
 from motune.search.unread import hold_unread
 
-#: A whole call must be this much faster than at full precision, for the plan to be worth its error.
-_LEAST_SPEEDUP = 1.02
 _SILENT = "it has no effect on any sample, so its whole relative error is taken to reach the outputs"
 
 
 @register
 @dataclass(frozen=True)
-class Adjuster(Pass):
+class Adjuster(Goal, Pass):
     """Searches on `context.samples`, and gives the graph the best plan. It sets `context.findings` too."""
 
     name = "adjust"
     requires = ("mark",)
     uses_samples = "measures errors"
-    budget: float
-    strategy: str = "refine"
-    #: The candidates besides each site's own level; None is all of them.
-    levels: tuple[str, ...] | None = None
-    #: Pairs of a site's id and the level that it must take.
-    pin: tuple[tuple[int, str], ...] = ()
     #: Whether the whole program is to run on integers, with each site at int16 or int8.
     integer_only: bool = False
-
-    def __post_init__(self) -> None:
-        if self.budget == math.inf:
-            raise ArgumentError("the budget must be finite; to choose levels with no check, use motune.compile")
-        if not isinstance(self.strategy, str) or self.strategy not in STRATEGIES:
-            raise unknown_name("strategy", self.strategy, STRATEGIES)
-        for _, name in self.pin:
-            level_named(name)
-        names = [level.name for level in {*map(level_named, self.levels or ())}]
-        if twice := next((name for name in names if names.count(name) > 1), None):
-            raise ArgumentError(f"levels has {twice} with two sets of options; keep one")
 
     def run(self, graph: Graph, context: Context) -> Graph:
         graphs = [sample.graph or graph for sample in (*context.samples, *context.holdout)]
@@ -80,21 +57,12 @@ class Adjuster(Pass):
         return replace(graph, plan=plan)
 
     def _search(self, graph: Graph, context: Context, parallel: ParallelVerifier | None) -> tuple[Plan, Findings]:
-        plan, findings = _Attempt(self, graph, context, parallel, context.samples, context.holdout).run()
-        if not findings.holds:
-            everything = [*context.samples, *context.holdout]
-            plan, again = _Attempt(self, graph, context, parallel, everything, (), findings.ending).run()
-            findings = replace(again, runs=findings.runs + again.runs, used_holdout=True)
-        return plan, findings
+        attempt = functools.partial(_GraphAttempt, self, graph, context, parallel)
+        evaluator, findings = search_with_holdout(attempt, context.samples, context.holdout)
+        return evaluator.plan(findings.chosen.setting), findings
 
 
-class _OutOfTime(Exception):
-    pass
-
-
-class _Attempt:
-    """One search on some samples, and the checks of its result."""
-
+class _GraphAttempt(Attempt[Sample, MeasuredEvaluator]):
     def __init__(
         self,
         options: Adjuster,
@@ -103,14 +71,13 @@ class _Attempt:
         parallel: ParallelVerifier | None,
         samples: Sequence[Sample],
         holdout: Sequence[Sample],
-        ending: Ending = Ending.FINISHED,
+        ending: Ending,
     ) -> None:
-        self.options, self.context, self.holdout, self.ending = options, context, holdout, ending
-        self.graph, self.samples, self.name = graph, samples, graph.name
-        self.is_searching = False
+        super().__init__(graph.name, options, context, holdout, ending)
+        self.graph, self.context, self.samples, self.integer_only = graph, context, samples, options.integer_only
         levels, pins, budget = options.levels, dict(options.pin), options.budget
         if options.integer_only:
-            self.evaluator: MeasuredEvaluator = IntegerEvaluator(
+            self.evaluator = IntegerEvaluator(
                 graph, samples, levels, pins, context, self.checkpoint, budget, parallel, calibrate
             )
         else:
@@ -119,119 +86,56 @@ class _Attempt:
             self.evaluator = MeasuredEvaluator(
                 graph, samples, decide, context, self.checkpoint, storage_decision(levels), budget, parallel
             )
-        self.search = Search(self.evaluator, options.budget, max_runs=2 * len(self.evaluator.sites) + 10)
+        self.search = Search(self.evaluator, budget, max_runs=2 * len(self.evaluator.sites) + 10)
 
-    def checkpoint(self, activity: str) -> None:
-        self.context.progress(activity, self.evaluator.runs, self.search.max_runs)
-        if self.is_searching and time.monotonic() > self.context.deadline:
-            raise _OutOfTime
-
-    def run(self) -> tuple[Plan, Findings]:
+    def run(self) -> Findings:
         with contextlib.closing(self.evaluator):
-            try:
-                if self.options.budget >= 0 and self.ending is Ending.FINISHED:
-                    self.is_searching = True
-                    STRATEGIES[self.options.strategy](self.search)
-                return self.conclude()
-            except _OutOfTime:
-                self.ending = Ending.OUT_OF_TIME
-            except KeyboardInterrupt:
-                self.ending, self.context.deadline = Ending.INTERRUPTED, time.monotonic()
-            # A second Ctrl-C gets out.
-            return self.conclude()
+            return super().run()
 
-    def conclude(self) -> tuple[Plan, Findings]:
-        self.is_searching = False
-        evaluator, search = self.evaluator, self.search
-        evaluator.corrections = ()
-        chosen = search.best()
-        if not (chosen.is_valid and search.budget >= 0):
-            raise self.unreachable(chosen)
-        chosen, assumptions = hold_unread(search, evaluator, chosen, may_probe=self.ending is Ending.FINISHED)
-        if self.ending is Ending.FINISHED and self.context.target.takes_control and not self.options.integer_only:
-            corrections = Corrections(search, evaluator, self.context, dict(self.options.pin))
+    def best(self) -> Trial:
+        # The trials were measured without the corrections that an interrupted conclusion may have left.
+        self.evaluator.corrections = ()
+        return super().best()
+
+    def adjusted(self, best: Trial) -> tuple[Trial, dict[int, str]]:
+        is_finished = self.ending is Ending.FINISHED
+        chosen, assumptions = hold_unread(self.search, self.evaluator, best, may_probe=is_finished)
+        if is_finished and self.context.target.takes_control and not self.integer_only:
+            corrections = Corrections(self.search, self.evaluator, self.context, dict(self.goal.pin))
             chosen = corrections.improve(chosen, self.graph, self.samples)
-        chosen, speedup = self.race(chosen)
-        held_out = evaluator.errors_on(self.holdout, chosen.setting).expected if self.holdout else None
-        return evaluator.plan(chosen.setting), Findings(
-            decisions=evaluator.decisions,
-            chosen=chosen,
-            reasons=[self.reason(chosen, decision) for decision in range(len(evaluator.decisions))],
-            profile=evaluator.profile,
-            local_errors=evaluator.local_errors,
-            trials=list(search.trials.values()),
-            probes=search.probes,
-            repairs=search.repairs,
-            runs=evaluator.runs,
-            ending=self.ending,
-            speedup=speedup,
-            holdout_error=held_out,
-            holds=held_out is None or (held_out <= search.budget and self.keeps_margin(chosen)),
-            assumptions=assumptions | dict.fromkeys(evaluator.silent, _SILENT),
-            assumed=evaluator.assumed(chosen.setting),
-        )
+        return chosen, assumptions | dict.fromkeys(self.evaluator.silent, _SILENT)
 
-    def keeps_margin(self, chosen: Trial) -> bool:
-        """A few samples can understate how much errors vary. A search that was stopped has no time to act on that."""
-        bounds = enumerate(self.evaluator.pooled_bounds(chosen.setting))
-        over = [output for output, bound in bounds if bound > self.search.budget]
-        return self.ending is not Ending.FINISHED or not self.search.lowered(chosen.setting, over)
+    def assumed(self, setting: Setting) -> dict[int, float]:
+        return self.evaluator.assumed(setting)
 
-    def race(self, best: Trial) -> tuple[Trial, float]:
-        """The trial to keep, and its speedup over full precision, both going by whole calls."""
-        fast, safe = self.evaluator.plan(best.setting), self.evaluator.plan(self.search.most_accurate)
+    def held_out_errors(self, setting: Setting) -> Errors:
+        return self.evaluator.errors_on(self.holdout, setting)
+
+    def race(self, fast: Setting, safe: Setting) -> Callable[[], tuple[float, float, float]] | None:
+        first, second = self.evaluator.plan(fast), self.evaluator.plan(fast if self.integer_only else safe)
+        plans = list(dict.fromkeys((first, second, Plan())))
+
+        def times() -> tuple[float, float, float]:
+            seconds = dict(zip(plans, map(float, self.evaluator.race(plans)), strict=True))
+            return seconds[first], seconds[second], seconds[Plan()]
+
+        return times if plans[1:] else None
+
+    def is_exempt(self, trial: Trial) -> bool:
         # Narrower integers are worth having for their size alone.
-        safe = fast if self.options.integer_only else safe
-        seconds = dict.fromkeys((fast, safe, Plan()), math.inf)
-        if len(seconds) == 1:
-            return best, 1.0
-        # One slow spell must not cost the user a real gain, so a loser gets a second race.
-        for _ in range(2):
-            times = zip(seconds.items(), self.evaluator.race(list(seconds)), strict=True)
-            seconds = {plan: min(before, float(now)) for (plan, before), now in times}
-            if fast == safe or seconds[safe] > seconds[fast] * _LEAST_SPEEDUP:
-                return best, seconds[Plan()] / seconds[fast]
-        fallback = self.search.check(self.search.most_accurate)
-        kept, plan = (fallback, safe) if fallback.is_valid else (best, fast)
-        return kept, seconds[Plan()] / seconds[plan]
+        return self.integer_only or super().is_exempt(trial)
 
-    def reason(self, chosen: Trial, decision: int) -> str:
-        if any(site.id in dict(self.options.pin) for site in self.evaluator.sites[decision : decision + 1]):
-            return "the site is pinned"
-        if self.evaluator.profile is None:
-            return "no other level was timed"
-        return why_not_faster(self.search, chosen.setting, decision, self.ending)
+    @property
+    def safest(self) -> str:
+        return "with the widest integers on offer" if self.integer_only else super().safest
 
-    def unreachable(self, floor: Trial) -> BudgetError:
-        budget, metric = self.search.budget, self.context.metric.name
-        error = max(floor.errors.worst, self.evaluator.errors_on(self.holdout, floor.setting).worst)
-        state = "with the pinned levels" if self.options.pin else "at full precision"
-        state = "with the widest integers on offer" if self.options.integer_only else state
-        problem = f"no plan for {self.name} meets a budget of {budget:g}"
-        if not budget >= 0:
-            problem = f"the budget is {budget:g}, and must be a number of at least 0"
-        if floor.errors.failed_check and self.options.integer_only:
-            return BudgetError(
-                f"{problem}. Even {state}, rounding takes a tensor out of its range on a sample, so the guard would "
-                "always fire. Allow int16, or turn the guard off"
+    def failure(self) -> str:
+        if self.integer_only:
+            return (
+                "rounding takes a tensor out of its range on a sample, so the guard would always fire. "
+                "Allow int16, or turn the guard off"
             )
-        if floor.errors.failed_check:
-            return BudgetError(
-                f"{problem}. Even {state}, the compiled program fails one of its own checks on a sample: a matrix "
-                "is all but singular, or a branch all but tied. Use samples that are further from that edge"
-            )
-        if math.isinf(error):
-            return BudgetError(
-                f"{problem}. No budget is attainable: even {state}, the error under {metric} is infinite. An "
-                "integer or non-finite output differs from the original's, an output that was all zeros is not, "
-                "or the metric fails; use a metric that allows for it"
-            )
-        return BudgetError(
-            f"{problem}. Even {state}, rounding leaves an error of {error:.3g} under {metric}; "
-            f"the smallest attainable budget is {_round_up(error)}"
+        return (
+            "the compiled program fails one of its own checks on a sample: a matrix is all but singular, or a branch "
+            "all but tied. Use samples that are further from that edge"
         )
-
-
-def _round_up(error: float) -> str:
-    """Three digits of a number no smaller than `error`, so that the advice works."""
-    return f"{error * 1.006:.3g}"

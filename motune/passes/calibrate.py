@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -49,9 +48,7 @@ class Calibrator(Pass):
         findings, metric = context.findings, context.metric
         if not (findings and self.budget):
             return Allowance(Tolerance(), 1.0, {})
-        error = max(findings.error, findings.holdout_error or 0)
-        room = (self.budget / error) ** (metric.power / 2) if error > 0 else math.inf
-        return Allowance(metric.tolerance(self.budget), room, findings.assumed)
+        return Allowance(metric.tolerance(self.budget), findings.room(self.budget), findings.assumed)
 
 
 def _evidence(

@@ -6,6 +6,8 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Protocol
 
+from motune.search.metrics import Metric
+
 #: For each decision, the index of one of its choices. Index 0 is the most accurate.
 Setting = tuple[int, ...]
 #: A plan may be expected to meet a near-tie, and so to fall back, in this share of calls.
@@ -110,3 +112,28 @@ class Evaluator(Protocol):
 
     def errors(self, setting: Setting) -> Errors:
         """Run a setting as the compiled program."""
+
+
+class ProgramEvaluator(Evaluator, Protocol):
+    """An evaluator of a real program. It also has what the checks after a strategy, and the report, need."""
+
+    @property
+    def metric(self) -> Metric: ...
+
+    @property
+    def site_count(self) -> int:
+        """How many of the decisions are about sites. Decision 0 is about site 1."""
+
+    @property
+    def profile(self) -> Profile | None:
+        """The times, if they have been measured."""
+
+    @property
+    def local_errors(self) -> Sequence[Sequence[float]] | None:
+        """What `survey` found, if it has run."""
+
+    def own_error(self, decision: int, choice: int) -> float:
+        """The relative error of a site's result."""
+
+    def pooled_bounds(self, setting: Setting) -> list[float]:
+        """For each of the metric's figures, its bound over all the samples that a setting has run on."""

@@ -51,6 +51,11 @@ class Findings:
         """It is not 0 for want of evidence."""
         return self.chosen.errors.expected or max(self.assumed.values(), default=0.0)
 
+    def room(self, budget: float) -> float:
+        """The factor by which the chosen plan's rounding errors could grow within the budget."""
+        error = max(self.error, self.holdout_error or 0)
+        return float((budget / error) ** (self.chosen.errors.power / 2)) if error > 0 else math.inf
+
 
 def why_not_faster(search: Search, chosen: Setting, decision: int, ending: Ending) -> str:
     """Why the next faster choice of one decision lost. The search's costs must be measured."""

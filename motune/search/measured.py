@@ -96,6 +96,10 @@ class MeasuredEvaluator:
         # While the last executable lives, the next one shares its packed constants.
         self._latest: dict[Graph, Candidate] = {}
 
+    @property
+    def site_count(self) -> int:
+        return len(self.sites)
+
     def close(self) -> None:
         self._baseline.close()
         self._latest.clear()

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from motune.search.evaluator import Setting
-from motune.search.measured import MeasuredEvaluator
+from motune.search.evaluator import ProgramEvaluator, Setting
 from motune.search.metrics import Custom, Top1
 from motune.search.state import MANY_DECISIONS, Search, Trial, changed
 
@@ -12,11 +11,14 @@ _OVER_THE_FIRST = 2.0
 
 
 def hold_unread(
-    search: Search, evaluator: MeasuredEvaluator, chosen: Trial, may_probe: bool
+    search: Search, evaluator: ProgramEvaluator, chosen: Trial, may_probe: bool, is_opaque: bool = False
 ) -> tuple[Trial, dict[int, str]]:
-    """The trial to keep, and what was assumed of each site that is held."""
-    if isinstance(evaluator.metric, Custom):
-        setting, assumptions = _under_a_function(search, evaluator, chosen.setting, may_probe)
+    """The trial to keep, and what was assumed of each site that is held.
+
+    Where the program `is_opaque`, as where the metric is a function, only a run shows whether a site has an effect.
+    """
+    if is_opaque or isinstance(evaluator.metric, Custom):
+        setting, assumptions = _by_probing(search, evaluator, chosen.setting, may_probe)
     elif isinstance(evaluator.metric, Top1):
         setting, assumptions = _under_top1(search, evaluator, chosen)
     else:
@@ -25,10 +27,10 @@ def hold_unread(
     return held if held.is_valid else search.check(search.most_accurate), assumptions
 
 
-def _under_a_function(
-    search: Search, evaluator: MeasuredEvaluator, setting: Setting, may_probe: bool
+def _by_probing(
+    search: Search, evaluator: ProgramEvaluator, setting: Setting, may_probe: bool
 ) -> tuple[Setting, dict[int, str]]:
-    decisions = range(len(evaluator.sites))
+    decisions = range(evaluator.site_count)
     if not any(setting[decision] for decision in decisions):
         return setting, {}
     floor = search.check(search.most_accurate).errors.measured
@@ -36,7 +38,11 @@ def _under_a_function(
     def is_read(decision: int) -> bool:
         return any(errors.measured != floor for errors in search.probes[decision].values())
 
-    lowered = sorted(filter(setting.__getitem__, decisions), key=lambda x: -evaluator.own_error(x, setting[x]))
+    # Where the budget is a relative error, a site within it needs no run: all of its error could reach the outputs.
+    tolerance = evaluator.metric.tolerance(search.budget)
+    harmless = 0.0 if tolerance.is_absolute else tolerance.floats or 0.0
+    lowered = [x for x in decisions if setting[x] and not evaluator.own_error(x, setting[x]) < harmless]
+    lowered.sort(key=lambda x: -evaluator.own_error(x, setting[x]))
     for count, decision in enumerate(lowered):
         if may_probe and not is_read(decision):
             search.check(changed(search.most_accurate, decision, setting[decision]))
@@ -44,7 +50,7 @@ def _under_a_function(
             # The rest have less error than this one, so it does not matter whether they are read.
             del lowered[count:]
     cap = max((evaluator.own_error(x, setting[x]) for x in filter(is_read, decisions)), default=search.budget)
-    assumptions = {}
+    cap, assumptions = max(cap, harmless), {}
     for decision in (x for x in sorted(lowered) if not is_read(x)):
         assumptions[decision] = f"the metric shows no effect of it, so its own error is held to {cap:.1e}"
         while setting[decision] and evaluator.own_error(decision, setting[decision]) > cap:
@@ -52,7 +58,7 @@ def _under_a_function(
     return setting, assumptions
 
 
-def _under_top1(search: Search, evaluator: MeasuredEvaluator, trial: Trial) -> tuple[Setting, dict[int, str]]:
+def _under_top1(search: Search, evaluator: ProgramEvaluator, trial: Trial) -> tuple[Setting, dict[int, str]]:
     assumptions: dict[int, str] = {}
     while relative := trial.errors.relative:
         over = [number for number, error in enumerate(relative) if error > _OVER_THE_FIRST * relative[0]]
@@ -65,7 +71,7 @@ def _under_top1(search: Search, evaluator: MeasuredEvaluator, trial: Trial) -> t
     return trial.setting, assumptions
 
 
-def _raised(search: Search, evaluator: MeasuredEvaluator, setting: Setting, decision: int) -> Setting:
+def _raised(search: Search, evaluator: ProgramEvaluator, setting: Setting, decision: int) -> Setting:
     errors = [evaluator.own_error(decision, choice) for choice in range(len(evaluator.decisions[decision].choices))]
     rungs = (choice for choice in search.ladder(decision, errors) if choice < setting[decision])
     return changed(setting, decision, max(rungs, default=0))

@@ -41,7 +41,7 @@ def layer(a, b):
 
 def test_a_level_and_a_strategy_take_part_in_tune(monkeypatch, plugin):
     # Whole calls are raced against full precision at the end, and this test is not about the clock.
-    monkeypatch.setattr("motune.passes.adjust._LEAST_SPEEDUP", 0)
+    monkeypatch.setattr("motune.search.attempt._LEAST_SPEEDUP", 0)
     tuned = motune.tune(layer, SAMPLES[:4], 1e-2, levels=["int12"], strategy="lowest", threads=1)
     (site,), (a, b) = tuned.report.sites, SAMPLES[4]
     assert (tuned.report.strategy, site.level, site.kernel.split(".")[1]) == ("lowest", "int12", "int12")
