@@ -85,10 +85,9 @@ def definite(n):
 
 
 def nearly_singular(n):
-    """It is positive definite, with one small eigenvalue."""
-    x = dominant(n)
-    x[-1] = x[3] + 0.01 * x[-1]
-    return x @ x.T
+    """It is positive definite, with a few small eigenvalues."""
+    vectors = np.linalg.qr(normal(n, n)).Q
+    return vectors * np.where(np.arange(n) < 10, 1e-3, 1) @ vectors.T
 
 
 def half(uplo, n, diagonal=True):

@@ -22,10 +22,10 @@ static struct run column_of(const struct work *w, struct region x, int64_t j) {
 
 /* To fault in a large copy by small pages would take much of the time that a level saves. */
 static void *allocate(int64_t nbytes) {
-    if (nbytes < 2 * HUGE_PAGE) return malloc(nbytes);
-    nbytes = round_up(nbytes, HUGE_PAGE);
-    void *memory = aligned_alloc(HUGE_PAGE, nbytes);
-    if (memory) madvise(memory, nbytes, MADV_HUGEPAGE);
+    char *memory = malloc(nbytes);
+    int64_t skipped = -(uintptr_t)memory % HUGE_PAGE;
+    if (memory && nbytes >= skipped + HUGE_PAGE)
+        madvise(memory + skipped, (nbytes - skipped) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
     return memory;
 }
 

@@ -15,13 +15,13 @@ enum {
 #else
     VECTOR_BYTES = 16,
 #endif
-    /* A tile of sums and its operands fill 16 registers. A strip is a matrix as wide as a tile, with no gaps. */
+    /* A tile of sums and its operands fit in 16 registers. A strip is a matrix as wide as a tile, with no gaps. */
     TILE_ROWS = 4,
-    TILE_VECTORS = 3,
+    TILE_VECTORS = VECTOR_BYTES == 16 ? 2 : 3,
     STRIP_BYTES = TILE_VECTORS * VECTOR_BYTES,
-    /* `solve` packs so many strips at a time, and `add_gram` so many rows of each strip. */
+    /* `solve` packs so many strips at a time, and `add_gram` as many rows of each as stay in the L1 cache. */
     SOLVE_STRIPS = 4,
-    GRAM_DEPTH = 128,
+    GRAM_DEPTH = (24 << 10) / STRIP_BYTES,
     /* The random vectors that measure a triangle's conditioning take this much for each of its rows. */
     PROBE_BYTES = 32,
 };

@@ -5,6 +5,8 @@
 
 enum { STRIP = TILE_VECTORS * LANES };
 
+_Static_assert(STRIP % TILE_ROWS == 0, "add_gram takes a tile's rows from one strip");
+
 typedef vector strip_row[TILE_VECTORS];
 
 /* Copies x into strips of `height` rows each. Columns past the last are zero. */

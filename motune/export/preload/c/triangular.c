@@ -3,7 +3,7 @@
 
 enum {
     /* The recursion reads each row of a several times, so syrk takes as many columns at once as stay in the cache. */
-    SYRK_DEPTH = 1024,
+    SYRK_DEPTH = 512,
     /* With fewer right sides, the guard's pass over the triangle is more than a few percent of a solve. */
     MIN_LOWERED_SIDES = 128,
 };
