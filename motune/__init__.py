@@ -3,7 +3,8 @@
 from importlib.metadata import version as _version
 
 import motune.system  # noqa: F401  It refuses an unsupported system before anything else can fail there.
-from motune.api import compile, load, parse, related, trace, tune
+from motune.api import compile, load, parse, related, trace, tune, tune_command
+from motune.commands.tuned import TunedCommand
 from motune.errors import MotuneError, MotuneWarning
 from motune.ir.graph import Graph
 from motune.report import Report
@@ -17,11 +18,13 @@ __all__ = [
     "Outcome",
     "Report",
     "Tuned",
+    "TunedCommand",
     "compile",
     "load",
     "parse",
     "related",
     "trace",
     "tune",
+    "tune_command",
 ]
 __version__ = _version("motune")

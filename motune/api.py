@@ -12,6 +12,10 @@ import networkx as nx
 from motune import archive
 from motune.audit import Audit
 from motune.cache import Cache
+from motune.commands import options as command_options
+from motune.commands.process import CommandLine
+from motune.commands.tuned import TunedCommand
+from motune.commands.tuning import Request, tune_commands
 from motune.driver import options
 from motune.driver.captures import Captures
 from motune.errors import ArgumentError, needing_memory
@@ -24,6 +28,7 @@ from motune.levels import level_named
 from motune.passes.adjust import Adjuster
 from motune.passes.manager import AfterPass, Context
 from motune.report.progress import progress_bar
+from motune.search.attempt import Goal
 from motune.search.metrics import Outcome
 from motune.system import AllCores
 from motune.tuned import Tuned, as_path, restore
@@ -128,6 +133,64 @@ def tune(
         )
 
 
+def tune_command(
+    commands: str | Iterable[CommandLine],
+    budget: float,
+    *,
+    results: str | PathLike[str] | Iterable[str | PathLike[str]] | None = None,
+    match: str | None = None,
+    metric: str | Callable[[Outcome, Outcome], float] = "rel",
+    holdout: str | Iterable[CommandLine] | None = None,
+    levels: Iterable[str] | None = None,
+    pin: Mapping[int, str] | Mapping[str, str] | Mapping[int | str, str] | None = None,
+    strategy: str = "refine",
+    target: str | None = None,
+    time_limit: float | None = None,
+    timeout: float | None = command_options.DEFAULT_TIMEOUT,
+    seed: int = 0,
+    guard: bool = True,
+    cwd: str | PathLike[str] | None = None,
+    env: Mapping[str, str] | None = None,
+) -> TunedCommand:
+    """Find the fastest level for each BLAS call of any program that keeps its results within a budget.
+
+    The program needs no source and no change: each command is run many times, under a preloaded library.
+
+    Args:
+        commands: Typical runs. Each is a list of words, or a string that is split into them. There is no shell.
+        budget: The largest error allowed, over all commands and results.
+        results: The files to compare: `.npy`, `.npz` or text with numbers. "-" is standard output, the default.
+        match: A regular expression. Only the lines of text in which it finds something are compared.
+        metric: As for `tune`. A function gets each `Outcome.value` as a dict from the results' names to arrays.
+        holdout: Commands that only check the plan. By default a quarter of the commands, from four on.
+        levels: The levels to consider. By default those that the CPU multiplies natively.
+        pin: Levels that sites must take, by site id, or by a pattern of their sources in the report.
+        timeout: Seconds after which a run is killed, or None to wait for ever.
+        cwd: The folder in which the commands run, and from which the results' paths start.
+        env: The commands' whole environment, in place of this process's.
+
+    The other arguments are as for `tune`.
+
+    Raises:
+        MotuneError: A command fails, calls no BLAS or has no repeatable result, or an option is wrong.
+    """
+    folder, seed = command_options.folder(cwd), options.seed(seed)
+    searched = command_options.commands(commands, "commands", folder)
+    held = None if holdout is None else command_options.commands(holdout, "holdout", folder)
+    running = command_options.Running.checked(results, match, timeout, env, folder)
+    request = Request(
+        Goal(options.budget(budget), strategy, options.levels(levels, seed)),
+        options.pins(pin, seed),
+        recognisable_metric(metric),
+        target,
+        options.flag(guard, "guard"),
+        seed,
+        options.deadline(time_limit),
+    )
+    with needing_memory("tune the command"), progress_bar() as request.progress:
+        return tune_commands(searched, held, running, request)
+
+
 def compile(
     program: Program,
     sample: Sample,
@@ -172,8 +235,8 @@ def parse(text: str) -> Graph:
 
 def load(
     path: str | PathLike[str], *, audit: int | None = None, metric: Callable[[Outcome, Outcome], float] | None = None
-) -> Tuned:
-    """The program that `Tuned.save` wrote. It needs neither the source nor a search, and runs no code from the file.
+) -> Tuned | TunedCommand:
+    """The program that `save` wrote. It needs neither the source nor a search, and runs no code from the file.
 
     Each signature is compiled when it is first called, for this machine unless the program was tuned with a
     `target` or `threads`. `audit` is as for `tune`. A file holds no code, so if the program was tuned under a function,
@@ -181,6 +244,10 @@ def load(
     """
     with needing_memory(f"load {path}"):
         contents = archive.read(as_path(path))
+        if isinstance(contents, archive.CommandContents):
+            if audit is not None:
+                raise ArgumentError(f"{path} is a tuned command, which has no calls to audit; leave out audit")
+            return TunedCommand.restore(contents)
         return restore(contents, audit_of(contents.report, options.audit(audit), metric))
 
 

@@ -59,6 +59,10 @@ class ExportError(MotuneError):
     """A program cannot be linked or written as native code."""
 
 
+class CommandError(MotuneError):
+    """A command fails or hangs, calls no BLAS, or gives no result that can be compared."""
+
+
 class OutOfMemoryError(MotuneError, MemoryError):
     """An allocation failed."""
 

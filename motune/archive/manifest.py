@@ -107,6 +107,24 @@ class ModuleEntry(Record, frozen=True, tag_field="kind", tag="module"):
     passes: str
 
 
+#: A limit, or None for no limit: JSON has no infinity.
+Limit = Annotated[float, Meta(ge=0)] | None
+
+
+class CallSiteEntry(Record, frozen=True):
+    key: Annotated[str, Meta(pattern=r"^[sdcz][a-z]{4,5}-[0-9a-f]{16}\Z")]
+    #: On the size, the error, the relative error, the residual and the condition.
+    limits: Annotated[list[Limit], Meta(min_length=5, max_length=5)] | None
+
+
+class CommandEntry(Record, frozen=True, tag_field="kind", tag="command"):
+    """From version 2 on."""
+
+    sites: list[CallSiteEntry]
+    #: The name and the identity of each binary.
+    modules: list[tuple[str, Annotated[str, Meta(pattern=r"^[0-9a-f]{16}\Z")]]]
+
+
 ProgramEntry = FunctionEntry | GraphEntry | ModelEntry | ModuleEntry
 
 
@@ -126,8 +144,6 @@ class ChoiceEntry(Record, frozen=True):
             raise ValueError(f"there is no decision {self.kind[:40]!r} with the choice {self.choice[:40]!r}")
 
 
-#: A limit, or None for no limit: JSON has no infinity.
-Limit = Annotated[float, Meta(ge=0)] | None
 _Magnitude = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 _Depth = Annotated[int, Meta(ge=1)]
 
@@ -166,7 +182,7 @@ class ServedEntry(Record, frozen=True):
 
 
 class Manifest(Header, frozen=True, forbid_unknown_fields=True):
-    program: ProgramEntry
+    program: ProgramEntry | CommandEntry
     plan: list[ChoiceEntry]
     target: str | None
     threads: Annotated[int, Meta(ge=1)] | None

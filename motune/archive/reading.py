@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 
 from motune.archive import manifest
+from motune.archive.commands import CommandContents, read_command
 from motune.archive.container import Reader
 from motune.archive.contents import Contents
 from motune.archive.guards import read_guard
@@ -51,7 +52,7 @@ class _TooNew(Exception):
     """Carries the file's version."""
 
 
-def read(path: Path) -> Contents:
+def read(path: Path) -> Contents | CommandContents:
     try:
         require_room(path.stat().st_size, str(path), "load it on a larger machine")
         file = path.open("rb")
@@ -75,12 +76,14 @@ def read(path: Path) -> Contents:
         ) from error
 
 
-def _contents(file: BinaryIO) -> Contents:
+def _contents(file: BinaryIO) -> Contents | CommandContents:
     with Reader(file) as archive:
         fields = json.loads(archive.member(manifest.NAME))
         if (version := msgspec.convert(fields, Header).version) > manifest.VERSION:
             raise _TooNew(version)
         described = msgspec.convert(fields, Manifest)
+        if isinstance(described.program, manifest.CommandEntry):
+            return read_command(described, described.program, Report.from_json(archive.member(described.report)))
         target_named(described.target)
         choices = tuple(Choice(each.kind, each.key, each.choice) for each in described.plan)
         plan = Plan(choices, read_guard(described.guard) if described.guard else None, split=described.split)

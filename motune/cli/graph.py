@@ -15,6 +15,7 @@ from typer import Argument, Option
 
 from motune import api
 from motune.cli.loading import UserCode, warn
+from motune.commands.tuned import TunedCommand
 from motune.driver.captures import Captures
 from motune.driver.pipeline import prepare
 from motune.errors import ArgumentError
@@ -81,6 +82,10 @@ def _read_flow(program: str, sample: Path | None, executions: bool) -> Flow:
         raise ArgumentError(f"{program} already fixes the shapes of its inputs; leave out --input")
     if program.endswith(".motune"):
         tuned = api.load(program)
+        if isinstance(tuned, TunedCommand):
+            if executions:
+                raise ArgumentError(f"{program} is a tuned command, which has only sites; leave out --executions")
+            return Flow.of_report(tuned.report)
         levels = {site.id: site.level for site in tuned.report.sites}
         return Flow.of_executions(tuned.graph, levels) if executions else Flow.of_report(tuned.report)
     # Simplified as for tuning, so that its sites have the ids that `--pin` takes.

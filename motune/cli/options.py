@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -32,6 +32,13 @@ AsJson = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 
 def print_graph(name: str, graph: Graph) -> None:
     echo(f"// IR after {name}\n{graph}".encode(), err=True)
+
+
+def refuse_options(subject: str, options: Mapping[str, object]) -> None:
+    """Raise an error for the first of these options that was given."""
+    for name, value in options.items():
+        if value is not None and value is not False and value != []:
+            raise ArgumentError(f"{name} does not apply to {subject}; leave it out")
 
 
 def check_output(output: Path | None, inputs: Iterable[Path] = ()) -> None:

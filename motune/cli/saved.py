@@ -15,8 +15,11 @@ from typer import Argument, Option
 
 from motune import api, archive
 from motune.cli.calls import load_call
+from motune.cli.commands import run_command, warnings_as_messages
 from motune.cli.loading import UserCode, warn
-from motune.cli.options import METRIC_HELP, AsJson, Samples, check_output
+from motune.cli.options import METRIC_HELP, AsJson, Samples, check_output, refuse_options
+from motune.commands.tuned import PRELOAD, TunedCommand
+from motune.errors import ArgumentError
 from motune.export import KINDS
 from motune.files import replacing
 from motune.frontends.nesting import leaves
@@ -32,14 +35,26 @@ SavedFile = Annotated[Path, Argument(help="A .motune file, from `motune tune -o`
 
 def run(
     file: SavedFile,
-    sample: Annotated[Path, Option("--input", metavar="NPZ", help="The arguments, keyed by parameter name.")],
+    sample: Annotated[
+        Path | None, Option("--input", metavar="NPZ", help="The arguments, keyed by parameter name.")
+    ] = None,
+    command: Annotated[
+        str | None, Option("--command", metavar="COMMAND", help="What to run, if the file is a tuned command.")
+    ] = None,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="NPZ", help="Write the outputs here, instead of showing them.")
     ] = None,
 ) -> None:
-    """Call a saved program once."""
-    check_output(output, [file, sample])
+    """Call a saved program once, or run a command under a saved plan."""
+    check_output(output, [file, *filter(None, [sample])])
     contents = archive.read(file)
+    if isinstance(contents, archive.CommandContents):
+        refuse_options("a tuned command", {"--input": sample, "--output": output})
+        if command is None:
+            raise ArgumentError(f"{file} is a tuned command; say what to run, as in --command './solver a.dat'")
+        raise typer.Exit(run_command(TunedCommand.restore(contents), command))
+    if command is not None or sample is None:
+        raise ArgumentError(f"{file} holds a program, and not a tuned command; give its arguments with --input only")
     tuned, call = restore(contents), load_call(sample, contents.program)
     warn(*tuned.report.warnings)
     arrays = tuned(*call.args, **call.kwargs)
@@ -60,6 +75,8 @@ def verify(
 ) -> None:
     """Measure a saved program's error on new samples. The exit status is 0 only if that is within the budget."""
     contents = archive.read(file)
+    if isinstance(contents, archive.CommandContents):
+        raise ArgumentError(f"{file} is a tuned command; to check its plan on more runs, tune with --holdout COMMAND")
     with UserCode() as code, contextlib.redirect_stdout(sys.stderr):
         chosen, budget = criterion(contents.report, metric and code.metric(metric), budget)
         verifier = Verifier(contents, chosen)
@@ -75,7 +92,9 @@ def verify(
 def export(
     file: SavedFile,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The file to write.")],
-    kind: Annotated[str, Option(help=f"{', '.join(KINDS)}.")] = "exe",
+    kind: Annotated[
+        str | None, Option(help=f"{', '.join(KINDS)}, of which exe is the default; or {PRELOAD}, for a tuned command.")
+    ] = None,
     target: Annotated[
         str | None, Option(metavar="CPU", help="A CPU's name, such as haswell. Its code need not run here.")
     ] = None,
@@ -83,7 +102,13 @@ def export(
     """Write a saved program as native code that needs no Python."""
     check_output(output, [file])
     tuned = api.load(file)
-    tuned.export(output, kind, target)
+    if isinstance(tuned, TunedCommand):
+        with warnings_as_messages():
+            tuned.export(output, PRELOAD if kind is None else kind, target)
+        return
+    if kind == PRELOAD:
+        raise ArgumentError(f"only a tuned command can be preloaded, and {file} holds a program; use --kind lib")
+    tuned.export(output, "exe" if kind is None else kind, target)
     warn(*tuned.report.warnings)
 
 

@@ -13,33 +13,57 @@ import typer
 from typer import Argument, Option
 
 from motune import api
+from motune.cli.commands import check_command_output, exiting_on_signals
 from motune.cli.loading import UserCode
 from motune.cli.options import (
     METRIC_HELP,
     AsJson,
     Plugins,
     PrintAfterAll,
-    Samples,
     TargetName,
     Threads,
     check_output,
     print_graph,
+    refuse_options,
 )
+from motune.commands.options import DEFAULT_TIMEOUT
+from motune.commands.tuned import TunedCommand
 from motune.errors import ArgumentError
 from motune.levels.options import split_outside_braces
 from motune.search.strategies import STRATEGIES
+from motune.tuned import Tuned
 
 
 def tune(
-    program: Annotated[str, Argument(help="file.py:function, package.module:function, a .onnx model or a .moir file.")],
-    inputs: Samples,
     budget: Annotated[float, Option(help="The largest error allowed.")],
+    program: Annotated[
+        str | None, Argument(help="file.py:function, package.module:function, a .onnx model or a .moir file.")
+    ] = None,
+    inputs: Annotated[
+        list[Path] | None,
+        Option("--input", metavar="NPZ", help="One sample, keyed by parameter name. Repeat it for more."),
+    ] = None,
+    commands: Annotated[
+        list[str] | None,
+        Option("--command", metavar="COMMAND", help="One run of any program that calls a BLAS. Repeat it for more."),
+    ] = None,
+    results: Annotated[
+        list[Path] | None,
+        Option("--result", metavar="FILE", help="A file that a command writes. The default is its output, or -."),
+    ] = None,
+    match: Annotated[
+        str | None, Option(metavar="PATTERN", help="Compare only the lines that this regular expression finds.")
+    ] = None,
+    timeout: Annotated[
+        float | None, Option(help=f"Seconds after which a command is killed. The default is {DEFAULT_TIMEOUT:g}.")
+    ] = None,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE", help="Save the tuned program to this .motune file.")
     ] = None,
     metric: Annotated[str, Option(help=METRIC_HELP)] = "rel",
     holdout: Annotated[
-        list[Path] | None, Option(metavar="NPZ", help="A sample that only checks the plan. Repeat it for more.")
+        list[str] | None,
+        Option(metavar="NPZ|COMMAND", help="A sample that only checks the plan. Repeat it for more."),
     ] = None,
     levels: Annotated[str | None, Option(help="The levels to consider, such as int8,int16.")] = None,
     pin: Annotated[
@@ -61,30 +85,52 @@ def tune(
     print_after_all: PrintAfterAll = False,
     as_json: AsJson = False,
 ) -> None:
-    """Tune a program to an error budget, and print the report."""
-    sources = [Path(name.rpartition(":")[0] or name) for name in (program, metric)]
-    check_output(output, [*sources, *inputs, *(holdout or ()), *(plugins or ())])
+    """Tune a program, or a command, to an error budget, and print the report."""
+    sources = [Path(name.rpartition(":")[0] or name) for name in (program or "", metric)]
+    names = None if levels is None else [name.strip() for name in split_outside_braces(levels)]
+    shared: dict[str, Any] = {"levels": names, "pin": _parse_pins(pin or ()), "strategy": strategy, "target": target}
+    shared |= {"time_limit": time_limit, "seed": seed, "guard": guard}
+    tuned: Tuned | TunedCommand
     # Whatever the user's program prints must not mix with the report.
     with contextlib.redirect_stdout(sys.stderr), UserCode(plugins or ()) as code:
-        tuned = api.tune(
-            program if program.endswith((".moir", ".onnx")) else code.function(program),
-            inputs,
-            budget,
-            metric=code.metric(metric),
-            holdout=holdout or None,
-            levels=None if levels is None else [name.strip() for name in split_outside_braces(levels)],
-            pin=_parse_pins(pin or ()),
-            strategy=strategy,
-            threads=threads,
-            target=target,
-            time_limit=time_limit,
-            seed=seed,
-            guard=guard,
-            integer_only=integer_only,
-            passes=passes,
-            dynamic=_parse_dynamic(dynamic or ()),
-            after_pass=print_graph if print_after_all else None,
-        )
+        if commands:
+            if program is not None:
+                raise ArgumentError(f"{program} follows --command; put the whole command in quotes, or leave it out")
+            if threads is not None:
+                raise ArgumentError("a command keeps its BLAS's threads; set OMP_NUM_THREADS in place of --threads")
+            unused = {"--input": inputs, "--integer-only": integer_only, "--passes": passes, "--dynamic": dynamic}
+            refuse_options("a command", unused | {"--print-after-all": print_after_all})
+            check_command_output(output, [*commands, *(holdout or ())], [*sources, *(plugins or ())], results or ())
+            with exiting_on_signals():
+                tuned = api.tune_command(
+                    commands,
+                    budget,
+                    results=results,
+                    match=match,
+                    metric=code.metric(metric),
+                    holdout=holdout or None,
+                    timeout=DEFAULT_TIMEOUT if timeout is None else timeout,
+                    **shared,
+                )
+        elif program is None or not inputs:
+            raise typer.BadParameter("give a program with --input sample.npz, or --command './solver a.dat'")
+        else:
+            refuse_options("a program with --input", {"--result": results, "--match": match, "--timeout": timeout})
+            held = [*map(Path, holdout or ())]
+            check_output(output, [*sources, *inputs, *held, *(plugins or ())])
+            tuned = api.tune(
+                program if program.endswith((".moir", ".onnx")) else code.function(program),
+                inputs,
+                budget,
+                metric=code.metric(metric),
+                holdout=held or None,
+                threads=threads,
+                integer_only=integer_only,
+                passes=passes,
+                dynamic=_parse_dynamic(dynamic or ()),
+                after_pass=print_graph if print_after_all else None,
+                **shared,
+            )
     if output:
         tuned.save(output)
     typer.echo(tuned.report.to_json() if as_json else str(tuned.report))

@@ -175,6 +175,8 @@ class ReportFields:
     sizes: tuple[SizeRange, ...] = ()
     #: What the program's graph was checked against. The interpreter runs that graph, so it is no independent check.
     reference: Literal["original", "onnxruntime", "onnx.reference", "interpreter"] | None = None
+    #: Whether the program is a command. Times are then of a whole run, and `runs` counts plain and timed ones too.
+    is_command: bool = False
 
     def plans(self) -> Iterator[dict[int, str]]:
         """For each attempt, the level of every site by id."""

@@ -62,13 +62,16 @@ def _figures(report: ReportFields) -> Iterator[tuple[str, str]]:
         f"{wording.ratio(report.precision_speedup)} over full precision, compiled",
         wording.RIVALS.get(report.speedup_over),
     )
-    yield "speedup", f"{wording.ratio(report.speedup)} over {rival}; {own}" if rival else own
+    if report.is_command:
+        yield "speedup", f"{wording.ratio(report.speedup)} over the original, in whole runs"
+    else:
+        yield "speedup", f"{wording.ratio(report.speedup)} over {rival}; {own}" if rival else own
     if report.integer_only:
         yield "integers", wording.INTEGERS
     if report.storage:
         yield "storage", wording.storage(report.storage, report.storage_reason)
     if report.guard:
-        yield "guard", wording.GUARD
+        yield "guard", wording.COMMAND_GUARD if report.is_command else wording.GUARD
     stop = f"; {wording.STOPS[report.stopped_by]}" if report.stopped_by else ""
     yield "search", f"{report.strategy}, {wording.count(report.runs, 'run')}{stop}"
 

@@ -18,6 +18,7 @@ REFERENCES = {
 }
 INTEGERS = "everything between the inputs and the outputs is an integer, at scales fixed by the samples"
 GUARD = "each call predicts its error, and goes back to full precision if that passes the budget"
+COMMAND_GUARD = "each lowered call measures its error, and goes back to full precision if it is unlike the samples"
 
 
 def printable(text: str) -> str:

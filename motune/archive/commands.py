@@ -1,0 +1,78 @@
+"""A tuned command to and from its `.motune` file, which holds a plan and a report, and nothing to run."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from motune.archive import manifest
+from motune.archive.container import Writer
+from motune.archive.contents import Origin
+from motune.archive.manifest import CallSiteEntry, ChoiceEntry, CommandEntry, Manifest
+from motune.backends.cpu import Target, blas
+from motune.files import replacing
+from motune.ir.plan import LEVEL
+from motune.levels import LEVELS, BlockedLevel
+from motune.report import Report
+
+_REPORT = "report.json"
+
+
+@dataclass(frozen=True)
+class SiteChoice:
+    #: None leaves the site to the program's own BLAS.
+    level: BlockedLevel | None
+    #: On the size, the error, the relative error, the residual and the condition. None is no guard.
+    limits: tuple[float, ...] | None
+
+
+@dataclass(frozen=True)
+class CommandContents:
+    #: By key.
+    sites: Mapping[str, SiteChoice]
+    #: The name and the identity of each binary that the sites' stacks run through.
+    modules: Sequence[tuple[str, str]]
+    target: str | None
+    origin: Origin
+    report: Report
+
+
+def write_command(contents: CommandContents, path: Path) -> None:
+    sites = [
+        CallSiteEntry(key, [x if math.isfinite(x) else None for x in site.limits] if site.limits else None)
+        for key, site in contents.sites.items()
+    ]
+    described = Manifest(
+        format="motune",
+        version=manifest.VERSION,
+        program=CommandEntry(sites, list(contents.modules)),
+        plan=[ChoiceEntry(LEVEL, key, site.level.name) for key, site in contents.sites.items() if site.level],
+        target=contents.target,
+        threads=None,
+        origin=contents.origin,
+        report=_REPORT,
+    )
+    with replacing(path) as file, Writer(file) as archive:
+        archive.add_text(manifest.NAME, json.dumps(msgspec.to_builtins(described), indent=1))
+        archive.add_text(_REPORT, contents.report.to_json())
+
+
+def read_command(described: Manifest, entry: CommandEntry, report: Report) -> CommandContents:
+    Target.named(described.target)
+    keys, levels = {site.key for site in entry.sites}, {}
+    for choice in described.plan:
+        level = LEVELS.get(choice.choice)
+        if choice.kind != LEVEL or choice.key not in keys or not (level and blas.takes(level, LEVELS["fp64"].operands)):
+            raise ValueError(f"a command has no site {choice.key[:40]!r} that can take {choice.choice[:40]!r}")
+        levels[choice.key] = level
+
+    def limits(site: CallSiteEntry) -> tuple[float, ...] | None:
+        return None if site.limits is None else tuple(math.inf if x is None else x for x in site.limits)
+
+    sites = {site.key: SiteChoice(levels.get(site.key), limits(site)) for site in entry.sites}
+    return CommandContents(sites, entry.modules, described.target, described.origin, report)

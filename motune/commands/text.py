@@ -1,0 +1,85 @@
+"""Reads the numbers in a program's printed output.
+
+Text is cut into numbers and words, and the rest only separates them. Whatever has digits and is no number, such as
+`float64` or `1.2.3`, is a word. Words must be the same in every run, so a value that is misread is still checked.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from motune.ir.types import Array
+from motune.report.wording import printable
+
+_TOKEN = re.compile(
+    r"""
+    (?P<number> [-+]? (?:
+        # A unit or an `i` may follow a fraction. Fortran drops the letter of a three-digit exponent.
+        (?> (?: \d+\.\d* | (?<!\.)\.\d+ ) (?: [edq][-+]?\d+ | [-+]\d{3}(?![\d.]) )? ) (?!\.\d)
+      | \d++ [edq][-+]\d++
+      | (?> \d+ (?: e\d{1,3} )? | nan | inf(?:inity)? ) (?! \w | \.\d )
+    ))
+    | (?P<word> \w+ (?: \.\w+ | (?<=[a-z])-\d++(?![.e]) )* )
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+#: A field with a decimal comma, as spreadsheets and R's `write.csv2` write it: between semicolons, tabs or quotes.
+_DECIMAL_COMMA = re.compile(r"""((?:^|[;\t"]) *[-+]?\d+),(\d+(?:e[-+]?\d+)? *)(?=$|[;\t"])""", re.IGNORECASE)
+_EXPONENT = re.compile(r"[dq]|(?<=[\d.])(?=[-+])", re.IGNORECASE)
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_SHOWN_CHARACTERS = 60
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    #: In the file, from 1.
+    number: int
+    text: str
+    #: Its words in order, with None for each number.
+    pattern: tuple[str | None, ...]
+    #: Its numbers' places among all of the text's.
+    places: range
+
+    def __str__(self) -> str:
+        text = " ".join(self.text.split())
+        return f"line {self.number} (`{printable(text[:_SHOWN_CHARACTERS])}{'…' * bool(text[_SHOWN_CHARACTERS:])}`)"
+
+
+@dataclass(frozen=True)
+class Text:
+    lines: list[Line]
+    #: Each number as Python spells it, with the digits that were printed.
+    spellings: list[str]
+
+    @staticmethod
+    def parse(text: str, match: re.Pattern[str] | None = None) -> Text:
+        """With `match`, only the lines in which it finds something count."""
+        lines, spellings = list[Line](), list[str]()
+        for number, line in enumerate(_COLOUR.sub("", text).replace("\N{MINUS SIGN}", "-").splitlines(), 1):
+            if match and not match.search(line):
+                continue
+            has_fields = "," in line and any(mark in line for mark in ';\t"')
+            tokens = _TOKEN.findall(_DECIMAL_COMMA.sub(r"\1.\2", line) if has_fields else line)
+            start = len(spellings)
+            spellings += (_EXPONENT.sub("e", spelling) for spelling, _ in tokens if spelling)
+            lines.append(Line(number, line, tuple(word or None for _, word in tokens), range(start, len(spellings))))
+        return Text(lines, spellings)
+
+    @cached_property
+    def values(self) -> Array:
+        return np.array([float(spelling) for spelling in self.spellings])
+
+    def line_of(self, place: int) -> Line:
+        return next(line for line in self.lines if place in line.places)
+
+    def first_departure(self, other: Text) -> Line | None:
+        """The first line whose words, or count of numbers, the other text does not have. Lines may wrap differently."""
+        theirs = (token for line in other.lines for token in line.pattern)
+        for line in self.lines:
+            if any(token != next(theirs, "") for token in line.pattern):
+                return line
+        return self.lines[-1] if next(theirs, "") != "" else None

@@ -1,0 +1,120 @@
+"""A plan for a program's BLAS calls. It runs any command under itself, and saves and exports itself."""
+
+from __future__ import annotations
+
+import subprocess
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from motune import archive
+from motune.archive import CommandContents, Origin, SiteChoice
+from motune.backends.cpu import Target
+from motune.commands import options
+from motune.commands.process import Command, CommandLine
+from motune.commands.sites import library_with
+from motune.errors import ArgumentError, CommandError, MotuneWarning
+from motune.export import preload
+from motune.export.preload import Choice, Module, Plan, Readings, Trace
+from motune.report import Report
+from motune.report.wording import count, printable
+from motune.tuned import as_path
+
+PRELOAD = "preload"
+
+
+class TunedCommand:
+    """What `motune.tune_command` returns. It holds no command, and runs only one that it is given."""
+
+    def __init__(self, plan: Plan, report: Report, target: str | None, origin: Origin) -> None:
+        self._plan, self._report, self._target, self._origin = plan, report, target, origin
+
+    @staticmethod
+    def restore(contents: CommandContents) -> TunedCommand:
+        choices = {key: Choice(x.level, Readings(*x.limits) if x.limits else None) for key, x in contents.sites.items()}
+        plan = Plan(choices, tuple(Module(*pair) for pair in contents.modules))
+        return TunedCommand(plan, contents.report, contents.target, contents.origin)
+
+    @property
+    def report(self) -> Report:
+        moved = self._moved(Target.named(self._target), "now runs on")
+        return replace(self._report, warnings=(*self._report.warnings, *moved))
+
+    def run(
+        self,
+        command: CommandLine,
+        *,
+        cwd: str | PathLike[str] | None = None,
+        env: Mapping[str, str] | None = None,
+        **keywords: Any,
+    ) -> subprocess.CompletedProcess[Any]:
+        """Run a command under the plan, as `subprocess.run` does with these keywords. A string is split into words.
+
+        It warns if the guard sent calls back to full precision, or if the command reached none of the lowered sites.
+
+        Raises:
+            MotuneError: The command cannot start. Or the program has been rebuilt, and so ran without the plan.
+        """
+        parsed, target = Command.parse(command, options.folder(cwd)), Target.named(self._target)
+        target.require_runnable()
+        levels = {choice.level for choice in self._plan.choices.values() if choice.level}
+        with library_with(target, levels).prepare(self._plan, environment=options.variables(env)) as run:
+            with parsed.starting():
+                done = subprocess.run(parsed.words, cwd=cwd, env=run.environment, **{"check": False, **keywords})
+            trace = run.trace()
+        if trace.rebuilt:
+            raise CommandError(
+                f"{printable(', '.join(trace.rebuilt))} has been rebuilt since tuning, so the plan no longer finds its "
+                f"calls, and {parsed} ran them at full precision; tune it again"
+            )
+        for remark in self._remarks(parsed, trace) if levels and done.returncode == 0 else ():
+            warnings.warn(remark, MotuneWarning, stacklevel=2)
+        return done
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write a file for `motune.load`. A failure leaves an earlier file whole."""
+        sites = {key: SiteChoice(choice.level, choice.limits) for key, choice in self._plan.choices.items()}
+        modules = [(module.name, module.identity) for module in self._plan.modules]
+        archive.write_command(CommandContents(sites, modules, self._target, self._origin, self._report), as_path(path))
+
+    def export(self, path: str | PathLike[str], kind: str = PRELOAD, target: str | None = None) -> Path:
+        """Write a library for `LD_PRELOAD` that holds the plan and needs no Python, and return its path.
+
+        `target` is the name of a CPU, whose code need not run here. By default it is the one that the plan is for.
+        """
+        if kind != PRELOAD:
+            raise ArgumentError(
+                f"a tuned command has no code of its own to export as {kind!r}; export it with kind {PRELOAD!r}"
+            )
+        cpu = Target.named(self._target if target is None else target)
+        preload.export_library(as_path(path), cpu, self._plan)
+        for remark in self._moved(cpu, "is exported for"):
+            warnings.warn(remark, MotuneWarning, stacklevel=2)
+        return as_path(path)
+
+    def __repr__(self) -> str:
+        levels = ", ".join(dict.fromkeys(site.level for site in self._report.sites))
+        return f"<motune.TunedCommand {self._report.program}: {levels}>"
+
+    def _moved(self, cpu: Target, move: str) -> Iterator[str]:
+        if cpu.instruction_set != self._origin.instruction_set:
+            yield (
+                f"The plan was timed on {self._origin}, and {move} {cpu.name} with {cpu.instruction_set}. "
+                "Its accuracy holds, but other levels may be faster."
+            )
+
+    def _remarks(self, command: Command, trace: Trace) -> Iterator[str]:
+        taken = sum(site.taken_calls for site in trace.sites)
+        if fired := sum(site.fired_calls for site in trace.sites):
+            yield (
+                f"The guard sent {fired:,} of {count(taken, 'lowered call')} back to full precision, since they were "
+                "unlike the samples'. If this input is typical, tune with it too."
+            )
+        if not taken:
+            yield (
+                f"{command} reached no site that the plan for {self._report.program} lowers, so it ran at full "
+                "precision. If it is another program, or its input is of another kind, tune with it."
+            )

@@ -1,0 +1,178 @@
+"""Takes sample commands through a search, and returns the `TunedCommand`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from motune.archive import Origin
+from motune.backends.cpu import Target
+from motune.commands.evaluator import CommandEvaluator
+from motune.commands.limits import guarded
+from motune.commands.options import Running
+from motune.commands.process import Command
+from motune.commands.reporting import blas_threads, completed, program_name
+from motune.commands.result_files import ResultFile
+from motune.commands.samples import SampleCommand, Setup, missing_result
+from motune.commands.sites import library_with, offered_levels, site_levels, surveyed_sites
+from motune.commands.tuned import TunedCommand
+from motune.driver.captures import choose_holdout
+from motune.driver.pins import pins_among
+from motune.errors import ArgumentError, BudgetError, CommandError
+from motune.levels import BlockedLevel
+from motune.report import Report
+from motune.search.attempt import Attempt, Goal, search_with_holdout
+from motune.search.environment import Progress
+from motune.search.evaluator import Errors, Setting
+from motune.search.findings import Ending
+from motune.search.metrics import Metric
+from motune.search.state import Search, Trial
+from motune.search.unread import hold_unread
+
+#: A search on N sites may take N runs and this many, or 2N-1 if that is more. The first two runs count.
+_SPARE_RUNS = 8
+#: A second search, which has the first one's runs to go by, may take this many more.
+_RETRY_RUNS = 2
+
+
+@dataclass
+class Request:
+    """What the user asks for, beside the commands and how to run them."""
+
+    #: Its `pin` is empty, since a pattern's sites are not known before the first runs.
+    goal: Goal
+    pins: Mapping[int | str, str]
+    metric: Metric
+    #: None is this CPU, and whichever later loads the result.
+    target: str | None
+    is_guarded: bool
+    seed: int
+    deadline: float
+    progress: Progress = lambda activity, runs, expected: None
+
+
+def tune_commands(
+    commands: Sequence[Command], holdout: Sequence[Command] | None, running: Running, request: Request
+) -> TunedCommand:
+    goal, target = request.goal, Target.named(request.target)
+    target.require_runnable()
+    if not goal.budget >= 0:
+        raise ArgumentError(f"the budget is {goal.budget:g}, and must be a number of at least 0")
+    if holdout is None:
+        hidden = choose_holdout(len(commands), request.seed)
+        holdout = [each for index, each in enumerate(commands) if index in hidden]
+        commands = [each for index, each in enumerate(commands) if index not in hidden]
+    offered = offered_levels(target, goal.levels, "levels")
+    needed = {*offered, *offered_levels(target, request.pins.values(), "pin")}
+    library = functools.cache(lambda: library_with(target, needed))
+
+    with contextlib.ExitStack() as kept:
+        files = [kept.enter_context(ResultFile(path)) for path in running.files]
+        setup = Setup(library, running, files, request.metric, goal.budget, request.seed)
+        everything = _first_runs([*commands, *holdout], setup, request.progress)
+        warnings = tuple(_check_digits(everything, goal.budget))
+        samples, held = everything[: len(commands)], everything[len(commands) :]
+        for sample in everything:
+            request.progress("finding the sites", 1, 0)
+            sample.trace(survey=sample is samples[0])
+        places = {id: site.description for id, site in enumerate(surveyed_sites(samples), 1)}
+        request = replace(request, goal=replace(goal, pin=pins_among(request.pins, places)))
+        with _ending_plainly(everything):
+            attempt = functools.partial(_CommandAttempt, request, offered, {*held})
+            evaluator, findings = search_with_holdout(attempt, samples, held)
+
+    plan, held = evaluator.plan(findings.chosen.setting), [] if findings.used_holdout else held
+    report = Report(program_name(everything), target.name, blas_threads(running.environment), (), is_command=True)
+    report = replace(report, budget=goal.budget, metric=request.metric.name, strategy=goal.strategy, warnings=warnings)
+    report = completed(report, evaluator, findings, held)
+    if request.is_guarded:
+        plan = guarded(plan, (sample.measure(plan).trace for sample in everything), findings.room(goal.budget))
+    report = replace(report, guard=any(choice.limits for choice in plan.choices.values()))
+    return TunedCommand(plan, report, request.target, Origin.here(target))
+
+
+def _first_runs(commands: Sequence[Command], setup: Setup, progress: Progress) -> list[SampleCommand]:
+    progress("a plain run", 0, 0)
+    samples = [SampleCommand(command, setup) for command in commands]
+    if unwritten := [file for file in setup.files if not any(str(file.path) in x.written for x in samples)]:
+        raise missing_result("the commands" if samples[1:] else str(commands[0]), unwritten)
+    return samples
+
+
+def _check_digits(samples: Sequence[SampleCommand], budget: float) -> Iterator[str]:
+    """Refuses results that are all too short to show an error as small as the budget, and warns of some that are."""
+    resolutions = [each for sample in samples for each in sample.reference.resolutions()]
+    if not resolutions:
+        yield "The results are all whole numbers, so they only show whether a plan changes them."
+    if coarse := [(error, place) for error, place in resolutions if error > budget > 0]:
+        error, place = min(coarse)
+        problem = f"{place} has too few digits for a budget of {budget:g}: they can hide an error of {error:.1e}"
+        if len(coarse) == len(resolutions):
+            raise CommandError(f"{problem}, and no result has more. Print more digits, or raise the budget")
+        yield f"Not every result could be checked: {problem}. Print more digits, unless it is a constant."
+
+
+@contextlib.contextmanager
+def _ending_plainly(samples: Sequence[SampleCommand]) -> Iterator[None]:
+    """Makes each command's last run a plain one, since it may write files beside its results."""
+
+    def overwrite_lowered() -> None:
+        for sample in samples:
+            if sample.left_lowered:
+                sample.run_plainly()
+
+    try:
+        yield
+    except BudgetError:
+        overwrite_lowered()
+        raise
+    overwrite_lowered()
+
+
+class _CommandAttempt(Attempt[SampleCommand, CommandEvaluator]):
+    def __init__(
+        self,
+        request: Request,
+        offered: Sequence[BlockedLevel],
+        held: set[SampleCommand],
+        samples: Sequence[SampleCommand],
+        holdout: Sequence[SampleCommand],
+        ending: Ending,
+    ) -> None:
+        super().__init__(program_name(samples), request.goal, request, holdout, ending)
+        sites, budget = surveyed_sites(samples), self.goal.budget
+        levels = site_levels(sites, offered, dict(self.goal.pin))
+        self.evaluator = CommandEvaluator(samples, sites, levels, request.metric, budget, self.checkpoint)
+        retry = 0 if held.isdisjoint(samples) else _RETRY_RUNS
+        self.search = Search(self.evaluator, budget, max_runs=len(sites) + max(_SPARE_RUNS, len(sites) - 1) + retry)
+
+    def adjusted(self, best: Trial) -> tuple[Trial, dict[int, str]]:
+        return hold_unread(self.search, self.evaluator, best, self.ending is Ending.FINISHED, is_opaque=True)
+
+    def held_out_errors(self, setting: Setting) -> Errors:
+        return self.evaluator.errors_on(self.holdout, setting)
+
+    def race(self, fast: Setting, safe: Setting) -> Callable[[], tuple[float, float, float]] | None:
+        """The runs that verified the settings count as the first round's. A first plain run is cold, so it does not."""
+        plans, rounds = {setting: self.evaluator.plan(setting) for setting in (fast, safe)}, itertools.count()
+        samples = self.evaluator.samples
+
+        def times() -> tuple[float, float, float]:
+            again = next(rounds) > 0
+            for sample in samples:
+                self.checkpoint("timing plans")
+                for plan in plans.values():
+                    sample.measure(plan, again=again)
+                if again or len(sample.plain_seconds) < 2:
+                    sample.run_plainly()
+            first, second = (sum(x.measure(plans[setting]).seconds for x in samples) for setting in (fast, safe))
+            return first, second, sum(min(sample.plain_seconds) for sample in samples)
+
+        return times if any(choice.level for choice in plans[fast].choices.values()) else None
+
+    def failure(self) -> str:
+        runs = self.evaluator.measurements(self.evaluator.samples, self.search.most_accurate)
+        return f"{next(each.failure for each in runs if each.failure)}\nPin more accurate levels"
