@@ -112,7 +112,7 @@ Limit = Annotated[float, Meta(ge=0)] | None
 
 
 class CallSiteEntry(Record, frozen=True):
-    key: Annotated[str, Meta(pattern=r"^[sdcz][a-z]{4,5}-[0-9a-f]{16}\Z")]
+    key: Annotated[str, Meta(max_length=200)]
     #: On the size, the error, the relative error, the residual and the condition.
     limits: Annotated[list[Limit], Meta(min_length=5, max_length=5)] | None
 
