@@ -27,15 +27,18 @@ def link_library(code: Path, target: Target) -> Path:
 
 def compile_for_library(source: Path, folder: Path, target: Target, flags: Sequence[str]) -> Path:
     """An object file in `folder`. Its symbols are hidden unless the source says otherwise."""
-    arguments = "-c", "-std=gnu11", "-D_GNU_SOURCE=", "-O3", "-fPIC", "-fvisibility=hidden", *flags, source
-    return _run_compiler(target, arguments, folder / f"{source.name}.o", _WAY_OUT)
+    options = "-c", "-std=gnu11", "-D_GNU_SOURCE=", "-O3", "-fPIC", "-fvisibility=hidden", *flags
+    return _run_compiler(target, (*options, source), folder / f"{source.name}.o", _WAY_OUT)
 
 
-def link_preloaded(code: Path, objects: Sequence[Path], exports: Path, target: Target) -> Path:
+def merge_objects(objects: Sequence[Path], folder: Path, target: Target) -> Path:
+    return _run_compiler(target, ("-r", "-nostdlib", *objects), folder / "merged.o", _WAY_OUT)
+
+
+def link_preloaded(objects: Sequence[Path], exports: Path, folder: Path, target: Target) -> Path:
     """A library that exports only what the version script lists, and holds its own copy of the stack unwinder."""
     options = "-shared", "-static-libgcc", "-Wl,-z,nodelete,-z,defs", "-Xlinker", f"--version-script={exports}"
-    arguments = *options, code, *objects, "-pthread", "-lm", "-ldl"
-    return _run_compiler(target, arguments, code.with_name("linked"), _WAY_OUT)
+    return _run_compiler(target, (*options, *objects, "-pthread", "-lm", "-ldl"), folder / "linked", _WAY_OUT)
 
 
 def _link(code: Path, target: Target, *arguments: str | Path) -> Path:

@@ -1,27 +1,26 @@
-"""Compiles the preloaded library, and keeps the last few builds in the user's cache folder."""
+"""Compiles the preloaded library."""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
-import hashlib
+import io
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from motune.backends.cpu import Target
 from motune.backends.cpu.blas import write_kernels
 from motune.backends.llvm.fingerprints import emitter_version
 from motune.backends.llvm.module import COMPILER
-from motune.backends.llvm.object_cache import cache_folder
 from motune.errors import ArgumentError, TemporaryFolderError
-from motune.export.linking import compile_for_library, link_preloaded
+from motune.export.linking import compile_for_library, link_preloaded, merge_objects
 from motune.export.preload.encoding import MAX_LEVELS, encode_plan
 from motune.export.preload.library import Library
 from motune.export.preload.records import Plan
+from motune.export.preload.store import cached_file
 from motune.files import replacing, require_writable
 from motune.levels import BlockedLevel
 
@@ -30,65 +29,62 @@ SOURCES = Path(__file__).parent / "c"
 _INTERPOSER = b'#include "interposer.h"'
 #: The features that help a C compiler's loops, and that every compiler of the last ten years knows.
 _FEATURES = "avx", "avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl"
-_KEPT_BUILDS = 8
 
 
 def build(target: Target, levels: Sequence[BlockedLevel]) -> Library:
     """The library with kernels at these levels. It takes its plan and its trace from the environment."""
     levels = tuple(dict.fromkeys(levels))
-    if len(levels) > MAX_LEVELS:
-        raise ArgumentError(f"a command can be tuned with at most {MAX_LEVELS} levels; name fewer")
-    path = _folder() / f"libmotune-{_fingerprint(target, levels)}.so"
-    try:
-        os.utime(path)
-    except OSError:
-        with _compiled(target, levels, b"") as built:
-            _install(built, path)
-        _evict(path.parent)
-    return Library(path, levels)
+    inputs = _c_inputs(target), _kernel_inputs(target, levels)
+    return Library(cached_file("libmotune-{}.so", inputs, lambda: _link(target, levels, b"")), levels)
 
 
 def export_library(path: Path, target: Target, plan: Plan) -> Path:
     """Write a library with the plan built in, which needs no Python. An earlier file stays whole on failure."""
     require_writable(path)
     levels = tuple(dict.fromkeys(choice.level for choice in plan.choices.values() if choice.level is not None))
-    with _compiled(target, levels, encode_plan(plan, levels)) as built:
-        _install(built, path)
+    library = _link(target, levels, encode_plan(plan, levels))
+    with replacing(path) as file:
+        file.write(library)
     return path
 
 
-@contextlib.contextmanager
-def _compiled(target: Target, levels: Sequence[BlockedLevel], plan: bytes) -> Iterator[Path]:
+def _link(target: Target, levels: Sequence[BlockedLevel], plan: bytes) -> bytes:
+    """The C compiler and LLVM each take some seconds, so they run at once, and their objects are cached apart."""
+    if len(levels) > MAX_LEVELS:
+        raise ArgumentError(f"a command can be tuned with at most {MAX_LEVELS} levels; name fewer")
+    with ThreadPoolExecutor(1) as pool, _scratch() as folder:
+        c_code = pool.submit(cached_file, "c-{}.o", _c_inputs(target), lambda: _compile_c(target))
+        kernels = cached_file("kernels-{}.o", _kernel_inputs(target, levels), lambda: _generate_kernels(target, levels))
+        (built_in := folder / "built_in.c").write_text(
+            f"const long built_in_bytes = {len(plan)};\n"
+            f"_Alignas(8) const unsigned char built_in[] = {{{','.join(map(str, plan)) or 0}}};\n"
+        )
+        objects = compile_for_library(built_in, folder, target, ()), c_code.result(), kernels
+        return link_preloaded(objects, SOURCES / "exports.map", folder, target).read_bytes()
+
+
+def _compile_c(target: Target) -> bytes:
     flags = [f"-m{feature}" for feature in target.isa.machine.features if feature in _FEATURES]
-    try:
-        with tempfile.TemporaryDirectory(prefix="motune-") as scratch:
-            kernels, built_in = Path(scratch, "kernels.o"), Path(scratch, "built_in.c")
-            built_in.write_text(
-                f"const long built_in_bytes = {len(plan)};\n"
-                f"_Alignas(8) const unsigned char built_in[] = {{{','.join(map(str, plan)) or 0}}};\n"
-            )
-            objects = [
-                compile_for_library(source, Path(scratch), target, () if _INTERPOSER in source.read_bytes() else flags)
-                for source in (built_in, *sorted(SOURCES.glob("*.c")))
-            ]
-            with kernels.open("wb") as file:
-                write_kernels(file, target.isa, levels)
-            yield link_preloaded(kernels, objects, SOURCES / "exports.map", target)
-    except OSError as error:
-        raise TemporaryFolderError(
-            f"cannot build the preloaded library: {error.strerror}; name another folder in $TMPDIR"
-        ) from None
+    with _scratch() as folder:
+        objects = [
+            compile_for_library(source, folder, target, () if _INTERPOSER in source.read_bytes() else flags)
+            for source in sorted(SOURCES.glob("*.c"))
+        ]
+        return merge_objects(objects, folder, target).read_bytes()
 
 
-def _install(built: Path, path: Path) -> None:
-    with replacing(path) as file:
-        file.write(built.read_bytes())
+def _generate_kernels(target: Target, levels: Sequence[BlockedLevel]) -> bytes:
+    write_kernels(file := io.BytesIO(), target.isa, levels)
+    return file.getvalue()
 
 
-def _fingerprint(target: Target, levels: Sequence[BlockedLevel]) -> str:
+def _c_inputs(target: Target) -> object:
     sources = [(path.name, path.read_bytes()) for path in sorted(SOURCES.iterdir())]
-    inputs = COMPILER, _emitter_version(), os.environ.get("CC"), target.isa.name, target.isa.machine, levels, sources
-    return hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
+    return sources, os.environ.get("CC"), _emitter_version(), target.isa.machine
+
+
+def _kernel_inputs(target: Target, levels: Sequence[BlockedLevel]) -> object:
+    return COMPILER, _emitter_version(), target.isa.name, target.isa.machine, levels
 
 
 @functools.cache
@@ -96,24 +92,12 @@ def _emitter_version() -> str | None:
     return emitter_version(Path(__file__).parents[2])
 
 
-def _folder() -> Path:
-    with contextlib.suppress(OSError, RuntimeError):  # The second is for a user with no home folder.
-        if (folder := cache_folder().with_name("preload")).is_absolute():
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if os.access(folder, os.W_OK) and not os.statvfs(folder).f_flag & os.ST_NOEXEC:
-                return folder
-    return _folder_until_exit()
-
-
-@functools.cache
-def _folder_until_exit() -> Path:
-    folder = Path(tempfile.mkdtemp(prefix="motune-")).absolute()
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder
-
-
-def _evict(folder: Path) -> None:
-    """The least recently used builds go, and with them whatever a killed writer left."""
-    with contextlib.suppress(OSError):
-        for path in sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime_ns)[_KEPT_BUILDS:]:
-            path.unlink()
+@contextlib.contextmanager
+def _scratch() -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="motune-") as folder:
+            yield Path(folder).absolute()
+    except OSError as error:
+        raise TemporaryFolderError(
+            f"cannot build the preloaded library: {error.strerror}; name another folder in $TMPDIR"
+        ) from None

@@ -42,6 +42,8 @@ class Library:
         variables = dict(os.environ if environment is None else environment)
         for name in _VARIABLES:
             variables.pop(name, None)
+        with contextlib.suppress(OSError):
+            os.utime(self.path)  # The cache drops what was used least recently.
         with contextlib.ExitStack() as files:
             try:
                 folder = Path(files.enter_context(_temporary_folder()))

@@ -38,27 +38,22 @@ static const struct layout {
 /* These are the same in all of them. A frame whose owner is at least FIRST_SHIM marks an entry from C. */
 enum { OBJECT_TYPE = 8, STRING_LENGTH = 16, STRING_STATE = 32, IS_COMPACT = 0x20, IS_ASCII = 0x40, FIRST_SHIM = 3 };
 
-/* Each thread looks these up for itself, so that none waits for another while the dynamic linker's lock is held. */
+/* Each thread looks these up for itself, so that they need no lock that a fork could leave held. */
 static _Thread_local struct {
     bool is_searched;
     const struct layout *layout;
-    void *code_type;
+    void *code_type, *evaluate;
     char *(*thread_state)(void);
     int (*locate)(void *code, int offset, int *line, int *column, int *end_line, int *end_column);
 } python;
 
 #define FIELD(type, object, offset) (*(type *)((char *)(object) + (offset)))
 
-bool is_python(const struct module *module) {
-    void *function = dlsym(RTLD_DEFAULT, "PyEval_EvalCode");
-    dlerror();
-    return function && contains(module, function);
-}
-
 static void find_interpreter(void) {
     const unsigned long *version = dlsym(RTLD_DEFAULT, "Py_Version");
     python.is_searched = true;
     python.code_type = dlsym(RTLD_DEFAULT, "PyCode_Type");
+    python.evaluate = dlsym(RTLD_DEFAULT, "PyEval_EvalCode");
     python.thread_state = dlsym(RTLD_DEFAULT, "PyGILState_GetThisThreadState");
     python.locate = dlsym(RTLD_DEFAULT, "PyCode_Addr2Location");
     /* Only free-threaded builds have the first of these, and only debug builds the second. Their layouts differ. */
@@ -68,6 +63,11 @@ static void find_interpreter(void) {
     bool is_release = (*version & 0xf0) >= 0xc0;
     for (int i = 0; i < COUNT(LAYOUTS); i++)
         if (LAYOUTS[i].version == *version >> 16 && is_release) python.layout = &LAYOUTS[i];
+}
+
+bool is_python(const struct module *module) {
+    if (!python.is_searched) find_interpreter();
+    return contains(module, python.evaluate);
 }
 
 /* Writes what follows a string's last slash as UTF-8, cut to fit. Control characters and surrogates become '?'. */
