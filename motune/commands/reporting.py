@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from motune.commands.evaluator import CommandEvaluator
 from motune.commands.samples import SampleCommand
+from motune.commands.sites import site_places
 from motune.driver.reporting import with_findings
 from motune.export.preload import Site
 from motune.levels import BlockedLevel, native_level
@@ -41,8 +42,8 @@ def completed(report: Report, evaluator: CommandEvaluator, findings: Findings, h
     """The report with the sites, and with what the search found. `held` are the samples that only checked the plan."""
     setting, reads = findings.chosen.setting, essential_reads(evaluator.flow)
     records = (
-        _record(index + 1, site, evaluator.levels[index][setting[index]], reads[index])
-        for index, site in enumerate(evaluator.sites)
+        _record(index + 1, site, place, evaluator.levels[index][setting[index]], reads[index])
+        for index, (site, place) in enumerate(zip(evaluator.sites, site_places(evaluator.sites), strict=True))
     )
     report = with_findings(replace(report, sites=tuple(records)), [site.key for site in evaluator.sites], findings)
     comparison = (held or evaluator.samples)[0].measure(evaluator.plan(setting)).comparison
@@ -55,12 +56,12 @@ def completed(report: Report, evaluator: CommandEvaluator, findings: Findings, h
     )
 
 
-def _record(id: int, site: Site, level: BlockedLevel, reads: Sequence[int]) -> SiteRecord:
+def _record(id: int, site: Site, place: str, level: BlockedLevel, reads: Sequence[int]) -> SiteRecord:
     (m, n, k), routine = site.shape, _PREFIXES[site.dtype.name] + site.routine
     kernel = f"the program's own {routine}" if level == native_level(site.real_dtype) else f"motune's {routine}"
     sources = tuple(index + 1 for index in reads)
-    stack = " < ".join(site.stack)
-    return SiteRecord(id, site.description, stack, (m, k, n), kernel, site.calls, level.name, reads=sources)
+    callers = " < ".join(frame for frame in site.stack if frame != place)
+    return SiteRecord(id, place, callers, (m, k, n), kernel, site.calls, level.name, reads=sources)
 
 
 def _warnings(evaluator: CommandEvaluator, findings: Findings) -> Iterator[str]:

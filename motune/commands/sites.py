@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from motune.backends.cpu import Target, blas
@@ -45,6 +46,20 @@ def surveyed_sites(samples: Sequence[SampleCommand]) -> list[Site]:
     if not found:
         raise _no_sites(samples[0])
     return list(found.values())
+
+
+def site_places(sites: Sequence[Site]) -> list[str]:
+    """Where each site is, for people. Sites in one wrapper go by the innermost caller that tells them apart."""
+    frames: dict[str, Counter[str]] = defaultdict(Counter)
+    for site in sites:
+        frames[site.description].update({site.description, *site.stack})
+
+    def place(site: Site) -> str:
+        own = (frame for frame in (site.description, *site.stack) if frames[site.description][frame] == 1)
+        # A frame with no source line, such as one inside an interpreter, would say less than the description.
+        return next((frame for frame in own if "+0x" not in frame), site.description)
+
+    return [*map(place, sites)]
 
 
 def site_levels(

@@ -17,7 +17,7 @@ from motune.commands.process import Command
 from motune.commands.reporting import blas_threads, completed, program_name
 from motune.commands.result_files import ResultFile
 from motune.commands.samples import SampleCommand, Setup, missing_result
-from motune.commands.sites import library_with, offered_levels, site_levels, surveyed_sites
+from motune.commands.sites import library_with, offered_levels, site_levels, site_places, surveyed_sites
 from motune.commands.tuned import TunedCommand
 from motune.driver.captures import choose_holdout
 from motune.driver.pins import pins_among
@@ -78,7 +78,7 @@ def tune_commands(
         for sample in everything:
             request.progress("finding the sites", 1, 0)
             sample.trace(survey=sample is samples[0])
-        places = {id: site.description for id, site in enumerate(surveyed_sites(samples), 1)}
+        places = dict(enumerate(site_places(surveyed_sites(samples)), 1))
         request = replace(request, goal=replace(goal, pin=pins_among(request.pins, places)))
         with _ending_plainly(everything):
             attempt = functools.partial(_CommandAttempt, request, offered, {*held})

@@ -88,6 +88,7 @@ def test_the_report_and_the_graph_of_a_c_program(saved):
     report = motune.load(saved).report
     assert [site.level for site in report.sites] == ["int16"] * 9
     assert [site.reads for site in report.sites] == [(), (1,), (1, 2), (), (4,), (), (), (), ()]
+    assert len({site.source for site in report.sites}) == 9 or not shutil.which("addr2line")
     assert 0 < report.holdout_error < 2e-3
     assert (report.guard, report.warnings) == (True, ())
     assert "in whole runs" in cli("report", saved).stdout
