@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from benchmarks import (
     chat,
+    commands,
     decoding,
     example_solvers,
     footprint,
@@ -74,7 +75,9 @@ LOW_BIT = {
 }
 #: Integer-only programs, at one thread.
 INTEGERS = {"integer-errors": integers.errors, "integer-speed": integers.speed}
-ONE_THREAD = EVALUATION | GUARD | LOW_BIT | INTEGERS
+#: Executables under the preloaded library, at one thread. They need a C compiler and OpenBLAS's headers.
+COMMANDS = {"commands": commands.compiled, "scikit-learn": commands.scikit_learn, "preload-cost": commands.overhead}
+ONE_THREAD = EVALUATION | GUARD | LOW_BIT | INTEGERS | COMMANDS
 #: Pretrained ONNX models. They set their own threads.
 MODELS = {
     "minilm": models.minilm,
@@ -98,7 +101,7 @@ parser.add_argument("--models", type=Path, default=Options.models, metavar="FOLD
 arguments = parser.parse_args()
 options = Options(arguments.quick, arguments.plots, arguments.models)
 chosen = arguments.only or (
-    ["evaluation"] if options.quick else [*BASICS, "evaluation", *GUARD, *LOW_BIT, *INTEGERS, *MODELS]
+    ["evaluation"] if options.quick else [*BASICS, "evaluation", *GUARD, *LOW_BIT, *INTEGERS, *COMMANDS, *MODELS]
 )
 names = [name for each in chosen for name in (EVALUATION if each == "evaluation" else [each])]
 
