@@ -38,6 +38,8 @@ from motune.levels import LEVELS
 #: These have one size.
 BASICS = {
     "products": products.speeds,
+    "avx2": products.without_vnni,
+    "strassen": products.strassen,
     "scaling": products.scaling,
     "errors": products.errors,
     "chain": programs.tuned_chain,

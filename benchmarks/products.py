@@ -1,5 +1,6 @@
 """Single products at each level, from float arrays in to float arrays out."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -100,6 +101,58 @@ def speeds() -> None:
     columns = ["Product", "Level", "Gop/s", "Of peak", "Peer", "Peer's Gop/s", "Speedup", "Target"]
     for threads in sorted({1, available_threads()}):
         show(f"Threads: {threads}", columns, (row for case in CASES for row in speed_rows(case, threads, peaks)))
+
+
+def without_vnni() -> None:
+    """On a wider CPU, run it with OPENBLAS_CORETYPE=Haswell."""
+    a, b = np.random.default_rng(0).standard_normal((2, 2048, 2048), np.float32)
+    programs = {x: motune.compile(product, (a, b), x, target="haswell", threads=1) for x in ("int16", "int7r", "int7")}
+    seconds = race({name: partial(run, a, b) for name, run in {"NumPy": product, **programs}.items()}, threads=1)
+    rows = []
+    for name, run in programs.items():
+        speedup, share = (
+            seconds["NumPy"] / seconds[name],
+            2 * 2048**3 / 1e9 / seconds[name] / peak(Target.named("haswell"), LEVELS[name]),
+        )
+        error = _error(run(a, b), a.astype(float) @ b)
+        rows.append([
+            name,
+            f"{error:.1e} {at_most(error, 2.5e-2)}",
+            f"{speedup:.2f}× {at_least(speedup, 2.1 if name == 'int7' else None)}",
+            f"{share:.0%} {at_least(share, 0.9 if name == 'int16' else None)}",
+        ])  # fmt: skip
+    show("2048³ on AVX2, at one thread", ["Level", "Error", "Against NumPy", "Of peak"], rows)
+
+
+def strassen(sizes: tuple[int, ...] = (4096, 8192)) -> None:
+    rows = []
+    for n, (dtype, budget) in itertools.product(sizes, {"float32": 1e-5, "float64": 1e-13}.items()):
+        known, fresh = (tuple(np.random.default_rng(seed).standard_normal((2, n, n), dtype)) for seed in range(2))
+        # At the larger size a search takes many minutes.
+        pin = {} if n == 4096 else {1: f"fp{dtype[-2:]}s2"}
+        tuned, exact = (
+            motune.tune(product, [known], budget, pin=pin, threads=1),
+            motune.compile(product, known, threads=1),
+        )
+        contenders = {"NumPy": product, "exact": exact, "tuned": tuned}
+        seconds = race(
+            {name: partial(run, *fresh) for name, run in contenders.items()}, threads=1, rounds=4 if n == 4096 else 2
+        )
+        error, speedup = _error(tuned(*fresh), product(*fresh)), seconds["NumPy"] / seconds["tuned"]
+        rows.append([
+            f"{n}³, {dtype}",
+            tuned.report.sites[0].level,
+            f"{error:.1e} {at_most(error, budget)}",
+            f"{speedup:.2f}× {at_least(speedup, 1.12)}",
+            f"{seconds['NumPy'] / seconds['exact']:.2f}×",
+            str(tuned.fallbacks),
+        ])  # fmt: skip
+    columns = ["Product", "Level", "Fresh error", "Against OpenBLAS", "From compiling", "Fallbacks"]
+    show("Past the peak, with the guard on, at one thread", columns, rows)
+
+
+def _error(result: np.ndarray, reference: np.ndarray) -> float:
+    return float(np.linalg.norm(result - reference) / np.linalg.norm(reference))
 
 
 def scaling() -> None:

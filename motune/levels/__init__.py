@@ -16,6 +16,7 @@ from motune.levels.low_bit import DOT, LOOKUP, LowBitLevel
 from motune.levels.nearest import NearestLevel
 from motune.levels.options import with_options
 from motune.levels.stochastic import SEEDS, StochasticLevel
+from motune.levels.strassen import StrassenLevel
 from motune.levels.tensor import REMAINDER, ROUNDED, TensorLevel
 
 _F64, _F32, _F16, _I32, _I16, _I8 = map(np.dtype, ("f8", "f4", "f2", "i4", "i2", "i1"))
@@ -36,6 +37,19 @@ LEVELS = {
         BlockedLevel("bf16", 2.4e-3, np.dtype(ml_dtypes.bfloat16), _F32, block=1024, colour="#cc79a7"),
         BlockedLevel("int8r", 1.05e-2, _I8, _I32, block=1024, peak=127, rotation=16, colour="#e69f00"),
         BlockedLevel("int8", 1.1e-2, _I8, _I32, block=1024, peak=127, colour="#d55e00"),
+        BlockedLevel("int7r", 2e-2, _I8, _I32, block=256, peak=63, rotation=16, colour="#a65628"),
+        BlockedLevel("int7", 2.2e-2, _I8, _I32, block=1024, peak=63, colour="#7f0000"),
+    )
+}
+
+#: Those for a large product, in the same order.
+STRASSEN_LEVELS = {
+    level.name: level
+    for level in (
+        StrassenLevel("fp64s1", 1.5e-15, _F64, _F64, block=256, halvings=1, colour="#08519c"),
+        StrassenLevel("fp64s2", 3.5e-15, _F64, _F64, block=256, halvings=2, colour="#08306b"),
+        StrassenLevel("fp32s1", 1e-6, _F32, _F32, block=512, halvings=1, colour="#9ecae1"),
+        StrassenLevel("fp32s2", 2.4e-6, _F32, _F32, block=512, halvings=2, colour="#c6dbef"),
     )
 }
 
@@ -70,7 +84,7 @@ TENSOR_LEVELS = {
         key=lambda level: level.nominal_error,
     )
 }
-_ALL: dict[str, Level] = {**LEVELS, **LOW_BIT_LEVELS}
+_ALL: dict[str, Level] = {**LEVELS, **STRASSEN_LEVELS, **LOW_BIT_LEVELS}
 _ALL |= {name: level for name, level in TENSOR_LEVELS.items() if name not in _ALL}
 
 

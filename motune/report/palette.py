@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from motune.levels import LEVELS, LOW_BIT_LEVELS, TENSOR_LEVELS, level_named
+from motune.levels import LEVELS, LOW_BIT_LEVELS, STRASSEN_LEVELS, TENSOR_LEVELS, level_named
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,11 @@ class Colour:
 
 def colour(level: str) -> Colour:
     """Grey for a level that only a later release or a plug-in knows."""
-    is_known = level in LEVELS | LOW_BIT_LEVELS | TENSOR_LEVELS
+    is_known = level in LEVELS | STRASSEN_LEVELS | LOW_BIT_LEVELS | TENSOR_LEVELS
     return Colour(level_named(level).colour if is_known else "#bbbbbb")
 
 
 def rank(level: str) -> tuple[int, str]:
     """Sorts levels from the most accurate."""
-    blocked = sorted(LEVELS | TENSOR_LEVELS, key=lambda name: level_named(name).nominal_error)
+    blocked = sorted(LEVELS | STRASSEN_LEVELS | TENSOR_LEVELS, key=lambda name: level_named(name).nominal_error)
     return [*blocked, *LOW_BIT_LEVELS, level].index(level), level

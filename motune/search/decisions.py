@@ -10,12 +10,15 @@ from motune.ir.analysis.constants import constant_sides
 from motune.ir.analysis.sites import Site, can_take, has_few_rows
 from motune.ir.graph import Op
 from motune.ir.plan import LEVEL, STORAGE, Choice, Plan
-from motune.levels import LEVELS, LOW_BIT_LEVELS, Level, level_named
+from motune.ir.sizes import is_symbolic
+from motune.levels import LEVELS, LOW_BIT_LEVELS, STRASSEN_LEVELS, Level, level_named
 from motune.search.evaluator import Decision
 from motune.search.storage import STORAGE_ERRORS
 
 #: Unless `levels` names them, `w4` to `w1` are tried on few rows, and at least this many weights.
 _MANY_WEIGHTS = 1 << 14
+#: Under this extent, the sums of a block cost more than Strassen's algorithm saves.
+_STRASSEN_BLOCK = 768
 
 
 def merge_sites(per_graph: Iterable[Sequence[Site]]) -> list[Site]:
@@ -49,7 +52,13 @@ def level_decisions(sites: Sequence[Site], levels: Collection[str] | None, pins:
 def _by_default(site: Site) -> Iterable[Level]:
     """A stochastic level is never among them: only the user knows that a program averages its noise away."""
     low_bit = (level for level in LOW_BIT_LEVELS.values() if not level.is_stochastic)
-    return [*LEVELS.values(), *(low_bit if all(map(_streams_weights, site.executions)) else ())]
+    halved = (level for level in STRASSEN_LEVELS.values() if any(_is_large(x, level.halvings) for x in site.executions))
+    return [*LEVELS.values(), *halved, *(low_bit if all(map(_streams_weights, site.executions)) else ())]
+
+
+def _is_large(product: Op, halvings: int) -> bool:
+    extents = *product.operands[0].type.shape[-2:], product.type.shape[-1]
+    return not is_symbolic(*extents) and min(extents) >> halvings >= _STRASSEN_BLOCK
 
 
 def _streams_weights(product: Op) -> bool:

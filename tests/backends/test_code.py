@@ -40,11 +40,10 @@ def called_symbols(kernel):
 @pytest.mark.parametrize("isa", [isa for isa in sets.INSTRUCTION_SETS if isa.name != "portable"], ids=ids)
 def test_the_inner_loop_has_its_instruction_and_no_spills(isa):
     for format in formats(isa):
-        blocks = re.split(
-            r"^\.?LBB.*", assembly(jit.source(VectorTile(isa, format, *isa.tile, False))), flags=re.MULTILINE
-        )
+        tile = format.tile_rows, isa.tile[1]
+        blocks = re.split(r"^\.?LBB.*", assembly(jit.source(VectorTile(isa, format, *tile, False))), flags=re.MULTILINE)
         loop = max(blocks, key=lambda block: block.count(format.dot.instruction))
-        assert loop.count(format.dot.instruction) == math.prod(isa.tile) * format.dot.unroll * (
+        assert loop.count(format.dot.instruction) == math.prod(tile) * format.dot.unroll * format.dot.steps * (
             1 + format.dot.is_planar
         )
         assert not re.search(r"mm\d.*%rsp|%rsp.*mm\d|\s[qds]\d.*\[sp", loop), format.level.name

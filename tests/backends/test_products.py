@@ -19,15 +19,15 @@ every_level = pytest.mark.parametrize(
 )
 
 _AVX = {"fp64": "vfmadd231pd", "fp32": "vfmadd231ps", "fp16": "vfmadd231ps", "bf16": "vfmadd231ps"}
-_WIDENED = _AVX | {"int16": "vpmaddwd", "int8": "vpmaddwd"}
-_VNNI = _AVX | {"int16": "vpdpwssd", "int8": "vpdpbusd"}
+_WIDENED = _AVX | {"int16": "vpmaddwd", "int8": "vpmaddwd", "int7": "vpmaddubsw"}
+_VNNI = _AVX | {"int16": "vpdpwssd", "int8": "vpdpbusd", "int7": "vpdpbusd"}
 INSTRUCTIONS = {
     "avx512-bf16": _VNNI | {"bf16": "vdpbf16ps"},
     "avx512-vnni": _VNNI,
     "avx512": _WIDENED,
     "avx2-vnni": _VNNI,
     "avx2": _WIDENED,
-    "portable": dict.fromkeys(_AVX, "fmuladd") | {"int16": "mul+add", "int8": "mul+add"},
+    "portable": dict.fromkeys(_AVX, "fmuladd") | dict.fromkeys(("int16", "int8", "int7"), "mul+add"),
 }
 
 
@@ -150,3 +150,11 @@ def test_each_level_has_the_error_of_its_arithmetic():
         exact = a.astype(float) @ b.astype(float)
         for level, expected in EXPECTED_ERRORS.items():
             assert 1 / 1.5 < relative_error(multiply(a, b, level), exact) / expected[index] < 1.5
+
+
+@every_target
+def test_seven_bit_sums_never_saturate(target):
+    """Every product has the largest magnitude, and whole groups of them have one sign."""
+    a, b = np.ones((4, 2048), np.float32), np.ones((2048, 4), np.float32)
+    a[1], a[2, ::2], a[3, 4::8], b[:, 1], b[::2, 2], b[4::8, 3] = (-1,) * 6
+    np.testing.assert_allclose(multiply(a, b, "int7", target=target), a @ b, rtol=1e-6)

@@ -27,9 +27,9 @@ RANDOM = np.random.default_rng(0)
 #: For each instruction set, a CPU that has no more, and the levels whose instructions an earlier row lacks.
 NEW_LEVELS = {
     "cortex-a53": ["fp64", "fp32", "int16", "fp16", "bf16", "int8", "w4", "w3", "w2", "w1", "sr8"],
-    "neoverse-n1": ["int8", "int8r", "w4", "sr8"],
+    "neoverse-n1": ["int8", "int8r", "int7", "w4", "sr8"],
     "apple-m1": ["fp16"],
-    "neoverse-v1": ["int8", "int8r", "bf16"],
+    "neoverse-v1": ["int8", "int8r", "int7r", "bf16"],
 }
 QEMU_CPUS = {"cortex-a53": "cortex-a53", "neoverse-n1": "neoverse-n1"}
 

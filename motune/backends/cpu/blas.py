@@ -63,7 +63,8 @@ def takes(level: BlockedLevel, dtype: DType) -> bool:
 
     The guard takes a block back by subtracting it, and a rotation puts no bound on the terms to subtract.
     """
-    return level.rotation == 1 and level.nominal_error > native_level(dtype).nominal_error
+    is_plain = level.family == "blocked" and level.rotation == 1
+    return is_plain and level.nominal_error > native_level(dtype).nominal_error
 
 
 def write_kernels(file: BinaryIO, isa: Isa, levels: Sequence[BlockedLevel]) -> None:

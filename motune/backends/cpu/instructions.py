@@ -12,6 +12,8 @@ from motune.backends.llvm.values import BF16, F16, I8, I16, I32, U8, Value, call
 from motune.ir.types import DType
 
 TABLE_BYTES = 16
+#: `vpmaddubsw` saturates unless its operands are within this.
+SMALL_PEAK = 63
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Dot:
     is_planar: bool = False
     #: The tile kernel that issues it, one of `gemm.tile.TILES`.
     tile: str = "vector"
+    #: The steps along K that it takes at once. `a` and `b` then have so many vectors, one after another.
+    steps: int = 1
+    #: The most rows of a tile that leave it enough registers, if those are fewer than usual.
+    most_rows: int | None = None
 
 
 @dataclass(frozen=True)
@@ -132,6 +138,12 @@ def _add_pairs_by_vpmaddwd(x: Value) -> Value:
     return _vpmaddwd(x.view(I32).like(0), x, x.like(1))
 
 
+def _small_bytes(sums: Value, a: Value, b: Value) -> Value:
+    """Four products of at most 127 by 63 fit an int16, so two results are added before they are widened."""
+    first, second = (_vpmaddubsw(x.view(U8), y.view(I8)) for x, y in zip(_halves(a), _halves(b), strict=True))
+    return sums + _add_pairs_by_vpmaddwd(first + second)
+
+
 def _neon(name: str, result: Value, *arguments: ir.Value) -> Value:
     return replace(result, llvm=call(result.builder, f"llvm.aarch64.neon.{name}", result.llvm.type, arguments))
 
@@ -178,6 +190,7 @@ PLAIN_BYTES = Bytewise(Instruction("extract", _picked), Instruction("mul+add", _
 VPMADDWD = Dot("vpmaddwd", I16, _vpmaddwd, unroll=1)
 VPDPWSSD = Dot("vpdpwssd", I16, _vpdpwssd)
 VPDPBUSD = Dot("vpdpbusd", I8, _vpdpbusd, offset=128)
+VPMADDUBSW = Dot("vpmaddubsw", I8, _small_bytes, offset=SMALL_PEAK + 1, unroll=1, steps=2, most_rows=3)
 VDPBF16PS = Dot("vdpbf16ps", BF16, _vdpbf16ps)
 AVX_BYTES = Bytewise(Instruction("vpshufb", _vpshufb), Instruction("vpmaddubsw", _vpmaddubsw), _add_pairs_by_vpmaddwd)
 

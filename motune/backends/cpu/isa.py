@@ -27,9 +27,12 @@ class Isa:
     dots: Mapping[DType, Dot] = field(repr=False)
     bytewise: Bytewise = field(repr=False)
     converts_fp16: bool = field(default=True, repr=False)
+    #: One that is faster than int8's, for operands of seven bits.
+    small_dot: Dot | None = field(default=None, repr=False)
 
     def dot(self, level: BlockedLevel) -> Dot:
-        return self.dots[level.operands]
+        is_small = level.operands == I8 and level.peak <= asm.SMALL_PEAK
+        return self.small_dot if is_small and self.small_dot else self.dots[level.operands]
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
@@ -62,6 +65,10 @@ def _x86_bytes(dots: Mapping[DType, Dot]) -> Bytewise:
     return replace(asm.AVX_BYTES, dot=asm.VPDPBUSD) if dots[I8] is asm.VPDPBUSD else asm.AVX_BYTES
 
 
+def _x86_small(dots: Mapping[DType, Dot]) -> Dot | None:
+    return None if dots[I8] is asm.VPDPBUSD else asm.VPMADDUBSW
+
+
 def _neon(name: str, dots: dict[DType, Dot], *features: str) -> Isa:
     bytewise = replace(asm.NEON_BYTES, dot=asm.SDOT) if "dotprod" in features else asm.NEON_BYTES
     # The matrix instructions hold twice as much of B, which leaves registers for fewer rows.
@@ -71,12 +78,12 @@ def _neon(name: str, dots: dict[DType, Dot], *features: str) -> Isa:
 
 def _avx2(name: str, dots: Mapping[DType, Dot], *features: str) -> Isa:
     machine = _machine("x86_64", "x86-64-v3", *_V3, *features, tuning=_TUNING)
-    return Isa(name, machine, 32, (6, 2), 192 << 10, dots, _x86_bytes(dots))
+    return Isa(name, machine, 32, (6, 2), 192 << 10, dots, _x86_bytes(dots), small_dot=_x86_small(dots))
 
 
 def _avx512(name: str, dots: Mapping[DType, Dot], *features: str) -> Isa:
     machine = _machine("x86_64", "x86-64-v4", *_V4, *features, tuning=_TUNING)
-    return Isa(name, machine, 64, (6, 4), 256 << 10, dots, _x86_bytes(dots))
+    return Isa(name, machine, 64, (6, 4), 256 << 10, dots, _x86_bytes(dots), small_dot=_x86_small(dots))
 
 
 def portable(machine: Machine) -> Isa:

@@ -33,10 +33,10 @@ class _Spin(CpuKernel):
         (rows, vectors), dot = self.isa.tile, self.isa.dot(self.level)
         width = dot.rows * lanes
         sums = [e.variable((data + n * width).load(width)) for n in range(rows * vectors // dot.rows)]
-        factor = (data + len(sums) * width).load(width)
+        factor = (data + len(sums) * width).load(width * dot.steps)
         with e.range(0, iterations):
             for total in sums:
-                total.value = dot.emit(total.value, total.value.shuffle(range(lanes)), factor)
+                total.value = dot.emit(total.value, total.value.shuffle([*range(lanes)] * dot.steps), factor)
         for n, total in enumerate(sums):
             data[n * width] = total.value
 
@@ -49,4 +49,4 @@ def peak(target: Target, level: BlockedLevel) -> float:
     spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(code.address)
     data = np.zeros((isa.tile[0] * isa.tile[1] + 2) * isa.vector_bytes, np.uint8)
     seconds = min(timeit.repeat(lambda: spin(data.ctypes.data, ITERATIONS), number=1, repeat=REPEATS))
-    return 2 * format.tile_rows * format.panel * format.word * ITERATIONS / seconds / 1e9
+    return 2 * isa.tile[0] * format.panel * format.word * format.dot.steps * ITERATIONS / seconds / 1e9

@@ -12,6 +12,7 @@ from motune.backends.cpu.gemm import plan as gemm
 from motune.backends.cpu.gemm.formats import Format
 from motune.backends.cpu.gemm.patches import Patches
 from motune.backends.cpu.gemm.plan import Epilogue, PlannedProduct, Sharing, plan_product
+from motune.backends.cpu.gemm.strassen import plan_strassen
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loop_plan import plan_copy
 from motune.backends.cpu.low_bit.plan import plan_low_bit
@@ -77,7 +78,11 @@ class Products:
 
     def lower(self, op: Op, work: ProductWork, result: Tensor | None) -> Tensor:
         """`result` is memory that the product may be computed into."""
-        families: dict[str, Callable[..., Tensor]] = {"blocked": self._blocked, "low-bit": self._low_bit}
+        families: dict[str, Callable[..., Tensor]] = {
+            "blocked": self._blocked,
+            "strassen": self._strassen,
+            "low-bit": self._low_bit,
+        }
         if (level := level_of(work.product)).family not in families:
             raise TargetError(f"{op.location or 'a product'}: only the target cuda has the level {level.name}")
         return families[level.family](op, work, level, result)
@@ -88,22 +93,13 @@ class Products:
         addend = work.addend and self.places[work.addend]
         if addend and source.shape == work.a_shape and gemm.is_symmetric(format, source, b):
             # Half the work needs a result of its own to mirror.
-            term = self.lower(op, ProductWork(owner, work.a, work.b, work.factor), None)
-            result, formula = result or term, Formula.of(_SUBTRACT if work.is_subtracted else _ADD, 2)
-            self.out.loop(op, formula, result, [addend, term])
-            return result
-        if not result and op in self.orders:
-            result = Tensor.allocate(op.type, self.orders[op])
-        result = result or gemm.preferred_result(format, op.type, source)
+            return self._added_afterwards(op, work, addend, result)
+        result = result or self._result(op, format, source)
         a = _as_matrices(source, work.a_shape, result) or self.out.copy(op, source).reshaped(work.a_shape)
         assert a
         if addend:
             self.out.move(op, result, addend)
-        epilogue = Epilogue(self._factor(work), adds=addend is not None)
-        if work.then:
-            operands = (result if x is owner else self.places[x].broadcast(result.shape) for x in work.then.operands)
-            epilogue = replace(epilogue, formula=work.then.formula, operands=tuple(operands))
-        monitor, epilogue, redo = self._guard(work, format, result, a, epilogue)
+        monitor, epilogue, redo = self._guard(work, format, result, a, self._epilogue(work, result))
         self._emit(
             owner, planned := plan_product(format, result, a, b, epilogue, self.packers.get(work.a), monitor), redo
         )
@@ -112,6 +108,32 @@ class Products:
                 owner, format, result, source if isinstance(a, Patches) else a, b, epilogue, planned.steps
             )
         return result
+
+    def _strassen(self, op: Op, work: ProductWork, level: BlockedLevel, result: Tensor | None) -> Tensor:
+        if work.addend:
+            # The guard needs the product by itself.
+            return self._added_afterwards(op, work, self.places[work.addend], result)
+        a, b, format = self.places[work.a], self.places[work.b], Format(self.isa, level, op.type.dtype)
+        result = result or self._result(op, format, a)
+        monitor, epilogue, redo = self._guard(work, format, result, a, self._epilogue(work, result))
+        self._emit(work.product, plan_strassen(format, result, a, b, epilogue, monitor), redo)
+        return result
+
+    def _added_afterwards(self, op: Op, work: ProductWork, addend: Tensor, result: Tensor | None) -> Tensor:
+        term = self.lower(op, ProductWork(work.product, work.a, work.b, work.factor), None)
+        self.out.loop(op, Formula.of(_SUBTRACT if work.is_subtracted else _ADD, 2), result or term, [addend, term])
+        return result or term
+
+    def _result(self, op: Op, format: Format, a: Tensor) -> Tensor:
+        is_settled = op in self.orders
+        return Tensor.allocate(op.type, self.orders[op]) if is_settled else gemm.preferred_result(format, op.type, a)
+
+    def _epilogue(self, work: ProductWork, result: Tensor) -> Epilogue:
+        epilogue = Epilogue(self._factor(work), adds=work.addend is not None)
+        if not work.then:
+            return epilogue
+        operands = (result if x is work.product else self.places[x].broadcast(result.shape) for x in work.then.operands)
+        return replace(epilogue, formula=work.then.formula, operands=tuple(operands))
 
     def redirect(self, value: Tensor, place: Tensor) -> bool:
         """If the last steps are a product that makes `value`, has them write to `place` instead, and says so.

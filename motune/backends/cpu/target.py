@@ -13,7 +13,7 @@ from motune.backends.llvm.machine import host_machine
 from motune.cache import Cache
 from motune.errors import TargetError
 from motune.ir.graph import Graph
-from motune.levels import LEVELS, LOW_BIT_LEVELS, BlockedLevel
+from motune.levels import LEVELS, LOW_BIT_LEVELS, STRASSEN_LEVELS, BlockedLevel
 
 _NAMES = {
     sets.AVX512_BF16: "znver4 znver5 cooperlake sapphirerapids emeraldrapids graniterapids diamondrapids",
@@ -57,7 +57,7 @@ class Target(Backend):
 
     @property
     def levels(self) -> tuple[str, ...]:
-        return (*LEVELS, *LOW_BIT_LEVELS)
+        return (*LEVELS, *STRASSEN_LEVELS, *LOW_BIT_LEVELS)
 
     def build(self, graph: Graph, threads: int, cache: Cache) -> Executable:
         self.require_runnable()

@@ -29,6 +29,8 @@ class Operand(NamedTuple, Generic[W]):
     packer: W
     #: 0 for a source that the packer can read as it is.
     stager: W
+    #: The address of the stager's terms, if the operand is a sum.
+    terms: W
     itemsize: W
     #: The level's block, and its packed size per group of lines that are packed together.
     block: W
@@ -227,7 +229,7 @@ def _pack(
             staged_pitch = STAGED_LINES * x.itemsize
         with e.when(is_staged):
             where = ((listed.table + line).address, listed.record, k) if listed else (source, *strides)
-            e.invoke(x.stager, *where, *shape, staged, staged_pitch)
+            e.invoke(x.stager, *where, *shape, staged, staged_pitch, x.terms)
         rows = is_staged.select(staged, source), is_staged.select(staged_pitch, strides[0])
         here, accumulate = _from_line(sketch, line, x.itemsize), line % sketch.lines_per_part
         part = here.data + k * x.itemsize * (1 if is_left else PROBES)

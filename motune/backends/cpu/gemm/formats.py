@@ -82,8 +82,13 @@ class Format:
         return self.dot.rows * self.level.sums.itemsize // self.dot.operands.itemsize
 
     @property
+    def unit(self) -> int:
+        """K is padded to a multiple of this. A rotation moves values into the padding of their group."""
+        return max(self.word * self.dot.steps, self.level.rotation)
+
+    @property
     def tile_rows(self) -> int:
-        return self.isa.tile[0]
+        return self.dot.most_rows or self.isa.tile[0]
 
     @property
     def panel(self) -> int:
@@ -98,5 +103,5 @@ class Format:
     @property
     def right(self) -> Side:
         """B is stored at the level's own width, so that a constant costs no more traffic than it must."""
-        header, multiple = 2 * STEP_BYTES * self.is_converted, max(ROWS_TOGETHER, self.word, self.level.rotation)
+        header, multiple = 2 * STEP_BYTES * self.is_converted, max(ROWS_TOGETHER, self.unit)
         return Side(self.panel, header, self.level.operands.itemsize, multiple, self.level.block)

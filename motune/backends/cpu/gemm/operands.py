@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from motune.backends.arena import aligned_bytes, round_up
 from motune.backends.cpu.encoding import encode
 from motune.backends.cpu.gemm.driver import STAGED_LINES, Operand, Pack, Packing, Sketching, staging_bytes
@@ -12,11 +14,11 @@ from motune.backends.cpu.gemm.formats import Format, Side
 from motune.backends.cpu.gemm.packers import PackColumns, PackRows
 from motune.backends.cpu.gemm.patches import Patches, StagePatches
 from motune.backends.cpu.gemm.sketches import Sketch, row_sketcher
-from motune.backends.cpu.gemm.staging import Gather, Transpose
+from motune.backends.cpu.gemm.staging import Gather, Sum, Transpose
 from motune.backends.cpu.isa import Isa, host_isa
 from motune.backends.cpu.runner import Runner
 from motune.backends.cpu.schedule import Step
-from motune.backends.cpu.tasks import Word, walk_words
+from motune.backends.cpu.tasks import CpuKernel, Word, walk_words
 from motune.backends.llvm.emitter import CACHE_LINE
 from motune.backends.tensors import Address, Buffer, Tensor
 from motune.ir.sizes import at_least, ceil_div, minimum
@@ -41,6 +43,8 @@ class Lines:
     sketch: Sketch | None = None
     #: Where the lines lie, if `tensor` is only their outline.
     patches: Patches | None = None
+    #: Matrices that are added to `tensor` as it is packed, each as its offset from that and its sign.
+    terms: tuple[tuple[int, int], ...] = ()
 
     @property
     def side(self) -> Side:
@@ -68,7 +72,7 @@ class Lines:
 
     @property
     def scratch_for_staging(self) -> int:
-        return staging_bytes(self.side.block, self.format.dtype.itemsize) if self._stager else 0
+        return staging_bytes(self.side.block, self.format.dtype.itemsize) if self._stager(self.format.isa) else 0
 
     def packed_bytes(self, count: int) -> int:
         return round_up(count, self.side.group) * self.pitch
@@ -76,10 +80,11 @@ class Lines:
     def words(self, isa: Isa) -> Operand[Word]:
         format, side = self.format, self.side
         packer = 0 if self.is_packed else (PackRows if self.is_left else PackColumns)(isa, format)
-        stager = self._stager(isa, format.dtype) if self._stager else 0
+        stager = self._stager(isa) or 0
+        terms = Tensor.constant(np.array(self.terms, np.int64)).address if self.terms else 0
         sizes = format.dtype.itemsize, side.block, side.block_bytes * side.group, self.pitch
         line_stride, depth_stride = self.tensor.strides[-2:]
-        return Operand(self.tensor.address, line_stride, depth_stride, packer, stager, *sizes)
+        return Operand(self.tensor.address, line_stride, depth_stride, packer, stager, terms, *sizes)
 
     def patch_words(self) -> list[Word]:
         return [*self.patches.words()] if self.patches else []
@@ -130,12 +135,12 @@ class Lines:
             record=(*job, *self.words(isa), *self.sketch_words(isa), *walk, *self.patch_words()),
             scratch=self.scratch_for_staging,
         )
-        return step, replace(self, tensor=packed, is_packed=True, sketch=None, patches=None)
+        return step, replace(self, tensor=packed, is_packed=True, sketch=None, patches=None, terms=())
 
     def in_place_if_possible(self) -> Lines:
         """Contiguous rows of A that need no rounding are in the tile kernel's format already."""
         is_ready = self.is_left and not self.format.is_converted and (self.patches or self.tensor.has_contiguous_rows)
-        return replace(self, is_packed=True) if is_ready else self
+        return replace(self, is_packed=True) if is_ready and not self.terms else self
 
     def packed_if_constant(self) -> Lines:
         source = self.tensor
@@ -152,12 +157,12 @@ class Lines:
         data = source.derived((self.format, self.is_left), pack)
         return replace(lines, tensor=replace(lines.tensor, address=Address(Buffer(data.nbytes, data))))
 
-    @property
-    def _stager(self) -> type[Gather | Transpose | StagePatches] | None:
+    def _stager(self, isa: Isa) -> CpuKernel | None:
         if self.patches:
             # Where they are read in place, only a sketch needs them staged.
-            return StagePatches
+            return StagePatches(isa, self.format.dtype)
         tensor = self.tensor if self.is_left else self.tensor.mT
-        if self.is_packed or tensor.has_contiguous_rows:
+        if self.is_packed or (tensor.has_contiguous_rows and not self.terms):
             return None
-        return Transpose if tensor.mT.has_contiguous_rows else Gather
+        kind = Sum if tensor.has_contiguous_rows else Transpose if tensor.mT.has_contiguous_rows else Gather
+        return kind(isa, self.format.dtype, len(self.terms))

@@ -121,13 +121,13 @@ class PatchReader:
 
 @dataclass(frozen=True)
 class StagePatches(CpuKernel):
-    """`stage(table, record, first_k, rows, depth, staged, pitch)`. It may write a vector past the end of each row."""
+    """`stage(table, record, first_k, rows, depth, staged, pitch, _)`. It may write a vector past each row."""
 
-    parameters = 7
+    parameters = 8
     dtype: DType
 
     def emit(self, e: Emitter) -> None:
-        table, record, first_k, rows, depth, staged, pitch = e.parameters
+        table, record, first_k, rows, depth, staged, pitch, _ = e.parameters
         lanes = self.isa.lanes(self.dtype)
         for k, offset, count in PatchReader.at(e, record).runs(first_k, depth, self.dtype.itemsize):
             with e.range(0, rows) as row:

@@ -16,6 +16,7 @@ from motune.backends.cpu.gemm.packers import MAX_LINES
 from motune.backends.cpu.gemm.patches import Patches
 from motune.backends.cpu.gemm.probes import Probes, row_sketch
 from motune.backends.cpu.gemm.sketches import SketchColumns, row_sketcher
+from motune.backends.cpu.gemm.spread import Target, spread_words
 from motune.backends.cpu.gemm.tile import TILES
 from motune.backends.cpu.gemm.vector import MOST_VECTORS, ROWS_TOGETHER, MatrixVector, VectorProduct
 from motune.backends.cpu.isa import Isa
@@ -36,7 +37,8 @@ SLAB_BYTES = 2048
 #: The most packed A that waits in the shared cache.
 SHARED_BYTES = 8 << 20
 MIN_SHARED_ROWS = 256
-TILES_PER_TASK = 8
+#: Every tile's height divides it, and so does a sketch's group.
+TASK_ROWS = 48
 #: A tile with fewer vectors of sums waits on the dot instruction's latency, and so is no quicker.
 BUSY_SUMS = 8
 #: With less of K than this, mirroring half of a symmetric product costs more than computing it.
@@ -69,10 +71,13 @@ class Epilogue:
     operands: tuple[Tensor, ...] = ()
     #: Whether what is added must be fit to be taken back.
     is_reversible: bool = False
+    #: In place of a formula, the matrices that it is then added to.
+    targets: tuple[Target, ...] = ()
 
     def on(self, view: Callable[[Tensor], Tensor]) -> Epilogue:
         """For the same view of the result."""
-        return replace(self, operands=tuple(map(view, self.operands)))
+        targets = tuple(each._replace(tensor=view(each.tensor)) for each in self.targets)
+        return replace(self, operands=tuple(map(view, self.operands)), targets=targets)
 
 
 class Sharing:
@@ -170,6 +175,11 @@ def plan_product(
     return PlannedProduct(steps, f"{'gemv' if left.count == 1 else 'gemm'}-{name}")
 
 
+def plan_lines(c: Tensor, a: Lines, b: Lines, epilogue: Epilogue) -> Iterator[Step]:
+    """The blocked product, whatever its shape, with no guard. C's rows are contiguous."""
+    return _plan_blocked(c, a, b, _blocking(a, b), epilogue, None, None)
+
+
 def _plan_vector(format: Format, y: Tensor, x: Tensor, matrix: Tensor) -> list[Step]:
     steps = []
     if not x.has_contiguous_rows:
@@ -224,7 +234,7 @@ def _plan_blocked(
     for k in _starts(a.depth, slab):
         a_slab, b_slab = a.slab(k, slab), b.slab(k, slab)
         is_last = k + slab >= a.depth
-        now = replace(epilogue, adds=epilogue.adds or k > 0, formula=epilogue.formula if is_last else None)
+        now = replace(epilogue if is_last else replace(epilogue, formula=None, targets=()), adds=epilogue.adds or k > 0)
         probing = _Probing(probes, True, k > 0) if epilogue.adds else _Probing(probes if is_last else None, False)
         shared_rows = _shared_rows(a_slab) if shared or not is_one_block else 0
         if shared_rows == 0:
@@ -303,6 +313,7 @@ def _multiply(c: Tensor, a: Lines, b: Lines, columns_per_task: int, epilogue: Ep
     operands = *a.words(isa), *b.words(isa), *a.sketch_words(isa), *b.sketch_words(isa), *c_sketch
     walk = batch_words(c, a.tensor, b.tensor, a.sketched, b.sketched, probing.probes.c.tensor if probing.probes else c)
     finish = finish_words(isa, epilogue.formula, c, epilogue.operands) if epilogue.formula else [0]
+    finish = spread_words(isa, c, epilogue.targets) if epilogue.targets else finish
     return Step(
         Multiply(isa, bool(a.patches)),
         tasks=math.prod(c.shape[:-2]) * ceil_div(a.count, rows_per_task) * ceil_div(b.count, columns_per_task),
@@ -321,8 +332,8 @@ def _even_parts(count: int, most: int, multiple: int) -> int:
 def _heights(format: Format, rows: int) -> tuple[int, int]:
     """The rows of a tile and of a task. A few rows are one task, in tiles that leave no very short one at the end."""
     if is_symbolic(rows) or rows > MAX_TASK_ROWS:
-        return format.tile_rows, TILES_PER_TASK * format.tile_rows
-    least = ceil_div(BUSY_SUMS, format.isa.tile[1])
+        return format.tile_rows, TASK_ROWS
+    least = min(ceil_div(BUSY_SUMS, format.isa.tile[1]), format.tile_rows)
 
     def cost(height: int) -> int:
         return sum(max(min(height, rows - row), least) for row in range(0, rows, height))

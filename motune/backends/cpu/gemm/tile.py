@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from motune.backends.cpu.gemm.formats import STEP_BYTES, Format
@@ -60,9 +61,9 @@ class Tile(CpuKernel):
             )
             rows = [address.pointer(U8) for address in starts]
             panel = (b + block * (format.right.block_bytes * format.panel)).pointer(U8)
-            # A rotation moves values into the padding of their group.
-            unit = max(format.word, format.level.rotation)
-            sums = self.multiply(e, rows, a_pitch, panel, start, ((length + unit - 1) & -unit) // format.word)
+            sums = self.multiply(
+                e, rows, a_pitch, panel, start, ((length + format.unit - 1) & -format.unit) // format.word
+            )
             with e.either((accumulate | start) != 0) as branches:
                 for branch, adds in zip(branches, (True, False), strict=True):
                     with branch:
@@ -115,7 +116,7 @@ class VectorTile(Tile):
         self, e: Emitter, rows: list[Pointer], a_pitch: Value, panel: Pointer, start: Value, words: Value
     ) -> list[list[Value]]:
         format, lanes, level = self.format, self.format.lanes, self.format.level
-        group = format.dot.rows
+        group, steps = format.dot.rows, range(format.dot.steps)
         first_sums = [e.constant(0, level.sums, group * lanes)] * self.vectors
         if format.dot.offset:
             starts = (panel + STEP_BYTES * format.panel).view(level.sums)
@@ -125,20 +126,23 @@ class VectorTile(Tile):
         b_values = (panel + format.right.header * format.panel).view(storage_for(level.operands))
         per_vector, per_word = lanes * format.word, format.panel * format.word
 
+        def column(values: Pointer, vector: int) -> Value:
+            stored = _joined((values + step * per_word + vector * per_vector).load(per_vector) for step in steps)
+            return widen(stored, level.operands, format.dot.operands, self.isa.converts_fp16).view(level.sums)
+
         def multiply(a_words: list[Pointer], b_values: Pointer, word: Value) -> None:
             values = b_values + word * per_word
-            for offset in range(0, per_word * values.dtype.itemsize, CACHE_LINE) if self.rows == 1 else ():
+            for offset in range(0, len(steps) * per_word * values.dtype.itemsize, CACHE_LINE) if self.rows == 1 else ():
                 values.offset(STREAM_AHEAD + offset).prefetch()
-            stored = [(values + vector * per_vector).load(per_vector) for vector in range(self.vectors)]
-            b = [widen(x, level.operands, format.dot.operands, self.isa.converts_fp16).view(level.sums) for x in stored]
+            b = [column(values, vector) for vector in range(self.vectors)]
             for first, row_sums in zip(range(0, self.rows, group), sums, strict=True):
-                a = a_words[first][word].splat(lanes // group)
+                a = _joined(a_words[first][word + step].splat(lanes // group) for step in steps)
                 # An odd last row is paired with itself.
                 a = a.with_lane(1, a_words[first + 1][word]) if group > 1 and first + 1 < self.rows else a
-                for total, column in zip(row_sums, b, strict=True):
-                    total.value = format.dot.emit(total.value, a.view(level.sums), column)
+                for total, operand in zip(row_sums, b, strict=True):
+                    total.value = format.dot.emit(total.value, a.view(level.sums), operand)
 
-        unroll = format.dot.unroll
+        unroll = format.dot.unroll * len(steps)
         if self.has_patches:
             for done, offset, count in PatchReader.at(e, a_pitch).runs(start, words, format.dtype.itemsize):
                 run = [row.offset(offset) for row in a_words], b_values + done * per_word
@@ -153,14 +157,18 @@ class VectorTile(Tile):
                 for row in a_words:
                     (row + first).offset(self.rows * a_pitch).prefetch(cache=2)
                 with e.range(first, first + count, unroll) as word:
-                    for n in range(unroll):
+                    for n in range(0, unroll, len(steps)):
                         multiply(a_words, b_values, word + n)
-            with e.range(words & -unroll, words) as word:
+            with e.range(words & -unroll, words, len(steps)) as word:
                 multiply(a_words, b_values, word)
         if group == 1:
             return [[total.value for total in row_sums] for row_sums in sums]
         places = [[lane // 2 * 4 + lane % 2 + 2 * row for lane in range(lanes)] for row in range(group)]
         return [[total.value.shuffle(places[row % group]) for total in sums[row // group]] for row in range(self.rows)]
+
+
+def _joined(vectors: Iterable[Value]) -> Value:
+    return functools.reduce(lambda x, y: x.shuffle(range(2 * x.lanes), y), vectors)
 
 
 #: By the name that a dot instruction gives as its `tile`. Matrix registers would need an entry of their own.

@@ -1,0 +1,54 @@
+"""The epilogue that adds one product to several matrices, as Strassen's algorithm does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from motune.backends.cpu.isa import Isa
+from motune.backends.cpu.tasks import CpuKernel, Reader, Word, batch_words
+from motune.backends.llvm.emitter import CACHE_LINE, Emitter, multiply_add
+from motune.backends.llvm.values import I64
+from motune.backends.tensors import Tensor
+from motune.ir.types import DType
+
+
+class Target(NamedTuple):
+    tensor: Tensor
+    sign: int
+    #: Whether it holds earlier terms.
+    adds: bool
+
+
+def spread_words(isa: Isa, product: Tensor, targets: Sequence[Target]) -> list[Word]:
+    """A `Spread` kernel and its record. The targets have the same strides."""
+    first = targets[0].tensor
+    places = (word for x in targets for word in (x.tensor.address, x.sign, int(x.adds)))
+    head = product.address, product.strides[-2], first.strides[-2], len(targets)
+    return [Spread(isa, product.dtype), *head, *batch_words(product, first), *places]
+
+
+@dataclass(frozen=True)
+class Spread(CpuKernel):
+    """It is called as a `Finish` kernel is, on a strip of the product that is still in L1."""
+
+    parameters = 6
+    dtype: DType
+
+    def emit(self, e: Emitter) -> None:
+        address, item, first_row, rows, first_column, columns = e.parameters
+        record, lanes = Reader(e, address.pointer(I64)), CACHE_LINE // self.dtype.itemsize
+        product, product_pitch, pitch, count = record.words(4)
+        product, offset = record.walk(2).advance([product, e.constant(0)], item)
+        with e.range(0, count) as number, e.range(first_row, first_row + rows) as row:
+            target, sign, adds = (record.rest[3 * number + n] for n in range(3))
+            starts = product + row * product_pitch, target + offset + row * pitch
+            source, result = (start.pointer(self.dtype) + first_column for start in starts)
+            for column, mask in e.strips(columns, lanes):
+                # The driver comes back for the rows below these.
+                (result + column).offset(rows * pitch).prefetch(cache=2)
+                old = (adds != 0).select((result + column).load(lanes, mask), 0)
+                (result + column).store(
+                    multiply_add((source + column).load(lanes, mask), sign.cast(self.dtype), old), mask
+                )
