@@ -3,7 +3,8 @@ BIN := .venv/bin
 
 # The newest release of Python that llvmlite has wheels for.
 NEWEST := 3.15
-FRONT := tests/frontends tests/cli tests/loops/test_tracing.py tests/loops/test_generated.py tests/cases/test_idioms.py
+FRONT := tests/frontends tests/cli tests/loops/test_tracing.py tests/loops/test_generated.py tests/cases/test_idioms.py \
+	tests/export/preload/test_python.py
 
 .PHONY: demo test test-versions lint bench gpu
 
