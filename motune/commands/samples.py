@@ -23,6 +23,8 @@ from motune.search.metrics import Metric, Score, relative_error
 _HUNG_FACTOR, _HUNG_SECONDS = 10, 10.0
 #: A survey may take this many times as long as a candidate, since it tries every level.
 _SURVEY_FACTOR = 10
+#: Single timings that differ by this factor are not taken for chance.
+_CLEARLY = 1.15
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,14 @@ class SampleCommand:
             now = self._measure(plan, min(self._candidate_timeout, self._running.timeout))
             self._measurements[key] = replace(before, seconds=min(before.seconds, now.seconds)) if before else now
         return self._measurements[key]
+
+    def has_quicker_sites(self, plan: Plan) -> bool:
+        """Whether the same calls as with nothing lowered took clearly less time, and the run not clearly more."""
+        measured, plain = self.measure(plan), min(self.plain_seconds)
+        before, after = ({site.key: site for site in each.trace.sites} for each in (self.baseline, measured))
+        is_same = before.keys() == after.keys() and all(before[key].calls == after[key].calls for key in before)
+        own, lowered = (sum(site.seconds for site in sites.values()) for sites in (before, after))
+        return is_same and lowered * _CLEARLY < own and measured.seconds < plain * _CLEARLY
 
     def run_plainly(self) -> None:
         """Times it with no library once more."""

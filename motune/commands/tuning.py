@@ -173,6 +173,11 @@ class _CommandAttempt(Attempt[SampleCommand, CommandEvaluator]):
 
         return times if any(choice.level for choice in plans[fast].choices.values()) else None
 
+    def is_exempt(self, trial: Trial) -> bool:
+        """The time in the sites can show a gain that is lost in the noise of a long start, such as an interpreter's."""
+        plan, samples = self.evaluator.plan(trial.setting), self.evaluator.samples
+        return super().is_exempt(trial) or all(sample.has_quicker_sites(plan) for sample in samples)
+
     def failure(self) -> str:
         runs = self.evaluator.measurements(self.evaluator.samples, self.search.most_accurate)
         return f"{next(each.failure for each in runs if each.failure)}\nPin more accurate levels"

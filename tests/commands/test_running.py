@@ -3,12 +3,14 @@
 import os
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import motune
 from motune.commands.process import Command, Hang
 from motune.commands.result_files import ResultFile
+from motune.commands.samples import Measurement, SampleCommand
 
 
 @pytest.fixture(autouse=True)
@@ -101,3 +103,15 @@ def test_every_run_finds_the_users_file_and_the_same_bytes_count_as_new():
         path.write_text("3")
     assert (sorted(os.listdir()), path.readlink(), path.read_text()) == (["link", "real"], Path("real"), "1")
     assert path.stat().st_mtime == 1
+
+
+@pytest.mark.parametrize(
+    ("calls", "in_sites", "whole", "is_kept"),
+    [(4, 0.1, 3.1, True), (4, 0.19, 2.9, False), (5, 0.1, 2.9, False), (4, 0.1, 4.0, False)],
+)
+def test_a_gain_in_the_sites_counts_behind_a_long_start(calls, in_sites, whole, is_kept):
+    def run(calls, in_sites, whole):
+        return Measurement(Mock(sites=[Mock(key="dgemm-1", calls=calls, seconds=in_sites)]), seconds=whole)
+
+    sample = Mock(baseline=run(4, 0.2, 3.0), plain_seconds=[3.0], measure=lambda plan: run(calls, in_sites, whole))
+    assert SampleCommand.has_quicker_sites(sample, None) == is_kept
