@@ -59,6 +59,7 @@ def _survey(raw: RawSite, levels: Sequence[BlockedLevel]) -> Survey | None:
     trials = {
         level: Trial(trial.seconds * scale, trial.error, Readings(*trial.seen))
         for level, trial in zip(levels, others, strict=False)
-        if trial.executions >= own.executions
+        # A call that is too small to lower has no readings.
+        if trial.executions >= own.executions and any(trial.seen)
     }
     return Survey(own.seconds * scale, trials)

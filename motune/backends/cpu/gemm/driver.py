@@ -165,13 +165,24 @@ class Multiply(TaskKernel):
             if listed:
                 in_place = (listed.table + row).address, listed.record
                 a_rows = (a.packer == 0).select(in_place[0], a_rows[0]), (a.packer == 0).select(in_place[1], a_rows[1])
+            first, last, ahead_pitch = _rows_ahead(job, a, a_packed, row)
+            ahead = e.variable(first)
             with e.range(0, columns.min(first_row + row + height + job.diagonal - first_column), job.panel) as column:
                 width = job.panel.min(columns - column)
                 operands = *a_rows, b_packed + column * b.pitch, job.depth
                 result = c + row * job.c_pitch + column * a.itemsize, job.c_pitch, width, job.accumulate, job.factor
                 sums = probes.address + row * probes_pitch + (column & (PROBES - 1)) * a.itemsize
                 signs = job.column_signs + ((first_column + column) & (SIGN_PERIOD - 1)) * a.itemsize
-                e.invoke((width < job.panel).select(right_tile, tile), *operands, *result, sums, signs)
+                e.invoke(
+                    (width < job.panel).select(right_tile, tile),
+                    *operands,
+                    *result,
+                    sums,
+                    signs,
+                    ahead.value,
+                    ahead_pitch,
+                )
+                ahead.value = (ahead.value + a.pitch).min(last)
             with e.when(job.sketch_columns != 0):
                 finished = c + row * job.c_pitch, job.c_pitch, columns, height
                 signs = job.column_signs + (first_column & (SIGN_PERIOD - 1)) * a.itemsize
@@ -195,6 +206,18 @@ class _Rows(NamedTuple):
         patches, table = PatchReader(e, record), e.array(I64, max(STAGED_LINES, MAX_TASK_ROWS))
         patches.list_rows(data, first, count, table)
         return _Rows(table, patches.address)
+
+
+def _rows_ahead(job: Product[Value], a: Operand[Value], packed: Value, row: Value) -> tuple[Value, Value, Value]:
+    """The rows that a strip's first tile fetches, those that its last does, and their pitch.
+
+    They are the next strip's. Where tasks pack their own rows, they are what the next task will pack, which may be
+    several times as long, so each tile takes a part.
+    """
+    below, source = packed + (row + job.tile_rows) * a.pitch, a.data + (job.rows_per_task + row) * a.line_stride
+    packs = (a.packer != 0) & (a.stager == 0)
+    last = source + (job.depth * a.itemsize - a.pitch).max(0)
+    return packs.select(source, below), packs.select(last, below), packs.select(a.line_stride, a.pitch)
 
 
 def _from_line(sketch: Sketching[Value], first: Value, itemsize: Value) -> Sketching[Value]:

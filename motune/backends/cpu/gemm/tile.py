@@ -22,13 +22,15 @@ STREAM_AHEAD = 2048
 
 @dataclass(frozen=True)
 class Tile(CpuKernel):
-    """`tile(a, a_pitch, b, depth, c, c_pitch, columns, accumulate, factor, probes, signs)`.
+    """`tile(a, a_pitch, b, depth, c, c_pitch, columns, accumulate, factor, probes, signs, ahead, ahead_pitch)`.
 
     It stores the product in C, or adds it if `accumulate` is set, and touches nothing outside `rows` by `columns`.
+    Meanwhile it fetches the rows at `ahead`, as many and as long as its own of A.
+
     This class scales and stores the sums, and has the guard's one hook, `_probe`. A subclass computes the sums.
     """
 
-    parameters = 11
+    parameters = 13
     format: Format
     rows: int
     vectors: int
@@ -44,7 +46,7 @@ class Tile(CpuKernel):
     has_patches: bool = False
 
     def emit(self, e: Emitter) -> None:
-        a, a_pitch, b, depth, c, c_pitch, columns, accumulate, factor, probes, signs = e.parameters
+        a, a_pitch, b, depth, c, c_pitch, columns, accumulate, factor, probes, signs, *_ = e.parameters
         format, lanes = self.format, self.format.lanes
         results = [(c + row * c_pitch).pointer(format.dtype) for row in range(self.rows)]
         last = e.first_lanes(columns - (self.vectors - 1) * lanes, lanes) if self.is_ragged else None
@@ -153,9 +155,11 @@ class VectorTile(Tile):
                     multiply(*run, word)
         else:
             with e.chunks(words & -unroll, CACHE_LINE // (group * level.sums.itemsize)) as (first, count):
-                # The next tile's rows of A come from L3.
-                for row in a_words:
-                    (row + first).offset(self.rows * a_pitch).prefetch(cache=2)
+                ahead, ahead_pitch = e.parameters[-2:]
+                for n in range(self.rows):
+                    ((ahead + n * ahead_pitch).pointer(a_words[0].dtype) + start // format.word + first).prefetch(
+                        cache=2
+                    )
                 with e.range(first, first + count, unroll) as word:
                     for n in range(0, unroll, len(steps)):
                         multiply(a_words, b_values, word + n)
