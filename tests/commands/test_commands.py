@@ -1,6 +1,7 @@
 """Tunes a C program and a Fortran program end to end. Times come from a table, so a busy machine changes nothing."""
 
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -36,8 +37,9 @@ def build(compiler, source, program, *flags):
 @pytest.fixture(scope="module", autouse=True)
 def table_of_costs():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(evaluator, "_seconds", lambda site, level: SECONDS[level.name])
+        patch.setattr(evaluator, "_seconds", lambda site, level: SECONDS.get(level.name, 1.0))
         patch.setattr(attempt, "_LEAST_SPEEDUP", 0)
+        patch.setattr(samples, "_CLEARLY", math.inf)
         patch.setenv("OPENBLAS_NUM_THREADS", "1")
         yield
 
