@@ -12,6 +12,7 @@ import numpy as np
 
 from motune.driver.notes import notes
 from motune.driver.pipeline import run_passes
+from motune.driver.structure import operators_before, scopes
 from motune.driver.variants import Variant
 from motune.ir.analysis.corrections import correctables
 from motune.ir.analysis.sites import Site, related, sites
@@ -46,10 +47,14 @@ def describe(name: str, variants: Collection[Variant]) -> Report:
         plan, ids = variant.compiler.plan, {}
         graph = run_passes("apply-levels", variant.prepared, Plan(plan.choices))
         corrections = _corrections(variant.prepared, plan)
+        scope, operators = scopes(variant.prepared), operators_before(variant.prepared)
         for site in sites(graph):
             if site.key not in records:
                 records[site.key] = replace(
-                    _record(len(records) + 1, site, variant), correction=corrections.get(site.key)
+                    _record(len(records) + 1, site, variant),
+                    correction=corrections.get(site.key),
+                    scope=scope.get(site.key, ()),
+                    operators=operators.get(site.key, ()),
                 )
             ids[site.id] = records[site.key].id
         flow.add_nodes_from(ids.values())
@@ -114,8 +119,9 @@ def with_findings(report: Report, keys: Sequence[str], findings: Findings) -> Re
         return None if storage is None else findings.decisions[storage].choices[setting[storage]]
 
     def attempt(last: Trial, trial: Trial) -> Attempt:
-        now = trial.setting
-        return Attempt(changes(last.setting, now), seconds(now), trial.errors.expected, trial.is_valid, stored(now))
+        now, error = trial.setting, trial.errors.expected
+        bound = float(max((error, *trial.errors.bounds)))
+        return Attempt(changes(last.setting, now), seconds(now), error, trial.is_valid, stored(now), bound)
 
     def seconds(setting: Setting) -> float | None:
         if findings.profile is None:
@@ -156,11 +162,15 @@ def _other_seconds(profile: Profile, storage: int | None) -> float:
     return profile.other_seconds + (0 if storage is None else profile.costs[storage][0].seconds)
 
 
+def _seconds_if_timed(profile: Profile | None, decision: int, choice: int) -> float | None:
+    return seconds if profile and math.isfinite(seconds := profile.costs[decision][choice].seconds) else None
+
+
 def _measured(record: SiteRecord, index: int, findings: Findings, probes: _Probes, share: float | None) -> SiteRecord:
     candidates = tuple(
         Candidate(
             level_named(name).name,
-            findings.profile.costs[index][choice].seconds if findings.profile else None,
+            _seconds_if_timed(findings.profile, index, choice),
             findings.local_errors[index][choice] if findings.local_errors else None,
             probes[choice].expected if choice in probes else None,
         )
@@ -172,9 +182,10 @@ def _measured(record: SiteRecord, index: int, findings: Findings, probes: _Probe
 
 
 def _error_shares(findings: Findings, probes: Sequence[_Probes]) -> list[float | None]:
-    """Each decision's part of the worst output's error. That of rounding or unmeasured sites goes to none.
+    """Each decision's part of the worst output's error. That of rounding goes to none.
 
-    A probe at another level than the chosen one is scaled by the site's own errors at the two.
+    A probe at another level than the chosen one is scaled by the site's own errors at the two. Sites that were never
+    lowered alone divide the rest by the strategy's estimates, if it made any.
     """
     chosen, local_errors = findings.chosen, findings.local_errors
     if not local_errors or not chosen.errors.worst > 0:
@@ -194,5 +205,9 @@ def _error_shares(findings: Findings, probes: Sequence[_Probes]) -> list[float |
     with np.errstate(all="ignore"):
         floor = next((load(trial.errors) for trial in findings.trials if not any(trial.setting)), 0.0)
         loads = [added(index, now) for index, now in enumerate(chosen.setting)]
+    estimates = {n: float(x[output]) for n, x in enumerate(findings.loads or ()) if loads[n] is None}
+    if 0 < (estimated := sum(estimates.values())) < math.inf:
+        rest = max(1 - floor - sum(filter(None, loads)), 0)
+        loads = [rest * estimates[n] / estimated if n in estimates else load for n, load in enumerate(loads)]
     total = max(1.0, floor + sum(filter(None, loads)))
     return [None if load is None else load / total for load in loads]

@@ -7,11 +7,21 @@ import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from motune.report.plans import Plan
 from motune.report.records import Comparison
 
 #: The share of a logarithmic axis that is set aside at an end for zero or for infinity.
 _GUTTER = 0.09
 _MAX_TICKS = 7
+#: The room that a plan's mark takes, as shares of the two axes.
+_MARK_WIDTH, _MARK_HEIGHT = 0.045, 0.1
+
+
+def part(value: float | None, whole: float | None) -> float:
+    """A bar's length, from 0 to 1."""
+    if not value or not whole or value < 0 or whole < 0:
+        return 0.0
+    return 1.0 if value >= whole else float(f"{value / whole:.4g}")
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,7 @@ class ErrorAxis:
     def ticks(self) -> list[tuple[float, str]]:
         powers = range(self.low, self.high + 1, math.ceil((self.high - self.low) / _MAX_TICKS))
         ends = [(self(0), "0")] * self.has_zero + [(self(math.inf), "∞")] * self.has_infinity
-        return [(self._at(power), f"1e{power}" if power else "1") for power in powers] + ends
+        return [(self._at(power), f"1e{power:+03}") for power in powers] + ends
 
     def _at(self, power: float) -> float:
         start, end = _GUTTER * self.has_zero, 1 - _GUTTER * self.has_infinity
@@ -83,6 +93,40 @@ class Histogram:
             return (math.log10(count) + 0.3) / top if count else 0
 
         reach = comparison.largest_difference
-        ends = [(0.5 + share / 2, f"{share * reach:.1e}") for share in (-1, -0.5, 0.5, 1) if reach]
+        ends = [(0.5 + share / 2, f"{share * reach:.1e}") for share in (-0.8, 0.8) if reach]
         y_ticks = [(height(10**power), f"{10**power:g}") for power in range(math.ceil(top - 0.3))]
         return cls([(count, height(count)) for count in comparison.histogram], [(0.5, "0"), *ends], y_ticks)
+
+
+@dataclass(frozen=True)
+class Mark:
+    x: float
+    y: float
+    #: The plan that it shows, and then those that would lie under it.
+    plans: list[Plan]
+
+
+@dataclass(frozen=True)
+class PlanChart:
+    """Speed against error. Plans that are too near to tell apart share a mark, so none hides another."""
+
+    errors: ErrorAxis
+    speeds: LinearAxis
+    marks: Sequence[Mark]
+
+    @classmethod
+    def of(cls, plans: Sequence[Plan], budget: float) -> PlanChart | None:
+        """An earlier plan gets a mark before a later one. Those that only measure one site get none."""
+        shown = [(plan, plan.speedup) for plan in plans if plan.speedup and not plan.is_probe]
+        if not shown:
+            return None
+        errors = ErrorAxis.around([budget, *(plan.attempt.error for plan, _ in shown)])
+        speeds = LinearAxis.around([1, *(speedup for _, speedup in shown)], 0.12)
+        marks: list[Mark] = []
+        for plan, speedup in shown:
+            x, y = errors(plan.attempt.error), speeds(speedup)
+            if near := [mark for mark in marks if abs(mark.x - x) < _MARK_WIDTH and abs(mark.y - y) < _MARK_HEIGHT]:
+                near[0].plans.append(plan)
+            else:
+                marks.append(Mark(x, y, [plan]))
+        return cls(errors, speeds, marks)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from motune.report import layout, templating, wording
+from motune.report import names, wording
 from motune.report.flow import Flow, Node
 from motune.report.palette import colour
 
@@ -40,7 +40,7 @@ def _cells(node: Node) -> tuple[str, ...]:
     more = f" and {len(node.reads) - _LISTED} more" if node.reads[_LISTED:] else ""
     reads = ", ".join(node.reads[:_LISTED]) + more or "-"
     source = f"{wording.place(node.source)}  {wording.printable(node.code)}"
-    return node.id, wording.printable(node.level), str(node.executions), wording.shape(node.shape), reads, source
+    return node.id, wording.printable(node.level), str(node.executions), wording.product(node.shape), reads, source
 
 
 def as_json(flow: Flow) -> str:
@@ -51,7 +51,9 @@ def as_json(flow: Flow) -> str:
 
 
 def as_svg(flow: Flow) -> str:
-    return templating.render("graph.svg", flow=flow, drawing=layout.draw(flow))
+    from motune.report import layout  # Loading Graphviz would slow every command's start.
+
+    return layout.svg(as_dot(flow))
 
 
 def as_dot(flow: Flow) -> str:
@@ -60,11 +62,14 @@ def as_dot(flow: Flow) -> str:
 
 
 def _statements(flow: Flow) -> Iterator[str]:
-    yield "rankdir=LR"
+    yield f"graph [label={_quoted(flow.program)}, labelloc=t, fontname=Helvetica, ranksep=0.6]"
     yield 'node [shape=box, style="rounded,filled", fontname=Helvetica]'
-    for node in flow.nodes:
+    for position, node in enumerate(flow.nodes, 1):
+        order = f" #{position}" if flow.has_executions else ""
         repeats = f" ×{node.executions}" if node.executions > 1 else ""
-        label = _quoted(node.id + repeats, node.level, *([wording.place(node.source)] if node.source else []))
+        label = _quoted(
+            node.id + repeats, node.level + order, *([names.name(node.source, node.code)] if node.source else [])
+        )
         paint = f'fillcolor="{colour(node.level).fill}", fontcolor="{colour(node.level).ink}"'
         border = ", penwidth=3" if node.site == flow.focus else ""
         yield f'"{node.id}" [label={label}, tooltip={_quoted(node.code)}, {paint}{border}]'

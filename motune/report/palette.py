@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from motune.levels import LEVELS, LOW_BIT_LEVELS, STRASSEN_LEVELS, TENSOR_LEVELS, level_named
@@ -28,3 +30,8 @@ def rank(level: str) -> tuple[int, str]:
     """Sorts levels from the most accurate."""
     blocked = sorted(LEVELS | STRASSEN_LEVELS | TENSOR_LEVELS, key=lambda name: level_named(name).nominal_error)
     return [*blocked, *LOW_BIT_LEVELS, level].index(level), level
+
+
+def tally(levels: Iterable[str]) -> list[tuple[str, int]]:
+    """Each level and its count, from the most accurate."""
+    return sorted(Counter(levels).items(), key=lambda pair: rank(pair[0]))

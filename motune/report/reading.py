@@ -15,7 +15,7 @@ from motune.report.records import JSON_VERSION, ReportFields
 R = TypeVar("R", bound=ReportFields)
 
 #: The figures that can be infinite.
-_ERRORS = ("error", "holdout_error", "output_error")
+_ERRORS = ("error", "holdout_error", "output_error", "bound")
 
 
 def read_report(text: str | bytes, kind: type[R]) -> R:

@@ -53,6 +53,25 @@ class Site:
     assumption: str | None = None
     #: The lower levels that it also runs at, if it is in a loop with a schedule or in a solve that is refined.
     correction: str | None = None
+    #: The compiled loops around it, from the outermost in, and then its function if that is not the program.
+    scope: tuple[str, ...] = ()
+    #: The names of the operators between it and the latest product that it reads.
+    operators: tuple[str, ...] = ()
+
+    @property
+    def spelling(self) -> str:
+        """Its level with the options, as `pin` takes it."""
+        return f"{self.level}{{{self.options}}}" if self.options else self.level
+
+    @property
+    def least_seconds(self) -> float:
+        """Its time at the fastest level that was timed, or 0 if none was."""
+        return min(filter(None, [self.seconds, *(candidate.seconds for candidate in self.candidates)]), default=0)
+
+    @property
+    def full_seconds(self) -> float:
+        """Its time at the most accurate level that it could have taken, or 0 if that was not measured."""
+        return sum(candidate.seconds or 0 for candidate in self.candidates[:1])
 
 
 @dataclass(frozen=True)
@@ -76,6 +95,8 @@ class Attempt:
     #: Whether it was within the budget, with the margin for inputs not yet seen.
     passed: bool
     storage: str | None = None
+    #: The error with that margin.
+    bound: float | None = None
 
 
 @dataclass(frozen=True)
@@ -177,6 +198,11 @@ class ReportFields:
     reference: Literal["original", "onnxruntime", "onnx.reference", "interpreter"] | None = None
     #: Whether the program is a command. Times are then of a whole run, and `runs` counts plain and timed ones too.
     is_command: bool = False
+
+    @property
+    def levels(self) -> set[str]:
+        """Those that any site took, or could have taken."""
+        return {site.level for site in self.sites} | {each.level for site in self.sites for each in site.candidates}
 
     def plans(self) -> Iterator[dict[int, str]]:
         """For each attempt, the level of every site by id."""

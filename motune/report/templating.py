@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from motune.report import layout, palette, wording
+from motune.report import glossary, palette, wording
 
 
 def _as_text(value: Any) -> Any:
@@ -24,7 +24,9 @@ _ENVIRONMENT = jinja2.Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-_ENVIRONMENT.globals.update(say=wording, colour=palette.colour, layout=layout)
+_ENVIRONMENT.globals.update(say=wording, colour=palette.colour, meaning=glossary.level)
+# Levels keep their order, from the most accurate.
+_ENVIRONMENT.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 
 
 def render(template: str, **values: Any) -> str:

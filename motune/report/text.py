@@ -1,18 +1,23 @@
-"""The report as plain text."""
+"""The report as plain text. It has the page's verdict and advice, and folds the same repeats."""
 
 from __future__ import annotations
 
 import io
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rich.console import Console
 from rich.table import Column, Table
 
-from motune.report import wording
+from motune.report import advice, glossary, names, verdict, wording
+from motune.report.blocks import Block, outline
+from motune.report.palette import tally
+from motune.report.plans import other_budgets, plans_of
 from motune.report.records import ReportFields, Site
 
 WIDTH = 100
+#: A table of remarks lists this many, those on the slowest sites.
+_MOST_REMARKS = 8
 
 
 def render(report: ReportFields) -> str:
@@ -21,13 +26,20 @@ def render(report: ReportFields) -> str:
     console = Console(file=text, width=WIDTH, color_system=None, markup=False, emoji=False, force_jupyter=False)
     threads = wording.count(report.threads, "thread")
     console.print(f"{wording.printable(report.program)} on {wording.printable(report.target)}, {threads}")
+    console.print(verdict.headline(report))
     for warning in report.warnings:
         console.print(f"warning: {wording.printable(warning)}")
-    kernels = _grouped(report.sites, "kernel", lambda site: site.kernel)
-    reasons = _grouped(report.sites, "why not faster", lambda site: site.reason)
-    assumptions = _grouped(report.sites, "assumed", lambda site: site.assumption)
-    corrections = _grouped(report.sites, "corrected", lambda site: site.correction)
-    for table in (_summary(report), _sites(report.sites), corrections, kernels, reasons, assumptions):
+    tables = (
+        _labelled(verdict.facts(report)),
+        _sites(report),
+        _labelled((level, glossary.level(level)) for level, _ in tally(site.level for site in report.sites)),
+        _remarks(report.sites, "corrected", lambda site: site.correction),
+        _remarks(report.sites, "kernel", lambda site: site.kernel),
+        _remarks(report.sites, "why not faster", lambda site: site.reason),
+        _remarks(report.sites, "assumed", lambda site: site.assumption),
+        _labelled(_advice(report)),
+    )
+    for table in tables:
         if table.row_count:
             console.print("", table)
     for note in report.notes:
@@ -36,73 +48,79 @@ def render(report: ReportFields) -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def _summary(report: ReportFields) -> Table:
-    table = Table(Column(), Column(overflow="fold"), box=None, show_header=False, pad_edge=False)
-    for label, value in _figures(report):
-        table.add_row(label, wording.printable(value))
+def _labelled(rows: Iterable[tuple[str, str]]) -> Table:
+    table = Table(Column(overflow="fold"), Column(overflow="fold"), box=None, show_header=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(wording.printable, row))
     return table
 
 
-def _figures(report: ReportFields) -> Iterator[tuple[str, str]]:
-    if report.budget is None:
-        yield "search", "none, so errors and times were not measured"
-        return
-    yield "budget", f"{report.budget:g} ({report.metric})"
-    if report.sizes:
-        yield "measured", "; ".join(map(str, report.sizes))
-    held_out = "no samples were held out"
-    if report.holdout_error is not None:
-        held_out = f"{wording.error(report.holdout_error)} on held-out samples"
-    elif report.holdout_used:
-        held_out = "a first plan failed on the held-out samples, so the search used them too"
-    yield "error", f"{wording.error(report.error)}; {held_out}"
-    if report.reference in wording.REFERENCES:
-        yield "reference", wording.REFERENCES[report.reference]
-    own, rival = (
-        f"{wording.ratio(report.precision_speedup)} over full precision, compiled",
-        wording.RIVALS.get(report.speedup_over),
-    )
-    if report.is_command:
-        yield "speedup", f"{wording.ratio(report.speedup)} over the original, in whole runs"
-    else:
-        yield "speedup", f"{wording.ratio(report.speedup)} over {rival}; {own}" if rival else own
-    if report.integer_only:
-        yield "integers", wording.INTEGERS
-    if report.storage:
-        yield "storage", wording.storage(report.storage, report.storage_reason)
-    if report.guard:
-        yield "guard", wording.COMMAND_GUARD if report.is_command else wording.GUARD
-    stop = f"; {wording.STOPS[report.stopped_by]}" if report.stopped_by else ""
-    yield "search", f"{report.strategy}, {wording.count(report.runs, 'run')}{stop}"
+def _advice(report: ReportFields) -> Iterator[tuple[str, str]]:
+    plans, pin = plans_of(report), advice.pin(report)
+    paragraphs = {
+        "speed": advice.limit(report),
+        "budgets": " ".join(other_budgets(report, plans)),
+        "samples": " ".join(advice.samples(report, plans)),
+        "pin": pin and f"Site {pin.site.id} {pin.why} {' or '.join(advice.pin_texts(pin.site.id, pin.level))}",
+    }
+    yield from ((label, text) for label, text in paragraphs.items() if text)
 
 
-def _sites(sites: Sequence[Site]) -> Table:
+def _sites(report: ReportFields) -> Table:
+    """A row for each site. Those with the same place in a repeat share one, with their total time and worst error."""
     table = Table(
         Column("site", justify="right", no_wrap=True),
         Column("source", overflow="fold"),
-        Column("M×K×N", no_wrap=True),
+        Column("M×K×N"),
         Column("count", justify="right", no_wrap=True),
-        Column("level", no_wrap=True),
+        Column("level"),
         Column("time", justify="right", no_wrap=True),
         Column("error", justify="right", no_wrap=True),
         box=None,
         pad_edge=False,
     )
-    for site in sites:
-        source, shape = wording.place(site.source), wording.shape(site.shape)
-        figures = wording.duration(site.seconds), wording.error(site.error)
-        level = f"{site.level}{{{site.options}}}" if site.options else site.level
-        table.add_row(str(site.id), source, shape, str(site.executions), wording.printable(level), *figures)
+    by_id, named = {site.id: site for site in report.sites}, names.distinct_names(report.sites)
+
+    def add(block: Block, repeats: Sequence[str]) -> None:
+        indent = "  " * len(repeats)
+        if block.folded:
+            table.add_row("", f"{indent}{wording.printable(block.name)} ×{block.times}")
+            add(block.folded, [*repeats, block.name])
+        elif block.parts:
+            for part in block.parts:
+                add(part, repeats)
+        else:
+            name = names.shared_name([named[id] for id in block.ids])
+            add_sites(block.ids, indent + (name.split(f"{repeats[-1]}.")[-1] if repeats else name))
+
+    def add_sites(ids: Sequence[int], name: str) -> None:
+        sites = [by_id[id] for id in ids]
+        levels = Counter(wording.printable(site.spelling) for site in sites)
+        table.add_row(
+            f"{ids[0]}, {ids[1]}…{ids[-1]}" if ids[3:] else ", ".join(map(str, ids)),
+            name,
+            wording.product(sites[0].shape),
+            str(sum(site.executions for site in sites)),
+            "\n".join(f"{level} ×{count}" if ids[1:] else level for level, count in levels.most_common()),
+            wording.duration(wording.total(site.seconds for site in sites)),
+            wording.error(max((site.error for site in sites if site.error is not None), default=None)),
+        )
+
+    if report.sites:
+        add(outline(report), [])
     return table
 
 
-def _grouped(sites: Sequence[Site], header: str, text_of: Callable[[Site], str | None]) -> Table:
+def _remarks(sites: Sequence[Site], header: str, text_of: Callable[[Site], str | None]) -> Table:
     """A row for each distinct text, since these are long and many sites share one."""
-    ids = defaultdict(list)
+    groups = defaultdict(list)
     for site in sites:
         if text := text_of(site):
-            ids[text].append(str(site.id))
-    table = Table(Column("sites", max_width=WIDTH // 2), header, box=None, pad_edge=False)
-    for text, group in ids.items():
-        table.add_row(", ".join(group), wording.printable(text))
+            groups[text].append(site)
+    texts = sorted(groups, key=lambda text: -sum(site.seconds or 0 for site in groups[text]))
+    table = Table(Column("sites", max_width=WIDTH // 3), header, box=None, pad_edge=False)
+    for text in texts[:_MOST_REMARKS]:
+        table.add_row(wording.ranges((site.id for site in groups[text]), 12), wording.printable(text))
+    if rest := sum(len(groups[text]) for text in texts[_MOST_REMARKS:]):
+        table.add_row(f"{rest} more", "see the page or the JSON")
     return table

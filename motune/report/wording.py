@@ -4,25 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import PurePath
-
-STOPS = {"time_limit": "stopped at the time limit", "interrupt": "interrupted"}
-#: A speedup over anything else says nothing to a user.
-RIVALS = {"original": "the original", "onnxruntime": "ONNX Runtime"}
-#: A function's and a module's go without saying.
-REFERENCES = {
-    "onnxruntime": "the import agrees with ONNX Runtime on each sample that it runs",
-    "onnx.reference": "the import agrees with onnx.reference on the first sample",
-    "interpreter": "only motune's own interpreter, since no other runtime ran this program",
-}
-INTEGERS = "everything between the inputs and the outputs is an integer, at scales fixed by the samples"
-GUARD = "each call predicts its error, and goes back to full precision if that passes the budget"
-COMMAND_GUARD = "each lowered call measures its error, and goes back to full precision if it is unlike the samples"
 
 
 def printable(text: str) -> str:
     """The text with escapes for whatever a terminal would act on, or XML and UTF-8 cannot hold."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
@@ -38,8 +28,9 @@ def error(error: float | None) -> str:
     return "-" if error is None else "∞" if error == math.inf else f"{error:.1e}" if error else "0"
 
 
-def storage(name: str, reason: str | None) -> str:
-    return printable(f"intermediates in {name}" + (f"; {reason}" if reason else ""))
+def budget(budget: float) -> str:
+    """As errors are written, with more digits only if it has them."""
+    return error(budget) if float(f"{budget:.1e}") == budget else re.sub("0+e", "e", f"{budget:.5e}")
 
 
 def ratio(ratio: float | None) -> str:
@@ -59,6 +50,22 @@ def duration(seconds: float | None) -> str:
 
 def shape(extents: Iterable[int]) -> str:
     return "×".join(map(str, extents))
+
+
+def product(extents: Sequence[int]) -> str:
+    """M×K×N, after the number of such products if there is a batch."""
+    batch = math.prod(extents[:-3])
+    return f"{batch} of {shape(extents[-3:])}" if batch != 1 else shape(extents[-3:])
+
+
+def total(figures: Iterable[float | None]) -> float | None:
+    """The sum of the figures that were measured, if any was."""
+    measured = [figure for figure in figures if figure is not None]
+    return sum(measured) if measured else None
+
+
+def sites(ids: Sequence[int]) -> str:
+    return f"site{'s' * (len(ids) > 1)} {ranges(ids, 6)}"
 
 
 def ranges(ids: Iterable[int], limit: int | None = None) -> str:

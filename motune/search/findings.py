@@ -7,8 +7,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from motune.ir.types import Array
 from motune.search.evaluator import MOST_FALLBACKS, Decision, Errors, Profile, Setting
 from motune.search.state import Repair, Search, Trial, changed, is_as_accurate
+
+#: Times that differ by less than this share are called the same.
+_SAME_TIME = 0.05
 
 
 class Ending(enum.Enum):
@@ -41,6 +45,8 @@ class Findings:
     #: By decision, what was assumed where the samples said nothing; and by output, the relative error that this adds.
     assumptions: Mapping[int, str]
     assumed: Mapping[int, float]
+    #: By decision and output, the strategy's estimate of what the chosen level adds to the error, if it made one.
+    loads: Sequence[Array] | None = None
     #: Whether a first plan failed on the held-out samples, so that they joined the search.
     used_holdout: bool = False
     #: Why the search gave up its executor, if it did.
@@ -66,8 +72,21 @@ def why_not_faster(search: Search, chosen: Setting, decision: int, ending: Endin
         return "it is the lowest level on offer"
     rival = next((choice for choice in lower if costs[choice].beats(costs[now])), None)
     if rival is None:
-        return f"{names[min(lower, key=lambda choice: costs[choice].seconds)]} is not measurably faster"
+        if all(math.isinf(costs[choice].seconds) for choice in lower):
+            return f"{names[lower[0]]} is over the budget by its own error"
+        nearest = min(lower, key=lambda choice: costs[choice].seconds)
+        return f"{names[nearest]} {_no_gain(costs[nearest].seconds, costs[now].seconds)}"
     return f"{names[rival]} {_objection(search, changed(chosen, decision, rival), decision, ending)}"
+
+
+def _no_gain(seconds: float, chosen_seconds: float) -> str:
+    """Why a choice that takes `seconds` does not count as faster."""
+    change = seconds / chosen_seconds - 1 if chosen_seconds > 0 else 0
+    if abs(change) < _SAME_TIME:
+        return "is not measurably faster"
+    if change >= 1:
+        return f"takes {1 + change:.1f} times as long"
+    return f"is {change:.0%} slower" if change > 0 else f"is {-change:.0%} faster, which is within the timing's noise"
 
 
 def _objection(search: Search, step: Setting, decision: int, ending: Ending) -> str:
@@ -85,7 +104,10 @@ def _objection(search: Search, step: Setting, decision: int, ending: Ending) -> 
             return f"would be too near a tie in {fallbacks:.1%} of calls"
         if math.isinf(error):
             return "gives an infinite error"
-        return f"gives {error:.1e}, {'too near' if error <= search.budget else 'over'} the budget"
+        if error > search.budget:
+            return f"gives {error:.1e}, over the budget"
+        bound = max(max(each.bounds, default=error) for each in errors)
+        return f"gives {error:.1e}, but {bound:.1e} with the margin for new inputs, which is over the budget"
     if any(trial.is_valid and is_as_accurate(step, trial.setting) for trial in trials):
         return "does not speed up the whole program"
     if (decision, step[decision]) in search.objections:

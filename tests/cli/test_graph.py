@@ -89,7 +89,7 @@ def test_the_suffix_picks_the_format(program, suffix, format):
 
 def test_the_svg_numbers_executions_in_order():
     texts = list(ElementTree.fromstring(run(f"{LOOP} --executions --format svg").stdout).itertext())
-    assert texts.index("#3") < texts.index("2_2") < texts.index("#4")
+    assert texts.index("fp32 #3") < texts.index("2_2") < texts.index("fp32 #4")
 
 
 def test_too_many_executions_are_refused_with_a_way_out(monkeypatch):

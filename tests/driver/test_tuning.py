@@ -232,7 +232,7 @@ def test_a_candidate_that_breaks_a_custom_metric_is_rejected():
 def test_levels_limit_the_candidates():
     assert levels(tune(product, squares(1), 1, levels=["bf16"])) == ["bf16"]
     assert levels(tune(product, squares(1), 1, levels=[])) == ["fp32"]
-    assert tune(product, squares(1), 1, levels=["fp16"]).report.sites[0].reason == "fp16 is not measurably faster"
+    assert tune(product, squares(1), 1, levels=["fp16"]).report.sites[0].reason.startswith(("fp16 is ", "fp16 takes "))
     assert levels(tune(product, squares(1, dtype=np.float64), 1e-5)) == ["fp32"]
 
 

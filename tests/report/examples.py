@@ -60,9 +60,8 @@ def with_reads(*reads):
 def saying(text):
     """A report with `text` wherever a saved file could hold it."""
     change = Change(1, text, text)
-    site = replace(
-        SITE, source=text, code=text, kernel=text, level=text, reason=text, candidates=(Candidate(text, 1.0, 1.0),)
-    )
+    texts = dict.fromkeys(("source", "code", "kernel", "level", "reason", "assumption", "correction"), text)
+    site = replace(SITE, **texts, candidates=(Candidate(text, 1.0, 1.0),), scope=(f"loop {text}",), operators=(text,))
     return replace(
         REPORT,
         **dict.fromkeys(("program", "target", "metric", "strategy"), text),

@@ -6,7 +6,6 @@ from xml.etree import ElementTree
 import networkx as nx
 import pytest
 
-from motune.report import layout
 from motune.report.flow import Flow, essential_reads
 from motune.report.flow_formats import as_dot, as_json, as_svg, as_text
 from tests.report.examples import MARKUP, saying, with_reads
@@ -37,31 +36,11 @@ def test_a_residual_stream_keeps_few_edges_and_a_small_graph_all():
     assert sum(map(len, reads.values())) < 310
 
 
-SHAPES = {
-    "chain": [[id] if id else [] for id in range(200)],
-    "fan": [[], *[[1]] * 198, range(2, 200)],
-    "loop": [[3], [1, 2], [2]],
-    **{f"random{seed}": list(essential_reads(random_flow(seed)).values()) for seed in (0, 4)},
-}
-
-
-@pytest.mark.parametrize("shape", SHAPES)
-def test_every_edge_is_drawn_or_named_and_no_boxes_overlap(shape):
-    flow = flow_of(*SHAPES[shape])
-    drawing = layout.draw(flow)
-    named = [(source, box.node.id) for box in drawing.boxes for source in box.far_sources]
-    assert sorted(named + [(wire.source, wire.target) for wire in drawing.wires]) == sorted(flow.edges.edges)
-    assert sorted(named) == sorted((box.node.id, reader) for box in drawing.boxes for reader in box.far_readers)
-    for a, b in itertools.combinations(drawing.boxes, 2):
-        assert abs(a.x - b.x) > layout.NODE_WIDTH or abs(a.y - b.y) > layout.NODE_HEIGHT
-    assert drawing.width < 900
-    assert max(box.y for box in drawing.boxes) + layout.NODE_HEIGHT < drawing.height < 1500
-
-
-def test_what_a_shared_site_passes_on_is_placed_after_its_source():
-    # Sites 1, 3 and 5 feed site 2 in turn, and 4 and 6 read it.
-    boxes = layout.draw(flow_of([], [1, 3, 5], [2], [2], [4], [2])).boxes
-    assert [box.x for box in boxes] == sorted({box.x for box in boxes})
+@pytest.mark.parametrize("count", [20, 300])
+def test_the_svg_has_every_node_and_each_below_its_source(count):
+    svg = ElementTree.fromstring(as_svg(flow_of(*([id] if id else [] for id in range(count)))))
+    heights = {text.text: float(text.get("y")) for text in svg.iter() if text.tag.endswith("text")}
+    assert all(heights[f"{id} ×3"] < heights[f"{id + 1} ×3"] for id in range(1, count))
 
 
 def test_a_site_is_shown_with_its_ancestors_alone():
@@ -81,7 +60,7 @@ def test_the_users_text_stays_text():
 
     svg = ElementTree.fromstring(as_svg(flow))
     assert not [element for element in svg.iter() if element.tag.endswith(("script", "img"))]
-    assert any(text.endswith(MARKUP) for text in svg.itertext())
+    assert MARKUP in svg.itertext()
 
     string = r'"(?:[^"\\]|\\.)*"'
     assert re.sub(string, "", as_dot(flow)) == re.sub(string, "", as_dot(Flow.of_report(saying("plain"))))

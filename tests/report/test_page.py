@@ -68,8 +68,8 @@ def test_every_error_has_a_place_in_the_plot(error, budget):
     page = Page(replace(REPORT, budget=budget, attempts=(Attempt((), 0.1, error, False),)).to_html())
     (place,) = [attributes["transform"] for _, attributes in page.tags if attributes.get("class") == "plan"]
     x, y = map(float, re.findall(r"-?[\d.]+", place))
-    assert 0 < x < 490
-    assert 0 < y < 250
+    assert 0 < x < 560
+    assert 0 < y < 240
     assert page.has_sound_numbers
 
 
@@ -84,10 +84,10 @@ def test_an_exact_result_of_any_range(values):
 def test_ticks_are_round_numbers_in_their_places():
     assert LinearAxis(0, 10).ticks == [(0, "0"), (0.2, "2"), (0.4, "4"), (0.6, "6"), (0.8, "8"), (1, "10")]
     axis = ErrorAxis.around([0, 2e-4, 5e-3, math.inf])
-    assert [label for _, label in sorted(axis.ticks)] == ["0", "1e-4", "1e-3", "1e-2", "∞"]
-    assert (axis(1e-3), "1e-3") in axis.ticks
+    assert [label for _, label in sorted(axis.ticks)] == ["0", "1e-04", "1e-03", "1e-02", "∞"]
+    assert (axis(1e-3), "1e-03") in axis.ticks
 
 
 def test_importing_motune_leaves_the_page_for_later():
-    code = "import sys, motune; sys.exit('jinja2' in sys.modules)"
+    code = "import sys, motune; sys.exit('jinja2' in sys.modules or 'pygraphviz' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

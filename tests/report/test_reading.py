@@ -6,6 +6,7 @@ import pytest
 
 from motune import MotuneError, Report
 from tests.report.examples import MARKUP, REPORT, saying, with_reads
+from tests.report.programs import transformer
 
 
 @pytest.mark.parametrize(
@@ -22,6 +23,15 @@ def test_added_keys_are_ignored():
     data = json.loads(REPORT.to_json())
     data["energy"] = data["sites"][0]["energy"] = {"joules": None, "infinite": ["joules"]}
     assert Report.from_json(json.dumps(data)) == REPORT
+
+
+def test_a_report_of_an_earlier_release_is_shown_without_the_later_fields():
+    data = json.loads(transformer().to_json())
+    for record in (*data["sites"], *data["attempts"]):
+        for key in ("scope", "operators", "bound"):
+            record.pop(key, None)
+    report = Report.from_json(json.dumps(data))
+    assert all("encoder.layer.*" in text for text in (str(report), report.to_html()))
 
 
 def test_a_later_version_asks_for_an_upgrade():

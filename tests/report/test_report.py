@@ -8,6 +8,7 @@ import pytest
 import motune
 from motune.report.progress import progress_bar
 from tests.report.examples import MARKUP, REPORT, SITE, saying
+from tests.report.programs import transformer
 
 
 def test_the_text_has_every_figure():
@@ -15,6 +16,14 @@ def test_the_text_has_every_figure():
     row = ["1", "solver.py:12", "1024×512×256", "3", "int16", "5.2", "ms", "1.4e-04"]
     assert row in [line.split() for line in text.splitlines()]
     assert all(part in text for part in ["2.0e-04", "3.0e-04", "1.90×", "1.80×", "7 runs", SITE.kernel, SITE.reason])
+
+
+def test_the_text_leads_with_the_verdict_and_folds_the_layers():
+    lines = str(transformer()).splitlines()
+    assert lines[1] == "1.42× as fast as ONNX Runtime, and within the budget."
+    assert "encoder.layer.* ×4" in map(str.strip, lines)
+    (query,) = [line for line in lines if "query" in line]
+    assert query.split()[:3] == ["1,", "9…25", "attention.query"]
 
 
 def test_warnings_show_in_every_form():
@@ -41,6 +50,7 @@ def test_the_json_is_strict_and_versioned():
         "error": None,
         "passed": False,
         "storage": None,
+        "bound": None,
         "infinite": ["error"],
     }
 

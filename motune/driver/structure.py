@@ -1,0 +1,94 @@
+"""What the report's graph shows around each site: the loops and the function that hold it, and the ops before it."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from motune.ir.analysis.sites import sites
+from motune.ir.control import Control, Loop
+from motune.ir.graph import Graph, Op
+from motune.ir.ops import Cast, Constant, Elementwise, Input, Reduce, Result, Update, View
+from motune.report import names, wording
+
+#: The key of a traced function's site starts with the name of the function that holds it.
+_TRACED_KEY = re.compile(r"(\w+)\.[0-9a-f]{10}")
+_REDUCTIONS = {"add": "sum", "maximum": "max", "minimum": "min", "multiply": "prod"}
+
+
+def scopes(graph: Graph) -> dict[str, tuple[str, ...]]:
+    """By the keys of the sites: the loops around each, from the outermost in, and then its function."""
+    loops: dict[Op, list[str]] = defaultdict(list)
+    for op in graph.walk():
+        if isinstance(op.operator, Loop):
+            name = f"{names.LOOP} at {wording.place(str(op.location))}" if op.location else names.LOOP
+            for inner in op.walk():
+                loops[inner].append(name)
+
+    def function(key: str) -> list[str]:
+        return [match[1]] if (match := _TRACED_KEY.match(key)) and match[1] != graph.name else []
+
+    return {site.key: (*loops[site.executions[0]], *function(site.key)) for site in sites(graph)}
+
+
+class _Trail(NamedTuple):
+    """The names of the ops that a value has passed through since the latest product that it depends on."""
+
+    #: That product's position in the program, or 0 if there is none.
+    product: int = 0
+    names: tuple[str, ...] = ()
+
+
+def operators_before(graph: Graph) -> dict[str, tuple[str, ...]]:
+    """By the keys of the sites: the ops between each and the latest product that it reads, in order.
+
+    Older products are ignored, since a residual stream would otherwise bring every op of the program to every site.
+    """
+    found = sites(graph)
+    keys = {op: site.key for site in found for op in site.executions}
+    positions = {op: position for position, op in enumerate(graph.walk(), 1)}
+    paths = [names.modules(site.location.code) for site in found if site.location]
+    holders = {path[:depth] for path in paths for depth in range(len(path) + 1)}
+    before: dict[str, dict[str, None]] = {site.key: {} for site in found}
+
+    def follow(block: Graph, inputs: Sequence[_Trail]) -> list[_Trail]:
+        trails, carried = dict(zip(block.inputs, inputs, strict=True)), dict[Op, list[_Trail]]()
+        for op in block.ops:
+            operands = [trails[operand] for operand in op.operands]
+            trails[op] = trail = _joined(operands)
+            if isinstance(op.operator, Control):
+                ends = [follow(region, operands[1:])[len(op.operator.flags) :] for region in op.operator.regions]
+                carried[op] = [*map(_joined, zip(*ends, strict=True))]
+            elif isinstance(op.operator, Result):
+                trails[op] = carried[op.operands[0]][op.operator.offset]
+            elif op in keys:
+                before[keys[op]] |= dict.fromkeys(trail.names)
+                trails[op] = _Trail(positions[op])
+            elif (name := _name(op, holders)) and name not in trail.names:
+                trails[op] = _Trail(trail.product, (*trail.names, name))
+        return [trails[output] for output in block.outputs]
+
+    follow(graph, [_Trail()] * len(graph.inputs))
+    return {key: tuple(operators) for key, operators in before.items()}
+
+
+def _joined(trails: Iterable[_Trail]) -> _Trail:
+    trails = list(trails)
+    latest = max((trail.product for trail in trails), default=0)
+    return _Trail(latest, tuple(dict.fromkeys(name for x in trails if x.product == latest for name in x.names)))
+
+
+def _name(op: Op, holders: set[tuple[str, ...]]) -> str | None:
+    """What the user calls an op, or None if it only moves data. `holders` are the modules that hold a site."""
+    operator = op.operator
+    if isinstance(operator, Input | Constant | View | Update | Cast) or op.type.dtype.kind != "f" or not op.type.shape:
+        return None
+    if op.location and (node := names.node_operator(op.location.code)):
+        # A module such as LayerNorm says more than the nodes into which an exporter has split it.
+        path = names.modules(op.location.code)
+        return node if path in holders or not path[1:] else path[-1]
+    if isinstance(operator, Reduce):
+        return _REDUCTIONS.get(operator.function, operator.function)
+    return operator.function if isinstance(operator, Elementwise) else operator.mnemonic

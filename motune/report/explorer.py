@@ -1,0 +1,147 @@
+"""The data from which the page's script builds the graph, the table of sites and a site's panel.
+
+Every figure is written out here, so the script formats no number and the page has one notation.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import networkx as nx
+
+from motune.report import advice, glossary, layout, names, wording
+from motune.report.blocks import Block, outline
+from motune.report.charts import part
+from motune.report.palette import colour, rank, tally
+from motune.report.records import ReportFields, Site
+from motune.report.wording import printable
+
+Json = dict[str, Any]
+
+#: In pixels: a closed block, and the strip above a site that names the operators before it.
+_WIDTH, _HEIGHT, _STRIP = 184, 44, 18
+#: A block with more edges than this leaves out those that the others imply.
+_FEW_EDGES = 12
+#: The strip has room for few names, so these come last.
+_ARITHMETIC = ("add", "sub", "subtract", "mul", "multiply", "div", "divide", "negative")
+
+
+class Explorer:
+    def __init__(self, report: ReportFields) -> None:
+        self._report, self._names = report, names.distinct_names(report.sites)
+        self._seconds = sum(site.seconds or 0 for site in report.sites)
+        #: Without shares of the output error, each site's own error stands in.
+        self.has_shares = any(site.error_share for site in report.sites)
+        self._worst_error = max(site.error or 0 for site in report.sites)
+        self._keys, self._root = itertools.count(), outline(report)
+        # A site has a strip if any of its copies does, so that they are drawn alike.
+        places = self._root.folded_sites()
+        self._with_strips = {id for ids in places if any(site.operators for site in self._sites(ids)) for id in ids}
+
+    def data(self) -> Json:
+        return {
+            "levels": {printable(name): _level(name) for name in sorted(self._report.levels, key=rank)},
+            "sites": [self._site(site) for site in self._report.sites],
+            "folded": [self._row(ids) for ids in self._root.folded_sites()],
+            "root": self._block(self._root, is_repeated=False),
+        }
+
+    def _sites(self, ids: Iterable[int]) -> list[Site]:
+        return [self._report.sites[id - 1] for id in ids]
+
+    def _figures(self, ids: Sequence[int]) -> Json:
+        """What some sites add up to. `time` and `error` are a text, and a share from 0 to 1 to sort and colour by."""
+        sites = self._sites(ids)
+        seconds = wording.total(site.seconds for site in sites)
+        if self.has_shares:
+            share = wording.total(site.error_share for site in sites)
+            error = wording.percent(share), part(share, 1)
+        else:
+            own = max((site.error for site in sites if site.error is not None), default=None)
+            error = wording.error(own), part(own, self._worst_error)
+        return {
+            "ids": ids,
+            "levels": tally(printable(site.level) for site in sites),
+            "time": (wording.duration(seconds), part(seconds, self._seconds)),
+            "error": error,
+            "tags": ["silent"] * any(x.assumption for x in sites) + ["corrected"] * any(x.correction for x in sites),
+        }
+
+    def _row(self, ids: Sequence[int]) -> Json:
+        sites = self._sites(ids)
+        return self._figures(ids) | {
+            "name": names.shared_name([self._names[id] for id in ids]),
+            "code": "" if names.modules(sites[0].code) else printable(sites[0].code),
+            "shape": wording.product(sites[0].shape),
+            "full": part(sum(site.full_seconds for site in sites), self._seconds),
+        }
+
+    def _site(self, site: Site) -> Json:
+        has_share = self.has_shares and site.error_share is not None
+        turns = " in each turn of its loop" if names.is_in_kept_loop(site) else ""
+        facts = {
+            "Level": f"{site.spelling}: {glossary.level(site.level)}",
+            "Why not faster": site.reason,
+            "Corrected": site.correction,
+            "Assumed": site.assumption,
+            "Causes": f"{wording.percent(site.error_share)} of the output error" if has_share else None,
+            "Batch": wording.shape(site.shape[:-3]),
+            "M×K×N": wording.shape(site.shape[-3:]),
+            "Runs": wording.count(site.executions, "time") + turns,
+            "Kernel": site.kernel,
+            "Carries": "its own result from one run to the next" if site.id in site.reads else None,
+            "Follows": ", ".join(site.operators),
+        }
+        candidates = [
+            {
+                "level": printable(each.level),
+                "figures": [
+                    wording.duration(each.seconds),
+                    wording.error(each.error),
+                    wording.error(each.output_error),
+                ],
+            }
+            for each in site.candidates
+        ]
+        return self._row([site.id]) | {
+            "source": printable(f"{wording.place(site.source)}  {site.code}" if site.source else site.code),
+            "reads": [id for id in site.reads if id != site.id],
+            "facts": [(label, printable(text)) for label, text in facts.items() if text],
+            "candidates": candidates,
+        }
+
+    def _block(self, block: Block, is_repeated: bool) -> Json:
+        fields = self._figures(block.ids) | {"key": next(self._keys), "name": printable(block.name)}
+        fields["closed"] = self._size(block)
+        if not block.parts:
+            # The last copy is the typical one. The first follows other operators, such as an embedding.
+            site = self._report.sites[block.ids[-1] - 1]
+            operators = sorted(site.operators, key=lambda name: name.lower() in _ARITHMETIC)
+            strip = printable(", ".join(operators) or "no operator") if site.id in self._with_strips else ""
+            return fields | {"operators": strip, "executions": site.executions}
+        is_repeated = is_repeated or block.folded is not None
+        drawing = layout.draw(tuple(map(self._size, block.parts)), self._edges(block, is_repeated))
+        fields |= {"parts": [self._block(each, is_repeated) for each in block.parts], **dataclasses.asdict(drawing)}
+        return fields | ({"folded": self._block(block.folded, True), "times": block.times} if block.folded else {})
+
+    def _size(self, block: Block) -> layout.Point:
+        has_strip = not block.parts and block.ids[0] in self._with_strips
+        return _WIDTH, _HEIGHT + (_STRIP if has_strip else 0)
+
+    def _edges(self, block: Block, is_repeated: bool) -> tuple[layout.Edge, ...]:
+        """Between a block's parts. A repeat's copies keep only the essential ones, and so are all drawn alike."""
+        owners = {id: index for index, each in enumerate(block.parts) for id in each.copies[0]}
+        edges = {(owners[id], owners[site.id]) for site in self._sites(owners) for id in site.reads if id in owners}
+        forward, backward = ([(a, b) for a, b in edges if sign * a < sign * b] for sign in (1, -1))
+        if is_repeated or len(forward) + len(backward) > _FEW_EDGES:
+            forward, backward = (list(nx.transitive_reduction(nx.DiGraph(each)).edges) for each in (forward, backward))
+        return tuple(sorted(forward + backward))
+
+
+def _level(name: str) -> Json:
+    """`pins` have `{site}` in place of the id."""
+    pins = [printable(text) for text in advice.pin_texts("{site}", name)]
+    return {"fill": colour(name).fill, "ink": colour(name).ink, "meaning": glossary.level(name), "pins": pins}

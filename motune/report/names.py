@@ -1,0 +1,82 @@
+"""What sites are called, and where each lies in the program: in which modules, callers or loops."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+import networkx as nx
+
+from motune.report import wording
+from motune.report.records import ReportFields, Site
+
+#: The name of every loop starts with this.
+LOOP = "loop"
+#: A model's site has a node where a function's has a line of code: `MatMul /encoder/layer.0/query/MatMul`.
+_NODE = re.compile(r"([A-Z]\w*)(?: (\S+))?")
+#: One module of a path. An index stays with its list, as in `layer.0`.
+_MODULE = re.compile(r"[^./]+(?:[./]\d+(?![^./]))*")
+
+
+def node_operator(code: str) -> str | None:
+    """The operator of a model's node, or None for a line of code."""
+    return match[1] if (match := _NODE.fullmatch(code)) else None
+
+
+def modules(code: str) -> tuple[str, ...]:
+    """The modules around a model's node, from the outermost in. ONNX ends a path with the node's own name."""
+    match = _NODE.fullmatch(code)
+    if not (match and match[2]):
+        return ()
+    path = tuple(_MODULE.findall(match[2]))
+    return path[:-1] if path and re.fullmatch(rf"{match[1]}(_\d+)?", path[-1]) else path
+
+
+def name(source: str, code: str) -> str:
+    """A site's module path, or else its file and line."""
+    return wording.printable(".".join(modules(code))) or wording.place(source)
+
+
+def distinct_names(sites: Sequence[Site]) -> dict[int, str]:
+    """By id. Sites that share a module or a line are numbered, as in `model.py:12 #2`."""
+    plain = {site.id: name(site.source, site.code) for site in sites}
+    totals, seen, names = Counter(plain.values()), Counter[str](), {}
+    for id, text in plain.items():
+        seen[text] += 1
+        names[id] = text if totals[text] == 1 else f"{text} #{seen[text]}"
+    return names
+
+
+def shared_name(names: Sequence[str]) -> str:
+    """One name for several that differ in their numbers, such as `layer.*.query`. Else it is the first."""
+    pieces = [re.split(r"(\d+)", text) for text in names]
+    if any(each[::2] != pieces[0][::2] for each in pieces):
+        return names[0]
+    columns = zip(*pieces, strict=True)
+    return "".join(column[0] if len(set(column)) == 1 else "*" for column in columns).removesuffix(" #*")
+
+
+def paths(report: ReportFields) -> dict[int, tuple[str, ...]]:
+    """By id, the names of the groups around each site, from the outermost in."""
+    loops = _unrolled_loops(report.sites)
+
+    def path(site: Site) -> tuple[str, ...]:
+        callers = [frame for frame in reversed(site.code.split(" < ")) if frame and "+0x" not in frame]
+        return (*loops.get(site.id, ()), *site.scope, *(callers if report.is_command else modules(site.code)))
+
+    return {site.id: path(site) for site in report.sites}
+
+
+def is_in_kept_loop(site: Site) -> bool:
+    """Whether it is in a loop that was compiled as a loop, and not unrolled."""
+    return any(name.partition(" ")[0] == LOOP for name in site.scope)
+
+
+def _unrolled_loops(sites: Sequence[Site]) -> dict[int, tuple[str]]:
+    """Sites that read each other in a cycle were in a loop, though the trace may have unrolled it."""
+    flow = nx.DiGraph([(source, site.id) for site in sites for source in site.reads])
+    in_kept_loops = {site.id for site in sites if is_in_kept_loop(site)}
+    cycles = (ids for ids in nx.strongly_connected_components(flow) if len(ids) > 1 and not ids & in_kept_loops)
+    spans = (range(min(ids), max(ids) + 1) for ids in cycles)
+    return {id: (f"{LOOP} of sites {span[0]}-{span[-1]}",) for span in spans for id in span}

@@ -1,0 +1,70 @@
+// The selected site's panel: its source, why it has its level, its related sites, and the text of a pin.
+
+const panel = (() => {
+  const element = byId("panel");
+  const FEW_LINKS = 12;
+
+  function links(ids, selected) {
+    const link = (id) =>
+      html("button", { "data-site": id, title: sites.get(id).name, "aria-current": id === selected }, String(id));
+    const list = () => html("div", { class: "links" }, ids.map(link));
+    if (ids.length <= FEW_LINKS) return ids.length ? list() : "none";
+    // A long list is built only when it is opened.
+    const details = html("details", {}, html("summary", {}, `${ids.length} sites`));
+    details.addEventListener("toggle", () => details.append(list()), { once: true });
+    return details;
+  }
+
+  function related(id, { reads, readers, copies }) {
+    const rows = [
+      ["reads", "Reads directly", reads],
+      ["readers", "Read by", readers],
+      ["ancestors", "Further upstream", furtherAncestors(id)],
+      ...(copies.length > 1 ? [["copies", "In each copy", copies]] : []),
+    ];
+    const row = ([kind, label, ids]) => [html("dt", {}, label), html("dd", { class: kind }, links(ids, id))];
+    return html("dl", { class: "facts" }, rows.flatMap(row));
+  }
+
+  function pinTexts(id, level) {
+    return data.levels[level].pins.map((pattern) => {
+      const text = pattern.replace("{site}", id);
+      const copy = html("button", { "data-copy": "", "aria-label": `Copy ${text}` }, "Copy");
+      return html("p", { class: "copy" }, html("code", {}, text), copy);
+    });
+  }
+
+  // Each level's figures. The level that is picked there is the one that the pin names.
+  function levels(id, { candidates, levels: [[chosen]] }) {
+    const pins = html("div", { class: "pins" }, pinTexts(id, chosen));
+    const row = ({ level, figures }) => {
+      const radio = html("input", { type: "radio", name: "pin", checked: level === chosen ? "" : undefined });
+      radio.addEventListener("change", () => pins.replaceChildren(...pinTexts(id, level)));
+      const cells = figures.map((figure) => html("td", { class: "n" }, figure));
+      return html("tr", { "aria-current": level === chosen }, html("td", {}, html("label", {}, radio, chip(level))), cells);
+    };
+    const titles = ["Time", "Own error", "At output"].map((title) => html("th", { class: "n" }, title));
+    const table = html("table", {}, html("tr", {}, html("th", {}, "Level"), titles), candidates.map(row));
+    return [html("h3", {}, "Pin a level"), candidates.length > 0 && table, pins];
+  }
+
+  function show(id) {
+    element.hidden = !id;
+    if (!id) return element.replaceChildren();
+    const site = sites.get(id);
+    const close = html("button", { id: "close", "aria-label": "Close the panel" }, "✕");
+    element.replaceChildren();
+    filled(element, {}, [
+      html("div", { class: "title" }, html("h2", { id: "panel-title" }, breakable(`Site ${id}: ${site.name}`)), close),
+      site.source && html("pre", {}, breakable(site.source)),
+      html("dl", { class: "facts" }, site.facts.flatMap(([label, text]) => [html("dt", {}, label), html("dd", {}, breakable(text))])),
+      html("h3", {}, "Related sites"),
+      related(id, site),
+      levels(id, site),
+    ]);
+    element.scrollTop = 0;
+  }
+
+  return { element, show };
+})();
+
