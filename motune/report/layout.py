@@ -7,12 +7,11 @@ around it. So the page needs no layout engine, and equal blocks are drawn alike.
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-import networkx as nx
 import pygraphviz
 
 Point = tuple[float, float]
@@ -54,7 +53,13 @@ def draw(sizes: tuple[Point, ...], edges: tuple[Edge, ...]) -> Drawing:
             graph.add_node(index, shape="box", label="", fixedsize=True, width=width / _INCH, height=height / _INCH)
         for key, edge in enumerate(edges):
             graph.add_edge(*sorted(edge), key=str(key), dir="none")
-        graph.add_edges_from(_wraps(len(sizes), edges), style="invis")
+        rows = _rows(len(sizes), edges)
+        for row in rows:
+            graph.add_subgraph(row, rank="same")
+        # Unseen edges between the rows keep them in order and above each other.
+        for above, below in itertools.pairwise(rows):
+            unjoined = [pair for pair in itertools.product(above, below) if not graph.has_edge(*pair)]
+            graph.add_edges_from(unjoined, style="invis")
         graph.layout("dot")
         left, bottom, right, top = map(float, graph.graph_attr["bb"].split(","))
         centres = [graph.get_node(index).attr["pos"] for index in range(len(sizes))]
@@ -92,9 +97,12 @@ def _place_in_rows(graph: pygraphviz.AGraph) -> None:
         filled[row] += 1
 
 
-def _wraps(count: int, edges: tuple[Edge, ...]) -> Iterator[Edge]:
-    """Edges that push the parts of a wide row into further rows."""
-    downwards = nx.DiGraph([(min(edge), max(edge)) for edge in edges])
-    downwards.add_nodes_from(range(count))
-    for row in map(sorted, nx.topological_generations(downwards)):
-        yield from zip(row, row[_COLUMNS:], strict=False)
+def _rows(count: int, edges: tuple[Edge, ...]) -> list[list[int]]:
+    """Each part goes into the first row with room, below the earlier parts to which an edge joins it."""
+    rows: dict[int, list[int]] = defaultdict(list)
+    row_of: dict[int, int] = {}
+    for part in range(count):
+        first = 1 + max((row_of[min(edge)] for edge in edges if max(edge) == part), default=-1)
+        row_of[part] = next(row for row in itertools.count(first) if len(rows[row]) < _COLUMNS)
+        rows[row_of[part]].append(part)
+    return [rows[row] for row in sorted(rows)]

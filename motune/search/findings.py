@@ -105,7 +105,7 @@ def _objection(search: Search, step: Setting, decision: int, ending: Ending) -> 
         if math.isinf(error):
             return "gives an infinite error"
         if error > search.budget:
-            return f"gives {error:.1e}, over the budget"
+            return f"gives {error:.1e}, {'just ' * (error < 1.05 * search.budget)}over the budget"
         bound = max(max(each.bounds, default=error) for each in errors)
         return f"gives {error:.1e}, but {bound:.1e} with the margin for new inputs, which is over the budget"
     if any(trial.is_valid and is_as_accurate(step, trial.setting) for trial in trials):

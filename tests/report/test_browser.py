@@ -220,6 +220,11 @@ def test_silent_sites_sizes_schedules_and_commands_show(show):
     assert texts(page, ".frame b") == ["main.c:3", "blas.c:1", "blas.c:2"]
 
 
+def test_independent_chains_wrap_to_the_window(show):
+    page = show(with_reads([], [1], [1, 2], [], [4], [], [], [], []).to_html(), 1024)
+    assert page.evaluate("byId('viewport').scrollWidth <= byId('viewport').clientWidth")
+
+
 def test_a_site_deep_in_a_long_program_is_found_and_shown(show):
     page = show(with_reads(*([id] if id else [] for id in range(200))).to_html())
     assert page.locator(".node").count() < 20
