@@ -26,9 +26,11 @@ from benchmarks import (
     models,
     products,
     programs,
+    report,
     serving,
     shipping,
     solvers,
+    tuning,
     vision,
 )
 from benchmarks.options import Options
@@ -47,6 +49,7 @@ BASICS = {
     "overhead": programs.overhead,
     "export": shipping.exported_speed,
     "load": shipping.loading,
+    "report": report.large_pages,
     "examples": example_solvers.examples,
     "factorisations": example_solvers.factorisations,
 }
@@ -84,6 +87,7 @@ ONE_THREAD = EVALUATION | GUARD | LOW_BIT | INTEGERS | COMMANDS
 MODELS = {
     "minilm": models.minilm,
     "minilm-short": models.short_texts,
+    "tuning": tuning.minilm,
     "serving": serving.requests,
     "vision": vision.classifiers,
 }

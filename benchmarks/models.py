@@ -43,8 +43,8 @@ class Tuning:
 
 def minilm(options: Options) -> None:
     model = Path(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
-    batches = _batches(2 * SAMPLES, *options.size((BATCH, LENGTH), (2, 32)))
-    known, fresh = batches[:SAMPLES], batches[SAMPLES:]
+    feeds = batches(2 * SAMPLES, *options.size((BATCH, LENGTH), (2, 32)))
+    known, fresh = feeds[:SAMPLES], feeds[SAMPLES:]
     tunings = {budget: in_new_process(_tune, model, known, budget) for budget in TARGETS}
     with tempfile.TemporaryDirectory() as folder:
         int8 = runtimes.quantised(model, Path(folder, "int8.onnx"))
@@ -73,7 +73,7 @@ def count_levels(tuned: motune.Tuned) -> str:
     return ", ".join(f"{count} {level}" for level, count in levels.most_common())
 
 
-def _batches(count: int, batch: int, length: int) -> list[Feed]:
+def batches(count: int, batch: int, length: int) -> list[Feed]:
     """No passage is in two batches, and none is padded."""
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
     texts = passages(count * batch, words=length)
@@ -89,7 +89,7 @@ def _batches(count: int, batch: int, length: int) -> list[Feed]:
 def short_texts(options: Options) -> None:
     """A plan made on full batches, on the requests that really come."""
     model, budget = Path(hf_hub_download(REPOSITORY, "onnx/model.onnx")), 1e-3
-    known = _batches(SAMPLES, *options.size((BATCH, LENGTH), (2, 32)))
+    known = batches(SAMPLES, *options.size((BATCH, LENGTH), (2, 32)))
     tuned, reference = motune.tune(model, known, budget, threads=1), runtimes.onnx_runtime(model, 1)
     rows, count = [], options.size(20, 4)
     for name, feeds in {"One short text": _requests(count, 1), "Four texts, padded": _requests(count, 4)}.items():

@@ -4,13 +4,17 @@ import contextlib
 from collections.abc import Iterator
 from unittest import mock
 
+from motune.backends.cpu import Target
 from motune.ir.plan import LEVEL
-from motune.levels import LOW_BIT_LEVELS, level_named
+from motune.levels import LOW_BIT_LEVELS, STRASSEN_LEVELS, level_named
 from motune.search.evaluator import Cost, Profile
 from motune.search.measured import MeasuredEvaluator
 
 #: In the ratios of the instruction peaks with AVX-512 VNNI and BF16.
 SECONDS = {"fp64": 8.0, "fp32": 4.0, "int16": 2.0, "fp16": 4.1, "bf16": 2.0, "int8r": 1.0, "int8": 1.0}
+#: There, these have int8's instruction, and so are offered only by name.
+SEVEN_BITS = {"int7r": 1.0, "int7": 1.0}
+SECONDS |= SEVEN_BITS | {name: SECONDS[name[:4]] * (7 / 8) ** x.halvings for name, x in STRASSEN_LEVELS.items()}
 #: These go by their bytes, as a product with a vector does.
 SECONDS |= {name: level.bits / 8 for name, level in LOW_BIT_LEVELS.items()}
 
@@ -29,5 +33,6 @@ def steady_times() -> Iterator[None]:
     with (
         mock.patch("motune.search.measured.profile_levels", profile_levels),
         mock.patch.object(MeasuredEvaluator, "race", race),
+        mock.patch.object(Target, "can_gain", lambda _, level, streams_constant: level.name not in SEVEN_BITS),
     ):
         yield

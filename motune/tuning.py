@@ -30,7 +30,9 @@ from motune.search.decisions import can_run_at, check_levels, level_plan
 from motune.tuned import Tuned
 
 #: The seconds that timing against the original may take, if its minimum of rounds is shorter.
-_TIMING_SECONDS = 2.0
+_TIMING_SECONDS = 1.0
+#: Tuning is in a hurry once the time that is left is under this share of what it has taken.
+_HURRY = 0.25
 
 
 def tune_program(
@@ -48,6 +50,7 @@ def tune_program(
 ) -> Tuned:
     if not samples:
         raise ArgumentError("samples is empty; give the arguments of at least one call, such as [(a, b)]")
+    start = time.monotonic()
     captures, references = Captures(program, context, passes, dynamic, adjuster.integer_only), Baseline()
     rival, left_out = Rival(captures.program, original_threads), list[str]()
 
@@ -78,7 +81,9 @@ def tune_program(
     adjuster = replace(adjuster, pin=with_twins(pinned, captures.sites))
     context.samples, context.holdout = [each.sample for each in given], [each.sample for each in held]
 
-    dispatcher = captures.compile(replace(choose_plan(captures.graph, context, adjuster), split=split))
+    plan = replace(choose_plan(captures.graph, context, adjuster), split=split)
+    now = time.monotonic()
+    dispatcher = captures.compile(plan, is_hurried=context.deadline - now < _HURRY * (now - start))
     variants = dispatcher.fixed
     assert context.findings
     keys = [site.key for site in captures.sites]

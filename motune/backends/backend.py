@@ -11,7 +11,7 @@ from motune.cache import Cache
 from motune.errors import TargetError
 from motune.ir.graph import Graph, Op
 from motune.ir.types import Array
-from motune.levels import level_named
+from motune.levels import Level, level_named
 
 
 class Executable(Protocol):
@@ -69,6 +69,13 @@ class Backend(Protocol):
 
     @abstractmethod
     def require_runnable(self) -> None: ...
+
+    def can_gain(self, level: Level, streams_constant: bool) -> bool:
+        """Whether a level can be faster than all more accurate ones. A search tries no other unless the user names it.
+
+        With `streams_constant`, reading a constant may be what bounds the product, and not the arithmetic.
+        """
+        return True
 
     def require_exportable(self) -> None:
         """Raises an error if its code cannot be written to a file."""

@@ -61,6 +61,13 @@ class CommandEvaluator:
     def costs(self) -> Sequence[Sequence[Cost]]:
         return self.profile.costs
 
+    @property
+    def gains(self) -> Sequence[float | None]:
+        return [None] * self.site_count
+
+    def rule_out_hopeless(self) -> None:
+        """The survey has timed every level already."""
+
     def plan(self, setting: Setting) -> Plan:
         chosen = zip(self.sites, self.levels, setting, strict=True)
         choices = {site.key: Choice(_lowered(site, levels[choice])) for site, levels, choice in chosen}
@@ -90,6 +97,10 @@ class CommandEvaluator:
     def errors(self, setting: Setting) -> Errors:
         can_stop = any(setting) and self.metric.pools_worst
         return self.errors_on(self.samples, setting, self._budget if can_stop else math.inf)
+
+    def rough_errors(self, setting: Setting) -> Errors:
+        """Any sample may be the only one to reach a site."""
+        return self.errors(setting)
 
     def errors_on(self, samples: Sequence[SampleCommand], setting: Setting, enough: float = math.inf) -> Errors:
         """It stops after the first sample with an error above `enough`."""

@@ -17,10 +17,10 @@ _WIDEST = LEVELS["fp64"].operands
 
 
 def offered_levels(target: Target, names: Collection[str] | None, option: str) -> list[BlockedLevel]:
-    """The levels with these names that lower some type. For None, those that the target multiplies natively."""
+    """The levels with these names that lower some type. For None, those that can be faster on the target."""
     possible = [level for level in LEVELS.values() if blas.takes(level, _WIDEST)]
     if names is None:
-        return [level for level in possible if target.is_native(level)]
+        return [level for level in possible if target.can_gain(level, streams_constant=False)]
     wanted = {*map(level_named, names)} - {native_level(_WIDEST)}
     if other := next((level for level in wanted if level not in possible), None):
         known = ", ".join(level.name for level in possible)

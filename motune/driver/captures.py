@@ -116,16 +116,19 @@ class Captures:
             self._signatures[signature] = replace(known, prepared=split_sites(known.prepared, keys, self._context))
         return keys
 
-    def compile(self, plan: Plan) -> Dispatcher:
-        """Every signature under a plan, and the general variants for calls of other sizes."""
+    def compile(self, plan: Plan, is_hurried: bool = False) -> Dispatcher:
+        """Every signature under a plan, and the general variants for calls of other sizes.
+
+        In a hurry, the general variants are left to compile when a call first needs them.
+        """
         context, known = self._context, self._signatures
         compiler = Compiler(plan, context.target, context.threads, self._passes, context.cache)
         variants = {key: compiler.compile(x.capture, x.prepared, context.after_pass) for key, x in known.items()}
         dispatcher = Dispatcher(self.program, variants, self._dynamic)
         for each in known.values():
-            dispatcher.cover(each.call(), names_ones=False)
+            dispatcher.cover(each.call(), names_ones=False, is_lazy=is_hurried)
         # A server or a decoder must not stop to compile when the guard first fires.
-        for general in dispatcher.general if plan.guard else ():
+        for general in dispatcher.general if plan.guard and not is_hurried else ():
             general.variant.compile_exact()
         # A file or an export cannot trace again for the first batch of two. A model needs no sample for that.
         for each in known.values() if isinstance(self.program, FunctionProgram) else ():

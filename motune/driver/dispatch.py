@@ -90,10 +90,11 @@ class Dispatcher:
             # Only a general variant extends a cache in place, so it also takes the samples' own shapes.
             self.known = self.known | {key: found for key in self.fixed if (found := next(self.matches(key), None))}
 
-    def cover(self, call: Call, names_ones: bool) -> None:
+    def cover(self, call: Call, names_ones: bool, is_lazy: bool = False) -> None:
         """Makes sure that a general variant has named sizes wherever this call's dimensions are dynamic.
 
-        An extent of 1 stays a number unless `names_ones`, since a single row has kernels of its own.
+        An extent of 1 stays a number unless `names_ones`, since a single row has kernels of its own. With that or
+        `is_lazy`, the variant is compiled when it is first called.
         """
         family, numbers = split_signature(call.signature)
         extents = extents_of(self.program.leaves(call))
@@ -103,7 +104,7 @@ class Dispatcher:
                 named = {x for x, n in zip(extents, each.pattern.extents, strict=True) if is_symbolic(n)}
                 if named == names.keys() or (names_ones and named >= names.keys()):
                     return
-        self._generalise(call, names, is_lazy=names_ones)
+        self._generalise(call, names, is_lazy=is_lazy or names_ones)
 
     def dynamic(self, call: Call, extents: Extents) -> dict[Dimension, str]:
         """The dimensions that are declared, or that have had another value, each with its name if it has one."""

@@ -48,6 +48,8 @@ class Observation:
     #: By id, the size and the relative error of each lowered product. And the ids of those that have some effect.
     products: Mapping[str, tuple[float, float]]
     heard: frozenset[str]
+    #: By id, the outputs' relative errors in quadrature, over the product's own. Those in loops and branches have none.
+    gains: Mapping[str, float]
     #: In standard deviations, how far the call was from a flip that would pass the tolerance.
     gap: float
     #: Whether such a flip could change an output that must be exact.
@@ -87,27 +89,28 @@ class Observed:
         gap, is_exact = self._nearest_flip(cells, pairs, tolerance) if self._ties else (math.inf, False)
         if (total := model.instruments.total) and total.cell < len(cells):
             gap = min(gap, nearest_gap(np.nan_to_num(total.value(cells), nan=1)))
+        shares = self._shares(cells, [size for _, size in pairs])
         return Observation(
             tuple(math.sqrt(variance) for variance, _ in pairs),
             tuple(math.sqrt(size) for _, size in pairs),
             {_id(op): _readings(op, squares, cells) for op, squares in (model.products | model.inner_products).items()},
-            self._heard(cells, [size for _, size in pairs]) | {*map(_id, model.inner_products)},
+            frozenset([*(id for id, share in shares.items() if not share < _AUDIBLE), *map(_id, model.inner_products)]),
+            {id: math.sqrt(share) for id, share in shares.items() if share >= 0},
             gap,
             is_exact,
             bool(np.isfinite([*np.ravel(pairs), *(figure.value(cells) for figure in model.finite)]).all()),
         )
 
-    def _heard(self, cells: Array, sizes: Sequence[float]) -> frozenset[str]:
-        """A product is heard if its whole value, taken for an error, would show in an output or at a decision."""
+    def _shares(self, cells: Array, sizes: Sequence[float]) -> dict[str, float]:
+        """The share of the outputs' squares that each product's whole value would be as an error. Ties count too."""
         model = self._model
         seeds = [(variance, 1 / (size or _TINY)) for variance, size in zip(model.variances, sizes, strict=True)]
         seeds += [(tie.variance, math.sqrt(_AUDIBLE) / (tie.variance.value(cells) or 1)) for tie in self._ties]
         gains = model.instruments.gains(cells, seeds)
-        shares = {
-            op: float(gains[x.error.cell]) * float(cells[x.size.cell] + cells[x.error.cell])
+        return {
+            _id(op): float(gains[x.error.cell]) * float(cells[x.size.cell] + cells[x.error.cell])
             for op, x in model.products.items()
         }
-        return frozenset(_id(op) for op, share in shares.items() if not share < _AUDIBLE)
 
     def _nearest_flip(
         self, cells: Array, outputs: Sequence[tuple[float, float]], tolerance: Tolerance

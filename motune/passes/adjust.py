@@ -26,6 +26,8 @@ from motune.search.parallel import ParallelVerifier
 from motune.search.state import Search, Trial
 from motune.search.unread import hold_unread
 
+#: Racing a plan, calibrating its guard and compiling it take about as long as verifying it this many times.
+_CLOSING_RUNS = 4
 _SILENT = "it has no effect on any sample, so its whole relative error is taken to reach the outputs"
 
 
@@ -82,7 +84,7 @@ class _GraphAttempt(Attempt[Sample, MeasuredEvaluator]):
             )
         else:
             offered = context.target.default_levels if levels is None else levels
-            decide = functools.partial(level_decisions, levels=offered, pins=pins)
+            decide = functools.partial(level_decisions, levels=offered, pins=pins, target=context.target)
             self.evaluator = MeasuredEvaluator(
                 graph, samples, decide, context, self.checkpoint, storage_decision(levels), budget, parallel
             )
@@ -91,6 +93,12 @@ class _GraphAttempt(Attempt[Sample, MeasuredEvaluator]):
     def run(self) -> Findings:
         with contextlib.closing(self.evaluator):
             return super().run()
+
+    @property
+    def closing_seconds(self) -> float:
+        # A search that has found nothing yet has nothing to save the time for.
+        has_plan = any(trial.is_valid and any(trial.setting) for trial in self.search.trials.values())
+        return _CLOSING_RUNS * self.evaluator.verifying_seconds * has_plan
 
     def best(self) -> Trial:
         # The trials were measured without the corrections that an interrupted conclusion may have left.

@@ -37,6 +37,8 @@ class Context(Environment):
     """What the passes of one pipeline share, and what they leave besides the graph."""
 
     after_pass: AfterPass | None = None
+    #: Whether each pass's result is verified. A search's many candidates go without: the plan that it keeps does not.
+    verifies: bool = True
     #: The name and seconds of each pass that has run. A pass's time includes that of any passes that it runs itself.
     timings: list[tuple[str, float]] = field(default_factory=list)
     #: These are set by `adjust`, `insert-guards`, `observe` and `codegen`.
@@ -46,7 +48,7 @@ class Context(Environment):
     executable: Executable | None = None
 
     def compile(self, graph: Graph, plan: Plan, **options: Any) -> tuple[Executable, Observed | None]:
-        own = Context(self.target, self.threads, cache=self.cache)
+        own = Context(self.target, self.threads, cache=self.cache, verifies=False)
         Pipeline((PASSES["finalize"](**options),)).run(replace(graph, plan=plan), own)
         assert own.executable
         return own.executable, own.observed
@@ -129,7 +131,7 @@ class _Run:
         self.graph, self.latest = _apply(step, before, context), step.name
         context.timings = [*timings, (step.name, time.perf_counter() - start)]
         try:
-            if self.graph is not before or not self.checked:
+            if context.verifies and (self.graph is not before or not self.checked):
                 _verify_result(before, self.graph, self.checked)
         except IRError as error:
             raise IRError(f"the pass {step.name!r} left an invalid graph: {error}") from error

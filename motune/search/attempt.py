@@ -6,6 +6,7 @@ was measured within the budget, holds on the held-out samples, and is faster tha
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from abc import ABC, abstractmethod
@@ -103,13 +104,18 @@ class Attempt(ABC, Generic[S, E]):
         """The most accurate setting, in words."""
         return "with the pinned levels" if self.goal.pin else "at full precision"
 
+    @property
+    def closing_seconds(self) -> float:
+        """How long before its deadline the search must stop, to leave time for what follows it."""
+        return 0.0
+
     @abstractmethod
     def failure(self) -> str:
         """How the most accurate setting failed a check, and the way out."""
 
     def checkpoint(self, activity: str) -> None:
         self.supervision.progress(activity, self.evaluator.runs, self.search.max_runs)
-        if self.is_searching and time.monotonic() > self.supervision.deadline:
+        if self.is_searching and time.monotonic() + self.closing_seconds > self.supervision.deadline:
             raise _OutOfTime
 
     def run(self) -> Findings:
@@ -152,6 +158,7 @@ class Attempt(ABC, Generic[S, E]):
             holds=held_out is None or (held_out <= search.budget and self._keeps_margin(chosen)),
             assumptions=assumptions,
             assumed=self.assumed(chosen.setting),
+            loads=[*map(search.predicted_load, itertools.count(), chosen.setting)] if search.predicted_load else None,
         )
 
     def _keeps_margin(self, chosen: Trial) -> bool:

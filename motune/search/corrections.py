@@ -23,8 +23,8 @@ from motune.search.measured import MeasuredEvaluator
 from motune.search.metrics import Sample, relative_error
 from motune.search.state import Search, Trial
 
-#: The levels that are tried, from the most accurate: each is the best of its speed.
-_LEVELS = ("fp32", "int16", "int8r")
+#: From the most accurate, the best level for each instruction. Those are tried that the part's sites are offered.
+_LEVELS = ("fp32", "int16", "int8r", "int7r")
 _LEAST_GAIN = 1.03
 #: An iteration corrects itself if it ends with at most this share of its first level's error, or with at most this many
 #: times what its stopping test leaves open.

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from motune.backends.backend import Backend
 from motune.errors import ArgumentError
-from motune.ir.analysis.constants import constant_sides
+from motune.ir.analysis.constants import constant_sides, is_constant
 from motune.ir.analysis.sites import Site, can_take, has_few_rows
 from motune.ir.graph import Op
 from motune.ir.plan import LEVEL, STORAGE, Choice, Plan
-from motune.ir.sizes import is_symbolic
+from motune.ir.sizes import is_symbolic, substituted
 from motune.levels import LEVELS, LOW_BIT_LEVELS, STRASSEN_LEVELS, Level, level_named
 from motune.search.evaluator import Decision
 from motune.search.storage import STORAGE_ERRORS
@@ -19,6 +21,10 @@ from motune.search.storage import STORAGE_ERRORS
 _MANY_WEIGHTS = 1 << 14
 #: Under this extent, the sums of a block cost more than Strassen's algorithm saves.
 _STRASSEN_BLOCK = 768
+#: Reading a constant can bound a product that uses each of its entries at most this often.
+_FEW_USES = 32
+#: A level that a plug-in adds later counts as named by the user.
+_BUILT_IN = frozenset(LEVELS)
 
 
 def merge_sites(per_graph: Iterable[Sequence[Site]]) -> list[Site]:
@@ -35,25 +41,38 @@ def can_run_at(site: Site, level: Level) -> bool:
     return any(can_take(op, level) for op in site.executions)
 
 
-def level_decisions(sites: Sequence[Site], levels: Collection[str] | None, pins: Mapping[int, str]) -> list[Decision]:
-    """One decision per site, among its own level and the less accurate of `levels`, unless it is pinned."""
+def level_decisions(
+    sites: Sequence[Site], levels: Collection[str] | None, pins: Mapping[int, str], target: Backend | None = None
+) -> list[Decision]:
+    """One decision per site, among its own level and the less accurate of `levels`, unless it is pinned.
+
+    Without `levels`, a site is offered those that can be faster for it on the target.
+    """
     check_levels(sites, pins, "pin")
 
     def choices(site: Site) -> tuple[str, ...]:
         if site.id in pins:
             return (pins[site.id],)
-        offered, own = _by_default(site) if levels is None else {*map(level_named, levels)}, site.level
+        offered, own = _by_default(site, target) if levels is None else {*map(level_named, levels)}, site.level
         lower = (level for level in offered if level.nominal_error > own.nominal_error and can_run_at(site, level))
         return tuple(map(str, (own, *sorted(lower, key=lambda level: level.nominal_error))))
 
     return [Decision(LEVEL, site.key, choices(site)) for site in sites]
 
 
-def _by_default(site: Site) -> Iterable[Level]:
+def _by_default(site: Site, target: Backend | None) -> Iterable[Level]:
     """A stochastic level is never among them: only the user knows that a program averages its noise away."""
     low_bit = (level for level in LOW_BIT_LEVELS.values() if not level.is_stochastic)
     halved = (level for level in STRASSEN_LEVELS.values() if any(_is_large(x, level.halvings) for x in site.executions))
-    return [*LEVELS.values(), *halved, *(low_bit if all(map(_streams_weights, site.executions)) else ())]
+    streams = any(_reads_constant_seldom(site, product) for product in site.executions)
+    plain = (x for x in LEVELS.values() if not target or x.name not in _BUILT_IN or target.can_gain(x, streams))
+    return [*plain, *halved, *(low_bit if all(map(_streams_weights, site.executions)) else ())]
+
+
+def _reads_constant_seldom(site: Site, product: Op) -> bool:
+    work = math.prod(site.extents(product))
+    sizes = (substituted(x.type.size, site.indices.get(product, {})) for x in product.operands if is_constant(x))
+    return any(is_symbolic(work, size) or work <= _FEW_USES * size for size in sizes)
 
 
 def _is_large(product: Op, halvings: int) -> bool:

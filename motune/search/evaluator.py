@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
-from dataclasses import dataclass
+import math
+from collections.abc import Collection, Sequence, Set
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from motune.search.metrics import Metric
@@ -22,6 +23,9 @@ class Decision:
     key: str
     #: By rising nominal error.
     choices: tuple[str, ...]
+
+    def without(self, indices: Collection[int]) -> Decision:
+        return replace(self, choices=tuple(name for index, name in enumerate(self.choices) if index not in indices))
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,12 @@ class Profile:
     costs: Sequence[Sequence[Cost]]
     #: The seconds of everything that no decision changes.
     other_seconds: float
+
+    def widened(self, timed: Sequence[Decision], offered: Sequence[Decision]) -> Profile:
+        """The profile of the `timed` choices as one of all that are `offered`. The others have an infinite cost."""
+        known = [dict(zip(x.choices, costs, strict=True)) for x, costs in zip(timed, self.costs, strict=True)]
+        rows = zip(offered, known, strict=True)
+        return replace(self, costs=[[costs.get(name, Cost(math.inf)) for name in x.choices] for x, costs in rows])
 
 
 @dataclass(frozen=True)
@@ -84,7 +94,7 @@ class Shadow:
 
 
 class Evaluator(Protocol):
-    """Decisions go by their index in `decisions`. `survey`, `shadow` and `errors` each cost one run."""
+    """Decisions go by their index in `decisions`. `survey`, `shadow` and the `errors` each cost one run."""
 
     @property
     def decisions(self) -> Sequence[Decision]:
@@ -97,6 +107,13 @@ class Evaluator(Protocol):
     @property
     def costs(self) -> Sequence[Sequence[Cost]]:
         """For each decision, the cost of each choice."""
+
+    @property
+    def gains(self) -> Sequence[float | None]:
+        """For each decision, a rough factor from its own relative error to the outputs', where one is known."""
+
+    def rule_out_hopeless(self) -> None:
+        """After `survey`, gives each choice that is far over the budget an infinite cost, to save timing it."""
 
     def related(self, decision: int) -> Set[int]:
         """The decisions whose results flow into this one's."""
@@ -112,6 +129,9 @@ class Evaluator(Protocol):
 
     def errors(self, setting: Setting) -> Errors:
         """Run a setting as the compiled program."""
+
+    def rough_errors(self, setting: Setting) -> Errors:
+        """The same on as few samples as reach every site. It informs a model, and verifies nothing."""
 
 
 class ProgramEvaluator(Evaluator, Protocol):

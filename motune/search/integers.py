@@ -24,6 +24,7 @@ from motune.search.measured import MeasuredEvaluator
 from motune.search.metrics import Sample
 from motune.search.parallel import ParallelVerifier
 from motune.search.profiler import seconds_by_id
+from motune.search.rating import Ratings
 from motune.search.shadow import ShadowRunner
 from motune.search.timing import take_turns
 
@@ -99,9 +100,9 @@ class IntegerEvaluator(MeasuredEvaluator):
         return seconds
 
     @property
-    def silent(self) -> frozenset[int]:
+    def _ratings(self) -> Ratings:
         """The model does not follow integers."""
-        return frozenset()
+        return Ratings({}, frozenset())
 
     @property
     def _deciders(self) -> frozenset[int]:

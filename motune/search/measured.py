@@ -32,8 +32,9 @@ from motune.search.evaluator import MOST_FALLBACKS, Cost, Decision, Errors, Prof
 from motune.search.metrics import Sample, Score, relative_error
 from motune.search.parallel import ParallelVerifier
 from motune.search.profiler import profile_levels
+from motune.search.rating import Ratings, rate_sites
 from motune.search.shadow import Rerun, ShadowRunner
-from motune.search.silence import silent_sites, tie_density
+from motune.search.silence import tie_density
 from motune.search.storage import STORAGE_ERRORS, fits_narrow_range, has_wide_values
 from motune.search.timing import seconds_of, take_turns
 from motune.search.worker import Question
@@ -42,6 +43,8 @@ from motune.search.worker import Question
 _SURVEYED = 4
 #: The seconds that one timing may take, if the minimum of rounds is shorter.
 _TIMING_SECONDS = 1.5
+#: A rating is rough, so it rules a choice out only at this many times the budget.
+_HOPELESS = 2.0
 #: Of the calls whose gap is under one standard deviation, as many flip as this share of them.
 _FLIPS_PER_GAP = 1 / math.sqrt(2 * math.pi)
 
@@ -75,6 +78,8 @@ class MeasuredEvaluator:
         self.sites = merge_sites(context.analysis(sites, graph) for graph in (graph, *self._groups))
         self.decisions = list(decide(self.sites))
         self.runs = 0
+        #: How long it took to verify the latest lowered setting that was within the budget.
+        self.verifying_seconds = 0.0
         #: The schedules and refinements that every plan gets from now on.
         self.corrections: tuple[Choice, ...] = ()
         #: What `costs` and `survey` found, once they have run.
@@ -90,6 +95,8 @@ class MeasuredEvaluator:
         self._shadows: dict[tuple[Setting, int | None], Shadow] = {}
         #: By plan, then by run and by output, each sample's score.
         self._scored: dict[Plan, list[list[list[Score]]]] = defaultdict(list)
+        #: By decision, the choices that are not worth timing.
+        self._hopeless: dict[int, list[int]] = {}
         self._feeders: dict[int, Set[int]] = {}
         #: What each sample gave at full precision. It gives the same under a plan that lowers none of its sites.
         self._exact: dict[Sample, tuple[list[Score], Observation | None]] = {}
@@ -117,8 +124,19 @@ class MeasuredEvaluator:
             calls = [(graph, group[0].arrays, len(group)) for graph, group in self._groups.items()]
             checkpoint = functools.partial(self._checkpoint, "timing levels")
             self._settle(checkpoint)
-            self.profile = profile_levels(calls, self.decisions, self._context, self._timing_seconds(), checkpoint)
+            timed = [x.without(self._hopeless.get(index, ())) for index, x in enumerate(self.decisions)]
+            profile = profile_levels(calls, timed, self._context, self._timing_seconds(), checkpoint)
+            self.profile = profile.widened(timed, self.decisions)
         return self.profile.costs
+
+    def rule_out_hopeless(self) -> None:
+        """A choice is hopeless if its own error is over the budget, and the rating says that it is not damped."""
+        tolerance = self.metric.tolerance(self._budget)
+        if tolerance.floats is None or tolerance.is_absolute or self.local_errors is None:
+            return
+        for index, (errors, gain) in enumerate(zip(self.local_errors, self.gains, strict=True)):
+            limit = tolerance.floats * max(1, _HOPELESS / gain) if gain else math.inf
+            self._hopeless[index] = [choice for choice, error in enumerate(errors) if choice and error > limit]
 
     def related(self, decision: int) -> Set[int]:
         return nx.ancestors(self._flow, decision)
@@ -137,14 +155,21 @@ class MeasuredEvaluator:
         return 0.0 if level == self.sites[decision].level else level.nominal_error
 
     @cached_property
-    def silent(self) -> frozenset[int]:
-        """The sites whose values have no effect on any sample."""
+    def _ratings(self) -> Ratings:
         lowered = self.plan(tuple(int(len(levels) > 1) for levels in self._levels) + (0,) * len(self._storage))
         if not lowered.choices:
-            return frozenset()
+            return Ratings({}, frozenset())
         self.runs += 1
-        checkpoint = functools.partial(self._checkpoint, "looking for silent sites")
-        return frozenset(self._indices[key] for key in silent_sites(self._groups, lowered, self._context, checkpoint))
+        return rate_sites(self._groups, lowered, self._context, functools.partial(self._checkpoint, "rating sites"))
+
+    @property
+    def gains(self) -> Sequence[float | None]:
+        return [self._ratings.gains.get(x.key) if x.kind == LEVEL else None for x in self.decisions]
+
+    @cached_property
+    def silent(self) -> frozenset[int]:
+        """The sites whose values have no effect on any sample."""
+        return frozenset(self._indices[key] for key in self._ratings.silent)
 
     def assumed(self, setting: Setting) -> dict[int, float]:
         """By output, the relative error if that of each silent site reached it whole."""
@@ -219,12 +244,21 @@ class MeasuredEvaluator:
 
     def errors(self, setting: Setting) -> Errors:
         can_stop = any(setting) and self.metric.pools_worst
+        start = time.monotonic()
         errors = self.errors_on(self._samples, setting, self._budget if can_stop else math.inf)
+        if any(setting) and errors.worst <= self._budget:
+            self.verifying_seconds = time.monotonic() - start
         self.runs += 1
         return errors
 
-    def errors_on(self, samples: Sequence[Sample], setting: Setting, enough: float = math.inf) -> Errors:
-        """It stops after the first sample with an error above `enough`."""
+    def rough_errors(self, setting: Setting) -> Errors:
+        self.runs += 1
+        return self.errors_on([group[0] for group in self._groups.values()], setting, is_evidence=False)
+
+    def errors_on(
+        self, samples: Sequence[Sample], setting: Setting, enough: float = math.inf, is_evidence: bool = True
+    ) -> Errors:
+        """It stops after the first sample with an error above `enough`. Only evidence counts in `pooled_bounds`."""
         metric, scores, observations = self.metric, defaultdict(list), []
         bound, question = (
             metric.bound,
@@ -244,7 +278,7 @@ class MeasuredEvaluator:
             figures = (math.inf,) * (self._figures + bool(self._deciders))
             return Errors(figures, figures, metric.power, failed_check=True)
         columns = [scores[output] or [Score(0.0)] for output in range(max(self._figures, len(scores)))]
-        self._scored[question.plan].append(columns)
+        self._scored[question.plan] += [columns] * is_evidence
         errors = Errors(tuple(map(metric.pool, columns)), tuple(map(bound, columns)), metric.power)
         if any(setting):
             relative = tuple(max(score.relative or 0 for score in column) for column in columns)
@@ -305,7 +339,8 @@ class MeasuredEvaluator:
         for graph, group in self._groups.items():
             executables = (compile_for_timing(graph, plan, self._context) for plan in plans)
             timers = [functools.partial(self._time_call, graph, executable, group[0]) for executable in executables]
-            total += take_turns(timers, self._timing_seconds() / len(self._groups)).min(axis=0) * len(group)
+            times = take_turns(timers, self._timing_seconds() / len(self._groups), deadline=self._context.deadline)
+            total += times.min(axis=0) * len(group)
         return total / len(self._samples)
 
     def _settle(self, checkpoint: Callable[[], None]) -> None:

@@ -11,6 +11,7 @@ A storage type changes nearly every operator, so it is timed by whole calls, wit
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
@@ -89,11 +90,13 @@ def _profile_sites(
         outside = {*graph.ops}
         for op, row in owners.items():
             # In a loop, a product's time also depends on how often it runs.
-            alike[tuple(map(_layout, op.operands)), decisions[row].choices, op in outside or op].append(op)
+            alike[tuple(map(_layout, op.operands)), decisions[row].choices[0], op in outside or op].append(op)
         for ops in alike.values():
-            pooled = times[:, :, [positions[op] for op in ops]].mean(axis=2)
-            for op in ops:
-                seconds[:, owners[op]] += pooled
+            for column, name in enumerate(names):
+                # Under a level that it was not offered, a product ran at its own.
+                if ran := [op for op in ops if name in decisions[owners[op]].choices]:
+                    pooled = _pooled(times[:, column, [positions[op] for op in ran]])
+                    np.add.at(seconds[:, :, column].T, [owners[op] for op in ran], pooled)
         other_seconds += times[0, 0, -1]
 
     costs = [
@@ -101,6 +104,12 @@ def _profile_sites(
         for row, decision in enumerate(decisions)
     ]
     return Profile(costs, float(other_seconds))
+
+
+def _pooled(times: Array) -> Array:
+    """One best and second best time for equal products. A slow spell hits few of them, and many have less noise."""
+    best, second = np.median(times, axis=1)
+    return np.array([best, best + (second - best) / math.sqrt(times.shape[1])])
 
 
 def _uniform_plan(decisions: Sequence[Decision], name: str) -> Plan:
@@ -138,10 +147,12 @@ def _best_rounds(
 
     is_large = _footprint(graph) > max(_LARGE, sum(op.type.nbytes for op in graph.inputs))
     batches = [[plan] for plan in plans] if is_large else [plans]
-    times = [
-        np.sort(take_turns([*map(timer_for, batch)], timing_seconds / len(batches)), axis=0)[:2] for batch in batches
-    ]
-    return np.concatenate(times, axis=1)
+
+    def best_two(batch: Sequence[Plan]) -> Array:
+        rounds = take_turns([*map(timer_for, batch)], timing_seconds / len(batches), deadline=context.deadline)
+        return np.sort(rounds, axis=0).take([0, 1], axis=0, mode="clip")
+
+    return np.concatenate([*map(best_two, batches)], axis=1)
 
 
 def seconds_by_id(executable: Executable, inputs: Sequence[Array]) -> dict[str, float]:

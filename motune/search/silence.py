@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 
 import numpy as np
 
@@ -17,51 +17,41 @@ from motune.ir.plan import Plan
 from motune.ir.types import Array
 from motune.search.candidates import Candidate
 from motune.search.environment import Environment
-from motune.search.metrics import Sample
+from motune.search.metrics import Sample, max_abs_error
 
 #: Gaps whose mean is more standard deviations from 0 than this are taken to keep away from it.
 _CLEAR = 3.0
 
 
-def silent_sites(
-    groups: Mapping[Graph, Sequence[Sample]], plan: Plan, context: Environment, checkpoint: Callable[[], None]
+def never_picked(
+    graph: Graph,
+    samples: Sequence[Sample],
+    plan: Plan,
+    keys: Set[str],
+    context: Environment,
+    checkpoint: Callable[[], None],
 ) -> set[str]:
-    """The keys of the sites, of those that a plan lowers, whose values have no effect on any sample.
+    """Of some sites that the error model hears, the keys of those that have no effect on any sample after all.
 
-    The error model tells in one run, except where an index or a maximum picks among several sites' results. Each of
-    those is lowered alone, to see whether any output changes.
+    The model cannot tell where an index or a maximum picks among several sites' results. Each of those is lowered
+    alone, as in the plan, to see whether any output changes.
     """
-    watched, heard = set[str](), set[str]()
-    for graph, samples in groups.items():
-        found, compile = (
-            context.analysis(sites, graph),
-            functools.partial(Candidate, graph, context=context, lenient=True),
-        )
-        keys = {vars(op.operator)["id"]: site.key for site in found for op in site.executions}
-        here, candidate = set[str](), compile(plan)
-        for sample in samples:
-            checkpoint()
-            _, observation = candidate.run(sample.arrays, 0, Tolerance())
-            assert observation
-            watched.update(keys[id] for id in observation.products)
-            here.update(keys[id] for id in observation.heard)
-            if watched <= heard | here:
-                break
-        picked = _picked_from(graph)
-        doubtful = {site.key for site in found if site.key in here - heard and picked.issuperset(site.executions)}
-        heard |= here - doubtful
-        exact = compile(Plan()) if doubtful else candidate
-        for choice in (choice for choice in plan.choices if choice.key in doubtful):
-            checkpoint()
-            alone = compile(Plan((choice,)))
-            if any(_differ(exact, alone, sample) for sample in samples):
-                heard.add(choice.key)
-    return watched - heard
+    picked, compile = _picked_from(graph), functools.partial(Candidate, graph, context=context, lenient=True)
+    doubtful = {x.key for x in context.analysis(sites, graph) if x.key in keys and picked.issuperset(x.executions)}
+    if not doubtful:
+        return doubtful
+    exact = compile(Plan())
+    for choice in [choice for choice in plan.choices if choice.key in doubtful]:
+        checkpoint()
+        alone = compile(Plan((choice,)))
+        if any(_differ(exact, alone, sample) for sample in samples):
+            doubtful.remove(choice.key)
+    return doubtful
 
 
 def _differ(first: Candidate, second: Candidate, sample: Sample) -> bool:
     outputs = (each.run(sample.arrays, 0, Tolerance())[0] for each in (first, second))
-    return not all(np.array_equal(x, y, equal_nan=True) for x, y in zip(*outputs, strict=True))
+    return any(map(max_abs_error, *outputs))
 
 
 def _picked_from(graph: Graph) -> set[Op]:

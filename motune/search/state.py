@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from motune.ir.types import Array
 from motune.search.evaluator import Errors, Evaluator, Setting
 
 #: Errors within this factor of each other count as equal.
 _SAME_ERROR = 1.1
-#: A run takes longer the more sites there are. Past this many, one run for each takes too long.
-MANY_DECISIONS = 128
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,8 @@ class Search:
         self.repairs: list[Repair] = []
         #: A strategy's own reasons against choices, by decision and choice.
         self.objections: dict[tuple[int, int], str] = {}
+        #: A strategy's estimate of what one choice of a decision adds to each output's error, in any unit that adds up.
+        self.predicted_load: Callable[[int, int], Array] | None = None
         #: A valid trial that the strategy wants in place of the fastest.
         self.preferred: Trial | None = None
 

@@ -6,6 +6,7 @@ them all.
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Sequence
 
@@ -19,17 +20,25 @@ Timer = Callable[[], float | Array]
 #: The first round warms up, and the noise is judged from the best two.
 _MIN_ROUNDS = 3
 #: In a round of this many seconds for each timer, warming up is a small part of it.
-_LONG_TURN = 0.25
+_LONG_TURN = 0.1
 #: A turn lasts this many seconds at least, so that a short call finds the caches as its own last run left them.
 _TURN = 1e-3
+#: A long round is not repeated unless the time that is left would hold this many.
+_ROUNDS_LEFT = 10
 
 
 def take_turns(
-    timers: Sequence[Timer], timing_seconds: float, max_rounds: int = 15, rest: float = 0, long_rounds: int = 2
+    timers: Sequence[Timer],
+    timing_seconds: float,
+    max_rounds: int = 15,
+    rest: float = 0,
+    long_rounds: int = 2,
+    deadline: float = math.inf,
 ) -> Array:
     """The seconds by round, then timer, then part. Rounds go on for about `timing_seconds` timed seconds.
 
-    `rest` is a pause in seconds after each round. Where turns are long, `long_rounds` are enough.
+    `rest` is a pause in seconds after each round. Where turns are long, `long_rounds` are enough, or one if
+    the `deadline` is near, by `time.monotonic`.
     """
 
     def one_round() -> list[Array]:
@@ -39,8 +48,11 @@ def take_turns(
 
     rounds = [one_round()]
     spent = sum(seconds.sum() for seconds in rounds[0])
-    end = time.perf_counter() + timing_seconds - spent
-    least = long_rounds if spent > _LONG_TURN * len(timers) else _MIN_ROUNDS
+    # The last round must start by then.
+    end = time.perf_counter() + timing_seconds - 2 * spent
+    least = _MIN_ROUNDS
+    if spent > _LONG_TURN * len(timers):
+        least = long_rounds if time.monotonic() + _ROUNDS_LEFT * spent < deadline else 1
     while len(rounds) < least or (len(rounds) < max_rounds and time.perf_counter() < end):
         rounds.append(one_round())
     return np.array(rounds)

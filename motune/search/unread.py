@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from motune.search.evaluator import ProgramEvaluator, Setting
 from motune.search.metrics import Custom, Top1
-from motune.search.state import MANY_DECISIONS, Search, Trial, changed
+from motune.search.state import Search, Trial, changed
 
 #: Under `top1`, another output's relative error is at most this many times the first one's.
 _OVER_THE_FIRST = 2.0
+#: A run takes longer the more sites there are. Past this many, one run for each takes too long.
+_MANY_DECISIONS = 128
 
 
 def hold_unread(
@@ -46,7 +48,7 @@ def _by_probing(
     for count, decision in enumerate(lowered):
         if may_probe and not is_read(decision):
             search.check(changed(search.most_accurate, decision, setting[decision]))
-        if len(lowered) > MANY_DECISIONS and is_read(decision):
+        if len(lowered) > _MANY_DECISIONS and is_read(decision):
             # The rest have less error than this one, so it does not matter whether they are read.
             del lowered[count:]
     cap = max((evaluator.own_error(x, setting[x]) for x in filter(is_read, decisions)), default=search.budget)

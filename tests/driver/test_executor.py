@@ -168,7 +168,9 @@ def test_only_a_window_of_samples_is_under_way(monkeypatch):
     assert len(watched.tasks) <= 3
 
 
-def test_a_plan_over_budget_on_one_sample_cancels_the_rest():
+def test_a_plan_over_budget_on_one_sample_cancels_the_rest(monkeypatch):
+    monkeypatch.setattr("motune.search.measured._HOPELESS", 1e9)
+
     def is_wanted(task):
         return {choice.name for choice in task.question.plan.choices} != {"int8"} or task.arrays[0] is SAMPLES[0][0]
 

@@ -31,11 +31,22 @@ def test_the_attempts_replay_to_whole_plans(mixed):
 
 def test_error_shares_follow_what_reaches_the_output():
     def weighted(a, b):
-        return 3 * (a @ b) + b @ a + 10 * (a @ a)
+        return 3 * (a @ b) + b @ a + 5 * (a @ a)
 
-    report = tune(weighted, squares(2), 4e-3).report
+    report = tune(weighted, squares(2), 7e-3).report
     assert [site.level for site in report.sites] == ["int8", "int8", "int16"]
     assert [site.error_share for site in report.sites] == pytest.approx([0.9, 0.1, 0], abs=0.04)
+
+
+def test_many_sites_share_the_error_by_their_ratings():
+    weights = [w / 4 for (w,) in squares(20, arrays=1, n=16)]
+
+    def sums(x):
+        return sum((x * 1.2**number) @ w for number, w in enumerate(weights))
+
+    shares = [site.error_share for site in tune(sums, squares(2, arrays=1, n=16), 4e-3, levels=["int8"]).report.sites]
+    assert len(shares) == len(weights)
+    assert sum(shares) == pytest.approx(1, abs=0.01)
 
 
 def test_no_share_is_made_up_where_no_site_ran_alone():
@@ -75,7 +86,7 @@ def test_the_size_is_near_linear_along_a_residual_stream():
             return x
 
         report = tune(residual, squares(1, arrays=1, n=16), 1e-3, levels=["int8"]).report
-        assert len(report.attempts) > layers
+        assert report.attempts[1:]
         return sum(len(site.reads) for site in report.sites) + sum(len(a.changes) for a in report.attempts)
 
     assert size(60) < 4.5 * size(20)

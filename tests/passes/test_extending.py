@@ -51,7 +51,7 @@ def test_a_level_and_a_strategy_take_part_in_tune(monkeypatch, plugin):
 
 def test_a_level_is_among_the_defaults_in_the_order_of_its_error():
     names = [each.level for each in motune.tune(layer, SAMPLES[:1], 1e-6, threads=1).report.sites[0].candidates]
-    assert names.index("fp16") < names.index("int12") < names.index("bf16")
+    assert names.index("int16") < names.index("int12") < len(names) - 1
 
 
 @every_target

@@ -8,6 +8,7 @@ import pytest
 from scipy.linalg import lu_factor, solve_triangular
 
 import motune
+from benchmarks.steady import SECONDS
 from motune.backends.cpu import Target
 from motune.ir.analysis.sites import sites
 from motune.ir.interpreter import interpret
@@ -22,7 +23,6 @@ from motune.search.metrics import relative_error
 from motune.search.profiler import profile_levels
 from tests.backends.harness import build
 
-SECONDS = {"fp64": 8.0, "fp32": 4.0, "int16": 2.0, "fp16": 4.1, "bf16": 2.0, "int8r": 1.0, "int8": 1.0}
 WEIGHTS = np.random.default_rng(9).standard_normal((24, 24))
 
 

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from motune.backends.backend import Backend
 from motune.backends.cpu import isa as sets
 from motune.backends.cpu.executable import Executable, SizedExecutable
+from motune.backends.cpu.instructions import SMALL_PEAK
 from motune.backends.cpu.isa import Isa
 from motune.backends.llvm.machine import host_machine
+from motune.backends.llvm.values import I8
 from motune.cache import Cache
 from motune.errors import TargetError
 from motune.ir.graph import Graph
-from motune.levels import LEVELS, LOW_BIT_LEVELS, STRASSEN_LEVELS, BlockedLevel
+from motune.levels import LEVELS, LOW_BIT_LEVELS, STRASSEN_LEVELS, BlockedLevel, Level
 
 _NAMES = {
     sets.AVX512_BF16: "znver4 znver5 cooperlake sapphirerapids emeraldrapids graniterapids diamondrapids",
@@ -76,6 +78,14 @@ class Target(Backend):
     def is_native(self, level: BlockedLevel) -> bool:
         """Whether the level's operands are multiplied as they are, and not widened first."""
         return self.isa.dot(level).operands == level.operands
+
+    def can_gain(self, level: Level, streams_constant: bool) -> bool:
+        if not isinstance(level, BlockedLevel):
+            return True
+        if level.operands == I8 and level.peak <= SMALL_PEAK:
+            # It has int8's bytes, so only an instruction of its own makes it faster.
+            return self.isa.small_dot is not None
+        return streams_constant or self.is_native(level)
 
     def __reduce__(self) -> tuple[object, ...]:
         # "This CPU" is whichever one the copy finds itself on.

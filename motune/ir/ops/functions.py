@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from motune.ir.ops.erf import erf
 from motune.ir.types import BOOL, Array
 
 Value = Any
@@ -49,12 +50,16 @@ class Function:
     kinds: str
     formula: Callable[..., Value] = field(repr=False)
     is_predicate: bool = False
+    #: Takes the place of a `ufunc` that calls Python for each entry.
+    on_arrays: Callable[[Array], Array] | None = field(default=None, repr=False)
 
     @property
     def name(self) -> str:
         return self.ufunc.__name__.removesuffix(" (vectorized)")
 
     def evaluate(self, *operands: Array) -> Array:
+        if self.on_arrays:
+            return self.on_arrays(*map(np.asarray, operands))
         return np.asarray(self.ufunc(*operands), BOOL if self.is_predicate else operands[0].dtype)
 
 
@@ -116,7 +121,7 @@ FUNCTIONS = {
         Function(np.tanh, FLOAT, lambda m, x: m.tanh(x)),
         Function(np.sin, FLOAT, lambda m, x: m.sin(x)),
         Function(np.cos, FLOAT, lambda m, x: m.cos(x)),
-        Function(np.frompyfunc(math.erf, 1, 1), FLOAT, lambda m, x: m.erf(x)),
+        Function(np.frompyfunc(math.erf, 1, 1), FLOAT, lambda m, x: m.erf(x), on_arrays=erf),
         _from_libm(np.power, "pow", _power),
         _from_libm(np.exp2, "exp2", lambda m, x: m.exp(x * math.log(2))),
         _from_libm(np.log2, "log2", lambda m, x: m.log(x) * math.log2(math.e)),

@@ -18,6 +18,8 @@ class Row:
     seconds: tuple = (4.0, 2.0, 1.0)
     errors: tuple = (0.0, 3e-4, 1e-2)
     gain: float = 1.0
+    #: The gain that the error model would predict.
+    rating: float | None = None
 
 
 @dataclass
@@ -36,6 +38,13 @@ class CostTable:
         self.costs = [[Cost(seconds, 0.05 * seconds) for seconds in row.seconds] for row in self.rows]
         names = ("exact", "middle", "rough")
         self.decisions = [Decision(LEVEL, str(site), names) for site in range(len(self.rows))]
+
+    @property
+    def gains(self):
+        return [row.rating for row in self.rows]
+
+    def rule_out_hopeless(self):
+        pass
 
     def related(self, decision):
         return nx.ancestors(self.flow, decision)
@@ -57,6 +66,8 @@ class CostTable:
         self.runs += 1
         self.output_checks += 1
         return Errors(self.at_outputs(setting), self.at_outputs(setting))
+
+    rough_errors = errors
 
     def at_site(self, setting, site):
         return math.hypot(*(self.rows[s].errors[setting[s]] for s in self.related(site) | {site}))
