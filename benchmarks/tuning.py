@@ -47,7 +47,7 @@ def minilm(options: Options) -> None:
     tune, repeats = partial(in_new_process, _tune, model, known), options.size(LIMITED_RUNS // len(BUDGETS), 1)
     slow = {budget: in_new_process(_tune_slowly, model, known, budget) for budget in BUDGETS}
     quick = {budget: tune(budget) for budget in BUDGETS}
-    limited = {budget: [tune(budget, time_limit=LIMIT * call) for _ in range(repeats)] for budget in BUDGETS}
+    limited = {budget: [tune(budget, LIMIT * call) for _ in range(repeats)] for budget in BUDGETS}
 
     plans = {each.levels for budget in BUDGETS for each in (slow[budget], quick[budget], *limited[budget])}
     guarded = (motune.compile(model, fresh, dict(enumerate(x, 1)), threads=1, guard=True) for x in plans)
@@ -77,9 +77,9 @@ def minilm(options: Options) -> None:
     show(f"Tuning all-MiniLM-L6-v2, where a call at FP32 takes {1e3 * call:.0f} ms", [*columns, *limits], rows)
 
 
-def _tune(model: Path, samples: list[Feed], budget: float, **options: object) -> Tuning:
+def _tune(model: Path, samples: list[Feed], budget: float, time_limit: float | None = None, **options) -> Tuning:
     start = time.perf_counter()
-    report = motune.tune(model, samples, budget, threads=1, **options).report
+    report = motune.tune(model, samples, budget, threads=1, time_limit=time_limit, **options).report
     return Tuning(tuple(site.level for site in report.sites), time.perf_counter() - start, report.runs)
 
 

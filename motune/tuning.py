@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -35,6 +36,20 @@ _TIMING_SECONDS = 1.0
 _HURRY = 0.25
 
 
+@contextlib.contextmanager
+def _short_collections() -> Iterator[None]:
+    """Each candidate makes so many objects that Python would scan all the imported modules again and again."""
+    is_ours = not gc.get_freeze_count()
+    if is_ours:
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if is_ours:
+            gc.unfreeze()
+
+
+@_short_collections()
 def tune_program(
     program: Any,
     samples: Sequence[Any],

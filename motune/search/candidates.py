@@ -24,6 +24,7 @@ class Candidate:
     """
 
     def __init__(self, graph: Graph, plan: Plan, context: Environment, **options: Any) -> None:
+        self.plan = plan
         if plan.ranges is None:
             plan, options = replace(plan, guard=Guard(outputs=(), watches_products=False)), {"observe": True, **options}
         else:

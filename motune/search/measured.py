@@ -324,7 +324,8 @@ class MeasuredEvaluator:
                 yield from (self._exact[sample] for sample, _ in zip(group, turns, strict=False))
                 continue
             checkpoint()
-            self._latest[graph] = Candidate(graph, question.plan, self._context)
+            if graph not in self._latest or self._latest[graph].plan != question.plan:
+                self._latest[graph] = Candidate(graph, question.plan, self._context)
             for sample in group:
                 checkpoint()
                 outputs, observation = question.answer(self._latest[graph], sample.arrays, next(turns))

@@ -30,6 +30,8 @@ _AMPLE_GROWTH = 1.5
 FEW_DECISIONS = 16
 #: With more, a setting is worth a run only if it is this many times as fast as the best so far.
 _LEAST_GAIN = 1.01
+#: And its errors should be able to grow by this factor.
+_EDGE = 1.03
 #: A first plan fills this share of the room, so that it passes although the model has no margin in it yet.
 _CAUTION = 0.25
 
@@ -55,6 +57,8 @@ def refine(search: Search) -> None:
     if failed := _solve(search, model, least_gain):
         _repair(search, model, failed)
     _lower_again(search, model, least_gain)
+    if len(movable) > FEW_DECISIONS:
+        _step_back_from_edge(search, model)
     _leave_headroom(search, model)
 
 
@@ -79,6 +83,7 @@ def _measure_many(search: Search, model: LoadModel, decisions: Sequence[int], fa
         outliers = measure_groups(search, model, sites, search.max_runs - _ROUNDS)
         alone = [*sorted({*decisions} - {*sites}), *outliers]
         _measure_alone(search, model, alone[: max(_spare_runs(search) - _ROUNDS, 0)], valid)
+    model.room /= _EDGE**4
     if first.is_valid:
         model.calibrate(first)
 
@@ -185,6 +190,14 @@ def _lower_again(search: Search, model: LoadModel, least_gain: float) -> None:
         if step is None:
             return
         misses = 0 if search.check(step).is_valid else misses + 1
+
+
+def _step_back_from_edge(search: Search, model: LoadModel) -> None:
+    """Many sites can fill the budget so exactly that a held-out sample tips it over, and the search starts again."""
+    slowest = search.seconds(search.best().setting) * _PRICE_OF_HEADROOM
+    clear = (x for x in search.trials.values() if x.is_valid and model.growth(x.errors) >= _EDGE)
+    if (trial := min(clear, key=lambda x: search.seconds(x.setting), default=None)) is not None:
+        search.preferred = trial if search.seconds(trial.setting) <= slowest else None
 
 
 def _leave_headroom(search: Search, model: LoadModel) -> None:
