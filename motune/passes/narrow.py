@@ -156,7 +156,9 @@ def _is_product(op: Op) -> bool:
 
 
 def _needs_wide(op: Op) -> bool:
-    return isinstance(op.operator, HostCall | Complex) or (_is_product(op) and level_of(op) == native_level(WIDE))
+    if _is_product(op):
+        return not level_of(op).accepts(native_level(NARROW), has_constant_matrix=True)
+    return isinstance(op.operator, HostCall | Complex)
 
 
 def _is_discrete(op: Op) -> bool:

@@ -82,6 +82,16 @@ def test_a_narrowed_program_keeps_its_types_and_nearly_its_values(program, wide_
         assert relative_error(expected, result) < 2e-6
 
 
+@pytest.mark.parametrize("level", ["fp64s1", "fp64s2"])
+def test_a_product_at_any_level_of_float64_stays_wide(level):
+    graph = motune.trace(layer, draw())
+    choices = (Choice(LEVEL, site.key, name) for site, name in zip(sites(graph), (level, "fp32"), strict=True))
+    planned = replace(graph, plan=Plan((*choices, Choice(STORAGE, "", "fp32"))))
+    narrowed = Pipeline.parse("narrow").run(planned, Context())
+    assert [site.executions[0].type.dtype for site in sites(narrowed)] == [np.float64, np.float32]
+    assert relative_error(layer(*draw()), run(narrowed, draw())[0]) < 2e-6
+
+
 def test_only_the_inputs_and_the_result_are_cast():
     graph = narrow(motune.trace(layer, draw()))
     assert [op for op in graph.ops if op.type.dtype == np.float64] == list(graph.results)
