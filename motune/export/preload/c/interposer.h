@@ -97,7 +97,10 @@ static inline int64_t load_integer(const void *array, int64_t index, int bytes) 
 
 struct module {
     uintptr_t base, start, length;
-    uint64_t identity;
+    /* Its program headers, and its identity once that has been asked for. */
+    const void *headers;
+    int header_count;
+    _Atomic uint64_t identity;
     /* What the dynamic linker calls it, which is "" for the executable; its absolute path; and the last part. */
     const char *loaded_name, *path, *name;
     struct module *next;
@@ -108,6 +111,8 @@ const struct module *module_at(const void *address);
 /* The module that was loaded as this one in order, or NULL past the last. */
 const struct module *module_number(int number);
 const struct module *own_module(void);
+/* It changes when the module is rebuilt. The module must still be loaded. */
+uint64_t identity_of(const struct module *module);
 uint64_t mix_bytes(uint64_t hash, const void *bytes, size_t count);
 
 static inline bool contains(const struct module *module, const void *address) {

@@ -36,18 +36,24 @@ static uint64_t build_id(const char *notes, size_t size, size_t alignment) {
     return 0;
 }
 
-static uint64_t identity_of(const struct dl_phdr_info *info) {
-    const ElfW(Phdr) *first = info->dlpi_phdr, *end = first + info->dlpi_phnum;
+static uint64_t hash_module(const struct module *module) {
+    const ElfW(Phdr) *first = module->headers, *end = first + module->header_count;
     uint64_t hash = 0;
     for (const ElfW(Phdr) *x = first; x < end; x++)
         if (x->p_type == PT_NOTE &&
-            (hash = build_id((char *)(info->dlpi_addr + x->p_vaddr), x->p_filesz, x->p_align == 8 ? 8 : 4)))
+            (hash = build_id((char *)(module->base + x->p_vaddr), x->p_filesz, x->p_align == 8 ? 8 : 4)))
             return hash;
     /* What is never written is the code and the constants, and is the same at every address. */
     for (const ElfW(Phdr) *x = first; x < end; x++)
         if (x->p_type == PT_LOAD && (x->p_flags & (PF_R | PF_W)) == PF_R)
-            hash = mix_bytes(hash, (char *)(info->dlpi_addr + x->p_vaddr), x->p_filesz);
+            hash = mix_bytes(hash, (char *)(module->base + x->p_vaddr), x->p_filesz);
     return hash;
+}
+
+/* Only a caller of the BLAS needs one. To hash a BLAS that has no build id would take tens of milliseconds. */
+uint64_t identity_of(const struct module *module) {
+    if (!module->identity) ((struct module *)module)->identity = hash_module(module);
+    return module->identity;
 }
 
 /* A library's links are not followed, since the name of the file behind them changes with its version. */
@@ -68,7 +74,9 @@ static const struct module *remember(const struct dl_phdr_info *info, uintptr_t 
     if (!module) return NULL;
     const char *loaded_name = strcpy((char *)(module + 1), info->dlpi_name);
     const char *path = absolute_path(loaded_name) ?: loaded_name;
-    *module = (struct module){info->dlpi_addr, start, length, identity_of(info), loaded_name, path, basename(path)};
+    *module = (struct module){.base = info->dlpi_addr, .start = start, .length = length,
+                              .headers = info->dlpi_phdr, .header_count = info->dlpi_phnum,
+                              .loaded_name = loaded_name, .path = path, .name = basename(path)};
     while (!atomic_compare_exchange_weak(&known, &module->next, module)) continue;
     return module;
 }

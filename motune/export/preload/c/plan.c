@@ -63,7 +63,7 @@ bool is_rebuilt(const struct module *module) {
     const struct planned_module *modules = (const void *)(plan->choices + plan->choice_count);
     bool has_namesake = false;
     for (int64_t i = 0; i < plan->module_count; i++) {
-        if (modules[i].identity == module->identity) return false;
+        if (modules[i].identity == identity_of(module)) return false;
         has_namesake |= !strncmp(modules[i].name, module->name, NAME_BYTES);
     }
     if (has_namesake && !atomic_flag_test_and_set(&is_reported))

@@ -65,7 +65,7 @@ static bool is_interpreter(const struct module *module) {
 
 /* A frame counts once, so that the depth of a recursion does not make new sites. Those past MAX_FRAMES do not count. */
 static void add_frame(struct stack *stack, const struct module *module, void *address) {
-    struct frame frame = {module->identity, (uintptr_t)address - module->base};
+    struct frame frame = {identity_of(module), (uintptr_t)address - module->base};
     for (struct frame *x = stack->frames; x < stack->frames + MAX_FRAMES; x++) {
         if (x->module == frame.module && x->offset == frame.offset) return;
         if (x->module) continue;

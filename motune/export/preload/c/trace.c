@@ -51,7 +51,7 @@ void trace_module(const struct module *module, bool is_rebuilt) {
     for (int i = 0; trace && i < MAX_MODULES; i++) {
         struct traced_module *x = &trace->modules[i];
         bool is_new;
-        if (!claim(&x->identity, module->identity, &is_new)) continue;
+        if (!claim(&x->identity, identity_of(module), &is_new)) continue;
         if (is_new) {
             snprintf(x->path, sizeof x->path, "%s", module->path);
             x->is_rebuilt = is_rebuilt;
