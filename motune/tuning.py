@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from typing import Any
@@ -68,6 +69,7 @@ def tune_program(
     start = time.monotonic()
     captures, references = Captures(program, context, passes, dynamic, adjuster.integer_only), Baseline()
     rival, left_out = Rival(captures.program, original_threads), list[str]()
+    vouched = set[Hashable]()
 
     def add(calls: Sequence[Any], name: str) -> Iterator[Example]:
         for index, arguments in enumerate(calls):
@@ -77,7 +79,10 @@ def tune_program(
             except BranchError as error:
                 left_out.append(f"{place} was left out, since such a call runs the original function. {error}.")
             else:
-                rival.check(captures.captured(example), example)
+                # Under a time limit, one sample vouches for the import at its signature.
+                if context.deadline == math.inf or example.signature not in vouched:
+                    rival.check(captures.captured(example), example)
+                    vouched.add(example.signature)
                 kept = replace(example.sample, reference=references.keep(example.sample.reference))
                 # Its outputs must not stay in memory while the next sample runs.
                 example = replace(example, sample=kept)

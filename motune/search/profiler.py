@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import math
+import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
@@ -149,7 +150,9 @@ def _best_rounds(
     batches = [[plan] for plan in plans] if is_large else [plans]
 
     def best_two(batch: Sequence[Plan]) -> Array:
-        rounds = take_turns([*map(timer_for, batch)], timing_seconds / len(batches), deadline=context.deadline)
+        # Each batch has its share of the time that is left.
+        deadline = (now := time.monotonic()) + (context.deadline - now) / len(batches)
+        rounds = take_turns([*map(timer_for, batch)], timing_seconds / len(batches), deadline=deadline)
         return np.sort(rounds, axis=0).take([0, 1], axis=0, mode="clip")
 
     return np.concatenate([*map(best_two, batches)], axis=1)
