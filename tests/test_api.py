@@ -32,7 +32,7 @@ def test_the_public_names():
         ({"holdout": 0.25}, "holdout is 0.25"),
         ({"metric": "l2"}, "one of rel, max_abs, cosine, top1"),
         ({"levels": "int8"}, "a list of names"),
-        ({"levels": ["int7"]}, "no level 'int7'"),
+        ({"levels": ["int5"]}, "no level 'int5'"),
         ({"pin": ["int8"]}, "a dict from site ids"),
         ({"pin": {"1": "int8"}}, "a dict from site ids"),
         ({"pin": {3: "int8"}}, "the sites are 1 to 2"),
@@ -66,7 +66,7 @@ def test_compile_takes_levels_and_measures_nothing(level, expected):
     assert (np.abs(tuned(A, B) - two(A, B)).max() > 1e-3) == (expected != ["fp32"] * 2)
 
 
-@pytest.mark.parametrize("level", ["int7", {3: "int8"}, {1: "fp64"}, ["int8"]])
+@pytest.mark.parametrize("level", ["int5", {3: "int8"}, {1: "fp64"}, ["int8"]])
 def test_compile_refuses_a_level_that_it_cannot_apply(level):
     with pytest.raises(motune.MotuneError, match="level"):
         motune.compile(two, (A, B), level)

@@ -37,7 +37,7 @@ LEVELS = {
         BlockedLevel("bf16", 2.4e-3, np.dtype(ml_dtypes.bfloat16), _F32, block=1024, colour="#cc79a7"),
         BlockedLevel("int8r", 1.05e-2, _I8, _I32, block=1024, peak=127, rotation=16, colour="#e69f00"),
         BlockedLevel("int8", 1.1e-2, _I8, _I32, block=1024, peak=127, colour="#d55e00"),
-        BlockedLevel("int7r", 2e-2, _I8, _I32, block=256, peak=63, rotation=16, colour="#a65628"),
+        BlockedLevel("int7r", 1.4e-2, _I8, _I32, block=256, peak=95, rotation=16, quad_sum=171, colour="#a65628"),
         BlockedLevel("int7", 2.2e-2, _I8, _I32, block=1024, peak=63, colour="#7f0000"),
     )
 }

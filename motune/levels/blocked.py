@@ -36,10 +36,24 @@ class BlockedLevel(Level):
     #: How many values along K a Hadamard rotation mixes, in both operands, before they are scaled. That spreads an
     #: outlier over its neighbours, and leaves the product as it is.
     rotation: int = 1
+    #: For a rotated level, a bound on the sum of each quad's positive values, and on that of its negative ones. The
+    #: quads of each eight values along K are those at 0, 1, 4 and 5, and those at 2, 3, 6 and 7.
+    quad_sum: int | None = None
 
     @property
     def is_integer(self) -> bool:
         return self.sums.kind == "i"
+
+    @property
+    def has_short_quads(self) -> bool:
+        """Whether a quad's products always sum within int16, with one operand's bytes shifted to be positive."""
+        return self.operands == np.int8 and (2 * self.peak + 1) * (self.quad_sum or 4 * self.peak) < 2**15
+
+    @property
+    def quad_weight(self) -> float:
+        """The factor that takes the largest sum of a quad to `peak`. Rounding its four values can add 2."""
+        assert self.quad_sum
+        return self.peak / (self.quad_sum - 2)
 
     def has_kernel_of(self, levels: Iterable[BlockedLevel]) -> bool:
         """Whether the kernel of one of these integer levels computes this level too, with no sum that overflows."""
@@ -47,7 +61,7 @@ class BlockedLevel(Level):
             return False
         fits = self.block in (64, 128, 256, 512, 1024) and self.block * self.peak**2 < 2**31
         same = (x for x in levels if x.is_integer and (x.operands, x.sums) == (self.operands, self.sums))
-        is_plain = type(self) is BlockedLevel and self.rotation in (1, 16) and self.norm is None
+        is_plain = type(self) is BlockedLevel and self.rotation in (1, 16) and not (self.norm or self.quad_sum)
         return fits and is_plain and any(0 < self.peak <= x.peak for x in same)
 
     def is_scaled(self, dtype: np.dtype[Any]) -> bool:
@@ -88,6 +102,8 @@ class BlockedLevel(Level):
     def _scales(self, block: Array) -> Array:
         """One scale per row: 1 for a row of zeros, and NaN for one that is not finite."""
         largest = np.abs(block).max(axis=-1, keepdims=True)
+        if self.quad_sum:
+            largest = np.maximum(largest, self._largest_quad(block))
         limits = np.finfo(block.dtype)
         if self.is_integer:
             scales = largest / self.peak
@@ -99,6 +115,12 @@ class BlockedLevel(Level):
             binade = np.ldexp(np.ones_like(largest), np.frexp(largest)[1] - 1)
             scales = np.maximum(binade, limits.smallest_normal) / self.peak
         return np.where(np.isfinite(largest), np.where(largest == 0, 1, scales), np.nan)
+
+    def _largest_quad(self, block: Array) -> Array:
+        """Each row's largest weighted sum of a quad's values of one sign."""
+        x = block.reshape(*block.shape[:-1], block.shape[-1] // 8, 2, 2, 2) * self.quad_weight
+        pairs = np.maximum([x, -x], 0).sum(axis=-1)
+        return np.asarray(pairs.sum(axis=-2).max(axis=(0, -1, -2))[..., None])
 
     def _norms(self, block: Array, largest: Array) -> Array:
         """Each row's 2-norm in float64, or a bound on it where the squares are out of range."""

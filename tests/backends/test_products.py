@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.linalg import hadamard
 
 from motune.ir.ops.core import MatMul
 from motune.levels import LEVELS, levels_for
@@ -158,3 +159,17 @@ def test_seven_bit_sums_never_saturate(target):
     a, b = np.ones((4, 2048), np.float32), np.ones((2048, 4), np.float32)
     a[1], a[2, ::2], a[3, 4::8], b[:, 1], b[::2, 2], b[4::8, 3] = (-1,) * 6
     np.testing.assert_allclose(multiply(a, b, "int7", target=target), a @ b, rtol=1e-6)
+
+
+@every_target
+@pytest.mark.parametrize("size", [1e-41, 1, 1e18])
+def test_rotated_seven_bit_sums_never_saturate(target, size):
+    """Once rotated, each line has its largest values wherever a pattern of eight says, and both sides have all."""
+    level, random = LEVELS["int7r"], np.random.default_rng(7)
+    patterns = random.choice([-1, 0, 0.8, 1], (200, 8), p=[0.2, 0.3, 0.1, 0.4])
+    lines = (np.tile(patterns, 2) @ hadamard(16)).astype(np.float32)
+    a, b = np.tile(lines, 20) * np.float32(size), np.tile(lines, 20).T
+    rounded = level.quantise(a[:, :256])[0].astype(int).reshape(200, -1, 2, 2, 2)
+    assert np.maximum([rounded, -rounded], 0).sum(axis=(-1, -3)).max() <= level.quad_sum
+    assert level.has_short_quads
+    np.testing.assert_array_equal(multiply(a, b, "int7r", target=target), level.product(a, b))

@@ -25,7 +25,7 @@ def test_no_integer_sum_can_overflow(block):
         assert np.all(np.sign(values) * np.sign(block) >= 0)
 
 
-@pytest.mark.parametrize("name", ["int16", "fp16", "bf16", "int8r", "int8"])
+@pytest.mark.parametrize("name", ["int16", "fp16", "bf16", "int8r", "int8", "int7r", "int7"])
 def test_the_nominal_error_is_that_of_normal_data(name):
     random = np.random.default_rng(0)
     a, b = random.normal(size=(64, 1024)), random.normal(size=(1024, 64))
@@ -41,6 +41,8 @@ def test_a_product_starts_from_its_own_precision():
         "bf16",
         "int8r",
         "int8",
+        "int7r",
+        "int7",
     ]
     assert levels_for(np.dtype("float64")) == tuple(LEVELS.values())
     with pytest.raises(ArgumentError, match=r"no level 'int4'.*int8"):

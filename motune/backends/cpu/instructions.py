@@ -12,8 +12,6 @@ from motune.backends.llvm.values import BF16, F16, I8, I16, I32, U8, Value, call
 from motune.ir.types import DType
 
 TABLE_BYTES = 16
-#: `vpmaddubsw` saturates unless its operands are within this.
-SMALL_PEAK = 63
 
 
 @dataclass(frozen=True)
@@ -25,8 +23,8 @@ class Dot:
     operands: DType
     #: `(sums, a, b) -> sums`. All three have the type of the sums: a lane of `a` or `b` holds its operands' bits.
     emit: Callable[[Value, Value, Value], Value] = field(compare=False)
-    #: Added to A's values, where the instruction takes them as unsigned.
-    offset: int = 0
+    #: Whether it takes A's values as unsigned.
+    is_unsigned: bool = False
     #: Steps along K per loop iteration. LLVM would regroup separate integer additions across steps, and spill.
     unroll: int = 4
     #: The rows of A that it takes at once. With two, `a` has eight bytes of each, `b` eight of each column, and the
@@ -139,7 +137,7 @@ def _add_pairs_by_vpmaddwd(x: Value) -> Value:
 
 
 def _small_bytes(sums: Value, a: Value, b: Value) -> Value:
-    """Four products of at most 127 by 63 fit an int16, so two results are added before they are widened."""
+    """The four products of a quad fit an int16, so two results are added before they are widened."""
     first, second = (_vpmaddubsw(x.view(U8), y.view(I8)) for x, y in zip(_halves(a), _halves(b), strict=True))
     return sums + _add_pairs_by_vpmaddwd(first + second)
 
@@ -189,8 +187,8 @@ PLAIN_BYTES = Bytewise(Instruction("extract", _picked), Instruction("mul+add", _
 
 VPMADDWD = Dot("vpmaddwd", I16, _vpmaddwd, unroll=1)
 VPDPWSSD = Dot("vpdpwssd", I16, _vpdpwssd)
-VPDPBUSD = Dot("vpdpbusd", I8, _vpdpbusd, offset=128)
-VPMADDUBSW = Dot("vpmaddubsw", I8, _small_bytes, offset=SMALL_PEAK + 1, unroll=1, steps=2, most_rows=3)
+VPDPBUSD = Dot("vpdpbusd", I8, _vpdpbusd, is_unsigned=True)
+VPMADDUBSW = Dot("vpmaddubsw", I8, _small_bytes, is_unsigned=True, unroll=1, steps=2, most_rows=3)
 VDPBF16PS = Dot("vdpbf16ps", BF16, _vdpbf16ps)
 AVX_BYTES = Bytewise(Instruction("vpshufb", _vpshufb), Instruction("vpmaddubsw", _vpmaddubsw), _add_pairs_by_vpmaddwd)
 

@@ -27,12 +27,11 @@ class Isa:
     dots: Mapping[DType, Dot] = field(repr=False)
     bytewise: Bytewise = field(repr=False)
     converts_fp16: bool = field(default=True, repr=False)
-    #: One that is faster than int8's, for operands of seven bits.
+    #: One that is faster than int8's, for levels with short quads.
     small_dot: Dot | None = field(default=None, repr=False)
 
     def dot(self, level: BlockedLevel) -> Dot:
-        is_small = level.operands == I8 and level.peak <= asm.SMALL_PEAK
-        return self.small_dot if is_small and self.small_dot else self.dots[level.operands]
+        return self.small_dot if level.has_short_quads and self.small_dot else self.dots[level.operands]
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize

@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from motune.backends.backend import Backend
 from motune.backends.cpu import isa as sets
 from motune.backends.cpu.executable import Executable, SizedExecutable
-from motune.backends.cpu.instructions import SMALL_PEAK
 from motune.backends.cpu.isa import Isa
 from motune.backends.llvm.machine import host_machine
-from motune.backends.llvm.values import I8
 from motune.cache import Cache
 from motune.errors import TargetError
 from motune.ir.graph import Graph
@@ -82,7 +80,7 @@ class Target(Backend):
     def can_gain(self, level: Level, streams_constant: bool) -> bool:
         if not isinstance(level, BlockedLevel):
             return True
-        if level.operands == I8 and level.peak <= SMALL_PEAK:
+        if level.has_short_quads:
             # It has int8's bytes, so only an instruction of its own makes it faster.
             return self.isa.small_dot is not None
         return streams_constant or self.is_native(level)

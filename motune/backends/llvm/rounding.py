@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -71,6 +72,24 @@ def rotate_vectors(xs: list[Value]) -> list[Value]:
     for distance in (1 << stage for stage in range(len(xs).bit_length() - 1)):
         xs = [xs[n ^ distance] - x if n & distance else x + xs[n ^ distance] for n, x in enumerate(xs)]
     return xs
+
+
+def quads_of_lanes(e: Emitter, level: BlockedLevel, x: Value) -> Value:
+    """The weighted sums of each quad in a vector: of its positive values in even lanes, and of the others in odd."""
+    weights = (e.iota(x.lanes) & 1 == 0).select(x.like(level.quad_weight), -level.quad_weight)
+    pairs = _positive(x * weights) + _positive(x.shuffle(lane ^ 1 for lane in range(x.lanes)) * weights)
+    return pairs + pairs.shuffle(lane ^ 4 for lane in range(x.lanes))
+
+
+def quads_of_vectors(level: BlockedLevel, xs: list[Value]) -> Iterator[Value]:
+    """The same across vectors, lane by lane."""
+    for weight in (level.quad_weight, -level.quad_weight):
+        pairs = [_positive(x * weight) + _positive(y * weight) for x, y in zip(xs[::2], xs[1::2], strict=True)]
+        yield from (pair + pairs[n + 2] for n, pair in enumerate(pairs) if not n & 2)
+
+
+def _positive(x: Value) -> Value:
+    return (x > 0).select(x, 0)
 
 
 def narrow(x: Value, operands: DType, converts_fp16: bool) -> Value:

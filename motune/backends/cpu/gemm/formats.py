@@ -63,6 +63,11 @@ class Format:
         return self.isa.dot(self.level)
 
     @property
+    def offset(self) -> int:
+        """What is added to A's values, where the instruction takes them as unsigned."""
+        return (self.level.peak + 1) * self.dot.is_unsigned
+
+    @property
     def is_converted(self) -> bool:
         return self.level.operands != self.dtype
 

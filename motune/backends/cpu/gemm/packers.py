@@ -20,6 +20,8 @@ from motune.backends.llvm.rounding import (
     Range,
     factors_for,
     narrow,
+    quads_of_lanes,
+    quads_of_vectors,
     rotate_lanes,
     rotate_vectors,
     steps_for,
@@ -98,8 +100,9 @@ class PackRows(_Packer):
                 ready, ready_stride, length = self._rotated(e, first, count, depth)
             with e.range(0, count) as line:
                 row = (ready + line * ready_stride).pointer(format.dtype)
-                copied = ((k, (row + k).load(lanes, mask)) for k, mask in e.strips(length, lanes))
-                scales.set_range(line, self._range(e, copied if is_rotated else self._read(e, first + line, lanes)))
+                width = format.level.rotation if is_rotated else lanes
+                vectors = self._reread(e, row, length) if is_rotated else self._read(e, first + line, lanes)
+                scales.set_range(line, self._range(e, vectors, width))
             scales.choose(count)
             with e.range(0, count) as line:
                 row, header = (x.pointer(format.dtype) for x in (ready + line * ready_stride, results + line * pitch))
@@ -125,18 +128,25 @@ class PackRows(_Packer):
                 copies[line * length + k] = rotate_lanes(e, vector)
         return copies.address, length * dtype.itemsize, length
 
-    def _range(self, e: Emitter, row: Iterator[tuple[Value, Value]]) -> Range:
-        zero = Range.of(e.constant(0, self.format.dtype, self.format.lanes))
+    def _reread(self, e: Emitter, copy: Pointer, length: Value) -> Iterator[tuple[Value, Value]]:
+        """A pass over a rotated row, a group at a time."""
+        with e.range(0, length, group := self.format.level.rotation) as k:
+            yield k, (copy + k).load(group)
+
+    def _range(self, e: Emitter, row: Iterator[tuple[Value, Value]], lanes: int) -> Range:
+        level, zero = self.format.level, Range.of(e.constant(0, self.format.dtype, lanes))
         largest, squares = e.variable(zero.largest), e.variable(zero.squares)
         for _, vector in row:
             extent = Range(largest.value, squares.value).including(vector)
+            if level.quad_sum:
+                extent = extent.including(quads_of_lanes(e, level, vector))
             largest.value, squares.value = extent.largest, extent.squares
         return Range(fold(largest.value, Value.max), fold(squares.value, Value.__add__))
 
     def _operands(self, rounded: Value) -> Value:
-        level, dot = self.format.level, self.format.dot
-        stored = (rounded + dot.offset if dot.offset else rounded).cast(storage_for(level.operands))
-        return widen(stored, level.operands, dot.operands, self.isa.converts_fp16)
+        operands, offset = self.format.level.operands, self.format.offset
+        stored = (rounded + offset if offset else rounded).cast(storage_for(operands))
+        return widen(stored, operands, self.format.dot.operands, self.isa.converts_fp16)
 
 
 @dataclass(frozen=True)
@@ -159,7 +169,7 @@ class PackColumns(_Packer):
         if format.is_scaled:
             for _, line, rows in self._sweep(e, zeros, is_first=True):
                 extent = scales.range_at(line, lanes)
-                for row in rows:
+                for row in [*rows, *(quads_of_vectors(format.level, rows) if format.level.quad_sum else ())]:
                     extent = extent.including(row)
                 scales.set_range(line, extent)
             scales.choose(lines)
@@ -169,7 +179,7 @@ class PackColumns(_Packer):
             if format.is_scaled:
                 factors = scales.factors(line, lanes)
                 rows = [self._rounded(row, factors) for row in rows]
-            if format.dot.offset:
+            if format.offset:
                 sums[line] = sum(rows, (sums + line).load(lanes))
             for first in range(0, len(rows), word):
                 words = (_planes if format.dot.is_planar else _interleave)(rows[first : first + word], itemsize)
@@ -181,7 +191,7 @@ class PackColumns(_Packer):
                 if format.is_scaled:
                     place(line, 0, format.dtype.itemsize).pointer(format.dtype).store((scales.steps + line).load(lanes))
                 # A's offset adds itself times each column's sum, so the sums start that much lower.
-                place(line, STEP_BYTES, I32.itemsize).pointer(I32).store((sums + line).load(lanes) * -format.dot.offset)
+                place(line, STEP_BYTES, I32.itemsize).pointer(I32).store((sums + line).load(lanes) * -format.offset)
 
     def _sweep(self, e: Emitter, zeros: Pointer, is_first: bool) -> Iterator[tuple[Value, Value, list[Value]]]:
         """Iterate over the source as (k, line, a vector from each of the rows from k). Rows past its end are zero."""

@@ -120,7 +120,7 @@ class VectorTile(Tile):
         format, lanes, level = self.format, self.format.lanes, self.format.level
         group, steps = format.dot.rows, range(format.dot.steps)
         first_sums = [e.constant(0, level.sums, group * lanes)] * self.vectors
-        if format.dot.offset:
+        if format.offset:
             starts = (panel + STEP_BYTES * format.panel).view(level.sums)
             first_sums = [(starts + vector * lanes).load(lanes) for vector in range(self.vectors)]
         sums = [[e.variable(first) for first in first_sums] for _ in rows[::group]]
