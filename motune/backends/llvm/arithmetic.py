@@ -22,7 +22,7 @@ from motune.ir.types import BOOL, DType
 
 LN2 = Fraction("0.6931471805599453094172321214581765680755")
 HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996876")
-#: Past this, an angle's multiple of π/2 needs more than the 20 bits that `_split(HALF_PI, 33, ...)` leaves.
+#: Past this, an angle's multiple of π/2 needs more than the 20 bits that `split(HALF_PI, 33, ...)` leaves.
 LARGEST_ANGLE = 1e6
 #: Past this, eˣ − 1 equals eˣ or −1 in float64.
 EXPM1_SATURATES = 40
@@ -112,16 +112,11 @@ class Arithmetic:
         return self.copysign(grown / (grown + 2), x)
 
     def log(self, x: Value) -> Value:
-        limits, integer = np.finfo(x.dtype), integer_like(x.dtype)
-        subnormal = x < float(limits.smallest_normal)
-        bits = subnormal.select(x * 2.0**limits.nmant, x).view(integer)
-        # x = 2ⁿ·m with √½ ≤ m < √2, and log m = 2·atanh s.
-        exponent = (bits - x.like(0.5**0.5).view(integer)) >> limits.nmant
-        m = (bits - (exponent << limits.nmant)).view(x.dtype)
-        n = subnormal.select(exponent - limits.nmant, exponent).cast(I32).cast(x.dtype)
+        n, m = log_parts(x)
+        # log m = 2·atanh s.
         s = (m - 1) / (m + 1)
-        series = _polynomial(s * s, [2 / k for k in range(3, 11 if x.dtype == F32 else 23, 2)])
-        high, low = _split(LN2, 12, 53)
+        series = polynomial(s * s, [2 / k for k in range(3, 11 if x.dtype == F32 else 23, 2)])
+        high, low = split(LN2, 12, 53)
         result = multiply_add(n, high, multiply_add(s * s * s, series, n * low) + 2 * s)
         special = (x == 0).select(-math.inf, (x < 0).select(math.nan, x))
         return ((x > 0) & (x < math.inf)).select(result, special)
@@ -131,7 +126,7 @@ class Arithmetic:
             return self.libm("erf", x)
         # erf(x) = 1 − exp(x·p(x)) for a p that is nearly linear, and this way the relative error stays small near 0.
         bounded = x.like(ERF_SATURATES).min(abs(x))
-        return self.copysign(_expm1(bounded * _polynomial(bounded, _erf_coefficients())), x)
+        return self.copysign(_expm1(bounded * polynomial(bounded, _erf_coefficients())), x)
 
     def sin(self, x: Value) -> Value:
         return self._wave(x, "sin", quarter_turns=0)
@@ -174,14 +169,10 @@ class Arithmetic:
         """sin(x + quarter_turns·π/2)."""
         wide = x.cast(F64)
         turns, quadrant = round_to_integer(wide * float(1 / HALF_PI))
-        for part in _split(HALF_PI, 33, 33, 53):
+        for part in split(HALF_PI, 33, 33, 53):
             wide = multiply_add(turns, -part, wide)
-        r, quadrant = wide.cast(x.dtype), quadrant.cast(integer_like(x.dtype)) + quarter_turns
-        terms = range(6 if x.dtype == F32 else 10)
-        sine = r * _polynomial(r * r, [(-1) ** k / math.factorial(2 * k + 1) for k in terms])
-        cosine = _polynomial(r * r, [(-1) ** k / math.factorial(2 * k) for k in terms])
-        magnitude = (quadrant & 1 == 0).select(sine, cosine)
-        return self._corrected((quadrant & 2 == 0).select(magnitude, -magnitude), abs(x) > LARGEST_ANGLE, name, x)
+        estimate = sine(wide.cast(x.dtype), quadrant.cast(integer_like(x.dtype)) + quarter_turns)
+        return self._corrected(estimate, abs(x) > LARGEST_ANGLE, name, x)
 
     def _corrected(self, estimate: Value, is_wrong: Value, name: str, *arguments: Value) -> Value:
         """The library's result in the wrong lanes. A vector that has none does not pay for the calls."""
@@ -200,12 +191,31 @@ class Arithmetic:
         return ((x >= 2**63) & (x < 2**64)).select(x.cast(U64), result) if dtype == U64 else result
 
 
+def sine(r: Value, quadrant: Value) -> Value:
+    """sin(r + quadrant·π/2) for |r| ≤ π/4."""
+    terms = range(6 if r.dtype == F32 else 10)
+    odd = r * polynomial(r * r, [(-1) ** k / math.factorial(2 * k + 1) for k in terms])
+    even = polynomial(r * r, [(-1) ** k / math.factorial(2 * k) for k in terms])
+    magnitude = (quadrant & 1 == 0).select(odd, even)
+    return (quadrant & 2 == 0).select(magnitude, -magnitude)
+
+
+def log_parts(x: Value) -> tuple[Value, Value]:
+    """n and m such that x = 2ⁿ·m and √½ ≤ m < √2, for a positive finite x."""
+    limits, integer = np.finfo(x.dtype), integer_like(x.dtype)
+    subnormal = x < float(limits.smallest_normal)
+    bits = subnormal.select(x * 2.0**limits.nmant, x).view(integer)
+    exponent = (bits - x.like(0.5**0.5).view(integer)) >> limits.nmant
+    m = (bits - (exponent << limits.nmant)).view(x.dtype)
+    return subnormal.select(exponent - limits.nmant, exponent).cast(I32).cast(x.dtype), m
+
+
 def _exp_parts(x: Value) -> tuple[Value, Value]:
     """n and f such that eˣ = 2ⁿ·(1 + f)."""
     n, exponent = round_to_integer(x * float(1 / LN2))
-    for part in _split(LN2, 12 if x.dtype == F32 else 40, 53):
+    for part in split(LN2, 12 if x.dtype == F32 else 40, 53):
         x = multiply_add(n, -part, x)
-    series = _polynomial(x, [1 / math.factorial(k) for k in range(2, 8 if x.dtype == F32 else 14)])
+    series = polynomial(x, [1 / math.factorial(k) for k in range(2, 8 if x.dtype == F32 else 14)])
     return exponent, multiply_add(x * x, series, x)
 
 
@@ -230,7 +240,7 @@ def _power_of_two(exponent: Value, dtype: DType) -> Value:
     return ((exponent + (limits.maxexp - 1)) << limits.nmant).view(dtype)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Horner's rule. The constant term comes first."""
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
@@ -238,7 +248,7 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
-def _split(number: Fraction, *bits: int) -> list[float]:
+def split(number: Fraction, *bits: int) -> list[float]:
     """Parts that sum to `number`, each so short that its product with a small integer is exact."""
     parts = []
     for width in bits:
