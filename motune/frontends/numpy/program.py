@@ -18,6 +18,7 @@ from motune.frontends.numpy.agreement import first_disagreement
 from motune.frontends.numpy.branches import uneven_loop
 from motune.frontends.numpy.changes import far_futures, state_of
 from motune.frontends.numpy.control.short import ShortRun
+from motune.frontends.numpy.recorder import SOLVER_BLOCKS
 from motune.frontends.numpy.results import Result, Trace
 from motune.frontends.numpy.run import trace
 from motune.frontends.numpy.source import Constants, Source, name_of
@@ -35,6 +36,7 @@ class FunctionProgram:
     dynamic: Sequence[Declaration] = ()
     #: Whether its traces may have loops and branches as ops.
     keeps_control = True
+    solver_blocks = SOLVER_BLOCKS
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.name = name_of(function)
@@ -59,7 +61,7 @@ class FunctionProgram:
         return self.capture_sized(call, {})
 
     def capture_sized(self, call: Call, sizes: Extents) -> Trace:
-        return trace(self._source, self.parameters, call, sizes, self.keeps_control)
+        return trace(self._source, self.parameters, call, sizes, self.keeps_control, self.solver_blocks)
 
     def leaves(self, call: Call) -> Mapping[str, Any]:
         return self.parameters.leaves(call.args, call.kwargs)

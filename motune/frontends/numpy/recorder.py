@@ -29,6 +29,8 @@ WARNING = "warning"
 
 #: A trace of so many ops is worth starting again, to see whether a loop of it should be kept.
 LONG_GRAPH = 4096
+#: The largest triangle, and the widest panel, that a solver's unblocked step gets, unless the target has its own.
+SOLVER_BLOCKS = 64, 32
 _MAX_DEPTH = MAX_NESTING * 2 // 3
 
 _ONE_WAY = "and only the sample's way is compiled; use np.where, or call the original function on such data"
@@ -52,9 +54,11 @@ class Placeholder(Operator):
 class Recorder(GraphBuilder):
     """The builder of a trace. It also knows the values that its ops have on the sample, and the user's call stack."""
 
-    def __init__(self, name: str, stack: Stack, arguments: Sequence[Array], sizes: Extents) -> None:
+    def __init__(
+        self, name: str, stack: Stack, arguments: Sequence[Array], sizes: Extents, solver_blocks: tuple[int, int]
+    ) -> None:
         super().__init__(name)
-        self.stack, self.sizes = stack, sizes
+        self.stack, self.sizes, self.solver_blocks = stack, sizes, solver_blocks
         self.sample = SampleValues(self, arguments, {str(size): current(size) for size in sizes.values()})
         #: With named sizes: the ops that depend on no argument's data, and the names that each depends on.
         self._data_free: dict[Op, frozenset[str]] = {}

@@ -41,7 +41,9 @@ _RETURN_IT = (
 )
 
 
-def trace(source: Source, parameters: Parameters, call: Call, sizes: Extents, keeps_control: bool) -> Trace:
+def trace(
+    source: Source, parameters: Parameters, call: Call, sizes: Extents, keeps_control: bool, blocks: tuple[int, int]
+) -> Trace:
     """`sizes` has a named size for each dimension that is to be one.
 
     If the program cannot be traced with its branches as ops, it is without them, and then without its loops too.
@@ -50,7 +52,7 @@ def trace(source: Source, parameters: Parameters, call: Call, sizes: Extents, ke
     while True:
         try:
             with tentatively():
-                return _attempt(source, parameters, call, sizes, decisions)
+                return _attempt(source, parameters, call, sizes, decisions, blocks)
         except Restart:
             continue
         except TraceError as error:
@@ -58,8 +60,10 @@ def trace(source: Source, parameters: Parameters, call: Call, sizes: Extents, ke
                 raise
 
 
-def _attempt(source: Source, parameters: Parameters, call: Call, sizes: Extents, decisions: Decisions) -> Trace:
-    tracer = Tracer(Recorder(source.name, Stack(source.user_code, _attempt.__code__), call.arrays, sizes))
+def _attempt(
+    source: Source, parameters: Parameters, call: Call, sizes: Extents, decisions: Decisions, blocks: tuple[int, int]
+) -> Trace:
+    tracer = Tracer(Recorder(source.name, Stack(source.user_code, _attempt.__code__), call.arrays, sizes, blocks))
     ascribe_conditions(tracer.recorder.stack.location)
     stand_ins = StandIns(tracer, Identities(tracer, call), Flow(tracer, decisions))
     try:

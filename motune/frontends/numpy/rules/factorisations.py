@@ -31,10 +31,6 @@ from motune.ir.ops import (
 from motune.ir.sizes import Span
 from motune.ir.types import INDEX
 
-#: The largest triangle, and the widest panel, that an unblocked step gets.
-_BLOCK = 64
-_PANEL = 32
-
 
 class _Role(enum.IntEnum):
     #: The trailing update, `A22 -= L21 @ U12`.
@@ -49,7 +45,7 @@ class Solver:
     """The algorithms of one call. Each overwrites the argument that its docstring names, so pass a `working_copy`."""
 
     def __init__(self, recorder: Recorder, operands: Iterable[Tensor]) -> None:
-        self.recorder = recorder
+        self.recorder, (self._triangle, self._panel) = recorder, recorder.solver_blocks
         origins = [operand.origins for operand in operands]
         self._products = {role: MatMul(recorder.site_key(origins, role.value)) for role in _Role}
 
@@ -61,10 +57,10 @@ class Solver:
 
     def _factor(self, a: Tensor) -> None:
         r, n = self.recorder, a.shape[-1]
-        if n <= _BLOCK:
+        if n <= self._triangle:
             flipped(a).write(r.add(Cholesky(), flipped(a).read()))
             return
-        head, tail = _halves(n, _BLOCK)
+        head, tail = _halves(n, self._triangle)
         self._factor(_block(a, head, head))
         beside = _block(a, head, tail)
         self._substitute(flipped(_block(a, head, head)), beside, TriangularSolve(lower=True), _Role.PANEL)
@@ -122,7 +118,7 @@ class Solver:
     def _eliminate(self, a: Tensor, pivots: Tensor, columns: range) -> None:
         """Factorise these columns from the diagonal down. Each swap moves whole rows, so none is left to do."""
         r, rows = self.recorder, a.shape[-2]
-        if len(columns) <= _PANEL:
+        if len(columns) <= self._panel:
             panel = _block(a, range(columns.start, rows), columns)
             bundle = r.add(PanelLU(), panel.read())
             factors, swaps = (r.add(extract, bundle) for extract in PanelLU().extracts(panel.type))
@@ -131,7 +127,7 @@ class Solver:
             found = _block(pivots, range(1), columns)
             found.write(r.add(Reshape(found.shape), r.apply("add", swaps, columns.start)))
             return
-        middle = len(_halves(len(columns), _BLOCK if len(columns) > _BLOCK else _PANEL)[0])
+        middle = len(_halves(len(columns), self._triangle if len(columns) > self._triangle else self._panel)[0])
         head, tail, below = columns[:middle], columns[middle:], range(columns[middle], rows)
         self._eliminate(a, pivots, head)
         beside = _block(a, head, tail)
@@ -141,10 +137,10 @@ class Solver:
 
     def _substitute(self, a: Tensor, b: Tensor, step: TriangularSolve, role: _Role) -> None:
         n, columns = a.shape[-1], Span(0, b.shape[-1])
-        if n <= _BLOCK:
+        if n <= self._triangle:
             b.write(self.recorder.add(step, a.read(), b.read()))
             return
-        first, second = _halves(n, _BLOCK)[:: 1 if step.lower else -1]
+        first, second = _halves(n, self._triangle)[:: 1 if step.lower else -1]
         self._substitute(_block(a, first, first), _block(b, first, columns), step, role)
         self._subtract(_block(b, second, columns), _block(a, second, first), _block(b, first, columns), role)
         self._substitute(_block(a, second, second), _block(b, second, columns), step, role)
