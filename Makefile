@@ -39,17 +39,17 @@ bench: .venv/.bench
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks
 
-# With REQUIRE_GPU, a test that finds no GPU fails where it would skip.
-gpu: .venv/.dev .venv/.bench .venv/.cuda
-	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
-	REQUIRE_GPU=1 $(BIN)/pytest -q tests/backends/cuda
-	$(BIN)/python -m benchmarks --only gpu
+# It installs nothing, and uses the CuPy and the PyTorch that PYTHON has. With REQUIRE_GPU, a test that finds no GPU fails
+# where it would skip.
+gpu:
+	REQUIRE_GPU=1 $(PYTHON) -m pytest -q tests/backends/cuda
+	$(PYTHON) -m benchmarks.gpu
 
 .venv/.core: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/.dev .venv/.bench .venv/.cuda: .venv/.%: .venv/.core
+.venv/.dev .venv/.bench: .venv/.%: .venv/.core
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

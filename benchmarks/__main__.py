@@ -16,7 +16,6 @@ from benchmarks import (
     decoding,
     example_solvers,
     footprint,
-    gpu,
     guard,
     integers,
     learning,
@@ -92,7 +91,7 @@ MODELS = {
     "vision": vision.classifiers,
 }
 #: Only when they are asked for.
-EXTRA = {"gpu": gpu.evaluation, "chat": chat.smollm2}
+EXTRA = {"chat": chat.smollm2}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument(

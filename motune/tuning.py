@@ -123,7 +123,9 @@ def tune_program(
         timing_seconds = min(_TIMING_SECONDS, context.deadline - time.monotonic())
         with rival.running() as original:
             if original:
-                speedup = measure_speedup(captures.program, tuned, original, given, original_threads, timing_seconds)
+                speedup = measure_speedup(
+                    captures.program, tuned, original, given, original_threads, timing_seconds, context.target
+                )
                 report = replace(report, speedup=speedup)
     return Tuned(dispatcher, report, audit=audit)
 

@@ -50,6 +50,8 @@ class Backend(Protocol):
     takes_sizes: ClassVar[bool] = False
     #: Whether it builds loops and branches. If not, a trace unrolls each loop, and follows the sample's branches.
     takes_control: ClassVar[bool] = False
+    #: The largest triangle, and the widest panel, that a traced factorisation leaves to one unblocked step.
+    solver_blocks: ClassVar[tuple[int, int] | None] = None
 
     @property
     @abstractmethod
@@ -63,6 +65,14 @@ class Backend(Protocol):
     def device(self) -> Any:
         """The accelerator whose own arrays a call may pass, if there is one."""
         return None
+
+    def resident(self, array: Array) -> Any:
+        """The array where the target's kernels read it, so that a call on it is timed without a copy from the host."""
+        return array
+
+    def spelling(self, level: str) -> str:
+        """The spelling under which the interpreter computes what this target does at a level."""
+        return level
 
     @abstractmethod
     def build(self, graph: Graph, threads: int, cache: Cache) -> Executable: ...

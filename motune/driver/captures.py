@@ -17,13 +17,16 @@ from motune.driver.pipeline import prepare, split_sites
 from motune.driver.sample_files import ArraysOf, SampleFiles
 from motune.driver.variants import Compiler
 from motune.frontends import bind_sample, capture_sized, open_program
+from motune.frontends.device_arrays import StandIns
 from motune.frontends.dimensions import Declaration, declared, extents_of
+from motune.frontends.graph_program import GraphProgram
 from motune.frontends.numpy import FunctionProgram
 from motune.frontends.program import Call, Capture, Program
 from motune.ir.analysis.sites import Site, sites
 from motune.ir.graph import Graph
 from motune.ir.plan import Plan
 from motune.ir.types import Array
+from motune.passes.define_levels import DefineLevels
 from motune.passes.manager import Context
 from motune.passes.split_sites import keys_to_split
 from motune.search.decisions import merge_sites
@@ -44,6 +47,8 @@ class Example:
     signature: Hashable
     call: Callable[[], Call]
     sample: Sample
+    #: Whether the user passed arrays on the target's device. `call` has copies of them.
+    is_on_device: bool = False
 
 
 class Captures:
@@ -61,6 +66,7 @@ class Captures:
         self.program: Program = open_program(program)
         if isinstance(self.program, FunctionProgram):
             self.program.keeps_control = context.target.takes_control and not is_flat
+            self.program.solver_blocks = context.target.solver_blocks or self.program.solver_blocks
         self.files = SampleFiles(self.program)
         self._context, self._passes, self._dynamic = context, passes, dynamic
         self._signatures: dict[Hashable, _Signature] = {}
@@ -80,6 +86,9 @@ class Captures:
     def example(self, sample: Any, place: str) -> Example:
         """Capture a sample's signature if it is new, and check the capture against the original on it."""
         fetch: Callable[[], Call]
+        device = self._context.target.device
+        if lent := device and StandIns(device, ((sample,), {})):
+            (sample,), _ = lent.on_host()
         if isinstance(sample, str | PathLike):
             fetch = functools.partial(self.files.call, Path(sample))
             call = fetch()
@@ -95,9 +104,15 @@ class Captures:
             prepared = prepare(capture.graph, self._context, self._passes)
             self._signatures[call.signature] = _Signature(capture, prepared, fetch)
         known = self._signatures[call.signature]
-        reference = self.program.check(known.capture, call)
+        reference = self.program.check(self._as_defined(known.capture), call)
         outcome = functools.partial(_outcome, self.program, known.capture, fetch, by_keyword)
-        return self.placed(Example(call.signature, fetch, Sample(arrays, reference, outcome)))
+        return self.placed(Example(call.signature, fetch, Sample(arrays, reference, outcome), bool(lent)))
+
+    def _as_defined(self, capture: Capture) -> Capture:
+        """A graph may have levels of its own, and its reference must compute those as the target does."""
+        if not isinstance(capture, GraphProgram) or DefineLevels.name not in self._context.target.lowering:
+            return capture
+        return GraphProgram(DefineLevels().run(capture.graph, self._context))
 
     def captured(self, example: Example) -> Graph:
         """The graph as the front end made it."""

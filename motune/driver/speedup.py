@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from motune.backends.backend import Backend
 from motune.driver.captures import Example
+from motune.frontends.nesting import map_leaves
 from motune.frontends.program import Call, Program
 from motune.search.timing import seconds_of, take_turns
 
@@ -26,19 +28,27 @@ def measure_speedup(
     examples: Sequence[Example],
     threads: int | None,
     timing_seconds: float,
+    target: Backend,
 ) -> float:
-    """The ratio of their total times on the examples. With `threads`, the rival's BLAS is held to as many."""
+    """The ratio of their total times on the examples. With `threads`, the rival's BLAS is held to as many.
 
-    def timer(function: Callable[..., Any], call: Call) -> float:
+    If an example came on a device, the tuned program gets it there. The rival runs on the host in any case.
+    """
+
+    def timer(function: Callable[..., Any], call: Call, is_on_device: bool) -> float:
         copy = program.copy(call)
-        return seconds_of(function, *copy.args, **copy.kwargs)
+        args, kwargs = map_leaves(
+            lambda x, _: target.resident(x) if is_on_device and isinstance(x, np.ndarray) else x,
+            (copy.args, dict(copy.kwargs)),
+        )
+        return seconds_of(function, *args, **kwargs)
 
     counts = Counter(example.signature for example in examples)
     rest, total = 0 if threads == 1 else _BLAS_SPIN, np.zeros(2)
     with threadpool_limits(threads), np.errstate(all="ignore"):
         for signature, example in {example.signature: example for example in examples}.items():
             call = example.call()
-            timers = [functools.partial(timer, function, call) for function in (tuned, rival)]
+            timers = [partial(timer, tuned, call, example.is_on_device), partial(timer, rival, call, False)]
             # Both have run before, and no choice rests on this figure.
             times = take_turns(timers, timing_seconds / len(counts), _ROUNDS, rest, long_rounds=1)
             total += times.min(axis=0) * counts[signature]

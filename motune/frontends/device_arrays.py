@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from motune.backends.cuda.device import Device
-from motune.backends.cuda.executable import download
 from motune.errors import ArgumentError
 from motune.frontends.arguments import ELEMENT_NAMES, why_unsupported
 from motune.frontends.nesting import map_leaves, why_too_large
-from motune.ir.types import Array, TensorType
+from motune.ir.types import Array
 
 #: DLPack's numbers for CUDA memory, plain and managed.
 _ON_GPU = (2, 13)
@@ -39,13 +38,13 @@ class StandIns:
     def on_host(self) -> Arguments:
         """With copies of the data, for a trace."""
         copies: Arguments = map_leaves(
-            lambda x, _: self._copy(self.real(x)) if id(x) in self._arrays else x, self.arguments
+            lambda x, _: self._device.to_host(self.real(x)) if id(x) in self._arrays else x, self.arguments
         )
         return copies
 
     def for_results(self, results: Sequence[Any]) -> list[Array]:
-        """Scalars come to the host."""
-        return [self._stand_in(x) if x.shape else self._copy(x) for x in results]
+        """Scalars are on the host already."""
+        return [x if isinstance(x, np.ndarray) else self._stand_in(x) for x in results]
 
     def restored(self, returned: Any) -> Any:
         def restore(leaf: Any, path: str) -> Any:
@@ -71,8 +70,3 @@ class StandIns:
         hollow = np.broadcast_to(np.zeros((), array.dtype), array.shape)
         self._arrays[id(hollow)] = hollow, array
         return hollow
-
-    def _copy(self, array: Any) -> Array:
-        if not array.flags.c_contiguous:
-            raise ArgumentError("an argument is on the GPU, and not in C order; pass a contiguous copy")
-        return download(self._device, self._device.address(array), TensorType(array.dtype, array.shape))

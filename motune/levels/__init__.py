@@ -68,24 +68,28 @@ LOW_BIT_LEVELS: dict[str, LowBitLevel] = {
     )
 }
 _CORRECTIONS = (REMAINDER, ROUNDED), (ROUNDED, REMAINDER), (ROUNDED, ROUNDED)
-#: Those of a GPU, in the same order. A name that a CPU has too stands for the same operand type.
+#: How much of K tensor cores sum at once. Their truncation then stays well under the error of 11-bit operands.
+_CHUNK = 1 << 14
+#: Those of a GPU, in the same order. A name that a CPU has too stands for the same operand type, and the spelling
+#: `name{on=gpu}` for the definition here.
 TENSOR_LEVELS = {
     level.name: level
     for level in sorted(
         (
             *(
-                TensorLevel(x.name, x.nominal_error, x)
+                TensorLevel(x.name, x.nominal_error, x, chunk=_CHUNK * (x.name in ("fp16", "bf16")), options="on=gpu")
                 for x in map(LEVELS.__getitem__, ("fp64", "fp32", "fp16", "bf16", "int8"))
             ),
-            TensorLevel("fp16x3", 5e-7, LEVELS["fp16"], _CORRECTIONS, colour="#c7eae5"),
-            TensorLevel("fp16x2", 2.1e-4, LEVELS["fp16"], _CORRECTIONS[1:], colour="#80cdc1"),
-            TensorLevel("tf32", 2.8e-4, LEVELS["fp32"], is_tf32=True, colour="#01665e"),
+            TensorLevel("fp16x3", 8e-7, LEVELS["fp16"], _CORRECTIONS, chunk=512, colour="#c7eae5"),
+            TensorLevel("fp16x2", 2.1e-4, LEVELS["fp16"], _CORRECTIONS[1:], chunk=_CHUNK, colour="#80cdc1"),
+            TensorLevel("tf32", 2.8e-4, LEVELS["fp32"], is_tf32=True, chunk=_CHUNK, colour="#01665e"),
         ),
         key=lambda level: level.nominal_error,
     )
 }
 _ALL: dict[str, Level] = {**LEVELS, **STRASSEN_LEVELS, **LOW_BIT_LEVELS}
 _ALL |= {name: level for name, level in TENSOR_LEVELS.items() if name not in _ALL}
+_ON_GPU = {str(level): level for level in TENSOR_LEVELS.values()}
 
 
 def register_level(level: BlockedLevel) -> BlockedLevel:
@@ -106,7 +110,7 @@ def level_named(spelling: str) -> Level:
     """The level for a name, which options in braces may follow."""
     if not isinstance(spelling, str):
         raise unknown_name("level", spelling, _ALL)
-    return _ALL.get(spelling) or _with_options(spelling)
+    return _ALL.get(spelling) or _ON_GPU.get(spelling) or _with_options(spelling)
 
 
 @functools.lru_cache

@@ -1,6 +1,6 @@
 """What the levels compute on a GPU, stated in NumPy.
 
-One call of cuBLAS takes the whole of K, so each row of A and each column of B has one scale, and not one per block.
+cuBLAS cannot scale between blocks of K, so each row of A and each column of B has one scale, and not one per block.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ ROUNDED, REMAINDER = 0, 1
 
 @dataclass(frozen=True)
 class TensorLevel(Level):
-    """A level that runs as one call of cuBLAS."""
+    """A level that runs as calls of cuBLASLt."""
 
     family = "tensor"
     #: The level whose operand type and scales it has.
@@ -28,6 +28,9 @@ class TensorLevel(Level):
     terms: tuple[tuple[int, int], ...] = ((ROUNDED, ROUNDED),)
     #: Whether the tensor cores keep ten bits of each float32's fraction.
     is_tf32: bool = False
+    #: The length along K that one call sums, or 0 for all of it. Tensor cores truncate their float sums, so the error
+    #: of a sum grows with its length, and not with the root of that. The chunks' sums are added with proper rounding.
+    chunk: int = 0
 
     def rounding_at(self, depth: int) -> BlockedLevel:
         """Integers get coarser where their sums could overflow."""

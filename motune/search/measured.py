@@ -339,7 +339,8 @@ class MeasuredEvaluator:
         total = np.zeros(len(plans))
         for graph, group in self._groups.items():
             executables = (compile_for_timing(graph, plan, self._context) for plan in plans)
-            timers = [functools.partial(self._time_call, graph, executable, group[0]) for executable in executables]
+            resident = [*map(self._context.target.resident, arrays := [*group[0].arrays])]
+            timers = [functools.partial(self._time_call, executable, arrays, resident) for executable in executables]
             times = take_turns(timers, self._timing_seconds() / len(self._groups), deadline=self._context.deadline)
             total += times.min(axis=0) * len(group)
         return total / len(self._samples)
@@ -348,8 +349,12 @@ class MeasuredEvaluator:
         if self._parallel:
             self._parallel.settle(checkpoint)
 
-    def _time_call(self, graph: Graph, executable: Executable, sample: Sample) -> float:
-        return seconds_of(executable, scratch_inputs(graph, sample.arrays))
+    def _time_call(self, executable: Executable, arrays: Sequence[Array], resident: Sequence[Array]) -> float:
+        """Copies to and from a device take the same time under every plan, and would only hide the difference."""
+        inputs = zip(scratch_inputs(executable.graph, arrays), arrays, resident, strict=True)
+        return seconds_of(
+            executable, [same if x is old else self._context.target.resident(x) for x, old, same in inputs]
+        )
 
     def _can_narrow(self) -> bool:
         calls = [(graph, group[0].arrays) for graph, group in self._groups.items() if has_wide_values(graph)]

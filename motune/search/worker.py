@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 
 from motune.backends.backend import Backend
+from motune.backends.cuda import Gpu
 from motune.backends.targets import target_named
 from motune.cache import Cache
 from motune.errors import CheckError, TargetError
@@ -138,6 +139,9 @@ def _target_of(job: Job) -> Backend:
     place, host = f"the executor's worker {_name()}", target_named(None)
     if (release := version("motune")) != job.release:
         raise TargetError(f"{place} has motune {release}, and the search has {job.release}; install the same there")
+    if job.cpu == Gpu.name:
+        # Its own error says why a worker has no GPU.
+        return Gpu()
     with contextlib.suppress(KeyError, TargetError):
         target = target_named(job.cpu, job.isa)
         target.require_runnable()

@@ -1,45 +1,158 @@
-"""Kernels whose threads are independent: none shares memory with another, or waits for one.
+"""Kernels, the thread block that runs one, and their PTX.
 
-So a kernel is the work of one thread, and a test can run a whole grid in a loop on the CPU.
+A kernel is a frozen dataclass that emits the work of one thread. It takes its addresses and sizes as 64-bit words at
+run time, so one compiled kernel serves many shapes. Every block has `THREADS` threads.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-from motune.backends.llvm.emitter import Emitter
+from llvmlite import ir
+
+from motune.backends.llvm.emitter import Emitter, Index
 from motune.backends.llvm.machine import Machine
 from motune.backends.llvm.module import Module, assembly
-from motune.backends.llvm.values import I32, I64, Value
+from motune.backends.llvm.values import I32, I64, POINTER, U8, Operand, Pointer, Value, integer_like, llvm_type
+from motune.ir.types import BOOL, DType
 
 SYMBOL = "kernel"
-BLOCK_THREADS = 256
+THREADS, WARP = 256, 32
+#: The widest load or store, in bytes. Every buffer starts at a multiple of this.
+VECTOR_BYTES = 16
+#: A kernel's parameters may take 4 KiB.
+MOST_WORDS = 512
 #: The driver compiles this PTX for any later GPU too.
 MACHINE = Machine("nvptx64-nvidia-cuda", "sm_80")
+#: NVPTX's address spaces.
+_GLOBAL, _SHARED = 1, 3
 
 
 @dataclass(frozen=True)
-class GridKernel(ABC):
-    @property
+class Kernel(ABC):
     @abstractmethod
-    def words(self) -> int:
-        """How many it takes after the number of threads."""
+    def emit(self, block: Block) -> None: ...
 
-    @abstractmethod
-    def emit_thread(self, e: Emitter, index: Value, words: Iterator[Value]) -> None: ...
+    def __str__(self) -> str:
+        return type(self).__name__.lower()
 
 
-@functools.lru_cache(256)
-def ptx(kernel: GridKernel) -> str:
+class Block:
+    """What a thread sees: its place in the grid, the kernel's words, memory, and the other threads of its block.
+
+    All threads of a block must reach each `barrier`, `shuffle` and `reduce` together.
+    """
+
+    def __init__(self, e: Emitter, words: Iterable[Value]) -> None:
+        self.e, self.unread = e, iter(words)
+        #: The thread's number in its block, the block's number in the grid, and how many blocks there are.
+        self.thread, self.index, self.count = map(self.register, ("tid", "ctaid", "nctaid"))
+
+    def words(self, count: int) -> list[Value]:
+        """The next so many of the kernel's words."""
+        return list(itertools.islice(self.unread, count))
+
+    def pointer(self, dtype: DType) -> Pointer:
+        """The next word, as an address."""
+        return self.memory(next(self.unread), dtype)
+
+    def grid(self, count: Value, lanes: int = 1) -> AbstractContextManager[Value]:
+        """A loop that shares `count` elements among all threads of the grid, `lanes` at a time."""
+        return self.e.range((self.index * THREADS + self.thread) * lanes, count, self.count * (THREADS * lanes))
+
+    def spread(self, start: Index, stop: Index) -> AbstractContextManager[Value]:
+        """A loop that shares a range among the threads of this block."""
+        return self.e.range(self.thread + start, stop, THREADS)
+
+    def load(self, pointer: Pointer, lanes: int) -> Value:
+        """A vector in one access. It must be aligned to its size, or to `VECTOR_BYTES`."""
+        builder, stored = self.e.builder, U8 if pointer.dtype == BOOL else pointer.dtype
+        llvm = builder.load(pointer.llvm, typ=llvm_type(stored, lanes), align=self.alignment(pointer, lanes))
+        return Value(builder, llvm, stored, lanes).cast(pointer.dtype)
+
+    def store(self, pointer: Pointer, vector: Value) -> None:
+        """The same for a store."""
+        stored = vector.cast(U8) if vector.dtype == BOOL else vector
+        self.e.builder.store(stored.llvm, pointer.llvm, align=self.alignment(pointer, vector.lanes))
+
+    def alignment(self, pointer: Pointer, lanes: int) -> int:
+        return min(pointer.dtype.itemsize * lanes, VECTOR_BYTES)
+
+    def atomic(self, operation: str, pointer: Pointer, operand: Operand) -> Value:
+        """An `atomicrmw` that orders no other access. It returns the old value."""
+        builder, value = self.e.builder, self.e.constant(0, pointer.dtype).like(operand)
+        return Value(builder, builder.atomic_rmw(operation, pointer.llvm, value.llvm, "monotonic"), value.dtype)
+
+    def reduce(self, value: Value, combine: Callable[[Value, Value], Value], team: int = THREADS) -> Value:
+        """Combines a scalar over each `team` neighbouring threads, in a fixed order. Each of them gets the result."""
+        for stage in range(min(team, WARP).bit_length() - 1):
+            value = combine(value, self.shuffle(value, 1 << stage))
+        if team <= WARP:
+            return value
+        totals, warps = self.shared(value.dtype, THREADS // WARP), team // WARP
+        with self.e.when(self.thread % WARP == 0):
+            totals[self.thread // WARP] = value
+        self.barrier()
+        value = functools.reduce(combine, (totals[self.thread // team * warps + n] for n in range(warps)))
+        self.barrier()
+        return value
+
+    def shuffle(self, value: Value, distance: int) -> Value:
+        """The scalar of the thread whose number is this one's, xor `distance`."""
+        bits = value.view(integer_like(value.dtype)) if value.dtype.kind == "f" else value
+        moved = self.exchange(bits.cast(I32), distance).cast(I64) & 0xFFFF_FFFF
+        if value.dtype.itemsize == I64.itemsize:
+            moved |= self.exchange((bits >> 32).cast(I32), distance).cast(I64) << 32
+        return moved.cast(bits.dtype).view(value.dtype)
+
+    # The instructions that only a GPU has.
+
+    def register(self, name: str) -> Value:
+        return self.e.call(f"llvm.nvvm.read.ptx.sreg.{name}.x", I32).cast(I64)
+
+    def memory(self, address: Value, dtype: DType) -> Pointer:
+        """An address in global memory."""
+        builder = self.e.builder
+        return Pointer(
+            builder,
+            builder.addrspacecast(builder.inttoptr(address.llvm, ir.PointerType(addrspace=_GLOBAL)), POINTER),
+            dtype,
+        )
+
+    def shared(self, dtype: DType, count: int) -> Pointer:
+        """Uninitialised elements in the block's shared memory."""
+        module, builder = self.e.module, self.e.builder
+        type = ir.ArrayType(llvm_type(U8), count * dtype.itemsize)
+        variable = ir.GlobalVariable(module, type, module.get_unique_name("shared"), addrspace=_SHARED)
+        variable.initializer, variable.linkage, variable.align = type(ir.Undefined), "internal", VECTOR_BYTES
+        return Pointer(builder, builder.addrspacecast(variable, POINTER), dtype)
+
+    def barrier(self) -> None:
+        """Waits for the block's other threads, and makes their earlier stores visible."""
+        self.e.procedure("llvm.nvvm.barrier.cta.sync.aligned.all", self.e.constant(0, I32))
+
+    def fence(self) -> None:
+        """Orders this thread's accesses, as the threads of other blocks see them."""
+        self.e.procedure("llvm.nvvm.membar.gl")
+
+    def exchange(self, bits: Value, distance: int) -> Value:
+        """`shuffle` for an int32."""
+        all_threads, other, last = (self.e.constant(number, I32) for number in (-1, distance, WARP - 1))
+        return self.e.call("llvm.nvvm.shfl.sync.bfly.i32", I32, all_threads, bits, other, last)
+
+
+@functools.lru_cache(1024)
+def ptx(kernel: Kernel, words: int) -> str:
     module = Module(MACHINE.triple)
-    e = module.public(SYMBOL, [I64] * (1 + kernel.words), None, MACHINE)
+    e = module.public(SYMBOL, [I64] * words, None, MACHINE)
     e.builder.function.calling_convention = "ptx_kernel"
-    block, thread = (e.call(f"llvm.nvvm.read.ptx.sreg.{name}.x", I32).cast(I64) for name in ("ctaid", "tid"))
-    index, (count, *words) = block * BLOCK_THREADS + thread, e.parameters
-    with e.when(index < count):
-        kernel.emit_thread(e, index, iter(words))
+    # Without the block's size, the assembler may use more registers than so many threads can have.
+    e.builder.function.attributes.update([f'"nvvm.reqntid"="{THREADS}"'])
+    kernel.emit(Block(e, e.parameters))
     e.finish()
     return assembly(str(module))

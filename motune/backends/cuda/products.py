@@ -1,142 +1,194 @@
-"""Products as calls of cuBLAS, with the conversions around them.
+"""Products as calls of cuBLASLt, with the work around them.
 
-cuBLAS works column by column, so it is asked for Cᵀ = Bᵀ·Aᵀ. Its documentation of `cublasGemmEx` requires of int8 that
-pointers and leading dimensions be multiples of 4. Tensor cores do best where those and the sizes come to multiples of
-16 bytes, and for int8 where A is transposed and B is not. So a converted operand is padded with zeros to multiples of
-16 elements, and for int8 has K contiguous.
+A product that needs no scales and no sketch is one call, with its factor as `alpha`, its addend by `beta`, and a bias
+in the epilogue. Any other has these launches:
+
+    sketch+convert    for each operand that is not ready: sums its strips, and scales and rounds it
+    gemm
+    loop+sketch       multiplies by the scales, applies what is fused with the product, and sums C's strips
+    sketches+judge    adds the product's error to the ledger
+
+cuBLASLt could apply the scales of one side only, so the last loop applies both.
 """
 
 from __future__ import annotations
 
-import functools
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from motune.backends.arena import round_up
-from motune.backends.cuda.device import Gemm, Matrix
-from motune.backends.cuda.loops import Rounded, StepOf, plan_copy, plan_loop
-from motune.backends.cuda.steps import CompareSketches, Step
-from motune.backends.llvm.rounding import storage_for
-from motune.backends.tensors import Address, Tensor
-from motune.backends.work import Formula
+from motune.backends.cuda.operands import Operand, Operands
+from motune.backends.cuda.steps import Gemm, layout_of, stacked
+from motune.backends.cuda.strips import Rounding
+from motune.backends.cuda.sweeps import Draft, Sweep
+from motune.backends.cuda.verdict import Ledger
+from motune.backends.tensors import Tensor
+from motune.backends.work import Formula, ProductWork
 from motune.backends.writer import Writer
 from motune.ir.graph import Op
-from motune.ir.ops import Cast, Elementwise, MatMul, Slice
-from motune.ir.readings import probe_matrix
-from motune.ir.types import DType, Shape, TensorType
+from motune.ir.ops import Cast, Elementwise, MatMul, Pointwise, Slice
+from motune.ir.types import TensorType
 from motune.levels import TensorLevel
-from motune.levels.tensor import REMAINDER
 
-PADDING = 16
-_MULTIPLY = Elementwise("multiply")
+#: The most matrices that one call of cuBLASLt takes.
+_MOST_MATRICES = 65535
+_ADD, _SUBTRACT, _MULTIPLY = map(Elementwise, ("add", "subtract", "multiply"))
+_SUMS = Formula.of(_ADD, 2), Formula(((_ADD, (1, 0)),))
 
 
 @dataclass(frozen=True)
-class Products:
-    """Plans the products of one op. Operands have the result's batch axes."""
+class Product:
+    """Plans one product. All its steps are the `matmul`'s, so that a profile gives a level its whole cost."""
 
-    out: Writer[Step]
-    op: Op
+    out: Writer[Draft]
+    operands: Operands
+    ledger: Ledger
+    work: ProductWork
+    level: TensorLevel
 
-    def multiply(self, level: TensorLevel, c: Tensor, a: Tensor, b: Tensor) -> None:
-        """Into a `c` with contiguous rows, which overlaps neither operand."""
-        if not level.rounding.is_scaled(c.dtype):
-            self._exact(c, a, b, level.is_tf32)
+    def plan(self, c: Tensor, tensors: Mapping[Op, Tensor]) -> None:
+        """`tensors` has the work's operands. The result overlaps none of them, unless it is the addend."""
+        work, batch = self.work, c.shape[:-2]
+        a, b = (tensors[x].broadcast((*batch, *x.type.shape[-2:])) for x in (work.a, work.b))
+        others = {x: tensors[x].broadcast(c.shape) for x in work.operands[2:]}
+        if folded := _folded(b, a, c, *others.values()):
+            b, a, c, *rest = folded
+            others = dict(zip(others, rest, strict=True))
+        product = work.product.operator
+        assert isinstance(product, MatMul)
+        is_guarded, is_scaled = bool(product.limits) or product.cell >= 0, self.level.rounding.is_scaled(c.dtype)
+        if not (is_guarded or is_scaled) and _is_writable(c) and (alpha := self._alpha(others)):
+            self._in_one_call(c, a, b, alpha, others)
             return
-        (rows, row_steps), (columns, column_steps) = self._converted(level, a, 0), self._converted(level, b.mT, 1)
-        batch = c.shape[:-2]
-        sums = Tensor.allocate(TensorType(level.rounding.sums, (*batch, rows.shape[-2], columns.shape[-2])))
-        left, right = (x.broadcast((*batch, *x.shape[-2:])) for x in (rows, columns.mT))
-        self._gemm(sums, left, right, level.rounding.operands, level.is_tf32)
-        # One step at a time: their product can underflow where the result does not.
-        formula = Formula(((Cast(c.dtype), (0,)), (_MULTIPLY, (3, 1)), (_MULTIPLY, (4, 2))))
-        self._emit(plan_loop(formula, c, [replace(sums, shape=c.shape), row_steps, column_steps.mT], c.shape))
 
-    def guard(self, product: MatMul, c: Tensor, a: Tensor, b: Tensor) -> None:
-        """The sketches of `motune.ir.readings`, by thin products at the program's own precision."""
-        (rows, depth), columns = a.shape[-2:], c.shape[-1]
-        u, v = _probes(rows, c.dtype, True), _probes(columns, c.dtype, False).mT
-
-        def times(x: Tensor, y: Tensor) -> Tensor:
-            result = Tensor.allocate(TensorType(c.dtype, (*c.shape[:-2], x.shape[-2], y.shape[-1])))
-            left, right = (each.broadcast((*c.shape[:-2], *each.shape[-2:])) for each in (x, y))
-            self._exact(result, left, right, False)
-            return result
-
-        operands = times(u, a), times(b, v)
-        self._emit(
-            [CompareSketches(product, times(*operands), times(times(u, c), v), operands, (rows, depth, columns))]
-        )
-
-    def _exact(self, c: Tensor, a: Tensor, b: Tensor, is_tf32: bool) -> None:
-        if (matrix := _matrix(c, c.dtype)) and not matrix.is_transposed:
-            self._gemm(c, a, b, c.dtype, is_tf32)
+        formula, prepared = _Composer(), list[Operand]()
+        for side, lines in enumerate((a, b.mT) if is_scaled or is_guarded else ()):
+            rounding = self._rounding(lines, side) if is_scaled else None
+            prepared.append(self.operands.prepare(work.product, lines, rounding, side if is_guarded else None))
+        if is_scaled:
+            value = self._scaled(formula, c, *prepared)
         else:
-            self._gemm(dense := Tensor.allocate(c.type), a, b, c.dtype, is_tf32)
-            self.out.move(self.op, c, dense)
+            self._multiply(Gemm(sums := Tensor.allocate(c.type), a, b, c.dtype))
+            value = formula.operand(sums)
+        self._fused(formula, value, others)
+        sweep = formula.sweep(c)
+        if is_guarded:
+            self._guard(sweep, formula.number(value), *prepared)
+        else:
+            self.out.emit(work.product, [sweep])
 
-    def _gemm(self, c: Tensor, a: Tensor, b: Tensor, dtype: DType, is_tf32: bool) -> None:
-        def readable(x: Tensor) -> Matrix[Address]:
-            return _matrix(x, dtype) or readable(self._copied(x))
+    def _in_one_call(self, c: Tensor, a: Tensor, b: Tensor, alpha: float, others: Mapping[Op, Tensor]) -> None:
+        work, op = self.work, self.work.product
+        if work.addend:
+            self.out.move(op, c, others[work.addend])
+        is_sum = work.then and work.then.formula in _SUMS and math.prod(c.shape[:-2]) == 1
+        bias = next((x for x in others.values() if is_sum and x.strides[-2:] == (0, c.dtype.itemsize)), None)
+        self._multiply(Gemm(c, a, b, c.dtype, alpha=alpha, beta=bool(work.addend), bias=bias))
+        if work.then and not bias:
+            self.out.loop(op, work.then.formula, c, [c if x is op else others[x] for x in work.then.operands])
 
-        (*batch, rows, columns), result = c.shape, _matrix(c, c.dtype)
-        assert result
-        self._emit([Gemm(columns, rows, a.shape[-1], readable(b), readable(a), result, math.prod(batch), is_tf32)])
+    def _alpha(self, others: Mapping[Op, Tensor]) -> float:
+        """0 if cuBLASLt cannot apply the factor. With that `alpha` it would skip the product, and its NaNs."""
+        sign, factor = -1 if self.work.is_subtracted else 1, self.work.factor and others[self.work.factor]
+        if not factor:
+            return sign
+        return sign * float(factor.array().flat[0]) if factor.is_constant else 0
 
-    def _copied(self, x: Tensor) -> Tensor:
-        """In the same order of its last two axes."""
-        copy = _allocate(x.shape, x.dtype, is_by_rows=x.has_contiguous_rows or not x.mT.has_contiguous_rows)
-        self._emit(plan_copy(copy, x))
-        return copy
+    def _rounding(self, lines: Tensor, side: int) -> Rounding:
+        parts = tuple(term[side] for term in self.level.terms)
+        return Rounding(self.level.rounding_at(lines.shape[-1]), parts, self.level.chunk)
 
-    def _converted(self, level: TensorLevel, lines: Tensor, side: int) -> tuple[Tensor, Tensor]:
-        """The lines' parts one after another along K, and their steps. A matrix that a batch repeats is done once."""
-        *batch, count, depth = lines.shape
-        batch = [extent if stride else 1 for extent, stride in zip(batch, lines.strides, strict=False)]
-        lines, rounding = replace(lines, shape=(*batch, count, depth)), level.rounding_at(depth)
-        steps = Tensor.allocate(TensorType(lines.dtype, (*batch, count, 1)))
-        self._emit(plan_loop(Formula.of(Elementwise("absolute")), steps, [lines], lines.shape, "maximum"))
-        self._emit(plan_loop(Formula.of(StepOf(rounding)), steps, [steps], steps.shape))
+    def _scaled(self, formula: _Composer, c: Tensor, a: Operand, b: Operand) -> int:
+        """Multiplies converted operands, and gives the value of the product."""
+        assert a.conversion
+        assert b.conversion
+        batch, rounding = c.shape[:-2], self.level.rounding
+        left, right = (x.broadcast((*batch, *x.shape[-2:])) for x in (a.conversion.data, b.conversion.data.mT))
+        sums = Tensor.allocate(TensorType(rounding.sums, (*batch, left.shape[-2], right.shape[-1])))
+        self._multiply(Gemm(sums, left, right, rounding.operands))
+        value = formula.apply(Cast(c.dtype), formula.operand(replace(sums, shape=c.shape)))
+        # One scale at a time: their product can underflow where the result does not.
+        for scales in (a.conversion.scales, b.conversion.scales.mT):
+            value = formula.apply(_MULTIPLY, value, formula.operand(scales))
+        return value
 
-        shape = (*batch, round_up(count, PADDING), round_up(len(level.terms) * depth, PADDING))
-        is_by_rows = rounding.is_integer or lines.has_contiguous_rows
-        converted = _allocate(shape, storage_for(rounding.operands), is_by_rows)
+    def _fused(self, formula: _Composer, value: int, others: Mapping[Op, Tensor]) -> None:
+        work = self.work
+        if work.factor:
+            value = formula.apply(_MULTIPLY, value, formula.operand(others[work.factor]))
+        if work.addend:
+            formula.apply(_SUBTRACT if work.is_subtracted else _ADD, formula.operand(others[work.addend]), value)
+        if work.then:
+            values = [value if x is work.product else formula.operand(others[x]) for x in work.then.operands]
+            for step, arguments in work.then.formula.steps:
+                values.append(formula.apply(step, *(values[number] for number in arguments)))
 
-        def region(first_line: int, first: int, *sizes: int) -> Tensor:
-            return converted.sliced(Slice((*[0] * len(batch), first_line, first), (*batch, *sizes), (1,) * len(shape)))
+    def _guard(self, sweep: Sweep, value: int, a: Operand, b: Operand) -> None:
+        """C's rows are summed in the same strips as A's, and with the same signs."""
+        assert a.sums
+        assert b.sums
+        assert sweep.result
+        readings, op = sweep.result.shape, self.work.product
+        sweep, sums = replace(sweep, height=a.height).sketching(value, side=0)
+        self.out.emit(op, [sweep, *self.ledger.plan_readings(op, readings, (a.sums, b.sums, sums), b.height)])
 
-        for number, term in enumerate(level.terms):
-            formula = Formula.of(Rounded(rounding, term[side] == REMAINDER), 2)
-            self._emit(plan_loop(formula, region(0, number * depth, count, depth), [lines, steps], lines.shape))
-        used, zero = len(level.terms) * depth, Tensor.constant(np.zeros((), converted.dtype))
-        for padding in (region(0, used, count, shape[-1] - used), region(count, 0, shape[-2] - count, shape[-1])):
-            self._emit(plan_copy(padding, zero))
-        return converted, steps
+    def _multiply(self, whole: Gemm) -> None:
+        """Emits a call for each chunk of K. The later ones add to the result, and that addition rounds to nearest."""
+        b, a, c = _folded(whole.b, whole.a, whole.target) or (whole.b, whole.a, whole.target)
+        (a, b, c), level = map(self._readable, (a, b, c)), self.level
+        matrices, rows, depth = a.shape
+        chunk = level.chunk * len(level.terms) or depth
+        for first in range(0, matrices, _MOST_MATRICES):
+            count, call = min(matrices - first, _MOST_MATRICES), replace(whole, is_tf32=level.is_tf32)
+            target = c.sliced(Slice((first, 0, 0), (count, *c.shape[1:]), (1, 1, 1)))
+            for start in range(0, depth, chunk):
+                length = min(depth - start, chunk)
+                left = a.sliced(Slice((first, 0, start), (count, rows, length), (1, 1, 1)))
+                right = b.sliced(Slice((first, start, 0), (count, length, c.shape[-1]), (1, 1, 1)))
+                self.out.emit(self.work.product, [replace(call, target=target, a=left, b=right)])
+                call = replace(call, beta=1, bias=None)
 
-    def _emit(self, steps: list[Step]) -> None:
-        self.out.emit(self.op, steps)
-
-
-def _allocate(shape: Shape, dtype: DType, is_by_rows: bool) -> Tensor:
-    return Tensor.allocate(TensorType(dtype, shape), None if is_by_rows else [*range(len(shape) - 2), -1, -2])
-
-
-def _matrix(x: Tensor, dtype: DType) -> Matrix[Address] | None:
-    """How cuBLAS can read the transpose of `x` in place, if it can."""
-    size, (*batch, _, _) = x.dtype.itemsize, x.shape
-    items = replace(x, shape=tuple(batch), strides=x.strides[:-2]).reshaped((math.prod(batch),))
-    if items is None or items.strides[0] < 0:
-        return None
-    for is_transposed, view in ((False, x), (True, x.mT)):
-        rows, columns = view.shape[-2:]
-        leading = view.strides[-2] // size if rows > 1 else columns
-        if view.has_contiguous_rows and columns <= leading < 2**31:
-            return Matrix(x.address, dtype, is_transposed, leading, items.strides[0] // size)
-    return None
+    def _readable(self, x: Tensor) -> Tensor:
+        """As a stack that cuBLASLt can read: in place, or a copy in the same order of the last two axes."""
+        if (stack := stacked(x)) and stack.strides[0] >= 0 and layout_of(stack):
+            return stack
+        is_by_rows = x.has_contiguous_rows or not x.mT.has_contiguous_rows
+        copy = Tensor.allocate(x.type, None if is_by_rows else [*range(len(x.shape) - 2), -1, -2])
+        self.out.move(self.work.product, copy, x)
+        return self._readable(copy)
 
 
-@functools.lru_cache(64)
-def _probes(count: int, dtype: DType, is_left: bool) -> Tensor:
-    return Tensor.constant(probe_matrix(count, dtype, is_left))
+def _is_writable(c: Tensor) -> bool:
+    stack = stacked(c)
+    return bool(stack and stack.strides[0] >= 0 and (layout := layout_of(stack)) and not layout.is_column_major)
+
+
+def _folded(b: Tensor, *tall: Tensor) -> Sequence[Tensor] | None:
+    """If a batch shares one B: that matrix, and the other tensors with the batch folded into their rows."""
+    views = [view for x in tall if (view := x.reshaped((math.prod(x.shape[:-1]), x.shape[-1])))]
+    shared = b.distinct.reshaped(b.shape[-2:]) if math.prod(b.distinct.shape[:-2]) == 1 else None
+    return [shared, *views] if shared and len(views) == len(tall) else None
+
+
+class _Composer:
+    """Builds a formula whose operands are not all known at its start. Operands get negative numbers until the end."""
+
+    def __init__(self) -> None:
+        self._operands: list[Tensor] = []
+        self._steps: list[tuple[Pointwise, tuple[int, ...]]] = []
+
+    def operand(self, x: Tensor) -> int:
+        self._operands.append(x)
+        return -len(self._operands)
+
+    def apply(self, step: Pointwise, *arguments: int) -> int:
+        self._steps.append((step, arguments))
+        return len(self._steps) - 1
+
+    def number(self, value: int) -> int:
+        """A value's number in the finished formula."""
+        return ~value if value < 0 else len(self._operands) + value
+
+    def sweep(self, result: Tensor) -> Sweep:
+        formula = Formula(tuple((step, tuple(map(self.number, arguments))) for step, arguments in self._steps))
+        return Sweep(formula, tuple(x.broadcast(result.shape) for x in self._operands), result)

@@ -1,68 +1,119 @@
-"""What a program on a GPU consists of. The host goes through these in order."""
+"""What a program on a GPU consists of: launches of kernels, and calls of NVIDIA's libraries.
+
+Each step says which tensors it writes, so that lowering can tell whether a converted operand is still up to date.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from motune.backends.cuda.device import Gemm
-from motune.backends.cuda.kernels import GridKernel
+from motune.backends.cuda.kernels import THREADS, Kernel
 from motune.backends.tensors import Address, Buffer, Tensor
-from motune.ir.ops import MatMul
+from motune.ir.ops import TriangularSolve
+from motune.ir.sizes import ceil_div
+from motune.ir.types import DType
+
+#: A few times what the largest GPUs run at once. Each thread of a larger loop takes several turns.
+_MOST_BLOCKS = 4096
+
+Words = tuple[int | Address, ...]
 
 
 @dataclass(frozen=True)
 class Launch:
-    kernel: GridKernel
-    #: The number of threads, and then what the kernel takes.
-    words: tuple[int | Address, ...]
+    kernel: Kernel
+    blocks: int
+    words: Words
+    written: tuple[Tensor, ...]
+    #: Whether it does so little that the launch is nearly all of its cost.
+    is_scalar: bool = False
 
 
 @dataclass(frozen=True)
-class Verify:
-    """Reads a check's condition back."""
+class InPlace:
+    """A call that writes to `target`."""
 
-    condition: Tensor
+    target: Tensor
 
-
-@dataclass(frozen=True)
-class CompareSketches:
-    """Reads back the sketch that a guarded product should have, and the one that it has."""
-
-    product: MatMul
-    expected: Tensor
-    found: Tensor
-    #: U·A and B·V, whose norms estimate the operands'.
-    operands: tuple[Tensor, Tensor]
-    #: M, K and N.
-    extents: tuple[int, int, int]
+    @property
+    def written(self) -> tuple[Tensor, ...]:
+        return (self.target,)
 
 
 @dataclass(frozen=True)
-class Record:
-    """Reads a sum of squares back, and adds it to a cell of the ledger, which the host keeps."""
-
-    total: Tensor
-    cell: int
+class Clear(InPlace):
+    """Sets a dense tensor to zero."""
 
 
 @dataclass(frozen=True)
-class Evaluate:
-    """Applies an estimate's terms on the host, and sends its value to the device."""
+class Gemm(InPlace):
+    """`target = alpha * (a @ b) + beta * target + bias`, for stacks of matrices. The target has contiguous rows."""
 
-    result: Tensor
+    a: Tensor
+    b: Tensor
+    #: What the elements of `a` and `b` stand for.
+    operands: DType
+    is_tf32: bool = False
+    alpha: float = 1
+    beta: float = 0
+    #: A contiguous row.
+    bias: Tensor | None = None
 
 
-Step = Launch | Gemm[Address] | Verify | CompareSketches | Record | Evaluate
+@dataclass(frozen=True)
+class Trsm(InPlace):
+    """Overwrites one matrix of right sides with the solution."""
+
+    triangle: Tensor
+    solve: TriangularSolve
+
+
+@dataclass(frozen=True)
+class Factorise(InPlace):
+    """cuSOLVER's `potrf` on the lower triangle of one column-major matrix, or with `pivots` its `getrf`."""
+
+    #: An int32 that is 0 after a success.
+    info: Tensor
+    #: int32, counted from 1.
+    pivots: Tensor | None = None
+
+
+Step = Launch | Clear | Gemm | Trsm | Factorise
+
+
+class Layout(NamedTuple):
+    """A matrix as the libraries take it: column by column, with sizes in elements."""
+
+    rows: int
+    columns: int
+    leading: int
+    #: False for a tensor with contiguous rows, of which the libraries then see the transpose.
+    is_column_major: bool
+
+
+def layout_of(x: Tensor) -> Layout | None:
+    """How the libraries can read a tensor's last two axes in place, if they can."""
+    for is_column_major, view in ((False, x), (True, x.mT)):
+        count, length = view.shape[-2:]
+        leading = view.strides[-2] // x.dtype.itemsize if count > 1 else length
+        if view.has_contiguous_rows and length <= leading < 2**31:
+            return Layout(length, count, leading, is_column_major)
+    return None
+
+
+def stacked(x: Tensor) -> Tensor | None:
+    """The same matrices along one batch axis, if they are evenly spaced."""
+    return x.reshaped((math.prod(x.shape[:-2]), *x.shape[-2:]))
+
+
+def blocks_for(threads: int) -> int:
+    """For a kernel that loops with `Block.grid`."""
+    return min(ceil_div(threads, THREADS), _MOST_BLOCKS)
 
 
 def buffers_of(step: Step) -> Iterator[Buffer]:
-    match step:
-        case Launch(_, words):
-            yield from (word.buffer for word in words if isinstance(word, Address))
-        case Verify(tensor) | Record(tensor) | Evaluate(tensor):
-            yield tensor.buffer
-        case CompareSketches(_, expected, found, operands):
-            yield from (tensor.buffer for tensor in (expected, found, *operands))
-        case _:
-            yield from (matrix.data.buffer for matrix in (step.a, step.b, step.c))
+    parts = step.words if isinstance(step, Launch) else vars(step).values()
+    return (x.buffer for x in parts if isinstance(x, Address | Tensor))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 from motune.backends.backend import Backend
 from motune.backends.cuda.device import Device
@@ -11,6 +12,7 @@ from motune.backends.cuda.executable import Executable
 from motune.cache import Cache
 from motune.errors import ExportError, TargetError
 from motune.ir.graph import Graph
+from motune.ir.types import Array
 from motune.levels import TENSOR_LEVELS
 
 
@@ -20,12 +22,21 @@ class Gpu(Backend):
 
     name = "cuda"
     instruction_set = "ptx"
-    lowering = "split-tallies", "fuse"
+    lowering = "define-levels", "fuse"
+    #: A call of cuSOLVER or of `trsm` on a smaller block would take little less time.
+    solver_blocks = 256, 256
     levels = default_levels = tuple(TENSOR_LEVELS)
 
     @property
     def device(self) -> Device:
-        return open_device()
+        (device := open_device()).require_own_process()
+        return device
+
+    def resident(self, array: Array) -> Any:
+        return self.device.to_device(array)
+
+    def spelling(self, level: str) -> str:
+        return str(TENSOR_LEVELS.get(level, level))
 
     def build(self, graph: Graph, threads: int, cache: Cache) -> Executable:
         return Executable(graph, self.device, cache)
@@ -44,6 +55,7 @@ def open_device() -> Device:
     except ImportError as error:
         cause = str(error).strip("=\n ").partition("\n")[0]
         raise TargetError(
-            f"the target cuda needs CuPy ({cause}); in motune's folder, run pip install '.[cuda]'"
+            f"the target cuda needs CuPy and cuda-pathfinder ({cause}); in motune's folder, run pip install '.[cuda]' "
+            "for CUDA 12, or '.[cuda13]'"
         ) from None
     return CupyDevice()

@@ -1,114 +1,240 @@
-"""A GPU's few calls, on the CPU. A kernel's own body runs over its grid, and a product holds cuBLAS's rules."""
+"""A GPU on the CPU. It replaces CuPy and NVIDIA's libraries, and all else of the back end runs as it would on a GPU.
 
+A kernel's own body runs on `threads.c`, with only the instructions that a CPU lacks replaced. Work is done at once, but
+what the host could see too early is held back until it waits.
+"""
+
+import contextlib
 import ctypes
+import functools
+import itertools
+import math
+import subprocess
+import tempfile
 import time
+import weakref
+from collections import defaultdict
 from dataclasses import dataclass
-from types import SimpleNamespace
+from pathlib import Path
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
-from motune.backends.cpu.tasks import CpuKernel, Reader
-from motune.backends.cuda.kernels import GridKernel
+from motune.backends.cpu.tasks import CpuKernel
+from motune.backends.cuda.device import Device
+from motune.backends.cuda.kernels import MOST_WORDS, Block, Kernel
 from motune.backends.llvm import jit
-from motune.backends.llvm.values import I64
-from motune.levels.tensor import to_tf32
-from tests.backends.harness import HOST
+from motune.backends.llvm.values import I32, I64
+from tests.backends.cuda.nvidia import Nvidia
+from tests.backends.harness import HOST, at_page_end
 
-#: The types of the operands and of the sums that `cublasGemmEx` takes together.
-TYPES = {("float64",) * 2, ("float32",) * 2, ("float16", "float32"), ("bfloat16", "float32"), ("int8", "int32")}
+#: The words of `struct thread`.
+FIELDS = ["tid", "ctaid", "nctaid", "bits", "distance", "misaligned", "words", "shared", "pause"]
+FAULTS = [None, "the threads of a block or a warp wait at different places", "a vector is not aligned"]
+SHARED_BYTES, ALIGNMENT = 48 << 10, 256
+MAIN_STREAM, CAPTURING_STREAM = 0x100, 0x200
+
+
+@functools.cache
+def scheduler():
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("threads.c"), Path(folder, "threads.so")
+        subprocess.run(["cc", "-O1", "-shared", "-fPIC", "-fcf-protection=none", source, "-o", library], check=True)
+        run = ctypes.PyDLL(library).run_grid
+    run.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int
+    return run
+
+
+class CpuBlock(Block):
+    def __init__(self, e, count):
+        self._record, self._places, self._used = e.parameters[0].pointer(I64), itertools.count(1), 0
+        words = self._field("words").load().pointer(I64)
+        super().__init__(e, [words[n] for n in range(count)])
+
+    def _field(self, name):
+        return self._record + FIELDS.index(name)
+
+    def register(self, name):
+        return self._field(name).load()
+
+    def memory(self, address, dtype):
+        return address.pointer(dtype)
+
+    def shared(self, dtype, count):
+        start, self._used = self._used, self._used + -(-count * dtype.itemsize // 16) * 16
+        assert self._used <= SHARED_BYTES
+        return self._field("shared").load().pointer(dtype).offset(start)
+
+    def alignment(self, pointer, lanes):
+        self._field("misaligned")[0] |= pointer.address & (super().alignment(pointer, lanes) - 1)
+        return 1
+
+    def barrier(self):
+        self.e.invoke(self._field("pause").load(), next(self._places))
+
+    def fence(self):
+        """One block runs at a time."""
+
+    def exchange(self, bits, distance):
+        self._field("bits")[0], self._field("distance")[0] = bits.cast(I64), distance
+        self.e.invoke(self._field("pause").load(), -next(self._places))
+        return self._field("bits").load().cast(I32)
 
 
 @dataclass(frozen=True)
-class Grid(CpuKernel):
-    """It goes backwards, so that a thread that relies on an earlier one fails."""
-
+class OnCpu(CpuKernel):
     parameters = 1
-    kernel: GridKernel
+    kernel: Kernel
+    words: int
 
     def emit(self, e):
-        count, *words = Reader(e, e.parameters[0].pointer(I64)).words(1 + self.kernel.words)
-        with e.range(0, count) as number:
-            self.kernel.emit_thread(e, count - 1 - number, iter(words))
+        self.kernel.emit(block := CpuBlock(e, self.words))
+        assert next(block.unread, None) is None, "the kernel leaves words unread"
 
 
 class DeviceArray:
-    """NumPy cannot see into it."""
+    """NumPy cannot see into it. `view` shows a test its elements."""
 
-    def __init__(self, shape, dtype):
-        self.shape, self.dtype, self.flags = shape, np.dtype(dtype), SimpleNamespace(c_contiguous=True)
-        self.nbytes = int(np.prod(shape)) * self.dtype.itemsize
-        # NaN in every float type, so that padding which was never written shows.
-        self.memory = np.full(self.nbytes + 256, 0xFF, np.uint8)
-        self.address = self.memory.ctypes.data + -self.memory.ctypes.data % 256
+    def __init__(self, shape=(), dtype=float, view=None, owner=None):
+        self.view, self._owner = np.zeros(shape, dtype) if view is None else view, owner
+        self.shape, self.dtype, self.strides, self.nbytes = (
+            getattr(self.view, name) for name in ("shape", "dtype", "strides", "nbytes")
+        )
+
+    def __getitem__(self, index):
+        return DeviceArray(view=self.view[index], owner=self)
+
+    def transpose(self, axes):
+        return DeviceArray(view=self.view.transpose(axes), owner=self)
 
     def __dlpack_device__(self):
         return 2, 0
 
 
-class Double:
+class Double(Device):
     description = "a test double"
 
     def __init__(self):
-        self.kernels, self.gemms, self.copied, self.capacity = {}, [], 0, 1 << 30
+        super().__init__()
+        self.nvidia, self.capacity = Nvidia(self), 1 << 30
+        #: Each kernel that was launched, with its number of words.
+        self.kernels = {}
+        #: The names of the kernels and of the libraries' routines that ran, and how often the host queued something.
+        self.launches, self.submissions = [], 0
+        #: How often the host had to wait for the GPU, and the bytes that it sent and fetched.
+        self.stalls = self.uploaded = self.downloaded = 0
+        #: Whether a borrowed array was given back while queued work might still read it.
+        self.released_early = False
+        self._is_busy, self._is_selected, self._captured, self._downloads = False, False, None, []
+        self._spans, self._free = [], defaultdict(list)
 
-    def empty(self, shape, dtype):
-        if np.prod(shape) * dtype.itemsize > self.capacity:
-            raise MemoryError("out of memory")
-        return DeviceArray(shape, dtype)
+    def count(self, run):
+        """The launches of one call, with the other counts started afresh."""
+        self.launches = []
+        self.submissions = self.stalls = self.uploaded = self.downloaded = 0
+        run()
+        return self.launches
+
+    def queue(self, name, work, stream):
+        assert self._is_selected
+        assert stream == self.stream
+        if self._captured is None:
+            self.submissions += 1
+            self._perform([(name, work)])
+        else:
+            self._captured.append((name, work))
+
+    def _perform(self, works):
+        self._is_busy = True
+        for name, work in works:
+            self.launches += filter(None, [name])
+            work()
 
     def borrow(self, array):
-        return array
+        def release():
+            self.released_early |= self._is_busy
+
+        weakref.finalize(borrowed := array[...], release)
+        return borrowed
 
     def address(self, array):
-        return array.address
+        return array.view.ctypes.data
+
+    @contextlib.contextmanager
+    def selected(self):
+        before, self._is_selected = self._is_selected, True
+        try:
+            yield
+        finally:
+            self._is_selected = before
+
+    def empty(self, shape, dtype):
+        """From a pool, as CuPy's are."""
+        assert self._is_selected
+        assert self._captured is None
+        if (nbytes := math.prod(shape) * dtype.itemsize) > self.capacity:
+            raise MemoryError("out of memory")
+        if not (free := self._free[size := -(-max(nbytes, 1) // ALIGNMENT) * ALIGNMENT]):
+            free.append(at_page_end(np.zeros(size, np.uint8)))
+            self._spans.append(range(free[0].ctypes.data, free[0].ctypes.data + size))
+        # NaN in every float type, so that what was never written shows.
+        (memory := free.pop()).fill(0xFF)
+        weakref.finalize(array := DeviceArray(view=memory[:nbytes].view(dtype).reshape(shape)), free.append, memory)
+        return array
 
     def copy(self, to, source, nbytes):
-        self.copied += nbytes
-        ctypes.memmove(to, source, nbytes)
+        assert self._is_selected
+        assert self._captured is None
+        if any(to in span for span in self._spans):
+            self.uploaded += nbytes
+            ctypes.memmove(to, source, nbytes)
+        else:
+            # A copy to pageable memory may itself hold the host until the stream has come so far.
+            self.downloaded += nbytes
+            self._downloads.append((to, ctypes.string_at(source, nbytes)))
+            self._stall()
 
-    def launch(self, kernel, words):
-        assert words[0] > 0
-        assert len(words) == 1 + kernel.words <= 512
-        code = self.kernels[kernel] = jit.load(Grid(HOST.isa, kernel))
-        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address)((ctypes.c_int64 * len(words))(*words))
+    def clear(self, address, nbytes):
+        self.queue(None, functools.partial(ctypes.memset, address, 0, nbytes), self.stream)
 
-    def gemm(self, call):
-        self.gemms.append(call)
-        assert call.a.dtype == call.b.dtype
-        assert (call.a.dtype.name, call.c.dtype.name) in TYPES
-        assert min(call.m, call.n, call.k, call.batch) > 0
-        assert not call.c.is_transposed
-        assert call.batch == 1 or call.c.stride
-        if call.a.dtype.itemsize < 4:
-            figures = [
-                call.m,
-                call.n,
-                call.k,
-                *(y for x in (call.a, call.b, call.c) for y in (x.data, x.leading, x.stride)),
-            ]
-            assert not np.remainder(figures, 16).any()
-            assert call.a.dtype != np.int8 or (call.a.is_transposed, call.b.is_transposed) == (True, False)
-        a, b, c = (
-            matrices(*each, call.batch)
-            for each in ((call.a, call.m, call.k), (call.b, call.k, call.n), (call.c, call.m, call.n))
-        )
-        assert not any(np.shares_memory(x, c) for x in (a, b))
-        with np.errstate(all="ignore"):
-            left, right = ((to_tf32(x.copy()) if call.is_tf32 else x).astype(float) for x in (a, b))
-            c[...] = (left @ right).astype(np.int64) if c.dtype.kind == "i" else left @ right
+    def launch(self, kernel, blocks, words):
+        assert 0 < blocks < 2**31
+        assert len(words) <= MOST_WORDS
+        code = self.kernels[kernel, len(words)] = jit.load(OnCpu(HOST.isa, kernel, len(words)))
+        copied = np.array(words, np.int64)
+
+        def run():
+            fault = FAULTS[scheduler()(code.address, blocks, copied.ctypes.data, len(self.launches) % 2)]
+            assert not fault, f"in {kernel}, {fault}"
+
+        self.queue(str(kernel), run, self.stream)
+
+    @property
+    def stream(self):
+        return MAIN_STREAM if self._captured is None else CAPTURING_STREAM
+
+    def symbol(self, library, name):
+        return self.nvidia.symbol(library, name)
+
+    def record(self, queue):
+        self._captured = works = []
+        try:
+            queue()
+        finally:
+            self._captured = None
+        return functools.partial(self.queue, None, functools.partial(self._perform, works), MAIN_STREAM)
+
+    def wait(self):
+        self._stall()
+        for to, data in self._downloads:
+            ctypes.memmove(to, data, len(data))
+        self._downloads.clear()
+        self.nvidia.raise_failure()
+
+    def _stall(self):
+        self.stalls, self._is_busy = self.stalls + self._is_busy, False
 
     def event(self):
         return time.perf_counter()
 
     def seconds(self, start, end):
         return end - start
-
-
-def matrices(x, rows, columns, batch):
-    rows, columns = (columns, rows) if x.is_transposed else (rows, columns)
-    assert x.leading >= rows
-    assert x.data % x.dtype.itemsize == 0
-    first = np.frombuffer((ctypes.c_char * x.dtype.itemsize).from_address(x.data), f"u{x.dtype.itemsize}")
-    stored = as_strided(first, (batch, rows, columns), x.dtype.itemsize * np.array([x.stride, 1, x.leading]))
-    return (stored.mT if x.is_transposed else stored).view(x.dtype)

@@ -1,0 +1,141 @@
+"""Gathers, scatters and scans. Every tensor here is dense."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from motune.backends.cuda.arithmetic import DeviceArithmetic
+from motune.backends.cuda.elements import LANES
+from motune.backends.cuda.kernels import VECTOR_BYTES, Block, Kernel
+from motune.backends.cuda.loops import identity, total_type
+from motune.backends.cuda.steps import Clear, Launch, Step, blocks_for
+from motune.backends.llvm.values import I64, Pointer, Value
+from motune.backends.tensors import Tensor
+from motune.ir.ops import Elementwise
+from motune.ir.sizes import ceil_div
+from motune.ir.types import DType, TensorType
+
+#: A scan with fewer lines than this is cut into segments of so many elements.
+_ENOUGH_LINES, _SEGMENT = 1 << 15, 32
+
+
+def _clipped(indices: Pointer, number: Value, items: Value) -> Value:
+    return indices[number].min(items - 1).max(0)
+
+
+@dataclass(frozen=True)
+class LastWriters(Kernel):
+    """Finds, for each item of a table, the last index that names it. They are counted from 1."""
+
+    def emit(self, block: Block) -> None:
+        indices, writers, (count, items) = block.pointer(I64), block.pointer(I64), block.words(2)
+        with block.grid(count) as number:
+            block.atomic("max", writers + _clipped(indices, number, items), number + 1)
+
+
+@dataclass(frozen=True)
+class MoveItems(Kernel):
+    dtype: DType
+    lanes: int
+    is_put: bool
+
+    def __str__(self) -> str:
+        return "put" if self.is_put else "take"
+
+    def emit(self, block: Block) -> None:
+        table, selected, indices = map(block.pointer, (self.dtype, self.dtype, I64))
+        count, items, size = block.words(3)
+        with block.grid(count, self.lanes) as index:
+            item = _clipped(indices, index // size, items)
+            in_table = table + (item * size + index % size)
+            if self.is_put:
+                with block.e.when(block.pointer(I64)[item] == index // size + 1):
+                    block.store(in_table, block.load(selected + index, self.lanes))
+            else:
+                block.store(selected + index, block.load(in_table, self.lanes))
+
+
+def plan_take(result: Tensor, table: Tensor, indices: Tensor) -> list[Step]:
+    return [_plan_move(table, indices, result, None)] if result.size else []
+
+
+def plan_put(table: Tensor, indices: Tensor, values: Tensor) -> list[Step]:
+    """Of equal indices the last must win, so only that one writes."""
+    if not values.size:
+        return []
+    writers = Tensor.allocate(TensorType(I64, table.shape[:1]))
+    words = indices.address, writers.address, indices.size, table.shape[0]
+    finding = Launch(LastWriters(), blocks_for(indices.size), words, (writers,))
+    return [Clear(writers), finding, _plan_move(table, indices, values, writers)]
+
+
+def _plan_move(table: Tensor, indices: Tensor, selected: Tensor, writers: Tensor | None) -> Launch:
+    size, is_aligned = (
+        selected.size // indices.size,
+        not any(x.address.offset % VECTOR_BYTES for x in (table, selected)),
+    )
+    lanes = LANES if is_aligned and size % LANES == 0 else 1
+    words = table.address, selected.address, indices.address, selected.size, table.shape[0], size
+    kernel, blocks = MoveItems(table.dtype, lanes, bool(writers)), blocks_for(selected.size // lanes)
+    return (
+        Launch(kernel, blocks, (*words, writers.address), (table,))
+        if writers
+        else Launch(kernel, blocks, words, (selected,))
+    )
+
+
+@dataclass(frozen=True)
+class Accumulate(Kernel):
+    """A thread folds one segment of the middle axis of an array of shape (any, length, width).
+
+    It stores either the segment's total, or its running totals in place. Those start from the scan of the totals, if
+    there is more than one segment.
+    """
+
+    dtype: DType
+    function: str
+    stores_totals: bool
+
+    def __str__(self) -> str:
+        return f"scan-{self.function}"
+
+    def emit(self, block: Block) -> None:
+        e, wide = block.e, total_type(self.dtype, self.function)
+        data, totals, (count, length, width, segments, span) = (
+            block.pointer(self.dtype),
+            block.pointer(wide),
+            block.words(5),
+        )
+        with block.grid(count) as index:
+            segment, total = index // width % segments, e.variable(e.constant(identity(self.function, wide), wide))
+            line = data + (index // width // segments * length * width + index % width)
+            if not self.stores_totals:
+                with e.when(segment > 0):
+                    total.value = totals[index - width]
+            with e.range(segment * span, length.min((segment + 1) * span)) as position:
+                operands = total.value, line[position * width].cast(wide)
+                total.value = DeviceArithmetic(e).apply(Elementwise(self.function), operands)
+                if not self.stores_totals:
+                    line[position * width] = total.value.cast(self.dtype)
+            if self.stores_totals:
+                totals[index] = total.value
+
+
+def plan_scan(x: Tensor, function: str, axis: int) -> list[Step]:
+    """In place. A product of floats keeps NumPy's order, since a segment may overflow where the whole does not."""
+    if not x.size:
+        return []
+    outer, length, width = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+    is_whole = outer * width >= _ENOUGH_LINES or (function == "multiply" and np.issubdtype(x.dtype, np.floating))
+    span = length if is_whole else _SEGMENT
+    segments = ceil_div(length, span)
+    totals = Tensor.allocate(TensorType(total_type(x.dtype, function), (outer, segments, width)))
+    words, blocks = (x.address, totals.address, totals.size, length, width, segments, span), blocks_for(totals.size)
+    last = Launch(Accumulate(x.dtype, function, stores_totals=False), blocks, words, (x,))
+    if segments == 1:
+        return [last]
+    first = Launch(Accumulate(x.dtype, function, stores_totals=True), blocks, words, (totals,))
+    return [first, *plan_scan(totals, function, 1), last]

@@ -1,0 +1,221 @@
+"""The kernel around a product: it evaluates a formula, sketches values for the guard, and converts the result.
+
+A *line* is a row of A or of C, or a column of B, and *depth* is the other axis. A block takes a *strip* of neighbouring
+lines, and moves along it tile by tile. Its threads read a tile in the order in which it lies in memory. Shared memory
+hands the values on to threads that need another order, so loads and stores are coalesced for either layout.
+
+The first pass evaluates the formula, adds up the strip's lines with random signs, and finds each line's largest
+magnitude. The second pass, if there is one, scales and rounds each line, and stores it with the depth contiguous.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from motune.backends.cuda.elements import LANES, Access, Evaluation, Walk, joined, parts
+from motune.backends.cuda.kernels import THREADS, Block, Kernel
+from motune.backends.llvm.rounding import Range, factors_for, narrow, steps_for, storage_for, widen
+from motune.backends.llvm.values import F32, U64, Pointer, Value, integer_like
+from motune.backends.work import Formula
+from motune.ir.types import DType
+from motune.levels import BlockedLevel
+from motune.levels.tensor import REMAINDER, ROUNDED
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a block's threads cover a tile. Each thread keeps to the same lines, and takes a few vectors of them."""
+
+    height: int
+    width: int
+    lanes: int
+    #: Whether the lanes, and neighbouring threads, go across the lines and not along them.
+    is_across: bool
+
+    @property
+    def elements(self) -> int:
+        """Of one thread."""
+        return self.height * self.width // THREADS
+
+    def line(self, thread: Value) -> Value:
+        """The thread's first line."""
+        return thread * self.lanes % self.height if self.is_across else thread // (THREADS // self.height)
+
+    def depths(self, thread: Value) -> list[Value]:
+        """Where each of the thread's vectors starts."""
+        stride = THREADS * self.lanes // self.height
+        first = thread * self.lanes // self.height if self.is_across else thread * self.lanes % stride
+        return [first + start for start in range(0, self.width, stride)]
+
+
+class Rounding(NamedTuple):
+    """What a conversion stores of each line: for each `chunk` of the depth, these parts one after another."""
+
+    level: BlockedLevel
+    parts: tuple[int, ...]
+    chunk: int
+
+
+@dataclass(frozen=True)
+class Strips(Kernel):
+    formula: Formula
+    #: The operands', and then the result's if there is one. A conversion reads the last of these.
+    accesses: tuple[Access, ...]
+    has_result: bool
+    tiling: Tiling
+    batch_rank: int
+    #: For each sketch, the number of a value of the formula, and the `seed` of its signs.
+    sketches: tuple[tuple[int, int], ...]
+    rounding: Rounding | None
+
+    def __str__(self) -> str:
+        jobs = ["loop"] * self.has_result + ["sketch"] * bool(self.sketches) + ["convert"] * bool(self.rounding)
+        return "+".join(jobs)
+
+    def emit(self, block: Block) -> None:
+        strip = _Strip(self, block)
+        largest = strip.first_pass()
+        if self.rounding:
+            strip.second_pass(self.rounding, strip.largest_by_line(largest))
+
+
+def with_sign(x: Value, index: Value, seed: int) -> Value:
+    """`x` or `-x`, by a hash of the index. Different seeds give independent signs."""
+    mixed = (index.cast(U64) * 4 + (seed + 1)) * 0x9E37_79B9_7F4A_7C15
+    mixed = (mixed ^ mixed >> 29) * 0xBF58_476D_1CE4_E5B9
+    return (mixed >> 63 == 0).select(x, -x)
+
+
+class _Strip:
+    """Emits one block's work. Blocks are numbered by matrix, then strip, then piece of the depth."""
+
+    def __init__(self, kernel: Strips, block: Block) -> None:
+        self._kernel, self._block, self._e, self._tiling = kernel, block, block.e, kernel.tiling
+        tensors, self._dtype = len(kernel.accesses), kernel.accesses[-1].dtype
+        self._lines, self._depth, strips, pieces, self._span = block.words(5)
+        self._origins, self._line_strides, self._depth_strides = (block.words(tensors) for _ in range(3))
+        self._number, self._piece = block.index // pieces, block.index % pieces
+        self._matrix, self._top = self._number // strips, self._number % strips * kernel.tiling.height
+        self._origins = Walk(block, tensors, kernel.batch_rank).advance(self._origins, self._matrix)
+        self._line = self._top + kernel.tiling.line(block.thread)
+        #: Its lines are one element longer than the tile's, so that a column falls on different banks.
+        self._tile = block.shared(self._dtype, kernel.tiling.height * (kernel.tiling.width + 1))
+
+    def first_pass(self) -> Value:
+        """Returns, for each of the thread's elements, the bits of its largest magnitude over all tiles."""
+        kernel, block, e, tiling = self._kernel, self._block, self._e, self._tiling
+        sketches = [(number, seed, block.pointer(self._dtype)) for number, seed in kernel.sketches]
+        evaluation, start = Evaluation(block, kernel.formula, self._origins), self._piece * self._span
+        largest = e.variable(e.constant(0, integer_like(self._dtype), tiling.elements))
+        with e.range(start, self._depth.min(start + self._span), tiling.width) as left:
+            inside = self._inside(left)
+            operands = [self._load(number, left) for number in range(len(kernel.accesses) - kernel.has_result)]
+            values = evaluation.values(operands, inside)
+            if kernel.has_result:
+                self._store(left, values[-1])
+            for number, seed, sums in sketches:
+                self._sketch(left, inside.select(values[number], 0), seed, sums + self._number * self._depth)
+            largest.value = largest.value.max(Range.of(inside.select(values[-1], 0)).largest)
+        evaluation.finish()
+        return largest.value
+
+    def largest_by_line(self, largest: Value) -> Pointer:
+        block, tiling = self._block, self._tiling
+        shared = block.shared(largest.dtype, tiling.height)
+        with self._e.when(block.thread < tiling.height):
+            shared[block.thread] = 0
+        block.barrier()
+        own = functools.reduce(Value.max, parts(largest, tiling.lanes if tiling.is_across else 1))
+        for lane in range(own.lanes):
+            block.atomic("max", shared + (tiling.line(block.thread) + lane), own.lane(lane))
+        block.barrier()
+        return shared.view(self._dtype)
+
+    def second_pass(self, rounding: Rounding, largest: Pointer) -> None:
+        block, e, (level, stored_parts, chunk) = self._block, self._e, rounding
+        scales, data = block.pointer(self._dtype), block.pointer(storage_for(level.operands))
+        padded_lines, padded_depth = block.words(2)
+        tiling = Tiling(self._tiling.height, self._tiling.width, min(LANES, self._tiling.elements), is_across=False)
+        line, depths = self._top + tiling.line(block.thread), tiling.depths(block.thread)
+        scale = steps_for(level, Range.of(largest[tiling.line(block.thread)]), self._dtype)
+        with e.when((line < self._lines) & (depths[0] == 0)):
+            scales[self._matrix * self._lines + line] = scale
+        boost, reciprocal = factors_for(scale)
+        row = data + (self._matrix * padded_lines + line) * padded_depth * len(stored_parts)
+
+        with e.range(0, padded_depth, tiling.width) as left:
+            x = self._inside(left).select(self._load(-1, left), 0)
+            if tiling != self._tiling:
+                self._share(x)
+                x = joined([element.load(1) for element in self._in_tile(tiling)])
+                block.barrier()
+            rounded = _rounded(x * boost * reciprocal, level.operands)
+            for offset, *vectors in zip(depths, *(parts(rounded[n], tiling.lanes) for n in stored_parts), strict=True):
+                depth = left + offset
+                first = depth // chunk * chunk if vectors[1:] else depth.like(0)
+                place, length = row + (depth + first * (len(vectors) - 1)), (padded_depth - first).min(chunk)
+                with e.when((line < self._lines) & (depth < padded_depth)):
+                    for number, vector in enumerate(vectors):
+                        block.store(place + length * number, vector)
+
+    def _sketch(self, left: Value, x: Value, seed: int, sums: Pointer) -> None:
+        block, tiling = self._block, self._tiling
+        across = self._e.iota(x.lanes) % tiling.lanes if tiling.is_across else 0
+        self._share(with_sign(x, self._line + across, seed))
+        with block.spread(0, (self._depth - left).min(tiling.width)) as offset:
+            column = (self._tile[offset + line * (tiling.width + 1)] for line in range(tiling.height))
+            sums[left + offset] = functools.reduce(operator.add, column)
+        block.barrier()
+
+    def _in_tile(self, tiling: Tiling) -> Iterator[Pointer]:
+        thread, pitch = self._block.thread, tiling.width + 1
+        for depth in tiling.depths(thread):
+            first = self._tile + (tiling.line(thread) * pitch + depth)
+            yield from (first + lane * (pitch if tiling.is_across else 1) for lane in range(tiling.lanes))
+
+    def _share(self, x: Value) -> None:
+        for lane, element in enumerate(self._in_tile(self._tiling)):
+            element.store(x.lane(lane))
+        self._block.barrier()
+
+    def _inside(self, left: Value) -> Value:
+        """Which of the thread's elements are within the matrix. A vector never crosses its edge."""
+        depths = self._tiling.depths(self._block.thread)
+        return joined(
+            [((self._line < self._lines) & (left + x < self._depth)).splat(self._tiling.lanes) for x in depths]
+        )
+
+    def _places(self, tensor: int, left: Value) -> Iterator[tuple[Value, Value]]:
+        """Each vector's address and stride. One outside the matrix gets the first's, so that loads need no branch."""
+        origin, line_stride, depth_stride = (
+            x[tensor] for x in (self._origins, self._line_strides, self._depth_strides)
+        )
+        line = (self._line < self._lines).select(self._line, 0)
+        for offset in self._tiling.depths(self._block.thread):
+            depth = (left + offset < self._depth).select(left + offset, 0)
+            yield (
+                origin + line * line_stride + depth * depth_stride,
+                line_stride if self._tiling.is_across else depth_stride,
+            )
+
+    def _load(self, tensor: int, left: Value) -> Value:
+        access, lanes = self._kernel.accesses[tensor], self._tiling.lanes
+        return joined([access.load(self._block, *place, lanes) for place in self._places(tensor, left)])
+
+    def _store(self, left: Value, x: Value) -> None:
+        vectors, masks = (parts(each, self._tiling.lanes) for each in (x, self._inside(left)))
+        for place, vector, mask in zip(self._places(-1, left), vectors, masks, strict=True):
+            with self._e.when(mask.lane(0)):
+                self._kernel.accesses[-1].store(self._block, *place, vector)
+
+
+def _rounded(scaled: Value, operands: DType) -> dict[int, Value]:
+    """The bits of both parts."""
+    stored = storage_for(operands)
+    bits = narrow(scaled, operands, True).cast(stored)
+    rest = scaled - widen(bits, operands, F32, True).cast(scaled.dtype)
+    return {ROUNDED: bits, REMAINDER: narrow(rest, operands, True).cast(stored)}

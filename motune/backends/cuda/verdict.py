@@ -1,0 +1,254 @@
+"""The guard and the program's checks, on the device.
+
+No step waits for the host. A check that fails only writes its number to the call's *verdict*, and the later steps run
+on whatever values there are: their indices are clipped, and they write to no argument. The host reads the verdict and
+the ledger once, at the end.
+
+A product's sketch is as in `motune.ir.readings`, but that a probe takes whole strips on both sides. The sketches of a
+batch are added up, each with a random sign, so a product has one set of readings.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from motune.backends.cuda.elements import Walk, add_to_cell, walk_words
+from motune.backends.cuda.kernels import MOST_WORDS, THREADS, Block, Kernel
+from motune.backends.cuda.steps import Launch, Step, Words
+from motune.backends.cuda.strips import with_sign
+from motune.backends.llvm.values import F64, I32, I64, Pointer, Value
+from motune.backends.tensors import Address, Tensor
+from motune.ir.graph import Op
+from motune.ir.ops import MatMul
+from motune.ir.ops.ledger import ONE, Term
+from motune.ir.readings import PROBES, Readings, Squares, components_of, sampling_tolerance
+from motune.ir.sizes import ceil_div
+from motune.ir.strides import axes_of, merge_axes
+from motune.ir.types import BOOL, Array, DType, Shape, TensorType
+
+#: The most blocks that add to one sketch, and the most kernels that share a launch.
+_SKETCH_BLOCKS, _LONGEST_CHAIN = 512, 8
+#: The `seed` of the signs of columns, and of the matrices of a batch.
+_COLUMNS, _MATRICES = 1, 2
+_TINY = 2.0**-1000
+
+
+@dataclass(frozen=True)
+class Sketches(Kernel):
+    """Adds (U·A)·(B·V) and (U·C)·V to two sketches, from the strips' sums. A thread has one entry of each."""
+
+    dtype: DType
+    batch_rank: int
+
+    def emit(self, block: Block) -> None:
+        e, probe, offset = block.e, block.thread // PROBES, block.thread % PROBES
+        matrices, pieces, row_strips, column_strips, height, rows, depth, columns = block.words(8)
+        origins, walk, sketches = block.words(3), Walk(block, 3, self.batch_rank), block.pointer(F64)
+        group, first = block.index // pieces, block.index % pieces * PROBES
+        expected, found, a_squares, b_squares = (e.variable(e.constant(0, F64)) for _ in range(4))
+        left, right = (block.shared(F64, PROBES * (PROBES + 1)) for _ in range(2))
+
+        def probed(sums: Value, strips: Value, extent: Value, position: Value) -> Value:
+            total = e.variable(e.constant(0, F64))
+            with e.range(probe, (position < extent).select(strips, 0), PROBES) as strip:
+                total.value += block.memory(sums, self.dtype)[strip * extent + position].cast(F64)
+            return total.value
+
+        def multiplied(x: Value, y: Value) -> Value:
+            """The thread's entry of X·Yᵀ, from its entries of both."""
+            row, column = left + probe * (PROBES + 1), right + offset * (PROBES + 1)
+            row[offset], right[probe * (PROBES + 1) + offset] = x, y
+            block.barrier()
+            total = sum((row[n] * column[n] for n in range(1, PROBES)), row[0] * column[0])
+            block.barrier()
+            return total
+
+        with e.range(group, matrices, block.count // pieces) as matrix:
+            a, b, c = walk.advance(origins, matrix)
+            with e.range(first, depth, pieces * PROBES) as start:
+                ua, bv = probed(a, row_strips, depth, start + offset), probed(b, column_strips, depth, start + offset)
+                expected.value += with_sign(multiplied(ua, bv), matrix, _MATRICES)
+                a_squares.value, b_squares.value = a_squares.value + ua * ua, b_squares.value + bv * bv
+            with e.range(first, columns, pieces * PROBES) as start:
+                v = with_sign(((start + offset) // height % PROBES == probe).cast(F64), start + offset, _COLUMNS)
+                uc = probed(c, row_strips, columns, start + offset)
+                found.value += with_sign(multiplied(uc, v), matrix, _MATRICES)
+
+        # Small matrices fill one corner of a sketch, so each group of them is shifted to other entries.
+        entry = sketches + (block.thread + group * (PROBES + 1)) % THREADS
+        block.atomic("fadd", entry, expected.value)
+        block.atomic("fadd", entry + THREADS, found.value)
+        for cell, squares, others in zip(block.words(2), (a_squares, b_squares), (columns, rows), strict=True):
+            add_to_cell(block, cell, squares.value * others.cast(F64) / depth.cast(F64))
+
+
+@dataclass(frozen=True)
+class Judge(Kernel):
+    """Takes a product's readings from its two sketches, adds them to the ledger, and compares them with its limits."""
+
+    #: How many dominant components the `residual` leaves out.
+    components: int
+
+    def emit(self, block: Block) -> None:
+        e, sketches, cells, verdict = block.e, block.pointer(F64), block.pointer(F64), block.pointer(I64)
+        number, entries, *limits = block.words(2 + len(Readings._fields))
+        expected, found = sketches[block.thread], sketches[block.thread + THREADS]
+        unit = block.reduce(abs(expected).max(abs(found)), Value.max).max(_TINY)
+        rest = expected / unit
+        error, size = (_norm(block, x) for x in (found / unit - rest, rest))
+        for _ in range(self.components):
+            rest = _without_longest_row(block, rest)
+        residual = _norm(block, rest).max(error) if self.components else size.max(error)
+        per_entry, ratios = unit / entries.cast(F64).intrinsic("sqrt"), (size, residual)
+        readings = size * per_entry, error * per_entry, *((error == 0).select(0, error / x) for x in ratios)
+        with e.when(block.thread == 0):
+            for reading, limit in zip(readings, limits, strict=True):
+                _fail(block, verdict, number, (error + size < math.inf).select(reading, math.inf) > limit.view(F64))
+            error, size = error * unit, size * unit
+            # A square that underflows would pass for no error at all.
+            cells[0] += ((error != 0) & (error < 2.0**-500)).select(math.nan, error * error)
+            cells[1] += size * size
+
+
+def _norm(block: Block, entry: Value) -> Value:
+    return block.reduce(entry * entry, operator.add).intrinsic("sqrt")
+
+
+def _without_longest_row(block: Block, entry: Value) -> Value:
+    """Takes from each row of a sketch its part along the longest one."""
+    squares = block.reduce(entry * entry, operator.add, PROBES)
+    most, row = block.reduce(squares, Value.max), block.thread // PROBES
+    entries = block.shared(F64, THREADS)
+    entries[block.thread] = entry
+    longest = block.reduce((squares == most).select(row, PROBES - 1), Value.min)
+    along = entries[longest * PROBES + block.thread % PROBES]
+    return entry - block.reduce(entry * along, operator.add, PROBES) * along / most.max(_TINY)
+
+
+def _fail(block: Block, verdict: Pointer, number: Value, fails: Value) -> None:
+    """Only the first failure counts. The later ones may be its consequences."""
+    with block.e.when(fails & (verdict[0] == 0)):
+        verdict[0] = number
+
+
+@dataclass(frozen=True)
+class Require(Kernel):
+    def emit(self, block: Block) -> None:
+        condition, verdict, (number,) = block.pointer(BOOL), block.pointer(I64), block.words(1)
+        with block.e.when(block.thread == 0):
+            _fail(block, verdict, number, ~condition[0])
+
+
+@dataclass(frozen=True)
+class Terms(Kernel):
+    """`Estimate.apply`, on one thread. After a failure it leaves the ledger as that found it, for the explanation."""
+
+    def emit(self, block: Block) -> None:
+        cells, table, result, verdict = map(block.pointer, (F64, F64, F64, I64))
+        e, (count,) = block.e, block.words(1)
+        with e.when(block.thread == 0), e.range(0, (verdict[0] == 0).select(count, 0)) as index:
+            kind, target, *sources = (table[5 * index + n].cast(I64) for n in range(4))
+            x, y = ((number == ONE).select(1, cells[number.max(0)]) for number in sources)
+            term = (x == 0).select(0, table[5 * index + 4] * (kind == int(Term.QUOTIENT)).select(x / y, x * y))
+            old = (kind == int(Term.SET)).select(0, cells[target])
+            largest = ((term > old) | (term != term)).select(term, old)
+            cells[target] = result[0] = (kind == int(Term.MAXIMUM)).select(largest, old + term)
+
+
+@dataclass(frozen=True)
+class Chain(Kernel):
+    """Several kernels in one launch. All blocks run the first, and the block that ends last runs the others alone."""
+
+    kernels: tuple[Kernel, ...]
+
+    def __str__(self) -> str:
+        return "+".join(map(str, self.kernels))
+
+    def emit(self, block: Block) -> None:
+        e, finished, is_last = block.e, block.pointer(I32), block.shared(BOOL, 1)
+        self.kernels[0].emit(block)
+        block.fence()
+        block.barrier()
+        with e.when(block.thread == 0):
+            is_last[0] = block.atomic("add", finished, 1).cast(I64) == block.count - 1
+            block.fence()
+        block.barrier()
+        with e.when(is_last[0]):
+            block.index, block.count = e.constant(0), e.constant(1)
+            for kernel in self.kernels[1:]:
+                kernel.emit(block)
+                block.barrier()
+
+
+class Ledger:
+    """The memory that a call starts at zero, and the launches that use it."""
+
+    def __init__(self, cells: int) -> None:
+        #: What the host reads: the verdict, an int64, and then the cells.
+        self.report = Tensor.allocate(TensorType(F64, (1 + cells,)))
+        self.verdict = Tensor(self.report.address, I64, (), ())
+        self.zeroed = [self.report.buffer]
+        #: The checks and the products with limits. A verdict is 0, or the place of one of these, counted from 1.
+        self.stops: list[Op] = []
+
+    def cell(self, number: int) -> Tensor:
+        return Tensor(self.report.address + (1 + number) * F64.itemsize, F64, (), ())
+
+    def plan_check(self, op: Op, condition: Tensor) -> Launch:
+        return Launch(Require(), 1, (condition.address, self.verdict.address, self._stop(op)), (), is_scalar=True)
+
+    def plan_estimate(self, terms: Array, result: Tensor) -> Launch:
+        tensors = self.cell(0), Tensor.constant(np.ascontiguousarray(terms)), result, self.verdict
+        return Launch(Terms(), 1, (*(x.address for x in tensors), len(terms)), (result,), is_scalar=True)
+
+    def plan_readings(self, op: Op, shape: Shape, sums: Sequence[Tensor], column_height: int) -> list[Launch]:
+        """For a product with a result of this shape, from the strips' sums of A, B and C."""
+        product, (*batch, rows, columns), (a, b, c) = op.operator, shape, sums
+        assert isinstance(product, MatMul)
+        matrices, depth, strips = math.prod(batch), a.shape[-1], (a.shape[-2], b.shape[-2])
+        axes = merge_axes(axes_of(tuple(batch), (x.broadcast((*batch, *x.shape[-2:])).strides[:-2] for x in sums)))
+        groups = min(matrices, THREADS)
+        pieces = min(ceil_div(max(depth, columns), PROBES), _SKETCH_BLOCKS // groups)
+        sketches = self._zeros(F64, 2 * THREADS)
+        first = self.cell(product.cell).address if product.cell >= 0 else self._zeros(F64, len(Squares._fields))
+        cells = Squares(*(first + n * F64.itemsize for n in Squares.from_cell(0)))
+
+        sizes = matrices, pieces, *strips, column_height, rows, depth, columns
+        words: Words = *sizes, a.address, b.address, c.address, *walk_words(axes), sketches, cells.a, cells.b
+        filled = min(matrices * math.prod(min(count, PROBES) for count in strips), THREADS)
+        limits = Readings(
+            *(x * sampling_tolerance(filled) for x in product.limits or [math.inf] * len(Readings._fields))
+        )
+        judge = Judge(components_of(rows, depth, columns) if limits.residual < math.inf else 0)
+        figures = self._stop(op), math.prod(shape), *np.array(limits).view(I64).tolist()
+        return [
+            Launch(Sketches(c.dtype, len(axes)), groups * pieces, words, (), is_scalar=False),
+            Launch(judge, 1, (sketches, cells.error, self.verdict.address, *figures), (), is_scalar=True),
+        ]
+
+    def chained(self, first: Step, second: Step) -> Launch | None:
+        """One launch for both, if the second is scalar work that follows other such work or a product's sketches."""
+        if not (isinstance(first, Launch) and isinstance(second, Launch) and second.is_scalar):
+            return None
+        kernels = first.kernel.kernels if isinstance(first.kernel, Chain) else (first.kernel,)
+        has_room = len(kernels) < _LONGEST_CHAIN and len(first.words) + len(second.words) < MOST_WORDS
+        if not (has_room and (first.is_scalar or isinstance(kernels[0], Sketches))):
+            return None
+        words = *([] if kernels[1:] else [self._zeros(I32, 1)]), *first.words, *second.words
+        return Launch(
+            Chain((*kernels, second.kernel)), first.blocks, words, first.written + second.written, first.is_scalar
+        )
+
+    def _zeros(self, dtype: DType, count: int) -> Address:
+        tensor = Tensor.allocate(TensorType(dtype, (count,)))
+        self.zeroed.append(tensor.buffer)
+        return tensor.address
+
+    def _stop(self, op: Op) -> int:
+        self.stops.append(op)
+        return len(self.stops)
