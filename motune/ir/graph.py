@@ -91,7 +91,7 @@ class Builder:
 
     def add(self, operator: Operator, *operands: Op) -> Op:
         require_operands(len(operands))
-        type = operator.infer(*(operand.type for operand in operands))
+        type = operator.checked_type(*(operand.type for operand in operands))
         require_shape(type.shape)
         self.ops.append(Op(operator, operands, type, self.location))
         return self.ops[-1]

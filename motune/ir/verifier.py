@@ -85,7 +85,7 @@ def _verify_types(op: Op, checked: Checked) -> None:
             _verify(region, checked, is_region=False)
     if isinstance(op.operator, Constant) and not op.operator.value.flags.aligned:
         raise IRError("a constant must be aligned; copy the array")
-    inferred = op.operator.infer(*(operand.type for operand in op.operands))
+    inferred = op.operator.checked_type(*(operand.type for operand in op.operands))
     if inferred != op.type:
         raise IRError(f"the operator gives {inferred}, not {op.type}")
 

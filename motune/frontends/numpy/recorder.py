@@ -20,7 +20,7 @@ from motune.ir.builder import GraphBuilder
 from motune.ir.control import Control, structure
 from motune.ir.graph import Location, Op
 from motune.ir.limits import MAX_NESTING, MAX_OPS, require_shape
-from motune.ir.ops import BRANCH, Broadcast, Check, Constant, Operator, View
+from motune.ir.ops import BRANCH, Broadcast, Check, Constant, Operator, PassThrough, View
 from motune.ir.sizes import Size, current, is_symbolic, names_in, pinned, varies
 from motune.ir.types import Array, TensorType
 
@@ -41,14 +41,11 @@ class Untraceable(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Placeholder(Operator):
+class Placeholder(PassThrough):
     """What a loop carries, at the start of any turn. On the sample it is the first turn's."""
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        return operands[0]
-
-    def evaluate(self, *operands: Array) -> Array:
-        return operands[0]
+    def infer(self, start: TensorType) -> TensorType:
+        return start
 
 
 class Recorder(GraphBuilder):

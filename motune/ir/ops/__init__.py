@@ -11,6 +11,7 @@ from motune.ir.ops.core import (
     MatMul,
     Operator,
     Overwrite,
+    PassThrough,
     Pointwise,
     Reduce,
     Reshape,

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from motune.ir.ops.core import Operator, View, expect, require
+from motune.ir.ops.core import Operator, View, require
 from motune.ir.types import DTYPES, Array, DType, Shape, TensorType
 
 BYTE = DTYPES["u8"]
@@ -27,15 +27,15 @@ class Extract(View):
     dtype: DType
     shape: Shape
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        (bundle,), result = expect(operands, 1), TensorType(self.dtype, self.shape)
+    def infer(self, bundle: TensorType) -> TensorType:
+        result = TensorType(self.dtype, self.shape)
         require(bundle.dtype == BYTE and bundle.rank == 1, f"{bundle} is not a bundle of results")
         is_inside = 0 <= self.offset <= bundle.size - result.nbytes and self.offset % _ALIGNMENT == 0
         require(is_inside, f"{bundle} holds no {result} at offset {self.offset}")
         return result
 
-    def evaluate(self, *operands: Array) -> Array:
-        return np.ndarray(self.shape, self.dtype, np.ascontiguousarray(operands[0]), self.offset)
+    def evaluate(self, bundle: Array) -> Array:
+        return np.ndarray(self.shape, self.dtype, np.ascontiguousarray(bundle), self.offset)
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,11 @@ class Result(Extract):
 
     mnemonic = "result"
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        expect(operands, 1)
+    def infer(self, bundle: TensorType) -> TensorType:
         return TensorType(self.dtype, self.shape)
 
-    def evaluate(self, *operands: Array) -> Array:
-        return np.asarray(operands[0][self.offset])
+    def evaluate(self, bundle: Array) -> Array:
+        return np.asarray(bundle[self.offset])
 
 
 class Bundled(Operator):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from motune.ir.ops.core import Operator, View, common_dtype, expect, require
+from motune.ir.ops.core import Operator, View, common_dtype, require
 from motune.ir.types import Array, TensorType, broadcast_shapes, real_dtype
 
 
@@ -15,14 +15,12 @@ class Part(View):
     mnemonic = "part"
     imaginary: bool = False
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        (z,) = expect(operands, 1)
+    def infer(self, z: TensorType) -> TensorType:
         require(z.dtype.kind == "c", f"{z} is not complex")
         return TensorType(real_dtype(z.dtype), z.shape)
 
-    def evaluate(self, *operands: Array) -> Array:
-        z = np.asarray(operands[0])
-        return z.imag if self.imaginary else z.real
+    def evaluate(self, z: Array) -> Array:
+        return np.asarray(z.imag if self.imaginary else z.real)
 
 
 @dataclass(frozen=True)
@@ -31,8 +29,7 @@ class Complex(Operator):
 
     mnemonic = "complex"
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        x, y = expect(operands, 2)
+    def infer(self, x: TensorType, y: TensorType) -> TensorType:
         require(common_dtype(x, y).kind == "f", f"the parts are {x}, and must be floats")
         return TensorType(np.result_type(x.dtype, np.complex64), broadcast_shapes(x.shape, y.shape))
 

@@ -6,8 +6,9 @@ Operands broadcast as in NumPy, but dtypes never promote: a front end writes eac
 from __future__ import annotations
 
 import functools
+import inspect
 import math
-from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -41,13 +42,25 @@ class Operator:
     #: The attributes that hold a graph, or may.
     region_names: ClassVar[tuple[str, ...]] = ()
 
-    @abstractmethod
-    def infer(self, *operands: TensorType) -> TensorType:
-        """The result's type. Raises `IRError` where the operands or attributes break the operator's rule."""
+    #: The method that gives the result's type from the operands' types, with a parameter for each operand. It raises
+    #: `IRError` where they or the attributes break the operator's rule.
+    infer: Callable[..., TensorType]
+    #: The method that gives the operator's meaning on arrays. It leaves them unchanged, and may return a view of one.
+    evaluate: Callable[..., Array]
 
-    @abstractmethod
-    def evaluate(self, *operands: Array) -> Array:
-        """The operator's meaning. It leaves its operands unchanged, and may return a view of one."""
+    def checked_type(self, *operands: TensorType) -> TensorType:
+        """As `infer`, for operands whose number may be wrong."""
+        code = self.infer.__code__
+        if len(operands) != code.co_argcount - 1 and not code.co_flags & inspect.CO_VARARGS:
+            expect(operands, code.co_argcount - 1)
+        return self.infer(*operands)
+
+
+class PassThrough(Operator):
+    """An operator whose value is that of its first operand. It is there to tell a pass or a back end something."""
+
+    def evaluate(self, x: Array, *others: Array) -> Array:
+        return x
 
 
 class Pointwise(Operator):
@@ -61,13 +74,12 @@ class View(Operator):
 class Overwrite(Operator):
     """An operator whose result is its first operand with some elements changed. It runs in place where it can."""
 
-    @abstractmethod
-    def apply(self, base: Array, *operands: Array) -> None:
-        """Make the change in `base` itself."""
+    #: The method that makes the change in its first operand itself.
+    apply: Callable[..., None]
 
-    def evaluate(self, *operands: Array) -> Array:
-        result = operands[0].copy()
-        self.apply(result, *operands[1:])
+    def evaluate(self, base: Array, *others: Array) -> Array:
+        result = base.copy()
+        self.apply(result, *others)
         return result
 
 
@@ -77,11 +89,10 @@ class Input(Operator):
     name: str
     type: TensorType
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        expect(operands, 0)
+    def infer(self) -> TensorType:
         return self.type
 
-    def evaluate(self, *operands: Array) -> Array:
+    def evaluate(self) -> Array:
         raise IRError(f"the input {self.name!r} has no value of its own; pass one in the call")
 
 
@@ -93,11 +104,10 @@ class Constant(Operator):
     value: Array
     name: str = ""
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        expect(operands, 0)
+    def infer(self) -> TensorType:
         return TensorType(self.value.dtype, self.value.shape)
 
-    def evaluate(self, *operands: Array) -> Array:
+    def evaluate(self) -> Array:
         return self.value
 
 
@@ -127,12 +137,10 @@ class Cast(Pointwise):
     mnemonic = "cast"
     dtype: DType
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        (x,) = expect(operands, 1)
+    def infer(self, x: TensorType) -> TensorType:
         return TensorType(self.dtype, x.shape)
 
-    def evaluate(self, *operands: Array) -> Array:
-        (x,) = operands
+    def evaluate(self, x: Array) -> Array:
         return (x if self.dtype.kind in "bc" else x.real).astype(self.dtype)
 
 
@@ -142,13 +150,11 @@ class Select(Pointwise):
 
     mnemonic = "select"
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        condition, x, y = expect(operands, 3)
+    def infer(self, condition: TensorType, x: TensorType, y: TensorType) -> TensorType:
         require(condition.dtype == BOOL, f"the condition is {condition}, and must be bool")
         return TensorType(common_dtype(x, y), broadcast_shapes(condition.shape, x.shape, y.shape))
 
-    def evaluate(self, *operands: Array) -> Array:
-        condition, x, y = operands
+    def evaluate(self, condition: Array, x: Array, y: Array) -> Array:
         return np.where(condition, x, y)
 
 
@@ -162,8 +168,7 @@ class Reduce(Operator):
     function: str
     axes: tuple[int, ...]
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        (x,) = expect(operands, 1)
+    def infer(self, x: TensorType) -> TensorType:
         require(self.function in self.REDUCERS, f"a reduction takes one of {', '.join(self.REDUCERS)}")
         Elementwise(self.function).infer(x, x)
         valid = tuple(axis for axis in range(x.rank) if axis in self.axes)
@@ -172,8 +177,7 @@ class Reduce(Operator):
             require(all(x.shape[axis] for axis in self.axes), f"an empty axis of {x} has no {self.function}")
         return x.with_shape(tuple(1 if axis in self.axes else n for axis, n in enumerate(x.shape)))
 
-    def evaluate(self, *operands: Array) -> Array:
-        (x,) = operands
+    def evaluate(self, x: Array) -> Array:
         return np.asarray(FUNCTIONS[self.function].ufunc.reduce(x, self.axes, x.dtype, keepdims=True))
 
 
@@ -213,8 +217,7 @@ class MatMul(Operator):
             require(is_whole, f"the limits must be {', '.join(Readings._fields)}, each at least 0")
         return TensorType(dtype, (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
 
-    def evaluate(self, *operands: Array) -> Array:
-        a, b = operands
+    def evaluate(self, a: Array, b: Array) -> Array:
         return level_named(self.level).evaluate(a, b, self.weights, self.site) if self.level else np.asarray(a @ b)
 
     @property
@@ -238,14 +241,13 @@ class Reshape(View):
     mnemonic = "reshape"
     shape: Shape
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        (x,) = expect(operands, 1)
+    def infer(self, x: TensorType) -> TensorType:
         result = x.with_shape(self.shape)
         require(result.size == x.size, f"{x} does not have the {result.size} elements of {result}")
         return result
 
-    def evaluate(self, *operands: Array) -> Array:
-        return operands[0].reshape(self.shape)
+    def evaluate(self, x: Array) -> Array:
+        return x.reshape(self.shape)
 
 
 @dataclass(frozen=True)
@@ -253,13 +255,12 @@ class Transpose(View):
     mnemonic = "transpose"
     axes: tuple[int, ...]
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        (x,) = expect(operands, 1)
+    def infer(self, x: TensorType) -> TensorType:
         require(sorted(self.axes) == list(range(x.rank)), f"{self.axes} does not permute the axes of {x}")
         return x.with_shape(tuple(x.shape[axis] for axis in self.axes))
 
-    def evaluate(self, *operands: Array) -> Array:
-        return operands[0].transpose(self.axes)
+    def evaluate(self, x: Array) -> Array:
+        return x.transpose(self.axes)
 
 
 @dataclass(frozen=True)
@@ -267,13 +268,12 @@ class Broadcast(View):
     mnemonic = "broadcast"
     shape: Shape
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        (x,) = expect(operands, 1)
+    def infer(self, x: TensorType) -> TensorType:
         require(broadcast_shapes(x.shape, self.shape) == self.shape, f"{x} does not expand to {self.shape}")
         return x.with_shape(self.shape)
 
-    def evaluate(self, *operands: Array) -> Array:
-        return np.broadcast_to(operands[0], self.shape)
+    def evaluate(self, x: Array) -> Array:
+        return np.broadcast_to(x, self.shape)
 
 
 @dataclass(frozen=True)
@@ -285,8 +285,7 @@ class Slice(View):
     sizes: Shape
     steps: tuple[int, ...]
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        (x,) = expect(operands, 1)
+    def infer(self, x: TensorType) -> TensorType:
         ranks = {len(self.starts), len(self.sizes), len(self.steps)}
         require(ranks == {x.rank}, f"a region of {x} needs {x.rank} starts, sizes and steps")
         require(all(self.steps), "a step cannot be 0")
@@ -296,12 +295,12 @@ class Slice(View):
             require(inside, f"indices {start} to {last} leave an axis of extent {extent} in {x}")
         return x.with_shape(self.sizes)
 
-    def evaluate(self, *operands: Array) -> Array:
+    def evaluate(self, x: Array) -> Array:
         index = []
         for start, size, step in zip(self.starts, self.sizes, self.steps, strict=True):
             stop = start + size * step
             index.append(slice(start, stop if stop >= 0 else None, step) if size else slice(0, 0))
-        return operands[0][(*index, ...)]
+        return x[(*index, ...)]
 
 
 @dataclass(frozen=True)
@@ -315,14 +314,12 @@ class Update(Overwrite):
     def region(self, sizes: Shape) -> Slice:
         return Slice(self.starts, sizes, self.steps)
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        base, value = expect(operands, 2)
+    def infer(self, base: TensorType, value: TensorType) -> TensorType:
         common_dtype(base, value)
         self.region(value.shape).infer(base)
         return base
 
-    def apply(self, base: Array, *operands: Array) -> None:
-        (value,) = operands
+    def apply(self, base: Array, value: Array) -> None:
         self.region(value.shape).evaluate(base)[...] = value
 
 

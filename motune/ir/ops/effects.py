@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from motune.errors import CHECK_ERRORS, BranchError, CheckError
 from motune.ir.ops import host_calls
 from motune.ir.ops.bundles import Bundled
-from motune.ir.ops.core import Operator, expect, require
+from motune.ir.ops.core import Operator, require
 from motune.ir.types import BOOL, Array, TensorType
 
 #: The kind of check that guards the way a branch went in the trace. No argument is written before the last one.
@@ -30,16 +30,15 @@ class Check(Operator):
     #: The place and the cause.
     message: str
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        (condition,) = expect(operands, 1)
+    def infer(self, condition: TensorType) -> TensorType:
         require(self.kind in CHECK_ERRORS, f"a check's kind is one of {', '.join(CHECK_ERRORS)}")
         require(condition == TensorType(BOOL, ()), f"the condition is {condition}, and must be bool[]")
         return condition
 
-    def evaluate(self, *operands: Array) -> Array:
-        if not operands[0]:
+    def evaluate(self, condition: Array) -> Array:
+        if not condition:
             raise self.error()
-        return operands[0]
+        return condition
 
     def error(self) -> CheckError:
         return CHECK_ERRORS[self.kind](self.message)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from motune.ir.ops.core import Operator, Overwrite, Reduce, common_dtype, expect, require
+from motune.ir.ops.core import Operator, Overwrite, Reduce, common_dtype, require
 from motune.ir.ops.functions import FUNCTIONS
 from motune.ir.types import INDEX, Array, TensorType
 
@@ -21,11 +21,13 @@ class Take(Operator):
 
     mnemonic = "take"
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        return _selection(*expect(operands, 2))
+    def infer(self, table: TensorType, indices: TensorType) -> TensorType:
+        require(indices.dtype == INDEX, f"the indices are {indices}, and must be i64")
+        require(table.rank > 0, "a scalar cannot be indexed")
+        require(table.shape[0] > 0 or indices.size == 0, f"{table} has nothing to index")
+        return table.with_shape((*indices.shape, *table.shape[1:]))
 
-    def evaluate(self, *operands: Array) -> Array:
-        table, indices = operands
+    def evaluate(self, table: Array, indices: Array) -> Array:
         return np.asarray(table[_clipped(indices, table)])
 
 
@@ -35,15 +37,13 @@ class Put(Overwrite):
 
     mnemonic = "put"
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        table, indices, values = expect(operands, 3)
+    def infer(self, table: TensorType, indices: TensorType, values: TensorType) -> TensorType:
         common_dtype(table, values)
         require(indices.rank == 1, f"the indices are {indices}, and must have rank 1")
-        require(values == _selection(table, indices), f"{values} is not one item of {table} for each of {indices}")
+        require(values == Take().infer(table, indices), f"{values} is not one item of {table} for each of {indices}")
         return table
 
-    def apply(self, base: Array, *operands: Array) -> None:
-        indices, values = operands
+    def apply(self, base: Array, indices: Array, values: Array) -> None:
         base[_clipped(indices, base)] = values.copy()
 
 
@@ -55,21 +55,12 @@ class Scan(Operator):
     function: str
     axis: int
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        (x,) = expect(operands, 1)
+    def infer(self, x: TensorType) -> TensorType:
         Reduce(self.function, (self.axis,)).infer(x.with_shape((1,) * x.rank))
         return x
 
-    def evaluate(self, *operands: Array) -> Array:
-        (x,) = operands
+    def evaluate(self, x: Array) -> Array:
         return FUNCTIONS[self.function].ufunc.accumulate(x, self.axis, x.dtype)
-
-
-def _selection(table: TensorType, indices: TensorType) -> TensorType:
-    require(indices.dtype == INDEX, f"the indices are {indices}, and must be i64")
-    require(table.rank > 0, "a scalar cannot be indexed")
-    require(table.shape[0] > 0 or indices.size == 0, f"{table} has nothing to index")
-    return table.with_shape((*indices.shape, *table.shape[1:]))
 
 
 def _clipped(indices: Array, table: Array) -> Array:

@@ -42,12 +42,11 @@ class Quantise(_Conversion):
         """Of `q - zero`."""
         return np.iinfo(self.dtype).min - self.zero, np.iinfo(self.dtype).max - self.zero
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        (x,) = expect(operands, 1)
+    def infer(self, x: TensorType) -> TensorType:
         return self._infer(x, x.dtype, self.dtype)
 
-    def evaluate(self, *operands: Array) -> Array:
-        (x,), (least, most) = operands, self.limits
+    def evaluate(self, x: Array) -> Array:
+        least, most = self.limits
         return np.asarray(np.rint(np.fmin(np.fmax(x / self.scale, least), most)) + self.zero, self.dtype)
 
 
@@ -55,12 +54,11 @@ class Quantise(_Conversion):
 class Dequantise(_Conversion):
     mnemonic = "dequantise"
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        (x,) = expect(operands, 1)
+    def infer(self, x: TensorType) -> TensorType:
         return self._infer(x, self.dtype, x.dtype)
 
-    def evaluate(self, *operands: Array) -> Array:
-        return np.asarray((operands[0].astype(self.dtype) - self.zero) * self.scale, self.dtype)
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray((x.astype(self.dtype) - self.zero) * self.scale, self.dtype)
 
 
 @dataclass(frozen=True)
@@ -98,14 +96,13 @@ class InverseRoot(Pointwise):
     mnemonic = "inverse_root"
     part: str
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        (x,) = expect(operands, 1)
+    def infer(self, x: TensorType) -> TensorType:
         require(x.dtype == I64, "the operand must be i64")
         require(self.part in ("multiplier", "shift"), "the part must be multiplier or shift")
         return TensorType(I32, x.shape)
 
-    def evaluate(self, *operands: Array) -> Array:
-        x = operands[0].clip(1, self.LARGEST)
+    def evaluate(self, x: Array) -> Array:
+        x = x.clip(1, self.LARGEST)
         return np.asarray(self.compute(x, np.searchsorted(1 << np.arange(63), x, side="right")), I32)
 
     def compute(self, x: Any, bit_length: Any) -> Any:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from motune.ir.limits import MAX_CELLS
-from motune.ir.ops.core import Operator, Pointwise, expect, require
+from motune.ir.ops.core import Operator, PassThrough, Pointwise, require
 from motune.ir.types import BOOL, DTYPES, Array, TensorType, broadcast_shapes
 
 CELL = TensorType(DTYPES["f64"], ())
@@ -48,14 +48,13 @@ class Cell(LedgerOperator):
     mnemonic = "cell"
     number: int
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        expect(operands, 0)
+    def infer(self) -> TensorType:
         _require_cell(self.number)
         return CELL
 
 
 @dataclass(frozen=True)
-class Tally(Pointwise):
+class Tally(PassThrough, Pointwise):
     """Returns its first operand, and adds the squares of its second to its third, a `Cell`.
 
     It is pointwise so that it joins the loop that computes the two, and then costs no pass over memory.
@@ -65,14 +64,10 @@ class Tally(Pointwise):
     #: Whether a back end may take a few rows for all, where that saves time.
     rough: bool = False
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        x, measured, cell = expect(operands, 3)
+    def infer(self, x: TensorType, measured: TensorType, cell: TensorType) -> TensorType:
         require(broadcast_shapes(x.shape, measured.shape) == x.shape, f"{measured} does not expand to {x}")
         require(cell == CELL, f"{cell} is not a cell")
         return x
-
-    def evaluate(self, *operands: Array) -> Array:
-        return operands[0]
 
 
 @dataclass(frozen=True)
@@ -83,8 +78,7 @@ class Measure(LedgerOperator):
     has_effect = True
     cell: int
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        expect(operands, 1)
+    def infer(self, x: TensorType) -> TensorType:
         _require_cell(self.cell)
         return CELL
 
@@ -121,7 +115,7 @@ class Estimate(LedgerOperator):
 
 
 @dataclass(frozen=True)
-class Converged(Operator):
+class Converged(PassThrough):
     """Returns its first operand, a result of a loop that converges, and tells the guard how that loop went.
 
     The others are scalars. The *gain* is by how much the iteration may have magnified the variance of its turns. The
@@ -131,29 +125,21 @@ class Converged(Operator):
 
     mnemonic = "converged"
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        x, *figures = expect(operands, 4)
-        require(all(each == CELL for each in figures), "the gain, the slack and the gap must be f64[]")
+    def infer(self, x: TensorType, gain: TensorType, slack: TensorType, gap: TensorType) -> TensorType:
+        require(gain == slack == gap == CELL, "the gain, the slack and the gap must be f64[]")
         return x
-
-    def evaluate(self, *operands: Array) -> Array:
-        return operands[0]
 
 
 @dataclass(frozen=True)
-class Warn(Operator):
+class Warn(PassThrough):
     """Tells the caller that the call probably missed its budget, unless its operand is true. The call goes on."""
 
     mnemonic = "warn"
     has_effect = True
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        (condition,) = expect(operands, 1)
+    def infer(self, condition: TensorType) -> TensorType:
         require(condition == TensorType(BOOL, ()), f"the condition is {condition}, and must be bool[]")
         return condition
-
-    def evaluate(self, *operands: Array) -> Array:
-        return operands[0]
 
 
 def _require_cell(number: int) -> None:

@@ -14,12 +14,12 @@ from typing import ClassVar
 import numpy as np
 
 from motune.ir.ops.bundles import Bundled
-from motune.ir.ops.core import Operator, Overwrite, View, common_dtype, expect, require
+from motune.ir.ops.core import Operator, Overwrite, PassThrough, View, common_dtype, expect, require
 from motune.ir.types import INDEX, Array, TensorType
 
 
 @dataclass(frozen=True)
-class SolverValue(View):
+class SolverValue(PassThrough, View):
     """Returns its operand, and says what that is to a blocked factorisation or substitution.
 
     The errors of a solver's many steps act as one error in its input. The guard needs to know where the solver begins
@@ -34,14 +34,10 @@ class SolverValue(View):
     mnemonic = "solver"
     role: str
 
-    def infer(self, *operands: TensorType) -> TensorType:
+    def infer(self, a: TensorType) -> TensorType:
         roles = (*self.INPUTS, *self.RESULTS)
         require(self.role in roles, f"a solver's value is one of {', '.join(roles)}")
-        (a,) = expect(operands, 1)
         return _square(a) if self.role in (*self.TRIANGLES, "upper_factor") else _matrices(a)
-
-    def evaluate(self, *operands: Array) -> Array:
-        return operands[0]
 
 
 @dataclass(frozen=True)
@@ -50,12 +46,11 @@ class Cholesky(Operator):
 
     mnemonic = "cholesky"
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        (a,) = expect(operands, 1)
+    def infer(self, a: TensorType) -> TensorType:
         return _square(a)
 
-    def evaluate(self, *operands: Array) -> Array:
-        factor = np.tril(operands[0])
+    def evaluate(self, a: Array) -> Array:
+        factor = np.tril(a)
         for j in range(factor.shape[-1]):
             column = factor[..., j:, j : j + 1] - factor[..., j:, :j] @ factor[..., j : j + 1, :j].mT
             pivot = column[..., :1, :]
@@ -73,14 +68,13 @@ class TriangularSolve(Operator):
     lower: bool
     unit: bool = False
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        a, b = expect(operands, 2)
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
         common_dtype(_square(a), b)
         require(a.shape[:-1] == b.shape[:-1], f"{a} and {b} differ in their batch or their rows")
         return b
 
-    def evaluate(self, *operands: Array) -> Array:
-        a, b = operands if self.lower else (operands[0][..., ::-1, ::-1], operands[1][..., ::-1, :])
+    def evaluate(self, a: Array, b: Array) -> Array:
+        a, b = (a, b) if self.lower else (a[..., ::-1, ::-1], b[..., ::-1, :])
         x = b.copy()
         for i in range(a.shape[-1]):
             row = x[..., i : i + 1, :] - a[..., i : i + 1, :i] @ x[..., :i, :]
@@ -121,16 +115,15 @@ class SwapRows(Overwrite):
     mnemonic = "swap_rows"
     start: int = 0
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        a, pivots = expect(operands, 2)
+    def infer(self, a: TensorType, pivots: TensorType) -> TensorType:
         is_batch = pivots.dtype == INDEX and pivots.rank == _matrices(a).rank - 1 and pivots.shape[:-1] == a.shape[:-2]
         require(is_batch, f"{pivots} is not a list of i64 pivots for each matrix of {a}")
         require(0 <= self.start <= a.shape[-2] - pivots.shape[-1], f"{a} has too few rows for {pivots}")
         return a
 
-    def apply(self, base: Array, *operands: Array) -> None:
+    def apply(self, base: Array, pivots: Array) -> None:
         rows = base[..., self.start :, :]
-        pivots = np.clip(operands[0], 0, rows.shape[-2] - 1)
+        pivots = np.clip(pivots, 0, rows.shape[-2] - 1)
         for i in range(pivots.shape[-1]):
             _swap_rows(rows, i, pivots[..., i])
 

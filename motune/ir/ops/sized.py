@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from motune.ir.ops.core import Operator, common_dtype, expect, require
+from motune.ir.ops.core import Operator, common_dtype, require
 from motune.ir.types import INDEX, Array, Shape, TensorType
 
 
@@ -20,12 +20,11 @@ class SizeValue(Operator):
     values: tuple[int, ...]
     shape: Shape = ()
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        expect(operands, 0)
+    def infer(self) -> TensorType:
         require(len(self.values) == math.prod(self.shape), f"{len(self.values)} values do not fill {self.shape}")
         return TensorType(INDEX, self.shape)
 
-    def evaluate(self, *operands: Array) -> Array:
+    def evaluate(self) -> Array:
         require(all(abs(value) < 2**63 for value in self.values), "a size does not fit 64 bits")
         return np.array(self.values, INDEX).reshape(self.shape)
 
@@ -38,8 +37,8 @@ class Append(Operator):
 
     axis: int
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        (old, new), axis = expect(operands, 2), self.axis
+    def infer(self, old: TensorType, new: TensorType) -> TensorType:
+        axis = self.axis
         before, after = old.shape[:axis], old.shape[axis + 1 :]
         fits = 0 <= axis < old.rank == new.rank and (before, after) == (new.shape[:axis], new.shape[axis + 1 :])
         require(fits, f"{old} and {new} do not line up to join along axis {axis}")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from numpy.lib.stride_tricks import sliding_window_view
 
-from motune.ir.ops.core import View, expect, require
+from motune.ir.ops.core import View, require
 from motune.ir.types import Array, TensorType
 
 
@@ -21,12 +21,11 @@ class Windows(View):
     axis: int
     size: int
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        (x,) = expect(operands, 1)
+    def infer(self, x: TensorType) -> TensorType:
         require(0 <= self.axis < x.rank, f"{x} has no axis {self.axis}")
         require(0 < self.size <= x.shape[self.axis], f"a window of {self.size} does not fit axis {self.axis} of {x}")
         count = x.shape[self.axis] - self.size + 1
         return x.with_shape((*x.shape[: self.axis], count, *x.shape[self.axis + 1 :], self.size))
 
-    def evaluate(self, *operands: Array) -> Array:
-        return sliding_window_view(operands[0], self.size, self.axis)
+    def evaluate(self, x: Array) -> Array:
+        return sliding_window_view(x, self.size, self.axis)
