@@ -20,7 +20,7 @@ from motune.ir.builder import GraphBuilder
 from motune.ir.graph import Builder, Graph, Location, Op
 from motune.ir.ops import BRANCH, Broadcast, Bundled, Check, Constant, Extract, Operator, Result, require
 from motune.ir.ops.bundles import BYTE
-from motune.ir.sizes import NO_SIZES, Condition, within
+from motune.ir.sizes import NO_SIZES, Condition, Size, Sizes, current, is_known, within
 from motune.ir.types import BOOL, INDEX, Array, TensorType
 
 FLAG, COUNT = TensorType(BOOL, ()), TensorType(INDEX, ())
@@ -136,7 +136,7 @@ CONVERGING, CAPPED = "converging", "capped"
 
 
 def add_control(builder: Builder, operator: Control, *operands: Op) -> list[Op]:
-    """Appends the op, and gives its results."""
+    """Appends a loop or a branch, and gives its results."""
     op = builder.add(operator, *operands)
     return [builder.add(result, op) for result in operator.extracts(*(x.type for x in operands))]
 
@@ -207,6 +207,58 @@ def new_region(like: Sequence[Op], location: Location | None) -> GraphBuilder:
     for number, op in enumerate(like):
         builder.input(str(number), op.type)
     return builder
+
+
+@dataclass
+class OpenRegion:
+    """The ops of a region that is not a graph yet: they may still read any op before them."""
+
+    ops: Sequence[Op]
+    results: Sequence[Op] = ()
+    sizes: Sizes = NO_SIZES
+
+    def free(self) -> list[Op]:
+        """The values that it reads from outside, each once."""
+        own, read = {*self.ops}, (*(x for op in self.ops for x in op.operands), *self.results)
+        return [*dict.fromkeys(x for x in read if x not in own)]
+
+    def closed(self, inputs: Sequence[Op], is_repeated: Callable[[Op], bool] = lambda op: False) -> Graph:
+        """The graph with an input for each of these values. Anything else that it reads is computed again inside.
+
+        So is an input that `is_repeated`: a constant then stays a constant there, and is packed once.
+        """
+        builder = new_region(inputs, None)
+        # Of two inputs for one value, the first is read.
+        new = {op: input for op, input in reversed([*zip(inputs, builder.inputs, strict=True)]) if not is_repeated(op)}
+
+        def copied(op: Op) -> Op:
+            if op not in new:
+                new[op] = Op(op.operator, tuple(map(copied, op.operands)), op.type, op.location)
+                builder.ops.append(new[op])
+            return new[op]
+
+        for op in self.ops:
+            copied(op)
+        results = tuple(map(copied, self.results))
+        return Graph("", tuple(builder.inputs), tuple(builder.ops), results, sizes=self.sizes)
+
+
+def close_regions(
+    regions: Sequence[OpenRegion], carried: Sequence[Op], is_repeated: Callable[[Op], bool]
+) -> tuple[list[Graph], list[Op]]:
+    """The regions of one loop or branch as graphs, and the values that it must read besides the carried ones."""
+    free = dict.fromkeys(op for region in regions for op in region.free())
+    read = [op for op in free if op not in carried and not is_repeated(op)]
+    return [region.closed([*carried, *read], is_repeated) for region in regions], read
+
+
+def loop_index(count: int | None, place: str) -> Sizes:
+    """Declares the index of a `for` under a name that is free, with its bounds if the count of turns is known."""
+    name = next(name for number in itertools.count() if not is_known(Size.named(name := f"i{number}")))
+    if count is None:
+        return Sizes(((name, 0),))
+    bounds = [count - 1 - Size.named(name), *[count - 1] * (type(count) is Size)]
+    return Sizes(((name, max(current(count) // 2, 0)),), tuple(Condition(x, ">=", place) for x in bounds))
 
 
 def add_if(

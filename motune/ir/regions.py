@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from motune.ir.control import rewrite_all
+from motune.ir.control import OpenRegion, rewrite_all
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.interpreter import interpret
 from motune.ir.ops import MatMul, Operator, Pointwise, Reduce, require
@@ -130,12 +130,8 @@ def _are_pointwise(ops: Sequence[Op]) -> bool:
 
 def region_of(members: Sequence[Op]) -> tuple[Graph, Sequence[Op]]:
     """A graph that returns the last of these ops, and the values from outside that its inputs stand for."""
-    operands = list(dict.fromkeys(x for op in members for x in op.operands if x not in members))
-    builder = Builder("")
-    new = {x: builder.input(str(number), x.type) for number, x in enumerate(operands)}
-    for op in members:
-        new[op] = builder.keep(op, tuple(new[x] for x in op.operands))
-    return builder.finish([new[members[-1]]]), operands
+    region = OpenRegion(members, members[-1:])
+    return region.closed(operands := region.free()), operands
 
 
 def outlined(graph: Graph, groups: Mapping[Op, tuple[Group, Sequence[Op]]]) -> Graph:

@@ -17,7 +17,7 @@ from motune.ir.analysis.reach import reach
 from motune.ir.analysis.sites import PROBE_KEY, with_level
 from motune.ir.analysis.solves import System, systems
 from motune.ir.builder import GraphBuilder, Value, where
-from motune.ir.control import For, add_control, add_if, inline, map_regions, new_region
+from motune.ir.control import For, OpenRegion, add_control, add_if, inline, map_regions, new_region
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.ops import Check, Constant, Elementwise, MatMul, Reduce, View
 from motune.ir.plan import REFINEMENT
@@ -126,8 +126,5 @@ def _own_checks(graph: Graph, system: System) -> Iterator[Op]:
 
 def _between(graph: Graph, inputs: Sequence[Op], results: Sequence[Op]) -> Graph:
     """The ops that compute these results from these values, as a graph of their own."""
-    builder, members = new_region(inputs, None), reach(results, lambda op: () if op in inputs else op.operands)
-    new = dict(zip(inputs, builder.inputs, strict=True))
-    for op in (op for op in graph.ops if op in members and op not in new):
-        new[op] = builder.keep(op, tuple(new[x] for x in op.operands))
-    return builder.finish(new[op] for op in results)
+    members = reach(results, lambda op: () if op in inputs else op.operands)
+    return OpenRegion([op for op in graph.ops if op in members], results).closed(inputs)

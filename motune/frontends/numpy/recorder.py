@@ -20,7 +20,7 @@ from motune.ir.builder import GraphBuilder
 from motune.ir.control import Control, structure
 from motune.ir.graph import Location, Op
 from motune.ir.limits import MAX_NESTING, MAX_OPS, require_shape
-from motune.ir.ops import BRANCH, Broadcast, Check, Constant, Operator, PassThrough, View
+from motune.ir.ops import BRANCH, Broadcast, Check, Constant, Operator, PassThrough, SizeValue, View
 from motune.ir.sizes import Size, current, is_symbolic, names_in, pinned, varies
 from motune.ir.types import Array, TensorType
 
@@ -149,6 +149,10 @@ class Recorder(GraphBuilder):
         if loop and loop in self.unkept:
             return f"{start}, and cannot be kept as a loop: {self.unkept[loop]}"
         return f"{start}; write it with operations on whole arrays, or tune its body"
+
+    def is_repeatable(self, op: Op) -> bool:
+        """Whether it is a constant or a size. A region computes those itself, so that they stay what they are."""
+        return op in self.fixed or isinstance(op.operator, SizeValue)
 
     def follows_from_sizes(self, op: Op) -> bool:
         return bool(self._data_free.get(op))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import ChainMap
 from collections.abc import Hashable, Iterator, MutableMapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,8 +13,8 @@ from motune.errors import IRError
 from motune.frontends.onnx import shape_values
 from motune.frontends.onnx.model import Model, Node
 from motune.ir.builder import GraphBuilder, Value
-from motune.ir.control import Control
-from motune.ir.graph import Builder, Graph, Op
+from motune.ir.control import Control, OpenRegion, close_regions
+from motune.ir.graph import Graph, Op
 from motune.ir.limits import MAX_OPS, require_shape
 from motune.ir.ops import Cast, Check, Constant, MatMul, Operator, Reshape, SizeValue, View
 from motune.ir.sizes import NO_SIZES, Sizes, is_symbolic, varies, within
@@ -28,20 +28,6 @@ _GROWTH = 8
 
 #: Computed constants, by how they were computed. A model's graphs share it, and so share its rearranged weights.
 Folded = MutableMapping[Hashable, Constant]
-
-
-@dataclass
-class Region:
-    """The ops of a loop's body or of a branch's way, while they may still read any op before them."""
-
-    sizes: Sizes
-    ops: list[Op] = field(default_factory=list)
-    results: Sequence[Value] = ()
-
-    def free(self) -> list[Op]:
-        """What it reads from outside."""
-        own, read = {*self.ops}, (*(x for op in self.ops for x in op.operands), *(x.op for x in self.results))
-        return [x for x in read if x not in own]
 
 
 @dataclass(frozen=True)
@@ -156,24 +142,19 @@ class Importer(GraphBuilder):
         return True
 
     @contextlib.contextmanager
-    def region(self, sizes: Sizes = NO_SIZES) -> Iterator[Region]:
+    def region(self, sizes: Sizes = NO_SIZES) -> Iterator[OpenRegion]:
         """The ops that are added meanwhile go to a region, whose results the caller sets."""
-        outer, region = self.ops, Region(sizes)
-        self.ops, self._depth = region.ops, self._depth + 1
+        outer, self.ops, self._depth = self.ops, [], self._depth + 1
         try:
             with within(sizes):
-                yield region
+                yield OpenRegion(self.ops, sizes=sizes)
         finally:
             self.ops, self._depth = outer, self._depth - 1
 
-    def closed(self, regions: Sequence[Region], carried: Sequence[Op]) -> tuple[list[Graph], list[Op]]:
-        """The regions as graphs, and what they read besides `carried`.
-
-        Constants and sizes are repeated inside, so a weight stays a constant there, and is packed once.
-        """
-        free = dict.fromkeys(op for region in regions for op in region.free())
-        read = [op for op in free if op not in carried and self.entries(op) is None]
-        return [_closed(region, [*carried, *read]) for region in regions], read
+    def closed(self, regions: Sequence[OpenRegion], carried: Sequence[Op]) -> tuple[list[Graph], list[Op]]:
+        """The regions as graphs, and what they read besides `carried`. Constants and sizes are repeated inside."""
+        graphs, read = close_regions(regions, carried, lambda op: self.entries(op) is not None)
+        return [graph.pruned() for graph in graphs], read
 
     def matmul(self, a: Value, b: Value, index: int = 0) -> Value:
         """`index` tells apart the sites of one node."""
@@ -183,18 +164,3 @@ class Importer(GraphBuilder):
         """End the call with an error unless every element of the condition is true."""
         if condition.size:
             self.add(Check(kind, f"{self.location} ({self.node}): {cause}"), self.everywhere(condition.op))
-
-
-def _closed(region: Region, inputs: Sequence[Op]) -> Graph:
-    builder = Builder("")
-    new = {op: builder.input(str(number), op.type) for number, op in enumerate(inputs)}
-
-    def copied(op: Op) -> Op:
-        if op not in new:
-            new[op] = Op(op.operator, tuple(map(copied, op.operands)), op.type, op.location)
-            builder.ops.append(new[op])
-        return new[op]
-
-    for op in region.ops:
-        copied(op)
-    return replace(builder.finish([copied(x.op) for x in region.results]), sizes=region.sizes).pruned()

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from motune.frontends import decompositions
 from motune.frontends.onnx.builder import Importer
 from motune.ir.builder import Value
-from motune.ir.control import For, While, add_control, zeros
+from motune.ir.control import For, While, add_control, loop_index, zeros
 from motune.ir.graph import Op
 from motune.ir.ops import Input, require
-from motune.ir.sizes import NO_SIZES, Condition, Size, Sizes, Span, current, is_known
+from motune.ir.sizes import NO_SIZES, Size, Span
 from motune.ir.types import BOOL, TensorType
 
 
@@ -37,7 +36,7 @@ def repeat(e: Importer, head: int | Value, starts: Sequence[Value], body: Body, 
     """
     count = None if isinstance(head, Value) else head
     is_empty = count is not None and count == 0
-    sizes = NO_SIZES if count is None or is_empty else _turn_numbers(e, count)
+    sizes = NO_SIZES if count is None or is_empty else loop_index(count, str(e.location))
     carried, stacks = [placeholder(e, x.op.type) for x in starts], list[Value]()
     with e.region(sizes) as region:
         turn = body(Size.named(*sizes.names) if sizes else 0, carried)
@@ -50,7 +49,7 @@ def repeat(e: Importer, head: int | Value, starts: Sequence[Value], body: Body, 
             stacks.append(stack := placeholder(e, item.op.type.with_shape((count, *item.shape))))
             part = item.reshape((1, *item.shape))
             results.append(stack if is_empty else stack.updated((place, *[0] * item.rank), part))
-        region.results = results
+        region.results = [x.op for x in results]
     firsts = [*starts, *(Value(e, zeros(e, x.op.type)) for x in stacks)]
     if is_empty:
         return firsts
@@ -76,9 +75,3 @@ def stacked(parts: Sequence[Value], axis: int) -> Value:
 def placeholder(e: Importer, type: TensorType) -> Value:
     """It is in no graph, and becomes an input when its region is closed."""
     return Value(e, Op(Input("", type), (), type))
-
-
-def _turn_numbers(e: Importer, count: int) -> Sizes:
-    name = next(name for number in itertools.count() if not is_known(Size.named(name := f"i{number}")))
-    bounds = [count - 1 - Size.named(name), *[count - 1] * (type(count) is Size)]
-    return Sizes(((name, current(count) // 2),), tuple(Condition(x, ">=", str(e.location)) for x in bounds))

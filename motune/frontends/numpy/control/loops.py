@@ -7,7 +7,6 @@ in the next trial, until one changes nothing more.
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -27,14 +26,14 @@ from motune.frontends.numpy.control.joins import (
 )
 from motune.frontends.numpy.control.jumps import BREAK, CONTINUE, Block, Ending, Jump, Site
 from motune.frontends.numpy.control.state import UNBOUND, Checkpoint, NotKept, Slot, State, StaticWrite
-from motune.frontends.numpy.control.ways import Explorer, Region, Way, captured, record
+from motune.frontends.numpy.control.ways import Explorer, Way, record
 from motune.frontends.numpy.recorder import Placeholder
 from motune.frontends.numpy.tensor import Buffer, Form
 from motune.frontends.numpy.tracer import Tracer
-from motune.ir.control import FLAG, For, While, add_control, zeros
+from motune.ir.control import FLAG, For, OpenRegion, While, add_control, close_regions, loop_index, zeros
 from motune.ir.graph import Op
 from motune.ir.ops import BRANCH, SizeValue
-from motune.ir.sizes import NO_SIZES, Condition, Size, Sizes, current, is_known, names_in, within
+from motune.ir.sizes import NO_SIZES, Size, Sizes, names_in, within
 from motune.ir.types import BOOL, INDEX
 
 #: The jump of a turn after which a `while` finds its test false.
@@ -69,7 +68,7 @@ class LoopTracer:
         """`head` is the count of a `for`, or the first test of a `while`."""
         self._tracer, self._r, self._turn, self._head = tracer, tracer.recorder, turn, head
         self._location, self._key = self._r.location, self._r.site_key([], turn.site.line)
-        self._index = self._sizes()
+        self._index = loop_index(self._count(), str(self._location or "")) if head.type.dtype == INDEX else NO_SIZES
         #: What is carried: a value like each variable's, its leaves, and the arrays.
         self._templates: dict[Slot, Any] = {}
         self._leaves: dict[tuple[Slot, str], _Leaf] = {}
@@ -116,24 +115,14 @@ class LoopTracer:
             return None
         return self._record(body, dict(zip(placeholders, starts, strict=True)))
 
-    def _record(self, body: Region, starts: dict[Op, Op]) -> list[Op]:
+    def _record(self, body: OpenRegion, starts: dict[Op, Op]) -> list[Op]:
         r, (goes_on, *ends) = self._r, body.results
         carried = {placeholder: end for placeholder, end in zip(starts, ends, strict=True) if end is not placeholder}
         body, r.location = replace(body, results=[goes_on, *carried.values()]), self._location
-        inputs = [*carried, *captured(r, [body], [*carried])]
-        loop = (For if self._head.type.dtype == INDEX else While)(len(carried), body.closed(r, inputs), self._key)
-        results = add_control(r, loop, self._head, *(starts.get(op, op) for op in inputs))
+        (graph,), others = close_regions([body], [*carried], r.is_repeatable)
+        loop = (For if self._head.type.dtype == INDEX else While)(len(carried), graph, self._key)
+        results = add_control(r, loop, self._head, *(starts.get(op, op) for op in (*carried, *others)))
         return [*(starts | dict(zip(carried, results, strict=True))).values()]
-
-    def _sizes(self) -> Sizes:
-        if self._head.type.dtype != INDEX:
-            return NO_SIZES
-        name = next(name for number in itertools.count() if not is_known(Size.named(name := f"i{number}")))
-        if (count := self._count()) is None:
-            return Sizes(((name, 0),))
-        bounds = (count - 1 - Size.named(name), *[count - 1] * (type(count) is Size))
-        place = str(self._location or "")
-        return Sizes(((name, max(current(count) // 2, 0)),), tuple(Condition(x, ">=", place) for x in bounds))
 
     def _count(self) -> int | None:
         if isinstance(self._head.operator, SizeValue):
@@ -206,7 +195,7 @@ class LoopTracer:
             [(x.kind, len(x.outer), len(x.mates)) for x in self._leaves.values()],
         )
 
-    def _body(self, explorer: Explorer, placeholders: Sequence[Op], sizes: Sizes) -> Region:
+    def _body(self, explorer: Explorer, placeholders: Sequence[Op], sizes: Sizes) -> OpenRegion:
         r, unset = self._r, self._unset()
         flags = placeholders[len(placeholders) - len(unset) :]
         for way in explorer.ways:
@@ -225,7 +214,7 @@ class LoopTracer:
         self._can_run_out = self._head.type.dtype == INDEX or r.known(self._head) is None
         self._can_run_out |= any(way.jump is DONE for way in explorer.ways)
         with r.region(ops := list[Op]()):
-            return Region(ops, record(r, explorer.tree, [FLAG, *placeholders]), sizes)
+            return OpenRegion(ops, record(r, explorer.tree, [FLAG, *placeholders]), sizes)
 
     def _exit(self, jump: Jump | None) -> int:
         if jump is None or jump in (CONTINUE, DONE):

@@ -16,9 +16,9 @@ from motune.frontends.numpy.control.jumps import Jump
 from motune.frontends.numpy.control.state import Checkpoint, NotKept, State
 from motune.frontends.numpy.recorder import Recorder, Untraceable
 from motune.frontends.numpy.tracer import Tracer
-from motune.ir.control import If, add_control, zeros
-from motune.ir.graph import Builder, Graph, Location, Op
-from motune.ir.ops import BRANCH, Check, Select, SizeValue
+from motune.ir.control import If, OpenRegion, add_control, close_regions, zeros
+from motune.ir.graph import Location, Op
+from motune.ir.ops import BRANCH, Check, Select
 from motune.ir.sizes import NO_SIZES, Condition, Sizes, within
 from motune.ir.types import BOOL, INDEX, TensorType
 
@@ -169,53 +169,13 @@ def record(r: Recorder, tree: Tree, initial: Sequence[Op | TensorType]) -> list[
     for answer, side in sides.items():
         sizes = NO_SIZES if isinstance(condition, Op) else Sizes((), (_fact(condition, answer),))
         with r.region(ops := list[Op]()), within(sizes):
-            regions.append(Region(ops, record(r, side, initial), sizes))
+            regions.append(OpenRegion(ops, record(r, side, initial), sizes))
     r.location = tree.question.location
     flag = condition if isinstance(condition, Op) else r.apply("greater_equal", r.scalar(condition.size, INDEX), 0)
     return _branch(r, flag, regions, initial)
 
 
-@dataclass(frozen=True)
-class Region:
-    """Ops that may still read anything recorded before them."""
-
-    ops: Sequence[Op]
-    results: Sequence[Op]
-    sizes: Sizes
-
-    def free(self) -> list[Op]:
-        own = {*self.ops}
-        return [x for x in (*(x for op in self.ops for x in op.operands), *self.results) if x not in own]
-
-    def closed(self, r: Recorder, inputs: Sequence[Op]) -> Graph:
-        """With an input for each of these values. Constants and sizes are repeated inside, to stay what they are."""
-        builder, new = Builder(""), dict[Op, Op]()
-        for number, op in enumerate(inputs):
-            input = builder.input(str(number), op.type)
-            new |= {} if op in new or is_repeatable(r, op) else {op: input}
-
-        def copied(op: Op) -> Op:
-            if op not in new:
-                new[op] = Op(op.operator, tuple(map(copied, op.operands)), op.type, op.location)
-                builder.ops.append(new[op])
-            return new[op]
-
-        for op in self.ops:
-            copied(op)
-        return replace(builder.finish([*map(copied, self.results)]), sizes=self.sizes)
-
-
-def is_repeatable(r: Recorder, op: Op) -> bool:
-    return op in r.fixed or isinstance(op.operator, SizeValue)
-
-
-def captured(r: Recorder, regions: Sequence[Region], carried: Sequence[Op]) -> list[Op]:
-    """What the regions read from outside, beside the values that they carry."""
-    free = (op for region in regions for op in region.free() if op not in carried and not is_repeatable(r, op))
-    return [*dict.fromkeys(free)]
-
-
-def _branch(r: Recorder, flag: Op, regions: Sequence[Region], initial: Sequence[Op | TensorType]) -> list[Op]:
+def _branch(r: Recorder, flag: Op, regions: Sequence[OpenRegion], initial: Sequence[Op | TensorType]) -> list[Op]:
     inside, joined = {op for region in regions for op in region.ops}, dict[int, Op]()
     for number, (x, y) in enumerate(zip(*(region.results for region in regions), strict=True)):
         if x is y or (not x.type.rank and inside.isdisjoint([x, y])):
@@ -224,9 +184,8 @@ def _branch(r: Recorder, flag: Op, regions: Sequence[Region], initial: Sequence[
     if numbers or any(op.operator.has_effect for op in inside):
         regions = [replace(region, results=[region.results[n] for n in numbers]) for region in regions]
         carried = [_start(r, initial[number]) for number in numbers]
-        inputs = [*carried, *captured(r, regions, carried)]
-        operator = If(len(carried), *(region.closed(r, inputs) for region in regions))
-        joined.update(zip(numbers, add_control(r, operator, flag, *inputs), strict=True))
+        graphs, read = close_regions(regions, carried, r.is_repeatable)
+        joined.update(zip(numbers, add_control(r, If(len(carried), *graphs), flag, *carried, *read), strict=True))
     return [joined[number] for number in range(len(initial))]
 
 

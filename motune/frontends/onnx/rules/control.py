@@ -29,15 +29,15 @@ def branch(e: Importer, condition: Value, *, then_branch: Subgraph, else_branch:
     if condition.array is not None:
         return _inlined(e, then_branch if condition.array else else_branch, [])
     with e.region() as then:
-        then.results = _inlined(e, then_branch, [])
+        then.results = [x.op for x in _inlined(e, then_branch, [])]
     with e.region() as otherwise:
-        otherwise.results = _inlined(e, else_branch, [])
+        otherwise.results = [x.op for x in _inlined(e, else_branch, [])]
     require(len(then.results) == len(otherwise.results), "its branches differ in their number of outputs")
     for x, y in zip(then.results, otherwise.results, strict=True):
-        differ = f"its branches give {x.op.type} and {y.op.type}"
-        require(x.op.type == y.op.type, f"{differ}, which must be alike where an input's data decides between them")
-    carried = [zeros(e, x.op.type) for x in then.results]
-    regions, read = e.closed([then, otherwise], [placeholder(e, x.op.type).op for x in then.results])
+        differ = f"its branches give {x.type} and {y.type}"
+        require(x.type == y.type, f"{differ}, which must be alike where an input's data decides between them")
+    carried = [zeros(e, x.type) for x in then.results]
+    regions, read = e.closed([then, otherwise], [placeholder(e, x.type).op for x in then.results])
     return [Value(e, op) for op in add_control(e, If(len(carried), *regions), condition.op, *carried, *read)]
 
 
