@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -65,6 +66,14 @@ class Block:
     def outputs(self) -> tuple[Op, ...]:
         """Every value that the caller sees: the results, then the mutated inputs."""
         return (*self.results, *(value for _, value in self.writes))
+
+    def users(self) -> dict[Op, set[Op | None]]:
+        """The ops that read each value, with None if the caller does."""
+        users: dict[Op, set[Op | None]] = defaultdict(set, {output: {None} for output in self.outputs})
+        for op in self.ops:
+            for operand in op.operands:
+                users[operand].add(op)
+        return users
 
     def walk(self) -> Iterator[Op]:
         """Every op in order, those inside regions included."""

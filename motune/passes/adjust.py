@@ -50,18 +50,13 @@ class Adjuster(Goal, Pass):
         for name in (*(self.levels or ()), *(name for _, name in self.pin)):
             context.target.require_level(name)
 
-        if context.executor is None:
-            plan, context.findings = self._search(graph, context, None)
-            return replace(graph, plan=plan)
-        with contextlib.closing(ParallelVerifier(context.executor, graphs, context)) as parallel:
-            plan, findings = self._search(graph, context, parallel)
-        context.findings = replace(findings, executor_failure=parallel.failure)
+        parallel = None if context.executor is None else ParallelVerifier(context.executor, graphs, context)
+        with contextlib.closing(parallel) if parallel else contextlib.nullcontext():
+            attempt = functools.partial(_GraphAttempt, self, graph, context, parallel)
+            evaluator, findings = search_with_holdout(attempt, context.samples, context.holdout)
+            plan = evaluator.plan(findings.chosen.setting)
+        context.findings = replace(findings, executor_failure=parallel.failure) if parallel else findings
         return replace(graph, plan=plan)
-
-    def _search(self, graph: Graph, context: Context, parallel: ParallelVerifier | None) -> tuple[Plan, Findings]:
-        attempt = functools.partial(_GraphAttempt, self, graph, context, parallel)
-        evaluator, findings = search_with_holdout(attempt, context.samples, context.holdout)
-        return evaluator.plan(findings.chosen.setting), findings
 
 
 class _GraphAttempt(Attempt[Sample, MeasuredEvaluator]):

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from motune.guard.insertion import can_start_again
 from motune.ir.analysis.cells import ledger_size
-from motune.ir.analysis.sites import at_level, level_of, planned_levels, sites
-from motune.ir.control import rewrite_all
-from motune.ir.graph import Builder, Graph, Op
+from motune.ir.analysis.sites import at_level, level_of, planned_levels, sites, update_products
+from motune.ir.graph import Graph, Op
+from motune.ir.ops import MatMul
 from motune.ir.plan import LEVEL
 from motune.ir.readings import Squares
 from motune.passes.manager import Context, Pass, register
@@ -37,13 +37,13 @@ class ApplyLevels(Pass):
         cells = itertools.count(ledger_size(graph), len(Squares._fields))
         has_limits = guard and (guard.watches_products or (guard.sites and not can_start_again(graph)))
 
-        def assign(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
+        def assign(op: Op, _: MatMul) -> MatMul | None:
             if op not in levels:
                 return None
             product = at_level(op, levels[op])
             if guard and levels[op] != level_of(op):
                 limits = tuple(guard.product_limits(keys[op], op.operands[0].type.shape[-1])) if has_limits else ()
                 product = replace(product, limits=limits, cell=-1 if guard.outputs is None else next(cells))
-            return builder.add(product, *operands)
+            return product
 
-        return replace(rewrite_all(graph, assign), plan=graph.plan.applied(LEVEL))
+        return replace(update_products(graph, assign), plan=graph.plan.applied(LEVEL))

@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -45,10 +44,7 @@ class FormBands(Pass):
 
     def run(self, graph: Graph, context: Context) -> Graph:
         graph = map_regions(graph, lambda region: self.run(region, context))
-        users: dict[Op, set[Op | None]] = defaultdict(set, {output: {None} for output in graph.outputs})
-        for op in graph.ops:
-            for operand in op.operands:
-                users[operand].add(op)
+        users = graph.users()
         position, bands, taken = {op: number for number, op in enumerate(graph.ops)}, {}, set[Op]()
         for root in reversed(graph.ops):
             if root not in taken and _is_rowwise(root, root):

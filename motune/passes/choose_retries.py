@@ -10,7 +10,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from motune.ir.analysis.constants import overwrites_behind
-from motune.ir.graph import Builder, Graph, Op
+from motune.ir.analysis.sites import update_products
+from motune.ir.graph import Graph, Op
 from motune.ir.ops import Constant, MatMul, Overwrite, Pointwise, View
 from motune.passes.manager import Context, Pass, register
 
@@ -28,12 +29,7 @@ class ChooseRetries(Pass):
             return graph
         late = _from_first_write(graph)
 
-        def choose(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
-            if isinstance(op.operator, MatMul) and op.operator.limits:
-                return builder.add(replace(op.operator, redo=op in late), *operands)
-            return None
-
-        return graph.rewrite(choose)
+        return update_products(graph, lambda op, product: replace(product, redo=op in late) if product.limits else None)
 
 
 def _from_first_write(graph: Graph) -> set[Op]:

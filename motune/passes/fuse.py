@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from motune.ir.analysis.sites import needs_constant
+from motune.ir.analysis.sites import is_float_product, needs_constant
 from motune.ir.control import map_regions
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.ops import Cell, Constant, Elementwise, MatMul, Pointwise, Reduce, Reshape, Transpose, View
@@ -62,14 +62,11 @@ def _ahead_of_views(graph: Graph) -> Graph:
 
     `g` is pointwise, a product or a reduction, whose kernel can then take `f` in.
     """
-    users: dict[Op, set[Op | None]] = defaultdict(set, {output: {None} for output in graph.outputs})
+    users = graph.users()
     #: For a view of such a `g` that nothing else reads, the views that lead to it.
     chains: dict[Op, list[Op]] = {}
     #: For such a view and for each function of it alone, the view.
     origins: dict[Op, Op] = {}
-    for op in graph.ops:
-        for operand in op.operands:
-            users[operand].add(op)
     for op in graph.ops:
         if isinstance(op.operator, Reshape | Transpose) and op.type.rank and users[source := op.operands[0]] == {op}:
             if source in chains or (isinstance(source.operator, Pointwise | MatMul | Reduce) and source not in origins):
@@ -152,5 +149,5 @@ class _Groups:
 
 def _is_matrix_product(op: Op) -> bool:
     """Whether it is a float product with no vector and no empty operand, and has a kernel with an epilogue."""
-    is_product = isinstance(op.operator, MatMul) and op.type.dtype.kind == "f" and not needs_constant(op)
+    is_product = is_float_product(op) and not needs_constant(op)
     return is_product and 1 not in op.type.shape[-2:] and all(operand.type.size for operand in op.operands)

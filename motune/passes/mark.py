@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from motune.ir.analysis.sites import execution_ids
-from motune.ir.control import rewrite_all
-from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ops import MatMul
+from motune.ir.analysis.sites import execution_ids, update_products
+from motune.ir.graph import Graph
 from motune.passes.manager import Context, Pass, register
 
 
@@ -26,9 +24,4 @@ class Marker(Pass):
     def run(self, graph: Graph, context: Context) -> Graph:
         ids = context.analysis(execution_ids, graph)
 
-        def mark(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
-            if isinstance(op.operator, MatMul) and op in ids:
-                return builder.add(replace(op.operator, id=ids[op]), *operands)
-            return None
-
-        return rewrite_all(graph, mark)
+        return update_products(graph, lambda op, product: replace(product, id=ids[op]) if op in ids else None)

@@ -18,7 +18,7 @@ import numpy as np
 from motune.cache import Cache
 from motune.ir.analysis.constants import is_constant
 from motune.ir.analysis.convergence import has_product
-from motune.ir.analysis.sites import level_of
+from motune.ir.analysis.sites import is_float_product, level_of
 from motune.ir.arrays import unbroadcast
 from motune.ir.control import Control, in_region
 from motune.ir.graph import Builder, Graph, Op
@@ -30,7 +30,6 @@ from motune.ir.ops import (
     Elementwise,
     Extract,
     HostCall,
-    MatMul,
     Overwrite,
     Part,
     Pointwise,
@@ -151,12 +150,8 @@ class _Narrowing:
         return add(Update((0,) * target.type.rank, (1,) * target.type.rank), target, merged)
 
 
-def _is_product(op: Op) -> bool:
-    return isinstance(op.operator, MatMul) and op.type.dtype.kind == "f"
-
-
 def _needs_wide(op: Op) -> bool:
-    if _is_product(op):
+    if is_float_product(op):
         return not level_of(op).accepts(native_level(NARROW), has_constant_matrix=True)
     return isinstance(op.operator, HostCall | Complex)
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from motune.errors import IRError
+from motune.ir.analysis.constants import view_chain
 from motune.ir.builder import GraphBuilder, Value, where
 from motune.ir.control import Control, add_control, in_region
 from motune.ir.graph import Graph, Op
@@ -139,9 +140,7 @@ class _Splitter:
 
 def _is_zero(x: Value) -> bool:
     """Whether it is the imaginary part of a real value."""
-    op = x.op
-    while isinstance(op.operator, View) and not isinstance(op.operator, Extract):
-        (op,) = op.operands
+    op = next(op for op in view_chain(x.op) if isinstance(op.operator, Extract) or not isinstance(op.operator, View))
     return isinstance(op.operator, Constant) and op.type.size == 1 and not op.operator.value.any()
 
 

@@ -8,10 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from motune.ir.analysis.sites import Site, has_few_rows, sites
-from motune.ir.control import rewrite_all
-from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ops import MatMul
+from motune.ir.analysis.sites import Site, has_few_rows, sites, update_products
+from motune.ir.graph import Graph
 from motune.passes.manager import Context, Pass, register
 
 FEW_ROWS = " with few rows"
@@ -30,12 +28,9 @@ class SplitSites(Pass):
     def run(self, graph: Graph, context: Context) -> Graph:
         moved = {op for site in sites(graph) if site.key in self.keys and _is_small(site) for op in site.executions}
 
-        def rename(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
-            if op in moved and isinstance(op.operator, MatMul):
-                return builder.add(replace(op.operator, key=op.operator.key + FEW_ROWS), *operands)
-            return None
-
-        return rewrite_all(graph, rename) if moved else graph
+        if not moved:
+            return graph
+        return update_products(graph, lambda op, x: replace(x, key=x.key + FEW_ROWS) if op in moved else None)
 
 
 def keys_to_split(found: Iterable[Site]) -> list[str]:

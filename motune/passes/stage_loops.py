@@ -14,7 +14,7 @@ from typing import NamedTuple
 from motune.guard.sizes import even_sample
 from motune.ir.analysis.convergence import deciding_ops, has_product, with_progress
 from motune.ir.analysis.reach import reach
-from motune.ir.analysis.sites import level_of, with_level
+from motune.ir.analysis.sites import is_float_product, level_of, update_products, with_level
 from motune.ir.builder import GraphBuilder, Value, where
 from motune.ir.control import (
     CAPPED,
@@ -29,11 +29,10 @@ from motune.ir.control import (
     map_regions,
     new_region,
     replace_controls,
-    rewrite_all,
     trimmed,
 )
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ops import GUARD, Cast, Check, Constant, Converged, Elementwise, Input, MatMul, Result, Select, SizeValue
+from motune.ir.ops import GUARD, Cast, Check, Constant, Converged, Elementwise, Input, Result, Select, SizeValue
 from motune.ir.plan import SCHEDULE, Plan
 from motune.ir.sizes import within
 from motune.ir.types import BOOL, DTYPES
@@ -138,12 +137,9 @@ class _Staging:
         self._loop, self._body, self._is_guarded = loop, body, plan.guard is not None
         schedule = plan.of_kind(SCHEDULE).get(loop.key)
         with within(body.sizes):
-            lowered = (
-                level_of(x) != native_level(x.type.dtype)
-                for x in body.walk()
-                if isinstance(x.operator, MatMul) and has_product(x)
-            )
-            first = [("plan", rewrite_all(body, _unlimited))] * any(lowered)
+            is_lowered = any(level_of(x) != native_level(x.type.dtype) for x in body.walk() if is_float_product(x))
+            # As a loop converges, its products' sizes and errors change too much for any limits.
+            first = [("plan", update_products(body, lambda _, product: replace(product, limits=())))] * is_lowered
             if schedule:
                 first = [("schedule", with_level(body, level_named(name))) for name in schedule.split(",")]
             #: Each stage's kind and body.
@@ -244,11 +240,6 @@ def _watched(watch: _Watch, is_tested: Value, excess: Value, tolerance: Value) -
         latest=where(is_tested, excess, watch.latest),
         tolerance=where(is_tested, tolerance, watch.tolerance),
     )
-
-
-def _unlimited(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
-    """As a loop converges, its products' sizes and errors change too much for any limits."""
-    return builder.add(replace(op.operator, limits=()), *operands) if isinstance(op.operator, MatMul) else None
 
 
 def _step(old: Value, new: Value, before: Value) -> Value:

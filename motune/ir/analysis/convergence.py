@@ -9,10 +9,11 @@ import numpy as np
 
 from motune.ir.analysis.constants import view_chain
 from motune.ir.analysis.reach import reach
+from motune.ir.analysis.sites import is_float_product
 from motune.ir.builder import GraphBuilder, Value
 from motune.ir.control import If, Loop, add_control, in_region, replace_controls
 from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ops import Cast, Constant, Elementwise, Input, MatMul, Reduce, Result, Select, View
+from motune.ir.ops import Cast, Constant, Elementwise, Input, Reduce, Result, Select, View
 from motune.ir.types import BOOL, DTYPES
 
 _FLOAT = DTYPES["f64"]
@@ -116,7 +117,7 @@ def deciding_ops(loop: Loop) -> set[Op]:
 
 
 def has_product(op: Op) -> bool:
-    return any(isinstance(x.operator, MatMul) and x.type.dtype.kind == "f" for x in op.walk())
+    return any(map(is_float_product, op.walk()))
 
 
 def can_take_schedule(loop: Loop) -> bool:

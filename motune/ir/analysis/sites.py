@@ -8,7 +8,7 @@ The flow is found in one walk that gives each value the set of sites it was made
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -58,6 +58,10 @@ class Site:
         return min(map(level_of, self.executions), key=lambda level: level.nominal_error)
 
 
+def is_float_product(op: Op) -> bool:
+    return isinstance(op.operator, MatMul) and op.type.dtype.kind == "f"
+
+
 def level_of(product: Op) -> Level:
     assert isinstance(product.operator, MatMul)
     return level_named(product.operator.level) if product.operator.level else native_level(product.type.dtype)
@@ -101,16 +105,26 @@ def at_level(product: Op, level: Level) -> MatMul:
     return operator if operator.weights in sides else replace(operator, weights=sides[0])
 
 
+def update_products(graph: Graph, change: Callable[[Op, MatMul], MatMul | None]) -> Graph:
+    """The graph with a new operator for each product, in loops and branches too. None leaves one as it is."""
+
+    def rule(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
+        changed = change(op, op.operator) if isinstance(op.operator, MatMul) else None
+        return builder.add(changed, *operands) if changed else None
+
+    return rewrite_all(graph, rule)
+
+
 def with_level(graph: Graph, level: Level | None) -> Graph:
     """The graph with each product at a level, or else at its own, and not under the guard."""
 
-    def assign(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
-        if not isinstance(op.operator, MatMul) or op.type.dtype.kind != "f":
+    def assign(op: Op, _: MatMul) -> MatMul | None:
+        if op.type.dtype.kind != "f":
             return None
         product = at_level(op, level if level and can_take(op, level) else native_level(op.type.dtype))
-        return builder.add(replace(product, limits=(), cell=-1), *operands)
+        return replace(product, limits=(), cell=-1)
 
-    return rewrite_all(graph, assign)
+    return update_products(graph, assign)
 
 
 def sites(graph: Graph) -> tuple[Site, ...]:
