@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import string
 from collections.abc import Callable, Iterable, Sequence
@@ -10,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from motune.ir.builder import GraphBuilder
-from motune.ir.graph import Op
-from motune.ir.ops import MatMul, Reduce, Reshape, Transpose
-from motune.ir.sizes import current
-from motune.ir.types import Shape
+from motune.ir.builder import Value
+from motune.ir.ops import MatMul
+from motune.ir.sizes import current, same
+from motune.ir.types import Shape, broadcast_shapes
 
 #: The letter of each integer label. They sort as the integers do, which decides an implicit result's axes.
 LETTERS = string.ascii_uppercase + string.ascii_lowercase
@@ -26,28 +26,39 @@ _MAX_EXHAUSTIVE = 5
 class Factor:
     """An operand, or the product of several. It has no axis of extent 1, so nothing broadcasts."""
 
-    value: Op
+    value: Value
     labels: str
     #: One bit for each of the call's operands that went into it.
     members: int
     origins: frozenset[str] = frozenset()
 
     def extents(self, labels: Iterable[str]) -> tuple[int, ...]:
-        return tuple(self.value.type.shape[self.labels.index(label)] for label in labels)
+        return tuple(self.value.shape[self.labels.index(label)] for label in labels)
 
-    def ordered(self, r: GraphBuilder, labels: str) -> Op:
+    def ordered(self, labels: str) -> Value:
         """The value with these axes, which have extent 1 where it lacks them."""
-        moved = r.add(Transpose(tuple(self.labels.index(x) for x in labels if x in self.labels)), self.value)
-        return r.add(Reshape(tuple(self.extents(x)[0] if x in self.labels else 1 for x in labels)), moved)
+        moved = self.value.transpose(self.labels.index(x) for x in labels if x in self.labels)
+        return moved.reshape(self.extents(x)[0] if x in self.labels else 1 for x in labels)
 
-    def summed(self, r: GraphBuilder, kept: str) -> Factor:
+    def summed(self, kept: str) -> Factor:
         """The sum over every other label."""
-        axes = tuple(axis for axis, label in enumerate(self.labels) if label not in kept)
-        if not axes:
-            return self
-        labels = _among(self.labels, kept)
-        value = r.add(Reshape(self.extents(labels)), r.add(Reduce("add", axes), self.value))
-        return Factor(value, labels, self.members)
+        axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
+        total = self.value.reduce("add", axes).squeeze(axes)
+        return Factor(total, _among(self.labels, kept), self.members) if axes else self
+
+
+def factors_of(
+    operands: Sequence[Value], subscripts: Sequence[str], origins: Sequence[frozenset[str]] = ()
+) -> list[Factor]:
+    """The operands without their axes of extent 1. Raises `IRError` unless those of each label broadcast."""
+    axes = [[*zip(labels, x.shape, strict=True)] for x, labels in zip(operands, subscripts, strict=True)]
+    extents, factors = dict[str, int](), []
+    for label, n in itertools.chain(*axes):
+        (extents[label],) = broadcast_shapes((extents.get(label, 1),), (n,))
+    for i, x in enumerate(operands):
+        long = {label: n for label, n in axes[i] if not same(n, 1) and n == extents[label]}
+        factors.append(Factor(x.reshape(long.values()), "".join(long), 1 << i, origins[i] if origins else frozenset()))
+    return factors
 
 
 #: The key of the site that multiplies two factors.
@@ -62,9 +73,9 @@ def without(labels: str, others: str) -> str:
     return "".join(label for label in labels if label not in others)
 
 
-def _pair(r: GraphBuilder, a: Factor, b: Factor, kept: str, site_key: SiteKey) -> Factor:
+def _pair(a: Factor, b: Factor, kept: str, site_key: SiteKey) -> Factor:
     """The product of two factors, summed over all but the `kept` labels, which give the order that is wanted."""
-    a, b = a.summed(r, kept + b.labels), b.summed(r, kept + a.labels)
+    a, b = a.summed(kept + b.labels), b.summed(kept + a.labels)
     rows, columns = without(a.labels, b.labels), without(b.labels, a.labels)
     if rows and columns and kept.index(columns[-1]) < kept.index(rows[-1]):
         a, b, rows, columns = b, a, columns, rows
@@ -73,15 +84,14 @@ def _pair(r: GraphBuilder, a: Factor, b: Factor, kept: str, site_key: SiteKey) -
     # Without a sum there is nothing to tune, and a batch of dot products reads each element once.
     if not depth or (batch and not rows and not columns):
         labels = a.labels + columns
-        return Factor(r.apply("multiply", a.ordered(r, labels), b.ordered(r, labels)), labels, members).summed(r, kept)
+        return Factor(a.ordered(labels) * b.ordered(labels), labels, members).summed(kept)
 
-    def matrices(x: Factor, first: str, second: str) -> Op:
+    def matrices(x: Factor, first: str, second: str) -> Value:
         shape = (*x.extents(batch), math.prod(x.extents(first)), math.prod(x.extents(second)))
-        return r.add(Reshape(shape), x.ordered(r, batch + first + second))
+        return x.ordered(batch + first + second).reshape(shape)
 
-    product = MatMul(site_key(a, b))
-    value = r.add(product, matrices(a, rows, depth), matrices(b, depth, columns))
-    return Factor(r.add(Reshape(a.extents(batch + rows) + b.extents(columns)), value), batch + rows + columns, members)
+    value = matrices(a, rows, depth).then(MatMul(site_key(a, b)), matrices(b, depth, columns))
+    return Factor(value.reshape(a.extents(batch + rows) + b.extents(columns)), batch + rows + columns, members)
 
 
 def _order(factors: Sequence[Factor], result: str) -> list[tuple[int, ...]]:
@@ -92,12 +102,12 @@ def _order(factors: Sequence[Factor], result: str) -> list[tuple[int, ...]]:
     search = "optimal" if len(factors) <= _MAX_EXHAUSTIVE else "greedy"
     # By default NumPy allows no intermediate larger than an operand, and rather loops over three at once.
     options = {"optimize": (search, 2**62)}
-    operands = (np.empty(tuple(map(current, x.value.type.shape)), np.dtype([])) for x in factors)
+    operands = (np.empty(tuple(map(current, x.value.shape)), np.dtype([])) for x in factors)
     path: list[Any] = np.einsum_path(subscripts, *operands, **options)[0]  # type: ignore[arg-type]
     return path[1:]
 
 
-def multiplied(r: GraphBuilder, factors: Sequence[Factor], result: str, site_key: SiteKey) -> tuple[Factor, list[int]]:
+def multiplied(factors: Sequence[Factor], result: str, site_key: SiteKey) -> tuple[Factor, list[int]]:
     """The product of all the factors, and the members of each product on the way to it."""
     groups = []
     for step in _order(factors, _among(result, "".join(x.labels for x in factors))):
@@ -105,7 +115,7 @@ def multiplied(r: GraphBuilder, factors: Sequence[Factor], result: str, site_key
         factors = [x for i, x in enumerate(factors) if i not in step]
         while waiting:
             other, *waiting = waiting
-            product = _pair(r, product, other, result + "".join(x.labels for x in (*waiting, *factors)), site_key)
+            product = _pair(product, other, result + "".join(x.labels for x in (*waiting, *factors)), site_key)
             groups.append(product.members)
         factors = [*factors, product]
     return factors[0], groups

@@ -25,6 +25,11 @@ def grid(builder: GraphBuilder, shape: Shape) -> list[Value]:
     return [positions(builder, n).reshape(replaced((1,) * len(shape), axis, n)) for axis, n in enumerate(shape)]
 
 
+def diagonals(builder: GraphBuilder, rows: int, columns: int) -> Value:
+    """The number of each element's diagonal in a matrix, as an op of two vectors."""
+    return positions(builder, columns) - positions(builder, rows).unsqueeze(1)
+
+
 def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
     x = x if low is None else x.apply("maximum", low)
     return x if high is None else x.apply("minimum", high)
@@ -47,6 +52,17 @@ def mean(x: Value, axes: Sequence[int], ddof: float = 0) -> Value:
     return x.reduce("add", axes) / max(x.count(axes) - ddof if ddof else x.count(axes), 0)
 
 
+def norm(x: Value, order: float, axes: Sequence[int]) -> Value:
+    """`np.linalg.vector_norm`."""
+    if order == 2:
+        return (x * x).reduce("add", axes).apply("sqrt")
+    if order == 0:
+        return x.apply("not_equal", 0).cast(x.dtype).reduce("add", axes)
+    if function := {1: "add", math.inf: "maximum", -math.inf: "minimum"}.get(order):
+        return abs(x).reduce(function, axes)
+    return abs(x).apply("power", order).reduce("add", axes).apply("power", 1 / order)
+
+
 def softmax(x: Value, axes: Sequence[int]) -> Value:
     weights = (x - x.reduce("maximum", axes) if x.size else x).apply("exp")
     return weights / weights.reduce("add", axes)
@@ -54,7 +70,7 @@ def softmax(x: Value, axes: Sequence[int]) -> Value:
 
 def finite_or_zero(peak: Value) -> Value:
     """What to subtract before `exp`. Taking away an infinity would make NaNs."""
-    return where(abs(peak) < math.inf, peak, 0)
+    return where(peak.is_finite, peak, 0)
 
 
 def log_softmax(x: Value, axes: Sequence[int], keeps_remainder: bool = False) -> Value:
@@ -153,6 +169,12 @@ def tile(x: Value, repeats: Sequence[int]) -> Value:
     pairs = list(zip(repeats, x.shape, strict=True))
     spaced = x.reshape(each for extent in x.shape for each in (1, extent))
     return spaced.broadcast(itertools.chain(*pairs)).reshape(map(math.prod, pairs))
+
+
+def repeat(x: Value, axis: int, count: int) -> Value:
+    """`np.repeat`, with one count for every element."""
+    copies = x.unsqueeze(axis + 1).broadcast(replaced(x.shape, axis, x.shape[axis], count))
+    return copies.reshape(replaced(x.shape, axis, x.shape[axis] * count))
 
 
 def split(sizes: Iterable[int]) -> list[Span]:

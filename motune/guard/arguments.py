@@ -36,8 +36,7 @@ def with_argument_checks(graph: Graph, ranges: Iterable[ArgumentRange]) -> Graph
 
 
 def _check(argument: Expression, allowed: ArgumentRange) -> None:
-    type = argument.op.type
-    peak = abs(argument.then(strided_sample(type.shape))).reduce("maximum", range(type.rank)).reshape(())
-    is_enough = peak >= allowed.low if surely(type.size, MANY) else (peak >= allowed.low) | peak.apply("equal", 0)
-    is_inside = is_enough & peak.apply("less_equal", allowed.high)
+    peak = abs(argument.then(strided_sample(argument.shape))).overall("maximum")
+    is_enough = peak >= allowed.low if surely(argument.size, MANY) else (peak >= allowed.low) | peak.apply("equal", 0)
+    is_inside = is_enough & (peak <= allowed.high)
     is_inside.then(Check(GUARD, f"the magnitude of {allowed.name} is far from that of the samples"))

@@ -75,7 +75,7 @@ class ControlErrors:
         gain, slack, gap = map(instruments.expression, figures)
         relative = self.relative.get(x.operands[0], ZERO) if x.operands else ZERO
         noise = instruments.read(relative, after=[op]).apply("sqrt") if relative else gap.alike(0)
-        chance = kernel(gap / noise).where(gap > 0, 1).where(gap.is_nan.apply("invert"), 1)
+        chance = kernel(gap / noise).where(gap > 0, 1).where(~gap.is_nan, 1)
         ties.append(tie := Tie(op, relative or UNIT, instruments.source(), instruments.measure(chance, after=op)))
         moved = instruments.product(tie.source, instruments.measure(chance * slack.apply("sqrt"), after=op))
         return instruments.sum(

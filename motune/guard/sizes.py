@@ -50,7 +50,7 @@ class Sizes:
         instruments = self._instruments
 
         def counted(x: Expression) -> Expression:
-            return x.where(abs(x) < math.inf, 0) if finite else x
+            return x.where(x.is_finite, 0) if finite else x
 
         if not op.type.size:
             return ZERO

@@ -103,7 +103,7 @@ def sorted_gaps(call: HostCall, x: Expression) -> Expression | None:
     if not isinstance(axis, int) or call.returns[0].shape != type.shape:
         return None
     sort = HostCall("numpy.sort", json.dumps([[{"operand": 0}, axis], {}]), (type,))
-    ordered, indices = x.then(sort).then(sort.extracts(type)[0]), range(type.shape[axis])
+    (ordered,), indices = x.results(sort), range(type.shape[axis])
     gaps = ordered.sliced(axis, indices[1:]) - ordered.sliced(axis, indices[:-1])
     far = x.alike(math.inf).broadcast(x.shape)
     starts = (replaced((0,) * type.rank, x.axis(axis), start) for start in (0, 1))

@@ -20,6 +20,7 @@ from motune.ir.ops import (
     IMAGINARY,
     REAL,
     Broadcast,
+    Bundled,
     Cast,
     Complex,
     Constant,
@@ -74,25 +75,13 @@ class GraphBuilder(Builder):
     def cast(self, x: Op, dtype: DType) -> Op:
         return x if x.type.dtype == dtype else self.add(Cast(dtype), x)
 
-    def all(self, *conditions: Op) -> Op:
-        """Elementwise `and`."""
-        return functools.reduce(functools.partial(self.apply, "bitwise_and"), conditions)
-
-    def everywhere(self, condition: Op) -> Op:
-        """A bool scalar: whether every element of a condition is true. There must be at least one."""
-        return Value(self, condition).reduce("minimum", range(condition.type.rank)).reshape(()).op
-
-    def is_finite(self, x: Op) -> Op:
-        if x.type.dtype.kind == "c":
-            return self.all(*(self.is_finite(self.add(part, x)) for part in (REAL, IMAGINARY)))
-        return self.apply("less", self.apply("absolute", x), math.inf)
-
 
 def _function(name: str, is_reflected: bool = False) -> Callable[[V, Operand], V]:
     return lambda x, other: x.alike(other).apply(name, x) if is_reflected else x.apply(name, other)
 
 
-@dataclass(frozen=True, eq=False)
+# It is not frozen only because that would take twice as long to make one, and a trace makes several for each op.
+@dataclass(eq=False, slots=True)
 class Value:
     """An op, and the builder that takes whatever is computed from it. A Python number takes the value's dtype."""
 
@@ -100,16 +89,20 @@ class Value:
     op: Op
 
     def then(self, operator: Operator, *others: Value) -> Self:
-        return type(self)(self.builder, self.builder.add(operator, self.op, *(other.op for other in others)))
+        return type(self)(self.builder, self.builder.add(operator, self.op, *[other.op for other in others]))
+
+    def results(self, operator: Bundled, *others: Value) -> list[Self]:
+        """As `then`, for an operator with several results."""
+        bundle = self.then(operator, *others)
+        return [bundle.then(extract) for extract in operator.extracts(*(x.type for x in bundle.op.operands))]
 
     def apply(self, function: str, *others: Operand) -> Self:
         return self.then(Elementwise(function), *map(self.alike, others))
 
     def alike(self, other: Operand) -> Self:
         """Another operand, as a value that can be combined with this one."""
-        return type(self)(
-            self.builder, other.op if isinstance(other, Value) else self.builder.scalar(other, self.dtype)
-        )
+        op = other.op if isinstance(other, Value) else self.builder.scalar(other, self.dtype)
+        return type(self)(self.builder, op)
 
     @property
     def array(self) -> Array | None:
@@ -118,6 +111,12 @@ class Value:
     @property
     def is_nan(self) -> Self:
         return self.apply("not_equal", self)
+
+    @property
+    def is_finite(self) -> Self:
+        if self.dtype.kind == "c":
+            return self.real.is_finite.apply("bitwise_and", self.imag.is_finite)
+        return self.apply("absolute").apply("less", math.inf)
 
     @property
     def real(self) -> Self:
@@ -181,6 +180,10 @@ class Value:
         gone = set(map(self.axis, axes))
         return self.reshape(extent for axis, extent in enumerate(self.shape) if axis not in gone)
 
+    def unsqueeze(self, axis: int) -> Self:
+        """With a new axis of extent 1 before this one."""
+        return self.reshape((*self.shape[:axis], 1, *self.shape[axis:]))
+
     def sliced(self, axis: int, indices: range | Span) -> Self:
         axis, size = self.axis(axis), len(indices) if isinstance(indices, range) else indices.size
         starts, sizes = replaced((0,) * self.rank, axis, indices.start), replaced(self.shape, axis, size)
@@ -195,6 +198,13 @@ class Value:
         rising = tuple(sorted(set(map(self.axis, axes))))
         return self.then(Reduce(function, rising)) if rising else self
 
+    def overall(self, function: str) -> Self:
+        """Folds all the elements into a scalar. For bools, "minimum" is `all` and "maximum" is `any`."""
+        return self.reduce(function, range(self.rank)).reshape(())
+
+    def __invert__(self) -> Self:
+        return self.apply("invert")
+
     def __neg__(self) -> Self:
         return self.apply("negative")
 
@@ -204,7 +214,7 @@ class Value:
     __add__, __sub__, __mul__, __truediv__ = map(_function, ("add", "subtract", "multiply", "divide"))
     __radd__, __rsub__ = _function("add", True), _function("subtract", True)
     __rmul__, __rtruediv__ = _function("multiply", True), _function("divide", True)
-    __lt__, __gt__, __ge__ = map(_function, ("less", "greater", "greater_equal"))
+    __lt__, __le__, __gt__, __ge__ = map(_function, ("less", "less_equal", "greater", "greater_equal"))
     __and__, __or__ = map(_function, ("bitwise_and", "bitwise_or"))
 
 
@@ -215,6 +225,11 @@ def where(condition: V, x: Operand, y: Operand) -> V:
     """As `np.where`. One of the two choices may be a Python number."""
     like = next(each for each in (x, y) if isinstance(each, Value))
     return condition.then(Select(), like.alike(x), like.alike(y))
+
+
+def all_of(conditions: Iterable[V]) -> V:
+    """Elementwise `and`."""
+    return functools.reduce(lambda x, y: x & y, conditions)
 
 
 def normal_axis(axis: int, rank: int) -> int:

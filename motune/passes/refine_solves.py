@@ -92,9 +92,8 @@ class _Refinement:
         def solve_again(inner: GraphBuilder, inputs: Sequence[Op]) -> list[Op]:
             return inline(inner, self._exact, inputs[1:])[:1]
 
-        return add_if(b, b.apply("less_equal", error, _ACCEPTED), [solution], [matrix, right_side], None, solve_again)[
-            0
-        ]
+        is_accepted = Value(b, error) <= _ACCEPTED
+        return add_if(b, is_accepted.op, [solution], [matrix, right_side], None, solve_again)[0]
 
     def _turn(self, b: GraphBuilder) -> Graph:
         x, residual, before, a, row_sums, right_side = (Value(b, op) for op in b.inputs[:6])
@@ -105,8 +104,7 @@ class _Refinement:
         residual = right_side - a.then(MatMul(PROBE_KEY), x)
         # Each row is judged by its own size, so that a small one is not overlooked.
         sizes = row_sums * abs(x).reduce("maximum", [-2]) + abs(right_side)
-        errors = where(residual.apply("equal", 0), 0, abs(residual) / sizes)
-        error = errors.reduce("maximum", range(errors.rank)).reshape(())
+        error = where(residual.apply("equal", 0), 0, abs(residual) / sizes).overall("maximum")
         goes_on = (error > _WANTED) & (error < before * _LEAST_CUT)
         return b.finish(each.op for each in (goes_on, x, residual, error))
 

@@ -100,7 +100,7 @@ def _capped(builder: GraphBuilder, loop: While, operands: Sequence[Op]) -> list[
     given.insert(0, builder.scalar(0, DTYPES["i64"]))
     inner = new_region(given, builder.location)
     turns, (goes_on, *carried) = Value(inner, inner.inputs[0]) + 1, inline(inner, loop.body, inner.inputs[1:])
-    body = inner.finish([inner.all(goes_on, (turns < MOST_TURNS).op), turns.op, *carried])
+    body = inner.finish([(Value(inner, goes_on) & (turns < MOST_TURNS)).op, turns.op, *carried])
     taken, *results = add_control(builder, While(loop.carried + 1, body, loop.key, CAPPED), head, *given)
     _alarm(Value(builder, taken) < MOST_TURNS, f"this loop has not ended after {MOST_TURNS:,} turns")
     return results
@@ -157,7 +157,7 @@ class _Staging:
 
         # A loop may also run out of turns, if it is well on its way at the plan's own levels.
         is_steady = (watch.stage < float(self._stages[0][0] != "schedule")) & (watch.best * 2 < watch.peak)
-        has_converged = ((watch.has_ended > 0) | is_steady) & (abs(watch.latest) < float("inf"))
+        has_converged = ((watch.has_ended > 0) | is_steady) & watch.latest.is_finite
         _alarm(has_converged | (watch.turns < 1), "this loop does not converge")
         pairs = enumerate(zip(results[len(start) :], steps, strict=True))
         return [self._result(number, x, step, watch).op for number, (x, step) in pairs]
@@ -182,7 +182,7 @@ class _Staging:
         after = after._replace(
             stage=watch.stage + moves_up.cast(_FLOAT),
             idle=where(moves_up, 0, after.idle),
-            has_ended=(goes_on | moves_up).apply("invert").cast(_FLOAT),
+            has_ended=(~(goes_on | moves_up)).cast(_FLOAT),
         )
         goes_on = (goes_on | moves_up) & (after.stage < len(self._stages))
         steps = [_step(Value(b, old), x, step) for old, x, step in zip(inputs[:carried], new, steps, strict=True)]
@@ -222,12 +222,12 @@ class _Staging:
 
 def _watched(watch: _Watch, is_tested: Value, excess: Value, tolerance: Value) -> _Watch:
     """The figures after one more turn. A value that rises at first, and has not yet fallen, is making progress."""
-    is_finite = is_tested & (abs(excess) < float("inf"))
+    is_finite = is_tested & excess.is_finite
     rises = is_finite & (excess > watch.peak) & (watch.best * 2 >= watch.peak)
     progresses = rises | (is_finite & (excess < watch.best - abs(watch.best) * _PROGRESS))
     is_repeat = excess.apply("equal", watch.latest)
     wasted = where(is_finite, where(is_repeat, excess.alike(_REPEAT), 1), is_tested.cast(_FLOAT) * _NOT_FINITE)
-    is_new = is_tested & is_repeat.apply("invert")
+    is_new = is_tested & ~is_repeat
     return watch._replace(
         turns=watch.turns + 1,
         tests=watch.tests + is_new.cast(_FLOAT),
@@ -248,7 +248,7 @@ def _step(old: Value, new: Value, before: Value) -> Value:
         return before
     rows = even_sample(old.shape, _SAMPLED)
     change = (new.then(rows) - old.then(rows)).cast(_FLOAT)
-    step = (change * change).reduce("add", range(change.rank)).reshape(()) / change.size
+    step = (change * change).overall("add") / change.size
     return where(step.apply("equal", 0), before, step)
 
 

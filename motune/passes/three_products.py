@@ -71,7 +71,7 @@ def _rewritten(graph: Graph, lowered: Mapping[str, bool], context: Context) -> G
             return [inner.apply("add", inner.add(first, x[1], x[4]), inner.add(second, x[2], x[3]))]
 
         x, y = (abs(Value(builder, part)).reduce("add", [-1]) for part in (a, b))
-        is_balanced = builder.everywhere(((x < y * _BALANCE) & (y < x * _BALANCE)).op)
+        is_balanced = ((x < y * _BALANCE) & (y < x * _BALANCE)).overall("minimum").op
         return add_if(builder, is_balanced, [zeros(builder, op.type)], values, by_three, by_four)[0]
 
     return map_regions(graph, lambda region: _rewritten(region, lowered, context)).rewrite(rule).pruned()

@@ -8,18 +8,17 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from motune.frontends.numpy.recorder import WARNING, Recorder, Untraceable
-from motune.frontends.numpy.rules.numbers import stays_in_range
 from motune.frontends.numpy.rules.operands import fits
-from motune.ir.builder import Value, where
+from motune.ir.builder import Value, all_of, where
 from motune.ir.graph import Op
-from motune.ir.ops import BRANCH, Cast, Elementwise, MatMul, Reduce, Scan, Select
+from motune.ir.ops import BRANCH, Cast, Elementwise, MatMul, Reduce, Scan
 from motune.ir.types import DTYPES
 
 _NAMES = {"divide": "a division by zero", "over": "an overflow", "under": "an underflow", "invalid": "an invalid value"}
@@ -29,6 +28,7 @@ _ONLY_POLES = {"log", "log2", "log10", "log1p", "arctanh"}
 _POLES = {"divide": 1, "floor_divide": 1, "remainder": 1, "power": 0}
 #: The functions whose result can underflow to 0 where no operand is 0.
 _CAN_VANISH = {"multiply", "divide", "exp", "exp2", "power", "arctan2", "cast"}
+_CAN_WRAP = {"add", "subtract", "multiply", "negative", "absolute"}
 
 
 class ErrorState:
@@ -68,55 +68,53 @@ def require_no_errors(r: Recorder, op: Op) -> None:
     """Checks that an op has none of the errors in `r.visible_errors`."""
     if op.type.dtype.kind == "c" and isinstance(op.operator, Elementwise | MatMul | Reduce):
         raise Untraceable("floating-point errors of complex values cannot be watched; ignore them with np.errstate")
-    for kinds, condition in _conditions(r, op):
+    for kinds, condition in _conditions(Value(r, op), *(Value(r, x) for x in op.operands)):
         if seen := [_NAMES[kind] for kind in kinds if kind in r.visible_errors]:
             cause = (
                 f"this may meet {' or '.join(seen)}, which the program can see, and only calls without one are compiled"
             )
-            r.require(r.apply("invert", condition()), BRANCH, f"{cause}; call the original function on such data")
+            r.require(~condition(), BRANCH, f"{cause}; call the original function on such data")
 
 
-def _conditions(r: Recorder, op: Op) -> Iterator[tuple[tuple[str, ...], Callable[[], Op]]]:
-    """Kinds of error, and a function that records where the op may have one of them."""
-    match op.operator:
-        case Elementwise(function) if function not in _EXACT and op.type.dtype.kind == "f":
-            yield from _of_floats(r, op, function)
-        case Elementwise("floor_divide" | "remainder"):
-            yield ("divide",), lambda: r.apply("equal", op.operands[1], 0)
-            yield ("over",), lambda: r.apply("invert", stays_in_range(r, op))
-        case Elementwise("add" | "subtract" | "multiply" | "negative" | "absolute") if op.type.dtype.kind in "iu":
-            # NumPy reports this of its scalars, and not of arrays.
-            if not op.type.rank:
-                yield ("over",), lambda: r.apply("invert", stays_in_range(r, op))
-        case Cast(dtype) if op.operands[0].type.dtype.kind == "f" and dtype.kind in "iu":
-            yield ("invalid",), lambda: r.apply("invert", fits(r, op.operands[0], dtype))
-        case Cast(dtype) if (op.operands[0].type.dtype, dtype) == (DTYPES["f64"], DTYPES["f32"]):
-            yield from _of_floats(r, op, "cast")
-        case Reduce("add" | "multiply" as function) | Scan("add" | "multiply" as function) if op.type.dtype.kind == "f":
-            if op.operands[0].type.size:
-                yield from _of_fold(r, op, function)
-        case MatMul() if op.type.dtype.kind == "f" and all(x.type.size for x in op.operands):
-            yield ("over", "invalid"), lambda: r.apply("invert", r.is_finite(op))
-            least = (_least_magnitude(r, x) for x in op.operands)
-            yield ("under",), lambda: _is_tiny(r, r.apply("multiply", *least))
+#: Pairs of some kinds of error, and a function that records where an op may have one of them.
+_Conditions = Iterator[tuple[tuple[str, ...], Callable[[], Value]]]
 
 
-def _of_floats(r: Recorder, op: Op, function: str) -> Iterator[tuple[tuple[str, ...], Callable[[], Op]]]:
-    def throughout(test: Callable[[Op], Op]) -> Op:
-        return r.all(*map(test, op.operands))
+def _conditions(result: Value, *operands: Value) -> _Conditions:
+    kind = result.dtype.kind
+    match result.op.operator:
+        case Elementwise(function) if function not in _EXACT and kind == "f":
+            yield from _of_floats(result, operands, function)
+        case Elementwise("floor_divide" | "remainder" as function):
+            yield ("divide",), lambda: operands[1].apply("equal", 0)
+            yield ("over",), lambda: _wraps_around(function, operands)
+        # NumPy reports this of its scalars, and not of arrays.
+        case Elementwise(function) if function in _CAN_WRAP and kind in "iu" and not result.rank:
+            yield ("over",), lambda: _wraps_around(function, operands)
+        case Cast(dtype) if operands[0].dtype.kind == "f" and kind in "iu":
+            yield ("invalid",), lambda: ~fits(operands[0], dtype)
+        case Cast(dtype) if (operands[0].dtype, dtype) == (DTYPES["f64"], DTYPES["f32"]):
+            yield from _of_floats(result, operands, "cast")
+        case Reduce("add" | "multiply") | Scan("add" | "multiply") as fold if kind == "f" and operands[0].size:
+            yield from _of_fold(result, operands[0], fold)
+        case MatMul() if kind == "f" and all(x.size for x in operands):
+            yield ("over", "invalid"), lambda: ~result.is_finite
+            yield ("under",), lambda: _is_tiny(_least_magnitude(operands[0]) * _least_magnitude(operands[1]))
 
-    def turns_infinite(at_pole: bool) -> Op:
-        turns = r.all(r.apply("equal", r.apply("absolute", op), math.inf), throughout(r.is_finite))
+
+def _of_floats(result: Value, operands: Sequence[Value], function: str) -> _Conditions:
+    def turns_infinite(at_pole: bool) -> Value:
+        turns = abs(result).apply("equal", math.inf) & all_of(x.is_finite for x in operands)
         if function not in _POLES:
             return turns
-        return r.all(turns, r.apply("equal" if at_pole else "not_equal", op.operands[_POLES[function]], 0))
+        return turns & operands[_POLES[function]].apply("equal" if at_pole else "not_equal", 0)
 
-    def vanishes() -> Op:
+    def vanishes() -> Value:
         if function not in _CAN_VANISH:
-            return r.all(_is_tiny(r, op), r.apply("not_equal", op, 0))
-        return r.all(_is_tiny(r, op), throughout(lambda x: r.all(r.apply("not_equal", x, 0), r.is_finite(x))))
+            return _is_tiny(result) & result.apply("not_equal", 0)
+        return _is_tiny(result) & all_of(x.apply("not_equal", 0) & x.is_finite for x in operands)
 
-    yield ("invalid",), lambda: r.all(r.apply("not_equal", op, op), throughout(lambda x: r.apply("equal", x, x)))
+    yield ("invalid",), lambda: result.is_nan & all_of(x.apply("equal", x) for x in operands)
     if function in _POLES or function in _ONLY_POLES:
         yield ("divide",), lambda: turns_infinite(at_pole=True)
     if function not in _ONLY_POLES:
@@ -124,21 +122,26 @@ def _of_floats(r: Recorder, op: Op, function: str) -> Iterator[tuple[tuple[str, 
     yield ("under",), vanishes
 
 
-def _of_fold(r: Recorder, op: Op, function: str) -> Iterator[tuple[tuple[str, ...], Callable[[], Op]]]:
+def _of_fold(result: Value, x: Value, fold: Reduce | Scan) -> _Conditions:
     """For a sum or a product of many terms, where a NaN or an infinity among them can hide an error of the others."""
-    x, result, fold = Value(r, op.operands[0]), Value(r, op), cast(Reduce | Scan, op.operator)
     some = replace(fold, function="maximum")
-    yield ("over", "invalid"), lambda: r.apply("invert", r.is_finite(where(abs(x) < math.inf, abs(x), 1).then(fold).op))
-    yield ("invalid",), lambda: (result.is_nan & abs(x).apply("equal", math.inf).then(some)).op
-    if function == "multiply":
-        yield ("under",), lambda: r.all(_is_tiny(r, op), x.apply("equal", 0).then(some).apply("invert").op)
+    yield ("over", "invalid"), lambda: ~where(x.is_finite, abs(x), 1).then(fold).is_finite
+    yield ("invalid",), lambda: result.is_nan & abs(x).apply("equal", math.inf).then(some)
+    if fold.function == "multiply":
+        yield ("under",), lambda: _is_tiny(result) & ~x.apply("equal", 0).then(some)
 
 
-def _is_tiny(r: Recorder, x: Op) -> Op:
-    return r.apply("less", r.apply("absolute", x), float(np.finfo(x.type.dtype).tiny))
+def _wraps_around(function: str, operands: Sequence[Value]) -> Value:
+    """Whether an elementwise function of integers may leave their type's range."""
+    first, *others = (x.cast(DTYPES["f64"]) for x in operands)
+    exact = first.apply(function, *others)
+    return ~(fits(exact, operands[0].dtype) | ~exact.is_finite)
 
 
-def _least_magnitude(r: Recorder, x: Op) -> Op:
+def _is_tiny(x: Value) -> Value:
+    return abs(x) < float(np.finfo(x.dtype).tiny)
+
+
+def _least_magnitude(x: Value) -> Value:
     """Of the entries that are not 0."""
-    magnitudes = r.add(Select(), r.apply("equal", x, 0), r.scalar(math.inf, x.type.dtype), r.apply("absolute", x))
-    return r.add(Reduce("minimum", tuple(range(x.type.rank))), magnitudes)
+    return where(x.apply("equal", 0), math.inf, abs(x)).reduce("minimum", range(x.rank))

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from motune.frontends import decompositions
-from motune.frontends.numpy.recorder import Recorder
 from motune.ir import views
 from motune.ir.builder import Value
 from motune.ir.graph import Op
-from motune.ir.ops import IMAGINARY, REAL, Complex, Part, Put, Reshape, Slice, Transpose, Update
+from motune.ir.ops import Part, Put, Update
+from motune.ir.sizes import Span
 from motune.ir.types import INDEX, Array, TensorType, real_dtype
 
 
@@ -27,21 +27,14 @@ class Diagonal:
         # Unlike `np.diagonal`, this view can be written to.
         return np.asarray(np.einsum("...ii->...i", whole))
 
-    def read(self, r: Recorder, whole: Op) -> Op:
-        return r.add(self._region(whole), self._unrolled(r, whole))
+    def read(self, whole: Value) -> Value:
+        n = whole.shape[-1]
+        return whole.reshape((*whole.shape[:-2], n * n)).sliced(-1, Span(0, n, n + 1))
 
-    def write(self, r: Recorder, whole: Op, value: Op) -> Op:
-        region = self._region(whole)
-        updated = r.add(Update(region.starts, region.steps), self._unrolled(r, whole), value)
-        return r.add(Reshape(whole.type.shape), updated)
-
-    def _unrolled(self, r: Recorder, whole: Op) -> Op:
-        *batch, _, n = whole.type.shape
-        return r.add(Reshape((*batch, n * n)), whole)
-
-    def _region(self, whole: Op) -> Slice:
-        *batch, _, n = whole.type.shape
-        return views.normal_slice((0,) * (len(batch) + 1), (*batch, n), (*[1] * len(batch), n + 1))
+    def write(self, whole: Value, value: Value) -> Value:
+        *batch, _, n = whole.shape
+        region = views.normal_slice((0,) * value.rank, (*batch, n), (*[1] * len(batch), n + 1))
+        return whole.reshape((*batch, n * n)).then(Update(region.starts, region.steps), value).reshape(whole.shape)
 
 
 @dataclass(frozen=True)
@@ -53,17 +46,17 @@ class Window:
     size: int
     step: int
     #: The index of each element, which a check has shown to be in range.
-    positions: Op = field(compare=False)
+    positions: Value = field(compare=False)
 
     def infer(self, whole: TensorType) -> TensorType:
         return whole.with_shape((*whole.shape[: self.axis], self.size, *whole.shape[self.axis + 1 :]))
 
-    def read(self, r: Recorder, whole: Op) -> Op:
-        return decompositions.gather(Value(r, whole), self.axis, Value(r, self.positions)).op
+    def read(self, whole: Value) -> Value:
+        return decompositions.gather(whole, self.axis, self.positions)
 
-    def write(self, r: Recorder, whole: Op, value: Op) -> Op:
-        lead = _lead(self.axis, whole)
-        return r.add(views.inverse(lead), r.add(Put(), r.add(lead, whole), self.positions, r.add(lead, value)))
+    def write(self, whole: Value, value: Value) -> Value:
+        table, items = whole.move_axis(self.axis, 0), value.move_axis(self.axis, 0)
+        return table.then(Put(), self.positions, items).move_axis(0, self.axis)
 
 
 @dataclass(frozen=True)
@@ -80,9 +73,9 @@ class Sliding:
     def evaluate(self, whole: Array) -> Array:
         return sliding_window_view(whole, self.size, self.axis)
 
-    def read(self, r: Recorder, whole: Op) -> Op:
-        runs = sliding_window_view(np.arange(whole.type.shape[self.axis], dtype=INDEX), self.size)
-        return decompositions.gather(Value(r, whole), self.axis, r.literal(runs)).move_axis(self.axis + 1, -1).op
+    def read(self, whole: Value) -> Value:
+        runs = sliding_window_view(np.arange(whole.shape[self.axis], dtype=INDEX), self.size)
+        return decompositions.gather(whole, self.axis, whole.builder.literal(runs)).move_axis(self.axis + 1, -1)
 
 
 @dataclass(frozen=True)
@@ -97,15 +90,11 @@ class Component:
     def evaluate(self, whole: Array) -> Array:
         return self.part.evaluate(whole)
 
-    def read(self, r: Recorder, whole: Op) -> Op:
-        return r.add(self.part, whole)
+    def read(self, whole: Value) -> Value:
+        return whole.then(self.part)
 
-    def write(self, r: Recorder, whole: Op, value: Op) -> Op:
-        return r.add(Complex(), *(value if part == self.part else r.add(part, whole) for part in (REAL, IMAGINARY)))
-
-
-def _lead(axis: int, whole: Op) -> Transpose:
-    return Transpose((axis, *(other for other in range(whole.type.rank) if other != axis)))
+    def write(self, whole: Value, value: Value) -> Value:
+        return whole.real.plus_i(value) if self.part.imaginary else value.plus_i(whole.imag)
 
 
 Indirect = Diagonal | Window | Sliding | Component

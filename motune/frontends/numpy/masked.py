@@ -100,7 +100,7 @@ def _elementwise(tracer: Interceptor, ufunc: np.ufunc, args: tuple[Any, ...], ou
 def _rows(tracer: Interceptor, x: Any, mask: Any, rank: int) -> Any:
     """An operand that meets a selection of this mask and rank: another, or what is the same for every row."""
     if type(x) is Selection:
-        if x.ndim == rank and _is_same(x._mask._tensor.read(), mask._tensor.read()):
+        if x.ndim == rank and _is_same(x._mask._tensor.read().op, mask._tensor.read().op):
             return x._rows
     elif np.ndim(x) < rank or (np.ndim(x) == rank and np.shape(x)[0] == 1):
         return x

@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from motune.frontends.numpy.branches import Branch
 from motune.frontends.numpy.sample import SampleValues
 from motune.frontends.numpy.stack import Stack
 from motune.ir.arrays import bits_of, is_uniform
-from motune.ir.builder import GraphBuilder
+from motune.ir.builder import GraphBuilder, Value, all_of
 from motune.ir.control import Control, structure
 from motune.ir.graph import Location, Op
 from motune.ir.limits import MAX_NESTING, MAX_OPS, require_shape
@@ -185,14 +185,14 @@ class Recorder(GraphBuilder):
         elif not self.branch(condition, cause):
             raise CHECK_ERRORS[kind](self._placed(cause))
 
-    def require(self, condition: Op, kind: str, cause: str) -> None:
+    def require(self, condition: Value, kind: str, cause: str) -> None:
         """As `check`, for a condition of any shape that must hold everywhere."""
-        if condition.type.size:
-            self.check(kind, self.everywhere(condition), cause)
+        if condition.size:
+            self.check(kind, condition.overall("minimum").op, cause)
 
-    def forbid(self, kind: str, cause: str, *conditions: Op) -> None:
+    def forbid(self, kind: str, cause: str, *conditions: Value) -> None:
         """As `check`, for conditions that must nowhere hold together."""
-        self.require(self.apply("invert", self.all(*conditions)), kind, cause)
+        self.require(~all_of(conditions), kind, cause)
 
     def branch(self, condition: Op, cause: str = "this condition is false") -> bool:
         """The value of a bool scalar on the sample. The program checks that it has that value in every call.
@@ -229,6 +229,10 @@ class Recorder(GraphBuilder):
         digest = hashlib.sha256(repr((path, [sorted(names) for names in origins], index)).encode()).hexdigest()
         function = path[-1][0].rpartition(".")[2].strip("<>") if path else "matmul"
         return f"{function}.{digest[:10]}"
+
+
+def recorder_of(value: Value) -> Recorder:
+    return cast(Recorder, value.builder)
 
 
 def fingerprint(array: Array) -> tuple[Any, ...]:

@@ -252,7 +252,7 @@ class _Run:
         argument = None if chain is None else self.arguments.get(tensor.buffer)
         steps = pinned(chain) if chain and argument is not None else ()
         self.returned[id(value)] = value, Result(len(self.results), tensor.form, argument, steps)
-        self.results.append(tensor.read())
+        self.results.append(tensor.read().op)
         return self.returned[id(value)][1]
 
 

@@ -14,6 +14,7 @@ goes on to observe a buffer in doubt depends on the answer, and it is refused.
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,9 +23,10 @@ import numpy as np
 
 from motune.frontends.numpy.indirect import Component, Diagonal, Indirect, Sliding, Window
 from motune.frontends.numpy.layout import Layout
-from motune.frontends.numpy.recorder import Recorder, Untraceable, fingerprint
+from motune.frontends.numpy.recorder import Recorder, Untraceable, fingerprint, recorder_of
 from motune.frontends.numpy.snapshot import Snapshot
 from motune.ir import views
+from motune.ir.builder import Value
 from motune.ir.graph import Op
 from motune.ir.ops import Broadcast, Constant, Reshape, SizeValue, Slice, Transpose, Update, View
 from motune.ir.sizes import is_symbolic, surely
@@ -90,7 +92,7 @@ class Tensor:
     #: Whether NumPy made this scalar of a Python number, and so would refuse to convert one that is out of range.
     was_number: bool = False
     #: The buffer's value at the last read, and what that read gave.
-    _last_read: tuple[Op, Op] | None = field(default=None, init=False)
+    _last_read: tuple[Op, Value] | None = field(default=None, init=False)
     #: The ops of the region that it was read in. No other region can use that read.
     _read_in: list[Op] | None = field(default=None, init=False)
 
@@ -103,21 +105,21 @@ class Tensor:
         return cls.of(recorder, Buffer(TensorType(array.dtype, array.shape), memory=array, origins=origins))
 
     @classmethod
-    def fresh(cls, recorder: Recorder, value: Op, like: Iterable[Tensor] = (), form: Form | None = None) -> Tensor:
+    def fresh(cls, value: Value, like: Iterable[Tensor] = (), form: Form | None = None) -> Tensor:
         """A new array, or a scalar at rank 0. NumPy lays it out in the order of the operands it is `like`."""
-        shape = value.type.shape
+        shape = value.shape
         is_contiguous = _is_line(shape) or all(operand.is_c_ordered for operand in like)
-        buffer = Buffer(value.type, value, layout=Layout.contiguous(shape) if is_contiguous else None)
-        return cls.of(recorder, buffer, form or (Form.ARRAY if shape else Form.SCALAR))
+        buffer = Buffer(value.op.type, value.op, layout=Layout.contiguous(shape) if is_contiguous else None)
+        return cls.of(recorder_of(value), buffer, form or (Form.ARRAY if shape else Form.SCALAR))
 
     @classmethod
     def of_size(cls, recorder: Recorder, size: int) -> Tensor:
-        return cls.fresh(recorder, recorder.scalar(size, INDEX), form=Form.NUMBER)
+        return cls.fresh(recorder.literal(size, INDEX), form=Form.NUMBER)
 
     @classmethod
-    def unordered(cls, recorder: Recorder, value: Op) -> Tensor:
+    def unordered(cls, value: Value) -> Tensor:
         """A new array, or a scalar at rank 0, whose memory order NumPy does not promise."""
-        tensor = cls.fresh(recorder, value)
+        tensor = cls.fresh(value)
         if not _is_line(tensor.shape):
             tensor.buffer.layout = None
         return tensor
@@ -145,7 +147,7 @@ class Tensor:
         """Whether Python can have its value: it is static, or a scalar that follows from the named sizes."""
         if self.form is Form.ARRAY or not self.recorder.sizes:
             return self.is_static
-        return self.is_static or self.recorder.follows_from_sizes(self.read())
+        return self.is_static or self.recorder.follows_from_sizes(self.read().op)
 
     @property
     def as_size(self) -> int | None:
@@ -176,51 +178,50 @@ class Tensor:
     def concrete(self) -> Array:
         """A static tensor as a real view of its buffer, or a known scalar as an array."""
         if self.buffer.memory is None:
-            return self.recorder.pin(self.read())
+            return self.recorder.pin(self.read().op)
         array = self._memory()
         for step in self.steps:
             assert not isinstance(step, Window)
             array = step.evaluate(array)
         return array
 
-    def read(self) -> Op:
-        buffer = self.buffer
+    def read(self) -> Value:
+        """The present contents, as a value of the graph."""
+        recorder, buffer = self.recorder, self.buffer
         if buffer.doubt:
             raise Untraceable(f"this array may or may not see the write at {buffer.doubt}, {TWIN_ADVICE}")
         if buffer.value is None:
             if not isinstance(buffer.memory, Snapshot):
                 if self.is_static:
-                    return self.recorder.constant(self.concrete())
-                return self._descend(self.recorder.constant(self._memory()), self.steps)[-1]
-            buffer.value = self.recorder.add(Constant(buffer.memory.take(), buffer.memory.name))
-        if not self._last_read or self._last_read[0] is not buffer.value or self._read_in is not self.recorder.ops:
-            self._last_read = buffer.value, self._descend(buffer.value, self.steps)[-1]
-            self._read_in = self.recorder.ops
+                    return Value(recorder, recorder.constant(self.concrete()))
+                return self._descend(recorder.constant(self._memory()), self.steps)[-1]
+            buffer.value = recorder.add(Constant(buffer.memory.take(), buffer.memory.name))
+        if not self._last_read or self._last_read[0] is not buffer.value or self._read_in is not recorder.ops:
+            self._last_read, self._read_in = (buffer.value, self._descend(buffer.value, self.steps)[-1]), recorder.ops
         return self._last_read[1]
 
     def held(self) -> tuple[Op, ...]:
         """The recorded ops that the next `read` would give, or start from."""
         value = self.buffer.value
         if self._last_read and self._last_read[0] is value:
-            return self._last_read
+            return self._last_read[0], self._last_read[1].op
         return (value,) if value else ()
 
-    def write(self, value: Op) -> None:
+    def write(self, value: Value) -> None:
         """Replace the contents with a value that is cast and broadcast to this tensor's type."""
-        add, buffer = self.recorder.add, self.buffer
         self._prepare_write()
-        assert buffer.value
-        stored = value = add(Broadcast(self.shape), self.recorder.cast(value, self.dtype))
-        wholes = self._descend(buffer.value, self.steps[:-1])
+        assert self.buffer.value
+        stored = value = value.cast(self.dtype).broadcast(self.shape)
+        wholes = self._descend(self.buffer.value, self.steps[:-1])
         for step, whole in reversed(list(zip(self.steps, wholes, strict=False))):
             if isinstance(step, Slice):
-                value = add(Update(step.starts, step.steps), whole, value)
+                value = whole.then(Update(step.starts, step.steps), value)
             elif isinstance(step, Diagonal | Window | Component):
-                value = step.write(self.recorder, whole, value)
+                value = step.write(whole, value)
             else:
-                value = add(views.inverse(step) if isinstance(step, Transpose) else Reshape(whole.type.shape), value)
-        buffer.value = value
-        self._last_read, self._read_in = (value, stored), self.recorder.ops
+                value = value.then(views.inverse(step) if isinstance(step, Transpose) else Reshape(whole.shape))
+        self.buffer.value = value.op
+        self._last_read, self._read_in = (value.op, stored), self.recorder.ops
 
     def _prepare_write(self) -> None:
         buffer = self.buffer
@@ -262,22 +263,16 @@ class Tensor:
             )
         return memory
 
-    def _descend(self, value: Op, steps: Iterable[Step]) -> list[Op]:
+    def _descend(self, whole: Op, steps: Iterable[Step]) -> list[Value]:
         """A value, and what each step in turn makes of it."""
-        values = [value]
-        for step in steps:
-            values.append(self._take(step, values[-1]))
-        return values
-
-    def _take(self, step: Step, whole: Op) -> Op:
-        return self.recorder.add(step, whole) if isinstance(step, View) else step.read(self.recorder, whole)
+        return [*itertools.accumulate(steps, _take, initial=Value(self.recorder, whole))]
 
     # Views and copies
 
     def view(self, step: Step) -> Tensor:
         """The view that NumPy makes in any memory order. A scalar has no views, and is copied."""
         if self.form is not Form.ARRAY:
-            return Tensor.fresh(self.recorder, self._take(step, self.read()))
+            return Tensor.fresh(_take(self.read(), step))
         is_identity = isinstance(step, View) and views.is_identity(step, self.shape)
         steps = self.steps if is_identity else _extend(self.steps, step)
         return Tensor(self.recorder, self.buffer, step.infer(self.type), Form.ARRAY, steps)
@@ -300,7 +295,7 @@ class Tensor:
 
     def element(self) -> Tensor:
         """The scalar that a 0-d view holds now."""
-        return replace(self, form=Form.SCALAR) if self.is_static else Tensor.fresh(self.recorder, self.read())
+        return replace(self, form=Form.SCALAR) if self.is_static else Tensor.fresh(self.read())
 
     @property
     def is_c_ordered(self) -> bool:
@@ -309,7 +304,7 @@ class Tensor:
     def _repacked(self) -> Tensor:
         if self.is_static:
             return Tensor.static(self.recorder, self.concrete().copy(), self.origins)
-        copy = Tensor.fresh(self.recorder, self.read(), form=Form.ARRAY)
+        copy = Tensor.fresh(self.read(), form=Form.ARRAY)
         if not self._buffer_layout() or is_symbolic(self.shape):
             for twin in (self.buffer, *self.buffer.twins):
                 copy.buffer.add_twin(twin)
@@ -329,6 +324,10 @@ class Tensor:
 
 def describe_constant(origins: frozenset[str]) -> str:
     return f"the constant {' or '.join(sorted(origins))}" if origins else "a read-only array"
+
+
+def _take(whole: Value, step: Step) -> Value:
+    return whole.then(step) if isinstance(step, View) else step.read(whole)
 
 
 def _extend(steps: tuple[Step, ...], step: Step) -> tuple[Step, ...]:

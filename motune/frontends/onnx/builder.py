@@ -163,4 +163,4 @@ class Importer(GraphBuilder):
     def check(self, kind: str, condition: Value, cause: str) -> None:
         """End the call with an error unless every element of the condition is true."""
         if condition.size:
-            self.add(Check(kind, f"{self.location} ({self.node}): {cause}"), self.everywhere(condition.op))
+            condition.overall("minimum").then(Check(kind, f"{self.location} ({self.node}): {cause}"))

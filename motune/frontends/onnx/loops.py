@@ -47,8 +47,7 @@ def repeat(e: Importer, head: int | Value, starts: Sequence[Value], body: Body, 
         for item, place in turn.items:
             assert count is not None
             stacks.append(stack := placeholder(e, item.op.type.with_shape((count, *item.shape))))
-            part = item.reshape((1, *item.shape))
-            results.append(stack if is_empty else stack.updated((place, *[0] * item.rank), part))
+            results.append(stack if is_empty else stack.updated((place, *[0] * item.rank), item.unsqueeze(0)))
         region.results = [x.op for x in results]
     firsts = [*starts, *(Value(e, zeros(e, x.op.type)) for x in stacks)]
     if is_empty:
@@ -68,7 +67,7 @@ def item_of(x: Value, place: int) -> Value:
 
 def stacked(parts: Sequence[Value], axis: int) -> Value:
     """As `np.stack`."""
-    parts = [x.reshape((*x.shape[:axis], 1, *x.shape[axis:])) for x in parts]
+    parts = [x.unsqueeze(axis) for x in parts]
     return decompositions.concatenate(parts, axis) if parts[1:] else parts[0]
 
 

@@ -38,7 +38,7 @@ def with_progress(region: Graph, number: int = 0, stops_at: bool = False, comput
         if _is_computed(value, computed) and not _is_infinite(tolerance):
             builder = GraphBuilder("")
             x, y = (Value(builder, op).cast(_FLOAT) for op in (value, tolerance))
-            sides = (each.reduce("maximum", range(each.rank)).reshape(()).op for each in (x - y, abs(y)))
+            sides = (each.overall("maximum").op for each in (x - y, abs(y)))
             results = (*region.results, builder.scalar(True, BOOL), *sides)
             return replace(region, ops=(*region.ops, *builder.ops), results=results)
     return None

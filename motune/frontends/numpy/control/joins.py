@@ -24,6 +24,7 @@ from motune.frontends.numpy.rules.operands import as_tensor
 from motune.frontends.numpy.surroundings import ATOMS
 from motune.frontends.numpy.tensor import Buffer, Form, Tensor
 from motune.frontends.numpy.tracer import Tracer
+from motune.ir.builder import Value
 from motune.ir.graph import Op
 from motune.ir.sizes import same, varies
 from motune.ir.types import DTYPES, INDEX, TensorType
@@ -45,7 +46,7 @@ class Kind:
         )
 
     def tensor(self, r: Recorder, value: Op) -> Tensor:
-        return replace((Tensor.fresh if self.is_contiguous else Tensor.unordered)(r, value), form=self.form)
+        return replace((Tensor.fresh if self.is_contiguous else Tensor.unordered)(Value(r, value)), form=self.form)
 
 
 def kind_of(r: Recorder, value: Any, name: str) -> Kind:
@@ -71,7 +72,7 @@ def common_kind(x: Kind, y: Kind, name: str, widens: bool) -> Kind:
 
 def read(r: Recorder, value: Any, kind: Kind) -> Op:
     tensor = _tensor(r, value)
-    return r.cast(tensor.read(), kind.type.dtype) if tensor else r.scalar(value, kind.type.dtype)
+    return tensor.read().cast(kind.type.dtype).op if tensor else r.scalar(value, kind.type.dtype)
 
 
 def buffers_of(r: Recorder, value: Any) -> list[Buffer]:
@@ -233,5 +234,5 @@ def _column(
         old = _tensor(r, leaves(variable.before, variable.name).get(path))
         # A way that leaves the value as it was, or updates it, can then do so in place.
         is_start = old and not old.buffer.doubt and not old.steps and same(old.type, kind.type)
-        columns[key] = _Column(values, kind, old.read() if old and is_start else kind.type)
+        columns[key] = _Column(values, kind, old.read().op if old and is_start else kind.type)
     return columns[key]

@@ -20,11 +20,11 @@ from motune.frontends.numpy.rules import contractions, linalg, linalg_scipy, nor
 from motune.frontends.numpy.rules.elementwise import compute
 from motune.frontends.numpy.rules.factorisations import compare_indices
 from motune.frontends.numpy.rules.host import call_host
-from motune.frontends.numpy.rules.operands import as_tensor, value_of
-from motune.frontends.numpy.rules.systems import new_array, require_square
-from motune.frontends.numpy.rules.table import Rule, attribute, rule, rule_for, scipy_name
+from motune.frontends.numpy.rules.operands import as_tensor, read_as
+from motune.frontends.numpy.rules.systems import identity, new_array, require_square
+from motune.frontends.numpy.rules.table import Rule, attribute, public_name, rule, rule_for
 from motune.frontends.numpy.tensor import Tensor
-from motune.ir.builder import Value, where
+from motune.ir.builder import Value, replaced, where
 from motune.ir.ops import IMAGINARY, REAL
 from motune.ir.sizes import Span
 from motune.ir.types import DTYPES, DType
@@ -52,7 +52,7 @@ _OWN: dict[Any, Rule] = {}
 
 
 def complex_rule(function: Any) -> Rule | None:
-    if own := _OWN.get(function) or _OWN.get(scipy_name(function)):
+    if own := _OWN.get(function) or _OWN.get(public_name(function)):
         return own
     if (found := rule_for(function)) is None:
         return None
@@ -74,7 +74,7 @@ def real(r: Recorder, a: Any) -> Tensor:
 def imag(a: Tensor) -> Tensor:
     if a.dtype.kind == "c":
         return a.view(Component(IMAGINARY))
-    return Tensor.fresh(a.recorder, Value(a.recorder, a.read()).imag.op, form=a.form)
+    return Tensor.fresh(a.read().imag, form=a.form)
 
 
 @rule(np.ndarray.conj, np.ndarray.conjugate)
@@ -84,8 +84,8 @@ def conj(a: Tensor) -> Tensor:
 
 @rule(np.angle)
 def angle(z: Tensor, deg: bool = False) -> Tensor:
-    value = complex_functions.angle(value_of(z.recorder, z, z.dtype if z.dtype.kind in "fc" else DTYPES["f64"]))
-    return Tensor.fresh(z.recorder, (value * (180 / np.pi) if deg else value).op, [z])
+    value = complex_functions.angle(read_as(z.recorder, z, z.dtype if z.dtype.kind in "fc" else DTYPES["f64"]))
+    return Tensor.fresh((value * (180 / np.pi) if deg else value), [z])
 
 
 _own(np.vdot)(lambda a, b: products.vdot(conj(a), b))
@@ -116,29 +116,28 @@ _own(np.std, np.ndarray.std)(lambda *args, **options: compute(np.sqrt, _variance
 
 
 def _interleaved(first: Value, second: Value, axis: int) -> Value:
-    *before, extent = first.shape[: first.axis(axis) + 1]
-    after = first.shape[len(before) + 1 :]
-    both = concatenate([x.reshape((*before, extent, 1, *after)) for x in (first, second)], len(before) + 1)
-    return both.reshape((*before, 2 * extent, *after))
+    axis = first.axis(axis)
+    both = concatenate([x.unsqueeze(axis + 1) for x in (first, second)], axis + 1)
+    return both.reshape(replaced(first.shape, axis, 2 * first.shape[axis]))
 
 
 def _as_real_matrix(a: Tensor, dtype: DType, is_hermitian: bool = False) -> Tensor:
     """LAPACK takes the diagonal of a Hermitian matrix to be real, without reading the rest of it."""
-    r, z = a.recorder, value_of(a.recorder, require_square(a), dtype)
-    x, y = z.real, where(Value(r, compare_indices(r, "equal", z.shape[-1])), 0, z.imag) if is_hermitian else z.imag
-    return new_array(r, _interleaved(_interleaved(x, -y, -1), _interleaved(y, x, -1), -2).op)
+    r, z = a.recorder, read_as(a.recorder, require_square(a), dtype)
+    x, y = z.real, where(compare_indices(r, "equal", z.shape[-1]), 0, z.imag) if is_hermitian else z.imag
+    return new_array(_interleaved(_interleaved(x, -y, -1), _interleaved(y, x, -1), -2))
 
 
 def _as_real_columns(b: Tensor, dtype: DType) -> Tensor:
-    z = value_of(b.recorder, b, dtype)
-    return new_array(b.recorder, _interleaved(z.real, z.imag, -min(z.rank, 2)).op)
+    z = read_as(b.recorder, b, dtype)
+    return new_array(_interleaved(z.real, z.imag, -min(z.rank, 2)))
 
 
 def _as_complex(solved: Tensor, axis: int, is_matrix: bool = False) -> Tensor:
-    x = Value(solved.recorder, solved.read())
+    x = solved.read()
     x = x.sliced(-1, Span.between(0, x.shape[-1], 2)) if is_matrix else x
     first, second = (x.sliced(axis, Span.between(start, x.shape[axis], 2)) for start in range(2))
-    return new_array(solved.recorder, first.plus_i(second).op)
+    return new_array(first.plus_i(second))
 
 
 def _dtype(*operands: Tensor) -> DType:
@@ -153,11 +152,6 @@ def _solve(solver: Callable[..., Tensor], a: Tensor, b: Any, is_hermitian: bool 
 
 def _cholesky(factorise: Callable[[Tensor], Tensor], a: Tensor) -> Tensor:
     return _as_complex(factorise(_as_real_matrix(a, _dtype(a), is_hermitian=True)), -2, is_matrix=True)
-
-
-def _inverse(a: Tensor) -> Tensor:
-    identity = new_array(a.recorder, a.recorder.cast(compare_indices(a.recorder, "equal", a.shape[-1]), a.dtype))
-    return _solve(functools.partial(linalg.solve, a.recorder), a, identity)
 
 
 def _scipy_solve(a: Tensor, b: Any, *, assume_a: str | None = None, transposed: bool = False, **options: Any) -> Any:
@@ -190,7 +184,9 @@ def _cho_solve(r: Recorder, c_and_lower: Any, b: Any, **options: Any) -> Tensor:
 
 
 _own(np.linalg.solve)(lambda a, b: _solve(functools.partial(linalg.solve, a.recorder), a, b))
-_own(np.linalg.inv, "scipy.linalg.inv")(_inverse)
+_own(np.linalg.inv, "scipy.linalg.inv")(
+    lambda a: _solve(functools.partial(linalg.solve, a.recorder), a, identity(a, a.dtype))
+)
 _own(np.linalg.cholesky)(lambda a, **options: _cholesky(functools.partial(linalg.cholesky, **options), a))
 _own("scipy.linalg.cholesky")(
     lambda a, *x, **y: _cholesky(lambda real: linalg_scipy.cholesky(a.recorder, real, *x, **y), a)

@@ -13,20 +13,19 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from motune.errors import IRError
-from motune.frontends.contractions import LETTERS, Factor, multiplied, parsed, without
+from motune.frontends.contractions import LETTERS, Factor, factors_of, multiplied, parsed, without
 from motune.frontends.numpy.recorder import Recorder
 from motune.frontends.numpy.rules.elementwise import compute
 from motune.frontends.numpy.rules.linalg import inv
 from motune.frontends.numpy.rules.operands import as_tensor, deliver, integers, read_as
 from motune.frontends.numpy.rules.picking import diagonal
 from motune.frontends.numpy.rules.shapes import at_least, expand_dims, moveaxis, transpose
+from motune.frontends.numpy.rules.systems import require_square
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
-from motune.ir.builder import Value, where
-from motune.ir.graph import Op
-from motune.ir.ops import BRANCH, Broadcast, MatMul, Reshape
-from motune.ir.sizes import same
-from motune.ir.types import BOOL, INDEX, DType, broadcast_shapes
+from motune.ir.builder import Value, all_of, where
+from motune.ir.ops import BRANCH, MatMul
+from motune.ir.types import BOOL, INDEX, DType
 
 #: The powers of two that a reordered product leaves for its sums to grow by, and for its small entries.
 _HEADROOM = 28
@@ -40,15 +39,15 @@ def _require_in_range(r: Recorder, factors: Sequence[Factor], groups: Iterable[i
     """
 
     def exponent(x: Value) -> Value:
-        return where(x.is_nan, 0, abs(x)).reduce("maximum", range(x.rank)).reshape(()).apply("log2")
+        return where(x.is_nan, 0, abs(x)).overall("maximum").apply("log2")
 
-    exponents = {x.members: exponent(Value(r, x.value)) for x in factors}
+    exponents = {x.members: exponent(x.value) for x in factors}
     conditions = [x < math.inf for x in exponents.values()]
     for group in groups:
         total = functools.reduce(operator.add, (x for bit, x in exponents.items() if bit & group))
         conditions.append((abs(total) < np.finfo(total.dtype).maxexp - _HEADROOM) | total.apply("equal", -math.inf))
     cause = "these operands are multiplied in a faster order, which leaves the range of floats on such data"
-    r.check(BRANCH, r.all(*(x.op for x in conditions)), f"{cause}; scale them, or write the products in their order")
+    r.require(all_of(conditions), BRANCH, f"{cause}; scale them, or write the products in their order")
 
 
 def _without_repeats(a: Tensor, labels: str) -> tuple[Tensor, str]:
@@ -69,32 +68,24 @@ def contract(
     result: str,
     dtype: DType | None = None,
     is_one_loop: bool = False,
-) -> Op:
+) -> Value:
     """The sum of the operands' products over every label that the result lacks.
 
     `is_one_loop` says that NumPy would multiply all the operands at once, and not in pairs.
     """
     r, dtype = operands[0].recorder, dtype or np.result_type(*(x.dtype for x in operands))
-    terms, factors = [*map(_without_repeats, operands, subscripts)], []
-    extents: dict[str, int] = {}
+    views, labels = zip(*map(_without_repeats, operands, subscripts), strict=True)
+    values = [read_as(r, view, dtype).cast(INDEX if dtype == BOOL else dtype) for view in views]
     try:
-        for view, labels in terms:
-            for label, n in zip(labels, view.shape, strict=True):
-                if not same(n, 1):
-                    (extents[label],) = broadcast_shapes((extents.get(label, 1),), (n,))
+        factors = factors_of(values, labels, [x.origins for x in operands])
     except IRError:
         raise ValueError(f"the shapes {', '.join(str(x.shape) for x in operands)} are not aligned") from None
-    for i, (operand, (view, labels)) in enumerate(zip(operands, terms, strict=True)):
-        long = {x: n for x, n in zip(labels, view.shape, strict=True) if not same(n, 1) and n == extents[x]}
-        value = r.cast(read_as(r, view, dtype), INDEX if dtype == BOOL else dtype)
-        factors.append(Factor(r.add(Reshape(tuple(long.values())), value), "".join(long), 1 << i, operand.origins))
-
     product, groups = multiplied(
-        r, factors, result, lambda a, b: r.site_key([a.origins, b.origins], a.members | b.members)
+        factors, result, lambda a, b: r.site_key([a.origins, b.origins], a.members | b.members)
     )
-    if is_one_loop and len(factors) > 2 and dtype.kind == "f" and all(x.value.type.size for x in factors):
+    if is_one_loop and len(factors) > 2 and dtype.kind == "f" and all(x.value.size for x in factors):
         _require_in_range(r, factors, groups)
-    return r.cast(product.summed(r, result).ordered(r, result), dtype)
+    return product.summed(result).ordered(result).cast(dtype)
 
 
 def _spelled(arguments: Sequence[Any]) -> tuple[str, Sequence[Any]]:
@@ -121,12 +112,12 @@ def einsum(r: Recorder, *arguments: Any, out: Any = None, dtype: Any = None, opt
     if dtype is None:
         dtype = np.result_type(*(x.dtype for x in (operands if out is None else [*operands, out])))
     value = contract(operands, terms, result, np.dtype(dtype), is_one_loop=not optimize)
-    return Tensor.unordered(r, value) if out is None else deliver(r, value, out)
+    return Tensor.unordered(value) if out is None else deliver(value, out)
 
 
 @rule(np.tensordot, np.linalg.tensordot)
 def tensordot(a: Tensor, b: Any, axes: Any = 2) -> Tensor:
-    r, b = a.recorder, as_tensor(a.recorder, b)
+    b = as_tensor(a.recorder, b)
     pairs = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
     ours, theirs = (normalize_axis_tuple(integers(each), x.rank) for each, x in zip(pairs, (a, b), strict=True))
     if [a.shape[i] for i in ours] != [b.shape[i] for i in theirs]:
@@ -134,7 +125,7 @@ def tensordot(a: Tensor, b: Any, axes: Any = 2) -> Tensor:
     left = LETTERS[: a.rank]
     right = "".join(left[ours[theirs.index(i)]] if i in theirs else LETTERS[a.rank + i] for i in range(b.rank))
     value = contract([a, b], [left, right], without(left, right) + without(right, left))
-    return Tensor.fresh(r, value, form=Form.ARRAY)
+    return Tensor.fresh(value, form=Form.ARRAY)
 
 
 @rule(np.inner)
@@ -142,13 +133,13 @@ def inner(a: Tensor, b: Any) -> Tensor:
     b = as_tensor(a.recorder, b)
     if not a.rank or not b.rank:
         return compute(np.multiply, a, b)
-    return Tensor.fresh(a.recorder, tensordot(a, b, (-1, -1)).read())
+    return Tensor.fresh(tensordot(a, b, (-1, -1)).read())
 
 
 def _batched(subscripts: str, x1: Tensor, x2: Any, out: Any = None) -> Tensor:
-    r, operands = x1.recorder, [x1, as_tensor(x1.recorder, x2)]
+    operands = [x1, as_tensor(x1.recorder, x2)]
     value = contract(operands, *parsed(subscripts, [x.shape for x in operands]))
-    return Tensor.unordered(r, value) if out is None else deliver(r, value, out)
+    return Tensor.unordered(value) if out is None else deliver(value, out)
 
 
 @rule(np.vecdot, np.linalg.vecdot)
@@ -169,32 +160,30 @@ def multi_dot(r: Recorder, arrays: Any, *, out: Any = None) -> Tensor:
     terms = [LETTERS[i : i + 2] for i in range(len(operands))]
     # A vector at either end has only its inner axis.
     terms[0], terms[-1] = terms[0][-operands[0].rank :], terms[-1][: operands[-1].rank]
-    return deliver(r, contract(operands, *parsed(",".join(terms), [x.shape for x in operands])), out)
+    return deliver(contract(operands, *parsed(",".join(terms), [x.shape for x in operands])), out)
 
 
 @rule(np.linalg.matrix_power)
 def matrix_power(a: Tensor, n: int) -> Tensor:
     """By repeated squaring. The squarings are one site, and the products of the squares another."""
-    r, n = a.recorder, operator.index(n)
-    if a.rank < 2 or a.shape[-1] != a.shape[-2]:
-        raise ValueError(f"an array of shape {a.shape} is not a square matrix")
+    r, n = require_square(a).recorder, operator.index(n)
     if n == 0:
-        return Tensor.fresh(r, r.add(Broadcast(a.shape), r.constant(np.eye(a.shape[-1], dtype=a.dtype))), [a])
+        return Tensor.fresh(r.literal(np.eye(a.shape[-1], dtype=a.dtype)).broadcast(a.shape), [a])
     base = inv(a) if n < 0 else a
     if abs(n) == 1:
         return base
     squaring, gathering = (MatMul(r.site_key([a.origins], -role)) for role in (1, 2))
     squares = [base.read()]
     while len(squares) < n.bit_length():
-        squares.append(r.add(squaring, squares[-1], squares[-1]))
+        squares.append(squares[-1].then(squaring, squares[-1]))
     needed = (square for bit, square in enumerate(squares) if abs(n) >> bit & 1)
-    return Tensor.fresh(r, functools.reduce(functools.partial(r.add, gathering), needed), [a] if a.rank > 2 else [])
+    return Tensor.fresh(functools.reduce(lambda x, y: x.then(gathering, y), needed), [a] if a.rank > 2 else [])
 
 
 @rule(np.kron)
 def kron(a: Tensor, b: Any) -> Tensor:
-    r, b = a.recorder, as_tensor(a.recorder, b)
+    b = as_tensor(a.recorder, b)
     a, b = at_least(b.rank, a), at_least(a.rank, b)
     outer, inner = expand_dims(a, tuple(range(1, 2 * a.rank, 2))), expand_dims(b, tuple(range(0, 2 * b.rank, 2)))
     shape = tuple(map(operator.mul, a.shape, b.shape))
-    return Tensor.unordered(r, r.add(Reshape(shape), compute(np.multiply, outer, inner).read()))
+    return Tensor.unordered(compute(np.multiply, outer, inner).read().reshape(shape))

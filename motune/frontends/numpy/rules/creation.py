@@ -7,23 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from motune.frontends.decompositions import positions
+from motune.frontends.decompositions import diagonals, positions
 from motune.frontends.numpy.recorder import Recorder, Untraceable
-from motune.frontends.numpy.rules.operands import (
-    as_tensor,
-    common_dtype,
-    integer,
-    integers,
-    read_as,
-    value_of,
-    weak_or_tensor,
-)
+from motune.frontends.numpy.rules.operands import as_tensor, common_dtype, integer, integers, read_as, weak_or_tensor
 from motune.frontends.numpy.rules.shapes import at_least, transpose
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.builder import Value, where
-from motune.ir.graph import Op
-from motune.ir.ops import Broadcast, Transpose
 from motune.ir.sizes import Span, is_symbolic
 from motune.ir.types import INDEX, DType
 
@@ -37,13 +27,11 @@ def _require_known(order: str | None) -> None:
         raise Untraceable(f"order={order!r} cannot be traced; give 'C', 'F' or 'K'")
 
 
-def _allocate(value: Op, order: str | None, like: Tensor) -> Tensor:
+def _allocate(value: Value, order: str | None, like: Tensor) -> Tensor:
     """A new array that holds `value`, in a memory order that NumPy's `order` names."""
-    r = like.recorder
     if order == "F":
-        reversal = Transpose(tuple(range(value.type.rank))[::-1])
-        return Tensor.fresh(r, r.add(reversal, value), form=Form.ARRAY).view(reversal)
-    return Tensor.fresh(r, value, [] if order == "C" else [like], Form.ARRAY)
+        return transpose(Tensor.fresh(value.transpose(range(value.rank)[::-1]), form=Form.ARRAY))
+    return Tensor.fresh(value, [] if order == "C" else [like], Form.ARRAY)
 
 
 @rule(np.array)
@@ -104,7 +92,7 @@ def full_like(a: Tensor, fill_value: Any, dtype: Any = None, order: str = "K", *
     fill = weak_or_tensor(r, fill_value)
     if not (isinstance(fill, Tensor) or is_symbolic(shape)) and (order == "C" or (order != "F" and a.is_c_ordered)):
         return Tensor.static(r, np.full(shape, fill, dtype))
-    return _allocate(r.add(Broadcast(shape), read_as(r, fill, dtype)), order, a)
+    return _allocate(read_as(r, fill, dtype).broadcast(shape), order, a)
 
 
 def _filled_like(fill: int, a: Tensor, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Tensor:
@@ -139,7 +127,7 @@ def arange(r: Recorder, *bounds: Any, dtype: Any = None) -> Tensor:
     span = Span.between(*integers((0, *bounds) if len(bounds) == 1 else bounds))
     if (dtype := _dtype(dtype, INDEX)).itemsize < 4 or dtype.kind == "u":
         raise Untraceable(f"np.arange in {dtype} needs fixed bounds; make it in int64, and convert it")
-    return Tensor.fresh(r, (positions(r, span.size) * span.step + span.start).cast(dtype).op)
+    return Tensor.fresh((positions(r, span.size) * span.step + span.start).cast(dtype))
 
 
 @rule(np.linspace, takes_recorder=True)
@@ -147,7 +135,7 @@ def linspace(
     r: Recorder, start: Any, stop: Any, num: Any = 50, endpoint: bool = True, retstep: bool = False, dtype: Any = None
 ) -> Any:
     ends, count = [weak_or_tensor(r, x) for x in (start, stop)], integer(num)
-    first, last = (value_of(r, x, common_dtype(*ends, 1.0)) for x in ends)
+    first, last = (read_as(r, x, common_dtype(*ends, 1.0)) for x in ends)
     steps, span = count - bool(endpoint), last - first
     numbers = positions(r, count).reshape((count, *[1] * span.rank))
     step = span / steps if steps > 0 else span.alike(np.nan).broadcast(span.shape)
@@ -155,18 +143,13 @@ def linspace(
     if endpoint and count > 1:
         points = where(numbers.apply("equal", steps), last, points)
     dtype = _dtype(dtype, points.dtype)
-    result = Tensor.fresh(r, (points.apply("floor") if dtype.kind in "iu" else points).cast(dtype).op)
-    return (result, Tensor.fresh(r, step.op)) if retstep else result
-
-
-def diagonals(r: Recorder, rows: int, columns: int) -> Value:
-    """The number of each element's diagonal, as an op of two vectors."""
-    return positions(r, columns) - positions(r, rows).reshape((rows, 1))
+    result = Tensor.fresh((points.apply("floor") if dtype.kind in "iu" else points).cast(dtype))
+    return (result, Tensor.fresh(step)) if retstep else result
 
 
 def _banded(function: str, r: Recorder, N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> Tensor:
     mask = diagonals(r, *integers((N, N if M is None else M))).apply(function, integer(k))
-    return Tensor.fresh(r, mask.cast(np.dtype(dtype)).op)
+    return Tensor.fresh(mask.cast(np.dtype(dtype)))
 
 
 rule(np.eye, takes_recorder=True)(functools.partial(_banded, "equal"))

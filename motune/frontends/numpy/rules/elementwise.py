@@ -20,15 +20,13 @@ from motune.frontends.numpy.rules.operands import (
     deliver,
     promotion_type,
     read_as,
-    value_of,
     weak_or_tensor,
     write_where,
 )
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.builder import Value
-from motune.ir.graph import Op
-from motune.ir.ops import Broadcast, Constant, Reshape, Select
+from motune.ir.ops import Reshape, Select
 from motune.ir.ops.functions import FUNCTIONS
 from motune.ir.types import BOOL, DTYPES
 
@@ -36,51 +34,47 @@ from motune.ir.types import BOOL, DTYPES
 _MAX_UNROLLED_POWER = 8
 
 
-def _identity(r: Recorder, x: Op) -> Op:
+def _identity(x: Value) -> Value:
     return x
 
 
-def _logical(function: str) -> Callable[..., Op]:
-    return lambda r, *operands: r.apply(function, *(r.cast(x, BOOL) for x in operands))
+def _direct(function: str) -> Callable[..., Value]:
+    return lambda x, *others: x.apply(function, *others)
 
 
-def _ignoring_nan(function: str) -> Callable[..., Op]:
-    def formula(r: Recorder, x: Op, y: Op) -> Op:
-        x, y = (r.add(Select(), r.apply("equal", a, a), a, b) for a, b in ((x, y), (y, x)))
-        return r.apply(function, x, y)
-
-    return formula
+def _logical(function: str) -> Callable[..., Value]:
+    return lambda *operands: _direct(function)(*(x.cast(BOOL) for x in operands))
 
 
-def _always(answer: bool) -> Callable[..., Op]:
-    return lambda r, x: r.add(Broadcast(x.type.shape), r.scalar(answer, BOOL))
+def _ignoring_nan(function: str) -> Callable[..., Value]:
+    return lambda x, y: _direct(function)(*(a.apply("equal", a).then(Select(), a, b) for a, b in ((x, y), (y, x))))
 
 
-def _power(r: Recorder, x: Op, y: Op) -> Op:
-    exponent = y.operator.value.item() if isinstance(y.operator, Constant) and not y.type.shape else None
-    if x.type.dtype.kind != "f":
+def _power(x: Value, y: Value) -> Value:
+    exponent = None if y.array is None or y.shape else y.array.item()
+    if x.dtype.kind != "f":
         if exponent is None or exponent < 0:
             raise Untraceable("a power of integers needs a fixed exponent of 0 or more; convert the base to float")
-        return decompositions.integer_power(Value(r, x), exponent).op
+        return decompositions.integer_power(x, exponent)
     # NumPy too takes the root of an array, where it gives a scalar to `pow`. They differ at -inf.
-    if exponent == 0.5 and x.type.shape:
-        return r.apply("sqrt", x)
+    if exponent == 0.5 and x.shape:
+        return x.apply("sqrt")
     if exponent is None or exponent % 1 or abs(exponent) > _MAX_UNROLLED_POWER or exponent != exponent:
-        return r.apply("power", x, y)
-    return decompositions.integer_power(Value(r, x) if exponent >= 0 else 1 / Value(r, x), int(abs(exponent))).op
+        return x.apply("power", y)
+    return decompositions.integer_power(x if exponent >= 0 else 1 / x, int(abs(exponent)))
 
 
 #: Formulas for the ufuncs that the IR lacks, by ufunc and the kinds of dtype that they cover.
-_DECOMPOSITIONS: list[tuple[np.ufunc, str, Callable[..., Op]]] = [
+_DECOMPOSITIONS: list[tuple[np.ufunc, str, Callable[..., Value]]] = [
     (np.power, "iuf", _power),
     (np.float_power, "f", _power),
-    (np.square, "iufc", lambda r, x: r.apply("multiply", x, x)),
-    (np.reciprocal, "fc", lambda r, x: r.apply("divide", 1, x)),
-    (np.fabs, "f", lambda r, x: r.apply("absolute", x)),
-    (np.deg2rad, "f", lambda r, x: r.apply("multiply", x, np.pi / 180)),
-    (np.radians, "f", lambda r, x: r.apply("multiply", x, np.pi / 180)),
-    (np.rad2deg, "f", lambda r, x: r.apply("multiply", x, 180 / np.pi)),
-    (np.degrees, "f", lambda r, x: r.apply("multiply", x, 180 / np.pi)),
+    (np.square, "iufc", lambda x: x * x),
+    (np.reciprocal, "fc", lambda x: 1 / x),
+    (np.fabs, "f", abs),
+    (np.deg2rad, "f", lambda x: x * (np.pi / 180)),
+    (np.radians, "f", lambda x: x * (np.pi / 180)),
+    (np.rad2deg, "f", lambda x: x * (180 / np.pi)),
+    (np.degrees, "f", lambda x: x * (180 / np.pi)),
     (np.fmax, "biuf", _ignoring_nan("maximum")),
     (np.fmin, "biuf", _ignoring_nan("minimum")),
     (np.positive, "iufc", _identity),
@@ -95,25 +89,17 @@ _DECOMPOSITIONS: list[tuple[np.ufunc, str, Callable[..., Op]]] = [
     (np.logical_or, "biuf", _logical("bitwise_or")),
     (np.logical_xor, "biuf", _logical("bitwise_xor")),
     (np.logical_not, "biuf", _logical("invert")),
-    (np.signbit, "f", lambda r, x: r.apply("less", r.apply("copysign", 1, x), 0)),
-    (np.isnan, "biufc", lambda r, x: r.apply("not_equal", x, x)),
-    (np.isinf, "f", lambda r, x: r.apply("equal", r.apply("absolute", x), np.inf)),
-    (np.isinf, "biu", _always(False)),
-    (np.isfinite, "fc", Recorder.is_finite),
-    (np.isfinite, "biu", _always(True)),
+    (np.signbit, "f", lambda x: x.alike(1).apply("copysign", x) < 0),
+    (np.isnan, "biufc", lambda x: x.is_nan),
+    (np.isinf, "f", lambda x: abs(x).apply("equal", np.inf)),
+    (np.isinf, "biu", lambda x: x.builder.literal(False).broadcast(x.shape)),
+    (np.isfinite, "fc", lambda x: x.is_finite),
+    (np.isfinite, "biu", lambda x: x.builder.literal(True).broadcast(x.shape)),
 ]
 
 
-def _direct(name: str) -> Callable[..., Op]:
-    return lambda r, *operands: r.apply(name, *operands)
-
-
-def _on_values(formula: Callable[..., Value]) -> Callable[..., Op]:
-    return lambda r, *operands: formula(*(Value(r, x) for x in operands)).op
-
-
 _FORMULAS = {
-    **{(ufunc, "c"): _on_values(formula) for ufunc, formula in complex_functions.FORMULAS.items()},
+    **{(ufunc, "c"): formula for ufunc, formula in complex_functions.FORMULAS.items()},
     **{(f.ufunc, kind): _direct(f.name) for f in FUNCTIONS.values() if hasattr(np, f.name) for kind in f.kinds},
     **{(ufunc, kind): formula for ufunc, kinds, formula in _DECOMPOSITIONS for kind in kinds},
 }
@@ -148,14 +134,14 @@ def apply_ufunc(
         raise Untraceable(f"np.{ufunc.__name__} in {names} cannot be traced; convert to float32 or float64 first")
     values = [read_as(r, x, loop) for x, loop in zip(operands, dtypes, strict=True)]
     if where is True:
-        return deliver(r, formula(r, *values), out, like=operands)
+        return deliver(formula(*values), out, like=operands)
     if out is None:
         raise Untraceable("where= leaves the other elements undefined; give their values in out=, or use np.where")
     target, mask = as_tensor(r, out[0]), read_as(r, as_tensor(r, where), BOOL)
     if r.visible_errors:
         # The elements that the mask leaves out must raise no error.
-        values = [r.add(Select(), mask, x, r.scalar(1, x.type.dtype)) if x.type.rank else x for x in values]
-    write_where(target, formula(r, *values), mask)
+        values = [mask.then(Select(), x, x.alike(1)) if x.rank else x for x in values]
+    write_where(target, formula(*values), mask)
     return target
 
 
@@ -174,8 +160,8 @@ def compute(ufunc: np.ufunc, first: Tensor, *others: Any) -> Tensor:
 
 
 def _outer(ufunc: np.ufunc, a: Tensor, b: Any, *, out: Any = None, dtype: Any = None) -> Tensor:
-    r, b = a.recorder, as_tensor(a.recorder, b)
-    return apply_ufunc(ufunc, r, a.view(Reshape((*a.shape, *[1] * b.rank))), b, out=out, dtype=dtype)
+    b = as_tensor(a.recorder, b)
+    return apply_ufunc(ufunc, a.recorder, a.view(Reshape((*a.shape, *[1] * b.rank))), b, out=out, dtype=dtype)
 
 
 for _ufunc, _ in _FORMULAS:
@@ -195,8 +181,8 @@ def where(condition: Tensor, *choices: Any) -> Tensor:
     r = condition.recorder
     x, y = (weak_or_tensor(r, choice) for choice in choices)
     dtype = common_dtype(x, y)
-    value = r.add(Select(), read_as(r, condition, BOOL), read_as(r, x, dtype), read_as(r, y, dtype))
-    return Tensor.fresh(r, value, [t for t in (condition, x, y) if isinstance(t, Tensor)], Form.ARRAY)
+    value = read_as(r, condition, BOOL).then(Select(), read_as(r, x, dtype), read_as(r, y, dtype))
+    return Tensor.fresh(value, [t for t in (condition, x, y) if isinstance(t, Tensor)], Form.ARRAY)
 
 
 @rule(np.clip, np.ndarray.clip)
@@ -211,21 +197,20 @@ def clip(
         given["maximum"] = None if type(low) is int and low <= ends.min else low
         given["minimum"] = None if type(high) is int and high >= ends.max else high
     bounds = {function: weak_or_tensor(r, bound) for function, bound in given.items() if bound is not None}
-    value = value_of(r, a, common_dtype(a, *bounds.values()))
-    limits = (value_of(r, bounds[function], value.dtype) if function in bounds else None for function in given)
-    return deliver(r, decompositions.clip(value, *limits).op, out, like=[a, *bounds.values()])
+    value = read_as(r, a, common_dtype(a, *bounds.values()))
+    limits = (read_as(r, bounds[function], value.dtype) if function in bounds else None for function in given)
+    return deliver(decompositions.clip(value, *limits), out, like=[a, *bounds.values()])
 
 
 @rule(np.round, np.around, np.ndarray.round)
 def round_(a: Tensor, decimals: int = 0, out: Any = None) -> Tensor:
-    r, decimals = a.recorder, operator.index(decimals)
+    decimals = operator.index(decimals)
     if a.dtype.kind != "f":
         raise Untraceable(f"np.round of {a.dtype} cannot be traced; convert to float32 or float64 first")
-    if not decimals:
-        return deliver(r, r.apply("rint", a.read()), out, like=[a])
-    there, back = ("multiply", "divide") if decimals > 0 else ("divide", "multiply")
-    scale = 10.0 ** abs(decimals)
-    return deliver(r, r.apply(back, r.apply("rint", r.apply(there, a.read(), scale)), scale), out, like=[a])
+    x, scale = a.read(), 10.0 ** abs(decimals)
+    if decimals > 0:
+        return deliver((x * scale).apply("rint") / scale, out, like=[a])
+    return deliver((x / scale).apply("rint") * scale if decimals else x.apply("rint"), out, like=[a])
 
 
 @rule(np.nan_to_num)
@@ -235,12 +220,12 @@ def nan_to_num(x: Tensor, copy: bool = True, nan: Any = 0.0, posinf: Any = None,
     if x.dtype.kind == "f":
         largest = np.finfo(x.dtype).max
         for is_special, substitute in (
-            (r.apply("not_equal", given, given), nan),
-            (r.apply("equal", given, np.inf), largest if posinf is None else posinf),
-            (r.apply("equal", given, -np.inf), -largest if neginf is None else neginf),
+            (given.is_nan, nan),
+            (given.apply("equal", np.inf), largest if posinf is None else posinf),
+            (given.apply("equal", -np.inf), -largest if neginf is None else neginf),
         ):
-            value = r.add(Select(), is_special, read_as(r, weak_or_tensor(r, substitute), x.dtype), value)
-    return deliver(r, value, None if copy or x.form is not Form.ARRAY else x, like=[x])
+            value = is_special.then(Select(), read_as(r, weak_or_tensor(r, substitute), x.dtype), value)
+    return deliver(value, None if copy or x.form is not Form.ARRAY else x, like=[x])
 
 
 @rule(np.isclose, takes_recorder=True)

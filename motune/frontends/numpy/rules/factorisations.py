@@ -15,19 +15,8 @@ import numpy as np
 from motune.frontends.numpy.indirect import Diagonal
 from motune.frontends.numpy.recorder import Recorder
 from motune.frontends.numpy.tensor import Form, Tensor
-from motune.ir.graph import Op
-from motune.ir.ops import (
-    Broadcast,
-    Cholesky,
-    MatMul,
-    PanelLU,
-    Reshape,
-    Slice,
-    SolverValue,
-    SwapRows,
-    Transpose,
-    TriangularSolve,
-)
+from motune.ir.builder import Value
+from motune.ir.ops import Broadcast, Cholesky, MatMul, PanelLU, Slice, SolverValue, SwapRows, Transpose, TriangularSolve
 from motune.ir.sizes import Span
 from motune.ir.types import INDEX
 
@@ -56,9 +45,8 @@ class Solver:
         self._label(a, "upper_factor")
 
     def _factor(self, a: Tensor) -> None:
-        r, n = self.recorder, a.shape[-1]
-        if n <= self._triangle:
-            flipped(a).write(r.add(Cholesky(), flipped(a).read()))
+        if (n := a.shape[-1]) <= self._triangle:
+            flipped(a).write(flipped(a).read().then(Cholesky()))
             return
         head, tail = _halves(n, self._triangle)
         self._factor(_block(a, head, head))
@@ -66,13 +54,13 @@ class Solver:
         self._substitute(flipped(_block(a, head, head)), beside, TriangularSolve(lower=True), _Role.PANEL)
         self._subtract(_block(a, tail, tail), flipped(beside), beside, _Role.TRAILING)
         self._factor(_block(a, tail, tail))
-        _block(a, tail, head).write(r.scalar(0, a.dtype))
+        _block(a, tail, head).write(self.recorder.literal(0, a.dtype))
 
-    def lu(self, a: Tensor) -> Op:
+    def lu(self, a: Tensor) -> Value:
         """Make `a` both factors, as LAPACK's `getrf` does, and give the row that was swapped with each row."""
-        r, (rows, columns) = self.recorder, a.shape[-2:]
+        rows, columns = a.shape[-2:]
         steps = min(rows, columns)
-        pivots = working_copy(r, r.add(Broadcast((*a.shape[:-2], 1, steps)), r.scalar(0, INDEX)))
+        pivots = working_copy(self.recorder.literal(0, INDEX).broadcast((*a.shape[:-2], 1, steps)))
         self._label(a, "matrix")
         if steps:
             self._eliminate(a, pivots, range(steps))
@@ -80,52 +68,49 @@ class Solver:
             square, rest = _block(a, range(rows), range(steps)), _block(a, range(rows), range(steps, columns))
             self._substitute(square, rest, TriangularSolve(lower=True, unit=True), _Role.PANEL)
         self._label(a, "lu_factors")
-        return r.add(Reshape((*a.shape[:-2], steps)), pivots.read())
+        return pivots.read().squeeze([-2])
 
     def triangular_solve(self, a: Tensor, b: Tensor, lower: bool, unit: bool = False) -> None:
         """Make `b` the solution. The batch of `a` broadcasts to that of `b`."""
         role = "unit_" * unit + ("lower" if lower else "upper")
-        a = working_copy(self.recorder, self.recorder.add(SolverValue(role), a.read()))
+        a = working_copy(a.read().then(SolverValue(role)))
         self._label(b, "right_side")
-        self._substitute(
-            a.view(Broadcast((*b.shape[:-2], *a.shape[-2:]))), b, TriangularSolve(lower, unit), _Role.SOLUTION
-        )
+        triangles = a.view(Broadcast((*b.shape[:-2], *a.shape[-2:])))
+        self._substitute(triangles, b, TriangularSolve(lower, unit), _Role.SOLUTION)
         self._label(b, "solution")
 
     def cholesky_solve(self, upper: Tensor, b: Tensor) -> None:
         self.triangular_solve(flipped(upper), b, lower=True)
         self.triangular_solve(upper, b, lower=False)
 
-    def lu_solve(self, factors: Tensor, pivots: Op, b: Tensor, transposed: bool = False) -> None:
-        r, n = self.recorder, b.shape[-2]
-        pivots = r.add(Broadcast(b.shape[:-1]), pivots)
+    def lu_solve(self, factors: Tensor, pivots: Value, b: Tensor, transposed: bool = False) -> None:
+        n, pivots = b.shape[-2], pivots.broadcast(b.shape[:-1])
         if not transposed:
-            b.write(r.add(SwapRows(), b.read(), pivots))
+            b.write(b.read().then(SwapRows(), pivots))
             self.triangular_solve(factors, b, lower=True, unit=True)
             self.triangular_solve(factors, b, lower=False)
             return
         self.triangular_solve(flipped(factors), b, lower=True)
         self.triangular_solve(flipped(factors), b, lower=False, unit=True)
         # The swaps are undone from the last to the first, which is their usual order with the rows upside down.
-        upside_down = b.view(_reversal(b.shape, b.rank - 2))
-        mirrored = r.apply("subtract", n - 1, r.add(_reversal(pivots.type.shape, b.rank - 2), pivots))
-        upside_down.write(r.add(SwapRows(), upside_down.read(), mirrored))
+        backwards = Span.of(n, slice(None, None, -1))
+        mirrored = b.read().sliced(-2, backwards).then(SwapRows(), n - 1 - pivots.sliced(-1, backwards))
+        b.write(mirrored.sliced(-2, backwards))
 
     def _label(self, a: Tensor, role: str) -> None:
         """Marks where the solver begins or ends, so that the guard can treat its many steps as one."""
-        a.write(self.recorder.add(SolverValue(role), a.read()))
+        a.write(a.read().then(SolverValue(role)))
 
     def _eliminate(self, a: Tensor, pivots: Tensor, columns: range) -> None:
         """Factorise these columns from the diagonal down. Each swap moves whole rows, so none is left to do."""
-        r, rows = self.recorder, a.shape[-2]
+        rows = a.shape[-2]
         if len(columns) <= self._panel:
             panel = _block(a, range(columns.start, rows), columns)
-            bundle = r.add(PanelLU(), panel.read())
-            factors, swaps = (r.add(extract, bundle) for extract in PanelLU().extracts(panel.type))
-            a.write(r.add(SwapRows(columns.start), a.read(), swaps))
+            factors, swaps = panel.read().results(PanelLU())
+            a.write(a.read().then(SwapRows(columns.start), swaps))
             panel.write(factors)
             found = _block(pivots, range(1), columns)
-            found.write(r.add(Reshape(found.shape), r.apply("add", swaps, columns.start)))
+            found.write((swaps + columns.start).reshape(found.shape))
             return
         middle = len(_halves(len(columns), self._triangle if len(columns) > self._triangle else self._panel)[0])
         head, tail, below = columns[:middle], columns[middle:], range(columns[middle], rows)
@@ -138,7 +123,7 @@ class Solver:
     def _substitute(self, a: Tensor, b: Tensor, step: TriangularSolve, role: _Role) -> None:
         n, columns = a.shape[-1], Span(0, b.shape[-1])
         if n <= self._triangle:
-            b.write(self.recorder.add(step, a.read(), b.read()))
+            b.write(a.read().then(step, b.read()))
             return
         first, second = _halves(n, self._triangle)[:: 1 if step.lower else -1]
         self._substitute(_block(a, first, first), _block(b, first, columns), step, role)
@@ -146,12 +131,12 @@ class Solver:
         self._substitute(_block(a, second, second), _block(b, second, columns), step, role)
 
     def _subtract(self, target: Tensor, left: Tensor, right: Tensor, role: _Role) -> None:
-        product = self.recorder.add(self._products[role], left.read(), right.read())
-        target.write(self.recorder.apply("subtract", target.read(), product))
+        product = left.read().then(self._products[role], right.read())
+        target.write(target.read() - product)
 
 
-def working_copy(recorder: Recorder, value: Op) -> Tensor:
-    return Tensor.fresh(recorder, value, form=Form.ARRAY)
+def working_copy(value: Value) -> Tensor:
+    return Tensor.fresh(value, form=Form.ARRAY)
 
 
 def flipped(a: Tensor) -> Tensor:
@@ -159,19 +144,19 @@ def flipped(a: Tensor) -> Tensor:
     return a.view(Transpose((*range(a.rank - 2), a.rank - 1, a.rank - 2)))
 
 
-def diagonal(recorder: Recorder, a: Op) -> Op:
-    return Diagonal().read(recorder, a)
+def diagonal(a: Tensor) -> Value:
+    return Diagonal().read(a.read())
 
 
-def triangle_mask(recorder: Recorder, n: int, lower: bool) -> Op:
+def triangle_mask(recorder: Recorder, n: int, lower: bool) -> Value:
     """True in one triangle and on the diagonal. It is computed, since as a constant it would take n² bytes."""
     return compare_indices(recorder, "greater_equal" if lower else "less_equal", n)
 
 
-def compare_indices(recorder: Recorder, function: str, n: int) -> Op:
+def compare_indices(recorder: Recorder, function: str, n: int) -> Value:
     """`function(row, column)` over a square."""
-    indices = recorder.constant(np.arange(n, dtype=np.int32))
-    return recorder.apply(function, recorder.add(Reshape((n, 1)), indices), indices)
+    indices = recorder.literal(np.arange(n, dtype=np.int32))
+    return indices.unsqueeze(1).apply(function, indices)
 
 
 def _block(a: Tensor, rows: range, columns: range | Span) -> Tensor:
@@ -184,8 +169,3 @@ def _halves(n: int, unit: int) -> tuple[range, range]:
     """Two ranges that meet at the multiple of `unit` nearest the middle."""
     middle = unit * ((n + unit) // (2 * unit))
     return range(middle), range(middle, n)
-
-
-def _reversal(shape: tuple[int, ...], axis: int) -> Slice:
-    starts = tuple(max(extent - 1, 0) if i == axis else 0 for i, extent in enumerate(shape))
-    return Slice(starts, shape, tuple(-1 if i == axis else 1 for i in range(len(shape))))

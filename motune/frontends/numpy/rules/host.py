@@ -4,38 +4,33 @@ from __future__ import annotations
 
 import functools
 import json
-import sys
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
-from motune.frontends.nesting import is_named_tuple
+from motune.frontends.nesting import map_leaves
 from motune.frontends.numpy.recorder import Recorder, Untraceable
 from motune.frontends.numpy.rules.operands import as_tensor
 from motune.frontends.numpy.rules.systems import new_array
-from motune.frontends.numpy.rules.table import Rule, rule
+from motune.frontends.numpy.rules.table import Rule, public_name, rule
 from motune.frontends.numpy.tensor import Form, Tensor
+from motune.ir.builder import Value
 from motune.ir.graph import Op
 from motune.ir.ops import BRANCH, HostCall, host_calls
 from motune.ir.sizes import Size, pinned
 from motune.ir.types import BOOL, DTYPE_NAMES, TensorType
 
+#: By a function's own name, the modules from which a graph may call one of that name.
+_MODULES = defaultdict[str, list[str]](list)
+for _module, _, _name in (name.rpartition(".") for name in sorted(host_calls.FUNCTIONS)):
+    _MODULES[_name].append(_module)
+
 
 def host_rule(function: Any) -> Rule | None:
     """The rule for a function that a graph may call. Whoever holds one has imported its module."""
-    for name in _by_last_name().get(getattr(function, "__name__", ""), ()):
-        module, _, member = name.rpartition(".")
-        if getattr(sys.modules.get(module), member, None) is function:
-            return Rule(functools.partial(call_host, name), takes_recorder=True, on_static=False)
-    return None
-
-
-@functools.cache
-def _by_last_name() -> dict[str, list[str]]:
-    names: dict[str, list[str]] = {}
-    for name in sorted(host_calls.FUNCTIONS):
-        names.setdefault(name.rpartition(".")[2], []).append(name)
-    return names
+    name = public_name(function, _MODULES.get(getattr(function, "__name__", ""), ()))
+    return Rule(functools.partial(call_host, name), takes_recorder=True, on_static=False) if name else None
 
 
 def call_host(function: str, r: Recorder, /, *args: Any, **kwargs: Any) -> Any:
@@ -47,7 +42,7 @@ def call_host(function: str, r: Recorder, /, *args: Any, **kwargs: Any) -> Any:
     def spelled(value: Any) -> Any:
         value = int(value) if type(value) is Size else value
         if isinstance(value, Tensor | np.ndarray | np.generic | complex):
-            operands.append(as_tensor(r, value).read())
+            operands.append(as_tensor(r, value).read().op)
             is_number = isinstance(value, Tensor) and value.form is Form.NUMBER
             return {"number" if is_number else "operand": len(operands) - 1}
         if isinstance(value, tuple | list | range):
@@ -78,20 +73,15 @@ def call_host(function: str, r: Recorder, /, *args: Any, **kwargs: Any) -> Any:
     if function in host_calls.BRANCHING or handled:
         # The call can itself turn out to be a branch, and no argument is written before the last check of that kind.
         r.check(BRANCH, r.scalar(True, BOOL), f"{function} returns other types than for the sample")
-    return _like(r, returned, [r.add(extract, bundle) for extract in operator.extracts(*(x.type for x in operands))])
+    values = iter([Value(r, r.add(extract, bundle)) for extract in operator.extracts(*(x.type for x in operands))])
+    return map_leaves(lambda leaf, _: None if leaf is None else _like(leaf, next(values)), returned)
 
 
-def _like(r: Recorder, returned: Any, values: list[Op]) -> Any:
-    """What the function returned, with the next of `values` in the place of each array or number."""
-    if isinstance(returned, tuple | list):
-        kind: Any = type(returned)
-        items = [_like(r, item, values) for item in returned]
-        return kind._make(items) if is_named_tuple(kind) else kind(items)
-    if returned is None:
-        return None
+def _like(returned: Any, value: Value) -> Tensor:
+    """The value as the kind of array or number that the function returned."""
     if isinstance(returned, np.ndarray):
-        return new_array(r, values.pop(0)) if returned.ndim else Tensor.fresh(r, values.pop(0), form=Form.ARRAY)
-    return Tensor.fresh(r, values.pop(0), form=Form.SCALAR if isinstance(returned, np.generic) else Form.NUMBER)
+        return new_array(value) if returned.ndim else Tensor.fresh(value, form=Form.ARRAY)
+    return Tensor.fresh(value, form=Form.SCALAR if isinstance(returned, np.generic) else Form.NUMBER)
 
 
 for _name in ("argpartition", "argsort", "searchsorted"):

@@ -21,8 +21,8 @@ from motune.frontends.numpy.rules.positions import element_window, in_range, is_
 from motune.frontends.numpy.rules.shapes import flatten, transpose, view_rule
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
-from motune.ir.graph import Op
-from motune.ir.ops import Broadcast, Put, Reshape, Take, Transpose
+from motune.ir.builder import Value
+from motune.ir.ops import Put, Reshape, Take, Transpose
 from motune.ir.sizes import Size, Span, same
 from motune.ir.types import BOOL, INDEX, DType, Shape
 from motune.ir.views import inverse, normal_slice
@@ -132,36 +132,36 @@ class _Picks:
     def item_shape(self) -> Shape:
         return self.table.shape[sum(map(_width, self.arrays)) :]
 
-    def read(self) -> Op:
-        r, positions = self.table.recorder, self._positions()
-        return r.add(self._placed(positions.type.rank), r.add(Take(), self._items(), positions))
+    def read(self) -> Value:
+        positions = self._positions()
+        return self._items().then(Take(), positions).then(self._placed(positions.rank))
 
     def write(self, source: Tensor | float) -> None:
-        r, (first, *others) = self.table.recorder, self.arrays
+        first, *others = self.arrays
         is_scalar = not isinstance(source, Tensor) or not source.rank
         if first.dtype == BOOL and not others and (is_scalar or is_traced(first)):
             self._write_where(first, source)
             return
         positions = self._positions()
-        count, values = positions.type.size, self._spread(source, positions.type.shape)
-        values, positions = r.add(Reshape((count, *self.item_shape)), values), r.add(Reshape((count,)), positions)
-        self.table.write(r.add(Reshape(self.table.shape), r.add(Put(), self._items(), positions, values)))
+        values = self._spread(source, positions.shape).reshape((positions.size, *self.item_shape))
+        items = self._items().then(Put(), positions.reshape((positions.size,)), values)
+        self.table.write(items.reshape(self.table.shape))
 
     def _write_where(self, mask: Tensor, source: Tensor | float) -> None:
         """A write of one value to every pick, which need not know how many there are."""
-        r, item = self.table.recorder, self.item_shape
+        item = self.item_shape
         _require_fit(mask, self.table.shape[: mask.rank])
         axis = self.place - len(item) - 1
         if isinstance(source, Tensor) and source.rank >= -axis and source.shape[axis] != 1:
             raise Untraceable(MASK_ADVICE)
-        value = r.add(Reshape(item), self._spread(source, (1,)))
-        write_where(self.table, value, r.add(Reshape((*mask.shape, *[1] * len(item))), mask.read()))
+        value = self._spread(source, (1,)).reshape(item)
+        write_where(self.table, value, mask.read().reshape((*mask.shape, *[1] * len(item))))
 
-    def _items(self) -> Op:
+    def _items(self) -> Value:
         count = math.prod(self.table.shape[: sum(map(_width, self.arrays))])
-        return self.table.recorder.add(Reshape((count, *self.item_shape)), self.table.read())
+        return self.table.read().reshape((count, *self.item_shape))
 
-    def _positions(self) -> Op:
+    def _positions(self) -> Value:
         """The place of each pick among the items. What is fixed of it is summed now."""
         r, axis = self.table.recorder, sum(map(_width, self.arrays))
         fixed, traced, stride = np.zeros((), INDEX), [], 1
@@ -172,27 +172,26 @@ class _Picks:
             if array.dtype == BOOL:
                 _require_fit(array, extents)
                 fixed = fixed + np.flatnonzero(array.concrete()) * stride
-            elif isinstance(indices := in_range(array, extents[0]), Op):
-                traced.append(indices if same(stride, 1) else r.apply("multiply", indices, stride))
+            elif isinstance(indices := in_range(array, extents[0]), Value):
+                traced.append(indices if same(stride, 1) else indices * stride)
             else:
                 fixed = fixed + indices * stride
             axis, stride = axis - len(extents), stride * math.prod(extents)
-        total = traced.pop() if traced and not fixed.ndim and not fixed else r.constant(np.asarray(fixed))
-        for term in traced:
-            total = r.apply("add", total, term)
-        return total
+        first = traced.pop() if traced and not fixed.ndim and not fixed else r.literal(fixed)
+        return sum(traced, first)
 
     def _placed(self, rank: int) -> Transpose:
         """From the picks' `rank` axes first, to NumPy's order."""
         others = range(rank, rank + len(self.item_shape))
         return Transpose((*others[: self.place], *range(rank), *others[self.place :]))
 
-    def _spread(self, source: Tensor | float, picks: Shape) -> Op:
+    def _spread(self, source: Tensor | float, picks: Shape) -> Value:
         """The value for each pick, with the picks' axes first."""
         r, item = self.table.recorder, self.item_shape
         shape = (*item[: self.place], *picks, *item[self.place :])
-        value = r.add(Broadcast(shape), _assigned(r, source, self.table.dtype, len(shape)))
-        return r.add(inverse(self._placed(len(picks))), value)
+        return (
+            _assigned(r, source, self.table.dtype, len(shape)).broadcast(shape).then(inverse(self._placed(len(picks))))
+        )
 
 
 def _require_fit(mask: Tensor, extents: Shape) -> None:
@@ -200,17 +199,16 @@ def _require_fit(mask: Tensor, extents: Shape) -> None:
         raise IndexError(f"a mask of shape {mask.shape} does not match axes of shape {extents}")
 
 
-def _assigned(r: Recorder, source: Tensor | float, dtype: DType, rank: int) -> Op:
+def _assigned(r: Recorder, source: Tensor | float, dtype: DType, rank: int) -> Value:
     """The right side of an assignment, which may have more axes than the left if they are of extent 1."""
     value = read_as(r, source, dtype)
-    return r.add(Reshape(value.type.shape[max(value.type.rank - rank, 0) :]), value)
+    return value.reshape(value.shape[max(value.rank - rank, 0) :])
 
 
 @view_rule(operator.getitem)
 def getitem(a: Tensor, index: Any) -> Tensor:
-    r = a.recorder
-    entries = _entries(r, index)
-    array = a if a.form is Form.ARRAY else Tensor.fresh(r, a.read(), form=Form.ARRAY)
+    entries = _entries(a.recorder, index)
+    array = a if a.form is Form.ARRAY else Tensor.fresh(a.read(), form=Form.ARRAY)
     if not any(map(_is_array, entries)):
         view = select(array, entries)
         return view if view.rank or ... in entries else view.element()
@@ -218,8 +216,7 @@ def getitem(a: Tensor, index: Any) -> Tensor:
     if not any(map(is_traced, [picks.table, *picks.arrays])):
         raise Untraceable("what is fixed is left to NumPy")
     value = picks.read()
-    result = Tensor.unordered(r, value)
-    return result if value.type.rank or ... not in entries else Tensor.fresh(r, value, form=Form.ARRAY)
+    return Tensor.unordered(value) if value.rank or ... not in entries else Tensor.fresh(value, form=Form.ARRAY)
 
 
 @rule(operator.setitem)
@@ -253,8 +250,7 @@ def copyto(r: Recorder, dst: Any, src: Any, casting: Any = "same_kind", where: A
 
 @rule(get_flat)
 def _get_flat(a: Tensor, index: Any) -> Tensor:
-    picked = getitem(flatten(a), index)
-    return Tensor.fresh(a.recorder, picked.read())
+    return Tensor.fresh(getitem(flatten(a), index).read())
 
 
 @rule(set_flat)
@@ -263,4 +259,4 @@ def _set_flat(a: Tensor, index: Any, value: Any) -> None:
     if as_tensor(a.recorder, value).rank > 1:
         raise Untraceable("NumPy repeats what is assigned to .flat, and does not broadcast it; ravel the value first")
     setitem(flat, index, value)
-    a.write(a.recorder.add(Reshape(a.shape), flat.read()))
+    a.write(flat.read().reshape(a.shape))

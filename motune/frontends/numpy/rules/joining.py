@@ -11,12 +11,12 @@ from motune.frontends import decompositions
 from motune.frontends.numpy.recorder import Recorder, Untraceable
 from motune.frontends.numpy.rules.creation import array
 from motune.frontends.numpy.rules.indexing import along, getitem
-from motune.frontends.numpy.rules.operands import as_tensor, deliver, integers, value_of
+from motune.frontends.numpy.rules.operands import as_tensor, deliver, integers, read_as
 from motune.frontends.numpy.rules.picking import along_axis, take
 from motune.frontends.numpy.rules.shapes import at_least, expand_dims, flatten, transpose
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Tensor
-from motune.ir.builder import Value, replaced
+from motune.ir.builder import replaced
 from motune.ir.ops import Broadcast, Reshape
 
 
@@ -34,8 +34,8 @@ def concatenate(r: Recorder, arrays: Any, axis: int | None = 0, out: Any = None,
             raise Untraceable("joining scalars with axis=None cannot be traced; make arrays of them first")
         parts, axis = [flatten(part) for part in parts], 0
     common = np.result_type(*(part.dtype for part in parts)) if out is None else out.dtype
-    values = [value_of(r, part, common if dtype is None else np.dtype(dtype)) for part in parts]
-    return deliver(r, decompositions.concatenate(values, normalize_axis_index(axis, parts[0].rank)).op, out, like=parts)
+    values = [read_as(r, part, common if dtype is None else np.dtype(dtype)) for part in parts]
+    return deliver(decompositions.concatenate(values, normalize_axis_index(axis, parts[0].rank)), out, like=parts)
 
 
 @rule(np.stack, takes_recorder=True)
@@ -85,37 +85,35 @@ def block(r: Recorder, arrays: Any) -> Tensor:
         return concatenate(r, [assemble(each, axis + 1) for each in blocks], axis)
 
     full_rank = max(depth(arrays), rank(arrays))
-    return Tensor.unordered(r, assemble(arrays, -depth(arrays)).read())
+    return Tensor.unordered(assemble(arrays, -depth(arrays)).read())
 
 
 @rule(np.tile)
 def tile(a: Tensor, reps: Any) -> Tensor:
-    r, counts = a.recorder, integers(reps)
+    counts = integers(reps)
     a = at_least(len(counts), a)
-    return Tensor.fresh(r, decompositions.tile(Value(r, a.read()), (1,) * (a.rank - len(counts)) + counts).op, [a])
+    return Tensor.fresh(decompositions.tile(a.read(), (1,) * (a.rank - len(counts)) + counts), [a])
 
 
 @rule(np.repeat, np.ndarray.repeat)
 def repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
-    r, counts, (a, axis) = a.recorder, integers(repeats), along_axis(a, axis)
+    counts, (a, axis) = integers(repeats), along_axis(a, axis)
     if len(counts) != 1:
         return take(a, np.repeat(np.arange(a.shape[axis]), counts), axis)
-    before, extent, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
-    copies = r.add(Broadcast((*before, extent, *counts, *after)), expand_dims(a, axis + 1).read())
-    return Tensor.fresh(r, r.add(Reshape((*before, extent * counts[0], *after)), copies))
+    return Tensor.fresh(decompositions.repeat(a.read(), axis, counts[0]))
 
 
 @rule(np.roll)
 def roll(a: Tensor, shift: Any, axis: Any = None) -> Tensor:
     r = a.recorder
     if axis is None:
-        return Tensor.fresh(r, r.add(Reshape(a.shape), roll(flatten(a), shift, 0).read()))
+        return Tensor.fresh(roll(flatten(a), shift, 0).read().reshape(a.shape))
     rolled = a
     for distance, each in zip(*np.broadcast_arrays(integers(shift), integers(axis)), strict=True):
         each = normalize_axis_index(each, a.rank)
         cut = -int(distance) % max(a.shape[each], 1)
         rolled = concatenate(r, [along(rolled, each, slice(cut, None)), along(rolled, each, slice(cut))], each)
-    return Tensor.fresh(r, rolled.read(), [a])
+    return Tensor.fresh(rolled.read(), [a])
 
 
 @rule(np.delete)
@@ -124,7 +122,7 @@ def delete(arr: Tensor, obj: Any, axis: int | None = None) -> Tensor:
     if isinstance(obj, Tensor) and not obj.is_static:
         raise Untraceable("what np.delete removes depends on the arguments' data; pass it as a Python int")
     kept = np.delete(np.arange(arr.shape[axis]), obj.concrete() if isinstance(obj, Tensor) else obj)
-    return Tensor.unordered(arr.recorder, take(arr, kept, axis).read())
+    return Tensor.unordered(take(arr, kept, axis).read())
 
 
 @rule(np.pad)
@@ -137,29 +135,28 @@ def pad(a: Tensor, pad_width: Any, mode: Any = "constant", *, constant_values: A
     margins = [integers(pair) for pair in np.broadcast_to(widths.concrete(), (a.rank, 2))]
     if any(width < 0 for pair in margins for width in pair):
         raise ValueError("a width of np.pad is negative")
-    fills, padded = as_tensor(r, constant_values), Value(r, a.read())
+    fills, padded = as_tensor(r, constant_values), a.read()
     if mode == "constant" and not fills.rank:
         before, after = ([pair[end] for pair in margins] for end in (0, 1))
-        return Tensor.fresh(r, decompositions.pad(padded, before, after, value_of(r, fills, a.dtype)).op, [a])
+        return Tensor.fresh(decompositions.pad(padded, before, after, read_as(r, fills, a.dtype)), [a])
     for axis, pair in enumerate(margins):
         if mode == "constant":
             ends = (
-                value_of(r, getitem(array(fills).view(Broadcast((a.rank, 2))), (axis, end)), a.dtype) for end in (0, 1)
+                read_as(r, getitem(array(fills).view(Broadcast((a.rank, 2))), (axis, end)), a.dtype) for end in (0, 1)
             )
             head, tail = (end.broadcast(replaced(padded.shape, axis, n)) for end, n in zip(ends, pair, strict=True))
             padded = decompositions.concatenate([head, padded, tail], axis)
         elif any(pair):
             padded = decompositions.pad_with_copies(padded, axis, pair[0], pair[1], mode)
-    return Tensor.fresh(r, padded.op, [a])
+    return Tensor.fresh(padded, [a])
 
 
 @rule(np.meshgrid)
 def meshgrid(first: Tensor, *others: Any, indexing: str = "xy") -> tuple[Tensor, ...]:
-    r = first.recorder
-    vectors = [flatten(as_tensor(r, x)) for x in (first, *others)]
+    vectors = [flatten(as_tensor(first.recorder, x)) for x in (first, *others)]
     order = list(range(len(vectors)))
     if indexing == "xy":
         order[:2] = order[1::-1]
     shape = tuple(vectors[i].type.size for i in order)
     lines = (v.view(Reshape(tuple(v.type.size if j == i else 1 for j in order))) for i, v in enumerate(vectors))
-    return tuple(Tensor.fresh(r, r.add(Broadcast(shape), line.read())) for line in lines)
+    return tuple(Tensor.fresh(line.read().broadcast(shape)) for line in lines)

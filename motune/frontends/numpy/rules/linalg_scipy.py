@@ -34,9 +34,11 @@ from motune.frontends.numpy.rules.systems import (
     right_hand_side,
     solution,
     swap_sign,
+    working_matrix,
 )
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Tensor
+from motune.ir.builder import Value, where
 from motune.ir.ops import BRANCH, Select
 from motune.ir.types import DTYPES, INDEX, DType
 
@@ -56,16 +58,12 @@ def _operands(r: Recorder, check_finite: bool, *pairs: tuple[Any, bool]) -> list
     tensors = [as_tensor(r, value) for value, _ in pairs]
     r.expendable.update(x.buffer.argument for x, (_, overwrite) in zip(tensors, pairs, strict=True) if overwrite)
     if check_finite:
-        require_finite(r, *tensors)
+        require_finite(*tensors)
     return tensors
 
 
 def _precision(*operands: Tensor) -> DType:
     return _SINGLE if all(np.can_cast(x.dtype, _SINGLE) for x in operands) else _DOUBLE
-
-
-def _copy(a: Tensor, dtype: DType) -> Tensor:
-    return working_copy(a.recorder, read_as(a.recorder, a, dtype))
 
 
 def _is_transposed(trans: Any) -> bool:
@@ -75,7 +73,7 @@ def _is_transposed(trans: Any) -> bool:
 
 
 def _upper_factor(solver: Solver, a: Tensor, lower: bool, dtype: DType) -> Tensor:
-    factor = _copy(flipped(require_square(a)) if lower else require_square(a), dtype)
+    factor = working_matrix(flipped(require_square(a)) if lower else require_square(a), dtype)
     solver.cholesky(factor)
     require_definite(factor)
     return factor
@@ -85,7 +83,7 @@ def _upper_factor(solver: Solver, a: Tensor, lower: bool, dtype: DType) -> Tenso
 def cholesky(r: Recorder, a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True) -> Tensor:
     (a,) = _operands(r, check_finite, (a, overwrite_a))
     factor = _upper_factor(Solver(r, [a]), at_least(2, a), lower, _precision(a))
-    return new_array(r, (flipped(factor) if lower else factor).read())
+    return new_array((flipped(factor) if lower else factor).read())
 
 
 @rule("scipy.linalg.cho_factor", takes_recorder=True)
@@ -98,20 +96,17 @@ def cho_factor(
     trial, flag = importlib.import_module("scipy.linalg").cho_factor(np.eye(2) + 1)
     if trial[1, 0]:
         is_factor = triangle_mask(r, a.shape[-1], lower)
-        factor = new_array(r, r.add(Select(), is_factor, factor.read(), read_as(r, a, factor.dtype)))
+        factor = new_array(where(is_factor, factor.read(), read_as(r, a, factor.dtype)))
     return factor, lower if a.rank == 2 and type(flag) is bool else np.full(a.shape[:-2], lower)
 
 
 def _factor_in(c: Tensor, lower: bool) -> list[Tensor]:
     """The factor alone, which refinement looks for; and the other triangle, if `cho_factor` has filled that."""
-    r, op = c.recorder, c.read()
+    r, op = c.recorder, c.read().op
     if isinstance(op.operator, Select) and all(x.type == op.type for x in op.operands[1:]):
-        mask, wanted = op.operands[0], triangle_mask(r, c.shape[-1], lower)
-        if (mask.operator, mask.operands) == (wanted.operator, wanted.operands):
-            return [
-                new_array(r, op.operands[1]),
-                new_array(r, r.add(Select(), mask, r.scalar(0, c.dtype), op.operands[2])),
-            ]
+        (mask, factor, other), wanted = (Value(r, x) for x in op.operands), triangle_mask(r, c.shape[-1], lower).op
+        if (mask.op.operator, mask.op.operands) == (wanted.operator, wanted.operands):
+            return [new_array(factor), new_array(where(mask, 0, other))]
     return [c]
 
 
@@ -122,9 +117,9 @@ def cho_solve(r: Recorder, c_and_lower: Any, b: Any, overwrite_b: bool = False, 
         raise Untraceable("cho_solve cannot be traced unless `lower` is one Python bool; pass it as that")
     c, *unread = _factor_in(require_square(c), bool(lower.concrete().any()))
     c, b, *_ = _operands(r, check_finite, (c, False), (b, overwrite_b))
-    require_finite(r, *unread * check_finite)
+    require_finite(*unread * check_finite)
     dtype = _precision(c, b)
-    factor, x = _copy(c, dtype), right_hand_side(c, b, dtype)
+    factor, x = working_matrix(c, dtype), right_hand_side(c, b, dtype)
     Solver(r, [c, b]).cholesky_solve(flipped(factor) if lower.concrete().any() else factor, x)
     return solution(x, b, dtype)
 
@@ -142,7 +137,7 @@ def solve_triangular(
 ) -> Tensor:
     a, b = _operands(r, check_finite, (a, False), (b, overwrite_b))
     dtype, is_transposed = _precision(a, b), _is_transposed(trans)
-    triangle, x = _copy(require_square(a), dtype), right_hand_side(a, b, dtype)
+    triangle, x = working_matrix(require_square(a), dtype), right_hand_side(a, b, dtype)
     if not unit_diagonal:
         require_regular(triangle)
     triangle = flipped(triangle) if is_transposed else triangle
@@ -155,9 +150,9 @@ def lu_factor(r: Recorder, a: Any, overwrite_a: bool = False, check_finite: bool
     (a,) = _operands(r, check_finite, (a, overwrite_a))
     if a.rank < 2:
         raise ValueError(f"the shape {a.shape} is not that of a matrix, or a batch of them")
-    factors = _copy(a, _precision(a))
+    factors = working_matrix(a, _precision(a))
     pivots = Solver(r, [a]).lu(factors)
-    return new_array(r, factors.read()), new_array(r, r.cast(pivots, DTYPES["i32"]))
+    return new_array(factors.read()), new_array(pivots.cast(DTYPES["i32"]))
 
 
 @rule("scipy.linalg.lu_solve", takes_recorder=True)
@@ -167,7 +162,7 @@ def lu_solve(
     lu, pivots = (as_tensor(r, part) for part in lu_and_piv)
     (b,) = _operands(r, check_finite, (b, overwrite_b))
     dtype = _precision(lu, b)
-    factors, x = _copy(require_square(lu), dtype), right_hand_side(lu, b, dtype)
+    factors, x = working_matrix(require_square(lu), dtype), right_hand_side(lu, b, dtype)
     Solver(r, [lu, b]).lu_solve(factors, read_as(r, pivots, INDEX), x, _is_transposed(trans))
     return solution(x, b, dtype)
 
@@ -207,21 +202,19 @@ def _solve(a: Tensor, b: Tensor, dtype: DType, structure: str | None, lower: boo
     r = a.recorder
     if WARNING in r.visible_errors:
         # SciPy warns where its estimate of this passes 1 / eps.
-        condition = call_host(
-            "numpy.linalg.cond", r, _as_assumed(_copy(a, _DOUBLE), _READ_AS.get(structure, structure), lower), 1
-        )
-        is_mild = r.apply("less", condition.read(), 0.1 / float(np.finfo(dtype).eps))
+        whole = _as_assumed(working_matrix(a, _DOUBLE), _READ_AS.get(structure, structure), lower)
+        is_mild = call_host("numpy.linalg.cond", r, whole, 1).read() < 0.1 / float(np.finfo(dtype).eps)
         r.require(is_mild, BRANCH, "the matrix is ill-conditioned, which gives a warning that the program can see")
     solver, x = Solver(r, [a, b]), right_hand_side(require_square(a), b, dtype)
     if structure in ("pos", "positive definite"):
         solver.cholesky_solve(_upper_factor(solver, a, lower, dtype), x)
     elif structure in ("upper triangular", "lower triangular"):
-        triangle, is_lower = _copy(a, dtype), structure == "lower triangular"
+        triangle, is_lower = working_matrix(a, dtype), structure == "lower triangular"
         require_regular(triangle)
         solver.triangular_solve(flipped(triangle) if transposed else triangle, x, is_lower != bool(transposed))
     else:
-        whole = _as_assumed(_copy(a, dtype), structure, lower)
-        factors = _copy(flipped(whole) if transposed else whole, dtype)
+        whole = _as_assumed(working_matrix(a, dtype), structure, lower)
+        factors = working_matrix(flipped(whole) if transposed else whole, dtype)
         pivots = solver.lu(factors)
         require_regular(factors)
         solver.lu_solve(factors, pivots, x)
@@ -234,18 +227,16 @@ def _as_assumed(a: Tensor, structure: str | None, lower: bool) -> Tensor:
     if structure in (None, "gen", "general", "banded"):
         return a
     if structure in ("sym", "symmetric", "her", "hermitian"):
-        return working_copy(r, r.add(Select(), triangle_mask(r, n, lower), a.read(), flipped(a).read()))
+        return working_copy(where(triangle_mask(r, n, lower), a.read(), flipped(a).read()))
     if structure in ("diagonal", "tridiagonal"):
-        distance = r.apply("absolute", compare_indices(r, "subtract", n))
-        is_read = r.apply("less_equal", distance, int(structure == "tridiagonal"))
-        return working_copy(r, r.add(Select(), is_read, a.read(), r.scalar(0, a.dtype)))
+        is_read = abs(compare_indices(r, "subtract", n)) <= int(structure == "tridiagonal")
+        return working_copy(where(is_read, a.read(), 0))
     raise ValueError(f"{structure!r} is not a structure that assume_a takes")
 
 
 @rule("scipy.linalg.det", takes_recorder=True)
 def det(r: Recorder, a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Tensor:
     (a,) = _operands(r, check_finite, (a, overwrite_a))
-    factors = _copy(require_square(a), _precision(a))
-    sign = swap_sign(r, Solver(r, [a]).lu(factors))
-    product = fold_last(r, "multiply", r.cast(diagonal(r, factors.read()), _DOUBLE))
-    return new_array(r, r.apply("multiply", sign, product))
+    factors = working_matrix(require_square(a), _precision(a))
+    sign = swap_sign(Solver(r, [a]).lu(factors))
+    return new_array(sign * fold_last("multiply", diagonal(factors).cast(_DOUBLE)))

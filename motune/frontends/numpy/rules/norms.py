@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from motune.frontends import decompositions
 from motune.frontends.numpy.recorder import Recorder
 from motune.frontends.numpy.rules.host import call_host
-from motune.frontends.numpy.rules.operands import as_tensor, integers, value_of
+from motune.frontends.numpy.rules.operands import as_tensor, integers, read_as
 from motune.frontends.numpy.rules.reductions import Reduction, float_dtype
 from motune.frontends.numpy.rules.systems import require_finite
 from motune.frontends.numpy.rules.table import rule
@@ -30,21 +29,9 @@ def norm(a: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -
         return vector_norm(a, axis=axes, keepdims=keepdims, ord=2 if is_euclidean else ord)
     if len(axes) == 2 and ord in (1, -1, np.inf, -np.inf) and a.type.size:
         summed, compared = axes if abs(ord) == 1 else axes[::-1]
-        sums = abs(value_of(a.recorder, a, float_dtype(a))).reduce("add", [summed])
-        return Reduction(a, axes, keepdims).result(
-            sums.reduce("maximum" if ord > 0 else "minimum", [compared]).op, None
-        )
+        sums = abs(read_as(a.recorder, a, float_dtype(a))).reduce("add", [summed])
+        return Reduction(a, axes, keepdims).result(sums.reduce("maximum" if ord > 0 else "minimum", [compared]))
     return call_host("numpy.linalg.norm", a.recorder, a, ord, axis, keepdims)
-
-
-def _vector_norm(x: Value, ord: float, axes: Sequence[int]) -> Value:
-    if ord == 2:
-        return (x * x).reduce("add", axes).apply("sqrt")
-    if ord == 0:
-        return x.apply("not_equal", 0).cast(x.dtype).reduce("add", axes)
-    if function := {1: "add", np.inf: "maximum", -np.inf: "minimum"}.get(ord):
-        return abs(x).reduce(function, axes)
-    return abs(x).apply("power", ord).reduce("add", axes).apply("power", 1 / ord)
 
 
 @rule(np.linalg.matrix_norm)
@@ -55,7 +42,7 @@ def matrix_norm(a: Tensor, *, keepdims: bool = False, ord: Any = "fro") -> Any:
 @rule(np.linalg.vector_norm)
 def vector_norm(a: Tensor, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Tensor:
     reduction = Reduction(a, axis, keepdims)
-    return reduction.result(_vector_norm(value_of(a.recorder, a, float_dtype(a)), ord, reduction.axes).op, None)
+    return reduction.result(decompositions.norm(read_as(a.recorder, a, float_dtype(a)), ord, reduction.axes))
 
 
 @rule("scipy.linalg.norm", takes_recorder=True)
@@ -65,16 +52,16 @@ def scipy_norm(
     """NumPy's norm, except that BLAS and LAPACK compute some of those of a whole array, and return a Python float."""
     a = as_tensor(r, a)
     if check_finite:
-        require_finite(r, a)
+        require_finite(a)
     is_whole = a.type.size and a.dtype.kind == "f" and axis is None and not keepdims
     if not is_whole or (a.rank, ord) not in ((1, None), (1, 2), (2, 1), (2, np.inf)):
         return norm(a, ord, axis, keepdims)
-    value = _scaled_length(Value(r, a.read())).op if a.rank == 1 else norm(a, ord).read()
-    return Tensor.fresh(r, r.cast(value, DTYPES["f64"]), form=Form.NUMBER)
+    value = _scaled_length(a.read()) if a.rank == 1 else norm(a, ord).read()
+    return Tensor.fresh(value.cast(DTYPES["f64"]), form=Form.NUMBER)
 
 
 def _scaled_length(x: Value) -> Value:
     """As BLAS's `nrm2`, which neither overflows nor underflows in the squares."""
     limits = np.finfo(x.dtype)
     scale = decompositions.clip(abs(x).reduce("maximum", [0]), float(limits.tiny), float(limits.max))
-    return (scale * _vector_norm(x / scale, 2, [0])).reshape(())
+    return (scale * decompositions.norm(x / scale, 2, [0])).reshape(())

@@ -13,7 +13,7 @@ from motune.frontends.numpy.rules.elementwise import apply_ufunc
 from motune.frontends.numpy.rules.operands import fits, promotion_type, read_as, weak_or_tensor
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
-from motune.ir.graph import Op
+from motune.ir.builder import Value
 from motune.ir.ops import BRANCH
 from motune.ir.sizes import Size, may_overflow
 from motune.ir.types import BOOL, DTYPES
@@ -48,42 +48,33 @@ def arithmetic(r: Recorder, ufunc: np.ufunc, *operands: Any) -> Tensor:
     if ufunc not in (*BITWISE.values(), *COMPARISONS.values()):
         # Python's arithmetic takes a bool for an int.
         operands = tuple(number(np.multiply, x, 1) if _is_traced_bool(x) else x for x in operands)
-    if ufunc in (np.divide, np.floor_divide, np.remainder) and _is_traced_or(operands[1], 0):
+    if ufunc in (np.divide, np.floor_divide, np.remainder) and (isinstance(operands[1], Tensor) or operands[1] == 0):
         r.require(read_as(r, operands[1], BOOL), "zero", "division by zero")
     if ufunc in COMPARISONS.values() and {int, float} == {*map(promotion_type, operands)}:
         for x in (x for x in operands if promotion_type(x) is int and (isinstance(x, Tensor) or abs(x) >= 2**53)):
-            is_exact = r.apply("less", r.apply("absolute", read_as(r, x, _FLOAT)), 2**53)
+            is_exact = abs(read_as(r, x, _FLOAT)) < 2**53
             r.require(is_exact, BRANCH, f"a Python int that is compared with a float does not fit one, {_WIDTH}")
 
     result = number(ufunc, *operands)
     if ufunc is np.power and result.dtype == _FLOAT:
         _check_power(r, result.read(), *operands)
     elif result.dtype.kind == "i" and ufunc not in (*BITWISE.values(), np.invert, np.remainder, np.positive):
-        exact = r.apply(ufunc.__name__, *(read_as(r, x, _FLOAT) for x in operands))
-        r.require(fits(r, exact, result.dtype), BRANCH, f"a Python int does not fit 64 bits, {_WIDTH}")
+        first, *others = (read_as(r, x, _FLOAT) for x in operands)
+        exact = first.apply(ufunc.__name__, *others)
+        r.require(fits(exact, result.dtype), BRANCH, f"a Python int does not fit 64 bits, {_WIDTH}")
     return result
 
 
-def _check_power(r: Recorder, result: Op, base: Any, exponent: Any) -> None:
+def _check_power(r: Recorder, result: Value, base: Any, exponent: Any) -> None:
     x, y = (read_as(r, operand, _FLOAT) for operand in (base, exponent))
-    are_finite = r.all(r.is_finite(x), r.is_finite(y))
+    are_finite = x.is_finite & y.is_finite
     if isinstance(exponent, Tensor) or exponent < 0:
-        r.forbid("zero", "zero has no negative power", are_finite, r.apply("equal", x, 0), r.apply("less", y, 0))
+        r.forbid("zero", "zero has no negative power", are_finite, x.apply("equal", 0), y < 0)
     if isinstance(exponent, Tensor) or exponent % 1:
         cause = "this power of a negative number is complex, which is not compiled; use np.power for a NaN"
-        r.forbid(BRANCH, cause, are_finite, r.apply("less", x, 0), r.apply("not_equal", y, r.apply("floor", y)))
-    r.forbid("overflow", "a power is too large for a float", are_finite, r.apply("invert", r.is_finite(result)))
-
-
-def stays_in_range(r: Recorder, op: Op) -> Op:
-    """Whether an elementwise op on integers surely does not wrap around."""
-    exact = r.add(op.operator, *(r.cast(x, _FLOAT) for x in op.operands))
-    return r.apply("bitwise_or", fits(r, exact, op.type.dtype), r.apply("invert", r.is_finite(exact)))
+        r.forbid(BRANCH, cause, are_finite, x < 0, y.apply("not_equal", y.apply("floor")))
+    r.forbid("overflow", "a power is too large for a float", are_finite, ~result.is_finite)
 
 
 def _is_traced_bool(x: Any) -> bool:
     return isinstance(x, Tensor) and x.dtype == BOOL
-
-
-def _is_traced_or(x: Any, value: float) -> bool:
-    return isinstance(x, Tensor) or x == value

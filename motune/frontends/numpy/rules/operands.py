@@ -12,11 +12,10 @@ import numpy as np
 from motune.frontends.arguments import ELEMENT_NAMES, PLAIN_ARRAYS, why_unsupported
 from motune.frontends.decompositions import concatenate
 from motune.frontends.nesting import leaves
-from motune.frontends.numpy.recorder import Recorder, Untraceable
+from motune.frontends.numpy.recorder import Recorder, Untraceable, recorder_of
 from motune.frontends.numpy.tensor import Form, Tensor
-from motune.ir.builder import Value
-from motune.ir.graph import Op
-from motune.ir.ops import BRANCH, Reshape, Select
+from motune.ir.builder import Value, where
+from motune.ir.ops import BRANCH
 from motune.ir.sizes import Size
 from motune.ir.types import DTYPES, DType, Shape
 
@@ -31,8 +30,7 @@ def as_tensor(recorder: Recorder, value: Any) -> Tensor:
     if isinstance(value, list | tuple) and any(isinstance(leaf, Tensor | Size) for leaf in leaves(value).values()):
         parts = [as_tensor(recorder, item) for item in value]
         dtype = np.result_type(*(part.dtype for part in parts))
-        rows = [recorder.add(Reshape((1, *part.shape)), recorder.cast(part.read(), dtype)) for part in parts]
-        return Tensor.fresh(recorder, concatenate([Value(recorder, row) for row in rows], 0).op)
+        return Tensor.fresh(concatenate([part.read().cast(dtype).unsqueeze(0) for part in parts], 0))
     array = np.asanyarray(value)
     if type(array) not in PLAIN_ARRAYS or array.dtype not in ELEMENT_NAMES:
         raise Untraceable(f"an operand {why_unsupported(array)}")
@@ -64,44 +62,40 @@ def common_dtype(*operands: Tensor | int | float) -> DType:
     return np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds))
 
 
-def read_as(recorder: Recorder, x: Tensor | int | float, dtype: DType) -> Op:
+def read_as(recorder: Recorder, x: Tensor | int | float, dtype: DType) -> Value:
+    """An operand's present value, converted as NumPy would convert it."""
     if not isinstance(x, Tensor):
-        return recorder.scalar(x, dtype)
+        return recorder.literal(x, dtype)
     if (x.form is Form.NUMBER or x.was_number) and x.dtype.kind != "b":
         require_fit(x, dtype)
     # A fixed scalar is converted here, so that a rule can see its value.
-    return recorder.scalar(x.concrete(), dtype) if x.is_static and not x.rank else recorder.cast(x.read(), dtype)
+    return recorder.literal(x.concrete(), dtype) if x.is_static and not x.rank else x.read().cast(dtype)
 
 
-def value_of(recorder: Recorder, x: Tensor | int | float, dtype: DType) -> Value:
-    return Value(recorder, read_as(recorder, x, dtype))
-
-
-def fits(r: Recorder, x: Op, dtype: DType) -> Op:
+def fits(x: Value, dtype: DType) -> Value:
     """Whether integers or floats surely lie in an integer type's range. In float64, int64's very ends do not."""
-    limits, wide = np.iinfo(dtype.name), r.cast(x, DTYPES["f64"])
-    return r.apply("bitwise_and", r.apply("greater", wide, limits.min - 1.0), r.apply("less", wide, limits.max + 1.0))
+    limits, wide = np.iinfo(dtype.name), x.cast(DTYPES["f64"])
+    return (wide > limits.min - 1.0) & (wide < limits.max + 1.0)
 
 
 def require_fit(scalar: Tensor, dtype: DType) -> None:
     """Checks that an integer type holds a number. If not, NumPy wraps it in some places, and raises in others."""
     if dtype.kind in "iu" and not scalar.is_static and not np.can_cast(scalar.dtype, dtype):
         cause = f"this number does not fit {dtype}, and only ones that do are compiled; convert it with .astype"
-        scalar.recorder.require(fits(scalar.recorder, scalar.read(), dtype), BRANCH, cause)
+        scalar.recorder.require(fits(scalar.read(), dtype), BRANCH, cause)
 
 
-def deliver(recorder: Recorder, value: Op, out: Any, like: Sequence[Any] = ()) -> Tensor:
+def deliver(value: Value, out: Any, like: Sequence[Any] = ()) -> Tensor:
     """A result, in `out` if there is one, and otherwise in a new array laid out `like` the operands."""
     if out is None:
-        return Tensor.fresh(recorder, value, [x for x in like if isinstance(x, Tensor)])
-    target = as_tensor(recorder, out[0] if isinstance(out, tuple) else out)
+        return Tensor.fresh(value, [x for x in like if isinstance(x, Tensor)])
+    target = as_tensor(recorder_of(value), out[0] if isinstance(out, tuple) else out)
     target.write(value)
     return target
 
 
-def write_where(target: Tensor, value: Op, mask: Op) -> None:
-    r = target.recorder
-    target.write(r.add(Select(), mask, r.cast(value, target.dtype), target.read()))
+def write_where(target: Tensor, value: Value, mask: Value) -> None:
+    target.write(where(mask, value.cast(target.dtype), target.read()))
 
 
 def integers(value: Any) -> Shape:

@@ -14,7 +14,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from motune.frontends import decompositions
 from motune.frontends.numpy.indirect import Diagonal, Sliding
 from motune.frontends.numpy.recorder import Untraceable
-from motune.frontends.numpy.rules.creation import array, diagonals
+from motune.frontends.numpy.rules.creation import array
 from motune.frontends.numpy.rules.elementwise import compute, where
 from motune.frontends.numpy.rules.indexing import along, assign, getitem, select, setitem
 from motune.frontends.numpy.rules.operands import as_tensor, deliver, integers
@@ -41,7 +41,7 @@ def take(a: Tensor, indices: Any, axis: int | None = None, out: Any = None, mode
         picks = compute(np.remainder, picks, a.shape[axis])
     elif mode == "clip":
         picks = compute(np.minimum, compute(np.maximum, picks, 0), a.shape[axis] - 1)
-    return deliver(r, getitem(a, (*[slice(None)] * axis, picks)).read(), out)
+    return deliver(getitem(a, (*[slice(None)] * axis, picks)).read(), out)
 
 
 def _index_along(a: Tensor, indices: Any, axis: int) -> tuple[Any, ...]:
@@ -50,7 +50,7 @@ def _index_along(a: Tensor, indices: Any, axis: int) -> tuple[Any, ...]:
         raise ValueError("the indices must have as many axes as the array")
     grid: Sequence[Any]
     if is_symbolic(a.shape):
-        grid = [Tensor.fresh(a.recorder, each.op) for each in decompositions.grid(a.recorder, a.shape)]
+        grid = [Tensor.fresh(each) for each in decompositions.grid(a.recorder, a.shape)]
     else:
         grid = np.indices(a.shape, sparse=True)
     return (*grid[:axis], picks, *grid[axis + 1 :])
@@ -177,7 +177,7 @@ def fill_diagonal(a: Tensor, val: Any) -> None:
 def _triangle(keeps: np.ufunc, m: Tensor, k: int = 0) -> Tensor:
     r, (rows, columns) = m.recorder, (m.shape * 2)[-2:]
     if is_symbolic(rows, columns, k):
-        return where(compute(keeps, Tensor.fresh(r, diagonals(r, rows, columns).op), k), m, m.dtype.type())
+        return where(compute(keeps, Tensor.fresh(decompositions.diagonals(r, rows, columns)), k), m, m.dtype.type())
     # Two vectors and a comparison, where a mask would be a constant of the matrix's size.
     across, down = np.arange(columns, dtype=np.int32), np.arange(rows, dtype=np.int32)[:, None]
     return where(compute(keeps, as_tensor(r, across), down + operator.index(k)), m, m.dtype.type())

@@ -10,11 +10,11 @@ import numpy as np
 from motune.frontends import decompositions
 from motune.frontends.numpy.indirect import Window
 from motune.frontends.numpy.recorder import Untraceable
-from motune.frontends.numpy.rules.operands import read_as, value_of
+from motune.frontends.numpy.rules.operands import read_as
 from motune.frontends.numpy.tensor import Tensor
 from motune.ir.builder import Value
 from motune.ir.graph import Op
-from motune.ir.ops import BRANCH, Cast, Constant, Elementwise, Reshape
+from motune.ir.ops import BRANCH, Cast, Constant, Elementwise
 from motune.ir.sizes import is_symbolic
 from motune.ir.types import INDEX, Array
 
@@ -29,7 +29,7 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, Tensor) and not value.is_static
 
 
-def in_range(indices: Tensor, extent: int) -> Op | Array:
+def in_range(indices: Tensor, extent: int) -> Value | Array:
     """Integer indices along an axis, counted from its start. They are an array if they are fixed."""
     r = indices.recorder
     if indices.dtype.kind not in "iu":
@@ -39,17 +39,16 @@ def in_range(indices: Tensor, extent: int) -> Op | Array:
         if (stray := fixed[(fixed < -extent) | (fixed >= extent)]).size:
             raise IndexError(f"index {stray[0]} is out of bounds for an axis with size {extent}")
         return np.where(fixed < 0, fixed + extent, fixed)
-    value = value_of(r, indices, INDEX)
-    r.require(
-        decompositions.is_index(value, extent).op, "index", f"an index is out of bounds for an axis with size {extent}"
-    )
-    return decompositions.from_start(value, extent).op
+    value = read_as(r, indices, INDEX)
+    cause = f"an index is out of bounds for an axis with size {extent}"
+    r.require(decompositions.is_index(value, extent), "index", cause)
+    return decompositions.from_start(value, extent)
 
 
 def element_window(index: Tensor, axis: int, extent: int) -> Window:
     position = in_range(index, extent)
-    assert isinstance(position, Op)
-    return Window(axis, index.read(), 1, 1, index.recorder.add(Reshape((1,)), position))
+    assert isinstance(position, Value)
+    return Window(axis, index.read().op, 1, 1, position.reshape((1,)))
 
 
 def slice_window(bounds: slice, axis: int, extent: int) -> Window:
@@ -61,8 +60,8 @@ def slice_window(bounds: slice, axis: int, extent: int) -> Window:
         raise TypeError("slice indices must be integers")
     r = bounds.start.recorder
     start, stop = (read_as(r, bound, INDEX) for bound in (bounds.start, bounds.stop))
-    difference = _terms(stop)
-    difference.subtract(_terms(start))
+    difference = _terms(stop.op)
+    difference.subtract(_terms(start.op))
     span = difference.pop(None, 0)
     if any(difference.values()):
         raise Untraceable(advice)
@@ -70,14 +69,12 @@ def slice_window(bounds: slice, axis: int, extent: int) -> Window:
     if abs(span) > extent:
         raise IndexError(f"a slice of {abs(span)} elements does not fit an axis with size {extent}")
 
-    first, end = (decompositions.from_start(Value(r, bound), extent).op for bound in (start, stop))
+    first, end = (decompositions.from_start(bound, extent) for bound in (start, stop))
     # The span is measured again, since a bound may have overflowed, or may count from the other end.
-    is_whole = r.apply("equal", r.apply("subtract", end, first), span)
+    is_whole = (end - first).apply("equal", span)
     low, high, limit = (first, end, extent) if offsets.step > 0 else (end, first, extent - 1)
-    is_inside = r.apply("bitwise_and", r.apply("greater_equal", low, 0), r.apply("less_equal", high, limit))
-    r.require(r.apply("bitwise_and", is_whole, is_inside), BRANCH, _CUT_SHORT)
-    positions = r.apply("add", first, r.constant(np.array(offsets, INDEX)))
-    return Window(axis, bounds.start.read(), len(offsets), offsets.step, positions)
+    r.require(is_whole & ((low >= 0) & (high <= limit)), BRANCH, _CUT_SHORT)
+    return Window(axis, bounds.start.read().op, len(offsets), offsets.step, first + r.literal(offsets, INDEX))
 
 
 def _terms(value: Op, depth: int = _MAX_DEPTH) -> Counter[Op | None]:

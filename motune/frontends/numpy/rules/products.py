@@ -12,28 +12,24 @@ from motune.frontends.numpy.rules.elementwise import apply_ufunc, loop_dtypes
 from motune.frontends.numpy.rules.operands import as_tensor, deliver, read_as
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Tensor
-from motune.ir.graph import Op
-from motune.ir.ops import MatMul, Reshape, Transpose
-from motune.ir.types import BOOL, DTYPES, DType
+from motune.ir.builder import Value
+from motune.ir.ops import MatMul
+from motune.ir.types import BOOL, INDEX, DType
 
 
-def _product(a: Tensor, b: Tensor, left: Op, right: Op) -> Op:
+def _product(a: Tensor, b: Tensor, left: Value, right: Value) -> Value:
     """`left @ right`, which are `a` and `b` in the product's dtype and shapes."""
-    r = a.recorder
-    if left.type.dtype == BOOL:
-        return r.cast(r.add(MatMul(), r.cast(left, DTYPES["i64"]), r.cast(right, DTYPES["i64"])), BOOL)
-    return r.add(MatMul(r.site_key([a.origins, b.origins])), left, right)
+    if left.dtype == BOOL:
+        return left.cast(INDEX).then(MatMul(), right.cast(INDEX)).cast(BOOL)
+    return left.then(MatMul(a.recorder.site_key([a.origins, b.origins])), right)
 
 
-def _matmul(a: Tensor, b: Tensor, dtype: DType) -> Op:
-    r = a.recorder
+def _matmul(a: Tensor, b: Tensor, dtype: DType) -> Value:
     _require_aligned(a, b)
-    left = r.add(Reshape(a.shape if a.rank > 1 else (1, *a.shape)), read_as(r, a, dtype))
-    right = r.add(Reshape(b.shape if b.rank > 1 else (*b.shape, 1)), read_as(r, b, dtype))
-    value = _product(a, b, left, right)
+    left, right = (read_as(a.recorder, x, dtype) for x in (a, b))
+    value = _product(a, b, left if a.rank > 1 else left.unsqueeze(0), right if b.rank > 1 else right.unsqueeze(1))
     # The axis that made a matrix of a vector goes again.
-    shape = (*value.type.shape[:-2], *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ()))
-    return r.add(Reshape(shape), value)
+    return value.squeeze([-2] * (a.rank == 1) + [-1] * (b.rank == 1))
 
 
 def _require_aligned(a: Tensor, b: Tensor) -> None:
@@ -46,24 +42,23 @@ def matmul(r: Recorder, x: Any, y: Any, out: Any = None, dtype: Any = None, cast
     a, b = as_tensor(r, x), as_tensor(r, y)
     value = _matmul(a, b, loop_dtypes(np.matmul, [a, b], out, dtype, casting)[0])
     # Batch axes follow the operands' memory order.
-    return deliver(r, value, out, like=[a, b] if max(a.rank, b.rank) > 2 else [])
+    return deliver(value, out, like=[a, b] if max(a.rank, b.rank) > 2 else [])
 
 
 @rule(np.dot, np.ndarray.dot)
 def dot(a: Tensor, b: Any, out: Any = None) -> Tensor:
     r, b = a.recorder, as_tensor(a.recorder, b)
     if not a.rank or not b.rank:
-        return deliver(r, apply_ufunc(np.multiply, r, a, b).read(), out, like=[a, b])
+        return deliver(apply_ufunc(np.multiply, r, a, b).read(), out, like=[a, b])
     dtype = np.result_type(a.dtype, b.dtype)
     if b.rank <= 2:
-        return deliver(r, _matmul(a, b, dtype), out)
+        return deliver(_matmul(a, b, dtype), out)
     # Every row of a meets every column of every matrix in b.
     _require_aligned(a, b)
     rows, depth, columns = a.shape[:-1], a.shape[-1], (*b.shape[:-2], b.shape[-1])
-    depth_first = r.add(Transpose((b.rank - 2, *range(b.rank - 2), b.rank - 1)), read_as(r, b, dtype))
-    left = r.add(Reshape((math.prod(rows), depth)), read_as(r, a, dtype))
-    right = r.add(Reshape((depth, math.prod(columns))), depth_first)
-    return deliver(r, r.add(Reshape((*rows, *columns)), _product(a, b, left, right)), out)
+    left = read_as(r, a, dtype).reshape((math.prod(rows), depth))
+    right = read_as(r, b, dtype).move_axis(-2, 0).reshape((depth, math.prod(columns)))
+    return deliver(_product(a, b, left, right).reshape((*rows, *columns)), out)
 
 
 @rule(np.vdot)

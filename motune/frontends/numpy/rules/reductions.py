@@ -17,8 +17,7 @@ from motune.frontends.numpy.rules.operands import as_tensor, deliver, integers, 
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.builder import Value
-from motune.ir.graph import Op
-from motune.ir.ops import Broadcast, Reduce, Reshape, Select
+from motune.ir.ops import Reduce, Select
 from motune.ir.types import BOOL, DTYPES, INDEX, DType
 
 
@@ -26,43 +25,38 @@ class Reduction:
     """The axes that one call folds, the elements that take part, and the shape that it returns."""
 
     def __init__(self, a: Tensor, axis: Any, keepdims: bool, where: Any = True) -> None:
-        self.a, self.recorder = a, a.recorder
-        r, every = a.recorder, range(a.rank)
+        self.a, r, every = a, a.recorder, range(a.rank)
         self.axes = tuple(every if axis is None else sorted(normalize_axis_tuple(integers(axis), a.rank)))
         self.count = math.prod(a.shape[i] for i in self.axes)
         self.shape = tuple(1 if i in self.axes else a.shape[i] for i in every if keepdims or i not in self.axes)
-        self.mask = None if where is True else r.add(Broadcast(a.shape), read_as(r, as_tensor(r, where), BOOL))
+        self.mask = None if where is True else read_as(r, as_tensor(r, where), BOOL).broadcast(a.shape)
 
-    def fold(self, function: str, x: Op, initial: Op | None = None) -> Op:
-        r, dtype = self.recorder, x.type.dtype
+    def fold(self, function: str, x: Value, initial: Value | None = None) -> Value:
         neutral = {"add": 0, "multiply": 1}.get(function)
-        if dtype == BOOL:
+        if x.dtype == BOOL:
             function = {"add": "maximum", "multiply": "minimum"}.get(function, function)
         if self.mask or not self.count:
-            absent = initial if neutral is None else r.scalar(neutral, dtype)
+            absent = initial if neutral is None else x.alike(neutral)
             if absent is None:
                 raise ValueError(f"the {function} of what may be no elements needs initial=")
-            if not self.count:
-                shape = tuple(1 if i in self.axes else n for i, n in enumerate(x.type.shape))
-                return r.add(Broadcast(shape), initial or absent)
-            assert self.mask
-            x = r.add(Select(), self.mask, x, absent)
-        folded = r.add(Reduce(function, self.axes), x)
-        return r.apply(function, folded, initial) if initial else folded
+            if not (self.count and self.mask):
+                return (initial or absent).broadcast(1 if i in self.axes else n for i, n in enumerate(x.shape))
+            x = self.mask.then(Select(), x, absent)
+        folded = x.then(Reduce(function, self.axes))
+        return folded.apply(function, initial) if initial else folded
 
-    def average(self, x: Op, ddof: float = 0) -> Op:
-        r, dtype = self.recorder, x.type.dtype
-        if dtype.kind not in "fc":
-            raise Untraceable(f"an average in {dtype} cannot be traced; give a float dtype, or none")
+    def average(self, x: Value, ddof: float = 0) -> Value:
+        if x.dtype.kind not in "fc":
+            raise Untraceable(f"an average in {x.dtype} cannot be traced; give a float dtype, or none")
         if not self.mask:
-            return decompositions.mean(Value(r, x), self.axes, ddof).op
-        count = r.cast(r.add(Reduce("add", self.axes), r.cast(self.mask, INDEX)), dtype)
-        return r.apply("divide", self.fold("add", x), r.apply("maximum", r.apply("subtract", count, ddof), 0))
+            return decompositions.mean(x, self.axes, ddof)
+        count = self.mask.cast(INDEX).reduce("add", self.axes).cast(x.dtype)
+        return self.fold("add", x) / (count - ddof).apply("maximum", 0)
 
-    def result(self, value: Op, out: Any) -> Tensor:
-        if out is not None and (out[0] if isinstance(out, tuple) else out).dtype != value.type.dtype:
-            raise Untraceable(f"a reduction to {value.type.dtype} needs an `out` of that dtype to be traced")
-        return deliver(self.recorder, self.recorder.add(Reshape(self.shape), value), out, like=[self.a])
+    def result(self, value: Value, out: Any = None) -> Tensor:
+        if out is not None and (out[0] if isinstance(out, tuple) else out).dtype != value.dtype:
+            raise Untraceable(f"a reduction to {value.dtype} needs an `out` of that dtype to be traced")
+        return deliver(value.reshape(self.shape), out, like=[self.a])
 
 
 def fold(
@@ -143,10 +137,9 @@ def _spread(
     r, reduction, working = a.recorder, Reduction(a, axis, keepdims, where), float_dtype(a, dtype)
     centre = reduction.average(read_as(r, a, working))
     wide = np.result_type(a.dtype, working)
-    deviation = r.apply("subtract", read_as(r, a, wide), r.cast(centre, wide))
-    squares = r.cast(r.apply("multiply", deviation, deviation), working)
-    variance = reduction.average(squares, ddof)
-    return reduction.result(r.apply("sqrt", variance) if take_root else variance, out)
+    deviation = read_as(r, a, wide) - centre.cast(wide)
+    variance = reduction.average((deviation * deviation).cast(working), ddof)
+    return reduction.result(variance.apply("sqrt") if take_root else variance, out)
 
 
 rule(np.var, np.ndarray.var)(functools.partial(_spread, False))

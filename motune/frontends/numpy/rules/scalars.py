@@ -16,8 +16,6 @@ from motune.frontends.numpy.rules.operands import as_tensor, read_as
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.builder import Value
-from motune.ir.graph import Op
-from motune.ir.ops import Reshape
 from motune.ir.types import BOOL, DTYPES, INDEX, DType
 
 _FLOAT = DTYPES["f64"]
@@ -32,38 +30,38 @@ _MATH = {
 _CAN_OVERFLOW = ("exp", "exp2", "expm1", "sinh", "cosh", "power")
 
 
-def _only_element(a: Tensor, dtype: DType) -> Op:
+def _only_element(a: Tensor, dtype: DType) -> Value:
     if a.type.size != 1:
         raise ValueError(f"an array of shape {a.shape} is not one number")
-    return a.recorder.add(Reshape(()), read_as(a.recorder, a, dtype))
+    return read_as(a.recorder, a, dtype).reshape(())
 
 
-def _number(r: Recorder, value: Op) -> Tensor:
-    return Tensor.fresh(r, value, form=Form.NUMBER)
+def _number(value: Value) -> Tensor:
+    return Tensor.fresh(value, form=Form.NUMBER)
 
 
 @rule(float)
 def float_(a: Tensor) -> Tensor:
-    return _number(a.recorder, _only_element(a, _FLOAT))
+    return _number(_only_element(a, _FLOAT))
 
 
 @rule(complex, takes_recorder=True)
 def complex_(r: Recorder, real: Any = 0, imag: Any = 0) -> Tensor:
-    x, y = (Value(r, _only_element(as_tensor(r, each), DTYPES["c128"])) for each in (real, imag))
-    return _number(r, (x.real - y.imag).plus_i(x.imag + y.real).op)
+    x, y = (_only_element(as_tensor(r, each), DTYPES["c128"]) for each in (real, imag))
+    return _number((x.real - y.imag).plus_i(x.imag + y.real))
 
 
 @rule(int)
 def int_(a: Tensor) -> Tensor:
     if not np.can_cast(a.dtype, INDEX):
         raise Untraceable(f"a Python int made from {a.dtype} can have any size; use .astype(np.int64)")
-    return _number(a.recorder, _only_element(a, INDEX))
+    return _number(_only_element(a, INDEX))
 
 
 @rule(np.ndarray.item)
 def item(a: Tensor) -> Tensor:
     if a.dtype == BOOL:
-        return _number(a.recorder, _only_element(a, BOOL))
+        return _number(_only_element(a, BOOL))
     return complex_(a.recorder, a) if a.dtype.kind == "c" else float_(a) if a.dtype.kind == "f" else int_(a)
 
 
@@ -80,23 +78,22 @@ def _math(function: str, r: Recorder, *arguments: Any) -> Tensor:
     operands = [_only_element(as_tensor(r, x), _FLOAT) for x in arguments]
     if function == "log" and len(operands) == 2:
         return arithmetic(r, np.divide, *(_math("log", r, x) for x in arguments))
-    result = r.apply(function, *operands)
+    result = operands[0].apply(function, *operands[1:])
 
     # Where NumPy makes a NaN of numbers, or an infinity of finite ones, `math` raises.
-    are_numbers = (r.apply("equal", x, x) for x in operands)
-    r.forbid("value", "math domain error", r.apply("not_equal", result, result), *are_numbers)
-    turns_infinite = r.apply("invert", r.is_finite(result)), *(r.is_finite(x) for x in operands)
+    r.forbid("value", "math domain error", result.is_nan, *(x.apply("equal", x) for x in operands))
+    turns_infinite = ~result.is_finite, *(x.is_finite for x in operands)
     if function == "power":
-        r.forbid("value", "math domain error", *turns_infinite, r.apply("equal", operands[0], 0))
+        r.forbid("value", "math domain error", *turns_infinite, operands[0].apply("equal", 0))
     if function in _CAN_OVERFLOW:
         r.forbid("overflow", "math range error", *turns_infinite)
     elif function != "hypot":
         r.forbid("value", "math domain error", *turns_infinite)
-    return _number(r, result)
+    return _number(result)
 
 
 def _classify(ufunc: np.ufunc, x: Tensor) -> Tensor:
-    return _number(x.recorder, compute(ufunc, float_(x)).read())
+    return _number(compute(ufunc, float_(x)).read())
 
 
 for _name, _function in _MATH.items():

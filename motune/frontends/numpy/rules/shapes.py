@@ -55,8 +55,7 @@ def ravel(a: Tensor, order: str = "C") -> Tensor:
 @rule(np.ndarray.flatten)
 def flatten(a: Tensor, order: str = "C") -> Tensor:
     _require_c_or_f(order)
-    value = (a if order == "C" else transpose(a)).read()
-    return Tensor.fresh(a.recorder, a.recorder.add(Reshape((a.type.size,)), value))
+    return Tensor.fresh((a if order == "C" else transpose(a)).read().reshape((a.type.size,)))
 
 
 @view_rule(np.squeeze, np.ndarray.squeeze)
@@ -110,7 +109,7 @@ def moveaxis(a: Tensor, source: Any, destination: Any) -> Tensor:
 
 @view_rule(np.broadcast_to)
 def broadcast_to(a: Tensor, shape: Any) -> Tensor:
-    array = a if a.form is Form.ARRAY else Tensor.fresh(a.recorder, a.read(), form=Form.ARRAY)
+    array = a if a.form is Form.ARRAY else Tensor.fresh(a.read(), form=Form.ARRAY)
     return array.view(Broadcast(integers(shape)))
 
 

@@ -23,25 +23,21 @@ from motune.frontends.numpy.rules.reductions import Reduction, fold, mean
 from motune.frontends.numpy.rules.shapes import at_least, expand_dims, squeeze, transpose
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
-from motune.ir.builder import Value
-from motune.ir.ops import BRANCH, Broadcast, Scan, Select
+from motune.ir.builder import where
+from motune.ir.ops import BRANCH, Broadcast, Scan
 from motune.ir.types import BOOL
 
 
-def _accumulate(ufunc: np.ufunc, a: Tensor, axis: int | None = 0, dtype: Any = None, out: Any = None) -> Tensor:
-    r, (a, axis) = a.recorder, along_axis(at_least(1, a), axis)
+def _accumulate(ufunc: np.ufunc, a: Tensor, axis: int | None = None, dtype: Any = None, out: Any = None) -> Tensor:
+    a, axis = along_axis(at_least(1, a), axis)
     working = ufunc.accumulate(np.zeros(1, a.dtype), dtype=dtype).dtype
-    return deliver(r, r.add(Scan(ufunc.__name__, axis), read_as(r, a, working)), out, like=[a])
-
-
-def _cumulative(ufunc: np.ufunc, a: Tensor, axis: int | None = None, dtype: Any = None, out: Any = None) -> Tensor:
-    return _accumulate(ufunc, a, axis, dtype, out)
+    return deliver(read_as(a.recorder, a, working).then(Scan(ufunc.__name__, axis)), out, like=[a])
 
 
 for _ufunc in (np.add, np.multiply, np.maximum, np.minimum):
-    rule(_ufunc.accumulate)(functools.partial(_accumulate, _ufunc))
-rule(np.cumsum, np.ndarray.cumsum)(functools.partial(_cumulative, np.add))
-rule(np.cumprod, np.ndarray.cumprod)(functools.partial(_cumulative, np.multiply))
+    rule(_ufunc.accumulate)(functools.partial(_accumulate, _ufunc, axis=0))
+rule(np.cumsum, np.ndarray.cumsum)(functools.partial(_accumulate, np.add))
+rule(np.cumprod, np.ndarray.cumprod)(functools.partial(_accumulate, np.multiply))
 
 
 @rule(np.diff)
@@ -59,7 +55,7 @@ def diff(a: Tensor, n: int = 1, axis: int = -1, prepend: Any = None, append: Any
 
 def _place_of(function: str, a: Tensor, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Tensor:
     reduction = Reduction(a, axis, keepdims)
-    return reduction.result(decompositions.arg_extreme(Value(a.recorder, a.read()), function, reduction.axes).op, out)
+    return reduction.result(decompositions.arg_extreme(a.read(), function, reduction.axes), out)
 
 
 rule(np.argmax, np.ndarray.argmax)(functools.partial(_place_of, "maximum"))
@@ -97,7 +93,7 @@ def _nan_extreme(ufunc: np.ufunc, worst: float, a: Tensor, axis: Any = None, *, 
     has_any = fold(np.logical_or, is_number, axis, keepdims=keepdims).read()
     if WARNING in r.visible_errors:
         r.require(has_any, BRANCH, "a slice holds only NaNs, which gives a warning that the program can see")
-    return Tensor.fresh(r, r.add(Select(), has_any, extreme, r.scalar(math.nan, a.dtype)), [a])
+    return Tensor.fresh(where(has_any, extreme, math.nan), [a])
 
 
 rule(np.nanmax)(functools.partial(_nan_extreme, np.maximum, -math.inf))
@@ -116,7 +112,7 @@ def average(a: Tensor, axis: Any = None, weights: Any = None, *, keepdims: bool 
             raise ValueError(f"weights of shape {w.shape} do not fit the axes {axes} of {a.shape}")
         w = expand_dims(transpose(w, np.argsort(axes)), tuple(i for i in range(a.rank) if i not in axes))
     total = fold(np.add, w, axis, keepdims=keepdims)
-    r.require(r.apply("not_equal", total.read(), 0), "zero", "the weights sum to zero")
+    r.require(total.read().apply("not_equal", 0), "zero", "the weights sum to zero")
     return compute(np.divide, fold(np.add, compute(np.multiply, a, w), axis, keepdims=keepdims), total)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -47,13 +47,13 @@ _SCIPY_MODULES = ("scipy.special", "scipy.linalg")
 
 
 def rule_for(function: Any) -> Rule | None:
-    return RULES.get(function) or RULES.get(scipy_name(function))
+    return RULES.get(function) or RULES.get(public_name(function))
 
 
-def scipy_name(function: Any) -> str | None:
-    """The public name of one of SciPy's functions. Whoever holds one has imported its module."""
+def public_name(function: Any, modules: Iterable[str] = _SCIPY_MODULES) -> str | None:
+    """A function's full name, if it is in one of these modules. Whoever holds it has imported its module."""
     name = getattr(function, "__name__", "")
-    homes = (module for module in _SCIPY_MODULES if getattr(sys.modules.get(module), name, None) is function)
+    homes = (module for module in modules if getattr(sys.modules.get(module), name, None) is function)
     return next((f"{module}.{name}" for module in homes), None)
 
 

@@ -7,7 +7,6 @@ import operator
 from motune.frontends.numpy.recorder import Untraceable
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Tensor
-from motune.ir.ops import Reshape
 from motune.ir.types import BOOL
 
 
@@ -15,5 +14,4 @@ from motune.ir.types import BOOL
 def truth(a: Tensor) -> bool:
     if a.type.size != 1:
         raise Untraceable(f"the truth of an array with {a.type.size} elements is ambiguous; use .any() or .all()")
-    r = a.recorder
-    return r.decide(r.add(Reshape(()), r.cast(a.read(), BOOL)))
+    return a.recorder.decide(a.read().cast(BOOL).reshape(()).op)

@@ -112,10 +112,7 @@ def _split_heads(x: Value, heads: int) -> Value:
 
 def _shared(x: Value, heads: int) -> Value:
     """Keys or values, with each head repeated for the query heads that share it."""
-    batch, own, *rest = x.shape
-    if own == heads:
-        return x
-    return x.reshape((batch, own, 1, *rest)).broadcast((batch, own, heads // own, *rest)).reshape((batch, heads, *rest))
+    return x if x.shape[1] == heads else decompositions.repeat(x, 1, heads // x.shape[1])
 
 
 def _as_bias(e: Importer, mask: Value, scores: Value) -> Value:

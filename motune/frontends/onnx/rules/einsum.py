@@ -3,29 +3,19 @@
 from __future__ import annotations
 
 from motune.frontends import decompositions
-from motune.frontends.contractions import Factor, multiplied, parsed
+from motune.frontends.contractions import factors_of, multiplied, parsed
 from motune.frontends.onnx.builder import Importer
 from motune.frontends.onnx.rules.table import rule
 from motune.ir.builder import Value
 from motune.ir.ops import require
-from motune.ir.sizes import same
-from motune.ir.types import broadcast_shapes
 
 
 @rule("Einsum")
 def einsum(e: Importer, *operands: Value, equation: str) -> Value:
     subscripts, result = parsed(equation.replace(" ", ""), [x.shape for x in operands])
-    terms = [*map(_without_repeats, operands, subscripts)]
-    extents: dict[str, int] = {}
-    for x, labels in terms:
-        for label, n in zip(labels, x.shape, strict=True):
-            (extents[label],) = broadcast_shapes((extents.get(label, 1),), (n,))
-    factors = []
-    for i, (x, labels) in enumerate(terms):
-        long = {label: n for label, n in zip(labels, x.shape, strict=True) if not same(n, 1) and n == extents[label]}
-        factors.append(Factor(x.reshape(long.values()).op, "".join(long), 1 << i))
-    product, _ = multiplied(e, factors, result, lambda a, b: f"node{e.node.number}.{a.members | b.members}")
-    return Value(e, product.summed(e, result).ordered(e, result))
+    factors = factors_of(*zip(*map(_without_repeats, operands, subscripts), strict=True))
+    product, _ = multiplied(factors, result, lambda a, b: f"node{e.node.number}.{a.members | b.members}")
+    return product.summed(result).ordered(result)
 
 
 def _without_repeats(x: Value, labels: str) -> tuple[Value, str]:

@@ -92,8 +92,7 @@ def _least(x: Value, axis: int, count: int) -> Value:
 def _sort_order(x: Value, axis: int) -> Value:
     """A stable `np.argsort`. NumPy runs it, so the shape is fixed."""
     arguments = json.dumps([[{"operand": 0}, axis], {"kind": "stable"}])
-    sort = HostCall("numpy.argsort", arguments, (TensorType(INDEX, pinned(x.shape)),))
-    return x.then(sort).then(sort.extracts(x.op.type)[0])
+    return x.results(HostCall("numpy.argsort", arguments, (TensorType(INDEX, pinned(x.shape)),)))[0]
 
 
 @rule("OneHot", static=["depth"], as_arrays=True)
@@ -102,8 +101,7 @@ def one_hot(e: Importer, indices: Value, depth: Array, values: Value, *, axis: i
     axis, count = normal_axis(axis, indices.rank + 1), depth.item() if depth.dtype == object else int(depth.item())
     require(values.shape == (2,), f"the values are {values.op.type}, and must be a pair")
     off, on = (values.sliced(0, Span(place, 1)) for place in range(2))
-    chosen = decompositions.from_start(indices.cast(INDEX), count)
-    chosen = chosen.reshape((*indices.shape[:axis], 1, *indices.shape[axis:]))
+    chosen = decompositions.from_start(indices.cast(INDEX), count).unsqueeze(axis)
     classes = decompositions.positions(e, count).reshape(replaced((1,) * chosen.rank, axis, count))
     return where(chosen.apply("equal", classes), on, off)
 

@@ -81,10 +81,7 @@ def normalizer(e: Importer, x: Value, *, norm: str = "MAX") -> Value:
     require(norm in ("MAX", "L1", "L2"), f"the norm {norm!r} is not supported")
     _require_rows(x)
     x = _as_float(x)
-    if norm == "MAX":
-        length = x.reduce("maximum", [-1])
-    else:
-        length = abs(x).reduce("add", [-1]) if norm == "L1" else (x * x).reduce("add", [-1]).apply("sqrt")
+    length = x.reduce("maximum", [-1]) if norm == "MAX" else decompositions.norm(x, 1 if norm == "L1" else 2, [-1])
     return (x / where(length.apply("equal", 0), 1, length)).cast(_FLOAT)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from motune.frontends.decompositions import mean, pad
+from motune.frontends.decompositions import mean, norm, pad
 from motune.frontends.onnx.builder import Importer
 from motune.frontends.onnx.model import ELEMENT_TYPES
 from motune.frontends.onnx.rules.table import rule
@@ -75,8 +75,8 @@ def group_norm(
 @rule("LpNormalization")
 def unit_length(e: Importer, x: Value, *, axis: int = -1, p: int = 2) -> Value:
     require(p in (1, 2), f"p is {p}, and must be 1 or 2")
-    norm = abs(x).reduce("add", [axis]) if p == 1 else (x * x).reduce("add", [axis]).apply("sqrt")
-    return x / where(norm.apply("equal", 0), 1, norm)
+    length = norm(x, p, [axis])
+    return x / where(length.apply("equal", 0), 1, length)
 
 
 @rule("LRN")

@@ -40,8 +40,8 @@ _REDUCTIONS: dict[str, Callable[[Importer, Value, Sequence[int]], Value]] = {
     "ReduceMin": lambda e, x, axes: _extreme("minimum", x, axes),
     "ReduceMean": _mean,
     "ReduceSumSquare": lambda e, x, axes: (x * x).reduce("add", axes),
-    "ReduceL1": lambda e, x, axes: abs(x).reduce("add", axes),
-    "ReduceL2": lambda e, x, axes: (x * x).reduce("add", axes).apply("sqrt"),
+    "ReduceL1": lambda e, x, axes: decompositions.norm(x, 1, axes),
+    "ReduceL2": lambda e, x, axes: decompositions.norm(x, 2, axes),
     "ReduceLogSum": lambda e, x, axes: x.reduce("add", axes).apply("log"),
     "ReduceLogSumExp": _log_sum_exp,
 }

@@ -151,7 +151,7 @@ def resize(
             continue
         is_periodic = stretch.factor and transformation in (*_CENTRED, "asymmetric")
         if is_periodic and mode == "nearest" and is_repeat:
-            x = _repeated(x, axis, stretch.factor)
+            x = decompositions.repeat(x, axis, stretch.factor)
         elif is_periodic and mode == "linear":
             x = _blended(x, axis, stretch.factor, transformation in _CENTRED)
         else:
@@ -187,19 +187,11 @@ def _pixels(x: Value, axis: int, places: Value) -> Value:
     return decompositions.gather(x, axis, decompositions.clip(places.cast(INDEX), 0, x.shape[axis] - 1))
 
 
-def _repeated(x: Value, axis: int, factor: int) -> Value:
-    extent = x.shape[axis]
-    copies = x.reshape(replaced(x.shape, axis, extent, 1)).broadcast(replaced(x.shape, axis, extent, factor))
-    return copies.reshape(replaced(x.shape, axis, extent * factor))
-
-
 def _blended(x: Value, axis: int, factor: int, is_centred: bool) -> Value:
     """Linear interpolation by a whole factor. All pixels are blended alike, so nothing is indexed."""
     extent = x.shape[axis]
     padded = decompositions.concatenate([x.sliced(axis, Span(0, 1)), x, x.sliced(axis, Span(extent - 1, 1))], axis)
-    before, own, after = (
-        padded.sliced(axis, Span(start, extent)).reshape(replaced(x.shape, axis, extent, 1)) for start in range(3)
-    )
+    before, own, after = (padded.sliced(axis, Span(start, extent)).unsqueeze(axis + 1) for start in range(3))
     phases = _along(own, axis + 1, decompositions.positions(x.builder, factor).cast(x.dtype))
     shifts = (phases + 0.5) / factor - 0.5 if is_centred else phases / factor
     blend = own * (1 - abs(shifts)) + where(shifts < 0, before, after) * abs(shifts)

@@ -170,8 +170,7 @@ def pad(
 
 @rule("Trilu", static=["k"])
 def triangle(e: Importer, x: Value, k: int | None = None, *, upper: int = 1) -> Value:
-    rows, columns = (decompositions.positions(e, extent) for extent in x.shape[-2:])
-    diagonals = columns - rows.reshape((rows.size, 1))
+    diagonals = decompositions.diagonals(e, *x.shape[-2:])
     return where(diagonals.apply("greater_equal" if upper else "less_equal", k or 0), x, 0)
 
 
