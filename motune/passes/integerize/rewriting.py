@@ -16,26 +16,15 @@ from motune.errors import ArgumentError
 from motune.guard.arguments import MANY
 from motune.ir.analysis.sites import execution_ids, sites
 from motune.ir.arrays import unbroadcast
-from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ops import (
-    GUARD,
-    Broadcast,
-    Check,
-    Constant,
-    Dequantise,
-    Elementwise,
-    MatMul,
-    Quantise,
-    Reduce,
-    Reshape,
-    Take,
-    View,
-)
-from motune.ir.ops.integers import I64
+from motune.ir.builder import Value
+from motune.ir.graph import Graph, Op
+from motune.ir.ops import GUARD, Check, Dequantise, Elementwise, MatMul, Quantise, View
+from motune.ir.ops.integers import I32, I64
 from motune.ir.plan import LEVEL, NARROW, STORAGE, WIDE, Plan
 from motune.ir.types import Array
+from motune.passes.integerize import fixed
 from motune.passes.integerize import rules as kinds
-from motune.passes.integerize.fixed import BOUND, Fixed, FixedPoint, Grid, Stored
+from motune.passes.integerize.fixed import BOUND, Fixed, Grid, IntegerBuilder, Stored
 from motune.passes.integerize.rowwise import Normalisation, Softmax
 from motune.passes.integerize.subgraphs import Subgraph
 
@@ -77,13 +66,12 @@ class _Rewriter:
             )
         self.ranges = dict(zip(self.rules.tensors, ranges, strict=True))
         self.peaks, self.ids = _peaks(graph, plan), execution_ids(graph)
-        self.builder = Builder(graph.name, graph.inputs)
-        self.e, self.add = FixedPoint(self.builder), self.builder.add
-        self.kept: dict[Op, Op] = {op: op for op in graph.inputs}
+        self.builder = IntegerBuilder(graph.name, graph.inputs)
+        self.kept = {op: Value(self.builder, op) for op in graph.inputs}
         self.pending: dict[Op, Fixed] = {}
         self.stores: dict[tuple[Op, int], Stored] = {}
         #: Truth values that mean that the guard must fire.
-        self.alarms: list[Op] = []
+        self.alarms: list[Value] = []
 
     def run(self) -> Graph:
         graph = self.graph
@@ -92,12 +80,10 @@ class _Rewriter:
             self._visit(op, rule)
         stored = {op: self.stored(op) for op in graph.outputs if op.type.dtype.kind == "f"}
         if self.alarms:
-            is_sound = self.add(
-                Elementwise("invert"), functools.reduce(functools.partial(self.e.apply, "bitwise_or"), self.alarms)
-            )
-            self.add(Check(GUARD, "a tensor is outside the range that it was calibrated for"), is_sound)
-        real = {op: self.add(Dequantise(op.type.dtype, x.grid.scale, x.grid.zero), x.op) for op, x in stored.items()}
-        outputs = {op: real.get(op) or self.plain(op) for op in graph.outputs}
+            is_sound = ~functools.reduce(lambda x, y: x | y, self.alarms)
+            is_sound.then(Check(GUARD, "a tensor is outside the range that it was calibrated for"))
+        real = {op: x.value.then(Dequantise(op.type.dtype, x.grid.scale, x.grid.zero)) for op, x in stored.items()}
+        outputs = {op: (real.get(op) or self.plain(op)).op for op in graph.outputs}
         writes = [(target, outputs[value]) for target, value in graph.writes]
         results = tuple(outputs[op] for op in graph.results)
         # Even an input that nothing reads has its quantiser, which tells what the core takes.
@@ -106,52 +92,52 @@ class _Rewriter:
 
     def _visit(self, op: Op, rule: kinds.Rule) -> None:
         """Whatever only moves integers, or looks them up, waits until it is known how they are wanted."""
-        e, peak = self.e, self.peaks[op]
+        peak = self.peaks[op]
         match rule:
             case kinds.Kept() if op not in self.kept:
-                self.kept[op] = self.add(op.operator, *map(self.plain, op.operands))
+                self.kept[op] = self.plain(op.operands[0]).then(op.operator, *map(self.plain, op.operands[1:]))
             case kinds.Entry():
                 self._enter(op, peak)
             case kinds.Affine(source, factor, term):
-                x = self.fixed(source)
+                x = self.unstored(source)
                 self.pending[op] = (self.stored(source).fixed if x.is_clamped else x).affine(factor, term)
             case kinds.Clamp(source, low, high):
-                self.pending[op] = self.fixed(source).clamped(low, high)
+                self.pending[op] = self.unstored(source).clamped(low, high)
             case kinds.Moved() if isinstance(op.operator, View) and op.operands[0] in self.pending:
                 self._view(op, self.pending[op.operands[0]])
             case kinds.Product():
                 self.pending[op] = self._product(op, peak)
             case kinds.Combined() if op.operator == Elementwise("multiply"):
                 a, b = (self.stored(x, min(self.peaks[x], math.isqrt(BOUND) // 2 - 1)) for x in op.operands)
-                self.pending[op] = e.multiply(a, b)
+                self.pending[op] = fixed.multiply(a, b)
             case kinds.Combined():
                 a, b = map(self.stored, op.operands)
-                self.pending[op] = e.add(a, b, 1 if op.operator == Elementwise("add") else -1)
+                self.pending[op] = fixed.add(a, b, 1 if op.operator == Elementwise("add") else -1)
             case kinds.Total():
                 count = op.operands[0].type.size // op.type.size
                 a = self.stored(op.operands[0], min(peak, BOUND // count - 1))
-                self.pending[op] = Fixed(self.add(op.operator, e.cast(a.op)), a.fixed.scale, a.fixed.offset * count)
+                self.pending[op] = Fixed(a.value.cast(I32).then(op.operator), a.fixed.scale, a.fixed.offset * count)
             case Normalisation(source, is_centred, gain, epsilon):
-                self.pending[op] = e.normalise(self.stored(source), is_centred, epsilon).affine(gain, np.zeros(()))
-            case Softmax():
-                self.pending[op] = self._softmax(rule)
+                self.pending[op] = fixed.normalise(self.stored(source), is_centred, epsilon).affine(gain, np.zeros(()))
+            case Softmax(source, slope, kept):
+                a = self.stored(source, min(self.peaks[source], _TABLE_PEAK))
+                self.pending[op] = fixed.softmax(a, slope, _compact(kept))
 
     def _enter(self, op: Op, peak: int) -> None:
         grid = self._grid(op, peak)
-        x = self._watched(Stored(self.add(Quantise(grid.dtype, grid.scale, grid.zero), op), grid))
+        x = self._watched(Stored(self.kept[op].then(Quantise(grid.dtype, grid.scale, grid.zero)), grid))
         self.stores[op, peak], self.pending[op] = x, x.fixed
         least = math.floor(self.ranges[op].least_peak / _SHRINKAGE / grid.scale)
         if self.is_guarded and op.type.size >= MANY and least:
-            is_large = self.e.apply("greater_equal", self.add(Elementwise("absolute"), self.e.less_zero(x)), least)
-            self.alarms.append(self.add(Elementwise("invert"), self._any(is_large)))
+            self.alarms.append(~(abs(x.less_zero()) >= least).overall("maximum"))
 
     def _view(self, op: Op, x: Fixed) -> None:
         """A value need not be stored for a view that leaves its scales few, so a ReLU after it still folds."""
         shape = op.operands[0].type.shape
-        if x.op.type.shape == shape:
+        if x.value.shape == shape:
             scale, offset = (unbroadcast(op.operator.evaluate(np.broadcast_to(c, shape))) for c in (x.scale, x.offset))
             if scale.size <= x.scale.size and offset.size <= x.offset.size:
-                self.pending[op] = replace(x, op=self.add(op.operator, x.op), scale=scale, offset=offset)
+                self.pending[op] = replace(x, value=x.value.then(op.operator), scale=scale, offset=offset)
 
     def _product(self, op: Op, peak: int) -> Fixed:
         (a, b), statics = op.operands, self.rules.statics
@@ -159,21 +145,18 @@ class _Rewriter:
         id, balanced = op.operator.id or self.ids[op], math.isqrt(BOUND // a.type.shape[-1])
         if a in statics or b in statics:
             x, weights = (b, a) if a in statics else (a, b)
-            return self.e.dense(self.stored(x, min(peak, 2 * balanced)), statics[weights], a in statics, peak, id)
+            return fixed.dense(self.stored(x, min(peak, 2 * balanced)), statics[weights], a in statics, peak, id)
         left, right = (self.stored(x, min(peak, balanced // 2 - 1)) for x in (a, b))
-        return self.e.product(left, right, id)
+        return fixed.product(left, right, id)
 
-    def _softmax(self, rule: Softmax) -> Fixed:
-        e, x, kept = self.e, self.stored(rule.source, min(self.peaks[rule.source], _TABLE_PEAK)), _compact(rule.kept)
-        greatest = e.fold("maximum", e.masked(e.cast(x.op), kept, -x.grid.peak - 1))
-        distances = e.apply("subtract", e.cast(greatest, I64), e.cast(x.op, I64))
-        return e.shares(e.masked(self.add(Take(), e.exponentials(x.grid, rule.slope), distances), kept, 0))
-
-    def plain(self, op: Op) -> Op:
+    def plain(self, op: Op) -> Value:
         """A value that is no float."""
-        return self.kept[op] if op in self.kept else self.add(Constant(self.rules.statics[op]))
+        return self.kept[op] if op in self.kept else self._constant(self.rules.statics[op])
 
-    def fixed(self, op: Op) -> Fixed:
+    def _constant(self, array: Array) -> Value:
+        return Value(self.builder, self.builder.constant(array))
+
+    def unstored(self, op: Op) -> Fixed:
         return self.pending.get(op) or self.stored(op).fixed
 
     def stored(self, op: Op, peak: int = 0) -> Stored:
@@ -191,17 +174,16 @@ class _Rewriter:
         match self.rules.by_op[op]:
             case kinds.Moved():
                 x = self.stored(op.operands[0], peak)
-                return Stored(self.add(op.operator, x.op, *map(self.plain, op.operands[1:])), x.grid)
+                return Stored(x.value.then(op.operator, *map(self.plain, op.operands[1:])), x.grid)
             case kinds.Assembly(source, updates):
                 whole = self._on(source, grid := self._grid(op, peak))
                 for update in updates:
-                    whole = self.add(update.operator, whole, self._on(update.operands[1], grid))
+                    whole = whole.then(update.operator, self._on(update.operands[1], grid))
             case Subgraph(source) as function:
                 x = self.stored(source, min(self.peaks[source], _TABLE_PEAK))
                 table = function(x.grid.values, is_pointwise=True)
                 grid = self._grid(op, peak, np.nanmin(table), np.nanmax(table))
-                places = self.e.apply("add", self.e.cast(x.op, I64), x.grid.peak + 1)
-                whole = self.add(Take(), self.add(Constant(grid.nearest(table))), places)
+                whole = fixed.look_up(grid.nearest(table), x.value.cast(I64) + (x.grid.peak + 1))
             case _:
                 whole = self._on(op, grid := self._grid(op, peak, self.pending[op].low, self.pending[op].high))
         return self._watched(Stored(whole, grid))
@@ -210,21 +192,18 @@ class _Rewriter:
         """Over the calibrated range, as far as it lies within bounds that are known."""
         return Grid.over(max(self.ranges[op].low, float(low)), min(self.ranges[op].high, float(high)), peak)
 
-    def _on(self, op: Op, grid: Grid) -> Op:
+    def _on(self, op: Op, grid: Grid) -> Value:
+        """A float tensor's integers on this grid."""
         if op in self.rules.statics:
-            x = self.add(Constant(grid.nearest(_compact(self.rules.statics[op]))))
-        else:
-            x = self.e.requantise(self.fixed(op), grid).op
-        return x if x.type.shape == op.type.shape else self.add(Broadcast(op.type.shape), x)
+            return self._constant(grid.nearest(_compact(self.rules.statics[op]))).broadcast(op.type.shape)
+        return fixed.requantise(self.unstored(op), grid).broadcast(op.type.shape)
 
     def _watched(self, x: Stored) -> Stored:
+        """Under the guard, adds an alarm for integers that have saturated."""
         if self.is_guarded:
-            low, high = (self.e.apply("equal", x.op, rail) for rail in (-x.grid.peak - 1, x.grid.peak))
-            self.alarms.append(self._any(self.e.apply("bitwise_or", low, high)))
+            low, high = (x.value.apply("equal", rail) for rail in (-x.grid.peak - 1, x.grid.peak))
+            self.alarms.append((low | high).overall("maximum"))
         return x
-
-    def _any(self, flags: Op) -> Op:
-        return self.add(Reshape(()), self.add(Reduce("maximum", tuple(range(flags.type.rank))), flags))
 
 
 def _compact(x: Array) -> Array:
