@@ -17,9 +17,8 @@ from motune.driver.npz import read_arrays
 from motune.errors import ArgumentError
 from motune.frontends import bind_sample
 from motune.frontends.arguments import in_order
-from motune.frontends.graph_program import GraphProgram
+from motune.frontends.graph_program import FlatProgram
 from motune.frontends.nesting import map_leaves
-from motune.frontends.onnx import ModelProgram
 from motune.frontends.outlines import Outline, Slot
 from motune.frontends.program import Call, Program
 from motune.frontends.saved_program import SavedProgram
@@ -29,7 +28,7 @@ from motune.ir.types import Array
 
 
 def load_call(path: Path, program: Program) -> Call:
-    if isinstance(program, GraphProgram | ModelProgram):
+    if isinstance(program, FlatProgram):
         return bind_sample(program, read_arrays(path, program.input_names, warn=warn), str(path))
     if isinstance(program, ModuleProgram):
         _, first = program.exports[0]

@@ -11,7 +11,7 @@ import numpy as np
 
 from motune.errors import ArgumentError
 from motune.frontends.dimensions import Dimension, Extents, extents_of, name_sizes
-from motune.frontends.graph_program import GraphProgram
+from motune.frontends.graph_program import FlatProgram, GraphProgram
 from motune.frontends.numpy import FunctionProgram
 from motune.frontends.numpy.results import Trace
 from motune.frontends.onnx import ModelProgram, open_model
@@ -28,7 +28,7 @@ from motune.ir.types import DTYPES
 
 def open_program(program: object) -> Program:
     """The front end for a callable, a module, a graph, or the path of a file. A loaded one is already open."""
-    if isinstance(program, GraphProgram | ModelProgram | ModuleProgram | SavedProgram):
+    if isinstance(program, FlatProgram | ModuleProgram | SavedProgram):
         return program
     if isinstance(program, Graph):
         return GraphProgram(program)
@@ -44,7 +44,7 @@ def open_program(program: object) -> Program:
     )
 
 
-def open_file(path: Path) -> GraphProgram | ModelProgram:
+def open_file(path: Path) -> FlatProgram:
     return open_model(path) if path.suffix == ".onnx" else GraphProgram(read_graph(path))
 
 
@@ -104,7 +104,7 @@ def blank_call(program: Program, signature: Any) -> Call | None:
     """A call with no data of its own, for a program whose graph depends on none."""
     if isinstance(program, ModuleProgram):
         return program.blank(signature)
-    if not isinstance(program, GraphProgram | ModelProgram):
+    if not isinstance(program, FlatProgram):
         return None
     return program.bind(tuple(np.broadcast_to(DTYPES[name].type(), shape) for name, shape in signature[1:]), {})
 

@@ -1,8 +1,8 @@
-"""A graph as a program. The interpreter is its original."""
+"""A graph as a program, and what that shares with an ONNX model."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,13 +14,33 @@ from motune.frontends.dimensions import Declaration, Extents, Pattern, extents_o
 from motune.frontends.program import Call, Capture, Program
 from motune.ir.graph import Graph
 from motune.ir.ops import Input
-from motune.ir.sizes import NO_SIZES, Sizes, is_symbolic
+from motune.ir.sizes import is_symbolic
 from motune.ir.types import DTYPE_NAMES, Array, TensorType
 from motune.ir.verifier import verify
 
 
-class GraphProgram(Program):
-    """Takes the inputs by position or name, and returns None, one array or a tuple. It is its own capture."""
+class FlatProgram(Program):
+    """A program whose inputs are a flat list of arrays, given by position or name. The interpreter is its original."""
+
+    input_names: list[str]
+
+    def leaves(self, call: Call) -> Mapping[str, Any]:
+        return dict(zip(self.input_names, call.arrays, strict=True))
+
+    @property
+    def original(self) -> Callable[..., Any]:
+        return self._run
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        capture = self.capture(call := self.bind(args, kwargs))
+        graph, outputs = capture.graph, self.reference(capture, call)
+        for (target, _), value in zip(graph.writes, outputs[len(graph.results) :], strict=True):
+            call.arrays[graph.inputs.index(target)][...] = value
+        return capture.returned(outputs[: len(graph.results)], call)
+
+
+class GraphProgram(FlatProgram):
+    """Returns None, one array or a tuple."""
 
     def __init__(self, graph: Graph) -> None:
         verify(graph)
@@ -62,18 +82,15 @@ class GraphProgram(Program):
     def copy(self, call: Call) -> Call:
         return self.bind(tuple(np.array(array) for array in call.arrays), {})
 
-    def leaves(self, call: Call) -> Mapping[str, Any]:
-        return dict(zip(self.input_names, call.arrays, strict=True))
-
     def capture(self, call: Call) -> Capture:
-        return self.at(self._values(call)) if self._pattern else self
+        return Capture(self.graph.at(self._values(call)) if self._pattern else self.graph)
 
     def capture_sized(self, call: Call, sizes: Extents) -> Capture | None:
         """A graph has its own sizes, whichever are asked for."""
         if not self._pattern:
             return None
         example = replace(self.graph.sizes, values=tuple(self._values(call).items()))
-        return GraphProgram(replace(self.graph, sizes=example))
+        return Capture(replace(self.graph, sizes=example))
 
     def _values(self, call: Call) -> dict[str, int]:
         assert self._pattern
@@ -81,23 +98,3 @@ class GraphProgram(Program):
         if not (values := self._pattern.match(numbers)):
             raise ArgumentError(f"{self.name}: {self._pattern.objections(numbers)[0]}; pass arrays that fit the graph")
         return values
-
-    def at(self, values: Mapping[str, int], sizes: Sizes = NO_SIZES) -> Capture:
-        return GraphProgram(self.graph.at(values, sizes))
-
-    def check_conditions(self, call: Call) -> None:
-        """The graph has all its conditions."""
-
-    def returned(self, results: Sequence[Array], call: Call) -> Any:
-        return call.detached(results[0]) if len(results) == 1 else tuple(map(call.detached, results)) or None
-
-    @property
-    def original(self) -> Callable[..., Any]:
-        return self._run
-
-    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = self.bind(args, kwargs)
-        outputs, count = self.reference(self.capture(call), call), len(self.graph.results)
-        for (target, _), value in zip(self.graph.writes, outputs[count:], strict=True):
-            call.arrays[self.graph.inputs.index(target)][...] = value
-        return self.returned(outputs[:count], call)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self
 
 from motune.frontends.dimensions import Declaration, Extents
 from motune.ir.graph import Graph
@@ -34,20 +34,25 @@ class Call:
         return [result.copy() if id(result) in given else result for result in results]
 
 
-class Capture(Protocol):
-    """A program at one signature, or with named sizes at many. It is plain data, and pickles."""
+@dataclass(frozen=True)
+class Capture:
+    """A program at one signature, or with named sizes at many. It is plain data, and pickles.
 
-    @property
-    def graph(self) -> Graph: ...
+    A front end whose program returns more than a flat list of arrays adds what it needs to rebuild that.
+    """
 
-    def at(self, values: Mapping[str, int], sizes: Sizes = NO_SIZES) -> Capture:
+    graph: Graph
+
+    def at(self, values: Mapping[str, int], sizes: Sizes = NO_SIZES) -> Self:
         """The capture with numbers for its named sizes, or with expressions over `sizes`."""
+        return replace(self, graph=self.graph.at(values, sizes))
 
     def check_conditions(self, call: Call) -> None:
         """Raise a `BranchError` if the call breaks a condition that the graph cannot check itself."""
 
     def returned(self, results: Sequence[Array], call: Call) -> Any:
         """What the program returns from `call`, given the values of the graph's results."""
+        return call.detached(results[0]) if len(results) == 1 else tuple(map(call.detached, results)) or None
 
 
 class Program(Protocol):

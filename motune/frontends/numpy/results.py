@@ -12,8 +12,7 @@ from motune.frontends.numpy.control.flow import Decisions
 from motune.frontends.numpy.identity import Identity
 from motune.frontends.numpy.tensor import Form
 from motune.frontends.outlines import Outline
-from motune.frontends.program import Call
-from motune.ir.graph import Graph
+from motune.frontends.program import Call, Capture
 from motune.ir.ops import View
 from motune.ir.sizes import NO_SIZES, Sizes, assuming
 from motune.ir.types import Array
@@ -40,10 +39,9 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Trace:
+class Trace(Capture):
     """The capture of a Python function."""
 
-    graph: Graph
     #: What the function returned, with a `Result` for each value that the graph computes.
     template: Any
     outline: Outline

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,11 @@ import numpy as np
 from motune.errors import ArgumentError
 from motune.frontends.arguments import ELEMENT_NAMES, PLAIN_ARRAYS, in_order, why_unsupported
 from motune.frontends.dimensions import Declaration, Extents, shape_at
+from motune.frontends.graph_program import FlatProgram
 from motune.frontends.onnx.builder import Folded
 from motune.frontends.onnx.importer import import_model
 from motune.frontends.onnx.model import Model, Port
-from motune.frontends.program import Call, Program
-from motune.ir.graph import Graph
-from motune.ir.sizes import NO_SIZES, Sizes
+from motune.frontends.program import Call, Capture
 from motune.ir.types import Array, Shape, TensorType
 
 
@@ -33,24 +32,17 @@ def open_model(path: Path) -> ModelProgram:
 
 
 @dataclass(frozen=True)
-class Import:
+class Import(Capture):
     """A model at one set of input shapes, which may have named sizes."""
 
-    graph: Graph
     outputs: tuple[str, ...]
-
-    def at(self, values: Mapping[str, int], sizes: Sizes = NO_SIZES) -> Import:
-        return Import(self.graph.at(values, sizes), self.outputs)
-
-    def check_conditions(self, call: Call) -> None:
-        """The graph has all its conditions."""
 
     def returned(self, results: Sequence[Array], call: Call) -> dict[str, Array]:
         return dict(zip(self.outputs, call.all_detached(results), strict=True))
 
 
-class ModelProgram(Program):
-    """Takes the inputs by name or position, and returns a dict by output name. The interpreter is its original."""
+class ModelProgram(FlatProgram):
+    """Returns a dict of arrays by output name."""
 
     def __init__(self, model: Model, path: Path | None = None) -> None:
         """With the `path` of its file, other runtimes can run it."""
@@ -102,21 +94,9 @@ class ModelProgram(Program):
     def capture_sized(self, call: Call, sizes: Extents) -> Import:
         return self.at([shape_at(sizes, name, array.shape) for name, array in self.leaves(call).items()])
 
-    def leaves(self, call: Call) -> Mapping[str, Any]:
-        return dict(zip(self.input_names, call.arrays, strict=True))
-
     def at(self, shapes: Sequence[Shape]) -> Import:
         types = [TensorType(port.dtype, shape) for port, shape in zip(self.model.inputs, shapes, strict=True)]
         return Import(import_model(self.model, types, self._folded), self.model.outputs)
-
-    @property
-    def original(self) -> Callable[..., Any]:
-        return self._run
-
-    def _run(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
-        call = self.bind(args, kwargs)
-        capture = self.capture(call)
-        return capture.returned(self.reference(capture, call), call)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ModelProgram, (self.model,)

@@ -217,11 +217,7 @@ def _port(port: onnx.ValueInfoProto) -> Port:
         for dim in declared.shape.dim
     )
     shape = tuple(extents) if declared.HasField("shape") else None
-    return Port(port.name, _TYPES[declared.elem_type], shape, _half(port))
-
-
-def _half(port: onnx.ValueInfoProto) -> str:
-    return HALF_TYPES.get(port.type.tensor_type.elem_type, "")
+    return Port(port.name, _TYPES[declared.elem_type], shape, HALF_TYPES.get(declared.elem_type, ""))
 
 
 def _halves(scope: _Scope) -> tuple[str, ...]:

@@ -5,36 +5,20 @@ Such a tensor is an array of Python objects, so NumPy rearranges it, and the siz
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from motune.ir.ops import Cast, Elementwise, Operator, Reduce, Select, Take, Update, View
+from motune.ir.ops.functions import FUNCTIONS
 from motune.ir.sizes import is_symbolic
 from motune.ir.types import Array, TensorType
 
 #: No shape has more entries.
 MAX_ENTRIES = 64
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "floor_divide": operator.floordiv,
-    "remainder": operator.mod,
-    "negative": operator.neg,
-    "absolute": abs,
-    "minimum": min,
-    "maximum": max,
-    "equal": operator.eq,
-    "not_equal": operator.ne,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "greater": operator.gt,
-    "greater_equal": operator.ge,
-}
+#: On arrays of objects, NumPy's functions of these names use Python's operators.
+_ARITHMETIC = ("add", "subtract", "multiply", "floor_divide", "remainder", "negative", "absolute", "minimum", "maximum")
 
 
 def compute(function: Operator, operands: Sequence[Array], result: TensorType) -> Array | None:
@@ -51,10 +35,10 @@ def compute(function: Operator, operands: Sequence[Array], result: TensorType) -
             entries = np.where(operands[0], *others)
         case Cast() if result.dtype.kind == "i":
             entries = first
-        case Elementwise(name) if name in _FUNCTIONS:
-            entries = np.frompyfunc(lambda *x: _FUNCTIONS[name](*x), len(operands), 1)(first, *others)
+        case Elementwise(name) if name in _ARITHMETIC or FUNCTIONS[name].is_predicate:
+            entries = FUNCTIONS[name].ufunc(first, *others)
         case Reduce(name, axes):
-            entries = np.frompyfunc(_FUNCTIONS[name], 2, 1, identity=None).reduce(first, axes, keepdims=True)
+            entries = FUNCTIONS[name].ufunc.reduce(first, axes, keepdims=True)
         case _:
             return None
     array = np.array(entries, object)

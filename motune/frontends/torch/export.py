@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from motune.frontends.nesting import map_leaves
 from motune.frontends.onnx.model import Model
-from motune.frontends.program import Call
+from motune.frontends.program import Call, Capture
 from motune.frontends.torch.tensors import TensorCall, as_tensors
-from motune.ir.graph import Graph
-from motune.ir.sizes import NO_SIZES, Condition, Sizes
+from motune.ir.sizes import Condition
 from motune.ir.types import Array
 
 
@@ -47,17 +46,10 @@ class Export:
 
 
 @dataclass(frozen=True)
-class ModuleImport:
+class ModuleImport(Capture):
     """An export at one set of input shapes, which may have named sizes."""
 
-    graph: Graph
     export: Export
-
-    def at(self, values: Mapping[str, int], sizes: Sizes = NO_SIZES) -> ModuleImport:
-        return replace(self, graph=self.graph.at(values, sizes))
-
-    def check_conditions(self, call: Call) -> None:
-        """The graph has all its conditions."""
 
     def returned(self, results: Sequence[Array], call: Call) -> Any:
         values: list[Any] = call.all_detached(results)

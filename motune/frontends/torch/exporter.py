@@ -27,7 +27,7 @@ from motune.frontends.program import Call
 from motune.frontends.torch.conditions import conditions_of
 from motune.frontends.torch.differences import first_difference
 from motune.frontends.torch.export import Export, filler
-from motune.frontends.torch.tensors import digest, is_input
+from motune.frontends.torch.tensors import digest, is_input, outline
 from motune.ir.types import Array
 
 
@@ -68,7 +68,7 @@ class Source:
         self._require_inference()
         if self._state_digest() != self._digest:
             raise ArgumentError(f"{self.name}: these arguments need a new export, but its weights changed; tune again")
-        args, kwargs = self._outline(call)
+        args, kwargs = outline(self.parameters, call)
         program, model = self._exported(_Flat(self, args, kwargs), call)
         signature = program.graph_signature
         if changed := [*signature.user_inputs_to_mutate.values(), *signature.buffers_to_mutate.values()]:
@@ -88,15 +88,12 @@ class Source:
         """Where the module and the import of its export first differ. It exports again, to have the FX graph."""
         # The caller has an error to report already, which a failure here must not replace.
         with contextlib.suppress(Exception):
-            program, model = self._exported(_Flat(self, *self._outline(call)), call)
+            program, model = self._exported(_Flat(self, *outline(self.parameters, call)), call)
             return first_difference(self.module, functools.partial(self._run, call), program, model, call.arrays)
         return None
 
-    def _outline(self, call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return self.parameters.map_all(lambda x, _: ... if is_input(x) else x, call.args, call.kwargs)
-
     def _run(self, call: Call) -> Any:
-        args, kwargs = self.parameters.map_all(filler(_copies(call)), *self._outline(call))
+        args, kwargs = self.parameters.map_all(filler(_copies(call)), *outline(self.parameters, call))
         try:
             return self(*args, **kwargs)
         except Exception as error:

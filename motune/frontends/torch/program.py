@@ -74,10 +74,8 @@ class ModuleProgram(Program):
 
     def copy(self, call: Call) -> Call:
         copies: list[Any] = [np.array(array) for array in call.arrays]
-        rest = iter(tensors.as_tensors(copies) if type(call) is tensors.TensorCall else copies)
-        return self.bind(
-            *self.parameters.map_all(lambda x, _: next(rest) if tensors.is_input(x) else x, call.args, call.kwargs)
-        )
+        inputs = tensors.as_tensors(copies) if type(call) is tensors.TensorCall else copies
+        return self.bind(*self.parameters.map_all(filler(inputs), *tensors.outline(self.parameters, call)))
 
     def leaves(self, call: Call) -> Mapping[str, Any]:
         found = self.parameters.leaves(call.args, call.kwargs)

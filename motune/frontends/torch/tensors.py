@@ -54,6 +54,11 @@ def bind(program: str, parameters: Parameters, args: tuple[Any, ...], kwargs: Ma
     return (TensorCall if any(map(is_tensor, inputs)) else Call)(args, kwargs, signature, arrays)
 
 
+def outline(parameters: Parameters, call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The call's arguments, with `...` for each tensor."""
+    return parameters.map_all(lambda x, _: ... if is_input(x) else x, call.args, call.kwargs)
+
+
 def as_tensors(arrays: Iterable[Array]) -> list[Any]:
     return [*map(sys.modules["torch"].from_numpy, arrays)]
 

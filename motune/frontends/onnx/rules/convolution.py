@@ -20,7 +20,7 @@ from motune.ir.ops import Update, Windows, require
 from motune.ir.sizes import Span, ceil_div
 from motune.ir.types import INDEX, extremes
 
-#: The attributes that `_sweeps` reads.
+#: The attributes that `_geometry` reads.
 _GEOMETRY = ("auto_pad", "dilations", "pads", "strides")
 
 
@@ -67,15 +67,19 @@ class _Sweep:
         return replace(self, before=before, after=total - before)
 
 
-def _sweeps(e: Importer, x: Value, taps: Sequence[int]) -> list[_Sweep]:
-    attributes, rank = e.node.attributes, x.rank - 2
-    auto_pad = attributes.get("auto_pad", "NOTSET")
+def _geometry(e: Importer, taps: Sequence[int], rank: int) -> tuple[str, Sequence[int], Sequence[int], Sequence[int]]:
+    """The node's `auto_pad`, strides, dilations and pads, checked and with their defaults."""
+    auto_pad, pads = e.node.attributes.get("auto_pad", "NOTSET"), e.node.attributes.get("pads") or (0,) * 2 * rank
+    strides, dilations = (e.node.attributes.get(name) or (1,) * rank for name in ("strides", "dilations"))
     require(auto_pad in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), f"there is no auto_pad {auto_pad!r}")
-    strides, dilations = (attributes.get(name, (1,) * rank) for name in ("strides", "dilations"))
-    pads = attributes.get("pads", (0,) * 2 * rank)
-    rounds_up = auto_pad == "NOTSET" and bool(attributes.get("ceil_mode"))
     require(min(*taps, *strides, *dilations) > 0, "its kernel's extents, strides and dilations must be positive")
-    require(min(pads) >= 0, "a pad is negative")
+    require(min(*pads, *e.node.attributes.get("output_padding", ())) >= 0, "a pad is negative")
+    return auto_pad, strides, dilations, pads
+
+
+def _sweeps(e: Importer, x: Value, taps: Sequence[int]) -> list[_Sweep]:
+    auto_pad, strides, dilations, pads = _geometry(e, taps, rank := x.rank - 2)
+    rounds_up = auto_pad == "NOTSET" and bool(e.node.attributes.get("ceil_mode"))
     axes = zip(x.shape[2:], taps, strides, dilations, pads[:rank], pads[rank:], [rounds_up] * rank, strict=True)
     sweeps = [_Sweep(*axis) for axis in axes]
     return [sweep.centred(auto_pad) for sweep in sweeps] if auto_pad.startswith("SAME") else sweeps
@@ -127,7 +131,7 @@ def _product(e: Importer, windows: Value, w: Value, groups: int) -> Value:
     return products.move_axis(0, 1).reshape((rows, filters))
 
 
-@rule("ConvTranspose")
+@rule("ConvTranspose", also=_GEOMETRY)
 def convolve_transposed(
     e: Importer,
     x: Value,
@@ -136,10 +140,6 @@ def convolve_transposed(
     *,
     group: int = 1,
     kernel_shape: Sequence[int] = (),
-    strides: Sequence[int] = (),
-    dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    auto_pad: str = "NOTSET",
     output_padding: Sequence[int] = (),
     output_shape: Sequence[int] = (),
 ) -> Value:
@@ -150,10 +150,7 @@ def convolve_transposed(
     (batch, channels, *space), (_, share, *taps), rank = x.shape, w.shape, x.rank - 2
     fits = w.rank == x.rank and channels == w.shape[0] and channels % group == 0 and list(kernel_shape or taps) == taps
     require(fits, f"the weights {w.op.type}, in {group} groups, do not fit {x.op.type}")
-    require(auto_pad in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), f"there is no auto_pad {auto_pad!r}")
-    strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
-    require(min(*taps, *strides, *dilations) > 0, "its kernel's extents, strides and dilations must be positive")
-    require(min(*pads, *output_padding) >= 0, "a pad is negative")
+    auto_pad, strides, dilations, pads = _geometry(e, taps, rank)
     require(len(output_shape) in (0, rank), "output_shape must list the spatial axes, and no others")
 
     kernels, sweeps, kept = w.reshape((group, channels // group, share, *taps)), [], []

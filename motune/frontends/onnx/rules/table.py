@@ -28,13 +28,13 @@ class Rule:
     #: The positions of the inputs that decide shapes. The function gets them as Python numbers and lists.
     static: Collection[int]
     #: Whether it gets those as arrays instead, for the sake of their dtype.
-    as_arrays: bool
+    as_arrays: bool = False
     #: Attributes that the function does not take, since it reads them from the node.
-    also: Collection[str]
+    also: Collection[str] = ()
     #: Whether the `static` inputs decide shapes only in some nodes. The function then gets values, and asks for itself.
-    may_vary: bool
+    may_vary: bool = False
     #: Whether its first input is a sequence.
-    takes_sequence: bool
+    takes_sequence: bool = False
 
     def takes(self, attribute: str) -> bool:
         return attribute in self.parameters or attribute in self.also
@@ -62,18 +62,12 @@ class Rule:
 RULES: dict[str, Rule] = {}
 
 
-def rule(
-    *operators: str,
-    static: Collection[str] = (),
-    as_arrays: bool = False,
-    also: Collection[str] = (),
-    may_vary: bool = False,
-    takes_sequence: bool = False,
-) -> Callable[[Function], Function]:
+def rule(*operators: str, static: Collection[str] = (), **options: Any) -> Callable[[Function], Function]:
+    """Makes a function the rule for these operators. `static` names its parameters, and the rest are as in `Rule`."""
+
     def register(function: Function) -> Function:
         _, *parameters = inspect.signature(function).parameters
-        positions = tuple(map(parameters.index, static))
-        entry = Rule(function, tuple(parameters), positions, as_arrays, also, may_vary, takes_sequence)
+        entry = Rule(function, tuple(parameters), tuple(map(parameters.index, static)), **options)
         RULES.update(dict.fromkeys(operators, entry))
         return function
 
