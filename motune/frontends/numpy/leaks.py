@@ -44,9 +44,7 @@ def _value(tracer: Tracer, proxy: Proxy) -> Any:
     tensor = proxy._tensor
     # A value from inside a loop or a branch has no place among the ops outside.
     with contextlib.suppress(Untraceable, MotuneError, KeyError):
-        array = np.array(
-            tensor.concrete() if tensor.is_static else tracer.recorder.sample.values([tensor.read().op])[0]
-        )
+        array = np.array(tensor.concrete() if tensor.is_static else tracer.recorder.on_sample(tensor.read().op)[0])
         return array if tensor.form is Form.ARRAY else array[()] if tensor.form is Form.SCALAR else array.item()
     return None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -56,7 +57,7 @@ class Recorder(GraphBuilder):
     ) -> None:
         super().__init__(name)
         self.stack, self.sizes, self.solver_blocks = stack, sizes, solver_blocks
-        self.sample = SampleValues(self, arguments, {str(size): current(size) for size in sizes.values()})
+        self.sample = SampleValues(arguments, {str(size): current(size) for size in sizes.values()})
         #: With named sizes: the ops that depend on no argument's data, and the names that each depends on.
         self._data_free: dict[Op, frozenset[str]] = {}
         self.branches: list[Branch] = []
@@ -96,10 +97,10 @@ class Recorder(GraphBuilder):
     def has_sizes(self) -> bool:
         return bool(self.sizes or self._outer)
 
-    @property
-    def visible(self) -> list[Op]:
-        """The ops that the next one may use, in their order."""
-        return [op for ops in (*self._outer, self._shared.values(), self.ops) for op in ops]
+    def on_sample(self, *ops: Op) -> list[Array]:
+        """The values that ops have on the call being traced. Inside a loop, they are those of its first turn."""
+        visible = [*itertools.chain(*self._outer, self._shared.values(), self.ops)] if self._outer else self.ops
+        return self.sample.values(ops, self.inputs, visible, self.is_in_region)
 
     @contextlib.contextmanager
     def region(
@@ -160,7 +161,7 @@ class Recorder(GraphBuilder):
     def pin(self, op: Op) -> Array:
         """The value of an op that follows from the named sizes, which keep their present values from here on."""
         pinned(tuple(map(Size.named, sorted(self._data_free[op]))))
-        return self.sample.values([op])[0]
+        return self.on_sample(op)[0]
 
     def constant(self, array: Array) -> Op:
         """The array's present contents. An array that is used again, unchanged, is not copied again."""
@@ -203,7 +204,7 @@ class Recorder(GraphBuilder):
             return bool(self.pin(condition))
         if self._fork:
             return self._fork(condition)
-        outcome = bool(self.sample.values([condition])[0])
+        outcome = bool(self.on_sample(condition)[0])
         self.branches.append(Branch(tuple(self.stack.call_path()), self.location, outcome))
         if outcome:
             self.check(BRANCH, condition, f"{cause}, unlike on the sample, {_ONE_WAY}")

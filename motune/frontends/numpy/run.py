@@ -69,7 +69,7 @@ def _attempt(
     try:
         try:
             with contextlib.suppress(Restart):
-                result = _Run(tracer, stand_ins, source, parameters, call).trace()
+                result = _Run(stand_ins, source, parameters, call).trace()
         except Exception as error:
             _clear_frames(error, keeps_lines=not tracer.refusal)
             raise
@@ -127,10 +127,11 @@ class _Recording:
 
 
 class _Run:
-    def __init__(self, tracer: Tracer, stand_ins: StandIns, source: Source, parameters: Parameters, call: Call) -> None:
-        self.tracer, self.recorder, self.identities = tracer, tracer.recorder, stand_ins.identities
-        self.source, self.parameters, self.call = source, parameters, call
-        self.stand_ins = stand_ins
+    """One attempt to trace a function. It may call the function several times, to see that the calls agree."""
+
+    def __init__(self, stand_ins: StandIns, source: Source, parameters: Parameters, call: Call) -> None:
+        self.tracer, self.recorder, self.identities = stand_ins.tracer, stand_ins.tracer.recorder, stand_ins.identities
+        self.stand_ins, self.source, self.parameters, self.call = stand_ins, source, parameters, call
         #: Of the latest call: each argument's buffer, with the index of its input.
         self.arguments: dict[Buffer, int] = {}
         self.results: list[Op] = []

@@ -46,7 +46,7 @@ _ITERATOR = "this iterator gives other values in each call, and one would be fro
 
 class StandIns:
     def __init__(self, tracer: Tracer, identities: Identities, flow: Flow) -> None:
-        self._tracer, self.identities, self.flow = tracer, identities, flow
+        self.tracer, self.identities, self.flow = tracer, identities, flow
         self.clock = Clock()
         functions: dict[str, Any] = {
             FLOW: flow,
@@ -79,38 +79,33 @@ class StandIns:
         """A stand-in for a type that the frame is about to call. Elsewhere it must stay the type it is."""
         if not is_loading_callee(frame):
             return self.replace(kind) if kind.__module__ == "datetime" else kind
-        return _type if kind is type else _Function(self._tracer, kind) if kind in RULES else self.replace(kind)
+        return _type if kind is type else _Function(self.tracer, kind) if kind in RULES else self.replace(kind)
 
     def forget(self) -> None:
         """Drops the cycles that would keep the trace until the next collection."""
         self._made.clear()
         self.identities.forget()
-        self._tracer.recorder.forget_flow()
-
-    def refuse(self, cause: str) -> Exception:
-        return self._tracer.refuse(cause)
+        self.tracer.recorder.forget_flow()
 
     def _make(self, value: Any) -> Any:
         kind = type(value)
         owner = type(value.__self__) if kind in (MethodType, BuiltinFunctionType) else kind
         if issubclass(owner, _GENERATORS):
-            return _Refusing(self._tracer, _RANDOM_DRAW)
+            return _Refusing(self.tracer, _RANDOM_DRAW)
         if issubclass(owner, Iterator) and not issubclass(owner, io.IOBase) and not hasattr(owner, "write"):
-            return _Refusing(self._tracer, _ITERATOR)
+            return _Refusing(self.tracer, _ITERATOR)
         if value is np.random.default_rng or (issubclass(kind, type) and _is_seeded(value)):
-            return _Seeded(self._tracer, value)
+            return _Seeded(self.tracer, value)
         if kind is CodeType:
-            if self.flow.decisions.rewrites:
-                value, originals = rewritten(value)
-                self._tracer.recorder.stack.originals.update(originals)
-            return with_identity_hook(value, self.identities)
+            code = rewritten(value, self.flow.stack) if self.flow.decisions.rewrites else value
+            return with_identity_hook(code, self.identities)
         if issubclass(kind, ModuleType) and (value in _MODULES or _is_numerical(value.__name__)):
             return _Module(self, value)
         if issubclass(kind, _FUNCTIONS):
             if str(value.__module__).startswith(("numpy.random", "secrets")):
-                return _Refusing(self._tracer, _RANDOM_DRAW)
+                return _Refusing(self.tracer, _RANDOM_DRAW)
             if _is_numerical(value.__module__) or value in RULES:
-                return _Function(self._tracer, value)
+                return _Function(self.tracer, value)
         return value
 
 
@@ -136,7 +131,7 @@ class _Module:
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         cause = f"this sets {self.__module.__name__}.{name}, which a compiled program would not; return the value"
-        raise self.__stand_ins.refuse(cause)
+        raise self.__stand_ins.tracer.refuse(cause)
 
 
 class _Builtins(dict[str, Any]):

@@ -9,16 +9,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from motune.ir.ops import Cast, Elementwise, Operator, Reduce, Select, Take, Update, View
+from motune.ir.ops import SIZE_FUNCTIONS, Cast, Elementwise, Operator, Reduce, Select, Take, Update, View
 from motune.ir.ops.functions import FUNCTIONS
 from motune.ir.sizes import is_symbolic
 from motune.ir.types import Array, TensorType
 
 #: No shape has more entries.
 MAX_ENTRIES = 64
-
-#: On arrays of objects, NumPy's functions of these names use Python's operators.
-_ARITHMETIC = ("add", "subtract", "multiply", "floor_divide", "remainder", "negative", "absolute", "minimum", "maximum")
 
 
 def compute(function: Operator, operands: Sequence[Array], result: TensorType) -> Array | None:
@@ -35,7 +32,7 @@ def compute(function: Operator, operands: Sequence[Array], result: TensorType) -
             entries = np.where(operands[0], *others)
         case Cast() if result.dtype.kind == "i":
             entries = first
-        case Elementwise(name) if name in _ARITHMETIC or FUNCTIONS[name].is_predicate:
+        case Elementwise(name) if name in SIZE_FUNCTIONS:
             entries = FUNCTIONS[name].ufunc(first, *others)
         case Reduce(name, axes):
             entries = FUNCTIONS[name].ufunc.reduce(first, axes, keepdims=True)

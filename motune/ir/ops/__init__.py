@@ -27,5 +27,5 @@ from motune.ir.ops.indexing import Put, Scan, Take
 from motune.ir.ops.integers import Dequantise, IntegerMatMul, InverseRoot, Quantise, Requantise
 from motune.ir.ops.ledger import Cell, Converged, Estimate, LedgerOperator, Measure, Tally, Warn
 from motune.ir.ops.linalg import Cholesky, PanelLU, SolverValue, SwapRows, TriangularSolve
-from motune.ir.ops.sized import Append, SizeValue
+from motune.ir.ops.sized import SIZE_FUNCTIONS, Append, SizeValue
 from motune.ir.ops.windows import Windows

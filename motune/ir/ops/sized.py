@@ -10,6 +10,10 @@ import numpy as np
 from motune.ir.ops.core import Operator, common_dtype, require
 from motune.ir.types import INDEX, Array, Shape, TensorType
 
+#: The elementwise functions that Python's operators can compute on named sizes.
+SIZE_FUNCTIONS = {"add", "subtract", "multiply", "floor_divide", "remainder", "negative", "absolute"}
+SIZE_FUNCTIONS |= {"minimum", "maximum", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
+
 
 @dataclass(frozen=True)
 class SizeValue(Operator):

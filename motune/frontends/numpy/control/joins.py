@@ -186,10 +186,17 @@ def _meet(tracer: Tracer, before: State, explorer: Explorer, variables: Sequence
     r, ways, states = tracer.recorder, explorer.ways, [way.state for way in explorer.ways if way.state]
     #: Variables that hold the same objects on every way share a column, and so stay one object.
     columns: dict[tuple[int, ...], _Column] = {}
-    paths = [
-        {path: _column(r, columns, x, path, each, widens) for path, each in _parts(x, before).items()}
-        for x in variables
-    ]
+
+    def column_of(variable: _Variable, path: str, values: list[Any]) -> _Column:
+        if (key := tuple(map(id, values))) not in columns:
+            kind = functools.reduce(lambda x, y: common_kind(x, y, path, widens), (kind_of(r, x, path) for x in values))
+            old = _tensor(r, leaves(variable.before, variable.name).get(path))
+            # A way that leaves the value as it was, or updates it, can then do so in place.
+            is_start = old and not old.buffer.doubt and not old.steps and same(old.type, kind.type)
+            columns[key] = _Column(values, kind, old.read().op if old and is_start else kind.type)
+        return columns[key]
+
+    paths = [{path: column_of(x, path, values) for path, values in _parts(x, before).items()} for x in variables]
     written = [*dict.fromkeys(buffer for state in states for buffer in before.written(state))]
     for number, way in enumerate(ways):
         with way.resumed(r) as state:
@@ -219,20 +226,3 @@ def _parts(variable: _Variable, before: State) -> dict[str, list[Any]]:
     if any(value is UNBOUND for value in variable.values):
         raise NotKept(f"{variable.name} is not set on every way; give it a value before")
     return parts(variable.values, variable.name, before)
-
-
-def _column(
-    r: Recorder,
-    columns: dict[tuple[int, ...], _Column],
-    variable: _Variable,
-    path: str,
-    values: list[Any],
-    widens: bool,
-) -> _Column:
-    if (key := tuple(map(id, values))) not in columns:
-        kind = functools.reduce(lambda x, y: common_kind(x, y, path, widens), (kind_of(r, x, path) for x in values))
-        old = _tensor(r, leaves(variable.before, variable.name).get(path))
-        # A way that leaves the value as it was, or updates it, can then do so in place.
-        is_start = old and not old.buffer.doubt and not old.steps and same(old.type, kind.type)
-        columns[key] = _Column(values, kind, old.read().op if old and is_start else kind.type)
-    return columns[key]

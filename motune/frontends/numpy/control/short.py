@@ -27,8 +27,7 @@ class ShortRun(Jumps):
     def stand_in(self, value: Any) -> Any:
         """What an object becomes in the copy of the function."""
         if type(value) is CodeType:
-            value, originals = rewritten(value)
-            self.stack.originals.update(originals)
+            return rewritten(value, self.stack)
         return {**value, FLOW: self} if value is vars(builtins) else value
 
     def items(self, function: Any, *arguments: Any) -> Any:

@@ -10,12 +10,12 @@ import ast
 import functools
 import linecache
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
 from typing import Any, cast
 
 from motune.frontends.numpy.control.liveness import SCOPES, Liveness, Names, bound, own_nodes, read
-from motune.frontends.numpy.stack import BLOCK, CodeKey, code_key
+from motune.frontends.numpy.stack import BLOCK, CodeKey, Stack, code_key
 
 #: The builtin through which rewritten code reaches its `Flow`.
 FLOW = "__flow__"
@@ -26,11 +26,12 @@ _ITERABLES = ("range", "reversed", "enumerate", "zip")
 _JUMP, _ITEM = "<jump>", "<item>"
 
 
-def rewritten(code: CodeType) -> tuple[CodeType, Mapping[CodeKey, CodeType]]:
-    """A function's new code, and the originals of its file. Without the source that made the code, it stays."""
+def rewritten(code: CodeType, stack: Stack) -> CodeType:
+    """A function's new code, or its old one if its source is gone or has changed. The stack learns the originals."""
     old, new = _compiled(code.co_filename, "".join(linecache.getlines(code.co_filename)))
+    stack.originals.update(old)
     has_columns = any(column is not None for _, _, column, _ in code.co_positions())
-    return new[code_key(code)] if has_columns and old.get(code_key(code)) == code else code, old
+    return new[code_key(code)] if has_columns and old.get(code_key(code)) == code else code
 
 
 @functools.lru_cache(16)

@@ -56,7 +56,7 @@ def call_host(function: str, r: Recorder, /, *args: Any, **kwargs: Any) -> Any:
     arguments = json.dumps([spelled(args), {name: spelled(value) for name, value in kwargs.items()}])
     # The results' shapes come from one run, so they hold only for these operands' shapes.
     pinned(tuple(x.type for x in operands))
-    copies = [np.array(value) for value in r.sample.values(operands)]
+    copies = [np.array(value) for value in r.on_sample(*operands)]
     returned = host_calls.call(function, arguments, copies)
     results = [np.asarray(result) for result in host_calls.flatten(returned)]
     for result in results:

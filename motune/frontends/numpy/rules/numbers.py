@@ -14,27 +14,17 @@ from motune.frontends.numpy.rules.operands import fits, promotion_type, read_as,
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Form, Tensor
 from motune.ir.builder import Value
-from motune.ir.ops import BRANCH
+from motune.ir.ops import BRANCH, SIZE_FUNCTIONS
 from motune.ir.sizes import Size, may_overflow
 from motune.ir.types import BOOL, DTYPES
 
 _FLOAT = DTYPES["f64"]
-_ON_SIZES = (
-    np.add,
-    np.subtract,
-    np.multiply,
-    np.floor_divide,
-    np.remainder,
-    np.negative,
-    np.absolute,
-    *COMPARISONS.values(),
-)
 _WIDTH = "and only integers that do are compiled; call the original function on such data"
 
 
 @rule(among_numbers, takes_recorder=True)
 def python_operator(r: Recorder, ufunc: np.ufunc, *operands: Any) -> Any:
-    if ufunc in _ON_SIZES and all(type(x) in (Size, int, bool) for x in operands):
+    if ufunc.__name__ in SIZE_FUNCTIONS and all(type(x) in (Size, int, bool) for x in operands):
         result = among_numbers(ufunc, *operands)
         if not (ufunc is np.multiply and may_overflow(result)):
             return result
