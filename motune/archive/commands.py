@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import json
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
 from motune.archive import manifest
 from motune.archive.container import Writer
 from motune.archive.contents import Origin
-from motune.archive.manifest import CallSiteEntry, ChoiceEntry, CommandEntry, Manifest
+from motune.archive.manifest import CallSiteEntry, ChoiceEntry, CommandEntry, Manifest, read_limit, spell_limit
 from motune.backends.cpu import Target, blas
 from motune.files import replacing
 from motune.ir.plan import LEVEL
 from motune.levels import LEVELS, BlockedLevel
 from motune.report import Report
-
-_REPORT = "report.json"
 
 
 @dataclass(frozen=True)
@@ -44,8 +38,7 @@ class CommandContents:
 
 def write_command(contents: CommandContents, path: Path) -> None:
     sites = [
-        CallSiteEntry(key, [x if math.isfinite(x) else None for x in site.limits] if site.limits else None)
-        for key, site in contents.sites.items()
+        CallSiteEntry(key, [*map(spell_limit, x.limits)] if x.limits else None) for key, x in contents.sites.items()
     ]
     described = Manifest(
         format="motune",
@@ -55,11 +48,10 @@ def write_command(contents: CommandContents, path: Path) -> None:
         target=contents.target,
         threads=None,
         origin=contents.origin,
-        report=_REPORT,
+        report=manifest.REPORT,
     )
     with replacing(path) as file, Writer(file) as archive:
-        archive.add_text(manifest.NAME, json.dumps(msgspec.to_builtins(described), indent=1))
-        archive.add_text(_REPORT, contents.report.to_json())
+        archive.add_manifest(described, contents.report)
 
 
 def read_command(described: Manifest, entry: CommandEntry, report: Report) -> CommandContents:
@@ -72,7 +64,7 @@ def read_command(described: Manifest, entry: CommandEntry, report: Report) -> Co
         levels[choice.key] = level
 
     def limits(site: CallSiteEntry) -> tuple[float, ...] | None:
-        return None if site.limits is None else tuple(math.inf if x is None else x for x in site.limits)
+        return None if site.limits is None else tuple(map(read_limit, site.limits))
 
     sites = {site.key: SiteChoice(levels.get(site.key), limits(site)) for site in entry.sites}
     return CommandContents(sites, entry.modules, described.target, described.origin, report)

@@ -8,16 +8,20 @@ from __future__ import annotations
 import functools
 import hashlib
 import io
+import json
 import os
 import stat
 import zipfile
 from typing import IO, BinaryIO
 
+import msgspec
 import numpy as np
 from numpy.lib import format as npy
 
+from motune.archive.manifest import NAME, Manifest
 from motune.ir.arrays import unbroadcast
 from motune.ir.types import Array, TensorType
+from motune.report import Report
 
 
 class Writer(zipfile.ZipFile):
@@ -25,10 +29,14 @@ class Writer(zipfile.ZipFile):
         super().__init__(file, "w")
         self._names: dict[tuple[TensorType, bytes], str] = {}
 
-    def add_text(self, name: str, text: str) -> str:
+    def add_text(self, name: str, text: str) -> None:
         with self._create(name) as member:
             member.write(text.encode())
-        return name
+
+    def add_manifest(self, described: Manifest, report: Report) -> None:
+        """The two members that every file has."""
+        self.add_text(NAME, json.dumps(msgspec.to_builtins(described), indent=1))
+        self.add_text(described.report, report.to_json())
 
     def add_array(self, array: Array) -> str:
         """The name of the member that holds these elements. Equal arrays share one, and broadcast axes are cut."""

@@ -5,6 +5,7 @@ An unknown key is an error, since a reader that passed over one might compute so
 
 from __future__ import annotations
 
+import math
 import sys
 from inspect import Parameter
 from typing import Annotated, Any, Literal
@@ -14,7 +15,7 @@ from msgspec import Meta, Struct
 from motune.archive.contents import Origin
 from motune.levels import LEVELS, level_named
 
-NAME = "manifest.json"
+NAME, REPORT = "manifest.json", "report.json"
 #: It rises with any change that an earlier release cannot read. Every earlier version must stay readable.
 VERSION = 2
 
@@ -109,6 +110,14 @@ class ModuleEntry(Record, frozen=True, tag_field="kind", tag="module"):
 
 #: A limit, or None for no limit: JSON has no infinity.
 Limit = Annotated[float, Meta(ge=0)] | None
+
+
+def spell_limit(limit: float) -> Limit:
+    return limit if math.isfinite(limit) else None
+
+
+def read_limit(limit: Limit) -> float:
+    return math.inf if limit is None else limit
 
 
 class CallSiteEntry(Record, frozen=True):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -26,6 +26,7 @@ from motune.ir.types import DTYPE_NAMES, DTYPES
 
 _SEQUENCES = {"tuple": tuple, "list": list}
 _MAPPINGS = {"dict": dict, "ordered_dict": collections.OrderedDict}
+_FROM_TEXT: dict[str, Callable[[str], Any]] = {"float": float, "complex": complex, "bytes": bytes.fromhex}
 _SLOTS = {"array": np.ndarray, "scalar": np.generic, "number": float}
 _FORMS = {"array": Form.ARRAY, "scalar": Form.SCALAR, "number": Form.NUMBER}
 _VIEWS: dict[str, type[View]] = {view.mnemonic: view for view in (Broadcast, Reshape, Slice, Transpose)}
@@ -129,12 +130,8 @@ class Decoder:
                 return _MAPPINGS[tag]((self.decode(key), self.decode(item)) for key, item in entries)
             case "size", str(text) if {*names_in(size := parse_size(text))} <= {*self._graph.sizes.names}:
                 return size
-            case "float", str(text):
-                return float(text)
-            case "complex", str(text):
-                return complex(text)
-            case "bytes", str(text):
-                return bytes.fromhex(text)
+            case _, str(text) if tag in _FROM_TEXT:
+                return _FROM_TEXT[tag](text)
             case "range", [int(start), int(stop), int(step)]:
                 return range(start, stop, step)
             case "dtype", str(name) if name in DTYPES:

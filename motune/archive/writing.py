@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Hashable, Sequence
 from dataclasses import astuple
 from pathlib import Path
-
-import msgspec
 
 from motune.archive import manifest
 from motune.archive.container import Writer
@@ -32,7 +29,7 @@ from motune.frontends.torch import ModuleProgram
 from motune.ir.graph import Graph
 from motune.ir.text.printer import format_graph
 
-_REPORT, _MODEL, _SOURCE = "report.json", "model.json", "graphs/source.moir"
+_MODEL, _SOURCE = "model.json", "graphs/source.moir"
 
 _Stored = list[tuple[Hashable, Capture, Graph]]
 
@@ -56,15 +53,14 @@ def write(contents: Contents, path: Path) -> None:
         target=contents.target,
         threads=contents.threads,
         origin=contents.origin,
-        report=_REPORT,
+        report=manifest.REPORT,
         guard=guard_entry(contents.plan.guard) if contents.plan.guard else None,
         split=contents.plan.split,
         served=tuple(served),
         ranges=None if ranges is None else {each.structure: [*map(astuple, each.tensors)] for each in ranges},
     )
     with replacing(path) as file, Writer(file) as archive:
-        archive.add_text(manifest.NAME, json.dumps(msgspec.to_builtins(described), indent=1))
-        archive.add_text(_REPORT, contents.report.to_json())
+        archive.add_manifest(described, contents.report)
         if isinstance(contents.program, ModelProgram):
             write_model(archive, _MODEL, contents.program.model)
         elif isinstance(contents.program, ModuleProgram):

@@ -19,6 +19,7 @@ from motune.commands.tuned import TunedCommand
 from motune.driver.captures import Captures
 from motune.driver.pipeline import prepare
 from motune.errors import ArgumentError
+from motune.files import replacing
 from motune.frontends import read_graph
 from motune.ir.graph import Graph
 from motune.passes.manager import Context
@@ -60,10 +61,8 @@ def graph(
     if site is not None:
         flow = flow.around(site)
     if output:
-        try:
-            output.write_text(_WRITERS[format](flow), encoding="utf-8")
-        except OSError as error:
-            raise ArgumentError(f"cannot write {output}: {error.strerror}") from None
+        with replacing(output) as file:
+            file.write(_WRITERS[format](flow).encode())
     elif format is Format.TEXT:
         Console(soft_wrap=True).print(as_text(flow), end="")
     else:

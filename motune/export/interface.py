@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from motune.backends.cpu import Target
 from motune.backends.cpu.exported import Offer, Status, Symbols
@@ -13,6 +14,8 @@ from motune.ir.ops import Input
 from motune.ir.sizes import assuming, substituted
 from motune.ir.types import TensorType
 
+#: The functions that every export has after its prefix, in the order of the fields of `Symbols`.
+_FUNCTIONS = "context_create", "context_destroy", "status_message", "fallbacks", "misses", "infer_shapes", "run_sized"
 _C_TYPES = {
     "bool": "bool",
     "float32": "float",
@@ -56,17 +59,8 @@ class Interface:
     def symbols(self) -> Symbols:
         prefix = self.prefix
         runs = [f"{prefix}_run", *(f"{prefix}_run_{number}" for number in range(2, len(self.offer.calls) + 1))]
-        names = (
-            "context_create",
-            "context_destroy",
-            "status_message",
-            "fallbacks",
-            "misses",
-            "infer_shapes",
-            "run_sized",
-        )
-        create, destroy, message, fallbacks, misses, infer, sized = (f"{prefix}_{name}" for name in names)
-        return Symbols(create, destroy, message, fallbacks, misses, infer, sized, runs)
+        fields: list[Any] = [*(f"{prefix}_{name}" for name in _FUNCTIONS), runs]
+        return Symbols(*fields)
 
     def render(self, template: str) -> str:
         fixed = (parameters_of(call.tries[0], call.sizes) for call in self.offer.calls)

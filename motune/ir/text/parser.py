@@ -75,9 +75,9 @@ class _Parser:
             int: lambda: self.extent() if self.tokens.kind == "string" else self.integer(),
             bool: lambda: self.element(DTYPES["bool"]).item(),
             float: self.number,
-            tuple[float, ...]: self.numbers,
+            tuple[float, ...]: lambda: self.listed(self.number),
             tuple[int, ...]: self.integers,
-            tuple[TensorType, ...]: self.types,
+            tuple[TensorType, ...]: lambda: self.listed(self.type),
             DType: self.dtype,
             Array: self.array,
             Graph: self.region,
@@ -299,19 +299,18 @@ class _Parser:
         is_expression = self.sizes_may_follow and (self.tokens.kind == "string" or self.tokens.text.isidentifier())
         return parse_size(self.string()) if is_expression else self.integer()
 
-    def integers(self) -> tuple[int, ...]:
+    def listed(self, item: Callable[[], Any]) -> tuple[Any, ...]:
         self.tokens.expect("[")
-        items = self.tokens.until("]", self.extent)
+        return tuple(self.tokens.until("]", item))
+
+    def integers(self) -> tuple[int, ...]:
+        items = self.listed(self.extent)
         if len(items) > MAX_RANK:
             raise IRError(f"a tensor has at most {MAX_RANK} axes, and this list has {len(items)} entries")
-        return tuple(items)
+        return items
 
     def number(self) -> float:
         return float(self.element(DTYPES["f64"]))
-
-    def numbers(self) -> tuple[float, ...]:
-        self.tokens.expect("[")
-        return tuple(self.tokens.until("]", self.number))
 
     def dtype(self) -> DType:
         if self.tokens.text not in DTYPES:
@@ -322,10 +321,6 @@ class _Parser:
         dtype, shape = self.dtype(), self.integers()
         require_shape(shape)
         return TensorType(dtype, shape)
-
-    def types(self) -> tuple[TensorType, ...]:
-        self.tokens.expect("[")
-        return tuple(self.tokens.until("]", self.type))
 
     def element(self, dtype: DType) -> Array:
         return literals.parse_element(self.tokens.take("a number", "word"), dtype)
