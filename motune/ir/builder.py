@@ -91,10 +91,9 @@ class Value:
     def then(self, operator: Operator, *others: Value) -> Self:
         return type(self)(self.builder, self.builder.add(operator, self.op, *[other.op for other in others]))
 
-    def results(self, operator: Bundled, *others: Value) -> list[Self]:
-        """As `then`, for an operator with several results."""
-        bundle = self.then(operator, *others)
-        return [bundle.then(extract) for extract in operator.extracts(*(x.type for x in bundle.op.operands))]
+    def results(self, operator: Bundled) -> list[Self]:
+        """As `then`, for an operator with this one operand and several results."""
+        return [type(self)(self.builder, op) for op in self.builder.add_results(operator, self.op)]
 
     def apply(self, function: str, *others: Operand) -> Self:
         return self.then(Elementwise(function), *map(self.alike, others))

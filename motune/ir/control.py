@@ -135,12 +135,6 @@ class For(Loop):
 CONVERGING, CAPPED = "converging", "capped"
 
 
-def add_control(builder: Builder, operator: Control, *operands: Op) -> list[Op]:
-    """Appends a loop or a branch, and gives its results."""
-    op = builder.add(operator, *operands)
-    return [builder.add(result, op) for result in operator.extracts(*(x.type for x in operands))]
-
-
 def controls(graph: Graph) -> list[tuple[Op, Control]]:
     """The graph's own, and not those in its regions."""
     return [(op, op.operator) for op in graph.ops if isinstance(op.operator, Control)]
@@ -273,7 +267,7 @@ def add_if(
     regions = (
         x.finish(way(x, x.inputs) if way else x.inputs[: len(carried)]) for x, way in zip(builders, ways, strict=True)
     )
-    return add_control(builder, If(len(carried), *regions), condition, *carried, *read)
+    return builder.add_results(If(len(carried), *regions), condition, *carried, *read)
 
 
 def trimmed(graph: Graph) -> Graph:
@@ -311,7 +305,7 @@ def _trim_operands(graph: Graph) -> Graph:
             kept |= read & changed
         order = [*sorted(kept), *sorted(read - kept)]
         slim = control.with_regions((replace(x, inputs=tuple(x.inputs[n] for n in order)) for x in pruned), len(kept))
-        new = add_control(builder, slim, operands[0], *(given[n] for n in order))
+        new = builder.add_results(slim, operands[0], *(given[n] for n in order))
         return [new[order.index(n)] if n in kept else given[n] for n in range(control.carried)]
 
     return replace_controls(graph, trim)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from motune.ir.limits import require_operands, require_shape
 from motune.ir.op import Block, Location, Op
-from motune.ir.ops import Constant, Input, Operator, SizeValue
+from motune.ir.ops import Bundled, Constant, Input, Operator, SizeValue
 from motune.ir.sizes import NO_SIZES, Sizes, assuming, is_symbolic, substituted, within
 from motune.ir.text.printer import format_graph
 from motune.ir.types import TensorType
@@ -95,6 +95,11 @@ class Builder:
         require_shape(type.shape)
         self.ops.append(Op(operator, operands, type, self.location))
         return self.ops[-1]
+
+    def add_results(self, operator: Bundled, *operands: Op) -> list[Op]:
+        """Append an op that has several results, such as a loop or a branch, and give those."""
+        op = self.add(operator, *operands)
+        return [self.add(result, op) for result in operator.extracts(*(x.type for x in operands))]
 
     def keep(self, op: Op, operands: tuple[Op, ...]) -> Op:
         """Append an op of another graph, on new operands of the same types."""

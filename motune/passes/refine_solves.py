@@ -17,7 +17,7 @@ from motune.ir.analysis.reach import reach
 from motune.ir.analysis.sites import PROBE_KEY, with_level
 from motune.ir.analysis.solves import System, systems
 from motune.ir.builder import GraphBuilder, Value, where
-from motune.ir.control import For, OpenRegion, add_control, add_if, inline, map_regions, new_region
+from motune.ir.control import For, OpenRegion, add_if, inline, map_regions, new_region
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.ops import Check, Constant, Elementwise, MatMul, Reduce, View
 from motune.ir.plan import REFINEMENT
@@ -87,7 +87,7 @@ class _Refinement:
         read = [a.op, abs(a).reduce("add", [-1]).op, right_side, *inline(b, self._factorise, [b.cast(matrix, NARROW)])]
         start = [b.literal(0, WIDE).broadcast(right_side.type.shape).op, right_side, b.scalar(np.inf, WIDE)]
         loop = For(len(start), self._turn(new_region([*start, *read], b.location)))
-        solution, _, error = add_control(b, loop, b.scalar(_MOST_TURNS, INDEX), *start, *read)
+        solution, _, error = b.add_results(loop, b.scalar(_MOST_TURNS, INDEX), *start, *read)
 
         def solve_again(inner: GraphBuilder, inputs: Sequence[Op]) -> list[Op]:
             return inline(inner, self._exact, inputs[1:])[:1]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from motune.ir import views
-from motune.ir.analysis.constants import constant_value
+from motune.ir.analysis.constants import constant_value, is_constant, view_chain
 from motune.ir.arrays import unbroadcast
 from motune.ir.control import Control, map_regions, trimmed
 from motune.ir.graph import Builder, Graph, Op
@@ -55,8 +55,6 @@ class _Simplifier:
     def __init__(self, allowance: int) -> None:
         self.allowance = allowance
         self.seen: dict[Hashable, Op] = {}
-        #: The array beneath each constant, and beneath each view of one.
-        self.storage: dict[Op, Array] = {}
 
     def replace(self, builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op:
         self.builder = builder
@@ -65,18 +63,9 @@ class _Simplifier:
     def add(self, operator: Operator, *operands: Op) -> Op:
         key = _identity(operator.value) if isinstance(operator, Constant) else (operator, operands)
         if key not in self.seen:
-            self.seen[key] = (
-                self.reduce(operator, operands) or self.fold(operator, operands) or self.keep(operator, operands)
-            )
+            simpler = self.reduce(operator, operands) or self.fold(operator, operands)
+            self.seen[key] = simpler or self.builder.add(operator, *operands)
         return self.seen[key]
-
-    def keep(self, operator: Operator, operands: tuple[Op, ...]) -> Op:
-        op = self.builder.add(operator, *operands)
-        if isinstance(operator, Constant):
-            self.storage[op] = operator.value
-        elif isinstance(operator, View) and operands[0] in self.storage and not is_symbolic(operator):
-            self.storage[op] = self.storage[operands[0]]
-        return op
 
     def reduce(self, operator: Operator, operands: tuple[Op, ...]) -> Op | None:
         match operator:
@@ -118,7 +107,7 @@ class _Simplifier:
     def fold(self, operator: Operator, operands: tuple[Op, ...]) -> Op | None:
         if not operands or operator.has_effect or isinstance(operator, Broadcast | Control):
             return None
-        if any(x not in self.storage for x in operands) or is_symbolic(operator):
+        if not all(map(is_constant, operands)) or is_symbolic(operator):
             return None
         result = operator.infer(*(operand.type for operand in operands))
         if not self.is_worth_folding(operator, operands, result):
@@ -132,7 +121,7 @@ class _Simplifier:
 
     def is_worth_folding(self, operator: Operator, operands: tuple[Op, ...], result: TensorType) -> bool:
         """Kernels read a view in place, and a result that outgrows its sources is cheaper to compute."""
-        sources = [unbroadcast(self.storage[operand]).nbytes for operand in operands]
+        sources = [unbroadcast(root.operator.evaluate()).nbytes for *_, root in map(view_chain, operands)]
         work = max(operand.type.nbytes for operand in operands)
         if work > max(ALLOWANCE, *sources):
             return False

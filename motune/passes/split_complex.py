@@ -14,7 +14,7 @@ import numpy as np
 from motune.errors import IRError
 from motune.ir.analysis.constants import view_chain
 from motune.ir.builder import GraphBuilder, Value, where
-from motune.ir.control import Control, add_control, in_region
+from motune.ir.control import Control, in_region
 from motune.ir.graph import Graph, Op
 from motune.ir.ops import (
     Append,
@@ -133,7 +133,7 @@ class _Splitter:
     def _control(self, op: Op, control: Control, operands: Sequence[Parts]) -> Parts:
         counts = [*map(len, operands[1 : 1 + control.carried])]
         operator = control.with_regions((in_region(region, _split_region) for region in control.regions), sum(counts))
-        results = iter(add_control(self.builder, operator, *(x.op for parts in operands for x in parts)))
+        results = iter(self.builder.add_results(operator, *(x.op for parts in operands for x in parts)))
         self._results[op] = [[Value(self.builder, next(results)) for _ in range(count)] for count in counts]
         return []
 

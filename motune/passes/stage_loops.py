@@ -22,7 +22,6 @@ from motune.ir.control import (
     If,
     Loop,
     While,
-    add_control,
     add_if,
     in_region,
     inline,
@@ -101,7 +100,7 @@ def _capped(builder: GraphBuilder, loop: While, operands: Sequence[Op]) -> list[
     inner = new_region(given, builder.location)
     turns, (goes_on, *carried) = Value(inner, inner.inputs[0]) + 1, inline(inner, loop.body, inner.inputs[1:])
     body = inner.finish([(Value(inner, goes_on) & (turns < MOST_TURNS)).op, turns.op, *carried])
-    taken, *results = add_control(builder, While(loop.carried + 1, body, loop.key, CAPPED), head, *given)
+    taken, *results = builder.add_results(While(loop.carried + 1, body, loop.key, CAPPED), head, *given)
     _alarm(Value(builder, taken) < MOST_TURNS, f"this loop has not ended after {MOST_TURNS:,} turns")
     return results
 
@@ -152,7 +151,7 @@ class _Staging:
         with within(self._body.sizes) as scope:
             body = replace(self._turn(new_region([*start, *given], builder.location), len(start)), sizes=scope.sizes)
         staged = replace(loop, carried=len(start) + loop.carried, body=body, watch=CONVERGING)
-        results = [Value(builder, op) for op in add_control(builder, staged, head, *start, *given)]
+        results = [Value(builder, op) for op in builder.add_results(staged, head, *start, *given)]
         watch, steps = _Watch(*results[: len(_Watch._fields)]), results[len(_Watch._fields) : len(start)]
 
         # A loop may also run out of turns, if it is well on its way at the plan's own levels.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from motune.frontends import decompositions
 from motune.frontends.onnx.builder import Importer
 from motune.ir.builder import Value
-from motune.ir.control import For, While, add_control, loop_index, zeros
+from motune.ir.control import For, While, loop_index, zeros
 from motune.ir.graph import Op
 from motune.ir.ops import Input, require
 from motune.ir.sizes import NO_SIZES, Size, Span
@@ -55,7 +55,7 @@ def repeat(e: Importer, head: int | Value, starts: Sequence[Value], body: Body, 
     first = head if isinstance(head, Value) else e.integers([head], ())
     (graph,), read = e.closed([region], [x.op for x in (*carried, *stacks)])
     loop = (While if first.dtype == BOOL else For)(len(firsts), graph, f"node{e.node.number}.loop{index}")
-    return [Value(e, op) for op in add_control(e, loop, first.op, *(x.op for x in firsts), *read)]
+    return [Value(e, op) for op in e.add_results(loop, first.op, *(x.op for x in firsts), *read)]
 
 
 def item_of(x: Value, place: int) -> Value:

@@ -11,7 +11,7 @@ from motune.ir.analysis.constants import view_chain
 from motune.ir.analysis.reach import reach
 from motune.ir.analysis.sites import is_float_product
 from motune.ir.builder import GraphBuilder, Value
-from motune.ir.control import If, Loop, add_control, in_region, replace_controls
+from motune.ir.control import If, Loop, in_region, replace_controls
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.ops import Cast, Constant, Elementwise, Input, Reduce, Result, Select, View
 from motune.ir.types import BOOL, DTYPES
@@ -101,7 +101,7 @@ def _from_inside(region: Graph, flag: Op, wanted: bool, computed: Container[Op])
             inputs = (*way.inputs[:end], *more, *way.inputs[end:])
             extended.append(replace(way, inputs=inputs, results=(*way.results, *more)[: end + len(more)]))
         operator = branch.with_regions(extended, end + len(unknown))
-        results = add_control(builder, operator, *operands[: 1 + end], *unknown, *operands[1 + end :])
+        results = builder.add_results(operator, *operands[: 1 + end], *unknown, *operands[1 + end :])
         figures.extend(results[end:])
         return results
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from motune.errors import IRError
-from motune.ir.sizes.expressions import SCOPE, Atom, Size, names_in, polynomial, same, substituted, terms_of
+from motune.ir.sizes.expressions import SCOPE, Atom, Size, names_in, polynomial, same, substituted, terms_of, using
 
 #: No named size is larger.
 MAX_VALUE = 2**48
@@ -171,11 +171,8 @@ def assuming(sizes: Sizes, decides_equality: bool = False) -> Iterator[Assumptio
     the same expression, and `==` only asks whether a shortcut is safe.
     """
     scope = Assumptions(sizes, decides_equality)
-    token = SCOPE.set(scope if sizes else SCOPE.get())
-    try:
+    with using(scope if sizes else SCOPE.get()):
         yield scope
-    finally:
-        SCOPE.reset(token)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ records the answer as a condition. Code that knows nothing of sizes is thus righ
 from __future__ import annotations
 
 import ast
+import contextlib
 import dataclasses
 import functools
 import math
@@ -51,6 +52,16 @@ class Scope(Protocol):
 
 
 SCOPE = ContextVar[Any]("scope", default=None)
+
+
+@contextlib.contextmanager
+def using(scope: T) -> Iterator[T]:
+    """Makes a scope the active one for a while."""
+    token = SCOPE.set(scope)
+    try:
+        yield scope
+    finally:
+        SCOPE.reset(token)
 
 
 def _binary(function: Callable[[Any, Any], Any], on_sizes: Callable[[int, int], Any]) -> tuple[Any, Any]:

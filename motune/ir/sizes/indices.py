@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from motune.errors import IRError
 from motune.ir.sizes.arithmetic import maximum, minimum, surely
 from motune.ir.sizes.conditions import NO_SIZES, Assumptions, Condition, Sizes
-from motune.ir.sizes.expressions import SCOPE, Atom, Size, Terms, names_in, polynomial, terms_of
+from motune.ir.sizes.expressions import SCOPE, Atom, Size, Terms, names_in, polynomial, terms_of, using
 
 
 class IndexNeededError(IRError):
@@ -95,11 +95,8 @@ class RegionScope(Assumptions):
         return self._outer.fix(size)
 
     def _ask(self, question: Callable[[int], bool], size: int) -> bool:
-        token = SCOPE.set(self._outer)
-        try:
+        with using(self._outer):
             return question(size)
-        finally:
-            SCOPE.reset(token)
 
     def lower_bound(self, size: int) -> float:
         if type(size) is Size and size not in self._bounds:
@@ -181,15 +178,9 @@ def _products_in(size: int, indices: tuple[str, ...]) -> Terms:
     return {atoms: n for atoms, n in products if not {*names_in(polynomial({atoms: 1}))}.isdisjoint(indices)}
 
 
-@contextlib.contextmanager
-def within(sizes: Sizes) -> Iterator[RegionScope]:
+def within(sizes: Sizes) -> contextlib.AbstractContextManager[RegionScope]:
     """Enters a region that has these indices and conditions."""
-    scope = RegionScope(SCOPE.get() or Assumptions(NO_SIZES, False), sizes)
-    token = SCOPE.set(scope)
-    try:
-        yield scope
-    finally:
-        SCOPE.reset(token)
+    return using(RegionScope(SCOPE.get() or Assumptions(NO_SIZES, False), sizes))
 
 
 def varies(value: object) -> bool:
@@ -211,11 +202,9 @@ def is_known(value: object) -> bool:
 @contextlib.contextmanager
 def outside_loops() -> Iterator[tuple[str, ...]]:
     """Leaves all regions for a while, and gives the indices that they declared."""
-    token = SCOPE.set(None)
-    try:
-        yield token.old_value.indices if isinstance(token.old_value, RegionScope) else ()
-    finally:
-        SCOPE.reset(token)
+    indices = scope.indices if isinstance(scope := SCOPE.get(), RegionScope) else ()
+    with using(None):
+        yield indices
 
 
 def may_overflow(size: int) -> bool:

@@ -30,7 +30,7 @@ from motune.frontends.numpy.control.ways import Explorer, Way, record
 from motune.frontends.numpy.recorder import Placeholder
 from motune.frontends.numpy.tensor import Buffer, Form
 from motune.frontends.numpy.tracer import Tracer
-from motune.ir.control import FLAG, For, OpenRegion, While, add_control, close_regions, loop_index, zeros
+from motune.ir.control import FLAG, For, OpenRegion, While, close_regions, loop_index, zeros
 from motune.ir.graph import Op
 from motune.ir.ops import BRANCH, SizeValue
 from motune.ir.sizes import NO_SIZES, Size, Sizes, names_in, within
@@ -121,7 +121,7 @@ class LoopTracer:
         body, r.location = replace(body, results=[goes_on, *carried.values()]), self._location
         (graph,), others = close_regions([body], [*carried], r.is_repeatable)
         loop = (For if self._head.type.dtype == INDEX else While)(len(carried), graph, self._key)
-        results = add_control(r, loop, self._head, *(starts.get(op, op) for op in (*carried, *others)))
+        results = r.add_results(loop, self._head, *(starts.get(op, op) for op in (*carried, *others)))
         return [*(starts | dict(zip(carried, results, strict=True))).values()]
 
     def _count(self) -> int | None:

@@ -16,7 +16,7 @@ from motune.frontends.numpy.control.jumps import Jump
 from motune.frontends.numpy.control.state import Checkpoint, NotKept, State
 from motune.frontends.numpy.recorder import Recorder, Untraceable
 from motune.frontends.numpy.tracer import Tracer
-from motune.ir.control import If, OpenRegion, add_control, close_regions, zeros
+from motune.ir.control import If, OpenRegion, close_regions, zeros
 from motune.ir.graph import Location, Op
 from motune.ir.ops import BRANCH, Check, Select
 from motune.ir.sizes import NO_SIZES, Condition, Sizes, within
@@ -185,7 +185,7 @@ def _branch(r: Recorder, flag: Op, regions: Sequence[OpenRegion], initial: Seque
         regions = [replace(region, results=[region.results[n] for n in numbers]) for region in regions]
         carried = [_start(r, initial[number]) for number in numbers]
         graphs, read = close_regions(regions, carried, r.is_repeatable)
-        joined.update(zip(numbers, add_control(r, If(len(carried), *graphs), flag, *carried, *read), strict=True))
+        joined.update(zip(numbers, r.add_results(If(len(carried), *graphs), flag, *carried, *read), strict=True))
     return [joined[number] for number in range(len(initial))]
 
 

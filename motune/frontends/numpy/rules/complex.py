@@ -156,19 +156,10 @@ def _cholesky(factorise: Callable[[Tensor], Tensor], a: Tensor) -> Tensor:
 
 def _scipy_solve(a: Tensor, b: Any, *, assume_a: str | None = None, transposed: bool = False, **options: Any) -> Any:
     """A complex matrix that is symmetric or triangular is neither as a real one."""
-    structures = {
-        None: None,
-        "gen": "gen",
-        "general": "gen",
-        "her": "sym",
-        "hermitian": "sym",
-        "pos": "pos",
-        "positive definite": "pos",
-    }
-    if transposed or assume_a not in structures:
+    is_hermitian = assume_a in ("her", "hermitian", "pos", "positive definite")
+    if transposed or not (is_hermitian or assume_a in (None, "gen", "general")):
         return call_host("scipy.linalg.solve", a.recorder, a, b, assume_a=assume_a, transposed=transposed, **options)
-    solver = functools.partial(linalg_scipy.solve, a.recorder, assume_a=structures[assume_a], **options)
-    return _solve(solver, a, b, is_hermitian=structures[assume_a] in ("sym", "pos"))
+    return _solve(functools.partial(linalg_scipy.solve, a.recorder, assume_a=assume_a, **options), a, b, is_hermitian)
 
 
 def _cho_factor(a: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Any]:

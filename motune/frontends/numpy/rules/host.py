@@ -69,11 +69,10 @@ def call_host(function: str, r: Recorder, /, *args: Any, **kwargs: Any) -> Any:
 
     handled = "warnings" if r.visible_errors else "errors" if r.stack.has_handler() else ""
     operator = HostCall(function, arguments, tuple(map(TensorType.of, results)), handled)
-    bundle = r.add(operator, *operands)
+    values = (Value(r, op) for op in r.add_results(operator, *operands))
     if function in host_calls.BRANCHING or handled:
         # The call can itself turn out to be a branch, and no argument is written before the last check of that kind.
         r.check(BRANCH, r.scalar(True, BOOL), f"{function} returns other types than for the sample")
-    values = iter([Value(r, r.add(extract, bundle)) for extract in operator.extracts(*(x.type for x in operands))])
     return map_leaves(lambda leaf, _: None if leaf is None else _like(leaf, next(values)), returned)
 
 

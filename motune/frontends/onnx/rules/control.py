@@ -10,7 +10,7 @@ from motune.frontends.onnx.loops import Turn, item_of, placeholder, repeat, stac
 from motune.frontends.onnx.model import Subgraph
 from motune.frontends.onnx.rules.table import apply_rules, rule
 from motune.ir.builder import Value, where
-from motune.ir.control import If, add_control, zeros
+from motune.ir.control import If, zeros
 from motune.ir.ops import require
 from motune.ir.sizes import surely, tentatively
 from motune.ir.types import BOOL, INDEX, DType
@@ -38,7 +38,7 @@ def branch(e: Importer, condition: Value, *, then_branch: Subgraph, else_branch:
         require(x.type == y.type, f"{differ}, which must be alike where an input's data decides between them")
     carried = [zeros(e, x.type) for x in then.results]
     regions, read = e.closed([then, otherwise], [placeholder(e, x.type).op for x in then.results])
-    return [Value(e, op) for op in add_control(e, If(len(carried), *regions), condition.op, *carried, *read)]
+    return [Value(e, op) for op in e.add_results(If(len(carried), *regions), condition.op, *carried, *read)]
 
 
 @rule("Scan")
