@@ -12,7 +12,7 @@ import typer
 from typer import Option
 
 from motune.cli import doctor, graph, opt, saved, tune
-from motune.cli.loading import UserCode
+from motune.cli.loading import user_code
 from motune.cli.options import Plugins
 from motune.errors import MotuneError
 
@@ -37,8 +37,8 @@ def _options(
     plugins: Plugins = None,
 ) -> None:
     """Make matrix-heavy NumPy programs as fast as their error budget allows."""
-    with _errors_as_messages(), contextlib.redirect_stdout(sys.stderr):
-        UserCode(plugins or ())
+    with _errors_as_messages(), user_code(plugins):
+        pass
 
 
 @contextlib.contextmanager

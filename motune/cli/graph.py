@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
-import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +12,7 @@ from rich.console import Console
 from typer import Argument, Option
 
 from motune import api
-from motune.cli.loading import UserCode, warn
+from motune.cli.loading import user_code, warn
 from motune.commands.tuned import TunedCommand
 from motune.driver.captures import Captures
 from motune.driver.pipeline import prepare
@@ -96,8 +94,7 @@ def _traced(reference: str, sample: Path | None) -> Graph:
     is_model = reference.endswith(".onnx")
     if not is_model and ".py" not in reference and ":" not in reference:
         raise ArgumentError(f"{reference!r} is not a program; give a .motune, .onnx or .moir file, or file.py:function")
-    # Whatever the user's program prints must not mix with the graph.
-    with UserCode() as code, contextlib.redirect_stdout(sys.stderr):
+    with user_code() as code:
         program = reference if is_model else code.function(reference)
         if sample is None:
             raise ArgumentError(f"{reference} is traced on one call; give its arguments with --input sample.npz")

@@ -2,38 +2,46 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import itertools
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from types import ModuleType, TracebackType
-from typing import Any, Self
+from types import ModuleType
+from typing import Any
 
 import typer
 
 from motune.errors import ArgumentError, MotuneError
 
 
+@contextlib.contextmanager
+def user_code(plugins: Iterable[Path] | None = None) -> Iterator[UserCode]:
+    """Loads the plug-ins, and surrounds a part of a command that runs the user's code.
+
+    What that code prints goes to standard error, so as not to mix with the command's output. What it raises becomes an
+    error that names the user's line.
+    """
+    code = UserCode()
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            for plugin in plugins or ():
+                code.module(plugin)
+            yield code
+    except (Exception, SystemExit) as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) in code.modules]
+        if isinstance(error, MotuneError) or not frames:
+            raise
+        raise ArgumentError(f"{frames[-1].filename}:{frames[-1].lineno}: {type(error).__name__}: {error}") from error
+
+
 class UserCode:
-    """Loads the user's files. As a context, it turns an exception from one into an error that names the line."""
+    """Loads the user's Python files, each once."""
 
-    def __init__(self, plugins: Iterable[Path] = ()) -> None:
-        self._modules: dict[Path, ModuleType] = {}
-        with self:
-            for plugin in plugins:
-                self.module(plugin)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        if isinstance(error, Exception | SystemExit) and not isinstance(error, MotuneError):
-            frames = [frame for frame in traceback.extract_tb(trace) if Path(frame.filename) in self._modules]
-            if frames:
-                place = f"{frames[-1].filename}:{frames[-1].lineno}"
-                raise ArgumentError(f"{place}: {type(error).__name__}: {error}") from error
+    def __init__(self) -> None:
+        self.modules: dict[Path, ModuleType] = {}
 
     def function(self, reference: str) -> Callable[..., Any]:
         """The callable that `file.py:function` or `package.module:function` names."""
@@ -61,12 +69,12 @@ class UserCode:
             parts = path.with_suffix("").relative_to(root := packages[-1].parent).parts
             if all(map(str.isidentifier, parts)) and _is_found_in(root, parts[0]):
                 return self._imported(".".join(parts).removesuffix(".__init__"), root)
-        if path not in self._modules:
+        if path not in self.modules:
             # The prefix keeps a file such as random.py from hiding the module of that name.
             spec = importlib.util.spec_from_file_location(f"_motune_{path.stem}", path)
             if not spec:
                 raise ArgumentError(f"{file} is not a Python file; its name must end in .py")
-            module = self._modules[path] = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+            module = self.modules[path] = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
             try:
                 code = compile(path.read_bytes(), path, "exec", dont_inherit=True)
             except OSError as error:
@@ -76,7 +84,7 @@ class UserCode:
             # It imports its neighbours as it would under `python file.py`.
             sys.path.append(str(path.parent))
             exec(code, vars(module))
-        return self._modules[path]
+        return self.modules[path]
 
     def _imported(self, name: str, root: Path) -> ModuleType:
         """Imports a module as `python -m` would in the folder `root`."""
@@ -89,7 +97,7 @@ class UserCode:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             place = name if isinstance(error, SyntaxError) else f"{frame.filename}:{frame.lineno}"
             raise ArgumentError(f"{place}: {type(error).__name__}: {error}") from error
-        self._modules[Path(module.__file__ or name)] = module
+        self.modules[Path(module.__file__ or name)] = module
         return module
 
 

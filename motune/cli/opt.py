@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 from motune.cli.calls import load_call
-from motune.cli.loading import UserCode
+from motune.cli.loading import user_code
 from motune.cli.options import METRIC_HELP, Plugins, PrintAfterAll, TargetName, Threads, check_output, print_graph
 from motune.driver import options
 from motune.driver.captures import Captures
@@ -47,8 +46,7 @@ def opt(
     inputs, plugins = inputs or [], plugins or []
     check_output(None if output == _STANDARD_STREAM else output, [*inputs, *plugins])
     graph = _read(file)
-    # Whatever a plug-in prints must not mix with the IR.
-    with contextlib.redirect_stdout(sys.stderr), UserCode(plugins) as code:
+    with user_code(plugins) as code:
         pipeline = Pipeline.parse(passes or "")
         context = Context(options.target(target), options.threads(threads), metric=options.metric(code.metric(metric)))
         captures = Captures(graph, context)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,7 +14,7 @@ from typer import Argument, Option
 from motune import api, archive
 from motune.cli.calls import load_call
 from motune.cli.commands import run_command, warnings_as_messages
-from motune.cli.loading import UserCode, warn
+from motune.cli.loading import user_code, warn
 from motune.cli.options import METRIC_HELP, AsJson, Samples, check_output, refuse_options
 from motune.commands.tuned import PRELOAD, TunedCommand
 from motune.errors import ArgumentError
@@ -77,7 +75,7 @@ def verify(
     contents = archive.read(file)
     if isinstance(contents, archive.CommandContents):
         raise ArgumentError(f"{file} is a tuned command; to check its plan on more runs, tune with --holdout COMMAND")
-    with UserCode() as code, contextlib.redirect_stdout(sys.stderr):
+    with user_code() as code:
         chosen, budget = criterion(contents.report, metric and code.metric(metric), budget)
         verifier = Verifier(contents, chosen)
         errors = [verifier.add(_as_sample(load_call(path, contents.program)), str(path)) for path in inputs]

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,7 +12,7 @@ from typer import Argument, Option
 
 from motune import api
 from motune.cli.commands import check_command_output, exiting_on_signals
-from motune.cli.loading import UserCode
+from motune.cli.loading import user_code
 from motune.cli.options import (
     METRIC_HELP,
     AsJson,
@@ -91,8 +89,7 @@ def tune(
     shared: dict[str, Any] = {"levels": names, "pin": _parse_pins(pin or ()), "strategy": strategy, "target": target}
     shared |= {"time_limit": time_limit, "seed": seed, "guard": guard}
     tuned: Tuned | TunedCommand
-    # Whatever the user's program prints must not mix with the report.
-    with contextlib.redirect_stdout(sys.stderr), UserCode(plugins or ()) as code:
+    with user_code(plugins) as code:
         if commands:
             if program is not None:
                 raise ArgumentError(f"{program} follows --command; put the whole command in quotes, or leave it out")
