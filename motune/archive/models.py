@@ -1,4 +1,8 @@
-"""An ONNX model as JSON and arrays. With it, a loaded program takes new shapes, and needs no `onnx` package."""
+"""Writes an ONNX model into a `.motune` file, as JSON and arrays, and reads it back.
+
+The records here are the schema of that JSON. With the model at hand, a loaded program takes new shapes, and needs no
+`onnx` package.
+"""
 
 from __future__ import annotations
 
@@ -60,28 +64,28 @@ class ModelFile(Record, frozen=True):
     halves: tuple[Half, ...] = ()
 
 
-def _trimmed(record: dict[str, Any]) -> dict[str, Any]:
-    """Without the later keys that say nothing, since earlier releases refuse a key that they do not know."""
+def _without_empty_keys(record: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the keys that were added later where they are empty, since earlier releases refuse an unknown key."""
     return {key: x for key, x in record.items() if x or key not in ("graphs", "half", "halves")}
 
 
 def write_model(archive: Writer, member: str, model: Model) -> None:
-    def spell(value: Any) -> Any:
+    def stored(value: Any) -> Any:
         if isinstance(value, Constant):
             return ArrayEntry(archive.add_array(value.value), value.value.shape)
         return value
 
     def node(x: Node) -> dict[str, Any]:
         graphs = {name: graph(value) for name, value in x.attributes.items() if isinstance(value, Subgraph)}
-        attributes = {name: spell(value) for name, value in x.attributes.items() if name not in graphs}
-        return _trimmed(vars(x) | {"attributes": attributes, "graphs": graphs})
+        attributes = {name: stored(value) for name, value in x.attributes.items() if name not in graphs}
+        return _without_empty_keys(vars(x) | {"attributes": attributes, "graphs": graphs})
 
     def graph(x: Model | Subgraph) -> dict[str, Any]:
         nodes = [*map(node, x.nodes)]
-        return vars(x) | {"nodes": nodes, "weights": {name: spell(weight) for name, weight in x.weights.items()}}
+        return vars(x) | {"nodes": nodes, "weights": {name: stored(weight) for name, weight in x.weights.items()}}
 
-    inputs = [_trimmed(vars(port) | {"dtype": DTYPE_NAMES[port.dtype]}) for port in model.inputs]
-    described = _trimmed(graph(model) | {"inputs": inputs})
+    inputs = [_without_empty_keys(vars(port) | {"dtype": DTYPE_NAMES[port.dtype]}) for port in model.inputs]
+    described = _without_empty_keys(graph(model) | {"inputs": inputs})
     archive.add_text(member, json.dumps(msgspec.to_builtins(described)))
 
 

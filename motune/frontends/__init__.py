@@ -33,7 +33,8 @@ def open_program(program: object) -> Program:
     if isinstance(program, Graph):
         return GraphProgram(program)
     if isinstance(program, str | os.PathLike):
-        return open_file(Path(program))
+        path = Path(program)
+        return open_model(path) if path.suffix == ".onnx" else GraphProgram(read_graph(path))
     if is_module(program):
         return open_module(program)
     if callable(program):
@@ -42,10 +43,6 @@ def open_program(program: object) -> Program:
         f"the program is a {type(program).__name__}; pass a function, a Graph or the path "
         "of a .onnx or .moir file, or a PyTorch module"
     )
-
-
-def open_file(path: Path) -> FlatProgram:
-    return open_model(path) if path.suffix == ".onnx" else GraphProgram(read_graph(path))
 
 
 def fallback(program: Program) -> Callable[..., Any] | None:

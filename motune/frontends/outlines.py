@@ -1,4 +1,8 @@
-"""A call's arguments without their data. An outline says what a signature means, and unlike one it can be stored."""
+"""The *outline* of a call: its arguments as they were nested, with the dtype and shape in the place of each array.
+
+A call's signature, the key that selects its graph, holds the same facts as one flat tuple with classes in it. An
+outline can also be saved to a file and shown to the user, and gives the signature again.
+"""
 
 from __future__ import annotations
 
@@ -18,23 +22,18 @@ from motune.ir.types import Shape, TensorType
 
 @dataclass(frozen=True, repr=False)
 class Slot:
-    """The place of one of a graph's inputs among the arguments."""
+    """Stands for an argument that is an input of the graph: an array, a NumPy scalar or a Python float."""
 
     #: `np.ndarray`, `np.generic` or `float`.
     kind: type
     type: TensorType
-
-    @staticmethod
-    def of(value: Any) -> Slot:
-        kind = next(kind for kind in (np.ndarray, np.generic, float) if isinstance(value, kind))
-        return Slot(kind, TensorType.of(np.asarray(value)))
 
     @property
     def shape(self) -> Shape:
         return self.type.shape
 
     def example(self) -> Any:
-        """A value that takes no memory. It fits, if the shape has no named size."""
+        """Zeros of this kind and type that take no memory. An axis with a named size gets the extent 0."""
         zero, shape = self.type.dtype.type(0), [0 if is_symbolic(extent) else extent for extent in self.shape]
         return np.broadcast_to(zero, shape) if self.kind is np.ndarray else 0.0 if self.kind is float else zero
 
@@ -51,22 +50,26 @@ class Outline:
 
     @staticmethod
     def of(parameters: Parameters, call: Call, sizes: Extents | None = None) -> Outline:
+        """`sizes` has a named size for each dimension that is to be one."""
+
         def outlined(leaf: Any, path: str) -> Any:
-            if isinstance(leaf, np.ndarray | np.generic | float):
-                slot = Slot.of(leaf)
-                return Slot(slot.kind, slot.type.with_shape(shape_at(sizes or {}, path, slot.shape)))
+            for kind in (np.ndarray, np.generic, float):
+                if isinstance(leaf, kind):
+                    type = TensorType.of(np.asarray(leaf))
+                    return Slot(kind, type.with_shape(shape_at(sizes or {}, path, type.shape)))
             return (sizes or {}).get(Dimension(path, None), leaf)
 
         return Outline(*parameters.map_all(outlined, call.args, call.kwargs))
 
     def at(self, values: Mapping[str, int]) -> Outline:
+        """The outline with numbers for its named sizes."""
         return Outline(*map_leaves(lambda leaf, _: _at(leaf, values), (self.args, dict(self.kwargs))))
 
     def extents(self, parameters: Parameters) -> Extents:
         return extents_of(parameters.leaves(self.args, self.kwargs))
 
     def signature(self, parameters: Parameters) -> Hashable:
-        """That of the calls that fit, without classes. With named sizes, only its family means anything."""
+        """The signature of the calls that it describes. With named sizes, the extents in that are only examples."""
         return self._signature(parameters, Slot.example)
 
     def structure(self, parameters: Parameters) -> Hashable:

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -28,30 +28,29 @@ from motune.ir.readings import Squares
 RegionModel = Callable[..., Graph]
 
 
+@dataclass
 class ControlErrors:
-    def __init__(
-        self,
-        instruments: Instruments,
-        sizes: Sizes,
-        variances: Mapping[Op, Figure],
-        rounding: Figure,
-        of_region: RegionModel,
-    ) -> None:
-        """`rounding` is the squared relative error that storage adds to a value."""
-        self._instruments, self._sizes, self._variances = instruments, sizes, variances
-        self._rounding, self._of_region = rounding, of_region
-        #: For a loop or a branch, the variance of each result; or for a loop that converges, the relative one of all.
-        self.carried: dict[Op, list[Figure]] = {}
-        self.relative: dict[Op, Figure] = {}
+    """Instruments the loops and branches of one graph, and gives the variances of their results."""
+
+    instruments: Instruments
+    sizes: Sizes
+    #: Of the ops so far.
+    variances: Mapping[Op, Figure]
+    #: The squared relative error that storage adds to a value.
+    rounding: Figure
+    of_region: RegionModel
+    #: For a loop or a branch, the variance of each result; or for a loop that converges, the relative one of all.
+    carried: dict[Op, list[Figure]] = field(default_factory=dict)
+    relative: dict[Op, Figure] = field(default_factory=dict)
 
     def add(self, op: Op, control: Control) -> None:
-        instruments, given = self._instruments, [self._variances[x] for x in op.operands[1:]]
-        if not (any(given) or self._rounding or product_cells([op])):
+        instruments, given = self.instruments, [self.variances[x] for x in op.operands[1:]]
+        if not (any(given) or self.rounding or product_cells([op])):
             return
         if isinstance(control, Loop) and control.watch == CONVERGING:
-            floats = (x for x in op.operands[1:] if x.type.dtype.kind == "f" and self._variances[x])
-            inherited = instruments.sum(instruments.quotient(self._variances[x], self._sizes[x]) for x in floats)
-            self.relative[op] = total = instruments.stored_before(op, instruments.sum([inherited, self._rounding]))
+            floats = (x for x in op.operands[1:] if x.type.dtype.kind == "f" and self.variances[x])
+            inherited = instruments.sum(instruments.quotient(self.variances[x], self.sizes[x]) for x in floats)
+            self.relative[op] = total = instruments.stored_before(op, instruments.sum([inherited, self.rounding]))
             instruments.replace(op, replace(control, body=_summing(control.body, product_cells([op]), total.cell)))
             return
         # The error of any operand can reach any result, though a result's cell starts with its own operand's alone.
@@ -60,18 +59,18 @@ class ControlErrors:
             *self.carried[op],
             *(instruments.stored_before(op, x) if x else ZERO for x in given[control.carried :]),
         ]
-        instrument = functools.partial(self._of_region, inputs=cells, carried=self.carried[op])
+        instrument = functools.partial(self.of_region, inputs=cells, carried=self.carried[op])
         instruments.replace(op, control.with_regions(in_region(region, instrument) for region in control.regions))
 
     def of_result(self, result: Op, number: int) -> Figure:
         (source,) = result.operands
         if source in self.relative and result.type.dtype.kind == "f":
-            return self._instruments.product(self.relative[source], self._sizes[result])
+            return self.instruments.product(self.relative[source], self.sizes[result])
         return self.carried[source][number] if source in self.carried else ZERO
 
     def of_converged(self, op: Op, kernel: Kernel, ties: list[Tie]) -> Figure:
         """Near a tie, the loop may end a turn too soon or too late, and the result then moves by its slack."""
-        instruments, (x, *figures) = self._instruments, op.operands
+        instruments, (x, *figures) = self.instruments, op.operands
         gain, slack, gap = map(instruments.expression, figures)
         relative = self.relative.get(x.operands[0], ZERO) if x.operands else ZERO
         noise = instruments.read(relative, after=[op]).apply("sqrt") if relative else gap.alike(0)
@@ -79,7 +78,7 @@ class ControlErrors:
         ties.append(tie := Tie(op, relative or UNIT, instruments.source(), instruments.measure(chance, after=op)))
         moved = instruments.product(tie.source, instruments.measure(chance * slack.apply("sqrt"), after=op))
         return instruments.sum(
-            [instruments.product(self._variances[x], instruments.measure(gain.apply("sqrt"), op)), moved]
+            [instruments.product(self.variances[x], instruments.measure(gain.apply("sqrt"), op)), moved]
         )
 
 

@@ -1,4 +1,8 @@
-"""The values that the guard's formulas compute with."""
+"""`Expression`, the kind of graph value that the guard writes its error formulas with.
+
+Arithmetic on one adds ops to a graph, as on any `Value`. It differs in what suits those formulas: they mix dtypes, and
+most of their factors are 0 or 1.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from motune.ir.builder import Value, where
 
 
 class Expression(Value):
-    """A second operand is cast to its dtype. Adding 0 and multiplying by 1 add no op, since most slopes are those."""
+    """A `Value` that casts the other operand to its own dtype, and adds no op for `+ 0` or `* 1`."""
 
     @np.errstate(over="ignore")
     def alike(self, other: Value | float) -> Self:
@@ -21,6 +25,7 @@ class Expression(Value):
         return self if (function, *others) in (("add", 0), ("multiply", 1)) else super().apply(function, *others)
 
     def where(self, condition: Expression, otherwise: Operand) -> Expression:
+        """This value where the condition holds, and the other elsewhere."""
         return where(condition, self, otherwise)
 
     __radd__, __rmul__ = Value.__add__, Value.__mul__

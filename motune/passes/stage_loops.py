@@ -1,7 +1,8 @@
-"""The `stage-loops` pass makes sure that a loop ends under a plan, and gives it the plan's schedule.
+"""The `stage-loops` pass rewrites each loop that tests for convergence, so that it still ends at lower precision.
 
-Lower precision can put a stopping test out of reach. So the loop watches the value that it tests, and runs in *stages*:
-where that value stalls, it goes on at the next level, and last at its own. If it stalls even there, the guard fires.
+Lower precision can put a stopping test out of reach. So the loop watches the value that it tests, and runs in *stages*,
+each a copy of its body at one level. Where that value stalls, it goes on with the next stage, and the last is at full
+precision. If it stalls even there, the guard fires. A plan's *schedule* names the levels of the first stages.
 """
 
 from __future__ import annotations
@@ -39,8 +40,8 @@ from motune.levels import level_named, native_level
 from motune.passes.manager import Context, Pass, register
 
 _FLOAT = DTYPES["f64"]
-#: A stage has stalled after so many tests with no progress, plus this share of all the tests so far.
-_PATIENCE = {"schedule": (1, 0.0), "plan": (8, 0.25), "last": (64, 0.5)}
+#: By the kind of stage: it has stalled after so many tests with no progress, plus this share of all the tests so far.
+_STALL_LIMITS = {"schedule": (1, 0.0), "plan": (8, 0.25), "last": (64, 0.5)}
 #: Once the tested value has fallen this far, a pause longer than any before it is likely to be the level's own noise.
 _NEAR_FLOOR = 1e-3
 #: A test counts as progress if it is lower than the best by this share. One that repeats the last counts as a fraction
@@ -95,17 +96,18 @@ def _staged(graph: Graph, plan: Plan, is_region: bool) -> Graph:
 
 
 def _capped(builder: GraphBuilder, loop: While, operands: Sequence[Op]) -> list[Op]:
+    """Adds a `while` that has no measure of progress, with a counter that stops it after `MOST_TURNS`."""
     head, *given = operands
     given.insert(0, builder.scalar(0, DTYPES["i64"]))
     inner = new_region(given, builder.location)
     turns, (goes_on, *carried) = Value(inner, inner.inputs[0]) + 1, inline(inner, loop.body, inner.inputs[1:])
     body = inner.finish([(Value(inner, goes_on) & (turns < MOST_TURNS)).op, turns.op, *carried])
     taken, *results = builder.add_results(While(loop.carried + 1, body, loop.key, CAPPED), head, *given)
-    _alarm(Value(builder, taken) < MOST_TURNS, f"this loop has not ended after {MOST_TURNS:,} turns")
+    _add_guard_check(Value(builder, taken) < MOST_TURNS, f"this loop has not ended after {MOST_TURNS:,} turns")
     return results
 
 
-def _alarm(is_fine: Value, cause: str) -> None:
+def _add_guard_check(is_fine: Value, cause: str) -> None:
     is_fine.then(Check(GUARD, f"{is_fine.builder.location or 'a loop'}: {cause}, at the plan's precision"))
 
 
@@ -118,7 +120,7 @@ class _Watch(NamedTuple):
     #: How many tests have brought no progress since the last that did.
     idle: Value
     #: The longest run of such tests that progress has ended.
-    lull: Value
+    longest_idle: Value
     #: The greatest excess, the least since then, the least in magnitude, and the last two.
     peak: Value
     best: Value
@@ -131,6 +133,8 @@ class _Watch(NamedTuple):
 
 
 class _Staging:
+    """Builds the staged form of one loop."""
+
     def __init__(self, loop: Loop, body: Graph, plan: Plan) -> None:
         """`body` has the results of `with_progress`."""
         self._loop, self._body, self._is_guarded = loop, body, plan.guard is not None
@@ -157,34 +161,39 @@ class _Staging:
         # A loop may also run out of turns, if it is well on its way at the plan's own levels.
         is_steady = (watch.stage < float(self._stages[0][0] != "schedule")) & (watch.best * 2 < watch.peak)
         has_converged = ((watch.has_ended > 0) | is_steady) & watch.latest.is_finite
-        _alarm(has_converged | (watch.turns < 1), "this loop does not converge")
+        _add_guard_check(has_converged | (watch.turns < 1), "this loop does not converge")
         pairs = enumerate(zip(results[len(start) :], steps, strict=True))
         return [self._result(number, x, step, watch).op for number, (x, step) in pairs]
 
     def _turn(self, b: GraphBuilder, count: int) -> Graph:
+        """The new body. Its first `count` inputs are the `_Watch`, and the latest change of each carried value."""
         figures, inputs, carried = [Value(b, op) for op in b.inputs[:count]], b.inputs[count:], self._loop.carried
         watch, steps = _Watch(*figures[: len(_Watch._fields)]), figures[len(_Watch._fields) :]
         unknown = [b.scalar(0, dtype) for dtype in (BOOL, BOOL, _FLOAT, _FLOAT)]
         results = [Value(b, op) for op in self._run_from(0, b, [*unknown, *inputs, watch.stage.op])]
         (goes_on, is_tested, excess, tolerance), new = results[: len(unknown)], results[len(unknown) :]
-        after = _watched(watch, is_tested, excess, tolerance)
+        after = _updated_watch(watch, is_tested, excess, tolerance)
 
-        patience, is_scheduled = b.literal(0, _FLOAT), b.literal(False)
+        stall_limit, is_scheduled = b.literal(0, _FLOAT), b.literal(False)
         for number, (kind, _) in enumerate(self._stages):
-            is_now, (least, share) = watch.stage.apply("equal", number), _PATIENCE[kind]
+            is_now, (least, share) = watch.stage.apply("equal", number), _STALL_LIMITS[kind]
             own = after.tests * share + least
             if kind == "plan":
-                own = where(after.best < after.peak * _NEAR_FLOOR, own.apply("minimum", after.lull * 3 + 2), own)
-            patience = where(is_now, own, patience)
+                own = where(
+                    after.best < after.peak * _NEAR_FLOOR, own.apply("minimum", after.longest_idle * 3 + 2), own
+                )
+            stall_limit = where(is_now, own, stall_limit)
             is_scheduled |= is_now & (kind == "schedule")
-        moves_up = where(goes_on, after.idle >= patience, is_scheduled)
+        moves_up = where(goes_on, after.idle >= stall_limit, is_scheduled)
         after = after._replace(
             stage=watch.stage + moves_up.cast(_FLOAT),
             idle=where(moves_up, 0, after.idle),
             has_ended=(~(goes_on | moves_up)).cast(_FLOAT),
         )
         goes_on = (goes_on | moves_up) & (after.stage < len(self._stages))
-        steps = [_step(Value(b, old), x, step) for old, x, step in zip(inputs[:carried], new, steps, strict=True)]
+        steps = [
+            _latest_change(Value(b, old), x, step) for old, x, step in zip(inputs[:carried], new, steps, strict=True)
+        ]
         return b.finish(x.op for x in (goes_on, *after, *steps, *new))
 
     def _run_from(self, number: int, b: GraphBuilder, operands: Sequence[Op]) -> list[Op]:
@@ -205,21 +214,22 @@ class _Staging:
         return [goes_on, is_tested, excess, tolerance, *new]
 
     def _result(self, number: int, x: Value, step: Value, watch: _Watch) -> Value:
+        """A result of the loop. Under a guard, it passes a `converged` op that says how the iteration went."""
         origins = set() if x.dtype.kind == "f" else _origins(self._body.results[1 + number])
         if not self._is_guarded or (x.dtype.kind != "f" and origins <= {"label"}):
             return x
         # An iteration that needs n turns to gain a factor of e magnifies an error n times, or n² if it is a Krylov one.
         gained = (watch.peak / (watch.tolerance + abs(watch.latest))).apply("log").apply("maximum", 1)
-        pace = where(gained.is_nan, 1, watch.turns / gained).apply("maximum", 1)
+        turns_per_e = where(gained.is_nan, 1, watch.turns / gained).apply("maximum", 1)
         share = watch.tolerance / (watch.tolerance + abs(watch.previous))
         slack = where(share.is_nan, 1, share * share) * step if x.dtype.kind == "f" else step.alike(1)
         # After a change of level, the turns are no longer those of the program at its own precision.
         is_on_track = (watch.stage < 1) & ("data" not in origins)
         gap = where(is_on_track, watch.nearest / (watch.peak + watch.tolerance), 0)
-        return x.then(Converged(), pace * pace * pace, slack, gap)
+        return x.then(Converged(), turns_per_e * turns_per_e * turns_per_e, slack, gap)
 
 
-def _watched(watch: _Watch, is_tested: Value, excess: Value, tolerance: Value) -> _Watch:
+def _updated_watch(watch: _Watch, is_tested: Value, excess: Value, tolerance: Value) -> _Watch:
     """The figures after one more turn. A value that rises at first, and has not yet fallen, is making progress."""
     is_finite = is_tested & excess.is_finite
     rises = is_finite & (excess > watch.peak) & (watch.best * 2 >= watch.peak)
@@ -231,7 +241,7 @@ def _watched(watch: _Watch, is_tested: Value, excess: Value, tolerance: Value) -
         turns=watch.turns + 1,
         tests=watch.tests + is_new.cast(_FLOAT),
         idle=where(progresses, 0, watch.idle + wasted),
-        lull=where(progresses, watch.lull.apply("maximum", watch.idle), watch.lull),
+        longest_idle=where(progresses, watch.longest_idle.apply("maximum", watch.idle), watch.longest_idle),
         peak=where(rises, excess, watch.peak),
         best=where(progresses, excess, watch.best),
         nearest=where(is_finite, abs(excess).apply("minimum", watch.nearest), watch.nearest),
@@ -241,7 +251,7 @@ def _watched(watch: _Watch, is_tested: Value, excess: Value, tolerance: Value) -
     )
 
 
-def _step(old: Value, new: Value, before: Value) -> Value:
+def _latest_change(old: Value, new: Value, before: Value) -> Value:
     """The mean square of the latest change that was not 0."""
     if old.dtype.kind != "f" or not old.size:
         return before

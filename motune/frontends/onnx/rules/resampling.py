@@ -1,4 +1,7 @@
-"""Operators that read an image between its pixels. They work with the channels last, as convolutions do."""
+"""The rules for ONNX's `Resize` and `GridSample`, which interpolate an image between its pixels.
+
+They work with the channels last, as convolutions do. A *place* is a coordinate along one axis, in pixels of the input.
+"""
 
 from __future__ import annotations
 
@@ -34,8 +37,8 @@ _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
 }
 #: How many pixels each mode reads on either side of a place.
 _REACH = {"nearest": 0, "linear": 1, "cubic": 2}
-#: A scale that is a multiple of 1 over this leaves a size named.
-_FINEST = 64
+#: A scale is kept as an exact fraction if its denominator is at most this. A named size can then stay one.
+_MAX_DENOMINATOR = 64
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class _Stretch:
     def by(extent: int, scale: float) -> _Stretch:
         require(0 < scale < math.inf, f"the scale {scale} is not a positive number")
         new, old = float(scale).as_integer_ratio()
-        if old <= _FINEST:
+        if old <= _MAX_DENOMINATOR:
             return _Stretch(extent, extent * new // old, new, old)
         # In float32, as ONNX Runtime has it, 10 × 0.7 is not below 7.
         return _Stretch(extent, int(np.float32(int(extent)) * np.float32(scale)), scale)
@@ -97,7 +100,7 @@ class _Stretch:
         raise IRError(f"there is no coordinate_transformation_mode {transformation!r}")
 
 
-def _fitted(extents: Sequence[int], sizes: Sequence[int], policy: str) -> list[_Stretch]:
+def _stretches_to(extents: Sequence[int], sizes: Sequence[int], policy: str) -> list[_Stretch]:
     pairs = list(zip(sizes, extents, strict=True))
     if policy == "stretch":
         return [_Stretch(extent, size, size, extent) for size, extent in pairs]
@@ -139,7 +142,7 @@ def resize(
         regions = [[roi.sliced(0, Span(i + side, 1)) for side in (0, len(listed))] for i in range(len(listed))]
     extents = [x.shape[axis] for axis in listed]
     stretches = (
-        _fitted(extents, sizes, keep_aspect_ratio_policy) if sizes else [*map(_Stretch.by, extents, scales or ())]
+        _stretches_to(extents, sizes, keep_aspect_ratio_policy) if sizes else [*map(_Stretch.by, extents, scales or ())]
     )
 
     order = [0, *range(2, x.rank), 1] if x.rank > 2 else [*range(x.rank)]
@@ -169,6 +172,7 @@ def resize(
 
 
 def _filter(x: Value, mode: str, a: float) -> _Filter:
+    """The interpolation kernel of a mode. `a` is the cubic one's coefficient."""
     require(mode in _REACH, f"there is no mode {mode!r}")
     require(mode == "nearest" or x.dtype.kind == "f", f"the mode {mode!r} is supported only on floats")
 
@@ -179,6 +183,7 @@ def _filter(x: Value, mode: str, a: float) -> _Filter:
 
 
 def _along(x: Value, axis: int, vector: Value) -> Value:
+    """The vector, shaped to broadcast along one axis of `x`."""
     return vector.reshape(replaced((1,) * x.rank, axis, vector.size))
 
 
