@@ -101,6 +101,15 @@ def in_order(program: str, names: Sequence[str], args: tuple[Any, ...], kwargs: 
     return [*args, *(kwargs[name] for name in names[len(args) :])]
 
 
+def require_array(value: Any, place: str, wanted: object) -> Array:
+    """Refuses an input that no graph can take. `wanted` is the type that the program declares for it."""
+    if not isinstance(value, np.ndarray):
+        raise ArgumentError(f"{place} is of type {type(value).__name__}; pass an array of {wanted}")
+    if type(value) not in PLAIN_ARRAYS or value.dtype not in ELEMENT_NAMES:
+        raise ArgumentError(f"{place} {why_unsupported(value)}")
+    return value
+
+
 def flat_signature(arrays: Sequence[Array | TensorType]) -> Hashable:
     """That of a program whose inputs are a flat list."""
     return ((), *[(ELEMENT_NAMES[array.dtype], array.shape) for array in arrays])

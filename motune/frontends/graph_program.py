@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from motune.errors import ArgumentError
-from motune.frontends.arguments import ELEMENT_NAMES, PLAIN_ARRAYS, flat_signature, in_order, why_unsupported
+from motune.frontends.arguments import ELEMENT_NAMES, flat_signature, in_order, require_array
 from motune.frontends.dimensions import Declaration, Extents, Pattern, extents_of, split_signature
 from motune.frontends.program import Call, Capture, Program
 from motune.ir.graph import Graph
@@ -70,14 +70,10 @@ class GraphProgram(FlatProgram):
             value = np.asarray(value, dtype if fits else None)
         elif isinstance(value, np.generic):
             value = np.asarray(value)
-        if not isinstance(value, np.ndarray):
-            raise ArgumentError(f"{place} is of type {type(value).__name__}; pass an array of {input.type}")
-        if type(value) not in PLAIN_ARRAYS or value.dtype not in ELEMENT_NAMES:
-            raise ArgumentError(f"{place} {why_unsupported(value)}")
-        given = TensorType.of(value)
+        given = TensorType.of(array := require_array(value, place, input.type))
         if (given.dtype, given.rank) != (dtype, input.type.rank) or (given != input.type and not self._pattern):
-            raise ArgumentError(f"{place} is {TensorType.of(value)}, and the graph takes only {input.type}")
-        return value
+            raise ArgumentError(f"{place} is {given}, and the graph takes only {input.type}")
+        return array
 
     def copy(self, call: Call) -> Call:
         return self.bind(tuple(np.array(array) for array in call.arrays), {})

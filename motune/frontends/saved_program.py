@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,14 +22,11 @@ class SavedProgram(Program):
     def __init__(self, name: str, parameters: Parameters, traces: Sequence[Trace]) -> None:
         self.name, self.parameters, self.outlines = name, parameters, [trace.outline for trace in traces]
         self.traces = {each.outline.signature(parameters): each for each in traces if not each.graph.sizes}
-        self._sized = [
-            (split_signature(each.outline.signature(parameters))[0], self._pattern(each), each)
-            for each in traces
-            if each.graph.sizes
-        ]
-
-    def _pattern(self, trace: Trace) -> Pattern:
-        return Pattern(trace.outline.extents(self.parameters), trace.graph.sizes)
+        #: The traces with named sizes, by the family of the calls that each takes, and then by its pattern.
+        self._sized: dict[Hashable, dict[Pattern, Trace]] = {}
+        for trace in (each for each in traces if each.graph.sizes):
+            family, _ = split_signature(trace.outline.signature(parameters))
+            self._sized.setdefault(family, {})[Pattern(trace.outline.extents(parameters), trace.graph.sizes)] = trace
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         call = self.parameters.bind(args, kwargs)
@@ -52,15 +49,15 @@ class SavedProgram(Program):
         if call.signature in self.traces:
             return self.traces[call.signature]
         family, numbers = split_signature(call.signature)
-        for theirs, pattern, trace in self._sized:
-            if theirs == family and (values := pattern.match(numbers)):
+        for pattern, trace in self._sized.get(family, {}).items():
+            if values := pattern.match(numbers):
                 return trace.at(values)
         got = Outline.of(self.parameters, call).describe(self.parameters)
         raise self.refusal(": ".join([f"and got {got}", *self.objections(call)[:1]]))
 
     def _verdicts(self, call: Call) -> dict[Pattern, list[str]]:
         family, numbers = split_signature(call.signature)
-        return {pattern: pattern.objections(numbers) for theirs, pattern, _ in self._sized if theirs == family}
+        return {pattern: pattern.objections(numbers) for pattern in self._sized.get(family, ())}
 
     def capture_sized(self, call: Call, sizes: Extents) -> None:
         """There is nothing left to trace."""

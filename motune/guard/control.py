@@ -15,13 +15,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from motune.guard.instruments import UNIT, ZERO, Figure, Instruments
+from motune.guard.instruments import UNIT, ZERO, Figure, Instruments, clearing
 from motune.guard.sizes import Sizes
 from motune.guard.ties import Kernel, Tie
 from motune.ir.control import CONVERGING, Control, Loop, in_region
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.ops import Estimate, MatMul
-from motune.ir.ops.ledger import ONE, Term
+from motune.ir.ops.ledger import Term
 from motune.ir.readings import Squares
 
 #: Instruments a region, given the variances of its inputs. It stores those of its last results in the figures' cells.
@@ -91,10 +91,6 @@ def _summing(body: Graph, products: Sequence[Squares[int]], total: int) -> Graph
     """With each turn adding the squared relative errors of its products to a cell."""
     if not products:
         return body
-    builder = Builder("")
-    first = builder.add(
-        Estimate(np.array([(Term.SET, cell, ONE, ONE, 0) for each in products for cell in each], float))
-    )
     terms = [(Term.QUOTIENT, total, each.error, each.size, 1) for each in products]
-    last = builder.add(Estimate(np.array(terms, float)), *body.results)
-    return replace(body, ops=(first, *body.ops, last))
+    last = Builder("").add(Estimate(np.array(terms, float)), *body.results)
+    return replace(body, ops=(clearing(cell for each in products for cell in each), *body.ops, last))

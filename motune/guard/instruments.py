@@ -261,8 +261,7 @@ class Instruments:
                 elif cell is None and side in needed:
                     emit(side)
         if self._is_region and (own := self._own_cells(needed)):
-            clearing = Builder("").add(Estimate(np.array([(Term.SET, cell, ONE, ONE, 0) for cell in own], float)))
-            builder.ops.insert(0, clearing)
+            builder.ops.insert(0, clearing(own))
         return builder.finish([new[op] for op in graph.results], [(x, new[value]) for x, value in graph.writes])
 
     def _own_cells(self, needed: Set[int | Op]) -> list[int]:
@@ -277,6 +276,11 @@ class Instruments:
         self._terms[cell := next(self._numbers)] = list(rows)
         self._inputs[cell] = [other for _, x, y, _ in rows for other in (x, y)]
         return Figure(cell)
+
+
+def clearing(cells: Iterable[int]) -> Op:
+    """An op that sets these cells to 0."""
+    return Builder("").add(Estimate(np.array([(Term.SET, cell, ONE, ONE, 0) for cell in cells], float)))
 
 
 def _estimate(cell: int, unapplied: dict[int, list[_Row]]) -> Estimate:

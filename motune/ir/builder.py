@@ -1,7 +1,8 @@
 """The builder that the front ends and the guard write graphs with, and values that compute by Python's operators.
 
-`Builder` only appends ops. `GraphBuilder` adds constants and elementwise functions. A front end subclasses it to decide
-what becomes of each op: the tracer counts them, and the ONNX importer computes those on constants at once.
+`Builder` only appends ops. `GraphBuilder` adds constants, and takes the ops that a `Value` computes. A front end
+subclasses it to decide what becomes of each op: the tracer counts them, and the ONNX importer computes those on
+constants at once.
 """
 
 from __future__ import annotations
@@ -57,7 +58,7 @@ class GraphBuilder(Builder):
     @np.errstate(over="ignore")
     def scalar(self, value: Any, dtype: DType | None) -> Op:
         if type(value) is Size:
-            return self.cast(self.add(SizeValue((value,))), INDEX if dtype is None else dtype)
+            return Value(self, self.add(SizeValue((value,)))).cast(INDEX if dtype is None else dtype).op
         return self.constant(np.array(value, dtype))
 
     def literal(self, value: Any, dtype: DType | None = None) -> Value:
@@ -66,14 +67,6 @@ class GraphBuilder(Builder):
     def known(self, op: Op) -> Array | None:
         """The op's contents, if the builder knows them."""
         return op.operator.value if isinstance(op.operator, Constant) else None
-
-    def apply(self, function: str, *operands: Op | float) -> Op:
-        """An elementwise function. A Python number takes the dtype of the other operand."""
-        dtype = next(x.type.dtype for x in operands if isinstance(x, Op))
-        return self.add(Elementwise(function), *(x if isinstance(x, Op) else self.scalar(x, dtype) for x in operands))
-
-    def cast(self, x: Op, dtype: DType) -> Op:
-        return x if x.type.dtype == dtype else self.add(Cast(dtype), x)
 
 
 def _function(name: str, is_reflected: bool = False) -> Callable[[V, Operand], V]:

@@ -149,24 +149,23 @@ def in_region(region: Graph, transform: Callable[[Graph], Graph]) -> Graph:
 def map_regions(graph: Graph, transform: Callable[[Graph], Graph]) -> Graph:
     """The graph with each region of its own loops and branches transformed."""
 
-    def rule(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
-        if not isinstance(op.operator, Control):
-            return None
-        return builder.add(op.operator.with_regions(in_region(x, transform) for x in op.operator.regions), *operands)
-
-    return graph.rewrite(rule) if controls(graph) else graph
+    return _rewrite(graph, transform, lambda *_: None) if controls(graph) else graph
 
 
 def rewrite_all(graph: Graph, rule: Callable[[Builder, Op, tuple[Op, ...]], Op | None]) -> Graph:
     """As `Graph.rewrite`, but the rule sees the ops inside loops and branches, in their place."""
+    return _rewrite(graph, lambda region: rewrite_all(region, rule), rule)
 
-    def descend(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
+
+def _rewrite(graph: Graph, transform: Callable[[Graph], Graph], rule: Callable[..., Op | None]) -> Graph:
+    """Transforms the regions of loops and branches, and applies the rule to the other ops."""
+
+    def dispatch(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
         if not isinstance(op.operator, Control):
             return rule(builder, op, operands)
-        regions = [in_region(region, lambda x: rewrite_all(x, rule)) for region in op.operator.regions]
-        return builder.add(op.operator.with_regions(regions), *operands)
+        return builder.add(op.operator.with_regions(in_region(x, transform) for x in op.operator.regions), *operands)
 
-    return graph.rewrite(descend)
+    return graph.rewrite(dispatch)
 
 
 def replace_controls(graph: Graph, rule: Callable[[Builder, Op, tuple[Op, ...]], Sequence[Op | None] | None]) -> Graph:

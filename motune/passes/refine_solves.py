@@ -84,7 +84,8 @@ class _Refinement:
         if not self.system.pivots:
             indices = b.literal(np.arange(a.shape[-1], dtype=np.int32))
             a = where(indices >= indices.reshape((a.shape[-1], 1)), a, a.mT)
-        read = [a.op, abs(a).reduce("add", [-1]).op, right_side, *inline(b, self._factorise, [b.cast(matrix, NARROW)])]
+        row_sums, narrow = abs(a).reduce("add", [-1]), Value(b, matrix).cast(NARROW)
+        read = [a.op, row_sums.op, right_side, *inline(b, self._factorise, [narrow.op])]
         start = [b.literal(0, WIDE).broadcast(right_side.type.shape).op, right_side, b.scalar(np.inf, WIDE)]
         loop = For(len(start), self._turn(new_region([*start, *read], b.location)))
         solution, _, error = b.add_results(loop, b.scalar(_MOST_TURNS, INDEX), *start, *read)

@@ -157,9 +157,8 @@ def _arithmetic(function: str, z: Parts, w: Parts) -> Parts:
     if function == "multiply":
         return [a * c - b * d, a * d + b * c]
     if function != "divide":
-        return [
-            a.apply(function, c).apply("bitwise_and" if function == "equal" else "bitwise_or", b.apply(function, d))
-        ]
+        real, imaginary = a.apply(function, c), b.apply(function, d)
+        return [real & imaginary if function == "equal" else real | imaginary]
     # Smith's method, as NumPy has it, squares nothing, and so does not overflow before the quotient does.
     is_wide = abs(c) >= abs(d)
     large, small, x, y = (where(is_wide, *pair) for pair in ((c, d), (d, c), (a, b), (b, a)))

@@ -201,7 +201,7 @@ class _Staging:
         carried = 4 + self._loop.carried
         if number == len(self._stages) - 1:
             return self._run(number, b, operands)
-        is_now = b.apply("equal", operands[-1], number)
+        is_now = Value(b, operands[-1]).apply("equal", number).op
         ways = functools.partial(self._run, number), functools.partial(self._run_from, number + 1)
         return add_if(b, is_now, operands[:carried], operands[carried:], *ways)
 

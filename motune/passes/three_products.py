@@ -68,7 +68,7 @@ def _rewritten(graph: Graph, lowered: Mapping[str, bool], context: Context) -> G
             return [_by_three(inner, first, x[1:], context)]
 
         def by_four(inner: GraphBuilder, x: Sequence[Op]) -> list[Op]:
-            return [inner.apply("add", inner.add(first, x[1], x[4]), inner.add(second, x[2], x[3]))]
+            return [inner.add(op.operator, inner.add(first, x[1], x[4]), inner.add(second, x[2], x[3]))]
 
         x, y = (abs(Value(builder, part)).reduce("add", [-1]) for part in (a, b))
         is_balanced = ((x < y * _BALANCE) & (y < x * _BALANCE)).overall("minimum").op
@@ -78,14 +78,14 @@ def _rewritten(graph: Graph, lowered: Mapping[str, bool], context: Context) -> G
 
 
 def _by_three(builder: GraphBuilder, product: Operator, values: Sequence[Op], context: Context) -> Op:
-    a, b, c, d, ac, bd = values
-    whole = builder.add(product, _sum(builder, a, b, context), _sum(builder, c, d, context))
-    return builder.apply("subtract", builder.apply("subtract", whole, ac), bd)
+    a, b, c, d, ac, bd = (Value(builder, op) for op in values)
+    return (_sum(a, b, context).then(product, _sum(c, d, context)) - ac - bd).op
 
 
-def _sum(builder: GraphBuilder, x: Op, y: Op, context: Context) -> Op:
-    """That of two constants is one too, so that it is packed ahead."""
-    if not (is_constant(x) and is_constant(y)):
-        return builder.apply("add", x, y)
-    key = "sum", *(link.operator for op in (x, y) for link in view_chain(op))
-    return builder.add(context.cache.get(key, lambda: Constant(constant_value(x) + constant_value(y))))
+def _sum(x: Value, y: Value, context: Context) -> Value:
+    """`x + y`. The sum of two constants is a constant too, so that it is packed ahead."""
+    if not (is_constant(x.op) and is_constant(y.op)):
+        return x + y
+    key = "sum", *(link.operator for part in (x, y) for link in view_chain(part.op))
+    total = context.cache.get(key, lambda: Constant(constant_value(x.op) + constant_value(y.op)))
+    return Value(x.builder, x.builder.add(total))

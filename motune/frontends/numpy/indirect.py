@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from motune.frontends import decompositions
 from motune.ir import views
-from motune.ir.builder import Value
+from motune.ir.builder import Value, replaced
 from motune.ir.graph import Op
 from motune.ir.ops import Part, Put, Update
 from motune.ir.sizes import Span
@@ -49,7 +49,7 @@ class Window:
     positions: Value = field(compare=False)
 
     def infer(self, whole: TensorType) -> TensorType:
-        return whole.with_shape((*whole.shape[: self.axis], self.size, *whole.shape[self.axis + 1 :]))
+        return whole.with_shape(replaced(whole.shape, self.axis, self.size))
 
     def read(self, whole: Value) -> Value:
         return decompositions.gather(whole, self.axis, self.positions)
@@ -67,8 +67,7 @@ class Sliding:
     size: int
 
     def infer(self, whole: TensorType) -> TensorType:
-        before, extent, after = whole.shape[: self.axis], whole.shape[self.axis], whole.shape[self.axis + 1 :]
-        return whole.with_shape((*before, extent - self.size + 1, *after, self.size))
+        return whole.with_shape((*replaced(whole.shape, self.axis, whole.shape[self.axis] - self.size + 1), self.size))
 
     def evaluate(self, whole: Array) -> Array:
         return sliding_window_view(whole, self.size, self.axis)

@@ -12,7 +12,7 @@ import numpy as np
 
 from motune.errors import ArgumentError, BranchError, CheckError, StateError, TraceError
 from motune.frontends.arguments import Parameters
-from motune.frontends.dimensions import Declaration, Extents
+from motune.frontends.dimensions import Extents
 from motune.frontends.nesting import leaves
 from motune.frontends.numpy.agreement import first_disagreement
 from motune.frontends.numpy.branches import uneven_loop
@@ -24,7 +24,7 @@ from motune.frontends.numpy.run import trace
 from motune.frontends.numpy.source import Constants, Source, name_of
 from motune.frontends.numpy.surroundings import Roots
 from motune.frontends.numpy.tracer import error_at
-from motune.frontends.program import Call, Capture
+from motune.frontends.program import Call, Capture, Program
 from motune.ir.interpreter import TooLongError, interpret, rationed, require_room_for_outputs
 from motune.ir.types import Array
 
@@ -32,8 +32,7 @@ from motune.ir.types import Array
 _FIRST_TURNS = (12, 4, 2)
 
 
-class FunctionProgram:
-    dynamic: Sequence[Declaration] = ()
+class FunctionProgram(Program):
     #: Whether its traces may have loops and branches as ops.
     keeps_control = True
     solver_blocks = SOLVER_BLOCKS

@@ -209,7 +209,7 @@ class Recorder(GraphBuilder):
         if outcome:
             self.check(BRANCH, condition, f"{cause}, unlike on the sample, {_ONE_WAY}")
         else:
-            self.check(BRANCH, self.apply("invert", condition), f"on the sample {cause}, but not now, {_ONE_WAY}")
+            self.check(BRANCH, (~Value(self, condition)).op, f"on the sample {cause}, but not now, {_ONE_WAY}")
         return outcome
 
     def decide(self, condition: Op) -> bool:

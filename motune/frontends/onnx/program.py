@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from motune.errors import ArgumentError
-from motune.frontends.arguments import ELEMENT_NAMES, PLAIN_ARRAYS, in_order, why_unsupported
+from motune.frontends.arguments import ELEMENT_NAMES, PLAIN_ARRAYS, in_order, require_array
 from motune.frontends.dimensions import Declaration, Extents, shape_at
 from motune.frontends.graph_program import FlatProgram
 from motune.frontends.onnx.builder import Folded
@@ -75,11 +75,7 @@ class ModelProgram(FlatProgram):
         if type(array) in PLAIN_ARRAYS and port.takes(array.dtype.newbyteorder("="), array.shape):
             return array
         place = f"{self.name}: the input {port.name}"
-        if not isinstance(array, np.ndarray):
-            raise ArgumentError(f"{place} is of type {type(array).__name__}; pass a NumPy array of {port}")
-        if type(array) not in PLAIN_ARRAYS or array.dtype not in ELEMENT_NAMES:
-            raise ArgumentError(f"{place} {why_unsupported(array)}")
-        is_convertible = array.dtype.newbyteorder("=") != port.dtype
+        is_convertible = require_array(array, place, port).dtype.newbyteorder("=") != port.dtype
         way_out = f"convert it with .astype(np.{port.dtype})" if is_convertible else "export it with dynamic axes"
         raise ArgumentError(f"{place} is {TensorType.of(array)}, and the model takes {port}; {way_out}")
 

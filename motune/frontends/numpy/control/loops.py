@@ -30,6 +30,7 @@ from motune.frontends.numpy.control.ways import Explorer, Way, record
 from motune.frontends.numpy.recorder import Placeholder
 from motune.frontends.numpy.tensor import Buffer, Form
 from motune.frontends.numpy.tracer import Tracer
+from motune.ir.builder import Value
 from motune.ir.control import FLAG, For, OpenRegion, While, close_regions, loop_index, zeros
 from motune.ir.graph import Op
 from motune.ir.ops import BRANCH, SizeValue
@@ -233,7 +234,7 @@ class LoopTracer:
         *tested, (_, jump) = [
             x for x in exits[::-1] if x[1] is not BREAK or self._turn.ending.has_else or not self._can_run_out
         ]
-        jump = next((x for number, x in tested if r.decide(r.apply("equal", results[0], number))), jump)
+        jump = next((x for number, x in tested if r.decide(Value(r, results[0]).apply("equal", number).op)), jump)
         names = jump.value.__code__.co_freevars if jump and jump.kind == "defer" else self._turn.ending.live
         for slot, flag in zip(unset, results[len(results) - len(unset) :], strict=True):
             if slot.key is not None or slot.holder.name in names:

@@ -16,6 +16,7 @@ from motune.frontends.numpy.control.jumps import Jump
 from motune.frontends.numpy.control.state import Checkpoint, NotKept, State
 from motune.frontends.numpy.recorder import Recorder, Untraceable
 from motune.frontends.numpy.tracer import Tracer
+from motune.ir.builder import Value
 from motune.ir.control import If, OpenRegion, close_regions, zeros
 from motune.ir.graph import Location, Op
 from motune.ir.ops import BRANCH, Check, Select
@@ -163,7 +164,7 @@ def record(r: Recorder, tree: Tree, initial: Sequence[Op | TensorType]) -> list[
     for answer, side in sides.items():
         if isinstance(condition, Op) and (failure := _failure(sides[not answer])):
             r.location = tree.question.location
-            r.add(Check(BRANCH, failure), condition if answer else r.apply("invert", condition))
+            r.add(Check(BRANCH, failure), condition if answer else (~Value(r, condition)).op)
             return record(r, side, initial)
     regions = []
     for answer, side in sides.items():
@@ -171,7 +172,7 @@ def record(r: Recorder, tree: Tree, initial: Sequence[Op | TensorType]) -> list[
         with r.region(ops := list[Op]()), within(sizes):
             regions.append(OpenRegion(ops, record(r, side, initial), sizes))
     r.location = tree.question.location
-    flag = condition if isinstance(condition, Op) else r.apply("greater_equal", r.scalar(condition.size, INDEX), 0)
+    flag = condition if isinstance(condition, Op) else (r.literal(condition.size, INDEX) >= 0).op
     return _branch(r, flag, regions, initial)
 
 

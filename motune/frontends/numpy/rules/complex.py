@@ -105,9 +105,7 @@ def _norm(a: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) 
 
 
 def _variance(a: Tensor, *args: Any, **options: Any) -> Tensor:
-    variance = rule_for(np.var)
-    assert variance
-    return compute(np.add, *(variance.function(part, *args, **options) for part in (real(a.recorder, a), imag(a))))
+    return compute(np.add, *(reductions.spread(False, x, *args, **options) for x in (real(a.recorder, a), imag(a))))
 
 
 _own(np.linalg.norm)(_norm)

@@ -43,13 +43,6 @@ from motune.ir.ops import BRANCH, Select
 from motune.ir.types import DTYPES, INDEX, DType
 
 _SINGLE, _DOUBLE = DTYPES["f32"], DTYPES["f64"]
-#: For the condition number, these structures are read as others.
-_READ_AS: dict[str | None, str] = {
-    "pos": "sym",
-    "positive definite": "sym",
-    "upper triangular": "gen",
-    "lower triangular": "gen",
-}
 _IS_TRANSPOSED = {0: False, "N": False, 1: True, "T": True, 2: True, "C": True}
 
 
@@ -202,7 +195,7 @@ def _solve(a: Tensor, b: Tensor, dtype: DType, structure: str | None, lower: boo
     r = a.recorder
     if WARNING in r.visible_errors:
         # SciPy warns where its estimate of this passes 1 / eps.
-        whole = _as_assumed(working_matrix(a, _DOUBLE), _READ_AS.get(structure, structure), lower)
+        whole = _as_assumed(working_matrix(a, _DOUBLE), structure, lower)
         is_mild = call_host("numpy.linalg.cond", r, whole, 1).read() < 0.1 / float(np.finfo(dtype).eps)
         r.require(is_mild, BRANCH, "the matrix is ill-conditioned, which gives a warning that the program can see")
     solver, x = Solver(r, [a, b]), right_hand_side(require_square(a), b, dtype)
@@ -222,11 +215,11 @@ def _solve(a: Tensor, b: Tensor, dtype: DType, structure: str | None, lower: boo
 
 
 def _as_assumed(a: Tensor, structure: str | None, lower: bool) -> Tensor:
-    """The whole matrix, from the entries that SciPy reads of one with this structure."""
+    """The whole matrix, from the entries that SciPy reads of one with this structure. A triangular one stays whole."""
     r, n = a.recorder, a.shape[-1]
-    if structure in (None, "gen", "general", "banded"):
+    if structure in (None, "gen", "general", "banded", "upper triangular", "lower triangular"):
         return a
-    if structure in ("sym", "symmetric", "her", "hermitian"):
+    if structure in ("sym", "symmetric", "her", "hermitian", "pos", "positive definite"):
         return working_copy(where(triangle_mask(r, n, lower), a.read(), flipped(a).read()))
     if structure in ("diagonal", "tridiagonal"):
         is_read = abs(compare_indices(r, "subtract", n)) <= int(structure == "tridiagonal")

@@ -123,7 +123,7 @@ def mean(
     return reduction.result(reduction.average(read_as(a.recorder, a, float_dtype(a, dtype))), out)
 
 
-def _spread(
+def spread(
     take_root: bool,
     a: Tensor,
     axis: Any = None,
@@ -134,6 +134,7 @@ def _spread(
     *,
     where: Any = True,
 ) -> Tensor:
+    """The variance, or with `take_root` the standard deviation."""
     r, reduction, working = a.recorder, Reduction(a, axis, keepdims, where), float_dtype(a, dtype)
     centre = reduction.average(read_as(r, a, working))
     wide = np.result_type(a.dtype, working)
@@ -142,5 +143,5 @@ def _spread(
     return reduction.result(variance.apply("sqrt") if take_root else variance, out)
 
 
-rule(np.var, np.ndarray.var)(functools.partial(_spread, False))
-rule(np.std, np.ndarray.std)(functools.partial(_spread, True))
+rule(np.var, np.ndarray.var)(functools.partial(spread, False))
+rule(np.std, np.ndarray.std)(functools.partial(spread, True))

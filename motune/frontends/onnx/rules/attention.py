@@ -59,17 +59,12 @@ def attention(
         *([keys < lengths] if lengths else []),
     ]
     biases = [_as_bias(e, each, raw) for each in filter(None, [mask, *limits])]
-    if biases:
-        bias = sum(biases[1:], biases[0])
-        # A query that may see no key gives zeros, where the softmax would give NaN.
-        is_blind = bias.reduce("maximum", range(bias.rank)[-1:]).apply("equal", -math.inf)
-        weights = decompositions.softmax(capped + _zero_where(is_blind, bias), [-1])
-        y = _zero_where(is_blind, product(e, weights.cast(v.dtype), _shared(v, heads), 1))
-        stages = [raw, capped, capped + bias, _zero_where(is_blind, weights)]
-    else:
-        weights = decompositions.softmax(capped, [-1])
-        y = product(e, weights.cast(v.dtype), _shared(v, heads), 1)
-        stages = [raw, capped, capped, weights]
+    bias = sum(biases[1:], biases[0]) if biases else None
+    # A query that may see no key gives zeros, where the softmax would give NaN.
+    is_blind = bias and bias.reduce("maximum", range(bias.rank)[-1:]).apply("equal", -math.inf)
+    weights = decompositions.softmax(capped + _zero_where(is_blind, bias) if bias else capped, [-1])
+    y = _zero_where(is_blind, product(e, weights.cast(v.dtype), _shared(v, heads), 1))
+    stages = [raw, capped, capped + bias if bias else capped, _zero_where(is_blind, weights)]
 
     if has_joined_heads:
         y = y.move_axis(1, 2).reshape((batch, queries, heads * y.shape[-1]))
@@ -124,5 +119,5 @@ def _as_bias(e: Importer, mask: Value, scores: Value) -> Value:
     return decompositions.pad(bias, [*unchanged, 0], [*unchanged, max(scores.shape[-1] - bias.shape[-1], 0)], -math.inf)
 
 
-def _zero_where(condition: Value, x: Value) -> Value:
-    return x if condition.array is not None and not condition.array.any() else where(condition, 0, x)
+def _zero_where(condition: Value | None, x: Value) -> Value:
+    return where(condition, 0, x) if condition and (condition.array is None or condition.array.any()) else x
