@@ -155,6 +155,7 @@ def test_a_decoder_is_compiled_once_for_all_batches(tmp_path, monkeypatch):
         ('y = Resize<coordinate_transformation_mode = "align_corners">(x, "", scales)', "disagree"),
         ('i = Cast<to = 6>(x) r = Resize<mode = "linear">(i, "", scales) y = Cast<to = 1>(r)', "only on floats"),
         ("y = ConvTranspose<strides = [3, 3], output_shape = [18, 24]>(x, k)", "negative pads"),
+        ('y = DepthToSpace<blocksize = 2, mode = "dcr">(x)', "there is no mode"),
     ],
 )
 def test_refusals(tmp_path, body, message):

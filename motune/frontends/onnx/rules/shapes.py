@@ -176,6 +176,7 @@ def triangle(e: Importer, x: Value, k: int | None = None, *, upper: int = 1) -> 
 
 @rule("DepthToSpace")
 def depth_to_space(e: Importer, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    require(mode in ("DCR", "CRD"), f"there is no mode {mode!r}")
     batch, depth, height, width = x.shape
     channels, block = depth // blocksize**2, (blocksize, blocksize)
     if mode == "DCR":
