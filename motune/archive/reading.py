@@ -112,7 +112,7 @@ def _program(archive: Reader, entry: manifest.ProgramEntry, split: tuple[str, ..
     if isinstance(entry, GraphEntry):
         only = GraphProgram(_graph(archive, entry.graph))
         source = GraphProgram(_graph(archive, entry.source)) if entry.source else only
-        return source, [(_signature(only.graph), Capture(only.graph), only.graph)]
+        return source, [(_signature(only.graph), only, only.graph)]
     parameters = _parameters(entry)
     if isinstance(entry, ModuleEntry):
         return _module(archive, entry, parameters, split)

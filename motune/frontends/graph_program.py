@@ -39,12 +39,12 @@ class FlatProgram(Program):
         return capture.returned(outputs[: len(graph.results)], call)
 
 
-class GraphProgram(FlatProgram):
-    """Returns None, one array or a tuple."""
+class GraphProgram(FlatProgram, Capture):
+    """Returns None, one array or a tuple. It is its own capture."""
 
     def __init__(self, graph: Graph) -> None:
         verify(graph)
-        self.graph = graph
+        Capture.__init__(self, graph)
         self.name = graph.name
         self._inputs = [op.operator for op in graph.inputs if isinstance(op.operator, Input)]
         self.input_names = [input.name for input in self._inputs]
@@ -79,14 +79,14 @@ class GraphProgram(FlatProgram):
         return self.bind(tuple(np.array(array) for array in call.arrays), {})
 
     def capture(self, call: Call) -> Capture:
-        return Capture(self.graph.at(self._values(call)) if self._pattern else self.graph)
+        return self.at(self._values(call)) if self._pattern else self
 
     def capture_sized(self, call: Call, sizes: Extents) -> Capture | None:
         """A graph has its own sizes, whichever are asked for."""
         if not self._pattern:
             return None
         example = replace(self.graph.sizes, values=tuple(self._values(call).items()))
-        return Capture(replace(self.graph, sizes=example))
+        return GraphProgram(replace(self.graph, sizes=example))
 
     def _values(self, call: Call) -> dict[str, int]:
         assert self._pattern
