@@ -92,8 +92,7 @@ class CupyDevice(Device):
         return ctypes.cast(function, ctypes.c_void_p).value or 0
 
     def record(self, queue: Callable[[], None]) -> Callable[[], None]:
-        # The default stream cannot be captured, and a blocking one would fail whatever other threads queue there.
-        with cupy.cuda.Stream(non_blocking=True) as stream:
+        with self._capturing_stream as stream:
             stream.begin_capture()
             try:
                 queue()
@@ -101,6 +100,11 @@ class CupyDevice(Device):
                 graph = stream.end_capture()
         launch: Callable[[], None] = graph.launch
         return launch
+
+    @functools.cached_property
+    def _capturing_stream(self) -> Any:
+        """The default stream cannot be captured, and a blocking one would fail what other threads queue there."""
+        return cupy.cuda.Stream(non_blocking=True)
 
     def wait(self) -> None:
         cupy.cuda.get_current_stream().synchronize()

@@ -129,7 +129,7 @@ class Device(ABC):
 
     @abstractmethod
     def copy(self, to: int, source: int, nbytes: int) -> None:
-        """Either address may be the host's. A source there may go at once, and a target is whole after `wait`."""
+        """Either address may be the host's. That memory must then be left alone until after `wait`."""
 
     @abstractmethod
     def clear(self, address: int, nbytes: int) -> None: ...

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,8 @@ from motune.backends.cuda.kernels import VECTOR_BYTES
 from motune.backends.cuda.loops import plan_elementwise
 from motune.backends.cuda.lowering import lower
 from motune.backends.cuda.operands import cached
-from motune.backends.cuda.steps import Clear, Factorise, Launch, Step, buffers_of
+from motune.backends.cuda.replay import Part, Plan, Replay
+from motune.backends.cuda.steps import Clear, Launch, Step, buffers_of
 from motune.backends.signals import Listener, Signals
 from motune.backends.tensors import Address, Buffer, Tensor, require_writable
 from motune.backends.work import Formula
@@ -31,12 +33,7 @@ from motune.ir.types import BOOL, DTYPES, Array, TensorType
 _ANYWHERE = Buffer(0)
 #: Over the verdict, an argument and its new value: the argument stays as it is unless the verdict is 0.
 _COMMIT = Formula(((Cast(BOOL), (0,)), (Select(), (3, 1, 2))))
-#: For how many sets of addresses a CUDA graph is kept.
-_RECORDINGS = 8
 _ALIGNMENT = 256
-
-#: Queues a call's steps, given the address of each buffer and what distinguishes this call's from others.
-_Queue = Callable[[Callable[[], list[Step]], Mapping[Buffer, int], Hashable], None]
 
 
 class Executable:
@@ -47,24 +44,24 @@ class Executable:
     """
 
     def __init__(self, graph: Graph, device: Device, cache: Cache) -> None:
-        self.graph, self._device, self._cache = graph, device, cache
+        self.graph, self._device, self._cache, self._replay = graph, device, cache, Replay(device)
         self._mutated = [graph.inputs.index(written) for written, _ in graph.writes]
         with self._using_device():
-            self._program = program = lower(graph, device, cache)
-            self._lowered, self._ledger = program.lowered, program.ledger
+            self._lowered, self._ledger, self._converted = lower(graph, device, cache)
             uses = [[*dict.fromkeys(buffers_of(step))] for step in self._lowered.steps]
-            self._constants = {buffer: x for each in program.constants for buffer, x in each.memory.items()}
+            self._constants = {buffer: x for operand in self._converted for buffer, x in operand.memory.items()}
             for buffer in dict.fromkeys(itertools.chain(*uses)):
                 if buffer.data is not None:
                     whole = Tensor.constant(buffer.data, cache=buffer.cache)
                     self._constants[buffer] = cached(whole, None, functools.partial(device.upload, buffer.data))
-        placed = {*self._constants, *self._lowered.externals, *self._ledger.zeroed}
-        self._offsets, arena_bytes = assign_offsets([[x for x in buffers if x not in placed] for buffers in uses])
-        self._arena_bytes = _append(self._offsets, self._ledger.zeroed, arena_bytes)
-        zeroed = self._arena_bytes - self._offsets[self._ledger.report.buffer]
+
+        # A call's memory is the ledger, the arena, and then the arguments and results that are not in place.
         self._has_ledger = not {*self._ledger.zeroed}.isdisjoint(itertools.chain(*uses))
-        self._clearing = Clear(Tensor(self._ledger.report.address, DTYPES["u8"], (zeroed,), (1,)))
-        self._recordings = OrderedDict[Hashable, list[Callable[[], None]] | None]()
+        self._offsets, self._zeroed_bytes = _in_a_row(self._ledger.zeroed, 0)
+        placed = {*self._constants, *self._lowered.externals, *self._ledger.zeroed}
+        offsets, nbytes = assign_offsets([[x for x in buffers if x not in placed] for buffers in uses])
+        self._offsets |= {buffer: self._zeroed_bytes + offset for buffer, offset in offsets.items()}
+        self._own_bytes = round_up(self._zeroed_bytes + nbytes, _ALIGNMENT)
 
     def __call__(
         self,
@@ -74,32 +71,17 @@ class Executable:
         always: bool = False,
         sizes: object = None,
     ) -> list[Any]:
-        results, report = self._run(arrays, self._replay)
-        verdict, signals = int(report.view(np.int64)[0]), Signals(report[1:])
+        results, verdict, cells = self._run(arrays, None)
         stop = self._ledger.stops[verdict - 1] if verdict else None
-        signals.past_limits = stop if stop and isinstance(stop.operator, MatMul) else None
         if listener and (always or stop):
-            listener(signals)
+            listener(Signals(cells, stop if stop and isinstance(stop.operator, MatMul) else None))
         if stop:
             raise _error_of(stop)
         return results
 
     def profile(self, arrays: Sequence[Array]) -> dict[Op, float]:
         """The seconds between events on the device, so without the copies from and to the host."""
-        device, seconds, own = self._device, defaultdict[Op, float](float), self._lowered
-        owners = {id(step): op for step, op in zip(own.steps, own.owners, strict=True)}
-
-        def timed(steps: Callable[[], list[Step]], starts: Mapping[Buffer, int], _: Hashable) -> None:
-            ops, events = list[Op | None](), [device.event()]
-            for op, run in itertools.groupby(steps(), lambda step: owners.get(id(step))):
-                device.run(run, starts)
-                ops.append(op)
-                events.append(device.event())
-            for op, (start, end) in zip(ops, itertools.pairwise(events), strict=True):
-                if op:
-                    seconds[op] += device.seconds(start, end)
-
-        self._run(arrays, timed)
+        self._run(arrays, seconds := defaultdict[Op, float](float))
         return dict(seconds)
 
     def kernel(self, id: str) -> str:
@@ -109,95 +91,87 @@ class Executable:
         names = (str(x.kernel) if isinstance(x, Launch) else type(x).__name__.lower() for x in self._lowered.steps)
         return "\n".join(f"{name}  {op.type}" for name, op in zip(names, self._lowered.owners, strict=True))
 
-    def _run(self, arrays: Sequence[Any], queue: _Queue) -> tuple[list[Any], Array]:
-        """The results and the ledger's report. The results mean nothing unless its verdict is 0."""
-        device, graph, externals = self._device, self.graph, self._lowered.externals
+    def _run(self, arrays: Sequence[Any], seconds: defaultdict[Op, float] | None) -> tuple[list[Any], int, Array]:
+        """The results, the verdict and the ledger's cells. The results mean nothing unless the verdict is 0."""
+        device, types = self._device, [op.type for op in (*self.graph.inputs, *self.graph.results)]
         given = {n: self._tensor(x) for n, x in enumerate(arrays) if not isinstance(x, np.ndarray)}
         self._require_usable(arrays, given)
+        # These go by the number of an external: the inputs' and then the results'.
+        in_place = {n: x.address.offset for n, x in given.items() if n not in self._mutated and _is_readable(x)}
+        staged = {n: x for n, x in given.items() if n not in in_place and x.size}
+        sent = {n: np.ascontiguousarray(x, types[n].dtype) for n, x in enumerate(arrays) if n not in given}
+        fetched = {n: np.empty(types[n].shape, types[n].dtype) for n in self._mutated if n not in given}
+        results, report = list[Any](), np.zeros(self._ledger.report.shape)
+
         with self._using_device():
-            results = [
-                device.empty(op.type.shape, op.type.dtype)
-                if given and op.type.rank
-                else np.empty(op.type.shape, op.type.dtype)
-                for op in graph.results
-            ]
-            in_place = {n: x.address.offset for n, x in given.items() if n not in self._mutated and _is_readable(x)}
-            in_place |= {
-                n: device.address(x) for n, x in enumerate(results, len(arrays)) if not isinstance(x, np.ndarray)
-            }
-            starts = self._starts(in_place)
-            for n, (x, op) in enumerate(zip(arrays, graph.inputs, strict=True)):
-                if n not in given:
-                    dense = np.ascontiguousarray(x, op.type.dtype)
-                    device.copy(starts[externals[n]], dense.ctypes.data, dense.nbytes)
-            staged = {n: x for n, x in given.items() if n not in in_place and x.size}
-            addresses = starts[self._ledger.report.buffer], *in_place.items(), *staged.items()
-            queue(functools.partial(self._steps, staged), starts, addresses)
+            for n, type in enumerate(types[len(arrays) :], len(arrays)):
+                if given and type.rank:
+                    results.append(device.empty(type.shape, type.dtype))
+                    in_place[n] = device.address(results[-1])
+                else:
+                    results.append(fetched.setdefault(n, np.empty(type.shape, type.dtype)))
+            start, externals = self._place(in_place)
+            for n, x in sent.items():
+                device.copy(externals[n], x.ctypes.data, x.nbytes)
+            plan = functools.partial(self._plan, start, externals, staged, is_timed=seconds is not None)
+            self._queue(self._replay.parts((start, *externals, *staged.items(), seconds is None), plan), seconds)
+            for n, x in fetched.items():
+                device.copy(x.ctypes.data, externals[n], x.nbytes)
+            if self._has_ledger:
+                device.copy(report.ctypes.data, start, report.nbytes)
 
-            report = np.zeros(self._ledger.report.shape)
-            written = {
-                n: np.empty_like(arrays[n], graph.inputs[n].type.dtype, "C") for n in self._mutated if n not in given
-            }
-            wanted = [
-                (externals[n], x) for n, x in (*written.items(), *enumerate(results, len(arrays))) if n not in in_place
-            ]
-            for buffer, x in wanted + [(self._ledger.report.buffer, report)] * self._has_ledger:
-                device.copy(x.ctypes.data, starts[buffer], x.nbytes)
-        for n, x in () if report.view(np.int64)[0] else written.items():
-            arrays[n][...] = x
-        return results, report
+        if not (verdict := int(report.view(np.int64)[0])):
+            for n in filter(fetched.__contains__, self._mutated):
+                arrays[n][...] = fetched[n]
+        return results, verdict, report[1:]
 
-    def _starts(self, in_place: Mapping[int, int]) -> dict[Buffer, int]:
-        """Each buffer's address. The arguments and results that are not `in_place` lie after the arena.
+    def _place(self, in_place: Mapping[int, int]) -> tuple[int, list[int]]:
+        """The address of the call's memory, and that of each external.
 
-        All the program's executables share that block of memory and keep it between calls, so its addresses recur.
+        All the program's executables share one block and keep it between calls, so its addresses recur.
         """
-        externals, offsets, blocks = self._lowered.externals, dict(self._offsets), self._cache.memory
-        nbytes = _append(offsets, [x for n, x in enumerate(externals) if n not in in_place], self._arena_bytes)
+        externals, blocks = self._lowered.externals, self._cache.memory
+        offsets, nbytes = _in_a_row([x for n, x in enumerate(externals) if n not in in_place], self._own_bytes)
         if not blocks or blocks[0].array.nbytes < nbytes:
             blocks.clear()
             blocks.append(self._device.allocate(nbytes))
-        starts = {buffer: blocks[0].address + offset for buffer, offset in offsets.items()}
-        starts |= {buffer: memory.address for buffer, memory in self._constants.items()}
-        return starts | {externals[n]: address for n, address in in_place.items()} | {_ANYWHERE: 0}
+        start = blocks[0].address
+        return start, [in_place[n] if n in in_place else start + offsets[x] for n, x in enumerate(externals)]
 
-    def _steps(self, staged: Mapping[int, Tensor]) -> list[Step]:
-        """The program's steps, between those that copy these device arguments in and write them back."""
-        before, after = list[Step]([self._clearing] * self._has_ledger), list[Step]()
+    def _plan(self, start: int, externals: Sequence[int], staged: Mapping[int, Tensor], is_timed: bool) -> Plan:
+        """The program's steps, between those that copy the `staged` arguments in and write them back."""
+        lowered, ledger, before, after = self._lowered, self._ledger, list[Step](), list[Step]()
+        if self._has_ledger:
+            before.append(Clear(Tensor(ledger.report.address, DTYPES["u8"], (self._zeroed_bytes,), (1,))))
         for n, given in staged.items():
-            own = Tensor(
-                Address(self._lowered.externals[n]), given.dtype, given.shape, Tensor.allocate(given.type).strides
+            own, theirs = (
+                replace(Tensor.allocate(given.type), address=Address(lowered.externals[n])).as_reals,
+                given.as_reals,
             )
-            given, own = given.as_reals, own.as_reals
-            before.append(plan_elementwise(Formula(), own, [given]))
-            if n in self._mutated:
-                choice = [self._ledger.verdict.broadcast(own.shape), given, own]
-                after.append(
-                    plan_elementwise(_COMMIT, given, choice)
-                    if self._has_ledger
-                    else plan_elementwise(Formula(), given, [own])
-                )
-        return [*before, *self._lowered.steps, *after]
+            before.append(plan_elementwise(Formula(), own, [theirs]))
+            if n in self._mutated and self._has_ledger:
+                after.append(plan_elementwise(_COMMIT, theirs, [ledger.verdict.broadcast(own.shape), theirs, own]))
+            elif n in self._mutated:
+                after.append(plan_elementwise(Formula(), theirs, [own]))
 
-    def _replay(self, steps: Callable[[], list[Step]], starts: Mapping[Buffer, int], addresses: Hashable) -> None:
-        """Queues the steps one by one for new addresses, and as CUDA graphs for those that have come before.
+        timed = ((op if is_timed else None, step) for op, step in zip(lowered.owners, lowered.steps, strict=True))
+        starts = {buffer: start + offset for buffer, offset in self._offsets.items()} | {_ANYWHERE: 0}
+        starts |= {buffer: memory.address for buffer, memory in self._constants.items()}
+        starts |= zip(lowered.externals, externals, strict=True)
+        return [*((None, x) for x in before), *timed, *((None, x) for x in after)], starts
 
-        A graph holds its addresses. cuSOLVER does not promise that its calls can be captured, so they stay outside.
-        """
-        device, recordings = self._device, self._recordings
-        if addresses not in recordings:
-            device.run(steps(), starts)
-            recordings[addresses] = None
-            if len(recordings) > _RECORDINGS:
-                recordings.popitem(last=False)
+    def _queue(self, parts: Sequence[Part], seconds: defaultdict[Op, float] | None) -> None:
+        if seconds is None:
+            for _, queue in parts:
+                queue()
             return
-        recordings.move_to_end(addresses)
-        if (parts := recordings[addresses]) is None:
-            runs = itertools.groupby(steps(), lambda step: isinstance(step, Factorise))
-            queues = ((is_direct, functools.partial(device.run, [*run], starts)) for is_direct, run in runs)
-            parts = recordings[addresses] = [x if is_direct else device.record(x) for is_direct, x in queues]
-        for part in parts:
-            part()
+        events = [self._device.event()]
+        for _, queue in parts:
+            queue()
+            events.append(self._device.event())
+        for (op, _), pair in zip(parts, itertools.pairwise(events), strict=True):
+            if op:
+                seconds[op] += self._device.seconds(*pair)
 
     def _tensor(self, array: Any) -> Tensor:
         return Tensor(Address(_ANYWHERE, self._device.address(array)), array.dtype, array.shape, array.strides)
@@ -232,12 +206,10 @@ class Executable:
             ) from None
 
 
-def _append(offsets: dict[Buffer, int], buffers: Sequence[Buffer], end: int) -> int:
-    """Places buffers one after another from `end` on, and returns the new end."""
-    for buffer in buffers:
-        offsets[buffer] = round_up(end, _ALIGNMENT)
-        end = offsets[buffer] + buffer.nbytes
-    return end
+def _in_a_row(buffers: Sequence[Buffer], start: int) -> tuple[dict[Buffer, int], int]:
+    """The offsets of buffers that lie one after another, and their end."""
+    *offsets, end = itertools.accumulate((round_up(x.nbytes, _ALIGNMENT) for x in buffers), initial=start)
+    return dict(zip(buffers, offsets, strict=True)), end
 
 
 def _is_readable(x: Tensor) -> bool:

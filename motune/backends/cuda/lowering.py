@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from motune.backends.cuda import indexing
 from motune.backends.cuda.device import Device
@@ -46,8 +46,7 @@ from motune.levels import TENSOR_LEVELS
 _MEASURE = Formula(((Tally(), (0, 0, 1)),))
 
 
-@dataclass(frozen=True)
-class Program:
+class Program(NamedTuple):
     lowered: Lowered[Step]
     ledger: Ledger
     #: The constants that were converted, which are on the device already.
