@@ -19,8 +19,10 @@ from motune.ir.analysis.sites import PROBE_KEY
 from motune.ir.analysis.solves import Solve, role_of
 from motune.ir.graph import Op
 from motune.ir.ops import MatMul, TriangularSolve
+from motune.ir.sizes import is_symbolic
 
-#: How many random vectors there are, and the largest triangle that one unblocked step takes them through.
+#: How many random vectors there are, and the largest triangle that one unblocked step takes them through, unless
+#: the program's own steps are larger, as on a GPU.
 _VECTORS, _BLOCK = 8, 128
 
 
@@ -45,6 +47,8 @@ class SolverErrors:
         self._backward: dict[Op, Figure] = {}
         self._substitutions: dict[Op, _Substitution] = {}
         self._grown: dict[tuple[Op, str], tuple[Expression, Figure]] = {}
+        steps = (op.type.shape[-2] for op in instruments.graph.ops if isinstance(op.operator, TriangularSolve))
+        self._block = max([_BLOCK, *(n for n in steps if not is_symbolic(n))])
 
     def variance(self, result: Op, solve: Solve) -> Figure:
         instruments = self._instruments
@@ -93,8 +97,8 @@ class SolverErrors:
         def block(of: Expression, rows: range, columns: range) -> Expression:
             return of.sliced(-2, rows).sliced(-1, columns)
 
-        for start in range(0, n, _BLOCK)[:: 1 if step.lower else -1]:
-            rows = range(start, min(start + _BLOCK, n))
+        for start in range(0, n, self._block)[:: 1 if step.lower else -1]:
+            rows = range(start, min(start + self._block, n))
             part, solved = block(x, rows, columns), range(start) if step.lower else range(rows.stop, n)
             if solved:
                 part -= block(matrix, rows, solved).then(MatMul(PROBE_KEY), block(x, solved, columns))
