@@ -70,6 +70,10 @@ def check_staging(target, dtype):
     return check(np.matmul, arguments, target, ["fortran", "reversed", "spaced"])
 
 
+def check_strassen(target):
+    return check(np.matmul, (normal(15, 71), normal(71, 123)), target, product=MatMul(level="fp32s1"))
+
+
 def check_guard(target):
     a, b = normal(7, 261), normal(261, 61)
     tuned = motune.compile(lambda a, b: np.tanh(a @ b / 16).cumsum(axis=1), (a, b), "int8", guard=True)
@@ -193,7 +197,7 @@ def test_lowered_products_of_float64():
 def test_every_kind_of_kernel(target):
     """A new kind of kernel needs a program here."""
     ran = check_guard(target) | check_loops(target) | check_picks(target) | check_bands(target)
-    ran |= check_low_bits(target) | check_stencils(target) | check_patches(target)
+    ran |= check_low_bits(target) | check_stencils(target) | check_patches(target) | check_strassen(target)
     for dtype in ("f4", "f8"):
         ran |= check_staging(target, dtype) | check_vectors(target, dtype) | check_solvers(target, dtype)
     ran |= check_sizes(target) | check_control(target)

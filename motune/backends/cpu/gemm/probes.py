@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple
 import numpy as np
 
 from motune.backends.cpu.gemm.sketches import Sketch, SketchColumns, SketchRows, signs_for
-from motune.backends.cpu.gemm.verdict import Case, Parts, Verdict
+from motune.backends.cpu.gemm.verdict import PartialSketches, ProductSizes, Verdict
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.monitor import Monitor
 from motune.backends.cpu.schedule import Step
@@ -72,15 +72,15 @@ class Probes:
         (rows, depth, columns), tensors = self.shape, [each.tensor for each in (self.a, self.b, self.c)]
         groups = ceil_div(rows, self.a.lines_per_part)
         components = components_of(groups, depth, columns) if monitor.limits or monitor.log else 0
-        case = Case[Word](factor or 0, components, rows, depth, columns, groups)
-        parts = (word for x in tensors for word in Parts[Word](x.address, x.shape[-2], x.strides[-2]))
+        sizes = ProductSizes[Word](factor or 0, components, rows, depth, columns, groups)
+        parts = (word for x in tensors for word in PartialSketches[Word](x.address, x.shape[-2], x.strides[-2]))
         return Step(
             Verdict(isa, tensors[0].dtype),
             tasks=math.prod(tensors[2].shape[:-2]),
             cycles=2 * depth * minimum(groups, PROBES) + 500,
             record=(
                 *monitor.words(minimum(groups, PROBES) * minimum(columns, PROBES)),
-                *case,
+                *sizes,
                 *parts,
                 *batch_words(*tensors),
             ),

@@ -1,4 +1,8 @@
-"""Compares a product's sketch with the product of its operands' sketches, which gives the guard its readings."""
+"""Measures the error of a lowered product C = A·B, for the guard.
+
+A *sketch* is a matrix times a few vectors of random signs: U·A, B·V and U·C·V. The last would equal the product of the
+other two if nothing were rounded, so their difference estimates C's error at a small part of the product's cost.
+"""
 
 from __future__ import annotations
 
@@ -17,8 +21,8 @@ CHUNK = 128
 UNROLL = 4
 
 
-class Case(NamedTuple, Generic[W]):
-    """The product's sizes. The record is a `Monitor`'s words, this, `Parts` for A, B and C, and the batch's walk."""
+class ProductSizes(NamedTuple, Generic[W]):
+    """The record is a `Monitor`'s words, this, `PartialSketches` for A, B and C, and the batch's walk."""
 
     #: The address of a scalar that multiplies the product, or 0.
     factor: W
@@ -31,7 +35,9 @@ class Case(NamedTuple, Generic[W]):
     groups: W
 
 
-class Parts(NamedTuple, Generic[W]):
+class PartialSketches(NamedTuple, Generic[W]):
+    """A sketch, as `number` partial ones from separate tasks, which are `stride` bytes apart."""
+
     data: W
     number: W
     stride: W
@@ -47,23 +53,25 @@ class Verdict(TaskKernel):
         return "verdict"
 
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
-        recorder, case = ReadingsWriter(e, record, self.dtype), record.record(Case)
-        parts = [record.record(Parts) for _ in range(3)]
+        recorder, sizes = ReadingsWriter(e, record, self.dtype), record.record(ProductSizes)
+        parts = [record.record(PartialSketches) for _ in range(3)]
         places = record.walk(3).advance([each.data for each in parts], task.index)
         a, b, c = (each._replace(data=place) for each, place in zip(parts, places, strict=True))
-        rows = case.groups.min(PROBES)
+        rows = sizes.groups.min(PROBES)
         expected, found = (_Table(e, rows) for _ in range(2))
-        a_squares, b_squares = self._multiply(e, a, b, case.depth, expected)
-        with e.when(case.factor != 0), e.range(0, rows) as row:
-            expected[row] *= case.factor.pointer(self.dtype).load().cast(F64)
-        with e.range(0, c.number) as block, e.range(0, case.groups) as group:
+        a_squares, b_squares = self._multiply(e, a, b, sizes.depth, expected)
+        with e.when(sizes.factor != 0), e.range(0, rows) as row:
+            expected[row] *= sizes.factor.pointer(self.dtype).load().cast(F64)
+        with e.range(0, c.number) as block, e.range(0, sizes.groups) as group:
             values = (c.data + block * c.stride).pointer(self.dtype) + group * PROBES
             found[group & (PROBES - 1)] += values.load(PROBES).cast(F64)
 
-        means = a_squares / (case.rows * case.depth).cast(F64), b_squares / (case.depth * case.columns).cast(F64)
-        recorder.record(_readings(e, expected, found, case), case.rows * case.columns, *means)
+        means = a_squares / (sizes.rows * sizes.depth).cast(F64), b_squares / (sizes.depth * sizes.columns).cast(F64)
+        recorder.record(_readings(e, expected, found, sizes), sizes.rows * sizes.columns, *means)
 
-    def _multiply(self, e: Emitter, a: Parts[Value], b: Parts[Value], depth: Value, product: _Table) -> list[Value]:
+    def _multiply(
+        self, e: Emitter, a: PartialSketches[Value], b: PartialSketches[Value], depth: Value, product: _Table
+    ) -> list[Value]:
         """Add the product of two sketches to a table. Returns their sums of squares, which estimate the operands'."""
         dtype, zero = self.dtype, e.constant(0, self.dtype, PROBES)
         left, right = e.array(dtype, CHUNK), e.array(dtype, (CHUNK + UNROLL) * PROBES)
@@ -132,7 +140,7 @@ class _Table:
             self[row] -= direction * _sum(self[row] * direction)
 
 
-def _readings(e: Emitter, expected: _Table, found: _Table, case: Case[Value]) -> Readings[Value]:
+def _readings(e: Emitter, expected: _Table, found: _Table, sizes: ProductSizes[Value]) -> Readings[Value]:
     """It overwrites `expected`."""
     largest, errors = (e.variable(e.constant(0, F64, PROBES)) for _ in range(2))
     with e.range(0, expected.rows) as row:
@@ -145,9 +153,9 @@ def _readings(e: Emitter, expected: _Table, found: _Table, case: Case[Value]) ->
         difference = found[row] * scale - expected[row]
         errors.value += difference * difference
     size, error = expected.norm(), _sum(errors.value).intrinsic("sqrt")
-    with e.range(0, case.components):
+    with e.range(0, sizes.components):
         expected.deflate()
-    per_entry = unit / (case.rows * case.columns).cast(F64).intrinsic("sqrt")
+    per_entry = unit / (sizes.rows * sizes.columns).cast(F64).intrinsic("sqrt")
     ratios = ((error == 0).select(0, error / norm) for norm in (size, expected.norm().max(error)))
     return Readings(size * per_entry, error * per_entry, *ratios)
 

@@ -1,7 +1,8 @@
-"""The guard's readings of a low-bit product.
+"""Predicts the error of a product with low-bit weights, for the guard.
 
-Probes would read more bytes than the weights have. But the weights' errors are known ahead of time, and independent
-errors add in quadrature, so one pass over the vectors gives the error that is to be expected.
+To measure it with random vectors, as for other levels, would read more bytes than the weights have. But the
+weights' errors are known ahead of time, and independent errors add in quadrature, so one pass over the other operand
+gives the error that is to be expected.
 """
 
 from __future__ import annotations
@@ -24,9 +25,10 @@ from motune.ir.types import DType
 LANES = 32
 
 
-class Spreads(NamedTuple, Generic[W]):
-    #: The norm of the error that a value of 1 causes, by its place along K; and that a step of 1 does, by its block.
+class ErrorWeights(NamedTuple, Generic[W]):
+    #: By place along K, the norm of the error that the weights' rounding makes of an operand's value of 1.
     by_place: W
+    #: By block, that of rounding the operand itself, if its scale there is 1.
     by_block: W
     result: W
     entries: W
@@ -34,7 +36,7 @@ class Spreads(NamedTuple, Generic[W]):
 
 @dataclass(frozen=True)
 class ExpectedError(TaskKernel):
-    """One task. The record is a `Monitor`'s words, `Vectors` and `Spreads`."""
+    """One task. The record is a `Monitor`'s words, `Vectors` and `ErrorWeights`."""
 
     dtype: DType
 
@@ -44,8 +46,8 @@ class ExpectedError(TaskKernel):
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
         recorder = ReadingsWriter(e, record, self.dtype)
         x: Vectors[Value] = record.record(Vectors)
-        spreads, dtype = record.record(Spreads), self.dtype
-        by_place, by_block, result = (Value.pointer(address, dtype) for address in spreads[:3])
+        error_weights, dtype = record.record(ErrorWeights), self.dtype
+        by_place, by_block, result = (Value.pointer(address, dtype) for address in error_weights[:3])
 
         def of_block(row: Value, block: Value) -> Value:
             return x.terms.pointer(dtype)[2 * (row * x.blocks + block)] * by_block[block]
@@ -69,10 +71,10 @@ class ExpectedError(TaskKernel):
             with e.range(0, x.blocks) as block:
                 spread = (of_block(row, block) * scale).cast(F64)
                 variance.value += spread * spread
-        energy = squares(spreads.entries, result)
+        energy = squares(error_weights.entries, result)
 
         size, error = (x.intrinsic("sqrt") for x in (energy, variance.value))
-        per_entry = unit.value.cast(F64) / spreads.entries.cast(F64).intrinsic("sqrt")
+        per_entry = unit.value.cast(F64) / error_weights.entries.cast(F64).intrinsic("sqrt")
         relative = (error == 0).select(0, error / size)
         readings, unknown = Readings(size * per_entry, error * per_entry, relative, relative), e.constant(0, F64)
-        recorder.record(readings, spreads.entries, unknown, unknown)
+        recorder.record(readings, error_weights.entries, unknown, unknown)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from motune.backends.cpu.gemm.plan import PlannedProduct
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.low_bit.dot import Unpacking
-from motune.backends.cpu.low_bit.estimate import ExpectedError, Spreads
+from motune.backends.cpu.low_bit.estimate import ErrorWeights, ExpectedError
 from motune.backends.cpu.low_bit.kernels import BLOCKS_PER_GROUP, Indexed, MultiplyCodes, Prepare, Vectors, Weights
 from motune.backends.cpu.low_bit.lookup import Lookup
 from motune.backends.cpu.low_bit.method import Method
@@ -43,6 +43,10 @@ def plan_low_bit(
         Step(MultiplyCodes(isa, method, dtype), tiles * rows, cycles, (*vectors, *weights, *indexed(packed.codes))),
     ]
     if monitor:
-        spreads = Spreads[Word](packed.address(packed.by_place), packed.address(packed.by_block), y.address, y.size)
-        steps.append(Step(ExpectedError(isa, dtype), 1, x.size + y.size, (*monitor.words(y.size), *vectors, *spreads)))
+        error_weights = ErrorWeights[Word](
+            packed.address(packed.by_place), packed.address(packed.by_block), y.address, y.size
+        )
+        steps.append(
+            Step(ExpectedError(isa, dtype), 1, x.size + y.size, (*monitor.words(y.size), *vectors, *error_weights))
+        )
     return PlannedProduct(steps, f"{method.name}-{strips * method.width}.{level.name}.{isa.name}.{method.instruction}")

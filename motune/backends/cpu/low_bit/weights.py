@@ -23,7 +23,7 @@ class Packed:
     codes: Array
     #: By tile, group and strip, the steps and then the offsets of the lines. One group stands for all if they agree.
     grids: Array
-    #: As `Spreads` has them.
+    #: As `ErrorWeights` has them.
     by_place: Array
     by_block: Array
     dithers: Array | None
@@ -70,8 +70,8 @@ def _pack(method: Method, level: LowBitLevel, site: str, lines: Array) -> Packed
     by_block = method.sensitivities(squares, steps.repeat(BLOCKS_PER_GROUP)) * (1 if dithers is None else 2)
     by_block += squares * float(np.finfo(np.float32).eps)
     grids = grids[:, :1].copy() if (grids == grids[:, :1]).all() else grids
-    spreads = np.sqrt(variances).astype(dtype), np.sqrt(by_block).astype(dtype)
-    return Packed(codes, grids, *spreads, None if dithers is None else dithers.astype(dtype))
+    error_weights = np.sqrt(variances).astype(dtype), np.sqrt(by_block).astype(dtype)
+    return Packed(codes, grids, *error_weights, None if dithers is None else dithers.astype(dtype))
 
 
 def _in_strips(x: Array, width: int, axis: int) -> Array:
