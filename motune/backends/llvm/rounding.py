@@ -89,7 +89,8 @@ def quads_of_vectors(level: BlockedLevel, xs: list[Value]) -> Iterator[Value]:
 
 
 def _positive(x: Value) -> Value:
-    return (x > 0).select(x, 0)
+    """`max(x, 0)` on the bits, which is one instruction."""
+    return x.view(integer_like(x.dtype)).max(0).view(x.dtype)
 
 
 def narrow(x: Value, operands: DType, converts_fp16: bool) -> Value:
