@@ -32,8 +32,8 @@ FEW_DECISIONS = 16
 _LEAST_GAIN = 1.01
 #: And its errors should be able to grow by this factor.
 _EDGE = 1.03
-#: A first plan fills one of these shares of the room, so that it passes although the model has no margin in it yet.
-_CAUTION = (0.7, 0.25)
+#: The tries for a first plan fill these shares of the room, since the model has no margin in it yet.
+_CAUTION = (0.7, 0.6, 0.25)
 
 
 def refine(search: Search) -> None:
@@ -75,9 +75,10 @@ def _fastest_uniform(search: Search, ladders: Sequence[Sequence[int]]) -> Settin
 
 def _measure_many(search: Search, model: LoadModel, decisions: Sequence[int], fastest: Trial) -> None:
     """Verifies a first plan that goes by the ratings alone, so that a search that is stopped has most of the gain."""
-    is_measured = math.isfinite(model.share_out(fastest.setting, fastest.errors))
-    trials = (search.check(model.fastest(share)) for share in _CAUTION if is_measured)
-    first = next((trial for trial in trials if trial.is_valid), fastest)
+    first = fastest
+    for share in _CAUTION:
+        if not first.is_valid and math.isfinite(model.share_out(first.setting, first.errors)):
+            first = search.check(model.fastest(share))
     valid = first.setting if first.is_valid else _fastest_uniform(search, model.ladders)
     if search.seconds(valid) > search.seconds(fastest.setting) * _LEAST_GAIN:
         sites = [decision for decision in decisions if search.evaluator.decisions[decision].kind == LEVEL]
