@@ -31,9 +31,14 @@ TARGETS = {5e-3: 8, 5e-5: 3}
 MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
 
 
+def micro_sample(n: int, seed: int) -> tuple[np.ndarray, ...]:
+    """Scaled so that a product is as large as its operands. Otherwise autocast overflows float16 from n=1024 on."""
+    return tuple(x * (2 / n**0.5) for x in workloads.squares(workloads.micro9, n, "normal", seed))
+
+
 def micro(options: Options) -> None:
     n, program = options.size(8192, 64), workloads.micro9
-    sample, fresh = (workloads.squares(program, n, "normal", seed) for seed in range(2))
+    sample, fresh = (micro_sample(n, seed) for seed in range(2))
     ours, theirs = [*map(_ours, fresh)], [*map(_theirs, fresh)]
     tuned = {budget: motune.tune(program, [sample], budget, target="cuda") for budget in TARGETS}
     runs = {"cuBLAS FP32": partial(program, *theirs), "autocast": partial(_under_autocast, program, *theirs)}

@@ -92,12 +92,17 @@ class CupyDevice(Device):
         return ctypes.cast(function, ctypes.c_void_p).value or 0
 
     def record(self, queue: Callable[[], None]) -> Callable[[], None]:
-        with self._capturing_stream as stream:
+        # The end of `with stream` would restore the stream of the enclosing `with`, and not one chosen by `use`.
+        current, stream = cupy.cuda.get_current_stream(), self._capturing_stream
+        stream.use()
+        try:
             stream.begin_capture()
             try:
                 queue()
             finally:
                 graph = stream.end_capture()
+        finally:
+            current.use()
         launch: Callable[[], None] = graph.launch
         return launch
 

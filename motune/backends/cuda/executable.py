@@ -114,7 +114,8 @@ class Executable:
             for n, x in sent.items():
                 device.copy(externals[n], x.ctypes.data, x.nbytes)
             plan = functools.partial(self._plan, start, externals, staged, is_timed=seconds is not None)
-            self._queue(self._replay.parts((start, *externals, *staged.items(), seconds is None), plan), seconds)
+            with self._replay.parts((start, *externals, *staged.items(), seconds is None), plan) as parts:
+                self._queue(parts, seconds)
             for n, x in fetched.items():
                 device.copy(x.ctypes.data, externals[n], x.nbytes)
             if self._has_ledger:

@@ -59,14 +59,20 @@ def _less_sum(e: Emitter, value: Value, start: Value | int, stop: Value, term: C
 
 @dataclass(frozen=True)
 class Cholesky(Kernel):
-    """A block for each matrix, unless `info` is 0. A thread takes rows, and works each pivot out for itself."""
+    """A block for each matrix. A thread takes rows, and works each pivot out for itself.
+
+    It does nothing if `info` is 0 and the diagonal is positive. `potrf` does not report every failure in `info`.
+    """
 
     dtype: DType
 
     def emit(self, block: Block) -> None:
         e, info, (n,) = block.e, block.pointer(I32), block.words(1)
         factor, a = (_Matrix(block, self.dtype, block.index) for _ in range(2))
-        with e.range(0, (info[0] != 0).select(n, 0)) as j:
+        has_failed = e.variable(info[0] != 0)
+        with block.spread(0, n) as i:
+            has_failed.value |= ~(factor[i, i] > 0)
+        with e.range(0, block.reduce(has_failed.value, Value.__or__).select(n, 0)) as j:
             pivot = _less_sum(e, a[j, j], 0, j, lambda k: factor[j, k] * factor[j, k])
             root = (pivot > 0).select(pivot.intrinsic("sqrt"), pivot)
             with block.spread(j, n) as i:

@@ -17,6 +17,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from motune.backends.cuda.kernels import VECTOR_BYTES
 from motune.backends.cuda.operands import Operand, Operands
 from motune.backends.cuda.steps import Gemm, layout_of, stacked
 from motune.backends.cuda.strips import Rounding
@@ -82,7 +83,7 @@ class Product:
         if work.addend:
             self.out.move(op, c, others[work.addend])
         is_sum = work.then and work.then.formula in _SUMS and math.prod(c.shape[:-2]) == 1
-        bias = next((x for x in others.values() if is_sum and x.strides[-2:] == (0, c.dtype.itemsize)), None)
+        bias = next((x for x in others.values() if is_sum and _is_usable_bias(x, a.shape[-1])), None)
         self._multiply(Gemm(c, a, b, c.dtype, alpha=alpha, beta=bool(work.addend), bias=bias))
         if work.then and not bias:
             self.out.loop(op, work.then.formula, c, [c if x is op else others[x] for x in work.then.operands])
@@ -161,6 +162,15 @@ class Product:
 def _is_writable(c: Tensor) -> bool:
     stack = stacked(c)
     return bool(stack and stack.strides[0] >= 0 and (layout := layout_of(stack)) and not layout.is_column_major)
+
+
+def _is_usable_bias(x: Tensor, depth: int) -> bool:
+    """Whether an addend is one contiguous row that cuBLASLt's epilogue can take.
+
+    PyTorch's users have seen it fault on a bias with less alignment, and refuse a product with an extent of 1.
+    """
+    is_row = x.strides[-2:] == (0, x.dtype.itemsize)
+    return is_row and x.address.offset % VECTOR_BYTES == 0 and 1 not in (*x.shape[-2:], depth)
 
 
 def _folded(b: Tensor, *tall: Tensor) -> Sequence[Tensor] | None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from motune.backends.cuda.device import Device
 from motune.backends.cuda.steps import Factorise, Step
@@ -31,14 +32,15 @@ class Replay:
     def __init__(self, device: Device) -> None:
         self._device, self._known = device, OrderedDict[Hashable, list[Part] | None]()
 
-    def parts(self, key: Hashable, plan: Callable[[], Plan]) -> list[Part]:
-        """Calls with equal keys must have equal plans."""
+    @contextlib.contextmanager
+    def parts(self, key: Hashable, plan: Callable[[], Plan]) -> Iterator[list[Part]]:
+        """Calls with equal keys must have equal plans. A call that fails to queue them all does not count."""
         has_come = key in self._known
         parts = self._known.pop(key, None) or self._split(*plan(), captures=has_come)
+        yield parts
         self._known[key] = parts if has_come else None
         if len(self._known) > _KEPT:
             self._known.popitem(last=False)
-        return parts
 
     def _split(
         self, steps: Sequence[tuple[Op | None, Step]], starts: Mapping[Buffer, int], captures: bool

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from motune.backends.cuda.elements import LANES, Access, Evaluation, Walk, joined, parts
 from motune.backends.cuda.kernels import THREADS, Block, Kernel
 from motune.backends.llvm.rounding import Range, factors_for, narrow, steps_for, storage_for, widen
-from motune.backends.llvm.values import F32, U64, Pointer, Value, integer_like
+from motune.backends.llvm.values import F32, U32, U64, Pointer, Value
 from motune.backends.work import Formula
 from motune.ir.types import DType
 from motune.levels import BlockedLevel
@@ -110,7 +110,9 @@ class _Strip:
         kernel, block, e, tiling = self._kernel, self._block, self._e, self._tiling
         sketches = [(number, seed, block.pointer(self._dtype)) for number, seed in kernel.sketches]
         evaluation, start = Evaluation(block, kernel.formula, self._origins), self._piece * self._span
-        largest = e.variable(e.constant(0, integer_like(self._dtype), tiling.elements))
+        # A shift drops the sign bit. PTX's `abs` leaves it on a NaN, which would then count as the least magnitude.
+        unsigned = U32 if self._dtype == F32 else U64
+        shifted = e.variable(e.constant(0, unsigned, tiling.elements))
         with e.range(start, self._depth.min(start + self._span), tiling.width) as left:
             inside = self._inside(left)
             operands = [self._load(number, left) for number in range(len(kernel.accesses) - kernel.has_result)]
@@ -119,9 +121,9 @@ class _Strip:
                 self._store(left, values[-1])
             for number, seed, sums in sketches:
                 self._sketch(left, inside.select(values[number], 0), seed, sums + self._number * self._depth)
-            largest.value = largest.value.max(Range.of(inside.select(values[-1], 0)).largest)
+            shifted.value = shifted.value.max(inside.select(values[-1], 0).view(unsigned) << 1)
         evaluation.finish()
-        return largest.value
+        return shifted.value >> 1
 
     def largest_by_line(self, largest: Value) -> Pointer:
         block, tiling = self._block, self._tiling
@@ -131,7 +133,7 @@ class _Strip:
         block.barrier()
         own = functools.reduce(Value.max, parts(largest, tiling.lanes if tiling.is_across else 1))
         for lane in range(own.lanes):
-            block.atomic("max", shared + (tiling.line(block.thread) + lane), own.lane(lane))
+            block.atomic("umax", shared + (tiling.line(block.thread) + lane), own.lane(lane))
         block.barrier()
         return shared.view(self._dtype)
 

@@ -16,6 +16,7 @@ import weakref
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from motune.backends.cpu.tasks import CpuKernel
 from motune.backends.cuda.device import Device
 from motune.backends.cuda.kernels import MOST_WORDS, Block, Kernel
 from motune.backends.llvm import jit
-from motune.backends.llvm.values import I32, I64
+from motune.backends.llvm.values import I32, I64, Value
 from tests.backends.cuda.nvidia import Nvidia
 from tests.backends.harness import HOST, at_page_end
 
@@ -80,6 +81,11 @@ class CpuBlock(Block):
         return self._field("bits").load().cast(I32)
 
 
+def ptx_abs(x, usual=Value.__abs__):
+    """PTX does not clear the sign of a NaN."""
+    return (x != x).select(x, usual(x))
+
+
 @dataclass(frozen=True)
 class OnCpu(CpuKernel):
     parameters = 1
@@ -87,7 +93,8 @@ class OnCpu(CpuKernel):
     words: int
 
     def emit(self, e):
-        self.kernel.emit(block := CpuBlock(e, self.words))
+        with mock.patch.object(Value, "__abs__", ptx_abs):
+            self.kernel.emit(block := CpuBlock(e, self.words))
         assert next(block.unread, None) is None, "the kernel leaves words unread"
 
 
@@ -199,6 +206,7 @@ class Double(Device):
     def launch(self, kernel, blocks, words):
         assert 0 < blocks < 2**31
         assert len(words) <= MOST_WORDS
+        assert self._captured is None or (kernel, len(words)) in self.kernels, "a kernel is loaded during a capture"
         code = self.kernels[kernel, len(words)] = jit.load(OnCpu(HOST.isa, kernel, len(words)))
         copied = np.array(words, np.int64)
 

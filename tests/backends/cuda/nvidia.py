@@ -79,6 +79,8 @@ class Nvidia:
         self._callbacks, self._failure = [], None
         #: The operands, as cuBLASLt sees them, and the options of each product.
         self.products = []
+        #: Whether `potrf` sets `info` when it fails. cuSOLVER's need not for a NaN, and in CUDA 12.0.0 for others too.
+        self.potrf_reports = True
 
     def symbol(self, library, name):
         generic, dtype = name, None
@@ -168,6 +170,7 @@ class Nvidia:
         assert not any(np.shares_memory(x, result) for x in (a, b))
         assert a.dtype != I8 or (transposes, alpha, beta, bias) == ([c.CUBLAS_OP_T, c.CUBLAS_OP_N], 1, 0, 0)
         has_bias, is_tf32 = epilogue == c.CUBLASLT_EPILOGUE_BIAS, compute == c.CUBLAS_COMPUTE_32F_FAST_TF32
+        assert not has_bias or (bias % 16 == 0 and 1 not in (*a.shape[1:], b.shape[2]))
         self.products.append(SimpleNamespace(a=a, b=b, alpha=alpha, beta=beta, has_bias=has_bias))
 
         @np.errstate(all="ignore")
@@ -247,7 +250,7 @@ class Nvidia:
         def run():
             at(workspace, a.dtype, (WORKSPACE_ELEMENTS,), (1,)).fill(np.nan)
             factors, failed = factorise()
-            a[...], at(info, I32)[()] = np.nan if failed else factors, failed
+            a[...], at(info, I32)[()] = np.nan if failed else factors, failed * (name != "potrf" or self.potrf_reports)
 
         submissions = self._device.submissions
         self._device.queue(name, run, self._get(handle, "cusolver").stream)

@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 
 from benchmarks import gpu as benchmark
 from benchmarks.options import Options
+from benchmarks.workloads import micro9
 from motune.backends.cuda import Gpu
 
 
@@ -17,3 +19,9 @@ def test_a_benchmark_runs(double, capsys, monkeypatch, run):
     printed = capsys.readouterr().out
     assert "0 fallbacks" in printed
     assert "MISSED" not in printed
+
+
+def test_micro_9_does_not_grow_with_n_and_so_stays_within_float16():
+    sample = benchmark.micro_sample(256, 0)
+    assert {x.dtype for x in sample} == {np.dtype(np.float32)}
+    np.testing.assert_allclose([x.std() for x in micro9(*sample)], 1 / 16, rtol=0.3)

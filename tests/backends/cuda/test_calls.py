@@ -190,6 +190,17 @@ def test_exhausted_memory_is_an_error(double):
         tuned(W)
 
 
+def test_a_call_that_failed_halfway_is_not_captured_when_it_is_repeated(double):
+    """There is room for the call's own memory, and none for cuBLASLt's workspace."""
+    (sample,) = squares(1)
+    tuned, capacity = compiled(chain, sample), double.capacity
+    double.capacity = 1 << 20
+    with pytest.raises(motune.MotuneError, match="the GPU has not enough memory"):
+        tuned(*sample)
+    double.capacity = capacity
+    assert relative_error(tuned(*sample), chain(*sample)) < 1e-5
+
+
 def test_a_missing_library_is_an_error(monkeypatch):
     monkeypatch.setitem(sys.modules, "motune.backends.cuda.cupy_device", None)
     with pytest.raises(motune.MotuneError, match=r"needs CuPy .* '.\[cuda\]'"):

@@ -40,12 +40,15 @@ def test_an_error_of_the_gpu_is_one_of_ours(cupy, device, call):
         device.launch(LastWriters(), 1, [0] * 4)
 
 
-def test_a_capture_ends_even_if_it_fails(cupy, device):
+def test_a_capture_ends_and_restores_the_caller_s_stream_even_if_it_fails(cupy, device):
+    cupy.cuda.reset_mock()
     with pytest.raises(ZeroDivisionError):
         device.record(lambda: 1 / 0)
-    stream = cupy.cuda.Stream.return_value.__enter__.return_value
-    assert stream.mock_calls == [mock.call.begin_capture(), mock.call.end_capture()]
-    cupy.cuda.Stream.assert_called_once_with(non_blocking=True)
+    current, stream = mock.call.get_current_stream(), mock.call.Stream(non_blocking=True)
+    assert cupy.cuda.mock_calls == [
+        *(current, stream),
+        *(stream.use(), stream.begin_capture(), stream.end_capture(), current.use()),
+    ]
 
 
 def test_an_array_that_cannot_be_borrowed_is_an_error(cupy, device):

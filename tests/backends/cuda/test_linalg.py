@@ -47,6 +47,13 @@ def test_bad_matrices_raise(gpu):
             compiled(function, (a,))(gpu.to_device(a * (np.arange(12) != 5)))
 
 
+def test_a_failure_that_potrf_does_not_report_still_raises(double):
+    double.nvidia.potrf_reports = False
+    tuned = compiled(np.linalg.cholesky, (definite(12),))
+    with pytest.raises(np.linalg.LinAlgError):
+        tuned(double.to_device(-definite(12)))
+
+
 @pytest.mark.parametrize(("level", "tolerance"), [(None, 1e-6), ("fp16", 1e-4)])
 def test_a_cholesky_of_1024_is_under_100_launches(double, level, tolerance):
     a, found = definite(1024), []

@@ -47,6 +47,15 @@ def test_hard_numbers(gpu, name):
     np.testing.assert_array_equal(c[2:4], [c[4] * 2.0**100, c[4] * 2.0**-100])
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", ["bf16", "int8"])
+def test_a_nan_with_its_sign_bit_set_reaches_the_result(gpu, name, dtype):
+    """That is the NaN which an invalid operation gives on x86."""
+    ((a, b),) = draw(1, (8, 40), (40, 8), dtype=dtype)
+    a[1, 3] = b[5, 2] = np.copysign(np.nan, -1)
+    np.testing.assert_array_equal(np.isnan(multiply(name, a, b)), np.isnan(a @ b))
+
+
 def test_integer_sums_do_not_overflow(gpu):
     ones = np.ones((1, 140_000), np.float32)
     assert multiply("int8", ones, ones.T) == pytest.approx(140_000, rel=2e-2)
@@ -153,6 +162,14 @@ def test_cublas_applies_a_factor_an_addend_and_a_bias(double):
     assert double.count(lambda: found.append(tuned(*arguments))) == ["gemm", "gemm"]
     assert [(x.alpha, x.beta, x.has_bias) for x in double.nvidia.products] == [(-0.5, 1, False), (1, 0, True)]
     assert_close([*found, arguments[1]], [program(*sample), sample[1]], 1e-6)
+
+
+def test_a_bias_that_cublas_may_fail_on_is_added_by_a_loop(gpu):
+    def program(x, bias):
+        return x @ W + bias[1:], x[:, :1] @ W[:1] + bias[:21]
+
+    (sample,) = draw(1, (9, 37), (22,))
+    assert_close(compiled(program, sample)(*sample), program(*sample), 1e-6)
 
 
 def test_a_zero_factor_keeps_a_nan(gpu):
