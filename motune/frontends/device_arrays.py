@@ -25,8 +25,15 @@ class StandIns:
     def __init__(self, device: Device, arguments: Arguments) -> None:
         self._device = device
         self._arrays: dict[int, tuple[Array, Any]] = {}
+        #: By the id of an argument, so that one that is passed twice is still one object.
+        self._borrowed: dict[int, Array] = {}
+        self._has_host_tensor = False
         #: With a stand-in for each array that is on the GPU. A nest past the limits is left for binding to refuse.
         self.arguments: Arguments = arguments if why_too_large(arguments) else map_leaves(self._borrow, arguments)
+        if self._arrays and self._has_host_tensor:
+            raise ArgumentError(
+                "some arguments are on the GPU, and one is a CPU tensor; move it to the GPU, or pass a NumPy array"
+            )
 
     def __bool__(self) -> bool:
         return bool(self._arrays)
@@ -37,10 +44,9 @@ class StandIns:
 
     def on_host(self) -> Arguments:
         """With copies of the data, for a trace."""
-        copies: Arguments = map_leaves(
-            lambda x, _: self._device.to_host(self.real(x)) if id(x) in self._arrays else x, self.arguments
-        )
-        return copies
+        copies = {id(hollow): self._device.to_host(self.real(hollow)) for hollow in self._borrowed.values()}
+        arguments: Arguments = map_leaves(lambda x, _: copies.get(id(x), x), self.arguments)
+        return arguments
 
     def for_results(self, results: Sequence[Any]) -> list[Array]:
         """Scalars are on the host already."""
@@ -58,9 +64,15 @@ class StandIns:
         return map_leaves(restore, returned, "result")
 
     def _borrow(self, leaf: Any, path: str) -> Any:
-        if not (hasattr(leaf, "__dlpack_device__") and leaf.__dlpack_device__()[0] in _ON_GPU):
+        if isinstance(leaf, np.ndarray) or not hasattr(leaf, "__dlpack_device__"):
             return leaf
-        hollow = self._stand_in(self._device.borrow(leaf))
+        if leaf.__dlpack_device__()[0] not in _ON_GPU:
+            # A module would answer it with tensors over the stand-ins, which are zeros.
+            self._has_host_tensor = True
+            return leaf
+        if id(leaf) not in self._borrowed:
+            self._borrowed[id(leaf)] = self._stand_in(self._device.borrow(leaf))
+        hollow = self._borrowed[id(leaf)]
         # A front end may convert another dtype, as ONNX's does a half type. It would then copy the stand-in's zeros.
         if hollow.dtype not in ELEMENT_NAMES:
             raise ArgumentError(f"an argument on the GPU {why_unsupported(hollow)}")

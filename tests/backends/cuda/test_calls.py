@@ -59,6 +59,25 @@ def test_a_written_argument_may_not_overlap_another(gpu):
         compiled(update, sample)(x, x[:, :21])
 
 
+def test_an_array_that_is_passed_twice_is_one_object(gpu):
+    def program(a, b):
+        return a + b if a is b else a - b
+
+    x = np.ones(4, np.float32)
+    tuned, on_device = compiled(program, (x, x.copy())), gpu.to_device(x)
+    with pytest.raises(BranchError, match="are one object"):
+        tuned(on_device, on_device)
+    np.testing.assert_array_equal(gpu.to_host(tuned(on_device, gpu.to_device(x))), 0 * x)
+
+
+def test_a_tensor_on_the_cpu_does_not_mix_with_device_arrays(gpu):
+    import torch
+
+    x = np.ones(4, np.float32)
+    with pytest.raises(motune.MotuneError, match="one is a CPU tensor"):
+        compiled(np.add, (x, x.copy()))(gpu.to_device(x), torch.ones(4))
+
+
 def checked(x, indices):
     x += 1
     return x[indices], np.linalg.cholesky(x), x.sum()
