@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 from motune.ir.graph import Op
 from motune.ir.ops import Cast, Elementwise, MatMul, Pointwise, Reduce
+from motune.ir.ops.functions import FUNCTIONS
 from motune.ir.regions import FusedLoop, FusedProduct
-from motune.ir.types import DTYPES, Shape
+from motune.ir.types import DTYPES, DType, Shape, extremes
 
 
 @dataclass(frozen=True)
@@ -106,3 +107,14 @@ def _product(members: Sequence[Op], outer: Mapping[Op, Op]) -> ProductWork:
     others = {vars(op.operator)["function"]: outer[x] for op in members[1:] for x in op.operands if x in outer}
     addend = others.get("add") or others.get("subtract")
     return ProductWork(members[0], a, b, others.get("multiply"), addend, "subtract" in others)
+
+
+def total_type(dtype: DType, reducer: str) -> DType:
+    """The type in which a reduction keeps its running total."""
+    return DTYPES["f64"] if reducer == "add" and dtype == DTYPES["f32"] else dtype
+
+
+def identity(reducer: str, dtype: DType) -> float:
+    """The total of no elements."""
+    neutral: float | None = FUNCTIONS[reducer].ufunc.identity
+    return extremes(dtype)[reducer == "minimum"] if neutral is None else neutral

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from motune.ir.control import rewrite_all
-from motune.ir.graph import Builder, Graph, Op
-from motune.ir.ops import MatMul
+from motune.ir.analysis.sites import update_products
+from motune.ir.graph import Graph
 from motune.passes.manager import Context, Pass, register
 
 
@@ -19,9 +18,5 @@ class DefineLevels(Pass):
     sees_sizes = True
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        def define(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
-            if not isinstance(op.operator, MatMul) or not op.operator.level:
-                return None
-            return builder.add(replace(op.operator, level=context.target.spelling(op.operator.level)), *operands)
-
-        return rewrite_all(graph, define)
+        spelling = context.target.spelling
+        return update_products(graph, lambda _, x: replace(x, level=spelling(x.level)) if x.level else None)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from llvmlite import ir
 
-from motune.backends.llvm.emitter import multiply_add
+from motune.backends.llvm.emitter import halves, multiply_add
 from motune.backends.llvm.values import BF16, F16, I8, I16, I32, U8, Value, call
 from motune.ir.types import DType
 
@@ -138,7 +138,7 @@ def _add_pairs_by_vpmaddwd(x: Value) -> Value:
 
 def _small_bytes(sums: Value, a: Value, b: Value) -> Value:
     """The four products of a quad fit an int16, so two results are added before they are widened."""
-    first, second = (_vpmaddubsw(x.view(U8), y.view(I8)) for x, y in zip(_halves(a), _halves(b), strict=True))
+    first, second = (_vpmaddubsw(x.view(U8), y.view(I8)) for x, y in zip(halves(a), halves(b), strict=True))
     return sums + _add_pairs_by_vpmaddwd(first + second)
 
 
@@ -146,12 +146,8 @@ def _neon(name: str, result: Value, *arguments: ir.Value) -> Value:
     return replace(result, llvm=call(result.builder, f"llvm.aarch64.neon.{name}", result.llvm.type, arguments))
 
 
-def _halves(x: Value) -> list[Value]:
-    return [x.shuffle(range(first, first + x.lanes // 2)) for first in (0, x.lanes // 2)]
-
-
 def _smlal(sums: Value, a: Value, b: Value) -> Value:
-    for number, plane in enumerate(_halves(b.view(I16))):
+    for number, plane in enumerate(halves(b.view(I16))):
         sums += _neon("smull.v4i32", sums, plane.llvm, a.view(I16).shuffle([number] * plane.lanes).llvm)
     return sums
 
@@ -171,7 +167,7 @@ def _by_blocks(name: str, operands: ir.Type) -> Callable[[Value, Value, Value], 
     def emit(sums: Value, a: Value, b: Value) -> Value:
         low, high = (
             _neon(name, block, block.llvm, *(sums.builder.bitcast(x.llvm, operands) for x in (a, columns)))
-            for block, columns in zip(_halves(sums), _halves(b), strict=True)
+            for block, columns in zip(halves(sums), halves(b), strict=True)
         )
         return low.shuffle(range(sums.lanes), high)
 

@@ -15,10 +15,9 @@ from motune.backends.cpu.tasks import CpuKernel, Reader, Task, TaskKernel, W, Wa
 from motune.backends.llvm.arithmetic import Arithmetic
 from motune.backends.llvm.emitter import CACHE_LINE, Emitter, fold, multiply_add
 from motune.backends.llvm.values import F32, F64, I64, Pointer, Value
-from motune.backends.work import Formula
+from motune.backends.work import Formula, identity, total_type
 from motune.ir.ops import Cast, Elementwise, Tally
-from motune.ir.ops.functions import FUNCTIONS
-from motune.ir.types import DType, extremes
+from motune.ir.types import DType
 
 #: The most columns in a tile. A reduction along a row also folds this many at a time, to bound its rounding error.
 MAX_COLUMNS = 2048
@@ -122,7 +121,7 @@ class _Row:
         has_series = any(isinstance(step, Elementwise) and step.function in SERIES for step, _ in loop.formula.steps)
         self.lanes = loop.isa.lanes(widest) * (2 if has_series else 1)
         # A float32 sum runs in float64, which is at least as accurate as NumPy's pairwise order.
-        self.total = F64 if loop.reducer == "add" and self.dtype == F32 else self.dtype
+        self.total = total_type(self.dtype, loop.reducer) if loop.reducer else self.dtype
         #: The task's sums of squares so far, by the number of the operand that is their cell.
         self.tallies = {cell: e.variable(e.constant(0, F64, self.lanes)) for cell in cells}
         self.rough = {cell for cell, tally in cells.items() if tally.rough}
@@ -212,10 +211,7 @@ class _Row:
     @property
     def _identity(self) -> Value:
         assert self.loop.reducer
-        identity = FUNCTIONS[self.loop.reducer].ufunc.identity
-        if identity is None:
-            identity = extremes(self.total)[self.loop.reducer == "minimum"]
-        return self.e.constant(identity, self.total, self.lanes)
+        return self.e.constant(identity(self.loop.reducer, self.total), self.total, self.lanes)
 
 
 class _Stream:

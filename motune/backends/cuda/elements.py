@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from motune.backends.cuda.arithmetic import DeviceArithmetic
 from motune.backends.cuda.kernels import VECTOR_BYTES, Block
-from motune.backends.llvm.emitter import fold
+from motune.backends.llvm.emitter import fold, joined
 from motune.backends.llvm.values import F64, Value
 from motune.backends.tensors import Tensor
 from motune.backends.work import Formula
@@ -119,18 +119,6 @@ class Walk:
 
 def walk_words(axes: Sequence[Axis]) -> Iterator[int]:
     return (word for axis in reversed(axes) for word in (axis.extent, *axis.strides))
-
-
-def joined(vectors: Sequence[Value]) -> Value:
-    """One vector with the lanes of all. Their number is a power of two."""
-    while len(vectors) > 1:
-        vectors = [x.shuffle(range(2 * x.lanes), y) for x, y in zip(vectors[::2], vectors[1::2], strict=True)]
-    return vectors[0]
-
-
-def parts(vector: Value, lanes: int) -> list[Value]:
-    """The inverse of `joined`."""
-    return [vector.shuffle(range(first, first + lanes)) for first in range(0, vector.lanes, lanes)]
 
 
 def power_of_two_below(number: int) -> int:

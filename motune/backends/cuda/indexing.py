@@ -10,10 +10,10 @@ import numpy as np
 from motune.backends.cuda.arithmetic import DeviceArithmetic
 from motune.backends.cuda.elements import LANES
 from motune.backends.cuda.kernels import VECTOR_BYTES, Block, Kernel
-from motune.backends.cuda.loops import identity, total_type
 from motune.backends.cuda.steps import Clear, Launch, Step, blocks_for
 from motune.backends.llvm.values import I64, Pointer, Value
 from motune.backends.tensors import Tensor
+from motune.backends.work import identity, total_type
 from motune.ir.ops import Elementwise
 from motune.ir.sizes import ceil_div
 from motune.ir.types import DType, TensorType

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-
-import numpy as np
 
 from motune.backends.cuda.arithmetic import DeviceArithmetic
 from motune.backends.cuda.elements import LANES, Access, Evaluation, Walk, walk_words
 from motune.backends.cuda.kernels import THREADS, WARP, Block, Kernel
 from motune.backends.cuda.steps import Launch, Words, blocks_for
 from motune.backends.llvm.emitter import fold
-from motune.backends.llvm.values import F32, F64, Value
+from motune.backends.llvm.values import Value
 from motune.backends.tensors import Tensor
-from motune.backends.work import Formula
+from motune.backends.work import Formula, identity, total_type
 from motune.ir.ops import Elementwise
 from motune.ir.strides import Axis, axes_of, merge_axes
 from motune.ir.types import DType, TensorType
@@ -94,17 +91,6 @@ class Reduction(Kernel):
             with e.when((number < count) & (member == 0)):
                 block.memory(result, self.dtype).store(whole.cast(self.dtype))
         evaluation.finish()
-
-
-def total_type(dtype: DType, reducer: str) -> DType:
-    return F64 if reducer == "add" and dtype == F32 else dtype
-
-
-def identity(reducer: str, dtype: DType) -> float:
-    if reducer in ("add", "multiply") or dtype.kind == "b":
-        return int(reducer in ("multiply", "minimum"))
-    least, most = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return least if reducer == "maximum" else most
 
 
 def plan_elementwise(formula: Formula, result: Tensor | None, operands: Sequence[Tensor]) -> Launch:

@@ -16,8 +16,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from motune.backends.cuda.elements import LANES, Access, Evaluation, Walk, joined, parts
+from motune.backends.cuda.elements import LANES, Access, Evaluation, Walk
 from motune.backends.cuda.kernels import THREADS, Block, Kernel
+from motune.backends.llvm.emitter import joined, parts
 from motune.backends.llvm.rounding import Range, factors_for, narrow, steps_for, storage_for, widen
 from motune.backends.llvm.values import F32, U32, U64, Pointer, Value
 from motune.backends.work import Formula

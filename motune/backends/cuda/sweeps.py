@@ -11,12 +11,12 @@ import numpy as np
 from motune.backends.arena import round_up
 from motune.backends.cuda.elements import LANES, Access, power_of_two_below, walk_words
 from motune.backends.cuda.kernels import THREADS
-from motune.backends.cuda.loops import identity, plan_elementwise, plan_reduction
+from motune.backends.cuda.loops import plan_elementwise, plan_reduction
 from motune.backends.cuda.steps import Launch, Step
 from motune.backends.cuda.strips import Rounding, Strips, Tiling
 from motune.backends.llvm.rounding import storage_for
 from motune.backends.tensors import Address, Tensor
-from motune.backends.work import Formula
+from motune.backends.work import Formula, identity
 from motune.ir.readings import PROBES
 from motune.ir.sizes import ceil_div
 from motune.ir.strides import axes_of, merge_axes

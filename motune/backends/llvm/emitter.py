@@ -205,11 +205,26 @@ class Emitter:
         return [(self.constant(x) if isinstance(x, int) else x).llvm for x in arguments]
 
 
+def joined(vectors: Sequence[Value]) -> Value:
+    """One vector with the lanes of all. Their number is a power of two."""
+    while len(vectors) > 1:
+        vectors = [x.shuffle(range(2 * x.lanes), y) for x, y in zip(vectors[::2], vectors[1::2], strict=True)]
+    return vectors[0]
+
+
+def parts(vector: Value, lanes: int) -> list[Value]:
+    """The inverse of `joined`."""
+    return [vector.shuffle(range(first, first + lanes)) for first in range(0, vector.lanes, lanes)]
+
+
+def halves(vector: Value) -> list[Value]:
+    return parts(vector, vector.lanes // 2)
+
+
 def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     """Combine a vector's lanes, half with half."""
     while vector.lanes > 1:
-        half = vector.lanes // 2
-        vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
+        vector = combine(*halves(vector))
     return vector.lane(0)
 
 

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from motune.backends.cpu.gemm.formats import STEP_BYTES, Format
 from motune.backends.cpu.gemm.patches import PatchReader
 from motune.backends.cpu.tasks import CpuKernel
-from motune.backends.llvm.emitter import CACHE_LINE, Emitter, multiply_add
+from motune.backends.llvm.emitter import CACHE_LINE, Emitter, joined, multiply_add
 from motune.backends.llvm.rounding import storage_for, widen
 from motune.backends.llvm.values import I64, U8, Pointer, Value
 from motune.ir.readings import PROBES
@@ -129,7 +128,7 @@ class VectorTile(Tile):
         per_vector, per_word = lanes * format.word, format.panel * format.word
 
         def column(values: Pointer, vector: int) -> Value:
-            stored = _joined((values + step * per_word + vector * per_vector).load(per_vector) for step in steps)
+            stored = joined([(values + step * per_word + vector * per_vector).load(per_vector) for step in steps])
             return widen(stored, level.operands, format.dot.operands, self.isa.converts_fp16).view(level.sums)
 
         def multiply(a_words: list[Pointer], b_values: Pointer, word: Value) -> None:
@@ -138,7 +137,7 @@ class VectorTile(Tile):
                 values.offset(STREAM_AHEAD + offset).prefetch()
             b = [column(values, vector) for vector in range(self.vectors)]
             for first, row_sums in zip(range(0, self.rows, group), sums, strict=True):
-                a = _joined(a_words[first][word + step].splat(lanes // group) for step in steps)
+                a = joined([a_words[first][word + step].splat(lanes // group) for step in steps])
                 # An odd last row is paired with itself.
                 a = a.with_lane(1, a_words[first + 1][word]) if group > 1 and first + 1 < self.rows else a
                 for total, operand in zip(row_sums, b, strict=True):
@@ -169,10 +168,6 @@ class VectorTile(Tile):
             return [[total.value for total in row_sums] for row_sums in sums]
         places = [[lane // 2 * 4 + lane % 2 + 2 * row for lane in range(lanes)] for row in range(group)]
         return [[total.value.shuffle(places[row % group]) for total in sums[row // group]] for row in range(self.rows)]
-
-
-def _joined(vectors: Iterable[Value]) -> Value:
-    return functools.reduce(lambda x, y: x.shuffle(range(2 * x.lanes), y), vectors)
 
 
 #: By the name that a dot instruction gives as its `tile`. Matrix registers would need an entry of their own.
