@@ -77,7 +77,7 @@ _DECOMPOSITIONS: list[tuple[np.ufunc, str, Callable[..., Value]]] = [
     (np.degrees, "f", lambda x: x * (180 / np.pi)),
     (np.fmax, "biuf", _ignoring_nan("maximum")),
     (np.fmin, "biuf", _ignoring_nan("minimum")),
-    (np.positive, "iufc", _identity),
+    (np.positive, "biufc", _identity),
     (np.conjugate, "iuf", _identity),
     (np.absolute, "b", _identity),
     (np.floor, "biu", _identity),
