@@ -1,1 +1,5 @@
-"""Back ends: they turn a graph into machine code. Only this package imports llvmlite."""
+"""The back ends, which compile an IR graph to machine code. Only this package imports llvmlite.
+
+`cpu/` and `cuda/` are the two main targets, and `bare.py` serves microcontrollers. The other modules here hold the
+interface and the lowering that the targets share, and `llvm/` holds their code emitter.
+"""

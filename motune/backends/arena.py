@@ -1,4 +1,9 @@
-"""Places temporary buffers in one arena, reusing the space of each after its last use."""
+"""Assigns each temporary buffer an offset in one block of memory, the arena, and reuses its space after its last use.
+
+A back end calls `assign_offsets` once it has lowered a graph to a list of steps (kernel calls). The length of a buffer
+may be a `Size`, an expression in array dimensions that are known only at run time. Such buffers go after those of fixed
+length, and their offsets are `Size` expressions too.
+"""
 
 from __future__ import annotations
 
@@ -21,10 +26,10 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def aligned_bytes(nbytes: int) -> Array:
-    """Zeros on a cache line or, if it is large, on huge pages.
+    """Returns a zeroed byte array that is aligned to a cache line or, if it is large, to a huge page.
 
-    A block of packed operands that spans small pages falls unevenly on the cache's sets and evicts itself.
-    NumPy asks the kernel for huge pages from 4 MiB on; pages that are never touched cost nothing.
+    A block of packed matrix operands that spans small pages maps unevenly to the cache's sets and evicts itself. NumPy
+    asks the operating system for huge pages from 4 MiB on; pages that are never touched cost nothing.
     """
     alignment = HUGE_PAGE if nbytes >= HUGE_PAGE // 8 else ALIGNMENT
     raw = np.zeros(round_up(nbytes, alignment) + alignment, np.uint8)
@@ -33,7 +38,7 @@ def aligned_bytes(nbytes: int) -> Array:
 
 
 def assign_offsets(uses: Sequence[Collection[Buffer]]) -> tuple[dict[Buffer, int], int]:
-    """Each buffer's offset and the arena's size, given the buffers that each step touches."""
+    """Returns each buffer's offset and the arena's size. `uses[i]` holds the buffers that step i reads or writes."""
     last_use = {buffer: step for step, buffers in enumerate(uses) for buffer in buffers}
     offsets: dict[Buffer, int] = {}
     space, bins = _FreeSpace(), _Bins()
@@ -57,16 +62,22 @@ def assign_offsets(uses: Sequence[Collection[Buffer]]) -> tuple[dict[Buffer, int
 
 
 class _Bins:
-    """For buffers whose lengths come at run time. A bin holds one at a time, and is as long as its longest."""
+    """Allocates the buffers whose lengths are known only at run time.
+
+    A bin is a part of the arena that holds one such buffer at a time, and is as long as the longest that it ever holds.
+    """
 
     def __init__(self) -> None:
+        #: For each bin, the lengths of all the buffers that were assigned to it.
         self.lengths: list[set[int]] = []
+        #: The index of each buffer's bin.
         self.numbers: dict[Buffer, int] = {}
-        #: The typical length of each bin, and the bins that are empty.
+        #: Each bin's length at typical run-time sizes, and the indices of the bins that are free.
         self._typical: list[int] = []
         self._free: set[int] = set()
 
     def take(self, buffer: Buffer) -> None:
+        """Assigns the buffer to a free bin unless it has one already. It adds a bin if none is free."""
         if buffer in self.numbers:
             return
         wanted = typical(buffer.nbytes)
@@ -74,7 +85,7 @@ class _Bins:
             self._free.add(len(self.lengths))
             self.lengths.append(set())
             self._typical.append(0)
-        # The smallest that fits, or else the largest.
+        # Choose the smallest free bin that is large enough, or else the largest.
         number = min(self._free, key=lambda n: (self._typical[n] < wanted, abs(self._typical[n] - wanted), n))
         self._free.remove(number)
         self.lengths[number].add(buffer.nbytes)
@@ -85,19 +96,22 @@ class _Bins:
 
 
 def _footprint(buffer: Buffer) -> int:
+    """Returns the bytes to reserve for a buffer: a whole number of cache lines, and at least one."""
     return round_up(max(buffer.nbytes, 1), ALIGNMENT)
 
 
 class _FreeSpace:
-    """A best-fit allocator that grows at its end."""
+    """A best-fit allocator for buffers of fixed length. It extends the arena when no free range is large enough."""
 
     def __init__(self) -> None:
         self.size = 0
+        #: The free ranges as sorted (length, start) pairs. The two dicts map each one's start to its end, and back.
         self._by_length: list[tuple[int, int]] = []
         self._end_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
 
     def take(self, length: int) -> int:
+        """Allocates `length` bytes and returns their offset."""
         fit = bisect.bisect_left(self._by_length, (length, 0))
         if fit < len(self._by_length):
             start = self._by_length[fit][1]
@@ -112,6 +126,7 @@ class _FreeSpace:
         return start
 
     def give_back(self, start: int, length: int) -> None:
+        """Frees a range, and merges it with the free ranges on either side."""
         end = start + length
         if end in self._end_of:
             end = self._remove(end)
@@ -125,6 +140,7 @@ class _FreeSpace:
         self._end_of[start], self._start_of[end] = end, start
 
     def _remove(self, start: int) -> int:
+        """Removes the free range that begins at `start`, and returns its end."""
         end = self._end_of.pop(start)
         del self._start_of[end]
         del self._by_length[bisect.bisect_left(self._by_length, (end - start, start))]

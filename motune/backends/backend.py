@@ -1,4 +1,9 @@
-"""What the rest of the compiler may ask of a back end, and of the programs that it builds."""
+"""Defines the interface between the compiler and its back ends: the `Backend` and `Executable` protocols.
+
+A *level* is a precision at which a matrix product can run, such as `int8`, and a *site* is a product in the user's
+source. The search chooses a *plan*, which gives each site a level. The *guard* is compiled-in code that predicts a
+call's error at run time. *Named sizes* are array dimensions that stay symbolic until the call.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +20,8 @@ from motune.levels import Level, level_named
 
 
 class Executable(Protocol):
+    """A compiled graph, ready to be called."""
+
     graph: Graph
 
     def __call__(
@@ -25,17 +32,19 @@ class Executable(Protocol):
         always: bool = False,
         sizes: Mapping[str, int] | None = None,
     ) -> list[Array]:
-        """Runs the graph, writes into `arrays` what it mutates, and returns its results. A failed check raises.
+        """Runs the graph on `arrays`, updates those that it mutates, and returns its results. A failed check raises.
 
-        `turn` is the call's number, by default the next. `listener` hears what the guard found, if it found anything
-        or `always` is set. `sizes` has the graph's named sizes. If they break a condition, a `SizeError` comes first.
+        `turn` is the call's sequence number, by default the next one; a stochastic level picks its rounding by it.
+        `listener` is a callback that receives the guard's findings, if there are any or if `always` is set. `sizes`
+        gives the values of the graph's named sizes. If they violate a condition that the graph assumes, a `SizeError`
+        is raised before anything runs.
         """
 
     def profile(self, arrays: Sequence[Array]) -> dict[Op, float]:
-        """Runs once, and gives the seconds spent on each product, and on each other op outside a region."""
+        """Runs the graph once, and returns the seconds spent on each product and on each other top-level op."""
 
     def kernel(self, id: str) -> str:
-        """The name of the kernel for the product with this id, as `kind.level.instruction-set.instruction`."""
+        """Returns the name of the kernel for the product with this id, as `kind.level.instruction-set.instruction`."""
 
 
 class Backend(Protocol):
@@ -44,13 +53,15 @@ class Backend(Protocol):
     name: str
     #: The names of the passes that a graph goes through, after its plan is applied and before `build`.
     lowering: ClassVar[tuple[str, ...]]
-    #: The levels that a search tries unless the user names others. None leaves that to each site.
+    #: The levels that the search tries unless the user names others. With None, each site gets its own default list.
     default_levels: ClassVar[tuple[str, ...] | None] = None
-    #: Whether it builds graphs that have named sizes. If not, each new shape is compiled.
+    #: Whether the target compiles graphs that have named sizes. If not, each new shape is compiled separately.
     takes_sizes: ClassVar[bool] = False
-    #: Whether it builds loops and branches. If not, a trace unrolls each loop, and follows the sample's branches.
+    #: Whether the target compiles loops and branches. If not, tracing unrolls each loop, and records only the branches
+    #: that the sample input takes.
     takes_control: ClassVar[bool] = False
-    #: The largest triangle, and the widest panel, that a traced factorisation leaves to one unblocked step.
+    #: The block sizes for traced factorisations: the largest triangular matrix and the widest LU panel that are left to
+    #: one unblocked op. None keeps the front end's defaults.
     solver_blocks: ClassVar[tuple[int, int] | None] = None
 
     @property
@@ -59,38 +70,43 @@ class Backend(Protocol):
 
     @property
     @abstractmethod
-    def levels(self) -> tuple[str, ...]: ...
+    def levels(self) -> tuple[str, ...]:
+        """The names of the levels that the target can run."""
 
     @property
     def device(self) -> Any:
-        """The accelerator whose own arrays a call may pass, if there is one."""
+        """The accelerator whose device arrays a call may pass as arguments, or None for a CPU."""
         return None
 
     def resident(self, array: Array) -> Any:
-        """The array where the target's kernels read it, so that a call on it is timed without a copy from the host."""
+        """Returns the array in the memory that the target's kernels read, so that timings exclude host copies."""
         return array
 
     def spelling(self, level: str) -> str:
-        """The spelling under which the interpreter computes what this target does at a level."""
+        """Returns the level's name with any options that make the interpreter match this target: `int8{on=gpu}`."""
         return level
 
     @abstractmethod
-    def build(self, graph: Graph, threads: int, cache: Cache) -> Executable: ...
+    def build(self, graph: Graph, threads: int, cache: Cache) -> Executable:
+        """Compiles a graph that has been through the `lowering` passes. `cache` shares converted constants."""
 
     @abstractmethod
-    def require_runnable(self) -> None: ...
+    def require_runnable(self) -> None:
+        """Raises an error if this machine cannot run the target's code."""
 
     def can_gain(self, level: Level, streams_constant: bool) -> bool:
-        """Whether a level can be faster than all more accurate ones. A search tries no other unless the user names it.
+        """Returns whether a level can be faster on this target than every more accurate level.
 
-        With `streams_constant`, reading a constant may be what bounds the product, and not the arithmetic.
+        The search skips a level that cannot, unless the user names it. `streams_constant` says that the product's time
+        may be bound by reading a constant operand from memory, and not by arithmetic.
         """
         return True
 
     def require_exportable(self) -> None:
-        """Raises an error if its code cannot be written to a file."""
+        """Raises an error if the target's code cannot be exported to a file."""
         return
 
     def require_level(self, spelling: str) -> None:
+        """Raises `TargetError` if the target cannot run this level, whose name may have options in braces."""
         if (name := level_named(spelling).name) not in self.levels:
             raise TargetError(f"the target {self.name} has no level {name}; choose from {', '.join(self.levels)}")

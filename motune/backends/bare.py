@@ -1,7 +1,8 @@
-"""An integer graph as one function for a bare machine: scalar loops of constant size over a static arena.
+"""Compiles an integer-only graph to one function for a bare-metal microcontroller. `motune.export.core` calls it.
 
+The function consists of scalar loop nests of constant size, and keeps its temporaries in one static array, the arena.
 It calls nothing, not even the C library, and takes a few words of stack. It shares the `fuse` pass, the planner, the
-arena and every formula with the CPU back end, so it gives the same bytes.
+arena allocator and every elementwise formula with the CPU back end, so its results are the same bit for bit.
 """
 
 from __future__ import annotations
@@ -30,14 +31,16 @@ from motune.ir.ops import Cast, Check, Elementwise, IntegerMatMul, Take
 from motune.ir.strides import axes_of, merge_axes
 from motune.ir.types import Shape
 
-#: The second is for linking with code that passes floats in registers. Neither uses those.
+#: The supported targets. `cortex-m4f` is for linking with code that passes floats in floating-point registers. The
+#: generated code uses those registers on neither target.
 MICROCONTROLLERS = {
     name: Machine(f"thumbv7em-none-{abi}", "cortex-m4", tuning=("soft-float",))
     for name, abi in (("cortex-m4", "eabi"), ("cortex-m4f", "eabihf"))
 }
-#: Offsets have 32 bits.
+#: The size limit of the arena, of the constants, and of each argument or result, since offsets have 32 bits.
 MAX_BYTES = 1 << 30
 _ALIGNMENT = 8
+#: One term of an integer matrix product: both operands are widened to int32 and multiplied.
 _PRODUCT = Formula(((Cast(I32), (0,)), (Cast(I32), (1,)), (Elementwise("multiply"), (2, 3))))
 
 
@@ -46,22 +49,29 @@ class _Nest:
     """One nest of loops over `shape`."""
 
     shape: Shape
-    #: The result comes first. With a reducer, it stays put along the axes that are folded.
+    #: The result and then the operands, all broadcast to `shape`. The result has stride 0 along reduced axes.
     tensors: Sequence[Tensor]
-    #: From a pointer to an element of each operand.
+    #: Emits the loop body's value, given a pointer to the current element of each operand.
     element: Callable[[Emitter, Sequence[Pointer]], Value]
+    #: The name of the function that combines the values in a reduction, such as "add".
     reducer: str | None = None
 
 
-def _loop(formula: Formula, result: Tensor, operands: Sequence[Tensor], shape: Shape, fold: str | None) -> list[_Nest]:
+def _loop(
+    formula: Formula, result: Tensor, operands: Sequence[Tensor], shape: Shape, reducer_name: str | None
+) -> list[_Nest]:
+    """Plans the loop nest that evaluates `formula` over `shape`, and reduces the values if `reducer_name` is given."""
     tensors = [x.broadcast(shape) for x in (result, *operands)]
-    return [_Nest(shape, tensors, functools.partial(_evaluate, formula), fold)]
+    return [_Nest(shape, tensors, functools.partial(_evaluate, formula), reducer_name)]
 
 
 class _Planner(Planner[_Nest]):
+    """Lowers an integer-only graph to a list of loop nests, and collects its run-time checks."""
+
     def __init__(self, graph: Graph) -> None:
         out = Writer("bare", lambda to, source: _loop(Formula(), to, [source], to.shape, None), _loop)
         super().__init__(graph, [Tensor.allocate(op.type).strides for op in graph.inputs], out, Cache())
+        #: Each check, with a copy of its condition that stays valid until the end of the function.
         self.checks: list[tuple[Check, Tensor]] = []
 
     def product(self, op: Op, work: ProductWork, result: Tensor | None) -> Tensor:
@@ -85,7 +95,10 @@ class _Planner(Planner[_Nest]):
 
 
 class Bare:
-    """`int name(inputs..., results...)` returns 0, or the number from 1 of the first of `checks` that failed."""
+    """An integer-only graph as an LLVM module with the one function `int name(inputs..., results...)`.
+
+    That function returns 0 on success, or else the 1-based index in `checks` of the first check that failed.
+    """
 
     def __init__(self, graph: Graph, machine: Machine, name: str) -> None:
         planner = _Planner(graph)
@@ -103,15 +116,17 @@ class Bare:
             raise ExportError(f"the core of {graph.name} needs over {MAX_BYTES >> 30} GiB; export it with kind 'obj'")
 
     def write_object(self, file: BinaryIO) -> None:
+        """Compiles the module, and writes it with its constants as an object file."""
         blob.write_object(file, str(self._module), self._constants.contents(), _ALIGNMENT)
 
     def _emit(self, e: Emitter, externals: Sequence[Buffer]) -> None:
+        """Emits the function's body. `externals` are the buffers that its parameters point to."""
         starts = dict(zip(externals, (address.pointer(U8) for address in e.parameters), strict=True))
         arena, constants = e.static("arena", self.arena_bytes // 8).view(U8), e.external(blob.BLOB)
 
         def pointer(x: Tensor) -> Pointer:
             if x.buffer.data is not None and x.buffer.data.size == 1:
-                # LLVM turns this into an immediate.
+                # LLVM turns a scalar constant in a stack slot into an immediate.
                 (slot := e.array(x.dtype, 1))[0] = x.buffer.data.item()
                 return slot
             if x.buffer.data is not None:
@@ -122,7 +137,7 @@ class Bare:
 
         for nest in self._nests:
             _emit_nest(e, nest, [*map(pointer, nest.tensors)])
-        # No operator strays outside its buffers, so the checks can wait.
+        # No operator accesses memory outside its buffers, even on bad input, so the checks can all run at the end.
         status = e.constant(0, I32)
         for number, condition in reversed([*enumerate(self._conditions, 1)]):
             status = pointer(condition).load().select(status, number)
@@ -130,6 +145,7 @@ class Bare:
 
 
 def _emit_nest(e: Emitter, nest: _Nest, pointers: list[Pointer]) -> None:
+    """Emits one loop nest, with the reduced axes innermost. `pointers` has the start of each of `nest.tensors`."""
     axes = axes_of(nest.shape, (x.strides for x in nest.tensors))
     outer, folded = (merge_axes(axis for axis in axes if bool(axis.strides[0]) == moves) for moves in (True, False))
 
@@ -157,5 +173,6 @@ def _evaluate(formula: Formula, e: Emitter, operands: Sequence[Pointer]) -> Valu
 
 
 def _take(table: Tensor, e: Emitter, operands: Sequence[Pointer]) -> Value:
+    """Loads one element of `table[index]`, with the index clamped to the table's first axis."""
     first, index = operands
     return first.offset(index.load().min(table.shape[0] - 1).max(0).cast(I32) * table.strides[0]).load()

@@ -1,4 +1,8 @@
-"""Where each value lies as a program runs, and so which memory an op may overwrite."""
+"""Orders a graph's ops for execution, and tracks which values are live in which buffers during lowering.
+
+`planner.py` uses this to decide which memory an op may overwrite. An op's *work* (see `work.py`) describes it as the
+elementwise loop or the matrix product that a kernel computes. An *update* is the op for `x[region] = value`.
+"""
 
 from __future__ import annotations
 
@@ -16,36 +20,41 @@ from motune.ir.ops import BRANCH, Cell, Check, Constant, Converged, MatMul, Over
 
 @dataclass(frozen=True)
 class Node:
-    """An op at its place in the order of execution."""
+    """An op in execution order, with the work that computes it."""
 
     op: Op
     work: Work
-    #: For an update, the work of its value, where that can be computed straight into the region.
+    #: For an update, the work that computes the assigned value, if that is fused into this node so that it can write
+    #: straight into the updated region.
     value: Work | None = None
 
     @property
     def operands(self) -> tuple[Op, ...]:
+        """The values that the node reads, including those that a fused `value` reads."""
         return self.work.operands if self.value is None else (self.op.operands[0], *self.value.operands)
 
     @property
     def can_restart(self) -> bool:
-        """Whether it has a product that stops the call when it passes its limits."""
+        """Whether it has a product that aborts the call, for a full-precision rerun, on exceeding its error limits."""
         operators = (op.operator for op in (self.op if self.value is None else self.op.operands[1]).walk())
         return any(isinstance(x, MatMul) and x.limits and not x.redo for x in operators)
 
 
-def sequence(graph: Graph) -> list[Node]:
-    """The graph's nodes. A value moves into the update that follows it, if only views and constants come between."""
+def execution_order(graph: Graph) -> list[Node]:
+    """Returns a node for each op, in order, except for values that are fused into the update that assigns them.
+
+    A value is fused if only views, constants and the guard's accumulator cells come between it and its update.
+    """
     nodes: dict[Op, Node] = {}
-    latest: Op | None = None
+    fusible: Op | None = None
     for op in graph.ops:
         work = work_of(op)
-        if isinstance(op.operator, Update) and latest is op.operands[1] and latest is not op.operands[0]:
+        if isinstance(op.operator, Update) and fusible is op.operands[1] and fusible is not op.operands[0]:
             nodes[op] = Node(op, work, nodes.pop(op.operands[1]).work)
         else:
             nodes[op] = Node(op, work)
-        if not isinstance(op.operator, View | Constant | Cell) or latest in op.operands:
-            latest = (
+        if not isinstance(op.operator, View | Constant | Cell) or fusible in op.operands:
+            fusible = (
                 None
                 if isinstance(op.operator, View | Overwrite | Control | Converged) or op.operator.has_effect
                 else op
@@ -53,13 +62,19 @@ def sequence(graph: Graph) -> list[Node]:
     return list(nodes.values())
 
 
-def reading_windows(nodes: Sequence[Node], outputs: Sequence[Op], can: Callable[[ProductWork], bool]) -> list[Node]:
-    """Where A is windows reshaped for one product alone, that product reads the windows, and the reshape goes."""
+def bypass_window_reshapes(
+    nodes: Sequence[Node], outputs: Sequence[Op], is_supported: Callable[[ProductWork], bool]
+) -> list[Node]:
+    """Removes the reshape between a sliding-window view and the one product that uses it as its left operand.
+
+    That product then reads the windows directly, which saves a convolution its im2col copy. `is_supported` says whether
+    the back end can do this for a given product.
+    """
     uses = Counter([*(operand for node in nodes for operand in node.operands), *outputs])
     result: dict[Op, Node] = {}
     for node in nodes:
         work = node.value or node.work
-        if isinstance(work, ProductWork) and uses[work.a] == 1 and _reshapes_windows(work.a) and can(work):
+        if isinstance(work, ProductWork) and uses[work.a] == 1 and _reshapes_windows(work.a) and is_supported(work):
             work = replace(work, a=result.pop(work.a).op.operands[0])
             node = replace(node, value=work) if node.value else replace(node, work=work)
         result[node.op] = node
@@ -67,6 +82,7 @@ def reading_windows(nodes: Sequence[Node], outputs: Sequence[Op], can: Callable[
 
 
 def _reshapes_windows(op: Op) -> bool:
+    """Returns whether the op is a reshape of a `Windows` view, possibly with other views in between."""
     is_reshape = isinstance(op.operator, Reshape)
     while is_reshape and isinstance(op.operator, View) and not isinstance(op.operator, Windows):
         op = op.operands[0]
@@ -74,6 +90,11 @@ def _reshapes_windows(op: Op) -> bool:
 
 
 class Placement:
+    """Maps each op to the tensor that holds its value, and tracks liveness as the planner iterates over the nodes.
+
+    `is_region` is true for the body of a loop or a branch, and false for a whole program.
+    """
+
     def __init__(self, graph: Graph, nodes: Sequence[Node], inputs: Sequence[Tensor], is_region: bool) -> None:
         self._nodes, self._position = nodes, -1
         self._last_read = {operand: position for position, node in enumerate(nodes) for operand in node.operands}
@@ -83,11 +104,14 @@ class Placement:
         for op, tensor in zip(graph.inputs, inputs, strict=True):
             self[op] = tensor
 
+        #: The buffers of all the inputs, and of those that the program mutates.
         self._arguments = {tensor.buffer for tensor in inputs}
         self._mutated = {self[target].buffer for target, _ in graph.writes}
+        #: The ops that make up the program's own writes to its arguments, as opposed to temporaries placed there.
         self._own_writes = {op for _, value in graph.writes for op in overwrites_behind(value)}
         checks = {n: node.op.operator.kind for n, node in enumerate(nodes) if isinstance(node.op.operator, Check)}
-        # A loop or a branch may hold any check. Inside one, the inputs are never the caller's to see.
+        # A loop or a branch may contain any kind of check, so it counts as the strictest kind. Inside one, the position
+        # of checks does not matter, since the caller never sees the region's inputs.
         checks |= {n: BRANCH for n, node in enumerate(nodes) if isinstance(node.op.operator, Control)}
         self._is_region = is_region
         self._last_check = max(checks, default=-1)
@@ -95,7 +119,7 @@ class Placement:
         self._last_restart = max((position for position, node in enumerate(nodes) if node.can_restart), default=-1)
 
     def __iter__(self) -> Iterator[Node]:
-        """Run through the nodes. What a node reads last no longer counts as live while it runs."""
+        """Yields the nodes in order. An operand stops being live just before the last node that reads it is yielded."""
         for node in self._nodes:
             self._position += 1
             for operand in node.operands:
@@ -117,11 +141,12 @@ class Placement:
         return buffer in self._arguments
 
     def may_write(self, op: Op, tensor: Tensor) -> bool:
-        """Whether an op may write to this memory, live values aside.
+        """Returns whether the op may write to this tensor's memory, ignoring any live values there (see `live_in`).
 
-        A failed branch must leave the arguments as they were, for the original function to take over, and so must a
-        product that restarts the call. Any other failure may leave the program's own writes so far, as it would in
-        NumPy, but no temporary.
+        Constants and broadcast views are never writable, and an argument only if the program mutates it. A failed
+        branch check (the call takes another path than the traced one) must leave the arguments unchanged, so that the
+        original function can take over. So must a product that restarts the call. Any other failed check may leave the
+        program's own writes so far in an argument, as NumPy would, but no temporary value.
         """
         if tensor.repeats_elements or tensor.buffer.data is not None:
             return False
@@ -131,5 +156,5 @@ class Placement:
         return tensor.buffer in self._mutated and (self._is_region or self._position > max(limit, self._last_restart))
 
     def live_in(self, tensor: Tensor) -> list[Op]:
-        """The values that a write to this tensor would damage."""
+        """Returns the live values that a write to this tensor would overwrite."""
         return [op for op in self._live[tensor.buffer] if self[op].overlaps(tensor)]

@@ -1,4 +1,11 @@
-"""What every back end's lowering shares: it resolves views, decides what runs in place, and hands the outputs over."""
+"""Lowers a graph to a list of steps (kernel calls). This is the part of lowering that all back ends share.
+
+`Planner` visits the ops in order, and gives each value a `Tensor`, which is a strided view of a buffer. It turns view
+ops into changes of strides, decides which ops run in place, and gets the outputs into the caller's buffers. Each back
+end subclasses it to plan matrix products and the ops that are not elementwise loops.
+
+An op's *work* (see `work.py`) describes it as the loop or the product that a kernel computes.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Generic
 
-from motune.backends.placement import Node, Placement, reading_windows, sequence
+from motune.backends.placement import Node, Placement, bypass_window_reshapes, execution_order
 from motune.backends.tensors import Address, Buffer, Tensor, is_single
 from motune.backends.work import Formula, LoopWork, ProductWork, Work
 from motune.backends.writer import Lowered, Step, Writer
@@ -36,13 +43,18 @@ Strides = tuple[int, ...]
 
 
 def extensions(graph: Graph) -> list[Op]:
-    """The results that append to an input which the graph leaves unchanged."""
+    """Returns the results that append to an input which the graph leaves unchanged, as a growing KV cache does.
+
+    Such a result can share its memory with that input, so that only the appended part has to be written.
+    """
     written = {target for target, _ in graph.writes}
     appends = (op for op in dict.fromkeys(graph.results) if isinstance(op.operator, Append))
     return [op for op in appends if isinstance(op.operands[0].operator, Input) and op.operands[0] not in written]
 
 
 class Planner(ABC, Generic[Step]):
+    """Lowers one graph, or one body of a loop or a branch, to the steps of a back end. `run` does the lowering."""
+
     def __init__(
         self,
         graph: Graph,
@@ -51,13 +63,14 @@ class Planner(ABC, Generic[Step]):
         cache: Cache,
         is_region: bool = False,
     ) -> None:
-        """`strides` are the inputs'. Those of `extensions(graph)` may follow, if the caller starts them off.
+        """Prepares to lower `graph` into `out`. `is_region` is true for the body of a loop or a branch.
 
-        The region of a loop or a branch gets the tensors themselves.
+        `strides` has each input's strides or, for a region, its tensor. The strides of `extensions(graph)` may follow,
+        if the caller passes those results with the input's contents already in place.
         """
         self.graph, self.results, self.cache = graph, set(graph.results), cache
-        self.nodes = reading_windows(sequence(graph), graph.outputs, self.reads_windows)
-        #: The memory that the caller lays out.
+        self.nodes = bypass_window_reshapes(execution_order(graph), graph.outputs, self.reads_windows)
+        #: The tensors whose layout the caller decides: the inputs, and any extensions.
         self.given = {
             op: each
             if isinstance(each, Tensor)
@@ -65,6 +78,7 @@ class Planner(ABC, Generic[Step]):
             for op, each in zip((*graph.inputs, *extensions(graph)), strides, strict=False)
         }
         self.inputs = {op: self.given[op] for op in graph.inputs}
+        #: For each value that the graph writes back to an argument, that argument's tensor.
         self.written_to = {value: self.inputs[target] for target, value in graph.writes}
         self.is_region = is_region
         self.places = Placement(graph, self.nodes, list(self.inputs.values()), self.is_region)
@@ -73,17 +87,21 @@ class Planner(ABC, Generic[Step]):
 
     @abstractmethod
     def product(self, op: Op, work: ProductWork, result: Tensor | None) -> Tensor:
-        """Plans a product of floats that is not empty. `result` is memory that it may be computed into."""
+        """Plans a non-empty matrix product of floats, and returns the tensor that holds it.
+
+        `result`, if given, is memory that the product may be computed into.
+        """
 
     @abstractmethod
     def other(self, op: Op, operands: Sequence[Tensor], result: Tensor | None) -> Tensor:
-        """Plans an op that is neither a loop nor a product."""
+        """Plans an op that is neither an elementwise loop nor a product, and returns the tensor that holds it."""
 
     def reads_windows(self, work: ProductWork) -> bool:
-        """Whether `product` can take this work's A as windows that are yet to be reshaped."""
+        """Returns whether `product` can read this left operand from a sliding-window view, without its reshape."""
         return False
 
     def compute(self, op: Op, work: Work, result: Tensor | None) -> Tensor:
+        """Emits the steps for an op's work, and returns the tensor that holds its value. It may write to `result`."""
         operands = [self.places[operand] for operand in work.operands]
         if isinstance(work, LoopWork):
             result = result or Tensor.allocate(op.type, self.order(op, operands))
@@ -94,7 +112,7 @@ class Planner(ABC, Generic[Step]):
         a, b, *_ = operands
         if op.type.dtype.kind == "f" and a.size and b.size and op.type.size:
             return self.product(op, work, result)
-        # Integers and empty products are a sum over the middle axis of M×K×N terms.
+        # An integer or empty product is planned as a loop that sums M×K×N terms over K.
         result, shape = result or Tensor.allocate(op.type), (*op.type.shape[:-1], *b.shape[-2:])
         terms, formula = [a.with_unit_axis(-1), b.with_unit_axis(-3)], Formula.of(Elementwise("multiply"), 2)
         self.out.loop(op, formula, result.with_unit_axis(-2), terms, shape, "add")
@@ -102,9 +120,10 @@ class Planner(ABC, Generic[Step]):
         return result
 
     def before_overwriting(self, op: Op, region: Tensor) -> None:
-        """Called before an update writes to a region, for a back end that may have to take the write back."""
+        """A hook that runs before an update writes to `region`, so that a back end can save the old values."""
 
     def run(self) -> Lowered[Step]:
+        """Lowers every op, then places the outputs, and returns the steps."""
         for node in self.places:
             self.places[node.op] = self._lower(node)
         self._deliver_results()
@@ -112,6 +131,7 @@ class Planner(ABC, Generic[Step]):
         return self.lowered
 
     def _lower(self, node: Node) -> Tensor:
+        """Lowers one node, and returns the tensor that holds its value."""
         op = node.op
         match op.operator:
             case Constant(value) as constant:
@@ -136,7 +156,10 @@ class Planner(ABC, Generic[Step]):
     # Choosing memory
 
     def _destination(self, op: Op, work: Work) -> Tensor | None:
-        """Memory that is free for an op's value: the argument that it ends up in, or an operand that dies here."""
+        """Returns existing memory that the op's value can be computed into, or None if it needs a new buffer.
+
+        That is the argument that the value is finally written to, or an operand that is not used after this op.
+        """
         for tensor in self._candidates(op, work):
             is_whole = tensor.type == op.type and tensor.type.nbytes == tensor.buffer.nbytes
             is_free = is_whole and self.places.may_write(op, tensor) and not self.places.live_in(tensor)
@@ -145,6 +168,7 @@ class Planner(ABC, Generic[Step]):
         return None
 
     def _candidates(self, op: Op, work: Work) -> Iterator[Tensor]:
+        """Yields the tensors to try as the op's destination. A graph result can reuse only a temporary in C order."""
         if op in self.written_to:
             yield self.written_to[op]
         for tensor in (self.places[operand] for operand in work.operands):
@@ -154,7 +178,8 @@ class Planner(ABC, Generic[Step]):
                 yield tensor
 
     def _can_compute_into(self, work: Work, result: Tensor) -> bool:
-        """Whether the work has a kernel that writes there, and overwrites nothing that it has yet to read."""
+        """Returns whether the work's kernel can write to `result` without overwriting data that it has yet to read."""
+        # An operand in `replaced` may be the very same view as `result`. One in `read` must not overlap it at all.
         replaced: tuple[Op, ...]
         read: tuple[Op, ...]
         match work:
@@ -177,19 +202,24 @@ class Planner(ABC, Generic[Step]):
         return not any(tensor.overlaps(result) for tensor in others)
 
     def overwritable(self, op: Op, region: View | None = None, is_usable: bool = True) -> Tensor:
-        """An overwrite's base, or a copy of it. Live values in the way are moved instead, if that is cheaper."""
+        """Returns a tensor that holds the op's first operand and that the op may modify in place.
+
+        This is the operand's own tensor where possible, and otherwise a copy. Other live values that overlap the
+        written `region` are copied away instead, if that is cheaper. A false `is_usable` forces the copy.
+        """
         base = self.places[op.operands[0]]
         may_write = is_usable and self.places.may_write(op, base)
         return (
             base
-            if may_write and self._clear(op, (region and base.view(region)) or base, base)
+            if may_write and self._evict_live_values(op, (region and base.view(region)) or base, base)
             else self.out.copy(op, base)
         )
 
     def carried_homes(self, op: Op, control: Control) -> list[Tensor]:
-        """Where a loop's or a branch's operands lie while it runs. What it carries, it may overwrite.
+        """Returns the tensors that hold the operands of a loop or a branch while it runs, except for its first.
 
-        Each scalar gets memory of its own, which can become a register.
+        A loop-carried variable gets memory that the body may overwrite. Each scalar gets a buffer of its own, so that
+        it can become a register.
         """
         operands, homes = op.operands[1:], dict[int, Tensor]()
         for number, value in enumerate(operands):
@@ -199,12 +229,17 @@ class Planner(ABC, Generic[Step]):
             if number not in homes:
                 base, read = self.places[value], [x for n, x in enumerate(operands) if n != number and n not in homes]
                 is_taken = any(home.buffer is base.buffer for home in homes.values())
-                is_free = not is_taken and self.places.may_write(op, base) and self._clear(op, base, base, read)
+                is_free = (
+                    not is_taken and self.places.may_write(op, base) and self._evict_live_values(op, base, base, read)
+                )
                 homes[number] = base if is_free else self.out.copy(op, base)
         return [homes.get(number) or self.places[value] for number, value in enumerate(operands)]
 
-    def _clear(self, op: Op, region: Tensor, base: Tensor, read: Sequence[Op] = ()) -> bool:
-        """Moves away the live values that a write to the region would damage, unless `base` is cheaper to copy."""
+    def _evict_live_values(self, op: Op, region: Tensor, base: Tensor, read: Sequence[Op] = ()) -> bool:
+        """Copies away the live values, and those in `read`, that overlap `region`, so that it can be overwritten.
+
+        It returns False and does nothing if a copy of `base`, the tensor that contains the region, costs no more.
+        """
         in_the_way = dict.fromkeys(
             [*self.places.live_in(region), *(x for x in read if self.places[x].overlaps(region))]
         )
@@ -215,6 +250,7 @@ class Planner(ABC, Generic[Step]):
         return True
 
     def _update(self, op: Op, update: Update, work: Work | None) -> Tensor:
+        """Lowers `base[region] = value`. `work`, if given, computes the value, directly into the region if it can."""
         value, part = op.operands[1], update.region(op.operands[1].type.shape)
         base = self.overwritable(op, part)
         region = base.sliced(part)
@@ -225,12 +261,14 @@ class Planner(ABC, Generic[Step]):
         return base
 
     def _complex(self, op: Op) -> Tensor:
+        """Lowers the op that interleaves a real and an imaginary part into a new complex tensor."""
         result = Tensor.allocate(op.type)
         for part, operand in zip((REAL, IMAGINARY), op.operands, strict=True):
             self.out.move(op, result.view(part) or result, self.places[operand].broadcast(op.type.shape))
         return result
 
     def _append(self, op: Op, axis: int) -> Tensor:
+        """Lowers a concatenation. If the caller supplies the result, its first part is already in place."""
         result, start = self.given.get(op) or Tensor.allocate(op.type), 0
         for number, part in enumerate(self.places[operand] for operand in op.operands):
             if number or op not in self.given:
@@ -240,14 +278,21 @@ class Planner(ABC, Generic[Step]):
         return result
 
     def order(self, op: Op, operands: Sequence[Tensor]) -> list[int] | None:
-        """A value lies as its first whole operand does, so that a transpose stays free."""
+        """Returns the axis order in memory, outermost first, for a loop's new result, or None for C order.
+
+        It is the order of the first operand that has the result's shape and is not broadcast, so that a transposed
+        operand needs no transposing.
+        """
         whole = (x.order for x in operands if x.shape == op.type.shape and not x.repeats_elements)
         return next(whole, None)
 
     # Outputs
 
     def _deliver_results(self) -> None:
-        """A result's buffer is the caller's from the start, if nothing else has a claim on it."""
+        """Makes each result's buffer an external one, which the caller supplies, so that it is computed in place.
+
+        A result is copied instead if its buffer is already external, holds a constant, or has the wrong layout.
+        """
         taken = set(self.lowered.externals)
         for op in self.graph.results:
             tensor = self.places[op]
@@ -258,11 +303,12 @@ class Planner(ABC, Generic[Step]):
             self.lowered.externals.append(tensor.buffer)
 
     def _deliver_writes(self) -> None:
+        """Copies the final value of each mutated argument into that argument, unless it is already there."""
         pending = []
         for target, op in self.graph.writes:
             destination, value = self.inputs[target], self.places[op]
             if not value.is_same_view(destination):
-                # A value that lies in an argument is set aside before any of them is overwritten.
+                # A value that is stored in an argument's buffer is copied out before any argument is overwritten.
                 pending.append(
                     (op, destination, self.out.copy(op, value) if self.places.is_argument(value.buffer) else value)
                 )

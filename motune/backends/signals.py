@@ -1,4 +1,8 @@
-"""What a compiled program tells its caller about the guard."""
+"""Defines what a compiled program reports to its caller about the guard, and the callback that receives it.
+
+The guard is compiled-in code that measures the error of each low-precision matrix product during a call, and predicts
+whether the outputs stay within the user's error budget.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +15,16 @@ from motune.ir.types import Array
 
 @dataclass
 class Signals:
-    #: The call's ledger, as `motune.ir.ops.ledger` describes it.
+    """The guard's findings for one call."""
+
+    #: The call's ledger: the float64 accumulators that hold the guard's measurements. See `motune.ir.ops.ledger`.
     cells: Array
-    #: A product that passed its limits, if any did.
+    #: A product whose measured size or error exceeded its limits, if there is one.
     past_limits: Op | None = None
     #: Whether a `warn` operator found that the call probably missed its budget.
     missed: bool = False
 
 
-#: Hears once of a call in which the guard found something or a check failed, before any error is raised.
+#: A callback that runs once for a call in which the guard found something or a check failed, before any error is
+#: raised.
 Listener = Callable[[Signals], None]

@@ -1,4 +1,4 @@
-"""Finds a back end by its name."""
+"""Looks up a back end by the target name that the user gives: `cuda`, or an LLVM CPU name."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ from motune.backends import cpu
 from motune.backends.backend import Backend
 from motune.backends.cuda import Gpu
 
-#: Every other name is a CPU's.
+#: The targets that are not CPUs. Any other name is looked up as a CPU.
 _ACCELERATORS: dict[str, type[Gpu]] = {Gpu.name: Gpu}
 
 
 def target_named(name: str | None, instruction_set: str | None = None) -> Backend:
-    """None is this machine's CPU. With `instruction_set`, the name may be that of another machine's."""
+    """Returns the back end with this name, or the one for this machine's CPU if `name` is None.
+
+    If `instruction_set` is given too, it selects the code to generate, and `name` may be any other machine's CPU.
+    """
     if isinstance(name, str) and name in _ACCELERATORS:
         return _ACCELERATORS[name]()
     return cpu.Target.using(name, instruction_set) if name and instruction_set else cpu.Target.named(name)

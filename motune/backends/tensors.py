@@ -1,4 +1,9 @@
-"""Buffers, and strided views of them. A view operator changes a `Tensor`'s description and moves no data."""
+"""Describes memory at compile time: a `Buffer` is an allocation, and a `Tensor` is a strided view of one.
+
+Lowering gives each value of the graph a `Tensor`. A view operator, such as a transpose or a slice, only changes that
+description and moves no data. An extent, a stride or an offset may be a `Size`, an expression in dimensions that are
+known only at run time. The file also has the checks that an argument is safe to write to.
+"""
 
 from __future__ import annotations
 
@@ -25,24 +30,26 @@ OVERLAP_EFFORT = 10_000
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Memory whose place is not known yet: an argument, a result, a constant or a part of the arena."""
+    """An allocation whose address is not known yet: an argument, a result, a constant or a temporary."""
 
     nbytes: int
     #: A constant's contents.
     data: Array | None = None
-    #: Names a constant's contents across programs, so that they can share its packed forms.
+    #: A key that identifies a constant's contents across compiled graphs, so that they share its packed forms.
     origin: Hashable = None
-    #: Where those forms are kept.
+    #: The cache that holds those packed forms.
     cache: Cache | None = None
 
     def __post_init__(self) -> None:
         if type(self.nbytes) is Size:
-            # In a loop, it serves every turn.
+            # A size that depends on a loop index is replaced by its upper bound, so the buffer fits every iteration.
             object.__setattr__(self, "nbytes", at_most(self.nbytes))
 
 
 @dataclass(frozen=True)
 class Address:
+    """A byte offset into a buffer."""
+
     buffer: Buffer
     offset: int = 0
 
@@ -52,15 +59,17 @@ class Address:
 
 @dataclass(frozen=True)
 class Tensor:
+    """A strided view of a buffer, like a NumPy array without the data. `address` is that of its first element."""
+
     address: Address
     dtype: DType
     shape: Shape
-    #: In bytes.
+    #: The strides are in bytes.
     strides: tuple[int, ...]
 
     @staticmethod
     def allocate(type: TensorType, order: Sequence[int] | None = None) -> Tensor:
-        """A tensor that fills a new buffer. `order` lists its axes from the outermost, by default as in C."""
+        """Returns a tensor that fills a new buffer. `order` lists its axes from the outermost; the default is C's."""
         strides, stride = [0] * type.rank, type.dtype.itemsize
         for axis in reversed(order or range(type.rank)):
             strides[axis], stride = stride, stride * type.shape[axis]
@@ -68,10 +77,15 @@ class Tensor:
 
     @staticmethod
     def constant(array: Array, origin: Hashable = None, cache: Cache | None = None) -> Tensor:
+        """Returns a tensor over a constant array, with the array's own strides."""
         return Tensor(Address(Buffer(array.nbytes, array, origin, cache)), array.dtype, array.shape, array.strides)
 
     def derived(self, form: Hashable, make: Callable[[], T], keep_bytes: int = 0) -> T:
-        """Some form of this view of a constant: from its buffer's cache, or else from `make`."""
+        """Returns data derived from this view of a constant, such as a packed copy, from the cache or from `make`.
+
+        `form` names the kind of data in the cache key. `keep_bytes` is its size if it is slow to make, and the cache
+        may then keep it while it is unused.
+        """
         key = self.buffer.origin, self.address.offset, self.distinct.shape, self.strides, form
         return self.buffer.cache.get(key, make, keep_bytes) if self.buffer.cache else make()
 
@@ -85,7 +99,7 @@ class Tensor:
 
     @property
     def as_reals(self) -> Tensor:
-        """With the two parts of a complex element along a new last axis."""
+        """A complex tensor viewed as reals, with the two parts along a new last axis. Any other is unchanged."""
         if self.dtype.kind != "c":
             return self
         dtype = real_dtype(self.dtype)
@@ -97,12 +111,12 @@ class Tensor:
 
     @property
     def is_constant(self) -> bool:
-        """Whether its matrices are known ahead of time. A batch may repeat them any number of times."""
+        """Whether its matrices are known at compile time. Only the extent of a broadcast batch axis may be symbolic."""
         return self.buffer.data is not None and not is_symbolic(self.distinct)
 
     @property
     def distinct(self) -> Tensor:
-        """With each batch axis along which it is broadcast cut to one matrix."""
+        """The view without repeated matrices: each broadcast batch axis is cut to extent 1."""
         batch = (1 if stride == 0 else n for n, stride in zip(self.shape[:-2], self.strides, strict=False))
         return Tensor(self.address, self.dtype, (*batch, *self.shape[-2:]), self.strides)
 
@@ -135,7 +149,7 @@ class Tensor:
         return self.address.offset == 0 and self.type.nbytes == self.buffer.nbytes and self.is_dense
 
     def array(self) -> Array:
-        """A constant's elements, where they lie."""
+        """Returns a constant's elements as a read-only NumPy view, without a copy."""
         assert self.buffer.data is not None
         first = as_strided(self.buffer.data, (2,), (self.address.offset,))[1:]
         first = as_strided(first.view(np.uint8), (self.dtype.itemsize,), (1,)).view(self.dtype)
@@ -149,6 +163,7 @@ class Tensor:
         )
 
     def overlaps(self, other: Tensor) -> bool:
+        """Returns whether the two may share a byte. Views of one buffer with symbolic sizes are assumed to."""
         if self.buffer is not other.buffer:
             return False
         if is_symbolic(self, other):
@@ -158,7 +173,7 @@ class Tensor:
         return share_memory(self._laid_over(origin), other._laid_over(origin))
 
     def view(self, operator: View) -> Tensor | None:
-        """The operator's result, or None where these strides cannot express it."""
+        """Applies a view operator. Returns None if strides cannot express its result, so that a copy is needed."""
         match operator:
             case Transpose(axes):
                 return self.transposed(axes)
@@ -181,6 +196,7 @@ class Tensor:
         raise NotImplementedError(operator)
 
     def extracted(self, part: Extract) -> Tensor:
+        """Returns one result of an op that packs several into this tensor's bytes."""
         return replace(Tensor.allocate(TensorType(part.dtype, part.shape)), address=self.address + part.offset)
 
     def transposed(self, axes: Sequence[int]) -> Tensor:
@@ -189,11 +205,11 @@ class Tensor:
 
     @property
     def mT(self) -> Tensor:
-        """With the last two axes swapped."""
+        """The view with the last two axes swapped."""
         return self.transposed([*range(len(self.shape) - 2), -1, -2])
 
     def with_unit_axis(self, axis: int) -> Tensor:
-        """With an axis of extent 1 added. `axis` is its place in the result, counted from the end."""
+        """Returns the view with an axis of extent 1 inserted. `axis` is its negative index in the result."""
         cut = len(self.shape) + 1 + axis
         shape, strides = ((*x[:cut], new, *x[cut:]) for x, new in ((self.shape, 1), (self.strides, 0)))
         return Tensor(self.address, self.dtype, shape, strides)
@@ -207,19 +223,23 @@ class Tensor:
         return Tensor(self.address + offset, self.dtype, region.sizes, strides)
 
     def reshaped(self, shape: Shape) -> Tensor | None:
+        """Returns the view with a new shape, or None if that needs a copy."""
         strides = reshaped_strides(self.shape, self.strides, shape)
         if strides is None and self.is_dense:
-            # In a loop, two extents can be equal and yet be spelled differently.
+            # Inside a loop, two symbolic extents can be equal although their expressions differ.
             strides = Tensor.allocate(self.type.with_shape(shape)).strides
         return None if strides is None else Tensor(self.address, self.dtype, shape, strides)
 
     def _laid_over(self, origin: Array) -> Array:
+        """Returns a byte array with this layout, as if the buffer began at `origin`. It must never be read."""
         start = as_strided(origin, (2,), (self.address.offset,))[1:]
         return as_strided(start, (*self.shape, self.dtype.itemsize), (*self.strides, 1))
 
 
 def require_writable(written: Iterable[str], arguments: Mapping[str, Array]) -> None:
-    # Arrays that own their memory share none with each other, so a call with many caches is checked in linear time.
+    """Raises `ArgumentError` if an argument named in `written` is read-only, is broadcast, or overlaps another."""
+    # Distinct arrays that own their memory cannot overlap, so a call with many such arguments, as with KV caches, is
+    # checked in linear time.
     are_apart = len({id(x) for x in arguments.values() if x.flags.owndata}) == len(arguments)
     for name in written:
         array, start = arguments[name], f"the program writes to argument {name!r}, which"
@@ -231,6 +251,7 @@ def require_writable(written: Iterable[str], arguments: Mapping[str, Array]) -> 
 
 
 def share_memory(a: Array, b: Array) -> bool:
+    """Returns whether two arrays overlap, and True if that is too expensive to decide."""
     try:
         return np.shares_memory(a, b, max_work=OVERLAP_EFFORT)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
@@ -238,5 +259,5 @@ def share_memory(a: Array, b: Array) -> bool:
 
 
 def is_single(shape: Shape) -> bool:
-    """Whether it has one element in every call."""
+    """Returns whether the shape has exactly one element, whatever the run-time sizes."""
     return all(same(extent, 1) for extent in shape)

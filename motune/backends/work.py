@@ -1,4 +1,8 @@
-"""Reads an op, or the region of a fused op, as the loop or the product that a back end has kernels for."""
+"""Describes an op as one of the two kinds of *work* that back ends have kernels for: a loop or a matrix product.
+
+The `fuse` pass groups ops into `FusedLoop` and `FusedProduct` ops, each with a body. `work_of` flattens such a body, or
+a single op, into a `LoopWork` or a `ProductWork`, so that lowering treats fused and unfused ops alike.
+"""
 
 from __future__ import annotations
 
@@ -14,26 +18,27 @@ from motune.ir.types import DTYPES, DType, Shape, extremes
 
 @dataclass(frozen=True)
 class Formula:
-    """A straight-line function of one element of each operand.
+    """A straight-line scalar function of one element of each operand: the body of an elementwise loop.
 
-    Values are numbered with the operands first and the steps after them. The last one is the result.
+    Each of `steps` is an operator and the numbers of its arguments. Values are numbered with the operands first and the
+    steps after them. The last value is the result, so a formula with one operand and no steps is a copy.
     """
 
     steps: tuple[tuple[Pointwise, tuple[int, ...]], ...] = ()
 
     @staticmethod
     def of(operator: Pointwise, operands: int = 1) -> Formula:
-        """One step, on all the operands."""
+        """Returns the formula that applies one operator to all of its operands."""
         return Formula(((operator, tuple(range(operands))),))
 
 
-#: The square of its operand, in float64.
+#: The formula that squares its operand in float64.
 SQUARE = Formula(((Cast(DTYPES["f64"]), (0,)), (Elementwise("multiply"), (1, 1))))
 
 
 @dataclass(frozen=True)
 class LoopWork:
-    """What a loop computes at each index: its result, or the value that it reduces."""
+    """An elementwise loop that evaluates `formula` at each index of `shape`, and may `reduce` the values."""
 
     formula: Formula
     operands: tuple[Op, ...]
@@ -47,16 +52,17 @@ class LoopWork:
 
 @dataclass(frozen=True)
 class ProductWork:
-    """`addend ± factor · (a @ b)`, or a loop on `a @ b`."""
+    """A matrix product with its fused ops: `addend ± factor · (a @ b)`, or an elementwise epilogue on `a @ b`."""
 
+    #: The `matmul` op itself.
     product: Op
-    #: The product's left operand or, for a back end that asks for it, what that is a reshape of.
+    #: The product's left operand or, if the back end reads sliding windows directly, the view that it is a reshape of.
     a: Op
     b: Op
     factor: Op | None = None
     addend: Op | None = None
     is_subtracted: bool = False
-    #: It runs on each part of the product while that is in cache. The product is one of its operands.
+    #: The epilogue, which runs on each part of the product while that is in cache. `product` is among its operands.
     then: LoopWork | None = None
 
     @property
@@ -69,11 +75,12 @@ class ProductWork:
         return (self.a, self.b, *filter(None, [self.factor, self.addend]), *others)
 
 
-#: Any op that is neither a loop nor a product stands for itself.
+#: An op that is neither a loop nor a product is its own work.
 Work = LoopWork | ProductWork | Op
 
 
 def work_of(op: Op) -> Work:
+    """Returns the op as a `LoopWork` or a `ProductWork`, or the op itself if it is neither."""
     match op.operator:
         case Pointwise() | Reduce():
             return _loop([op], {})
@@ -89,7 +96,7 @@ def work_of(op: Op) -> Work:
 
 
 def _loop(members: Sequence[Op], outer: Mapping[Op, Op]) -> LoopWork:
-    """`outer` gives the operand that each input of a region stands for."""
+    """Builds the loop that computes `members`. `outer` maps each input of a fused body to the operand passed to it."""
     read = dict.fromkeys(operand for op in members for operand in op.operands if operand not in members)
     number, last = {op: index for index, op in enumerate((*read, *members))}, members[-1]
     steps = tuple(
@@ -103,6 +110,7 @@ def _loop(members: Sequence[Op], outer: Mapping[Op, Op]) -> LoopWork:
 
 
 def _product(members: Sequence[Op], outer: Mapping[Op, Op]) -> ProductWork:
+    """Builds the work for `members`: a `matmul`, and the multiplication and the addition that may follow it."""
     a, b = (outer.get(x, x) for x in members[0].operands)
     others = {vars(op.operator)["function"]: outer[x] for op in members[1:] for x in op.operands if x in outer}
     addend = others.get("add") or others.get("subtract")
@@ -110,11 +118,11 @@ def _product(members: Sequence[Op], outer: Mapping[Op, Op]) -> ProductWork:
 
 
 def total_type(dtype: DType, reducer: str) -> DType:
-    """The type in which a reduction keeps its running total."""
+    """Returns the type of a reduction's accumulator: float64 for a float32 sum, and otherwise `dtype`."""
     return DTYPES["f64"] if reducer == "add" and dtype == DTYPES["f32"] else dtype
 
 
 def identity(reducer: str, dtype: DType) -> float:
-    """The total of no elements."""
+    """Returns the reducer's identity element, which is the initial value of its accumulator."""
     neutral: float | None = FUNCTIONS[reducer].ufunc.identity
     return extremes(dtype)[reducer == "minimum"] if neutral is None else neutral
