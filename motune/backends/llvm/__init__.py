@@ -1,1 +1,1 @@
-"""Emitting, compiling and loading LLVM IR, for any target."""
+"""Emits, compiles and loads LLVM IR through llvmlite, for the CPU, GPU and bare-metal back ends."""

@@ -1,6 +1,9 @@
-"""The arithmetic that the IR's formulas are written over, with vector forms of the common transcendentals.
+"""Emits LLVM IR for the graph's elementwise operators, with vectorised versions of the common transcendentals.
 
-LLVM would turn its own `exp` or `log` into one library call per lane. These reduce the argument to a short
+`motune.ir.ops.functions` defines each elementwise function as a formula over a few primitives. `Arithmetic` implements
+those primitives on `Value`s, which are scalars or vectors in the function being emitted.
+
+LLVM would turn its own `exp` or `log` into one library call per lane. The versions here reduce the argument to a short
 interval and sum a Taylor series there, which keeps them within a few units in the last place.
 """
 
@@ -22,7 +25,8 @@ from motune.ir.types import BOOL, DType
 
 LN2 = Fraction("0.6931471805599453094172321214581765680755")
 HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996876")
-#: Past this, an angle's multiple of π/2 needs more than the 20 bits that `split(HALF_PI, 33, ...)` leaves.
+#: Above this, `sin` and `cos` call the library: the angle's multiple of π/2 would need more than the 20 bits that
+#: `split(HALF_PI, 33, ...)` leaves for it.
 LARGEST_ANGLE = 1e6
 #: Past this, eˣ − 1 equals eˣ or −1 in float64.
 EXPM1_SATURATES = 40
@@ -31,17 +35,20 @@ ERF_SATURATES = 4
 
 
 def round_to_integer(x: Value) -> tuple[Value, Value]:
-    """The nearest integer to `x`, as a float and as an integer. |x| must be under 2²² (2⁵¹ in float64)."""
+    """Rounds `x` to the nearest integer, as a float and as an integer. |x| must be under 2²² (2⁵¹ in float64)."""
     shift = x.like(1.5 * 2.0 ** np.finfo(x.dtype).nmant)
     shifted, integer = x + shift, integer_like(x.dtype)
     return shifted - shift, shifted.view(integer) - shift.view(integer)
 
 
 class Arithmetic:
+    """Emits elementwise operators and maths functions, with NumPy's semantics, into one function."""
+
     def __init__(self, emitter: Emitter) -> None:
         self._emitter = emitter
 
     def apply(self, operator: Pointwise, operands: Sequence[Value]) -> Value:
+        """Emits one elementwise operator of the graph, and returns its value."""
         match operator:
             case Elementwise(function):
                 result: Value = FUNCTIONS[function].formula(self, *operands)
@@ -68,7 +75,10 @@ class Arithmetic:
         raise NotImplementedError(operator)
 
     def evaluate(self, steps: Iterable[tuple[Pointwise, Sequence[int]]], operands: Sequence[Value]) -> Value:
-        """The last value of a straight-line formula. Values are numbered with the operands first."""
+        """Emits a straight-line formula, and returns its last value.
+
+        Each step is an operator and the numbers of its arguments. The operands are numbered first, and then the steps.
+        """
         values = list(operands)
         for operator, arguments in steps:
             values.append(self.apply(operator, [values[number] for number in arguments]))
@@ -95,10 +105,11 @@ class Arithmetic:
 
     def exp(self, x: Value) -> Value:
         limits = np.finfo(x.dtype)
-        # Masked scores are set aside, because multiplying down into the subnormals is slow on many CPUs.
+        # Inputs whose result is 0, such as masked attention scores, bypass the computation, because a multiplication
+        # that underflows into the subnormals is slow on many CPUs.
         vanishes = x < math.log(limits.smallest_subnormal) - 1
         exponent, fraction = _exp_parts(vanishes.select(0, x.like(math.log(limits.max) + 1).min(x)))
-        # Two factors reach both the subnormals and infinity.
+        # 2ⁿ is applied as two factors, so that the result can be subnormal or overflow to infinity.
         half = exponent >> 1
         result = (fraction + 1) * _power_of_two(half, x.dtype) * _power_of_two(exponent - half, x.dtype)
         return vanishes.select(0, result)
@@ -129,13 +140,13 @@ class Arithmetic:
         return self.copysign(_expm1(bounded * polynomial(bounded, _erf_coefficients())), x)
 
     def sin(self, x: Value) -> Value:
-        return self._wave(x, "sin", quarter_turns=0)
+        return self._shifted_sine(x, "sin", quarter_turns=0)
 
     def cos(self, x: Value) -> Value:
-        return self._wave(x, "cos", quarter_turns=1)
+        return self._shifted_sine(x, "cos", quarter_turns=1)
 
     def divmod(self, x: Value, y: Value) -> tuple[Value, Value]:
-        """Python's floored division. As in NumPy, an integer divided by zero gives zeros."""
+        """Emits Python's floored quotient and remainder. As in NumPy, an integer divided by zero gives zeros."""
         if x.dtype.kind == "f":
             rest = self.libm("fmod", x, y)
             quotient = (y == 0).select(x / y, self.copysign(self.rint((x - rest) / y), x / y))
@@ -149,6 +160,7 @@ class Arithmetic:
         return overshot.select(quotient - 1, quotient), overshot.select(rest + y, rest)
 
     def libm(self, name: str, *arguments: Value) -> Value:
+        """Calls the C library's function `name` on each lane."""
         vectors = unify(*arguments)
         result = vectors[0]
         symbol = f"{name}f" if result.dtype == F32 else name
@@ -160,13 +172,14 @@ class Arithmetic:
         return result
 
     def libm_or(self, name: str, shortcut: Callable[..., Value], *arguments: Value) -> Value:
+        """Like `libm`, but float32 first tries the float64 formula `shortcut`, and calls only where that gives NaN."""
         if arguments[0].dtype != F32:
             return self.libm(name, *arguments)
         estimate = shortcut(self, *(x.cast(F64) for x in arguments)).cast(F32)
         return self._corrected(estimate, estimate != estimate, name, *arguments)
 
-    def _wave(self, x: Value, name: str, quarter_turns: int) -> Value:
-        """sin(x + quarter_turns·π/2)."""
+    def _shifted_sine(self, x: Value, name: str, quarter_turns: int) -> Value:
+        """Emits sin(x + quarter_turns·π/2). For large angles it calls the C library's function `name`."""
         wide = x.cast(F64)
         turns, quadrant = round_to_integer(wide * float(1 / HALF_PI))
         for part in split(HALF_PI, 33, 33, 53):
@@ -175,14 +188,17 @@ class Arithmetic:
         return self._corrected(estimate, abs(x) > LARGEST_ANGLE, name, x)
 
     def _corrected(self, estimate: Value, is_wrong: Value, name: str, *arguments: Value) -> Value:
-        """The library's result in the wrong lanes. A vector that has none does not pay for the calls."""
+        """Returns `estimate`, with the result of the C library's function `name` in the lanes where `is_wrong`.
+
+        The library calls are behind a branch, so a vector with no such lane does not pay for them.
+        """
         result = self._emitter.variable(estimate)
         with self._emitter.when(fold(is_wrong.splat(1), Value.__or__)):
             result.value = is_wrong.select(self.libm(name, *arguments), estimate)
         return result.value
 
     def _convert(self, x: Value, dtype: DType) -> Value:
-        """`astype`. A float out of an integer's range, which C leaves undefined, converts as on x86."""
+        """Emits NumPy's `astype`. A float out of an integer's range, which C leaves undefined, converts as on x86."""
         if x.dtype.kind != "f" or dtype.kind not in "iu":
             return x.cast(dtype)
         via = I64 if dtype in (U32, I64, U64) else I32
@@ -201,7 +217,7 @@ def sine(r: Value, quadrant: Value) -> Value:
 
 
 def log_parts(x: Value) -> tuple[Value, Value]:
-    """n and m such that x = 2ⁿ·m and √½ ≤ m < √2, for a positive finite x."""
+    """Returns n and m such that x = 2ⁿ·m and √½ ≤ m < √2, for a positive finite x."""
     limits, integer = np.finfo(x.dtype), integer_like(x.dtype)
     subnormal = x < float(limits.smallest_normal)
     bits = subnormal.select(x * 2.0**limits.nmant, x).view(integer)
@@ -211,7 +227,7 @@ def log_parts(x: Value) -> tuple[Value, Value]:
 
 
 def _exp_parts(x: Value) -> tuple[Value, Value]:
-    """n and f such that eˣ = 2ⁿ·(1 + f)."""
+    """Returns n and f such that eˣ = 2ⁿ·(1 + f)."""
     n, exponent = round_to_integer(x * float(1 / LN2))
     for part in split(LN2, 12 if x.dtype == F32 else 40, 53):
         x = multiply_add(n, -part, x)
@@ -228,7 +244,7 @@ def _expm1(x: Value) -> Value:
 
 @functools.cache
 def _erf_coefficients() -> list[float]:
-    """A fit of log(1 − erf(x)) / x, weighted by how much an error in it moves erf."""
+    """Returns a polynomial fit of log(1 − erf(x)) / x, weighted by how much an error in it changes erf."""
     x = np.linspace(0, ERF_SATURATES, 401)[1:]
     rest = np.array([*map(math.erfc, x)])
     fit = np.polynomial.polynomial.polyfit(x, np.log(rest) / x, 7, w=x * rest / (1 - rest))
@@ -241,7 +257,7 @@ def _power_of_two(exponent: Value, dtype: DType) -> Value:
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """Horner's rule. The constant term comes first."""
+    """Evaluates a polynomial by Horner's rule. `coefficients` starts with the constant term."""
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = multiply_add(result, x, coefficient)
@@ -249,7 +265,10 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def split(number: Fraction, *bits: int) -> list[float]:
-    """Parts that sum to `number`, each so short that its product with a small integer is exact."""
+    """Splits a constant into floats with the given numbers of significant bits, for Cody-Waite argument reduction.
+
+    The parts sum to `number`, and a short part's product with a small integer is exact.
+    """
     parts = []
     for width in bits:
         mantissa, exponent = math.frexp(number)

@@ -1,6 +1,8 @@
-"""Functions and their control flow. A Python loop unrolls; a loop opened with `with` iterates at run time.
+"""Emits LLVM functions and their control flow, through a thin layer over llvmlite's IR builder.
 
-Every parameter of a kernel is a 64-bit word, so one calling convention serves them all.
+Every kernel is written as Python code that calls an `Emitter`. A Python `for` loop is therefore unrolled, while a loop
+opened with `with e.range(...)` iterates at run time. The arithmetic is in `values.py`. Every parameter of a kernel is a
+64-bit integer, called a *word*, so one calling convention serves all kernels.
 """
 
 from __future__ import annotations
@@ -17,7 +19,9 @@ from motune.backends.llvm.values import I32, I64, POINTER, U8, Operand, Pointer,
 from motune.ir.types import DType
 
 CACHE_LINE = 64
+#: The function attribute that asks `module.py` to run LLVM's standard optimisations on a function.
 OPTIMISE = '"motune-optimise"'
+#: An integer that is known either at run time or while emitting.
 Index = Value | int
 #: The type of a parameter or a result.
 Kind = DType | type[Pointer]
@@ -62,7 +66,7 @@ class Emitter:
         self._slots = ir.IRBuilder(entry)
         self._slots.position_before(self._slots.branch(body))
         self.builder = ir.IRBuilder(body)
-        #: A pointer comes as its address.
+        #: The function's arguments. A pointer argument is given as its address, a 64-bit integer.
         self.parameters = [
             Value(self.builder, x, kind) if isinstance(kind, np.dtype) else Pointer(self.builder, x, U8).address
             for x, kind in zip(self._function.args, parameters, strict=True)
@@ -70,17 +74,17 @@ class Emitter:
 
     @contextmanager
     def function(self, name: str, words: int) -> Iterator[Emitter]:
-        """Emit a private function beside this one."""
+        """Yields the emitter of a new internal function in the same module, which takes `words` 64-bit integers."""
         emitter = Emitter(self.module, self._machine, name, [I64] * words)
         yield emitter
         emitter.finish()
 
     def optimise(self) -> None:
-        """Asks for LLVM's usual passes on this function, which is written as plain loops."""
+        """Requests LLVM's standard optimisations for this function, for code that is emitted as plain scalar loops."""
         self._function.attributes.update([OPTIMISE])
 
     def finish(self, result: Value | Pointer | None = None) -> None:
-        """Return from the function."""
+        """Emits the function's return instruction."""
         if result is None:
             self.builder.ret_void()
         else:
@@ -90,70 +94,76 @@ class Emitter:
         return constant(self.builder, number, dtype, lanes)
 
     def index(self, number: Index) -> Value:
+        """Returns `number` as a `Value`. A Python integer becomes a 64-bit constant."""
         return number if isinstance(number, Value) else self.constant(number)
 
     def iota(self, lanes: int, dtype: DType = I64) -> Value:
+        """Returns the constant vector 0, 1, …, `lanes - 1`."""
         return Value(self.builder, llvm_type(dtype, lanes)(list(range(lanes))), dtype, lanes)
 
     def variable(self, initial: Index) -> Variable:
         return Variable(self, self.index(initial))
 
     def stack_slot(self, type: ir.Type) -> Any:
+        """Emits an `alloca` in the entry block, aligned to a cache line, and returns llvmlite's pointer to it."""
         slot = self._slots.alloca(type)
         slot.type, slot.align = POINTER, CACHE_LINE
         return slot
 
     def array(self, dtype: DType, count: int) -> Pointer:
-        """Uninitialised elements on the stack."""
+        """Allocates an uninitialised array on the stack."""
         return Pointer(self.builder, self.stack_slot(ir.ArrayType(llvm_type(dtype), count)), dtype)
 
     def static(self, name: str, words: int) -> Pointer:
-        """Words that start at zero and last as long as the code, shared by the module's functions."""
+        """Returns a pointer to the module's zero-initialised global array `name`, of `words` 64-bit integers."""
         return self._global(name, ir.ArrayType(llvm_type(I64), words)(None)).view(I64)
 
     def string(self, text: str) -> Pointer:
+        """Returns a pointer to a new global that holds `text` as a C string."""
         data = bytearray(f"{text}\0".encode(errors="replace"))
         return self._global(self.module.get_unique_name("text"), ir.ArrayType(llvm_type(U8), len(data))(data))
 
     def external(self, name: str) -> Pointer:
-        """Bytes that are defined elsewhere."""
+        """Declares an external symbol, and returns a byte pointer to it."""
         return self._global(name, None)
 
     def address_of(self, name: str) -> Value:
+        """Returns the address of one of the module's functions or globals, as an integer."""
         return Value(self.builder, self.builder.ptrtoint(self.module.globals[name], llvm_type(I64)), I64)
 
     def invoke(self, address: Value, *arguments: Index) -> None:
-        """Call the emitted function at `address`."""
+        """Emits an indirect call of the function at `address`, which takes 64-bit integers and returns nothing."""
         callee = self.builder.inttoptr(address.llvm, _signature([I64] * len(arguments), None).as_pointer())
         self.builder.call(callee, [self.index(argument).llvm for argument in arguments])
 
     def procedure(self, name: str, *arguments: Index | Pointer) -> None:
-        """Call a function or an intrinsic by name, for its effect."""
+        """Emits a call, by name, of a function or an intrinsic that returns nothing."""
         call(self.builder, name, ir.VoidType(), self._raw(arguments))
 
     def call(self, name: str, dtype: DType, *arguments: Index | Pointer, lanes: int = 0) -> Value:
-        """Call a function or an intrinsic by name, for its result."""
+        """Emits a call, by name, of a function or an intrinsic, and returns its result."""
         result = call(self.builder, name, llvm_type(dtype, lanes), self._raw(arguments))
         return Value(self.builder, result, dtype, lanes)
 
     def assembly(self, text: str, constraints: str, results: Sequence[DType], inputs: Sequence[Value]) -> list[Value]:
-        """Inline assembly with several results."""
+        """Emits inline assembly that has several results, and returns them."""
         signature = ir.FunctionType(ir.LiteralStructType(map(llvm_type, results)), [x.llvm.type for x in inputs])
         outputs = self.builder.asm(signature, text, constraints, [x.llvm for x in inputs], side_effect=True)
         return [Value(self.builder, self.builder.extract_value(outputs, n), dtype) for n, dtype in enumerate(results)]
 
     def when(self, condition: Value) -> AbstractContextManager[None]:
+        """Emits an `if` with no `else`. Use as `with e.when(condition):`."""
         branch: AbstractContextManager[None] = self.builder.if_then(condition.llvm)
         return branch
 
     def either(self, condition: Value) -> AbstractContextManager[tuple[Any, Any]]:
-        """Use as `with e.either(c) as (then, otherwise)`, and enter each of the two in turn."""
+        """Emits an `if` with an `else`. Use as `with e.either(c) as (then, otherwise)`, and enter each in turn."""
         branches: AbstractContextManager[tuple[Any, Any]] = self.builder.if_else(condition.llvm)
         return branches
 
     @contextmanager
     def loop(self, condition: Callable[[], Value]) -> Iterator[None]:
-        """A `while` loop."""
+        """Emits a `while` loop. `condition` is called twice, to emit the test before the body and after it."""
         body, done = self._function.append_basic_block("loop"), self._function.append_basic_block("done")
         self.builder.cbranch(condition().llvm, body, done)
         self.builder.position_at_end(body)
@@ -163,8 +173,9 @@ class Emitter:
 
     @contextmanager
     def range(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
+        """Emits a counted loop with a positive step, and yields its index."""
         if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and start < stop <= start + step:
-            # LLVM runs no pass that would see that there is one round.
+            # The loop has exactly one iteration, and none of the LLVM passes that are run would remove it.
             yield self.constant(start)
             return
         counter = self.variable(start)
@@ -174,14 +185,14 @@ class Emitter:
 
     @contextmanager
     def chunks(self, count: Value, size: Index) -> Iterator[tuple[Value, Value]]:
-        """Iterate over the start and the length of each chunk. The last may be short."""
+        """Emits a loop over `count` elements in chunks of `size`, and yields a chunk's start and length."""
         with self.range(0, count, size) as start:
             yield start, (count - start).min(size)
 
     def strips(self, count: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
-        """Cover `count` elements with vectors, as `for start, mask in e.strips(...)`.
+        """Emits a vectorised loop over `count` elements. Use as `for start, mask in e.strips(...)`.
 
-        The body is emitted twice: in a loop over whole vectors with no mask, and once under a mask for the rest.
+        The body is emitted twice: in a loop over whole vectors with no mask, and once under a mask for the remainder.
         """
         whole = count & -lanes
         with self.range(0, whole, lanes) as start:
@@ -190,11 +201,12 @@ class Emitter:
             yield whole, self.first_lanes(count - whole, lanes)
 
     def first_lanes(self, count: Value, lanes: int) -> Value:
-        """A mask of the first `count` lanes, for any count that fits 32 bits."""
+        """Returns a mask that is true in the first `count` lanes, for any count that fits 32 bits."""
         narrow = count.cast(I32)
         return self.iota(lanes, I32) < narrow
 
     def _global(self, name: str, initial: ir.Constant | None) -> Pointer:
+        """Returns a pointer to the global `name`, which it creates if needed. With no `initial`, it is external."""
         if name not in self.module.globals:
             variable = ir.GlobalVariable(self.module, initial.type if initial else llvm_type(U8), name)
             variable.initializer, variable.linkage = initial, "internal" if initial else "external"
@@ -206,14 +218,14 @@ class Emitter:
 
 
 def joined(vectors: Sequence[Value]) -> Value:
-    """One vector with the lanes of all. Their number is a power of two."""
+    """Concatenates vectors of equal length. The number of vectors must be a power of two."""
     while len(vectors) > 1:
         vectors = [x.shuffle(range(2 * x.lanes), y) for x, y in zip(vectors[::2], vectors[1::2], strict=True)]
     return vectors[0]
 
 
 def parts(vector: Value, lanes: int) -> list[Value]:
-    """The inverse of `joined`."""
+    """Splits a vector into vectors of `lanes` lanes each. This is the inverse of `joined`."""
     return [vector.shuffle(range(first, first + lanes)) for first in range(0, vector.lanes, lanes)]
 
 
@@ -222,7 +234,7 @@ def halves(vector: Value) -> list[Value]:
 
 
 def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """Combine a vector's lanes, half with half."""
+    """Reduces a vector's lanes to a scalar, by repeatedly combining its two halves."""
     while vector.lanes > 1:
         vector = combine(*halves(vector))
     return vector.lane(0)

@@ -1,7 +1,9 @@
-"""Names a kernel's LLVM IR without emitting it, which takes ten times as long as loading its object code.
+"""Computes the key of a kernel in the on-disk object cache, without emitting the kernel's LLVM IR.
 
-That IR follows from the kernel's fields and from the code that emits it. A wrong match would run the wrong kernel, so
-every field counts, those that `==` and `repr` skip too, and a kernel with a part that is not understood has no name.
+Emitting the IR takes ten times as long as loading cached object code. A kernel is a frozen dataclass, and its IR is
+determined by its fields and by motune's source, so the key, or *fingerprint*, is made of those two. A false match would
+run the wrong kernel. Therefore every field counts, even those that `==` and `repr` skip, and a kernel with a field that
+cannot be serialised has no fingerprint. `jit.py` then uses the IR itself as the key.
 """
 
 from __future__ import annotations
@@ -23,49 +25,52 @@ PACKAGE = Path(__file__).parents[2]
 
 
 class _OpaqueError(Exception):
-    pass
+    """Raised for a part of a kernel that cannot be serialised reliably."""
 
 
 def fingerprint(kernel: Kernel) -> str | None:
-    """Text that is the same, in any process, only for kernels that emit the same IR."""
+    """Returns a text that is equal, across processes, only for kernels that emit the same IR, or None if it cannot."""
     try:
-        return _EMITTER and f"{_EMITTER} {_spelled(kernel)}"
+        return _EMITTER_VERSION and f"{_EMITTER_VERSION} {_serialised(kernel)}"
     except _OpaqueError:
         return None
 
 
 def emitter_version(package: Path) -> str | None:
-    """None for a package that was installed without its source."""
+    """Returns a hash of the package's source and its libraries' versions, or None if the source is not installed."""
     sources = [hashlib.sha256(path.read_bytes()).digest() for path in sorted(package.rglob("*.py"))]
     libraries = [library.__version__ for library in (llvmlite, ml_dtypes, np)]
     return f"{hashlib.sha256(b''.join(sources)).hexdigest()} {libraries}" if sources else None
 
 
-def _spelled(part: object) -> object:
-    """As nested lists, whose `repr` leaves nothing out."""
+def _serialised(part: object) -> object:
+    """Serialises a kernel, or one of its fields, as nested lists whose `repr` leaves nothing out."""
     match part:
         case enum.Enum():
             return [_name(type(part)), part.name]
         case None | int() | float() | str() | np.dtype() | ir.Type():
             return [type(part).__name__, str(part)]
         case tuple():
-            return [type(part).__name__, *map(_spelled, part)]
+            return [type(part).__name__, *map(_serialised, part)]
         case dict():
-            return ["dict", *map(_spelled, part.items())]
+            return ["dict", *map(_serialised, part.items())]
         case types.FunctionType():
             cells = tuple(cell.cell_contents for cell in part.__closure__ or ())
-            return [_name(part), _spelled((cells, part.__defaults__, part.__kwdefaults__))]
+            return [_name(part), _serialised((cells, part.__defaults__, part.__kwdefaults__))]
         case _ if dataclasses.is_dataclass(part):
-            return [_name(type(part)), *(_spelled(getattr(part, field.name)) for field in dataclasses.fields(part))]
+            return [_name(type(part)), *(_serialised(getattr(part, field.name)) for field in dataclasses.fields(part))]
     raise _OpaqueError
 
 
 def _name(definition: type | types.FunctionType) -> str:
-    """Only our own source is part of the version, and lambdas share their names."""
+    """Returns the qualified name of one of motune's own classes or functions, and raises `_OpaqueError` otherwise.
+
+    The version hash covers only motune's source, and all lambdas share one name.
+    """
     if not definition.__module__.startswith("motune.") or definition.__name__ == "<lambda>":
         raise _OpaqueError
     return f"{definition.__module__}.{definition.__qualname__}"
 
 
-# Taken at import, so that an upgrade under a running process does not give the old code the new name.
-_EMITTER = emitter_version(PACKAGE)
+# This is computed at import, so that an upgrade under a running process does not cache old code under the new hash.
+_EMITTER_VERSION = emitter_version(PACKAGE)

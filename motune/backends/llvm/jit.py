@@ -1,4 +1,8 @@
-"""Loads kernels into this process."""
+"""Compiles CPU kernels just in time, and loads them into this process.
+
+A `Kernel` is a hashable description of one function, and can emit its LLVM IR. `load` looks for it among the loaded
+kernels first, then in the on-disk cache of object code, and compiles it only if both miss.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from motune.backends.llvm.fingerprints import fingerprint
 from motune.backends.llvm.module import LOCK, Kernel, Module, initialise
 from motune.backends.llvm.object_cache import cached_object_code
 
-#: Kernels that stay loaded for reuse, at about 180 kB each, besides those that live programs use.
+#: How many recently used kernels stay loaded, at about 180 kB each, besides those that live programs use.
 CACHED_KERNELS = 256
 SYMBOL = "kernel"
 
@@ -29,22 +33,24 @@ _loaded: weakref.WeakValueDictionary[Kernel, Code] = weakref.WeakValueDictionary
 
 @functools.lru_cache(CACHED_KERNELS)
 def load(kernel: Kernel) -> Code:
+    """Returns the kernel's loaded machine code. Equal kernels share one copy."""
     with LOCK:
         return _loaded.get(kernel) or _loaded.setdefault(kernel, _link(kernel))
 
 
 def source(kernel: Kernel) -> str:
-    """The LLVM IR of a module with this kernel alone."""
+    """Returns the LLVM IR of a module that holds only this kernel."""
     module = Module(kernel.machine.triple)
     module.add(SYMBOL, kernel, is_public=True)
     return str(module)
 
 
 def _link(kernel: Kernel) -> Code:
+    """Links the kernel's object code into the process. It is unloaded when the returned `Code` is collected."""
     initialise()
     emit = functools.cache(lambda: source(kernel))
     linker = binding.JITLibraryBuilder().add_object_img(cached_object_code(fingerprint(kernel) or emit(), emit))
-    # An engine never forgets a library, so each kernel gets its own.
+    # A JIT engine never frees the record of a library that it has linked, so each kernel gets its own engine.
     engine = binding.create_lljit_compiler(use_jit_link=True)
     library = linker.add_current_process().export_symbol(SYMBOL).link(engine, SYMBOL)
     code = Code(library[SYMBOL])

@@ -1,4 +1,4 @@
-"""What LLVM generates code for."""
+"""Describes the processor that LLVM generates code for, and detects the host's."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from llvmlite import binding
 
 AT_HWCAP, AT_HWCAP2 = 16, 26
-#: Where Linux's auxiliary vector tells of each AArch64 feature: the entry, and the bit.
+#: For each AArch64 feature, the entry of Linux's auxiliary vector and the bit in it that report the feature.
 ARM_FEATURES = {
     "fullfp16": (AT_HWCAP, 10),
     "dotprod": (AT_HWCAP, 20),
@@ -22,11 +22,13 @@ ARM_FEATURES = {
 
 @dataclass(frozen=True)
 class Machine:
+    """An LLVM target: a triple, a CPU name and a set of features."""
+
     triple: str
     cpu: str = "generic"
-    #: What a CPU must have to run the code.
+    #: The LLVM features that a CPU must have to run the code.
     features: tuple[str, ...] = ()
-    #: LLVM features that only steer its choice of instructions.
+    #: LLVM features that only steer instruction selection, and require nothing of the CPU.
     tuning: tuple[str, ...] = ()
 
     @property
@@ -35,23 +37,23 @@ class Machine:
 
     @property
     def baseline(self) -> Machine:
-        """What every CPU of this architecture can run."""
+        """The machine with no optional features, whose code every CPU of this architecture can run."""
         return Machine(self.triple)
 
     @property
     def attributes(self) -> str:
-        """As attributes of an LLVM function, so that one module can hold code for several machines."""
+        """The CPU and features as LLVM function attributes, so that one module can hold code for several machines."""
         features = ",".join(f"+{feature}" for feature in (*self.features, *self.tuning))
         return f'"target-cpu"="{self.cpu}" "target-features"="{features}"'
 
 
 @functools.cache
 def host_machine() -> Machine:
-    """This CPU, with every feature that it and the operating system support."""
+    """Returns the host's CPU, with every feature that it and the operating system support."""
     features = tuple(name for name, present in binding.get_host_cpu_features().items() if present)
     host = Machine(binding.get_process_triple(), binding.get_host_cpu_name(), features)
     if host.architecture == "aarch64" and sys.platform == "linux":
-        # LLVM does not report these.
+        # LLVM's host detection does not report the features in `ARM_FEATURES`.
         auxiliary = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
         present = (name for name, (entry, bit) in ARM_FEATURES.items() if auxiliary(entry) >> bit & 1)
         return replace(host, features=(*features, *present))

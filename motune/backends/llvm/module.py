@@ -1,7 +1,7 @@
-"""Modules of kernels, and their compilation.
+"""Builds LLVM modules from kernels, and compiles their IR to optimised IR, assembly or object code.
 
-A kernel is a frozen dataclass that can emit itself, so it is its own cache key: equal operators share one
-function, and compile time follows the number of distinct kernels.
+A kernel is a frozen dataclass that emits one function, so it is its own cache key: equal operators share one function,
+and compile time follows the number of distinct kernels.
 """
 
 from __future__ import annotations
@@ -20,34 +20,43 @@ from motune.backends.llvm.emitter import OPTIMISE, Emitter, Kind
 from motune.backends.llvm.machine import Machine
 from motune.backends.llvm.values import I64
 
-#: Kernels are vectorised and unrolled as emitted, and need only tidying.
+#: The LLVM passes that run on every module. Kernels are emitted already vectorised and unrolled, and need only
+#: clean-up.
 PASSES = ("sroa", "instruction_combine", "simplify_cfg")
 #: Everything besides a module's text that its object code depends on.
 COMPILER = f"LLVM {binding.llvm_version_info} {PASSES} pic small"
 
-#: LLVM is not thread-safe, and a child process must not inherit it in the middle of a job.
+#: Serialises all use of LLVM, which is not thread-safe. A fork waits for it too, so that no child process inherits LLVM
+#: in the middle of a job.
 LOCK = threading.RLock()
 os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
 
 class Kernel(ABC):
-    #: How many 64-bit words the function takes.
+    """The description of one native function that takes 64-bit integers and returns nothing."""
+
+    #: How many 64-bit integers the function takes.
     parameters: ClassVar[int]
 
     @property
     @abstractmethod
-    def machine(self) -> Machine: ...
+    def machine(self) -> Machine:
+        """The processor to generate the function for."""
 
     @abstractmethod
-    def emit(self, e: Emitter) -> None: ...
+    def emit(self, e: Emitter) -> None:
+        """Emits the function's body, without the final return."""
 
 
 class Module:
+    """An LLVM module under construction. `str(module)` is its IR."""
+
     def __init__(self, triple: str) -> None:
         self._triple, self._llvm = triple, ir.Module("motune")
         self._llvm.triple = triple
 
     def add(self, name: str, kernel: Kernel, is_public: bool = False) -> None:
+        """Emits a kernel as the function `name`."""
         emitter = Emitter(self._llvm, kernel.machine, name, [I64] * kernel.parameters, None, is_public)
         kernel.emit(emitter)
         emitter.finish()
@@ -55,7 +64,7 @@ class Module:
     def public(
         self, name: str, parameters: Sequence[Kind], result: Kind | None, machine: Machine | None = None
     ) -> Emitter:
-        """Begin a function for other code to call. By default, any CPU of the architecture can run it."""
+        """Starts an exported function, and returns its emitter. By default, any CPU of the architecture can run it."""
         return Emitter(self._llvm, machine or Machine(self._triple), name, parameters, result, is_public=True)
 
     def __str__(self) -> str:
@@ -79,6 +88,10 @@ def object_code(text: str) -> bytes:
 
 @contextmanager
 def _optimised(text: str) -> Iterator[binding.ModuleRef]:
+    """Parses and verifies LLVM IR, runs the passes on it, and yields the module while holding `LOCK`.
+
+    Functions with the attribute `OPTIMISE` also go through LLVM's standard function passes at -O2.
+    """
     # A context keeps every type and constant that it has seen, so each module gets its own.
     with LOCK, binding.parse_assembly(text, binding.create_context()) as module:
         machine = _target_machine(module.triple)
@@ -94,7 +107,7 @@ def _optimised(text: str) -> Iterator[binding.ModuleRef]:
 
 @functools.cache
 def _pass_manager() -> binding.ModulePassManager:
-    """One for all modules, since llvmlite never frees a manager."""
+    """Returns the pass manager that all modules share, since llvmlite never frees one."""
     manager = binding.create_new_module_pass_manager()
     for name in PASSES:
         getattr(manager, f"add_{name}_pass")()
@@ -111,6 +124,7 @@ def _target_machine(triple: str) -> binding.TargetMachine:
 
 @functools.cache
 def initialise() -> None:
+    """Registers LLVM's targets, once in a process."""
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     binding.initialize_native_asmparser()

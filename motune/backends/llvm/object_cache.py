@@ -1,8 +1,8 @@
-"""Keeps compiled kernels on disk, for later processes.
+"""Caches the object code of compiled kernels on disk, so that later processes need not compile them again.
 
-An entry is named by a hash of the compiler and of the kernel's identity. It starts with a checksum, and appears by an
-atomic rename, so processes share the cache with no lock. A damaged entry is compiled again, and a cache that cannot
-be written only costs time.
+An entry's file name is a hash of the compiler's version and settings and of the kernel's identity. The file starts with
+a checksum, and is put in place by an atomic rename, so processes share the cache with no lock. A damaged entry is
+compiled again, and a cache that cannot be written only costs time.
 """
 
 from __future__ import annotations
@@ -18,7 +18,8 @@ import platformdirs
 
 from motune.backends.llvm.module import COMPILER, object_code
 
-#: Entries fall evenly into 256 folders, so a write only has to look at one to keep the whole within 64 MiB.
+#: The size limit of one folder. Entries fall evenly into 256 folders, so a write has to scan only its own folder to
+#: keep the whole cache within 64 MiB.
 FOLDER_BYTES = 256 << 10
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -28,7 +29,10 @@ def cache_folder() -> Path:
 
 
 def cached_object_code(identity: str, emit: Callable[[], str]) -> bytes:
-    """`identity` must determine the LLVM IR that `emit` gives, which holds the target."""
+    """Returns the object code of the LLVM IR that `emit` returns, from the cache or by compiling and storing it.
+
+    `identity` is the cache key. It must determine that IR, which includes the target.
+    """
     key = hashlib.sha256(f"{COMPILER}\n{identity}".encode()).hexdigest()
     try:
         path = cache_folder() / key[:2] / key[2:]
@@ -53,11 +57,12 @@ def _checksum(key: str, code: bytes) -> bytes:
 
 
 def _store(path: Path, entry: bytes) -> None:
+    """Writes an entry atomically, and then trims its folder to `FOLDER_BYTES`."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
         file.write(entry)
     os.replace(file.name, path)
-    # The least recently used entries go, and with them whatever a killed writer left.
+    # Evict the least recently used entries. This also removes temporary files that a killed process left.
     size = 0
     for other in sorted(os.scandir(path.parent), key=lambda other: -other.stat().st_mtime_ns):
         size += other.stat().st_size

@@ -1,4 +1,9 @@
-"""A level's steps and rounding, as emitted code. `motune.levels` states the same in NumPy."""
+"""Emits the code that scales and rounds a matrix product's operands to a lower precision.
+
+A *level* is such a precision, like `int8` or `bf16`. Each *line* of an operand (a row of A or a column of B) is divided
+by a scale factor, and then rounded to the level's operand type. The CPU's packing kernels and the GPU's conversion
+kernel use these functions. `motune.levels.blocked` defines the same arithmetic in NumPy.
+"""
 
 from __future__ import annotations
 
@@ -18,47 +23,54 @@ from motune.levels.level import BOOST
 
 @dataclass(frozen=True)
 class Range:
-    """What a step is chosen from, one lane to a line."""
+    """The running statistics from which scale factors are chosen. Each vector lane holds those of one line."""
 
-    #: The largest magnitude's bits. They order as the floats do, with NaN above all.
+    #: The bits of the largest magnitude, as an integer. Such integers order as the floats do, with NaN above all.
     largest: Value
-    #: The sum of squares, in float64: no float32 overflows it, and its order is too slight to change a step.
+    #: The sum of squares, in float64. No float32 input overflows it, and the order of summation matters too little to
+    #: change a scale factor.
     squares: Value
 
     @staticmethod
     def of(x: Value) -> Range:
+        """Returns the statistics of one value in each lane."""
         wide = x.cast(F64)
         return Range(abs(x).view(integer_like(x.dtype)), wide * wide)
 
     def including(self, x: Value) -> Range:
+        """Returns the statistics updated with one more value in each lane."""
         wide = x.cast(F64)
         return Range(self.largest.max(Range.of(x).largest), multiply_add(wide, wide, self.squares))
 
 
-def steps_for(level: BlockedLevel, extent: Range, dtype: DType) -> Value:
-    limits, largest = np.finfo(dtype), extent.largest.view(dtype)
+def steps_for(level: BlockedLevel, statistics: Range, dtype: DType) -> Value:
+    """Returns each line's scale factor (its quantisation step): 1 for a line of zeros, NaN for a non-finite one."""
+    limits, largest = np.finfo(dtype), statistics.largest.view(dtype)
     if level.is_integer:
-        steps = largest / level.peak
+        scales = largest / level.peak
         if level.norm:
             wide = largest.cast(F64)
             in_range = (wide > 1 / SQUARE_RANGE) & (wide < SQUARE_RANGE)
-            norms = in_range.select(extent.squares.intrinsic("sqrt"), wide * level.block**0.5)
-            steps = steps.max((norms / level.norm).cast(dtype))
-        steps = steps + float(limits.smallest_subnormal)
+            norms = in_range.select(statistics.squares.intrinsic("sqrt"), wide * level.block**0.5)
+            scales = scales.max((norms / level.norm).cast(dtype))
+        scales = scales + float(limits.smallest_subnormal)
     else:
-        binade = (extent.largest >> limits.nmant << limits.nmant).view(dtype)
-        steps = binade.max(float(limits.smallest_normal)) * (1 / level.peak)
-    return (largest < np.inf).select((largest == 0).select(1, steps), np.nan)
+        binade = (statistics.largest >> limits.nmant << limits.nmant).view(dtype)
+        scales = binade.max(float(limits.smallest_normal)) * (1 / level.peak)
+    return (largest < np.inf).select((largest == 0).select(1, scales), np.nan)
 
 
-def factors_for(steps: Value) -> tuple[Value, Value]:
-    """Two finite factors that together divide by the steps."""
-    boost = (steps < 1 / BOOST).select(steps.like(BOOST), 1)
-    return boost, 1 / (steps * boost)
+def factors_for(scales: Value) -> tuple[Value, Value]:
+    """Returns two finite factors such that multiplying by both divides by `scales`.
+
+    The first is 1, or `BOOST` where a scale is so small that its reciprocal could overflow.
+    """
+    boost = (scales < 1 / BOOST).select(scales.like(BOOST), 1)
+    return boost, 1 / (scales * boost)
 
 
 def rotate_lanes(e: Emitter, x: Value) -> Value:
-    """The Hadamard rotation of one vector's lanes."""
+    """Applies the orthonormal Hadamard transform to the lanes of one vector."""
     x *= x.lanes**-0.5
     for distance in (1 << stage for stage in range(x.lanes.bit_length() - 1)):
         signs = (e.iota(x.lanes) & distance == 0).select(x.like(1), -1)
@@ -67,7 +79,7 @@ def rotate_lanes(e: Emitter, x: Value) -> Value:
 
 
 def rotate_vectors(xs: list[Value]) -> list[Value]:
-    """The same across vectors, lane by lane."""
+    """Applies the orthonormal Hadamard transform across a list of vectors, separately in each lane."""
     xs = [x * len(xs) ** -0.5 for x in xs]
     for distance in (1 << stage for stage in range(len(xs).bit_length() - 1)):
         xs = [xs[n ^ distance] - x if n & distance else x + xs[n ^ distance] for n, x in enumerate(xs)]
@@ -75,26 +87,34 @@ def rotate_vectors(xs: list[Value]) -> list[Value]:
 
 
 def quads_of_lanes(e: Emitter, level: BlockedLevel, x: Value) -> Value:
-    """The weighted sums of each quad in a vector: of its positive values in even lanes, and of the others in odd."""
+    """Returns the sums that limit the scale factor at a level with a `quad_sum`, for values along one vector.
+
+    A quad is four values whose products the kernel adds in a saturating int16: lanes 0, 1, 4 and 5, or 2, 3, 6 and 7,
+    of each eight. Even lanes get the sum of their quad's positive values, and odd lanes the magnitude of the sum of its
+    negative ones, both times `level.quad_weight`.
+    """
     weights = (e.iota(x.lanes) & 1 == 0).select(x.like(level.quad_weight), -level.quad_weight)
     pairs = _positive(x * weights) + _positive(x.shuffle(lane ^ 1 for lane in range(x.lanes)) * weights)
     return pairs + pairs.shuffle(lane ^ 4 for lane in range(x.lanes))
 
 
 def quads_of_vectors(level: BlockedLevel, xs: list[Value]) -> Iterator[Value]:
-    """The same across vectors, lane by lane."""
+    """Yields the sums of `quads_of_lanes`, for quads that run across a list of vectors, separately in each lane."""
     for weight in (level.quad_weight, -level.quad_weight):
         pairs = [_positive(x * weight) + _positive(y * weight) for x, y in zip(xs[::2], xs[1::2], strict=True)]
         yield from (pair + pairs[n + 2] for n, pair in enumerate(pairs) if not n & 2)
 
 
 def _positive(x: Value) -> Value:
-    """`max(x, 0)` on the bits, which is one instruction."""
+    """Returns `max(x, 0)`, computed on the float's bits as an integer, which takes one instruction."""
     return x.view(integer_like(x.dtype)).max(0).view(x.dtype)
 
 
 def narrow(x: Value, operands: DType, converts_fp16: bool) -> Value:
-    """Round scaled values to the operand type. Anything under 32 bits comes in the low bits of an int32."""
+    """Rounds scaled values to the type `operands`. A type under 32 bits is returned in the low bits of an int32.
+
+    `converts_fp16` says whether the target has float16 conversion instructions. If not, integer operations are used.
+    """
     if operands.kind == "i":
         return round_to_integer(x)[1].cast(I32)
     if operands == BF16:
@@ -105,7 +125,7 @@ def narrow(x: Value, operands: DType, converts_fp16: bool) -> Value:
 
 
 def widen(stored: Value, operands: DType, wider: DType, converts_fp16: bool) -> Value:
-    """Operands, as `storage_for` holds them, in the type that a dot instruction takes."""
+    """Converts rounded operands, stored as `storage_for(operands)`, to a dot instruction's input type `wider`."""
     if operands == wider:
         return stored
     if operands == BF16:
@@ -116,26 +136,27 @@ def widen(stored: Value, operands: DType, wider: DType, converts_fp16: bool) -> 
 
 
 def storage_for(operands: DType) -> DType:
-    """16-bit floats are handled as their bits."""
+    """Returns the type in which operands are stored: int16 for the bits of a 16-bit float, and otherwise their own."""
     return I16 if operands in (F16, BF16) else operands
 
 
 def _drop_bits(bits: Value, count: int) -> Value:
-    """Shift right, rounding to nearest even."""
+    """Shifts right by `count` bits, rounding to nearest with ties to even."""
     return (bits + ((bits >> count) & 1) + ((1 << count - 1) - 1)) >> count
 
 
+#: The difference between the exponent biases of float32 and float16.
 _FP16_REBIAS = 127 - 15
 
 
 def _fp16_bits(x: Value) -> Value:
-    """For values within float16's range."""
+    """Converts float32 to the bits of a float16, without a conversion instruction. `x` must be in float16's range."""
     normal = _drop_bits(abs(x).view(I32) - (_FP16_REBIAS << 23), 13)
     subnormal = round_to_integer(abs(x) * 2.0**24)[1]
     return (abs(x) < 2.0**-14).select(subnormal, normal) | ((x.view(I32) >> 16) & 0x8000)
 
 
 def _fp16_value(stored: Value) -> Value:
-    """For finite values."""
+    """Converts the bits of a finite float16 to float32, without a conversion instruction."""
     sign_and_magnitude = (stored.cast(I32) << 13).view(U32) & 0x8FFFE000
     return sign_and_magnitude.view(F32) * 2.0**_FP16_REBIAS

@@ -1,7 +1,9 @@
-"""Typed scalars, vectors and pointers whose operators emit LLVM instructions.
+"""Wraps LLVM values as typed scalars, vectors and pointers whose Python operators emit instructions.
 
-Operators mean what they do in NumPy, except that integer `//` and `%` truncate. A Python number takes the
-other operand's type, and a scalar beside a vector is splatted. Nothing carries a fast-math flag.
+Kernels write their arithmetic with these, so `x * y + 1` appends a multiplication and an addition to the function being
+emitted. Operators mean what they do in NumPy, except that integer `//` and `%` truncate. A Python number takes the
+other operand's type, and a scalar that is combined with a vector is broadcast (splatted) to all its lanes. Nothing
+carries a fast-math flag.
 """
 
 from __future__ import annotations
@@ -26,12 +28,13 @@ _FLOATS = {F16: ir.HalfType(), F32: ir.FloatType(), F64: ir.DoubleType()}
 
 
 def llvm_type(dtype: DType, lanes: int = 0) -> ir.Type:
+    """Returns the LLVM type of a scalar or, with `lanes`, of a vector. bfloat16 becomes a 16-bit integer."""
     element = _FLOATS[dtype] if dtype in _FLOATS else ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
     return ir.VectorType(element, lanes) if lanes else element
 
 
 def integer_like(dtype: DType) -> DType:
-    """The signed integer type of the same width."""
+    """Returns the signed integer type of the same width."""
     return np.dtype(f"i{dtype.itemsize}")
 
 
@@ -41,7 +44,7 @@ def constant(builder: ir.IRBuilder, number: float, dtype: DType, lanes: int = 0)
 
 
 def call(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: Sequence[Any]) -> Any:
-    """Call an intrinsic or an external function, declaring it from the arguments' types."""
+    """Emits a call of an intrinsic or an external function, and declares it from the arguments' types if needed."""
     function = builder.module.globals.get(name) or ir.Function(
         builder.module, ir.FunctionType(result, [argument.type for argument in arguments]), name
     )
@@ -50,33 +53,36 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: Sequence[
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Value:
+    """A scalar or a vector in the function being emitted: an llvmlite value with a NumPy dtype."""
+
     builder: ir.IRBuilder
     llvm: Any
     dtype: DType
-    #: 0 for a scalar.
+    #: The length of a vector, or 0 for a scalar.
     lanes: int = 0
 
     @property
     def suffix(self) -> str:
-        """The type as the names of overloaded intrinsics spell it."""
+        """The type as it is spelled in the name of an overloaded intrinsic, such as `v8f32`."""
         element = str(llvm_type(self.dtype).intrinsic_name)
         return f"v{self.lanes}{element}" if self.lanes else element
 
     def like(self, other: Operand) -> Value:
-        """`other` with this value's dtype and at least its lanes."""
+        """Returns `other` as a `Value` of this dtype. A number or a scalar is splatted to this value's lanes."""
         if not isinstance(other, Value):
             return constant(self.builder, other, self.dtype, self.lanes)
         assert other.dtype == self.dtype, f"{other.dtype} beside {self.dtype}"
         return other.splat(self.lanes)
 
     def splat(self, lanes: int) -> Value:
+        """Broadcasts a scalar to a vector of `lanes`. A vector is returned unchanged."""
         if self.lanes or not lanes:
             return self
         vector = self.builder.insert_element(llvm_type(self.dtype, 1)(None), self.llvm, ir.IntType(32)(0))
         return replace(self, llvm=vector, lanes=1).shuffle([0] * lanes)
 
     def shuffle(self, indices: Iterable[int], other: Value | None = None) -> Value:
-        """Pick lanes from this vector followed by `other`."""
+        """Returns the vector of the lanes at `indices`, in the concatenation of this vector and `other`."""
         picks = list(indices)
         mask = llvm_type(I32, len(picks))(picks)
         shuffled = self.builder.shuffle_vector(self.llvm, (self if other is None else other).llvm, mask)
@@ -90,12 +96,12 @@ class Value:
         return replace(self, llvm=self.builder.insert_element(self.llvm, scalar.llvm, ir.IntType(32)(index)))
 
     def view(self, dtype: DType) -> Value:
-        """The same bits as another type. A vector's lanes follow from the widths."""
+        """Reinterprets the bits as another dtype. A vector's number of lanes changes with the element's width."""
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
         return Value(self.builder, self.builder.bitcast(self.llvm, llvm_type(dtype, lanes)), dtype, lanes)
 
     def cast(self, dtype: DType) -> Value:
-        """Convert as C does: a float must lie within the range of the integer type."""
+        """Converts to another dtype as C does. A float must lie within the range of an integer type."""
         if dtype == self.dtype:
             return self
         if dtype == BOOL:
@@ -114,30 +120,31 @@ class Value:
         return replace(self, llvm=converted, dtype=dtype)
 
     def pointer(self, dtype: DType) -> Pointer:
-        """This address as a pointer."""
+        """Converts this integer address to a pointer."""
         return Pointer(self.builder, self.builder.inttoptr(self.llvm, POINTER), dtype)
 
     def intrinsic(self, name: str, *others: Operand) -> Value:
-        """Call `llvm.<name>`, whose operands and result all have one type."""
+        """Calls `llvm.<name>` on this value and `others`. The operands and the result all have one type."""
         operands = unify(self, *others)
         first = operands[0]
         llvm = call(self.builder, f"llvm.{name}.{first.suffix}", first.llvm.type, [x.llvm for x in operands])
         return replace(first, llvm=llvm)
 
     def select(self, then: Operand, otherwise: Operand) -> Value:
-        """`then` where this condition holds, else `otherwise`. One of the two must be a `Value`."""
+        """Returns `then` where this condition holds, and `otherwise` elsewhere. One of the two must be a `Value`."""
         x, y = (value.splat(self.lanes) for value in unify(then, otherwise))
         return replace(x, llvm=self.builder.select(self.llvm, x.llvm, y.llvm))
 
     def min(self, other: Operand) -> Value:
-        """The lesser value, and `other` where the two are unordered."""
+        """Returns the lesser value, or `other` where either is NaN."""
         return (self < other).select(self, other)
 
     def max(self, other: Operand) -> Value:
-        """The greater value, and `other` where the two are unordered."""
+        """Returns the greater value, or `other` where either is NaN."""
         return (self > other).select(self, other)
 
     def _binary(self, other: Operand, signed: str, unsigned: str = "", floating: str = "") -> Value:
+        """Emits a binary instruction. The strings name the builder's method for each kind of dtype."""
         x, y = unify(self, other)
         opcode = {"f": floating, "i": signed}.get(self.dtype.kind, unsigned or signed)
         return replace(x, llvm=getattr(self.builder, opcode)(x.llvm, y.llvm))
@@ -228,14 +235,17 @@ Operand = Value | float
 
 
 def unify(*operands: Operand) -> list[Value]:
-    """The operands with one dtype and one number of lanes. At least one must be a `Value`."""
+    """Returns the operands as `Value`s of one dtype and one number of lanes. At least one must be a `Value`."""
     widest = max((x for x in operands if isinstance(x, Value)), key=lambda x: x.lanes)
     return [widest.like(x) for x in operands]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Pointer:
-    """The address of elements of one dtype. Accesses assume no more than an element's alignment."""
+    """A typed pointer in the function being emitted. `+` and indexing count elements, and `offset` counts bytes.
+
+    Loads and stores assume no more than an element's alignment.
+    """
 
     builder: ir.IRBuilder
     llvm: Any
@@ -261,7 +271,7 @@ class Pointer:
         (self + index).store(value if isinstance(value, Value) else constant(self.builder, value, self.dtype))
 
     def load(self, lanes: int = 0, mask: Value | None = None) -> Value:
-        """Lanes outside `mask` touch no memory, and read as zero."""
+        """Loads a scalar, or a vector of `lanes`. Lanes outside `mask` touch no memory, and read as zero."""
         zero = constant(self.builder, 0, self._stored, lanes)
         if mask is None:
             llvm = self.builder.load(self.llvm, typ=zero.llvm.type, align=self.dtype.itemsize)
@@ -280,23 +290,25 @@ class Pointer:
             call(self.builder, f"llvm.masked.store.{value.suffix}.p0", ir.VoidType(), arguments)
 
     def store_all(self, values: Iterable[Value]) -> None:
+        """Stores the values in consecutive elements."""
         for index, value in enumerate(values):
             self[index] = value
 
     def gather(self, offsets: Value, mask: Value | None = None) -> Value:
-        """Load one element from each of a vector of byte offsets."""
+        """Loads one element from each of a vector of byte offsets."""
         zero = constant(self.builder, 0, self._stored, offsets.lanes)
         name = f"llvm.masked.gather.{zero.suffix}.v{offsets.lanes}p0"
         llvm = call(self.builder, name, zero.llvm.type, [*self._lanes_at(offsets, mask), zero.llvm])
         return replace(zero, llvm=llvm).cast(self.dtype)
 
     def scatter(self, value: Value, offsets: Value, mask: Value | None = None) -> None:
+        """Stores each lane of `value` at the byte offset in the same lane of `offsets`."""
         value = value.cast(self._stored)
         name = f"llvm.masked.scatter.{value.suffix}.v{offsets.lanes}p0"
         call(self.builder, name, ir.VoidType(), [value.llvm, *self._lanes_at(offsets, mask)])
 
     def prefetch(self, cache: int = 1) -> None:
-        """Ask for this line in the given level of cache. Any address is allowed."""
+        """Prefetches this address into the given cache level, where 1 is L1. The address need not be valid."""
         read, locality, data = (ir.IntType(32)(n) for n in (0, 4 - cache, 1))
         call(self.builder, "llvm.prefetch.p0", ir.VoidType(), [self.llvm, read, locality, data])
 
@@ -305,18 +317,19 @@ class Pointer:
         return Value(self.builder, llvm, self.dtype)
 
     def atomic(self, operation: str, operand: Operand) -> Value:
-        """Apply `xchg`, `add` or another `atomicrmw` operation, and return the old value."""
+        """Applies `xchg`, `add` or another `atomicrmw` operation, and returns the old value."""
         value = constant(self.builder, 0, self.dtype).like(operand)
         return replace(value, llvm=self.builder.atomic_rmw(operation, self.llvm, value.llvm, "seq_cst"))
 
     def compare_exchange(self, expected: Operand, desired: Operand) -> Value:
-        """Whether the element was `expected`, and so has become `desired`."""
+        """Atomically replaces the element with `desired` if it equals `expected`, and returns whether it did."""
         _, old, new = unify(constant(self.builder, 0, self.dtype), expected, desired)
         outcome = self.builder.cmpxchg(self.llvm, old.llvm, new.llvm, "seq_cst")
         return Value(self.builder, self.builder.extract_value(outcome, 1), BOOL)
 
     @property
     def _stored(self) -> DType:
+        """The element type in memory, where a bool takes a byte."""
         return U8 if self.dtype == BOOL else self.dtype
 
     def _advance(self, count: Value | int, unit: DType) -> Pointer:
@@ -324,5 +337,6 @@ class Pointer:
         return replace(self, llvm=self.builder.gep(self.llvm, [index], source_etype=llvm_type(unit)))
 
     def _lanes_at(self, offsets: Value, mask: Value | None) -> list[Any]:
+        """Returns the vector of pointers and the mask that the gather and scatter intrinsics take."""
         pointers = self.builder.inttoptr((offsets + self.address).llvm, ir.VectorType(POINTER, offsets.lanes))
         return [pointers, (constant(self.builder, 1, BOOL, offsets.lanes) if mask is None else mask).llvm]
