@@ -1,4 +1,8 @@
-"""The functions that a CPU leaves to the C library, as formulas. A GPU kernel has no library to call."""
+"""Emits GPU code for the maths functions that the CPU back end leaves to the C library.
+
+A GPU kernel has no C library to call, so this file implements `pow`, float64 `erf`, and `sin` and `cos` of large angles
+as inline formulas. Any other function that needs the library raises `TargetError`.
+"""
 
 from __future__ import annotations
 
@@ -15,19 +19,23 @@ from motune.backends.llvm.arithmetic import LN2, Arithmetic, log_parts, polynomi
 from motune.backends.llvm.values import F32, F64, I32, I64, U64, Value, llvm_type
 from motune.errors import TargetError
 
-#: Below the first, float64 erf sums its Taylor series. From the second on, it is 1.
+#: float64 erf sums its Taylor series below the first of these bounds, and equals 1 from the second on.
 _ERF_SERIES_END, _ERF_SATURATES = 1, 6
-#: A power of any base but 1 leaves float64's range before its exponent has more bits than this.
+#: Whole exponents of up to this many bits are tried by repeated squaring. An exact power of any base but 1 leaves
+#: float64's range before its exponent has more.
 _EXPONENT_BITS = 11
-#: How many 64-bit words of 1/2π the largest float64 angle needs.
+#: How many 64-bit words of 1/2π are needed to reduce the largest float64 angle.
 _TURN_WORDS = 20
 
 
 class DeviceArithmetic(Arithmetic):
+    """The shared emitter of elementwise operators, with inline formulas in place of its calls of the C library."""
+
     def libm(self, name: str, *arguments: Value) -> Value:
+        """Emits the C library's function `name` inline, or raises `TargetError` if there is no formula for it."""
         match name, arguments:
             case (("sin" | "cos"), (x,)):
-                return self._by_lane(x, functools.partial(self._far_wave, is_cosine=name == "cos"))
+                return self._by_lane(x, functools.partial(self._large_angle_sine, is_cosine=name == "cos"))
             case "erf", (x,):
                 return self._erf(x)
             case "pow", (x, y):
@@ -35,19 +43,23 @@ class DeviceArithmetic(Arithmetic):
         raise TargetError(f"{name} on {arguments[0].dtype} needs the C library")
 
     def libm_or(self, name: str, shortcut: Callable[..., Value], *arguments: Value) -> Value:
-        """A shortcut of one argument gives NaN only where that is the result."""
+        """Emits a float32 function of one argument as its float64 formula `shortcut`, and any other through `libm`.
+
+        Such a shortcut needs no fallback, since it gives NaN only where NaN is the right result.
+        """
         if len(arguments) == 1 and arguments[0].dtype == F32:
             return shortcut(self, arguments[0].cast(F64)).cast(F32)
         return self.libm(name, *arguments)
 
     def _erf(self, x: Value) -> Value:
+        """Emits float64 erf: a Taylor series near 0, and a polynomial fit of erfc(x)·exp(x²) further out."""
         terms = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(19)]
         bounded = x.like(_ERF_SATURATES).min(abs(x))
         tail = self.exp(-bounded * bounded) * polynomial(_tail_variable(bounded), _tail_coefficients())
         return (bounded < _ERF_SERIES_END).select(x * polynomial(x * x, terms), self.copysign(1 - tail, x))
 
     def _power(self, x: Value, y: Value) -> Value:
-        """With the C library's special cases."""
+        """Emits `pow(x, y)`, with the C library's special cases."""
         base, is_whole = abs(x), self.rint(y) == y
         magnitude = self.exp(y.cast(F64) * self.log(base.cast(F64))).cast(x.dtype)
         if x.dtype == F64:
@@ -60,7 +72,7 @@ class DeviceArithmetic(Arithmetic):
         return ((x < 0) & (x > -math.inf) & ~is_whole).select(math.nan, signed)
 
     def _accurate_power(self, x: Value, y: Value) -> Value:
-        """exp(y·log x), with the exponent as a sum of two floats. Its rounding alone would cost ten bits."""
+        """Emits exp(y·log x) with y·log x kept as a sum of two floats. Rounding it to one would cost ten bits."""
         (n, m), (high, low) = log_parts(x), split(LN2, 42, 53)
         s = (m - 1) / (m + 1)
         s_low = (_fma(-s, m + 1, m - 1) - s * (m - (m + 1 - 1))) / (m + 1)
@@ -71,7 +83,10 @@ class DeviceArithmetic(Arithmetic):
         return (result < math.inf).select(_fma(result, _fma(y, log, -exponent) + y * log_low, result), result)
 
     def _exact_power(self, x: Value, y: Value) -> Value:
-        """By repeated squaring, or NaN if a product rounds. A program may rely on `10.0 ** 3` being a whole number."""
+        """Emits x to the whole power y by repeated squaring, and gives NaN if any multiplication is inexact.
+
+        A program may rely on `10.0 ** 3` being a whole number.
+        """
 
         def times(a: Value, b: Value) -> Value:
             return (_fma(a, b, -(a * b)) == 0).select(a * b, math.nan)
@@ -83,10 +98,11 @@ class DeviceArithmetic(Arithmetic):
             square.value = times(square.value, square.value)
         return (y < 0).select(1 / result.value, result.value)
 
-    def _far_wave(self, x: Value, is_cosine: bool) -> Value:
-        """The sine or cosine of a large scalar, by Payne and Hanek's reduction.
+    def _large_angle_sine(self, x: Value, is_cosine: bool) -> Value:
+        """Emits the sine or cosine of a large scalar, by Payne and Hanek's argument reduction.
 
-        With |x| = m·2ⁿ, the first n bits of 1/2π only add whole turns. So m times the next 256 gives the rest.
+        With |x| = m·2ⁿ, the first n bits of 1/2π only add whole revolutions to the angle. So m times the next 256 bits
+        gives the fraction of a revolution that is left.
         """
         builder, wide = self._emitter.builder, ir.IntType(256)
         bits = abs(x.cast(F64)).view(U64)
@@ -102,14 +118,15 @@ class DeviceArithmetic(Arithmetic):
         def word(lowest_bit: int) -> Value:
             return Value(builder, builder.trunc(builder.lshr(turn, wide(lowest_bit)), llvm_type(I64)), I64)
 
-        # Each part is rounded to nearest, and the next is what that leaves, with its sign.
+        # The fraction is split into a quadrant and two words. Each is rounded to nearest, and the next one is the
+        # signed remainder.
         quadrant, high, low = (word(253) + 1) >> 1, word(190), word(126)
         rest = (high + (low < 0).cast(I64)).cast(F64) + low.cast(F64) * 2.0**-64
         result = sine(rest * (2.0**-65 * math.pi), quadrant + is_cosine).cast(x.dtype)
         return (abs(x) < math.inf).select(result if is_cosine else (x < 0).select(-result, result), math.nan)
 
     def _by_lane(self, x: Value, function: Callable[[Value], Value]) -> Value:
-        """In a loop, so that a rare and long function is emitted once."""
+        """Applies a scalar function to each lane in a run-time loop, so that its long code is emitted only once."""
         e = self._emitter
         result = e.variable(x)
         with e.range(0, x.lanes) as lane:
@@ -122,7 +139,7 @@ def _fma(x: Value, y: Value, addend: Value) -> Value:
 
 
 def _two_sum(larger: Value, smaller: Value) -> tuple[Value, Value]:
-    """The rounded sum, and its rounding error."""
+    """Returns the rounded sum, and its rounding error."""
     total = larger + smaller
     return total, smaller - (total - larger)
 
@@ -134,7 +151,10 @@ def _tail_variable(x: Any) -> Any:
 
 @functools.cache
 def _tail_coefficients() -> list[float]:
-    """A fit of erfc(x)·exp(x²). A second fit, of what the first leaves, takes out the solver's own rounding errors."""
+    """Returns a polynomial fit of erfc(x)·exp(x²) in `_tail_variable(x)`.
+
+    A second fit, of the first one's residual, removes the least-squares solver's own rounding errors.
+    """
     x = np.linspace(_ERF_SERIES_END, _ERF_SATURATES, 2561)
     t, scaled = _tail_variable(x), np.array([*map(math.erfc, x)]) * np.exp(x * x)
     rough = polyfit(t, scaled, 16)
@@ -143,7 +163,7 @@ def _tail_coefficients() -> list[float]:
 
 @functools.cache
 def _turn_words() -> list[int]:
-    """1/2π in fixed point, from Machin's formula. The first word is its whole part."""
+    """Returns 1/2π in fixed point as 64-bit words, from Machin's formula. The first word is the integer part, 0."""
     bits = 64 * (_TURN_WORDS - 1)
     one = 1 << bits + 64
 

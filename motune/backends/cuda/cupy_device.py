@@ -1,4 +1,8 @@
-"""A real GPU, through CuPy. Only this module imports it. Work goes to CuPy's current stream."""
+"""Implements the CUDA back end's `Device` interface for a real GPU, through CuPy.
+
+Only this module imports CuPy, and `target.py` imports it when a GPU is first needed. Work is queued on CuPy's current
+stream. `device.py` documents the methods.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +22,13 @@ from motune.backends.cuda.kernels import SYMBOL, THREADS, Kernel, ptx
 from motune.errors import ArgumentError, TargetError
 from motune.ir.types import DType, Shape
 
-#: Ampere's, the first with TF32 and BF16.
+#: The lowest supported major compute capability: that of Ampere, the first architecture with TF32 and BF16.
 _LEAST_MAJOR = 8
 
 
 class CupyDevice(Device):
+    """The process's current GPU. Creating one raises `TargetError` if there is none, or if it is too old."""
+
     def __init__(self) -> None:
         super().__init__()
         try:
@@ -108,7 +114,11 @@ class CupyDevice(Device):
 
     @functools.cached_property
     def _capturing_stream(self) -> Any:
-        """The default stream cannot be captured, and a blocking one would fail what other threads queue there."""
+        """The non-blocking stream on which CUDA graphs are captured.
+
+        The default stream cannot be captured, and capturing a blocking stream would make the work that other threads
+        queue on the default stream fail.
+        """
         return cupy.cuda.Stream(non_blocking=True)
 
     def wait(self) -> None:
@@ -123,6 +133,7 @@ class CupyDevice(Device):
 
 
 def _load(kernel: Kernel, words: int) -> Any:
+    """Compiles a kernel with `words` 64-bit parameters to PTX, loads it, and returns CuPy's function for it."""
     module = cupy.cuda.function.Module()
     module.load(ptx(kernel, words).encode())
     return module.get_function(SYMBOL)

@@ -1,4 +1,8 @@
-"""A GPU, as the rest of the back end sees it. A subclass supplies the few calls that need CuPy."""
+"""Defines `Device`, the interface through which the CUDA back end allocates, copies and runs work on a GPU.
+
+The abstract methods are the few calls that need CuPy. `cupy_device.py` implements them for a real GPU, and the tests
+implement them on the CPU. A *step* is one kernel launch, memset or library call of a compiled program.
+"""
 
 from __future__ import annotations
 
@@ -25,19 +29,23 @@ from motune.ir.types import DTYPES, Array, DType, Shape
 
 @dataclass(frozen=True, eq=False)
 class Memory:
-    """An address that is valid while this object lives."""
+    """An allocation on the device. `address` stays valid while this object lives, since `array` owns the memory."""
 
     address: int
     array: Any
 
 
 class Device(ABC):
-    """Work is queued on one stream, and runs in order. An *array* is whatever the device's own library makes."""
+    """A GPU on which work is queued on one stream, and runs in order.
+
+    An `array` whose type is `Any` is a device array of the implementation's library, such as CuPy's.
+    """
 
     def __init__(self) -> None:
         self._lock, self._process = threading.RLock(), os.getpid()
 
     def require_own_process(self) -> None:
+        """Raises `TargetError` in a process that was forked after the device was opened."""
         if os.getpid() != self._process:
             raise TargetError(
                 "this process was forked from one that had opened the GPU, and CUDA does not survive a fork; "
@@ -46,9 +54,9 @@ class Device(ABC):
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Keeps other threads off the device, and waits at the end for all that was queued, even after an error.
+        """Locks and selects the device for this thread, and on exit waits for all queued work, even after an error.
 
-        Until then the caller must keep alive any array that it has borrowed.
+        Until then the caller must keep alive any array that it got from `borrow`.
         """
         self.require_own_process()
         with self._lock, self.selected():
@@ -58,7 +66,7 @@ class Device(ABC):
                 self.wait()
 
     def run(self, steps: Iterable[Step], starts: Mapping[Buffer, int]) -> None:
-        """Queues steps, given the address of each buffer."""
+        """Queues the steps. `starts` gives the device address of each buffer that they use."""
 
         def at(word: int | Address) -> int:
             return starts[word.buffer] + word.offset if isinstance(word, Address) else word
@@ -77,7 +85,10 @@ class Device(ABC):
         return Memory(self.address(array), array)
 
     def upload(self, constant: Array) -> Memory:
-        """With its strides as they are. The address is that of its first element, and is aligned for vectors."""
+        """Queues a copy of a host array to new device memory, keeping its strides.
+
+        The returned address is that of the array's first element, and is aligned for vector loads.
+        """
         low, high = byte_bounds(constant)
         before = constant.ctypes.data - low
         memory, padding = self.allocate(high - low + VECTOR_BYTES), -before % VECTOR_BYTES
@@ -85,7 +96,7 @@ class Device(ABC):
         return Memory(memory.address + padding + before, memory.array)
 
     def to_device(self, array: Array) -> Any:
-        """A copy whose axes lie in the same order."""
+        """Returns a contiguous device copy of a host array, with its axes in the same order in memory."""
         order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
         dense = np.asarray(array.transpose(order), array.dtype.newbyteorder("="), order="C")
         with self.in_use():
@@ -94,7 +105,7 @@ class Device(ABC):
         return copy.transpose(np.argsort(order).tolist())
 
     def to_host(self, array: Any) -> Array:
-        """The same the other way, for any strides."""
+        """Returns a host copy of a device array, which may have any strides."""
         reaches = [stride * (extent - 1) for extent, stride in zip(array.shape, array.strides, strict=True)]
         before, after = -sum(x for x in reaches if x < 0), sum(x for x in reaches if x > 0) + array.dtype.itemsize
         if 0 in array.shape:
@@ -110,53 +121,64 @@ class Device(ABC):
 
     @property
     @abstractmethod
-    def description(self) -> str: ...
+    def description(self) -> str:
+        """The GPU's name, architecture and memory size, for messages."""
 
     @abstractmethod
     def borrow(self, array: Any) -> Any:
-        """The same memory as any array that has `__dlpack__`. The stream first waits for the array's producer."""
+        """Wraps any device array that has `__dlpack__`, without a copy. The stream first waits for its producer."""
 
     @abstractmethod
-    def address(self, array: Any) -> int: ...
+    def address(self, array: Any) -> int:
+        """Returns the address of a device array's first element."""
 
     @abstractmethod
     def selected(self) -> AbstractContextManager[None]:
-        """Makes it this thread's device, and turns its errors into `TargetError`s. The calls below need this."""
+        """Returns a context that makes this the thread's current device, and turns CUDA errors into `TargetError`s.
+
+        The methods below must be called inside it.
+        """
 
     @abstractmethod
     def empty(self, shape: Shape, dtype: DType) -> Any:
-        """It may be dropped while queued work still uses it. Raises `MemoryError` if there is no room."""
+        """Allocates an uninitialised device array, or raises `MemoryError`.
+
+        The array may be dropped while queued work still uses it.
+        """
 
     @abstractmethod
     def copy(self, to: int, source: int, nbytes: int) -> None:
-        """Either address may be the host's. That memory must then be left alone until after `wait`."""
+        """Queues a copy. Either address may be on the host, whose memory must then be left alone until `wait`."""
 
     @abstractmethod
-    def clear(self, address: int, nbytes: int) -> None: ...
+    def clear(self, address: int, nbytes: int) -> None:
+        """Queues a memset to zero."""
 
     @abstractmethod
-    def launch(self, kernel: Kernel, blocks: int, words: Sequence[int]) -> None: ...
+    def launch(self, kernel: Kernel, blocks: int, words: Sequence[int]) -> None:
+        """Queues a kernel on a grid of `blocks` thread blocks. `words` are its 64-bit arguments."""
 
     @property
     @abstractmethod
     def stream(self) -> int:
-        """The handle of the stream that takes work now."""
+        """The handle of the stream on which work is currently queued."""
 
     @abstractmethod
     def symbol(self, library: str, name: str) -> int:
-        """The address of a function in one of NVIDIA's libraries."""
+        """Returns the address of a function in one of NVIDIA's libraries."""
 
     @abstractmethod
     def record(self, queue: Callable[[], None]) -> Callable[[], None]:
-        """Captures what `queue` queues as a CUDA graph, without running it. The result queues that graph."""
+        """Captures the work that `queue` queues as a CUDA graph, unrun, and returns a function that launches it."""
 
     @abstractmethod
-    def wait(self) -> None: ...
+    def wait(self) -> None:
+        """Blocks until all queued work has finished."""
 
     @abstractmethod
     def event(self) -> Any:
-        """Recorded after all work so far."""
+        """Records and returns a timing event, after all the work that is queued so far."""
 
     @abstractmethod
     def seconds(self, start: Any, end: Any) -> float:
-        """Waits for the second event."""
+        """Waits for the event `end`, and returns the time between the two events."""

@@ -1,4 +1,9 @@
-"""How a kernel finds a tensor's elements, moves them as vectors, and evaluates a formula on them."""
+"""Holds the building blocks of the GPU's elementwise kernels: addressing, vector access, and formula evaluation.
+
+Each thread handles a short vector of neighbouring elements, its *lanes*. A `Formula` is the straight-line body of a
+fused loop. It may contain *tallies*: operators by which the guard, the run-time error check, adds a value's squares to
+a *cell*, a float64 accumulator in memory. A kernel's *words* are its 64-bit arguments, which it reads in order.
+"""
 
 from __future__ import annotations
 
@@ -22,23 +27,26 @@ LANES = 4
 
 
 class Spacing(enum.Enum):
+    """How the lanes of one thread's vector lie in a tensor's memory."""
+
     #: The lanes are contiguous and aligned, so one instruction moves them.
     PACKED = enum.auto()
     #: The tensor is broadcast along the lanes.
     SAME = enum.auto()
+    #: The lanes have any other stride or alignment, so each is moved separately.
     STRIDED = enum.auto()
 
 
 @dataclass(frozen=True)
 class Access:
-    """How a thread moves its lanes of one tensor."""
+    """Emits the loads and stores of one thread's vector of a tensor, in the way that its layout allows."""
 
     dtype: DType
     spacing: Spacing
 
     @staticmethod
     def of(x: Tensor, lanes: int, along: int, others: Iterable[int]) -> Access:
-        """From the tensor's stride along the lanes, and its strides along all other axes."""
+        """Chooses the access for `x`. `along` is its stride between lanes, and `others` are its other strides."""
         alignment = min(lanes * x.dtype.itemsize, VECTOR_BYTES)
         is_packed = along == x.dtype.itemsize and not any(n % alignment for n in (x.address.offset, *others))
         return Access(
@@ -63,10 +71,10 @@ class Access:
 
 
 class Evaluation:
-    """A formula in a kernel. Each thread keeps a sum for each tally, which `finish` adds to the tally's cell."""
+    """Emits a formula inside a kernel, with a per-thread sum for each tally that `finish` adds to the tally's cell."""
 
     def __init__(self, block: Block, formula: Formula, addresses: Sequence[Value]) -> None:
-        """`addresses` are the operands', among which are the cells."""
+        """Sets up the tallies. `addresses` has the address of each operand; a tally's cell is one of the operands."""
         self._block, self._formula, self._arithmetic = block, formula, DeviceArithmetic(block.e)
         self._tallies = {
             number: (block.e.variable(block.e.constant(0, F64)), block.memory(addresses[arguments[-1]], F64))
@@ -75,7 +83,10 @@ class Evaluation:
         }
 
     def values(self, operands: Sequence[Value], counted: Value | None = None) -> list[Value]:
-        """All of them, by their numbers. The tallies leave out the lanes that are not `counted`."""
+        """Emits the formula, and returns all its values: the operands, and then the result of each operator.
+
+        If the mask `counted` is given, the tallies leave out the lanes where it is false.
+        """
         values = list(operands)
         for number, (step, arguments) in enumerate(self._formula.steps):
             taken = [values[argument] for argument in arguments]
@@ -86,19 +97,23 @@ class Evaluation:
         return values
 
     def finish(self) -> None:
+        """Adds each tally's sums to its cell. All threads of the block must reach this."""
         for total, cell in self._tallies.values():
             add_to_cell(self._block, cell.address, total.value)
 
 
 def add_to_cell(block: Block, cell: Value, share: Value) -> None:
-    """Adds every thread's share to a float64 in memory, with one atomic for the block."""
+    """Adds every thread's `share` to the float64 at the address `cell`, with one atomic addition for the block."""
     total = block.reduce(share, operator.add)
     with block.e.when(block.thread == 0):
         block.atomic("fadd", block.memory(cell, F64), total)
 
 
 class Walk:
-    """Several tensors over the same axes. Its words are those of `walk_words`."""
+    """Turns a flat index into an address in each of several tensors that are iterated over the same axes.
+
+    It reads the extents and strides from the kernel's next words, which the host lays out with `walk_words`.
+    """
 
     def __init__(self, block: Block, tensors: int, rank: int) -> None:
         self._axes = [block.words(1 + tensors) for _ in range(rank)]
@@ -109,7 +124,7 @@ class Walk:
         return self._axes[0][1:]
 
     def advance(self, addresses: Sequence[Value], index: Value) -> list[Value]:
-        """The addresses of the elements that have this index in C order."""
+        """Returns the address in each tensor of element number `index` in C order, given their start `addresses`."""
         for number, (extent, *strides) in enumerate(self._axes, 1):
             rest = index // extent if number < len(self._axes) else index.like(0)
             addresses = [x + (index - rest * extent) * stride for x, stride in zip(addresses, strides, strict=True)]
@@ -118,9 +133,10 @@ class Walk:
 
 
 def walk_words(axes: Sequence[Axis]) -> Iterator[int]:
+    """Yields the kernel arguments that a `Walk` reads: each axis's extent and strides, innermost axis first."""
     return (word for axis in reversed(axes) for word in (axis.extent, *axis.strides))
 
 
 def power_of_two_below(number: int) -> int:
-    """The largest that is at most `number`, or 1."""
+    """Returns the largest power of two that is at most `number`, and at least 1."""
     return 1 << max(number, 1).bit_length() - 1

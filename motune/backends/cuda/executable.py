@@ -1,4 +1,10 @@
-"""A graph compiled for a GPU."""
+"""Runs a graph that is compiled for a GPU: lays out its memory, moves its arguments, and queues its steps.
+
+A *step* is a kernel launch, a memset or a library call. The *externals* are the graph's inputs and then its results.
+The *guard* is compiled-in code that checks the error of low-precision products. Its measurements go to float64 *cells*
+in the *ledger*, a block of device memory that starts each call at zero. The ledger also holds the *verdict*, which is
+0, or the number of the first check or guard that failed. The host reads both once, at the end of the call.
+"""
 
 from __future__ import annotations
 
@@ -29,18 +35,19 @@ from motune.ir.graph import Graph, Op
 from motune.ir.ops import Cast, Check, MatMul, Select
 from motune.ir.types import BOOL, DTYPES, Array, TensorType
 
-#: The buffer of the caller's device arrays. It starts at 0, so an offset is an address.
-_ANYWHERE = Buffer(0)
-#: Over the verdict, an argument and its new value: the argument stays as it is unless the verdict is 0.
+#: A stand-in buffer for the caller's device arrays. It starts at address 0, so an offset in it is an address.
+_ABSOLUTE = Buffer(0)
+#: The formula that writes back a mutated argument. Its operands are the verdict, the old value and the new value, and
+#: it keeps the old value unless the verdict is 0.
 _COMMIT = Formula(((Cast(BOOL), (0,)), (Select(), (3, 1, 2))))
 _ALIGNMENT = 256
 
 
 class Executable:
-    """Runs a graph's steps on one stream, and waits for them once. Arguments are NumPy arrays or the device's own.
+    """A compiled graph. A call queues all its steps on one stream, and waits for the device once.
 
-    If any is the device's, the results are too, but for scalars. It works on copies of the arguments that it writes to,
-    so a failed check or a fired guard leaves them as they were.
+    Arguments are NumPy arrays or device arrays. If any is a device array, so are the results, except for scalars. A
+    call works on copies of the arguments that it writes to, so a failed check or guard leaves them unchanged.
     """
 
     def __init__(self, graph: Graph, device: Device, cache: Cache) -> None:
@@ -55,9 +62,9 @@ class Executable:
                     whole = Tensor.constant(buffer.data, cache=buffer.cache)
                     self._constants[buffer] = cached(whole, None, functools.partial(device.upload, buffer.data))
 
-        # A call's memory is the ledger, the arena, and then the arguments and results that are not in place.
+        # A call's memory holds the ledger, then the temporaries, and then the externals that are not used in place.
         self._has_ledger = not {*self._ledger.zeroed}.isdisjoint(itertools.chain(*uses))
-        self._offsets, self._zeroed_bytes = _in_a_row(self._ledger.zeroed, 0)
+        self._offsets, self._zeroed_bytes = _consecutive_offsets(self._ledger.zeroed, 0)
         placed = {*self._constants, *self._lowered.externals, *self._ledger.zeroed}
         offsets, nbytes = assign_offsets([[x for x in buffers if x not in placed] for buffers in uses])
         self._offsets |= {buffer: self._zeroed_bytes + offset for buffer, offset in offsets.items()}
@@ -71,6 +78,11 @@ class Executable:
         always: bool = False,
         sizes: object = None,
     ) -> list[Any]:
+        """Runs the graph and returns its results, or raises the error of the first check or guard that failed.
+
+        `listener` is called with the guard's findings after a failure, or after any call if `always` is set. `turn` and
+        `sizes` belong to the back ends' common interface, and are not used on a GPU.
+        """
         results, verdict, cells = self._run(arrays, None)
         stop = self._ledger.stops[verdict - 1] if verdict else None
         if listener and (always or stop):
@@ -80,7 +92,7 @@ class Executable:
         return results
 
     def profile(self, arrays: Sequence[Array]) -> dict[Op, float]:
-        """The seconds between events on the device, so without the copies from and to the host."""
+        """Runs once, and returns each op's seconds, as measured by device events and so without host copies."""
         self._run(arrays, seconds := defaultdict[Op, float](float))
         return dict(seconds)
 
@@ -92,11 +104,15 @@ class Executable:
         return "\n".join(f"{name}  {op.type}" for name, op in zip(names, self._lowered.owners, strict=True))
 
     def _run(self, arrays: Sequence[Any], seconds: defaultdict[Op, float] | None) -> tuple[list[Any], int, Array]:
-        """The results, the verdict and the ledger's cells. The results mean nothing unless the verdict is 0."""
+        """Runs one call, and returns the results, the verdict and the ledger's cells.
+
+        The results are valid only if the verdict is 0. If `seconds` is given, each op's time is added to it.
+        """
         device, types = self._device, [op.type for op in (*self.graph.inputs, *self.graph.results)]
         given = {n: self._tensor(x) for n, x in enumerate(arrays) if not isinstance(x, np.ndarray)}
         self._require_usable(arrays, given)
-        # These go by the number of an external: the inputs' and then the results'.
+        # These dicts are keyed by an external's index. Device arrays are used `in_place`, or are `staged` through a
+        # copy on the device. Host arrays are `sent` to the device, and `fetched` from it.
         in_place = {n: x.address.offset for n, x in given.items() if n not in self._mutated and _is_readable(x)}
         staged = {n: x for n, x in given.items() if n not in in_place and x.size}
         sent = {n: np.ascontiguousarray(x, types[n].dtype) for n, x in enumerate(arrays) if n not in given}
@@ -127,12 +143,15 @@ class Executable:
         return results, verdict, report[1:]
 
     def _place(self, in_place: Mapping[int, int]) -> tuple[int, list[int]]:
-        """The address of the call's memory, and that of each external.
+        """Returns the address of the call's memory, and that of each external. `in_place` has those already known.
 
-        All the program's executables share one block and keep it between calls, so its addresses recur.
+        All executables of one program share one block of memory and keep it between calls. The same addresses therefore
+        recur, which lets a captured CUDA graph be replayed.
         """
         externals, blocks = self._lowered.externals, self._cache.memory
-        offsets, nbytes = _in_a_row([x for n, x in enumerate(externals) if n not in in_place], self._own_bytes)
+        offsets, nbytes = _consecutive_offsets(
+            [x for n, x in enumerate(externals) if n not in in_place], self._own_bytes
+        )
         if not blocks or blocks[0].array.nbytes < nbytes:
             blocks.clear()
             blocks.append(self._device.allocate(nbytes))
@@ -140,7 +159,11 @@ class Executable:
         return start, [in_place[n] if n in in_place else start + offsets[x] for n, x in enumerate(externals)]
 
     def _plan(self, start: int, externals: Sequence[int], staged: Mapping[int, Tensor], is_timed: bool) -> Plan:
-        """The program's steps, between those that copy the `staged` arguments in and write them back."""
+        """Returns all the steps of a call, and the address of each buffer.
+
+        Before the graph's own steps, the ledger is zeroed and the `staged` device arguments are copied in. After them,
+        the mutated ones are written back.
+        """
         lowered, ledger, before, after = self._lowered, self._ledger, list[Step](), list[Step]()
         if self._has_ledger:
             before.append(Clear(Tensor(ledger.report.address, DTYPES["u8"], (self._zeroed_bytes,), (1,))))
@@ -156,12 +179,13 @@ class Executable:
                 after.append(plan_elementwise(Formula(), theirs, [own]))
 
         timed = ((op if is_timed else None, step) for op, step in zip(lowered.owners, lowered.steps, strict=True))
-        starts = {buffer: start + offset for buffer, offset in self._offsets.items()} | {_ANYWHERE: 0}
+        starts = {buffer: start + offset for buffer, offset in self._offsets.items()} | {_ABSOLUTE: 0}
         starts |= {buffer: memory.address for buffer, memory in self._constants.items()}
         starts |= zip(lowered.externals, externals, strict=True)
         return [*((None, x) for x in before), *timed, *((None, x) for x in after)], starts
 
     def _queue(self, parts: Sequence[Part], seconds: defaultdict[Op, float] | None) -> None:
+        """Queues the parts of a call. If `seconds` is given, it times each part and adds that to the part's op."""
         if seconds is None:
             for _, queue in parts:
                 queue()
@@ -175,9 +199,13 @@ class Executable:
                 seconds[op] += self._device.seconds(*pair)
 
     def _tensor(self, array: Any) -> Tensor:
-        return Tensor(Address(_ANYWHERE, self._device.address(array)), array.dtype, array.shape, array.strides)
+        return Tensor(Address(_ABSOLUTE, self._device.address(array)), array.dtype, array.shape, array.strides)
 
     def _require_usable(self, arrays: Sequence[Any], given: Mapping[int, Tensor]) -> None:
+        """Raises `ArgumentError` for an argument of the wrong type or alignment, or one that is unsafe to write to.
+
+        `given` has the arguments that are device arrays, by index.
+        """
         names = [vars(op.operator)["name"] for op in self.graph.inputs]
         for name, x, op in zip(names, arrays, self.graph.inputs, strict=True):
             if TensorType(x.dtype.newbyteorder("="), x.shape) != op.type:
@@ -198,6 +226,7 @@ class Executable:
 
     @contextlib.contextmanager
     def _using_device(self) -> Iterator[None]:
+        """Holds the device for this thread, and turns a `MemoryError` into motune's `OutOfMemoryError`."""
         try:
             with self._device.in_use():
                 yield
@@ -207,19 +236,23 @@ class Executable:
             ) from None
 
 
-def _in_a_row(buffers: Sequence[Buffer], start: int) -> tuple[dict[Buffer, int], int]:
-    """The offsets of buffers that lie one after another, and their end."""
+def _consecutive_offsets(buffers: Sequence[Buffer], start: int) -> tuple[dict[Buffer, int], int]:
+    """Lays out buffers one after another from the offset `start`, and returns their offsets and the end."""
     *offsets, end = itertools.accumulate((round_up(x.nbytes, _ALIGNMENT) for x in buffers), initial=start)
     return dict(zip(buffers, offsets, strict=True)), end
 
 
 def _is_readable(x: Tensor) -> bool:
-    """Whether an argument lies as the kernels were planned for."""
+    """Returns whether a device argument has the layout that the kernels assume: C order, aligned for vector loads."""
     return x.is_dense and x.address.offset % VECTOR_BYTES == 0
 
 
 def _error_of(stop: Op) -> CheckError:
-    """A `warn` is an alarm too. On a CPU the arguments are overwritten by then, but here the call can start again."""
+    """Returns the exception for the check, product or `warn` op that set the verdict.
+
+    A `warn` raises a `GuardAlarm` too, so that the call is rerun at full precision. A CPU can only warn, since it has
+    overwritten the arguments by then.
+    """
     if isinstance(stop.operator, Check):
         return stop.operator.error()
     is_product = isinstance(stop.operator, MatMul)

@@ -1,4 +1,8 @@
-"""Gathers, scatters and scans. Every tensor here is dense."""
+"""Holds the GPU kernels for gathers (`take`), scatters (`put`) and scans, and the functions that plan their launches.
+
+Every tensor here is contiguous in C order. A *table* is the array that is indexed along its first axis, and an *item*
+is one slice `table[i]`. A launch passes 64-bit *words*, which the kernel's `emit` reads in the same order.
+"""
 
 from __future__ import annotations
 
@@ -18,17 +22,22 @@ from motune.ir.ops import Elementwise
 from motune.ir.sizes import ceil_div
 from motune.ir.types import DType, TensorType
 
-#: A scan with fewer lines than this is cut into segments of so many elements.
-_ENOUGH_LINES, _SEGMENT = 1 << 15, 32
+#: A scan with fewer independent sequences than the first number is cut into segments of the second number of elements,
+#: so that there is work for enough threads.
+_ENOUGH_SEQUENCES, _SEGMENT = 1 << 15, 32
 
 
 def _clipped(indices: Pointer, number: Value, items: Value) -> Value:
+    """Loads `indices[number]`, clamped to a table of `items` items."""
     return indices[number].min(items - 1).max(0)
 
 
 @dataclass(frozen=True)
 class LastWriters(Kernel):
-    """Finds, for each item of a table, the last index that names it. They are counted from 1."""
+    """Finds, for each item of a table, the last position in `indices` that names it.
+
+    Positions count from 1, so an item that no index names keeps its initial 0.
+    """
 
     def emit(self, block: Block) -> None:
         indices, writers, (count, items) = block.pointer(I64), block.pointer(I64), block.words(2)
@@ -38,6 +47,11 @@ class LastWriters(Kernel):
 
 @dataclass(frozen=True)
 class MoveItems(Kernel):
+    """Copies items between a table and the array `selected`: a gather or, with `is_put`, a scatter.
+
+    A scatter also takes the output of `LastWriters`, and writes each item only from its last position.
+    """
+
     dtype: DType
     lanes: int
     is_put: bool
@@ -59,11 +73,12 @@ class MoveItems(Kernel):
 
 
 def plan_take(result: Tensor, table: Tensor, indices: Tensor) -> list[Step]:
+    """Returns the steps for `result = table[indices]`."""
     return [_plan_move(table, indices, result, None)] if result.size else []
 
 
 def plan_put(table: Tensor, indices: Tensor, values: Tensor) -> list[Step]:
-    """Of equal indices the last must win, so only that one writes."""
+    """Returns the steps for `table[indices] = values`. Of equal indices the last must win, so only that one writes."""
     if not values.size:
         return []
     writers = Tensor.allocate(TensorType(I64, table.shape[:1]))
@@ -73,6 +88,7 @@ def plan_put(table: Tensor, indices: Tensor, values: Tensor) -> list[Step]:
 
 
 def _plan_move(table: Tensor, indices: Tensor, selected: Tensor, writers: Tensor | None) -> Launch:
+    """Returns the launch of `MoveItems`: a scatter if `writers` is given, and otherwise a gather."""
     size, is_aligned = (
         selected.size // indices.size,
         not any(x.address.offset % VECTOR_BYTES for x in (table, selected)),
@@ -89,10 +105,10 @@ def _plan_move(table: Tensor, indices: Tensor, selected: Tensor, writers: Tensor
 
 @dataclass(frozen=True)
 class Accumulate(Kernel):
-    """A thread folds one segment of the middle axis of an array of shape (any, length, width).
+    """One pass of a scan along the middle axis of an array of shape (any, length, width), with a thread per segment.
 
-    It stores either the segment's total, or its running totals in place. Those start from the scan of the totals, if
-    there is more than one segment.
+    With `stores_totals`, a thread stores only its segment's total. Otherwise it overwrites the segment with its running
+    totals. If there are several segments, those start from the scanned total of the preceding ones.
     """
 
     dtype: DType
@@ -125,11 +141,14 @@ class Accumulate(Kernel):
 
 
 def plan_scan(x: Tensor, function: str, axis: int) -> list[Step]:
-    """In place. A product of floats keeps NumPy's order, since a segment may overflow where the whole does not."""
+    """Returns the steps that scan `x` in place along `axis`: segment totals, a scan of those, and a final pass.
+
+    A cumulative product of floats is not segmented, since a segment may overflow where NumPy's order does not.
+    """
     if not x.size:
         return []
     outer, length, width = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    is_whole = outer * width >= _ENOUGH_LINES or (function == "multiply" and np.issubdtype(x.dtype, np.floating))
+    is_whole = outer * width >= _ENOUGH_SEQUENCES or (function == "multiply" and np.issubdtype(x.dtype, np.floating))
     span = length if is_whole else _SEGMENT
     segments = ceil_div(length, span)
     totals = Tensor.allocate(TensorType(total_type(x.dtype, function), (outer, segments, width)))

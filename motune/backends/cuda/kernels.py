@@ -1,7 +1,7 @@
-"""Kernels, the thread block that runs one, and their PTX.
+"""Defines the base class of GPU kernels and the thread-block primitives that they use, and compiles them to PTX.
 
-A kernel is a frozen dataclass that emits the work of one thread. It takes its addresses and sizes as 64-bit words at
-run time, so one compiled kernel serves many shapes. Every block has `THREADS` threads.
+A kernel is a frozen dataclass that emits the LLVM IR of one thread. It takes its addresses and sizes at run time, as
+64-bit arguments called *words*, so one compiled kernel serves many shapes. Every block has `THREADS` threads.
 """
 
 from __future__ import annotations
@@ -25,9 +25,9 @@ SYMBOL = "kernel"
 THREADS, WARP = 256, 32
 #: The widest load or store, in bytes. Every buffer starts at a multiple of this.
 VECTOR_BYTES = 16
-#: A kernel's parameters may take 4 KiB.
+#: The most words that a kernel can take, since its parameters are limited to 4 KiB.
 MOST_WORDS = 512
-#: The driver compiles this PTX for any later GPU too.
+#: PTX is generated for Ampere. The driver compiles it for any later GPU too.
 MACHINE = Machine("nvptx64-nvidia-cuda", "sm_80")
 #: NVPTX's address spaces.
 _GLOBAL, _SHARED = 1, 3
@@ -35,17 +35,21 @@ _GLOBAL, _SHARED = 1, 3
 
 @dataclass(frozen=True)
 class Kernel(ABC):
+    """The description of one GPU kernel. Equal instances share their compiled code."""
+
     @abstractmethod
-    def emit(self, block: Block) -> None: ...
+    def emit(self, block: Block) -> None:
+        """Emits the code of one thread."""
 
     def __str__(self) -> str:
         return type(self).__name__.lower()
 
 
 class Block:
-    """What a thread sees: its place in the grid, the kernel's words, memory, and the other threads of its block.
+    """The interface through which a kernel emits one thread's code: arguments, memory, and block-wide operations.
 
-    All threads of a block must reach each `barrier`, `shuffle` and `reduce` together.
+    `words` and `pointer` consume the kernel's arguments in order, so the calls must match the order of the launch. All
+    threads of a block must reach each `barrier`, `shuffle` and `reduce` together.
     """
 
     def __init__(self, e: Emitter, words: Iterable[Value]) -> None:
@@ -54,29 +58,29 @@ class Block:
         self.thread, self.index, self.count = map(self.register, ("tid", "ctaid", "nctaid"))
 
     def words(self, count: int) -> list[Value]:
-        """The next so many of the kernel's words."""
+        """Consumes and returns the kernel's next `count` arguments."""
         return list(itertools.islice(self.unread, count))
 
     def pointer(self, dtype: DType) -> Pointer:
-        """The next word, as an address."""
+        """Consumes the kernel's next argument, and returns it as a pointer to global memory."""
         return self.memory(next(self.unread), dtype)
 
     def grid(self, count: Value, lanes: int = 1) -> AbstractContextManager[Value]:
-        """A loop that shares `count` elements among all threads of the grid, `lanes` at a time."""
+        """Emits a grid-stride loop that shares `count` elements among all threads of the grid, `lanes` at a time."""
         return self.e.range((self.index * THREADS + self.thread) * lanes, count, self.count * (THREADS * lanes))
 
     def spread(self, start: Index, stop: Index) -> AbstractContextManager[Value]:
-        """A loop that shares a range among the threads of this block."""
+        """Emits a loop that shares a range of indices among the threads of this block."""
         return self.e.range(self.thread + start, stop, THREADS)
 
     def load(self, pointer: Pointer, lanes: int) -> Value:
-        """A vector in one access. It must be aligned to its size, or to `VECTOR_BYTES`."""
+        """Loads a vector in one access. It must be aligned to its size, or to `VECTOR_BYTES` if that is less."""
         builder, stored = self.e.builder, U8 if pointer.dtype == BOOL else pointer.dtype
         llvm = builder.load(pointer.llvm, typ=llvm_type(stored, lanes), align=self.alignment(pointer, lanes))
         return Value(builder, llvm, stored, lanes).cast(pointer.dtype)
 
     def store(self, pointer: Pointer, vector: Value) -> None:
-        """The same for a store."""
+        """Stores a vector in one access, with the same alignment as `load` requires."""
         stored = vector.cast(U8) if vector.dtype == BOOL else vector
         self.e.builder.store(stored.llvm, pointer.llvm, align=self.alignment(pointer, vector.lanes))
 
@@ -84,12 +88,12 @@ class Block:
         return min(pointer.dtype.itemsize * lanes, VECTOR_BYTES)
 
     def atomic(self, operation: str, pointer: Pointer, operand: Operand) -> Value:
-        """An `atomicrmw` that orders no other access. It returns the old value."""
+        """Emits an `atomicrmw` with relaxed ordering, and returns the old value."""
         builder, value = self.e.builder, self.e.constant(0, pointer.dtype).like(operand)
         return Value(builder, builder.atomic_rmw(operation, pointer.llvm, value.llvm, "monotonic"), value.dtype)
 
     def reduce(self, value: Value, combine: Callable[[Value, Value], Value], team: int = THREADS) -> Value:
-        """Combines a scalar over each `team` neighbouring threads, in a fixed order. Each of them gets the result."""
+        """Reduces a scalar over each group of `team` neighbouring threads, in a fixed order. All get the result."""
         for stage in range(min(team, WARP).bit_length() - 1):
             value = combine(value, self.shuffle(value, 1 << stage))
         if team <= WARP:
@@ -103,20 +107,21 @@ class Block:
         return value
 
     def shuffle(self, value: Value, distance: int) -> Value:
-        """The scalar of the thread whose number is this one's, xor `distance`."""
+        """Returns `value` from the thread of this warp whose number is this thread's xor `distance`."""
         bits = value.view(integer_like(value.dtype)) if value.dtype.kind == "f" else value
         moved = self.exchange(bits.cast(I32), distance).cast(I64) & 0xFFFF_FFFF
         if value.dtype.itemsize == I64.itemsize:
             moved |= self.exchange((bits >> 32).cast(I32), distance).cast(I64) << 32
         return moved.cast(bits.dtype).view(value.dtype)
 
-    # The instructions that only a GPU has.
+    # The methods below emit GPU-only instructions. The tests override them to run kernels on a CPU.
 
     def register(self, name: str) -> Value:
+        """Reads the x component of a special register, such as `tid`."""
         return self.e.call(f"llvm.nvvm.read.ptx.sreg.{name}.x", I32).cast(I64)
 
     def memory(self, address: Value, dtype: DType) -> Pointer:
-        """An address in global memory."""
+        """Converts an integer address to a pointer to global memory."""
         builder = self.e.builder
         return Pointer(
             builder,
@@ -125,7 +130,7 @@ class Block:
         )
 
     def shared(self, dtype: DType, count: int) -> Pointer:
-        """Uninitialised elements in the block's shared memory."""
+        """Allocates an uninitialised array in the block's shared memory."""
         module, builder = self.e.module, self.e.builder
         type = ir.ArrayType(llvm_type(U8), count * dtype.itemsize)
         variable = ir.GlobalVariable(module, type, module.get_unique_name("shared"), addrspace=_SHARED)
@@ -137,17 +142,18 @@ class Block:
         self.e.procedure("llvm.nvvm.barrier.cta.sync.aligned.all", self.e.constant(0, I32))
 
     def fence(self) -> None:
-        """Orders this thread's accesses, as the threads of other blocks see them."""
+        """Emits a memory fence, so that the threads of other blocks see this thread's accesses in order."""
         self.e.procedure("llvm.nvvm.membar.gl")
 
     def exchange(self, bits: Value, distance: int) -> Value:
-        """`shuffle` for an int32."""
+        """Emits the butterfly shuffle of one int32, on which `shuffle` is built."""
         all_threads, other, last = (self.e.constant(number, I32) for number in (-1, distance, WARP - 1))
         return self.e.call("llvm.nvvm.shfl.sync.bfly.i32", I32, all_threads, bits, other, last)
 
 
 @functools.lru_cache(1024)
 def ptx(kernel: Kernel, words: int) -> str:
+    """Compiles a kernel that takes `words` arguments, and returns its PTX."""
     module = Module(MACHINE.triple)
     e = module.public(SYMBOL, [I64] * words, None, MACHINE)
     e.builder.function.calling_convention = "ptx_kernel"

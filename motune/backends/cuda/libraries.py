@@ -1,7 +1,8 @@
-"""Calls of cuBLASLt, cuBLAS and cuSOLVER, through their C interfaces, which are the same in CUDA 12 and 13.
+"""Runs a GPU program's matrix products, triangular solves and factorisations through cuBLASLt, cuBLAS and cuSOLVER.
 
-CuPy has no cuBLASLt, and its wrapper of cuBLAS refuses to run while a CUDA graph is captured. The libraries work column
-by column, and so see the transpose of a matrix with contiguous rows. A product is therefore asked for as Cᵀ = Bᵀ·Aᵀ.
+It calls their C interfaces, which are the same in CUDA 12 and 13, through ctypes. CuPy has no cuBLASLt, and its wrapper
+of cuBLAS refuses to run while a CUDA graph is captured. The libraries are column-major, and so see the transpose of a
+matrix with contiguous rows. A product is therefore requested as Cᵀ = Bᵀ·Aᵀ.
 """
 
 from __future__ import annotations
@@ -21,8 +22,8 @@ from motune.backends.tensors import Tensor
 from motune.errors import TargetError
 from motune.ir.types import DType
 
-#: By library, each function's parameters: p for a pointer or a handle, i for an int or an enum, l for 64 bits. All
-#: return a status. `?` stands for S and D, the two float types.
+#: The parameter types of each library's functions: p for a pointer or a handle, i for an int or an enum, l for a 64-bit
+#: integer. All return a status. A `?` in a name stands for S (float32) or D (float64).
 PROTOTYPES = {
     "cublasLt": {
         "cublasLtCreate": "p",
@@ -76,14 +77,15 @@ _DATA_TYPES = {
     "int32": CUDA_R_32I,
     "bfloat16": CUDA_R_16BF,
 }
-#: By the type of the sums. None of these lets float32 become TF32.
+#: cuBLAS's compute type for each type of result. None of these lets it round float32 operands to TF32.
 _COMPUTE_TYPES = {"float32": CUBLAS_COMPUTE_32F, "float64": CUBLAS_COMPUTE_64F, "int32": CUBLAS_COMPUTE_32I}
-#: What cuBLAS's documentation recommends for Hopper, and the most alignment that a kernel can use.
+#: The workspace size that cuBLAS's documentation recommends for Hopper, and the largest alignment that a cuBLASLt
+#: kernel can benefit from.
 _WORKSPACE_BYTES, _BEST_ALIGNMENT = 32 << 20, 256
 
 
 class HeuristicResult(ctypes.Structure):
-    """`cublasLtMatmulHeuristicResult_t`."""
+    """The C struct `cublasLtMatmulHeuristicResult_t`, which holds an algorithm that cuBLASLt proposes."""
 
     _fields_ = (
         ("algo", c_uint64 * 8),
@@ -95,15 +97,19 @@ class HeuristicResult(ctypes.Structure):
 
 
 class _Memory(Protocol):
+    """A device allocation, which stays valid while the object lives."""
+
     @property
     def address(self) -> int: ...
 
 
 class _Stack(NamedTuple):
+    """The layout of a batch of evenly spaced matrices, without its address. It is part of the algorithm cache's key."""
+
     dtype: DType
     layout: Layout
     matrices: int
-    #: From one matrix to the next, in elements.
+    #: The distance from one matrix to the next, in elements.
     stride: int
 
     @staticmethod
@@ -112,7 +118,10 @@ class _Stack(NamedTuple):
 
 
 class _Descriptor:
-    """One of cuBLASLt's, which lives as long as this object. `kind` is the stem of its functions' names."""
+    """A cuBLASLt descriptor, which is destroyed with this object. Assigning to an item sets an attribute.
+
+    `kind` is the part of its functions' names after `cublasLt`, such as `MatrixLayout`.
+    """
 
     def __init__(self, call: Callable[..., None], kind: str, *arguments: int) -> None:
         self._call, self._stem, self._as_parameter_ = call, f"cublasLt{kind}", c_void_p()
@@ -124,7 +133,10 @@ class _Descriptor:
 
 
 class Libraries:
-    """The handles and the workspace of one device, for one thread at a time."""
+    """Makes the library calls for one device, and owns their handles and workspace. It is not thread-safe.
+
+    `symbol(library, name)` returns a function's address, and `allocate(nbytes)` returns device memory.
+    """
 
     def __init__(self, symbol: Callable[[str, str], int], allocate: Callable[[int], _Memory]) -> None:
         self._symbol, self._allocate, self._workspace = symbol, allocate, allocate(_WORKSPACE_BYTES)
@@ -132,7 +144,7 @@ class Libraries:
         self._algorithm = functools.lru_cache(1024)(self._choose_algorithm)
 
     def run(self, step: Gemm | Trsm | Factorise, at: Callable[[Tensor], int], stream: int) -> None:
-        """`at` gives a tensor's address."""
+        """Queues one library call on `stream`. `at` returns a tensor's device address."""
         match step:
             case Gemm():
                 self._gemm(step, at, stream)
@@ -142,6 +154,7 @@ class Libraries:
                 self._factorise(step, at, stream)
 
     def _gemm(self, step: Gemm, at: Callable[[Tensor], int], stream: int) -> None:
+        """Queues a product with cuBLASLt. B is passed first, since the library computes the transpose."""
         tensors, sums = (step.b, step.a, step.target), step.target.dtype
         first, second, result, *bias = map(at, filter(None, [*tensors, step.bias]))
         stacks = map(_Stack.of, tensors, (step.operands, step.operands, sums))
@@ -162,7 +175,7 @@ class Libraries:
     def _choose_algorithm(
         self, first: _Stack, second: _Stack, result: _Stack, is_tf32: bool, has_bias: bool, alignment: int
     ) -> tuple[_Descriptor, list[_Descriptor], HeuristicResult]:
-        """The descriptors of a product and of its three stacks, and the kernel that cuBLASLt expects to be fastest."""
+        """Returns a product's descriptor, its three layout descriptors, and the algorithm that cuBLASLt ranks first."""
         compute = CUBLAS_COMPUTE_32F_FAST_TF32 if is_tf32 else _COMPUTE_TYPES[result.dtype.name]
         operation = _Descriptor(self._call, "MatmulDesc", compute, _DATA_TYPES[result.dtype.name])
         for attribute, stack in ((CUBLASLT_MATMUL_DESC_TRANSA, first), (CUBLASLT_MATMUL_DESC_TRANSB, second)):
@@ -173,7 +186,7 @@ class Libraries:
             operation[CUBLASLT_MATMUL_DESC_BIAS_POINTER] = c_void_p(alignment)
         layouts = [*map(self._describe, (first, second, result))]
 
-        # Unless it is told otherwise, the heuristic takes every address for a multiple of 256.
+        # Unless it is told otherwise, the heuristic assumes that every address is a multiple of 256.
         preference = _Descriptor(self._call, "MatmulPreference")
         preference[CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES] = c_uint64(_WORKSPACE_BYTES)
         for attribute in range(
@@ -196,7 +209,7 @@ class Libraries:
         return descriptor
 
     def _trsm(self, step: Trsm, at: Callable[[Tensor], int], stream: int) -> None:
-        """Right sides with contiguous rows are solved as Xᵀ·Aᵀ = Bᵀ."""
+        """Queues the triangular solve A·X = B. Right-hand sides with contiguous rows are solved as Xᵀ·Aᵀ = Bᵀ."""
         handle, a, x = self._handle("cublasCreate_v2"), _layout(step.triangle), _layout(step.target)
         # Setting the stream drops the workspace. Without one, cuBLAS would allocate its own in each CUDA graph.
         self._call("cublasSetStream_v2", handle, stream)
@@ -214,6 +227,7 @@ class Libraries:
         )
 
     def _factorise(self, step: Factorise, at: Callable[[Tensor], int], stream: int) -> None:
+        """Queues cuSOLVER's LU factorisation if the step has pivots, and otherwise its Cholesky factorisation."""
         handle, (rows, columns), dtype = self._handle("cusolverDnCreate"), step.target.shape[-2:], step.target.dtype
         self._call("cusolverDnSetStream", handle, stream)
         name, size = "cusolverDn?getrf" if step.pivots else "cusolverDn?potrf", c_int()
@@ -223,10 +237,12 @@ class Libraries:
         self._call(name, *matrix, workspace.address, at(step.pivots) if step.pivots else size.value, info, dtype=dtype)
 
     def _create(self, name: str) -> c_void_p:
+        """Returns a new library handle from the function `name`."""
         self._call(name, byref(handle := c_void_p()))
         return handle
 
     def _call(self, name: str, *arguments: Any, dtype: DType | None = None) -> None:
+        """Calls a function in `PROTOTYPES`, and raises an error if it fails. `dtype` resolves a `?` in its name."""
         spelling = name.replace("?", "S" if dtype == np.float32 else "D")
         status = self._function(name, spelling)(*arguments)
         if status == (CUSOLVER_STATUS_ALLOC_FAILED if name in PROTOTYPES["cusolver"] else CUBLAS_STATUS_ALLOC_FAILED):
@@ -235,6 +251,7 @@ class Libraries:
             raise TargetError(f"{spelling} failed with status {status}; check that the driver fits the CUDA libraries")
 
     def _find(self, name: str, spelling: str) -> Any:
+        """Returns the ctypes function for the symbol `spelling`, whose prototype is listed under `name`."""
         library = next(library for library, functions in PROTOTYPES.items() if name in functions)
         parameters = (C_TYPES[letter] for letter in PROTOTYPES[library][name])
         return ctypes.CFUNCTYPE(c_int, *parameters)(self._symbol(library, spelling))

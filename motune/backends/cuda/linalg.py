@@ -1,7 +1,9 @@
-"""The unblocked steps of factorisations.
+"""Plans and emits the GPU's unblocked linear algebra: Cholesky, panel LU, triangular solves and row swaps.
 
-One matrix goes to cuSOLVER, or to cuBLAS's `trsm`. A batch goes to the kernels here, in one launch. They also redo a
-matrix on which cuSOLVER fails: it does not say what it leaves of such a matrix, and the program's checks rely on that.
+The front end breaks a large factorisation into these ops and matrix products. An op on one matrix goes to cuSOLVER, or
+to cuBLAS's `trsm`. A batch goes to the kernels here, in one launch. They also redo a matrix on which cuSOLVER fails,
+because cuSOLVER does not specify what it leaves in such a matrix, and the program's checks read those contents. `info`
+is cuSOLVER's status, which is 0 after a success. A kernel's *words* are its 64-bit arguments.
 """
 
 from __future__ import annotations
@@ -23,14 +25,14 @@ from motune.ir.graph import Op
 from motune.ir.ops import Cast, Elementwise, Select, TriangularSolve
 from motune.ir.types import DType, TensorType
 
-#: Over a column's index, a row's, an entry and zero: the entry if it is in the lower triangle.
+#: The formula that zeroes the upper triangle. Its operands are the column index, the row index, the entry and 0.
 _LOWER_TRIANGLE = Formula(((Elementwise("less_equal"), (0, 1)), (Select(), (4, 2, 3))))
-#: Over a pivot of cuSOLVER's and 1.
-_FROM_ZERO = Formula(((Elementwise("subtract"), (0, 1)), (Cast(I64), (2,))))
+#: The formula that turns cuSOLVER's 1-based int32 pivots into 0-based int64. Its operands are a pivot and 1.
+_ZERO_BASED_PIVOT = Formula(((Elementwise("subtract"), (0, 1)), (Cast(I64), (2,))))
 
 
 class _Matrix:
-    """One matrix of a stack, with any strides. Its words are those of `_words`."""
+    """Gives a kernel indexed access to matrix `number` of a batch, with any strides. It reads the words of `_words`."""
 
     def __init__(self, block: Block, dtype: DType, number: Value) -> None:
         origin, (stride, *self._strides) = block.pointer(dtype), block.words(3)
@@ -47,10 +49,12 @@ class _Matrix:
 
 
 def _words(x: Tensor, *others: Tensor) -> Words:
+    """Returns the kernel arguments that a `_Matrix` reads for each tensor: its address and its three strides."""
     return x.address, *x.strides, *(_words(*others) if others else ())
 
 
-def _less_sum(e: Emitter, value: Value, start: Value | int, stop: Value, term: Callable[[Value], Value]) -> Value:
+def _minus_sum(e: Emitter, value: Value, start: Value | int, stop: Value, term: Callable[[Value], Value]) -> Value:
+    """Emits `value` minus the sum of `term(k)` for k from `start` up to `stop`."""
     rest = e.variable(value)
     with e.range(start, stop) as k:
         rest.value -= term(k)
@@ -59,9 +63,10 @@ def _less_sum(e: Emitter, value: Value, start: Value | int, stop: Value, term: C
 
 @dataclass(frozen=True)
 class Cholesky(Kernel):
-    """A block for each matrix. A thread takes rows, and works each pivot out for itself.
+    """The Cholesky kernel, with one thread block for each matrix. The threads share the rows of each column.
 
-    It does nothing if `info` is 0 and the diagonal is positive. `potrf` does not report every failure in `info`.
+    Each thread computes the column's pivot for itself. The kernel does nothing if cuSOLVER has succeeded: if `info` is
+    0 and the factor's diagonal is positive. `potrf` does not report every failure in `info`.
     """
 
     dtype: DType
@@ -73,17 +78,20 @@ class Cholesky(Kernel):
         with block.spread(0, n) as i:
             has_failed.value |= ~(factor[i, i] > 0)
         with e.range(0, block.reduce(has_failed.value, Value.__or__).select(n, 0)) as j:
-            pivot = _less_sum(e, a[j, j], 0, j, lambda k: factor[j, k] * factor[j, k])
+            pivot = _minus_sum(e, a[j, j], 0, j, lambda k: factor[j, k] * factor[j, k])
             root = (pivot > 0).select(pivot.intrinsic("sqrt"), pivot)
             with block.spread(j, n) as i:
-                below = _less_sum(e, a[i, j], 0, j, lambda k: factor[i, k] * factor[j, k]) / root
+                below = _minus_sum(e, a[i, j], 0, j, lambda k: factor[i, k] * factor[j, k]) / root
                 factor[i, j] = (i == j).select(root, below)
             block.barrier()
 
 
 @dataclass(frozen=True)
 class Lu(Kernel):
-    """A block for each matrix, unless `info` is 0. All its threads seek each pivot together."""
+    """The kernel for LU with partial pivoting, with one thread block for each matrix. It does nothing if `info` is 0.
+
+    All threads of a block search for each pivot together.
+    """
 
     dtype: DType
 
@@ -113,7 +121,7 @@ class Lu(Kernel):
 
 @dataclass(frozen=True)
 class Solve(Kernel):
-    """A thread for each column of the right sides, which it overwrites."""
+    """The triangular solve kernel. Each thread overwrites one column of the right-hand sides with its solution."""
 
     dtype: DType
     solve: TriangularSolve
@@ -124,13 +132,13 @@ class Solve(Kernel):
             j, (x, a) = index % columns, (_Matrix(block, self.dtype, index // columns) for _ in range(2))
             with e.range(0, n) as done:
                 i, first = (done, done.like(0)) if self.solve.lower else (n - 1 - done, n - done)
-                rest = _less_sum(e, x[i, j], first, first + done, lambda k: a[i, k] * x[k, j])
+                rest = _minus_sum(e, x[i, j], first, first + done, lambda k: a[i, k] * x[k, j])
                 x[i, j] = rest if self.solve.unit else rest / a[i, i]
 
 
 @dataclass(frozen=True)
 class Swap(Kernel):
-    """A thread for each column."""
+    """The kernel that applies an LU's row swaps in place, with one thread for each column."""
 
     dtype: DType
 
@@ -145,12 +153,13 @@ class Swap(Kernel):
 
 @dataclass(frozen=True)
 class Solvers:
-    """Plans the steps of one op, whose operands are not empty."""
+    """Emits to `out` the launches and library calls for one linear algebra op, whose operands are not empty."""
 
     out: Writer[Draft]
     op: Op
 
     def cholesky(self, a: Tensor) -> Tensor:
+        """Plans the Cholesky factorisation of `a`, and returns the lower factor, with zeros above the diagonal."""
         source, n = self._stack(a), a.shape[-1]
         factor = _column_major(source)
         words = self._factorise(factor, source).address, n, *_words(factor, source)
@@ -160,16 +169,18 @@ class Solvers:
         return factor.reshaped(a.shape) or factor
 
     def panel_lu(self, factors: Tensor, pivots: Tensor, a: Tensor) -> None:
+        """Plans the LU factorisation of `a`, which writes L and U to `factors` and the 0-based pivots to `pivots`."""
         source = self._stack(a)
         work, found = _column_major(source), Tensor.allocate(TensorType(I32, pivots.shape))
         info = self._factorise(work, source, found)
         if source.shape[0] == 1:
-            self.out.loop(self.op, _FROM_ZERO, pivots, [found, Tensor.constant(np.ones((), I32))])
+            self.out.loop(self.op, _ZERO_BASED_PIVOT, pivots, [found, Tensor.constant(np.ones((), I32))])
         words = info.address, pivots.address, *a.shape[-2:], *_words(work, source)
         self.out.emit(self.op, [Launch(Lu(a.dtype), source.shape[0], words, (work, pivots))])
         self.out.move(self.op, self._stack(factors), work)
 
     def solve(self, solve: TriangularSolve, a: Tensor, b: Tensor, result: Tensor | None) -> Tensor:
+        """Plans the solve of `a @ x = b` for a triangular `a`, and returns x, which is `result` if its layout suits."""
         if not (result and stacked(result) and layout_of(result)):
             result = Tensor.allocate(b.type)
         self.out.move(self.op, result, b)
@@ -185,14 +196,17 @@ class Solvers:
         return result
 
     def swap_rows(self, a: Tensor, pivots: Tensor, start: int) -> None:
-        """In place, on matrices that are evenly spaced."""
+        """Plans the row swaps of `a` in place. The matrices of its batch must be evenly spaced."""
         matrices, rows, columns = (stack := self._stack(a)).shape
         sizes = matrices * columns, rows, columns, pivots.shape[-1], start
         words = self.out.dense(self.op, pivots).address, *sizes, *_words(stack)
         self.out.emit(self.op, [Launch(Swap(a.dtype), blocks_for(matrices * columns), words, (a,))])
 
     def _factorise(self, work: Tensor, source: Tensor, pivots: Tensor | None = None) -> Tensor:
-        """Calls cuSOLVER if there is one matrix. It returns an `info` that is 0 if that leaves nothing to do."""
+        """Plans cuSOLVER's factorisation of `source` into `work`, if there is only one matrix, and returns `info`.
+
+        For a batch it plans nothing and returns a constant 1, so that the kernel that follows does all the work.
+        """
         if source.shape[0] > 1:
             return Tensor.constant(np.ones((), I32))
         self.out.move(self.op, work, source)
@@ -200,8 +214,10 @@ class Solvers:
         return info
 
     def _stack(self, x: Tensor) -> Tensor:
+        """Returns `x` with exactly one batch axis, through a copy if its matrices are not evenly spaced."""
         return stacked(x) or self._stack(self.out.copy(self.op, x))
 
 
 def _column_major(like: Tensor) -> Tensor:
+    """Allocates a batch of column-major matrices with the type of `like`."""
     return Tensor.allocate(like.type, (0, 2, 1))

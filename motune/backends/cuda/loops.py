@@ -1,4 +1,9 @@
-"""Fused loops and reductions. Neighbouring threads take neighbouring vectors."""
+"""Holds the GPU kernels for fused elementwise loops and reductions, and the functions that plan their launches.
+
+Each thread handles a vector of `lanes` neighbouring elements, and neighbouring threads take neighbouring vectors, so
+that memory accesses coalesce. A `Formula` is the loop's straight-line body. A launch passes sizes, addresses and
+strides as 64-bit *words*, which the kernel's `emit` reads in the same order.
+"""
 
 from __future__ import annotations
 
@@ -17,16 +22,19 @@ from motune.ir.ops import Elementwise
 from motune.ir.strides import Axis, axes_of, merge_axes
 from motune.ir.types import DType, TensorType
 
-#: A reduction is split until it has about this many threads, but each still folds this many vectors.
+#: A reduction is split into parts until it has about the first number of threads, as long as each thread still reduces
+#: the second number of vectors.
 _REDUCTION_THREADS, _LEAST_VECTORS = 1 << 18, 8
-#: How many threads may share one fold.
+#: The possible sizes of a team, which is the group of threads that computes one result of a reduction.
 _TEAMS = (THREADS, WARP, 8, 1)
 
 
 @dataclass(frozen=True)
 class Loop(Kernel):
+    """The elementwise kernel: a grid-stride loop that evaluates `formula` over `rank` axes."""
+
     formula: Formula
-    #: The operands', and then the result's if there is one.
+    #: How each operand is loaded and, last, how the result is stored if there is one.
     accesses: tuple[Access, ...]
     has_result: bool
     lanes: int
@@ -49,10 +57,11 @@ class Loop(Kernel):
 
 @dataclass(frozen=True)
 class Reduction(Kernel):
-    """A team of threads folds each result, and combines its threads' totals by shuffles.
+    """The reduction kernel. A team of threads computes each result, and combines its threads' totals by shuffles.
 
-    The walk over the results has two more tensors than the operands: the result, and one whose "address" is the first
-    position that the team folds.
+    It iterates over the *kept* axes to find a result, and over the *folded* axes to reduce it. The kept axes have
+    strides for two tensors besides the operands: the result, and a pseudo-tensor whose "address" is the position at
+    which the team starts along the folded axes.
     """
 
     formula: Formula
@@ -80,7 +89,7 @@ class Reduction(Kernel):
             number = first_team + block.thread // self.team
             *operands, result, first = kept.advance(origins, number)
             total = e.variable(e.constant(identity(self.reducer, wide), wide, self.lanes))
-            # A team past the last result folds nothing, and still takes part in the shuffles.
+            # A team past the last result reduces nothing, but must still take part in the shuffles.
             with e.range(first + member * self.lanes, (number < count).select(depth, 0), distance) as position:
                 places = zip(self.accesses, folded.advance(operands, position), folded.innermost, strict=True)
                 values = evaluation.values(
@@ -94,7 +103,10 @@ class Reduction(Kernel):
 
 
 def plan_elementwise(formula: Formula, result: Tensor | None, operands: Sequence[Tensor]) -> Launch:
-    """For tensors of one shape. A formula with no result runs for its tallies."""
+    """Returns the launch that evaluates `formula` over tensors of one shape.
+
+    With no `result`, the formula runs only for its tallies, which add up sums of squares for the run-time error check.
+    """
     tensors, leader = [*operands, *filter(None, [result])], result or operands[0]
     axes = axes_of(leader.shape, (x.strides for x in tensors))
     merged = merge_axes(axes[axis] for axis in leader.order) or [Axis(1, (0,) * len(tensors))]
@@ -107,10 +119,10 @@ def plan_elementwise(formula: Formula, result: Tensor | None, operands: Sequence
 def plan_reduction(
     formula: Formula, result: Tensor, operands: Sequence[Tensor], reducer: str, may_split: bool = True
 ) -> list[Launch]:
-    """Folds the axes along which `result` has extent 1.
+    """Returns the launches that reduce the values of `formula` over the axes along which `result` has extent 1.
 
-    Where there are few results, each is folded in parts, and a second launch folds those. Atomics would make the order
-    of a sum, and so its value, differ between calls.
+    If there are few results, each is reduced in parts, and a second launch combines those. Atomic additions would make
+    the order of a sum, and so its value, differ between calls.
     """
     shape, leader = operands[0].shape, max(operands, key=lambda x: sum(map(bool, x.strides)))
     kept = [axis for axis in leader.order if result.shape[axis] == shape[axis]]
@@ -118,7 +130,8 @@ def plan_reduction(
     axes, depth = axes_of(shape, (x.strides for x in operands)), leader.size // result.size
     inner = merge_axes(axes[axis] for axis in folded) or [Axis(1, (0,) * len(operands))]
 
-    # A team pays only where its threads read neighbouring elements. Otherwise those of neighbouring results do.
+    # A team helps only if the innermost axis in memory is reduced, so that its threads read neighbouring elements.
+    # Otherwise each result gets one thread, and the threads of neighbouring results read neighbouring elements.
     is_inner = all(axis in folded for axis in [x for x in leader.order if shape[x] > 1 and leader.strides[x]][-1:])
     lanes = LANES if is_inner and inner[-1].extent % LANES == 0 else 1
     team = next(n for n in _TEAMS if n == 1 or (is_inner and n * lanes * (2 if n > WARP else 1) <= depth))
@@ -143,6 +156,6 @@ def plan_reduction(
 
 
 def _accesses(tensors: Sequence[Tensor], lanes: int, axes: Sequence[Axis]) -> tuple[Access, ...]:
-    """For lanes along the last axis."""
+    """Chooses how each tensor is loaded or stored, for vectors that run along the last of `axes`."""
     strides = zip(*(axis.strides for axis in axes), strict=False)
     return tuple(Access.of(x, lanes, along, others) for x, (*others, along) in zip(tensors, strides, strict=False))

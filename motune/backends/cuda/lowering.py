@@ -1,4 +1,10 @@
-"""Turns a graph into launches and calls of NVIDIA's libraries."""
+"""Lowers a graph to the steps of a GPU program: kernel launches, and calls of NVIDIA's libraries.
+
+The shared `Planner` assigns memory and plans the elementwise loops, and the subclass here plans every other op. Loops
+are first recorded as `Sweep`s, to which a later product can add the conversion of its operand to a lower precision. The
+*ledger* is the device memory that records the first failed check, and holds the float64 *cells* in which the guard, the
+run-time error check, accumulates its measurements.
+"""
 
 from __future__ import annotations
 
@@ -42,19 +48,24 @@ from motune.ir.ops import (
 )
 from motune.levels import TENSOR_LEVELS
 
-#: Over an array and a cell.
+#: The formula that adds the squares of its first operand, an array, to its second, a cell.
 _MEASURE = Formula(((Tally(), (0, 0, 1)),))
 
 
 class Program(NamedTuple):
+    """A graph lowered for the GPU."""
+
     lowered: Lowered[Step]
     ledger: Ledger
-    #: The constants that were converted, which are on the device already.
+    #: The constant operands of products, which were converted during lowering and are on the device already.
     constants: Sequence[Operand]
 
 
 def lower(graph: Graph, device: Device, cache: Cache) -> Program:
-    """For dense inputs. One error names all that this target lacks."""
+    """Lowers a graph whose inputs are in C order, merges launches of scalar work, and compiles every kernel to PTX.
+
+    If the graph has parts that this target does not support, it raises one `TargetError` that lists them all.
+    """
     lowering = _Lowering(graph, device, cache)
     drafts = lowering.run()
     lowered = Lowered[Step]([], [], drafts.externals, drafts.kernels)
@@ -70,28 +81,34 @@ def lower(graph: Graph, device: Device, cache: Cache) -> Program:
             if isinstance(step, Launch):
                 ptx(step.kernel, len(step.words))
         except TargetError as error:
-            lowering.lacks(op, str(error))
-    if lowering.lacking:
+            lowering.note_unsupported(op, str(error))
+    if lowering.unsupported:
         head = f"the target cuda cannot run all of {graph.name}:"
-        raise TargetError("\n".join([head, *lowering.lacking, "Move those parts out of it, or tune it for the CPU."]))
+        raise TargetError(
+            "\n".join([head, *lowering.unsupported, "Move those parts out of it, or tune it for the CPU."])
+        )
     return Program(lowered, lowering.ledger, lowering.operands.constants)
 
 
 class _Lowering(Planner[Draft]):
+    """The GPU's planner. It collects the unsupported ops in `unsupported`, and does not stop at the first."""
+
     def __init__(self, graph: Graph, device: Device, cache: Cache) -> None:
         super().__init__(
             graph, [Tensor.allocate(op.type).strides for op in graph.inputs], Writer("ptx", plan_copy, plan_loop), cache
         )
         self.ledger, self.operands = Ledger(ledger_size(graph)), Operands(self.out, device)
-        self.lacking: dict[str, None] = {}
-        self._solved = {op.operands[0] for op in graph.ops if role_of(op) in ("matrix", "right_side")}
+        self.unsupported: dict[str, None] = {}
+        #: The values that are a solver's matrix or right-hand side.
+        self._solver_inputs = {op.operands[0] for op in graph.ops if role_of(op) in ("matrix", "right_side")}
 
     def order(self, op: Op, operands: Sequence[Tensor]) -> list[int] | None:
-        """A solver's steps can work in place only on contiguous rows."""
-        return None if op in self._solved else super().order(op, operands)
+        """Keeps a solver's inputs in C order, since its steps can work in place only on contiguous rows."""
+        return None if op in self._solver_inputs else super().order(op, operands)
 
-    def lacks(self, op: Op, what: str) -> None:
-        self.lacking[f"  {what}" + (f", at {op.location}" if op.location else "")] = None
+    def note_unsupported(self, op: Op, what: str) -> None:
+        """Records that `op` needs `what`, which this target does not support."""
+        self.unsupported[f"  {what}" + (f", at {op.location}" if op.location else "")] = None
 
     def product(self, op: Op, work: ProductWork, result: Tensor | None) -> Tensor:
         name, result = level_of(work.product).name, result or Tensor.allocate(op.type)
@@ -100,7 +117,7 @@ class _Lowering(Planner[Draft]):
             product.plan(result, {x: self.places[x] for x in work.operands})
             self.lowered.kernels[work.product] = f"cublas.{name}"
         else:
-            self.lacks(work.product, f"the level {name}")
+            self.note_unsupported(work.product, f"the level {name}")
         return result
 
     def other(self, op: Op, operands: Sequence[Tensor], result: Tensor | None) -> Tensor:
@@ -138,7 +155,7 @@ class _Lowering(Planner[Draft]):
                 new = self.overwritable(op, is_usable=bool(stacked(a)))
                 solvers.swap_rows(new, pivots, start)
             case operator, _:
-                self.lacks(
+                self.note_unsupported(
                     op, operator.function if isinstance(operator, HostCall) else f"the operator {operator.mnemonic}"
                 )
         return new

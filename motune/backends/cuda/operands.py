@@ -1,4 +1,10 @@
-"""Converts and sketches the operands of products, each as few times as it can."""
+"""Prepares the operands of GPU matrix products, and reuses that work where several products share an operand.
+
+An operand is given as its *lines*: the rows of A, or the columns of B. To *convert* it is to scale each line and round
+it to the product's lower precision. To *sketch* it is to add up each *strip* of neighbouring lines with random signs,
+from which the guard estimates the product's error at run time. A `Sweep`, an elementwise kernel that is still being
+planned, does both jobs, so they can be fused into the loop that computes the operand.
+"""
 
 from __future__ import annotations
 
@@ -16,35 +22,43 @@ from motune.ir.graph import Op
 
 T = TypeVar("T")
 
-#: How many steps back a sweep is sought. This bounds the time of lowering, and the life of a converted operand.
+#: How many of the latest steps are searched for a sweep to join. This bounds the time of lowering, and the lifetime of
+#: a converted operand.
 _WINDOW = 256
 
 
 @dataclass(frozen=True, eq=False)
 class Operand:
+    """The prepared forms of one operand: its conversion, its sketch, or both."""
+
     conversion: Conversion | None
-    #: The sums of its strips, and how many lines those have.
+    #: The sketch, which has the sums of each strip, and the number of lines in a strip.
     sums: Tensor | None
     height: int
-    #: Where those of a constant lie.
+    #: For a constant, the device memory that holds the conversion and the sketch.
     memory: dict[Buffer, Memory] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Operands:
+    """Plans the preparation of operands for all the products of one graph."""
+
     out: Writer[Draft]
     device: Device
-    #: The operands that are constants. A program's plans and signatures share them through its cache.
+    #: The operands that are constants. All the compiled variants of a program share them through its cache.
     constants: list[Operand] = field(default_factory=list)
 
     def prepare(self, op: Op, lines: Tensor, rounding: Rounding | None, side: int | None) -> Operand:
-        """With a `rounding` it converts the lines, and with a `side` it sketches them.
+        """Converts `lines` if `rounding` is given, and sketches them if `side` is given (0 for A, 1 for B).
 
-        That work joins the sweep that computed the lines, or one that has read them since they were last written.
+        The work joins the sweep that computed the lines, or one that has read them since they were last written.
+        Failing that, it gets a new sweep. A constant is prepared once, at compile time.
         """
         lines, steps = lines.distinct, self.out.lowered.steps
         if lines.is_constant:
-            self.constants.append(cached(lines, (rounding, side), lambda: self._prepare_now(lines, rounding, side)))
+            self.constants.append(
+                cached(lines, (rounding, side), lambda: self._prepare_constant(lines, rounding, side))
+            )
             return self.constants[-1]
         for position in reversed(range(len(steps))[-_WINDOW:]):
             step = steps[position]
@@ -58,7 +72,8 @@ class Operands:
         self.out.emit(op, [sweep])
         return operand
 
-    def _prepare_now(self, lines: Tensor, rounding: Rounding | None, side: int | None) -> Operand:
+    def _prepare_constant(self, lines: Tensor, rounding: Rounding | None, side: int | None) -> Operand:
+        """Uploads a constant, and queues its preparation on the device at once."""
         source = Tensor.constant(values := lines.array())
         sweep, operand = _extended(Sweep(Formula(), (source,)), rounding, side)
         operand.memory.update({x.buffer: self.device.allocate(x.buffer.nbytes) for x in sweep.written})
@@ -68,15 +83,17 @@ class Operands:
 
 
 def cached(constant: Tensor, form: Hashable, make: Callable[[], T]) -> T:
-    """Some form of a constant on the device. Traces share their arrays but not their ops, so the array is the key.
+    """Returns a device form of a constant from the program's cache, or else from `make`. `form` names the kind.
 
-    An entry lives only as long as an executable that uses it, whose graph keeps that array and so its id.
+    The key is the id of the constant's array, since different traces of a program share arrays but not ops. An entry
+    lives only as long as an executable that uses it, whose graph keeps that array alive and so its id unique.
     """
     key = id(constant.buffer.data), constant.address.offset, constant.shape, constant.strides, form
     return constant.buffer.cache.get(key, make) if constant.buffer.cache else make()
 
 
 def _extended(sweep: Sweep, rounding: Rounding | None, side: int | None) -> tuple[Sweep, Operand]:
+    """Returns the sweep with the conversion and the sketch of its last value added, and the operand that they give."""
     sweep, sums = (rounding and sweep.converting(rounding)) or sweep, None
     if side is not None:
         sweep, sums = sweep.sketching(sweep.last_value, side)

@@ -1,14 +1,18 @@
-"""Products as calls of cuBLASLt, with the work around them.
+"""Plans a matrix product C = A @ B on the GPU: its cuBLASLt calls, and the kernels before and after them.
+
+The product's *level* is the precision that it runs at. At a level below the program's own, each row of A and each
+column of B is scaled and rounded. If the product is *guarded*, its error is measured at run time from *sketches*: sums,
+with random signs, of *strips* of neighbouring rows or columns.
 
 A product that needs no scales and no sketch is one call, with its factor as `alpha`, its addend by `beta`, and a bias
 in the epilogue. Any other has these launches:
 
-    sketch+convert    for each operand that is not ready: sums its strips, and scales and rounds it
+    sketch+convert    for each operand that is not prepared yet: sums its strips, and scales and rounds it
     gemm
-    loop+sketch       multiplies by the scales, applies what is fused with the product, and sums C's strips
-    sketches+judge    adds the product's error to the ledger
+    loop+sketch       multiplies by the scales, applies the ops fused with the product, and sums C's strips
+    sketches+judge    computes the product's error, and adds it to the ledger, the guard's accumulators
 
-cuBLASLt could apply the scales of one side only, so the last loop applies both.
+cuBLASLt could apply the scales of only one operand, so the last loop applies both.
 """
 
 from __future__ import annotations
@@ -34,12 +38,13 @@ from motune.levels import TensorLevel
 #: The most matrices that one call of cuBLASLt takes.
 _MOST_MATRICES = 65535
 _ADD, _SUBTRACT, _MULTIPLY = map(Elementwise, ("add", "subtract", "multiply"))
+#: The epilogues that only add two operands, in either order. cuBLASLt may be able to apply one as a bias.
 _SUMS = Formula.of(_ADD, 2), Formula(((_ADD, (1, 0)),))
 
 
 @dataclass(frozen=True)
 class Product:
-    """Plans one product. All its steps are the `matmul`'s, so that a profile gives a level its whole cost."""
+    """Plans the steps of one product. They are all charged to the `matmul`, so a profile shows a level's whole cost."""
 
     out: Writer[Draft]
     operands: Operands
@@ -48,7 +53,11 @@ class Product:
     level: TensorLevel
 
     def plan(self, c: Tensor, tensors: Mapping[Op, Tensor]) -> None:
-        """`tensors` has the work's operands. The result overlaps none of them, unless it is the addend."""
+        """Emits the steps that compute the product, with its fused ops, into `c`.
+
+        `tensors` maps the work's operands to their tensors. `c` overlaps none of them, except that it may be the
+        addend.
+        """
         work, batch = self.work, c.shape[:-2]
         a, b = (tensors[x].broadcast((*batch, *x.type.shape[-2:])) for x in (work.a, work.b))
         others = {x: tensors[x].broadcast(c.shape) for x in work.operands[2:]}
@@ -62,7 +71,7 @@ class Product:
             self._in_one_call(c, a, b, alpha, others)
             return
 
-        formula, prepared = _Composer(), list[Operand]()
+        formula, prepared = _FormulaBuilder(), list[Operand]()
         for side, lines in enumerate((a, b.mT) if is_scaled or is_guarded else ()):
             rounding = self._rounding(lines, side) if is_scaled else None
             prepared.append(self.operands.prepare(work.product, lines, rounding, side if is_guarded else None))
@@ -79,6 +88,7 @@ class Product:
             self.out.emit(work.product, [sweep])
 
     def _in_one_call(self, c: Tensor, a: Tensor, b: Tensor, alpha: float, others: Mapping[Op, Tensor]) -> None:
+        """Plans an unscaled, unguarded product straight into `c`. An epilogue other than a bias follows as a loop."""
         work, op = self.work, self.work.product
         if work.addend:
             self.out.move(op, c, others[work.addend])
@@ -89,18 +99,23 @@ class Product:
             self.out.loop(op, work.then.formula, c, [c if x is op else others[x] for x in work.then.operands])
 
     def _alpha(self, others: Mapping[Op, Tensor]) -> float:
-        """0 if cuBLASLt cannot apply the factor. With that `alpha` it would skip the product, and its NaNs."""
+        """Returns the product's signed factor as cuBLASLt's `alpha`, or 0 if cuBLASLt cannot apply it.
+
+        It cannot apply a factor that is not a constant. Nor can it apply 0, since it would skip the product and lose
+        its NaNs.
+        """
         sign, factor = -1 if self.work.is_subtracted else 1, self.work.factor and others[self.work.factor]
         if not factor:
             return sign
         return sign * float(factor.array().flat[0]) if factor.is_constant else 0
 
     def _rounding(self, lines: Tensor, side: int) -> Rounding:
+        """Returns how to convert one operand: A's rows for `side` 0, or B's columns for `side` 1."""
         parts = tuple(term[side] for term in self.level.terms)
         return Rounding(self.level.rounding_at(lines.shape[-1]), parts, self.level.chunk)
 
-    def _scaled(self, formula: _Composer, c: Tensor, a: Operand, b: Operand) -> int:
-        """Multiplies converted operands, and gives the value of the product."""
+    def _scaled(self, formula: _FormulaBuilder, c: Tensor, a: Operand, b: Operand) -> int:
+        """Emits the product of converted operands, adds its rescaling to `formula`, and returns that value's handle."""
         assert a.conversion
         assert b.conversion
         batch, rounding = c.shape[:-2], self.level.rounding
@@ -113,7 +128,8 @@ class Product:
             value = formula.apply(_MULTIPLY, value, formula.operand(scales))
         return value
 
-    def _fused(self, formula: _Composer, value: int, others: Mapping[Op, Tensor]) -> None:
+    def _fused(self, formula: _FormulaBuilder, value: int, others: Mapping[Op, Tensor]) -> None:
+        """Adds the fused factor, addend and epilogue to `formula`, in which `value` is the product."""
         work = self.work
         if work.factor:
             value = formula.apply(_MULTIPLY, value, formula.operand(others[work.factor]))
@@ -125,7 +141,10 @@ class Product:
                 values.append(formula.apply(step, *(values[number] for number in arguments)))
 
     def _guard(self, sweep: Sweep, value: int, a: Operand, b: Operand) -> None:
-        """C's rows are summed in the same strips as A's, and with the same signs."""
+        """Emits the final loop with a sketch of its value number `value`, the product, and then the error measurement.
+
+        C's rows are summed in the same strips as A's, and with the same signs.
+        """
         assert a.sums
         assert b.sums
         assert sweep.result
@@ -134,7 +153,10 @@ class Product:
         self.out.emit(op, [sweep, *self.ledger.plan_readings(op, readings, (a.sums, b.sums, sums), b.height)])
 
     def _multiply(self, whole: Gemm) -> None:
-        """Emits a call for each chunk of K. The later ones add to the result, and that addition rounds to nearest."""
+        """Emits the cuBLASLt calls for `whole`, split where the batch is too large or the level sums K in chunks.
+
+        The calls for later chunks add to the result, and that addition rounds to nearest.
+        """
         b, a, c = _folded(whole.b, whole.a, whole.target) or (whole.b, whole.a, whole.target)
         (a, b, c), level = map(self._readable, (a, b, c)), self.level
         matrices, rows, depth = a.shape
@@ -150,7 +172,10 @@ class Product:
                 call = replace(call, beta=1, bias=None)
 
     def _readable(self, x: Tensor) -> Tensor:
-        """As a stack that cuBLASLt can read: in place, or a copy in the same order of the last two axes."""
+        """Returns `x` with one batch axis and a layout that cuBLASLt can read.
+
+        That is a view if possible, and otherwise a copy that keeps the order of the last two axes in memory.
+        """
         if (stack := stacked(x)) and stack.strides[0] >= 0 and layout_of(stack):
             return stack
         is_by_rows = x.has_contiguous_rows or not x.mT.has_contiguous_rows
@@ -160,6 +185,7 @@ class Product:
 
 
 def _is_writable(c: Tensor) -> bool:
+    """Returns whether cuBLASLt can write straight to `c`: its matrices must be row-major and evenly spaced."""
     stack = stacked(c)
     return bool(stack and stack.strides[0] >= 0 and (layout := layout_of(stack)) and not layout.is_column_major)
 
@@ -174,14 +200,21 @@ def _is_usable_bias(x: Tensor, depth: int) -> bool:
 
 
 def _folded(b: Tensor, *tall: Tensor) -> Sequence[Tensor] | None:
-    """If a batch shares one B: that matrix, and the other tensors with the batch folded into their rows."""
+    """Turns a batch of products that share one B into a single tall product, or returns None if it cannot.
+
+    The result is that one matrix, and then each of `tall` with its batch axes merged into its rows.
+    """
     views = [view for x in tall if (view := x.reshaped((math.prod(x.shape[:-1]), x.shape[-1])))]
     shared = b.distinct.reshaped(b.shape[-2:]) if math.prod(b.distinct.shape[:-2]) == 1 else None
     return [shared, *views] if shared and len(views) == len(tall) else None
 
 
-class _Composer:
-    """Builds a formula whose operands are not all known at its start. Operands get negative numbers until the end."""
+class _FormulaBuilder:
+    """Builds a `Formula` whose operands are added along the way.
+
+    A finished formula numbers its operands before its operators, and the count of operands is not known until the end.
+    So `operand` and `apply` return handles, negative for operands, which `number` translates afterwards.
+    """
 
     def __init__(self) -> None:
         self._operands: list[Tensor] = []
@@ -196,9 +229,10 @@ class _Composer:
         return len(self._steps) - 1
 
     def number(self, value: int) -> int:
-        """A value's number in the finished formula."""
+        """Returns the number that a handle has in the finished formula."""
         return ~value if value < 0 else len(self._operands) + value
 
     def sweep(self, result: Tensor) -> Sweep:
+        """Returns the elementwise loop that evaluates the finished formula into `result`."""
         formula = Formula(tuple((step, tuple(map(self.number, arguments))) for step, arguments in self._steps))
         return Sweep(formula, tuple(x.broadcast(result.shape) for x in self._operands), result)

@@ -1,4 +1,7 @@
-"""Queues a call's steps as CUDA graphs, so that the host's work no longer grows with their number."""
+"""Captures a GPU call's steps as CUDA graphs and replays them, so that the host's work does not grow with their number.
+
+A *step* is a kernel launch, a memset or a library call. `Executable` asks `Replay` for the functions that queue a call.
+"""
 
 from __future__ import annotations
 
@@ -13,20 +16,21 @@ from motune.backends.cuda.steps import Factorise, Step
 from motune.backends.tensors import Buffer
 from motune.ir.graph import Op
 
-#: For how many calls the graphs are kept.
-_KEPT = 8
+#: How many distinct keys, which are sets of addresses, are remembered. The least recently used is dropped.
+_MOST_KEYS = 8
 
-#: A call's steps, each with the op that it is timed under, and the address of each buffer.
+#: A call's steps, each with the op that a profile charges it to (or None), and the address of each buffer.
 Plan = tuple[Sequence[tuple[Op | None, Step]], Mapping[Buffer, int]]
-#: Neighbouring steps of one such op, and the function that queues them.
+#: A run of consecutive steps: the op that they are charged to, and the function that queues them.
 Part = tuple[Op | None, Callable[[], None]]
 
 
 class Replay:
-    """A graph holds its addresses, so it serves only the calls that have the same ones.
+    """A cache of captured CUDA graphs. A graph has its addresses built in, so it serves only calls with the same ones.
 
-    Those are captured the second time that they come. The first has then loaded every kernel, which a capture cannot.
-    cuSOLVER does not promise that its calls can be captured, so they stay between the graphs.
+    A call is captured the second time that its addresses occur. The first call has then loaded every kernel, which
+    cannot be done during a capture. cuSOLVER does not promise that its calls can be captured, so they are queued
+    directly, between the graphs.
     """
 
     def __init__(self, device: Device) -> None:
@@ -34,17 +38,21 @@ class Replay:
 
     @contextlib.contextmanager
     def parts(self, key: Hashable, plan: Callable[[], Plan]) -> Iterator[list[Part]]:
-        """Calls with equal keys must have equal plans. A call that fails to queue them all does not count."""
-        has_come = key in self._known
-        parts = self._known.pop(key, None) or self._split(*plan(), captures=has_come)
+        """Yields the parts that the caller must queue, in order, for one call. It calls `plan` if none are cached.
+
+        Calls with equal keys must have equal plans. If the `with` block raises, the key is forgotten.
+        """
+        was_seen = key in self._known
+        parts = self._known.pop(key, None) or self._split(*plan(), captures=was_seen)
         yield parts
-        self._known[key] = parts if has_come else None
-        if len(self._known) > _KEPT:
+        self._known[key] = parts if was_seen else None
+        if len(self._known) > _MOST_KEYS:
             self._known.popitem(last=False)
 
     def _split(
         self, steps: Sequence[tuple[Op | None, Step]], starts: Mapping[Buffer, int], captures: bool
     ) -> list[Part]:
+        """Groups consecutive steps into parts. With `captures`, each part but cuSOLVER's becomes a CUDA graph."""
         parts = list[Part]()
         for (op, is_solver), run in itertools.groupby(steps, lambda pair: (pair[0], isinstance(pair[1], Factorise))):
             queue = functools.partial(self._device.run, [step for _, step in run], starts)

@@ -1,6 +1,8 @@
-"""What a program on a GPU consists of: launches of kernels, and calls of NVIDIA's libraries.
+"""Defines the *steps* that a compiled GPU program consists of: kernel launches, memsets, and NVIDIA library calls.
 
-Each step says which tensors it writes, so that lowering can tell whether a converted operand is still up to date.
+Lowering creates the steps, and `Device.run` queues them. Each step lists the tensors that it writes, so that lowering
+can tell whether a low-precision copy of a product's operand is still up to date. The file also has the helpers that map
+a tensor to the libraries' matrix layouts.
 """
 
 from __future__ import annotations
@@ -16,25 +18,29 @@ from motune.ir.ops import TriangularSolve
 from motune.ir.sizes import ceil_div
 from motune.ir.types import DType
 
-#: A few times what the largest GPUs run at once. Each thread of a larger loop takes several turns.
+#: The limit on a grid's size, a few times what the largest GPUs run at once. In a larger loop, each thread runs several
+#: iterations.
 _MOST_BLOCKS = 4096
 
+#: A kernel's 64-bit arguments. Each `Address` is resolved to a device address when the step is queued.
 Words = tuple[int | Address, ...]
 
 
 @dataclass(frozen=True)
 class Launch:
+    """A launch of one of motune's own kernels, on a grid of `blocks` thread blocks."""
+
     kernel: Kernel
     blocks: int
     words: Words
     written: tuple[Tensor, ...]
-    #: Whether it does so little that the launch is nearly all of its cost.
+    #: Whether the kernel does so little that the launch is nearly all of its cost. Such launches may be merged.
     is_scalar: bool = False
 
 
 @dataclass(frozen=True)
 class InPlace:
-    """A call that writes to `target`."""
+    """The base class of the steps that write only to `target`, apart from a factorisation's status and pivots."""
 
     target: Tensor
 
@@ -50,22 +56,25 @@ class Clear(InPlace):
 
 @dataclass(frozen=True)
 class Gemm(InPlace):
-    """`target = alpha * (a @ b) + beta * target + bias`, for stacks of matrices. The target has contiguous rows."""
+    """A cuBLASLt call: `target = alpha * (a @ b) + beta * target + bias`.
+
+    The three matrices each have one batch axis, and the target has contiguous rows.
+    """
 
     a: Tensor
     b: Tensor
-    #: What the elements of `a` and `b` stand for.
+    #: The true element type of `a` and `b`. Tensors of 16-bit floats have an integer dtype that holds their bits.
     operands: DType
     is_tf32: bool = False
     alpha: float = 1
     beta: float = 0
-    #: A contiguous row.
+    #: One contiguous row that is added to every row of the result.
     bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class Trsm(InPlace):
-    """Overwrites one matrix of right sides with the solution."""
+    """A cuBLAS triangular solve, which overwrites `target`, one matrix of right-hand sides, with the solution."""
 
     triangle: Tensor
     solve: TriangularSolve
@@ -73,11 +82,14 @@ class Trsm(InPlace):
 
 @dataclass(frozen=True)
 class Factorise(InPlace):
-    """cuSOLVER's `potrf` on the lower triangle of one column-major matrix, or with `pivots` its `getrf`."""
+    """A cuSOLVER factorisation of one column-major matrix, in place.
 
-    #: An int32 that is 0 after a success.
+    It is `potrf` (Cholesky) on the lower triangle or, if `pivots` is given, `getrf` (LU).
+    """
+
+    #: Receives cuSOLVER's status, an int32 that is 0 after a success.
     info: Tensor
-    #: int32, counted from 1.
+    #: Receives the pivot rows, as int32 counted from 1.
     pivots: Tensor | None = None
 
 
@@ -85,7 +97,7 @@ Step = Launch | Clear | Gemm | Trsm | Factorise
 
 
 class Layout(NamedTuple):
-    """A matrix as the libraries take it: column by column, with sizes in elements."""
+    """A matrix as NVIDIA's libraries take it: column-major, with its extents and leading dimension in elements."""
 
     rows: int
     columns: int
@@ -95,7 +107,7 @@ class Layout(NamedTuple):
 
 
 def layout_of(x: Tensor) -> Layout | None:
-    """How the libraries can read a tensor's last two axes in place, if they can."""
+    """Returns the layout in which the libraries can read a tensor's last two axes in place, or None."""
     for is_column_major, view in ((False, x), (True, x.mT)):
         count, length = view.shape[-2:]
         leading = view.strides[-2] // x.dtype.itemsize if count > 1 else length
@@ -105,15 +117,16 @@ def layout_of(x: Tensor) -> Layout | None:
 
 
 def stacked(x: Tensor) -> Tensor | None:
-    """The same matrices along one batch axis, if they are evenly spaced."""
+    """Returns the view with all batch axes merged into one, or None if the matrices are not evenly spaced."""
     return x.reshaped((math.prod(x.shape[:-2]), *x.shape[-2:]))
 
 
 def blocks_for(threads: int) -> int:
-    """For a kernel that loops with `Block.grid`."""
+    """Returns the grid size for a kernel that has work for `threads` threads and loops with `Block.grid`."""
     return min(ceil_div(threads, THREADS), _MOST_BLOCKS)
 
 
 def buffers_of(step: Step) -> Iterator[Buffer]:
+    """Yields the buffers that a step reads or writes, possibly with repeats."""
     parts = step.words if isinstance(step, Launch) else vars(step).values()
     return (x.buffer for x in parts if isinstance(x, Address | Tensor))

@@ -1,11 +1,15 @@
-"""The kernel around a product: it evaluates a formula, sketches values for the guard, and converts the result.
+"""Emits the GPU kernel that runs before and after a matrix product C = A @ B. `sweeps.py` plans its launches.
 
-A *line* is a row of A or of C, or a column of B, and *depth* is the other axis. A block takes a *strip* of neighbouring
-lines, and moves along it tile by tile. Its threads read a tile in the order in which it lies in memory. Shared memory
-hands the values on to threads that need another order, so loads and stores are coalesced for either layout.
+It does up to three jobs in one launch: it evaluates an elementwise formula, *sketches* values for the guard (the
+run-time check of the product's error), and *converts* the result to a low-precision operand.
 
-The first pass evaluates the formula, adds up the strip's lines with random signs, and finds each line's largest
-magnitude. The second pass, if there is one, scales and rounds each line, and stores it with the depth contiguous.
+A *line* is a row of A or of C, or a column of B, and *depth* is the other axis. A thread block takes a *strip* of
+neighbouring lines, and moves along it tile by tile. Its threads read a tile in the order in which it lies in memory.
+Shared memory passes the values to threads that need another order, so loads and stores are coalesced for either layout.
+
+The first pass evaluates the formula, sketches by adding up the strip's lines with random signs, and finds each line's
+largest magnitude. The second pass, which only a conversion has, scales and rounds each line, and stores it with the
+depth contiguous.
 """
 
 from __future__ import annotations
@@ -29,7 +33,10 @@ from motune.levels.tensor import REMAINDER, ROUNDED
 
 @dataclass(frozen=True)
 class Tiling:
-    """How a block's threads cover a tile. Each thread keeps to the same lines, and takes a few vectors of them."""
+    """How a block's threads cover a tile of `height` lines by `width` of depth.
+
+    Each thread stays on the same lines, and takes a few vectors of `lanes` elements from them.
+    """
 
     height: int
     width: int
@@ -39,22 +46,26 @@ class Tiling:
 
     @property
     def elements(self) -> int:
-        """Of one thread."""
+        """The number of a tile's elements that each thread takes."""
         return self.height * self.width // THREADS
 
     def line(self, thread: Value) -> Value:
-        """The thread's first line."""
+        """Returns the thread's first line, counted within the strip."""
         return thread * self.lanes % self.height if self.is_across else thread // (THREADS // self.height)
 
     def depths(self, thread: Value) -> list[Value]:
-        """Where each of the thread's vectors starts."""
+        """Returns the depth within the tile at which each of the thread's vectors starts."""
         stride = THREADS * self.lanes // self.height
         first = thread * self.lanes // self.height if self.is_across else thread * self.lanes % stride
         return [first + start for start in range(0, self.width, stride)]
 
 
 class Rounding(NamedTuple):
-    """What a conversion stores of each line: for each `chunk` of the depth, these parts one after another."""
+    """How an operand is converted: the precision `level` that scales and rounds it, and the layout of the result.
+
+    Each of `parts` is `ROUNDED`, the rounded value, or `REMAINDER`, what that rounding left over. For each `chunk` of a
+    line's depth, these parts are stored one after another, so that one product sums all the terms.
+    """
 
     level: BlockedLevel
     parts: tuple[int, ...]
@@ -63,13 +74,16 @@ class Rounding(NamedTuple):
 
 @dataclass(frozen=True)
 class Strips(Kernel):
+    """The kernel that evaluates `formula` strip by strip, with optional sketches and an optional conversion."""
+
     formula: Formula
-    #: The operands', and then the result's if there is one. A conversion reads the last of these.
+    #: How each operand is loaded and, last, how the result is stored if there is one. A conversion reads the last of
+    #: these tensors.
     accesses: tuple[Access, ...]
     has_result: bool
     tiling: Tiling
     batch_rank: int
-    #: For each sketch, the number of a value of the formula, and the `seed` of its signs.
+    #: For each sketch, the number of the formula's value that it sums, and the seed of its signs.
     sketches: tuple[tuple[int, int], ...]
     rounding: Rounding | None
 
@@ -85,14 +99,17 @@ class Strips(Kernel):
 
 
 def with_sign(x: Value, index: Value, seed: int) -> Value:
-    """`x` or `-x`, by a hash of the index. Different seeds give independent signs."""
+    """Returns `x` or `-x`, chosen by a hash of `index`. Different seeds give independent signs."""
     mixed = (index.cast(U64) * 4 + (seed + 1)) * 0x9E37_79B9_7F4A_7C15
     mixed = (mixed ^ mixed >> 29) * 0xBF58_476D_1CE4_E5B9
     return (mixed >> 63 == 0).select(x, -x)
 
 
 class _Strip:
-    """Emits one block's work. Blocks are numbered by matrix, then strip, then piece of the depth."""
+    """Emits the work of one thread block of `Strips`. Blocks are numbered by matrix, then strip, then piece of depth.
+
+    In its methods, `left` is the depth at which the current tile starts.
+    """
 
     def __init__(self, kernel: Strips, block: Block) -> None:
         self._kernel, self._block, self._e, self._tiling = kernel, block, block.e, kernel.tiling
@@ -103,11 +120,14 @@ class _Strip:
         self._matrix, self._top = self._number // strips, self._number % strips * kernel.tiling.height
         self._origins = Walk(block, tensors, kernel.batch_rank).advance(self._origins, self._matrix)
         self._line = self._top + kernel.tiling.line(block.thread)
-        #: Its lines are one element longer than the tile's, so that a column falls on different banks.
+        #: A tile in shared memory. Each line is padded by one element, so that a column falls on different banks.
         self._tile = block.shared(self._dtype, kernel.tiling.height * (kernel.tiling.width + 1))
 
     def first_pass(self) -> Value:
-        """Returns, for each of the thread's elements, the bits of its largest magnitude over all tiles."""
+        """Emits the loop over tiles that evaluates the formula, stores its result and writes the sketches.
+
+        It returns a vector with, for each of the thread's elements, the bits of the largest magnitude over all tiles.
+        """
         kernel, block, e, tiling = self._kernel, self._block, self._e, self._tiling
         sketches = [(number, seed, block.pointer(self._dtype)) for number, seed in kernel.sketches]
         evaluation, start = Evaluation(block, kernel.formula, self._origins), self._piece * self._span
@@ -127,6 +147,7 @@ class _Strip:
         return shifted.value >> 1
 
     def largest_by_line(self, largest: Value) -> Pointer:
+        """Combines the threads' maxima, and returns a shared array with the largest magnitude of each line."""
         block, tiling = self._block, self._tiling
         shared = block.shared(largest.dtype, tiling.height)
         with self._e.when(block.thread < tiling.height):
@@ -139,6 +160,7 @@ class _Strip:
         return shared.view(self._dtype)
 
     def second_pass(self, rounding: Rounding, largest: Pointer) -> None:
+        """Emits the conversion, which stores each line's scale and then its rounded values, padded with zeros."""
         block, e, (level, stored_parts, chunk) = self._block, self._e, rounding
         scales, data = block.pointer(self._dtype), block.pointer(storage_for(level.operands))
         padded_lines, padded_depth = block.words(2)
@@ -166,6 +188,7 @@ class _Strip:
                         block.store(place + length * number, vector)
 
     def _sketch(self, left: Value, x: Value, seed: int, sums: Pointer) -> None:
+        """Adds up the lines of the tile `x` with random signs, and stores one sum for each depth in `sums`."""
         block, tiling = self._block, self._tiling
         across = self._e.iota(x.lanes) % tiling.lanes if tiling.is_across else 0
         self._share(with_sign(x, self._line + across, seed))
@@ -175,25 +198,30 @@ class _Strip:
         block.barrier()
 
     def _in_tile(self, tiling: Tiling) -> Iterator[Pointer]:
+        """Yields the address in the shared tile of each element that this thread takes under `tiling`."""
         thread, pitch = self._block.thread, tiling.width + 1
         for depth in tiling.depths(thread):
             first = self._tile + (tiling.line(thread) * pitch + depth)
             yield from (first + lane * (pitch if tiling.is_across else 1) for lane in range(tiling.lanes))
 
     def _share(self, x: Value) -> None:
+        """Stores the thread's elements in the shared tile, and waits until all threads have."""
         for lane, element in enumerate(self._in_tile(self._tiling)):
             element.store(x.lane(lane))
         self._block.barrier()
 
     def _inside(self, left: Value) -> Value:
-        """Which of the thread's elements are within the matrix. A vector never crosses its edge."""
+        """Returns a mask of the thread's elements that are within the matrix. A vector never crosses the edge."""
         depths = self._tiling.depths(self._block.thread)
         return joined(
             [((self._line < self._lines) & (left + x < self._depth)).splat(self._tiling.lanes) for x in depths]
         )
 
-    def _places(self, tensor: int, left: Value) -> Iterator[tuple[Value, Value]]:
-        """Each vector's address and stride. One outside the matrix gets the first's, so that loads need no branch."""
+    def _vector_addresses(self, tensor: int, left: Value) -> Iterator[tuple[Value, Value]]:
+        """Yields the address and the lane stride of each of the thread's vectors, in the tensor with index `tensor`.
+
+        A line or a depth outside the matrix is replaced by 0, so that loads need no branch.
+        """
         origin, line_stride, depth_stride = (
             x[tensor] for x in (self._origins, self._line_strides, self._depth_strides)
         )
@@ -207,17 +235,17 @@ class _Strip:
 
     def _load(self, tensor: int, left: Value) -> Value:
         access, lanes = self._kernel.accesses[tensor], self._tiling.lanes
-        return joined([access.load(self._block, *place, lanes) for place in self._places(tensor, left)])
+        return joined([access.load(self._block, *place, lanes) for place in self._vector_addresses(tensor, left)])
 
     def _store(self, left: Value, x: Value) -> None:
         vectors, masks = (parts(each, self._tiling.lanes) for each in (x, self._inside(left)))
-        for place, vector, mask in zip(self._places(-1, left), vectors, masks, strict=True):
+        for place, vector, mask in zip(self._vector_addresses(-1, left), vectors, masks, strict=True):
             with self._e.when(mask.lane(0)):
                 self._kernel.accesses[-1].store(self._block, *place, vector)
 
 
 def _rounded(scaled: Value, operands: DType) -> dict[int, Value]:
-    """The bits of both parts."""
+    """Returns the stored bits of both parts of scaled values: rounded to `operands`, and the rounded remainder."""
     stored = storage_for(operands)
     bits = narrow(scaled, operands, True).cast(stored)
     rest = scaled - widen(bits, operands, F32, True).cast(scaled.dtype)

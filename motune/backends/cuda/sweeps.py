@@ -1,4 +1,10 @@
-"""Elementwise work that is not yet a launch, so that a later product can still add the conversion of its operand."""
+"""Plans the GPU's elementwise loops as `Sweep`s, which stay open to more work until the end of lowering.
+
+A later matrix product can add two jobs to the sweep that computes its operand, and so save a pass over memory. Both see
+the operand as *lines* (rows of A, or columns of B) that run along its last axis, the *depth*. A *conversion* scales
+each line and rounds it to a lower precision. A *sketch* adds up each *strip* of neighbouring lines with random signs,
+from which the guard estimates the product's error at run time. `strips.py` has the kernel for those jobs.
+"""
 
 from __future__ import annotations
 
@@ -24,18 +30,18 @@ from motune.ir.types import Shape, TensorType
 
 #: A converted operand's extents are multiples of this, which meets every alignment that cuBLASLt requires or prefers.
 PADDING = 16
-#: The most lines of a strip, and the most vectors of a tile that one thread has in flight.
+#: The most lines in a strip, and the most vectors of a tile that one thread loads at once.
 _MOST_LINES, _MOST_VECTORS = 32, 4
-#: Strips get thinner until there are this many, about one for each multiprocessor, or until they have so few lines
-#: that their loads across lines would waste part of a 32-byte sector.
+#: Strips are made thinner until there are `_ENOUGH_STRIPS`, about one for each multiprocessor, or until they have
+#: `_FEW_LINES`, below which loads across lines would waste part of a 32-byte sector.
 _ENOUGH_STRIPS, _FEW_LINES = 128, 8
-#: Each matrix of a batch has at least this many, so that its own sketch has more than a few entries.
+#: Each matrix of a batch has at least this many strips, so that its own sketch has more than a few entries.
 _LEAST_STRIPS = 4
 
 
 @dataclass(frozen=True)
 class Sketch:
-    """For each strip, the sum of its lines with random signs."""
+    """A sweep's job of adding up the lines of each strip with random signs, into `sums`."""
 
     #: The number of the formula's value that is summed.
     value: int
@@ -46,20 +52,23 @@ class Sketch:
 
 @dataclass(frozen=True)
 class Conversion:
+    """A sweep's job of scaling and rounding its last value, into `data` and one of `scales` for each line."""
+
     rounding: Rounding
-    #: The depth is padded with zeros. The added lines are never written, and their products never read.
+    #: The rounded values, padded on both axes. The depth's padding is zeros. The padding lines are never written, and
+    #: their products are never read.
     data: Tensor
     scales: Tensor
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """Evaluates a formula at each index of tensors that have one shape."""
+    """A planned loop that evaluates `formula` at each index of tensors of one shape. `launch` makes it a step."""
 
     formula: Formula
     operands: tuple[Tensor, ...]
     result: Tensor | None = None
-    #: The lines of a strip, or 0 while it has no sketch and no conversion.
+    #: The number of lines in a strip, or 0 while the sweep has no sketch and no conversion.
     height: int = 0
     sketches: tuple[Sketch, ...] = ()
     conversion: Conversion | None = None
@@ -71,6 +80,7 @@ class Sweep:
 
     @property
     def last_value(self) -> int:
+        """The number of the formula's final value. Values are numbered with the operands first."""
         return len(self.operands) + len(self.formula.steps) - 1
 
     @property
@@ -78,7 +88,10 @@ class Sweep:
         return self.result or self.operands[-1]
 
     def over(self, lines: Tensor) -> Sweep | None:
-        """The same work with the axes of `lines`, if its last value is just the contents of that tensor."""
+        """Returns this sweep with the axes of `lines`, if its last value is exactly that tensor's contents, or None.
+
+        The sweep's tensors are transposed and reshaped as needed, which is possible only before it has strips.
+        """
         own = self._last_tensor
         if own.address != lines.address or own.size != lines.size or (self.formula.steps and not self.result):
             return None
@@ -95,7 +108,7 @@ class Sweep:
         return replace(self, operands=operands, result=self.result and lines)
 
     def converting(self, rounding: Rounding) -> Sweep | None:
-        """With this conversion of its last value, unless it has another."""
+        """Returns this sweep with a conversion of its last value added, or None if it has a different one already."""
         if self.conversion:
             return self if self.conversion.rounding == rounding else None
         (*batch, lines, depth), dtype = self._last_tensor.shape, self._last_tensor.dtype
@@ -104,7 +117,7 @@ class Sweep:
         return replace(self._in_strips(), conversion=Conversion(rounding, *map(Tensor.allocate, types)))
 
     def sketching(self, value: int, side: int) -> tuple[Sweep, Tensor]:
-        """With this sketch, and the sketch's sums."""
+        """Returns this sweep with a sketch of the formula's value number `value`, and the tensor of its sums."""
         if found := [x.sums for x in self.sketches if (x.value, x.side) == (value, side)]:
             return self, found[0]
         sweep, (*batch, lines, depth) = self._in_strips(), self._last_tensor.shape
@@ -112,6 +125,7 @@ class Sweep:
         return replace(sweep, sketches=(*self.sketches, Sketch(value, side, sums))), sums
 
     def launch(self) -> Launch:
+        """Returns the launch: of the `Strips` kernel if there is a sketch or a conversion, else of a plain loop."""
         if not self.height:
             return plan_elementwise(self.formula, self.result, self.operands)
         tensors, tiling = [*self.operands, *filter(None, [self.result])], self._tiling()
@@ -142,12 +156,14 @@ class Sweep:
         return Launch(kernel, math.prod(batch) * strips * pieces, tuple(words), self.written)
 
     def _in_strips(self) -> Sweep:
+        """Returns this sweep with a strip height chosen, unless it has one already."""
         *batch, lines, _ = self._last_tensor.shape
         total = math.prod(batch) * lines
         height = min(max(total // _ENOUGH_STRIPS, _FEW_LINES), total // PROBES, lines // _LEAST_STRIPS, _MOST_LINES)
         return replace(self, height=self.height or power_of_two_below(height))
 
     def _tiling(self) -> Tiling:
+        """Chooses the tile's width and the threads' layout, so that they follow the last tensor's order in memory."""
         leader = self._last_tensor
         lines, depth = leader.shape[-2:]
         is_across = self.height > 1 and (depth == 1 or abs(leader.strides[-2]) < abs(leader.strides[-1]))
@@ -156,7 +172,7 @@ class Sweep:
         return Tiling(self.height, least * min(power_of_two_below(depth // least), _MOST_VECTORS), lanes, is_across)
 
 
-#: What lowering writes down. Each sweep becomes a launch at the end.
+#: A step as lowering first records it. Each sweep becomes a launch at the end.
 Draft = Step | Sweep
 
 
@@ -167,7 +183,7 @@ def plan_copy(result: Tensor, source: Tensor) -> list[Draft]:
 def plan_loop(
     formula: Formula, result: Tensor, operands: Sequence[Tensor], shape: Shape, reducer: str | None = None
 ) -> list[Draft]:
-    """Evaluates `formula` over `shape`. With a reducer, it folds the axes along which `result` has extent 1."""
+    """Plans a loop of `formula` over `shape`. A `reducer` reduces the axes along which `result` has extent 1."""
     if result.size == 0:
         return []
     if reducer and 0 in shape:

@@ -1,4 +1,4 @@
-"""The back end for this process's current GPU."""
+"""Defines `Gpu`, the `Backend` for the target `cuda`, which compiles for this process's current GPU."""
 
 from __future__ import annotations
 
@@ -18,12 +18,16 @@ from motune.levels import TENSOR_LEVELS
 
 @dataclass(frozen=True)
 class Gpu(Backend):
-    """It works on copies of the arguments, so a guard can always start a call again and never redoes a product."""
+    """The CUDA back end.
+
+    Its programs work on copies of the arguments that they write to. So when the guard, the run-time error check, fails,
+    the whole call can always be rerun at full precision, and no pass is needed to plan retries of single products.
+    """
 
     name = "cuda"
     instruction_set = "ptx"
     lowering = "define-levels", "fuse"
-    #: A call of cuSOLVER or of `trsm` on a smaller block would take little less time.
+    #: Factorisations use large blocks, since a call of cuSOLVER or of `trsm` on a smaller one would be little faster.
     solver_blocks = 256, 256
     levels = default_levels = tuple(TENSOR_LEVELS)
 
@@ -50,6 +54,7 @@ class Gpu(Backend):
 
 @functools.cache
 def open_device() -> Device:
+    """Returns the process's one `Device`, and imports CuPy on the first call. Raises `TargetError` if that fails."""
     try:
         from motune.backends.cuda.cupy_device import CupyDevice
     except ImportError as error:

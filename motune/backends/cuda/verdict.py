@@ -1,11 +1,14 @@
-"""The guard and the program's checks, on the device.
+"""Emits and plans the GPU kernels for a program's run-time checks, and for the guard, which measures products' errors.
 
-No step waits for the host. A check that fails only writes its number to the call's *verdict*, and the later steps run
-on whatever values there are: their indices are clipped, and they write to no argument. The host reads the verdict and
-the ledger once, at the end.
+No step waits for the host. A check that fails only writes its number to the call's *verdict*, an int64 on the device.
+The later steps run on whatever values there are, which is safe: their indices are clipped, and they write to no
+argument. The guard accumulates its measurements in float64 *cells*. The verdict and the cells make up the *ledger*,
+which the host reads once, at the end.
 
-A product's sketch is as in `motune.ir.readings`, but that a probe takes whole strips on both sides. The sketches of a
-batch are added up, each with a random sign, so a product has one set of readings.
+The guard compares two 16×16 *sketches* of a product C = A·B, the expected (U·A)·(B·V) and the actual U·C·V. U and V add
+up rows and columns, with random signs, into 16 sums called *probes*. This is as in `motune.ir.readings`, except that on
+both sides a probe takes whole *strips* of neighbouring rows or columns, which `strips.py` has summed. A batch's
+sketches are added up, each with a random sign, so a product has one set of *readings*: its size and its errors.
 """
 
 from __future__ import annotations
@@ -31,16 +34,21 @@ from motune.ir.sizes import ceil_div
 from motune.ir.strides import axes_of, merge_axes
 from motune.ir.types import BOOL, Array, DType, Shape, TensorType
 
-#: The most blocks that add to one sketch, and the most kernels that share a launch.
+#: The most thread blocks that add to one sketch, and the most kernels that are merged into one launch.
 _SKETCH_BLOCKS, _LONGEST_CHAIN = 512, 8
-#: The `seed` of the signs of columns, and of the matrices of a batch.
+#: The seeds that `with_sign` takes for the signs of columns, and for those of the matrices of a batch.
 _COLUMNS, _MATRICES = 1, 2
+#: A lower bound on divisors, which avoids a division by zero.
 _TINY = 2.0**-1000
 
 
 @dataclass(frozen=True)
 class Sketches(Kernel):
-    """Adds (U·A)·(B·V) and (U·C)·V to two sketches, from the strips' sums. A thread has one entry of each."""
+    """The kernel that computes a product's expected and actual sketches from the strips' sums of A, B and C.
+
+    Each thread of a block has one entry of each sketch, and the blocks add their shares atomically. The kernel also
+    adds estimates of the mean squares of A and B, each times the number of C's entries, to two cells.
+    """
 
     dtype: DType
     batch_rank: int
@@ -54,13 +62,14 @@ class Sketches(Kernel):
         left, right = (block.shared(F64, PROBES * (PROBES + 1)) for _ in range(2))
 
         def probed(sums: Value, strips: Value, extent: Value, position: Value) -> Value:
+            """Returns the thread's probe at `position`: the total of every 16th strip's sum, or 0 past `extent`."""
             total = e.variable(e.constant(0, F64))
             with e.range(probe, (position < extent).select(strips, 0), PROBES) as strip:
                 total.value += block.memory(sums, self.dtype)[strip * extent + position].cast(F64)
             return total.value
 
         def multiplied(x: Value, y: Value) -> Value:
-            """The thread's entry of X·Yᵀ, from its entries of both."""
+            """Returns the thread's entry of the 16×16 product X·Yᵀ, given its entries of X and Y."""
             row, column = left + probe * (PROBES + 1), right + offset * (PROBES + 1)
             row[offset], right[probe * (PROBES + 1) + offset] = x, y
             block.barrier()
@@ -79,7 +88,7 @@ class Sketches(Kernel):
                 uc = probed(c, row_strips, columns, start + offset)
                 found.value += with_sign(multiplied(uc, v), matrix, _MATRICES)
 
-        # Small matrices fill one corner of a sketch, so each group of them is shifted to other entries.
+        # A small matrix fills only one corner of a sketch, so each group of matrices is shifted to other entries.
         entry = sketches + (block.thread + group * (PROBES + 1)) % THREADS
         block.atomic("fadd", entry, expected.value)
         block.atomic("fadd", entry + THREADS, found.value)
@@ -89,9 +98,13 @@ class Sketches(Kernel):
 
 @dataclass(frozen=True)
 class Judge(Kernel):
-    """Takes a product's readings from its two sketches, adds them to the ledger, and compares them with its limits."""
+    """The kernel that computes a product's readings from its two sketches, and sets the verdict if one is too large.
 
-    #: How many dominant components the `residual` leaves out.
+    It also adds the squared norms of the error and of the product to the product's first two cells.
+    """
+
+    #: How many dominant components are removed from the sketch for the reading `residual`, which is the error relative
+    #: to what is left.
     components: int
 
     def emit(self, block: Block) -> None:
@@ -110,17 +123,18 @@ class Judge(Kernel):
             for reading, limit in zip(readings, limits, strict=True):
                 _fail(block, verdict, number, (error + size < math.inf).select(reading, math.inf) > limit.view(F64))
             error, size = error * unit, size * unit
-            # A square that underflows would pass for no error at all.
+            # An error whose square could underflow is recorded as NaN, since 0 would mean no error at all.
             cells[0] += ((error != 0) & (error < 2.0**-500)).select(math.nan, error * error)
             cells[1] += size * size
 
 
 def _norm(block: Block, entry: Value) -> Value:
+    """Returns the Frobenius norm of a sketch, of which each thread holds one entry."""
     return block.reduce(entry * entry, operator.add).intrinsic("sqrt")
 
 
 def _without_longest_row(block: Block, entry: Value) -> Value:
-    """Takes from each row of a sketch its part along the longest one."""
+    """Subtracts from each row of a sketch its projection on the longest row, and returns the thread's entry."""
     squares = block.reduce(entry * entry, operator.add, PROBES)
     most, row = block.reduce(squares, Value.max), block.thread // PROBES
     entries = block.shared(F64, THREADS)
@@ -131,13 +145,15 @@ def _without_longest_row(block: Block, entry: Value) -> Value:
 
 
 def _fail(block: Block, verdict: Pointer, number: Value, fails: Value) -> None:
-    """Only the first failure counts. The later ones may be its consequences."""
+    """Sets the verdict to `number` if `fails`, unless it is set already: later failures may follow from the first."""
     with block.e.when(fails & (verdict[0] == 0)):
         verdict[0] = number
 
 
 @dataclass(frozen=True)
 class Require(Kernel):
+    """The kernel for a run-time check. It sets the verdict to the check's number if its condition is false."""
+
     def emit(self, block: Block) -> None:
         condition, verdict, (number,) = block.pointer(BOOL), block.pointer(I64), block.words(1)
         with block.e.when(block.thread == 0):
@@ -146,7 +162,11 @@ class Require(Kernel):
 
 @dataclass(frozen=True)
 class Terms(Kernel):
-    """`Estimate.apply`, on one thread. After a failure it leaves the ledger as that found it, for the explanation."""
+    """The kernel for an `estimate` op, which predicts errors by applying a table of updates to the cells.
+
+    It runs `Estimate.apply` on one thread. After a failure it does nothing, so that the host can explain the failure
+    from the cells as they were.
+    """
 
     def emit(self, block: Block) -> None:
         cells, table, result, verdict = map(block.pointer, (F64, F64, F64, I64))
@@ -162,7 +182,7 @@ class Terms(Kernel):
 
 @dataclass(frozen=True)
 class Chain(Kernel):
-    """Several kernels in one launch. All blocks run the first, and the block that ends last runs the others alone."""
+    """Several kernels merged into one launch. All blocks run the first, and the last block to finish runs the rest."""
 
     kernels: tuple[Kernel, ...]
 
@@ -186,28 +206,36 @@ class Chain(Kernel):
 
 
 class Ledger:
-    """The memory that a call starts at zero, and the launches that use it."""
+    """The device memory that starts each call at zero, and the planner of the launches that use it."""
 
     def __init__(self, cells: int) -> None:
-        #: What the host reads: the verdict, an int64, and then the cells.
+        #: The part that the host reads: the verdict, an int64, and then the cells.
         self.report = Tensor.allocate(TensorType(F64, (1 + cells,)))
         self.verdict = Tensor(self.report.address, I64, (), ())
+        #: Every buffer that must be zero at the start of a call: the report, the sketches and the chains' counters.
         self.zeroed = [self.report.buffer]
-        #: The checks and the products with limits. A verdict is 0, or the place of one of these, counted from 1.
+        #: The ops that can fail a call: checks, `warn` ops and guarded products. A verdict is 0, or an index into this
+        #: list counted from 1.
         self.stops: list[Op] = []
 
     def cell(self, number: int) -> Tensor:
         return Tensor(self.report.address + (1 + number) * F64.itemsize, F64, (), ())
 
     def plan_check(self, op: Op, condition: Tensor) -> Launch:
+        """Returns the launch that fails the call, in the name of `op`, if the scalar `condition` is false."""
         return Launch(Require(), 1, (condition.address, self.verdict.address, self._stop(op)), (), is_scalar=True)
 
     def plan_estimate(self, terms: Array, result: Tensor) -> Launch:
+        """Returns the launch that applies an `estimate` op's terms, and stores the last one's value in `result`."""
         tensors = self.cell(0), Tensor.constant(np.ascontiguousarray(terms)), result, self.verdict
         return Launch(Terms(), 1, (*(x.address for x in tensors), len(terms)), (result,), is_scalar=True)
 
     def plan_readings(self, op: Op, shape: Shape, sums: Sequence[Tensor], column_height: int) -> list[Launch]:
-        """For a product with a result of this shape, from the strips' sums of A, B and C."""
+        """Returns the two launches that measure the error of the product `op` and compare it with its limits.
+
+        `shape` is that of the result, `sums` has the strips' sums of A, B and C, and `column_height` is the number of
+        columns in a strip of B.
+        """
         product, (*batch, rows, columns), (a, b, c) = op.operator, shape, sums
         assert isinstance(product, MatMul)
         matrices, depth, strips = math.prod(batch), a.shape[-1], (a.shape[-2], b.shape[-2])
@@ -225,19 +253,22 @@ class Ledger:
             *(x * sampling_tolerance(filled) for x in product.limits or [math.inf] * len(Readings._fields))
         )
         judge = Judge(components_of(rows, depth, columns) if limits.residual < math.inf else 0)
-        figures = self._stop(op), math.prod(shape), *np.array(limits).view(I64).tolist()
+        judge_words = self._stop(op), math.prod(shape), *np.array(limits).view(I64).tolist()
         return [
             Launch(Sketches(c.dtype, len(axes)), groups * pieces, words, (), is_scalar=False),
-            Launch(judge, 1, (sketches, cells.error, self.verdict.address, *figures), (), is_scalar=True),
+            Launch(judge, 1, (sketches, cells.error, self.verdict.address, *judge_words), (), is_scalar=True),
         ]
 
     def chained(self, first: Step, second: Step) -> Launch | None:
-        """One launch for both, if the second is scalar work that follows other such work or a product's sketches."""
+        """Merges two consecutive steps into one launch, or returns None if they cannot be merged.
+
+        The second must be scalar work, and the first either scalar work too or a launch that starts with `Sketches`.
+        """
         if not (isinstance(first, Launch) and isinstance(second, Launch) and second.is_scalar):
             return None
         kernels = first.kernel.kernels if isinstance(first.kernel, Chain) else (first.kernel,)
-        has_room = len(kernels) < _LONGEST_CHAIN and len(first.words) + len(second.words) < MOST_WORDS
-        if not (has_room and (first.is_scalar or isinstance(kernels[0], Sketches))):
+        fits = len(kernels) < _LONGEST_CHAIN and len(first.words) + len(second.words) < MOST_WORDS
+        if not (fits and (first.is_scalar or isinstance(kernels[0], Sketches))):
             return None
         words = *([] if kernels[1:] else [self._zeros(I32, 1)]), *first.words, *second.words
         return Launch(
@@ -245,10 +276,12 @@ class Ledger:
         )
 
     def _zeros(self, dtype: DType, count: int) -> Address:
+        """Allocates an array that is zero at the start of each call, and returns its address."""
         tensor = Tensor.allocate(TensorType(dtype, (count,)))
         self.zeroed.append(tensor.buffer)
         return tensor.address
 
     def _stop(self, op: Op) -> int:
+        """Registers an op that can fail the call, and returns the verdict that stands for it."""
         self.stops.append(op)
         return len(self.stops)
