@@ -1,4 +1,10 @@
-"""The precision levels at which a matrix product can run, and what each computes."""
+"""Lists the precision levels, and looks them up by name.
+
+A *level* is one way to compute a matrix product: the type that its operands are rounded to, how they are scaled, and
+the type of its sums. The search chooses a level for each product of a program. Each level is defined here in NumPy, and
+the back ends' kernels are tested against that definition. A level's *spelling* is its name with any options, such as
+`sr4{seed=1}`. K is the axis that a product sums over.
+"""
 
 from __future__ import annotations
 
@@ -42,7 +48,7 @@ LEVELS = {
     )
 }
 
-#: Those for a large product, in the same order.
+#: The levels that use Strassen's algorithm, for large products, from the most accurate to the least.
 STRASSEN_LEVELS = {
     level.name: level
     for level in (
@@ -53,7 +59,7 @@ STRASSEN_LEVELS = {
     )
 }
 
-#: Those for a product with a constant matrix, in the same order.
+#: The levels that store a constant matrix in 1 to 8 bits, from the most accurate to the least.
 LOW_BIT_LEVELS: dict[str, LowBitLevel] = {
     level.name: level
     for level in (
@@ -67,11 +73,13 @@ LOW_BIT_LEVELS: dict[str, LowBitLevel] = {
         StochasticLevel("sr1", 3.0, 1, LOOKUP, colour="#543005"),
     )
 }
+#: The terms of a split-precision product, as the part of A and the part of B: two corrections, then the main term.
 _CORRECTIONS = (REMAINDER, ROUNDED), (ROUNDED, REMAINDER), (ROUNDED, ROUNDED)
-#: How much of K tensor cores sum at once. Their truncation then stays well under the error of 11-bit operands.
+#: The length along K that tensor cores sum in one call. At this length, the error from their truncated sums stays well
+#: under that of rounding the operands to 11 bits.
 _CHUNK = 1 << 14
-#: Those of a GPU, in the same order. A name that a CPU has too stands for the same operand type, and the spelling
-#: `name{on=gpu}` for the definition here.
+#: The levels of a GPU, from the most accurate to the least. Where a CPU level has the same name, the operand type is
+#: the same, the plain name means the CPU's definition, and the spelling `name{on=gpu}` means the one here.
 TENSOR_LEVELS = {
     level.name: level
     for level in sorted(
@@ -93,7 +101,10 @@ _ON_GPU = {str(level): level for level in TENSOR_LEVELS.values()}
 
 
 def register_level(level: BlockedLevel) -> BlockedLevel:
-    """Adds a level that the search tries on a CPU. It must ask no more of the kernels than a built-in level does."""
+    """Adds a plug-in's level to those that the search tries on a CPU, and returns it.
+
+    It raises `ArgumentError` unless the name is new and the kernel of an existing integer level can compute it.
+    """
     if not re.fullmatch(r"\w+", level.name) or _ALL.get(level.name, level) != level:
         raise ArgumentError(f"a level needs a new name of letters and digits, and {level.name!r} is not one")
     if not re.fullmatch("#[0-9a-fA-F]{6}", level.colour):
@@ -107,7 +118,7 @@ def register_level(level: BlockedLevel) -> BlockedLevel:
 
 
 def level_named(spelling: str) -> Level:
-    """The level for a name, which options in braces may follow."""
+    """Returns the level for a name, which may be followed by options in braces."""
     if not isinstance(spelling, str):
         raise unknown_name("level", spelling, _ALL)
     return _ALL.get(spelling) or _ON_GPU.get(spelling) or _with_options(spelling)
@@ -122,18 +133,18 @@ def _with_options(spelling: str) -> Level:
 
 
 def seeded(spelling: str, seed: int) -> str:
-    """The level's spelling with this seed added, if it is stochastic and has no seed of its own."""
+    """Returns the level's spelling, with this seed added if the level is stochastic and has no seed of its own."""
     level = level_named(spelling)
     is_open = level.is_stochastic and "seed=" not in level.options
     return str(with_options(_ALL[level.name], f"{level.options},seed={seed % SEEDS}") if is_open else level)
 
 
 def native_level(dtype: np.dtype[Any]) -> BlockedLevel:
-    """The level that is a float32 or float64 product's own precision."""
+    """Returns the level that computes a float32 or float64 product at its own precision."""
     return next(level for level in LEVELS.values() if level.operands == dtype)
 
 
 def levels_for(dtype: np.dtype[Any]) -> tuple[BlockedLevel, ...]:
-    """The levels that a product of this dtype can take: its own first, then by rising nominal error."""
+    """Returns those of `LEVELS` that a product of this dtype can take: its own first, then by rising nominal error."""
     own = native_level(dtype)
     return tuple(level for level in LEVELS.values() if level.nominal_error >= own.nominal_error)

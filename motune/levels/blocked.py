@@ -1,9 +1,9 @@
-"""The levels that any product can take, stated in NumPy. Kernels on every target are tested against this.
+"""Defines, in NumPy, the general-purpose precision levels for a matrix product A @ B, from `fp64` down to `int7`.
 
-Each cuts K into blocks. Below the program's own precision, each row of A and each column of B gets one
-*scale* per block: it is divided by that scale and rounded to the operand type. The block's sums are multiplied
-by both scales, in the program's dtype, and added to the result. So a level has the program's range whatever
-its operand type, and no row affects another.
+Kernels on every target are tested against this definition. Each level cuts K, the axis that is summed over, into
+blocks. Below the program's own precision, each row of A and each column of B gets one *scale* per block: it is divided
+by that scale and rounded to the operand type. The block's sums are multiplied by both scales, in the program's dtype,
+and added to the result. So a level has the program's range whatever its operand type, and no row affects another.
 """
 
 from __future__ import annotations
@@ -27,17 +27,19 @@ class BlockedLevel(Level):
     family = "blocked"
     operands: np.dtype[Any]
     sums: np.dtype[Any]
-    #: The length along K over which sums run before they join the result.
+    #: The length of a block along K. Each block has its own scales, and is summed before it is added to the result.
     block: int
     #: The magnitude to which a block's largest entry is scaled; for floats, to within a factor of two above.
     peak: int = 1
-    #: A bound on the 2-norm of a scaled block, where the sums need one.
+    #: A bound on the 2-norm of each row or column of a scaled block, if one is needed to keep the sums from
+    #: overflowing.
     norm: int | None = None
     #: How many values along K a Hadamard rotation mixes, in both operands, before they are scaled. That spreads an
     #: outlier over its neighbours, and leaves the product as it is.
     rotation: int = 1
-    #: For a rotated level, a bound on the sum of each quad's positive values, and on that of its negative ones. The
-    #: quads of each eight values along K are those at 0, 1, 4 and 5, and those at 2, 3, 6 and 7.
+    #: For a rotated level, a bound on the sum of each quad's positive values, and on that of its negative ones. A
+    #: *quad* is four values whose products an x86 kernel adds in a saturating int16. The quads of each eight values
+    #: along K are those at 0, 1, 4 and 5, and those at 2, 3, 6 and 7.
     quad_sum: int | None = None
 
     @property
@@ -46,17 +48,20 @@ class BlockedLevel(Level):
 
     @property
     def has_short_quads(self) -> bool:
-        """Whether a quad's products always sum within int16, with one operand's bytes shifted to be positive."""
+        """Whether a quad's four products always sum within int16, with one operand's bytes shifted to be positive."""
         return self.operands == np.int8 and (2 * self.peak + 1) * (self.quad_sum or 4 * self.peak) < 2**15
 
     @property
     def quad_weight(self) -> float:
-        """The factor that takes the largest sum of a quad to `peak`. Rounding its four values can add 2."""
+        """The factor that maps the largest allowed quad sum to `peak`, so that both limits are checked as one maximum.
+
+        That sum is `quad_sum - 2`, since rounding the four values can add 2.
+        """
         assert self.quad_sum
         return self.peak / (self.quad_sum - 2)
 
     def has_kernel_of(self, levels: Iterable[BlockedLevel]) -> bool:
-        """Whether the kernel of one of these integer levels computes this level too, with no sum that overflows."""
+        """Returns whether the kernel of an integer level in `levels` can compute this level too, without overflow."""
         if not isinstance(self.operands, np.dtype) or not isinstance(self.sums, np.dtype):
             return False
         fits = self.block in (64, 128, 256, 512, 1024) and self.block * self.peak**2 < 2**31
@@ -83,7 +88,7 @@ class BlockedLevel(Level):
         return total
 
     def quantise(self, block: Array) -> tuple[Array, Array]:
-        """A block's rounded values and its scales. K is the last axis."""
+        """Returns a block's rounded values, and one scale for each row. K is the last axis."""
         block = self._rotated(block)
         scales = self._scales(block)
         values = scaled(block, scales)
@@ -117,7 +122,7 @@ class BlockedLevel(Level):
         return np.where(np.isfinite(largest), np.where(largest == 0, 1, scales), np.nan)
 
     def _largest_quad(self, block: Array) -> Array:
-        """Each row's largest weighted sum of a quad's values of one sign."""
+        """Returns each row's largest sum of a quad's values of one sign, in magnitude and times `quad_weight`."""
         x = block.reshape(*block.shape[:-1], block.shape[-1] // 8, 2, 2, 2) * self.quad_weight
         pairs = np.maximum([x, -x], 0).sum(axis=-1)
         return np.asarray(pairs.sum(axis=-2).max(axis=(0, -1, -2))[..., None])

@@ -1,4 +1,8 @@
-"""What every level answers about itself. No other code asks which class a level has."""
+"""Defines `Level`, the base class of all precision levels, and the scaling that they share.
+
+A level is one way to compute a matrix product, such as `int8` or `bf16`, with a NumPy definition that kernels are
+tested against. The rest of the compiler should query a level through the attributes here, and not by its class.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ BOOST = 2.0**64
 class Level(ABC):
     """A precision at which a matrix product can run."""
 
-    #: Names the family of kernels that runs it. A back end has a table of those that it generates.
+    #: The name of the family of kernels that runs this level. A back end has a table of the families that it generates.
     family: ClassVar[str]
     #: Whether one operand must be a constant matrix, which is rounded ahead of time.
     needs_constant: ClassVar[bool] = False
@@ -27,7 +31,8 @@ class Level(ABC):
     is_stochastic: ClassVar[bool] = False
 
     name: str
-    #: Relative error of one product of normal data. It orders the levels; a real error is always measured.
+    #: The relative error of one product of normally distributed data. It only orders the levels; a program's real error
+    #: is always measured.
     nominal_error: float
     #: The options that are not at their defaults, as `indexes=4,seed=1`.
     options: str = field(default="", kw_only=True)
@@ -40,23 +45,27 @@ class Level(ABC):
         return {}
 
     def accepts(self, own: Level, has_constant_matrix: bool) -> bool:
-        """Whether it can run a product whose operands have the precision `own`."""
+        """Returns whether this level can run a product whose own precision is the level `own`."""
         return has_constant_matrix if self.needs_constant else self.nominal_error >= own.nominal_error
 
     @abstractmethod
     def product(self, a: Array, b: Array) -> Array:
-        """What the level computes, in NumPy. Kernels are tested against this."""
+        """Computes the matrix product at this level, in NumPy. Kernels are tested against this."""
 
     def evaluate(self, a: Array, b: Array, weights: str, site: str) -> Array:
-        """The value of a `matmul` op at this level. `weights` and `site` are the op's."""
+        """Computes a `matmul` op at this level, for the IR's interpreter.
+
+        Only low-bit levels use the op's other attributes: `weights` says which operand, "a" or "b", is the constant,
+        and `site` is the name of the product in the program, which seeds stochastic rounding.
+        """
         return self.product(a, b)
 
     def __str__(self) -> str:
-        """The spelling that `level_named` reads."""
+        """Returns the name with any options in braces, which `level_named` parses."""
         return f"{self.name}{{{self.options}}}" if self.options else self.name
 
 
 def scaled(values: Array, scales: Array) -> Array:
-    """`values / scales` as every kernel computes it: by multiplying with the reciprocal. NaN becomes 0."""
+    """Returns `values / scales` as every kernel computes it: by multiplying with the reciprocal. NaN becomes 0."""
     boost = np.where(scales < 1 / BOOST, BOOST, 1).astype(values.dtype)
     return np.asarray(np.nan_to_num(values * boost * (1 / (scales * boost))))

@@ -1,8 +1,9 @@
-"""The levels that keep a constant operand in a few bits, and what their two kernels compute, stated in NumPy.
+"""Defines, in NumPy, the precision levels that store a product's constant matrix (the weights) in 1 to 8 bits.
 
-A *line* is the row or column of the constant that one output sums over. Each weight becomes `low + scale * code`, with
-a low and a scale for each group of 128 along K. The other operand's *vectors* are rounded at run time, with a scale for
-each block of 64:
+K is the axis that the product sums over, and a *line* is the row or column of the constant that one output sums over.
+Each weight is stored as a small integer *code* and stands for `low + scale * code`, with a low and a scale for each
+*group* of 128 along K. The subclasses in `nearest.py` and `stochastic.py` choose the codes. The other operand's
+*vectors* are rounded at run time, with a scale for each *block* of 64, by one of two kernels:
 
 - `lookup` splits the codes into bit planes, and reads each bit as ±1. For every four values of a vector it tabulates
   the sixteen signed sums in int8. Four bits of a plane pick one entry, so the work falls with the number of planes.
@@ -21,8 +22,10 @@ from motune.levels.level import Array, Level, scaled
 
 GROUP = 128
 BLOCK = 64
-#: The tables of one block. Table j is for the values j, j + 16, j + 32 and j + 48: one lane of four vectors.
+#: The number of look-up tables for one block. Table j is for the values j, j + 16, j + 32 and j + 48, which are the
+#: same lane of four SIMD registers.
 TABLES = 16
+#: The largest magnitude of a vector's scaled value, or of a table entry.
 PEAK = 127
 #: A constant is rounded this many lines at a time, so that the work stays in cache.
 LINES_TOGETHER = 64
@@ -31,30 +34,33 @@ LOOKUP, DOT = "lookup", "dot"
 
 @dataclass(frozen=True)
 class Rounded:
-    """Some lines of a constant."""
+    """The quantised form of some consecutive lines of a constant."""
 
-    #: Bytes, by index, line and K.
+    #: The codes as bytes, of shape (roundings, lines, K). Only a stochastic level keeps more than one rounding.
     codes: Array
-    #: By line and group.
+    #: The lows and the scales both have the shape (lines, groups).
     lows: Array
     scales: Array
-    #: For each place along K, the sum over the lines of the squared error that is to be expected.
+    #: For each position along K, the expected squared rounding error, summed over the lines.
     variances: Array
 
     def values(self, index: int = 0) -> Array:
+        """Returns the weights that the codes of rounding number `index` stand for."""
         lows, scales = (x.repeat(GROUP, axis=-1)[:, : self.codes.shape[-1]] for x in (self.lows, self.scales))
         return np.asarray(lows + scales * self.codes[index])
 
 
 @dataclass(frozen=True)
 class LowBitLevel(Level):
-    """A level that rounds a constant operand to `bits` bits ahead of time. A subclass says how."""
+    """A level that rounds a constant operand to `bits` bits ahead of time. A subclass implements `_round`."""
 
     family = "low-bit"
     needs_constant = True
     bits: int
+    #: Which kernel computes the product: `LOOKUP` or `DOT`.
     kernel: str
-    #: How many roundings of the constant are kept. Successive calls take them in turn.
+    #: How many independent roundings of the constant are kept. Successive calls cycle through them, and an `index` is
+    #: the number of one.
     indexes: int = 1
 
     @property
@@ -74,24 +80,33 @@ class LowBitLevel(Level):
         return result if weights == "b" else result.mT
 
     @abstractmethod
-    def _round(self, lines: Array, site: str, first: int) -> Rounded: ...
+    def _round(self, lines: Array, site: str, first: int) -> Rounded:
+        """Quantises some lines of a constant. `first` is the index of the first of them in the whole constant.
+
+        `site` is the name of the product in the program. A stochastic level seeds its random numbers with both.
+        """
 
     def dithers(self, site: str) -> Array | None:
-        """For each index, what is added to the eight free entries of a block's tables, or to its values, to round."""
+        """Returns the noise that is added to a vector's data before it is rounded, or None for no dithering.
+
+        There is one row of 128 values for each index. `lookup` adds them to the first eight entries of a block's 16
+        tables, whose other entries are the negatives of those. `dot` adds the first 64 to a block's values.
+        """
         return None
 
     def rounded(self, lines: Array, site: str = "") -> Iterator[Rounded]:
-        """A constant, with K as its last axis, in parts of `LINES_TOGETHER`."""
+        """Quantises a constant whose last axis is K, and yields it in parts of `LINES_TOGETHER` lines."""
         for first in range(0, len(lines), LINES_TOGETHER):
             with np.errstate(all="ignore"):
                 part = self._round(np.ascontiguousarray(lines[first : first + LINES_TOGETHER]), site, first)
             yield part
 
     def dequantised(self, lines: Array, site: str = "", index: int = 0) -> Array:
+        """Returns the constant as it is after quantisation, in floats."""
         return np.concatenate([part.values(index) for part in self.rounded(lines, site)])
 
     def product(self, vectors: Array, lines: Array, site: str = "", index: int = 0) -> Array:
-        """`vectors @ lines.T`, for matrices of one float dtype."""
+        """Computes `vectors @ lines.T` at this level, for matrices of one float dtype. `lines` is the constant."""
         dithers, results = self.dithers(site), []
         dither = np.zeros(2 * BLOCK, vectors.dtype) if dithers is None else dithers[index].astype(vectors.dtype)
         with np.errstate(all="ignore"):
@@ -103,12 +118,17 @@ class LowBitLevel(Level):
         return np.concatenate(results, axis=-1).astype(vectors.dtype)
 
     def _dot(self, x: Array, codes: Array, dither: Array) -> tuple[Array, Array]:
-        """By vector, line and block, the sum of the values times the codes; and by vector and block, of the values."""
+        """Computes the `dot` kernel's sums over each block of the vectors `x`.
+
+        It returns the sums of values times codes, of shape (vectors, lines, blocks), and the sums of the values alone,
+        of shape (vectors, blocks).
+        """
         x, scales = _scaled(x, np.abs(x).max(axis=-1))
         values = np.rint(x + dither[:BLOCK]).astype(float) * scales[..., None]
         return np.einsum("mbk,nbk->mnb", values, codes), values.sum(axis=-1)
 
     def _look_up(self, x: Array, codes: Array, dither: Array) -> tuple[Array, Array]:
+        """Computes the same two sums as `_dot`, in the way of the `lookup` kernel."""
         a, b, c, d = np.abs(_quarters(x))
         values, scales = _scaled(x, ((a + b) + (c + d)).max(axis=-1))
         a, b, c, d = _quarters(values)
@@ -124,7 +144,7 @@ class LowBitLevel(Level):
 
 
 def in_blocks(x: Array) -> Array:
-    """With the last axis padded with zeros to whole groups, and cut into blocks."""
+    """Pads the last axis with zeros to whole groups, and splits it into two axes: (blocks, `BLOCK`)."""
     *others, depth = x.shape
     if depth % GROUP:
         x = np.concatenate([x, np.zeros((*others, -depth % GROUP), x.dtype)], axis=-1)
@@ -132,10 +152,14 @@ def in_blocks(x: Array) -> Array:
 
 
 def _quarters(blocks: Array) -> Array:
+    """Splits each block into four runs of `TABLES` values, and returns those along a new first axis."""
     return np.moveaxis(blocks.reshape(*blocks.shape[:-1], -1, TABLES), -2, 0)
 
 
 def _scaled(blocks: Array, largest: Array) -> tuple[Array, Array]:
-    """The blocks over their scales, and the scales: 0 for a block of zeros, and NaN for one that is not finite."""
+    """Returns the blocks divided by their scales, and the scales, which map `largest` to `PEAK`.
+
+    The returned scale is 0 for a block of zeros, and NaN for a block that is not finite.
+    """
     scales = largest / PEAK + np.finfo(blocks.dtype).smallest_subnormal
     return scaled(blocks, scales[..., None]), np.where(np.isfinite(largest), scales * (largest > 0), np.nan)

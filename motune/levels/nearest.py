@@ -1,4 +1,9 @@
-"""`w4` to `w1`: each group of weights goes to the nearest points of an even grid that is fitted to it."""
+"""Defines the levels `w4` to `w1`, which quantise a product's constant weights to 4 to 1 bits by rounding to nearest.
+
+A *line* is the row or column of weights that one output sums over. Each *group* of 128 weights in a line gets its own
+evenly spaced grid, `low + scale * code`, which is fitted to it by least squares. Each weight is stored as the integer
+code of a grid point. `low_bit.py` defines the product on those codes.
+"""
 
 from __future__ import annotations
 
@@ -9,30 +14,33 @@ import numpy as np
 from motune.levels.level import Array
 from motune.levels.low_bit import GROUP, LowBitLevel, Rounded
 
-#: By the number of bits, the spacing of the best even grid for a normal distribution, in standard deviations.
-_NORMAL_STEPS = {1: 1.596, 2: 0.996, 3: 0.586, 4: 0.335}
-#: Weights within this share of a grid's spacing lie on it. That allows for having been stored in float16.
-_ON_GRID = 2.0**-6
-#: How many weights of a group are tried on a grid before all of them are.
-_TRIED = 6
+#: For each number of bits, the spacing of the best uniform grid for a normal distribution, in standard deviations.
+_NORMAL_SPACINGS = {1: 1.596, 2: 0.996, 3: 0.586, 4: 0.335}
+#: A weight counts as on a grid if it is within this fraction of the spacing from a grid point. That allows for weights
+#: that were once stored in float16.
+_GRID_TOLERANCE = 2.0**-6
+#: How many weights of a group are tested against a grid first, to reject most grids cheaply.
+_PRETEST_WEIGHTS = 6
 
 
 @dataclass(frozen=True)
 class NearestLevel(LowBitLevel):
+    """A low-bit level that rounds each weight to the nearest point of its group's grid."""
+
     def _round(self, lines: Array, site: str, first: int) -> Rounded:
         count, depth = lines.shape
         whole = depth - depth % GROUP
         runs = [x for x in (lines[:, :whole].reshape(count, -1, GROUP), lines[:, None, whole:]) if x.size]
         codes, lows, scales, variances = (
-            np.concatenate(x, axis=-1) for x in zip(*map(self._groups, runs), strict=True)
+            np.concatenate(x, axis=-1) for x in zip(*map(self._round_groups, runs), strict=True)
         )
         return Rounded(codes[None], lows, scales, variances)
 
-    def _groups(self, groups: Array) -> tuple[Array, Array, Array, Array]:
-        """The fields of `Rounded`, for weights by line, group and place."""
+    def _round_groups(self, groups: Array) -> tuple[Array, Array, Array, Array]:
+        """Quantises weights of shape (lines, groups, size), and returns their codes, lows, scales and variances."""
         least = groups.min(axis=-1, keepdims=True)
         span = groups.max(axis=-1, keepdims=True) - least
-        # From 0 to 1, no square leaves the range of float32.
+        # Each group is normalised to the range from 0 to 1, so that no square overflows float32.
         unit = ((groups - least) / np.where(span > 0, span, 1)).astype(np.float32, copy=False)
         codes, low, scale = self._fit(unit.reshape(-1, unit.shape[-1]))
         codes, low, scale = codes.reshape(unit.shape), low.reshape(span.shape), scale.reshape(span.shape)
@@ -43,13 +51,17 @@ class NearestLevel(LowBitLevel):
         return codes.astype(np.uint8).reshape(len(groups), -1), lows, scales, variances.ravel()
 
     def _fit(self, unit: Array) -> tuple[Array, Array, Array]:
-        """Each row's codes, low and scale. Least squares start from its range, and from a normal distribution's."""
+        """Fits a grid to each row of `unit`, a group normalised to [0, 1], and returns the codes, lows and scales.
+
+        It refines two starting grids, one that spans the row's range and one that suits a normal distribution, and then
+        refines the better one again. A row that already lies on a uniform grid keeps that grid.
+        """
         size, top = unit.shape[-1], self.top
         mean = unit.mean(axis=-1, keepdims=True)
         centred = unit - mean
 
         def refit(low: Array | float, scale: Array | float) -> tuple[Array, Array, Array, Array]:
-            """The nearest codes, the best low and scale for those, and how much of the variance they explain."""
+            """Rounds to a grid and refits it. Returns the codes, the new low and scale, and the variance explained."""
             codes = unit - low
             codes /= scale
             np.clip(np.rint(codes, out=codes), 0, top, out=codes)
@@ -57,7 +69,7 @@ class NearestLevel(LowBitLevel):
             scale = np.nan_to_num(covariance / (_dots(codes, codes) - size * middle**2), posinf=0, neginf=0)
             return codes, mean - scale * middle, scale, scale * covariance
 
-        normal = np.sqrt(_dots(centred, centred) / size) * _NORMAL_STEPS[self.bits]
+        normal = np.sqrt(_dots(centred, centred) / size) * _NORMAL_SPACINGS[self.bits]
         (_, *wide), (_, *narrow) = refit(0.0, 1 / top), refit(mean - normal * (top / 2), normal)
         low, scale, _ = np.where(narrow[-1] > wide[-1], narrow, wide)
         codes, low, scale, _ = refit(low, scale)
@@ -68,13 +80,17 @@ class NearestLevel(LowBitLevel):
 
 
 def _on_grids(unit: Array, top: int) -> tuple[Array, Array]:
-    """The rows that lie on an even grid from 0 to 1, and a column with the most intervals that fit each."""
-    intervals, tried = np.zeros(len(unit), np.float32), np.ascontiguousarray(unit[:, :_TRIED].T)
+    """Finds the rows that already lie on a uniform grid from 0 to 1 with at most `top` intervals.
+
+    It returns their indices, and a column with the largest number of intervals that fits each.
+    """
+    intervals, tried = np.zeros(len(unit), np.float32), np.ascontiguousarray(unit[:, :_PRETEST_WEIGHTS].T)
 
     def is_near(x: Array, axis: int) -> Array:
-        return np.asarray(np.abs(x - np.rint(x)).max(axis=axis) < _ON_GRID)
+        return np.asarray(np.abs(x - np.rint(x)).max(axis=axis) < _GRID_TOLERANCE)
 
-    # A coarser grid is part of one of these, and codes that span the whole range lose the least in a table.
+    # Any coarser grid is a subset of one of these. The finest is preferred, since codes that span the whole range lose
+    # the least accuracy in the look-up kernel's tables.
     for count in range(top, top // 2, -1):
         rows = np.flatnonzero(is_near(tried * count, 0) & (intervals == 0))
         intervals[rows[is_near(unit[rows] * count, 1)]] = count
@@ -83,4 +99,5 @@ def _on_grids(unit: Array, top: int) -> tuple[Array, Array]:
 
 
 def _dots(x: Array, y: Array) -> Array:
+    """Returns the dot product of each row of `x` with the same row of `y`, as a column."""
     return np.asarray(np.einsum("gk,gk->g", x, y)[:, None])

@@ -1,4 +1,4 @@
-"""A level's options, as in `sr4{indexes=4,seed=1}`."""
+"""Parses the options that may follow a precision level's name, as in `sr4{indexes=4,seed=1}`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,11 @@ def split_outside_braces(text: str, separator: str = ",") -> list[str]:
 
 
 def with_options(level: Level, text: str) -> Level:
-    """Applies the options in `text` to a level that has none yet."""
+    """Returns a copy of a level that has no options yet, with those in `text`, such as `indexes=4,seed=1`, applied.
+
+    It raises `ArgumentError` for an unknown option or a bad value. The copy's `options` lists, in sorted order, those
+    that differ from the defaults, so equal levels are spelled alike.
+    """
     allowed, changes = level.option_values, dict[str, Any]()
     for item in filter(None, map(str.strip, text.split(","))):
         option, _, word = (part.strip() for part in item.partition("="))

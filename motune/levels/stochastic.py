@@ -1,6 +1,8 @@
-"""`sr8` to `sr1`: each entry goes up or down at random, so that on average it keeps its value.
+"""Defines the levels `sr8` to `sr1`, which quantise a product's constant weights to 8 to 1 bits by stochastic rounding.
 
-A line's grid spans its whole range, since clipping would be a bias. The vectors are dithered for the same reason.
+Each weight is rounded up or down at random, so that its expected value is unchanged. Each *line* (the row or column of
+weights that one output sums over) has one uniform grid that spans its whole range, since clipping would add a bias. For
+the same reason, the other operand is dithered before it is rounded. `low_bit.py` defines the product itself.
 """
 
 from __future__ import annotations
@@ -14,13 +16,20 @@ import numpy as np
 from motune.levels.level import Array
 from motune.levels.low_bit import BLOCK, GROUP, LowBitLevel, Rounded
 
+#: The number of valid seeds.
 SEEDS = 2**63 - 1
-#: The chance of going up is a multiple of 2⁻¹⁶.
+#: The probability of rounding up is a multiple of 2⁻¹⁶.
 _FRACTION_BITS = 16
 
 
 @dataclass(frozen=True)
 class StochasticLevel(LowBitLevel):
+    """A low-bit level that keeps `indexes` independent random roundings of the constant, one for each call in turn.
+
+    The random numbers depend on `seed` and on `site`, the name of the product in the program, so each product gets its
+    own roundings.
+    """
+
     is_stochastic = True
     indexes: int = 8
     seed: int = 0
@@ -30,7 +39,7 @@ class StochasticLevel(LowBitLevel):
         return {"indexes": range(1, 1025), "seed": range(SEEDS), **super().option_values}
 
     def dithers(self, site: str) -> Array:
-        # They stop short of ±½, so that no value passes the peak.
+        # The dithers lie strictly between −½ and ½, so that no rounded value exceeds the int8 limit of ±127.
         return ((self._random(2 * BLOCK, site) >> 8) + 0.5) / 256 - 0.5
 
     def _round(self, lines: Array, site: str, first: int) -> Rounded:
@@ -38,7 +47,7 @@ class StochasticLevel(LowBitLevel):
         span = lines.max(axis=-1, keepdims=True) - lows
         fixed = np.rint((lines - lows) / np.where(span > 0, span, 1) * (self.top << _FRACTION_BITS)).astype(np.int32)
         whole, fractions = (fixed >> _FRACTION_BITS).astype(np.uint8), fixed.astype("<u2")
-        # By their contents, the slices that one site reads draw apart too.
+        # The data's checksum is part of the seed, so different slices that one site reads get independent roundings.
         random = self._random(lines.size, site, first, zlib.crc32(fractions.data)).reshape(-1, *lines.shape)
         codes = (random < fractions).view(np.uint8)
         codes += whole
@@ -49,7 +58,10 @@ class StochasticLevel(LowBitLevel):
         return Rounded(codes, lows.repeat(groups, axis=-1), scales.repeat(groups, axis=-1), variances)
 
     def _random(self, count: int, site: str, *others: int) -> Array:
-        """16 bits each, by index. An index gets the same whatever the number of them."""
+        """Returns random 16-bit integers of shape (`indexes`, `count`). `others` are further parts of the seed.
+
+        Each row is the same whatever the value of `indexes`.
+        """
         # Unlike a Generator's methods, the raw stream is the same in every NumPy.
         stream = np.random.PCG64([self.seed, zlib.crc32(site.encode(errors="replace")), *others])
         words = stream.random_raw((self.indexes, math.ceil(count / 4)))

@@ -1,7 +1,9 @@
-"""Levels that save multiplications by Strassen's algorithm: seven products of halves in place of eight.
+"""Defines, in NumPy, the precision levels that compute C = A @ B by Strassen's algorithm.
 
-Their error is a few times that of their precision, measured against the whole result. A small row or column gets the
-errors of the large ones that it is summed with, so only a search chooses them, and the guard watches them.
+That algorithm cuts each matrix into 2×2 blocks, and needs seven block products in place of eight. Its error is a few
+times that of a plain product in the same type, measured against the whole result. A row or column of small values gets
+the errors of the large ones that it is summed with. So a product gets such a level only if the user names it, or if the
+search has measured its error. The guard, the run-time error check, then watches it.
 """
 
 from __future__ import annotations
@@ -24,10 +26,12 @@ class Term(NamedTuple):
     sign: int
 
 
-#: Each is a sum of A's blocks, a sum of B's, and the blocks of C that their product is added to.
+#: A list of block products. Each has a sum of A's blocks, a sum of B's blocks, and the blocks of C that the product of
+#: the two sums is added to.
 Products = list[tuple[list[Term], list[Term], list[Term]]]
 
-#: Each term is a sign, a row and a column. Kernels take the first of each sum to be positive.
+#: Strassen's seven products, in the layout of `Products`. Each term is a sign, a row and a column. Kernels assume that
+#: the first term of each sum is positive.
 _SEVEN = (
     ("+00 +11", "+00 +11", "+00 +11"),
     ("+10 +11", "+00", "+10 -11"),
@@ -40,7 +44,7 @@ _SEVEN = (
 
 
 def _nested(sums: tuple[str, ...]) -> list[Term]:
-    """The terms of a sum whose blocks are each cut again, and summed as the next says."""
+    """Expands one sum from `_SEVEN` for each depth of recursion, outermost first, into terms on the finest grid."""
     terms = [Term(0, 0, 1)]
     for words in map(str.split, sums):
         quarters = [(int(word[1]), int(word[2]), int(f"{word[0]}1")) for word in words]
@@ -50,16 +54,19 @@ def _nested(sums: tuple[str, ...]) -> list[Term]:
 
 @dataclass(frozen=True)
 class StrassenLevel(BlockedLevel):
+    """A level that applies Strassen's algorithm `halvings` deep, with plain float products on the blocks."""
+
     family = "strassen"
-    #: How many times the matrices are cut in four.
+    #: The depth of the recursion: how many times the matrices are cut into 2×2 blocks.
     halvings: int = 1
 
     def products(self) -> Products:
+        """Returns the `7 ** halvings` block products, on a grid of `2 ** halvings` blocks a side."""
         choices = (zip(*each, strict=True) for each in itertools.product(_SEVEN, repeat=self.halvings))
         return [(_nested(a), _nested(b), _nested(c)) for a, b, c in choices]
 
     def product(self, a: Array, b: Array) -> Array:
-        """The rows, columns and depth that the grid leaves over are multiplied in the usual way."""
+        """Computes `a @ b`. Remainders, where the grid does not divide an extent, are multiplied in the usual way."""
         plain, grid = super().product, 1 << self.halvings
         m, k, n = (extent // grid for extent in (*a.shape[-2:], b.shape[-1]))
         if 0 in (m, k, n):

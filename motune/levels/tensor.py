@@ -1,6 +1,8 @@
-"""What the levels compute on a GPU, stated in NumPy.
+"""Defines, in NumPy, the precision levels at which a matrix product A @ B can run on a GPU.
 
-cuBLAS cannot scale between blocks of K, so each row of A and each column of B has one scale, and not one per block.
+Below the program's own precision, each row of A and each column of B is divided by a scale and rounded, as on a CPU
+(see `blocked.py`). cuBLAS cannot rescale between blocks of K, the axis that is summed over, so a whole row or column
+has one scale. `fp16x2` and `fp16x3` regain accuracy by also multiplying what the rounding left over.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ import numpy as np
 from motune.levels.blocked import BlockedLevel
 from motune.levels.level import Array, Level, scaled
 
-#: The two parts of an operand: as it rounds, and what is left of it, rounded too.
+#: The two parts of a scaled operand: its rounded value, and the remainder of that rounding, itself rounded.
 ROUNDED, REMAINDER = 0, 1
 
 
@@ -22,40 +24,46 @@ class TensorLevel(Level):
     """A level that runs as calls of cuBLASLt."""
 
     family = "tensor"
-    #: The level whose operand type and scales it has.
+    #: The CPU level that supplies the operand type and the rule for the scales.
     rounding: BlockedLevel
-    #: For each product that it sums, the part of A and the part of B. Small ones come first, and lose less that way.
+    #: The partial products that are summed, each as the part of A and the part of B. The small ones come first, since
+    #: they lose less accuracy that way.
     terms: tuple[tuple[int, int], ...] = ((ROUNDED, ROUNDED),)
     #: Whether the tensor cores keep ten bits of each float32's fraction.
     is_tf32: bool = False
-    #: The length along K that one call sums, or 0 for all of it. Tensor cores truncate their float sums, so the error
-    #: of a sum grows with its length, and not with the root of that. The chunks' sums are added with proper rounding.
+    #: The length along K that one call sums, or 0 for all of it. Tensor cores truncate their float sums, so a sum's
+    #: error grows in proportion to its length, and not to its square root. The chunks' sums are added with rounding to
+    #: nearest.
     chunk: int = 0
 
     def rounding_at(self, depth: int) -> BlockedLevel:
-        """Integers get coarser where their sums could overflow."""
+        """Returns `rounding` for K = `depth`, with its integer range reduced if an int32 sum could overflow."""
         if not self.rounding.is_integer:
             return self.rounding
         return replace(self.rounding, peak=min(self.rounding.peak, math.isqrt((2**31 - 1) // max(depth, 1))))
 
     def product(self, a: Array, b: Array) -> Array:
         if not self.rounding.is_scaled(a.dtype) or a.shape[-1] == 0:
-            return np.asarray(self._seen(a) @ self._seen(b))
+            return np.asarray(self._tf32_if_enabled(a) @ self._tf32_if_enabled(b))
         with np.errstate(all="ignore"):
             (rows, row_scales), (columns, column_scales) = self._parts(a), self._parts(b.mT)
             sums = sum(rows[left] @ columns[right].mT for left, right in self.terms)
             return np.asarray(np.asarray(sums).astype(a.dtype) * row_scales * column_scales.mT)
 
     def _parts(self, lines: Array) -> tuple[list[Array], Array]:
+        """Returns an operand's `ROUNDED` and `REMAINDER` parts in float64, and its scales. K is the last axis."""
         level = self.rounding_at(lines.shape[-1])
         rounded, scales = level.quantise(lines)
         rest = scaled(lines, scales) - rounded.astype(lines.dtype)
-        return [self._seen(x).astype(float) for x in (rounded, rest.astype(np.float32).astype(level.operands))], scales
+        return [
+            self._tf32_if_enabled(x).astype(float) for x in (rounded, rest.astype(np.float32).astype(level.operands))
+        ], scales
 
-    def _seen(self, x: Array) -> Array:
+    def _tf32_if_enabled(self, x: Array) -> Array:
         return to_tf32(x) if self.is_tf32 else x
 
 
 def to_tf32(x: Array) -> Array:
+    """Rounds float32 values to TF32's ten bits of fraction, with ties away from zero."""
     rounded = ((x.view(np.uint32) + 0x1000) & 0xFFFF_E000).view(np.float32)
     return np.where(np.isfinite(x), rounded, x)
