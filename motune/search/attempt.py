@@ -1,7 +1,11 @@
-"""Runs a strategy, and checks its result. A traced program and a command are both tuned through this.
+"""Runs a search strategy and checks its result. Both traced programs and external commands are tuned through this.
+
+A *site* is one matrix product of the program, and a *level* is a precision at which it can run. A *decision* is one
+thing to choose, usually a site's level. A *setting* has the index of one choice per decision, 0 being the most
+accurate, and a *trial* is a setting with its measured errors.
 
 A strategy proposes and verifies settings. Whichever it is, and however it ends, an attempt keeps only a setting that
-was measured within the budget, holds on the held-out samples, and is faster than doing nothing.
+was measured within the error budget, also holds on the held-out samples, and is faster than full precision.
 """
 
 from __future__ import annotations
@@ -22,21 +26,21 @@ from motune.search.findings import Ending, Findings, why_not_faster
 from motune.search.state import Search, Trial
 from motune.search.strategies import STRATEGIES
 
-#: A sample, and an evaluator that runs on such samples.
+#: The types of a sample, and of an evaluator that runs on such samples.
 S = TypeVar("S")
 E = TypeVar("E", bound=ProgramEvaluator)
 
-#: A whole call must be this much faster than at full precision, for the plan to be worth its error.
+#: A whole call must be this many times as fast as at full precision, for the plan to be worth its error.
 _LEAST_SPEEDUP = 1.02
 
 
 @dataclass(frozen=True)
 class Goal:
-    """What the user asks of a search."""
+    """The user's options for a search: the error budget, the strategy, and the levels that it may choose."""
 
     budget: float
     strategy: str = "refine"
-    #: The candidates besides each site's own level; None is all of them.
+    #: The levels to try besides each site's own. None stands for the default set.
     levels: tuple[str, ...] | None = None
     #: Pairs of a site's id and the level that it must take.
     pin: tuple[tuple[int, str], ...] = ()
@@ -54,7 +58,7 @@ class Goal:
 
 
 class Supervision(Protocol):
-    """When a search must stop, by `time.monotonic`, and who hears of its progress."""
+    """The caller's control of a search: a deadline on the `time.monotonic` clock, and a progress callback."""
 
     deadline: float
 
@@ -63,13 +67,14 @@ class Supervision(Protocol):
 
 
 class _OutOfTime(Exception):
-    pass
+    """Raised by `Attempt.checkpoint` to unwind the strategy at the deadline."""
 
 
 class Attempt(ABC, Generic[S, E]):
-    """One search on some samples, and the checks of its result.
+    """One run of a strategy on some samples, followed by the checks of its result.
 
-    A subclass sets `evaluator` and `search`, and has the evaluator call `checkpoint` before each step.
+    A subclass sets `evaluator` and `search`, and has the evaluator call `checkpoint` before each measurement. `ending`
+    says how an earlier attempt ended: if that one was stopped, this one skips the strategy.
     """
 
     evaluator: E
@@ -81,7 +86,10 @@ class Attempt(ABC, Generic[S, E]):
 
     @abstractmethod
     def adjusted(self, best: Trial) -> tuple[Trial, dict[int, str]]:
-        """The strategy's best trial after the last changes, and by decision what was assumed of it."""
+        """Applies the final changes to the strategy's best trial, such as limits on sites that the metric ignores.
+
+        Returns the trial to keep, and by decision a sentence on what had to be assumed about its error.
+        """
 
     @abstractmethod
     def held_out_errors(self, setting: Setting) -> Errors:
@@ -89,36 +97,41 @@ class Attempt(ABC, Generic[S, E]):
 
     @abstractmethod
     def race(self, fast: Setting, safe: Setting) -> Callable[[], tuple[float, float, float]] | None:
-        """A function that times whole calls: under the two settings, and with no plan. None if all three are one."""
+        """Returns a function that times whole calls under `fast`, under `safe`, and with no plan, in that order.
+
+        Returns None if all three are the same program.
+        """
 
     def is_exempt(self, trial: Trial) -> bool:
         """Whether a trial is kept even if it is no faster than the most accurate setting."""
         return not any(trial.setting)
 
     def assumed(self, setting: Setting) -> dict[int, float]:
-        """By output, the relative error that is assumed beside the measured one."""
+        """Returns, by output, the relative error that is assumed for sites that had no effect on any sample."""
         return {}
 
     @property
     def safest(self) -> str:
-        """The most accurate setting, in words."""
+        """A phrase for the most accurate setting, for use in error messages."""
         return "with the pinned levels" if self.goal.pin else "at full precision"
 
     @property
     def closing_seconds(self) -> float:
-        """How long before its deadline the search must stop, to leave time for what follows it."""
+        """How long before the deadline the strategy must stop, to leave time for the work that follows it."""
         return 0.0
 
     @abstractmethod
     def failure(self) -> str:
-        """How the most accurate setting failed a check, and the way out."""
+        """Returns the end of the error message for when even the most accurate setting fails a run-time check."""
 
     def checkpoint(self, activity: str) -> None:
+        """Reports progress, and stops the strategy with `_OutOfTime` if the deadline is too near."""
         self.supervision.progress(activity, self.evaluator.runs, self.search.max_runs)
         if self.is_searching and time.monotonic() + self.closing_seconds > self.supervision.deadline:
             raise _OutOfTime
 
     def run(self) -> Findings:
+        """Runs the strategy and checks its best trial. At the deadline or on Ctrl-C, it takes the best one so far."""
         try:
             if self.goal.budget >= 0 and self.ending is Ending.FINISHED:
                 self.is_searching = True
@@ -128,19 +141,20 @@ class Attempt(ABC, Generic[S, E]):
             self.ending = Ending.OUT_OF_TIME
         except KeyboardInterrupt:
             self.ending, self.supervision.deadline = Ending.INTERRUPTED, time.monotonic()
-        # A second Ctrl-C gets out.
+        # This call is outside the `try`, so a second Ctrl-C aborts tuning.
         return self._conclude()
 
     def best(self) -> Trial:
         return self.search.best()
 
     def _conclude(self) -> Findings:
+        """Adjusts the best trial, times it, runs it on the held-out samples, and collects the findings."""
         self.is_searching = False
         evaluator, search, chosen = self.evaluator, self.search, self.best()
         if not (chosen.is_valid and search.budget >= 0):
-            raise self._unreachable(chosen)
+            raise self._budget_error(chosen)
         chosen, assumptions = self.adjusted(chosen)
-        chosen, speedup = self._faster(chosen)
+        chosen, speedup = self._confirm_speedup(chosen)
         held_out = self.held_out_errors(chosen.setting).expected if self.holdout else None
         return Findings(
             decisions=evaluator.decisions,
@@ -162,17 +176,24 @@ class Attempt(ABC, Generic[S, E]):
         )
 
     def _keeps_margin(self, chosen: Trial) -> bool:
-        """A few samples can understate how much errors vary. A search that was stopped has no time to act on that."""
+        """Whether the error plus its margin for new inputs still fits the budget with the held-out samples counted.
+
+        A few samples can understate how much errors vary. A search that was stopped always passes, since it has no time
+        to act on a failure.
+        """
         bounds = enumerate(self.evaluator.pooled_bounds(chosen.setting))
         over = [output for output, bound in bounds if bound > self.search.budget]
         return self.ending is not Ending.FINISHED or not self.search.lowered(chosen.setting, over)
 
-    def _faster(self, best: Trial) -> tuple[Trial, float]:
-        """The trial to keep, and its speedup over full precision, both going by whole calls."""
+    def _confirm_speedup(self, best: Trial) -> tuple[Trial, float]:
+        """Times whole calls, and returns the trial to keep and its speedup over full precision.
+
+        That is `best`, unless it is not clearly faster than the most accurate setting and that setting is valid.
+        """
         if not (race := self.race(best.setting, self.search.most_accurate)):
             return best, 1.0
         fast = safe = plain = math.inf
-        # One slow spell must not cost the user a real gain, so a loser gets a second race.
+        # A burst of load on the machine must not hide a real gain, so a trial that loses is timed a second time.
         for _ in range(2):
             fast, safe, plain = map(min, (fast, safe, plain), race())
             if self.is_exempt(best) or safe > fast * _LEAST_SPEEDUP:
@@ -181,13 +202,15 @@ class Attempt(ABC, Generic[S, E]):
         return (fallback, plain / safe) if fallback.is_valid else (best, plain / fast)
 
     def _reason(self, chosen: Trial, decision: int) -> str:
+        """Returns the report's explanation of why a decision did not get a faster choice."""
         if decision < self.evaluator.site_count and decision + 1 in dict(self.goal.pin):
             return "the site is pinned"
         if self.evaluator.profile is None:
             return "no other level was timed"
         return why_not_faster(self.search, chosen.setting, decision, self.ending)
 
-    def _unreachable(self, floor: Trial) -> BudgetError:
+    def _budget_error(self, floor: Trial) -> BudgetError:
+        """Builds the error for a budget that is invalid, or that even the most accurate trial, `floor`, misses."""
         budget, metric, state = self.search.budget, self.evaluator.metric.name, self.safest
         error = max(floor.errors.worst, self.held_out_errors(floor.setting).worst)
         problem = f"no plan for {self.name} meets a budget of {budget:g}"
@@ -210,7 +233,11 @@ class Attempt(ABC, Generic[S, E]):
 def search_with_holdout(
     attempt: Callable[[Sequence[S], Sequence[S], Ending], Attempt[S, E]], samples: Sequence[S], holdout: Sequence[S]
 ) -> tuple[E, Findings]:
-    """Searches on the samples, and once more with the held-out ones among them if the plan fails on those."""
+    """Searches on the samples. If the plan fails on the held-out ones, searches again with those included.
+
+    `attempt` builds an `Attempt` from its samples, its held-out samples and the previous attempt's ending. Returns the
+    last attempt's evaluator and findings.
+    """
     last = attempt(samples, holdout, Ending.FINISHED)
     findings = last.run()
     if not findings.holds:
@@ -221,5 +248,5 @@ def search_with_holdout(
 
 
 def _round_up(error: float) -> str:
-    """Three digits of a number no smaller than `error`, so that the advice works."""
+    """Formats `error` to three digits, rounded up, so that a budget copied from the message is attainable."""
     return f"{error * 1.006:.3g}"

@@ -1,4 +1,7 @@
-"""Keeps the results that a search compares with, in memory up to a cap and past it in a temporary folder."""
+"""Stores the reference arrays that a search compares its results with, spilling to disk past a memory limit.
+
+These are the original program's outputs on the samples, or the full-precision result of each matrix product.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,10 @@ from motune.ir.types import Array
 
 
 class Baseline:
-    """A table of arrays. Its folder is deleted on `close`, or when it is garbage collected."""
+    """A mapping from keys to arrays. It keeps up to `memory` bytes in RAM, and the rest in a temporary folder.
+
+    The folder is deleted on `close`, or when the object is garbage collected.
+    """
 
     def __init__(self, memory: int = 8 << 20) -> None:
         self._spare_bytes = memory
@@ -53,11 +59,11 @@ class Baseline:
         return key in self._results
 
     def keep(self, results: Sequence[Array]) -> Sequence[Array]:
-        """The same results, of which each is read back only when it is asked for."""
+        """Stores the arrays, and returns a sequence of them that reads each one back only when it is indexed."""
         keys = [object() for _ in results]
         for key, result in zip(keys, results, strict=True):
             self[key] = result
-        return _Kept(self, keys)
+        return _StoredArrays(self, keys)
 
     def close(self) -> None:
         if self._cleanup:
@@ -66,12 +72,14 @@ class Baseline:
 
 
 def _folder_error(failure: str, error: Exception) -> TemporaryFolderError:
-    # Python has no folder to name if it could write to none, and its error then lists them.
+    # `tempfile.tempdir` is None if no folder was writable, and Python's error then lists those that it tried.
     folder = " ".join(filter(None, ["the temporary folder", tempfile.tempdir]))
     return TemporaryFolderError(f"the search {failure} {folder} ({error}); make room there, or set TMPDIR to another")
 
 
-class _Kept(Sequence[Array]):
+class _StoredArrays(Sequence[Array]):
+    """A lazy sequence of the arrays that a `Baseline` holds under some keys."""
+
     def __init__(self, baseline: Baseline, keys: Sequence[Hashable]) -> None:
         self._baseline, self._keys = baseline, keys
 
@@ -80,5 +88,5 @@ class _Kept(Sequence[Array]):
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return _Kept(self._baseline, self._keys[index])
+            return _StoredArrays(self._baseline, self._keys[index])
         return self._baseline[self._keys[index]]

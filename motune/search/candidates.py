@@ -1,4 +1,9 @@
-"""Compiles the plans that a search tries, either to time them or to run them with the guard's measurements."""
+"""Compiles the plans that a search tries, either to time them or to run them and read their predicted errors.
+
+A *plan* gives each matrix product a precision level. The *guard* is the code in a tuned program that predicts each
+call's error and falls back to full precision. A search compiles in the guard's measurements without the fallback, and
+reads them after the call as an `Observation`.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +23,10 @@ from motune.search.environment import Environment
 
 
 class Candidate:
-    """A plan compiled with the guard's measurements. `options` are those of the `finalize` pass.
+    """A graph compiled under a plan with the guard's measurements. `options` are those of the `finalize` pass.
 
-    An integer-only plan has no error model, and fails a check where its guard would fire.
+    An integer-only plan (one with `ranges`) has no error model and so no observation. If the result is to be guarded,
+    it gets its real guard, and a run fails a check where that fires.
     """
 
     def __init__(self, graph: Graph, plan: Plan, context: Environment, **options: Any) -> None:
@@ -32,25 +38,33 @@ class Candidate:
         self.executable, self._observed = context.compile(graph, plan, **options)
 
     def run(self, inputs: Sequence[Array], turn: int, tolerance: Tolerance) -> tuple[list[Array], Observation | None]:
-        """The values of the graph's outputs. The inputs stay unchanged."""
-        graph, heard = self.executable.graph, list[Signals]()
+        """Runs one call, and returns the graph's outputs and the observation. The inputs stay unchanged.
+
+        The outputs are the results and then the mutated arguments. `turn` is the call's number, on which stochastic
+        rounding depends. `tolerance` is the error budget in the guard's terms.
+        """
+        graph, received = self.executable.graph, list[Signals]()
         arrays = scratch_inputs(graph, inputs)
-        outputs = [*self.executable(arrays, heard.append, turn, always=True), *written_arguments(graph, arrays)]
-        return outputs, self._observed.read(heard[0].cells, tolerance) if self._observed else None
+        outputs = [*self.executable(arrays, received.append, turn, always=True), *written_arguments(graph, arrays)]
+        return outputs, self._observed.read(received[0].cells, tolerance) if self._observed else None
 
 
 def compile_for_timing(graph: Graph, plan: Plan, context: Environment, bands: bool = True) -> Executable:
-    """A program that raises no error, and that pays for the guard's measurements if the result is to be guarded."""
+    """Compiles a plan so that failed checks raise no error, with the guard's measurements if it will be guarded.
+
+    With `bands=False` the `band` pass does not merge ops into tiled loops, so a profile can time them separately.
+    """
     if context.guarded and plan.choices:
         return Candidate(graph, plan, context, lenient=True, bands=bands).executable
     return context.compile(graph, plan, lenient=True, bands=bands)[0]
 
 
 def scratch_inputs(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
-    """Inputs for one run, with copies of those that the graph writes to."""
+    """Returns inputs for one run, with copies in place of those that the graph writes to."""
     written = {target for target, _ in graph.writes}
     return [np.array(array) if op in written else array for op, array in zip(graph.inputs, arrays, strict=True)]
 
 
 def written_arguments(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
+    """Returns those of a call's input arrays that the graph writes to, in the order of `graph.writes`."""
     return [arrays[graph.inputs.index(target)] for target, _ in graph.writes]

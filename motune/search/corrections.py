@@ -1,7 +1,11 @@
-"""Tries schedules for loops and refinement for solves, after a strategy has settled the sites' levels.
+"""Tries to speed up loops and linear solves by running them at a low precision whose error they then correct.
 
-Both change how many turns a program takes, so their times do not add up as those of levels do. Each is verified and
-raced as a whole program.
+There are two kinds of *correction*. A *schedule* runs a converging loop at low precision levels first, and finishes at
+the program's own. *Refinement* factorises a solve at a low level and applies iterative refinement.
+
+The `adjust` pass calls this after a strategy has chosen a level for each *site* (matrix product), as a *setting* of
+choice indices in which 0 is the most accurate. Corrections change trip counts, so their times do not add up as those of
+levels do. Each is therefore verified and timed as a whole program.
 """
 
 from __future__ import annotations
@@ -23,15 +27,19 @@ from motune.search.measured import MeasuredEvaluator
 from motune.search.metrics import Sample, relative_error
 from motune.search.state import Search, Trial
 
-#: From the most accurate, the best level for each instruction. Those are tried that the part's sites are offered.
+#: The levels to try, from the most accurate: the best one for each multiply instruction. A level is skipped unless some
+#: site of the loop or solve is offered it.
 _LEVELS = ("fp32", "int16", "int8r", "int7r")
+#: A change is kept only if it makes whole calls this many times as fast.
 _LEAST_GAIN = 1.03
-#: An iteration corrects itself if it ends with at most this share of its first level's error, or with at most this many
-#: times what its stopping test leaves open.
-_FORGOTTEN, _SLACKS = 1e-2, 10
+#: A loop corrects itself if its final error is at most `_LEFTOVER_SHARE` of its first level's nominal error, or at most
+#: `_STOPPING_SLACK` times the error that its stopping test allows.
+_LEFTOVER_SHARE, _STOPPING_SLACK = 1e-2, 10
 
 
 class Corrections:
+    """A greedy search over a program's corrections. Loops and solves with a `pinned` site id are left alone."""
+
     def __init__(
         self, search: Search, evaluator: MeasuredEvaluator, context: Environment, pinned: Collection[int]
     ) -> None:
@@ -39,7 +47,10 @@ class Corrections:
         self._indices = {site.key: index for index, site in enumerate(evaluator.sites)}
 
     def improve(self, best: Trial, graph: Graph, samples: Sequence[Sample]) -> Trial:
-        """The evaluator keeps the corrections that win, and adds them to each later plan."""
+        """Tries corrections on each eligible loop or solve in turn, and returns the best trial (a verified setting).
+
+        The corrections that win stay in `evaluator.corrections`, which the evaluator adds to each later plan.
+        """
         evaluator, taken = self._evaluator, set[int]()
         if any(isinstance(op.operator, Loop) for op in graph.walk()):
             best = self._in_float32(best)
@@ -48,7 +59,7 @@ class Corrections:
             members, others = {self._indices[key] for key in part.sites if key in self._indices}, evaluator.corrections
             if not members or members & taken or any(evaluator.sites[x].id in self._pinned for x in members):
                 continue
-            setting = self._exact_in(best.setting, part, members)
+            setting = self._at_own_precision(best.setting, part, members)
             for name in self._choices(part, members, best.setting):
                 before, incumbent = evaluator.corrections, evaluator.plan(best.setting)
                 evaluator.corrections = (*others, Choice(part.kind, part.key, name))
@@ -66,7 +77,10 @@ class Corrections:
         return best
 
     def _in_float32(self, best: Trial) -> Trial:
-        """A product with a vector gains from fp32 only if its matrix is stored so, which no single decision shows."""
+        """Tries fp32 for all sites still at their own level and for storage at once, and returns the better trial.
+
+        A matrix-vector product gains from fp32 only if its matrix is also stored so, which no single decision shows.
+        """
         evaluator = self._evaluator
         pairs = zip(evaluator.decisions, best.setting, strict=True)
         setting = tuple(
@@ -76,14 +90,20 @@ class Corrections:
             return best
         return self._if_better(setting, plan, evaluator.plan(best.setting)) or best
 
-    def _exact_in(self, setting: Setting, part: Correctable, members: set[int]) -> Setting:
-        """With its sites at their own level, and float64 storage. No residual shows an error in a solve's input."""
+    def _at_own_precision(self, setting: Setting, part: Correctable, members: set[int]) -> Setting:
+        """Returns the setting with the part's sites, `members`, at their own level, and with float64 storage.
+
+        For a solve, the sites that feed it are reset too, since no residual shows an error in the solve's input.
+        """
         exact = members if part.kind == SCHEDULE else self._search.with_related(members)
         count = len(self._evaluator.sites)
         return tuple(0 if index in exact or index >= count else choice for index, choice in enumerate(setting))
 
     def _choices(self, part: Correctable, members: set[int], setting: Setting) -> Iterator[str]:
-        """A level is worth trying if some site of the part now runs at a more accurate one."""
+        """Yields the corrections to try on a part: a level for a solve, or a list such as `int16,fp32` for a loop.
+
+        A level is worth trying only if some site of the part runs at a more accurate one under `setting`.
+        """
         decisions = [(self._evaluator.decisions[member].choices, setting[member]) for member in members]
         offered = [name for name in _LEVELS if any(name in choices[1:] for choices, _ in decisions)]
         finest = min(level_named(choices[choice]).nominal_error for choices, choice in decisions)
@@ -93,18 +113,22 @@ class Corrections:
         return (name for name, level in zip(names, offered, strict=True) if level_named(level).nominal_error > finest)
 
     def _corrects_itself(self, graph: Graph, sample: Sample, plan: Plan) -> bool:
-        """The guard takes a schedule to leave no trace of its low levels, so being within the budget is not enough."""
+        """Runs a schedule on one sample, and returns whether the error of its low levels is gone from the outputs.
+
+        The run-time error check (the guard) assumes that of every schedule, so being within the budget is not enough.
+        """
         self._evaluator.runs += 1
         try:
             outputs, observation = Candidate(graph, plan, self._context).run(sample.arrays, 0, Tolerance())
         except CheckError:
             return False
         assert observation
-        allowed = _FORGOTTEN * level_named(plan.choices[0].name.partition(",")[0]).nominal_error
+        allowed = _LEFTOVER_SHARE * level_named(plan.choices[0].name.partition(",")[0]).nominal_error
         rows = zip(sample.reference, outputs, observation.relative, strict=True)
-        return all(relative_error(x, y) <= max(allowed, _SLACKS * predicted) for x, y, predicted in rows)
+        return all(relative_error(x, y) <= max(allowed, _STOPPING_SLACK * predicted) for x, y, predicted in rows)
 
     def _if_better(self, setting: Setting, plan: Plan, incumbent: Plan) -> Trial | None:
+        """Returns the setting's trial if it is within the budget and `plan` is faster than `incumbent`, else None."""
         errors = self._evaluator.errors(setting)
         if errors.failed_check or not all(x <= self._search.budget for x in (*errors.measured, *errors.bounds)):
             return None
@@ -113,6 +137,7 @@ class Corrections:
 
 
 def describe_correction(choice: Choice) -> str:
+    """Returns the report's description of a schedule or a refinement, as a remark on one of its sites."""
     if choice.kind == SCHEDULE:
         return f"its loop runs at {', then '.join(choice.name.split(','))}, and ends at its own precision"
     return f"its solve factorises at {choice.name}, and refines the solution at its own precision"

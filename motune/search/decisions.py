@@ -1,4 +1,9 @@
-"""From a program's sites and the user's options to decisions, and from settled decisions to a plan."""
+"""Works out which precision levels a search may choose for each site, and turns chosen levels into a plan.
+
+A *site* is one matrix product in the program's source, and its *executions* are the ops that it became in the graph.
+Its *own* level is the precision of its dtype. A `Decision` lists the choices for one site, or for the type in which a
+float64 program stores its values. A *pin* is a level that the user fixes for a site.
+"""
 
 from __future__ import annotations
 
@@ -17,18 +22,23 @@ from motune.levels import LEVELS, LOW_BIT_LEVELS, STRASSEN_LEVELS, Level, level_
 from motune.search.evaluator import Decision
 from motune.search.storage import STORAGE_ERRORS
 
-#: Unless `levels` names them, `w4` to `w1` are tried on few rows, and at least this many weights.
+#: By default, the low-bit weight levels (`w4` to `w1`) are tried only where a few rows multiply a constant with at
+#: least this many weights.
 _MANY_WEIGHTS = 1 << 14
-#: Under this extent, the sums of a block cost more than Strassen's algorithm saves.
+#: Strassen's levels are tried only if the blocks have at least this extent. On smaller ones, adding the blocks costs
+#: more than the algorithm saves.
 _STRASSEN_BLOCK = 768
-#: Reading a constant can bound a product that uses each of its entries at most this often.
+#: A product that uses each entry of a constant at most this often can be bound by memory, and not by arithmetic.
 _FEW_USES = 32
-#: A level that a plug-in adds later counts as named by the user.
+#: The levels known at import. Any other comes from a plug-in, and is offered without asking whether the target gains.
 _BUILT_IN = frozenset(LEVELS)
 
 
 def merge_sites(per_graph: Iterable[Sequence[Site]]) -> list[Site]:
-    """The sites of a program at several signatures: the first graph's, then those that only later ones have."""
+    """Merges the sites of one program's graphs at several signatures (argument types), and numbers them from 1.
+
+    Sites are matched by key. The first graph's come first, then those that only later graphs have.
+    """
     merged: dict[str, Site] = {}
     for sites in per_graph:
         for site in sites:
@@ -37,31 +47,35 @@ def merge_sites(per_graph: Iterable[Sequence[Site]]) -> list[Site]:
 
 
 def can_run_at(site: Site, level: Level) -> bool:
-    """Whether some execution can. The others then keep their own level."""
+    """Whether some execution of the site can run at this level. Those that cannot keep their own."""
     return any(can_take(op, level) for op in site.executions)
 
 
 def level_decisions(
     sites: Sequence[Site], levels: Collection[str] | None, pins: Mapping[int, str], target: Backend | None = None
 ) -> list[Decision]:
-    """One decision per site, among its own level and the less accurate of `levels`, unless it is pinned.
+    """Returns one decision per site, among its own level and those of `levels` that are less accurate.
 
-    Without `levels`, a site is offered those that can be faster for it on the target.
+    A pinned site has its pin as its only choice. Without `levels`, a site is offered those that can be faster for it on
+    the target.
     """
     check_levels(sites, pins, "pin")
 
     def choices(site: Site) -> tuple[str, ...]:
         if site.id in pins:
             return (pins[site.id],)
-        offered, own = _by_default(site, target) if levels is None else {*map(level_named, levels)}, site.level
+        offered, own = _default_levels(site, target) if levels is None else {*map(level_named, levels)}, site.level
         lower = (level for level in offered if level.nominal_error > own.nominal_error and can_run_at(site, level))
         return tuple(map(str, (own, *sorted(lower, key=lambda level: level.nominal_error))))
 
     return [Decision(LEVEL, site.key, choices(site)) for site in sites]
 
 
-def _by_default(site: Site, target: Backend | None) -> Iterable[Level]:
-    """A stochastic level is never among them: only the user knows that a program averages its noise away."""
+def _default_levels(site: Site, target: Backend | None) -> Iterable[Level]:
+    """Returns the levels to offer a site when the user names none.
+
+    A stochastic level is never among them: only the user knows that a program averages its noise away.
+    """
     low_bit = (level for level in LOW_BIT_LEVELS.values() if not level.is_stochastic)
     halved = (level for level in STRASSEN_LEVELS.values() if any(_is_large(x, level.halvings) for x in site.executions))
     streams = any(_reads_constant_seldom(site, product) for product in site.executions)
@@ -70,30 +84,35 @@ def _by_default(site: Site, target: Backend | None) -> Iterable[Level]:
 
 
 def _reads_constant_seldom(site: Site, product: Op) -> bool:
+    """Whether the product uses each entry of a constant operand only a few times. Symbolic sizes count as yes."""
     work = math.prod(site.extents(product))
     sizes = (substituted(x.type.size, site.indices.get(product, {})) for x in product.operands if is_constant(x))
     return any(is_symbolic(work, size) or work <= _FEW_USES * size for size in sizes)
 
 
 def _is_large(product: Op, halvings: int) -> bool:
+    """Whether M, K and N are all large enough for Strassen's algorithm with this depth of recursion."""
     extents = *product.operands[0].type.shape[-2:], product.type.shape[-1]
     return not is_symbolic(*extents) and min(extents) >> halvings >= _STRASSEN_BLOCK
 
 
 def _streams_weights(product: Op) -> bool:
-    """Whether reading a constant can be most of its work."""
+    """Whether the product multiplies a few rows by a large constant, so that reading it can be most of the work."""
     weights = [product.operands[side == "b"] for side in constant_sides(product)]
     return bool(weights) and weights[0].type.size >= _MANY_WEIGHTS and has_few_rows(product)
 
 
 def storage_decision(levels: Collection[str] | None) -> Decision | None:
-    """The choice of a storage type, unless `levels` rules out the narrow one."""
+    """Returns the decision between float64 and float32 storage, or None if `levels` leaves out fp32."""
     _, narrow = choices = tuple(STORAGE_ERRORS)
     return Decision(STORAGE, "", choices) if levels is None or narrow in levels else None
 
 
 def check_levels(sites: Sequence[Site], names: Mapping[int, str], option: str) -> None:
-    """Raise an error unless each id is a site's, and the site can take the level named for it."""
+    """Raises an error unless each id in `names` is a site's, and the site can run at the level named for it.
+
+    `option` is the name of the user's option, for the message.
+    """
     for id, name in names.items():
         if not 1 <= id <= len(sites):
             known = f"the sites are 1 to {len(sites)}" if sites else "the program has no float product"
@@ -107,6 +126,9 @@ def check_levels(sites: Sequence[Site], names: Mapping[int, str], option: str) -
 
 
 def level_plan(sites: Sequence[Site], names: Mapping[int, str]) -> Plan:
-    """The plan with these levels by site id. A site's own level is left out, and so follows a call's dtype."""
+    """Returns the plan that gives the sites these levels, which are keyed by site id.
+
+    A site at its own level is left out of the plan, so that it follows the dtype of each call.
+    """
     moved = (site for site in sites if site.id in names and names[site.id] != str(site.level))
     return Plan(tuple(Choice(LEVEL, site.key, names[site.id]) for site in moved))

@@ -1,4 +1,8 @@
-"""What a search is given: the machine, the samples, its time limit, and a way to compile the plans that it tries."""
+"""Defines what a search is given: the target, the samples, the time limit, and a method that compiles its plans.
+
+A *plan* gives each matrix product a precision level. The passes that compile one lie in a higher layer than the search,
+so `compile` is abstract here, and the pass manager's `Context` implements it.
+"""
 
 from __future__ import annotations
 
@@ -21,25 +25,25 @@ from motune.system import AllCores
 
 T = TypeVar("T")
 
-#: Hears what a long pass is doing, how many runs it has made, and how many it expects to make.
+#: A progress callback. It takes the current activity, the number of runs so far, and the number expected in all.
 Progress = Callable[[str, int, int], None]
 
 
 @dataclass
 class Environment(ABC):
-    """By default it is for this CPU and all its cores, and has no samples. The pass manager's `Context` is one."""
+    """The inputs of a search. By default it targets this CPU and all its cores, and has no samples."""
 
     target: Backend = field(default_factory=lambda: target_named(None))
     threads: int = field(default_factory=AllCores.here)
-    #: The calls that a search measures, and those that only check its result.
+    #: The calls that a search measures, and the held-out ones that only check its result.
     samples: Sequence[Sample] = ()
     holdout: Sequence[Sample] = ()
     metric: Metric = METRICS["rel"]
-    #: Whether the plan will get a guard, whose cost the search must then count.
+    #: Whether the plan will get a guard (a run-time error check), whose cost the search must then count.
     guarded: bool = False
-    #: When a search must stop, by `time.monotonic`.
+    #: When a search must stop, on the `time.monotonic` clock.
     deadline: float = math.inf
-    #: Where a search's plans run on the samples, if not in this thread.
+    #: The executor on whose workers plans are verified. With None, they run in the calling thread.
     executor: Executor | None = None
     progress: Progress = lambda activity, runs, expected: None
     cache: Cache = field(default_factory=Cache)
@@ -49,7 +53,7 @@ class Environment(ABC):
     )
 
     def analysis(self, analyse: Callable[[Graph], T], graph: Graph) -> T:
-        """`analyse(graph)`, computed once. Graphs are immutable, so a result never goes stale."""
+        """Returns `analyse(graph)`, cached per graph. Graphs are immutable, so a result never goes stale."""
         results = self._analyses.setdefault(graph, {})
         if analyse not in results:
             results[analyse] = analyse(graph)
@@ -57,4 +61,7 @@ class Environment(ABC):
 
     @abstractmethod
     def compile(self, graph: Graph, plan: Plan, **options: Any) -> tuple[Executable, Observed | None]:
-        """Runs `finalize`, with these options, on a graph under a plan. The second result is `observe`'s, if it ran."""
+        """Compiles a graph under a plan, by running the `finalize` pass with these options.
+
+        With `observe=True`, the second result is the object that reads the predicted errors after a call.
+        """

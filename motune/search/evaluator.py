@@ -1,4 +1,12 @@
-"""The interface through which a strategy gets times and errors. Tests implement it with a table of costs."""
+"""Defines the `Evaluator` protocol, through which a search strategy gets times and errors, and its result types.
+
+A *site* is one matrix product of the program, and a *level* is a precision at which it can run. A *decision* is one
+thing to choose, usually a site's level, and a *setting* picks one choice for every decision. A choice other than the
+first is *lowered*. A *near-tie* is a comparison or an argmax so close that rounding could *flip* its outcome; the
+guard, a tuned program's run-time error check, then falls back to full precision.
+
+`measured.py` implements the protocol on a real program, and the tests do with a table of costs.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +19,18 @@ from motune.search.metrics import Metric
 
 #: For each decision, the index of one of its choices. Index 0 is the most accurate.
 Setting = tuple[int, ...]
-#: A plan may be expected to meet a near-tie, and so to fall back, in this share of calls.
+#: The largest share of calls that a plan may be expected to rerun at full precision because of near-ties.
 MOST_FALLBACKS = 0.005
 
 
 @dataclass(frozen=True)
 class Decision:
-    """One thing for a search to settle."""
+    """One thing for a search to choose: a site's level, or the type in which the program stores its values."""
 
+    #: As in a plan's `Choice`: `LEVEL` with the site's key, or `STORAGE` with an empty key.
     kind: str
     key: str
-    #: By rising nominal error.
+    #: The names of the choices, from the most accurate to the least.
     choices: tuple[str, ...]
 
     def without(self, indices: Collection[int]) -> Decision:
@@ -33,23 +42,24 @@ class Cost:
     """The time that one choice takes in one call of the program."""
 
     seconds: float
-    #: The difference in seconds that could be chance.
+    #: The timing's uncertainty, in seconds.
     noise: float = 0.0
 
     def beats(self, other: Cost) -> bool:
+        """Whether this is faster than `other` by more than the noise of either."""
         return self.seconds + max(self.noise, other.noise) < other.seconds
 
 
 @dataclass(frozen=True)
 class Profile:
-    """Times in one call, as a mean over the samples."""
+    """Where the time of one call goes, as a mean over the samples. `costs` is indexed by decision, then by choice."""
 
     costs: Sequence[Sequence[Cost]]
     #: The seconds of everything that no decision changes.
     other_seconds: float
 
     def widened(self, timed: Sequence[Decision], offered: Sequence[Decision]) -> Profile:
-        """The profile of the `timed` choices as one of all that are `offered`. The others have an infinite cost."""
+        """Extends a profile of the `timed` choices to all that are `offered`. Untimed ones get an infinite cost."""
         known = [dict(zip(x.choices, costs, strict=True)) for x, costs in zip(timed, self.costs, strict=True)]
         rows = zip(offered, known, strict=True)
         return replace(self, costs=[[costs.get(name, Cost(math.inf)) for name in x.choices] for x, costs in rows])
@@ -57,25 +67,30 @@ class Profile:
 
 @dataclass(frozen=True)
 class Errors:
-    """The metric at the outputs. It has one figure per output or one for all, and then one for near-ties, if any."""
+    """The errors of one setting at the program's outputs, under the user's metric.
 
-    #: Over the samples.
+    `measured` and `bounds` have one entry per output, or a single one if the metric scores all outputs together. If the
+    program can have near-ties, one more entry follows for those.
+    """
+
+    #: The errors on the samples, combined as the metric prescribes (usually the worst).
     measured: tuple[float, ...]
-    #: What fresh inputs should stay within, given the spread between the samples.
+    #: The errors plus a margin: what new inputs should stay within, given the spread between the samples.
     bounds: tuple[float, ...]
     #: Raised to this power, the errors that separate decisions cause add up.
     power: float = 2.0
-    #: Whether the program stopped at one of its own checks. Every figure is then infinite.
+    #: Whether the program stopped at one of its own run-time checks. Every entry is then infinite.
     failed_check: bool = False
-    #: The share of flips that the gaps at the program's decisions foretell, whether or not the samples had any.
+    #: The share of flipped outcomes that is predicted from how near the ties were, even if no sample had a flip.
     foretold: float = 0.0
     #: The share of calls that the guard is expected to send back to full precision.
     fallbacks: float = 0.0
-    #: The worst relative error of each output, under a metric that holds the others to the first.
+    #: Each output's worst relative error under `top1`, which limits the other outputs by the first one's.
     relative: tuple[float, ...] = ()
 
     @property
     def expected(self) -> float:
+        """The worst measured error, or the predicted share of flips if that is larger."""
         return max(self.worst, self.foretold)
 
     @property
@@ -85,24 +100,30 @@ class Errors:
 
 @dataclass(frozen=True)
 class Shadow:
-    """Errors inside the program, against the Marker's results, so each includes what earlier sites add."""
+    """The errors of the sites' results in a shadow run, which executes a setting op by op.
 
-    #: At each decision, under the run's setting.
+    They are measured against the full-precision run of `survey`, so each includes what earlier sites add.
+    """
+
+    #: The error at each decision's site, under the run's setting.
     errors: Sequence[float]
-    #: At the probed decision, for each of its choices.
+    #: The error at the probed decision's site, for each of its choices.
     probed: Sequence[float]
 
 
 class Evaluator(Protocol):
-    """Decisions go by their index in `decisions`. `survey`, `shadow` and the `errors` each cost one run."""
+    """Measures a program for a strategy. Decisions are identified by their index in `decisions`.
+
+    `survey`, `shadow`, `errors` and `rough_errors` each count as one run.
+    """
 
     @property
     def decisions(self) -> Sequence[Decision]:
-        """The sites' in order of first execution, then those about the whole program."""
+        """The sites' decisions in order of first execution, then those about the whole program."""
 
     @property
     def runs(self) -> int:
-        """How often the program has run on a sample, timing aside."""
+        """How many runs have been made so far, not counting those for timing."""
 
     @property
     def costs(self) -> Sequence[Sequence[Cost]]:
@@ -116,26 +137,32 @@ class Evaluator(Protocol):
         """After `survey`, gives each choice that is far over the budget an infinite cost, to save timing it."""
 
     def related(self, decision: int) -> Set[int]:
-        """The decisions whose results flow into this one's."""
+        """Returns the decisions whose results flow into this one's, directly or not."""
 
     def feeding(self, output: int) -> Set[int]:
-        """The decisions that can change one figure of `Errors`."""
+        """Returns the decisions that can change entry `output` of an `Errors`."""
 
     def survey(self, *, keep_results: bool) -> Sequence[Sequence[float]]:
-        """The Marker's run, at full precision: the relative error of each choice on exact operands."""
+        """Runs at full precision, and returns by decision and choice the local error: that on exact operands.
+
+        `keep_results` stores every site's result, for `shadow` to compare with.
+        """
 
     def shadow(self, setting: Setting, probe: int | None = None) -> Shadow:
-        """Run a setting site by site. It needs the results that `survey` kept."""
+        """Runs a setting op by op, and measures the error at each site. It needs the results that `survey` kept.
+
+        The site of decision `probe` also runs at each of its other choices.
+        """
 
     def errors(self, setting: Setting) -> Errors:
-        """Run a setting as the compiled program."""
+        """Verifies a setting: runs it as the compiled program on the samples, and measures the outputs."""
 
     def rough_errors(self, setting: Setting) -> Errors:
-        """The same on as few samples as reach every site. It informs a model, and verifies nothing."""
+        """Like `errors`, on as few samples as reach every site. It informs an estimate, and verifies nothing."""
 
 
 class ProgramEvaluator(Evaluator, Protocol):
-    """An evaluator of a real program. It also has what the checks after a strategy, and the report, need."""
+    """An evaluator of a real program, with what the report and the checks after a strategy also need."""
 
     @property
     def metric(self) -> Metric: ...
@@ -153,7 +180,7 @@ class ProgramEvaluator(Evaluator, Protocol):
         """What `survey` found, if it has run."""
 
     def own_error(self, decision: int, choice: int) -> float:
-        """The relative error of a site's result."""
+        """Returns the relative error of a site's result at one choice, on exact operands."""
 
     def pooled_bounds(self, setting: Setting) -> list[float]:
-        """For each of the metric's figures, its bound over all the samples that a setting has run on."""
+        """Returns the metric's entries of `Errors.bounds`, taken over all the samples that a setting has run on."""

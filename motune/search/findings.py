@@ -1,4 +1,9 @@
-"""What a finished search knows, and why it left each site where it is."""
+"""Holds the results of a finished search, and words the report's reason why each site did not get a faster level.
+
+A *site* is one matrix product, and a *level* is a precision at which it can run. A *decision* is the choice of one
+site's level or of the storage type. A *setting* has one choice index per decision, 0 being the most accurate, and a
+*trial* is a setting with its measured errors.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +21,8 @@ _SAME_TIME = 0.05
 
 
 class Ending(enum.Enum):
+    """Whether a search ran to its end, or what stopped it."""
+
     FINISHED = enum.auto()
     OUT_OF_TIME = enum.auto()
     INTERRUPTED = enum.auto()
@@ -23,26 +30,30 @@ class Ending(enum.Enum):
 
 @dataclass(frozen=True)
 class Findings:
-    #: In the order of the sites' ids, then the storage's if the program has that choice.
+    """Everything that a search chose and measured. The report and the guard's calibration are built from it."""
+
+    #: The sites' decisions in the order of their ids, then the storage decision if the program has one.
     decisions: Sequence[Decision]
     chosen: Trial
     #: For each decision, why the next faster choice lost.
     reasons: Sequence[str]
-    #: These two are None if the search stopped before it measured them.
+    #: By decision and choice, the times, and the errors on exact operands. Each is None if it was never measured.
     profile: Profile | None
     local_errors: Sequence[Sequence[float]] | None
     trials: Sequence[Trial]
-    #: By decision and choice, the errors that it causes alone, where those were measured.
+    #: By decision and choice, the output errors with only that decision lowered, where those were measured.
     probes: Sequence[Mapping[int, Errors]]
     repairs: Sequence[Repair]
     runs: int
     ending: Ending
-    #: Over the program at its own precision, both compiled.
+    #: The chosen plan's speedup over the program compiled at its own precision.
     speedup: float
     holdout_error: float | None
-    #: Whether the plan is within the budget on the held-out samples, and keeps its margin with their errors counted.
+    #: Whether the plan is within the budget on the held-out samples, and keeps its margin for new inputs with their
+    #: errors counted.
     holds: bool
-    #: By decision, what was assumed where the samples said nothing; and by output, the relative error that this adds.
+    #: By decision, a sentence on what was assumed where the samples showed no effect of a site; and by output, the
+    #: relative error that this adds.
     assumptions: Mapping[int, str]
     assumed: Mapping[int, float]
     #: By decision and output, the strategy's estimate of what the chosen level adds to the error, if it made one.
@@ -54,7 +65,7 @@ class Findings:
 
     @property
     def error(self) -> float:
-        """It is not 0 for want of evidence."""
+        """The chosen plan's error. If none was measured, it is the assumed one, so it is not 0 for lack of evidence."""
         return self.chosen.errors.expected or max(self.assumed.values(), default=0.0)
 
     def room(self, budget: float) -> float:
@@ -64,7 +75,7 @@ class Findings:
 
 
 def why_not_faster(search: Search, chosen: Setting, decision: int, ending: Ending) -> str:
-    """Why the next faster choice of one decision lost. The search's costs must be measured."""
+    """Returns a phrase on why the next faster choice of one decision lost. The search's costs must be measured."""
     names, costs = search.evaluator.decisions[decision].choices, search.evaluator.costs[decision]
     now = chosen[decision]
     lower = range(now + 1, len(names))
@@ -80,7 +91,7 @@ def why_not_faster(search: Search, chosen: Setting, decision: int, ending: Endin
 
 
 def _no_gain(seconds: float, chosen_seconds: float) -> str:
-    """Why a choice that takes `seconds` does not count as faster."""
+    """Returns a phrase on why a choice that takes `seconds` does not count as faster than the chosen one."""
     change = seconds / chosen_seconds - 1 if chosen_seconds > 0 else 0
     if abs(change) < _SAME_TIME:
         return "is not measurably faster"
@@ -90,8 +101,9 @@ def _no_gain(seconds: float, chosen_seconds: float) -> str:
 
 
 def _objection(search: Search, step: Setting, decision: int, ending: Ending) -> str:
+    """Returns a phrase on why `step`, the chosen setting with one decision at a faster choice, was not taken."""
     trials = search.trials.values()
-    # A failure counts against the step only if it was nowhere less accurate than the step.
+    # A failed trial is evidence against `step` only if it was at least as accurate in every decision.
     failed = [trial for trial in trials if not trial.is_valid and is_as_accurate(trial.setting, step)]
     errors = [trial.errors for trial in failed if trial.setting[decision] == step[decision]]
     if alone := search.probes[decision].get(step[decision]):

@@ -1,4 +1,8 @@
-"""Measures the plans of an integer-only search, in which each site is int16 or int8."""
+"""Measures times and errors for an integer-only search, in which each site (matrix product) is int16 or int8.
+
+An integer-only program is quantised statically: every tensor is an integer, at a scale that is fixed by the range of
+its values on the samples. The `adjust` pass uses `IntegerEvaluator` for it in place of `MeasuredEvaluator`.
+"""
 
 from __future__ import annotations
 
@@ -28,14 +32,17 @@ from motune.search.rating import Ratings
 from motune.search.shadow import ShadowRunner
 from motune.search.timing import take_turns
 
-#: Finds the ranges of the tensors of some graphs, each on one call.
+#: A function that runs each graph on the given inputs, and returns the value ranges of the tensors.
 Calibrate = Callable[[Iterable[tuple[Graph, Sequence[Array]]]], tuple[Ranges, ...]]
 
 _BYTES = {WIDE: 2, NARROW: 1}
 
 
 class IntegerEvaluator(MeasuredEvaluator):
-    """Each site is int16 or int8. A program with no site has one such decision for all its tensors."""
+    """An evaluator that chooses int16 or int8 for each site, and puts the calibrated ranges into every plan.
+
+    A program with no site has one such decision for all its tensors.
+    """
 
     def __init__(
         self,
@@ -69,7 +76,10 @@ class IntegerEvaluator(MeasuredEvaluator):
 
     @property
     def costs(self) -> Sequence[Sequence[Cost]]:
-        """The narrower is wanted even where this CPU runs it no faster, so a cost is int8's time times the bytes."""
+        """For each site and width, the site's least measured time multiplied by the width in bytes.
+
+        That makes int8 the cheaper choice even where this CPU runs it no faster.
+        """
         if self.profile is None:
             self.profile = self._measure()
         least = (min(cost.seconds for cost in costs) or 1e-9 for costs in self.profile.costs)
@@ -78,7 +88,7 @@ class IntegerEvaluator(MeasuredEvaluator):
         ]
 
     def _measure(self) -> Profile:
-        """The seconds of each site's products, with all the sites at their widest and at their narrowest."""
+        """Times each site's products, once with all the sites at their widest and once at their narrowest."""
         self._settle(checkpoint := functools.partial(self._checkpoint, "timing levels"))
         plans = [self.plan(tuple(min(n, len(each.choices) - 1) for each in self.decisions)) for n in range(len(_BYTES))]
         seconds = np.zeros((len(plans), len(self.decisions) + 1))
@@ -93,6 +103,7 @@ class IntegerEvaluator(MeasuredEvaluator):
     def _profile(
         self, executable: Executable, sample: Sample, rows: Mapping[str, int], checkpoint: Callable[[], None]
     ) -> Array:
+        """Runs one call, and returns the seconds by decision, then those of all other ops. `rows` maps site ids."""
         checkpoint()
         seconds = np.zeros(len(self.decisions) + 1)
         for id, each in seconds_by_id(executable, sample.arrays).items():
@@ -101,14 +112,16 @@ class IntegerEvaluator(MeasuredEvaluator):
 
     @property
     def _ratings(self) -> Ratings:
-        """The model does not follow integers."""
+        """No site gets a sensitivity estimate, since the guard's error model does not cover integer programs."""
         return Ratings({}, frozenset())
 
     @property
-    def _deciders(self) -> frozenset[int]:
+    def _tie_feeders(self) -> frozenset[int]:
+        """Empty, since near-ties in comparisons are also found by that error model."""
         return frozenset()
 
     def _can_narrow(self) -> bool:
+        """Whether to offer the one decision for all tensors, which is only for a program with no site."""
         return not self.sites
 
     @property
@@ -117,7 +130,7 @@ class IntegerEvaluator(MeasuredEvaluator):
 
 
 class _IntegerRunner(ShadowRunner):
-    """A product's own error is that of the integer program that it makes alone."""
+    """Measures a product's own error by compiling it alone as an integer-only program, calibrated on its operands."""
 
     def __init__(self, context: Environment, calibrate: Calibrate) -> None:
         super().__init__(context)

@@ -1,4 +1,13 @@
-"""The evaluator that measures a real program on this machine."""
+"""Implements the search's `Evaluator` by compiling a program's candidate plans and running them on the samples.
+
+A *site* is one matrix product, and a *level* is a precision at which it can run. A *decision* chooses one site's level,
+or float32 storage for a float64 program. A *setting* has one choice index per decision; any but 0 is *lowered*. A
+*plan* is a setting in the form that the compiler takes. Samples whose arguments differ in shape or type have different
+graphs.
+
+There are five measurements. `survey` finds each site's error on exact operands. `gains` estimates how much of that
+reaches the outputs. `shadow` runs a setting op by op, and `errors` runs it compiled. `costs` and `race` take times.
+"""
 
 from __future__ import annotations
 
@@ -39,26 +48,27 @@ from motune.search.storage import STORAGE_ERRORS, fits_narrow_range, has_wide_va
 from motune.search.timing import seconds_of, take_turns
 from motune.search.worker import Question
 
-#: How many executions of one site, evenly spread, the survey runs at every level.
-_SURVEYED = 4
-#: The seconds that one timing may take, if the minimum of rounds is shorter.
+#: The survey runs at most this many executions of one site, evenly spread, at every level.
+_SURVEYED_EXECUTIONS = 4
+#: The seconds that one timing may take, unless its minimum number of rounds takes longer.
 _TIMING_SECONDS = 1.5
-#: A rating is rough, so it rules a choice out only at this many times the budget.
+#: A site's gain is a rough estimate, so it rules a choice out only if it predicts this many times the budget.
 _HOPELESS = 2.0
-#: Of the calls whose gap is under one standard deviation, as many flip as this share of them.
+#: The expected number of flipped outcomes, per call that is within one standard deviation of a tie.
 _FLIPS_PER_GAP = 1 / math.sqrt(2 * math.pi)
 
 
-def _turn_counters() -> dict[tuple[Sample, Op], Iterator[int]]:
-    """For each product, how often a run has met it."""
+def _iteration_counters() -> dict[tuple[Sample, Op], Iterator[int]]:
+    """Returns a counter per sample and product, which numbers the executions of a product inside a loop."""
     return defaultdict(itertools.count)
 
 
 class MeasuredEvaluator:
     """An `Evaluator` with one decision per site, and then `storage` if the program and its samples can take it.
 
-    `checkpoint` hears of each step before it starts, and may stop the search by raising an exception. A setting that is
-    over `budget` on one sample does not run on the rest. With a `parallel`, settings are verified by its workers.
+    `decide` builds the decisions from the sites. `checkpoint` is called with a label before each measurement, and may
+    stop the search by raising an exception. A setting that is over `budget` on one sample does not run on the rest.
+    With a `parallel`, settings are verified by its workers.
     """
 
     def __init__(
@@ -80,7 +90,7 @@ class MeasuredEvaluator:
         self.runs = 0
         #: How long it took to verify the latest lowered setting that was within the budget.
         self.verifying_seconds = 0.0
-        #: The schedules and refinements that every plan gets from now on.
+        #: The loop schedules and refined solves that `corrections.py` has chosen. `plan` adds them to every plan.
         self.corrections: tuple[Choice, ...] = ()
         #: What `costs` and `survey` found, once they have run.
         self.profile: Profile | None = None
@@ -97,8 +107,9 @@ class MeasuredEvaluator:
         self._scored: dict[Plan, list[list[list[Score]]]] = defaultdict(list)
         #: By decision, the choices that are not worth timing.
         self._hopeless: dict[int, list[int]] = {}
+        #: The cache of `_reaching`.
         self._feeders: dict[int, Set[int]] = {}
-        #: What each sample gave at full precision. It gives the same under a plan that lowers none of its sites.
+        #: Each sample's scores and observation at full precision, reused for plans that lower none of its sites.
         self._exact: dict[Sample, tuple[list[Score], Observation | None]] = {}
         # While the last executable lives, the next one shares its packed constants.
         self._latest: dict[Graph, Candidate] = {}
@@ -112,6 +123,7 @@ class MeasuredEvaluator:
         self._latest.clear()
 
     def plan(self, setting: Setting) -> Plan:
+        """Returns the plan for a setting: its levels, its storage type and the current corrections."""
         chosen = zip(self.sites, self.decisions, setting, strict=False)
         plan = level_plan(self.sites, {site.id: decision.choices[index] for site, decision, index in chosen})
         rest = zip(self._storage, setting[len(self.sites) :], strict=True)
@@ -120,6 +132,7 @@ class MeasuredEvaluator:
 
     @property
     def costs(self) -> Sequence[Sequence[Cost]]:
+        """The time of each choice of each decision. The first use profiles the program."""
         if self.profile is None:
             calls = [(graph, group[0].arrays, len(group)) for graph, group in self._groups.items()]
             checkpoint = functools.partial(self._checkpoint, "timing levels")
@@ -130,7 +143,10 @@ class MeasuredEvaluator:
         return self.profile.costs
 
     def rule_out_hopeless(self) -> None:
-        """A choice is hopeless if its own error is over the budget, and the rating says that it is not damped."""
+        """Excludes from timing each choice whose own error is over the budget, and is not damped by its site's gain.
+
+        This applies only where the metric's budget can be read as a relative error.
+        """
         tolerance = self.metric.tolerance(self._budget)
         if tolerance.floats is None or tolerance.is_absolute or self.local_errors is None:
             return
@@ -142,12 +158,13 @@ class MeasuredEvaluator:
         return nx.ancestors(self._flow, decision)
 
     def feeding(self, output: int) -> Set[int]:
-        if output == self._figures:
-            return self._deciders
+        """Returns the decisions that can change one entry of `Errors`. The entry after the metric's is for ties."""
+        if output == self._metric_entries:
+            return self._tie_feeders
         return self._reaching(output) if self.metric.is_per_output else set(range(len(self.decisions)))
 
     def own_error(self, decision: int, choice: int) -> float:
-        """The relative error of a site's result: as the survey found it, or else as is usual at that level."""
+        """Returns the relative error of a site's result: as the survey found it, or else the level's nominal one."""
         return self.local_errors[decision][choice] if self.local_errors else self._usual_error(decision, choice)
 
     def _usual_error(self, decision: int, choice: int) -> float:
@@ -156,6 +173,7 @@ class MeasuredEvaluator:
 
     @cached_property
     def _ratings(self) -> Ratings:
+        """The sites' gains and the silent sites, from one run with each site at its first lowered choice."""
         lowered = self.plan(tuple(int(len(levels) > 1) for levels in self._levels) + (0,) * len(self._storage))
         if not lowered.choices:
             return Ratings({}, frozenset())
@@ -164,24 +182,27 @@ class MeasuredEvaluator:
 
     @property
     def gains(self) -> Sequence[float | None]:
+        """For each decision, the estimated ratio of the outputs' relative error to its own, or None if unknown."""
         return [self._ratings.gains.get(x.key) if x.kind == LEVEL else None for x in self.decisions]
 
     @cached_property
     def silent(self) -> frozenset[int]:
-        """The sites whose values have no effect on any sample."""
+        """The decisions of the *silent* sites: those whose values have no effect on the outputs of any sample."""
         return frozenset(self._indices[key] for key in self._ratings.silent)
 
     def assumed(self, setting: Setting) -> dict[int, float]:
-        """By output, the relative error if that of each silent site reached it whole."""
+        """Returns, by output, the relative error that it would have if the silent sites' errors reached it in full."""
         if not (silent := self.silent):
             return {}
         errors = {number: self._joint_error(silent & self._reaching(number), setting) for number in self._last_sites}
         return {number: error for number, error in errors.items() if error}
 
     def _joint_error(self, decisions: Set[int], setting: Setting) -> float:
+        """Adds these decisions' own errors in quadrature."""
         return math.hypot(*(self.own_error(decision, setting[decision]) for decision in decisions))
 
     def _reaching(self, output: int) -> Set[int]:
+        """Returns the decisions of all sites upstream of an output, and the storage decision."""
         if output not in self._feeders:
             last = self._last_sites[output]
             layers = nx.bfs_layers(self._flow.reverse(copy=False), list(last))
@@ -189,7 +210,11 @@ class MeasuredEvaluator:
         return self._feeders[output]
 
     def survey(self, *, keep_results: bool) -> Sequence[Sequence[float]]:
-        errors, turns = [[0.0] * len(levels) for levels in self._levels], _turn_counters()
+        """Runs op by op at full precision, and returns by decision and choice the error on exact operands.
+
+        `keep_results` stores every product's result on every sample, for `shadow` to compare with.
+        """
+        errors, turns = [[0.0] * len(levels) for levels in self._levels], _iteration_counters()
 
         def visit(sample: Sample, surveyed: Set[Op], op: Op, index: int, result: Array, rerun: Rerun) -> None:
             if keep_results:
@@ -203,7 +228,7 @@ class MeasuredEvaluator:
             surveyed = {
                 op
                 for site in self._context.analysis(sites, graph)
-                for op in site.executions[:: math.ceil(len(site.executions) / _SURVEYED)]
+                for op in site.executions[:: math.ceil(len(site.executions) / _SURVEYED_EXECUTIONS)]
             }
             for sample in group if keep_results else group[:1]:
                 watch = functools.partial(visit, sample, surveyed if sample is group[0] else set())
@@ -217,13 +242,17 @@ class MeasuredEvaluator:
         return self.local_errors
 
     def shadow(self, setting: Setting, probe: int | None = None) -> Shadow:
+        """Runs a setting op by op, and returns each site's worst error against the results that `survey` kept.
+
+        The site of decision `probe` also runs at each of its other choices. Only the latest result is cached.
+        """
         if (setting, probe) in self._shadows:
             return self._shadows[setting, probe]
         distance = self._context.metric.distance
         # A shadow run stores values at full width, so only verification shows what storage adds to the sites' errors.
         unmeasured = [[0.0] * len(levels) for levels in self._levels] + self._storage_errors
         errors = [row[choice] for row, choice in zip(unmeasured, setting, strict=True)]
-        probed, turns = [] if probe is None else unmeasured[probe], _turn_counters()
+        probed, turns = [] if probe is None else unmeasured[probe], _iteration_counters()
 
         def visit(sample: Sample, op: Op, index: int, result: Array, rerun: Rerun) -> None:
             # A lower level may take a loop further, or down another branch, than the survey went.
@@ -243,6 +272,7 @@ class MeasuredEvaluator:
         return self._shadows[setting, probe]
 
     def errors(self, setting: Setting) -> Errors:
+        """Verifies a setting: runs it as the compiled program on the samples, and measures the outputs."""
         can_stop = any(setting) and self.metric.pools_worst
         start = time.monotonic()
         errors = self.errors_on(self._samples, setting, self._budget if can_stop else math.inf)
@@ -252,13 +282,18 @@ class MeasuredEvaluator:
         return errors
 
     def rough_errors(self, setting: Setting) -> Errors:
+        """Like `errors`, but on only the first sample of each graph."""
         self.runs += 1
         return self.errors_on([group[0] for group in self._groups.values()], setting, is_evidence=False)
 
     def errors_on(
         self, samples: Sequence[Sample], setting: Setting, enough: float = math.inf, is_evidence: bool = True
     ) -> Errors:
-        """It stops after the first sample with an error above `enough`. Only evidence counts in `pooled_bounds`."""
+        """Runs a setting as the compiled program on these samples, and returns the errors of its outputs.
+
+        It stops after the first sample with an error above `enough`. With `is_evidence`, the scores also count towards
+        `pooled_bounds`.
+        """
         metric, scores, observations = self.metric, defaultdict(list), []
         bound, question = (
             metric.bound,
@@ -271,33 +306,40 @@ class MeasuredEvaluator:
                     for output, score in enumerate(row):
                         scores[output].append(score)
                     if any(score.error > enough for score in row):
-                        # The wide margin of so few samples would count against outputs that did nothing wrong.
+                        # Adds no margin: over so few samples it would be wide, and would fail outputs that are fine.
                         bound = metric.pool
                         break
         except CheckError:
-            figures = (math.inf,) * (self._figures + bool(self._deciders))
+            figures = (math.inf,) * (self._metric_entries + bool(self._tie_feeders))
             return Errors(figures, figures, metric.power, failed_check=True)
-        columns = [scores[output] or [Score(0.0)] for output in range(max(self._figures, len(scores)))]
+        columns = [scores[output] or [Score(0.0)] for output in range(max(self._metric_entries, len(scores)))]
         self._scored[question.plan] += [columns] * is_evidence
         errors = Errors(tuple(map(metric.pool, columns)), tuple(map(bound, columns)), metric.power)
         if any(setting):
             relative = tuple(max(score.relative or 0 for score in column) for column in columns)
             errors = replace(errors, foretold=max(map(metric.foretold, columns), default=0), relative=relative)
-        return self._with_ties(errors, observations, setting) if self._deciders else errors
+        return self._with_ties(errors, observations, setting) if self._tie_feeders else errors
 
     def pooled_bounds(self, setting: Setting) -> list[float]:
-        """For each of the metric's figures, its bound over all the samples that a setting has run on."""
+        """Returns the metric's entries of `Errors.bounds`, taken over all the samples that a setting has run on."""
         by_output = zip(*self._scored[self.plan(setting)], strict=False)
         return [self.metric.bound([*itertools.chain(*runs)]) for runs in by_output]
 
     def _noise(self, setting: Setting) -> dict[int, float]:
-        """Nothing is assumed of a pinned level: that is the user's own choice."""
+        """Returns, by output, the relative error to add before scoring, on behalf of the silent sites.
+
+        The most accurate setting gets none: a level that is pinned there is the user's own choice.
+        """
         return self.assumed(setting) if any(setting) else {}
 
     def _with_ties(self, errors: Errors, observations: Sequence[Observation], setting: Setting) -> Errors:
-        """One more figure, whose bound reaches the budget where flips do, or where near-ties are too many."""
+        """Appends to `errors` the entry for near-ties: comparisons or argmaxes whose outcome rounding could flip.
+
+        Its bound is over the budget if the expected share of flips in exact outputs is, or if more than
+        `MOST_FALLBACKS` of calls would be near enough to a tie for the run-time guard to rerun them at full precision.
+        """
         density = tie_density([each.gap for each in observations])
-        density += self._joint_error(self.silent & self._deciders, setting) if any(setting) else 0
+        density += self._joint_error(self.silent & self._tie_feeders, setting) if any(setting) else 0
         flips = min(1.0, density * _FLIPS_PER_GAP) if any(each.is_exact for each in observations) else 0.0
         fallbacks = min(1.0, density * REACH)
         bound = max(flips, self._budget * (fallbacks / MOST_FALLBACKS) ** (2 / errors.power) if fallbacks else 0)
@@ -307,6 +349,10 @@ class MeasuredEvaluator:
     def _scores(
         self, samples: Sequence[Sample], question: Question
     ) -> Generator[tuple[list[Score], Observation | None]]:
+        """Runs the question's plan, and yields each sample's scores and the error model's observation of that call.
+
+        The workers go first, if there are any, and this thread runs the samples that they leave.
+        """
         checkpoint = functools.partial(self._checkpoint, "verifying a plan")
         runs = [(graph, sample) for graph, group in self._by_graph(samples).items() for sample in group]
         done = 0
@@ -315,7 +361,7 @@ class MeasuredEvaluator:
                 for result in results:
                     done += 1
                     yield result
-        # Each sample is one more call, so that they meet a stochastic level's indexes in turn.
+        # Each sample gets its own call number, so the samples cycle through a stochastic level's roundings.
         turns = itertools.count(done)
         for graph, group in self._by_graph([sample for _, sample in runs[done:]]).items():
             keys = {site.key for site in self._context.analysis(sites, graph)}
@@ -334,7 +380,7 @@ class MeasuredEvaluator:
                 yield answer
 
     def race(self, plans: Sequence[Plan]) -> Array:
-        """The mean seconds of a whole call under each plan."""
+        """Times the plans in alternation, and returns each one's seconds per whole call, as a mean over samples."""
         self._settle(functools.partial(self._checkpoint, "timing plans"))
         total = np.zeros(len(plans))
         for graph, group in self._groups.items():
@@ -346,17 +392,22 @@ class MeasuredEvaluator:
         return total / len(self._samples)
 
     def _settle(self, checkpoint: Callable[[], None]) -> None:
+        """Waits for the workers' abandoned tasks, which would disturb a timing."""
         if self._parallel:
             self._parallel.settle(checkpoint)
 
     def _time_call(self, executable: Executable, arrays: Sequence[Array], resident: Sequence[Array]) -> float:
-        """Copies to and from a device take the same time under every plan, and would only hide the difference."""
+        """Times one call on `resident`, the copies of `arrays` on the target's device. Mutated ones are copied anew.
+
+        Transfers to and from a device take the same time under every plan, and would only hide the difference.
+        """
         inputs = zip(scratch_inputs(executable.graph, arrays), arrays, resident, strict=True)
         return seconds_of(
             executable, [same if x is old else self._context.target.resident(x) for x, old, same in inputs]
         )
 
     def _can_narrow(self) -> bool:
+        """Whether the program has float64 values, and they fit float32's range on the first sample of each graph."""
         calls = [(graph, group[0].arrays) for graph, group in self._groups.items() if has_wide_values(graph)]
         self.runs += bool(calls)
         return bool(calls) and all(itertools.starmap(fits_narrow_range, calls))
@@ -377,6 +428,7 @@ class MeasuredEvaluator:
     def _shadow_run(
         self, graph: Graph, sample: Sample, plan: Plan, visit: Callable[[Op, int, Array, Rerun], None]
     ) -> None:
+        """Interprets a graph under a plan, and calls `visit(op, decision, result, rerun)` after each product."""
         found = self._context.analysis(sites, graph)
         indices = {op: self._indices[site.key] for site in found for op in site.executions}
 
@@ -391,13 +443,13 @@ class MeasuredEvaluator:
         return {site.id: self._indices[site.key] for site in self._context.analysis(sites, graph)}
 
     @cached_property
-    def _figures(self) -> int:
-        """How many the metric gives."""
+    def _metric_entries(self) -> int:
+        """How many values the metric gives: one per output, or one for all."""
         return max(len(graph.outputs) for graph in self._groups) if self.metric.is_per_output else 1
 
     @cached_property
-    def _deciders(self) -> frozenset[int]:
-        """The decisions whose errors can reach a tie."""
+    def _tie_feeders(self) -> frozenset[int]:
+        """The decisions whose errors can reach a comparison, a rounding or a sort that the results depend on."""
         found = {
             self._indices[site.key]
             for graph in self._groups
@@ -408,6 +460,7 @@ class MeasuredEvaluator:
 
     @cached_property
     def _flow(self) -> nx.DiGraph[int]:
+        """The data flow between decisions, over all graphs: an edge a→b means that b's site reads what a's wrote."""
         flow: nx.DiGraph[int] = nx.DiGraph()
         flow.add_nodes_from(range(len(self.decisions)))
         for graph in self._groups:

@@ -1,4 +1,9 @@
-"""How far a program's outputs are from the reference's, and how far they may be on inputs not yet seen."""
+"""Defines the error metrics, which measure how far a program's outputs are from those of the original program.
+
+A metric scores each sample, pools the scores into one error, and adds a statistical margin to get a *bound* for inputs
+not yet seen. The search holds both to the user's budget. `METRICS` has the built-in metrics, and `Custom` wraps a
+user's function.
+"""
 
 from __future__ import annotations
 
@@ -19,12 +24,12 @@ from motune.ir.types import Array
 
 #: Fresh inputs are expected within this many standard deviations of the samples' mean error.
 _DEVIATIONS = 3.0
-#: An error that is taken over this many entries is not small by chance.
+#: An error that is taken over at least this many entries is not small by chance.
 _MANY_ENTRIES = 32
-#: A long tail is taken to end where the squared error is this many times the samples' worst.
+#: A log-normal estimate of the bound is capped where the squared error is this many times the samples' worst.
 _LONGEST_TAIL = 6.0
 #: The mean magnitude of the difference between two errors of standard deviation 1.
-_MOVE = 2 / math.sqrt(math.pi)
+_MEAN_GAP_CHANGE = 2 / math.sqrt(math.pi)
 #: Sums of squares in this range lost nothing that matters to overflow or underflow.
 _SAFE_SQUARES = (1e-250, 1e250)
 
@@ -43,25 +48,25 @@ class Outcome:
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """One call, and what the original program makes of it."""
+    """One sample call: its inputs, and the outputs that the original program gives for them."""
 
-    #: The graph's inputs. They may be the user's own arrays, so nothing writes to them, or be read from a file at
-    #: each use, so nothing holds on to them.
+    #: The graph's inputs. Never write to them, since they may be the user's own arrays. Never hold on to them, since
+    #: they may be read from a file at each use.
     arrays: Sequence[Array]
     #: The original's values for the graph's outputs.
     reference: Sequence[Array]
     #: Turns values for the graph's outputs into what the caller would see.
     outcome: Callable[[Sequence[Array]], Outcome]
-    #: The program at this sample's signature, where that is not the graph on which the pipeline runs.
+    #: The program's graph for this sample's argument types and shapes, if it is not the one that the passes run on.
     graph: Graph | None = None
 
 
 @dataclass(frozen=True)
 class Score:
-    """One figure of a metric on one sample."""
+    """A metric's value on one sample, for one output or for all of them together."""
 
     error: float
-    #: How many values the figure is taken over. The fewer, the more it varies between inputs.
+    #: How many values the error is taken over. The fewer, the more it varies between inputs.
     count: int = 1
     #: For `top1`: the mean change in the gap between a row's two best scores, and the median of those gaps.
     move: float = 0.0
@@ -71,6 +76,8 @@ class Score:
 
 
 class Metric(ABC):
+    """A measure of the error at a program's outputs, with the statistics that combine it over samples."""
+
     name: str
     #: Whether there is one score per output, and not one for all of them.
     is_per_output = False
@@ -84,44 +91,48 @@ class Metric(ABC):
 
     @abstractmethod
     def scores(self, sample: Sample, outputs: Sequence[Array]) -> list[Score]:
-        """The error of a run's outputs. It is never NaN."""
+        """Returns the errors of a run's outputs against the sample's reference. None of them is NaN."""
 
     def distance(self, reference: Array, result: Array) -> float:
-        """The error of one value inside the program, for strategies that hold each site to the budget."""
+        """Returns the error of one array. Strategies that hold each product to the budget use it on intermediates."""
         return relative_error(reference, result)
 
     def tolerance(self, budget: float) -> Tolerance:
-        """What a budget allows, in the terms of the guard's model."""
+        """Translates a budget into the terms of the guard, the run-time check that predicts each call's error."""
         return Tolerance(others=budget)
 
     def foretold(self, scores: Sequence[Score]) -> float:
-        """The error that is to be expected of flips, which few samples may well not show."""
+        """Predicts the share of rows whose argmax flips, which few samples may not show. It is 0 except for `top1`."""
         return 0.0
 
     def pool(self, scores: Sequence[Score]) -> float:
-        """One error for many samples."""
+        """Combines the samples' scores into one error. By default that is the worst."""
         return max(score.error for score in scores)
 
     def bound(self, scores: Sequence[Score]) -> float:
-        """The error that fresh inputs of the same kind should stay within."""
+        """Returns the error that new inputs of the same kind should stay within.
+
+        That is the mean plus about `_DEVIATIONS` standard deviations, widened for a small number of samples. It is
+        never below the pooled error.
+        """
         worst, errors = self.pool(scores), np.maximum([score.error for score in scores], 0)
         if not 0 < worst < math.inf:
             return worst
         errors, n = errors / worst, len(errors)
-        reach = _DEVIATIONS * math.sqrt(1 + 1 / n)
-        seen, count = float(errors.mean() + reach * errors.std()), min(score.count for score in scores)
+        deviations = _DEVIATIONS * math.sqrt(1 + 1 / n)
+        seen, count = float(errors.mean() + deviations * errors.std()), min(score.count for score in scores)
         if n > 1 and count >= _MANY_ENTRIES and errors.all():
-            # Such an error varies because inputs differ in sensitivity. That goes by factors, and has a long tail.
+            # Such an error varies because inputs differ in sensitivity, by factors, so a log-normal is fitted too.
             logs = np.log(errors)
             seen = max(
-                seen, math.exp(min(logs.mean() + reach * logs.std(ddof=1), math.log(_LONGEST_TAIL) / self.power))
+                seen, math.exp(min(logs.mean() + deviations * logs.std(ddof=1), math.log(_LONGEST_TAIL) / self.power))
             )
-        # A few samples can all be low by chance. That goes by a factor, since an error can be near 0.
-        chance = math.exp(reach * self._usual_spread(count) / math.sqrt(n))
-        return worst * max(1.0, seen * chance)
+        # A few samples can all be low by chance. The allowance is a factor, since an error can be near 0.
+        few_samples_factor = math.exp(deviations * self._usual_spread(count) / math.sqrt(n))
+        return worst * max(1.0, seen * few_samples_factor)
 
     def _usual_spread(self, count: int) -> float:
-        """The error's standard deviation between inputs, as a share of its mean."""
+        """Returns the typical standard deviation between inputs, over the mean, of an error over `count` values."""
         return 0.1
 
 
@@ -134,11 +145,14 @@ class BuiltIn(Metric):
         return self.compare(sample.reference, outputs)
 
     def compare(self, references: Sequence[Array], outputs: Sequence[Array]) -> list[Score]:
+        """Returns one score per output. It takes plain arrays, so a worker process can call it with no `Sample`."""
         pairs = zip(references, outputs, strict=True)
         return [Score(self.distance(reference, result), reference.size) for reference, result in pairs]
 
 
 class Relative(BuiltIn):
+    """The norm of the difference, over the norm of the reference."""
+
     name = "rel"
 
     def tolerance(self, budget: float) -> Tolerance:
@@ -150,6 +164,8 @@ class Relative(BuiltIn):
 
 
 class MaxAbs(BuiltIn):
+    """The largest absolute difference in any entry."""
+
     name = "max_abs"
 
     def tolerance(self, budget: float) -> Tolerance:
@@ -164,7 +180,7 @@ class MaxAbs(BuiltIn):
 
 
 class _AlongRows(BuiltIn):
-    """A metric along the last axis."""
+    """A metric that compares rows along the last axis, and so needs a first output that is not a scalar."""
 
     def check(self, graph: Graph) -> None:
         if not graph.outputs or graph.outputs[0].type.rank == 0:
@@ -175,6 +191,8 @@ class _AlongRows(BuiltIn):
 
 
 class Cosine(_AlongRows):
+    """1 minus the cosine between a row and the reference's, for the worst row."""
+
     name = "cosine"
     power = 1.0
 
@@ -185,6 +203,7 @@ class Cosine(_AlongRows):
         return [self._score(*pair, number) for number, pair in enumerate(zip(references, outputs, strict=True))]
 
     def _score(self, reference: Array, result: Array, number: int) -> Score:
+        """Scores output `number`. One after the first that holds no floats scores its share of changed entries."""
         if number and reference.dtype.kind not in "fc":
             return Score(np.count_nonzero(reference != result) / max(result.size, 1), result.size)
         if reference.ndim == 0:
@@ -206,6 +225,8 @@ class Cosine(_AlongRows):
 
 
 class Top1(_AlongRows):
+    """The share of rows of the first output whose argmax differs from the reference's, over all samples together."""
+
     name = "top1"
     pools_worst = False
 
@@ -218,18 +239,22 @@ class Top1(_AlongRows):
         return Tolerance(others=math.inf)
 
     def compare(self, references: Sequence[Array], outputs: Sequence[Array]) -> list[Score]:
-        """Another float output scores as the first would with half its relative error."""
+        """Scores the first output by its changed argmaxes, and the others by their relative errors.
+
+        Another float output is predicted to flip as many rows as the first would with half that relative error.
+        """
         first, scores = self._flips(references[0], outputs[0]), []
         entries = np.asarray(references[0], float)
         size = math.sqrt(np.square(entries).sum(where=np.isfinite(entries)) / max(entries.size, 1))
         for number, (reference, result) in enumerate(zip(references, outputs, strict=True)):
             relative = relative_error(reference, result) if reference.dtype.kind in "fc" else 0.0
-            score = replace(first, error=0.0, move=_MOVE * size * relative / 2) if number else first
+            score = replace(first, error=0.0, move=_MEAN_GAP_CHANGE * size * relative / 2) if number else first
             is_sound = _non_finites_match(reference, result)
             scores.append(replace(score, relative=relative) if is_sound else Score(math.inf))
         return scores
 
     def _flips(self, reference: Array, result: Array) -> Score:
+        """Scores the share of rows whose argmax changed, and records how the gap between the best two entries moved."""
         if result.size == 0:
             return Score(0.0, 0)
         differs = reference.argmax(axis=-1) != result.argmax(axis=-1)
@@ -260,7 +285,7 @@ class Top1(_AlongRows):
 
 
 class Custom(Metric):
-    """A user's `function(reference, result)`."""
+    """A metric computed by the user's `function(reference, result)`, which gets two `Outcome`s and returns a float."""
 
     def __init__(self, function: Callable[[Outcome, Outcome], float]) -> None:
         self.function = function
@@ -286,7 +311,10 @@ METRICS = {metric.name: metric for metric in (Relative(), MaxAbs(), Cosine(), To
 
 
 def relative_error(reference: Array, result: Array) -> float:
-    """‖X−X′‖ / ‖X‖ in float64, over the entries that are finite."""
+    """Returns ‖X−X′‖ / ‖X‖ in float64, over the entries that are finite.
+
+    It is infinite if non-finite entries differ, or if integer or bool arrays differ at all.
+    """
     if reference.dtype.kind == "c":
         return relative_error(as_pairs(reference), as_pairs(result))
     if reference.dtype.kind != "f":
@@ -296,7 +324,7 @@ def relative_error(reference: Array, result: Array) -> float:
     if low < difference < high and low < size < high:
         return math.sqrt(difference) / math.sqrt(size)
 
-    # Each norm is now taken as its largest term times a sum that is in range.
+    # The squares may have left the range, so each norm is taken as its largest term times a sum that is in range.
     top = max_abs_error(reference, result)
     if top in (0, math.inf):
         return top
@@ -313,6 +341,7 @@ def relative_error(reference: Array, result: Array) -> float:
 
 
 def max_abs_error(reference: Array, result: Array) -> float:
+    """Returns the largest absolute difference. It is infinite if non-finite, integer or bool entries differ."""
     if reference.dtype.kind not in "fc":
         return _mismatch(reference, result)
     worst = 0.0
@@ -335,7 +364,7 @@ def _non_finites_match(reference: Array, result: Array) -> bool:
 
 
 def _sums_of_squares(reference: Array, result: Array) -> tuple[float, float]:
-    """Σ(X−X′)² and ΣX². `einsum` leaves the BLAS's threads asleep."""
+    """Returns Σ(X−X′)² and ΣX². It uses `einsum`, which does not wake the BLAS's threads."""
     difference = size = 0.0
     with np.errstate(all="ignore"):
         for x, y in pieces(reference, result, float):
@@ -346,6 +375,7 @@ def _sums_of_squares(reference: Array, result: Array) -> tuple[float, float]:
 
 
 def _unit_rows(array: Array) -> Array:
+    """Returns the rows scaled to length 1, in float64. Non-finite entries count as 0, and a zero row stays zero."""
     array = np.concatenate([array.real, array.imag], -1) if array.dtype.kind == "c" else array
     rows = np.where(np.isfinite(array), array, 0).astype(np.float64)
     peaks = np.abs(rows).max(axis=-1, keepdims=True, initial=0)

@@ -1,6 +1,9 @@
-"""Spreads the runs that verify a plan over an executor's workers.
+"""Verifies a candidate plan in parallel, by running each sample as one task on the user's `Executor`.
 
-Results are used in the samples' order, whatever order they come in, so a search goes as it would with no executor.
+A *plan* is a choice of precision for each matrix product. This is the submitting side, and `worker.py` is the other.
+The *job* holds the program's graphs, which are large, so a task carries it only after a worker has answered
+`Unprepared`. Results are used in the samples' order, whatever order they come in, so a search goes as it would with no
+executor.
 """
 
 from __future__ import annotations
@@ -18,20 +21,20 @@ from motune.search.environment import Environment
 from motune.search.metrics import BuiltIn, Sample, Score
 from motune.search.worker import Job, Question, Result, Task, Unprepared
 
-#: The most samples that are under way at once, and the most bytes in them. Two always are.
+#: The most samples in flight at once, and the most bytes in them. Two samples are allowed whatever their size.
 _WINDOW, _WINDOW_BYTES = 64, 512 << 20
-#: The seconds between looks at the time limit.
-_POLL = 0.05
+#: The seconds between checks of the time limit, while waiting for results.
+_POLL_SECONDS = 0.05
 
 _Answer = Result | Unprepared | CheckError
 
 
-class _Broken(Exception):
-    """The executor did not carry out a task."""
+class _ExecutorFailed(Exception):
+    """The executor failed to carry out a task, so the search stops using it."""
 
 
 class ParallelVerifier:
-    """One search's use of an executor, which stays the user's to shut down."""
+    """Runs one search's samples on an executor. The executor stays the user's to shut down."""
 
     def __init__(self, executor: Executor, graphs: Iterable[Graph], context: Environment) -> None:
         self._executor, self._context = executor, context
@@ -53,9 +56,10 @@ class ParallelVerifier:
     def run(
         self, runs: Sequence[tuple[Graph, Sample]], question: Question, checkpoint: Callable[[], None]
     ) -> Generator[tuple[list[Score], Observation | None]]:
-        """Each sample's scores and what the error model made of it, in order. Closing it abandons what is pending.
+        """Runs the question's plan, and yields in order each sample's scores and the error model's observation.
 
-        It ends early if the executor fails or the search's time is up, and the caller must then run the rest.
+        Closing the generator abandons the pending tasks. It ends early if the executor fails or the search's time is
+        up, and the caller must then run the rest. `checkpoint` is called while it waits, and may raise to stop it.
         """
         largest = max(map(_bytes_of_a_sample, self._numbers))
         window = min(max(_WINDOW_BYTES // max(largest, 1), 2), _WINDOW)
@@ -73,10 +77,11 @@ class ParallelVerifier:
                 scores = answer.scores if isinstance(metric, BuiltIn) else metric.scores(sample, answer.outputs)
                 yield scores, answer.observation
                 checkpoint()
-        except _Broken as error:
+        except _ExecutorFailed as error:
             self.failure = str(error)
         finally:
-            # Dask calls a task cancelled while it runs on, and gives no word of its end. So its tasks are left to end.
+            # Dask marks a task as cancelled while it still runs, and never reports its end, so its tasks are left to
+            # finish.
             for future in () if type(self._executor).__module__.startswith("distributed.") else batch.pending:
                 future.cancel()
             self._stragglers = [future for future in (*self._stragglers, *batch.pending) if not future.done()]
@@ -85,7 +90,7 @@ class ParallelVerifier:
         """Wait for the abandoned tasks, which may be on the cores that are about to be timed."""
         while self._is_usable and not all(future.done() for future in self._stragglers):
             checkpoint()
-            wait(self._stragglers, _POLL)
+            wait(self._stragglers, _POLL_SECONDS)
 
     @property
     def _is_usable(self) -> bool:
@@ -93,23 +98,27 @@ class ParallelVerifier:
         return self.failure is None and time.monotonic() < self._context.deadline
 
     def _submit(self, graph: Graph, sample: Sample, question: Question, turn: int, with_job: bool) -> Future[_Answer]:
+        """Submits one sample as call number `turn`. A worker scores it only if the metric is built in."""
         metric = self._context.metric if isinstance(self._context.metric, BuiltIn) else None
         job, reference = self._job if with_job else None, list(sample.reference) if metric else []
         task = Task(self._job_id, job, self._numbers[graph], question, turn, list(sample.arrays), metric, reference)
         try:
             return self._executor.submit(worker.perform, task)
         except Exception as error:
-            raise _broken(error) from None
+            raise _executor_failed(error) from None
 
 
 class _Batch:
-    """The tasks of one plan. `submit` takes a sample's index, and whether to send the job with it."""
+    """Tracks the tasks of one plan, and resubmits those that a worker refused because it lacks the job.
+
+    `submit` takes a sample's index, and whether to send the job with it.
+    """
 
     def __init__(self, submit: Callable[[int, bool], Future[_Answer]]) -> None:
         self._submit, self._submitted = submit, 0
-        #: Each task's sample, and the worker for whose sake it carries the job, if it does.
+        #: For each task, its sample's index, and if it carries the job, the name of the worker that asked for that.
         self.pending: dict[Future[_Answer], tuple[int, str | None]] = {}
-        #: The samples that were turned down by a worker to which the job is already on its way.
+        #: The samples that were refused by a worker to which the job is already on its way. They wait for it to arrive.
         self._parked: list[int] = []
         self.answers: dict[int, Result | CheckError] = {}
 
@@ -118,9 +127,9 @@ class _Batch:
         for index in range(self._submitted, end):
             self._send(index)
         self._submitted = end
-        wait(self.pending, _POLL, FIRST_COMPLETED)
+        wait(self.pending, _POLL_SECONDS, FIRST_COMPLETED)
         answers = {future: _answer(future) for future in self.pending if future.done()}
-        # Refusals go first, while the tasks that will put an end to them still count as pending.
+        # Refusals are handled first, while finished tasks that carried the job still count as pending.
         for future, answer in answers.items():
             if isinstance(answer, Unprepared):
                 index, _ = self.pending.pop(future)
@@ -136,21 +145,23 @@ class _Batch:
                     self._send(self._parked.pop(0))
 
     def _send(self, index: int, supplied: str | None = None) -> None:
+        """Submits a sample. `supplied` names the worker that lacks the job, if the task is to carry it."""
         self.pending[self._submit(index, supplied is not None)] = index, supplied
 
 
 def _answer(future: Future[_Answer]) -> _Answer:
+    """Returns a finished task's result. A `TargetError` is raised as it is; other errors blame the executor."""
     if future.cancelled():
-        raise _Broken("a task was cancelled")
+        raise _ExecutorFailed("a task was cancelled")
     if isinstance(error := future.exception(), TargetError):
         raise error
     if error is not None:
-        raise _broken(error)
+        raise _executor_failed(error)
     return future.result()
 
 
-def _broken(error: BaseException) -> _Broken:
-    return _Broken(f"{type(error).__name__}: {str(error)[:200]}")
+def _executor_failed(error: BaseException) -> _ExecutorFailed:
+    return _ExecutorFailed(f"{type(error).__name__}: {str(error)[:200]}")
 
 
 def _bytes_of_a_sample(graph: Graph) -> int:

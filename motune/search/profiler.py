@@ -1,11 +1,11 @@
-"""Measures how long each site takes at each level.
+"""Measures how long each site (matrix product) takes at each precision level, as the costs that a search minimises.
 
-Products are timed where they stand, inside the whole program compiled at each level in turn. So a time
-includes the conversions and whatever is fused with the product, on the real strides, and the weights are as
-cold as the rest of the program leaves them. Products of one shape pool their times: that lowers the noise, and
-gives equal products equal costs.
+Products are timed in place, inside the whole program compiled at each level in turn. So a time includes the conversions
+and whatever is fused with the product, on the real strides, and the weights are as cold as the rest of the program
+leaves them. Products of one shape pool their times: that lowers the noise, and gives equal products equal costs.
 
-A storage type changes nearly every operator, so it is timed by whole calls, with each site at its fastest level.
+A `Decision` lists the levels of one site, or the types in which the program may store its values. A storage type
+changes nearly every operator, so it is timed by whole calls, with each site at its fastest level.
 """
 
 from __future__ import annotations
@@ -31,14 +31,14 @@ from motune.search.environment import Environment
 from motune.search.evaluator import Cost, Decision, Profile
 from motune.search.timing import take_turns
 
-#: The noise is the gap between the two best rounds, within these shares of the time. Two rounds can agree by
+#: A time's noise is the gap between its two best rounds, clamped to these shares of the time. Two rounds can agree by
 #: chance, and one disturbed round must not hide a large gain.
 _NOISE_RANGE = (0.02, 0.2)
-#: Executables that hold more bytes than this, and than the inputs, are timed one after another and not in turns.
-_LARGE = 64 << 20
+#: Executables that hold more bytes than this, and than the inputs, are timed one after another and not interleaved.
+_LARGE_BYTES = 64 << 20
 
 
-#: For each signature, its graph, its inputs and its number of samples.
+#: For each signature (set of argument types and shapes): its graph, one sample's inputs, and its number of samples.
 Calls = Sequence[tuple[Graph, Sequence[Array], int]]
 
 
@@ -49,6 +49,11 @@ def profile_levels(
     timing_seconds: float,
     checkpoint: Callable[[], None],
 ) -> Profile:
+    """Returns the cost of every choice of every decision. A storage decision, if there is one, must come last.
+
+    The timing takes about `timing_seconds` for the levels, and as much again for storage. `checkpoint` is called before
+    each run, and may raise to stop it.
+    """
     levels = [decision for decision in decisions if decision.kind == LEVEL]
     profile = _profile_sites(calls, levels, context, timing_seconds, checkpoint)
     if len(levels) == len(decisions):
@@ -77,6 +82,7 @@ def _profile_sites(
     timing_seconds: float,
     checkpoint: Callable[[], None],
 ) -> Profile:
+    """Times the program once per level, with all sites at that level, and adds up each site's products."""
     names = list(dict.fromkeys(name for decision in decisions for name in decision.choices))
     plans = [_uniform_plan(decisions, name) for name in names] or [Plan()]
     rows = {decision.key: row for row, decision in enumerate(decisions)}
@@ -108,12 +114,18 @@ def _profile_sites(
 
 
 def _pooled(times: Array) -> Array:
-    """One best and second best time for equal products. A slow spell hits few of them, and many have less noise."""
+    """Combines equal products' best and second best times, the two rows of `times`, into one such pair.
+
+    It takes medians, since a burst of interference hits few of them. Their gap, the noise, shrinks with the root of the
+    number of products.
+    """
     best, second = np.median(times, axis=1)
     return np.array([best, best + (second - best) / math.sqrt(times.shape[1])])
 
 
 def _uniform_plan(decisions: Sequence[Decision], name: str) -> Plan:
+    """Returns the plan that has level `name` wherever it is offered, and the first choice elsewhere."""
+
     def choice(decision: Decision) -> Choice:
         return Choice(decision.kind, decision.key, name if name in decision.choices else decision.choices[0])
 
@@ -129,12 +141,15 @@ def _best_rounds(
     checkpoint: Callable[[], None],
     whole: bool = False,
 ) -> Array:
-    """The least seconds and the second least, by plan. Unless `whole`, then by execution, with all else last."""
+    """Times a graph under each plan, and returns the best and the second best seconds, as `[2, plan, product]`.
+
+    The last axis has one more entry, for all other ops. With `whole`, there is no such axis, and times are totals.
+    """
 
     def timer_for(plan: Plan) -> Callable[[], Array]:
         @functools.cache
         def executable() -> Executable:
-            # A band has one time for all its members.
+            # The `band` pass is off, since the ops that it merges into one tiled loop would share one time.
             return compile_for_timing(graph, plan, context, bands=False)
 
         def timer() -> Array:
@@ -146,7 +161,7 @@ def _best_rounds(
 
         return timer
 
-    is_large = _footprint(graph) > max(_LARGE, sum(op.type.nbytes for op in graph.inputs))
+    is_large = _footprint(graph) > max(_LARGE_BYTES, sum(op.type.nbytes for op in graph.inputs))
     batches = [[plan] for plan in plans] if is_large else [plans]
 
     def best_two(batch: Sequence[Plan]) -> Array:
@@ -167,13 +182,13 @@ def seconds_by_id(executable: Executable, inputs: Sequence[Array]) -> dict[str, 
 
 
 def _footprint(graph: Graph) -> int:
-    """Roughly the bytes that an executable keeps between calls: its packed constants, and the largest product."""
+    """Estimates the bytes that an executable keeps between calls: its packed constants, and the largest product."""
     constants = (unbroadcast(op.operator.value).nbytes for op in graph.walk() if isinstance(op.operator, Constant))
     return sum(constants) + max((op.type.nbytes for op in graph.ops if isinstance(op.operator, MatMul)), default=0)
 
 
 def _layout(operand: Op) -> Hashable:
-    """What a product's time depends on in one operand: its type, its order, and whether it is packed ahead."""
+    """Returns what a product's time depends on in one operand: its type, its transposes, and if it is constant."""
     orders = tuple(op.operator for op in view_chain(operand) if isinstance(op.operator, Transpose))
     return operand.type, orders, is_constant(operand)
 

@@ -1,4 +1,9 @@
-"""Rates all sites in one run: the guard's error model says how much of each one's error reaches the outputs."""
+"""Estimates, in one run, how sensitive a program's outputs are to the error of each site (matrix product).
+
+The program runs with its sites at a lower precision, and with the error model of the guard (the run-time error check)
+compiled in. That model propagates each product's error to the outputs, which gives the site's *gain*. The search uses
+gains to skip hopeless levels, and to avoid measuring many sites one by one.
+"""
 
 from __future__ import annotations
 
@@ -20,9 +25,9 @@ from motune.search.silence import never_picked
 
 @dataclass(frozen=True)
 class Ratings:
-    """Both go by the sites' keys."""
+    """The sensitivity of each site. Both fields identify sites by their keys."""
 
-    #: The outputs' relative error over the site's own. A site that the model cannot follow, as in a loop, has none.
+    #: The outputs' relative error over the site's own. A site that the model cannot follow, as in a loop, is absent.
     gains: Mapping[str, float]
     #: The sites whose values have no effect on any sample.
     silent: frozenset[str]
@@ -31,11 +36,14 @@ class Ratings:
 def rate_sites(
     groups: Mapping[Graph, Sequence[Sample]], plan: Plan, context: Environment, checkpoint: Callable[[], None]
 ) -> Ratings:
-    """Rates the sites that a plan lowers. Samples after a signature's first run only while some site is silent."""
-    gains, watched, heard = dict[str, float](), set[str](), set[str]()
+    """Returns the gains of the sites that a plan lowers, and which of them are silent.
+
+    `groups` has the samples of each graph. A graph's later samples run only while some site has shown no effect.
+    """
+    gains, lowered, active = dict[str, float](), set[str](), set[str]()
     for graph, samples in groups.items():
         keys = {vars(op.operator)["id"]: site.key for site in context.analysis(sites, graph) for op in site.executions}
-        here, candidate = set[str](), Candidate(graph, plan, context, lenient=True)
+        active_here, candidate = set[str](), Candidate(graph, plan, context, lenient=True)
         for sample in samples:
             checkpoint()
             outputs, observation = candidate.run(sample.arrays, 0, Tolerance())
@@ -43,19 +51,22 @@ def rate_sites(
             for key, gain in _gains(observation, keys, sample, outputs).items():
                 gains[key] = max(gain, gains.get(key, 0))
             del outputs
-            watched.update(keys[id] for id in observation.products)
-            here.update(keys[id] for id in observation.heard)
-            if watched <= heard | here:
+            lowered.update(keys[id] for id in observation.products)
+            active_here.update(keys[id] for id in observation.heard)
+            if lowered <= active | active_here:
                 break
-        heard |= here - never_picked(graph, samples, plan, here - heard, context, checkpoint)
-    silent = frozenset(watched - heard)
+        active |= active_here - never_picked(graph, samples, plan, active_here - active, context, checkpoint)
+    silent = frozenset(lowered - active)
     return Ratings({key: gain for key, gain in gains.items() if key not in silent}, silent)
 
 
 def _gains(
     observation: Observation, keys: Mapping[str, str], sample: Sample, outputs: Sequence[Array]
 ) -> dict[str, float]:
-    """The model is blind to errors that cancel, so its gains are scaled down if the run had less than it predicts."""
+    """Returns each site's gain in one run. `keys` maps a product's id to its site's key.
+
+    The model does not see errors that cancel, so its gains are scaled down if the run had less error than predicted.
+    """
     predicted = math.hypot(*observation.relative)
     measured = math.hypot(*map(relative_error, sample.reference, outputs))
     if not (0 < predicted < math.inf and measured < math.inf):

@@ -1,7 +1,9 @@
-"""Shadow execution: a program runs op by op, and each product also runs at other levels, on the real kernels.
+"""Shadow execution: interprets a program op by op, so that each matrix product can also run at other precisions.
 
-A blocked level computes the same for a constant operand as for any other, so one small executable per shape and level
-serves every site. A result is compared at once and dropped, so a run needs little more memory than a call.
+The search uses it to measure the error of each product at each precision *level*. Products run on the real compiled
+kernels, and all other ops in NumPy. Every level but the low-bit ones computes the same for a constant operand as for
+any other, so one small executable per shape and level serves all products. A result is compared at once and dropped, so
+a run needs little more memory than a call.
 """
 
 from __future__ import annotations
@@ -20,20 +22,22 @@ from motune.ir.types import Array, TensorType
 from motune.levels import Level, native_level
 from motune.search.environment import Environment
 
-#: Runs the product at hand again, on the same operands, at any level.
+#: A function that runs the current product again, on the same operands, at any level.
 Rerun = Callable[[Level], Array]
-#: Sees a product's op and its result.
+#: A callback that gets each product's op, its result, and its `Rerun`.
 Watcher = Callable[[Op, Array, Rerun], None]
 
 #: How many one-product executables stay built.
-_KEPT = 16
-#: A loop is cut short after so many turns. They show its products' errors, and whole runs show the rest.
+_CACHED_EXECUTABLES = 16
+#: A loop stops after this many iterations. They show its products' errors, and compiled runs show the rest.
 SHADOWED_TURNS = 3
 
 
 class ShadowRunner:
+    """Does shadow runs, with a cache of the one-product executables that they need."""
+
     def __init__(self, context: Environment) -> None:
-        @functools.lru_cache(_KEPT)
+        @functools.lru_cache(_CACHED_EXECUTABLES)
         def executable(a: TensorType, b: TensorType, level: Level) -> Executable:
             builder = Builder("shadow")
             product = builder.add(MatMul(level=level.name), builder.input("a", a), builder.input("b", b))
@@ -46,7 +50,7 @@ class ShadowRunner:
         self._executable.cache_clear()
 
     def product(self, op: Op, operands: Sequence[Array], level: Level) -> Array:
-        """One product at a level, or at its own precision if it cannot take that level."""
+        """Computes one product at a level, or at its own precision if it cannot take that level."""
         if not can_take(op, level):
             level = native_level(op.type.dtype)
         if level.needs_constant:
@@ -55,7 +59,10 @@ class ShadowRunner:
         return self._executable(a, b, level)(operands)[0]
 
     def _low_bit(self, op: Op, operands: Sequence[Array], level: Level) -> Array:
-        """Runs a product on the program's own constant, so that the plans share what is packed here."""
+        """Computes a product at a level that quantises a constant weight matrix ahead of time.
+
+        It is compiled on the program's own constant, so that later plans reuse the weights that are packed here.
+        """
         product, builder = at_level(op, level), Builder("shadow")
         side = "ab".index(product.weights)
         constant: list[Op] = []
@@ -66,7 +73,7 @@ class ShadowRunner:
         return self._context.compile(graph, Plan())[0]([operands[1 - side]])[0]
 
     def run(self, graph: Graph, inputs: Sequence[Array], levels: Mapping[Op, Level], watch: Watcher) -> None:
-        """Run a graph with its products at `levels`, and show each of them to `watch`."""
+        """Interprets a graph with its products at `levels`, and calls `watch` after each of them."""
 
         def evaluate(op: Op, operands: Sequence[Array]) -> Array:
             if op not in levels:

@@ -1,4 +1,10 @@
-"""Finds the sites whose values have no effect on any sample, and says what error the search assumes for them."""
+"""Helps the search to account for errors that the samples do not show: those of silent sites, and of near-ties.
+
+A *site* is one matrix product. It is *silent* if its values have no effect on any sample's outputs, as behind a zero
+mask or in an expert that is never chosen. `never_picked` finds some of those, and `with_noise` adds the error that is
+assumed for them. A *near-tie* is a comparison or an argmax so close that rounding could change its outcome, and
+`tie_density` estimates how often new inputs will have one.
+"""
 
 from __future__ import annotations
 
@@ -19,8 +25,8 @@ from motune.search.candidates import Candidate
 from motune.search.environment import Environment
 from motune.search.metrics import Sample, max_abs_error
 
-#: Gaps whose mean is more standard deviations from 0 than this are taken to keep away from it.
-_CLEAR = 3.0
+#: If the samples' mean gap is more than this many times their standard deviation, gaps are taken to stay clear of 0.
+_CLEAR_DEVIATIONS = 3.0
 
 
 def never_picked(
@@ -31,10 +37,10 @@ def never_picked(
     context: Environment,
     checkpoint: Callable[[], None],
 ) -> set[str]:
-    """Of some sites that the error model hears, the keys of those that have no effect on any sample after all.
+    """Returns those of the site `keys` that have no effect on any sample, though the error model says that they do.
 
-    The model cannot tell where an index or a maximum picks among several sites' results. Each of those is lowered
-    alone, as in the plan, to see whether any output changes.
+    The guard's error model cannot tell which of several stacked results an index or a maximum picks. So each site that
+    feeds such a stack runs alone at its level in `plan`, to see whether any output changes.
     """
     picked, compile = _picked_from(graph), functools.partial(Candidate, graph, context=context, lenient=True)
     doubtful = {x.key for x in context.analysis(sites, graph) if x.key in keys and picked.issuperset(x.executions)}
@@ -55,7 +61,7 @@ def _differ(first: Candidate, second: Candidate, sample: Sample) -> bool:
 
 
 def _picked_from(graph: Graph) -> set[Op]:
-    """The ops whose values go into a stack of which an index or a maximum takes some parts."""
+    """Returns the ops whose values go into a stacked array from which an index, a maximum or a minimum picks parts."""
     choosing, stacked = set[Op](), set[Op]()
     for op in reversed(graph.ops):
         picks = isinstance(op.operator, Reduce) and op.operator.function in ("maximum", "minimum")
@@ -67,7 +73,10 @@ def _picked_from(graph: Graph) -> set[Op]:
 
 
 def with_noise(outputs: Sequence[Array], relative: Mapping[int, float]) -> list[Array]:
-    """The outputs with these relative errors added, by number. Any metric can then score what a silent site may do."""
+    """Returns the outputs with noise of random sign added. `relative` has its relative size, by output index.
+
+    Any metric can then score the error that a silent site may cause.
+    """
     noisy = list(outputs)
     for number, error in relative.items():
         if number < len(outputs) and (x := outputs[number]).dtype.kind in "fc" and x.size:
@@ -78,14 +87,15 @@ def with_noise(outputs: Sequence[Array], relative: Mapping[int, float]) -> list[
 
 
 def tie_density(gaps: Sequence[float]) -> float:
-    """The share of calls whose nearest gap is under one standard deviation of its error, from the samples' own.
+    """Estimates the share of calls that come within one standard deviation of a tie.
 
-    The gap between two scores is spread evenly near 0, so the mean gives its density there. A float that always lies
-    far from its threshold is not, and each sample that shows this counts.
+    `gaps` has each sample's distance from its nearest tie, in standard deviations of the rounding error. The gap
+    between two scores is spread evenly near 0, so one over the mean gap estimates the density there. That overstates it
+    for a float that always lies far from its threshold, so the estimate shrinks with each sample that shows this.
     """
     finite = [gap for gap in gaps if gap < math.inf]
     if not finite:
         return 0.0
     mean, spread = statistics.fmean(finite), statistics.stdev(finite) if finite[1:] else math.inf
-    chance = min(1.0, _CLEAR * spread / mean) ** (len(finite) - 1) if mean else 1.0
+    chance = min(1.0, _CLEAR_DEVIATIONS * spread / mean) ** (len(finite) - 1) if mean else 1.0
     return min(1.0, chance / mean if mean else 1.0) * len(finite) / len(gaps)

@@ -1,4 +1,9 @@
-"""The state of one search. It outlives its strategy, so an interrupted search still has its best plan."""
+"""Records the state of one search for precision levels: what was tried, and which of that is best.
+
+A strategy drives the search through a `Search`. The state outlives the strategy, so an interrupted search still has its
+best result. A *decision* is one thing to choose, usually the level of one *site* (matrix product). A *setting* has one
+choice index per decision. Index 0 is the most accurate, and a decision at any other is *lowered*.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +20,11 @@ _SAME_ERROR = 1.1
 
 @dataclass(frozen=True)
 class Trial:
-    """A setting that ran as the compiled program."""
+    """A setting that ran as the compiled program, with the errors that it gave."""
 
     setting: Setting
     errors: Errors
-    #: The figures of `errors` that are over the budget, or too near it.
+    #: The indices of the entries of `errors` that are over the budget, as measured or with the margin for new inputs.
     failures: tuple[int, ...]
 
     @property
@@ -29,7 +34,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Repair:
-    """Decisions that were made more accurate, because the `blamed` ones caused or showed too much error."""
+    """A step that made some decisions more accurate, because the `blamed` ones caused or showed too much error."""
 
     blamed: tuple[int, ...]
     before: Setting
@@ -37,18 +42,20 @@ class Repair:
 
 
 class Search:
+    """What a strategy works with: it measures through `evaluator`, and verifies settings with `check`."""
+
     def __init__(self, evaluator: Evaluator, budget: float, max_runs: int | None = None) -> None:
         self.evaluator = evaluator
         self.budget = budget
-        #: What a strategy that rations its runs may take.
+        #: The most runs that a strategy should take, if it limits them.
         self.max_runs = max_runs or 2 * len(evaluator.decisions) + 10
         self.most_accurate: Setting = (0,) * len(evaluator.decisions)
-        #: In the order in which they ran.
+        #: Every verified setting's trial, in the order in which they ran.
         self.trials: dict[Setting, Trial] = {}
-        #: By decision and choice, the errors that it causes alone, where a trial has shown them.
+        #: By decision and choice, the output errors with only that decision lowered, where a trial has shown them.
         self.probes: list[dict[int, Errors]] = [{} for _ in evaluator.decisions]
         self.repairs: list[Repair] = []
-        #: A strategy's own reasons against choices, by decision and choice.
+        #: A strategy's reasons for rejecting choices, by decision and choice, as phrases for the report.
         self.objections: dict[tuple[int, int], str] = {}
         #: A strategy's estimate of what one choice of a decision adds to each output's error, in any unit that adds up.
         self.predicted_load: Callable[[int, int], Array] | None = None
@@ -56,7 +63,7 @@ class Search:
         self.preferred: Trial | None = None
 
     def check(self, setting: Setting) -> Trial:
-        """Verify a setting at the outputs. A setting runs only once."""
+        """Verifies a setting at the outputs, and returns its trial. A setting runs only once."""
         if setting not in self.trials:
             errors = self.evaluator.errors(setting)
             outputs = range(len(errors.measured))
@@ -67,30 +74,32 @@ class Search:
         return self.trials[setting]
 
     def _passes(self, setting: Setting, errors: Errors, output: int) -> bool:
+        """Whether one output's error is within the budget, both as measured and with the margin for new inputs."""
         if not errors.measured[output] <= self.budget:
             return False
         # No margin is asked of an output that is already as accurate as it can be.
         return errors.bounds[output] <= self.budget or not self.lowered(setting, [output])
 
     def best(self) -> Trial:
-        """The preferred or else the fastest valid trial. Without one, the most accurate setting's, valid or not."""
+        """Returns the preferred or else the fastest valid trial. Without one, the most accurate, valid or not."""
         valid = [self.preferred] if self.preferred else [trial for trial in self.trials.values() if trial.is_valid]
         if len(valid) > 1:
             return min(valid, key=self._seconds_with_fallbacks)
         return valid[0] if valid else self.check(self.most_accurate)
 
     def seconds(self, setting: Setting) -> float:
-        """The time in one call that depends on the decisions."""
+        """Returns the sum of the costs of a setting's choices: the part of a call's time that the decisions change."""
         return sum(costs[choice].seconds for costs, choice in zip(self.evaluator.costs, setting, strict=True))
 
     def _seconds_with_fallbacks(self, trial: Trial) -> float:
+        """Returns a trial's time, plus the expected time of the calls that are rerun at full precision."""
         return self.seconds(trial.setting) + trial.errors.fallbacks * self.seconds(self.most_accurate)
 
     def ladder(self, decision: int, errors: Sequence[float], choices: Iterable[int] | None = None) -> list[int]:
-        """The choices worth their error: each beats the more accurate ones by more than the noise.
+        """Returns the choices of a decision that are worth trying, its *rungs*, from the most accurate to the fastest.
 
-        `errors` are measured at the site. A lowered choice gives way to the next if that is neither slower nor, on
-        this data, less accurate.
+        Each is faster than the one before by more than the timing's noise. `errors` has each choice's error at the
+        site. A lowered choice is replaced by the next if that is neither slower nor, on this data, less accurate.
         """
         costs = self.evaluator.costs[decision]
         rungs: list[int] = []
@@ -103,18 +112,22 @@ class Search:
         return rungs
 
     def lowered(self, setting: Setting, outputs: Iterable[int]) -> list[int]:
-        """The decisions that feed these outputs and could be more accurate."""
+        """Returns the decisions that feed these outputs and are not at their most accurate choice."""
         feeding = {decision for output in outputs for decision in self.evaluator.feeding(output)}
         return [decision for decision in sorted(feeding) if setting[decision]]
 
     def suspects(self, trial: Trial) -> list[int]:
-        """The decisions that may have made a trial fail. A check can depend on those that feed no output."""
+        """Returns the lowered decisions that may have made a trial fail.
+
+        If the program failed a run-time check, that is all of them, since a check can depend on a site that feeds no
+        output.
+        """
         if trial.errors.failed_check:
             return [decision for decision, choice in enumerate(trial.setting) if choice]
         return self.lowered(trial.setting, trial.failures)
 
     def _isolated(self, trial: Trial) -> dict[int, Errors]:
-        """For each lowered decision that shares no output with another, the errors that it would cause alone."""
+        """Returns the errors that lowered decisions would cause alone, for those that share no output with another."""
         errors, lowered = trial.errors, {decision for decision, choice in enumerate(trial.setting) if choice}
         if len(lowered) == 1:
             return {lowered.pop(): errors}
@@ -132,6 +145,7 @@ class Search:
         return {decision: alone(decision) for decision in lowered - shared}
 
     def with_related(self, decisions: Iterable[int]) -> set[int]:
+        """Returns these decisions, and all whose results flow into them."""
         return {member for index in decisions for member in (index, *self.evaluator.related(index))}
 
     def repaired(self, blamed: Iterable[int], before: Setting, after: Setting) -> Setting:
@@ -142,6 +156,7 @@ class Search:
 
 
 def changed(setting: Setting, decision: int, choice: int) -> Setting:
+    """Returns the setting with one decision's choice replaced."""
     return (*setting[:decision], choice, *setting[decision + 1 :])
 
 

@@ -1,4 +1,8 @@
-"""Tests whether a float64 program's values fit float32. If they do, the search also tries to store them so."""
+"""Tests whether a float64 program's values fit float32's range.
+
+If they do on the samples, the search gets one more decision, called *storage*: whether to compute and store the
+program's intermediate values in float32.
+"""
 
 from __future__ import annotations
 
@@ -22,11 +26,15 @@ _RANGE = 2.0**100
 
 
 def has_wide_values(graph: Graph) -> bool:
+    """Whether the graph has a float64 value other than a constant or a view."""
     return any(op.type.dtype == np.float64 and not isinstance(op.operator, Constant | View) for op in graph.walk())
 
 
 def fits_narrow_range(graph: Graph, inputs: Sequence[Array]) -> bool:
-    """Whether every float64 value of one call is well inside float32's range."""
+    """Interprets one call, and returns whether every float64 value is well inside float32's range.
+
+    Loops run for only their first few iterations.
+    """
     fits = all(map(_fits, inputs))
 
     def evaluate(op: Op, operands: Sequence[Array]) -> Array:
@@ -41,6 +49,7 @@ def fits_narrow_range(graph: Graph, inputs: Sequence[Array]) -> bool:
 
 
 def _fits(value: Array) -> bool:
+    """Whether an array's largest finite magnitude is 0 or within `_RANGE` of 1. Narrower types always fit."""
     if value.dtype.kind == "c":
         return _fits(as_pairs(value))
     if value.dtype.type is not np.float64:

@@ -1,7 +1,7 @@
-"""Times several functions in turns, so that other work on the machine slows them all alike.
+"""Times several functions in alternation, so that other work on the machine slows them all alike.
 
-Interference only ever adds time, so the minimum is the figure. Rivals take turns, so that a slow spell hits
-them all.
+In each *round*, every function has one *turn*, in which it runs one or more times. Interference only ever adds time, so
+callers take the minimum over the rounds. The search times its candidate plans with this, and tuning the speedup.
 """
 
 from __future__ import annotations
@@ -14,16 +14,16 @@ import numpy as np
 
 from motune.ir.types import Array
 
-#: Runs something once, and gives its seconds: one figure, or one per part.
+#: A function that runs something once, and returns its seconds: one number, or an array with one per part.
 Timer = Callable[[], float | Array]
 
-#: The first round warms up, and the noise is judged from the best two.
+#: The usual least number of rounds. The first warms up, and the noise is judged from the best two.
 _MIN_ROUNDS = 3
-#: In a round of this many seconds for each timer, warming up is a small part of it.
+#: Turns are long if they average more than this many seconds. Warming up is then a small part, so fewer rounds do.
 _LONG_TURN = 0.1
 #: A turn lasts this many seconds at least, so that a short call finds the caches as its own last run left them.
 _TURN = 1e-3
-#: A long round is not repeated unless the time that is left would hold this many.
+#: A round of long turns is repeated only if the time before the deadline would hold this many rounds.
 _ROUNDS_LEFT = 10
 
 
@@ -35,10 +35,10 @@ def take_turns(
     long_rounds: int = 2,
     deadline: float = math.inf,
 ) -> Array:
-    """The seconds by round, then timer, then part. Rounds go on for about `timing_seconds` timed seconds.
+    """Runs the timers in rounds for about `timing_seconds`, and returns the seconds as `[round, timer, part]`.
 
-    `rest` is a pause in seconds after each round. Where turns are long, `long_rounds` are enough, or one if
-    the `deadline` is near, by `time.monotonic`.
+    `rest` is a pause in seconds after each round. Where turns are long, `long_rounds` are enough, or one if the
+    `deadline` is near, by `time.monotonic`.
     """
 
     def one_round() -> list[Array]:
@@ -48,7 +48,7 @@ def take_turns(
 
     rounds = [one_round()]
     spent = sum(seconds.sum() for seconds in rounds[0])
-    # The last round must start by then.
+    # No optional round starts after this time.
     end = time.perf_counter() + timing_seconds - 2 * spent
     least = _MIN_ROUNDS
     if spent > _LONG_TURN * len(timers):
@@ -59,6 +59,7 @@ def take_turns(
 
 
 def _turn(timer: Timer) -> Array:
+    """Runs a timer repeatedly for at least `_TURN` seconds, and returns its least time for each part."""
     end = time.perf_counter() + _TURN
     seconds = [timer()]
     while time.perf_counter() < end:

@@ -1,4 +1,10 @@
-"""Limits on the sites whose results a metric does not read, which would otherwise get the lowest level on offer."""
+"""Limits the error of sites (matrix products) whose results the metric ignores.
+
+The metric sees no error from such an *unread* site, so a search would give it the lowest precision on offer. That
+happens under a custom metric, under `top1` (which reads only the first output), and in an external command. This runs
+after the strategy, and raises those sites to more accurate levels. A *setting* has one choice index per site, 0 being
+the most accurate, and a *trial* is a verified setting. A site's *own error* is that on exact operands.
+"""
 
 from __future__ import annotations
 
@@ -6,32 +12,34 @@ from motune.search.evaluator import ProgramEvaluator, Setting
 from motune.search.metrics import Custom, Top1
 from motune.search.state import Search, Trial, changed
 
-#: Under `top1`, another output's relative error is at most this many times the first one's.
+#: Under `top1`, another output's relative error may be at most this many times the first one's.
 _OVER_THE_FIRST = 2.0
-#: A run takes longer the more sites there are. Past this many, one run for each takes too long.
+#: With more lowered sites than this, a run for each takes too long, so probing stops at the first site that is read.
 _MANY_DECISIONS = 128
 
 
 def hold_unread(
     search: Search, evaluator: ProgramEvaluator, chosen: Trial, may_probe: bool, is_opaque: bool = False
 ) -> tuple[Trial, dict[int, str]]:
-    """The trial to keep, and what was assumed of each site that is held.
+    """Raises the unread sites of `chosen`. Returns the trial to keep, and by site a sentence on how it was limited.
 
-    Where the program `is_opaque`, as where the metric is a function, only a run shows whether a site has an effect.
+    Where the program `is_opaque` (it has no graph), or the metric is a function, only a run shows whether a site is
+    read. `may_probe` allows such runs. If the raised setting fails, the most accurate one is kept.
     """
     if is_opaque or isinstance(evaluator.metric, Custom):
-        setting, assumptions = _by_probing(search, evaluator, chosen.setting, may_probe)
+        setting, assumptions = _limit_by_probing(search, evaluator, chosen.setting, may_probe)
     elif isinstance(evaluator.metric, Top1):
-        setting, assumptions = _under_top1(search, evaluator, chosen)
+        setting, assumptions = _limit_under_top1(search, evaluator, chosen)
     else:
         return chosen, {}
     held = search.check(search.repaired(assumptions, chosen.setting, setting))
     return held if held.is_valid else search.check(search.most_accurate), assumptions
 
 
-def _by_probing(
+def _limit_by_probing(
     search: Search, evaluator: ProgramEvaluator, setting: Setting, may_probe: bool
 ) -> tuple[Setting, dict[int, str]]:
+    """Finds the unread sites by lowering each alone, and limits their own error to that of the worst read site."""
     decisions = range(evaluator.site_count)
     if not any(setting[decision] for decision in decisions):
         return setting, {}
@@ -60,7 +68,8 @@ def _by_probing(
     return setting, assumptions
 
 
-def _under_top1(search: Search, evaluator: ProgramEvaluator, trial: Trial) -> tuple[Setting, dict[int, str]]:
+def _limit_under_top1(search: Search, evaluator: ProgramEvaluator, trial: Trial) -> tuple[Setting, dict[int, str]]:
+    """Raises sites that do not feed the first output, worst first, until the other outputs are within their limit."""
     assumptions: dict[int, str] = {}
     while relative := trial.errors.relative:
         over = [number for number, error in enumerate(relative) if error > _OVER_THE_FIRST * relative[0]]
@@ -74,6 +83,7 @@ def _under_top1(search: Search, evaluator: ProgramEvaluator, trial: Trial) -> tu
 
 
 def _raised(search: Search, evaluator: ProgramEvaluator, setting: Setting, decision: int) -> Setting:
+    """Returns the setting with one decision at the next more accurate choice that is worth its time."""
     errors = [evaluator.own_error(decision, choice) for choice in range(len(evaluator.decisions[decision].choices))]
     rungs = (choice for choice in search.ladder(decision, errors) if choice < setting[decision])
     return changed(setting, decision, max(rungs, default=0))

@@ -1,7 +1,8 @@
-"""What an executor's worker does: it runs one sample under one plan.
+"""The worker's side of a parallel search: `perform` compiles a candidate plan, and runs one sample under it.
 
-An executor cannot address a worker, so a process keeps the graphs that it has been sent, and asks for those that it
-lacks. Only graphs, plans and arrays travel, and never the user's code.
+A *plan* is a choice of precision for each matrix product. `parallel.py` submits the tasks. An executor cannot address a
+particular worker, so each process caches the `Job` (the program's graphs) that it has been sent, and answers
+`Unprepared` to a task whose job it lacks. Only graphs, plans and arrays are sent, and never the user's code.
 """
 
 from __future__ import annotations
@@ -29,8 +30,8 @@ from motune.search.environment import Environment
 from motune.search.metrics import BuiltIn, Score
 from motune.search.silence import with_noise
 
-#: How many searches a process keeps the graphs of. Nothing tells a worker that a search has ended.
-_KEPT = 2
+#: How many jobs a process keeps, since nothing tells a worker that a search has ended.
+_KEPT_JOBS = 2
 
 
 @dataclass(frozen=True)
@@ -38,70 +39,75 @@ class Job:
     """What all the tasks of a search share. The graphs go together, since they share their constants."""
 
     graphs: Sequence[Graph]
-    #: The target in parts. A pickled `Backend` for "this CPU" would become the worker's.
+    #: The target, by its CPU's name and instruction set. A pickled `Backend` for "this CPU" would become the worker's.
     cpu: str
     isa: str
     guarded: bool
     #: The class of the search's environment, which knows how to compile a plan.
     environment: type[Environment]
-    #: A worker in another process gets an empty one.
+    #: The cache of packed constants. A worker in another process gets an empty one.
     cache: Cache
     release: str = field(default_factory=lambda: version("motune"))
 
 
 @dataclass(frozen=True)
 class Question:
-    """What the runs that verify one plan share."""
+    """A plan to verify, and how to judge it. All the samples' runs of that plan share it."""
 
     plan: Plan
     tolerance: Tolerance
-    #: By output, the relative error that is assumed of silent sites.
+    #: By output, the relative error that is assumed for products that have no effect on any sample.
     assumed: Mapping[int, float]
 
     def answer(
         self, candidate: Candidate, arrays: Sequence[Array], turn: int
     ) -> tuple[list[Array], Observation | None]:
+        """Runs one call. Returns its outputs with the assumed error added, and the error model's observation."""
         outputs, observation = candidate.run(arrays, turn, self.tolerance)
         return with_noise(outputs, self.assumed), observation
 
 
 @dataclass(frozen=True)
 class Task:
+    """A request to run one sample, `arrays`, under one plan."""
+
     job_id: str
-    #: None where the worker is expected to have it.
+    #: The job itself, or None if the worker is expected to have it already.
     job: Job | None
     #: An index into the job's graphs.
     graph: int
     question: Question
-    #: The call's number.
+    #: The call's number, on which stochastic rounding depends.
     turn: int
     arrays: Sequence[Array]
-    #: Without a metric, the outputs come back in place of their scores.
+    #: The metric with which to score the outputs against `reference`. With None, the outputs themselves come back.
     metric: BuiltIn | None
     reference: Sequence[Array]
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __dask_tokenize__(self) -> str:
-        # Dask would hash the arrays, and answer a task that is sent again from its memory.
+        # With no unique token, Dask would hash the arrays, and answer a resubmitted task from its cache.
         return self.id
 
 
 @dataclass(frozen=True)
 class Unprepared:
-    """The worker does not have the job."""
+    """The answer of a worker that does not have the job. The task must be sent again, with the job."""
 
     worker: str
 
 
 @dataclass(frozen=True)
 class Result:
+    """The answer to a task: the scores if it had a metric, and otherwise the outputs."""
+
     scores: list[Score]
     outputs: list[Array]
     observation: Observation | None
 
 
 def perform(task: Task) -> Result | Unprepared | CheckError:
-    """A check that the program fails is an answer, and not a failure of the worker."""
+    """Runs a task on a worker. If the program fails a run-time check, that error is returned and not raised."""
     job = keep_job(task.job_id, task.job) if task.job else _jobs.get(task.job_id)
     if job is None:
         return Unprepared(_name())
@@ -124,6 +130,7 @@ class _LoadedJob:
         self._lock = threading.Lock()
 
     def candidate(self, graph: int, plan: Plan) -> Candidate:
+        """Returns a graph compiled under a plan, and compiles it only if the plan has changed."""
         with self._lock:
             if graph not in self._latest or self._latest[graph][0] != plan:
                 # The executor decides how many cores are busy, and no result depends on the number of threads.
@@ -135,12 +142,12 @@ class _LoadedJob:
 
 
 def _target_of(job: Job) -> Backend:
-    """The search's own target, if this worker computes with it what the search would."""
+    """Returns the search's target, or raises `TargetError` if this worker could not compute the same results."""
     place, host = f"the executor's worker {_name()}", target_named(None)
     if (release := version("motune")) != job.release:
         raise TargetError(f"{place} has motune {release}, and the search has {job.release}; install the same there")
     if job.cpu == Gpu.name:
-        # Its own error says why a worker has no GPU.
+        # `Gpu()` raises its own error if this worker has no GPU.
         return Gpu()
     with contextlib.suppress(KeyError, TargetError):
         target = target_named(job.cpu, job.isa)
@@ -156,9 +163,9 @@ _jobs: dict[str, _LoadedJob] = {}
 
 
 def keep_job(job_id: str, job: Job) -> _LoadedJob:
-    """Keep a job for the workers in this process."""
+    """Caches a job for the workers in this process, and evicts the oldest ones."""
     loaded = _jobs.setdefault(job_id, _LoadedJob(job))
-    for old in list(_jobs)[:-_KEPT]:
+    for old in list(_jobs)[:-_KEPT_JOBS]:
         drop_job(old)
     return loaded
 

@@ -1,4 +1,8 @@
-"""Search strategies. Each checks settings through a `Search`, which keeps the fastest valid one."""
+"""The registry of search strategies, which choose a precision level for each matrix product.
+
+A strategy is a function of a `Search`. It verifies combinations of levels with `Search.check`, and returns nothing: the
+`Search` keeps the fastest one that is within the error budget. `refine` is the default.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,11 @@
-"""Finds the sites whose errors are amplified beyond their rating, among too many sites to measure each alone.
+"""Uses group testing to find the sites (matrix products) whose errors are amplified far more than was estimated.
 
-A few groups are lowered in turn. One that adds far more error for its weight than the others is halved, and so on, so
-a single such site among N costs about 2 log N runs.
+The `refine` strategy calls this when there are too many sites to measure each alone. A *decision* is the choice of one
+site's precision, and to *lower* it is to take a faster, less accurate choice. A *load* is the part of an output's error
+budget that a choice uses up, its *weight* is the prior estimate of that, and the *room* is the budget available.
+
+A few groups are lowered in turn. One that adds far more load for its weight than the others is halved, and so on, so a
+single such site among N costs about 2 log N runs.
 """
 
 from __future__ import annotations
@@ -17,19 +21,22 @@ from motune.search.strategies.loads import LoadModel
 
 #: The decisions start in this many groups.
 _GROUPS = 4
-#: A group stands out if it adds this many times the load for its weight that the others do.
-_SURPRISE = 4.0
-#: A group is lowered only so far that it fills the room this many times, since a larger error may be saturated.
+#: A group is an outlier if its load per unit of weight is this many times the median of those measured with it.
+_OUTLIER_FACTOR = 4.0
+#: A group is lowered only until its predicted load is this many times the room, since a larger error may saturate.
 _MOST_FILLED = 4.0
 #: A group is not worth halving if its fastest choices fill less of the room than this.
 _NEGLIGIBLE = 0.05
 
-#: Decisions, in lists of those that are alike.
+#: A group of decisions, split into lists of those that are alike: with equal times, as products of one shape have.
 _Group = Sequence[Sequence[int]]
 
 
 def measure_groups(search: Search, model: LoadModel, decisions: Sequence[int], most_runs: int) -> list[int]:
-    """Corrects the loads of these decisions, and returns those that stand out alone. It stops at `most_runs` in all."""
+    """Measures these decisions in groups, corrects their loads in `model`, and returns the single outliers.
+
+    It stops before the evaluator's total of runs would pass `most_runs`.
+    """
     alike: dict[Hashable, list[int]] = defaultdict(list)
     for decision in decisions:
         alike[tuple(search.evaluator.costs[decision])].append(decision)
@@ -39,14 +46,14 @@ def measure_groups(search: Search, model: LoadModel, decisions: Sequence[int], m
         groups += _halves(groups.pop())
 
     pending, outliers = [groups], list[int]()
-    for rivals in pending:
-        if search.evaluator.runs + len(rivals) > most_runs:
+    for siblings in pending:
+        if search.evaluator.runs + len(siblings) > most_runs:
             break
-        probes = [_probe(model, group) for group in rivals]
+        probes = [_probe(model, group) for group in siblings]
         factors = [model.share_out(probe, search.evaluator.rough_errors(probe)) for probe in probes]
-        for group, factor in zip(rivals, factors, strict=True):
+        for group, factor in zip(siblings, factors, strict=True):
             matters = model.filled(_lowered(model, group, 1)) > _NEGLIGIBLE
-            if math.isinf(factor) or (matters and factor > _SURPRISE * statistics.median_low(factors)):
+            if math.isinf(factor) or (matters and factor > _OUTLIER_FACTOR * statistics.median_low(factors)):
                 if len(members := _members(group)) == 1:
                     outliers += members
                 else:
@@ -59,7 +66,10 @@ def _members(group: _Group) -> list[int]:
 
 
 def _halves(group: _Group) -> list[_Group]:
-    """Products that are alike often have the same role in each layer, so they stay together while there are others."""
+    """Splits a group in two, and divides a list of alike products only if it is the group's only one.
+
+    Products that are alike often have the same role in each layer of a network.
+    """
     if len(group) > 1:
         return [group[: len(group) // 2], group[len(group) // 2 :]]
     (alike,) = group
@@ -67,12 +77,16 @@ def _halves(group: _Group) -> list[_Group]:
 
 
 def _probe(model: LoadModel, group: _Group) -> Setting:
+    """Returns the setting that measures a group: the fastest within `_MOST_FILLED`, or else the least lowered."""
     deepest = max(len(model.ladders[decision]) for decision in _members(group))
     settings = [_lowered(model, group, depth) for depth in range(1, deepest)]
     return next((setting for setting in settings if model.filled(setting) <= _MOST_FILLED), settings[-1])
 
 
 def _lowered(model: LoadModel, group: _Group, depth: int) -> Setting:
-    """Each member takes its `depth`-th fastest choice, or else its slowest lowered one."""
+    """Returns the setting with each member at its `depth`-th fastest choice, and all others at full precision.
+
+    A member with fewer lowered choices than that takes its slowest lowered one.
+    """
     members = {*_members(group)}
     return tuple(x[max(len(x) - depth, 1)] if n in members else 0 for n, x in enumerate(model.ladders))

@@ -1,8 +1,12 @@
-"""The walk of moTuner (Mo, Lin, Zhang and Lu, Computing Frontiers 2022).
+"""The `levelized` search strategy: the algorithm of moTuner (Mo, Lin, Zhang and Lu, Computing Frontiers 2022).
 
-It holds every site's own result to the budget, and tunes one site a run. With the Marker's run and the closing
-rounds, that is N+3 runs for N sites and three levels. It never lowers a site again. The paper stops there;
-our budget is for the outputs, so a check of those follows.
+It visits the sites (matrix products) in order, one per run, and gives each the fastest precision level at which its own
+result is within the error budget. Each run is a *shadow run*, which executes the program op by op and compares each
+product with its full-precision result. A site that is over the budget is *raised* to a more accurate level, with the
+sites upstream of it, and is never lowered again.
+
+With the full-precision run and the closing rounds, that is N+3 runs for N sites and three levels. The paper stops
+there. motune's budget is for the program's outputs, so a check of those follows.
 """
 
 from __future__ import annotations
@@ -14,6 +18,7 @@ from motune.search.state import Search, changed
 
 
 def levelized(search: Search) -> None:
+    """Tunes each site in turn, repairs the sites that are over the budget, and then repairs until the outputs pass."""
     evaluator, setting = search.evaluator, search.most_accurate
     evaluator.survey(keep_results=True)
 
@@ -36,10 +41,12 @@ def levelized(search: Search) -> None:
 
 
 def _over_budget(search: Search, shadow: Shadow, tuned: int) -> list[int]:
+    """Returns those of the first `tuned` sites whose results are over the budget in a shadow run."""
     return [site for site in range(tuned) if not shadow.errors[site] <= search.budget]
 
 
 def _within_budget(search: Search, shadow: Shadow, site: int) -> list[int]:
+    """Returns the probed site's choices that are within the budget, and records for the report why the rest are not."""
     within = []
     for choice, error in enumerate(shadow.probed):
         if error <= search.budget:
@@ -50,7 +57,10 @@ def _within_budget(search: Search, shadow: Shadow, site: int) -> list[int]:
 
 
 def _repair(search: Search, setting: Setting, blamed: Sequence[int]) -> Setting:
-    """Raise the blamed sites and all their related ones, each once."""
+    """Returns the setting with the blamed sites, and all sites upstream of them, each raised by one level.
+
+    A site goes straight to its most accurate level if the next one is no faster than that.
+    """
     raised = setting
     for site in search.with_related(blamed):
         if setting[site]:

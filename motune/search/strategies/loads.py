@@ -1,4 +1,10 @@
-"""The model by which `refine` predicts a setting's errors, and which each measurement corrects."""
+"""The additive model with which the `refine` strategy predicts errors, and which each measurement corrects.
+
+A *decision* is usually the precision of one site (matrix product). Its *ladder* lists the choices worth trying, or
+*rungs*, from the most accurate to the fastest. A *setting* has one choice per decision, and a *trial* is a setting that
+was measured. A *load* is the error that one choice adds to one output, as (error / budget) ** power, so that loads add
+up and the budget is 1. An output's *room* is what is left of that 1 after the error at full precision.
+"""
 
 from __future__ import annotations
 
@@ -18,12 +24,15 @@ from motune.search.strategies.knapsack import fastest_fit
 OPTIMISM = 1.25
 #: A predicted load agrees with a measured one within this factor.
 _AGREEMENT = 1.5
-#: It keeps a choice that shows no error from getting none of the blame.
+#: Added to every weight, so that a choice with no measured error still gets a share of the load.
 _LEAST_WEIGHT = 1e-30
 
 
 class LoadModel:
-    """Predicts errors as sums of loads. A load is what one choice adds to one output, and the budget is 1."""
+    """Predicts a setting's errors as the sum of its choices' loads, and finds the fastest setting that fits.
+
+    `local_errors` has, by decision and choice, the relative error of the site's own result on exact operands.
+    """
 
     def __init__(
         self, search: Search, ladders: Sequence[Sequence[int]], local_errors: Sequence[Sequence[float]]
@@ -35,18 +44,21 @@ class LoadModel:
         self.room = np.maximum((1.0 if search.budget else 0.0) - self.floor, 0)
         #: For each decision, a row per rung of its ladder and a column per output.
         self.loads = [np.zeros((len(ladder), len(self.room))) for ladder in ladders]
-        #: The load that fills the room, going by the last trial; and the least load that has failed.
+        #: By output: `capacities` is the predicted load that really fills the room, going by the last trial, and
+        #: `ceilings` is just under the least predicted load that has failed.
         self.capacities, self.ceilings = self.room.copy(), np.full_like(self.room, np.inf)
 
     def _scaled(self, errors: Errors) -> Array:
+        """Converts errors, with their margin for new inputs, to loads."""
         with np.errstate(over="ignore"):
             return np.asarray((np.maximum(errors.bounds, 0) / (self.search.budget or 1)) ** self.power)
 
     def _added(self, errors: Errors) -> Array:
+        """Returns the loads of these errors beyond those at full precision."""
         return np.asarray(np.maximum(self._scaled(errors) - self.floor, 0))
 
     def learn(self, decision: int, rung: int, alone: Errors) -> None:
-        """Take one rung's loads from the errors that it causes alone, and scale them for the slower rungs."""
+        """Sets one rung's loads from the errors that it causes alone, and the slower rungs' by their local errors."""
         errors = np.array(self.local_errors[decision])[list(self.ladders[decision][1 : rung + 1])]
         with np.errstate(all="ignore"):
             ratios = np.square(errors / errors[-1])
@@ -54,7 +66,7 @@ class LoadModel:
         self.loads[decision][1 : rung + 1] = np.outer(ratios, self._added(alone))
 
     def share_out(self, setting: Setting, errors: Errors) -> float:
-        """Takes the loads of all that a setting lowers from its errors, in proportion to the decisions' weights.
+        """Divides a setting's measured loads among the decisions that it lowers, in proportion to their weights.
 
         Returns the most load that an output got for one unit of weight. If that is infinite, no load changes.
         """
@@ -69,7 +81,10 @@ class LoadModel:
 
     @cached_property
     def _weights(self) -> list[Array]:
-        """The loads but for a common factor: each choice's own error, times the gain that its site is rated at."""
+        """Prior estimates of `loads`, up to a common factor: the square of the local error times the site's gain.
+
+        The gain is the evaluator's estimate of how much of a site's error reaches the outputs.
+        """
         evaluator, weights = self.search.evaluator, []
         usual = statistics.median([*filter(None, evaluator.gains)] or [1.0])
         feeders = [evaluator.feeding(output) for output in range(len(self.room))]
@@ -93,12 +108,12 @@ class LoadModel:
             return float(np.where(load > 0, load / self.capacities, 0).max(initial=0))
 
     def forgive(self, decision: int, rung: int) -> None:
-        """Rungs up to this one are known to pass, so an infinite load scaled from a faster one is wrong."""
+        """Zeroes the infinite loads up to this rung. Those rungs are known to pass, so such an estimate is wrong."""
         loads = self.loads[decision][: rung + 1]
         loads[np.isinf(loads)] = 0
 
     def is_confirmed(self, decision: int, rung: int) -> bool:
-        """Whether this rung is far over the budget, and a trial that has it came out as predicted where it is."""
+        """Whether this rung's load is far over the room on some outputs, and a trial with it agrees on all of those."""
         over = self.loads[decision][rung] > _AGREEMENT * self.room
         for trial in self.search.trials.values():
             if over.any() and trial.setting[decision] == self.ladders[decision][rung]:
@@ -112,9 +127,11 @@ class LoadModel:
         return np.asarray(self.loads[decision][self.ladders[decision].index(choice)])
 
     def total(self, setting: Setting) -> Array:
+        """Returns a setting's predicted load on each output."""
         return sum(itertools.starmap(self.load, enumerate(setting)), np.zeros_like(self.room))
 
     def calibrate(self, trial: Trial) -> None:
+        """Rescales `capacities` by the trial's predicted over its measured load, and lowers `ceilings` if it failed."""
         predicted, added = self.total(trial.setting), self._added(trial.errors)
         known = (predicted > 0) & (added > 0) & np.isfinite(predicted) & np.isfinite(added)
         self.capacities[known] = self.room[known] * predicted[known] / added[known]
@@ -123,6 +140,7 @@ class LoadModel:
                 self.ceilings[output] = min(self.ceilings[output], predicted[output] * (1 - 1e-6))
 
     def fastest(self, optimism: float) -> Setting:
+        """Solves the knapsack for the fastest setting that fits `optimism` times the capacities, and the ceilings."""
         seconds = [
             np.array([costs[choice].seconds for choice in ladder])
             for costs, ladder in zip(self.search.evaluator.costs, self.ladders, strict=True)
@@ -131,10 +149,11 @@ class LoadModel:
         return tuple(ladder[rung] for ladder, rung in zip(self.ladders, rungs, strict=True))
 
     def blame(self, decision: int, choice: int, outputs: list[int]) -> tuple[float, float]:
+        """Returns a sort key for how likely a choice made these outputs fail: its load, then its local error."""
         return self.load(decision, choice)[outputs].max(initial=0), self.local_errors[decision][choice]
 
     def cheapest_raises(self, setting: Setting) -> list[tuple[int, int]]:
-        """Each lowered decision with its next more accurate choice, by rising time lost for the load that it has."""
+        """Returns each decision that has a load, with its next more accurate choice, by rising time lost per load."""
         ranked = []
         for decision, (now, ladder) in enumerate(zip(setting, self.ladders, strict=True)):
             if load := float(self.load(decision, now).max(initial=0)):
@@ -143,7 +162,10 @@ class LoadModel:
         return [(decision, choice) for _, decision, choice in sorted(ranked)]
 
     def steps(self, setting: Setting) -> list[Setting]:
-        """Settings one rung lower in one decision: those predicted to fit by their gain, then the near misses."""
+        """Returns the settings that are one rung faster in one decision, and are predicted to fit or nearly so.
+
+        Those that fit come first, by the time that they save, and then the near misses, from the nearest.
+        """
         total, ranked = self.total(setting), []
         for decision, (now, ladder) in enumerate(zip(setting, self.ladders, strict=True)):
             for choice in ladder[ladder.index(now) + 1 :][:1]:

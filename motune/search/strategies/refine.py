@@ -1,9 +1,13 @@
-"""The default strategy: spend the budget where it buys the most time.
+"""The default search strategy, `refine`: it spends the error budget where that saves the most time.
 
-Errors of separate sites add roughly in quadrature, so the fastest setting that fits is a knapsack, once it is known
-how much of each site's error reaches each output. A few sites are each lowered alone to see that. Many go by their
-ratings, which give a first plan at once, and are then measured in groups. That model only proposes: every setting is
-verified on the compiled program, and what is measured corrects the model. It takes at most 2N+10 runs.
+A *decision* is usually the precision of one *site* (matrix product). Its *ladder* lists the choices worth trying, or
+*rungs*, from the most accurate to the fastest; to *lower* it is to move to a faster one, and to *raise* it is to move
+back. A *setting* has one choice per decision. A *load* is the part of an output's budget that one choice uses up.
+
+Errors of separate sites add roughly in quadrature, so the fastest setting that fits is a knapsack problem, once the
+loads are known. With few sites, each is lowered alone to measure them. With many, estimates of each site's sensitivity
+give a first plan at once, and the sites are then measured in groups. The model of loads only proposes: every setting is
+verified on the compiled program, and the result corrects the model. It takes at most 2N+10 runs for N sites.
 """
 
 from __future__ import annotations
@@ -18,25 +22,26 @@ from motune.search.state import Search, Trial, changed, is_as_accurate
 from motune.search.strategies.groups import measure_groups
 from motune.search.strategies.loads import OPTIMISM, LoadModel
 
-#: The runs that the knapsack may take, and that measuring leaves for it.
-_ROUNDS = 6
+#: The most runs that verify the knapsack's solutions. The measurements before them leave this many spare.
+_KNAPSACK_RUNS = 6
 #: Lowering single decisions stops after this many failures in a row.
 _MISSES = 3
 #: A plan may be this many times slower than the fastest, if that halves its load.
 _PRICE_OF_HEADROOM = 1.02
-#: A plan whose errors can grow by this factor, beyond their margin, has headroom enough.
+#: A plan needs no more headroom if its errors, with their margin, can grow by this factor within the budget.
 _AMPLE_GROWTH = 1.5
 #: Up to this many decisions are each measured alone.
 FEW_DECISIONS = 16
-#: With more, a setting is worth a run only if it is this many times as fast as the best so far.
+#: With more decisions than that, a setting is worth a run only if it is this many times as fast as the best so far.
 _LEAST_GAIN = 1.01
-#: And its errors should be able to grow by this factor.
-_EDGE = 1.03
-#: The tries for a first plan fill these shares of the room, since the model has no margin in it yet.
-_CAUTION = (0.7, 0.6, 0.25)
+#: With more decisions than that, a plan is preferred if its errors can grow by this factor within the budget.
+_LEAST_GROWTH = 1.03
+#: Successive tries for a first plan aim at these shares of the available load, since the model has no margin yet.
+_FIRST_PLAN_SHARES = (0.7, 0.6, 0.25)
 
 
 def refine(search: Search) -> None:
+    """Tries the fastest setting. If that fails, measures the loads, solves the knapsack, and polishes the result."""
     if not search.check(search.most_accurate).is_valid:
         return
     local_errors = search.evaluator.survey(keep_results=False)
@@ -67,48 +72,57 @@ def _spare_runs(search: Search) -> int:
 
 
 def _fastest_uniform(search: Search, ladders: Sequence[Sequence[int]]) -> Setting:
-    """Raise all decisions together until they pass, so that even a short search has a good plan."""
+    """Raises all decisions together from their fastest rungs, and returns the first setting that passes.
+
+    Even a search that is stopped early then has a good plan.
+    """
     depths = itertools.count(1)
     settings = (tuple(ladder[-min(depth, len(ladder))] for ladder in ladders) for depth in depths)
     return next(setting for setting in settings if search.check(setting).is_valid)
 
 
 def _measure_many(search: Search, model: LoadModel, decisions: Sequence[int], fastest: Trial) -> None:
-    """Verifies a first plan that goes by the ratings alone, so that a search that is stopped has most of the gain."""
+    """Estimates the loads of many decisions: by groups, and then alone for outliers and for the storage decision.
+
+    It first verifies a plan that is based on the sensitivity estimates alone, so that a search that is stopped early
+    has most of the gain. `fastest` is the failed trial with every decision at its fastest rung.
+    """
     first = fastest
-    for share in _CAUTION:
+    for share in _FIRST_PLAN_SHARES:
         if not first.is_valid and math.isfinite(model.share_out(first.setting, first.errors)):
             first = search.check(model.fastest(share))
     valid = first.setting if first.is_valid else _fastest_uniform(search, model.ladders)
     if search.seconds(valid) > search.seconds(fastest.setting) * _LEAST_GAIN:
         sites = [decision for decision in decisions if search.evaluator.decisions[decision].kind == LEVEL]
-        outliers = measure_groups(search, model, sites, search.max_runs - _ROUNDS)
+        outliers = measure_groups(search, model, sites, search.max_runs - _KNAPSACK_RUNS)
         alone = [*sorted({*decisions} - {*sites}), *outliers]
-        _measure_alone(search, model, alone[: max(_spare_runs(search) - _ROUNDS, 0)], valid)
-    model.room /= _EDGE**4
+        _measure_alone(search, model, alone[: max(_spare_runs(search) - _KNAPSACK_RUNS, 0)], valid)
+    model.room /= _LEAST_GROWTH**4
     if first.is_valid:
         model.calibrate(first)
 
 
 def _measure_alone(search: Search, model: LoadModel, decisions: Sequence[int], valid: Setting) -> None:
-    """Lower each decision alone to its fastest choice. Those that share no output do so in one run.
+    """Measures each decision's loads by lowering it alone to its fastest rung. Those that share no output share a run.
 
-    An error past the budget may be saturated or infinite, and then says little about the slower choices. So
-    the next one is measured too, unless it is known to pass or a measured plan confirms the estimate.
+    An error past the budget may be saturated or infinite, and then says little about the slower rungs. So the next one
+    is measured too, unless a measured plan confirms the estimate, or the setting `valid` shows that it passes.
     """
     pending = [(decision, len(model.ladders[decision]) - 1) for decision in decisions]
     first_round = len(pending)
     for count, (decision, rung) in enumerate(pending):
         ladder, probes = model.ladders[decision], search.probes[decision]
         if ladder[rung] not in probes:
-            if count >= first_round and _spare_runs(search) <= _ROUNDS:
+            if count >= first_round and _spare_runs(search) <= _KNAPSACK_RUNS:
                 return
             if count >= first_round and model.is_confirmed(decision, rung):
                 pending += [(decision, rung - 1)] if ladder[rung - 1] > valid[decision] else []
                 continue
             # A failed check hides which decision caused it.
-            if _spare_runs(search) > max(first_round - count, 0) + _ROUNDS and not _has_failed_checks(search):
-                search.check(_apart(search, [(other, model.ladders[other][r]) for other, r in pending[count:]]))
+            if _spare_runs(search) > max(first_round - count, 0) + _KNAPSACK_RUNS and not _has_failed_checks(search):
+                search.check(
+                    _independent_probes(search, [(other, model.ladders[other][r]) for other, r in pending[count:]])
+                )
             if ladder[rung] not in probes:
                 search.check(changed(search.most_accurate, decision, ladder[rung]))
         errors = probes[ladder[rung]]
@@ -123,8 +137,11 @@ def _has_failed_checks(search: Search) -> bool:
     return any(trial.errors.failed_check for trial in search.trials.values())
 
 
-def _apart(search: Search, wanted: Sequence[tuple[int, int]]) -> Setting:
-    """A setting with the first of these choices, and each later one that is unmeasured and has outputs to itself."""
+def _independent_probes(search: Search, wanted: Sequence[tuple[int, int]]) -> Setting:
+    """Returns a setting that measures several of the `wanted` (decision, choice) pairs in one run.
+
+    It takes, in order, each pair that is not yet measured and shares no output with one already taken.
+    """
     outputs = range(len(search.check(search.most_accurate).errors.measured))
     feeders = [search.evaluator.feeding(output) for output in outputs]
     setting, taken = search.most_accurate, set[int]()
@@ -136,9 +153,12 @@ def _apart(search: Search, wanted: Sequence[tuple[int, int]]) -> Setting:
 
 
 def _solve(search: Search, model: LoadModel, least_gain: float) -> Trial | None:
-    """Verify the knapsack's settings, correcting the model by each. Returns the last if it is to be repaired."""
+    """Verifies successive solutions of the knapsack, and corrects the model by each.
+
+    If none passes, returns the last failed trial, which is then to be repaired. Otherwise returns None.
+    """
     trial, passed = None, False
-    for _ in range(min(_ROUNDS, _spare_runs(search))):
+    for _ in range(min(_KNAPSACK_RUNS, _spare_runs(search))):
         proposals = (model.fastest(optimism) for optimism in (1.0, OPTIMISM))
         setting = next((setting for setting in proposals if _is_promising(search, setting, least_gain)), None)
         if setting is None:
@@ -153,7 +173,11 @@ def _solve(search: Search, model: LoadModel, least_gain: float) -> Trial | None:
 
 
 def _is_promising(search: Search, setting: Setting, least_gain: float) -> bool:
-    """Whether a setting would be the best so far, and no setting as accurate has failed."""
+    """Whether a setting is worth a run: faster than the best so far, and not ruled out by an earlier failure.
+
+    It is ruled out if a setting at least as accurate has failed, or one of its choices or a more accurate one failed
+    alone.
+    """
     failed = (trial.setting for trial in search.trials.values() if not trial.is_valid)
     is_faster = search.seconds(setting) * least_gain < search.seconds(search.best().setting)
     fails_alone = any(
@@ -166,7 +190,11 @@ def _is_promising(search: Search, setting: Setting, least_gain: float) -> bool:
 
 
 def _repair(search: Search, model: LoadModel, trial: Trial) -> None:
-    """Raise the likeliest cause of a failure. While that is not enough, twice as many, and what feeds them."""
+    """Raises the decision most likely to have made a trial fail by one rung, and verifies the result.
+
+    While that fails, it raises twice as many, and the sites upstream of them. It gives up once the setting is no faster
+    than the best so far.
+    """
     for attempt in range(_spare_runs(search)):
         before, failures = trial.setting, list(trial.failures)
         suspects = search.suspects(trial)
@@ -183,7 +211,7 @@ def _repair(search: Search, model: LoadModel, trial: Trial) -> None:
 
 
 def _lower_again(search: Search, model: LoadModel, least_gain: float) -> None:
-    """Spend what slack is left, one decision at a time."""
+    """Spends the budget that the best setting leaves, by lowering one decision by one rung at a time."""
     misses = 0
     while misses < _MISSES and _spare_runs(search) > 0:
         best = search.best()
@@ -195,17 +223,21 @@ def _lower_again(search: Search, model: LoadModel, least_gain: float) -> None:
 
 
 def _step_back_from_edge(search: Search, model: LoadModel) -> None:
-    """Many sites can fill the budget so exactly that a held-out sample tips it over, and the search starts again."""
+    """Prefers the fastest valid trial whose errors can grow by `_LEAST_GROWTH`, if it is nearly as fast as the best.
+
+    Many sites can fill the budget so exactly that a held-out sample tips it over, and the whole search starts again.
+    """
     slowest = search.seconds(search.best().setting) * _PRICE_OF_HEADROOM
-    clear = (x for x in search.trials.values() if x.is_valid and model.growth(x.errors) >= _EDGE)
+    clear = (x for x in search.trials.values() if x.is_valid and model.growth(x.errors) >= _LEAST_GROWTH)
     if (trial := min(clear, key=lambda x: search.seconds(x.setting), default=None)) is not None:
         search.preferred = trial if search.seconds(trial.setting) <= slowest else None
 
 
 def _leave_headroom(search: Search, model: LoadModel) -> None:
-    """Takes back choices that spend much of the budget on a gain too small to notice.
+    """Raises decisions that spend much of the budget on a gain too small to notice, and prefers the result.
 
-    A plan at the edge of its budget falls back, or misses, as soon as calls differ a little from the samples.
+    A plan at the edge of its budget falls back to full precision at run time, or misses the budget, as soon as calls
+    differ a little from the samples.
     """
     setting = fastest = (best := search.best()).setting
     if model.growth(best.errors) >= _AMPLE_GROWTH:
