@@ -1,4 +1,8 @@
-"""What the reader can do next: what holds the speed back, where more samples would help, and which site to pin."""
+"""Writes the report's advice: what limits the speed, where more samples would help, and which site to pin.
+
+A *site* is one matrix product, and a *level* is a precision at which it can run. To *pin* a site is to fix its level
+for the next tuning. The *budget* is the largest error allowed. Both the text report and the HTML page show this advice.
+"""
 
 from __future__ import annotations
 
@@ -10,23 +14,27 @@ from motune.report import wording
 from motune.report.plans import NOTICEABLE, Plan
 from motune.report.records import Candidate, ReportFields, Site
 
-#: The budget is what holds a program back if it costs this share of the time, since it is the easiest to change.
+#: The advice blames the budget as soon as it costs this share of the time, since it is the easiest limit to change.
 _COSTLY_BUDGET = 0.15
 
 
 @dataclass(frozen=True)
 class TimeSplit:
-    """The shares of a call's time, by what they are due to."""
+    """A call's time, split into three shares that add up to 1."""
 
-    #: What the sites would save at their fastest levels.
+    #: The share that the sites would save at their fastest levels, which is the price of the budget.
     budget: float
-    #: What they would still take.
+    #: The share that the sites would still take at those levels.
     products: float
+    #: The share of all operators other than products.
     other: float
 
     @classmethod
     def of(cls, report: ReportFields) -> TimeSplit | None:
-        """None if the times are unknown, as they are under a schedule or a refinement."""
+        """Returns a report's split, or None if the times are unknown.
+
+        They are unknown if a loop or a solve corrects its own error, since the sites' times leave that gain out.
+        """
         if any(site.correction for site in report.sites):
             return None
         now = sum(site.seconds or 0 for site in report.sites)
@@ -38,13 +46,15 @@ class TimeSplit:
 
 @dataclass(frozen=True)
 class Pin:
+    """The advice to pin a site at a level. `why` continues a sentence that starts with the site's name."""
+
     site: Site
     level: str
     why: str
 
 
 def limit(report: ReportFields) -> str | None:
-    """What holds the speed back: the budget, the processor, or work that is no product."""
+    """Returns advice on what limits the speed: the budget, the processor, or operators other than products."""
     if report.stopped_by:
         return "The search was cut short, so a longer one may find a faster plan."
     if corrected := [site.id for site in report.sites if site.correction]:
@@ -64,7 +74,7 @@ def limit(report: ReportFields) -> str | None:
             f"Work that is no product holds the speed back. It takes {wording.percent(split.other)} of the time, "
             "and no level changes it."
         )
-    # A level that is hopeless by its own error is not timed.
+    # The search does not time a level whose own error is far over the budget, so `split` misses what it would save.
     untimed = [site for site in report.sites if site.candidates and site.candidates[-1].seconds is None]
     if 2 * sum(site.seconds or 0 for site in untimed) > sum(site.seconds or 0 for site in report.sites):
         return "The budget holds the speed back. The lowest levels are so far over it that they were not timed."
@@ -75,7 +85,7 @@ def limit(report: ReportFields) -> str | None:
 
 
 def samples(report: ReportFields, plans: Sequence[Plan]) -> Iterator[str]:
-    """Where more samples would help."""
+    """Yields sentences on where more samples would help. `plans` are as `plans_of` gives them, the chosen one first."""
     if report.budget is None:
         return
     if silent := [site.id for site in report.sites if site.assumption]:
@@ -93,7 +103,7 @@ def samples(report: ReportFields, plans: Sequence[Plan]) -> Iterator[str]:
 
 
 def pin(report: ReportFields) -> Pin | None:
-    """The pin that would remove most error: the site with the largest share, at its next more accurate level."""
+    """Returns the pin that would remove most error: a more accurate level for the site with the largest share of it."""
     site = max(report.sites, key=lambda site: site.error_share or 0, default=None)
     if not (site and site.error_share and (safer := _safer(site))):
         return None
@@ -104,11 +114,11 @@ def pin(report: ReportFields) -> Pin | None:
 
 
 def pin_texts(site: int | str, level: str) -> tuple[str, str]:
-    """A pin as an argument in Python, and on the command line."""
+    """Returns a pin as it is written in Python, and on the command line."""
     return f'pin={{{site}: "{level}"}}', f"--pin {site}={level}"
 
 
 def _safer(site: Site) -> Candidate | None:
-    """The fastest level with at most half of the site's own error."""
+    """Returns the site's fastest level that has under half of the chosen level's error, if there is one."""
     safer = (each for each in site.candidates if each.error is not None and 2 * each.error < (site.error or 0))
     return min(safer, key=lambda each: each.seconds or math.inf, default=None)

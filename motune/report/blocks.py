@@ -1,8 +1,9 @@
-"""A program's sites as a tree of blocks, in which repeated blocks are folded. The page and the text both show it.
+"""Groups a program's sites (matrix products) into a tree of blocks, which the HTML and text reports both show.
 
-Sites that run one after another in the same module, caller or loop form a block. Neighbours with the same sites and
-shapes, such as a network's layers, form a repeat. A long list that has neither is cut into stretches, so that no
-block has more parts than a reader can take in, or than can be laid out quickly.
+Sites that run one after another in the same module, caller or loop form a *block*. Neighbouring blocks with the same
+sites and shapes, such as a network's layers, are the *copies* of a *repeat*, which can be *folded*: shown once, with a
+count. A long list that has neither is cut into *stretches* of consecutive parts, so that no block has more parts than a
+reader can take in, or than can be laid out quickly.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from dataclasses import dataclass, replace
 from motune.report import names, wording
 from motune.report.records import ReportFields, Site
 
+#: A block with more than `_MOST_PARTS` parts is cut into stretches of `_STRETCH`.
 _MOST_PARTS, _STRETCH = 16, 10
 #: The most neighbours that can make up one copy in a repeat, and the fewest sites that are worth folding.
 _LONGEST_COPY, _FEWEST_FOLDED = 64, 4
@@ -22,15 +24,18 @@ _LONGEST_COPY, _FEWEST_FOLDED = 64, 4
 
 @dataclass(frozen=True)
 class Block:
-    """A site if it has no parts, and else a group. Within a folded repeat, it stands for its like in every copy."""
+    """A node of the tree: a site if it has no parts, and otherwise a group.
+
+    Inside a folded repeat, one block stands for the corresponding block of every copy.
+    """
 
     name: str
     #: The ids of its sites, for each copy that it stands for.
     copies: tuple[tuple[int, ...], ...]
-    #: Equal for blocks that have the same sites and shapes.
+    #: A key that is equal for blocks with the same sites and shapes. Repeats are found by it.
     pattern: Hashable
     parts: tuple[Block, ...] = ()
-    #: For a repeat, all its copies as one block, and their number.
+    #: For a repeat, whose `parts` hold its copies: the copies merged into one block, and their number.
     folded: Block | None = None
     times: int = 1
 
@@ -39,7 +44,7 @@ class Block:
         return [id for copy in self.copies for id in copy]
 
     def folded_sites(self) -> Iterator[list[int]]:
-        """The ids of its sites, with those together that have the same place in the copies of a repeat."""
+        """Yields a list of ids for each site of the folded tree: those that have that place in the copies."""
         if not self.parts:
             yield self.ids
         for part in [self.folded] if self.folded else self.parts:
@@ -47,10 +52,11 @@ class Block:
 
 
 def outline(report: ReportFields) -> Block:
-    """The whole program, which must have a site."""
+    """Builds the tree for a whole program, which must have a site, and returns its root."""
     paths = names.paths(report)
 
     def blocks(sites: Sequence[Site], depth: int) -> Iterator[Block]:
+        """Yields the blocks for consecutive sites, grouped by the name at `depth` in their paths."""
         for head, run in itertools.groupby(sites, lambda site: paths[site.id][depth : depth + 1]):
             if not head:
                 yield from map(_site, run)
@@ -60,7 +66,7 @@ def outline(report: ReportFields) -> Block:
                 yield within(head[0], parts[0])
 
     def within(name: str, only: Block) -> Block:
-        """A group of one part is that part, under a longer name. A loop keeps its frame."""
+        """Collapses a group of one part into that part, renamed after the group. A loop stays a group."""
         if name.partition(" ")[0] == names.LOOP:
             return _group(name, [only])
         code = report.sites[only.ids[0] - 1].code
@@ -72,6 +78,7 @@ def outline(report: ReportFields) -> Block:
 
 
 def _site(site: Site) -> Block:
+    """Returns a site's leaf. Its pattern has its shape, and its operator and module or else its line of code."""
     if operator := names.node_operator(site.code):
         module = re.sub(r"\d+", "", "".join(names.modules(site.code)[-1:]))
         return Block(operator, ((site.id,),), (operator, module, site.shape))
@@ -79,6 +86,7 @@ def _site(site: Site) -> Block:
 
 
 def _group(name: str, parts: Sequence[Block]) -> Block:
+    """Returns a block of these parts, which are nested in stretches if they are too many."""
     ids, pattern = tuple(id for part in parts for id in part.ids), tuple(part.pattern for part in parts)
     while len(parts) > _MOST_PARTS:
         parts = [_stretch(parts[start : start + _STRETCH]) for start in range(0, len(parts), _STRETCH)]
@@ -90,7 +98,7 @@ def _stretch(parts: Sequence[Block]) -> Block:
 
 
 def _fold(parts: Sequence[Block]) -> list[Block]:
-    """The parts, with each run of equal neighbours as one repeat. The run that covers most parts wins."""
+    """Replaces each run of repeating neighbours with one repeat. At each start, the longest run wins."""
     numbers: dict[Hashable, int] = {}
     patterns = [numbers.setdefault(part.pattern, len(numbers)) for part in parts]
 
@@ -115,6 +123,7 @@ def _fold(parts: Sequence[Block]) -> list[Block]:
 
 
 def _repeat(run: Sequence[Block], length: int) -> Block:
+    """Returns the repeat block for a run of parts in which each copy has `length` of them."""
     starts = enumerate(range(0, len(run), length), 1)
     copies = run if length == 1 else [_group(f"block {n}", _fold(run[start : start + length])) for n, start in starts]
     folded = _merged(copies)
@@ -122,6 +131,7 @@ def _repeat(run: Sequence[Block], length: int) -> Block:
 
 
 def _merged(copies: Sequence[Block]) -> Block:
+    """Merges blocks of the same structure, part by part, into one that stands for them all."""
     folded = [copy.folded for copy in copies if copy.folded]
     return replace(
         copies[0],

@@ -1,4 +1,8 @@
-"""The report's plots, as positions from 0 to 1 along each axis. The templates give them a size."""
+"""Computes the geometry of the HTML report's plots, as positions from 0 to 1 along each axis.
+
+The templates scale those to pixels and draw the SVG. Calling an axis maps a value to its position, and its `ticks` are
+pairs of a position and a label. A *plan* is one combination of precisions that the search verified.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +17,12 @@ from motune.report.records import Comparison
 #: The share of a logarithmic axis that is set aside at an end for zero or for infinity.
 _GUTTER = 0.09
 _MAX_TICKS = 7
-#: The room that a plan's mark takes, as shares of the two axes.
+#: The size of a plan's mark, as shares of the two axes.
 _MARK_WIDTH, _MARK_HEIGHT = 0.045, 0.1
 
 
-def part(value: float | None, whole: float | None) -> float:
-    """A bar's length, from 0 to 1."""
+def bar_length(value: float | None, whole: float | None) -> float:
+    """Returns `value / whole` as a bar's length, clamped to between 0 and 1. A missing number gives 0."""
     if not value or not whole or value < 0 or whole < 0:
         return 0.0
     return 1.0 if value >= whole else float(f"{value / whole:.4g}")
@@ -26,11 +30,14 @@ def part(value: float | None, whole: float | None) -> float:
 
 @dataclass(frozen=True)
 class LinearAxis:
+    """A linear axis from `low` to `high`, with ticks at multiples of 1, 2 or 5 times a power of ten."""
+
     low: float
     high: float
 
     @classmethod
     def around(cls, values: Collection[float], padding: float = 0.06) -> LinearAxis:
+        """Returns an axis that covers the values, with `padding` times their span added at each end."""
         low, high = min(values), max(values)
         # Working in halves keeps the span of any two floats in range. A span is never too small to tick.
         margin = max((high / 2 - low / 2) * 2 * padding, abs(high) * 1e-3, 1e-300) if low or high else 1.0
@@ -50,7 +57,7 @@ class LinearAxis:
 
 @dataclass(frozen=True)
 class ErrorAxis:
-    """Logarithmic between two powers of ten, with places beyond them for zero and infinity if those occur."""
+    """A logarithmic axis from `10**low` to `10**high`, with places beyond them for zero and infinity if those occur."""
 
     low: int
     high: int
@@ -80,6 +87,8 @@ class ErrorAxis:
 
 @dataclass(frozen=True)
 class Histogram:
+    """The plot of the differences between a tuned output and the original's, with 0 in the middle."""
+
     #: Each bin's count, and its height. Heights are logarithmic, so that a few large errors show.
     bars: Sequence[tuple[int, float]]
     x_ticks: Sequence[tuple[float, str]]
@@ -100,15 +109,17 @@ class Histogram:
 
 @dataclass(frozen=True)
 class Mark:
+    """One point of a `PlanChart`."""
+
     x: float
     y: float
-    #: The plan that it shows, and then those that would lie under it.
+    #: The plan that the mark shows, and then those that would be hidden under it.
     plans: list[Plan]
 
 
 @dataclass(frozen=True)
 class PlanChart:
-    """Speed against error. Plans that are too near to tell apart share a mark, so none hides another."""
+    """The scatter plot of speedup against error. Plans that are too near to tell apart share a mark."""
 
     errors: ErrorAxis
     speeds: LinearAxis
@@ -116,7 +127,10 @@ class PlanChart:
 
     @classmethod
     def of(cls, plans: Sequence[Plan], budget: float) -> PlanChart | None:
-        """An earlier plan gets a mark before a later one. Those that only measure one site get none."""
+        """Places the plans, or returns None if there are none to show. A shared mark shows the first in `plans`.
+
+        Plans that were not timed, and those that only measure one matrix product's error, are left out.
+        """
         shown = [(plan, plan.speedup) for plan in plans if plan.speedup and not plan.is_probe]
         if not shown:
             return None

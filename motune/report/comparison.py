@@ -1,4 +1,8 @@
-"""Boils a call's outputs and the original's down to what a plot needs, whatever their size."""
+"""Summarises how one output of a tuned program differs from the original's, for the report's plots.
+
+The summary has a bounded size, whatever the output's: a random sample of entries for a scatter plot, and a histogram of
+all the differences. It is computed at the end of tuning, and stored in the report.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +14,18 @@ from motune.ir.arrays import as_pairs, pieces
 from motune.ir.types import Array
 from motune.report.records import Comparison
 
+#: How many entries are drawn at random for the scatter plot. The worst entry is added to them.
 _POINTS = 400
-#: It is odd, so that exact entries fall in the middle of a bin.
+#: The histogram's number of bins. It is odd, so that a difference of 0 falls in the middle of a bin.
 _BINS = 41
 
 
 def compare(output: int, reference: Array, result: Array, *, held_out: bool, seed: int) -> Comparison | None:
-    """None if no entry is finite in both. A complex entry counts as its two parts."""
+    """Compares the output with index `output` to its reference. Returns None if no entry is finite in both.
+
+    A complex entry counts as its two parts. A first pass finds the largest difference, which sets the histogram's
+    range, and a second fills the bins and picks the entries.
+    """
     if reference.dtype.kind == "c":
         reference, result = as_pairs(reference), as_pairs(result)
     total, largest, worst = 0, -1.0, 0
@@ -39,7 +48,7 @@ def compare(output: int, reference: Array, result: Array, *, held_out: bool, see
 
 
 def _finite_differences(reference: Array, result: Array) -> Iterator[tuple[Array, Array]]:
-    """Flat indices and the differences there, a piece at a time."""
+    """Yields, a chunk at a time, the flat indices at which `result - reference` is finite, and its values there."""
     start = 0
     for x, y in pieces(reference, result, float, "C"):
         with np.errstate(all="ignore"):

@@ -1,6 +1,8 @@
-"""The data from which the page's script builds the graph, the table of sites and a site's panel.
+"""Builds the JSON from which the HTML report's script draws the graph, the table of sites and a site's panel.
 
-Every figure is written out here, so the script formats no number and the page has one notation.
+A *site* is one matrix product, and a *level* is a precision at which it can run. The graph shows the tree of *blocks*
+from `blocks.py`, in which a *repeat* is a run of identical *copies*, such as a network's layers, that can be folded
+into one. Every number is formatted here, so the script formats none and the page has one notation.
 """
 
 from __future__ import annotations
@@ -14,26 +16,28 @@ import networkx as nx
 
 from motune.report import advice, glossary, layout, names, wording
 from motune.report.blocks import Block, outline
-from motune.report.charts import part
-from motune.report.palette import colour, rank, tally
+from motune.report.charts import bar_length
+from motune.report.palette import colour, count_levels, rank
 from motune.report.records import ReportFields, Site
 from motune.report.wording import printable
 
 Json = dict[str, Any]
 
-#: In pixels: a closed block, and the strip above a site that names the operators before it.
+#: In pixels: the size of a closed block, and the height of the strip above a site that names the operators before it.
 _WIDTH, _HEIGHT, _STRIP = 184, 44, 18
 #: A block with more edges than this leaves out those that the others imply.
 _FEW_EDGES = 12
-#: The strip has room for few names, so these come last.
+#: The strip has room for few names, so these uninformative operators come last.
 _ARITHMETIC = ("add", "sub", "subtract", "mul", "multiply", "div", "divide", "negative")
 
 
 class Explorer:
+    """Converts a report, which must have a site, into the data of the page's interactive views."""
+
     def __init__(self, report: ReportFields) -> None:
         self._report, self._names = report, names.distinct_names(report.sites)
         self._seconds = sum(site.seconds or 0 for site in report.sites)
-        #: Without shares of the output error, each site's own error stands in.
+        #: Whether the report has each site's share of the output error. If not, the views show the site's own error.
         self.has_shares = any(site.error_share for site in report.sites)
         self._worst_error = max(site.error or 0 for site in report.sites)
         self._keys, self._root = itertools.count(), outline(report)
@@ -42,6 +46,7 @@ class Explorer:
         self._with_strips = {id for ids in places if any(site.operators for site in self._sites(ids)) for id in ids}
 
     def data(self) -> Json:
+        """Returns the levels' styles, each site's details, the table's rows with repeats added up, and the tree."""
         return {
             "levels": {printable(name): _level(name) for name in sorted(self._report.levels, key=rank)},
             "sites": [self._site(site) for site in self._report.sites],
@@ -52,34 +57,39 @@ class Explorer:
     def _sites(self, ids: Iterable[int]) -> list[Site]:
         return [self._report.sites[id - 1] for id in ids]
 
-    def _figures(self, ids: Sequence[int]) -> Json:
-        """What some sites add up to. `time` and `error` are a text, and a share from 0 to 1 to sort and colour by."""
+    def _totals(self, ids: Sequence[int]) -> Json:
+        """Returns the totals that a box or a table row shows for these sites: levels, time, error and tags.
+
+        `time` and `error` are each a pair of a text and a share from 0 to 1, by which the script sorts and colours.
+        """
         sites = self._sites(ids)
         seconds = wording.total(site.seconds for site in sites)
         if self.has_shares:
             share = wording.total(site.error_share for site in sites)
-            error = wording.percent(share), part(share, 1)
+            error = wording.percent(share), bar_length(share, 1)
         else:
             own = max((site.error for site in sites if site.error is not None), default=None)
-            error = wording.error(own), part(own, self._worst_error)
+            error = wording.error(own), bar_length(own, self._worst_error)
         return {
             "ids": ids,
-            "levels": tally(printable(site.level) for site in sites),
-            "time": (wording.duration(seconds), part(seconds, self._seconds)),
+            "levels": count_levels(printable(site.level) for site in sites),
+            "time": (wording.duration(seconds), bar_length(seconds, self._seconds)),
             "error": error,
             "tags": ["silent"] * any(x.assumption for x in sites) + ["corrected"] * any(x.correction for x in sites),
         }
 
     def _row(self, ids: Sequence[int]) -> Json:
+        """Returns the table's row for one site, or for those with the same place in every copy of a repeat."""
         sites = self._sites(ids)
-        return self._figures(ids) | {
+        return self._totals(ids) | {
             "name": names.shared_name([self._names[id] for id in ids]),
             "code": "" if names.modules(sites[0].code) else printable(sites[0].code),
             "shape": wording.product(sites[0].shape),
-            "full": part(sum(site.full_seconds for site in sites), self._seconds),
+            "full": bar_length(sum(site.full_seconds for site in sites), self._seconds),
         }
 
     def _site(self, site: Site) -> Json:
+        """Returns a site's table row, extended with what its panel shows."""
         has_share = self.has_shares and site.error_share is not None
         turns = " in each turn of its loop" if names.is_in_kept_loop(site) else ""
         facts = {
@@ -114,7 +124,8 @@ class Explorer:
         }
 
     def _block(self, block: Block, is_repeated: bool) -> Json:
-        fields = self._figures(block.ids) | {"key": next(self._keys), "name": printable(block.name)}
+        """Returns a block's subtree, with the layout of each group's parts. `closed` is its size as a single box."""
+        fields = self._totals(block.ids) | {"key": next(self._keys), "name": printable(block.name)}
         fields["closed"] = self._size(block)
         if not block.parts:
             # The last copy is the typical one. The first follows other operators, such as an embedding.
@@ -132,7 +143,11 @@ class Explorer:
         return _WIDTH, _HEIGHT + (_STRIP if has_strip else 0)
 
     def _edges(self, block: Block, is_repeated: bool) -> tuple[layout.Edge, ...]:
-        """Between a block's parts. A repeat's copies keep only the essential ones, and so are all drawn alike."""
+        """Returns the data-flow edges between a block's parts, as pairs of their indices.
+
+        In a crowded block, edges that the others imply are dropped. So they are in a repeat, to draw all its copies
+        alike.
+        """
         owners = {id: index for index, each in enumerate(block.parts) for id in each.copies[0]}
         edges = {(owners[id], owners[site.id]) for site in self._sites(owners) for id in site.reads if id in owners}
         forward, backward = ([(a, b) for a, b in edges if sign * a < sign * b] for sign in (1, -1))
@@ -142,6 +157,6 @@ class Explorer:
 
 
 def _level(name: str) -> Json:
-    """`pins` have `{site}` in place of the id."""
+    """Returns a level's colours, its description, and the texts that pin a site to it, with `{site}` for the id."""
     pins = [printable(text) for text in advice.pin_texts("{site}", name)]
     return {"fill": colour(name).fill, "ink": colour(name).ink, "meaning": glossary.level(name), "pins": pins}

@@ -1,4 +1,9 @@
-"""The related-operator graph as it is shown: of sites, or of their single executions."""
+"""Builds the graph that `motune graph` shows: a program's matrix products, and the data flow between them.
+
+A node is a *site*, which is one product in the source, or a single *execution* of one. An edge a→b means that b reads
+what a wrote, directly or through operators other than products. The operators *related* to a site are its ancestors.
+`flow_formats.py` writes the graph out, and reports use `essential_reads` for their own edges.
+"""
 
 from __future__ import annotations
 
@@ -17,15 +22,15 @@ from motune.report.records import ReportFields
 
 Id = TypeVar("Id", int, str)
 
-#: A node with at most this many sources keeps them all.
+#: `essential_reads` keeps all the edges into a node that has at most this many.
 _FEW_SOURCES = 3
-#: Each execution can read all before it, so finding their edges takes quadratic time.
+#: The most executions that are shown singly. Each can read all before it, so finding their edges takes quadratic time.
 MAX_EXECUTIONS = 2000
 
 
 @dataclass(frozen=True)
 class Node:
-    """Its fields are public, as the keys of the graph's JSON."""
+    """One site or one execution. Its fields are public, as the keys of the graph's JSON."""
 
     #: `3` for a site, and `3_2` for an execution.
     id: str
@@ -41,15 +46,18 @@ class Node:
 
 @dataclass(frozen=True)
 class Flow:
+    """A program's nodes, which hold the edges. They are executions if `has_executions`, and otherwise sites."""
+
     program: str
-    #: In order of first execution.
+    #: The nodes, in order of first execution.
     nodes: tuple[Node, ...]
     has_executions: bool = False
-    #: The site to whose related operators the graph was cut down.
+    #: The id of the site to whose ancestors `around` cut the graph down, if it did.
     focus: int | None = None
 
     @classmethod
     def of_report(cls, report: ReportFields) -> Flow:
+        """Returns the sites of a tuned program, at the precision levels that were chosen for them."""
         nodes = (
             Node(str(s.id), s.id, s.level, s.source, s.code, s.shape, s.executions, tuple(map(str, s.reads)))
             for s in report.sites
@@ -58,13 +66,14 @@ class Flow:
 
     @classmethod
     def of_sites(cls, graph: Graph) -> Flow:
+        """Returns the sites of an IR graph, each at its own precision."""
         found, reads = sites(graph), essential_reads(related(graph))
         nodes = (_node(str(site.id), site, site.level.name, site.executions, reads[site.id]) for site in found)
         return cls(graph.name, tuple(nodes))
 
     @classmethod
     def of_executions(cls, graph: Graph, levels: Mapping[int, str]) -> Flow:
-        """`levels` overrides the graph's own, by site id."""
+        """Returns a node for each execution in an IR graph. `levels` overrides the graph's precisions, by site id."""
         ids = execution_ids(graph)
         if len(ids) > MAX_EXECUTIONS:
             raise ArgumentError(
@@ -84,7 +93,7 @@ class Flow:
         return edges
 
     def around(self, site: int) -> Flow:
-        """A site, and the operators related to it: those whose results flow into it."""
+        """Returns the subgraph of one site and its ancestors: the nodes whose results flow into it."""
         own = [node.id for node in self.nodes if node.site == site]
         if not own:
             last = max((node.site for node in self.nodes), default=0)
@@ -95,11 +104,11 @@ class Flow:
 
 
 def essential_reads(flow: nx.DiGraph[Id]) -> dict[Id, tuple[Id, ...]]:
-    """Each node's sources, less those of a crowded node that reach it through the others. Ancestors stay the same.
+    """Returns each node's predecessors, after a transitive reduction of the edges into nodes that have many.
 
-    Along a residual stream every product reads all before it, which no file should hold and no picture can show.
-    Edges that follow the order of the nodes have no cycle, nor have those against it, so each kind is reduced
-    apart. Bit masks make that linear in the edges, where `nx.transitive_reduction` takes minutes.
+    Every node keeps the same ancestors. Along a residual stream every product reads all before it, which no file should
+    hold and no picture can show. Edges that follow the order of the nodes have no cycle, nor have those against it, so
+    each kind is reduced apart. Bit masks make that linear in the edges, where `nx.transitive_reduction` takes minutes.
     """
     kept: set[tuple[Id, Id]] = set(nx.selfloop_edges(flow))
     for nodes in (list(flow)[::-1], list(flow)):
@@ -118,6 +127,7 @@ def essential_reads(flow: nx.DiGraph[Id]) -> dict[Id, tuple[Id, ...]]:
 
 
 def _node(id: str, site: Site, level: str, executions: Sequence[Op], reads: Iterable[int | str]) -> Node:
+    """Returns the node for some executions of a site, with the first one's source line and the largest one's shape."""
     location, shape = executions[0].location, max(map(site.extents, executions), key=math.prod)
     source, code = (str(location), location.code) if location else ("", "")
     return Node(id, site.id, level, source, code, shape, len(executions), tuple(map(str, reads)))

@@ -1,4 +1,8 @@
-"""A flow as terminal text, DOT, JSON and SVG."""
+"""Writes the output of `motune graph` as terminal text, DOT, JSON or SVG.
+
+The input is a `Flow`: the data flow between a program's matrix products. Each node is a *site* (one product in the
+source) or a single execution of one, and is coloured by its *level*, the precision at which it runs.
+"""
 
 from __future__ import annotations
 
@@ -13,14 +17,17 @@ from motune.report import names, wording
 from motune.report.flow import Flow, Node
 from motune.report.palette import colour
 
-#: It rises when a key goes or changes its meaning, and not when one is added.
+#: The version of the graph's JSON. It rises when a key is removed or changes its meaning, and not when one is added.
 JSON_VERSION = 1
-#: How many of a node's sources a line of text lists.
+#: The most predecessors that a node's line of text lists.
 _LISTED = 4
 
 
 def as_text(flow: Flow) -> Text:
-    """A line for each node, in execution order. `rich.Table` would take seconds over thousands of rows."""
+    """Returns a table with a line for each node, in execution order.
+
+    The columns are padded here, since `rich.Table` would take seconds over thousands of rows.
+    """
     noun = "execution" if flow.has_executions else "site"
     related = f": site {flow.focus} and the operators related to it" if flow.focus else ""
     text = Text(f"{wording.printable(flow.program)}, {wording.count(len(flow.nodes), noun)}{related}\n")
@@ -62,6 +69,7 @@ def as_dot(flow: Flow) -> str:
 
 
 def _statements(flow: Flow) -> Iterator[str]:
+    """Yields the DOT statements: solid edges for data, and a dotted one to the next node where no data flows to it."""
     yield f"graph [label={_quoted(flow.program)}, labelloc=t, fontname=Helvetica, ranksep=0.6]"
     yield 'node [shape=box, style="rounded,filled", fontname=Helvetica]'
     for position, node in enumerate(flow.nodes, 1):
@@ -80,6 +88,6 @@ def _statements(flow: Flow) -> Iterator[str]:
 
 
 def _quoted(*lines: str) -> str:
-    """Inside quotes, Graphviz still acts on backslashes and on HTML's entities."""
+    """Returns the lines as one quoted DOT string, escaping the backslashes and HTML entities that Graphviz acts on."""
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
     return '"' + "\\n".join(wording.printable(line).translate(escapes) for line in lines) + '"'

@@ -1,4 +1,7 @@
-"""The terms that a report uses, each explained in a few words."""
+"""Holds the short explanations that a report shows for its terms: precision levels, metrics and search strategies.
+
+The text report prints some beside their names, and the HTML page lists all that it uses under "Terms".
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ import re
 from motune.report.palette import rank
 from motune.report.records import ReportFields
 
+#: For each pattern of level names, its explanation, which may refer to the pattern's groups.
 _LEVELS = {
     r"fp(64|32|16)": r"\1-bit floats",
     r"bf16": "16-bit floats with float32's range and fewer digits",
@@ -40,6 +44,7 @@ _GENERAL = {
 
 
 def level(name: str) -> str:
+    """Returns the explanation of a precision level, such as `int8`."""
     matches = ((re.fullmatch(pattern, name), meaning) for pattern, meaning in _LEVELS.items())
     return next((match.expand(meaning) for match, meaning in matches if match), "a plug-in's level")
 
@@ -49,11 +54,12 @@ def metric(name: str | None) -> str:
 
 
 def strategy(name: str | None) -> str:
+    """Returns what a search strategy does, as a phrase that can follow "which"."""
     return _STRATEGIES.get(name or "", "comes from a plug-in")
 
 
 def terms(report: ReportFields) -> list[tuple[str, str]]:
-    """Each term that this report's page uses, and its meaning."""
+    """Returns each term that this report's page uses, with its meaning."""
     return [
         *_GENERAL.items(),
         *([(report.metric, metric(report.metric))] if report.metric else []),

@@ -1,7 +1,8 @@
-"""Where the parts of one block, and the wires between them, go on the page. Graphviz's `dot` decides.
+"""Lays out graphs with Graphviz: the blocks of the HTML report's graph, and the SVG of `motune graph`.
 
-Each block is laid out once, with its parts closed. When the reader opens a part, the page stretches the drawing
-around it. So the page needs no layout engine, and equal blocks are drawn alike.
+A *block* is a group of matrix products. Its *parts* are products or smaller blocks, and its *wires* are the edges
+between them. Each block is laid out once, with its parts closed. When the reader opens a part, the page's script
+stretches the drawing around it. So the page needs no layout engine, and equal blocks are drawn alike.
 """
 
 from __future__ import annotations
@@ -20,24 +21,28 @@ Edge = tuple[int, int]
 #: Graphviz takes sizes in inches, and gives places in points. A point is a pixel here.
 _INCH = 72
 _GAP_X, _GAP_Y = 16, 26
-#: Parts that do not wait for each other wrap into rows of this many.
+#: Parts that do not depend on each other wrap into rows of this many.
 _COLUMNS = 3
-#: `dot` takes minutes over a thousand nodes, so beyond this many they go into cells of this size.
+#: `dot` takes minutes over a thousand nodes, so an SVG of more than this many uses a grid with cells of this size.
 _MANY_NODES, _CELL_WIDTH, _CELL_HEIGHT = 200, 200, 100
-#: Graphviz has global state.
+#: Graphviz has global state, so only one thread may call it at a time.
 _LOCK = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Wire:
+    """The curve of an edge between two parts, which are given by their indices."""
+
     source: int
     target: int
-    #: Of a chain of cubic Bézier curves, from the source to the target.
+    #: The control points of a chain of cubic Bézier curves, from the source to the target.
     points: list[Point]
 
 
 @dataclass(frozen=True)
 class Drawing:
+    """The layout of one block, in pixels from its top left corner."""
+
     size: Point
     #: Each part's left, top, width and height.
     boxes: list[tuple[float, float, float, float]]
@@ -46,7 +51,7 @@ class Drawing:
 
 @functools.lru_cache(maxsize=256)
 def draw(sizes: tuple[Point, ...], edges: tuple[Edge, ...]) -> Drawing:
-    """Parts of these sizes from top to bottom, in their order. An edge to an earlier part runs upwards."""
+    """Lays out parts of these sizes from top to bottom, in their order. An edge to an earlier part runs upwards."""
     with _LOCK:
         graph = pygraphviz.AGraph(directed=True, strict=False, nodesep=_GAP_X / _INCH, ranksep=_GAP_Y / _INCH)
         for index, (width, height) in enumerate(sizes):
@@ -56,7 +61,7 @@ def draw(sizes: tuple[Point, ...], edges: tuple[Edge, ...]) -> Drawing:
         rows = _rows(len(sizes), edges)
         for row in rows:
             graph.add_subgraph(row, rank="same")
-        # Unseen edges between the rows keep them in order and above each other.
+        # Invisible edges between the rows keep them in order and above each other.
         for above, below in itertools.pairwise(rows):
             unjoined = [pair for pair in itertools.product(above, below) if not graph.has_edge(*pair)]
             graph.add_edges_from(unjoined, style="invis")
@@ -78,7 +83,7 @@ def draw(sizes: tuple[Point, ...], edges: tuple[Edge, ...]) -> Drawing:
 
 
 def svg(dot: str) -> str:
-    """A graph in the DOT language, as Graphviz draws it."""
+    """Renders a graph in the DOT language as SVG."""
     with _LOCK:
         graph = pygraphviz.AGraph(string=dot)
         if is_large := len(graph) > _MANY_NODES:
@@ -98,7 +103,7 @@ def _place_in_rows(graph: pygraphviz.AGraph) -> None:
 
 
 def _rows(count: int, edges: tuple[Edge, ...]) -> list[list[int]]:
-    """Each part goes into the first row with room, below the earlier parts to which an edge joins it."""
+    """Returns the parts in each row. A part takes the first row with room below all earlier parts joined to it."""
     rows: dict[int, list[int]] = defaultdict(list)
     row_of: dict[int, int] = {}
     for part in range(count):

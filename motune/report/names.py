@@ -1,4 +1,9 @@
-"""What sites are called, and where each lies in the program: in which modules, callers or loops."""
+"""Gives the sites (matrix products) of a report their display names, and finds the groups that enclose each.
+
+A site's `code` is one of three things: a line of source for a Python function, a node's operator and path for an ONNX
+or PyTorch model, or a call stack joined by ` < ` for an external command. From that and the loops come the modules,
+callers and loops around the site, by which `blocks.py` builds the report's tree.
+"""
 
 from __future__ import annotations
 
@@ -11,21 +16,21 @@ import networkx as nx
 from motune.report import wording
 from motune.report.records import ReportFields, Site
 
-#: The name of every loop starts with this.
+#: The first word in the name of every loop.
 LOOP = "loop"
-#: A model's site has a node where a function's has a line of code: `MatMul /encoder/layer.0/query/MatMul`.
+#: Matches the `code` of a model's node, an operator and a path, as in `MatMul /encoder/layer.0/query/MatMul`.
 _NODE = re.compile(r"([A-Z]\w*)(?: (\S+))?")
-#: One module of a path. An index stays with its list, as in `layer.0`.
+#: Matches one module of a path. An index stays with its list, as in `layer.0`.
 _MODULE = re.compile(r"[^./]+(?:[./]\d+(?![^./]))*")
 
 
 def node_operator(code: str) -> str | None:
-    """The operator of a model's node, or None for a line of code."""
+    """Returns the operator of a model's node, or None for a line of code."""
     return match[1] if (match := _NODE.fullmatch(code)) else None
 
 
 def modules(code: str) -> tuple[str, ...]:
-    """The modules around a model's node, from the outermost in. ONNX ends a path with the node's own name."""
+    """Returns the modules around a model's node, from the outermost in, without the node's own name that ONNX adds."""
     match = _NODE.fullmatch(code)
     if not (match and match[2]):
         return ()
@@ -34,12 +39,12 @@ def modules(code: str) -> tuple[str, ...]:
 
 
 def name(source: str, code: str) -> str:
-    """A site's module path, or else its file and line."""
+    """Returns a site's module path, or else its file and line."""
     return wording.printable(".".join(modules(code))) or wording.place(source)
 
 
 def distinct_names(sites: Sequence[Site]) -> dict[int, str]:
-    """By id. Sites that share a module or a line are numbered, as in `model.py:12 #2`."""
+    """Returns a unique name for each site id. Sites that share a module or a line are numbered: `model.py:12 #2`."""
     plain = {site.id: name(site.source, site.code) for site in sites}
     totals, seen, names = Counter(plain.values()), Counter[str](), {}
     for id, text in plain.items():
@@ -49,7 +54,7 @@ def distinct_names(sites: Sequence[Site]) -> dict[int, str]:
 
 
 def shared_name(names: Sequence[str]) -> str:
-    """One name for several that differ in their numbers, such as `layer.*.query`. Else it is the first."""
+    """Returns one name, such as `layer.*.query`, for several that differ only in numbers, or else the first."""
     pieces = [re.split(r"(\d+)", text) for text in names]
     if any(each[::2] != pieces[0][::2] for each in pieces):
         return names[0]
@@ -58,7 +63,7 @@ def shared_name(names: Sequence[str]) -> str:
 
 
 def paths(report: ReportFields) -> dict[int, tuple[str, ...]]:
-    """By id, the names of the groups around each site, from the outermost in."""
+    """Returns, by site id, the names of the loops, functions and modules around the site, from the outermost in."""
     loops = _unrolled_loops(report.sites)
 
     def path(site: Site) -> tuple[str, ...]:
@@ -69,12 +74,16 @@ def paths(report: ReportFields) -> dict[int, tuple[str, ...]]:
 
 
 def is_in_kept_loop(site: Site) -> bool:
-    """Whether it is in a loop that was compiled as a loop, and not unrolled."""
+    """Whether the site is in a loop that was compiled as a loop, and not unrolled."""
     return any(name.partition(" ")[0] == LOOP for name in site.scope)
 
 
 def _unrolled_loops(sites: Sequence[Site]) -> dict[int, tuple[str]]:
-    """Sites that read each other in a cycle were in a loop, though the trace may have unrolled it."""
+    """Returns, by site id, a name for the unrolled loop that the site was in, if any.
+
+    Such a loop is found as a cycle of sites that read each other, and spans all ids from the cycle's least to its
+    greatest.
+    """
     flow = nx.DiGraph([(source, site.id) for site in sites for source in site.reads])
     in_kept_loops = {site.id for site in sites if is_in_kept_loop(site)}
     cycles = (ids for ids in nx.strongly_connected_components(flow) if len(ids) > 1 and not ids & in_kept_loops)

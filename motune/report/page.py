@@ -1,4 +1,7 @@
-"""The report as one HTML page. This gathers what the page shows, and `templates/report.html` lays it out."""
+"""Renders a tuning report as one self-contained HTML page, for `Report.to_html` and for notebooks.
+
+This file gathers the values that the page shows, and `templates/report.html` lays them out.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from collections import defaultdict
 from motune.report import advice, glossary, templating, verdict, wording
 from motune.report.charts import Histogram, LinearAxis, PlanChart
 from motune.report.explorer import Explorer
-from motune.report.palette import tally
+from motune.report.palette import count_levels
 from motune.report.plans import other_budgets, plans_of
 from motune.report.records import Repair, ReportFields
 
@@ -22,7 +25,7 @@ def render_page(report: ReportFields) -> str:
         advice=advice,
         glossary=glossary,
         explorer=Explorer(report) if report.sites else None,
-        levels=tally(site.level for site in report.sites),
+        levels=count_levels(site.level for site in report.sites),
         plans=plans,
         plan_chart=PlanChart.of(plans, report.budget or 0),
         other_budgets=list(other_budgets(report, plans)),
@@ -33,12 +36,12 @@ def render_page(report: ReportFields) -> str:
 
 
 def render_frame(report: ReportFields) -> str:
-    """The page in a sandboxed frame, so that no style, script or id passes between it and a notebook."""
+    """Returns the page in a sandboxed iframe, so that no style, script or id passes between it and a notebook."""
     return templating.render("frame.html", report=report, page=render_page(report).splitlines())
 
 
 def _moves(repair: Repair) -> list[tuple[str, str, str]]:
-    """The sites that made each move, and its two levels."""
+    """Groups the level changes of one repair (a step that made products more accurate) as (site ids, before, after)."""
     moved = defaultdict(list)
     for change in repair.changes:
         moved[change.before, change.after].append(change.site)

@@ -1,4 +1,4 @@
-"""How reports show levels: in which colour, and in which order."""
+"""Gives each precision level (such as `fp32` or `int8`) its colour and its sort order, for reports and graphs."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from motune.levels import LEVELS, LOW_BIT_LEVELS, STRASSEN_LEVELS, TENSOR_LEVELS
 
 @dataclass(frozen=True)
 class Colour:
+    """A background colour, as `#rrggbb`, and the text colour that goes with it."""
+
     fill: str
 
     @property
@@ -21,17 +23,17 @@ class Colour:
 
 
 def colour(level: str) -> Colour:
-    """Grey for a level that only a later release or a plug-in knows."""
+    """Returns a level's colour. It is grey for a level that only a later release or a plug-in knows."""
     is_known = level in LEVELS | STRASSEN_LEVELS | LOW_BIT_LEVELS | TENSOR_LEVELS
     return Colour(level_named(level).colour if is_known else "#bbbbbb")
 
 
 def rank(level: str) -> tuple[int, str]:
-    """Sorts levels from the most accurate."""
+    """Returns a key that sorts levels from the most accurate, then the low-bit ones, then unknown ones."""
     blocked = sorted(LEVELS | STRASSEN_LEVELS | TENSOR_LEVELS, key=lambda name: level_named(name).nominal_error)
     return [*blocked, *LOW_BIT_LEVELS, level].index(level), level
 
 
-def tally(levels: Iterable[str]) -> list[tuple[str, int]]:
-    """Each level and its count, from the most accurate."""
+def count_levels(levels: Iterable[str]) -> list[tuple[str, int]]:
+    """Returns each distinct level and how often it occurs, from the most accurate."""
     return sorted(Counter(levels).items(), key=lambda pair: rank(pair[0]))

@@ -1,4 +1,9 @@
-"""The plans that the search verified, each with its speed and the budget that it needs."""
+"""Prepares the plans that the search verified for display: their speedups, their verdicts, and advice on budgets.
+
+A *plan* gives each *site* (matrix product) a precision *level*, and *lowers* those that are not at their most accurate
+one. A plan passes if its error, with a *margin* for inputs not yet seen, is within the budget. The report stores each
+as an `Attempt`.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from motune.report import wording
-from motune.report.palette import tally
+from motune.report.palette import count_levels
 from motune.report.records import Attempt, ReportFields
 
 #: Two plans' speeds count as different from this ratio on.
@@ -16,26 +21,28 @@ NOTICEABLE = 1.03
 
 @dataclass(frozen=True)
 class Plan:
-    #: From 1, in the order tried.
+    """One verified plan, as a row of the report's table of plans."""
+
+    #: The plan's position in the order tried, from 1.
     number: int
     attempt: Attempt
-    #: The level of the one site that it lowers, or else how many sites it has at each level.
+    #: A description: the level of the one site that it lowers, or else how many sites it has at each level.
     summary: str
     #: Whether it lowers one site alone, to measure that site.
     is_probe: bool
     is_chosen: bool
-    #: Over the most accurate plan, going by the operators' times.
+    #: The speedup over the most accurate plan, from the sums of the operators' times. None if it was not timed.
     speedup: float | None
     verdict: str
 
     @property
     def needs(self) -> float:
-        """The least budget that it would pass."""
+        """The least budget that the plan would pass: its error with the margin."""
         return max(self.attempt.error, self.attempt.bound or 0)
 
 
 def plans_of(report: ReportFields) -> list[Plan]:
-    """The chosen plan, and then the others from the fastest."""
+    """Returns the report's plans: the chosen one first, and then the others from the fastest."""
     chosen = {site.id: site.level for site in report.sites}
     accurate = chosen | {site.id: site.candidates[0].level for site in report.sites if site.candidates}
     full_seconds = (report.other_seconds or 0) + sum(site.full_seconds for site in report.sites)
@@ -43,7 +50,7 @@ def plans_of(report: ReportFields) -> list[Plan]:
     def plan(number: int, attempt: Attempt, levels: Mapping[int, str]) -> Plan:
         lowered = [id for id, level in levels.items() if level != accurate[id]]
         is_chosen = levels == chosen and attempt.storage == report.storage
-        summary = ", ".join(f"{count} at {level}" for level, count in tally(levels.values())) or "no sites"
+        summary = ", ".join(f"{count} at {level}" for level, count in count_levels(levels.values())) or "no sites"
         if is_probe := len(lowered) == 1 < len(levels) and not is_chosen:
             summary = f"site {lowered[0]} alone at {levels[lowered[0]]}"
         summary += f", stored in {attempt.storage}" if attempt.storage else ""
@@ -65,7 +72,7 @@ def _verdict(attempt: Attempt, budget: float) -> str:
 
 
 def other_budgets(report: ReportFields, plans: Sequence[Plan]) -> Iterator[str]:
-    """Sentences on what a looser and a tighter budget would give, going by the plans that were measured."""
+    """Yields sentences on what a looser and a tighter budget would give, going by the plans that were measured."""
     if not (plans and plans[0].is_chosen and (speed := plans[0].speedup) and report.budget):
         return
     timed = [(plan, plan.speedup / speed) for plan in plans if plan.speedup and plan.needs < math.inf]

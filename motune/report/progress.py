@@ -1,4 +1,7 @@
-"""A progress bar for the search. It shows on a terminal's standard error or in a notebook, and nowhere else."""
+"""Shows a progress bar during tuning, on a terminal's standard error or in a notebook, and nowhere else.
+
+`motune.tune` and `motune.tune_command` open it, and hand its update function to the search as a callback.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +14,9 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
-    """Yields a function that takes the activity, the runs so far and the runs expected."""
+    """Shows the bar during a block, and yields a function of the activity, the runs so far and the runs expected."""
     console = Console(stderr=True)
-    # It redraws only when told to, since a thread that drew on its own would disturb the timing.
+    # The bar redraws only in `update`, since a refresh thread would disturb the search's timings.
     bar = Progress(
         TextColumn("{task.description:<16}"),
         BarColumn(),

@@ -1,4 +1,8 @@
-"""A report from its JSON. Whatever passes here can be shown in every form."""
+"""Parses and validates a report's JSON, for `Report.from_json`.
+
+The text may come from anywhere, so this checks more than the types: any report that it accepts can be rendered as text,
+HTML and JSON without an error.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +18,12 @@ from motune.report.records import JSON_VERSION, ReportFields
 
 R = TypeVar("R", bound=ReportFields)
 
-#: The figures that can be infinite.
-_ERRORS = ("error", "holdout_error", "output_error", "bound")
+#: The fields that can be infinite.
+_MAY_BE_INFINITE = ("error", "holdout_error", "output_error", "bound")
 
 
 def read_report(text: str | bytes, kind: type[R]) -> R:
+    """Parses JSON into the report class `kind`. Raises `ArgumentError` if it is malformed or of another version."""
     try:
         fields = json.loads(text, object_hook=_infinities, parse_float=_float, parse_constant=_float, parse_int=_int)
         if (version := msgspec.convert(fields, _Header).version) != JSON_VERSION:
@@ -38,8 +43,9 @@ class _Header(msgspec.Struct):
 
 
 def _infinities(fields: dict[str, Any]) -> dict[str, Any]:
+    """Restores the infinite numbers of one JSON object. They are written as null, and named under `infinite`."""
     names = msgspec.convert(fields.get("infinite", []), list[str])
-    return fields | {name: math.inf for name in names if name in _ERRORS}
+    return fields | {name: math.inf for name in names if name in _MAY_BE_INFINITE}
 
 
 def _float(text: str) -> float:
@@ -55,7 +61,7 @@ def _int(text: str) -> int:
 
 
 def _faults(report: ReportFields) -> Iterator[str]:
-    """What the types allow and no report has."""
+    """Yields a message for each inconsistency that the types allow, such as an unknown site id or a negative time."""
     ids = range(1, len(report.sites) + 1)
     if [site.id for site in report.sites] != list(ids):
         yield "the sites are not numbered from 1 in order"

@@ -1,7 +1,10 @@
-"""The report. Its fields are public, and are also the keys of its JSON. A figure that was not measured is None.
+"""Defines the data of a tuning report. The fields are public, and are also the keys of its JSON.
 
-It is plain data, so every view of it needs neither the program nor its samples. Times are seconds in one call, as
-a mean over the samples that the search saw.
+A *site* is one matrix product in the program, and an *execution* is one run of it. A *level* is a precision at which a
+site can run, and a *plan* is a level for every site. A site is *lowered* if it is not at its most accurate level.
+
+A report is plain data, so its views need neither the program nor its samples. A number that was not measured is None.
+Times are seconds in one call, as a mean over the samples that the search saw.
 """
 
 from __future__ import annotations
@@ -10,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-#: It rises when a key goes or changes its meaning, and not when one is added.
+#: The version of the JSON. It rises when a key is removed or changes its meaning, and not when one is added.
 JSON_VERSION = 1
 
 
@@ -28,6 +31,8 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Site:
+    """One matrix product: where it is, the level that it got, and what was measured of it."""
+
     id: int
     #: `file:line`, and the text of that line. Both are empty where the program has no source.
     source: str
@@ -37,7 +42,7 @@ class Site:
     kernel: str
     executions: int
     level: str
-    #: As in the chosen level's `Candidate`. The time is that of all executions.
+    #: The time and the error of the chosen level's `Candidate`. The time is that of all executions.
     seconds: float | None = None
     error: float | None = None
     #: Why the next faster level lost.
@@ -51,7 +56,8 @@ class Site:
     options: str = ""
     #: What the search assumed, if the samples or the metric said nothing of its error.
     assumption: str | None = None
-    #: The lower levels that it also runs at, if it is in a loop with a schedule or in a solve that is refined.
+    #: A description of the lower levels that it also runs at, if it is in a loop that starts at a low precision or in a
+    #: solve with iterative refinement.
     correction: str | None = None
     #: The compiled loops around it, from the outermost in, and then its function if that is not the program.
     scope: tuple[str, ...] = ()
@@ -87,7 +93,8 @@ class Change:
 class Attempt:
     """A plan that the search verified."""
 
-    #: From the attempt before it, or for the first from the final plan. Whole plans would take quadratic space.
+    #: The differences from the attempt before, or for the first from the final plan. Whole plans would take quadratic
+    #: space.
     changes: tuple[Change, ...]
     #: The sum of its operators' measured times.
     seconds: float | None
@@ -101,7 +108,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Repair:
-    """A step on which the search made sites more accurate."""
+    """A step in which the search made sites more accurate."""
 
     #: The ids of the sites that caused or showed too much error.
     blamed: tuple[int, ...]
@@ -117,7 +124,7 @@ class Comparison:
     shape: tuple[int, ...]
     #: Whether the call had no influence on the plan.
     held_out: bool
-    #: Pairs of the reference and the result: a seeded choice of finite entries, and the worst one.
+    #: Pairs of the reference and the result: a seeded random sample of finite entries, and the worst one.
     points: tuple[tuple[float, float], ...]
     largest_difference: float
     #: Counts of result − reference over all finite entries, in equal bins between ± the largest difference.
@@ -128,7 +135,7 @@ class Comparison:
 class Note:
     """A remark on one line of the program."""
 
-    #: As in a `Site`.
+    #: `file:line`, and the text of that line.
     source: str
     code: str
     text: str
@@ -136,11 +143,14 @@ class Note:
 
 @dataclass(frozen=True)
 class SizeRange:
-    """The least and the greatest value that a dynamic size had in the samples. Outside them only the guard holds."""
+    """The least and the greatest value that a dynamic size had in the samples.
 
-    #: As it was declared, or empty.
+    Errors were not measured outside that range, so only the run-time error check (the guard) covers such calls.
+    """
+
+    #: The name that the user declared for the size, or empty.
     name: str
-    #: Where it is first found. An int has no axis.
+    #: The argument and the axis where the size is first found. An int argument has no axis.
     argument: str
     axis: int | None
     low: int
@@ -153,7 +163,7 @@ class SizeRange:
 
 @dataclass(frozen=True, repr=False)
 class ReportFields:
-    """The fields of a `Report`, which is all that its views need."""
+    """The fields of a `Report`. The views take this base class, so that `Report` can import them without a cycle."""
 
     program: str
     target: str
@@ -162,13 +172,13 @@ class ReportFields:
     budget: float | None = None
     metric: str | None = None
     strategy: str | None = None
-    #: The metric's worst value on the samples that the search saw, with what it assumed where they were silent.
+    #: The metric's worst value on the samples that the search saw, with the error assumed for sites that had no effect.
     error: float | None = None
     #: The same on samples that had no influence on the plan, if there are any.
     holdout_error: float | None = None
     #: Whether a first plan failed on the held-out samples, so that the search went on to use them.
     holdout_used: bool = False
-    #: Over the user's program, and over the program compiled at its own precision.
+    #: The speedups over the user's program, and over the program compiled at its own precision.
     speedup: float | None = None
     precision_speedup: float | None = None
     #: How often the search ran the program on a sample, timing aside.
@@ -177,19 +187,19 @@ class ReportFields:
     stopped_by: Literal["time_limit", "interrupt"] | None = None
     attempts: tuple[Attempt, ...] = ()
     repairs: tuple[Repair, ...] = ()
-    #: The time of the operators that are no sites.
+    #: The time of all operators other than the sites.
     other_seconds: float | None = None
     comparison: Comparison | None = None
-    #: What the figures do not show and the reader should know, each as a sentence.
+    #: Sentences on what the numbers do not show and the reader should know.
     warnings: tuple[str, ...] = ()
     #: The type in which a float64 program keeps its values, if the search had that choice; and why not a narrower.
     storage: str | None = None
     storage_reason: str | None = None
     #: The lines that widen float32 to float64, and the calls that Python runs.
     notes: tuple[Note, ...] = ()
-    #: Whether each call is checked. A plan that lowers nothing needs no guard.
+    #: Whether each call's error is checked at run time, by the guard. A plan that lowers nothing needs none.
     guard: bool = False
-    #: What `speedup` is over. Only a file of an earlier release says "interpreter".
+    #: The baseline of `speedup`. Only a file of an earlier release says "interpreter".
     speedup_over: Literal["original", "onnxruntime", "full precision", "interpreter"] = "original"
     #: Whether everything between the inputs and the outputs runs on integers.
     integer_only: bool = False
@@ -201,11 +211,11 @@ class ReportFields:
 
     @property
     def levels(self) -> set[str]:
-        """Those that any site took, or could have taken."""
+        """The levels that any site took, or could have taken."""
         return {site.level for site in self.sites} | {each.level for site in self.sites for each in site.candidates}
 
     def plans(self) -> Iterator[dict[int, str]]:
-        """For each attempt, the level of every site by id."""
+        """Yields, for each attempt, the level of every site by id."""
         plan = {site.id: site.level for site in self.sites}
         for attempt in self.attempts:
             plan = plan | {change.site: change.after for change in attempt.changes}

@@ -1,4 +1,8 @@
-"""Renders the files in `templates`. Every value is escaped, since names and source lines are the user's text."""
+"""Sets up Jinja to render the HTML report from the files in `templates/`.
+
+Every value is escaped, since names and source lines are the user's text. All templates can use the formatting functions
+of `wording.py` as `say`, and a precision level's `colour` and `meaning`.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,10 @@ from motune.report import glossary, palette, wording
 
 
 def _as_text(value: Any) -> Any:
-    """Escaping leaves control characters and lone surrogates, which XML and UTF-8 cannot hold."""
+    """Replaces unprintable characters in each string that a template prints.
+
+    HTML escaping leaves control characters and lone surrogates, which XML and UTF-8 cannot hold.
+    """
     return wording.printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
@@ -25,7 +32,7 @@ _ENVIRONMENT = jinja2.Environment(
     keep_trailing_newline=True,
 )
 _ENVIRONMENT.globals.update(say=wording, colour=palette.colour, meaning=glossary.level)
-# Levels keep their order, from the most accurate.
+# This drops Jinja's default `sort_keys`, so that the levels in the page's JSON stay ordered by accuracy.
 _ENVIRONMENT.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 
 

@@ -1,4 +1,8 @@
-"""The report as plain text. It has the page's verdict and advice, and folds the same repeats."""
+"""Renders a tuning report as plain text, which is what `print(report)` and the command line show.
+
+The text has the HTML page's headline and advice, and a table of the *sites* (matrix products) with their precision
+levels. As on the page, a *repeat*, which is a run of identical blocks such as a network's layers, is shown once.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +15,12 @@ from rich.table import Column, Table
 
 from motune.report import advice, glossary, names, verdict, wording
 from motune.report.blocks import Block, outline
-from motune.report.palette import tally
+from motune.report.palette import count_levels
 from motune.report.plans import other_budgets, plans_of
 from motune.report.records import ReportFields, Site
 
 WIDTH = 100
-#: A table of remarks lists this many, those on the slowest sites.
+#: A table of remarks lists at most this many: those whose sites take the most time.
 _MOST_REMARKS = 8
 
 
@@ -32,7 +36,7 @@ def render(report: ReportFields) -> str:
     tables = (
         _labelled(verdict.facts(report)),
         _sites(report),
-        _labelled((level, glossary.level(level)) for level, _ in tally(site.level for site in report.sites)),
+        _labelled((level, glossary.level(level)) for level, _ in count_levels(site.level for site in report.sites)),
         _remarks(report.sites, "corrected", lambda site: site.correction),
         _remarks(report.sites, "kernel", lambda site: site.kernel),
         _remarks(report.sites, "why not faster", lambda site: site.reason),
@@ -49,6 +53,7 @@ def render(report: ReportFields) -> str:
 
 
 def _labelled(rows: Iterable[tuple[str, str]]) -> Table:
+    """Returns a table of labels and their texts, with no header."""
     table = Table(Column(overflow="fold"), Column(overflow="fold"), box=None, show_header=False, pad_edge=False)
     for row in rows:
         table.add_row(*map(wording.printable, row))
@@ -56,6 +61,7 @@ def _labelled(rows: Iterable[tuple[str, str]]) -> Table:
 
 
 def _advice(report: ReportFields) -> Iterator[tuple[str, str]]:
+    """Yields the label and the text of each paragraph of advice that is not empty."""
     plans, pin = plans_of(report), advice.pin(report)
     paragraphs = {
         "speed": advice.limit(report),
@@ -67,7 +73,10 @@ def _advice(report: ReportFields) -> Iterator[tuple[str, str]]:
 
 
 def _sites(report: ReportFields) -> Table:
-    """A row for each site. Those with the same place in a repeat share one, with their total time and worst error."""
+    """Returns the table with a row for each site.
+
+    Sites with the same place in each copy of a repeat share one row, with their total time and their worst error.
+    """
     table = Table(
         Column("site", justify="right", no_wrap=True),
         Column("source", overflow="fold"),
@@ -82,6 +91,7 @@ def _sites(report: ReportFields) -> Table:
     by_id, named = {site.id: site for site in report.sites}, names.distinct_names(report.sites)
 
     def add(block: Block, repeats: Sequence[str]) -> None:
+        """Adds a block's rows. `repeats` has the names of the repeats around it, which indent them."""
         indent = "  " * len(repeats)
         if block.folded:
             table.add_row("", f"{indent}{wording.printable(block.name)} ×{block.times}")
@@ -112,7 +122,7 @@ def _sites(report: ReportFields) -> Table:
 
 
 def _remarks(sites: Sequence[Site], header: str, text_of: Callable[[Site], str | None]) -> Table:
-    """A row for each distinct text, since these are long and many sites share one."""
+    """Returns a table of one kind of remark on sites, with a row per distinct text, since many sites share one."""
     groups = defaultdict(list)
     for site in sites:
         if text := text_of(site):

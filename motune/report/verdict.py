@@ -1,4 +1,8 @@
-"""What a report leads with: how fast the program now is, over what, and whether it keeps its budget."""
+"""Writes the opening of a tuning report: a headline on the speedup and the error, and the facts behind it.
+
+The text report and the HTML page both show these. The *budget* is the largest error that the user allows, and
+*held-out* samples are those that only check the search's result.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +13,10 @@ from motune.report import glossary, wording
 from motune.report.records import ReportFields
 
 _FULL_PRECISION = "the same program compiled at full precision"
-#: A speedup over anything else, such as motune's interpreter, says nothing to a user.
-_RIVALS = {"original": "the original", "onnxruntime": "ONNX Runtime"}
+#: The baselines over which a speedup is shown. Any other, such as motune's interpreter, says nothing to a user.
+_BASELINES = {"original": "the original", "onnxruntime": "ONNX Runtime"}
 _STOPS = {"time_limit": "stopped at the time limit", "interrupt": "interrupted"}
-#: A function's and a module's go without saying.
+#: What the imported graph was checked against. A function or a module is checked against itself, which needs no remark.
 _REFERENCES = {
     "onnxruntime": "the import agrees with ONNX Runtime on each sample that it runs",
     "onnx.reference": "the import agrees with onnx.reference on the first sample",
@@ -24,38 +28,39 @@ _COMMAND_GUARD = "each lowered call measures its error, and goes back to full pr
 
 
 def headline(report: ReportFields) -> str:
+    """Returns one sentence on how fast the tuned program is, over which baseline, and whether it keeps its budget."""
     if report.budget is None:
         return "Compiled with no search, so errors and times were not measured."
-    has_rival = report.speedup is not None and report.speedup_over in _RIVALS
-    speedup = report.speedup if has_rival else report.precision_speedup
-    rival = _RIVALS[report.speedup_over] if has_rival else _FULL_PRECISION
+    has_baseline = report.speedup is not None and report.speedup_over in _BASELINES
+    speedup = report.speedup if has_baseline else report.precision_speedup
+    baseline = _BASELINES[report.speedup_over] if has_baseline else _FULL_PRECISION
     runs = " in whole runs" if report.is_command else ""
     if speedup is None:
         speed = "Not timed"
     elif speedup < 0.98:
-        speed = f"Slower than {rival}{runs}, at {wording.ratio(speedup)} its speed"
+        speed = f"Slower than {baseline}{runs}, at {wording.ratio(speedup)} its speed"
     else:
-        speed = f"{wording.ratio(speedup) if speedup > 1.02 else 'About'} as fast as {rival}{runs}"
+        speed = f"{wording.ratio(speedup) if speedup > 1.02 else 'About'} as fast as {baseline}{runs}"
     if (error := _worst_error(report)) is None:
         return f"{speed}."
     return f"{speed}, and {'within' if error <= report.budget else 'over'} the budget."
 
 
 def used_budget(report: ReportFields) -> float | None:
-    """The worst error's share of the budget."""
+    """Returns the worst error as a share of the budget, or None if that is unknown or not finite."""
     error = _worst_error(report)
     share = error / report.budget if error is not None and report.budget else math.inf
     return max(share, 0) if math.isfinite(share) else None
 
 
 def facts(report: ReportFields) -> Iterator[tuple[str, str]]:
-    """What stands behind the headline, each with its label."""
+    """Yields the label and the text of each fact that is listed under the headline."""
     if report.budget is None:
         return
     yield "error", _errors(report)
     yield "budget", f"{wording.budget(report.budget)} in {report.metric}: {glossary.metric(report.metric)}"
     if (
-        report.speedup_over in _RIVALS
+        report.speedup_over in _BASELINES
         and None not in (report.speedup, report.precision_speedup)
         and not report.is_command
     ):
@@ -79,6 +84,7 @@ def _worst_error(report: ReportFields) -> float | None:
 
 
 def _errors(report: ReportFields) -> str:
+    """Returns a phrase on the errors on the samples and on the held-out ones, and how much of the budget they use."""
     text = f"{wording.error(report.error)} on the samples"
     if report.holdout_error is not None:
         text += f" and {wording.error(report.holdout_error)} on held-out ones"

@@ -1,4 +1,7 @@
-"""How figures and the user's text are written, so that every view says the same."""
+"""Formats numbers, ids and the user's own text for display, so that every view of a report writes them alike.
+
+A number that was not measured is None, and is usually shown as `-`. The HTML templates call this module `say`.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +13,14 @@ from pathlib import PurePath
 
 
 def printable(text: str) -> str:
-    """The text with escapes for whatever a terminal would act on, or XML and UTF-8 cannot hold."""
+    """Returns the text with escapes for whatever a terminal would act on, or XML and UTF-8 cannot hold."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def place(source: str) -> str:
+    """Shortens `folder/file.py:line` to `file.py:line`."""
     return printable(PurePath(source).name) or "-"
 
 
@@ -29,7 +33,7 @@ def error(error: float | None) -> str:
 
 
 def budget(budget: float) -> str:
-    """As errors are written, with more digits only if it has them."""
+    """Formats an error budget like an error, but with more digits if two would round it."""
     return error(budget) if float(f"{budget:.1e}") == budget else re.sub("0+e", "e", f"{budget:.5e}")
 
 
@@ -53,23 +57,24 @@ def shape(extents: Iterable[int]) -> str:
 
 
 def product(extents: Sequence[int]) -> str:
-    """M×K×N, after the number of such products if there is a batch."""
+    """Formats a matrix product's extents as M×K×N, preceded by the number of such products if there is a batch."""
     batch = math.prod(extents[:-3])
     return f"{batch} of {shape(extents[-3:])}" if batch != 1 else shape(extents[-3:])
 
 
 def total(figures: Iterable[float | None]) -> float | None:
-    """The sum of the figures that were measured, if any was."""
+    """Returns the sum of the numbers that were measured, or None if none was."""
     measured = [figure for figure in figures if figure is not None]
     return sum(measured) if measured else None
 
 
 def sites(ids: Sequence[int]) -> str:
+    """Formats the ids of matrix products as `site 3` or `sites 1-4, 7`."""
     return f"site{'s' * (len(ids) > 1)} {ranges(ids, 6)}"
 
 
 def ranges(ids: Iterable[int], limit: int | None = None) -> str:
-    """Ids as in `1-4, 7`, with at most `limit` terms."""
+    """Formats ids as `1-4, 7`. After `limit` runs of consecutive ids, it only counts the rest."""
     groups = itertools.groupby(enumerate(sorted(ids)), key=lambda pair: pair[1] - pair[0])
     runs = [[id for _, id in group] for _, group in groups]
     terms = [f"{run[0]}-{run[-1]}" if run[2:] else ", ".join(map(str, run)) for run in runs]

@@ -1,5 +1,7 @@
-// The graph of blocks. An open block is a frame around its parts. A repeat shows all its copies as one until it is
-// opened. Only what can be seen is in the document, so the size of the program does not matter.
+// Draws the HTML report's interactive graph, and handles its clicks, keys and search box. The graph is a tree of blocks
+// from `explorer.py`: a leaf is a site (one matrix product), and any other block has parts. A closed block is one box,
+// and an open one is a frame around its parts. A repeat, such as a network's layers, shows all its copies as one,
+// `block.folded`, until it is opened. The parts of closed blocks are not in the document, so large programs stay fast.
 
 const graph = (() => {
   const drawing = byId("drawing");
@@ -7,7 +9,7 @@ const graph = (() => {
   const [TITLE, PADDING] = [26, 9];
   // Blocks open by themselves while no more than this many boxes show.
   const FEW_BOXES = 14;
-  // A box has room to name this many.
+  // A box names at most this many precision levels, and otherwise gives their number.
   const FEW_LEVELS = 3;
 
   const opened = new Set();
@@ -17,16 +19,17 @@ const graph = (() => {
   let selected = null;
   let matches = new Set();
 
-  // What lies inside a block's frame, or nothing if it shows as one box.
+  // Returns the blocks inside a block's frame, or an empty list if it shows as one box.
   function shownParts(block) {
     if (opened.has(block)) return block.parts;
     if (!block.folded) return [];
     return block.folded.parts && !block.folded.folded ? block.folded.parts : [block.folded];
   }
 
+  // Returns the blocks that show as single boxes inside a block, at any depth.
   const boxesIn = (block) => (shownParts(block).length ? shownParts(block).flatMap(boxesIn) : [block]);
 
-  // Opens a block, and then as much inside it as a reader can take in. Repeats stay folded.
+  // Opens a block, and then its parts breadth first while it shows few enough boxes. Opening a repeat opens no more.
   function open(block) {
     opened.add(block);
     if (block.folded) return;
@@ -46,6 +49,7 @@ const graph = (() => {
     return element;
   }
 
+  // Builds the box of a site or a closed block. `colour` fills in its second line and its stripe.
   function box(block) {
     const { ids, parts, name, operators } = block;
     const attributes = parts ? { "aria-expanded": false } : { "data-ids": ids.join(" ") };
@@ -66,7 +70,7 @@ const graph = (() => {
     return element;
   }
 
-  // Each of the next two gives an element and its size.
+  // Draws a block's parts and the wires (edges) between them. Returns the element and its size.
   function drawParts(block) {
     const parts = block.parts.map(drawBlock);
     const { size, boxes, wires: routes } = stretch(block, parts.map((part) => part.size));
@@ -80,6 +84,7 @@ const graph = (() => {
     return { element: html("div", { class: "parts" }, lines, elements), size };
   }
 
+  // Draws a block as a box, or as a titled frame around what it shows. Returns the element and its size.
   function drawBlock(block) {
     if (!shownParts(block).length) return { element: box(block), size: block.closed };
     const isOpen = opened.has(block);
@@ -103,7 +108,8 @@ const graph = (() => {
 
   const nodes = () => [...buttons].filter(([element]) => element.matches(".node"));
 
-  // By level, a box has a stripe of its sites' levels. By time or error, it is as strong as its share.
+  // Colours the boxes as the "Colour by" menu says. By level, a box has a stripe of its sites' precision levels. By
+  // time or error, its tint is as strong as its share.
   function colour() {
     const by = byId("colouring").value;
     const most = Math.max(...nodes().map(([, block]) => block[by]?.[1] ?? 0));
@@ -123,7 +129,7 @@ const graph = (() => {
     }
   }
 
-  // Shows the selected site, those next to it, and the matches of a search.
+  // Highlights the selected site, the sites and wires that touch it, and the matches of a search.
   function mark() {
     const { reads = [], readers = [] } = sites.get(selected) ?? {};
     const near = new Set([...reads, ...readers]);
@@ -142,7 +148,7 @@ const graph = (() => {
 
   const nodeOf = (id) => nodes().find(([, block]) => block.ids.includes(id))?.[0];
 
-  // The graph is one stop for Tab, however many sites it has.
+  // Makes one button the graph's only stop for the Tab key, however many sites it has.
   function makeTabStop(stop) {
     for (const element of buttons.keys()) element.tabIndex = element === stop ? 0 : -1;
   }

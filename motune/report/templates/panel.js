@@ -1,9 +1,11 @@
-// The selected site's panel: its source, why it has its level, its related sites, and the text of a pin.
+// Builds the HTML report's side panel for the selected site (one matrix product): its source, why it has its precision
+// level, the sites that it is connected to, and a pin to copy, which is the option that fixes its level when tuning.
 
 const panel = (() => {
   const element = byId("panel");
   const FEW_LINKS = 12;
 
+  // Returns buttons that select these sites. A long list starts collapsed.
   function links(ids, selected) {
     const link = (id) =>
       html("button", { "data-site": id, title: sites.get(id).name, "aria-current": id === selected }, String(id));
@@ -15,6 +17,7 @@ const panel = (() => {
     return details;
   }
 
+  // Returns the lists of the sites up and down the data flow, and of this site's counterparts in repeated blocks.
   function related(id, { reads, readers, copies }) {
     const rows = [
       ["reads", "Reads directly", reads],
@@ -26,6 +29,7 @@ const panel = (() => {
     return html("dl", { class: "facts" }, rows.flatMap(row));
   }
 
+  // Returns the Python argument and the command-line flag that pin a site to a level, each with a Copy button.
   function pinTexts(id, level) {
     return data.levels[level].pins.map((pattern) => {
       const text = pattern.replace("{site}", id);
@@ -34,7 +38,7 @@ const panel = (() => {
     });
   }
 
-  // Each level's figures. The level that is picked there is the one that the pin names.
+  // Returns the table of each level's time and errors, and the pin for the level whose radio button is checked.
   function levels(id, { candidates, levels: [[chosen]] }) {
     const pins = html("div", { class: "pins" }, pinTexts(id, chosen));
     const row = ({ level, figures }) => {
@@ -48,6 +52,7 @@ const panel = (() => {
     return [html("h3", {}, "Pin a level"), candidates.length > 0 && table, pins];
   }
 
+  // Fills the panel for a site, or hides it if the id is null.
   function show(id) {
     element.hidden = !id;
     if (!id) return element.replaceChildren();

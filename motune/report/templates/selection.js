@@ -1,9 +1,10 @@
-// Starts the page, and keeps the graph, the table, the panel and the address on the same site.
+// Starts the HTML report's views, and keeps the graph, the table, the panel and the URL's fragment (`#site-3`) on the
+// same selected site (matrix product). It is the last of the page's scripts.
 
 // Where the focus goes back to when the panel closes.
 let returnTo = null;
 
-// An id of null clears the selection.
+// Selects a site in every view, and moves the keyboard's focus if it would be lost. An id of null clears the selection.
 function select(id) {
   const focused = document.activeElement;
   const wasInPanel = panel.element.contains(focused);
@@ -12,7 +13,7 @@ function select(id) {
   panel.show(id);
   if (id) {
     announce(`Site ${id}: ${sites.get(id).name}`);
-    // The advice makes way for the panel, and a link in the panel is replaced by it.
+    // The focused element may be gone: the panel hides the advice, and has replaced its own links.
     if (wasInPanel || !focused.checkVisibility()) panel.element.focus({ preventScroll: true });
     else if (focused.matches("button")) focused.scrollIntoView({ block: "nearest" });
     byId("panel-title").scrollIntoView({ block: "nearest" });
@@ -34,7 +35,7 @@ document.addEventListener("click", (event) => {
   if (picked) select(Number(picked.dataset.site));
   else if (target.closest("[data-copy]")) copyText(target.previousElementSibling);
   else if (target.closest("#close")) select(null);
-  // A click with no pointer came from Enter or Space. The keyboard then goes on in the panel.
+  // A click with no pointer came from Enter or Space, so the keyboard's focus moves into the panel.
   if (event.detail === 0 && (picked || target.closest("[data-ids]"))) panel.element.focus({ preventScroll: true });
 });
 document.addEventListener("keydown", ({ key }) => {

@@ -1,16 +1,18 @@
-// The report's sites, as `explorer.py` wrote them, and what the graph, the table and the panel all ask of them.
+// Loads the JSON that `explorer.py` put in the HTML report, and has the queries and small elements that the graph, the
+// table and the panel share. A site is one matrix product. `reads` has the ids of the sites whose results it uses, and
+// `readers` those that use its result.
 
 const data = JSON.parse(byId("data").textContent);
 const sites = new Map(data.sites.map((site) => [site.ids[0], { ...site, readers: [] }]));
 for (const [id, site] of sites) {
   for (const source of site.reads) sites.get(source).readers.push(id);
 }
-// For each site, the sites with its place in every copy of a repeat.
+// `copies` has a site's counterparts in every copy of a repeated block, such as a network's layers, and itself.
 for (const { ids } of data.folded) {
   for (const id of ids) sites.get(id).copies = ids;
 }
 
-// The sites whose results reach this one only through others.
+// Returns the ids of the sites whose results reach this one only through others.
 function furtherAncestors(id) {
   const direct = sites.get(id).reads;
   const found = new Set(direct);
@@ -22,7 +24,7 @@ function furtherAncestors(id) {
   return [...found].sort((a, b) => a - b);
 }
 
-// The ids of the sites that have every word of the query. A number alone is an id.
+// Returns the ids of the sites that match every word of the query. A number alone is taken as an id, if a site has it.
 function findSites(query) {
   if (!query) return [...sites.keys()];
   if (sites.has(Number(query))) return [Number(query)];
@@ -36,6 +38,7 @@ function findSites(query) {
 
 const counted = (name, count) => (count > 1 ? `${name} ×${count}` : name);
 
+// Returns a label with a precision level's name, in its colour.
 function chip(level, count = 1) {
   const { fill, ink, meaning } = data.levels[level];
   return html("span", { class: "chip", title: meaning, style: `background:${fill};color:${ink}` }, counted(level, count));

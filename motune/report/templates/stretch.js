@@ -1,7 +1,9 @@
-// Makes room in a block's drawing for the parts that are open. Graphviz drew them all closed.
+// Stretches the layout of one block of the HTML report's graph, to make room for the parts that the reader has opened.
+// A block is a group of boxes (its parts) and wires (the edges between them). Graphviz laid it out with every part
+// closed when the page was written, so the page needs no layout engine. `graph.js` calls `stretch` on each redraw.
 
-// A map of one axis that widens each span [start, length] to its wanted length. It keeps the order of all points,
-// so boxes that were apart stay apart.
+// Returns a piecewise linear map of one axis, which widens each span [start, length, wanted] to at least its wanted
+// length. It keeps the order of all points, so boxes that were apart stay apart.
 function stretchedAxis(spans) {
   const cuts = [...new Set(spans.flatMap(([start, length]) => [start, start + length]))].sort((a, b) => a - b);
   const pieces = cuts.slice(1).map((end, index) => {
@@ -13,7 +15,7 @@ function stretchedAxis(spans) {
 
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 
-// The block's size, boxes and wires, once its parts have these sizes.
+// Returns the block's size, its boxes and its wires' SVG paths, once its parts have these sizes.
 function stretch(block, sizes) {
   const mapX = stretchedAxis(block.boxes.map(([x, , width], index) => [x, width, sizes[index][0]]));
   const mapY = stretchedAxis(block.boxes.map(([, y, , height], index) => [y, height, sizes[index][1]]));

@@ -1,4 +1,5 @@
-// The table of sites, which sorts and filters. It starts with the slowest, and grows on request.
+// Builds the HTML report's table of sites (matrix products), which the reader can sort and filter. It starts with the
+// slowest few, and grows on request. A row's `time` and `error` are each a pair of a text and a share from 0 to 1.
 
 const table = (() => {
   const body = document.querySelector("#table tbody");
@@ -16,11 +17,13 @@ const table = (() => {
   let [key, direction, limit, selected] = ["time", -1, FIRST_ROWS, null];
   let shown = [];
 
+  // Returns a bar for a share, scaled so that `most` fills it, and its text. `behind` is a paler bar under it.
   function meter([text, share], most, behind = 0) {
     const bar = (length, kind) => html("i", { class: kind, style: `width:${(100 * length) / (most || 1)}%` });
     return html("div", { class: "meter" }, html("span", { class: "track" }, bar(behind, "behind"), bar(share)), text);
   }
 
+  // Builds a row. `longest` and `worst` are the shares that fill its time bar and its error bar.
   function row({ ids, name, code, shape, levels, tags, time, full, error }, longest, worst) {
     const label = ids.length > 1 ? `${ids[0]} +${ids.length - 1}` : String(ids[0]);
     const details = html("span", { class: "note" }, shape, code && " · ", code && html("code", {}, code));
@@ -35,7 +38,7 @@ const table = (() => {
     );
   }
 
-  // The first `kept` rows are known to stay as they are.
+  // Filters, sorts and redraws the rows. The first `kept` are known to be unchanged, and stay in the document.
   function draw(kept = 0) {
     const all = byId("fold").checked ? data.folded : data.sites;
     const matches = new Set(findSites(byId("filter").value.trim()));
@@ -53,6 +56,7 @@ const table = (() => {
     mark();
   }
 
+  // Highlights the row of the selected site.
   function mark() {
     shown.forEach(({ ids }, index) => body.rows[index].setAttribute("aria-current", ids.includes(selected)));
   }
@@ -60,7 +64,7 @@ const table = (() => {
   for (const header of headers) {
     header.addEventListener("click", () => {
       const { sort } = header.dataset;
-      // Figures start with the worst, and a second click turns the order round.
+      // Time and error sort from the largest at first, and a second click reverses the order.
       direction = sort === key ? -direction : sort === "time" || sort === "error" ? -1 : 1;
       key = sort;
       draw();

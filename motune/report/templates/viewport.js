@@ -1,9 +1,11 @@
-// Pans and zooms the graph. The viewport scrolls natively, so the wheel, touch and the keyboard work as anywhere else.
+// Pans and zooms the HTML report's graph: `drawing` is the graph, inside the scrolling element `view`. That scrolls
+// natively, so the wheel, touch and the keyboard work as anywhere else.
 
 const viewport = (() => {
   const [view, drawing] = [byId("viewport"), byId("drawing")];
+  // The least zoom, the least that is chosen automatically, the greatest, and the factor of one step.
   const [LEAST, LEGIBLE, MOST, STEP] = [0.05, 0.8, 3, 1.25];
-  // A press that moves further than this many pixels is a drag, and no click.
+  // A press that moves further than this many pixels is a drag, and not a click.
   const SLACK = 4;
   let zoom = 1;
   // Until the reader zooms, the graph follows the viewport's width.
@@ -13,7 +15,7 @@ const viewport = (() => {
     drawing.style.zoom = zoom = clamp(value, LEAST, MOST);
   }
 
-  // Keeps the point at these window coordinates where it is: by default the viewport's centre.
+  // Zooms by a factor around the point at these window coordinates: by default the viewport's centre.
   function zoomBy(factor, x, y) {
     const [frame, before] = [view.getBoundingClientRect(), drawing.getBoundingClientRect()];
     x ??= frame.left + frame.width / 2;
@@ -25,12 +27,13 @@ const viewport = (() => {
     view.scrollTop += after.top + ((y - before.top) * after.height) / before.height - y;
   }
 
-  // The zooms at which the drawing would be as wide and as high as the viewport.
+  // Returns the zooms at which the drawing would be as wide and as high as the viewport.
   function fittingZooms() {
     const { width, height } = drawing.getBoundingClientRect();
     return [(zoom * (view.clientWidth - 1)) / width, (zoom * (view.clientHeight - 1)) / height];
   }
 
+  // Fits the zoom to the width after the drawing or the window has changed, unless the reader has zoomed.
   function redrawn() {
     if (isAutomatic) setZoom(clamp(fittingZooms()[0], LEGIBLE, 1));
   }
@@ -58,6 +61,7 @@ const viewport = (() => {
     zoomBy(Math.exp(-event.deltaY / 400), event.clientX, event.clientY);
   });
 
+  // Where a mouse drag started: the pointer's coordinates, and the scroll position at that time.
   let press = null;
   view.addEventListener("pointerdown", ({ pointerType, clientX, clientY, target, offsetX, offsetY }) => {
     const isOnScrollbar = target === view && (offsetX >= view.clientWidth || offsetY >= view.clientHeight);
