@@ -1,4 +1,8 @@
-"""The command line. It mirrors the API."""
+"""The `motune` command line: builds the Typer application and registers its subcommands.
+
+Each subcommand is a function in a module of this package, and most are thin wrappers of the Python API. Their
+docstrings are the `--help` text.
+"""
 
 from __future__ import annotations
 
@@ -38,11 +42,13 @@ def _options(
 ) -> None:
     """Make matrix-heavy NumPy programs as fast as their error budget allows."""
     with _errors_as_messages(), user_code(plugins):
+        # Entering `user_code` loads the plug-ins, before any subcommand runs.
         pass
 
 
 @contextlib.contextmanager
 def _errors_as_messages() -> Iterator[None]:
+    """Turns an error that the user can cause into a message on standard error and exit status 1, with no traceback."""
     try:
         yield
     except MotuneError as error:

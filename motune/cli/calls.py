@@ -1,7 +1,9 @@
-"""An `.npz` file as a call of a saved program.
+"""Turns an `.npz` file into the arguments of one call of a program, for `motune run`, `verify` and `opt`.
 
-The file is flat, and does not tell a float from an array of rank 0. The saved signatures supply the rest: the
-nesting, the kind of each scalar, and any static argument that the file leaves out.
+The file is a flat table of arrays, and does not tell a float from an array of rank 0. A saved Python function supplies
+the rest through its *outlines*: the arguments of each call that it was compiled for, with a typed `Slot` in the place
+of each run-time value. They give the nesting, the kind of each scalar, and any static argument that the file leaves
+out. A *leaf* is one value inside the nested arguments, and its *key* is its name in the file.
 """
 
 from __future__ import annotations
@@ -28,6 +30,11 @@ from motune.ir.types import Array
 
 
 def load_call(path: Path, program: Program) -> Call:
+    """Reads an `.npz` file as a call of the program.
+
+    An ONNX model or an IR graph takes the arrays by input name, and a PyTorch module by their paths in its first call.
+    A saved function tries each of its outlines, and those that fit must agree on the call.
+    """
     if isinstance(program, FlatProgram):
         return bind_sample(program, read_arrays(path, program.input_names, warn=warn), str(path))
     if isinstance(program, ModuleProgram):
@@ -56,18 +63,19 @@ def load_call(path: Path, program: Program) -> Call:
 
 
 def _bind(program: SavedProgram, outline: Outline, arrays: Mapping[str, Array]) -> Call | None:
+    """Returns the call that fills this outline with the arrays, or None if their keys or values do not fit it."""
     leaves = _leaves(program, outline)
     needed = {key for key, leaf in leaves.items() if isinstance(leaf, Slot | Size)}
     if not needed <= arrays.keys() <= leaves.keys():
         return None
     try:
-        return program.bind(*_map(lambda leaf, key: _like(leaf, arrays.get(key)), program, outline))
+        return program.bind(*_map_outline(lambda leaf, key: _converted(leaf, arrays.get(key)), program, outline))
     except ArgumentError:
         return None
 
 
-def _like(leaf: Any, array: Array | None) -> Any:
-    """The array as the kind of value that a leaf of an outline is."""
+def _converted(leaf: Any, array: Array | None) -> Any:
+    """Converts an array to the kind of value that an outline's leaf stands for. With no array, returns the leaf."""
     if array is None:
         return leaf
     if not isinstance(leaf, Slot):
@@ -77,18 +85,22 @@ def _like(leaf: Any, array: Array | None) -> Any:
     return float(array) if leaf.kind is float and array.dtype.kind in "iuf" else array[()]
 
 
-def _map(
+def _map_outline(
     function: Callable[[Any, str], Any], program: SavedProgram, outline: Outline
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments with `function(leaf, key)` for each leaf. A keyword is its own key, even in `**kwargs`."""
+    """Returns an outline's args and kwargs with each leaf replaced by `function(leaf, key)`.
+
+    A keyword argument's keys start with its own name, even if it goes into `**kwargs`.
+    """
     names = program.parameters.named(outline.args, outline.kwargs)
     args = tuple(map_leaves(function, value, name) for name, value in zip(names, outline.args, strict=False))
     return args, {name: map_leaves(function, value, name) for name, value in outline.kwargs.items()}
 
 
 def _leaves(program: SavedProgram, outline: Outline) -> dict[str, Any]:
+    """Returns an outline's leaves by key."""
     found: dict[str, Any] = {}
-    _map(lambda leaf, key: found.setdefault(key, leaf), program, outline)
+    _map_outline(lambda leaf, key: found.setdefault(key, leaf), program, outline)
     return found
 
 

@@ -1,4 +1,8 @@
-"""`motune doctor`: what this machine offers."""
+"""The `motune doctor` subcommand: prints this machine's CPU and GPU, and the CPU's speed at each precision level.
+
+A *level* is a precision at which a matrix product can run, such as `fp32` or `int8`. It is *native* if the CPU has a
+multiply instruction for its operand type.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +27,7 @@ def doctor(target: TargetName = None) -> None:
 
 
 def _describe(target: Target) -> None:
+    """Measures each level's peak rate on one thread, and prints the versions, the hardware and a table of the rates."""
     speeds = {level: peak(target, level) for level in LEVELS.values()}
     single = native_level(DTYPES["f32"])
 

@@ -1,4 +1,9 @@
-"""`motune graph`: a program's sites or executions, and the data between them."""
+"""The `motune graph` subcommand: shows a program's matrix products and the data flow between them.
+
+A node is a *site*, which is one product in the source, or with `--executions` a single run of one. This file loads or
+traces the program and picks the output format. `report/flow.py` builds the graph, as a `Flow`, and
+`report/flow_formats.py` writes it.
+"""
 
 from __future__ import annotations
 
@@ -69,12 +74,14 @@ def graph(
 
 
 def _format_of(output: Path | None) -> Format:
+    """Returns the format that the output file's suffix names, or text if there is no file."""
     if output and output.suffix.lower() not in _SUFFIXES:
         raise ArgumentError(f"the suffix of {output} names no format; use {', '.join(_SUFFIXES)}, or give --format")
     return _SUFFIXES[output.suffix.lower()] if output else Format.TEXT
 
 
 def _read_flow(program: str, sample: Path | None, executions: bool) -> Flow:
+    """Builds the graph to show, from a saved `.motune` file, an IR file, or a function or model that it traces."""
     if program.endswith((".motune", ".moir")) and sample:
         raise ArgumentError(f"{program} already fixes the shapes of its inputs; leave out --input")
     if program.endswith(".motune"):
@@ -85,12 +92,13 @@ def _read_flow(program: str, sample: Path | None, executions: bool) -> Flow:
             return Flow.of_report(tuned.report)
         levels = {site.id: site.level for site in tuned.report.sites}
         return Flow.of_executions(tuned.graph, levels) if executions else Flow.of_report(tuned.report)
-    # Simplified as for tuning, so that its sites have the ids that `--pin` takes.
+    # The graph goes through the same first passes as for tuning, so that its sites have the ids that `--pin` takes.
     untuned = prepare(read_graph(Path(program)), Context()) if program.endswith(".moir") else _traced(program, sample)
     return Flow.of_executions(untuned, {}) if executions else Flow.of_sites(untuned)
 
 
 def _traced(reference: str, sample: Path | None) -> Graph:
+    """Returns the IR of a Python function or an ONNX model on one sample, after the passes that precede tuning."""
     is_model = reference.endswith(".onnx")
     if not is_model and ".py" not in reference and ":" not in reference:
         raise ArgumentError(f"{reference!r} is not a program; give a .motune, .onnx or .moir file, or file.py:function")

@@ -1,4 +1,7 @@
-"""Reads what the command line names: Python files and samples."""
+"""Imports the user's Python code that the command line names: programs, custom metrics and plug-ins.
+
+It also has `warn`, with which all subcommands print their warnings.
+"""
 
 from __future__ import annotations
 
@@ -19,10 +22,10 @@ from motune.errors import ArgumentError, MotuneError
 
 @contextlib.contextmanager
 def user_code(plugins: Iterable[Path] | None = None) -> Iterator[UserCode]:
-    """Loads the plug-ins, and surrounds a part of a command that runs the user's code.
+    """Loads the plug-ins, and yields a loader for the block in which a subcommand runs the user's code.
 
-    What that code prints goes to standard error, so as not to mix with the command's output. What it raises becomes an
-    error that names the user's line.
+    What that code prints goes to standard error, so as not to mix with the subcommand's output. What it raises becomes
+    an error that names the user's line.
     """
     code = UserCode()
     try:
@@ -44,7 +47,7 @@ class UserCode:
         self.modules: dict[Path, ModuleType] = {}
 
     def function(self, reference: str) -> Callable[..., Any]:
-        """The callable that `file.py:function` or `package.module:function` names."""
+        """Returns the callable that `file.py:function` or `package.module:function` names."""
         place, _, name = reference.rpartition(":")
         if not name or not (place.endswith(".py") or all(map(str.isidentifier, place.split(".")))):
             raise ArgumentError(
@@ -57,10 +60,11 @@ class UserCode:
         return function  # type: ignore[no-any-return]
 
     def metric(self, reference: str) -> str | Callable[..., Any]:
-        """A built-in metric's name as it is, or the function that `file.py:function` names."""
+        """Returns a built-in metric's name unchanged, or the function that `file.py:function` names."""
         return self.function(reference) if ":" in reference else reference
 
     def module(self, file: Path) -> ModuleType:
+        """Loads a Python file. One inside a package is imported under its full name, so its relative imports work."""
         path = file.resolve()
         packages = [*itertools.takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents)]
         if packages and path.suffix == ".py" and path.is_file():
@@ -81,7 +85,7 @@ class UserCode:
                 raise ArgumentError(f"cannot read {file}: {error.strerror}") from None
             except (SyntaxError, ValueError) as error:
                 raise ArgumentError(f"{file} is not valid Python: {error}") from None
-            # It imports its neighbours as it would under `python file.py`.
+            # This lets the file import its neighbours, as it could under `python file.py`.
             sys.path.append(str(path.parent))
             exec(code, vars(module))
         return self.modules[path]

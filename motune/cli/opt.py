@@ -1,4 +1,8 @@
-"""`motune opt`: IR in, passes, IR out."""
+"""The `motune opt` subcommand: parses a graph from IR text (`.moir`), runs the named passes, and prints the result.
+
+Like LLVM's `opt`, it is for testing and inspecting passes. Those that measure errors, such as `adjust`, run the graph
+on the samples given with `--input`.
+"""
 
 from __future__ import annotations
 
@@ -73,6 +77,7 @@ def _read(file: Path) -> Graph:
 
 
 def _print_times(timings: Sequence[tuple[str, float]]) -> None:
+    """Prints each pass's time and its share of the total to standard error, as IR comments."""
     total = sum(seconds for _, seconds in timings)
     for name, seconds in [*timings, ("total", total)]:
         typer.echo(f"// {1e3 * seconds:10.2f} ms {seconds / (total or 1):6.1%}  {name}", err=True)

@@ -1,4 +1,7 @@
-"""The options that several commands share."""
+"""Declares the options that several `motune` subcommands share, and the checks on their values.
+
+Each option is an `Annotated` type, which Typer reads from a subcommand's signature.
+"""
 
 from __future__ import annotations
 
@@ -31,18 +34,19 @@ AsJson = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 
 
 def print_graph(name: str, graph: Graph) -> None:
+    """Prints the IR after the pass `name` to standard error. It is the callback behind `--print-after-all`."""
     echo(f"// IR after {name}\n{graph}".encode(), err=True)
 
 
 def refuse_options(subject: str, options: Mapping[str, object]) -> None:
-    """Raise an error for the first of these options that was given."""
+    """Raises an error if any of these options was given, saying that it does not apply to `subject`."""
     for name, value in options.items():
         if value is not None and value is not False and value != []:
             raise ArgumentError(f"{name} does not apply to {subject}; leave it out")
 
 
 def check_output(output: Path | None, inputs: Iterable[Path] = ()) -> None:
-    """Refuse, before any work is done, a file that cannot be written or that the command reads."""
+    """Refuses, before any work is done, an output file that cannot be written or that is one of the inputs."""
     if output is None:
         return
     require_writable(output)

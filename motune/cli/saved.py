@@ -1,4 +1,8 @@
-"""The commands on a `.motune` file: `run`, `verify`, `export` and `report`."""
+"""The subcommands that take a saved `.motune` file: `run`, `verify`, `export` and `report`.
+
+Such a file holds the result of `motune tune`. That is either a compiled program, or a *tuned command*: the precisions
+chosen for the BLAS calls of an external executable. The subcommands' docstrings are their `--help` text.
+"""
 
 from __future__ import annotations
 
@@ -126,12 +130,15 @@ def report(
 
 
 def _as_sample(call: Call) -> Any:
-    """A custom metric sees the arguments in the form in which it was tuned on them."""
+    """Returns a call as a sample for the verifier, as a dict if it has only keyword arguments.
+
+    A custom metric then sees the arguments in the same form as it did during tuning.
+    """
     return call if call.args else call.kwargs
 
 
 def _outputs(value: Any, call: Call, graph: Graph) -> dict[str, Array]:
-    """The results by their paths, such as `result[0]`, and then the mutated arguments by name."""
+    """Returns a call's results keyed by their paths, such as `result[0]`, and then its mutated arguments by name."""
     written = {vars(target.operator)["name"]: call.arrays[graph.inputs.index(target)] for target, _ in graph.writes}
     root = "result"
     while any(name.startswith(root) for name in written):
@@ -141,7 +148,8 @@ def _outputs(value: Any, call: Call, graph: Graph) -> dict[str, Array]:
 
 
 def _save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    # np.savez takes the names as keywords, and some are its own.
+    """Writes the arrays as an `.npz` file, which replaces `path` atomically."""
+    # `np.savez` takes the names as keywords, so an array named `file` would clash with its own parameter.
     with replacing(path) as file, zipfile.ZipFile(file, "w") as npz:
         for name, array in arrays.items():
             with npz.open(f"{name}.npy", "w", force_zip64=True) as member:

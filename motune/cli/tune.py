@@ -1,4 +1,8 @@
-"""`motune tune`: search, print the report, and save the result."""
+"""The `motune tune` subcommand: searches for the fastest precisions within an error budget, and prints the report.
+
+It tunes either a program on `.npz` samples, through `api.tune`, or with `--command` an external executable that calls a
+BLAS, through `api.tune_command`. Each mode refuses the other's options. `--output` saves the result.
+"""
 
 from __future__ import annotations
 
@@ -84,6 +88,7 @@ def tune(
     as_json: AsJson = False,
 ) -> None:
     """Tune a program, or a command, to an error budget, and print the report."""
+    # These may be the files of the program and of a custom metric, which the output must not overwrite.
     sources = [Path(name.rpartition(":")[0] or name) for name in (program or "", metric)]
     names = None if levels is None else [name.strip() for name in split_outside_braces(levels)]
     shared: dict[str, Any] = {"levels": names, "pin": _parse_pins(pin or ()), "strategy": strategy, "target": target}
@@ -134,6 +139,7 @@ def tune(
 
 
 def _parse_pins(pins: Iterable[str]) -> dict[int | str, str]:
+    """Parses each `--pin SITE=LEVEL`, which fixes one matrix product's precision. SITE is an id or a node's name."""
     levels: dict[int | str, str] = {}
     for pin in pins:
         if not (match := re.fullmatch(r"(?:(\d{1,9})|([^=]*[^=\d][^=]*))=(.+)", pin)):
@@ -143,6 +149,10 @@ def _parse_pins(pins: Iterable[str]) -> dict[int | str, str]:
 
 
 def _parse_dynamic(items: Iterable[str]) -> dict[str, Any]:
+    """Parses each `--dynamic ARGUMENT[:AXIS][=NAME]` into `{argument: {axis: name}}`, for `api.tune`.
+
+    The axis is None if it is left out, and the name is then True if it is left out.
+    """
     found: dict[str, Any] = {}
     for item in items:
         if not (match := re.fullmatch(r"([^=]+?)(?::(-?\d{1,2}))?(?:=(.+))?", item)):
