@@ -1,4 +1,9 @@
-"""Checks of the arguments' magnitudes, for a program whose errors the model cannot follow."""
+"""Adds run-time checks that each float argument's magnitude is in the range seen during tuning.
+
+They stand in for the guard's error prediction where that is unavailable: when a float64 program stores its values in
+float32 and the error model failed on a tuning sample, or in a file saved in format 1. The `insert-guards` pass adds
+them, and a call that fails one runs again at full precision.
+"""
 
 from __future__ import annotations
 
@@ -21,12 +26,18 @@ MANY = 64
 
 
 def strided_sample(shape: Shape) -> Slice:
-    """An even grid of an array's elements. It shows a change of scale or an offset, and costs no pass over memory."""
+    """Returns the slice from which an argument's magnitude is estimated: an even grid of at most `_SAMPLED` elements.
+
+    That is enough to show a change of scale or an offset, and costs no pass over memory.
+    """
     return even_sample(shape, _SAMPLED, thins_rows=True)
 
 
 def with_argument_checks(graph: Graph, ranges: Iterable[ArgumentRange]) -> Graph:
-    """They come first, so that a call which fails one has changed nothing."""
+    """Returns the graph with a magnitude check for each non-empty float input that `ranges` names.
+
+    The checks come before all other ops, so a call that fails one has changed nothing.
+    """
     by_name, builder = {each.name: each for each in ranges}, GraphBuilder(graph.name, graph.inputs)
     for op in graph.inputs:
         assert isinstance(op.operator, Input)
@@ -36,6 +47,7 @@ def with_argument_checks(graph: Graph, ranges: Iterable[ArgumentRange]) -> Graph
 
 
 def _check(argument: Expression, allowed: ArgumentRange) -> None:
+    """Adds a check that the sampled peak magnitude is in range. An argument with few elements may also be all 0."""
     peak = abs(argument.then(strided_sample(argument.shape))).overall("maximum")
     is_enough = peak >= allowed.low if surely(argument.size, MANY) else (peak >= allowed.low) | peak.apply("equal", 0)
     is_inside = is_enough & (peak <= allowed.high)

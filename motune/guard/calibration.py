@@ -1,4 +1,10 @@
-"""Sets a guard's limits, by how the model's predictions compare with the errors that the samples really have."""
+"""Computes the limits of the run-time guard, by comparing predicted errors with the real ones on the tuning samples.
+
+The guard predicts each output's error during a call, and falls back to full precision if a prediction exceeds its
+limit. The `calibrate` pass runs the samples under the chosen *plan* (the precision of each matrix product) and calls
+`calibrated`. That also sets limits on the size and error of each *site* (the products from one place in the source),
+which apply where the predictions are unreliable or the call cannot be restarted.
+"""
 
 from __future__ import annotations
 
@@ -17,64 +23,80 @@ from motune.ir.plan import ArgumentRange, Guard, SiteLimits
 from motune.ir.readings import Readings
 from motune.ir.types import Array
 
-#: A prediction may always be this many times the largest on the samples.
-_HEADROOM = 1.5
-#: Without a budget in the model's terms it may be this many: the first, or up to the second if the plan has room.
+#: A float output's limit is at least this many times the largest prediction on the samples.
+_LEAST_MARGIN = 1.5
+#: The least and greatest factor by which a call may exceed the samples' values, for limits that the budget does not
+#: set.
 _MARGINS = (2.0, 8.0)
 #: Real errors count as at least this share of the predicted ones. What cancels on the samples need not on other calls.
 _LEAST_SCALE = 0.3
-#: A model that predicts this many times the real errors is blind to something, so the products are watched too.
-_BLIND = 30.0
-#: The least relative error that a sketch in float32 can show.
+#: A model that predicts this many times the real errors misses how they arise, so each product gets checked as well.
+_OVERESTIMATE = 30.0
+#: The least relative error that a product's run-time error measurement can resolve in float32.
 RESOLUTION = 2.0**-23
-#: Real errors of fewer units in the last place are the program's own, and say nothing of the model.
+#: A real error below this many units in the last place is the program's own rounding, and says nothing of the model.
 _OWN_ROUNDING = 16
-#: The relative error of a product in a loop may differ by this factor between turns.
-_TURNS_SPREAD = 4.0
-#: Under float32 storage with no model, each argument stays within this factor of the samples'.
+#: The relative error of a product in a loop may differ by this factor between iterations.
+_ITERATION_SPREAD = 4.0
+#: Under float32 storage with no usable error model, each argument must stay within this factor of the samples'.
 _NARROW_RANGE = 2.0**12
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """One sample under the settled plan."""
+    """The predicted and the real errors of one sample, run under the chosen plan."""
 
     graph: Graph
     observation: Observation
-    #: By output, the real relative error, and the least tolerance for floats that the metric would accept.
+    #: For each output: the real relative error, and the real error under the user's metric, converted to the units of
+    #: `Tolerance.floats`.
     relative: Sequence[float]
     measured: Sequence[float]
 
 
 @dataclass(frozen=True)
 class Allowance:
+    """The user's error budget, and what the search found about how much of it the plan uses."""
+
     tolerance: Tolerance
     #: The factor by which the plan's errors could grow within the budget.
-    room: float
-    #: By output, the relative error that silent sites are assumed to add.
+    headroom: float
+    #: By output, the relative error assumed for the sites that had no effect on any sample.
     assumed: Mapping[int, float]
 
 
-def margin_for(room: float) -> float:
-    """How many times the samples' readings a call may have, if the plan's errors could grow by this factor."""
-    return float(np.clip(room, *_MARGINS))
+def margin_for(headroom: float) -> float:
+    """Returns the factor by which a call's measurements may exceed the samples'.
+
+    `headroom` is the factor by which the plan's errors could grow and stay within the budget.
+    """
+    return float(np.clip(headroom, *_MARGINS))
 
 
 def calibrated(evidence: Sequence[Evidence], allowance: Allowance, ranges: Iterable[ArgumentRange] = ()) -> Guard:
-    """`ranges` are used only if the model fails on a sample."""
-    margin = margin_for(allowance.room)
+    """Returns the guard's limits for each output and each site.
+
+    If the error model gave a non-finite value on any sample, the outputs get no limits, and the guard relies on the
+    site limits and on the argument `ranges` instead. Otherwise `ranges` is unused.
+    """
+    margin = margin_for(allowance.headroom)
     count = max((len(each.relative) for each in evidence), default=0)
     if not all(each.observation.is_finite for each in evidence):
         return Guard(tuple(_site_limits(evidence, margin)), tuple(ranges), (math.inf,) * count)
     fits = [
-        _fit(number, [x for x in evidence if number < len(x.relative)], allowance, margin) for number in range(count)
+        _output_limit(number, [x for x in evidence if number < len(x.relative)], allowance, margin)
+        for number in range(count)
     ]
-    limits, is_blind = tuple(limit for limit, _ in fits), any(is_blind for _, is_blind in fits)
-    return Guard(tuple(_site_limits(evidence, margin)), (), limits, allowance.tolerance.is_absolute, is_blind)
+    limits, overestimates = tuple(limit for limit, _ in fits), any(overestimates for _, overestimates in fits)
+    return Guard(tuple(_site_limits(evidence, margin)), (), limits, allowance.tolerance.is_absolute, overestimates)
 
 
-def _fit(number: int, evidence: Sequence[Evidence], allowance: Allowance, margin: float) -> tuple[float, bool]:
-    """An output's limit, and whether the model is blind to how its error arises."""
+def _output_limit(number: int, evidence: Sequence[Evidence], allowance: Allowance, margin: float) -> tuple[float, bool]:
+    """Returns the limit for output `number`, and whether the model overestimates its error too much to be trusted.
+
+    For a float output, the limit is the tolerance, corrected by the ratio of real to predicted errors. If the metric
+    gives no tolerance, it is a multiple of the largest prediction. An integer or bool that must be exact gets 0.
+    """
     tolerance, relative = allowance.tolerance, [each.observation.relative[number] for each in evidence]
     predicted = [each.observation.errors[number] for each in evidence] if tolerance.is_absolute else relative
     if (dtype := evidence[0].graph.outputs[number].type.dtype).kind not in "fc":
@@ -82,19 +104,20 @@ def _fit(number: int, evidence: Sequence[Evidence], allowance: Allowance, margin
         return max(math.sqrt(tolerance.others), margin * max(predicted)) if has_changed else 0.0, False
 
     real = _rms([each.relative[number] for each in evidence])
-    is_blind = _rms(relative) > _BLIND * max(real, RESOLUTION)
+    overestimates = _rms(relative) > _OVERESTIMATE * max(real, RESOLUTION)
     if tolerance.floats is None:
         usual = max(math.hypot(max(predicted), allowance.assumed.get(number, 0)), RESOLUTION)
-        return usual * (_BLIND if is_blind else margin), is_blind
+        return usual * (_OVERESTIMATE if overestimates else margin), overestimates
     measured = _rms([each.measured[number] for each in evidence])
-    is_clear = _OWN_ROUNDING * float(np.finfo(dtype).eps) < real and measured < math.inf and any(predicted)
-    limit = tolerance.floats / (max(measured / _rms(predicted), _LEAST_SCALE) if is_clear else 1)
-    if is_blind and limit < _HEADROOM * max(predicted):
-        return _BLIND * max(predicted), True
-    return max(limit, _HEADROOM * max(predicted)), False
+    is_comparable = _OWN_ROUNDING * float(np.finfo(dtype).eps) < real and measured < math.inf and any(predicted)
+    limit = tolerance.floats / (max(measured / _rms(predicted), _LEAST_SCALE) if is_comparable else 1)
+    if overestimates and limit < _LEAST_MARGIN * max(predicted):
+        return _OVERESTIMATE * max(predicted), True
+    return max(limit, _LEAST_MARGIN * max(predicted)), False
 
 
 def _site_limits(evidence: Sequence[Evidence], margin: float) -> Iterator[SiteLimits]:
+    """Yields the limits on each lowered site's size, error and relative error: the samples' largest, with a margin."""
     readings, depths = defaultdict(list), defaultdict(list)
     found = {graph: sites(graph) for graph in {each.graph for each in evidence}}
     outside = {graph: {*graph.ops} for graph in found}
@@ -102,12 +125,13 @@ def _site_limits(evidence: Sequence[Evidence], margin: float) -> Iterator[SiteLi
         for key, op in ((site.key, op) for site in found[each.graph] for op in site.executions):
             pair = each.observation.products.get(vars(op.operator)["id"])
             if pair and op not in outside[each.graph]:
-                # The ledger has only the last turn of a loop, and sizes change from turn to turn.
+                # Only a loop's last iteration is recorded, and sizes change between iterations, so only the relative
+                # error gets a limit.
                 relative = max(pair[1], RESOLUTION) if pair[0] else math.inf
-                readings[key].append(np.array([math.inf, math.inf, relative * _TURNS_SPREAD * margin]))
+                readings[key].append(np.array([math.inf, math.inf, relative * _ITERATION_SPREAD * margin]))
                 depths[key].append(1)
             elif pair:
-                # The ledger has the mean over a batch, and a limit is on each of its matrices.
+                # The recorded value is a mean over the batch, but the limit applies to each matrix in it.
                 spread = min(math.sqrt(math.prod(op.type.shape[:-2])), 4)
                 size, relative = pair[0], max(pair[1], RESOLUTION)
                 readings[key].append(np.array([2 * size, relative * size, relative]) * spread * margin)
@@ -118,7 +142,7 @@ def _site_limits(evidence: Sequence[Evidence], margin: float) -> Iterator[SiteLi
 
 
 def argument_ranges(calls: Iterable[tuple[Graph, Sequence[Array]]]) -> Iterator[ArgumentRange]:
-    """Magnitudes within which float32 storage is taken to be safe."""
+    """Yields, for each float argument, the range of peak magnitudes in which float32 storage is taken to be safe."""
     peaks = defaultdict(list)
     for graph, arrays in calls:
         for op, array in zip(graph.inputs, arrays, strict=True):

@@ -1,10 +1,11 @@
-"""The errors of loops and branches.
+"""Propagates the guard's error estimates through loops and branches. `ErrorModel` calls it for each control-flow op.
 
-A region has a model of its own. The variances of its inputs come in cells, and it sets those of what it carries before
-it ends, so a loop's errors pass from turn to turn as they would if it were unrolled.
+The estimates are variances, computed at run time in *cells*: float64 slots in a per-call array. Each region (a loop
+body, or an arm of a branch) gets an error model of its own. It reads the variances of its inputs from cells, and stores
+those of its loop-carried values before it ends, so errors pass between iterations as if the loop were unrolled.
 
-That would not do for a loop that converges, whose errors mostly cancel in the next turn. There the relative errors of
-the products are summed, and a `converged` op says what the iteration has made of them.
+That would overestimate for a loop that converges, whose errors mostly cancel in the next iteration. There the products'
+squared relative errors are only summed, and the `converged` op on each result says how much to magnify the sum.
 """
 
 from __future__ import annotations
@@ -15,16 +16,17 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from motune.guard.instruments import UNIT, ZERO, Figure, Instruments, clearing
+from motune.guard.instruments import UNIT, ZERO, Instruments, Quantity, clearing_op
 from motune.guard.sizes import Sizes
-from motune.guard.ties import Kernel, Tie
+from motune.guard.ties import FlipCurve, Tie
 from motune.ir.control import CONVERGING, Control, Loop, in_region
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.ops import Estimate, MatMul
 from motune.ir.ops.ledger import Term
 from motune.ir.readings import Squares
 
-#: Instruments a region, given the variances of its inputs. It stores those of its last results in the figures' cells.
+#: A callback that returns a region with its error model added. It takes the region, the variances of its `inputs`, and
+#: the cells in which to store the variances of the `carried` results.
 RegionModel = Callable[..., Graph]
 
 
@@ -34,16 +36,18 @@ class ControlErrors:
 
     instruments: Instruments
     sizes: Sizes
-    #: Of the ops so far.
-    variances: Mapping[Op, Figure]
-    #: The squared relative error that storage adds to a value.
-    rounding: Figure
+    #: The error variance of each op visited so far.
+    variances: Mapping[Op, Quantity]
+    #: The squared relative error that float32 storage adds to a value, or zero if the plan has no such storage.
+    rounding: Quantity
     of_region: RegionModel
-    #: For a loop or a branch, the variance of each result; or for a loop that converges, the relative one of all.
-    carried: dict[Op, list[Figure]] = field(default_factory=dict)
-    relative: dict[Op, Figure] = field(default_factory=dict)
+    #: `carried` has the variance of each result of a loop or branch. A converging loop is in `relative` instead, with
+    #: one squared relative error for all of its results.
+    carried: dict[Op, list[Quantity]] = field(default_factory=dict)
+    relative: dict[Op, Quantity] = field(default_factory=dict)
 
     def add(self, op: Op, control: Control) -> None:
+        """Instruments the regions of one loop or branch, unless no error enters it or arises in it."""
         instruments, given = self.instruments, [self.variances[x] for x in op.operands[1:]]
         if not (any(given) or self.rounding or product_cells([op])):
             return
@@ -51,7 +55,9 @@ class ControlErrors:
             floats = (x for x in op.operands[1:] if x.type.dtype.kind == "f" and self.variances[x])
             inherited = instruments.sum(instruments.quotient(self.variances[x], self.sizes[x]) for x in floats)
             self.relative[op] = total = instruments.stored_before(op, instruments.sum([inherited, self.rounding]))
-            instruments.replace(op, replace(control, body=_summing(control.body, product_cells([op]), total.cell)))
+            instruments.replace(
+                op, replace(control, body=_with_error_sum(control.body, product_cells([op]), total.cell))
+            )
             return
         # The error of any operand can reach any result, though a result's cell starts with its own operand's alone.
         self.carried[op] = [instruments.stored_before(op, x, sources=given) for x in given[: control.carried]]
@@ -62,19 +68,24 @@ class ControlErrors:
         instrument = functools.partial(self.of_region, inputs=cells, carried=self.carried[op])
         instruments.replace(op, control.with_regions(in_region(region, instrument) for region in control.regions))
 
-    def of_result(self, result: Op, number: int) -> Figure:
+    def of_result(self, result: Op, number: int) -> Quantity:
+        """Returns the error variance of `result`, which is result `number` of a loop or branch."""
         (source,) = result.operands
         if source in self.relative and result.type.dtype.kind == "f":
             return self.instruments.product(self.relative[source], self.sizes[result])
         return self.carried[source][number] if source in self.carried else ZERO
 
-    def of_converged(self, op: Op, kernel: Kernel, ties: list[Tie]) -> Figure:
-        """Near a tie, the loop may end a turn too soon or too late, and the result then moves by its slack."""
-        instruments, (x, *figures) = self.instruments, op.operands
-        gain, slack, gap = map(instruments.expression, figures)
+    def of_converged(self, op: Op, flip_curve: FlipCurve, ties: list[Tie]) -> Quantity:
+        """Returns the error variance of a `converged` op, and appends the loop's stopping test to `ties`.
+
+        The variance is the operand's, times the iteration's gain. If the stopping test was nearly tied, the loop may
+        also have ended one iteration early or late, which moves the result by the op's `slack` operand.
+        """
+        instruments, (x, *quantities) = self.instruments, op.operands
+        gain, slack, gap = map(instruments.expression, quantities)
         relative = self.relative.get(x.operands[0], ZERO) if x.operands else ZERO
         noise = instruments.read(relative, after=[op]).apply("sqrt") if relative else gap.alike(0)
-        chance = kernel(gap / noise).where(gap > 0, 1).where(~gap.is_nan, 1)
+        chance = flip_curve(gap / noise).where(gap > 0, 1).where(~gap.is_nan, 1)
         ties.append(tie := Tie(op, relative or UNIT, instruments.source(), instruments.measure(chance, after=op)))
         moved = instruments.product(tie.source, instruments.measure(chance * slack.apply("sqrt"), after=op))
         return instruments.sum(
@@ -83,14 +94,15 @@ class ControlErrors:
 
 
 def product_cells(ops: Sequence[Op]) -> list[Squares[int]]:
+    """Returns the cells in which the matrix products in `ops`, or nested in them, record their measurements."""
     products = (x.operator for op in ops for x in op.walk() if isinstance(x.operator, MatMul))
     return [*dict.fromkeys(Squares.from_cell(product.cell) for product in products if product.cell >= 0)]
 
 
-def _summing(body: Graph, products: Sequence[Squares[int]], total: int) -> Graph:
-    """With each turn adding the squared relative errors of its products to a cell."""
+def _with_error_sum(body: Graph, products: Sequence[Squares[int]], total: int) -> Graph:
+    """Returns the loop body, extended to add its products' squared relative errors to the cell `total`."""
     if not products:
         return body
     terms = [(Term.QUOTIENT, total, each.error, each.size, 1) for each in products]
     last = Builder("").add(Estimate(np.array(terms, float)), *body.results)
-    return replace(body, ops=(clearing(cell for each in products for cell in each), *body.ops, last))
+    return replace(body, ops=(clearing_op(cell for each in products for cell in each), *body.ops, last))

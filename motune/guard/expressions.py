@@ -1,7 +1,7 @@
-"""`Expression`, the kind of graph value that the guard writes its error formulas with.
+"""Defines `Expression`, the wrapper of a graph value in which the run-time accuracy guard writes its error formulas.
 
-Arithmetic on one adds ops to a graph, as on any `Value`. It differs in what suits those formulas: they mix dtypes, and
-most of their factors are 0 or 1.
+Python arithmetic on an `Expression` appends ops to a graph, as on any `Value`. The subclass suits those formulas, which
+mix dtypes and whose factors are mostly 0 or 1.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ class Expression(Value):
 
     @np.errstate(over="ignore")
     def alike(self, other: Value | float) -> Self:
+        """Returns `other`, a value or a Python number, as an expression of this one's dtype."""
         op = other.op if isinstance(other, Value) else self.builder.constant(np.array(other).astype(self.dtype))
         return type(self)(self.builder, op).cast(self.dtype)
 
@@ -25,7 +26,7 @@ class Expression(Value):
         return self if (function, *others) in (("add", 0), ("multiply", 1)) else super().apply(function, *others)
 
     def where(self, condition: Expression, otherwise: Operand) -> Expression:
-        """This value where the condition holds, and the other elsewhere."""
+        """Returns this value where `condition` holds, and `otherwise` elsewhere."""
         return where(condition, self, otherwise)
 
     __radd__, __rmul__ = Value.__add__, Value.__mul__

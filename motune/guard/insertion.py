@@ -1,4 +1,9 @@
-"""Writes a guard's checks into a graph, and tells afterwards why one fired."""
+"""Inserts the run-time accuracy guard into a graph, and explains afterwards why it stopped a call.
+
+The guard predicts each output's error with `ErrorModel`, and checks the prediction against a calibrated limit. After a
+failed check, the caller runs the program again at full precision. The predictions are computed in the call's *ledger*,
+an array of float64 *cells*, which `Guarded.explain` reads. The `insert-guards` pass uses this module.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +13,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from motune.guard.instruments import UNIT, Figure
+from motune.guard.instruments import UNIT, Quantity
 from motune.guard.model import ErrorModel
 from motune.guard.ties import within_reach
 from motune.ir.analysis.constants import overwrites_behind
@@ -18,22 +23,29 @@ from motune.ir.plan import Guard
 from motune.ir.sizes import current
 from motune.ir.types import Array
 
-#: A call that overwrites more of its arguments than this keeps no copy to start again from.
+#: A call that overwrites more bytes of its arguments than this keeps no backup of them, and so cannot be restarted.
 UNDO_BYTES = 16 << 20
 
 
 def can_start_again(graph: Graph) -> bool:
+    """Returns whether the graph overwrites little enough of its arguments for a call to be undone and restarted."""
     return sum(_written_bytes(value) for _, value in graph.writes) <= UNDO_BYTES
 
 
 def _written_bytes(value: Op) -> int:
+    """Returns how many bytes of an argument are overwritten, given the argument's final value."""
     chain, whole = [*overwrites_behind(value)], current(value.type.nbytes)
     parts = sum(current(op.operands[-1].type.nbytes) for op in chain if isinstance(op.operator, Overwrite))
     return whole if (chain[-1].operands[0] if chain else value).operands else min(whole, parts)
 
 
 def _add_checks(model: ErrorModel, has_writes: bool) -> None:
-    """For the branches and the checks of a graph, or of one region, that the plan's errors could turn."""
+    """Adds a guard check for each branch and each check, in one graph or region, that lower precision could change.
+
+    A branch gets a check that its condition is not nearly tied. The condition of a program's own check, such as that a
+    matrix is positive definite, is first tested by a guard check, so that a failure falls back instead of raising. That
+    is skipped if the program writes to its arguments.
+    """
     instruments = model.instruments
     for condition, flips in model.branches.items():
         is_safe = instruments.read(flips, after=[condition]).apply("equal", 0)
@@ -45,7 +57,12 @@ def _add_checks(model: ErrorModel, has_writes: bool) -> None:
 
 
 class Guarded:
-    """A graph with a check before each branch and one at its end. Its lowered products must have their cells."""
+    """Builds the guarded form of a graph, `self.graph`, and keeps the error model in order to explain failures.
+
+    That graph has a check before each branch that might flip, and a check of the outputs' predicted errors at its end.
+    The last is only a warning if the call cannot be restarted. `apply-levels` must already have given each lowered
+    product its cells. `is_narrowed` says that a float64 program's values are stored in float32.
+    """
 
     def __init__(self, graph: Graph, guard: Guard, is_narrowed: bool) -> None:
         add_checks = functools.partial(_add_checks, has_writes=bool(graph.writes))
@@ -53,39 +70,46 @@ class Guarded:
         instruments = model.instruments
         add_checks(model)
 
-        #: For each output, the square of its predicted error over its limit.
-        self._loads = [self._load(number, guard) for number in range(len(graph.outputs))]
+        #: For each output, (predicted error / limit)². The guard fires if any is above 1.
+        self._limit_ratios = [self._limit_ratio(number, guard) for number in range(len(graph.outputs))]
         finite = model.finite if all(map(math.isfinite, guard.outputs or ())) else ()
-        if worst := instruments.maximum(self._loads, finite):
+        if worst := instruments.maximum(self._limit_ratios, finite):
             is_within = instruments.read(worst, after=[]).apply("less_equal", 1)
             alarm = Check(GUARD, "an output is predicted to miss the budget") if can_start_again(graph) else Warn()
             instruments.effect(is_within.then(alarm), after=None)
         self.graph = instruments.finish()
 
-    def _load(self, number: int, guard: Guard) -> Figure:
+    def _limit_ratio(self, number: int, guard: Guard) -> Quantity:
         model, limit = self._model, guard.output_limit(number)
         size = UNIT if guard.is_absolute else model.sizes[number]
         return model.instruments.quotient(model.variances[number] * float(limit < math.inf), size * (limit * limit))
 
     def explain(self, cells: Array) -> str | None:
-        """Why a call with this ledger was stopped, from the place that added most to the error. None if it was not."""
-        model, loads = self._model, [load.value(cells) for load in self._loads]
+        """Returns why the guard fired in the call that left these cells, or None if they show no reason.
+
+        The message names the source line that contributed most to the error.
+        """
+        model, loads = self._model, [load.value(cells) for load in self._limit_ratios]
         if flipped := [(flips, 1.0) for flips in model.branches.values() if flips.value(cells)]:
             outcome, seeds = "the other branch might be the right one", flipped
         elif not all(load <= 1 for load in loads):
             number = int(np.argmax(loads))
-            outcome, seeds = f"output {number} might be wrong", [(self._loads[number], 1.0)]
+            outcome, seeds = f"output {number} might be wrong", [(self._limit_ratios[number], 1.0)]
             if math.isfinite(loads[number]):
                 outcome = f"the error of output {number} is predicted at {math.sqrt(loads[number]):.2g} times its limit"
-        elif not all(math.isfinite(figure.value(cells)) for figure in model.finite):
+        elif not all(math.isfinite(quantity.value(cells)) for quantity in model.finite):
             return f"{model.graph.name}: a value is out of the range of float32, in which the plan stores them"
         else:
             return None
-        shares = self._shares(cells, model.instruments.gains(cells, seeds))
+        shares = self._contributions(cells, model.instruments.gains(cells, seeds))
         _, cause = max(shares, key=lambda pair: math.inf if math.isnan(pair[0]) else pair[0])
         return f"{cause}: {outcome}"
 
-    def _shares(self, cells: Array, gains: Array) -> Iterator[tuple[float, str]]:
+    def _contributions(self, cells: Array, gains: Array) -> Iterator[tuple[float, str]]:
+        """Yields each source of error as a pair: its contribution to the failure, and its description.
+
+        `gains` holds the derivative of the failing quantity with respect to each cell.
+        """
         model = self._model
         if storage := model.storage:
             share = gains[storage.rounding.cell] + gains[storage.underflow.cell]
@@ -93,8 +117,8 @@ class Guarded:
         for op, squares in model.products.items():
             error = float(cells[squares.error.cell])
             yield error and error * float(gains[squares.error.cell]), product_named(op, model.graph)
-        for op, figures in ({op: [x] for op, x in model.control.relative.items()} | model.control.carried).items():
-            share = sum(float(gains[x.cell]) * x.value(cells) for x in figures if x.cell < len(cells))
+        for op, quantities in ({op: [x] for op, x in model.control.relative.items()} | model.control.carried).items():
+            share = sum(float(gains[x.cell]) * x.value(cells) for x in quantities if x.cell < len(cells))
             yield share, f"{place_of(op, model.graph)}: the errors in this `{op.operator.mnemonic}` add up"
         for tie in model.ties:
             if tie.source.cell < len(cells):
@@ -102,9 +126,11 @@ class Guarded:
 
 
 def place_of(op: Op, graph: Graph) -> str:
+    """Returns an op's source location and code for a message, or the graph's name if it has no location."""
     return f"{op.location}: {op.location.code}".removesuffix(": ") if op.location else graph.name
 
 
 def product_named(op: Op, graph: Graph) -> str:
+    """Describes a matrix product for a message, by its source location, its site number and its precision level."""
     assert isinstance(op.operator, MatMul)
     return f"{place_of(op, graph)}: site {op.operator.id.partition('_')[0]} at {op.operator.level}"

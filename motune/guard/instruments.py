@@ -1,6 +1,9 @@
-"""Adds measurements to a graph, and arithmetic on them.
+"""Instruments a graph for the accuracy guard: adds run-time measurements of its values, and arithmetic on them.
 
-A caller may ask for more than it will use. Only what some effect depends on reaches the new graph.
+Each call has a *ledger*, an array of float64 *cells* that start at 0. `Tally` and `Measure` ops add sums of squares to
+cells, and an `Estimate` op combines cells by a list of *terms*. `ErrorModel` builds its formulas from `Quantity`
+handles to such cells. It may request more than it uses: only what some *effect* (a check, or a store to a cell) depends
+on is emitted into the new graph.
 """
 
 from __future__ import annotations
@@ -25,54 +28,63 @@ from motune.ir.readings import Squares
 from motune.ir.sizes import Size, same, surely
 from motune.ir.types import Array, TensorType
 
+#: A rough tally may sample rows only if the array has at least this many.
 _MANY_ROWS = 512
-#: A `Term` without its target: the kind, x, y and the factor.
+#: One term of an `Estimate` without its target cell: the kind, the operand cells x and y, and the factor.
 _Row = tuple[Term, int, int, float]
 
 
 @dataclass(frozen=True)
-class Figure:
-    """A number that a call works out: a cell of its ledger, times a factor and a ratio of named sizes."""
+class Quantity:
+    """A scalar that is known only at run time: `ledger[cell] * factor * times / over`.
+
+    `times` and `over` may be symbolic dimensions (`Size`). The cell `ONE` stands for the number 1, which makes the
+    quantity a constant. A quantity is falsy if it is zero at compile time.
+    """
 
     cell: int
     factor: float = 1.0
     times: int = 1
     over: int = 1
 
-    def __mul__(self, factor: float) -> Figure:
+    def __mul__(self, factor: float) -> Quantity:
         if type(factor) is not Size:
-            return Figure(self.cell, self.factor * factor, self.times, self.over)
+            return Quantity(self.cell, self.factor * factor, self.times, self.over)
         return self._with_ratio(self.times * factor, self.over)
 
-    def __truediv__(self, count: int) -> Figure:
+    def __truediv__(self, count: int) -> Quantity:
         return self._with_ratio(self.times, self.over * count) if type(count) is Size else self * (1 / count)
 
-    def _with_ratio(self, times: int, over: int) -> Figure:
-        """Sizes that cancel cost the call nothing."""
-        (top, ours), (bottom, theirs) = _content(times), _content(over)
+    def _with_ratio(self, times: int, over: int) -> Quantity:
+        """Returns the quantity with this ratio in place of its own, reduced so that sizes that cancel cost nothing."""
+        (top, ours), (bottom, theirs) = _common_factor(times), _common_factor(over)
         if same(ours % theirs, 0) or same(theirs % ours, 0):
             ours, theirs = (ours // theirs, 1) if same(ours % theirs, 0) else (1, theirs // ours)
-        return Figure(self.cell, self.factor * top / bottom, ours, theirs)
+        return Quantity(self.cell, self.factor * top / bottom, ours, theirs)
 
     def __bool__(self) -> bool:
         return self.factor != 0
 
     def value(self, cells: Array) -> float:
+        """Evaluates the quantity on a finished call's ledger. It ignores `times / over`: see `without_ratio`."""
         return self.factor * (1.0 if self.cell == ONE else float(cells[self.cell]))
 
 
-def _content(size: int) -> tuple[int, int]:
-    """The greatest integer that divides each of its terms, and the quotient."""
+def _common_factor(size: int) -> tuple[int, int]:
+    """Splits a size into the greatest integer that divides all of its terms, and the quotient."""
     factor = math.gcd(*size.terms.values()) if type(size) is Size else size
     return factor, size // factor
 
 
-ZERO, UNIT = Figure(ONE, 0), Figure(ONE)
+ZERO, UNIT = Quantity(ONE, 0), Quantity(ONE)
 
 
 @dataclass(frozen=True)
 class _Read(LedgerOperator):
-    """Stands for an `Estimate`, until it is known which terms an earlier one has applied."""
+    """A placeholder for the `Estimate` that computes a cell.
+
+    `Instruments.finish` replaces it, once it is known which terms an earlier `Estimate` has already applied.
+    """
 
     mnemonic = "read"
     cell: int
@@ -82,158 +94,189 @@ class _Read(LedgerOperator):
 
 
 class Instruments:
-    """*Side* ops compute from the graph's values, and the graph uses none of them. Each cell has one writer."""
+    """Collects the measurements and cell arithmetic for one graph or region. `finish` builds the instrumented graph.
+
+    The added ops are *side ops*: they read the graph's values, but no value of the graph depends on them. Each cell
+    that holds a measurement or a formula has a single writer.
+    """
 
     def __init__(self, graph: Graph, outer: Instruments | None = None) -> None:
-        """A region takes its cells from those of the graph around it."""
+        """For a region of a loop or branch, `outer` is the enclosing graph's. The two share one numbering of cells."""
         self.graph, self._side, self._is_region = graph, GraphBuilder(graph.name), outer is not None
-        self._numbers: Iterator[int] = outer._numbers if outer else itertools.count(ledger_size(graph))
-        #: One cell for the whole call, to which any region may add.
-        self.total: Figure = outer.total if outer else Figure(next(self._numbers)) if controls(graph) else ZERO
-        #: The side ops that come just before an op, the operators that replace some, and what stored cells come from.
-        self._leaders: dict[Op, list[Op]] = defaultdict(list)
+        self._cell_numbers: Iterator[int] = outer._cell_numbers if outer else itertools.count(ledger_size(graph))
+        #: One cell for the whole call, to which any region may add. Tuning sums the chances of branch flips in it.
+        self.total: Quantity = outer.total if outer else Quantity(next(self._cell_numbers)) if controls(graph) else ZERO
+        #: The side ops to emit just before an op, the operators that replace those of some ops, and for each cell from
+        #: `stored_before`, the quantities that it may be set from.
+        self._ops_before: dict[Op, list[Op]] = defaultdict(list)
         self._operators: dict[Op, Operator] = {}
-        self._stored: dict[int, list[Figure]] = {}
+        self._stored: dict[int, list[Quantity]] = {}
+        #: For each computed cell, the terms that define it.
         self._terms: dict[int, list[_Row]] = {}
-        #: By an op of the graph, the side ops that are to follow it, each with its cell if it is tallied.
-        self._followers: dict[Op | None, list[tuple[int | None, Op]]] = defaultdict(list)
+        #: The side ops to emit after each op, or at the end for None. Each comes with its cell if it is tallied.
+        self._ops_after: dict[Op | None, list[tuple[int | None, Op]]] = defaultdict(list)
         self._tallies: dict[int, Tally] = {}
-        #: The cells that hold another times or over a size, and under None those that hold a size.
+        #: A cache for `_with_size`. The key `(None, ONE, size)` gives the cell that holds the size itself.
         self._sized: dict[tuple[Term | None, int, int], int] = {}
         self._effects: list[int | Op] = []
-        #: What each cell is computed from, and the cell of each op that reads one.
-        self._inputs: dict[int | Op, list[int | Op]] = {}
+        #: The cells and side ops that each cell is computed from, and the cell that each `_Read` op reads.
+        self._dependencies: dict[int | Op, list[int | Op]] = {}
 
     def expression(self, op: Op) -> Expression:
+        """Wraps an op so that arithmetic on it creates side ops."""
         return Expression(self._side, op)
 
-    def tally(self, op: Op, x: Expression, rough: bool = False) -> Figure:
-        """The mean square of `x`, taken in the loop of a pointwise op. If `rough`, a few of many rows will do."""
-        cell = next(self._numbers)
+    def tally(self, op: Op, x: Expression, rough: bool = False) -> Quantity:
+        """Returns the mean square of `x`, accumulated inside the loop that computes `op`, with no extra pass.
+
+        With `rough`, the back end may sample a few rows of an array that has many.
+        """
+        cell = next(self._cell_numbers)
         self._tallies[cell] = Tally(rough and surely(math.prod(op.type.shape[:-1]), _MANY_ROWS))
-        self._followers[op].append((cell, x.op))
-        self._inputs[cell] = [x.op]
-        return Figure(cell) / op.type.size
+        self._ops_after[op].append((cell, x.op))
+        self._dependencies[cell] = [x.op]
+        return Quantity(cell) / op.type.size
 
-    def measure(self, x: Expression, after: Op) -> Figure:
-        """The mean square of `x`, taken in a loop of its own."""
-        cell = next(self._numbers)
-        self._followers[after].append((None, measure := self._side.add(Measure(cell), x.op)))
-        self._inputs[cell] = [measure]
-        return Figure(cell) / x.op.type.size
+    def measure(self, x: Expression, after: Op) -> Quantity:
+        """Returns the mean square of `x`, accumulated in a separate loop that follows the op `after`."""
+        cell = next(self._cell_numbers)
+        self._ops_after[after].append((None, measure := self._side.add(Measure(cell), x.op)))
+        self._dependencies[cell] = [measure]
+        return Quantity(cell) / x.op.type.size
 
-    def read(self, figure: Figure, after: Iterable[Op]) -> Expression:
-        """The figure as a scalar. It must need no tally but those of these ops, and of the ops that they come from."""
-        figure = self.plain(figure)
-        cell = self._cell([(Term.PRODUCT, figure.cell, ONE, figure.factor)]).cell
+    def read(self, quantity: Quantity, after: Iterable[Op]) -> Expression:
+        """Returns the quantity as a scalar graph value, which side ops can compute with.
+
+        The quantity must depend only on the tallies of the ops in `after`, and of the ops that those are computed from.
+        """
+        quantity = self.without_ratio(quantity)
+        cell = self._cell([(Term.PRODUCT, quantity.cell, ONE, quantity.factor)]).cell
         read = self._side.add(_Read(cell), *after)
-        self._inputs[read] = [cell]
+        self._dependencies[read] = [cell]
         return self.expression(read)
 
     def effect(self, x: Expression, after: Op | None) -> None:
-        """Compute `x` after an op of the graph, or at the end."""
-        self._followers[after].append((None, x.op))
+        """Marks `x` as needed, and schedules it after an op of the graph, or at the end for None."""
+        self._ops_after[after].append((None, x.op))
         self._effects.append(x.op)
 
-    def stored_before(self, op: Op, figure: Figure, sources: Sequence[Figure] = ()) -> Figure:
-        """A new cell, which holds the figure when a loop or a branch starts, and which that may then set.
+    def stored_before(self, op: Op, quantity: Quantity, sources: Sequence[Quantity] = ()) -> Quantity:
+        """Returns a new cell that is set to `quantity` just before the loop or branch `op`, which may overwrite it.
 
-        `sources` are the other figures that it may be set from.
+        `sources` are the other quantities that the cell's later values may come from.
         """
-        figure, sources = self.plain(figure), [*map(self.plain, sources)]
-        self._stored[cell := next(self._numbers)] = [x for x in dict.fromkeys([figure, *sources]) if x]
-        self._leaders[op].append(self._store([(cell, figure)], op.operands))
-        return Figure(cell)
+        quantity, sources = self.without_ratio(quantity), [*map(self.without_ratio, sources)]
+        self._stored[cell := next(self._cell_numbers)] = [x for x in dict.fromkeys([quantity, *sources]) if x]
+        self._ops_before[op].append(self._store([(cell, quantity)], op.operands))
+        return Quantity(cell)
 
-    def store_at_end(self, targets: Sequence[Figure], figures: Sequence[Figure], after: Sequence[Op]) -> None:
-        """Sets cells, all at once, since a figure may be one of them."""
+    def store_at_end(self, targets: Sequence[Quantity], quantities: Sequence[Quantity], after: Sequence[Op]) -> None:
+        """Sets the cells of `targets` to `quantities` at the end of the region.
+
+        The assignment is parallel, through copies, since a quantity may itself be one of the targets.
+        """
         if targets:
-            copies = [self._cell([(Term.PRODUCT, x.cell, ONE, x.factor)]) for x in map(self.plain, figures)]
+            copies = [self._cell([(Term.PRODUCT, x.cell, ONE, x.factor)]) for x in map(self.without_ratio, quantities)]
             pairs = [(target.cell, copy) for target, copy in zip(targets, copies, strict=True)]
-            self._followers[None].append((None, self._store(pairs, after)))
+            self._ops_after[None].append((None, self._store(pairs, after)))
 
-    def add_to_total(self, figure: Figure, after: Op) -> None:
-        self._followers[after].append(
-            (None, self._store([(self.total.cell, self.plain(figure))], [after], Term.PRODUCT))
+    def add_to_total(self, quantity: Quantity, after: Op) -> None:
+        """Adds a quantity to the call-wide cell `total`, after an op of the graph."""
+        self._ops_after[after].append(
+            (None, self._store([(self.total.cell, self.without_ratio(quantity))], [after], Term.PRODUCT))
         )
 
-    def _store(self, pairs: Sequence[tuple[int, Figure]], after: Sequence[Op], kind: Term = Term.SET) -> Op:
-        reads = [self.read(figure, after).op for _, figure in pairs if figure]
-        terms = np.array([(kind, cell, figure.cell, ONE, figure.factor) for cell, figure in pairs], float)
+    def _store(self, pairs: Sequence[tuple[int, Quantity]], after: Sequence[Op], kind: Term = Term.SET) -> Op:
+        """Returns a side op that sets each cell in `pairs` to its quantity, or adds to it with `Term.PRODUCT`."""
+        reads = [self.read(quantity, after).op for _, quantity in pairs if quantity]
+        terms = np.array([(kind, cell, quantity.cell, ONE, quantity.factor) for cell, quantity in pairs], float)
         self._effects.append(store := self._side.add(Estimate(terms), *reads))
         return store
 
     def replace(self, op: Op, operator: Operator) -> None:
+        """Has `finish` give `op` another operator, such as a loop with an instrumented body."""
         self._operators[op] = operator
 
-    def source(self) -> Figure:
-        """A cell of its own that holds 1, so that what comes of it can be told apart."""
+    def source(self) -> Quantity:
+        """Returns a new cell that holds 1, to tag one source of error.
+
+        Every error term from that source is multiplied by the cell, so its entry in `gains` is the source's
+        contribution.
+        """
         return self._cell([(Term.PRODUCT, ONE, ONE, 1)])
 
-    def sum(self, figures: Iterable[Figure]) -> Figure:
+    def sum(self, quantities: Iterable[Quantity]) -> Quantity:
         factors: dict[int, float] = defaultdict(float)
-        for figure in map(self.plain, filter(None, figures)):
-            factors[figure.cell] += figure.factor
+        for quantity in map(self.without_ratio, filter(None, quantities)):
+            factors[quantity.cell] += quantity.factor
         if len(factors) < 2:
-            return next(itertools.starmap(Figure, factors.items()), ZERO)
+            return next(itertools.starmap(Quantity, factors.items()), ZERO)
         return self._cell([(Term.PRODUCT, cell, ONE, factor) for cell, factor in factors.items()])
 
-    def product(self, variance: Figure, size: Figure) -> Figure:
-        variance, size = self.plain(variance), self.plain(size)
+    def product(self, variance: Quantity, size: Quantity) -> Quantity:
+        variance, size = self.without_ratio(variance), self.without_ratio(size)
         if not variance or size.cell == ONE:
             return variance * size.factor if variance else ZERO
         return self._cell([(Term.PRODUCT, variance.cell, size.cell, variance.factor * size.factor)])
 
-    def quotient(self, variance: Figure, size: Figure) -> Figure:
-        variance, size = self.plain(variance), self.plain(size)
+    def quotient(self, variance: Quantity, size: Quantity) -> Quantity:
+        variance, size = self.without_ratio(variance), self.without_ratio(size)
         factor = variance.factor / size.factor if size else np.inf
         return self._cell([(Term.QUOTIENT, variance.cell, size.cell, factor)]) if variance else ZERO
 
-    def maximum(self, figures: Iterable[Figure], finite: Iterable[Figure] = ()) -> Figure:
-        """It is NaN unless each of `finite` is so."""
-        figures = map(self.plain, figures)
-        rows = [*((x.cell, x.factor) for x in figures if x), *((x.cell, 0.0) for x in finite if x.cell != ONE)]
+    def maximum(self, quantities: Iterable[Quantity], finite: Iterable[Quantity] = ()) -> Quantity:
+        """Returns the largest of `quantities`. At run time it is NaN if any quantity in `finite` is not finite."""
+        quantities = map(self.without_ratio, quantities)
+        rows = [*((x.cell, x.factor) for x in quantities if x), *((x.cell, 0.0) for x in finite if x.cell != ONE)]
         return self._cell([(Term.MAXIMUM, cell, ONE, factor) for cell, factor in rows]) if rows else ZERO
 
-    def plain(self, figure: Figure) -> Figure:
-        """The same number, with its ratio of sizes worked into a cell."""
-        if not figure or (figure.times, figure.over) == (1, 1):
-            return figure if figure else ZERO
-        cell = figure.cell
-        for kind, size in ((Term.PRODUCT, figure.times), (Term.QUOTIENT, figure.over)):
+    def without_ratio(self, quantity: Quantity) -> Quantity:
+        """Returns an equal quantity whose ratio of symbolic sizes has been multiplied into a cell."""
+        if not quantity or (quantity.times, quantity.over) == (1, 1):
+            return quantity if quantity else ZERO
+        cell = quantity.cell
+        for kind, size in ((Term.PRODUCT, quantity.times), (Term.QUOTIENT, quantity.over)):
             if size != 1:
                 cell = self._with_size(kind, cell, size)
-        return Figure(cell, figure.factor)
+        return Quantity(cell, quantity.factor)
 
     def _with_size(self, kind: Term, cell: int, size: int) -> int:
+        """Returns a cell that holds `cell` times a symbolic size, or divided by it for `Term.QUOTIENT`."""
         if (kind, cell, size) not in self._sized:
             if (None, ONE, size) not in self._sized:
-                # A measure adds squares.
+                # `measure` adds squares, so the size gets into a cell by way of its root.
                 root = Expression(self._side, self._side.scalar(size, CELL.dtype)).apply("sqrt")
                 self._sized[None, ONE, size] = self.measure(root, after=(self.graph.inputs or self.graph.ops)[0]).cell
             self._sized[kind, cell, size] = self._cell([(kind, cell, self._sized[None, ONE, size], 1)]).cell
         return self._sized[kind, cell, size]
 
     def needed(self) -> Set[int | Op]:
-        """The cells and the ops that the effects depend on."""
-        return reach(self._effects, lambda x: (*self._inputs.get(x, ()), *(x.operands if isinstance(x, Op) else ())))
+        """Returns the cells and the ops that the effects depend on."""
+        return reach(
+            self._effects, lambda x: (*self._dependencies.get(x, ()), *(x.operands if isinstance(x, Op) else ()))
+        )
 
-    def gains(self, cells: Array, seeds: Iterable[tuple[Figure, float]]) -> Array:
-        """The derivative, by each cell, of a weighted sum of figures. Every term is linear in its first cell."""
+    def gains(self, cells: Array, seeds: Iterable[tuple[Quantity, float]]) -> Array:
+        """Returns the derivative of a weighted sum of quantities with respect to each cell, for a finished call.
+
+        `seeds` pairs each quantity with its weight. This is reverse-mode differentiation, through the first operand
+        cell of each term only: that one holds the variance, and every term is linear in it.
+        """
         gains = np.zeros(len(cells) + 1)
         with np.errstate(all="ignore"):
-            for figure, weight in seeds:
-                gains[figure.cell] += figure.factor * weight
-            # What a loop makes of a variance is not known here, so it is taken to pass each on unchanged.
+            for quantity, weight in seeds:
+                gains[quantity.cell] += quantity.factor * weight
+            # How a loop changes a variance is not known here, so it is taken to pass each one on unchanged.
             stored = {cell: [(Term.PRODUCT, x.cell, ONE, x.factor) for x in xs] for cell, xs in self._stored.items()}
             for target, rows in sorted((self._terms | stored).items(), reverse=True):
                 for kind, x, y, factor in rows if target < len(cells) and gains[target] else ():
-                    other = np.float64(Figure(y).value(cells))
-                    if kind != Term.MAXIMUM or not factor * Figure(x).value(cells) < cells[target]:
+                    other = np.float64(Quantity(y).value(cells))
+                    if kind != Term.MAXIMUM or not factor * Quantity(x).value(cells) < cells[target]:
                         gains[x] += gains[target] * factor * (1 / other if kind == Term.QUOTIENT else other)
         return gains[:-1]
 
     def finish(self) -> Graph:
+        """Returns the graph with the needed side ops inserted among its own."""
         graph, needed = self.graph, self.needed()
         builder, new = Builder(graph.name, graph.inputs), {op: op for op in graph.inputs}
         positions, unapplied = {op: n for n, op in enumerate(self._side.ops)}, dict(self._terms)
@@ -248,43 +291,47 @@ class Instruments:
         for op in (*graph.inputs, *graph.ops, None):
             if op and op not in new:
                 builder.location = op.location
-                for leader in self._leaders.get(op, ()):
+                for leader in self._ops_before.get(op, ()):
                     emit(leader)
                 operands = tuple(new[operand] for operand in op.operands)
                 new[op] = (
                     builder.add(self._operators[op], *operands) if op in self._operators else builder.keep(op, operands)
                 )
-            for cell, side in self._followers.get(op, ()):
+            for cell, side in self._ops_after.get(op, ()):
                 if op and cell is not None and cell in needed:
                     measured = emit(side)
                     new[op] = builder.add(self._tallies[cell], new[op], measured, builder.add(Cell(cell)))
                 elif cell is None and side in needed:
                     emit(side)
         if self._is_region and (own := self._own_cells(needed)):
-            builder.ops.insert(0, clearing(own))
+            builder.ops.insert(0, clearing_op(own))
         return builder.finish([new[op] for op in graph.results], [(x, new[value]) for x, value in graph.writes])
 
     def _own_cells(self, needed: Set[int | Op]) -> list[int]:
-        """Those that a region adds to, and so must clear each time that it runs."""
+        """Returns the cells that this region accumulates into, and so must clear each time it runs."""
         products = (
             op.operator.cell for op in self.graph.ops if isinstance(op.operator, MatMul) and op.operator.cell >= 0
         )
-        own = (cell for cell in self._inputs if isinstance(cell, int) and cell in needed)
+        own = (cell for cell in self._dependencies if isinstance(cell, int) and cell in needed)
         return [*own, *(cell for first in products for cell in Squares.from_cell(first))]
 
-    def _cell(self, rows: Sequence[_Row]) -> Figure:
-        self._terms[cell := next(self._numbers)] = list(rows)
-        self._inputs[cell] = [other for _, x, y, _ in rows for other in (x, y)]
-        return Figure(cell)
+    def _cell(self, rows: Sequence[_Row]) -> Quantity:
+        """Allocates a cell that is defined by these terms."""
+        self._terms[cell := next(self._cell_numbers)] = list(rows)
+        self._dependencies[cell] = [other for _, x, y, _ in rows for other in (x, y)]
+        return Quantity(cell)
 
 
-def clearing(cells: Iterable[int]) -> Op:
-    """An op that sets these cells to 0."""
+def clearing_op(cells: Iterable[int]) -> Op:
+    """Returns an op that sets these cells to 0."""
     return Builder("").add(Estimate(np.array([(Term.SET, cell, ONE, ONE, 0) for cell in cells], float)))
 
 
 def _estimate(cell: int, unapplied: dict[int, list[_Row]]) -> Estimate:
-    """Takes the terms that a cell needs out of `unapplied`. A cell's number is above those of its inputs."""
+    """Returns the `Estimate` that computes a cell, and removes the terms that it applies from `unapplied`.
+
+    A cell's number is above those of its inputs, so numeric order is a valid order of evaluation.
+    """
     targets = reach([cell], lambda target: (other for _, x, y, _ in unapplied.get(target, ()) for other in (x, y)))
     rows = [(kind, target, *rest) for target in sorted(targets) for kind, *rest in unapplied.pop(target, ())]
     return Estimate(np.array(rows, float))

@@ -1,7 +1,11 @@
-"""The error model: for each value of a graph, the variance of the errors in its entries, as a call can work it out.
+"""The guard's error model: forward propagation of rounding-error variances through a graph, evaluated at run time.
 
-The errors of lowered products are measured as they run. Each later op passes them on by a rule of its own, which takes
-errors to be independent and evenly spread. For an integer or a bool, the variance is the share of entries that changed.
+A *lowered* matrix product (one that runs below the program's own precision) measures its own error as it runs. Each
+later op passes errors on by a rule for its kind, which takes them to be independent and evenly spread over the entries.
+For an integer or a bool, the "variance" is the share of entries that changed. A value's *size* is the mean square of
+its entries. Both are `Quantity` objects: scalars that the instrumented program computes in each call.
+
+`Guarded` (insertion.py) checks the predictions against limits, and `Observed` (observation.py) reports them to tuning.
 """
 
 from __future__ import annotations
@@ -13,11 +17,11 @@ from collections.abc import Callable, Sequence
 
 from motune.guard.control import ControlErrors
 from motune.guard.expressions import Expression
-from motune.guard.instruments import UNIT, ZERO, Figure, Instruments
+from motune.guard.instruments import UNIT, ZERO, Instruments, Quantity
 from motune.guard.pointwise import F32, ROUNDING, PointwiseErrors, Storage
-from motune.guard.sizes import Sizes, squares_of, whole_of
+from motune.guard.sizes import Sizes, base_of, squares_of
 from motune.guard.solvers import SolverErrors
-from motune.guard.ties import Kernel, Tie, amplitude, is_decision, sorted_gaps
+from motune.guard.ties import FlipCurve, Tie, flip_amplitude, is_decision, sorted_gaps
 from motune.ir.analysis.solves import solves_of
 from motune.ir.control import Control, controls
 from motune.ir.graph import Graph, Op
@@ -46,43 +50,56 @@ from motune.ir.ops import (
 from motune.ir.readings import Squares
 from motune.ir.sizes import is_symbolic
 
-#: What a product with a vector loses in float32, where nothing measures it: a few roundings of each sum.
+#: The squared relative error of a float32 product that measures none, as with a vector: a few roundings of each sum.
 _SUMMING = 8 * ROUNDING
 
 
 class ErrorModel:
-    """For a graph whose lowered products have cells. `is_narrowed` says that its float32 values stand for float64."""
+    """Derives the error variance of every value of one graph or region, in one walk when it is constructed.
+
+    The results are attributes: `variances` and `sizes` for the outputs, and the `branches`, `checks` and `ties` whose
+    outcomes an error could change. The measurements that they need are collected in `instruments`.
+    """
 
     def __init__(
         self,
         graph: Graph,
-        kernel: Kernel,
+        flip_curve: FlipCurve,
         is_narrowed: bool,
         add_checks: Callable[[ErrorModel], None] = lambda _: None,
         outer: Instruments | None = None,
-        inputs: Sequence[Figure] = (),
+        inputs: Sequence[Quantity] = (),
     ) -> None:
-        """A region has an `outer` graph, and variances for its `inputs`. `add_checks` gets the model of each."""
-        self.graph, self.instruments, self._kernel = graph, Instruments(graph, outer), kernel
+        """Builds the model. `apply-levels` must already have given each lowered product its measurement cells.
+
+        `flip_curve` gives the chance that a comparison or a rounding flips. `is_narrowed` says that the graph's float32
+        values stand for float64 ones. `add_checks` is called with the model of each nested region. For such a region,
+        `outer` is the enclosing graph's `Instruments`, and `inputs` has the variances of the region's inputs.
+        """
+        self.graph, self.instruments, self._flip_curve = graph, Instruments(graph, outer), flip_curve
         self._sizes, self._add_checks = Sizes(self.instruments), add_checks
         self._is_region = outer is not None
         self._variances = dict.fromkeys(graph.inputs, ZERO) | dict(zip(graph.inputs, inputs, strict=False))
         self.storage = Storage(self.instruments.source(), self.instruments.source()) if is_narrowed else None
-        #: For each value, a bit for each lowered product, decision and narrowing cast that it depends on.
+        #: For each value, a bit mask of the error sources that it depends on: inexact region inputs, lowered products,
+        #: decisions, loops and branches, and narrowing casts.
         self._sources = sources = {op: bool(self._variances[op]) << n for n, op in enumerate(graph.inputs)}
-        #: The bit of each of those ops; and for each matrix, the bits of the products that it has been an operand of.
-        self._bits, self._met = dict[Op, int](), defaultdict[Op, int](int)
-        self._pointwise = PointwiseErrors(self.instruments, self._sizes, self._variances, sources, kernel, self.storage)
+        #: The bit of each source op; and for each matrix, the bits of the products that have used it as an operand.
+        self._bits, self._used_by = dict[Op, int](), defaultdict[Op, int](int)
+        self._pointwise = PointwiseErrors(
+            self.instruments, self._sizes, self._variances, sources, flip_curve, self.storage
+        )
         rounding = self.storage.rounding * ROUNDING if self.storage else ZERO
         self._solvers = SolverErrors(self.instruments, self._sizes, self._variances.__getitem__, rounding)
         self._solves = solves_of(graph)
         self.control = ControlErrors(self.instruments, self._sizes, self._variances, rounding, self._of_region)
-        #: The lowered products in its regions that have a model.
-        self.inner_products: dict[Op, Squares[Figure]] = {}
-        #: For the indices that a sort gives, and views of them: the tie, and the root of each one's chance to change.
-        self._ranks: dict[Op, tuple[Figure, Expression]] = {}
+        #: The measurements of the lowered products inside the modelled loops and branches.
+        self.inner_products: dict[Op, Squares[Quantity]] = {}
+        #: For the indices that a sort returns, and views of them: the `Tie.source` of the sort, and the square root of
+        #: each index's chance of changing.
+        self._ranks: dict[Op, tuple[Quantity, Expression]] = {}
 
-        steps = {op for solve in self._solves.values() for op in solve.steps}
+        solver_ops = {op for solve in self._solves.values() for op in solve.solver_ops}
         for op in graph.ops:
             sources[op] = functools.reduce(operator.or_, map(sources.__getitem__, op.operands), 0)
             can_flip = (is_narrowed or sources[op]) and (is_decision(op) or isinstance(op.operator, HostCall))
@@ -90,19 +107,19 @@ class ErrorModel:
                 self.control.add(op, op.operator)
             if squares_of(op) or can_flip or op.regions or (is_narrowed and isinstance(op.operator, Cast)):
                 sources[op] |= self._bits.setdefault(op, 1 << len(graph.inputs) + len(self._bits))
-            variance = self._variance(op) if op.type.size and op not in steps else ZERO
-            self._variances[op] = self.instruments.plain(variance)
+            variance = self._variance(op) if op.type.size and op not in solver_ops else ZERO
+            self._variances[op] = self.instruments.without_ratio(variance)
 
         self.variances = [self._variances[op] for op in graph.outputs]
         size_of = self._sizes.__getitem__ if is_narrowed else self._sizes.of_finite
         #: The mean square of each output, or 1 where it is no float.
         self.sizes = [
-            self.instruments.plain(size_of(op)) if op.type.dtype.kind in "fc" else UNIT for op in graph.outputs
+            self.instruments.without_ratio(size_of(op)) if op.type.dtype.kind in "fc" else UNIT for op in graph.outputs
         ]
         checks = {op: op.operator for op in graph.ops if isinstance(op.operator, Check)}
         conditions = [op.operands[0] for op, check in checks.items() if check.kind == BRANCH]
         conditions += (op.operands[0] for op, _ in controls(graph))
-        #: The other checks that the plan's errors could make fail, as of a matrix that must be positive definite.
+        #: The program's other checks that lower precision could make fail, such as that a matrix is positive definite.
         self.checks = {
             op: x for op, x in checks.items() if x.kind not in (BRANCH, GUARD) and (is_narrowed or sources[op])
         }
@@ -110,11 +127,12 @@ class ErrorModel:
         self.branches = {op: self._variances[op] for op in conditions if self._variances[op]}
         self.products = {op: squares for op in graph.ops if (squares := squares_of(op))}
         self.ties = self._pointwise.ties
-        #: What must be finite for the model to hold.
+        #: The quantities that must be finite for the predictions to be valid.
         self.finite = [*self.sizes, *self._pointwise.divisors] if is_narrowed else []
 
-    def _of_region(self, region: Graph, inputs: Sequence[Figure], carried: Sequence[Figure]) -> Graph:
-        model = ErrorModel(region, self._kernel, bool(self.storage), self._add_checks, self.instruments, inputs)
+    def _of_region(self, region: Graph, inputs: Sequence[Quantity], carried: Sequence[Quantity]) -> Graph:
+        """Returns a region instrumented by a model of its own, which stores its results' variances in `carried`."""
+        model = ErrorModel(region, self._flip_curve, bool(self.storage), self._add_checks, self.instruments, inputs)
         flags = len(region.results) - len(carried)
         model.branches |= {op: x for op, x in zip(region.results[:flags], model.variances, strict=False) if x}
         self._add_checks(model)
@@ -122,7 +140,8 @@ class ErrorModel:
         self.inner_products |= model.products | model.inner_products
         return model.instruments.finish()
 
-    def _variance(self, op: Op) -> Figure:
+    def _variance(self, op: Op) -> Quantity:
+        """Returns the error variance of an op's result, by the rule for its operator."""
         instruments, variances = self.instruments, [self._variances[operand] for operand in op.operands]
         if op in self._solves:
             return self._solvers.variance(op, self._solves[op])
@@ -134,9 +153,9 @@ class ErrorModel:
             case Result(number):
                 return self.control.of_result(op, number)
             case Converged():
-                return self.control.of_converged(op, self._kernel, self._pointwise.ties)
+                return self.control.of_converged(op, self._flip_curve, self._pointwise.ties)
             case Extract():
-                return self._of_result(op, *op.operands)
+                return self._of_extract(op, *op.operands)
             case View() if op.operands[0] in self._ranks:
                 source, chances = self._ranks[op.operands[0]]
                 return self._of_ranks(op, source, chances.then(op.operator))
@@ -149,7 +168,7 @@ class ErrorModel:
             case View() | SwapRows():
                 return variances[0]
             case Reduce(function) | Scan(function):
-                return self._of_fold(op, function, *variances)
+                return self._of_reduction(op, function, *variances)
             case Take():
                 return instruments.sum([variances[0], self._misplaced(variances[1], op)])
             case Update() | Put() | Append():
@@ -160,29 +179,40 @@ class ErrorModel:
                 return instruments.sum([kept, variances[-1] * part / whole, moved * part / whole])
         return self._kept_relative(op, op.operands)
 
-    def _of_product(self, op: Op, left: Figure, right: Figure) -> Figure:
+    def _of_product(self, op: Op, left: Quantity, right: Quantity) -> Quantity:
+        """Returns a matrix product's variance: its own error, plus what its operands' variances contribute."""
         instruments, own = self.instruments, squares.error if (squares := squares_of(op)) else ZERO
         depth, (a, b) = op.operands[0].type.shape[-1], self._sizes.of_operands(op)
         if self.storage and not squares and op.type.dtype == F32:
             own = instruments.product(instruments.product(self.storage.rounding * _SUMMING * depth, a), b)
         x, y = op.operands
-        passed = self._through(op, x, y, left, (a, b * depth)), self._through(op, y, x, right, (b, a * depth))
+        passed = (
+            self._operand_error(op, x, y, left, (a, b * depth)),
+            self._operand_error(op, y, x, right, (b, a * depth)),
+        )
         for matrix in op.operands:
-            self._met[whole_of(matrix)] |= self._bits.get(op, 0)
+            self._used_by[base_of(matrix)] |= self._bits.get(op, 0)
         return instruments.sum([own, *passed])
 
-    def _through(self, product: Op, x: Op, matrix: Op, variance: Figure, sizes: tuple[Figure, Figure]) -> Figure:
-        """What a product makes of one operand's error. `sizes` are that operand's, and a line's of the other."""
-        instruments, (size, line) = self.instruments, sizes
-        independent = instruments.product(variance, line)
+    def _operand_error(
+        self, product: Op, x: Op, matrix: Op, variance: Quantity, sizes: tuple[Quantity, Quantity]
+    ) -> Quantity:
+        """Returns the variance that the error of operand `x` adds to a product whose other operand is `matrix`.
+
+        `sizes` holds the mean square of `x`, and the mean squared norm of the rows or columns of `matrix` that it
+        meets.
+        """
+        instruments, (size, vector_square) = self.instruments, sizes
+        independent = instruments.product(variance, vector_square)
         is_carried = self._is_region and variance and not self._variances[matrix]
-        if not (is_carried or self._sources[x] & self._met[whole_of(matrix)]):
+        if not (is_carried or self._sources[x] & self._used_by[base_of(matrix)]):
             return independent
         # An error that comes from this very matrix, as in an iteration, lies where the matrix magnifies the most.
         relative = instruments.quotient(variance, size)
         return instruments.maximum([independent, instruments.product(relative, self._sizes[product])])
 
-    def _of_fold(self, op: Op, function: str, variance: Figure) -> Figure:
+    def _of_reduction(self, op: Op, function: str, variance: Quantity) -> Quantity:
+        """Returns the variance of a reduction or a scan. A sum adds up variances, and a maximum keeps one."""
         (x,) = op.operands
         is_scan = isinstance(op.operator, Scan)
         count, over = (x.type.shape[vars(op.operator)["axis"]] + 1, 2) if is_scan else (x.type.size // op.type.size, 1)
@@ -190,12 +220,13 @@ class ErrorModel:
             return variance * count / over
         return self._kept_relative(op, op.operands) * count / over if function == "multiply" else variance
 
-    def _of_result(self, op: Op, bundle: Op) -> Figure:
+    def _of_extract(self, op: Op, bundle: Op) -> Quantity:
+        """Returns the variance of one result of `bundle`, an op with several: a factorisation or a call into NumPy."""
         instruments, call = self.instruments, bundle.operator
         if op.type.dtype.kind in "fc":
             return self._kept_relative(op, bundle.operands)
         if not isinstance(call, HostCall):
-            # Other pivots give another factorisation that is as good.
+            # These are pivots, and other pivots give a factorisation that is just as good.
             return ZERO
         variances = {x: self._variances[x] for x in bundle.operands if self._variances[x]}
         variance = instruments.sum(variances.values())
@@ -203,27 +234,31 @@ class ErrorModel:
             return variance * op.type.size
         source, (x, *others) = instruments.source(), bundle.operands
         if others or (gaps := sorted_gaps(call, instruments.expression(x))) is None:
-            # Nothing says how near an edge this function's operands are, so they are taken to be on one.
+            # The distance of this function's operands from a decision boundary is unknown, so it is taken to be 0.
             self._pointwise.ties.append(Tie(op, variance, source, UNIT * 0.5))
             return source * 0.5
-        chances = amplitude(gaps, instruments.read(variance, after=[x]), self._kernel)
+        chances = flip_amplitude(gaps, instruments.read(variance, after=[x]), self._flip_curve)
         self._pointwise.ties.append(Tie(op, variance, source, instruments.measure(chances, after=op) * op.type.size))
         return self._of_ranks(op, source, chances)
 
-    def _of_ranks(self, op: Op, source: Figure, chances: Expression) -> Figure:
-        """A program mostly keeps the first few ranks alone, and near-ties among the others do it no harm."""
+    def _of_ranks(self, op: Op, source: Quantity, chances: Expression) -> Quantity:
+        """Returns the share of a sort's indices that may change, and records the chance of each for later views.
+
+        Chances are kept per index because a program mostly slices off the first few, and near-ties among the others
+        then do no harm.
+        """
         self._ranks[op] = source, chances
         return self.instruments.product(source, self.instruments.measure(chances, after=op))
 
-    def _misplaced(self, share: Figure, items: Op) -> Figure:
-        """The variance where this share of the items are swapped for others like them."""
+    def _misplaced(self, share: Quantity, items: Op) -> Quantity:
+        """Returns the variance that wrong indices cause, by swapping this share of `items` for others of like size."""
         return self.instruments.product(share, self._size(items) * 2) if share else ZERO
 
-    def _kept_relative(self, op: Op, operands: tuple[Op, ...]) -> Figure:
-        """The rule for an op that has none of its own."""
+    def _kept_relative(self, op: Op, operands: tuple[Op, ...]) -> Quantity:
+        """Returns the variance by the default rule: the squared relative errors of the operands add up."""
         instruments = self.instruments
         relative = (instruments.quotient(self._variances[x], self._size(x)) for x in operands if self._variances[x])
         return instruments.product(total, self._size(op)) if (total := instruments.sum(relative)) else ZERO
 
-    def _size(self, op: Op) -> Figure:
+    def _size(self, op: Op) -> Quantity:
         return self._sizes[op] if op.type.dtype.kind in "fc" else UNIT

@@ -1,4 +1,10 @@
-"""The error model as tuning uses it: a call goes on whatever it finds, and its whole ledger is read."""
+"""Instruments a graph with the guard's error model but none of its checks, and reads the predictions after a call.
+
+Tuning uses this, through the `observe` pass, to rate candidate plans and to calibrate the guard. The predictions are
+left in the call's *ledger*, an array of float64 *cells*. A *lowered* product is a matrix product that runs below the
+program's own precision. A *flip* is a comparison, rounding, sort or branch that an error sends the other way, and its
+*gap* is the distance from that boundary in standard deviations of the error.
+"""
 
 from __future__ import annotations
 
@@ -8,31 +14,31 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from motune.guard.instruments import Figure
+from motune.guard.instruments import Quantity
 from motune.guard.model import ErrorModel
-from motune.guard.ties import Kernel, nearest_gap
+from motune.guard.ties import FlipCurve, nearest_gap
 from motune.ir.analysis.sites import level_of
 from motune.ir.graph import Graph, Op
 from motune.ir.readings import Squares
 from motune.ir.types import Array
 
-#: Flips this many to a call are in the samples' errors already.
+#: Flips that happen at least this often per call already show in the samples' measured errors.
 _ROUTINE_FLIPS = 3
-#: Where nothing says what a flip may cost, it is this many times the error that an output has anyway.
+#: If the metric gives no tolerance for floats, a flip may cost this many times the output's predicted error.
 _FLIP_OVER_ERROR = 8.0
-#: Less of an output's square than this cannot be told from rounding.
-_AUDIBLE = 1e-14
-#: It stands for no tolerance at all.
+#: A smaller share of an output's mean square than this cannot be told from rounding.
+_LEAST_EFFECT = 1e-14
+#: A stand-in for zero in a divisor, such as a tolerance that allows no error.
 _TINY = 1e-50
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """A budget, in the model's terms."""
+    """The user's error budget, converted from the metric's units to those of the error model."""
 
-    #: For floats, the root mean square of the errors. None where the metric has no such measure.
+    #: For floats, the allowed root mean square of the errors. None if the metric cannot be expressed that way.
     floats: float | None = None
-    #: Whether that is not relative to the output's own.
+    #: Whether `floats` is absolute. If not, it is relative to the output's root mean square.
     is_absolute: bool = False
     #: For integers and bools, the share of entries that may change.
     others: float = 0.0
@@ -40,47 +46,58 @@ class Tolerance:
 
 @dataclass(frozen=True)
 class Observation:
-    """What the model makes of one call."""
+    """The error model's predictions for one call."""
 
-    #: By output, the root mean square of the predicted errors, and of the entries. The latter is 1 unless a float.
+    #: For each output, the root mean square of its predicted errors, and of its entries. The latter is 1 for a
+    #: non-float, and for an output that has no error.
     errors: tuple[float, ...]
     sizes: tuple[float, ...]
-    #: By id, the size and the relative error of each lowered product. And the ids of those that have some effect.
+    #: By product id, the root mean square and the relative error of each lowered product.
     products: Mapping[str, tuple[float, float]]
+    #: The ids of the products that affect an output or a decision. All those inside loops and branches count.
     heard: frozenset[str]
-    #: By id, the outputs' relative errors in quadrature, over the product's own. Those in loops and branches have none.
+    #: By product id, how much its relative error is magnified: the root sum of squares of the outputs' relative errors,
+    #: over its own. Products inside loops and branches have no entry.
     gains: Mapping[str, float]
-    #: In standard deviations, how far the call was from a flip that would pass the tolerance.
+    #: How far the call was from a flip that would exceed the tolerance, in standard deviations.
     gap: float
     #: Whether such a flip could change an output that must be exact.
     is_exact: bool
+    #: Whether all the model's values were finite. If not, the predictions cannot be trusted.
     is_finite: bool
 
     @property
     def relative(self) -> list[float]:
+        """The predicted relative error of each output."""
         pairs = zip(self.errors, self.sizes, strict=True)
         return [error and (error / size if size else math.inf) for error, size in pairs]
 
 
 class Observed:
-    """A graph that fills its ledger. Its lowered products must have their cells."""
+    """Builds `self.graph`, which computes the error model as it runs, and interprets the ledgers of its calls.
 
-    def __init__(self, graph: Graph, kernel: Kernel, is_narrowed: bool) -> None:
-        self._model = model = ErrorModel(graph, kernel, is_narrowed, _count_flips)
+    `apply-levels` must already have given each lowered product its cells. `is_narrowed` says that a float64 program's
+    values are stored in float32.
+    """
+
+    def __init__(self, graph: Graph, flip_curve: FlipCurve, is_narrowed: bool) -> None:
+        self._model = model = ErrorModel(graph, flip_curve, is_narrowed, _count_flips)
         instruments = model.instruments
         noisy = (size for size, variance in zip(model.sizes, model.variances, strict=True) if variance)
         self._keep([*model.variances, *noisy, *model.branches.values(), *model.finite])
         needed = instruments.needed()
         self._ties = [tie for tie in model.ties if tie.source.cell in needed]
-        self._keep([figure for tie in self._ties for figure in (tie.flips, tie.variance)])
+        self._keep([quantity for tie in self._ties for quantity in (tie.flips, tie.variance)])
         self.graph = instruments.finish()
 
-    def _keep(self, figures: Sequence[Figure]) -> None:
+    def _keep(self, quantities: Sequence[Quantity]) -> None:
+        """Makes the graph compute these quantities, which would otherwise be dropped as unused."""
         instruments = self._model.instruments
-        if total := instruments.maximum(figures):
+        if total := instruments.maximum(quantities):
             instruments.effect(instruments.read(total, after=[]), after=None)
 
     def read(self, cells: Array, tolerance: Tolerance) -> Observation:
+        """Returns the predictions in the ledger of one finished call."""
         model = self._model
         pairs = [
             (variance.value(cells), size.value(cells)) if variance else (0.0, 1.0)
@@ -89,23 +106,34 @@ class Observed:
         gap, is_exact = self._nearest_flip(cells, pairs, tolerance) if self._ties else (math.inf, False)
         if (total := model.instruments.total) and total.cell < len(cells):
             gap = min(gap, nearest_gap(np.nan_to_num(total.value(cells), nan=1)))
-        shares = self._shares(cells, [size for _, size in pairs])
+        sensitivities = self._sensitivities(cells, [size for _, size in pairs])
         return Observation(
             tuple(math.sqrt(variance) for variance, _ in pairs),
             tuple(math.sqrt(size) for _, size in pairs),
-            {_id(op): _readings(op, squares, cells) for op, squares in (model.products | model.inner_products).items()},
-            frozenset([*(id for id, share in shares.items() if not share < _AUDIBLE), *map(_id, model.inner_products)]),
-            {id: math.sqrt(share) for id, share in shares.items() if share >= 0},
+            {
+                _id(op): _size_and_error(op, squares, cells)
+                for op, squares in (model.products | model.inner_products).items()
+            },
+            frozenset(
+                [
+                    *(id for id, sensitivity in sensitivities.items() if not sensitivity < _LEAST_EFFECT),
+                    *map(_id, model.inner_products),
+                ]
+            ),
+            {id: math.sqrt(sensitivity) for id, sensitivity in sensitivities.items() if sensitivity >= 0},
             gap,
             is_exact,
-            bool(np.isfinite([*np.ravel(pairs), *(figure.value(cells) for figure in model.finite)]).all()),
+            bool(np.isfinite([*np.ravel(pairs), *(quantity.value(cells) for quantity in model.finite)]).all()),
         )
 
-    def _shares(self, cells: Array, sizes: Sequence[float]) -> dict[str, float]:
-        """The share of the outputs' squares that each product's whole value would be as an error. Ties count too."""
+    def _sensitivities(self, cells: Array, sizes: Sequence[float]) -> dict[str, float]:
+        """Returns, by product id, the outputs' summed squared relative error if the product's relative error were 1.
+
+        A product that feeds a decision gets a small extra amount, so that it counts as having an effect.
+        """
         model = self._model
         seeds = [(variance, 1 / (size or _TINY)) for variance, size in zip(model.variances, sizes, strict=True)]
-        seeds += [(tie.variance, math.sqrt(_AUDIBLE) / (tie.variance.value(cells) or 1)) for tie in self._ties]
+        seeds += [(tie.variance, math.sqrt(_LEAST_EFFECT) / (tie.variance.value(cells) or 1)) for tie in self._ties]
         gains = model.instruments.gains(cells, seeds)
         return {
             _id(op): float(gains[x.error.cell]) * float(cells[x.size.cell] + cells[x.error.cell])
@@ -115,15 +143,20 @@ class Observed:
     def _nearest_flip(
         self, cells: Array, outputs: Sequence[tuple[float, float]], tolerance: Tolerance
     ) -> tuple[float, bool]:
-        model, loose, exact = self._model, list[tuple[Figure, float]](), list[tuple[Figure, float]]()
-        for op, figure, (variance, size) in zip(model.graph.outputs, model.variances, outputs, strict=True):
+        """Returns the gap to the nearest harmful flip, and whether one could change an output that must be exact.
+
+        A flip is harmful if it reaches such an output, or if it is rare and a single one would exceed the tolerance.
+        `outputs` has each output's variance and mean square.
+        """
+        model, loose, exact = self._model, list[tuple[Quantity, float]](), list[tuple[Quantity, float]]()
+        for op, quantity, (variance, size) in zip(model.graph.outputs, model.variances, outputs, strict=True):
             if op.type.dtype.kind not in "fc":
                 allowed = tolerance.others
             elif tolerance.floats is None:
                 allowed = variance * _FLIP_OVER_ERROR**2
             else:
                 allowed = tolerance.floats**2 * (1 if tolerance.is_absolute else size)
-            (loose if allowed else exact).append((figure, 1 / (allowed or 1)))
+            (loose if allowed else exact).append((quantity, 1 / (allowed or 1)))
         branches = [(flips, 1 / _TINY) for flips in model.branches.values()]
         loads, changes = (model.instruments.gains(cells, seeds) for seeds in ([*loose, *branches], exact))
 
@@ -136,13 +169,16 @@ class Observed:
 
 
 def _count_flips(region: ErrorModel) -> None:
-    """In place of the guard's checks on the branches inside a loop or a branch."""
+    """Adds the chance that each branch in a region flips to the call's total, where the guard would insert a check."""
     for condition, flips in region.branches.items():
         region.instruments.add_to_total(flips, after=condition)
 
 
-def _readings(product: Op, squares: Squares[Figure], cells: Array) -> tuple[float, float]:
-    """Where the squares leave float64's range, the level's usual error stands in."""
+def _size_and_error(product: Op, squares: Squares[Quantity], cells: Array) -> tuple[float, float]:
+    """Returns a product's root mean square and its relative error.
+
+    If the sums of squares overflowed float64, the nominal error of the product's precision level stands in.
+    """
     error, size = squares.error.value(cells), squares.size.value(cells)
     if not math.isfinite(error + size):
         return math.inf, level_of(product).nominal_error

@@ -1,4 +1,10 @@
-"""The error of pointwise ops, by forward differentiation through each run of them that will be one loop."""
+"""Propagates the guard's error estimates through pointwise ops, by forward-mode differentiation.
+
+`ErrorModel` calls this for each pointwise op. The ops are grouped into *chains* that will fuse into one loop. Within a
+chain, each value carries a *slope* (a derivative) with respect to each independent error that enters the chain. At its
+last op, the mean squares of the slopes are *tallied*, that is, summed at run time inside the same loop, and multiply
+the errors' variances. A *decision* is an op that is discontinuous in a float, such as a comparison or a rounding.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +14,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from motune.guard.expressions import Expression, Operand
-from motune.guard.instruments import UNIT, ZERO, Figure, Instruments
-from motune.guard.sizes import Sizes, whole_of
+from motune.guard.instruments import UNIT, ZERO, Instruments, Quantity
+from motune.guard.sizes import Sizes, base_of
 from motune.guard.slopes import SLOPES
-from motune.guard.ties import ROUNDINGS, Kernel, Tie, amplitude, gap_and_step, is_decision
+from motune.guard.ties import ROUNDINGS, FlipCurve, Tie, flip_amplitude, gap_and_jump, is_decision
 from motune.ir.analysis.constants import is_constant
 from motune.ir.graph import Graph, Op
 from motune.ir.ops import Cast, Constant, Elementwise, Pointwise, Reduce, Select
@@ -20,57 +26,66 @@ from motune.ir.types import DTYPES
 F32 = DTYPES["f32"]
 #: The variance of float32's rounding, relative to a value's square; and that of an underflow.
 ROUNDING, UNDERFLOW = 2.0**-48 / 3, 2.0**-298
-#: The most ops in a run. With their slopes, they should still fit one loop.
-_LONGEST_RUN = 16
-_GENTLE = frozenset(["add", "subtract", "multiply", "negative", "maximum", "minimum", "tanh", "erf"])
+#: The most ops in a chain. Together with their slopes, they should still fit one fused loop.
+_LONGEST_CHAIN = 16
+#: The functions whose slopes vary little enough between entries to be tallied on a sample of the rows.
+_MILD_FUNCTIONS = frozenset(["add", "subtract", "multiply", "negative", "maximum", "minimum", "tanh", "erf"])
 _CAN_UNDERFLOW = frozenset(["multiply", "divide", "exp", "exp2", "power"])
 
 
 class Error(NamedTuple):
-    """The error that an op brings into a run. Two with equal variances are still independent."""
+    """One independent error that enters a chain. `op` is its origin, which tells apart two of equal variance."""
 
     op: Op | None
-    variance: Figure
+    variance: Quantity
 
 
-#: A value's error, as a sum of independent ones, each times its slope.
+#: A value's error as a linear combination: the slope with respect to each independent error.
 Tangent = dict[Error, Operand]
 
 
 @dataclass(frozen=True)
 class Storage:
-    """The errors of keeping a float64 program's values in float32, as sources that hold 1."""
+    """The two error sources that come from keeping a float64 program's values in float32.
 
-    rounding: Figure
-    underflow: Figure
+    Each is a run-time cell that holds 1 and multiplies all error terms of its kind, so that they can be traced to it.
+    """
+
+    rounding: Quantity
+    underflow: Quantity
 
 
 class PointwiseErrors:
-    """`variances` and `sources` are those of the ops so far. With no `storage`, pointwise ops add no error."""
+    """Computes the error variances of one graph's pointwise ops, which must be visited in order.
+
+    The caller keeps `variances` and `sources` (bit masks of the error sources behind each value) filled for all earlier
+    ops. Without `storage`, pointwise ops pass errors on but add no rounding error of their own.
+    """
 
     def __init__(
         self,
         instruments: Instruments,
         sizes: Sizes,
-        variances: dict[Op, Figure],
+        variances: dict[Op, Quantity],
         sources: dict[Op, int],
-        kernel: Kernel,
+        flip_curve: FlipCurve,
         storage: Storage | None,
     ) -> None:
         self._instruments, self._sizes, self._variances, self._sources = instruments, sizes, variances, sources
-        self._kernel, self._storage, self._inner = kernel, storage, _inner_ops(instruments.graph)
+        self._flip_curve, self._storage, self._inner = flip_curve, storage, _inner_ops(instruments.graph)
         self._tangents: dict[Op, Tangent] = {}
+        #: For each decision, the error that its flips cause.
         self._flips: dict[Op, Tangent] = {}
         #: The ops whose slopes may be far larger in a few entries than in the rest.
         self._steep: set[Op] = set()
         self.ties: list[Tie] = []
-        #: Sizes whose overflow would hide an error.
-        self.divisors: list[Figure] = []
+        #: The mean squares by which variances are divided. An overflow in one would hide an error.
+        self.divisors: list[Quantity] = []
 
-    def variance(self, op: Op) -> Figure:
-        """Of an op that ends its run. The others keep their tangents for it."""
+    def variance(self, op: Op) -> Quantity:
+        """Returns the error variance of an op that ends its chain. Any other records its tangent, and gets 0."""
         tangent: Tangent = defaultdict(float)
-        if not _is_gentle(op) or any(x in self._steep and x in self._inner for x in op.operands):
+        if not _has_mild_slope(op) or any(x in self._steep and x in self._inner for x in op.operands):
             self._steep.add(op)
         for error, slope in self._terms(op):
             if error.variance and slope != 0:
@@ -81,16 +96,19 @@ class PointwiseErrors:
         instruments = self._instruments
         return instruments.sum(instruments.product(x.variance, self._mean_square(op, tangent[x])) for x in tangent)
 
-    def _mean_square(self, op: Op, slope: Operand) -> Figure:
+    def _mean_square(self, op: Op, slope: Operand) -> Quantity:
+        """Returns the mean square of one of `op`'s slopes, with a new tally only where no cheaper source has it."""
         if not isinstance(slope, Expression):
             return UNIT * (slope * slope)
         if is_constant(slope.op) or (slope.op is op and op in self._steep):
             return self._sizes[slope.op]
-        # Zero times infinity, as at the root of a clipped value, is an overflow only where storage can cause one.
+        # A NaN slope is zero times infinity, as at the root of a clipped value, and counts as 1. Under float32 storage
+        # it may mean an overflow, so it stays.
         slope = slope if self._storage else slope.where(slope.apply("equal", slope), 1)
         return self._instruments.tally(op, slope, rough=op not in self._steep)
 
     def _terms(self, op: Op) -> Iterator[tuple[Error, Operand]]:
+        """Yields the terms of an op's tangent as (error, slope) pairs. One error may occur in several."""
         result = self._instruments.expression(op)
         if self._storage and op.type.dtype == F32:
             if isinstance(op.operator, Cast) and op.operands[0].type.dtype.itemsize >= F32.itemsize:
@@ -101,13 +119,13 @@ class PointwiseErrors:
         if not any(tangents):
             return
         if is_decision(op):
-            yield from self._decide(op).items()
+            yield from self._decision_tangent(op).items()
         if op.type.dtype.kind != "f":
-            # What is not a float has the share of its entries that changed for its variance.
+            # The variance of a non-float is the share of its entries that changed, which passes on as it is.
             for operand, tangent in zip(op.operands, tangents, strict=True):
                 yield from tangent.items() if operand.type.dtype.kind != "f" else ()
             return
-        if _is_below_maximum(op):
+        if _subtracts_maximum(op):
             # The largest entry loses its error, unless errors are so large that another entry may take its place.
             for error, slope in tangents[0].items():
                 square = self._instruments.product(error.variance, error.variance)
@@ -120,20 +138,22 @@ class PointwiseErrors:
                 yield (error, _times(slope, before)) if rescaled is None else (Error(error.op, rescaled), before)
 
     def _tangent(self, op: Op, operand: Op) -> Tangent:
+        """Returns the tangent of one operand of `op`. One from outside the chain is a new independent error."""
         if operand in self._inner:
             return self._tangents.get(operand, {})
         if op.type.dtype.kind == "f" and operand.type.size != op.type.size:
-            # A mean or a maximum that is folded back into what it came from adds little, and often cancels.
+            # A mean or a maximum that is broadcast back onto its own source adds little error, and often cancels.
             whole = (self._sources[other] for other in op.operands if other.type.size == op.type.size)
             if any(self._sources[operand] | sources == sources for sources in whole):
                 return {}
         return {Error(operand, variance): 1} if (variance := self._variances[operand]) else {}
 
     def _slopes(self, op: Op) -> tuple[Operand, ...]:
+        """Returns the partial derivative of an op with respect to each operand."""
         result, *operands = map(self._instruments.expression, (op, *op.operands))
-        match op.operator, [*map(_number, op.operands)]:
+        match op.operator, [*map(_scalar_constant, op.operands)]:
             case Cast(), _:
-                # Nothing says by how much a changed integer is off.
+                # It is unknown by how much a changed integer is off, so its magnitude stands in, or at least 1.
                 return (abs(result).apply("maximum", 1) if op.operands[0].type.dtype.kind in "iu" else 1,)
             case Select(), (_, x, y):
                 condition, first, second = operands
@@ -148,16 +168,16 @@ class PointwiseErrors:
                 return SLOPES[function](result, *operands)
         raise AssertionError(op.operator)
 
-    def _rescaled(self, op: Op, number: int, variance: Figure) -> Figure | None:
-        """For an operand that has one factor or divisor for many entries.
+    def _rescaled(self, op: Op, number: int, variance: Quantity) -> Quantity | None:
+        """Returns the variance of operand `number` after it is multiplied or divided by a broadcast array, else None.
 
-        A row's errors go with its magnitude, and a divisor mostly does too. So the mean of the divisors' squares is the
-        better guide, and the cheaper.
+        The variance is scaled by that array's mean square, and no slope is tallied. A row's errors grow with its
+        magnitude, and so mostly does its divisor, which makes this both the better estimate and the cheaper.
         """
         if op.operator not in (Elementwise("multiply"), Elementwise("divide")):
             return None
         own, other = op.operands[number], op.operands[1 - number]
-        if not other.type.size != own.type.size == op.type.size or _number(other) is not None:
+        if not other.type.size != own.type.size == op.type.size or _scalar_constant(other) is not None:
             return None
         if op.operator == Elementwise("multiply"):
             return self._instruments.product(variance, self._sizes[other])
@@ -166,54 +186,59 @@ class PointwiseErrors:
         self.divisors.append(self._sizes[other])
         return self._instruments.quotient(variance, self._sizes[other])
 
-    def _decide(self, op: Op) -> Tangent:
+    def _decision_tangent(self, op: Op) -> Tangent:
+        """Returns the error that a decision's flips cause, and records the decision in `ties`."""
         instruments, (first, *_) = self._instruments, op.operands
         if isinstance(op.operator, Cast) and vars(first.operator).get("function") in ROUNDINGS:
             return self._flips.get(first, {})
         variance = instruments.sum(self._variances[operand] for operand in op.operands)
-        gap, step = gap_and_step(op, *map(instruments.expression, op.operands))
-        chance = amplitude(gap, instruments.read(variance, after=op.operands), self._kernel)
+        gap, jump = gap_and_jump(op, *map(instruments.expression, op.operands))
+        chance = flip_amplitude(gap, instruments.read(variance, after=op.operands), self._flip_curve)
         self.ties.append(tie := Tie(op, variance, instruments.source(), instruments.tally(op, chance) * op.type.size))
-        self._flips[op] = {Error(op, tie.source): chance * step}
+        self._flips[op] = {Error(op, tie.source): chance * jump}
         return self._flips[op]
 
 
-def _is_below_maximum(op: Op) -> bool:
-    """Whether it is `x − max(x)`, as in softmax."""
+def _subtracts_maximum(op: Op) -> bool:
+    """Returns whether the op is `x − max(x)`, as in softmax."""
     if op.operator != Elementwise("subtract"):
         return False
-    x, peak = op.operands[0], whole_of(op.operands[1])
+    x, peak = op.operands[0], base_of(op.operands[1])
     return isinstance(peak.operator, Reduce) and peak.operator.function == "maximum" and peak.operands == (x,)
 
 
-def _is_gentle(op: Op) -> bool:
+def _has_mild_slope(op: Op) -> bool:
+    """Returns whether an op's slope is unlikely to be far larger in a few entries than in the rest."""
     if op.operator == Elementwise("exp"):
-        return _is_below_maximum(op.operands[0])
+        return _subtracts_maximum(op.operands[0])
     if op.operator == Elementwise("divide"):
         return is_constant(op.operands[1])
-    return vars(op.operator).get("function") in _GENTLE and op.type.dtype.kind == "f"
+    return vars(op.operator).get("function") in _MILD_FUNCTIONS and op.type.dtype.kind == "f"
 
 
 def _times(slope: Operand, before: Operand) -> Operand:
     return 0 if slope == 0 else slope * before
 
 
-def _number(op: Op) -> float | None:
+def _scalar_constant(op: Op) -> float | None:
     return float(op.operator.value.item()) if isinstance(op.operator, Constant) and op.type.size == 1 else None
 
 
 def _inner_ops(graph: Graph) -> set[Op]:
-    """The pointwise ops that only later ops of one run use. A decision starts a run, since it needs variances."""
-    runs: dict[Op, set[Op | None]] = defaultdict(set, {output: {None} for output in graph.outputs})
+    """Returns the pointwise ops that are inside a chain: all their users are later ops of the same chain.
+
+    A decision starts a new chain, since it needs the finished variances of its operands.
+    """
+    chains: dict[Op, set[Op | None]] = defaultdict(set, {output: {None} for output in graph.outputs})
     inner, lengths = set[Op](), Counter[Op]()
     for op in reversed(graph.ops):
-        last = next(iter(runs[op])) if len(runs[op]) == 1 else None
+        last = next(iter(chains[op])) if len(chains[op]) == 1 else None
         is_pointwise = isinstance(op.operator, Pointwise)
-        if is_pointwise and last and last.type.size == op.type.size and lengths[last] < _LONGEST_RUN:
+        if is_pointwise and last and last.type.size == op.type.size and lengths[last] < _LONGEST_CHAIN:
             inner.add(op)
         else:
             last = op
         lengths[last] += 1
         for operand in op.operands:
-            runs[operand].add(last if is_pointwise and not is_decision(op) else None)
+            chains[operand].add(last if is_pointwise and not is_decision(op) else None)
     return inner

@@ -1,6 +1,7 @@
-"""How much each float function magnifies a small error in each of its operands.
+"""A table of the partial derivatives (*slopes*) of the elementwise float functions, for the guard's error model.
 
-These run beside the program in every call, so a costly derivative gives way to a cheap one of about its mean square.
+`pointwise.py` multiplies each operand's error by its slope. The slopes are computed beside the program in every call,
+so a costly derivative is replaced by a cheap one of about the same mean square.
 """
 
 from __future__ import annotations
@@ -11,7 +12,8 @@ from collections.abc import Callable
 from motune.guard.expressions import Expression, Operand
 
 
-def _choice(is_first: Expression, result: Expression) -> tuple[Operand, ...]:
+def _selection_slopes(is_first: Expression, result: Expression) -> tuple[Operand, ...]:
+    """Returns the slopes of an op that picks one of two operands: 1 for the chosen one, and 0 for the other."""
     first = result.alike(1).where(is_first, 0)
     return first, 1 - first
 
@@ -20,7 +22,7 @@ def _root(x: Expression) -> Expression:
     return x.apply("sqrt")
 
 
-#: By function: the partial derivatives, from the result and the operands.
+#: For each function, a callback from its result `r` and its operands to the slope with respect to each operand.
 SLOPES: dict[str, Callable[..., tuple[Operand, ...]]] = {
     "add": lambda r, x, y: (1, 1),
     "subtract": lambda r, x, y: (1, -1),
@@ -32,8 +34,8 @@ SLOPES: dict[str, Callable[..., tuple[Operand, ...]]] = {
     "absolute": lambda r, x: (x.alike(1).apply("copysign", x),),
     "sign": lambda r, x: (0,),
     "copysign": lambda r, x, y: (x.alike(1).apply("copysign", x * y), 0),
-    "maximum": lambda r, x, y: _choice(x > y, r),
-    "minimum": lambda r, x, y: _choice(x < y, r),
+    "maximum": lambda r, x, y: _selection_slopes(x > y, r),
+    "minimum": lambda r, x, y: _selection_slopes(x < y, r),
     **dict.fromkeys(["rint", "floor", "ceil", "trunc", "sin", "cos"], lambda r, x: (1,)),
     "sqrt": lambda r, x: (0.5 / r,),
     "exp": lambda r, x: (r,),

@@ -1,7 +1,8 @@
-"""The error of a factorisation or a substitution.
+"""Estimates the error of a matrix factorisation or a triangular solve, for the run-time accuracy guard.
 
-All the errors inside a solver act as one error in its input, which then grows as random vectors do that go through the
-same triangles.
+`ErrorModel` treats the many ops of a blocked solver as one unit. All the errors inside it count as one backward error
+in its input. How much the matrix magnifies that error, its *growth*, is estimated in each call by solving the same
+triangular systems for a few random vectors. Variances and mean squares are `Quantity` objects: run-time scalars.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from motune.guard.expressions import Expression
-from motune.guard.instruments import ZERO, Figure, Instruments
+from motune.guard.instruments import ZERO, Instruments, Quantity
 from motune.guard.sizes import Sizes, squares_of
 from motune.ir.analysis.constants import view_chain
 from motune.ir.analysis.sites import PROBE_KEY
@@ -21,36 +22,43 @@ from motune.ir.graph import Op
 from motune.ir.ops import MatMul, TriangularSolve
 from motune.ir.sizes import is_symbolic
 
-#: How many random vectors there are, and the largest triangle that one unblocked step takes them through, unless
-#: the program's own steps are larger, as on a GPU.
+#: The number of random vectors, and the block size of their triangular solves. If the program's own blocks are larger,
+#: as on a GPU, those are used.
 _VECTORS, _BLOCK = 8, 128
 
 
 @dataclass(frozen=True)
 class _Substitution:
+    """The record of one triangular solve, which a second solve with the other factor continues from."""
+
     #: The factorisation that its triangle is a part of, if any.
     factors: Op | None
-    #: The variance of the right side, with the errors of the steps.
-    variance: Figure
+    #: The variance of the right side, including the errors of the solve's own ops.
+    variance: Quantity
+    #: The random vectors after this solve, and their mean square.
     vectors: Expression
-    growth: Figure
+    growth: Quantity
 
 
 class SolverErrors:
-    """`rounding` is the squared relative error that storage adds to a solver's input."""
+    """Computes the error variances of one graph's factorisations and triangular solves, visited in order.
+
+    `rounding` is the squared relative error that float32 storage adds to a solver's input.
+    """
 
     def __init__(
-        self, instruments: Instruments, sizes: Sizes, variance_of: Callable[[Op], Figure], rounding: Figure
+        self, instruments: Instruments, sizes: Sizes, variance_of: Callable[[Op], Quantity], rounding: Quantity
     ) -> None:
         self._instruments, self._sizes, self._variance_of, self._rounding = instruments, sizes, variance_of, rounding
-        #: By factorisation, the variance of the error in the matrix that it is the exact one of.
-        self._backward: dict[Op, Figure] = {}
+        #: For each factorisation, the variance of its backward error: the change to the matrix that makes it exact.
+        self._backward: dict[Op, Quantity] = {}
         self._substitutions: dict[Op, _Substitution] = {}
-        self._grown: dict[tuple[Op, str], tuple[Expression, Figure]] = {}
+        self._growths: dict[tuple[Op, str], tuple[Expression, Quantity]] = {}
         steps = (op.type.shape[-2] for op in instruments.graph.ops if isinstance(op.operator, TriangularSolve))
         self._block = max([_BLOCK, *(n for n in steps if not is_symbolic(n))])
 
-    def variance(self, result: Op, solve: Solve) -> Figure:
+    def variance(self, result: Op, solve: Solve) -> Quantity:
+        """Returns the error variance of `result`, the factors or the solution that the ops of `solve` compute."""
         instruments = self._instruments
         own = [squares.error * op.type.size / result.type.size for op in solve.steps if (squares := squares_of(op))]
         own.append(instruments.product(self._rounding, self._sizes[solve.input]))
@@ -61,16 +69,17 @@ class SolverErrors:
         growths = (self._growth(result, role, result)[1] * (1 / len(roles)) for role in roles)
         return instruments.product(backward, instruments.sum(growths))
 
-    def _of_solution(self, result: Op, solve: Solve, own: Figure) -> Figure:
+    def _of_solution(self, result: Op, solve: Solve, own: Quantity) -> Quantity:
+        """Returns the variance of a triangular solve's result. `own` is the variance that its own ops add."""
         instruments, triangle = self._instruments, solve.triangle
         assert triangle
-        # An error in the matrix acts as one in the right side, of this times its variance.
+        # An error in the matrix acts like one in the right side whose variance is this many times as large.
         leverage = self._sizes[result] * triangle.type.shape[-1]
         factors = next((op for op in view_chain(triangle) if op in self._backward), None)
         first = next((self._substitutions[op] for op in view_chain(solve.input) if op in self._substitutions), None)
         if first and factors and first.factors is factors:
             # The errors of the two factors mostly cancel, so the pair is taken as one solve with the whole matrix.
-            growth = instruments.measure(self._through(triangle, role_of(triangle), first.vectors), after=result)
+            growth = instruments.measure(self._solve_triangle(triangle, role_of(triangle), first.vectors), after=result)
             right_side = instruments.sum([first.variance, instruments.product(self._backward[factors], leverage)])
             return instruments.product(instruments.sum([right_side, instruments.quotient(own, first.growth)]), growth)
         variance = instruments.sum([self._variance_of(solve.input), own])
@@ -79,17 +88,21 @@ class SolverErrors:
         moved = instruments.product(self._variance_of(triangle), leverage)
         return instruments.product(instruments.sum([variance, moved]), growth) if variance or moved else ZERO
 
-    def _growth(self, triangle: Op, role: str, after: Op) -> tuple[Expression, Figure]:
-        """Vectors of random signs, divided by the triangle, and their mean square then."""
-        if (triangle, role) not in self._grown:
+    def _growth(self, triangle: Op, role: str, after: Op) -> tuple[Expression, Quantity]:
+        """Returns the solution of a triangular system for vectors of random signs, and its mean square."""
+        if (triangle, role) not in self._growths:
             shape = (*triangle.type.shape[:-2], min(triangle.type.shape[-2:]), _VECTORS)
             signs = np.random.default_rng(0).choice(np.array([-1, 1], triangle.type.dtype), shape[-2:])
             side = self._instruments.expression(triangle).builder
-            vectors = self._through(triangle, role, Expression(side, side.constant(signs)).broadcast(shape))
-            self._grown[triangle, role] = vectors, self._instruments.measure(vectors, after)
-        return self._grown[triangle, role]
+            vectors = self._solve_triangle(triangle, role, Expression(side, side.constant(signs)).broadcast(shape))
+            self._growths[triangle, role] = vectors, self._instruments.measure(vectors, after)
+        return self._growths[triangle, role]
 
-    def _through(self, triangle: Op, role: str, vectors: Expression) -> Expression:
+    def _solve_triangle(self, triangle: Op, role: str, vectors: Expression) -> Expression:
+        """Adds the ops of a blocked triangular solve for `vectors`, and returns the solution.
+
+        `role` says which half of `triangle` is read, and whether its diagonal is taken as ones, as in "unit_lower".
+        """
         matrix, (*batch, n, _) = self._instruments.expression(triangle), vectors.op.type.shape
         step, x = TriangularSolve(role.endswith("lower"), role.startswith("unit")), vectors.cast(triangle.type.dtype)
         columns = range(_VECTORS)

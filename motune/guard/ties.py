@@ -1,7 +1,8 @@
-"""Where a float decides something: a comparison, a rounding or a sort.
+"""Finds the ops that are discontinuous in a float, and estimates the chance that an error changes their outcome.
 
-An error there changes nothing, or else changes the result by a whole step. What counts is the *gap* between the float
-and the edge, in standard deviations of its error.
+Such an op is a *decision*: a comparison, a rounding or a sort. An error in its operand either changes nothing, or
+*flips* it, so that the result jumps. The chance depends on the *gap* between the float and the nearest boundary, in
+standard deviations of the float's error. The guard's error model uses these formulas at run time.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from motune.guard.expressions import Expression, Operand
-from motune.guard.instruments import Figure
+from motune.guard.instruments import Quantity
 from motune.ir.analysis.constants import constant_value, is_constant
 from motune.ir.builder import replaced
 from motune.ir.graph import Graph, Op
@@ -23,48 +24,55 @@ from motune.ir.types import BOOL
 #: A gap of more standard deviations than this is safe.
 REACH = 5.0
 ROUNDINGS = frozenset(["rint", "floor", "ceil", "trunc"])
-#: The place of `axis` among the arguments of each function that sorts.
+#: The position of `axis` among the arguments of each NumPy function that returns sorting indices.
 _SORTS = {"numpy.argsort": 1, "numpy.argpartition": 2}
 
-#: From a gap in standard deviations, the root of the chance of a flip.
-Kernel = Callable[[Expression], Expression]
+#: A function from a gap in standard deviations to the square root of the chance of a flip.
+FlipCurve = Callable[[Expression], Expression]
 
 
 @dataclass(frozen=True)
 class Tie:
+    """A decision that an error could flip, with the run-time quantities that describe the risk."""
+
     op: Op
-    #: Of the float's error.
-    variance: Figure
-    #: It holds 1, and all the error that flips cause is a multiple of it.
-    source: Figure
+    #: The variance of the error in the float that decides.
+    variance: Quantity
+    #: A run-time cell that holds 1. Every error term that these flips cause is multiplied by it, so the derivative with
+    #: respect to it is their contribution.
+    source: Quantity
     #: The expected number of flips in a call.
-    flips: Figure
+    flips: Quantity
 
 
 def within_reach(gap: Expression) -> Expression:
-    """The guard's kernel. It is above a normal error's up to `REACH`, and 0 from there on."""
+    """The guard's flip curve: it overstates a normal error's chance up to near `REACH`, and is 0 beyond."""
     nearness = (1 - gap * (1 / REACH)).apply("maximum", 0)
     return nearness * nearness * math.sqrt(0.5)
 
 
 def long_tailed(gap: Expression) -> Expression:
-    """The search's kernel. It never reaches 0, so `nearest_gap` can tell how far a call was from any flip."""
+    """The search's flip curve. It never reaches 0, so `nearest_gap` can tell how far a call was from any flip."""
     return math.sqrt(0.5) / (gap * gap + 1)
 
 
 def nearest_gap(flips: float) -> float:
-    """The one gap to which `long_tailed` gives this chance."""
+    """Inverts `long_tailed`: returns the gap at which a single decision would have this chance of flipping."""
     return math.sqrt(max(math.sqrt(0.5 / flips) - 1, 0)) if flips else math.inf
 
 
-def amplitude(gap: Expression, variance: Expression, kernel: Kernel) -> Expression:
-    """A gap of exactly 0 is no near-tie: it is a maximum that meets itself, or a zero that was put there."""
+def flip_amplitude(gap: Expression, variance: Expression, flip_curve: FlipCurve) -> Expression:
+    """Returns the square root of each entry's chance of flipping, given its unscaled gap and its error's variance.
+
+    A gap of exactly 0 gives 0. It is no near-tie, but a maximum compared with itself, or a zero that the program
+    stored.
+    """
     distance = abs(gap)
-    return kernel(distance * (1 / variance.apply("sqrt"))).where(distance > 0, 0)
+    return flip_curve(distance * (1 / variance.apply("sqrt"))).where(distance > 0, 0)
 
 
 def is_decision(op: Op) -> bool:
-    """Whether a pointwise op has steps at finite values of a float."""
+    """Returns whether the op is pointwise and discontinuous at finite values of a float operand."""
     if not op.operands or op.operands[0].type.dtype.kind != "f":
         return False
     match op.operator:
@@ -77,8 +85,8 @@ def is_decision(op: Op) -> bool:
     return False
 
 
-def gap_and_step(op: Op, x: Expression, y: Expression | None = None) -> tuple[Expression, Operand]:
-    """How far the first operand of a decision is from the nearest edge, and by how much the result changes there."""
+def gap_and_jump(op: Op, x: Expression, y: Expression | None = None) -> tuple[Expression, Operand]:
+    """Returns how far a decision's first operand is from the nearest boundary, and how much the result jumps there."""
     match op.operator, y:
         case Elementwise("floor_divide" | "remainder" as function), Expression() as divisor:
             return x - (x / divisor).apply("rint") * divisor, divisor if function == "remainder" else 1
@@ -90,12 +98,15 @@ def gap_and_step(op: Op, x: Expression, y: Expression | None = None) -> tuple[Ex
             return 0.5 - abs(x - x.apply("rint")), 1
         case Elementwise("floor" | "ceil"), _:
             return x - x.apply("rint"), 1
-    # Truncation has no edge at 0.
+    # What remains is a cast to bool, whose only boundary is 0, and truncation, which has none at 0.
     return x if op.type.dtype == BOOL else abs(x) - abs(x).apply("rint").apply("maximum", 1), 1
 
 
 def sorted_gaps(call: HostCall, x: Expression) -> Expression | None:
-    """For each index that a sort returns, the gap to the nearer of its neighbours. None for any other function."""
+    """Returns, for each index from `argsort` or `argpartition` of `x`, its value's gap to the nearer neighbour.
+
+    It returns None for any other function, and for a sort of the flattened array.
+    """
     if call.function not in _SORTS:
         return None
     args, kwargs = json.loads(call.arguments)
@@ -112,14 +123,15 @@ def sorted_gaps(call: HostCall, x: Expression) -> Expression | None:
 
 
 def deciding(graph: Graph) -> set[Op]:
-    """The ops whose values reach a decision that an output or a branch depends on."""
+    """Returns the ops whose values reach a decision that an output or a branch depends on."""
     live = {*graph.outputs, *(op for op in graph.ops if isinstance(op.operator, Check) and op.operator.kind == BRANCH)}
     found: set[Op] = set()
     live.update(op for op in graph.ops if op.regions)
     for op in filter(live.__contains__, reversed(graph.ops)):
         live.update(op.operands)
         if op.regions:
-            # Its first operand is a decision, and any of its ops may lead to one in this turn or the next.
+            # A loop's or branch's first operand decides, and any op inside may feed a decision, perhaps in the next
+            # iteration.
             found.update(op.walk() if op in found or any(map(is_decision, op.walk())) else op.operands[:1])
         gives_integers = isinstance(op.operator, HostCall) and any(
             x.dtype.kind not in "fc" for x in op.operator.returns
