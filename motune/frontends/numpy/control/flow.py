@@ -1,8 +1,10 @@
-"""Decides, for each loop and branch that a trace meets, whether it becomes an op.
+"""Decides, for each loop and branch that a trace meets, whether it is *kept*: recorded as a control-flow op.
 
-A short loop is better unrolled, so each starts that way. When one turns out to be long or to end by its data, or a
-branch to depend on data, the flow notes that in its `Decisions` and the trace starts again. So it does when something
-cannot be kept. Python's own state never has to be rolled back further than one block.
+`syntax.py` rewrites the user's function so that each such statement calls a method of `Flow`, and passes its body as a
+*block*, a nested function. A short loop is better unrolled, so each starts that way. When a loop turns out to be long
+or to end by its data, or a branch to depend on data, `Flow` notes that in its `Decisions` and the trace starts again.
+The trace also starts again when something cannot be kept. So Python's own state never has to be rolled back further
+than one block. In names, a *turn* is one iteration.
 """
 
 from __future__ import annotations
@@ -16,8 +18,8 @@ from typing import Any, NoReturn
 from motune.frontends.numpy.control import items as iterables
 from motune.frontends.numpy.control.items import as_items
 from motune.frontends.numpy.control.joins import join, kind_of, read
-from motune.frontends.numpy.control.jumps import CONTINUE, Block, Ending, Jump, Jumps, Place, Site, holds
-from motune.frontends.numpy.control.loops import DONE, LoopTracer, Turn
+from motune.frontends.numpy.control.jumps import CONTINUE, Block, Ending, Jump, Jumps, Place, Statement, run_test
+from motune.frontends.numpy.control.loops import DONE, LoopCode, LoopTracer
 from motune.frontends.numpy.control.state import NotKept
 from motune.frontends.numpy.proxies import Proxy
 from motune.frontends.numpy.recorder import Untraceable
@@ -25,44 +27,56 @@ from motune.frontends.numpy.tracer import Tracer
 from motune.ir.graph import Location
 from motune.ir.limits import MAX_OPS
 
-#: A loop is kept once it is set to pass both, counting the loops inside it.
+#: A loop is kept once it is projected to exceed both this many ops and this many iterations, inner loops included.
 LONG_OPS, LONG_TURNS = 4096, 256
-#: A loop's first turns may be this many times as long as its average one.
+#: A loop's first iterations may have this many times the ops of its average one. So unrolling is refused early only if
+#: its projected length exceeds the op limit by this factor.
 _SHRINKAGE = 4
 
 
 class Restart(BaseException):
-    """The trace must start again, under new decisions. It passes through the user's handlers."""
+    """The trace must start again under new decisions. As a `BaseException`, it passes the user's `except Exception`."""
 
 
 class Mode(enum.Enum):
+    """How one loop or branch is traced."""
+
+    #: It becomes an op.
     KEEP = enum.auto()
-    #: The first turn is unrolled, since it gives the variables their types.
+    #: The first iteration is unrolled, since it gives the variables their types. The rest become a loop op.
     PEEL = enum.auto()
-    #: A loop is unrolled, and the ways of a branch do not meet after it.
+    #: It runs as plain Python: a loop is unrolled, and the paths of a branch are not merged after it.
     FOLLOW = enum.auto()
 
 
 @dataclass
 class Decisions:
-    #: Whether the user's functions are rewritten, and whether they may be at the first sign of a need.
+    """What the attempts at one trace have learnt about its loops and branches. It outlives each restart."""
+
+    #: `rewrites` says whether the user's functions are rewritten to call `Flow`. `may_rewrite` says whether that may be
+    #: switched on, at the first data-dependent branch or long loop.
     rewrites: bool = False
     may_rewrite: bool = True
     #: Whether a branch outside any loop may become an op.
     keeps_branches: bool = True
+    #: The mode of each statement that has been decided. Any other runs as plain Python until there is a reason to keep
+    #: it.
     modes: dict[Place, Mode] = field(default_factory=dict)
-    #: Why each loop that was to be kept is not.
+    #: By source line, why a loop or a branch could not be kept.
     reasons: dict[Location | None, str] = field(default_factory=dict)
-    #: The line of each loop that is kept.
+    #: The source line of each loop that a trace has tried to keep.
     loops: dict[Place, Location | None] = field(default_factory=dict)
 
     def reason_near(self, test: Location | None) -> str | None:
-        """Why the loop that has a test on this line is not kept."""
+        """Returns why a loop was not kept, given the line of its test. It takes the nearest loop at or above it."""
         before = (x for x in self.loops.values() if x and test and x.file == test.file and x.line <= test.line)
         return self.reasons.get(loop) if (loop := max(before, key=lambda x: x.line, default=None)) else None
 
     def give_up(self, cause: str) -> bool:
-        """After an error that no one loop or branch is to blame for: keeps less, unless there is nothing to give up."""
+        """Stops keeping all branches, or if none is kept all loops, and returns whether that changed anything.
+
+        It is called after an error that no single loop or branch is to blame for.
+        """
         kept = [place for place, mode in self.modes.items() if mode is not Mode.FOLLOW]
         branches = [place for place in kept if place not in self.loops]
         for place in branches or kept:
@@ -72,32 +86,39 @@ class Decisions:
 
 
 class Flow(Jumps):
+    """The object that rewritten code calls, during a trace, to run each of its loops and branches."""
+
     def __init__(self, tracer: Tracer, decisions: Decisions) -> None:
         self._tracer, self._r, self.stack, self.decisions = tracer, tracer.recorder, tracer.recorder.stack, decisions
+        #: Set when a restart is due, so that it happens even if the user's code swallows `Restart`.
         self.must_restart = False
-        #: The loops and branches under way that could be ops, and are not.
-        self._open: list[Place] = []
+        #: The statements that are running as plain Python but could still be kept, outermost first.
+        self._candidates: list[Place] = []
+        #: `_turns` counts the iterations unrolled so far, and `_loops` is the nesting depth of kept loops.
         self._turns = self._loops = 0
         self._r.on_branch, self._r.on_long = self._on_branch, self._start_rewriting
         self._r.unkept = decisions.reasons
 
     items = staticmethod(iterables.call)
 
-    def function(self, site: Site, block: Block, returns_early: bool) -> Any:
-        jump = self.join(site, block, "function") if returns_early else block()
+    def function(self, statement: Statement, block: Block, returns_early: bool) -> Any:
+        """Runs a function's body, and returns its result. With `returns_early`, its `return` paths may be merged."""
+        jump = self.join(statement, block, "function") if returns_early else block()
         return jump and jump.value
 
-    def join(self, site: Site, block: Block, kind: str = "branch") -> Jump | None:
-        place = self.place(site, kind)
+    def join(self, statement: Statement, block: Block, kind: str = "branch") -> Jump | None:
+        """Runs a statement that may branch. If it is kept, every path through it is traced, and they merge after it."""
+        place = self.place(statement, kind)
         mode = self.decisions.modes.get(place, Mode.KEEP if self._r.is_in_region else None)
         if mode is not Mode.KEEP:
-            with self._opened(place, mode is None and self.decisions.keeps_branches):
+            with self._as_candidate(place, mode is None and self.decisions.keeps_branches):
                 return block()
         with self._trying(place, Mode.FOLLOW):
-            return join(self._tracer, Site(*site), block, widens=self._loops > 0)
+            return join(self._tracer, Statement(*statement), block, widens=self._loops > 0)
 
-    def for_(self, site: Site, iterable: Any, body: Block, ending: Ending) -> Jump | None:
-        place, items, after = self.place(site, "loop"), as_items(iterable), Ending(*ending)
+    def for_(self, statement: Statement, iterable: Any, body: Block, ending: Ending) -> Jump | None:
+        """Unrolls a `for` loop or records it as an op. Returns the jump that left it, or None if it ran to its end."""
+        place, items, after = self.place(statement, "loop"), as_items(iterable), Ending(*ending)
         if not items:
             self.decisions.reasons.setdefault(self.stack.location(), "it goes through neither a range nor an array")
             return after.after(self._unroll(place, map(body, iterable), None, Mode.FOLLOW))
@@ -109,32 +130,41 @@ class Flow(Jumps):
         first = int(mode is Mode.PEEL)
         if first and (jump := body(items.at(0)) if items.count > 0 else DONE) not in (None, CONTINUE):
             return None if jump is DONE else after.after(jump)
-        turn = Turn(Site(*site), [body], lambda index: body(items.at(index + first)), after)
-        return after.after(self._keep(place, turn, lambda: items.count - first))
+        code = LoopCode(Statement(*statement), [body], lambda index: body(items.at(index + first)), after)
+        return after.after(self._keep(place, code, lambda: items.count - first))
 
-    def while_(self, site: Site, test: Block, body: Block, ending: Ending) -> Jump | None:
-        place, after = self.place(site, "loop"), Ending(*ending)
+    def while_(self, statement: Statement, test: Block, body: Block, ending: Ending) -> Jump | None:
+        """Unrolls a `while` loop or records it as an op. Returns the jump that left it, or None if its test did.
+
+        In the op, the test runs once before the loop and then at the end of each iteration.
+        """
+        place, after = self.place(statement, "loop"), Ending(*ending)
         if (mode := self.decisions.modes.get(place)) in (None, Mode.FOLLOW):
-            return after.after(self._unroll(place, (body() for _ in iter(lambda: holds(test), False)), None, mode))
-        if mode is Mode.PEEL and (jump := body() if holds(test) else DONE) not in (None, CONTINUE):
+            return after.after(self._unroll(place, (body() for _ in iter(lambda: run_test(test), False)), None, mode))
+        if mode is Mode.PEEL and (jump := body() if run_test(test) else DONE) not in (None, CONTINUE):
             return None if jump is DONE else after.after(jump)
 
         def run(_: Any) -> Jump | None:
             jump = body()
-            return jump if jump not in (None, CONTINUE) else None if holds(test) else DONE
+            return jump if jump not in (None, CONTINUE) else None if run_test(test) else DONE
 
         def first_test() -> Any:
-            return holds(lambda: join(self._tracer, Site(*site), test, widens=True))
+            return run_test(lambda: join(self._tracer, Statement(*statement), test, widens=True))
 
-        return after.after(self._keep(place, Turn(Site(*site), [test, body], run, after), first_test))
+        return after.after(self._keep(place, LoopCode(Statement(*statement), [test, body], run, after), first_test))
 
-    def _keep(self, place: Place, turn: Turn, head: Callable[[], Any]) -> Jump | None:
+    def _keep(self, place: Place, code: LoopCode, head: Callable[[], Any]) -> Jump | None:
+        """Records a loop as an op, and returns the jump that left it.
+
+        `head` gives the trip count of a `for`, or the first test of a `while`. If the loop cannot be kept, the trace
+        restarts with its first iteration peeled, and if that fails too, with the loop unrolled.
+        """
         r, self.decisions.loops[place] = self._r, self.stack.location()
         with self._trying(place, Mode.PEEL if self.decisions.modes[place] is Mode.KEEP else Mode.FOLLOW):
             value, r.location = head(), self.stack.location()
             if not isinstance(value, Proxy) and value <= 0:
                 return None
-            loop = LoopTracer(self._tracer, turn, read(r, value, kind_of(r, value, "the count")))
+            loop = LoopTracer(self._tracer, code, read(r, value, kind_of(r, value, "the count")))
             self._loops += 1
             try:
                 loop.trace()
@@ -143,9 +173,13 @@ class Flow(Jumps):
         return loop.leave()
 
     def _unroll(self, place: Place, turns: Iterable[Jump | None], count: int | None, mode: Mode | None) -> Jump | None:
+        """Runs a loop as plain Python, and restarts the trace to keep it if it is undecided and grows too long.
+
+        Each item of `turns` runs one iteration. `count` is the trip count, if it is known.
+        """
         r, location = self._r, self.stack.location()
         ops, inner = r.count, self._turns
-        with self._opened(place, mode is None):
+        with self._as_candidate(place, mode is None):
             for done, jump in enumerate(turns, 1):
                 if jump not in (None, CONTINUE):
                     return jump
@@ -158,37 +192,43 @@ class Flow(Jumps):
         return None
 
     @contextlib.contextmanager
-    def _opened(self, place: Place, could_be_kept: bool) -> Iterator[None]:
-        self._open += [place] * could_be_kept
+    def _as_candidate(self, place: Place, could_be_kept: bool) -> Iterator[None]:
+        """Marks a running statement as a candidate to keep, should a data-dependent branch occur inside it."""
+        self._candidates += [place] * could_be_kept
         try:
             yield
         finally:
-            del self._open[len(self._open) - could_be_kept :]
+            del self._candidates[len(self._candidates) - could_be_kept :]
 
     @contextlib.contextmanager
     def _trying(self, place: Place, otherwise: Mode) -> Iterator[None]:
-        """What lies inside takes its own forks. If it cannot be an op, the trace starts again."""
-        location, outer, self._open = self.stack.location(), self._open, []
+        """Wraps an attempt to keep a statement. If that fails, the trace restarts with it in the mode `otherwise`.
+
+        The statement handles the branches inside it, so the candidates around it are hidden meanwhile.
+        """
+        location, outer, self._candidates = self.stack.location(), self._candidates, []
         try:
             yield
         except (NotKept, Untraceable) as cause:
             self.decisions.reasons.setdefault(location, str(cause))
             self._restart(place, otherwise)
         finally:
-            self._open = outer
+            self._candidates = outer
 
     def _on_branch(self) -> None:
-        """Data decides something. The innermost loop or branch around that becomes an op, if one can."""
+        """Handles a data-dependent branch: restarts the trace to keep the innermost candidate around it, if any."""
         self._start_rewriting()
-        if self._open:
-            self._restart(self._open[-1], Mode.KEEP)
+        if self._candidates:
+            self._restart(self._candidates[-1], Mode.KEEP)
 
     def _start_rewriting(self) -> None:
+        """Restarts the trace with the user's functions rewritten, unless they already are or may not be."""
         if self.decisions.may_rewrite and not self.decisions.rewrites:
             self.decisions.rewrites = self.must_restart = True
             raise Restart
 
     def _restart(self, place: Place, mode: Mode) -> NoReturn:
+        """Sets a statement's mode and restarts the trace. Only an attempt's first request changes a mode."""
         if not self.must_restart:
             self.decisions.modes[place], self.must_restart = mode, True
         raise Restart

@@ -1,4 +1,9 @@
-"""What a `for` goes through, as a count and the item for each turn."""
+"""Describes the iterable of a `for` loop as a trip count and a function from the iteration's index to its item.
+
+`Flow` needs that form to record the loop as an op, where the count and the index may be *proxies*, objects that stand
+for run-time values. It covers ranges and traced arrays, also under `reversed`, `enumerate` and `zip`. In names, a
+*turn* is the index of an iteration.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +18,12 @@ from motune.frontends.numpy.proxies import ArrayProxy, Proxy
 
 @dataclass(frozen=True)
 class Items:
-    #: An int, or a proxy for one. So is the argument of `at`.
+    """An iterable with random access: it has `count` items, and `at(i)` gives the item of iteration `i`."""
+
+    #: The trip count: an int, or a proxy for one. The argument of `at` may be either too.
     count: Any
     at: Callable[[Any], Any]
-    #: Makes the iterable as Python would, which needs the values of its bounds.
+    #: Makes the ordinary Python iterable, for unrolling. That needs concrete values for its bounds.
     plain: Callable[[], Iterable[Any]]
 
     def __iter__(self) -> Iterator[Any]:
@@ -24,6 +31,7 @@ class Items:
 
 
 def as_items(value: Any) -> Items | None:
+    """Returns a range or a traced array as `Items`, and `Items` unchanged. Any other iterable gives None."""
     if type(value) is range:
         return Items(len(value), lambda turn: value.start + turn * value.step, lambda: value)
     if type(value) is ArrayProxy and value.ndim:
@@ -32,7 +40,10 @@ def as_items(value: Any) -> Items | None:
 
 
 def call(function: Any, *arguments: Any) -> Any:
-    """What `range`, `reversed`, `enumerate` or `zip` gives, as `Items` if it can be."""
+    """Evaluates a call of `range`, `reversed`, `enumerate` or `zip` in a loop's header, as `Items` where possible.
+
+    Otherwise it just calls the function.
+    """
 
     def plain() -> Any:
         return function(*(x.plain() if type(x) is Items else x for x in arguments))
@@ -50,6 +61,7 @@ def call(function: Any, *arguments: Any) -> Any:
 
 
 def _range(plain: Callable[[], range], *bounds: Any) -> Items | None:
+    """Returns a `range` with traced bounds as `Items`, or None unless all are integers and the step a nonzero int."""
     if len(bounds) > 3 or not all(isinstance(x, int | np.signedinteger) for x in bounds):
         return None
     numbers = [x.item() if isinstance(x, np.generic) else x for x in bounds]

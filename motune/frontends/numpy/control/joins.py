@@ -1,7 +1,11 @@
-"""Gives a variable one value where several ways, or the turns of a loop, each set it.
+"""Merges the values that several control-flow paths give a variable, as a phi node does.
 
-The value is a new array. If a way leaves an older array there, the two become twins, so a program whose result depends
-on their being one is refused.
+`join` traces a branching statement into `if` ops, and `loops.py` uses the helpers here for loop-carried variables. The
+statement comes as a *block*, a nested function, and a `Way` is one path through it. A variable may hold nested
+containers, which are merged leaf by leaf.
+
+A merged value is a new array. If a path leaves an older array in the variable, the two become *twins*, buffers that may
+alias. A program whose result depends on whether they do is refused.
 """
 
 from __future__ import annotations
@@ -14,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from motune.frontends.nesting import leaves, map_leaves
-from motune.frontends.numpy.control.jumps import Block, Jump, Site
+from motune.frontends.numpy.control.jumps import Block, Jump, Statement
 from motune.frontends.numpy.control.state import UNBOUND, Checkpoint, NotKept, Slot, State, StaticWrite
 from motune.frontends.numpy.control.ways import Explorer, Way, is_linear, record
 from motune.frontends.numpy.indirect import Window
@@ -34,7 +38,7 @@ _NUMBERS = {bool: DTYPES["bool"], int: INDEX, float: DTYPES["f64"], complex: DTY
 
 @dataclass(frozen=True)
 class Kind:
-    """What a variable must keep, whatever its data."""
+    """The type of a merged value: its Python form (array, NumPy scalar or number), dtype, shape and contiguity."""
 
     form: Form
     type: TensorType
@@ -46,10 +50,12 @@ class Kind:
         )
 
     def tensor(self, r: Recorder, value: Op) -> Tensor:
+        """Wraps an op in a new tensor of this kind."""
         return replace((Tensor.fresh if self.is_contiguous else Tensor.unordered)(Value(r, value)), form=self.form)
 
 
 def kind_of(r: Recorder, value: Any, name: str) -> Kind:
+    """Returns the kind of a number or an array. Any other value raises `NotKept`, which calls it `name`."""
     if type(value) in (bool, float, complex) or (type(value) is int and abs(value) < 2**63):
         return Kind(Form.NUMBER, TensorType(_NUMBERS[type(value)], ()), True)
     if (tensor := _tensor(r, value)) is None:
@@ -58,7 +64,10 @@ def kind_of(r: Recorder, value: Any, name: str) -> Kind:
 
 
 def common_kind(x: Kind, y: Kind, name: str, widens: bool) -> Kind:
-    """With `widens`, a Python number takes the type of the scalar that it becomes, as a sum that starts at 0 does."""
+    """Returns the kind that can hold values of both kinds, or raises `NotKept`.
+
+    With `widens`, a Python number takes the type of the scalar that it becomes, as a sum that starts at 0 does.
+    """
     is_alike = same(x.type.shape, y.type.shape) or (not varies((x.type, y.type)) and x.type.shape == y.type.shape)
     if x.form is y.form and x.type.dtype == y.type.dtype and is_alike:
         return replace(x, is_contiguous=x.is_contiguous and y.is_contiguous)
@@ -71,24 +80,30 @@ def common_kind(x: Kind, y: Kind, name: str, widens: bool) -> Kind:
 
 
 def read(r: Recorder, value: Any, kind: Kind) -> Op:
+    """Returns a number or an array as an op of the graph, cast to the kind's dtype."""
     tensor = _tensor(r, value)
     return tensor.read().cast(kind.type.dtype).op if tensor else r.scalar(value, kind.type.dtype)
 
 
 def buffers_of(r: Recorder, value: Any) -> list[Buffer]:
-    """The memory that an array may be in."""
+    """Returns the buffers that an array may occupy: its own and their twins. Any other value has none."""
     tensor = _tensor(r, value)
     return [tensor.buffer, *tensor.buffer.twins] if tensor and tensor.form is Form.ARRAY else []
 
 
 def _tensor(r: Recorder, value: Any) -> Tensor | None:
+    """Returns the tensor for a traced or real NumPy value, and None for anything else."""
     if type(value) in PROXIES.values():
         return value._tensor  # type: ignore[no-any-return]
     return as_tensor(r, value) if isinstance(value, np.ndarray | np.generic) else None
 
 
-def parts(values: Sequence[Any], name: str, before: State) -> dict[str, list[Any]]:
-    """By their paths, the leaves that differ between some values, or are new. Around those, all must be built alike."""
+def leaves_to_merge(values: Sequence[Any], name: str, before: State) -> dict[str, list[Any]]:
+    """Returns the leaves of a variable that need merging: by each leaf's name, its value in each of `values`.
+
+    Those are the leaves that differ, or that were computed after the state `before`. The containers around them must
+    have the same structure in all the values.
+    """
     first, *others = flat = [leaves(value, name) for value in values]
     if any([*other] != [*first] for other in others):
         raise NotKept(f"{name} changes its length or its entries; keep them the same")
@@ -97,7 +112,7 @@ def parts(values: Sequence[Any], name: str, before: State) -> dict[str, list[Any
 
 
 def _is_new(value: Any, before: State) -> bool:
-    """Whether it needs an op that was recorded since, and that is of no use outside its own region."""
+    """Returns whether a value needs an op recorded after `before`, which cannot be used outside its own region."""
     if type(value) not in PROXIES.values() or (tensor := value._tensor).is_static or tensor.as_size is not None:
         return False
     return tensor.buffer not in before.buffers or any(isinstance(step, Window) for step in tensor.steps)
@@ -108,32 +123,41 @@ def _is_same(x: Any, y: Any) -> bool:
 
 
 def rebuilt(value: Any, name: str, new: dict[str, Any]) -> Any:
+    """Returns nested containers like `value`, with the leaves that `new` names replaced."""
     return map_leaves(lambda leaf, path: new.get(path, leaf), value, name)
 
 
-def live_slots(before: State, ways: Iterable[Way], blocks: Iterable[Block], site: Site) -> list[Slot]:
-    """What any of the ways changes, but for the function's dead variables."""
+def live_slots(before: State, ways: Iterable[Way], blocks: Iterable[Block], statement: Statement) -> list[Slot]:
+    """Returns the variables, entries and attributes that any path changes, except the function's dead variables."""
     cells = (zip(block.__code__.co_freevars, block.__closure__ or (), strict=True) for block in blocks)
-    dead = {id(cell) for pairs in cells for name, cell in pairs if name in site.dead}
+    dead = {id(cell) for pairs in cells for name, cell in pairs if name in statement.dead}
     changed = (slot for way in ways if way.state for slot in before.changed(way.state) if slot.address not in dead)
     return [*dict.fromkeys(changed)]
 
 
 def enter_graph(r: Recorder, buffers: Iterable[Buffer]) -> None:
-    """For arrays that are to be twins. NumPy's own writes to a fixed array would put no twin in doubt."""
+    """Turns the writable static buffers among these, which are real memory, into values of the graph.
+
+    A buffer needs this before it becomes a twin: NumPy's own writes to real memory would not invalidate its twins.
+    """
     for buffer in buffers:
         if isinstance(buffer.memory, np.ndarray) and buffer.memory.flags.writeable and not buffer.is_foreign:
             buffer.enter_graph(r, buffer.memory)
 
 
-def entwine(r: Recorder, new: Buffer, old: Collection[Buffer]) -> None:
+def make_twins(r: Recorder, new: Buffer, old: Collection[Buffer]) -> None:
+    """Marks a merged value's buffer as a possible alias of each of the older buffers."""
     enter_graph(r, old)
     for buffer in old:
         new.add_twin(buffer)
 
 
-def join(tracer: Tracer, site: Site, block: Block, widens: bool) -> Jump | None:
-    """Traces every way through a block, and leaves the state in which they meet."""
+def join(tracer: Tracer, statement: Statement, block: Block, widens: bool) -> Jump | None:
+    """Traces every path through a block, records them as `if` ops, and assigns the merged values to the variables.
+
+    The jump that it returns holds the merged return value, if the block returns one. `widens` is set inside a loop op,
+    and is passed to `common_kind`.
+    """
     while True:
         checkpoint = Checkpoint(tracer, [block])
         try:
@@ -154,75 +178,80 @@ def join(tracer: Tracer, site: Site, block: Block, widens: bool) -> Jump | None:
     before, states = checkpoint.state, [way.state for way in ways if way.state]
     variables = [
         _Variable(str(slot), before[slot], [state[slot] for state in states], slot.set)
-        for slot in live_slots(before, ways, [block], site)
+        for slot in live_slots(before, ways, [block], statement)
     ]
     results: list[Any] = []
     variables.append(_Variable("the result", UNBOUND, [way.jump and way.jump.value for way in ways], results.append))
-    _meet(tracer, before, explorer, variables, widens)
+    _merge_paths(tracer, before, explorer, variables, widens)
     return Jump("return", results[0])
 
 
 @dataclass(frozen=True)
 class _Variable:
+    """A variable to merge, or the block's return value: what it held before and after, and how to set it."""
+
     name: str
     before: Any
-    #: On each way.
+    #: The value at the end of each path.
     values: Sequence[Any]
     assign: Callable[[Any], None]
 
 
 @dataclass(eq=False)
-class _Column:
-    """One leaf of a variable, on each way."""
+class _Phi:
+    """One leaf to merge, with its value on each path. It becomes one result of the `if` op."""
 
     values: Sequence[Any]
     kind: Kind
+    #: The leaf's value before the block, if the `if` op can start from that, and otherwise just its type.
     initial: Op | TensorType
-    #: On each way, the memory that it may be in.
+    #: For each path, the buffers that the leaf may occupy.
     memory: list[Collection[Buffer]] = field(default_factory=list)
 
 
-def _meet(tracer: Tracer, before: State, explorer: Explorer, variables: Sequence[_Variable], widens: bool) -> None:
+def _merge_paths(
+    tracer: Tracer, before: State, explorer: Explorer, variables: Sequence[_Variable], widens: bool
+) -> None:
+    """Records the explored paths as `if` ops, and gives the variables and the written buffers their merged values."""
     r, ways, states = tracer.recorder, explorer.ways, [way.state for way in explorer.ways if way.state]
-    #: Variables that hold the same objects on every way share a column, and so stay one object.
-    columns: dict[tuple[int, ...], _Column] = {}
+    #: Leaves that hold the same objects on every path share one phi, and so stay one object.
+    phis: dict[tuple[int, ...], _Phi] = {}
 
-    def column_of(variable: _Variable, path: str, values: list[Any]) -> _Column:
-        if (key := tuple(map(id, values))) not in columns:
+    def phi_of(variable: _Variable, path: str, values: list[Any]) -> _Phi:
+        if (key := tuple(map(id, values))) not in phis:
             kind = functools.reduce(lambda x, y: common_kind(x, y, path, widens), (kind_of(r, x, path) for x in values))
             old = _tensor(r, leaves(variable.before, variable.name).get(path))
-            # A way that leaves the value as it was, or updates it, can then do so in place.
+            # Starting from the old value lets a path that keeps or updates it do so in place.
             is_start = old and not old.buffer.doubt and not old.steps and same(old.type, kind.type)
-            columns[key] = _Column(values, kind, old.read().op if old and is_start else kind.type)
-        return columns[key]
+            phis[key] = _Phi(values, kind, old.read().op if old and is_start else kind.type)
+        return phis[key]
 
-    paths = [{path: column_of(x, path, values) for path, values in _parts(x, before).items()} for x in variables]
+    paths = [{path: phi_of(x, path, values) for path, values in _variable_leaves(x, before).items()} for x in variables]
     written = [*dict.fromkeys(buffer for state in states for buffer in before.written(state))]
     for number, way in enumerate(ways):
         with way.resumed(r) as state:
-            way.values = [read(r, x.values[number], x.kind) for x in columns.values()]
+            way.values = [read(r, x.values[number], x.kind) for x in phis.values()]
             way.values += filter(None, (state.buffers[buffer].value for buffer in written))
-            for column in columns.values():
-                column.memory.append({*buffers_of(r, column.values[number])})
+            for phi in phis.values():
+                phi.memory.append({*buffers_of(r, phi.values[number])})
     before.restore()
-    joined = record(
-        r, explorer.tree, [*(x.initial for x in columns.values()), *filter(None, (x.value for x in written))]
-    )
-    for buffer, value in zip(written, joined[len(columns) :], strict=True):
+    joined = record(r, explorer.tree, [*(x.initial for x in phis.values()), *filter(None, (x.value for x in written))])
+    for buffer, value in zip(written, joined[len(phis) :], strict=True):
         buffer.value = value
     for buffer in before.buffers:
         buffer.doubt = max(state.buffers[buffer].doubt for state in states)
-    tensors = {column: column.kind.tensor(r, value) for column, value in zip(columns.values(), joined, strict=False)}
-    for column, tensor in tensors.items():
-        entwine(r, tensor.buffer, [x for each in column.memory for x in each if x in before.buffers or x.is_foreign])
-        for other in (x for x in tensors if any(map(set.intersection, map(set, x.memory), column.memory))):
+    tensors = {phi: phi.kind.tensor(r, value) for phi, value in zip(phis.values(), joined, strict=False)}
+    for phi, tensor in tensors.items():
+        make_twins(r, tensor.buffer, [x for each in phi.memory for x in each if x in before.buffers or x.is_foreign])
+        for other in (x for x in tensors if any(map(set.intersection, map(set, x.memory), phi.memory))):
             tensor.buffer.add_twin(tensors[other].buffer)
-    proxies = {column: tracer.proxy(tensor) for column, tensor in tensors.items()}
+    proxies = {phi: tracer.proxy(tensor) for phi, tensor in tensors.items()}
     for variable, own in zip(variables, paths, strict=True):
         variable.assign(rebuilt(variable.values[0], variable.name, {path: proxies[x] for path, x in own.items()}))
 
 
-def _parts(variable: _Variable, before: State) -> dict[str, list[Any]]:
+def _variable_leaves(variable: _Variable, before: State) -> dict[str, list[Any]]:
+    """Returns a variable's leaves that need merging. It raises `NotKept` if some path leaves the variable unset."""
     if any(value is UNBOUND for value in variable.values):
         raise NotKept(f"{variable.name} is not set on every way; give it a value before")
-    return parts(variable.values, variable.name, before)
+    return leaves_to_merge(variable.values, variable.name, before)

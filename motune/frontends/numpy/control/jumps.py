@@ -1,4 +1,9 @@
-"""What rewritten code calls and returns, whether it is being traced or just run."""
+"""The interface between a rewritten user function and the object that runs its loops and branches.
+
+`syntax.py` moves the body of each loop and branch into a *block*, a nested function, and passes it to that object:
+`Flow` during a trace, or `ShortRun` during a check. A block reports a `break`, `continue` or `return` by returning a
+`Jump`, and returns None if it reaches its end.
+"""
 
 from __future__ import annotations
 
@@ -9,64 +14,77 @@ from typing import Any, NamedTuple
 from motune.frontends.numpy.stack import Stack
 
 
-class Site(NamedTuple):
-    """A statement in the source."""
+class Statement(NamedTuple):
+    """A loop, branch or function in the user's source. Rewritten code passes it as a plain tuple."""
 
     line: int
     column: int
-    #: The variables of its function that nothing reads again before it sets them.
+    #: The function's local variables that are dead after the statement; for a loop, also between its iterations.
     dead: tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Jump:
-    #: "break", "continue", "return" with a value, or "defer" with the block that gives the `return`.
+    """How control left a block early."""
+
+    #: "break", "continue", "return" or "defer". For "return", `value` is the result. A "defer" is a `return` inside a
+    #: loop, and its `value` is a block that evaluates the result once the loops have ended.
     kind: str
     value: Any = None
 
 
 BREAK, CONTINUE = Jump("break"), Jump("continue")
 Block = Callable[..., Jump | None]
-#: A statement, and the calls that lead to its function.
+#: Identifies a statement together with the chain of calls that led to its function.
 Place = Hashable
 
 
 class Jumps:
-    """The part of a flow that only names the ways out of a block."""
+    """The base of `Flow` and `ShortRun`: the methods by which rewritten code makes and tests jumps."""
 
     stack: Stack
 
     def jump(self, kind: str) -> Jump:
+        """Returns the jump for a `break` or a `continue`."""
         return BREAK if kind == BREAK.kind else CONTINUE
 
     def leave(self, value: Any) -> Jump:
+        """Returns the jump for `return value`."""
         return Jump("return", value)
 
     def defer(self, block: Block) -> Jump:
+        """Returns the jump for a `return` whose value `block` computes after the enclosing loops have ended."""
         return Jump("defer", block)
 
     def is_return(self, jump: Jump | None) -> bool:
+        """Returns whether the jump that ended a loop must also leave the enclosing block."""
         return jump is not None and jump is not BREAK
 
-    def place(self, site: Site, kind: str) -> Place:
+    def place(self, statement: Statement, kind: str) -> Place:
+        """Returns the key under which the decision to keep or unroll a statement is stored, for this call path."""
         *callers, (function, _) = self.stack.call_path()
-        return *callers, function, kind, *site[:2]
+        return *callers, function, kind, *statement[:2]
 
 
 class Ending(NamedTuple):
-    """What follows a loop."""
+    """Facts about the code after a loop. Rewritten code passes them as a plain tuple."""
 
-    #: The variables that are read then, unless it returns.
+    #: The variables that are live after the loop or in its `else`, if it does not end by a `return`.
     live: tuple[str, ...]
     has_else: bool
+    #: Whether no other loop of the same function encloses it.
     is_outermost: bool
 
     def after(self, jump: Jump | None) -> Jump | None:
-        """A `return` that has waited for the outermost loop happens now. None means that the loop ran out."""
+        """Returns the jump to pass on after the loop. After the outermost loop, a deferred `return` is evaluated.
+
+        None means that the loop ran to its end.
+        """
         return jump.value() if jump and jump.kind == "defer" and self.is_outermost else jump
 
 
-def holds(test: Block) -> Any:
+def run_test(test: Block) -> Any:
+    """Runs the block that holds a `while` loop's test, and returns the outcome."""
     jump = test()
     assert jump
     return jump.value

@@ -1,6 +1,7 @@
-"""Finds the variables of a function that may be read again after each of its statements.
+"""Live-variable analysis on a Python function's syntax tree: which variables may be read after each statement.
 
-Only those need a value where two ways meet, so the rest may differ in type, or be set on one way alone.
+`syntax.py` runs it before it rewrites a function for tracing. Only live variables need one merged value where
+control-flow paths join, so the rest may differ in type, or be set on one path alone.
 """
 
 from __future__ import annotations
@@ -11,18 +12,19 @@ from typing import NamedTuple
 
 Names = frozenset[str]
 
+#: The nodes that open a scope of their own.
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 
 
 class _Exits(NamedTuple):
-    """What is live where a `break` and a `continue` lead."""
+    """The variables that are live at the targets of a `break` and of a `continue`."""
 
     on_break: Names = Names()
     on_continue: Names = Names()
 
 
 def own_nodes(*nodes: ast.AST) -> Iterator[ast.AST]:
-    """The nodes and their descendants, but for the insides of nested functions and the targets of comprehensions."""
+    """Yields the nodes and their descendants, except the insides of nested scopes and the targets of comprehensions."""
     for node in nodes:
         yield node
         children = [node.iter, *node.ifs] if isinstance(node, ast.comprehension) else ast.iter_child_nodes(node)
@@ -30,7 +32,7 @@ def own_nodes(*nodes: ast.AST) -> Iterator[ast.AST]:
 
 
 def bound(*nodes: ast.AST) -> Iterator[str]:
-    """The names that these statements assign or delete."""
+    """Yields the names that these statements assign or delete."""
     for node in own_nodes(*nodes):
         match node:
             case ast.Name(name, ast.Store() | ast.Del()):
@@ -44,6 +46,7 @@ def bound(*nodes: ast.AST) -> Iterator[str]:
 
 
 def read(*nodes: ast.AST) -> Names:
+    """Returns the names that these nodes read or delete, nested scopes included."""
     everything = [each for node in nodes for each in ast.walk(node)]
     updated = {each.target for each in everything if isinstance(each, ast.AugAssign)}
     names = (each for each in everything if isinstance(each, ast.Name))
@@ -51,25 +54,31 @@ def read(*nodes: ast.AST) -> Names:
 
 
 class Liveness:
+    """The live variables of one function, computed backwards over its statements. It errs towards live."""
+
     def __init__(self, function: ast.FunctionDef) -> None:
         nodes = [*own_nodes(*function.body)]
-        # A closure or a handler may read its names at any time, and so may whoever owns a name that is not local.
+        # These names are always live: a closure, a handler or a `finally` may read its names at any time, and the
+        # enclosing function may read a `nonlocal` one.
         anytime = [x for x in nodes if isinstance(x, (*SCOPES, ast.GeneratorExp, ast.ExceptHandler))]
         final = [each for x in nodes if isinstance(x, ast.Try) for each in x.finalbody]
         self._always = read(*anytime, *final).union(*(x.names for x in nodes if isinstance(x, ast.Nonlocal)))
-        #: After each statement; and for a loop, also at the start of each turn.
+        #: The variables that are live after each statement.
         self.after: dict[ast.stmt, Names] = {}
+        #: For each loop, those that are live at the start of an iteration, after the loop, or in a `return` inside it.
         self.around: dict[ast.stmt, Names] = {}
         self.at_end = self._always
         self._block(function.body, self._always, _Exits())
 
     def _block(self, statements: Sequence[ast.stmt], live: Names, exits: _Exits) -> Names:
+        """Returns the variables that are live before some statements, given those live after. It fills in `after`."""
         for statement in reversed(statements):
             self.after[statement] = live
             live = self._before(statement, live, exits) | self._always
         return live
 
     def _before(self, statement: ast.stmt, live: Names, exits: _Exits) -> Names:
+        """Returns the variables that are live before one statement, given those live after it."""
         match statement:
             case ast.Break():
                 return exits.on_break
@@ -83,7 +92,7 @@ class Liveness:
                 return self._before_loop(statement, live, exits)
             case ast.Assign(targets):
                 return live.difference(bound(*targets)) | read(statement)
-        # A `try`, a `with` or a `match` may go from anywhere in it to anywhere else.
+        # Control may jump between any two points of a `try`, a `with` or a `match`, so nothing dies inside one.
         inner = live | read(statement) | exits.on_break | exits.on_continue
         for node in (statement, *getattr(statement, "handlers", ()), *getattr(statement, "cases", ())):
             for name in () if isinstance(node, SCOPES) else ("body", "orelse", "finalbody"):
@@ -91,9 +100,10 @@ class Liveness:
         return inner if hasattr(statement, "body") or hasattr(statement, "cases") else live | read(statement)
 
     def _before_loop(self, loop: ast.For | ast.While, live: Names, exits: _Exits) -> Names:
+        """Returns the variables that are live before a loop, and fills in `around`."""
         is_for, start = isinstance(loop, ast.For), loop.target if isinstance(loop, ast.For) else loop.test
         head = self._block(loop.orelse, live, exits) | read(start)
-        # What a second turn reads first, the first turn does too.
+        # Two passes reach the fixed point: what a later iteration reads before setting it, the first one does too.
         for _ in range(2):
             head |= self._block(loop.body, head, _Exits(live, head)).difference(bound(start) if is_for else ())
         returns = (node for node in own_nodes(*loop.body) if isinstance(node, ast.Return))

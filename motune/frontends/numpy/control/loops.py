@@ -1,7 +1,12 @@
-"""Traces one turn of a loop for all its turns.
+"""Records a Python loop as a `for` or `while` op, by tracing one symbolic iteration (in names, a *turn*).
 
-The turn starts from placeholders for what the loop carries. That is found by trial: whatever a turn changes is carried
-in the next trial, until one changes nothing more.
+`Flow` calls this for each loop that it keeps as an op. The iteration starts from placeholders for the loop-carried
+values. Those are found as a fixed point: whatever one trial iteration changes is carried in the next trial, until a
+trial finds nothing more. A `Way` is one control-flow path through the body, and a `Slot` is a variable, an entry or an
+attribute.
+
+The carried values are always in this order: the number of the exit taken, the variables' leaves, the contents of the
+live arrays, and an "is set" flag for each variable that has no value before the loop.
 """
 
 from __future__ import annotations
@@ -17,14 +22,14 @@ from motune.frontends.numpy.control.joins import (
     buffers_of,
     common_kind,
     enter_graph,
-    entwine,
     kind_of,
+    leaves_to_merge,
     live_slots,
-    parts,
+    make_twins,
     read,
     rebuilt,
 )
-from motune.frontends.numpy.control.jumps import BREAK, CONTINUE, Block, Ending, Jump, Site
+from motune.frontends.numpy.control.jumps import BREAK, CONTINUE, Block, Ending, Jump, Statement
 from motune.frontends.numpy.control.state import UNBOUND, Checkpoint, NotKept, Slot, State, StaticWrite
 from motune.frontends.numpy.control.ways import Explorer, Way, record
 from motune.frontends.numpy.recorder import Placeholder
@@ -37,46 +42,51 @@ from motune.ir.ops import BRANCH, SizeValue
 from motune.ir.sizes import NO_SIZES, Size, Sizes, names_in, within
 from motune.ir.types import BOOL, INDEX
 
-#: The jump of a turn after which a `while` finds its test false.
+#: The jump that ends an iteration after which a `while` finds its test false.
 DONE = Jump("done")
 
 
 @dataclass(eq=False)
 class _Leaf:
-    """An array or a number in a variable that the loop sets."""
+    """One loop-carried array or number. `path` names it within its variable, which may hold nested containers."""
 
     slot: Slot
     path: str
     kind: Kind
-    #: The memory from outside the loop that it may be in, and the other leaves that may share its own.
+    #: The buffers from outside the loop that the leaf may alias.
     outer: dict[Buffer, None] = field(default_factory=dict)
-    mates: set[_Leaf] = field(default_factory=set)
+    #: The other leaves that it may alias.
+    aliases: set[_Leaf] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
-class Turn:
-    """A loop's code."""
+class LoopCode:
+    """The code of a loop, as `Flow` hands it to the `LoopTracer`."""
 
-    site: Site
+    statement: Statement
+    #: The nested functions that hold the body and any test. Their closures lead to the state that they can change.
     blocks: Sequence[Block]
-    #: Runs a turn, given its number.
+    #: Runs one iteration, given its index.
     run: Callable[[Any], Jump | None]
     ending: Ending
 
 
 class LoopTracer:
-    def __init__(self, tracer: Tracer, turn: Turn, head: Op) -> None:
-        """`head` is the count of a `for`, or the first test of a `while`."""
-        self._tracer, self._r, self._turn, self._head = tracer, tracer.recorder, turn, head
-        self._location, self._key = self._r.location, self._r.site_key([], turn.site.line)
+    """Traces one loop into an op. Call `trace`, and then `leave` to learn how control goes on."""
+
+    def __init__(self, tracer: Tracer, code: LoopCode, head: Op) -> None:
+        """`head` is the trip count of a `for`, or the result of a `while` loop's first test."""
+        self._tracer, self._r, self._code, self._head = tracer, tracer.recorder, code, head
+        self._location, self._key = self._r.location, self._r.site_key([], code.statement.line)
         self._index = loop_index(self._count(), str(self._location or "")) if head.type.dtype == INDEX else NO_SIZES
-        #: What is carried: a value like each variable's, its leaves, and the arrays.
+        #: What is carried: for each variable a value with its container structure, the leaves in those, and the buffers
+        #: of the live arrays.
         self._templates: dict[Slot, Any] = {}
         self._leaves: dict[tuple[Slot, str], _Leaf] = {}
         self._buffers: dict[Buffer, None] = {}
-        #: The arrays from outside that a turn may or may not write to, each with the place of the write.
+        #: The outside buffers that an iteration may or may not write to through an alias, with that write's location.
         self._doubts: dict[Buffer, str] = {}
-        #: The ways out, by their numbers. The first is that the loop runs out.
+        #: The loop's distinct exits. An exit's number is its position here, and 0 means that the loop ran to its end.
         self._exits: dict[Any, Jump | None] = {None: None}
         self._results: list[Op] = []
 
@@ -90,11 +100,11 @@ class LoopTracer:
         self._install(self._results, [*self._templates])
 
     def _trial(self) -> list[Op] | None:
-        """The loop's results, unless the turn shows that there is more to carry."""
-        r, weight = self._r, self._weight()
+        """Traces one iteration. Returns None if that finds more to carry, or else the recorded loop's results."""
+        r, summary = self._r, self._carried_summary()
         for leaf in self._leaves.values():
             enter_graph(r, leaf.outer)
-        self._outer = outer = Checkpoint(self._tracer, self._turn.blocks).state
+        self._outer = outer = Checkpoint(self._tracer, self._code.blocks).state
         # Any array may be written in place. Those that turn out not to be are only read.
         arrays = (x._tensor.buffer for x in [*self._tracer.alive.values()] if x._tensor.form is Form.ARRAY)
         self._buffers = dict.fromkeys(buffer for buffer in arrays if buffer.memory is None)
@@ -103,13 +113,13 @@ class LoopTracer:
             with r.region([]), within(sizes):
                 placeholders = [r.add(Placeholder(), start) for start in starts]
                 self._install(placeholders, [slot for slot in self._templates if outer[slot] is not UNBOUND])
-                checkpoint = Checkpoint(self._tracer, self._turn.blocks)
+                checkpoint = Checkpoint(self._tracer, self._code.blocks)
                 index = Size.named(*sizes.names) if sizes else 0
-                explorer = Explorer(self._tracer, checkpoint, lambda: self._turn.run(self._tracer.number(index)))
+                explorer = Explorer(self._tracer, checkpoint, lambda: self._code.run(self._tracer.number(index)))
                 if not explorer.ways:
                     raise NotKept(str(explorer.error))
-                self._learn(checkpoint.state, explorer.ways)
-                body = None if self._weight() != weight else self._body(explorer, placeholders, sizes)
+                self._extend_carried(checkpoint.state, explorer.ways)
+                body = None if self._carried_summary() != summary else self._body(explorer, placeholders, sizes)
         finally:
             outer.restore()
         if body is None:
@@ -117,6 +127,11 @@ class LoopTracer:
         return self._record(body, dict(zip(placeholders, starts, strict=True)))
 
     def _record(self, body: OpenRegion, starts: dict[Op, Op]) -> list[Op]:
+        """Adds the loop op, and returns the final value for each placeholder.
+
+        `starts` maps each placeholder to its initial value. One that the body leaves unchanged is only read, and is not
+        carried.
+        """
         r, (goes_on, *ends) = self._r, body.results
         carried = {placeholder: end for placeholder, end in zip(starts, ends, strict=True) if end is not placeholder}
         body, r.location = replace(body, results=[goes_on, *carried.values()]), self._location
@@ -126,15 +141,17 @@ class LoopTracer:
         return [*(starts | dict(zip(carried, results, strict=True))).values()]
 
     def _count(self) -> int | None:
+        """Returns a `for` loop's trip count if it is a constant or a symbolic size, and None if it depends on data."""
         if isinstance(self._head.operator, SizeValue):
             return self._head.operator.values[0]
         return None if (known := self._r.known(self._head)) is None else int(known)
 
     def _unset(self) -> list[Slot]:
-        """The variables that have no value before the loop. Each carries a flag that says whether it has one."""
+        """Returns the carried variables that have no value before the loop. Each gets a flag for whether it is set."""
         return [slot for slot in self._templates if self._outer[slot] is UNBOUND]
 
     def _starts(self) -> list[Op]:
+        """Returns the initial carried values. An unset variable starts as zeros."""
         r = self._r
         return [
             r.scalar(0, INDEX),
@@ -144,11 +161,12 @@ class LoopTracer:
         ]
 
     def _value(self, leaf: _Leaf, state: State) -> Op | None:
+        """Returns a leaf's value in a state as an op, or None if its variable is unset there."""
         value = state[leaf.slot]
         return None if value is UNBOUND else read(self._r, leaves(value, str(leaf.slot))[leaf.path], leaf.kind)
 
     def _install(self, values: Sequence[Op], slots: Sequence[Slot]) -> None:
-        """Gives these variables, and the arrays, the carried values."""
+        """Binds the variables in `slots`, and the live arrays, to placeholders or to the loop's results."""
         pairs = zip(self._leaves.values(), values[1:], strict=False)
         tensors = {leaf: leaf.kind.tensor(self._r, value) for leaf, value in pairs if leaf.slot in slots}
         for buffer, doubt in self._doubts.items():
@@ -156,47 +174,52 @@ class LoopTracer:
         for buffer, value in zip(self._buffers, values[1 + len(self._leaves) :], strict=False):
             buffer.value = value
         for leaf, tensor in tensors.items():
-            entwine(self._r, tensor.buffer, [*leaf.outer, *(tensors[x].buffer for x in leaf.mates if x in tensors)])
+            make_twins(
+                self._r, tensor.buffer, [*leaf.outer, *(tensors[x].buffer for x in leaf.aliases if x in tensors)]
+            )
         for slot in slots:
             new = {leaf.path: self._tracer.proxy(tensor) for leaf, tensor in tensors.items() if leaf.slot == slot}
             slot.set(rebuilt(self._templates[slot], str(slot), new))
 
-    def _learn(self, start: State, ways: Sequence[Way]) -> None:
-        """Adds what these ways change to what is carried."""
+    def _extend_carried(self, start: State, ways: Sequence[Way]) -> None:
+        """Adds whatever these paths changed since `start` to what is carried, and widens the leaves' types to fit."""
         r, outer, states = self._r, self._outer, [way.state for way in ways if way.state]
-        for slot in live_slots(start, ways, self._turn.blocks, self._turn.site):
+        for slot in live_slots(start, ways, self._code.blocks, self._code.statement):
             if slot.address not in outer.holders:
                 raise NotKept(f"it both replaces and changes {slot.holder.name}; do only one")
             values = [x for x in (outer[slot], *(state[slot] for state in states)) if x is not UNBOUND]
             self._templates.setdefault(slot, values[0])
-            for path, column in parts(values, str(slot), outer).items():
+            for path, column in leaves_to_merge(values, str(slot), outer).items():
                 leaf = self._leaves.setdefault((slot, path), _Leaf(slot, path, kind_of(r, column[0], path)))
                 for value in column:
                     leaf.kind = common_kind(leaf.kind, kind_of(r, value, path), path, widens=True)
                 if not {*names_in(leaf.kind.type)}.isdisjoint(self._index.names):
                     raise NotKept(f"{path} changes its shape in each turn; write to part of an array of fixed shape")
         for state in (outer, *states):
-            self._learn_sharing(state)
+            self._note_aliases(state)
         start.restore()
         doubts = ((buffer, state.buffers[buffer].doubt) for state in states for buffer in outer.buffers)
         self._doubts |= {buffer: doubt for buffer, doubt in doubts if doubt}
 
-    def _learn_sharing(self, state: State) -> None:
+    def _note_aliases(self, state: State) -> None:
+        """Notes which outside buffers, and which other leaves, each leaf may alias in this state."""
         state.restore()
         values = ((x, leaves(state[x.slot], str(x.slot)).get(x.path)) for x in self._leaves.values())
         memory = {leaf: buffers_of(self._r, value) for leaf, value in values}
         for leaf, buffers in memory.items():
             leaf.outer |= dict.fromkeys(x for x in buffers if x in self._outer.buffers)
-            leaf.mates |= {other for other in memory if other is not leaf and {*buffers[:1]} & {*memory[other]}}
+            leaf.aliases |= {other for other in memory if other is not leaf and {*buffers[:1]} & {*memory[other]}}
 
-    def _weight(self) -> object:
+    def _carried_summary(self) -> object:
+        """Returns a summary of what is carried. The fixed point is reached when a trial leaves it unchanged."""
         return (
             len(self._templates),
             len(self._doubts),
-            [(x.kind, len(x.outer), len(x.mates)) for x in self._leaves.values()],
+            [(x.kind, len(x.outer), len(x.aliases)) for x in self._leaves.values()],
         )
 
     def _body(self, explorer: Explorer, placeholders: Sequence[Op], sizes: Sizes) -> OpenRegion:
+        """Builds the body's region from the explored paths. Its results are a "go on" flag and the carried values."""
         r, unset = self._r, self._unset()
         flags = placeholders[len(placeholders) - len(unset) :]
         for way in explorer.ways:
@@ -218,6 +241,7 @@ class LoopTracer:
             return OpenRegion(ops, record(r, explorer.tree, [FLAG, *placeholders]), sizes)
 
     def _exit(self, jump: Jump | None) -> int:
+        """Returns the number of the exit that a jump takes, and registers a new one. It is 0 for no early exit."""
         if jump is None or jump in (CONTINUE, DONE):
             return 0
         if jump.kind == "return":
@@ -227,15 +251,19 @@ class LoopTracer:
         return [*self._exits].index(key)
 
     def leave(self) -> Jump | None:
-        """How the loop ended. If there are several ways out, that is a branch."""
+        """Returns the jump by which the loop ended, or None if it ran to its end.
+
+        With several exits, this branches on the exit number that the loop op returns. It also records a check that each
+        variable that is needed afterwards has been set.
+        """
         r, unset, results = self._r, self._unset(), self._results
-        # Only an `else` can tell a `break` from the end, and the two need no branch without one.
+        # Only an `else` clause can tell a `break` from the normal end, so without one the two need no branch.
         exits = [(number, x) for number, x in enumerate(self._exits.values()) if number or self._can_run_out]
         *tested, (_, jump) = [
-            x for x in exits[::-1] if x[1] is not BREAK or self._turn.ending.has_else or not self._can_run_out
+            x for x in exits[::-1] if x[1] is not BREAK or self._code.ending.has_else or not self._can_run_out
         ]
         jump = next((x for number, x in tested if r.decide(Value(r, results[0]).apply("equal", number).op)), jump)
-        names = jump.value.__code__.co_freevars if jump and jump.kind == "defer" else self._turn.ending.live
+        names = jump.value.__code__.co_freevars if jump and jump.kind == "defer" else self._code.ending.live
         for slot, flag in zip(unset, results[len(results) - len(unset) :], strict=True):
             if slot.key is not None or slot.holder.name in names:
                 r.check(BRANCH, flag, f"the loop leaves {slot} without a value; give it one before")

@@ -1,6 +1,8 @@
-"""Runs the user's function with each kept loop cut short, as the interpreter can run its graph.
+"""Runs the user's function on real arrays with its loops cut short, to check a long-running trace against it.
 
-A loop of a billion turns cannot be run in Python just to check its trace, but its first few turns can.
+A loop of a billion iterations cannot be run in Python just to check its trace, but its first few can. So
+`FunctionProgram` gives the same limit to this run and to the interpreter of the graph. Only the loops that the trace
+kept as ops are limited. In names, a *turn* is one iteration.
 """
 
 from __future__ import annotations
@@ -12,20 +14,27 @@ from types import CodeType
 from typing import Any
 
 from motune.frontends.numpy.control.flow import Mode
-from motune.frontends.numpy.control.jumps import CONTINUE, Block, Ending, Jump, Jumps, Place, Site, holds
+from motune.frontends.numpy.control.jumps import CONTINUE, Block, Ending, Jump, Jumps, Place, Statement, run_test
 from motune.frontends.numpy.control.syntax import FLOW, rewritten
 from motune.frontends.numpy.stack import Stack, UserCode
 
 
 class ShortRun(Jumps):
+    """Takes the place of the tracer's `Flow` in rewritten code, and runs each loop and branch as plain Python.
+
+    `syntax.py` rewrites each such statement into a call of one of these methods, with its body as a nested function.
+    `modes` says which loops the trace kept, and each of those stops after `turns` iterations.
+    """
+
     def __init__(self, user_code: UserCode, modes: Mapping[Place, Mode], turns: int) -> None:
         self.stack, self._modes, self._turns = Stack(user_code, ShortRun.call.__code__), modes, turns
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls the function. This frame marks where the user's stack begins, so call paths match the trace's."""
         return function(*args, **kwargs)
 
     def stand_in(self, value: Any) -> Any:
-        """What an object becomes in the copy of the function."""
+        """Returns an object's substitute in the copied function: rewritten code, or builtins that hold this object."""
         if type(value) is CodeType:
             return rewritten(value, self.stack)
         return {**value, FLOW: self} if value is vars(builtins) else value
@@ -33,19 +42,23 @@ class ShortRun(Jumps):
     def items(self, function: Any, *arguments: Any) -> Any:
         return function(*arguments)
 
-    def function(self, site: Site, block: Block, returns_early: bool) -> Any:
+    def function(self, statement: Statement, block: Block, returns_early: bool) -> Any:
         return (jump := block()) and jump.value
 
-    def join(self, site: Site, block: Block) -> None:
+    def join(self, statement: Statement, block: Block) -> None:
         block()
 
-    def for_(self, site: Site, iterable: Any, body: Block, ending: Ending) -> Jump | None:
-        return self._loop(site, map(body, iterable), ending)
+    def for_(self, statement: Statement, iterable: Any, body: Block, ending: Ending) -> Jump | None:
+        return self._loop(statement, map(body, iterable), ending)
 
-    def while_(self, site: Site, test: Block, body: Block, ending: Ending) -> Jump | None:
-        return self._loop(site, (body() for _ in iter(lambda: holds(test), False)), ending)
+    def while_(self, statement: Statement, test: Block, body: Block, ending: Ending) -> Jump | None:
+        return self._loop(statement, (body() for _ in iter(lambda: run_test(test), False)), ending)
 
-    def _loop(self, site: Site, turns: Iterable[Jump | None], ending: Ending) -> Jump | None:
+    def _loop(self, statement: Statement, turns: Iterable[Jump | None], ending: Ending) -> Jump | None:
+        """Runs a loop up to its limit, one iteration for each item of `turns`, and returns the jump that left it.
+
+        A peeled loop gets one more, since its first iteration is outside the loop op.
+        """
         limits = {Mode.KEEP: self._turns, Mode.PEEL: self._turns + 1}
-        jumps = itertools.islice(turns, limits.get(self._modes.get(self.place(site, "loop"), Mode.FOLLOW)))
+        jumps = itertools.islice(turns, limits.get(self._modes.get(self.place(statement, "loop"), Mode.FOLLOW)))
         return Ending(*ending).after(next((jump for jump in jumps if jump not in (None, CONTINUE)), None))

@@ -1,6 +1,8 @@
-"""Everything that a block can change: its variables, the objects that it can reach, and the arrays that are alive.
+"""Saves, compares and restores the Python state that the body of a loop or a branch can change.
 
-A trace runs a block several times from one state, so it must see what each run changed, and put that back.
+To record such a body (a *block*) as a control-flow op, a trace runs it several times from the same state. So it must
+see what each run changed, and undo that. The state is the block's variables, the containers and objects that it can
+reach, and the contents of every live array, which are tracked by `Buffer`.
 """
 
 from __future__ import annotations
@@ -25,21 +27,27 @@ from motune.ir.graph import Op
 
 #: What a variable holds before it is set.
 UNBOUND = object()
-#: These change as they are used, in a way that only a comparison of their whole state shows.
+#: Objects of these types change as they are used, in a way that only a comparison of their whole state shows.
 _STATEFUL = (Iterator, np.random.Generator, np.random.RandomState, random.Random, np.ndarray, bytearray)
 
 
 class NotKept(Exception):
-    """Why a loop or a branch cannot be an op, and the way out."""
+    """A loop or a branch cannot be recorded as an op. The message gives the cause and a remedy."""
 
 
 class StaticWrite(Exception):
-    """A run has written to a fixed array. That is now part of the graph, and all the runs must start again."""
+    """A block wrote to a static array, one that was held as real memory and not as a value of the graph.
+
+    The array has been restored and moved into the graph, and all runs of the block must start again.
+    """
 
 
 @dataclass(frozen=True, eq=False)
 class Holder:
-    """A variable's cell, a list, or a dict of entries or attributes."""
+    """A mutable container, read and written as a dict: a closure cell, a list, or a dict of entries or attributes.
+
+    A cell's one key is None. `name` is for error messages.
+    """
 
     container: Any
     name: str
@@ -63,8 +71,9 @@ class Holder:
 
 @dataclass(frozen=True)
 class Slot:
-    """One variable, entry or attribute."""
+    """An lvalue: one variable, container entry or attribute."""
 
+    #: The id of the holder's container.
     address: int
     key: Any
     holder: Holder = field(compare=False)
@@ -78,16 +87,20 @@ class Slot:
 
 
 class Contents(NamedTuple):
-    """Of a buffer."""
+    """The saved fields of a `Buffer`."""
 
+    #: The op that holds the contents, or None for a static buffer.
     value: Op | None
+    #: Where a write to a possible alias left the contents unknown, and the buffers that are possible aliases.
     doubt: str
     twins: list[Buffer]
 
 
 @dataclass(frozen=True)
 class State:
-    #: By the id of its container.
+    """A snapshot of the contents of some containers and buffers."""
+
+    #: By the id of its container, each holder and its saved contents.
     holders: dict[int, tuple[Holder, dict[Any, Any]]]
     buffers: dict[Buffer, Contents]
 
@@ -95,10 +108,12 @@ class State:
         return self.holders[slot.address][1].get(slot.key, UNBOUND)
 
     def now(self) -> State:
+        """Takes a new snapshot of the same containers and buffers."""
         holders = {address: (holder, holder.read()) for address, (holder, _) in self.holders.items()}
         return State(holders, {buffer: _contents(buffer) for buffer in self.buffers})
 
     def restore(self) -> None:
+        """Writes the saved contents back into the containers and buffers."""
         for holder, contents in self.holders.values():
             if _differences(contents, holder.read()):
                 holder.write(contents)
@@ -106,6 +121,7 @@ class State:
             buffer.value, buffer.doubt, buffer.twins = value or buffer.value, doubt, twins
 
     def changed(self, later: State) -> Iterator[Slot]:
+        """Yields the slots that hold another object in `later`. A list whose length differs raises `NotKept`."""
         for address, (holder, before) in self.holders.items():
             after = later.holders[address][1]
             if isinstance(holder.container, list) and len(before) != len(after):
@@ -113,16 +129,17 @@ class State:
             yield from (Slot(address, key, holder) for key in _differences(before, after))
 
     def written(self, later: State) -> Iterator[Buffer]:
+        """Yields the buffers in the graph whose contents differ in `later`."""
         return (x for x, before in self.buffers.items() if before.value and before.value is not later.buffers[x].value)
 
 
 class Checkpoint:
-    """The state before some blocks run."""
+    """Finds and saves everything that some blocks can reach, before they run, so that each run can be undone."""
 
     def __init__(self, tracer: Tracer, blocks: Iterable[Any]) -> None:
         self._recorder, self._owns = tracer.recorder, tracer.recorder.stack.user_code
         self._holders, self._seen = dict[int, Holder](), set[int]()
-        #: What cannot be put back, each with its name and its state.
+        #: The objects that cannot be restored, each with its name and a fingerprint by which to detect a change.
         self._opaque: list[tuple[Any, str, object]] = []
         for block in blocks:
             self._visit(block, "")
@@ -133,7 +150,11 @@ class Checkpoint:
         self.state = State(holders, {buffer: _contents(buffer) for buffer in buffers})
 
     def rewind(self) -> State:
-        """Puts the state back, and returns the one that it finds."""
+        """Restores the saved state, and returns the state that the run had left.
+
+        It raises `NotKept` if the run changed an object that cannot be restored, and `StaticWrite` if it wrote to a
+        static array.
+        """
         found = self.state.now()
         self.state.restore()
         for value, name, before in self._opaque:
@@ -149,48 +170,51 @@ class Checkpoint:
         return found
 
     def _visit(self, value: Any, name: str) -> None:
+        """Collects the mutable containers, and the objects that cannot be restored, that are reachable from a value."""
         kind: Any = type(value)
         if kind in ATOMS or id(value) in self._seen or issubclass(kind, Proxy):
             return
         self._seen.add(id(value))
         if kind is FunctionType:
-            self._function(value)
+            self._visit_function(value)
         elif kind in (MethodType, functools.partial, staticmethod, classmethod, property):
             parts = ("__self__", "__func__", "func", "args", "keywords", "fget", "fset")
-            self._all((getattr(value, part, None) for part in parts), name)
+            self._visit_all((getattr(value, part, None) for part in parts), name)
         elif issubclass(kind, tuple | frozenset):
-            self._all(value, name)
+            self._visit_all(value, name)
         elif issubclass(kind, (set, deque, *_STATEFUL)) and not issubclass(kind, io.IOBase):
             if not str(kind.__module__).startswith("motune."):
                 self._opaque.append((value, name, _fingerprint(value)))
         elif issubclass(kind, list | dict) or kind is CellType:
-            self._hold(value, name)
+            self._visit_container(value, name)
         elif issubclass(kind, type):
-            self._all(vars(value).values() if self._owns.owns_class(value) else (), name)
+            self._visit_all(vars(value).values() if self._owns.owns_class(value) else (), name)
         elif kind is ModuleType and self._owns.owns(vars(value)):
-            self._hold(vars(value), name)
+            self._visit_container(vars(value), name)
         elif kind is SimpleNamespace or self._owns.owns_class(kind):
-            self._all(kind.__mro__, name)
+            self._visit_all(kind.__mro__, name)
             if hasattr(kind, "__slots__"):
                 self._opaque.append((value, name, _fingerprint(value)))
-            self._hold(getattr(value, "__dict__", {}), f"vars({name})")
+            self._visit_container(getattr(value, "__dict__", {}), f"vars({name})")
 
-    def _function(self, function: FunctionType) -> None:
+    def _visit_function(self, function: FunctionType) -> None:
+        """Visits a function's closure, and for a user's function also its defaults and the globals that it mentions."""
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             self._visit(cell, name)
         if self._owns.owns(namespace := function.__globals__):
             self._holders.setdefault(id(namespace), Holder(namespace, "globals()"))
-            self._all([function.__defaults__, function.__kwdefaults__], function.__name__)
+            self._visit_all([function.__defaults__, function.__kwdefaults__], function.__name__)
             for name in mentioned_names(function.__code__):
                 self._visit(namespace.get(name), name)
 
-    def _hold(self, container: Any, name: str) -> None:
+    def _visit_container(self, container: Any, name: str) -> None:
+        """Registers a container to be saved, and visits its contents."""
         holder = self._holders.setdefault(id(container), Holder(container, name))
         for key, item in holder.read().items():
             if type(item) not in ATOMS and key != "__builtins__":
                 self._visit(item, str(Slot(0, key, holder)))
 
-    def _all(self, values: Iterable[Any], name: str) -> None:
+    def _visit_all(self, values: Iterable[Any], name: str) -> None:
         for value in values:
             self._visit(value, name)
 
@@ -200,10 +224,12 @@ def _contents(buffer: Buffer) -> Contents:
 
 
 def _differences(before: dict[Any, Any], after: dict[Any, Any]) -> list[Any]:
+    """Returns the keys that were added, removed or bound to another object."""
     return [key for key in before | after if before.get(key, UNBOUND) is not after.get(key, UNBOUND)]
 
 
 def _fingerprint(value: Any) -> object:
+    """Returns a value that compares unequal once an object has changed."""
     if isinstance(value, set | deque):
         return [*map(id, value)]
     if not isinstance(value, _STATEFUL):
@@ -211,5 +237,5 @@ def _fingerprint(value: Any) -> object:
     try:
         return pickle.dumps(value)
     except (TypeError, AttributeError, pickle.PicklingError):
-        # Nothing shows whether a generator has moved on.
+        # An object that cannot be pickled, such as a generator, is assumed to have changed.
         return object()

@@ -1,7 +1,11 @@
-"""Runs a block once for each way through it, and records the ways as `if` ops.
+"""Explores every control-flow path through a piece of the user's code, and records the paths as nested `if` ops.
 
-Where the block asks something that only a call can answer, the run *forks*: it takes the answer true, and a later run
-takes false. That serves any spelling of a choice, `and`, `max` and a helper's early `return` among them.
+The code comes as a *block*, a nested function, and a *way* is one path through it. The block is run once for each path.
+Where it tests a condition that is known only at run time, the run *forks*: it takes the answer true, and a later run
+replays the answers so far and takes false. That serves any spelling of a branch, including `and`, `max` and a helper's
+early `return`. A condition is either on data, or on symbolic loop indices.
+
+`joins.py` and `loops.py` build the tree of paths with `Explorer`, set each path's values, and then call `record`.
 """
 
 from __future__ import annotations
@@ -23,13 +27,15 @@ from motune.ir.ops import BRANCH, Check, Select
 from motune.ir.sizes import NO_SIZES, Condition, Sizes, within
 from motune.ir.types import BOOL, INDEX, TensorType
 
-#: Through one block, between two places where its ways meet.
+#: The most paths that one block may have before they merge again.
 MAX_WAYS = 48
 
 
 @dataclass(frozen=True)
-class _Question:
-    #: A bool scalar; or, for a question about indices, that a size is at least 0.
+class _BranchTest:
+    """A branch condition that a run met, and for which it had no answer to replay."""
+
+    #: A bool scalar op; or, for a condition on loop indices, the statement that a size is at least 0.
     condition: Op | Condition
     location: Location | None
     #: How many ops the run had recorded by then.
@@ -37,34 +43,41 @@ class _Question:
 
 
 @dataclass(frozen=True)
-class _Path:
-    """The answers that lead to a fork."""
+class _PathPrefix:
+    """The branch outcomes that lead to a point in the tree, which a later run replays to get there."""
 
+    #: The outcomes of the conditions on data, in order.
     answers: tuple[bool, ...] = ()
+    #: The conditions on loop indices that are assumed to hold.
     facts: tuple[Condition, ...] = ()
-    #: The ops that all the ways from there have in common.
+    #: The ops recorded up to this point, which all the paths from here share.
     shared: tuple[Op, ...] = ()
 
-    def after(self, question: _Question, answer: bool, shared: Sequence[Op]) -> _Path:
-        if isinstance(question.condition, Op):
-            return _Path((*self.answers, answer), self.facts, (*self.shared, *shared))
-        return replace(self, facts=(*self.facts, _fact(question.condition, answer)))
+    def after(self, test: _BranchTest, answer: bool, shared: Sequence[Op]) -> _PathPrefix:
+        """Returns this prefix extended by one outcome. `shared` has the ops recorded since the previous branch."""
+        if isinstance(test.condition, Op):
+            return _PathPrefix((*self.answers, answer), self.facts, (*self.shared, *shared))
+        return replace(self, facts=(*self.facts, _fact(test.condition, answer)))
 
 
 @dataclass(eq=False)
 class Way:
+    """One complete path through a block, and a leaf of the tree."""
+
     ops: list[Op]
-    path: _Path
+    #: The branch outcomes that select this path. `ops` holds only the ops after the last of those branches.
+    path: _PathPrefix
+    #: How the block ended, and the variables and arrays as it left them.
     jump: Jump | None = None
     state: State | None = None
-    #: If it ends in an exception, what a call that takes it is told.
+    #: If the path ends in an exception, the error message for a call that takes it.
     failure: str = ""
-    #: What it gives for each value that the ways join in.
+    #: This path's op for each merged value. The caller sets these before it calls `record`.
     values: list[Op] = field(default_factory=list)
 
     @contextlib.contextmanager
     def resumed(self, recorder: Recorder) -> Iterator[State]:
-        """Goes on from the end of this way."""
+        """Restores the state at the end of this path, and records further ops onto it."""
         assert self.state
         self.state.restore()
         with recorder.region(self.ops), within(Sizes((), self.path.facts)):
@@ -73,8 +86,10 @@ class Way:
 
 @dataclass(frozen=True)
 class Fork:
+    """An inner node of the tree: the ops that come before a branch, its condition, and its two subtrees."""
+
     ops: list[Op]
-    question: _Question
+    test: _BranchTest
     then: Tree
     otherwise: Tree
 
@@ -83,32 +98,46 @@ Tree = Way | Fork
 
 
 class Explorer:
+    """Runs a block once for each path through it, on construction, and leaves the paths in `tree`.
+
+    The checkpoint is restored after each run.
+    """
+
     def __init__(self, tracer: Tracer, checkpoint: Checkpoint, block: Callable[[], Jump | None]) -> None:
         self._tracer, self._checkpoint, self._block, self._runs = tracer, checkpoint, block, 0
-        #: The ways that end without an exception, and the first exception of the others.
+        #: The paths that end without an exception, and the first exception of the others.
         self.ways: list[Way] = []
         self.error: Exception | None = None
-        self.tree = self._explore(_Path())
+        self.tree = self._explore(_PathPrefix())
 
-    def _explore(self, path: _Path) -> Tree:
-        way, questions = self._run(path)
-        return self._branches(way, questions, path, 0)
+    def _explore(self, path: _PathPrefix) -> Tree:
+        """Returns the subtree of all the paths that start with these outcomes."""
+        way, tests = self._run(path)
+        return self._branches(way, tests, path, 0)
 
-    def _branches(self, way: Way, questions: Sequence[_Question], path: _Path, start: int) -> Tree:
-        """A question about indices moves up to the last fork on data, since it needs none of the ops before it."""
-        if not questions:
+    def _branches(self, way: Way, tests: Sequence[_BranchTest], path: _PathPrefix, start: int) -> Tree:
+        """Builds the tree of paths for one run's list of branch conditions, exploring the false side of each.
+
+        `start` is the index of the run's first op that is not in the tree yet. A condition on loop indices is hoisted
+        to the previous data-dependent branch, since it reads none of the ops in between.
+        """
+        if not tests:
             way.ops, way.path = way.ops[start:], path
             self.ways += [way] * (not way.failure)
             return way
-        question, *later = questions
-        end = question.position if isinstance(question.condition, Op) else start
+        test, *later = tests
+        end = test.position if isinstance(test.condition, Op) else start
         shared = way.ops[start:end]
-        then = self._branches(way, later, path.after(question, True, shared), end)
-        return Fork(shared, question, then, self._explore(path.after(question, False, shared)))
+        then = self._branches(way, later, path.after(test, True, shared), end)
+        return Fork(shared, test, then, self._explore(path.after(test, False, shared)))
 
-    def _run(self, path: _Path) -> tuple[Way, list[_Question]]:
+    def _run(self, path: _PathPrefix) -> tuple[Way, list[_BranchTest]]:
+        """Runs the block once, replaying the given outcomes and then taking each new condition as true.
+
+        Returns the path taken, and the new conditions that it met.
+        """
         tracer, recorder, way = self._tracer, self._tracer.recorder, Way([], path)
-        answers, questions = iter(path.answers), list[_Question]()
+        answers, tests = iter(path.answers), list[_BranchTest]()
         self._runs += 1
 
         def ask(condition: Any) -> bool:
@@ -116,8 +145,8 @@ class Explorer:
                 return answer
             place = recorder.stack.location()
             asked = condition if isinstance(condition, Op) else Condition(condition, ">=", str(place))
-            questions.append(_Question(asked, place, len(way.ops)))
-            if self._runs + len(questions) > MAX_WAYS:
+            tests.append(_BranchTest(asked, place, len(way.ops)))
+            if self._runs + len(tests) > MAX_WAYS:
                 raise tracer.refuse(f"there are over {MAX_WAYS} ways through this; use np.where")
             return True
 
@@ -130,10 +159,14 @@ class Explorer:
         if tracer.refusal:
             raise NotKept(tracer.refusal.cause)
         way.state = self._checkpoint.rewind()
-        return way, questions
+        return way, tests
 
     def _failure(self, error: Exception) -> str:
-        """A way on which Python or NumPy would raise is compiled as a check, which leaves the call to them."""
+        """Returns the message for a path that raised an exception, or raises `NotKept` if the tracing is at fault.
+
+        A path on which Python or NumPy would raise is compiled as a failing check, which sends the call to the original
+        function.
+        """
         tracer = self._tracer
         if isinstance(tracer.refusal, OperandError):
             message, tracer.refusal = tracer.refusal.cause, None
@@ -145,25 +178,32 @@ class Explorer:
 
 
 def is_linear(tree: Tree) -> bool:
-    """Whether it has one way that ends well, and needs no region for what that assumes of indices."""
+    """Returns whether the tree needs no `if` op: one path ends without an exception, and every fork is on data.
+
+    A fork on loop indices needs a region to hold what it assumes of them.
+    """
     if isinstance(tree, Way):
         return True
     alive = [x for x in (tree.then, tree.otherwise) if not _failure(x)]
-    return len(alive) == 1 and isinstance(tree.question.condition, Op) and is_linear(alive[0])
+    return len(alive) == 1 and isinstance(tree.test.condition, Op) and is_linear(alive[0])
 
 
 def record(r: Recorder, tree: Tree, initial: Sequence[Op | TensorType]) -> list[Op]:
-    """Appends the ways' ops, and gives their joined values. `initial` has what each was before, or else its type."""
+    """Appends a tree's ops to the graph, and returns the merged value for each entry of the paths' `values`.
+
+    `initial` has each such value from before the block, or just its type. A fork on data with a side that always fails
+    becomes a check, and any other fork an `if` op.
+    """
     if failure := _failure(tree):
         r.add(Check(BRANCH, failure), r.scalar(False, BOOL))
         return [_start(r, x) for x in initial]
     r.ops += tree.ops
     if isinstance(tree, Way):
         return tree.values
-    condition, sides = tree.question.condition, {True: tree.then, False: tree.otherwise}
+    condition, sides = tree.test.condition, {True: tree.then, False: tree.otherwise}
     for answer, side in sides.items():
         if isinstance(condition, Op) and (failure := _failure(sides[not answer])):
-            r.location = tree.question.location
+            r.location = tree.test.location
             r.add(Check(BRANCH, failure), condition if answer else (~Value(r, condition)).op)
             return record(r, side, initial)
     regions = []
@@ -171,12 +211,16 @@ def record(r: Recorder, tree: Tree, initial: Sequence[Op | TensorType]) -> list[
         sizes = NO_SIZES if isinstance(condition, Op) else Sizes((), (_fact(condition, answer),))
         with r.region(ops := list[Op]()), within(sizes):
             regions.append(OpenRegion(ops, record(r, side, initial), sizes))
-    r.location = tree.question.location
+    r.location = tree.test.location
     flag = condition if isinstance(condition, Op) else (r.literal(condition.size, INDEX) >= 0).op
-    return _branch(r, flag, regions, initial)
+    return _record_if(r, flag, regions, initial)
 
 
-def _branch(r: Recorder, flag: Op, regions: Sequence[OpenRegion], initial: Sequence[Op | TensorType]) -> list[Op]:
+def _record_if(r: Recorder, flag: Op, regions: Sequence[OpenRegion], initial: Sequence[Op | TensorType]) -> list[Op]:
+    """Merges the results of two regions, and returns them. It records an `if` op only where one is needed.
+
+    A result that is the same op on both sides is used as it is, and two scalars from outside become a `select`.
+    """
     inside, joined = {op for region in regions for op in region.ops}, dict[int, Op]()
     for number, (x, y) in enumerate(zip(*(region.results for region in regions), strict=True)):
         if x is y or (not x.type.rank and inside.isdisjoint([x, y])):
@@ -191,13 +235,15 @@ def _branch(r: Recorder, flag: Op, regions: Sequence[OpenRegion], initial: Seque
 
 
 def _start(r: Recorder, initial: Op | TensorType) -> Op:
+    """Returns the value that an `if` op starts a result from: the earlier value, or zeros if there is only a type."""
     return initial if isinstance(initial, Op) else zeros(r, initial)
 
 
 def _fact(condition: Condition, answer: bool) -> Condition:
+    """Returns the condition `size >= 0`, or for a false answer its negation, `-size - 1 >= 0`."""
     return condition if answer else replace(condition, size=-condition.size - 1)
 
 
 def _failure(tree: Tree) -> str:
-    """Empty unless every way fails."""
+    """Returns an error message if every path in the tree fails, and otherwise the empty string."""
     return tree.failure if isinstance(tree, Way) else _failure(tree.otherwise) and _failure(tree.then)
