@@ -1,8 +1,9 @@
-"""Decides whether a graph's outputs and its function's differ by more than rounding explains.
+"""Decides whether a graph's outputs differ from the original program's by more than rounding explains.
 
-No fixed tolerance can: the two may sum in different orders, and a program may amplify that without bound, as
-in a cancellation or a comparison. So where they differ, the graph is run again with an error of the size of a
-rounding added to every inexact op. How far that moves an output is its tolerance.
+The NumPy and ONNX front ends use this to check a captured graph. No fixed tolerance would do: the two may sum in
+different orders, and a program may amplify that without bound, as in a cancellation or a comparison. So where they
+differ, the graph is run again with noise of the size of a rounding error added to every inexact op. How far the noise
+moves an output sets that output's tolerance.
 """
 
 from __future__ import annotations
@@ -32,18 +33,20 @@ from motune.ir.ops import (
 )
 from motune.ir.types import Array, TensorType
 
-#: The size of the added errors in each run. All runs draw the same noise, so a near tie is pushed both ways.
+#: The size of the added errors in each run, in machine epsilons. All runs draw the same noise, so the alternating signs
+#: push a near tie both ways.
 _AMPLITUDES = (2, -4, 16, -16)
-#: A difference may exceed what the added errors did by this factor.
+#: A difference passes if it is at most this many times the change that the added errors caused.
 _MARGIN = 4
-#: By a function's name and number of results: the results that hold vectors of arbitrary sign, and the axis that
-#: counts the vectors.
+#: The factorisations whose result vectors have arbitrary signs. The key is the function's name and its number of
+#: results. The value maps the index of each such result to the axis that counts its vectors.
 _FREE_SIGNS = {
     ("svd", 3): {0: -1, 2: -2},
     ("qr", 2): {0: -1, 1: -2},
     **{(name, 2): {1: -1} for name in ("eig", "eigh", "eigh_tridiagonal")},
     **{(name, 1): {0: -1} for name in ("null_space", "orth")},
 }
+#: The elementwise functions that never round.
 _EXACT = {"maximum", "minimum", "negative", "absolute", "sign", "copysign", "rint", "floor", "ceil", "trunc"}
 
 
@@ -54,20 +57,24 @@ def first_disagreement(
     expected: Sequence[Array],
     most_turns: int | None = None,
 ) -> tuple[int, float] | None:
-    """The index of the first output that rounding does not explain, and its largest difference."""
+    """Returns the index and largest difference of the first output that rounding does not explain, or None.
+
+    `computed` are the graph's outputs on `inputs`, and `expected` the original's. `most_turns` is the limit on each
+    loop's iterations under which both were computed.
+    """
     gaps = {i: _distance(ours, theirs) for i, (ours, theirs) in enumerate(zip(computed, expected, strict=True))}
-    gaps = {i: gap for i, gap in gaps.items() if gap > _last_bits(expected[i])}
+    gaps = {i: gap for i, gap in gaps.items() if gap > _negligible_difference(expected[i])}
     for amplitude in _AMPLITUDES:
         # A library may refuse operands that the noise has pushed out of its domain.
         with contextlib.suppress(CheckError):
             if gaps:
-                shaken = interpret(graph, inputs, rationed(graph, _Shaker(amplitude)), most_turns)
-                gaps = {i: gap for i, gap in gaps.items() if gap > _MARGIN * _distance(shaken[i], computed[i])}
+                noisy = interpret(graph, inputs, rationed(graph, _NoisyEvaluator(amplitude)), most_turns)
+                gaps = {i: gap for i, gap in gaps.items() if gap > _MARGIN * _distance(noisy[i], computed[i])}
     return next(iter(gaps.items()), None)
 
 
 def _distance(a: Array, b: Array) -> float:
-    """The largest difference; infinite if they differ in where they are not finite."""
+    """Returns the largest absolute difference. It is infinite if the arrays differ in a NaN or an infinity."""
     return max(itertools.starmap(_piece_distance, pieces(a, b)), default=0.0)
 
 
@@ -81,16 +88,16 @@ def _piece_distance(a: Array, b: Array) -> float:
     return max(float(np.where(np.isnan(gaps), np.inf, gaps).max()), float(a.dtype.kind not in "fc"))
 
 
-def _last_bits(array: Array) -> float:
-    """A difference too small to be worth another run."""
+def _negligible_difference(array: Array) -> float:
+    """Returns a difference small enough to accept without another run: a few epsilons of the largest finite entry."""
     if array.dtype.kind not in "fc":
         return 0.0
     peaks = (np.abs(x).max(where=np.isfinite(x), initial=0) for x, _ in pieces(array, array))
     return _MARGIN * float(np.finfo(array.dtype).eps) * float(max(peaks, default=0))
 
 
-class _Shaker:
-    """Evaluates an op, and adds noise in proportion to its rounding error."""
+class _NoisyEvaluator:
+    """Evaluates ops for the interpreter, with noise in proportion to each one's rounding error. It skips checks."""
 
     def __init__(self, amplitude: float) -> None:
         self.amplitude = amplitude
@@ -101,20 +108,24 @@ class _Shaker:
             return np.array(True)
         if isinstance(op.operator, Cholesky | TriangularSolve | PanelLU | HostCall):
             # A stable algorithm gives the exact answer for operands that are a few roundings off.
-            value = op.operator.evaluate(*map(self._nearby, operands))
+            value = op.operator.evaluate(*map(self._perturbed_operand, operands))
             if isinstance(op.operator, HostCall):
                 self._flip_signs(op.operator, [operand.type for operand in op.operands], value)
             return value
         value = op.operator.evaluate(*operands)
         scale = _error_scale(op, operands, value) if value.dtype.kind in "fc" else None
-        return value if scale is None else self._shaken(value, scale)
+        return value if scale is None else self._with_noise(value, scale)
 
-    def _nearby(self, x: Array) -> Array:
+    def _perturbed_operand(self, x: Array) -> Array:
+        """Perturbs a solver's operand by a few rounding errors, more for a larger matrix."""
         growth = 1 + math.sqrt(max(x.shape, default=0)) / 4
-        return self._shaken(x, growth * np.abs(x)) if x.dtype.kind in "fc" else x
+        return self._with_noise(x, growth * np.abs(x)) if x.dtype.kind in "fc" else x
 
     def _flip_signs(self, call: HostCall, operands: Sequence[TensorType], bundle: Array) -> None:
-        """Any rounding can flip a vector whose sign is arbitrary. Runs of opposite amplitude flip opposite halves."""
+        """Negates, in place, a random half of the result vectors whose sign is arbitrary, such as eigenvectors.
+
+        Any rounding can flip such a vector. Runs of opposite amplitude flip opposite halves.
+        """
         results = [extract.evaluate(bundle) for extract in call.extracts(*operands)]
         axes = _FREE_SIGNS.get((call.function.rpartition(".")[2], len(results)), {})
         count = max((results[index].shape[axis] for index, axis in axes.items()), default=0)
@@ -123,16 +134,17 @@ class _Shaker:
             vectors = results[index].swapaxes(axis, -1)
             vectors *= signs[: vectors.shape[-1]]
 
-    def _shaken(self, value: Array, scale: Array) -> Array:
+    def _with_noise(self, value: Array, scale: Array) -> Array:
+        """Adds to each element an error of random sign, of 0.5 to 1 times `amplitude * eps * scale`."""
         if value.dtype.kind == "c":
-            return Complex().evaluate(self._shaken(value.real, scale), self._shaken(value.imag, scale))
+            return Complex().evaluate(self._with_noise(value.real, scale), self._with_noise(value.imag, scale))
         noise = self.random.random(value.shape, np.float32) - 0.5
         error = (noise + np.copysign(0.5, noise)) * (self.amplitude * np.finfo(value.dtype).eps) * scale
         return np.where(np.isfinite(error), value + error, value).astype(value.dtype)
 
 
 def _error_scale(op: Op, operands: Sequence[Array], value: Array) -> Array | None:
-    """The magnitude whose last bits an op's rounding can change, or None for an exact op."""
+    """Returns the magnitude to which an op's rounding error is proportional, or None for an exact op."""
     match op.operator:
         case MatMul():
             terms = operands[0].shape[-1]
@@ -140,7 +152,8 @@ def _error_scale(op: Op, operands: Sequence[Array], value: Array) -> Array | Non
             terms = math.prod(operands[0].shape[axis] for axis in axes)
         case Elementwise(function) if function not in _EXACT:
             return np.asarray(np.abs(value))
-        # NumPy may have computed this one during the trace, from a snapshot with other strides.
+        # NumPy may have computed an unnamed constant during the trace, from a copy with other strides than the user's
+        # array, and so have rounded it differently.
         case Constant(_, "") if value.ndim:
             return np.asarray(np.abs(value))
         case _:

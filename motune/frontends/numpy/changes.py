@@ -1,7 +1,9 @@
-"""Finds out whether a program's result depends on how often, or when, it has been called.
+"""Helps to detect a traced function whose result depends on how often, or when, it has been called.
 
-A program may count its calls, fill a cache or read a clock, as long as it computes the same all the while. One that did
-any of these is traced again as its later calls would run: the next one, and some in the far future.
+A program may count its calls, fill a cache or read a clock, as long as it always computes the same. `run.py` traces one
+that did any of these again, as its later calls would run: the next one, and some in the far future. This module has the
+tools for that: snapshots of the program's Python state, copies with that state advanced, a fake clock, and value
+numbering to compare the traces.
 """
 
 from __future__ import annotations
@@ -22,23 +24,25 @@ from motune.frontends.numpy.surroundings import ATOMS, Names, Roots, copy_surrou
 from motune.ir.control import structure
 from motune.ir.graph import Op
 
-#: A far number of calls, and of seconds. It is a multiple of the usual periods: 10, 60, 1,000, 1,024 and their kin.
+#: How far ahead the far future is, in calls and in seconds. It is a multiple of usual periods, such as 10, 60, 1,000
+#: and 1,024.
 _FAR = 2**10 * 3**2 * 5**4 * 7
-#: The same for the length of a list.
+#: The length that a growing list reaches in the far future. It is smaller, but also a multiple of many periods.
 _LONG = 2**4 * 3**2 * 5**4
 
-#: By name, each number or string that a program can reach, the length of each container, and the class of the rest.
+#: A summary of all that a program can reach, by path: the value of each number or string, and for any other object its
+#: class and, if it is a mutable container, its length.
 State = dict[str, Any]
 
 
 class Clock:
-    """The clock that a traced program reads. It can be made to leap ahead with each reading."""
+    """The fake clock that a traced program reads. It notes that it was read, and with `leaps` jumps ahead each time."""
 
     def __init__(self) -> None:
         self.was_read, self.leaps, self._ahead = False, False, 0.0
 
     def stand_ins(self) -> Iterator[tuple[Any, Any]]:
-        """Pairs of what reads the time in the standard library, and its stand-in."""
+        """Yields each function or class of the standard library that reads the time, paired with its substitute."""
         for name in ("time", "monotonic", "perf_counter", "process_time", "thread_time"):
             for function, unit in ((getattr(time, name), 1), (getattr(time, f"{name}_ns"), 10**9)):
                 yield function, self._reader(function, unit)
@@ -49,8 +53,10 @@ class Clock:
             yield kind, _Calendar(kind, now)
 
     def _reader(self, function: Callable[[], float], unit: int) -> Callable[[], float]:
+        """Wraps a time function, which counts `unit` ticks a second, so that it reads this clock."""
+
         def read() -> float:
-            # The odd seconds move every field of a date.
+            # The extra hour, minute and 1.5 seconds make the smaller fields of a date change too.
             self.was_read, self._ahead = True, self._ahead + self.leaps * (_FAR + 3661.5)
             return function() + type(function())(self._ahead * unit)
 
@@ -58,7 +64,7 @@ class Clock:
 
 
 class _Calendar:
-    """Stands in for `date` or `datetime`."""
+    """Stands in for the class `date` or `datetime`, with `now` and `today` reading the fake clock."""
 
     def __init__(self, kind: Any, now: Callable[[], float]) -> None:
         self._kind = kind
@@ -75,7 +81,7 @@ class _Calendar:
 
 
 class _AnyCount(int):
-    """A counter that equals whatever it is compared with, as it will in some call."""
+    """A counter that equals whatever it is compared with, so that a test such as `calls == 1000` is taken."""
 
     __hash__ = int.__hash__
 
@@ -93,7 +99,7 @@ class _AnyCount(int):
 
 
 def state_of(roots: Roots, user_code: UserCode, inspect: Callable[[Any, str], None] = lambda *_: None) -> State:
-    """`inspect` also sees each object, with its path."""
+    """Summarises the state that a program can reach. The callback `inspect` also sees each object, with its path."""
     state, names = State(), Names()
 
     def note(value: Any, path: str) -> Any:
@@ -108,11 +114,16 @@ def state_of(roots: Roots, user_code: UserCode, inspect: Callable[[Any, str], No
 
 
 def changed(before: State, after: State) -> list[str]:
+    """Returns the paths whose values are new or different in `after`."""
     return [name for name in after if name not in before or repr(before[name]) != repr(after[name])]
 
 
 def far_futures(roots: Roots, user_code: UserCode, before: State, after: State) -> Iterator[Roots]:
-    """Copies of a program to call, in which whatever one call moved from `before` to `after` has moved far on."""
+    """Yields copies of a program to call, with its state as it might be after very many calls.
+
+    `before` and `after` are the states around one call. Each number that changed is extrapolated, and each list that
+    grew is made long. The first copy is yielded twice. In the last, each counter equals any number.
+    """
 
     def advanced(far_count: Callable[[int, int], int]) -> Roots:
         names = Names()
@@ -132,13 +143,14 @@ def far_futures(roots: Roots, user_code: UserCode, before: State, after: State) 
         return copy_surroundings(roots, user_code, advance)
 
     moved = {name for name in changed(before, after) if name in before}
-    # The count is a multiple of every period after the first of these calls, and before the second.
+    # The count reaches a multiple of `_FAR` in the first of these two calls, and starts at one in the second. So a test
+    # such as `count % 100 == 0` is taken, whether it comes before or after the increment.
     yield from [advanced(lambda count, step: (count // _FAR + (1 if step > 0 else -1)) * _FAR - step)] * 2
     yield advanced(lambda count, step: _AnyCount(count))
 
 
 def shared_generators() -> bytes:
-    """The state of the random generators that libraries draw from when they are given none."""
+    """Returns the pickled state of Python's, NumPy's and PyTorch's global random generators, to detect draws."""
     torch = getattr(sys.modules.get("torch"), "get_rng_state", None)
     return pickle.dumps([random.getstate(), np.random.get_state(legacy=False), torch and torch().numpy()])
 

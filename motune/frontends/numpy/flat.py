@@ -1,4 +1,8 @@
-"""`x.flat`, as two functions of `x` that a rule can stand for."""
+"""Supports `x.flat` on a traced array.
+
+Indexing it is traced as a call of `get_flat` or `set_flat`. They are plain functions, so that `rules/` can register a
+tracing rule for each, and so that NumPy can run them on an array that is a constant.
+"""
 
 from __future__ import annotations
 
@@ -17,8 +21,10 @@ def set_flat(array: Array, index: Any, value: Any) -> None:
 
 
 class Flat:
+    """The object that `x.flat` returns for a traced array, in place of `np.flatiter`."""
+
     def __init__(self, call: Callable[..., Any], array: Any) -> None:
-        """`call` is the tracer's, and `array` a proxy."""
+        """`call` is `Tracer.call`, which traces one function call. `array` is the proxy for `x`."""
         self._call, self._array = call, array
 
     def __len__(self) -> int:

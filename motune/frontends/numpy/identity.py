@@ -1,4 +1,9 @@
-"""Answers `a is b` and `id(a)` as the real values would, and records what the answer depends on."""
+"""Evaluates `a is b` and `id(a)` during a trace as they would come out on the real values.
+
+The traced function holds proxies in place of arrays, and two proxies may stand for one array, as when it is passed
+twice. So its bytecode is rewritten to ask `Identities`. An answer that depends on which arrays the caller passed is
+recorded as an `Identity`, which every later call is checked against.
+"""
 
 from __future__ import annotations
 
@@ -17,16 +22,19 @@ from motune.ir.types import Array
 
 @dataclass(frozen=True, eq=False)
 class Identity:
-    """A condition of a trace: whether an array argument is the same object as another array."""
+    """A condition under which a trace is valid: an array argument is, or is not, the same object as another array."""
 
-    #: The index of an input.
+    #: The index of the argument among the graph's inputs.
     argument: int
-    #: That of another input, or a constant. None stands for a constant that is gone, as in a loaded program.
+    #: The index of another input, or a constant array. None stands for a constant that is gone, as in a loaded program.
     other: int | Array | None
+    #: Whether the two were one object in the traced call.
     holds: bool
+    #: The source location of the comparison.
     place: str
 
     def require(self, call: Call) -> None:
+        """Raises `BranchError` if the comparison comes out differently for this call."""
         other = call.arrays[self.other] if isinstance(self.other, int) else self.other
         if (call.arrays[self.argument] is other) != self.holds:
             now = "two objects" if self.holds else "one object"
@@ -37,21 +45,23 @@ class Identity:
 
 
 class Identities:
-    """`(a, b) in identities` is `a is b`, for the code that one trace runs."""
+    """Answers the identity tests of one trace. The rewritten code evaluates `a is b` as `(a, b) in identities`."""
 
     def __init__(self, tracer: Tracer, call: Call) -> None:
         self._tracer, self._call = tracer, call
-        #: By the id of a proxy that exists before the call, the proxy and its input's index or its constant.
+        #: By id, each proxy for an argument or a constant, with its input's index or its real array.
         self._origins: dict[int, tuple[Proxy, int | Array]] = {}
+        #: The proxies that `id` has been called on, in order.
         self._numbered: list[Proxy] = []
         self.conditions: dict[tuple[int, int], Identity] = {}
 
     def add(self, proxy: Proxy, origin: int | Array) -> Proxy:
+        """Notes that a proxy stands for an input, given by its index, or for a constant. Returns the proxy."""
         self._origins[id(proxy)] = proxy, origin
         return proxy
 
     def forget(self) -> None:
-        """Drops all that it holds. Code objects hold this hook, and the collector does not see into those."""
+        """Drops every reference. Rewritten code objects hold this object, and the garbage collector cannot see that."""
         vars(self).clear()
 
     def __contains__(self, pair: Any) -> bool:
@@ -61,14 +71,17 @@ class Identities:
         return self._of_arrays(a, b) if isinstance(a, ArrayProxy) else self._of_scalars(a, b)
 
     def id(self, value: Any) -> int:
-        """Python's `id`, which is equal for two proxies of one array."""
+        """Replaces Python's `id`, so that two proxies for one real array get the same number."""
         if not isinstance(value, ArrayProxy) or id(value) not in self._origins:
             return id(value)
         self._numbered.append(value)
         return id(next(other for other in self._numbered if (other, value) in self))
 
     def _of_scalars(self, a: Proxy, b: Any) -> bool:
-        """Numbers that differ are two objects. Equal bools are one, and for other types nothing says."""
+        """Returns `a is b` for scalars: false if they differ, and true for equal bools.
+
+        Whether other equal numbers are one object is unspecified, so that ends the trace.
+        """
         if a.__class__ is not b.__class__ or not ((a == b) | ((a != a) & (b != b))):
             return False
         if a.__class__ in (bool, np.bool_):
@@ -76,6 +89,7 @@ class Identities:
         raise self._tracer.refuse("whether two equal numbers are one object is up to Python; compare them with ==")
 
     def _of_arrays(self, a: Proxy, b: Any) -> bool:
+        """Returns `a is b` for arrays, and records a condition if the answer depends on the call's arguments."""
         if isinstance(b, Proxy) and a._tensor.type == b._tensor.type and a._tensor.buffer in b._tensor.buffer.twins:
             raise self._tracer.refuse(f"these arrays may or may not be one object, {TWIN_ADVICE}")
         first, second = (self._origins.get(id(x), (x, x))[1] for x in (a, b))
@@ -87,6 +101,6 @@ class Identities:
         place = str(self._tracer.recorder.stack.location())
         self.conditions.setdefault((id(a), id(b)), Identity(first, second, holds, place))
         if holds:
-            # An export has no objects to compare, so there the contents must be equal.
+            # Exported code cannot compare Python objects. So this records a check that the contents are equal.
             bool(((a == b) | ((a != a) & (b != b))).all())
         return holds

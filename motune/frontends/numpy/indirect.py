@@ -1,4 +1,12 @@
-"""The views that NumPy has and the IR lacks. Each reads and writes through several operators."""
+"""The NumPy views for which the IR has no view operator: diagonals, run-time slices, sliding windows and complex parts.
+
+A traced `Tensor` can have them in its chain of views. In each class, `whole` is the array being viewed, and:
+
+infer     returns the view's type
+evaluate  takes the view of a real array (`Window` cannot)
+read      records the ops that compute the view's contents
+write     records the ops that store `value` through the view, and returns the new whole (`Sliding` is read-only)
+"""
 
 from __future__ import annotations
 
@@ -18,7 +26,7 @@ from motune.ir.types import INDEX, Array, TensorType, real_dtype
 
 @dataclass(frozen=True)
 class Diagonal:
-    """The diagonal of the last two axes, which have one extent."""
+    """The diagonal of the last two axes, which have equal extents."""
 
     def infer(self, whole: TensorType) -> TensorType:
         return whole.with_shape(whole.shape[:-1])
@@ -61,7 +69,7 @@ class Window:
 
 @dataclass(frozen=True)
 class Sliding:
-    """Every run of `size` elements along one axis. The runs are a new last axis, and overlap."""
+    """Every window of `size` consecutive elements along one axis. They overlap, and each lies on a new last axis."""
 
     axis: int
     size: int
@@ -79,7 +87,7 @@ class Sliding:
 
 @dataclass(frozen=True)
 class Component:
-    """`z.real` or `z.imag`."""
+    """The real or the imaginary part of a complex array: `z.real` or `z.imag`."""
 
     part: Part
 

@@ -1,4 +1,8 @@
-"""Tracks the strides of traced arrays, in elements. They decide whether NumPy's reshape gives a view or a copy."""
+"""Tracks the strides of traced arrays, in elements.
+
+The IR's values have no strides. The tracer needs them only to decide whether NumPy's `reshape` or `ascontiguousarray`
+would give a view or a copy, and so whether a later write is seen through both arrays.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +18,8 @@ from motune.ir.types import BOOL, Shape, TensorType
 
 @dataclass(frozen=True, slots=True)
 class Layout:
+    """The shape of an array, and its strides in elements."""
+
     shape: Shape
     strides: tuple[int, ...]
 
@@ -23,11 +29,15 @@ class Layout:
 
     @classmethod
     def scattered(cls, shape: Shape) -> Layout:
-        """A layout so padded that no two axes line up, however sliced. A view of it is a view of any."""
+        """Returns a worst-case layout, padded so that no two axes can merge, however it is sliced.
+
+        It stands for an unknown layout: a reshape that is a view of this one is a view of any.
+        """
         return cls._spaced(shape, [2 * extent + 1 for extent in shape])
 
     @classmethod
     def _spaced(cls, shape: Shape, pitches: list[int]) -> Layout:
+        """Returns a row-major layout in which each axis takes up `pitches[axis]` elements, padding included."""
         strides = [1] * len(shape)
         for axis in reversed(range(1, len(shape))):
             strides[axis - 1] = strides[axis] * pitches[axis]
@@ -44,10 +54,11 @@ class Layout:
         return all(steps) and steps == sorted(steps, reverse=True)
 
     def after(self, view: View | Indirect) -> Layout | None:
-        """The layout of a view, or None for a reshape that no strides can express."""
+        """Returns the layout of a view of this array, or None for a reshape that no strides can express."""
         return self._after(view, view.infer(TensorType(BOOL, self.shape)).shape)
 
-    # With named sizes, axes line up only if they do in every call. A reshape that copies is then in doubt.
+    # Symbolic dimensions are compared as expressions here, so axes merge only if they do in every call. A reshape that
+    # is taken for a copy may then be a view in some calls, which `Tensor` allows for.
     @structurally()
     def _after(self, view: View | Indirect, shape: Shape) -> Layout | None:
         old = self.strides
@@ -71,5 +82,5 @@ class Layout:
 
     @structurally()
     def _merged_strides(self) -> list[int]:
-        """The stride of each longest group of axes that steps evenly through memory."""
+        """Merges adjacent axes that step evenly through memory, and returns the stride of each merged axis."""
         return [axis.strides[0] for axis in merge_axes(axes_of(self.shape, [self.strides])) if axis.extent]

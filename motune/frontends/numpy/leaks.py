@@ -1,4 +1,9 @@
-"""Takes proxies out of the objects that a trace shares with the user, and puts real values in their place."""
+"""Cleans up after a trace: finds the proxies that it leaked into the user's objects, and puts real values there.
+
+A *proxy* takes the place of an array or a number during a trace. A trace runs on a copy of the program, but some
+objects, such as loggers, are shared with the original and can keep a proxy. `run.py` calls `release` after every
+attempt, and refuses a function that leaks a value computed from its arguments.
+"""
 
 from __future__ import annotations
 
@@ -24,9 +29,10 @@ _MAX_DEPTH = 4
 
 
 def release(tracer: Tracer) -> list[Location | None]:
-    """Replaces each proxy that outlives the trace by its value on the sample, which Python would have left there.
+    """Replaces each proxy that outlives the trace by its value on the traced call, as plain Python would have left it.
 
-    It returns the lines that made those which depend on an argument, unless only log records hold them.
+    Returns the source lines that computed the leaked values that depend on an argument. A value that only log records
+    hold does not count.
     """
     # The trace's own copy of the program holds proxies in cycles. It is mostly young, and so cheap to collect.
     for generation in (1, 2):
@@ -41,8 +47,9 @@ def release(tracer: Tracer) -> list[Location | None]:
 
 
 def _value(tracer: Tracer, proxy: Proxy) -> Any:
+    """Returns the array or number that a proxy stands for on the traced call, or None if that cannot be computed."""
     tensor = proxy._tensor
-    # A value from inside a loop or a branch has no place among the ops outside.
+    # A value from inside a loop or a branch cannot be evaluated from the ops outside it.
     with contextlib.suppress(Untraceable, MotuneError, KeyError):
         array = np.array(tensor.concrete() if tensor.is_static else tracer.recorder.on_sample(tensor.read().op)[0])
         return array if tensor.form is Form.ARRAY else array[()] if tensor.form is Form.SCALAR else array.item()
@@ -50,7 +57,10 @@ def _value(tracer: Tracer, proxy: Proxy) -> Any:
 
 
 def _swap(olds: list[Any], news: list[Any], depth: int) -> set[int]:
-    """Puts each new object wherever its old one is held. Returns the ids of the old ones that only log records held."""
+    """Replaces every reference to each old object by the new one, and returns the ids of those only log records held.
+
+    A tuple cannot be changed, so it is rebuilt and replaced in turn, up to `depth` levels.
+    """
     table = dict(zip(map(id, olds), news, strict=True))
     logged, kept, tuples, everything = set[int](), set[int](), list[Any](), tuple(olds)
     for holder in gc.get_referrers(*everything):
@@ -72,10 +82,12 @@ def _swap(olds: list[Any], news: list[Any], depth: int) -> set[int]:
 
 
 def _held(holder: Any, table: dict[int, Any]) -> Iterable[int]:
+    """Returns the ids in `table` of the objects that `holder` refers to directly."""
     return table.keys() & map(id, gc.get_referents(holder))
 
 
 def _replace_in(holder: Any, table: dict[int, Any]) -> None:
+    """Replaces the objects whose ids are in `table`, in a closure cell, a container, or an object's attributes."""
     if isinstance(holder, CellType):
         holder.cell_contents = table[id(holder.cell_contents)]
     elif isinstance(holder, dict | list | deque):

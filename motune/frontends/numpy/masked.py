@@ -1,7 +1,8 @@
-"""`x[mask]`, whose length depends on the data, in the uses where the length does not show.
+"""Traces boolean-mask indexing, `x[mask]`, in the uses that do not expose its data-dependent length.
 
-A selection holds every row that it could have selected, beside the mask. Elementwise functions work on all of them,
-and the mask applies when the selection is folded, or is written back through the same mask.
+The IR has no data-dependent shapes. So `x[mask]` becomes a `Selection`, which holds the mask and every row that it
+could select. Elementwise functions work on all those rows, and the mask applies when the selection is reduced, or is
+written back through the same mask. Any other use ends the trace. The tracer sends such calls to `call_on_selection`.
 """
 
 from __future__ import annotations
@@ -19,20 +20,23 @@ _LENGTH_SHOWS = (
     "the length of x[mask] depends on the data, so it can only be computed with element by element, reduced, or "
     "assigned to y[mask]; use np.where(mask, x, y)"
 )
-_FOLDS = {
+#: The supported reductions. Both `np.sum` and `ndarray.sum` map to `np.sum`, and so on.
+_REDUCTIONS = {
     spelling: getattr(np, name)
     for name in ("sum", "prod", "any", "all", "mean", "var", "std", "max", "min")
     for spelling in (getattr(np, name), getattr(np.ndarray, name))
 }
-#: How many operators back two masks are compared, to find that they are one expression written twice.
+#: How many levels of operands are compared to find that two masks are the same expression written twice.
 _MAX_DEPTH = 8
 
 
 class Selection(ArrayProxy):
+    """The traced value of `x[mask]`. It has no tensor, so any use that needs one, such as `.shape`, ends the trace."""
+
     __slots__ = ("_location", "_mask", "_rows")
 
     def __init__(self, tracer: Interceptor, rows: Any, mask: Any) -> None:
-        """`rows` has one row for each element of `mask`. Nothing else holds either."""
+        """`rows` has one row for each element of `mask`. Both are private copies, which no later write can change."""
         self._tracer, self._rows, self._mask = tracer, rows, mask
         self._location = tracer.recorder.location
 
@@ -50,14 +54,16 @@ class Selection(ArrayProxy):
 
 
 def involves_selection(function: Any, args: tuple[Any, ...]) -> bool:
+    """Returns whether a call takes a `Selection`, or makes one by indexing with a traced mask."""
     return any(type(x) is Selection for x in args) or (function is operator.getitem and _split(args[1]) is not None)
 
 
 def call_on_selection(tracer: Interceptor, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Traces a ufunc, a reduction, `x[mask]` or `x[mask] = selection`, and refuses any other call."""
     if isinstance(function, np.ufunc) and not function.signature and function.nout == 1 and set(kwargs) <= {"out"}:
         return _elementwise(tracer, function, args, kwargs.get("out"))
-    if function in _FOLDS and len(args) <= 2 and set(kwargs) <= {"axis", "dtype", "ddof"}:
-        return _fold(_FOLDS[function], *args, **kwargs)
+    if function in _REDUCTIONS and len(args) <= 2 and set(kwargs) <= {"axis", "dtype", "ddof"}:
+        return _reduce(_REDUCTIONS[function], *args, **kwargs)
     if function in (operator.getitem, operator.setitem) and (parts := _split(args[1])):
         mask, rest = parts[0].copy(), parts[1]
         whole = args[0][(*[slice(None)] * mask.ndim, *rest)]
@@ -71,7 +77,7 @@ def call_on_selection(tracer: Interceptor, function: Any, args: tuple[Any, ...],
 
 
 def _split(index: Any) -> tuple[Any, tuple[Any, ...]] | None:
-    """The traced mask that starts an index, and the rest, if that has no arrays."""
+    """Splits an index into a leading traced mask and the rest. Returns None unless the rest is basic indexing."""
     mask, *rest = index if type(index) is tuple and index else (index,)
     is_mask = type(mask) is ArrayProxy and mask.dtype == BOOL and mask.ndim and not mask._tensor.is_static
     is_basic = is_mask and all(entry is None or entry is ... or type(entry) in (int, slice) for entry in rest)
@@ -79,6 +85,7 @@ def _split(index: Any) -> tuple[Any, tuple[Any, ...]] | None:
 
 
 def _elementwise(tracer: Interceptor, ufunc: np.ufunc, args: tuple[Any, ...], out: Any) -> Selection:
+    """Applies a ufunc to all the rows of its selections, which must share one mask."""
     first = next(x for x in args if type(x) is Selection)
     operands = tuple(_rows(tracer, x, first._mask, first.ndim) for x in args)
     if tracer.recorder.visible_errors:
@@ -98,7 +105,10 @@ def _elementwise(tracer: Interceptor, ufunc: np.ufunc, args: tuple[Any, ...], ou
 
 
 def _rows(tracer: Interceptor, x: Any, mask: Any, rank: int) -> Any:
-    """An operand that meets a selection of this mask and rank: another, or what is the same for every row."""
+    """Returns an operand in a form that lines up with all the rows of a selection of this mask and rank.
+
+    It must be another such selection, or a value that broadcasts along the rows.
+    """
     if type(x) is Selection:
         if x.ndim == rank and _is_same(x._mask._tensor.read().op, mask._tensor.read().op):
             return x._rows
@@ -107,7 +117,8 @@ def _rows(tracer: Interceptor, x: Any, mask: Any, rank: int) -> Any:
     raise tracer.refuse(_LENGTH_SHOWS)
 
 
-def _fold(function: Any, selection: Selection, axis: Any = None, **options: Any) -> Any:
+def _reduce(function: Any, selection: Selection, axis: Any = None, **options: Any) -> Any:
+    """Reduces a selection. The mask applies if the row axis is reduced; otherwise the result is a selection again."""
     tracer, rows, mask = selection._tracer, selection._rows, selection._mask
     if axis is not None and all(each % rows.ndim for each in np.atleast_1d(axis)):
         return Selection(tracer, tracer.call(function, (rows, axis), options), mask)
@@ -119,10 +130,12 @@ def _fold(function: Any, selection: Selection, axis: Any = None, **options: Any)
 
 
 def _padded(mask: Any, rank: int) -> Any:
+    """Appends axes of length 1 to a mask, up to this rank."""
     return mask.reshape(*mask.shape, *[1] * (rank - mask.ndim))
 
 
 def _is_same(a: Op, b: Op, depth: int = _MAX_DEPTH) -> bool:
+    """Returns whether two ops are the same expression, comparing at most `depth` levels of operands."""
     if a is b or not depth:
         return a is b
     return a.operator == b.operator and all(

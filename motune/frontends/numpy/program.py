@@ -1,4 +1,9 @@
-"""A Python function as a program."""
+"""`FunctionProgram`, the entry point of the NumPy front end: it adapts a Python function to the `Program` protocol.
+
+The driver uses it to trace the function into a graph (a *capture*), to check that graph against the real function, and
+to run the function itself when a call takes a branch that was not compiled. The function and the constants that it
+reaches are frozen at the first trace, so that every trace and fallback sees the same program.
+"""
 
 from __future__ import annotations
 
@@ -28,12 +33,14 @@ from motune.frontends.program import Call, Capture, Program
 from motune.ir.interpreter import TooLongError, interpret, rationed, require_room_for_outputs
 from motune.ir.types import Array
 
-#: How many turns of each loop are checked, if the whole run is too long: the first of these that is not.
+#: The iteration limits to try, in order, when a whole run is too long to check. The first that is short enough is used.
 _FIRST_TURNS = (12, 4, 2)
 
 
 class FunctionProgram(Program):
-    #: Whether its traces may have loops and branches as ops.
+    """A Python function that can be traced, checked against its trace, and run in place of compiled code."""
+
+    #: Whether traces may have loops and branches as ops. The driver sets this and `solver_blocks` to suit the target.
     keeps_control = True
     solver_blocks = SOLVER_BLOCKS
 
@@ -42,14 +49,16 @@ class FunctionProgram(Program):
         self._function: Callable[..., Any] | None = function
         self.parameters = Parameters(function, self.name)
         self._frozen: Source | None = None
+        #: In an unpickled copy, the constants that the original process froze.
         self._inherited = Constants()
+        #: Whether a check has compared a whole run of the user's own function with a trace.
         self._has_run = False
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         return self.parameters.bind(args, kwargs)
 
     def copy(self, call: Call, kept: Container[int] = ()) -> Call:
-        """The arrays whose ids are `kept` stay the caller's own."""
+        """Returns the same call on copies of its arrays. Arrays whose ids are in `kept` are not copied."""
 
         def copied(x: Any, path: str) -> Any:
             return np.array(x) if isinstance(x, np.ndarray) and id(x) not in kept else x
@@ -76,13 +85,16 @@ class FunctionProgram(Program):
 
     @property
     def _source(self) -> Source:
+        """The frozen function, which is made on first use."""
         self._frozen = self._frozen or Source(self.original, self._inherited)
         return self._frozen
 
     def check(self, capture: Capture, call: Call) -> Sequence[Array]:
-        """The first check runs the user's own function, twice, which exposes state kept between calls.
+        """Raises an error unless the trace matches the function on this call, and returns the function's outputs.
 
-        By a later one the user may have changed a constant, so it runs the function as it was first traced.
+        The first check runs the user's own function twice, which exposes state kept between calls. By a later check the
+        user may have changed a constant, so that one runs the function as it was first traced. If the graph is too long
+        to interpret, only the first iterations of its loops are compared, and the outputs are computed on demand.
         """
         assert isinstance(capture, Trace)
         require_room_for_outputs(capture.graph)
@@ -91,9 +103,10 @@ class FunctionProgram(Program):
             return self._check_whole(capture, call)
         except TooLongError:
             self._check_first_turns(capture, call)
-            return _Lazy(functools.partial(self.reference, capture, call))
+            return _LazyOutputs(functools.partial(self.reference, capture, call))
 
     def _check_whole(self, capture: Trace, call: Call) -> list[Array]:
+        """Compares a full run of the interpreter on the graph with the function, and returns the function's outputs."""
         graph = capture.graph
         try:
             computed = interpret(graph, call.arrays, rationed(graph))
@@ -111,6 +124,7 @@ class FunctionProgram(Program):
         return expected
 
     def _call(self, function: Callable[..., Any], call: Call) -> Any:
+        """Calls the function, and turns any exception into a `TraceError` at its definition."""
         try:
             return function(*call.args, **call.kwargs)
         except Exception as error:
@@ -118,7 +132,10 @@ class FunctionProgram(Program):
             raise error_at(self._source.definition, self.name, cause) from error
 
     def _check_first_turns(self, capture: Trace, call: Call) -> None:
-        """Cut short, a program may fail or skip its `return`, on either side. That says nothing about its trace."""
+        """Compares the graph with the function, with each loop op cut short after a few iterations on both sides.
+
+        A program that is cut short may fail or skip its `return`. That says nothing about its trace, so it passes.
+        """
         assert capture.decisions
         for turns in _FIRST_TURNS:
             short = ShortRun(self._source.user_code, capture.decisions.modes, turns)
@@ -136,6 +153,7 @@ class FunctionProgram(Program):
     def _compare(
         self, capture: Trace, call: Call, computed: list[Array], expected: list[Array], turns: int | None = None
     ) -> None:
+        """Raises an error if the graph's outputs (`computed`) and the function's differ by more than rounding."""
         if found := first_disagreement(capture.graph, call.arrays, computed, expected, turns):
             index, gap = found
             raise self._mismatch(f"{self._output_names(capture)[index]} is off by {gap:.3g}")
@@ -145,10 +163,11 @@ class FunctionProgram(Program):
         return self._run(self.as_traced, capture, call)
 
     def _require_even_loops(self, capture: Trace, call: Call) -> None:
+        """Raises an error if this call runs an unrolled loop for more or fewer iterations than the trace did."""
         try:
             other = self.capture(call)
         except TraceError:
-            # The other way is never compiled, so it need not be traceable.
+            # The path that this call takes is never compiled, so it need not be traceable.
             return
         if loop := uneven_loop(capture.branches, other.branches):
             location, first, second = loop
@@ -164,7 +183,11 @@ class FunctionProgram(Program):
         return self._function is not None
 
     def fall_back(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Runs a call that takes another branch than its trace. State that did not matter before may on that one."""
+        """Runs the frozen function in Python, for a call that takes another branch than its trace.
+
+        State that had no effect on the traced path, such as a call counter, may have one on this path. So a program
+        that keeps changing its state is first checked for that.
+        """
         if self._source.keeps_changing:
             call = self.bind(args, kwargs)
             try:
@@ -177,7 +200,10 @@ class FunctionProgram(Program):
         return self.as_traced(*args, **kwargs)
 
     def _require_steady(self, call: Call) -> None:
-        """For a call that no trace covers: runs it with the program's state as it is, and far ahead, and compares."""
+        """Raises an error if the result of a call that cannot be traced depends on the program's changing state.
+
+        It runs the call with the state as it is, and with the state advanced far ahead, and compares the results.
+        """
         user_code = self._source.user_code
         roots = self._source.copy(self.parameters.leaves(call.args, call.kwargs), lambda each: each.peek())
 
@@ -192,10 +218,11 @@ class FunctionProgram(Program):
             raise self._mismatch("on these arguments, its result changes from call to call")
 
     def as_traced(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Calls a copy of the function that has its constants as the traces have them."""
+        """Calls a copy of the function whose constants have the values that the traces saw."""
         return self._run_copy(None, *args, **kwargs)
 
     def _run_copy(self, short: ShortRun | None, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a fresh copy of the frozen function on real arrays. With `short`, its loops are cut short."""
         given = self.parameters.leaves(args, kwargs)
         passed, other = {*map(id, given.values())}, [short.stand_in] if short else []
         roots = self._source.copy(given, lambda x: x.source if id(x.source) in passed else x.peek(), *other)
@@ -203,7 +230,11 @@ class FunctionProgram(Program):
         return short.call(roots.function, *arguments, **keywords) if short else roots.function(*arguments, **keywords)
 
     def _run(self, function: Callable[..., Any], capture: Trace, call: Call) -> list[Array]:
-        """The function's values for the graph's outputs, once all else that it does is seen to match."""
+        """Runs the function on a copy of the call, and returns its values for the graph's outputs.
+
+        It raises an error unless all else matches the trace: the structure, types and static values of the result, and
+        which arguments stay unchanged.
+        """
         graph, kept = capture.graph, {id(call.arrays[each.argument]) for each in capture.identities if each.holds}
         if any(id(call.arrays[graph.inputs.index(target)]) in kept for target, _ in graph.writes):
             cause = "the function writes to an array that it also has under another name; pass a copy"
@@ -234,6 +265,7 @@ class FunctionProgram(Program):
         return [*results.values(), *(np.asarray(after[input], input.type.dtype) for input in written)]
 
     def _output_names(self, capture: Trace) -> list[str]:
+        """Names each output of the graph for error messages: the results, and then the arguments that it writes to."""
         places = leaves(capture.template, "result").items()
         results = {leaf.index: path for path, leaf in places if isinstance(leaf, Result)}
         return [*results.values(), *(f"the argument {vars(x.operator)['name']}" for x, _ in capture.graph.writes)]
@@ -246,6 +278,7 @@ class FunctionProgram(Program):
         return error_at(self._source.definition, self.name, cause)
 
     def __getstate__(self) -> dict[str, Any]:
+        """Returns the state to pickle: the frozen constants, and the function only if it can be pickled."""
         state = vars(self) | {"_function": None, "_frozen": None}
         if self._frozen:
             state["_inherited"] = self._frozen.constants
@@ -256,8 +289,8 @@ class FunctionProgram(Program):
         return state
 
 
-class _Lazy(Sequence[Array]):
-    """A long function's outputs. Only a search needs them."""
+class _LazyOutputs(Sequence[Array]):
+    """A long-running function's outputs, computed on first use. Only the search for precision levels needs them."""
 
     def __init__(self, compute: Callable[[], list[Array]]) -> None:
         self._outputs = functools.cache(compute)
@@ -270,11 +303,13 @@ class _Lazy(Sequence[Array]):
 
 
 def _native_copy(value: Any) -> Array:
+    """Returns a copy as an array in native byte order."""
     array = np.asarray(value)
     return array.astype(array.dtype.newbyteorder("="))
 
 
 def _is_same_static(ours: Any, theirs: Any) -> bool:
+    """Returns whether a non-array result of the trace matches the function's. Floats need only be close."""
     if callable(ours) and callable(theirs):
         # One may be the trace's copy of the other.
         return name_of(ours) == name_of(theirs)

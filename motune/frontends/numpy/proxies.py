@@ -1,7 +1,9 @@
-"""The objects that the user's code computes with. They hold no logic: each operation goes to the tracer.
+"""The proxies: the objects that a traced function computes with, in place of arrays, NumPy scalars and Python numbers.
 
-They answer `isinstance` as the values that they stand for, but subclass none of them: NumPy and SciPy would
-read a subclass's memory directly, with no hook firing.
+They hold no logic. Each wraps a `Tensor`, and forwards every operator, method and NumPy call to the tracer.
+
+They answer `isinstance` as the values that they stand for, but subclass none of them: NumPy and SciPy would read a
+subclass's memory directly, with no hook firing.
 """
 
 from __future__ import annotations
@@ -21,7 +23,7 @@ from motune.ir.types import Array, DType, Shape
 
 
 class Interceptor(Protocol):
-    """What a proxy needs of the tracer, which documents these."""
+    """The part of `Tracer` that a proxy uses. See that class for the methods."""
 
     recorder: Recorder
     alive: WeakValueDictionary[int, Proxy]
@@ -61,6 +63,8 @@ _OPERATORS = {
 
 
 class Proxy:
+    """The base of all proxies. Its arithmetic, bitwise and comparison operators are added at the end of this module."""
+
     __slots__ = ("__weakref__", "_tensor", "_tracer")
 
     def __init__(self, tracer: Interceptor, tensor: Tensor) -> None:
@@ -69,7 +73,7 @@ class Proxy:
         tracer.alive[id(self)] = self
 
     def _operate(self, ufunc: np.ufunc, *operands: Any) -> Any:
-        """A Python operator."""
+        """Traces a Python operator as a call of the equivalent ufunc."""
         return self._tracer.call(ufunc, operands, {})
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
@@ -89,6 +93,7 @@ class Proxy:
         return bool(self._tracer.call(operator.truth, (self,), {}))
 
     def _number(self) -> Array:
+        """Returns the real value, for conversion to a Python number. It ends the trace if that depends on data."""
         cause = (
             "a traced value is turned into a Python number, which would freeze the sample's data into the "
             "program; keep it in NumPy, or pass it as a Python int"
@@ -139,12 +144,15 @@ class Proxy:
 
 
 def among_numbers(ufunc: np.ufunc, *operands: Any) -> Any:
-    """The Python operator that this ufunc is named after, as a function that can have a rule."""
+    """Applies the Python operator that corresponds to `ufunc`, for operands that are all Python numbers.
+
+    Python's arithmetic differs from NumPy's, so it is traced as a call of this function, which has its own rule.
+    """
     return _OPERATORS[ufunc](*operands)
 
 
 class NumberProxy(Proxy):
-    """A Python float that was passed as an argument, a named size, or a Python number computed from such."""
+    """Stands for a Python number: a float argument, a symbolic dimension, or a number computed from traced values."""
 
     __slots__ = ()
 
@@ -168,7 +176,7 @@ class NumberProxy(Proxy):
 
 
 class _NumPyProxy(Proxy):
-    """What arrays and NumPy's scalars share."""
+    """The attributes, methods and indexing that proxies for arrays and for NumPy scalars share."""
 
     __slots__ = ()
 
@@ -209,6 +217,8 @@ class _NumPyProxy(Proxy):
 
 
 class ScalarProxy(_NumPyProxy):
+    """Stands for a NumPy scalar, such as an `np.float32`."""
+
     __slots__ = ()
     __iter__ = None
 
@@ -218,6 +228,8 @@ class ScalarProxy(_NumPyProxy):
 
 
 class ArrayProxy(_NumPyProxy):
+    """Stands for an `np.ndarray`."""
+
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
 
@@ -274,6 +286,7 @@ def _unary(ufunc: np.ufunc) -> Callable[..., Any]:
     return lambda self: self._operate(ufunc, self)
 
 
+# Define the operator methods: `__add__`, `__radd__`, `__iadd__`, `__neg__` and so on.
 for _owner, _prefix, _method, _ufuncs in (
     (Proxy, "", _forward, _ARITHMETIC | BITWISE | COMPARISONS),
     (Proxy, "r", _reflected, _ARITHMETIC | BITWISE),

@@ -1,4 +1,9 @@
-"""The graph builder of a trace, which also records checks and the branches that the sample takes."""
+"""`Recorder`, the graph builder into which a trace of a NumPy function records its ops.
+
+Beyond building the graph, it adds run-time checks, resolves branches on traced values, and manages the *regions* that
+become the bodies of loop and `if` ops. The *sample* is the call being traced: outside a region, a branch follows the
+sample's data, and a check makes sure that later calls go the same way. A *named size* is a symbolic dimension.
+"""
 
 from __future__ import annotations
 
@@ -25,12 +30,12 @@ from motune.ir.ops import BRANCH, Broadcast, Check, Constant, Operator, PassThro
 from motune.ir.sizes import Size, current, is_symbolic, names_in, pinned, varies
 from motune.ir.types import Array, TensorType
 
-#: It is among the errors that the program can see if it would see a `RuntimeWarning`.
+#: The entry in `Recorder.visible_errors` which says that the program would observe a `RuntimeWarning`.
 WARNING = "warning"
 
-#: A trace of so many ops is worth starting again, to see whether a loop of it should be kept.
+#: Once a trace has this many ops inside a Python loop, it starts again to see whether the loop should become an op.
 LONG_GRAPH = 4096
-#: The largest triangle, and the widest panel, that a solver's unblocked step gets, unless the target has its own.
+#: The default block sizes of the linear solvers: the largest triangle and the widest panel that run unblocked.
 SOLVER_BLOCKS = 64, 32
 _MAX_DEPTH = MAX_NESTING * 2 // 3
 
@@ -38,19 +43,22 @@ _ONE_WAY = "and only the sample's way is compiled; use np.where, or call the ori
 
 
 class Untraceable(Exception):
-    """The cause and the way out of a `TraceError`, to which the tracer adds the place."""
+    """An operation cannot be traced. The message gives the cause and a remedy, and the tracer adds the source line."""
 
 
 @dataclass(frozen=True, eq=False)
 class Placeholder(PassThrough):
-    """What a loop carries, at the start of any turn. On the sample it is the first turn's."""
+    """A loop-carried value at the start of an iteration, while the body is being traced.
+
+    Its operand is the value before the loop, so on the sample it evaluates as in the first iteration.
+    """
 
     def infer(self, start: TensorType) -> TensorType:
         return start
 
 
 class Recorder(GraphBuilder):
-    """The builder of a trace. It also knows the values that its ops have on the sample, and the user's call stack."""
+    """The graph builder of a trace. It also knows its ops' values on the sample, and the user's call stack."""
 
     def __init__(
         self, name: str, stack: Stack, arguments: Sequence[Array], sizes: Extents, solver_blocks: tuple[int, int]
@@ -60,33 +68,37 @@ class Recorder(GraphBuilder):
         self.sample = SampleValues(arguments, {str(size): current(size) for size in sizes.values()})
         #: With named sizes: the ops that depend on no argument's data, and the names that each depends on.
         self._data_free: dict[Op, frozenset[str]] = {}
+        #: The data-dependent branches that followed the sample, in order.
         self.branches: list[Branch] = []
-        #: Real memory, by id, whose contents have moved into the graph and which is now out of date.
+        #: By id, the real allocations whose contents have moved into the graph, and which are therefore stale.
         self.retired: dict[int, object] = {}
         #: The arguments, by name, that the program allows a library to overwrite.
         self.expendable: set[str] = set()
-        #: The floating-point errors and warnings that the program would see of the operation being recorded.
+        #: The floating-point errors and warnings that the program would observe from the operation being recorded.
         self.visible_errors: frozenset[str] = frozenset()
-        #: How many ops one call of the function may record, and how many the builder may hold by its end.
+        #: `allowance` is how many ops one call of the function may record. `limit` adds those of earlier calls.
         self.allowance = self.limit = MAX_OPS
         self._constants: dict[Hashable, Op] = {}
-        #: How many ops it has recorded, in any region.
+        #: The number of ops that have been requested so far, in all regions.
         self.count = 0
         #: Constants and the views of them, which are recorded outside all regions so that each region can use them.
         self.fixed: set[Op] = set()
         self._fixed_views: dict[Hashable, Op] = {}
-        #: The ops of the regions around the present one, and those that it takes over from an earlier run.
+        #: `_outer` has the op lists of the enclosing regions, outermost first. `_shared` has the ops of an earlier run
+        #: of the same code, by operator and operands, which are reused and not recorded again.
         self._outer: list[list[Op]] = []
         self._shared: dict[Hashable, Op] = {}
         self.forget_flow()
 
     def forget_flow(self) -> None:
-        #: These hear that data decides something, and that the graph is long. Either may start the trace again.
+        """Resets the hooks that `control/` installs, which also breaks the reference cycles through them."""
+        #: Callbacks: `on_branch` runs when the user's code branches on data, and `on_long` when a loop may be worth
+        #: keeping as an op. Either may restart the trace. The default, `tuple`, does nothing.
         self.on_branch: Callable[[], object] = tuple
         self.on_long: Callable[[], object] = tuple
-        #: Inside a region, it answers in place of the sample.
+        #: Inside a region, the callback that decides a branch condition in place of the sample.
         self._fork: Callable[[Op], bool] | None = None
-        #: Why each loop that was to be an op is not.
+        #: By source line, why a loop could not be kept as an op.
         self.unkept: Mapping[Location | None, str] = {}
 
     @property
@@ -95,10 +107,11 @@ class Recorder(GraphBuilder):
 
     @property
     def has_sizes(self) -> bool:
+        """Whether shapes and indices may be symbolic: there are named sizes, or a region may have a loop index."""
         return bool(self.sizes or self._outer)
 
     def on_sample(self, *ops: Op) -> list[Array]:
-        """The values that ops have on the call being traced. Inside a loop, they are those of its first turn."""
+        """Returns the values of ops on the call being traced. Inside a loop, they are those of its first iteration."""
         visible = [*itertools.chain(*self._outer, self._shared.values(), self.ops)] if self._outer else self.ops
         return self.sample.values(ops, self.inputs, visible, self.is_in_region)
 
@@ -106,7 +119,10 @@ class Recorder(GraphBuilder):
     def region(
         self, ops: list[Op], shared: Sequence[Op] = (), fork: Callable[[Op], bool] | None = None
     ) -> Iterator[None]:
-        """Records into `ops`, but for an op that is among `shared`."""
+        """Redirects recording into the list `ops`, as a nested region.
+
+        An op that equals one in `shared` is reused and not recorded again. `fork` decides the branches inside.
+        """
         before = self.ops, self._shared, self._fork
         self._outer.append(self.ops)
         self.ops, self._fork = ops, fork or self._fork
@@ -118,6 +134,10 @@ class Recorder(GraphBuilder):
             self.ops, self._shared, self._fork = before
 
     def append(self, operator: Operator, *operands: Op) -> Op:
+        """Records an op, within the limits on length and nesting, or returns an equal one that can be reused.
+
+        Constants and views of them are hoisted out of all regions.
+        """
         self.count += 1
         if self.count == LONG_GRAPH and self.stack.outermost_loop():
             self.on_long()
@@ -145,6 +165,7 @@ class Recorder(GraphBuilder):
         return op
 
     def too_long(self, loop: Location | None) -> str:
+        """Returns the error message for a trace that exceeds the op limit, blaming `loop` if there is one."""
         culprit = f"the loop at {loop} ({loop.code})" if loop else "the program"
         start = f"{culprit} unrolls past the limit of {MAX_OPS:,} operators"
         if loop and loop in self.unkept:
@@ -152,19 +173,20 @@ class Recorder(GraphBuilder):
         return f"{start}; write it with operations on whole arrays, or tune its body"
 
     def is_repeatable(self, op: Op) -> bool:
-        """Whether it is a constant or a size. A region computes those itself, so that they stay what they are."""
+        """Returns whether an op is a constant or a size, which a region recomputes and does not take as an input."""
         return op in self.fixed or isinstance(op.operator, SizeValue)
 
     def follows_from_sizes(self, op: Op) -> bool:
+        """Returns whether an op's value depends on named sizes, and on no argument's data."""
         return bool(self._data_free.get(op))
 
     def pin(self, op: Op) -> Array:
-        """The value of an op that follows from the named sizes, which keep their present values from here on."""
+        """Returns the value of an op that depends only on named sizes, and specialises the graph to those sizes."""
         pinned(tuple(map(Size.named, sorted(self._data_free[op]))))
         return self.on_sample(op)[0]
 
     def constant(self, array: Array) -> Op:
-        """The array's present contents. An array that is used again, unchanged, is not copied again."""
+        """Returns a constant op with the array's present contents. An array that is used again unchanged shares it."""
         require_shape(array.shape)
         if array.ndim and is_uniform(array):
             return self.add(Broadcast(array.shape), self.constant(np.asarray(array.flat[0])))
@@ -175,9 +197,10 @@ class Recorder(GraphBuilder):
         return known
 
     def check(self, kind: str, condition: Op, cause: str) -> None:
-        """Make the program raise the error of this kind, at the user's line, unless a bool scalar is true.
+        """Records a run-time check: unless a bool scalar is true, the program raises an error of this kind.
 
-        Where the user's code could catch the error, that is one more way for it to go on, and so a branch.
+        The error names the user's line. If the user's code could catch it, the failure is another control-flow path, so
+        the check is recorded as a branch.
         """
         if kind == BRANCH or not self.stack.has_handler():
             self.add(Check(kind, self._placed(cause)), condition)
@@ -187,18 +210,19 @@ class Recorder(GraphBuilder):
             raise CHECK_ERRORS[kind](self._placed(cause))
 
     def require(self, condition: Value, kind: str, cause: str) -> None:
-        """As `check`, for a condition of any shape that must hold everywhere."""
+        """Records a check that a condition of any shape is true in every element."""
         if condition.size:
             self.check(kind, condition.overall("minimum").op, cause)
 
     def forbid(self, kind: str, cause: str, *conditions: Value) -> None:
-        """As `check`, for conditions that must nowhere hold together."""
+        """Records a check that in no element are all the conditions true."""
         self.require(~all_of(conditions), kind, cause)
 
     def branch(self, condition: Op, cause: str = "this condition is false") -> bool:
-        """The value of a bool scalar on the sample. The program checks that it has that value in every call.
+        """Returns the Python truth value that the trace takes for a traced bool scalar.
 
-        `cause` says what it means that the value is false.
+        Outside a region that is its value on the sample, and the program checks that every call has the same. Inside
+        one, the region's `fork` callback decides. `cause` says, for the error message, what a false value means.
         """
         if self.follows_from_sizes(condition):
             return bool(self.pin(condition))
@@ -213,7 +237,7 @@ class Recorder(GraphBuilder):
         return outcome
 
     def decide(self, condition: Op) -> bool:
-        """As `branch`, for a choice that the user's own code makes. Both its ways are compiled if they can be."""
+        """Like `branch`, for a test in the user's own code. Both sides are compiled as an `if` op where possible."""
         if not self.follows_from_sizes(condition):
             self.on_branch()
         return self.branch(condition)
@@ -222,9 +246,10 @@ class Recorder(GraphBuilder):
         return f"{self.location or self.name}: {cause}"
 
     def site_key(self, origins: Iterable[frozenset[str]], index: int = 0) -> str:
-        """The key of a product made here, given the constants that each of its operands comes from.
+        """Returns the key by which a precision plan identifies the matrix product, or the loop, being recorded.
 
-        `index` tells apart the sites of one call.
+        It hashes the user's call path and `origins`, the names of the constants behind each operand. `index` tells
+        apart several products that one NumPy call makes.
         """
         path = self.stack.call_path()
         digest = hashlib.sha256(repr((path, [sorted(names) for names in origins], index)).encode()).hexdigest()
@@ -237,5 +262,5 @@ def recorder_of(value: Value) -> Recorder:
 
 
 def fingerprint(array: Array) -> tuple[Any, ...]:
-    """The type and some evenly spaced elements: cheap, equal for equal arrays, and seldom for others."""
+    """Returns a cheap hash key for an array: its type and some evenly spaced elements. Unequal arrays may share one."""
     return array.dtype, array.shape, array.flat[:: array.size // 61 + 1].tobytes()

@@ -1,4 +1,8 @@
-"""What a traced function returned, and how to rebuild that from the results of its graph."""
+"""`Trace`, the outcome of tracing a Python function: its graph, and how to rebuild the function's return value.
+
+A graph returns a flat list of arrays. The function may return nested containers, scalars, constants and views of its
+arguments, so the trace keeps a *template* of that value, with a `Result` where each graph result belongs.
+"""
 
 from __future__ import annotations
 
@@ -20,15 +24,16 @@ from motune.ir.types import Array
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """The place of one of the graph's results in what the function returns."""
+    """A leaf of the template: it says which graph result goes there, and as what kind of Python object."""
 
     index: int
     form: Form
-    #: Where the function returns one of its arguments, or a view of one: that input's index, and the views.
+    #: If the function returns an argument or a view of one: the index of that input, and the views to apply to it.
     argument: int | None = None
     steps: tuple[View, ...] = ()
 
     def resolve(self, results: Sequence[Array], call: Call) -> Any:
+        """Returns this leaf's value for one call, given the graph's results."""
         if self.argument is not None:
             array = call.arrays[self.argument]
             for step in self.steps:
@@ -40,14 +45,17 @@ class Result:
 
 @dataclass(frozen=True)
 class Trace(Capture):
-    """The capture of a Python function."""
+    """A traced Python function: its graph, its calling convention, and the conditions under which it is valid."""
 
     #: What the function returned, with a `Result` for each value that the graph computes.
     template: Any
+    #: The structure of the arguments, with a slot for each run-time value.
     outline: Outline
-    #: The arguments, by name, that the function may spoil and the graph leaves unchanged.
+    #: The arguments, by name, that the function lets a library overwrite and that the graph leaves unchanged.
     expendable: frozenset[str] = frozenset()
+    #: The data-dependent branches at which the trace followed the traced call's data.
     branches: tuple[Branch, ...] = ()
+    #: The outcomes of `is` tests on arguments, which every call must repeat.
     identities: tuple[Identity, ...] = ()
     #: Which loops and branches are ops, and why the others are not.
     decisions: Decisions | None = field(default=None, compare=False)

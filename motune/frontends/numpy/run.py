@@ -1,4 +1,9 @@
-"""Traces a function: calls a private copy of it on proxies, and turns what they recorded into a graph."""
+"""Traces a function: calls a private copy of it on proxies, and turns what they recorded into a graph.
+
+`FunctionProgram` calls `trace`. A *proxy* takes the place of an array or a number, and records the operations on it. A
+trace starts again whenever it learns that a loop or a branch should become a control-flow op, or cannot. A function
+that changes state or reads a clock is called several more times, to check that later calls give the same graph.
+"""
 
 from __future__ import annotations
 
@@ -44,9 +49,11 @@ _RETURN_IT = (
 def trace(
     source: Source, parameters: Parameters, call: Call, sizes: Extents, keeps_control: bool, blocks: tuple[int, int]
 ) -> Trace:
-    """`sizes` has a named size for each dimension that is to be one.
+    """Traces the function on one call's arguments, and starts again until the decisions about control flow settle.
 
-    If the program cannot be traced with its branches as ops, it is without them, and then without its loops too.
+    `sizes` has a named size for each dimension that is to be symbolic. `keeps_control` allows loops and branches to
+    become ops. `blocks` holds the block sizes of the linear solvers. If the program cannot be traced with its branches
+    as ops, it is tried without them, and then without its loops too.
     """
     decisions = Decisions(rewrites=keeps_control and bool(sizes), may_rewrite=keeps_control)
     while True:
@@ -63,6 +70,10 @@ def trace(
 def _attempt(
     source: Source, parameters: Parameters, call: Call, sizes: Extents, decisions: Decisions, blocks: tuple[int, int]
 ) -> Trace:
+    """Makes one attempt at a trace under the given decisions. It raises `Restart` if it changes them.
+
+    Any other exception becomes a `TraceError` at the user's line. So does a traced value that outlives the call.
+    """
     tracer = Tracer(Recorder(source.name, Stack(source.user_code, _attempt.__code__), call.arrays, sizes, blocks))
     ascribe_conditions(tracer.recorder.stack.location)
     stand_ins = StandIns(tracer, Identities(tracer, call), Flow(tracer, decisions))
@@ -96,24 +107,29 @@ def _attempt(
 
 
 def _clear_frames(error: BaseException | None, keeps_lines: bool) -> None:
-    """The proxies in an exception's frames would pass for leaks, and each leak takes a search of the whole heap."""
+    """Drops the local variables from the tracebacks of an exception and of those in its context.
+
+    Proxies in those frames would look like leaks, and each leak takes a search of the whole heap. Unless `keeps_lines`
+    is set, the tracebacks are dropped too.
+    """
     while error:
         traceback.clear_frames(error.__traceback__)
-        # Even a cleared frame holds its function, and so a block's variables.
+        # Even a cleared frame holds its function, and through its closure the variables of a rewritten loop or branch.
         error.__traceback__, error = error.__traceback__ if keeps_lines else None, error.__context__
 
 
 @dataclass(frozen=True)
 class _Recording:
-    """One call of the function. Its graph is not pruned, and has the ops of the calls before it too."""
+    """The result of one call of the function. Its graph is not pruned, and includes the ops of earlier calls."""
 
     graph: Graph
+    #: What the call returned, with a `Result` in place of each array.
     template: Any
-    #: The number of those earlier ops.
+    #: The number of ops that earlier calls recorded.
     start: int
 
     def agrees_with(self, first: _Recording) -> bool:
-        """Whether it computes the same, under no further conditions."""
+        """Returns whether this call computes the same outputs as `first`, with no checks or effects beyond its own."""
         numbers = changes.value_numbers((*self.graph.inputs, *self.graph.ops))
 
         def outputs(of: _Recording) -> Any:
@@ -132,13 +148,15 @@ class _Run:
     def __init__(self, stand_ins: StandIns, source: Source, parameters: Parameters, call: Call) -> None:
         self.tracer, self.recorder, self.identities = stand_ins.tracer, stand_ins.tracer.recorder, stand_ins.identities
         self.stand_ins, self.source, self.parameters, self.call = stand_ins, source, parameters, call
-        #: Of the latest call: each argument's buffer, with the index of its input.
+        #: The buffer of each argument of the latest call, with the index of its graph input.
         self.arguments: dict[Buffer, int] = {}
         self.results: list[Op] = []
-        #: Each returned object, which keeps its id in use, and its place.
+        #: By id, each object that was or may be returned, and its entry in the template. Holding the object keeps its
+        #: id from being reused.
         self.returned: dict[int, tuple[Any, Any]] = {}
 
     def trace(self) -> Trace:
+        """Records one call on a fresh copy of the program. If that had side effects, checks that later calls agree."""
         recorder = self.recorder
         roots = self.source.copy(
             self.parameters.leaves(self.call.args, self.call.kwargs), self.constant, self.stand_ins.replace
@@ -162,6 +180,7 @@ class _Run:
         )
 
     def record(self, roots: Roots) -> _Recording:
+        """Calls the copied function once on proxies, and collects its results and its writes to arguments."""
         builder, parameters = self.recorder, self.parameters
         start = len(builder.ops)
         self.recorder.limit, self.arguments, self.results, self.returned = start + self.recorder.allowance, {}, [], {}
@@ -185,10 +204,15 @@ class _Run:
         return _Recording(builder.finish(self.results, writes), template, start)
 
     def state(self, roots: Roots) -> changes.State:
+        """Returns the Python state that the program can reach. It refuses a traced value that is stored there."""
         return changes.state_of(roots, self.source.user_code, _require_not_traced)
 
     def require_steady(self, first: _Recording, roots: Roots, state: changes.State, moved: list[str]) -> None:
-        """Refuses a program whose later calls would compute something else than its first."""
+        """Raises `StateError` if later calls of the program would compute something else than its first.
+
+        It traces the next call. If the state keeps changing or a clock was read, it also traces calls far in the
+        future. `state` is the state after the first call, and `moved` names what that call changed.
+        """
         clock, generators = self.stand_ins.clock, changes.shared_generators()
 
         def later_calls() -> Iterator[Roots]:
@@ -213,12 +237,14 @@ class _Run:
                 raise StateError(*error_at(self.source.definition, self.source.name, cause).args)
 
     def constant(self, snapshot: Snapshot) -> Any:
+        """Returns the proxy for a constant array, or a plain copy if its dtype cannot be traced."""
         if snapshot.source.dtype not in ELEMENT_NAMES:
             return snapshot.take()
         buffer = Buffer(TensorType.of(snapshot.source), memory=snapshot, origins=frozenset([snapshot.name]))
         return self.identities.add(self.tracer.proxy(Tensor.of(self.recorder, buffer)), snapshot.source)
 
     def argument(self, value: Any, path: str) -> Any:
+        """Returns the proxy for the next run-time argument. Only the first call adds a graph input for it."""
         builder, index = self.recorder, len(self.arguments)
         try:
             is_new = index == len(builder.inputs)
@@ -233,9 +259,11 @@ class _Run:
         return self.identities.add(self.tracer.proxy(Tensor.of(self.recorder, buffer, form)), index)
 
     def integer(self, leaf: Any, path: str) -> Any:
+        """Returns a proxy for an int argument that is a named size. Any other leaf is returned unchanged."""
         return self.tracer.number(self.recorder.sizes.get(Dimension(path, None), leaf))
 
     def result(self, value: Any, path: str) -> Any:
+        """Returns the template entry for one returned leaf: a `Result` for a new graph result, or a static value."""
         if id(value) in self.returned:
             return self.returned[id(value)][1]
         if isinstance(value, Proxy):
@@ -258,6 +286,7 @@ class _Run:
 
 
 def _require_same_leaves(before: dict[str, Any], after: dict[str, Any]) -> None:
+    """Refuses a function that added, removed or replaced an entry in a list or dict among its arguments."""
     for path in before | after:
         if path not in before or path not in after or before[path] is not after[path]:
             raise Untraceable(

@@ -1,7 +1,9 @@
-"""The values that recorded ops have on the call being traced. They pick branches and types, and enter no graph.
+"""Evaluates recorded ops on the sample, the call that is being traced.
 
-Nothing is computed until it is asked for. An answer also computes whatever else the program still holds, and
-forgets the rest. So ops run about once, and the memory is what the program itself would take.
+The recorder uses these values to decide branches and data-dependent types. They never become part of the graph.
+
+Nothing is computed until it is asked for. Each request also computes the other values that the user's code still holds,
+and drops the rest. So each op runs about once, and the memory use is what the program's own would be.
 """
 
 from __future__ import annotations
@@ -20,15 +22,21 @@ from motune.ir.types import Array
 
 
 class SampleValues:
+    """A lazy cache of ops' values on the sample's arguments, with its symbolic dimensions set to `sizes`."""
+
     def __init__(self, arguments: Sequence[Array], sizes: Mapping[str, int]) -> None:
         self._arguments, self._sizes = arguments, sizes
-        #: Gives the ops that later ones can still have as operands.
+        #: A callback that returns the ops that the user's code still holds, which later ops may have as operands.
         self.held: Callable[[], Iterable[Op]] = tuple
         self._known: dict[Op, Array] = {}
         self._positions: dict[Op, int] = {}
 
     def values(self, ops: Sequence[Op], inputs: Sequence[Op], recorded: Sequence[Op], in_region: bool) -> list[Array]:
-        """`recorded` has all that the ops may depend on, in order. Values inside a region are not remembered."""
+        """Returns the values of `ops`.
+
+        `recorded` lists, in order, every op that they may depend on. Values are not cached while `in_region`, that is,
+        inside the body of a loop or a branch.
+        """
         self._known.update(zip(inputs, self._arguments, strict=True))
         if in_region:
             return self._compute(ops, {op: number for number, op in enumerate(recorded)})
@@ -43,6 +51,10 @@ class SampleValues:
         self._known, self._arguments, self.held = {}, (), tuple
 
     def _compute(self, wanted: Sequence[Op], positions: Mapping[Op, int]) -> list[Array]:
+        """Evaluates the subgraph between the cached values and `wanted`, with every open loop's index at 0.
+
+        A subgraph that takes too long in the interpreter is compiled and run natively.
+        """
         found = reach(wanted, lambda op: () if op in self._known else op.operands)
         sources = tuple(found & self._known.keys())
         missing = sorted(found - self._known.keys(), key=positions.__getitem__)

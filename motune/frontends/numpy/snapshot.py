@@ -1,4 +1,7 @@
-"""A constant of the program: an array that it reaches without the call passing it."""
+"""Holds a lazy copy of a constant: an array that a traced function reaches without being passed it, such as a global.
+
+The copy keeps later traces and fallbacks on the same values, even if the user changes the array.
+"""
 
 from __future__ import annotations
 
@@ -12,18 +15,22 @@ from motune.ir.types import Array
 
 @dataclass(eq=False)
 class Snapshot:
-    """The array is copied when a trace first uses it, so one that the program only could reach costs nothing."""
+    """A constant array, copied when a trace first uses it. An array that is reachable but unused costs nothing."""
 
+    #: The path by which the function reaches the array, such as `self.weights`.
     name: str
+    #: The user's own array.
     source: Array
+    #: The copy, once it is made.
     taken: Array | None = None
 
     def take(self) -> Array:
+        """Returns the read-only copy, and makes it on first use. Broadcast axes are stored only once."""
         if self.taken is None:
             stored = np.array(unbroadcast(self.source), self.source.dtype.newbyteorder("="))
             self.taken = np.broadcast_to(stored, self.source.shape)
         return self.taken
 
     def peek(self) -> Array:
-        """A read-only view of the copy, or of the user's array while there is none."""
+        """Returns a read-only view of the copy, or of the user's array if no copy has been made."""
         return np.broadcast_to(self.source if self.taken is None else self.taken, self.source.shape)

@@ -1,4 +1,9 @@
-"""A function as it was when motune first traced it, so that every later trace sees the same program."""
+"""Freezes a function and everything that it reaches at its first trace, so that later traces see the same program.
+
+`FunctionProgram` keeps one `Source`, and asks it for a fresh copy for each trace and each run in Python. Plain values
+are copied at once, a constant array when it is first used (a `Snapshot`), and an environment variable when it is first
+read. Each value is named by the path that reaches it, such as `self.layers[0].weight`.
+"""
 
 from __future__ import annotations
 
@@ -26,35 +31,38 @@ from motune.frontends.numpy.tracer import error_at
 from motune.ir.graph import Location
 from motune.ir.types import Array
 
-#: Immutable values that a setting may have, beside Python's atoms.
-_SETTINGS = (np.generic, np.dtype, np.ufunc, enum.Enum)
+#: The immutable types that count as plain values, beside Python's own scalars and strings (`ATOMS`).
+_IMMUTABLE_TYPES = (np.generic, np.dtype, np.ufunc, enum.Enum)
+#: The members of `os` that read outside state, and so are substituted in a copy.
 _OUTSIDE_READS = ("environ", "getenv", "urandom")
 
 
 @dataclass
 class Constants:
-    """What a program's surroundings held when it was first traced. A pickled copy takes this to its own process."""
+    """The values that a function could reach when it was first traced. They are pickled with the program."""
 
     #: The snapshots that have been taken, by name.
     arrays: dict[str, Array] = field(default_factory=dict)
     #: By name, Python's values and containers of them, and the arrays inside a library's objects.
     values: dict[str, Any] = field(default_factory=dict)
-    #: By name, what can be compared but not carried: the length of a list of objects, or a function's name.
+    #: By name, a summary of what cannot be pickled but can be compared: a list's length, or a function's name.
     outlines: dict[str, object] = field(default_factory=dict)
     #: The environment variables that the program has read, with None for one that is not set.
     environment: dict[str, str | None] = field(default_factory=dict)
 
 
 class Source:
+    """A frozen copy of a function and of the objects that it reaches, from which runnable copies are made."""
+
     def __init__(self, function: Callable[..., Any], inherited: Constants) -> None:
-        """`inherited` is what an earlier process took, which counts in place of what this one holds."""
+        """`inherited` has the values that another process froze before pickling. They override this process's own."""
         self.name = name_of(function)
         self.definition = _definition(function)
         self.user_code = UserCode(function)
-        #: Whether a trace has seen it count its calls or read a clock, though without effect on the result.
+        #: Whether a trace saw the function change state on every call or read a clock, without effect on its result.
         self.keeps_changing = False
         environment = _Environment(inherited.environment)
-        #: By the ids of what reads the environment, what reads this one.
+        #: The substitutes for `os.environ` and `os.getenv`, by the ids of the originals.
         self._readers = {id(os.environ): environment, id(os.getenv): environment.get}
         self._constants, self._snapshots = inherited, dict[int, Snapshot]()
         self._names, self._array_names = Names(), Names()
@@ -64,6 +72,7 @@ class Source:
 
     @property
     def constants(self) -> Constants:
+        """The values frozen so far, without those that cannot be pickled."""
         taken = {each.name: each.taken for each in self._snapshots.values() if each.taken is not None}
         known, values = self._constants, {}
         for name, value in known.values.items():
@@ -77,9 +86,10 @@ class Source:
         constant: Callable[[Snapshot], Any],
         other: Callable[[Any], Any] = lambda value: value,
     ) -> Roots:
-        """A copy to run once, with substitutes for the constants and for any other objects.
+        """Returns a fresh copy of the frozen function, to run once.
 
-        `arguments` are a call's leaves by path. The functions and classes among them are part of the program.
+        `constant` gives the substitute for each constant array, and `other` for any other object. `arguments` are a
+        call's leaves by path. The functions and classes among them are part of the program, and are copied too.
         """
 
         def stand_in(value: Any) -> Any:
@@ -98,6 +108,7 @@ class Source:
         return copy_surroundings(Roots(self._function, statics), self.user_code, replace)
 
     def _frozen(self, value: Any, path: str) -> Any:
+        """Returns the frozen copy of a callable. Asking again for the same object gives the same copy."""
         try:
             return self._copier.copy_whole(value, path)
         except RecursionError:
@@ -105,11 +116,15 @@ class Source:
             raise error_at(self.definition, self.name, cause) from None
 
     def _note(self, value: Any, path: str) -> Any:
+        """Records one value that the copier reaches while freezing, and returns the value to use in its place.
+
+        It raises an error if a list or a function differs from the one that an earlier process saw under that name.
+        """
         known, name = self._constants, self._names.of(path)
         is_array = type(value) in PLAIN_ARRAYS
         if name in known.values:
             return known.values[name]
-        if _is_setting(value) or (type(value) is np.ndarray and self._copier.is_in_library_object):
+        if _is_plain_value(value) or (type(value) is np.ndarray and self._copier.is_in_library_object):
             # A library's own code needs real arrays, so there is no telling whether it uses one.
             known.values[name] = copy.deepcopy(value)
             return known.values[name]
@@ -125,7 +140,7 @@ class Source:
 
 
 class _Environment(MutableMapping[str, str]):
-    """`os.environ`, in which each variable keeps the value that it had when the program first read it."""
+    """A substitute for `os.environ`, in which each variable keeps the value that it had when first read."""
 
     def __init__(self, read: dict[str, str | None]) -> None:
         self._read = read
@@ -148,13 +163,13 @@ class _Environment(MutableMapping[str, str]):
         return sum(1 for _ in self)
 
 
-def _is_setting(value: Any, depth: int = 8) -> bool:
-    """Whether this is an immutable value, or a container of nothing else."""
+def _is_plain_value(value: Any, depth: int = 8) -> bool:
+    """Returns whether this is an immutable value, or nested containers of nothing else."""
     kind = type(value)
     if kind in (list, tuple, set, frozenset, dict):
         items = (*value, *value.values()) if kind is dict else value
-        return depth > 0 and all(type(item) in ATOMS or _is_setting(item, depth - 1) for item in items)
-    return kind in ATOMS or kind is range or issubclass(kind, _SETTINGS)
+        return depth > 0 and all(type(item) in ATOMS or _is_plain_value(item, depth - 1) for item in items)
+    return kind in ATOMS or kind is range or issubclass(kind, _IMMUTABLE_TYPES)
 
 
 def name_of(function: Any) -> str:
@@ -163,6 +178,7 @@ def name_of(function: Any) -> str:
 
 
 def _definition(function: Any) -> Location | None:
+    """Returns the source line at which a function, or an object's `__call__`, is defined."""
     function = _innermost(function)
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     if not code:
@@ -172,6 +188,7 @@ def _definition(function: Any) -> Location | None:
 
 
 def _innermost(function: Any) -> Any:
+    """Unwraps `functools.partial` and decorators."""
     while isinstance(function, functools.partial):
         function = function.func
     return inspect.unwrap(function)

@@ -1,4 +1,9 @@
-"""Tells the user's code from libraries, and reads the user's place off the Python stack."""
+"""Tells the user's code from library code, and inspects the user's frames on the Python stack during a trace.
+
+The tracer uses it for the source line of each op and error, for the call path that identifies a product or a branch,
+and to learn whether the user's code is inside a `try` or a loop. A *block* is a nested function into which
+`control/syntax.py` has moved the body of a loop or a branch. Its frames are reported as the original function's.
+"""
 
 from __future__ import annotations
 
@@ -18,14 +23,17 @@ from motune.ir.graph import Location
 
 #: The name of the functions that `control/syntax.py` makes of the bodies of loops and branches.
 BLOCK = "<block>"
-#: What a function has in common with its rewritten form and with the blocks of that.
+#: A function's file, qualified name and first line. Its rewritten form and its blocks have the same key.
 CodeKey = tuple[str, str, int]
 
 _PACKAGE_FOLDERS = frozenset(["site-packages", "dist-packages"])
 
 
 class UserCode:
-    """All code but the standard library and installed packages. The program's own package always counts."""
+    """Decides which modules and classes are the user's: all but the standard library and installed packages.
+
+    The traced function's own package counts as the user's even if it is installed.
+    """
 
     def __init__(self, function: Any) -> None:
         while isinstance(function, functools.partial):
@@ -33,7 +41,7 @@ class UserCode:
         self._package = str(getattr(function, "__module__", "")).partition(".")[0]
 
     def owns(self, namespace: Mapping[str, Any]) -> bool:
-        """Whether these are the globals of one of the user's modules."""
+        """Returns whether these are the globals of one of the user's modules."""
         return _is_users(namespace.get("__name__"), namespace.get("__file__"), self._package)
 
     def owns_class(self, kind: type) -> bool:
@@ -42,7 +50,10 @@ class UserCode:
 
 
 def is_installed(namespace: Mapping[str, Any]) -> bool:
-    """Whether these are the globals of an installed package's module. NumPy, SciPy and motune hold no settings."""
+    """Returns whether these are the globals of an installed package's module, whose data a trace copies.
+
+    NumPy, SciPy and motune are left out, since they hold no settings of the program.
+    """
     is_ours = str(namespace.get("__name__")).partition(".")[0] in ("motune", "numpy", "scipy")
     return not is_ours and not _PACKAGE_FOLDERS.isdisjoint(PurePath(namespace.get("__file__") or "").parts)
 
@@ -63,17 +74,17 @@ def code_key(code: CodeType) -> CodeKey:
 
 
 class Stack:
-    """The user's frames within one trace: those inside the innermost call of `entry`."""
+    """A live view of the user's frames within one trace: those inside the innermost call of the function `entry`."""
 
     def __init__(self, user_code: UserCode, entry: CodeType) -> None:
         self.user_code, self._owns = user_code, user_code.owns
-        #: The functions as the user wrote them. A block's place is read from its function's.
+        #: The code of each rewritten function as the user wrote it. A position in a block is translated into that.
         self.originals: dict[CodeKey, CodeType] = {}
         self._entry = entry
         self._locations: dict[tuple[str, int], Location] = {}
 
     def location(self) -> Location | None:
-        """The line that the user's innermost frame is running."""
+        """Returns the source line that the user's innermost frame is running."""
         frame: FrameType | None = sys._getframe(1)
         while frame and frame.f_code is not self._entry:
             if self._owns(frame.f_globals):
@@ -82,32 +93,37 @@ class Stack:
         return None
 
     def location_of(self, error: BaseException) -> Location | None:
-        """The user's innermost line in a traceback."""
+        """Returns the user's innermost source line in an exception's traceback."""
         places = [place for place in traceback.walk_tb(error.__traceback__) if self._owns(place[0].f_globals)]
         return self._location(places[-1][0].f_code, places[-1][1]) if places else None
 
     def call_path(self) -> list[tuple[str, tuple[int | None, ...]]]:
-        """Each frame's function and the place of its current instruction, from the outermost in."""
+        """Returns each user frame's function name and the source span of its current instruction, outermost first."""
         return [(code.co_qualname, code_of(code).place(offset)) for code, offset in self._frames()]
 
     def has_handler(self) -> bool:
-        """Whether an exception raised now would reach a `try` or a `with` of the user's."""
+        """Returns whether an exception raised at this point would reach a `try` or a `with` of the user's."""
         return any(code_of(code).is_handled(offset) for code, offset in self._frames())
 
     def drops_result(self) -> bool:
-        """Whether the value that is being computed can only be printed, logged or raised."""
+        """Returns whether the value that is being computed can only be printed, logged or raised."""
         frames = self._frames()
         fates = (code_of(code).fate(offset) for code, offset in reversed(frames))
         return not frames or next((fate for fate in fates if fate is not Fate.RETURNED), None) is Fate.DROPPED
 
     def outermost_loop(self) -> Location | None:
+        """Returns the first line of the outermost Python loop that the user's code is in, if any."""
         for code, offset in self._frames():
             if line := code_of(code).loop_line(offset):
                 return self._location(code, line)
         return None
 
     def _frames(self) -> list[tuple[CodeType, int]]:
-        """Each call's code and the offset of its current instruction, from the outermost in."""
+        """Returns the code and current bytecode offset of each call of a user's function, outermost first.
+
+        A rewritten function and its running blocks count as one call, at the innermost block's position in the original
+        code.
+        """
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         inside = itertools.takewhile(lambda frame: frame.f_code is not self._entry, frames)
         places, is_in_block = list[tuple[CodeType, int]](), False

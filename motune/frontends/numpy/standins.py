@@ -1,7 +1,9 @@
-"""What NumPy, SciPy and parts of the standard library become in the traced copy of a program.
+"""Makes the substitutes (*stand-ins*) for NumPy, SciPy and parts of the standard library that a traced function sees.
 
-`np.zeros`, `type(x)` and `time.time()` fire no hook of a proxy. So the copy sees stand-ins for their modules and
-functions, which tell the tracer. The libraries themselves are never patched.
+A trace runs a private copy of the function on *proxies*, objects that report each operation on them to the tracer. But
+calls such as `np.zeros(n)`, `type(x)` and `time.time()` never reach a proxy's hooks. So the copy gets stand-ins for
+their modules and functions, which report to the tracer, or end the trace if the result would be wrongly frozen, as a
+random draw would. The libraries themselves are never patched.
 """
 
 from __future__ import annotations
@@ -35,7 +37,7 @@ from motune.frontends.numpy.tracer import Tracer
 _MODULES = (datetime, math, operator, random, secrets, time)
 _FUNCTIONS = (FunctionType, BuiltinFunctionType, type(np.dot), type(np.random.default_rng))
 _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
-#: What makes a generator. Without a seed, each takes one from the operating system.
+#: The classes that make or seed a random generator. Without a seed, each takes one from the operating system.
 _SEEDED = (*_GENERATORS, np.random.SeedSequence)
 _RANDOM_DRAW = (
     "a random draw would be frozen into the program; pass the numbers as an argument, "
@@ -45,6 +47,8 @@ _ITERATOR = "this iterator gives other values in each call, and one would be fro
 
 
 class StandIns:
+    """Creates and caches the stand-ins of one trace."""
+
     def __init__(self, tracer: Tracer, identities: Identities, flow: Flow) -> None:
         self.tracer, self.identities, self.flow = tracer, identities, flow
         self.clock = Clock()
@@ -52,7 +56,7 @@ class StandIns:
             FLOW: flow,
             "id": identities.id,
             "hasattr": _hasattr,
-            # A trace also runs the ways that no call may take.
+            # Inside a loop or branch op the trace runs paths that a real call may never take, so it prints nothing.
             "print": lambda *args, **kwargs: None if tracer.recorder.is_in_region else print(*args, **kwargs),
             "len": _len if tracer.recorder.sizes or flow.decisions.rewrites else len,
         }
@@ -64,11 +68,11 @@ class StandIns:
             (random.SystemRandom, _Refusing(tracer, _RANDOM_DRAW)),
             *self.clock.stand_ins(),
         ]
-        #: Each stand-in by the id of its original, which the pair keeps in use.
+        #: By the original's id, the original and its stand-in. Holding the original keeps its id from being reused.
         self._made: dict[int, tuple[Any, Any]] = {id(pair[0]): pair for pair in special}
 
     def replace(self, value: Any) -> Any:
-        """The stand-in for a value, or the value itself if it needs none."""
+        """Returns the stand-in for a value, or the value itself if it needs none."""
         if id(value) not in self._made:
             if (stand_in := self._make(value)) is value:
                 return value
@@ -76,7 +80,11 @@ class StandIns:
         return self._made[id(value)][1]
 
     def convert(self, kind: type, frame: FrameType) -> Any:
-        """A stand-in for a type that the frame is about to call. Elsewhere it must stay the type it is."""
+        """Returns what a lookup of a class, such as `float` or `np.float32`, gives in the user's `frame`.
+
+        If the frame is about to call the class, that is its stand-in. Other uses, as in `isinstance` or `dtype=`, need
+        the real class. The classes of `datetime` get their stand-ins in any use.
+        """
         if not is_loading_callee(frame):
             return self.replace(kind) if kind.__module__ == "datetime" else kind
         return _type if kind is type else _Function(self.tracer, kind) if kind in RULES else self.replace(kind)
@@ -88,6 +96,7 @@ class StandIns:
         self.tracer.recorder.forget_flow()
 
     def _make(self, value: Any) -> Any:
+        """Creates the stand-in for a value, or returns the value if it needs none. A code object is instrumented."""
         kind = type(value)
         owner = type(value.__self__) if kind in (MethodType, BuiltinFunctionType) else kind
         if issubclass(owner, _GENERATORS):
@@ -110,6 +119,8 @@ class StandIns:
 
 
 class _Function:
+    """Stands in for a library function, and sends each call to the tracer even if no argument is a proxy."""
+
     def __init__(self, tracer: Tracer, function: Any) -> None:
         functools.update_wrapper(self, function, updated=())
         self._tracer, self._function = tracer, function
@@ -119,6 +130,8 @@ class _Function:
 
 
 class _Module:
+    """Stands in for a library module. Reading an attribute gives its stand-in, and setting one ends the trace."""
+
     def __init__(self, stand_ins: StandIns, module: ModuleType) -> None:
         vars(self).update(_Module__stand_ins=stand_ins, _Module__module=module)
 
@@ -135,7 +148,10 @@ class _Module:
 
 
 class _Builtins(dict[str, Any]):
-    """Python's builtins, in which `float(x)`, `int(x)` and `type(x)` are traced and `import` gives stand-ins."""
+    """Python's builtins, in which `float(x)`, `int(x)` and `type(x)` are traced and `import` gives stand-ins.
+
+    Those classes, and `complex`, are left out of the dict, so that each lookup reaches `__missing__`.
+    """
 
     def __init__(self, stand_ins: StandIns, **functions: Callable[..., Any]) -> None:
         functions["__import__"] = lambda *args, **kwargs: stand_ins.replace(__import__(*args, **kwargs))
@@ -148,7 +164,7 @@ class _Builtins(dict[str, Any]):
 
 
 class _Seeded:
-    """A function or class that makes a random generator. It must get a seed."""
+    """Stands in for a function or class that makes a random generator, and ends the trace if it is given no seed."""
 
     def __init__(self, tracer: Tracer, make: Any) -> None:
         self._tracer, self._make = tracer, make
@@ -164,7 +180,7 @@ class _Seeded:
 
 
 class _Refusing:
-    """An object whose state outlives the call, such as a random generator. Any use of it ends the trace."""
+    """Stands in for an object whose state outlives the call, such as a random generator. Any use ends the trace."""
 
     def __init__(self, tracer: Tracer, cause: str) -> None:
         self._tracer, self._cause = tracer, cause
@@ -181,19 +197,22 @@ class _Refusing:
 
 
 def _type(*args: Any, **kwargs: Any) -> Any:
+    """Python's `type`, which for a proxy gives the class that it stands for."""
     return args[0].__class__ if len(args) == 1 and isinstance(args[0], Proxy) else type(*args, **kwargs)
 
 
 def _len(value: Any) -> Any:
-    """Python's own would turn a named size into its value."""
+    """Python's `len`, except that a symbolic dimension stays symbolic. The builtin would force it to a plain int."""
     return value.shape[0] if type(value) is ArrayProxy and value.ndim else len(value)
 
 
 def _hasattr(value: Any, name: str) -> bool:
+    """Python's `hasattr`, which for a proxy asks the class that it stands for."""
     return hasattr(value.__class__ if isinstance(value, Proxy) else value, name)
 
 
 def _is_seeded(kind: type) -> bool:
+    """Returns whether this is one of Python's, NumPy's or SciPy's random classes that take a seed."""
     return issubclass(kind, _SEEDED) and (kind is random.Random or _is_numerical(kind.__module__))
 
 

@@ -1,8 +1,9 @@
-"""Copies a callable together with everything that it can reach, with chosen values replaced.
+"""Deep-copies a callable together with everything that it can reach, with chosen values replaced.
 
-A program finds its constants in closures, globals, defaults, containers and attributes, its own and those of
-the functions that it calls. Swapping proxies into those places would show them to other threads, and leave them
-behind after an error. So a trace runs on a copy, and the user's own objects are only ever read.
+A program finds its constants in closures, globals, defaults, containers and attributes, its own and those of the
+functions that it calls. A trace must put proxies (objects that record operations) in those places. Doing that in the
+user's objects would show the proxies to other threads, and leave them behind after an error. So a trace runs on a copy,
+and the user's own objects are only ever read. Each value is named by its *path*, such as `self.layers[0]`.
 
 The copy takes in the user's functions, modules, plain classes and their instances, and the standard containers. Of
 libraries it takes the objects that hold nothing but data, such as an `argparse.Namespace` or a fitted model, and the
@@ -42,14 +43,15 @@ from motune.frontends.arguments import Parameters
 from motune.frontends.nesting import is_named_tuple
 from motune.frontends.numpy.stack import UserCode, is_installed
 
+#: The immutable types that hold no other object.
 ATOMS = frozenset([NoneType, bool, int, float, complex, str, bytes])
 _CONTAINERS = (list, deque, set, dict, OrderedDict, defaultdict)
 #: What a library's object may hold and still count as data, beside containers and others like it.
 _DATA = (*ATOMS, range, np.ndarray, np.generic, np.dtype, np.ufunc, enum.Enum, type, FunctionType, PurePath)
-#: How deeply it may nest. Loggers and their kin, which hold each other, never end.
+#: How deeply a library's object may nest and still count as data. Objects in cycles, such as loggers, exceed any depth.
 _DATA_DEPTH = 6
-#: The atoms in a longer container are copied without being shown one by one.
-_MAX_SHOWN = 256
+#: In a container longer than this, atoms are copied without being passed to the `replace` callback.
+_MAX_VISITED_ITEMS = 256
 #: `Py_TPFLAGS_IMMUTABLETYPE`, which no class statement sets.
 _IS_IMMUTABLE = 1 << 8
 _MODULE_ATTRIBUTES = ("__name__", "__file__", "__package__", "__spec__", "__path__", "__builtins__")
@@ -57,7 +59,7 @@ _MODULE_ATTRIBUTES = ("__name__", "__file__", "__package__", "__spec__", "__path
 
 @dataclass(frozen=True)
 class Roots:
-    """A function, and by their paths the functions and classes among a call's arguments."""
+    """The starting points of a copy: a function, and in `statics` the callables among its arguments, by path."""
 
     function: Any
     statics: Mapping[str, Any]
@@ -65,6 +67,7 @@ class Roots:
     def with_statics(
         self, parameters: Parameters, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+        """Returns a call's arguments with each callable replaced by its copy."""
         if not self.statics:
             return args, kwargs
         return parameters.map_all(lambda leaf, path: self.statics.get(path, leaf), args, kwargs)
@@ -74,22 +77,26 @@ class Names(Counter[str]):
     """Makes paths unique. Closures from one factory hold different values under one name."""
 
     def of(self, path: str) -> str:
+        """Returns the path itself the first time, and then `path#2`, `path#3` and so on."""
         self[path] += 1
         return path if self[path] == 1 else f"{path}#{self[path]}"
 
 
 def copy_surroundings(roots: Roots, user_code: UserCode, replace: Callable[[Any, str], Any]) -> Roots:
+    """Copies the roots and all that they reach. `replace(value, path)` returns each value or a substitute for it."""
     copier = Copier(user_code, replace)
     function = copier.copy_whole(roots.function, "self")
     return Roots(function, {path: copier.copy_whole(value, path) for path, value in roots.statics.items()})
 
 
 class Copier:
+    """A memoising deep copier that, unlike `copy.deepcopy`, also copies the user's functions, classes and modules."""
+
     def __init__(self, user_code: UserCode, replace: Callable[[Any, str], Any]) -> None:
         """`replace(value, path)` sees the objects in a fixed order, and returns each or a substitute."""
         self.user_code = user_code
         self.replace = replace
-        #: Each original, which keeps its id in use, and its copy.
+        #: By id, each original and its copy. Holding the original keeps its id from being reused.
         self.copies: dict[int, tuple[Any, Any]] = {}
         #: The copy of each module, by the id of its globals.
         self.modules: dict[int, ModuleType] = {}
@@ -100,11 +107,13 @@ class Copier:
         self.is_in_library_object = False
 
     def copy_whole(self, value: Any, path: str) -> Any:
+        """Copies a root value, and then the attributes that its code may read from imported modules."""
         copy = self.copy(value, path)
         self.fill_modules()
         return copy
 
     def copy(self, value: Any, path: str) -> Any:
+        """Returns the substitute that `replace` gives for a value, or else its copy. Each object is copied once."""
         if type(value) in ATOMS:
             return self.replace(value, path)
         if id(value) not in self.copies:
@@ -114,8 +123,9 @@ class Copier:
         return self.copies[id(value)][1]
 
     @contextlib.contextmanager
-    def within(self, is_librarys: bool) -> Iterator[None]:
-        outer, self.is_in_library_object = self.is_in_library_object, is_librarys
+    def within(self, is_library_object: bool) -> Iterator[None]:
+        """Sets `is_in_library_object` for the duration."""
+        outer, self.is_in_library_object = self.is_in_library_object, is_library_object
         try:
             yield
         finally:
@@ -127,6 +137,7 @@ class Copier:
         return blank
 
     def duplicate(self, value: Any, path: str) -> Any:
+        """Copies one object according to its type. An object that cannot be copied is returned itself."""
         kind: Any = type(value)
         if kind in _CONTAINERS:
             return self.container(value, path)
@@ -135,7 +146,7 @@ class Copier:
         if is_named_tuple(kind):
             return kind._make(self.copy(item, f"{path}.{name}") for name, item in value._asdict().items())
         if kind is FunctionType:
-            with self.within(is_librarys=False):
+            with self.within(is_library_object=False):
                 return self.function(value)
         if kind is ModuleType and (self.user_code.owns(vars(value)) or is_installed(vars(value))):
             self.imported.append(vars(value))
@@ -145,16 +156,18 @@ class Copier:
         if kind is SimpleNamespace or self.is_plain(kind):
             return self.instance(value, path)
         if _is_record(value, _DATA_DEPTH):
-            with self.within(is_librarys=True):
+            with self.within(is_library_object=True):
                 return self.instance(value, path)
         return self.wrapper(value, path)
 
     def items(self, values: Collection[Any], path: str) -> list[Any]:
-        hidden = ATOMS if len(values) > _MAX_SHOWN else ()
+        """Copies the elements of a sequence or a set."""
+        hidden = ATOMS if len(values) > _MAX_VISITED_ITEMS else ()
         return [item if type(item) in hidden else self.copy(item, f"{path}[{i}]") for i, item in enumerate(values)]
 
     def entries(self, values: Collection[tuple[Any, Any]], path: str) -> Iterator[tuple[Any, Any]]:
-        hidden = ATOMS if len(values) > _MAX_SHOWN else ()
+        """Copies the key and value pairs of a mapping."""
+        hidden = ATOMS if len(values) > _MAX_VISITED_ITEMS else ()
         for key, item in list(values):
             label, key = (repr(key), key) if type(key) in ATOMS else ("...", self.copy(key, path))
             yield key, item if type(item) in hidden else self.copy(item, f"{path}[{label}]")
@@ -169,7 +182,7 @@ class Copier:
         return copy
 
     def wrapper(self, value: Any, path: str) -> Any:
-        """The standard objects that bind or decorate a function. Anything else is shared."""
+        """Copies a bound method, partial, static or class method, or property. Anything else is returned uncopied."""
         kind: Any = type(value)
         if kind is MethodType:
             return MethodType(self.copy(value.__func__, path), self.copy(value.__self__, "self"))
@@ -185,6 +198,10 @@ class Copier:
         return value
 
     def function(self, value: FunctionType) -> FunctionType:
+        """Copies a user's function with its closure, defaults, attributes and the globals that it mentions.
+
+        A library's function is shared, unless it wraps one of the user's.
+        """
         is_users = self.user_code.owns(value.__globals__)
         # A library's decorator keeps the user's function in its closure.
         innermost = inspect.unwrap(value)
@@ -216,7 +233,11 @@ class Copier:
         copy.__kwdefaults__ = {name: self.copy(item, name) for name, item in keyword.items()}
 
     def module(self, namespace: dict[str, Any]) -> ModuleType:
-        """The copy of a module. It holds only the names that the code mentions, to keep no more alive."""
+        """Returns the copy of the module with these globals. It starts empty, and `fill` adds to it.
+
+        It gets only the names that the code mentions, to keep no more alive. Reading any other attribute falls through
+        to the original.
+        """
 
         def look_up(name: str) -> Any:
             if name in namespace:
@@ -236,17 +257,21 @@ class Copier:
         return self.modules[id(namespace)]
 
     def fill(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
+        """Copies the named globals into the module's copy. Of a library's module, only data and modules are copied."""
         copied, is_users = vars(self.module(namespace)), self.user_code.owns(namespace)
-        # Of a module that is itself a copy, all is taken: a trace may have set a name that no code mentions.
+        # If the module is itself a copy, take every name: a trace may have set one that no code mentions.
         names = namespace if getattr(namespace.get("__getattr__"), "__module__", None) == __name__ else names
         for name in [name for name in names if name in namespace and name not in _MODULE_ATTRIBUTES]:
             value = namespace[name]
             if name not in copied and (is_users or type(value) is ModuleType or _is_data(value, _DATA_DEPTH)):
-                with self.within(is_librarys=not is_users):
+                with self.within(is_library_object=not is_users):
                     copied[name] = self.copy(value, name)
 
     def fill_modules(self) -> None:
-        """Any name in the code may be an attribute of an imported module, which may lead to more code."""
+        """Copies from every imported module each attribute whose name occurs in the copied code.
+
+        Such an attribute may be a function that mentions more names, so this repeats until nothing is added.
+        """
         filled = None
         while filled != (len(self.imported), len(self.names)):
             filled = len(self.imported), len(self.names)
@@ -254,16 +279,17 @@ class Copier:
                 self.fill(namespace, self.names)
 
     def is_plain(self, kind: Any) -> bool:
-        """Whether this is a class of the user's whose instances are just their attributes."""
+        """Returns whether this is a class of the user's whose instances consist of just their attributes."""
         return kind.__new__ is object.__new__ and not hasattr(kind, "__del__") and self.user_code.owns_class(kind)
 
     def is_remakable(self, value: Any) -> bool:
-        """Whether this is a plain class that can be defined again without running a hook."""
+        """Returns whether this is a plain class that can be defined again with no metaclass or subclass hook."""
         if type(value) not in (type, abc.ABCMeta) or not self.is_plain(value):
             return False
         return all("__init_subclass__" not in vars(base) for base in {*value.__mro__} - {object, typing.Generic})
 
     def cls(self, value: type) -> type:
+        """Defines a copy of a class, with copies of its bases and members."""
         bases = tuple(self.items(value.__bases__, ""))
         if id(value) in self.copies:  # A method of a base mentions this class.
             return typing.cast(type, self.copies[id(value)][1])
@@ -281,6 +307,7 @@ class Copier:
         return copy
 
     def instance(self, value: Any, path: str) -> Any:
+        """Copies an object without calling `__init__`: its attributes, and its items if it is a list or a dict."""
         kind = self.copy(type(value), path)
         if id(value) in self.copies:  # A method mentions this instance.
             return self.copies[id(value)][1]
@@ -303,19 +330,19 @@ class Copier:
 
 
 def _attributes(value: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """An object's attribute dict, and a dict of its slots."""
+    """Returns an object's attribute dict, and a dict of its slots."""
     state: Any = object.__getstate__(value) if type(value) not in (FunctionType, SimpleNamespace) else vars(value)
     entries, slots = state if type(state) is tuple else (state, None)
     return entries or {}, slots or {}
 
 
 def _base(kind: type) -> type:
-    """The nearest base that is not written in Python, and so decides what an instance holds beside attributes."""
+    """Returns the nearest base class not written in Python, which decides what an instance holds beside attributes."""
     return next(base for base in kind.__mro__ if base.__flags__ & _IS_IMMUTABLE)
 
 
 def _is_record(value: Any, depth: int) -> bool:
-    """Whether this is an instance of a class written in Python that holds some data, and nothing else."""
+    """Returns whether this is an instance of a class written in Python that holds some data, and nothing else."""
     kind: Any = type(value)
     base: Any = _base(kind)
     if kind is base or base not in (object, dict, OrderedDict, list) or kind.__new__ is not base.__new__:
@@ -324,13 +351,14 @@ def _is_record(value: Any, depth: int) -> bool:
         return False
     held = [item for part in _attributes(value) for item in part.values()]
     held += list.copy(value) if base is list else [] if base is object else dict.values(value)
-    # An object that holds nothing is a sentinel, and goes by its identity.
+    # An object that holds nothing is a sentinel. It is compared by identity, so it must not be copied.
     return (base is not object or bool(held)) and all(_is_data(item, depth - 1) for item in held)
 
 
 def _is_data(value: Any, depth: int) -> bool:
+    """Returns whether a value is one of `_DATA`, or containers and records of those, at most `depth` deep."""
     kind = type(value)
-    # In a copy, proxies and stand-ins have the place of data.
+    # This front end's own objects count too: in a copy, its proxies and substitutes stand where data was.
     if issubclass(kind, _DATA) or _is_ours(kind) or depth < 0:
         return depth >= 0
     if kind in (*_CONTAINERS, tuple, frozenset, SimpleNamespace):
@@ -340,11 +368,12 @@ def _is_data(value: Any, depth: int) -> bool:
 
 
 def _is_ours(kind: type) -> bool:
+    """Returns whether a class belongs to this front end, as a proxy's does."""
     return str(kind.__module__).startswith(f"{__package__}.")
 
 
 def mentioned_names(code: CodeType) -> list[str]:
-    """The globals and attributes that a function mentions, nested functions included."""
+    """Returns the names of the globals and attributes that a function mentions, nested functions included."""
     nested = (
         name for constant in code.co_consts if isinstance(constant, CodeType) for name in mentioned_names(constant)
     )

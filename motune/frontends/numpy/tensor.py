@@ -1,14 +1,14 @@
-"""NumPy's memory model on top of SSA values.
+"""Models NumPy's mutable arrays and views on top of the IR's immutable SSA values, while a function is traced.
 
-A `Buffer` is one allocation, and a `Tensor` is a chain of views onto one. A read applies the chain to the
+A `Buffer` is one allocation, and a `Tensor` is a chain of views (its *steps*) onto one. A read applies the chain to the
 buffer's current value; a write undoes the chain, and gives the buffer a new value that all its tensors see.
 
-A buffer whose contents depend on no argument is *static*: it is real memory, on which NumPy itself computes.
-It enters the graph when a traced value is written to it.
+A buffer whose contents depend on no argument is *static*: it is real memory, on which NumPy itself computes. It enters
+the graph when a traced value is written to it. A *named size* is a symbolic dimension.
 
-One graph serves arguments of any memory order, so whether a reshape of one is a view can be unknown. Both
-sides are then *twins*: separate buffers, of which a write to one puts the others in doubt. Only a program that
-goes on to observe a buffer in doubt depends on the answer, and it is refused.
+One graph serves arguments of any memory order, so whether a reshape of one is a view can be unknown. Both sides are
+then *twins*: separate buffers that may alias. A write to one puts the others *in doubt*, meaning that their contents
+are unknown. Only a program that goes on to use a buffer in doubt depends on the answer, and it is refused.
 """
 
 from __future__ import annotations
@@ -53,6 +53,8 @@ class Form(enum.Enum):
 
 @dataclass(eq=False, slots=True)
 class Buffer:
+    """One allocation of the traced program. Its contents are an op of the graph, or real memory if it is static."""
+
     type: TensorType
     #: The contents in the graph. For a constant, the op that holds its snapshot, once there is one.
     value: Op | None = None
@@ -60,18 +62,19 @@ class Buffer:
     memory: Array | Snapshot | None = None
     #: The layout of a buffer that is not static, unless it follows from the arguments' memory order.
     layout: Layout | None = None
-    #: The name of the argument that this is.
+    #: The argument's name, if the buffer is an argument of the function.
     argument: str = ""
-    #: The constants that a static buffer was computed from.
+    #: The names of the constants that a static buffer was computed from.
     origins: frozenset[str] = frozenset()
     #: Whether the user's code holds the real array, and so would not see a traced write.
     is_foreign: bool = False
+    #: The buffers that may or may not be the same memory as this one.
     twins: list[Buffer] = field(default_factory=list)
-    #: The place of a write to a twin.
+    #: The source location of a write to a twin, which left these contents unknown. It is empty if there was none.
     doubt: str = ""
 
     def add_twin(self, other: Buffer) -> None:
-        """The lists are replaced and never changed, so that a saved state stays as it was."""
+        """Marks two buffers as possible aliases. It replaces their lists, so that a saved state keeps the old ones."""
         if other is not self and other not in self.twins:
             self.twins, other.twins = [*self.twins, other], [*other.twins, self]
 
@@ -84,43 +87,53 @@ class Buffer:
 
 @dataclass(eq=False, slots=True)
 class Tensor:
+    """An array or a scalar of the traced program: a buffer, seen through a chain of views."""
+
     recorder: Recorder
     buffer: Buffer
     type: TensorType
     form: Form = Form.ARRAY
+    #: The views that lead from the whole buffer to this tensor, in order.
     steps: tuple[Step, ...] = ()
     #: Whether NumPy made this scalar of a Python number, and so would refuse to convert one that is out of range.
     was_number: bool = False
     #: The buffer's value at the last read, and what that read gave.
     _last_read: tuple[Op, Value] | None = field(default=None, init=False)
-    #: The ops of the region that it was read in. No other region can use that read.
+    #: The op list of the loop or branch region in which that read was recorded. No other region can reuse the read.
     _read_in: list[Op] | None = field(default=None, init=False)
 
     @classmethod
     def of(cls, recorder: Recorder, buffer: Buffer, form: Form = Form.ARRAY) -> Tensor:
+        """Returns a tensor that covers a whole buffer."""
         return cls(recorder, buffer, buffer.type, form)
 
     @classmethod
     def static(cls, recorder: Recorder, array: Array, origins: frozenset[str] = frozenset()) -> Tensor:
+        """Returns a static tensor whose memory is this real array."""
         return cls.of(recorder, Buffer(TensorType(array.dtype, array.shape), memory=array, origins=origins))
 
     @classmethod
     def fresh(cls, value: Value, like: Iterable[Tensor] = (), form: Form | None = None) -> Tensor:
-        """A new array, or a scalar at rank 0. NumPy lays it out in the order of the operands it is `like`."""
+        """Returns a new array that holds `value`, or a scalar at rank 0.
+
+        NumPy gives a result the memory order of its operands, `like`. So the layout is known only if those are all in C
+        order, or the result has at most one axis longer than 1.
+        """
         shape = value.shape
-        is_contiguous = _is_line(shape) or all(operand.is_c_ordered for operand in like)
+        is_contiguous = _is_vector_like(shape) or all(operand.is_c_ordered for operand in like)
         buffer = Buffer(value.op.type, value.op, layout=Layout.contiguous(shape) if is_contiguous else None)
         return cls.of(recorder_of(value), buffer, form or (Form.ARRAY if shape else Form.SCALAR))
 
     @classmethod
     def of_size(cls, recorder: Recorder, size: int) -> Tensor:
+        """Returns a Python int whose value is a size, which may be symbolic."""
         return cls.fresh(recorder.literal(size, INDEX), form=Form.NUMBER)
 
     @classmethod
     def unordered(cls, value: Value) -> Tensor:
-        """A new array, or a scalar at rank 0, whose memory order NumPy does not promise."""
+        """Returns a new array, or a scalar at rank 0, whose memory order NumPy does not promise."""
         tensor = cls.fresh(value)
-        if not _is_line(tensor.shape):
+        if not _is_vector_like(tensor.shape):
             tensor.buffer.layout = None
         return tensor
 
@@ -138,32 +151,33 @@ class Tensor:
 
     @property
     def is_static(self) -> bool:
+        """Whether the tensor is real memory: its buffer is static, and no view depends on a run-time value."""
         if self.buffer.memory is None or any(type(step) is Window for step in self.steps):
             return False
         return not (self.recorder.has_sizes and is_symbolic(self.steps))
 
     @property
     def is_known(self) -> bool:
-        """Whether Python can have its value: it is static, or a scalar that follows from the named sizes."""
+        """Whether its value is available while tracing: it is static, or a scalar computed from named sizes alone."""
         if self.form is Form.ARRAY or not self.recorder.sizes:
             return self.is_static
         return self.is_static or self.recorder.follows_from_sizes(self.read().op)
 
     @property
     def as_size(self) -> int | None:
-        """The expression, if this is a Python int that is a named size."""
+        """The symbolic `Size`, if this is a Python int computed from named sizes or loop indices, or else None."""
         operator = self.buffer.value and self.buffer.value.operator
         return operator.values[0] if self.form is Form.NUMBER and isinstance(operator, SizeValue) else None
 
     @property
     def direct_steps(self) -> tuple[View, ...] | None:
-        """The chain, if the IR has every one of its steps."""
+        """The chain of views if each is a view operator of the IR, and otherwise None."""
         direct = tuple(step for step in self.steps if isinstance(step, View))
         return direct if len(direct) == len(self.steps) else None
 
     @property
     def origins(self) -> frozenset[str]:
-        """What identifies the constants behind this value, across shapes and processes."""
+        """Names for the constants behind this value, stable across shapes and processes. They key a matrix product."""
         if self.buffer.is_foreign and isinstance(base := _allocation(self.buffer.memory), np.ndarray):
             return frozenset([repr(fingerprint(base))])
         return self.buffer.origins
@@ -176,7 +190,10 @@ class Tensor:
     # Reading and writing
 
     def concrete(self) -> Array:
-        """A static tensor as a real view of its buffer, or a known scalar as an array."""
+        """Returns a static tensor as a real view of its buffer, or a known scalar as an array.
+
+        The latter specialises the graph to the present values of the named sizes involved.
+        """
         if self.buffer.memory is None:
             return self.recorder.pin(self.read().op)
         array = self._memory()
@@ -186,7 +203,7 @@ class Tensor:
         return array
 
     def read(self) -> Value:
-        """The present contents, as a value of the graph."""
+        """Returns the present contents as a value of the graph, and records the view ops that this takes."""
         recorder, buffer = self.recorder, self.buffer
         if buffer.doubt:
             raise Untraceable(f"this array may or may not see the write at {buffer.doubt}, {TWIN_ADVICE}")
@@ -194,14 +211,17 @@ class Tensor:
             if not isinstance(buffer.memory, Snapshot):
                 if self.is_static:
                     return Value(recorder, recorder.constant(self.concrete()))
-                return self._descend(recorder.constant(self._memory()), self.steps)[-1]
+                return self._apply_views(recorder.constant(self._memory()), self.steps)[-1]
             buffer.value = recorder.add(Constant(buffer.memory.take(), buffer.memory.name))
         if not self._last_read or self._last_read[0] is not buffer.value or self._read_in is not recorder.ops:
-            self._last_read, self._read_in = (buffer.value, self._descend(buffer.value, self.steps)[-1]), recorder.ops
+            self._last_read, self._read_in = (
+                (buffer.value, self._apply_views(buffer.value, self.steps)[-1]),
+                recorder.ops,
+            )
         return self._last_read[1]
 
     def held(self) -> tuple[Op, ...]:
-        """The recorded ops that the next `read` would give, or start from."""
+        """Returns the recorded ops that the next `read` would return or start from."""
         value = self.buffer.value
         if self._last_read and self._last_read[0] is value:
             return self._last_read[0], self._last_read[1].op
@@ -212,7 +232,7 @@ class Tensor:
         self._prepare_write()
         assert self.buffer.value
         stored = value = value.cast(self.dtype).broadcast(self.shape)
-        wholes = self._descend(self.buffer.value, self.steps[:-1])
+        wholes = self._apply_views(self.buffer.value, self.steps[:-1])
         for step, whole in reversed(list(zip(self.steps, wholes, strict=False))):
             if isinstance(step, Slice):
                 value = whole.then(Update(step.starts, step.steps), value)
@@ -224,6 +244,7 @@ class Tensor:
         self._last_read, self._read_in = (value.op, stored), self.recorder.ops
 
     def _prepare_write(self) -> None:
+        """Refuses a write that cannot be traced. Otherwise moves the buffer into the graph, and puts twins in doubt."""
         buffer = self.buffer
         if self.form is not Form.ARRAY or any(isinstance(step, Broadcast | Sliding) for step in self.steps):
             raise Untraceable(
@@ -241,6 +262,7 @@ class Tensor:
         buffer.twins = []
 
     def _enter_graph(self) -> None:
+        """Makes a static buffer a value of the graph, unless it is a constant, read-only or the user's own array."""
         buffer, memory = self.buffer, self._memory()
         if isinstance(buffer.memory, Snapshot) or not memory.flags.writeable:
             raise Untraceable(f"this writes to {describe_constant(buffer.origins)}; {CONSTANT_ADVICE}")
@@ -252,6 +274,7 @@ class Tensor:
         buffer.enter_graph(self.recorder, memory)
 
     def _memory(self) -> Array:
+        """Returns a static buffer's real array. It refuses one that is stale because an alias entered the graph."""
         memory = self.buffer.memory
         assert memory is not None
         if isinstance(memory, Snapshot):
@@ -263,45 +286,47 @@ class Tensor:
             )
         return memory
 
-    def _descend(self, whole: Op, steps: Iterable[Step]) -> list[Value]:
-        """A value, and what each step in turn makes of it."""
-        return [*itertools.accumulate(steps, _take, initial=Value(self.recorder, whole))]
+    def _apply_views(self, whole: Op, steps: Iterable[Step]) -> list[Value]:
+        """Applies the views in order, and returns `whole` followed by the result of each."""
+        return [*itertools.accumulate(steps, _apply_view, initial=Value(self.recorder, whole))]
 
     # Views and copies
 
     def view(self, step: Step) -> Tensor:
-        """The view that NumPy makes in any memory order. A scalar has no views, and is copied."""
+        """Returns this tensor with one more view, which must be one in any memory order. A scalar is copied."""
         if self.form is not Form.ARRAY:
-            return Tensor.fresh(_take(self.read(), step))
+            return Tensor.fresh(_apply_view(self.read(), step))
         is_identity = isinstance(step, View) and views.is_identity(step, self.shape)
         steps = self.steps if is_identity else _extend(self.steps, step)
         return Tensor(self.recorder, self.buffer, step.infer(self.type), Form.ARRAY, steps)
 
     def reshape(self, shape: Shape) -> Tensor:
-        """A view where the strides allow one, and otherwise a copy."""
+        """Returns a view of this shape where the strides allow one, and otherwise a copy."""
         if self._layout_or_scattered().after(Reshape(shape)):
             return self.view(Reshape(shape))
         return self._repacked().view(Reshape(shape))
 
     def contiguous(self) -> Tensor:
-        """This tensor if it is contiguous in C order, and otherwise a copy that is."""
+        """Returns this tensor if it is contiguous in C order, and otherwise a copy that is."""
         return self if self.is_contiguous else self._repacked()
 
     @property
     def is_contiguous(self) -> bool:
-        """Whether it surely is, in C order."""
+        """Whether the tensor is contiguous in C order in every call."""
         is_known = self._buffer_layout() is not None or surely(1, self.type.size)
         return is_known and self._layout_or_scattered().is_contiguous
 
     def element(self) -> Tensor:
-        """The scalar that a 0-d view holds now."""
+        """Returns the present value of a 0-d view as a scalar."""
         return replace(self, form=Form.SCALAR) if self.is_static else Tensor.fresh(self.read())
 
     @property
     def is_c_ordered(self) -> bool:
-        return _is_line(self.shape) or (bool(self._buffer_layout()) and self._layout_or_scattered().is_c_ordered)
+        """Whether the axes are known to lie in C order in memory, possibly with gaps."""
+        return _is_vector_like(self.shape) or (bool(self._buffer_layout()) and self._layout_or_scattered().is_c_ordered)
 
     def _repacked(self) -> Tensor:
+        """Returns a C-contiguous copy. Where NumPy might have returned a view, the copy is a twin of this buffer."""
         if self.is_static:
             return Tensor.static(self.recorder, self.concrete().copy(), self.origins)
         copy = Tensor.fresh(self.read(), form=Form.ARRAY)
@@ -314,6 +339,7 @@ class Tensor:
         return self.buffer.layout if self.buffer.memory is None else _layout_of(self._memory())
 
     def _layout_or_scattered(self) -> Layout:
+        """Returns this tensor's strides. For a buffer of unknown layout it assumes the worst: no two axes merge."""
         layout = self._buffer_layout() or Layout.scattered(self.buffer.type.shape)
         for step in self.steps:
             after = layout.after(step)
@@ -323,15 +349,19 @@ class Tensor:
 
 
 def describe_constant(origins: frozenset[str]) -> str:
+    """Names a read-only array in an error message, by the constants that it comes from."""
     return f"the constant {' or '.join(sorted(origins))}" if origins else "a read-only array"
 
 
-def _take(whole: Value, step: Step) -> Value:
+def _apply_view(whole: Value, step: Step) -> Value:
     return whole.then(step) if isinstance(step, View) else step.read(whole)
 
 
 def _extend(steps: tuple[Step, ...], step: Step) -> tuple[Step, ...]:
-    """A chain with one more step. Slices move ahead of transposes, so a write transposes only its region."""
+    """Appends a view to a chain, merged with the last one where possible.
+
+    Slices move ahead of transposes, so that a write transposes only the part that it changes.
+    """
     if not steps or not isinstance(last := steps[-1], View) or not isinstance(step, View):
         return (*steps, step)
     if both := views.compose(last, step):
@@ -347,12 +377,13 @@ def _layout_of(memory: Array) -> Layout:
     return Layout(memory.shape, tuple(stride // memory.itemsize for stride in memory.strides))
 
 
-def _is_line(shape: Shape) -> bool:
-    """Whether at most one axis is longer than 1, so that all orders of the axes are the same."""
+def _is_vector_like(shape: Shape) -> bool:
+    """Returns whether at most one axis is longer than 1, so that all memory orders are the same."""
     return sum(not surely(1, extent) for extent in shape) <= 1
 
 
 def _allocation(array: Any) -> Any:
+    """Returns the object that owns an array's memory."""
     while getattr(array, "base", None) is not None:
         array = array.base
     return array

@@ -1,8 +1,10 @@
-"""The one point that every operation on a proxy passes.
+"""Dispatches every operation that the traced function applies to a proxy: records it, runs it, or rejects it.
 
-An operation on static operands alone is run by NumPy, whatever it is. Any other is recorded by its rule, or
-refused. A rule gets a named size as the `Size` itself, and NumPy gets its value. A refusal is remembered, so that
-it ends the trace even if the user's code swallows the exception.
+A *proxy* is the object that the user's code holds in place of an array or a number, and it wraps a `Tensor`. A tensor
+is *static* if it depends on no argument, and *known* if it is static or is a scalar computed from named sizes (symbolic
+dimensions). An operation on static operands alone is run by NumPy, whatever it is. Any other is recorded as IR ops by
+its *rule*, from `rules/`, or is refused with a `TraceError`. A rule gets a named size as the symbolic `Size`, and NumPy
+gets its value. A refusal is remembered, so that it ends the trace even if the user's code swallows the exception.
 """
 
 from __future__ import annotations
@@ -30,12 +32,15 @@ from motune.ir.types import DTYPE_NAMES, Array
 
 
 class _BadOperands(Untraceable):
-    pass
+    """NumPy itself would reject these operands. The user sees it as an `OperandError`."""
 
 
 class Tracer:
+    """The dispatcher of one trace. It converts between proxies and tensors, and holds the error that ends the trace."""
+
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
+        #: The first error of this trace. Every later operation raises it again.
         self.refusal: TraceError | None = None
         self.is_finished = False
         #: The proxies that the user's code holds, by id.
@@ -44,25 +49,31 @@ class Tracer:
         recorder.sample.held = self._held
 
     def finish(self) -> None:
+        """Ends the trace and frees the sample's arrays. Any later operation on one of its proxies is refused."""
         self.is_finished, self.refusal = True, None
         self.recorder.sample.forget()
 
     def proxy(self, tensor: Tensor) -> Any:
-        """The object that the user's code gets for a tensor. A static scalar is simply itself."""
+        """Wraps a tensor in the object that the user's code gets. A static scalar is returned as its real value."""
         if tensor.is_static and tensor.form is not Form.ARRAY:
             return tensor.concrete()[()]
         return PROXIES[tensor.form](self, tensor)
 
     def number(self, value: Any) -> Any:
-        """The object that the user's code gets for an extent, or for any other value that may be a named size."""
+        """Wraps a named size in a proxy for a Python int. Any other value is returned unchanged."""
         return self.proxy(Tensor.of_size(self.recorder, value)) if type(value) is Size else value
 
     def tensor(self, proxy: Proxy) -> Tensor:
+        """Unwraps a proxy, which must belong to this trace."""
         if proxy._tracer is not self or self.is_finished:
             raise Untraceable("this value belongs to another trace; return values instead of storing them")
         return proxy._tensor
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Traces `function(*args, **kwargs)`: unwraps the proxies, dispatches the call, and wraps its results.
+
+        A result that is one of the operands, as with `out=`, comes back as the same proxy.
+        """
         if self.refusal:
             raise self.refusal
         self.recorder.location = self.recorder.stack.location()
@@ -95,40 +106,51 @@ class Tracer:
             ) from None
 
     def reveal(self, proxy: Proxy, cause: str) -> Array:
-        """The real array behind a known proxy. For any other, a refusal with this cause."""
+        """Returns the real array behind a proxy whose value is known. Any other proxy ends the trace with `cause`."""
         try:
             if self.tensor(proxy).is_known:
                 return proxy._tensor.concrete()
             if proxy._tensor.as_size is not None:
                 cause = "this needs the value of the loop's index; index an array with it, and not a list"
             elif proxy._tensor.dtype.kind in "iu" and not proxy._tensor.rank:
-                # It may be the bound of a `range`.
+                # A traced integer may be the bound of a `range`, so try again with loops traced as ops.
                 self.recorder.on_long()
         except Untraceable as other:
             cause = str(other)
         raise self.refuse(cause)
 
     def text(self, proxy: Proxy, render: Callable[[Any], str]) -> str:
-        """A proxy as text. That of a traced value is a placeholder, which the program may show and not compute with."""
+        """Formats a proxy with `render`, for `str`, `repr` and `format`.
+
+        A traced value gives a placeholder such as `<traced f32[3]>`, which the program may print or log but not compute
+        with.
+        """
         if type(proxy) in PROXIES.values() and proxy._tensor.is_static:
             return render(proxy._tensor.concrete())
         if not self.is_finished and not self.recorder.stack.drops_result():
             if type(proxy) in PROXIES.values() and proxy._tensor.is_known:
-                return render(_real(proxy._tensor))
+                return render(_real_scalar(proxy._tensor))
             raise self.refuse("this computes with the text of a traced value, which can only be printed or logged")
         return f"<traced {proxy._tensor.type if type(proxy) in PROXIES.values() else 'array'}>"
 
     def _held(self) -> Iterator[Op]:
+        """Yields the ops that live proxies refer to, whose values on the sample are worth keeping."""
         return (op for proxy in self.alive.values() for op in proxy._tensor.held())
 
     def refuse(self, cause: str, location: Location | None = None, kind: type[TraceError] = TraceError) -> TraceError:
-        """The error that ends this trace: the first one, placed at the user's line."""
+        """Records and returns the error that ends this trace, located at the user's line. The first error wins."""
         if not self.refusal:
             location = location or self.recorder.stack.location()
             self.refusal = kind(*error_at(location, self.recorder.name, cause).args)
         return self.refusal
 
     def _dispatch(self, function: Any, args: Any, kwargs: Any, operands: list[Tensor], sizes: list[int]) -> Any:
+        """Chooses between recording a call by its rule and letting NumPy compute it, and does so.
+
+        NumPy can compute it only if all operands are known and no size depends on a loop index. Even then the rule is
+        tried first if it is marked `on_static`, or if named sizes are involved, which NumPy would fix at their present
+        values.
+        """
         is_complex = any(x.dtype.kind == "c" for x in operands) or any(map(_is_complex, args))
         rule = (complex_rule if is_complex else rule_for)(function) or host_rule(function)
         if all(operand.is_known for operand in operands):
@@ -148,6 +170,7 @@ class Tracer:
         return self._record(function, rule, args, kwargs)
 
     def _record(self, function: Any, rule: Rule, args: Any, kwargs: Any) -> Any:
+        """Applies a rule, adds any floating-point checks for its ops, and turns its errors into `Untraceable`."""
         try:
             recorder, start = self.recorder, len(self.recorder.ops)
             result = rule.apply(recorder, args, kwargs)
@@ -155,7 +178,7 @@ class Tracer:
                 require_no_errors(recorder, op)
             return result
         except CheckError:
-            # The sample fails a check, and the user's code may be waiting for that.
+            # The sample fails a run-time check. The user's code may catch that error, so it passes unchanged.
             raise
         except IndexNeededError as error:
             raise Untraceable(f"{_name(function)} cannot be traced here: {error}") from None
@@ -166,7 +189,10 @@ class Tracer:
             raise kind(f"{_name(function)} fails on these operands: {error}") from None
 
     def _compute(self, function: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
-        """Run NumPy itself, and take the arrays that it makes into the trace."""
+        """Calls the real function on the operands' real values, and wraps the arrays that it returns as static tensors.
+
+        A result that may share memory with a real array that the user's code holds is left unwrapped.
+        """
         arrays = {operand: operand.concrete() for operand in operands if operand.is_static}
         tensors = {id(array): operand for operand, array in arrays.items()}
         origins = frozenset[str]().union(*(operand.origins for operand in operands))
@@ -176,7 +202,7 @@ class Tracer:
             if isinstance(value, np.ndarray):
                 foreign.append(value)
             if isinstance(value, Tensor):
-                return arrays[value] if value in arrays else _real(value)
+                return arrays[value] if value in arrays else _real_scalar(value)
             return int(value) if type(value) is Size else value
 
         def adopt(value: Any) -> Any:
@@ -190,7 +216,7 @@ class Tracer:
 
         args, kwargs = _substitute(concrete, args), _substitute(concrete, kwargs)
         try:
-            # `ufunc.at` alone writes to an array without asking whether it may.
+            # `ufunc.at` is the one function that ignores an array's read-only flag.
             if getattr(function, "__name__", "") == "at" and not args[0].flags.writeable:
                 raise ValueError("read-only")
             return _substitute(adopt, function(*args, **kwargs))
@@ -203,6 +229,7 @@ class Tracer:
 
 
 def error_at(location: Location | None, program: str, cause: str) -> TraceError:
+    """Builds a `TraceError` that starts with the location, or else the program's name, and quotes the source line."""
     quoted = f"\n    {location.code}" if location and location.code else ""
     return TraceError(f"{location or program}: {cause}{quoted}")
 
@@ -211,12 +238,16 @@ def _is_complex(value: Any) -> bool:
     return isinstance(value, complex) or (isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "c")
 
 
-def _real(scalar: Tensor) -> Any:
+def _real_scalar(scalar: Tensor) -> Any:
+    """Returns a known scalar as the Python number or NumPy scalar that it stands for."""
     return scalar.concrete().item() if scalar.form is Form.NUMBER else scalar.concrete()[()]
 
 
 def _substitute(function: Callable[[Any], Any], value: Any) -> Any:
-    """`map_leaves` without the paths, which every traced operation would pay for."""
+    """Applies `function` to each leaf of nested tuples, lists, dicts and slices.
+
+    Unlike `map_leaves` it builds no path for each leaf, a cost that every traced operation would pay.
+    """
     kind = type(value)
     if kind is tuple or kind is list:
         return kind([_substitute(function, item) for item in value])
@@ -228,7 +259,7 @@ def _substitute(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _name(function: Any) -> str:
-    """A function as the user would write it."""
+    """Returns a function's name as the user would write it, for error messages."""
     if function is among_numbers:
         return "this operator"
     owner = getattr(function, "__self__", None)
