@@ -1,6 +1,10 @@
-"""The `adjust` pass, or Adjuster, finds the fastest plan within the budget.
+"""The `adjust` pass, or Adjuster, searches for the fastest plan whose error on the samples is within the budget.
 
-The search and the checks of its result are in `search/attempt.py`. This gives them an evaluator for a graph.
+A *plan* gives a precision *level*, such as int8, to each *site* (the matrix products from one place in the source). The
+pass changes no op, and only attaches the plan to the graph. The search and the checks of its result are in
+`search/attempt.py`, for which this file supplies the parts that are specific to a graph. There a *setting* is a tuple
+with a choice index for each decision, where 0 is the most accurate, and a *trial* is a setting with its measured
+errors.
 """
 
 from __future__ import annotations
@@ -26,15 +30,16 @@ from motune.search.parallel import ParallelVerifier
 from motune.search.state import Search, Trial
 from motune.search.unread import hold_unread
 
-#: Racing a plan, calibrating its guard and compiling it take about as long as verifying it this many times.
+#: Timing the chosen plan, calibrating its guard and compiling it take about as long as verifying it this many times.
 _CLOSING_RUNS = 4
-_SILENT = "it has no effect on any sample, so its whole relative error is taken to reach the outputs"
+#: What the report says of a site whose error the samples cannot show.
+_NO_EFFECT_NOTE = "it has no effect on any sample, so its whole relative error is taken to reach the outputs"
 
 
 @register
 @dataclass(frozen=True)
 class Adjuster(Goal, Pass):
-    """Searches on `context.samples`, and gives the graph the best plan. It sets `context.findings` too."""
+    """Searches on `context.samples`, and attaches the best plan to the graph. It also sets `context.findings`."""
 
     name = "adjust"
     requires = ("mark",)
@@ -60,6 +65,8 @@ class Adjuster(Goal, Pass):
 
 
 class _GraphAttempt(Attempt[Sample, MeasuredEvaluator]):
+    """One search on a graph: it builds the evaluator, which compiles and measures settings, and fills in the hooks."""
+
     def __init__(
         self,
         options: Adjuster,
@@ -91,22 +98,28 @@ class _GraphAttempt(Attempt[Sample, MeasuredEvaluator]):
 
     @property
     def closing_seconds(self) -> float:
+        """How long before its deadline the search must stop, to leave time to finish the plan that it has found."""
         # A search that has found nothing yet has nothing to save the time for.
         has_plan = any(trial.is_valid and any(trial.setting) for trial in self.search.trials.values())
         return _CLOSING_RUNS * self.evaluator.verifying_seconds * has_plan
 
     def best(self) -> Trial:
-        # The trials were measured without the corrections that an interrupted conclusion may have left.
+        # An interrupted `adjusted` may have left corrections set, and the trials were measured without them.
         self.evaluator.corrections = ()
         return super().best()
 
     def adjusted(self, best: Trial) -> tuple[Trial, dict[int, str]]:
+        """Returns the best trial after two final changes, and what was assumed about each decision.
+
+        Sites that the metric may not read are held back (`hold_unread`). Then, if the search ran to its end, precision
+        schedules for loops and iterative refinement for solves are tried (`Corrections`).
+        """
         is_finished = self.ending is Ending.FINISHED
         chosen, assumptions = hold_unread(self.search, self.evaluator, best, may_probe=is_finished)
         if is_finished and self.context.target.takes_control and not self.integer_only:
             corrections = Corrections(self.search, self.evaluator, self.context, dict(self.goal.pin))
             chosen = corrections.improve(chosen, self.graph, self.samples)
-        return chosen, assumptions | dict.fromkeys(self.evaluator.silent, _SILENT)
+        return chosen, assumptions | dict.fromkeys(self.evaluator.silent, _NO_EFFECT_NOTE)
 
     def assumed(self, setting: Setting) -> dict[int, float]:
         return self.evaluator.assumed(setting)
@@ -115,6 +128,7 @@ class _GraphAttempt(Attempt[Sample, MeasuredEvaluator]):
         return self.evaluator.errors_on(self.holdout, setting)
 
     def race(self, fast: Setting, safe: Setting) -> Callable[[], tuple[float, float, float]] | None:
+        """Returns a function that times whole calls under `fast`, `safe` and no plan, or None if all are the same."""
         first, second = self.evaluator.plan(fast), self.evaluator.plan(fast if self.integer_only else safe)
         plans = list(dict.fromkeys((first, second, Plan())))
 
@@ -125,14 +139,17 @@ class _GraphAttempt(Attempt[Sample, MeasuredEvaluator]):
         return times if plans[1:] else None
 
     def is_exempt(self, trial: Trial) -> bool:
+        """Returns whether a trial is kept even if it is no faster than the most accurate setting."""
         # Narrower integers are worth having for their size alone.
         return self.integer_only or super().is_exempt(trial)
 
     @property
     def safest(self) -> str:
+        """The most accurate setting, described for an error message."""
         return "with the widest integers on offer" if self.integer_only else super().safest
 
     def failure(self) -> str:
+        """Returns the message for when even the most accurate setting fails one of the program's checks."""
         if self.integer_only:
             return (
                 "rounding takes a tensor out of its range on a sample, so the guard would always fire. "

@@ -1,4 +1,8 @@
-"""The `apply-levels` pass writes the levels of a graph's plan into its products."""
+"""The `apply-levels` pass copies the precision levels that tuning chose from the graph's plan to its matrix products.
+
+The *plan* names a *level*, such as int8, for each *site* (the products from one place in the source). The pass runs
+early in `finalize`, so that later passes and the back end read each level from its op.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +22,11 @@ from motune.passes.manager import Context, Pass, register
 @register
 @dataclass(frozen=True)
 class ApplyLevels(Pass):
-    """Gives every float product its `level`: the plan's, or else its own precision. The ops keep their order.
+    """Sets every float product's `level`: the plan's, or else its own precision. The ops keep their order.
 
-    If the plan has a guard, each lowered product also gets the ledger's cells for its measurements, and its limits.
+    If the plan has a guard (a run-time accuracy check), each product whose level changes also gets the *cells*, or
+    slots, in which to record its measured error. It gets limits on that error too where the guard checks single
+    products: if the plan asks for that, or if the call overwrites too much to be restarted.
     """
 
     name = "apply-levels"

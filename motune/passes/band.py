@@ -1,7 +1,8 @@
-"""The `band` pass groups loops and products that work row by row, so that they run on a few rows at a time.
+"""The `band` pass tiles consecutive row-wise loops and matrix products, so that they run on a few rows at a time.
 
-Softmax, LayerNorm and attention are several passes over the same rows. As a *band* they make one pass over memory:
-each task takes one tile of rows through all of them, and the values in between stay in its cache.
+Softmax, LayerNorm and attention each make several passes over the same rows. Grouped into a *band*, they make one pass
+over memory: each task takes one tile of rows through all the members, and the values in between stay in its cache. The
+pass runs after `fuse`, for CPU targets. In a product `A @ B`, the rows are those of A.
 """
 
 from __future__ import annotations
@@ -24,19 +25,20 @@ from motune.ir.types import Shape
 from motune.passes.fuse import fuse
 from motune.passes.manager import Context, Pass, register
 
+#: The most ops in a band, where a fused op counts as one.
 MAX_MEMBERS = 8
-#: The widest value's share of a tile. Loops alone stay in L1; products need more rows to repay packing B.
+#: The bytes of a tile of the widest value. A band of loops stays in L1, but products need more rows to repay packing B.
 LOOP_TILE_BYTES = 12 << 10
 PRODUCT_TILE_BYTES = 96 << 10
 MIN_PRODUCT_ROWS = 256
-#: Values this small stay in cache without help.
+#: Values smaller than this stay in cache without a band.
 MIN_BYTES = 256 << 10
 
 
 @register
 @dataclass(frozen=True)
 class FormBands(Pass):
-    """Makes `band` ops, each in the place of its last member."""
+    """Replaces each group of row-wise ops by a `band` op, at the position of its last member, the *root*."""
 
     name = "band"
     requires = ("fuse",)
@@ -56,7 +58,7 @@ class FormBands(Pass):
 
 
 def _members(root: Op, users: Mapping[Op, set[Op | None]], position: Mapping[Op, int]) -> dict[Op, Work]:
-    """The root, and the ops that work on the same rows and that nothing outside the band uses."""
+    """Returns the ops of `root`'s band: it, and the producers that work on the same rows and have no outside user."""
     members, pending = {root: work_of(root)}, {*root.operands} & position.keys()
     while pending and len(members) < MAX_MEMBERS:
         op = max(pending, key=position.__getitem__)
@@ -69,7 +71,7 @@ def _members(root: Op, users: Mapping[Op, set[Op | None]], position: Mapping[Op,
 
 
 def _is_rowwise(op: Op, root: Op) -> bool:
-    """Whether each row of the op needs only the same row of its operands, and it has the root's rows."""
+    """Returns whether the op has the root's rows, and each row needs only the same row of its operands."""
     if (
         op.type.rank < 2
         or varies(tuple(x.type for x in (op, *op.operands)))
@@ -77,7 +79,7 @@ def _is_rowwise(op: Op, root: Op) -> bool:
     ):
         return False
     if isinstance(work := work_of(op), ProductWork):
-        # One B for all rows is better packed once, for all of them.
+        # Only a batched product qualifies. A B that all rows share is better packed once, outside any band.
         return (
             typical(math.prod(work.b.type.shape[:-2])) > 1
             and not is_constant(work.b)
@@ -87,7 +89,7 @@ def _is_rowwise(op: Op, root: Op) -> bool:
 
 
 def _tile_extents(root: Op, members: Mapping[Op, Work]) -> Shape | None:
-    """The extents of a tile on the leading axes that the tiles divide. None if a band would gain nothing."""
+    """Returns a tile's extents along the leading axes that are tiled, or None if a band would gain nothing."""
     has_products = any(isinstance(work, ProductWork) for work in members.values())
     shapes = [(work.shape if isinstance(work, LoopWork) else op.type.shape, op) for op, work in members.items()]
     row_bytes = maximum(*(shape[-1] * op.type.dtype.itemsize for shape, op in shapes))
@@ -105,7 +107,7 @@ def _tile_extents(root: Op, members: Mapping[Op, Work]) -> Shape | None:
 
 
 def _band(members: Sequence[Op], extents: Shape) -> tuple[Band, Sequence[Op]]:
-    """The operator for these ops, and its operands."""
+    """Returns the `Band` operator for these ops, and its operands. A smaller last tile gets its own body, `rest`."""
     (region, operands), shape, axis = region_of(members), members[-1].type.shape, len(extents) - 1
     whole, outer = inlined(region).results[0], dict(zip(region.inputs, operands, strict=True))
     body, sources = _tile(whole, outer, extents)
@@ -115,15 +117,23 @@ def _band(members: Sequence[Op], extents: Shape) -> tuple[Band, Sequence[Op]]:
 
 
 def _tile(root: Op, outer: Mapping[Op, Op], extents: Shape) -> tuple[Graph, list[Op]]:
-    """The fused graph for one tile of `root`, and for each of its inputs the value of `outer` that it is a part of."""
+    """Builds the fused graph that computes one tile of `root`.
+
+    `outer` maps the inputs of `root`'s region to values of the enclosing graph. The second result lists, for each input
+    of the new graph, the enclosing value of which it is a tile.
+    """
     builder, rank, sources = Builder(""), root.type.rank, list[Op]()
 
     @functools.cache
-    def make(op: Op, divided: int) -> Op:
-        """The op's part, where the tiles divide its first `divided` axes."""
+    def make(op: Op, tiled_axes: int) -> Op:
+        """Returns the op's tile, given that its first `tiled_axes` axes are tiled."""
         if op not in outer:
-            # Every row of A meets the whole of B.
-            counts = [divided, min(divided, rank - 2)] if isinstance(op.operator, MatMul) else itertools.repeat(divided)
+            # Every row of A meets the whole of B, so only B's batch axes are tiled.
+            counts = (
+                [tiled_axes, min(tiled_axes, rank - 2)]
+                if isinstance(op.operator, MatMul)
+                else itertools.repeat(tiled_axes)
+            )
             operands = [*map(make, op.operands, counts)]
             builder.location = op.location
             return builder.add(op.operator, *operands)
@@ -131,8 +141,8 @@ def _tile(root: Op, outer: Mapping[Op, Op], extents: Shape) -> tuple[Graph, list
             return builder.add(outer[op].operator)
         sources.append(outer[op])
         shape = (*[1] * (rank - op.type.rank), *op.type.shape)
-        divisions = (1 if whole == 1 else extent for whole, extent in zip(shape, extents[:divided], strict=False))
-        part = (*divisions, *shape[divided:]) if op.type.rank else ()
+        divisions = (1 if whole == 1 else extent for whole, extent in zip(shape, extents[:tiled_axes], strict=False))
+        part = (*divisions, *shape[tiled_axes:]) if op.type.rank else ()
         return builder.input(str(len(sources)), op.type.with_shape(part))
 
     return fuse(builder.finish([make(root, len(extents))])), sources

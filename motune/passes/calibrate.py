@@ -1,4 +1,9 @@
-"""The `calibrate` pass runs a graph's plan on the samples, and sets the guard's limits from what it measures."""
+"""The `calibrate` pass runs the samples under a graph's plan, and sets the guard's limits from what it measures.
+
+The *plan* holds the precision chosen for each matrix product. The *guard* is the run-time check that predicts a call's
+errors, and falls back to full precision if they exceed those limits. The pass runs after `adjust`, before the plan is
+applied to the ops. `guard/calibration.py` has the formulas.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +25,7 @@ from motune.search.metrics import Sample, relative_error
 @register
 @dataclass(frozen=True)
 class Calibrator(Pass):
-    """Adds a guard to the graph's plan, if that lowers anything. Held-out samples count too."""
+    """Adds a guard to the graph's plan, if the plan lowers any precision. It uses the held-out samples too."""
 
     name = "calibrate"
     requires = ("mark",)
@@ -35,7 +40,7 @@ class Calibrator(Pass):
             )
         levels = (pair for each in dict(samples) for pair in planned_levels(each, plan).items())
         if plan.ranges is not None:
-            # An integer-only program has its limits already: the ranges.
+            # An integer-only program already has its limits: the calibrated ranges of its tensors.
             plan = replace(plan, guard=Guard())
         elif plan.is_narrowed or plan.of_kind(SCHEDULE) or any(level != level_of(op) for op, level in levels):
             allowance = self._allowance(context)
@@ -45,6 +50,7 @@ class Calibrator(Pass):
         return replace(graph, plan=plan)
 
     def _allowance(self, context: Context) -> Allowance:
+        """Returns the error tolerance and the plan's headroom, or defaults if there was no search under a budget."""
         findings, metric = context.findings, context.metric
         if not (findings and self.budget):
             return Allowance(Tolerance(), 1.0, {})
@@ -54,10 +60,11 @@ class Calibrator(Pass):
 def _evidence(
     samples: Sequence[tuple[Graph, Sample]], plan: Plan, tolerance: Tolerance, context: Context
 ) -> Iterator[Evidence]:
+    """Runs each sample under the plan, and yields its predicted and real errors. One that fails a check is skipped."""
     for graph in dict(samples):
         candidate, metric = Candidate(graph, plan, context, as_guard=True), context.metric
         for turn, sample in enumerate(sample for each, sample in samples if each is graph):
-            # Levels that were given, and not searched for, can fail a check.
+            # Levels that the user gave, and that no search has verified, can make the program fail a check.
             with contextlib.suppress(CheckError):
                 outputs, observation = candidate.run(sample.arrays, turn, tolerance)
                 assert observation

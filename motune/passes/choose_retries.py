@@ -1,8 +1,9 @@
-"""The `choose-retries` pass decides what follows when a product passes the limits of its guard.
+"""The `choose-retries` pass decides how a call recovers when a low-precision product exceeds its run-time limits.
 
-While the arguments are as they came, the whole call can stop and start again at full precision. Once the program has
-written to one, that is no longer possible, and the product alone is done again. No argument is written before the
-last loop or branch, so a product in one always stops the call.
+The limits are the accuracy guard's, on the product's size and measured error. While the arguments are unmodified, the
+whole call can stop and restart at full precision. Once the program has written to one, only that product is recomputed,
+which its `redo` attribute requests. No argument is written before the last loop or branch, so a product inside one
+always stops the call. The pass runs for CPU targets, before `fuse`.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ class ChooseRetries(Pass):
 
 
 def _from_first_write(graph: Graph) -> set[Op]:
-    """The ops from the first write on, and the earlier ones that may be fused with it and computed in its place."""
+    """Returns the ops from the first write to an argument onwards, and the earlier ones that may fuse with it."""
     writes = {op for _, value in graph.writes for op in (value, *(x.operands[0] for x in overwrites_behind(value)))}
     stores = (n for n, op in enumerate(graph.ops) if op in writes and not isinstance(op.operator, View | Constant))
     first = next(stores, len(graph.ops))

@@ -1,4 +1,4 @@
-"""The `codegen` pass, which hands a graph to the back end."""
+"""The `codegen` pass, the last of the pipeline, has the target's back end compile the graph to an executable."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from motune.passes.manager import Context, Pass, register
 @register
 @dataclass(frozen=True)
 class Codegen(Pass):
-    """Compiles the graph as it stands for `context.target`, and sets `context.executable`. The graph is unchanged."""
+    """Compiles the graph as it stands for `context.target`, and sets `context.executable`. The graph is unchanged.
+
+    It raises `TargetError` for named sizes (symbolic dimensions), loops or branches if the target does not take them.
+    """
 
     name = "codegen"
     requires = ("split-complex",)

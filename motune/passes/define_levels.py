@@ -1,4 +1,8 @@
-"""The `define-levels` pass, for a target that computes something else than a CPU does under a level's name."""
+"""The `define-levels` pass replaces each matrix product's precision level by the target's own variant of it.
+
+A GPU rounds differently from a CPU under the same level name, such as int8. Once the graph names the exact variant, the
+NumPy interpreter computes what the target does, and so can serve as its reference.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from motune.passes.manager import Context, Pass, register
 @register
 @dataclass(frozen=True)
 class DefineLevels(Pass):
-    """Spells each product's level as the target defines it, so that the interpreter computes what the target does."""
+    """Rewrites each product's `level` by `context.target.spelling`. A product with no level stays as it is."""
 
     name = "define-levels"
     sees_sizes = True

@@ -1,9 +1,12 @@
-"""The `fuse` pass groups ops into regions, so that their values never reach memory.
+"""The `fuse` pass groups ops into regions that each become one kernel, so that the values inside never reach memory.
 
-A pointwise operator joins a loop when nothing outside that loop uses it and it has the loop's own size. So no value
-is computed twice, whether for two users or under a broadcast. A product takes in a scalar factor of its result,
-and either the addition or the loop that follows it. A factor of an operand stays where it is, since it may be there to
-keep the product in range. An activation that only views part from its operand's loop first moves ahead of them.
+A pointwise op joins a fused loop when nothing outside that loop uses it and it has as many elements as the loop. So no
+value is computed twice, whether for two users or under a broadcast.
+
+A matrix product absorbs a scalar factor of its result, and either the addition that follows it or the loop that does,
+its *epilogue*. A factor of an operand stays where it is, since it may be there to keep the product in range.
+
+If only reshapes and transposes lie between an activation and its producer, the activation is first hoisted above them.
 """
 
 from __future__ import annotations
@@ -19,14 +22,14 @@ from motune.ir.ops import Cell, Constant, Elementwise, MatMul, Pointwise, Reduce
 from motune.ir.regions import FusedLoop, FusedProduct, Group, has_groups, outlined, region_of
 from motune.passes.manager import Context, Pass, register
 
-#: A Python loop can unroll into any number of pointwise operators; this keeps each kernel quick to compile.
+#: The most pointwise ops in a fused loop. A Python loop can unroll into any number, and kernels must compile quickly.
 MAX_FUSED = 32
 
 
 @register
 @dataclass(frozen=True)
 class Fuse(Pass):
-    """Makes `fused_loop` and `fused_product` ops. An op that nothing joins stays as it is."""
+    """Makes `fused_loop` and `fused_product` ops. An op that fuses with no other stays as it is."""
 
     name = "fuse"
     sees_sizes = True
@@ -39,12 +42,13 @@ class Fuse(Pass):
 
 
 def fuse(graph: Graph) -> Graph:
-    graph = _ahead_of_views(map_regions(graph, fuse))
+    """Returns the graph with its ops fused, including those inside loops and branches."""
+    graph = _hoist_above_views(map_regions(graph, fuse))
     groups, fused = _Groups(graph), dict[Op, tuple[Group, Sequence[Op]]]()
     latest: Op | None = None
     for root, members in reversed(groups.members.items()):
         is_loop = root in groups.loops
-        # Only the latest product can move to its loop: an earlier one would keep its operands alive for longer.
+        # Only the latest product can move down to its loop: an earlier one would keep its operands alive for longer.
         is_epilogue = latest and groups.users[latest] == {root} and root.type == latest.type
         if latest and is_epilogue and is_loop and isinstance(root.operator, Pointwise):
             body, operands = region_of([latest, *members])
@@ -57,15 +61,15 @@ def fuse(graph: Graph) -> Graph:
     return outlined(graph, fused)
 
 
-def _ahead_of_views(graph: Graph) -> Graph:
-    """Turns `f(view(g(x)))` into `view(f(g(x)))`, for a pointwise `f` that reads only scalars besides.
+def _hoist_above_views(graph: Graph) -> Graph:
+    """Turns `f(view(g(x)))` into `view(f(g(x)))`, for a pointwise `f` whose other operands are scalars.
 
-    `g` is pointwise, a product or a reduction, whose kernel can then take `f` in.
+    `g` is pointwise, a product or a reduction, whose kernel can then absorb `f`.
     """
     users = graph.users()
-    #: For a view of such a `g` that nothing else reads, the views that lead to it.
+    #: For each view of such a `g` that nothing else reads, the chain of views from `g` to it.
     chains: dict[Op, list[Op]] = {}
-    #: For such a view and for each function of it alone, the view.
+    #: Maps each such view, and each pointwise function of it alone, to that view.
     origins: dict[Op, Op] = {}
     for op in graph.ops:
         if isinstance(op.operator, Reshape | Transpose) and op.type.rank and users[source := op.operands[0]] == {op}:
@@ -75,7 +79,7 @@ def _ahead_of_views(graph: Graph) -> Graph:
             origin, *others = {origins.get(x) for x in op.operands if x.type.rank} or [None]
             if origin and not others:
                 origins[op] = origin
-    # With two values that are needed elsewhere, there would be one more loop.
+    # Hoisting pays only if a single value leaves the group. With two, there would be one more loop.
     exits = Counter(view for op, view in origins.items() if any(x not in origins or x in chains for x in users[op]))
     moved = {op: view for op, view in origins.items() if exits[view] == 1 and op is not view}
     ahead: dict[Op, Op] = {}
@@ -95,20 +99,21 @@ def _ahead_of_views(graph: Graph) -> Graph:
 
 
 class _Groups:
-    """Assigns each op that is needed to a group, from the outputs backwards. A group goes by its last op, its root."""
+    """Assigns each live op to a fusion group, from the outputs backwards. A group's key is its last op, the *root*."""
 
     def __init__(self, graph: Graph) -> None:
         self._uses = Counter([*(operand for op in graph.ops for operand in op.operands), *graph.outputs])
         self.members: dict[Op, list[Op]] = {}
-        #: The roots of the groups that read each value, and None if the caller does.
+        #: For each value, the roots of the groups that read it, with None if it is an output of the graph.
         self.users: dict[Op, set[Op | None]] = defaultdict(set, {output: {None} for output in graph.outputs})
-        #: The roots of loops, each with its number of pointwise ops.
+        #: The roots of the groups that are loops, each with its number of pointwise ops.
         self.loops: dict[Op, int] = {}
         for op in reversed(graph.ops):
             if self.users[op] or op.operator.has_effect:
                 self._place(op)
 
     def _place(self, op: Op) -> None:
+        """Adds an op to the loop of its only user if it can join that, and otherwise starts a group with it."""
         root, *others = self.users[op] or [None]
         if root and not others and self._can_join(op, root):
             self.members[root].insert(0, op)
@@ -129,7 +134,7 @@ class _Groups:
         return op.type.size == (root if isinstance(root.operator, Pointwise) else root.operands[0]).type.size
 
     def _product_ending_in(self, root: Op) -> list[Op]:
-        """The ops of `addend ± factor * (a @ b)`, where the addend and the factor may be absent. Otherwise none."""
+        """Returns the ops of `addend ± factor * (a @ b)` ending in `root`, or []. Addend and factor are optional."""
         if root.operator not in (Elementwise("add"), Elementwise("subtract")):
             return self._term(root)
         orders = [root.operands] if root.operator == Elementwise("subtract") else [root.operands, root.operands[::-1]]
@@ -139,7 +144,7 @@ class _Groups:
         return []
 
     def _term(self, op: Op) -> list[Op]:
-        """The ops of a product, or of a scalar times one. Otherwise none."""
+        """Returns the ops of a product, or of a scalar times a product, that ends in `op`. Otherwise []."""
         if op.operator == Elementwise("multiply"):
             for product, factor in (op.operands, op.operands[::-1]):
                 if factor.type.rank == 0 and _is_matrix_product(product) and self._uses[product] == 1:
@@ -148,6 +153,9 @@ class _Groups:
 
 
 def _is_matrix_product(op: Op) -> bool:
-    """Whether it is a float product with no vector and no empty operand, and has a kernel with an epilogue."""
+    """Returns whether the op is a float product whose kernel takes an epilogue.
+
+    That excludes products with a vector or an empty operand, and those with weights quantised ahead of time.
+    """
     is_product = is_float_product(op) and not needs_constant(op)
     return is_product and 1 not in op.type.shape[-2:] and all(operand.type.size for operand in op.operands)

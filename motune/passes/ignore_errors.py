@@ -1,7 +1,8 @@
-"""The `ignore-errors` pass, for runs that only time a program.
+"""The `ignore-errors` pass disables a program's run-time checks, for runs that only measure its time.
 
-A low level can make a matrix indefinite or flip a branch. The search rejects such a plan, but it times levels that no
-plan may have, and must still reach the sites that come after the failed check.
+Low precision can make a matrix indefinite or flip a branch, which fails a check and stops the call. The search rejects
+such a choice of precisions, but it also times ones that it will never choose, and must still reach the matrix products
+that come after the failed check.
 """
 
 from __future__ import annotations
@@ -22,16 +23,17 @@ from motune.passes.manager import Context, Pass, register
 @register
 @dataclass(frozen=True)
 class IgnoreErrors(Pass):
-    """Gives a graph that does the same work, but whose checks always pass and whose calls into NumPy never fail."""
+    """Returns a graph that does the same work, but whose checks always pass and whose NumPy calls never fail one."""
 
     name = "ignore-errors"
     sees_sizes = True
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        return rewrite_all(graph, _silence)
+        return rewrite_all(graph, _without_failure)
 
 
-def _silence(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
+def _without_failure(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
+    """The rewrite rule. A check's condition is still computed, so that it is timed, but is ORed with true."""
     match op.operator:
         case Check():
             true = builder.add(Constant(np.array(True)))
@@ -43,6 +45,8 @@ def _silence(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
 
 @dataclass(frozen=True)
 class _LenientCall(HostCall):
+    """A call into NumPy that returns zeros where it would raise a `CheckError`."""
+
     def results(self, *operands: Array) -> Sequence[Array]:
         try:
             return super().results(*operands)

@@ -1,4 +1,8 @@
-"""The `insert-guards` pass writes the guard of a graph's plan into the graph."""
+"""The `insert-guards` pass adds the *guard* to a graph: run-time checks that a call stays within its error budget.
+
+The limits come from the graph's *plan*, the record of what tuning chose, where `calibrate` put them. The pass runs in
+`finalize`, once the rest of the plan has been applied to the ops. The package `motune.guard` builds the checks.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +18,9 @@ from motune.passes.manager import Context, Pass, register
 @register
 @dataclass(frozen=True)
 class InsertGuards(Pass):
-    """Adds the ops that predict each output's error, and the checks that hold it and the arguments to the limits.
+    """Adds the ops that predict each output's error, and the checks of those errors and of the arguments' magnitudes.
 
-    It is the last pass to read the plan, and removes it. `context.guard` can then explain why a check failed.
+    It is the last pass to read the plan, and removes it. It sets `context.guard`, which can explain a failed check.
     """
 
     name = "insert-guards"

@@ -1,7 +1,10 @@
-"""Passes, their registry, and the manager that runs them as a pipeline.
+"""The pass infrastructure: the `Pass` base class, the registry of passes, and the pass manager, `Pipeline`.
 
-A pipeline's text is pass names between commas, each with its options in braces:
+A pipeline's text is a comma-separated list of pass names, each with its options in braces:
 `simplify,mark,adjust{budget=1e-3 levels=int8,int16 pin=2:fp32},finalize`.
+
+A graph may have *named sizes* (symbolic dimensions), with *conditions* on them that a call must meet. The manager adds
+to those conditions whatever a pass assumes when it compares sizes.
 """
 
 from __future__ import annotations
@@ -28,26 +31,30 @@ from motune.levels.options import split_outside_braces
 from motune.search.environment import Environment
 from motune.search.findings import Findings
 
-#: Hears a pass's name, and the graph that it returned.
+#: A callback that gets each pass's name, and the graph that it returned.
 AfterPass = Callable[[str, Graph], None]
 
 
 @dataclass
 class Context(Environment):
-    """What the passes of one pipeline share, and what they leave besides the graph."""
+    """The settings that the passes of one pipeline share, and the results that they leave besides the graph."""
 
     after_pass: AfterPass | None = None
-    #: Whether each pass's result is verified. A search's many candidates go without: the plan that it keeps does not.
+    #: Whether the IR verifier runs after each pass. It is off for a search's many candidates, but not for its result.
     verifies: bool = True
     #: The name and seconds of each pass that has run. A pass's time includes that of any passes that it runs itself.
     timings: list[tuple[str, float]] = field(default_factory=list)
-    #: These are set by `adjust`, `insert-guards`, `observe` and `codegen`.
+    #: These four are set by the passes `adjust`, `insert-guards`, `observe` and `codegen`, in that order.
     findings: Findings | None = None
     guard: Guarded | None = None
     observed: Observed | None = None
     executable: Executable | None = None
 
     def compile(self, graph: Graph, plan: Plan, **options: Any) -> tuple[Executable, Observed | None]:
+        """Compiles a graph under a plan (tuning's choice of precisions) for the search, in a context of its own.
+
+        `options` are those of the `finalize` pass. The second result is the `observe` pass's, if that ran.
+        """
         own = Context(self.target, self.threads, cache=self.cache, verifies=False)
         Pipeline((PASSES["finalize"](**options),)).run(replace(graph, plan=plan), own)
         assert own.executable
@@ -56,25 +63,25 @@ class Context(Environment):
 
 @dataclass(frozen=True)
 class Pass(ABC):
-    """A step from one graph to the next. A pass is a frozen dataclass whose fields are its options."""
+    """A transformation from one graph to the next. A pass is a frozen dataclass whose fields are its options."""
 
     #: The name in a pipeline's text.
     name: ClassVar[str]
-    #: The names of the passes whose work it builds on. The manager runs those first that are not done.
+    #: The names of the passes that it builds on. The manager first runs any of them that is not yet done.
     requires: ClassVar[tuple[str, ...]] = ()
-    #: What it does with samples, such as "measures errors", if it cannot run without any.
+    #: If the pass needs sample inputs, what it does with them, such as "measures errors", for the error message.
     uses_samples: ClassVar[str] = ""
     #: Whether it can take fused ops. If not, the manager runs `unfuse` first. Loops and branches stay either way.
     sees_regions: ClassVar[bool] = False
-    #: Whether it stays right if two named sizes that it finds unequal are equal in some call. If not, each of its
-    #: comparisons becomes a condition of the graph.
+    #: Whether the pass stays correct if two named sizes that are different expressions are equal in some call. If not,
+    #: each `==` on sizes is decided for the current call, and becomes a condition of the graph.
     sees_sizes: ClassVar[bool] = False
 
     @abstractmethod
     def run(self, graph: Graph, context: Context) -> Graph: ...
 
     def is_done(self, graph: Graph) -> bool:
-        """Whether the graph shows that a pass which requires this one need not wait for it."""
+        """Returns whether the graph shows this pass's work to be done, so that one which requires it can skip it."""
         return False
 
 
@@ -110,21 +117,22 @@ class Pipeline(Pass):
         return cls(tuple(_parse_pass(item) for item in split_outside_braces(text)) if text.strip() else ())
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        run = _Run(graph, context)
+        run = _PipelineRun(graph, context)
         for step in self.passes:
             run.step(step)
         return run.graph
 
 
-class _Run:
-    """A pipeline under way."""
+class _PipelineRun:
+    """The state of one run of a pipeline, with the current graph."""
 
     def __init__(self, graph: Graph, context: Context) -> None:
         self.graph, self.context = graph, context
-        #: What the verifier has checked, and the pass that gave the present graph.
+        #: What the verifier has already checked, and the name of the pass that produced the current graph.
         self.checked, self.latest = Checked(), ""
 
     def step(self, step: Pass, waiting: tuple[str, ...] = ()) -> None:
+        """Runs one pass after its requirements, then records its time, verifies its result and calls `after_pass`."""
         with assuming(self.graph.sizes):
             context, before = self.context, self.prepare(step, waiting)
         start, timings = time.perf_counter(), [*context.timings]
@@ -139,7 +147,10 @@ class _Run:
             context.after_pass(step.name, self.graph)
 
     def prepare(self, step: Pass, waiting: tuple[str, ...]) -> Graph:
-        """Runs what a pass requires, or says what it lacks. `waiting` are the passes that require this one."""
+        """Runs the passes that `step` requires, and returns the graph. It raises if samples are needed and missing.
+
+        `waiting` names the passes that are waiting for this one, to detect a cycle of requirements.
+        """
         if step.name in waiting:
             raise ArgumentError(f"the passes {', '.join(waiting)} require each other; drop one of the requirements")
         if step.uses_samples and not self.context.samples:
@@ -164,6 +175,7 @@ def _apply(step: Pass, graph: Graph, context: Context) -> Graph:
 
 
 def _verify_result(before: Graph, after: object, checked: Checked) -> None:
+    """Raises `IRError` unless a pass returned a valid graph with an unchanged interface."""
     if not isinstance(after, Graph):
         raise IRError(f"it returned {type(after).__name__}; return a Graph")
     verify(after, checked)
@@ -175,11 +187,13 @@ def _verify_result(before: Graph, after: object, checked: Checked) -> None:
 
 
 def _interface(graph: Graph) -> tuple[object, ...]:
+    """Returns what no pass may change: the inputs' names and types, the results' types, and the written inputs."""
     inputs = [(vars(op.operator)["name"], op.type) for op in graph.inputs]
     return inputs, [op.type for op in graph.results], [graph.inputs.index(target) for target, _ in graph.writes]
 
 
 def _parse_pass(text: str) -> Pass:
+    """Builds a pass from its text, such as `calibrate{budget=1e-3}`."""
     match = re.fullmatch(rf"\s*({_NAME})\s*(?:\{{(.*)\}})?\s*", text, re.DOTALL)
     if not match:
         raise ArgumentError(f"{text!r} is not a pass; write name or name{{option=value}}")
@@ -203,7 +217,7 @@ def _parse_pass(text: str) -> Pass:
 
 
 def _option_type(cls: type[Pass], option: str) -> Any:
-    """An option's type, without its `| None`."""
+    """Returns an option's declared type, without its `| None`."""
     hint = typing.get_type_hints(cls)[option]
     if isinstance(hint, UnionType):
         return next(member for member in typing.get_args(hint) if member is not NoneType)
@@ -211,7 +225,7 @@ def _option_type(cls: type[Pass], option: str) -> Any:
 
 
 def _parse_value(text: str, kind: Any) -> Any:
-    """Lists are `a,b`, pairs are `a:b`, and anything else is what its type makes of the text."""
+    """Parses an option's value as the type `kind`. Lists are `a,b`, pairs are `a:b`, and bools `true` or `false`."""
     if typing.get_origin(kind) is not tuple:
         return {"true": True, "false": False}[text] if kind is bool else kind(text)
     members = typing.get_args(kind)

@@ -1,4 +1,8 @@
-"""The `mark` pass, or Marker, labels each float product with its site and its number within that site."""
+"""The `mark` pass, or Marker, gives each float matrix product the id by which the search and the report refer to it.
+
+A *site* is the set of products that come from one place in the source, and each of them is one *execution* of it. Sites
+are numbered from 1, in the order in which they first run.
+"""
 
 from __future__ import annotations
 

@@ -1,9 +1,9 @@
-"""The `narrow` pass makes a float64 program compute and store its values in float32. Its signature stays.
+"""The `narrow` pass makes a float64 program compute and store its values in float32, if tuning chose that.
 
-Each float64 value has a form of its own, wide or narrow, and gets the other by a cast where something first needs
-it. Wide are the inputs, the products that stay at fp64 and the calls into NumPy. So is whatever leads from the
-inputs to one of those, or to a discrete result, without passing a product: an index computed from an argument is
-as exact as it was.
+The graph's inputs and outputs keep their types. Each float64 value is computed either *wide* (float64) or *narrow*
+(float32), and is cast to the other where something first needs that. The inputs, the matrix products that stay at fp64
+and the calls into NumPy are wide. So is whatever leads from the inputs to one of those, or to a discrete result,
+without passing through a product, so that an index computed from an argument is as exact as before.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ _STEP_FUNCTIONS = {"rint", "floor", "ceil", "trunc", "floor_divide", "remainder"
 @register
 @dataclass(frozen=True)
 class Narrow(Pass):
-    """Applies a plan's choice of float32 storage, if it has one."""
+    """Rewrites the graph to float32 storage if its plan, the record of tuning's choices, asks for that."""
 
     name = "narrow"
     requires = ("apply-levels",)
@@ -65,84 +65,96 @@ class Narrow(Pass):
         if self.is_done(graph):
             return graph
         narrowing = _Narrowing(graph, context.cache)
-        results = [narrowing.form(op, op.type.dtype) for op in graph.results]
-        writes = [(target, narrowing.written(target, value)) for target, value in graph.writes]
+        results = [narrowing.in_dtype(op, op.type.dtype) for op in graph.results]
+        writes = [(target, narrowing.written_back(target, value)) for target, value in graph.writes]
         return replace(narrowing.builder.finish(results, writes).pruned(), plan=graph.plan.applied(STORAGE))
 
 
 def narrowed(region: Graph, cache: Cache, wide: Container[int] = ()) -> Graph:
-    """A region that takes and returns float32 in place of float64, but for the inputs with these numbers."""
+    """Returns a region that takes and returns float32 in place of float64. The inputs numbered in `wide` stay."""
     narrowing = _Narrowing(region, cache, [x for number, x in enumerate(region.inputs) if number not in wide])
-    return narrowing.builder.finish([narrowing.form(op, NARROW) for op in region.results]).pruned()
+    return narrowing.builder.finish([narrowing.in_dtype(op, NARROW) for op in region.results]).pruned()
 
 
 class _Narrowing:
+    """Rebuilds a graph's ops in float32, in `self.builder`, as it is constructed. The caller then adds the outputs.
+
+    `narrow_inputs` are the inputs that become float32 themselves, as those of a loop's body do.
+    """
+
     def __init__(self, graph: Graph, cache: Cache, narrow_inputs: Collection[Op] = ()) -> None:
         self.builder, self.cache = Builder(graph.name), cache
         self.exact, self.rewritten = _exact_ops(graph, narrow_inputs), _rewritten_chains(graph)
-        #: Each old op as it is computed now, and in the other of the two dtypes where something needed that.
-        self.own = {op: op for op in graph.inputs}
+        #: `primary` maps each old op to the new op that computes it. `converted` maps it to its value in the other of
+        #: the two dtypes, where something needed that.
+        self.primary = {op: op for op in graph.inputs}
         self.converted: dict[Op, Op] = {}
         for op in (op for op in narrow_inputs if op.type.dtype == WIDE):
-            self.own[op] = Builder("").input(vars(op.operator)["name"], TensorType(NARROW, op.type.shape))
-        self.builder.inputs = [*self.own.values()]
+            self.primary[op] = Builder("").input(vars(op.operator)["name"], TensorType(NARROW, op.type.shape))
+        self.builder.inputs = [*self.primary.values()]
         for op in graph.ops:
             self.builder.location = op.location
             (self._add_control if isinstance(op.operator, Control) and op not in self.exact else self.add)(op)
 
     def _add_control(self, op: Op) -> None:
-        """What it only reads stays wide if something in it needs that. The rest is cast once, outside."""
+        """Adds a loop or a branch with narrowed regions.
+
+        An operand that the regions only read stays wide if something in them needs that. The rest are cast once,
+        outside.
+        """
         control = op.operator
         assert isinstance(control, Control)
         exact = [_exact_ops(region, region.inputs[: control.carried]) for region in control.regions]
         pairs = zip(control.regions, exact, strict=True)
         wide = {number for region, ops in pairs for number, x in enumerate(region.inputs) if x in ops}
         regions = (in_region(region, lambda x: narrowed(x, self.cache, wide)) for region in control.regions)
-        operands = [self.form(x, WIDE if number in wide else NARROW) for number, x in enumerate(op.operands, -1)]
-        self.own[op] = self.builder.add(control.with_regions(regions), *operands)
+        operands = [self.in_dtype(x, WIDE if number in wide else NARROW) for number, x in enumerate(op.operands, -1)]
+        self.primary[op] = self.builder.add(control.with_regions(regions), *operands)
 
     def add(self, op: Op) -> None:
+        """Adds the new form of an op, with its float64 operands in the dtype that `_dtype` picks."""
         operator, dtype = op.operator, self._dtype(op)
-        operands = [self.form(operand, dtype) for operand in op.operands]
+        operands = [self.in_dtype(operand, dtype) for operand in op.operands]
         if isinstance(operator, Cast) and operator.dtype == WIDE:
             operator = Cast(dtype)
         elif isinstance(operator, Extract):
-            operator = _moved(operator, op.operands[0], operands[0])
+            operator = _remapped_extract(operator, op.operands[0], operands[0])
         is_needless = isinstance(operator, Cast) and operator.dtype == operands[0].type.dtype
-        self.own[op] = operands[0] if is_needless else self.builder.add(operator, *operands)
+        self.primary[op] = operands[0] if is_needless else self.builder.add(operator, *operands)
 
     def _dtype(self, op: Op) -> DType:
-        """The dtype in which an op takes its float64 operands."""
+        """Returns the dtype in which an op takes its float64 operands."""
         if op in self.exact or _needs_wide(op):
             return WIDE
-        # What only moves a few elements leaves the rest of the array as it is.
+        # An op that only moves a few elements follows its source's dtype, which saves a cast of the whole array.
         if isinstance(op.operator, View | Take | Overwrite) and op not in self.rewritten:
             source = op.operands[0]
             is_looked_up = isinstance(op.operator, Take) and is_constant(source)
-            return NARROW if is_looked_up or self.own[source].type.dtype == NARROW else WIDE
+            return NARROW if is_looked_up or self.primary[source].type.dtype == NARROW else WIDE
         return NARROW
 
-    def form(self, op: Op, dtype: DType) -> Op:
-        """A float64 value in this dtype, and any other as it is."""
-        own = self.own[op]
-        if op.type.dtype != WIDE or own.type.dtype == dtype:
-            return own
+    def in_dtype(self, op: Op, dtype: DType) -> Op:
+        """Returns the new op for an old one: in this dtype if it was float64, and otherwise as it is."""
+        primary = self.primary[op]
+        if op.type.dtype != WIDE or primary.type.dtype == dtype:
+            return primary
         if op not in self.converted:
             self.converted[op] = self._convert(op, dtype)
         return self.converted[op]
 
     def _convert(self, op: Op, dtype: DType) -> Op:
+        """Adds an op's value in its other dtype. A constant is converted at compile time."""
         if isinstance(op.operator, Constant):
             return self.builder.add(self.cache.get(("narrow", op.operator), partial(_narrow_constant, op.operator)))
         # A view of a whole array shares its cast, and so stays a view of the same operand, as in `a @ a.T`.
         is_view = isinstance(op.operator, View) and not isinstance(op.operator, Extract | Part)
         if is_view and (not isinstance(op.operator, Slice) or is_constant(op)):
-            return self.builder.add(op.operator, self.form(op.operands[0], dtype))
-        return self.builder.add(Cast(dtype), self.own[op])
+            return self.builder.add(op.operator, self.in_dtype(op.operands[0], dtype))
+        return self.builder.add(Cast(dtype), self.primary[op])
 
-    def written(self, target: Op, value: Op) -> Op:
-        """What a mutated argument ends up as. An element that the program did not change keeps all its bits."""
-        add, new = self.builder.add, self.own[value]
+    def written_back(self, target: Op, value: Op) -> Op:
+        """Returns the final value of a mutated argument. An element that the program did not change keeps its bits."""
+        add, new = self.builder.add, self.primary[value]
         if new.type.dtype == target.type.dtype:
             return new
         is_unchanged = add(Elementwise("equal"), new, add(Cast(NARROW), target))
@@ -151,33 +163,37 @@ class _Narrowing:
 
 
 def _needs_wide(op: Op) -> bool:
+    """Returns whether an op must take float64: a product at fp64, a call into NumPy, or a complex value's assembly."""
     if is_float_product(op):
         return not level_of(op).accepts(native_level(NARROW), has_constant_matrix=True)
     return isinstance(op.operator, HostCall | Complex)
 
 
 def _is_discrete(op: Op) -> bool:
-    """Whether the last bit of a float operand can change the result by a whole step."""
+    """Returns whether the last bit of a float operand can make the result jump, as in a rounding or a comparison."""
     if isinstance(op.operator, Elementwise) and op.operator.function in _STEP_FUNCTIONS:
         return True
     return isinstance(op.operator, Pointwise) and op.type.dtype.kind != "f"
 
 
 def _exact_ops(graph: Graph, inexact: Iterable[Op]) -> set[Op]:
-    """The ops that come before any product, and lead to something that is discrete or wide."""
-    tuned = set(inexact)
+    """Returns the ops that stay in float64 because they lead to a discrete result, control flow or a wide op.
+
+    Ops that depend on a product, or on one of the `inexact` inputs, are approximate anyway and are left out.
+    """
+    approximate = set(inexact)
     for op in graph.ops:
-        if has_product(op) or not tuned.isdisjoint(op.operands):
-            tuned.add(op)
-    exact = {op for op in graph.ops if op not in tuned and (_is_discrete(op) or op.regions)}
+        if has_product(op) or not approximate.isdisjoint(op.operands):
+            approximate.add(op)
+    exact = {op for op in graph.ops if op not in approximate and (_is_discrete(op) or op.regions)}
     for op in reversed(graph.ops):
         if op in exact or _needs_wide(op):
-            exact.update(operand for operand in op.operands if operand not in tuned)
+            exact.update(operand for operand in op.operands if operand not in approximate)
     return exact
 
 
 def _rewritten_chains(graph: Graph) -> set[Op]:
-    """The overwrites whose chain writes at least as much as its array holds, which repays a cast of all of it."""
+    """Returns the overwrites whose chain writes at least as much as the array holds, which repays casting all of it."""
     roots: dict[Op, Op] = {}
     volumes: Counter[Op] = Counter()
     for op in graph.ops:
@@ -187,8 +203,8 @@ def _rewritten_chains(graph: Graph) -> set[Op]:
     return {op for op, root in roots.items() if current(volumes[root]) >= current(op.type.size)}
 
 
-def _moved(extract: Extract, old: Op, new: Op) -> Extract:
-    """The `extract` of the same result from an op whose results may now be narrower, and so lie elsewhere."""
+def _remapped_extract(extract: Extract, old: Op, new: Op) -> Extract:
+    """Returns the `extract` of the same result from a multi-result op whose layout has changed with its dtypes."""
     if not isinstance(old.operator, Bundled) or isinstance(old.operator, HostCall):
         return extract
     assert isinstance(new.operator, Bundled)

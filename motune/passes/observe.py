@@ -1,4 +1,8 @@
-"""The `observe` pass, which takes the place of `insert-guards` in the programs that tuning measures."""
+"""The `observe` pass makes a program predict its own rounding errors as it runs, for tuning to read afterwards.
+
+It takes the place of `insert-guards` in the candidates that the search and `calibrate` run. It adds the same error
+model as the *guard*, the run-time accuracy check, but a large prediction does not stop the call.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +18,16 @@ from motune.passes.manager import Context, Pass, register
 @register
 @dataclass(frozen=True)
 class Observe(Pass):
-    """Adds the guard's measurements, and none of its checks. `context.observed` can then read a call's predictions."""
+    """Adds the guard's measurements without its checks, and removes the plan (tuning's choices) from the graph.
+
+    It sets `context.observed`, which reads the predictions of a finished call.
+    """
 
     name = "observe"
     requires = "apply-levels", "narrow", "stage-loops", "refine-solves"
     sees_sizes = True
-    #: Whether near-ties count as the guard counts them. If not, far ones count too, for the search to extrapolate from.
+    #: Whether the chance that an error flips a comparison is computed as in the guard, where it is 0 far from a tie. If
+    #: not, it never reaches 0, so that the search can tell how near a flip was.
     as_guard: bool = False
 
     def run(self, graph: Graph, context: Context) -> Graph:

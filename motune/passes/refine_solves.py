@@ -1,7 +1,9 @@
-"""The `refine-solves` pass has a solve factorise at a low level, and then correct its solution at full precision.
+"""The `refine-solves` pass rewrites linear solves to use mixed-precision iterative refinement.
 
-Nearly all of a solve's work is the factorisation, and a rough one will do to reduce the residual turn by turn. The
-result checks itself: unless its backward error comes down to that of float64, the system is solved again as it was.
+Nearly all of a solve's work is the factorisation, so that runs at a low precision, and a loop corrects the solution
+with float64 residuals. The result checks itself: unless its backward error comes down to that of float64, the system is
+solved again by the original ops. The graph's *plan*, the record of tuning's choices, says which solves to refine, and
+the precision *level* of each factorisation.
 """
 
 from __future__ import annotations
@@ -26,17 +28,18 @@ from motune.levels import level_named
 from motune.passes.manager import Context, Pass, register
 from motune.passes.narrow import NARROW, WIDE, narrowed
 
-#: The turns go on while each cuts the backward error to this share, and until it is as small as the first figure.
-#: If they stall, it must be as small as the second.
-_MOST_TURNS, _LEAST_CUT = 24, 0.4
-_WANTED, _ACCEPTED = 2.0**-55, 2.0**-52
-_TESTS = [*map(Elementwise, ("absolute", "bitwise_and", "invert", "less", "less_equal", "not_equal"))]
+#: The loop goes on while each iteration brings the backward error below `_PROGRESS_RATIO` of the last, until it reaches
+#: `_TARGET_ERROR`. However the loop ends, the solution is used only if it is within `_ACCEPTED_ERROR`.
+_MAX_ITERATIONS, _PROGRESS_RATIO = 24, 0.4
+_TARGET_ERROR, _ACCEPTED_ERROR = 2.0**-55, 2.0**-52
+#: The elementwise operators that a solver's checks of its own values are made of.
+_TEST_OPERATORS = [*map(Elementwise, ("absolute", "bitwise_and", "invert", "less", "less_equal", "not_equal"))]
 
 
 @register
 @dataclass(frozen=True)
 class RefineSolves(Pass):
-    """Applies a plan's choices of refinement."""
+    """Replaces each solve that the plan names by a refinement loop, inside loops and branches too."""
 
     name = "refine-solves"
     requires = ("stage-loops",)
@@ -68,35 +71,47 @@ class RefineSolves(Pass):
 
 
 class _Refinement:
+    """Builds the refined form of one linear system, from three subgraphs of the original solve.
+
+    They are the factorisation at `level`, the triangular solves in float32, and the whole exact solve as a fallback.
+    """
+
     def __init__(self, graph: Graph, system: System, level: str, cache: Cache) -> None:
         self.system, matrix, factors = system, system.matrix, [*filter(None, [system.factors, system.pivots])]
-        #: Only the exact solve makes them.
+        #: The solver's own checks, which move into the fallback.
         self.checks = [*_own_checks(graph, system)]
-        self._factorise = narrowed(with_level(_between(graph, [matrix], factors), level_named(level)), cache)
-        substitute = _between(graph, [system.right_side, *factors], [system.solution])
+        self._factorise = narrowed(with_level(_subgraph(graph, [matrix], factors), level_named(level)), cache)
+        substitute = _subgraph(graph, [system.right_side, *factors], [system.solution])
         self._substitute = narrowed(with_level(substitute, level_named("fp32")), cache)
-        self._exact = _between(graph, [matrix, system.right_side], [system.solution, *self.checks])
+        self._exact = _subgraph(graph, [matrix, system.right_side], [system.solution, *self.checks])
 
     def add(self, outer: Builder, matrix: Op, right_side: Op) -> Op:
+        """Adds the factorisation, the refinement loop and the fallback branch to `outer`, and returns the solution."""
         b = GraphBuilder("")
         b.ops, b.location = outer.ops, outer.location
         a = Value(b, matrix)
         if not self.system.pivots:
+            # A Cholesky factorisation reads only the upper triangle, so the residual must use its mirror image.
             indices = b.literal(np.arange(a.shape[-1], dtype=np.int32))
             a = where(indices >= indices.reshape((a.shape[-1], 1)), a, a.mT)
         row_sums, narrow = abs(a).reduce("add", [-1]), Value(b, matrix).cast(NARROW)
         read = [a.op, row_sums.op, right_side, *inline(b, self._factorise, [narrow.op])]
         start = [b.literal(0, WIDE).broadcast(right_side.type.shape).op, right_side, b.scalar(np.inf, WIDE)]
-        loop = For(len(start), self._turn(new_region([*start, *read], b.location)))
-        solution, _, error = b.add_results(loop, b.scalar(_MOST_TURNS, INDEX), *start, *read)
+        loop = For(len(start), self._loop_body(new_region([*start, *read], b.location)))
+        solution, _, error = b.add_results(loop, b.scalar(_MAX_ITERATIONS, INDEX), *start, *read)
 
         def solve_again(inner: GraphBuilder, inputs: Sequence[Op]) -> list[Op]:
             return inline(inner, self._exact, inputs[1:])[:1]
 
-        is_accepted = Value(b, error) <= _ACCEPTED
+        is_accepted = Value(b, error) <= _ACCEPTED_ERROR
         return add_if(b, is_accepted.op, [solution], [matrix, right_side], None, solve_again)[0]
 
-    def _turn(self, b: GraphBuilder) -> Graph:
+    def _loop_body(self, b: GraphBuilder) -> Graph:
+        """Builds one iteration, which solves for a correction and computes the new residual and backward error.
+
+        It carries the solution, the residual and the error. Its other inputs are the matrix, the absolute sums of its
+        rows, the right side and the factors.
+        """
         x, residual, before, a, row_sums, right_side = (Value(b, op) for op in b.inputs[:6])
         # A residual may be too small for float32, but not once each column is divided by its largest entry.
         scale = abs(residual).reduce("maximum", [-2]).apply("maximum", np.finfo(WIDE).tiny)
@@ -106,24 +121,24 @@ class _Refinement:
         # Each row is judged by its own size, so that a small one is not overlooked.
         sizes = row_sums * abs(x).reduce("maximum", [-2]) + abs(right_side)
         error = where(residual.apply("equal", 0), 0, abs(residual) / sizes).overall("maximum")
-        goes_on = (error > _WANTED) & (error < before * _LEAST_CUT)
+        goes_on = (error > _TARGET_ERROR) & (error < before * _PROGRESS_RATIO)
         return b.finish(each.op for each in (goes_on, x, residual, error))
 
 
 def _own_checks(graph: Graph, system: System) -> Iterator[Op]:
-    """The solver's checks of its own values, such as that no pivot is 0. A refined solution makes them needless."""
+    """Yields the solver's checks of its own values, such as that no pivot is 0. A refined solution needs none."""
     given = system.matrix, system.right_side
     own = reach([system.solution], lambda op: () if op in given else op.operands).difference(given)
     for op in graph.ops[: graph.ops.index(system.solution)]:
         if isinstance(op.operator, Check) and op.operator.kind in ("linalg", "value"):
             tests = reach(op.operands, lambda x: () if x in own else x.operands)
             is_plain = all(
-                isinstance(x.operator, View | Reduce | Constant) or x.operator in _TESTS for x in tests - own
+                isinstance(x.operator, View | Reduce | Constant) or x.operator in _TEST_OPERATORS for x in tests - own
             )
             yield from [op] * (is_plain and not all(map(is_constant, tests & own)))
 
 
-def _between(graph: Graph, inputs: Sequence[Op], results: Sequence[Op]) -> Graph:
-    """The ops that compute these results from these values, as a graph of their own."""
+def _subgraph(graph: Graph, inputs: Sequence[Op], results: Sequence[Op]) -> Graph:
+    """Returns the ops that compute `results` from `inputs`, as a graph of their own."""
     members = reach(results, lambda op: () if op in inputs else op.operands)
     return OpenRegion([op for op in graph.ops if op in members], results).closed(inputs)

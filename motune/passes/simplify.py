@@ -1,6 +1,6 @@
-"""The `simplify` pass: constant folding, common subexpressions, dead code, and identities that change no output's bits.
+"""The `simplify` pass: constant folding, common-subexpression and dead-code elimination, and bit-exact identities.
 
-One sweep does it all: `_Simplifier.add` gives the simplest form of an op whose operands are in theirs.
+One sweep does it all: `_Simplifier.add` returns the simplest form of an op whose operands are already simplified.
 """
 
 from __future__ import annotations
@@ -29,6 +29,8 @@ ALLOWANCE = 64 << 20
 @register
 @dataclass(frozen=True)
 class Simplify(Pass):
+    """Runs `simplify`. The pipeline applies it to each graph that a front end captures, before the user's passes."""
+
     name = "simplify"
     requires = ("split-complex",)
     sees_sizes = True
@@ -38,11 +40,12 @@ class Simplify(Pass):
 
 
 def simplify(graph: Graph) -> Graph:
-    """An equivalent graph with the same inputs, and outputs that correspond one to one."""
+    """Returns an equivalent, simpler graph with the same inputs, and outputs that correspond one to one."""
     return trimmed(_sweep(trimmed(graph)))
 
 
 def _sweep(graph: Graph) -> Graph:
+    """Simplifies each op once, in order, starting with the bodies of loops and branches."""
     graph = map_regions(graph, _sweep)
     constants = [op.operator.value for op in graph.ops if isinstance(op.operator, Constant)]
     stored = sum(unbroadcast(value).nbytes for value in constants)
@@ -50,6 +53,8 @@ def _sweep(graph: Graph) -> Graph:
 
 
 class _Simplifier:
+    """The rewrite rule for one graph. `allowance` is how many bytes of large constants folding may still create."""
+
     builder: Builder
 
     def __init__(self, allowance: int) -> None:
@@ -61,13 +66,15 @@ class _Simplifier:
         return self.add(op.operator, *operands)
 
     def add(self, operator: Operator, *operands: Op) -> Op:
-        key = _identity(operator.value) if isinstance(operator, Constant) else (operator, operands)
+        """Returns the simplest op for an operator on these operands, and reuses an equal one if there is one."""
+        key = _constant_key(operator.value) if isinstance(operator, Constant) else (operator, operands)
         if key not in self.seen:
             simpler = self.reduce(operator, operands) or self.fold(operator, operands)
             self.seen[key] = simpler or self.builder.add(operator, *operands)
         return self.seen[key]
 
     def reduce(self, operator: Operator, operands: tuple[Op, ...]) -> Op | None:
+        """Returns a simpler equivalent by an algebraic identity, or None if none applies."""
         match operator:
             case View():
                 return self.view(operator, *operands)
@@ -80,6 +87,7 @@ class _Simplifier:
         return None
 
     def view(self, view: View, x: Op) -> Op | None:
+        """Simplifies a view that is the identity, or is of another view or of the region just written. Else None."""
         if views.is_identity(view, x.type.shape):
             return x
         if isinstance(x.operator, View) and (both := views.compose(x.operator, view)):
@@ -91,13 +99,14 @@ class _Simplifier:
         return None
 
     def update(self, update: Update, base: Op, value: Op) -> Op | None:
+        """Simplifies an update that overwrites the whole array, or that changes nothing. Otherwise returns None."""
         if views.is_identity(update.region(value.type.shape), base.type.shape):
             return value
         puts_back = value.operands == (base,) and _is_region(value.operator, update, value)
         return base if puts_back or value.type.size == 0 else None
 
     def sink_broadcasts(self, operator: Pointwise, operands: tuple[Op, ...]) -> Op | None:
-        """Compute on what was broadcast, and broadcast the result if its shape still needs that."""
+        """Moves broadcasts from a pointwise op's operands to its result, so that it computes on fewer elements."""
         sources = tuple(x.operands[0] if isinstance(x.operator, Broadcast) else x for x in operands)
         if sources == operands:
             return None
@@ -105,6 +114,7 @@ class _Simplifier:
         return self.add(Broadcast(shape), self.add(operator, *sources))
 
     def fold(self, operator: Operator, operands: tuple[Op, ...]) -> Op | None:
+        """Evaluates an op on constant operands to a new constant. It returns None if it cannot, or should not."""
         if not operands or operator.has_effect or isinstance(operator, Broadcast | Control):
             return None
         if not all(map(is_constant, operands)) or is_symbolic(operator):
@@ -120,7 +130,11 @@ class _Simplifier:
         return self.add(Constant(value.copy() if isinstance(operator, View) else value))
 
     def is_worth_folding(self, operator: Operator, operands: tuple[Op, ...], result: TensorType) -> bool:
-        """Kernels read a view in place, and a result that outgrows its sources is cheaper to compute."""
+        """Returns whether the folded constant is worth its memory and the time to compute it.
+
+        A large view is not, since kernels read it in place. Nor is a result that outgrows its sources, which is cheaper
+        to compute at run time.
+        """
         sources = [unbroadcast(root.operator.evaluate()).nbytes for *_, root in map(view_chain, operands)]
         work = max(operand.type.nbytes for operand in operands)
         if work > max(ALLOWANCE, *sources):
@@ -131,7 +145,8 @@ class _Simplifier:
         return result.nbytes <= max(SMALL, limit)
 
 
-def _identity(array: Array) -> Hashable:
+def _constant_key(array: Array) -> Hashable:
+    """Returns the key by which constants are merged: the value of a small array, and the identity of a large one."""
     return (array.dtype, array.shape, array.tobytes()) if array.nbytes <= SMALL else id(array)
 
 

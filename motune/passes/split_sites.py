@@ -1,6 +1,9 @@
-"""The `split-sites` pass gives a site a second key in calls with few rows, so that it can take another level there.
+"""The `split-sites` pass lets a matrix product have one precision in calls with few rows, and another in the rest.
 
-A decoder's step reads its weights for one vector, and its prompt for hundreds. The two want different kernels.
+A *site* is the set of products from one place in the source. They share a `key`, by which tuning assigns a precision
+*level*. This pass adds a suffix to the key where the site has few rows, which makes that a second site. A language
+model, for example, multiplies its weights by one vector to decode and by hundreds for a prompt, and the two want
+different kernels.
 """
 
 from __future__ import annotations
@@ -18,7 +21,10 @@ FEW_ROWS = " with few rows"
 @register
 @dataclass(frozen=True)
 class SplitSites(Pass):
-    """Where the rows are a named size, their being few or many becomes a condition of the graph."""
+    """Appends `FEW_ROWS` to the key of each site in `keys` that has few rows in this graph.
+
+    If the row count is a symbolic size, its being few or many becomes a condition that calls of the graph must meet.
+    """
 
     name = "split-sites"
     sees_sizes = True
@@ -26,7 +32,7 @@ class SplitSites(Pass):
     keys: tuple[str, ...]
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        moved = {op for site in sites(graph) if site.key in self.keys and _is_small(site) for op in site.executions}
+        moved = {op for site in sites(graph) if site.key in self.keys and _has_few_rows(site) for op in site.executions}
 
         if not moved:
             return graph
@@ -34,13 +40,16 @@ class SplitSites(Pass):
 
 
 def keys_to_split(found: Iterable[Site]) -> list[str]:
-    """Among the sites of a program's samples, those with few rows in one sample and many in another."""
-    kinds = dict.fromkeys((site.key, _is_small(site)) for site in found if vars(site.executions[0].operator)["key"])
+    """Returns the keys of the sites that have few rows in one sample's graph and many in another's."""
+    kinds = dict.fromkeys((site.key, _has_few_rows(site)) for site in found if vars(site.executions[0].operator)["key"])
     return [key for key, is_small in kinds if is_small and (key, False) in kinds]
 
 
 def with_twins(pins: tuple[tuple[int, str], ...], found: Sequence[Site]) -> tuple[tuple[int, str], ...]:
-    """A pin on one half of a split site holds for the other too, unless that has its own."""
+    """Extends the user's pins, which are (site id, level) pairs, to both halves of each split site.
+
+    A half that has a pin of its own keeps it.
+    """
     levels = dict(pins)
     by_key = {site.key.removesuffix(FEW_ROWS): levels[site.id] for site in found if site.id in levels}
     return tuple(
@@ -48,5 +57,5 @@ def with_twins(pins: tuple[tuple[int, str], ...], found: Sequence[Site]) -> tupl
     )
 
 
-def _is_small(site: Site) -> bool:
+def _has_few_rows(site: Site) -> bool:
     return all(map(has_few_rows, site.executions))

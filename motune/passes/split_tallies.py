@@ -1,4 +1,8 @@
-"""The `split-tallies` pass, for a back end whose loops cannot keep a sum on the side."""
+"""The `split-tallies` pass moves the accuracy guard's sums of squares out of the program's loops into their own.
+
+A `tally` op passes a value through, and adds the squares of another to a run-time accumulator, a *cell*, inside the
+same fused loop. This pass is for a back end whose loops cannot keep such a sum. No built-in target needs it.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from motune.passes.manager import Context, Pass, register
 @register
 @dataclass(frozen=True)
 class SplitTallies(Pass):
-    """Replaces each of the guard's `tally` ops by a `measure`, which is a loop of its own."""
+    """Replaces each `tally` op by a `measure` op, which adds to the same cell in a separate loop."""
 
     name = "split-tallies"
     sees_sizes = True

@@ -1,8 +1,12 @@
 """The `stage-loops` pass rewrites each loop that tests for convergence, so that it still ends at lower precision.
 
-Lower precision can put a stopping test out of reach. So the loop watches the value that it tests, and runs in *stages*,
-each a copy of its body at one level. Where that value stalls, it goes on with the next stage, and the last is at full
-precision. If it stalls even there, the guard fires. A plan's *schedule* names the levels of the first stages.
+Lower precision can put a stopping test such as `norm(r) < tolerance` out of reach. So the rewritten loop tracks the
+tested value, and runs in *stages*, each a copy of the body at one precision *level*. When that value stalls, the loop
+moves on to the next stage, and the last is at full precision. If it stalls even there, a guard check fails, and the
+whole call runs again at full precision.
+
+The graph's *plan* (tuning's choices) may give the loop a *schedule*, which lists the levels of the first stages.
+Otherwise the first stage has the plan's own levels. In names here, a *turn* is one iteration.
 """
 
 from __future__ import annotations
@@ -40,23 +44,27 @@ from motune.levels import level_named, native_level
 from motune.passes.manager import Context, Pass, register
 
 _FLOAT = DTYPES["f64"]
-#: By the kind of stage: it has stalled after so many tests with no progress, plus this share of all the tests so far.
+#: When each kind of stage has stalled: after this many tests without progress, plus this share of all tests so far.
 _STALL_LIMITS = {"schedule": (1, 0.0), "plan": (8, 0.25), "last": (64, 0.5)}
-#: Once the tested value has fallen this far, a pause longer than any before it is likely to be the level's own noise.
+#: Once the tested value has fallen to this share of its peak, a pause much longer than any before it probably means
+#: that the level's rounding noise has been reached.
 _NEAR_FLOOR = 1e-3
-#: A test counts as progress if it is lower than the best by this share. One that repeats the last counts as a fraction
-#: of a test without, and one that is no number as several.
-_PROGRESS, _REPEAT, _NOT_FINITE = 1e-6, 1 / 16, 16
-#: A `while` that has no measure of progress gets this many turns.
+#: A test is progress if its value is below the best by the share `_LEAST_GAIN`. A test without progress counts as 1
+#: towards a stall, but as `_REPEAT_WEIGHT` if it repeats the last value, and as `_NOT_FINITE_WEIGHT` if not finite.
+_LEAST_GAIN, _REPEAT_WEIGHT, _NOT_FINITE_WEIGHT = 1e-6, 1 / 16, 16
+#: A `while` loop that has no measure of progress gets at most this many iterations.
 MOST_TURNS = 10_000
-#: The entries of a result from which its steps are measured.
+#: The most entries of a loop-carried value that are sampled to measure its change per iteration.
 _SAMPLED = 4096
 
 
 @register
 @dataclass(frozen=True)
 class StageLoops(Pass):
-    """Sets `watch` on each loop whose end a plan can change. A graph with no plan stays as it is."""
+    """Rewrites each loop whose termination the plan can affect, and marks it by setting its `watch` attribute.
+
+    A graph with no plan stays as it is.
+    """
 
     name = "stage-loops"
     requires = "apply-levels", "narrow"
@@ -73,6 +81,10 @@ class StageLoops(Pass):
 
 
 def _staged(graph: Graph, plan: Plan, is_region: bool) -> Graph:
+    """Returns the graph with each loop whose stopping test depends on an inexact value staged or capped.
+
+    A loop is staged if its test compares a float with a tolerance. Any other such `while` gets a cap on its iterations.
+    """
     graph = map_regions(graph, lambda region: _staged(region, plan, is_region=True))
     inexact = set(graph.inputs if is_region or plan.is_narrowed else ())
     for op in graph.ops:
@@ -96,7 +108,7 @@ def _staged(graph: Graph, plan: Plan, is_region: bool) -> Graph:
 
 
 def _capped(builder: GraphBuilder, loop: While, operands: Sequence[Op]) -> list[Op]:
-    """Adds a `while` that has no measure of progress, with a counter that stops it after `MOST_TURNS`."""
+    """Adds a copy of a `while` loop that fails a guard check after `MOST_TURNS` iterations, and returns its results."""
     head, *given = operands
     given.insert(0, builder.scalar(0, DTYPES["i64"]))
     inner = new_region(given, builder.location)
@@ -108,12 +120,17 @@ def _capped(builder: GraphBuilder, loop: While, operands: Sequence[Op]) -> list[
 
 
 def _add_guard_check(is_fine: Value, cause: str) -> None:
+    """Adds a check that sends the call back to full precision unless `is_fine` holds."""
     is_fine.then(Check(GUARD, f"{is_fine.builder.location or 'a loop'}: {cause}, at the plan's precision"))
 
 
-class _Watch(NamedTuple):
-    """What a staged loop carries beside its own values, all as float64. An *excess* is over the tolerance."""
+class _Progress(NamedTuple):
+    """The extra loop-carried values with which a staged loop tracks its convergence, all float64 scalars.
 
+    An *excess* is the tested value minus the tolerance.
+    """
+
+    #: The current stage's index, the iterations so far, and the stopping tests so far that gave a new value.
     stage: Value
     turns: Value
     tests: Value
@@ -128,7 +145,7 @@ class _Watch(NamedTuple):
     previous: Value
     latest: Value
     tolerance: Value
-    #: 1 once the loop has ended by itself.
+    #: This is 1 once the loop has ended by its own stopping test.
     has_ended: Value
 
 
@@ -136,12 +153,12 @@ class _Staging:
     """Builds the staged form of one loop."""
 
     def __init__(self, loop: Loop, body: Graph, plan: Plan) -> None:
-        """`body` has the results of `with_progress`."""
+        """`body` is the loop's, with the three results that `with_progress` adds: is_tested, excess and tolerance."""
         self._loop, self._body, self._is_guarded = loop, body, plan.guard is not None
         schedule = plan.of_kind(SCHEDULE).get(loop.key)
         with within(body.sizes):
             is_lowered = any(level_of(x) != native_level(x.type.dtype) for x in body.walk() if is_float_product(x))
-            # As a loop converges, its products' sizes and errors change too much for any limits.
+            # As a loop converges, its products' sizes and errors change too much for the guard's per-product limits.
             first = [("plan", update_products(body, lambda _, product: replace(product, limits=())))] * is_lowered
             if schedule:
                 first = [("schedule", with_level(body, level_named(name))) for name in schedule.split(",")]
@@ -149,34 +166,40 @@ class _Staging:
             self._stages = [*first, ("last", with_level(body, None))]
 
     def add(self, builder: GraphBuilder, operands: Sequence[Op]) -> list[Op]:
+        """Adds the staged loop and a check that it converged, and returns the original loop's results."""
         loop, (head, *given) = self._loop, operands
-        start = [builder.scalar(float("inf") if name == "nearest" else 0, _FLOAT) for name in _Watch._fields]
+        start = [builder.scalar(float("inf") if name == "nearest" else 0, _FLOAT) for name in _Progress._fields]
         start += [builder.scalar(0, _FLOAT)] * loop.carried
         with within(self._body.sizes) as scope:
-            body = replace(self._turn(new_region([*start, *given], builder.location), len(start)), sizes=scope.sizes)
+            body = replace(
+                self._loop_body(new_region([*start, *given], builder.location), len(start)), sizes=scope.sizes
+            )
         staged = replace(loop, carried=len(start) + loop.carried, body=body, watch=CONVERGING)
         results = [Value(builder, op) for op in builder.add_results(staged, head, *start, *given)]
-        watch, steps = _Watch(*results[: len(_Watch._fields)]), results[len(_Watch._fields) : len(start)]
+        progress, steps = _Progress(*results[: len(_Progress._fields)]), results[len(_Progress._fields) : len(start)]
 
-        # A loop may also run out of turns, if it is well on its way at the plan's own levels.
-        is_steady = (watch.stage < float(self._stages[0][0] != "schedule")) & (watch.best * 2 < watch.peak)
-        has_converged = ((watch.has_ended > 0) | is_steady) & watch.latest.is_finite
-        _add_guard_check(has_converged | (watch.turns < 1), "this loop does not converge")
+        # A loop may also use up its iterations, if it was converging and never left the plan's own levels.
+        is_steady = (progress.stage < float(self._stages[0][0] != "schedule")) & (progress.best * 2 < progress.peak)
+        has_converged = ((progress.has_ended > 0) | is_steady) & progress.latest.is_finite
+        _add_guard_check(has_converged | (progress.turns < 1), "this loop does not converge")
         pairs = enumerate(zip(results[len(start) :], steps, strict=True))
-        return [self._result(number, x, step, watch).op for number, (x, step) in pairs]
+        return [self._result(number, x, step, progress).op for number, (x, step) in pairs]
 
-    def _turn(self, b: GraphBuilder, count: int) -> Graph:
-        """The new body. Its first `count` inputs are the `_Watch`, and the latest change of each carried value."""
-        figures, inputs, carried = [Value(b, op) for op in b.inputs[:count]], b.inputs[count:], self._loop.carried
-        watch, steps = _Watch(*figures[: len(_Watch._fields)]), figures[len(_Watch._fields) :]
+    def _loop_body(self, b: GraphBuilder, count: int) -> Graph:
+        """Builds the staged loop's body: it runs the current stage, updates the progress, and may advance the stage.
+
+        Its first `count` inputs are the `_Progress`, and the latest change of each loop-carried value.
+        """
+        state, inputs, carried = [Value(b, op) for op in b.inputs[:count]], b.inputs[count:], self._loop.carried
+        progress, steps = _Progress(*state[: len(_Progress._fields)]), state[len(_Progress._fields) :]
         unknown = [b.scalar(0, dtype) for dtype in (BOOL, BOOL, _FLOAT, _FLOAT)]
-        results = [Value(b, op) for op in self._run_from(0, b, [*unknown, *inputs, watch.stage.op])]
+        results = [Value(b, op) for op in self._run_from(0, b, [*unknown, *inputs, progress.stage.op])]
         (goes_on, is_tested, excess, tolerance), new = results[: len(unknown)], results[len(unknown) :]
-        after = _updated_watch(watch, is_tested, excess, tolerance)
+        after = _updated_progress(progress, is_tested, excess, tolerance)
 
         stall_limit, is_scheduled = b.literal(0, _FLOAT), b.literal(False)
         for number, (kind, _) in enumerate(self._stages):
-            is_now, (least, share) = watch.stage.apply("equal", number), _STALL_LIMITS[kind]
+            is_now, (least, share) = progress.stage.apply("equal", number), _STALL_LIMITS[kind]
             own = after.tests * share + least
             if kind == "plan":
                 own = where(
@@ -186,7 +209,7 @@ class _Staging:
             is_scheduled |= is_now & (kind == "schedule")
         moves_up = where(goes_on, after.idle >= stall_limit, is_scheduled)
         after = after._replace(
-            stage=watch.stage + moves_up.cast(_FLOAT),
+            stage=progress.stage + moves_up.cast(_FLOAT),
             idle=where(moves_up, 0, after.idle),
             has_ended=(~(goes_on | moves_up)).cast(_FLOAT),
         )
@@ -197,62 +220,72 @@ class _Staging:
         return b.finish(x.op for x in (goes_on, *after, *steps, *new))
 
     def _run_from(self, number: int, b: GraphBuilder, operands: Sequence[Op]) -> list[Op]:
-        """One turn of this stage or a later one. The operands are room for four figures, the body's, and the stage."""
+        """Adds a chain of branches that runs one iteration of the current stage, which is `number` or a later one.
+
+        The operands are placeholders for the first four results of `_run`, the body's inputs, and the stage's index.
+        """
         carried = 4 + self._loop.carried
         if number == len(self._stages) - 1:
             return self._run(number, b, operands)
         is_now = Value(b, operands[-1]).apply("equal", number).op
-        ways = functools.partial(self._run, number), functools.partial(self._run_from, number + 1)
-        return add_if(b, is_now, operands[:carried], operands[carried:], *ways)
+        arms = functools.partial(self._run, number), functools.partial(self._run_from, number + 1)
+        return add_if(b, is_now, operands[:carried], operands[carried:], *arms)
 
     def _run(self, number: int, b: GraphBuilder, operands: Sequence[Op]) -> list[Op]:
+        """Inlines one stage's body. It returns goes_on, is_tested, excess and tolerance, then the carried values."""
         kind, body = self._stages[number]
         goes_on, *new, is_tested, excess, tolerance = inline(b, body, operands[4:-1])
         if kind == "schedule":
-            # Only the last stage may end the loop, so a turn that would is dropped, to be done again.
+            # A scheduled stage may not end the loop, so an iteration that would is dropped, to be redone by the next.
             new = add_if(b, goes_on, operands[4 : 4 + len(new)], new, lambda _, x: x[len(x) // 2 :], None)
         return [goes_on, is_tested, excess, tolerance, *new]
 
-    def _result(self, number: int, x: Value, step: Value, watch: _Watch) -> Value:
-        """A result of the loop. Under a guard, it passes a `converged` op that says how the iteration went."""
+    def _result(self, number: int, x: Value, step: Value, progress: _Progress) -> Value:
+        """Returns result `number` of the loop, wrapped in a `converged` op if the plan has a guard that needs one.
+
+        That op tells the guard's error model how much the iteration magnifies errors, how far the result could move and
+        still pass the stopping test, and how near that test came to a tie. `step` is the result's latest change.
+        """
         origins = set() if x.dtype.kind == "f" else _origins(self._body.results[1 + number])
         if not self._is_guarded or (x.dtype.kind != "f" and origins <= {"label"}):
             return x
-        # An iteration that needs n turns to gain a factor of e magnifies an error n times, or n² if it is a Krylov one.
-        gained = (watch.peak / (watch.tolerance + abs(watch.latest))).apply("log").apply("maximum", 1)
-        turns_per_e = where(gained.is_nan, 1, watch.turns / gained).apply("maximum", 1)
-        share = watch.tolerance / (watch.tolerance + abs(watch.previous))
+        # Needing n iterations to gain a factor of e magnifies an error n times, or n² times in a Krylov method.
+        gained = (progress.peak / (progress.tolerance + abs(progress.latest))).apply("log").apply("maximum", 1)
+        turns_per_e = where(gained.is_nan, 1, progress.turns / gained).apply("maximum", 1)
+        share = progress.tolerance / (progress.tolerance + abs(progress.previous))
         slack = where(share.is_nan, 1, share * share) * step if x.dtype.kind == "f" else step.alike(1)
-        # After a change of level, the turns are no longer those of the program at its own precision.
-        is_on_track = (watch.stage < 1) & ("data" not in origins)
-        gap = where(is_on_track, watch.nearest / (watch.peak + watch.tolerance), 0)
+        # After a change of stage, the iterations differ from those of the program at its own precision.
+        is_on_track = (progress.stage < 1) & ("data" not in origins)
+        gap = where(is_on_track, progress.nearest / (progress.peak + progress.tolerance), 0)
         return x.then(Converged(), turns_per_e * turns_per_e * turns_per_e, slack, gap)
 
 
-def _updated_watch(watch: _Watch, is_tested: Value, excess: Value, tolerance: Value) -> _Watch:
-    """The figures after one more turn. A value that rises at first, and has not yet fallen, is making progress."""
+def _updated_progress(progress: _Progress, is_tested: Value, excess: Value, tolerance: Value) -> _Progress:
+    """Returns the tracked values after one more iteration. A rise before the first real fall counts as progress."""
     is_finite = is_tested & excess.is_finite
-    rises = is_finite & (excess > watch.peak) & (watch.best * 2 >= watch.peak)
-    progresses = rises | (is_finite & (excess < watch.best - abs(watch.best) * _PROGRESS))
-    is_repeat = excess.apply("equal", watch.latest)
-    wasted = where(is_finite, where(is_repeat, excess.alike(_REPEAT), 1), is_tested.cast(_FLOAT) * _NOT_FINITE)
+    rises = is_finite & (excess > progress.peak) & (progress.best * 2 >= progress.peak)
+    progresses = rises | (is_finite & (excess < progress.best - abs(progress.best) * _LEAST_GAIN))
+    is_repeat = excess.apply("equal", progress.latest)
+    wasted = where(
+        is_finite, where(is_repeat, excess.alike(_REPEAT_WEIGHT), 1), is_tested.cast(_FLOAT) * _NOT_FINITE_WEIGHT
+    )
     is_new = is_tested & ~is_repeat
-    return watch._replace(
-        turns=watch.turns + 1,
-        tests=watch.tests + is_new.cast(_FLOAT),
-        idle=where(progresses, 0, watch.idle + wasted),
-        longest_idle=where(progresses, watch.longest_idle.apply("maximum", watch.idle), watch.longest_idle),
-        peak=where(rises, excess, watch.peak),
-        best=where(progresses, excess, watch.best),
-        nearest=where(is_finite, abs(excess).apply("minimum", watch.nearest), watch.nearest),
-        previous=where(is_new, watch.latest, watch.previous),
-        latest=where(is_tested, excess, watch.latest),
-        tolerance=where(is_tested, tolerance, watch.tolerance),
+    return progress._replace(
+        turns=progress.turns + 1,
+        tests=progress.tests + is_new.cast(_FLOAT),
+        idle=where(progresses, 0, progress.idle + wasted),
+        longest_idle=where(progresses, progress.longest_idle.apply("maximum", progress.idle), progress.longest_idle),
+        peak=where(rises, excess, progress.peak),
+        best=where(progresses, excess, progress.best),
+        nearest=where(is_finite, abs(excess).apply("minimum", progress.nearest), progress.nearest),
+        previous=where(is_new, progress.latest, progress.previous),
+        latest=where(is_tested, excess, progress.latest),
+        tolerance=where(is_tested, tolerance, progress.tolerance),
     )
 
 
 def _latest_change(old: Value, new: Value, before: Value) -> Value:
-    """The mean square of the latest change that was not 0."""
+    """Returns the mean square of `new - old` on a sample of entries, or the earlier value `before` if that is 0."""
     if old.dtype.kind != "f" or not old.size:
         return before
     rows = even_sample(old.shape, _SAMPLED)
@@ -262,7 +295,10 @@ def _latest_change(old: Value, new: Value, before: Value) -> Value:
 
 
 def _origins(op: Op) -> set[str]:
-    """What an integer is made from: a "label" such as the way out of a loop, a "count" of turns, or "data"."""
+    """Classifies what an integer or bool result of a loop's body is computed from.
+
+    The kinds are "label" (a constant, such as a code for how the loop ended), "count" (of iterations) and "data".
+    """
     match op.operator:
         case Constant() | Input():
             return {"label"}
@@ -272,10 +308,10 @@ def _origins(op: Op) -> set[str]:
             return _origins(op.operands[1]) | _origins(op.operands[2])
         case Result(number) if isinstance(branch := op.operands[0].operator, If):
             found = set[str]()
-            for way in branch.regions:
-                used = reach([way.results[number]], lambda x: x.operands)
-                given = (x for x, input in zip(op.operands[0].operands[1:], way.inputs, strict=True) if input in used)
-                found = found.union(_origins(way.results[number]), *(_origins(x) for x in given if x.type == op.type))
+            for arm in branch.regions:
+                used = reach([arm.results[number]], lambda x: x.operands)
+                given = (x for x, input in zip(op.operands[0].operands[1:], arm.inputs, strict=True) if input in used)
+                found = found.union(_origins(arm.results[number]), *(_origins(x) for x in given if x.type == op.type))
             return found
     is_counter = isinstance(op.operator, Elementwise | Cast) and all(x.type.dtype.kind != "f" for x in op.operands)
     return {"count"}.union(*map(_origins, op.operands)) if is_counter else {"data"}

@@ -1,8 +1,11 @@
-"""The `three-products` pass makes a large complex product of three real ones.
+"""The `three-products` pass computes a large complex matrix product with three real products instead of four.
 
-With ac and bd at hand, ad + bc is (a + b)(c + d) − ac − bd. The error in the imaginary part is then relative to the
-whole value, and no longer to that part. At a lowered level, the search and the guard measure that. At its own
-precision, a product takes this way only in calls where it is no loss: where each row of a is about as large as b's.
+`split-complex` has expanded (a + ib)(c + id) into ac − bd and ad + bc. With ac and bd at hand, the latter is (a + b)(c
++ d) − ac − bd. The error of the imaginary part is then relative to the whole value, not to that part alone.
+
+If tuning lowered the product's precision, the search and the run-time guard measure that error, so the rewrite is
+unconditional. At the program's own precision, a run-time branch takes it only where it loses no accuracy: where each
+row of a is about as large as the same row of b.
 """
 
 from __future__ import annotations
@@ -20,15 +23,17 @@ from motune.ir.sizes import typical
 from motune.passes.manager import Context, Pass, register
 from motune.passes.split_complex import COMPLEX_SITE
 
-#: With a shorter side, the extra sums cost more than the fourth product; and at its own precision, those and the test.
+#: The least M, K and N at which saving a product repays the extra sums; and at which it also repays the run-time test.
 _LEAST_EXTENT, _LEAST_TESTED_EXTENT = 128, 512
-#: The two parts of a row may differ in size by this factor.
+#: The run-time test lets the real and imaginary parts of a row differ in size by less than this factor.
 _BALANCE = 4
 
 
 @register
 @dataclass(frozen=True)
 class ThreeProducts(Pass):
+    """Rewrites the imaginary part of each complex product that is large enough. It runs before `apply-levels`."""
+
     name = "three-products"
     sees_sizes = True
 
@@ -44,7 +49,10 @@ class ThreeProducts(Pass):
 
 
 def _rewritten(graph: Graph, lowered: Mapping[str, bool], context: Context) -> Graph:
-    """`lowered` says of each site, by its key, whether the plan lowers it."""
+    """Returns the graph with each `ad + bc` rewritten where that pays.
+
+    `lowered` has the keys of the products to consider, and says of each whether its precision is lowered.
+    """
     products: dict[tuple[Op, ...], Op] = {}
 
     def rule(outer: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
@@ -78,12 +86,13 @@ def _rewritten(graph: Graph, lowered: Mapping[str, bool], context: Context) -> G
 
 
 def _by_three(builder: GraphBuilder, product: Operator, values: Sequence[Op], context: Context) -> Op:
+    """Adds `(a + b) @ (c + d) - ac - bd`. `values` are a, b, c, d, ac and bd."""
     a, b, c, d, ac, bd = (Value(builder, op) for op in values)
     return (_sum(a, b, context).then(product, _sum(c, d, context)) - ac - bd).op
 
 
 def _sum(x: Value, y: Value, context: Context) -> Value:
-    """`x + y`. The sum of two constants is a constant too, so that it is packed ahead."""
+    """Returns `x + y`. Two constants are folded into one, so that the back end can pack it at compile time."""
     if not (is_constant(x.op) and is_constant(y.op)):
         return x + y
     key = "sum", *(link.operator for part in (x, y) for link in view_chain(part.op))

@@ -1,4 +1,4 @@
-"""The `unfuse` pass, which undoes `fuse` and `band`."""
+"""The `unfuse` pass inlines fused ops again, and so undoes the `fuse` (kernel fusion) and `band` (tiling) passes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from motune.passes.manager import Context, Pass, register
 @register
 @dataclass(frozen=True)
 class Unfuse(Pass):
-    """Moves the ops of every group back into the graph. The manager runs it before a pass that sees no regions."""
+    """Moves the ops of every fused region back into the graph.
+
+    The pass manager runs it before any pass that does not set `sees_regions`.
+    """
 
     name = "unfuse"
     sees_regions = sees_sizes = True

@@ -1,8 +1,11 @@
-"""Integer-only programs: a float graph becomes integer operators, between a quantise at each input and a dequantise at
-each output.
+"""The passes that quantise a whole float program to integer-only operators, for targets with no floating point.
 
-`rules` decides what each float op is. `calibration` finds the tensors' ranges, `fixed` is the arithmetic on values that
-have a scale, and `rewriting` joins the three.
+The result has a `quantise` op at each float input, a `dequantise` op at each float output, and only integers between.
+Its *plan*, the record of tuning's choices, holds each tensor's calibrated range, and a width (int8 or int16) for each
+*site*, the matrix products from one place in the source.
+
+`rules` classifies each float op, with help from `rowwise` and `subgraphs`. `calibration` finds the tensors' ranges,
+`fixed` has the fixed-point arithmetic, and `rewriting` uses all three to build the new graph.
 """
 
 from __future__ import annotations
@@ -21,7 +24,7 @@ from motune.passes.manager import Context, Pass, register
 @register
 @dataclass(frozen=True)
 class ApplyRanges(Pass):
-    """Rewrites a graph by the ranges and widths of its integer-only plan, if it has one, and removes the plan."""
+    """Rewrites a graph to integers by the ranges and widths in its plan, if it has ranges, and removes the plan."""
 
     name = "apply-ranges"
 
@@ -35,7 +38,10 @@ class ApplyRanges(Pass):
 @register
 @dataclass(frozen=True)
 class Integerize(Pass):
-    """Calibrates on the samples, and gives every tensor one width. `adjust{integer_only=true}` searches the widths."""
+    """Calibrates on the samples, and rewrites the graph to integers with every tensor at the width `level`.
+
+    To search for a width for each site instead, use `adjust{integer_only=true}`.
+    """
 
     name = "integerize"
     uses_samples = "calibrates"

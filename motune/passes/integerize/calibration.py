@@ -1,4 +1,8 @@
-"""Finds the range of each tensor of a float graph, with room for inputs that the samples lack."""
+"""Calibration for integer-only programs: finds the range of values that each float tensor's integers must cover.
+
+It runs the float graph on the samples in the interpreter, and widens the extremes that it sees by some headroom, for
+inputs that the samples lack. `rewriting.py` derives each tensor's scale and zero point from its range.
+"""
 
 from __future__ import annotations
 
@@ -17,16 +21,21 @@ from motune.ir.types import Array
 from motune.passes.integerize.rowwise import Softmax
 from motune.passes.integerize.rules import Rules, rules_of
 
-#: The factor by which a range passes the samples' extremes: the least, the most, and that for too few samples.
-_HEADROOM, _MOST_HEADROOM, _BLIND_HEADROOM = 1.4, 2.5, 1.75
-#: Between those, it reaches this many standard deviations of a sample's extreme beyond the furthest.
+#: The factor by which a range exceeds the samples' extremes: the least, the most, and the one used with too few
+#: samples.
+_HEADROOM, _MOST_HEADROOM, _FEW_SAMPLES_HEADROOM = 1.4, 2.5, 1.75
+#: Within those bounds, a range extends past the furthest extreme by this many standard deviations of the extremes.
 _DEVIATIONS = 5
 _ENOUGH_SAMPLES = 4
-#: The greatest probability has a long tail, and a few samples do not show it.
+#: The least headroom for a softmax's result. Its greatest probability has a long tail, which a few samples do not show.
 _SOFTMAX_HEADROOM = 3.0
 
 
 def calibrate(calls: Iterable[tuple[Graph, Sequence[Array]]]) -> tuple[Ranges, ...]:
+    """Returns the tensors' ranges, from pairs of a graph and one sample's inputs.
+
+    There is one `Ranges` for each distinct `Rules.structure`, so graphs that differ only in shapes pool their samples.
+    """
     extremes, rules, match = defaultdict(list), {}, functools.cache(rules_of)
     for graph, inputs in calls:
         found = rules[match(graph).structure] = match(graph)
@@ -40,16 +49,16 @@ def calibrate(calls: Iterable[tuple[Graph, Sequence[Array]]]) -> tuple[Ranges, .
 
 
 def _extremes(graph: Graph, tensors: Sequence[Op], inputs: Sequence[Array]) -> Array:
-    """The least and the greatest value of each tensor."""
-    builder, folds = Builder(graph.name, graph.inputs), {}
+    """Runs the graph on one sample, and returns a row for each tensor with its least and greatest value."""
+    builder, reductions = Builder(graph.name, graph.inputs), {}
     wanted = set(tensors)
     for op in (*graph.inputs, *graph.ops):
-        # Each is folded at once, so that it need not outlive its uses.
+        # Each tensor is reduced as soon as it is computed, so that it need not outlive its uses.
         builder.ops += [] if op in graph.inputs else [op]
         if op in wanted:
             axes = tuple(range(op.type.rank))
-            folds[op] = [builder.add(Reduce(function, axes), op) for function in ("minimum", "maximum")]
-    found = interpret(builder.finish([fold for op in tensors for fold in folds[op]]), inputs)
+            reductions[op] = [builder.add(Reduce(function, axes), op) for function in ("minimum", "maximum")]
+    found = interpret(builder.finish([reduction for op in tensors for reduction in reductions[op]]), inputs)
     extremes = np.array([x.item() for x in found], float).reshape(-1, 2)
     for op, pair in zip(tensors, extremes, strict=True):
         if not np.isfinite(pair).all():
@@ -61,12 +70,12 @@ def _extremes(graph: Graph, tensors: Sequence[Op], inputs: Sequence[Array]) -> A
 
 
 def _range(extremes: Array, least_headroom: float) -> TensorRange:
-    """From each sample's least values, and its greatest."""
+    """Returns one tensor's range. `extremes` has two rows: each sample's least value, and each sample's greatest."""
     sides = np.maximum([-extremes[0], extremes[1]], 0)
     furthest = sides.max(axis=1)
-    reach = furthest * _BLIND_HEADROOM
+    reach = furthest * _FEW_SAMPLES_HEADROOM
     if sides.shape[1] >= _ENOUGH_SAMPLES:
-        # Both ends tell of the spread, which a few samples show poorly.
+        # The spread is pooled over both ends of the range, since a few samples show it poorly.
         spread = np.sqrt(sides.var(axis=1, ddof=1).mean())
         reach = np.minimum(furthest + _DEVIATIONS * spread, furthest * _MOST_HEADROOM)
     reach = np.maximum(reach, furthest * least_headroom)

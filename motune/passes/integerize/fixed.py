@@ -1,4 +1,9 @@
-"""Arithmetic on integers that stand for real numbers."""
+"""Fixed-point arithmetic for integer-only programs: each function adds integer ops that stand for one float operation.
+
+A `Stored` value is an int8 or int16 tensor with a scale and a zero point. The operations take those and return a
+`Fixed`: a wider integer result whose scale, offset and clamp are still to be applied. `requantise` applies them, and
+rounds the value to storable integers. `rewriting.py` decides which to call.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +20,7 @@ from motune.ir.ops import IntegerMatMul, InverseRoot, Requantise, Take
 from motune.ir.ops.integers import I8, I16, I32, I64, MAX_SHIFT
 from motune.ir.types import Array, DType
 
-#: Every `Fixed` stays within this, which leaves as much again for its bias.
+#: The integers of every `Fixed` stay within this magnitude, which leaves as much again in an int32 for a bias.
 BOUND = 1 << 30
 #: The bits of fraction in a normalised value, in a probability, and in a table of exponentials.
 _NORMAL_BITS, _PROBABILITY_BITS, _EXPONENTIAL_BITS = 16, 24, 15
@@ -23,7 +28,10 @@ _NORMAL_BITS, _PROBABILITY_BITS, _EXPONENTIAL_BITS = 16, 24, 15
 
 @dataclass(frozen=True)
 class Grid:
-    """The integers from `-peak - 1` to `peak`. Only a value out of range reaches those two, the *rails*."""
+    """An affine quantisation: the integer q, from `-peak - 1` to `peak`, stands for `scale * (q - zero)`.
+
+    The two end values are the *rails*. Only a value outside the calibrated range reaches one, which reveals saturation.
+    """
 
     scale: float
     zero: int
@@ -31,6 +39,7 @@ class Grid:
 
     @staticmethod
     def over(low: float, high: float, peak: int) -> Grid:
+        """Returns the grid that covers `low` to `high`, and 0, without using the rails."""
         low, high = min(low, 0), max(high, 0)
         scale = (high - low) / (2 * peak - 2) or 2.0**-100
         return Grid(scale, round(-low / scale) - peak, peak)
@@ -41,10 +50,11 @@ class Grid:
 
     @property
     def values(self) -> Array:
+        """The real number that each integer stands for, in ascending order."""
         return (np.arange(-self.peak - 1, self.peak + 1) - self.zero) * self.scale
 
     def nearest(self, x: Array | float) -> Array:
-        """NaN goes to a rail."""
+        """Quantises real numbers at compile time, with saturation. NaN goes to the lower rail."""
         with np.errstate(all="ignore"):
             codes = np.rint(np.asarray(x, float) / self.scale) + self.zero
         return np.asarray(np.fmin(np.fmax(codes, -self.peak - 1), self.peak), self.dtype)
@@ -52,7 +62,7 @@ class Grid:
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor as it lies between operators."""
+    """A quantised tensor as it is kept between operators: its integers, and the grid that gives them meaning."""
 
     value: Value
     grid: Grid
@@ -62,12 +72,16 @@ class Stored:
         return Fixed(self.value, np.array(self.grid.scale), np.array(-self.grid.zero * self.grid.scale))
 
     def less_zero(self) -> Value:
+        """Returns the integers minus the zero point, as int32."""
         return self.value.cast(I32) - self.grid.zero
 
 
 @dataclass(frozen=True)
 class Fixed:
-    """`clip(value * scale + offset, low, high)`, where only `value` is computed yet. A requantiser does the rest."""
+    """The real value `clip(value * scale + offset, low, high)`, of which only the integers `value` are computed yet.
+
+    The other fields are compile-time constants, which `requantise` applies.
+    """
 
     value: Value
     scale: Array
@@ -80,21 +94,28 @@ class Fixed:
         return math.isfinite(self.low) or math.isfinite(self.high)
 
     def affine(self, factor: Array, term: Array) -> Fixed:
+        """Returns `self * factor + term`, with no new op. It drops the clamp, so `self` must not have one."""
         return Fixed(self.value, self.scale * factor, self.offset * factor + term)
 
     def clamped(self, low: float, high: float) -> Fixed:
+        """Returns this value with one more clamp, merged with the one that it has."""
         return replace(self, low=min(max(self.low, low), high), high=min(max(self.high, low), high))
 
 
 class IntegerBuilder(GraphBuilder):
+    """A graph builder that also accepts NumPy arrays as the literal operands of arithmetic."""
+
     def scalar(self, value: Any, dtype: DType | None) -> Op:
-        """An operand may also be an array of whole floats. One whose elements are all equal becomes a scalar."""
+        """Adds a constant from a number or an array of whole floats. A uniform array becomes a scalar."""
         array = np.asarray(value).astype(dtype)
         return self.constant(np.asarray(array.flat[0]) if is_uniform(array) else array)
 
 
 def requantise(x: Fixed, grid: Grid) -> Value:
-    """The integers of `x` on a grid. Its offset goes in as an int32 bias, and what is left joins the zero point."""
+    """Returns the integers of `x` on a grid, by a 31-bit multiplier, a shift and a clamp.
+
+    The offset is first added as an int32 bias, and what that cannot express joins the zero point.
+    """
     most, ratio, value = np.iinfo(I32).max, x.scale / grid.scale, x.value.cast(I32)
     with np.errstate(all="ignore"):
         bias = np.rint(np.nan_to_num(x.offset / x.scale)).clip(1 - BOUND, BOUND - 1)
@@ -107,7 +128,7 @@ def requantise(x: Fixed, grid: Grid) -> Value:
 
 
 def add(x: Stored, y: Stored, sign: int) -> Fixed:
-    """`x + sign * y`, at a common scale with 20 spare bits below int8's step and 14 below int16's."""
+    """Returns `x + sign * y` at a common scale: 20 bits finer than the coarser one for two int8s, and else 14 bits."""
     unit = max(x.grid.scale, y.grid.scale) / 2 ** (20 if x.grid.dtype == y.grid.dtype == I8 else 14)
     factors = round(x.grid.scale / unit), sign * round(y.grid.scale / unit)
     offset = -(x.grid.zero * factors[0] + y.grid.zero * factors[1]) * unit
@@ -119,21 +140,26 @@ def multiply(x: Stored, y: Stored) -> Fixed:
 
 
 def dense(x: Stored, weights: Array, is_left: bool, peak: int, id: str) -> Fixed:
-    """A product with constant weights.
+    """Returns the matrix product of `x` and constant float weights, which are the left operand if `is_left`.
 
-    Each of their rows or columns gets the finest symmetric scale at which its sums cannot pass `BOUND`.
+    The weights are quantised symmetrically to at most `peak`. Each output channel gets the finest scale at which its
+    sums cannot exceed `BOUND`. `id` is that of the float product.
     """
     axis = -1 if is_left else -2
-    magnitudes, room = np.abs(weights, dtype=float), BOUND / (x.grid.peak + 1) - weights.shape[axis] / 2
-    steps = np.maximum(magnitudes.max(axis, keepdims=True) / peak, magnitudes.sum(axis, keepdims=True) / room)
-    codes, builder = np.rint(weights / np.where(steps > 0, steps, 1)), x.value.builder
+    magnitudes, sum_limit = np.abs(weights, dtype=float), BOUND / (x.grid.peak + 1) - weights.shape[axis] / 2
+    scales = np.maximum(magnitudes.max(axis, keepdims=True) / peak, magnitudes.sum(axis, keepdims=True) / sum_limit)
+    codes, builder = np.rint(weights / np.where(scales > 0, scales, 1)), x.value.builder
     constant = Value(builder, builder.constant(codes.astype(I8 if peak <= np.iinfo(I8).max else I16)))
-    scale, total = steps * x.grid.scale, _matmul(constant, x.value, id) if is_left else _matmul(x.value, constant, id)
+    scale, total = scales * x.grid.scale, _matmul(constant, x.value, id) if is_left else _matmul(x.value, constant, id)
     return Fixed(total, scale, -x.grid.zero * codes.sum(axis, keepdims=True) * scale)
 
 
 def product(a: Stored, b: Stored, id: str) -> Fixed:
-    """`a @ b`. The zero points come out as sums of rows and columns. A part may wrap around, and the whole does not."""
+    """Returns `a @ b` for two quantised tensors.
+
+    The zero points are corrected for with sums of rows and of columns. A partial result may wrap around in int32, but
+    the final one does not.
+    """
     total = _matmul(a.value, b.value, id)
     if b.grid.zero:
         total -= a.less_zero().reduce("add", [-1]) * b.grid.zero
@@ -148,7 +174,10 @@ def _matmul(a: Value, b: Value, id: str) -> Value:
 
 
 def normalise(x: Stored, is_centred: bool, epsilon: float) -> Fixed:
-    """Each row over its root mean square. Everything is times the row's length, so that the mean is exact."""
+    """Returns each row divided by its root mean square: RMS norm, or with `is_centred` LayerNorm, without the gain.
+
+    All values are multiplied by the row's length, so that the mean is an exact integer.
+    """
     count, wide = x.value.shape[-1], x.less_zero().cast(I64)
     energy, scaled = (wide * wide).reduce("add", [-1]) * count, x.less_zero() * count
     if is_centred:
@@ -160,7 +189,10 @@ def normalise(x: Stored, is_centred: bool, epsilon: float) -> Fixed:
 
 
 def softmax(x: Stored, slope: float, kept: Array) -> Fixed:
-    """Of `slope * x`, over the entries that a mask keeps. A table has `exp` by the distance below a row's greatest."""
+    """Returns the softmax of `slope * x` along the last axis, over the entries where the mask `kept` is true.
+
+    The exponentials come from a table, indexed by each entry's distance below its row's maximum.
+    """
     builder, peak = x.value.builder, x.grid.peak
 
     def masked(value: Value, otherwise: int) -> Value:
@@ -179,7 +211,7 @@ def look_up(table: Array, indices: Value) -> Value:
 
 
 def _over_root(x: Value, square: Value, bits: int) -> Fixed:
-    """`x / sqrt(square)`, with this many bits of fraction."""
+    """Returns `x / sqrt(square)`, with this many bits of fraction."""
     multiplier, shift = (square.then(InverseRoot(part)) for part in ("multiplier", "shift"))
     quotient = x.then(Requantise(I32, -BOUND, BOUND), multiplier, shift - bits, x.alike(0))
     return Fixed(quotient, np.array(2.0**-bits), np.zeros(()))

@@ -1,7 +1,9 @@
-"""Rewrites a float graph into integer ops, by the ranges and widths of a plan.
+"""Rewrites a float graph into integer-only ops, by the calibrated ranges and the widths that tuning put in its plan.
 
-A value stays a `Fixed` while scales, biases and a clamp pile up on it, and is requantised once, when an operator needs
-it stored. That operator says how many integers it can take, which keeps every sum within int32.
+A value stays a `Fixed` (integers with a scale, offset and clamp still to be applied) while constant factors, biases and
+clamps accumulate on it. It is requantised to a `Stored` int8 or int16 tensor only when an operator needs that. The
+operator picks the *peak*, the largest integer that it can take, so that every sum stays within int32. If the plan has a
+*guard*, the graph also checks at run time that its tensors stay within their ranges.
 """
 
 from __future__ import annotations
@@ -29,19 +31,26 @@ from motune.passes.integerize.rowwise import Normalisation, Softmax
 from motune.passes.integerize.subgraphs import Subgraph
 
 _PEAKS = {WIDE: 2**15 - 1, NARROW: 2**7 - 1}
-#: A table for a wide tensor has 4,096 entries.
+#: The peak of an int16 tensor that indexes a lookup table, which then has 4,096 entries.
 _TABLE_PEAK = 2**11 - 1
-#: Under the guard, an input may be this many times smaller than the smallest sample.
+#: Under the guard, an input's largest magnitude may be this many times smaller than in the smallest sample.
 _SHRINKAGE = 2.5
 
 
 def integerized(graph: Graph, plan: Plan) -> Graph:
-    """By the plan's ranges and widths. Under a guard, it ends with one check that nothing has saturated."""
+    """Returns the integer-only form of a graph.
+
+    Under a guard, it ends with one check that no tensor has saturated, and that no input is far below its range.
+    """
     return _Rewriter(graph, plan).run()
 
 
 def _peaks(graph: Graph, plan: Plan) -> dict[Op, int]:
-    """A site has its own width. Any other tensor has the widest of the sites that it comes from, or else goes to."""
+    """Returns the peak of each op's full width, int8's or int16's.
+
+    A matrix product has the width that the plan gives it. Any other tensor takes the widest of the nearest products
+    that it comes from, or if there are none, of those that it goes to.
+    """
     names = plan.of_kind(LEVEL)
     default = plan.of_kind(STORAGE).get("", WIDE if WIDE in names.values() else NARROW)
     peaks = {op: _PEAKS[names.get(site.key, WIDE)] for site in sites(graph) for op in site.executions}
@@ -56,6 +65,8 @@ def _peaks(graph: Graph, plan: Plan) -> dict[Op, int]:
 
 
 class _Rewriter:
+    """Builds the integer graph, by the rule that `rules.py` matched to each op."""
+
     def __init__(self, graph: Graph, plan: Plan) -> None:
         self.graph, self.rules, self.is_guarded = graph, kinds.rules_of(graph), plan.guard is not None
         ranges = next((each.tensors for each in plan.ranges or () if each.structure == self.rules.structure), None)
@@ -67,10 +78,12 @@ class _Rewriter:
         self.ranges = dict(zip(self.rules.tensors, ranges, strict=True))
         self.peaks, self.ids = _peaks(graph, plan), execution_ids(graph)
         self.builder = IntegerBuilder(graph.name, graph.inputs)
+        #: The new form of each op: inputs and non-floats as they are, floats not yet requantised, and stored floats by
+        #: peak.
         self.kept = {op: Value(self.builder, op) for op in graph.inputs}
         self.pending: dict[Op, Fixed] = {}
         self.stores: dict[tuple[Op, int], Stored] = {}
-        #: Truth values that mean that the guard must fire.
+        #: Bool scalars, any of which makes the guard's check fail.
         self.alarms: list[Value] = []
 
     def run(self) -> Graph:
@@ -83,21 +96,24 @@ class _Rewriter:
             is_sound = ~functools.reduce(lambda x, y: x | y, self.alarms)
             is_sound.then(Check(GUARD, "a tensor is outside the range that it was calibrated for"))
         real = {op: x.value.then(Dequantise(op.type.dtype, x.grid.scale, x.grid.zero)) for op, x in stored.items()}
-        outputs = {op: (real.get(op) or self.plain(op)).op for op in graph.outputs}
+        outputs = {op: (real.get(op) or self.non_float(op)).op for op in graph.outputs}
         writes = [(target, outputs[value]) for target, value in graph.writes]
         results = tuple(outputs[op] for op in graph.results)
-        # Even an input that nothing reads has its quantiser, which tells what the core takes.
+        # Even an unused input keeps its quantiser, from which an exported integer core takes its argument's format.
         entries = (op for op in self.builder.ops if isinstance(op.operator, Quantise))
         return replace(self.builder.finish([*results, *entries], writes).pruned(), results=results)
 
     def _visit(self, op: Op, rule: kinds.Rule) -> None:
-        """Whatever only moves integers, or looks them up, waits until it is known how they are wanted."""
+        """Translates one op by its rule.
+
+        An op that only moves integers, or looks them up in a table, is left to `_store`, which knows the peak wanted.
+        """
         peak = self.peaks[op]
         match rule:
             case kinds.Kept() if op not in self.kept:
-                self.kept[op] = self.plain(op.operands[0]).then(op.operator, *map(self.plain, op.operands[1:]))
+                self.kept[op] = self.non_float(op.operands[0]).then(op.operator, *map(self.non_float, op.operands[1:]))
             case kinds.Entry():
-                self._enter(op, peak)
+                self._quantise_input(op, peak)
             case kinds.Affine(source, factor, term):
                 x = self.unstored(source)
                 self.pending[op] = (self.stored(source).fixed if x.is_clamped else x).affine(factor, term)
@@ -123,16 +139,20 @@ class _Rewriter:
                 a = self.stored(source, min(self.peaks[source], _TABLE_PEAK))
                 self.pending[op] = fixed.softmax(a, slope, _compact(kept))
 
-    def _enter(self, op: Op, peak: int) -> None:
+    def _quantise_input(self, op: Op, peak: int) -> None:
+        """Quantises a float input. Under the guard, it adds an alarm for one that is far smaller than the samples'."""
         grid = self._grid(op, peak)
-        x = self._watched(Stored(self.kept[op].then(Quantise(grid.dtype, grid.scale, grid.zero)), grid))
+        x = self._with_saturation_check(Stored(self.kept[op].then(Quantise(grid.dtype, grid.scale, grid.zero)), grid))
         self.stores[op, peak], self.pending[op] = x, x.fixed
         least = math.floor(self.ranges[op].least_peak / _SHRINKAGE / grid.scale)
         if self.is_guarded and op.type.size >= MANY and least:
             self.alarms.append(~(abs(x.less_zero()) >= least).overall("maximum"))
 
     def _view(self, op: Op, x: Fixed) -> None:
-        """A value need not be stored for a view that leaves its scales few, so a ReLU after it still folds."""
+        """Applies a view to a value that is not yet requantised, unless that would enlarge its scale or offset arrays.
+
+        A ReLU after the view can then still fold into the same requantisation.
+        """
         shape = op.operands[0].type.shape
         if x.value.shape == shape:
             scale, offset = (unbroadcast(op.operator.evaluate(np.broadcast_to(c, shape))) for c in (x.scale, x.offset))
@@ -140,6 +160,7 @@ class _Rewriter:
                 self.pending[op] = replace(x, value=x.value.then(op.operator), scale=scale, offset=offset)
 
     def _product(self, op: Op, peak: int) -> Fixed:
+        """Translates a matrix product, with operands limited to peaks at which its int32 sums cannot overflow."""
         (a, b), statics = op.operands, self.rules.statics
         assert isinstance(op.operator, MatMul)
         id, balanced = op.operator.id or self.ids[op], math.isqrt(BOUND // a.type.shape[-1])
@@ -149,57 +170,59 @@ class _Rewriter:
         left, right = (self.stored(x, min(peak, balanced // 2 - 1)) for x in (a, b))
         return fixed.product(left, right, id)
 
-    def plain(self, op: Op) -> Value:
-        """A value that is no float."""
+    def non_float(self, op: Op) -> Value:
+        """Returns the new value of an op whose result is an integer or a bool."""
         return self.kept[op] if op in self.kept else self._constant(self.rules.statics[op])
 
     def _constant(self, array: Array) -> Value:
         return Value(self.builder, self.builder.constant(array))
 
     def unstored(self, op: Op) -> Fixed:
+        """Returns a float op's value as a `Fixed`, without requantising it if that can be avoided."""
         return self.pending.get(op) or self.stored(op).fixed
 
     def stored(self, op: Op, peak: int = 0) -> Stored:
-        """By default at the tensor's own width."""
+        """Returns a float op's value quantised with this peak, by default that of its own width. It is cached."""
         key = op, peak or self.peaks[op]
         if key not in self.stores:
             self.stores[key] = self._store(*key)
         return self.stores[key]
 
     def _store(self, op: Op, peak: int) -> Stored:
+        """Adds the ops that quantise a value with this peak, including any move or table lookup that was put off."""
         if op in self.rules.statics:
             value = self.rules.statics[op]
             grid = Grid.over(float(value.min()), float(value.max()), peak)
-            return Stored(self._on(op, grid), grid)
+            return Stored(self._on_grid(op, grid), grid)
         match self.rules.by_op[op]:
             case kinds.Moved():
                 x = self.stored(op.operands[0], peak)
-                return Stored(x.value.then(op.operator, *map(self.plain, op.operands[1:])), x.grid)
+                return Stored(x.value.then(op.operator, *map(self.non_float, op.operands[1:])), x.grid)
             case kinds.Assembly(source, updates):
-                whole = self._on(source, grid := self._grid(op, peak))
+                whole = self._on_grid(source, grid := self._grid(op, peak))
                 for update in updates:
-                    whole = whole.then(update.operator, self._on(update.operands[1], grid))
+                    whole = whole.then(update.operator, self._on_grid(update.operands[1], grid))
             case Subgraph(source) as function:
                 x = self.stored(source, min(self.peaks[source], _TABLE_PEAK))
                 table = function(x.grid.values, is_pointwise=True)
                 grid = self._grid(op, peak, np.nanmin(table), np.nanmax(table))
                 whole = fixed.look_up(grid.nearest(table), x.value.cast(I64) + (x.grid.peak + 1))
             case _:
-                whole = self._on(op, grid := self._grid(op, peak, self.pending[op].low, self.pending[op].high))
-        return self._watched(Stored(whole, grid))
+                whole = self._on_grid(op, grid := self._grid(op, peak, self.pending[op].low, self.pending[op].high))
+        return self._with_saturation_check(Stored(whole, grid))
 
     def _grid(self, op: Op, peak: int, low: float = -math.inf, high: float = math.inf) -> Grid:
-        """Over the calibrated range, as far as it lies within bounds that are known."""
+        """Returns the scale and zero point that cover an op's calibrated range, cut to the known bounds."""
         return Grid.over(max(self.ranges[op].low, float(low)), min(self.ranges[op].high, float(high)), peak)
 
-    def _on(self, op: Op, grid: Grid) -> Value:
-        """A float tensor's integers on this grid."""
+    def _on_grid(self, op: Op, grid: Grid) -> Value:
+        """Returns a float tensor's integers on this grid."""
         if op in self.rules.statics:
             return self._constant(grid.nearest(_compact(self.rules.statics[op]))).broadcast(op.type.shape)
         return fixed.requantise(self.unstored(op), grid).broadcast(op.type.shape)
 
-    def _watched(self, x: Stored) -> Stored:
-        """Under the guard, adds an alarm for integers that have saturated."""
+    def _with_saturation_check(self, x: Stored) -> Stored:
+        """Returns `x`. Under the guard, it first adds an alarm for integers that have saturated."""
         if self.is_guarded:
             low, high = (x.value.apply("equal", rail) for rail in (-x.grid.peak - 1, x.grid.peak))
             self.alarms.append((low | high).overall("maximum"))
@@ -207,7 +230,7 @@ class _Rewriter:
 
 
 def _compact(x: Array) -> Array:
-    """With each axis along which nothing changes cut to one element."""
+    """Returns the array with each axis along which it is constant cut to one element."""
     for axis in range(x.ndim):
         first = x.take([0], axis)
         x = first if (x == first).all() else x

@@ -1,7 +1,8 @@
-"""Recognises normalisations and softmaxes over the last axis.
+"""Recognises normalisations (LayerNorm, RMS norm) and softmaxes over the last axis, for integer-only programs.
 
-They have too many spellings to match by form. So a candidate region is run on random rows, the parameters are read off
-its results, and it is taken if the formula with those parameters then gives what it gives on other rows.
+They can be written in too many ways to match by pattern, so they are matched by behaviour. A candidate subgraph is run
+on random rows, and the formula's parameters are fitted to its results. It is accepted if that formula then agrees with
+it on other rows. `rules.py` calls `recognise`.
 """
 
 from __future__ import annotations
@@ -16,16 +17,16 @@ from motune.ir.ops import Broadcast, Pointwise, Reduce, Reshape
 from motune.ir.types import Array
 from motune.passes.integerize.subgraphs import Statics, Subgraph
 
-#: The most ops in a region. Longer rows would overflow the sums of their squares.
+#: The most ops in a candidate subgraph, and the longest row. Longer rows would overflow the sums of their squares.
 _MAX_OPS, MAX_ROW = 24, 1 << 14
 _TOLERANCE = 1e-3
-#: Rows of this size show a clamp or a soft cap that ordinary ones do not.
+#: Test rows of this magnitude reveal a clamp or a soft cap that ordinary ones do not.
 _LARGE = 20
 
 
 @dataclass(frozen=True)
 class Normalisation:
-    """`gain * c / sqrt(mean(c * c) + epsilon)`, where c is x less its mean, or x itself."""
+    """A recognised `gain * c / sqrt(mean(c * c) + epsilon)`, where c is `source`, less its mean if `is_centred`."""
 
     source: Op
     is_centred: bool
@@ -39,7 +40,7 @@ class Normalisation:
 
 @dataclass(frozen=True)
 class Softmax:
-    """Of `slope * x`, over the entries that a fixed mask keeps."""
+    """A recognised softmax of `slope * source`, over the entries where the constant mask `kept` is true."""
 
     source: Op
     slope: float
@@ -52,7 +53,10 @@ class Softmax:
 
 
 def recognise(root: Op, statics: Statics) -> Normalisation | Softmax | None:
-    """The largest region that ends at `root` and is one of them."""
+    """Returns the largest subgraph ending at `root` that is a normalisation or a softmax, or None.
+
+    `statics` holds the graph's compile-time constant values.
+    """
     if not (root.type.rank and root.type.size and 1 < root.type.shape[-1] <= MAX_ROW):
         return None
     found = None
@@ -68,26 +72,34 @@ def recognise(root: Op, statics: Statics) -> Normalisation | Softmax | None:
 
 
 def _agree(found: Array, expected: Array) -> bool:
-    """A softmax that subtracts no maximum overflows on some large rows."""
+    """Returns whether two results match within the tolerance, on the rows where `expected` is finite.
+
+    The other rows are skipped because a softmax that subtracts no maximum overflows on some large ones.
+    """
     is_finite = np.isfinite(expected).all(axis=-1)
     return bool(np.linalg.norm((found - expected)[is_finite]) <= _TOLERANCE * np.linalg.norm(expected[is_finite]))
 
 
 def _sources(root: Op, statics: Statics) -> Iterator[Op]:
-    """Going back from the root, each value through which all else passes, once a row has been folded."""
-    frontier, has_folded = {root}, False
+    """Yields the candidate inputs of a subgraph that ends at `root`, nearest first.
+
+    Each is a float of the root's shape through which all of the root's non-constant data flows, with a reduction along
+    the rows between the two.
+    """
+    frontier, has_reduced = {root}, False
     for _ in range(_MAX_OPS):
         op = max(frontier, key=statics.position.__getitem__)
-        is_fold = isinstance(op.operator, Reduce) and op.operator.axes == (op.type.rank - 1,)
-        if not (is_fold or isinstance(op.operator, Pointwise | Reshape | Broadcast)):
+        is_reduction = isinstance(op.operator, Reduce) and op.operator.axes == (op.type.rank - 1,)
+        if not (is_reduction or isinstance(op.operator, Pointwise | Reshape | Broadcast)):
             return
         frontier = frontier - {op} | {operand for operand in op.operands if operand not in statics}
-        has_folded |= is_fold
-        if len(frontier) == 1 and has_folded:
+        has_reduced |= is_reduction
+        if len(frontier) == 1 and has_reduced:
             yield from (x for x in frontier if x.type.shape == root.type.shape and x.type.dtype.kind == "f")
 
 
 def _guesses(region: Subgraph, probe: Array) -> Iterator[Normalisation | Softmax]:
+    """Yields an RMS norm, a LayerNorm and perhaps a softmax, each fitted to the subgraph's results on `probe`."""
     rows = tuple(range(probe.ndim - 1))
     large, small = region(1e6 * probe), region(1e-9 * probe)
     for is_centred in (False, True):

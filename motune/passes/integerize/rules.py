@@ -1,4 +1,9 @@
-"""Decides what each op of a float graph is, in the terms of an integer program."""
+"""Classifies each op of a float graph by the *rule* with which an integer-only program computes it.
+
+A rule may cover several ops, as a softmax does, and then names its input as `source`. `calibration.py` uses the rules
+to find the tensors that need a range, and `rewriting.py` to emit the integer ops. Values that depend on no input, the
+*statics*, get no rule. The rule classes' names are hashed into `Rules.structure`, which saved plans hold.
+"""
 
 from __future__ import annotations
 
@@ -16,29 +21,33 @@ from motune.ir.types import Array
 from motune.passes.integerize.rowwise import Normalisation, Softmax, recognise
 from motune.passes.integerize.subgraphs import Statics, Subgraph
 
-#: Past this, the sums of even the coarsest operands could overflow.
+#: The most terms in a sum or a dot product. With more, even the coarsest operands could overflow int32.
 MAX_DEPTH = 1 << 22
+#: The most unsupported ops that an error message lists.
 _LISTED = 20
 
 
 class Kept:
-    """An op on integers or truth values, which stays as it is."""
+    """An op on integers or bools, which stays as it is."""
 
 
 class Entry:
-    """A float input."""
+    """A float input, which gets quantised."""
 
 
 class Moved:
-    """It picks elements of its first operand, so it works on the stored integers."""
+    """An op that only picks elements of its first operand, and so works directly on the quantised integers.
+
+    It is a view, a gather, or a reduction to the maximum or the minimum.
+    """
 
 
 class Product:
-    pass
+    """A matrix product."""
 
 
 class Combined:
-    """The sum, difference or product of two tensors."""
+    """The elementwise sum, difference or product of two tensors, neither of them constant."""
 
 
 class Total:
@@ -47,6 +56,8 @@ class Total:
 
 @dataclass(frozen=True)
 class Affine:
+    """`source * factor + term` with constant factor and term, which folds into the next requantisation."""
+
     source: Op
     factor: Array
     term: Array
@@ -54,6 +65,8 @@ class Affine:
 
 @dataclass(frozen=True)
 class Clamp:
+    """`clip(source, low, high)`, such as a ReLU, which folds into the next requantisation."""
+
     source: Op
     low: float
     high: float
@@ -61,13 +74,13 @@ class Clamp:
 
 @dataclass(frozen=True)
 class Assembly:
-    """A chain of updates, as from joining arrays."""
+    """A chain of `update` ops on `source`, as from concatenating arrays. All the pieces get one scale."""
 
     source: Op
     updates: tuple[Op, ...]
 
 
-#: A `Subgraph` is a function of single elements, which becomes a table.
+#: As a rule, a `Subgraph` is an elementwise function of one tensor, such as GELU, which becomes a lookup table.
 Rule = (
     Kept | Entry | Moved | Product | Combined | Total | Affine | Clamp | Assembly | Subgraph | Normalisation | Softmax
 )
@@ -75,31 +88,35 @@ Rule = (
 
 @dataclass(frozen=True)
 class Rules:
-    #: For each op that is needed, in order.
+    """The rules of one graph, and its compile-time constant values."""
+
+    #: The rule of each live op, in execution order.
     by_op: dict[Op, Rule]
     statics: Statics
 
     @property
     def tensors(self) -> list[Op]:
-        """The ops that have a range of their own."""
+        """The ops that need a calibrated range of their own."""
         return [op for op, rule in self.by_op.items() if not isinstance(rule, Kept | Moved)]
 
     @property
     def structure(self) -> str:
-        """Equal for graphs whose tensors correspond one to one, as a program's do at most shapes."""
+        """A hash that is equal for graphs whose tensors correspond one to one, as a program's do at most shapes."""
         kinds = " ".join(type(self.by_op[op]).__name__ for op in self.tensors)
         return hashlib.sha256(kinds.encode()).hexdigest()[:16]
 
 
 def rules_of(graph: Graph) -> Rules:
-    """Raises an error that names every op for which there is none."""
+    """Returns a graph's rules, or raises an `ArgumentError` that lists the ops that have no integer form."""
     return _Matcher(graph).run()
 
 
 class _Matcher:
+    """Matches rules from the outputs backwards, so that the ops inside a larger rule need none of their own."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph, self.statics = graph, Statics(graph)
-        #: For a function of single elements of one tensor: that tensor, and whether only a table can compute it.
+        #: For each op that is an elementwise function of one tensor: that tensor, and whether it needs a lookup table.
         self.chains: dict[Op, tuple[Op, bool]] = {}
         for op in graph.ops:
             self._extend_chain(op)
@@ -119,22 +136,24 @@ class _Matcher:
         return Rules(dict(reversed(rules.items())), self.statics)
 
     def _extend_chain(self, op: Op) -> None:
+        """Records the op in `chains` if it is an elementwise function of one float tensor and of uniform constants."""
         if not isinstance(op.operator, Pointwise) or op in self.statics:
             return
         links = [self.chains.get(x, (x, False)) for x in op.operands if x not in self.statics]
         (source, _), constants = links[0], (self.statics[x] for x in op.operands if x in self.statics)
         is_single = all(each is source for each, _ in links) and all(map(is_uniform, constants))
         if is_single and source.type.dtype.kind == "f" and source.type.shape == op.type.shape:
-            self.chains[op] = source, any(is_curved for _, is_curved in links) or not self._linear(op)
+            self.chains[op] = source, any(needs_table for _, needs_table in links) or not self._linear(op)
 
     def _match(self, op: Op) -> Rule | None:
+        """Returns the rule for the op, or None if it has no integer form."""
         operator, is_float = op.operator, op.type.dtype.kind == "f"
         if not is_float:
             is_plain = isinstance(operator, Input | Pointwise | Reduce | View | Take | Update | Check)
             return Kept() if is_plain and all(x.type.dtype.kind != "f" for x in op.operands) else None
         if not op.type.size:
             return None
-        source, is_curved = self.chains.get(op, (op, False))
+        source, needs_table = self.chains.get(op, (op, False))
         match operator:
             case Input():
                 return Entry()
@@ -151,7 +170,7 @@ class _Matcher:
                 ):
                     updates.append(updates[-1].operands[0])
                 return Assembly(updates[-1].operands[0], tuple(updates[::-1]))
-            case _ if is_curved:
+            case _ if needs_table:
                 return Subgraph(source, op, self.statics)
             case _ if linear := self._linear(op):
                 return linear
@@ -162,10 +181,11 @@ class _Matcher:
         return None
 
     def _are_finite(self, op: Op) -> bool:
+        """Returns whether the op's constant operands are all finite."""
         return all(np.isfinite(unbroadcast(self.statics[x])).all() for x in op.operands if x in self.statics)
 
     def _linear(self, op: Op) -> Affine | Clamp | None:
-        """What a requantiser can do on the way."""
+        """Returns the rule for an op that scales, shifts or clamps one tensor by a constant, and otherwise None."""
         sources = [x for x in op.operands if x not in self.statics]
         if len(sources) != 1 or not op.type.dtype.kind == sources[0].type.dtype.kind == "f":
             return None
@@ -193,6 +213,8 @@ class _Matcher:
 
 
 def _refusal(graph: Graph, ops: list[Op]) -> ArgumentError:
+    """Returns the error that lists these unsupported ops, with their source lines."""
+
     def line(op: Op) -> str:
         name = op.operator.function if isinstance(op.operator, Elementwise) else op.operator.mnemonic
         types = " and ".join(str(x.type) for x in op.operands)

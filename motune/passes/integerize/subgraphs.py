@@ -1,4 +1,8 @@
-"""Evaluates parts of a graph in NumPy: its constant values, and functions of one tensor that become tables."""
+"""Evaluates parts of a float graph in NumPy at compile time, for its conversion to an integer-only program.
+
+`Statics` gives the constant values, such as weights. `Subgraph` runs a function of one tensor, either to fill a lookup
+table or to test whether it is a softmax or a normalisation.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from motune.ir.types import Array
 
 
 class Statics:
-    """The values that depend on no input, each computed when it is first wanted."""
+    """The values of a graph that depend on no input. `op in statics` tests for one, and `statics[op]` computes it."""
 
     def __init__(self, graph: Graph) -> None:
         self.position = {op: number for number, op in enumerate((*graph.inputs, *graph.ops))}
@@ -33,7 +37,7 @@ class Statics:
         return self._values[op]
 
     def between(self, root: Op, known: set[Op], skips_statics: bool = False) -> list[Op]:
-        """The ops that lead from the known ones to `root`, in order."""
+        """Returns the ops needed to compute `root` from the `known` ones, in execution order."""
 
         def wanted(ops: Iterable[Op]) -> list[Op]:
             return [op for op in ops if op not in known and not (skips_statics and op in self)]
@@ -50,7 +54,10 @@ class Subgraph:
     statics: Statics
 
     def __call__(self, x: Array, is_pointwise: bool = False) -> Array:
-        """A pointwise one with scalar constants takes any shape."""
+        """Returns the value of `root`, as float64, when `source` is `x`.
+
+        With `is_pointwise`, the ops must be elementwise and their constants uniform, and `x` may have any shape.
+        """
         values = {self.source: x.astype(self.source.type.dtype)}
 
         def value(op: Op) -> Array:
