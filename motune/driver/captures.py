@@ -1,4 +1,10 @@
-"""Captures and prepares a program's graph for each signature among its samples, and checks it against the original."""
+"""Captures a program's graph for each signature among its sample calls, and later compiles them all.
+
+A *signature* is a call's shapes, dtypes and static arguments. The front end's *capture* holds the graph for one, which
+is checked against the original program on each sample, and *prepared* by the passes that precede the search. Once
+tuning has chosen a *plan*, with a precision for each *site* (the matrix products from one place in the source),
+`Captures.compile` builds the `Dispatcher` that serves calls.
+"""
 
 from __future__ import annotations
 
@@ -35,6 +41,8 @@ from motune.search.metrics import Outcome, Sample
 
 @dataclass(frozen=True)
 class _Signature:
+    """What is kept for one signature: its capture, its prepared graph, and a function that fetches its first call."""
+
     capture: Capture
     prepared: Graph
     call: Callable[[], Call]
@@ -42,17 +50,23 @@ class _Signature:
 
 @dataclass(frozen=True)
 class Example:
-    """A sample that has been checked. If it is a file, this holds none of its arrays."""
+    """A sample call whose capture has been checked, with its reference outputs in `sample`.
+
+    `call` fetches the arguments on demand, so an example from a file holds none of its input arrays.
+    """
 
     signature: Hashable
     call: Callable[[], Call]
     sample: Sample
-    #: Whether the user passed arrays on the target's device. `call` has copies of them.
+    #: Whether the user passed arrays on the target's device, such as a GPU. `call` then returns host copies of them.
     is_on_device: bool = False
 
 
 class Captures:
-    """The first sample's signature is the main one: the pipeline runs on its graph, which numbers the sites."""
+    """Collects a program's graphs, one for each signature, as samples are added.
+
+    The first sample's signature is the main one: the search runs on its graph, which numbers the sites.
+    """
 
     def __init__(
         self,
@@ -62,7 +76,11 @@ class Captures:
         dynamic: Sequence[Declaration] = (),
         is_flat: bool = False,
     ) -> None:
-        """With `is_flat`, a trace keeps no loop or branch, as for a target that takes none."""
+        """Opens the program with the front end that fits it.
+
+        `passes` is the user's own pipeline, and `dynamic` the dimensions declared to vary between calls. With
+        `is_flat`, a trace keeps no loop or branch in the graph, as for a target that takes none.
+        """
         self.program: Program = open_program(program)
         if isinstance(self.program, FunctionProgram):
             self.program.keeps_control = context.target.takes_control and not is_flat
@@ -73,22 +91,28 @@ class Captures:
 
     @property
     def graph(self) -> Graph:
+        """The prepared graph of the main signature."""
         return next(iter(self._signatures.values())).prepared
 
     @property
     def sites(self) -> list[Site]:
+        """The sites of all the signatures so far, merged by key."""
         return merge_sites(self._context.analysis(sites, known.prepared) for known in self._signatures.values())
 
     def add(self, sample: Any, place: str) -> tuple[Call, Sample]:
+        """Adds a sample as `example` does, and returns its bound call and the `Sample` that a search measures."""
         example = self.example(sample, place)
         return example.call(), example.sample
 
     def example(self, sample: Any, place: str) -> Example:
-        """Capture a sample's signature if it is new, and check the capture against the original on it."""
+        """Adds a sample: captures its signature if that is new, and checks the capture against the original on it.
+
+        `sample` is a call's arguments or the path of an .npz file. `place` names it in error messages.
+        """
         fetch: Callable[[], Call]
         device = self._context.target.device
-        if lent := device and StandIns(device, ((sample,), {})):
-            (sample,), _ = lent.on_host()
+        if on_device := device and StandIns(device, ((sample,), {})):
+            (sample,), _ = on_device.on_host()
         if isinstance(sample, str | PathLike):
             fetch = functools.partial(self.files.call, Path(sample))
             call = fetch()
@@ -106,25 +130,32 @@ class Captures:
         known = self._signatures[call.signature]
         reference = self.program.check(self._as_defined(known.capture), call)
         outcome = functools.partial(_outcome, self.program, known.capture, fetch, by_keyword)
-        return self.placed(Example(call.signature, fetch, Sample(arrays, reference, outcome), bool(lent)))
+        return self.placed(Example(call.signature, fetch, Sample(arrays, reference, outcome), bool(on_device)))
 
     def _as_defined(self, capture: Capture) -> Capture:
-        """A graph may have levels of its own, and its reference must compute those as the target does."""
+        """Returns the capture from which to compute reference outputs.
+
+        A program given as a graph may set its own precision levels, which the interpreter must round as the target
+        does.
+        """
         if not isinstance(capture, GraphProgram) or DefineLevels.name not in self._context.target.lowering:
             return capture
         return GraphProgram(DefineLevels().run(capture.graph, self._context))
 
     def captured(self, example: Example) -> Graph:
-        """The graph as the front end made it."""
+        """Returns the example's graph as the front end made it, before any pass."""
         return self._signatures[example.signature].capture.graph
 
     def placed(self, example: Example) -> Example:
-        """With the present graph of its signature."""
+        """Returns the example with `sample.graph` set to its signature's current graph, or None for the main one."""
         graph = self._signatures[example.signature].prepared
         return replace(example, sample=replace(example.sample, graph=None if graph is self.graph else graph))
 
     def split(self, examples: Sequence[Example]) -> tuple[str, ...]:
-        """Splits each site that has few rows in some of these examples and many in others, and gives their keys."""
+        """Splits in two each site that has few rows in some of these examples and many in others. Returns their keys.
+
+        Each half can then take its own precision. The graphs change, so pass earlier examples through `placed` again.
+        """
         graphs = dict.fromkeys(self._signatures[each.signature].prepared for each in examples)
         keys = tuple(keys_to_split(site for graph in graphs for site in self._context.analysis(sites, graph)))
         for signature, known in self._signatures.items():
@@ -132,9 +163,10 @@ class Captures:
         return keys
 
     def compile(self, plan: Plan, is_hurried: bool = False) -> Dispatcher:
-        """Every signature under a plan, and the general variants for calls of other sizes.
+        """Compiles every signature under a plan, and returns the dispatcher that holds the results.
 
-        In a hurry, the general variants are left to compile when a call first needs them.
+        It also makes the *general* variants, whose symbolic dimensions serve calls of other shapes. With `is_hurried`,
+        those are compiled only when a call first needs them.
         """
         context, known = self._context, self._signatures
         compiler = Compiler(plan, context.target, context.threads, self._passes, context.cache)
@@ -142,17 +174,18 @@ class Captures:
         dispatcher = Dispatcher(self.program, variants, self._dynamic)
         for each in known.values():
             dispatcher.cover(each.call(), names_ones=False, is_lazy=is_hurried)
-        # A server or a decoder must not stop to compile when the guard first fires.
+        # The full-precision fallback is compiled too: a server or a decoder must not pause when it first needs that.
         for general in dispatcher.general if plan.guard and not is_hurried else ():
             general.variant.compile_exact()
-        # A file or an export cannot trace again for the first batch of two. A model needs no sample for that.
+        # A saved or exported function cannot be traced again, so a dynamic extent of 1 also gets a symbolic variant
+        # here, for larger batches. An ONNX model can be imported again without a sample.
         for each in known.values() if isinstance(self.program, FunctionProgram) else ():
             dispatcher.cover(each.call(), names_ones=True)
         context.cache.release()
         return dispatcher
 
     def sized_graph(self) -> Graph:
-        """The first signature's, with named sizes for the dimensions that are declared."""
+        """Returns the main signature's prepared graph, with symbolic sizes for the dimensions declared dynamic."""
         call = next(iter(self._signatures.values())).call()
         extents = extents_of(self.program.leaves(call))
         names = {x: name for x, name in declared(self._dynamic, extents).items() if extents[x] >= (x.axis is not None)}
@@ -163,9 +196,13 @@ class Captures:
 def _outcome(
     program: Program, capture: Capture, fetch: Callable[[], Call], by_keyword: bool, outputs: Sequence[Array]
 ) -> Outcome:
+    """Builds the `Outcome` that a custom metric receives for these outputs, and fetches the call only at that point."""
     return outcome_of(program, capture, fetch(), by_keyword, outputs)
 
 
 def choose_holdout(count: int, seed: int) -> set[int]:
-    """The indices of a quarter of the samples. The first stays in the search, since it numbers the sites."""
+    """Returns the indices of a random quarter of the samples, to hold out of the search.
+
+    The first sample is never among them, since it numbers the sites.
+    """
     return set(np.random.default_rng(seed).permutation(range(1, count))[: count // 4].tolist())

@@ -1,7 +1,9 @@
-"""Finds the variant that takes a call, and compiles one if there is none.
+"""Finds the compiled variant of a tuned program that can take a call, and compiles one if there is none.
 
-A dimension becomes a named size if it is declared dynamic, or once it has had two values. A variant with named sizes is
-called general. Where a program cannot have one, each signature gets a variant of its own.
+A call's *signature* is its shapes, dtypes and static arguments. Its *dimensions* are the arrays' extents and the int
+arguments, and its *family* is the rest of the signature. A dimension becomes a *named size*, a symbol that the machine
+code reads in each call, if it is declared dynamic or once it has had two values. A variant with named sizes is called
+*general*. Where a program cannot have one, each signature gets a variant of its own. `Tuned.__call__` is the main user.
 """
 
 from __future__ import annotations
@@ -32,22 +34,24 @@ from motune.ir.sizes.conditions import MAX_VALUE
 from motune.passes.split_sites import FEW_ROWS
 
 #: How many signatures are remembered besides the samples', and how many general variants are kept.
-MAX_LATER = 64
+MAX_CACHED = 64
 
 
 class General:
-    """A general variant, and the calls that it takes."""
+    """A general variant, with the family and the pattern of dimensions of the calls that it takes."""
 
     def __init__(self, program: Program, family: Hashable, variant: Variant) -> None:
         self.family, self.variant = family, variant
         self.pattern = Pattern(frontends.extents(program, variant.capture), variant.prepared.sizes)
+        #: How many dimensions are symbolic.
         self.breadth = sum(map(is_symbolic, self.pattern.extents))
 
 
 class Dispatcher:
-    """Its tables are replaced and never changed, so there is no lock for a fork to inherit.
+    """Maps the signatures of one program to its variants, and compiles new ones under the first variant's plan.
 
-    Where two threads race, one variant is lost, and is compiled again when it is next needed.
+    Its tables are replaced and never mutated, so it needs no lock, which a fork could inherit while held. If two
+    threads race, one variant is lost, and is compiled again when it is next needed.
     """
 
     def __init__(
@@ -56,45 +60,51 @@ class Dispatcher:
         first = next(iter(variants.values()))
         assert first
         self.program, self.first, self.declarations = program, first, dynamic
-        #: The signatures so far, in their order. A loaded one has None if it is a general variant's to take.
+        #: The variant for each signature so far, oldest first. It is None for a loaded one that a general variant
+        #: takes.
         self.known = dict(variants)
         #: The variants that were made or stored for one signature each. They are never dropped.
         self.fixed = {signature: each for signature, each in variants.items() if each}
-        #: The narrowest come first, since they have the fastest kernels.
+        #: The general variants. Those with the fewest symbolic dimensions come first, since their kernels are fastest.
         self.general: list[General] = []
         #: For each family that cannot have named sizes, the reason.
         self.refusals: dict[Hashable, str] = {}
+        #: How many entries at the start of `known` are never evicted.
         self._kept = max(place for place, each in enumerate(variants.values(), 1) if each)
 
     def variant(self, call: Call) -> Variant:
-        """For a signature that is not among the `known`."""
+        """Finds or compiles the variant for a call whose signature has none in `known`, and remembers it there."""
         with needing_memory(f"compile {self.program.name} for these arguments"):
             return self._remember(call, next(self.matches(call.signature), None) or self._compile(call))
 
     def replace(self, failed: Variant, call: Call) -> None:
-        """Finds another variant for a call whose sizes broke a condition of the machine code."""
+        """Remembers another variant for a call whose sizes failed a run-time condition of the variant `failed`."""
         matches = [*self.matches(call.signature)]
         later = matches[[each.prepared for each in matches].index(failed.prepared) + 1 :] if matches else []
         was_made_for_call = dict(failed.prepared.sizes.values) == failed.sizes
-        self._remember(call, self._static(call) if was_made_for_call else later[0] if later else self._compile(call))
+        self._remember(
+            call, self._compile_static(call) if was_made_for_call else later[0] if later else self._compile(call)
+        )
 
     def matches(self, signature: Hashable) -> Iterator[Variant]:
+        """Yields each general variant that fits a signature, with its named sizes bound to the signature's values."""
         family, numbers = split_signature(signature)
         for each in self.general:
             if each.family == family and (values := each.pattern.match(numbers)):
                 yield replace(each.variant, sizes=values)
 
     def add(self, general: General) -> None:
-        self.general = sorted([*self.general[-MAX_LATER:], general], key=lambda each: each.breadth)
+        """Adds a general variant, and drops one if there are too many."""
+        self.general = sorted([*self.general[-MAX_CACHED:], general], key=lambda each: each.breadth)
         if any(isinstance(op.operator, Append) for op in general.variant.prepared.ops):
-            # Only a general variant extends a cache in place, so it also takes the samples' own shapes.
+            # Only a general variant extends a key-value cache in place, so it takes over the samples' own shapes too.
             self.known = self.known | {key: found for key in self.fixed if (found := next(self.matches(key), None))}
 
     def cover(self, call: Call, names_ones: bool, is_lazy: bool = False) -> None:
-        """Makes sure that a general variant has named sizes wherever this call's dimensions are dynamic.
+        """Makes a general variant with a named size for each of this call's dynamic dimensions, unless one exists.
 
         An extent of 1 stays a number unless `names_ones`, since a single row has kernels of its own. With that or
-        `is_lazy`, the variant is compiled when it is first called.
+        `is_lazy`, the variant is compiled only when it is first called.
         """
         family, numbers = split_signature(call.signature)
         extents = extents_of(self.program.leaves(call))
@@ -107,7 +117,7 @@ class Dispatcher:
         self._generalise(call, names, is_lazy=is_lazy or names_ones)
 
     def dynamic(self, call: Call, extents: Extents) -> dict[Dimension, str]:
-        """The dimensions that are declared, or that have had another value, each with its name if it has one."""
+        """Returns the dimensions that are declared dynamic or have had another value, each with its name, if any."""
         family, numbers = split_signature(call.signature)
         seen = [theirs for kind, theirs in map(split_signature, self.known) if kind == family]
         seen += [each.pattern.extents for each in self.general if each.family == family]
@@ -119,16 +129,20 @@ class Dispatcher:
         return {each: names[each] for each in extents if each in names}
 
     def _names(self, call: Call, extents: Extents, names_ones: bool) -> dict[Dimension, str]:
+        """Returns the dynamic dimensions whose values in this call allow a named size. An empty axis never does."""
+
         def can_name(each: Dimension) -> bool:
             return (0 if each.axis is None else 1 if names_ones else 2) <= extents[each] <= MAX_VALUE
 
         return {each: name for each, name in self.dynamic(call, extents).items() if can_name(each)}
 
     def _compile(self, call: Call) -> Variant:
+        """Compiles a general variant for the call if it can, and otherwise one for its exact signature."""
         names = self._names(call, extents_of(self.program.leaves(call)), names_ones=False)
-        return self._generalise(call, names, is_lazy=False) or self._static(call)
+        return self._generalise(call, names, is_lazy=False) or self._compile_static(call)
 
-    def _static(self, call: Call) -> Variant:
+    def _compile_static(self, call: Call) -> Variant:
+        """Compiles a variant for the call's exact signature."""
         try:
             return self.first.compiler.compile(frontends.capture_checked(self.program, call))
         except ArgumentError as error:
@@ -139,7 +153,11 @@ class Dispatcher:
             raise
 
     def _generalise(self, call: Call, names: Mapping[Dimension, str], is_lazy: bool) -> Variant | None:
-        """The variant for this call with names for these dimensions. It is not general if the program pins them all."""
+        """Returns a variant for this call with named sizes for these dimensions, or None if there can be none.
+
+        The variant is not general if the program needs the value of every one. If named sizes fail, and not `is_lazy`,
+        the cause goes into `refusals`, and the result is a variant for the exact signature.
+        """
         family, compiler = split_signature(call.signature)[0], self.first.compiler
         if not names or family in self.refusals or not compiler.takes_sizes:
             return None
@@ -156,7 +174,7 @@ class Dispatcher:
             if is_lazy:
                 return None
             # If the call itself is at fault, this raises, and its family is not blamed.
-            variant = self.known.get(call.signature) or self._static(call)
+            variant = self.known.get(call.signature) or self._compile_static(call)
             self.refusals = self.refusals | {family: str(error)}
             return None if variant.sizes else variant
         if general:
@@ -164,7 +182,11 @@ class Dispatcher:
         return replace(variant, sizes=dict(prepared.sizes.values) or None)
 
     def _require_planned_sites(self, prepared: Graph) -> None:
-        """A site's key depends on which of its operands are constants, and with named sizes fewer are."""
+        """Raises if named sizes have changed the key of a tuned matrix product, so that the plan would miss it.
+
+        The plan finds each product's precision by a key. That depends on which operands are constants, and with named
+        sizes fewer are.
+        """
         planned = {key.removesuffix(FEW_ROWS) for key in self.first.compiler.plan.of_kind(LEVEL)}
         with assuming(prepared.sizes):
             ours, theirs = ({x.key.removesuffix(FEW_ROWS) for x in sites(y)} for y in (prepared, self.first.prepared))
@@ -172,8 +194,9 @@ class Dispatcher:
             raise ArgumentError("with named sizes, a product is no longer the site that was tuned")
 
     def _remember(self, call: Call, variant: Variant) -> Variant:
+        """Adds the variant to `known`. Past `MAX_CACHED` entries, it evicts the oldest that is not permanent."""
         known = self.known | {call.signature: variant}
-        if len(known) > self._kept + MAX_LATER:
+        if len(known) > self._kept + MAX_CACHED:
             del known[[*known][self._kept]]
         self.known = known
         return variant

@@ -1,4 +1,4 @@
-"""Finds the source lines that the report warns about: promotions to float64, and calls that NumPy has to run."""
+"""Finds the source lines that the tuning report warns about: promotions to float64, and calls that NumPy has to run."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _PROMOTION = "float32 meets float64 here, so NumPy's rules make the result float
 
 
 def notes(graphs: Iterable[Graph]) -> tuple[Note, ...]:
-    """The graphs must still have the program's own dtypes."""
+    """Returns a note for each such line in these graphs, without duplicates.
+
+    The graphs must still have the program's own dtypes, so they must come from before the `narrow` pass.
+    """
     found = (
         Note(str(op.location or ""), op.location.code if op.location else "", text)
         for graph in graphs
@@ -25,6 +28,10 @@ def notes(graphs: Iterable[Graph]) -> tuple[Note, ...]:
 
 
 def _remark(op: Op) -> str | None:
+    """Returns the warning for an op, or None.
+
+    A cast of a float32 array counts as a promotion if it is on the line where that array meets a float64 value.
+    """
     if isinstance(op.operator, HostCall):
         return f"{op.operator.function} has no native form: Python runs it, at full precision, and export refuses it"
     if isinstance(op.operator, Pointwise | MatMul) and op.type.dtype == DTYPES["f64"]:
@@ -36,4 +43,5 @@ def _remark(op: Op) -> str | None:
 
 
 def _widens_array(op: Op) -> bool:
+    """Returns whether the op casts a float32 array of more than one element."""
     return isinstance(op.operator, Cast) and op.operands[0].type.dtype == DTYPES["f32"] and op.type.size > 1

@@ -1,4 +1,7 @@
-"""Reads a sample from an .npz file."""
+"""Reads a sample, the arguments of one call of a program, from an .npz file.
+
+Entries are matched to the program's parameters by name, or by position for those called `arr_0`, `arr_1` and so on.
+"""
 
 from __future__ import annotations
 
@@ -15,14 +18,14 @@ from motune.frontends.graph_program import GraphProgram
 from motune.frontends.onnx import ModelProgram
 from motune.ir.types import Array
 
-#: Hears of the entries that are left unread.
+#: A callback that gets a message about the entries that are left unread.
 Warn = Callable[[str], None]
 
 _HOW_TO_SAVE = "write one with np.savez(path, name=array, ...)"
 
 
 def keys_of(program: GraphProgram | ModelProgram | Callable[..., Any]) -> list[str] | None:
-    """The names of a program's arguments, in order. It is None where not all go by a name of their own."""
+    """Returns the names of a program's arguments in order, or None if some cannot be passed by name, like `*args`."""
     if isinstance(program, GraphProgram | ModelProgram):
         return program.input_names
     parameters = Parameters(program, "").declared.parameters
@@ -33,16 +36,21 @@ def keys_of(program: GraphProgram | ModelProgram | Callable[..., Any]) -> list[s
 def as_sample(
     arrays: Mapping[str, Array], *, scalars: bool, keys: Sequence[str] | None
 ) -> dict[str, Any] | tuple[Any, ...]:
-    """The arguments that a file's entries stand for. With `scalars`, entries of rank 0 become scalars."""
+    """Returns the arguments that a file's entries stand for: a dict by name, or a tuple by position.
+
+    It is a tuple only if `keys` is None and the entries are `arr_0`, `arr_1` and so on. With `scalars`, entries of rank
+    0 become scalars.
+    """
     sample = {key: _scalar(array) if scalars and array.ndim == 0 else array for key, array in arrays.items()}
     positions = [f"arr_{index}" for index in range(len(sample))]
     return tuple(map(sample.get, positions)) if keys is None and set(positions) == set(sample) else sample
 
 
 def read_arrays(path: Path, keys: Sequence[str] | None, also: Collection[str] = (), *, warn: Warn) -> dict[str, Array]:
-    """The entries of an .npz file, in this machine's byte order.
+    """Returns the entries of an .npz file in native byte order, or raises `ArgumentError` if it is unreadable.
 
-    With `keys`, `arr_0` stands for the first of them. An entry that is not in `keys` or `also` is left unread.
+    `keys` are the program's argument names, and an entry `arr_0` is returned under the first of them. An entry that is
+    not in `keys` or `also` is left unread. If `keys` is None, every entry is read.
     """
     try:
         with path.open("rb") as file, NpzFile(file, allow_pickle=False) as archive:
@@ -65,7 +73,7 @@ def read_arrays(path: Path, keys: Sequence[str] | None, also: Collection[str] = 
 
 
 def _match(path: Path, names: Sequence[str], keys: Sequence[str], also: Collection[str], warn: Warn) -> dict[str, str]:
-    """For each key that the file has, the name of its entry."""
+    """Returns, for each key that the file has, the name of its entry. It warns of other entries, or raises."""
     meanings = {f"arr_{index}": key for index, key in enumerate(keys)} | {key: key for key in (*keys, *also)}
     members: dict[str, str] = {}
     for name in filter(meanings.__contains__, names):
@@ -85,6 +93,9 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _scalar(entry: Array) -> Any:
-    """What `np.savez` was most likely given. A Python float, unlike NumPy's, leaves float32 arrays as they are."""
+    """Converts a rank-0 entry to what `np.savez` was most likely given: a Python scalar if that has the same dtype.
+
+    The difference matters because a Python float, unlike NumPy's float64, does not promote float32 arrays.
+    """
     value = entry.item()
     return value if np.asarray(value).dtype == entry.dtype else entry[()]

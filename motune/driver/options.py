@@ -1,4 +1,9 @@
-"""Checks of the options that users pass. Each returns the option in the form that the passes take."""
+"""Validates the options that users pass to `tune`, `compile` and the other entry points.
+
+Each function checks one kind of option. It returns the value in the form that the passes take, or raises an
+`ArgumentError` that says what was expected. A *level* is a precision for matrix products, such as int8, and a *site* is
+the set of products from one place in the source.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +28,7 @@ from motune.system import available_threads
 
 
 def budget(value: Any) -> float:
-    # One that is negative or NaN goes on to the Adjuster, whose error gives the smallest that is attainable.
+    # A negative or NaN budget passes here, since the search's own error for it gives the smallest attainable one.
     _require(_is_number(value), "budget", value, "a number, such as 1e-3")
     return float(value)
 
@@ -37,6 +42,7 @@ def metric(value: Any) -> Metric:
 
 
 def samples(value: Any, option: str) -> list[Any]:
+    """Returns the sample calls as a list. `option` is the option's name, for the error message."""
     is_list = isinstance(value, Iterable) and not isinstance(value, np.ndarray | Mapping | str | bytes)
     expected = "a list with a tuple or a dict for each call, such as [(a, b), (c, d)], or with paths of .npz files"
     _require(is_list, option, value, expected)
@@ -44,6 +50,7 @@ def samples(value: Any, option: str) -> list[Any]:
 
 
 def levels(value: Any, seed: int) -> tuple[str, ...] | None:
+    """Returns the names of the levels that the search may try, with `seed` given to those that round at random."""
     if value is None:
         return None
     is_list = isinstance(value, Iterable) and not isinstance(value, Mapping | str | bytes)
@@ -58,12 +65,14 @@ def levels_by_site(value: Any, option: str) -> dict[int, str]:
 
 
 def pins(value: Any, seed: int) -> dict[int | str, str]:
+    """Returns the levels that the user fixed, by site id or by a pattern of module paths."""
     is_map = value is None or (isinstance(value, Mapping) and all(isinstance(x, str) or _is_integer(x) for x in value))
     _require(is_map, "pin", value, "a dict from site ids to levels, such as {1: 'int8'}, or from module paths")
     return {key if isinstance(key, str) else int(key): seeded(name, seed) for key, name in (value or {}).items()}
 
 
 def dynamic(value: Any) -> tuple[Declaration, ...]:
+    """Returns a declaration for each axis or int argument that the user says will vary between calls."""
     expected = 'a dict such as {"x": {0: "batch"}, "position": True}, with names or True for axes and ints'
     _require(value is None or isinstance(value, Mapping), "dynamic", value, expected)
     found = []
@@ -92,6 +101,7 @@ def target(value: Any) -> Backend:
 
 
 def deadline(time_limit: Any) -> float:
+    """Converts a time limit in seconds to a deadline by `time.monotonic`, which is infinite for None."""
     if time_limit is None:
         return math.inf
     _require(_is_number(time_limit) and time_limit >= 0, "time_limit", time_limit, "at least 0 seconds, or None")
@@ -104,6 +114,7 @@ def seed(value: Any) -> int:
 
 
 def audit(value: Any) -> int | None:
+    """Returns N, where every Nth call is also to run at full precision as a check, or None for no such checks."""
     _require(value is None or (_is_integer(value) and value >= 1), "audit", value, "an int of at least 1, or None")
     return None if value is None else int(value)
 
@@ -115,6 +126,7 @@ def executor(value: Any) -> Executor | None:
 
 
 def passes(value: Any) -> str:
+    """Returns the text of the user's own pipeline, having checked that it parses and needs no samples."""
     _require(value is None or isinstance(value, str), "passes", value, "a pipeline's text, such as 'reassociate'")
     for step in Pipeline.parse(value or "").passes:
         if step.uses_samples:

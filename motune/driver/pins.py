@@ -1,4 +1,8 @@
-"""Finds the sites that a pattern of module paths or node names stands for."""
+"""Resolves the user's `pin` option to site ids.
+
+A *pin* fixes the precision *level* of a *site*, the matrix products from one place in a program, so that the search
+leaves it alone. Its key is a site id, or a glob pattern over PyTorch module paths or ONNX node names.
+"""
 
 from __future__ import annotations
 
@@ -8,17 +12,22 @@ from fnmatch import fnmatchcase
 from motune.errors import ArgumentError
 from motune.ir.analysis.sites import Site
 
+#: The most site names that an error message lists.
 _NAMES_SHOWN = 6
 
 
 def pins_by_id(pins: Mapping[int | str, str], sites: Sequence[Site], has_names: bool) -> tuple[tuple[int, str], ...]:
-    """A pattern also takes what is inside the modules that it matches. A later entry overrides an earlier."""
+    """Returns the pins as (site id, level) pairs. Patterns can match only if the sites have names, as a model's do."""
     names = {site.id: site.location.code.partition(" ")[2] for site in sites if has_names and site.location}
     return pins_among(pins, names)
 
 
 def pins_among(pins: Mapping[int | str, str], names: Mapping[int, str]) -> tuple[tuple[int, str], ...]:
-    """The same for sites that have these names, by id."""
+    """Returns the pins as (site id, level) pairs, given each site's name by id.
+
+    A pattern also matches everything inside the modules that it matches, and is an error if it matches no site. A later
+    pin overrides an earlier one.
+    """
     found: dict[int, str] = {}
     for key, level in pins.items():
         ids = [key] if isinstance(key, int) else [id for id, x in names.items() if _matches(x, key)]

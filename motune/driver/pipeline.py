@@ -1,10 +1,12 @@
-"""The order of the passes. Tuning, a search's candidates, loading, exporting and `motune opt` take it from here.
+"""Defines the order of the compiler's passes, for tuning, the search's candidates, loading, export and `motune opt`.
 
-simplify, the user's passes, mark, split-sites      `prepare`: once for each signature
-adjust, calibrate                                   `choose_plan`: once, on the first signature
-apply-ranges, apply-levels, narrow, stage-loops,    `finalize`: for each signature and plan
-refine-solves, insert-guards, the target's own
-(fuse, band), codegen
+- `prepare`, once for each signature: split-complex, simplify, the user's passes, mark, split-sites.
+- `choose_plan`, once, on the first signature: adjust, calibrate.
+- `finalize`, for each signature and plan: apply-ranges, three-products, apply-levels, narrow, stage-loops,
+  refine-solves, insert-guards, the target's own passes (such as fuse and band), codegen.
+
+A *signature* is a call's shapes, dtypes and static arguments. A *plan* is what tuning chooses: a precision for each
+*site* (the matrix products from one place in the source), and the limits of the *guard*, the run-time accuracy check.
 """
 
 from __future__ import annotations
@@ -23,27 +25,35 @@ from motune.passes.three_products import ThreeProducts
 
 
 def prepare(graph: Graph, context: Context, passes: str = "", split: tuple[str, ...] = ()) -> Graph:
-    """A captured graph as the search and the report see it. Any plan that it came with is dropped."""
+    """Returns a captured graph as the search and the report see it. Any plan that it came with is dropped.
+
+    `passes` is the text of the user's own pipeline, and `split` has the keys for `split_sites`.
+    """
     pipeline = Pipeline.parse(",".join(filter(str.strip, ["simplify", passes, "mark"])))
     return split_sites(replace(pipeline.run(graph, context), plan=Plan()), split, context)
 
 
 def split_sites(prepared: Graph, keys: tuple[str, ...], context: Context) -> Graph:
+    """Gives the sites with these keys another key if they have few rows in this graph, and so their own precision."""
     return Pipeline((SplitSites(keys),)).run(prepared, context) if keys else prepared
 
 
 def choose_plan(graph: Graph, context: Context, adjuster: Adjuster | None) -> Plan:
-    """The plan that a search finds, or without one the graph's own; with a guard if the context asks for that."""
+    """Returns the plan that `adjuster` finds, or without one the graph's own. `context.guarded` adds a guard to it."""
     calibrator = Calibrator(adjuster.budget if adjuster else 0) if context.guarded else None
     return Pipeline(tuple(filter(None, [adjuster, calibrator]))).run(graph, context).plan
 
 
 def finalize(graph: Graph, plan: Plan, context: Context, codegen: bool = True) -> Graph:
+    """Applies a plan to a prepared graph, and returns the lowered graph. `codegen` also sets `context.executable`."""
     return Pipeline((Finalizer(codegen=codegen),)).run(replace(graph, plan=plan), context)
 
 
 def run_passes(passes: str, graph: Graph, plan: Plan) -> Graph:
-    """A part of `finalize`, for the report and for an integer core, which need a graph from halfway through it."""
+    """Runs the named passes on a graph under a plan, in a default context.
+
+    The report and the export of an integer-only core use it to get a graph from halfway through `finalize`.
+    """
     return Pipeline.parse(passes).run(replace(graph, plan=plan), Context())
 
 
@@ -54,7 +64,7 @@ class Finalizer(Pass):
 
     name = "finalize"
     sees_sizes = True
-    #: Whether `observe` takes the place of `insert-guards`, and that pass's option.
+    #: Whether the `observe` pass takes the place of `insert-guards`, and the value of its `as_guard` option.
     observe: bool = False
     as_guard: bool = False
     #: These three say whether `ignore-errors`, `band` and `codegen` run.

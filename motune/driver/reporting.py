@@ -1,4 +1,10 @@
-"""Turns compiled programs and a search's findings into a report."""
+"""Builds the tuning report from a program's compiled variants and from what the search measured.
+
+A *variant* is the program compiled for one set of argument shapes and types. The report has a record for each *site*,
+the matrix products from one place in the source, with the precision *level* at which it runs. In the search, a
+*decision* is one thing to choose (a site's level, or the storage type of a float64 program), a *setting* has a choice
+index for each decision, a *trial* is a setting with its measured errors, and a *probe* lowers one decision alone.
+"""
 
 from __future__ import annotations
 
@@ -35,12 +41,15 @@ _STOPS: dict[Ending, Literal["time_limit", "interrupt"]] = {
     Ending.INTERRUPTED: "interrupt",
 }
 
-#: For one decision, the errors that it causes alone, by choice.
-_Probes = Mapping[int, Errors]
+#: One decision's probes: by choice, the errors at the outputs when only that decision is lowered.
+_ErrorsByChoice = Mapping[int, Errors]
 
 
 def describe(name: str, variants: Collection[Variant]) -> Report:
-    """What is known without measuring. Levels and kernels are those that really run."""
+    """Returns the part of the report that needs no measurement: the sites, their data flow, and source-line notes.
+
+    The levels and kernels in it are those that really run.
+    """
     records: dict[str, SiteRecord] = {}
     flow: nx.DiGraph[int] = nx.DiGraph()
     for variant in variants:
@@ -68,13 +77,14 @@ def describe(name: str, variants: Collection[Variant]) -> Report:
 
 
 def _corrections(graph: Graph, plan: Plan) -> dict[str, str]:
-    """By the keys of the sites."""
+    """Returns, by site key, a description of the loop schedule or iterative refinement that covers the site."""
     chosen = {(x.kind, x.key): describe_correction(x) for x in plan.choices if x.kind in (SCHEDULE, REFINEMENT)}
     parts = (part for part in correctables(graph) if (part.kind, part.key) in chosen) if chosen else ()
     return {key: chosen[part.kind, part.key] for part in parts for key in part.sites}
 
 
 def _record(id: int, site: Site, variant: Variant) -> SiteRecord:
+    """Returns a site's basic record. Its shape and kernel are those of its largest product."""
     largest = max(site.executions, key=lambda op: math.prod(site.extents(op)))
     source, code = (str(site.location), site.location.code) if site.location else ("", "")
     kernel, level = variant.executable.kernel(vars(largest.operator)["id"]), site.level
@@ -84,7 +94,7 @@ def _record(id: int, site: Site, variant: Variant) -> SiteRecord:
 
 
 def compare_outputs(variant: Variant, sample: Sample, held_out: bool, seed: int) -> Comparison | None:
-    """Run a sample, and compare its least accurate float output with the original's."""
+    """Runs a sample, and compares its least accurate float output with the original's. None if it has no floats."""
     graph = variant.finalized
     arrays = scratch_inputs(graph, sample.arrays)
     outputs = [*variant.run(arrays), *written_arguments(graph, arrays)]
@@ -96,9 +106,9 @@ def compare_outputs(variant: Variant, sample: Sample, held_out: bool, seed: int)
 
 
 def with_findings(report: Report, keys: Sequence[str], findings: Findings) -> Report:
-    """The report with what the search measured. `keys` are those of its sites.
+    """Returns the report with the search's errors, times and attempts added.
 
-    A site that only held-out samples reach has no figures.
+    `keys` are the keys of `report.sites`, in order. A site that only held-out samples reach gets no measurements.
     """
     decided = {decision.key: index for index, decision in enumerate(findings.decisions)}
     indices = [decided.get(key) for key in keys]
@@ -132,7 +142,7 @@ def with_findings(report: Report, keys: Sequence[str], findings: Findings) -> Re
     return replace(
         report,
         sites=tuple(
-            record if index is None else _measured(record, index, findings, probes[index], shares[index])
+            record if index is None else _with_measurements(record, index, findings, probes[index], shares[index])
             for record, index in zip(report.sites, indices, strict=True)
         ),
         error=findings.error,
@@ -159,6 +169,7 @@ def _executor_warnings(failure: str | None) -> list[str]:
 
 
 def _other_seconds(profile: Profile, storage: int | None) -> float:
+    """Returns the time per call that is spent outside the sites, with the program's own storage type."""
     return profile.other_seconds + (0 if storage is None else profile.costs[storage][0].seconds)
 
 
@@ -166,7 +177,10 @@ def _seconds_if_timed(profile: Profile | None, decision: int, choice: int) -> fl
     return seconds if profile and math.isfinite(seconds := profile.costs[decision][choice].seconds) else None
 
 
-def _measured(record: SiteRecord, index: int, findings: Findings, probes: _Probes, share: float | None) -> SiteRecord:
+def _with_measurements(
+    record: SiteRecord, index: int, findings: Findings, probes: _ErrorsByChoice, share: float | None
+) -> SiteRecord:
+    """Returns a site's record with the time and errors of each candidate level, and the reason for the chosen one."""
     candidates = tuple(
         Candidate(
             level_named(name).name,
@@ -181,11 +195,12 @@ def _measured(record: SiteRecord, index: int, findings: Findings, probes: _Probe
     return replace(record, error_share=share, assumption=findings.assumptions.get(index))
 
 
-def _error_shares(findings: Findings, probes: Sequence[_Probes]) -> list[float | None]:
-    """Each decision's part of the worst output's error. That of rounding goes to none.
+def _error_shares(findings: Findings, probes: Sequence[_ErrorsByChoice]) -> list[float | None]:
+    """Returns each decision's share of the worst output's error, or None where that is unknown.
 
-    A probe at another level than the chosen one is scaled by the site's own errors at the two. Sites that were never
-    lowered alone divide the rest by the strategy's estimates, if it made any.
+    The rounding error that remains at full precision is charged to no decision. A probe at another level than the
+    chosen one is scaled by the ratio of the site's own errors at the two. Sites that were never probed divide the rest
+    by the search strategy's estimates, if it made any.
     """
     chosen, local_errors = findings.chosen, findings.local_errors
     if not local_errors or not chosen.errors.worst > 0:
@@ -193,9 +208,11 @@ def _error_shares(findings: Findings, probes: Sequence[_Probes]) -> list[float |
     output = chosen.errors.measured.index(chosen.errors.worst)
 
     def load(errors: Errors) -> float:
+        """Returns an error as a fraction of the chosen plan's, raised to the power at which errors add up."""
         return float(np.power(max(errors.measured[output], 0) / chosen.errors.worst, errors.power))
 
     def added(index: int, now: int) -> float | None:
+        """Estimates the share that decision `index` adds at choice `now`, from its nearest probe."""
         own = np.array(local_errors[index])
         nearest = sorted(probes[index], key=lambda choice: abs(choice - now))
         scale = {choice: 1 if choice == now else np.square(own[now] / own[choice]) for choice in nearest}

@@ -1,4 +1,7 @@
-"""What a tuned program is checked and timed against: whatever its user would run without motune."""
+"""Provides the baseline, or *rival*, that a tuned program is checked and timed against.
+
+That is whatever its user would run without motune. Tuning uses it for the speedup in the report.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,11 @@ from motune.report import Report
 
 
 class Rival:
-    """A function or a module is its own. A model has another runtime, if any takes it, and a graph has none."""
+    """The baseline of one program.
+
+    For a NumPy function or a PyTorch module, that is the original itself. For an ONNX file it is another ONNX runtime,
+    if one can run the model. A program given as a motune graph has none.
+    """
 
     def __init__(self, program: Program, threads: int | None) -> None:
         self._program, self._threads, self._reference = program, threads, None
@@ -27,11 +34,15 @@ class Rival:
             self._reference = Reference(program.path, program.model, threads)
 
     def check(self, graph: Graph, example: Example) -> None:
-        """Functions and modules have been checked as they were captured."""
+        """Checks an imported ONNX model against the other runtime on one sample.
+
+        It does nothing for a function or a module, which was checked against the original when it was captured.
+        """
         if self._reference:
             self._reference.check(graph, example.call().arrays, example.sample.reference)
 
     def named_in(self, report: Report) -> Report:
+        """Returns the report with the names of what its errors and its speedup are measured against."""
         if isinstance(self._program, FunctionProgram | ModuleProgram):
             return replace(report, reference="original", speedup_over="original")
         if (name := self._reference.name if self._reference else "interpreter") == "onnxruntime":
@@ -40,7 +51,7 @@ class Rival:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[Callable[..., Any] | None]:
-        """It gives None if there is no rival worth timing."""
+        """A context that gives the baseline as a callable to time, or None if there is none worth timing."""
         if isinstance(self._program, ModuleProgram) and (source := self._program.source):
             with source.held_to(self._threads):
                 yield source

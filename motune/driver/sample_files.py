@@ -1,4 +1,7 @@
-"""Samples that stay in their files, and are read whenever they are needed."""
+"""Loads tuning samples from .npz files on demand, so that a large set of them need not fit in memory.
+
+A *sample* is the arguments of one call of the program. Tuning reads each many times.
+"""
 
 from __future__ import annotations
 
@@ -19,16 +22,20 @@ from motune.ir.types import Array
 
 
 class SampleFiles:
-    """Only the file that was read last is in memory. One that differs from its first reading is an error."""
+    """Reads the sample files of one program, and caches only the one that was read last.
+
+    A file whose contents have changed since it was first read raises an `ArgumentError`.
+    """
 
     def __init__(self, program: Program) -> None:
         self._program = program
         self._fingerprints: dict[Path, Hashable] = {}
         self._latest: dict[Path, Call] = {}
-        #: For each file that has entries which the program does not take, a remark on those.
+        #: The warning for each file that has entries which the program does not take.
         self._remarks: dict[Path, str] = {}
 
     def call(self, path: Path) -> Call:
+        """Returns the file's entries, bound to the program's parameters."""
         if path not in self._latest:
             self._latest.clear()
             self._latest[path] = self._read(path)
@@ -36,6 +43,7 @@ class SampleFiles:
 
     @property
     def warnings(self) -> list[str]:
+        """At most one warning for the report, which sums up the entries that were left unread."""
         remarks = list(self._remarks.values())
         others = f", and entries in {len(remarks) - 1} more of the files" if remarks[1:] else ""
         return [f"The samples had spare entries: {remark}{others}." for remark in remarks[:1]]
@@ -53,7 +61,7 @@ class SampleFiles:
 
 @dataclass(frozen=True)
 class ArraysOf(Sequence[Array]):
-    """A call's arrays, without holding on to them."""
+    """A lazy sequence of a call's arrays. It fetches the call on each access, and so keeps no array alive."""
 
     call: Callable[[], Call]
 

@@ -1,4 +1,9 @@
-"""What the report says of named sizes: the range that the samples cover, and the dimensions that could not have one."""
+"""Adds a program's dynamic dimensions to its tuning report.
+
+A dimension (an argument's axis, or an int argument) is dynamic if it is declared so or varies between the samples. It
+normally becomes a *named size*, a symbol that the compiled code reads in each call, so that new values need no
+compiling.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +18,10 @@ from motune.report import Report, SizeRange
 
 
 def with_sizes(report: Report, dispatcher: Dispatcher, calls: Iterable[Call]) -> Report:
+    """Returns the report with the range of values that each dynamic dimension has in `calls`.
+
+    It also adds a warning wherever a named size was not possible, since each new value is then compiled.
+    """
     values: dict[Dimension, list[int]] = {}
     names: dict[Dimension, str] = {}
     warnings = [f"Each new shape is compiled, since {cause}" for cause in dispatcher.refusals.values()]

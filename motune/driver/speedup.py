@@ -1,4 +1,7 @@
-"""Times the tuned program against the user's original, each called as the user would call it."""
+"""Times the tuned program against the user's original, for the speedup in the tuning report.
+
+Each is called as the user would call it, so the time includes the handling of arguments and results.
+"""
 
 from __future__ import annotations
 
@@ -30,9 +33,11 @@ def measure_speedup(
     timing_seconds: float,
     target: Backend,
 ) -> float:
-    """The ratio of their total times on the examples. With `threads`, the rival's BLAS is held to as many.
+    """Returns the total time of `rival`, the original, over that of `tuned`, on the sample calls in `examples`.
 
-    If an example came on a device, the tuned program gets it there. The rival runs on the host in any case.
+    One example of each signature (shapes and types) is timed, and weighted by how many share it. With `threads`, the
+    rival's BLAS is limited to that many. If the user gave an example on a device, the tuned program gets it there. The
+    rival always runs on the host.
     """
 
     def timer(function: Callable[..., Any], call: Call, is_on_device: bool) -> float:
@@ -49,7 +54,7 @@ def measure_speedup(
         for signature, example in {example.signature: example for example in examples}.items():
             call = example.call()
             timers = [partial(timer, tuned, call, example.is_on_device), partial(timer, rival, call, False)]
-            # Both have run before, and no choice rests on this figure.
+            # One round is enough for a long call: both have run before, and no decision depends on this time.
             times = take_turns(timers, timing_seconds / len(counts), _ROUNDS, rest, long_rounds=1)
             total += times.min(axis=0) * counts[signature]
     return float(total[1] / total[0])

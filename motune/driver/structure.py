@@ -1,4 +1,7 @@
-"""What the report's graph shows around each site: the loops and the function that hold it, and the ops before it."""
+"""Computes the labels of the tuning report's data-flow diagram: what encloses each site, and the ops that feed it.
+
+A *site* is the set of matrix products from one place in the source, and is identified by its `key`.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,10 @@ _REDUCTIONS = {"add": "sum", "maximum": "max", "minimum": "min", "multiply": "pr
 
 
 def scopes(graph: Graph) -> dict[str, tuple[str, ...]]:
-    """By the keys of the sites: the loops around each, from the outermost in, and then its function."""
+    """Returns, by site key, the names of the loops around the site, outermost first, and then of its function.
+
+    The function is left out if it is the program itself.
+    """
     loops: dict[Op, list[str]] = defaultdict(list)
     for op in graph.walk():
         if isinstance(op.operator, Loop):
@@ -42,7 +48,7 @@ class _Trail(NamedTuple):
 
 
 def operators_before(graph: Graph) -> dict[str, tuple[str, ...]]:
-    """By the keys of the sites: the ops between each and the latest product that it reads, in order.
+    """Returns, by site key, the names of the ops between the site and the latest product that it reads, in order.
 
     Older products are ignored, since a residual stream would otherwise bring every op of the program to every site.
     """
@@ -50,10 +56,11 @@ def operators_before(graph: Graph) -> dict[str, tuple[str, ...]]:
     keys = {op: site.key for site in found for op in site.executions}
     positions = {op: position for position, op in enumerate(graph.walk(), 1)}
     paths = [names.modules(site.location.code) for site in found if site.location]
-    holders = {path[:depth] for path in paths for depth in range(len(path) + 1)}
+    site_modules = {path[:depth] for path in paths for depth in range(len(path) + 1)}
     before: dict[str, dict[str, None]] = {site.key: {} for site in found}
 
     def follow(block: Graph, inputs: Sequence[_Trail]) -> list[_Trail]:
+        """Propagates trails through a graph or a region, fills in `before`, and returns its outputs' trails."""
         trails, carried = dict(zip(block.inputs, inputs, strict=True)), dict[Op, list[_Trail]]()
         for op in block.ops:
             operands = [trails[operand] for operand in op.operands]
@@ -66,7 +73,7 @@ def operators_before(graph: Graph) -> dict[str, tuple[str, ...]]:
             elif op in keys:
                 before[keys[op]] |= dict.fromkeys(trail.names)
                 trails[op] = _Trail(positions[op])
-            elif (name := _name(op, holders)) and name not in trail.names:
+            elif (name := _name(op, site_modules)) and name not in trail.names:
                 trails[op] = _Trail(trail.product, (*trail.names, name))
         return [trails[output] for output in block.outputs]
 
@@ -75,20 +82,24 @@ def operators_before(graph: Graph) -> dict[str, tuple[str, ...]]:
 
 
 def _joined(trails: Iterable[_Trail]) -> _Trail:
+    """Merges the trails of an op's operands, keeping only those that start at the latest product."""
     trails = list(trails)
     latest = max((trail.product for trail in trails), default=0)
     return _Trail(latest, tuple(dict.fromkeys(name for x in trails if x.product == latest for name in x.names)))
 
 
-def _name(op: Op, holders: set[tuple[str, ...]]) -> str | None:
-    """What the user calls an op, or None if it only moves data. `holders` are the modules that hold a site."""
+def _name(op: Op, site_modules: set[tuple[str, ...]]) -> str | None:
+    """Returns the name by which the user knows an op, or None if it only moves data or gives no float array.
+
+    `site_modules` has the paths of the model's modules that contain a site.
+    """
     operator = op.operator
     if isinstance(operator, Input | Constant | View | Update | Cast) or op.type.dtype.kind != "f" or not op.type.shape:
         return None
     if op.location and (node := names.node_operator(op.location.code)):
         # A module such as LayerNorm says more than the nodes into which an exporter has split it.
         path = names.modules(op.location.code)
-        return node if path in holders or not path[1:] else path[-1]
+        return node if path in site_modules or not path[1:] else path[-1]
     if isinstance(operator, Reduce):
         return _REDUCTIONS.get(operator.function, operator.function)
     return operator.function if isinstance(operator, Elementwise) else operator.mnemonic

@@ -1,4 +1,10 @@
-"""Compiles a program's graph for one signature under a plan, and runs it with the fallback to full precision."""
+"""Compiles a program's graph under a tuned plan, and runs it with a fallback to full precision.
+
+A *variant* is the program compiled for one *signature*: a call's shapes, dtypes and static arguments. The *plan* gives
+the precision of each matrix product, and may have a *guard*, run-time checks that stop a call whose error is predicted
+to exceed the budget. A *capture* is the front end's graph for a signature, and its *prepared* graph is that after the
+passes that do not depend on the plan's precisions. `dispatch.py` picks the variant for each call.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +30,8 @@ from motune.system import AllCores
 
 
 class _Compiled(NamedTuple):
+    """Machine code, with the guard's error model, if it has one, to explain a failed check."""
+
     executable: Executable
     guard: Guarded | None
 
@@ -41,17 +49,19 @@ class Compiler:
 
     @property
     def takes_sizes(self) -> bool:
-        """An integer-only program has a scale for each tensor of one structure, and none for others."""
+        """Whether graphs may have symbolic dimensions. An integer-only plan's scales do not allow them."""
         return self.target.takes_sizes and self.plan.ranges is None
 
     def prepare(self, capture: Capture) -> Graph:
         return prepare(capture.graph, Context(self.target, self.threads), self.passes, self.plan.split)
 
     def compile(self, capture: Capture, prepared: Graph | None = None, after_pass: AfterPass | None = None) -> Variant:
+        """Returns the compiled variant for a capture. Pass `prepared` if that graph exists already."""
         prepared = prepared or self.prepare(capture)
         return Variant(self, capture, prepared, code=_Code(self.finalize(prepared, self.plan, after_pass)))
 
     def finalize(self, prepared: Graph, plan: Plan, after_pass: AfterPass | None = None) -> _Compiled:
+        """Applies `plan` to a prepared graph, and compiles the result."""
         self.target.require_runnable()
         context = Context(self.target, self.threads, cache=self.cache, after_pass=after_pass)
         finalize(prepared, plan, context)
@@ -60,32 +70,37 @@ class Compiler:
 
     @property
     def fixed_target(self) -> str | None:
-        """The target, if the user named one."""
+        """The target's name, or None if it is the default one, the host's CPU."""
         return None if self.target is target_named(None) else self.target.name
 
     @property
     def fixed_threads(self) -> int | None:
+        """The thread count if the user gave one, or None for all the cores of whichever machine runs the program."""
         return None if isinstance(self.threads, AllCores) else self.threads
 
 
 @dataclass(slots=True)
 class _Code:
-    """A variant's machine code, under the plan and at the program's own precision. Each is compiled at first need.
+    """A variant's machine code, under the plan and at the program's own precision. Each is compiled on first use.
 
-    Two threads may both compile, and either result will do. A lock could be held across a fork.
+    Two threads may both compile, and either result will do. There is no lock, since one could be held across a fork.
     """
 
     planned: _Compiled | None = None
     exact: Executable | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Machine code stays in its process.
+        # Machine code cannot leave its process, so a pickled copy starts empty.
         return _Code, ()
 
 
 @dataclass(frozen=True, slots=True)
 class Variant:
-    """A program at one signature. Those of one graph with named sizes differ only in `sizes`, and share their code."""
+    """A program at one signature, ready to run.
+
+    If its graph has symbolic dimensions, `sizes` gives their values. The variants of one such graph differ only in
+    `sizes`, and share their `code`.
+    """
 
     compiler: Compiler
     capture: Capture
@@ -96,19 +111,24 @@ class Variant:
     def run(
         self, arrays: Sequence[Array], on_fallback: Callable[[Fallback], None] = lambda _: None, turn: int = 0
     ) -> list[Array]:
-        """Runs the plan. Where the guard stops the call, it starts again at the program's own precision."""
-        heard: list[Signals] = []
+        """Runs the program under the plan. If the guard stops the call, it runs again at the program's own precision.
+
+        `on_fallback` is called if the guard fires, even where the call goes on. `turn` is the call's index, which
+        varies the random numbers of stochastic rounding.
+        """
+        received: list[Signals] = []
         try:
-            results = (self.code.planned or self.compile()).executable(arrays, heard.append, turn, False, self.sizes)
+            results = (self.code.planned or self.compile()).executable(arrays, received.append, turn, False, self.sizes)
         except GuardAlarm as alarm:
-            on_fallback(Fallback(functools.partial(self._cause, heard[0], str(alarm))))
+            on_fallback(Fallback(functools.partial(self._cause, received[0], str(alarm))))
         else:
-            for signals in heard:
+            for signals in received:
                 on_fallback(Fallback(functools.partial(self._cause, signals, ""), signals.missed))
             return results
         return self.run_exact(arrays)
 
     def _cause(self, signals: Signals, alarm: str) -> str:
+        """Returns the message that says why the guard fired. `alarm` is the failed check's own, as a last resort."""
         if signals.past_limits and not signals.missed:
             return (
                 f"{product_named(signals.past_limits, self.prepared)}: its error or its size is far from the samples'"
@@ -117,14 +137,17 @@ class Variant:
         return (guard and guard.explain(signals.cells)) or alarm
 
     def run_exact(self, arrays: Sequence[Array]) -> list[Array]:
+        """Runs the program at its own precision, with no plan."""
         return self.compile_exact()(arrays, sizes=self.sizes)
 
     def compile_exact(self) -> Executable:
+        """Returns the code at the program's own precision, and compiles it on first use."""
         if self.code.exact is None:
             self.code.exact = self.compiler.finalize(self.prepared, Plan()).executable
         return self.code.exact
 
     def compile(self) -> _Compiled:
+        """Returns the code under the plan, and compiles it on first use."""
         if self.code.planned is None:
             self.code.planned = self.compiler.finalize(self.prepared, self.compiler.plan)
         return self.code.planned
@@ -135,4 +158,5 @@ class Variant:
 
     @property
     def finalized(self) -> Graph:
+        """The graph that the back end compiled: with the plan applied, the guard inserted and the ops fused."""
         return self.executable.graph
