@@ -1,4 +1,4 @@
-"""Tests on the arrays of constants, by their bits and with broadcast axes left unexpanded."""
+"""Helpers for inspecting large NumPy arrays, such as a graph's constants, bit for bit and without copying them."""
 
 from __future__ import annotations
 
@@ -11,22 +11,25 @@ from motune.ir.types import Array
 
 
 def bits_of(array: Array) -> Array:
-    """The elements as unsigned integers, which tell -0.0 from 0.0 and one NaN from another."""
+    """Views the elements as unsigned integers, which tell -0.0 from 0.0 and one NaN from another."""
     return bits_of(as_pairs(array)) if array.dtype.kind == "c" else array.view(f"u{array.itemsize}")
 
 
 def as_pairs(array: Array) -> Array:
-    """A view of a complex array's two parts, along a new last axis."""
+    """Views a complex array as reals, with the real and imaginary parts along a new last axis."""
     return np.asarray(array)[..., None].view(array.real.dtype)
 
 
 def unbroadcast(array: Array) -> Array:
-    """The array with each broadcast axis cut to one element: what it really holds in memory."""
+    """Returns a view with each broadcast (zero-stride) axis cut to one element: what the array holds in memory."""
     return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
 
 
 def pieces(a: Array, b: Array, dtype: type | None = None, order: Literal["C", "K"] = "K") -> Iterable[Sequence[Array]]:
-    """Two arrays of one shape in flat pieces that fit the cache, so that no temporary need be as large as they."""
+    """Iterates over two arrays of one shape in matching flat chunks, converted to `dtype` if one is given.
+
+    A chunk fits the cache, so the caller needs no temporary as large as the arrays.
+    """
     flags: list[Any] = ["external_loop", "buffered", "zerosize_ok"]
     return np.nditer([a, b], flags, op_dtypes=[dtype, dtype], order=order, buffersize=1 << 14)
 

@@ -1,8 +1,8 @@
-"""The builder that the front ends and the guard write graphs with, and values that compute by Python's operators.
+"""Helpers for writing graphs as NumPy-like expressions, used by the front ends, the guard and some passes.
 
-`Builder` only appends ops. `GraphBuilder` adds constants, and takes the ops that a `Value` computes. A front end
-subclasses it to decide what becomes of each op: the tracer counts them, and the ONNX importer computes those on
-constants at once.
+`Builder`, in `graph.py`, only appends ops. `GraphBuilder` extends it with constants, and `Value` wraps an op so that `x
++ y` or `x.reshape(...)` appends the matching ops. A front end subclasses `GraphBuilder` to intercept each op: the NumPy
+tracer counts them, and the ONNX importer folds those whose operands are constants.
 """
 
 from __future__ import annotations
@@ -43,13 +43,16 @@ V = TypeVar("V", bound="Value")
 
 
 class GraphBuilder(Builder):
+    """A `Builder` that also makes constants and scalars, and drops views that change nothing."""
+
     def add(self, operator: Operator, *operands: Op) -> Op:
-        """A view that changes nothing is left out."""
+        """Appends an op and returns it. For a view that changes nothing, returns the operand instead."""
         if isinstance(operator, View) and views.is_identity(operator, operands[0].type.shape):
             return operands[0]
         return self.append(operator, *operands)
 
     def append(self, operator: Operator, *operands: Op) -> Op:
+        """Appends an op that `add` did not drop. Subclasses override this to intercept ops."""
         return super().add(operator, *operands)
 
     def constant(self, array: Array) -> Op:
@@ -57,47 +60,56 @@ class GraphBuilder(Builder):
 
     @np.errstate(over="ignore")
     def scalar(self, value: Any, dtype: DType | None) -> Op:
+        """Appends a scalar: a constant for a number, or a `SizeValue` for a size that is known only at run time."""
         if type(value) is Size:
             return Value(self, self.add(SizeValue((value,)))).cast(INDEX if dtype is None else dtype).op
         return self.constant(np.array(value, dtype))
 
     def literal(self, value: Any, dtype: DType | None = None) -> Value:
+        """As `scalar`, but returns a `Value`."""
         return Value(self, self.scalar(value, dtype))
 
     def known(self, op: Op) -> Array | None:
-        """The op's contents, if the builder knows them."""
+        """Returns the op's value if it is known at build time, or else None."""
         return op.operator.value if isinstance(op.operator, Constant) else None
 
 
-def _function(name: str, is_reflected: bool = False) -> Callable[[V, Operand], V]:
+def _binary_method(name: str, is_reflected: bool = False) -> Callable[[V, Operand], V]:
+    """Returns a method such as `__add__` or `__radd__` that applies the named elementwise function."""
     return lambda x, other: x.alike(other).apply(name, x) if is_reflected else x.apply(name, other)
 
 
-# It is not frozen only because that would take twice as long to make one, and a trace makes several for each op.
+# `Value` is not frozen only because that would double the time to construct one, and a trace makes several per op.
 @dataclass(eq=False, slots=True)
 class Value:
-    """An op, and the builder that takes whatever is computed from it. A Python number takes the value's dtype."""
+    """An op paired with its builder. Each method or Python operator appends ops there and returns a new `Value`.
+
+    A Python number used as the other operand takes this value's dtype.
+    """
 
     builder: GraphBuilder
     op: Op
 
     def then(self, operator: Operator, *others: Value) -> Self:
+        """Appends `operator`, with this value as its first operand and `others` as the rest."""
         return type(self)(self.builder, self.builder.add(operator, self.op, *[other.op for other in others]))
 
     def results(self, operator: Bundled) -> list[Self]:
-        """As `then`, for an operator with this one operand and several results."""
+        """Appends an operator that takes this one operand and has several results, and returns those."""
         return [type(self)(self.builder, op) for op in self.builder.add_results(operator, self.op)]
 
     def apply(self, function: str, *others: Operand) -> Self:
+        """Appends the elementwise function with this name, such as "exp", with this value as its first operand."""
         return self.then(Elementwise(function), *map(self.alike, others))
 
     def alike(self, other: Operand) -> Self:
-        """Another operand, as a value that can be combined with this one."""
+        """Converts another operand to this value's class and builder. A number becomes a scalar of this dtype."""
         op = other.op if isinstance(other, Value) else self.builder.scalar(other, self.dtype)
         return type(self)(self.builder, op)
 
     @property
     def array(self) -> Array | None:
+        """The contents if they are known at build time, or else None."""
         return self.builder.known(self.op)
 
     @property
@@ -119,7 +131,7 @@ class Value:
         return self.then(IMAGINARY) if self.dtype.kind == "c" else self.alike(0).broadcast(self.shape)
 
     def plus_i(self, imaginary: Operand) -> Self:
-        """The complex value with this real part."""
+        """Returns the complex value `self + 1j * imaginary`."""
         return self.then(Complex(), self.alike(imaginary))
 
     def conj(self) -> Self:
@@ -145,6 +157,7 @@ class Value:
         return normal_axis(axis, self.rank)
 
     def count(self, axes: Iterable[int]) -> int:
+        """Returns the product of the extents of these axes."""
         return math.prod(self.shape[axis] for axis in axes)
 
     def cast(self, dtype: DType) -> Self:
@@ -169,29 +182,31 @@ class Value:
         return self.move_axis(-1, -2)
 
     def squeeze(self, axes: Iterable[int]) -> Self:
-        gone = set(map(self.axis, axes))
-        return self.reshape(extent for axis, extent in enumerate(self.shape) if axis not in gone)
+        dropped = set(map(self.axis, axes))
+        return self.reshape(extent for axis, extent in enumerate(self.shape) if axis not in dropped)
 
     def unsqueeze(self, axis: int) -> Self:
-        """With a new axis of extent 1 before this one."""
+        """Inserts an axis of extent 1 before `axis`."""
         return self.reshape((*self.shape[:axis], 1, *self.shape[axis:]))
 
     def sliced(self, axis: int, indices: range | Span) -> Self:
+        """Selects a range of indices along one axis."""
         axis, size = self.axis(axis), len(indices) if isinstance(indices, range) else indices.size
         starts, sizes = replaced((0,) * self.rank, axis, indices.start), replaced(self.shape, axis, size)
         steps = replaced((1,) * self.rank, axis, indices.step)
         return self.then(views.normal_slice(starts, sizes, steps))
 
     def updated(self, starts: Iterable[int], part: Value) -> Self:
+        """Returns this value with the block that begins at `starts` replaced by `part`."""
         return self.then(Update(tuple(starts), (1,) * self.rank), part)
 
     def reduce(self, function: str, axes: Iterable[int]) -> Self:
-        """Folds these axes with `function`. They stay in the shape, with extent 1."""
-        rising = tuple(sorted(set(map(self.axis, axes))))
-        return self.then(Reduce(function, rising)) if rising else self
+        """Reduces these axes with `function`. They stay in the shape, with extent 1."""
+        sorted_axes = tuple(sorted(set(map(self.axis, axes))))
+        return self.then(Reduce(function, sorted_axes)) if sorted_axes else self
 
     def overall(self, function: str) -> Self:
-        """Folds all the elements into a scalar. For bools, "minimum" is `all` and "maximum" is `any`."""
+        """Reduces all the elements to a scalar. For bools, "minimum" is `all` and "maximum" is `any`."""
         return self.reduce(function, range(self.rank)).reshape(())
 
     def __invert__(self) -> Self:
@@ -203,11 +218,11 @@ class Value:
     def __abs__(self) -> Self:
         return self.real.apply("hypot", self.imag) if self.dtype.kind == "c" else self.apply("absolute")
 
-    __add__, __sub__, __mul__, __truediv__ = map(_function, ("add", "subtract", "multiply", "divide"))
-    __radd__, __rsub__ = _function("add", True), _function("subtract", True)
-    __rmul__, __rtruediv__ = _function("multiply", True), _function("divide", True)
-    __lt__, __le__, __gt__, __ge__ = map(_function, ("less", "less_equal", "greater", "greater_equal"))
-    __and__, __or__ = map(_function, ("bitwise_and", "bitwise_or"))
+    __add__, __sub__, __mul__, __truediv__ = map(_binary_method, ("add", "subtract", "multiply", "divide"))
+    __radd__, __rsub__ = _binary_method("add", True), _binary_method("subtract", True)
+    __rmul__, __rtruediv__ = _binary_method("multiply", True), _binary_method("divide", True)
+    __lt__, __le__, __gt__, __ge__ = map(_binary_method, ("less", "less_equal", "greater", "greater_equal"))
+    __and__, __or__ = map(_binary_method, ("bitwise_and", "bitwise_or"))
 
 
 Operand = Value | float
@@ -220,14 +235,16 @@ def where(condition: V, x: Operand, y: Operand) -> V:
 
 
 def all_of(conditions: Iterable[V]) -> V:
-    """Elementwise `and`."""
+    """Returns the elementwise `and` of the conditions."""
     return functools.reduce(lambda x, y: x & y, conditions)
 
 
 def normal_axis(axis: int, rank: int) -> int:
+    """Returns the non-negative form of an axis that may count from the end. Raises `IRError` if out of range."""
     require(-rank <= axis < rank, f"there is no axis {axis} in a tensor of rank {rank}")
     return axis % rank
 
 
 def replaced(values: Sequence[int], index: int, *new: int) -> tuple[int, ...]:
+    """Returns `values` with the item at `index` replaced by the items in `new`."""
     return (*values[:index], *new, *values[index + 1 :])

@@ -1,7 +1,12 @@
-"""Loops and branches: operators that decide whether, and how often, their regions run.
+"""The IR's structured control flow (`if`, `while` and `for`), and helpers that build, rewrite and clean it up.
 
-After the operand that decides, each takes some *carried* values and then some that it only reads. A region has those
-as its inputs, and returns the carried ones anew. Their last values are the op's results.
+Each operator holds its bodies as *regions*: nested graphs that see only their own inputs. Its first operand is the
+condition or the trip count. Next come the *carried* values (a loop's loop-carried variables, or what an `if` may
+change), and then values that it only reads. A region takes both kinds as inputs, and returns new carried values, whose
+final values are the op's results.
+
+A *turn* is a loop iteration. A `for` may declare its index as a *named size*, a symbolic integer that shapes and slice
+bounds can use. A region's `sizes` holds that index, and the conditions that the region assumes of it.
 """
 
 from __future__ import annotations
@@ -25,15 +30,19 @@ from motune.ir.types import BOOL, INDEX, Array, TensorType
 
 FLAG, COUNT = TensorType(BOOL, ()), TensorType(INDEX, ())
 
-#: Runs a region on its inputs, in the turn with this number.
+#: A callback that runs a region on its inputs. The last argument is the iteration number.
 RunRegion = Callable[[Graph, Sequence[Array], int], list[Array]]
 
 
 @dataclass(frozen=True)
 class Control(Bundled):
-    #: The type of the first operand, and of the results that a region has before the carried ones.
+    """The base class of loops and branches."""
+
+    #: The type of the first operand: a condition or a trip count.
     head: ClassVar[TensorType]
+    #: The types that a region returns before the carried values. A loop's body returns whether to continue.
     flags: ClassVar[tuple[TensorType, ...]] = ()
+    #: How many of the operands after the first are carried.
     carried: int
 
     @functools.cached_property
@@ -42,6 +51,7 @@ class Control(Bundled):
 
     @functools.cached_property
     def depth(self) -> int:
+        """How deep loops and branches nest here, counting this one."""
         return 1 + max((inner.depth for region in self.regions for _, inner in controls(region)), default=0)
 
     @property
@@ -49,6 +59,7 @@ class Control(Bundled):
         return [getattr(self, name) for name in self.region_names]
 
     def with_regions(self, regions: Iterable[Graph], carried: int | None = None) -> Control:
+        """Returns a copy with other regions, and optionally another number of carried values."""
         named = dict(zip(self.region_names, regions, strict=True))
         return replace(self, carried=self.carried if carried is None else carried, **named)
 
@@ -66,6 +77,7 @@ class Control(Bundled):
         return inputs[: self.carried]
 
     def infer(self, *operands: TensorType) -> TensorType:
+        """Checks the operands and regions, and returns an empty placeholder type. `Result` ops give the values."""
         self.result_types(*operands)
         return TensorType(BYTE, (0,))
 
@@ -77,12 +89,15 @@ class Control(Bundled):
 
     @abstractmethod
     def run(self, operands: Sequence[Array], run_region: RunRegion, most_turns: int | None) -> list[Array]:
-        """The operator's meaning. A loop is cut short after `most_turns`."""
+        """Executes the operator for the interpreter, and returns the final carried values.
+
+        A loop stops after at most `most_turns` iterations, unless that is None.
+        """
 
 
 @dataclass(frozen=True)
 class If(Control):
-    """Runs one of two regions, by its first operand."""
+    """Runs `then` if its first operand is true, and else `otherwise`."""
 
     mnemonic = "if"
     region_names = "then", "otherwise"
@@ -96,29 +111,30 @@ class If(Control):
 
 @dataclass(frozen=True)
 class Loop(Control):
-    """The body's first result says whether the loop goes on."""
+    """The base class of `While` and `For`. The body's first result says whether the loop continues."""
 
     region_names = ("body",)
     flags = (FLAG,)
     body: Graph
-    #: Names the loop in a plan.
+    #: Identifies the loop in a plan, the record of what tuning chose.
     key: str = field(default="", compare=False)
-    #: Set once it watches its own progress: "converging" if it has a measure of that, and else "capped".
+    #: Set by the `stage-loops` pass, which makes sure that the loop still ends at lower precision: `CONVERGING` if the
+    #: loop monitors the value in its stopping test, or `CAPPED` if it only has a limit on iterations.
     watch: str = ""
 
     def run(self, operands: Sequence[Array], run_region: RunRegion, most_turns: int | None) -> list[Array]:
         first, *values = operands
-        turns = itertools.count() if first.dtype == BOOL and first else range(int(first))
-        for turn in itertools.islice(turns, most_turns):
-            goes_on, *values[: self.carried] = run_region(self.body, values, turn)
-            if not goes_on:
+        iterations = itertools.count() if first.dtype == BOOL and first else range(int(first))
+        for iteration in itertools.islice(iterations, most_turns):
+            continues, *values[: self.carried] = run_region(self.body, values, iteration)
+            if not continues:
                 break
         return values[: self.carried]
 
 
 @dataclass(frozen=True)
 class While(Loop):
-    """Its first operand says whether it runs at all."""
+    """A loop that repeats until its body returns false. Its first operand says whether it runs at all."""
 
     mnemonic = "while"
     head = FLAG
@@ -126,34 +142,41 @@ class While(Loop):
 
 @dataclass(frozen=True)
 class For(Loop):
-    """Its first operand is the most turns. A size that the body declares is the number of the turn, from 0."""
+    """A counted loop, whose first operand is the maximum trip count.
+
+    If the body declares a named size, that is the iteration number, from 0.
+    """
 
     mnemonic = "for"
     head = COUNT
 
 
+#: The values of `Loop.watch`.
 CONVERGING, CAPPED = "converging", "capped"
 
 
 def controls(graph: Graph) -> list[tuple[Op, Control]]:
-    """The graph's own, and not those in its regions."""
+    """Returns the graph's top-level loops and branches, each as its op and its operator."""
     return [(op, op.operator) for op in graph.ops if isinstance(op.operator, Control)]
 
 
 def in_region(region: Graph, transform: Callable[[Graph], Graph]) -> Graph:
-    """Transforms a region with its indices comparable. What that assumes of them joins the region's conditions."""
+    """Applies `transform` to a region, with the region's loop index and conditions in scope.
+
+    Whatever the transform assumes about the index is added to the region's conditions.
+    """
     with within(region.sizes) as scope:
         return replace(transform(region), sizes=scope.sizes)
 
 
 def map_regions(graph: Graph, transform: Callable[[Graph], Graph]) -> Graph:
-    """The graph with each region of its own loops and branches transformed."""
+    """Applies `transform` to each region of the graph's top-level loops and branches."""
 
     return _rewrite(graph, transform, lambda *_: None) if controls(graph) else graph
 
 
 def rewrite_all(graph: Graph, rule: Callable[[Builder, Op, tuple[Op, ...]], Op | None]) -> Graph:
-    """As `Graph.rewrite`, but the rule sees the ops inside loops and branches, in their place."""
+    """As `Graph.rewrite`, but recursive: `rule` sees the ops inside loops and branches instead of those operators."""
     return _rewrite(graph, lambda region: rewrite_all(region, rule), rule)
 
 
@@ -169,7 +192,11 @@ def _rewrite(graph: Graph, transform: Callable[[Graph], Graph], rule: Callable[.
 
 
 def replace_controls(graph: Graph, rule: Callable[[Builder, Op, tuple[Op, ...]], Sequence[Op | None] | None]) -> Graph:
-    """The rule gets each of the graph's loops and branches, and returns the values for its results, or None."""
+    """Rewrites the graph's top-level loops and branches.
+
+    `rule` is called as in `Graph.rewrite`. It returns a replacement for each of the op's results, or None to keep the
+    op.
+    """
     replaced: dict[Op, Sequence[Op | None]] = {}
 
     def dispatch(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
@@ -183,7 +210,7 @@ def replace_controls(graph: Graph, rule: Callable[[Builder, Op, tuple[Op, ...]],
 
 
 def inline(builder: Builder, region: Graph, operands: Sequence[Op]) -> list[Op]:
-    """Appends a copy of a region's ops, on these operands, and gives its results."""
+    """Appends a copy of a region's ops, with `operands` in place of its inputs, and returns its results."""
     region = replace(region, sizes=NO_SIZES).region_at({})
     new, location = dict(zip(region.inputs, operands, strict=True)), builder.location
     for op in region.ops:
@@ -194,7 +221,7 @@ def inline(builder: Builder, region: Graph, operands: Sequence[Op]) -> list[Op]:
 
 
 def new_region(like: Sequence[Op], location: Location | None) -> GraphBuilder:
-    """A builder with an input like each of these values."""
+    """Returns a builder for a region, with one input for each op in `like`, of the same type."""
     builder = GraphBuilder("")
     builder.location = location
     for number, op in enumerate(like):
@@ -204,24 +231,25 @@ def new_region(like: Sequence[Op], location: Location | None) -> GraphBuilder:
 
 @dataclass
 class OpenRegion:
-    """The ops of a region that is not a graph yet: they may still read any op before them."""
+    """A region under construction, whose ops may still read values of the enclosing graph directly."""
 
     ops: Sequence[Op]
     results: Sequence[Op] = ()
     sizes: Sizes = NO_SIZES
 
     def free(self) -> list[Op]:
-        """The values that it reads from outside, each once."""
+        """Returns the free variables: the values that it reads from outside, each once."""
         own, read = {*self.ops}, (*(x for op in self.ops for x in op.operands), *self.results)
         return [*dict.fromkeys(x for x in read if x not in own)]
 
     def closed(self, inputs: Sequence[Op], is_repeated: Callable[[Op], bool] = lambda op: False) -> Graph:
-        """The graph with an input for each of these values. Anything else that it reads is computed again inside.
+        """Returns the region as a self-contained graph, with an input for each value in `inputs`.
 
-        So is an input that `is_repeated`: a constant then stays a constant there, and is packed once.
+        Any other outside value that it reads is recomputed inside. So is an input for which `is_repeated` is true: a
+        constant then stays a constant in the region, and is packed only once.
         """
         builder = new_region(inputs, None)
-        # Of two inputs for one value, the first is read.
+        # If a value appears twice in `inputs`, the region reads the first of its two inputs.
         new = {op: input for op, input in reversed([*zip(inputs, builder.inputs, strict=True)]) if not is_repeated(op)}
 
         def copied(op: Op) -> Op:
@@ -239,14 +267,21 @@ class OpenRegion:
 def close_regions(
     regions: Sequence[OpenRegion], carried: Sequence[Op], is_repeated: Callable[[Op], bool]
 ) -> tuple[list[Graph], list[Op]]:
-    """The regions of one loop or branch as graphs, and the values that it must read besides the carried ones."""
+    """Turns the open regions of one loop or branch into graphs that all have the same inputs.
+
+    Returns the graphs, and the outside values that the op must take as operands after the carried ones. Values for
+    which `is_repeated` is true are recomputed inside instead.
+    """
     free = dict.fromkeys(op for region in regions for op in region.free())
     read = [op for op in free if op not in carried and not is_repeated(op)]
     return [region.closed([*carried, *read], is_repeated) for region in regions], read
 
 
 def loop_index(count: int | None, place: str) -> Sizes:
-    """Declares the index of a `for` under a name that is free, with its bounds if the count of turns is known."""
+    """Returns the `Sizes` that declare the index of a `for`, under an unused name such as `i0`.
+
+    If the trip count `count` is given, they include the bound `index < count`, attributed to the source line `place`.
+    """
     name = next(name for number in itertools.count() if not is_known(Size.named(name := f"i{number}")))
     if count is None:
         return Sizes(((name, 0),))
@@ -259,20 +294,25 @@ def add_if(
     condition: Op,
     carried: Sequence[Op],
     read: Sequence[Op],
-    *ways: Callable[[GraphBuilder, Sequence[Op]], Iterable[Op]] | None,
+    *branches: Callable[[GraphBuilder, Sequence[Op]], Iterable[Op]] | None,
 ) -> list[Op]:
-    """Each of the two ways gets a builder and its inputs, and returns the carried values. None leaves them."""
-    builders = [new_region([*carried, *read], builder.location) for _ in ways]
+    """Appends an `if`, and returns its results.
+
+    `branches` are two callbacks, for `then` and `otherwise`. Each gets the region's builder and its inputs (`carried`,
+    then `read`), and returns the new carried values. None in place of a callback leaves them unchanged.
+    """
+    builders = [new_region([*carried, *read], builder.location) for _ in branches]
     regions = (
-        x.finish(way(x, x.inputs) if way else x.inputs[: len(carried)]) for x, way in zip(builders, ways, strict=True)
+        x.finish(branch(x, x.inputs) if branch else x.inputs[: len(carried)])
+        for x, branch in zip(builders, branches, strict=True)
     )
     return builder.add_results(If(len(carried), *regions), condition, *carried, *read)
 
 
 def trimmed(graph: Graph) -> Graph:
-    """Pruned, and with no loop or branch carrying or reading a value that it has no use for."""
-    weight = None
-    while controls(graph := graph.pruned()) and weight != (weight := _weight(graph)):
+    """Removes dead ops, and the values that loops and branches carry or read needlessly, until nothing changes."""
+    count = None
+    while controls(graph := graph.pruned()) and count != (count := _operand_count(graph)):
         graph = _trimmed_once(graph)
     return graph
 
@@ -281,11 +321,16 @@ def _trimmed_once(graph: Graph) -> Graph:
     return _trim_operands(map_regions(graph, _trimmed_once)).pruned()
 
 
-def _weight(graph: Graph) -> int:
+def _operand_count(graph: Graph) -> int:
+    """Counts operands and carried values, inside regions too. `trimmed` stops when this no longer falls."""
     return sum(len(op.operands) + vars(op.operator).get("carried", 0) for op in graph.walk())
 
 
 def _trim_operands(graph: Graph) -> Graph:
+    """Drops the unneeded operands of the graph's top-level loops and branches.
+
+    A value stays carried only if a region changes it, and its result is used or a later iteration reads it.
+    """
     used = {(op.operands[0], op.operator.offset) for op in graph.ops if isinstance(op.operator, Result)}
 
     def trim(builder: Builder, op: Op, operands: tuple[Op, ...]) -> list[Op | None]:
@@ -303,33 +348,38 @@ def _trim_operands(graph: Graph) -> Graph:
                 break
             kept |= read & changed
         order = [*sorted(kept), *sorted(read - kept)]
-        slim = control.with_regions((replace(x, inputs=tuple(x.inputs[n] for n in order)) for x in pruned), len(kept))
-        new = builder.add_results(slim, operands[0], *(given[n] for n in order))
+        smaller = control.with_regions(
+            (replace(x, inputs=tuple(x.inputs[n] for n in order)) for x in pruned), len(kept)
+        )
+        new = builder.add_results(smaller, operands[0], *(given[n] for n in order))
         return [new[order.index(n)] if n in kept else given[n] for n in range(control.carried)]
 
     return replace_controls(graph, trim)
 
 
 def zeros(builder: Builder, type: TensorType) -> Op:
-    """For a carried value that nothing reads before it is first set."""
+    """Appends a tensor of zeros, as the initial value of a carried variable that is set before it is read."""
     zero = builder.add(Constant(np.zeros((), type.dtype)))
     return builder.add(Broadcast(type.shape), zero) if type.rank else zero
 
 
 def broken_condition(condition: Condition) -> Check:
-    """What fails where a region is entered against one of its conditions."""
+    """Returns the `Check` whose error is raised when a region is entered while this condition of its is false."""
     cause = "an index leaves the range that the loop was compiled for; call the original function on such data"
     return Check(BRANCH, f"{condition.place or 'a loop'}: {cause}")
 
 
 def structure(operator: Operator) -> Hashable:
-    """Equal for operators that compute the same. A region itself is equal only to itself."""
+    """Returns a key that is equal for operators that compute the same thing.
+
+    Graphs compare by identity, so the key of a loop or a branch lists the ops of its regions.
+    """
     if not isinstance(operator, Control):
         return operator
 
-    def spelled(region: Graph) -> Hashable:
+    def region_key(region: Graph) -> Hashable:
         numbers = {op: number for number, op in enumerate((*region.inputs, *region.ops))}
         ops = tuple((structure(op.operator), *map(numbers.get, op.operands)) for op in region.ops)
         return region.sizes, ops, *map(numbers.get, region.results)
 
-    return operator.mnemonic, operator.carried, *map(spelled, operator.regions)
+    return operator.mnemonic, operator.carried, *map(region_key, operator.regions)

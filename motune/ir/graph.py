@@ -1,4 +1,9 @@
-"""Immutable SSA graphs, and how they are built and rewritten."""
+"""`Graph`, the immutable SSA form of a program, and `Builder`, which makes one op by op.
+
+Every pass takes a `Graph` and returns one, usually through `Graph.rewrite`. The fields are defined by `Block`, in
+`op.py`. A *region* is a graph nested in an op, such as a loop's body. A *named size* is a symbolic extent whose value
+is known only at run time; a loop's index is one too.
+"""
 
 from __future__ import annotations
 
@@ -36,11 +41,15 @@ class Graph(Block):
         )
 
     def at(self, values: Mapping[str, int], sizes: Sizes = NO_SIZES) -> Graph:
-        """The graph with numbers for its named sizes, or with expressions over `sizes`."""
+        """Returns the graph with `values` substituted for its named sizes.
+
+        The values are numbers, or expressions over `sizes`, which become the named sizes of the new graph.
+        """
         with assuming(sizes) as scope:
             return replace(self._substituted(values), plan=self.plan, sizes=scope.sizes)
 
     def _substituted(self, values: Mapping[str, int]) -> Graph:
+        """Rebuilds every op with `values` substituted in its type, attributes and regions."""
         builder = Builder(self.name)
         new = {op: builder.input(vars(op.operator).get("name", ""), substituted(op.type, values)) for op in self.inputs}
         for op in self.ops:
@@ -53,14 +62,17 @@ class Graph(Block):
         return builder.finish(map(new.__getitem__, self.results), [(new[x], new[value]) for x, value in self.writes])
 
     def region_at(self, values: Mapping[str, int]) -> Graph:
-        """The same for a region, whose indices stay. Its ops are all new."""
+        """As `at`, for a region, which keeps its own loop index. Every op in the result is a new object.
+
+        Conditions that the substitution makes trivially true are dropped.
+        """
         conditions = substituted(self.sizes.conditions, values)
-        open_ = tuple(each for each in conditions if is_symbolic(each) or not each.holds({}))
-        with within(Sizes(self.sizes.values, open_)) as scope:
+        remaining = tuple(each for each in conditions if is_symbolic(each) or not each.holds({}))
+        with within(Sizes(self.sizes.values, remaining)) as scope:
             return replace(self._substituted(values), sizes=scope.sizes)
 
     def pruned(self) -> Graph:
-        """The graph without the ops that no output or effect depends on. Every input stays."""
+        """Returns the graph without dead ops, on which no output or side effect depends. Every input stays."""
         live = {*self.outputs, *(op for op in self.ops if op.operator.has_effect)}
         for op in reversed(self.ops):
             if op in live:
@@ -76,7 +88,10 @@ class Graph(Block):
 
 
 class Builder:
-    """Appends ops that are type-checked and within the limits. Each gets the builder's current `location`."""
+    """Builds a graph by appending ops, and checks each one's types and size limits.
+
+    Each new op gets the builder's current `location` as its source line.
+    """
 
     def __init__(self, name: str, inputs: Iterable[Op] = ()) -> None:
         self.name = name
@@ -97,14 +112,15 @@ class Builder:
         return self.ops[-1]
 
     def add_results(self, operator: Bundled, *operands: Op) -> list[Op]:
-        """Append an op that has several results, such as a loop or a branch, and give those."""
+        """Append an op that has several results, such as a loop or a branch, and return an op for each result."""
         op = self.add(operator, *operands)
         return [self.add(result, op) for result in operator.extracts(*(x.type for x in operands))]
 
     def keep(self, op: Op, operands: tuple[Op, ...]) -> Op:
-        """Append an op of another graph, on new operands of the same types."""
+        """Append an op of another graph, on new operands of the same types, without checking it again."""
         self.ops.append(op if operands == op.operands else Op(op.operator, operands, op.type, op.location))
         return self.ops[-1]
 
     def finish(self, results: Iterable[Op], writes: Iterable[tuple[Op, Op]] = ()) -> Graph:
+        """Return the graph. `writes` pairs each input that the program mutates with its final value."""
         return Graph(self.name, tuple(self.inputs), tuple(self.ops), tuple(results), tuple(writes))

@@ -1,4 +1,9 @@
-"""Runs a graph in NumPy. This is the reference that compiled programs are tested against."""
+"""Runs a graph in NumPy. This is the reference that compiled programs are tested against.
+
+Front ends also use it to check a captured graph against the original program, and tuning to observe intermediate
+values. A *turn* is a loop iteration. An *overwrite* is an op such as `update`, whose result is its first operand (the
+*base*) with some elements changed.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +21,12 @@ from motune.ir.ops import Constant, Overwrite, View
 from motune.ir.sizes import is_symbolic, substituted
 from motune.ir.types import Array
 
+#: A callback that computes one op from the values of its operands.
 Evaluate = Callable[[Op, Sequence[Array]], Array]
 
-#: About a second of the interpreter's own work.
-_LOOP_OPS = 20_000
-_WAY_OUT = "work on smaller parts of the data"
+#: How many op evaluations `rationed` allows beyond one for each op: about a second of interpreter overhead.
+_EXTRA_OP_BUDGET = 20_000
+_MEMORY_ADVICE = "work on smaller parts of the data"
 
 
 def evaluate_op(op: Op, operands: Sequence[Array]) -> Array:
@@ -28,7 +34,10 @@ def evaluate_op(op: Op, operands: Sequence[Array]) -> Array:
 
 
 def evaluate_leniently(op: Op, operands: Sequence[Array]) -> Array:
-    """The op's value, or zeros where a check fails, so that a run at a trial level reaches the later ops."""
+    """Evaluates an op, but returns zeros if it fails a run-time check.
+
+    A trial run at lower precision then still reaches the later ops.
+    """
     try:
         return evaluate_op(op, operands)
     except CheckError:
@@ -36,12 +45,15 @@ def evaluate_leniently(op: Op, operands: Sequence[Array]) -> Array:
 
 
 class TooLongError(Exception):
-    """A run has used up the ops that `rationed` allows it."""
+    """A run has evaluated more ops than `rationed` allows."""
 
 
 def rationed(graph: Graph, evaluate: Evaluate = evaluate_op) -> Evaluate:
-    """For a graph whose loops may take far too long here, or never end."""
-    left = _LOOP_OPS + sum(1 for _ in graph.walk())
+    """Wraps `evaluate` so that it raises `TooLongError` after a fixed budget of ops.
+
+    Use it for a graph whose loops may take far too long in the interpreter, or never end.
+    """
+    left = _EXTRA_OP_BUDGET + sum(1 for _ in graph.walk())
 
     def counted(op: Op, operands: Sequence[Array]) -> Array:
         nonlocal left
@@ -55,11 +67,11 @@ def rationed(graph: Graph, evaluate: Evaluate = evaluate_op) -> Evaluate:
 def interpret(
     graph: Graph, inputs: Sequence[Array], evaluate: Evaluate = evaluate_op, most_turns: int | None = None
 ) -> list[Array]:
-    """The values of `graph.outputs`. The inputs stay unchanged, and an output may be a view of one.
+    """Runs the graph, and returns the values of `graph.outputs`.
 
-    `evaluate` computes one op, so a caller can watch or replace values. Each is dropped after its last use. Only the
-    first of a chain of overwrites copies its base and goes through `evaluate`; the rest change that copy. With
-    `most_turns`, each loop is cut short after so many.
+    The inputs stay unchanged, and an output may be a view of one. `evaluate` computes each op, so a caller can observe
+    or replace values. A value is freed after its last use. Only the first of a chain of overwrites copies its base and
+    goes through `evaluate`; the rest change that copy in place. `most_turns` limits the iterations of each loop.
     """
     if graph.sizes:
         raise IRError(f"{graph.name} has named sizes, which the interpreter needs values for; fix them with Graph.at")
@@ -70,22 +82,25 @@ def interpret(
 
 @dataclass(frozen=True)
 class _Frame:
+    """The state for running one graph or loop body: the caller's options, and the current loop indices."""
+
     evaluate: Evaluate
     most_turns: int | None
-    #: The turn of each loop that is under way.
+    #: The current iteration of each enclosing loop, by the name of its index.
     indices: Mapping[str, int]
 
     def run(self, graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+        """Evaluates the ops in order, and returns the outputs. Overwrites run in place where that saves copying."""
         last_user: dict[Op, Op | None] = {operand: op for op in graph.ops for operand in op.operands}
         last_user.update(dict.fromkeys(graph.outputs))
         values = {op: np.asarray(array, op.type.dtype) for op, array in zip(graph.inputs, inputs, strict=True)}
-        #: For a value that lies in an overwrite's copy, all the live values there.
+        #: Maps each value that lives in a copy made by an overwrite to all the live values that alias that copy.
         sharing: dict[Op, set[Op]] = {}
         for op in graph.ops:
             operands = [values[operand] for operand in op.operands]
             shared = sharing.get(op.operands[0]) if isinstance(op.operator, View | Overwrite) else None
             if isinstance(op.operator, Control):
-                # Its results may be views of any operand.
+                # The results of a loop or a branch may be views of any operand, so no copy is known to be private.
                 sharing.clear()
             for operand in op.operands:
                 if last_user[operand] is op:
@@ -103,7 +118,7 @@ class _Frame:
                     values[op] = self._value(op, operands)
                 except MemoryError:
                     cause = f"there is not enough memory to compute {op.type}"
-                    raise IRError(f"{op.location or graph.name}: {cause}; {_WAY_OUT}") from None
+                    raise IRError(f"{op.location or graph.name}: {cause}; {_MEMORY_ADVICE}") from None
                 shared = set() if isinstance(op.operator, Overwrite) else shared
             if op not in last_user:
                 del values[op]
@@ -113,34 +128,38 @@ class _Frame:
         return [values[output] for output in graph.outputs]
 
     def _value(self, op: Op, operands: Sequence[Array]) -> Array:
+        """Computes one op. Loops, branches and ops that mention a loop index do not go through `evaluate`."""
         if isinstance(op.operator, Control):
             return cast(Array, op.operator.run(operands, self._run_region, self.most_turns))
         if self.indices and is_symbolic(op.operator):
             return substituted(op.operator, self.indices).evaluate(*operands)
         return self.evaluate(op, operands)
 
-    def _run_region(self, region: Graph, inputs: Sequence[Array], turn: int) -> list[Array]:
-        indices = {**self.indices, **dict.fromkeys(region.sizes.names, turn)}
+    def _run_region(self, region: Graph, inputs: Sequence[Array], iteration: int) -> list[Array]:
+        """Runs a branch, or one iteration of a loop body, after checking the region's conditions on its indices."""
+        indices = {**self.indices, **dict.fromkeys(region.sizes.names, iteration)}
         if broken := region.sizes.broken_by(indices):
             raise broken_condition(broken).error()
         return replace(self, indices=indices).run(region, inputs)
 
 
 def interpret_apart(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
-    """The outputs as new arrays, so that none is a view of an input or of a constant."""
+    """Runs the graph, and returns copies of its outputs, so that none aliases an input or a constant."""
     require_room_for_outputs(graph)
     return [np.array(output) for output in interpret(graph, inputs)]
 
 
 def require_room_for_outputs(graph: Graph) -> None:
+    """Raises `IRError` if any one output is larger than the memory that the process may use."""
     _require_room(graph, graph.outputs)
 
 
 def _require_room(graph: Graph, ops: Iterable[Op]) -> None:
+    """Raises `IRError` if the largest of these values cannot fit in memory."""
     if largest := max(ops, key=lambda op: op.type.nbytes, default=None):
-        require_room(largest.type.nbytes, f"{largest.location or graph.name}: {largest.type}", _WAY_OUT)
+        require_room(largest.type.nbytes, f"{largest.location or graph.name}: {largest.type}", _MEMORY_ADVICE)
 
 
 def _is_reusable(base: Array, others: set[Op], values: Mapping[Op, Array]) -> bool:
-    """Whether it is cheaper to copy the other live values in the base's memory than the base."""
+    """Whether to overwrite `base` in place: it is writeable, and its live aliases are cheaper to copy than it is."""
     return base.flags.writeable and sum(values[other].size for other in others) < base.size

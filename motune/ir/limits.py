@@ -1,4 +1,7 @@
-"""How large a program may be. `docs/limits.md` states these figures."""
+"""Limits on the size of a program, and checks that raise a clear error when one is exceeded.
+
+The graph builder, the parser, the front ends and the file readers apply them. `docs/limits.md` lists them for users.
+"""
 
 from __future__ import annotations
 
@@ -9,25 +12,27 @@ from motune.errors import ArgumentError, IRError
 from motune.ir.sizes import Size
 from motune.system import available_memory
 
-#: A longer graph would take minutes to compile.
+#: The most ops in a graph. A longer graph would take minutes to compile.
 MAX_OPS = 100_000
-#: Of the guard's ledger. An op takes a few at most.
+#: The most cells (float64 accumulators) that the guard, the run-time error check, may use. An op takes a few at most.
 MAX_CELLS = 2**22
-#: One step of a schedule holds the address of each.
+#: The most operands of one op. The compiled program passes all their addresses to one kernel call.
 MAX_OPERANDS = 1000
-#: Of regions inside regions, and of lists inside a plan. A trace leaves a third of them for the passes to add.
+#: The deepest nesting of regions (such as loop bodies), and of lists in the text of a plan. The tracer uses at most two
+#: thirds of it, and leaves the rest for regions that passes add.
 MAX_NESTING = 48
-#: NumPy broadcasts no more axes than this.
+#: The most axes of a tensor. NumPy broadcasts no more than this.
 MAX_RANK = 32
-#: No address space holds more elements, and offsets in bytes stay well inside int64.
+#: The most elements of a tensor. No address space holds more, and byte offsets stay well inside int64.
 MAX_SIZE = 2**48
-#: Of a `.moir` or `.onnx` file, which is read whole before any of it is checked. Protobuf has the same limit.
+#: The largest `.moir` or `.onnx` file, since one is read whole before it is checked. Protobuf has the same limit.
 MAX_FILE_BYTES = 2**31
-#: Linux may grant a larger allocation, and then kill the process that uses it.
+#: The bytes that this process may use. Linux may grant a larger allocation, and then kill the process that uses it.
 MEMORY = available_memory()
 
 
 def require_shape(shape: tuple[int, ...]) -> None:
+    """Raises `IRError` if the shape has too many axes or elements. Symbolic and zero extents count as 1."""
     if len(shape) > MAX_RANK:
         raise IRError(f"a tensor has at most {MAX_RANK} axes, and this one has {len(shape)}; merge some of them")
     if math.prod(n for n in shape if type(n) is not Size and n) > MAX_SIZE:
@@ -40,11 +45,13 @@ def require_operands(count: int) -> None:
 
 
 def require_room(nbytes: int, what: str, way_out: str) -> None:
+    """Raises `IRError` if `nbytes` exceeds `MEMORY`. `what` names the data, and `way_out` advises the user."""
     if nbytes > MEMORY:
         raise IRError(f"{what} takes {_gibibytes(nbytes)}, and this process may use {_gibibytes(MEMORY)}; {way_out}")
 
 
 def require_small_file(path: Path, way_out: str) -> None:
+    """Raises `ArgumentError` if the file exceeds `MAX_FILE_BYTES`. `way_out` advises the user."""
     if (size := path.stat().st_size) > MAX_FILE_BYTES:
         raise ArgumentError(f"{path} has {_gibibytes(size)}, and the limit is {_gibibytes(MAX_FILE_BYTES)}; {way_out}")
 

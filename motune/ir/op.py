@@ -1,4 +1,9 @@
-"""Ops, and the blocks that list them. `graph.py` adds the ways to build, rewrite and print a block."""
+"""The IR's core data structures: `Op`, one SSA instruction and its value, and `Block`, a list of ops.
+
+An *operator* (see `ops/`) says what to compute, and an op applies one to operands. A *region* is a block that an
+operator holds as an attribute, such as a loop's body. `Graph`, in `graph.py`, extends `Block` with rewriting and
+printing.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +40,7 @@ class Op:
 
     @property
     def regions(self) -> list[Block]:
-        """The blocks among the operator's attributes."""
+        """The blocks nested in this op, such as a loop's body or the two sides of an `if`."""
         names = self.operator.region_names
         return [*filter(None, map(vars(self.operator).get, names))] if names else []
 
@@ -57,9 +62,10 @@ class Block:
     results: tuple[Op, ...]
     #: Pairs of a mutated input and the value that it holds after the call, in the order of the inputs.
     writes: tuple[tuple[Op, Op], ...] = ()
-    #: The decisions that no pass has written into the ops yet.
+    #: Tuning's decisions, such as each matrix product's precision, that no pass has written into the ops yet.
     plan: Plan = field(default_factory=Plan)
-    #: The named sizes that its types and operators mention. A region uses those of its graph.
+    #: The symbolic extents that its types and operators mention, and the conditions on them. A region declares only its
+    #: own loop index, and inherits the rest from the enclosing graph.
     sizes: Sizes = field(default_factory=Sizes)
 
     @property
@@ -68,7 +74,7 @@ class Block:
         return (*self.results, *(value for _, value in self.writes))
 
     def users(self) -> dict[Op, set[Op | None]]:
-        """The ops that read each value, with None if the caller does."""
+        """Maps each value to the ops that read it. The set includes None if the value is an output."""
         users: dict[Op, set[Op | None]] = defaultdict(set, {output: {None} for output in self.outputs})
         for op in self.ops:
             for operand in op.operands:

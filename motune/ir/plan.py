@@ -1,6 +1,11 @@
-"""A plan: the levels, the storage type and the guard's limits that tuning chose for a program.
+"""`Plan`, the record of what tuning chose for a program: precisions, the storage type and the guard's limits.
 
 A graph carries its plan, and prints it, from the pass that makes a decision to the pass that writes it into the ops.
+
+A *site* is a matrix product in the user's source, with all its executions, and is identified by a string *key*. A
+*level* is a precision at which a product can run, such as `bf16` or `int8`. The *guard* is the run-time check that
+*fires*, and falls back to full precision, when a call's error looks too large. An *integer-only* program has every
+tensor quantised to integers.
 """
 
 from __future__ import annotations
@@ -17,24 +22,28 @@ from motune.ir.sizes import is_symbolic
 
 #: The kind of choice that sets a site's level.
 LEVEL = "level"
-#: The kind that sets the type in which a float64 program keeps its values, or an integer-only one with no site.
-#: A program has one, with an empty key.
+#: The kind of choice that sets the type in which values are stored, for a float64 program or for an integer-only one
+#: with no site. A program has one such choice, with an empty key.
 STORAGE = "storage"
-#: The kind that gives a loop the levels to go through before its own, as in `int16,fp32`.
+#: The kind of choice that lists the levels at which a loop runs before its own precision, as in `int16,fp32`.
 SCHEDULE = "schedule"
-#: The kind that has a solve factorise at a level, and refine its solution. Its key is that of the largest site.
+#: The kind of choice that makes a linear solve factorise at a level, and then use iterative refinement. Its key is that
+#: of the solve's largest site.
 REFINEMENT = "refinement"
-#: What any kind becomes once a pass has written it into the ops.
+#: The kind that a choice gets once a pass has written it into the ops.
 APPLIED = "applied"
 #: The only levels of an integer-only program.
 WIDE, NARROW = "int16", "int8"
-#: The limits of a product that never fires.
+#: Limits that no product can exceed.
 UNLIMITED = Readings(*[math.inf] * len(Readings._fields))
 
 
 @dataclass(frozen=True)
 class Choice:
-    """The level of the site with this key, the program's storage type, or the levels of a loop or a solve."""
+    """One decision: a site's level, the program's storage type, or the levels of a loop or a solve.
+
+    `key` says which site, loop or solve it is for, and `name` is what was chosen.
+    """
 
     kind: Annotated[str, Meta(pattern=f"^({LEVEL}|{STORAGE}|{SCHEDULE}|{REFINEMENT}|{APPLIED})$")]
     key: str
@@ -43,18 +52,18 @@ class Choice:
 
 @dataclass(frozen=True)
 class TensorRange:
-    """The values that one tensor of an integer-only program can hold."""
+    """The calibrated range of one tensor in an integer-only program."""
 
-    #: What its integers must cover, headroom included.
+    #: The interval that the tensor's integers must be able to represent, headroom included.
     low: float
     high: float
-    #: The largest magnitude in the sample where that was least.
+    #: The minimum, over the samples, of the tensor's largest magnitude. The guard fires on an input far below it.
     least_peak: float
 
 
 @dataclass(frozen=True)
 class Ranges:
-    """The range of each tensor, in order, for all graphs that have this structure."""
+    """The range of each tensor, in order, for all graphs whose operators have the digest `structure`."""
 
     structure: str
     tensors: tuple[TensorRange, ...]
@@ -62,17 +71,17 @@ class Ranges:
 
 @dataclass(frozen=True)
 class SiteLimits:
-    """Limits on the `Readings` of one site's products."""
+    """The guard's limits on the magnitude and error that are measured for one site's products."""
 
     key: str
     limits: Readings[float]
-    #: The least and the greatest K at which they were measured.
+    #: The least and the greatest inner dimension K of the products on which the limits were calibrated.
     depths: tuple[Annotated[int, Meta(ge=1)], Annotated[int, Meta(ge=1)]]
 
 
 @dataclass(frozen=True)
 class ArgumentRange:
-    """Where the largest magnitude among an argument's elements must lie."""
+    """The interval in which the guard requires an argument's largest absolute value to lie."""
 
     name: str
     low: float
@@ -81,30 +90,36 @@ class ArgumentRange:
 
 @dataclass(frozen=True)
 class Guard:
-    """What a call is held to. An empty guard fires only in an integer-only program, whose limits are its ranges."""
+    """The limits that the guard checks in each call: on products, on arguments and on the outputs' predicted errors.
+
+    A guard with no limits fires only in an integer-only program, where the tensors' ranges are the limits.
+    """
 
     sites: tuple[SiteLimits, ...] = ()
     arguments: tuple[ArgumentRange, ...] = ()
-    #: The largest error that may be predicted for each output: relative for floats, and a share of changed entries for
-    #: the rest. A file of format 1 has none.
+    #: The limit on each output's predicted error: a relative error for floats, and the fraction of changed entries for
+    #: other types. It is None in a guard loaded from a version 1 file.
     outputs: tuple[float, ...] | None = None
-    #: Whether the limits of floats are on the root mean square of the errors, and so not relative.
+    #: Whether the limits on float outputs are on the root mean square error instead of the relative error.
     is_absolute: bool = False
-    #: Whether products are always held to the limits in `sites`. If not, only in a call that cannot start again.
+    #: Whether the limits in `sites` always apply. If not, they apply only to a call that cannot be restarted.
     watches_products: bool = True
 
     def product_limits(self, key: str, depth: int) -> Readings[float]:
-        """The limits for one execution of a site, which sums over `depth` values."""
+        """Returns the limits for one execution of a site, widened if its K (`depth`) is outside `site.depths`."""
         if (site := self._by_key.get(key)) is None:
             return UNLIMITED
-        # A sum of independent terms grows with the root of their number, and an average shrinks so.
+        # A sum of K independent terms grows as sqrt(K) and their mean shrinks as sqrt(K), so widen either way.
         least, most = site.depths
         depth = least if is_symbolic(depth) else max(depth, 1)
         stretch = math.sqrt(max(1, depth / most, least / depth))
         return site.limits._replace(size=site.limits.size * stretch, error=site.limits.error * stretch)
 
     def output_limit(self, number: int) -> float:
-        """Other static arguments can give a program more outputs than its samples had."""
+        """Returns the limit on the predicted error of the output with this index.
+
+        Other static arguments can give a program more outputs than its samples had. Those get the least non-zero limit.
+        """
         assert self.outputs is not None
         return self.outputs[number] if number < len(self.outputs) else min(filter(None, self.outputs), default=0)
 
@@ -115,17 +130,17 @@ class Guard:
 
 @dataclass(frozen=True)
 class Plan:
-    """Where a program departs from its own precision.
+    """All the ways in which a tuned program departs from its original precision.
 
-    It goes by keys, since another input shape can renumber the sites. Whatever it does not name stays as the
-    program has it.
+    Sites are identified by key and not by number, since another input shape can renumber them. Whatever the plan does
+    not mention stays as it is in the program.
     """
 
     choices: tuple[Choice, ...] = ()
     guard: Guard | None = None
-    #: With these, the program is integer-only.
+    #: The tensors' ranges if the program is integer-only, and else None.
     ranges: tuple[Ranges, ...] | None = None
-    #: The keys of the sites that have a second site, with a level of its own, for calls with few rows.
+    #: The keys of the sites that are split in two, so that products with few rows get a level of their own.
     split: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -142,11 +157,11 @@ class Plan:
         return replace(self, choices=tuple(replace(x, kind=APPLIED) if x.kind == kind else x for x in self.choices))
 
     def of_kind(self, kind: str) -> dict[str, str]:
-        """What was chosen, by key."""
+        """Returns the name chosen for each key, among the choices of this kind."""
         return {choice.key: choice.name for choice in self.choices if choice.kind == kind}
 
 
-#: All that the text of a plan can name.
+#: Every field name that may appear in the text form of a plan.
 FIELD_NAMES = {
     each.name for kind in (Plan, Choice, Guard, SiteLimits, ArgumentRange, Ranges, TensorRange) for each in fields(kind)
 }

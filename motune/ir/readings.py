@@ -1,8 +1,9 @@
-"""What the guard measures of a product as it runs.
+"""Defines how the guard, the run-time error check, estimates the error of a matrix product C = A @ B.
 
-A product's *sketch* is `U @ C @ V`, where U adds up rows, and V columns, with fixed random signs. It has at most
-16×16 entries, and on average the norm of C. The sketch that C should have is `(U @ A) @ (B @ V)`, which costs next
-to nothing, and the difference between the two is a sketch of C's error.
+The estimate uses a *sketch*, `U @ C @ V`, where U adds up rows, and V columns, with fixed random signs. Each row of U
+or column of V is a *probe*. The sketch has at most 16×16 entries, and on average the norm of C. The exact C would have
+the sketch `(U @ A) @ (B @ V)`, which costs next to nothing, so the difference between the two is a sketch of C's error.
+The back ends compute the sketches, with the constants and signs from this file.
 """
 
 from __future__ import annotations
@@ -17,85 +18,97 @@ from motune.ir.types import Array, DType
 
 #: The most rows, and the most columns, of a sketch.
 PROBES = 16
-#: Rows form groups as large as this, while that leaves enough of them to tell one error from chance.
+#: Adjacent rows go into the same probe in groups of up to `MAX_GROUP`, as long as that leaves `MIN_GROUPS` groups. With
+#: fewer groups the estimate would be too noisy.
 MAX_GROUP = 16
 MIN_GROUPS = 12
 
-#: The signs repeat after so many, so that one table serves any number of rows.
+#: The random signs repeat with this period, so that one table serves any number of rows.
 SIGN_PERIOD = 1 << 14
-#: Offsets of both operands add two dominant components to a product. One is taken away for every so many of its rank.
+#: Non-zero means in both operands add two dominant rank-one components to a product. `Readings.residual` leaves out up
+#: to that many, one for every `_RANK_PER_COMPONENT` of the product's greatest possible rank.
 _MAX_COMPONENTS, _RANK_PER_COMPONENT = 2, 4
 
 T = TypeVar("T")
 
 
 class Readings(NamedTuple, Generic[T]):
-    """Estimates for one matrix of a product, or limits on them."""
+    """Four statistics of one result matrix, estimated from its sketch. The same tuple holds limits on them."""
 
-    #: The root mean square of its entries, and of their errors. A later step can amplify more when these grow.
+    #: The root mean square of the entries, and of their errors. Later ops can amplify errors more when these grow.
     size: T
     error: T
-    #: The error over the size.
+    #: `error / size`.
     relative: T
-    #: The error over what is left of the size without its two dominant components, and at most 1. That is all that
-    #: remains after centring, or in the distances between neighbours.
+    #: The error relative to the matrix without its two dominant components, capped at 1. That remainder is all that
+    #: survives centring, or taking the distances between neighbours.
     residual: T
 
 
 class Squares(NamedTuple, Generic[T]):
-    """What a product adds to the ledger: mean squares of entries, each times the number of C's entries."""
+    """The four sums that a product adds to consecutive *cells*, the guard's float64 accumulators.
 
-    #: Of C's errors, and of C.
+    Each is the mean square of a matrix's entries, times the number of entries in C.
+    """
+
+    #: The sums for C's error, and for C itself.
     error: T
     size: T
-    #: Of the operands. A low-bit product gives 0 for both.
+    #: The sums for the operands A and B. A product with low-bit weights reports 0 for both.
     a: T
     b: T
 
     @staticmethod
     def from_cell(first: int) -> Squares[int]:
+        """Returns the numbers of the four cells that start at `first`."""
         return Squares(*range(first, first + len(Squares._fields)))
 
 
 def group_size(rows: int) -> int:
-    """How many neighbouring rows go into one probe."""
+    """Returns how many adjacent rows form a group: a power of two, as large as `MAX_GROUP` and `MIN_GROUPS` allow."""
     halves = [1 << power for power in range(MAX_GROUP.bit_length() - 1)]
     return 1 + sum(half * at_least(rows, 2 * half * MIN_GROUPS) for half in halves)
 
 
 def random_signs(count: int, dtype: DType, is_left: bool) -> Array:
-    """The signs of rows, or of columns. The nth is the same for every count."""
-    # Unlike a Generator's methods, the raw stream is the same in every NumPy.
+    """Returns the ±1 signs for rows (`is_left`) or for columns. The nth sign does not depend on `count`."""
+    # Unlike a Generator's methods, the raw bit stream is the same in every version of NumPy.
     bits = np.random.PCG64(int(is_left)).random_raw(min(count, SIGN_PERIOD)) >> 63
     return np.resize(1 - 2 * bits.astype(dtype), count)
 
 
 def probe_matrix(count: int, dtype: DType, is_left: bool) -> Array:
-    """U, or V transposed: a row for each probe, with a sign for each of `count` rows or columns that belongs to it."""
+    """Returns U (`is_left`) or V transposed, with a row for each probe and `count` columns.
+
+    An entry is a random sign where that row or column of C belongs to the probe, and 0 elsewhere.
+    """
     probes = np.arange(count) // (group_size(count) if is_left else 1) % PROBES
     return np.where(probes == np.arange(PROBES)[:, None], random_signs(count, dtype, is_left), 0)
 
 
 def sampling_tolerance(count: int) -> float:
-    """The factor by which an estimate from this many values may pass a settled one, with nothing amiss."""
+    """Returns the factor by which an estimate from `count` values may exceed its limit through sampling noise alone."""
     return math.exp(1.5 / math.sqrt(max(count, 1)))
 
 
 def components_of(*extents: int) -> int:
-    """How many the `residual` leaves out, for a product of these."""
+    """Returns how many dominant components `Readings.residual` leaves out, for a product with these dimensions."""
     return minimum(minimum(*extents) // _RANK_PER_COMPONENT, _MAX_COMPONENTS)
 
 
 def readings_of(expected: Array, found: Array, entries: int, components: int) -> Readings[float]:
-    """The largest over a batch of sketches, of matrices with so many entries."""
+    """Computes `Readings` in NumPy from the exact and the actual sketches, taking each one's maximum over the batch.
+
+    `entries` is the number of entries in each sketched matrix, and `components` comes from `components_of`.
+    """
     with np.errstate(all="ignore"):
-        unit = np.abs([expected, found], dtype=float).max(axis=(0, -2, -1))[..., None, None].clip(2.0**-1000)
-        rest, error = expected / unit, np.linalg.matrix_norm(found / unit - expected / unit)
+        scale = np.abs([expected, found], dtype=float).max(axis=(0, -2, -1))[..., None, None].clip(2.0**-1000)
+        rest, error = expected / scale, np.linalg.matrix_norm(found / scale - expected / scale)
         size = np.linalg.matrix_norm(rest)
         for _ in range(components):
             squares = np.square(rest).sum(axis=-1, keepdims=True)
             longest = np.take_along_axis(rest, squares.argmax(axis=-2, keepdims=True), axis=-2)
             rest = rest - rest @ longest.mT * longest / squares.max(axis=-2, keepdims=True).clip(2.0**-1000)
-        per_entry = unit[..., 0, 0] / math.sqrt(entries)
+        per_entry = scale[..., 0, 0] / math.sqrt(entries)
         ratios = (np.where(error == 0, 0, error / x) for x in (size, np.maximum(np.linalg.matrix_norm(rest), error)))
         return Readings(*(float(np.max(x)) for x in (size * per_entry, error * per_entry, *ratios)))

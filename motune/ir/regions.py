@@ -1,7 +1,8 @@
-"""Operators that hold a graph as a *region*, and the rewrites that move ops into one and out again.
+"""Operators for fused groups of ops, and the rewrites that outline ops into a group and inline them again.
 
-A region sees only its own inputs, which stand for the op's operands. These operators say how the ops inside are to
-be run together, and do not change their meaning.
+A group holds its ops as a *region*: a nested graph that sees only its own inputs, which stand for the op's operands.
+The `fuse` and `band` passes create groups to tell a back end which ops to run together. Grouping does not change what
+the ops compute. Loops and branches, which also have regions, are in `control.py`.
 """
 
 from __future__ import annotations
@@ -20,14 +21,14 @@ from motune.ir.types import Array, Shape, TensorType
 
 @dataclass(frozen=True)
 class Group(Operator):
-    """An operator that computes the last op of `body`."""
+    """The base class of fused groups. A group's value is that of the last op in `body`."""
 
     region_names: ClassVar[tuple[str, ...]] = ("body",)
     body: Graph
 
     def infer(self, *operands: TensorType) -> TensorType:
         require(operands == tuple(op.type for op in self.body.inputs), "the body's inputs must be like the operands")
-        return _result(self.body)
+        return _result_type(self.body)
 
     def evaluate(self, *operands: Array) -> Array:
         return interpret(self.body, operands)[0]
@@ -47,10 +48,13 @@ class FusedLoop(Group):
 
 @dataclass(frozen=True)
 class FusedProduct(Group):
-    """A `matmul` and the pointwise ops after it: by default a scalar factor, an addition or both, done in its tiles."""
+    """A `matmul` fused with the pointwise ops that follow it.
+
+    Without `epilogue`, those are a scalar factor, an addition or both, which the product's micro-kernel applies.
+    """
 
     mnemonic = "fused_product"
-    #: Whether the ops after the product are a loop of their own, on each part of the result while that is in cache.
+    #: Whether the ops after the product run as a separate loop, over each part of the result while it is in cache.
     epilogue: bool = False
 
     def infer(self, *operands: TensorType) -> TensorType:
@@ -58,41 +62,46 @@ class FusedProduct(Group):
         require(isinstance(first.operator, MatMul) and _are_pointwise(rest), "it takes a matmul and then pointwise ops")
         require(bool(rest) and result.shape == first.type.shape, "the ops after the matmul must keep its shape")
         require(
-            self.epilogue or _is_update(first, rest), "with no `epilogue`, it takes only `addend ± factor * product`"
+            self.epilogue or _is_scale_and_add(first, rest),
+            "with no `epilogue`, it takes only `addend ± factor * product`",
         )
         return result
 
 
 @dataclass(frozen=True, kw_only=True)
 class Band(Group):
-    """Runs `body` on one tile of rows after another, and `rest` on a shorter last tile.
+    """A tiled group: runs `body` on one tile of rows after another, and `rest` on a shorter last tile.
 
-    A tile has one index on each axis before `axis`, and as many on that axis as the body's result. The tiles move
-    through an operand along each axis on which the body's input differs from the operand.
+    Tiling keeps the values between the ops in cache. A tile has extent 1 on each axis before `axis`, the extent of the
+    body's result on `axis`, and the full extent on later axes. An operand is tiled along each axis on which the body's
+    input differs from it in extent.
     """
 
     mnemonic = "band"
     region_names = "body", "rest"
     rest: Graph | None = None
-    #: Of the whole result.
+    #: The shape of the whole result.
     shape: Shape
     axis: int
 
     def infer(self, *operands: TensorType) -> TensorType:
-        tile = _result(self.body)
+        tile = _result_type(self.body)
         require(0 <= self.axis < tile.rank == len(self.shape) and tile.size > 0, f"{tile} is no tile of {self.shape}")
         _, left_over = tiles_of(self.shape[self.axis], tile.shape[self.axis])
         require((left_over != 0) == bool(self.rest), "`rest` is for a shorter tile")
         for body in filter(None, [self.body, self.rest]):
             length = left_over if body is self.rest else tile.shape[self.axis]
-            parts = [*(op.type for op in body.inputs), _result(body)]
+            parts = [*(op.type for op in body.inputs), _result_type(body)]
             pairs = zip(parts, (*operands, tile.with_shape(self.shape)), strict=False)
-            fits = len(body.inputs) == len(operands) and all(self._is_part(*pair, length) for pair in pairs)
+            fits = len(body.inputs) == len(operands) and all(self._is_tile_of(*pair, length) for pair in pairs)
             require(fits, "the body's inputs and result must be tiles of the operands and of `shape`")
         return tile.with_shape(self.shape)
 
-    def _is_part(self, part: TensorType, whole: TensorType, length: int) -> bool:
-        """Whether each extent is the whole one's, or else a tile's where the whole has the band's own."""
+    def _is_tile_of(self, part: TensorType, whole: TensorType, length: int) -> bool:
+        """Whether `part` is the type of one tile of `whole`, for tiles of `length` along `axis`.
+
+        Each extent must equal that of `whole`, or else be the tile's extent where `whole` has that of `shape`.
+        """
         tile = (*[1] * self.axis, length, *self.shape[self.axis + 1 :])
         axes = zip(part.shape[::-1], (*whole.shape[::-1], *[1] * part.rank), tile[::-1], self.shape[::-1], strict=False)
         is_alike = part.dtype == whole.dtype and whole.rank <= part.rank and part.rank in (0, len(tile))
@@ -100,18 +109,22 @@ class Band(Group):
 
 
 def tiles_of(extent: int, length: int) -> tuple[int, int]:
-    """The number of whole tiles, and the length of the rest. Where that is known only at run time, it is never 0."""
+    """Returns the number of full tiles of `length` in `extent`, and the length of the remainder.
+
+    If either is symbolic, the last tile always counts as the remainder, which is therefore never 0.
+    """
     count = (extent - 1) // length if is_symbolic(extent, length) else extent // length
     return count, extent - count * length
 
 
-def _result(body: Graph) -> TensorType:
+def _result_type(body: Graph) -> TensorType:
+    """Returns the type of a group's body, after checking that it has no side effect and returns only its last op."""
     is_pure = not body.writes and not any(op.operator.has_effect for op in body.ops)
     require(is_pure and len(body.results) == 1 and body.results == body.ops[-1:], "a body must only return its last op")
     return body.results[0].type
 
 
-def _is_update(product: Op, rest: Sequence[Op]) -> bool:
+def _is_scale_and_add(product: Op, rest: Sequence[Op]) -> bool:
     """Whether these ops multiply a product by a scalar, add it to or subtract it from an input like it, or do both."""
     functions = [vars(op.operator).get("function") for op in rest]
     for value, op, function in zip([product, *rest], rest, functions, strict=False):
@@ -129,13 +142,13 @@ def _are_pointwise(ops: Sequence[Op]) -> bool:
 
 
 def region_of(members: Sequence[Op]) -> tuple[Graph, Sequence[Op]]:
-    """A graph that returns the last of these ops, and the values from outside that its inputs stand for."""
+    """Returns a graph of these ops that returns the last one, and the outside values that its inputs stand for."""
     region = OpenRegion(members, members[-1:])
     return region.closed(operands := region.free()), operands
 
 
 def outlined(graph: Graph, groups: Mapping[Op, tuple[Group, Sequence[Op]]]) -> Graph:
-    """Replaces each op in `groups` by an operator and its operands, and drops the ops that are then unused."""
+    """Replaces each op in `groups` by the group and operands that it maps to, and drops the ops left unused."""
     new = {op: op for op in graph.inputs}
 
     def outline(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op:

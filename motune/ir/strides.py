@@ -1,4 +1,7 @@
-"""Arithmetic on strides, which the tracer needs to know what NumPy would copy, and a back end to plan its loops."""
+"""Arithmetic on array strides: merging axes, broadcasting, and deciding whether a reshape can be a view.
+
+The tracer uses it to know where NumPy would copy an array, and the back ends to plan their loops.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +20,16 @@ class Axis:
 
 
 def axes_of(shape: Shape, strides: Iterable[Sequence[int]]) -> list[Axis]:
+    """Returns the axes of an iteration space, from its shape and each operand's strides."""
     return [Axis(extent, tuple(along)) for extent, *along in zip(shape, *strides, strict=True)]
 
 
 def merge_axes(axes: Iterable[Axis]) -> list[Axis]:
-    """The same walk on the fewest axes: those of extent 1 go, and neighbours that stride evenly join."""
+    """Returns the same iteration space, in the same order, on the fewest axes.
+
+    Axes of extent 1 are dropped. Two adjacent axes merge if, for every operand, the outer stride is the inner stride
+    times the inner extent.
+    """
     merged: list[Axis] = []
     for axis in axes:
         if axis.extent == 1:
@@ -33,11 +41,12 @@ def merge_axes(axes: Iterable[Axis]) -> list[Axis]:
 
 
 def broadcast_strides(old: Shape, old_strides: Sequence[int], rank: int) -> tuple[int, ...]:
+    """Returns the strides of shape `old` when broadcast to `rank` axes: 0 on new axes and on extents of 1."""
     return (*[0] * (rank - len(old)), *(0 if n == 1 else stride for n, stride in zip(old, old_strides, strict=True)))
 
 
 def reshaped_strides(old: Shape, old_strides: Sequence[int], shape: Shape) -> tuple[int, ...] | None:
-    """The strides under which a reshape is a view, or None if it has to copy."""
+    """Returns the strides that make a reshape from `old` to `shape` a view, or None if it has to copy."""
     if 0 in old:
         return (0,) * len(shape)
     # Each new axis must lie within one evenly strided run of the old ones.

@@ -1,4 +1,9 @@
-"""Tensor types. An extent is an integer, or an expression over named sizes."""
+"""The IR's tensor types, the element types that they allow, and shape broadcasting.
+
+An extent is an integer or a `Size`: an expression over *named sizes*, such as a batch size that is known only at run
+time. Annotations call both `int`. Comparing a `Size` can record a condition that later calls must meet, so the code
+here avoids comparisons where it can.
+"""
 
 from __future__ import annotations
 
@@ -34,6 +39,8 @@ BOOL, INDEX = DTYPES["bool"], DTYPES["i64"]
 
 @dataclass(frozen=True, slots=True)
 class TensorType:
+    """The type of every IR value: a dtype and a shape. It says nothing about memory layout."""
+
     dtype: DType
     shape: Shape
 
@@ -43,7 +50,7 @@ class TensorType:
                 f"{self.dtype} is not supported; use float32, float64, their complex types, an integer type or bool"
             )
         for extent in self.shape:
-            # An expression is never 0, so a test for an empty tensor need not decide anything.
+            # A symbolic extent is never 0. This test records that, so later tests for emptiness add no condition.
             if extent <= 0 and extent != 0:
                 raise IRError(f"the shape {self.shape} has a negative extent")
 
@@ -67,33 +74,34 @@ class TensorType:
         return TensorType(self.dtype, shape)
 
     def __str__(self) -> str:
-        return _spelled(self.dtype, self.shape)
+        return _format_type(self.dtype, self.shape)
 
 
 @functools.lru_cache(1024)
-def _spelled(dtype: DType, shape: Shape) -> str:
-    """Type rules format their messages before they know that they need them."""
+def _format_type(dtype: DType, shape: Shape) -> str:
+    """Returns text such as `f32[2,3]`. It is cached because type rules format error messages even when they pass."""
     return f"{DTYPE_NAMES[dtype]}[{','.join(map(format_extent, shape))}]"
 
 
 def format_extent(extent: int) -> str:
-    """An expression is quoted, unless it is a plain name."""
+    """Returns an extent as the IR's text form writes it: an expression is quoted, unless it is a plain name."""
     return f'"{extent}"' if type(extent) is Size and not str(extent).isidentifier() else str(extent)
 
 
 def real_dtype(dtype: DType) -> DType:
-    """That of a complex type's parts, and any other type itself."""
+    """Returns the dtype of a complex type's parts. Any other dtype is returned unchanged."""
     return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
 
 
 def extremes(dtype: DType) -> tuple[float, float]:
-    """The least and the greatest value, which are the identities of `maximum` and `minimum`."""
+    """Returns the dtype's least and greatest values, which are the identities of `maximum` and `minimum`."""
     if dtype.kind == "f":
         return -math.inf, math.inf
     return (False, True) if dtype == BOOL else (np.iinfo(dtype.name).min, np.iinfo(dtype.name).max)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
+    """As `np.broadcast_shapes`, but takes symbolic extents too, and raises `IRError` on a mismatch."""
     for shape in shapes:
         require_shape(shape)
     if len(set(shapes)) == 1:
@@ -108,7 +116,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def _broadcast_extent(x: int, y: int) -> int:
-    """The questions that record no condition come first."""
+    """Broadcasts two extents. It tries `same` first, because `==` on symbolic extents may record a condition."""
     if same(x, 1) or same(y, 1):
         return y if same(x, 1) else x
     if x == y or y == 1:

@@ -1,4 +1,7 @@
-"""Checks the rules that every graph obeys, in time linear in its size."""
+"""The IR verifier: checks that a graph is well-formed SSA and that every op has the type its operator gives.
+
+The pass manager runs it after each pass. It takes time linear in the size of the graph.
+"""
 
 from __future__ import annotations
 
@@ -15,25 +18,27 @@ from motune.ir.text.printer import Printer
 _QUOTED_LENGTH = 200
 
 
-#: The ops whose types have been checked, each by the identities of its operator and of those types.
+#: A cache of the ops that have been type-checked. The key is the `id` of the operator, result type and operand types.
 Checked = dict[tuple[int, ...], Op]
 
 
 def verify(graph: Block, checked: Checked | None = None) -> None:
     """Raise an `IRError` that shows the first faulty op, if there is one.
 
-    A pass keeps most operators and types as they are. With one `checked` for a pipeline, those are inferred only once.
+    A pass keeps most operators and types as they are. Share one `checked` across a pipeline to type-check those only
+    once.
     """
     with assuming(graph.sizes):
         _verify(graph, {} if checked is None else checked, is_region=False)
 
 
 def _verify(graph: Block, checked: Checked, is_region: bool) -> None:
+    """Verifies one block. `is_region` is true for the body of a fused group, but not for a loop or an `if`."""
     _verify_inputs(graph)
     defined = set(graph.inputs)
     for op in graph.ops:
         try:
-            _verify_place(op, defined, is_region)
+            _verify_structure(op, defined, is_region)
             if (key := (id(op.operator), id(op.type), *[id(x.type) for x in op.operands])) not in checked:
                 _verify_types(op, checked)
                 checked[key] = op
@@ -54,7 +59,8 @@ def _verify_inputs(graph: Block) -> None:
         names.add(op.operator.name)
 
 
-def _verify_place(op: Op, defined: set[Op], is_region: bool) -> None:
+def _verify_structure(op: Op, defined: set[Op], is_region: bool) -> None:
+    """Checks that the op is defined once and after its operands, and the rules on which ops may be its operands."""
     if op in defined:
         raise IRError("this op appears twice")
     if isinstance(op.operator, Input):
@@ -70,6 +76,7 @@ def _verify_place(op: Op, defined: set[Op], is_region: bool) -> None:
 
 
 def _verify_result(op: Op) -> None:
+    """Checks that a loop or an `if` is read only through its own `Result` ops, and that those read nothing else."""
     source = op.operands[0] if op.operands else op
     types = (x.type for x in source.operands)
     if not isinstance(source.operator, Control) or op.operator not in source.operator.extracts(*types):
@@ -77,6 +84,7 @@ def _verify_result(op: Op) -> None:
 
 
 def _verify_types(op: Op, checked: Checked) -> None:
+    """Verifies the op's regions, and checks that its recorded type is the one that its operator infers."""
     for region in op.regions:
         if not isinstance(op.operator, Control):
             _verify(region, checked, is_region=True)
@@ -91,6 +99,7 @@ def _verify_types(op: Op, checked: Checked) -> None:
 
 
 def _verify_writes(graph: Block) -> None:
+    """Checks that the graph writes only to inputs, once each and in order, with values of the inputs' types."""
     targets = [target for target, _ in graph.writes]
     written = set(targets)
     in_order = targets == [op for op in graph.inputs if op in written]

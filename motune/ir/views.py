@@ -1,4 +1,8 @@
-"""The algebra of view operators: when one does nothing, and when two in a row are one."""
+"""Simplification rules for view operators (reshape, broadcast, transpose, slice): identity, composition, inverse.
+
+The graph builder and the `simplify` pass use them. Extents may be symbolic, so they are compared with `same`, which is
+true only if two are equal in every call.
+"""
 
 from __future__ import annotations
 
@@ -16,13 +20,13 @@ def is_identity(view: View, shape: Shape) -> bool:
             return axes == tuple(range(len(shape)))
         case Slice(_, sizes, steps):
             return same(sizes, shape) and all(
-                same(step, 1) or _is_short(n) for n, step in zip(sizes, steps, strict=True)
+                same(step, 1) or _is_zero_or_one(n) for n, step in zip(sizes, steps, strict=True)
             )
     return False
 
 
 def compose(first: View, second: View) -> View | None:
-    """The one view that does `first` and then `second`, if they are of a kind."""
+    """Returns one view that does `first` and then `second`, or None if they are not the same kind of view."""
     match first, second:
         case (Reshape(), Reshape()) | (Broadcast(), Broadcast()):
             return second
@@ -38,15 +42,18 @@ def compose(first: View, second: View) -> View | None:
 
 
 def normal_slice(starts: tuple[int, ...], sizes: Shape, steps: tuple[int, ...]) -> Slice:
-    """A slice whose starts and steps are 0 and 1 wherever they select nothing, so equal regions are equal."""
+    """Returns a slice in canonical form, so that slices of the same elements compare equal.
+
+    The start is 0 on an empty axis, and the step is 1 on an axis with at most one element.
+    """
     return Slice(
         tuple(0 if same(size, 0) else start for start, size in zip(starts, sizes, strict=True)),
         sizes,
-        tuple(1 if _is_short(size) else step for step, size in zip(steps, sizes, strict=True)),
+        tuple(1 if _is_zero_or_one(size) else step for step, size in zip(steps, sizes, strict=True)),
     )
 
 
-def _is_short(extent: int) -> bool:
+def _is_zero_or_one(extent: int) -> bool:
     return same(extent, 0) or same(extent, 1)
 
 

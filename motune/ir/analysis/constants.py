@@ -1,4 +1,7 @@
-"""Constants, and the views of them that kernels read in place."""
+"""Follows chains of view ops to their source, chiefly to find which operands are compile-time constants.
+
+A view (reshape, transpose, slice and so on) moves no data, so a view of a constant counts as a constant too.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from motune.ir.types import Array
 
 
 def view_chain(op: Op) -> Iterator[Op]:
-    """The op, and what it is a view of, down to the first op that is no view."""
+    """Yields the op, then the op that it is a view of, and so on up to and including the first that is not a view."""
     while isinstance(op.operator, View):
         yield op
         (op,) = op.operands
@@ -20,18 +23,20 @@ def view_chain(op: Op) -> Iterator[Op]:
 
 
 def overwrites_behind(value: Op) -> Iterator[Op]:
-    """The overwrites and views that lead to a value, from the value itself back."""
+    """Yields the chain of views and overwrites (such as `update`) that ends in `value`, from `value` backwards."""
     while isinstance(value.operator, Overwrite | View):
         yield value
         value = value.operands[0]
 
 
 def is_constant(op: Op) -> bool:
+    """Whether the op is a constant, or a view of one whose attributes have no symbolic sizes."""
     *views, root = view_chain(op)
     return isinstance(root.operator, Constant) and not is_symbolic(*(view.operator for view in views))
 
 
 def constant_value(op: Op) -> Array:
+    """Returns the array of an op for which `is_constant` is true."""
     *views, root = view_chain(op)
     value = root.operator.evaluate()
     for view in reversed(views):
@@ -40,7 +45,10 @@ def constant_value(op: Op) -> Array:
 
 
 def constant_sides(product: Op) -> list[str]:
-    """Which of a product's operands, "b" and "a", are one constant matrix. An empty product has none."""
+    """Returns which operands of `a @ b`, out of "b" and "a" in that order, are a single constant matrix.
+
+    A batch of several matrices does not count, and an empty product has none.
+    """
     if any(same(operand.type.size, 0) for operand in product.operands):
         return []
     operands = zip("ba", product.operands[::-1], strict=True)

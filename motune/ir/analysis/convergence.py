@@ -1,4 +1,8 @@
-"""Finds the stopping test of a loop that converges, such as `norm(r) < tolerance`, and makes its sides visible."""
+"""Finds the stopping test of an iterative loop, such as `norm(r) < tolerance`, and exposes the values it compares.
+
+Lower precision can put such a test out of reach, so the `stage-loops` pass uses these values to detect a stalled loop.
+A loop's body is a *region*, a nested graph whose first result says whether the loop continues.
+"""
 
 from __future__ import annotations
 
@@ -17,20 +21,21 @@ from motune.ir.ops import Cast, Constant, Elementwise, Input, Reduce, Result, Se
 from motune.ir.types import BOOL, DTYPES
 
 _FLOAT = DTYPES["f64"]
-#: For each comparison, the operand that is the smaller where it holds.
+#: For each comparison, the index of the operand that is the smaller one when the comparison is true.
 _SMALLER = {"less": 0, "less_equal": 0, "greater": 1, "greater_equal": 1}
 
 
 def with_progress(region: Graph, number: int = 0, stops_at: bool = False, computed: Container[Op] = ()) -> Graph | None:
-    """A loop's body with three more results, or None if it has no such test.
+    """Returns a loop's body with three more results that describe its stopping test, or None if it has no such test.
 
-    They say whether the turn made the test, by how much the tested value exceeds the tolerance, and the tolerance.
-    The test is the one that gives result `number` the value `stops_at`. What it tests must be computed in this
-    turn: by the region, or as one of its `computed` inputs.
+    The results are whether this iteration ran the test, by how much the tested value exceeds the tolerance, and the
+    tolerance's magnitude. For arrays, the last two are maxima. The stopping test is the float comparison that gives
+    result `number` the value `stops_at`. The tested value must be computed in this iteration: by an op of the region,
+    or outside it and passed as one of the inputs in `computed`.
     """
-    for test, wanted in _tests(region.results[number], stops_at):
+    for test, wanted in _candidate_tests(region.results[number], stops_at):
         if isinstance(test.operator, Result):
-            if found := _from_inside(region, test, wanted, computed):
+            if found := _with_progress_from_branch(region, test, wanted, computed):
                 return found
             continue
         side = _SMALLER[vars(test.operator)["function"]] ^ (not wanted)
@@ -45,6 +50,7 @@ def with_progress(region: Graph, number: int = 0, stops_at: bool = False, comput
 
 
 def _is_computed(op: Op, inputs: Container[Op]) -> bool:
+    """Whether the op, looking through views, is one of `inputs` or is neither a constant nor an input."""
     *_, root = view_chain(op)
     return root in inputs or not isinstance(root.operator, Constant | Input)
 
@@ -53,74 +59,88 @@ def _is_infinite(op: Op) -> bool:
     return isinstance(op.operator, Constant) and not np.isfinite(op.operator.value).all()
 
 
-def _tests(flag: Op, wanted: bool) -> Iterator[tuple[Op, bool]]:
-    """The comparisons of floats, and the results of branches, that can give a flag this value; each with its own."""
+def _candidate_tests(flag: Op, wanted: bool) -> Iterator[tuple[Op, bool]]:
+    """Yields the ops that can make the boolean `flag` equal `wanted`, each with the value that it must have for that.
+
+    Each is a comparison of floats, or the result of an `if`, which may hold such a comparison.
+    """
     match flag.operator, flag.operands:
         case Elementwise("invert"), (x,):
-            yield from _tests(x, not wanted)
+            yield from _candidate_tests(x, not wanted)
         case Elementwise(function), (x, _) if function in _SMALLER and x.type.dtype.kind == "f" and flag.type.size:
             yield flag, wanted
         case Select(), (condition, *values):
-            yield from _choices(condition, values, wanted)
-            yield from (test for x in values for test in _tests(x, wanted))
+            yield from _condition_tests(condition, values, wanted)
+            yield from (test for x in values for test in _candidate_tests(x, wanted))
         case Result(number), (source,) if isinstance(source.operator, If):
-            yield from _choices(source.operands[0], [x.results[number] for x in source.operator.regions], wanted)
+            yield from _condition_tests(
+                source.operands[0], [x.results[number] for x in source.operator.regions], wanted
+            )
             yield flag, wanted
         case ((Elementwise("bitwise_and" | "bitwise_or") | Reduce() | View() | Cast()), operands):
-            yield from (test for x in operands if x.type.dtype == BOOL for test in _tests(x, wanted))
+            yield from (test for x in operands if x.type.dtype == BOOL for test in _candidate_tests(x, wanted))
 
 
-def _choices(condition: Op, values: list[Op], wanted: bool) -> Iterator[tuple[Op, bool]]:
+def _condition_tests(condition: Op, values: list[Op], wanted: bool) -> Iterator[tuple[Op, bool]]:
+    """Yields the candidate tests in the condition of a `select` or an `if` that can pick the constant `wanted`."""
     for outcome, value in zip((True, False), values, strict=True):
         if isinstance(value.operator, Constant) and not value.type.rank and bool(value.operator.value) == wanted:
-            yield from _tests(condition, outcome)
+            yield from _candidate_tests(condition, outcome)
 
 
-def _from_inside(region: Graph, flag: Op, wanted: bool, computed: Container[Op]) -> Graph | None:
-    """For a test that only one way of a branch makes, as every tenth turn does."""
+def _with_progress_from_branch(region: Graph, flag: Op, wanted: bool, computed: Container[Op]) -> Graph | None:
+    """As `with_progress`, for a test inside the `if` whose result is `flag`, such as one run every tenth iteration.
+
+    The `if` gets three more carried values for the test's results. They stay false and 0 in an arm without the test.
+    """
     (source,), number = flag.operands, vars(flag.operator)["offset"]
-    branch, figures = source.operator, list[Op]()
+    branch, progress = source.operator, list[Op]()
     assert isinstance(branch, If)
-    fresh = {
+    computed_inputs = {
         x
-        for way in branch.regions
-        for x, y in zip(way.inputs, source.operands[1:], strict=True)
+        for arm in branch.regions
+        for x, y in zip(arm.inputs, source.operands[1:], strict=True)
         if _is_computed(y, computed)
     }
-    ways = [in_region(way, lambda x: with_progress(x, number, wanted, fresh) or x) for way in branch.regions]
-    if all(len(way.results) == branch.carried for way in ways):
+    arms = [in_region(arm, lambda x: with_progress(x, number, wanted, computed_inputs) or x) for arm in branch.regions]
+    if all(len(arm.results) == branch.carried for arm in arms):
         return None
 
     def extend(builder: Builder, op: Op, operands: tuple[Op, ...]) -> list[Op] | None:
         if op is not source:
             return None
-        unknown, end = [builder.add(Constant(np.zeros((), x))) for x in (BOOL, _FLOAT, _FLOAT)], branch.carried
+        defaults, end = [builder.add(Constant(np.zeros((), x))) for x in (BOOL, _FLOAT, _FLOAT)], branch.carried
         extended = []
-        for way in ways:
-            more = [Builder("").input(f"progress{len(way.inputs)}.{n}", x.type) for n, x in enumerate(unknown)]
-            inputs = (*way.inputs[:end], *more, *way.inputs[end:])
-            extended.append(replace(way, inputs=inputs, results=(*way.results, *more)[: end + len(more)]))
-        operator = branch.with_regions(extended, end + len(unknown))
-        results = builder.add_results(operator, *operands[: 1 + end], *unknown, *operands[1 + end :])
-        figures.extend(results[end:])
+        for arm in arms:
+            added = [Builder("").input(f"progress{len(arm.inputs)}.{n}", x.type) for n, x in enumerate(defaults)]
+            inputs = (*arm.inputs[:end], *added, *arm.inputs[end:])
+            extended.append(replace(arm, inputs=inputs, results=(*arm.results, *added)[: end + len(added)]))
+        operator = branch.with_regions(extended, end + len(defaults))
+        results = builder.add_results(operator, *operands[: 1 + end], *defaults, *operands[1 + end :])
+        progress.extend(results[end:])
         return results
 
     extended = replace_controls(region, extend)
-    return replace(extended, results=(*extended.results, *figures))
+    return replace(extended, results=(*extended.results, *progress))
 
 
 def deciding_ops(loop: Loop) -> set[Op]:
-    """The ops and the inputs of the body on which it depends, in this turn or a later one, whether the loop goes on."""
+    """Returns the body's ops and inputs that affect whether the loop continues, in this iteration or a later one."""
     body = loop.body
     next_values = dict(zip(body.inputs, body.results[1:], strict=False))
     return reach(body.results[:1], lambda op: (next_values[op],) if op in next_values else op.operands)
 
 
 def has_product(op: Op) -> bool:
+    """Whether the op is a float matrix product, or holds one in its regions."""
     return any(map(is_float_product, op.walk()))
 
 
 def can_take_schedule(loop: Loop) -> bool:
-    """Its test must follow a product of the same turn. Else the last turn could pass on what a low level left it."""
-    is_fresh = any(map(has_product, reach(loop.body.results[:1], lambda op: op.operands)))
-    return is_fresh and len(in_region(loop.body, lambda x: with_progress(x) or x).results) > len(loop.body.results)
+    """Whether the loop may have a *schedule*: early iterations at low precision, and the last at its own.
+
+    It needs a stopping test that depends on a matrix product of the same iteration. Otherwise the last iteration could
+    pass the test on a value that was computed at low precision.
+    """
+    uses_product = any(map(has_product, reach(loop.body.results[:1], lambda op: op.operands)))
+    return uses_product and len(in_region(loop.body, lambda x: with_progress(x) or x).results) > len(loop.body.results)

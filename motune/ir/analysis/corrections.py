@@ -1,4 +1,8 @@
-"""The parts of a program that can correct the errors of a low level themselves: iterations, and solves."""
+"""Finds the parts of a program that can correct their own low-precision errors: iterative loops and linear solves.
+
+The search may give such a loop a *schedule*, which runs its early iterations at low precision. It may give a solve
+*refinement*, which factorises at low precision and then corrects the solution with float64 residuals.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +20,17 @@ from motune.ir.sizes import within
 
 @dataclass(frozen=True)
 class Correctable:
-    #: Those of its choice in a plan.
+    """One loop that can take a schedule, or one linear solve that can take refinement."""
+
+    #: The kind (`SCHEDULE` or `REFINEMENT`) and the key under which a plan records the choice for this part.
     kind: str
     key: str
-    #: The keys of its sites.
+    #: The keys of the sites (the matrix products) inside it.
     sites: tuple[str, ...]
 
 
 def correctables(graph: Graph) -> Iterator[Correctable]:
+    """Yields every such loop and solve in the graph, including those nested in loops and branches."""
     yield from (Correctable(REFINEMENT, system.keys[0], system.keys) for system in systems(graph))
     for _, control in controls(graph):
         if isinstance(control, Loop) and control.key and can_take_schedule(control):

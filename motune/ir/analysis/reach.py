@@ -1,4 +1,4 @@
-"""Finds everything that some ops, or some of the guard's cells, depend on."""
+"""Graph reachability over any kind of node, used for example to find all the ops that a value depends on."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeVar
@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 def reach(starts: Iterable[T], inputs_of: Callable[[T], Iterable[T]]) -> set[T]:
-    """The starts, and all that `inputs_of` leads to from them."""
+    """Returns `starts`, and every node that can be reached from them by following `inputs_of` repeatedly."""
     found, pending = set[T](), list(starts)
     while pending:
         if (node := pending.pop()) not in found:

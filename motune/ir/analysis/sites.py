@@ -1,9 +1,10 @@
-"""Sites, and the flow of data between them.
+"""Finds a graph's sites, sets their precision levels, and computes the data flow between them.
 
-A site is the set of float products that share a key, so one line in a loop is one site with many executions.
-Sites are numbered from 1 by first execution, and execution 2 of site 3 is `3_2`.
+A *site* is the unit for which tuning picks a *level*, a precision such as `bf16` or `int8`. It is the set of float
+matrix products that share a key, so one source line in an unrolled loop is one site with many *executions*. Sites are
+numbered from 1 by first execution, and execution 2 of site 3 has the id `3_2`.
 
-The flow is found in one walk that gives each value the set of sites it was made from, as a bit mask.
+The data flow is found in one forward walk that gives each value the set of sites it was computed from, as a bit mask.
 """
 
 from __future__ import annotations
@@ -25,25 +26,29 @@ from motune.levels import Level, level_named, native_level
 
 Node = TypeVar("Node", bound=Hashable)
 
-#: The key of the guard's own products, which are no sites.
+#: The key of helper products that the compiler adds, for the run-time error check or for refinement. They are not
+#: sites.
 PROBE_KEY = "(guard)"
+#: A product of a constant matrix with at most this many vectors has "few rows".
 _FEW_ROWS = 16
 
-#: How many written regions of one value are told apart. It keeps the walk linear; older ones blur together.
+#: How many separately written slices of one value are tracked. Older ones are merged, which keeps the walk linear.
 _MAX_PATCHES = 256
 
 
 @dataclass(frozen=True)
 class Site:
+    """One site: its number, its key, and the `matmul` ops that execute it."""
+
     id: int
-    #: Equal in every graph of one program, whatever the input shapes.
+    #: Identifies the site in every graph of one program, whatever the input shapes.
     key: str
     executions: tuple[Op, ...]
-    #: For an execution in a loop, the indices of a typical turn.
+    #: For each execution inside a loop, the values of the loop indices in a typical iteration.
     indices: Mapping[Op, Mapping[str, int]] = field(default_factory=dict, compare=False)
 
     def extents(self, execution: Op) -> tuple[int, ...]:
-        """The batch extents, then M, K and N."""
+        """Returns an execution's batch extents, followed by its M, K and N."""
         *batch, m, n = execution.type.shape
         extents = (*batch, m, execution.operands[0].type.shape[-1], n)
         return substituted(extents, self.indices.get(execution, {}))
@@ -54,7 +59,7 @@ class Site:
 
     @property
     def level(self) -> Level:
-        """The level at which the graph has the site: the most accurate, where its executions differ."""
+        """The site's level in this graph. If its executions differ, this is the most accurate of their levels."""
         return min(map(level_of, self.executions), key=lambda level: level.nominal_error)
 
 
@@ -63,6 +68,7 @@ def is_float_product(op: Op) -> bool:
 
 
 def level_of(product: Op) -> Level:
+    """Returns the level that a product is set to, or else the native precision of its dtype."""
     assert isinstance(product.operator, MatMul)
     return level_named(product.operator.level) if product.operator.level else native_level(product.type.dtype)
 
@@ -73,11 +79,12 @@ def needs_constant(op: Op) -> bool:
 
 
 def can_take(product: Op, level: Level) -> bool:
+    """Whether the product can run at this level, given its dtype and whether an operand is constant."""
     return level.accepts(native_level(product.type.dtype), has_constant_matrix=bool(constant_sides(product)))
 
 
 def has_few_rows(product: Op) -> bool:
-    """Whether it multiplies a constant by a few vectors, or another matrix by one."""
+    """Whether the product multiplies a constant matrix by a few vectors or, with no constant, has a single row."""
     for side in constant_sides(product)[:1]:
         other = product.operands[side == "a"]
         if not is_known(other.type):
@@ -87,7 +94,10 @@ def has_few_rows(product: Op) -> bool:
 
 
 def planned_levels(graph: Graph, plan: Plan) -> dict[Op, Level]:
-    """The level of each execution. It keeps its own where the plan names none that it can take."""
+    """Returns the level that `plan` gives each execution.
+
+    An execution keeps its current level if the plan names none, or one that it cannot run at.
+    """
     names = plan.of_kind(LEVEL)
 
     def level(key: str, op: Op) -> Level:
@@ -98,7 +108,10 @@ def planned_levels(graph: Graph, plan: Plan) -> dict[Op, Level]:
 
 
 def at_level(product: Op, level: Level) -> MatMul:
-    """The product's operator, at a level that it can take."""
+    """Returns the product's operator set to `level`, which it must be able to run at.
+
+    If the level rounds a constant operand ahead of time, `weights` is set to an operand that is constant.
+    """
     assert isinstance(product.operator, MatMul)
     operator = replace(product.operator, level=str(level))
     sides = constant_sides(product) if level.needs_constant else ["b"]
@@ -106,7 +119,7 @@ def at_level(product: Op, level: Level) -> MatMul:
 
 
 def update_products(graph: Graph, change: Callable[[Op, MatMul], MatMul | None]) -> Graph:
-    """The graph with a new operator for each product, in loops and branches too. None leaves one as it is."""
+    """Replaces the operator of each product, in loops and branches too, by what `change` returns. None keeps it."""
 
     def rule(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
         changed = change(op, op.operator) if isinstance(op.operator, MatMul) else None
@@ -116,7 +129,10 @@ def update_products(graph: Graph, change: Callable[[Op, MatMul], MatMul | None])
 
 
 def with_level(graph: Graph, level: Level | None) -> Graph:
-    """The graph with each product at a level, or else at its own, and not under the guard."""
+    """Returns the graph with every float product at `level`, and with the guard's error checks on them removed.
+
+    A product runs at its native precision if `level` is None, or is one that it cannot run at.
+    """
 
     def assign(op: Op, _: MatMul) -> MatMul | None:
         if op.type.dtype.kind != "f":
@@ -132,17 +148,18 @@ def sites(graph: Graph) -> tuple[Site, ...]:
     groups: dict[str | Op, list[Op]] = {}
     indices: dict[Op, Mapping[str, int]] = {}
 
-    def collect(block: Block, turn: Mapping[str, int]) -> None:
+    def collect(block: Block, loop_indices: Mapping[str, int]) -> None:
         for op in block.ops:
             if isinstance(op.operator, MatMul) and op.type.dtype.kind == "f" and op.operator.key != PROBE_KEY:
                 groups.setdefault(op.operator.key or op, []).append(op)
-                indices[op] = turn
+                indices[op] = loop_indices
             for region in op.regions if isinstance(op.operator, Control) else ():
-                collect(region, {**turn, **dict(region.sizes.values)})
+                collect(region, {**loop_indices, **dict(region.sizes.values)})
 
     collect(graph, {})
 
     def spare_key(id: int) -> str:
+        """Returns an unused key, such as `#3`, for a product that has none."""
         key = f"#{id}"
         while key in groups:
             key = f"#{key}"
@@ -155,24 +172,24 @@ def sites(graph: Graph) -> tuple[Site, ...]:
 
 
 def execution_ids(graph: Graph) -> dict[Op, str]:
-    """Each execution's id, in the order in which they run."""
+    """Returns each execution's id, such as `3_2`, in the order in which they run."""
     ids = {op: f"{site.id}_{n}" for site in sites(graph) for n, op in enumerate(site.executions, 1)}
     return {op: ids[op] for op in graph.walk() if op in ids}
 
 
 def related(graph: Graph) -> nx.DiGraph[int]:
-    """Site ids, with an edge a→b where b reads what a wrote, directly or through ops that are no sites."""
-    return _flow(graph, _site_ids(graph))[0]
+    """Returns a graph of site ids, with an edge a→b where b reads a's result, directly or through non-site ops."""
+    return _data_flow(graph, _site_ids(graph))[0]
 
 
 def related_executions(graph: Graph) -> nx.DiGraph[str]:
-    """The same relation between single executions. It follows one turn of each loop, so it has no cycles."""
-    return _flow(graph, execution_ids(graph), one_turn=True)[0]
+    """As `related`, but between execution ids. It follows one iteration of each loop, so it has no cycles."""
+    return _data_flow(graph, execution_ids(graph), one_iteration=True)[0]
 
 
 def output_sites(graph: Graph) -> list[set[int]]:
     """For each of `graph.outputs`, the sites whose results reach it without passing through another site."""
-    return _flow(graph, _site_ids(graph))[1]
+    return _data_flow(graph, _site_ids(graph))[1]
 
 
 def _site_ids(graph: Graph) -> dict[Op, int]:
@@ -181,10 +198,10 @@ def _site_ids(graph: Graph) -> dict[Op, int]:
 
 @dataclass(frozen=True, slots=True)
 class _Box:
-    """The first and last index of a region along each axis."""
+    """The bounding box of a slice: its lowest and highest index along each axis."""
 
     bounds: tuple[tuple[int, int], ...]
-    #: Whether the region holds every element between its bounds.
+    #: Whether the slice includes every element between its bounds.
     is_dense: bool
 
     @classmethod
@@ -203,19 +220,24 @@ class _Box:
 
 
 @dataclass(frozen=True, slots=True)
-class _Origin:
-    """What a value was made from: a mask per region written into it, newest first, and one for the rest."""
+class _Provenance:
+    """The sites that a value was computed from, as bit masks, tracked separately for each slice written into it.
+
+    `patches` has the box and the mask of each written slice, newest first. `rest` is the mask of all other elements.
+    """
 
     rest: int = 0
     patches: tuple[tuple[_Box, int], ...] = ()
 
     def whole(self) -> int:
+        """Returns the mask for the entire value."""
         mask = self.rest
         for _, written in self.patches:
             mask |= written
         return mask
 
     def read(self, box: _Box) -> int:
+        """Returns the mask for the elements in `box`."""
         mask = 0
         for patch, written in self.patches:
             if patch.overlaps(box):
@@ -224,69 +246,79 @@ class _Origin:
                     return mask
         return mask | self.rest
 
-    def write(self, box: _Box, mask: int) -> _Origin:
+    def write(self, box: _Box, mask: int) -> _Provenance:
+        """Returns the provenance after `box` is overwritten by data with this mask."""
         patches = ((box, mask), *(patch for patch in self.patches if not box.covers(patch[0])))
-        return _Origin(_Origin(self.rest, patches[_MAX_PATCHES:]).whole(), patches[:_MAX_PATCHES])
+        return _Provenance(_Provenance(self.rest, patches[_MAX_PATCHES:]).whole(), patches[:_MAX_PATCHES])
 
 
-def _flow(graph: Graph, labels: Mapping[Op, Node], one_turn: bool = False) -> tuple[nx.DiGraph[Node], list[set[Node]]]:
-    """The edges between the labels of products, and the labels that reach each output."""
+def _data_flow(
+    graph: Graph, labels: Mapping[Op, Node], one_iteration: bool = False
+) -> tuple[nx.DiGraph[Node], list[set[Node]]]:
+    """Returns the data-flow graph between labelled products, and the set of labels that reach each output.
+
+    `labels` maps each product to its node: a site id or an execution id. Loops are followed to a fixed point, or only
+    once with `one_iteration`.
+    """
     nodes = list(dict.fromkeys(labels.values()))
     bits = {node: 1 << index for index, node in enumerate(nodes)}
     reads = dict.fromkeys(nodes, 0)
 
-    def follow(block: Graph, inputs: Sequence[int]) -> list[int]:
-        origins, carried = dict(zip(block.inputs, map(_Origin, inputs), strict=True)), dict[Op, list[int]]()
+    def walk_block(block: Graph, inputs: Sequence[int]) -> list[int]:
+        """Propagates masks from a block's inputs to its outputs, and records in `reads` what each product reads."""
+        origins, carried = dict(zip(block.inputs, map(_Provenance, inputs), strict=True)), dict[Op, list[int]]()
         for op in block.ops:
             operands = [origins[operand] for operand in op.operands]
-            origins[op] = _origin(op, operands)
+            origins[op] = _provenance(op, operands)
             if isinstance(op.operator, Control):
-                carried[op] = through(op.operator, [each.whole() for each in operands])
+                carried[op] = walk_control(op.operator, [each.whole() for each in operands])
             elif isinstance(op.operator, Result):
-                origins[op] = _Origin(carried[op.operands[0]][op.operator.offset])
+                origins[op] = _Provenance(carried[op.operands[0]][op.operator.offset])
             elif op in labels:
                 reads[labels[op]] |= origins[op].rest
-                origins[op] = _Origin(bits[labels[op]])
+                origins[op] = _Provenance(bits[labels[op]])
         return [origins[output].whole() for output in block.outputs]
 
-    def through(control: Control, operands: Sequence[int]) -> list[int]:
-        """What decides whether a region runs reaches all that it carries."""
+    def walk_control(control: Control, operands: Sequence[int]) -> list[int]:
+        """Returns the masks of a loop's or a branch's results. Each includes the mask of its conditions."""
         deciding, masks = operands[0], [*operands[1:]]
         while True:
             before = [*masks]
-            for results in [follow(region, before) for region in control.regions]:
+            for results in [walk_block(region, before) for region in control.regions]:
                 deciding |= sum(results[: len(control.flags)])
                 for number, mask in enumerate(results[len(control.flags) :]):
                     masks[number] |= mask
-            if one_turn or masks == before or not isinstance(control, Loop):
+            if one_iteration or masks == before or not isinstance(control, Loop):
                 return [mask | deciding for mask in masks]
 
-    outputs = follow(graph, [0] * len(graph.inputs))
+    outputs = walk_block(graph, [0] * len(graph.inputs))
     flow: nx.DiGraph[Node] = nx.DiGraph()
     flow.add_nodes_from(nodes)
     flow.add_edges_from((source, node) for node, mask in reads.items() for source in _members(mask, nodes))
     return flow, [set(_members(mask, nodes)) for mask in outputs]
 
 
-def _origin(op: Op, operands: Sequence[_Origin]) -> _Origin:
+def _provenance(op: Op, operands: Sequence[_Provenance]) -> _Provenance:
+    """Returns an op's provenance from its operands'. Only slices and updates with fixed bounds are tracked by box."""
     if op.type.size == 0:
-        return _Origin()
+        return _Provenance()
     is_fixed = isinstance(op.operator, Slice | Update) and not is_symbolic(op.operator, op.operands[-1].type)
     if is_fixed and isinstance(op.operator, Slice):
-        return _Origin(operands[0].read(_Box.around(op.operator)))
+        return _Provenance(operands[0].read(_Box.around(op.operator)))
     if is_fixed and isinstance(op.operator, Update):
         (base, value), written = operands, op.operands[1].type
         box = _Box.around(op.operator.region(written.shape))
         if written.size == op.type.size:
-            return _Origin(value.whole())
+            return _Provenance(value.whole())
         return base.write(box, value.whole()) if written.size else base
     mask = 0
     for operand in operands:
         mask |= operand.whole()
-    return _Origin(mask)
+    return _Provenance(mask)
 
 
 def _members(mask: int, nodes: Sequence[Node]) -> Iterator[Node]:
+    """Yields the nodes whose bits are set in `mask`."""
     while mask:
         index = mask.bit_length() - 1
         yield nodes[index]

@@ -1,4 +1,9 @@
-"""Finds factorisations and substitutions by their `solver` marks, and the linear systems that they solve together."""
+"""Recognises factorisations, triangular solves and whole linear systems in a graph.
+
+Front ends expand these into many small ops, and mark the inputs and the result of each with a `solver` op, whose *role*
+says what the value is (see `SolverValue`). The guard, which is the run-time error check, treats each marked span as a
+unit, and the `refine-solves` pass adds iterative refinement to whole systems.
+"""
 
 from __future__ import annotations
 
@@ -15,21 +20,23 @@ from motune.ir.types import DTYPES
 
 @dataclass(frozen=True)
 class Solve:
-    """The ops between a solver's marked result and its marked inputs."""
+    """One factorisation or triangular solve: the ops between its marked inputs and its marked result."""
 
     steps: list[Op]
-    #: The matrix or the right side, and a substitution's triangle.
+    #: The marked matrix of a factorisation, or the marked right-hand side of a triangular solve.
     input: Op
+    #: The marked triangular matrix of a triangular solve. It is None for a factorisation.
     triangle: Op | None
 
 
 def solves_of(graph: Graph) -> dict[Op, Solve]:
-    """By their results."""
-    found = {op: _solve(op) for op in graph.ops if role_of(op) in SolverValue.RESULTS}
+    """Returns the graph's top-level factorisations and triangular solves, keyed by their marked results."""
+    found = {op: _solve_ending_at(op) for op in graph.ops if role_of(op) in SolverValue.RESULTS}
     return {op: solve for op, solve in found.items() if solve}
 
 
-def _solve(result: Op) -> Solve | None:
+def _solve_ending_at(result: Op) -> Solve | None:
+    """Walks back from a marked result to its marked inputs. Returns None if one is missing or another result is met."""
     steps, inputs, pending = dict[Op, None](), dict[str, Op](), list(result.operands)
     while pending:
         if (role := role_of(op := pending.pop())) in SolverValue.INPUTS:
@@ -40,43 +47,49 @@ def _solve(result: Op) -> Solve | None:
             steps[op] = None
             pending += op.operands
     if role_of(result) == "solution":
-        is_whole = {"right_side", "triangle"} <= {*inputs}
-        return Solve([*steps], inputs["right_side"], inputs["triangle"]) if is_whole else None
+        has_inputs = {"right_side", "triangle"} <= {*inputs}
+        return Solve([*steps], inputs["right_side"], inputs["triangle"]) if has_inputs else None
     return Solve([*steps], inputs["matrix"], None) if "matrix" in inputs else None
 
 
 def role_of(op: Op) -> str:
+    """Returns the role of a `solver` op, or "" for any other op."""
     return op.operator.role if isinstance(op.operator, SolverValue) else ""
 
 
 @dataclass(frozen=True)
 class System:
-    """`matrix @ solution = right_side`, solved in float64 by a factorisation and two substitutions."""
+    """`matrix @ solution = right_side`, solved in float64 by LU or Cholesky and two triangular solves."""
 
-    #: A Cholesky factorisation has no pivots, and reads only the upper triangle of this.
+    #: A Cholesky factorisation reads only the upper triangle of this matrix, and has None for `pivots`.
     matrix: Op
     right_side: Op
     solution: Op
     factors: Op
     pivots: Op | None
-    #: The keys of its sites. The first is that of the largest product, and names the system in a plan.
+    #: The keys of the matrix products inside it. The first is that of the factorisation's largest product, and
+    #: identifies the system in a plan.
     keys: tuple[str, ...]
 
 
 def systems(graph: Graph) -> Iterator[System]:
+    """Yields each float64 system whose two triangular solves use the two halves of one factorisation.
+
+    A system is skipped if it holds no matrix product, or if its matrix has a symbolic shape.
+    """
     solves = solves_of(graph)
     for solution, second in solves.items():
-        middle = _behind(second.input, "solution", Reshape)
+        middle = _source_with_role(second.input, "solution", Reshape)
         if middle not in solves or not second.triangle or solution.type.dtype != DTYPES["f64"]:
             continue
         first = solves[middle]
         assert first.triangle
         (right_side,), is_lu = first.input.operands, role_of(first.triangle) == "unit_lower"
         role = "lu_factors" if is_lu else "upper_factor"
-        factors, other = (_behind(x, role, Broadcast, Transpose) for x in (first.triangle, second.triangle))
+        factors, other = (_source_with_role(x, role, Broadcast, Transpose) for x in (first.triangle, second.triangle))
         halves = [(role_of(x), _is_transposed(x, role)) for x in (first.triangle, second.triangle)]
-        is_whole = halves == [("unit_lower", False) if is_lu else ("lower", True), ("upper", False)]
-        if factors in solves and factors is other and is_whole and is_lu == isinstance(right_side.operator, SwapRows):
+        matches = halves == [("unit_lower", False) if is_lu else ("lower", True), ("upper", False)]
+        if factors in solves and factors is other and matches and is_lu == isinstance(right_side.operator, SwapRows):
             products = [
                 op for x in (solves[factors], first, second) for op in x.steps if isinstance(op.operator, MatMul)
             ]
@@ -88,8 +101,11 @@ def systems(graph: Graph) -> Iterator[System]:
                 yield System(solves[factors].input.operands[0], right_side, solution, factors, pivots, keys)
 
 
-def _behind(op: Op, role: str, *views: type) -> Op | None:
-    """The value with this role that an op is a view of, if only these kinds of view come between."""
+def _source_with_role(op: Op, role: str, *views: type) -> Op | None:
+    """Returns the marked value with this role that `op` is a view of, or None.
+
+    Only other `solver` marks and views of the classes in `views` may come between the two.
+    """
     found = next(
         (x for x in view_chain(op) if role_of(x) == role or not isinstance(x.operator, (SolverValue, *views))), None
     )
@@ -97,7 +113,7 @@ def _behind(op: Op, role: str, *views: type) -> Op | None:
 
 
 def _is_transposed(op: Op, role: str) -> bool | None:
-    """Whether the matrices are, on the way from the value with this role. None if other axes move."""
+    """Whether `op` is the transpose of the marked value with this role. Returns None if a batch axis moves."""
     chain = itertools.takewhile(lambda x: role_of(x) != role, view_chain(op))
-    turns = [x.operator.axes for x in chain if isinstance(x.operator, Transpose)]
-    return len(turns) % 2 == 1 if all(axes[:-2] == tuple(range(len(axes) - 2)) for axes in turns) else None
+    perms = [x.operator.axes for x in chain if isinstance(x.operator, Transpose)]
+    return len(perms) % 2 == 1 if all(axes[:-2] == tuple(range(len(axes) - 2)) for axes in perms) else None

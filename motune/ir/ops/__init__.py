@@ -1,4 +1,8 @@
-"""The operators, by family. Each is a frozen dataclass with a type rule and a meaning in NumPy."""
+"""Re-exports the IR's operators, which are defined by family in this package's modules.
+
+Each is a frozen dataclass whose fields are its attributes, with a type rule (`infer`) and a reference implementation in
+NumPy (`evaluate`). Operators that hold nested graphs are in `ir/control.py` and `ir/regions.py`.
+"""
 
 from motune.ir.ops.bundles import Bundled, Extract, Result
 from motune.ir.ops.complex import IMAGINARY, REAL, Complex, Part

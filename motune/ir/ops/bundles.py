@@ -1,7 +1,8 @@
-"""Operators with several results.
+"""Support for operators with several results, in an IR where each op defines exactly one value.
 
-The text form names each result: `(%lu, %pivots) = panel_lu %a`. In memory the op's value is a *bundle*, bytes that
-hold the results in C order, each on a cache line of its own, and each result is an `Extract` op that views it.
+The op's value is a *bundle*: a byte vector that holds the results in C order, each starting on its own cache line. Each
+result is an `Extract` op that views its part of the bundle. The text form hides this, and names each result: `(%lu,
+%pivots) = panel_lu %a`.
 """
 
 from __future__ import annotations
@@ -22,6 +23,8 @@ _ALIGNMENT = 64
 
 @dataclass(frozen=True)
 class Extract(View):
+    """One result of an op with several: a typed view of the bundle, starting at the byte `offset`."""
+
     mnemonic = "extract"
     offset: int
     dtype: DType
@@ -40,7 +43,7 @@ class Extract(View):
 
 @dataclass(frozen=True)
 class Result(Extract):
-    """A result of a loop or an `if`. Each has memory of its own, and `offset` is its number."""
+    """One result of a loop or an `if`. These are not packed into bytes, so `offset` is the result's index."""
 
     mnemonic = "result"
 
@@ -52,6 +55,11 @@ class Result(Extract):
 
 
 class Bundled(Operator):
+    """The base class of operators with several results.
+
+    A subclass gives their types in `result_types`, and computes them in NumPy in `results`.
+    """
+
     @abstractmethod
     def result_types(self, *operands: TensorType) -> Sequence[TensorType]: ...
 
@@ -59,7 +67,7 @@ class Bundled(Operator):
     def results(self, *operands: Array) -> Sequence[Array]: ...
 
     def extracts(self, *operands: TensorType) -> list[Extract]:
-        """For each result, the operator that takes it from the bundle."""
+        """Returns, for each result, the operator that takes it from the bundle."""
         types = self.result_types(*operands)
         return [Extract(offset, type.dtype, type.shape) for offset, type in zip(_offsets(types), types, strict=False)]
 
@@ -72,9 +80,11 @@ class Bundled(Operator):
         return bundle
 
     def fill(self, bundle: Array, *operands: Array) -> None:
+        """Computes the results, and stores them into an existing bundle."""
         for extract, result in zip(self.extracts(*map(TensorType.of, operands)), self.results(*operands), strict=True):
             extract.evaluate(bundle)[...] = result
 
 
 def _offsets(types: Sequence[TensorType]) -> list[int]:
+    """Returns the byte offset of each result, followed by the size of the whole bundle."""
     return [0, *itertools.accumulate(-(-type.nbytes // _ALIGNMENT) * _ALIGNMENT for type in types)]

@@ -1,4 +1,7 @@
-"""The two operators between complex values and their parts. After `split-complex`, no other computes with them."""
+"""The two operators that convert between complex values and their real and imaginary parts.
+
+The `split-complex` pass rewrites all complex arithmetic as real arithmetic between these two.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,8 @@ from motune.ir.types import Array, TensorType, broadcast_shapes, real_dtype
 
 @dataclass(frozen=True)
 class Part(View):
+    """The real or the imaginary part of a complex value, as a view."""
+
     mnemonic = "part"
     imaginary: bool = False
 
@@ -25,7 +30,7 @@ class Part(View):
 
 @dataclass(frozen=True)
 class Complex(Operator):
-    """From the real and the imaginary part, which broadcast."""
+    """Builds a complex value from its real and imaginary parts, which broadcast together."""
 
     mnemonic = "complex"
 

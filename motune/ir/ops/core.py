@@ -1,6 +1,8 @@
-"""The base classes of all operators, and the common ones: constants, arithmetic, products, views and updates.
+"""The base classes of all IR operators, and the common operators: constants, arithmetic, products, views and updates.
 
-Operands broadcast as in NumPy, but dtypes never promote: a front end writes each conversion as a `Cast`.
+An operator is a frozen dataclass whose fields are its attributes. `infer` is its type rule, and `evaluate` its
+reference implementation in NumPy. Operands broadcast as in NumPy, but dtypes never promote: a front end writes each
+conversion as a `Cast`.
 """
 
 from __future__ import annotations
@@ -25,31 +27,37 @@ from motune.levels import level_named, native_level
 F = TypeVar("F")
 
 
-def _remembered(rule: F) -> F:
-    """For the type rules that run most often. One that compares named sizes must run again, to record its answer."""
+def _cached_type_rule(rule: F) -> F:
+    """Memoises a frequently used `infer` method.
+
+    The cache is bypassed while symbolic sizes are in scope, because comparing them must record a condition each time.
+    """
     plain: Any = rule
     cached = functools.lru_cache(1024)(plain)
     return cast(F, lambda *arguments: (plain if SCOPE.get() else cached)(*arguments))
 
 
 class Operator:
-    """It is no `ABC`, whose `isinstance` is several times slower, and passes test every op's class."""
+    """The base class of all operators: what an op computes, apart from its operands.
+
+    This is not an `ABC`, because that makes `isinstance` several times slower, and passes test every op's class.
+    """
 
     #: The name in the text form.
     mnemonic: ClassVar[str]
-    #: Whether it must run, in its place, even if nothing uses its value.
+    #: Whether the op has a side effect, so that it must run, in order, even if nothing uses its value.
     has_effect: ClassVar[bool] = False
-    #: The attributes that hold a graph, or may.
+    #: The names of the attributes that may hold a region: a nested graph, such as a loop's body.
     region_names: ClassVar[tuple[str, ...]] = ()
 
     #: The method that gives the result's type from the operands' types, with a parameter for each operand. It raises
     #: `IRError` where they or the attributes break the operator's rule.
     infer: Callable[..., TensorType]
-    #: The method that gives the operator's meaning on arrays. It leaves them unchanged, and may return a view of one.
+    #: The method that computes the result in NumPy. It leaves the operands unchanged, and may return a view of one.
     evaluate: Callable[..., Array]
 
     def checked_type(self, *operands: TensorType) -> TensorType:
-        """As `infer`, for operands whose number may be wrong."""
+        """Returns the result's type as `infer` does, but raises `IRError` if the number of operands is wrong."""
         code = self.infer.__code__
         if len(operands) != code.co_argcount - 1 and not code.co_flags & inspect.CO_VARARGS:
             expect(operands, code.co_argcount - 1)
@@ -57,7 +65,7 @@ class Operator:
 
 
 class PassThrough(Operator):
-    """An operator whose value is that of its first operand. It is there to tell a pass or a back end something."""
+    """An operator that returns its first operand unchanged. It carries information for a pass or a back end."""
 
     def evaluate(self, x: Array, *others: Array) -> Array:
         return x
@@ -68,13 +76,13 @@ class Pointwise(Operator):
 
 
 class View(Operator):
-    """An operator that only addresses its one operand's elements anew."""
+    """An operator that only re-indexes the elements of its one operand, and computes nothing."""
 
 
 class Overwrite(Operator):
     """An operator whose result is its first operand with some elements changed. It runs in place where it can."""
 
-    #: The method that makes the change in its first operand itself.
+    #: The method that makes the change in place, in its first operand.
     apply: Callable[..., None]
 
     def evaluate(self, base: Array, *others: Array) -> Array:
@@ -85,6 +93,8 @@ class Overwrite(Operator):
 
 @dataclass(frozen=True, eq=False)
 class Input(Operator):
+    """An argument of a graph, or of a region."""
+
     mnemonic = "input"
     name: str
     type: TensorType
@@ -113,12 +123,12 @@ class Constant(Operator):
 
 @dataclass(frozen=True)
 class Elementwise(Pointwise):
-    """One of `FUNCTIONS`. The text form uses the function's name as the mnemonic."""
+    """Applies one of `FUNCTIONS`, such as `add` or `exp`. The text form uses the function's name as the mnemonic."""
 
     mnemonic = "elementwise"
     function: str
 
-    @_remembered
+    @_cached_type_rule
     def infer(self, *operands: TensorType) -> TensorType:
         require(self.function in FUNCTIONS, f"there is no elementwise function {self.function!r}")
         function = FUNCTIONS[self.function]
@@ -134,6 +144,8 @@ class Elementwise(Pointwise):
 
 @dataclass(frozen=True)
 class Cast(Pointwise):
+    """Converts to `dtype`, as `astype` does. A cast from complex to a real number drops the imaginary part."""
+
     mnemonic = "cast"
     dtype: DType
 
@@ -160,7 +172,7 @@ class Select(Pointwise):
 
 @dataclass(frozen=True)
 class Reduce(Operator):
-    """Folds `axes`, given in rising order, with one of `REDUCERS`. They stay in the shape, with extent 1."""
+    """Reduces `axes`, given in ascending order, with one of `REDUCERS`. They stay in the shape, with extent 1."""
 
     REDUCERS: ClassVar = ("add", "multiply", "maximum", "minimum")
 
@@ -183,25 +195,30 @@ class Reduce(Operator):
 
 @dataclass(frozen=True)
 class MatMul(Operator):
-    """`a @ b` for operands of rank two or more. A product of floats is an execution of a site."""
+    """`a @ b` for operands of rank two or more: the operator whose precision motune tunes.
+
+    Float products belong to *sites*, usually one for each product in the source, and tuning gives each site a *level*:
+    a precision such as `bf16` or `int8`. The last three attributes are for the *guard*, the run-time error check.
+    """
 
     mnemonic = "matmul"
-    #: Products with one key are one site. A product without a key is a site of its own.
+    #: Products with the same key are one site. A product without a key is a site of its own.
     key: str = field(default="", compare=False)
-    #: The Marker's label: `3_2` is execution 2 of site 3.
+    #: The label that the `mark` pass sets: `3_2` is execution 2 of site 3.
     id: str = field(default="", compare=False)
-    #: The level that it runs at; without one, the operands' own precision.
+    #: The name of the level that the product runs at. If empty, it runs at the operands' own precision.
     level: str = ""
     #: Which operand, "a" or "b", is the constant that a low-bit level rounds.
     weights: str = "b"
-    #: Limits on its `Readings`. Past one, the call stops, so that it can start again at full precision.
+    #: Limits on the product's measured magnitude and error, in the order of `Readings`. If one is exceeded, the call
+    #: stops, so that it can restart at full precision.
     limits: tuple[float, ...] = ()
-    #: Whether this product alone is then done again, at full precision, and the call goes on.
+    #: Whether exceeding a limit instead recomputes only this product at full precision, and lets the call continue.
     redo: bool = field(default=False, kw_only=True)
-    #: The first of the ledger's cells that take its `Squares`, or −1 for none.
+    #: The first of the guard's four accumulators to which the product adds its sums of `Squares`, or −1 for none.
     cell: int = -1
 
-    @_remembered
+    @_cached_type_rule
     def infer(self, *operands: TensorType) -> TensorType:
         a, b = expect(operands, 2)
         dtype = common_dtype(a, b)
@@ -213,8 +230,8 @@ class MatMul(Operator):
             require(self._can_run_at_level(a, b), f"a product of {a} and {b} cannot run at level {self.level!r}")
         require(-1 <= self.cell < MAX_CELLS, f"the cell is {self.cell}, and must be from -1 to {MAX_CELLS - 1:,}")
         if self.limits:
-            is_whole = len(self.limits) == len(Readings._fields) and all(limit >= 0 for limit in self.limits)
-            require(is_whole, f"the limits must be {', '.join(Readings._fields)}, each at least 0")
+            is_valid = len(self.limits) == len(Readings._fields) and all(limit >= 0 for limit in self.limits)
+            require(is_valid, f"the limits must be {', '.join(Readings._fields)}, each at least 0")
         return TensorType(dtype, (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
 
     def evaluate(self, a: Array, b: Array) -> Array:
@@ -312,6 +329,7 @@ class Update(Overwrite):
     steps: tuple[int, ...]
 
     def region(self, sizes: Shape) -> Slice:
+        """Returns the slice of the first operand that a second operand of this shape replaces."""
         return Slice(self.starts, sizes, self.steps)
 
     def infer(self, base: TensorType, value: TensorType) -> TensorType:
@@ -324,16 +342,19 @@ class Update(Overwrite):
 
 
 def require(condition: bool, message: str) -> None:
+    """Raises `IRError` with this message unless the condition holds."""
     if not condition:
         raise IRError(message)
 
 
 def expect(operands: tuple[TensorType, ...], count: int) -> tuple[TensorType, ...]:
+    """Returns the operands, after checking that there are `count` of them."""
     require(len(operands) == count, f"expected {count} operands, and got {len(operands)}")
     return operands
 
 
 def common_dtype(first: TensorType, *others: TensorType) -> DType:
+    """Returns the dtype that all these types share. Raises `IRError` if they differ."""
     for other in others:
         if other.dtype != first.dtype:
             raise IRError(f"{first} and {other} differ in dtype; cast one of them")

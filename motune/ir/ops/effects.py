@@ -1,4 +1,4 @@
-"""Operators that can end a call early: checks, and calls back into NumPy."""
+"""Operators that can end a call with an error: run-time checks, and calls back into NumPy or SciPy."""
 
 from __future__ import annotations
 
@@ -13,9 +13,11 @@ from motune.ir.ops.bundles import Bundled
 from motune.ir.ops.core import Operator, require
 from motune.ir.types import BOOL, Array, TensorType
 
-#: The kind of check that guards the way a branch went in the trace. No argument is written before the last one.
+#: The kind of check that tests that a branch goes as it did when the program was traced. No argument is written before
+#: the last such check.
 BRANCH = "branch"
-#: The kind that sends a call to the program at full precision. If it fails, the arguments are left as they came.
+#: The kind of check that the guard (the run-time error check) uses. If it fails, the arguments are left as the caller
+#: passed them, and the call runs again at full precision.
 GUARD = "guard"
 
 
@@ -25,9 +27,9 @@ class Check(Operator):
 
     mnemonic = "check"
     has_effect = True
-    #: One of `CHECK_ERRORS`.
+    #: A key of `CHECK_ERRORS`, which selects the exception class.
     kind: str
-    #: The place and the cause.
+    #: The error message: the source location and the cause.
     message: str
 
     def infer(self, condition: TensorType) -> TensorType:
@@ -46,15 +48,16 @@ class Check(Operator):
 
 @dataclass(frozen=True)
 class HostCall(Bundled):
-    """A function that has no native form, run by NumPy or SciPy between the compiled parts."""
+    """Calls a NumPy or SciPy function that motune cannot compile. It has a result for each array that is returned."""
 
     mnemonic = "host_call"
-    #: Such as `numpy.linalg.qr`.
+    #: The function's qualified name, such as `numpy.linalg.qr`.
     function: str
-    #: The call, with the operands' places marked, as `host_calls` spells it.
+    #: The call's arguments as JSON, with placeholders for the operands. `host_calls.py` defines the encoding.
     arguments: str
     returns: tuple[TensorType, ...]
-    #: What the program could handle, so that meeting it is a branch: "errors", or "warnings" as well.
+    #: What the user's code around this call could handle: "errors", "warnings" (and errors too), or "" for neither. The
+    #: handler is not compiled, so such an error or warning raises `BranchError`, like any path that was not traced.
     handled: str = ""
 
     def result_types(self, *operands: TensorType) -> Sequence[TensorType]:
@@ -63,11 +66,11 @@ class HostCall(Bundled):
         return self.returns
 
     def results(self, *operands: Array) -> Sequence[Array]:
-        hears = self.handled == "warnings"
+        handles_warnings = self.handled == "warnings"
         try:
-            with warnings.catch_warnings(action="error") if hears else contextlib.nullcontext():
+            with warnings.catch_warnings(action="error") if handles_warnings else contextlib.nullcontext():
                 return host_calls.run(
-                    self.function, self.arguments, operands, self.returns, "warn" if hears else "ignore"
+                    self.function, self.arguments, operands, self.returns, "warn" if handles_warnings else "ignore"
                 )
         except (CheckError, Warning) as error:
             if not self.handled:

@@ -1,6 +1,8 @@
-"""The elementwise functions. Each is defined once: the dtypes it takes, its NumPy meaning and its formula.
+"""The table of elementwise functions. Each is defined once: the dtypes it takes, its NumPy ufunc and its formula.
 
-A formula is written over an emitter's values, which have Python's operators, and over its `Arithmetic`.
+The interpreter calls the ufunc, and the back ends call the *formula* to generate code. A formula takes the code
+generator's `Arithmetic`, named `m`, and then the operands: values in the generated code that overload Python's
+operators.
 """
 
 from __future__ import annotations
@@ -15,11 +17,12 @@ import numpy as np
 from motune.ir.ops.erf import erf
 from motune.ir.types import BOOL, Array
 
+#: A scalar or a vector in the code that is being generated.
 Value = Any
 
 
 class Arithmetic(Protocol):
-    """What an emitter offers to formulas, beyond the operators of its values."""
+    """The primitives that a code generator provides to formulas, beyond Python's operators on its values."""
 
     def select(self, condition: Value, then: Value, otherwise: Value) -> Value: ...
     def maximum(self, x: Value, y: Value) -> Value: ...
@@ -36,21 +39,22 @@ class Arithmetic(Protocol):
     def erf(self, x: Value) -> Value: ...
     def divmod(self, x: Value, y: Value) -> tuple[Value, Value]: ...
     def libm(self, name: str, *arguments: Value) -> Value:
-        """Call the C library on each lane: exact in every corner, and slow."""
+        """Call the C library's function on each vector lane. This is right in every corner case, but slow."""
 
     def libm_or(self, name: str, shortcut: Callable[..., Value], *arguments: Value) -> Value:
-        """The same, but float32 tries a formula in float64 first. Where that gives NaN, the library decides."""
+        """As `libm`, but float32 first tries the formula `shortcut` in float64. A NaN falls back to `libm`."""
 
 
 @dataclass(frozen=True)
 class Function:
-    """An elementwise function, named as in NumPy or SciPy. Its operands have one dtype, of one of `kinds`."""
+    """An elementwise function, named as in NumPy or SciPy. Its operands share a dtype, whose kind is in `kinds`."""
 
     ufunc: np.ufunc
     kinds: str
     formula: Callable[..., Value] = field(repr=False)
+    #: Whether the result is bool, instead of the operands' dtype.
     is_predicate: bool = False
-    #: Takes the place of a `ufunc` that calls Python for each entry.
+    #: A faster implementation for the interpreter, where `ufunc` would call Python for each element.
     on_arrays: Callable[[Array], Array] | None = field(default=None, repr=False)
 
     @property
@@ -79,18 +83,21 @@ def _logaddexp(m: Arithmetic, x: Value, y: Value) -> Value:
 
 
 def _power(m: Arithmetic, x: Value, y: Value) -> Value:
-    # −0 has a logarithm, and yet odd powers keep its sign.
+    """The shortcut for `pow`: exp(y·log x). It gives NaN for a negative x, so that the C library takes over."""
+    # log(−0) is not NaN, but odd powers of −0 keep its sign, so that case is sent to the library too.
     return m.select(1 / x == -np.inf, np.nan, m.exp(y * m.log(x)))
 
 
 def _from_libm(ufunc: np.ufunc, name: str, shortcut: Callable[..., Value] | None = None) -> Function:
+    """Defines a float function that calls `name` in the C library, after trying `shortcut` for float32 if given."""
     if shortcut:
         return Function(ufunc, FLOAT, lambda m, *operands: m.libm_or(name, shortcut, *operands))
     return Function(ufunc, FLOAT, lambda m, *operands: m.libm(name, *operands))
 
 
+#: Sets of NumPy's `dtype.kind` letters, for `Function.kinds`.
 FLOAT, NUMBER, BITS, ANY = "f", "iuf", "biu", "biuf"
-#: No formula gets complex values: `split-complex` has taken them apart by then.
+#: Formulas never see complex values, since the `split-complex` pass runs before code generation.
 COMPLEX = "c"
 
 FUNCTIONS = {

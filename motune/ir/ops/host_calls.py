@@ -1,10 +1,10 @@
-"""The functions that a graph may call in NumPy and SciPy, and how such a call is spelled as data.
+"""Implements the `host_call` operator: which NumPy and SciPy functions a graph may call, and how a call is encoded.
 
-A graph can come from a file, so it names only functions on a fixed list, which compute and do nothing else. They get
-numbers, strings and private copies of the operands, so there is nothing that they could call or spoil.
+A graph can come from an untrusted file, so it may name only functions on a fixed list, which have no side effects. They
+receive only numbers, strings and private copies of the operands, so they cannot run other code or corrupt data.
 
-The arguments are JSON: a list of the positional ones and an object of the keywords. In them `{"operand": n}` stands
-for an operand, `{"number": n}` for the Python number that an operand holds, and a list for a tuple.
+The arguments are JSON: a list of the positional ones and an object of the keywords. In them `{"operand": n}` stands for
+operand n, `{"number": n}` for that operand as a Python number, and a list for a tuple.
 """
 
 from __future__ import annotations
@@ -55,28 +55,29 @@ _NAMES = {
 }
 FUNCTIONS = frozenset(f"{module}.{name}" for module, names in _NAMES.items() for name in names.split())
 
-#: The functions for which the data decides a result's shape, by a rank, or its dtype, by a complex root. Other types
-#: than the graph's are then a branch that the trace did not take.
+#: The functions whose result types depend on the data: a shape on a matrix's rank, or a dtype on whether a root is
+#: complex. If they return other types than the graph declares, that counts as a branch that the trace did not take.
 BRANCHING = frozenset(
     [f"numpy.linalg.{name}" for name in ("eig", "eigvals", "lstsq")]
     + [f"scipy.linalg.{name}" for name in ("fractional_matrix_power", "logm", "lstsq", "null_space", "orth")]
     + [f"scipy.linalg.{name}" for name in ("signm", "sqrtm")]
 )
 
-#: NumPy 2.5 made the results of these always complex, and before it they were real wherever the eigenvalues were.
-#: A graph works under both.
+#: These always return complex results from NumPy 2.5 on, and real ones for real eigenvalues before it. `run` converts
+#: the results, so that a graph works under both.
 _EIGEN = frozenset(["numpy.linalg.eig", "numpy.linalg.eigvals"])
 
 
 @functools.lru_cache(256)
 def verify(function: str, arguments: str, operands: int) -> None:
+    """Raises `IRError` unless the function is on the list and `arguments` is a valid call on this many operands."""
     if function not in FUNCTIONS:
         raise IRError(f"{function[:80]!r} is not a function that a graph may call")
     _decode(arguments, [np.zeros(())] * operands)
 
 
 def call(function: str, arguments: str, operands: Sequence[Array], mode: ErrorMode = "ignore") -> Any:
-    """What the function returns, with `mode` for NumPy's floating-point errors. It may write to the operands."""
+    """Calls the function, with `mode` for NumPy's floating-point errors. The function may write to the operands."""
     module, _, name = function.rpartition(".")
     args, kwargs = _decode(arguments, operands)
     with np.errstate(all=mode):
@@ -84,7 +85,7 @@ def call(function: str, arguments: str, operands: Sequence[Array], mode: ErrorMo
 
 
 def flatten(value: Any) -> list[Any]:
-    """The arrays and numbers in what a function returned."""
+    """Returns the arrays and numbers in a function's return value as a flat list, without any None."""
     if isinstance(value, tuple | list):
         return [leaf for item in value for leaf in flatten(item)]
     return [] if value is None else [value]
@@ -93,6 +94,10 @@ def flatten(value: Any) -> list[Any]:
 def run(
     function: str, arguments: str, operands: Sequence[Array], returns: Sequence[TensorType], mode: ErrorMode = "ignore"
 ) -> list[Array]:
+    """Calls the function on copies of the operands, and returns its results, which must have the types in `returns`.
+
+    The function's exceptions are translated to motune's own.
+    """
     try:
         value = call(function, arguments, [np.array(operand) for operand in operands], mode)
     except np.linalg.LinAlgError as error:
@@ -119,11 +124,13 @@ def run(
     return results
 
 
-#: A loop may make one call thousands of times.
+#: Parsing is cached, since a loop may make the same call thousands of times.
 _parsed = functools.lru_cache(256)(json.loads)
 
 
 def _decode(arguments: str, operands: Sequence[Array]) -> tuple[Sequence[Any], dict[str, Any]]:
+    """Returns the positional and keyword arguments that the JSON encodes, with the operands filled in."""
+
     def restored(value: Any) -> Any:
         match value:
             case {"operand": int(index)} if index >= 0:

@@ -1,7 +1,7 @@
-"""Operators whose addresses depend on data, and the running sum.
+"""The gather (`take`), scatter (`put`) and prefix scan (`scan`) operators.
 
-An index out of range is clipped, so that no graph can stray outside its buffers. A front end that owes its user an
-error puts a `Check` first.
+An index out of range is clipped, so that no graph can access memory outside its buffers. Where the source program would
+raise an error instead, the front end puts a `Check` op first.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ class Take(Operator):
 
 @dataclass(frozen=True)
 class Put(Overwrite):
-    """`table[indices] = values`, along the first axis. Of equal indices, the last wins."""
+    """`table[indices] = values`, along the first axis. If an index repeats, its last value wins."""
 
     mnemonic = "put"
 
@@ -49,7 +49,7 @@ class Put(Overwrite):
 
 @dataclass(frozen=True)
 class Scan(Operator):
-    """The running fold along one axis, as `np.cumsum` is for `add`."""
+    """The cumulative reduction along one axis. With the function `add` it is `np.cumsum`."""
 
     mnemonic = "scan"
     function: str

@@ -1,6 +1,7 @@
-"""The operators of integer-only programs. A stored integer q stands for the real number `scale * (q - zero)`.
+"""The operators of integer-only programs, in which every tensor is quantised and all arithmetic is fixed-point.
 
-Each `compute` is written over Python's operators alone, so NumPy and an emitter run the very same steps.
+A stored integer q stands for the real number `scale * (q - zero)`. Each `compute` method uses only Python's operators,
+so that the interpreter can run it on NumPy arrays and a code generator on its own values, with the same results.
 """
 
 from __future__ import annotations
@@ -20,6 +21,8 @@ MAX_SHIFT = 62
 
 @dataclass(frozen=True)
 class _Conversion(Pointwise):
+    """The attributes and type rule that `Quantise` and `Dequantise` share. `dtype` is the result's."""
+
     dtype: DType
     scale: float
     zero: int
@@ -33,13 +36,13 @@ class _Conversion(Pointwise):
 
 @dataclass(frozen=True)
 class Quantise(_Conversion):
-    """Rounds to nearest, and saturates. NaN becomes the least integer."""
+    """Converts floats to stored integers. It rounds to nearest and saturates, and NaN becomes the least integer."""
 
     mnemonic = "quantise"
 
     @property
     def limits(self) -> tuple[int, int]:
-        """Of `q - zero`."""
+        """The least and the greatest value of `q - zero`."""
         return np.iinfo(self.dtype).min - self.zero, np.iinfo(self.dtype).max - self.zero
 
     def infer(self, x: TensorType) -> TensorType:
@@ -52,6 +55,8 @@ class Quantise(_Conversion):
 
 @dataclass(frozen=True)
 class Dequantise(_Conversion):
+    """Converts stored integers to floats, as `scale * (q - zero)`."""
+
     mnemonic = "dequantise"
 
     def infer(self, x: TensorType) -> TensorType:
@@ -63,7 +68,10 @@ class Dequantise(_Conversion):
 
 @dataclass(frozen=True)
 class Requantise(Pointwise):
-    """`x * multiplier / 2**shift`, rounded half up, plus `zero`, and then clamped. All four operands are i32."""
+    """Rescales integers: `x * multiplier / 2**shift`, rounded half up, plus `zero`, clamped to `low` and `high`.
+
+    The operands are x, multiplier, shift and zero, all i32. The shift is first clamped to between 1 and `MAX_SHIFT`.
+    """
 
     mnemonic = "requantise"
     dtype: DType
@@ -84,12 +92,16 @@ class Requantise(Pointwise):
 
     @staticmethod
     def compute(x: Any, multiplier: Any, shift: Any, zero: Any) -> Any:
+        """Returns the result before clamping, from i64 operands."""
         return (((x * multiplier >> shift - 1) + 1) >> 1) + zero
 
 
 @dataclass(frozen=True)
 class InverseRoot(Pointwise):
-    """One part of `1 / sqrt(x) = multiplier / 2**shift`, in i32, for an i64 that is taken to be from 1 to 2⁶¹."""
+    """Computes `1 / sqrt(x)` in fixed point, as `multiplier / 2**shift`. `part` says which of the two it returns.
+
+    The operand is an i64, clamped to between 1 and 2⁶¹, and the result is an i32.
+    """
 
     LARGEST: ClassVar = 1 << 61
 
@@ -106,10 +118,12 @@ class InverseRoot(Pointwise):
         return np.asarray(self.compute(x, np.searchsorted(1 << np.arange(63), x, side="right")), I32)
 
     def compute(self, x: Any, bit_length: Any) -> Any:
+        """Returns the multiplier or the shift, given x and the number of its significant bits."""
         half = (bit_length + 1) >> 1
         if self.part == "shift":
             return half + 29
-        # From ¼ to 1, with 30 bits of fraction. A line comes within 9% of the root, and Newton's steps do the rest.
+        # u is x scaled to between ¼ and 1, with 30 fractional bits. A linear guess comes within 9% of its inverse root,
+        # and three Newton iterations refine it.
         u = (x << 62 - 2 * half) >> 32
         y = int(2.13 * 2**29) - (u * int(1.215 * 2**29) >> 30)
         for _ in range(3):
@@ -122,7 +136,7 @@ class IntegerMatMul(Operator):
     """`a @ b` for two i8 or two i16 operands, in i32 sums that wrap around."""
 
     mnemonic = "imatmul"
-    #: That of the float product that it stands for.
+    #: The `id` of the float `MatMul` that this op replaces.
     id: str = field(default="", compare=False)
 
     def infer(self, *operands: TensorType) -> TensorType:
@@ -131,6 +145,6 @@ class IntegerMatMul(Operator):
         return TensorType(I32, product.shape)
 
     def evaluate(self, *operands: Array) -> Array:
-        # Float64 holds every sum exactly, and has a BLAS.
+        # Float64 holds every sum exactly, and NumPy multiplies it with BLAS, unlike integers.
         a, b = (x.astype(float) for x in operands)
         return np.asarray(a @ b).astype(I64).astype(I32)

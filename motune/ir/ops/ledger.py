@@ -1,8 +1,9 @@
-"""The operators by which the guard watches a call.
+"""The operators with which the guard, the run-time error check, estimates the error of a call.
 
-A call has a *ledger*: float64 cells, numbered from 0, that start at zero. Products, `Tally` and `Measure` add sums of
-squares to cells as the program runs, and `Estimate` computes the expected errors from them. None of these changes a
-value of the program. The interpreter keeps no ledger, so there every estimate is 0.
+Each call has a *ledger*: an array of float64 accumulators called *cells*, numbered from 0, that start at zero. Matrix
+products, `Tally` and `Measure` add sums of squares to cells as the program runs, and `Estimate` computes the expected
+errors from them. None of these changes a value of the program. The interpreter keeps no ledger, so there every estimate
+is 0.
 """
 
 from __future__ import annotations
@@ -17,25 +18,28 @@ from motune.ir.ops.core import Operator, PassThrough, Pointwise, require
 from motune.ir.types import BOOL, DTYPES, Array, TensorType, broadcast_shapes
 
 CELL = TensorType(DTYPES["f64"], ())
-#: In a term, this stands for the number 1 in the place of a cell.
+#: In a row of `Estimate.terms`, this cell number stands for the constant 1.
 ONE = -1
 
 
 class Term(enum.IntEnum):
-    """What a row `kind, target, x, y, factor` of an `Estimate` does. Where cell x holds 0, it does nothing."""
+    """The instructions that an `Estimate` runs on the ledger. Each is a row `kind, target, x, y, factor`.
+
+    `target`, `x` and `y` are cell numbers. If cell x holds 0, the product or quotient is 0 whatever y holds.
+    """
 
     #: `target += factor * x * y`
     PRODUCT = 0
     #: `target += factor * x / y`
     QUOTIENT = 1
-    #: `target = max(target, factor * x * y)`, where a NaN is the largest.
+    #: `target = max(target, factor * x * y)`, where NaN counts as the largest value.
     MAXIMUM = 2
-    #: `target = factor * x * y`, whatever x holds. A loop clears its cells so, and carries a variance to its next turn.
+    #: `target = factor * x * y`. Loops use it to clear their cells, and to carry a variance to the next iteration.
     SET = 3
 
 
 class LedgerOperator(Operator):
-    """An operator whose value is that of a cell."""
+    """An operator whose result stands for a cell of the ledger. In the interpreter it is always 0."""
 
     def evaluate(self, *operands: Array) -> Array:
         return np.zeros(())
@@ -43,7 +47,7 @@ class LedgerOperator(Operator):
 
 @dataclass(frozen=True)
 class Cell(LedgerOperator):
-    """One cell, for a `Tally` to add to."""
+    """Refers to one cell, so that a `Tally` can take it as an operand."""
 
     mnemonic = "cell"
     number: int
@@ -55,13 +59,13 @@ class Cell(LedgerOperator):
 
 @dataclass(frozen=True)
 class Tally(PassThrough, Pointwise):
-    """Returns its first operand, and adds the squares of its second to its third, a `Cell`.
+    """Returns its first operand, and adds the sum of squares of its second to its third, a `Cell`.
 
-    It is pointwise so that it joins the loop that computes the two, and then costs no pass over memory.
+    It is pointwise so that it fuses into the loop that computes the first two, and costs no extra pass over memory.
     """
 
     mnemonic = "tally"
-    #: Whether a back end may take a few rows for all, where that saves time.
+    #: Whether a back end may estimate the sum from a sample of the rows, where that saves time.
     rough: bool = False
 
     def infer(self, x: TensorType, measured: TensorType, cell: TensorType) -> TensorType:
@@ -72,7 +76,7 @@ class Tally(PassThrough, Pointwise):
 
 @dataclass(frozen=True)
 class Measure(LedgerOperator):
-    """Adds the squares of an array that is already in memory to a cell."""
+    """Adds the sum of squares of an array that is already in memory to a cell."""
 
     mnemonic = "measure"
     has_effect = True
@@ -85,14 +89,14 @@ class Measure(LedgerOperator):
 
 @dataclass(frozen=True, eq=False)
 class Estimate(LedgerOperator):
-    """Applies `terms` to the ledger in order, and returns the last one's target.
+    """Runs the instructions in `terms` on the ledger, in order, and returns the value of the last one's target.
 
-    It ignores the values of its operands. They make it wait for the tallies that come before them.
+    It ignores the values of its operands, which only order it after the tallies that it reads.
     """
 
     mnemonic = "estimate"
     has_effect = True
-    #: A row for each `Term`.
+    #: One row for each instruction, as `Term` describes.
     terms: Array
 
     def infer(self, *operands: TensorType) -> TensorType:
@@ -103,7 +107,10 @@ class Estimate(LedgerOperator):
         return CELL
 
     def apply(self, cells: Array) -> Array:
-        """The definition, in place. `cells` may have a second axis, for several ledgers at once."""
+        """Runs the terms on `cells` in place, in NumPy. This is the reference for the back ends.
+
+        `cells` may have a second axis, to process several ledgers at once.
+        """
         with np.errstate(all="ignore"):
             for *numbers, factor in self.terms.tolist():
                 kind, target, first, second = map(int, numbers)
@@ -116,11 +123,11 @@ class Estimate(LedgerOperator):
 
 @dataclass(frozen=True)
 class Converged(PassThrough):
-    """Returns its first operand, a result of a loop that converges, and tells the guard how that loop went.
+    """Returns its first operand, a result of an iterative loop, and tells the guard how that loop converged.
 
-    The others are scalars. The *gain* is by how much the iteration may have magnified the variance of its turns. The
-    *slack* is the mean square by which the result could move and still pass the stopping test. The *gap* is how near
-    that test came to a tie, as a share of the largest value that it tested.
+    The other operands are scalars. The *gain* is the factor by which the loop may have magnified the error variance of
+    its iterations. The *slack* is the mean square by which the result could move and still pass the stopping test. The
+    *gap* is how near that test came to a tie, as a fraction of the largest value that it tested.
     """
 
     mnemonic = "converged"
@@ -132,7 +139,7 @@ class Converged(PassThrough):
 
 @dataclass(frozen=True)
 class Warn(PassThrough):
-    """Tells the caller that the call probably missed its budget, unless its operand is true. The call goes on."""
+    """Warns the caller that the error budget was probably missed, unless its operand is true. The call continues."""
 
     mnemonic = "warn"
     has_effect = True

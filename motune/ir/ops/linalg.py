@@ -1,8 +1,8 @@
-"""The unblocked steps of dense factorisations, for a batch of float matrices.
+"""Operators for the unblocked steps of dense factorisations and solves, on batches of float matrices.
 
-They are right at any size, and fast only on small blocks. A front end builds the blocked algorithms from them and
-from `MatMul`, so that nearly all the work is in products that can be tuned. None raises an error: a singular or
-indefinite matrix shows on the diagonal, for a `Check` to find.
+They are correct at any size, but fast only on small blocks. A front end builds the blocked algorithms from them and
+from `MatMul`, so that nearly all the work is in products whose precision can be tuned. None raises an error: a singular
+or indefinite matrix shows on the diagonal, where a later `Check` op can test for it.
 """
 
 from __future__ import annotations
@@ -20,13 +20,13 @@ from motune.ir.types import INDEX, Array, TensorType
 
 @dataclass(frozen=True)
 class SolverValue(PassThrough, View):
-    """Returns its operand, and says what that is to a blocked factorisation or substitution.
+    """Marks its operand as an input or the result of a blocked factorisation or triangular solve, and returns it.
 
-    The errors of a solver's many steps act as one error in its input. The guard needs to know where the solver begins
-    and ends to treat them so.
+    The rounding errors of a solver's many ops act like one error in its input (a backward error). The guard, which
+    predicts errors at run time, needs these marks to find where a solver begins and ends.
     """
 
-    #: A triangle's role says which half is read, and whether the diagonal is taken for ones.
+    #: The roles of a triangular matrix say which half is read, and whether the diagonal is assumed to be all ones.
     TRIANGLES: ClassVar = ("lower", "upper", "unit_lower", "unit_upper")
     INPUTS: ClassVar = ("matrix", "right_side", *TRIANGLES)
     RESULTS: ClassVar = ("upper_factor", "lu_factors", "solution")
@@ -42,7 +42,10 @@ class SolverValue(PassThrough, View):
 
 @dataclass(frozen=True)
 class Cholesky(Operator):
-    """The lower factor, from the lower triangle. A pivot that is not positive stays on the diagonal as it is."""
+    """Computes the lower Cholesky factor, reading only the lower triangle.
+
+    A pivot that is not positive is left on the diagonal as it is.
+    """
 
     mnemonic = "cholesky"
 
@@ -62,7 +65,7 @@ class Cholesky(Operator):
 
 @dataclass(frozen=True)
 class TriangularSolve(Operator):
-    """X such that A·X = B. It reads one triangle of A, and with `unit` takes the diagonal for ones."""
+    """Solves A·X = B for X. It reads only one triangle of A, and with `unit` assumes a diagonal of ones."""
 
     mnemonic = "triangular_solve"
     lower: bool
@@ -129,15 +132,18 @@ class SwapRows(Overwrite):
 
 
 def _swap_rows(matrices: Array, row: int, others: Array) -> None:
+    """In each matrix of the batch, swaps `row` in place with the row that `others` gives for that matrix."""
     index = (*np.indices(others.shape, sparse=True), others)
     matrices[index], matrices[..., row, :] = matrices[..., row, :].copy(), matrices[index].copy()
 
 
 def _matrices(a: TensorType) -> TensorType:
+    """Returns the type, after checking that it is a float matrix or a batch of them."""
     require(a.rank >= 2 and a.dtype.kind == "f", f"{a} is not a matrix of floats, or a batch of them")
     return a
 
 
 def _square(a: TensorType) -> TensorType:
+    """Returns the type, after checking that it is a square float matrix or a batch of them."""
     require(_matrices(a).shape[-1] == a.shape[-2], f"the matrices of {a} are not square")
     return a

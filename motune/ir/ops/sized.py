@@ -1,4 +1,4 @@
-"""The operators that only a graph with named sizes needs."""
+"""Operators for graphs with *named sizes*: symbolic extents, such as a batch size, that are known only at run time."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ import numpy as np
 from motune.ir.ops.core import Operator, common_dtype, require
 from motune.ir.types import INDEX, Array, Shape, TensorType
 
-#: The elementwise functions that Python's operators can compute on named sizes.
+#: The elementwise functions that a front end can apply to symbolic sizes directly, without adding an op.
 SIZE_FUNCTIONS = {"add", "subtract", "multiply", "floor_divide", "remainder", "negative", "absolute"}
 SIZE_FUNCTIONS |= {"minimum", "maximum", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 
 
 @dataclass(frozen=True)
 class SizeValue(Operator):
-    """Expressions over the named sizes, as data."""
+    """An i64 tensor whose elements are expressions over the named sizes, so that a program can compute with them."""
 
     mnemonic = "size_value"
 
@@ -35,7 +35,11 @@ class SizeValue(Operator):
 
 @dataclass(frozen=True)
 class Append(Operator):
-    """Joins two operands along an axis. Where it extends an input into a result, the two may share their memory."""
+    """Concatenates two operands along an axis.
+
+    If the first is a graph input and the result is a graph result, as with a decoder's key-value cache, the two may
+    share memory.
+    """
 
     mnemonic = "append"
 

@@ -1,4 +1,4 @@
-"""The sliding window, from which front ends build convolution and pooling."""
+"""The sliding-window view operator, from which front ends build convolution and pooling."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from motune.ir.types import Array, TensorType
 
 @dataclass(frozen=True)
 class Windows(View):
-    """Every run of `size` neighbours along an axis. That axis then counts the runs, and a new last one walks each.
+    """Views every window of `size` consecutive elements along an axis, as NumPy's `sliding_window_view` does.
 
-    The runs overlap, so nothing may write through this view.
+    In the result, that axis selects the window, and a new last axis the element within it. The windows overlap, so
+    nothing may write through this view.
     """
 
     mnemonic = "windows"

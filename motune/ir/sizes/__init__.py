@@ -1,4 +1,15 @@
-"""Sizes that are known only at run time. `docs/sizes.md` explains how the compiler works with them."""
+"""Symbolic sizes: extents, strides and loop indices whose values are known only at run time.
+
+A *named size* is a variable such as a batch size, and a `Size` is an integer expression over those. A comparison that
+cannot be proved is answered for the call being compiled, and recorded as a *condition* that later calls must meet to
+use the same code. `docs/sizes.md` explains how the compiler works with them.
+
+expressions  `Size`, its arithmetic and its normal form
+conditions   how comparisons are answered and recorded
+arithmetic   `minimum`, `maximum` and other helpers that record no condition
+indices      loop indices as named sizes
+spans        `range` with symbolic bounds
+"""
 
 from motune.ir.sizes.arithmetic import (
     at_least,

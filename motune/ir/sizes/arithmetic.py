@@ -1,4 +1,8 @@
-"""What passes and back ends use in place of Python's `min`, `max` and comparisons, so as to record no condition."""
+"""Helpers that let passes and back ends compare and combine symbolic sizes without specialising the program.
+
+Python's `min`, `max` and `<` on a `Size` decide by its value in the call being compiled, and may record a *condition*
+that later calls must meet to reuse the code. Apart from `pinned`, these functions record none. All take plain ints too.
+"""
 
 from __future__ import annotations
 
@@ -7,54 +11,63 @@ import math
 
 from motune.ir.sizes.expressions import SCOPE, Size, T, call, names_in, substituted
 
-#: A choice that must serve all calls takes each size to be at least this. Small calls are quick anyway.
-_LARGE = 64
+#: `typical` assumes that each named size is at least this. Small calls are quick whatever is chosen for them.
+_MIN_TYPICAL = 64
 
 
 def lower_bound(x: int) -> float:
-    """What the conditions so far prove."""
+    """Returns a lower bound on `x` that the conditions recorded so far prove, or -inf if there is none."""
     return x if type(x) is not Size else SCOPE.get().lower_bound(x) if SCOPE.get() else -math.inf
 
 
 def surely(x: int, least: int) -> bool:
-    """Whether `x >= least` in every call."""
+    """Whether `x >= least` is proved for every call. False means only that it is not proved."""
     return lower_bound(x - least) >= 0
 
 
 def current(x: int) -> int:
-    """The value in the call that is being compiled."""
+    """Returns the value of `x` in the call that is being compiled."""
     return int(SCOPE.get().value(x)) if type(x) is Size else x
 
 
 def pinned(value: T) -> T:
-    """A size, or what holds some, at the values of the call that is being compiled. Those become conditions."""
+    """Replaces the symbolic sizes in `value` by their values in this call, and records each equality as a condition.
+
+    `value` is a size, or a tuple or dataclass that holds some.
+    """
     return substituted(value, {name: int(Size.named(name)) for name in names_in(value)})
 
 
 def typical(x: int) -> int:
-    """A value to choose by, where either choice gives the right result."""
+    """Returns a representative value of `x`, for heuristics where any choice gives a correct result.
+
+    Each named size takes its value in this call, raised to `_MIN_TYPICAL` as far as its upper bound allows. Loop
+    indices take their example values.
+    """
     if type(x) is not Size:
         return x
     scope = SCOPE.get()
     values = [(name, n) for name, n in scope.values.items() if name not in scope.indices]
     x = substituted(x, {name: scope.values[name] for name in scope.indices})
-    return substituted(x, {name: int(min(max(n, _LARGE), -lower_bound(-Size.named(name)))) for name, n in values})
+    return substituted(x, {name: int(min(max(n, _MIN_TYPICAL), -lower_bound(-Size.named(name)))) for name, n in values})
 
 
 def minimum(*values: int) -> int:
+    """Returns the least value: one of the arguments if that can be proved, and else a symbolic `min`."""
     return functools.reduce(lambda x, y: y if surely(x, y) else x if surely(y, x) else call("min", x, y), values)
 
 
 def maximum(*values: int) -> int:
+    """Returns the greatest value: one of the arguments if that can be proved, and else a symbolic `max`."""
     distinct = dict.fromkeys(values)
     return functools.reduce(lambda x, y: x if surely(x, y) else y if surely(y, x) else call("max", x, y), distinct)
 
 
 def at_least(x: int, least: int) -> int:
-    """1 where `x >= least`, and else 0."""
+    """Returns an expression that is 1 where `x >= least`, and else 0."""
     return minimum(1, maximum(0, x - least + 1))
 
 
 def ceil_div(x: int, y: int) -> int:
-    """For a positive divisor."""
+    """Returns `x / y` rounded up. The divisor must be positive."""
     return (x + y - 1) // y if type(y) is not Size else (x - 1) // y + 1

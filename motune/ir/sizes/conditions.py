@@ -1,4 +1,10 @@
-"""The conditions under which a graph is right for other sizes than those that it was made at."""
+"""Answers comparisons of symbolic sizes, and records the conditions that those answers rely on.
+
+A graph with *named sizes* (symbolic extents) is built for one call, which gives each name an example value. A
+comparison is proved from known bounds if possible. Otherwise it is answered at the example values, and the answer is
+recorded as a `Condition`. The graph is then valid for any call that meets all its conditions. A `Size` is a polynomial
+in *atoms*: names, and `//`, `min` or `max` of two sizes.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from motune.errors import IRError
 from motune.ir.sizes.expressions import SCOPE, Atom, Size, names_in, polynomial, same, substituted, terms_of, using
 
-#: No named size is larger.
+#: The upper bound on every named size.
 MAX_VALUE = 2**48
 
 RELATIONS = (">=", "!=", "==")
@@ -18,11 +24,11 @@ RELATIONS = (">=", "!=", "==")
 
 @dataclass(frozen=True)
 class Condition:
-    """A comparison of a size with 0."""
+    """The requirement `size <relation> 0`, where the relation is one of `RELATIONS`."""
 
     size: int
     relation: str
-    #: The line of the program that asked.
+    #: The source line whose comparison gave rise to the condition.
     place: str = field(default="", compare=False)
 
     def holds(self, values: Mapping[str, int]) -> bool:
@@ -30,14 +36,14 @@ class Condition:
         return value >= 0 if self.relation == ">=" else (value == 0) == (self.relation == "==")
 
     def __str__(self) -> str:
-        """With no negative term, as in `512 >= n+1`."""
+        """Formats the condition with its negative terms moved to the right, as in `512 >= n+1`."""
         right = polynomial({atoms: -factor for atoms, factor in terms_of(self.size).items() if factor < 0})
         return f"{self.size + right} {self.relation} {right}"
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """A graph's named sizes, each with its value in the call that the graph was made for, and their conditions."""
+    """A graph's named sizes, each with its example value, and the conditions on them. It is falsy with no names."""
 
     values: tuple[tuple[str, int], ...] = ()
     conditions: tuple[Condition, ...] = ()
@@ -50,6 +56,7 @@ class Sizes:
         return [name for name, _ in self.values]
 
     def broken_by(self, values: Mapping[str, int]) -> Condition | None:
+        """Returns the first condition that these values violate, or None."""
         return next((each for each in self.conditions if not each.holds(values)), None)
 
 
@@ -57,17 +64,22 @@ NO_SIZES = Sizes()
 
 
 class Assumptions:
-    """The `Scope` of a trace or a pass. It answers by bounds where it can, and else by values, under a condition."""
+    """The `Scope` that answers comparisons during a trace or a pass, and collects the resulting conditions.
+
+    With `decides_equality`, `==` is answered and recorded like any other comparison. Without it, `==` is true only for
+    identical expressions.
+    """
 
     def __init__(self, sizes: Sizes, decides_equality: bool) -> None:
         self.values, self.decides_equality = dict(sizes.values), decides_equality
-        #: The names that are the indices of loops, from the outermost in.
+        #: The names that are loop indices, from the outermost loop inwards.
         self.indices: tuple[str, ...] = ()
-        #: Gives the line that new conditions are ascribed to.
+        #: A callback that returns the source line to which a new condition is attributed.
         self.place: Callable[[], object] = str
         self._conditions: dict[tuple[str, str], Condition] = {}
-        #: The least value of some polynomials that have no constant term and no common factor.
+        #: The lower bounds that `>=` conditions put on polynomials with no constant term and no common factor.
         self._floors: dict[int, int] = {}
+        #: A cache of the results of `lower_bound`.
         self._bounds: dict[int, float] = {}
         for condition in sizes.conditions:
             self.add(condition)
@@ -77,9 +89,10 @@ class Assumptions:
         return Sizes(tuple(self.values.items()), tuple(self._conditions.values()))
 
     def add(self, condition: Condition) -> None:
+        """Adds a condition. Of several lower bounds on the same polynomial, only the tightest is kept."""
         size = condition.size
         if condition.relation == ">=" and type(size) is Size:
-            unit, factor, constant = _split(size)
+            unit, factor, constant = _factored(size)
             floor = max(-(constant // factor), self._floors.get(unit, -(2**63)))
             self._floors[unit], condition = floor, replace(condition, size=unit - floor)
             self._bounds.clear()
@@ -89,17 +102,20 @@ class Assumptions:
             self._conditions.setdefault((str(size), condition.relation), condition)
 
     def value(self, size: int) -> int:
+        """Returns the size's value at the example values."""
         if type(value := substituted(size, self.values)) is Size:
             raise IRError(f"the size {next(names_in(value))} is not declared; add a line `size name = value`")
         return value
 
     def is_not_negative(self, size: int) -> bool:
+        """Whether `size >= 0` at the example values. The answer becomes a condition, unless bounds prove it."""
         holds = self.value(size) >= 0
         if self.lower_bound(fact := size if holds else -size - 1) < 0:
             self._record(fact, ">=")
         return holds
 
     def is_zero(self, size: int) -> bool:
+        """Whether `size == 0` at the example values. The answer becomes a condition, unless bounds prove it."""
         value = self.value(size)
         positive = size if value >= 0 else -size
         if not value:
@@ -111,14 +127,16 @@ class Assumptions:
         return not value
 
     def is_surely_zero(self, size: int) -> bool:
-        """Equal named sizes have become one expression, by `solved`."""
+        """Always false here, since `solved` has already rewritten sizes that must be equal as one expression."""
         return False
 
     def fix(self, size: int) -> int:
+        """Returns the size's example value, and records the condition that it has exactly that value."""
         self._record(size - (value := self.value(size)), "==")
         return value
 
     def lower_bound(self, size: int) -> float:
+        """Returns a lower bound on the size that follows from the conditions, or -inf."""
         if type(size) is not Size:
             return size
         if size not in self._bounds:
@@ -126,11 +144,16 @@ class Assumptions:
         return self._bounds[size]
 
     def _from_floors(self, size: Size) -> float:
-        unit, factor, constant = _split(size)
-        return max(self._floors.get(unit, -math.inf), self._by_atoms(unit)) * factor + constant
+        """Returns the better of two lower bounds: one recorded for this polynomial, and one from its atoms' ranges."""
+        unit, factor, constant = _factored(size)
+        return max(self._floors.get(unit, -math.inf), self._bound_from_atoms(unit)) * factor + constant
 
-    def _by_atoms(self, size: int) -> float:
-        """Each atom is taken as its least value and an excess. In the excesses, only negative terms lower the sum."""
+    def _bound_from_atoms(self, size: int) -> float:
+        """Returns a lower bound on a polynomial from the range of each atom.
+
+        Each atom is rewritten as its minimum plus a non-negative excess. After expansion, only terms with a negative
+        coefficient can take the sum below its constant term, and those are counted at the largest excesses.
+        """
         ranges = {atom: self._range(atom) for atoms in terms_of(size) for atom in atoms}
         if any(math.isinf(low) for low, _ in ranges.values()):
             return -math.inf
@@ -141,6 +164,7 @@ class Assumptions:
         return terms.get((), 0) + sum(factor * math.prod(each) for factor, each in negative if all(each))
 
     def _range(self, atom: Atom) -> tuple[float, float]:
+        """Returns a lower and an upper bound on one atom."""
         low, high, ends = 0.0, math.inf, [(self.lower_bound(x), -self.lower_bound(-x)) for x in atom.operands]
         match atom.function, ends:
             case "", _:
@@ -157,18 +181,18 @@ class Assumptions:
         self.add(Condition(size, relation, str(self.place() or "")))
 
 
-def _split(size: Size) -> tuple[int, int, int]:
-    """As `unit * factor + constant`, with the largest factor."""
+def _factored(size: Size) -> tuple[int, int, int]:
+    """Returns `(unit, factor, constant)` such that `size == unit * factor + constant`, with the largest factor."""
     factor = math.gcd(*(n for atoms, n in size.terms.items() if atoms))
     return polynomial({atoms: n // factor for atoms, n in size.terms.items() if atoms}), factor, size.terms.get((), 0)
 
 
 @contextlib.contextmanager
 def assuming(sizes: Sizes, decides_equality: bool = False) -> Iterator[Assumptions]:
-    """Makes these sizes comparable.
+    """Makes these named sizes comparable inside the `with` block, and yields the scope that collects conditions.
 
-    A front end decides equalities, since a program's meaning can hang on them. After it, extents that must agree are
-    the same expression, and `==` only asks whether a shortcut is safe.
+    A front end passes `decides_equality`, since a program's meaning can depend on whether two sizes are equal. After
+    the front end, extents that must agree are the same expression, and `==` only asks whether a shortcut is safe.
     """
     scope = Assumptions(sizes, decides_equality)
     with using(scope if sizes else SCOPE.get()):
@@ -177,7 +201,7 @@ def assuming(sizes: Sizes, decides_equality: bool = False) -> Iterator[Assumptio
 
 @contextlib.contextmanager
 def tentatively() -> Iterator[None]:
-    """If this ends in an exception, the conditions that it recorded are forgotten."""
+    """Rolls back the conditions recorded inside the `with` block if it raises an exception."""
     scope = SCOPE.get() or Assumptions(NO_SIZES, False)
     before = dict(scope._conditions), dict(scope._floors)
     try:
@@ -188,14 +212,17 @@ def tentatively() -> Iterator[None]:
 
 
 def ascribe_conditions(place: Callable[[], object]) -> None:
-    """`place` will give the line of the program that each new condition comes from."""
+    """Sets the callback that gives the source line to which the active scope attributes each new condition."""
     if scope := SCOPE.get():
         scope.place = place
 
 
 @contextlib.contextmanager
 def structurally() -> Iterator[None]:
-    """Inside, `==` means "the same expression". It is for code that is right whenever it finds two sizes unequal."""
+    """Makes `==` mean "the same expression" inside the `with` block, so that it records no condition.
+
+    Use it for code that stays correct if it treats two equal sizes as unequal.
+    """
     scope = SCOPE.get() or Assumptions(Sizes(), False)
     before, scope.decides_equality = scope.decides_equality, False
     try:
@@ -205,11 +232,15 @@ def structurally() -> Iterator[None]:
 
 
 def solved(sizes: Sizes) -> tuple[dict[str, int], Sizes]:
-    """Turns the equalities among the conditions into a substitution. It also gives the sizes that are then left."""
+    """Eliminates named sizes by solving the `==` conditions.
+
+    Returns an expression for each original name, and the names and conditions that remain. If an equality cannot be
+    solved for one name, all its names are fixed at their example values.
+    """
     values, solution = dict(sizes.values), {name: Size.named(name) for name in sizes.names}
     for condition in sizes.conditions:
         if condition.relation == "==" and type(size := substituted(condition.size, solution)) is Size:
-            step = _solution(size, sizes.names) or {name: values[name] for name in names_in(size)}
+            step = _solve_for_one_name(size, sizes.names) or {name: values[name] for name in names_in(size)}
             solution = {name: substituted(each, step) for name, each in solution.items()}
     left = {*names_in(tuple(solution.values()))}
     scope = Assumptions(Sizes(tuple(pair for pair in sizes.values if pair[0] in left)), False)
@@ -219,8 +250,11 @@ def solved(sizes: Sizes) -> tuple[dict[str, int], Sizes]:
     return solution, scope.sizes
 
 
-def _solution(size: Size, names: list[str]) -> dict[str, int] | None:
-    """One name in terms of the others, such that `size` is 0: a sum before a difference, and a late name first."""
+def _solve_for_one_name(size: Size, names: list[str]) -> dict[str, int] | None:
+    """Solves `size == 0` for one name in terms of the others, or returns None.
+
+    It prefers the solution with the fewest minus signs, and then the name that was declared last.
+    """
     signs = {name: sign for name in reversed(names) if abs(sign := size.terms.get((Atom(name),), 0)) == 1}
     steps = ({name: Size.named(name) - sign * size} for name, sign in signs.items())
     valid = (step for step in steps if same(substituted(size, step), 0))

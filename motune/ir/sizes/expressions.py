@@ -1,8 +1,9 @@
-"""Integer expressions over named sizes, in a normal form, so that equal ones are spelled alike.
+"""`Size`, a symbolic integer: a polynomial over *named sizes*, such as a batch size known only at run time.
 
-A `Size` stands wherever an extent, a stride or an offset may, and annotations call both `int`. Arithmetic gives another
-expression. Anything else needs a value, so it asks the active `Scope`, which answers for the call being compiled and
-records the answer as a condition. Code that knows nothing of sizes is thus right for them, only less general.
+Expressions are kept in a normal form, so that equal polynomials have the same text. A `Size` can stand wherever an
+extent, a stride or an offset can, and annotations call both `int`. Arithmetic gives another expression. A comparison or
+`int()` needs a value, so it asks the active `Scope`, which answers for the call being compiled and records the answer
+as a *condition* on later calls. Code written for plain ints thus stays correct, and only gives a less general program.
 """
 
 from __future__ import annotations
@@ -24,12 +25,15 @@ from motune.errors import IRError
 
 T = TypeVar("T")
 
-#: In text, the most characters of an expression, and the most terms that it may expand to.
+#: The limits of `parse_size`: the most characters in an expression, and the most terms that it may expand to.
 MAX_LENGTH, MAX_TERMS = 4000, 64
 
 
 class Atom(str):
-    """A factor of a term, equal to its own text: a name, or "//", "min" or "max" of two operands."""
+    """A variable of the polynomial: a name, or the `function` "//", "min" or "max" of two `operands`.
+
+    An atom is the string of its own text, so it compares, hashes and sorts by that.
+    """
 
     function = ""
     operands: tuple[int, ...] = ()
@@ -40,9 +44,13 @@ Terms = dict[tuple[Atom, ...], int]
 
 
 class Scope(Protocol):
-    """What a `Size` asks when it is compared. `conditions.py` implements it."""
+    """The object that a `Size` asks when it is compared or converted to an int. `conditions.py` implements it.
 
-    #: Whether `==` is decided. If not, it means "the same expression".
+    `is_zero` and `is_not_negative` may record their answer as a condition, and `fix` the value that it returns.
+    `is_surely_zero` is true only where that is proved.
+    """
+
+    #: Whether `==` may record a condition. If not, it is true only for sizes that are provably equal.
     decides_equality: bool
 
     def is_zero(self, size: Size) -> bool: ...
@@ -51,12 +59,13 @@ class Scope(Protocol):
     def fix(self, size: Size) -> int: ...
 
 
+#: The active `Scope`, or None.
 SCOPE = ContextVar[Any]("scope", default=None)
 
 
 @contextlib.contextmanager
 def using(scope: T) -> Iterator[T]:
-    """Makes a scope the active one for a while."""
+    """Makes `scope` the active one inside the `with` block."""
     token = SCOPE.set(scope)
     try:
         yield scope
@@ -65,7 +74,11 @@ def using(scope: T) -> Iterator[T]:
 
 
 def _binary(function: Callable[[Any, Any], Any], on_sizes: Callable[[int, int], Any]) -> tuple[Any, Any]:
-    """An operator and its reflection. With a float or an array, the size gives up its generality."""
+    """Returns the method for a binary operator of `Size`, and its reflected form.
+
+    Integers and sizes go to `on_sizes`. With a float or an array, the size is converted to an int, which fixes its
+    value by a condition, and `function` is applied.
+    """
 
     def forward(x: Any, y: Any) -> Any:
         if type(x) in _PLAIN and type(y) in _PLAIN:
@@ -97,7 +110,7 @@ def _product(x: int, y: int) -> int:
 
 @functools.lru_cache(1 << 14)
 def _quotient(x: int, y: int) -> int:
-    """Rounded down. The terms that the divisor goes into are divided, and the rest stay under the atom."""
+    """Returns `x // y`. Terms that the divisor divides exactly are divided, and the rest go into a `//` atom."""
     if type(y) is Size:
         return exact if (exact := _exact_quotient(x, y)) is not None else call("//", x, y)
     if y < 0:
@@ -110,7 +123,7 @@ def _quotient(x: int, y: int) -> int:
 
 
 def _exact_quotient(x: int, y: Size) -> int | None:
-    """By long division of polynomials."""
+    """Returns `x / y` by polynomial long division, or None if that leaves a remainder."""
     quotient, (lead, factor) = 0, next(iter(y.terms.items()))
     while terms := terms_of(x):
         atoms, coefficient = next(iter(terms.items()))
@@ -121,13 +134,13 @@ def _exact_quotient(x: int, y: Size) -> int | None:
     return quotient
 
 
-def _divided(x: int, y: int) -> int:
+def _checked_quotient(x: int, y: int) -> int:
     if not y:
         raise ZeroDivisionError("integer division or modulo by zero")
     return _quotient(x, y)
 
 
-def _is_ordered(x: int, y: int) -> bool:
+def _is_less_or_equal(x: int, y: int) -> bool:
     return _scope(gap).is_not_negative(gap) if type(gap := y - x) is Size else gap >= 0
 
 
@@ -147,7 +160,11 @@ else:
 
 
 class Size(_Integer):
-    """A polynomial with at least one atom. It is no subclass of `int`, whose value C code would read unasked."""
+    """A polynomial in atoms that is not a constant. Arithmetic whose result is constant returns a plain int.
+
+    Only type checkers see it as a subclass of `int`. C code would read a real subclass's value directly, without asking
+    the scope.
+    """
 
     __slots__ = ("terms", "text")
     __array_ufunc__ = None
@@ -157,17 +174,18 @@ class Size(_Integer):
 
     @staticmethod
     def named(name: str) -> int:
+        """Returns the expression that is just this name."""
         return polynomial({(Atom(name),): 1})
 
     __add__, __radd__ = _binary(operator.add, _sum)
     __sub__, __rsub__ = _binary(operator.sub, lambda x, y: _sum(x, y, -1))
     __mul__, __rmul__ = _binary(operator.mul, _product)
-    __floordiv__, __rfloordiv__ = _binary(operator.floordiv, _divided)
+    __floordiv__, __rfloordiv__ = _binary(operator.floordiv, _checked_quotient)
     __mod__, __rmod__ = _binary(operator.mod, lambda x, y: x - x // y * y)
     __truediv__, __rtruediv__ = _binary(operator.truediv, lambda x, y: int(x) / int(y))
     __pow__, __rpow__ = _binary(operator.pow, lambda x, y: int(x) ** int(y))
-    __le__, __ge__ = _binary(operator.le, _is_ordered)
-    __lt__, __gt__ = _binary(operator.lt, lambda x, y: _is_ordered(x + 1, y))
+    __le__, __ge__ = _binary(operator.le, _is_less_or_equal)
+    __lt__, __gt__ = _binary(operator.lt, lambda x, y: _is_less_or_equal(x + 1, y))
     __eq__ = _binary(operator.eq, _is_equal)[0]
 
     def __neg__(self) -> int:
@@ -201,22 +219,23 @@ def _scope(size: Size) -> Scope:
 
 
 def terms_of(x: int) -> Terms:
+    """Returns the terms of a `Size` or of a plain int."""
     return x.terms if type(x) is Size else {(): x} if x else {}
 
 
 def polynomial(terms: Terms) -> int:
-    """A `Size` with its terms from the highest degree down, or an int if only the constant is left."""
+    """Builds the normal form: a `Size` with its terms by falling degree, or an int if only the constant is left."""
     kept = {atoms: terms[atoms] for atoms in sorted(terms, key=lambda atoms: (-len(atoms), atoms)) if terms[atoms]}
     if not any(kept):
         return kept.get((), 0)
     size = Size()
-    spelled = ("+-"[n < 0] + "*".join([str(abs(n))] * (abs(n) != 1 or not x) + [*x]) for x, n in kept.items())
-    size.terms, size.text = kept, "".join(spelled).removeprefix("+")
+    term_texts = ("+-"[n < 0] + "*".join([str(abs(n))] * (abs(n) != 1 or not x) + [*x]) for x, n in kept.items())
+    size.terms, size.text = kept, "".join(term_texts).removeprefix("+")
     return size
 
 
 def call(function: str, x: int, y: int) -> int:
-    """An atom's function of two operands."""
+    """Returns `function` ("//", "min" or "max") of two sizes: a number if both are numbers, and else a new atom."""
     if type(x) is not Size and type(y) is not Size:
         return x // (y or 1) if function == "//" else min(x, y) if function == "min" else max(x, y)
     if function == "//":
@@ -228,12 +247,12 @@ def call(function: str, x: int, y: int) -> int:
 
 
 def same(x: object, y: object) -> bool:
-    """Whether two extents or shapes are spelled alike, and so are equal in every call. It records no condition."""
+    """Whether two extents or shapes are the same expression, and so always equal. It records no condition."""
     return hash(x) == hash(y) and x == y
 
 
 def substituted(value: T, sizes: Mapping[str, int]) -> T:
-    """A size, or a tuple or a dataclass that holds some, with other values for these names."""
+    """Returns `value` with names replaced as `sizes` maps them. It is a size, or a tuple or dataclass holding some."""
     x: Any = value
     if type(x) is Size:
         terms, x = x.terms, 0
@@ -256,7 +275,10 @@ def _atom_at(atom: Atom, sizes: Mapping[str, int]) -> int:
 
 
 def names_in(value: object) -> Iterator[str]:
-    """The names that a size mentions, or the sizes in a tuple or a dataclass. Graphs inside it are left out."""
+    """Yields the names in a size, or in the sizes inside a tuple or a dataclass.
+
+    Dataclasses that compare by identity, such as graphs, are not searched.
+    """
     if type(value) is Size:
         for atom in (atom for atoms in value.terms for atom in atoms):
             yield from names_in(atom.operands) if atom.function else [str(atom)]
@@ -267,6 +289,7 @@ def names_in(value: object) -> Iterator[str]:
 
 
 def is_symbolic(*values: object) -> bool:
+    """Whether any of the values mentions a named size."""
     return next(names_in(values), None) is not None
 
 
@@ -278,7 +301,7 @@ _OPERATORS = {ast.Add: _sum, ast.Sub: operator.sub, ast.Mult: _product, ast.Floo
 
 
 def parse_size(text: str) -> int:
-    """Reads an expression as `str` writes it. Python's parser gives the tree, and nothing in it is run."""
+    """Parses an expression as `str` writes it. Python's parser builds the tree, and nothing in it is executed."""
 
     def read(node: ast.expr) -> Any:
         match node:

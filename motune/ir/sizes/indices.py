@@ -1,7 +1,9 @@
-"""Loop indices as sizes.
+"""Treats loop indices as symbolic sizes, and proves comparisons and bounds that involve them.
 
-Inside a `for`, the number of the turn is one more named size, so a slice may change its bounds in each turn. A region
-lists the conditions that hold in it, and a comparison is proved from those by eliminating one index after another.
+Inside a `for`, the iteration number is one more *named size* (a symbolic integer), so a slice's bounds can change in
+each iteration. The body of a loop or a branch, called a *region*, lists the conditions that hold in it, such as `i <
+n`. A comparison is proved from those by Fourier-Motzkin elimination, innermost index first. A *fact* is an expression
+known to be at least 0, and an *atom* is a variable of a polynomial: a name, or a `//`, `min` or `max`.
 """
 
 from __future__ import annotations
@@ -19,11 +21,15 @@ from motune.ir.sizes.expressions import SCOPE, Atom, Size, Terms, names_in, poly
 
 
 class IndexNeededError(IRError):
-    """Something has to be the same in every turn, and depends on the loop's index."""
+    """Raised where code needs one concrete value for a size that depends on a loop index."""
 
 
 class RegionScope(Assumptions):
-    """A question that mentions no index is for the scope around it."""
+    """The scope that answers comparisons of sizes inside a region.
+
+    A comparison that it cannot prove goes to the enclosing scope if it mentions no index. Otherwise `choose` answers
+    it, and the answer becomes a condition of the region.
+    """
 
     def __init__(self, outer: Assumptions, sizes: Sizes) -> None:
         super().__init__(NO_SIZES, outer.decides_equality)
@@ -32,22 +38,25 @@ class RegionScope(Assumptions):
         self._outer, self._declared, self._own = outer, sizes.values, dict[Condition, None]()
         self.values, self.indices = outer.values | dict(sizes.values), (*outer.indices, *sizes.names)
         self.place, self._floors = outer.place, dict(outer._floors)
-        #: Expressions that are never negative here.
+        #: The facts: expressions that are never negative in this region.
         self._facts: dict[int, None] = dict(outer._facts) if isinstance(outer, RegionScope) else {}
         self._facts |= dict.fromkeys(map(Size.named, sizes.names))
-        #: Answers whether a size is at least 0, where nothing proves either. By default the example values do.
+        #: A callback that decides whether a size is at least 0 where neither answer can be proved. The default uses the
+        #: example values. The tracer replaces it, to explore both outcomes.
         self.choose: Callable[[int], bool] = getattr(outer, "choose", None) or (lambda size: self.value(size) >= 0)
-        #: The bounds proved so far in any region of this graph, by the facts that they rest on.
+        #: The caches of proved bounds, shared with nested regions, and keyed by the facts that they rest on.
         self._proofs: dict[object, dict[int, float]] = outer._proofs if isinstance(outer, RegionScope) else {}
         for condition in sizes.conditions:
             self.add(condition)
         self._share_bounds()
 
     def _share_bounds(self) -> None:
+        """Switches to the cache of bounds that belongs to the current facts."""
         self._bounds = self._proofs.setdefault((*self._facts, None, *self._floors.items()), {})
 
     @property
     def sizes(self) -> Sizes:
+        """The index that this region declares, and its own conditions."""
         return Sizes(self._declared, tuple(self._own))
 
     def varies(self, value: object) -> bool:
@@ -60,13 +69,14 @@ class RegionScope(Assumptions):
         self._assume(condition)
 
     def _learn(self, fact: int) -> None:
-        """With what it implies of the outer indices, so that no later choice can contradict it."""
+        """Adds a fact and what it implies about the outer indices, so that no later choice can contradict it."""
         if type(fact) is Size and fact not in self._facts:
             self._facts[fact] = None
-            for rest, _ in self._cancelled(fact, sign=-1):
+            for rest, _ in self._eliminations(fact, sign=-1):
                 self._learn(rest if self.varies(rest) else 0)
 
     def _assume(self, condition: Condition) -> None:
+        """Uses a condition in later proofs, without listing it among the region's own."""
         self._bounds = {}
         super().add(condition)
         self._share_bounds()
@@ -74,7 +84,7 @@ class RegionScope(Assumptions):
     def is_not_negative(self, size: int) -> bool:
         if (holds := self.lower_bound(size) >= 0) or self.lower_bound(-size) >= 1:
             return holds
-        holds = self.choose(size) if self.varies(size) else self._ask(self._outer.is_not_negative, size)
+        holds = self.choose(size) if self.varies(size) else self._ask_outer(self._outer.is_not_negative, size)
         fact = Condition(size if holds else -size - 1, ">=", str(self.place() or ""))
         (self.add if self.varies(size) else self._assume)(fact)
         return holds
@@ -83,7 +93,7 @@ class RegionScope(Assumptions):
         if surely(size, 1) or surely(-size, 1):
             return False
         if not self.varies(size):
-            return self._ask(self._outer.is_zero, size)
+            return self._ask_outer(self._outer.is_zero, size)
         return not (self.is_not_negative(size - 1) or self.is_not_negative(-size - 1))
 
     def is_surely_zero(self, size: int) -> bool:
@@ -94,24 +104,29 @@ class RegionScope(Assumptions):
             raise IndexNeededError("this needs the value of a loop's index")
         return self._outer.fix(size)
 
-    def _ask(self, question: Callable[[int], bool], size: int) -> bool:
+    def _ask_outer(self, question: Callable[[int], bool], size: int) -> bool:
         with using(self._outer):
             return question(size)
 
     def lower_bound(self, size: int) -> float:
         if type(size) is Size and size not in self._bounds:
+            # This placeholder stops the recursion if the proof comes back to the same size.
             self._bounds[size] = -math.inf
             self._bounds[size] = max(
-                self._without_innermost(size), self._without_product(size), self._from_floors(size)
+                self._bound_by_elimination(size), self._bound_by_product(size), self._from_floors(size)
             )
         return super().lower_bound(size)
 
-    def _without_innermost(self, size: int) -> float:
-        best = max((self.lower_bound(rest) / factor for rest, factor in self._cancelled(size, 1)), default=-math.inf)
+    def _bound_by_elimination(self, size: int) -> float:
+        """Returns the best lower bound that is found by eliminating the size's innermost index with one fact."""
+        best = max((self.lower_bound(rest) / factor for rest, factor in self._eliminations(size, 1)), default=-math.inf)
         return math.ceil(best) if math.isfinite(best) else best
 
-    def _without_product(self, size: int) -> float:
-        """Subtracts a product of two facts that cancels the size's products of indices, as in a block's area."""
+    def _bound_by_product(self, size: int) -> float:
+        """Returns a lower bound on a size with non-linear terms in the indices, such as the area of a block.
+
+        The product of two facts is at least 0, so one that cancels those terms can be subtracted.
+        """
         ours = self._products_in(size)
         if not ours:
             return -math.inf
@@ -131,8 +146,11 @@ class RegionScope(Assumptions):
     def _products_in(self, size: int) -> Terms:
         return _products_in(size, self.indices)
 
-    def _cancelled(self, size: int, sign: int) -> list[tuple[int, int]]:
-        """Multiples of the size, less or plus a fact that cancels its innermost index or quotient; with each factor."""
+    def _eliminations(self, size: int, sign: int) -> list[tuple[int, int]]:
+        """Returns each way to cancel the size's innermost index or quotient with one fact, as `(rest, factor)`.
+
+        `rest` is `size * factor` minus (`sign` 1) or plus (`sign` -1) a positive multiple of the fact.
+        """
         if (atom := self._innermost(size)) is None:
             return []
         facts, ours = [fact for fact in self._facts if self._innermost(fact) == atom], terms_of(size)[atom,]
@@ -143,13 +161,14 @@ class RegionScope(Assumptions):
         return [(size * factor - sign * abs(ours) * fact, factor) for fact, factor in pairs]
 
     def _innermost(self, size: int) -> Atom | None:
+        """Returns the linear atom to eliminate first: a quotient that holds an index, or else the innermost index."""
         linear = [atoms[0] for atoms in terms_of(size) if len(atoms) == 1]
         quotients = [x for x in linear if x.function == "//" and type(x.operands[1]) is int and self.varies(x.operands)]
         indices = [x for x in linear if x in self.indices]
         return max(quotients, key=len) if quotients else max(indices, key=self.indices.index, default=None)
 
     def at_most(self, size: int) -> int:
-        """A bound on the size's magnitude that mentions no index."""
+        """Returns an upper bound on the size's magnitude that mentions no index."""
         if not self.varies(size):
             return size if surely(size, 0) else maximum(size, -size)
         terms = terms_of(size).items()
@@ -158,6 +177,7 @@ class RegionScope(Assumptions):
         return sum(abs(factor) * math.prod(map(self._atom_at_most, atoms)) for atoms, factor in terms)
 
     def _atom_at_most(self, atom: Atom) -> int:
+        """As `at_most`, for one atom. Raises `IRError` for an index that no fact bounds from above."""
         if not self.varies(alone := polynomial({(atom,): 1})):
             return self.at_most(alone)
         if atom.function:
@@ -179,35 +199,35 @@ def _products_in(size: int, indices: tuple[str, ...]) -> Terms:
 
 
 def within(sizes: Sizes) -> contextlib.AbstractContextManager[RegionScope]:
-    """Enters a region that has these indices and conditions."""
+    """Returns a context manager that enters a region with these indices and conditions."""
     return using(RegionScope(SCOPE.get() or Assumptions(NO_SIZES, False), sizes))
 
 
 def varies(value: object) -> bool:
-    """Whether a size, or what holds some, mentions the index of a loop."""
+    """Whether a size, or a tuple or dataclass of sizes, mentions the index of an enclosing loop."""
     return isinstance(scope := SCOPE.get(), RegionScope) and scope.varies(value)
 
 
 def at_most(size: int) -> int:
-    """The size itself, or a bound on it over all turns."""
+    """Returns an upper bound on the size over all iterations, or the size itself if it mentions no loop index."""
     scope = SCOPE.get()
     return scope.at_most(size) if isinstance(scope, RegionScope) and scope.varies(size) else size
 
 
 def is_known(value: object) -> bool:
-    """Whether each size that it mentions can be compared here. An index cannot, outside its loop."""
+    """Whether every name that `value` mentions is declared in the active scope. An index is not, outside its loop."""
     return all(SCOPE.get() and name in SCOPE.get().values for name in names_in(value))
 
 
 @contextlib.contextmanager
 def outside_loops() -> Iterator[tuple[str, ...]]:
-    """Leaves all regions for a while, and gives the indices that they declared."""
+    """Deactivates the scope inside the `with` block, and yields the names of the enclosing loops' indices."""
     indices = scope.indices if isinstance(scope := SCOPE.get(), RegionScope) else ()
     with using(None):
         yield indices
 
 
 def may_overflow(size: int) -> bool:
-    """Whether an expression over indices could pass 64 bits, taking no loop to have over 2³⁰ turns."""
+    """Whether an expression over loop indices could overflow 64 bits, assuming that no loop has over 2³⁰ iterations."""
     terms = terms_of(size).items() if varies(size) else ()
     return any(abs(factor) << 30 * len(atoms) >= 2**62 for atoms, factor in terms)

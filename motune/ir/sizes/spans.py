@@ -1,4 +1,4 @@
-"""Python's `range`, for bounds that may be sizes."""
+"""`Span`, a substitute for Python's `range` whose bounds may be symbolic sizes. Front ends use it for slicing."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from motune.ir.sizes.expressions import Size
 
 
 class Span(NamedTuple):
+    """The `size` indices that begin at `start` and are `step` apart."""
+
     start: int
     size: int
     step: int = 1
@@ -24,7 +26,11 @@ class Span(NamedTuple):
 
     @staticmethod
     def of(extent: int, part: slice) -> Span:
-        """As `range(extent)[part]`. Whether a bound is cut short becomes a condition."""
+        """As `range(extent)[part]`.
+
+        With symbolic sizes, whether a bound is clamped is decided for the call being compiled, and recorded as a
+        condition on later calls.
+        """
         step = 1 if part.step is None else operator.index(part.step)
         low, high = (0, extent) if step > 0 else (-1, extent - 1)
 

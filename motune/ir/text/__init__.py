@@ -1,1 +1,1 @@
-"""The text form of graphs, which `docs/ir.md` specifies."""
+"""The printer and the parser for the IR's text form, which `.moir` files hold and `docs/ir.md` specifies."""

@@ -1,4 +1,7 @@
-"""Cuts the text form into tokens, one at a time, so that foreign text fails at its first line."""
+"""The tokeniser for the IR's text form, with the token-level helpers that `parser.py` is written in.
+
+Tokens are read on demand, so a file that is not IR fails at its first line.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,10 @@ _TOKEN = re.compile(
 
 
 class Lexer:
-    """A cursor on one token. Its `kind` is a group of `_TOKEN`, or for a symbol the symbol itself."""
+    """A cursor over the tokens. `kind`, `text` and `line` describe the current one.
+
+    `kind` is the name of a group in `_TOKEN`, or for punctuation the character itself.
+    """
 
     def __init__(self, source: str) -> None:
         self._matches = _TOKEN.finditer(source)
@@ -31,7 +37,7 @@ class Lexer:
         self.advance()
 
     def advance(self) -> str:
-        """Move on, and return the text of the token left behind. Inside brackets, lines run together."""
+        """Consume the current token, and return its text. Newlines inside `( )` and `[ ]` are skipped."""
         passed = self.text
         self.line += self.kind == "newline"
         self._open_brackets += (self.kind in ("(", "[")) - (self.kind in (")", "]"))
@@ -45,7 +51,7 @@ class Lexer:
         return passed
 
     def accept(self, text: str) -> bool:
-        """Pass this keyword or symbol, if it is next."""
+        """Consume this keyword or symbol if it is the current token, and return whether it was."""
         found = self.text == text
         if found:
             self.advance()
@@ -56,18 +62,20 @@ class Lexer:
             raise self.unexpected(f"'{text}'")
 
     def take(self, what: str, *kinds: str) -> str:
+        """Consume a token of one of these kinds, and return its text. `what` describes it in the error otherwise."""
         if self.kind not in kinds:
             raise self.unexpected(what)
         return self.advance()
 
     def separated(self, item: Callable[[], T]) -> list[T]:
+        """Parse one or more items separated by commas."""
         items = [item()]
         while self.accept(","):
             items.append(item())
         return items
 
     def until(self, closing: str, item: Callable[[], T]) -> list[T]:
-        """The items up to a closing bracket, which is passed too. A comma may follow the last."""
+        """Parse comma-separated items up to and including a closing bracket. A trailing comma is allowed."""
         items = []
         while not self.accept(closing):
             items.append(item())
@@ -84,6 +92,7 @@ class Lexer:
         self.skip_blank_lines()
 
     def unexpected(self, what: str) -> IRError:
+        """Return the error that says `what` was expected in place of the current token."""
         found = {
             "end": "the end of the text; is the file cut short?",
             "newline": "the end of the line",

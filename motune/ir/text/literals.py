@@ -1,4 +1,7 @@
-"""How strings and array elements are spelled in the text form. Each writer sits beside its reader."""
+"""Formats and parses the literals of the IR's text form: strings, array elements and base64 array data.
+
+Each formatter sits beside its parser, and every value reads back with the same bits.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +21,12 @@ WORD = r"[A-Za-z0-9_.+-]+"
 INTEGER = r"[+-]?[0-9]{1,20}"
 
 _FLOAT = r"[+-]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]{1,4})?|inf|nan)"
+#: The real or the imaginary part of a complex element.
 _PART = f"0x[0-9a-fA-F]+|{_FLOAT}"
 
 
 def quote(text: str) -> str:
-    """A JSON string, with every invisible character escaped."""
+    """Returns the text as a JSON string, with every invisible character escaped."""
     return json.dumps(text, ensure_ascii=not text.isprintable())
 
 
@@ -38,22 +42,23 @@ def parse_string(token: str) -> str:
 
 
 def format_element(element: np.generic) -> str:
-    """The shortest decimal that reads back to the same bits; for an unusual NaN, the bits themselves."""
+    """Returns the shortest decimal that reads back to the same bits, or for an unusual NaN its bits in hexadecimal."""
     if element.dtype.kind == "c":
         real, imaginary = map(format_element, as_pairs(np.asarray(element)))
         return f"{real}{'' if imaginary.startswith('-') else '+'}{imaginary}j"
-    text = repr(element.item()).lower() if element.dtype != np.float32 else _shortest(float(element.item()))
+    text = repr(element.item()).lower() if element.dtype != np.float32 else _shortest_float32(float(element.item()))
     if parse_element(text, element.dtype).tobytes() == element.tobytes():
         return text
     return hex(bits_of(np.asarray(element)).item())
 
 
-def _shortest(single: float) -> str:
+def _shortest_float32(single: float) -> str:
     # str() of a NumPy scalar would follow the user's print options.
     return repr(float(np.format_float_scientific(np.float32(single))))
 
 
 def parse_element(word: str, dtype: DType) -> Array:
+    """Parses one element into an array of rank 0. Raises `IRError` if `dtype` cannot hold it."""
     if dtype.kind == "b" and word in ("true", "false"):
         return np.array(word == "true")
     if dtype.kind == "c" and (parts := re.fullmatch(f"(?P<x>{_PART})(?=[+-])[+]?(?P<y>{_PART})j", word)):
@@ -72,7 +77,7 @@ def parse_element(word: str, dtype: DType) -> Array:
 
 
 def format_bytes(array: Array) -> str:
-    """Base64 of the elements, little-endian and in C order."""
+    """Returns the elements in base64, little-endian and in C order."""
     return base64.b64encode(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()).decode()
 
 

@@ -1,7 +1,8 @@
-"""Reads the text form, which `docs/ir.md` specifies.
+"""Parses the IR's text form, which `docs/ir.md` specifies, into a `Graph`, by recursive descent.
 
-Nesting is limited and no literal expands, so time and memory follow the length of the text. An
-operator's attributes are read by its dataclass fields' annotations, so a new operator needs nothing here.
+Nesting is limited and no literal is expanded, so time and memory are proportional to the length of the text. An
+operator's attributes are parsed according to the annotations of its dataclass fields, so a new operator needs no code
+here.
 """
 
 from __future__ import annotations
@@ -33,12 +34,15 @@ from motune.ir.text.lexer import Lexer
 from motune.ir.text.printer import VERSION
 from motune.ir.types import DTYPES, Array, DType, Shape, TensorType
 
-#: Gives the array that the text refers to by this name.
+#: A callback that returns the array for a constant that the text refers to as `external "name"`.
 Fetch = Callable[[str], Array]
 
 
 def parse(text: str | bytes, filename: str = "<text>", *, locate: bool = False, fetch: Fetch | None = None) -> Graph:
-    """The graph that `text` spells. With `locate`, an op that names no location gets its own line as one."""
+    """Returns the graph that `text` describes. Any fault raises an `IRError` that starts with `filename:line:`.
+
+    With `locate`, an op that has no source location gets its own line in the text as one.
+    """
     if isinstance(text, bytes):
         text = _decode(text, filename)
     if not isinstance(text, str):
@@ -59,17 +63,22 @@ def _decode(data: bytes, filename: str) -> str:
 
 
 class _Parser:
-    """One method per rule. Each checks a line before it passes the line's end, so errors name that line."""
+    """Has one method for each rule of the grammar.
 
-    def __init__(self, text: str, home: str | None, fetch: Fetch | None) -> None:
+    Each method checks a line before it consumes the newline, so that errors name the right line. `filename` is given
+    only if ops without a source location are to get one in this text.
+    """
+
+    def __init__(self, text: str, filename: str | None, fetch: Fetch | None) -> None:
         self.tokens = Lexer(text)
-        self.home, self.fetch = home, fetch
-        self.lines = text.split("\n") if home else []
+        self.filename, self.fetch = filename, fetch
+        self.lines = text.split("\n") if filename else []
         self.builder = Builder("")
         self.values: dict[str, Op] = {}
         self.depth = self.ops = 0
-        self.sizes_may_follow = False
+        self.allows_sizes = False
         self.operators = {kind.mnemonic: kind for kind in _operator_classes(Operator)}
+        #: The method that parses an attribute, by the annotation of its field.
         self.readers: dict[Any, Callable[[], Any]] = {
             str: self.string,
             int: lambda: self.extent() if self.tokens.kind == "string" else self.integer(),
@@ -94,6 +103,7 @@ class _Parser:
         return graph
 
     def region(self) -> Graph:
+        """Parses a nested graph, such as a loop's body, which has its own namespace of values."""
         outer = self.builder, self.values
         self.builder, self.values = Builder(""), {}
         with self.nested():
@@ -110,6 +120,7 @@ class _Parser:
         self.depth -= 1
 
     def block(self) -> Graph:
+        """Parses `(inputs) { ... }`, for the whole graph or for a region."""
         tokens = self.tokens
         tokens.expect("(")
         inputs = tokens.until(")", self.input)
@@ -117,6 +128,7 @@ class _Parser:
         line = tokens.line
         tokens.end_line()
         with (within if self.depth else assuming)(self.declarations()) as scope:
+            # Input types may use the sizes declared below them, so they are built here, with errors at their own line.
             body, tokens.line = tokens.line, line
             for name, dtype, shape in inputs:
                 self.define(name, self.builder.input(name, TensorType(dtype, shape)))
@@ -125,7 +137,7 @@ class _Parser:
         return dataclasses.replace(graph, sizes=scope.sizes)
 
     def declarations(self) -> Sizes:
-        """The named sizes with their example values, and the conditions on them."""
+        """Parses the `size` and `assume` lines: symbolic sizes with example values, and the conditions on them."""
         tokens, values, conditions = self.tokens, dict[str, int](), list[Condition]()
         while tokens.accept("size"):
             name = self.string()
@@ -143,13 +155,14 @@ class _Parser:
                 raise IRError(f"a condition compares two sizes by one of {' '.join(RELATIONS)}")
             size = parse_size(sides[0].strip()) - parse_size(sides[2].strip())
             conditions.append(Condition(size, sides[1], self.string() if tokens.accept("@") else ""))
-            # A region's conditions are for the turns in which it runs, which its example need not be one of.
+            # A region's conditions hold in the iterations in which it runs, and its example index may not be one.
             if not self.depth and not ({*names_in(size)} <= {*values} and conditions[-1].holds(values)):
                 raise IRError(f"the declared sizes do not meet the condition {conditions[-1]}")
             tokens.end_line()
         return Sizes(tuple(values.items()), tuple(conditions))
 
     def body(self) -> Graph:
+        """Parses the rest of a block: its plan, ops, writes and `return`, and the closing brace."""
         tokens, plan = self.tokens, self.plan()
         while tokens.kind in ("value", "("):
             self.op()
@@ -165,6 +178,7 @@ class _Parser:
         return dataclasses.replace(graph, plan=plan)
 
     def plan(self) -> Plan:
+        """Parses the `plan` lines, which hold the tuning decisions that no pass has applied yet."""
         fields, plan = dict[str, Any](), Plan()
         while self.tokens.accept("plan"):
             fields.update([self.field()])
@@ -176,6 +190,7 @@ class _Parser:
         return plan
 
     def field(self) -> tuple[str, Any]:
+        """Parses one `name=data` pair of a plan."""
         name = self.tokens.take("a field's name", "word")
         if name not in FIELD_NAMES:
             raise IRError(f"a plan has no {name!r}{_hint(name, FIELD_NAMES)}")
@@ -183,7 +198,7 @@ class _Parser:
         return name, self.data()
 
     def data(self) -> Any:
-        """A string, or a list or a record of data. The dataclass that it fills gives the strings their types."""
+        """Parses a value in a plan: a string, a list or a record. `plan` converts the strings to the fields' types."""
         with self.nested():
             if self.tokens.accept("["):
                 return self.tokens.until("]", self.data)
@@ -198,7 +213,7 @@ class _Parser:
         version = self.integer()
         if not 1 <= version <= VERSION:
             raise IRError(f"the text has format {version}, and this motune reads {VERSION}; upgrade motune")
-        self.sizes_may_follow = version > 1
+        self.allows_sizes = version > 1
         self.tokens.end_line()
 
     def input(self) -> tuple[str, DType, Shape]:
@@ -207,6 +222,7 @@ class _Parser:
         return name, self.dtype(), self.integers()
 
     def op(self) -> None:
+        """Parses one line such as `%x = add %a, %b : f32[2]`, and appends its op."""
         tokens, line = self.tokens, self.tokens.line
         self.ops += 1
         if self.ops > MAX_OPS:
@@ -229,12 +245,14 @@ class _Parser:
         tokens.end_line()
 
     def results(self, op: Op, count: int) -> list[Op]:
+        """Appends and returns an op for each result of `op`, which must have `count` of them."""
         types = (operand.type for operand in op.operands)
         if not isinstance(op.operator, Bundled) or len(extracts := op.operator.extracts(*types)) != count:
             raise IRError(f"{op.operator.mnemonic} does not give a list of {count} results")
         return [self.builder.add(extract, op) for extract in extracts]
 
     def write(self, writes: dict[Op, Op]) -> None:
+        """Parses `%input = %value` after `write`, which gives a mutated input its final value."""
         target = self.use()
         self.tokens.expect("=")
         value = self.use()
@@ -246,6 +264,7 @@ class _Parser:
         self.tokens.end_line()
 
     def operator(self, mnemonic: str) -> Operator:
+        """Parses the attributes of the operator with this mnemonic, and returns the operator."""
         if mnemonic in FUNCTIONS:
             return Elementwise(mnemonic)
         if mnemonic not in self.operators:
@@ -271,7 +290,8 @@ class _Parser:
         return Location(file, self.integer(), self.string() if self.tokens.kind == "string" else "")
 
     def own_location(self, line: int) -> Location | None:
-        return Location(self.home, line, self.lines[line - 1].strip()[:200]) if self.home else None
+        """Returns this line of the text as a source location, or None unless `locate` was set."""
+        return Location(self.filename, line, self.lines[line - 1].strip()[:200]) if self.filename else None
 
     def name(self) -> str:
         return literals.parse_string(self.tokens.take("a value such as %x", "value")[1:])
@@ -282,6 +302,7 @@ class _Parser:
         self.values[name] = value
 
     def use(self) -> Op:
+        """Parses a reference to a value, and returns the op that defines it."""
         name = self.name()
         if name not in self.values:
             raise IRError(f"%{literals.format_string(name)} is not defined above this line")
@@ -296,7 +317,8 @@ class _Parser:
         return int(self.tokens.advance())
 
     def extent(self) -> int:
-        is_expression = self.sizes_may_follow and (self.tokens.kind == "string" or self.tokens.text.isidentifier())
+        """Parses an integer or, from version 2 on, a symbolic size."""
+        is_expression = self.allows_sizes and (self.tokens.kind == "string" or self.tokens.text.isidentifier())
         return parse_size(self.string()) if is_expression else self.integer()
 
     def listed(self, item: Callable[[], Any]) -> tuple[Any, ...]:
@@ -326,6 +348,7 @@ class _Parser:
         return literals.parse_element(self.tokens.take("a number", "word"), dtype)
 
     def array(self) -> Array:
+        """Parses a constant: its type, and then its elements, base64 data or an `external` name."""
         type = self.type()
         self.tokens.expect("(")
         if self.tokens.accept("base64"):
@@ -342,6 +365,7 @@ class _Parser:
         return np.broadcast_to(array, type.shape)
 
     def external(self, type: TensorType) -> Array:
+        """Fetches a constant that is stored outside the text. An axis of extent 1 there broadcasts to `type`."""
         if not self.fetch:
             raise IRError("only a .motune file has external constants; print its graph with str(tuned.graph)")
         name = self.string()
@@ -353,7 +377,7 @@ class _Parser:
 
 
 def _operator_classes(base: Any) -> Iterator[type[Operator]]:
-    """The operators that go by their own mnemonic."""
+    """Yields the subclasses of `base` that the text names by their own mnemonic."""
     for kind in base.__subclasses__():
         if "mnemonic" in vars(kind) and kind not in (Input, Elementwise):
             yield kind
@@ -362,12 +386,13 @@ def _operator_classes(base: Any) -> Iterator[type[Operator]]:
 
 @functools.cache
 def _attributes(kind: Any) -> tuple[dict[str, Any], list[str]]:
-    """An operator's attributes with their annotations, and the names of those that have no default."""
+    """Returns an operator's attributes with their annotations, and the names of those that have no default."""
     hints, fields = typing.get_type_hints(kind), dataclasses.fields(kind)
     required = [field.name for field in fields if field.default is dataclasses.MISSING]
     return {field.name: hints[field.name] for field in fields}, required
 
 
 def _hint(word: str, choices: Iterable[str]) -> str:
+    """Returns a "did you mean" suffix for an error message, or "" if no choice is close."""
     close = difflib.get_close_matches(word[:40], list(choices), n=1)
     return f"; did you mean {close[0]!r}?" if close else ""

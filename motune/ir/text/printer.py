@@ -1,6 +1,8 @@
-"""Writes a graph in the text form, which `docs/ir.md` specifies.
+"""Prints a graph in the IR's text form, which `docs/ir.md` specifies and `parser.py` reads back.
 
-An operator's attributes are its dataclass fields, so a new operator needs nothing here.
+An operator's attributes are its dataclass fields, so a new operator needs no code here. A *region* is a graph nested in
+an attribute, such as a loop's body. An op with several results has one value, a *bundle*, from which `Extract` ops take
+each result; the text shows all of these as one line, `(%a, %b) = ...`.
 """
 
 from __future__ import annotations
@@ -28,18 +30,22 @@ VERSION = 2
 #: A constant of more elements than this is written in base64.
 _READABLE_SIZE = 64
 
-#: Keeps a constant's elements outside the text, and gives the name by which the text refers to them.
+#: A callback that stores a constant outside the text, and returns the name by which the text refers to it.
 Store = Callable[[Array], str]
 
 
 def format_graph(graph: Block, store: Store | None = None) -> str:
+    """Returns the text of a graph. With `store`, constants go there, unless they are empty or all one value."""
     printer = Printer(graph, store)
     is_plain = not (printer.bundles or graph.sizes or _attributes(graph.plan) or any(op.regions for op in graph.ops))
     return f"moir {1 if is_plain else VERSION}\n\ngraph {literals.format_string(graph.name)}{printer.block(graph)}\n"
 
 
 class Printer:
-    """The graph's inputs go by their own names. Other values are numbered, past any number that names an input."""
+    """Names every value of one graph, and formats its blocks, ops and attributes.
+
+    The graph's inputs keep their names. Other values are numbered in order, skipping any number that names an input.
+    """
 
     def __init__(self, graph: Block, store: Store | None = None) -> None:
         self.store = store
@@ -51,6 +57,7 @@ class Printer:
         self.name_values(graph)
 
     def name_values(self, block: Block) -> None:
+        """Gives a name to each op in the block and in its regions."""
         results = _several_results(block)
         for op in block.ops:
             if op in results:
@@ -69,6 +76,7 @@ class Printer:
                 self.name_values(region)
 
     def is_result(self, op: Op) -> bool:
+        """Whether the op extracts a result that is named on its bundle's line, and so gets no line of its own."""
         return any(operand in self.bundles for operand in op.operands)
 
     def block(self, block: Block) -> str:
@@ -84,7 +92,7 @@ class Printer:
         return f"({', '.join(f'{names[op]}: {op.type}' for op in block.inputs)}) {{{_indented(lines)}}}"
 
     def op(self, op: Op) -> str:
-        """A value without a name, which only a broken graph has, shows as `%?`."""
+        """Formats one op. A value without a name, which only a malformed graph has, shows as `%?`."""
         is_function = isinstance(op.operator, Elementwise)
         parts = [
             f"{self.names.get(op, '%?')} = {vars(op.operator)['function'] if is_function else op.operator.mnemonic}",
@@ -96,6 +104,7 @@ class Printer:
         return " ".join(filter(None, parts))
 
     def record(self, record: object) -> str:
+        """Formats a dataclass as `name=value` pairs, without the fields that have their default values."""
         return " ".join(f"{name}={self.attribute(value)}" for name, value in _attributes(record).items())
 
     def attribute(self, value: object) -> str:
@@ -120,14 +129,17 @@ class Printer:
 
 
 def _several_results(block: Block) -> dict[Op, list[Extract]]:
-    """The ops with several results, but for any whose bundle is also read as plain bytes."""
+    """Returns the extracts of each op that can be printed as `(%a, %b) = ...`.
+
+    An op is left out if its bundle is an output, or is read by anything but those extracts.
+    """
     results: dict[Op, list[Extract]] = {}
     for op in block.ops:
         for bundle in op.operands:
             if bundle in results and op.operator not in results[bundle]:
                 del results[bundle]
         if isinstance(op.operator, Bundled) and op not in block.outputs:
-            # The verifier prints broken ops too.
+            # The verifier prints malformed graphs too, whose type rules may fail.
             with contextlib.suppress(IRError):
                 results[op] = op.operator.extracts(*(operand.type for operand in op.operands))
     return results
@@ -147,6 +159,7 @@ def _attributes(record: Any) -> dict[str, Any]:
 
 
 def _format_elements(array: Array, store: Store | None) -> str:
+    """Formats a constant's data as one repeated element, an external name, a list of elements or base64."""
     if is_uniform(array):
         return literals.format_element(array.flat[0])
     if store and array.size:
