@@ -1,13 +1,17 @@
-"""The `.motune` file, which `docs/formats.md` specifies. It holds only data, and reading it runs none.
+"""Saves a tuned program to a `.motune` file, and loads it again. `docs/formats.md` specifies the format.
 
-contents   what a file holds
+The file is a zip of JSON, IR text and arrays. It holds no code, and loading it executes nothing from it.
+
+contents   the in-memory form of what a file holds
 container  the zip and its `.npy` members, read in no more memory than the file's size
 manifest   the schema of `manifest.json`
-values     arguments and results as JSON
+guards     the limits of the run-time error check, to and from the manifest
+values     a function's arguments and results as JSON
 models     an ONNX model as JSON and arrays
-commands   a tuned command, which is only a plan and a report
-writing    contents to a file
-reading    a file to contents
+modules    a PyTorch module's exports as JSON and arrays
+commands   a tuned command, whose file has only a manifest and a report
+writing    writes `Contents` to a file
+reading    reads a file into `Contents`
 """
 
 from motune.archive.commands import CommandContents, SiteChoice, write_command

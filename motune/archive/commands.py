@@ -1,4 +1,9 @@
-"""A tuned command to and from its `.motune` file, which holds a plan and a report, and nothing to run."""
+"""Saves and loads the `.motune` file of a tuned command: an executable whose BLAS calls motune intercepts.
+
+The file has no graph and nothing to run. It holds the tuning report and, for each *site* (a BLAS or LAPACK call,
+identified by its call stack), a *level* (the precision to run it at) and the limits of the *guard*, the run-time error
+check.
+"""
 
 from __future__ import annotations
 
@@ -19,18 +24,24 @@ from motune.report import Report
 
 @dataclass(frozen=True)
 class SiteChoice:
-    #: None leaves the site to the program's own BLAS.
+    """What tuning chose for one site."""
+
+    #: The level, or None to leave the site to the program's own BLAS.
     level: BlockedLevel | None
-    #: On the size, the error, the relative error, the residual and the condition. None is no guard.
+    #: The guard's limits on the result's magnitude, its error, its relative error, its residual error and the condition
+    #: estimate. None means that the site has no guard.
     limits: tuple[float, ...] | None
 
 
 @dataclass(frozen=True)
 class CommandContents:
-    #: By key.
+    """Everything that the file of a tuned command holds."""
+
+    #: The choice for each site, by the site's key.
     sites: Mapping[str, SiteChoice]
-    #: The name and the identity of each binary that the sites' stacks run through.
+    #: The file name of each binary on the sites' call stacks, and a hash that changes when it is rebuilt.
     modules: Sequence[tuple[str, str]]
+    #: The name of the CPU to generate code for, or None for that of the machine that loads the file.
     target: str | None
     origin: Origin
     report: Report
@@ -55,6 +66,7 @@ def write_command(contents: CommandContents, path: Path) -> None:
 
 
 def read_command(described: Manifest, entry: CommandEntry, report: Report) -> CommandContents:
+    """Returns the contents that a command's manifest describes, after checking its target, sites and levels."""
     Target.named(described.target)
     keys, levels = {site.key for site in entry.sites}, {}
     for choice in described.plan:

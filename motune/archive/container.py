@@ -1,6 +1,7 @@
-"""A zip of uncompressed members, each under a checksum.
+"""The zip container of a `.motune` file (a saved tuned program): writes and reads its text and `.npy` members.
 
-Weights hardly compress, and without compression no file can unpack to more than its own size.
+Members are stored uncompressed, each with zip's checksum. Weights hardly compress, and without compression no file can
+unpack to more than its own size.
 """
 
 from __future__ import annotations
@@ -25,6 +26,8 @@ from motune.report import Report
 
 
 class Writer(zipfile.ZipFile):
+    """Writes the members of a file. Equal contents give equal bytes."""
+
     def __init__(self, file: BinaryIO) -> None:
         super().__init__(file, "w")
         self._names: dict[tuple[TensorType, bytes], str] = {}
@@ -34,12 +37,15 @@ class Writer(zipfile.ZipFile):
             member.write(text.encode())
 
     def add_manifest(self, described: Manifest, report: Report) -> None:
-        """The two members that every file has."""
+        """Adds the manifest and the report, the two members that every file has."""
         self.add_text(NAME, json.dumps(msgspec.to_builtins(described), indent=1))
         self.add_text(described.report, report.to_json())
 
     def add_array(self, array: Array) -> str:
-        """The name of the member that holds these elements. Equal arrays share one, and broadcast axes are cut."""
+        """Stores an array, and returns the name of its member.
+
+        Equal arrays share one member, and a broadcast axis is stored with extent 1.
+        """
         stored = unbroadcast(array)
         stored = stored.astype(stored.dtype.newbyteorder("<"), copy=False)
         key = TensorType.of(stored), hashlib.sha256(np.ascontiguousarray(stored).data).digest()
@@ -57,13 +63,17 @@ class Writer(zipfile.ZipFile):
 
 
 class Reader(zipfile.ZipFile):
+    """Reads the members of a file that may be damaged or hostile. `array(name)` loads each array only once."""
+
     def __init__(self, file: BinaryIO) -> None:
         super().__init__(file)
-        # Members that overlap could repeat the same bytes without end, so all reads share one allowance.
+        # Overlapping members could repeat the same bytes without limit, so all reads together may not pass the file's
+        # size.
         self._unread = os.fstat(file.fileno()).st_size
         self.array = functools.cache(self._array)
 
     def member(self, name: str) -> bytes:
+        """Returns a member's bytes. Raises `ValueError` if it is missing, compressed or larger than the file allows."""
         if name not in self.NameToInfo:
             raise ValueError(f"it has no member {name[:80]!r}")
         entry = self.getinfo(name)
@@ -75,7 +85,10 @@ class Reader(zipfile.ZipFile):
         return self.read(entry)
 
     def _array(self, name: str) -> Array:
-        """A view of the member's bytes, so a shape that the header only declares allocates nothing."""
+        """Returns the array in an `.npy` member.
+
+        The header's shape is checked against the member's length first, so a false header cannot cause an allocation.
+        """
         data = self.member(name)
         header = io.BytesIO(data)
         if npy.read_magic(header) != (1, 0):

@@ -1,4 +1,9 @@
-"""All that a tuned program is, besides its machine code."""
+"""`Contents`, the in-memory form of a `.motune` file: everything in a tuned program except its machine code.
+
+`writing.py` saves one, and `reading.py` loads one. A call's *signature* is its arguments' structure, dtypes, shapes and
+static values, and its *family* is the same without the dimensions. A *capture* is what a front end made of the program
+for a signature. A graph with *named sizes* has symbolic dimensions, and serves many signatures of one family.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +20,7 @@ from motune.report import Report
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a plan was made: the machine's CPU, and the instruction set of the code that ran on it."""
+    """The machine on which a program was tuned: its CPU, and the instruction set of the code that ran on it."""
 
     cpu: str
     instruction_set: str
@@ -30,17 +35,21 @@ class Origin:
 
 @dataclass(frozen=True)
 class Contents:
+    """A tuned program's graphs, its plan (the precisions and error limits that tuning chose) and its report."""
+
     program: Program
-    #: For each signature, the first sample's first: its capture, and the simplified, marked graph that is compiled.
-    #: It is None where a graph with named sizes takes the call.
+    #: For each signature, its capture and the graph to compile, which is simplified and has its matrix products
+    #: labelled. The value is None if a graph in `general` serves the signature. The first sample's signature comes
+    #: first.
     signatures: Mapping[Hashable, tuple[Capture, Graph] | None]
-    #: The same for each graph with named sizes, after the family of its calls.
+    #: The family, the capture and the graph to compile, for each graph with named sizes.
     general: Sequence[tuple[Hashable, Capture, Graph]]
     plan: Plan
-    #: None is the CPU, and all the cores, of whichever machine runs the program.
+    #: The target's name and the number of threads. None means the CPU, or all the cores, of the machine that runs it.
     target: str | None
     threads: int | None
     origin: Origin
     report: Report
-    #: The passes that a new signature goes through after `simplify`, as a pipeline's text.
+    #: The user's own passes, as the text of a pipeline. The graph of a new signature goes through them after
+    #: `simplify`.
     passes: str = ""

@@ -1,6 +1,11 @@
-"""The schema of `manifest.json`. Every name here is part of the format.
+"""The schema of `manifest.json`, the index of a saved `.motune` file, as msgspec structs. `Manifest` is the root.
 
-An unknown key is an error, since a reader that passed over one might compute something else.
+Every field name here is part of the format, which `docs/formats.md` specifies. An unknown key is an error, since a
+reader that ignored one might compute something else.
+
+A *member* is a file in the zip. A *signature* is the argument types, shapes and static values that a graph was made
+for, and *named sizes* are symbolic dimensions. A *site* is a matrix product in the source, and a *level* is a precision
+for it. The *guard* is the run-time error check.
 """
 
 from __future__ import annotations
@@ -16,7 +21,8 @@ from motune.archive.contents import Origin
 from motune.levels import LEVELS, level_named
 
 NAME, REPORT = "manifest.json", "report.json"
-#: It rises with any change that an earlier release cannot read. Every earlier version must stay readable.
+#: The format's version. It rises with any change that an earlier release cannot read. Every earlier version must stay
+#: readable.
 VERSION = 2
 
 PARAMETER_KINDS = {
@@ -29,17 +35,19 @@ PARAMETER_KINDS = {
 
 
 class Header(Struct, frozen=True):
-    """What the manifest of every version has."""
+    """The fields that every version has. They are read first, so that a file that is too new gets a clear error."""
 
     format: Literal["motune"]
     version: Annotated[int, Meta(ge=1)]
 
 
 class Record(Struct, frozen=True, forbid_unknown_fields=True):
-    pass
+    """The base class of the entries, which rejects unknown keys."""
 
 
 class ParameterEntry(Record, frozen=True):
+    """One parameter of the program's Python signature."""
+
     name: str
     #: One of `PARAMETER_KINDS`.
     kind: str
@@ -47,6 +55,8 @@ class ParameterEntry(Record, frozen=True):
 
 
 class IdentityEntry(Record, frozen=True):
+    """An `a is b` test on arrays that the traced function made at `place`. Later calls must also get `holds`."""
+
     #: The indices of two inputs. The second is None for a constant.
     argument: int
     other: int | None
@@ -55,9 +65,11 @@ class IdentityEntry(Record, frozen=True):
 
 
 class SignatureEntry(Record, frozen=True):
+    """One trace of a Python function: its graph, and how its arguments and results map to the graph's."""
+
     #: The member that holds the graph.
     graph: str
-    #: These three hold values as `values` spells them.
+    #: These three are encoded by `values.py`.
     args: list[Any]
     kwargs: dict[str, Any]
     returns: Any
@@ -66,44 +78,53 @@ class SignatureEntry(Record, frozen=True):
 
 
 class FunctionEntry(Record, frozen=True, tag_field="kind", tag="function"):
+    """A program that was traced from a Python function."""
+
     name: str
     parameters: list[ParameterEntry]
     signatures: Annotated[list[SignatureEntry], Meta(min_length=1)]
 
 
 class GraphEntry(Record, frozen=True, tag_field="kind", tag="graph"):
+    """A program that was given as IR. `graph` is the member that holds the graph to compile."""
+
     graph: str
-    #: From version 2 on, if the program has named sizes: the member that holds it as it came, and the user's passes.
+    #: From version 2 on: the member with the original graph, if that has named sizes, and the user's own passes.
     source: str | None = None
     passes: str = ""
 
 
 class ModelEntry(Record, frozen=True, tag_field="kind", tag="model"):
+    """A program that was imported from an ONNX model."""
+
     #: The member that holds a `models.ModelFile`.
     model: str
-    #: For each, the shape of every input.
+    #: For each signature, the shape of every input.
     signatures: Annotated[list[tuple[tuple[int, ...], ...]], Meta(min_length=1)]
     #: From version 2 on: the user's passes, which each import of the model goes through.
     passes: str = ""
 
 
 class ExportEntry(Record, frozen=True):
+    """One export of a PyTorch module to ONNX. `model` is the member that holds the model."""
+
     model: str
-    #: These three hold values as `values` spells them, with `...` for each tensor.
+    #: These three are encoded by `values.py`, with `...` for each tensor.
     args: Any
     kwargs: Any
     returns: Any
-    #: Each compares a size with 0. The names `d0`, `d1` and so on are the axes of all inputs, in order.
+    #: The export is valid where all of these hold. Each compares an expression with 0, in which the names `d0`, `d1`
+    #: and so on are the axes of all inputs, in order.
     conditions: list[tuple[str, Literal[">=", "!=", "=="]]]
 
 
 class ModuleEntry(Record, frozen=True, tag_field="kind", tag="module"):
-    """From version 2 on."""
+    """A program that was exported from a PyTorch module. It exists from version 2 on."""
 
     name: str
     parameters: list[ParameterEntry]
     exports: list[ExportEntry]
-    #: For each, the index of an export with its static arguments, and the shape of every input.
+    #: For each signature, the index of an export with the same static arguments, and the shape of every input.
     signatures: Annotated[list[tuple[int, tuple[tuple[int, ...], ...]]], Meta(min_length=1)]
     passes: str
 
@@ -113,6 +134,7 @@ Limit = Annotated[float, Meta(ge=0)] | None
 
 
 def spell_limit(limit: float) -> Limit:
+    """Encodes a limit for JSON. `read_limit` is the inverse."""
     return limit if math.isfinite(limit) else None
 
 
@@ -121,16 +143,19 @@ def read_limit(limit: Limit) -> float:
 
 
 class CallSiteEntry(Record, frozen=True):
+    """One BLAS or LAPACK call site of a tuned command."""
+
     key: Annotated[str, Meta(max_length=200)]
-    #: On the size, the error, the relative error, the residual and the condition.
+    #: The guard's limits on the result's magnitude, its error, its relative error, its residual error and the condition
+    #: estimate. None means that the site has no guard.
     limits: Annotated[list[Limit], Meta(min_length=5, max_length=5)] | None
 
 
 class CommandEntry(Record, frozen=True, tag_field="kind", tag="command"):
-    """From version 2 on."""
+    """A tuned command: an executable whose BLAS calls motune intercepts. It exists from version 2 on."""
 
     sites: list[CallSiteEntry]
-    #: The name and the identity of each binary.
+    #: The file name of each binary on the sites' call stacks, and a hash that changes when it is rebuilt.
     modules: list[tuple[str, Annotated[str, Meta(pattern=r"^[0-9a-f]{16}\Z")]]]
 
 
@@ -138,12 +163,14 @@ ProgramEntry = FunctionEntry | GraphEntry | ModelEntry | ModuleEntry
 
 
 class ChoiceEntry(Record, frozen=True):
+    """One decision of the tuned plan, such as the level of the site with this key. It mirrors `ir.plan.Choice`."""
+
     kind: str
     key: str
     choice: str
 
     def __post_init__(self) -> None:
-        # This also runs in writing, so a decision that the format lacks never makes a file that cannot be loaded.
+        # This also runs when saving, so a decision that the format lacks cannot produce a file that fails to load.
         if self.kind in ("level", "refinement"):
             level_named(self.choice[:200])
         elif self.kind == "schedule":
@@ -158,6 +185,8 @@ _Depth = Annotated[int, Meta(ge=1)]
 
 
 class SiteLimitsEntry(Record, frozen=True):
+    """The guard's limits on one site's products. `depths` is the range of K at which they were measured."""
+
     key: str
     size: Limit
     error: Limit
@@ -167,12 +196,16 @@ class SiteLimitsEntry(Record, frozen=True):
 
 
 class ArgumentRangeEntry(Record, frozen=True):
+    """The interval in which the guard requires an argument's largest absolute value to lie."""
+
     name: str
     low: Annotated[float, Meta(ge=0)]
     high: Limit
 
 
 class GuardEntry(Record, frozen=True):
+    """All the guard's limits. It mirrors `ir.plan.Guard`."""
+
     sites: list[SiteLimitsEntry]
     arguments: list[ArgumentRangeEntry]
     #: From version 2 on.
@@ -182,15 +215,18 @@ class GuardEntry(Record, frozen=True):
 
 
 class ServedEntry(Record, frozen=True):
-    """A call that a graph with named sizes took. An export has a function for it."""
+    """A signature that a graph with named sizes served. It is kept so that a native export has a function for it."""
 
-    #: Its place among all the signatures, and the index of a stored one of its family.
+    #: `place` is its position among all the signatures. `like` is the index of a stored one that differs from it only
+    #: in its dimensions.
     place: Annotated[int, Meta(ge=1)]
     like: Annotated[int, Meta(ge=0)]
     dimensions: list[int]
 
 
 class Manifest(Header, frozen=True, forbid_unknown_fields=True):
+    """The whole of `manifest.json`."""
+
     program: ProgramEntry | CommandEntry
     plan: list[ChoiceEntry]
     target: str | None
@@ -199,10 +235,12 @@ class Manifest(Header, frozen=True, forbid_unknown_fields=True):
     #: The member that holds the report.
     report: str
     guard: GuardEntry | None = None
-    #: These two are from version 2 on.
+    #: From version 2 on: the keys of the sites that have a second level for products with few rows, and the signatures
+    #: that have no graph of their own.
     split: tuple[str, ...] = ()
     served: tuple[ServedEntry, ...] = ()
-    #: By structure: the low, the high and the least peak of each tensor of an integer-only program.
+    #: For an integer-only program, the fields of each tensor's `ir.plan.TensorRange`, by a digest of the graph's
+    #: operators.
     ranges: (
         dict[str, list[tuple[Annotated[float, Meta(ge=-sys.float_info.max, le=0)], _Magnitude, _Magnitude]]] | None
     ) = None

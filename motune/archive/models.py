@@ -1,7 +1,7 @@
 """Writes an ONNX model into a `.motune` file, as JSON and arrays, and reads it back.
 
-The records here are the schema of that JSON. With the model at hand, a loaded program takes new shapes, and needs no
-`onnx` package.
+The records here are the schema of that JSON, and mirror the classes in `frontends/onnx/model.py`. Because the file
+holds the model and not only its graphs, a loaded program can take new input shapes, without the `onnx` package.
 """
 
 from __future__ import annotations
@@ -24,11 +24,15 @@ Half = Literal["float16", "bfloat16"]
 
 
 class ArrayEntry(Record, frozen=True):
+    """A tensor: the zip member that holds its elements, and the shape to broadcast them to."""
+
     member: str
     shape: tuple[int, ...]
 
 
 class PortEntry(Record, frozen=True):
+    """An input of the model. A string in `shape` is a dynamic axis, and `half` is its declared 16-bit type, if any."""
+
     name: str
     dtype: str
     shape: tuple[int | str, ...] | None
@@ -36,6 +40,8 @@ class PortEntry(Record, frozen=True):
 
 
 class NodeEntry(Record, frozen=True):
+    """One ONNX node."""
+
     number: int
     name: str
     operator: str
@@ -48,6 +54,8 @@ class NodeEntry(Record, frozen=True):
 
 
 class GraphEntry(Record, frozen=True):
+    """A subgraph: a branch of an `If`, or the body of a loop."""
+
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     nodes: list[NodeEntry]
@@ -55,6 +63,8 @@ class GraphEntry(Record, frozen=True):
 
 
 class ModelFile(Record, frozen=True):
+    """The whole model. `halves` lists the 16-bit float types that the original file used."""
+
     name: str
     file: str
     inputs: list[PortEntry]
@@ -65,11 +75,13 @@ class ModelFile(Record, frozen=True):
 
 
 def _without_empty_keys(record: dict[str, Any]) -> dict[str, Any]:
-    """Leaves out the keys that were added later where they are empty, since earlier releases refuse an unknown key."""
+    """Drops the optional keys that are empty, so that releases from before those keys can still read the file."""
     return {key: x for key, x in record.items() if x or key not in ("graphs", "half", "halves")}
 
 
 def write_model(archive: Writer, member: str, model: Model) -> None:
+    """Writes the model as the JSON member `member`, and each of its tensors as an array member."""
+
     def stored(value: Any) -> Any:
         if isinstance(value, Constant):
             return ArrayEntry(archive.add_array(value.value), value.value.shape)
@@ -90,6 +102,8 @@ def write_model(archive: Writer, member: str, model: Model) -> None:
 
 
 def read_model(archive: Reader, member: str) -> Model:
+    """Reads the model in `member`. Raises `ValueError` for an unsupported operator, or subgraphs that nest too deep."""
+
     def restore(value: Any, name: str = "") -> Any:
         if isinstance(value, ArrayEntry):
             return Constant(np.broadcast_to(archive.array(value.member), value.shape), name)

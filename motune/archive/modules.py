@@ -1,4 +1,8 @@
-"""A PyTorch module's exports as JSON and arrays. Loading them needs no PyTorch."""
+"""Converts the exports of a PyTorch module to and from their entries in the manifest of a `.motune` file.
+
+An *export* is the module converted to an ONNX model, with the nesting of its arguments and results, and the conditions
+on input dimensions under which the model is valid. `models.py` stores the model itself. Loading needs no PyTorch.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +17,14 @@ from motune.ir.sizes import Condition, names_in, parse_size
 
 
 def export_entry(export: Export, member: str) -> ExportEntry:
-    """`member` is to hold its model."""
+    """Returns the manifest's entry for an export. The caller must write its model to the zip member `member`."""
     encode = Encoder(export.model.name, ()).encode
     nests = encode(export.args, "args"), encode(dict(export.kwargs), "kwargs"), encode(export.returns, "result")
     return ExportEntry(member, *nests, [(str(each.size), each.relation) for each in export.conditions])  # type: ignore[misc]
 
 
 def read_export(archive: Reader, entry: ExportEntry) -> Export:
+    """Reads an export and its model, and checks that its arguments, results and conditions fit that model."""
     model = read_model(archive, entry.model)
     args, kwargs, returns = map(
         Decoder(Builder(model.name).finish(())).decode, (entry.args, entry.kwargs, entry.returns)

@@ -1,4 +1,9 @@
-"""Reads a `.motune` file. All of it is checked here, so that damage shows at once and not in a later call."""
+"""Loads a `.motune` file, a saved tuned program. It is all checked here, so that damage does not surface in a call.
+
+A *signature* is the argument types, shapes and static values of a call, and a *capture* is what a front end made of the
+program for one. A function's graphs are parsed from the file, while an ONNX model or a PyTorch module is imported again
+for each signature. A graph with *named sizes* has symbolic dimensions, and serves many signatures.
+"""
 
 from __future__ import annotations
 
@@ -44,15 +49,16 @@ from motune.ir.text.parser import parse
 from motune.passes.manager import Context
 from motune.report import Report
 
-#: Each stored signature, with its capture and its prepared graph.
+#: Each stored signature, with its capture and the graph to compile.
 _Stored = list[tuple[Hashable, Capture, Graph]]
 
 
 class _TooNew(Exception):
-    """Carries the file's version."""
+    """The file's format is newer than this release reads. The exception's argument is the file's version."""
 
 
 def read(path: Path) -> Contents | CommandContents:
+    """Returns the contents of the file of a tuned program or command. A damaged file raises `ArgumentError`."""
     try:
         require_room(path.stat().st_size, str(path), "load it on a larger machine")
         file = path.open("rb")
@@ -60,7 +66,7 @@ def read(path: Path) -> Contents | CommandContents:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
     try:
         with file:
-            return _contents(file)
+            return _read_contents(file)
     except _TooNew as error:
         raise ArgumentError(
             f"{path} has format {error}, and this motune reads up to {manifest.VERSION}; upgrade motune"
@@ -76,7 +82,8 @@ def read(path: Path) -> Contents | CommandContents:
         ) from error
 
 
-def _contents(file: BinaryIO) -> Contents | CommandContents:
+def _read_contents(file: BinaryIO) -> Contents | CommandContents:
+    """Does the work of `read`, which turns its exceptions into errors for the user."""
     with Reader(file) as archive:
         fields = json.loads(archive.member(manifest.NAME))
         if (version := msgspec.convert(fields, Header).version) > manifest.VERSION:
@@ -90,7 +97,7 @@ def _contents(file: BinaryIO) -> Contents | CommandContents:
         if described.ranges is not None:
             ranges = (Ranges(key, tuple(starmap(TensorRange, rows))) for key, rows in described.ranges.items())
             plan = replace(plan, ranges=tuple(ranges))
-        program, stored = _program(archive, described.program, plan.split)
+        program, stored = _read_program(archive, described.program, plan.split)
         report = Report.from_json(archive.member(described.report))
     machine, passes = (described.target, described.threads, described.origin), getattr(described.program, "passes", "")
     general = [(split_signature(signature)[0], capture, graph) for signature, capture, graph in stored if graph.sizes]
@@ -104,23 +111,28 @@ def _contents(file: BinaryIO) -> Contents | CommandContents:
     return Contents(program, dict(signatures), general, plan, *machine, report, passes)
 
 
-def _program(archive: Reader, entry: manifest.ProgramEntry, split: tuple[str, ...]) -> tuple[Program, _Stored]:
+def _read_program(archive: Reader, entry: manifest.ProgramEntry, split: tuple[str, ...]) -> tuple[Program, _Stored]:
+    """Rebuilds the program and its stored signatures, for any kind of program but a command.
+
+    `split` comes from the plan. It has the keys of the matrix products that get a separate precision for few rows.
+    """
     if isinstance(entry, ModelEntry):
         model = ModelProgram(read_model(archive, entry.model))
         imports = map(model.at, entry.signatures)
         return model, [(_signature(x.graph), x, prepare(x.graph, Context(), entry.passes, split)) for x in imports]
     if isinstance(entry, GraphEntry):
-        only = GraphProgram(_graph(archive, entry.graph))
-        source = GraphProgram(_graph(archive, entry.source)) if entry.source else only
+        only = GraphProgram(_read_graph(archive, entry.graph))
+        source = GraphProgram(_read_graph(archive, entry.source)) if entry.source else only
         return source, [(_signature(only.graph), only, only.graph)]
     parameters = _parameters(entry)
     if isinstance(entry, ModuleEntry):
-        return _module(archive, entry, parameters, split)
-    traces = [_trace(archive, each, parameters) for each in entry.signatures]
+        return _read_module(archive, entry, parameters, split)
+    traces = [_read_trace(archive, each, parameters) for each in entry.signatures]
     return SavedProgram(entry.name, parameters, traces), [(x.outline.signature(parameters), x, x.graph) for x in traces]
 
 
 def _parameters(entry: FunctionEntry | ModuleEntry) -> Parameters:
+    """Rebuilds the program's Python parameters. Default values are not saved, so `...` stands for each."""
     empty = inspect.Parameter.empty
     declared = [
         inspect.Parameter(each.name, manifest.PARAMETER_KINDS[each.kind], default=... if each.optional else empty)
@@ -129,9 +141,10 @@ def _parameters(entry: FunctionEntry | ModuleEntry) -> Parameters:
     return Parameters(inspect.Signature(declared), entry.name)
 
 
-def _module(
+def _read_module(
     archive: Reader, entry: ModuleEntry, parameters: Parameters, split: tuple[str, ...]
 ) -> tuple[Program, _Stored]:
+    """Rebuilds a PyTorch module from its exported models, and captures it again at each stored signature."""
     exports = [read_export(archive, each) for each in entry.exports]
     module, stored = ModuleProgram(entry.name, parameters, None, exports), _Stored()
     for index, shapes in entry.signatures:
@@ -143,11 +156,13 @@ def _module(
 
 
 def _signature(graph: Graph) -> Hashable:
+    """Returns the signature of a call that passes exactly the graph's inputs."""
     return flat_signature([op.type for op in graph.inputs])
 
 
-def _trace(archive: Reader, entry: SignatureEntry, parameters: Parameters) -> Trace:
-    graph = _graph(archive, entry.graph)
+def _read_trace(archive: Reader, entry: SignatureEntry, parameters: Parameters) -> Trace:
+    """Rebuilds one trace of a Python function, and checks that its arguments and results match its graph."""
+    graph = _read_graph(archive, entry.graph)
     decoder = Decoder(graph)
     with assuming(graph.sizes):
         args = tuple(map(decoder.decode, entry.args))
@@ -162,5 +177,5 @@ def _trace(archive: Reader, entry: SignatureEntry, parameters: Parameters) -> Tr
     return Trace(graph, template, Outline(args, kwargs), identities=identities)
 
 
-def _graph(archive: Reader, name: str) -> Graph:
+def _read_graph(archive: Reader, name: str) -> Graph:
     return parse(archive.member(name), name, fetch=archive.array)

@@ -1,7 +1,9 @@
-"""A function's arguments and results as JSON.
+"""Encodes the arguments and results of a traced function as JSON, for a saved `.motune` file, and decodes them.
 
-None, bools, ints and strings are themselves. Anything else is an object whose first key says what it is. Nothing is
-imported by name: a function or a type is one of a fixed table, and a named tuple is made anew from its fields.
+They are nested containers of static values, with a `Slot` in place of each input of the graph and a `Result` in place
+of each of its results. None, bools, ints and strings are encoded as themselves, and anything else as an object whose
+first key says what it is. Decoding imports nothing by name: a function or a type must be in a fixed table, and a named
+tuple gets a new class with the same fields.
 """
 
 from __future__ import annotations
@@ -30,6 +32,7 @@ _FROM_TEXT: dict[str, Callable[[str], Any]] = {"float": float, "complex": comple
 _SLOTS = {"array": np.ndarray, "scalar": np.generic, "number": float}
 _FORMS = {"array": Form.ARRAY, "scalar": Form.SCALAR, "number": Form.NUMBER}
 _VIEWS: dict[str, type[View]] = {view.mnemonic: view for view in (Broadcast, Reshape, Slice, Transpose)}
+#: The only types and functions that can be saved, by the names that stand for them.
 _NAMED = {
     "...": ...,
     **{kind.__name__: kind for kind in (bool, int, float)},
@@ -39,13 +42,18 @@ _NAMED = {
 
 
 class Encoder:
+    """Encodes the values of one call. The name `program` is only for error messages."""
+
     def __init__(self, program: str, slots: Sequence[Slot]) -> None:
         """`slots` are in the order of the graph's inputs."""
         self._program = program
         self._indices = {id(slot): index for index, slot in enumerate(slots)}
 
     def encode(self, value: Any, path: str) -> Any:
-        """It goes by exact types, since a subclass such as an enum would come back as something else."""
+        """Returns the value as JSON data. `path` names it in the error if it cannot be saved.
+
+        Types must match exactly, since a subclass such as an enum would be decoded as its base class.
+        """
         kind = type(value)
         if value is None or kind in (bool, int, str):
             return value
@@ -74,6 +82,7 @@ class Encoder:
 
 
 def _encode_result(result: Result) -> dict[str, Any]:
+    """Encodes a result of the graph. One that is a view of an argument also records that input and the views."""
     if result.argument is None:
         return {"result": result.index, "as": _name_in(_FORMS, result.form)}
     views = [[view.mnemonic, msgspec.to_builtins(view)] for view in result.steps]
@@ -81,6 +90,7 @@ def _encode_result(result: Result) -> dict[str, Any]:
 
 
 def _encode_static(value: Any) -> dict[str, Any] | None:
+    """Encodes a float, complex, bytes, range, dtype or entry of `_NAMED`. Returns None for anything else."""
     kind = type(value)
     if kind in (float, complex):
         return {kind.__name__: repr(value)}
@@ -94,15 +104,16 @@ def _encode_static(value: Any) -> dict[str, Any] | None:
 
 
 def _name_in(table: dict[str, Any], value: Any) -> str | None:
+    """Returns the key under which the table holds this very object, or None."""
     return next((name for name, entry in table.items() if entry is value), None)
 
 
 class Decoder:
-    """Raises `ValueError` for what is no value, or does not agree with the graph."""
+    """Decodes the values of one call. Raises `ValueError` for data that is malformed, or does not match the graph."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        #: In the order of the graph's inputs.
+        #: The slot decoded for each input of the graph, or None if none has been yet.
         self.slots: list[Slot | None] = [None] * len(graph.inputs)
 
     def decode(self, data: Any) -> Any:
@@ -123,6 +134,7 @@ class Decoder:
         raise ValueError(f"{str(data)[:80]} is no argument or result")
 
     def _tagged(self, tag: str, content: Any) -> Any:
+        """Decodes a JSON object that has the single key `tag`."""
         match tag, content:
             case _, list(items) if tag in _SEQUENCES:
                 return _SEQUENCES[tag](map(self.decode, items))
@@ -141,12 +153,14 @@ class Decoder:
         raise ValueError(f"{str({tag: content})[:80]} is no argument or result")
 
     def _slot(self, index: int, kind: type) -> Slot:
+        """Makes and records the slot for an input, after checking that this kind can have the input's type."""
         slot = self.slots[index] = Slot(kind, self._graph.inputs[index].type)
         if ((example := np.asarray(slot.example())).ndim, example.dtype) != (slot.type.rank, slot.type.dtype):
             raise ValueError(f"input {index} is {slot.type}, which {slot} cannot stand for")
         return slot
 
     def _checked(self, result: Result) -> Result:
+        """Returns the result, after checking that the graph has it, with a type that fits its views and its form."""
         inputs, results = self._graph.inputs, self._graph.results
         if result.index not in range(len(results)) or result.argument not in (None, *range(len(inputs))):
             raise ValueError(f"result {result.index} is not in the graph")
@@ -166,6 +180,10 @@ def _make_named_tuple(name: str, fields: tuple[str, ...], *items: Any) -> Any:
 
 @functools.cache
 def _named_tuple_class(name: str, fields: tuple[str, ...]) -> Any:
-    """`namedtuple` takes only identifiers. No module holds the class, so its instances pickle by their fields."""
+    """Returns a named tuple class with this name and these fields.
+
+    `namedtuple` accepts only identifiers, so a file cannot inject code. The class cannot be imported from any module,
+    so its instances pickle as a call of `_make_named_tuple`.
+    """
     base = collections.namedtuple(name, fields, rename=True)  # type: ignore[misc]
     return type(name, (base,), {"__slots__": (), "__reduce__": lambda self: (_make_named_tuple, (name, fields, *self))})

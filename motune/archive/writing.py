@@ -1,4 +1,9 @@
-"""Writes a tuned program's contents to a `.motune` file."""
+"""Saves a tuned program to a `.motune` file: a zip of a manifest, a report, graphs or ONNX models, and constants.
+
+A *signature* is the argument types, shapes and static values of a call, and its *family* is the same without the
+dimensions. A *capture* is what a front end made of the program for a signature. A graph with *named sizes* has symbolic
+dimensions, and serves many signatures of one family. `reading.py` is the inverse of this file.
+"""
 
 from __future__ import annotations
 
@@ -31,13 +36,15 @@ from motune.ir.text.printer import format_graph
 
 _MODEL, _SOURCE = "model.json", "graphs/source.moir"
 
+#: The family, the capture and the graph of each signature that the file stores.
 _Stored = list[tuple[Hashable, Capture, Graph]]
 
 
 def write(contents: Contents, path: Path) -> None:
+    """Writes the contents to `path`, replacing any earlier file atomically."""
     if isinstance(contents.program, ModuleProgram):
         contents.program.export_likely(_dimensions(contents))
-    ranges, stored = contents.plan.ranges, _stored(contents)
+    ranges, stored = contents.plan.ranges, _graphs_to_store(contents)
     families = [family for family, _, _ in stored]
     served = [
         manifest.ServedEntry(place, families.index(family), numbers)
@@ -48,7 +55,7 @@ def write(contents: Contents, path: Path) -> None:
     described = manifest.Manifest(
         format="motune",
         version=manifest.VERSION,
-        program=_program(contents, stored),
+        program=_program_entry(contents, stored),
         plan=[manifest.ChoiceEntry(choice.kind, choice.key, choice.name) for choice in contents.plan.choices],
         target=contents.target,
         threads=contents.threads,
@@ -74,13 +81,17 @@ def write(contents: Contents, path: Path) -> None:
 
 
 def _dimensions(contents: Contents) -> list[tuple[Hashable, Sequence[int]]]:
-    """The family and the dimensions of each signature, and of each graph with named sizes."""
+    """Returns the family and the dimensions of each signature, and of each graph with named sizes."""
     general = [(family, [n for op in graph.inputs for n in op.type.shape]) for family, _, graph in contents.general]
     return [*map(split_signature, contents.signatures), *general]
 
 
-def _stored(contents: Contents) -> _Stored:
-    """A model and a graph can give the rest again."""
+def _graphs_to_store(contents: Contents) -> _Stored:
+    """Selects the signatures to store.
+
+    A traced function needs all its graphs. A model or a module needs only the signatures with fixed shapes, and a
+    program given as IR only the first, since the others can be derived again after loading.
+    """
     static = [(split_signature(signature)[0], *pair) for signature, pair in contents.signatures.items() if pair]
     if isinstance(contents.program, GraphProgram | ModelProgram | ModuleProgram):
         return static[:1] if isinstance(contents.program, GraphProgram) else static
@@ -95,7 +106,8 @@ def _model_member(index: int) -> str:
     return f"models/{index}.json"
 
 
-def _program(contents: Contents, stored: _Stored) -> manifest.ProgramEntry:
+def _program_entry(contents: Contents, stored: _Stored) -> manifest.ProgramEntry:
+    """Returns the manifest's entry for the program, according to its kind."""
     program = contents.program
     if isinstance(program, GraphProgram):
         return manifest.GraphEntry(_graph_member(0), _SOURCE if program.graph.sizes else None, contents.passes)
@@ -104,30 +116,31 @@ def _program(contents: Contents, stored: _Stored) -> manifest.ProgramEntry:
             _MODEL, [tuple(op.type.shape for op in graph.inputs) for _, _, graph in stored], contents.passes
         )
     if isinstance(program, ModuleProgram):
-        return _module(program, stored, contents.passes)
+        return _module_entry(program, stored, contents.passes)
     if not isinstance(program, FunctionProgram | SavedProgram):
         raise ArgumentError(f"cannot save {program.name}: a .motune file holds a function, a graph or a model")
     return manifest.FunctionEntry(
         program.name,
-        _parameters(program.parameters),
-        [_signature(program, capture, index) for index, (_, capture, _) in enumerate(stored)],
+        _parameter_entries(program.parameters),
+        [_signature_entry(program, capture, index) for index, (_, capture, _) in enumerate(stored)],
     )
 
 
-def _parameters(parameters: Parameters) -> list[manifest.ParameterEntry]:
+def _parameter_entries(parameters: Parameters) -> list[manifest.ParameterEntry]:
     kinds = {kind: name for name, kind in manifest.PARAMETER_KINDS.items()}
     declared = parameters.declared.parameters.values()
     return [manifest.ParameterEntry(each.name, kinds[each.kind], each.default is not each.empty) for each in declared]
 
 
-def _module(program: ModuleProgram, stored: _Stored, passes: str) -> manifest.ModuleEntry:
+def _module_entry(program: ModuleProgram, stored: _Stored, passes: str) -> manifest.ModuleEntry:
     exports = [export_entry(export, _model_member(index)) for index, (_, export) in enumerate(program.exports)]
     families = [family for family, _ in program.exports]
     signatures = [(families.index(family), tuple(op.type.shape for op in graph.inputs)) for family, _, graph in stored]
-    return manifest.ModuleEntry(program.name, _parameters(program.parameters), exports, signatures, passes)
+    return manifest.ModuleEntry(program.name, _parameter_entries(program.parameters), exports, signatures, passes)
 
 
-def _signature(program: FunctionProgram | SavedProgram, trace: Capture, index: int) -> manifest.SignatureEntry:
+def _signature_entry(program: FunctionProgram | SavedProgram, trace: Capture, index: int) -> manifest.SignatureEntry:
+    """Returns the manifest's entry for one trace of a function, whose graph is stored under `index`."""
     assert isinstance(trace, Trace)
     args, kwargs = trace.outline.args, trace.outline.kwargs
     leaves = program.parameters.leaves(args, kwargs).values()
@@ -138,10 +151,11 @@ def _signature(program: FunctionProgram | SavedProgram, trace: Capture, index: i
         [encoder.encode(value, f"the argument {name}") for name, value in zip(names, args, strict=False)],
         {name: encoder.encode(value, f"the argument {name}") for name, value in kwargs.items()},
         encoder.encode(trace.template, "result"),
-        tuple(map(_identity, trace.identities)),
+        tuple(map(_identity_entry, trace.identities)),
     )
 
 
-def _identity(identity: Identity) -> manifest.IdentityEntry:
+def _identity_entry(identity: Identity) -> manifest.IdentityEntry:
+    """Returns the entry for an `is` test that the trace made. A constant that it compared with is saved as None."""
     other = identity.other if isinstance(identity.other, int) else None
     return manifest.IdentityEntry(identity.argument, other, identity.holds, identity.place)
