@@ -1,7 +1,10 @@
-"""Which rules hold for complex operands, and those that are theirs alone.
+"""Tracing rules for complex operands: which of the ordinary rules apply to them, and replacements for the others.
 
-A complex system is solved as a real one of twice the size, in which each entry x + iy is the block [[x, −y], [y, x]].
-That keeps products, transposes and triangles, so the real solvers and their sites serve as they are.
+A rule records a NumPy call as IR operators. The tracer looks it up with `complex_rule` when any operand is complex.
+
+A complex linear system is solved as a real one of twice the size, in which each entry x + iy is the block [[x, −y], [y,
+x]]. This embedding preserves products, turns conjugate transposes into transposes, and keeps a Cholesky factor
+triangular. So the real solvers, and the tuning of their matrix products, work unchanged.
 """
 
 from __future__ import annotations
@@ -29,8 +32,8 @@ from motune.ir.ops import IMAGINARY, REAL
 from motune.ir.sizes import Span
 from motune.ir.types import DTYPES, DType
 
-#: The modules whose rules only move elements, or add and multiply them; and the same among the rest.
-_MODULES = (
+#: The modules whose rules apply to complex operands unchanged, since they only move, add or multiply elements.
+_COMPLEX_SAFE_MODULES = (
     "complex",
     "contractions",
     "creation",
@@ -43,25 +46,33 @@ _MODULES = (
     "shapes",
     "truth",
 )
-_FUNCTIONS = (
+#: The functions in other modules whose rules also apply unchanged.
+_COMPLEX_SAFE_FUNCTIONS = (
     *(np.sum, np.ndarray.sum, np.add.reduce, np.mean, np.ndarray.mean, np.cumsum, np.ndarray.cumsum, np.diff),
     *(np.any, np.ndarray.any, np.all, np.ndarray.all, np.allclose, np.array_equal, np.count_nonzero),
     *(complex, np.ndarray.item, np.complex64, np.complex128),
 )
-_OWN: dict[Any, Rule] = {}
+#: The rules that replace the ordinary ones when an operand is complex, by function or by SciPy's public name.
+_COMPLEX_RULES: dict[Any, Rule] = {}
 
 
 def complex_rule(function: Any) -> Rule | None:
-    if own := _OWN.get(function) or _OWN.get(public_name(function)):
-        return own
+    """Returns the rule for a call of `function` with a complex operand, or None if there is none."""
+    if replacement := _COMPLEX_RULES.get(function) or _COMPLEX_RULES.get(public_name(function)):
+        return replacement
     if (found := rule_for(function)) is None:
         return None
     module = getattr(found.function, "func", found.function).__module__.rpartition(".")[2]
-    return found if (module in _MODULES or function in _FUNCTIONS) and function is not np.nan_to_num else None
+    return (
+        found
+        if (module in _COMPLEX_SAFE_MODULES or function in _COMPLEX_SAFE_FUNCTIONS) and function is not np.nan_to_num
+        else None
+    )
 
 
-def _own(*functions: Any) -> Callable[[Callable[..., Any]], None]:
-    return lambda function: _OWN.update(dict.fromkeys(functions, Rule(function, False, False)))
+def _for_complex(*functions: Any) -> Callable[[Callable[..., Any]], None]:
+    """Returns a decorator that registers a complex-only rule, whose first argument is converted to a `Tensor`."""
+    return lambda function: _COMPLEX_RULES.update(dict.fromkeys(functions, Rule(function, False, False)))
 
 
 @rule(np.real, attribute("real"), takes_recorder=True)
@@ -88,13 +99,14 @@ def angle(z: Tensor, deg: bool = False) -> Tensor:
     return Tensor.fresh((value * (180 / np.pi) if deg else value), [z])
 
 
-_own(np.vdot)(lambda a, b: products.vdot(conj(a), b))
-_own(np.vecdot, np.linalg.vecdot)(lambda a, b, **options: contractions.vecdot(conj(a), b, **options))
-_own(np.linalg.vector_norm)(lambda a, **options: norms.vector_norm(compute(np.absolute, a), **options))
-_own(np.linalg.matrix_norm)(lambda a, keepdims=False, ord="fro": _norm(a, ord, (-2, -1), keepdims))
+_for_complex(np.vdot)(lambda a, b: products.vdot(conj(a), b))
+_for_complex(np.vecdot, np.linalg.vecdot)(lambda a, b, **options: contractions.vecdot(conj(a), b, **options))
+_for_complex(np.linalg.vector_norm)(lambda a, **options: norms.vector_norm(compute(np.absolute, a), **options))
+_for_complex(np.linalg.matrix_norm)(lambda a, keepdims=False, ord="fro": _norm(a, ord, (-2, -1), keepdims))
 
 
 def _norm(a: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    """Traces `np.linalg.norm` of a complex array. A norm that needs singular values is a run-time call of NumPy."""
     is_of_matrices = (a.rank if axis is None else np.size(axis)) == 2
     if is_of_matrices and ord in (2, -2, "nuc"):
         return call_host("numpy.linalg.norm", a.recorder, a, ord, axis, keepdims)
@@ -105,55 +117,73 @@ def _norm(a: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) 
 
 
 def _variance(a: Tensor, *args: Any, **options: Any) -> Tensor:
-    return compute(np.add, *(reductions.spread(False, x, *args, **options) for x in (real(a.recorder, a), imag(a))))
+    """Returns the variance of a complex array: that of its real part plus that of its imaginary part."""
+    return compute(
+        np.add, *(reductions.variance_or_std(False, x, *args, **options) for x in (real(a.recorder, a), imag(a)))
+    )
 
 
-_own(np.linalg.norm)(_norm)
-_own(np.var, np.ndarray.var)(_variance)
-_own(np.std, np.ndarray.std)(lambda *args, **options: compute(np.sqrt, _variance(*args, **options)))
+_for_complex(np.linalg.norm)(_norm)
+_for_complex(np.var, np.ndarray.var)(_variance)
+_for_complex(np.std, np.ndarray.std)(lambda *args, **options: compute(np.sqrt, _variance(*args, **options)))
 
 
 def _interleaved(first: Value, second: Value, axis: int) -> Value:
+    """Returns an array twice as long on `axis`, with `first` at the even indices and `second` at the odd ones."""
     axis = first.axis(axis)
     both = concatenate([x.unsqueeze(axis + 1) for x in (first, second)], axis + 1)
     return both.reshape(replaced(first.shape, axis, 2 * first.shape[axis]))
 
 
 def _as_real_matrix(a: Tensor, dtype: DType, is_hermitian: bool = False) -> Tensor:
-    """LAPACK takes the diagonal of a Hermitian matrix to be real, without reading the rest of it."""
+    """Returns the real 2n×2n embedding of a complex n×n matrix.
+
+    With `is_hermitian`, the diagonal's imaginary part is taken to be zero, since LAPACK does not read it.
+    """
     r, z = a.recorder, read_as(a.recorder, require_square(a), dtype)
     x, y = z.real, where(compare_indices(r, "equal", z.shape[-1]), 0, z.imag) if is_hermitian else z.imag
     return new_array(_interleaved(_interleaved(x, -y, -1), _interleaved(y, x, -1), -2))
 
 
 def _as_real_columns(b: Tensor, dtype: DType) -> Tensor:
+    """Returns a complex right-hand side as a real one, whose rows alternate between real and imaginary parts."""
     z = read_as(b.recorder, b, dtype)
     return new_array(_interleaved(z.real, z.imag, -min(z.rank, 2)))
 
 
 def _as_complex(solved: Tensor, axis: int, is_matrix: bool = False) -> Tensor:
+    """Returns the complex array whose real and imaginary parts alternate along `axis` of a real result.
+
+    With `is_matrix`, the result is an embedded matrix, and only the first column of each 2×2 block is read.
+    """
     x = solved.read()
     x = x.sliced(-1, Span.between(0, x.shape[-1], 2)) if is_matrix else x
     first, second = (x.sliced(axis, Span.between(start, x.shape[axis], 2)) for start in range(2))
     return new_array(first.plus_i(second))
 
 
-def _dtype(*operands: Tensor) -> DType:
+def _complex_dtype(*operands: Tensor) -> DType:
     return np.result_type(np.complex64, *(x.dtype for x in operands))
 
 
 def _solve(solver: Callable[..., Tensor], a: Tensor, b: Any, is_hermitian: bool = False) -> Tensor:
+    """Solves a complex system by applying a real `solver` to its embedding."""
     b = as_tensor(a.recorder, b)
-    x = solver(_as_real_matrix(a, _dtype(a, b), is_hermitian), _as_real_columns(b, _dtype(a, b)))
+    x = solver(_as_real_matrix(a, _complex_dtype(a, b), is_hermitian), _as_real_columns(b, _complex_dtype(a, b)))
     return _as_complex(x, -min(b.rank, 2))
 
 
 def _cholesky(factorise: Callable[[Tensor], Tensor], a: Tensor) -> Tensor:
-    return _as_complex(factorise(_as_real_matrix(a, _dtype(a), is_hermitian=True)), -2, is_matrix=True)
+    """Returns the Cholesky factor of a Hermitian matrix, by applying a real `factorise` to its embedding."""
+    return _as_complex(factorise(_as_real_matrix(a, _complex_dtype(a), is_hermitian=True)), -2, is_matrix=True)
 
 
 def _scipy_solve(a: Tensor, b: Any, *, assume_a: str | None = None, transposed: bool = False, **options: Any) -> Any:
-    """A complex matrix that is symmetric or triangular is neither as a real one."""
+    """Traces `scipy.linalg.solve` for a general or Hermitian complex matrix.
+
+    Any other structure, or `transposed`, becomes a run-time call of SciPy: the embedding of a symmetric or triangular
+    complex matrix is not itself symmetric or triangular.
+    """
     is_hermitian = assume_a in ("her", "hermitian", "pos", "positive definite")
     if transposed or not (is_hermitian or assume_a in (None, "gen", "general")):
         return call_host("scipy.linalg.solve", a.recorder, a, b, assume_a=assume_a, transposed=transposed, **options)
@@ -161,7 +191,7 @@ def _scipy_solve(a: Tensor, b: Any, *, assume_a: str | None = None, transposed: 
 
 
 def _cho_factor(a: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Any]:
-    factor, flag = linalg_scipy.cho_factor(a.recorder, _as_real_matrix(a, _dtype(a), True), *args, **options)
+    factor, flag = linalg_scipy.cho_factor(a.recorder, _as_real_matrix(a, _complex_dtype(a), True), *args, **options)
     return _as_complex(factor, -2, is_matrix=True), flag
 
 
@@ -172,14 +202,14 @@ def _cho_solve(r: Recorder, c_and_lower: Any, b: Any, **options: Any) -> Tensor:
     return _solve(solver, as_tensor(r, c_and_lower[0]), b, is_hermitian=True)
 
 
-_own(np.linalg.solve)(lambda a, b: _solve(functools.partial(linalg.solve, a.recorder), a, b))
-_own(np.linalg.inv, "scipy.linalg.inv")(
+_for_complex(np.linalg.solve)(lambda a, b: _solve(functools.partial(linalg.solve, a.recorder), a, b))
+_for_complex(np.linalg.inv, "scipy.linalg.inv")(
     lambda a: _solve(functools.partial(linalg.solve, a.recorder), a, identity(a, a.dtype))
 )
-_own(np.linalg.cholesky)(lambda a, **options: _cholesky(functools.partial(linalg.cholesky, **options), a))
-_own("scipy.linalg.cholesky")(
+_for_complex(np.linalg.cholesky)(lambda a, **options: _cholesky(functools.partial(linalg.cholesky, **options), a))
+_for_complex("scipy.linalg.cholesky")(
     lambda a, *x, **y: _cholesky(lambda real: linalg_scipy.cholesky(a.recorder, real, *x, **y), a)
 )
-_own("scipy.linalg.solve")(_scipy_solve)
-_own("scipy.linalg.cho_factor")(_cho_factor)
-_OWN["scipy.linalg.cho_solve"] = Rule(_cho_solve, takes_recorder=True, on_static=False)
+_for_complex("scipy.linalg.solve")(_scipy_solve)
+_for_complex("scipy.linalg.cho_factor")(_cho_factor)
+_COMPLEX_RULES["scipy.linalg.cho_solve"] = Rule(_cho_solve, takes_recorder=True, on_static=False)

@@ -1,4 +1,9 @@
-"""`einsum`, and the functions that are one by another name, as matrix products in a cheap order."""
+"""Tracing rules for `np.einsum` and related functions: `tensordot`, `inner`, `multi_dot`, `matrix_power` and `kron`.
+
+A contraction is recorded as pairwise matrix products, in a cheap order that `frontends/contractions.py` chooses. A
+*label* is the subscript letter of an axis. Each product is a *site*: a matrix product whose precision the tuner
+chooses, under a key that identifies it from one trace to the next.
+"""
 
 from __future__ import annotations
 
@@ -27,15 +32,16 @@ from motune.ir.builder import Value, all_of, where
 from motune.ir.ops import BRANCH, MatMul
 from motune.ir.types import BOOL, INDEX, DType
 
-#: The powers of two that a reordered product leaves for its sums to grow by, and for its small entries.
+#: How many powers of two a reordered product must stay inside the float range. The margin allows for the growth of
+#: its sums, and for entries that are much smaller than the largest.
 _HEADROOM = 28
 
 
 def _require_in_range(r: Recorder, factors: Sequence[Factor], groups: Iterable[int]) -> None:
-    """Checks that multiplying in pairs gives what one loop over all the factors would.
+    """Adds a run-time check that multiplying the factors in pairs gives what one loop over all of them would.
 
-    So none may hold an infinity. And the product of each group, by its members' largest entries, must be far from
-    overflow and from underflow.
+    No factor may hold an infinity. Each of `groups` is a bit mask of the factors in one intermediate product, and the
+    product of those factors' largest magnitudes must be zero, or far from both overflow and underflow.
     """
 
     def exponent(x: Value) -> Value:
@@ -51,7 +57,7 @@ def _require_in_range(r: Recorder, factors: Sequence[Factor], groups: Iterable[i
 
 
 def _without_repeats(a: Tensor, labels: str) -> tuple[Tensor, str]:
-    """The view in which each label has one axis."""
+    """Returns a view of `a` in which no label repeats, and its labels. A repeated label selects a diagonal."""
     for label, count in Counter(labels).items():
         for _ in range(count - 1):
             first, last = labels.index(label), labels.rindex(label)
@@ -69,9 +75,10 @@ def contract(
     dtype: DType | None = None,
     is_one_loop: bool = False,
 ) -> Value:
-    """The sum of the operands' products over every label that the result lacks.
+    """Returns the sum of the operands' products over every label that is not in `result`.
 
-    `is_one_loop` says that NumPy would multiply all the operands at once, and not in pairs.
+    `subscripts` has the labels of each operand. `is_one_loop` says that NumPy would multiply all the operands in one
+    loop, and not in pairs, so that the pairwise products need a range check.
     """
     r, dtype = operands[0].recorder, dtype or np.result_type(*(x.dtype for x in operands))
     views, labels = zip(*map(_without_repeats, operands, subscripts), strict=True)
@@ -88,8 +95,8 @@ def contract(
     return product.summed(result).ordered(result).cast(dtype)
 
 
-def _spelled(arguments: Sequence[Any]) -> tuple[str, Sequence[Any]]:
-    """The subscripts and operands of a call in either of `einsum`'s forms."""
+def _subscripts_and_operands(arguments: Sequence[Any]) -> tuple[str, Sequence[Any]]:
+    """Returns the subscript string and the operands of an `einsum` call, given in string or in sublist form."""
     if isinstance(arguments[0], str):
         return arguments[0].replace(" ", ""), arguments[1:]
 
@@ -102,8 +109,8 @@ def _spelled(arguments: Sequence[Any]) -> tuple[str, Sequence[Any]]:
 
 @rule(np.einsum, takes_recorder=True)
 def einsum(r: Recorder, *arguments: Any, out: Any = None, dtype: Any = None, optimize: Any = False) -> Tensor:
-    """The order of the products is always chosen here, whatever `optimize` says."""
-    subscripts, arrays = _spelled(arguments)
+    """Traces `np.einsum`. The order of the products is always chosen here, whatever `optimize` says."""
+    subscripts, arrays = _subscripts_and_operands(arguments)
     operands = [as_tensor(r, x) for x in arrays]
     terms, result = parsed(subscripts, [x.shape for x in operands])
     if len(operands) == 1 and out is None and result and set(result) == set(terms[0]):
@@ -119,11 +126,11 @@ def einsum(r: Recorder, *arguments: Any, out: Any = None, dtype: Any = None, opt
 def tensordot(a: Tensor, b: Any, axes: Any = 2) -> Tensor:
     b = as_tensor(a.recorder, b)
     pairs = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
-    ours, theirs = (normalize_axis_tuple(integers(each), x.rank) for each, x in zip(pairs, (a, b), strict=True))
-    if [a.shape[i] for i in ours] != [b.shape[i] for i in theirs]:
+    a_axes, b_axes = (normalize_axis_tuple(integers(each), x.rank) for each, x in zip(pairs, (a, b), strict=True))
+    if [a.shape[i] for i in a_axes] != [b.shape[i] for i in b_axes]:
         raise ValueError(f"the shapes {a.shape} and {b.shape} are not aligned")
     left = LETTERS[: a.rank]
-    right = "".join(left[ours[theirs.index(i)]] if i in theirs else LETTERS[a.rank + i] for i in range(b.rank))
+    right = "".join(left[a_axes[b_axes.index(i)]] if i in b_axes else LETTERS[a.rank + i] for i in range(b.rank))
     value = contract([a, b], [left, right], without(left, right) + without(right, left))
     return Tensor.fresh(value, form=Form.ARRAY)
 
@@ -137,6 +144,7 @@ def inner(a: Tensor, b: Any) -> Tensor:
 
 
 def _batched(subscripts: str, x1: Tensor, x2: Any, out: Any = None) -> Tensor:
+    """Contracts two operands by fixed subscripts, for `vecdot`, `matvec` and `vecmat`."""
     operands = [x1, as_tensor(x1.recorder, x2)]
     value = contract(operands, *parsed(subscripts, [x.shape for x in operands]))
     return Tensor.unordered(value) if out is None else deliver(value, out)
@@ -148,7 +156,7 @@ def vecdot(x1: Tensor, x2: Any, out: Any = None, *, axis: int = -1) -> Tensor:
     return _batched("...k,...k", a, b, out)
 
 
-# These two came with NumPy 2.2.
+# `np.matvec` and `np.vecmat` exist only from NumPy 2.2 on.
 for _name, _subscripts in (("matvec", "...ik,...k"), ("vecmat", "...k,...kj")):
     if hasattr(np, _name):
         rule(getattr(np, _name))(functools.partial(_batched, _subscripts))
@@ -165,19 +173,22 @@ def multi_dot(r: Recorder, arrays: Any, *, out: Any = None) -> Tensor:
 
 @rule(np.linalg.matrix_power)
 def matrix_power(a: Tensor, n: int) -> Tensor:
-    """By repeated squaring. The squarings are one site, and the products of the squares another."""
+    """Traces `np.linalg.matrix_power` by repeated squaring.
+
+    All the squarings share one site, and the products that combine the squares share another.
+    """
     r, n = require_square(a).recorder, operator.index(n)
     if n == 0:
         return Tensor.fresh(r.literal(np.eye(a.shape[-1], dtype=a.dtype)).broadcast(a.shape), [a])
     base = inv(a) if n < 0 else a
     if abs(n) == 1:
         return base
-    squaring, gathering = (MatMul(r.site_key([a.origins], -role)) for role in (1, 2))
+    squaring, combining = (MatMul(r.site_key([a.origins], -role)) for role in (1, 2))
     squares = [base.read()]
     while len(squares) < n.bit_length():
         squares.append(squares[-1].then(squaring, squares[-1]))
     needed = (square for bit, square in enumerate(squares) if abs(n) >> bit & 1)
-    return Tensor.fresh(functools.reduce(lambda x, y: x.then(gathering, y), needed), [a] if a.rank > 2 else [])
+    return Tensor.fresh(functools.reduce(lambda x, y: x.then(combining, y), needed), [a] if a.rank > 2 else [])
 
 
 @rule(np.kron)

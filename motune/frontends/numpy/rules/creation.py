@@ -1,4 +1,9 @@
-"""The functions that make arrays: conversions, copies and fills."""
+"""Tracing rules for the NumPy functions that create arrays: conversions, copies, fills, ranges and identity matrices.
+
+A rule records its function as IR operators, and returns a `Tensor`, the tracer's model of an array and its memory
+order. A *static* tensor depends on no argument, and is a real NumPy array until a traced value is written to it. A
+*named size* is a symbolic dimension, for which `is_symbolic` tests: an array of such a shape must be built from ops.
+"""
 
 from __future__ import annotations
 
@@ -18,17 +23,17 @@ from motune.ir.sizes import Span, is_symbolic
 from motune.ir.types import INDEX, DType
 
 
-def _dtype(dtype: Any, default: DType) -> DType:
+def _dtype_or(dtype: Any, default: DType) -> DType:
     return default if dtype is None else np.dtype(dtype)
 
 
-def _require_known(order: str | None) -> None:
+def _require_supported_order(order: str | None) -> None:
     if order not in ("C", "F", "K", None):
         raise Untraceable(f"order={order!r} cannot be traced; give 'C', 'F' or 'K'")
 
 
 def _allocate(value: Value, order: str | None, like: Tensor) -> Tensor:
-    """A new array that holds `value`, in a memory order that NumPy's `order` names."""
+    """Returns a new array that holds `value`, in NumPy's memory `order`. "K" or None follows the order of `like`."""
     if order == "F":
         return transpose(Tensor.fresh(value.transpose(range(value.rank)[::-1]), form=Form.ARRAY))
     return Tensor.fresh(value, [] if order == "C" else [like], Form.ARRAY)
@@ -36,8 +41,9 @@ def _allocate(value: Value, order: str | None, like: Tensor) -> Tensor:
 
 @rule(np.array)
 def array(a: Tensor, dtype: Any = None, *, copy: bool | None = True, order: str | None = "K", ndmin: int = 0) -> Tensor:
-    _require_known(order)
-    dtype = _dtype(dtype, a.dtype)
+    """Traces `np.array`. Unless `copy` is true, it copies only where the dtype or the memory order needs that."""
+    _require_supported_order(order)
+    dtype = _dtype_or(dtype, a.dtype)
     if copy or dtype != a.dtype or a.form is not Form.ARRAY:
         a = _allocate(read_as(a.recorder, a, dtype), order, a)
     elif order == "C":
@@ -87,8 +93,9 @@ def full(r: Recorder, shape: Any, fill_value: Any, dtype: Any = None, order: str
 
 @rule(np.full_like)
 def full_like(a: Tensor, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Tensor:
-    r, dtype, shape = a.recorder, _dtype(dtype, a.dtype), a.shape if shape is None else integers(shape)
-    _require_known(order)
+    """Traces `np.full_like`. The result is static if the fill is a Python number, the shape fixed and the order C."""
+    r, dtype, shape = a.recorder, _dtype_or(dtype, a.dtype), a.shape if shape is None else integers(shape)
+    _require_supported_order(order)
     fill = weak_or_tensor(r, fill_value)
     if not (isinstance(fill, Tensor) or is_symbolic(shape)) and (order == "C" or (order != "F" and a.is_c_ordered)):
         return Tensor.static(r, np.full(shape, fill, dtype))
@@ -99,7 +106,7 @@ def _filled_like(fill: int, a: Tensor, dtype: Any = None, order: str = "K", *, s
     return full_like(a, fill, dtype, order, shape=shape)
 
 
-# Zeros for what NumPy leaves undefined keep stray memory out of the graph.
+# Arrays that NumPy leaves uninitialised are filled with zeros, so that no garbage becomes a constant of the graph.
 rule(np.zeros_like, np.empty_like, on_static=True)(functools.partial(_filled_like, 0))
 rule(np.ones_like)(functools.partial(_filled_like, 1))
 
@@ -111,7 +118,7 @@ def empty(r: Recorder, shape: Any, dtype: Any = float, order: Any = "C") -> Tens
     return Tensor.static(r, np.zeros(shape, dtype, order))
 
 
-# NumPy computes the rest itself, unless they are given named sizes.
+# The rules below apply only when an argument is a named size or a traced value. Otherwise NumPy computes the array.
 
 
 def _filled(fill: int, r: Recorder, shape: Any, dtype: Any = None, order: str = "C") -> Tensor:
@@ -125,7 +132,7 @@ rule(np.ones, takes_recorder=True)(functools.partial(_filled, 1))
 @rule(np.arange, takes_recorder=True)
 def arange(r: Recorder, *bounds: Any, dtype: Any = None) -> Tensor:
     span = Span.between(*integers((0, *bounds) if len(bounds) == 1 else bounds))
-    if (dtype := _dtype(dtype, INDEX)).itemsize < 4 or dtype.kind == "u":
+    if (dtype := _dtype_or(dtype, INDEX)).itemsize < 4 or dtype.kind == "u":
         raise Untraceable(f"np.arange in {dtype} needs fixed bounds; make it in int64, and convert it")
     return Tensor.fresh((positions(r, span.size) * span.step + span.start).cast(dtype))
 
@@ -142,12 +149,13 @@ def linspace(
     points = numbers.cast(span.dtype) * (step if steps > 0 else span) + first
     if endpoint and count > 1:
         points = where(numbers.apply("equal", steps), last, points)
-    dtype = _dtype(dtype, points.dtype)
+    dtype = _dtype_or(dtype, points.dtype)
     result = Tensor.fresh((points.apply("floor") if dtype.kind in "iu" else points).cast(dtype))
     return (result, Tensor.fresh(step)) if retstep else result
 
 
 def _banded(function: str, r: Recorder, N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> Tensor:
+    """Returns an N×M matrix that is 1 where `function(column - row, k)` holds, for `np.eye` and `np.tri`."""
     mask = diagonals(r, *integers((N, N if M is None else M))).apply(function, integer(k))
     return Tensor.fresh(mask.cast(np.dtype(dtype)))
 

@@ -1,4 +1,9 @@
-"""Ufuncs, and the other functions that work element by element."""
+"""Tracing rules for NumPy's ufuncs, and for other elementwise functions such as `where`, `clip` and `isclose`.
+
+A ufunc is recorded as one elementwise IR operator, or as a formula of several, after NumPy's own type promotion. A
+`Tensor` is a traced array as the user's code sees it, and a `Value` is an SSA value of the graph. A Python number is
+*weak*: it takes the dtype of the array that it is combined with.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +35,8 @@ from motune.ir.ops import Reshape, Select
 from motune.ir.ops.functions import FUNCTIONS
 from motune.ir.types import BOOL, DTYPES
 
-#: Repeated products stay within a few roundings of `pow` up to this exponent.
+#: The largest integer exponent of a float that is expanded into multiplications. Up to it, they stay within a few
+#: roundings of `pow`.
 _MAX_UNROLLED_POWER = 8
 
 
@@ -39,24 +45,28 @@ def _identity(x: Value) -> Value:
 
 
 def _direct(function: str) -> Callable[..., Value]:
+    """Returns the formula that applies the IR's elementwise function of this name."""
     return lambda x, *others: x.apply(function, *others)
 
 
 def _logical(function: str) -> Callable[..., Value]:
+    """Returns the formula that converts its operands to bool, and then applies a bitwise function."""
     return lambda *operands: _direct(function)(*(x.cast(BOOL) for x in operands))
 
 
 def _ignoring_nan(function: str) -> Callable[..., Value]:
+    """Returns the formula for `fmax` or `fmin`, which first replaces a NaN operand by the other operand."""
     return lambda x, y: _direct(function)(*(a.apply("equal", a).then(Select(), a, b) for a, b in ((x, y), (y, x))))
 
 
 def _power(x: Value, y: Value) -> Value:
+    """Returns `x ** y`. A small constant integer exponent becomes multiplications, and 0.5 a square root."""
     exponent = None if y.array is None or y.shape else y.array.item()
     if x.dtype.kind != "f":
         if exponent is None or exponent < 0:
             raise Untraceable("a power of integers needs a fixed exponent of 0 or more; convert the base to float")
         return decompositions.integer_power(x, exponent)
-    # NumPy too takes the root of an array, where it gives a scalar to `pow`. They differ at -inf.
+    # NumPy also uses `sqrt` for an array, but `pow` for a scalar. The two functions differ at -inf.
     if exponent == 0.5 and x.shape:
         return x.apply("sqrt")
     if exponent is None or exponent % 1 or abs(exponent) > _MAX_UNROLLED_POWER or exponent != exponent:
@@ -98,6 +108,7 @@ _DECOMPOSITIONS: list[tuple[np.ufunc, str, Callable[..., Value]]] = [
 ]
 
 
+#: The formula for each supported pair of a ufunc and a dtype kind.
 _FORMULAS = {
     **{(ufunc, "c"): formula for ufunc, formula in complex_functions.FORMULAS.items()},
     **{(f.ufunc, kind): _direct(f.name) for f in FUNCTIONS.values() if hasattr(np, f.name) for kind in f.kinds},
@@ -106,7 +117,7 @@ _FORMULAS = {
 
 
 def loop_dtypes(ufunc: np.ufunc, operands: list[Any], out: Any, dtype: Any, casting: Any) -> tuple[Any, ...]:
-    """The dtypes to which NumPy converts the operands. It raises where NumPy would refuse a conversion."""
+    """Returns the dtypes to which NumPy converts a ufunc's operands, or raises where NumPy would refuse to."""
     kinds = [promotion_type(x) for x in operands]
     if all(isinstance(kind, type) for kind in kinds):
         kinds = [np.dtype(kind) for kind in kinds]
@@ -124,6 +135,7 @@ def apply_ufunc(
     dtype: Any = None,
     casting: str = "same_kind",
 ) -> Tensor:
+    """Records a ufunc call with NumPy's promotion, `out=` and `where=`. This is the rule for each of `_FORMULAS`."""
     operands = [weak_or_tensor(r, x) for x in inputs]
     if ufunc in COMPARISONS.values():
         operands = [_comparable(r, x, other) for x, other in (operands, operands[::-1])]
@@ -139,14 +151,18 @@ def apply_ufunc(
         raise Untraceable("where= leaves the other elements undefined; give their values in out=, or use np.where")
     target, mask = as_tensor(r, out[0]), read_as(r, as_tensor(r, where), BOOL)
     if r.visible_errors:
-        # The elements that the mask leaves out must raise no error.
+        # The program can observe floating-point errors, so masked-out elements are replaced by 1, which raises none.
         values = [mask.then(Select(), x, x.alike(1)) if x.rank else x for x in values]
     write_where(target, formula(*values), mask)
     return target
 
 
 def _comparable(r: Recorder, x: Any, other: Any) -> Any:
-    """NumPy compares integers with a Python int of any size. One past their range acts as an infinity."""
+    """Returns the operand `x` of a comparison in a form that need not fit the integer dtype of `other`.
+
+    NumPy compares an integer array with a Python int of any size. So a constant int outside the dtype's range becomes
+    an infinity, and a traced int keeps its own dtype if that can hold the array's values.
+    """
     if promotion_type(x) is not int or isinstance(dtype := promotion_type(other), type) or dtype.kind not in "iu":
         return x
     if isinstance(x, Tensor):
@@ -155,7 +171,7 @@ def _comparable(r: Recorder, x: Any, other: Any) -> Any:
 
 
 def compute(ufunc: np.ufunc, first: Tensor, *others: Any) -> Tensor:
-    """A ufunc as a step of another rule."""
+    """Records a ufunc call with default options. Other rules use it for their intermediate results."""
     return apply_ufunc(ufunc, first.recorder, first, *others)
 
 
@@ -192,7 +208,7 @@ def clip(
     r = a.recorder
     given = {"maximum": min if a_min is None else a_min, "minimum": max if a_max is None else a_max}
     if a.dtype.kind in "iu":
-        # A Python int beyond the range on its own side is no bound.
+        # A Python int bound that excludes no value of the dtype is dropped, since it may not fit the dtype.
         low, high, ends = *given.values(), np.iinfo(a.dtype.name)
         given["maximum"] = None if type(low) is int and low <= ends.min else low
         given["minimum"] = None if type(high) is int and high >= ends.max else high
@@ -233,7 +249,7 @@ def isclose(r: Recorder, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equ
     x, y, rtol, atol = (weak_or_tensor(r, each) for each in (a, b, rtol, atol))
 
     def apply(ufunc: np.ufunc, *operands: Any) -> Tensor:
-        # What is computed from Python numbers alone is one too, and so does not widen a float32.
+        # A result of Python numbers alone stays weak, so that it does not widen a float32.
         is_weak = all(isinstance(promotion_type(each), type) for each in operands)
         result = apply_ufunc(ufunc, r, *operands)
         return replace(result, form=Form.NUMBER) if is_weak else result

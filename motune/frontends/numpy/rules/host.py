@@ -1,4 +1,8 @@
-"""Functions that have no native form. The graph calls them, and a run on the sample tells what they return."""
+"""Tracing rules for NumPy and SciPy functions that motune does not compile, such as `np.linalg.qr` and `np.sort`.
+
+Each becomes a *host call*: an op through which the compiled program calls back into Python. To learn the types of its
+results, the tracer runs the function once on the *sample*, the input that is being traced.
+"""
 
 from __future__ import annotations
 
@@ -21,40 +25,46 @@ from motune.ir.ops import BRANCH, HostCall, host_calls
 from motune.ir.sizes import Size, pinned
 from motune.ir.types import BOOL, DTYPE_NAMES, TensorType
 
-#: By a function's own name, the modules from which a graph may call one of that name.
+#: Maps a function's short name to the modules in which a graph may call a function of that name.
 _MODULES = defaultdict[str, list[str]](list)
 for _module, _, _name in (name.rpartition(".") for name in sorted(host_calls.FUNCTIONS)):
     _MODULES[_name].append(_module)
 
 
 def host_rule(function: Any) -> Rule | None:
-    """The rule for a function that a graph may call. Whoever holds one has imported its module."""
+    """Returns a rule that records `function` as a host call, or None if graphs may not call it."""
     name = public_name(function, _MODULES.get(getattr(function, "__name__", ""), ()))
     return Rule(functools.partial(call_host, name), takes_recorder=True, on_static=False) if name else None
 
 
 def call_host(function: str, r: Recorder, /, *args: Any, **kwargs: Any) -> Any:
+    """Records a host call of the function with this full name, and returns its results as tensors, nested as it does.
+
+    Array arguments become the op's operands, and the rest are stored in it as JSON. SciPy's `overwrite_*` options are
+    dropped, after noting that the program allows those arrays to be overwritten.
+    """
     operands: list[Op] = []
     permissions = [kwargs.pop(name) for name in list(kwargs) if name.startswith("overwrite_")]
     if any(permissions):
         r.expendable.update(x.buffer.argument for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
 
-    def spelled(value: Any) -> Any:
+    def encode(value: Any) -> Any:
+        """Returns an argument's JSON form. An array is appended to `operands`, and stands as its index there."""
         value = int(value) if type(value) is Size else value
         if isinstance(value, Tensor | np.ndarray | np.generic | complex):
             operands.append(as_tensor(r, value).read().op)
             is_number = isinstance(value, Tensor) and value.form is Form.NUMBER
             return {"number" if is_number else "operand": len(operands) - 1}
         if isinstance(value, tuple | list | range):
-            return [spelled(item) for item in value]
+            return [encode(item) for item in value]
         if isinstance(value, type | np.dtype):
             return np.dtype(value).name
         if value is None or isinstance(value, int | float | str):
             return value
         raise Untraceable(f"{function} cannot be traced with a {type(value).__name__}; pass arrays, numbers or strings")
 
-    arguments = json.dumps([spelled(args), {name: spelled(value) for name, value in kwargs.items()}])
-    # The results' shapes come from one run, so they hold only for these operands' shapes.
+    arguments = json.dumps([encode(args), {name: encode(value) for name, value in kwargs.items()}])
+    # The results' shapes come from one run, so any symbolic sizes in the operands are fixed at their present values.
     pinned(tuple(x.type for x in operands))
     copies = [np.array(value) for value in r.on_sample(*operands)]
     returned = host_calls.call(function, arguments, copies)
@@ -71,13 +81,14 @@ def call_host(function: str, r: Recorder, /, *args: Any, **kwargs: Any) -> Any:
     operator = HostCall(function, arguments, tuple(map(TensorType.of, results)), handled)
     values = (Value(r, op) for op in r.add_results(operator, *operands))
     if function in host_calls.BRANCHING or handled:
-        # The call can itself turn out to be a branch, and no argument is written before the last check of that kind.
+        # At run time the call may leave the traced path, by returning other types or by an error that the program
+        # would handle. No argument is written before the last branch check, so one that always passes is added here.
         r.check(BRANCH, r.scalar(True, BOOL), f"{function} returns other types than for the sample")
-    return map_leaves(lambda leaf, _: None if leaf is None else _like(leaf, next(values)), returned)
+    return map_leaves(lambda leaf, _: None if leaf is None else _wrap_like(leaf, next(values)), returned)
 
 
-def _like(returned: Any, value: Value) -> Tensor:
-    """The value as the kind of array or number that the function returned."""
+def _wrap_like(returned: Any, value: Value) -> Tensor:
+    """Wraps `value` as the same kind of object as `returned`: an array, a NumPy scalar or a Python number."""
     if isinstance(returned, np.ndarray):
         return new_array(value) if returned.ndim else Tensor.fresh(value, form=Form.ARRAY)
     return Tensor.fresh(value, form=Form.SCALAR if isinstance(returned, np.generic) else Form.NUMBER)

@@ -1,7 +1,9 @@
-"""Subscripts, to read and to write.
+"""Tracing rules for reading and assigning `a[index]`, with NumPy's basic and advanced indexing.
 
-The slices and integers of an index select a view. Its arrays then pick from the view: their axes move to the front
-and merge into one, along which the IR takes and puts.
+An *entry* is one element of an index tuple. The slices and integers among the entries select a view. Any index arrays
+then pick from that view: the axes that they index move to the front and merge into one, along which the IR's `Take`
+gathers and `Put` scatters. A `Tensor` is *traced* if its contents depend on the program's arguments, and a `Size` is a
+symbolic integer.
 """
 
 from __future__ import annotations
@@ -28,11 +30,12 @@ from motune.ir.types import BOOL, INDEX, DType, Shape
 from motune.ir.views import inverse, normal_slice
 
 MASK_ADVICE = "how many elements a mask selects depends on the data; use np.where(mask, x, y), or where=mask"
-_PICKING = (int, Size, Tensor)
+#: The types of entry that NumPy counts as advanced indices, once an index has an array.
+_ADVANCED_TYPES = (int, Size, Tensor)
 
 
 def _entry(r: Recorder, entry: Any) -> Any:
-    """One part of an index as None, Ellipsis, a slice, an int or a tensor."""
+    """Returns one entry of an index normalised to None, Ellipsis, a slice, an int or a tensor."""
     if entry is None or entry is ... or isinstance(entry, slice) or type(entry) in (int, Size):
         return entry
     if not isinstance(entry, Tensor | np.ndarray | list | tuple | range | bool | np.bool_):
@@ -52,16 +55,16 @@ def _is_array(entry: Any) -> bool:
     return isinstance(entry, Tensor) and entry.form is Form.ARRAY
 
 
-def _width(entry: Any) -> int:
-    """How many of the array's axes an entry consumes."""
+def _axes_consumed(entry: Any) -> int:
+    """Returns how many of the indexed array's axes an entry consumes."""
     if entry is None or entry is ...:
         return 0
     return entry.rank if _is_array(entry) and entry.dtype == BOOL else 1
 
 
 def _expanded(a: Tensor, entries: list[Any]) -> list[Any]:
-    """The entries with whole slices for the axes that they leave out."""
-    spare = a.rank - sum(map(_width, entries))
+    """Returns the entries with a full slice for each axis that they leave out, in place of any ellipsis."""
+    spare = a.rank - sum(map(_axes_consumed, entries))
     if spare < 0 or entries.count(...) > 1:
         raise IndexError(f"too many indices for an array of shape {a.shape}")
     at = entries.index(...) if ... in entries else len(entries)
@@ -69,7 +72,7 @@ def _expanded(a: Tensor, entries: list[Any]) -> list[Any]:
 
 
 def select(a: Tensor, entries: list[Any]) -> Tensor:
-    """The view that an index without arrays selects."""
+    """Returns the view that a basic index selects. Its integers and slice bounds may be traced scalars."""
     spans: list[Span] = []
     shape = []
     for entry in _expanded(a, entries):
@@ -93,84 +96,92 @@ def select(a: Tensor, entries: list[Any]) -> Tensor:
 
 
 def along(a: Tensor, axis: int, part: slice | int) -> Tensor:
-    """The view of part of one axis."""
+    """Returns the view `a[:, ..., :, part]`, where `part` indexes `axis`."""
     return select(a, [*[slice(None)] * axis, part])
 
 
 @dataclass(frozen=True)
-class _Picks:
-    """What the arrays of an index pick."""
+class _AdvancedIndex:
+    """An index that has arrays, resolved against the array that it indexes, ready to be read or written.
 
-    #: The view that the rest of the index selects, with the axes that the arrays consume first.
+    An *item* is the subarray that one combination of the arrays' indices selects, and a *pick* is one such selection.
+    """
+
+    #: The view that the other entries select, transposed so that the axes which the arrays index come first.
     table: Tensor
+    #: The index arrays: integers, or boolean masks.
     arrays: Sequence[Tensor]
     #: How many of the view's other axes come before the picks in the result.
     place: int
 
     @classmethod
-    def of(cls, a: Tensor, entries: list[Any]) -> _Picks:
-        # NumPy counts an integer as an array here. If anything stands between them, the picks come first.
-        places = [i for i, entry in enumerate(entries) if isinstance(entry, _PICKING)]
+    def of(cls, a: Tensor, entries: list[Any]) -> _AdvancedIndex:
+        """Applies the basic entries to `a`, and works out where NumPy puts the picks' axes in the result."""
+        # NumPy counts an integer as an advanced index too. Unless all of those are adjacent, their axes come first.
+        places = [i for i, entry in enumerate(entries) if isinstance(entry, _ADVANCED_TYPES)]
         are_adjacent = places[-1] - places[0] < len(places)
         basic: list[Any] = []
         picked: list[int] = []
         others: list[int] = []
         place = None
         for entry in _expanded(a, entries):
-            if isinstance(entry, _PICKING) and place is None:
+            if isinstance(entry, _ADVANCED_TYPES) and place is None:
                 place = len(others)
             if _is_array(entry):
-                basic += [slice(None)] * _width(entry)
-                picked += [len(picked) + len(others) + i for i in range(_width(entry))]
+                basic += [slice(None)] * _axes_consumed(entry)
+                picked += [len(picked) + len(others) + i for i in range(_axes_consumed(entry))]
             else:
                 basic.append(entry)
-                others += [] if isinstance(entry, _PICKING) else [len(picked) + len(others)]
+                others += [] if isinstance(entry, _ADVANCED_TYPES) else [len(picked) + len(others)]
         table = transpose(select(a, basic), [*picked, *others])
         return cls(table, [*filter(_is_array, entries)], place if are_adjacent and place else 0)
 
     @property
     def item_shape(self) -> Shape:
-        return self.table.shape[sum(map(_width, self.arrays)) :]
+        return self.table.shape[sum(map(_axes_consumed, self.arrays)) :]
 
     def read(self) -> Value:
+        """Gathers the picked items, with the axes in NumPy's order."""
         positions = self._positions()
-        return self._items().then(Take(), positions).then(self._placed(positions.rank))
+        return self._items().then(Take(), positions).then(self._to_numpy_order(positions.rank))
 
     def write(self, source: Tensor | float) -> None:
+        """Scatters `source` to the picked items."""
         first, *others = self.arrays
         is_scalar = not isinstance(source, Tensor) or not source.rank
         if first.dtype == BOOL and not others and (is_scalar or is_traced(first)):
             self._write_where(first, source)
             return
         positions = self._positions()
-        values = self._spread(source, positions.shape).reshape((positions.size, *self.item_shape))
+        values = self._broadcast_source(source, positions.shape).reshape((positions.size, *self.item_shape))
         items = self._items().then(Put(), positions.reshape((positions.size,)), values)
         self.table.write(items.reshape(self.table.shape))
 
     def _write_where(self, mask: Tensor, source: Tensor | float) -> None:
-        """A write of one value to every pick, which need not know how many there are."""
+        """Writes the same value to every item that a mask selects, as a `where`, which needs no count of the picks."""
         item = self.item_shape
-        _require_fit(mask, self.table.shape[: mask.rank])
+        _require_mask_shape(mask, self.table.shape[: mask.rank])
         axis = self.place - len(item) - 1
         if isinstance(source, Tensor) and source.rank >= -axis and source.shape[axis] != 1:
             raise Untraceable(MASK_ADVICE)
-        value = self._spread(source, (1,)).reshape(item)
+        value = self._broadcast_source(source, (1,)).reshape(item)
         write_where(self.table, value, mask.read().reshape((*mask.shape, *[1] * len(item))))
 
     def _items(self) -> Value:
-        count = math.prod(self.table.shape[: sum(map(_width, self.arrays))])
+        """Returns the table with its indexed axes merged into one leading axis."""
+        count = math.prod(self.table.shape[: sum(map(_axes_consumed, self.arrays))])
         return self.table.read().reshape((count, *self.item_shape))
 
     def _positions(self) -> Value:
-        """The place of each pick among the items. What is fixed of it is summed now."""
-        r, axis = self.table.recorder, sum(map(_width, self.arrays))
+        """Returns each pick's index along the first axis of `_items`. Constant indices are added up while tracing."""
+        r, axis = self.table.recorder, sum(map(_axes_consumed, self.arrays))
         fixed, traced, stride = np.zeros((), INDEX), [], 1
         for array in reversed(self.arrays):
-            extents = self.table.shape[axis - _width(array) : axis]
+            extents = self.table.shape[axis - _axes_consumed(array) : axis]
             if array.dtype == BOOL and is_traced(array):
                 raise Untraceable(MASK_ADVICE)
             if array.dtype == BOOL:
-                _require_fit(array, extents)
+                _require_mask_shape(array, extents)
                 fixed = fixed + np.flatnonzero(array.concrete()) * stride
             elif isinstance(indices := in_range(array, extents[0]), Value):
                 traced.append(indices if same(stride, 1) else indices * stride)
@@ -180,39 +191,46 @@ class _Picks:
         first = traced.pop() if traced and not fixed.ndim and not fixed else r.literal(fixed)
         return sum(traced, first)
 
-    def _placed(self, rank: int) -> Transpose:
-        """From the picks' `rank` axes first, to NumPy's order."""
+    def _to_numpy_order(self, rank: int) -> Transpose:
+        """Returns the transpose that moves the picks' `rank` leading axes to where NumPy puts them."""
         others = range(rank, rank + len(self.item_shape))
         return Transpose((*others[: self.place], *range(rank), *others[self.place :]))
 
-    def _spread(self, source: Tensor | float, picks: Shape) -> Value:
-        """The value for each pick, with the picks' axes first."""
+    def _broadcast_source(self, source: Tensor | float, picks: Shape) -> Value:
+        """Returns `source` broadcast to one item for each pick, with the picks' axes first."""
         r, item = self.table.recorder, self.item_shape
         shape = (*item[: self.place], *picks, *item[self.place :])
         return (
-            _assigned(r, source, self.table.dtype, len(shape)).broadcast(shape).then(inverse(self._placed(len(picks))))
+            _assigned(r, source, self.table.dtype, len(shape))
+            .broadcast(shape)
+            .then(inverse(self._to_numpy_order(len(picks))))
         )
 
 
-def _require_fit(mask: Tensor, extents: Shape) -> None:
+def _require_mask_shape(mask: Tensor, extents: Shape) -> None:
     if mask.shape != extents:
         raise IndexError(f"a mask of shape {mask.shape} does not match axes of shape {extents}")
 
 
 def _assigned(r: Recorder, source: Tensor | float, dtype: DType, rank: int) -> Value:
-    """The right side of an assignment, which may have more axes than the left if they are of extent 1."""
+    """Returns the right side of an assignment in `dtype`, without the leading axes of extent 1 that exceed `rank`."""
     value = read_as(r, source, dtype)
     return value.reshape(value.shape[max(value.rank - rank, 0) :])
 
 
 @view_rule(operator.getitem)
 def getitem(a: Tensor, index: Any) -> Tensor:
+    """Traces `a[index]`: a view for a basic index, and a copy for an advanced one.
+
+    If nothing in an advanced index or its array is traced, it raises `Untraceable`, and the tracer has NumPy compute
+    it.
+    """
     entries = _entries(a.recorder, index)
     array = a if a.form is Form.ARRAY else Tensor.fresh(a.read(), form=Form.ARRAY)
     if not any(map(_is_array, entries)):
         view = select(array, entries)
         return view if view.rank or ... in entries else view.element()
-    picks = _Picks.of(array, entries)
+    picks = _AdvancedIndex.of(array, entries)
     if not any(map(is_traced, [picks.table, *picks.arrays])):
         raise Untraceable("what is fixed is left to NumPy")
     value = picks.read()
@@ -223,13 +241,14 @@ def getitem(a: Tensor, index: Any) -> Tensor:
 def setitem(a: Tensor, index: Any, value: Any) -> None:
     entries = _entries(a.recorder, index)
     if any(map(_is_array, entries)):
-        _Picks.of(a, entries).write(weak_or_tensor(a.recorder, value))
+        _AdvancedIndex.of(a, entries).write(weak_or_tensor(a.recorder, value))
     else:
         assign(select(a, entries), value)
 
 
 @rule(np.ndarray.fill)
 def assign(target: Tensor, value: Any) -> None:
+    """Traces `target[...] = value`."""
     source = weak_or_tensor(target.recorder, value)
     if isinstance(source, Tensor) and source.form is Form.SCALAR and target.dtype.kind == "i":
         require_fit(source, target.dtype)

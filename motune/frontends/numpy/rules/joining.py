@@ -1,4 +1,9 @@
-"""The functions that assemble an array from others, or from copies of one."""
+"""Tracing rules for the NumPy functions that build an array from others: concatenation, tiling, padding and the like.
+
+Each rule records its function as IR operators. It takes and returns `Tensor`s, the tracer's model of arrays.
+`Tensor.fresh(value, like)` is a new array in the memory order of the operands `like`, and `Tensor.unordered` is one
+whose order NumPy does not promise. A *static* tensor depends on no argument, so its contents are known while tracing.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +26,7 @@ from motune.ir.ops import Broadcast, Reshape
 
 
 def _parts(r: Recorder, arrays: Any) -> list[Tensor]:
+    """Returns the arrays to join as tensors. A single array stands for the sequence of its slices along axis 0."""
     if isinstance(arrays, Tensor):
         return [getitem(arrays, i) for i in range(arrays.shape[0])]
     return [as_tensor(r, item) for item in arrays]
@@ -80,6 +86,7 @@ def block(r: Recorder, arrays: Any) -> Tensor:
         return max(map(rank, blocks)) if isinstance(blocks, list) else as_tensor(r, blocks).rank
 
     def assemble(blocks: Any, axis: int) -> Tensor:
+        """Joins nested lists from the inside out. `axis` is minus the depth of nesting that is left."""
         if not axis:
             return at_least(full_rank, as_tensor(r, blocks))
         return concatenate(r, [assemble(each, axis + 1) for each in blocks], axis)
@@ -105,6 +112,7 @@ def repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
 
 @rule(np.roll)
 def roll(a: Tensor, shift: Any, axis: Any = None) -> Tensor:
+    """Traces `np.roll`, by cutting each axis in two and joining the parts in the other order."""
     r = a.recorder
     if axis is None:
         return Tensor.fresh(roll(flatten(a), shift, 0).read().reshape(a.shape))
@@ -127,6 +135,7 @@ def delete(arr: Tensor, obj: Any, axis: int | None = None) -> Tensor:
 
 @rule(np.pad)
 def pad(a: Tensor, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Tensor:
+    """Traces `np.pad` for constant widths. Unless one constant fills all the margins, it pads one axis at a time."""
     r, widths = a.recorder, as_tensor(a.recorder, pad_width)
     if not widths.is_static:
         raise Untraceable("the width of np.pad depends on the arguments' data; pass Python ints")
@@ -158,5 +167,5 @@ def meshgrid(first: Tensor, *others: Any, indexing: str = "xy") -> tuple[Tensor,
     if indexing == "xy":
         order[:2] = order[1::-1]
     shape = tuple(vectors[i].type.size for i in order)
-    lines = (v.view(Reshape(tuple(v.type.size if j == i else 1 for j in order))) for i, v in enumerate(vectors))
-    return tuple(Tensor.fresh(line.read().broadcast(shape)) for line in lines)
+    reshaped = (v.view(Reshape(tuple(v.type.size if j == i else 1 for j in order))) for i, v in enumerate(vectors))
+    return tuple(Tensor.fresh(vector.read().broadcast(shape)) for vector in reshaped)

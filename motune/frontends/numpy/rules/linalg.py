@@ -1,4 +1,9 @@
-"""NumPy's dense solvers. As in NumPy, they work in float64, and round the result if every operand is float32."""
+"""Tracing rules for `np.linalg.cholesky`, `solve`, `inv`, `det` and `slogdet`.
+
+Each records a blocked factorisation in the graph through `Solver`, which overwrites a working copy of the matrix. Where
+NumPy would raise `LinAlgError`, the graph has a run-time check. As in NumPy, the work is done in float64, and the
+result is rounded to float32 if every operand is float32.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from motune.frontends.numpy.recorder import Recorder
-from motune.frontends.numpy.rules.factorisations import Solver, diagonal, flipped
+from motune.frontends.numpy.rules.factorisations import Solver, diagonal, transposed_view
 from motune.frontends.numpy.rules.operands import as_tensor
 from motune.frontends.numpy.rules.systems import (
     fold_last,
     identity,
     new_array,
     require_definite,
-    require_regular,
+    require_nonsingular,
     require_square,
     right_hand_side,
     solution,
@@ -26,7 +31,9 @@ from motune.frontends.numpy.tensor import Tensor
 from motune.ir.builder import Value
 from motune.ir.types import DTYPES, DType
 
+#: The dtype in which the factorisations are computed.
 _WORKING = DTYPES["f64"]
+#: The named tuple that `slogdet` returns, which NumPy does not export.
 _SlogdetResult: Any = type(np.linalg.slogdet(np.empty((0, 0))))
 
 
@@ -36,10 +43,10 @@ def _result_dtype(*operands: Tensor) -> DType:
 
 @rule(np.linalg.cholesky)
 def cholesky(a: Tensor, *, upper: bool = False) -> Tensor:
-    factor = working_matrix(require_square(a) if upper else flipped(require_square(a)), _WORKING)
+    factor = working_matrix(require_square(a) if upper else transposed_view(require_square(a)), _WORKING)
     Solver(a.recorder, [a]).cholesky(factor)
     require_definite(factor)
-    return new_array((factor if upper else flipped(factor)).read().cast(_result_dtype(a)))
+    return new_array((factor if upper else transposed_view(factor)).read().cast(_result_dtype(a)))
 
 
 @rule(np.linalg.solve, takes_recorder=True)
@@ -48,7 +55,7 @@ def solve(r: Recorder, a: Any, b: Any) -> Tensor:
     solver, factors = Solver(r, [a, b]), working_matrix(require_square(a), _WORKING)
     x = right_hand_side(a, b, _WORKING)
     pivots = solver.lu(factors)
-    require_regular(factors)
+    require_nonsingular(factors)
     solver.lu_solve(factors, pivots, x)
     return solution(x, b, _result_dtype(a, b))
 
@@ -59,6 +66,7 @@ def inv(a: Tensor) -> Tensor:
 
 
 def _sign_and_log(a: Tensor) -> tuple[Value, Value]:
+    """Returns the determinant's sign and the logarithm of its magnitude, from an LU factorisation."""
     factors = working_matrix(require_square(a), _WORKING)
     pivots = Solver(a.recorder, [a]).lu(factors)
     entries = diagonal(factors)

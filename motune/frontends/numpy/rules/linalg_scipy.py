@@ -1,6 +1,9 @@
-"""SciPy's dense solvers. As in SciPy, they work in float32 on operands that it can hold.
+"""Tracing rules for the dense solvers of `scipy.linalg`: Cholesky, LU, triangular solves, `solve`, `inv` and `det`.
 
-`overwrite_a` and `overwrite_b` allow SciPy to spoil an operand, which it does in some memory orders. These rules
+Each records a blocked algorithm in the graph through `Solver`, with run-time checks for the errors that SciPy raises.
+As in SciPy, the work is done in float32 if that can hold every operand, and otherwise in float64.
+
+`overwrite_a` and `overwrite_b` allow SciPy to destroy an operand, which it does in some memory orders. These rules
 never do.
 """
 
@@ -16,7 +19,7 @@ from motune.frontends.numpy.rules.factorisations import (
     Solver,
     compare_indices,
     diagonal,
-    flipped,
+    transposed_view,
     triangle_mask,
     working_copy,
 )
@@ -29,7 +32,7 @@ from motune.frontends.numpy.rules.systems import (
     new_array,
     require_definite,
     require_finite,
-    require_regular,
+    require_nonsingular,
     require_square,
     right_hand_side,
     solution,
@@ -47,7 +50,11 @@ _IS_TRANSPOSED = {0: False, "N": False, 1: True, "T": True, 2: True, "C": True}
 
 
 def _operands(r: Recorder, check_finite: bool, *pairs: tuple[Any, bool]) -> list[Tensor]:
-    """Tensors for pairs of an operand and whether the call may overwrite it."""
+    """Returns a tensor for each pair of an operand and its `overwrite_*` flag, and adds the checks of `check_finite`.
+
+    An argument that may be overwritten is noted as expendable, so that a change to it does not count as a mismatch when
+    the trace is compared with the original function.
+    """
     tensors = [as_tensor(r, value) for value, _ in pairs]
     r.expendable.update(x.buffer.argument for x, (_, overwrite) in zip(tensors, pairs, strict=True) if overwrite)
     if check_finite:
@@ -66,7 +73,8 @@ def _is_transposed(trans: Any) -> bool:
 
 
 def _upper_factor(solver: Solver, a: Tensor, lower: bool, dtype: DType) -> Tensor:
-    factor = working_matrix(flipped(require_square(a)) if lower else require_square(a), dtype)
+    """Returns the upper Cholesky factor of `a`, from its lower or upper triangle, and checks that it is definite."""
+    factor = working_matrix(transposed_view(require_square(a)) if lower else require_square(a), dtype)
     solver.cholesky(factor)
     require_definite(factor)
     return factor
@@ -76,14 +84,18 @@ def _upper_factor(solver: Solver, a: Tensor, lower: bool, dtype: DType) -> Tenso
 def cholesky(r: Recorder, a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True) -> Tensor:
     (a,) = _operands(r, check_finite, (a, overwrite_a))
     factor = _upper_factor(Solver(r, [a]), at_least(2, a), lower, _precision(a))
-    return new_array((flipped(factor) if lower else factor).read())
+    return new_array((transposed_view(factor) if lower else factor).read())
 
 
 @rule("scipy.linalg.cho_factor", takes_recorder=True)
 def cho_factor(
     r: Recorder, a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> tuple[Tensor, Any]:
-    """Before SciPy 1.18, the other triangle is left as it was in `a`, and one matrix's flag is no array."""
+    """Traces `cho_factor` as the installed SciPy behaves, which a trial on a 2×2 matrix shows.
+
+    Before SciPy 1.18, the other triangle keeps the entries of `a`, and the flag for a single matrix is a bool and not
+    an array.
+    """
     a = at_least(2, as_tensor(r, a))
     factor = cholesky(r, a, lower, overwrite_a, check_finite)
     trial, flag = importlib.import_module("scipy.linalg").cho_factor(np.eye(2) + 1)
@@ -93,8 +105,11 @@ def cho_factor(
     return factor, lower if a.rank == 2 and type(flag) is bool else np.full(a.shape[:-2], lower)
 
 
-def _factor_in(c: Tensor, lower: bool) -> list[Tensor]:
-    """The factor alone, which refinement looks for; and the other triangle, if `cho_factor` has filled that."""
+def _split_factor(c: Tensor, lower: bool) -> list[Tensor]:
+    """Returns `[factor, other_triangle]` if `cho_factor` merged those two into `c`, and otherwise `[c]`.
+
+    The solve should read the factorisation's result directly, since the `refine-solves` pass looks for that pattern.
+    """
     r, op = c.recorder, c.read().op
     if isinstance(op.operator, Select) and all(x.type == op.type for x in op.operands[1:]):
         (mask, factor, other), wanted = (Value(r, x) for x in op.operands), triangle_mask(r, c.shape[-1], lower).op
@@ -108,12 +123,12 @@ def cho_solve(r: Recorder, c_and_lower: Any, b: Any, overwrite_b: bool = False, 
     c, lower = (as_tensor(r, each) for each in c_and_lower)
     if not lower.is_static or len(np.unique(lower.concrete())) > 1:
         raise Untraceable("cho_solve cannot be traced unless `lower` is one Python bool; pass it as that")
-    c, *unread = _factor_in(require_square(c), bool(lower.concrete().any()))
+    c, *unread = _split_factor(require_square(c), bool(lower.concrete().any()))
     c, b, *_ = _operands(r, check_finite, (c, False), (b, overwrite_b))
     require_finite(*unread * check_finite)
     dtype = _precision(c, b)
     factor, x = working_matrix(c, dtype), right_hand_side(c, b, dtype)
-    Solver(r, [c, b]).cholesky_solve(flipped(factor) if lower.concrete().any() else factor, x)
+    Solver(r, [c, b]).cholesky_solve(transposed_view(factor) if lower.concrete().any() else factor, x)
     return solution(x, b, dtype)
 
 
@@ -132,8 +147,8 @@ def solve_triangular(
     dtype, is_transposed = _precision(a, b), _is_transposed(trans)
     triangle, x = working_matrix(require_square(a), dtype), right_hand_side(a, b, dtype)
     if not unit_diagonal:
-        require_regular(triangle)
-    triangle = flipped(triangle) if is_transposed else triangle
+        require_nonsingular(triangle)
+    triangle = transposed_view(triangle) if is_transposed else triangle
     Solver(r, [a, b]).triangular_solve(triangle, x, bool(lower) != is_transposed, bool(unit_diagonal))
     return solution(x, b, dtype)
 
@@ -192,35 +207,43 @@ def inv(
 
 
 def _solve(a: Tensor, b: Tensor, dtype: DType, structure: str | None, lower: bool, transposed: bool) -> Tensor:
+    """Solves `a @ x = b` by Cholesky, substitution or LU, according to `structure`, which is SciPy's `assume_a`."""
     r = a.recorder
     if WARNING in r.visible_errors:
-        # SciPy warns where its estimate of this passes 1 / eps.
+        # The program would see SciPy's warning, which comes when its estimate of the condition number passes 1 / eps.
+        # The graph gives no warning, so it takes only matrices that are well below that.
         whole = _as_assumed(working_matrix(a, _DOUBLE), structure, lower)
-        is_mild = call_host("numpy.linalg.cond", r, whole, 1).read() < 0.1 / float(np.finfo(dtype).eps)
-        r.require(is_mild, BRANCH, "the matrix is ill-conditioned, which gives a warning that the program can see")
+        is_well_conditioned = call_host("numpy.linalg.cond", r, whole, 1).read() < 0.1 / float(np.finfo(dtype).eps)
+        r.require(
+            is_well_conditioned, BRANCH, "the matrix is ill-conditioned, which gives a warning that the program can see"
+        )
     solver, x = Solver(r, [a, b]), right_hand_side(require_square(a), b, dtype)
     if structure in ("pos", "positive definite"):
         solver.cholesky_solve(_upper_factor(solver, a, lower, dtype), x)
     elif structure in ("upper triangular", "lower triangular"):
         triangle, is_lower = working_matrix(a, dtype), structure == "lower triangular"
-        require_regular(triangle)
-        solver.triangular_solve(flipped(triangle) if transposed else triangle, x, is_lower != bool(transposed))
+        require_nonsingular(triangle)
+        solver.triangular_solve(transposed_view(triangle) if transposed else triangle, x, is_lower != bool(transposed))
     else:
         whole = _as_assumed(working_matrix(a, dtype), structure, lower)
-        factors = working_matrix(flipped(whole) if transposed else whole, dtype)
+        factors = working_matrix(transposed_view(whole) if transposed else whole, dtype)
         pivots = solver.lu(factors)
-        require_regular(factors)
+        require_nonsingular(factors)
         solver.lu_solve(factors, pivots, x)
     return solution(x, b, dtype)
 
 
 def _as_assumed(a: Tensor, structure: str | None, lower: bool) -> Tensor:
-    """The whole matrix, from the entries that SciPy reads of one with this structure. A triangular one stays whole."""
+    """Returns the full matrix implied by the entries that SciPy reads for this `assume_a` structure.
+
+    A symmetric one is mirrored from one triangle, and a diagonal or tridiagonal one is zero elsewhere. Any other, a
+    triangular one included, is returned unchanged.
+    """
     r, n = a.recorder, a.shape[-1]
     if structure in (None, "gen", "general", "banded", "upper triangular", "lower triangular"):
         return a
     if structure in ("sym", "symmetric", "her", "hermitian", "pos", "positive definite"):
-        return working_copy(where(triangle_mask(r, n, lower), a.read(), flipped(a).read()))
+        return working_copy(where(triangle_mask(r, n, lower), a.read(), transposed_view(a).read()))
     if structure in ("diagonal", "tridiagonal"):
         is_read = abs(compare_indices(r, "subtract", n)) <= int(structure == "tridiagonal")
         return working_copy(where(is_read, a.read(), 0))

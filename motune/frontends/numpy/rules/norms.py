@@ -1,4 +1,7 @@
-"""The norms of vectors and matrices. Those that need singular values are left to NumPy."""
+"""Tracing rules for NumPy's and SciPy's norms of vectors and matrices, which are recorded as IR reductions.
+
+A norm that needs singular values is recorded as a *host call* instead: the compiled program calls NumPy for it.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +24,7 @@ from motune.ir.types import DTYPES
 
 @rule(np.linalg.norm)
 def norm(a: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    """Traces `np.linalg.norm`. Vector norms, and the Frobenius, ±1 and ±inf norms of matrices, are compiled."""
     axes = tuple(range(a.rank)) if axis is None else normalize_axis_tuple(integers(axis), a.rank)
     if len(axes) not in (1, 2) and (ord is not None or axis is not None):
         raise ValueError("a norm is taken over one axis or two")
@@ -49,7 +53,10 @@ def vector_norm(a: Tensor, *, axis: Any = None, keepdims: bool = False, ord: Any
 def scipy_norm(
     r: Recorder, a: Any, ord: Any = None, axis: Any = None, keepdims: bool = False, check_finite: bool = True
 ) -> Any:
-    """NumPy's norm, except that BLAS and LAPACK compute some of those of a whole array, and return a Python float."""
+    """Traces `scipy.linalg.norm`, which is NumPy's except where SciPy calls BLAS or LAPACK and returns a Python float.
+
+    It does so for the 2-norm of a whole float vector, and the 1-norm and inf-norm of a whole float matrix.
+    """
     a = as_tensor(r, a)
     if check_finite:
         require_finite(a)
@@ -61,7 +68,7 @@ def scipy_norm(
 
 
 def _scaled_length(x: Value) -> Value:
-    """As BLAS's `nrm2`, which neither overflows nor underflows in the squares."""
+    """Returns a vector's 2-norm, scaled as in BLAS's `nrm2` so that the squares neither overflow nor underflow."""
     limits = np.finfo(x.dtype)
     scale = decompositions.clip(abs(x).reduce("maximum", [0]), float(limits.tiny), float(limits.max))
     return (scale * decompositions.norm(x / scale, 2, [0])).reshape(())

@@ -1,4 +1,10 @@
-"""Arithmetic on Python's own numbers. Unlike NumPy's, its integers have no width, and it raises errors."""
+"""The tracing rule for operators whose operands are all Python numbers, such as a float argument times a constant.
+
+Python's integers are unbounded, and Python raises errors where NumPy gives an infinity or a NaN. The graph computes in
+int64 and float64, so it gets run-time checks for those differences. A check raises the error that Python would, or, if
+its kind is `BRANCH`, reports data that the compiled code does not cover. A `Size` is a symbolic integer, such as a
+dimension that varies between calls.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +25,13 @@ from motune.ir.sizes import Size, may_overflow
 from motune.ir.types import BOOL, DTYPES
 
 _FLOAT = DTYPES["f64"]
-_WIDTH = "and only integers that do are compiled; call the original function on such data"
+#: The end of the message for an int that does not fit.
+_FIT_ADVICE = "and only integers that do are compiled; call the original function on such data"
 
 
 @rule(among_numbers, takes_recorder=True)
 def python_operator(r: Recorder, ufunc: np.ufunc, *operands: Any) -> Any:
+    """Traces the Python operator that `ufunc` stands for. Integer arithmetic on sizes stays symbolic where it can."""
     if ufunc.__name__ in SIZE_FUNCTIONS and all(type(x) in (Size, int, bool) for x in operands):
         result = among_numbers(ufunc, *operands)
         if not (ufunc is np.multiply and may_overflow(result)):
@@ -32,6 +40,8 @@ def python_operator(r: Recorder, ufunc: np.ufunc, *operands: Any) -> Any:
 
 
 def arithmetic(r: Recorder, ufunc: np.ufunc, *operands: Any) -> Tensor:
+    """Records `ufunc` on Python numbers, with checks for division by zero, overflow and inexact comparison."""
+
     def number(ufunc: np.ufunc, *operands: Any) -> Tensor:
         return replace(apply_ufunc(ufunc, r, *operands), form=Form.NUMBER)
 
@@ -43,7 +53,7 @@ def arithmetic(r: Recorder, ufunc: np.ufunc, *operands: Any) -> Tensor:
     if ufunc in COMPARISONS.values() and {int, float} == {*map(promotion_type, operands)}:
         for x in (x for x in operands if promotion_type(x) is int and (isinstance(x, Tensor) or abs(x) >= 2**53)):
             is_exact = abs(read_as(r, x, _FLOAT)) < 2**53
-            r.require(is_exact, BRANCH, f"a Python int that is compared with a float does not fit one, {_WIDTH}")
+            r.require(is_exact, BRANCH, f"a Python int that is compared with a float does not fit one, {_FIT_ADVICE}")
 
     result = number(ufunc, *operands)
     if ufunc is np.power and result.dtype == _FLOAT:
@@ -51,11 +61,12 @@ def arithmetic(r: Recorder, ufunc: np.ufunc, *operands: Any) -> Tensor:
     elif result.dtype.kind == "i" and ufunc not in (*BITWISE.values(), np.invert, np.remainder, np.positive):
         first, *others = (read_as(r, x, _FLOAT) for x in operands)
         exact = first.apply(ufunc.__name__, *others)
-        r.require(fits(exact, result.dtype), BRANCH, f"a Python int does not fit 64 bits, {_WIDTH}")
+        r.require(fits(exact, result.dtype), BRANCH, f"a Python int does not fit 64 bits, {_FIT_ADVICE}")
     return result
 
 
 def _check_power(r: Recorder, result: Value, base: Any, exponent: Any) -> None:
+    """Adds checks for a float power that Python treats specially: a zero division, a complex result or an overflow."""
     x, y = (read_as(r, operand, _FLOAT) for operand in (base, exponent))
     are_finite = x.is_finite & y.is_finite
     if isinstance(exponent, Tensor) or exponent < 0:

@@ -1,4 +1,10 @@
-"""Turns what users pass to NumPy into tensors, dtypes and shapes, and puts results where they ask."""
+"""Helpers for the tracing rules: they convert a NumPy call's arguments, and deliver its result.
+
+A `Tensor` is the tracer's model of an array, a NumPy scalar or a Python number, as its `Form` says. A `Value` is an SSA
+value of the graph, which the `Recorder` builds. A tensor is *static* if it depends on no argument, so that its contents
+are known while tracing. A Python number is *weak*: it takes the dtype of the arrays beside it. A `Size` is a symbolic
+integer, such as a dimension that varies between calls.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +29,7 @@ _WEAK_TYPES = {"i": int, "f": float, "c": complex}
 
 
 def as_tensor(recorder: Recorder, value: Any) -> Tensor:
-    """What `np.asarray` would make of a value, except that a scalar stays one."""
+    """Converts a value to a tensor as `np.asarray` would, except that a scalar stays one. The result is not weak."""
     value = Tensor.of_size(recorder, value) if type(value) is Size else value
     if isinstance(value, Tensor):
         return replace(value, form=Form.SCALAR, was_number=True) if value.form is Form.NUMBER else value
@@ -36,7 +42,7 @@ def as_tensor(recorder: Recorder, value: Any) -> Tensor:
         raise Untraceable(f"an operand {why_unsupported(array)}")
     native = np.asarray(array, array.dtype.newbyteorder("="))
     if not array.dtype.isnative:
-        # This is a copy, in which a write would be lost.
+        # Swapping the bytes made a copy, so a write to it would not reach the user's array.
         native.flags.writeable = False
     tensor = Tensor.static(recorder, native)
     tensor.buffer.is_foreign = array is value
@@ -44,49 +50,56 @@ def as_tensor(recorder: Recorder, value: Any) -> Tensor:
 
 
 def weak_or_tensor(recorder: Recorder, value: Any) -> Tensor | int | float:
-    """An operand of a function under which Python numbers take the dtype of the arrays beside them."""
+    """Converts an operand as `as_tensor` does, except that a Python number, traced or not, stays weak."""
     if type(value) is Size:
         return Tensor.of_size(recorder, value)
     return value if isinstance(value, Tensor) or type(value) in (int, float, complex) else as_tensor(recorder, value)
 
 
 def promotion_type(x: Tensor | int | float) -> Any:
-    """The dtype, or for a Python number `int` or `float`, as `ufunc.resolve_dtypes` takes them."""
+    """Returns an operand's type as `ufunc.resolve_dtypes` takes it: its dtype, or a Python type if it is weak."""
     if not isinstance(x, Tensor):
         return type(x)
     return _WEAK_TYPES.get(x.dtype.kind, x.dtype) if x.form is Form.NUMBER else x.dtype
 
 
 def common_dtype(*operands: Tensor | int | float) -> DType:
+    """Returns the dtype that NumPy promotes these operands to."""
     kinds = map(promotion_type, operands)
     return np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds))
 
 
 def read_as(recorder: Recorder, x: Tensor | int | float, dtype: DType) -> Value:
-    """An operand's present value, converted as NumPy would convert it."""
+    """Returns an operand's present contents as a value of the graph, converted to `dtype` as NumPy would convert it."""
     if not isinstance(x, Tensor):
         return recorder.literal(x, dtype)
     if (x.form is Form.NUMBER or x.was_number) and x.dtype.kind != "b":
         require_fit(x, dtype)
-    # A fixed scalar is converted here, so that a rule can see its value.
+    # A static scalar is converted while tracing, so that the rule gets a constant whose value it can inspect.
     return recorder.literal(x.concrete(), dtype) if x.is_static and not x.rank else x.read().cast(dtype)
 
 
 def fits(x: Value, dtype: DType) -> Value:
-    """Whether integers or floats surely lie in an integer type's range. In float64, int64's very ends do not."""
+    """Returns a mask of the integers or floats in `x` that lie within the range of an integer `dtype`.
+
+    The comparison is in float64, so values at the very ends of a 64-bit range count as outside.
+    """
     limits, wide = np.iinfo(dtype.name), x.cast(DTYPES["f64"])
     return (wide > limits.min - 1.0) & (wide < limits.max + 1.0)
 
 
 def require_fit(scalar: Tensor, dtype: DType) -> None:
-    """Checks that an integer type holds a number. If not, NumPy wraps it in some places, and raises in others."""
+    """Adds a run-time check that a traced scalar fits `dtype`, if that is an integer type which may be too narrow.
+
+    NumPy wraps such a number around in some places and raises an error in others, so that case is not compiled.
+    """
     if dtype.kind in "iu" and not scalar.is_static and not np.can_cast(scalar.dtype, dtype):
         cause = f"this number does not fit {dtype}, and only ones that do are compiled; convert it with .astype"
         scalar.recorder.require(fits(scalar.read(), dtype), BRANCH, cause)
 
 
 def deliver(value: Value, out: Any, like: Sequence[Any] = ()) -> Tensor:
-    """A result, in `out` if there is one, and otherwise in a new array laid out `like` the operands."""
+    """Writes a rule's result to `out` and returns that, or else returns a new array in the memory order of `like`."""
     if out is None:
         return Tensor.fresh(value, [x for x in like if isinstance(x, Tensor)])
     target = as_tensor(recorder_of(value), out[0] if isinstance(out, tuple) else out)
@@ -95,11 +108,12 @@ def deliver(value: Value, out: Any, like: Sequence[Any] = ()) -> Tensor:
 
 
 def write_where(target: Tensor, value: Value, mask: Value) -> None:
+    """Writes `value` to the elements of `target` where `mask` is true."""
     target.write(where(mask, value.cast(target.dtype), target.read()))
 
 
 def integers(value: Any) -> Shape:
-    """A shape or a list of axes, given as one integer or several."""
+    """Returns a tuple of ints for a shape or a list of axes, which may be given as one integer or as several."""
     if isinstance(value, Tensor) and value.rank and value.is_static:
         value = value.concrete()
     is_sequence = isinstance(value, tuple | list | range) or (isinstance(value, np.ndarray) and value.ndim)
@@ -107,5 +121,5 @@ def integers(value: Any) -> Shape:
 
 
 def integer(value: Any) -> int:
-    """As `operator.index`, which would pin a named size."""
+    """Converts a value as `operator.index` does, but keeps a `Size` symbolic, which that would fix at its value."""
     return value if type(value) is Size else operator.index(value)

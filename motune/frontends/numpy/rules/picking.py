@@ -1,4 +1,9 @@
-"""The functions that are subscripts by another name: takes, splits, diagonals and triangles."""
+"""Tracing rules for the NumPy functions that amount to indexing: takes, flips, splits, diagonals and triangles.
+
+Most are written with the subscript rules of `indexing.py`. A function under `@view_rule` returns views, so a write to
+its result reaches the original array. `is_symbolic` tests for dimensions that vary between calls: index arrays for
+those must be computed by the graph, and cannot be constants.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +24,7 @@ from motune.frontends.numpy.rules.elementwise import compute, where
 from motune.frontends.numpy.rules.indexing import along, assign, getitem, select, setitem
 from motune.frontends.numpy.rules.operands import as_tensor, deliver, integers
 from motune.frontends.numpy.rules.reductions import fold
-from motune.frontends.numpy.rules.shapes import flatten, hollow, transpose, view_rule
+from motune.frontends.numpy.rules.shapes import dataless_array, flatten, transpose, view_rule
 from motune.frontends.numpy.rules.table import rule
 from motune.frontends.numpy.tensor import Tensor
 from motune.ir.sizes import Size, is_symbolic
@@ -27,7 +32,7 @@ from motune.ir.types import INDEX
 
 
 def along_axis(a: Tensor, axis: int | None) -> tuple[Tensor, int]:
-    """An array and one of its axes. Without an axis, NumPy's functions work on the flattened array."""
+    """Returns the array and its non-negative axis. As in NumPy, `axis=None` means axis 0 of the flattened array."""
     return (flatten(a), 0) if axis is None else (a, normalize_axis_index(operator.index(axis), a.rank))
 
 
@@ -45,6 +50,7 @@ def take(a: Tensor, indices: Any, axis: int | None = None, out: Any = None, mode
 
 
 def _index_along(a: Tensor, indices: Any, axis: int) -> tuple[Any, ...]:
+    """Returns the advanced index for `take_along_axis`: `indices` on `axis`, and a full range on each other axis."""
     picks = as_tensor(a.recorder, indices)
     if picks.rank != a.rank:
         raise ValueError("the indices must have as many axes as the array")
@@ -86,6 +92,7 @@ view_rule(np.flipud)(functools.partial(flip, axis=0))
 view_rule(np.fliplr)(functools.partial(flip, axis=1))
 
 
+#: The types for which `indices_or_sections` is a number of sections, and not a list of indices.
 _COUNTS = (int, np.integer, Size)
 
 
@@ -136,6 +143,7 @@ def sliding_window_view(x: Tensor, window_shape: Any, axis: Any = None) -> Tenso
 
 @view_rule(np.diagonal, np.ndarray.diagonal)
 def diagonal(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    """Traces `np.diagonal`, as the main diagonal of the square block that starts at `offset`."""
     pair, offset = normalize_axis_tuple((axis1, axis2), a.rank), operator.index(offset)
     matrices = transpose(a, [*(axis for axis in range(a.rank) if axis not in pair), *pair])
     corner = select(matrices, [..., slice(max(-offset, 0), None), slice(max(offset, 0), None)])
@@ -175,10 +183,11 @@ def fill_diagonal(a: Tensor, val: Any) -> None:
 
 
 def _triangle(keeps: np.ufunc, m: Tensor, k: int = 0) -> Tensor:
+    """Traces `np.triu` or `np.tril`: it zeroes the elements for which `keeps(column, row + k)` is false."""
     r, (rows, columns) = m.recorder, (m.shape * 2)[-2:]
     if is_symbolic(rows, columns, k):
         return where(compute(keeps, Tensor.fresh(decompositions.diagonals(r, rows, columns)), k), m, m.dtype.type())
-    # Two vectors and a comparison, where a mask would be a constant of the matrix's size.
+    # The graph compares two index vectors, since a precomputed mask would be a constant as large as the matrix.
     across, down = np.arange(columns, dtype=np.int32), np.arange(rows, dtype=np.int32)[:, None]
     return where(compute(keeps, as_tensor(r, across), down + operator.index(k)), m, m.dtype.type())
 
@@ -188,7 +197,8 @@ rule(np.tril)(functools.partial(_triangle, np.less_equal))
 
 
 def _indices_from(function: Any, arr: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return function(hollow(arr.shape), *args, **kwargs)
+    """Calls a function such as `np.triu_indices_from`, which needs only the shape, on an array without data."""
+    return function(dataless_array(arr.shape), *args, **kwargs)
 
 
 for _function in (np.diag_indices_from, np.triu_indices_from, np.tril_indices_from):

@@ -1,4 +1,9 @@
-"""Indices that are known only at run time, and the checks that keep them where NumPy would."""
+"""Traces indices and slice bounds that are known only at run time, with the checks that keep NumPy's behaviour.
+
+The subscript rules in `indexing.py` call these. An index that is out of range raises `IndexError` when the compiled
+program runs. A scalar index, or a slice such as `x[i : i + n]`, becomes a `Window`: a view of one axis whose length is
+fixed and whose start is a value of the graph.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +23,7 @@ from motune.ir.ops import BRANCH, Cast, Constant, Elementwise
 from motune.ir.sizes import is_symbolic
 from motune.ir.types import INDEX, Array
 
-#: How many operators back the bounds of a slice are followed, to find that they differ by a constant.
+#: How many levels of a slice bound's expression are analysed, to prove that the two bounds differ by a constant.
 _MAX_DEPTH = 8
 _CUT_SHORT = (
     "this slice passes an end of its array, and is compiled only at its full length; make its start a Python int"
@@ -26,11 +31,15 @@ _CUT_SHORT = (
 
 
 def is_traced(value: Any) -> bool:
+    """Returns whether `value` is a tensor whose contents are not known while tracing."""
     return isinstance(value, Tensor) and not value.is_static
 
 
 def in_range(indices: Tensor, extent: int) -> Value | Array:
-    """Integer indices along an axis, counted from its start. They are an array if they are fixed."""
+    """Checks integer indices against an axis of this extent, and returns them with negative ones counted from 0.
+
+    Constant indices on a fixed extent are checked at once, and come back as an array. Any others get a run-time check.
+    """
     r = indices.recorder
     if indices.dtype.kind not in "iu":
         raise IndexError(f"an index must be an integer or a mask, and this is {indices.dtype}")
@@ -46,13 +55,18 @@ def in_range(indices: Tensor, extent: int) -> Value | Array:
 
 
 def element_window(index: Tensor, axis: int, extent: int) -> Window:
+    """Returns the window of length 1 that a traced scalar index selects."""
     position = in_range(index, extent)
     assert isinstance(position, Value)
     return Window(axis, index.read().op, 1, 1, position.reshape((1,)))
 
 
 def slice_window(bounds: slice, axis: int, extent: int) -> Window:
-    """The window of `start:stop`. Where NumPy would cut it short, shapes change: that is another branch."""
+    """Returns the window for a slice whose traced start and stop differ by a constant.
+
+    NumPy shortens a slice that passes an end of the axis. That would change the result's shape, so a run-time check
+    treats it as a branch that was not compiled.
+    """
     advice = "this slice's length depends on the arguments' data; write it as x[i : i + n], where n is a Python int"
     if not is_traced(bounds.start) or not is_traced(bounds.stop) or is_traced(bounds.step):
         raise Untraceable(advice)
@@ -60,8 +74,8 @@ def slice_window(bounds: slice, axis: int, extent: int) -> Window:
         raise TypeError("slice indices must be integers")
     r = bounds.start.recorder
     start, stop = (read_as(r, bound, INDEX) for bound in (bounds.start, bounds.stop))
-    difference = _terms(stop.op)
-    difference.subtract(_terms(start.op))
+    difference = _linear_terms(stop.op)
+    difference.subtract(_linear_terms(start.op))
     span = difference.pop(None, 0)
     if any(difference.values()):
         raise Untraceable(advice)
@@ -70,25 +84,25 @@ def slice_window(bounds: slice, axis: int, extent: int) -> Window:
         raise IndexError(f"a slice of {abs(span)} elements does not fit an axis with size {extent}")
 
     first, end = (decompositions.from_start(bound, extent) for bound in (start, stop))
-    # The span is measured again, since a bound may have overflowed, or may count from the other end.
+    # The length is checked again at run time, since a bound may have overflowed, or may count from the other end.
     is_whole = (end - first).apply("equal", span)
     low, high, limit = (first, end, extent) if offsets.step > 0 else (end, first, extent - 1)
     r.require(is_whole & ((low >= 0) & (high <= limit)), BRANCH, _CUT_SHORT)
     return Window(axis, bounds.start.read().op, len(offsets), offsets.step, first + r.literal(offsets, INDEX))
 
 
-def _terms(value: Op, depth: int = _MAX_DEPTH) -> Counter[Op | None]:
-    """An integer scalar as a sum of multiples of other ops. The constant term is under `None`."""
+def _linear_terms(value: Op, depth: int = _MAX_DEPTH) -> Counter[Op | None]:
+    """Returns an integer scalar as a linear combination: a coefficient for each op, and the constant under `None`."""
     terms = Counter[Op | None]()
     match value.operator:
         case Constant(array):
             terms[None] = int(array)
         case Cast() if depth and value.operands[0].type.dtype.kind in "iu":
-            return _terms(value.operands[0], depth - 1)
+            return _linear_terms(value.operands[0], depth - 1)
         case Elementwise("negative") if depth:
-            terms.subtract(_terms(value.operands[0], depth - 1))
+            terms.subtract(_linear_terms(value.operands[0], depth - 1))
         case Elementwise("add" | "subtract" | "multiply" as function) if depth:
-            terms, other = (_terms(operand, depth - 1) for operand in value.operands)
+            terms, other = (_linear_terms(operand, depth - 1) for operand in value.operands)
             if function != "multiply":
                 (terms.update if function == "add" else terms.subtract)(other)
                 return terms

@@ -1,4 +1,8 @@
-"""Matrix products. Each of NumPy's spellings becomes one `MatMul` between operands of rank two or more."""
+"""Tracing rules for `@`, `np.matmul`, `np.dot`, `np.vdot` and `np.outer`.
+
+Each product that sums over an axis becomes one `MatMul` op between operands of rank two or more. That op is a *site*:
+the tuner chooses its precision, under a key made from the call stack and the constants that the operands come from.
+"""
 
 from __future__ import annotations
 
@@ -18,17 +22,21 @@ from motune.ir.types import BOOL, INDEX, DType
 
 
 def _product(a: Tensor, b: Tensor, left: Value, right: Value) -> Value:
-    """`left @ right`, which are `a` and `b` in the product's dtype and shapes."""
+    """Records `left @ right`. These are `a` and `b`, already cast and reshaped; the originals give the site's key.
+
+    A product of bools is computed in integers, and gets no key.
+    """
     if left.dtype == BOOL:
         return left.cast(INDEX).then(MatMul(), right.cast(INDEX)).cast(BOOL)
     return left.then(MatMul(a.recorder.site_key([a.origins, b.origins])), right)
 
 
 def _matmul(a: Tensor, b: Tensor, dtype: DType) -> Value:
+    """Records `a @ b` in `dtype`, treating a vector as a matrix of one row or column, as `np.matmul` does."""
     _require_aligned(a, b)
     left, right = (read_as(a.recorder, x, dtype) for x in (a, b))
     value = _product(a, b, left if a.rank > 1 else left.unsqueeze(0), right if b.rank > 1 else right.unsqueeze(1))
-    # The axis that made a matrix of a vector goes again.
+    # The axis that was added to a vector operand is removed from the result.
     return value.squeeze([-2] * (a.rank == 1) + [-1] * (b.rank == 1))
 
 
@@ -53,7 +61,7 @@ def dot(a: Tensor, b: Any, out: Any = None) -> Tensor:
     dtype = np.result_type(a.dtype, b.dtype)
     if b.rank <= 2:
         return deliver(_matmul(a, b, dtype), out)
-    # Every row of a meets every column of every matrix in b.
+    # `dot` multiplies every row of `a` by every column of every matrix in `b`, so both are flattened to one matrix.
     _require_aligned(a, b)
     rows, depth, columns = a.shape[:-1], a.shape[-1], (*b.shape[:-2], b.shape[-1])
     left = read_as(r, a, dtype).reshape((math.prod(rows), depth))
@@ -69,7 +77,10 @@ def vdot(a: Tensor, b: Any) -> Tensor:
 
 @rule(np.outer)
 def outer(a: Tensor, b: Any, out: Any = None) -> Tensor:
-    """No sums, so no site: a broadcast multiplication is exact and fuses with its neighbours."""
+    """Traces `np.outer` as a broadcast multiplication, which fuses with its neighbours.
+
+    It has no sum, so it is not a site, and stays at full precision.
+    """
     b = as_tensor(a.recorder, b)
     column, row = a.reshape((a.type.size, 1)), b.reshape((1, b.type.size))
     return apply_ufunc(np.multiply, a.recorder, column, row, out=None if out is None else (out,))

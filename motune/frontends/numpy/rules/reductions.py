@@ -1,4 +1,9 @@
-"""Sums, extremes and statistics."""
+"""Tracing rules for NumPy's reductions: sums, products, extremes, `any`, `all`, means, variances and `allclose`.
+
+Each is recorded as the IR's `Reduce` operator, with NumPy's handling of `axis`, `keepdims`, `where`, `initial` and
+`out`. To *fold* is to reduce with a binary function. A `Tensor` is a traced array as the user's code sees it, and a
+`Value` is an SSA value of the graph.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +27,10 @@ from motune.ir.types import BOOL, DTYPES, INDEX, DType
 
 
 class Reduction:
-    """The axes that one call folds, the elements that take part, and the shape that it returns."""
+    """The `axis`, `keepdims` and `where` arguments of one reduction call, with methods that reduce values by them.
+
+    `count` is the number of elements behind each result, masked or not. `shape` is the shape that the call returns.
+    """
 
     def __init__(self, a: Tensor, axis: Any, keepdims: bool, where: Any = True) -> None:
         self.a, r, every = a, a.recorder, range(a.rank)
@@ -32,6 +40,7 @@ class Reduction:
         self.mask = None if where is True else read_as(r, as_tensor(r, where), BOOL).broadcast(a.shape)
 
     def fold(self, function: str, x: Value, initial: Value | None = None) -> Value:
+        """Reduces `x` with `function`, skipping masked-out elements. The reduced axes stay, with extent 1."""
         neutral = {"add": 0, "multiply": 1}.get(function)
         if x.dtype == BOOL:
             function = {"add": "maximum", "multiply": "minimum"}.get(function, function)
@@ -46,6 +55,7 @@ class Reduction:
         return folded.apply(function, initial) if initial else folded
 
     def average(self, x: Value, ddof: float = 0) -> Value:
+        """Returns the sum of the unmasked elements, divided by their count minus `ddof`."""
         if x.dtype.kind not in "fc":
             raise Untraceable(f"an average in {x.dtype} cannot be traced; give a float dtype, or none")
         if not self.mask:
@@ -54,6 +64,7 @@ class Reduction:
         return self.fold("add", x) / (count - ddof).apply("maximum", 0)
 
     def result(self, value: Value, out: Any = None) -> Tensor:
+        """Reshapes a reduced value to the call's result shape, and returns it in `out` or in a new array."""
         if out is not None and (out[0] if isinstance(out, tuple) else out).dtype != value.dtype:
             raise Untraceable(f"a reduction to {value.dtype} needs an `out` of that dtype to be traced")
         return deliver(value.reshape(self.shape), out, like=[self.a])
@@ -69,8 +80,9 @@ def fold(
     initial: Any = None,
     where: Any = True,
 ) -> Tensor:
+    """Traces `ufunc.reduce`, with the parameters of `np.sum`."""
     r, reduction = a.recorder, Reduction(a, axis, keepdims, where)
-    # NumPy widens small integers and makes logic boolean, so let it say in which dtype it would work.
+    # NumPy widens small integers, and uses bool for logical ufuncs. A trial on one element shows the dtype it picks.
     working = ufunc.reduce(np.zeros(1, a.dtype), dtype=dtype).dtype
     function = {"logical_or": "add", "logical_and": "multiply"}.get(ufunc.__name__, ufunc.__name__)
     start = None if initial is None else read_as(r, weak_or_tensor(r, initial), working)
@@ -78,6 +90,7 @@ def fold(
 
 
 def _fold_in_own_dtype(ufunc: np.ufunc, a: Tensor, axis: Any = None, *args: Any, **options: Any) -> Tensor:
+    """Calls `fold` for functions such as `np.max` and `np.any`, which have no `dtype` parameter."""
     return fold(ufunc, a, axis, None, *args, **options)
 
 
@@ -90,11 +103,12 @@ for _ufunc, _rule, _functions in (
     (np.logical_and, _fold_in_own_dtype, (np.all, np.ndarray.all)),
 ):
     rule(*_functions)(functools.partial(_rule, _ufunc))
-    # NumPy hands a hook every argument after the array by keyword.
+    # NumPy passes `__array_ufunc__` every argument after the array by keyword, so a user's axis overrides this one.
     rule(_ufunc.reduce)(functools.partial(fold, _ufunc, axis=0))
 
 
 def _all_hold(holds: Tensor) -> Tensor:
+    """Returns whether all elements are true, as a traced Python bool."""
     return replace(fold(np.logical_and, holds), form=Form.NUMBER)
 
 
@@ -110,6 +124,7 @@ def array_equal(a1: Tensor, a2: Any) -> Tensor | bool:
 
 
 def float_dtype(a: Tensor, dtype: Any = None) -> DType:
+    """Returns the dtype in which NumPy averages `a`: `dtype` if given, else float64 unless `a` is float or complex."""
     if dtype is not None:
         return np.result_type(dtype)
     return a.dtype if a.dtype.kind in "fc" else DTYPES["f64"]
@@ -123,7 +138,7 @@ def mean(
     return reduction.result(reduction.average(read_as(a.recorder, a, float_dtype(a, dtype))), out)
 
 
-def spread(
+def variance_or_std(
     take_root: bool,
     a: Tensor,
     axis: Any = None,
@@ -134,7 +149,7 @@ def spread(
     *,
     where: Any = True,
 ) -> Tensor:
-    """The variance, or with `take_root` the standard deviation."""
+    """Traces `np.var`, or with `take_root` `np.std`."""
     r, reduction, working = a.recorder, Reduction(a, axis, keepdims, where), float_dtype(a, dtype)
     centre = reduction.average(read_as(r, a, working))
     wide = np.result_type(a.dtype, working)
@@ -143,5 +158,5 @@ def spread(
     return reduction.result(variance.apply("sqrt") if take_root else variance, out)
 
 
-rule(np.var, np.ndarray.var)(functools.partial(spread, False))
-rule(np.std, np.ndarray.std)(functools.partial(spread, True))
+rule(np.var, np.ndarray.var)(functools.partial(variance_or_std, False))
+rule(np.std, np.ndarray.std)(functools.partial(variance_or_std, True))

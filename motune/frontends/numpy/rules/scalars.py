@@ -1,4 +1,8 @@
-"""Conversions to Python's and NumPy's scalar types, and the `math` module."""
+"""Tracing rules for conversions to scalars, such as `float(x)`, `x.item()` and `np.float32(x)`, and for `math`.
+
+The result stays a value of the graph. One that stands for a Python number is a `Tensor` of `Form.NUMBER`, which takes
+the dtype of any array that it is later combined with.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ from motune.ir.builder import Value
 from motune.ir.types import BOOL, DTYPES, INDEX, DType
 
 _FLOAT = DTYPES["f64"]
-#: The functions of `math`, and their names in the IR.
+#: Maps each supported function of `math` to the name of the IR's elementwise function.
 _MATH = {
     **{name: name for name in ("sqrt", "cbrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf")},
     **{name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "copysign", "hypot")},
@@ -27,10 +31,12 @@ _MATH = {
     "fabs": "absolute",
     "pow": "power",
 }
+#: The functions, by their IR names, for which an infinite result is an `OverflowError`.
 _CAN_OVERFLOW = ("exp", "exp2", "expm1", "sinh", "cosh", "power")
 
 
 def _only_element(a: Tensor, dtype: DType) -> Value:
+    """Returns the element of a one-element array, as a scalar of `dtype`."""
     if a.type.size != 1:
         raise ValueError(f"an array of shape {a.shape} is not one number")
     return read_as(a.recorder, a, dtype).reshape(())
@@ -66,6 +72,7 @@ def item(a: Tensor) -> Tensor:
 
 
 def _convert(dtype: DType, a: Tensor) -> Tensor:
+    """Traces a call of a NumPy scalar type, such as `np.float32(a)`. An array of rank 1 or more stays an array."""
     converted = asarray(a, dtype)
     return converted if converted.rank else converted.element()
 
@@ -75,12 +82,13 @@ for _dtype in DTYPES.values():
 
 
 def _math(function: str, r: Recorder, *arguments: Any) -> Tensor:
+    """Traces a function of `math` in float64, with run-time checks that raise its domain and range errors."""
     operands = [_only_element(as_tensor(r, x), _FLOAT) for x in arguments]
     if function == "log" and len(operands) == 2:
         return arithmetic(r, np.divide, *(_math("log", r, x) for x in arguments))
     result = operands[0].apply(function, *operands[1:])
 
-    # Where NumPy makes a NaN of numbers, or an infinity of finite ones, `math` raises.
+    # `math` raises an error where NumPy would return a NaN for non-NaN operands, or an infinity for finite ones.
     r.forbid("value", "math domain error", result.is_nan, *(x.apply("equal", x) for x in operands))
     turns_infinite = ~result.is_finite, *(x.is_finite for x in operands)
     if function == "power":
@@ -93,6 +101,7 @@ def _math(function: str, r: Recorder, *arguments: Any) -> Tensor:
 
 
 def _classify(ufunc: np.ufunc, x: Tensor) -> Tensor:
+    """Traces `math.isnan`, `math.isinf` or `math.isfinite`, by the ufunc of the same name."""
     return _number(compute(ufunc, float_(x)).read())
 
 

@@ -1,4 +1,9 @@
-"""The functions that address an array's elements anew, and those that only ask about its type."""
+"""Tracing rules for reshapes, transposes and broadcasts, and for queries such as `np.shape` and `np.result_type`.
+
+A rule returns a view of its `Tensor` (the tracer's model of an array) wherever NumPy would, so that a later write
+reaches the same buffer. An extent may be symbolic, a dimension that varies between calls. So several rules have NumPy
+check their arguments on a dummy shape, and then map its answer back to the real extents.
+"""
 
 from __future__ import annotations
 
@@ -19,12 +24,13 @@ from motune.ir.ops import Broadcast, Reshape, Transpose
 from motune.ir.sizes import current, is_symbolic
 from motune.ir.types import Array, Shape, broadcast_shapes
 
-#: A view of a static array stays tied to its buffer, so that traced values can be written through it.
+#: Registers a rule that returns a view. It is used even for a static array (one that depends on no argument), which
+#: NumPy would otherwise handle. The view then shares the array's buffer, and traced values can be written through it.
 view_rule = functools.partial(rule, on_static=True)
 
 
-def hollow(shape: Shape) -> Array:
-    """An array without data, on which NumPy can work out a shape or raise its own error."""
+def dataless_array(shape: Shape) -> Array:
+    """Returns an array of this shape with no data, on which NumPy can work out a shape or raise its own error."""
     return np.empty(shape, np.dtype([]))
 
 
@@ -37,7 +43,7 @@ def _require_c_or_f(order: str) -> None:
 def reshape(a: Tensor, shape: Any, order: str = "C") -> Tensor:
     _require_c_or_f(order)
     shape = integers(shape)
-    shape = completed(shape, a.type) if is_symbolic(a.shape, shape) else hollow(a.shape).reshape(shape).shape
+    shape = completed(shape, a.type) if is_symbolic(a.shape, shape) else dataless_array(a.shape).reshape(shape).shape
     return a.reshape(shape) if order == "C" else transpose(transpose(a).reshape(shape[::-1]))
 
 
@@ -61,17 +67,22 @@ def flatten(a: Tensor, order: str = "C") -> Tensor:
 @view_rule(np.squeeze, np.ndarray.squeeze)
 def squeeze(a: Tensor, axis: Any = None) -> Tensor:
     asked = range(a.rank) if axis is None else [each % max(a.rank, 1) for each in integers(axis)]
-    marks = hollow(tuple(1 if i in asked and n == 1 else i + 2 for i, n in enumerate(a.shape))).squeeze(axis).shape
+    # Each axis that can be removed gets extent 1, and any other its number plus 2, which shows where it ends up.
+    marks = (
+        dataless_array(tuple(1 if i in asked and n == 1 else i + 2 for i, n in enumerate(a.shape))).squeeze(axis).shape
+    )
     return a.view(Reshape(tuple(1 if mark == 1 else a.shape[mark - 2] for mark in marks)))
 
 
 @view_rule(np.expand_dims)
 def expand_dims(a: Tensor, axis: Any) -> Tensor:
-    extents, are_new = iter(a.shape), np.expand_dims(hollow((0,) * a.rank), axis).shape
+    # All extents of the dummy array are 0, so the axes that NumPy adds are those of extent 1.
+    extents, are_new = iter(a.shape), np.expand_dims(dataless_array((0,) * a.rank), axis).shape
     return a.view(Reshape(tuple(1 if is_new else next(extents) for is_new in are_new)))
 
 
 def at_least(rank: int, a: Tensor) -> Tensor:
+    """Returns `a`, with leading axes of extent 1 added if it has fewer than `rank`."""
     return a if a.rank >= rank else a.view(Reshape((1,) * (rank - a.rank) + a.shape))
 
 
@@ -103,8 +114,8 @@ def matrix_transpose(a: Tensor) -> Tensor:
 
 @view_rule(np.moveaxis)
 def moveaxis(a: Tensor, source: Any, destination: Any) -> Tensor:
-    # Where each extent is its axis's number, the moved shape is the permutation.
-    return transpose(a, np.moveaxis(hollow(tuple(range(a.rank))), source, destination).shape)
+    # Each extent of the dummy array is its axis's number, so its shape after the move is the permutation.
+    return transpose(a, np.moveaxis(dataless_array(tuple(range(a.rank))), source, destination).shape)
 
 
 @view_rule(np.broadcast_to)
@@ -129,8 +140,8 @@ def size(a: Tensor, axis: Any = None) -> int:
     return a.type.size if axis is None else math.prod(a.shape[i] for i in normalize_axis_tuple(integers(axis), a.rank))
 
 
-def _ask(function: Any, recorder: Recorder, *args: Any) -> Any:
-    """Answer a question about types by putting it to empty values of the same types."""
+def _query_types(function: Any, recorder: Recorder, *args: Any) -> Any:
+    """Answers a query such as `np.result_type` by calling it on empty arrays or zeros of the tensors' types."""
 
     def stand_in(x: Any) -> Any:
         if not isinstance(x, Tensor):
@@ -143,4 +154,4 @@ def _ask(function: Any, recorder: Recorder, *args: Any) -> Any:
 
 
 for _function in (np.ndim, np.result_type, np.isscalar, np.isrealobj, np.iscomplexobj):
-    rule(_function, takes_recorder=True)(functools.partial(_ask, _function))
+    rule(_function, takes_recorder=True)(functools.partial(_query_types, _function))

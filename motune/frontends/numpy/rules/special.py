@@ -1,4 +1,8 @@
-"""The functions of `scipy.special` that networks and likelihoods use."""
+"""Tracing rules for the `scipy.special` functions that neural networks and likelihoods use.
+
+They record `erf`, `expit`, `log_expit`, `softmax`, `log_softmax` and `logsumexp` as elementwise IR operators and
+reductions. SciPy is optional, so each rule is registered under its function's name.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,8 @@ _FORMULAS: dict[str, Callable[[Value], Value]] = {
 
 
 def _apply(name: str, x: Tensor, out: Any = None) -> Tensor:
-    # SciPy's loops differ in what they make of small integers, and whoever got here has imported it.
+    """Traces the ufunc with this name in `_FORMULAS`, in the dtype that SciPy would use."""
+    # SciPy's ufuncs differ in how they promote small integers, so the ufunc is asked. The user has imported it already.
     dtype = getattr(importlib.import_module("scipy.special"), name).resolve_dtypes((x.dtype, None))[0]
     return deliver(_FORMULAS[name](read_as(x.recorder, x, dtype)), out, like=[x])
 
@@ -32,6 +37,7 @@ for _name in _FORMULAS:
 
 
 def _over_axes(function: Callable[[Value, Sequence[int]], Value], x: Tensor, axis: Any = None) -> Tensor:
+    """Traces `softmax` or `log_softmax`, by applying `function` over the axes that `axis` names."""
     value = function(read_as(x.recorder, x, float_dtype(x)), Reduction(x, axis, keepdims=True).axes)
     return Tensor.fresh(value, [x])
 
@@ -42,7 +48,7 @@ rule("scipy.special.log_softmax")(functools.partial(_over_axes, decompositions.l
 
 @rule("scipy.special.logsumexp")
 def logsumexp(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    """As in SciPy, the largest terms stay out of the sum, so that `log1p` keeps the digits of the others."""
+    """Traces `logsumexp`. As in SciPy, the largest terms stay out of the sum, so `log1p` keeps the others' digits."""
     reduction, x = Reduction(a, axis, keepdims), read_as(a.recorder, a, float_dtype(a))
     peak = reduction.fold("maximum", x)
     is_peak = x.apply("equal", peak)

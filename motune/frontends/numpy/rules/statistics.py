@@ -1,4 +1,8 @@
-"""Running folds, the places of extremes, weighted averages and covariances."""
+"""Tracing rules for cumulative sums, `diff`, `argmax`, NaN-ignoring reductions, weighted averages and covariances.
+
+Each records its NumPy function as IR operators, mostly by calling simpler rules: `compute` records a ufunc, and `fold`
+a reduction by a ufunc. Their operands are `Tensor`s, the tracer's model of arrays.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +33,7 @@ from motune.ir.types import BOOL
 
 
 def _accumulate(ufunc: np.ufunc, a: Tensor, axis: int | None = None, dtype: Any = None, out: Any = None) -> Tensor:
+    """Traces `ufunc.accumulate`, `np.cumsum` or `np.cumprod` as a `Scan`, in the dtype that NumPy would use."""
     a, axis = along_axis(at_least(1, a), axis)
     working = ufunc.accumulate(np.zeros(1, a.dtype), dtype=dtype).dtype
     return deliver(read_as(a.recorder, a, working).then(Scan(ufunc.__name__, axis)), out, like=[a])
@@ -53,13 +58,16 @@ def diff(a: Tensor, n: int = 1, axis: int = -1, prepend: Any = None, append: Any
     return a
 
 
-def _place_of(function: str, a: Tensor, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Tensor:
+def _arg_extreme(
+    function: str, a: Tensor, axis: int | None = None, out: Any = None, *, keepdims: bool = False
+) -> Tensor:
+    """Traces `np.argmax` or `np.argmin`, for the `function` "maximum" or "minimum"."""
     reduction = Reduction(a, axis, keepdims)
     return reduction.result(decompositions.arg_extreme(a.read(), function, reduction.axes), out)
 
 
-rule(np.argmax, np.ndarray.argmax)(functools.partial(_place_of, "maximum"))
-rule(np.argmin, np.ndarray.argmin)(functools.partial(_place_of, "minimum"))
+rule(np.argmax, np.ndarray.argmax)(functools.partial(_arg_extreme, "maximum"))
+rule(np.argmin, np.ndarray.argmin)(functools.partial(_arg_extreme, "minimum"))
 
 
 @rule(np.ptp)
@@ -86,6 +94,10 @@ def nanmean(a: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = 
 
 
 def _nan_extreme(ufunc: np.ufunc, worst: float, a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """Traces `np.nanmax` or `np.nanmin`. `worst` is the reduction's identity, and a slice of only NaNs gives NaN.
+
+    NumPy warns about such a slice. If the program would see that warning, a run-time check rejects the data instead.
+    """
     if a.dtype.kind != "f":
         return fold(ufunc, a, axis, keepdims=keepdims)
     r, is_number = a.recorder, compute(np.equal, a, a)
@@ -131,8 +143,12 @@ def cov(
         second = [x if x.shape[0] == 1 else transpose(x) for x in second]
     x = concatenate(r, [first, *second]) if second else first
     centred = compute(np.subtract, x, mean(x, 1, keepdims=True))
-    freedom = x.shape[1] - (int(not bias) if ddof is None else ddof)
-    return squeeze(compute(np.multiply, dot(centred, transpose(centred)), 1 / freedom if freedom > 0 else np.inf))
+    degrees_of_freedom = x.shape[1] - (int(not bias) if ddof is None else ddof)
+    return squeeze(
+        compute(
+            np.multiply, dot(centred, transpose(centred)), 1 / degrees_of_freedom if degrees_of_freedom > 0 else np.inf
+        )
+    )
 
 
 @rule(np.corrcoef)

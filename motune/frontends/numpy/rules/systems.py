@@ -1,4 +1,9 @@
-"""What NumPy's and SciPy's solvers share: the shapes of a linear system, and the checks on its data."""
+"""Helpers for the tracing rules of NumPy's and SciPy's linear solvers: operand shapes, and checks on the data.
+
+A `Solver` factorises and solves in place, so operands become *working copies* that it may overwrite. `require_square`
+raises while tracing. The other `require_` functions add checks to the graph, which raise when the compiled program
+runs.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +24,7 @@ def require_square(a: Tensor) -> Tensor:
 
 
 def right_hand_side(a: Tensor, b: Tensor, dtype: DType) -> Tensor:
-    """A working copy of `b`, as one matrix for each system in the batch."""
+    """Returns a working copy of `b`, with one matrix for each system in the batch. A vector becomes one column."""
     shape = (*b.shape, 1) if b.rank == 1 else b.shape
     if not shape or shape[-2] != a.shape[-1]:
         raise ValueError(f"the shapes {a.shape} and {b.shape} are not aligned")
@@ -28,45 +33,52 @@ def right_hand_side(a: Tensor, b: Tensor, dtype: DType) -> Tensor:
 
 
 def working_matrix(a: Tensor, dtype: DType) -> Tensor:
-    """A copy in this dtype, for a `Solver` to overwrite."""
+    """Returns a copy of `a` in this dtype, for a `Solver` to overwrite."""
     return working_copy(read_as(a.recorder, a, dtype))
 
 
 def solution(x: Tensor, b: Tensor, dtype: DType) -> Tensor:
-    """What the user gets for the working copy of `b`: vectors, if `b` is one."""
+    """Returns the user's result from `x`, the solved working copy of `b`. If `b` is a vector, the column axis goes."""
     return new_array(x.read().cast(dtype).reshape(x.shape[:-1] if b.rank == 1 else x.shape))
 
 
 def identity(like: Tensor, dtype: DType) -> Tensor:
+    """Returns an identity matrix with as many columns as `like`."""
     return working_copy(compare_indices(like.recorder, "equal", like.shape[-1]).cast(dtype))
 
 
 def new_array(value: Value) -> Tensor:
-    """A library's result, in a memory order that is the library's own affair. At rank 0 it is a scalar."""
+    """Wraps a library function's result as a new array whose memory order is unknown. At rank 0 it is a scalar."""
     if value.rank < 2:
         return Tensor.fresh(value)
     return Tensor.of(recorder_of(value), Buffer(value.op.type, value.op), Form.ARRAY)
 
 
 def fold_last(function: str, x: Value) -> Value:
+    """Reduces the last axis with `function`, and removes that axis."""
     return x.reduce(function, [-1]).squeeze([-1])
 
 
 def swap_sign(pivots: Value) -> Value:
-    """The sign of the permutation that these swaps make, in float64."""
+    """Returns the sign, in float64, of the permutation that LU's row swaps make."""
     stays = pivots.apply("equal", pivots.builder.literal(np.arange(pivots.shape[-1], dtype=INDEX)))
     return fold_last("multiply", where(stays, pivots.builder.literal(1.0), -1))
 
 
 def require_definite(factor: Tensor) -> None:
-    """A NaN passes, here and in `require_regular`, as it does in the LAPACK that NumPy and SciPy ship."""
+    """Checks that a Cholesky factor's diagonal is positive, which shows that the matrix was positive definite.
+
+    A NaN passes, here and in `require_nonsingular`, as it does in the LAPACK that NumPy and SciPy ship.
+    """
     factor.recorder.forbid("linalg", "the matrix is not positive definite", diagonal(factor) <= 0)
 
 
-def require_regular(triangle: Tensor) -> None:
+def require_nonsingular(triangle: Tensor) -> None:
+    """Checks that a triangular matrix, or the U of an LU factorisation, has no zero on its diagonal."""
     triangle.recorder.require(diagonal(triangle).apply("not_equal", 0), "linalg", "the matrix is singular")
 
 
 def require_finite(*operands: Tensor) -> None:
+    """Checks that no operand holds an infinity or a NaN, as SciPy's `check_finite` does."""
     for x in (x for x in operands if x.dtype.kind in "fc"):
         x.recorder.require(x.read().is_finite, "value", "an array holds an infinity or a NaN")

@@ -1,7 +1,9 @@
-"""The table of rules.
+"""The table from NumPy and SciPy functions to their tracing rules, and the `@rule` decorator that fills it.
 
-A rule has its NumPy function's parameters, less those that it cannot honour. It gets a `Tensor` wherever the
-user passed a proxy, and raises `Untraceable`, or the error that NumPy would, for arguments that it cannot take.
+The tracer runs the user's function on proxy arrays. When it intercepts a call, it looks up the function's *rule*, which
+records the same computation as IR operators. A rule has its NumPy function's parameters, except those that it does not
+support. It gets a `Tensor` wherever the user passed a proxy. For arguments that it cannot take, it raises
+`Untraceable`, or the error that NumPy would raise.
 """
 
 from __future__ import annotations
@@ -22,13 +24,18 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Rule:
+    """A function that records a NumPy call in the graph, and how the tracer should call it."""
+
     function: Callable[..., Any]
-    #: Whether the function takes the recorder and then the arguments as they are; if not, its first is a tensor.
+    #: If true, the function takes the recorder (the trace's graph builder), and then the call's arguments unconverted.
+    #: If false, it takes only the arguments, and the first of them is converted to a `Tensor`.
     takes_recorder: bool
-    #: Whether the rule also applies when every operand is static, which NumPy otherwise computes itself.
+    #: Whether the rule also applies when every operand is static, that is, independent of the program's arguments.
+    #: The tracer otherwise lets NumPy compute such a call.
     on_static: bool
 
     def apply(self, recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Records one call, and returns its result, with a `Tensor` for each array."""
         if self.takes_recorder:
             return self.function(recorder, *args, **kwargs)
         if not args:
@@ -36,6 +43,7 @@ class Rule:
         return self.function(as_tensor(recorder, args[0]), *args[1:], **kwargs)
 
     def unknown_keywords(self, kwargs: dict[str, Any]) -> list[str]:
+        """Returns the keywords of a call that the rule has no parameter for, so that an error can name them."""
         return [name for name in kwargs if name not in inspect.signature(self.function).parameters]
 
 
@@ -51,13 +59,18 @@ def rule_for(function: Any) -> Rule | None:
 
 
 def public_name(function: Any, modules: Iterable[str] = _SCIPY_MODULES) -> str | None:
-    """A function's full name, if it is in one of these modules. Whoever holds it has imported its module."""
+    """Returns a function's full name, such as "scipy.special.erf", or None if it is in none of these modules.
+
+    Nothing is imported: a program that holds the function has already imported its module.
+    """
     name = getattr(function, "__name__", "")
     homes = (module for module in modules if getattr(sys.modules.get(module), name, None) is function)
     return next((f"{module}.{name}" for module in homes), None)
 
 
 def rule(*functions: Any, takes_recorder: bool = False, on_static: bool = False) -> Callable[[F], F]:
+    """Returns a decorator that registers a function as the rule for `functions`. `Rule` describes the options."""
+
     def register(function: F) -> F:
         RULES.update(dict.fromkeys(functions, Rule(function, takes_recorder, on_static)))
         return function
@@ -66,4 +79,5 @@ def rule(*functions: Any, takes_recorder: bool = False, on_static: bool = False)
 
 
 def attribute(name: str) -> Any:
+    """Returns the key in `RULES` for reading an attribute of `np.ndarray`, such as `T`."""
     return vars(np.ndarray)[name].__get__

@@ -1,4 +1,7 @@
-"""`bool(x)`, which Python calls for `if`, `while`, `assert`, `and`, `or`, `not`, `min` and `max`."""
+"""The tracing rule for `bool(x)`, which is how the tracer sees a branch on a traced value.
+
+Python calls `bool` for `if`, `while`, `assert`, `and`, `or`, `not`, `min` and `max`.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,11 @@ from motune.ir.types import BOOL
 
 @rule(operator.truth)
 def truth(a: Tensor) -> bool:
+    """Records a data-dependent branch on a one-element array, and returns the outcome that this trace follows.
+
+    The recorder, which builds the graph, compiles both outcomes if it can. Otherwise it follows the one that the sample
+    input takes, and adds a run-time check that later calls take it too.
+    """
     if a.type.size != 1:
         raise Untraceable(f"the truth of an array with {a.type.size} elements is ambiguous; use .any() or .all()")
     return a.recorder.decide(a.read().cast(BOOL).reshape(()).op)
