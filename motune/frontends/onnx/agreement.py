@@ -1,4 +1,9 @@
-"""Decides whether an imported model's outputs and another runtime's differ by more than their arithmetic explains."""
+"""Decides whether an imported ONNX model's outputs differ from another runtime's by more than rounding explains.
+
+The ONNX front end uses it to check an import against ONNX Runtime or `onnx.reference`, and the PyTorch front end
+against the module itself. Throughout, `ours` is what motune's interpreter computes from the imported graph, and
+`theirs` is what the other runtime computes.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +20,12 @@ from motune.ir.graph import Graph
 from motune.ir.interpreter import TooLongError, interpret
 from motune.ir.types import Array, TensorType
 
-#: Runtimes approximate functions such as `tanh`, so a difference below this share of the largest value says nothing.
+#: A difference below this fraction of the largest value is ignored, since runtimes approximate functions like `tanh`.
 _TOLERANCE = 1e-4
 
 
 def differ(ours: Array, theirs: Array) -> bool:
+    """Returns whether two arrays differ: floats by more than the tolerance, and shapes or other dtypes at all."""
     if ours.shape != theirs.shape or ours.dtype.kind != "f":
         return not np.array_equal(ours, theirs)
     peak = np.abs(theirs).max(where=np.isfinite(theirs), initial=0)
@@ -27,7 +33,10 @@ def differ(ours: Array, theirs: Array) -> bool:
 
 
 def disagreement(graph: Graph, inputs: Sequence[Array], ours: Sequence[Array], theirs: Sequence[Array]) -> str | None:
-    """How the outputs differ, unless the graph amplifies its own roundings as far."""
+    """Returns a phrase that says how the two lists of outputs differ, or None if they agree.
+
+    A difference beyond the tolerance is still accepted if the graph amplifies its own rounding errors that much.
+    """
     first, second = (", ".join(str(TensorType.of(x)) for x in each) for each in (ours, theirs))
     if first != second:
         return f"it returns ({first}) for ({second})"
@@ -43,7 +52,10 @@ def disagreement(graph: Graph, inputs: Sequence[Array], ours: Sequence[Array], t
 
 
 def first_differing_node(model: Model, inputs: Sequence[Array], theirs: Mapping[str, Array]) -> Node | None:
-    """Interprets the model's import, and compares each tensor that another runtime has a value for, by its name."""
+    """Returns the first node with an output that differs from the tensor of that name in `theirs`, or None.
+
+    It imports the model again with all those tensors as outputs, and runs that graph in the interpreter.
+    """
     nodes = {name: node for node in model.nodes for name in node.outputs if name in theirs}
     graph = import_model(replace(model, outputs=tuple(nodes)), [*map(TensorType.of, inputs)], {})
     ours = dict(zip(nodes, interpret(graph, inputs), strict=True))

@@ -1,4 +1,9 @@
-"""The builder that ONNX rules write to. Shapes are data in ONNX, so it must compute with constants as it goes."""
+"""The graph builder that the ONNX operator rules write to, which folds constants as ops are added.
+
+Folding is needed because ONNX passes shapes as tensors, and a rule must know their contents to infer its result's type.
+Such a tensor may hold *named sizes*: symbolic integers for the dimensions that vary between calls. A model is imported
+once for each set of input shapes, with a new `Importer` each time.
+"""
 
 from __future__ import annotations
 
@@ -20,72 +25,83 @@ from motune.ir.ops import Cast, Check, Constant, MatMul, Operator, Reshape, Size
 from motune.ir.sizes import NO_SIZES, Sizes, is_symbolic, varies, within
 from motune.ir.types import INDEX, Array, DType, Shape
 
-#: A constant of at most this many bytes goes by its contents.
+#: A constant of at most this many bytes is identified by its contents, and an op that small is always folded.
 _SMALL = 256
-#: The bytes that one import may compute, besides `_GROWTH` times the model's own tensors. The rest runs in each call.
+#: One import may fold this many bytes of results, plus `_GROWTH` times the size of the model's own tensors. Ops beyond
+#: that stay in the graph, and run in each call.
 _ALLOWANCE = 256 << 20
 _GROWTH = 8
 
-#: Computed constants, by how they were computed. A model's graphs share it, and so share its rearranged weights.
+#: A cache of folded constants, keyed by operator and operands. All graphs of a model use one cache, and so share one
+#: copy of each rearranged weight.
 Folded = MutableMapping[Hashable, Constant]
 
 
 @dataclass(frozen=True)
 class Parts:
-    """An ONNX sequence: a tensor cut along one axis. The IR has no such type, so a part is sliced when it is read."""
+    """An ONNX sequence that is one tensor split along an axis.
+
+    The IR has no sequence type, so a part is sliced from `whole` when it is read.
+    """
 
     whole: Value
     axis: int
     #: The extent of each part, or one extent for all but a shorter last part.
     extents: int | list[int]
+    #: Whether a part keeps the split axis. If not, each part has extent 1 there, and that axis is removed.
     keeps_axis: bool
 
 
 class Importer(GraphBuilder):
-    """Adds ops on behalf of one node at a time, and computes in NumPy those that depend on no input's data."""
+    """Builds a model's graph one node at a time, and evaluates in NumPy the ops that depend on no input's data."""
 
+    #: The node that is being imported.
     node: Node
 
     def __init__(self, model: Model, folded: Folded) -> None:
         super().__init__(model.name)
         self._model, self.outputs = model, model.outputs
-        #: By name, in the subgraph that is being imported and then in those around it.
+        #: The value of each ONNX name. Lookup starts in the current subgraph, and goes on to the enclosing ones.
         self.values = ChainMap[str, Value | Parts]()
         self._folded, self._allowance, self._emitted = folded, _ALLOWANCE + _GROWTH * model.stored_bytes, 0
-        #: The contents of each such op, and a name for them that is the same in all graphs of the model.
+        #: For each constant op or view of one: its contents, and a key for them that all graphs of the model share.
         self._known: dict[Op, tuple[Array, Hashable]] = {}
         #: The contents of the ops that hold named sizes.
         self._sizes: dict[Op, Array] = {}
-        #: How many regions are open.
+        #: How many regions (loop bodies or branches) enclose the ops that are being added.
         self._depth = 0
 
     def enter(self, node: Node) -> None:
+        """Makes `node` the current node, from which new ops and errors take their location."""
         self.node, self.location = node, self._model.locate(node)
 
     def tensor(self, name: str) -> Value:
+        """Returns the value of an ONNX name, which must not be a sequence."""
         if isinstance(value := self.values[name], Parts):
             raise IRError(f"{name!r} is a sequence, which only SequenceAt can read")
         return value
 
     def known(self, op: Op) -> Array | None:
+        """Returns an op's contents if they are constant, and otherwise None."""
         return self._known[op][0] if op in self._known else None
 
     def entries(self, op: Op) -> Array | None:
-        """As `known`, and an array of objects if it holds named sizes."""
+        """Returns an op's contents as `known` does, or as an array of Python objects if they include named sizes."""
         return self._sizes.get(op, self.known(op))
 
     def integers(self, entries: Sequence[int], shape: Shape, dtype: DType = INDEX) -> Value:
-        """A constant, unless some of its entries are named sizes."""
+        """Returns an integer tensor with these entries: a constant, or a `SizeValue` op if any of them is symbolic."""
         if not is_symbolic(*entries):
             return self.literal(np.array(entries, dtype).reshape(shape))
         op = self._emit(SizeValue(tuple(entries), shape), ())
         op = op if dtype == INDEX else self._emit(Cast(dtype), [op])
-        # The number of a turn stays data, since no comparison of it can be decided for all turns.
+        # A loop index is treated as run-time data, since a comparison with it has no one answer for all iterations.
         if not varies(tuple(entries)):
             self._sizes[op] = np.array(entries, object).reshape(shape)
         return Value(self, op)
 
     def append(self, operator: Operator, *operands: Op) -> Op:
+        """Adds an op, or returns its folded result if all its operands are constants or named sizes."""
         if isinstance(operator, Constant):
             op, array = super().append(operator), operator.value
             self._known[op] = array, (array.dtype, array.shape, array.tobytes()) if array.nbytes <= _SMALL else operator
@@ -96,40 +112,44 @@ class Importer(GraphBuilder):
         if len(arrays) < len(operands) or is_symbolic(operator) or isinstance(operator, Control):
             return self._emit(operator, operands)
         if self._depth and isinstance(operator, Check) and not arrays[0]:
-            # It fails only in a call that comes this way.
+            # A failing check inside a region is kept, since it must raise only in calls that run the region.
             return self._emit(operator, operands)
         if any(x in self._sizes for x in operands):
             type = operator.infer(*(x.type for x in operands))
             if (entries := shape_values.compute(operator, arrays, type)) is not None:
                 return self.integers([*entries.flat], type.shape, type.dtype).op
             return self._emit(operator, operands)
-        if not self._spend(operator, operands, arrays):
+        if not self._should_fold(operator, operands, arrays):
             return self._emit(operator, operands)
 
-        recipe = (operator, *(self._known[x][1] for x in operands))
-        if (constant := self._folded.get(recipe)) is None:
+        key = (operator, *(self._known[x][1] for x in operands))
+        if (constant := self._folded.get(key)) is None:
             array = operator.evaluate(*arrays)
             if array.nbytes <= _SMALL:
                 return self.constant(np.array(array))
             if isinstance(operator, View) and np.may_share_memory(array, arrays[0]):
                 # Kernels read a view in place, so tied weights stay one constant.
-                self._known[view := self._emit(operator, operands)] = array, recipe
+                self._known[view := self._emit(operator, operands)] = array, key
                 return view
-            constant = self._folded.setdefault(recipe, Constant(array))
+            constant = self._folded.setdefault(key, Constant(array))
         return self.append(constant)
 
     def _emit(self, operator: Operator, operands: Sequence[Op]) -> Op:
+        """Adds an op to the graph without folding it."""
         self.charge(1)
         return super().append(operator, *operands)
 
     def charge(self, count: int) -> None:
-        """Counts work towards the limit on operators."""
+        """Counts `count` operators towards the limit for one import, and raises an error once that is passed."""
         self._emitted += count
         if self._emitted > MAX_OPS:
             raise IRError(f"the model passes {MAX_OPS:,} operators here; cut out a part with onnx.utils.extract_model")
 
-    def _spend(self, operator: Operator, operands: Sequence[Op], arrays: Sequence[Array]) -> bool:
-        """Whether to compute an op of constants now. A tiny file can describe a tensor of any size."""
+    def _should_fold(self, operator: Operator, operands: Sequence[Op], arrays: Sequence[Array]) -> bool:
+        """Returns whether to fold an op of constants, and if so deducts any large result from the allowance.
+
+        The allowance exists because a tiny file can describe a tensor of any size.
+        """
         result = operator.infer(*(op.type for op in operands))
         require_shape(result.shape)
         work = max(result.nbytes, *(array.nbytes for array in arrays))
@@ -143,7 +163,10 @@ class Importer(GraphBuilder):
 
     @contextlib.contextmanager
     def region(self, sizes: Sizes = NO_SIZES) -> Iterator[OpenRegion]:
-        """The ops that are added meanwhile go to a region, whose results the caller sets."""
+        """Collects the ops that are added inside the `with` block into a new region, whose results the caller sets.
+
+        `sizes` declares the loop index, if the region has one.
+        """
         outer, self.ops, self._depth = self.ops, [], self._depth + 1
         try:
             with within(sizes):
@@ -152,15 +175,21 @@ class Importer(GraphBuilder):
             self.ops, self._depth = outer, self._depth - 1
 
     def closed(self, regions: Sequence[OpenRegion], carried: Sequence[Op]) -> tuple[list[Graph], list[Op]]:
-        """The regions as graphs, and what they read besides `carried`. Constants and sizes are repeated inside."""
+        """Returns the regions of one loop or branch as graphs, and the outer values that they read besides `carried`.
+
+        Constants and sizes are copied into each graph, and not passed in.
+        """
         graphs, read = close_regions(regions, carried, lambda op: self.entries(op) is not None)
         return [graph.pruned() for graph in graphs], read
 
     def matmul(self, a: Value, b: Value, index: int = 0) -> Value:
-        """`index` tells apart the sites of one node."""
+        """Adds a matrix product as a *site*, a product whose precision the tuner chooses.
+
+        The site's key is the node's number and `index`, which tells apart the products of one node.
+        """
         return a.then(MatMul(f"node{self.node.number}.{index}"), b)
 
     def check(self, kind: str, condition: Value, cause: str) -> None:
-        """End the call with an error unless every element of the condition is true."""
+        """Adds a run-time check that raises the error of this `kind` unless every element of `condition` is true."""
         if condition.size:
             condition.overall("minimum").then(Check(kind, f"{self.location} ({self.node}): {cause}"))

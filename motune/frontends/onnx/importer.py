@@ -1,4 +1,8 @@
-"""Builds a model's graph for one set of input types, by applying the rule for each node in turn."""
+"""Converts an ONNX model to an IR graph for one set of input types, by applying each node's rule in order.
+
+A *rule* is the function in `rules/` that expresses one ONNX operator in the IR's operators. The ONNX and PyTorch front
+ends call `import_model` whenever they need a graph for new input shapes.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,11 @@ from motune.ir.types import TensorType
 
 
 def import_model(model: Model, types: Sequence[TensorType], folded: Folded, names: Sequence[str] = ()) -> Graph:
-    """The graph's inputs get these `names`, or else those of the model's ports."""
+    """Returns the model's graph for inputs of these types. A node that cannot take them raises `ArgumentError`.
+
+    `folded` is the cache of folded constants that the model's graphs share. The graph's inputs get these `names`, or
+    else the names that the model declares.
+    """
     builder = Importer(model, folded)
     given = dict(zip(names or [port.name for port in model.inputs], types, strict=True))
     values = builder.values
@@ -28,6 +36,7 @@ def import_model(model: Model, types: Sequence[TensorType], folded: Folded, name
             values[name] = Value(builder, builder.add(weight))
     except IRError as error:
         raise ArgumentError(f"{model.file} ({name}): {error}") from None
+    # Any assumption that a rule makes about a symbolic size is attributed to the current node.
     ascribe_conditions(lambda: builder.location)
     try:
         with np.errstate(all="ignore"):
@@ -36,7 +45,7 @@ def import_model(model: Model, types: Sequence[TensorType], folded: Folded, name
     except CheckError:
         raise
     except (IRError, ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
-        # A rule takes a node at its word, so one whose attributes contradict its operands can raise anything.
+        # Rules do not validate everything, so a node whose attributes contradict its operands can raise any of these.
         inputs = ", ".join(f"{name}: {type}" for name, type in given.items())
         raise ArgumentError(f"{builder.location} ({builder.node}): {error}; the inputs are ({inputs})") from error
     return builder.finish(results).pruned()

@@ -1,6 +1,7 @@
-"""The size of a model with its own functions inlined, known before they are.
+"""Rejects an ONNX model that would be too large once its local functions are inlined, without inlining them.
 
-Thirty functions that each call the next twice are a file of a few kilobytes, and a billion nodes.
+`reading.py` runs this check before ONNX's inliner. Thirty functions that each call the next twice fit in a file of a
+few kilobytes, and expand to a billion nodes.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from motune.ir.limits import MAX_OPS
 
 
 def require_few_nodes(model: onnx.ModelProto, path: Path) -> None:
+    """Raises `ArgumentError` if the inlined model would pass `MAX_OPS` nodes, or its functions nest too deeply."""
     bodies = {(each.domain, each.name, each.overload): each.node for each in model.functions}
 
     def count(nodes: Iterable[onnx.NodeProto], depth: int) -> int:
@@ -24,6 +26,7 @@ def require_few_nodes(model: onnx.ModelProto, path: Path) -> None:
 
     @functools.cache
     def expanded(operator: tuple[str, str, str], depth: int) -> int:
+        """Returns how many nodes one use of this operator or function expands to."""
         if operator not in bodies:
             return 1
         if depth == MAX_DEPTH:
@@ -40,6 +43,7 @@ def require_few_nodes(model: onnx.ModelProto, path: Path) -> None:
 
 
 def _with_subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """Yields the nodes, and recursively those of their branches and loop bodies."""
     for node in nodes:
         yield node
         for attribute in node.attribute:

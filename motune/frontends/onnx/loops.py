@@ -1,4 +1,9 @@
-"""Writes the IR's loops for the rules that repeat something."""
+"""Builds the IR's `For` and `While` ops for the ONNX operators that iterate: `Loop`, `Scan` and the recurrent layers.
+
+The caller gives the loop body as a callback, which `repeat` calls once to record the body's ops. `e` is the `Importer`,
+the builder of the graph. A *stack* is an output that collects one item from each iteration, which ONNX calls a scan
+output.
+"""
 
 from __future__ import annotations
 
@@ -15,36 +20,39 @@ from motune.ir.sizes import NO_SIZES, Size, Span
 from motune.ir.types import BOOL, TensorType
 
 
-class Turn(NamedTuple):
-    """What one turn of a loop gives."""
+class Iteration(NamedTuple):
+    """The results of one iteration of a loop's body."""
 
+    #: The new values of the loop-carried variables.
     carried: Sequence[Value]
-    #: Values to stack over all turns, each with its place along the stack's first axis.
+    #: One item for each stack, with the index along the stack's first axis at which to store it.
     items: Sequence[tuple[Value, int]] = ()
-    #: A bool scalar that can end the loop early.
-    goes_on: Value | None = None
+    #: A bool scalar that ends the loop early when it is false. None means always true.
+    keep_going: Value | None = None
 
 
-#: Gets the number of the turn, which is a size, and the carried values.
-Body = Callable[[int, Sequence[Value]], Turn]
+#: A callback that records a loop's body. It gets the loop index, as a symbolic integer, and the loop-carried values.
+Body = Callable[[int, Sequence[Value]], Iteration]
 
 
 def repeat(e: Importer, head: int | Value, starts: Sequence[Value], body: Body, index: int = 0) -> list[Value]:
-    """The last carried values, and then the stacks. `index` tells apart the loops of one node.
+    """Adds a loop, and returns the final values of its loop-carried variables, followed by its stacks.
 
-    `head` is the count of turns. Where it is data, or a bool that says whether the loop starts, turns have no numbers.
+    `head` is the trip count, as an int or as a run-time value, or else a bool value that says whether a `While` starts.
+    Only with an int does the body get a real loop index, and may it return items; otherwise its index is 0. `starts`
+    has the initial carried values. `index` tells apart the loops of one node.
     """
     count = None if isinstance(head, Value) else head
     is_empty = count is not None and count == 0
     sizes = NO_SIZES if count is None or is_empty else loop_index(count, str(e.location))
     carried, stacks = [placeholder(e, x.op.type) for x in starts], list[Value]()
     with e.region(sizes) as region:
-        turn = body(Size.named(*sizes.names) if sizes else 0, carried)
-        for start, end in zip(carried, turn.carried, strict=True):
+        iteration = body(Size.named(*sizes.names) if sizes else 0, carried)
+        for start, end in zip(carried, iteration.carried, strict=True):
             changed = f"a value that it carries changes from {start.op.type} to {end.op.type}"
             require(start.op.type == end.op.type, f"{changed}, and must keep its shape and type")
-        results = [turn.goes_on or e.literal(True), *turn.carried]
-        for item, place in turn.items:
+        results = [iteration.keep_going or e.literal(True), *iteration.carried]
+        for item, place in iteration.items:
             assert count is not None
             stacks.append(stack := placeholder(e, item.op.type.with_shape((count, *item.shape))))
             results.append(stack if is_empty else stack.updated((place, *[0] * item.rank), item.unsqueeze(0)))
@@ -59,18 +67,18 @@ def repeat(e: Importer, head: int | Value, starts: Sequence[Value], body: Body, 
 
 
 def item_of(x: Value, place: int) -> Value:
-    """`x[place]`. An empty `x` gives zeros, from which a body that never runs can still tell its results' shapes."""
+    """Returns `x[place]`, or zeros if `x` is empty, so that a body that never runs still gives its results' shapes."""
     if x.shape[0] == 0:
         return x.alike(0).broadcast(x.shape[1:])
     return x.sliced(0, Span(place, 1)).squeeze([0])
 
 
 def stacked(parts: Sequence[Value], axis: int) -> Value:
-    """As `np.stack`."""
+    """Joins the parts along a new axis, as `np.stack` does."""
     parts = [x.unsqueeze(axis) for x in parts]
     return decompositions.concatenate(parts, axis) if parts[1:] else parts[0]
 
 
 def placeholder(e: Importer, type: TensorType) -> Value:
-    """It is in no graph, and becomes an input when its region is closed."""
+    """Returns a stand-in for a loop-carried value, which becomes an input of its region when that is closed."""
     return Value(e, Op(Input("", type), (), type))

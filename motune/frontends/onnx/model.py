@@ -1,4 +1,8 @@
-"""An ONNX model as plain data. It pickles, and needs neither protobuf nor the `onnx` package."""
+"""The dataclasses that hold an ONNX model as plain data, independent of the shapes of its inputs.
+
+`reading.py` builds a `Model` from a file, and `importer.py` converts it to IR graphs. A `Model` pickles, and needs
+neither protobuf nor the `onnx` package.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from motune.ir.types import DTYPE_NAMES, DTYPES, Array, DType, Shape
 #: The element types that the IR has, by their numbers in `onnx.TensorProto`.
 _IDS = {1: "f32", 2: "u8", 3: "i8", 4: "u16", 5: "i16", 6: "i32", 7: "i64", 9: "bool", 11: "f64", 12: "u32", 13: "u64"}
 ELEMENT_TYPES = {number: DTYPES[name] for number, name in _IDS.items()}
-#: These are read as float32, which holds each of their values. Nothing is rounded to them again.
+#: The 16-bit float types. They are read as float32, which holds all their values, and nothing is rounded back to them.
 HALF_TYPES = {10: "float16", 16: "bfloat16"}
 
 
@@ -24,16 +28,20 @@ class Port:
 
     name: str
     dtype: DType
-    #: A dynamic axis has a name in place of its extent. None leaves even the rank open.
+    #: A dynamic axis has a name in place of its extent. None means that not even the rank is declared.
     shape: tuple[int | str, ...] | None
     #: The half type that the file declares, if any. `dtype` is float32 then, and the input may be of either.
     half: str = ""
 
     def widened(self, array: Array) -> Array:
-        """It goes by the name of the dtype, since bfloat16 is not NumPy's own."""
+        """Returns the array as float32 if it has the port's half type, and otherwise unchanged.
+
+        Dtypes are compared by name, since NumPy has no bfloat16 of its own.
+        """
         return array.astype(self.dtype) if self.half and array.dtype.name == self.half else array
 
     def takes(self, dtype: DType, shape: Shape) -> bool:
+        """Returns whether an array of this dtype and shape matches the declaration."""
         if dtype != self.dtype:
             return False
         return self.shape is None or (
@@ -47,13 +55,16 @@ class Port:
 
 @dataclass(frozen=True)
 class Node:
-    #: Its place in the file, from 1. Subgraphs' nodes follow the main graph's. Names are optional, and may repeat.
+    """One use of an ONNX operator. Its inputs and outputs are the names of values."""
+
+    #: The node's position in the file, from 1, with subgraphs' nodes after the main graph's. This number identifies
+    #: the node, since names are optional and may repeat.
     number: int
     name: str
     operator: str
-    #: The opset in which the operator last changed, as of the model's.
+    #: The operator's version: the last opset, up to the model's own, in which its definition changed.
     version: int
-    #: An optional one that is left out is "".
+    #: An optional input or output that is left out has the name "".
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     #: Numbers, strings, tuples of them, a `Constant` for a tensor, and a `Subgraph` for a graph.
@@ -65,7 +76,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Subgraph:
-    """A branch or a loop's body. A name that it does not define is that of a value in a graph around it."""
+    """A branch of an `If`, or the body of a loop. A name that it does not define refers to an enclosing graph."""
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -75,27 +86,32 @@ class Subgraph:
 
 @dataclass(frozen=True)
 class Model:
+    """A whole model: its declared inputs, the names of its outputs, its nodes and its weights."""
+
     name: str
     file: str
     inputs: tuple[Port, ...]
     outputs: tuple[str, ...]
-    #: In order of execution.
+    #: The main graph's nodes, in order of execution.
     nodes: tuple[Node, ...]
-    #: Every graph of the model has these very operators, which is how its graphs share packed weights.
+    #: The initialisers, by name. Every graph imported from the model uses these same `Constant` objects, which lets the
+    #: graphs share the packed copies that kernels read.
     weights: Mapping[str, Constant]
     #: The half types that the file has anywhere. A runtime that rounds to them agrees with motune only that closely.
     halves: tuple[str, ...] = ()
 
     @property
     def stored_bytes(self) -> int:
-        """Of the weights, and of the tensors that are attributes, in subgraphs too."""
+        """The total size of the weights and of tensor attributes, including those in subgraphs."""
         return sum(unbroadcast(each.value).nbytes for each in _tensors(self.nodes, self.weights))
 
     def locate(self, node: Node) -> Location:
+        """Returns a node's source location, in which its number serves as the line."""
         return Location(self.file, node.number, str(node))
 
 
 def _tensors(nodes: Iterable[Node], weights: Mapping[str, Constant]) -> Iterator[Constant]:
+    """Yields the weights and the nodes' tensor attributes, and recursively those of subgraphs."""
     yield from weights.values()
     for node in nodes:
         for value in node.attributes.values():

@@ -1,4 +1,9 @@
-"""An ONNX model as a program."""
+"""Adapts an ONNX model to `Program`, the interface through which motune calls, compiles and tunes any program.
+
+A program *binds* a call, which checks its arguments and computes their *signature* (their dtypes and shapes). It also
+*captures* the graph for a signature, which here means importing the model at those shapes. A *named size* is a symbolic
+dimension, with which one graph serves many shapes.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +29,7 @@ from motune.ir.types import Array, Shape, TensorType
 
 
 def open_model(path: Path) -> ModelProgram:
+    """Reads a `.onnx` file as a program. The optional `onnx` package is imported only when this is called."""
     if not importlib.util.find_spec("onnx"):
         raise ArgumentError(f"{path}: reading a model needs the onnx package; run pip install onnx")
     from motune.frontends.onnx.reading import read_model
@@ -33,7 +39,7 @@ def open_model(path: Path) -> ModelProgram:
 
 @dataclass(frozen=True)
 class Import(Capture):
-    """A model at one set of input shapes, which may have named sizes."""
+    """The graph of a model at one set of input shapes, which may have named sizes, and the names of its outputs."""
 
     outputs: tuple[str, ...]
 
@@ -42,10 +48,10 @@ class Import(Capture):
 
 
 class ModelProgram(FlatProgram):
-    """Returns a dict of arrays by output name."""
+    """An ONNX model as a program. It takes arrays by position or name, and returns a dict of arrays by output name."""
 
     def __init__(self, model: Model, path: Path | None = None) -> None:
-        """With the `path` of its file, other runtimes can run it."""
+        """`path` is the model's file, which other runtimes need to run it for comparison. Pickling drops it."""
         self.model, self.name, self.path = model, model.name, path
         self.input_names = [port.name for port in model.inputs]
         self._declarations = [*map(str, model.inputs)]
@@ -58,18 +64,21 @@ class ModelProgram(FlatProgram):
         self._folded: Folded = WeakValueDictionary()
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+        """Checks a call's arguments against the declared inputs, and returns them as arrays with their signature."""
         values = in_order(self.name, self.input_names, args, kwargs)
         arrays = [
             x if type(x) is np.ndarray and not port.half else self._convert(x, port)
             for x, port in zip(values, self.model.inputs, strict=True)
         ]
         types = [(ELEMENT_NAMES.get(array.dtype), array.shape) for array in arrays]
-        # A decoder has scores of caches, which are declared alike and are of one type.
+        # Only one input is checked for each distinct pair of declaration and type. A decoder has dozens of key and
+        # value caches that are all alike.
         for index in dict(zip(zip(self._declarations, types, strict=True), itertools.count())).values():
             self._convert(arrays[index], self.model.inputs[index])
         return Call(args, kwargs, ((), *types), arrays)
 
     def _convert(self, value: Any, port: Port) -> Array:
+        """Returns an argument as an array that the declared input accepts, or raises `ArgumentError` with advice."""
         array = np.asarray(value) if isinstance(value, np.generic | int | float) else value
         array = port.widened(array) if type(array) in PLAIN_ARRAYS else array
         if type(array) in PLAIN_ARRAYS and port.takes(array.dtype.newbyteorder("="), array.shape):
@@ -91,6 +100,7 @@ class ModelProgram(FlatProgram):
         return self.at([shape_at(sizes, name, array.shape) for name, array in self.leaves(call).items()])
 
     def at(self, shapes: Sequence[Shape]) -> Import:
+        """Imports the model for inputs of these shapes."""
         types = [TensorType(port.dtype, shape) for port, shape in zip(self.model.inputs, shapes, strict=True)]
         return Import(import_model(self.model, types, self._folded), self.model.outputs)
 

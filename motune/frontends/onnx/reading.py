@@ -1,4 +1,9 @@
-"""Reads a `.onnx` file into a `Model`."""
+"""Reads a `.onnx` file into a `Model`, the plain data from which graphs are imported.
+
+`read_model` parses the file, inlines its local functions, and drops the nodes that no output needs. It then reports
+everything unsupported in one error, validates what is left, and converts it from protobuf. A *port* is a declared input
+or output of a graph, and an *obstacle* is an unsupported feature together with where it occurs.
+"""
 
 from __future__ import annotations
 
@@ -23,22 +28,24 @@ from motune.frontends.onnx.model import ELEMENT_TYPES, HALF_TYPES, Model, Node, 
 from motune.ir.limits import require_small_file
 from motune.ir.ops import Constant
 
-_AGAIN = "download or export it again"
+_REFETCH_ADVICE = "download or export it again"
+#: The dtype that each supported ONNX element type is read as.
 _TYPES = ELEMENT_TYPES | dict.fromkeys(HALF_TYPES, ELEMENT_TYPES[TensorProto.FLOAT])
 #: The attributes that give a type to compute in.
 _TYPE_ATTRIBUTES = ("to", "stash_type", "softmax_precision")
 
-#: By domain. The standard one is "".
+#: The model's opset version for each operator domain. The standard domain is "".
 Opsets = Mapping[str, int]
 
 
 def read_model(path: Path) -> Model:
+    """Returns the model in a file. It raises `ArgumentError` if the file is unreadable, invalid or unsupported."""
     proto = _parse(path)
     graph = proto.graph
     opsets = {_domain(each.domain): each.version for each in reversed(proto.opset_import)}
     weights = {tensor.name for tensor in graph.initializer}
     ports = [port for port in graph.input if port.name not in weights]
-    scope = _needed(graph, itertools.count(1), path)
+    scope = _live_scope(graph, itertools.count(1), path)
 
     try:
         support.require_float(path.name, [node.op_type for each in scope.nested() for node in each.nodes.values()])
@@ -55,18 +62,19 @@ def read_model(path: Path) -> Model:
             outputs=main.outputs,
             nodes=main.nodes,
             weights=main.weights,
-            halves=_halves(scope),
+            halves=_half_types(scope),
         )
     except (ValidationError, TypeError, ValueError) as error:
         # Protobuf hands over a damaged string as bytes.
-        raise ArgumentError(f"{path} is not a valid ONNX model ({_first_line(error)}); {_AGAIN}") from None
+        raise ArgumentError(f"{path} is not a valid ONNX model ({_first_line(error)}); {_REFETCH_ADVICE}") from None
 
 
 def _parse(path: Path) -> onnx.ModelProto:
+    """Parses the file without its external weights, and inlines its local functions."""
     try:
         require_small_file(path, "save the model with its weights as external data")
         proto = onnx.load_model(path, "protobuf", load_external_data=False)
-        # Any prefix of a message that ends between two fields parses, the empty one included.
+        # Protobuf accepts a file that is empty or cut off between two fields, so the essential fields are checked.
         if not (proto.graph.output and proto.opset_import):
             raise DecodeError
         require_few_nodes(proto, path)
@@ -74,35 +82,37 @@ def _parse(path: Path) -> onnx.ModelProto:
     except OSError as error:
         raise ArgumentError(f"{path}: cannot read the model: {error.strerror}") from None
     except (DecodeError, ValidationError, RuntimeError):
-        raise ArgumentError(f"{path} is not a whole ONNX model; {_AGAIN}") from None
+        raise ArgumentError(f"{path} is not a whole ONNX model; {_REFETCH_ADVICE}") from None
 
 
 @dataclass(frozen=True)
 class _Scope:
-    """The part of a graph that its outputs depend on."""
+    """The live part of a graph or subgraph: the nodes and weights that its outputs depend on."""
 
     graph: onnx.GraphProto
-    #: By number.
+    #: The live nodes, by their position in the file.
     nodes: dict[int, onnx.NodeProto]
     #: The subgraphs of those nodes, by number and attribute.
     bodies: dict[int, dict[str, _Scope]]
     weights: list[TensorProto]
-    #: The names that it reads from the graphs around it.
+    #: The names that the graph reads from enclosing graphs.
     free: set[str]
 
     def nested(self) -> Iterator[_Scope]:
+        """Yields this scope, and all those nested in it."""
         yield self
         for bodies in self.bodies.values():
             for body in bodies.values():
                 yield from body.nested()
 
 
-def _needed(graph: onnx.GraphProto, numbers: Iterator[int], path: Path, depth: int = 0) -> _Scope:
+def _live_scope(graph: onnx.GraphProto, numbers: Iterator[int], path: Path, depth: int = 0) -> _Scope:
+    """Numbers a graph's nodes from `numbers`, and returns its live part. Subgraphs are handled recursively."""
     if depth > MAX_DEPTH:
         raise ArgumentError(f"{path}: its branches and loops nest more than {MAX_DEPTH} deep; flatten them")
     nodes = {next(numbers): node for node in graph.node}
     bodies = {
-        number: {x.name: _needed(x.g, numbers, path, depth + 1) for x in node.attribute if x.type == x.GRAPH}
+        number: {x.name: _live_scope(x.g, numbers, path, depth + 1) for x in node.attribute if x.type == x.GRAPH}
         for number, node in nodes.items()
     }
     wanted, needed = {port.name for port in graph.output}, []
@@ -112,20 +122,24 @@ def _needed(graph: onnx.GraphProto, numbers: Iterator[int], path: Path, depth: i
             needed.append(number)
     nodes = {number: nodes[number] for number in reversed(needed)}
     weights = [tensor for tensor in graph.initializer if tensor.name in wanted]
-    free = wanted.difference(_given(graph), *(node.output for node in nodes.values()))
+    free = wanted.difference(_predefined_names(graph), *(node.output for node in nodes.values()))
     return _Scope(graph, nodes, {number: bodies[number] for number in nodes}, weights, free)
 
 
-def _given(graph: onnx.GraphProto) -> list[str]:
+def _predefined_names(graph: onnx.GraphProto) -> list[str]:
+    """Returns the names that a graph defines before its first node: those of its inputs and initialisers."""
     return [*(port.name for port in graph.input), *(tensor.name for tensor in graph.initializer)]
 
 
 def _check(scope: _Scope, context: onnx.checker.C.CheckerContext, outer: ChainMap[str, None]) -> None:
-    """Unlike `onnx.checker.check_model`, it needs no copy of the weights and lets a shape go undeclared."""
-    defined = outer.new_child(dict.fromkeys(_given(scope.graph)))
+    """Validates each node with ONNX's checker, and checks that each name is defined once, before it is used.
+
+    Unlike `onnx.checker.check_model`, this needs no copy of the weights, and allows a shape to be undeclared.
+    """
+    defined = outer.new_child(dict.fromkeys(_predefined_names(scope.graph)))
     for number, node in scope.nodes.items():
         if not any(external_data_helper.uses_external_data(each.t) for each in node.attribute):
-            onnx.checker.check_node(_hollow(node) if scope.bodies[number] else node, context)
+            onnx.checker.check_node(_without_subgraphs(node) if scope.bodies[number] else node, context)
         if missing := [name for name in node.input if name and name not in defined]:
             raise ValueError(f"node {number} reads {missing[0]!r}, which nothing before it defines")
         if repeated := [name for name in node.output if name and name in defined]:
@@ -137,8 +151,8 @@ def _check(scope: _Scope, context: onnx.checker.C.CheckerContext, outer: ChainMa
         raise ValueError(f"nothing defines the output {missing[0]!r}")
 
 
-def _hollow(node: onnx.NodeProto) -> onnx.NodeProto:
-    """The node with its subgraphs emptied, since the checker of one node does not know the names around it."""
+def _without_subgraphs(node: onnx.NodeProto) -> onnx.NodeProto:
+    """Returns a copy of the node with empty subgraphs, since `check_node` cannot see the outer names they read."""
     empty = onnx.GraphProto(name="empty")
     attributes = [AttributeProto(name=x.name, type=x.type, g=empty) if x.type == x.GRAPH else x for x in node.attribute]
     return onnx.NodeProto(
@@ -150,6 +164,7 @@ def _hollow(node: onnx.NodeProto) -> onnx.NodeProto:
 
 
 def _port_obstacles(graph: onnx.GraphProto, inputs: list[onnx.ValueInfoProto]) -> Iterator[support.Obstacle]:
+    """Yields an obstacle for each input or output that is not a tensor of a supported element type."""
     for role, ports in (("input", inputs), ("output", [port for port in graph.output if port.HasField("type")])):
         for port in ports:
             if not port.type.HasField("tensor_type"):
@@ -159,6 +174,10 @@ def _port_obstacles(graph: onnx.GraphProto, inputs: list[onnx.ValueInfoProto]) -
 
 
 def _obstacles(scope: _Scope, opsets: Opsets, outer: ChainMap[str, int]) -> Iterator[support.Obstacle]:
+    """Yields an obstacle for each unsupported operator, attribute or tensor type in a scope and its subgraphs.
+
+    `outer` has the element types of the enclosing graphs' weights, by name.
+    """
     for sparse in scope.graph.sparse_initializer:
         yield "a sparse tensor", f"weight {sparse.values.name}"
     stored = outer.new_child({tensor.name: tensor.data_type for tensor in scope.weights})
@@ -181,6 +200,7 @@ def _obstacles(scope: _Scope, opsets: Opsets, outer: ChainMap[str, int]) -> Iter
 
 
 def _why_not(node: onnx.NodeProto, opsets: Opsets) -> str | None:
+    """Returns what is unsupported about a node's operator, version or attributes, or None if nothing is."""
     domain, names = _domain(node.domain), [each.name for each in node.attribute]
     opset = opsets.get(domain, 0)
     if domain == support.ML_DOMAIN:
@@ -195,7 +215,10 @@ def _domain(name: str) -> str:
 
 
 def _version(node: onnx.NodeProto, opset: int) -> int:
-    """The opset that defines a node's operator for a model of this one, or 0 if there is none."""
+    """Returns the version of a node's operator in a model of this opset, or 0 if the opset lacks that operator.
+
+    For an opset that is newer than the installed `onnx` package, it returns the opset itself.
+    """
     if opset > onnx.defs.onnx_opset_version():
         return opset
     key = node.op_type, opset, _domain(node.domain)
@@ -207,7 +230,7 @@ def _type_name(number: int) -> str:
     return f"the type {TensorProto.DataType.Name(number).lower() if known else number}"
 
 
-# Conversions
+# Conversions from protobuf to the classes of `model.py`
 
 
 def _port(port: onnx.ValueInfoProto) -> Port:
@@ -220,7 +243,8 @@ def _port(port: onnx.ValueInfoProto) -> Port:
     return Port(port.name, _TYPES[declared.elem_type], shape, HALF_TYPES.get(declared.elem_type, ""))
 
 
-def _halves(scope: _Scope) -> tuple[str, ...]:
+def _half_types(scope: _Scope) -> tuple[str, ...]:
+    """Returns the names of the 16-bit float types that occur in the model's ports, attributes or weights."""
     types = {port.type.tensor_type.elem_type for port in (*scope.graph.input, *scope.graph.output)}
     for each in scope.nested():
         attributes = (x for node in each.nodes.values() for x in node.attribute)
@@ -241,15 +265,16 @@ def _subgraph(scope: _Scope, opsets: Opsets, path: Path) -> Subgraph:
 
 
 def _node(number: int, node: onnx.NodeProto, bodies: dict[str, _Scope], opsets: Opsets, path: Path) -> Node:
+    """Converts a node, with its attributes as Python values. A cast to a 16-bit float becomes one to float32."""
     plain = (each for each in node.attribute if each.name not in bodies)
     attributes = {each.name: _attribute(onnx.helper.get_attribute_value(each), path) for each in plain}
     attributes |= {name: _subgraph(body, opsets, path) for name, body in bodies.items()}
-    # A cast to a half type marks where a runtime saves memory. Rounding there would only add noise, and the tuner
-    # would take each rounding that flips for an error of its own.
+    # A cast to a half type marks where a runtime saves memory. Rounding there would only add noise: when a small
+    # change upstream flips such a rounding, the tuner would count the whole jump as an error of reduced precision.
     halved = (each.name for each in node.attribute if each.name in _TYPE_ATTRIBUTES and each.i in HALF_TYPES)
     attributes |= dict.fromkeys(halved, TensorProto.FLOAT)
     if node.domain == support.ML_DOMAIN:
-        # These are its weights. As tensors they are saved as arrays, and the model's graphs share them.
+        # Lists of floats are such a node's weights. As constants they are saved as arrays, and shared between graphs.
         floats = (each for each in node.attribute if each.type == each.FLOATS)
         attributes |= {each.name: Constant(np.array(each.floats, np.float32), each.name) for each in floats}
     version = _version(node, opsets[_domain(node.domain)])
@@ -265,6 +290,7 @@ def _attribute(value: Any, path: Path) -> Any:
 
 
 def _constant(tensor: TensorProto, path: Path) -> Constant:
+    """Loads a tensor, from an external file if need be, as a constant. A 16-bit float is widened to float32."""
     try:
         array = numpy_helper.to_array(tensor, str(path.parent))
     except (ValidationError, OSError, ValueError) as error:

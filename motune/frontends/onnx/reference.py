@@ -1,4 +1,8 @@
-"""Checks a model's import against another runtime. The interpreter runs the import, so it cannot see its faults."""
+"""Checks motune's import of an ONNX model against an independent runtime, before the model is tuned.
+
+The tuner measures errors against motune's interpreter. That runs the imported graph, so it cannot reveal a mistake in
+the import itself. `driver/rivals.py` runs this check on the samples, the user's example inputs.
+"""
 
 from __future__ import annotations
 
@@ -19,20 +23,26 @@ from motune.ir.control import Control
 from motune.ir.graph import Graph
 from motune.ir.types import Array
 
-#: The most elements of all a graph's values for `onnx.reference`, which computes some one by one in Python.
-_FEW_ELEMENTS = 1 << 22
+#: `onnx.reference` is used only if the graph's values have at most this many elements in total, since it computes some
+#: operators element by element in Python.
+_MAX_REFERENCE_ELEMENTS = 1 << 22
 
+#: A runtime's `run` method, which takes the names of the wanted outputs and the inputs by name.
 _Run = Callable[[Sequence[str], Mapping[str, Array]], Sequence[Any]]
 
 
 class Reference:
-    """ONNX Runtime on each sample, or else `onnx.reference` on the first, if the model is small."""
+    """Runs a model's file in another runtime, to check the import and to be timed against the tuned program.
+
+    ONNX Runtime checks every sample that it is given. If it cannot run the model, `onnx.reference` checks the first
+    sample, provided the model is small. `name` is the runtime in use, or "interpreter" if there is none.
+    """
 
     def __init__(self, path: Path, model: Model, threads: int | None) -> None:
         self._path, self._model, self._threads = path, model, threads
         self.name: Literal["onnxruntime", "onnx.reference", "interpreter"] = "interpreter"
         self._run: _Run | None = None
-        # Other runtimes round to the half types, and motune does not.
+        # No runtime is tried on a model with 16-bit floats, since others round to those types and motune does not.
         self._has_tried = bool(model.halves)
 
     def __call__(self, /, *args: Array, **kwargs: Array) -> Sequence[Any]:
@@ -40,7 +50,7 @@ class Reference:
         return self._run(self._model.outputs, self._feed(args) | kwargs)
 
     def check(self, graph: Graph, inputs: Sequence[Array], computed: Sequence[Array]) -> None:
-        """`computed` are the interpreter's outputs."""
+        """Raises `ArgumentError` if the runtime's outputs disagree with `computed`, the interpreter's outputs."""
         if (expected := self._outputs(graph, inputs)) is None or not disagreement(graph, inputs, computed, expected):
             return
         place = self._first_difference(inputs)
@@ -50,13 +60,17 @@ class Reference:
         )
 
     def _outputs(self, graph: Graph, inputs: Sequence[Array]) -> list[Array] | None:
+        """Returns the runtime's outputs, or None if this sample goes unchecked. The first call chooses the runtime."""
         if self._has_tried:
             return self._try(inputs) if self.name == "onnxruntime" else None
         self._has_tried = True
         names: list[Literal["onnxruntime", "onnx.reference"]] = []
         if importlib.util.find_spec("onnxruntime"):
             names.append("onnxruntime")
-        if sum(op.type.size if not isinstance(op.operator, Control) else math.inf for op in graph.ops) <= _FEW_ELEMENTS:
+        if (
+            sum(op.type.size if not isinstance(op.operator, Control) else math.inf for op in graph.ops)
+            <= _MAX_REFERENCE_ELEMENTS
+        ):
             names.append("onnx.reference")
         for self.name in names:
             self._run = None
@@ -66,13 +80,17 @@ class Reference:
         return None
 
     def _try(self, inputs: Sequence[Array]) -> list[Array] | None:
-        """None if the runtime lacks an operator, a type or an opset. Each has errors of its own for that."""
+        """Runs the model in the current runtime, and returns its outputs, or None if that fails.
+
+        A runtime may lack an operator, a type or an opset, and each has its own exception classes for that.
+        """
         with contextlib.suppress(Exception), np.errstate(all="ignore"):
             self._run = self._run or self._open(str(self._path))
             return [*map(np.asarray, self._run(self._model.outputs, self._feed(inputs)))]
         return None
 
     def _open(self, model: str | onnx.ModelProto) -> Any:
+        """Loads a model into the current runtime, and returns the function that runs it."""
         if self.name == "onnx.reference":
             from onnx.reference import ReferenceEvaluator
 
@@ -88,7 +106,7 @@ class Reference:
         return {port.name: np.asarray(x, port.dtype) for port, x in zip(self._model.inputs, inputs, strict=False)}
 
     def _first_difference(self, inputs: Sequence[Array]) -> str:
-        """Runs both again with every value as an output."""
+        """Runs both sides again with every value as an output, and returns where the first differing node is."""
         model, proto = self._model, onnx.load(self._path)
         known = {name for node in proto.graph.node for name in node.output if name}
         names = [name for node in model.nodes for name in node.outputs if name in known]

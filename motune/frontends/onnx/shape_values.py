@@ -1,6 +1,8 @@
-"""Computes with the small integer tensors that a model makes of shapes, where some entries are named sizes.
+"""Constant folding for the small integer tensors that an ONNX model computes from shapes, when some are symbolic.
 
-Such a tensor is an array of Python objects, so NumPy rearranges it, and the sizes do their own arithmetic.
+The graph builder calls `compute` for an op whose operands hold *named sizes*: symbolic integers for the dimensions that
+vary between calls. Such a tensor is an array of Python objects, so NumPy can rearrange it, and the sizes' overloaded
+operators do the arithmetic.
 """
 
 from __future__ import annotations
@@ -14,12 +16,12 @@ from motune.ir.ops.functions import FUNCTIONS
 from motune.ir.sizes import is_symbolic
 from motune.ir.types import Array, TensorType
 
-#: No shape has more entries.
+#: The largest result that is folded. No shape has more entries than this.
 MAX_ENTRIES = 64
 
 
 def compute(function: Operator, operands: Sequence[Array], result: TensorType) -> Array | None:
-    """The op's entries, or None if it is left to run in each call."""
+    """Returns an operator's result as an array of ints and named sizes, or None if it must be computed at run time."""
     if result.dtype.kind not in "ib" or is_symbolic(function, result) or result.size > MAX_ENTRIES:
         return None
     first, *others = (x.astype(object) for x in operands)
@@ -39,6 +41,6 @@ def compute(function: Operator, operands: Sequence[Array], result: TensorType) -
         case _:
             return None
     array = np.array(entries, object)
-    # A narrower type than int64 would wrap around.
+    # The entries never wrap around, so a result in a type narrower than int64 is folded only if they all fit it.
     fits = result.dtype.itemsize == 8 or result.dtype.kind == "b"
     return array if fits or all(abs(x) <= np.iinfo(result.dtype.name).max for x in array.flat) else None

@@ -1,4 +1,8 @@
-"""Why a model cannot be imported. The user learns every reason at once."""
+"""Decides which ONNX operators, opsets and attributes can be imported, and reports all the unsupported ones at once.
+
+It is used when a model is read from a `.onnx` file or from a saved program. An operator is supported if `RULES` has a
+function that imports it, and an attribute if that function takes it.
+"""
 
 from __future__ import annotations
 
@@ -9,26 +13,29 @@ from collections.abc import Collection, Iterable
 from motune.errors import ArgumentError
 from motune.frontends.onnx.rules.table import RULES
 
-#: The rules follow the operators' definitions between these. A model of another opset passes if its operators do.
+#: The rules implement the operators as this range of opsets defines them. A model of another opset is accepted if each
+#: of its operators has a definition from that range.
 OLDEST_OPSET, NEWEST_OPSET = 11, 29
-#: The domain of classical machine learning, whose opsets are counted apart. No name is in both domains.
+#: The domain of classical machine learning, which has its own opset numbers. It shares no operator name with the
+#: standard domain, so one table of rules serves both.
 ML_DOMAIN, NEWEST_ML_OPSET = "ai.onnx.ml", 5
 
-#: What is unsupported, and where.
+#: A pair of phrases: an unsupported feature, and where it occurs in the model.
 Obstacle = tuple[str, str]
 
 _QUANTISED = re.compile(r"[Qq]uantize|^QLinear|^QGemm|^QAttention|^QOrdered|Integer|NBits$|Bnb4$")
-#: Later versions of these only take more.
-_OLDER = {"Scan": 9}
+#: Operators that are accepted from a version before `OLDEST_OPSET`, since later versions only extend that one.
+_OLDER_VERSIONS = {"Scan": 9}
 _PLACES_SHOWN = 8
-#: For what skl2onnx writes unless it is told otherwise.
-_WAYS_OUT = {
+#: Advice to add to the error, for unsupported features that skl2onnx writes by default.
+_ADVICE = {
     f"{ML_DOMAIN}.ZipMap": "export with options={'zipmap': False}",
     "LinearClassifier with the attribute classlabels_strings": "train it on integer labels",
 }
 
 
 def require_float(file: str, operators: Iterable[str]) -> None:
+    """Raises `ArgumentError` if the operators' names show that the model is already quantised."""
     if found := sorted(set(filter(_QUANTISED.search, operators))):
         raise ArgumentError(
             f"{file} is already quantised (it has {', '.join(found)}); pass the float32 model that it was made from, "
@@ -37,10 +44,13 @@ def require_float(file: str, operators: Iterable[str]) -> None:
 
 
 def why_not(operator: str, version: int, oldest: int, attributes: Collection[str]) -> str | None:
-    """`version` is the operator's in the model, and `oldest` its version in `OLDEST_OPSET`."""
+    """Returns a phrase for what is unsupported about a node, or None if it can be imported.
+
+    `version` is the operator's version in the model, or 0 if it has none. `oldest` is its version in `OLDEST_OPSET`.
+    """
     if operator not in RULES or not version:
         return operator
-    if not min(oldest, _OLDER.get(operator, oldest)) <= version <= NEWEST_OPSET:
+    if not min(oldest, _OLDER_VERSIONS.get(operator, oldest)) <= version <= NEWEST_OPSET:
         return f"{operator} as of opset {version} (convert the model to one from {OLDEST_OPSET} to {NEWEST_OPSET})"
     if unknown := [name for name in attributes if not RULES[operator].takes(name)]:
         return f"{operator} with the attribute {', '.join(unknown)}"
@@ -48,6 +58,7 @@ def why_not(operator: str, version: int, oldest: int, attributes: Collection[str
 
 
 def why_not_ml(operator: str, opset: int, is_defined: bool, attributes: Collection[str]) -> str | None:
+    """Does the same as `why_not` for a node of `ML_DOMAIN`. `is_defined` says whether `opset` has the operator."""
     if operator not in RULES or not is_defined:
         return f"{ML_DOMAIN}.{operator}"
     if opset > NEWEST_ML_OPSET:
@@ -56,9 +67,10 @@ def why_not_ml(operator: str, opset: int, is_defined: bool, attributes: Collecti
 
 
 def require_none(file: str, obstacles: Iterable[Obstacle]) -> None:
+    """Raises one `ArgumentError` that lists all the obstacles, grouped by cause, if there are any."""
     places: dict[str, list[str]] = defaultdict(list)
     for cause, place in obstacles:
-        places[f"{cause} ({_WAYS_OUT[cause]})" if cause in _WAYS_OUT else cause].append(place)
+        places[f"{cause} ({_ADVICE[cause]})" if cause in _ADVICE else cause].append(place)
     if places:
         lines = "".join(f"  {cause}: {_listed(each)}\n" for cause, each in places.items())
         raise ArgumentError(

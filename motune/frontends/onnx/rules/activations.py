@@ -1,4 +1,8 @@
-"""Activation functions."""
+"""Imports ONNX's activation operators, such as `Relu`, `Gelu` and `Softmax`, as elementwise IR ops and reductions.
+
+`@rule` registers a function for the named operators. It gets the graph builder `e`, and then a node's inputs and
+attributes.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +22,7 @@ def relu(e: Importer, x: Value) -> Value:
 
 @rule("LeakyRelu", "PRelu")
 def leaky_relu(e: Importer, x: Value, alpha: Value | float = 0.01) -> Value:
+    """Imports `LeakyRelu`, whose slope `alpha` is an attribute, and `PRelu`, whose slope is its second input."""
     return where(x < 0, x * alpha, x)
 
 
@@ -95,6 +100,7 @@ def log_softmax(e: Importer, x: Value, *, axis: int | None = None) -> Value:
 
 
 def _softmax_axes(e: Importer, x: Value, axis: int | None) -> list[int]:
+    """Returns the axes that a softmax normalises over: `axis` alone, or before opset 13 all axes from `axis` on."""
     if e.node.version < 13:
         return list(range(x.axis(1 if axis is None else axis), x.rank))
     return [-1 if axis is None else axis]

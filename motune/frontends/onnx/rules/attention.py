@@ -1,4 +1,8 @@
-"""`Attention` and `RotaryEmbedding`, which exporters write from opset 23 on. Each of the two products is a site."""
+"""Imports ONNX's `Attention` and `RotaryEmbedding` operators, which exporters write from opset 23 on, as IR ops.
+
+Each rule gets the graph builder `e`, and then a node's inputs and attributes. Attention is expanded into two matrix
+products with a softmax between them, and the tuner chooses each product's precision separately.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +39,11 @@ def attention(
     softmax_precision: int = 1,
     qk_matmul_output_mode: int = 0,
 ) -> list[Value]:
-    """The softmax runs in the type of `q`, whatever `softmax_precision` asks for."""
+    """Returns the attention's output, the keys and values with their past, and the scores at the requested stage.
+
+    The mask, the causal and window limits, and `lengths` all become one additive bias on the scores. The softmax runs
+    in the type of `q`, whatever `softmax_precision` asks for.
+    """
     has_joined_heads = q.rank == 3
     if has_joined_heads:
         q, k, v = _split_heads(q, q_num_heads), _split_heads(k, kv_num_heads), _split_heads(v, kv_num_heads)
@@ -44,12 +52,13 @@ def attention(
         k, v = decompositions.append(past_k, k, 2), decompositions.append(past_v, v, 2)
     batch, heads, queries, width = q.shape
 
-    # The standard scales before the product, which keeps that in range.
-    raw = product(e, q * (1 / math.sqrt(width) if scale is None else scale), _shared(k, heads).mT, 0)
+    # As in the standard, the scale is applied before the product, which keeps the product from overflowing.
+    raw = product(e, q * (1 / math.sqrt(width) if scale is None else scale), _repeat_heads(k, heads).mT, 0)
     capped = softcap * (raw / softcap).apply("tanh") if softcap > 0 else raw
 
     keys = decompositions.positions(e, k.shape[2])
     lengths = lengths and lengths.reshape((batch, 1, 1, 1))
+    # `first` is the position of the first query among the keys, and `ahead` is how far each key is after each query.
     first = past_k.shape[2] if past_k else lengths - queries if lengths else 0
     ahead = keys - (decompositions.positions(e, queries).reshape((queries, 1)) + first)
     limits = [
@@ -61,10 +70,10 @@ def attention(
     biases = [_as_bias(e, each, raw) for each in filter(None, [mask, *limits])]
     bias = sum(biases[1:], biases[0]) if biases else None
     # A query that may see no key gives zeros, where the softmax would give NaN.
-    is_blind = bias and bias.reduce("maximum", range(bias.rank)[-1:]).apply("equal", -math.inf)
-    weights = decompositions.softmax(capped + _zero_where(is_blind, bias) if bias else capped, [-1])
-    y = _zero_where(is_blind, product(e, weights.cast(v.dtype), _shared(v, heads), 1))
-    stages = [raw, capped, capped + bias if bias else capped, _zero_where(is_blind, weights)]
+    is_fully_masked = bias and bias.reduce("maximum", range(bias.rank)[-1:]).apply("equal", -math.inf)
+    weights = decompositions.softmax(capped + _zero_where(is_fully_masked, bias) if bias else capped, [-1])
+    y = _zero_where(is_fully_masked, product(e, weights.cast(v.dtype), _repeat_heads(v, heads), 1))
+    stages = [raw, capped, capped + bias if bias else capped, _zero_where(is_fully_masked, weights)]
 
     if has_joined_heads:
         y = y.move_axis(1, 2).reshape((batch, queries, heads * y.shape[-1]))
@@ -83,6 +92,10 @@ def rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Value:
+    """Rotates pairs of elements of each head by angles that depend on the position.
+
+    A pair is two neighbours if `interleaved`, and otherwise one element from each half of the rotated width.
+    """
     require(x.rank == 4 or (x.rank == 3 and num_heads > 0), f"{x.op.type} needs an axis of heads, or num_heads")
     heads = x if x.rank == 4 else x.reshape((*x.shape[:2], num_heads, x.shape[2] // num_heads))
     width = rotary_embedding_dim or heads.shape[-1]
@@ -97,21 +110,25 @@ def rotary_embedding(
     lead = (cos.shape[0], 1, cos.shape[1]) if x.rank == 4 else (*cos.shape[:2], 1)
     cos, sin = (each.reshape((*lead, 1, width // 2)).move_axis(-2, axis) for each in (cos, sin))
     signs = e.literal([[-1], [1]], x.dtype).move_axis(-2, axis)
-    turned = (pairs * cos + pairs.sliced(axis, range(2)[::-1]) * (sin * signs)).reshape((*heads.shape[:3], width))
-    return (turned if width == heads.shape[-1] else heads.updated((0,) * 4, turned)).reshape(x.shape)
+    rotated = (pairs * cos + pairs.sliced(axis, range(2)[::-1]) * (sin * signs)).reshape((*heads.shape[:3], width))
+    return (rotated if width == heads.shape[-1] else heads.updated((0,) * 4, rotated)).reshape(x.shape)
 
 
 def _split_heads(x: Value, heads: int) -> Value:
+    """Rearranges (batch, length, heads × width) to (batch, heads, length, width)."""
     return x.reshape((*x.shape[:2], heads, x.shape[2] // heads)).move_axis(2, 1)
 
 
-def _shared(x: Value, heads: int) -> Value:
-    """Keys or values, with each head repeated for the query heads that share it."""
+def _repeat_heads(x: Value, heads: int) -> Value:
+    """Returns keys or values with each head repeated for the query heads that share it, for grouped-query attention."""
     return x if x.shape[1] == heads else decompositions.repeat(x, 1, heads // x.shape[1])
 
 
 def _as_bias(e: Importer, mask: Value, scores: Value) -> Value:
-    """A term for the scores. From opset 24 on, a short mask hides the remaining keys. Before, it broadcasts."""
+    """Returns a mask as a term to add to the scores. A bool mask gives 0 where it is true, and -inf elsewhere.
+
+    From opset 24 on, a mask that is shorter than the keys hides the remaining ones. Before that, it broadcasts.
+    """
     bias = where(mask, e.literal(0, scores.dtype), -math.inf) if mask.dtype == BOOL else mask.cast(scores.dtype)
     if e.node.version < 24 or not bias.rank:
         return bias
@@ -120,4 +137,5 @@ def _as_bias(e: Importer, mask: Value, scores: Value) -> Value:
 
 
 def _zero_where(condition: Value | None, x: Value) -> Value:
+    """Returns `x` with zeros where `condition` holds. It adds no op if that is None, or constant and all false."""
     return where(condition, 0, x) if condition and (condition.array is None or condition.array.any()) else x

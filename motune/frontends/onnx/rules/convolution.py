@@ -1,7 +1,10 @@
-"""Convolution and pooling, over any number of spatial axes.
+"""Imports ONNX's convolution and pooling operators as IR ops, for any number of spatial axes.
 
-ONNX puts the channels second. These rules work with them last, where a row of a window is contiguous and a 1×1
-convolution is a product as it stands. The transposes on either side are views, and those of two layers cancel.
+Each takes a sliding-window view of its padded input. A *tap* is one position within a window. A convolution is then a
+matrix product with a row for each window (im2col), and pooling is a reduction over the taps. `e` is the graph builder.
+
+ONNX puts the channels second. These rules move them last, where a row of a window is contiguous and a 1×1 convolution
+is a plain matrix product. The transposes on either side are views, and those of consecutive layers cancel.
 """
 
 from __future__ import annotations
@@ -26,23 +29,28 @@ _GEOMETRY = ("auto_pad", "dilations", "pads", "strides")
 
 @dataclass(frozen=True)
 class _Sweep:
-    """How a window moves along one spatial axis."""
+    """The geometry of a sliding window along one spatial axis."""
 
+    #: The input's length, without padding.
     extent: int
+    #: The kernel's length.
     taps: int
     stride: int
     dilation: int
+    #: `before` and `after` are the padding at the two ends.
     before: int
     after: int
-    #: Whether a last window may reach past the padding.
+    #: Whether a last window may reach past the padding, as with `ceil_mode`.
     rounds_up: bool
 
     @property
     def span(self) -> int:
+        """The length of input that one window covers, with dilation."""
         return (self.taps - 1) * self.dilation + 1
 
     @property
     def count(self) -> int:
+        """The number of windows, which is the output's length."""
         slack = self.before + self.extent + self.after - self.span
         if not self.rounds_up:
             return slack // self.stride + 1
@@ -51,24 +59,25 @@ class _Sweep:
 
     @property
     def overhang(self) -> int:
+        """How far the last window reaches past the padding."""
         return max((self.count - 1) * self.stride + self.span - self.before - self.extent - self.after, 0)
 
     def taps_inside(self, e: Importer, with_padding: bool) -> Value:
-        """For each window, how many of its taps fall on the data."""
+        """Returns, for each window, how many of its taps fall on the data, or `with_padding` on the padded data."""
         starts = decompositions.positions(e, self.count).reshape((self.count, 1)) * self.stride - self.before
         places = starts + decompositions.positions(e, self.taps) * self.dilation
         low, high = (-self.before, self.extent + self.after) if with_padding else (0, self.extent)
         return ((places >= low) & (places < high)).cast(INDEX).reduce("add", [1]).squeeze([1])
 
     def centred(self, auto_pad: str) -> _Sweep:
-        """Padded so that there is a window for each stride."""
+        """Returns the sweep with the padding of "SAME_UPPER" or "SAME_LOWER", for ceil(extent / stride) windows."""
         total = max((math.ceil(self.extent / self.stride) - 1) * self.stride + self.span - self.extent, 0)
         before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
         return replace(self, before=before, after=total - before)
 
 
 def _geometry(e: Importer, taps: Sequence[int], rank: int) -> tuple[str, Sequence[int], Sequence[int], Sequence[int]]:
-    """The node's `auto_pad`, strides, dilations and pads, checked and with their defaults."""
+    """Returns the current node's `auto_pad`, strides, dilations and pads, validated and with their defaults."""
     auto_pad, pads = e.node.attributes.get("auto_pad", "NOTSET"), e.node.attributes.get("pads") or (0,) * 2 * rank
     strides, dilations = (e.node.attributes.get(name) or (1,) * rank for name in ("strides", "dilations"))
     require(auto_pad in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), f"there is no auto_pad {auto_pad!r}")
@@ -78,6 +87,7 @@ def _geometry(e: Importer, taps: Sequence[int], rank: int) -> tuple[str, Sequenc
 
 
 def _sweeps(e: Importer, x: Value, taps: Sequence[int]) -> list[_Sweep]:
+    """Returns the sweep of each spatial axis of `x`, for the current node and a kernel of shape `taps`."""
     auto_pad, strides, dilations, pads = _geometry(e, taps, rank := x.rank - 2)
     rounds_up = auto_pad == "NOTSET" and bool(e.node.attributes.get("ceil_mode"))
     axes = zip(x.shape[2:], taps, strides, dilations, pads[:rank], pads[rank:], [rounds_up] * rank, strict=True)
@@ -86,7 +96,7 @@ def _sweeps(e: Importer, x: Value, taps: Sequence[int]) -> list[_Sweep]:
 
 
 def _windows(x: Value, sweeps: Sequence[_Sweep], fill: float) -> Value:
-    """From (batch, channels, *space) to (batch, *windows, *taps, channels)."""
+    """Pads (batch, channels, *space) with `fill`, and returns its windows as (batch, *windows, *taps, channels)."""
     before, after = [each.before for each in sweeps], [each.after + each.overhang for each in sweeps]
     x = decompositions.pad(x.move_axis(1, -1), [0, *before, 0], [0, *after, 0], fill)
     for axis, sweep in enumerate(sweeps, 1):
@@ -97,7 +107,7 @@ def _windows(x: Value, sweeps: Sequence[_Sweep], fill: float) -> Value:
 
 
 def _fold_taps(windows: Value, function: str) -> Value:
-    """From (batch, *windows, *taps, channels) to (batch, *windows, channels)."""
+    """Reduces (batch, *windows, *taps, channels) over the taps, to (batch, *windows, channels)."""
     taps = range(windows.rank // 2, windows.rank - 1)
     return windows.reduce(function, taps).squeeze(taps)
 
@@ -106,12 +116,13 @@ def _fold_taps(windows: Value, function: str) -> Value:
 def convolve(
     e: Importer, x: Value, w: Value, bias: Value | None = None, *, group: int = 1, kernel_shape: Sequence[int] = ()
 ) -> Value:
+    """Imports `Conv` as a matrix product, or a depthwise one as a multiplication and a sum over the taps."""
     filters, depth, *taps = w.shape
     fits = x.shape[1] == group * depth and list(kernel_shape or taps) == taps
     require(fits, f"the weights {w.op.type}, in {group} groups, do not fit {x.op.type}")
     windows = _windows(x, _sweeps(e, x, taps), 0)
     if depth == 1 and filters == group > 1:
-        # A product for each channel would have a single column.
+        # In a depthwise convolution, each channel's matrix product would have only one column.
         y = _fold_taps(windows * w.squeeze([1]).move_axis(0, -1), "add")
     else:
         y = _product(e, windows, w, group)
@@ -120,7 +131,7 @@ def convolve(
 
 
 def _product(e: Importer, windows: Value, w: Value, groups: int) -> Value:
-    """A row for each window, and a column for each filter."""
+    """Multiplies the windows by the weights. The result has a row for each window, and a column for each filter."""
     filters, depth, *taps = w.shape
     rows, inner = windows.count(range(w.rank - 1)), math.prod(taps) * depth
     kernels = w.move_axis(1, -1)
@@ -143,17 +154,18 @@ def convolve_transposed(
     output_padding: Sequence[int] = (),
     output_shape: Sequence[int] = (),
 ) -> Value:
-    """A convolution at stride 1 that has filters for each phase of the stride, whose results are then interleaved.
+    """Imports `ConvTranspose` as a convolution at stride 1 with filters for each phase, and interleaves their results.
 
-    So no products overlap, and a kernel as large as its stride needs no windows.
+    A *phase* is an output position modulo the stride. In this form no overlapping products have to be added up, and a
+    kernel as large as its stride needs windows of only one tap.
     """
-    (batch, channels, *space), (_, share, *taps), rank = x.shape, w.shape, x.rank - 2
+    (batch, channels, *space), (_, filters_per_group, *taps), rank = x.shape, w.shape, x.rank - 2
     fits = w.rank == x.rank and channels == w.shape[0] and channels % group == 0 and list(kernel_shape or taps) == taps
     require(fits, f"the weights {w.op.type}, in {group} groups, do not fit {x.op.type}")
     auto_pad, strides, dilations, pads = _geometry(e, taps, rank)
     require(len(output_shape) in (0, rank), "output_shape must list the spatial axes, and no others")
 
-    kernels, sweeps, kept = w.reshape((group, channels // group, share, *taps)), [], []
+    kernels, sweeps, kept = w.reshape((group, channels // group, filters_per_group, *taps)), [], []
     axes = zip(space, taps, strides, dilations, pads[:rank], pads[rank:], output_padding or [0] * rank, strict=True)
     for axis, (extent, count, stride, dilation, before, after, extra) in enumerate(axes):
         surplus = (count - 1) * dilation + 1 + extra - stride
@@ -174,21 +186,24 @@ def convolve_transposed(
     kernels = kernels.reshape((kernels.count(range(rank + 2)), *kernels.shape[rank + 2 :]))
     windows, counts = _windows(x, sweeps, 0), [sweep.count for sweep in sweeps]
     if kernels.shape[0] == group > 1:
-        # A product for each group would have a single column.
+        # Each group's matrix product would have only one column, so this multiplies and sums instead.
         terms = _fold_taps(windows * kernels.reshape((channels, *kernels.shape[2:])).move_axis(0, -1), "add")
         y = terms.reshape((batch, *counts, group, channels // group)).reduce("add", [-1])
     else:
         y = _product(e, windows, kernels, group)
     pairs = (each for axis in range(1, rank + 1) for each in (axis, rank + 1 + axis))
-    y = y.reshape((batch, *counts, group, *strides, share)).transpose((0, *pairs, rank + 1, 2 * rank + 2))
-    y = y.reshape((batch, *map(math.prod, zip(counts, strides, strict=True)), group * share))
+    y = y.reshape((batch, *counts, group, *strides, filters_per_group)).transpose((0, *pairs, rank + 1, 2 * rank + 2))
+    y = y.reshape((batch, *map(math.prod, zip(counts, strides, strict=True)), group * filters_per_group))
     for axis, span in enumerate(kept, 1):
         y = y.sliced(axis, span)
     return (y + bias if bias else y).move_axis(-1, 1)
 
 
 def _by_phase(w: Value, axis: int, stride: int, dilation: int) -> Value:
-    """An axis of taps as two: the taps of one phase, last first, and the phases. Zeros fill the gaps."""
+    """Splits a kernel's axis of taps in two: the taps within one phase, reversed, and then the phases.
+
+    Zeros fill the gaps that dilation leaves, and pad the axis to a multiple of the stride.
+    """
     count = ceil_div((w.shape[axis] - 1) * dilation + 1, stride)
     if count * stride > w.shape[axis]:
         spread = Update((0,) * w.rank, replaced((1,) * w.rank, axis, dilation))
@@ -203,6 +218,7 @@ def max_pool(e: Importer, x: Value, *, kernel_shape: Sequence[int], storage_orde
 
 @rule("AveragePool", also=[*_GEOMETRY, "ceil_mode"])
 def average_pool(e: Importer, x: Value, *, kernel_shape: Sequence[int], count_include_pad: int = 0) -> Value:
+    """Imports `AveragePool`. Each window's sum is divided by its own count of taps, which is smaller at the edges."""
     sweeps = _sweeps(e, x, kernel_shape)
     if count_include_pad and any(sweep.overhang for sweep in sweeps):
         raise IRError(

@@ -1,4 +1,8 @@
-"""`Einsum`. Each product of two operands that sums over an axis is a site."""
+"""Imports ONNX's `Einsum` as pairwise matrix products, in a cheap order that `frontends/contractions.py` chooses.
+
+A *label* is the subscript letter of an axis. Each matrix product is a *site*, for which the tuner chooses a precision.
+Its key is the node's number and a bit mask of the operands that went into it.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ def einsum(e: Importer, *operands: Value, equation: str) -> Value:
 
 
 def _without_repeats(x: Value, labels: str) -> tuple[Value, str]:
-    """The diagonal on which each label has one axis."""
+    """Returns `x` with the diagonal taken for each repeated label, and the labels of the axes that are left."""
     while label := next((each for each in labels if labels.count(each) > 1), None):
         first, last = labels.index(label), labels.rindex(label)
         extent = x.shape[first]

@@ -1,4 +1,8 @@
-"""Arithmetic, comparisons, logic and conversions."""
+"""Imports ONNX's elementwise operators as IR ops: arithmetic, comparisons, logic and casts.
+
+Each function under `@rule` handles the operators named there. It gets the graph builder `e`, whose `node` is the node
+being imported, and then that node's inputs and attributes.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,7 @@ from motune.ir.builder import Value, where
 from motune.ir.sizes import surely
 from motune.ir.types import BOOL, DTYPES
 
+#: The operators that are exactly one elementwise function of the IR, with that function's name.
 _FUNCTIONS = {
     **{name: name.lower() for name in ("Add", "Sign", "Floor", "Ceil", "Sqrt", "Erf", "Equal", "Less", "Greater")},
     **{name: name.lower() for name in ("Exp", "Expm1", "Log", "Log1p", "Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh")},
@@ -27,16 +32,19 @@ _FUNCTIONS = {
     "LessOrEqual": "less_equal",
     "GreaterOrEqual": "greater_equal",
 }
+#: The operators that take any number of inputs, with the binary function that combines them.
 _FOLDS = {"Max": "maximum", "Min": "minimum", "Sum": "add"}
 
 
 @rule(*_FUNCTIONS)
 def function(e: Importer, *operands: Value) -> Value:
+    """Imports an operator of `_FUNCTIONS` as one elementwise op."""
     return operands[0].apply(_FUNCTIONS[e.node.operator], *operands[1:])
 
 
 @rule(*_FOLDS)
 def fold(e: Importer, *operands: Value) -> Value:
+    """Imports an operator of `_FOLDS`, by combining its inputs from left to right."""
     return functools.reduce(lambda x, y: x.apply(_FOLDS[e.node.operator], y), operands)
 
 
@@ -52,9 +60,10 @@ def reciprocal(e: Importer, x: Value) -> Value:
 
 @rule("Div")
 def divide(e: Importer, x: Value, y: Value) -> Value:
-    """A quotient of integers rounds towards zero."""
+    """Imports `Div`. ONNX rounds a quotient of integers towards zero, so the IR's floor division needs a correction."""
     if x.dtype.kind == "f":
         return x / y
+    # No correction is needed if x >= 0 and y >= 1 are known at import, as in arithmetic on shapes.
     known = [e.entries(x.op), e.entries(y.op)]
     if all(array is not None and all(surely(n, least) for n in array.flat) for least, array in enumerate(known)):
         return x.apply("floor_divide", y)
@@ -64,6 +73,7 @@ def divide(e: Importer, x: Value, y: Value) -> Value:
 
 @rule("Mod")
 def modulo(e: Importer, x: Value, y: Value, *, fmod: int = 0) -> Value:
+    """Imports `Mod`. The result has the sign of the divisor, or with `fmod` that of the dividend."""
     if not fmod:
         return x.apply("remainder", y)
     if x.dtype.kind == "f":
@@ -73,6 +83,10 @@ def modulo(e: Importer, x: Value, y: Value, *, fmod: int = 0) -> Value:
 
 @rule("Pow")
 def power(e: Importer, x: Value, exponent: Value) -> Value:
+    """Imports `Pow`. A constant exponent of 1, 2 or 3 becomes multiplications.
+
+    Any other power is computed in float64, unless both operands have the same float type.
+    """
     if exponent.array is not None and exponent.size == 1 and (count := exponent.array.item()) in (1, 2, 3):
         return decompositions.integer_power(x, int(count)).reshape((1,) * (exponent.rank - x.rank) + x.shape)
     dtype = x.dtype if x.dtype == exponent.dtype and x.dtype.kind == "f" else DTYPES["f64"]
@@ -102,7 +116,7 @@ def is_infinite(e: Importer, x: Value, *, detect_negative: int = 1, detect_posit
 
 @rule("Cast")
 def cast(e: Importer, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    """`saturate` and `round_mode` concern only the 8-bit floats."""
+    """Imports `Cast`. `saturate` and `round_mode` are ignored, since they concern only the unsupported 8-bit floats."""
     return x.cast(ELEMENT_TYPES[to])
 
 

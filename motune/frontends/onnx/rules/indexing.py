@@ -1,4 +1,9 @@
-"""Operators that pick elements by index. An index out of range is an error."""
+"""Imports ONNX's gather and scatter operators, `TopK` and `OneHot` as IR ops.
+
+The IR gathers and scatters only along the first axis, so other forms flatten the tensor and compute offsets into it. A
+run-time check makes an index that is out of range an error. Each rule gets the graph builder `e`, and then a node's
+inputs and attributes. Inputs listed in `static` must be known at import.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +18,15 @@ from motune.ir.ops import HostCall, Put, require
 from motune.ir.sizes import Span, pinned
 from motune.ir.types import BOOL, INDEX, Array, TensorType, extremes
 
+#: The IR function that combines the updates, for each `reduction` of `ScatterElements`.
 _REDUCTIONS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum", "mean": "add"}
-#: `TopK` finds up to this many elements one by one, in native code. For more it sorts.
-_FEW = 16
+#: `TopK` finds up to this many elements one by one, in compiled code. For more, it calls NumPy to sort.
+_MAX_UNSORTED_K = 16
 
 
 @rule("Gather")
 def gather(e: Importer, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    """Imports `Gather`. A single index that is known at import becomes a slice."""
     axis = x.axis(axis)
     indices = _checked(e, indices, x.shape[axis])
     if (known := e.entries(indices.op)) is not None and known.size == 1:
@@ -37,6 +44,11 @@ def gather_elements(e: Importer, x: Value, indices: Value, *, axis: int = 0) -> 
 def scatter_elements(
     e: Importer, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
+    """Imports `ScatterElements`.
+
+    The IR's `Put` has no reduction: of equal indices, the last wins. So for a reduction the updates are sorted by index
+    and accumulated, which leaves each index's total in its last update.
+    """
     axis = x.axis(axis)
     require(reduction in ("none", *_REDUCTIONS), f"the reduction {reduction!r} is not supported")
     is_wide = x.dtype.kind == "f" or x.dtype.itemsize == 8
@@ -55,7 +67,10 @@ def scatter_elements(
 
 
 def _running_totals(indices: Value, totals: Value, axis: int, function: str) -> Value:
-    """A running fold within each run of equal indices, by doubling. `Put` keeps the last of a run, which has it all."""
+    """Returns a segmented scan of `totals` by `function`, which restarts at each run of equal, sorted `indices`.
+
+    It takes a logarithmic number of passes, each of which combines elements twice as far apart as the last.
+    """
     count = int(indices.shape[axis])
     for gap in (1 << bit for bit in range(max(count - 1, 0).bit_length())):
         early, late = range(count - gap), range(gap, count)
@@ -67,20 +82,20 @@ def _running_totals(indices: Value, totals: Value, axis: int, function: str) -> 
 
 @rule("TopK", static=["k"], as_arrays=True)
 def top_k(e: Importer, x: Value, k: Array, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
-    """Always sorted. Of equal elements the first comes first, and a NaN counts as infinity."""
+    """Imports `TopK`. The result is always sorted, ties keep their order, and a NaN counts as infinity."""
     axis, count, is_float = x.axis(axis), k.item(), x.dtype.kind == "f"
     require(0 <= count <= x.shape[axis], f"axis {axis} of {x.op.type} does not have {count} elements")
     keys = where(x.is_nan, math.inf, x) if is_float else x
     keys = keys.apply("negative" if is_float else "invert") if largest else keys
-    if 0 < count <= _FEW:
-        indices = _least(keys, axis, int(count))
+    if 0 < count <= _MAX_UNSORTED_K:
+        indices = _smallest_indices(keys, axis, int(count))
     else:
         indices = _sort_order(keys, axis).sliced(axis, Span(0, count))
     return [_elements(x, axis, indices), indices]
 
 
-def _least(x: Value, axis: int, count: int) -> Value:
-    """The start of `_sort_order`."""
+def _smallest_indices(x: Value, axis: int, count: int) -> Value:
+    """Returns the indices of the `count` smallest elements, as `_sort_order` would begin, by repeated minimums."""
     places, is_left, found = decompositions.grid(x.builder, x.shape)[axis], x.builder.literal(True, BOOL), []
     for _ in range(count):
         least = where(is_left, x, extremes(x.dtype)[1]).reduce("minimum", [axis])
@@ -90,14 +105,14 @@ def _least(x: Value, axis: int, count: int) -> Value:
 
 
 def _sort_order(x: Value, axis: int) -> Value:
-    """A stable `np.argsort`. NumPy runs it, so the shape is fixed."""
+    """Returns a stable `np.argsort` of `x`. The compiled program calls NumPy for it, so any symbolic size is fixed."""
     arguments = json.dumps([[{"operand": 0}, axis], {"kind": "stable"}])
     return x.results(HostCall("numpy.argsort", arguments, (TensorType(INDEX, pinned(x.shape)),)))[0]
 
 
 @rule("OneHot", static=["depth"], as_arrays=True)
 def one_hot(e: Importer, indices: Value, depth: Array, values: Value, *, axis: int = -1) -> Value:
-    """Here an index out of range is no error, and turns nothing on."""
+    """Imports `OneHot`. An index that is out of range is no error here, and gives only "off" values."""
     axis, count = normal_axis(axis, indices.rank + 1), depth.item() if depth.dtype == object else int(depth.item())
     require(values.shape == (2,), f"the values are {values.op.type}, and must be a pair")
     off, on = (values.sliced(0, Span(place, 1)) for place in range(2))
@@ -107,11 +122,12 @@ def one_hot(e: Importer, indices: Value, depth: Array, values: Value, *, axis: i
 
 
 def _elements(x: Value, axis: int, indices: Value) -> Value:
-    """`np.take_along_axis`."""
+    """Gathers as `np.take_along_axis` does."""
     return decompositions.gather(x.reshape((x.size,)), 0, _offsets(x, axis, indices))
 
 
 def _offsets(x: Value, axis: int, indices: Value) -> Value:
+    """Returns, for each of `indices`, the offset in the flattened `x` of the element that it selects along `axis`."""
     fits = all(theirs <= ours for theirs, ours in zip(replaced(indices.shape, axis, 0), x.shape, strict=True))
     require(fits, f"the indices are {indices.op.type}, which is larger than {x.op.type}")
     coordinates = decompositions.grid(x.builder, indices.shape)
@@ -121,20 +137,20 @@ def _offsets(x: Value, axis: int, indices: Value) -> Value:
 
 @rule("GatherND")
 def gather_nd(e: Importer, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
-    items, offsets = _addressed(e, x, indices, batch_dims)
+    items, offsets = _flatten_indexed_axes(e, x, indices, batch_dims)
     return decompositions.gather(items, 0, offsets)
 
 
 @rule("ScatterND")
 def scatter_nd(e: Importer, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     require(reduction == "none", f"the reduction {reduction!r} is not supported")
-    items, offsets = _addressed(e, x, indices, 0)
+    items, offsets = _flatten_indexed_axes(e, x, indices, 0)
     listed = updates.reshape((offsets.size, *items.shape[1:]))
     return items.then(Put(), offsets.reshape((offsets.size,)), listed).reshape(x.shape)
 
 
-def _addressed(e: Importer, x: Value, indices: Value, batch: int) -> tuple[Value, Value]:
-    """`x` with the indexed axes as one, and the index along that axis of each tuple in `indices`."""
+def _flatten_indexed_axes(e: Importer, x: Value, indices: Value, batch: int) -> tuple[Value, Value]:
+    """Returns `x` with its batch and indexed axes merged into one, and each index tuple's position along that axis."""
     depth = batch + indices.shape[-1]
     require(depth <= x.rank, f"{indices.op.type} indexes more axes than {x.op.type} has")
     require(x.shape[:batch] == indices.shape[:batch], f"{x.op.type} and {indices.op.type} differ in their batch")
@@ -146,7 +162,7 @@ def _addressed(e: Importer, x: Value, indices: Value, batch: int) -> tuple[Value
 
 
 def _checked(e: Importer, indices: Value, extent: int) -> Value:
-    """The indices, none of them negative."""
+    """Adds a run-time check that the indices are in range, and returns them with negative ones counted from 0."""
     indices = indices.cast(INDEX)
     e.check("index", decompositions.is_index(indices, extent), f"an index is out of range for an axis of {extent}")
     return decompositions.from_start(indices, extent)

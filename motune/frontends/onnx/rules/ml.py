@@ -1,4 +1,8 @@
-"""The linear models and scalers of the domain `ai.onnx.ml`, which skl2onnx writes. Lists of floats come as tensors."""
+"""Imports the linear models and preprocessing operators of the `ai.onnx.ml` domain, which skl2onnx writes, as IR ops.
+
+Each rule gets the graph builder `e`, and then a node's inputs and attributes. These operators keep their weights in
+attributes: `reading.py` has converted each list of floats to a `Constant`, which `e.add` puts in the graph.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +45,11 @@ def linear_classifier(
     multi_class: int = 0,
     post_transform: str = "NONE",
 ) -> list[Value]:
-    """`multi_class` only tells how it was trained. One row for two classes is refused, as no standard defines it."""
+    """Returns the predicted labels, and the scores after `post_transform`.
+
+    `multi_class` is ignored, since it only tells how the model was trained. One row of coefficients for two classes is
+    refused, since no standard defines it.
+    """
     is_known = post_transform in ("NONE", "LOGISTIC", "SOFTMAX")
     require(is_known, f"the post_transform {post_transform!r} is not supported")
     require(len(classlabels_ints) > 1, "it needs at least two classes")
@@ -54,6 +62,7 @@ def linear_classifier(
 
 
 def _scores(e: Importer, x: Value, coefficients: Constant, intercepts: Constant | None, count: int) -> Value:
+    """Returns `x @ coefficients.T + intercepts` in float32, with a column for each of `count` classes or targets."""
     _require_rows(x)
     rows, weights = x.reshape((1, x.size)) if x.rank == 1 else x, Value(e, e.add(coefficients))
     features = rows.shape[1]
@@ -77,7 +86,10 @@ def scaler(e: Importer, x: Value, *, offset: Constant, scale: Constant) -> Value
 
 @rule("Normalizer")
 def normalizer(e: Importer, x: Value, *, norm: str = "MAX") -> Value:
-    """`MAX` divides by the largest entry, as the standard says. scikit-learn divides by the largest magnitude."""
+    """Divides each row by its norm, unless that is zero.
+
+    `MAX` is the largest entry, as the standard says. scikit-learn uses the largest magnitude instead.
+    """
     require(norm in ("MAX", "L1", "L2"), f"the norm {norm!r} is not supported")
     _require_rows(x)
     x = _as_float(x)
@@ -100,6 +112,7 @@ def imputer(
     replaced_value_float: float = 0.0,
     replaced_value_int64: int = 0,
 ) -> Value:
+    """Replaces the entries that equal the marker for a missing value with the imputed value for their feature."""
     if x.dtype.kind != "f":
         values, is_missing = e.literal(imputed_value_int64s, INDEX), x.apply("equal", replaced_value_int64)
     else:
@@ -110,7 +123,10 @@ def imputer(
 
 @rule("ArrayFeatureExtractor")
 def extract_features(e: Importer, x: Value, indices: Value) -> Value:
-    """A vector gives a matrix of one row. The standard does not say so, but runtimes agree and skl2onnx needs it."""
+    """Gathers along the last axis. A vector gives a matrix of one row.
+
+    The standard does not specify that shape, but runtimes agree on it and skl2onnx relies on it.
+    """
     return gather(e, x.reshape((1, x.size)) if x.rank == 1 else x, indices.reshape((indices.size,)), axis=-1)
 
 
@@ -123,6 +139,7 @@ def _as_float(x: Value) -> Value:
 
 
 def _per_feature(values: Value, x: Value) -> Value:
+    """Returns `values` in the dtype of `x`, after checking that there is one for each feature, or one for all."""
     _require_rows(x)
     require(values.size in (1, x.shape[-1]), f"it has {values.size} values for {x.shape[-1]} features")
     return values.cast(x.dtype)

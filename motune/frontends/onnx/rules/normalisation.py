@@ -1,4 +1,7 @@
-"""Normalisation layers, at inference."""
+"""Imports ONNX's normalisation layers, in inference mode, as reductions and elementwise IR ops.
+
+Each function under `@rule` gets the graph builder `e`, and then a node's inputs and attributes. Channels are on axis 1.
+"""
 
 from __future__ import annotations
 
@@ -23,9 +26,12 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Value]:
-    """The statistics are computed in the type of `x`, which is never narrower than float32."""
-    normal, centre, spread = _standardised(x, range(x.axis(axis), x.rank), epsilon)
-    statistics = [each.cast(ELEMENT_TYPES[stash_type]) for each in (centre, 1 / spread)]
+    """Returns the normalised tensor, the mean and the inverse standard deviation.
+
+    The statistics are computed in the type of `x`, which is never narrower than float32, and then cast to `stash_type`.
+    """
+    normal, centre, deviation = _standardised(x, range(x.axis(axis), x.rank), epsilon)
+    statistics = [each.cast(ELEMENT_TYPES[stash_type]) for each in (centre, 1 / deviation)]
     return [normal * scale + bias if bias else normal * scale, *statistics]
 
 
@@ -74,6 +80,7 @@ def group_norm(
 
 @rule("LpNormalization")
 def unit_length(e: Importer, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    """Divides `x` by its p-norm along `axis`. A vector of zeros stays as it is."""
     require(p in (1, 2), f"p is {p}, and must be 1 or 2")
     length = norm(x, p, [axis])
     return x / where(length.apply("equal", 0), 1, length)
@@ -83,6 +90,7 @@ def unit_length(e: Importer, x: Value, *, axis: int = -1, p: int = 2) -> Value:
 def local_response_norm(
     e: Importer, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
+    """Divides each element by a power of the scaled sum of squares over `size` neighbouring channels, plus `bias`."""
     x, others = x.move_axis(1, -1), [0] * (x.rank - 1)
     windows = pad(x * x, [*others, (size - 1) // 2], [*others, size // 2], 0).then(Windows(x.rank - 1, size))
     sums = windows.reduce("add", [-1]).squeeze([-1])
@@ -90,11 +98,11 @@ def local_response_norm(
 
 
 def _standardised(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
-    """With the mean and the standard deviation."""
+    """Returns `x` normalised to mean 0 and variance 1 over `axes`, then its mean and its standard deviation."""
     centre = mean(x, axes)
     centred = x - centre
-    spread = _root_mean_square(centred, axes, epsilon)
-    return centred / spread, centre, spread
+    deviation = _root_mean_square(centred, axes, epsilon)
+    return centred / deviation, centre, deviation
 
 
 def _root_mean_square(x: Value, axes: Sequence[int], epsilon: float) -> Value:
@@ -102,4 +110,5 @@ def _root_mean_square(x: Value, axes: Sequence[int], epsilon: float) -> Value:
 
 
 def _per_channel(vector: Value, x: Value) -> Value:
+    """Returns a vector in the dtype of `x`, shaped to broadcast along its channel axis."""
     return vector.cast(x.dtype).reshape((vector.size, *[1] * (x.rank - 2)))

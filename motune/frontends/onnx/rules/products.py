@@ -1,4 +1,8 @@
-"""Matrix products."""
+"""Imports ONNX's `MatMul` and `Gemm` as the IR's matrix product.
+
+`e` is the graph builder. Its `matmul` adds a product whose precision the tuner chooses. `product`, which `Attention`
+also uses, first simplifies two patterns that would copy a transformer decoder's key or value cache in each call.
+"""
 
 from __future__ import annotations
 
@@ -11,25 +15,33 @@ from motune.ir.sizes import same
 
 @rule("MatMul")
 def matmul(e: Importer, a: Value, b: Value) -> Value:
+    """Imports `MatMul`. As in NumPy, a vector acts as a matrix of one row or column, and that axis is then removed."""
     left, right = a.reshape((1, a.size)) if a.rank == 1 else a, b.reshape((b.size, 1)) if b.rank == 1 else b
     return product(e, left, right).squeeze([-2] * (a.rank == 1) + [-1] * (b.rank == 1))
 
 
 def product(e: Importer, a: Value, b: Value, index: int = 0) -> Value:
-    """A product that reads a decoder's cache where it lies, though the model scales it and repeats its heads first."""
-    if a.rank == b.rank == 4 and same(a.shape[2], 1) and (factor := _mild_factor(e, b)):
+    """Returns `a @ b`, arranged so that a decoder's cache in `b` is read in place.
+
+    If `b` is a scaled tensor and `a` has one row, the scale moves to `a`. If `b` repeats its heads, as in grouped-query
+    attention, the heads of `a` are grouped instead, and `b` broadcasts. `index` tells apart the products of one node.
+    """
+    if a.rank == b.rank == 4 and same(a.shape[2], 1) and (factor := _movable_scale(e, b)):
         a, b = a * factor, Value(e, b.op.operands[0])
-    is_turned = b.op.operator == Transpose((0, 1, 3, 2))
-    own = _before_repeats(Value(e, b.op.operands[0]) if is_turned else b)
-    if not own or a.rank != 4 or a.shape[1] != b.shape[1]:
+    is_transposed = b.op.operator == Transpose((0, 1, 3, 2))
+    unrepeated = _before_repeats(Value(e, b.op.operands[0]) if is_transposed else b)
+    if not unrepeated or a.rank != 4 or a.shape[1] != b.shape[1]:
         return e.matmul(a, b, index)
-    grouped = a.reshape((a.shape[0], own.shape[1], a.shape[1] // own.shape[1], *a.shape[2:]))
-    result = e.matmul(grouped, own.mT if is_turned else own, index)
+    grouped = a.reshape((a.shape[0], unrepeated.shape[1], a.shape[1] // unrepeated.shape[1], *a.shape[2:]))
+    result = e.matmul(grouped, unrepeated.mT if is_transposed else unrepeated, index)
     return result.reshape((result.shape[0], a.shape[1], *result.shape[3:]))
 
 
-def _mild_factor(e: Importer, x: Value) -> Value | None:
-    """The scalar that `x` was multiplied by, if it is too near 1 to push either operand of a product out of range."""
+def _movable_scale(e: Importer, x: Value) -> Value | None:
+    """Returns `c` if `x` is a tensor times a constant scalar `c` from 1/64 to 1, and otherwise None.
+
+    Such a factor is near enough to 1 to move to a product's other operand without risk of leaving the float range.
+    """
     if x.op.operator != Elementwise("multiply") or not same(x.op.operands[0].type.shape, x.shape):
         return None
     factor = Value(e, x.op.operands[1])
@@ -37,11 +49,11 @@ def _mild_factor(e: Importer, x: Value) -> Value | None:
 
 
 def _before_repeats(x: Value) -> Value | None:
-    """Where `x` is `[batch, heads, 1, m, n]` with each head repeated, that tensor."""
+    """Returns the `[batch, heads, 1, m, n]` tensor whose heads `x` repeats by a broadcast and a reshape, or None."""
     if isinstance(x.op.operator, Reshape) and isinstance((repeated := x.op.operands[0]).operator, Broadcast):
-        own, shape = Value(x.builder, repeated.operands[0]), repeated.type.shape
-        if len(shape) == 5 and same(own.shape, replaced(shape, 2, 1)):
-            return own if same(x.shape, (shape[0], shape[1] * shape[2], *shape[3:])) and x.size else None
+        unrepeated, shape = Value(x.builder, repeated.operands[0]), repeated.type.shape
+        if len(shape) == 5 and same(unrepeated.shape, replaced(shape, 2, 1)):
+            return unrepeated if same(x.shape, (shape[0], shape[1] * shape[2], *shape[3:])) and x.size else None
     return None
 
 

@@ -1,4 +1,10 @@
-"""Recurrent layers. The input's product is done for all steps at once, and a loop for each direction does the rest."""
+"""Imports ONNX's recurrent layers, `RNN`, `GRU` and `LSTM`, as IR loops.
+
+The *input projection*, the product of the input and W, is computed for all time steps at once. A loop for each
+direction then applies the layer's *cell*, which computes the new states from one step's projection and the old states.
+`e` is the graph builder. X, W, R, B and P are the standard's names for the input, its weights, the recurrent weights,
+the biases and the peephole weights.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +16,7 @@ from typing import Any
 
 from motune.frontends import decompositions
 from motune.frontends.onnx.builder import Importer
-from motune.frontends.onnx.loops import Turn, item_of, repeat, stacked
+from motune.frontends.onnx.loops import Iteration, item_of, repeat, stacked
 from motune.frontends.onnx.rules import activations
 from motune.frontends.onnx.rules.table import rule
 from motune.ir.builder import Value, where
@@ -19,9 +25,10 @@ from motune.ir.types import INDEX, Shape
 
 #: The attributes that all three operators have. `_Layer` reads them.
 _SHARED = ("activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size", "layout")
-#: Whether each pass of a direction goes backwards.
+#: For each value of the `direction` attribute, whether each of its passes over the sequence runs backwards.
 _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
+#: The functions that the `activations` attribute can name, in lower case.
 _ACTIVATIONS: dict[str, Callable[..., Value]] = {
     "affine": lambda e, x, alpha=1.0, beta=0.0: alpha * x + beta,
     "elu": activations.elu,
@@ -38,10 +45,11 @@ _ACTIVATIONS: dict[str, Callable[..., Value]] = {
 
 
 @dataclass(frozen=True)
-class _Pass:
-    """One direction of a layer."""
+class _Direction:
+    """The weights and activations of one direction of a layer, with the operations that a cell is written in."""
 
     e: Importer
+    #: The direction's index: 0, or 1 for the backward half of a bidirectional layer.
     number: int
     #: The recurrent weights, with a column for each unit of each gate.
     weights: Value
@@ -49,25 +57,33 @@ class _Pass:
     clip: float | None
 
     def product(self, h: Value, gates: range | None = None) -> Value:
-        """With the weights of these gates, or of all. Those of later gates alone are a site of their own."""
+        """Multiplies the hidden state by the recurrent weights of a range of gates, or of all of them.
+
+        A range that does not start at gate 0 gets its own index, so that the tuner chooses its precision separately.
+        """
         size, first = self.weights.shape[0], gates.start if gates else 0
         weights = self.weights.sliced(1, range(first * size, gates.stop * size)) if gates else self.weights
         return self.e.matmul(h, weights, 1 + 2 * self.number + bool(first))
 
     def gates(self, x: Value) -> list[Value]:
+        """Splits the last axis of `x` into one slice for each gate."""
         size = self.weights.shape[0]
         return [x.sliced(-1, range(start, start + size)) for start in range(0, x.shape[-1], size)]
 
     def activate(self, function: int, x: Value) -> Value:
+        """Applies the activation with this index, after clipping `x` if the layer has a `clip`."""
         return self.functions[function](x if self.clip is None else decompositions.clip(x, -self.clip, self.clip))
 
 
-#: The new states, from the input's share of the gates and the old states. The first state is the output.
-Cell = Callable[[_Pass, Value, Sequence[Value]], Sequence[Value]]
+#: Computes the new states from one step's input projection and the old states. The first state is also the output.
+Cell = Callable[[_Direction, Value, Sequence[Value]], Sequence[Value]]
 
 
 class _Layer:
-    """What the operators have in common. Inside, time is the first axis, whatever the layout."""
+    """Validates the inputs that all three operators share, and builds the loops around a cell.
+
+    Internally time is the first axis, whatever the node's `layout`.
+    """
 
     def __init__(
         self,
@@ -81,7 +97,10 @@ class _Layer:
         lengths: Value | None = None,
         h: Value | None = None,
     ) -> None:
-        """From `x` on, the parameters are the inputs that all three operators begin with."""
+        """`gates` is the number of gates, and `functions` names the default activations of one direction.
+
+        From `x` on, the parameters are the node's first six inputs.
+        """
         attributes = e.node.attributes
         direction, layout = attributes.get("direction", "forward"), attributes.get("layout", 0)
         require(direction in _DIRECTIONS, f"there is no direction {direction!r}")
@@ -98,24 +117,26 @@ class _Layer:
         self._b, self._lengths, self._h = b and _shaped("B", b, (self.passes, 2 * self.width)), lengths, h
 
     def _swapped(self, x: Value) -> Value:
+        """Converts between the node's layout and the internal one, by swapping the first two axes if batch is first."""
         return x.move_axis(0, 1) if self._is_batch_first else x
 
     def state_bias(self, number: int) -> Value | None:
-        """The second half of B, for one pass."""
+        """Returns the recurrent bias of one direction, which is the second half of B, or None if there is no B."""
         return self._b and item_of(self._b, number).sliced(0, range(self.width, 2 * self.width))
 
     def run(self, cell: Cell, *more_states: Value | None, adds_state_bias: bool = True) -> list[Value]:
-        """The outputs of all steps, and then each last state.
+        """Builds the layer, and returns the outputs of all time steps, followed by the final value of each state.
 
-        The state's bias goes into the input's share, outside the loop, unless the cell must add it itself.
+        `more_states` has the initial values of any states after the hidden one. With `adds_state_bias`, the recurrent
+        bias is added to the input projection, outside the loop. Otherwise the cell must add it.
         """
         lengths, initial = self._lengths, (self._h, *more_states)
         e, (steps, batch, features), columns = self._e, self._x.shape, self.passes * self.width
-        shares = e.matmul(self._x.reshape((steps * batch, features)), self._w.reshape((columns, features)).mT)
+        projections = e.matmul(self._x.reshape((steps * batch, features)), self._w.reshape((columns, features)).mT)
         if self._b:
             outer, inner = (self._b.sliced(1, half) for half in decompositions.split([self.width] * 2))
-            shares += (outer + inner if adds_state_bias else outer).reshape((columns,))
-        shares = shares.reshape((steps, batch, self.passes, self.width)).move_axis(2, 0)
+            projections += (outer + inner if adds_state_bias else outer).reshape((columns,))
+        projections = projections.reshape((steps, batch, self.passes, self.width)).move_axis(2, 0)
         if lengths:
             lengths = _shaped("sequence_lens", lengths, (batch,)).cast(INDEX).reshape((batch, 1))
             e.check("index", (lengths >= 0) & (lengths < steps + 1), f"a length is not from 0 to {steps}")
@@ -123,28 +144,34 @@ class _Layer:
         zero = self._x.alike(0).broadcast(shape)
         starts = [_shaped("an initial state", self._swapped(x), shape) if x else zero for x in initial]
         passes = [
-            self._run_pass(cell, n, item_of(shares, n), lengths, [item_of(x, n) for x in starts])
+            self._run_pass(cell, n, item_of(projections, n), lengths, [item_of(x, n) for x in starts])
             for n in range(self.passes)
         ]
         *states, outputs = zip(*passes, strict=True)
-        # Exporters go on to put the directions side by side, which this order makes a view.
+        # Exporters usually merge the directions into the feature axis next. Stacked in this order, that is only a view.
         output = stacked(outputs, 2).transpose((1, 0, 2, 3) if self._is_batch_first else (0, 2, 1, 3))
         return [output, *(self._swapped(stacked(each, 0)) for each in states)]
 
     def _run_pass(
-        self, cell: Cell, number: int, shares: Value, lengths: Value | None, starts: Sequence[Value]
+        self, cell: Cell, number: int, projections: Value, lengths: Value | None, starts: Sequence[Value]
     ) -> list[Value]:
-        e, steps = self._e, shares.shape[0]
-        own = _Pass(e, number, item_of(self._r, number).mT, self._functions[number], e.node.attributes.get("clip"))
+        """Builds the loop of one direction, and returns its final states, followed by the outputs of all time steps.
 
-        def step(turn: int, old: Sequence[Value]) -> Turn:
-            time = steps - 1 - turn if self._backwards[number] else turn
-            new = cell(own, item_of(shares, time), old)
+        Past a sequence's length, its states stay unchanged and its output is zero.
+        """
+        e, steps = self._e, projections.shape[0]
+        direction = _Direction(
+            e, number, item_of(self._r, number).mT, self._functions[number], e.node.attributes.get("clip")
+        )
+
+        def step(iteration: int, old: Sequence[Value]) -> Iteration:
+            time = steps - 1 - iteration if self._backwards[number] else iteration
+            new = cell(direction, item_of(projections, time), old)
             if not lengths:
-                return Turn(new, [(new[0], time)])
+                return Iteration(new, [(new[0], time)])
             is_live = lengths > time
             kept = [where(is_live, x, y) for x, y in zip(new, old, strict=True)]
-            return Turn(kept, [(where(is_live, new[0], 0), time)])
+            return Iteration(kept, [(where(is_live, new[0], 0), time)])
 
         *states, output = repeat(e, steps, starts, step, number)
         # The standard leaves open the last state of an empty sequence. ONNX Runtime gives zeros.
@@ -152,12 +179,16 @@ class _Layer:
 
 
 def _shaped(name: str, x: Value, shape: Shape) -> Value:
+    """Returns `x`, after checking that it has this shape. `name` describes it in the error."""
     require(x.shape == shape, f"{name} is {x.op.type}, and must be {x.op.type.with_shape(shape)}")
     return x
 
 
 def _functions(e: Importer, defaults: Sequence[str], passes: int) -> list[list[Callable[[Value], Value]]]:
-    """The activations of each pass. Each takes the next alpha and the next beta, if it has a use for them."""
+    """Returns the activation functions of each direction.
+
+    Each function that has an alpha or a beta takes the next one from `activation_alpha` or `activation_beta`.
+    """
     attributes, count = e.node.attributes, len(defaults)
     names = attributes.get("activations") or [*defaults] * passes
     # The standard's own default for `RNN` lists two, whatever the direction.
@@ -175,25 +206,25 @@ def _functions(e: Importer, defaults: Sequence[str], passes: int) -> list[list[C
 
 @rule("RNN", also=_SHARED)
 def rnn(e: Importer, *inputs: Any) -> list[Value]:
-    def cell(own: _Pass, share: Value, states: Sequence[Value]) -> list[Value]:
-        return [own.activate(0, own.product(states[0]) + share)]
+    def cell(direction: _Direction, projection: Value, states: Sequence[Value]) -> list[Value]:
+        return [direction.activate(0, direction.product(states[0]) + projection)]
 
     return _Layer(e, 1, ["Tanh"], *inputs).run(cell)
 
 
 @rule("GRU", also=_SHARED)
 def gru(e: Importer, *inputs: Any, linear_before_reset: int = 0) -> list[Value]:
-    def cell(own: _Pass, share: Value, states: Sequence[Value]) -> list[Value]:
-        (old,), (update, reset, new) = states, own.gates(share)
+    def cell(direction: _Direction, projection: Value, states: Sequence[Value]) -> list[Value]:
+        (old,), (update, reset, new) = states, direction.gates(projection)
         if linear_before_reset:
-            product, bias = own.product(old), layer.state_bias(own.number)
-            parts = own.gates(product + bias if bias else product)
-            new += own.activate(0, reset + parts[1]) * parts[2]
+            product, bias = direction.product(old), layer.state_bias(direction.number)
+            parts = direction.gates(product + bias if bias else product)
+            new += direction.activate(0, reset + parts[1]) * parts[2]
         else:
-            parts = own.gates(own.product(old, range(2)))
-            new += own.product(own.activate(0, reset + parts[1]) * old, range(2, 3))
-        kept = own.activate(0, update + parts[0])
-        return [(1 - kept) * own.activate(1, new) + kept * old]
+            parts = direction.gates(direction.product(old, range(2)))
+            new += direction.product(direction.activate(0, reset + parts[1]) * old, range(2, 3))
+        update_gate = direction.activate(0, update + parts[0])
+        return [(1 - update_gate) * direction.activate(1, new) + update_gate * old]
 
     layer = _Layer(e, 3, ["Sigmoid", "Tanh"], *inputs)
     return layer.run(cell, adds_state_bias=not linear_before_reset)
@@ -201,20 +232,20 @@ def gru(e: Importer, *inputs: Any, linear_before_reset: int = 0) -> list[Value]:
 
 @rule("LSTM", also=_SHARED)
 def lstm(e: Importer, *inputs: Any, input_forget: int = 0) -> list[Value]:
-    """Its seventh input is the initial memory, and its eighth the peepholes' weights."""
+    """Imports `LSTM`. Its seventh input is the initial cell state, called memory here, and its eighth is P."""
 
-    def cell(own: _Pass, share: Value, states: Sequence[Value]) -> list[Value]:
+    def cell(direction: _Direction, projection: Value, states: Sequence[Value]) -> list[Value]:
         # The standard orders the gates as input, output, forget and cell.
-        sums, old = own.gates(own.product(states[0]) + share), states[1]
+        sums, old = direction.gates(direction.product(states[0]) + projection), states[1]
 
         def gate(n: int, memory: Value) -> Value:
-            peephole = peepholes and own.gates(item_of(peepholes, own.number))[n]
-            return own.activate(0, sums[n] + peephole * memory if peephole else sums[n])
+            peephole = peepholes and direction.gates(item_of(peepholes, direction.number))[n]
+            return direction.activate(0, sums[n] + peephole * memory if peephole else sums[n])
 
-        taken = gate(0, old)
-        new = (1 - taken if input_forget else gate(2, old)) * old + taken * own.activate(1, sums[3])
-        # As in ONNX Runtime, `clip` leaves the memory alone.
-        return [gate(1, new) * own.functions[2](new), new]
+        input_gate = gate(0, old)
+        new = (1 - input_gate if input_forget else gate(2, old)) * old + input_gate * direction.activate(1, sums[3])
+        # As in ONNX Runtime, the memory is not clipped before its activation.
+        return [gate(1, new) * direction.functions[2](new), new]
 
     layer = _Layer(e, 4, ["Sigmoid", "Tanh", "Tanh"], *inputs[:6])
     initial_memory, p = (*inputs[6:], None, None)[:2]

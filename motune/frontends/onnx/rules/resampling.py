@@ -1,6 +1,8 @@
-"""The rules for ONNX's `Resize` and `GridSample`, which interpolate an image between its pixels.
+"""Imports ONNX's `Resize` and `GridSample`, which interpolate an image between its pixels, as IR ops.
 
-They work with the channels last, as convolutions do. A *place* is a coordinate along one axis, in pixels of the input.
+They work with the channels last, as convolutions do. A *place* is a coordinate along one axis, in pixels of the input,
+and a *tap* is one of the input pixels that are read for a place. An extent may be a *named size*, a symbolic integer
+for a dimension that varies between calls. `e` is the graph builder.
 """
 
 from __future__ import annotations
@@ -23,11 +25,11 @@ from motune.ir.ops import require
 from motune.ir.sizes import Span, current, same
 from motune.ir.types import DTYPES, INDEX
 
-#: The weight of a pixel at some distance.
+#: An interpolation kernel: it maps a pixel's distance from a place to that pixel's weight.
 _Filter = Callable[[Value], Value]
 
 _CROP = "tf_crop_and_resize"
-#: The transformations that are alike when the scale is a whole number above 1.
+#: The coordinate transformations that all give the same places when the scale is an integer above 1.
 _CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
     "round_prefer_floor": lambda x: (x - 0.5).apply("ceil"),
@@ -37,7 +39,7 @@ _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
 }
 #: How many pixels each mode reads on either side of a place.
 _REACH = {"nearest": 0, "linear": 1, "cubic": 2}
-#: A scale is kept as an exact fraction if its denominator is at most this. A named size can then stay one.
+#: A scale is kept as an exact fraction if its denominator is at most this. A named size can then stay symbolic.
 _MAX_DENOMINATOR = 64
 
 
@@ -47,17 +49,18 @@ class _Stretch:
 
     extent: int
     count: int
-    #: The scale is `new / old`. They stay apart, so that a place halfway between two pixels is exactly there.
+    #: The scale is `new / old`. It is kept as a fraction, so that a place halfway between two pixels is exact.
     new: float
     old: int = 1
 
     @staticmethod
     def by(extent: int, scale: float) -> _Stretch:
+        """Returns the stretch that resizes `extent` pixels by an entry of the `scales` input."""
         require(0 < scale < math.inf, f"the scale {scale} is not a positive number")
         new, old = float(scale).as_integer_ratio()
         if old <= _MAX_DENOMINATOR:
             return _Stretch(extent, extent * new // old, new, old)
-        # In float32, as ONNX Runtime has it, 10 × 0.7 is not below 7.
+        # The product is rounded to float32, as in ONNX Runtime, so that 10 × 0.7 gives 7 pixels and not 6.
         return _Stretch(extent, int(np.float32(int(extent)) * np.float32(scale)), scale)
 
     @property
@@ -74,7 +77,7 @@ class _Stretch:
         return bool(self.count * self.old == self.new * self.extent)
 
     def places(self, e: Importer, transformation: str, region: Sequence[Value]) -> Value:
-        """Where the new pixels lie among the old ones."""
+        """Returns each output pixel's place in the input. `region` is the start and end of a crop, if there is one."""
         dtype = DTYPES["f32" if isinstance(self.new, float) else "f64"]
         index, last = decompositions.positions(e, self.count).cast(dtype), self.extent - 1
         centres = (index + 0.5) * self.old / self.new
@@ -101,6 +104,7 @@ class _Stretch:
 
 
 def _stretches_to(extents: Sequence[int], sizes: Sequence[int], policy: str) -> list[_Stretch]:
+    """Returns the stretches that resize `extents` to `sizes`, under a `keep_aspect_ratio_policy`."""
     pairs = list(zip(sizes, extents, strict=True))
     if policy == "stretch":
         return [_Stretch(extent, size, size, extent) for size, extent in pairs]
@@ -127,7 +131,10 @@ def resize(
     axes: Sequence[int] | None = None,
     keep_aspect_ratio_policy: str = "stretch",
 ) -> Value:
-    """One axis at a time, since every mode's weights are a product of one weight for each axis."""
+    """Imports `Resize` one axis at a time, which is valid because every mode's kernel is separable.
+
+    Most nearest and linear upsampling by an integer factor is built from repeats and slices. Other cases gather pixels.
+    """
     transformation = coordinate_transformation_mode
     weight = _filter(x, mode, cubic_coeff_a)
     require(nearest_mode in _ROUNDINGS, f"there is no nearest_mode {nearest_mode!r}")
@@ -148,7 +155,7 @@ def resize(
     order = [0, *range(2, x.rank), 1] if x.rank > 2 else [*range(x.rank)]
     x, outside = x.transpose(order), []
     is_repeat = nearest_mode.startswith("round") if transformation in _CENTRED else nearest_mode == "floor"
-    # The inner axes go first, while there is less to move in short runs.
+    # Inner axes are resized first: they move data in short runs, which costs least before upsampling has grown it.
     for axis, stretch, region in reversed([*zip(map(order.index, listed), stretches, regions, strict=True)]):
         if stretch.factor == 1 and not region:
             continue
@@ -172,7 +179,7 @@ def resize(
 
 
 def _filter(x: Value, mode: str, a: float) -> _Filter:
-    """The interpolation kernel of a mode. `a` is the cubic one's coefficient."""
+    """Returns the interpolation kernel of a mode. `a` is the cubic kernel's coefficient."""
     require(mode in _REACH, f"there is no mode {mode!r}")
     require(mode == "nearest" or x.dtype.kind == "f", f"the mode {mode!r} is supported only on floats")
 
@@ -183,28 +190,34 @@ def _filter(x: Value, mode: str, a: float) -> _Filter:
 
 
 def _along(x: Value, axis: int, vector: Value) -> Value:
-    """The vector, shaped to broadcast along one axis of `x`."""
+    """Returns the vector, shaped to broadcast along one axis of `x`."""
     return vector.reshape(replaced((1,) * x.rank, axis, vector.size))
 
 
 def _pixels(x: Value, axis: int, places: Value) -> Value:
-    """The pixels at these whole places. The nearest one stands in for one outside."""
+    """Gathers the pixels at these integer places. A place outside the image is clamped to its edge."""
     return decompositions.gather(x, axis, decompositions.clip(places.cast(INDEX), 0, x.shape[axis] - 1))
 
 
 def _blended(x: Value, axis: int, factor: int, is_centred: bool) -> Value:
-    """Linear interpolation by a whole factor. All pixels are blended alike, so nothing is indexed."""
+    """Upsamples an axis linearly by an integer factor.
+
+    Every input pixel is blended with its neighbours by the same weights, so this needs slices and no gather.
+    """
     extent = x.shape[axis]
     padded = decompositions.concatenate([x.sliced(axis, Span(0, 1)), x, x.sliced(axis, Span(extent - 1, 1))], axis)
-    before, own, after = (padded.sliced(axis, Span(start, extent)).unsqueeze(axis + 1) for start in range(3))
-    phases = _along(own, axis + 1, decompositions.positions(x.builder, factor).cast(x.dtype))
+    before, centre, after = (padded.sliced(axis, Span(start, extent)).unsqueeze(axis + 1) for start in range(3))
+    phases = _along(centre, axis + 1, decompositions.positions(x.builder, factor).cast(x.dtype))
     shifts = (phases + 0.5) / factor - 0.5 if is_centred else phases / factor
-    blend = own * (1 - abs(shifts)) + where(shifts < 0, before, after) * abs(shifts)
+    blend = centre * (1 - abs(shifts)) + where(shifts < 0, before, after) * abs(shifts)
     return blend.reshape(replaced(x.shape, axis, extent * factor))
 
 
 def _filtered(x: Value, axis: int, places: Value, weight: _Filter, reach: int, width: float, excludes: bool) -> Value:
-    """A weighted mean of the pixels around each place. The filter is widened by `width`, against aliasing."""
+    """Returns a weighted mean of the pixels within `reach` of each place.
+
+    The kernel is widened by the factor `width`, for antialiasing. With `excludes`, taps outside the image get weight 0.
+    """
     reach = math.ceil(reach * width)
     steps = decompositions.positions(x.builder, 2 * reach).reshape((2 * reach, 1)).cast(places.dtype) - (reach - 1)
     taps = places.apply("floor") + steps
@@ -223,7 +236,8 @@ def _filtered(x: Value, axis: int, places: Value, weight: _Filter, reach: int, w
 def grid_sample(
     e: Importer, x: Value, grid: Value, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
 ) -> Value:
-    # Before opset 20 there were only images, and the modes were named for them.
+    """Imports `GridSample`: it gathers the pixels around each point of `grid`, and adds them up by their weights."""
+    # Before opset 20 the operator was 2-D only, and its modes were "bilinear" and "bicubic".
     mode = mode.removeprefix("bi")
     weight, reach = _filter(x, mode, -0.75), _REACH.get(mode, 0)
     require(padding_mode in ("zeros", "border", "reflection"), f"there is no padding_mode {padding_mode!r}")
@@ -231,7 +245,8 @@ def grid_sample(
     fits = grid.rank == x.rank and (grid.shape[0], grid.shape[-1]) == (batch, len(space))
     require(fits, f"the grid {grid.op.type} does not fit {x.op.type}")
 
-    def folded(places: Value, last: int) -> Value:
+    def into_range(places: Value, last: int) -> Value:
+        """Brings places into the range from 0 to `last`, by reflection or by clamping."""
         if padding_mode != "reflection":
             return decompositions.clip(places, 0, last)
         margin = 0 if align_corners else 0.5
@@ -240,15 +255,15 @@ def grid_sample(
         return decompositions.clip(mirrored, 0, last)
 
     def taps(axis: int, extent: int) -> list[tuple[Value, Value, Value]]:
-        """For each pixel that is read along this axis: its index, its weight, and whether it is inside."""
+        """Returns, for each tap along this axis, its index, its weight, and whether it is inside the image."""
         unit, last = grid.sliced(-1, Span(len(space) - 1 - axis, 1)) + 1, extent - 1
         places = unit / 2 * last if align_corners else (unit * extent - 1) / 2
         if padding_mode != "zeros" and mode != "cubic":
-            places = folded(places, last)
+            places = into_range(places, last)
         near = [places.apply("floor") + step for step in range(1 - reach, reach + 1)] or [places.apply("rint")]
         return [
             (
-                where(at.is_nan, 0, folded(at, last)).cast(INDEX),
+                where(at.is_nan, 0, into_range(at, last)).cast(INDEX),
                 weight(abs(at - places)).cast(x.dtype),
                 (at >= 0) & (at < extent),
             )

@@ -1,4 +1,9 @@
-"""Sequences that are the parts of one tensor. PyTorch exports `split` and `unbind` so where an axis is open."""
+"""Imports ONNX's `SplitToSequence` and `SequenceAt`, the only sequence operators that are supported.
+
+PyTorch exports `split` and `unbind` in this form when an axis is dynamic. The IR has no sequence type, so the split
+only returns a `Parts`, which describes the pieces, and each `SequenceAt` becomes a slice of the original tensor. Inputs
+listed in `static` must be known at import, and arrive as Python numbers.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +20,7 @@ from motune.ir.sizes import Span, ceil_div
 def split_to_sequence(
     e: Importer, x: Value, split: int | list[int] | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> Parts:
+    """Describes the parts of `x`. `split` is a list of their extents, or one extent for all, which defaults to 1."""
     axis = x.axis(axis)
     if split is None:
         return Parts(x, axis, 1, bool(keepdims))
@@ -36,7 +42,7 @@ def sequence_at(e: Importer, parts: Parts | Value, position: int | list[int]) ->
 
 
 def _span(parts: Parts, index: int) -> Span:
-    """The place of one part along the axis. The count of parts may be a named size."""
+    """Returns the range of the split axis that one part covers. The number of parts may be symbolic."""
     extents, total = parts.extents, parts.whole.shape[parts.axis]
     count = len(extents) if isinstance(extents, list) else ceil_div(total, extents)
     require(-count <= index < count, f"the sequence has {count} parts, and none at position {index}")

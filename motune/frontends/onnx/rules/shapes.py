@@ -1,4 +1,9 @@
-"""Operators that make tensors, measure them, or rearrange their elements."""
+"""Imports the ONNX operators that create tensors, query their shapes, or rearrange their elements, as IR ops.
+
+Each rule gets the graph builder `e`, and then a node's inputs and attributes. An input listed in `static` must be known
+at import, and arrives as Python numbers, or with `as_arrays` as an array. Such a number may be symbolic, for a
+dimension that varies between calls, and an array that holds one has the dtype `object`.
+"""
 
 from __future__ import annotations
 
@@ -64,6 +69,7 @@ def identity(e: Importer, x: Value) -> Value:
 def dropout(
     e: Importer, x: Value, ratio: float | None = None, training_mode: bool | None = None, *, seed: int = 0
 ) -> list[Value]:
+    """Imports `Dropout` in inference mode: it returns `x` unchanged, and a mask that is all true."""
     require(not training_mode or ratio == 0, "training mode is not supported; call model.eval() before the export")
     return [x, e.literal(True, BOOL).broadcast(x.shape)]
 
@@ -110,6 +116,10 @@ def tile(e: Importer, x: Value, repeats: Sequence[int]) -> Value:
 
 @rule("Concat")
 def concatenate(e: Importer, *parts: Value, axis: int) -> Value:
+    """Imports `Concat`. Extending a model's input to give one of its outputs is taken for the update of a cache.
+
+    That case is built with `append`, which lets a decoder's cache of symbolic length grow in place.
+    """
     if len(parts) == 2 and parts[0].op in e.inputs and e.node.outputs[0] in e.outputs:
         return decompositions.append(*parts, axis)
     return decompositions.concatenate(parts, axis)
@@ -119,6 +129,7 @@ def concatenate(e: Importer, *parts: Value, axis: int) -> Value:
 def split(
     e: Importer, x: Value, split: Sequence[int] | None = None, *, axis: int = 0, num_outputs: int | None = None
 ) -> list[Value]:
+    """Imports `Split`. Without `split`, the parts have equal extents, rounded up, and the last ones are shorter."""
     extent, count = x.shape[x.axis(axis)], num_outputs or len(e.node.outputs)
     require(count == len(e.node.outputs), f"num_outputs is {count}, and it has {len(e.node.outputs)} outputs")
     if split is None:
@@ -154,6 +165,7 @@ def pad(
     *,
     mode: str = "constant",
 ) -> Value:
+    """Imports `Pad`. A negative width crops the axis."""
     require(mode in ("constant", "edge", "reflect", "wrap"), f"there is no mode {mode!r}")
     count = len(pads) // 2
     listed = range(x.rank) if axes is None else map(x.axis, axes)

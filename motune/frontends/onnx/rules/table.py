@@ -1,7 +1,8 @@
-"""The table of rules.
+"""The table from ONNX operators to their import rules, the `@rule` decorator that fills it, and the loop over nodes.
 
-A rule takes the importer, a node's inputs by position and its attributes by name. So one parameter serves for what is
-an attribute in one opset and an input in the next, and an attribute that a rule does not name is refused.
+A *rule* is a function that adds the IR ops for one node. It takes the `Importer` (the graph builder), then the node's
+inputs by position and its attributes by name. So one parameter serves for what is an attribute in one opset and an
+input in the next. An attribute that a rule does not name is unsupported.
 """
 
 from __future__ import annotations
@@ -23,24 +24,30 @@ Function = TypeVar("Function", bound=Callable[..., Value | Parts | Sequence[Valu
 
 @dataclass(frozen=True)
 class Rule:
+    """A function that imports one kind of node, and how to pass it the node's inputs and attributes."""
+
     function: Callable[..., Value | Parts | Sequence[Value]]
+    #: The names of the function's parameters, after the importer.
     parameters: tuple[str, ...]
-    #: The positions of the inputs that decide shapes. The function gets them as Python numbers and lists.
+    #: The positions of the inputs that must be known at import, mostly because they decide shapes. The function gets
+    #: them as Python numbers and lists, in which a dimension that varies between calls is a symbolic integer.
     static: Collection[int]
-    #: Whether it gets those as arrays instead, for the sake of their dtype.
+    #: Whether the function gets the `static` inputs as arrays instead, which keeps their dtype.
     as_arrays: bool = False
-    #: Attributes that the function does not take, since it reads them from the node.
+    #: Further supported attributes. They are not passed to the function, which reads them from the node.
     also: Collection[str] = ()
-    #: Whether the `static` inputs decide shapes only in some nodes. The function then gets values, and asks for itself.
+    #: Whether the `static` inputs need to be known only for some nodes. The function then gets them as graph values,
+    #: and looks up their contents itself.
     may_vary: bool = False
-    #: Whether its first input is a sequence.
+    #: Whether the node's first input is an ONNX sequence, which the function gets as `Parts`.
     takes_sequence: bool = False
 
     def takes(self, attribute: str) -> bool:
+        """Returns whether the rule supports an attribute of this name."""
         return attribute in self.parameters or attribute in self.also
 
     def __call__(self, importer: Importer) -> Sequence[Value | Parts]:
-        """The outputs of the importer's current node."""
+        """Imports the importer's current node, and returns its outputs."""
         arguments: list[Any] = [
             importer.values[name] if self.takes_sequence and not position else importer.tensor(name) if name else None
             for position, name in enumerate(importer.node.inputs)
@@ -63,7 +70,10 @@ RULES: dict[str, Rule] = {}
 
 
 def rule(*operators: str, static: Collection[str] = (), **options: Any) -> Callable[[Function], Function]:
-    """Makes a function the rule for these operators. `static` names its parameters, and the rest are as in `Rule`."""
+    """Returns a decorator that registers a function as the rule for these operators.
+
+    `static` names the parameters whose inputs must be known at import. The other options are fields of `Rule`.
+    """
 
     def register(function: Function) -> Function:
         _, *parameters = inspect.signature(function).parameters
@@ -75,7 +85,7 @@ def rule(*operators: str, static: Collection[str] = (), **options: Any) -> Calla
 
 
 def apply_rules(importer: Importer, nodes: Sequence[Node]) -> None:
-    """Adds the nodes' outputs to the importer's values. After an error, its node is the one at fault."""
+    """Imports the nodes in order, and binds their outputs' names. After an error, `importer.node` is at fault."""
     for node in nodes:
         importer.enter(node)
         importer.values.update(zip(node.outputs, RULES[node.operator](importer), strict=False))
