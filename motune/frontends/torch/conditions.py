@@ -1,6 +1,8 @@
-"""What PyTorch's exporter assumed of the inputs' sizes, as conditions.
+"""Translates the assumptions that PyTorch's exporter made about input sizes, from SymPy to motune's `Condition`s.
 
-An export follows one way through each branch on a size, and takes every size that it leaves open for 2 or more.
+An export follows one side of each branch on a size, and assumes that every dynamic size is at least 2. The ONNX model
+does not record this, so motune keeps the conditions, and uses an export only for calls that meet them. A `Size` is a
+symbolic integer, and a `Condition` compares one with zero. The inputs' dimensions are the sizes d0, d1 and so on.
 """
 
 from __future__ import annotations
@@ -14,15 +16,18 @@ from motune.frontends.torch.export import dimension_name
 from motune.ir.sizes import Condition, Size, is_symbolic, maximum, minimum
 
 
-class _Unknown(Exception):
-    """An expression that sizes cannot spell."""
+class _Untranslatable(Exception):
+    """Raised for a SymPy expression that cannot be written as a `Size` or as conditions."""
 
 
 def conditions_of(extents: Sequence[Any], example: Sequence[int]) -> tuple[Condition, ...]:
-    """`extents` has an int or a `SymInt` for each dimension, and `example` the values that were exported."""
+    """Returns the conditions on the input dimensions under which an export is valid.
+
+    `extents` has the exporter's int or `SymInt` for each dimension, and `example` has the values that were exported.
+    """
     sizes = [Size.named(dimension_name(index)) for index in range(len(example))]
     values = {str(size): n for size, n in zip(sizes, example, strict=True)}
-    # What cannot be spelled still holds at the example.
+    # A pin fixes a dimension at its exported value. It stands in for any assumption that cannot be translated.
     pins = {str(size): Condition(size - n, "==") for size, n in zip(sizes, example, strict=True)}
     symbols: dict[Any, int] = {}
     found, relations = [], []
@@ -42,29 +47,30 @@ def conditions_of(extents: Sequence[Any], example: Sequence[int]) -> tuple[Condi
     for relation in dict.fromkeys(relations):
         try:
             found += [*_conditions(relation, symbols, values)]
-        except _Unknown:
+        except _Untranslatable:
             found += [pins[str(symbols[each])] for each in relation.free_symbols if each in symbols]
     return tuple({str(each): each for each in found if is_symbolic(each.size)}.values())
 
 
 def _conditions(relation: Any, symbols: Mapping[Any, int], values: Mapping[str, int]) -> Iterator[Condition]:
-    """Enough for a SymPy relation to hold. Of alternatives, it takes one that holds at `values`."""
+    """Yields conditions that together imply a SymPy relation. For an `Or`, it takes a side that holds at `values`."""
     kind = type(relation).__name__
     if kind in ("And", "Or"):
         parts = [[*_conditions(each, symbols, values)] for each in relation.args]
         held = [part for part in parts if all(each.holds(values) for each in part)]
         if not held:
-            raise _Unknown
+            raise _Untranslatable
         yield from held[0] if kind == "Or" else (each for part in parts for each in part)
     elif relation.is_Relational:
         gap = _size(relation.lhs, symbols) - _size(relation.rhs, symbols)
         sides = {">=": gap, ">": gap - 1, "<=": -gap, "<": -gap - 1}
         yield Condition(sides[relation.rel_op], ">=") if relation.rel_op in sides else Condition(gap, relation.rel_op)
     elif kind != "BooleanTrue":
-        raise _Unknown
+        raise _Untranslatable
 
 
 def _size(expression: Any, symbols: Mapping[Any, int]) -> int:
+    """Translates a SymPy integer expression to an int or a `Size`. `symbols` has the size for each SymPy symbol."""
     if expression.is_Integer:
         return int(expression)
     if expression in symbols:
@@ -84,12 +90,15 @@ def _size(expression: Any, symbols: Mapping[Any, int]) -> int:
             return _remainder(expression.args[0], expression.args[1], symbols)
         case "Max" | "Min" as name, operands:
             return functools.reduce(maximum if name == "Max" else minimum, operands)
-    raise _Unknown
+    raise _Untranslatable
 
 
 def _remainder(x: Any, y: Any, symbols: Mapping[Any, int]) -> int:
-    """`x % y` where `y` is a number times a factor of `x`. A reshape with a -1 asks for such remainders."""
+    """Translates `x % y` for a symbolic `y` that is a constant times a factor of `x`.
+
+    A reshape with a -1 makes the exporter assume things about such remainders.
+    """
     top, bottom = (x / y).cancel().as_numer_denom()
     if not bottom.is_Integer:
-        raise _Unknown
+        raise _Untranslatable
     return _size(top, symbols) % int(bottom) * _size((y / bottom).cancel(), symbols)

@@ -1,8 +1,9 @@
-"""Finds where a module and the import of its export first differ, once their outputs are known to.
+"""Finds where a PyTorch module and motune's import of its ONNX export first differ, for the error message.
 
-The fault is in one of two steps. The exporter's FX graph may not be the module, as when that keeps state in Python. Or
-the ONNX model, as motune imports it, may not be the FX graph. The model's values are named after the FX nodes, so the
-second step is compared node by node. The module can be watched only where it calls its submodules.
+It runs once their outputs are known to differ. The fault is in one of two steps. The exporter's FX graph may not match
+the module, as when the module keeps state in Python. Or the ONNX model, as motune imports it, may not match the FX
+graph. The model's values are named after the FX nodes, so the second step is compared node by node. The first can be
+compared only at the calls of submodules, through forward hooks.
 """
 
 from __future__ import annotations
@@ -24,11 +25,14 @@ from motune.ir.types import Array
 def first_difference(
     module: Any, run: Callable[[], object], program: Any, model: Model, inputs: Sequence[Array]
 ) -> str | None:
-    """The place, as a phrase. `run` calls the module on `inputs`, and `program` and `model` are its export."""
+    """Returns a phrase that names the first ONNX node or submodule that differs, or None if none is found.
+
+    `run` calls `module` on `inputs`. `program` is its `ExportedProgram`, and `model` is the ONNX model made from that.
+    """
     values = _fx_values(program, inputs)
     if node := first_differing_node(model, inputs, values):
         return _described(node)
-    if (path := _first_stray_module(module, run, values)) is None:
+    if (path := _first_diverging_module(module, run, values)) is None:
         return None
     own = [node for node in model.nodes if node.name == path]
     place = f"the code of {path}" if path else "its own forward"
@@ -40,22 +44,26 @@ def _described(node: Node) -> str:
 
 
 def _fx_values(program: Any, inputs: Sequence[Array]) -> dict[str, Array]:
-    """PyTorch's value for each tensor of the exported program, by the name of its node."""
+    """Runs the exported FX graph in PyTorch, and returns the value of each tensor by the name of its node."""
     interpreter = torch.fx.Interpreter(program.module(), garbage_collect_values=False)
     with torch.no_grad():
         interpreter.run([torch.from_numpy(np.array(x)) for x in inputs])
     return {node.name: x.numpy(force=True) for node, x in interpreter.env.items() if _is_comparable(x)}
 
 
-def _first_stray_module(module: Any, run: Callable[[], object], values: Mapping[str, Array]) -> str | None:
-    """The path of the module whose own code is the first to pass on a tensor that is none of `values`."""
-    running, strays = list[str](), list[str]()
+def _first_diverging_module(module: Any, run: Callable[[], object], values: Mapping[str, Array]) -> str | None:
+    """Runs the module, and returns the path of the first submodule to produce a tensor that matches none of `values`.
+
+    Tensors are seen when a submodule is called or returns, and are blamed on the innermost module that is running. The
+    root's path is "". The result is None if every tensor has a match.
+    """
+    running, diverging = list[str](), list[str]()
 
     def compare(nest: object) -> None:
-        for tensor in filter(_is_comparable, pytree.tree_leaves(nest) if running and not strays else ()):
+        for tensor in filter(_is_comparable, pytree.tree_leaves(nest) if running and not diverging else ()):
             array = tensor.numpy(force=True)
             if all(differ(each, array) for each in values.values()):
-                strays.append(running[-1])
+                diverging.append(running[-1])
 
     def enter(path: str, _: object, args: object, kwargs: object) -> None:
         compare((args, kwargs))
@@ -70,9 +78,12 @@ def _first_stray_module(module: Any, run: Callable[[], object], values: Mapping[
             hooks.enter_context(each.register_forward_pre_hook(functools.partial(enter, path), with_kwargs=True))
             hooks.enter_context(each.register_forward_hook(leave))
         run()
-    return strays[0] if strays else None
+    return diverging[0] if diverging else None
 
 
 def _is_comparable(value: Any) -> bool:
-    """ONNX holds a complex tensor as pairs, and NumPy has no bfloat16."""
+    """Returns whether `value` is a tensor that can be compared with one of the ONNX model.
+
+    ONNX holds a complex tensor as pairs of reals, and NumPy has no bfloat16.
+    """
     return isinstance(value, torch.Tensor) and not value.is_complex() and value.dtype != torch.bfloat16

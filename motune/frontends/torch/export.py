@@ -1,4 +1,9 @@
-"""One export of a module, as plain data."""
+"""The data of one ONNX export of a PyTorch module, and of a graph that was imported from it. It needs no PyTorch.
+
+An export is valid only for some calls: those with the same non-tensor arguments, and with input sizes that meet its
+conditions. A *nest* is a structure of tuples, lists and dicts, stored here with `...` in place of each tensor. A *named
+size* is a symbolic dimension, with which one graph serves many shapes.
+"""
 
 from __future__ import annotations
 
@@ -15,43 +20,49 @@ from motune.ir.types import Array
 
 
 def dimension_name(index: int) -> str:
-    """Dimensions are counted through the axes of all inputs."""
+    """Returns the name by which conditions refer to a dimension. `index` counts through the axes of all inputs."""
     return f"d{index}"
 
 
 def filler(values: Iterable[Any]) -> Callable[[Any, str], Any]:
-    """A function of leaves that puts these values in the places of `...`, in order."""
+    """Returns a callback for `map_leaves` that replaces each `...` in a nest with the next of `values`."""
     rest = iter(values)
     return lambda leaf, _: next(rest) if leaf is ... else leaf
 
 
 @dataclass(frozen=True)
 class Export:
+    """A module's ONNX model, with the calls that it is valid for and the structure of their results."""
+
     model: Model
-    #: These three are nests with `...` for each tensor. An output class is a dict here.
+    #: `args`, `kwargs` and `returns` are nests. An output class, such as one of Hugging Face's, is a dict in `returns`.
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     returns: Any
-    #: On the dimensions. The model is the module only where all hold, and ONNX has no place for them.
+    #: The conditions on the input dimensions under which the model matches the module. ONNX cannot store them.
     conditions: tuple[Condition, ...]
-    #: Puts tensors into the module's own output classes. A file holds no classes, so a loaded export has none.
+    #: Builds the module's own output classes from a list of tensors. It is None after loading: files hold no classes.
     rebuild: Callable[[list[Any]], Any] | None = None
-    #: The inputs that were exported. Those of further exports are cut from them when the module is saved.
+    #: The inputs that the module was exported with. Saving derives the inputs for further exports from them.
     example: tuple[Array, ...] = field(default=(), compare=False, repr=False)
 
     def holds_for(self, dimensions: Sequence[int]) -> bool:
-        """With named sizes, the conditions become those of the graph that is being made."""
+        """Returns whether the conditions hold for these input dimensions.
+
+        If some dimensions are named sizes, testing a condition also records it on the graph that is being built.
+        """
         values = {dimension_name(index): extent for index, extent in enumerate(dimensions)}
         return all(each.holds(values) for each in self.conditions)
 
 
 @dataclass(frozen=True)
 class ModuleImport(Capture):
-    """An export at one set of input shapes, which may have named sizes."""
+    """The graph imported from an export at one set of input shapes, which may have named sizes."""
 
     export: Export
 
     def returned(self, results: Sequence[Array], call: Call) -> Any:
+        """Puts the graph's results into the module's output structure, as tensors if the call passed any."""
         values: list[Any] = call.all_detached(results)
         if type(call) is TensorCall:
             values = as_tensors(values)

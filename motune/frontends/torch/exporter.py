@@ -1,4 +1,9 @@
-"""Runs a module, and PyTorch's exporter on it."""
+"""Runs a user's PyTorch module, and exports it to an ONNX model with `torch.onnx.export`.
+
+`ModuleProgram` asks for an export whenever it has none that is valid for a call. A `Call` holds one call's arguments,
+and in `arrays` its tensors as NumPy arrays. A *nest* is a structure of tuples, lists and dicts. It is stored with `...`
+in place of each tensor, and `filler` puts tensors back.
+"""
 
 from __future__ import annotations
 
@@ -32,30 +37,31 @@ from motune.ir.types import Array
 
 
 class Source:
-    """A user's module. It is never changed."""
+    """Wraps the user's `nn.Module` or `ExportedProgram`, to run it and to export it. The module is never modified."""
 
     def __init__(self, program: Any) -> None:
         is_exported = isinstance(program, torch.export.ExportedProgram)
         self.module = program.module() if is_exported else program
         self.name = type(program).__name__
         self.parameters = Parameters(self.module.forward, self.name)
-        # The graph of an exported program has no mode left.
+        # An `ExportedProgram` has no training or evaluation mode to check.
         self._has_mode = not is_exported
         self._require_inference()
         self._digest = self._state_digest()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The module as a user would call it."""
+        """Calls the module without gradients, after converting any NumPy arguments to tensors."""
         args, kwargs = self.parameters.map_all(lambda x, _: torch.as_tensor(x) if is_input(x) else x, args, kwargs)
         with torch.no_grad():
             return self.module(*args, **kwargs)
 
     def outputs(self, call: Call) -> list[Array]:
-        """The tensors that the module returns, in order."""
+        """Runs the module on copies of the call's inputs, and returns its output tensors as a flat list of arrays."""
         return [x.numpy(force=True).copy() for x in pytree.tree_leaves(self._run(call)) if isinstance(x, torch.Tensor)]
 
     @contextlib.contextmanager
     def held_to(self, threads: int | None) -> Iterator[None]:
+        """Sets PyTorch's number of threads inside the `with` block. None leaves it as it is."""
         before = torch.get_num_threads()
         torch.set_num_threads(threads or before)
         try:
@@ -64,7 +70,10 @@ class Source:
             torch.set_num_threads(before)
 
     def export(self, call: Call) -> Export:
-        """It holds for as many other sizes as the exporter can vouch for."""
+        """Exports the module for this call. The export is also valid for all other sizes that the exporter allows.
+
+        It raises `ArgumentError` if the weights have changed, or if the module writes to an argument or a buffer.
+        """
         self._require_inference()
         if self._state_digest() != self._digest:
             raise ArgumentError(f"{self.name}: these arguments need a new export, but its weights changed; tune again")
@@ -77,7 +86,7 @@ class Source:
         result = self._run(call)
         inputs = [node.meta["val"] for node in program.graph.nodes if node.name in signature.user_inputs]
         conditions = conditions_of([n for x in inputs for n in x.shape], [n for x in call.arrays for n in x.shape])
-        returns = self._plain(result)
+        returns = self._result_nest(result)
         if ... not in leaves(returns).values():
             raise ArgumentError(f"{self.name} returns no tensor, so there is nothing to compile")
         found, structure = pytree.tree_flatten(result)
@@ -85,7 +94,10 @@ class Source:
         return Export(model, args, kwargs, returns, conditions, rebuild, tuple(map(np.array, call.arrays)))
 
     def first_difference(self, call: Call) -> str | None:
-        """Where the module and the import of its export first differ. It exports again, to have the FX graph."""
+        """Returns a phrase for where the module and its imported export first differ, or None if that is not found.
+
+        It exports the module again, since an `Export` does not keep the FX graph.
+        """
         # The caller has an error to report already, which a failure here must not replace.
         with contextlib.suppress(Exception):
             program, model = self._exported(_Flat(self, *outline(self.parameters, call)), call)
@@ -93,6 +105,7 @@ class Source:
         return None
 
     def _run(self, call: Call) -> Any:
+        """Calls the module on copies of the call's inputs. Any exception becomes an `ArgumentError`."""
         args, kwargs = self.parameters.map_all(filler(_copies(call)), *outline(self.parameters, call))
         try:
             return self(*args, **kwargs)
@@ -100,18 +113,23 @@ class Source:
             raise ArgumentError(f"{self.name} raises {type(error).__name__} on these arguments: {error}") from error
 
     def _exported(self, flat: _Flat, call: Call) -> tuple[Any, Model]:
-        """With every axis open, or else with none: some operators export, or can be imported, only at fixed sizes."""
-        open_axes = [{axis: torch.export.Dim.AUTO for axis, n in enumerate(x.shape) if n > 1} for x in call.arrays]
-        for shapes in ((open_axes,), None):
+        """Runs PyTorch's exporter, and returns its `ExportedProgram` and the ONNX model.
+
+        It first lets every axis longer than 1 be dynamic, and then tries fixed shapes: some operators can be exported,
+        or imported, only at fixed sizes.
+        """
+        dynamic_axes = [{axis: torch.export.Dim.AUTO for axis, n in enumerate(x.shape) if n > 1} for x in call.arrays]
+        for shapes in ((dynamic_axes,), None):
             try:
-                with _quietly(), _keeping_lengths(), torch.no_grad():
+                with _quietly(), _dynamic_sequence_lengths(), torch.no_grad():
                     exported = torch.onnx.export(
                         flat, (_copies(call),), dynamo=True, dynamic_shapes=shapes, verbose=False
                     )
                 return exported.exported_program, self._model(exported)
             except Exception as error:
                 failure: BaseException = error
-        self._plain(self._run(call))
+        # Both attempts failed. If the module itself raises, or returns something unsupported, that is the better error.
+        self._result_nest(self._run(call))
         if isinstance(failure, ArgumentError):
             raise failure
         while failure.__cause__:
@@ -123,7 +141,7 @@ class Source:
         ) from failure
 
     def _model(self, exported: Any) -> Model:
-        """Its nodes have the paths of their modules for names."""
+        """Reads the exporter's result as a `Model`, with each node named after the path of its submodule."""
         with tempfile.TemporaryDirectory() as folder:
             exported.save(path := Path(folder, "model.onnx"), external_data=True)
             try:
@@ -134,22 +152,21 @@ class Source:
         nodes = tuple(replace(node, name=paths[node.number - 1]) for node in model.nodes)
         return replace(model, name=self.name, file=self.name, nodes=nodes)
 
-    def _plain(self, value: Any) -> Any:
-        """A result's nest, without its classes and tensors."""
+    def _result_nest(self, value: Any) -> Any:
+        """Returns the nest of a module's result, with `...` for each tensor and a dict for each output class."""
         if value is None or isinstance(value, torch.Tensor):
             return None if value is None else ...
         if isinstance(value, Mapping) and not pytree.tree_is_leaf(value):
-            return {key: self._plain(item) for key, item in value.items()}
+            return {key: self._result_nest(item) for key, item in value.items()}
         if is_named_tuple(type(value)):
-            return type(value)._make(map(self._plain, value))
+            return type(value)._make(map(self._result_nest, value))
         if isinstance(value, tuple | list):
-            return (list if isinstance(value, list) else tuple)(map(self._plain, value))
-        way_out = (
-            "pass use_cache=False" if "Cache" in type(value).__name__ else "wrap it in a module that leaves it out"
-        )
-        raise ArgumentError(f"{self.name} returns a {type(value).__name__}, which is no tensor; {way_out}")
+            return (list if isinstance(value, list) else tuple)(map(self._result_nest, value))
+        advice = "pass use_cache=False" if "Cache" in type(value).__name__ else "wrap it in a module that leaves it out"
+        raise ArgumentError(f"{self.name} returns a {type(value).__name__}, which is no tensor; {advice}")
 
     def _require_inference(self) -> None:
+        """Raises `ArgumentError` if the module is in training mode, or has half-precision or non-CPU weights."""
         for path, each in self.module.named_modules():
             if self._has_mode and each.training:
                 part = f"its {path}" if path else "it"
@@ -164,11 +181,15 @@ class Source:
         return [*self.module.named_parameters(), *self.module.named_buffers()]
 
     def _state_digest(self) -> list[Hashable]:
+        """Returns a hash of each parameter and buffer, by which a later export can tell that they have changed."""
         return [digest(x.numpy(force=True)) for _, x in self._state()]
 
 
 class _Flat(torch.nn.Module):  # type: ignore[misc]
-    """The module as a function from a list of tensors to another, so that the model's ports are in our order."""
+    """Wraps the module as a function from a list of tensors to a list of tensors, with its other arguments fixed.
+
+    Exporting this wrapper gives the ONNX model's inputs and outputs the order that motune uses.
+    """
 
     def __init__(self, source: Source, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         super().__init__()
@@ -181,17 +202,21 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
 
 
 def _rebuild(structure: Any, found: Sequence[Any], tensors: list[Any]) -> Any:
+    """Rebuilds a result from its pytree `structure` and its leaves `found`, with the next tensor for each `...`."""
     rest = iter(tensors)
     return structure.unflatten([next(rest) if leaf is ... else leaf for leaf in found])
 
 
 def _copies(call: Call) -> list[Any]:
-    """The exporter would take one tensor in two places for one input."""
+    """Returns a separate tensor for each input. The exporter would treat one tensor passed twice as a single input."""
     return [torch.from_numpy(np.array(x, x.dtype.newbyteorder("="), order="C")) for x in call.arrays]
 
 
 def _path_of(node: Any) -> str:
-    """Of the innermost module that a node came from. A node that the exporter fused goes by its weights."""
+    """Returns the path of the innermost submodule that an ONNX node came from, or "" for the root.
+
+    For a node that the exporter fused, the path comes from the names of its weights.
+    """
     scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]
     weights = [x.name.rpartition(".")[0] for x in node.inputs if x is not None and x.is_initializer()]
     path: str = next((each for each in (*reversed(scopes), *weights) if f"{each}.".startswith("module.")), "")
@@ -199,8 +224,11 @@ def _path_of(node: Any) -> str:
 
 
 @contextlib.contextmanager
-def _keeping_lengths() -> Iterator[None]:
-    """The exporter keeps recurrent layers as loops only in its first stage. The next would fix their length."""
+def _dynamic_sequence_lengths() -> Iterator[None]:
+    """Keeps LSTM and GRU layers as loops for the whole export, so that their sequence length stays dynamic.
+
+    The exporter does so itself only in its first stage, and the next stage would fix the length.
+    """
     from torch.export import _patches
 
     with contextlib.ExitStack() as stack:
@@ -214,7 +242,7 @@ def _keeping_lengths() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter logs, warns and prints whole graphs. What matters of that is in its error."""
+    """Silences the exporter's logs, warnings and printed graphs. Whatever matters of those is also in its exception."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

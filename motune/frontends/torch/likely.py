@@ -1,6 +1,7 @@
-"""The inputs that a saved module is likely to be called with, and that need exports of their own.
+"""Guesses the inputs that a saved PyTorch module will be called with, and that would need ONNX exports of their own.
 
-An export holds for an extent of 1 or for larger ones, never both, and a loaded module cannot export again.
+PyTorch specialises an export on extents of 1, so it is valid for an extent of 1 or for larger ones, never both. A
+loaded module cannot export again, so saving first adds an export for each of these guesses.
 """
 
 from __future__ import annotations
@@ -13,15 +14,17 @@ import numpy as np
 from motune.ir.sizes import is_symbolic
 from motune.ir.types import Array
 
-#: The number of an input, and one of its axes.
+#: The index of an input, and the index of one of its axes.
 _Axis = tuple[int, int]
 
 
 def likely_inputs(example: Sequence[Array], seen: Sequence[Sequence[int]]) -> Iterator[list[Array]]:
-    """The example, with an extent of 1 for a larger one or the reverse: for the batch, and for each size that varies.
+    """Yields variants of the example inputs, in each of which one size is switched from 1 to 2, or from more to 1.
 
-    `seen` has the dimensions of the calls so far, some of which may be named sizes. The batch is taken to be the first
-    axis. Axes that have always been equal change together, whatever their names: a mask's may have its own.
+    The first variant switches the batch, which is taken to be the first axis. The others each switch a size that has
+    varied or is symbolic. `seen` has the dimensions of each call so far, across all its inputs. Axes that have always
+    been equal are switched together, whatever their symbolic names: an attention mask's axes may have names of their
+    own.
     """
     extents = {(number, axis): n for number, x in enumerate(example) for axis, n in enumerate(x.shape)}
     batch = next(iter(extents.values()), None)
@@ -33,7 +36,7 @@ def likely_inputs(example: Sequence[Array], seen: Sequence[Sequence[int]]) -> It
 
 
 def _switched(example: Sequence[Array], axes: Collection[_Axis]) -> list[Array]:
-    """Along each axis, the first entry alone, or twice if it is the only one."""
+    """Returns the inputs with each of these axes cut to its first entry, or doubled if it has only one."""
     arrays = list(example)
     for number, axis in axes:
         if extent := arrays[number].shape[axis]:

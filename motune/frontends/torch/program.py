@@ -1,4 +1,10 @@
-"""A PyTorch module as a program."""
+"""Adapts a PyTorch module to `Program`, the interface through which motune calls, compiles and tunes any program.
+
+The module is exported to ONNX, and its graph (a *capture*) is imported from that model. An export is valid only for
+some calls, so a program keeps a list of them, and adds to it as needed. A call's *signature* is the structure, dtypes,
+shapes and non-tensor values of its arguments. Its *family* is the signature without the dimensions. An export serves
+the calls of one family whose dimensions meet its conditions.
+"""
 
 from __future__ import annotations
 
@@ -30,17 +36,21 @@ from motune.ir.types import DTYPES, Array, TensorType
 if TYPE_CHECKING:
     from motune.frontends.torch.exporter import Source
 
-#: The exporter patches PyTorch and the module while it runs.
+#: Allows one export at a time, since the exporter patches PyTorch and the module while it runs.
 _EXPORTING = threading.RLock()
 
 
 def is_module(program: object) -> bool:
-    """Whoever has a module has imported PyTorch, so this need not."""
+    """Returns whether `program` is an `nn.Module` or an `ExportedProgram`.
+
+    It does not import PyTorch: a caller that has a module has imported it already.
+    """
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(program, torch.nn.Module | torch.export.ExportedProgram)
 
 
 def open_module(module: object) -> ModuleProgram:
+    """Wraps a module as a program, after checking that the exporter's packages are installed."""
     if not (importlib.util.find_spec("onnx") and importlib.util.find_spec("onnxscript")):
         raise ArgumentError("exporting a module needs two more packages; run pip install onnx onnxscript")
     from motune.frontends.torch.exporter import Source
@@ -50,13 +60,17 @@ def open_module(module: object) -> ModuleProgram:
 
 
 class ModuleProgram(Program):
-    """It is called as the module is. A call that no export holds for gets a new one, while there is a `source`."""
+    """A PyTorch module as a program, which takes the same arguments as the module.
+
+    `source` wraps the live module, and makes a new export for any call that has no valid one. It is None in a program
+    that was loaded from a file, which has only its saved exports.
+    """
 
     def __init__(
         self, name: str, parameters: Parameters, source: Source | None, exports: Sequence[Export] = ()
     ) -> None:
         self.name, self.parameters, self.source = name, parameters, source
-        #: Each with the family of the signatures that it may take.
+        #: The exports so far, each after the family of the calls that it may serve.
         self.exports = [(self._family(each), each) for each in exports]
         self._folded: Folded = WeakValueDictionary()
 
@@ -64,11 +78,11 @@ class ModuleProgram(Program):
         return tensors.bind(self.name, self.parameters, args, kwargs)
 
     def call_like(self, export: Export, inputs: Sequence[Any]) -> Call:
-        """With an export's static arguments."""
+        """Returns a call with these inputs for its tensors, and with the export's other arguments."""
         return self.bind(*self.parameters.map_all(filler(inputs), export.args, export.kwargs))
 
     def blank(self, signature: Any) -> Call:
-        """A call with no data, for a signature of an export's family."""
+        """Returns a call with this signature whose arrays are all zeros. Its family must be that of an export."""
         export = dict(self.exports)[split_signature(signature)[0]]
         return self.call_like(export, [np.broadcast_to(DTYPES[name].type(), shape) for name, shape in signature[1:]])
 
@@ -85,12 +99,16 @@ class ModuleProgram(Program):
         return self._import(self._export_for(call), call, {})
 
     def capture_sized(self, call: Call, sizes: Extents) -> ModuleImport | None:
+        """Returns a graph with the symbolic dimensions in `sizes`, or None if the export's conditions rule that out."""
         export = self._export_for(call)
         shapes = [shape_at(sizes, path, array.shape) for path, array in self.leaves(call).items()]
         return self._import(export, call, sizes) if export.holds_for([n for shape in shapes for n in shape]) else None
 
     def check(self, capture: Capture, call: Call) -> Sequence[Array]:
-        """A loaded program has only the interpreter."""
+        """Compares the graph's outputs with the module's, and returns the module's, or raises `ArgumentError`.
+
+        A loaded program has no module, so it returns the interpreter's outputs unchecked.
+        """
         computed = self.reference(capture, call)
         if not self.source:
             return computed
@@ -113,7 +131,8 @@ class ModuleProgram(Program):
         """
         if not self.source:
             return
-        # A module that exports only at fixed sizes has many exports, of which one for each kind is enough.
+        # A module that exports only at fixed sizes has many exports. It is enough to guess from one export for each
+        # family and pattern of extents that are 1.
         kinds = {
             (family, *(n == 1 for x in export.example for n in x.shape)): export
             for family, export in reversed(self.exports)
@@ -123,7 +142,7 @@ class ModuleProgram(Program):
             for inputs in likely_inputs(export.example, [numbers for theirs, numbers in seen if theirs == family]):
                 if not self._find_export(call := self.call_like(export, inputs)):
                     with _EXPORTING, contextlib.suppress(MotuneError):
-                        # This fails sooner than the exporter would.
+                        # Running the module rejects unsuitable inputs sooner than the exporter would.
                         self.source.outputs(call)
                         self._add_export(self.source, call, is_guess=True)
 
@@ -134,12 +153,13 @@ class ModuleProgram(Program):
         return self.source
 
     def _import(self, export: Export, call: Call, sizes: Extents) -> ModuleImport:
-        """The graph's inputs are named after the arguments."""
+        """Imports an export at the call's shapes, overridden by `sizes`. Inputs are named after the arguments."""
         inputs = self.leaves(call)
         types = [TensorType.of(x).with_shape(shape_at(sizes, path, x.shape)) for path, x in inputs.items()]
         return ModuleImport(import_model(export.model, types, self._folded, [*inputs]), export)
 
     def _family(self, export: Export) -> Hashable:
+        """Returns the family of an export's calls, by binding empty arrays of its inputs' ranks and dtypes."""
         blanks = [np.zeros((0,) * len(port.shape or ()), port.dtype) for port in export.model.inputs]
         return split_signature(self.call_like(export, blanks).signature)[0]
 
@@ -148,6 +168,7 @@ class ModuleProgram(Program):
         return next((each for theirs, each in self.exports if theirs == family and each.holds_for(numbers)), None)
 
     def _export_for(self, call: Call) -> Export:
+        """Returns an export that is valid for the call, and makes one if there is none yet."""
         if export := self._find_export(call):
             return export
         if not self.source:
@@ -160,11 +181,14 @@ class ModuleProgram(Program):
             return self._add_export(self.source, call)
 
     def _add_export(self, source: Source, call: Call, is_guess: bool = False) -> Export:
-        """The export for a guessed call keeps no example, so that saving again guesses no further from it."""
+        """Exports the module for a call, adds the export to the list, and returns it.
+
+        The export for a guessed call keeps no example inputs, so that saving again makes no further guesses from it.
+        """
         export = source.export(call)
         model = _aligned(export.model, [each.model for _, each in self.exports])
         export = replace(export, model=model, example=() if is_guess else export.example)
-        # The first is checked as a sample is, and no later one may go unchecked.
+        # The first export is checked with the sample that it was made for. Each later one must be checked here.
         if self.exports:
             self.check(self._import(export, call, {}), call)
         self.exports = [*self.exports, (split_signature(call.signature)[0], export)]
@@ -175,9 +199,10 @@ class ModuleProgram(Program):
 
 
 def _aligned(model: Model, earlier: Sequence[Model]) -> Model:
-    """With the weights and the node numbers of earlier exports.
+    """Returns the model with the node numbers and the weight objects of earlier exports, wherever they correspond.
 
-    A site's key is its node's number, so one plan serves them all.
+    The tuner's choice of precision for a matrix product is keyed by its node's number, so one set of choices then
+    serves all the exports.
     """
     numbers = {label: node.number for each in earlier for label, node in zip(_labels(each), each.nodes, strict=True)}
     offset = max(numbers.values(), default=0)
@@ -192,7 +217,7 @@ def _aligned(model: Model, earlier: Sequence[Model]) -> Model:
 
 
 def _labels(model: Model) -> list[tuple[str, int]]:
-    """Each node's operator and module, and how many such came before."""
+    """Returns a key for matching each node across exports: its operator and module, and how many such precede it."""
     seen, labels = Counter[str](), []
     for name in map(str, model.nodes):
         labels.append((name, seen[name]))

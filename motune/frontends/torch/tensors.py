@@ -1,4 +1,9 @@
-"""Takes a module's call apart into arrays that share its tensors' memory. It works without PyTorch, on arrays."""
+"""Converts the arguments of a PyTorch module's call to NumPy arrays that share the tensors' memory, and results back.
+
+`bind` runs on every call of a tuned module. It also computes the call's *signature*, the key by which a compiled graph
+is found. An *input* is a tensor or an array among the arguments, and any other leaf is *static*: the export is
+specialised to its value. This file does not import PyTorch, so a saved module can run on arrays without it.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +25,7 @@ _STATIC = (type(None), bool, int, float, str)
 
 
 class _Unsupported(Exception):
-    """Carries a leaf, and the end of a sentence about it."""
+    """Raised for an argument that cannot be passed. It carries the value, and the end of an error message about it."""
 
 
 def is_tensor(value: object) -> bool:
@@ -38,7 +43,11 @@ class TensorCall(Call):
 
 
 def bind(program: str, parameters: Parameters, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
-    """The signature's first entry has the arguments' names, nesting and static values. The rest are the inputs'."""
+    """Flattens a call's arguments into arrays, and returns them as a `Call`. `program` is the name for errors.
+
+    The signature's first entry has the arguments' names, nesting and static values. Each further entry is one input's
+    dtype and shape.
+    """
     named = parameters.named(args, kwargs)
     layout: list[Hashable] = [*named]
     inputs: list[Any] = []
@@ -55,7 +64,7 @@ def bind(program: str, parameters: Parameters, args: tuple[Any, ...], kwargs: Ma
 
 
 def outline(parameters: Parameters, call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The call's arguments, with `...` for each tensor."""
+    """Returns the call's positional and keyword arguments, with `...` in place of each input."""
     return parameters.map_all(lambda x, _: ... if is_input(x) else x, call.args, call.kwargs)
 
 
@@ -64,10 +73,12 @@ def as_tensors(arrays: Iterable[Array]) -> list[Any]:
 
 
 def digest(array: Array) -> Hashable:
+    """Returns a key that is equal for arrays with the same dtype, shape and contents."""
     return array.dtype, array.shape, hashlib.sha256(np.ascontiguousarray(array).data).digest()
 
 
 def _flatten(values: Collection[Any], layout: list[Hashable], inputs: list[Any], is_outer: bool = True) -> None:
+    """Walks nested arguments, appending their structure and static values to `layout`, and their inputs to `inputs`."""
     for value in values:
         kind: Any = type(value)
         if is_input(value):
@@ -82,23 +93,24 @@ def _flatten(values: Collection[Any], layout: list[Hashable], inputs: list[Any],
             layout.append((kind.__name__, *value) if is_mapping else (kind.__name__, len(value)))
             _flatten(value.values() if is_mapping else value, layout, inputs, is_outer=False)
         else:
-            way_out = "pass tensors, numbers and strings, alone or in tuples, lists and dicts"
-            raise _Unsupported(value, f"is of type {kind.__name__}; {way_out}")
+            advice = "pass tensors, numbers and strings, alone or in tuples, lists and dicts"
+            raise _Unsupported(value, f"is of type {kind.__name__}; {advice}")
 
 
 def _as_array(value: Any) -> Array:
-    array: Array = _shared(value) if is_tensor(value) else np.asanyarray(value)
+    array: Array = _numpy_view(value) if is_tensor(value) else np.asanyarray(value)
     if type(array) not in PLAIN_ARRAYS or array.dtype not in ELEMENT_NAMES:
         raise _Unsupported(value, why_unsupported(array))
     return array
 
 
-def _shared(tensor: Any) -> Any:
+def _numpy_view(tensor: Any) -> Any:
+    """Returns a NumPy view of a tensor, which must be dense, on the CPU, and in no need of gradients."""
     if not tensor.is_cpu:
         raise _Unsupported(tensor, f"is on {tensor.device}; pass .cpu() of it")
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
-        way_out = "call it under torch.no_grad(), or pass .detach() of the tensor"
-        raise _Unsupported(tensor, f"needs gradients, and a tuned module gives none; {way_out}")
+        advice = "call it under torch.no_grad(), or pass .detach() of the tensor"
+        raise _Unsupported(tensor, f"needs gradients, and a tuned module gives none; {advice}")
     try:
         return tensor.numpy(force=True)
     except (TypeError, RuntimeError):
