@@ -1,16 +1,20 @@
-"""Tunes a program that calls a BLAS by running it under the preloaded library, with no source and no tracing.
+"""Tunes the precision of any program that calls a shared BLAS, with no source and no tracing.
 
-options       checks of what the user passes
-process       a command's words, and one run of it
-result_files  the files that a command writes, kept fresh for each run and put back afterwards
-text          the numbers in what a program prints
-tables        which of those numbers belong together, and how exactly they are printed
-reference     a plain run's results, and a metric's scores against them
-samples       a sample command, and every run that it has had
-sites         the sites that the samples reach, and their levels
-evaluator     times and errors for the strategies of `motune.search`
-limits        the guard's limits
-reporting     the report
-tuning        from commands to a `TunedCommand`
-tuned         the result, which runs, saves and exports
+Sample command lines are run many times under motune's `LD_PRELOAD` library, which intercepts their BLAS calls. The
+search gives each site (one routine called from one call stack) a precision level, and judges that plan by the numbers
+that the program prints or writes. `motune.tune_command` enters the package through `tuning`.
+
+options       validates the user's options
+process       parses a command line, and runs it once
+result_files  backs up the files that a command writes, and restores them after each run
+text          extracts the numbers from a program's printed output
+tables        groups those numbers into outputs, and finds how precisely they are printed
+reference     holds the results of an unmodified run, and scores other runs against them
+samples       runs one sample command, and caches its measurements
+sites         lists the sites that the samples reach, and the levels that each can take
+evaluator     supplies times and errors to the strategies of `motune.search`
+limits        sets the limits past which a call is redone at full precision
+reporting     builds the report
+tuning        drives the whole search, and returns a `TunedCommand`
+tuned         defines `TunedCommand`, which runs, saves and exports the plan
 """

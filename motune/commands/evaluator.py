@@ -1,4 +1,10 @@
-"""The evaluator that measures sample commands, by running them under the preloaded library."""
+"""Supplies the precision search with the times and errors of an external program, by running sample commands.
+
+The commands run under the `LD_PRELOAD` library that intercepts BLAS calls. A *site* is one BLAS routine called from one
+call stack, and a *level* is a precision at which it can run. A *setting* picks one level for each site, by index. Times
+and per-site errors come from the *survey*, an earlier run that tried every level on copies of each site's operands. A
+*figure* is one entry of the error vector that the search keeps within the budget: usually one output.
+"""
 
 from __future__ import annotations
 
@@ -17,18 +23,19 @@ from motune.levels import BlockedLevel, native_level
 from motune.search.evaluator import Cost, Decision, Errors, Profile, Setting, Shadow
 from motune.search.metrics import Metric, Score
 
-#: A survey times few executions, so a level must win by this share of the site's time.
-_NOISE = 0.05
-#: Gains that add up to less than this share of a whole run are not worth the runs that it takes to verify them.
-_NEGLIGIBLE = 0.005
-#: Outputs past this many share figures, since each is a capacity of the knapsack.
-_MOST_FIGURES = 32
+#: A survey times only a few calls, so a level counts as faster only if it saves this share of the site's time.
+_NOISE_SHARE = 0.05
+#: Savings that total less than this share of a whole run are not worth the runs that it takes to verify them.
+_NEGLIGIBLE_SHARE = 0.005
+#: The longest error vector. Further outputs share entries, since each entry is a constraint of the search's knapsack.
+_MAX_FIGURES = 32
 
 
 class CommandEvaluator:
-    """A `ProgramEvaluator` with one decision per site. Only `errors` runs anything: the rest comes from the survey.
+    """Implements the search's `ProgramEvaluator` protocol for commands, with one decision (a level) for each site.
 
-    `checkpoint` hears of each run before it starts, and may stop the search by raising an exception.
+    Only the methods that measure a setting's errors run the program. Everything else is derived from the survey.
+    `levels` lists each site's candidates. `checkpoint` is called before each run, and may raise to stop the search.
     """
 
     def __init__(
@@ -46,15 +53,15 @@ class CommandEvaluator:
         self.decisions = [Decision(LEVEL, x.key, tuple(map(str, y))) for x, y in zip(sites, levels, strict=True)]
         self.local_errors = [[_own_error(x, level) for level in y] for x, y in zip(sites, levels, strict=True)]
         self.profile = self._profile()
-        #: Over decisions, with an edge a→b where b read memory that a wrote.
+        #: The data flow between sites, by index: an edge a→b means that b read memory that a wrote.
         self.flow = self._flow()
-        self._figures = min(max(sample.reference.figures for sample in samples), _MOST_FIGURES)
-        #: By setting and then by sample, a score for each figure.
+        self._figures = min(max(sample.reference.figures for sample in samples), _MAX_FIGURES)
+        #: The scores measured so far: for each setting and sample, one score per figure.
         self._scored: dict[Setting, dict[SampleCommand, list[Score]]] = defaultdict(dict)
 
     @property
     def runs(self) -> int:
-        """Those of the sample that has run most, plain runs and timing included."""
+        """The run count of the sample that has run most often, including timing runs and runs without the library."""
         return max(sample.runs for sample in self.samples)
 
     @property
@@ -63,47 +70,58 @@ class CommandEvaluator:
 
     @property
     def gains(self) -> Sequence[float | None]:
+        """All None, since it is unknown how much the program amplifies each site's error."""
         return [None] * self.site_count
 
     def rule_out_hopeless(self) -> None:
-        """The survey has timed every level already."""
+        """Does nothing. The hook exists to save timing, and the survey has timed every level already."""
 
     def plan(self, setting: Setting) -> Plan:
+        """Converts a setting to the plan that the preloaded library reads. The plan has no guard limits."""
         chosen = zip(self.sites, self.levels, setting, strict=True)
         choices = {site.key: Choice(_lowered(site, levels[choice])) for site, levels, choice in chosen}
         modules = (module for sample in self.samples for module in sample.baseline.trace.modules)
         return Plan(choices, tuple(dict.fromkeys(modules)))
 
     def related(self, decision: int) -> Set[int]:
+        """Returns the sites whose results flow into this site, directly or through other sites."""
         return nx.ancestors(self.flow, decision)
 
     def feeding(self, output: int) -> Set[int]:
-        """Code that the library cannot see may carry any site's result to any output."""
+        """Returns all sites, since code that the library cannot see may carry any site's result to any output."""
         return set(range(self.site_count))
 
     def own_error(self, decision: int, choice: int) -> float:
         return self.local_errors[decision][choice]
 
     def survey(self, *, keep_results: bool) -> Sequence[Sequence[float]]:
+        """Returns the relative error of each site at each of its levels. The survey has already run."""
         return self.local_errors
 
     def shadow(self, setting: Setting, probe: int | None = None) -> Shadow:
-        """Estimates each site's error from its own and those of its related sites, in quadrature."""
+        """Estimates the accumulated error at each site, as the root sum of squares of its own and upstream errors.
+
+        With `probe`, it also gives that estimate for every candidate level of that one site.
+        """
         own = [errors[choice] for errors, choice in zip(self.local_errors, setting, strict=True)]
         inherited = [math.hypot(*(own[other] for other in self.related(site))) for site in range(self.site_count)]
         probed = [] if probe is None else [math.hypot(inherited[probe], x) for x in self.local_errors[probe]]
         return Shadow([*map(math.hypot, inherited, own)], probed)
 
     def errors(self, setting: Setting) -> Errors:
+        """Measures a setting on the samples. It stops at a sample over the budget, if no other could make up for it."""
         can_stop = any(setting) and self.metric.pools_worst
         return self.errors_on(self.samples, setting, self._budget if can_stop else math.inf)
 
     def rough_errors(self, setting: Setting) -> Errors:
-        """Any sample may be the only one to reach a site."""
+        """Returns the same as `errors`. No sample can be skipped, since any may be the only one to reach a site."""
         return self.errors(setting)
 
-    def errors_on(self, samples: Sequence[SampleCommand], setting: Setting, enough: float = math.inf) -> Errors:
-        """It stops after the first sample with an error above `enough`."""
+    def errors_on(self, samples: Sequence[SampleCommand], setting: Setting, stop_above: float = math.inf) -> Errors:
+        """Runs a setting on these samples, and pools their scores. A failed run makes every figure infinite.
+
+        It stops after the first sample with an error above `stop_above`.
+        """
         metric, bound, rows = self.metric, self.metric.bound, []
         for sample, measured in zip(samples, self.measurements(samples, setting), strict=True):
             if measured.failure:
@@ -111,8 +129,8 @@ class CommandEvaluator:
                 return Errors(figures, figures, metric.power, failed_check=True)
             rows.append(self._folded(measured.scores))
             self._scored[setting][sample] = rows[-1]
-            if measured.error > enough:
-                # The wide margin of so few samples would count against outputs that did nothing wrong.
+            if measured.error > stop_above:
+                # Drop the statistical margin. With so few samples it is wide, and would fail accurate outputs too.
                 bound = metric.pool
                 break
         columns = [*zip(*rows, strict=True)] or [(Score(0.0),)] * self._figures
@@ -120,16 +138,22 @@ class CommandEvaluator:
         return Errors(tuple(map(metric.pool, columns)), tuple(map(bound, columns)), metric.power, foretold=foretold)
 
     def measurements(self, samples: Sequence[SampleCommand], setting: Setting) -> Iterator[Measurement]:
+        """Yields each sample's run under the setting. A sample runs only when its measurement is requested."""
         plan = self.plan(setting)
         for sample in samples:
             self._checkpoint("verifying a plan")
             yield sample.measure(plan)
 
     def pooled_bounds(self, setting: Setting) -> list[float]:
+        """Returns each figure's error bound for new inputs, from all the samples that the setting has run on."""
         return [*map(self.metric.bound, zip(*self._scored[setting].values(), strict=True))]
 
     def _folded(self, scores: Sequence[Score]) -> list[Score]:
-        """A figure has the worst error among its outputs, and the widest margin. An absent output is exact."""
+        """Reduces one run's scores to exactly one per figure, by assigning outputs to figures in rotation.
+
+        A figure takes the worst error among its outputs, and the smallest element count among the inexact ones, which
+        gives the widest margin. A figure with no output has an error of 0.
+        """
         exact, figures = Score(0.0, max(score.count for score in scores)), []
         for group in (scores[figure :: self._figures] for figure in range(self._figures)):
             worst = max(group, key=lambda score: score.error, default=exact)
@@ -137,7 +161,10 @@ class CommandEvaluator:
         return figures
 
     def _profile(self) -> Profile:
-        """A site's surveyed times are scaled to its mean work over the samples."""
+        """Returns the time of each site at each level, and the time spent outside all sites.
+
+        A site's surveyed times are scaled to its mean operation count over the samples.
+        """
         operations: dict[str, float] = defaultdict(float)
         for sample in self.samples:
             for site in sample.baseline.trace.sites:
@@ -147,12 +174,13 @@ class CommandEvaluator:
         for site, levels in zip(self.sites, self.levels, strict=True):
             scale = operations[site.key] / site.operations if site.operations else 1.0
             own = _seconds(site, native_level(site.real_dtype)) * scale
-            noise = max(_NOISE * own, _NEGLIGIBLE * whole / self.site_count)
+            noise = max(_NOISE_SHARE * own, _NEGLIGIBLE_SHARE * whole / self.site_count)
             costs.append([Cost(_seconds(site, level) * scale, noise) for level in levels])
             in_sites += own
         return Profile(costs, max(whole - in_sites, 0.0))
 
     def _flow(self) -> nx.DiGraph[int]:
+        """Builds the data-flow graph of the sites, from the reads that the samples' baseline runs recorded."""
         index = {site.key: number for number, site in enumerate(self.sites)}
         flow: nx.DiGraph[int] = nx.DiGraph()
         flow.add_nodes_from(index.values())
@@ -162,18 +190,23 @@ class CommandEvaluator:
 
 
 def _lowered(site: Site, level: BlockedLevel) -> BlockedLevel | None:
+    """Returns the level, or None if it is the site's own precision and so stays with the program's own BLAS."""
     return None if level == native_level(site.real_dtype) else level
 
 
 def _seconds(site: Site, level: BlockedLevel) -> float:
-    """A level that the survey could not run is left to the program's own BLAS."""
+    """Returns the site's surveyed time at a level. A level with no trial gets the time of the program's own BLAS."""
     if not site.survey:
         return site.seconds
     return site.survey.trials[level].seconds if level in site.survey.trials else site.survey.own_seconds
 
 
 def _own_error(site: Site, level: BlockedLevel) -> float:
-    """Operands that are all zeros, or small integers, show no error at any level. The level's usual one then stands."""
+    """Returns the relative error that a level adds to the site's result, as the survey measured it.
+
+    If the survey saw none, the level's nominal error is used: operands that are all zeros, or small integers, show no
+    error at any level.
+    """
     if not _lowered(site, level):
         return 0.0
     trial = site.survey.trials.get(level) if site.survey else None

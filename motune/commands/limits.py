@@ -1,7 +1,9 @@
-"""Sets the guard's limits for a command, from what its lowered calls read on the samples.
+"""Sets the limits of a tuned command's guard, the run-time check that redoes a BLAS call at full precision.
 
-The library sees no more of the program than its BLAS calls, so no model can carry an error to the results. Each call is
-held to the samples' readings instead, with a margin, so that calls like theirs do not fire.
+Each call that runs at a lowered precision measures *readings*: the size of its result, its error and, for a solve or a
+factorisation, a condition estimate. The preloaded library sees only the BLAS calls, so it cannot predict how an error
+affects the program's results. Instead, each site (call site of a BLAS routine) is limited to the largest readings seen
+on the samples, times a margin, so that calls like the samples' pass.
 """
 
 from __future__ import annotations
@@ -16,23 +18,31 @@ from motune.guard.calibration import RESOLUTION, margin_for
 from motune.levels import BlockedLevel
 
 
-def guarded(plan: Plan, traces: Iterable[Trace], room: float) -> Plan:
-    """`traces` are of runs under the plan. `room` is the factor by which its errors could grow within the budget."""
+def guarded(plan: Plan, traces: Iterable[Trace], headroom: float) -> Plan:
+    """Returns the plan with guard limits set for each lowered site.
+
+    `traces` come from running the samples under that plan. `headroom` is the factor by which the plan's errors could
+    grow and stay within the budget.
+    """
     seen = defaultdict(list)
     for site in (site for trace in traces for site in trace.sites if site.taken_calls):
         seen[site.key].append(site.readings)
     choices = {
-        key: Choice(choice.level, _limits(seen[key], choice.level, margin_for(room))) if choice.level else choice
+        key: Choice(choice.level, _limits(seen[key], choice.level, margin_for(headroom))) if choice.level else choice
         for key, choice in plan.choices.items()
     }
     return replace(plan, choices=choices)
 
 
 def _limits(seen: Sequence[Readings], level: BlockedLevel, margin: float) -> Readings:
-    """A reading that was 0 or not finite gives no limit, except that the relative error always has one."""
+    """Returns one site's limits: the largest of each reading in `seen`, times the margin. The size is also doubled.
+
+    If the samples showed no error, the level's nominal error stands in for it. Any other reading that was 0 or not
+    finite gets no limit, except that the relative error always has one.
+    """
     size, error, relative, residual, condition = map(max, zip(Readings(0, 0, 0, 0, 0), *seen, strict=True))
     if not error:
         relative = residual = level.nominal_error
     relative = max(relative, RESOLUTION)
-    usual = 2 * size, max(error, RESOLUTION * size) if error else relative * size, relative, max(residual, relative)
-    return Readings(*(margin * each if each > 0 else math.inf for each in (*usual, condition)))
+    unscaled = 2 * size, max(error, RESOLUTION * size) if error else relative * size, relative, max(residual, relative)
+    return Readings(*(margin * each if each > 0 else math.inf for each in (*unscaled, condition)))

@@ -1,4 +1,7 @@
-"""Splits a command into words, and runs it with no shell."""
+"""Parses a user's command line, and runs it as a subprocess with no shell, a timeout and captured output.
+
+`motune.tune_command` uses this for every run of the external program that it tunes.
+"""
 
 from __future__ import annotations
 
@@ -22,15 +25,17 @@ from motune.report.wording import printable
 #: A command as a user gives it: one string, or its words.
 CommandLine = str | Sequence[str | PathLike[str]]
 
+#: Matches a backslash escape or a quoted string, inside which shell syntax is only text.
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
-#: What a shell would act on, and a program would take for an argument.
+#: Matches syntax that a shell would interpret. With no shell it would reach the program as an argument, so it is
+#: refused.
 _SHELL_SYNTAX = re.compile(r"[|&;<>`$*]+|(?<!\S)~|^\s*\w+=")
-#: How many of the last lines on standard error a message quotes, and from how many bytes.
+#: An error message quotes at most this many final lines of standard error, taken from this many final bytes.
 _QUOTED_LINES, _QUOTED_BYTES = 5, 2000
 
 
 class RunFailure(CommandError):
-    """A run crashed, hung, or left no result to compare. Under a candidate plan, that only rejects the plan."""
+    """A run crashed, hung, or left no result to compare. If it was trying lower precisions, the search goes on."""
 
 
 class Hang(RunFailure):
@@ -39,18 +44,23 @@ class Hang(RunFailure):
 
 @dataclass(frozen=True)
 class Finished:
+    """The standard output and wall-clock time of a successful run."""
+
     stdout: bytes
     seconds: float
 
 
 @dataclass(frozen=True)
 class Command:
+    """A program with its arguments (`words`), and the directory to run it in."""
+
     words: tuple[str, ...]
-    #: Where it runs. None is the current folder.
+    #: The working directory. None is the current one.
     folder: Path | None = None
 
     @staticmethod
     def parse(line: CommandLine, folder: Path | None = None) -> Command:
+        """Builds a command from a list of words, or from a string, which is split as a shell would split it."""
         if isinstance(line, str):
             words = _split(line)
         elif isinstance(line, Sequence) and all(isinstance(word, str | PathLike) for word in line):
@@ -65,7 +75,11 @@ class Command:
         return f"`{printable(shlex.join(self.words))}`"
 
     def capture(self, environment: Mapping[str, str] | None, timeout: float) -> Finished:
-        """Runs it with no input, to a successful end. However that goes, no process of its group is left."""
+        """Runs the command with empty standard input, and returns its output and time.
+
+        Raises `Hang` on a timeout, and `RunFailure` on any other nonzero status. In every case, the command's whole
+        process group is killed before this returns.
+        """
         with contextlib.ExitStack() as files:
             try:
                 # Files, unlike pipes, need no reader, and a child that outlives the command cannot hold them open.
@@ -91,22 +105,23 @@ class Command:
             if status:
                 stderr.seek(max(stderr.seek(0, os.SEEK_END) - _QUOTED_BYTES, 0))
                 last = stderr.read().decode(errors="replace").strip().splitlines()[-_QUOTED_LINES:]
-                raise RunFailure("\n    ".join([f"{self} {_ending(status)}", *map(printable, last)]))
+                raise RunFailure("\n    ".join([f"{self} {_describe_exit(status)}", *map(printable, last)]))
             stdout.seek(0)
             return Finished(stdout.read(), seconds)
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
-        """Explains a failure to start the program."""
+        """Turns an `OSError` from launching the program into a `CommandError` with advice."""
         try:
             yield
         except OSError as error:
             is_here = "/" not in self.words[0] and Path(self.folder or "", self.words[0]).is_file()
-            way_out = f"write ./{self.words[0]}" if is_here else "check the program's path, and that it is executable"
-            raise CommandError(f"cannot start {self}: {error.strerror}; {way_out}") from None
+            advice = f"write ./{self.words[0]}" if is_here else "check the program's path, and that it is executable"
+            raise CommandError(f"cannot start {self}: {error.strerror}; {advice}") from None
 
 
 def _split(line: str) -> list[str]:
+    """Splits a command line into words, and refuses unquoted shell syntax."""
     try:
         words = shlex.split(line)
     except ValueError as error:
@@ -121,7 +136,10 @@ def _split(line: str) -> list[str]:
 
 
 def _wait(process: subprocess.Popen[bytes], timeout: float) -> int:
-    """`Popen.wait` polls if it has a timeout, which would blur the run's time. So a timer does the killing."""
+    """Waits for the process to exit or time out, kills its process group, and returns its exit status.
+
+    A timer thread enforces the timeout, because `Popen.wait(timeout)` polls, which would blur the measured time.
+    """
 
     def kill_group() -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -130,7 +148,7 @@ def _wait(process: subprocess.Popen[bytes], timeout: float) -> int:
     timer = threading.Timer(min(timeout, threading.TIMEOUT_MAX), kill_group)
     try:
         timer.start()
-        # Until the process is reaped, no other group can take its id.
+        # Wait without reaping, so that no other process group can reuse the id before `kill_group` runs.
         with contextlib.suppress(ChildProcessError):
             os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
     finally:
@@ -140,7 +158,7 @@ def _wait(process: subprocess.Popen[bytes], timeout: float) -> int:
     return process.returncode
 
 
-def _ending(status: int) -> str:
+def _describe_exit(status: int) -> str:
     if status > 0:
         return f"failed with exit status {status}"
     return f"was killed by signal {-status} ({signal.strsignal(-status)})"

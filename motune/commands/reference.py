@@ -1,4 +1,9 @@
-"""A plain run's results, and a metric's scores of another run against them."""
+"""Parses the results of an external program, and scores each run against those of a reference run.
+
+A *result* is an array from a `.npy` or `.npz` file, or a text with numbers in it. The reference is a run of the
+unmodified program, and the other runs have BLAS calls at lower precisions. Results are divided into *outputs*, which
+are the arrays that the error metric compares: a whole array, or a group of a text's numbers such as a column.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +21,7 @@ from motune.errors import ArgumentError
 from motune.ir.types import Array
 from motune.search.metrics import Cosine, Custom, Metric, Outcome, Sample, Score, Top1
 
-#: All that a run gave, by name: a file's, `file:key` for a member of an `.npz` file, or `STDOUT`.
+#: All the results of one run. A key is a file's name, `file:key` for a member of an `.npz` file, or `STDOUT`.
 Results = Mapping[str, Array | Text]
 
 STDOUT = "standard output"
@@ -24,7 +29,10 @@ _NUMPY_MAGIC = b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06"
 
 
 def read_results(name: str, data: bytes, match: re.Pattern[str] | None) -> Results:
-    """The contents, and not the name, tell NumPy's formats from text."""
+    """Parses the bytes of one result file, or of standard output, as NumPy arrays or as text.
+
+    The magic number decides the format, whatever the name. `match` selects the lines of a text.
+    """
     if data.startswith(_NUMPY_MAGIC):
         return _read_arrays(name, data)
     if b"\0" in data:
@@ -38,11 +46,12 @@ def read_results(name: str, data: bytes, match: re.Pattern[str] | None) -> Resul
 
 
 def _read_arrays(name: str, data: bytes) -> Results:
+    """Loads a `.npy` or `.npz` file. Each field of a structured array becomes a result of its own."""
     try:
         loaded = np.load(io.BytesIO(data), allow_pickle=False)
         named = {name: loaded} if isinstance(loaded, np.ndarray) else {f"{name}:{key}": loaded[key] for key in loaded}
     except Exception as error:
-        # Damage surfaces in zipfile, zlib or NumPy's header, each with errors of its own.
+        # A damaged file can fail in zipfile, zlib or NumPy's header parser, each with its own exception types.
         raise RunFailure(f"cannot read {name} ({error}); save whole arrays of numbers, with no objects") from None
     arrays: dict[str, Array] = {}
     for key, array in named.items():
@@ -55,20 +64,25 @@ def _read_arrays(name: str, data: bytes) -> Results:
 
 @dataclass(frozen=True)
 class _Output:
-    """What gets one score: a whole result, or some places among a text's numbers."""
+    """Selects the values of one output: a whole result, or some of a text's numbers."""
 
+    #: The result's key in `Results`.
     name: str
+    #: Indices into the text's numbers. None selects the whole result.
     places: Array | None = None
 
     def of(self, results: Results) -> Array:
+        """Returns this output's values in one run's results."""
         result = results[self.name]
         values = result.values if isinstance(result, Text) else result
         return values if self.places is None else values[self.places]
 
 
 class Reference:
+    """The reference run's results, divided into outputs, with the methods that compare another run against them."""
+
     def __init__(self, results: Results, metric: Metric, words: Sequence[str]) -> None:
-        """`words` are the command's, which a custom metric sees as the inputs."""
+        """`words` is the command line, which a custom metric receives as the program's inputs."""
         self._results, self._metric, self._words = results, metric, tuple(words)
         self._outputs = [output for name, result in results.items() for output in self._split(name, result)]
         if isinstance(metric, Cosine | Top1):
@@ -81,25 +95,26 @@ class Reference:
 
     @property
     def figures(self) -> int:
-        """How many scores a run gets."""
+        """The number of scores that `scores` returns for a run."""
         return len(self._outputs) if self._metric.is_per_output else 1
 
     def pairs(self, results: Results) -> list[tuple[Array, Array]]:
-        """For each output, the reference's values and a run's. Raises `RunFailure` if they cannot be compared."""
+        """Returns (reference values, the run's values) for each output. Raises `RunFailure` if their layouts differ."""
         if results.keys() != self._results.keys():
             raise RunFailure(f"it gave {', '.join(results) or 'nothing'}, and not {', '.join(self._results)}")
         for name, expected in self._results.items():
-            _require_alike(name, expected, results[name])
+            _require_same_structure(name, expected, results[name])
         return [(output.of(self._results), output.of(results)) for output in self._outputs]
 
     def scores(self, pairs: Sequence[tuple[Array, Array]]) -> list[Score]:
+        """Applies the metric to `pairs`. Unchanged whole numbers in a text are left out, except by row-wise metrics."""
         if not isinstance(self._metric, Cosine | Top1):
             pairs = [x if y.places is None else _without_counts(*x) for x, y in zip(pairs, self._outputs, strict=True)]
         expected, found = zip(*pairs, strict=True)
         return self._metric.scores(Sample((), expected, self._outcome), found)
 
     def worst_place(self, pairs: Sequence[tuple[Array, Array]], scores: Sequence[Score]) -> str:
-        """Where a run differs most from the reference, in words."""
+        """Describes where a run differs most from the reference: the result's name and, for a text, the line."""
         changes = [np.count_nonzero(x != y) for x, y in pairs]
         ranks = [score.error for score in scores] if self._metric.is_per_output else changes
         output, (expected, found) = self._outputs[worst := int(np.argmax(ranks))], pairs[worst]
@@ -110,7 +125,11 @@ class Reference:
         return f"{text.line_of(entry if output.places is None else int(output.places.flat[entry]))} of {output.name}"
 
     def resolutions(self) -> Iterator[tuple[float, str]]:
-        """For each output that is not all integers, the error that its printed digits could hide, and its place."""
+        """Yields, for each output, the error that its printed digits could hide, and a description of its location.
+
+        That error is 0 for arrays, and under `top1` or a custom metric. Other outputs that are printed as integers are
+        skipped.
+        """
         for output in self._outputs:
             text = self._results[output.name]
             if not isinstance(text, Text) or output.places is None or isinstance(self._metric, Top1):
@@ -119,6 +138,7 @@ class Reference:
                 yield self._metric.distance(*pair), f"{text.line_of(int(output.places.flat[0]))} of {output.name}"
 
     def _split(self, name: str, result: Array | Text) -> Iterator[_Output]:
+        """Divides one result into outputs. An array, or any result under a custom metric, is a single output."""
         if not isinstance(result, Text) or isinstance(self._metric, Custom):
             yield _Output(name)
         elif isinstance(self._metric, Cosine | Top1):
@@ -127,11 +147,13 @@ class Reference:
             yield from (_Output(name, places) for table in tables(result) for places in table.outputs(result.values))
 
     def _outcome(self, outputs: Sequence[Array]) -> Outcome:
+        """Wraps the outputs' values as the `Outcome` that a custom metric receives."""
         value = {output.name: array.copy() for output, array in zip(self._outputs, outputs, strict=True)}
         return Outcome(value, self._words, self._words)
 
 
-def _require_alike(name: str, expected: Array | Text, found: Array | Text) -> None:
+def _require_same_structure(name: str, expected: Array | Text, found: Array | Text) -> None:
+    """Raises `RunFailure` unless both are texts with the same words, or arrays of one shape and kind of dtype."""
     if isinstance(expected, Text) and isinstance(found, Text):
         if line := expected.first_departure(found):
             raise RunFailure(f"{name} has other words, or another count of numbers, from {line} on")
@@ -148,7 +170,11 @@ def _without_counts(expected: Array, found: Array) -> tuple[Array, Array]:
 
 
 def _rows(text: Text) -> Iterator[Array]:
-    """For a metric along rows: each table, the largest first, without its columns of whole numbers; then those."""
+    """Yields a text's outputs, as indices of its numbers, for a row-wise metric (`cosine` or `top1`).
+
+    Each table comes first, from the largest down, without its columns of whole numbers. Those columns follow, one by
+    one.
+    """
     rest = []
     for table in sorted(tables(text), key=lambda table: -table.places.size):
         places = table.places

@@ -1,4 +1,8 @@
-"""Turns a search on commands into a report."""
+"""Builds the `Report` for a tuned command from the results of its precision search.
+
+The report has a row for each site (one BLAS routine called from one call stack) with the precision level chosen for it,
+and warnings about failed runs and calls that could not be tuned. `commands/tuning.py` calls this after the search.
+"""
 
 from __future__ import annotations
 
@@ -21,25 +25,30 @@ from motune.report.wording import count
 from motune.search.findings import Findings
 from motune.system import available_threads
 
+#: The letter with which a BLAS routine's name starts, for each dtype.
 _PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
 _THREAD_VARIABLES = "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS", "OMP_NUM_THREADS"
 
 
 def program_name(samples: Sequence[SampleCommand]) -> str:
-    """The words with which all the commands start, such as `python fit.py`."""
+    """Returns the leading words that all the commands share, such as `python fit.py`, or else the first program."""
     columns = zip(*(sample.command.words for sample in samples), strict=False)
     shared = [words[0] for words in itertools.takewhile(lambda words: len({*words}) == 1, columns)]
     return shlex.join(shared or samples[0].command.words[:1])
 
 
 def blas_threads(environment: Mapping[str, str] | None) -> int:
-    """As the usual variables set them. A program may choose others as it runs."""
+    """Guesses the BLAS's thread count from the usual environment variables. A program may change it as it runs."""
     values = ((os.environ if environment is None else environment).get(name, "") for name in _THREAD_VARIABLES)
     return next((int(value) for value in values if value.isdecimal() and int(value)), available_threads())
 
 
 def completed(report: Report, evaluator: CommandEvaluator, findings: Findings, held: Sequence[SampleCommand]) -> Report:
-    """The report with the sites, and with what the search found. `held` are the samples that only checked the plan."""
+    """Returns the report with its sites, the search's findings, the speedup and the warnings filled in.
+
+    `held` are the held-out samples, which only checked the chosen plan. If there are any, the report compares the
+    outputs of the first of them.
+    """
     setting, reads = findings.chosen.setting, essential_reads(evaluator.flow)
     records = (
         _record(index + 1, site, place, evaluator.levels[index][setting[index]], reads[index])
@@ -57,6 +66,7 @@ def completed(report: Report, evaluator: CommandEvaluator, findings: Findings, h
 
 
 def _record(id: int, site: Site, place: str, level: BlockedLevel, reads: Sequence[int]) -> SiteRecord:
+    """Builds one site's row. `place` is its source location, and `reads` the indices of the sites that feed it."""
     (m, n, k), routine = site.shape, _PREFIXES[site.dtype.name] + site.routine
     kernel = f"the program's own {routine}" if level == native_level(site.real_dtype) else f"motune's {routine}"
     sources = tuple(index + 1 for index in reads)
@@ -65,6 +75,7 @@ def _record(id: int, site: Site, place: str, level: BlockedLevel, reads: Sequenc
 
 
 def _warnings(evaluator: CommandEvaluator, findings: Findings) -> Iterator[str]:
+    """Yields warnings about runs that failed, a search in which no lower level passed, and untunable BLAS calls."""
     runs = [each for sample in evaluator.samples for each in sample.measurements]
     if failures := [str(each.failure).partition("\n")[0] for each in runs if each.failure]:
         yield f"The search rejected {count(len(failures), 'plan')} whose run went wrong. In the first, {failures[0]}."

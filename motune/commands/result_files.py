@@ -1,8 +1,8 @@
-"""Keeps the files that a command writes its results to as the user had them.
+"""Backs up the files that a command writes its results to, and restores them after every run during tuning.
 
-A result file may exist before tuning, and may even be an input that the program updates. So every run starts from a
-copy of the user's file, or from none, and counts a file as a result only if it has changed. The user's file is put back
-after every run, so no candidate's result is ever left in its place.
+A result file may exist before tuning, and may even be an input that the program updates. So every run starts with the
+file as the user had it, or with none, and the file counts as a result only if the run has changed it. No result of a
+run at lowered precision is ever left in its place.
 """
 
 from __future__ import annotations
@@ -18,13 +18,17 @@ from motune.errors import ArgumentError, CommandError
 
 
 class ResultFile:
-    """As a context, it keeps a copy of the file. That lies beside it, where a user can find it after a kill."""
+    """A context manager that backs up one result file on entry, and restores it and deletes the backup on exit.
+
+    The backup lies beside the file, where the user can find it if motune is killed.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._link = path.readlink() if path.is_symlink() else None
         self._real = Path(os.path.realpath(path))
         self._copy: Path | None = None
+        #: The file's `_current_stamp` when it was last in its original state.
         self._stamp: tuple[int, ...] | None = None
 
     def __enter__(self) -> ResultFile:
@@ -49,17 +53,18 @@ class ResultFile:
             self._copy.unlink()
 
     def written(self) -> bytes | None:
-        """What the file holds, if it has been written since it was last restored."""
+        """Returns the file's contents if it has been written since it was last restored, and otherwise None."""
         with self._explaining("read"):
             return None if self._current_stamp() in (None, self._stamp) else self.path.read_bytes()
 
     def extends_original(self, data: bytes) -> bool:
-        """Whether these contents are the user's file with more at its end."""
+        """Whether `data` is the original contents with more appended."""
         with self._explaining("read"):
             original = self._copy.read_bytes() if self._copy else b""
         return 0 < len(original) < len(data) and data.startswith(original)
 
     def restore(self) -> None:
+        """Puts back the original file and any symbolic link to it, or deletes the file if there was no original."""
         with self._explaining("put back"):
             if self._current_stamp() == self._stamp:
                 return
@@ -74,7 +79,11 @@ class ResultFile:
             self._stamp = self._current_stamp()
 
     def _current_stamp(self) -> tuple[int, ...] | None:
-        """A copy has the original's time of change, so any write gives another stamp, even one of the same bytes."""
+        """Returns the file's inode, size and modification time, or None if it does not exist.
+
+        A restored file has the original's modification time, so any write changes the stamp, even one of the same
+        bytes.
+        """
         try:
             status = self.path.stat()
         except (FileNotFoundError, NotADirectoryError):
@@ -83,8 +92,9 @@ class ResultFile:
 
     @contextlib.contextmanager
     def _explaining(self, task: str) -> Iterator[None]:
+        """Turns an `OSError` into a `CommandError` that says "cannot <task> the result", and where any backup is."""
         try:
             yield
         except OSError as error:
-            way_out = f"its earlier contents are in {self._copy}" if self._copy else "have the program write elsewhere"
-            raise CommandError(f"cannot {task} the result {self.path}: {error.strerror}; {way_out}") from None
+            advice = f"its earlier contents are in {self._copy}" if self._copy else "have the program write elsewhere"
+            raise CommandError(f"cannot {task} the result {self.path}: {error.strerror}; {advice}") from None

@@ -1,4 +1,10 @@
-"""A sample command, and every run that it has had. A run is costly, so each is counted, and none is made twice."""
+"""Runs one sample command line for the precision search, and caches its measurements, since each run is costly.
+
+A *plain* run is the unmodified program, and gives the reference results. Every other run is under the `LD_PRELOAD`
+library, which intercepts BLAS calls and records a *trace* of its *sites* (one routine called from one call stack). The
+*baseline* run lowers no precision. A *survey* is a baseline run that also tries every precision level on copies of the
+operands. A candidate run follows a *plan*, which gives each site a level.
+"""
 
 from __future__ import annotations
 
@@ -19,19 +25,19 @@ from motune.report import Comparison
 from motune.report.comparison import compare
 from motune.search.metrics import Metric, Score, relative_error
 
-#: A candidate has hung once it takes this many times as long as the plain run, and this many seconds more.
+#: A candidate run's timeout is the plain run's time multiplied by this factor, plus this many seconds.
 _HUNG_FACTOR, _HUNG_SECONDS = 10, 10.0
 #: A survey may take this many times as long as a candidate, since it tries every level.
 _SURVEY_FACTOR = 10
-#: Single timings that differ by this factor are not taken for chance.
+#: Two single timings must differ by this factor for the difference not to count as noise.
 _CLEARLY = 1.15
 
 
 @dataclass(frozen=True)
 class Setup:
-    """How every sample is run and judged."""
+    """The settings that all samples share: how to run them, and how to score their results."""
 
-    #: Builds the library, or gives it again. A command that fails by itself need not wait for that.
+    #: Returns the preloaded library, building it on first use, so that a broken command fails before the slow build.
     library: Callable[[], Library]
     running: Running
     files: Sequence[ResultFile]
@@ -42,16 +48,16 @@ class Setup:
 
 @dataclass(frozen=True)
 class Measurement:
-    """One run under the library."""
+    """The trace, scores and time of one run under the preloaded library."""
 
     trace: Trace
     scores: Sequence[Score] = ()
-    #: The least over the runs of this plan.
+    #: The shortest wall-clock time among the runs of this plan.
     seconds: float = math.inf
-    #: Where its error is largest, in words, and the comparison of that output.
+    #: A description of where the error is largest, and the report's comparison of the least accurate float output.
     worst_place: str = ""
     comparison: Comparison | None = None
-    #: Why it has no scores, if it has none.
+    #: The failure that left the run without scores, if any.
     failure: RunFailure | None = None
 
     @property
@@ -60,16 +66,16 @@ class Measurement:
 
 
 class SampleCommand:
-    """Making one runs the command with no library, which gives the reference."""
+    """One sample command with its reference results and measurements. The constructor makes the first plain run."""
 
     def __init__(self, command: Command, setup: Setup) -> None:
         self.command, self._setup, self._running = command, setup, setup.running
         self.runs = 0
-        #: The times of the runs with no library.
+        #: The time of each plain run.
         self.plain_seconds: list[float] = []
-        #: Whether the last run, whose other files are still there, was under a plan.
+        #: Whether the latest run was under a plan, so that any other files that it wrote hold lowered results.
         self.left_lowered = False
-        #: The run under the library that lowers nothing. `trace` makes it.
+        #: The run under the library that lowers nothing. It is unset until `trace` is called.
         self.baseline: Measurement
         self.is_surveyed = False
         self._measurements: dict[Hashable, Measurement] = {}
@@ -83,11 +89,11 @@ class SampleCommand:
 
     @property
     def measurements(self) -> Sequence[Measurement]:
-        """Of the runs under plans."""
+        """One measurement for each distinct plan that has run."""
         return [*self._measurements.values()]
 
     def trace(self, *, survey: bool) -> None:
-        """Runs it with nothing lowered, to find its sites. That also shows whether its results repeat."""
+        """Makes the baseline run, which finds the sites. Raises an error if it does not repeat the plain results."""
         self.is_surveyed, timeout = survey, self._candidate_timeout * _SURVEY_FACTOR
         self.baseline = measured = self._measure(None, max(timeout, self._running.timeout), survey=survey)
         if measured.failure:
@@ -98,11 +104,15 @@ class SampleCommand:
         self._require_repeatable(measured.error, measured.worst_place)
 
     def measure(self, plan: Plan, *, again: bool = False) -> Measurement:
-        """The run under a plan. It is only made `again` for a second time."""
+        """Returns the measurement under a plan, running the command only if none is cached.
+
+        With `again`, the command runs even so, and the shorter time is kept. A plan that lowers nothing gets the
+        baseline, with the best plain time.
+        """
         lowered = frozenset((key, choice.level) for key, choice in plan.choices.items() if choice.level)
         if not lowered:
             return replace(self.baseline, seconds=min(self.plain_seconds))
-        # A site that the plan does not list may take the level of a like one.
+        # Unlisted sites are part of the key, since each may take the level of a listed site of similar shape.
         key = lowered, frozenset(site.key for site in self.baseline.trace.sites if site.key not in plan.choices)
         if (before := self._measurements.get(key)) is None or again:
             self.left_lowered = True
@@ -111,7 +121,7 @@ class SampleCommand:
         return self._measurements[key]
 
     def has_quicker_sites(self, plan: Plan) -> bool:
-        """Whether the same calls as with nothing lowered took clearly less time, and the run not clearly more."""
+        """Whether the plan clearly cuts the time in BLAS calls, with the same calls and no clearly slower whole run."""
         measured, plain = self.measure(plan), min(self.plain_seconds)
         before, after = ({site.key: site for site in each.trace.sites} for each in (self.baseline, measured))
         is_same = before.keys() == after.keys() and all(before[key].calls == after[key].calls for key in before)
@@ -119,7 +129,7 @@ class SampleCommand:
         return is_same and lowered * _CLEARLY < own and measured.seconds < plain * _CLEARLY
 
     def run_plainly(self) -> None:
-        """Times it with no library once more."""
+        """Makes another plain run, and records its time."""
         with self._as_plain_run():
             seconds, _ = self._run(self._running.environment, self._running.timeout)
         self.plain_seconds.append(seconds)
@@ -130,6 +140,7 @@ class SampleCommand:
         return _HUNG_FACTOR * max(self.plain_seconds) + _HUNG_SECONDS
 
     def _measure(self, plan: Plan | None, timeout: float, survey: bool = False) -> Measurement:
+        """Runs the command once under the library, and scores it. A `RunFailure` is recorded instead of raised."""
         with self._setup.library().prepare(plan, survey=survey, environment=self._running.environment) as run:
             try:
                 seconds, written = self._run(run.environment, timeout)
@@ -141,7 +152,7 @@ class SampleCommand:
             return Measurement(run.trace(), scores, seconds, place, _comparison(pairs, self._setup.seed))
 
     def _run(self, environment: Mapping[str, str] | None, timeout: float) -> tuple[float, dict[str, bytes]]:
-        """The seconds that it took, and by name what it wrote."""
+        """Runs the command, and restores the result files. Returns its time and each result's bytes by name."""
         self.runs += 1
         with contextlib.ExitStack() as afterwards:
             for file in self._setup.files:
@@ -160,6 +171,7 @@ class SampleCommand:
         return results
 
     def _require_fresh(self, written: Mapping[str, bytes]) -> None:
+        """Raises an error if the run wrote no result, or appended to a result file that already existed."""
         if not written:
             raise missing_result(str(self.command), self._setup.files)
         for file in self._setup.files:
@@ -180,7 +192,7 @@ class SampleCommand:
 
     @contextlib.contextmanager
     def _as_plain_run(self) -> Iterator[None]:
-        """A failure with no library is the program's own, and ends the tuning."""
+        """Turns the failure of a plain run into a `CommandError` that ends tuning, since the program is at fault."""
         try:
             yield
         except Hang as hang:
@@ -192,6 +204,7 @@ class SampleCommand:
 
 
 def missing_result(who: str, files: Sequence[ResultFile]) -> CommandError:
+    """Returns the error for result files that were not written. `who` names the command or commands."""
     stale = "; a file that was there before does not count" * any(file.path.exists() for file in files)
     names = " or ".join(str(file.path) for file in files)
     return CommandError(
@@ -200,7 +213,7 @@ def missing_result(who: str, files: Sequence[ResultFile]) -> CommandError:
 
 
 def _comparison(pairs: Sequence[tuple[Array, Array]], seed: int) -> Comparison | None:
-    """Of the least accurate float output, or of the largest among equals."""
+    """Returns the report's comparison of the least accurate float output. A tie goes to the largest output."""
     floats = [number for number, (expected, _) in enumerate(pairs) if expected.dtype.kind in "fc" and expected.size]
     worst = max(floats, key=lambda number: (relative_error(*pairs[number]), pairs[number][0].size), default=None)
     return None if worst is None else compare(worst, *pairs[worst], held_out=False, seed=seed)

@@ -1,4 +1,9 @@
-"""The sites that some sample commands reach, and the levels that each can take."""
+"""Lists the sites that sample commands reach, and the precision levels that the search may give each.
+
+A *site* is one BLAS routine called from one call stack, and a *level* is a precision at which a matrix product can run,
+such as `fp32` or `int8`. Sites are found by running the commands under the `LD_PRELOAD` library. A *survey* is such a
+run that also tries every level on copies of each site's operands. A *pin* is a level that the user fixes for a site.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +17,15 @@ from motune.export.preload import Library, Site, build
 from motune.levels import LEVELS, BlockedLevel, level_named, native_level
 from motune.report.wording import count
 
-#: The type that can take every level that any type can.
+#: float64, which can be lowered to every level that any other dtype can.
 _WIDEST = LEVELS["fp64"].operands
 
 
 def offered_levels(target: Target, names: Collection[str] | None, option: str) -> list[BlockedLevel]:
-    """The levels with these names that lower some type. For None, those that can be faster on the target."""
+    """Returns the named levels, without fp64, or for None all the levels that can be faster on the target CPU.
+
+    A level that the preloaded library cannot run is an error, whose message names `option`.
+    """
     possible = [level for level in LEVELS.values() if blas.takes(level, _WIDEST)]
     if names is None:
         return [level for level in possible if target.can_gain(level, streams_constant=False)]
@@ -29,13 +37,19 @@ def offered_levels(target: Target, names: Collection[str] | None, option: str) -
 
 
 def library_with(target: Target, levels: Iterable[BlockedLevel]) -> Library:
-    """It also has the default levels, so that one build in the cache serves most searches and plans."""
+    """Builds the preloaded library with kernels for these levels, or finds it in the cache.
+
+    The default levels are always included, so that one cached build serves most searches and plans.
+    """
     wanted = {*levels, *offered_levels(target, None, "")}
     return build(target, [level for level in LEVELS.values() if level in wanted])
 
 
 def surveyed_sites(samples: Sequence[SampleCommand]) -> list[Site]:
-    """In order of first call. A sample is surveyed only if it reaches a site that no earlier one does."""
+    """Returns all the samples' sites in order of first call, and raises an error if there are none.
+
+    A sample that reaches a site which no earlier sample does is run again as a survey, unless it has had one.
+    """
     found: dict[str, Site] = {}
     for sample in samples:
         sites = sample.baseline.trace.sites
@@ -49,7 +63,10 @@ def surveyed_sites(samples: Sequence[SampleCommand]) -> list[Site]:
 
 
 def site_places(sites: Sequence[Site]) -> list[str]:
-    """Where each site is, for people. Sites in one wrapper go by the innermost caller that tells them apart."""
+    """Returns a source location for each site, to show in reports and to match pins against.
+
+    Sites with the same description, such as calls through one wrapper, get the innermost frame that tells them apart.
+    """
     frames: dict[str, Counter[str]] = defaultdict(Counter)
     for site in sites:
         frames[site.description].update({site.description, *site.stack})
@@ -65,7 +82,11 @@ def site_places(sites: Sequence[Site]) -> list[str]:
 def site_levels(
     sites: Sequence[Site], offered: Sequence[BlockedLevel], pins: Mapping[int, str]
 ) -> list[list[BlockedLevel]]:
-    """For each site its pinned level, or else its own and then the offered ones that the survey could run."""
+    """Returns each site's candidate levels. `pins` maps site ids, which count from 1, to level names.
+
+    A pinned site has only its pinned level. Any other has its own precision, and then the offered levels that the
+    survey could run there.
+    """
     if (id := next((id for id in pins if not 1 <= id <= len(sites)), None)) is not None:
         raise ArgumentError(f"pin names site {id}, but the sites are 1 to {len(sites)}; see a report")
 
@@ -83,6 +104,7 @@ def site_levels(
 
 
 def _no_sites(sample: SampleCommand) -> CommandError:
+    """Returns the error for a command with no tunable BLAS call, with the likeliest cause that its trace shows."""
     trace = sample.baseline.trace
     if not trace.is_loaded:
         cause = "It does not load a preloaded library, so it is statically linked or setuid; link it dynamically"

@@ -1,8 +1,9 @@
-"""Groups a text's numbers into the outputs that a metric compares, and finds how exactly they are printed.
+"""Groups the numbers in a program's printed output for comparison, and finds how precisely they are printed.
 
-One norm over all of a text would let a large count or energy hide the error of a small residual. So numbers share an
-output only where the layout shows that they are of one kind. Where it does not, they are kept apart, which can only
-make the budget stricter.
+When a command is tuned, each group is an *output*, whose error is measured separately. One norm over a whole text would
+let a large count or energy hide the error of a small residual. So numbers share an output only where the layout shows
+that they are of one kind. Otherwise they are kept apart, which can only make the error budget stricter. A *place* is
+the index of a number among all the numbers of the text.
 """
 
 from __future__ import annotations
@@ -18,17 +19,17 @@ import numpy as np
 from motune.commands.text import Line, Text
 from motune.ir.types import Array
 
-#: Up to this many numbers in a row may each mean something else. More are a vector, or a row of a matrix.
-_FEW = 8
-#: A column that is this many times as large as most of its matrix is taken to be something else, such as a time.
-_DWARFS = 100.0
-#: The digits of an output are judged from this many of its numbers.
-_JUDGED = 256
+#: Up to this many adjacent numbers may each mean something different. More are taken as a vector or a matrix row.
+_MAX_SEPARATE = 8
+#: A column this many times as large as its matrix's median column is taken as a different quantity, such as a time.
+_OUTLIER_FACTOR = 100.0
+#: An output's printed precision is judged from at most this many of its numbers.
+_MAX_SAMPLED = 256
 
 
 @dataclass(frozen=True)
 class Table:
-    """Lines with the same words around their numbers. Lines with no words must also be neighbours."""
+    """A set of lines that have the same words around their numbers. Lines with no words must not be interrupted."""
 
     lines: Sequence[Line]
     #: Whether the line above the first has a name for each column.
@@ -36,35 +37,40 @@ class Table:
 
     @property
     def places(self) -> Array:
-        """Of its numbers among the text's, with a row for each line."""
+        """The places of the table's numbers, as a matrix with a row for each line."""
         return np.add.outer([line.places.start for line in self.lines], np.arange(len(self.lines[0].places)))
 
     def outputs(self, values: Array) -> Iterator[Array]:
-        """The places of each output: a column, or many columns with no word between or above them."""
+        """Yields the places of each of the table's outputs. `values` holds all the text's numbers.
+
+        Each column is normally one output. Many columns with no word between or above them form one matrix, except for
+        those far larger than the rest. In a small table with no words, each number is an output.
+        """
         pattern, places = self.lines[0].pattern, self.places
-        if not any(pattern) and places.size <= _FEW:
+        if not any(pattern) and places.size <= _MAX_SEPARATE:
             yield from places.reshape(-1, 1)
             return
         widths = [len([*run]) for word, run in itertools.groupby(pattern) if word is None]
         for run in np.split(places, np.cumsum(widths)[:-1], axis=1):
-            is_apart = np.full(run.shape[1], self.has_header or run.shape[1] <= _FEW)
+            is_separate = np.full(run.shape[1], self.has_header or run.shape[1] <= _MAX_SEPARATE)
             if len(run) > 1:
                 sizes = np.abs(np.nan_to_num(values[run], posinf=0, neginf=0)).max(axis=0)
-                is_apart |= sizes / _DWARFS > (np.median(sizes[sizes > 0]) if sizes.any() else 0)
-            yield from run.T[is_apart]
-            if not is_apart.all():
-                yield run[:, ~is_apart]
+                is_separate |= sizes / _OUTLIER_FACTOR > (np.median(sizes[sizes > 0]) if sizes.any() else 0)
+            yield from run.T[is_separate]
+            if not is_separate.all():
+                yield run[:, ~is_separate]
 
 
 def tables(text: Text) -> list[Table]:
+    """Groups the text's lines that have numbers into tables, in order of first appearance."""
     groups: dict[object, list[Line]] = defaultdict(list)
     headed, block = set(), 0
     for above, line in itertools.pairwise([None, *text.lines]):
         assert line
-        is_bare = bool(line.places) and not any(line.pattern)
-        block += not is_bare
+        is_wordless = bool(line.places) and not any(line.pattern)
+        block += not is_wordless
         if line.places:
-            key = line.pattern, block if is_bare else None
+            key = line.pattern, block if is_wordless else None
             if key not in groups and above and sum(map(bool, above.pattern)) >= len(line.places) > len(above.places):
                 headed.add(key)
             groups[key].append(line)
@@ -72,12 +78,12 @@ def tables(text: Text) -> list[Table]:
 
 
 def coarsened(text: Text, places: Array) -> tuple[Array, Array] | None:
-    """Some of an output's numbers, and the same after the largest change that their printed digits could hide.
+    """Returns a sample of an output's numbers, and a copy shifted by the largest error that printing could hide.
 
-    It is None for integers, which are exact. `%g` drops trailing zeros, so a short number is taken to be as exact as
-    the longest of the others.
+    The shift is half a unit in the last printed digit. `%g` drops trailing zeros, so a short number is taken to be as
+    precise as the longest of the others. Returns None if the numbers are all integers or zeros, which count as exact.
     """
-    chosen = [place for place in places.flat[:: -(-places.size // _JUDGED)] if np.isfinite(text.values[place])]
+    chosen = [place for place in places.flat[:: -(-places.size // _MAX_SAMPLED)] if np.isfinite(text.values[place])]
     if all(text.spellings[place].lstrip("+-").isdigit() for place in chosen):
         return None
     values = text.values[chosen]

@@ -1,7 +1,8 @@
-"""Reads the numbers in a program's printed output.
+"""Extracts the numbers from a program's printed output, so that two runs of a tuned command can be compared.
 
-Text is cut into numbers and words, and the rest only separates them. Whatever has digits and is no number, such as
-`float64` or `1.2.3`, is a word. Words must be the same in every run, so a value that is misread is still checked.
+Text is tokenised into numbers and words, and all other characters are separators. A token that has digits but is not a
+number, such as `float64` or `1.2.3`, is a word. Words must be identical in every run, so a number that is misread as a
+word is still checked.
 """
 
 from __future__ import annotations
@@ -29,19 +30,23 @@ _TOKEN = re.compile(
 )
 #: A field with a decimal comma, as spreadsheets and R's `write.csv2` write it: between semicolons, tabs or quotes.
 _DECIMAL_COMMA = re.compile(r"""((?:^|[;\t"]) *[-+]?\d+),(\d+(?:e[-+]?\d+)? *)(?=$|[;\t"])""", re.IGNORECASE)
+#: Matches where a Fortran exponent needs an `e`: at a `d` or a `q`, or before a sign that follows the digits.
 _EXPONENT = re.compile(r"[dq]|(?<=[\d.])(?=[-+])", re.IGNORECASE)
+#: Matches an ANSI colour escape sequence.
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _SHOWN_CHARACTERS = 60
 
 
 @dataclass(frozen=True, slots=True)
 class Line:
-    #: In the file, from 1.
+    """One tokenised line. Its `str` is a short quotation for messages."""
+
+    #: The line number in the file, counted from 1.
     number: int
     text: str
-    #: Its words in order, with None for each number.
+    #: The line's tokens in order: each word itself, and None for each number.
     pattern: tuple[str | None, ...]
-    #: Its numbers' places among all of the text's.
+    #: The indices of the line's numbers among all the numbers of the text.
     places: range
 
     def __str__(self) -> str:
@@ -51,13 +56,15 @@ class Line:
 
 @dataclass(frozen=True)
 class Text:
+    """A tokenised text: its lines, and all its numbers in order."""
+
     lines: list[Line]
-    #: Each number as Python spells it, with the digits that were printed.
+    #: Each number as a string that `float` accepts, with exactly the digits that were printed.
     spellings: list[str]
 
     @staticmethod
     def parse(text: str, match: re.Pattern[str] | None = None) -> Text:
-        """With `match`, only the lines in which it finds something count."""
+        """Tokenises a text. With `match`, only the lines in which the pattern is found are kept."""
         lines, spellings = list[Line](), list[str]()
         for number, line in enumerate(_COLOUR.sub("", text).replace("\N{MINUS SIGN}", "-").splitlines(), 1):
             if match and not match.search(line):
@@ -74,10 +81,14 @@ class Text:
         return np.array([float(spelling) for spelling in self.spellings])
 
     def line_of(self, place: int) -> Line:
+        """Returns the line that holds the number with this index."""
         return next(line for line in self.lines if place in line.places)
 
     def first_departure(self, other: Text) -> Line | None:
-        """The first line whose words, or count of numbers, the other text does not have. Lines may wrap differently."""
+        """Returns the first line at which the two texts differ in anything but the values of their numbers, or None.
+
+        Only the sequence of tokens is compared, so the lines may wrap differently.
+        """
         theirs = (token for line in other.lines for token in line.pattern)
         for line in self.lines:
             if any(token != next(theirs, "") for token in line.pattern):

@@ -1,4 +1,8 @@
-"""A plan for a program's BLAS calls. It runs any command under itself, and saves and exports itself."""
+"""Defines `TunedCommand`, the result of tuning an external program's BLAS calls, which can run, save and export.
+
+It holds a *plan*: for each site (one BLAS routine called from one call stack), a precision level and the limits of the
+*guard*, the run-time check that redoes a call at full precision. An `LD_PRELOAD` library applies the plan.
+"""
 
 from __future__ import annotations
 
@@ -23,24 +27,30 @@ from motune.report import Report
 from motune.report.wording import count, printable
 from motune.tuned import as_path
 
+#: The only kind of export that a tuned command has.
 PRELOAD = "preload"
 
 
 class TunedCommand:
-    """What `motune.tune_command` returns. It holds no command, and runs only one that it is given."""
+    """A precision plan for a program's BLAS calls, from `motune.tune_command` or `motune.load`.
+
+    It stores no command line, and runs only a command that is passed to `run`.
+    """
 
     def __init__(self, plan: Plan, report: Report, target: str | None, origin: Origin) -> None:
         self._plan, self._report, self._target, self._origin = plan, report, target, origin
 
     @staticmethod
     def restore(contents: CommandContents) -> TunedCommand:
+        """Rebuild a tuned command from the contents of a saved file."""
         choices = {key: Choice(x.level, Readings(*x.limits) if x.limits else None) for key, x in contents.sites.items()}
         plan = Plan(choices, tuple(Module(*pair) for pair in contents.modules))
         return TunedCommand(plan, contents.report, contents.target, contents.origin)
 
     @property
     def report(self) -> Report:
-        moved = self._moved(Target.named(self._target), "now runs on")
+        """The tuning report, with a warning added if the plan was timed on another instruction set."""
+        moved = self._cpu_warnings(Target.named(self._target), "now runs on")
         return replace(self._report, warnings=(*self._report.warnings, *moved))
 
     def run(
@@ -70,8 +80,8 @@ class TunedCommand:
                 f"{printable(', '.join(trace.rebuilt))} has been rebuilt since tuning, so the plan no longer finds its "
                 f"calls, and {parsed} ran them at full precision; tune it again"
             )
-        for remark in self._remarks(parsed, trace) if levels and done.returncode == 0 else ():
-            warnings.warn(remark, MotuneWarning, stacklevel=2)
+        for message in self._run_warnings(parsed, trace) if levels and done.returncode == 0 else ():
+            warnings.warn(message, MotuneWarning, stacklevel=2)
         return done
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -91,22 +101,24 @@ class TunedCommand:
             )
         cpu = Target.named(self._target if target is None else target)
         preload.export_library(as_path(path), cpu, self._plan)
-        for remark in self._moved(cpu, "is exported for"):
-            warnings.warn(remark, MotuneWarning, stacklevel=2)
+        for message in self._cpu_warnings(cpu, "is exported for"):
+            warnings.warn(message, MotuneWarning, stacklevel=2)
         return as_path(path)
 
     def __repr__(self) -> str:
         levels = ", ".join(dict.fromkeys(site.level for site in self._report.sites))
         return f"<motune.TunedCommand {self._report.program}: {levels}>"
 
-    def _moved(self, cpu: Target, move: str) -> Iterator[str]:
+    def _cpu_warnings(self, cpu: Target, action: str) -> Iterator[str]:
+        """Yields a warning if `cpu` has another instruction set than the one that the plan was timed on."""
         if cpu.instruction_set != self._origin.instruction_set:
             yield (
-                f"The plan was timed on {self._origin}, and {move} {cpu.name} with {cpu.instruction_set}. "
+                f"The plan was timed on {self._origin}, and {action} {cpu.name} with {cpu.instruction_set}. "
                 "Its accuracy holds, but other levels may be faster."
             )
 
-    def _remarks(self, command: Command, trace: Trace) -> Iterator[str]:
+    def _run_warnings(self, command: Command, trace: Trace) -> Iterator[str]:
+        """Yields warnings about a finished run: that the guard fired, or that no call ran at a lowered precision."""
         taken = sum(site.taken_calls for site in trace.sites)
         if fired := sum(site.fired_calls for site in trace.sites):
             yield (

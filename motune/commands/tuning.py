@@ -1,4 +1,10 @@
-"""Takes sample commands through a search, and returns the `TunedCommand`."""
+"""Drives `motune.tune_command`: finds the fastest precisions for an external program's BLAS calls within a budget.
+
+Each sample command first has a *plain* run, with no library, for its reference results. A run under the `LD_PRELOAD`
+library then finds its *sites* (one BLAS routine called from one call stack). The search in `motune.search` picks a
+precision *level* for each site, and held-out commands check that *plan*. Last come the report and the limits of the
+*guard*, the run-time check that redoes a call at full precision.
+"""
 
 from __future__ import annotations
 
@@ -32,21 +38,22 @@ from motune.search.metrics import Metric
 from motune.search.state import Search, Trial
 from motune.search.unread import hold_unread
 
-#: A search on N sites may take N runs and this many, or 2N-1 if that is more. The first two runs count.
+#: A search over N sites may use N runs plus this many, or 2N-1 if that is more. The first two runs are included.
 _SPARE_RUNS = 8
-#: A second search, which has the first one's runs to go by, may take this many more.
+#: The extra runs for a second search, which follows a failed held-out check and reuses the first search's runs.
 _RETRY_RUNS = 2
 
 
 @dataclass
 class Request:
-    """What the user asks for, beside the commands and how to run them."""
+    """The user's tuning options, other than the commands and how to run them."""
 
-    #: Its `pin` is empty, since a pattern's sites are not known before the first runs.
+    #: The budget, strategy and levels. Its `pin` starts empty, and is filled from `pins` once the sites are known.
     goal: Goal
+    #: The levels that the user fixes, by site id or by a pattern of source locations.
     pins: Mapping[int | str, str]
     metric: Metric
-    #: None is this CPU, and whichever later loads the result.
+    #: The name of the CPU to tune for. None means the host: this machine, and later whichever loads the result.
     target: str | None
     is_guarded: bool
     seed: int
@@ -57,14 +64,15 @@ class Request:
 def tune_commands(
     commands: Sequence[Command], holdout: Sequence[Command] | None, running: Running, request: Request
 ) -> TunedCommand:
+    """Runs the search, and returns the plan with its report. If `holdout` is None, it is drawn from `commands`."""
     goal, target = request.goal, Target.named(request.target)
     target.require_runnable()
     if not goal.budget >= 0:
         raise ArgumentError(f"the budget is {goal.budget:g}, and must be a number of at least 0")
     if holdout is None:
-        hidden = choose_holdout(len(commands), request.seed)
-        holdout = [each for index, each in enumerate(commands) if index in hidden]
-        commands = [each for index, each in enumerate(commands) if index not in hidden]
+        held_indices = choose_holdout(len(commands), request.seed)
+        holdout = [each for index, each in enumerate(commands) if index in held_indices]
+        commands = [each for index, each in enumerate(commands) if index not in held_indices]
     offered = offered_levels(target, goal.levels, "levels")
     needed = {*offered, *offered_levels(target, request.pins.values(), "pin")}
     library = functools.cache(lambda: library_with(target, needed))
@@ -72,29 +80,30 @@ def tune_commands(
     with contextlib.ExitStack() as kept:
         files = [kept.enter_context(ResultFile(path)) for path in running.files]
         setup = Setup(library, running, files, request.metric, goal.budget, request.seed)
-        everything = _first_runs([*commands, *holdout], setup, request.progress)
-        warnings = tuple(_check_digits(everything, goal.budget))
-        samples, held = everything[: len(commands)], everything[len(commands) :]
-        for sample in everything:
+        all_samples = _first_runs([*commands, *holdout], setup, request.progress)
+        warnings = tuple(_check_digits(all_samples, goal.budget))
+        samples, held = all_samples[: len(commands)], all_samples[len(commands) :]
+        for sample in all_samples:
             request.progress("finding the sites", 1, 0)
             sample.trace(survey=sample is samples[0])
         places = dict(enumerate(site_places(surveyed_sites(samples)), 1))
         request = replace(request, goal=replace(goal, pin=pins_among(request.pins, places)))
-        with _ending_plainly(everything):
+        with _ending_with_plain_runs(all_samples):
             attempt = functools.partial(_CommandAttempt, request, offered, {*held})
             evaluator, findings = search_with_holdout(attempt, samples, held)
 
     plan, held = evaluator.plan(findings.chosen.setting), [] if findings.used_holdout else held
-    report = Report(program_name(everything), target.name, blas_threads(running.environment), (), is_command=True)
+    report = Report(program_name(all_samples), target.name, blas_threads(running.environment), (), is_command=True)
     report = replace(report, budget=goal.budget, metric=request.metric.name, strategy=goal.strategy, warnings=warnings)
     report = completed(report, evaluator, findings, held)
     if request.is_guarded:
-        plan = guarded(plan, (sample.measure(plan).trace for sample in everything), findings.room(goal.budget))
+        plan = guarded(plan, (sample.measure(plan).trace for sample in all_samples), findings.room(goal.budget))
     report = replace(report, guard=any(choice.limits for choice in plan.choices.values()))
     return TunedCommand(plan, report, request.target, Origin.here(target))
 
 
 def _first_runs(commands: Sequence[Command], setup: Setup, progress: Progress) -> list[SampleCommand]:
+    """Makes each command's reference run, and checks that every result file is written by at least one command."""
     progress("a plain run", 0, 0)
     samples = [SampleCommand(command, setup) for command in commands]
     if unwritten := [file for file in setup.files if not any(str(file.path) in x.written for x in samples)]:
@@ -103,7 +112,10 @@ def _first_runs(commands: Sequence[Command], setup: Setup, progress: Progress) -
 
 
 def _check_digits(samples: Sequence[SampleCommand], budget: float) -> Iterator[str]:
-    """Refuses results that are all too short to show an error as small as the budget, and warns of some that are."""
+    """Checks that the results are printed with enough digits to show an error as small as the budget.
+
+    Yields a warning if some outputs have too few digits, or if all are integers. Raises an error if all have too few.
+    """
     resolutions = [each for sample in samples for each in sample.reference.resolutions()]
     if not resolutions:
         yield "The results are all whole numbers, so they only show whether a plan changes them."
@@ -116,8 +128,12 @@ def _check_digits(samples: Sequence[SampleCommand], budget: float) -> Iterator[s
 
 
 @contextlib.contextmanager
-def _ending_plainly(samples: Sequence[SampleCommand]) -> Iterator[None]:
-    """Makes each command's last run a plain one, since it may write files beside its results."""
+def _ending_with_plain_runs(samples: Sequence[SampleCommand]) -> Iterator[None]:
+    """On leaving the block, makes a plain run of each command whose latest run was at lowered precision.
+
+    A command may write files other than its results, and this leaves those at full precision. It also happens after a
+    `BudgetError`, but after no other exception.
+    """
 
     def overwrite_lowered() -> None:
         for sample in samples:
@@ -133,6 +149,11 @@ def _ending_plainly(samples: Sequence[SampleCommand]) -> Iterator[None]:
 
 
 class _CommandAttempt(Attempt[SampleCommand, CommandEvaluator]):
+    """One search over sample commands. It supplies the steps of `Attempt` that differ from a traced program's.
+
+    `held` has the commands that were held out at first. If they are among `samples`, this is the second search.
+    """
+
     def __init__(
         self,
         request: Request,
@@ -150,13 +171,18 @@ class _CommandAttempt(Attempt[SampleCommand, CommandEvaluator]):
         self.search = Search(self.evaluator, budget, max_runs=len(sites) + max(_SPARE_RUNS, len(sites) - 1) + retry)
 
     def adjusted(self, best: Trial) -> tuple[Trial, dict[int, str]]:
+        """Caps the error of each site that has no measurable effect on the results, by raising its precision."""
         return hold_unread(self.search, self.evaluator, best, self.ending is Ending.FINISHED, is_opaque=True)
 
     def held_out_errors(self, setting: Setting) -> Errors:
         return self.evaluator.errors_on(self.holdout, setting)
 
     def race(self, fast: Setting, safe: Setting) -> Callable[[], tuple[float, float, float]] | None:
-        """The runs that verified the settings count as the first round's. A first plain run is cold, so it does not."""
+        """Returns a function that times whole runs under `fast`, under `safe` and plain, or None if nothing is lowered.
+
+        Each call adds a round, and returns the best times so far, summed over the samples. The first round reuses the
+        runs that verified the settings. It does not rely on the first plain run, which had cold caches.
+        """
         plans, rounds = {setting: self.evaluator.plan(setting) for setting in (fast, safe)}, itertools.count()
         samples = self.evaluator.samples
 
@@ -174,10 +200,14 @@ class _CommandAttempt(Attempt[SampleCommand, CommandEvaluator]):
         return times if any(choice.level for choice in plans[fast].choices.values()) else None
 
     def is_exempt(self, trial: Trial) -> bool:
-        """The time in the sites can show a gain that is lost in the noise of a long start, such as an interpreter's."""
+        """Whether to keep a trial even if whole runs are no faster: also true if its BLAS calls are clearly faster.
+
+        Such a gain can be lost in the noise of a long start-up, such as an interpreter's.
+        """
         plan, samples = self.evaluator.plan(trial.setting), self.evaluator.samples
         return super().is_exempt(trial) or all(sample.has_quicker_sites(plan) for sample in samples)
 
     def failure(self) -> str:
+        """Describes how a run failed even under the most accurate setting, with advice."""
         runs = self.evaluator.measurements(self.evaluator.samples, self.search.most_accurate)
         return f"{next(each.failure for each in runs if each.failure)}\nPin more accurate levels"
