@@ -1,4 +1,9 @@
-"""Writes a compiled program as an executable, a shared library, an object file or LLVM IR. None needs Python."""
+"""Exports a compiled program as an executable, a shared library, an object file or LLVM IR. None needs Python.
+
+`Tuned.export` is the caller. `offer` selects the graphs to include, `interface` generates the C header, `linking` runs
+the C compiler, and `c/` holds the executable's `main`. Two other kinds of export live here too: `core` writes an
+integer-only program for a microcontroller, and `preload` builds the library that intercepts a program's BLAS calls.
+"""
 
 from __future__ import annotations
 
@@ -27,9 +32,10 @@ def export(
     threads: int | None,
     notes: Sequence[str] = (),
 ) -> Path:
-    """Write `path` and, for every kind but `exe`, a C header beside it. An earlier file stays whole on failure.
+    """Compiles the graphs in `offer`, and writes them to `path`, with a C header beside it for every kind but `exe`.
 
-    `notes` go into the header and the help.
+    `name` is the program's name. `threads` is the default thread count, or None for one per core. `notes` are warnings
+    for the header and the executable's help text. A failure leaves any earlier file intact.
     """
     if kind not in KINDS:
         raise ArgumentError(f"there is no kind of export {kind!r}; choose from {', '.join(KINDS)}")

@@ -1,4 +1,8 @@
-"""Exports the integer core of an integer-only program: all that lies between its quantisers and dequantisers."""
+"""Exports the *core* of an integer-only program, as an object file and a C header that suit a microcontroller.
+
+An integer-only program quantises its float inputs, computes on integers, and dequantises its outputs. The core is the
+part in between. It needs no library or floating-point unit, and the header gives the caller each scale and zero point.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +21,18 @@ from motune.ir.plan import Plan
 
 @dataclass(frozen=True)
 class Port:
+    """One input or output array of the core, as the header's template describes it."""
+
     parameter: Parameter
-    #: None for an array that was an integer to begin with.
+    #: The operator that holds the array's scale and zero point. None if the array was an integer in the original too.
     conversion: Quantise | Dequantise | None
 
 
 def export_core(name: str, graph: Graph, plan: Plan, path: Path, target: str | None) -> Path:
-    """An object file and its header. Mutated arguments are outputs like any other, after the results."""
+    """Converts `graph` to integers with the value ranges in `plan`, and writes its core and the header.
+
+    Mutated arguments become ordinary outputs, after the results.
+    """
     machine = MICROCONTROLLERS.get(target or "") or Target.named(target).isa.machine.baseline
     (core, conversions), prefix = core_of(run_passes("apply-ranges", graph, plan)), c_prefix(path.stem)
     program = Bare(run_passes("fuse", core, Plan()), machine, f"{prefix}_run")
@@ -39,7 +48,10 @@ def export_core(name: str, graph: Graph, plan: Plan, path: Path, target: str | N
 
 
 def core_of(graph: Graph) -> tuple[Graph, list[Quantise | Dequantise | None]]:
-    """The graph without its floats, and how each input and then each output stands for one."""
+    """Strips the quantise and dequantise ops from a graph, so that its inputs and outputs are integers.
+
+    Returns the new graph, and the operator that was removed (or None) for each input and then each output.
+    """
     quantisers = {op.operands[0]: op for op in graph.ops if isinstance(op.operator, Quantise)}
     builder, new = Builder(graph.name), dict[Op, Op]()
     entries = [quantisers.get(op, op) for op in graph.inputs]

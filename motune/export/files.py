@@ -1,4 +1,4 @@
-"""Puts an export and its header in place, so that a failure leaves earlier files whole."""
+"""Moves an exported file and its C header into place only once both are built, so a failure keeps earlier files."""
 
 from __future__ import annotations
 
@@ -11,13 +11,17 @@ from pathlib import Path
 
 from motune.errors import ArgumentError, ExportError
 
-#: The first line of every header that a release of motune has written.
+#: Matches the first line of every header that any release of motune has written.
 _BANNER = re.compile(rb'\s*/\* The (program|integer core of) ".*", compiled by motune for ')
 
 
 @contextlib.contextmanager
 def replacing_with_header(path: Path) -> Iterator[tuple[Path, Path]]:
-    """Where to write the two, in a folder of their own. A header that is not left there is not wanted."""
+    """Yields temporary paths for an export and its header, and moves both into place if the block succeeds.
+
+    The header goes beside `path`, with the suffix `.h`. A caller that wants no header leaves no file at its temporary
+    path.
+    """
     if path.is_dir() or path.suffix == ".h":
         raise ArgumentError(f"cannot export to {path}, which is a folder or a header's name; name the file to write")
     try:
@@ -34,6 +38,6 @@ def replacing_with_header(path: Path) -> Iterator[tuple[Path, Path]]:
 
 
 def _require_ours(header: Path) -> None:
-    """The user did not name the header, so it may replace only an earlier one of motune's."""
+    """Refuses to overwrite a header that motune did not generate, since the user did not choose the header's name."""
     if os.path.lexists(header) and not (header.is_file() and _BANNER.match(header.read_bytes())):
         raise ExportError(f"the export's header would replace {header}, which motune did not write; use another name")

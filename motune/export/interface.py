@@ -1,4 +1,8 @@
-"""An export's C interface: its names, its arrays, and the C text that describes them."""
+"""Describes the C interface of an exported program, and renders its header and glue code from Jinja templates.
+
+An export has one run function for each fixed set of shapes. A program with *named sizes* (dimensions that are given at
+run time) also has a `run_sized` function. All C names start with a prefix that is made from the output file's name.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from motune.ir.ops import Input
 from motune.ir.sizes import assuming, substituted
 from motune.ir.types import TensorType
 
-#: The functions that every export has after its prefix, in the order of the fields of `Symbols`.
+#: The names, without the prefix, of the functions other than the fixed-shape runs, in the order of `Symbols`' fields.
 _FUNCTIONS = "context_create", "context_destroy", "status_message", "fallbacks", "misses", "infer_shapes", "run_sized"
 _C_TYPES = {
     "bool": "bool",
@@ -27,11 +31,13 @@ _C_TYPES = {
 
 @dataclass(frozen=True)
 class Parameter:
-    """An array that a run function takes."""
+    """One array parameter of a generated C run function."""
 
     #: "in", "inout" or "out".
     role: str
+    #: The name in the user's program, for comments and messages.
     name: str
+    #: The name in C.
     identifier: str
     type: TensorType
 
@@ -43,12 +49,18 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Interface:
+    """Everything that the templates need to know about one export. They receive it as `it`."""
+
+    #: The program's name.
     program: str
-    #: What the C names are made from.
+    #: The text from which the prefix of the C names is made.
     stem: str
+    #: The compiled graphs, and which run function uses each.
     offer: Offer
     target: Target
+    #: The default thread count. None means one for each core.
     threads: int | None
+    #: Warnings to show in the header and the help text.
     notes: Sequence[str]
 
     @property
@@ -57,12 +69,14 @@ class Interface:
 
     @property
     def symbols(self) -> Symbols:
+        """The C names of all the functions. The fixed-shape runs are `PREFIX_run`, `PREFIX_run_2` and so on."""
         prefix = self.prefix
         runs = [f"{prefix}_run", *(f"{prefix}_run_{number}" for number in range(2, len(self.offer.calls) + 1))]
         fields: list[Any] = [*(f"{prefix}_{name}" for name in _FUNCTIONS), runs]
         return Symbols(*fields)
 
     def render(self, template: str) -> str:
+        """Returns the text of "program.h" or "signatures.c" for this export."""
         fixed = (parameters_of(call.tries[0], call.sizes) for call in self.offer.calls)
         signatures = dict(zip(self.symbols.runs, fixed, strict=True))
         sized = parameters_of(self.offer.gates[-1].tries[0]) if self.offer.gates else []
@@ -73,6 +87,7 @@ class Interface:
 
 
 def render(template: str, **values: object) -> str:
+    """Renders `templates/<template>.jinja`, with the filters `comment` and `literal` for escaping text in C."""
     import jinja2  # Only an export should pay for loading it.
 
     environment = jinja2.Environment(
@@ -87,16 +102,18 @@ def render(template: str, **values: object) -> str:
 
 
 def c_prefix(stem: str) -> str:
+    """Turns a file's stem into a C identifier that starts with a letter."""
     words = _identifier(stem)
     return words if words[:1].isalpha() else f"program_{words}".rstrip("_")
 
 
 def parameters_of(graph: Graph, sizes: Mapping[str, int] | None = None) -> list[Parameter]:
+    """Returns a run function's array parameters: the graph's inputs, then its results. `sizes` fixes named sizes."""
     with assuming(graph.sizes):
         types = {op: substituted(op.type, sizes or {}) for op in (*graph.inputs, *graph.results)}
     written = {target for target, _ in graph.writes}
     names = [op.operator.name for op in graph.inputs if isinstance(op.operator, Input)]
-    # The role and the number keep a name clear of keywords, macros and the other names.
+    # The role and number in front keep an identifier from clashing with keywords, macros and other parameters.
     inputs = [
         Parameter(role, name, f"{role}{number}_{_identifier(name)}".rstrip("_"), types[op])
         for number, (op, name) in enumerate(zip(graph.inputs, names, strict=True))
@@ -110,10 +127,11 @@ def _identifier(text: str) -> str:
 
 
 def _comment(text: str) -> str:
-    """One line of ASCII that can neither end a comment, begin one, nor form a trigraph."""
+    """Escapes text for a C comment: one line of ASCII that cannot end or begin a comment, or form a trigraph."""
     return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", text.encode("unicode_escape").decode())
 
 
 def _literal(text: str) -> str:
+    """Returns text as a quoted C string literal, with octal escapes for all but harmless characters."""
     escaped = re.sub(rb"[^\w .,:;()\[\]=-]", lambda byte: b"\\%03o" % byte[0][0], text.encode(errors="replace"))
     return f'"{escaped.decode()}"'

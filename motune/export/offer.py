@@ -1,4 +1,10 @@
-"""Chooses what an export holds among a program's variants, and which C function runs which."""
+"""Selects the compiled versions of a tuned program that go into a native export, and the C function that runs each.
+
+A *signature* is a call's dtypes, shapes and static arguments, and its *family* is the same without the extents and
+ints. A *variant* is the program prepared for one signature. A *general* variant has *named sizes* (dimensions given at
+run time), and serves many. The result is an `Offer`: a `Call` for each run function with fixed shapes, and a list of
+`Gate`s, each of which pairs a variant with the conditions on shapes under which the `run_sized` function picks it.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +25,17 @@ from motune.passes.manager import Context
 
 
 def offer_of(dispatcher: Dispatcher, context: Context) -> Offer:
+    """Lowers the dispatcher's variants for the context's target, and returns them as an `Offer`.
+
+    Only variants that fit the first sample's C interface are included: its nesting and static arguments and, for
+    `run_sized`, also its dtypes and ranks.
+    """
     program, plan = dispatcher.program, dispatcher.first.compiler.plan
     variants = _variants(dispatcher)
     lowered: dict[Graph, Tries] = {}
 
     def tries(variant: Variant) -> Tries:
+        """Returns the graphs to try in order: the tuned one, then a full-precision one if a call may need it."""
         if variant.prepared not in lowered:
             can_stall = plan.choices and any(isinstance(op.operator, Loop) for op in variant.prepared.walk())
             plans = [plan, Plan()] if plan.guard or can_stall else [plan]
@@ -34,6 +46,7 @@ def offer_of(dispatcher: Dispatcher, context: Context) -> Offer:
         return frontends.structure(program, variant.capture, variant.sizes or {})
 
     def call(variant: Variant) -> Call:
+        """Returns a fixed-shape run function. Sizes that a general graph rejects get a graph specialised to them."""
         graphs, sizes = tries(variant), variant.sizes or {}
         if any(graph.sizes.broken_by(sizes) for graph in graphs):
             return call(replace(variant, prepared=variant.prepared.at(sizes), sizes=None))
@@ -42,7 +55,7 @@ def offer_of(dispatcher: Dispatcher, context: Context) -> Offer:
     calls = [call(each) for each in variants.values() if structure(each) == structure(dispatcher.first)]
     family, first = split_signature(next(iter(variants)))[0], frontends.extents(program, dispatcher.first.capture)
     general = [(each.variant, each.pattern) for each in dispatcher.general if each.family == family]
-    # The caller passes every axis, and the ints that are named sizes. The other ints are built in.
+    # The C caller passes the extent of every axis, and each int that is a named size. Other ints are compiled in.
     named = {x for _, pattern in general for x, n in zip(first, pattern.extents, strict=True) if is_symbolic(n)}
     passed = sorted((x for x in first if x.axis is not None or x in named), key=lambda each: each.axis is None)
     static = [
@@ -54,13 +67,17 @@ def offer_of(dispatcher: Dispatcher, context: Context) -> Offer:
         _gate(tries(variant), dict(zip(first, pattern.extents, strict=True)), pattern.sizes, passed)
         for variant, pattern in (*static, *general)
         if all(x in passed or n == first[x] for x, n in zip(first, pattern.extents, strict=True))
-        and _roles(variant.prepared) == _roles(dispatcher.first.prepared)
+        and _parameter_layout(variant.prepared) == _parameter_layout(dispatcher.first.prepared)
     ]
     return Offer(calls, gates, [each.argument for each in passed if each.axis is None])
 
 
 def _variants(dispatcher: Dispatcher) -> dict[Hashable, Variant]:
-    """For every signature so far. A model or a graph gets its general variants now, if it lacks any."""
+    """Returns the variant for each signature that the program has seen.
+
+    A program that needs no data to be captured (a model, a module or a graph) first gets any general variants that it
+    lacks.
+    """
     for signature, variant in (dispatcher.known | dispatcher.fixed).items():
         if blank := frontends.blank_call(dispatcher.program, signature):
             if not variant:
@@ -75,11 +92,12 @@ def _variants(dispatcher: Dispatcher) -> dict[Hashable, Variant]:
 
 
 def _gate(tries: Tries, extents: dict[Dimension, int], sizes: Sizes, passed: list[Dimension]) -> Gate:
+    """Builds the conditions that the dimensions `passed` by the C caller must meet to run these graphs."""
     pattern = Pattern({each: extents[each] for each in passed}, sizes)
     return Gate(tries, pattern.variables, pattern.requirements(x for graph in tries for x in graph.sizes.conditions))
 
 
-def _roles(graph: Graph) -> object:
-    """What a C function's parameters show of a graph."""
+def _parameter_layout(graph: Graph) -> object:
+    """Returns what graphs must agree on to share a C function: the inputs written, and each result's dtype and rank."""
     written = [graph.inputs.index(target) for target, _ in graph.writes]
     return sorted(written), [(op.type.dtype, op.type.rank) for op in graph.results]

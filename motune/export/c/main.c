@@ -1,4 +1,9 @@
-/* The command line of an exported executable: .npy files in, .npy files out. */
+/* The main program of an executable that motune exports: it reads .npy files, calls the compiled program, and writes
+ * the outputs as .npy files.
+ *
+ * It is linked with the program's object file and a generated signatures.c. A "signature" is one list of dtypes and
+ * shapes that the program was compiled for, with its run function. A program with named sizes (dimensions given at run
+ * time) also has `sized`, a run function for other shapes. The "guard" is the program's run-time accuracy check. */
 #define _GNU_SOURCE
 
 #include <err.h>
@@ -26,9 +31,10 @@ struct options {
     int setting_count;
 };
 
-/* Those of the call, if it goes to the sized run function. */
+/* The extents and ints to pass to the sized run function, if the call uses it. `fit` fills them in. */
 static int64_t *shapes;
 
+/* Returns the number of a signature's inputs, plus that of its results if `with_results`. */
 static int count(const struct signature *signature, bool with_results) {
     int total = 0;
     for (const struct parameter *p = signature->parameters; p->role != END; p++)
@@ -36,7 +42,8 @@ static int count(const struct signature *signature, bool with_results) {
     return total;
 }
 
-/* The parameter that output file `number` holds: the results come first, then the mutated arguments. -1 if none. */
+/* Returns the index of the parameter that output file `number` holds, or -1 past the last. The results come first, and
+ * then the mutated arguments. */
 static int output(const struct signature *signature, int number) {
     int inputs = count(signature, false), results = count(signature, true) - inputs;
     if (number < results) return inputs + number;
@@ -79,6 +86,7 @@ static void print_help(void) {
     print_signatures(stdout);
 }
 
+/* Parses an option's value as a positive int, or exits. */
 static int positive(const char *option, const char *text) {
     char *end;
     long long number = strtoll(text, &end, 10);
@@ -112,7 +120,7 @@ static struct options parse_options(int argc, char **argv) {
     return options;
 }
 
-/* Large arrays go on huge pages, as NumPy's do. */
+/* Allocates aligned memory with one spare byte, or exits. Large arrays go on huge pages, as NumPy's do. */
 static void *allocate(size_t bytes) {
     void *memory;
     bool is_large = bytes >= 2 * HUGE_PAGE;
@@ -122,11 +130,12 @@ static void *allocate(size_t bytes) {
     return memory;
 }
 
+/* Exits with the program's message if the status is a failure. */
 static void check(int status) {
     if (status) errx(FAILURE, "%s", program_status_message(status));
 }
 
-/* The value that --set gives an int argument. */
+/* Returns the value that --set gives an int argument, or exits if it gives none. */
 static int64_t setting(const struct options *options, const char *name) {
     size_t length = strlen(name);
     for (int index = 0; index < options->setting_count; index++) {
@@ -141,7 +150,8 @@ static int64_t setting(const struct options *options, const char *name) {
 
 static int run_sized(struct program_context *context, void **arrays) { return sized.run(context, shapes, arrays); }
 
-/* A signature of the files' own shapes, or NULL if the program has no named size or they differ in dtype or rank. */
+/* Builds a signature for the sized run function from the files' shapes, and infers the results' shapes. Returns NULL if
+ * the program has no named size, or a file has the wrong dtype or rank. Exits if the program rejects the sizes. */
 static const struct signature *fit(const struct npy *files, const struct options *options) {
     if (!sized.parameters) return NULL;
     int64_t *next = shapes = allocate(sized.shapes_bytes);
@@ -169,7 +179,8 @@ static const struct signature *fit(const struct npy *files, const struct options
     return &signature;
 }
 
-/* The signature that the files match. Otherwise it names each mismatch with the nearest one, and exits. */
+/* Returns the fixed signature that the files match, or else the sized one. If neither fits, it prints each mismatch
+ * with the nearest fixed signature, and exits. */
 static const struct signature *match(const struct npy *files, const struct options *options) {
     int integers = 0;
     while (sized.parameters && sized.integers[integers]) integers++;
@@ -217,6 +228,7 @@ static void **read_inputs(const struct options *options, const struct signature 
     return arrays;
 }
 
+/* Creates the output folder and its parents, or exits if it cannot be written to. */
 static void make_folder(const char *folder) {
     char *path = strcpy(allocate(strlen(folder)), folder);
     for (char *slash = path; *slash && (slash = strchr(slash + 1, '/')); *slash = '/') {
@@ -230,7 +242,7 @@ static void make_folder(const char *folder) {
     free(path);
 }
 
-/* Each file appears whole or not at all. */
+/* Writes the outputs as 0.npy, 1.npy and so on. Each is renamed into place, so it appears whole or not at all. */
 static void write_outputs(const char *folder, const struct signature *signature, void **arrays) {
     for (int number = 0, index; (index = output(signature, number)) >= 0; number++) {
         char *path, *partial;
@@ -253,7 +265,8 @@ static double milliseconds(void) {
     return now.tv_sec * 1e3 + now.tv_nsec / 1e6;
 }
 
-/* Every call gets the same inputs, and leaves them as they were. */
+/* Times `repeat` calls, and prints the best and the mean. Each call gets fresh copies of the arguments that it
+ * mutates. */
 static void time_calls(struct program_context *context, const struct signature *signature, void **arrays, int repeat) {
     const struct parameter *parameters = signature->parameters;
     int total = count(signature, true);

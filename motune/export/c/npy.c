@@ -1,3 +1,7 @@
+/* A reader and writer of NumPy's .npy files, for the executables that motune exports.
+ *
+ * It reads versions 1 to 3, in C or Fortran order and either byte order, and writes version 1 in C order. A function
+ * that returns text returns NULL on success, or else an error message. */
 #include "npy.h"
 
 #include <ctype.h>
@@ -27,7 +31,7 @@ size_t type_bytes(const struct type *type) {
     return bytes;
 }
 
-/* As a Python tuple. */
+/* Formats the shape as a Python tuple. */
 static void format_shape(char text[MAX_SHAPE_TEXT], const struct type *type) {
     *text++ = '(';
     for (int axis = 0; axis < type->rank; axis++)
@@ -43,7 +47,8 @@ void print_type(FILE *stream, const struct type *type) {
     else fprintf(stream, "%s%" PRId64 " %s", name, 8 * type->itemsize, shape);
 }
 
-/* The header is a Python dict with three keys. Each function below moves *text past what it recognises. */
+/* The header is a Python dict with three keys. Each `take` function below consumes one piece of it: it returns whether
+ * that piece comes next, and moves *text past what it recognises. */
 
 static bool take(const char **text, const char *token) {
     while (isspace((unsigned char)**text)) ++*text;
@@ -89,6 +94,7 @@ static bool take_dtype(const char **text, struct npy *npy) {
     return take_number(text, &npy->type.itemsize) && npy->type.itemsize <= 32 && take_quote(text);
 }
 
+/* Fills in the array's type, byte order and memory order from the header's text. */
 static const char *parse_header(const char *text, struct npy *npy) {
     bool has_dtype = false, has_order = false, has_shape = false;
     if (!take(&text, "{")) return DAMAGED;
@@ -140,7 +146,8 @@ static void swap_bytes(char *values, size_t bytes, size_t itemsize) {
         }
 }
 
-/* Fills `to` in C order from `from`, in which this axis has the given stride. Returns the end of what it wrote. */
+/* Copies a Fortran-order array to `to` in C order, recursing from `axis`, whose stride in `from` is `stride` bytes.
+ * Returns the end of what it wrote. */
 static char *from_fortran(char *to, const char *from, const struct type *type, int axis, size_t stride) {
     if (axis == type->rank) return (char *)memcpy(to, from, type->itemsize) + type->itemsize;
     for (int64_t index = 0; index < type->shape[axis]; index++)
@@ -166,7 +173,8 @@ const char *npy_write(const char *path, const struct type *type, const void *val
     format_shape(shape, type);
     int length = sprintf(header, "{'descr': '%c%c%" PRId64 "', 'fortran_order': False, 'shape': %s, }",
                          type->itemsize == 1 ? '|' : NATIVE_ORDER, type->kind, type->itemsize, shape);
-    /* The magic, the version and the length come first, and a newline last. */
+    /* Pad the header so that the data is aligned. The magic, version and length come before it, and a newline ends
+     * it. */
     int padded = length + 1 + (-(MAGIC_BYTES + 4 + length + 1) & (HEADER_ALIGNMENT - 1));
 
     FILE *file = fopen(path, "wb");

@@ -1,4 +1,5 @@
-/* Reads and writes NumPy's .npy files. A function that returns text returns NULL on success, or else the cause. */
+/* Reads and writes NumPy's .npy files, for the executables that motune exports. A function that returns text returns
+ * NULL on success, or else an error message. */
 #ifndef NPY_H
 #define NPY_H
 
@@ -8,14 +9,16 @@
 
 enum { MAX_RANK = 64 };
 
+/* An array's dtype and shape. */
 struct type {
-    /* As in NumPy: 'b', 'i', 'u', 'f' and so on. */
+    /* NumPy's `dtype.kind`: 'b', 'i', 'u', 'f' or 'c'. */
     char kind;
     int64_t itemsize;
     int rank;
     int64_t shape[MAX_RANK];
 };
 
+/* An open .npy file. The flags say whether it has the other byte order, and whether it is in Fortran order. */
 struct npy {
     FILE *file;
     struct type type;
@@ -24,10 +27,10 @@ struct npy {
 
 bool same_type(const struct type *a, const struct type *b);
 size_t type_bytes(const struct type *type);
-/* As "float32 (3, 4)". */
+/* Prints a type, such as "float32 (3, 4)". */
 void print_type(FILE *stream, const struct type *type);
 
-/* Opens a file and reads its header. The shape is only a claim: compare it with a known type before reading. */
+/* Opens a file and reads its header. The shape is untrusted: compare it with a known type before reading the values. */
 const char *npy_open(struct npy *npy, const char *path);
 /* Reads the values in C order and this machine's byte order, and closes the file. */
 const char *npy_read(struct npy *npy, void *values);

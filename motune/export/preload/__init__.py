@@ -1,11 +1,15 @@
-"""The library that is preloaded into a program to take its BLAS calls: how to build it, run under it, and export it.
+"""Builds, runs and exports the `LD_PRELOAD` library that intercepts a program's BLAS calls to lower their precision.
 
-library = build(target, levels)
-with library.prepare(survey=True) as run:
-    subprocess.run(command, env=run.environment)
-    trace = run.trace()
-plan = Plan({site.key: Choice(levels[0]) for site in trace.sites}, trace.modules)
-export_library(Path("libtuned.so"), target, plan)
+The library's C source is in `c/`, and `motune.commands` uses it to tune external programs. A run takes a `Plan`, which
+gives a precision level to each site (one routine called from one call stack), and leaves a `Trace` of the sites that it
+reached. A survey is a run that also times every level. For example:
+
+    library = build(target, levels)
+    with library.prepare(survey=True) as run:
+        subprocess.run(command, env=run.environment)
+        trace = run.trace()
+    plan = Plan({site.key: Choice(levels[0]) for site in trace.sites}, trace.modules)
+    export_library(Path("libtuned.so"), target, plan)
 """
 
 from motune.export.preload.building import build, export_library

@@ -1,4 +1,8 @@
-"""Compiles the preloaded library."""
+"""Compiles and links the `LD_PRELOAD` library that intercepts a program's BLAS calls.
+
+The library has three parts: the C sources in `c/`, matrix-product kernels that LLVM generates for each precision level,
+and a built-in *plan* (the level for each call site), which is empty except in an export.
+"""
 
 from __future__ import annotations
 
@@ -25,21 +29,23 @@ from motune.files import replacing, require_writable
 from motune.levels import BlockedLevel
 
 SOURCES = Path(__file__).parent / "c"
-#: Files that include this run before the CPU is checked, or after it has failed. The others are the arithmetic.
+#: C files with this line may run before the CPU check, or after it fails, so they are compiled for the baseline CPU.
+#: The other files do the arithmetic, and use the target's instructions.
 _INTERPOSER = b'#include "interposer.h"'
-#: The features that help a C compiler's loops, and that every compiler of the last ten years knows.
+#: The CPU features passed as `-m` flags: those that speed up C loops, and that any compiler of the last ten years
+#: knows.
 _FEATURES = "avx", "avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl"
 
 
 def build(target: Target, levels: Sequence[BlockedLevel]) -> Library:
-    """The library with kernels at these levels. It takes its plan and its trace from the environment."""
+    """Returns a library with kernels for these levels, from the cache if possible. It reads its plan at run time."""
     levels = tuple(dict.fromkeys(levels))
     inputs = _c_inputs(target), _kernel_inputs(target, levels)
     return Library(cached_file("libmotune-{}.so", inputs, lambda: _link(target, levels, b"")), levels)
 
 
 def export_library(path: Path, target: Target, plan: Plan) -> Path:
-    """Write a library with the plan built in, which needs no Python. An earlier file stays whole on failure."""
+    """Writes a library with the plan built in, which needs no Python. A failure leaves any earlier file intact."""
     require_writable(path)
     levels = tuple(dict.fromkeys(choice.level for choice in plan.choices.values() if choice.level is not None))
     library = _link(target, levels, encode_plan(plan, levels))
@@ -49,7 +55,10 @@ def export_library(path: Path, target: Target, plan: Plan) -> Path:
 
 
 def _link(target: Target, levels: Sequence[BlockedLevel], plan: bytes) -> bytes:
-    """The C compiler and LLVM each take some seconds, so they run at once, and their objects are cached apart."""
+    """Returns the bytes of the linked library, with the encoded `plan` built in.
+
+    The C compiler and LLVM each take some seconds, so they run in parallel, and their objects are cached separately.
+    """
     if len(levels) > MAX_LEVELS:
         raise ArgumentError(f"a command can be tuned with at most {MAX_LEVELS} levels; name fewer")
     with ThreadPoolExecutor(1) as pool, _scratch() as folder:
@@ -64,6 +73,7 @@ def _link(target: Target, levels: Sequence[BlockedLevel], plan: bytes) -> bytes:
 
 
 def _compile_c(target: Target) -> bytes:
+    """Compiles all the C sources, and returns them as one relocatable object."""
     flags = [f"-m{feature}" for feature in target.isa.machine.features if feature in _FEATURES]
     with _scratch() as folder:
         objects = [
@@ -79,21 +89,25 @@ def _generate_kernels(target: Target, levels: Sequence[BlockedLevel]) -> bytes:
 
 
 def _c_inputs(target: Target) -> object:
+    """Returns the cache key of the compiled C code."""
     sources = [(path.name, path.read_bytes()) for path in sorted(SOURCES.iterdir())]
     return sources, os.environ.get("CC"), _emitter_version(), target.isa.machine
 
 
 def _kernel_inputs(target: Target, levels: Sequence[BlockedLevel]) -> object:
+    """Returns the cache key of the generated kernels."""
     return COMPILER, _emitter_version(), target.isa.name, target.isa.machine, levels
 
 
 @functools.cache
 def _emitter_version() -> str | None:
+    """Returns a fingerprint of motune's source, so that a change to it invalidates cached builds."""
     return emitter_version(Path(__file__).parents[2])
 
 
 @contextlib.contextmanager
 def _scratch() -> Iterator[Path]:
+    """Yields a temporary build folder, and turns an `OSError` in the block into a `TemporaryFolderError`."""
     try:
         with tempfile.TemporaryDirectory(prefix="motune-") as folder:
             yield Path(folder).absolute()

@@ -1,4 +1,9 @@
-"""The bytes of a plan and of a trace. The structures mirror `c/formats.h`, and last no longer than one build."""
+"""Defines the binary layouts that Python shares with the `LD_PRELOAD` BLAS library, and encodes plans in them.
+
+A *plan* tells the library the precision level of each site (one BLAS routine called from one call stack). A *trace* is
+the file in which the library records a run. The ctypes structures mirror `c/formats.h`, which documents their fields.
+The layouts need not stay compatible, since the bytes are only read by the build that they were made for.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +19,7 @@ from motune.errors import ArgumentError
 from motune.export.preload.records import Choice, Plan
 from motune.levels import BlockedLevel
 
+#: The routines and dtypes, in the order of `enum routine` and `enum type` in the C sources.
 ROUTINES = "gemm", "syrk", "trsm", "potrf", "getrf", "posv", "gesv"
 DTYPES = {"s": np.dtype("f4"), "d": np.dtype("f8"), "c": np.dtype("c8"), "z": np.dtype("c16")}
 MAX_LEVELS = 16
@@ -23,6 +29,12 @@ _Readings = c_double * 5
 
 
 class RawKey(Structure):
+    """A site's identity in binary form. Its `str` is the key that plans use, such as `dgemm-91f3c2a07be45d18`.
+
+    `stack` is a hash of the call stack. `classes` are size classes of m, n and k, which are 0 where the stack alone
+    identifies the site. Otherwise they are appended to the key, as in `-4.4.5`.
+    """
+
     _fields_ = ("stack", c_uint64), ("routine", c_int64), ("type", c_int64), ("classes", c_int64 * 3)
 
     def __str__(self) -> str:
@@ -31,6 +43,7 @@ class RawKey(Structure):
 
     @staticmethod
     def parse(key: str) -> RawKey:
+        """The inverse of `str`."""
         if not (match := _KEY.fullmatch(key)):
             raise ArgumentError(f"{key!r} is not the key of a command's site; tune the command again")
         letter, routine, stack, *classes = match.groups("0")
@@ -58,6 +71,8 @@ class _Trial(Structure):
 
 
 class RawSite(Structure):
+    """One site's record in a trace: `struct site`."""
+
     _fields_ = (
         *((name, c_uint64) for name in ("hash", "order", "calls", "taken_calls", "fired_calls")),
         *((name, c_double) for name in ("operations", "seconds", "most_operations", "surveyed_operations")),
@@ -72,6 +87,8 @@ class RawSite(Structure):
 
 
 class RawTrace(Structure):
+    """A whole trace file: `struct trace`."""
+
     _fields_ = (
         *((name, c_uint64) for name in ("is_survey", "is_loaded", "lacks_instructions", "has_unknown_blas")),
         *((name, c_uint64) for name in ("site_count", "unrecorded_calls")),
@@ -82,12 +99,18 @@ class RawTrace(Structure):
 
 
 def empty_trace(is_survey: bool) -> bytes:
-    """Every byte is written, since a mapped file with holes would crash the program on a full disk."""
+    """Returns the initial contents of a trace file, which are zeros after the `is_survey` flag.
+
+    Every byte is written out, since a mapped file with holes would crash the program on a full disk.
+    """
     return bytes(c_uint64(is_survey)).ljust(ctypes.sizeof(RawTrace), b"\0")
 
 
 def encode_plan(plan: Plan, levels: Sequence[BlockedLevel]) -> bytes:
-    """For a library that has these levels. The choices are sorted by their stacks, for a binary search."""
+    """Returns the plan as a `struct plan`, for a library that was built with these levels.
+
+    The choices are sorted by their stack hashes, for a binary search.
+    """
     choices = sorted((_encode_choice(*item, levels) for item in plan.choices.items()), key=lambda x: x.key.stack)
     try:
         modules = [_PlannedModule(int(x.identity, 16), os.fsencode(x.name)[: _NAME_BYTES - 1]) for x in plan.modules]
@@ -97,6 +120,7 @@ def encode_plan(plan: Plan, levels: Sequence[BlockedLevel]) -> bytes:
 
 
 def _encode_choice(key: str, choice: Choice, levels: Sequence[BlockedLevel]) -> _Choice:
+    """Encodes one site's choice. Levels are numbered from 1, and 0 leaves the site to the program's own BLAS."""
     if choice.level is not None and choice.level not in levels:
         raise ArgumentError(f"the library has no kernels at {choice.level}; build it with that level")
     number = 0 if choice.level is None else levels.index(choice.level) + 1

@@ -1,4 +1,8 @@
-"""A built library, and the files and variables of one run under it."""
+"""Sets up the environment variables and temporary files for one run of a program under the `LD_PRELOAD` library.
+
+The library intercepts BLAS calls. It reads the *plan*, which gives each call site a precision level, from the file in
+`$MOTUNE_PLAN`, and records a *trace* of the calls in the file in `$MOTUNE_TRACE`. The caller starts the program itself.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +22,14 @@ from motune.levels import BlockedLevel
 
 #: The dynamic linker splits LD_PRELOAD at spaces and colons, expands names after a dollar, and has no escapes.
 _SPECIAL = re.compile(r"[ :$]")
+#: The library's control variables, which a run must not inherit.
 _VARIABLES = "MOTUNE_PLAN", "MOTUNE_TRACE", "MOTUNE_FORCE"
 
 
 @dataclass(frozen=True)
 class Library:
+    """A built library file, and the precision levels that it has kernels for."""
+
     path: Path
     levels: tuple[BlockedLevel, ...]
 
@@ -35,9 +42,11 @@ class Library:
         traced: bool = True,
         environment: Mapping[str, str] | None = None,
     ) -> Iterator[Run]:
-        """One run, whose files last until the block ends. Its environment extends the given one, or this process's.
+        """Yields a `Run` with the environment for one command. Its temporary files are deleted when the block ends.
 
-        A survey lowers nothing, and tries every level on copies. A run that is not traced costs the program least.
+        The environment extends the given one, or else this process's. With `survey`, the program runs at full precision
+        while the library tries every level on copies of the operands. `traced=False` records nothing, and so slows the
+        program least.
         """
         variables = dict(os.environ if environment is None else environment)
         for name in _VARIABLES:
@@ -65,17 +74,19 @@ class Library:
 
 @dataclass(frozen=True)
 class Run:
+    """The environment for one run of a command, and access to the trace that the run leaves."""
+
     #: The whole environment for the command.
     environment: dict[str, str]
     _trace: Path
     _levels: tuple[BlockedLevel, ...]
 
     def trace(self) -> Trace:
-        """What the command and its children have done so far, however they ended."""
+        """Reads what the command and its child processes have recorded so far, even if they crashed."""
         return read_trace(self._trace.read_bytes(), self._levels)
 
 
 def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
-    """One whose path LD_PRELOAD can hold."""
+    """Creates a temporary folder whose path has no character that is special in LD_PRELOAD."""
     parent = os.path.abspath(tempfile.gettempdir())
     return tempfile.TemporaryDirectory(prefix="motune-", dir="/tmp" if _SPECIAL.search(parent) else parent)

@@ -1,4 +1,10 @@
-"""What goes into a run under the preloaded library, which is a plan, and what comes out, which is a trace."""
+"""Defines the input (`Plan`) and output (`Trace`) of a run under the `LD_PRELOAD` library that intercepts BLAS calls.
+
+A *site* is one BLAS routine called from one call stack, and a *level* is a precision at which motune's kernels can run
+it. A call is *lowered* if it runs below its own precision. The *guard* measures each lowered call, and *fires*, redoing
+the work at full precision, if a limit is exceeded. A *survey* is a run that tries every level on copies of the
+operands.
+"""
 
 from __future__ import annotations
 
@@ -13,18 +19,23 @@ from motune.levels import BlockedLevel
 
 
 class Readings(NamedTuple):
-    """What the guard measures of a call, or limits on that. It is `struct readings` of `c/routines.h`."""
+    """The guard's measurements of a call, or the limits on them. It mirrors `struct readings` in `c/routines.h`."""
 
+    #: The root mean square of a product's entries, and of their errors, each divided by the root of its inner
+    #: dimension.
     size: float
     error: float
+    #: The error over the size.
     relative: float
+    #: The error over the size that remains once the result's two dominant components are removed.
     residual: float
+    #: An estimate of how much a factorisation or a solve amplifies errors.
     condition: float
 
 
 @dataclass(frozen=True)
 class Module:
-    """An executable or a shared library that a site's stack runs through."""
+    """An executable or a shared library that has a frame in some site's call stack."""
 
     #: The file's name, without its folder.
     name: str
@@ -34,6 +45,8 @@ class Module:
 
 @dataclass(frozen=True)
 class Choice:
+    """How one site is to run: its level, and its guard's limits."""
+
     #: None leaves the site to the program's own BLAS.
     level: BlockedLevel | None = None
     #: None turns the guard off. The readings are still traced.
@@ -42,8 +55,10 @@ class Choice:
 
 @dataclass(frozen=True)
 class Plan:
-    #: By the site's key. List the sites that are not lowered too: a call whose class of shapes is new takes the choice
-    #: of the nearest listed class.
+    """The choices for all the sites of a program."""
+
+    #: The choice for each site key. Sites that are not lowered should be listed too: where keys include size classes, a
+    #: call in an unlisted class takes the choice of the nearest listed one.
     choices: Mapping[str, Choice] = field(default_factory=dict)
     #: The `modules` of the traces that the keys came from. They let the library notice a rebuilt binary.
     modules: tuple[Module, ...] = ()
@@ -51,20 +66,22 @@ class Plan:
 
 @dataclass(frozen=True)
 class Trial:
-    """How one level did at a site, on copies of a few of its executions."""
+    """The time and error of one level at one site, measured on copies of the operands of a few calls."""
 
-    #: Scaled to all of the site's executions, by their operations.
+    #: The time, extrapolated to all the site's calls by their operation counts.
     seconds: float
-    #: The largest norm of the difference from the own BLAS's result, over that result's norm. It may be infinite.
+    #: The largest relative error, in norm, against the result of the program's own BLAS. It may be infinite.
     error: float
     readings: Readings
 
 
 @dataclass(frozen=True)
 class Survey:
-    #: The time of the program's own BLAS, measured and scaled as the trials' are. Compare them with this.
+    """The results of trying every level at one site."""
+
+    #: The time of the program's own BLAS. It is measured and extrapolated as the trials are, so it compares with them.
     own_seconds: float
-    #: A level is absent if the type cannot have it, or if the routine declined one of the executions.
+    #: A level is absent if the dtype cannot take it, if motune's routine declined a call, or if no call was lowered.
     trials: Mapping[BlockedLevel, Trial]
 
 
@@ -78,44 +95,47 @@ class Site:
     routine: str
     #: float32, float64, complex64 or complex128.
     dtype: DType
-    #: For people: the innermost place that the program's author would know, and then the whole stack, innermost first.
+    #: Readable locations: the innermost Python frame, or else native frame; and all frames, innermost first.
     description: str
     stack: tuple[str, ...]
-    #: Of the call with the most operations, as the product (m, n, k) that bounds its work.
+    #: The (m, n, k) of the call with the most operations. For a routine other than gemm, a product that bounds its
+    #: work.
     shape: tuple[int, int, int]
     calls: int
-    #: Those that motune's kernels computed, and those in which the guard fired.
+    #: How many calls motune's kernels computed, and in how many the guard fired.
     taken_calls: int
     fired_calls: int
     #: Floating-point operations and seconds, each summed over the calls.
     operations: float
     seconds: float
-    #: The keys of the sites whose written memory it read. Only a run whose plan lowers nothing records them.
+    #: The keys of the sites that wrote memory which this one read. Only a run that lowers nothing records them.
     reads: frozenset[str]
-    #: The largest over the lowered calls.
+    #: The maximum of each reading over the lowered calls.
     readings: Readings
     survey: Survey | None = None
 
     @property
     def real_dtype(self) -> DType:
-        """The type of a complex number's parts, which decides the levels that the site can have."""
+        """The dtype, or that of its real part if it is complex. It decides which levels the site can take."""
         return np.finfo(self.dtype).dtype
 
 
 @dataclass(frozen=True)
 class Trace:
+    """Everything that the library recorded during one run, over all its processes."""
+
     #: Whether any process loaded the library. A statically linked one does not.
     is_loaded: bool
-    #: In the order of their first calls.
+    #: The sites, in the order of their first calls.
     sites: tuple[Site, ...]
     modules: tuple[Module, ...]
-    #: Calls that were too small or too thin to gain. Threads may lose a few counts.
+    #: The number of calls too small or too thin to gain from a level. Racing threads may lose a few counts.
     small_calls: int
-    #: Calls of sites for which the trace had no more room. They still follow the plan.
+    #: The number of calls whose sites did not fit in the trace's table. They still follow the plan.
     unrecorded_calls: int
-    #: The names of the plan's modules that have been rebuilt since.
+    #: The names of the plan's modules that have been rebuilt since tuning.
     rebuilt: tuple[str, ...]
     #: Whether the CPU lacks instructions that the library needs, so that no call was lowered.
     lacks_instructions: bool
-    #: Whether the width of some BLAS's integers could not be found, so that its calls were passed on unseen.
+    #: Whether some BLAS's integer width (32 or 64 bits) could not be found, so that its calls were forwarded untraced.
     has_unknown_blas: bool

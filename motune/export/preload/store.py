@@ -1,4 +1,7 @@
-"""Keeps built libraries and their parts in the user's cache folder. Processes share it with no lock."""
+"""Caches builds of the `LD_PRELOAD` library, and their object files, in the user's cache folder.
+
+Files are named by a hash of their inputs and written atomically, so processes share the folder with no lock.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +18,15 @@ from pathlib import Path
 from motune.backends.llvm.object_cache import cache_folder
 from motune.files import replacing
 
+#: The size to which the cache is trimmed before a file is added.
 MAX_BYTES = 64 << 20
 
 
 def cached_file(pattern: str, inputs: object, make: Callable[[], bytes]) -> Path:
-    """The `repr` of `inputs` must determine what `make` gives. Its hash fills in the pattern of the file's name."""
+    """Returns the path of the cached file for `inputs`, and first writes it from `make()` if it is missing.
+
+    `repr(inputs)` must determine what `make` returns. Its hash replaces the `{}` in `pattern` to give the file's name.
+    """
     path = _folder() / pattern.format(hashlib.sha256(repr(inputs).encode()).hexdigest()[:32])
     with contextlib.suppress(OSError):
         os.utime(path)
@@ -32,7 +39,7 @@ def cached_file(pattern: str, inputs: object, make: Callable[[], bytes]) -> Path
 
 
 def _folder() -> Path:
-    """One from which a library can be loaded."""
+    """Returns the cache folder, or a temporary one if that is unavailable, read-only or mounted `noexec`."""
     with contextlib.suppress(OSError, RuntimeError):  # The second is for a user with no home folder.
         if (folder := cache_folder().with_name("preload")).is_absolute():
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -43,13 +50,14 @@ def _folder() -> Path:
 
 @functools.cache
 def _folder_until_exit() -> Path:
+    """Returns a temporary folder that is deleted when this process exits."""
     folder = Path(tempfile.mkdtemp(prefix="motune-")).absolute()
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
 
 
 def _evict(folder: Path) -> None:
-    """The least recently used files go, and with them whatever a killed writer left."""
+    """Deletes the least recently used files beyond `MAX_BYTES`, including any that a killed writer left behind."""
     size = 0
     with contextlib.suppress(OSError):
         for path in sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime_ns):

@@ -1,4 +1,8 @@
-"""Reads the file in which a run's processes have recorded their sites."""
+"""Decodes the binary trace that the `LD_PRELOAD` library writes during a run into a `Trace` of Python records.
+
+The trace has a slot for each *site* (one BLAS routine called from one call stack), with its counts and times. After a
+*survey* run, a slot also has the time and error of each precision level that was tried there.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from motune.levels import BlockedLevel
 
 
 def read_trace(data: bytes, levels: Sequence[BlockedLevel]) -> Trace:
-    """Entries that a killed process left half written are skipped."""
+    """Decodes a trace from a library built with `levels`. Entries that a killed process left partial are skipped."""
     raw = RawTrace.from_buffer_copy(data)
     paths = {module.identity: Path(os.fsdecode(module.path)) for module in raw.modules if module.is_ready}
     keys = {slot: str(site.key) for slot, site in enumerate(raw.sites) if site.order and site.calls}
@@ -31,6 +35,7 @@ def read_trace(data: bytes, levels: Sequence[BlockedLevel]) -> Trace:
 
 
 def _site(raw: RawSite, keys: Mapping[int, str], paths: Mapping[int, Path], levels: Sequence[BlockedLevel]) -> Site:
+    """Decodes one site. `keys` maps slot numbers to site keys, and `paths` maps module identities to their files."""
     python = raw.python.decode(errors="replace").splitlines()
     native = [describe(paths[x.module], x.module, x.offset) for x in raw.frames if x.module in paths]
     return Site(
@@ -52,6 +57,7 @@ def _site(raw: RawSite, keys: Mapping[int, str], paths: Mapping[int, Path], leve
 
 
 def _survey(raw: RawSite, levels: Sequence[BlockedLevel]) -> Survey | None:
+    """Returns a site's trials, with times scaled from the surveyed calls to all its calls, or None if it had none."""
     own, *others = raw.trials
     if not own.executions or not raw.surveyed_operations:
         return None

@@ -1,4 +1,8 @@
-/* Finds the routine that a call would have reached without this library, and learns about the BLAS that has it. */
+/* Finds the real BLAS routine that an intercepted call would have reached without motune's LD_PRELOAD library.
+ *
+ * The result is a `struct binding`, which also holds that BLAS's integer width and its function for the thread count.
+ * The entry points call `find_binding`, which caches bindings for each exported symbol. A "module" is a loaded
+ * executable or shared library. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdio.h>
@@ -8,13 +12,15 @@
 
 #include "interposer.h"
 
+/* The functions with which the known BLAS libraries report their number of threads. */
 static const char *const THREAD_COUNTERS[] = {
     "flexiblas_get_num_threads",      "openblas_get_num_threads",          "openblas_get_num_threads64_",
     "scipy_openblas_get_num_threads", "scipy_openblas_get_num_threads64_", "MKL_Get_Max_Threads",
     "bli_thread_get_num_threads",
 };
 
-/* Looks in a module and in those that it depends on. One that has the symbol stays open, since we keep its address. */
+/* Looks a symbol up in a module and its dependencies, and returns NULL if it is missing or our own. A module that has
+ * it is kept open, since we keep the address. */
 static void *find_from(const struct module *module, const char *name) {
     void *handle = module ? dlopen(*module->loaded_name ? module->loaded_name : NULL, RTLD_LAZY | RTLD_NOLOAD) : NULL;
     if (!handle) return NULL;
@@ -24,7 +30,8 @@ static void *find_from(const struct module *module, const char *name) {
     return NULL;
 }
 
-/* A caller that reached us by a tail call hides the module that depends on the BLAS, so any is the last resort. */
+/* Finds a symbol outside the global scope: from the caller's module, or else from any loaded module. The second search
+ * is needed because a tail call hides the module that depends on the BLAS. */
 static void *find_private(const struct module *caller, const char *name) {
     void *symbol = find_from(caller, name);
     const struct module *module;
@@ -32,8 +39,9 @@ static void *find_private(const struct module *caller, const char *name) {
     return symbol;
 }
 
-/* Asks for a dot product whose length is 1 as a 32-bit integer, and negative as a 64-bit one. Both are valid calls, and
- * the second gives 0. The name does not tell, since Debian's 64-bit libraries have the plain names. */
+/* Returns the width of a BLAS's integers: 4 or 8 bytes, or 0 if unknown. A plain name does not settle it, since
+ * Debian's 64-bit libraries use those too. So this calls ddot with a length that is 1 as a 32-bit integer and negative
+ * as a 64-bit one. Both are valid calls, and the second returns 0. */
 static int integer_bytes(const struct entry *entry, const struct module *blas) {
     if (strstr(entry->suffix, "64")) return 8;
     char name[64];
@@ -57,7 +65,8 @@ static void report_unknown_width(const struct module *blas) {
              blas ? blas->path : "the BLAS");
 }
 
-/* The dynamic linker would look in the global scope, and then in what the caller's module depends on. */
+/* Builds the binding for a caller. Like the dynamic linker, it looks in the global scope, which serves all callers, and
+ * then in the dependencies of the caller's module. It ends the process if no library has the routine. */
 static struct binding resolve(const struct entry *entry, void *caller) {
     struct binding binding = {.length = UINTPTR_MAX, .routine = dlsym(RTLD_NEXT, entry->name)};
     if (!binding.routine) {

@@ -1,4 +1,9 @@
-/* Substitution and the symmetric update, by recursion. The BLAS routines and the factorisations both build on them. */
+/* Recursive triangular solve and symmetric rank-k update, on which the LD_PRELOAD library's trsm, syrk and
+ * factorisations are built.
+ *
+ * Each splits its triangle into two smaller triangles and a rectangle. The rectangle is a matrix product, which may run
+ * at the call's lowered precision (its "level"). A small triangle, a "leaf", runs in plain loops at OWN_LEVEL, the
+ * type's own precision. blocks.h documents the public functions. */
 #include "blocks.h"
 
 #include <stdlib.h>
@@ -21,12 +26,13 @@ void update(const struct work *w, int64_t m, int64_t n, int64_t k, double alpha,
     multiply(w->call, level, w->type, m, n, k, alpha, a, b, beta, c);
 }
 
+/* Whether a triangle is small enough to go to the plain loops without another split. */
 static bool is_leaf(const struct work *w, struct triangle t) {
     return t.n <= (w->level == OWN_LEVEL && w->call->threads == 1 ? LEAF : SMALL_LEAF);
 }
 
-/* A triangle as two smaller ones and a rectangle. The rectangle has the columns of `first` and the rows of `second`, so
- * `first` is the top of a lower triangle and the bottom of an upper one. */
+/* A triangle split into two smaller ones and a rectangle. The rectangle has the columns of `first` and the rows of
+ * `second`, so `first` is the top of a lower triangle and the bottom of an upper one. */
 struct halves {
     struct triangle first, second;
     int64_t first_row, second_row;
@@ -41,6 +47,7 @@ static struct halves halve(const struct work *w, struct triangle t) {
     return (struct halves){bottom, top, half, 0, corner(w, t.entries, 0, half)};
 }
 
+/* b = inverse(t) b. */
 void solve_triangle(const struct work *w, struct triangle t, int64_t columns, struct matrix b) {
     if (t.n == 0 || columns == 0) return;
     if (is_leaf(w, t)) {
@@ -54,6 +61,7 @@ void solve_triangle(const struct work *w, struct triangle t, int64_t columns, st
     solve_triangle(w, h.second, columns, second);
 }
 
+/* c = alpha a a' + beta c, on one triangle of c. */
 void update_triangle(const struct work *w, struct triangle c, int64_t k, double alpha, struct matrix a, double beta) {
     if (is_leaf(w, c)) {
         w->loops->add_gram(c, k, alpha, a, beta, w->scratch);

@@ -1,19 +1,23 @@
-/* What the recursive routines share. Each halves its triangle until the loops of loops.h can take it, and leaves the
- * rectangle between the halves to `multiply`. Those rectangles hold most of the work, and only they are lowered. */
+/* Declares the recursive building blocks of the LD_PRELOAD library's trsm, syrk and factorisations.
+ *
+ * Each halves its triangle until the plain loops of loops.h can take it, and passes the rectangle between the halves to
+ * `multiply`. Those rectangles hold most of the work, and only they run at a lowered precision, the call's "level".
+ * OWN_LEVEL is the type's own precision, and the "guard" is the run-time accuracy check that falls back to it. */
 #ifndef MOTUNE_BLOCKS_H
 #define MOTUNE_BLOCKS_H
 
 #include "loops.h"
 
 enum {
-    /* The largest triangle that the loops take. It is smaller where products outrun them, by a level or by threads. */
+    /* The most rows of a triangle that the plain loops take. SMALL_LEAF applies where products are much faster than the
+     * loops, because they are lowered or multi-threaded. */
     LEAF = 256,
     SMALL_LEAF = 128,
     /* With an extent below this, rounding the operands and guarding the result cost more than a level saves. */
     MIN_LOWERED_EXTENT = 64,
 };
 
-/* The state of one routine on real matrices. */
+/* The state of one call of a routine on real matrices. */
 struct work {
     struct call *call;
     enum type type;
@@ -23,7 +27,7 @@ struct work {
     void *scratch;
 };
 
-/* Allocates scratch memory for triangles of up to n rows, or returns false. */
+/* Initialises the work, with scratch memory for triangles of up to n rows. Returns false if there is no memory. */
 bool begin_work(struct work *, struct call *, enum type, bool is_worth_lowering, int64_t n);
 void end_work(struct work *);
 
@@ -37,11 +41,12 @@ void solve_triangle(const struct work *, struct triangle t, int64_t columns, str
 /* c = alpha a a' + beta c, where a has k > 0 columns. */
 void update_triangle(const struct work *, struct triangle c, int64_t k, double alpha, struct matrix a, double beta);
 
+/* A column-major matrix with leading dimension `pitch`. */
 static inline struct matrix by_columns(const void *data, int64_t pitch) {
     return (struct matrix){(void *)data, 1, pitch};
 }
 
-/* The part of x that starts at an entry. */
+/* The submatrix of x whose top left entry is (row, column). */
 static inline struct matrix corner(const struct work *w, struct matrix x, int64_t row, int64_t column) {
     return (struct matrix){(char *)x.data + (row * x.down + column * x.across) * w->loops->itemsize, x.down, x.across};
 }

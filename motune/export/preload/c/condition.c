@@ -1,4 +1,8 @@
-/* The readings of condition.h, and the copy from which a refused factorisation starts again. */
+/* Estimates condition numbers for the LD_PRELOAD library's accuracy guard, and backs up a matrix so that a rejected
+ * low-precision factorisation can be redone at full precision.
+ *
+ * The estimate is the root mean square of a matrix's singular values, from its Frobenius norm, times that of their
+ * reciprocals, from solving with a few random vectors. `accept_condition` compares it with the call's limit. */
 #define _GNU_SOURCE
 #include "condition.h"
 
@@ -9,7 +13,7 @@
 
 enum { HUGE_PAGE = 2 << 20 };
 
-/* The entries of a column that are in a region. */
+/* The contiguous entries of one column that lie in a region, which is a whole matrix or one triangle of it. */
 struct run {
     char *data;
     int64_t count;
@@ -20,7 +24,8 @@ static struct run column_of(const struct work *w, struct region x, int64_t j) {
     return (struct run){corner(w, x.entries, first, j).data, end - first};
 }
 
-/* To fault in a large copy by small pages would take much of the time that a level saves. */
+/* Allocates memory, and asks for huge pages. Faulting in a large copy by small pages would take much of the time that
+ * the lower precision saves. */
 static void *allocate(int64_t nbytes) {
     char *memory = malloc(nbytes);
     int64_t skipped = -(uintptr_t)memory % HUGE_PAGE;
@@ -49,11 +54,13 @@ void restore(const struct work *w, const struct backup *backup) {
     }
 }
 
-/* Squares are summed in units of this entry, so that a matrix's overall scale cannot make them overflow. */
+/* Returns the magnitude of the first diagonal entry. Squares are summed in units of it, so that a matrix's overall
+ * scale cannot make them overflow. */
 static double first_pivot(const struct work *w, struct triangle t) {
     return t.is_unit ? 1 : fabs(w->loops->load(t.entries.data));
 }
 
+/* Estimates the condition of a triangular matrix. */
 double triangle_condition(const struct work *w, struct triangle t) {
     struct triangle stored = t.entries.down == 1 ? t : transpose_triangle(t);
     double unit = first_pivot(w, t), squares = t.is_unit ? t.n : 0;
@@ -64,6 +71,7 @@ double triangle_condition(const struct work *w, struct triangle t) {
     return sqrt(squares / t.n) * w->loops->growth(1, &t, unit, w->scratch);
 }
 
+/* Estimates the condition of a matrix from its backup and its two triangular factors. */
 double factors_condition(const struct work *w, const struct backup *matrix, struct triangle lower,
                          struct triangle upper) {
     double unit = first_pivot(w, lower) * first_pivot(w, upper), squares = 0;
@@ -71,12 +79,12 @@ double factors_condition(const struct work *w, const struct backup *matrix, stru
     for (int64_t j = 0; j < matrix->of.n; j++) {
         int64_t count = column_of(w, matrix->of, j).count;
         double column = w->loops->squares(count, from, unit);
-        /* Half of a symmetric matrix stands for both, but they share the diagonal. */
+        /* Only one triangle of a symmetric matrix is stored, so its entries count twice, except on the diagonal. */
         const char *diagonal = from + (matrix->of.part == UPPER_HALF ? j : 0) * w->loops->itemsize;
         squares += matrix->of.part == WHOLE ? column : 2 * column - w->loops->squares(1, diagonal, unit);
         from += count * w->loops->itemsize;
     }
-    /* A rectangle is judged by the square that its pivots lie in, with entries of the same mean size. */
+    /* A rectangular matrix is treated as the square that holds its pivots, with entries of the same mean square. */
     double size = sqrt(squares / matrix->of.m / matrix->of.n * lower.n);
     return size * w->loops->growth(2, (struct triangle[]){lower, upper}, unit, w->scratch);
 }

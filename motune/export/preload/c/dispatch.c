@@ -1,4 +1,11 @@
-/* Decides where each call that is not small goes: to our kernels, or to the program's own BLAS. */
+/* Decides whether an intercepted BLAS call runs on motune's kernels or on the program's own BLAS. It also initialises
+ * the LD_PRELOAD library from the environment.
+ *
+ * The entry points in entries.c forward most small calls themselves, and pass the rest to `begin_execution`. That
+ * identifies the call's "site" (the routine and call stack), and looks up its precision "level" in the "plan". If
+ * motune is observing the run, the call is also recorded in the "trace". A "survey" run leaves every call to the
+ * program's own BLAS, and tries each level on copies. The "guard" is the accuracy check that redoes work at full
+ * precision. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <inttypes.h>
@@ -10,7 +17,8 @@
 
 #include "interposer.h"
 
-/* Below these, to round and pack the operands costs more than a lower precision saves. */
+/* With m n k below SMALL_VOLUME, or an extent below THIN, rounding and packing cost more than a lower precision
+ * saves. */
 enum { SMALL_VOLUME = 64 * 64 * 64, THIN = 4 };
 enum { NOT_FORCED = -1 };
 
@@ -19,7 +27,7 @@ static int forced_level = NOT_FORCED;
 static bool has_instructions, finds_relations, prints_summary;
 static _Atomic uint64_t unknown_calls, taken_calls, fired_calls;
 
-/* Set while this thread is in the program's own BLAS, whose calls back to us are not sites. */
+/* Set while this thread is inside the program's own BLAS, so that the BLAS's internal calls are forwarded untouched. */
 static _Thread_local bool is_passing_on;
 
 void warn(const char *format, ...) {
@@ -31,6 +39,7 @@ void warn(const char *format, ...) {
     fprintf(stderr, "motune: %s.\n", text);
 }
 
+/* Applies MOTUNE_FORCE, a switch for tests: every valid call, of any size, runs at the named level with no guard. */
 static void force(const char *name) {
     small_volume = 0;
     forced_level = OWN_LEVEL;
@@ -41,6 +50,7 @@ static void force(const char *name) {
     forced_level = OWN_LEVEL;
 }
 
+/* Resets the counts for MOTUNE_SUMMARY in a forked child. */
 static void forget_calls(void) { unknown_calls = taken_calls = fired_calls = 0; }
 
 static void read_environment(void) {
@@ -58,7 +68,8 @@ static void read_environment(void) {
     errno = error;
 }
 
-/* Another library's constructor may call the BLAS before ours has run, so a first call starts the library too. */
+/* Initialises the library once. The first BLAS call also calls this, since it may come from a constructor that runs
+ * before ours. */
 __attribute__((constructor)) void start(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, read_environment);
@@ -70,6 +81,7 @@ __attribute__((destructor)) static void print_summary(void) {
              taken_calls, fired_calls, unknown_calls);
 }
 
+/* Returns whether this CPU can run our kernels, and warns once if it cannot. */
 static bool require_instructions(void) {
     static atomic_flag is_reported;
     if (has_instructions) return true;
@@ -85,9 +97,11 @@ static bool is_small(const struct request *request) {
     return x[0] < THIN || x[1] < THIN || x[2] < THIN || (double)x[0] * x[1] * x[2] < small_volume;
 }
 
-/* Each class spans a factor of four. */
+/* Returns an extent's size class, from 1 up. Each class spans a factor of four. */
 static int size_class(int64_t extent) { return (63 - __builtin_clzll(extent | 1)) / 2 + 1; }
 
+/* Builds the key of a call's site. Where the stack cannot tell sites apart, as in most interpreters, the key also has
+ * the size classes of m, n and k. */
 static struct key key_of(const struct request *request, const struct stack *stack) {
     struct key key = {mix(mix(stack->hash, request->routine), request->type), request->routine, request->type, {0}};
     bool tells_site = stack->origin == FROM_PYTHON ? read_python_stack(&key.stack, NULL)
@@ -112,7 +126,8 @@ static bool take(const struct execution *execution, int level, const struct read
     for (int64_t i = 0; is_done && i < count; i++) store_integer(request->pivots, i, bytes, pivots[i]);
     free(pivots);
     if (is_done && request->info) store_integer(request->info, 0, bytes, info);
-    /* A routine may answer the guard by declining the call, so its alarm and its readings count either way. */
+    /* A routine may decline a call after its guard has fired, so the firing and the readings are recorded either
+     * way. */
     if (prints_summary && is_done) taken_calls++;
     if (prints_summary && call.fired) fired_calls++;
     struct site *site = execution->site;
@@ -125,6 +140,7 @@ static bool take(const struct execution *execution, int level, const struct read
     return is_done;
 }
 
+/* Adds a call to its site's record in the trace, begins its survey if one is due, and starts its clock. */
 static void record(struct execution *execution, const struct key *key, const struct stack *stack) {
     struct site *site = execution->site = trace_site(key, stack);
     if (!site) return;
@@ -135,7 +151,7 @@ static void record(struct execution *execution, const struct key *key, const str
     execution->started = now();
 }
 
-/* Finds the call's site, and returns whether our kernels have computed it. */
+/* Finds the call's site, and runs it on our kernels if its level is lowered or forced. Returns whether it did. */
 static bool dispatch(struct execution *execution, void *caller) {
     struct stack stack;
     find_stack(&stack, caller);
@@ -151,14 +167,16 @@ static bool dispatch(struct execution *execution, void *caller) {
            take(execution, choice->level, choice->is_guarded ? &choice->limits : NULL);
 }
 
+/* Handles a call. Returns true if the entry point is to run it on the program's own BLAS. */
 bool begin_execution(struct execution *execution, void *caller) {
-    /* The handler of a bad argument may leave by longjmp, so such a call sets nothing that would have to be cleared. */
+    /* The BLAS's handler for a bad argument may leave by longjmp, so such a call sets no state that needs clearing. */
     if (is_passing_on || !execution->blas->integer_bytes || !complete(&execution->request)) return true;
     if (forced_level == NOT_FORCED && is_small(&execution->request)) count_small_call();
     else if (dispatch(execution, caller)) return false;
     return is_passing_on = execution->is_outermost = true;
 }
 
+/* Finishes a call after the program's own BLAS has run it. Returns true if a survey wants that timed once more. */
 bool continue_execution(struct execution *execution) {
     if (execution->site) {
         double seconds = now() - execution->started;

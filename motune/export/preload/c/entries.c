@@ -1,20 +1,24 @@
-/* The exported routines, under every name that BLAS libraries give them.
+/* Defines the BLAS and LAPACK symbols that motune's LD_PRELOAD library exports, under every name that BLAS libraries
+ * give them.
  *
- * An entry point only picks where to jump: to the program's own BLAS if the call is small, and else to a function that
- * turns the arguments into a request. Its arguments stay where the caller put them.
+ * The ENTRY macro makes two functions for each name. The exported one only picks where to jump, and leaves its
+ * arguments where the caller put them. A small call goes straight to the program's own BLAS. Any other goes to
+ * `take_NAME`, which packs the arguments into a `struct request`, and lets dispatch.c choose between motune's kernels
+ * and that BLAS.
  *
- * One name serves both widths of integer. Those passed by value are declared as 64 bits, of which a 32-bit BLAS reads
- * the lower half. The test for a small call reads only that half, which comes first in memory on every supported CPU.
+ * One name serves both 32-bit and 64-bit integers. Those passed by value are declared as 64 bits, of which a 32-bit
+ * BLAS reads the lower half. The test for a small call reads only that half, which comes first in memory on every
+ * supported CPU.
  *
- * Fortran passes the length of each letter after the other arguments, and callers in C often leave those out. So an
- * entry point does not declare the ones on the stack: its tail call would store them again, into what may be the
- * caller's variables. The second function passes on four more words, whatever they hold.
- */
+ * Fortran passes a hidden length for each character argument after the other arguments, and callers in C often leave
+ * those out. So the exported function does not declare the ones on the stack: its tail call would store them again,
+ * into what may be the caller's variables. `take_NAME` forwards four more words, whatever they hold. */
 #include "interposer.h"
 
 #define LIST(...) __VA_ARGS__
 #define LENGTHS size_t l1, size_t l2, size_t l3, size_t l4
 
+/* `volume` is an expression that bounds the call's m n k. The variadic arguments initialise its request. */
 #define ENTRY(name, prefix, suffix, parameters, arguments, volume, ...)                                                \
     static struct entry entry_##name = {#name, #prefix, #suffix, NULL};                                                \
     static __attribute__((noinline)) void take_##name(LIST parameters, LENGTHS) {                                      \
@@ -36,16 +40,16 @@
         next arguments;                                                                                                \
     }
 
-/* An integer that is passed by reference, and one that is passed by value. */
+/* AT reads an integer argument that is passed by reference, and OF one that is passed by value. It is `bytes` wide. */
 #define AT(pointer) load_integer(pointer, 0, bytes)
 #define OF(value) (bytes == 8 ? (value) : (int32_t)(value))
 
 static inline uint64_t product(uint64_t m, uint64_t n, uint64_t k) { return m * n * k; }
 
-/* A bound on m n k, where k is one of the other two. */
+/* Returns an upper bound on m n k, for a routine in which k equals m or n. */
 static inline uint64_t bound(uint64_t m, uint64_t n) { return m * n * (m > n ? m : n); }
 
-/* Fortran. Only potrf has so few arguments that a letter's length comes in a register. */
+/* The Fortran interface. Only potrf has so few arguments that a hidden character length arrives in a register. */
 
 typedef const char *letter;
 typedef void *ref;
@@ -96,7 +100,8 @@ static char upper(letter x) { return *x >= 'a' && *x <= 'z' ? *x - 'a' + 'A' : *
           {GESV, type, .n = AT(n_), .k = AT(nrhs), .operands = {{a, AT(lda)}, {b, AT(ldb)}}, .pivots = ipiv,           \
            .info = status})
 
-/* CBLAS. Its options are consecutive numbers. One that is out of range becomes a letter that no routine accepts. */
+/* The CBLAS interface. Its enums are converted to Fortran's letters, and an invalid one to '?', which no routine
+ * accepts. */
 
 enum { ROW_MAJOR = 101, COLUMN_MAJOR, FIRST_TRANS = 111, FIRST_UPLO = 121, FIRST_DIAG = 131, FIRST_SIDE = 141 };
 
@@ -108,9 +113,11 @@ static char diagonal(unsigned x) { return x - FIRST_DIAG < 2 ? "NU"[x - FIRST_DI
 
 static char side_of(unsigned x) { return x - FIRST_SIDE < 2 ? "LR"[x - FIRST_SIDE] : '?'; }
 
+/* Swaps the letters `first` and `second`, and leaves any other as it is. */
 static char other(char x, char first, char second) { return x == first ? second : x == second ? first : x; }
 
-/* A row-major matrix is its transpose in column-major order, so the whole equation is transposed. */
+/* Converts a CBLAS request to column-major terms. A row-major matrix is its own transpose in column-major order, so the
+ * whole equation is transposed. An invalid layout makes the request invalid. */
 static struct request in_layout(int layout, struct request x) {
     if (layout != ROW_MAJOR) {
         if (layout != COLUMN_MAJOR) x.transa = '?';
@@ -166,7 +173,7 @@ static struct request in_layout(int layout, struct request x) {
                                              .transa = transpose(t), .diag = diagonal(d), .m = OF(m_), .n = OF(n_),    \
                                              .alpha = &x, .operands = {{a, OF(lda)}, {b, OF(ldb)}}}))
 
-/* The names. OpenBLAS can add a suffix for 64-bit integers, and NumPy's and SciPy's wheels add a prefix. */
+/* The exported names. OpenBLAS can add a suffix for 64-bit integers, and NumPy's and SciPy's wheels add a prefix. */
 
 #define NAMED(DEFINE, prefix, routine, suffix, type) DEFINE(prefix##routine##suffix, prefix, suffix, type)
 

@@ -1,16 +1,21 @@
-/* potrf, getrf, posv and gesv: Cholesky and LU factorisations by recursion, and the solves that follow them. */
+/* Implements LAPACK's potrf, getrf, posv and gesv for motune's LD_PRELOAD library, by recursive Cholesky and LU.
+ *
+ * The large matrix products inside run at the call's "level", a lowered precision. OWN_LEVEL is the type's own. A
+ * lowered factorisation is guarded: if it fails, or its condition estimate is over the limit, it is redone at OWN_LEVEL
+ * from a backup of the matrix. The `factor` functions that return an integer return LAPACK's `info`. */
 #include <math.h>
 #include <stdlib.h>
 
 #include "condition.h"
 
 enum {
-    /* So many columns are factorised one at a time. */
+    /* The recursion stops at this many columns, which are factorised one at a time. */
     PANEL = 16,
-    /* Up to this size, too little of the work is in large products to pay for the guard's copy and reading. */
+    /* A matrix up to this size is not lowered: too little of its work is in large products to pay for the guard. */
     MAX_UNLOWERED = 2 * SMALL_LEAF,
 };
 
+/* Overwrites the lower triangle of a with its Cholesky factor. */
 static int64_t factor_cholesky(const struct work *w, int64_t n, struct matrix a) {
     if (n <= PANEL) return w->loops->cholesky(n, a);
     int64_t half = first_half(n), rest = n - half;
@@ -23,7 +28,8 @@ static int64_t factor_cholesky(const struct work *w, int64_t n, struct matrix a)
     return info ? half + info : 0;
 }
 
-/* A zero pivot does not stop it: the factors are completed, and the first such column is returned. */
+/* Overwrites a with its LU factors, with partial pivoting. A zero pivot does not stop it: the factors are completed,
+ * and the first such column is returned, counted from 1. */
 static int64_t factor_lu(const struct work *w, int64_t m, int64_t n, struct matrix a, int64_t *pivots) {
     if (m == 0 || n == 0) return 0;
     if (n <= PANEL && n <= m) return w->loops->lu(m, n, a, pivots);
@@ -43,7 +49,7 @@ static int64_t factor_lu(const struct work *w, int64_t m, int64_t n, struct matr
     return info || !later ? info : half + later;
 }
 
-/* A matrix, and where its two factors will lie. Only LU has pivots. */
+/* A matrix to factorise in place, and the triangles that its two factors will occupy. Only LU has pivots. */
 struct factors {
     struct region matrix;
     struct triangle lower, upper;
@@ -55,10 +61,11 @@ static int64_t factor(const struct work *w, const struct factors *f) {
     return factor_cholesky(w, f->lower.n, f->lower.entries);
 }
 
-/* A level's errors can make a good matrix fail, so `info` is only ever reported from the type's own precision. */
+/* Factorises at the work's level, and again at OWN_LEVEL if the guard rejects the result. Rounding at a lowered level
+ * can make a good matrix fail, so a nonzero `info` only ever comes from OWN_LEVEL. */
 static int64_t factor_guarded(struct work *w, const struct factors *f) {
     struct backup backup;
-    /* With no copy there is no way back. */
+    /* Without a backup the guard could not redo the work, so nothing is lowered. */
     if (w->level != OWN_LEVEL && !back_up(w, f->matrix, &backup)) w->level = OWN_LEVEL;
     if (w->level == OWN_LEVEL) return factor(w, f);
     double condition = factor(w, f) ? INFINITY : factors_condition(w, &backup, f->lower, f->upper);
@@ -68,7 +75,8 @@ static int64_t factor_guarded(struct work *w, const struct factors *f) {
     return is_accepted ? 0 : factor(w, f);
 }
 
-/* The reading of the factors also covers the substitutions, which start only after it, so b needs no copy. */
+/* Factorises, and then solves for the `sides` columns of b, which may be none. Returns false if there is no memory. The
+ * guard's check of the factors also covers the solves, and comes before them, so b needs no backup. */
 static bool factor_and_solve(struct call *call, enum type type, const struct factors *f, int64_t sides, struct matrix b,
                              int64_t *info) {
     struct work w;

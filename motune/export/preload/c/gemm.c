@@ -1,14 +1,16 @@
-/* gemm, for real and complex types.
+/* Implements BLAS gemm, real and complex, for motune's LD_PRELOAD library. The work is done by `multiply`, at the
+ * call's precision "level". OWN_LEVEL is the type's own precision.
  *
- * A complex product is one real product of twice the rows and twice the depth. With their parts interleaved down each
- * column, b and c already are the real matrices that it needs, and only a is copied: x (p + i q) = x p + (i x) q, so
- * each column x of a is followed by i x. The terms are those of the usual four real products, and so is the error. */
+ * A complex product becomes one real product with twice the rows and twice the inner dimension (the "depth"). With real
+ * and imaginary parts interleaved down each column, b and c already are the real matrices that it needs, and only a is
+ * expanded: x (p + i q) = x p + (i x) q, so each column x of a is followed by i x. The terms are those of the usual
+ * four real products, and so is the error. */
 #include <stdlib.h>
 
 #include "blocks.h"
 
 enum {
-    /* A product with fewer terms than this gains nothing from a level. */
+    /* A product with m n k below this gains nothing from a lowered precision. */
     MIN_LOWERED_TERMS = 32 * 32 * 32,
     /* A complex product goes by blocks, so that its copies take at most 4 MiB of a and 8 MiB of b. */
     BLOCK_ROWS = 512,
@@ -21,6 +23,7 @@ struct operand {
     bool is_conjugated;
 };
 
+/* Views a column-major argument as op(x), for a `trans` of 'N', 'T' or 'C'. */
 static struct operand operand(char trans, const void *data, int64_t pitch) {
     return (struct operand){trans == 'N' ? by_columns(data, pitch) : transpose(by_columns(data, pitch)), trans == 'C'};
 }
@@ -29,14 +32,17 @@ static struct complex_number load_complex(const struct loops *loops, const char 
     return (struct complex_number){loops->load(x), loops->load(x + loops->itemsize)};
 }
 
+/* The submatrix of a complex matrix whose top left entry is (row, column). */
 static struct matrix complex_corner(const struct loops *loops, struct matrix x, int64_t row, int64_t column) {
     int64_t offset = (row * x.down + column * x.across) * 2 * loops->itemsize;
     return (struct matrix){(char *)x.data + offset, x.down, x.across};
 }
 
-/* A complex matrix with contiguous columns, as a real one with twice the rows. */
+/* Views a complex matrix with contiguous columns as a real one with twice the rows. */
 static struct matrix as_real(struct matrix x) { return by_columns(x.data, 2 * x.across); }
 
+/* c = alpha a b + beta c, where `part` is the type of the real parts. Returns false if there is no memory for the
+ * copies. */
 static bool multiply_complex(struct call *call, int level, enum type part, int64_t m, int64_t n, int64_t k,
                              struct complex_number alpha, struct operand a, struct operand b,
                              struct complex_number beta, struct matrix c) {
@@ -48,7 +54,8 @@ static bool multiply_complex(struct call *call, int level, enum type part, int64
     char *copies = malloc(a_bytes + copies_b * smaller(n, BLOCK_COLUMNS) * column_bytes + 1);
     if (!copies) return false;
 
-    /* The real product applies a factor that is real. Any other is applied to c beforehand, or to the copy of a. */
+    /* `multiply` takes only real scalars. A complex beta is applied to c beforehand, and a complex alpha to a's
+     * copy. */
     if (beta.im != 0) loops->scale_complex(m, n, beta, c);
     double real_alpha = alpha.im == 0 ? alpha.re : 1, real_beta = beta.im == 0 ? beta.re : 1;
     if (alpha.im == 0) alpha.re = 1;

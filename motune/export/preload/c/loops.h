@@ -1,7 +1,8 @@
-/* The plain loops under the routines: the work that is too small, or of the wrong shape, for a generated product.
+/* Declares the plain C loops that the LD_PRELOAD library's BLAS and LAPACK routines use for work that is too small, or
+ * of the wrong shape, for a generated matrix-product kernel.
  *
  * They run at the type's own precision, on one thread. Each is written once, in a `loops_*.h`, and compiled for float
- * and for double, so the algorithms above them need not know the type. */
+ * and for double into a `struct loops` table, so the algorithms above them need not know the type. */
 #ifndef MOTUNE_LOOPS_H
 #define MOTUNE_LOOPS_H
 
@@ -15,18 +16,21 @@ enum {
 #else
     VECTOR_BYTES = 16,
 #endif
-    /* A tile of sums and its operands fit in 16 registers. A strip is a matrix as wide as a tile, with no gaps. */
+    /* A tile is the block of accumulators that the inner loop keeps in registers. With its operands it fits in 16. A
+     * strip is a packed, contiguous matrix that is as wide as a tile. */
     TILE_ROWS = 4,
     TILE_VECTORS = VECTOR_BYTES == 16 ? 2 : 3,
     STRIP_BYTES = TILE_VECTORS * VECTOR_BYTES,
-    /* `solve` packs so many strips at a time, and `add_gram` as many rows of each as stay in the L1 cache. */
+    /* `solve` packs SOLVE_STRIPS strips at a time. `add_gram` packs GRAM_DEPTH rows of each, which stay in the L1
+     * cache. */
     SOLVE_STRIPS = 4,
     GRAM_DEPTH = (24 << 10) / STRIP_BYTES,
-    /* The random vectors that measure a triangle's conditioning take this much for each of its rows. */
+    /* The bytes per matrix row of the random vectors that `growth` uses to estimate a condition number. */
     PROBE_BYTES = 32,
 };
 
-/* One half of a square matrix. The other is never read, and nor is a diagonal that is all ones by `is_unit`. */
+/* One triangle of a square matrix. The other is never read. With `is_unit`, the diagonal is all ones and is not
+ * read. */
 struct triangle {
     struct matrix entries;
     int64_t n;
@@ -37,6 +41,7 @@ struct complex_number {
     double re, im;
 };
 
+/* The loops for one real type. `load` reads one number of that type as a double. */
 struct loops {
     int64_t itemsize;
     double (*load)(const void *);
@@ -46,7 +51,8 @@ struct loops {
     /* c = alpha a a' + beta c, where a has k > 0 columns. */
     void (*add_gram)(struct triangle c, int64_t k, double alpha, struct matrix a, double beta, void *scratch);
 
-    /* These return LAPACK's `info`. The first leaves a lower factor. The others need contiguous columns. */
+    /* Unblocked factorisations, which return LAPACK's `info`. `cholesky` leaves a lower factor. `lu` and `swap_rows`
+     * need contiguous columns. */
     int64_t (*cholesky)(int64_t n, struct matrix a);
     int64_t (*lu)(int64_t m, int64_t n, struct matrix a, int64_t *pivots);
     /* Swaps row i with row `pivots[i] - 1`, for each i below `count` in turn. */
@@ -54,10 +60,12 @@ struct loops {
 
     /* The sum of (x[i] / unit)^2. */
     double (*squares)(int64_t count, const void *x, double unit);
-    /* The root mean square of vectors of random signs times `size`, once each triangle in turn has divided them. */
+    /* Estimates how much the triangles' inverses magnify a vector. It solves with each triangle in turn, starting from
+     * random vectors with entries of +size or -size, and returns the root mean square of the solutions. */
     double (*growth)(int count, const struct triangle *triangles, double size, void *scratch);
 
-    /* In these, entries and strides are complex. `to` is real, with contiguous columns and no gaps. */
+    /* Helpers for complex gemm: scale c in place, copy b, and expand each column x of a into x and i x. Entries and
+     * strides count complex numbers. `to` is a real matrix with contiguous columns and no gaps. */
     void (*scale_complex)(int64_t m, int64_t n, struct complex_number factor, struct matrix c);
     void (*copy_complex)(int64_t m, int64_t n, struct matrix b, void *to);
     void (*expand_complex)(int64_t m, int64_t n, struct complex_number factor, struct matrix a, bool conjugates_a,
@@ -80,7 +88,7 @@ static inline struct triangle transpose_triangle(struct triangle t) {
     return (struct triangle){transpose(t.entries), t.n, !t.is_lower, t.is_unit};
 }
 
-/* The bytes that `solve` or `add_gram` needs for a triangle of n rows. They must be aligned as a vector is. */
+/* Returns the scratch bytes that `solve` or `add_gram` needs for a triangle of n rows. They must be vector-aligned. */
 static inline int64_t leaf_scratch(int64_t n, int64_t itemsize) {
     int64_t rows = round_up(n, TILE_ROWS);
     int64_t solve = rows * SOLVE_STRIPS * STRIP_BYTES + rows * (rows + TILE_ROWS) / 2 * itemsize;

@@ -1,4 +1,7 @@
-/* Complex matrices, laid out for a real product. A part of loops_real.h; gemm.c gives the method. */
+/* Scales and copies complex matrices, so that gemm.c can compute a complex product as one real product.
+ *
+ * Since x (p + i q) = x p + (i x) q, it is enough to expand each column x of a into x and i x, and to read b and c as
+ * real matrices with interleaved parts. loops_real.h includes this file, with `real` defined as float or double. */
 
 struct pair {
     real re, im;
@@ -6,7 +9,7 @@ struct pair {
 
 #define PAIR_AT(x, i, j) (((struct pair *)(x).data)[(i) * (x).down + (j) * (x).across])
 
-/* A copy takes so many rows at a time, so that it uses whole cache lines of a transposed matrix. */
+/* A copy handles this many rows at a time, so that it uses whole cache lines of a transposed matrix. */
 enum { TRANSPOSED_ROWS = 8 };
 
 static struct pair times(struct pair x, struct complex_number factor) {
@@ -19,6 +22,7 @@ static void scale_complex(int64_t m, int64_t n, struct complex_number factor, st
         for (int64_t i = 0; i < m; i++) PAIR_AT(c, i, j) = times(PAIR_AT(c, i, j), factor);
 }
 
+/* Copies b to `to`, in column-major order with no gaps. */
 static void copy_complex(int64_t m, int64_t n, struct matrix b, void *to) {
     for (int64_t top = 0; top < m; top += TRANSPOSED_ROWS)
         for (int64_t j = 0; j < n; j++)
@@ -26,10 +30,11 @@ static void copy_complex(int64_t m, int64_t n, struct matrix b, void *to) {
                 ((struct pair *)to)[i + j * m] = PAIR_AT(b, i, j);
 }
 
-/* Each column x of `factor` a becomes two: x, and i x, or -i x if b is to be conjugated. */
+/* Writes two columns to `to` for each column x of `factor` times a: x, and then i x, or -i x if b is to be
+ * conjugated. */
 static void expand_complex(int64_t m, int64_t n, struct complex_number factor, struct matrix a, bool conjugates_a,
                            bool conjugates_b, void *to) {
-    /* To multiply by 1 + 0i would turn an infinity into a NaN. */
+    /* Skip a factor of 1, since multiplying by 1 + 0i would turn an infinity into a NaN. */
     bool scales = factor.re != 1 || factor.im != 0;
     real sign_a = conjugates_a ? -1 : 1, sign_b = conjugates_b ? -1 : 1;
     int64_t rows = a.down == 1 ? m : TRANSPOSED_ROWS;

@@ -1,4 +1,5 @@
-/* Factorisations of a few columns, one column at a time. A part of loops_real.h. */
+/* Unblocked Cholesky and LU factorisations of a narrow panel: the base cases of the recursion in factor.c. Both work in
+ * place, and return LAPACK's `info`. loops_real.h includes this file, with `real` defined as float or double. */
 
 static int64_t cholesky(int64_t n, struct matrix a) {
     for (int64_t j = 0; j < n; j++) {
@@ -14,6 +15,7 @@ static int64_t cholesky(int64_t n, struct matrix a) {
     return 0;
 }
 
+/* Swaps row i with row `pivots[i] - 1`, for each i below `count` in turn. The columns must be contiguous. */
 static void swap_rows(int64_t count, const int64_t *pivots, int64_t columns, struct matrix a) {
     /* A few columns at a time, so that their cache misses overlap. */
     enum { GROUP = 4 };
@@ -31,7 +33,7 @@ static void swap_rows(int64_t count, const int64_t *pivots, int64_t columns, str
     }
 }
 
-/* The index of the first entry of the largest magnitude. A NaN is chosen only if it comes first. */
+/* Returns the index of the first entry of the largest magnitude. A NaN is chosen only if it comes first. */
 static int64_t largest(int64_t count, const real *x) {
     enum { RUN = 4 * LANES };
     int64_t best = 0;
@@ -64,7 +66,8 @@ static void subtract_columns(int64_t m, int64_t n, const real *a, int64_t pitch,
         for (int64_t rest = i; rest < m; rest++) y[rest] -= a[rest + j * pitch] * x[j];
 }
 
-/* For m >= n. Each column takes all its updates just before its pivot is chosen, so it is written only twice. */
+/* Left-looking LU with partial pivoting, for m >= n. Each column takes all its updates just before its pivot is chosen,
+ * so it is written only twice. */
 static int64_t lu(int64_t m, int64_t n, struct matrix a, int64_t *pivots) {
     int64_t info = 0;
     for (int64_t j = 0; j < n; j++) {

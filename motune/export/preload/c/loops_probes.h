@@ -1,10 +1,12 @@
-/* The sums behind the guard's reading of a condition number. A part of loops_real.h. */
+/* The loops with which condition.c estimates a condition number: a sum of squares, and triangular solves with a few
+ * random vectors, the "probes". loops_real.h includes this file, with `real` defined as float or double. */
 
-/* One entry of each random vector. */
+/* One row of the probes, with a SIMD lane for each random vector. */
 typedef real probes __attribute__((vector_size(PROBE_BYTES)));
 
 enum { PROBES = PROBE_BYTES / sizeof(real), PROBE_BAND = 8 };
 
+/* Returns the sum of (entries[i] / unit)^2. */
 static double squares(int64_t count, const void *entries, double unit) {
     enum { SUMS = 4 };
     const real *x = entries, scale = 1 / unit;
@@ -26,7 +28,8 @@ static double squares(int64_t count, const void *entries, double unit) {
     return total;
 }
 
-/* Solves for rows `top` to `end` of x, given that the columns before `first` have been subtracted from them. */
+/* Forward substitution for rows `top` up to `end` of x. The terms of the columns before `first` are already
+ * subtracted. */
 static void divide_rows(struct triangle t, int64_t first, int64_t top, int64_t end, probes *x) {
     for (int64_t i = top; i < end; i++) {
         probes sum = x[i];
@@ -65,10 +68,12 @@ static void reverse_probes(int64_t n, probes *x) {
     }
 }
 
+/* Estimates how much the triangles' inverses magnify a vector. It solves with each triangle in turn, starting from
+ * probes with entries of +size or -size, and returns the root mean square of the solutions. */
 static double growth(int count, const struct triangle *triangles, double size, void *scratch) {
     int64_t n = triangles->n;
     probes *x = scratch;
-    /* The signs are the top bits of a linear congruential generator. Its seed is fixed, so that readings repeat. */
+    /* The signs are the top bits of a linear congruential generator. Its seed is fixed, so that estimates repeat. */
     const real signs[] = {size, -size};
     uint64_t state = 1;
     for (int64_t i = 0; i < n; i++) {

@@ -1,10 +1,12 @@
-/* Defines `LOOPS`, the table of loops for the type `real`. The file that includes this one names both. */
+/* A C template for the LD_PRELOAD library's plain linear-algebra loops. It defines the shared helpers, includes the
+ * loops, and collects them in a `struct loops` table. loops_single.c and loops_double.c each include it, after defining
+ * the element type `real` and the table's name `LOOPS`. */
 #include <string.h>
 #include <tgmath.h>
 
 #include "loops.h"
 
-/* It may be loaded from any array of reals, at any entry. */
+/* A SIMD vector that may be loaded from any array of reals, at any entry, with no further alignment. */
 typedef real vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real)), may_alias));
 
 enum { LANES = VECTOR_BYTES / sizeof(real) };
@@ -16,10 +18,10 @@ enum { LANES = VECTOR_BYTES / sizeof(real) };
 
 static double load(const void *x) { return *(const real *)x; }
 
-/* Whether to multiply by 1 / x is as good as to divide by x. */
+/* Whether multiplying by 1 / x can replace dividing by x: both must be normal numbers. */
 static bool has_reciprocal(real x) { return isnormal(x) && isnormal(1 / x); }
 
-/* An upper triangle is a lower one with its rows and columns in reverse order. */
+/* Views any triangle as a lower one. An upper triangle gets its rows and columns in reverse order. */
 static struct triangle as_lower(struct triangle t) {
     if (t.is_lower) return t;
     struct matrix reversed = {&AT(t.entries, t.n - 1, t.n - 1), -t.entries.down, -t.entries.across};

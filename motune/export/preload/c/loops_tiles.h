@@ -1,7 +1,10 @@
-/* Substitution and a a', for a triangle that fits in the cache. A part of loops_real.h.
+/* Register-tiled triangular solve (`solve`) and symmetric rank-k update (`add_gram`), for a triangle that fits in the
+ * cache. They are the base cases of the recursion in blocks.c. loops_real.h includes this file, with `real` defined as
+ * float or double.
  *
- * Both copy an operand into strips, so that one inner loop serves every layout, and both keep a tile of sums in
- * registers as a product does. They skip the tiles outside the triangle, which a generated product cannot. */
+ * Both pack an operand into "strips", contiguous panels of STRIP columns, so that one inner loop serves every layout.
+ * Both keep a "tile" of TILE_ROWS by STRIP accumulators in registers, as a gemm micro-kernel does. They skip the tiles
+ * outside the triangle, which motune's generated product kernels cannot. */
 
 enum { STRIP = TILE_VECTORS * LANES };
 
@@ -32,6 +35,7 @@ static void pack(int64_t rows, int64_t columns, struct matrix x, int64_t height,
         for (int64_t i = 0; i < rows; i++) ((real *)last[i])[j - whole * STRIP] = AT(x, i, j);
 }
 
+/* Copies the strips back into x: the inverse of `pack`. */
 static void unpack(int64_t rows, int64_t columns, struct matrix x, int64_t height, strip_row *restrict strips) {
     int64_t copied = x.across == 1 ? columns / STRIP : 0;
     for (int64_t i = 0; i < rows; i++)
@@ -52,8 +56,8 @@ static inline __attribute__((always_inline)) void subtract_product(strip_row *ti
             UNROLLED for (int v = 0; v < TILE_VECTORS; v++) tile[i][v] -= a[i + p * step] * b[p][v];
 }
 
-/* Copies a lower triangle as bands of TILE_ROWS rows, column by column, each as far as its diagonal. Rows past the last
- * are those of the identity. If `inverts`, the diagonal holds reciprocals. */
+/* Packs a lower triangle as bands of TILE_ROWS rows, column by column, each band as far as its diagonal. The last band
+ * is padded with rows of the identity. If `inverts`, the diagonal holds reciprocals. */
 static void pack_triangle(struct triangle t, bool inverts, real *restrict to) {
     for (int64_t top = 0; top < t.n; top += TILE_ROWS) {
         int64_t j = 0;
@@ -69,6 +73,7 @@ static void pack_triangle(struct triangle t, bool inverts, real *restrict to) {
     }
 }
 
+/* Forward substitution, in place, on one strip of right-hand sides. `band` is the output of `pack_triangle`. */
 static void solve_strip(int64_t height, const real *band, bool inverts, strip_row *x) {
     for (int64_t top = 0; top < height; top += TILE_ROWS) {
         strip_row tile[TILE_ROWS];
@@ -84,6 +89,7 @@ static void solve_strip(int64_t height, const real *band, bool inverts, strip_ro
     }
 }
 
+/* b = inverse(t) b. */
 static void solve(struct triangle t, int64_t columns, struct matrix b, void *scratch) {
     if (!t.is_lower) b = (struct matrix){&AT(b, t.n - 1, 0), -b.down, b.across};
     t = as_lower(t);
@@ -130,8 +136,9 @@ static void add_gram_tile(struct triangle c, int64_t top, int64_t left, int64_t 
     }
 }
 
+/* c = alpha a a' + beta c, on one triangle of c, where a has k > 0 columns. */
 static void add_gram(struct triangle c, int64_t k, double alpha, struct matrix a, double beta, void *scratch) {
-    /* The product is symmetric, so c can be turned to make its rows contiguous. */
+    /* The product is symmetric, so c can be transposed to make its rows contiguous. */
     if (c.entries.across != 1) c = transpose_triangle(c);
     for (int64_t p = 0; p < k; p += GRAM_DEPTH) {
         int64_t depth = smaller(GRAM_DEPTH, k - p);

@@ -1,4 +1,8 @@
-/* The loaded executable and libraries, each with an identity that changes when it is rebuilt. */
+/* Finds the "modules" (the executable and shared libraries) that are loaded in the process, and gives each an
+ * "identity": a hash that changes when it is rebuilt.
+ *
+ * motune's LD_PRELOAD library records a caller of the BLAS as an identity and an offset. That survives address
+ * randomisation, but not a rebuild. */
 #define _GNU_SOURCE
 #include <limits.h>
 #include <link.h>
@@ -9,7 +13,7 @@
 
 #include "interposer.h"
 
-/* Entries are only added, so readers need no lock, and a fork cannot leave one held. */
+/* The list of modules seen so far. Entries are only added, so there is no lock that a fork could leave held. */
 static struct module *_Atomic known;
 
 uint64_t mix_bytes(uint64_t hash, const void *bytes, size_t count) {
@@ -23,7 +27,7 @@ uint64_t mix_bytes(uint64_t hash, const void *bytes, size_t count) {
 
 static size_t round_up(size_t size, size_t alignment) { return (size + alignment - 1) & -alignment; }
 
-/* The hash of the GNU build id in a segment of notes, or 0. */
+/* Returns the hash of the GNU build id in an ELF note segment, or 0 if it has none. */
 static uint64_t build_id(const char *notes, size_t size, size_t alignment) {
     for (size_t at = 0; at + sizeof(ElfW(Nhdr)) <= size;) {
         const ElfW(Nhdr) *note = (const void *)(notes + at);
@@ -36,6 +40,7 @@ static uint64_t build_id(const char *notes, size_t size, size_t alignment) {
     return 0;
 }
 
+/* Computes a module's identity from its build id, or else from its contents. */
 static uint64_t hash_module(const struct module *module) {
     const ElfW(Phdr) *first = module->headers, *end = first + module->header_count;
     uint64_t hash = 0;
@@ -43,20 +48,22 @@ static uint64_t hash_module(const struct module *module) {
         if (x->p_type == PT_NOTE &&
             (hash = build_id((char *)(module->base + x->p_vaddr), x->p_filesz, x->p_align == 8 ? 8 : 4)))
             return hash;
-    /* What is never written is the code and the constants, and is the same at every address. */
+    /* With no build id, hash the read-only segments. They hold the code and constants, the same at any load address. */
     for (const ElfW(Phdr) *x = first; x < end; x++)
         if (x->p_type == PT_LOAD && (x->p_flags & (PF_R | PF_W)) == PF_R)
             hash = mix_bytes(hash, (char *)(module->base + x->p_vaddr), x->p_filesz);
     return hash;
 }
 
-/* Only a caller of the BLAS needs one. To hash a BLAS that has no build id would take tens of milliseconds. */
+/* Returns a module's identity, computed on first use. Only callers of the BLAS need one, and hashing a BLAS that has no
+ * build id would take tens of milliseconds. */
 uint64_t identity_of(const struct module *module) {
     if (!module->identity) ((struct module *)module)->identity = hash_module(module);
     return module->identity;
 }
 
-/* A library's links are not followed, since the name of the file behind them changes with its version. */
+/* Returns a module's absolute path in allocated memory, or NULL. A library's symbolic links are not followed, since the
+ * name of the file behind them changes with its version. */
 static char *absolute_path(const char *loaded_name) {
     if (!*loaded_name) return realpath("/proc/self/exe", NULL);
     if (*loaded_name == '/') return strdup(loaded_name);
@@ -66,7 +73,8 @@ static char *absolute_path(const char *loaded_name) {
     return path;
 }
 
-/* Another library may have been loaded where a closed one was, so the address alone does not tell. */
+/* Returns the record of a loaded module, and adds one if it is new. Names are compared as well as addresses, since
+ * another library may have been loaded where a closed one was. */
 static const struct module *remember(const struct dl_phdr_info *info, uintptr_t start, uintptr_t length) {
     for (const struct module *x = known; x; x = x->next)
         if (x->start == start && x->length == length && !strcmp(x->loaded_name, info->dlpi_name)) return x;
@@ -81,13 +89,14 @@ static const struct module *remember(const struct dl_phdr_info *info, uintptr_t 
     return module;
 }
 
-/* It asks for a module by its address, or by its number if that is not negative. */
+/* A search for a module: by its position in load order if `number` is not negative, and otherwise by `address`. */
 struct query {
     uintptr_t address;
     int number;
     const struct module *found;
 };
 
+/* The callback for dl_iterate_phdr. It stops at the module that the query asks for. */
 static int visit(struct dl_phdr_info *info, size_t size, void *data) {
     (void)size;
     struct query *query = data;

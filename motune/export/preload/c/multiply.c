@@ -1,4 +1,9 @@
-/* A product of any size, as blocks that the generated kernels take, each under the guard. */
+/* Computes a real matrix product for motune's LD_PRELOAD library, by cutting it into blocks for the generated kernels.
+ * It also manages the kernels' working memory.
+ *
+ * A "level" is the precision of the product, and OWN_LEVEL is the type's own. At a lowered level, the kernel returns
+ * "readings": estimates of the block's size and error. The guard compares them with the call's limits, and a block that
+ * fails is computed again at OWN_LEVEL. */
 #define _GNU_SOURCE
 #include <assert.h>
 #include <math.h>
@@ -8,7 +13,8 @@
 
 #include "routines.h"
 
-/* motune/backends/cpu/blas.py generates these functions, and describes the job. */
+/* The arguments of one kernel call. motune/backends/cpu/blas.py generates the functions below, and mirrors this layout.
+ * `motune_slab` returns the inner dimension of a block, or 0 if the level has no kernels for the type. */
 struct job {
     int64_t level, is_double, adds, a_is_transposed, b_is_transposed, is_narrow;
     void *a, *b, *c, *alpha;
@@ -23,22 +29,25 @@ int64_t motune_slab(int64_t level, int64_t is_double);
 int motune_product(const struct job *);
 
 enum {
-    /* A block of C this large needs no more than these bytes. Pages that no call touches cost nothing. */
+    /* A block of c has at most MAX_EXTENT rows and columns, and then needs at most ARENA_BYTES plus THREAD_BYTES for
+     * each thread. Pages that no call touches cost nothing. */
     MAX_EXTENT = 4096,
     ARENA_BYTES = 48 << 20,
     THREAD_BYTES = 2 << 20,
     MAX_THREADS = 256,
     NARROW_COLUMNS = 128,
-    /* The workspaces that are kept between calls. */
+    /* The most workspaces that are kept between calls. */
     KEPT = 64,
     HEADER_BYTES = 4096,
 };
 
+/* The header of a mapping of `nbytes` bytes. The kernels' memory starts HEADER_BYTES into it. */
 struct workspace {
     int64_t nbytes;
 };
 
-/* No lock guards these, so a fork cannot leave one held. */
+/* The workspaces that no call is using. They are exchanged atomically, so there is no lock that a fork could leave
+ * held. */
 static struct workspace *_Atomic idle[KEPT];
 
 static int64_t least(int64_t x, int64_t y) { return x < y ? x : y; }
@@ -86,6 +95,7 @@ struct product {
 
 static int64_t itemsize(enum type type) { return type == DOUBLE ? sizeof(double) : sizeof(float); }
 
+/* The submatrix of x whose top left entry is (row, column). */
 static struct matrix from(struct matrix x, enum type type, int64_t row, int64_t column) {
     return (struct matrix){(char *)x.data + (row * x.down + column * x.across) * itemsize(type), x.down, x.across};
 }
@@ -94,6 +104,7 @@ static struct matrix transposed(struct matrix x) { return (struct matrix){x.data
 
 static int64_t pitch(struct matrix x, enum type type) { return (x.across == 1 ? x.down : x.across) * itemsize(type); }
 
+/* Runs the kernel on one block, and returns its readings, with size and error divided by the root of k. */
 static struct readings run_block(struct call *call, int level, struct product p) {
     struct readings readings = {0};
     float single = p.alpha;
@@ -110,7 +121,8 @@ static struct readings run_block(struct call *call, int level, struct product p)
     return readings;
 }
 
-/* A block with an infinity or a NaN never passes, since a lowered level does not place them as the BLAS would. */
+/* Records a block's readings, and returns whether they are within the call's limits. A block with an infinity or a NaN
+ * never passes, since a lowered level does not put those in the same entries as the BLAS would. */
 static bool passes(struct call *call, struct readings x) {
     if (!isfinite(x.size + x.error)) return false;
     struct readings *seen = &call->seen;
@@ -121,12 +133,13 @@ static bool passes(struct call *call, struct readings x) {
                      x.residual <= most->residual);
 }
 
-/* The size of each of the fewest even parts of at most MAX_EXTENT. */
+/* Returns the block size that splits an extent evenly into the fewest blocks of at most MAX_EXTENT. */
 static int64_t even_part(int64_t extent) {
     int64_t parts = (extent + MAX_EXTENT - 1) / MAX_EXTENT;
     return (extent + parts - 1) / parts;
 }
 
+/* Computes a product block by block, and redoes at OWN_LEVEL each block that fails the guard. */
 static void run_blocks(struct call *call, int level, struct product p) {
     int64_t rows = even_part(p.m), columns = even_part(p.n), depth = motune_slab(level, p.type == DOUBLE);
     for (int64_t i = 0; i < p.m; i += rows)
@@ -138,8 +151,8 @@ static void run_blocks(struct call *call, int level, struct product p) {
                 };
                 struct readings readings = run_block(call, level, block);
                 if (level == OWN_LEVEL || passes(call, readings)) continue;
-                /* The old c is not kept. Rounding at most doubles a value, so to subtract the same terms again loses no
-                 * more than full precision does itself. */
+                /* The old c is not kept, so a block that was added to c is undone by subtracting the same product.
+                 * Rounding at most doubles a value, so this loses no more accuracy than full precision does itself. */
                 call->fired = true;
                 struct product undoing = block;
                 undoing.alpha = -block.alpha;
@@ -148,6 +161,7 @@ static void run_blocks(struct call *call, int level, struct product p) {
             }
 }
 
+/* c = beta c. A beta of 0 clears c without reading it. */
 static void scale(struct product p, double beta) {
     for (int64_t i = 0; i < p.m; i++) {
         double *doubles = from(p.c, p.type, i, 0).data;
@@ -159,6 +173,7 @@ static void scale(struct product p, double beta) {
     }
 }
 
+/* c = alpha a b + beta c. If the rows of c are not contiguous, the transposed product is computed instead. */
 void multiply(struct call *call, int level, enum type type, int64_t m, int64_t n, int64_t k, double alpha,
               struct matrix a, struct matrix b, double beta, struct matrix c) {
     if (m == 0 || n == 0) return;

@@ -1,10 +1,10 @@
-/* Reads the calling thread's Python frames, without the GIL.
+/* Reads the calling thread's Python frames, without the GIL, so that motune's LD_PRELOAD library can tell which line of
+ * Python made a BLAS call.
  *
- * NumPy calls the BLAS with the GIL released, and to take it could deadlock with a lock that the caller holds. We do
- * not need it: only this thread changes its frames, they keep their code objects alive, and what we read of those is
- * constant. CPython's public way to the frames allocates objects, so this file follows the private structures, whose
- * layout is fixed within a minor version. A version or a build that it does not know is left alone.
- */
+ * NumPy calls the BLAS with the GIL released, and taking it could deadlock with a lock that the caller holds. We do not
+ * need it: only this thread changes its frames, they keep their code objects alive, and what we read of those is
+ * constant. CPython's public API for frames allocates objects, so this file reads the private structures, whose layout
+ * is fixed within a minor version. In a version or a build that it does not know, it reads no frames. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdio.h>
@@ -12,18 +12,18 @@
 
 #include "interposer.h"
 
-/* Enough to tell the callers of a helper's helper apart, and few enough that a library's sites seldom depend on the
- * script that calls it. */
+/* How many of the innermost frames identify a call. It is enough to tell apart the callers of a helper's helper, and
+ * few enough that the identity of a library's calls seldom depends on the script that uses it. */
 enum { PYTHON_FRAMES = 6 };
 
-/* Offsets in bytes, from the headers of each version. */
+/* The byte offsets of the fields that we read, from the headers of each CPython version. */
 static const struct layout {
     unsigned long version;
-    /* Of PyThreadState. Up to 3.12 it has a _PyCFrame, which has the current frame. */
+    /* Offsets in PyThreadState. Up to 3.12 it points to a _PyCFrame, and `current_frame` is an offset in that. */
     int c_frame, current_frame;
-    /* Of _PyInterpreterFrame. */
+    /* Offsets in _PyInterpreterFrame. */
     int code, instruction, previous, owner;
-    /* Of PyCodeObject. */
+    /* Offsets in PyCodeObject. */
     int file, name, bytecode;
     /* The size of PyASCIIObject, and of PyCompactUnicodeObject. */
     int ascii_text, other_text;
@@ -35,10 +35,12 @@ static const struct layout {
     {0x030f, 0, 72, 0, 56, 8, 74, 112, 120, 208, 40, 56},
 };
 
-/* These are the same in all of them. A frame whose owner is at least FIRST_SHIM marks an entry from C. */
+/* These offsets and flags are the same in all versions. A frame whose owner is at least FIRST_SHIM marks an entry from
+ * C. */
 enum { OBJECT_TYPE = 8, STRING_LENGTH = 16, STRING_STATE = 32, IS_COMPACT = 0x20, IS_ASCII = 0x40, FIRST_SHIM = 3 };
 
-/* Each thread looks these up for itself, so that they need no lock that a fork could leave held. */
+/* The interpreter's symbols and layout. Each thread looks them up itself, so there is no lock that a fork could leave
+ * held. */
 static _Thread_local struct {
     bool is_searched;
     const struct layout *layout;
@@ -49,6 +51,7 @@ static _Thread_local struct {
 
 #define FIELD(type, object, offset) (*(type *)((char *)(object) + (offset)))
 
+/* Fills in `python`. Its `layout` stays NULL unless a supported CPython is loaded. */
 static void find_interpreter(void) {
     const unsigned long *version = dlsym(RTLD_DEFAULT, "Py_Version");
     python.is_searched = true;
@@ -65,12 +68,14 @@ static void find_interpreter(void) {
         if (LAYOUTS[i].version == *version >> 16 && is_release) python.layout = &LAYOUTS[i];
 }
 
+/* Whether this executable or library holds the CPython interpreter. */
 bool is_python(const struct module *module) {
     if (!python.is_searched) find_interpreter();
     return contains(module, python.evaluate);
 }
 
-/* Writes what follows a string's last slash as UTF-8, cut to fit. Control characters and surrogates become '?'. */
+/* Copies the part of a Python string after its last slash to `text`, as UTF-8, cut to fit. Control characters and
+ * surrogates become '?'. */
 static void last_part(void *string, char text[static NAME_BYTES]) {
     unsigned state = FIELD(unsigned, string, STRING_STATE), width = state >> 2 & 7;
     int64_t length = state & IS_COMPACT ? FIELD(int64_t, string, STRING_LENGTH) : 0;
@@ -89,8 +94,11 @@ static void last_part(void *string, char text[static NAME_BYTES]) {
     *end = '\0';
 }
 
-/* It hashes the source span, since the offset of the instruction can shift when CPython specialises a call. Lines count
- * from the function's first, so that an edit elsewhere in the file leaves the site as it is. */
+/* Folds one frame's file name, function name and source span into the hash, and appends a line to `text` unless that is
+ * NULL. Returns false for a frame that is skipped.
+ *
+ * The span is hashed because the instruction's offset can shift when CPython specialises a call. Lines count from the
+ * function's first, so that an edit elsewhere in the file leaves the hash unchanged. */
 static bool read_frame(void *frame, uint64_t *hash, char *text) {
     const struct layout *at = python.layout;
     if (FIELD(char, frame, at->owner) >= FIRST_SHIM) return false;
@@ -110,6 +118,7 @@ static bool read_frame(void *frame, uint64_t *hash, char *text) {
     return true;
 }
 
+/* Applies `read_frame` to this thread's innermost frames. Returns whether it could read any. */
 bool read_python_stack(uint64_t *hash, char text[TEXT_BYTES]) {
     if (!python.is_searched) find_interpreter();
     const struct layout *at = python.layout;

@@ -1,4 +1,8 @@
-/* What each routine demands of its arguments, which memory it reads and writes, and how it is run on our kernels. */
+/* Validates and runs a `struct request`: the arguments of one BLAS or LAPACK call that motune's LD_PRELOAD library has
+ * intercepted.
+ *
+ * `complete` checks the arguments, and works out the operands' extents, which of them are read and written, and the
+ * operation count. `compute` runs the request on motune's kernels, at the precision level in its `struct call`. */
 #include <string.h>
 
 #include "interposer.h"
@@ -11,6 +15,7 @@ static bool is_one_of(char letter, const char *letters) { return letter && strch
 
 int64_t entry_bytes(enum type type) { return type == SINGLE ? 4 : type == COMPLEX_DOUBLE ? 16 : 8; }
 
+/* Returns the number of pivots that the routine writes, which is 0 unless it is getrf or gesv. */
 int64_t pivot_count(const struct request *r) { return r->pivots ? least(r->shape[0], r->n) : 0; }
 
 static bool is_zero(const void *scalar, enum type type) {
@@ -18,7 +23,8 @@ static bool is_zero(const void *scalar, enum type type) {
     return !memcmp(scalar, zeros, entry_bytes(type));
 }
 
-/* Sets an operand's extents, given those after `trans`. It returns whether they and the pitch are valid. */
+/* Fills in an operand, where `rows` and `columns` are its extents after `trans` is applied. Returns whether they,
+ * `trans` and the leading dimension are valid. */
 static bool operand(struct operand *x, enum access access, char uplo, char trans, int64_t rows, int64_t columns) {
     bool is_plain = trans == 'N';
     *x = (struct operand){
@@ -27,6 +33,8 @@ static bool operand(struct operand *x, enum access access, char uplo, char trans
     return is_one_of(trans, "NTC") && rows >= 0 && columns >= 0 && x->pitch >= 1 && x->pitch >= x->rows;
 }
 
+/* Sets the (m, n, k) of a product that bounds the request's work, and its operation count, times 4 for a complex
+ * type. */
 static void work(struct request *r, int64_t m, int64_t n, int64_t k, double operations) {
     r->shape[0] = m, r->shape[1] = n, r->shape[2] = k;
     r->operations = r->type == COMPLEX_SINGLE || r->type == COMPLEX_DOUBLE ? 4 * operations : operations;
@@ -71,6 +79,7 @@ static double real(const void *scalar, enum type type) {
     return type == SINGLE ? *(const float *)scalar : *(const double *)scalar;
 }
 
+/* Calls our implementation of the request's routine. */
 static bool run(struct call *call, const struct request *r, int64_t *pivots, int64_t *info) {
     struct operand a = r->operands[A], b = r->operands[B], c = r->operands[C];
     enum type type = r->type;
@@ -92,6 +101,7 @@ static bool run(struct call *call, const struct request *r, int64_t *pivots, int
     return false;
 }
 
+/* Returns false, with the operands unchanged, if the level has no kernels for the type or there is no memory. */
 bool compute(struct call *call, const struct request *request, int64_t *pivots, int64_t *info) {
     if (!has_level(request->type, call->level) || !begin_call(call)) return false;
     bool is_done = run(call, request, pivots, info);

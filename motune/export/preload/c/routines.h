@@ -1,4 +1,7 @@
-/* The BLAS and LAPACK routines that the library computes itself, on motune's generated kernels. */
+/* Declares the BLAS and LAPACK routines that motune's LD_PRELOAD library computes itself, on generated kernels.
+ *
+ * A "level" is the precision at which matrix products run, and a call is "lowered" if that is below its type's own. The
+ * "guard" measures a lowered call, and "fires", redoing the work at the type's precision, if a limit is exceeded. */
 #ifndef MOTUNE_ROUTINES_H
 #define MOTUNE_ROUTINES_H
 
@@ -7,16 +10,18 @@
 
 enum type { SINGLE, DOUBLE, COMPLEX_SINGLE, COMPLEX_DOUBLE };
 
-/* What the guard measures, or limits on that. The first four are those of motune/ir/readings.py, with `size` and
- * `error` divided by the root of the depth. `condition` says how much a factorisation or a solve amplifies errors. */
+/* The guard's measurements, or the limits on them. `size` and `error` are the root mean squares of a product's entries
+ * and of their errors, each divided by the root of the inner dimension. `relative` is their ratio, and `residual` the
+ * same ratio without the result's two dominant components; motune/ir/readings.py defines these four. `condition`
+ * estimates how much a factorisation or a solve amplifies errors. */
 struct readings {
     double size, error, relative, residual, condition;
 };
 
-/* The level of a type's own precision. The others count on from it. */
+/* The level number of a type's own precision. Lowered levels are numbered from 1. */
 #define OWN_LEVEL 0
 
-/* The name of a level that was generated, or NULL past the last. The first is "own". */
+/* Returns the name of a level that the library was built with, or NULL past the last. Level 0 is "own". */
 const char *level_name(int level);
 
 /* Whether this CPU has the instructions that the kernels and the routines were compiled for. */
@@ -25,18 +30,19 @@ bool can_run(void);
 /* Whether the library has kernels at this level for this type. */
 bool has_level(enum type, int level);
 
-/* One call that the library has taken. The caller sets the first three fields and clears the rest. */
+/* The state of one call that runs on our kernels. The caller sets the first three fields, and zeroes the rest. */
 struct call {
     int level, threads;
-    /* NULL for a call that is not guarded. Where a limit is passed, that work is done again at the type's precision. */
+    /* The guard's limits, or NULL for an unguarded call. */
     const struct readings *limits;
-    /* The largest readings of a lowered call, and whether any passed its limit. */
+    /* The largest readings of a lowered call, and whether the guard fired. */
     struct readings seen;
     bool fired;
     struct workspace *workspace;
 };
 
-/* Gives a call its memory, or returns false. Any thread may call these at any time, and so may a forked child. */
+/* `begin_call` gives a call its workspace, or returns false, and `end_call` releases it. Any thread may call these at
+ * any time, and so may a forked child. */
 bool begin_call(struct call *);
 void end_call(struct call *);
 

@@ -1,9 +1,9 @@
-/* The native call stack of a site, as offsets into modules.
+/* Finds the native call stack of an intercepted BLAS call, as offsets into modules (the executable and its libraries).
+ * motune's LD_PRELOAD library uses the stack's hash to identify the call's "site" across runs.
  *
- * Unwinding takes microseconds, so each result is cached with the places on the stack that held its return addresses. A
- * later call at the same depth has the same stack if those places hold the same addresses, which takes a few loads to
- * see.
- */
+ * Unwinding takes microseconds, so each result is cached with the stack slots that held its return addresses. A later
+ * call at the same stack depth has the same stack if those slots hold the same addresses, which takes a few loads to
+ * check. */
 #include <stdlib.h>
 #include <string.h>
 #include <unwind.h>
@@ -12,7 +12,8 @@
 
 enum { MAX_UNWOUND = 64, CACHE_SLOTS = 8192, MAX_PROBES = 256 };
 
-/* A stack ends where it enters one of these, so a site is the same on every thread, and after a system's update. */
+/* A stack is cut where it enters one of these runtime libraries, so that a site is the same on every thread and after a
+ * system update. */
 static const struct {
     const char *prefix;
     enum origin origin;
@@ -23,9 +24,11 @@ static const struct {
     {"libpython", FROM_PYTHON},
 };
 
-/* A stack ends after its first frame in one of these. The rest tells how an expression was evaluated, and not which. */
+/* A stack is cut after its first frame in one of these interpreters. Their other frames show how an expression was
+ * evaluated, but not which one it was. */
 static const char *const INTERPRETERS[] = {"libR.so", "liboctinterp", "libjulia", "liblua", "libperl", "libruby"};
 
+/* One unwinding: the frame address where it began, each return address with its stack slot, and the resulting stack. */
 struct walk {
     void *depth;
     int count;
@@ -35,9 +38,10 @@ struct walk {
     struct stack stack;
 };
 
-/* Entries are only added, so readers need no lock. */
+/* An open-addressing hash table of walks. Entries are only added, so readers need no lock. */
 static const struct walk *_Atomic cache[CACHE_SLOTS];
 
+/* The callback for _Unwind_Backtrace. It appends one return address to the walk. */
 static _Unwind_Reason_Code note_frame(struct _Unwind_Context *context, void *data) {
     struct walk *walk = data;
     void *address = (void *)_Unwind_GetIP(context);
@@ -50,6 +54,7 @@ static _Unwind_Reason_Code note_frame(struct _Unwind_Context *context, void *dat
 
 static bool starts_with(const char *text, const char *prefix) { return !strncmp(text, prefix, strlen(prefix)); }
 
+/* Whether a module is one of RUNTIMES or holds CPython. If so, it sets *origin. */
 static bool is_runtime(const struct module *module, enum origin *origin) {
     for (int i = 0; i < COUNT(RUNTIMES); i++)
         if (starts_with(module->name, RUNTIMES[i].prefix)) return *origin = RUNTIMES[i].origin, true;
@@ -63,7 +68,8 @@ static bool is_interpreter(const struct module *module) {
     return false;
 }
 
-/* A frame counts once, so that the depth of a recursion does not make new sites. Those past MAX_FRAMES do not count. */
+/* Appends a frame to the stack and its hash, and records its module in the trace. A repeated frame is skipped, so that
+ * the depth of a recursion does not make new sites. Frames past MAX_FRAMES are dropped. */
 static void add_frame(struct stack *stack, const struct module *module, void *address) {
     struct frame frame = {identity_of(module), (uintptr_t)address - module->base};
     for (struct frame *x = stack->frames; x < stack->frames + MAX_FRAMES; x++) {
@@ -76,7 +82,7 @@ static void add_frame(struct stack *stack, const struct module *module, void *ad
     }
 }
 
-/* Builds the stack from the return addresses, and keeps only those that it depends on. */
+/* Builds `walk->stack` from the return addresses, and keeps only the addresses that it depends on. */
 static void interpret(struct walk *walk) {
     const struct module *own = own_module();
     int kept = 0;
@@ -95,7 +101,8 @@ static void interpret(struct walk *walk) {
     walk->count = kept;
 }
 
-/* It stops at the first difference, since the places beyond that may lie outside this stack. */
+/* Whether a cached walk describes the present stack. It stops at the first difference, since the slots beyond that may
+ * lie outside this stack. */
 static bool is_current(const struct walk *walk, void *depth) {
     if (walk->depth != depth) return false;
     for (int i = 0; i < walk->count; i++)
@@ -103,6 +110,7 @@ static bool is_current(const struct walk *walk, void *depth) {
     return walk->count > 0;
 }
 
+/* Sets *stack to the present call's, from the cache if possible. `caller` is the BLAS call's return address. */
 void find_stack(struct stack *stack, void *caller) {
     void *depth = __builtin_frame_address(0);
     const struct walk *_Atomic *slot = NULL, *cached = NULL;

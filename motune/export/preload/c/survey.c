@@ -1,19 +1,24 @@
-/* Tries every level on copies of one execution, so that a single run of the program gives each site's times and errors.
+/* Implements the "survey" of motune's LD_PRELOAD library: it tries every precision level on copies of a BLAS call's
+ * operands, so that a single run of the program gives the times and errors at each call site.
  *
- * The program's own BLAS runs on the real operands, and the program goes on with its result. Pages are touched before
- * the clock starts, and a short call is timed twice, since the first also pays for the BLAS's buffers and threads.
- */
+ * dispatch.c calls `begin_survey` before a call, `repeat_own_blas` once the program's own BLAS has run it, and then
+ * `end_survey`, which tries the levels. The program goes on with its own BLAS's result, which is also the reference for
+ * the errors. Pages are touched before the clock starts. A short call is timed twice, since the first run also pays for
+ * the BLAS's buffers and threads. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "interposer.h"
 
+/* A call that takes longer than this is timed only once. */
 static const double LONG_SECONDS = 0.1;
 
+/* The state of the survey of one call. */
 struct survey {
     const struct request *request;
-    /* The operands that are written, as they were before the call, and a request on other copies of them. */
+    /* `before` saves the written operands as they were before the call. `copy` is the request on a second set of
+     * copies, on which the levels run. */
     struct operand before[OPERANDS];
     struct request copy;
     int64_t *pivots, info;
@@ -21,13 +26,15 @@ struct survey {
     int repeats;
 };
 
-/* The part of a column that belongs to the operand. The other triangle may be in use by another thread. */
+/* Returns the part of column j that belongs to the operand, and sets *bytes to its length. For a triangular operand
+ * this leaves out the other triangle, which another thread may be using. */
 static char *column(struct operand x, enum type type, int64_t j, int64_t *bytes) {
     int64_t first = x.uplo == 'L' ? j : 0, end = x.uplo == 'U' ? j + 1 : x.rows;
     *bytes = (end - first) * entry_bytes(type);
     return (char *)x.data + (j * x.pitch + first) * entry_bytes(type);
 }
 
+/* Copies the contents of the operands that the routine writes. */
 static void copy_written(const struct operand to[OPERANDS], const struct operand from[OPERANDS], enum type type) {
     for (int i = 0; i < OPERANDS; i++)
         for (int64_t j = 0, bytes; from[i].is_written && j < from[i].columns; j++) {
@@ -36,6 +43,8 @@ static void copy_written(const struct operand to[OPERANDS], const struct operand
         }
 }
 
+/* Sets `operands` to the request's, with new zeroed memory for each that is written. Returns false if memory runs
+ * out. */
 static bool allocate_written(struct operand operands[OPERANDS], const struct request *request) {
     bool has_memory = true;
     for (int i = 0; i < OPERANDS; i++) {
@@ -55,7 +64,8 @@ static void release(struct survey *survey) {
     free(survey);
 }
 
-/* The length of the run is not known, so the tried executions grow further apart: the 1st, 3rd, 9th and so on. */
+/* Whether to survey a site's call with this number. The length of the run is unknown, so the surveyed calls grow
+ * further apart: the 1st, 3rd, 9th and so on. */
 static bool is_tried(uint64_t execution) {
     while (execution % 3 == 0) execution /= 3;
     return execution == 1;
@@ -83,12 +93,13 @@ bool repeat_own_blas(struct survey *survey, double seconds) {
     return true;
 }
 
-/* The real number at an index, where a complex entry counts as two. */
+/* Returns the real number at an index, where a complex entry counts as two. */
 static double number(const void *data, enum type type, int64_t index) {
     return type == SINGLE || type == COMPLEX_SINGLE ? ((const float *)data)[index] : ((const double *)data)[index];
 }
 
-/* Both sums of squares are in units of the largest entry, so that they stay in range. */
+/* Returns |found - expected| / |expected| in the Frobenius norm, or infinity if their non-finite entries differ. Both
+ * sums of squares are in units of the largest entry, so that they stay in range. */
 static double relative_error(struct operand found, struct operand expected, enum type type) {
     int64_t size = type == SINGLE || type == COMPLEX_SINGLE ? 4 : 8, bytes;
     double unit = 0x1p-1000, errors = 0, squares = 0;
@@ -126,7 +137,8 @@ static void apply_factors(struct operand lu, enum type type, const void *pivots,
     }
 }
 
-/* A small error can change the pivots, and with them every entry of the factors. So their products are compared. */
+/* Returns the error of an LU factorisation, by comparing P L U x for the two sets of factors. The factors themselves
+ * cannot be compared, since a small error can change the pivots, and with them every entry. */
 static double error_of_factors(const struct survey *survey, int integer_bytes) {
     const struct request *request = survey->request;
     double *found = calloc(2 * request->m, sizeof(double));
@@ -140,7 +152,8 @@ static double error_of_factors(const struct survey *survey, int integer_bytes) {
     return error;
 }
 
-/* The result is the last operand that is written, which for a solve is the solution. */
+/* Returns the relative error of a level's result against that of the program's own BLAS. The result is the last operand
+ * that is written, which for a solve is the solution. */
 static double error_of(const struct survey *survey, int integer_bytes) {
     const struct request *request = survey->request;
     int64_t info = request->info ? load_integer(request->info, 0, integer_bytes) : 0;
@@ -153,6 +166,7 @@ static double error_of(const struct survey *survey, int integer_bytes) {
     return relative_error(survey->copy.operands[last], request->operands[last], request->type);
 }
 
+/* Runs the call at one level, as often as the own BLAS ran, and adds its best time, error and readings to `trial`. */
 static void try_level(struct survey *survey, struct trial *trial, int level, int threads, int integer_bytes) {
     struct call call = {0};
     double seconds = INFINITY;

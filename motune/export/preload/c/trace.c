@@ -1,8 +1,8 @@
-/* Records sites in a file that every process of the run maps.
+/* Writes the "trace" of motune's LD_PRELOAD library: a file with a record for each "site" (one BLAS routine called from
+ * one call stack), which motune reads after the run. Every process of the run maps the file that $MOTUNE_TRACE names.
  *
  * Nothing is left to write at exit, so the record survives _exit, exec and a crash. Every update is atomic and none
- * takes a lock, so a process that is killed holds up no other.
- */
+ * takes a lock, so a process that is killed holds up no other. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <stdio.h>
@@ -40,13 +40,15 @@ void open_trace(void) {
     trace->is_loaded = true;
 }
 
-/* Whether the slot has this hash now. `is_new` tells whether this call put it there. */
+/* Claims an empty slot for this hash. Returns whether the slot then holds the hash, and sets *is_new if this call put
+ * it there. */
 static bool claim(_Atomic uint64_t *slot, uint64_t hash, bool *is_new) {
     uint64_t found = *slot;
     *is_new = !found && atomic_compare_exchange_strong(slot, &found, hash);
     return *is_new || found == hash;
 }
 
+/* Adds an executable or library to the trace, unless it is there already. */
 void trace_module(const struct module *module, bool is_rebuilt) {
     for (int i = 0; trace && i < MAX_MODULES; i++) {
         struct traced_module *x = &trace->modules[i];
@@ -61,6 +63,7 @@ void trace_module(const struct module *module, bool is_rebuilt) {
     }
 }
 
+/* Returns a site's record in the trace's hash table, and creates it if it is new. Returns NULL if the table is full. */
 struct site *trace_site(const struct key *key, const struct stack *stack) {
     uint64_t hash = mix_bytes(0, key, sizeof *key), unused = 0;
     for (int probe = 0; probe < MAX_SITES; probe++) {
@@ -79,11 +82,12 @@ struct site *trace_site(const struct key *key, const struct stack *stack) {
     return NULL;
 }
 
-/* C's own `+=` on an atomic double would need libatomic. */
+/* Adds to a double atomically. C's own `+=` on an atomic double would need libatomic. */
 void add_to(_Atomic double *sum, double term) {
     for (double old = *sum; !atomic_compare_exchange_weak(sum, &old, old + term);) continue;
 }
 
+/* Sets *most to the larger of itself and the value, atomically. */
 void raise_to(_Atomic double *most, double value) {
     for (double old = *most; old < value && !atomic_compare_exchange_weak(most, &old, value);) continue;
 }
@@ -93,6 +97,7 @@ void raise_readings(_Atomic double most[READINGS], struct readings x) {
     for (int i = 0; i < READINGS; i++) raise_to(&most[i], values[i]);
 }
 
+/* Adds a call's operation count to its site, and keeps the shape of the largest call. */
 void trace_work(struct site *site, const struct request *request) {
     add_to(&site->operations, request->operations);
     if (request->operations <= site->most_operations) return;

@@ -1,10 +1,14 @@
-/* syrk and trsm: the BLAS's forms, reduced to those of blocks.h. */
+/* Implements BLAS syrk and trsm for motune's LD_PRELOAD library, by reducing all their options to the recursive
+ * `update_triangle` and `solve_triangle` of blocks.h.
+ *
+ * Large calls run at the call's "level", a lowered precision. A lowered trsm is guarded: if the triangle's condition
+ * estimate is over the limit, it runs at OWN_LEVEL, the type's own precision, instead. */
 #include "condition.h"
 
 enum {
     /* The recursion reads each row of a several times, so syrk takes as many columns at once as stay in the cache. */
     SYRK_DEPTH = 512,
-    /* With fewer right sides, the guard's pass over the triangle is more than a few percent of a solve. */
+    /* trsm is only lowered from this many right-hand sides. With fewer, the guard adds more than a few percent. */
     MIN_LOWERED_SIDES = 128,
 };
 
@@ -31,7 +35,7 @@ bool run_syrk(struct call *call, enum type type, char uplo, char trans, int64_t 
 
 bool run_trsm(struct call *call, enum type type, char side, char uplo, char transa, char diag, int64_t m, int64_t n,
               double alpha, const void *a, int64_t lda, void *b, int64_t ldb) {
-    /* x t = b is t' x' = b'. */
+    /* A solve from the right, x t = b, is computed as its transpose, t' x' = b'. */
     bool is_left = side == 'L';
     struct triangle t = {by_columns(a, lda), is_left ? m : n, uplo == 'L', diag == 'U'};
     if ((transa != 'N') == is_left) t = transpose_triangle(t);
@@ -42,7 +46,7 @@ bool run_trsm(struct call *call, enum type type, char side, char uplo, char tran
     if (!begin_work(&w, call, type, t.n > SMALL_LEAF && count >= MIN_LOWERED_SIDES, t.n)) return false;
     scale(&w, t.n, count, alpha, sides);
     if (alpha != 0) {
-        /* The reading needs only the triangle, so it comes first, and b needs no copy. */
+        /* The condition estimate needs only the triangle, so it comes before the solve, and b needs no backup. */
         if (w.level != OWN_LEVEL) accept_condition(&w, triangle_condition(&w, t));
         solve_triangle(&w, t, count, sides);
     }
