@@ -1,4 +1,8 @@
-"""motune makes matrix-heavy NumPy programs as fast as their error budget allows."""
+"""motune makes matrix-heavy NumPy programs as fast as their error budget allows.
+
+It is a mixed-precision compiler: it runs each matrix product at the fastest precision that keeps the outputs within the
+budget. This module re-exports the public interface, and `tune` is the place to start.
+"""
 
 from importlib.metadata import version as _version
 

@@ -1,4 +1,10 @@
-"""The public functions."""
+"""Defines motune's public functions, which validate their options and hand the work to the layers below.
+
+`tune` and `compile` turn a function, model or graph into native code, and `tune_command` tunes an external program's
+BLAS calls. A *site* is a matrix product in the program, a *level* is a precision for it, such as `bf16` or `int8`, and
+a *plan* gives each site a level. The *guard* is a run-time check that falls back to full precision. A *signature* is a
+call's dtypes, shapes and static arguments, and a *named size* is a dimension that is only given at run time.
+"""
 
 from __future__ import annotations
 
@@ -35,15 +41,15 @@ from motune.tuned import Tuned, as_path, restore
 from motune.tuning import compile_program, tune_program
 from motune.verification import audit_of, recognisable_metric
 
-#: A function, a module, a graph, or the path of a `.onnx` or `.moir` file. The command line passes an open one.
+#: A function, a module, a graph, or the path of a `.onnx` or `.moir` file. The CLI passes a front end's `Program`.
 Program = Callable[..., Any] | Graph | str | PathLike[str] | OpenProgram
 #: One call: a tuple of positional arguments, a dict of keyword arguments, or the path of an `.npz` file of them.
 Sample = tuple[Any, ...] | Mapping[str, Any] | str | PathLike[str]
-#: By argument: a name or True for an int or for all axes, or the same for some axes.
+#: The dimensions that vary, by argument: a size's name or True, for an int or all axes, or a dict of those by axis.
 Dynamic = Mapping[str, str | bool | Mapping[int, str | bool]]
 
-#: The most bytes of packed constants that tuning keeps while no plan uses them.
-_CACHE_ROOM = MEMORY // 8
+#: The most bytes of packed constants that tuning keeps cached while no candidate plan uses them.
+_CACHE_BYTES = MEMORY // 8
 
 
 def tune(
@@ -111,7 +117,7 @@ def tune(
         guarded=options.flag(guard, "guard"),
         deadline=options.deadline(time_limit),
         executor=options.executor(executor),
-        cache=Cache(_CACHE_ROOM),
+        cache=Cache(_CACHE_BYTES),
         after_pass=options.after_pass(after_pass),
     )
     searched = options.samples(samples, "samples")
@@ -210,15 +216,15 @@ def compile(
     """
     levels = str(level_named(level)) if isinstance(level, str) else options.levels_by_site(level, "level")
     context = Context(options.target(target), _threads(threads), guarded=options.flag(guard, "guard"))
-    context.after_pass, context.cache = options.after_pass(after_pass), Cache(_CACHE_ROOM)
+    context.after_pass, context.cache = options.after_pass(after_pass), Cache(_CACHE_BYTES)
     with needing_memory("compile the program"):
         return compile_program(program, sample, levels, context, options.passes(passes), options.dynamic(dynamic))
 
 
 def trace(program: Program, sample: Sample, *, dynamic: Dynamic | None = None) -> Graph:
-    """The program's graph for one call: checked against the program, simplified, and with its sites' ids.
+    """Return the program's graph for one call, checked against the program, simplified, and labelled with site ids.
 
-    It has named sizes for what `dynamic` declares, as in `tune`.
+    The dimensions that `dynamic` declares, as in `tune`, become named sizes.
     """
     with needing_memory("trace the program"):
         captures = Captures(program, Context(), dynamic=options.dynamic(dynamic))
@@ -227,7 +233,7 @@ def trace(program: Program, sample: Sample, *, dynamic: Dynamic | None = None) -
 
 
 def parse(text: str) -> Graph:
-    """The graph whose `str` is `text`."""
+    """Parse the IR's text form, which `str(graph)` prints, into a graph."""
     if not isinstance(text, str):
         raise ArgumentError(f"parse takes a graph's text, and got {type(text).__name__}; read the file first")
     return parser.parse(text)
@@ -236,11 +242,11 @@ def parse(text: str) -> Graph:
 def load(
     path: str | PathLike[str], *, audit: int | None = None, metric: Callable[[Outcome, Outcome], float] | None = None
 ) -> Tuned | TunedCommand:
-    """The program that `save` wrote. It needs neither the source nor a search, and runs no code from the file.
+    """Load a program that `save` wrote. This needs neither the source nor a search, and runs no code from the file.
 
-    Each signature is compiled when it is first called, for this machine unless the program was tuned with a
-    `target` or `threads`. `audit` is as for `tune`. A file holds no code, so if the program was tuned under a function,
-    an audit needs it again as `metric`.
+    Each signature is compiled when it is first called, for this machine unless the program was tuned with a `target` or
+    `threads`. `audit` is as for `tune`. A file holds no code, so if the program was tuned with a function as its
+    metric, an audit needs that function again as `metric`.
     """
     with needing_memory(f"load {path}"):
         contents = archive.read(as_path(path))
@@ -252,10 +258,10 @@ def load(
 
 
 def related(graph: Graph) -> nx.DiGraph[int]:
-    """The graph's site ids, with an edge a→b where b reads what a wrote.
+    """Return the data flow between a graph's sites: a node for each site id, and an edge a→b where b reads a's result.
 
-    The data may pass through operators that are no sites, and loops make cycles. A site's related sites are
-    its ancestors.
+    The data may pass through other operators on the way, and loops make cycles. A site's "related sites" are its
+    ancestors in the returned graph.
     """
     if not isinstance(graph, Graph):
         got = type(graph).__name__
@@ -264,4 +270,5 @@ def related(graph: Graph) -> nx.DiGraph[int]:
 
 
 def _threads(count: int | None) -> int:
+    """Validates a thread count. None gives all available cores, marked so that a saved program counts them again."""
     return AllCores.here() if count is None else options.threads(count)

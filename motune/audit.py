@@ -1,4 +1,8 @@
-"""Compares some calls with full precision under the real metric. It is the backstop for what no estimate sees."""
+"""Audits a tuned program: compares every nth call's outputs with those at full precision, under the user's metric.
+
+The usual run-time check, the guard, only estimates a call's error. An audit measures it, and so catches what the
+estimate misses. `Tuned.__call__` runs both versions, and this module judges their outputs.
+"""
 
 from __future__ import annotations
 
@@ -14,33 +18,38 @@ from motune.frontends.program import Call, Capture, Program
 from motune.ir.types import Array
 from motune.search.metrics import Metric, Outcome, Sample, Score
 
-#: A share of flips is over the budget only if it is so by this many standard deviations.
-_DEVIATIONS = 3
+#: A share of changed predictions (`top1`) must exceed the budget by this many standard deviations to count as over it.
+_STANDARD_DEVIATIONS = 3
 
 
 @dataclass
 class Audit:
+    """The settings and state of one tuned program's audits. One call in `every` is audited."""
+
     every: int
     metric: Metric
     budget: float
-    #: All the audited calls as one, for a metric that takes a share over many.
+    #: The combined score of all the audited calls, for a metric such as `top1` that is a share over many calls.
     _pooled: Score = field(default=Score(0.0, 0), repr=False)
     _has_warned: bool = field(default=False, repr=False)
 
-    def is_due(self, turn: int) -> bool:
-        return (turn + 1) % self.every == 0
+    def is_due(self, call_index: int) -> bool:
+        return (call_index + 1) % self.every == 0
 
     def objection(
         self, program: Program, capture: Capture, call: Call, exact: Sequence[Array], outputs: Sequence[Array]
     ) -> str | None:
-        """What is wrong with a call's outputs, if anything. `call` has the arguments as they came."""
+        """Returns a message if `outputs` are further from the `exact` ones than the budget allows, and otherwise None.
+
+        `call` must hold the arguments as they were before the program wrote to them.
+        """
         outcome = functools.partial(outcome_of, program, capture, call, not call.args)
         scores = self.metric.scores(Sample(call.arrays, exact, outcome), outputs)
         error, allowed = max((score.error for score in scores), default=0.0), self.budget
         if not self.metric.pools_worst and error < math.inf:
             self._pooled = Score(self.metric.pool([self._pooled, scores[0]]), self._pooled.count + scores[0].count)
             error, rows = self._pooled.error, max(self._pooled.count, 1)
-            allowed += _DEVIATIONS * math.sqrt(self.budget / rows) + 1 / rows
+            allowed += _STANDARD_DEVIATIONS * math.sqrt(self.budget / rows) + 1 / rows
         if error <= allowed:
             return None
         found = f"an error of {error:.2g} under {self.metric.name}"
@@ -53,7 +62,11 @@ class Audit:
 
 
 def outcome_of(program: Program, capture: Capture, call: Call, by_keyword: bool, outputs: Sequence[Array]) -> Outcome:
-    """What the caller would see, if the graph's outputs had these values."""
+    """Rebuilds what the caller would see if the graph's outputs had these values, as a custom metric's `Outcome`.
+
+    `outputs` has the results, and then the new values of the mutated arguments. With `by_keyword`, the outcome gives
+    the arguments as a dict instead of a tuple.
+    """
     graph, before, after = capture.graph, program.copy(call), program.copy(call)
     results, written = outputs[: len(graph.results)], outputs[len(graph.results) :]
     for (target, _), value in zip(graph.writes, written, strict=True):

@@ -1,7 +1,7 @@
-"""The cache that one tuned program owns, for what is derived from its constants: packed, narrowed or sketched forms.
+"""Caches the data that one tuned program derives from its constants, such as packed or lower-precision weights.
 
-A search compiles many plans, and a program many signatures. With this they share those forms, so that a weight is
-neither converted twice nor held twice.
+A search compiles the program at many precisions, and a tuned program is compiled for many shapes. All those versions
+share one `Cache`, so that a weight is neither converted twice nor held twice.
 """
 
 from __future__ import annotations
@@ -15,27 +15,31 @@ T = TypeVar("T")
 
 
 class Cache:
-    """An entry lives while something uses it. Unused entries that were slow to make stay too, up to `room` bytes."""
+    """A weak-valued cache: an entry lives as long as something else refers to it.
 
-    def __init__(self, room: int = 0) -> None:
+    The latest entries that were slow to make are also held strongly, up to `max_bytes` in all. A pickled cache comes
+    back empty.
+    """
+
+    def __init__(self, max_bytes: int = 0) -> None:
         self._entries = WeakValueDictionary[Hashable, Any]()
-        self._kept, self._room = deque[tuple[object, int]](), room
-        #: The blocks of working memory that no call is using. All the program's variants share them.
+        self._kept, self._max_bytes = deque[tuple[object, int]](), max_bytes
+        #: A free list of working-memory blocks that no call is using. All compiled versions of the program share it.
         self.memory: list[Any] = []
 
     def get(self, key: Hashable, make: Callable[[], T], keep_bytes: int = 0) -> T:
-        """The entry for `key`, from `make` if there is none. `keep_bytes` is its size if it is slow to make."""
+        """Returns the entry for `key`, calling `make` if there is none. Give its size as `keep_bytes` to hold it."""
         if (entry := self._entries.get(key)) is None:
             entry = self._entries[key] = make()
-            if keep_bytes and self._room:
+            if keep_bytes and self._max_bytes:
                 self._kept.append((entry, keep_bytes))
-                while sum(nbytes for _, nbytes in [*self._kept]) > self._room:
+                while sum(nbytes for _, nbytes in [*self._kept]) > self._max_bytes:
                     self._kept.popleft()
         return cast(T, entry)
 
     def release(self) -> None:
-        """Frees the unused entries, and keeps no more of them."""
-        self._kept, self._room = deque(), 0
+        """Drops the strongly held entries and the idle working memory. From then on, entries are only held weakly."""
+        self._kept, self._max_bytes = deque(), 0
         self.memory.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,4 +1,7 @@
-"""The errors that a user can cause. Each message gives the place, the cause and the way out."""
+"""Defines the exceptions that a user can cause, and helpers that build the common ones.
+
+By convention, each message says where the problem is, what caused it and how to fix it.
+"""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -11,7 +14,7 @@ class MotuneError(Exception):
 
 
 class MotuneWarning(UserWarning):
-    """A tuned program meets calls unlike its samples, and is slow or may be inaccurate on them."""
+    """A tuned program is getting calls unlike its tuning samples, and may be slow or inaccurate on them."""
 
 
 class IRError(MotuneError):
@@ -23,7 +26,7 @@ class TraceError(MotuneError):
 
     @property
     def cause(self) -> str:
-        """Without the quoted line."""
+        """The message's first line, without the quoted source line that follows it."""
         return str(self).partition("\n")[0]
 
 
@@ -40,15 +43,15 @@ class ArgumentError(MotuneError):
 
 
 class SizeError(ArgumentError):
-    """A call's sizes break a condition of the code that was compiled for them."""
+    """A call's array sizes or ints violate an assumption of the compiled code that was chosen for it."""
 
 
 class UnknownNameError(ArgumentError):
-    """There is no pass, level or strategy of some name. A plug-in that defines it may not have been imported."""
+    """No pass, precision level or search strategy has the given name. Its plug-in may not have been imported."""
 
 
 class BudgetError(MotuneError):
-    """No plan meets the error budget."""
+    """No choice of precisions meets the error budget."""
 
 
 class TargetError(MotuneError):
@@ -60,7 +63,7 @@ class ExportError(MotuneError):
 
 
 class CommandError(MotuneError):
-    """A command fails or hangs, calls no BLAS, or gives no result that can be compared."""
+    """An external program that is being tuned or run fails, hangs, calls no BLAS, or gives no comparable result."""
 
 
 class OutOfMemoryError(MotuneError, MemoryError):
@@ -68,15 +71,15 @@ class OutOfMemoryError(MotuneError, MemoryError):
 
 
 class TemporaryFolderError(MotuneError):
-    """The temporary folder cannot hold what a search keeps there."""
+    """motune cannot write the files that it needs in the temporary folder."""
 
 
 class CheckError(MotuneError):
-    """A program's data fails a check as it runs."""
+    """The base of the errors that a compiled program raises when its data fails a run-time check."""
 
 
 class BranchError(CheckError):
-    """The data takes a branch that the trace did not."""
+    """The data takes a control-flow path that was not recorded when the function was traced."""
 
 
 class OutOfRangeError(CheckError, IndexError):
@@ -100,10 +103,13 @@ class TooLargeError(CheckError, OverflowError):
 
 
 class GuardAlarm(CheckError):
-    """The guard stopped a call, and no argument has changed. A `Tuned` then starts again at full precision."""
+    """The guard, the run-time accuracy check, stopped a call before any argument changed.
+
+    A `Tuned` catches this, and runs the call again at full precision.
+    """
 
 
-#: By the kind of check. Where NumPy would have raised an error, each is also of that type.
+#: The exception for each `kind` of the IR's check op. Where NumPy would raise an error, it also has that error's type.
 CHECK_ERRORS: dict[str, type[CheckError]] = {
     "branch": BranchError,
     "guard": GuardAlarm,
@@ -116,11 +122,15 @@ CHECK_ERRORS: dict[str, type[CheckError]] = {
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> UnknownNameError:
+    """Returns the error for an unknown name. `kind` says what was looked up, such as "level"."""
     return UnknownNameError(f"there is no {kind} {name!r}; choose from {', '.join(known)}, or load its plug-in")
 
 
 def out_of_memory(error: MemoryError, task: str) -> OutOfMemoryError:
-    """`task` goes on from "to". NumPy's error has the size that it asked for, and Python's own has none."""
+    """Converts a `MemoryError` to an `OutOfMemoryError` that says "there is not enough memory to <task>".
+
+    The message includes the requested size if the error has it, as NumPy's does.
+    """
     if isinstance(error, OutOfMemoryError):
         return error
     size = f" ({error})" if str(error) else ""
@@ -129,7 +139,7 @@ def out_of_memory(error: MemoryError, task: str) -> OutOfMemoryError:
 
 @contextlib.contextmanager
 def needing_memory(task: str) -> Iterator[None]:
-    """Turns a failed allocation into an `OutOfMemoryError`, even one that was reported as an error at some line."""
+    """Turns a failed allocation in the block into an `OutOfMemoryError`, even one wrapped in another `MotuneError`."""
     try:
         yield
     except MemoryError as error:

@@ -1,4 +1,8 @@
-"""The record that a tuned program keeps of the calls that went back to full precision."""
+"""Counts a tuned program's *fallbacks*, and warns the user when they become frequent.
+
+A fallback is a call that had to run at full precision, or in the original Python function, instead of at the tuned
+precisions. The usual cause is the guard, the run-time check that predicts when a call will exceed the error budget.
+"""
 
 from __future__ import annotations
 
@@ -10,24 +14,29 @@ from dataclasses import dataclass
 
 from motune.errors import MotuneWarning
 
-#: Most recent calls fall back if so many do, out of so many.
-_MOST, _RECENT = 6, 10
+#: The user is warned, once, when this many calls fall back within a window of this many consecutive calls.
+_WARN_FALLBACKS, _WARN_WINDOW = 6, 10
 
 
 @dataclass(frozen=True)
 class Fallback:
-    #: Finding the cause takes far longer than a small call, so it waits until someone asks.
+    """One call that fell back, or that should have and could not."""
+
+    #: Returns the explanation. It is computed on demand, since that takes far longer than a small call.
     cause: Callable[[], str]
-    #: Whether the call could not go back, and so probably missed its budget.
+    #: Whether the call had overwritten too much of its arguments to restart, and so probably missed its budget.
     is_miss: bool = False
 
 
 class FallbackLog:
-    """Each thread adds to its own count, so none is lost, and there is no lock for a fork to inherit."""
+    """The number of one tuned program's fallbacks, and the latest of them.
+
+    Each thread has its own counter, so no count is lost, and there is no lock that a fork could inherit while held.
+    """
 
     def __init__(self, program: str) -> None:
         self._program, self._counts = program, dict[int, int]()
-        self._turns: deque[int] = deque(maxlen=_MOST)
+        self._recent_calls: deque[int] = deque(maxlen=_WARN_FALLBACKS)
         self._has_warned = False
         self.latest: Fallback | None = None
 
@@ -35,8 +44,8 @@ class FallbackLog:
     def count(self) -> int:
         return sum(self._counts.copy().values())
 
-    def add(self, fallback: Fallback, turn: int) -> None:
-        """`turn` is the call's number."""
+    def add(self, fallback: Fallback, call_index: int) -> None:
+        """Records a fallback in the program's call number `call_index`. A miss is not counted, and always warns."""
         self.latest = fallback
         if fallback.is_miss:
             warn(
@@ -45,8 +54,12 @@ class FallbackLog:
             )
             return
         self._counts[threading.get_ident()] = self._counts.get(threading.get_ident(), 0) + 1
-        self._turns.append(turn)
-        if not self._has_warned and len(self._turns) == _MOST and turn - self._turns[0] < _RECENT:
+        self._recent_calls.append(call_index)
+        if (
+            not self._has_warned
+            and len(self._recent_calls) == _WARN_FALLBACKS
+            and call_index - self._recent_calls[0] < _WARN_WINDOW
+        ):
             self._has_warned = True
             warn(
                 f"most recent calls of {self._program} fell back to full precision, which is slower than not tuning. "
@@ -55,5 +68,8 @@ class FallbackLog:
 
 
 def warn(message: str, depth: int = 1) -> None:
-    """At the line that called the tuned program. `depth` counts the frames between `Tuned.__call__` and this."""
+    """Issues a `MotuneWarning` that points at the line which called the tuned program.
+
+    `depth` is the number of stack frames between `Tuned.__call__` and this function.
+    """
     warnings.warn(message, MotuneWarning, stacklevel=depth + 3)

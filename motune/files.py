@@ -1,4 +1,4 @@
-"""Writes files whole or not at all: a full disk or a kill leaves the earlier file as it was."""
+"""Writes files atomically, so that a full disk or a killed process leaves any earlier file as it was."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from motune.errors import ArgumentError
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path`, and its permissions, when the block ends without an error."""
+    """Yields a temporary file that replaces `path`, keeping its permissions, if the block ends without an error.
+
+    A device or a pipe is written directly.
+    """
     with _errors_naming(path):
         if _is_stream(path):
             with path.open("wb") as file:
@@ -32,7 +35,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def require_writable(path: Path) -> None:
-    """Raise now the error that `replacing` would, so that no long computation comes before it."""
+    """Raises the error that `replacing` would for an unwritable path, so that a caller can fail before long work."""
     with _errors_naming(path):
         if not _is_stream(path):
             with _draft(path):
@@ -40,13 +43,16 @@ def require_writable(path: Path) -> None:
 
 
 def _is_stream(path: Path) -> bool:
-    """A rename would remove a device or a pipe, such as /dev/null, instead of writing to it."""
+    """Whether the path is a device or a pipe, such as /dev/null, which a rename would remove instead of writing to."""
     return path.is_char_device() or path.is_fifo()
 
 
 @contextlib.contextmanager
 def _draft(path: Path) -> Iterator[tuple[Path, Path]]:
-    """An empty file beside the destination, which is where any links lead. Unlike `tempfile`'s, it obeys the umask."""
+    """Yields a new empty file beside the destination, and the destination with its links resolved.
+
+    The new file is deleted on exit, unless it has been renamed. Unlike a `tempfile`, its permissions follow the umask.
+    """
     destination = Path(os.path.realpath(path))
     if destination.is_dir():
         raise ArgumentError(f"cannot write {path}, which is a folder; name the file to write")
@@ -60,6 +66,7 @@ def _draft(path: Path) -> Iterator[tuple[Path, Path]]:
 
 @contextlib.contextmanager
 def _errors_naming(path: Path) -> Iterator[None]:
+    """Turns an `OSError` into an `ArgumentError` that names the path."""
     try:
         yield
     except OSError as error:

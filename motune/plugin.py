@@ -1,4 +1,4 @@
-"""What a plug-in needs to add a pass, a level or a strategy.
+"""Re-exports the public API with which a plug-in adds a compiler pass, a precision level or a search strategy.
 
 `docs/passes.md` shows how to write one, and which attributes are public.
 """

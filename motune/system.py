@@ -1,4 +1,7 @@
-"""What this process has: its cores and its memory, within a container's limits, and a package's modules."""
+"""Finds the cores and memory that this process may use, within a container's cgroup limits.
+
+Importing this module refuses a system that is not POSIX. It also has a helper that imports all of a package's modules.
+"""
 
 from __future__ import annotations
 
@@ -18,22 +21,23 @@ CGROUPS, MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def available_threads() -> int:
-    """The number of cores that this process may run on, and has the CPU time for."""
+    """Returns the number of cores that this process may use, by its affinity mask and any cgroup CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = [*_settings("", "cpu.max"), *_settings("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    quotas = [*_cgroup_limits("", "cpu.max"), *_cgroup_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
     return min([cores, *(math.ceil(quota / period) for quota, period in quotas)])
 
 
 def available_memory() -> int:
-    """The bytes that this process may use without being killed."""
-    limits = [*_settings("", "memory.max"), *_settings("memory", "memory.limit_in_bytes")]
+    """Returns the bytes that this process may use: the physical memory, or a cgroup's limit if that is lower."""
+    limits = [*_cgroup_limits("", "memory.max"), *_cgroup_limits("memory", "memory.limit_in_bytes")]
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(limit for (limit,) in limits)])
 
 
-def _settings(controller: str, *files: str) -> Iterator[list[int]]:
-    """The numbers in these files, for this process's group and each one above it that sets a limit.
+def _cgroup_limits(controller: str, *files: str) -> Iterator[list[int]]:
+    """Yields the numbers in these control files, for this process's cgroup and each ancestor that sets a limit.
 
-    `controller` names a hierarchy of cgroups version 1, and is empty for version 2. No limit is `max` or −1.
+    `controller` names a hierarchy of cgroups version 1, and is empty for version 2. A group with no limit has `max` or
+    −1 in its file, and is skipped.
     """
     with contextlib.suppress(OSError):
         for _, controllers, path in (line.split(":", 2) for line in MEMBERSHIPS.read_text().splitlines()):
@@ -46,13 +50,16 @@ def _settings(controller: str, *files: str) -> Iterator[list[int]]:
 
 
 def import_submodules(package: str) -> None:
-    """For a package whose modules each add to a table as they are imported."""
+    """Imports every module of a package, for a package whose modules register themselves in a table on import."""
     for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
         importlib.import_module(f"{package}.{module.name}")
 
 
 class AllCores(int):
-    """A number of threads that is this machine's and not the user's, so a saved or exported program counts anew."""
+    """A thread count that defaults to all of this machine's cores, as opposed to one that the user chose.
+
+    The type tells `save` and `export` not to store the number, so the cores are counted again where the program runs.
+    """
 
     @classmethod
     def here(cls) -> AllCores:

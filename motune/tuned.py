@@ -1,4 +1,10 @@
-"""A compiled program that is called like the original."""
+"""Defines `Tuned`, the callable that `motune.tune`, `compile` and `load` return, with its saving and exporting.
+
+A `Tuned` holds one *plan*, which gives each matrix product a precision level. A call's *signature* (its dtypes, shapes
+and static arguments) selects a *variant*, which is the program compiled for it under that plan. A *general* variant has
+*named sizes*, dimensions given at run time, and so serves many signatures. A *fallback* is a call that had to run at
+full precision or in the original function. An *audit* runs a call at both precisions, to measure its real error.
+"""
 
 from __future__ import annotations
 
@@ -38,59 +44,73 @@ from motune.system import AllCores
 class Tuned:
     """A compiled program, from `tune`, `compile` or `load`. It takes, returns and mutates what the original does.
 
-    Axes and ints that change become sizes at run time. Other dtypes or static arguments compile again under the same
-    plan. Any thread may call it, and it survives a fork and pickling.
+    Axes and ints that change between calls become run-time sizes. A call with other dtypes or static arguments is
+    compiled anew under the same plan. Any thread may call it, and it survives a fork and pickling.
     """
 
     def __init__(
         self, dispatcher: Dispatcher, report: Report, origin: Origin | None = None, audit: Audit | None = None
     ) -> None:
         self._dispatcher, self._program, self._report, self._audit = dispatcher, dispatcher.program, report, audit
-        #: The report without its warnings about other CPUs, which say nothing to the next machine that loads it.
+        #: The report to save. It lacks the warnings about other CPUs, which would not apply to the next machine.
         self._own_report = report
         self._first = dispatcher.first
         self._fallbacks = FallbackLog(self._program.name)
-        #: Threads that race may count one call for two, and then only share a stochastic level's index.
+        #: The number of calls so far, which schedules audits and varies stochastic rounding. Racing threads may give
+        #: two calls the same number, which is harmless.
         self._calls = 0
         self._origin = origin or Origin.here(self._first.compiler.target)
         if (here := Origin.here(self._first.compiler.target)) != self._origin:
-            self._add_warnings([self._warning(f"is loaded on {here}")])
+            self._add_warnings([self._machine_warning(f"is loaded on {here}")])
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        turn, fallbacks = self._calls, list[Fallback]()
-        self._calls = turn + 1
+        """Run the variant for these arguments, compiling one if needed, and record any fallback.
+
+        If the data takes a branch that was not traced, or a factorisation fails, the original function takes over where
+        it can.
+        """
+        call_index, fallbacks = self._calls, list[Fallback]()
+        self._calls = call_index + 1
         try:
-            if (device := self._first.compiler.target.device) and (lent := StandIns(device, (args, kwargs))):
-                return self._call_on_device(lent, fallbacks.append)
+            if (device := self._first.compiler.target.device) and (stand_ins := StandIns(device, (args, kwargs))):
+                return self._call_on_device(stand_ins, fallbacks.append)
             call = self._program.bind(args, kwargs)
             variant = self._dispatcher.known.get(call.signature)
             try:
                 variant = variant or self._dispatcher.variant(call)
                 variant.capture.check_conditions(call)
-                if self._audit and self._audit.is_due(turn):
-                    return variant.capture.returned(self._audited(self._audit, variant, call, fallbacks, turn), call)
-                return variant.capture.returned(variant.run(call.arrays, fallbacks.append, turn), call)
+                if self._audit and self._audit.is_due(call_index):
+                    return variant.capture.returned(
+                        self._audited(self._audit, variant, call, fallbacks, call_index), call
+                    )
+                return variant.capture.returned(variant.run(call.arrays, fallbacks.append, call_index), call)
             except (BranchError, LinAlgError) as error:
                 function = self._fallback_function(variant, error)
                 fallbacks.append(Fallback(functools.partial(str, str(error))))
             except SizeError:
-                # The prologue raises it, before anything is written.
+                # The compiled code checks sizes before it writes anything, so retry with another variant.
                 assert variant
                 self._dispatcher.replace(variant, call)
-                self._calls, function = turn, self
+                self._calls, function = call_index, self
             except MemoryError as error:
                 raise out_of_memory(error, f"run {self._program.name}") from None
-            # Outside the handler, so that the function's own errors come without ours.
+            # Called outside the handlers, so that the function's own exceptions are not chained to ours.
             return function(*args, **kwargs)
         finally:
             if fallbacks:
-                self._fallbacks.add(fallbacks[-1], turn)
+                self._fallbacks.add(fallbacks[-1], call_index)
 
-    def _audited(self, audit: Audit, variant: Variant, call: Call, fallbacks: list[Fallback], turn: int) -> list[Array]:
-        """The results at full precision. The plan runs beside it, on copies of what it writes to."""
+    def _audited(
+        self, audit: Audit, variant: Variant, call: Call, fallbacks: list[Fallback], call_index: int
+    ) -> list[Array]:
+        """Runs a call both under the plan and at full precision, and returns the full-precision results.
+
+        The plan's run gets copies of the arguments that it writes to. If its error is over the budget, that is added to
+        `fallbacks`, and the user is warned.
+        """
         graph, before = variant.prepared, self._program.copy(call)
         arrays = scratch_inputs(graph, call.arrays)
-        outputs = [*variant.run(arrays, fallbacks.append, turn), *written_arguments(graph, arrays)]
+        outputs = [*variant.run(arrays, fallbacks.append, call_index), *written_arguments(graph, arrays)]
         results = variant.run_exact(call.arrays)
         exact = [*results, *written_arguments(graph, call.arrays)]
         fallbacks[:] = [replace(each, is_miss=False) for each in fallbacks]
@@ -99,23 +119,27 @@ class Tuned:
             audit.warn_once(objection)
         return results
 
-    def _call_on_device(self, lent: StandIns, on_fallback: Callable[[Fallback], None]) -> Any:
-        """A failed check is an error here, since the original function takes no such arrays."""
-        call = self._program.bind(*lent.arguments)
+    def _call_on_device(self, stand_ins: StandIns, on_fallback: Callable[[Fallback], None]) -> Any:
+        """Runs a call whose arrays are already on the GPU, without copying them unless a new variant is needed.
+
+        A failed check is raised as an error here, since the original function cannot take over on GPU arrays.
+        """
+        call = self._program.bind(*stand_ins.arguments)
         variant = self._dispatcher.known.get(call.signature) or self._dispatcher.variant(
-            self._program.bind(*lent.on_host())
+            self._program.bind(*stand_ins.on_host())
         )
         variant.capture.check_conditions(call)
-        results = variant.run([*map(lent.real, call.arrays)], on_fallback)
-        return lent.restored(variant.capture.returned(lent.for_results(results), call))
+        results = variant.run([*map(stand_ins.real, call.arrays)], on_fallback)
+        return stand_ins.restored(variant.capture.returned(stand_ins.for_results(results), call))
 
     @property
     def report(self) -> Report:
+        """The levels that were chosen, with any measured errors, times and warnings."""
         return self._report
 
     @property
     def graph(self) -> Graph:
-        """The program at the first sample's signature, with the ids that the report uses."""
+        """The program's graph for the first sample's signature, with the site ids that the report uses."""
         return self._first.prepared
 
     @property
@@ -125,7 +149,7 @@ class Tuned:
 
     @property
     def last_fallback(self) -> str | None:
-        """Why the latest of them happened, with the source line."""
+        """Why the latest fallback happened, with the source line, or None if there has been none."""
         return self._fallbacks.latest.cause() if self._fallbacks.latest else None
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -161,7 +185,7 @@ class Tuned:
         target_named(target).require_exportable()
         cpu = CpuTarget.named(compiler.fixed_target if target is None else target)
         is_foreign = cpu.isa.name != self._origin.instruction_set
-        notes = [self._warning(f"is exported for {cpu.name} with {cpu.isa.name}")] if is_foreign else []
+        notes = [self._machine_warning(f"is exported for {cpu.name} with {cpu.isa.name}")] if is_foreign else []
         with needing_memory(f"export {self._program.name}"):
             offer = offer_of(self._dispatcher, Context(cpu, cache=compiler.cache))
             written = export(self._program.name, offer, as_path(path), kind, cpu, compiler.fixed_threads, notes)
@@ -169,6 +193,7 @@ class Tuned:
         return written
 
     def _export_core(self, path: Path, kind: str, target: str | None) -> Path:
+        """Exports the integer part of an integer-only program, between its quantised inputs and outputs."""
         plan = self._first.compiler.plan
         if plan.ranges is None:
             raise ArgumentError(f"{self._program.name} has no integer core to export; tune it with integer_only=True")
@@ -181,15 +206,22 @@ class Tuned:
         levels = ", ".join(dict.fromkeys(site.level for site in self._report.sites))
         return f"<motune.Tuned {self._report.program}: {levels or 'no sites'}>"
 
-    def _warning(self, move: str) -> str:
+    def _machine_warning(self, action: str) -> str:
+        """Returns the warning that the plan was made on one machine and is used, as `action` says, on another."""
         made = "compiled" if self._report.budget is None else "timed"
-        return f"The plan was {made} on {self._origin}, and {move}. Its accuracy holds, but other levels may be faster."
+        return (
+            f"The plan was {made} on {self._origin}, and {action}. Its accuracy holds, but other levels may be faster."
+        )
 
     def _add_warnings(self, warnings: list[str]) -> None:
         self._report = replace(self._report, warnings=tuple(dict.fromkeys([*self._report.warnings, *warnings])))
 
     def _fallback_function(self, variant: Variant | None, error: CheckError) -> Callable[..., Any]:
-        """The function that can take over a failed call. Only a branch is sure to fail before any write."""
+        """Returns the original Python function, to rerun a call that failed with `error`. Raises if it cannot be rerun.
+
+        A rerun needs unchanged arguments. A `BranchError` always comes before any write, but a `LinAlgError` is only
+        safe if the program writes to no argument.
+        """
         is_branch = isinstance(error, BranchError)
         if (is_branch or not (variant and variant.prepared.writes)) and (function := fallback(self._program)):
             return function
@@ -204,10 +236,12 @@ class Tuned:
 
 
 def restore(contents: Contents, audit: Audit | None = None) -> Tuned:
+    """Rebuilds a `Tuned` from the contents of a saved file."""
     return Tuned(dispatcher_of(contents), contents.report, contents.origin, audit)
 
 
 def dispatcher_of(contents: Contents) -> Dispatcher:
+    """Rebuilds the table of variants from the contents of a saved file. Each is compiled when it is first called."""
     threads = contents.threads or AllCores.here()
     compiler = Compiler(contents.plan, target_named(contents.target), threads, contents.passes)
     variants = {signature: pair and Variant(compiler, *pair) for signature, pair in contents.signatures.items()}
@@ -218,6 +252,7 @@ def dispatcher_of(contents: Contents) -> Dispatcher:
 
 
 def as_path(path: object) -> Path:
+    """Returns a user's path argument as a `Path`, or raises an `ArgumentError` if it has another type."""
     if not isinstance(path, str | PathLike):
         raise ArgumentError(f"the path is of type {type(path).__name__}; pass a string or a Path")
     return Path(path)

@@ -1,4 +1,9 @@
-"""Takes a program and its samples through the pipeline, for `tune` and `compile`, and returns the `Tuned`."""
+"""Implements `motune.tune` and `motune.compile`: captures a program, chooses its precisions and builds the `Tuned`.
+
+`motune.api` has validated the options by then. A *site* is a matrix product in the program, a *level* is a precision
+for it, and a *plan* gives each site a level. A *signature* is a call's dtypes, shapes and static arguments. The *rival*
+is what the user would run without motune, such as the original function or ONNX Runtime.
+"""
 
 from __future__ import annotations
 
@@ -31,15 +36,18 @@ from motune.search.baseline import Baseline
 from motune.search.decisions import can_run_at, check_levels, level_plan
 from motune.tuned import Tuned
 
-#: The seconds that timing against the original may take, if its minimum of rounds is shorter.
+#: The time allowed for measuring the speedup over the original, unless the minimum number of rounds takes longer.
 _TIMING_SECONDS = 1.0
-#: Tuning is in a hurry once the time that is left is under this share of what it has taken.
-_HURRY = 0.25
+#: If the time left is under this share of the time spent, code for other shapes is only compiled when a call needs it.
+_HURRY_SHARE = 0.25
 
 
 @contextlib.contextmanager
-def _short_collections() -> Iterator[None]:
-    """Each candidate makes so many objects that Python would scan all the imported modules again and again."""
+def _frozen_gc() -> Iterator[None]:
+    """Hides all existing objects from the garbage collector during the block, unless the user has frozen some already.
+
+    Each candidate plan allocates so many objects that Python would otherwise scan all imported modules again and again.
+    """
     is_ours = not gc.get_freeze_count()
     if is_ours:
         gc.freeze()
@@ -50,7 +58,7 @@ def _short_collections() -> Iterator[None]:
             gc.unfreeze()
 
 
-@_short_collections()
+@_frozen_gc()
 def tune_program(
     program: Any,
     samples: Sequence[Any],
@@ -64,14 +72,21 @@ def tune_program(
     audit: Audit | None,
     dynamic: Sequence[Declaration],
 ) -> Tuned:
+    """Searches for the fastest plan within the budget, compiles it, and returns it with its report.
+
+    `adjuster` is the search pass, and holds the budget. `pins` are the levels that the user fixes. If `holdout` is
+    None, the samples that only check the plan are drawn from `samples` by `seed`. `passes` is the text of the user's
+    extra passes, and `original_threads` the thread count for running the rival.
+    """
     if not samples:
         raise ArgumentError("samples is empty; give the arguments of at least one call, such as [(a, b)]")
     start = time.monotonic()
     captures, references = Captures(program, context, passes, dynamic, adjuster.integer_only), Baseline()
     rival, left_out = Rival(captures.program, original_threads), list[str]()
-    vouched = set[Hashable]()
+    checked_signatures = set[Hashable]()
 
     def add(calls: Sequence[Any], name: str) -> Iterator[Example]:
+        """Captures and checks each call, and yields it with its reference outputs. A `BranchError` leaves it out."""
         for index, arguments in enumerate(calls):
             place = str(arguments) if isinstance(arguments, str | PathLike) else f"{name}[{index}]"
             try:
@@ -79,20 +94,20 @@ def tune_program(
             except BranchError as error:
                 left_out.append(f"{place} was left out, since such a call runs the original function. {error}.")
             else:
-                # Under a time limit, one sample vouches for the import at its signature.
-                if context.deadline == math.inf or example.signature not in vouched:
+                # Under a time limit, only the first sample of each signature is checked against the rival.
+                if context.deadline == math.inf or example.signature not in checked_signatures:
                     rival.check(captures.captured(example), example)
-                    vouched.add(example.signature)
+                    checked_signatures.add(example.signature)
                 kept = replace(example.sample, reference=references.keep(example.sample.reference))
-                # Its outputs must not stay in memory while the next sample runs.
+                # Drop the in-memory reference outputs before the next sample runs.
                 example = replace(example, sample=kept)
                 yield example
 
     given = list(add(samples, "samples"))
     if holdout is None:
-        hidden = choose_holdout(len(given), seed)
-        held = [each for index, each in enumerate(given) if index in hidden]
-        given = [each for index, each in enumerate(given) if index not in hidden]
+        held_indices = choose_holdout(len(given), seed)
+        held = [each for index, each in enumerate(given) if index in held_indices]
+        given = [each for index, each in enumerate(given) if index not in held_indices]
     else:
         held = list(add(holdout, "holdout"))
     split = captures.split(given) if context.target.takes_sizes and not adjuster.integer_only else ()
@@ -103,7 +118,7 @@ def tune_program(
 
     plan = replace(choose_plan(captures.graph, context, adjuster), split=split)
     now = time.monotonic()
-    dispatcher = captures.compile(plan, is_hurried=context.deadline - now < _HURRY * (now - start))
+    dispatcher = captures.compile(plan, is_hurried=context.deadline - now < _HURRY_SHARE * (now - start))
     variants = dispatcher.fixed
     assert context.findings
     keys = [site.key for site in captures.sites]
@@ -113,7 +128,7 @@ def tune_program(
     report = with_sizes(report, dispatcher, (x.call() for x in {x.signature: x for x in (*given, *held)}.values()))
     report = rival.named_in(report)
 
-    # The plan is settled, so Ctrl-C here costs only these figures.
+    # The plan is settled, so Ctrl-C here only loses the report's output comparison and speedup.
     with contextlib.suppress(KeyboardInterrupt):
         context.progress("timing the result", report.runs, report.runs)
         shown = (held or given)[0]
@@ -138,7 +153,10 @@ def compile_program(
     passes: str,
     dynamic: Sequence[Declaration],
 ) -> Tuned:
-    """`levels` is one name for every site that can take it, or names by site id."""
+    """Compiles a program at the given levels, with no search.
+
+    `levels` is one level's name, for every site that can take it, or a dict from site ids to names.
+    """
     for name in [levels] if isinstance(levels, str) else levels.values():
         context.target.require_level(name)
     captures = Captures(program, context, passes, dynamic)

@@ -1,4 +1,8 @@
-"""Measures a saved program's error on new samples, for `motune verify`, and sets up audits of a loaded one."""
+"""Measures a saved program's error on new samples, for `motune verify`.
+
+It also works out the metric and the error budget to use from a saved program's report, both for that command and for
+audits, in which a loaded program compares some of its calls with full precision.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from motune.tuned import dispatcher_of
 
 
 class Verifier:
-    """Compares the compiled program with its IR in the interpreter, one sample at a time."""
+    """Compares a saved program's compiled code with its graph run in the IR interpreter, one sample at a time."""
 
     def __init__(self, contents: Contents, metric: Metric) -> None:
         self._metric = metric
@@ -27,7 +31,7 @@ class Verifier:
         self._scores: dict[int, list[Score]] = defaultdict(list)
 
     def add(self, sample: Any, place: str) -> float:
-        """The error on this sample alone."""
+        """Runs one sample, records its scores, and returns its error. `place` names the sample in error messages."""
         call, expected = self._captures.add(sample, place)
         variant = self._dispatcher.known.get(call.signature) or self._dispatcher.variant(call)
         graph = self._captures.program.capture(call).graph
@@ -45,12 +49,15 @@ class Verifier:
 
     @property
     def error(self) -> float:
-        """Over all the samples so far, as `tune` takes it."""
+        """The error over all the samples so far, pooled in the same way as in `tune`."""
         return max(map(self._metric.pool, self._scores.values()), default=0.0)
 
 
 def recognisable_metric(value: Any) -> Metric:
-    """A report keeps only a metric's name, so a user's function must not pass for the built-in one of its name."""
+    """Validates a `metric` option, and renames a user's function that has the name of a built-in metric.
+
+    A report stores only the metric's name, so the two could not otherwise be told apart.
+    """
     metric = options.metric(value)
     if isinstance(metric, Custom) and metric.name in METRICS:
         metric.name = f"custom {metric.name}"
@@ -58,7 +65,10 @@ def recognisable_metric(value: Any) -> Metric:
 
 
 def audit_of(report: Report, every: int | None, metric: Any) -> Audit | None:
-    """For a loaded program, under the metric and the budget that it was tuned for."""
+    """Returns the `Audit` for a loaded program, with the budget and metric in its report, or None if `every` is None.
+
+    `metric` overrides the report's, and is required if the program was tuned with a custom function.
+    """
     if every is None:
         return None
     if report.budget is None:
@@ -72,7 +82,7 @@ def audit_of(report: Report, every: int | None, metric: Any) -> Audit | None:
 
 
 def criterion(report: Report, metric: Any, budget: float | None) -> tuple[Metric, float]:
-    """The metric and the budget to verify against. Where one is None, it is the report's."""
+    """Returns the metric and the budget to verify against. Each that is None defaults to the report's."""
     if metric is None and report.metric not in (None, *METRICS):
         raise ArgumentError(
             f"{report.program} was tuned under the metric {report.metric!r}, and a saved program holds no code; "
