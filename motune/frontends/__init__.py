@@ -1,4 +1,10 @@
-"""Front ends: each turns one kind of program into graphs."""
+"""Opens a user's program with the right front end, and offers the operations that differ between front ends.
+
+A front end turns a NumPy function, an ONNX model, a PyTorch module or a `.moir` file into IR graphs, behind the
+`Program` protocol. A *signature* is a call's nesting, dtypes, shapes and static values. A *capture* is the program's
+graph for one signature. A *dimension* is an array's axis or an int argument, and a capture that has *named sizes*
+(symbolic values) for some dimensions serves many signatures.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +33,7 @@ from motune.ir.types import DTYPES
 
 
 def open_program(program: object) -> Program:
-    """The front end for a callable, a module, a graph, or the path of a file. A loaded one is already open."""
+    """Returns the `Program` for a callable, a PyTorch module, a graph or a path. A loaded program is returned as is."""
     if isinstance(program, FlatProgram | ModuleProgram | SavedProgram):
         return program
     if isinstance(program, Graph):
@@ -46,12 +52,12 @@ def open_program(program: object) -> Program:
 
 
 def fallback(program: Program) -> Callable[..., Any] | None:
-    """What can run a call that the program's graphs cannot: its Python function, if it still has one."""
+    """Returns the original Python function, to run a call that the graphs cannot, or None if the program has none."""
     return program.fall_back if isinstance(program, FunctionProgram) and program.has_function else None
 
 
 def bind_sample(program: Program, sample: object, place: str) -> Call:
-    """Take a sample apart. `place` names it in errors, as in "samples[2]"."""
+    """Converts a sample, a tuple or dict of arguments, to a `Call`. `place` names it in errors, as in "samples[2]"."""
     if isinstance(sample, Call):
         return sample
     if isinstance(sample, tuple):
@@ -70,7 +76,10 @@ def bind_sample(program: Program, sample: object, place: str) -> Call:
 
 
 def capture_checked(program: Program, call: Call) -> Capture:
-    """The capture for a new signature. Only a trace can differ from its program, so no other is worth a run."""
+    """Captures the graph for a call's signature. If that traces a Python function, it checks the graph against it.
+
+    Only a trace can differ from its program, so no other kind of capture is worth an extra run.
+    """
     capture = program.capture(call)
     if isinstance(program, FunctionProgram):
         program.check(capture, call)
@@ -78,7 +87,10 @@ def capture_checked(program: Program, call: Call) -> Capture:
 
 
 def capture_sized(program: Program, call: Call, names: Mapping[Dimension, str]) -> Capture | None:
-    """The capture with named sizes for these dimensions, if it can have them. Those that it pins are numbers again."""
+    """Captures a graph with named sizes for the dimensions in `names`, or returns None if the program cannot have any.
+
+    A size that the program forces to a single value becomes a plain number again.
+    """
     named, sizes = name_sizes(names, extents_of(program.leaves(call)))
     with assuming(sizes, decides_equality=True) as scope:
         capture = program.capture_sized(call, named)
@@ -91,14 +103,14 @@ def capture_sized(program: Program, call: Call, names: Mapping[Dimension, str]) 
 
 
 def extents(program: Program, capture: Capture) -> Extents:
-    """The dimensions of the calls that a capture takes."""
+    """Returns the value of each dimension in the calls that a capture accepts: a number or an expression of sizes."""
     if isinstance(program, FunctionProgram | SavedProgram) and isinstance(capture, Trace):
         return capture.outline.extents(program.parameters)
     return extents_of({vars(op.operator)["name"]: op.type for op in capture.graph.inputs})
 
 
 def blank_call(program: Program, signature: Any) -> Call | None:
-    """A call with no data of its own, for a program whose graph depends on none."""
+    """Returns a call of this signature with placeholder data, or None if capturing the program needs real data."""
     if isinstance(program, ModuleProgram):
         return program.blank(signature)
     if not isinstance(program, FlatProgram):
@@ -107,13 +119,17 @@ def blank_call(program: Program, signature: Any) -> Call | None:
 
 
 def structure(program: Program, capture: Capture, sizes: Mapping[str, int]) -> Hashable:
-    """Equal for captures whose arguments have the same nesting and static values, whatever their arrays' types."""
+    """Returns a key that is equal for captures whose arguments have the same nesting and static values.
+
+    The arrays' dtypes and shapes do not count. `sizes` gives the values of the capture's named sizes.
+    """
     if isinstance(program, FunctionProgram | SavedProgram) and isinstance(capture, Trace):
         return capture.outline.at(sizes).structure(program.parameters)
     return repr((capture.export.args, capture.export.kwargs)) if isinstance(capture, ModuleImport) else ()
 
 
 def read_graph(path: Path) -> Graph:
+    """Reads and parses a `.moir` file, the IR's text format."""
     if path.suffix != ".moir":
         raise ArgumentError(
             f"{str(path)[:200]!r} is not the path of a .onnx or .moir file; for the text of a graph, call motune.parse"

@@ -1,4 +1,10 @@
-"""Takes a Python call apart into its run-time arrays and the signature that selects a graph."""
+"""Splits a Python call's arguments into the arrays that a graph takes as inputs, and the signature that selects it.
+
+Arguments may nest in tuples, lists and dicts. Each *leaf* has a *path*, such as `params['w'][0]`. Arrays, NumPy scalars
+and floats are run-time inputs. Ints, strings and the like are *static*: the graph is specialised to their values. The
+*signature* is a hashable tuple of the nesting, dtypes, shapes and static values. Binding runs on every call of a tuned
+program, so it must be fast.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +23,7 @@ from motune.ir.types import DTYPE_NAMES, Array, TensorType
 
 #: The name of each dtype that a graph can take, in either byte order.
 ELEMENT_NAMES = DTYPE_NAMES | {dtype.newbyteorder(): name for dtype, name in DTYPE_NAMES.items()}
-#: Other subclasses change what operators mean.
+#: The accepted array classes. Other subclasses of `ndarray` change what operators mean.
 PLAIN_ARRAYS = (np.ndarray, np.memmap)
 
 _STATIC = (int, str, bytes, range, types.NoneType, types.EllipsisType, enum.Enum, type, np.dtype)
@@ -25,19 +31,20 @@ _FUNCTIONS = (np.ufunc, type(np.dot))
 
 
 class _Unsupported(Exception):
-    """Carries a leaf that no graph can take, or a nest past the limits. Only then is it examined, off the hot path."""
+    """Carries an unsupported leaf, or values nested past the limits, so that the message is built off the hot path."""
 
 
 class Parameters:
-    """A function's parameters. However a call spells its arguments, they come out in the parameters' order."""
+    """Binds calls to a function's parameters. Arguments come out in parameter order, however they were passed."""
 
     def __init__(self, declared: Callable[..., Any] | inspect.Signature, name: str) -> None:
         self._name = name
         self.declared = declared if isinstance(declared, inspect.Signature) else _bare_signature(declared)
-        self._spellings: dict[Hashable, tuple[tuple[str, ...], tuple[str, ...]]] = {}
+        self._names_cache: dict[Hashable, tuple[tuple[str, ...], tuple[str, ...]]] = {}
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
-        names, keywords = self._spelling(args, kwargs)
+        """Returns the `Call` for these arguments, or raises an `ArgumentError` that names an unsupported one."""
+        names, keywords = self._argument_names(args, kwargs)
         values = (*args, *[kwargs[keyword] for keyword in keywords]) if kwargs else args
         signature: list[Hashable] = [names]
         arrays: list[Array] = []
@@ -52,17 +59,20 @@ class Parameters:
         return Call(args, kwargs, tuple(signature), arrays)
 
     def named(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """Every argument by its name."""
-        names, keywords = self._spelling(args, kwargs)
+        """Returns the arguments as a dict by parameter name."""
+        names, keywords = self._argument_names(args, kwargs)
         return dict(zip(names, (*args, *(kwargs[keyword] for keyword in keywords)), strict=True))
 
     def leaves(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """Every leaf of the arguments, by its path."""
+        """Returns every leaf of the arguments, by its path."""
         values = self.named(args, kwargs).items()
         return {path: leaf for name, value in values for path, leaf in leaves(value, name).items()}
 
     def map(self, function: Callable[[Any, str], Any], call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The call's arguments with `function(value, path)` for each run-time value, in the inputs' order."""
+        """Returns the call's (args, kwargs) with each run-time input replaced by `function(value, path)`.
+
+        The function is applied in the order of the graph's inputs.
+        """
 
         def replace(leaf: Any, path: str) -> Any:
             return function(leaf, path) if isinstance(leaf, np.ndarray | np.generic | float) else leaf
@@ -72,27 +82,35 @@ class Parameters:
     def map_all(
         self, function: Callable[[Any, str], Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The same for every leaf, static ones included."""
-        _, keywords = self._spelling(args, kwargs)
+        """Returns (args, kwargs) with every leaf, static ones included, replaced by `function(leaf, path)`."""
+        _, keywords = self._argument_names(args, kwargs)
         mapped = [map_leaves(function, value, name) for name, value in self.named(args, kwargs).items()]
         return tuple(mapped[: len(args)]), dict(zip(keywords, mapped[len(args) :], strict=True))
 
-    def _spelling(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """The names of all the arguments and the keywords among them, both in the parameters' order."""
+    def _argument_names(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Returns the names of all the arguments, and of those passed by keyword, both in parameter order.
+
+        The result is cached by the number of positional arguments and the keywords.
+        """
         key = (len(args), *kwargs)
-        if spelling := self._spellings.get(key):
-            return spelling
+        if cached := self._names_cache.get(key):
+            return cached
         try:
             bound = self.declared.bind(*range(len(args)), **{keyword: keyword for keyword in kwargs})
         except TypeError as error:
             raise ArgumentError(f"{self._name}{self.declared}: {error}") from None
         places = {path: leaf for name, value in bound.arguments.items() for path, leaf in leaves(value, name).items()}
-        self._spellings[key] = tuple(places), tuple(leaf for leaf in places.values() if isinstance(leaf, str))
-        return self._spellings[key]
+        self._names_cache[key] = tuple(places), tuple(leaf for leaf in places.values() if isinstance(leaf, str))
+        return self._names_cache[key]
 
 
 def in_order(program: str, names: Sequence[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
-    """The arguments of a program whose inputs are a flat list, each given by position or by name."""
+    """Returns the arguments in the order of `names`, for a program whose inputs are a flat list.
+
+    Each may be passed by position or by name. `program` is the program's name, for the error message.
+    """
     if not kwargs and len(args) == len(names):
         return list(args)
     if len(args) > len(names) or set(kwargs) != set(names[len(args) :]):
@@ -102,7 +120,7 @@ def in_order(program: str, names: Sequence[str], args: tuple[Any, ...], kwargs: 
 
 
 def require_array(value: Any, place: str, wanted: object) -> Array:
-    """Refuses an input that no graph can take. `wanted` is the type that the program declares for it."""
+    """Returns `value` if it is a supported array. Otherwise the error names its `place` and the `wanted` type."""
     if not isinstance(value, np.ndarray):
         raise ArgumentError(f"{place} is of type {type(value).__name__}; pass an array of {wanted}")
     if type(value) not in PLAIN_ARRAYS or value.dtype not in ELEMENT_NAMES:
@@ -111,12 +129,13 @@ def require_array(value: Any, place: str, wanted: object) -> Array:
 
 
 def flat_signature(arrays: Sequence[Array | TensorType]) -> Hashable:
-    """That of a program whose inputs are a flat list."""
+    """Returns the signature of a call to a program whose inputs are a flat list of arrays."""
     return ((), *[(ELEMENT_NAMES[array.dtype], array.shape) for array in arrays])
 
 
 def _flatten(values: Collection[Any], signature: list[Hashable], arrays: list[Array], depth: int = 0) -> None:
-    # The signature has the names, and then one entry for each value.
+    """Walks nested values depth first, and appends an entry for each to `signature` and each input to `arrays`."""
+    # The signature's first entry holds the names, and so does not count towards the limit.
     if depth > MAX_DEPTH or len(signature) - 1 + len(values) > MAX_ENTRIES:
         raise _Unsupported(values)
     for value in values:
@@ -140,14 +159,17 @@ def _flatten(values: Collection[Any], signature: list[Hashable], arrays: list[Ar
 
 
 def _typed(value: Any) -> tuple[Any, ...]:
-    """Tells apart values that are equal and yet compute differently, as 2 and 2.0 do, or 0.0 and −0.0."""
+    """Returns a key that tells apart values which are equal but compute differently, such as 2 and 2.0, or ±0.0."""
     if isinstance(value, tuple):
         return tuple, *map(_typed, value)
     return type(value), repr(value) if isinstance(value, float | complex | np.floating | range) else value
 
 
 def without_classes(signature: Any) -> Hashable:
-    """A signature in which a named tuple goes by its name and fields, since its class does not outlive its process."""
+    """Returns the signature with each named tuple's class replaced by its name and fields.
+
+    A saved program needs this form, since a class does not outlive its process.
+    """
 
     def plain(entry: Any) -> Any:
         is_named = type(entry) is tuple and isinstance(entry[0], type) and is_named_tuple(entry[0])
@@ -164,7 +186,7 @@ def is_static(value: Any) -> bool:
 
 
 def why_unsupported(value: Any) -> str:
-    """The end of a sentence about a value that no graph can take."""
+    """Explains why no graph can take a value, as text that continues "the argument x ..."."""
     kind = type(value)
     if kind in PLAIN_ARRAYS or issubclass(kind, np.generic):
         return f"has dtype {value.dtype}; convert it to float32, float64, their complex types, an integer type or bool"
@@ -177,7 +199,7 @@ def why_unsupported(value: Any) -> str:
 
 
 def _bare_signature(function: Callable[..., Any]) -> inspect.Signature:
-    """The signature without annotations and default values, which may be large or may not pickle."""
+    """Returns a function's `inspect.Signature` without annotations and defaults, which may be large or not pickle."""
     try:
         parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
         if hasattr(function, "__wrapped__") and all(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):

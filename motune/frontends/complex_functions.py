@@ -1,4 +1,8 @@
-"""Functions of a complex value, written with those of its parts. They follow NumPy at finite values."""
+"""Expands elementwise functions of a complex value, such as `exp` and `sqrt`, into IR ops on its two real parts.
+
+A front end looks a NumPy ufunc up in `FORMULAS` as it builds a graph. The results match NumPy's for finite values.
+`a.plus_i(b)` builds a + ib.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ import numpy as np
 from motune.frontends.decompositions import integer_power
 from motune.ir.builder import Value, where
 
-#: NumPy too multiplies out a whole exponent below this.
+#: A constant integer exponent below this in magnitude is expanded into multiplications, as NumPy does.
 _MAX_WHOLE_POWER = 100
 
 
@@ -28,13 +32,17 @@ def _log(z: Value) -> Value:
 
 
 def _sqrt(z: Value) -> Value:
-    """The larger part comes from a sum, and the smaller from a quotient, so nothing cancels."""
+    """Returns the principal square root.
+
+    Its larger part comes from a sum and its smaller from a quotient, so nothing cancels.
+    """
     large = (abs(z.real) * 0.5 + abs(z) * 0.5).apply("sqrt")
     small, is_right = where(large > 0, abs(z.imag) / (2 * large), large), z.real >= 0
     return where(is_right, large, small).plus_i(where(is_right, small, large).apply("copysign", z.imag))
 
 
 def _power(z: Value, w: Value) -> Value:
+    """Returns z ** w, by multiplications for a small constant integer w, and otherwise as exp(w log z)."""
     known = w.array
     if known is not None and not known.ndim and known == np.round(known.real) and abs(known) < _MAX_WHOLE_POWER:
         return integer_power(z if known.real >= 0 else 1 / z, int(abs(known)))
@@ -43,11 +51,13 @@ def _power(z: Value, w: Value) -> Value:
 
 
 def _product_of_parts(first: str, second: str, third: str, fourth: str, sign: int) -> Callable[[Value], Value]:
+    """Returns the function that maps x + iy to first(x) second(y) + i sign third(x) fourth(y)."""
     return lambda z: (z.real.apply(first) * z.imag.apply(second)).plus_i(
         z.real.apply(third) * z.imag.apply(fourth) * sign
     )
 
 
+#: For each ufunc, the function that builds it from complex operands.
 FORMULAS: dict[np.ufunc, Callable[..., Value]] = {
     np.absolute: abs,
     np.conjugate: Value.conj,

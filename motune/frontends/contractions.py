@@ -1,4 +1,9 @@
-"""What the front ends share of `einsum`: its subscripts, and matrix products in a cheap order."""
+"""Lowers `einsum` to matrix products, for the front ends that have it.
+
+`parsed` reads the subscripts, `factors_of` pairs each operand with its *labels* (a letter for each axis), and
+`multiplied` contracts those factors two at a time in a cheap order. Each matrix product becomes a *site*, whose
+precision motune tunes. The front end supplies the site's *key*, which identifies it across captures of the program.
+"""
 
 from __future__ import annotations
 
@@ -16,32 +21,36 @@ from motune.ir.ops import MatMul
 from motune.ir.sizes import current, same
 from motune.ir.types import Shape, broadcast_shapes
 
-#: The letter of each integer label. They sort as the integers do, which decides an implicit result's axes.
+#: The letter for each integer label. Letters sort as the integers do, which decides the axes of an implicit result.
 LETTERS = string.ascii_uppercase + string.ascii_lowercase
-#: Up to this many operands every order is tried, and beyond it NumPy's greedy search is.
+#: Up to this many operands, every contraction order is tried. Beyond it, NumPy's greedy search is used.
 _MAX_EXHAUSTIVE = 5
 
 
 @dataclass(frozen=True)
 class Factor:
-    """An operand, or the product of several. It has no axis of extent 1, so nothing broadcasts."""
+    """An operand of an einsum, or the product of several, with a label for each axis.
+
+    It has no axis of extent 1, so nothing broadcasts.
+    """
 
     value: Value
     labels: str
-    #: One bit for each of the call's operands that went into it.
+    #: A bit mask of the einsum's operands that have been multiplied into this factor.
     members: int
+    #: The names of the program's constants that the operand comes from. They go into the site's key.
     origins: frozenset[str] = frozenset()
 
     def extents(self, labels: Iterable[str]) -> tuple[int, ...]:
         return tuple(self.value.shape[self.labels.index(label)] for label in labels)
 
     def ordered(self, labels: str) -> Value:
-        """The value with these axes, which have extent 1 where it lacks them."""
+        """Returns the value with its axes in the order of `labels`, and an axis of extent 1 for each label it lacks."""
         moved = self.value.transpose(self.labels.index(x) for x in labels if x in self.labels)
         return moved.reshape(self.extents(x)[0] if x in self.labels else 1 for x in labels)
 
     def summed(self, kept: str) -> Factor:
-        """The sum over every other label."""
+        """Returns the factor summed over every axis whose label is not in `kept`."""
         axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
         total = self.value.reduce("add", axes).squeeze(axes)
         return Factor(total, _among(self.labels, kept), self.members) if axes else self
@@ -50,7 +59,10 @@ class Factor:
 def factors_of(
     operands: Sequence[Value], subscripts: Sequence[str], origins: Sequence[frozenset[str]] = ()
 ) -> list[Factor]:
-    """The operands without their axes of extent 1. Raises `IRError` unless those of each label broadcast."""
+    """Wraps each operand as a `Factor`, without its axes of extent 1.
+
+    Raises `IRError` if the extents of some label do not broadcast.
+    """
     axes = [[*zip(labels, x.shape, strict=True)] for x, labels in zip(operands, subscripts, strict=True)]
     extents, factors = dict[str, int](), []
     for label, n in itertools.chain(*axes):
@@ -61,27 +73,32 @@ def factors_of(
     return factors
 
 
-#: The key of the site that multiplies two factors.
+#: A callback that returns the site key for the product of two factors.
 SiteKey = Callable[[Factor, Factor], str]
 
 
 def _among(labels: str, others: str) -> str:
+    """Returns the labels that are also in `others`, in their order."""
     return "".join(label for label in labels if label in others)
 
 
 def without(labels: str, others: str) -> str:
+    """Returns the labels that are not in `others`, in their order."""
     return "".join(label for label in labels if label not in others)
 
 
-def _pair(a: Factor, b: Factor, kept: str, site_key: SiteKey) -> Factor:
-    """The product of two factors, summed over all but the `kept` labels, which give the order that is wanted."""
+def _contract_pair(a: Factor, b: Factor, kept: str, site_key: SiteKey) -> Factor:
+    """Multiplies two factors, and sums over the labels that are not in `kept`, usually as one batched `MatMul`.
+
+    The order of `kept` is the preferred order of the result's axes, and decides which factor goes on the left.
+    """
     a, b = a.summed(kept + b.labels), b.summed(kept + a.labels)
     rows, columns = without(a.labels, b.labels), without(b.labels, a.labels)
     if rows and columns and kept.index(columns[-1]) < kept.index(rows[-1]):
         a, b, rows, columns = b, a, columns, rows
     shared, members = _among(a.labels, b.labels), a.members | b.members
     batch, depth = _among(shared, kept), without(shared, kept)
-    # Without a sum there is nothing to tune, and a batch of dot products reads each element once.
+    # Use elementwise ops if nothing is summed, or for a batch of dot products, which reads each element only once.
     if not depth or (batch and not rows and not columns):
         labels = a.labels + columns
         return Factor(a.ordered(labels) * b.ordered(labels), labels, members).summed(kept)
@@ -94,13 +111,17 @@ def _pair(a: Factor, b: Factor, kept: str, site_key: SiteKey) -> Factor:
     return Factor(value.reshape(a.extents(batch + rows) + b.extents(columns)), batch + rows + columns, members)
 
 
-def _order(factors: Sequence[Factor], result: str) -> list[tuple[int, ...]]:
-    """Which of the remaining factors to multiply at each step. Their product goes to the end of the list."""
+def _contraction_order(factors: Sequence[Factor], result: str) -> list[tuple[int, ...]]:
+    """Returns the contraction path: for each step, the indices of the remaining factors to multiply.
+
+    As in `np.einsum_path`, those leave the list, and their product is appended to it.
+    """
     if len(factors) <= 2:
         return [tuple(range(len(factors)))]
     subscripts = f"{','.join(x.labels for x in factors)}->{result}"
     search = "optimal" if len(factors) <= _MAX_EXHAUSTIVE else "greedy"
-    # By default NumPy allows no intermediate larger than an operand, and rather loops over three at once.
+    # Lift NumPy's memory limit. By default it allows no intermediate larger than an operand, and contracts three at
+    # once instead.
     options = {"optimize": (search, 2**62)}
     operands = (np.empty(tuple(map(current, x.value.shape)), np.dtype([])) for x in factors)
     path: list[Any] = np.einsum_path(subscripts, *operands, **options)[0]  # type: ignore[arg-type]
@@ -108,21 +129,28 @@ def _order(factors: Sequence[Factor], result: str) -> list[tuple[int, ...]]:
 
 
 def multiplied(factors: Sequence[Factor], result: str, site_key: SiteKey) -> tuple[Factor, list[int]]:
-    """The product of all the factors, and the members of each product on the way to it."""
+    """Contracts all the factors. Returns the final factor, and the `members` mask of each pairwise product in turn.
+
+    `result` has the labels to keep. The caller still has to order the final axes and, if there was only one factor, to
+    sum over the other labels.
+    """
     groups = []
-    for step in _order(factors, _among(result, "".join(x.labels for x in factors))):
+    for step in _contraction_order(factors, _among(result, "".join(x.labels for x in factors))):
         product, *waiting = (factors[i] for i in sorted(step))
         factors = [x for i, x in enumerate(factors) if i not in step]
         while waiting:
             other, *waiting = waiting
-            product = _pair(product, other, result + "".join(x.labels for x in (*waiting, *factors)), site_key)
+            product = _contract_pair(product, other, result + "".join(x.labels for x in (*waiting, *factors)), site_key)
             groups.append(product.members)
         factors = [*factors, product]
     return factors[0], groups
 
 
 def parsed(subscripts: str, shapes: Sequence[Shape]) -> tuple[list[str], str]:
-    """The labels of each operand and of the result, with letters for the axes under an ellipsis."""
+    """Parses einsum subscripts into the labels of each operand and those of the result.
+
+    An ellipsis is replaced by unused letters. Raises `ValueError` if the subscripts do not fit the shapes.
+    """
     left, arrow, result = subscripts.partition("->")
     terms = left.split(",")
     if len(terms) != len(shapes):

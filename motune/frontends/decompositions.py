@@ -1,6 +1,8 @@
-"""Functions that several front ends have and the IR lacks, each written once in the IR's operators.
+"""Builds common array functions that the IR lacks, such as softmax, padding and argmax, from its primitive ops.
 
-A front end deals with its own conventions first: it settles dtypes, checks arguments and makes axes non-negative.
+The NumPy and ONNX front ends share these. Each function adds ops to the graph that its operands belong to. The caller
+first applies its own conventions: it settles dtypes, checks arguments and makes axes non-negative. Reductions keep the
+reduced axes, with extent 1.
 """
 
 from __future__ import annotations
@@ -16,17 +18,17 @@ from motune.ir.types import INDEX, Shape, TensorType
 
 
 def positions(builder: GraphBuilder, count: int) -> Value:
-    """`np.arange(count)`, made of ops, so that a long one need not be a constant."""
+    """Builds `np.arange(count)` as a running sum of ones, so that a long one need not be stored as a constant."""
     return builder.literal(1, INDEX).broadcast([count]).then(Scan("add", 0)) - 1
 
 
 def grid(builder: GraphBuilder, shape: Shape) -> list[Value]:
-    """`np.indices(shape, sparse=True)`."""
+    """Builds `np.indices(shape, sparse=True)`."""
     return [positions(builder, n).reshape(replaced((1,) * len(shape), axis, n)) for axis, n in enumerate(shape)]
 
 
 def diagonals(builder: GraphBuilder, rows: int, columns: int) -> Value:
-    """The number of each element's diagonal in a matrix, as an op of two vectors."""
+    """Builds the matrix of column index minus row index, which numbers each element's diagonal."""
     return positions(builder, columns) - positions(builder, rows).unsqueeze(1)
 
 
@@ -36,7 +38,7 @@ def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
 
 
 def integer_power(x: Value, count: int) -> Value:
-    """By repeated squaring, for a count of at least 0."""
+    """Builds `x ** count` by repeated squaring, for a count of at least 0."""
     if count <= 1:
         return x if count else x.alike(1).broadcast(x.shape)
     half = integer_power(x, count // 2)
@@ -48,12 +50,12 @@ def sigmoid(x: Value) -> Value:
 
 
 def mean(x: Value, axes: Sequence[int], ddof: float = 0) -> Value:
-    """For floats. The axes stay, here and below, with extent 1."""
+    """Builds the mean of a float array over the axes. The divisor is the element count minus `ddof`."""
     return x.reduce("add", axes) / max(x.count(axes) - ddof if ddof else x.count(axes), 0)
 
 
 def norm(x: Value, order: float, axes: Sequence[int]) -> Value:
-    """`np.linalg.vector_norm`."""
+    """Builds `np.linalg.vector_norm`."""
     if order == 2:
         return (x * x).reduce("add", axes).apply("sqrt")
     if order == 0:
@@ -69,14 +71,16 @@ def softmax(x: Value, axes: Sequence[int]) -> Value:
 
 
 def finite_or_zero(peak: Value) -> Value:
-    """What to subtract before `exp`. Taking away an infinity would make NaNs."""
+    """Replaces a non-finite maximum by 0, so that subtracting it before `exp` makes no NaNs."""
     return where(peak.is_finite, peak, 0)
 
 
 def log_softmax(x: Value, axes: Sequence[int], keeps_remainder: bool = False) -> Value:
-    """With `keeps_remainder`, the peak's term of 1 stays out of the sum, where it would round a tiny remainder away.
+    """Builds the logarithm of the softmax over the axes.
 
-    ONNX's tests ask for that, and SciPy gives 0 there. It costs a second sum, and a comparison for the guard to watch.
+    With `keeps_remainder`, the maximum's term of 1 is left out of the sum and `log1p` is used, so that tiny other terms
+    are not rounded away. ONNX's tests require that, whereas SciPy gives 0 there. It costs a second sum, and a
+    comparison that the run-time accuracy guard has to monitor.
     """
     shifted = x - finite_or_zero(x.reduce("maximum", axes)) if x.size else x
     if not keeps_remainder:
@@ -87,15 +91,19 @@ def log_softmax(x: Value, axes: Sequence[int], keeps_remainder: bool = False) ->
 
 
 def arg_extreme(x: Value, function: str, axes: Sequence[int], last: bool = False) -> Value:
-    """The first or last index of the "maximum" or "minimum", in C order over the axes. A NaN beats any number."""
+    """Builds argmax or argmin, for a `function` of "maximum" or "minimum", as a C-order index over the axes.
+
+    A tie goes to the first index, or with `last` to the last. A NaN beats any number.
+    """
     is_best = x.apply("equal", x.reduce(function, axes)) | x.is_nan
-    # A sum of one vector for each axis, where the indices themselves would be as large as the array.
+    # The index is a broadcast sum of one vector per axis, so no index array as large as `x` is stored.
     grids = [positions(x.builder, x.shape[axis]).reshape(replaced((1,) * x.rank, axis, x.shape[axis])) for axis in axes]
     places = flat_index(grids or [x.builder.literal(0, INDEX)], [x.shape[axis] for axis in axes])
     return where(is_best, places, 0 if last else x.count(axes)).reduce("maximum" if last else "minimum", axes)
 
 
 def flat_index(coordinates: Sequence[Value], shape: Sequence[int]) -> Value:
+    """Builds the C-order offset of the coordinates in an array of this shape, like `np.ravel_multi_index`."""
     offsets = coordinates[0]
     for coordinate, extent in zip(coordinates[1:], shape[1:], strict=True):
         offsets = offsets * extent + coordinate
@@ -103,21 +111,23 @@ def flat_index(coordinates: Sequence[Value], shape: Sequence[int]) -> Value:
 
 
 def is_index(indices: Value, extent: int) -> Value:
-    """Whether each is in range, counted from either end."""
+    """Builds a mask of the indices that are in range, where a negative one counts from the end."""
     return (indices >= -extent) & (indices < extent)
 
 
 def from_start(indices: Value, extent: int) -> Value:
+    """Converts negative indices, which count from the end, to non-negative ones."""
     return where(indices < 0, indices + extent, indices)
 
 
 def gather(x: Value, axis: int, indices: Value) -> Value:
-    """`np.take`, for indices that are in range and not negative."""
+    """Builds `np.take`, for indices that are in range and not negative."""
     items, count = x.move_axis(axis, 0).then(Take(), indices), indices.rank
     return items.transpose((*range(count, count + axis), *range(count), *range(count + axis, items.rank)))
 
 
 def concatenate(parts: Sequence[Value], axis: int) -> Value:
+    """Builds `np.concatenate`, by writing each part into an array of zeros."""
     first, axis = parts[0], parts[0].axis(axis)
     lead, *others = ((part.rank, *part.shape[:axis], *part.shape[axis + 1 :]) for part in parts)
     fits = all(other == lead for other in others)
@@ -130,13 +140,16 @@ def concatenate(parts: Sequence[Value], axis: int) -> Value:
 
 
 def append(old: Value, new: Value, axis: int) -> Value:
-    """Joins a cache and its new entries. One of a named length can then grow in place."""
+    """Concatenates new entries onto a cache, such as attention's keys.
+
+    If the cache's length is a run-time size, this uses the `Append` op, so that the cache can grow in place.
+    """
     axis = old.axis(axis)
     return old.then(Append(axis), new) if is_symbolic(old.shape[axis]) else concatenate([old, new], axis)
 
 
 def completed(shape: Sequence[int], type: TensorType) -> Shape:
-    """The shape of a reshape, with its -1 worked out."""
+    """Returns the target shape of a reshape of `type`, with any -1 replaced by the inferred extent."""
     if -1 not in shape:
         return tuple(shape)
     others = -math.prod(shape)
@@ -145,6 +158,7 @@ def completed(shape: Sequence[int], type: TensorType) -> Shape:
 
 
 def pad(x: Value, before: Sequence[int], after: Sequence[int], fill: Operand) -> Value:
+    """Pads each axis with `before` and `after` copies of the constant `fill`."""
     shape = tuple(map(sum, zip(before, x.shape, after, strict=True)))
     return x if shape == x.shape else x.alike(fill).broadcast(shape).updated(before, x)
 
@@ -166,17 +180,21 @@ def pad_with_copies(x: Value, axis: int, before: int, after: int, mode: str) -> 
 
 
 def tile(x: Value, repeats: Sequence[int]) -> Value:
+    """Builds `np.tile`, with one count in `repeats` for each axis."""
     pairs = list(zip(repeats, x.shape, strict=True))
     spaced = x.reshape(each for extent in x.shape for each in (1, extent))
     return spaced.broadcast(itertools.chain(*pairs)).reshape(map(math.prod, pairs))
 
 
 def repeat(x: Value, axis: int, count: int) -> Value:
-    """`np.repeat`, with one count for every element."""
+    """Builds `np.repeat`, with the same count for every element."""
     copies = x.unsqueeze(axis + 1).broadcast(replaced(x.shape, axis, x.shape[axis], count))
     return copies.reshape(replaced(x.shape, axis, x.shape[axis] * count))
 
 
 def split(sizes: Iterable[int]) -> list[Span]:
-    """The indices of consecutive parts of an axis. A front end slices by them, since NumPy's parts are views."""
+    """Returns the index range of each consecutive part of an axis, given the parts' sizes.
+
+    The front end does the slicing itself, since in NumPy the parts are views.
+    """
     return [Span(start, stop - start) for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0))]

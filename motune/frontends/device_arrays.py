@@ -1,4 +1,9 @@
-"""Passes arrays that are on a GPU through a call. The front ends see stand-ins, which have a type and no data."""
+"""Lets a tuned program take and return GPU arrays, though the front ends only understand NumPy arrays.
+
+Each GPU array (any DLPack object in CUDA memory) is swapped for a *stand-in*: a NumPy array of zeros with the same
+dtype and shape, which takes no memory. The front end binds the arguments and rebuilds the results on stand-ins, while
+the compiled code runs on the real arrays.
+"""
 
 from __future__ import annotations
 
@@ -13,22 +18,24 @@ from motune.frontends.arguments import ELEMENT_NAMES, why_unsupported
 from motune.frontends.nesting import map_leaves, why_too_large
 from motune.ir.types import Array
 
-#: DLPack's numbers for CUDA memory, plain and managed.
+#: DLPack's device types for plain and for managed CUDA memory.
 _ON_GPU = (2, 13)
 
 Arguments = tuple[tuple[Any, ...], Mapping[str, Any]]
 
 
 class StandIns:
-    """For one call."""
+    """The mapping between one call's GPU arrays and their stand-ins. It is false if the call has no GPU array."""
 
     def __init__(self, device: Device, arguments: Arguments) -> None:
         self._device = device
+        #: The pair of a stand-in and its GPU array, by the id of the stand-in.
         self._arrays: dict[int, tuple[Array, Any]] = {}
-        #: By the id of an argument, so that one that is passed twice is still one object.
+        #: Each stand-in by the id of its argument, so that an array that is passed twice gets a single one.
         self._borrowed: dict[int, Array] = {}
         self._has_host_tensor = False
-        #: With a stand-in for each array that is on the GPU. A nest past the limits is left for binding to refuse.
+        #: The arguments, with a stand-in for each GPU array. Ones nested past the limits are left for binding to
+        #: refuse.
         self.arguments: Arguments = arguments if why_too_large(arguments) else map_leaves(self._borrow, arguments)
         if self._arrays and self._has_host_tensor:
             raise ArgumentError(
@@ -39,20 +46,24 @@ class StandIns:
         return bool(self._arrays)
 
     def real(self, leaf: Any) -> Any:
-        """What a stand-in is for, and anything else as it is."""
+        """Returns the GPU array behind a stand-in. Any other value is returned unchanged."""
         return self._arrays[id(leaf)][1] if id(leaf) in self._arrays else leaf
 
     def on_host(self) -> Arguments:
-        """With copies of the data, for a trace."""
-        copies = {id(hollow): self._device.to_host(self.real(hollow)) for hollow in self._borrowed.values()}
+        """Returns the arguments with each GPU array copied to a NumPy array, since tracing needs the real data."""
+        copies = {
+            id(placeholder): self._device.to_host(self.real(placeholder)) for placeholder in self._borrowed.values()
+        }
         arguments: Arguments = map_leaves(lambda x, _: copies.get(id(x), x), self.arguments)
         return arguments
 
     def for_results(self, results: Sequence[Any]) -> list[Array]:
-        """Scalars are on the host already."""
+        """Returns the results with a stand-in for each GPU array. Scalars are NumPy arrays already, and stay."""
         return [x if isinstance(x, np.ndarray) else self._stand_in(x) for x in results]
 
     def restored(self, returned: Any) -> Any:
+        """Swaps the stand-ins in a nested return value back to GPU arrays. A view of a stand-in is an error."""
+
         def restore(leaf: Any, path: str) -> Any:
             is_view = isinstance(leaf, np.ndarray) and any(np.shares_memory(leaf, x) for x, _ in self._arrays.values())
             if is_view and id(leaf) not in self._arrays:
@@ -64,21 +75,22 @@ class StandIns:
         return map_leaves(restore, returned, "result")
 
     def _borrow(self, leaf: Any, path: str) -> Any:
+        """Returns the stand-in for a GPU argument, whose memory is borrowed, not copied. Other leaves pass through."""
         if isinstance(leaf, np.ndarray) or not hasattr(leaf, "__dlpack_device__"):
             return leaf
         if leaf.__dlpack_device__()[0] not in _ON_GPU:
-            # A module would answer it with tensors over the stand-ins, which are zeros.
+            # Noted so that a mix is refused: a PyTorch module would return CPU tensors of the stand-ins' zeros.
             self._has_host_tensor = True
             return leaf
         if id(leaf) not in self._borrowed:
             self._borrowed[id(leaf)] = self._stand_in(self._device.borrow(leaf))
-        hollow = self._borrowed[id(leaf)]
-        # A front end may convert another dtype, as ONNX's does a half type. It would then copy the stand-in's zeros.
-        if hollow.dtype not in ELEMENT_NAMES:
-            raise ArgumentError(f"an argument on the GPU {why_unsupported(hollow)}")
-        return hollow
+        placeholder = self._borrowed[id(leaf)]
+        # Refuse other dtypes. A front end may convert one, as ONNX's does float16, and would copy the stand-in's zeros.
+        if placeholder.dtype not in ELEMENT_NAMES:
+            raise ArgumentError(f"an argument on the GPU {why_unsupported(placeholder)}")
+        return placeholder
 
     def _stand_in(self, array: Any) -> Array:
-        hollow = np.broadcast_to(np.zeros((), array.dtype), array.shape)
-        self._arrays[id(hollow)] = hollow, array
-        return hollow
+        placeholder = np.broadcast_to(np.zeros((), array.dtype), array.shape)
+        self._arrays[id(placeholder)] = placeholder, array
+        return placeholder

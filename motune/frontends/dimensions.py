@@ -1,4 +1,10 @@
-"""A call's dimensions, which are its arrays' axes and its Python ints, and the patterns of them that a graph takes."""
+"""Describes the dimensions of a call, and matches them against the symbolic shapes that a graph accepts.
+
+A *dimension* is one axis of an array argument, or a Python int argument. A *named size* is a symbolic variable that
+stands for dimensions in a graph, so that one compiled graph serves many shapes. A call's *signature* is the tuple of
+its nesting, dtypes, shapes and static values, and its *family* is the signature without the dimensions' values.
+Arguments may nest, so each *leaf* (array or scalar) is identified by a *path* such as `params['w'][0]`.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +18,11 @@ from motune.ir.sizes import Condition, Size, Sizes, names_in, same, substituted
 
 
 class Dimension(NamedTuple):
+    """Identifies one axis of an array argument, or one int argument."""
+
     #: The path of a leaf among the arguments.
     argument: str
-    #: None for an int.
+    #: The array's axis, or None if the argument is an int.
     axis: int | None
 
     def __str__(self) -> str:
@@ -26,7 +34,7 @@ Extents = Mapping[Dimension, int]
 
 
 def extents_of(leaves: Mapping[str, Any]) -> dict[Dimension, int]:
-    """Of a call's leaves by their paths. Anything with a shape may stand for an array."""
+    """Returns the value of every dimension, given a call's leaves by path. Anything with a `shape` is an array."""
     found = {}
     for path, leaf in leaves.items():
         if type(leaf) in (int, Size):
@@ -37,11 +45,12 @@ def extents_of(leaves: Mapping[str, Any]) -> dict[Dimension, int]:
 
 
 def shape_at(extents: Extents, argument: str, shape: Sequence[int]) -> tuple[int, ...]:
+    """Returns an argument's shape, with the value from `extents` for each axis that is listed there."""
     return tuple(extents.get(Dimension(argument, axis), extent) for axis, extent in enumerate(shape))
 
 
 def split_signature(signature: Any) -> tuple[Hashable, list[int]]:
-    """A signature's family, which is all of it but its dimensions, and the values of those."""
+    """Splits a signature into its family and the values of its dimensions, in order."""
     family, numbers = [signature[0]], list[int]()
     for entry in signature[1:]:
         if type(entry) is tuple and type(entry[0]) is str:
@@ -66,18 +75,21 @@ def join_signature(family: Any, numbers: Iterable[int]) -> Hashable:
 
 
 class Declaration(NamedTuple):
-    """Says ahead that some dimensions will change from call to call."""
+    """A statement, by the user's `dynamic=` option or by a model, that some dimensions will change between calls."""
 
     #: A leaf's path, or that of a container of leaves.
     argument: str
-    #: None for all of an array's, or for an int.
+    #: The axis. None means all of an array's axes, or an int.
     axis: int | None
-    #: Dimensions of one name are meant to be equal. It is empty if there is none.
+    #: The size's name, or "" for none. Dimensions with the same name are meant to be equal.
     name: str
 
 
 def declared(declarations: Iterable[Declaration], extents: Extents, strict: bool = False) -> dict[Dimension, str]:
-    """The name of each dimension that is declared. With `strict`, a declaration that fits none is an error."""
+    """Returns the dimensions that the declarations cover, each with its declared name.
+
+    With `strict`, a declaration that covers no dimension is an error.
+    """
     ranks = {each.argument: (each.axis or 0) + 1 for each in extents}
     names = {}
     for argument, axis, name in declarations:
@@ -94,7 +106,7 @@ def declared(declarations: Iterable[Declaration], extents: Extents, strict: bool
 
 
 def contradiction(names: Mapping[Dimension, str], extents: Extents) -> str | None:
-    """How two dimensions of one name differ, if any do."""
+    """Returns a message if two dimensions with the same name have different values, and otherwise None."""
     firsts: dict[str, Dimension] = {}
     for each, name in names.items():
         if name and extents[first := firsts.setdefault(name, each)] != extents[each]:
@@ -103,7 +115,11 @@ def contradiction(names: Mapping[Dimension, str], extents: Extents) -> str | Non
 
 
 def name_sizes(names: Mapping[Dimension, str], extents: Extents) -> tuple[dict[Dimension, int], Sizes]:
-    """A named size for each of these dimensions. Those that agree in both their name and their value share one."""
+    """Creates a named size for each dimension in `names`. Dimensions with the same name and value share one.
+
+    Returns each dimension's size, and a `Sizes` with their values in this call. Names are made into unique identifiers,
+    and an unnamed dimension's is derived from its path and axis.
+    """
     given: dict[tuple[object, int], str] = {}
     for each, name in names.items():
         if (key := (name or each, extents[each])) not in given:
@@ -117,17 +133,25 @@ def name_sizes(names: Mapping[Dimension, str], extents: Extents) -> tuple[dict[D
 
 
 class Pattern:
-    """The calls of one family that a graph takes. Each named size is read from one dimension, and the rest must fit."""
+    """The dimensions that a graph accepts within one family, each as a number or an expression of named sizes.
+
+    To match a call, each named size takes its value from one dimension, its *source*. Every other dimension must then
+    equal its expression, and the conditions in `sizes` must hold.
+    """
 
     def __init__(self, extents: Extents, sizes: Sizes) -> None:
         self.dimensions, self.extents, self.sizes = [*extents], [*extents.values()], sizes
-        #: The index of the dimension that gives each name its value.
+        #: The index of each named size's source dimension.
         self.sources = {name: self._source(name) for name in sizes.names}
+        # Many dimensions have the same expression, so `match` evaluates each distinct one only once.
         self._distinct = [*dict.fromkeys(self.extents)]
-        self._kinds = [*map(self._distinct.index, self.extents)]
+        self._distinct_index = [*map(self._distinct.index, self.extents)]
 
     def _source(self, name: str) -> int:
-        """A dimension that is the name itself. One that must be a multiple of 4 is `4*(n//4)`, which does as well."""
+        """Returns the index of the dimension to read a named size from: the simplest one that equals the size.
+
+        An extent that must be a multiple of 4 is written `4*(n//4)`, and also serves as the source of `n`.
+        """
         example = dict(self.sizes.values)
         alone = [n for n, x in enumerate(self.extents) if {*names_in(x)} == {name}]
         if not (found := [n for n in alone if substituted(self.extents[n], example) == example[name]]):
@@ -135,20 +159,20 @@ class Pattern:
         return min(found, key=lambda n: len(str(self.extents[n])))
 
     def match(self, numbers: list[int]) -> dict[str, int] | None:
-        """The values of the named sizes, if the dimensions fit."""
+        """Returns the values of the named sizes if a call's dimensions, `numbers`, fit the pattern, or else None."""
         values = {name: numbers[source] for name, source in self.sources.items()}
         expected = substituted(tuple(self._distinct), values)
-        fits = [*map(expected.__getitem__, self._kinds)] == numbers and all(n >= 0 for n in values.values())
+        fits = [*map(expected.__getitem__, self._distinct_index)] == numbers and all(n >= 0 for n in values.values())
         return values if fits and not self.sizes.broken_by(values) else None
 
     @property
     def variables(self) -> list[str]:
-        """A name for each dimension's value. That of a source is its size's own."""
+        """A variable name for each dimension. A source has its size's name, and any other has `#index#`."""
         names = {source: name for name, source in self.sources.items()}
         return [names.get(index, f"#{index}#") for index in range(len(self.extents))]
 
     def requirements(self, more: Iterable[Condition] = ()) -> dict[Condition, str]:
-        """All that a call must meet, as conditions on the `variables`, each with its words for the user."""
+        """Returns every condition on the `variables` that a call must meet, including `more`, each with its message."""
         found = {}
         for variable, dimension, extent in zip(self.variables, self.dimensions, self.extents, strict=True):
             if not same(gap := Size.named(variable) - extent, 0):
@@ -162,7 +186,7 @@ class Pattern:
         return found
 
     def objections(self, numbers: Sequence[int]) -> list[str]:
-        """Why the dimensions do not fit."""
+        """Returns a message for each requirement that a call's dimensions break."""
         values = dict(zip(self.variables, numbers, strict=True))
         places = dict(zip(self.variables, self.dimensions, strict=True))
         broken = {each: text for each, text in self.requirements().items() if not each.holds(values)}
@@ -172,5 +196,6 @@ class Pattern:
         ]
 
     def _legend(self, size: int) -> str:
+        """Returns a note such as " (n is axis 0 of x)" that explains the names in a size, or "" if none needs it."""
         names = [x for x in dict.fromkeys(names_in(size)) if str(self.dimensions[self.sources[x]]) != x]
         return f" ({', '.join(f'{name} is {self.dimensions[self.sources[name]]}' for name in names)})" * bool(names)

@@ -1,4 +1,8 @@
-"""A graph as a program, and what that shares with an ONNX model."""
+"""The front end for a program that is already an IR graph, such as a `.moir` file.
+
+It also has `FlatProgram`, the base class that this shares with the ONNX front end. A *capture* is a program's graph for
+one call's dtypes and shapes. A graph with *named sizes* (symbolic dimensions) accepts many shapes.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,10 @@ from motune.ir.verifier import verify
 
 
 class FlatProgram(Program):
-    """A program whose inputs are a flat list of arrays, given by position or name. The interpreter is its original."""
+    """A program whose inputs are a flat list of arrays, passed by position or by name.
+
+    It has no Python function, so its `original` runs its graph in the IR interpreter.
+    """
 
     input_names: list[str]
 
@@ -32,6 +39,7 @@ class FlatProgram(Program):
         return self._run
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Interprets the graph on a call, writes back the mutated arguments, and returns the results."""
         capture = self.capture(call := self.bind(args, kwargs))
         graph, outputs = capture.graph, self.reference(capture, call)
         for (target, _), value in zip(graph.writes, outputs[len(graph.results) :], strict=True):
@@ -40,7 +48,10 @@ class FlatProgram(Program):
 
 
 class GraphProgram(FlatProgram, Capture):
-    """Returns None, one array or a tuple. It is its own capture."""
+    """Wraps an IR graph as a `Program`, which also serves as its own `Capture`.
+
+    A call returns None, one array or a tuple, by the number of the graph's results.
+    """
 
     def __init__(self, graph: Graph) -> None:
         verify(graph)
@@ -61,7 +72,10 @@ class GraphProgram(FlatProgram, Capture):
         return Call(args, kwargs, flat_signature(arrays), arrays)
 
     def _convert(self, value: Any, input: Input) -> Array:
-        """The array for anything but an ndarray of the right type: a scalar, a memory map, or an error."""
+        """Converts an argument that is not an ndarray of exactly the input's type, or raises an `ArgumentError`.
+
+        It accepts a scalar that fits the dtype, a memory map and, if the graph has named sizes, other extents.
+        """
         place, dtype = f"{self.name}: the argument {input.name}", input.type.dtype
         if type(value) in (bool, int, float):
             fits = np.result_type(dtype, value) == dtype and (
@@ -82,13 +96,17 @@ class GraphProgram(FlatProgram, Capture):
         return self.at(self._values(call)) if self._pattern else self
 
     def capture_sized(self, call: Call, sizes: Extents) -> Capture | None:
-        """A graph has its own sizes, whichever are asked for."""
+        """Returns the graph with this call's values as examples of its named sizes, or None if it has no named sizes.
+
+        `sizes` is ignored, since a graph's named sizes are fixed by its text.
+        """
         if not self._pattern:
             return None
         example = replace(self.graph.sizes, values=tuple(self._values(call).items()))
         return GraphProgram(replace(self.graph, sizes=example))
 
     def _values(self, call: Call) -> dict[str, int]:
+        """Returns the values of the graph's named sizes in this call, or raises an error if the shapes do not fit."""
         assert self._pattern
         numbers = split_signature(call.signature)[1]
         if not (values := self._pattern.match(numbers)):

@@ -1,4 +1,7 @@
-"""Arguments and results nest in tuples, named tuples, lists and dicts. Anything else is a leaf."""
+"""Walks the nested containers in a program's arguments and results, like JAX's pytrees.
+
+Tuples, named tuples, lists and dicts are containers. Anything else is a *leaf*.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +10,9 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 MAPPINGS = (dict, OrderedDict)
-#: Walks over a nest recurse, here and in `pickle` and `json`.
+#: The deepest nesting allowed. It is limited because this module, `pickle` and `json` all recurse over containers.
 MAX_DEPTH = 32
-#: Over all levels. A container that is held twice counts twice, as it is walked twice.
+#: The most entries allowed, over all depths. A container that appears twice counts twice, as it is walked twice.
 MAX_ENTRIES = 100_000
 
 
@@ -18,7 +21,10 @@ def is_named_tuple(kind: type) -> bool:
 
 
 def why_too_large(values: Collection[Any]) -> str | None:
-    """The end of a sentence about values that pass a limit together."""
+    """Returns None if the values together are within both limits, and otherwise a description of the excess.
+
+    The text continues a sentence such as "the arguments hold ...".
+    """
     containers, entries = [values], 0
     for _ in range(MAX_DEPTH + 1):
         if (entries := entries + sum(map(len, containers))) > MAX_ENTRIES:
@@ -35,7 +41,10 @@ def _is_container(kind: type) -> bool:
 
 
 def map_leaves(function: Callable[[Any, str], Any], value: Any, path: str = "") -> Any:
-    """The same nesting around `function(leaf, path)`. A path is spelled as in Python: `params['w'][0]`."""
+    """Returns a copy of the nesting with each leaf replaced by `function(leaf, path)`.
+
+    A leaf's path is written as in Python, such as `params['w'][0]`, and starts with the given `path`.
+    """
     kind = type(value)
     if kind is tuple or kind is list:
         return kind([map_leaves(function, item, f"{path}[{i}]") for i, item in enumerate(value)])
@@ -47,7 +56,7 @@ def map_leaves(function: Callable[[Any, str], Any], value: Any, path: str = "") 
 
 
 def leaves(value: Any, path: str = "") -> dict[str, Any]:
-    """Every leaf by its path, in order."""
+    """Returns every leaf by its path, in order."""
     found: dict[str, Any] = {}
     map_leaves(lambda leaf, place: found.setdefault(place, leaf), value, path)
     return found

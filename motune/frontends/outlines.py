@@ -1,7 +1,9 @@
-"""The *outline* of a call: its arguments as they were nested, with the dtype and shape in the place of each array.
+"""Defines the *outline* of a call: its nested arguments, with each array replaced by its dtype and shape.
 
-A call's signature, the key that selects its graph, holds the same facts as one flat tuple with classes in it. An
-outline can also be saved to a file and shown to the user, and gives the signature again.
+A traced function keeps one outline for each graph, to record which calls the graph accepts. A call's *signature*, the
+key that selects its graph, holds the same facts as a flat tuple with Python classes in it. Unlike that, an outline can
+be saved to a file and shown to the user, and the signature can be rebuilt from it. An extent or an int in an outline
+may be a *named size*, a symbolic value that is given at run time.
 """
 
 from __future__ import annotations
@@ -33,7 +35,7 @@ class Slot:
         return self.type.shape
 
     def example(self) -> Any:
-        """Zeros of this kind and type that take no memory. An axis with a named size gets the extent 0."""
+        """Returns zeros of this kind and type that take no memory. An axis with a named size gets the extent 0."""
         zero, shape = self.type.dtype.type(0), [0 if is_symbolic(extent) else extent for extent in self.shape]
         return np.broadcast_to(zero, shape) if self.kind is np.ndarray else 0.0 if self.kind is float else zero
 
@@ -43,14 +45,14 @@ class Slot:
 
 @dataclass(frozen=True)
 class Outline:
-    """The arguments as one call spelled them, with a `Slot` for each run-time value. An int may be a size."""
+    """A call's arguments as they were passed, with a `Slot` for each graph input. An int may be a named size."""
 
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
 
     @staticmethod
     def of(parameters: Parameters, call: Call, sizes: Extents | None = None) -> Outline:
-        """`sizes` has a named size for each dimension that is to be one."""
+        """Builds a call's outline. `sizes` maps each axis or int that is to be symbolic to its named size."""
 
         def outlined(leaf: Any, path: str) -> Any:
             for kind in (np.ndarray, np.generic, float):
@@ -62,26 +64,29 @@ class Outline:
         return Outline(*parameters.map_all(outlined, call.args, call.kwargs))
 
     def at(self, values: Mapping[str, int]) -> Outline:
-        """The outline with numbers for its named sizes."""
+        """Returns the outline with these values substituted for its named sizes."""
         return Outline(*map_leaves(lambda leaf, _: _at(leaf, values), (self.args, dict(self.kwargs))))
 
     def extents(self, parameters: Parameters) -> Extents:
+        """Returns the value of each array axis and each int in the outline."""
         return extents_of(parameters.leaves(self.args, self.kwargs))
 
     def signature(self, parameters: Parameters) -> Hashable:
-        """The signature of the calls that it describes. With named sizes, the extents in that are only examples."""
+        """Returns the signature of the calls that the outline describes. Each named size appears in it as 0."""
         return self._signature(parameters, Slot.example)
 
     def structure(self, parameters: Parameters) -> Hashable:
-        """Equal for outlines that differ only in the types of their slots."""
+        """Returns a key that is equal for outlines that differ only in the types of their slots."""
         return self._signature(parameters, lambda slot: 0.0)
 
     def describe(self, parameters: Parameters) -> str:
-        """Such as `(x=f32[8,2], steps=3)`."""
+        """Formats the outline for messages, such as `(x=f32[8,2], steps=3)`."""
         named = parameters.named(self.args, self.kwargs)
         return f"({', '.join(f'{name}={value!r}' for name, value in named.items())})"
 
     def _signature(self, parameters: Parameters, fill: Callable[[Slot], Any]) -> Hashable:
+        """Returns the signature of a dummy call that has `fill(slot)` for each slot, and 0 for each symbolic int."""
+
         def filled(leaf: Any, path: str) -> Any:
             return fill(leaf) if type(leaf) is Slot else 0 if type(leaf) is Size else leaf
 

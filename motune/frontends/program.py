@@ -1,4 +1,9 @@
-"""What the rest of motune needs from a user's program, whichever front end reads it."""
+"""Defines the interface between the front ends (NumPy, ONNX, PyTorch, IR text) and the rest of the compiler.
+
+A `Program` wraps what the user passed. It binds arguments into a `Call`, whose *signature* is the key that selects a
+graph, and produces a `Capture`, which holds that graph. A *named size* is a symbolic dimension, with which one capture
+serves many signatures.
+"""
 
 from __future__ import annotations
 
@@ -15,50 +20,52 @@ from motune.ir.types import Array
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """One call's arguments, taken apart."""
+    """One call's arguments, with their signature and the flat list of arrays that the graph takes."""
 
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
-    #: Calls with equal signatures share a graph: it holds the structure, dtypes, shapes and static values. After the
-    #: arguments' names it has an entry for each value, which for an array is its dtype's name and its shape.
+    #: The nesting, dtypes, shapes and static values. Calls with equal signatures share a graph. It is a tuple of the
+    #: arguments' names and then an entry for each value, which for an array is its dtype's name and its shape.
     signature: Hashable
     #: The run-time values, in the order of the graph's inputs. Arrays are the caller's own, not copies.
     arrays: Sequence[Array]
 
     def detached(self, result: Array) -> Array:
-        """A result that the caller can keep apart from the arguments. A back end may hand back one of those."""
+        """Returns the result, or a copy if it is one of the call's own arrays, which a back end may hand back."""
         return result.copy() if id(result) in map(id, self.arrays) else result
 
     def all_detached(self, results: Sequence[Array]) -> list[Array]:
+        """Applies `detached` to each result."""
         given = {*map(id, self.arrays)}
         return [result.copy() if id(result) in given else result for result in results]
 
 
 @dataclass(frozen=True)
 class Capture:
-    """A program at one signature, or with named sizes at many. It is plain data, and pickles.
+    """A program's graph for one signature, or for many if it has named sizes. It is plain data, and pickles.
 
-    A front end whose program returns more than a flat list of arrays adds what it needs to rebuild that.
+    A front end whose programs return more than a flat list of arrays subclasses it, to rebuild their return values.
     """
 
     graph: Graph
 
     def at(self, values: Mapping[str, int], sizes: Sizes = NO_SIZES) -> Self:
-        """The capture with numbers for its named sizes, or with expressions over `sizes`."""
+        """Returns the capture with its named sizes replaced by `values`: numbers, or expressions over `sizes`."""
         return replace(self, graph=self.graph.at(values, sizes))
 
     def check_conditions(self, call: Call) -> None:
         """Raise a `BranchError` if the call breaks a condition that the graph cannot check itself."""
 
     def returned(self, results: Sequence[Array], call: Call) -> Any:
-        """What the program returns from `call`, given the values of the graph's results."""
+        """Builds the program's return value from the graph's results: by default None, an array or a tuple."""
         return call.detached(results[0]) if len(results) == 1 else tuple(map(call.detached, results)) or None
 
 
 class Program(Protocol):
-    """A user's program. It pickles; where its source does not, the copy cannot capture new signatures.
+    """A user's program, as a front end presents it.
 
-    Unless a front end says otherwise, the interpreter is the program's reference.
+    A program can be pickled. If its source cannot, the copy is unable to capture new signatures. Unless a front end
+    overrides `reference`, correct outputs are defined by running the graph in the IR interpreter.
     """
 
     name: str
@@ -66,24 +73,27 @@ class Program(Protocol):
     dynamic: Sequence[Declaration] = ()
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
-        """Take a call apart. This runs on every call of a tuned program, so it must be quick."""
+        """Converts arguments to a `Call`. This runs on every call of a tuned program, so it must be fast."""
 
     def copy(self, call: Call) -> Call:
-        """The same call on copies of its arrays, in their memory order, which a run is free to mutate."""
+        """Returns the same call on copies of its arrays, in the same memory order, which a run is free to mutate."""
 
     def capture(self, call: Call) -> Capture:
-        """The program's graph for this call's signature. The call's arrays stay unchanged."""
+        """Returns the program's graph for this call's signature. The call's arrays stay unchanged."""
 
     def capture_sized(self, call: Call, sizes: Extents) -> Capture | None:
-        """The graph with named sizes for some dimensions, if it can have them. It runs under `assuming`."""
+        """Returns a graph in which the dimensions in `sizes` are named sizes, or None if the program cannot have any.
+
+        The caller runs it inside `assuming`, which collects the conditions that the capture puts on the sizes.
+        """
 
     def leaves(self, call: Call) -> Mapping[str, Any]:
-        """The arguments' leaves, by their paths."""
+        """Returns the arrays and scalars inside the arguments, each by a path such as `params['w'][0]`."""
 
     def check(self, capture: Capture, call: Call) -> Sequence[Array]:
-        """Raise an error unless the capture computes what the program itself does on this call.
+        """Raises an error unless the capture computes what the program itself does on this call.
 
-        It returns what `reference` would, so a caller that needs both runs the original no further time.
+        It returns what `reference` would, so a caller that needs both runs the original only once.
         """
         return self.reference(capture, call)
 
@@ -92,5 +102,5 @@ class Program(Protocol):
         """The program as the user would run it without motune. It mutates its arguments as they would."""
 
     def reference(self, capture: Capture, call: Call) -> list[Array]:
-        """The original's values for `capture.graph.outputs`. The call's arrays stay unchanged."""
+        """Returns the original program's values for `capture.graph.outputs`. The call's arrays stay unchanged."""
         return interpret_apart(capture.graph, call.arrays)

@@ -1,4 +1,9 @@
-"""A Python function of which only the traces are left."""
+"""The front end for a Python function that was loaded from a saved file, where only its traces remain.
+
+A *trace* is the graph recorded for one *signature* (a call's nesting, dtypes, shapes and static values). A trace with
+*named sizes* (symbolic dimensions) serves each call that fits its `Pattern` of shapes within one *family*, which is a
+signature without its extents and ints. With no source to trace again, any other call is refused.
+"""
 
 from __future__ import annotations
 
@@ -17,10 +22,14 @@ from motune.frontends.program import Call, Program
 
 
 class SavedProgram(Program):
-    """It is called as the function was, with what its traces take. The interpreter is its original."""
+    """A `Program` that is called as the function was, but only accepts calls that one of its traces covers.
+
+    Its reference outputs come from the IR interpreter, and asking for its `original` is an error.
+    """
 
     def __init__(self, name: str, parameters: Parameters, traces: Sequence[Trace]) -> None:
         self.name, self.parameters, self.outlines = name, parameters, [trace.outline for trace in traces]
+        #: The traces with fixed shapes, by signature.
         self.traces = {each.outline.signature(parameters): each for each in traces if not each.graph.sizes}
         #: The traces with named sizes, by the family of the calls that each takes, and then by its pattern.
         self._sized: dict[Hashable, dict[Pattern, Trace]] = {}
@@ -39,11 +48,12 @@ class SavedProgram(Program):
         return self.parameters.leaves(call.args, call.kwargs)
 
     def takes(self, call: Call) -> bool:
-        return call.signature in self.traces or not all(self._verdicts(call).values())
+        """Whether some trace accepts the call."""
+        return call.signature in self.traces or not all(self._objections_by_pattern(call).values())
 
     def objections(self, call: Call) -> list[str]:
-        """Why the nearest trace with named sizes does not take the call, if any has its family."""
-        return min(reversed(self._verdicts(call).values()), key=len, default=[])
+        """Returns why the closest trace with named sizes rejects the call, or [] if none is of the call's family."""
+        return min(reversed(self._objections_by_pattern(call).values()), key=len, default=[])
 
     def capture(self, call: Call) -> Trace:
         if call.signature in self.traces:
@@ -55,14 +65,16 @@ class SavedProgram(Program):
         got = Outline.of(self.parameters, call).describe(self.parameters)
         raise self.refusal(": ".join([f"and got {got}", *self.objections(call)[:1]]))
 
-    def _verdicts(self, call: Call) -> dict[Pattern, list[str]]:
+    def _objections_by_pattern(self, call: Call) -> dict[Pattern, list[str]]:
+        """Returns, for each pattern of the call's family, the reasons why the call does not fit it, if any."""
         family, numbers = split_signature(call.signature)
         return {pattern: pattern.objections(numbers) for pattern in self._sized.get(family, ())}
 
     def capture_sized(self, call: Call, sizes: Extents) -> None:
-        """There is nothing left to trace."""
+        """Returns None, since there is no source to trace with other named sizes."""
 
     def refusal(self, cause: str) -> ArgumentError:
+        """Returns the error for a call that no trace accepts. It lists the saved signatures, and then `cause`."""
         saved = "".join(f"  {outline.describe(self.parameters)}\n" for outline in self.outlines)
         return ArgumentError(
             f"{self.name} was loaded without its source, so it takes only these signatures:\n{saved}{cause}. "
