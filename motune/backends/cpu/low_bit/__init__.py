@@ -1,11 +1,15 @@
-"""Products with a constant of a few bits. `motune.levels.low_bit` states what they compute.
+"""CPU kernels that multiply vectors by a constant matrix whose weights are quantised to 1 to 8 bits.
 
-    prepare     each vector becomes int8 tables or values, block by block
+`motune.levels.low_bit` states what they compute. A *line* is the row or column of weights that one output sums over,
+along K. A weight is stored as an integer *code*, with a scale and an offset for each *group* of 128 along K. A *strip*
+is as many lines as a SIMD register has bytes, and a *tile* is a few strips. A product runs in these stages:
+
+    prepare     each vector becomes int8 tables or values, in blocks of 64
     multiply    for each tile of lines, and each vector:
                     for each group of 128 along K:
-                        for each strip of the tile:  two blocks of integer sums, then the group's steps and lows
-    estimate    under a guard
+                        for each strip of the tile:  two blocks of integer sums, then the group's scales and offsets
+    estimate    the error is predicted, if the run-time guard watches this product
 
-A *strip* is as many lines as a vector has bytes. The codes lie in the very order in which they are read, so the weights
-are one stream. A `Method` supplies all that differs between look-ups and dot instructions, for every width.
+The codes are stored in the order in which they are read, so the weights are one stream. A `Method` supplies all that
+differs between table look-ups and dot instructions, for every bit width.
 """

@@ -1,7 +1,7 @@
 """Multiplies a vector by low-bit weights, by unpacking them to bytes for the CPU's integer dot instruction.
 
 A *code* is one quantised weight. A *strip* is as many rows of the weights as a SIMD register has bytes. The vector
-comes in blocks of 64 values, as four *quarters* of 16, and is rounded to int8 first. `Method` documents each method.
+comes in blocks of 64 values, as four *quarters* of 16, and is rounded to int8 first.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from motune.backends.llvm.values import I8, I16, I32, Pointer, Value
 from motune.ir.types import Array
 from motune.levels.low_bit import BLOCK, DOT, PEAK
 
-#: A lane takes a word of four values along K.
+#: The number of words in a block. A word is the four consecutive values that one int32 lane multiplies at once.
 WORDS = BLOCK // I32.itemsize
 #: Wider codes are cut into digits, since a pair of products of whole bytes can overflow int16.
 DIGIT_BITS = 4
@@ -28,6 +28,8 @@ DIGIT_BITS = 4
 
 @dataclass(frozen=True)
 class Unpacking(Method):
+    """The dot-instruction method. `kernels.py` calls it for each block, and `Method` documents the interface."""
+
     name = DOT
     prepared_bytes = BLOCK
     unit = 1.0
@@ -42,28 +44,32 @@ class Unpacking(Method):
         return dot.instruction if (dot := self.isa.bytewise.dot) else self.isa.bytewise.multiply.name
 
     def encode(self, codes: Array) -> Array:
+        """Cuts the codes into digits, highest first, and packs the digits of neighbouring words into shared bytes."""
         bits, fields = self._digit_bits, self._fields
         words = codes.view(np.uint32).reshape(*codes.shape[:-1], -1, fields)
         digits = [words >> shift & 0x0101_0101 * ((1 << bits) - 1) for shift in range(0, self.bits, bits)[::-1]]
         joined = [functools.reduce(operator.or_, (x[..., n] << n * bits for n in range(fields))) for x in digits]
         return np.ascontiguousarray(np.array(joined).transpose(1, 3, 0, 4, 2)).view(np.uint8)
 
-    def sensitivities(self, squares: Array, steps: Array) -> Array:
+    def sensitivities(self, squares: Array, scales: Array) -> Array:
+        """Returns the error variance that rounding each block of the vector adds, given its squared weights."""
         # Rounding to a grid of spacing 1 has a variance of 1/12, and each weight scales that by its square.
         return squares / 12
 
     def prepare(self, e: Emitter, quarters: list[Value], dither: Pointer | None, to: Pointer) -> tuple[Value, Value]:
-        values, step = scaled(quarters, [*map(abs, quarters)])
+        """Rounds one block of the vector to int8 and stores it. Returns its scale, and the rounded values' sum."""
+        values, scale = scaled(quarters, [*map(abs, quarters)])
         if dither:
             values = [x + (dither + n * x.lanes).load(x.lanes) for n, x in enumerate(values)]
         rounded = [round_to_integer(x)[1].cast(I32) for x in values]
         for n, x in enumerate(rounded):
             to.view(I8)[n * x.lanes] = x.cast(I8)
-        return step, fold(sum(rounded[1:], rounded[0]), Value.__add__).cast(step.dtype) * step
+        return scale, fold(sum(rounded[1:], rounded[0]), Value.__add__).cast(scale.dtype) * scale
 
     def sums(self, e: Emitter, codes: Pointer, prepared: Pointer) -> list[Value]:
+        """Returns the int32 dot product of one prepared block with each row of a strip."""
         bytewise, lanes, mask = self.isa.bytewise, self.isa.lanes(I32), (1 << self._digit_bits) - 1
-        # As many words as int16 can add up, where the sums pass through it.
+        # Without a dot instruction the sums pass through int16, and `run` words are as many as cannot overflow it.
         run = min(WORDS, 1 << (np.iinfo(I16).max // (2 * PEAK * mask)).bit_length() - 1)
         totals = [e.variable(e.constant(0, I32, lanes)) for _ in range(VECTORS)]
         with e.range(0, self.bits // self._digit_bits) as digit:
@@ -83,7 +89,10 @@ class Unpacking(Method):
         return [total.value for total in totals]
 
     def _terms(self, codes: Pointer, words: Pointer) -> Iterator[tuple[int, Value, Value]]:
-        """For the words that share these bytes: a vector's number, its digits, and the int8 values they multiply."""
+        """Unpacks the words that share the bytes at `codes`.
+
+        Yields (the number of a vector of sums, its digits, the int8 values that they multiply).
+        """
         factors = [words[field].splat(self.isa.lanes(I32)) for field in range(self._fields)]
         for n in range(VECTORS):
             packed = self._load(codes, n)
@@ -96,5 +105,5 @@ class Unpacking(Method):
 
     @property
     def _fields(self) -> int:
-        """The digits in a byte. Each belongs to another word."""
+        """The number of digits in a byte. Each belongs to a different word."""
         return 8 // self._digit_bits

@@ -1,8 +1,12 @@
-"""Predicts the error of a product with low-bit weights, for the guard.
+"""Emits the kernel that predicts the error of a product with low-bit weights, for the guard's run-time accuracy check.
 
-To measure it with random vectors, as for other levels, would read more bytes than the weights have. But the
+It runs after the product, and passes its estimates (`Readings`) to a `ReadingsWriter`, which records them and compares
+them with the product's limits. There are two sources of error: the weights were rounded at compile time, and the other
+operand is rounded at run time, with a scale factor for each *block* of 64 values.
+
+Measuring the error with random vectors, as other precisions do, would read more bytes than the weights have. But the
 weights' errors are known ahead of time, and independent errors add in quadrature, so one pass over the other operand
-gives the error that is to be expected.
+gives the expected error.
 """
 
 from __future__ import annotations
@@ -21,14 +25,17 @@ from motune.backends.llvm.values import F64, Pointer, Value
 from motune.ir.readings import Readings
 from motune.ir.types import DType
 
-#: Several vectors at once, to hide the latency of the sums.
+#: The sums run this many lanes wide, several SIMD vectors at once, to hide the latency of the additions.
 LANES = 32
 
 
 class ErrorWeights(NamedTuple, Generic[W]):
-    #: By place along K, the norm of the error that the weights' rounding makes of an operand's value of 1.
+    """The kernel's last arguments: the addresses of two tables of error factors, and the result's address and size."""
+
+    #: For each position along the summed axis, the norm of the error that the weights' rounding causes if the operand
+    #: is 1 there.
     by_place: W
-    #: By block, that of rounding the operand itself, if its scale there is 1.
+    #: For each block, the norm of the error from rounding the operand itself, if its scale there is 1.
     by_block: W
     result: W
     entries: W
@@ -36,7 +43,10 @@ class ErrorWeights(NamedTuple, Generic[W]):
 
 @dataclass(frozen=True)
 class ExpectedError(TaskKernel):
-    """One task. The record is a `Monitor`'s words, `Vectors` and `ErrorWeights`."""
+    """Computes the expected error of the whole product and the size of its result, in a single task.
+
+    Its arguments are a `Monitor`'s words, `Vectors` (the operand that is not constant) and `ErrorWeights`.
+    """
 
     dtype: DType
 
@@ -49,16 +59,17 @@ class ExpectedError(TaskKernel):
         error_weights, dtype = record.record(ErrorWeights), self.dtype
         by_place, by_block, result = (Value.pointer(address, dtype) for address in error_weights[:3])
 
-        def of_block(row: Value, block: Value) -> Value:
+        def block_error(row: Value, block: Value) -> Value:
             return x.terms.pointer(dtype)[2 * (row * x.blocks + block)] * by_block[block]
 
-        # In this unit no square overflows or vanishes.
+        # Values are divided by the largest block's error, so that no square overflows or vanishes.
         unit = e.variable(e.constant(float(np.finfo(dtype).smallest_normal), dtype))
         with e.range(0, x.rows) as row, e.range(0, x.blocks) as block:
-            unit.value = of_block(row, block).max(unit.value)
+            unit.value = block_error(row, block).max(unit.value)
         scale = 1 / unit.value
 
         def squares(count: Value, *factors: Pointer) -> Value:
+            """Returns the sum of squares of the arrays' elementwise product, measured in `unit`."""
             total = e.variable(e.constant(0, dtype, LANES))
             for first, mask in e.strips(count, LANES):
                 term = functools.reduce(Value.__mul__, ((each + first).load(LANES, mask) for each in factors)) * scale
@@ -69,7 +80,7 @@ class ExpectedError(TaskKernel):
         with e.range(0, x.rows) as row:
             variance.value += squares(x.depth, (x.data + row * x.pitch).pointer(dtype), by_place)
             with e.range(0, x.blocks) as block:
-                spread = (of_block(row, block) * scale).cast(F64)
+                spread = (block_error(row, block) * scale).cast(F64)
                 variance.value += spread * spread
         energy = squares(error_weights.entries, result)
 

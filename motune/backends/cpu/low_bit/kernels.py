@@ -1,4 +1,10 @@
-"""The task kernels. They serve every width and both methods, and take all sizes from their records."""
+"""Emits the two kernels of a product with low-bit weights: one rounds the input vectors, and one multiplies.
+
+They serve every bit width, and a `Method` supplies the inner loop. Each runs one parallel task, and reads its sizes and
+addresses from a *record* of 64-bit words, which `plan.py` fills. A *line* is the weights that one output sums over, a
+*strip* is as many lines as a SIMD register has bytes, and a *tile* is a few strips. A weight is an integer *code*, with
+a scale and an offset (a *grid*) per *group* of 128. A vector has a scale per *block* of 64.
+"""
 
 from __future__ import annotations
 
@@ -15,25 +21,26 @@ from motune.levels.low_bit import BLOCK, GROUP, TABLES
 BLOCKS_PER_GROUP = GROUP // BLOCK
 #: The most lines in a tile.
 MAX_TILE = 512
-#: How far ahead the steps and offsets are fetched, in bytes.
+#: How far ahead the scales and offsets are prefetched, in bytes.
 GRIDS_AHEAD = 512
 
 
 class Vectors(NamedTuple, Generic[W]):
-    """The operand that is no constant. Its rows are contiguous."""
+    """The part of a record that describes the operand which is not constant. Each row is one contiguous vector."""
 
     data: W
     pitch: W
     rows: W
     depth: W
     blocks: W
-    #: By row and block: what the method makes of it; and its step, followed by the sum of its values.
+    #: The addresses of `Prepare`'s two outputs, by row and block: the block as the method stores it, and the pair of
+    #: its scale and the sum of its values.
     prepared: W
     terms: W
 
 
 class Indexed(NamedTuple, Generic[W]):
-    """Data of which each call takes the next version."""
+    """The part of a record for data with several versions, which calls use in rotation for stochastic rounding."""
 
     data: W
     stride: W
@@ -43,24 +50,31 @@ class Indexed(NamedTuple, Generic[W]):
 
 
 class Weights(NamedTuple, Generic[W]):
+    """The part of a record that describes the constant's size and grids, and the result."""
+
     lines: W
-    #: Of a tile.
+    #: The number of strips in a tile.
     strips: W
-    #: For each tile, group and strip, the lines' steps and then their offsets. The groups may all share the first's.
+    #: The address of the lines' scales and then their offsets, for each tile, group and strip. If all groups share the
+    #: first one's, `group_stride` is 0.
     grids: W
     tile_stride: W
     group_stride: W
-    #: Dense, by row and line.
+    #: The address of the result, which is dense and indexed by row and line.
     result: W
 
 
-def _current(x: Indexed[Value]) -> Value:
+def _current_version(x: Indexed[Value]) -> Value:
+    """Returns the address of the version that this call uses."""
     return x.data + x.turn.pointer(I64)[0] % x.versions * x.stride
 
 
 @dataclass(frozen=True)
 class Prepare(TaskKernel):
-    """A task takes one vector. The record is `Vectors`, and then the `Indexed` dithers if there are any."""
+    """Rounds one vector per task, block by block, into the int8 form that the method multiplies.
+
+    The record is `Vectors`, and then the `Indexed` dithers (noise to add before rounding) if there are any.
+    """
 
     method: Method
     dtype: DType
@@ -71,7 +85,7 @@ class Prepare(TaskKernel):
 
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
         x, dtype = record.record(Vectors), self.dtype
-        dither = _current(record.record(Indexed)).pointer(dtype) if self.is_dithered else None
+        dither = _current_version(record.record(Indexed)).pointer(dtype) if self.is_dithered else None
         row, padded = (x.data + task.index * x.pitch).pointer(dtype), e.array(dtype, BLOCK)
         with e.range(0, x.blocks) as block:
             source, left = row + block * BLOCK, x.depth - block * BLOCK
@@ -86,7 +100,10 @@ class Prepare(TaskKernel):
 
 @dataclass(frozen=True)
 class MultiplyCodes(TaskKernel):
-    """A task takes one vector through one tile. The record is `Vectors`, `Weights` and the `Indexed` codes."""
+    """Multiplies one prepared vector by one tile of the weights per task, and applies the scales and offsets.
+
+    The record is `Vectors`, `Weights` and the `Indexed` codes.
+    """
 
     method: Method
     dtype: DType
@@ -98,7 +115,7 @@ class MultiplyCodes(TaskKernel):
         x, weights, indexed = record.record(Vectors), record.record(Weights), record.record(Indexed)
         method, dtype, lanes = self.method, self.dtype, self.method.width // VECTORS
         tile, row, lines = task.index // x.rows, task.index % x.rows, weights.strips * method.width
-        codes = e.variable(_current(indexed) + tile * weights.strips * x.blocks * method.block_bytes)
+        codes = e.variable(_current_version(indexed) + tile * weights.strips * x.blocks * method.block_bytes)
         prepared = x.prepared.pointer(U8) + row * x.blocks * method.prepared_bytes
         terms, outputs = x.terms.pointer(dtype) + 2 * row * x.blocks, e.array(dtype, MAX_TILE)
         zero, grids = e.constant(0, dtype, lanes), e.variable(weights.grids + tile * weights.tile_stride)
@@ -118,9 +135,9 @@ class MultiplyCodes(TaskKernel):
                 for offset in range(0, 2 * method.width * dtype.itemsize, CACHE_LINE):
                     grid.offset(offset + GRIDS_AHEAD).prefetch()
                 for n, part in enumerate(coded):
-                    steps, offsets = ((grid + (n * lanes + side)).load(lanes) for side in (0, method.width))
+                    scales, offsets = ((grid + (n * lanes + side)).load(lanes) for side in (0, method.width))
                     output = outputs + (line + n * lanes)
-                    output.store(multiply_add(part.value, steps, multiply_add(offsets, total, output.load(lanes))))
+                    output.store(multiply_add(part.value, scales, multiply_add(offsets, total, output.load(lanes))))
             grids.value += weights.group_stride
 
         result = weights.result.pointer(dtype) + (row * weights.lines + tile * lines)

@@ -1,4 +1,10 @@
-"""What a way of multiplying codes must supply."""
+"""Defines `Method`, the interface of the two algorithms that multiply a vector by low-bit weights.
+
+`lookup.py` and `dot.py` implement it, `weights.py` uses it to pack the weights, and `kernels.py` to emit the inner
+loop. A *code* is one quantised weight. A *line* is the row or column of weights that one output sums over, and a
+*strip* is as many lines as a SIMD register has bytes. The vector is rounded to int8 at run time in *blocks* of 64
+values, each with its own scale factor. A block is passed as four *quarters* of 16.
+"""
 
 from __future__ import annotations
 
@@ -15,75 +21,92 @@ from motune.backends.llvm.values import Pointer, Value, integer_like
 from motune.ir.types import Array
 from motune.levels.low_bit import BLOCK, PEAK
 
-#: The vectors of int32 that hold a strip's sums.
+#: The number of int32 SIMD vectors that hold a strip's sums.
 VECTORS = 4
-#: How far ahead the stream of codes is fetched, in bytes.
+#: How far ahead the stream of codes is prefetched, in bytes.
 AHEAD = 1024
 
 
 @dataclass(frozen=True)
 class Method(ABC):
-    """Its sums are `Σ (code − zero) · value / unit`, over one block."""
+    """One algorithm for multiplying `bits`-bit codes by a vector: the codes' layout, and the code that reads it.
+
+    For each line, `sums` gives `Σ (code − zero) · value / unit` over one block. The caller corrects for `zero` and
+    `unit`.
+    """
 
     isa: Isa
     bits: int
 
     name: ClassVar[str]
-    #: The size of one block of a prepared vector.
+    #: The bytes that `prepare` stores for one block of a vector.
     prepared_bytes: ClassVar[int]
     unit: ClassVar[float]
-    #: The most strips in a tile.
+    #: The most strips in a tile, which is the part of the weights that one parallel task reads.
     strips: ClassVar[int]
 
     @property
     def width(self) -> int:
-        """The lines of a strip."""
+        """The number of lines in a strip."""
         return self.isa.vector_bytes
 
     @property
     def block_bytes(self) -> int:
-        """Of one block of a strip's codes."""
+        """The size of one block of a strip's codes."""
         return self.width * BLOCK * self.bits // 8
 
     @property
     @abstractmethod
-    def zero(self) -> float: ...
+    def zero(self) -> float:
+        """The code value that contributes 0 to `sums`."""
 
     @property
     @abstractmethod
-    def instruction(self) -> str: ...
+    def instruction(self) -> str:
+        """The name of the main instruction, for reports."""
 
     @abstractmethod
     def encode(self, codes: Array) -> Array:
-        """From codes by strip, line, block and place, to bytes by strip, block and order of reading."""
+        """Packs codes indexed by (strip, line, block, position) into bytes indexed by (strip, block, read order)."""
 
     @abstractmethod
-    def sensitivities(self, squares: Array, steps: Array) -> Array:
-        """The variance that rounding a block of a vector adds, at a step of 1. Both arguments are sums over the lines:
-        of the block's squared weights, and of their squared steps."""
+    def sensitivities(self, squares: Array, scales: Array) -> Array:
+        """Returns, for each block, the error variance that rounding the vector adds to the outputs at a scale of 1.
+
+        Both arguments are sums over the lines: of the block's squared weights, and of the weights' squared scales.
+        """
 
     @abstractmethod
     def prepare(self, e: Emitter, quarters: list[Value], dither: Pointer | None, to: Pointer) -> tuple[Value, Value]:
-        """Store one block of a vector. Returns its step, and the sum of its values."""
+        """Rounds one block of a vector and stores it at `to`. Returns its scale, and the sum of its values.
+
+        `dither` points to noise that is added before rounding, for stochastic rounding.
+        """
 
     @abstractmethod
     def sums(self, e: Emitter, codes: Pointer, prepared: Pointer) -> list[Value]:
-        """One block's, for each line of a strip."""
+        """Multiplies one prepared block by a strip's codes. Returns a sum for each line, in `VECTORS` vectors."""
 
     def _load(self, codes: Pointer, number: int) -> Value:
+        """Loads the SIMD vector of codes with this number, and prefetches once per cache line."""
         if number * self.width % CACHE_LINE == 0:
             (codes + (number * self.width + AHEAD)).prefetch()
         return (codes + number * self.width).load(self.width)
 
 
 def scaled(quarters: list[Value], magnitudes: list[Value]) -> tuple[list[Value], Value]:
-    """The values over the step that takes the largest magnitude to the peak; and that step."""
+    """Divides a block by the scale that takes the largest of `magnitudes` to 127. Returns the values and the scale.
+
+    The scale is 0 for a block of zeros, and NaN if a magnitude is not finite.
+    """
     dtype = quarters[0].dtype
-    # The bits of magnitudes order as the floats do, with NaN above all.
+    # Magnitudes are compared as integers: their bits order as the floats do, with NaN above all.
     first, *others = (x.view(integer_like(dtype)) for x in magnitudes)
     for other in others:
         first = first.max(other)
     largest = fold(first, Value.max).view(dtype)
-    step = largest / PEAK + float(np.finfo(dtype).smallest_subnormal)
-    boost, reciprocal = factors_for((largest == 0).select(1, step))
-    return [x * boost * reciprocal for x in quarters], (largest < np.inf).select((largest == 0).select(0, step), np.nan)
+    scale = largest / PEAK + float(np.finfo(dtype).smallest_subnormal)
+    boost, reciprocal = factors_for((largest == 0).select(1, scale))
+    return [x * boost * reciprocal for x in quarters], (largest < np.inf).select(
+        (largest == 0).select(0, scale), np.nan
+    )

@@ -1,4 +1,8 @@
-"""Lays a low-bit product out as steps."""
+"""Plans a product of vectors with a constant matrix that is quantised to a few bits.
+
+Lowering calls it for a product whose precision *level* is a `LowBitLevel`. It packs the weights at compile time, and
+returns the *steps* (kernel launches) that round the vectors, multiply, and optionally estimate the error.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +21,18 @@ from motune.backends.tensors import Address, Buffer, Tensor
 from motune.ir.types import Array
 from motune.levels import LowBitLevel
 
+#: The multiplication algorithms, by the name that a level gives as its `kernel`.
 METHODS: dict[str, type[Method]] = {method.name: method for method in (Lookup, Unpacking)}
 
 
 def plan_low_bit(
     isa: Isa, level: LowBitLevel, site: str, y: Tensor, x: Tensor, lines: Tensor, monitor: Monitor | None
 ) -> PlannedProduct:
-    """`y = x @ lines.T`, for matrices. `lines` is the constant, `y` is dense, and the rows of `x` are contiguous."""
+    """Plans `y = x @ lines.T`, where `lines` is the constant. `y` must be dense, and the rows of `x` contiguous.
+
+    `site` names the product's place in the program, and seeds stochastic rounding. With a `monitor`, a last step
+    reports the expected error to the run-time guard.
+    """
     method, dtype, (rows, depth), count = METHODS[level.kernel](isa, level.bits), y.dtype, x.shape, y.shape[-1]
     packed = pack(method, level, site, lines)
     _, tiles, groups, strips, _ = packed.codes.shape
@@ -32,6 +41,7 @@ def plan_low_bit(
     vectors = Vectors[Word](x.address, x.strides[0], rows, depth, blocks, prepared, terms)
 
     def indexed(versions: Array) -> Indexed[Word]:
+        """Returns the arguments for an array of stored roundings, of which a call picks one by its number."""
         return Indexed(packed.address(versions), versions.strides[0], len(versions), CALL_NUMBER)
 
     dithers = () if packed.dithers is None else indexed(packed.dithers)

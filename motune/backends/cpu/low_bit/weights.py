@@ -1,4 +1,12 @@
-"""Rounds a constant operand to a few bits ahead of time, and lays it out as the kernels read it."""
+"""Quantises a product's constant operand to a few bits at compile time, and lays it out as the kernels read it.
+
+A *line* is the row or column of weights that one output sums over, along K. A weight becomes an integer *code*, with a
+scale and an offset (a *grid*) for each *group* of 128 along K. A *strip* is as many lines as a SIMD register has bytes,
+and a *tile* is a few strips. The other operand, the vector, is rounded at run time in *blocks* of 64.
+
+The precision *level* defines the rounding. A stochastic level keeps several roundings (*indexes*), which are seeded by
+the *site*, the name of the product's place in the program.
+"""
 
 from __future__ import annotations
 
@@ -19,24 +27,29 @@ from motune.levels.low_bit import GROUP, LINES_TOGETHER, in_blocks
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    #: By index, tile, group, strip and order of reading.
+    """The arrays that the low-bit kernels read for one constant."""
+
+    #: The codes' bytes, by index, tile, group, strip and order of reading.
     codes: Array
-    #: By tile, group and strip, the steps and then the offsets of the lines. One group stands for all if they agree.
+    #: The lines' scales and then their offsets, by tile, group and strip. If all groups agree, only one is stored.
     grids: Array
-    #: As `ErrorWeights` has them.
+    #: Factors for the run-time error estimate: the norm of the error that the weights' rounding causes per unit of the
+    #: vector at each position along K, and that of rounding each block of the vector at a scale of 1.
     by_place: Array
     by_block: Array
+    #: For each index, the noise that is added to a vector's block before rounding. Only stochastic levels have it.
     dithers: Array | None
 
     def address(self, array: Array) -> Address:
-        """Of one of its arrays. A schedule that has the address keeps all of this in the cache."""
+        """Returns the address of one of these arrays. A program that holds it keeps the whole object in the cache."""
         return Tensor.constant(array, self).address
 
 
 def pack(method: Method, level: LowBitLevel, site: str, lines: Tensor) -> Packed:
-    """`lines` is a constant matrix with K as its last axis.
+    """Returns the packed form of `lines`, a constant matrix with K as its last axis, from the cache if possible.
 
-    Rounding takes as long as hundreds of calls and a search comes back to each level, so the cache is asked to keep it.
+    Rounding takes as long as hundreds of calls, and tuning tries each level many times, so the cache is asked to keep
+    the result even while no program uses it.
     """
     site, nbytes = site if level.is_stochastic else "", level.indexes * lines.size * level.bits // 8
     return lines.derived((method, level, site), lambda: _pack(method, level, site, lines.array()), nbytes)
@@ -44,6 +57,7 @@ def pack(method: Method, level: LowBitLevel, site: str, lines: Tensor) -> Packed
 
 @np.errstate(all="ignore")
 def _pack(method: Method, level: LowBitLevel, site: str, lines: Array) -> Packed:
+    """Rounds and encodes the lines a few at a time, and accumulates the factors for the error estimate."""
     (count, depth), dtype, width = lines.shape, lines.dtype, method.width
     groups, tiles = math.ceil(depth / GROUP), math.ceil(count / (method.strips * width))
     shape = tiles, groups, math.ceil(count / (tiles * width))
@@ -51,7 +65,7 @@ def _pack(method: Method, level: LowBitLevel, site: str, lines: Array) -> Packed
     require_room(nbytes, f"a constant of {count}×{depth} at {level}", "use fewer indexes")
     codes = aligned_bytes(nbytes).reshape(level.indexes, *shape, -1)
     grids = aligned_bytes(math.prod(shape) * 2 * width * dtype.itemsize).view(dtype).reshape(*shape, 2, width)
-    variances, squares, steps = np.zeros(depth), np.zeros(groups * BLOCKS_PER_GROUP), np.zeros(groups)
+    variances, squares, squared_scales = np.zeros(depth), np.zeros(groups * BLOCKS_PER_GROUP), np.zeros(groups)
 
     for first, part in zip(range(0, count, LINES_TOGETHER), level.rounded(lines, site), strict=True):
         by_line = np.stack([part.scales * method.unit, part.lows + part.scales * method.zero], axis=-1)
@@ -63,11 +77,11 @@ def _pack(method: Method, level: LowBitLevel, site: str, lines: Array) -> Packed
         blocks = in_blocks(lines[first : first + LINES_TOGETHER].astype(float, order="C"))
         variances += part.variances
         squares += np.einsum("nbk,nbk->b", blocks, blocks)
-        steps += np.square(part.scales, dtype=float).sum(axis=0)
+        squared_scales += np.square(part.scales, dtype=float).sum(axis=0)
 
     dithers = level.dithers(site)
-    # A dither doubles the variance. Even a product that rounds no vector has that of its float sums.
-    by_block = method.sensitivities(squares, steps.repeat(BLOCKS_PER_GROUP)) * (1 if dithers is None else 2)
+    # Dithering doubles the variance. The float32 epsilon covers the float sums, which err even if nothing is rounded.
+    by_block = method.sensitivities(squares, squared_scales.repeat(BLOCKS_PER_GROUP)) * (1 if dithers is None else 2)
     by_block += squares * float(np.finfo(np.float32).eps)
     grids = grids[:, :1].copy() if (grids == grids[:, :1]).all() else grids
     error_weights = np.sqrt(variances).astype(dtype), np.sqrt(by_block).astype(dtype)
@@ -75,7 +89,7 @@ def _pack(method: Method, level: LowBitLevel, site: str, lines: Array) -> Packed
 
 
 def _in_strips(x: Array, width: int, axis: int) -> Array:
-    """With the axis of lines padded with zeros, and cut in two."""
+    """Pads `axis`, the axis of lines, with zeros to whole strips, and splits it into (strip, line in the strip)."""
     if spare := -x.shape[axis] % width:
         x = np.pad(x, [(0, spare * (each == axis)) for each in range(x.ndim)])
     return np.ascontiguousarray(x).reshape(*x.shape[:axis], -1, width, *x.shape[axis + 1 :])
