@@ -1,7 +1,11 @@
-"""The kernels of the preloaded library: one object with a product of any size and layout, at each of some levels.
+"""Generates the matrix kernels of the preloaded library, which replaces BLAS products in an unmodified command.
 
-`motune/export/preload/c/multiply.c` is its caller. That cuts a product into blocks, so that memory is bounded, and
-compares each block's readings with the limits.
+The output is one object file that multiplies matrices of any size and layout at each of some *levels* (precisions, such
+as int8). Each case is compiled to a *schedule* of kernel launches with symbolic sizes, and a *prologue* that computes
+their arguments from the real sizes.
+
+`motune/export/preload/c/multiply.c` is the caller. It cuts a product into blocks, so that memory is bounded, and
+compares each block's *readings* (its measured size and error) with their limits.
 """
 
 from __future__ import annotations
@@ -31,7 +35,7 @@ from motune.levels import BlockedLevel, native_level
 
 
 class _Form(NamedTuple, Generic[W]):
-    """What picks a schedule. Each but the level is 0 or 1."""
+    """The fields of a request that select its schedule. Each but the level's number is 0 or 1."""
 
     level: W
     is_double: W
@@ -43,7 +47,7 @@ class _Form(NamedTuple, Generic[W]):
 
 
 class _Job(NamedTuple, Generic[W]):
-    """`struct job` has a `_Form`, these, and then the values of `_SIZES`."""
+    """The addresses and resources of a request. C's `struct job` is a `_Form`, these, and the values of `_SIZES`."""
 
     a: W
     b: W
@@ -59,16 +63,17 @@ _SIZES = ("rows", "columns", "depth", "a_pitch", "b_pitch", "c_pitch")
 
 
 def takes(level: BlockedLevel, dtype: DType) -> bool:
-    """Whether the library can run this type at this level.
+    """Whether the library can run this dtype at this level, which must be less precise than the dtype.
 
-    The guard takes a block back by subtracting it, and a rotation puts no bound on the terms to subtract.
+    A block with too much error is undone by subtracting it again. A level that rotates its operands puts no bound on
+    the terms to subtract, so it is left out.
     """
     is_plain = level.family == "blocked" and level.rotation == 1
     return is_plain and level.nominal_error > native_level(dtype).nominal_error
 
 
 def write_kernels(file: BinaryIO, isa: Isa, levels: Sequence[BlockedLevel]) -> None:
-    """The levels are numbered from 1. Level 0 is each type's own precision."""
+    """Writes the object file. The levels are numbered from 1, and level 0 is each dtype's own precision."""
     formats = {(0, int(dtype == F64)): Format(isa, native_level(dtype), dtype) for dtype in (F32, F64)}
     for (number, level), dtype in itertools.product(enumerate(levels, 1), (F32, F64)):
         if takes(level, dtype):
@@ -82,6 +87,7 @@ def write_kernels(file: BinaryIO, isa: Isa, levels: Sequence[BlockedLevel]) -> N
 
 
 def _define_can_run(image: Image) -> None:
+    """Defines `motune_can_run()`, which returns 1 if the CPU has all the kernels' instructions, and otherwise 0."""
     e = image.module.public("motune_can_run", [], I32)
     for is_present in supports(e, image.isa.machine.features).values():
         with e.when(~is_present):
@@ -90,6 +96,7 @@ def _define_can_run(image: Image) -> None:
 
 
 def _define_level_name(image: Image, names: Sequence[str]) -> None:
+    """Defines `motune_level_name(level)`, which returns null for a number past the last."""
     e = image.module.public("motune_level_name", [I64], I64)
     for number, name in enumerate(names):
         with e.when(e.parameters[0] == number):
@@ -98,7 +105,7 @@ def _define_level_name(image: Image, names: Sequence[str]) -> None:
 
 
 def _define_slab(image: Image, formats: dict[tuple[int, int], Format]) -> None:
-    """The depth of a block, or 0 where there are no kernels."""
+    """Defines `motune_slab(level, is_double)`: a block's length along the summed axis, or 0 if there are no kernels."""
     e = image.module.public("motune_slab", [I64, I64], I64)
     for (level, is_double), format in formats.items():
         with e.when((e.parameters[0] == level) & (e.parameters[1] == is_double)):
@@ -107,7 +114,7 @@ def _define_slab(image: Image, formats: dict[tuple[int, int], Format]) -> None:
 
 
 def _define_product(image: Image, formats: dict[tuple[int, int], Format]) -> None:
-    """It returns 0, or 1 if it has done nothing."""
+    """Defines `motune_product(job)`, which returns 0, or 1 if it cannot run the job and has done nothing."""
     forms = [_Form(*key, *flags) for key in formats for flags in itertools.product((0, 1), repeat=4)]
     e = image.module.public("motune_product", [Pointer], I32)
     record = Reader(e, e.parameters[0].pointer(I64))
@@ -119,6 +126,7 @@ def _define_product(image: Image, formats: dict[tuple[int, int], Format]) -> Non
 
 
 def _schedule(image: Image, format: Format, form: _Form[int]) -> tuple[Schedule, Sizes]:
+    """Compiles the product for one form. Returns its schedule, and the conditions that it assumes of the sizes."""
     usual = 1024, format.panel if form.is_narrow else 4096, slab_depth(format), *[1 << 16] * 3
     positive = tuple(Condition(Size.named(name) - 1, ">=") for name in _SIZES)
     rows, columns, depth, a_pitch, b_pitch, c_pitch = map(Size.named, _SIZES)
@@ -141,6 +149,7 @@ def _schedule(image: Image, format: Format, form: _Form[int]) -> tuple[Schedule,
 
 
 def _run(e: Emitter, image: Image, schedule: Schedule, sizes: Sizes, job: _Job[Value], values: Sequence[Value]) -> None:
+    """Emits code that runs the schedule and returns 0, if the sizes are valid and the job's memory is enough."""
     prologue = Prologue(schedule, sizes)
     table = image.table(e, prologue, image.slots(e, schedule, job[:5]), values)
     scratch = table[prologue.scratch]

@@ -1,7 +1,13 @@
-"""Compiles each outermost loop or branch into one kernel, a *nest*.
+"""Compiles each outermost loop or branch of a program, with all that is nested in it, into one kernel: a *nest*.
 
-Its statements become plain code, with their scalars in registers. Each run of other steps becomes a *segment* of the
-schedule, which the nest has the entry run, after it has worked out the words that change from turn to turn.
+Lowering gives a flat list of *steps* (kernel launches), in which control flow and scalar work appear as *statements*.
+`encoding.py` calls `build_nests` on that list. A nest's statements become inline code, with their scalars in registers.
+Each run of ordinary steps between them becomes a *segment*, a sub-list of the program's schedule that the nest asks the
+runtime to run.
+
+A step's arguments are its *record* of 64-bit *words*. The runtime resolves them through a per-call *table*, so before
+it runs a segment, the nest stores in that table the words that depend on a loop index. A *named size* is an extent that
+is known only at run time.
 """
 
 from __future__ import annotations
@@ -19,7 +25,7 @@ import numpy as np
 
 from motune.backends.cpu.runtime import FIELDS
 from motune.backends.cpu.schedule import CONTEXT, STOP_FLAG, Step
-from motune.backends.cpu.statements import TURNS_PER_POLL, Compound, End, Repeat, Simple, Statement
+from motune.backends.cpu.statements import ITERATIONS_PER_POLL, Compound, End, Repeat, Simple, Statement
 from motune.backends.cpu.tasks import Pick, Reader, Task, TaskKernel, Word
 from motune.backends.llvm.arithmetic import Arithmetic
 from motune.backends.llvm.emitter import Emitter
@@ -38,24 +44,29 @@ class Variable:
 
 @dataclass(frozen=True)
 class SlotOf:
+    """A word that stands for a variable's index in the call's table."""
+
     variable: Variable
 
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """As a word, it is where these steps start in the schedule."""
+    """A run of ordinary steps inside a nest. As a word, it stands for their offset in the encoded schedule."""
 
     steps: list[Numbered]
 
 
+#: Any word that `encoding.py` can encode.
 Encoded = Word | Variable | SlotOf | Segment
 #: A step's number and its words.
 Numbered = tuple[int, Sequence[Encoded]]
 
 
-# The operands of a nest's statements, beside sizes. A `word` is a place in the nest's record.
+# The kinds of operand that a nest's statements have, beside sizes. A field `word` is an index into the nest's record.
 @dataclass(frozen=True)
 class Register:
+    """An address in a small temporary that only this nest uses. It is on the stack, so LLVM can make it a register."""
+
     number: int
     offset: int
 
@@ -69,13 +80,15 @@ class Literal:
 
 @dataclass(frozen=True)
 class Memory:
+    """An address: the base that a word of the record holds, plus an offset that may depend on loop indices."""
+
     word: int
     offset: int
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A `Pick` among the words from this one on."""
+    """A kernel that is picked at run time: the one that is `index` places after `word` in the record."""
 
     word: int
     index: int
@@ -85,16 +98,17 @@ Operand = Register | Literal | Memory | Choice | int
 
 
 @dataclass(frozen=True)
-class Run:
-    """Sets variables, each given by the word that holds its slot, and runs the segment that a word names."""
+class RunSegment:
+    """An item of a nest's body that sets some variables, and then runs the segment whose offset is in `word`."""
 
     word: int
+    #: For each variable, the word that holds its slot in the table, and its value.
     variables: tuple[tuple[int, Operand], ...]
 
 
 @dataclass(frozen=True)
-class Line:
-    """A statement, with its step's number counted from the nest's own."""
+class Inlined:
+    """An item of a nest's body that is emitted inline. `number` is its step's number, counted from the nest's first."""
 
     statement: Statement
     operands: tuple[Operand, ...]
@@ -103,38 +117,44 @@ class Line:
 
 @dataclass(frozen=True)
 class Nest(TaskKernel):
-    """Its record starts with the call's context, its own number, and the named sizes."""
+    """The kernel for one outermost loop or branch. It runs as a single task.
+
+    Its record has `words` words. The first are the call's context, its own step number, and the sizes in `names`.
+    """
 
     names: tuple[str, ...]
-    lines: tuple[Line | Run, ...]
+    body: tuple[Inlined | RunSegment, ...]
     words: int
 
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
         e.optimise()
         frame, blocks = _Frame(e, record.words(self.words), record.rest + -self.words, self.names), list[Any]()
-        for line in self.lines:
-            if isinstance(line, Run):
-                frame.run(line)
+        for item in self.body:
+            if isinstance(item, RunSegment):
+                frame.run(item)
                 continue
-            frame.number, operands = line.number, [*map(frame.operand, line.operands)]
-            if isinstance(line.statement, Simple):
-                line.statement.emit_in(frame, *operands)
-            elif isinstance(line.statement, Compound):
+            frame.number, operands = item.number, [*map(frame.operand, item.operands)]
+            if isinstance(item.statement, Simple):
+                item.statement.emit_in(frame, *operands)
+            elif isinstance(item.statement, Compound):
                 blocks.append(contextlib.ExitStack())
-                blocks[-1].enter_context(line.statement.around(frame, *operands))
+                blocks[-1].enter_context(item.statement.around(frame, *operands))
             else:
                 blocks.pop().close()
 
 
 class _Frame:
+    """Emits a nest's operands, segment calls and exits. It is the `statements.Frame` that statements are given."""
+
     def __init__(self, e: Emitter, words: Sequence[Value], record: Pointer, names: Sequence[str]) -> None:
         self.e, self._words, self._record, self.number = e, words, record, 0
         self.sizes = dict(zip(names, words[2:], strict=False))
-        self._context, self._turns = words[0].pointer(I64), e.variable(0)
+        self._context, self._iterations = words[0].pointer(I64), e.variable(0)
         self._bases = [word.pointer(U8) for word in words]
         self._register = functools.cache(lambda _: e.array(U8, _REGISTER_BYTES))
 
     def operand(self, x: Operand) -> Pointer | Value:
+        """Returns a pointer for an operand that is an address, and an integer value for any other."""
         match x:
             case Register(number, offset):
                 return self._register(number).offset(self._size(offset))
@@ -148,10 +168,12 @@ class _Frame:
         return self._size(x)
 
     def _size(self, size: int) -> Value:
+        """Emits the evaluation of a symbolic size, which is a sum of products of atoms."""
         terms = (math.prod(map(self._atom, x), start=self.e.constant(n)) for x, n in terms_of(size).items())
         return sum(terms, self.e.constant(0))
 
     def _atom(self, atom: Atom) -> Value:
+        """Emits one atom of a size: a named size, a loop index, or a `//`, `min` or `max` of two sizes."""
         if not atom.function:
             return self.sizes[atom]
         x, y = map(self._size, atom.operands)
@@ -159,7 +181,8 @@ class _Frame:
             return Arithmetic(self.e).divmod(x, y)[0]
         return x.min(y) if atom.function == "min" else x.max(y)
 
-    def run(self, segment: Run) -> None:
+    def run(self, segment: RunSegment) -> None:
+        """Emits the stores of a segment's variables, and the call that runs it."""
         context = self._context
         for word, operand in segment.variables:
             value = self.operand(operand)
@@ -170,24 +193,30 @@ class _Frame:
         self._poll()
 
     def stop_unless(self, condition: Value) -> None:
+        """Emits a check that ends the call if it fails, and reports the present statement's step."""
         with self.e.when(~condition):
             self._context[FIELDS.step], self._context[FIELDS.stopped] = self._words[1] + self.number, 1
             self.e.finish()
 
-    def spend(self, turns: Value) -> None:
-        self._turns.value += turns
-        with self.e.when(self._turns.value >= TURNS_PER_POLL):
-            self._turns.value = self.e.constant(0)
+    def count_iterations(self, iterations: Value) -> None:
+        """Adds to the count of iterations, and polls for signals once there have been enough."""
+        self._iterations.value += iterations
+        with self.e.when(self._iterations.value >= ITERATIONS_PER_POLL):
+            self._iterations.value = self.e.constant(0)
             self._poll()
 
     def _poll(self) -> None:
+        """Lets Python handle signals if that is due, and leaves the nest if the call has been stopped."""
         self.e.invoke(self._context[FIELDS.poll], self._context.address)
         with self.e.when(self._context[FIELDS.stopped] != 0):
             self.e.finish()
 
 
-def gather(steps: Sequence[Step], externals: Collection[Buffer]) -> list[Numbered]:
-    """The steps that the entry itself runs: each nest, and all that lie outside the nests."""
+def build_nests(steps: Sequence[Step], externals: Collection[Buffer]) -> list[Numbered]:
+    """Returns the program's top-level steps, with the steps of each outermost loop or branch replaced by a nest.
+
+    `externals` are the caller's buffers, which cannot become registers.
+    """
     if not any(isinstance(step.kernel, Statement) for step in steps):
         return [(number, step.words) for number, step in enumerate(steps)]
     gathered, uses, start, depth = list[Numbered](), Counter(_buffers(steps)), 0, 0
@@ -196,15 +225,19 @@ def gather(steps: Sequence[Step], externals: Collection[Buffer]) -> list[Numbere
         if not depth and isinstance(step.kernel, End):
             own = Counter(_buffers([each for each in steps[start:end] if isinstance(each.kernel, Statement)]))
             private = {buffer for buffer in own if own[buffer] == uses[buffer] and buffer not in externals}
-            gathered.append((start, _Gathering(steps[start:end], start, private).words()))
+            gathered.append((start, _NestBuilder(steps[start:end], start, private).words()))
         elif not depth:
             gathered.append((start, step.words))
         start = start if depth else end
     return gathered
 
 
-class _Gathering:
-    """Makes the nest for some steps. Its code depends on no address and no other kernel, so plans can share it."""
+class _NestBuilder:
+    """Builds the nest and its record for the steps of one loop or branch.
+
+    `private` has the buffers that only its statements use. Addresses and other kernels go in the record and not in the
+    code, so compilations of a program at different precisions can share the nest.
+    """
 
     def __init__(self, steps: Sequence[Step], first: int, private: Collection[Buffer]) -> None:
         self._steps, self._first = steps, first
@@ -217,18 +250,24 @@ class _Gathering:
         self._bases: dict[Buffer, int] = {}
 
     def words(self) -> list[Encoded]:
-        lines: list[Line | Run] = []
+        """Returns the words of the one step that runs the nest."""
+        body: list[Inlined | RunSegment] = []
         for is_inline, run in itertools.groupby(enumerate(self._steps), lambda x: isinstance(x[1].kernel, Statement)):
             steps = [*run]
-            lines += itertools.starmap(self._line, steps) if is_inline else [self._segment(steps)]
-        nest = Nest(self._steps[0].kernel.isa, tuple(self._names), tuple(lines), len(self._record))
+            body += itertools.starmap(self._statement, steps) if is_inline else [self._segment(steps)]
+        nest = Nest(self._steps[0].kernel.isa, tuple(self._names), tuple(body), len(self._record))
         return [*Step(nest, 1, 0, ()).words, *self._record]
 
-    def _line(self, number: int, step: Step) -> Line:
+    def _statement(self, number: int, step: Step) -> Inlined:
         assert isinstance(step.kernel, Statement)
-        return Line(step.kernel, () if isinstance(step.kernel, End) else tuple(map(self._inline, step.record)), number)
+        return Inlined(
+            step.kernel,
+            () if isinstance(step.kernel, End) else tuple(map(self._statement_operand, step.record)),
+            number,
+        )
 
-    def _inline(self, word: Word) -> Operand:
+    def _statement_operand(self, word: Word) -> Operand:
+        """Returns a statement's operand for a word: a register or a literal if possible."""
         if isinstance(word, Address) and word.buffer in self._registers:
             return Register(self._registers[word.buffer], word.offset)
         if isinstance(word, Address) and (data := word.buffer.data) is not None and data.size == 1:
@@ -236,6 +275,7 @@ class _Gathering:
         return self._operand(word)
 
     def _operand(self, word: Word) -> Operand:
+        """Returns the operand for a word, and adds any base address or kernels that it needs to the record."""
         if isinstance(word, Pick):
             return Choice(self._append(*word.options), word.index)
         if isinstance(word, Address):
@@ -244,7 +284,8 @@ class _Gathering:
             return Memory(self._bases[word.buffer], word.offset)
         return cast(int, word)
 
-    def _segment(self, steps: Sequence[tuple[int, Step]]) -> Run:
+    def _segment(self, steps: Sequence[tuple[int, Step]]) -> RunSegment:
+        """Makes a segment of these steps, with a `Variable` in place of each word that depends on a loop index."""
         variables: dict[Word, Variable] = {}
 
         def encoded(word: Word) -> Encoded:
@@ -252,14 +293,16 @@ class _Gathering:
 
         segment = Segment([(self._first + number, [*map(encoded, step.words)]) for number, step in steps])
         settings = tuple((self._append(SlotOf(x)), self._operand(word)) for word, x in variables.items())
-        return Run(self._append(segment), settings)
+        return RunSegment(self._append(segment), settings)
 
     def _append(self, *words: Encoded) -> int:
+        """Adds words to the nest's record, and returns the index of the first."""
         self._record += words
         return len(self._record) - len(words)
 
 
 def _names(word: Word) -> Iterator[str]:
+    """Yields the named sizes and loop indices on which a word depends."""
     size = word.offset if isinstance(word, Address) else word.index if isinstance(word, Pick) else word
     return names_in(size if type(size) is Size else 0)
 

@@ -1,4 +1,8 @@
-"""Emits the test of whether a CPU, and its operating system, support each feature that kernels need."""
+"""Emits run-time CPU feature detection: CPUID and XGETBV on x86-64, and `getauxval` on AArch64.
+
+Exported programs and the preloaded library run this code before any kernel, to refuse a CPU that lacks their
+instructions or an operating system that does not save the registers for them.
+"""
 
 from __future__ import annotations
 
@@ -36,6 +40,8 @@ FEATURES = {
 
 
 def supports(e: Emitter, features: Iterable[str]) -> dict[str, Value]:
+    """Emits a test for each feature, by its LLVM name, and returns the resulting booleans by name."""
+
     @functools.cache
     def cpuid(leaf: int, subleaf: int = 0) -> list[Value]:
         arguments = e.constant(leaf, U32), e.constant(subleaf, U32)
@@ -43,6 +49,7 @@ def supports(e: Emitter, features: Iterable[str]) -> dict[str, Value]:
 
     @functools.cache
     def saved_registers() -> Value:
+        """Returns XCR0, or 0 if the operating system has not enabled XGETBV."""
         saved = e.variable(e.constant(0, U32))
         with e.when(cpuid(1)[ECX] >> OSXSAVE_BIT & 1 == 1):
             saved.value, _ = e.assembly("xgetbv", "={ax},={dx},{cx}", [U32] * 2, [e.constant(0, U32)])

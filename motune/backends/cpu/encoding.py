@@ -1,6 +1,8 @@
-"""Encodes steps as the array of words that the native entry runs.
+"""Encodes a lowered program's *steps* (kernel launches) as the array of 64-bit words that the native runtime runs.
 
-It holds each address as a slot and an offset, and each call supplies the table of pointers that the slots index.
+The result, a `Schedule`, holds each address as a *slot* and an offset. Each call supplies the *table* of pointers that
+the slots index, so one schedule serves any arguments, in the JIT and in exported files. Temporaries get their offsets
+in one block of memory, the *arena*, here. `runtime.py` describes the format.
 """
 
 from __future__ import annotations
@@ -11,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from motune.backends.arena import ALIGNMENT, assign_offsets, round_up
-from motune.backends.cpu.control import Encoded, Numbered, Segment, SlotOf, Variable, gather
+from motune.backends.cpu.control import Encoded, Numbered, Segment, SlotOf, Variable, build_nests
 from motune.backends.cpu.runtime import MAX_WORDS, SECOND_SLOT, STOP_SLOT
 from motune.backends.cpu.schedule import STOP_FLAG, Step
 from motune.backends.cpu.tasks import Pick, Word
@@ -21,22 +23,24 @@ from motune.errors import IRError
 from motune.ir.sizes import Size, maximum
 from motune.ir.types import Array
 
+#: The slot that always holds 0, for plain numbers; the arena's slot; and that of the caller's first buffer.
 NUMBER_SLOT, ARENA_SLOT, FIRST_EXTERNAL_SLOT = 0, 2, 3
 
-#: What has a slot in the table: a constant, a kernel, a size or a `Pick` that the prologue works out, or a word that a
-#: loop does.
+#: Anything but a caller's buffer that gets a slot: a constant, a kernel, a size or a choice of kernel (`Pick`) that is
+#: computed at the start of each call, or a `Variable` that a loop's kernel sets.
 Resident = Buffer | Kernel | Pick | int | Variable
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Encoded steps. It holds no address, so it runs wherever its slots are filled."""
+    """A program's encoded steps. It holds no address, so it runs wherever its slots are filled."""
 
     code: Array
-    #: The table's slots, from `FIRST_EXTERNAL_SLOT` on: first the caller's buffers, then these.
+    #: The slots from `FIRST_EXTERNAL_SLOT` on hold this many buffers of the caller's, and then the residents.
     externals: int
     residents: tuple[Resident, ...]
     arena_bytes: int
+    #: The private memory that each thread needs.
     scratch_bytes: int
 
     @property
@@ -45,7 +49,10 @@ class Schedule:
 
 
 def encode(steps: Sequence[Step], externals: Sequence[Buffer]) -> Schedule:
-    """`externals` are the buffers that the caller supplies. Any other that is no constant goes in the arena."""
+    """Encodes the steps, with each outermost loop or branch compiled into one kernel.
+
+    `externals` are the buffers that the caller supplies. Any other buffer that is not a constant goes in the arena.
+    """
     slots: dict[Resident, int] = {buffer: FIRST_EXTERNAL_SLOT + n for n, buffer in enumerate(externals)}
     offsets, arena_bytes = assign_offsets(
         [
@@ -53,15 +60,17 @@ def encode(steps: Sequence[Step], externals: Sequence[Buffer]) -> Schedule:
             for step in steps
         ]
     )
-    #: The program's own steps, and then those of its loops.
-    runs = [gather(steps, externals)]
+    #: The lists of steps to encode: the top level first, and then those that loops run, which `pair` appends.
+    runs = [build_nests(steps, externals)]
 
     def slot(resident: Resident) -> int:
+        """Returns a resident's slot, and assigns one on first use."""
         for option in resident.options if isinstance(resident, Pick) else ():
             slot(option)
         return slots.setdefault(resident, FIRST_EXTERNAL_SLOT + len(slots))
 
     def pair(word: Encoded) -> tuple[int, int]:
+        """Returns the (slot, offset) that encodes a word."""
         if isinstance(word, int):
             return NUMBER_SLOT, word
         if isinstance(word, Segment):
@@ -94,6 +103,7 @@ def encode(steps: Sequence[Step], externals: Sequence[Buffer]) -> Schedule:
 
 
 def _length(run: Sequence[Numbered]) -> int:
+    """Returns the number of words in an encoded list of steps, with its terminating 0."""
     return 1 + sum(1 + 2 * len(words) for _, words in run)
 
 

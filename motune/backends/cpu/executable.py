@@ -1,4 +1,10 @@
-"""Compiles a graph for this process's CPU, and runs it on NumPy arrays."""
+"""Compiles a finished graph for this process's CPU, and runs it on NumPy arrays.
+
+`Target.build` returns these objects. For each memory layout of the inputs, the graph is lowered to a *schedule* of
+*steps* (kernel launches), which a `Runner` runs in one native call. A *named size* is an extent that is known only at
+run time. The *guard* is the compiled-in check on the error of reduced precision: it keeps sums in *cells*, holds some
+products to *limits*, and reports to the caller's `Listener`.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +36,7 @@ from motune.ir.ops import Check, HostCall
 from motune.ir.sizes import assuming, is_symbolic, substituted
 from motune.ir.types import Array, DType, Shape, TensorType
 
-#: Schedules kept per executable, one for each way that its inputs have been laid out.
+#: The most schedules that an executable keeps. Each is for one layout of the inputs.
 LAYOUTS = 8
 
 
@@ -40,10 +46,14 @@ class _Schedule:
 
     lowered: Lowered[Step]
     runner: Runner
-    #: The products that the guard holds to limits, in the order by which a call reports one.
+    #: The products that the guard holds to limits. A call reports one by its position here, counted from 1.
     limited: list[Op]
 
     def on_stop(self, step: int, shown: int) -> None:
+        """Handles a step that needs Python: raises the error of a failed check or guard, or runs a NumPy call.
+
+        `shown` points to the addresses of that call's result and operands.
+        """
         op = self.lowered.owners[step]
         if isinstance(op.operator, Check):
             raise op.operator.error()
@@ -53,32 +63,36 @@ class _Schedule:
         op.operator.fill(*map(_array_at, (ctypes.c_int64 * len(types)).from_address(shown), types))
 
     def signal(self, listener: Listener, fired: int, missed: int, cells: Array) -> None:
+        """Tells the listener what the guard found in a call."""
         listener(Signals(cells, self.limited[fired - 1] if fired else None, bool(missed)))
 
 
-class _Spaced(NamedTuple):
-    """An array's layout, and the place of its first gap among the sizes that a call passes."""
+class _SizedLayout(NamedTuple):
+    """The layout of an array with named sizes, and the index of its first gap among the sizes that a call passes.
+
+    A *gap* is the bytes by which a stride exceeds what a dense array would have.
+    """
 
     layout: Layout
     first_gap: int
 
 
-#: How an array lies: its strides, unless its shape has named sizes.
-_Placed = Strides | _Spaced
+#: What a schedule depends on for one array: its strides or, if its shape has named sizes, its layout.
+_Placed = Strides | _SizedLayout
 
-#: A call's schedule, its inputs, the arrays for its results, and its sizes.
+#: A call's schedule, its inputs, the arrays for its results, and the values of its named sizes and gaps.
 _Arranged = tuple[_Schedule, list[Array], list[Array], Sequence[int]]
 
 
 class Executable:
-    """Runs a graph in one native call, with each product at its `level`. Calls from several threads are safe.
+    """Runs a graph in one native call, with each product at its assigned precision. Calls are thread-safe.
 
-    Inputs are read in place whatever their strides: a new layout gets its own schedule over the same kernels.
-    A result is a new array, unless it is what a mutated input now holds: then it is that input.
+    Inputs are read in place whatever their strides: a new layout gets its own schedule over the same kernels. A result
+    is a new array, unless it is the final value of an input that the graph writes to: then it is that input.
     """
 
     def __init__(self, graph: Graph, isa: Isa, threads: int, cache: Cache) -> None:
-        self.graph, self._turns = graph, itertools.count()
+        self.graph, self._call_numbers = graph, itertools.count()
         holders = {value: graph.inputs.index(written) for written, value in graph.writes}
         #: Pairs of a result's number and the mutated input that holds that result anyway.
         self._results_in_inputs = [(number, holders[op]) for number, op in enumerate(graph.results) if op in holders]
@@ -91,7 +105,7 @@ class Executable:
         self._lowered = self._first_schedule().lowered
 
     def _first_schedule(self) -> _Schedule:
-        """The one for inputs in C order."""
+        """Compiles the schedule for inputs in C order."""
         return self._schedule(tuple(Tensor.allocate(op.type).strides for op in self.graph.inputs))
 
     def __call__(
@@ -102,26 +116,32 @@ class Executable:
         always: bool = False,
         sizes: Mapping[str, int] | None = None,
     ) -> list[Array]:
-        """`turn` numbers the call. `listener` hears if the guard finds something, or with `always` after any call."""
+        """Runs the graph, and returns its results.
+
+        `turn` is the call's number, which picks the rounding for stochastic precisions. `listener` is called if the
+        guard finds something or the call stops early, or with `always` after every call.
+        """
         schedule, inputs, results, values = self._arrange(arrays, sizes)
         on_end = functools.partial(schedule.signal, listener) if listener else None
-        turn = next(self._turns) if turn is None else turn
+        turn = next(self._call_numbers) if turn is None else turn
         schedule.runner.run(inputs + results, schedule.on_stop, turn, None, on_end, always, values)
         if self._mutated:
-            self._hand_back(arrays, inputs, results)
+            self._write_back(arrays, inputs, results)
         return results
 
     def profile(self, arrays: Sequence[Array]) -> dict[Op, float]:
+        """Runs the graph once, and returns the seconds spent on each op."""
         seconds: dict[Op, float] = defaultdict(float)
         schedule, inputs, results, values = self._arrange(arrays, None)
         clock = np.zeros(len(schedule.lowered.steps), np.int64)
-        schedule.runner.run(inputs + results, schedule.on_stop, next(self._turns), clock, sizes=values)
-        self._hand_back(arrays, inputs, results)
+        schedule.runner.run(inputs + results, schedule.on_stop, next(self._call_numbers), clock, sizes=values)
+        self._write_back(arrays, inputs, results)
         for op, nanoseconds in zip(schedule.lowered.owners, clock.tolist(), strict=True):
             seconds[op] += nanoseconds * 1e-9
         return dict(seconds)
 
     def kernel(self, id: str) -> str:
+        """Returns the name of the kernel for the product with this id."""
         return self._lowered.kernel(id)
 
     def __str__(self) -> str:
@@ -131,8 +151,8 @@ class Executable:
             for step, op in zip(lowered.steps, lowered.owners, strict=True)
         )
 
-    def _hand_back(self, arrays: Sequence[Array], inputs: Sequence[Array], results: list[Array]) -> None:
-        """Copies a write back to an argument that had to be converted, and adds the results that are arguments."""
+    def _write_back(self, arrays: Sequence[Array], inputs: Sequence[Array], results: list[Array]) -> None:
+        """Copies each mutated input that was converted back to its argument, and inserts results that are inputs."""
         for index in self._mutated.values():
             if inputs[index] is not arrays[index]:
                 arrays[index][...] = inputs[index]
@@ -140,11 +160,13 @@ class Executable:
             results.insert(number, inputs[index])
 
     def _arrange(self, arrays: Sequence[Array], sizes: Mapping[str, int] | None) -> _Arranged:
+        """Prepares a call: checks the inputs, allocates the results, and finds or compiles the schedule."""
         given, returned = self._split_types
         inputs, results = self._inputs(arrays, given), [*itertools.starmap(np.empty, returned)]
         return self._schedule(tuple([array.strides for array in inputs])), inputs, results, ()
 
     def _inputs(self, arrays: Sequence[Array], types: Sequence[tuple[Shape, DType]]) -> list[Array]:
+        """Checks the arguments' types and writability. Unaligned and byte-swapped arrays are replaced by copies."""
         inputs = [
             array if (array.shape, array.dtype) == expected and array.flags.aligned else _native(array, name, *expected)
             for array, expected, name in zip(arrays, types, self._names, strict=True)
@@ -155,21 +177,26 @@ class Executable:
 
 
 class SizedExecutable(Executable):
-    """For a graph with named sizes. A schedule serves all the arrays of one `Layout`, whatever their extents."""
+    """An executable for a graph with named sizes. A schedule serves all arrays of one `Layout`, of any extents.
+
+    An *extension* is a result that appends to an input, as for a key-value cache. It is allocated with spare capacity,
+    so that the next call can append in place.
+    """
 
     def _first_schedule(self) -> _Schedule:
+        """Builds the tables that `_arrange` uses, and compiles the schedule for example inputs in C order."""
         graph, results = self._computed, self._computed.results
         self._size_names = graph.sizes.names
-        #: The distinct types, and the number of each array's among them.
+        #: The distinct types, and for each input and result the index of its type among them.
         self._distinct = [*dict.fromkeys(self._types)]
         self._kinds = [*map(self._distinct.index, self._types)]
         self._is_sized = [is_symbolic(shape) for shape, _ in self._distinct]
-        #: By its number among the results, the input that each extension starts with, and its axis.
+        #: For each extension, by its index among the results: the index of the input that it extends, and the axis.
         self._extensions = {
             results.index(op): (graph.inputs.index(op.operands[0]), vars(op.operator)["axis"])
             for op in extensions(graph)
         }
-        #: The same numbers for the inputs and the extensions, whose layouts a schedule depends on.
+        #: The type indices of the inputs and the extensions, which are the arrays whose layouts a schedule depends on.
         count = len(graph.inputs)
         self._given = [*self._kinds[:count], *(self._kinds[count + number] for number in self._extensions)]
         example = dict(graph.sizes.values)
@@ -177,6 +204,7 @@ class SizedExecutable(Executable):
         return self._arrange(arrays, example)[0]
 
     def _arrange(self, arrays: Sequence[Array], sizes: Mapping[str, int] | None) -> _Arranged:
+        """Prepares a call at these sizes: allocates the results, and finds the schedule for the arrays' layouts."""
         if sizes is None:
             raise ArgumentError(f"{self.graph.name} has named sizes; call it through motune.compile")
         distinct = [(substituted(shape, sizes), dtype) for shape, dtype in self._distinct]
@@ -187,7 +215,7 @@ class SizedExecutable(Executable):
                 index, axis = extension
                 results.append(extended(inputs[index], shape, axis))
                 if results[-1].base is not inputs[index].base:
-                    # The call reads the copy, whose layout is the same in every step.
+                    # The input was copied to new memory. The call reads the copy, whose layout later calls share.
                     inputs[index] = results[-1][tuple(map(slice, inputs[index].shape))]
             else:
                 results.append(np.empty(shape, dtype))
@@ -198,21 +226,24 @@ class SizedExecutable(Executable):
                 if not self._is_sized[kind]:
                     place = found[key] = array.strides
                 elif layout := layout_of(array.shape, array.strides, array.itemsize):
-                    place = found[key] = _Spaced(layout[0], len(values))
+                    place = found[key] = _SizedLayout(layout[0], len(values))
                     values += layout[1]
                 else:
-                    inputs[index], place = np.array(array, order="C"), _Spaced(c_order(array.ndim), len(values))
+                    inputs[index], place = np.array(array, order="C"), _SizedLayout(c_order(array.ndim), len(values))
             places.append(place)
         return self._schedule(tuple(places)), inputs, results, values
 
 
 def _compile(graph: Graph, isa: Isa, threads: int, cache: Cache, placed: tuple[_Placed, ...]) -> _Schedule:
-    spaced = [each for each in placed if isinstance(each, _Spaced)]
+    """Lowers and encodes the graph for one layout of its arrays. Each gap becomes one more named size."""
+    spaced = [each for each in placed if isinstance(each, _SizedLayout)]
     end = max((x.first_gap + sum(has_gap for *_, has_gap in x.layout) for x in spaced), default=0)
     gaps = [(gap_name(number), 1) for number in range(len(graph.sizes.names), end)]
     with assuming(replace(graph.sizes, values=(*graph.sizes.values, *gaps))) as scope:
         strides = [
-            strides_of(x.layout, op.type.shape, op.type.dtype.itemsize, x.first_gap) if isinstance(x, _Spaced) else x
+            strides_of(x.layout, op.type.shape, op.type.dtype.itemsize, x.first_gap)
+            if isinstance(x, _SizedLayout)
+            else x
             for x, op in zip(placed, (*graph.inputs, *extensions(graph)), strict=False)
         ]
         lowered = lower(graph, isa, strides, cache, limited := list[Op]())
@@ -221,11 +252,12 @@ def _compile(graph: Graph, isa: Isa, threads: int, cache: Cache, placed: tuple[_
 
 
 def _array_at(address: int, type: TensorType) -> Array:
+    """Returns a NumPy view of the dense array at a raw address."""
     return np.ndarray(type.shape, type.dtype, memoryview((ctypes.c_char * type.nbytes).from_address(address)))
 
 
 def _native(array: Array, name: str, shape: Shape, dtype: DType) -> Array:
-    """An aligned copy in this machine's byte order."""
+    """Returns an aligned copy in this machine's byte order. Raises `ArgumentError` for another shape or dtype."""
     if (array.shape, array.dtype.newbyteorder("=")) != (shape, dtype):
         raise ArgumentError(
             f"argument {name!r} is {array.dtype} of shape {array.shape}, and this program was compiled for "

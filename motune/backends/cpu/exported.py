@@ -1,4 +1,9 @@
-"""What an export holds, and the names and statuses of its C interface."""
+"""Describes what goes into an exported native library: its graphs, and the names and status codes of its C interface.
+
+`motune.export` fills in these records and writes the C header from them, and `standalone.py` compiles them. A library
+has run functions for fixed shapes, and may have one *sized* run function, whose caller passes the shapes. A *named
+size* is an extent that a graph leaves open until run time.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +14,8 @@ from enum import IntEnum
 from motune.ir.graph import Graph
 from motune.ir.sizes import Condition
 
-#: A finalised graph and, if it is guarded, the one at full precision that takes over from it.
+#: The graphs that a call tries in order: the tuned one and, if that can give up at run time (as when its error check
+#: fails), a fallback at full precision.
 Tries = tuple[Graph, ...]
 
 
@@ -23,25 +29,29 @@ class Call:
 
 @dataclass(frozen=True)
 class Gate:
-    """Says which calls of the sized run function some graphs take."""
+    """Graphs for the sized run function, with the conditions on the caller's shapes under which they apply."""
 
     tries: Tries
     #: A name for each number that the caller passes. The graphs' named sizes are among them.
     variables: Sequence[str]
-    #: With the message for a call that breaks each.
+    #: The conditions, each with the error message for a call that breaks it.
     requirements: Mapping[Condition, str]
 
 
 @dataclass(frozen=True)
 class Offer:
+    """Everything that an exported library can run."""
+
     calls: Sequence[Call]
-    #: A call takes the first that it passes. With none, there is no sized run function.
+    #: A sized call uses the first gate whose conditions hold. With no gates, there is no sized run function.
     gates: Sequence[Gate] = ()
-    #: The int arguments, whose values follow the inputs' extents among the caller's numbers.
+    #: The names of the program's int arguments, whose values follow the inputs' extents among the caller's numbers.
     integers: Sequence[str] = ()
 
 
 class Status(IntEnum):
+    """The codes that the C functions return."""
+
     OK = 0
     UNSUPPORTED_CPU = 1
     OUT_OF_MEMORY = 2
@@ -53,7 +63,7 @@ class Status(IntEnum):
 
 @dataclass(frozen=True)
 class Symbols:
-    """The C names of the interface."""
+    """The names of the C interface's functions."""
 
     create: str
     destroy: str
@@ -62,5 +72,5 @@ class Symbols:
     misses: str
     infer: str
     run_sized: str
-    #: One for each `Call`.
+    #: The run functions for fixed shapes, one for each `Call`.
     runs: Sequence[str]

@@ -1,4 +1,10 @@
-"""A module that runs schedules without Python: the entry, the prologue, their kernels, and one blob of data."""
+"""Builds an LLVM module that runs compiled programs without Python, and writes it as an object file or as text.
+
+`standalone.py` (exported programs) and `blas.py` (the preloaded library) add their public C functions to it. A program
+is a *schedule* of *steps* (kernel launches), which finds its addresses in the slots of a per-call *table*. The module
+holds the *entry*, which runs a schedule; the *prologue*, which first fills the slots that depend on run-time sizes; all
+kernels; and one *blob* of data with the schedules and constants.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +30,8 @@ from motune.ir.types import Array
 
 
 class Image:
+    """The module under construction, with helpers that emit the code to set up and run one call."""
+
     def __init__(self, isa: Isa) -> None:
         if isa.machine.architecture == "x86_64" != host_machine().architecture:
             raise ExportError("an export for x86-64 needs LLVM's assembler for it; export on an x86-64 machine")
@@ -33,7 +41,10 @@ class Image:
         self.module.add("prologue", RunPrologue(isa.machine.baseline))
 
     def encode(self, steps: Sequence[Step], externals: Sequence[Buffer]) -> Schedule:
-        """Takes in the steps' kernels and constants. The blob is one more buffer after the caller's."""
+        """Encodes the steps, adds their kernels to the module, and puts their constants in the blob.
+
+        `externals` are the caller's buffers. The blob is one more such buffer, after them.
+        """
         steps = [replace(step, record=tuple(map(self._relocated, step.record))) for step in steps]
         schedule = encode(steps, [*externals, self._blob_buffer])
         for kernel in schedule.residents:
@@ -43,17 +54,17 @@ class Image:
         return schedule
 
     def place(self, e: Emitter, array: Array) -> Value:
-        """The address of a copy in the blob."""
+        """Copies an array into the blob, and returns its address there."""
         return e.external(blob.BLOB).address + self._blob.place(array)
 
     def slots(self, e: Emitter, schedule: Schedule, externals: Sequence[Value]) -> list[Value]:
-        """The start of a call's table."""
+        """Returns the first slots of a call's table: three reserved ones, the externals, the blob and the kernels."""
         zero = e.constant(0)
         kernels = [e.address_of(self._names[x]) if isinstance(x, Kernel) else zero for x in schedule.residents]
         return [zero, zero, zero, *externals, e.external(blob.BLOB).address, *kernels]
 
     def table(self, e: Emitter, prologue: Prologue, slots: Sequence[Value], sizes: Sequence[Value]) -> Pointer:
-        """A table that starts with these slots, once the prologue has run on it."""
+        """Emits a table on the stack that starts with `slots`, and runs the prologue on it with these sizes."""
         table = e.array(I64, prologue.length)
         table.store_all(slots or [e.constant(0)])
         (table + prologue.inputs.start).store_all(sizes)
@@ -71,7 +82,10 @@ class Image:
         threads: Value,
         turn: Value,
     ) -> None:
-        """Runs a schedule. `memory` has room for each thread's `scratch` bytes, and then for the arena."""
+        """Emits the call that runs a schedule, after filling in its context. `turn` is the call's number.
+
+        `memory` must hold `scratch` bytes for each thread, followed by the arena for the temporaries.
+        """
         table[ARENA_SLOT] = memory + threads * scratch
         places = {"table": table.address, "scratch": memory, "scratch_per_thread": scratch}
         context.store_all(new_context(e.constant(0), **places, threads=threads, turn=turn))
@@ -84,6 +98,7 @@ class Image:
         blob.write_text(file, str(self.module), self._blob.contents())
 
     def _relocated(self, word: Word) -> Word:
+        """Rewrites the address of a constant as an address in the blob."""
         if isinstance(word, Address) and word.buffer.data is not None:
             return Address(self._blob_buffer, self._blob.place(word.buffer.data) + word.offset)
         return word

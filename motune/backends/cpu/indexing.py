@@ -1,4 +1,9 @@
-"""Kernels that move items by index, store sizes, and fold along an axis. Each comes with the function that plans it."""
+"""Emits and plans the CPU kernels for gather (`take`), scatter (`put`), storing sizes, and prefix scans.
+
+Lowering calls the `plan_` functions, which return *steps*: launches of a kernel as parallel tasks, with a *record* of
+arguments. `take` and `put` index the first axis of an array called the *table*, and an *item* is one slice along that
+axis.
+"""
 
 from __future__ import annotations
 
@@ -18,28 +23,31 @@ from motune.ir.sizes import ceil_div, minimum
 from motune.ir.strides import Axis, axes_of, merge_axes
 from motune.ir.types import DType
 
+#: About how many elements one task of a `take` moves.
 TASK_ELEMENTS = 16_384
 
 
 class _Selection(NamedTuple, Generic[W]):
-    """After it comes a walk over an item's runs."""
+    """The head of `MoveItems`'s record. The extents and strides of the axes that number an item's runs follow it."""
 
     table: W
     table_items: W
     table_stride: W
     element_stride: W
-    #: A dense array of one item for each index.
+    #: The address of a dense array with one item for each index: a `take`'s result, or a `put`'s values.
     selected: W
     indices: W
     index_count: W
     per_task: W
-    #: An item is so many runs of evenly spaced elements.
+    #: An item is `runs` runs of `run_elements` evenly spaced elements.
     runs: W
     run_elements: W
 
 
 @dataclass(frozen=True)
 class MoveItems(TaskKernel):
+    """Copies the indexed items out of the table or, with `is_put`, into it. Indices are clamped to its range."""
+
     dtype: DType
     is_put: bool
     #: Whether a run is contiguous, and has several elements.
@@ -70,14 +78,17 @@ class MoveItems(TaskKernel):
 
 
 def plan_take(isa: Isa, result: Tensor, table: Tensor, indices: Tensor) -> list[Step]:
+    """Plans `result = table[indices]`. The result and the indices must be dense."""
     return _plan_move(isa, table, indices, result, is_put=False)
 
 
 def plan_put(isa: Isa, table: Tensor, indices: Tensor, values: Tensor) -> list[Step]:
+    """Plans `table[indices] = values`. The values and the indices must be dense."""
     return _plan_move(isa, table, indices, values, is_put=True)
 
 
 def _plan_move(isa: Isa, table: Tensor, indices: Tensor, selected: Tensor, is_put: bool) -> list[Step]:
+    """Plans a `take` or a `put`. `selected` is the dense array of the indexed items."""
     if not selected.size:
         return []
     count, elements = indices.size, selected.size // indices.size
@@ -93,7 +104,7 @@ def _plan_move(isa: Isa, table: Tensor, indices: Tensor, selected: Tensor, is_pu
 
 @dataclass(frozen=True)
 class Store(TaskKernel):
-    """The record is an address, a count, and so many words to store there."""
+    """Copies int64 words from its record to memory. The record is an address, a count, and that many words."""
 
     def __str__(self) -> str:
         return "store"
@@ -105,11 +116,12 @@ class Store(TaskKernel):
 
 
 def plan_store(isa: Isa, result: Tensor, values: tuple[int, ...]) -> Step:
+    """Plans the store of some sizes, which may be known only at run time, in an int64 array."""
     return Step(Store(isa), 1, 0, (result.address, len(values), *values))
 
 
-class _Running(NamedTuple, Generic[W]):
-    """A dense array of shape (any, length, width), folded along its middle axis."""
+class _ScanJob(NamedTuple, Generic[W]):
+    """The record of `Accumulate`: a dense array of shape (any, length, width), to scan along its middle axis."""
 
     data: W
     length: W
@@ -119,7 +131,7 @@ class _Running(NamedTuple, Generic[W]):
 
 @dataclass(frozen=True)
 class Accumulate(TaskKernel):
-    """It works in place, and in NumPy's order."""
+    """Computes a prefix scan, such as a cumulative sum, in place and in NumPy's order of operations."""
 
     dtype: DType
     function: str
@@ -130,7 +142,7 @@ class Accumulate(TaskKernel):
         return f"scan-{self.function}"
 
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
-        job, lanes = record.record(_Running), self.isa.lanes(self.dtype)
+        job, lanes = record.record(_ScanJob), self.isa.lanes(self.dtype)
         outer, first, width = split_index(task.index, job.width, job.width_per_task)
         data = job.data.pointer(self.dtype) + (outer * job.length * job.width + first)
 
@@ -148,10 +160,11 @@ class Accumulate(TaskKernel):
 
 
 def plan_scan(isa: Isa, x: Tensor, function: str, axis: int) -> list[Step]:
+    """Plans an in-place scan of the dense array `x` along `axis`, with the binary elementwise `function`."""
     if not x.size:
         return []
     length, width = x.shape[axis], math.prod(x.shape[axis + 1 :])
     per_task = minimum(width, TASK_ELEMENTS // 8)
     tasks = math.prod(x.shape[:axis]) * ceil_div(width, per_task)
-    job = _Running[Word](x.address, length, width, per_task)
+    job = _ScanJob[Word](x.address, length, width, per_task)
     return [Step(Accumulate(isa, x.dtype, function, width == 1), tasks, length * (4 + per_task // 4), job)]

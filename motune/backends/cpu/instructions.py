@@ -1,4 +1,9 @@
-"""The instructions that products are made of, for x86-64, for AArch64, and in plain LLVM IR for any CPU."""
+"""Wraps the SIMD instructions that matrix kernels are made of, for x86-64, for AArch64, and in plain LLVM IR.
+
+`isa.py` assigns them to instruction sets. A `Dot` is the multiply-accumulate in the micro-kernel of C = A·B, where K is
+the axis that is summed over. A `Bytewise` has the byte operations for weights of a few bits. A private function that is
+named after an instruction emits that instruction.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +16,7 @@ from motune.backends.llvm.emitter import halves, multiply_add
 from motune.backends.llvm.values import BF16, F16, I8, I16, I32, U8, Value, call
 from motune.ir.types import DType
 
+#: The size of the table that a byte shuffle indexes.
 TABLE_BYTES = 16
 
 
@@ -19,30 +25,32 @@ class Dot:
     """An instruction that adds to each lane of the sums the products of the operands that share that lane."""
 
     instruction: str
-    #: What it multiplies. A level's narrower operands are widened to this.
+    #: The type that it multiplies. Narrower operands are widened to this.
     operands: DType
-    #: `(sums, a, b) -> sums`. All three have the type of the sums: a lane of `a` or `b` holds its operands' bits.
+    #: Emits it, as `(sums, a, b) -> sums`. All three have the type of the sums: a lane of `a` or `b` holds its
+    #: operands' bits.
     emit: Callable[[Value, Value, Value], Value] = field(compare=False)
     #: Whether it takes A's values as unsigned.
     is_unsigned: bool = False
-    #: Steps along K per loop iteration. LLVM would regroup separate integer additions across steps, and spill.
+    #: How many times the loop over K is unrolled. It is 1 where LLVM would regroup separate integer additions across
+    #: the copies, and spill.
     unroll: int = 4
     #: The rows of A that it takes at once. With two, `a` has eight bytes of each, `b` eight of each column, and the
     #: sums are blocks of 2×2, so `sums` and `b` have twice the lanes.
     rows: int = 1
     #: Whether `b` has every lane's first value, and then every lane's second.
     is_planar: bool = False
-    #: The tile kernel that issues it, one of `gemm.tile.TILES`.
+    #: The name of the micro-kernel class that issues it, a key of `gemm.tile.TILES`.
     tile: str = "vector"
-    #: The steps along K that it takes at once. `a` and `b` then have so many vectors, one after another.
+    #: How many consecutive vectors along K it takes at once. `a` and `b` hold them one after another.
     steps: int = 1
-    #: The most rows of a tile that leave it enough registers, if those are fewer than usual.
+    #: The most rows that the micro-kernel's tile can have with enough registers left, if that is fewer than usual.
     most_rows: int | None = None
 
 
 @dataclass(frozen=True)
 class Instruction:
-    """One on two vectors of bytes."""
+    """An instruction on two vectors of bytes."""
 
     name: str
     emit: Callable[[Value, Value], Value] = field(compare=False)
@@ -50,20 +58,21 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Bytewise:
-    """What the low-bit kernels need."""
+    """The byte operations that the kernels for low-bit weights need."""
 
-    #: `(tables, indices)`. Each index is under `TABLE_BYTES`, and picks from the table that covers its own lane.
+    #: A table look-up, `(tables, indices)`. Each index is under `TABLE_BYTES`, and picks from the table that covers its
+    #: own lane.
     look_up: Instruction
-    #: `(codes, values)`: the int16 sums of neighbouring products. Codes have at most four bits.
+    #: `(codes, values)` gives the int16 sums of neighbouring products. The codes are weights of at most four bits.
     multiply: Instruction
-    #: The int32 sums of neighbouring int16s.
+    #: Gives the int32 sums of neighbouring int16s.
     add_pairs: Callable[[Value], Value]
-    #: One that does both of those, for four neighbours.
+    #: An instruction that does both of those at once, for four neighbours, if the CPU has one.
     dot: Dot | None = None
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
-    """llvmlite has no such type of its own."""
+    """LLVM's `bfloat` type, which llvmlite lacks."""
 
     def _to_string(self) -> str:
         return "bfloat"
@@ -73,6 +82,7 @@ _BFLOAT = _BFloat()
 
 
 def _intrinsic(name: str, sums: Value, *arguments: ir.Value) -> Value:
+    """Calls an x86 intrinsic whose result has the type of `sums`."""
     return replace(sums, llvm=call(sums.builder, f"llvm.x86.{name}", sums.llvm.type, arguments))
 
 
@@ -81,6 +91,7 @@ def fma(sums: Value, a: Value, b: Value) -> Value:
 
 
 def _pairs(sums: Value, a: Value, b: Value) -> Value:
+    """Does what `vpdpwssd` does, in plain IR: adds the products of each pair of int16s to an int32 lane."""
     products = a.view(I16).cast(I32) * b.view(I16).cast(I32)
     even, odd = (products.shuffle(range(first, products.lanes, 2)) for first in (0, 1))
     return sums + (even + odd)
@@ -106,7 +117,8 @@ def _vdpbf16ps(sums: Value, a: Value, b: Value) -> Value:
     return _intrinsic(f"avx512bf16.dpbf16ps.{32 * sums.lanes}", sums, sums.llvm, *operands)
 
 
-def _picked(tables: Value, indices: Value) -> Value:
+def _plain_look_up(tables: Value, indices: Value) -> Value:
+    """Does a byte table look-up in plain IR, one lane at a time."""
     found = tables
     for lane in range(indices.lanes):
         found = found.with_lane(lane, tables.lane(indices.lane(lane) + (lane & -TABLE_BYTES)))
@@ -114,6 +126,7 @@ def _picked(tables: Value, indices: Value) -> Value:
 
 
 def _byte_pairs(unsigned: Value, signed: Value) -> Value:
+    """Does what `vpmaddubsw` does, in plain IR and without saturation."""
     x, y = unsigned.view(I16), signed.view(I16)
     return (x & 0xFF) * (y << 8 >> 8) + (x >> 8 & 0xFF) * (y >> 8)
 
@@ -137,12 +150,16 @@ def _add_pairs_by_vpmaddwd(x: Value) -> Value:
 
 
 def _small_bytes(sums: Value, a: Value, b: Value) -> Value:
-    """The four products of a quad fit an int16, so two results are added before they are widened."""
+    """Emits an int8 dot product without VNNI, for values so small that four products sum within int16.
+
+    That lets it add the results of two `vpmaddubsw`s before it widens them.
+    """
     first, second = (_vpmaddubsw(x.view(U8), y.view(I8)) for x, y in zip(halves(a), halves(b), strict=True))
     return sums + _add_pairs_by_vpmaddwd(first + second)
 
 
 def _neon(name: str, result: Value, *arguments: ir.Value) -> Value:
+    """Calls a NEON intrinsic whose result has the type of `result`."""
     return replace(result, llvm=call(result.builder, f"llvm.aarch64.neon.{name}", result.llvm.type, arguments))
 
 
@@ -164,6 +181,8 @@ def _sdot(sums: Value, a: Value, b: Value) -> Value:
 
 
 def _by_blocks(name: str, operands: ir.Type) -> Callable[[Value, Value, Value], Value]:
+    """Returns the `emit` function for an AArch64 matrix instruction, which adds to a 2×2 block of sums."""
+
     def emit(sums: Value, a: Value, b: Value) -> Value:
         low, high = (
             _neon(name, block, block.llvm, *(sums.builder.bitcast(x.llvm, operands) for x in (a, columns)))
@@ -179,7 +198,7 @@ def _tbl(tables: Value, indices: Value) -> Value:
 
 
 PLAIN_PAIRS = Dot("mul+add", I16, _pairs, unroll=1)
-PLAIN_BYTES = Bytewise(Instruction("extract", _picked), Instruction("mul+add", _byte_pairs), _add_pairs)
+PLAIN_BYTES = Bytewise(Instruction("extract", _plain_look_up), Instruction("mul+add", _byte_pairs), _add_pairs)
 
 VPMADDWD = Dot("vpmaddwd", I16, _vpmaddwd, unroll=1)
 VPDPWSSD = Dot("vpdpwssd", I16, _vpdpwssd)

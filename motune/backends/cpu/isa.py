@@ -1,4 +1,9 @@
-"""Instruction sets, as data: features, vector width, tile shape, and a dot instruction for each level."""
+"""Describes each supported CPU instruction set as data: its features, vector width, tile shape and dot instructions.
+
+Kernels are generated per `Isa`, not per CPU model; `target.py` maps CPU names to them. A *level* is the precision at
+which a matrix product runs, such as int8 or bf16. A *dot instruction* (`Dot`) is the multiply-accumulate that the
+product's micro-kernel issues for that level.
+"""
 
 from __future__ import annotations
 
@@ -16,21 +21,26 @@ from motune.levels import BlockedLevel
 
 @dataclass(frozen=True, eq=False)
 class Isa:
+    """One instruction set, with the tuning parameters of its matrix kernels."""
+
     name: str
     machine: Machine = field(repr=False)
     vector_bytes: int = field(repr=False)
-    #: The tile of sums that stays in registers, as rows by vectors.
+    #: The micro-kernel's tile of sums, which stays in registers, as (rows, SIMD vectors).
     tile: tuple[int, int] = field(repr=False)
-    #: How much of packed B to keep in a core's L2 cache, beside the rows of A and C that pass through it.
+    #: How many bytes of packed B to keep in a core's L2 cache, beside the rows of A and C that pass through it.
     cache_bytes: int = field(repr=False)
-    #: By the type of a level's operands.
+    #: The dot instruction for each type that a level's operands can have.
     dots: Mapping[DType, Dot] = field(repr=False)
+    #: The byte instructions for products with weights of a few bits.
     bytewise: Bytewise = field(repr=False)
+    #: Whether the CPU converts between float16 and float32 in hardware.
     converts_fp16: bool = field(default=True, repr=False)
-    #: One that is faster than int8's, for levels with short quads.
+    #: A dot instruction that is faster than int8's, for levels whose sums of four products always fit int16.
     small_dot: Dot | None = field(default=None, repr=False)
 
     def dot(self, level: BlockedLevel) -> Dot:
+        """Returns the dot instruction for a level."""
         return self.small_dot if level.has_short_quads and self.small_dot else self.dots[level.operands]
 
     def lanes(self, dtype: DType) -> int:
@@ -38,6 +48,7 @@ class Isa:
 
 
 def _widening_dots(fp64: Dot, fp32: Dot, int16: Dot) -> dict[DType, Dot]:
+    """Returns the dot instructions of a CPU that widens 16-bit floats to float32, and int8 to int16."""
     # int8 runs as int16 here, since `pmaddubsw` saturates on operands at full scale.
     return {F64: fp64, F32: fp32, F16: fp32, BF16: fp32, I16: int16, I8: int16}
 
@@ -55,16 +66,19 @@ _TUNING = ("fast-dpwssd",)
 
 
 def _machine(architecture: str, cpu: str, *features: str, tuning: tuple[str, ...] = ()) -> Machine:
+    """Returns LLVM's target description, with this machine's triple if the architecture is its own, else Linux's."""
     host = host_machine()
     triple = host.triple if host.architecture == architecture else f"{architecture}-unknown-linux-gnu"
     return Machine(triple, cpu, features, tuning)
 
 
 def _x86_bytes(dots: Mapping[DType, Dot]) -> Bytewise:
+    """Returns x86's byte instructions, with `vpdpbusd` if there is VNNI."""
     return replace(asm.AVX_BYTES, dot=asm.VPDPBUSD) if dots[I8] is asm.VPDPBUSD else asm.AVX_BYTES
 
 
 def _x86_small(dots: Mapping[DType, Dot]) -> Dot | None:
+    """Returns x86's `small_dot`, which gains nothing if there is VNNI."""
     return None if dots[I8] is asm.VPDPBUSD else asm.VPMADDUBSW
 
 
@@ -86,7 +100,7 @@ def _avx512(name: str, dots: Mapping[DType, Dot], *features: str) -> Isa:
 
 
 def portable(machine: Machine) -> Isa:
-    """Plain LLVM IR, which every CPU can run."""
+    """Returns the instruction set that uses only plain LLVM IR, which every CPU can run."""
     return Isa("portable", machine, 16, (4, 2), 128 << 10, _PLAIN, asm.PLAIN_BYTES, converts_fp16=False)
 
 
@@ -103,12 +117,12 @@ NEON_FHM = _neon("neon-fhm", {I8: asm.SDOT, F16: asm.FMLAL}, "dotprod", "fullfp1
 NEON_DOT = _neon("neon-dot", {I8: asm.SDOT}, "dotprod")
 NEON = _neon("neon", {})
 
-#: Fastest first.
+#: All named instruction sets, with each architecture's fastest first.
 INSTRUCTION_SETS = (AVX512_BF16, AVX512_VNNI, AVX512, AVX2_VNNI, AVX2, X86_64, NEON_I8MM, NEON_FHM, NEON_DOT, NEON)
 
 
 def missing_features(isa: Isa) -> list[str]:
-    """What this machine lacks to run its code."""
+    """Returns the features that this machine lacks to run the instruction set's code."""
     host = host_machine()
     if isa.machine.architecture != host.architecture:
         return [f"the {isa.machine.architecture} instruction set"]
@@ -117,6 +131,6 @@ def missing_features(isa: Isa) -> list[str]:
 
 @functools.cache
 def host_isa() -> Isa:
-    """The fastest instruction set that this machine can run."""
+    """Returns the fastest instruction set that this machine can run."""
     runnable = (isa for isa in INSTRUCTION_SETS if not missing_features(isa))
     return next(runnable, portable(Machine(host_machine().triple, host_machine().cpu)))

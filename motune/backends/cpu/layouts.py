@@ -1,4 +1,11 @@
-"""Describes how arrays of run-time sizes lie in memory, in a form that stays the same as their sizes change."""
+"""Describes the memory layout of arrays whose sizes vary between calls, in a form that does not depend on the sizes.
+
+`SizedExecutable` compiles one schedule for each `Layout`, with the strides as symbolic expressions in *named sizes*,
+the extents that each call passes. A *gap* is the bytes by which an axis's stride exceeds the span of the axes inside
+it, as in a slice of a wider array. Each gap is passed as one more named size.
+
+`extended` allocates results that append to an input, such as a key-value cache, so that they can grow in place.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +21,13 @@ from motune.ir.builder import replaced
 from motune.ir.sizes import Size
 from motune.ir.types import Array, Shape
 
-#: An array's axes from the innermost out. Each has the sign of its stride, and whether there is a gap before its step.
+#: An array's axes from the innermost out, each as (axis, the sign of its stride, whether its stride has a gap).
 Layout = tuple[tuple[int, int, bool], ...]
 
 
 def layout_of(shape: Shape, strides: Sequence[int], itemsize: int) -> tuple[Layout, list[int]] | None:
-    """The layout, and the bytes of each gap. None if the axes interleave, as those of overlapping windows do."""
-    # An axis of one element has any stride, so it stays beside its outer neighbour, and adds no layout of its own.
+    """Returns an array's layout and the bytes of each gap, or None if its axes interleave, as in sliding windows."""
+    # An axis of one element can have any stride, so it is sorted beside its outer neighbour and makes no new layout.
     keys: list[float] = []
     for extent, stride in zip(shape, strides, strict=True):
         keys.append(abs(stride) if extent > 1 and stride else keys[-1] if keys else math.inf)
@@ -40,7 +47,7 @@ def c_order(rank: int) -> Layout:
 
 
 def strides_of(layout: Layout, shape: Shape, itemsize: int, first_gap: int) -> tuple[int, ...]:
-    """The strides as expressions, in which the gaps are named sizes, numbered from `first_gap`."""
+    """Returns a layout's strides as symbolic expressions. The gaps are named sizes, numbered from `first_gap`."""
     strides, span = [0] * len(shape), itemsize
     for axis, sign, has_gap in layout:
         if has_gap:
@@ -51,42 +58,43 @@ def strides_of(layout: Layout, shape: Shape, itemsize: int, first_gap: int) -> t
 
 
 def gap_name(number: int) -> str:
-    """No size of a graph can have this name."""
+    """Returns the name of the size that stands for a gap. No size of a graph can have this name."""
     return f"gap·{number}·"
 
 
-class _Store(np.ndarray):  # type: ignore[type-arg, unused-ignore]
-    """The bytes of an array that has room to grow along one axis."""
+class _Growable(np.ndarray):  # type: ignore[type-arg, unused-ignore]
+    """The bytes behind an array that has spare capacity along one axis."""
 
-    #: Where the array starts, its strides, and the extent that the axis can reach.
+    #: The array's byte offset, its strides, and the extent that the axis can reach.
     start: int
-    steps: tuple[int, ...]
+    array_strides: tuple[int, ...]
     capacity: int
-    #: The longest view of it so far, by its id.
+    #: The longest view so far, by its id. Only that view may be extended in place.
     latest: dict[int, weakref.ref[Array]]
 
     @staticmethod
-    def holding(old: Array, axis: int, capacity: int) -> _Store:
+    def holding(old: Array, axis: int, capacity: int) -> _Growable:
+        """Allocates a buffer with this capacity along `axis`, and copies `old` into its start."""
         shape = replaced(old.shape, axis, capacity)
-        store = _Store(math.prod(shape) * old.itemsize + ALIGNMENT, np.uint8)
+        store = _Growable(math.prod(shape) * old.itemsize + ALIGNMENT, np.uint8)
         store.start, store.capacity = -store.ctypes.data % ALIGNMENT, capacity
         store.latest = {}
-        store.steps = np.ndarray(shape, old.dtype, store, store.start).strides
-        np.ndarray(old.shape, old.dtype, store, store.start, store.steps)[...] = old
+        store.array_strides = np.ndarray(shape, old.dtype, store, store.start).strides
+        np.ndarray(old.shape, old.dtype, store, store.start, store.array_strides)[...] = old
         return store
 
 
 def extended(old: Array, shape: Shape, axis: int) -> Array:
-    """An array of this shape that starts with the elements of `old`, and has room after it along `axis`.
+    """Returns an array of `shape` that starts with the elements of `old`, and is uninitialised after them on `axis`.
 
     If `old` came from here and nothing has extended it yet, the result is a longer view of the same memory. So a cache
-    that grows a step at a time is copied only when it has doubled.
+    that grows a little at a time is copied only when it has doubled.
     """
     store: Any = old.base
     # Of two threads that extend one array, only one gets its entry.
-    is_latest = type(store) is _Store and (entry := store.latest.pop(id(old), None)) is not None and entry() is old
-    if not (is_latest and old.strides == store.steps and shape[axis] < store.capacity):
-        store = _Store.holding(old, axis, 2 * shape[axis])
-    view: Array = np.ndarray(shape, old.dtype, store, store.start, store.steps)
+    is_latest = type(store) is _Growable and (entry := store.latest.pop(id(old), None)) is not None and entry() is old
+    if not (is_latest and old.strides == store.array_strides and shape[axis] < store.capacity):
+        store = _Growable.holding(old, axis, 2 * shape[axis])
+    view: Array = np.ndarray(shape, old.dtype, store, store.start, store.array_strides)
     store.latest[id(view)] = weakref.ref(view)
     return view

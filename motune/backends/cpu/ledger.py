@@ -1,4 +1,8 @@
-"""The steps that clear a call's ledger, add an array's squares to it, and evaluate an estimate."""
+"""Lowers the ops that work on the *ledger*, a per-call array of float64 sums (*cells*) that track rounding error.
+
+The guard, motune's run-time accuracy check, adds sums of squares to cells while a program runs. An `Estimate` op then
+combines the cells into a predicted error. Each `plan_` function returns *steps*, which are kernel launches.
+"""
 
 from __future__ import annotations
 
@@ -20,14 +24,17 @@ from motune.ir.types import Array, TensorType
 
 
 def cell_tensor(number: int) -> Tensor:
+    """Returns one cell as a scalar tensor."""
     return Tensor(cell_address(number), F64, (), ())
 
 
 def plan_clearing(isa: Isa, cells: int) -> list[Step]:
+    """Returns the steps that zero the ledger at the start of a call."""
     return plan_copy(isa, Tensor(cell_address(0), F64, (cells,), (F64.itemsize,)), Tensor.constant(np.zeros(())))
 
 
 def plan_measure(isa: Isa, cell: int, x: Tensor) -> list[Step]:
+    """Returns the steps that add the sum of the squares of `x` to a cell."""
     total, target = Tensor.allocate(TensorType(F64, (1,) * len(x.shape))), cell_tensor(cell)
     add = Formula.of(Elementwise("add"), 2)
     steps = plan_loop(isa, SQUARE, total, [x], x.shape, "add")
@@ -35,13 +42,18 @@ def plan_measure(isa: Isa, cell: int, x: Tensor) -> list[Step]:
 
 
 def plan_estimate(isa: Isa, terms: Array, result: Tensor) -> list[Step]:
+    """Returns the step for an `Estimate` op: it applies `terms`, and stores the last one's target in `result`."""
     table = Tensor.constant(np.ascontiguousarray(terms))
     return [Step(ApplyTerms(isa), 1, 10 * len(terms), (cell_address(0), table.address, len(terms), result.address))]
 
 
 @dataclass(frozen=True)
 class ApplyTerms(TaskKernel):
-    """`Estimate.apply`, as one task. The terms are data, so this one kernel serves every program."""
+    """Applies a table of terms to the ledger in one task, as `Estimate.apply` does in NumPy.
+
+    A row is `kind, target, x, y, factor`. By its `Term` kind, it updates the target cell with the factor times the
+    product or the quotient of cells x and y. The terms are data, so this one kernel serves every program.
+    """
 
     def __str__(self) -> str:
         return "estimate"

@@ -1,6 +1,8 @@
-"""Kernels for the unblocked steps of factorisations, each with the function that plans it.
+"""Emits and plans the CPU kernels for the unblocked parts of Cholesky, LU and triangular solves.
 
-All work in place, with their vectors along a matrix's contiguous axis. A record ends with a walk over the batch.
+Large factorisations are split into matrix products and these small pieces when a program is traced. Lowering calls the
+`plan_` functions, which return *steps*: launches of a kernel as parallel tasks. All kernels work in place, with SIMD
+vectors along a matrix's contiguous axis. Their arguments end with the batch's extents and strides.
 """
 
 from __future__ import annotations
@@ -18,13 +20,18 @@ from motune.ir.ops import Slice, TriangularSolve
 from motune.ir.sizes import ceil_div, minimum, typical
 from motune.ir.types import DType
 
+#: The number of rows that a triangular solve keeps in registers at once.
 SOLVED_TOGETHER = 4
+#: The number of columns in one task of a row swap.
 SWAPPED_COLUMNS = 2048
 
 
 @dataclass(frozen=True)
 class Factor(TaskKernel):
-    """Cholesky, one column after another, of a dense matrix in Fortran order."""
+    """Computes the lower Cholesky factor of a dense matrix in Fortran order, column by column, one matrix per task.
+
+    It zeroes the upper triangle. A pivot that is not positive stays on the diagonal as it is.
+    """
 
     dtype: DType
 
@@ -51,15 +58,22 @@ class Factor(TaskKernel):
 
 def plan_cholesky(isa: Isa, a: Tensor) -> list[Step]:
     n = a.shape[-1]
-    return [Step(Factor(isa, a.dtype), _count(a), n * n * n // 8, (a.address, n, *batch_words(a)))] if a.size else []
+    return (
+        [Step(Factor(isa, a.dtype), _batch_size(a), n * n * n // 8, (a.address, n, *batch_words(a)))] if a.size else []
+    )
 
 
 @dataclass(frozen=True)
 class Substitute(TaskKernel):
-    """Forward substitution on one strip of columns. The solved rows also go to the scratch, where they are dense."""
+    """Solves a lower triangular system by forward substitution, for one strip of right-hand columns per task.
+
+    The solved rows are also copied to the thread's scratch memory, where they are dense.
+    """
 
     dtype: DType
+    #: The strip's width in SIMD vectors.
     vectors: int
+    #: Whether the diagonal is taken to be all ones.
     is_unit: bool
 
     def __str__(self) -> str:
@@ -78,7 +92,7 @@ class Substitute(TaskKernel):
             return (a + row * a_row_stride + column * a_column_stride).pointer(self.dtype)[0]
 
         def eliminate(k: Value, top: Value, rests: list[list[Variable]]) -> None:
-            """Take solved row k out of the rows from `top` on."""
+            """Subtracts the multiples of solved row k from `rests`, the rows from `top` on."""
             known = [(solved + k * starts.stop + start).load(lanes) for start in starts]
             for i, row in enumerate(rests):
                 for rest, vector in zip(row, known, strict=True):
@@ -100,6 +114,7 @@ class Substitute(TaskKernel):
 
 
 def plan_triangular_solve(isa: Isa, solve: TriangularSolve, a: Tensor, x: Tensor) -> list[Step]:
+    """Plans `x = a⁻¹ x`. An upper triangle is solved as a lower one, by reversing its rows and columns."""
     if not x.size:
         return []
     if not solve.lower:
@@ -107,14 +122,14 @@ def plan_triangular_solve(isa: Isa, solve: TriangularSolve, a: Tensor, x: Tensor
     (n, columns), lanes = x.shape[-2:], isa.lanes(x.dtype)
     vectors = 1 if typical(columns) <= lanes else isa.tile[1]
     record = (a.address, *a.strides[-2:], x.address, x.strides[-2], n, columns, *batch_words(a, x))
-    tasks = _count(x) * ceil_div(columns, vectors * lanes)
+    tasks = _batch_size(x) * ceil_div(columns, vectors * lanes)
     kernel = Substitute(isa, x.dtype, vectors, solve.unit)
     return [Step(kernel, tasks, n * n * vectors // 2, record, scratch=n * vectors * isa.vector_bytes)]
 
 
 @dataclass(frozen=True)
 class Eliminate(TaskKernel):
-    """LU with partial pivoting of a dense panel in Fortran order."""
+    """Computes the LU factors, with partial pivoting, of a dense panel in Fortran order, one panel per task."""
 
     dtype: DType
 
@@ -127,7 +142,7 @@ class Eliminate(TaskKernel):
         panel = panel_address.pointer(self.dtype)
         with e.range(0, columns) as j:
             diagonal, below = panel + j * rows + j, rows - j - 1
-            pivots.pointer(I64)[j] = chosen = j + self._largest(e, diagonal, rows - j)
+            pivots.pointer(I64)[j] = chosen = j + self._pivot_index(e, diagonal, rows - j)
             with e.range(0, columns) as k:
                 column = panel + k * rows
                 column[j], column[chosen] = column[chosen], column[j]
@@ -139,8 +154,8 @@ class Eliminate(TaskKernel):
                     multipliers, old = ((x + 1 + row).load(lanes, mask) for x in (diagonal, column))
                     (column + 1 + row).store(multiply_add(multipliers, factor, old), mask)
 
-    def _largest(self, e: Emitter, column: Pointer, count: Value) -> Value:
-        """The first index of the largest magnitude. A NaN counts as 0."""
+    def _pivot_index(self, e: Emitter, column: Pointer, count: Value) -> Value:
+        """Returns the index of the first element with the largest magnitude. A NaN counts as 0."""
         lanes, integer = self.isa.lanes(self.dtype), integer_like(self.dtype)
         largest, where = e.variable(e.constant(0, self.dtype, lanes)), e.variable(e.constant(0, integer, lanes))
         for start, mask in e.strips(count, lanes):
@@ -155,12 +170,16 @@ def plan_panel_lu(isa: Isa, panel: Tensor, pivots: Tensor) -> list[Step]:
     rows, columns = panel.shape[-2:]
     record = (panel.address, pivots.address, rows, columns, *batch_words(panel, pivots.with_unit_axis(-1)))
     return (
-        [Step(Eliminate(isa, panel.dtype), _count(panel), rows * columns * columns // 4, record)] if panel.size else []
+        [Step(Eliminate(isa, panel.dtype), _batch_size(panel), rows * columns * columns // 4, record)]
+        if panel.size
+        else []
     )
 
 
 @dataclass(frozen=True)
 class Swap(TaskKernel):
+    """Applies LU's row interchanges: swaps row i with row `pivots[i]` for each i in turn, on a strip of columns."""
+
     dtype: DType
 
     def __str__(self) -> str:
@@ -181,22 +200,25 @@ class Swap(TaskKernel):
 
 
 def plan_swap_rows(isa: Isa, a: Tensor, pivots: Tensor, start: int) -> list[Step]:
+    """Plans the swaps of row `start + i` with row `start + pivots[i]`."""
     (rows, columns), stride, count = a.shape[-2:], a.strides[-2], pivots.shape[-1]
     sizes, batch = (stride, rows - start, columns, count), batch_words(a, pivots.with_unit_axis(-1))
-    tasks, cycles = _count(a) * ceil_div(columns, SWAPPED_COLUMNS), count * minimum(columns, SWAPPED_COLUMNS)
+    tasks, cycles = _batch_size(a) * ceil_div(columns, SWAPPED_COLUMNS), count * minimum(columns, SWAPPED_COLUMNS)
     return [Step(Swap(isa, a.dtype), tasks, cycles, (a.address + start * stride, pivots.address, *sizes, *batch))]
 
 
 def _divide(e: Emitter, values: Pointer, count: Value, divisor: Value, lanes: int) -> None:
+    """Emits the division of `count` contiguous values by a scalar, in place."""
     for index, mask in e.strips(count, lanes):
         (values + index).store((values + index).load(lanes, mask) / divisor, mask)
 
 
-def _count(matrices: Tensor) -> int:
+def _batch_size(matrices: Tensor) -> int:
     return math.prod(matrices.shape[:-2])
 
 
 def _reversed(x: Tensor, axis: int) -> Tensor:
+    """Returns a view that runs backwards along one axis."""
     starts, steps = [0] * len(x.shape), [1] * len(x.shape)
     starts[axis], steps[axis] = x.shape[axis] - 1, -1
     return x.sliced(Slice(tuple(starts), x.shape, tuple(steps)))

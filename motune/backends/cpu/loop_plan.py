@@ -1,4 +1,10 @@
-"""Orders, merges and tiles the axes of a fused loop."""
+"""Plans elementwise loops, reductions and copies for the CPU: orders, merges and tiles their axes.
+
+Lowering calls it with a `Formula`, a fused chain of elementwise operators, and gets *steps*: launches of the kernels in
+`loops.py`, each with a *record* of arguments. The innermost axis is called the columns, and the next the rows. A
+parallel *task* covers one tile of those two. `typical` gives a value to plan by for a size that is known only at run
+time.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +19,7 @@ from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.loops import MAX_COLUMNS, Access, Finish, Loop, Stride, Tiling
 from motune.backends.cpu.schedule import Step
 from motune.backends.cpu.tasks import Word, batch_words, walk_words
-from motune.backends.cpu.transposes import plan_turn
+from motune.backends.cpu.transposes import plan_transpose
 from motune.backends.tensors import Tensor
 from motune.backends.work import Formula
 from motune.ir.ops import Elementwise
@@ -22,25 +28,28 @@ from motune.ir.sizes import ceil_div, is_symbolic, maximum, minimum, typical
 from motune.ir.strides import Axis, axes_of, merge_axes
 from motune.ir.types import Shape
 
+#: About how many elements one task covers.
 TILE_ELEMENTS = 16_384
-#: An operand that strides along rows is usually contiguous down the columns. In a tile this narrow, the cache
-#: lines that one row brings in are still there for the next.
+#: The tile's width if an operand is strided along the rows. Such an operand is usually contiguous down the columns, and
+#: in a tile this narrow, the cache lines that one row brings in are still there for the next.
 STRIDED_COLUMNS = 64
-#: A copy whose two inner axes hold fewer elements takes a longer axis for its rows, or its tasks would be tiny.
+#: If a copy's two inner axes hold fewer elements than this, it takes a longer axis for its rows, or its tasks would be
+#: tiny.
 MIN_COPIED = 64
-#: A copy gathers along no axis this short, where most lanes would be idle.
+#: A copy avoids gathering along an axis this short, where most lanes would be idle.
 FEW_COLUMNS = 4
-#: The extreme of this many rows is one formula, which keeps it in a register.
+#: A maximum or minimum over at most this many rows is unrolled into one formula, which keeps it in a register.
 MAX_TAPS = 9
 
 
 def plan_copy(isa: Isa, result: Tensor, source: Tensor) -> list[Step]:
+    """Plans `result[...] = source`. If the two are contiguous along different axes, it uses the transposing kernel."""
     source = source.broadcast(result.shape)
     if result.size and result.dtype.itemsize >= 4:
         rows, columns = (_contiguous_axis(tensor, isa.lanes(result.dtype)) for tensor in (source, result))
         if rows is not None and columns is not None and rows != columns:
             axes = [*(axis for axis in range(len(result.shape)) if axis not in (rows, columns)), rows, columns]
-            return [plan_turn(isa, result.transposed(axes), source.transposed(axes).mT)]
+            return [plan_transpose(isa, result.transposed(axes), source.transposed(axes).mT)]
     return plan_loop(isa, Formula(), result, [source], result.shape)
 
 
@@ -52,14 +61,14 @@ def plan_loop(
     shape: Shape,
     reducer: str | None = None,
 ) -> list[Step]:
-    """Evaluate `formula` over `shape`. With a reducer, fold the axes along which `result` has extent 1."""
+    """Plans the evaluation of `formula` over `shape`. A `reducer` reduces the axes where `result` has extent 1."""
     if result.size == 0:
         return []
     if reducer and 0 in shape:
         identity = np.array(FUNCTIONS[reducer].ufunc.identity, result.dtype)
         return plan_copy(isa, result, Tensor.constant(identity))
 
-    if reducer in ("maximum", "minimum") and not formula.steps and (taps := _taps(result, *operands)):
+    if reducer in ("maximum", "minimum") and not formula.steps and (taps := _pooling_taps(result, *operands)):
         folds = ((Elementwise(reducer), (n and len(taps) + n - 1, n + 1)) for n in range(len(taps) - 1))
         return plan_loop(isa, Formula(tuple(folds)), result, taps, result.shape)
 
@@ -98,15 +107,21 @@ def plan_loop(
 
 
 def finish_words(isa: Isa, formula: Formula, result: Tensor, operands: Sequence[Tensor]) -> list[Word]:
-    """A `Finish` kernel and its record, for tensors of one shape."""
+    """Returns the kernel and the record that run a formula as a matrix product's epilogue.
+
+    The tensors must all have the same shape.
+    """
     tensors = [result, *operands]
     kernel = Finish(isa, Loop(isa, formula, tuple(_access(tensor, tensor.strides[-1]) for tensor in tensors)))
     strides = (tensor.strides[axis] for axis in (-2, -1) for tensor in tensors)
     return [kernel, *(tensor.address for tensor in tensors), *strides, *batch_words(*tensors)]
 
 
-def _taps(result: Tensor, x: Tensor) -> list[Tensor]:
-    """The parts of `x` that a pooling folds, if they are few and the contiguous axis stays. Otherwise none."""
+def _pooling_taps(result: Tensor, x: Tensor) -> list[Tensor]:
+    """Returns the slices of `x` that a pooling reduces, one for each position in the window.
+
+    The list is empty unless there are few of them and the contiguous axis is not reduced.
+    """
     if len(x.shape) != len(result.shape) or not (x.has_contiguous_rows and x.shape[-1] == result.shape[-1] != 1):
         return []
     folded = [(n, stride) for n, stride, kept in zip(x.shape, x.strides, result.shape, strict=True) if n != kept]
@@ -127,16 +142,18 @@ def _longer_axes(outer: list[Axis], rows: Axis, columns: Axis, itemsize: int) ->
 
 
 def _contiguous_axis(tensor: Tensor, least: int) -> int | None:
+    """Returns an axis of at least `least` elements along which the tensor is contiguous, or None."""
     axes = enumerate(zip(tensor.shape, tensor.strides, strict=True))
     return next((axis for axis, (n, stride) in axes if typical(n) >= least and stride == tensor.dtype.itemsize), None)
 
 
 def _distinct_elements(tensor: Tensor) -> int:
+    """Returns the number of elements, not counting repeats by broadcasting."""
     return math.prod(typical(n) for n, stride in zip(tensor.shape, tensor.strides, strict=True) if stride != 0)
 
 
 def _in_memory_order(axes: list[Axis], leader: Tensor) -> list[Axis]:
-    """The axes as `leader` lies in memory. Those that it is broadcast along go outermost."""
+    """Sorts the axes by `leader`'s strides, longest first. Those along which it is broadcast go outermost."""
     order = sorted(leader.order, key=lambda axis: leader.strides[axis] != 0)
     return [axes[axis] for axis in order]
 

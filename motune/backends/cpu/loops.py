@@ -1,7 +1,11 @@
-"""The kernel for fused pointwise operators, with or without a reduction at their end.
+"""Emits the CPU kernel for a fused chain of elementwise operators (a `Formula`), with or without a final reduction.
 
-A task covers a tile of rows by columns. The kernel is specialised to its formula and to how each operand moves
-along a row; every size and every other stride comes at run time.
+`loop_plan.py` picks the two innermost axes, called rows and columns, and a parallel *task* covers one tile of them. The
+kernel is specialised to its formula and to the kind of each operand's stride along a row. Every size and every other
+stride comes at run time in a *record* of words, where a *walk* lists the extents and strides of more axes.
+
+A formula may hold *tallies*. A tally passes one value through, and adds the squares of another to a float64 *cell*,
+from which the run-time accuracy check predicts errors. A *rough* tally samples only some rows.
 """
 
 from __future__ import annotations
@@ -21,15 +25,15 @@ from motune.ir.types import DType
 
 #: The most columns in a tile. A reduction along a row also folds this many at a time, to bound its rounding error.
 MAX_COLUMNS = 2048
-#: A rough tally takes one row in so many.
+#: A rough tally samples one row in this many.
 ROUGH_ROWS = 8
 
-#: The functions that sum a series.
+#: The functions that are computed by a polynomial series.
 SERIES = frozenset(["cos", "erf", "exp", "expm1", "log", "log1p", "sin", "tanh"])
 
 
 class Stride(Enum):
-    """How an operand moves along a row."""
+    """The kind of an operand's stride along a row: 0 (broadcast), one element, or anything else."""
 
     NONE = "none"
     UNIT = "unit"
@@ -38,26 +42,33 @@ class Stride(Enum):
 
 @dataclass(frozen=True)
 class Access:
+    """The element type and the kind of stride for which the kernel reads or writes one array."""
+
     dtype: DType
     stride: Stride
 
 
 class Tiling(NamedTuple, Generic[W]):
-    """The record's head. After it come the addresses, row strides and column strides of the result and of each
-    operand, a walk over the outer axes, and a walk over the reduced axes other than the columns."""
+    """The head of `Loop`'s record.
+
+    After it come the addresses, row strides and column strides of the result and of each operand, a walk over the outer
+    axes, and a walk over the reduced axes other than the columns.
+    """
 
     rows: W
     columns: W
     tile_rows: W
     tile_columns: W
-    #: The size of the walk over reduced axes.
+    #: The number of elements in the walk over reduced axes.
     reduced: W
 
 
 @dataclass(frozen=True)
 class Loop(TaskKernel):
+    """Evaluates a formula over one tile per task, and stores the values or reduces them with `reducer`."""
+
     formula: Formula
-    #: The result, then the operands. A result that does not move along a row reduces the row.
+    #: The result's access, and then the operands'. If the result's stride is `NONE`, each row is reduced.
     accesses: tuple[Access, ...]
     reducer: str | None = None
 
@@ -75,7 +86,7 @@ class Loop(TaskKernel):
         index, first_row, rows = split_index(index, tiling.rows, tiling.tile_rows)
         corners = _moved(outer.advance(origins, index), column_strides, first_column)
         row = _Row(e, self, column_strides, columns)
-        for number in row.numbers(first_row, rows, origins):
+        for number in row.each_row(first_row, rows, origins):
             addresses = _moved(corners, row_strides, number)
             if self.reducer is None:
                 row.map(addresses)
@@ -87,9 +98,11 @@ class Loop(TaskKernel):
 
 @dataclass(frozen=True)
 class Finish(CpuKernel):
-    """`finish(record, item, first_row, rows, first_column, columns)`: a loop on one part of a batch of matrices.
+    """Runs a `Loop` with no reduction on one part of a matrix, as the epilogue of a matrix product.
 
-    The record has the addresses, row strides and column strides, and a walk over the batch.
+    The product's kernel calls `finish(record, item, first_row, rows, first_column, columns)` on each strip that it
+    completes, where `item` is the index in the batch. The record has the addresses, row strides and column strides, and
+    a walk over the batch.
     """
 
     parameters = 6
@@ -101,8 +114,8 @@ class Finish(CpuKernel):
         origins, row_strides, column_strides = (record.words(count) for _ in range(3))
         corners = _moved(record.walk(count).advance(origins, item), column_strides, first_column)
         row = _Row(e, self.loop, column_strides, columns)
-        for number in row.numbers(first_row, rows, origins):
-            # The other operands come from afar, and the driver asks for the rows below these next.
+        for number in row.each_row(first_row, rows, origins):
+            # Unlike the product, the other operands are not in cache, so prefetch the rows of the next call.
             row.map(_moved(corners, row_strides, number), ahead=[rows * stride for stride in row_strides])
 
 
@@ -122,14 +135,14 @@ class _Row:
         self.lanes = loop.isa.lanes(widest) * (2 if has_series else 1)
         # A float32 sum runs in float64, which is at least as accurate as NumPy's pairwise order.
         self.total = total_type(self.dtype, loop.reducer) if loop.reducer else self.dtype
-        #: The task's sums of squares so far, by the number of the operand that is their cell.
+        #: The task's sums of squares so far, by the index of the operand that is their cell.
         self.tallies = {cell: e.variable(e.constant(0, F64, self.lanes)) for cell in cells}
         self.rough = {cell for cell, tally in cells.items() if tally.rough}
         #: The tallies that the code being emitted leaves out.
         self._skipped: set[int] = set()
 
-    def numbers(self, first: Value, count: Value, addresses: Sequence[Value]) -> Iterator[Value]:
-        """Walk a task's rows, and then add its sums to the ledger, which other threads add to as well.
+    def each_row(self, first: Value, count: Value, addresses: Sequence[Value]) -> Iterator[Value]:
+        """Emits the loop over a task's rows, yielding each index, and then adds the tallies to their cells atomically.
 
         With rough tallies the body is emitted twice: with them for one row, and without for the next few.
         """
@@ -150,7 +163,7 @@ class _Row:
             addresses[1 + cell].pointer(F64).atomic("fadd", total)
 
     def map(self, addresses: Sequence[Value], ahead: Sequence[Value] = ()) -> None:
-        """`ahead` is how many bytes further on to prefetch each operand."""
+        """Evaluates the formula along the row and stores it. `ahead` has each array's prefetch distance in bytes."""
         result, *operands = self._streams(addresses)
         for column, mask in self.e.strips(self.columns, self.lanes):
             for operand, distance in zip(operands, ahead[1:], strict=False):
@@ -158,7 +171,7 @@ class _Row:
             result.store(self._element(operands, column, mask), column, mask)
 
     def reduce_along(self, addresses: Sequence[Value], reduced: Walk, depth: Value) -> None:
-        """Fold the columns, and any other reduced axes, into one value."""
+        """Reduces the columns, and the `depth` elements of any other reduced axes, to one value."""
         e = self.e
         total = e.variable(self._identity)
         with e.range(0, depth) as index, e.chunks(self.columns, MAX_COLUMNS) as (first, count):
@@ -173,7 +186,7 @@ class _Row:
         addresses[0].pointer(self.dtype).store(fold(total.value, self._combine).cast(self.dtype))
 
     def reduce_across(self, addresses: Sequence[Value], reduced: Walk, depth: Value) -> None:
-        """Fold the reduced axes into one value for each column."""
+        """Reduces the `depth` elements of the reduced axes to one value for each column."""
         e, lanes = self.e, self.lanes
         totals = e.array(self.total, MAX_COLUMNS)
         with e.range(0, self.columns, lanes) as column:
@@ -191,6 +204,7 @@ class _Row:
         return [_Stream(self, *parts) for parts in zip(self.loop.accesses, addresses, self.strides, strict=True)]
 
     def _element(self, operands: Sequence[_Stream], column: Value, mask: Value | None) -> Value:
+        """Evaluates the formula for the vector of elements at `column`, and updates the tallies."""
         values = [operand.load(column, mask) for operand in operands]
         for step, arguments in self.loop.formula.steps:
             if isinstance(step, Tally):
@@ -215,7 +229,7 @@ class _Row:
 
 
 class _Stream:
-    """One operand's elements along a row."""
+    """Emits vector loads and stores of one array along a row: broadcast, contiguous, or gathered and scattered."""
 
     def __init__(self, row: _Row, access: Access, address: Value, stride: Value) -> None:
         self._kind, self._stride, self._lanes = access.stride, stride, row.lanes
@@ -243,4 +257,5 @@ class _Stream:
 
 
 def _moved(addresses: Sequence[Value], strides: Sequence[Value], distance: Value) -> list[Value]:
+    """Returns each address advanced by `distance` times its stride."""
     return [address + distance * stride for address, stride in zip(addresses, strides, strict=True)]

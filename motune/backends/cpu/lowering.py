@@ -1,4 +1,13 @@
-"""Turns a graph into the CPU's steps."""
+"""Lowers a graph to the list of kernel launches (*steps*) that computes it on the CPU.
+
+This runs after all passes, once for each layout of the inputs. The base class `Planner` resolves views and decides what
+runs in place; this file picks the kernels for each op. `places` maps each value to its tensor, and `out` collects the
+steps. A *region* is the body of a loop or a branch, where work on scalars becomes inline *statements* instead of kernel
+calls. A *band* is a group of ops that run together on one cache-sized tile at a time.
+
+The *guard* is the run-time check on the error of reduced precision. It keeps sums in the *cells* of a per-call array,
+the *ledger*, and may restart the call, so writes to arguments before its checks are logged to be undone.
+"""
 
 from __future__ import annotations
 
@@ -74,7 +83,11 @@ MIN_MARGINS_BYTES = 32 << 10
 def lower(
     graph: Graph, isa: Isa, input_strides: Sequence[Strides], cache: Cache, limited: list[Op] | None = None
 ) -> Lowered[Step]:
-    """`limited` collects the products that have limits, in the order by which a call says which one passed them."""
+    """Returns the steps for a graph whose inputs have these strides.
+
+    `limited` collects the products that have limits on their error. A call reports the one that exceeded its limits by
+    its position in that list.
+    """
     lowering = _Lowering(graph, isa, input_strides, cache, [] if limited is None else limited)
     if cells := ledger_size(graph):
         lowering.out.emit(graph.ops[0], ledger.plan_clearing(isa, cells))
@@ -82,7 +95,10 @@ def lower(
 
 
 def _wanted_orders(graph: Graph) -> dict[Op, Sequence[int]]:
-    """For a value that is transposed and then reshaped, the order of axes that makes both free, with whole rows."""
+    """Returns, for values that are transposed and then reshaped, the order of axes in which neither needs a copy.
+
+    Only transposes that keep the last axis last count, so that rows stay contiguous.
+    """
     transposes = (op.operands[0] for op in graph.ops if isinstance(op.operator, Reshape))
     return {
         op.operands[0]: op.operator.axes
@@ -94,13 +110,15 @@ def _wanted_orders(graph: Graph) -> dict[Op, Sequence[int]]:
     }
 
 
-def _writing_result(body: Graph) -> Graph:
-    """A band's body with one more input, its tile of the band's result, which it writes to."""
+def _with_result_input(body: Graph) -> Graph:
+    """Returns a band's body with its result turned into a write to a new last input, the tile of the band's result."""
     target = Builder("").input("result", body.results[0].type)
     return Graph(body.name, (*body.inputs, target), body.ops, (), ((target, body.results[0]),))
 
 
 class _Lowering(Planner[Step]):
+    """Lowers one graph: a whole program, a region, or the body of a band."""
+
     def __init__(
         self,
         graph: Graph,
@@ -110,7 +128,7 @@ class _Lowering(Planner[Step]):
         limited: list[Op],
         out: Writer[Step] | None = None,
     ) -> None:
-        """The region of a loop or a branch writes to the same `out` as the graph around it."""
+        """A region passes tensors as `inputs`, and the `out` of the graph around it, to which it adds its steps."""
         super().__init__(
             graph,
             inputs,
@@ -119,7 +137,7 @@ class _Lowering(Planner[Step]):
             out is not None,
         )
         self.isa, self.limited = isa, limited
-        #: While the guard has a check to come, writes to the arguments are logged.
+        #: The guard's checks that are yet to be lowered. While there are any, writes to the arguments are logged.
         checks = (op for op in graph.ops if isinstance(op.operator, Check) and op.operator.kind == GUARD)
         self.pending_checks = set(() if self.is_region else checks)
         self.undo = UndoLog(isa, self.out, list(self.inputs.values()))
@@ -129,10 +147,14 @@ class _Lowering(Planner[Step]):
         products = (work for node in self.nodes if isinstance(work := node.value or node.work, ProductWork))
         orders = {**dict.fromkeys(graph.results), **self.wanted_orders}
         self.products = Products(isa, self.out, self.places, products, orders, limited)
-        #: The latest stencil, and its step.
+        #: The latest stencil and its step, into which the next elementwise loop may be fused.
         self.stencil: tuple[StencilWork, Step] | None = None
 
     def compute(self, op: Op, work: Work, result: Tensor | None) -> Tensor:
+        """Lowers an op, and uses the stencil kernel for a loop that is a short sum of products.
+
+        An elementwise loop that directly follows a stencil is fused into it if possible.
+        """
         if not isinstance(work, LoopWork):
             return super().compute(op, work, result)
         operands, steps = [self.places[operand] for operand in work.operands], self.lowered.steps
@@ -149,7 +171,7 @@ class _Lowering(Planner[Step]):
         return super().compute(op, work, result)
 
     def _with_contiguous_rows(self, op: Op, x: Tensor) -> Tensor:
-        """The tensor, or a copy of it. A constant's is made now."""
+        """Returns the tensor, or a copy if its rows are not contiguous. A constant is copied at compile time."""
         if x.has_contiguous_rows:
             return x
         if x.buffer.data is None or is_symbolic(x):
@@ -157,7 +179,11 @@ class _Lowering(Planner[Step]):
         return Tensor.constant(x.derived(("rows", x.shape), lambda: np.ascontiguousarray(x.array())))
 
     def overwritable(self, op: Op, region: View | None = None, is_usable: bool = True) -> Tensor:
-        """Where a value is padded, the region that it is about to fill is left unwritten."""
+        """Returns memory that holds the op's first operand, and that the op may overwrite.
+
+        This adds a special case for padding, which is an update of a large broadcast scalar. Only the margins around
+        `region` are filled, and a product that has just computed the inside is redirected to write it in place.
+        """
         base = self.places[op.operands[0]]
         is_fill = all(same(stride, 0) for stride in base.strides) and typical(op.type.nbytes) >= MIN_MARGINS_BYTES
         if not (is_fill and isinstance(region, Slice) and all(same(step, 1) for step in region.steps)):
@@ -185,7 +211,11 @@ class _Lowering(Planner[Step]):
         return result
 
     def _joined_order(self, update: Op) -> list[int] | None:
-        """Transposes that are joined along their contiguous axis, as images are along their channels, keep it so."""
+        """Returns the order of axes for the result of an update with a transposed value, or None for C order.
+
+        Transposes that are concatenated along their contiguous axis, as images are along their channels, keep that axis
+        contiguous.
+        """
         value = update.operands[1]
         if not isinstance(value.operator, Transpose) or update in self.results:
             return None
@@ -193,11 +223,13 @@ class _Lowering(Planner[Step]):
         return order if all(same(value.type.shape[axis], update.type.shape[axis]) for axis in outer) else None
 
     def reads_windows(self, work: ProductWork) -> bool:
+        """Whether the product's kernels can read a convolution's windows as A, with no copy."""
         type = work.product.type
         is_blocked = type.dtype.kind == "f" and level_of(work.product).family == "blocked"
         return is_blocked and not is_single(type.shape) and 0 not in (*type.shape, *work.a_shape)
 
     def product(self, op: Op, work: ProductWork, result: Tensor | None) -> Tensor:
+        """Lowers a matrix product. In a region, a plain dot product at full precision becomes an inline statement."""
         is_exact = level_of(work.product) == native_level(op.type.dtype) and vars(work.product.operator)["cell"] < 0
         if not (self.is_region and op is work.product and is_single(op.type.shape) and is_exact):
             return self.products.lower(op, work, result)
@@ -212,7 +244,7 @@ class _Lowering(Planner[Step]):
             self.undo.save(op, region, indices)
 
     def _band(self, op: Op, band: Band, operands: Sequence[Tensor], result: Tensor) -> Tensor:
-        """One step for the whole tiles, and one for a shorter last tile."""
+        """Lowers a band: one step whose tasks are the whole tiles, and one for a shorter last tile."""
         extents, length = band.shape[: band.axis + 1], band.body.results[0].type.shape[band.axis]
         tensors = [x.broadcast((*[1] * (len(band.shape) - len(x.shape)), *x.shape)) for x in (*operands, result)]
         parts = [x.type.shape or (1,) * len(extents) for x in (*band.body.inputs, *band.body.results)]
@@ -222,7 +254,7 @@ class _Lowering(Planner[Step]):
         ]
         (*outer, last), (whole, _) = axes_of(extents, moves), tiles_of(extents[-1], length)
         for body, count, start in [(band.body, whole, 0), *([(band.rest, 1, whole * length)] if band.rest else [])]:
-            tile = _writing_result(body)
+            tile = _with_result_input(body)
             strides = [x.strides[: input.type.rank] for x, input in zip(tensors, tile.inputs, strict=True)]
             inner = _Lowering(tile, self.isa, strides, self.cache, self.limited).run()
             first = [x.address + start * stride for x, stride in zip(tensors, last.strides, strict=True)]
@@ -232,7 +264,10 @@ class _Lowering(Planner[Step]):
         return result
 
     def _control(self, op: Op, control: Control) -> Tensor:
-        """Gives each result its place now, so that nothing overwrites one before its `result` op comes."""
+        """Lowers a loop or a branch, and returns a placeholder for the op's own value.
+
+        Each result gets its tensor here, so that nothing overwrites it before its `Result` op is reached.
+        """
         isa, outer = self.isa, self.out
         self.out = out = replace(
             outer, plan_copy=partial(plan_copy_in_loop, isa), plan_loop=partial(plan_loop_in_loop, isa)
@@ -247,12 +282,13 @@ class _Lowering(Planner[Step]):
             lowering.run(control, head, homes := self.carried_homes(op, control))
             for user in self.results_of[op]:
                 home = homes[vars(user.operator)["offset"]]
-                # The register stays the loop's own.
+                # A scalar is copied out, so that the loop's own copy is private to it and can be a register.
                 self.places[user] = out.copy(op, home) if is_single(home.shape) else home
         self.out = outer
         return Tensor.allocate(op.type)
 
     def other(self, op: Op, operands: Sequence[Tensor], result: Tensor | None) -> Tensor:
+        """Lowers an op that is neither a fused elementwise loop nor a float product, and returns its tensor."""
         isa = self.isa
         match op.operator, operands:
             case Control() as control, _:

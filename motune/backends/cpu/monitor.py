@@ -1,4 +1,10 @@
-"""What a guarded product does with its readings: it adds them to the ledger, and compares them with its limits."""
+"""Reports a matrix product's measured error at run time: adds it to the call's sums, and compares it with its limits.
+
+This is the link between a reduced-precision product and the *guard*, motune's run-time accuracy check. The product's
+last kernel computes *readings*, which are estimates of its size and error. It adds their squares to *cells* of the
+*ledger*, a per-call array from which the outputs' error is predicted, and sets a flag if a reading exceeds its limit.
+`Monitor` is the compile-time half, and `ReadingsWriter` emits the kernel's half.
+"""
 
 from __future__ import annotations
 
@@ -19,36 +25,43 @@ from motune.ir.types import DType
 
 
 class _Alarm(NamedTuple, Generic[W]):
-    #: The address of a word that is set to 1 where a limit is passed, or 0 for a product that has no limits.
+    """The kernel arguments that say how to report an exceeded limit."""
+
+    #: The address of a word that is set to 1 if a limit is exceeded, or 0 for a product that has no limits.
     flag: W
-    #: The address of another, which is then set to `number` to tell the caller which product it was.
+    #: The address of a word that is then set to `number`, to tell the caller which product it was.
     fired: W
     number: W
 
 
 @dataclass(frozen=True)
 class Monitor:
-    """What the guard asks of one product."""
+    """Says where one product reports its readings, and what their limits are."""
 
-    #: The ledger's cell for each of its sums of squares.
+    #: The ledger's cell for each of the product's sums of squares, or None if it adds to none.
     cells: Squares[int] | None
-    #: The scalar that multiplies its result. The ledger takes readings without it, as the IR has the product.
+    #: The address of a scalar factor that is fused into the product. It is divided out for the ledger, whose cells
+    #: describe the IR's plain product.
     factor: Address | None
     limits: Readings[float] | None = None
-    #: The word to set where it passes them, and the number by which the caller knows the product.
+    #: The word to set if a limit is exceeded, and the number by which the caller knows the product.
     alarm: Address | None = None
     number: int = 0
-    #: Where a single matrix leaves its `Readings`, for a caller that judges them itself.
+    #: Where to store the `Readings` of a single matrix, for a caller that checks them itself.
     log: Address | None = None
 
     @property
     def transposed(self) -> Monitor:
-        """For the same product, computed as Cᵀ = Bᵀ·Aᵀ."""
+        """The monitor for the same product, computed as Cᵀ = Bᵀ·Aᵀ."""
         cells = self.cells
         return replace(self, cells=cells and cells._replace(a=cells.b, b=cells.a))
 
     def words(self, count: int) -> tuple[Word, ...]:
-        """What `ReadingsWriter` reads, for readings estimated from `count` values, or from as few as it may be."""
+        """Returns the kernel arguments that `ReadingsWriter` reads.
+
+        The limits are widened for the sampling noise of readings that are estimated from `count` values. If the count
+        is known only at run time, its lower bound is used.
+        """
         limits = np.array(self.limits or [math.inf] * len(Readings._fields)) * sampling_tolerance(
             int(max(lower_bound(count), 1))
         )
@@ -58,7 +71,7 @@ class Monitor:
 
 
 class ReadingsWriter:
-    """The kernel's side of a `Monitor`."""
+    """Reads a `Monitor`'s words inside a kernel, and emits the code that reports readings."""
 
     def __init__(self, e: Emitter, record: Reader, dtype: DType) -> None:
         self._e, self._dtype = e, dtype
@@ -66,12 +79,15 @@ class ReadingsWriter:
         self._cells, (self._factor, self._log) = record.record(Squares), record.words(2)
 
     def record(self, readings: Readings[Value], entries: Value, a_squares: Value, b_squares: Value) -> None:
-        """Take the readings of one matrix with so many entries, and the mean squares of its operands' entries."""
+        """Emits code that logs one matrix's readings, checks them against the limits, and adds them to the ledger.
+
+        `entries` is the size of the result, and `a_squares` and `b_squares` are the operands' mean squares.
+        """
         e, alarm = self._e, self._alarm
         with e.when(self._log != 0):
             self._log.pointer(F64).store_all(readings)
         is_finite = (readings.size < math.inf) & (readings.error < math.inf)
-        # A product that passes a limit is done again or stops the call, so its error is gone.
+        # A product that exceeds a limit is redone or stops the call, so its error is not added to the ledger.
         error = e.variable(readings.error)
         for reading, limit in zip(readings, self._limits, strict=True):
             with e.when((alarm.flag != 0) & (is_finite.select(reading, math.inf) > limit.view(F64))):
@@ -82,7 +98,7 @@ class ReadingsWriter:
             with e.when(self._factor != 0):
                 factor.value = self._factor.pointer(self._dtype).load().cast(F64)
             error_of_c, size_of_c = ((x == 0).select(0, x / factor.value) for x in (error.value, readings.size))
-            # A square that underflows would pass for no error at all.
+            # A square that underflows would look like no error at all, so it is reported as NaN.
             variance = ((error_of_c != 0) & (abs(error_of_c) < 2.0**-500)).select(math.nan, error_of_c * error_of_c)
             means = Squares(variance, size_of_c * size_of_c, a_squares, b_squares)
             for cell, mean in zip(self._cells, means, strict=True):

@@ -1,4 +1,9 @@
-"""A step whose every task runs a small schedule of its own, on one tile of the operands."""
+"""Runs a *band* on the CPU: a group of ops that all work on one cache-sized tile before going on to the next.
+
+`lowering.py` lowers the band's body to *steps* (kernel launches) for a single tile. `plan_nested` wraps those in one
+outer step, whose every parallel task runs them all, on its own thread, for one tile. The inner steps are encoded as a
+small *schedule*, which finds addresses in a *table* of slots and keeps its temporaries in an *arena*.
+"""
 
 from __future__ import annotations
 
@@ -20,8 +25,12 @@ from motune.ir.strides import Axis
 
 @dataclass(frozen=True)
 class Nested(TaskKernel):
-    """The thread's scratch holds the inner steps' scratch, and then their arena."""
+    """Fills a table with one tile's addresses, and runs the inner schedule serially.
 
+    The thread's scratch memory holds the inner steps' scratch, and then their arena.
+    """
+
+    #: The number of the band's operands and results, whose addresses move from tile to tile.
     operands: int
 
     def __str__(self) -> str:
@@ -41,7 +50,11 @@ class Nested(TaskKernel):
 def plan_nested(
     isa: Isa, steps: Sequence[Step], externals: Sequence[Buffer], first: Sequence[Address], tiles: Sequence[Axis]
 ) -> Step:
-    """Run `steps` once per index of `tiles`. Their externals start at `first`, and move by the axes' strides."""
+    """Returns a step that runs `steps` once for each index over the axes `tiles`.
+
+    `externals` are the steps' input and output buffers. They start at the addresses `first`, and move by the axes'
+    strides.
+    """
     schedule = encode(steps, externals)
     residents = [Address(x) if isinstance(x, Buffer) else cast(Word, x) for x in schedule.residents]
     head = Tensor.constant(schedule.code).address, STOP_FLAG, schedule.scratch_bytes, len(residents)

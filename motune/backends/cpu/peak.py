@@ -1,4 +1,8 @@
-"""Measures how fast one core can issue a level's dot instruction, with no memory in the way."""
+"""Measures one core's peak arithmetic rate for matrix products at a given precision *level*, such as int8.
+
+It times a loop of the level's multiply-accumulate instruction that touches no memory. `motune doctor` and the
+benchmarks report the result.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,10 @@ REPEATS = 15
 
 @dataclass(frozen=True)
 class _Spin(CpuKernel):
-    """`spin(data, iterations)`: a tile's worth of independent sums, each multiplied by itself."""
+    """The timed kernel, `spin(data, iterations)`. It updates as many independent sums as a micro-kernel's tile has.
+
+    Each sum is also one of its own factors, so no operand needs a load.
+    """
 
     parameters = 2
     level: BlockedLevel
@@ -42,7 +49,7 @@ class _Spin(CpuKernel):
 
 
 def peak(target: Target, level: BlockedLevel) -> float:
-    """Billions of operations a second on one thread, counting a multiplication and an addition as two."""
+    """Returns billions of operations a second on one thread, counting a multiplication and an addition as two."""
     target.require_runnable()
     isa, format = target.isa, Format(target.isa, level, F64)
     code = jit.load(_Spin(isa, level))

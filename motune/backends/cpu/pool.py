@@ -1,9 +1,11 @@
-"""The thread pool: one per process, started on first need, in generated code over POSIX threads.
+"""Emits the thread pool that runs a kernel's tasks in parallel, as generated code over POSIX threads.
 
-Each thread of a team gets a contiguous range of a step's tasks, which keeps its caches warm, and then claims
-what is left of the others'. The caller is thread 0, and never waits for a worker that has not begun: it takes
-back the invitation. A caller that finds the pool in use runs its step alone. No result depends on which thread
-runs a task.
+There is one pool per process, and its workers start on first need. The native entry in `runtime.py` hands it one *step*
+at a time: a kernel, and a number of independent tasks.
+
+Each thread of the team gets a contiguous range of the tasks, which keeps its caches warm, and then steals what is left
+of the others'. The caller is thread 0, and never waits for a worker that has not begun: it takes back the invitation. A
+caller that finds the pool in use runs its step alone. No result depends on which thread runs a task.
 """
 
 from __future__ import annotations
@@ -17,23 +19,31 @@ from motune.backends.llvm.emitter import Emitter
 from motune.backends.llvm.values import I32, Pointer, Value
 
 MAX_THREADS = 256
-#: An idle worker polls this often, for some hundreds of microseconds, before it sleeps.
+#: An idle worker polls this many times, for some hundreds of microseconds, before it sleeps.
 SPINS = 20_000
 
 
 class Job(NamedTuple, Generic[W]):
+    """One step for the pool. Each task is a call of `kernel(record, task, previous task, scratch)`."""
+
     kernel: W
     tasks: W
     #: How many tasks a thread claims at once.
     grain: W
+    #: The address of the kernel's arguments.
     record: W
+    #: The address of the threads' private memory, and each one's share of it in bytes.
     scratch: W
     scratch_per_thread: W
     threads: W
 
 
 class _Pool(IntEnum):
-    """Word offsets. Process ids tell a forked child that the workers, and any claim, stayed in the parent."""
+    """The offsets, in 64-bit words, of the pool's global state. The seats, one for each thread, come last.
+
+    `CLAIMED_BY` and `STARTED_BY` hold process ids, so that a forked child can tell that the workers, and any claim on
+    the pool, stayed in the parent.
+    """
 
     CLAIMED_BY = 0
     STARTED_BY = 1
@@ -43,7 +53,7 @@ class _Pool(IntEnum):
 
 
 class _Seat(IntEnum):
-    """Word offsets of one thread's part. The POSIX objects get 64 bytes each, which holds them everywhere."""
+    """The word offsets of one thread's state. The POSIX objects get 64 bytes each, which is enough everywhere."""
 
     STATE = 0
     ASLEEP = 1
@@ -54,6 +64,7 @@ class _Seat(IntEnum):
     SIZE = 32
 
 
+#: The values of a seat's `STATE`.
 IDLE, INVITED, WORKING = range(3)
 
 
@@ -66,13 +77,14 @@ class Pool:
     pause: str | None
 
     def define(self) -> None:
-        """Add the functions that `run` relies on to the module."""
+        """Adds the functions that `run` relies on to the module."""
         with self.e.function("work", 1) as e:
             Pool(e, self.pause)._work(*e.parameters)
         with self.e.function("serve", 1) as e:
             Pool(e, self.pause)._serve(*e.parameters)
 
     def run(self, job: Job[Value], process: Value) -> None:
+        """Emits code that runs a job's tasks: on a team if there are enough and the pool is free, else alone."""
         e, pool = self.e, self._words
         team = job.threads.min((job.tasks + job.grain - 1) // job.grain)
         claimed = e.variable(team > 1)
@@ -94,7 +106,7 @@ class Pool:
         return self._words + (thread * _Seat.SIZE + _Pool.SEATS)
 
     def _start_workers(self, wanted: Value, process: Value) -> Value:
-        """The size of the team: `wanted`, or less if the system refuses a thread."""
+        """Starts any missing workers. Returns the team's size: `wanted`, or less if the system refuses a thread."""
         e, pool = self.e, self._words
         with e.when(pool[_Pool.STARTED_BY] != process):
             pool[_Pool.STARTED_BY], pool[_Pool.THREADS] = process, 1
@@ -111,6 +123,7 @@ class Pool:
         return team.value
 
     def _run_together(self, job: Job[Value]) -> None:
+        """Splits the tasks into ranges, invites the workers, works as thread 0, and waits for those that began."""
         e = self.e
         (self._words + _Pool.JOB).store_all(job)
         with e.range(0, job.threads) as thread:
@@ -121,9 +134,10 @@ class Pool:
             self._invite(self._seat(thread))
         e.invoke(e.address_of("work"), 0)
         with e.range(1, job.threads) as thread:
-            self._stop_workers(self._seat(thread) + _Seat.STATE)
+            self._wait_for_worker(self._seat(thread) + _Seat.STATE)
 
     def _invite(self, seat: Pointer) -> None:
+        """Marks a worker as invited, and wakes it if it sleeps."""
         e = self.e
         (seat + _Seat.STATE).atomic("xchg", INVITED)
         with e.when((seat + _Seat.ASLEEP).atomic("xchg", 0) != 0):
@@ -131,7 +145,8 @@ class Pool:
             e.call("pthread_mutex_unlock", I32, seat + _Seat.MUTEX)
             e.call("pthread_cond_signal", I32, seat + _Seat.WAKE)
 
-    def _stop_workers(self, state: Pointer) -> None:
+    def _wait_for_worker(self, state: Pointer) -> None:
+        """Withdraws a worker's invitation or, if it has accepted, waits until it is done."""
         e = self.e
         state.compare_exchange(INVITED, IDLE)
         spins = e.variable(0)
@@ -143,6 +158,7 @@ class Pool:
                 e.call("sched_yield", I32)
 
     def _work(self, thread: Value) -> None:
+        """Emits one thread's share of a job: it claims tasks from its own range, and then from each of the others."""
         e = self.e
         job = Reader(e, self._words + _Pool.JOB).record(Job)
         scratch, previous = job.scratch + thread * job.scratch_per_thread, e.variable(-1)
@@ -156,7 +172,7 @@ class Pool:
                 first.value = (seat + _Seat.NEXT_TASK).atomic("add", job.grain)
 
     def _serve(self, thread: Value) -> None:
-        """A worker's whole life."""
+        """Emits a worker's endless main loop: it spins until it is invited, works, and sleeps after a long wait."""
         e, seat = self.e, self._seat(thread)
         state, spins = seat + _Seat.STATE, e.variable(0)
         with e.loop(lambda: thread > 0):

@@ -1,4 +1,11 @@
-"""Lowers a product: picks its family of kernels, gives it memory, and puts it under the guard."""
+"""Lowers a matrix product for the CPU: picks its family of kernels, allocates its result, and adds its error check.
+
+`lowering.py` calls it for each product, and it emits *steps* (kernel launches) through `gemm/` and `low_bit/`. A
+product's *level* is the precision at which it runs. Its *epilogue* is the work fused into its stores: a scalar factor,
+an addend or an elementwise formula. The *guard* is the run-time accuracy check. A product under it has a `Monitor`,
+which adds its measured error to per-call sums (*cells*) and compares it with its *limits*. A product that exceeds those
+either stops the call or is redone at full precision.
+"""
 
 from __future__ import annotations
 
@@ -33,13 +40,13 @@ from motune.ir.types import Shape, TensorType
 from motune.levels import LEVELS, BlockedLevel, LowBitLevel, native_level
 
 _ADD, _SUBTRACT, _MULTIPLY, _NEGATIVE = map(Elementwise, ("add", "subtract", "multiply", "negative"))
-#: A product is cut into a batch only if each matrix has this many rows, so that few tiles are short.
+#: `redirect` cuts a product into a batch only if each matrix has this many rows, so that few tiles are short.
 MIN_REDIRECTED_ROWS = 24
 
 
 @dataclass(frozen=True)
-class _Movable:
-    """A product with a constant whose steps can be planned again, for other memory."""
+class _Redirectable:
+    """A product with a constant B, with all that `redirect` needs to plan it again for another destination."""
 
     op: Op
     format: Format
@@ -51,13 +58,15 @@ class _Movable:
 
 
 def _as_matrices(a: Tensor, shape: Shape, c: Tensor) -> Tensor | Patches | None:
-    """A in the shape that its product wants, if that takes no copy."""
+    """Returns A reshaped to `shape`, as a view or as a convolution's windows, or None if that takes a copy."""
     if a.shape == shape:
         return a
     return a.reshaped(shape) or (Patches.of(a, shape) if c.has_contiguous_rows and c.shape[-1] != 1 else None)
 
 
 class Products:
+    """Lowers the matrix products of one graph."""
+
     def __init__(
         self,
         isa: Isa,
@@ -67,17 +76,19 @@ class Products:
         orders: Mapping[Op, Sequence[int] | None],
         limited: list[Op],
     ) -> None:
-        """`orders` has the values whose order of axes is settled, with None for C's.
+        """Takes all the graph's products, to find the left operands that several share and can pack once.
 
-        Each product that has limits is appended to `limited`. The caller knows it by its place there, from 1.
+        `places` has each value's tensor. `orders` has the values whose order of axes in memory is already decided, with
+        None for C order. Each product that has limits is appended to `limited`, and a call reports it by its position
+        there, counted from 1.
         """
         self.out, self.isa, self.places = out, isa, places
         self.orders, self.limited = orders, limited
         self.packers = {a: Sharing() for a, uses in Counter(work.a for work in products).items() if uses > 1}
-        self._latest: _Movable | None = None
+        self._latest: _Redirectable | None = None
 
     def lower(self, op: Op, work: ProductWork, result: Tensor | None) -> Tensor:
-        """`result` is memory that the product may be computed into."""
+        """Emits a float product's steps, and returns its tensor. `result` is memory that it may be computed into."""
         families: dict[str, Callable[..., Tensor]] = {
             "blocked": self._blocked,
             "strassen": self._strassen,
@@ -88,11 +99,12 @@ class Products:
         return families[level.family](op, work, level, result)
 
     def _blocked(self, op: Op, work: ProductWork, level: BlockedLevel, result: Tensor | None) -> Tensor:
+        """Lowers a product at an ordinary level, whose operands are packed and rounded in blocks."""
         source, b, owner = self.places[work.a], self.places[work.b], work.product
         format = Format(self.isa, level, op.type.dtype)
         addend = work.addend and self.places[work.addend]
         if addend and source.shape == work.a_shape and gemm.is_symmetric(format, source, b):
-            # Half the work needs a result of its own to mirror.
+            # A symmetric product computes one triangle and mirrors it, which needs a result of its own.
             return self._added_afterwards(op, work, addend, result)
         result = result or self._result(op, format, source)
         a = _as_matrices(source, work.a_shape, result) or self.out.copy(op, source).reshaped(work.a_shape)
@@ -104,12 +116,13 @@ class Products:
             owner, planned := plan_product(format, result, a, b, epilogue, self.packers.get(work.a), monitor), redo
         )
         if b.is_constant and len(b.shape) == 2 and not (monitor or addend or work.a in self.packers):
-            self._latest = _Movable(
+            self._latest = _Redirectable(
                 owner, format, result, source if isinstance(a, Patches) else a, b, epilogue, planned.steps
             )
         return result
 
     def _strassen(self, op: Op, work: ProductWork, level: BlockedLevel, result: Tensor | None) -> Tensor:
+        """Lowers a product at a level that uses Strassen's algorithm."""
         if work.addend:
             # The guard needs the product by itself.
             return self._added_afterwards(op, work, self.places[work.addend], result)
@@ -120,11 +133,13 @@ class Products:
         return result
 
     def _added_afterwards(self, op: Op, work: ProductWork, addend: Tensor, result: Tensor | None) -> Tensor:
+        """Lowers the product alone, and then adds it to the addend, or subtracts it, in a separate loop."""
         term = self.lower(op, ProductWork(work.product, work.a, work.b, work.factor), None)
         self.out.loop(op, Formula.of(_SUBTRACT if work.is_subtracted else _ADD, 2), result or term, [addend, term])
         return result or term
 
     def _result(self, op: Op, format: Format, a: Tensor) -> Tensor:
+        """Allocates a product's result, in the order of axes that is decided or else the one that is fastest."""
         is_settled = op in self.orders
         return Tensor.allocate(op.type, self.orders[op]) if is_settled else gemm.preferred_result(format, op.type, a)
 
@@ -136,9 +151,10 @@ class Products:
         return replace(epilogue, formula=work.then.formula, operands=tuple(operands))
 
     def redirect(self, value: Tensor, place: Tensor) -> bool:
-        """If the last steps are a product that makes `value`, has them write to `place` instead, and says so.
+        """Makes the product that has just computed `value` write to `place` instead. Returns whether it could.
 
-        The rows of `place` need not be evenly spaced, as inside a padded image. The product then becomes a batch.
+        That saves a copy. The rows of `place` need not be evenly spaced, as inside a padded image, and the product then
+        becomes a batch.
         """
         latest, lowered = self._latest, self.out.lowered
         if not latest or lowered.steps[-1] is not latest.steps[-1] or is_symbolic(value, place, latest.a):
@@ -161,7 +177,7 @@ class Products:
         return True
 
     def integer(self, op: Op) -> Tensor:
-        """The packers take int32, and narrow it again to what the dot instruction wants."""
+        """Lowers an `IntegerMatMul`. Operands are widened to int32, which the packing kernels take and narrow again."""
         level = LEVELS[op.operands[0].type.dtype.name]
         a, b = (self._widened(op, self.places[operand]) for operand in op.operands)
         result = Tensor.allocate(op.type, self.orders.get(op))
@@ -172,6 +188,7 @@ class Products:
         return result
 
     def _widened(self, op: Op, x: Tensor) -> Tensor:
+        """Returns `x` as int32. A constant is converted at compile time."""
         if x.buffer.data is not None:
             return Tensor.constant(
                 x.array().astype(I32), (x.buffer.origin, x.address.offset, x.strides), x.buffer.cache
@@ -181,6 +198,7 @@ class Products:
         return wide
 
     def _low_bit(self, op: Op, work: ProductWork, level: LowBitLevel, result: Tensor | None) -> Tensor:
+        """Lowers a product whose constant operand is quantised to a few bits. If that is A, it is done transposed."""
         a, b = self.places[work.a], self.places[work.b]
         assert isinstance(op.operator, MatMul)
         if op.operator.weights == "b":
@@ -195,7 +213,7 @@ class Products:
         return result
 
     def _rows(self, op: Op, x: Tensor) -> Tensor:
-        """As one matrix with contiguous rows."""
+        """Returns `x` as one matrix with contiguous rows, copying it if need be."""
         matrix = x.reshaped((x.size // x.shape[-1], x.shape[-1]))
         return matrix if matrix and matrix.has_contiguous_rows else self._rows(op, self.out.copy(op, x))
 
@@ -206,7 +224,7 @@ class Products:
     def _guard(
         self, work: ProductWork, format: Format, result: Tensor, a: Tensor | Patches, epilogue: Epilogue
     ) -> tuple[Monitor | None, Epilogue, list[Step]]:
-        """The product's monitor, its epilogue under that monitor, and the steps that redo it past its limits."""
+        """Returns the product's monitor (or None), the epilogue to use with it, and any steps that redo the product."""
         product = work.product.operator
         assert isinstance(product, MatMul)
         if not product.limits and product.cell < 0:
@@ -225,13 +243,18 @@ class Products:
     def _redo(
         self, work: ProductWork, format: Format, result: Tensor, a: Tensor | Patches, epilogue: Epilogue
     ) -> tuple[Address, Epilogue, list[Step]]:
-        """A cleared alarm, the epilogue for the first try, and steps that do the product again if the alarm is set."""
+        """Plans a retry at full precision, for when the product exceeds its limits.
+
+        Returns the address of a cleared flag for the monitor to set, the epilogue for the first try, and the steps that
+        run only if the flag is set.
+        """
         b, addend = self.places[work.b], work.addend and self.places[work.addend]
         alarm = self.out.copy(work.product, Tensor.constant(np.zeros((), np.int64))).address
         first_try, restore = epilogue, []
         if addend and addend.is_same_view(result) and format.level.rotation == 1:
-            # The old C is not kept. Rounding at most doubles a value, so subtracting the same terms again loses no
-            # more than full precision does itself. A rotation gives no such bound.
+            # To retry `C += A @ B`, the approximate product is subtracted again, so the old C needs no copy. Rounding
+            # at most doubles a value, so this loses no more than full precision does itself. A level that rotates its
+            # operands gives no such bound.
             first_try = replace(epilogue, is_reversible=True)
             factor = self._factor(replace(work, is_subtracted=not work.is_subtracted))
             restore = plan_product(format, result, a, b, replace(first_try, factor=factor)).steps
@@ -242,7 +265,7 @@ class Products:
         return alarm, first_try, [replace(step, condition=alarm) for step in steps]
 
     def _factor(self, work: ProductWork) -> Address | None:
-        """One scalar for a product's factor and its sign."""
+        """Returns the address of the product's scalar factor, negated for a subtraction, or None if it is 1."""
         if not work.factor:
             return Tensor.constant(np.array(-1, work.product.type.dtype)).address if work.is_subtracted else None
         factor = self.places[work.factor]

@@ -1,6 +1,11 @@
-"""The prologue, which works out a schedule's words from a call's sizes, and tests its conditions, in native code.
+"""Builds and runs the *prologue*, which evaluates a compiled program's symbolic sizes at the start of each call.
 
-It is data for one generic kernel: rows of `operation, target, x, y`, whose last three are slots of the call's table.
+A program with *named sizes* (extents that are known only at run time) is a `Schedule` whose size-dependent arguments
+refer to slots of a per-call *table*. The prologue fills those slots from the call's sizes, and first tests the
+*conditions* on the sizes that the compiler assumed.
+
+It is bytecode for one small native interpreter, `RunPrologue`. Each row is `operation, target, x, y`, of which the last
+three are normally slots of the table.
 """
 
 from __future__ import annotations
@@ -26,15 +31,20 @@ from motune.ir.sizes.expressions import Atom
 
 _FUNCTIONS = {"+": "add", "*": "multiply", "//": "floor_divide", "min": "minimum", "max": "maximum"}
 
-#: "set" stores x itself. "pick" reads the slot at x plus an index. "require" fails as number y if its x is negative.
+#: "set" stores the number x itself. "pick" reads the slot that is `table[y]` places after slot x. "require" fails with
+#: the verdict y if slot x is negative.
 _OPERATIONS = (*_FUNCTIONS, "set", "pick", "require")
 
-#: The verdict on sizes so large that a word might overflow.
+#: The verdict for sizes that are negative, or so large that a 64-bit word might overflow.
 TOO_LARGE = -1
 
 
 class Prologue:
-    """It leaves its verdict in `STOP_SLOT`: 0, `TOO_LARGE`, or the number from 1 of the first condition that fails."""
+    """Compiles the bytecode, `code`, for one schedule. `wanted` are more size expressions for it to evaluate.
+
+    A run leaves its verdict in `STOP_SLOT`: 0 for success, `TOO_LARGE`, or the number, from 1, of the first condition
+    that fails.
+    """
 
     def __init__(self, schedule: Schedule, sizes: Sizes, wanted: Sequence[int] = ()) -> None:
         self._rows: list[tuple[int, int, int, int]] = []
@@ -55,13 +65,14 @@ class Prologue:
                 self._add("pick", options[0], self._slot(resident.index), slot)
             elif isinstance(resident, Size):
                 self._add("+", self._slot(resident), NUMBER_SLOT, slot)
-        #: Where it leaves the bytes of the arena and of a thread's scratch, and each of `wanted`.
+        #: The slots that get the bytes of the temporaries' arena and of a thread's scratch, and each of `wanted`.
         self.arena, self.scratch, *self.wanted = map(
             self._slot, (schedule.arena_bytes, schedule.scratch_bytes, *wanted)
         )
         self.code = np.array(self._rows, np.int64)
 
     def _require(self, condition: Condition, verdict: int) -> None:
+        """Adds the rows that fail with `verdict` unless the condition holds. `==` and `!=` are rewritten as `>=`."""
         slot = self._slot(condition.size)
         if condition.relation != ">=":
             distance = self._add("max", slot, self._slot(-condition.size))
@@ -69,7 +80,7 @@ class Prologue:
         self._add("require", slot, verdict, STOP_SLOT)
 
     def _slot(self, x: int | Atom) -> int:
-        """Emits the rows that compute a size, unless earlier ones have."""
+        """Returns the slot that holds a size's value, and adds the rows that compute it unless earlier ones do."""
         if x not in self._slots:
             if isinstance(x, Atom):
                 self._slots[x] = self._add(x.function, *map(self._slot, x.operands))
@@ -86,6 +97,7 @@ class Prologue:
         return functools.reduce(lambda x, y: self._add(operation, x, y), slots)
 
     def _add(self, operation: str, x: int, y: int, target: int | None = None) -> int:
+        """Appends a row and returns its target slot, which is a new one by default."""
         if target is None:
             target, self.length = self.length, self.length + 1
         self._rows.append((_OPERATIONS.index(operation), target, x, y))
@@ -94,7 +106,10 @@ class Prologue:
 
 @dataclass(frozen=True)
 class RunPrologue(Kernel):
-    """`run(code, rows, table)`. It stops at the first failure."""
+    """The interpreter of the bytecode, `run(code, rows, table)`. It stops at the first failure.
+
+    Sums and products are also computed in float64, to detect an overflow.
+    """
 
     parameters = 3
 

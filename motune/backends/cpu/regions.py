@@ -1,4 +1,9 @@
-"""Lowers a loop or a branch: statements for its control flow, around the steps of its regions."""
+"""Lowers an IR loop or branch for the CPU: statements for its control flow, around the steps of its regions.
+
+A *region* is the graph of a loop's body or of one arm of a branch. A *step* is a kernel launch, and a *statement* is a
+step that `control.py` later inlines into one kernel for the whole loop. `lowering.py` calls this for each control op. A
+region's *conditions* are inequalities on sizes and loop indices that its code assumes.
+"""
 
 from __future__ import annotations
 
@@ -22,19 +27,27 @@ from motune.ir.types import INDEX
 
 @dataclass(frozen=True)
 class ControlLowering:
+    """Emits the steps for one loop or branch, `op`, to `out`."""
+
     isa: Isa
     out: Writer[Step]
     op: Op
-    #: Lowers a graph whose inputs lie in these tensors.
+    #: A callback that lowers a graph whose inputs are in the given tensors.
     lower: Callable[[Graph, Sequence[Tensor]], None]
 
     @contextlib.contextmanager
     def block(self, opening: Compound, operands: Sequence[Tensor], kept: Sequence[Tensor] = ()) -> Iterator[None]:
+        """Emits `opening` before the `with` body's steps and an `End` after them. The tensors stay live until then."""
         self.out.emit(self.op, [statement(opening, *(x.address for x in operands))])
         yield
         self.out.emit(self.op, [statement(End(self.isa), *(x.address for x in (*operands, *kept)))])
 
     def run(self, control: Control, head: Tensor, homes: Sequence[Tensor]) -> None:
+        """Emits the whole loop or branch.
+
+        `head` holds the first operand: an `if`'s or a `while`'s condition, or a `for`'s trip count. `homes` hold the
+        other operands, starting with the loop-carried values, which the regions update in place.
+        """
         if isinstance(control, If):
             for outcome, region in zip((True, False), control.regions, strict=True):
                 with self.block(When(self.isa, outcome), [head], homes):
@@ -48,7 +61,7 @@ class ControlLowering:
             self._region(with_flag, [flag, *homes], [flag, *homes[: control.carried]], self._bounds(body))
 
     def _bounds(self, body: Graph) -> set[int]:
-        """The sizes that are at least 0 in each turn, since the loop counts them so."""
+        """Returns the size expressions that a `for` loop's bounds prove to be at least 0 in its body."""
         count = self.op.operands[0].operator
         if not body.sizes or not isinstance(count, SizeValue | Constant):
             return set()
@@ -56,9 +69,13 @@ class ControlLowering:
         return {last, last - Size.named(*body.sizes.names)}
 
     def _region(
-        self, region: Graph, inputs: Sequence[Tensor], targets: Sequence[Tensor], sure: Container[int] = ()
+        self, region: Graph, inputs: Sequence[Tensor], targets: Sequence[Tensor], known_nonnegative: Container[int] = ()
     ) -> None:
-        """Its results go to its first inputs. Its conditions come first, with any that lowering it adds."""
+        """Lowers a region so that it writes its results to `targets`, which are its first inputs.
+
+        Run-time checks of its conditions go before its steps. They include any that lowering it adds, and leave out
+        those in `known_nonnegative`.
+        """
         steps, owners, start = self.out.lowered.steps, self.out.lowered.owners, len(self.out.lowered.steps)
         with within(region.sizes) as scope:
             writes = tuple(zip(region.inputs[: len(targets)], region.results, strict=True))
@@ -66,6 +83,6 @@ class ControlLowering:
             steps[start:] = [
                 replace(step, cycles=abs(current(step.cycles)), scratch=at_most(step.scratch)) for step in steps[start:]
             ]
-        conditions = [each for each in scope.sizes.conditions if each.size not in sure]
+        conditions = [each for each in scope.sizes.conditions if each.size not in known_nonnegative]
         steps[start:start] = [statement(Require(self.isa), each.size) for each in conditions]
         owners[start:start] = [Op(broken_condition(each), (), FLAG, self.op.location) for each in conditions]

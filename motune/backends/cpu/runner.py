@@ -1,4 +1,10 @@
-"""Runs a schedule in this process."""
+"""Runs an encoded program in this process: loads its kernels, gives each call its memory, and calls the native entry.
+
+The program is a `Schedule` of *steps* (kernel launches), which finds all addresses in the slots of a per-call *table*.
+A call also has a *context* of flags, an *arena* for temporaries, and *scratch* memory for each thread. If some sizes
+are known only at run time, a *prologue* first computes the slots that depend on them. The *guard* is the program's
+check on its own rounding error, and its *ledger* is the float64 *cells* after the context.
+"""
 
 from __future__ import annotations
 
@@ -22,23 +28,24 @@ from motune.errors import SizeError
 from motune.ir.sizes import Sizes
 from motune.ir.types import Array
 
-#: Hears of a step that needs Python: its number, and where the addresses that it shows lie. Those are 0 if it has
-#: ended the run.
+#: The callback for a step that needs Python. It gets the step's number, and a pointer to the addresses of the arrays
+#: that the step passes. The pointer is 0 if the step has ended the run.
 OnStop = Callable[[int, int], None]
 
-#: Hears how a run ended: the words `fired` and `missed` of its context, and its ledger.
+#: The callback for the end of a run. It gets the context's `fired` (the number of a product that exceeded its limits,
+#: or 0) and `missed` (whether the error budget was probably missed), and a copy of the ledger.
 OnEnd = Callable[[int, int, Array], None]
 
 _CLOCK, _STOPPED, _FIRED, _TURN, _MISSED = FIELDS.clock, FIELDS.stopped, FIELDS.fired, FIELDS.turn, FIELDS.missed
 _NOTHING = np.empty(0)
-#: A workspace keeps a block this small for itself, since taking a shared one would show in so short a call.
+#: A workspace keeps a block of at most this size for itself, since taking a shared one would slow so short a call.
 _OWN_BYTES = 1 << 16
 
 
 class Runner:
-    """Holds a schedule's code and constants. Each concurrent call gets a workspace, which the next one reuses.
+    """Holds a schedule's code and constants, and runs it. Each concurrent call gets a workspace, which is reused.
 
-    `memory` has the blocks that no call is using. All the schedules of one program may share it.
+    `memory` is the free list of blocks for scratch and arenas. All the schedules of one program may share it.
     """
 
     def __init__(
@@ -67,16 +74,18 @@ class Runner:
         always: bool = False,
         sizes: Sequence[int] = (),
     ) -> None:
-        """`clock`, if given, gets the nanoseconds of each step.
+        """Runs the schedule on `externals`, the inputs and then the results.
 
-        `on_end` hears of a run in which the guard found something or a step raised an error, or `always`.
+        `turn` is the call's number, and `sizes` are the prologue's inputs. `clock`, if given, gets the nanoseconds of
+        each step. `on_end` is called if the guard found something or the run stopped early, or with `always` after
+        every run.
         """
         try:
             workspace = self._idle.pop()
         except IndexError:
             workspace = self._workspace()
         table, context, own, host = workspace
-        block = None if own else self._place(workspace, sizes, self._memory)
+        block = None if own else self._assign_memory(workspace, sizes, self._memory)
         table[FIRST_EXTERNAL_SLOT : FIRST_EXTERNAL_SLOT + len(externals)] = [*map(address_of, externals)]
         context[_FIRED], context[_MISSED], context[_TURN] = 0, 0, turn
         context[_CLOCK], host.listeners[0] = 0 if clock is None else address_of(clock), on_stop
@@ -96,6 +105,7 @@ class Runner:
                 self._memory.append(block)
 
     def _workspace(self) -> _Workspace:
+        """Creates a workspace, with the addresses of the kernels and constants in its table."""
         addresses = [
             x.address if isinstance(x, jit.Code) else 0 if x is None else address_of(x) for x in self._residents
         ]
@@ -104,11 +114,14 @@ class Runner:
         context = _words([*new_context(0, table=ctypes.addressof(table), threads=self._threads), *[0] * self._cells])
         workspace = _Workspace(table, context, [], _Host(context))
         if not self._prologue and self._schedule.scratch_bytes + self._schedule.arena_bytes <= _OWN_BYTES:
-            workspace.own.append(self._place(workspace, (), []))
+            workspace.own.append(self._assign_memory(workspace, (), []))
         return workspace
 
-    def _place(self, workspace: _Workspace, sizes: Sequence[int], memory: list[Array]) -> Array:
-        """Runs the prologue, and takes a block of memory for the threads' scratch and the arena."""
+    def _assign_memory(self, workspace: _Workspace, sizes: Sequence[int], memory: list[Array]) -> Array:
+        """Runs the prologue, and takes a block from `memory` for the threads' scratch and the arena. Returns it.
+
+        Raises `SizeError` if the program was not compiled for these sizes.
+        """
         (table, context, *_), scratch, arena = workspace, self._schedule.scratch_bytes, self._schedule.arena_bytes
         if (prologue := self._prologue) and self._run_prologue:
             table[prologue.inputs] = [*sizes]
@@ -123,7 +136,7 @@ class Runner:
         except IndexError:
             block = _NOTHING
         if block is _NOTHING or len(block) < needed:
-            # The old block goes first. Sizes tend to grow again, and pages that no call touches cost nothing.
+            # Free the old block first. Sizes tend to grow again, so take double: untouched pages cost nothing.
             del block
             block = aligned_bytes(2 * needed if prologue else needed)
         context[FIELDS.scratch], context[FIELDS.scratch_per_thread] = (start := address_of(block)), scratch
@@ -132,18 +145,20 @@ class Runner:
 
 
 class _Workspace(NamedTuple):
+    """The state that one running call needs for itself."""
+
     table: ctypes.Array[ctypes.c_int64]
     context: ctypes.Array[ctypes.c_int64]
-    #: Its block of memory, if it keeps one.
+    #: The workspace's private block of memory, if it keeps one; otherwise the list is empty.
     own: list[Array]
     host: _Host
 
 
 class _Host:
-    """The Python side of a workspace, which native code calls back.
+    """The callback from a workspace's native code into Python.
 
-    It is a generator, because a signal that is waiting raises its exception as soon as Python runs. In a function, that
-    would be before any `try`, and ctypes would swallow it.
+    The callback resumes a generator, because a pending signal raises its exception as soon as Python runs. In a
+    function, that would be before any `try`, and ctypes would swallow it.
     """
 
     def __init__(self, context: ctypes.Array[ctypes.c_int64]) -> None:
@@ -157,6 +172,7 @@ class _Host:
 def _serve(
     context: ctypes.Array[ctypes.c_int64], listeners: list[OnStop | None], errors: list[BaseException]
 ) -> Iterator[None]:
+    """Handles one callback per resumption. It clears the stop flag, or on an exception sets it and saves the error."""
     while True:
         try:
             while True:
@@ -172,13 +188,14 @@ def _serve(
 
 
 def _loaded(resident: Resident) -> jit.Code | Array | None:
+    """Returns a kernel's compiled code or a constant's data, or None for a slot that is filled at run time."""
     if isinstance(resident, Kernel):
         return jit.load(resident)
     return np.asarray(resident.data) if isinstance(resident, Buffer) else None
 
 
 def address_of(array: Array) -> int:
-    """`array.ctypes.data` in a quarter of the time. NumPy's ABI puts that pointer right after the object's header."""
+    """Returns `array.ctypes.data` in a quarter of the time. NumPy's ABI has it right after the object's header."""
     return ctypes.c_int64.from_address(id(array) + object.__basicsize__).value
 
 
@@ -188,6 +205,9 @@ def _words(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
 
 @functools.cache
 def _native(kernel: type[Entry | RunPrologue]) -> tuple[Callable[..., None], jit.Code]:
-    """The pool's workers run the entry's code until the process ends, so the cache keeps it loaded."""
+    """Compiles the entry or the prologue's interpreter once per process, and returns it as a callable and as code.
+
+    The pool's workers run the entry's code until the process ends, so the cache must keep it loaded.
+    """
     code = jit.load(kernel(host_machine().baseline))
     return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * kernel.parameters)(code.address), code

@@ -1,13 +1,15 @@
-"""The native entry, which runs a whole schedule with no Python between its steps.
+"""Emits the *entry*: the native function that runs a whole compiled program, with no Python between its kernels.
 
-A schedule is an array of words. Each step is a count followed by that many (slot, offset) pairs, and a count of 0
-ends a run of steps. The count's upper half is the step's number.
+The program is a *schedule*, a list of *steps*. A step runs one kernel as parallel tasks on the thread pool.
+`encoding.py` writes the schedule as an array of 64-bit words. Each step is a count followed by that many (slot, offset)
+pairs, and a count of 0 ends a run of steps. The count's upper half is the step's number.
 
-A pair stands for `table[slot] + offset`, where the call's table holds the addresses of the
-arena, the arguments, the results, the constants and the kernels. Slot 0 holds 0, which makes a pair a plain
-number. The slot's upper half names a second one to add, for an offset that the prologue has worked out.
-A step's first word is 0, or the address of a word that must be set for it to run. Then come its kernel, its
-number of tasks and their grain; the rest is its record.
+A pair stands for `table[slot] + offset`. The call's *table* holds the addresses of the arena (the memory for
+temporaries), the arguments, the results, the constants and the kernels. Slot 0 holds 0, which makes a pair a plain
+number. The slot's upper half names a second slot to add, for an offset that depends on run-time sizes and that
+`prologue.py` computes. A step's first value is 0, or the address of a word that must be set for it to run. Then come
+its kernel, its number of tasks and the *grain* (the tasks that a thread claims at once). The rest is its *record*, the
+kernel's arguments.
 
 A step may set the stop flag, and the entry then returns. A loop is one step, whose kernel runs the steps of its body.
 """
@@ -32,31 +34,32 @@ from motune.backends.llvm.values import I32, I64, Pointer, Value
 MAX_WORDS = 4096
 #: The slot that the entry itself fills with the address of the stop flag.
 STOP_SLOT = 1
-#: The factor of the second slot in a pair.
+#: The multiplier that puts a number in a word's upper half, such as the second slot of a pair.
 SECOND_SLOT = 1 << 32
 
 #: MXCSR with every exception masked, rounding to nearest, and subnormals kept.
 DEFAULT_MXCSR = 0x1F80
-#: A loop lets Python see its signals after so many nanoseconds.
+#: The nanoseconds after which a running loop calls Python, so that it can handle signals.
 POLL_INTERVAL = 100_000_000
 #: Linux's `CLOCK_MONOTONIC_COARSE` takes a fifth of the time to read.
 _COARSE_CLOCK = 6 if sys.platform == "linux" else time.CLOCK_MONOTONIC
 
 
 class Context(NamedTuple, Generic[W]):
-    """What one call has to itself. The cells of its ledger follow it in memory."""
+    """The state of one call. It is followed in memory by the float64 sums of the guard, the run-time error check."""
 
     table: W
     scratch: W
     scratch_per_thread: W
     threads: W
-    #: A word for each step, to which the entry adds that step's nanoseconds; or 0.
+    #: For profiling, the address of a word for each step, to which the entry adds that step's nanoseconds; or 0.
     clock: W
-    #: `host()` is Python's part of a call, or 0. It clears the stop flag if the call is to go on.
+    #: The callback into Python, `host()`, or 0. It clears the stop flag if the call is to go on.
     host: W
-    #: The addresses that a step shows to `host`, or 0 if that is only to look for signals.
+    #: Points to the addresses of the arrays that a step passes to `host`, or is 0 if that is only to handle signals.
     shown: W
-    #: The entry sets these: its schedule and its process, `run(steps, context)` and `poll(context)`.
+    #: The entry sets these: the schedule's address, the process id, and the functions `run(steps, context)` and
+    #: `poll(context)`, which a loop's kernel calls.
     code: W
     process: W
     run: W
@@ -67,25 +70,30 @@ class Context(NamedTuple, Generic[W]):
     #: The number of the latest step, and the stop flag.
     step: W
     stopped: W
-    #: The number of a product that passed its limits, or 0. Steps reach this and the rest by the stop flag's slot.
+    #: The number of a product that exceeded the guard's limits, or 0. Steps address this field and those after it
+    #: relative to the stop flag's slot.
     fired: W
     #: The call's number.
     turn: W
-    #: Whether a `warn` found that the call probably missed its budget.
+    #: Whether a `warn` op found that the call probably missed its error budget.
     missed: W
 
 
-#: Where each field lies, in words.
+#: The offset of each field of a `Context`, in words.
 FIELDS = Context(*range(len(Context._fields)))
 
 
 def new_context(zero: W, **fields: W) -> Context[W]:
+    """Returns a context with the given fields, and `zero` in all others."""
     return Context(*[zero] * len(FIELDS))._replace(**fields)
 
 
 @dataclass(frozen=True)
 class Entry(Kernel):
-    """`entry(schedule, context)`. It holds the pool, so a process loads one, and for good."""
+    """The function `entry(schedule, context)`, compiled for the architecture's baseline CPU.
+
+    Its module holds the thread pool, so a process loads it once and never unloads it.
+    """
 
     parameters = 2
     baseline: Machine
@@ -114,7 +122,10 @@ class Entry(Kernel):
 
     @contextmanager
     def _default_float_modes(self, e: Emitter) -> Iterator[None]:
-        """Kernels round to nearest and keep subnormals, whatever the caller does. Workers inherit the modes."""
+        """Runs the block with rounding to nearest and subnormals kept, and then restores the caller's modes.
+
+        Worker threads inherit the modes when they are created.
+        """
         match self.machine.architecture:
             case "x86_64":
                 modes: Pointer = e.array(I32, 2)
@@ -136,14 +147,17 @@ class Entry(Kernel):
 def each_step(
     e: Emitter, schedule: Value, table: Pointer, stop: Pointer | None = None
 ) -> Iterator[tuple[Value, Value, Value, Value, Value]]:
-    """Iterate over the number, kernel, tasks, grain and record of each step, until the end or until the flag is set."""
+    """Emits a loop that decodes each step, and yields its number, kernel, tasks, grain and record's address.
+
+    The loop ends with the run of steps, or once `stop` is set. A step whose condition is false gets 0 tasks.
+    """
     words, position = e.array(I64, MAX_WORDS), e.variable(schedule)
 
-    def goes_on() -> Value:
+    def should_continue() -> Value:
         has_more = position.value.pointer(I64)[0] != 0
         return has_more & (stop[0] == 0) if stop else has_more
 
-    with e.loop(goes_on):
+    with e.loop(should_continue):
         step = position.value.pointer(I64)
         with e.range(0, count := step[0] & (SECOND_SLOT - 1)) as index:
             slots = step[2 * index + 1]
@@ -155,11 +169,13 @@ def each_step(
 
 
 def call_host(e: Emitter, context: Pointer, shown: Value) -> None:
+    """Emits a call back into Python. The stop flag is set first, so the run ends unless Python clears it."""
     context[FIELDS.shown], context[FIELDS.stopped] = shown, 1
     e.invoke(context[FIELDS.host])
 
 
 def _run_steps(e: Emitter, pool: Pool, steps: Value, address: Value) -> None:
+    """Emits `run(steps, context)`, which runs each step on the pool, and times it if there is a clock."""
     words = address.pointer(I64)
     context = Reader(e, words).record(Context)
     with each_step(e, steps, context.table.pointer(I64), words + FIELDS.stopped) as (number, *step):
@@ -171,7 +187,10 @@ def _run_steps(e: Emitter, pool: Pool, steps: Value, address: Value) -> None:
 
 
 def _poll(e: Emitter, context: Pointer) -> None:
-    """Python handles a signal only while it runs, so a long loop calls it now and then."""
+    """Emits `poll(context)`, which calls Python if `POLL_INTERVAL` has passed since it last did.
+
+    Python handles a signal only while it runs, so a long loop could not be interrupted otherwise.
+    """
     with e.when((context[FIELDS.host] != 0) & (context[FIELDS.stopped] == 0)):
         now, due = _now(e, _COARSE_CLOCK), context[FIELDS.due]
         with e.when(now > due):
@@ -181,6 +200,7 @@ def _poll(e: Emitter, context: Pointer) -> None:
 
 
 def _now(e: Emitter, clock: int) -> Value:
+    """Emits a read of a POSIX clock, in nanoseconds."""
     now = e.array(I64, 2)
     e.call("clock_gettime", I32, e.constant(clock, I32), now)
     return now[0] * 1_000_000_000 + now[1]

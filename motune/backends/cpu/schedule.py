@@ -1,6 +1,8 @@
-"""A compiled program as a list of steps, and the words that all its steps share.
+"""Defines `Step`, one kernel launch of a compiled CPU program, and the addresses of the flags that all steps share.
 
-A *word* is 64 bits. The *entry* is the generated function that a call enters, which runs the steps in order.
+Lowering produces a list of steps, the *schedule*. The *entry* is the generated function that runs them in order. A
+*word* is 64 bits. The *guard* is the run-time check that the error of reduced precision stays within the user's
+*budget*. It keeps its sums in the *cells* of a per-call array of float64, the *ledger*.
 """
 
 from __future__ import annotations
@@ -12,37 +14,42 @@ from motune.backends.cpu.tasks import TaskKernel, Word
 from motune.backends.tensors import Address, Buffer
 from motune.ir.sizes import maximum
 
-#: Roughly the cycles of work that repay handing it to another thread.
+#: Roughly the least work, in cycles, that is worth handing to another thread.
 CLAIM_CYCLES = 20_000
 
-#: The word that a step sets to make the entry return, and the one that tells the caller that the guard fired.
+#: The word that a step sets to make the entry return. Its buffer is a placeholder for the end of the call's context.
 STOP_FLAG = Address(Buffer(32))
+#: The word that tells the caller which product exceeded the guard's limits, or holds 0.
 FIRED_FLAG = STOP_FLAG + 8
-#: The word that holds the call's number, by which a stochastic level picks one of its stored roundings.
+#: The word that holds the call's number, by which stochastic rounding picks one of its stored versions of a constant.
 CALL_NUMBER = STOP_FLAG + 16
 #: The word that tells the caller that the call probably missed its budget.
 MISSED_FLAG = STOP_FLAG + 24
-#: The call's `Context`, which those are fields of.
+#: The address of the call's `Context`, of which the words above are fields.
 CONTEXT = STOP_FLAG + -8 * FIELDS.stopped
 
 
 def cell_address(number: int) -> Address:
+    """Returns the address of a cell of the ledger, which follows the context in memory."""
     return MISSED_FLAG + 8 * (1 + number)
 
 
 @dataclass(frozen=True)
 class Step:
+    """A kernel, the number of independent tasks to run it for, and its arguments (`record`)."""
+
     kernel: TaskKernel
     tasks: int
-    #: An estimate for one task, which sets how many a thread claims at once.
+    #: The estimated cost of one task, which sets how many tasks a thread claims at once.
     cycles: int
     record: tuple[Word, ...]
-    #: The bytes that each thread needs for itself.
+    #: The bytes of private memory that each thread needs.
     scratch: int = 0
-    #: The address of a word, if the step runs only where that is set.
+    #: If given, the step runs only when the word at this address is not 0.
     condition: Address | None = None
 
     @property
     def words(self) -> tuple[Word, ...]:
+        """The step as the entry reads it: condition, kernel, tasks, tasks per claim, and then the record."""
         grain = maximum(1, CLAIM_CYCLES // (self.cycles + 50))
         return (self.condition or 0, self.kernel, self.tasks, grain, *self.record)

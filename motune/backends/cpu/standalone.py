@@ -1,7 +1,13 @@
-"""Graphs as one module that needs only the C library: the JIT's kernels and entry, behind a C interface.
+"""Compiles a program for export: one LLVM module, with a C interface, that needs only the C library.
 
-The schedules and constants of all the graphs lie in one blob. The interface is built for the architecture's
-baseline, so it can tell a CPU that lacks the kernels' instructions so.
+`motune.export` passes an `Offer`, which lists the graphs. Each `Call` becomes a run function for fixed shapes. The
+`Gate`s share one run function for shapes given at run time, and each gate has the conditions under which its graphs
+apply. Each has `tries`: the tuned graph and, for when the *guard* (the run-time error check) stops it, a fallback at
+full precision.
+
+The kernels and the runtime are the JIT's. A graph becomes a *schedule* of kernel launches, and a *prologue* that
+computes what depends on the sizes. The schedules and constants of all graphs are in one blob of data. The interface is
+built for the architecture's baseline, so it can report that a CPU lacks the kernels' instructions.
 """
 
 from __future__ import annotations
@@ -37,11 +43,11 @@ from motune.ir.sizes import Sizes, assuming, substituted
 from motune.system import CGROUPS
 
 MADV_HUGEPAGE = 14
-#: The words in Linux's `cpu_set_t`.
+#: The number of 64-bit words in Linux's `cpu_set_t`.
 CPU_SET_WORDS = 16
 
 
-#: Where the guard has stopped a call. The caller never sees it.
+#: The internal status of a call that the guard has stopped, and that the fallback must redo. The caller never sees it.
 _RESTART = -1
 
 _WEAKER = {"x86_64": "haswell or x86-64", "aarch64": "cortex-a53"}
@@ -54,13 +60,13 @@ _MESSAGES = {
 
 
 class _Workspace(NamedTuple, Generic[W]):
-    """The head of a context. The entry's `Context` with its ledger follows it."""
+    """The head of the C caller's opaque context. The runtime's `Context` and the guard's sums follow it."""
 
     threads: W
-    #: The memory for the threads' scratch and the arena, and its bytes. A call with named sizes may replace it.
+    #: The memory for the threads' scratch and the temporaries, and its size. A call with larger shapes may replace it.
     block: W
     capacity: W
-    #: How many calls it has had, in how many the guard fired, and how many probably missed the budget all the same.
+    #: The number of calls, of those in which the guard fired, and of those that probably missed the error budget.
     calls: W
     fallbacks: W
     misses: W
@@ -71,14 +77,18 @@ _BLOCK, _CAPACITY, _CALLS, _FALLBACKS, _MISSES = range(1, len(_Workspace._fields
 
 @dataclass(frozen=True)
 class _Program:
+    """One compiled graph. `sizes` has its run-time sizes, and the conditions on them that its code assumes."""
+
     lowered: Lowered[Step]
     schedule: Schedule
     sizes: Sizes
 
 
 class Standalone:
+    """Builds the module for an export in `image`, with one public function for each name in `symbols`."""
+
     def __init__(self, offer: Offer, isa: Isa, threads: int | None, symbols: Symbols) -> None:
-        """`threads` is what a caller gets by asking for 0; None is one for each core that it may use."""
+        """`threads` is the default for a C caller that asks for 0. None means one for each core that it may use."""
         everything = [*dict.fromkeys([*(x.tries for x in offer.calls), *(x.tries for x in offer.gates)])]
         _require_native([tries[0] for tries in everything])
         self.image = Image(isa)
@@ -91,7 +101,7 @@ class Standalone:
             for op in (*graph.walk(), *self._programs[graph].lowered.owners)
             if isinstance(op.operator, Check) and not (tries[1:] and op.operator.kind == GUARD)
         )
-        #: Of each check, and of each message about sizes.
+        #: The status code of each check that can fail, and of each message about sizes.
         self._statuses: dict[Operator | str, int] = {
             x: n for n, x in enumerate(dict.fromkeys(checks), Status.FIRST_CHECK)
         }
@@ -114,7 +124,7 @@ class Standalone:
         return _Program(lowered, schedule, scope.sizes)
 
     def _create(self, name: str, default_threads: int | None, calls: Sequence[Call]) -> None:
-        """It allocates all that the run functions for fixed shapes need."""
+        """Defines `create(&context, threads)`, which checks the CPU and allocates all that fixed shapes need."""
         e = self._module.public(name, [Pointer, I32], I32)
         result, requested = e.parameters
         _fail(e, (result == 0) | (requested < 0), Status.BAD_ARGUMENT)
@@ -145,6 +155,7 @@ class Standalone:
         e.finish()
 
     def _counter(self, name: str, word: int) -> None:
+        """Defines a function that returns one of the context's counters, or 0 for a null context."""
         e = self._module.public(name, [Pointer], I64)
         (context,) = e.parameters
         with e.when(context == 0):
@@ -152,6 +163,7 @@ class Standalone:
         e.finish(context.pointer(I64)[word])
 
     def _message(self, name: str) -> None:
+        """Defines the function that returns a status's text. For an unsupported CPU, it lists the missing features."""
         e = self._module.public(name, [I32], Pointer)
         (status,) = e.parameters
         checks = {n: x.message if isinstance(x, Check) else str(x) for x, n in self._statuses.items()}
@@ -176,6 +188,7 @@ class Standalone:
         e.finish(text)
 
     def _run_fixed(self, name: str, call: Call) -> None:
+        """Defines `run(context, inputs…, results…)` for one set of fixed shapes."""
         graph = call.tries[0]
         e = self._module.public(name, [Pointer] * (1 + len(graph.inputs) + len(graph.results)), I32)
         context, *arrays = e.parameters
@@ -183,30 +196,33 @@ class Standalone:
         self._run(e, call.tries, context, arrays, counts, {name: e.constant(n) for name, n in call.sizes.items()})
 
     def _infer(self, name: str, gates: Sequence[Gate]) -> None:
+        """Defines `infer(shapes)`, which writes the results' extents after the numbers that the caller filled in."""
         e = self._module.public(name, [Pointer], I32)
         (shapes,) = e.parameters
-        for gate, extents, _ in self._choices(e, gates, shapes):
+        for gate, extents, _ in self._dispatch(e, gates, shapes):
             for place, extent in enumerate(extents, len(gate.variables)):
                 shapes.pointer(I64)[place] = extent
             e.finish(e.constant(Status.OK, I32))
 
     def _run_sized(self, name: str, gates: Sequence[Gate]) -> None:
+        """Defines `run(context, shapes, inputs…, results…)`, which checks the results' extents and runs a gate."""
         graph = gates[0].tries[0]
         e = self._module.public(name, [Pointer] * (2 + len(graph.inputs) + len(graph.results)), I32)
         context, shapes, *arrays = e.parameters
-        for gate, extents, counts in self._choices(e, gates, shapes):
+        for gate, extents, counts in self._dispatch(e, gates, shapes):
             for place, extent in enumerate(extents, len(gate.variables)):
                 stale = "the results' shapes are not those of these inputs; infer them first"
                 _fail(e, shapes.pointer(I64)[place] != extent, self._status(stale))
             sizes = {x: shapes.pointer(I64)[gate.variables.index(x)] for x in gate.tries[0].sizes.names}
             self._run(e, gate.tries, context, arrays, counts, sizes)
 
-    def _choices(
+    def _dispatch(
         self, e: Emitter, gates: Sequence[Gate], shapes: Value
     ) -> Iterator[tuple[Gate, list[Value], list[Value]]]:
-        """Branches to the first gate that the shapes pass, with the results' extents and every array's elements.
+        """Emits a branch for each gate, taken if the shapes meet its conditions. The caller emits the branch's body.
 
-        If they pass none, the function returns the objection of the last, which takes the most.
+        Yields the gate, the results' extents, and each array's size in bytes. If the shapes pass no gate, the emitted
+        function returns the failure of the last, which is the most general.
         """
         _fail(e, (shapes == 0) | (shapes % 8 != 0), Status.BAD_ARGUMENT)
         for gate in gates:
@@ -214,7 +230,7 @@ class Standalone:
             messages = {each: f"the compiled code needs {each}" for each in more} | dict(gate.requirements)
             conditions = tuple(dict.fromkeys([*gate.requirements, *messages]))
             extents = [extent for op in graph.results for extent in op.type.shape]
-            # The bytes are wanted so that the prologue tests them for overflow.
+            # The prologue computes the sizes in bytes, and so tests them for overflow.
             arrays = [op.type.nbytes for op in (*graph.inputs, *graph.results)]
             sizes = Sizes(tuple(dict.fromkeys(gate.variables, 0).items()), conditions)
             prologue = Prologue(encode([], []), sizes, [*extents, *arrays])
@@ -226,6 +242,7 @@ class Standalone:
         e.finish(self.image.place(e, np.array(statuses, I32)).pointer(I32)[table[STOP_SLOT] - TOO_LARGE])
 
     def _status(self, message: str) -> int:
+        """Returns the status code for a message, and assigns one on first use."""
         return self._statuses.setdefault(message, Status.FIRST_CHECK + len(self._statuses))
 
     def _run(
@@ -237,7 +254,10 @@ class Standalone:
         counts: Sequence[Value],
         sizes: Mapping[str, Value],
     ) -> None:
-        """An array whose count is 0 may be null."""
+        """Emits a run function's body: it checks the pointers, runs the graph, and falls back if the guard stops it.
+
+        It also updates the context's counters. An array whose entry in `counts` is 0 may be null.
+        """
         _fail(e, context == 0, Status.BAD_ARGUMENT)
         for array, count, op in zip(arrays, counts, (*tries[0].inputs, *tries[0].results), strict=True):
             _fail(e, (count != 0) & ((array == 0) | (array % op.type.dtype.alignment != 0)), Status.BAD_ARGUMENT)
@@ -256,7 +276,7 @@ class Standalone:
     def _enter(
         self, e: Emitter, graph: Graph, head: Pointer, turn: Value, arrays: Sequence[Value], sizes: Mapping[str, Value]
     ) -> tuple[Value, Context[Value]]:
-        """The status, and the context as the call left it."""
+        """Emits one run of one graph. Returns its status, and the runtime's context as the run left it."""
         program, threads = self._programs[graph], head[0]
         schedule, prologue = program.schedule, Prologue(program.schedule, program.sizes)
         slots = self.image.slots(e, schedule, arrays)
@@ -267,14 +287,14 @@ class Standalone:
         _fail(e, ~_reserve(e, head, threads * scratch + table[prologue.arena]), Status.OUT_OF_MEMORY)
         call = head + len(_Workspace._fields)
         self.image.enter(e, schedule, table, call, head[_BLOCK], scratch, threads, turn)
-        # The status after stopping at each step, behind the one for not stopping.
+        # Entry 0 is the status of a run that did not stop, and entry n + 1 that of one that stopped at step n.
         statuses = [Status.OK, *(self._statuses.get(op.operator, _RESTART) for op in program.lowered.owners)]
         ended = Reader(e, call).record(Context)
         return self.image.place(e, np.array(statuses, I32)).pointer(I32)[ended.stopped * (ended.step + 1)], ended
 
 
 def _reserve(e: Emitter, head: Pointer, needed: Value) -> Value:
-    """Whether a context's block has these bytes, after a larger one has replaced it if need be."""
+    """Emits code that grows a context's block to more than `needed` bytes if need be. Returns whether it has them."""
     with e.when(needed >= head[_CAPACITY]):
         size, allocated = (needed + HUGE_PAGE) & -HUGE_PAGE, e.array(I64, 1)
         with e.when(e.call("posix_memalign", I32, allocated, HUGE_PAGE, size) == 0):
@@ -285,6 +305,7 @@ def _reserve(e: Emitter, head: Pointer, needed: Value) -> Value:
 
 
 def _require_native(graphs: Sequence[Graph]) -> None:
+    """Raises `ExportError` if a graph calls a function that only NumPy can run."""
     calls = dict.fromkeys(
         f"{op.operator.function}{f' ({op.location})' if op.location else ''}"
         for graph in graphs
@@ -299,11 +320,13 @@ def _require_native(graphs: Sequence[Graph]) -> None:
 
 
 def _fail(e: Emitter, condition: Value, status: int) -> None:
+    """Emits an early return of `status` if the condition holds."""
     with e.when(condition):
         e.finish(e.constant(status, I32))
 
 
 def _available_cores(e: Emitter) -> Value:
+    """Emits code that counts the cores that the process may use, by its affinity mask and its cgroup's CPU quota."""
     mask, count = e.array(U64, CPU_SET_WORDS), e.variable(0)
     is_known = e.call("sched_getaffinity", I32, e.constant(0, I32), 8 * CPU_SET_WORDS, mask) == 0
     with e.when(is_known), e.range(0, CPU_SET_WORDS) as word:
@@ -318,7 +341,7 @@ def _available_cores(e: Emitter) -> Value:
 
 
 def _numbers_in(e: Emitter, path: str) -> tuple[Value, Value]:
-    """The first two numbers in a file, with 0 for one that it lacks."""
+    """Emits code that reads the first two numbers on a file's first line, with 0 for one that is missing."""
     size = 64
     line, rest, numbers = e.array(U8, size), e.array(I64, 1), [e.variable(0), e.variable(0)]
     file = e.call("fopen", I64, e.string(path), e.string("r"))

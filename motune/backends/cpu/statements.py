@@ -1,6 +1,8 @@
-"""The steps that a loop's own kernel holds as code, and does not call: its control flow, and all work on scalars.
+"""Defines the *statements* of compiled loops and branches: their control flow, and all their work on scalars.
 
-Each gets the words of its record as operands: a pointer for an address, and a value for any other.
+Lowering lists a statement like any other *step* (a kernel launch with its *record* of arguments), but it is never
+launched. `control.py` inlines all statements of an outermost loop or branch into one kernel, where scalars stay in
+registers. A statement gets the words of its record as operands: a pointer for an address, and a value for any other.
 """
 
 from __future__ import annotations
@@ -25,26 +27,30 @@ from motune.ir.ops import Tally
 from motune.ir.sizes import same
 from motune.ir.types import BOOL, DType, Shape
 
-#: A loop may do this many turns on scalars between two looks at the clock.
-TURNS_PER_POLL = 1 << 14
+#: The number of loop iterations after which a kernel checks whether Python is due to handle signals.
+ITERATIONS_PER_POLL = 1 << 14
 #: How many sums of a dot product run side by side.
 _SUMS = 4
 
 
 class Frame(Protocol):
-    """What a statement needs of the kernel around it."""
+    """What a statement needs of the kernel into which it is inlined."""
 
     e: Emitter
-    #: The value of each named size and index.
+    #: The value of each loop index, and of each named size (an extent that is known only at run time).
     sizes: dict[str, Value]
 
-    def stop_unless(self, condition: Value) -> None: ...
-    def spend(self, turns: Value) -> None:
-        """Counts turns, and looks for signals after enough of them."""
+    def stop_unless(self, condition: Value) -> None:
+        """Emits a check that ends the whole call if the condition is false."""
+
+    def count_iterations(self, iterations: Value) -> None:
+        """Adds to the count of iterations, and polls for signals once there have been enough."""
 
 
 @dataclass(frozen=True)
 class Statement(TaskKernel):
+    """The base of all statements. It is a `TaskKernel` only so that a step can hold it."""
+
     def __str__(self) -> str:
         return type(self).__name__.lower()
 
@@ -54,26 +60,31 @@ class Statement(TaskKernel):
 
 @dataclass(frozen=True)
 class Simple(Statement):
+    """A statement with no nested block."""
+
     @abstractmethod
     def emit_in(self, frame: Frame, *operands: Any) -> None: ...
 
 
 @dataclass(frozen=True)
 class Compound(Statement):
-    """Opens a block, which an `End` closes. This one just runs it."""
+    """A statement that opens a block, which an `End` closes. The base class runs its block once."""
 
     @contextlib.contextmanager
     def around(self, frame: Frame, *operands: Any) -> Iterator[None]:
+        """Emits the control flow around the block, whose code is emitted at the `yield`."""
         yield
 
 
 @dataclass(frozen=True)
 class End(Statement):
-    """Its record names the memory that must stay as it is until here."""
+    """Closes the innermost block. Its record lists the buffers that must stay live until here."""
 
 
 @dataclass(frozen=True)
 class When(Compound):
+    """Runs its block if a bool equals `outcome`."""
+
     outcome: bool
 
     @contextlib.contextmanager
@@ -85,28 +96,28 @@ class When(Compound):
 
 @dataclass(frozen=True)
 class Repeat(Compound):
-    """Runs its block while a flag is set, for at most a count of turns."""
+    """Runs its block while a flag is set, for at most a count of iterations. `index` names the loop index."""
 
     index: str
 
     @contextlib.contextmanager
     def around(self, frame: Frame, *operands: Any) -> Iterator[None]:
         e, flag, count = frame.e, operands[0].view(BOOL), operands[1].view(I64)[0]
-        turn = e.variable(0)
+        iteration = e.variable(0)
         # The inner loop calls nothing, so that LLVM can keep its values in registers.
-        with e.loop(lambda: flag[0] & (turn.value < count)):
-            first = turn.value
-            end = first + (count - first).min(TURNS_PER_POLL)
-            with e.loop(lambda: flag[0] & (turn.value < end)):
-                frame.sizes[self.index] = turn.value
+        with e.loop(lambda: flag[0] & (iteration.value < count)):
+            first = iteration.value
+            end = first + (count - first).min(ITERATIONS_PER_POLL)
+            with e.loop(lambda: flag[0] & (iteration.value < end)):
+                frame.sizes[self.index] = iteration.value
                 yield
-                turn.value += 1
-            frame.spend(turn.value - first)
+                iteration.value += 1
+            frame.count_iterations(iteration.value - first)
 
 
 @dataclass(frozen=True)
 class Scalar(Simple):
-    """A formula on one element of each operand. The result comes first."""
+    """Evaluates an elementwise formula on scalars. The first operand is the result's address."""
 
     formula: Formula
     dtypes: tuple[DType, ...]
@@ -118,7 +129,7 @@ class Scalar(Simple):
 
 @dataclass(frozen=True)
 class Set(Simple):
-    """Stores a size."""
+    """Stores a size, which may depend on loop indices, as an int64."""
 
     def emit_in(self, frame: Frame, *operands: Any) -> None:
         operands[0].view(I64)[0] = operands[1]
@@ -126,7 +137,7 @@ class Set(Simple):
 
 @dataclass(frozen=True)
 class Require(Simple):
-    """Stops the call unless a flag is set, or a size is at least 0."""
+    """Stops the call unless its operand is a flag that is set, or a size that is at least 0."""
 
     def emit_in(self, frame: Frame, *operands: Any) -> None:
         (x,) = operands
@@ -135,7 +146,7 @@ class Require(Simple):
 
 @dataclass(frozen=True)
 class Item(Simple):
-    """A `take` or a `put` of one element."""
+    """Reads (`take`) or writes (`put`) one element of an array, at an index that is clamped to its range."""
 
     dtype: DType
     is_put: bool
@@ -149,7 +160,7 @@ class Item(Simple):
 
 @dataclass(frozen=True)
 class Dot(Simple):
-    """A row times a column, at their own precision. Setting up a product's kernel would take longer than this does."""
+    """Computes one dot product at the operands' own precision, in less time than setting up a matrix kernel takes."""
 
     dtype: DType
     is_contiguous: bool
@@ -177,10 +188,12 @@ class Dot(Simple):
 
 
 def statement(kernel: Statement, *record: Any) -> Step:
+    """Returns the step that holds a statement and its operands."""
     return Step(kernel, 1, 0, record)
 
 
 def plan_copy_in_loop(isa: Isa, result: Tensor, source: Tensor) -> list[Step]:
+    """Plans a copy inside a loop or a branch: a statement for one element, and the usual kernel for more."""
     if is_single(result.shape):
         return plan_loop_in_loop(isa, Formula(), result, [source], ())
     return plan_copy(isa, result, source)
@@ -189,6 +202,10 @@ def plan_copy_in_loop(isa: Isa, result: Tensor, source: Tensor) -> list[Step]:
 def plan_loop_in_loop(
     isa: Isa, formula: Formula, result: Tensor, operands: Sequence[Tensor], shape: Shape, reducer: str | None = None
 ) -> list[Step]:
+    """Plans an elementwise formula inside a loop or a branch: a statement for one element, else the usual kernel.
+
+    A formula with a `Tally`, which adds squares to the guard's error sums, always takes the kernel.
+    """
     if not is_single(shape) or any(isinstance(step, Tally) for step, _ in formula.steps):
         return plan_loop(isa, formula, result, operands, shape, reducer)
     tensors = (result, *operands)
@@ -196,11 +213,13 @@ def plan_loop_in_loop(
 
 
 def plan_item(isa: Isa, table: Tensor, index: Tensor, selected: Tensor, is_put: bool) -> Step:
+    """Returns the statement for `selected = table[index]`, or with `is_put` for the reverse."""
     addresses = table.address, index.address, selected.address
     return statement(Item(isa, table.dtype, is_put), *addresses, table.shape[0], table.strides[0])
 
 
 def plan_dot(isa: Isa, result: Tensor, a: Tensor, b: Tensor) -> Step:
+    """Returns the statement for `result = a @ b`, where `a` is one row and `b` one column."""
     strides = a.strides[-1], b.strides[-2]
     kernel = Dot(isa, result.dtype, all(same(stride, result.dtype.itemsize) for stride in strides))
     return statement(kernel, result.address, a.address, b.address, a.shape[-1], *strides)

@@ -1,8 +1,12 @@
-"""The kernel for a short sum of products whose weights are the same in every row, such as a depthwise convolution.
+"""Emits and plans the CPU kernel for a short weighted sum over sliding data, such as a depthwise convolution.
 
-Vectors run along the columns. The sums of a few rows stay in registers across the taps, share each vector of weights,
-and pass through the pointwise operators that follow before they are stored. As in a matrix product, they have the
-operands' own precision.
+Lowering uses it for a fused multiply-and-sum that `stencil_factors` recognises. The *columns* are the last axis (a
+convolution's channels), along which SIMD vectors run. The *rows* are the next axis of the result (its pixels), and all
+share the same weights. A *tap* is one term of the sum, and a *run* is the innermost axis of taps, which is unrolled.
+The *epilogue* is the elementwise formula that follows, such as a bias and an activation.
+
+The sums of a few rows stay in registers across the taps, share each vector of weights, and pass through the epilogue
+before they are stored. As in a matrix product, they have the operands' own precision.
 """
 
 from __future__ import annotations
@@ -33,15 +37,18 @@ from motune.ir.types import DType, Shape
 MAX_TAPS = 1024
 #: The longest axis of taps that is unrolled.
 MAX_UNROLLED = 16
-#: The most rows whose sums are in registers at once. That leaves half of AVX2's for the weights and the data.
+#: The most rows whose sums are in registers at once. That leaves half of AVX2's registers for the weights and data.
 MAX_ROWS = 8
 
 _PRODUCT = Formula.of(Elementwise("multiply"), 2)
 
 
 class _Head(NamedTuple, Generic[W]):
-    """The record's head. After it come the addresses and row strides of the result, the data, the weights and the
-    epilogue's operands, a walk over the outer axes, and a walk of the data and the weights over the runs of taps."""
+    """The first of the kernel's arguments.
+
+    After it come the addresses and row strides of the result, the data, the weights and the epilogue's operands; the
+    extents and strides of the outer axes; and those of the axes that number the runs, for the data and the weights.
+    """
 
     rows: W
     columns: W
@@ -63,14 +70,16 @@ class _Operand:
 
 @dataclass(frozen=True)
 class Stencil(TaskKernel):
+    """The kernel. A parallel task covers a range of rows, `rows` at a time, and all their columns."""
+
     dtype: DType
     rows: int
     #: The length of a run of taps, which is unrolled.
     taps: int
-    #: By how many taps the window moves from row to row, so that rows share loads. 0 if they share none.
+    #: The number of taps by which the window moves from row to row, so that rows share loads; or 0 if they share none.
     slide: int
     epilogue: Formula
-    #: The epilogue's. None stands for the sum.
+    #: The epilogue's operands. None stands for the sum.
     operands: tuple[_Operand | None, ...]
 
     def __str__(self) -> str:
@@ -90,6 +99,7 @@ class Stencil(TaskKernel):
         corners = [address.pointer(dtype) for address, dtype in zip(outer.advance(origins, index), dtypes, strict=True)]
 
         def block(start: Value, height: int) -> None:
+            """Emits the sums, the epilogue and the stores for `height` rows from `start`."""
             at = [corner.offset((first + start) * stride) for corner, stride in zip(corners, strides, strict=True)]
             for column, mask in e.strips(head.columns, self.isa.lanes(self.dtype)):
                 sums = [e.variable(e.constant(0, self.dtype, self.isa.lanes(self.dtype))) for _ in range(height)]
@@ -137,6 +147,7 @@ class Stencil(TaskKernel):
 
 
 def _load(kind: _Operand | None, row: Pointer, total: Value, column: Value, mask: Value | None) -> Value:
+    """Returns one vector of an epilogue's operand, or the sum `total` if `kind` is None."""
     if kind is None:
         return total
     return (row + column).load(total.lanes, mask) if kind.by_column else row.load().splat(total.lanes)
@@ -144,18 +155,21 @@ def _load(kind: _Operand | None, row: Pointer, total: Value, column: Value, mask
 
 @dataclass(frozen=True)
 class StencilWork:
-    """A sum of `data * weights` over the axes that `result` lacks. The columns are the last axis."""
+    """A stencil to be planned: the sum of `data * weights`, over the axes of `shape` where `result` has extent 1."""
 
     shape: Shape
     result: Tensor
     data: Tensor
     weights: Tensor
     epilogue: Formula = field(default_factory=Formula)
-    #: The epilogue's, at the shape of the result. That itself stands for the sum.
+    #: The epilogue's operands, at the shape of the result. Among them, the result itself stands for the sum.
     operands: tuple[Tensor, ...] = ()
 
     def followed_by(self, formula: Formula, result: Tensor, operands: Sequence[Tensor]) -> StencilWork | None:
-        """With a loop that overwrites the sums where they lie as its epilogue, if the kernel can take it."""
+        """Returns this stencil with an elementwise loop fused in as its epilogue, or None if the kernel cannot.
+
+        The loop must overwrite the sums in place, and its operands must be contiguous or broadcast along a row.
+        """
         kept = [extent for extent in self.result.shape if not same(extent, 1)]
         axes = [axis for axis, extent in enumerate(result.shape) if not same(extent, 1)]
         is_alike = len(axes) == len(kept) and all(map(same, (result.shape[axis] for axis in axes), kept))
@@ -163,6 +177,7 @@ class StencilWork:
             return None
 
         def aligned(x: Tensor) -> Tensor:
+            """Returns an array of the loop with the axes of the stencil's result, which differ only by extents of 1."""
             along = map(x.broadcast(result.shape).strides.__getitem__, axes)
             strides = tuple(0 if same(extent, 1) else next(along) for extent in self.result.shape)
             return replace(x, shape=self.result.shape, strides=strides)
@@ -173,12 +188,13 @@ class StencilWork:
         return replace(self, epilogue=formula, operands=others) if fits and is_in_place else None
 
     def plan(self, isa: Isa) -> Step:
+        """Chooses the rows, the runs and the block sizes, and returns the kernel launch."""
         tensors = [x.broadcast(self.shape) for x in (self.result, self.data, self.weights, *self.operands)]
         *axes, columns = axes_of(self.shape, (x.strides for x in tensors))
         *outer, rows = merge_axes(axis for axis in axes if axis.strides[0]) or [Axis(1, (0,) * len(tensors))]
         runs = merge_axes(Axis(axis.extent, axis.strides[1:3]) for axis in axes if not axis.strides[0])
         run = runs.pop() if runs[-1].extent <= MAX_UNROLLED else Axis(1, (0, 0))
-        # Blocks of one length, so that the last wastes little.
+        # Blocks of rows are made about equal, so that the last one recomputes little.
         block = MAX_ROWS if is_symbolic(rows.extent) else ceil_div(rows.extent, ceil_div(rows.extent, MAX_ROWS))
         tile_rows = block * maximum(1, TILE_ELEMENTS // (block * columns.extent))
         slide = next((n for n in range(1, run.extent) if same(rows.strides[1], n * run.strides[0])), 0)
@@ -202,7 +218,11 @@ class StencilWork:
 
 
 def stencil_factors(work: LoopWork, operands: Sequence[Tensor]) -> tuple[Tensor, Tensor] | None:
-    """The data and the weights, if the loop sums their products over a few taps, and the data has whole rows."""
+    """Returns (data, weights) if the loop is a stencil, and otherwise None.
+
+    It must sum float products over a fixed, small number of taps. The data must be contiguous along the columns, and
+    the weights the same in every row.
+    """
     if not work.reduce or work.reducer != "add" or work.formula != _PRODUCT or operands[0].dtype not in (F32, F64):
         return None
     shape, reduced = work.shape, work.reduce.axes

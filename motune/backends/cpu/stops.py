@@ -1,4 +1,8 @@
-"""Steps that hand control back to the caller: a check that fails, or a call that NumPy must make."""
+"""Kernels that hand control from native code back to the caller: for a failed check, or a function only NumPy has.
+
+Lowering plans them for the IR's `Check`, `Warn` and `HostCall` ops. Each is a *step* (a kernel launch) of one task,
+whose arguments are its *record*. Setting the stop flag ends the compiled call after the present step.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ from motune.ir.types import BOOL
 
 @dataclass(frozen=True)
 class Stop(TaskKernel):
-    """Sets a flag unless a condition holds. The record has their addresses."""
+    """Sets a flag unless a condition holds. The record has the addresses of both."""
 
     def __str__(self) -> str:
         return "stop"
@@ -30,7 +34,7 @@ class Stop(TaskKernel):
 
 @dataclass(frozen=True)
 class Host(TaskKernel):
-    """The record is the call's context, and the addresses that Python will need."""
+    """Calls back into Python. The record is the call's context, and then the addresses of the arrays to pass."""
 
     def __str__(self) -> str:
         return "host"
@@ -41,9 +45,13 @@ class Host(TaskKernel):
 
 
 def plan_stop(isa: Isa, unless: Tensor, flag: Address = STOP_FLAG) -> Step:
-    """With another `flag`, the step only sets that word, and the call goes on."""
+    """Returns a step that ends the call unless the bool `unless` is true.
+
+    With another `flag`, the step only sets that word, and the call goes on.
+    """
     return Step(Stop(isa), 1, 0, (flag, unless.address))
 
 
 def plan_host_call(isa: Isa, shown: Sequence[Tensor]) -> Step:
+    """Returns a step that calls Python with the tensors `shown`: the op's result, and then its operands."""
     return Step(Host(isa), 1, 0, (CONTEXT, *(tensor.address for tensor in shown)))

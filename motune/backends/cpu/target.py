@@ -1,4 +1,8 @@
-"""CPUs by their LLVM names, and the instruction set that motune uses on each."""
+"""Defines `Target`, the CPU's implementation of the `Backend` protocol, and maps LLVM's CPU names to instruction sets.
+
+The driver asks a target which passes to run last, which *levels* (precisions of a matrix product, such as int8) it
+supports and can gain from, and to build an executable from the finished graph.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +36,8 @@ CPUS = {name: isa for isa, names in _NAMES.items() for name in names.split()}
 
 @dataclass(frozen=True)
 class Target(Backend):
+    """A CPU to compile for: its LLVM name, and the instruction set that motune uses on it."""
+
     lowering = "choose-retries", "fuse", "band"
     takes_sizes = takes_control = True
     name: str
@@ -39,7 +45,7 @@ class Target(Backend):
 
     @staticmethod
     def named(name: str | None) -> Target:
-        """The CPU with this LLVM name, or this machine's for None."""
+        """Returns the CPU with this LLVM name, or this machine's for None."""
         if name is None:
             return _host()
         if not isinstance(name, str) or name not in CPUS:
@@ -48,7 +54,7 @@ class Target(Backend):
 
     @staticmethod
     def using(name: str, instruction_set: str) -> Target:
-        """Raises `KeyError` for an instruction set that has no name on this machine."""
+        """Returns a target called `name` with the named instruction set. Raises `KeyError` if there is no such set."""
         return Target(name, {isa.name: isa for isa in (*sets.INSTRUCTION_SETS, sets.host_isa())}[instruction_set])
 
     @property
@@ -64,6 +70,7 @@ class Target(Backend):
         return (SizedExecutable if graph.sizes else Executable)(graph, self.isa, threads, cache)
 
     def require_runnable(self) -> None:
+        """Raises `TargetError` if this machine cannot run the target's code."""
         if missing := sets.missing_features(self.isa):
             raise TargetError(
                 f"code for {self.name} cannot run here: this {_host().name} CPU lacks {', '.join(missing)}; "
@@ -71,6 +78,7 @@ class Target(Backend):
             )
 
     def instruction(self, level: BlockedLevel) -> str:
+        """Returns the name of the multiply-accumulate instruction that products at this level use."""
         return self.isa.dot(level).instruction
 
     def is_native(self, level: BlockedLevel) -> bool:
@@ -78,15 +86,19 @@ class Target(Backend):
         return self.isa.dot(level).operands == level.operands
 
     def can_gain(self, level: Level, streams_constant: bool) -> bool:
+        """Whether a level can be faster than the more accurate ones, and so is worth trying in the search.
+
+        With `streams_constant`, reading a constant may be what bounds the product, so fewer bytes are enough.
+        """
         if not isinstance(level, BlockedLevel):
             return True
         if level.has_short_quads:
-            # It has int8's bytes, so only an instruction of its own makes it faster.
+            # Such a level (int7) takes as many bytes as int8, so only an instruction of its own makes it faster.
             return self.isa.small_dot is not None
         return streams_constant or self.is_native(level)
 
     def __reduce__(self) -> tuple[object, ...]:
-        # "This CPU" is whichever one the copy finds itself on.
+        # The host's target unpickles as the host of whichever machine loads it.
         return Target.named, (None if self is _host() else self.name,)
 
 

@@ -1,8 +1,10 @@
-"""How a step of a schedule and its kernel talk.
+"""Defines the base classes of CPU kernels, and the calling convention by which a kernel gets its arguments.
 
-A step is a set of independent tasks. Its kernel runs one, and reads everything else from a record of 64-bit
-words: sizes, strides in bytes, and addresses of data or of other kernels. A record is a generic named tuple,
-filled with `Word`s when planning and with emitted values when read, so both sides share one declaration.
+A compiled program is a list of *steps*, and a step is a set of independent *tasks*. Its kernel runs one task, and reads
+everything else from a *record* of 64-bit words: sizes, strides in bytes, and addresses of data or of other kernels. A
+record is a generic named tuple, filled with `Word`s at compile time and with emitted LLVM values when it is read, so
+both sides share one declaration. A *walk* is a part of a record that lists the extents and strides of any number of
+axes.
 """
 
 from __future__ import annotations
@@ -30,14 +32,17 @@ class Pick:
     options: tuple[Kernel, ...]
 
 
+#: One word of a record, as it is known at compile time. An `int` may be a symbolic `Size`.
 Word = int | Address | Kernel | Pick
-#: What a record holds: `Word`s, or emitted values.
+#: The type of a record's fields: `Word` at compile time, or `Value` inside a kernel.
 W = TypeVar("W")
 Record = TypeVar("Record", bound=tuple[Any, ...])
 
 
 @dataclass(frozen=True)
 class CpuKernel(Kernel):
+    """A generated function for one instruction set."""
+
     isa: Isa
 
     @property
@@ -47,6 +52,8 @@ class CpuKernel(Kernel):
 
 @dataclass(frozen=True)
 class Task:
+    """The arguments that a kernel gets for one task, beside the record."""
+
     index: Value
     #: The task of this step that the same thread ran last, or −1. What that left in the scratch is still there.
     previous: Value
@@ -56,6 +63,8 @@ class Task:
 
 @dataclass(frozen=True)
 class TaskKernel(CpuKernel):
+    """A kernel that a step can run, as `kernel(record, index, previous, scratch)`."""
+
     parameters = 4
 
     def emit(self, e: Emitter) -> None:
@@ -63,22 +72,24 @@ class TaskKernel(CpuKernel):
         self.emit_task(e, Reader(e, record.pointer(I64)), Task(*task))
 
     @abstractmethod
-    def emit_task(self, e: Emitter, record: Reader, task: Task) -> None: ...
+    def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
+        """Emits the code for one task."""
 
 
 def pick(index: int, options: Sequence[Kernel]) -> Word:
+    """Returns `options[index]`, or a `Pick` if the index is symbolic."""
     return Pick(index, tuple(options)) if type(index) is Size else options[index]
 
 
 def split_index(index: Value, extent: Value, tile: Value) -> tuple[Value, Value, Value]:
-    """Take the innermost tiled axis off a task's index: the rest of the index, and the tile's start and length."""
+    """Splits the innermost tiled axis off a task's index. Returns the rest, and the tile's start and length."""
     tiles = (extent + tile - 1) // tile
     start = index % tiles * tile
     return index // tiles, start, tile.min(extent - start)
 
 
 def walk_words(axes: Sequence[Axis]) -> Iterator[Word]:
-    """The words that `Reader.walk` reads."""
+    """Yields a walk, for `Reader.walk`: the rank, and then each axis's extent and strides, innermost first."""
     yield len(axes)
     for axis in reversed(axes):
         yield axis.extent
@@ -86,21 +97,22 @@ def walk_words(axes: Sequence[Axis]) -> Iterator[Word]:
 
 
 def batch_words(*matrices: Tensor) -> Iterator[Word]:
-    """A walk over all axes but the last two, in which the tensors agree."""
+    """Yields a walk over the batch axes, which are all but the last two. The tensors must agree in their extents."""
     return walk_words(merge_axes(axes_of(matrices[0].shape[:-2], (x.strides[:-2] for x in matrices))))
 
 
 @dataclass(frozen=True)
 class Walk:
-    """Any number of axes, given at run time, so that one kernel serves every rank."""
+    """A walk as a kernel sees it. The axes are given at run time, so that one kernel serves every rank."""
 
     emitter: Emitter
     rank: Value
     axes: Pointer
+    #: The number of strides that each axis has.
     operands: int
 
     def advance(self, addresses: Sequence[Value], index: Value) -> list[Value]:
-        """Each operand's address at a flat index over the axes."""
+        """Returns each operand's address, moved to the element with this flat index over the axes."""
         e = self.emitter
         moved, rest = [e.variable(address) for address in addresses], e.variable(index)
         with e.range(0, self.rank) as number:
@@ -113,13 +125,14 @@ class Walk:
 
 
 class Reader:
-    """Reads a step's record from front to back."""
+    """Emits the loads that read a step's record, from front to back."""
 
     def __init__(self, emitter: Emitter, words: Pointer) -> None:
         self._emitter, self._next = emitter, words
 
     @property
     def rest(self) -> Pointer:
+        """A pointer to the first word that has not been read."""
         return self._next
 
     def words(self, count: int) -> list[Value]:
@@ -128,14 +141,16 @@ class Reader:
         return words
 
     def skip(self, count: Value) -> Pointer:
-        """Passes over words whose number comes at run time, and gives the first of them."""
+        """Skips a number of words that is known only at run time, and returns a pointer to the first of them."""
         first, self._next = self._next, self._next + count
         return first
 
     def record(self, kind: type[Record]) -> Record:
+        """Reads one word for each field of the named tuple `kind`."""
         return kind(*self.words(len(kind._fields)))  # type: ignore[arg-type, attr-defined]
 
     def walk(self, operands: int) -> Walk:
+        """Reads a walk that has strides for this many operands."""
         (rank,) = self.words(1)
         walk = Walk(self._emitter, rank, self._next, operands)
         self._next += rank * (1 + operands)

@@ -1,4 +1,8 @@
-"""Copies that turn a matrix over, by squares of vectors in registers."""
+"""Emits and plans the CPU kernel that transposes matrices, by square blocks of SIMD vectors in registers.
+
+It serves copies between arrays that are contiguous along different axes, and mirrors the triangle of a symmetric matrix
+product.
+"""
 
 from __future__ import annotations
 
@@ -15,12 +19,12 @@ from motune.backends.tensors import Tensor
 from motune.ir.sizes import ceil_div
 from motune.ir.types import DType
 
-#: A task's square. Its rows in the source and in the result are a few cache lines each.
+#: The side of the square that one parallel task copies. Its rows in the source and the result are a few cache lines.
 TILE = 64
 
 
 def transposed(vectors: Sequence[Value]) -> Sequence[Value]:
-    """Each round zips the first half of the vectors with the second; log₂ n rounds transpose n of them."""
+    """Transposes n vectors of n lanes, in log₂ n rounds that each zip the first half of them with the second."""
     lanes, half = len(vectors), len(vectors) // 2
     zipped = [lane + side for lane in range(lanes) for side in (0, lanes)]
     for _ in range(lanes.bit_length() - 1):
@@ -31,7 +35,7 @@ def transposed(vectors: Sequence[Value]) -> Sequence[Value]:
 
 @dataclass(frozen=True)
 class Turn(TaskKernel):
-    """`result[i, j] = source[j, i]` for every j from `i + diagonal` on. Both have contiguous rows."""
+    """The transposing copy: `result[i, j] = source[j, i]` for every j ≥ i + diagonal. Both have contiguous rows."""
 
     dtype: DType
 
@@ -60,8 +64,8 @@ class Turn(TaskKernel):
                     result.offset(row * result_stride)[column] = source.offset(column * source_stride)[row]
 
 
-def plan_turn(isa: Isa, result: Tensor, source: Tensor, diagonal: int | None = None) -> Step:
-    """`result = source.mT`, or only from a diagonal upward."""
+def plan_transpose(isa: Isa, result: Tensor, source: Tensor, diagonal: int | None = None) -> Step:
+    """Returns the kernel launch for `result = source.mT`. With `diagonal`, it copies only from that diagonal up."""
     rows, columns = result.shape[-2:]
     sizes = result.strides[-2], source.strides[-2], rows, columns, -rows - TILE if diagonal is None else diagonal
     tasks = math.prod(result.shape[:-2]) * ceil_div(rows, TILE) * ceil_div(columns, TILE)

@@ -1,6 +1,8 @@
-"""Takes back a call's writes to its arguments, so that the guard can start the call again.
+"""Plans an undo log for a program's writes to its arguments, so that a call can be restarted at full precision.
 
-Only what is about to be overwritten is saved, so a step that changes one row of a large cache saves one row.
+The *guard*, the run-time accuracy check, may reject a call after it has written to an argument. So lowering emits
+*steps* (kernel launches) that save the old data before each such write, and steps that restore it if the check fails.
+Only what is about to be overwritten is saved, so a write to one row of a large cache saves one row.
 """
 
 from __future__ import annotations
@@ -22,6 +24,8 @@ from motune.ir.types import INDEX, TensorType
 
 
 class UndoLog:
+    """Emits the saving steps to `out` as a graph is lowered, and keeps the matching restoring steps for later."""
+
     def __init__(self, isa: Isa, out: Writer[Step], arguments: list[Tensor]) -> None:
         self._isa, self._out = isa, out
         #: The arguments that have not been saved whole.
@@ -30,13 +34,14 @@ class UndoLog:
         self._restores: list[list[Step]] = []
 
     def save(self, op: Op, region: Tensor, indices: Tensor | None = None) -> None:
-        """Call it before a write to `region`, or to its items at `indices`. Only an argument's memory counts."""
+        """Emits steps that save `region`, or its items at `indices`, before a write. It ignores all but arguments."""
         if (argument := self._arguments.get(region.buffer)) is None:
             return
         type = region.type if indices is None else region.type.with_shape((indices.size, *region.shape[1:]))
         self._saved_elements[region.buffer] += type.size
         if current(self._saved_elements[region.buffer] - argument.size) >= 0:
-            # No later write to it needs saving, which keeps the log within twice the arguments' size.
+            # The parts add up to the argument's size, so save it whole. No later write to it then needs saving, which
+            # keeps the log within twice the arguments' size.
             region, indices = self._arguments.pop(region.buffer), None
         if indices is None:
             self._restores.append(plan_copy(self._isa, region, self._out.copy(op, region)))
@@ -46,7 +51,7 @@ class UndoLog:
         self._restores.append(plan_put(self._isa, region, indices, items))
 
     def restore(self, op: Op, unless: Tensor) -> None:
-        """Emit steps that put everything back, latest first, unless a bool is true."""
+        """Emits steps that put all saved data back, latest first. They run only if the bool `unless` is false."""
         if self._restores:
             failed = Tensor.allocate(TensorType(INDEX, ()))
             negation = Formula(((Elementwise("invert"), (0,)), (Cast(INDEX), (1,))))

@@ -1,4 +1,14 @@
-"""The task kernels of a product. They know no level: packers, tiles and sizes all come in the record."""
+"""Emits the outer loops of a blocked matrix product C = A·B: the kernels that pack an operand and compute a block of C.
+
+These kernels serve every precision and shape. Each runs one parallel task, and reads a *record* of 64-bit words that
+holds the sizes and the addresses of the kernels to call. `plan.py` and `operands.py` fill the records.
+
+A *line* is a row of A or a column of B, and `depth` is its length along K, the axis that is summed over. A *packer*
+rounds lines and lays them out for the micro-kernel (the "tile kernel"). A *stager* first copies a strided source into
+row-major order. *Patches* are a convolution's windows, used as the rows of A. A *walk* is a list of extents and
+strides. A *sketch* adds lines, times random signs, into 16 sums (*probes*), for the guard's run-time error check. It is
+stored in *parts*, each of which covers some of the lines.
+"""
 
 from __future__ import annotations
 
@@ -13,38 +23,38 @@ from motune.backends.llvm.emitter import CACHE_LINE, Emitter
 from motune.backends.llvm.values import F64, I64, Pointer, Value
 from motune.ir.readings import PROBES, SIGN_PERIOD
 
-#: Lines that are staged at once. Every panel width divides it.
+#: The number of lines that are staged at once. Every panel width divides it.
 STAGED_LINES = 64
 #: The most rows of C in one task.
 MAX_TASK_ROWS = 64
 
 
 class Operand(NamedTuple, Generic[W]):
-    """One operand of a step, and how to pack it."""
+    """The part of a record that says where one operand is, and how to pack it."""
 
     data: W
     line_stride: W
     depth_stride: W
-    #: 0 for an operand that the tile kernel can read as it is.
+    #: The packer's address, or 0 if the tile kernel can read the operand as it is.
     packer: W
-    #: 0 for a source that the packer can read as it is.
+    #: The stager's address, or 0 if the packer can read the source as it is.
     stager: W
-    #: The address of the stager's terms, if the operand is a sum.
+    #: If the operand is a sum of matrices, the address of their offsets and signs, for the stager.
     terms: W
     itemsize: W
-    #: The level's block, and its packed size per group of lines that are packed together.
+    #: The number of values along K in one packed block, and the block's bytes per group of lines packed together.
     block: W
     block_bytes: W
-    #: The packed size of a line.
+    #: The bytes from one packed line to the next.
     pitch: W
 
 
 class Sketching(NamedTuple, Generic[W]):
-    """Where the guard wants the sketch of some lines."""
+    """The part of a record that says where to write the sketch of some lines."""
 
-    #: 0 unless no packer reads the lines.
+    #: The address of a kernel that makes the sketch. It is 0 if a packer reads the lines, and so makes it.
     kernel: W
-    #: 0 for no sketch.
+    #: The address of the lines' random signs, or 0 for no sketch.
     signs: W
     data: W
     lines_per_part: W
@@ -52,6 +62,8 @@ class Sketching(NamedTuple, Generic[W]):
 
 
 class Packing(NamedTuple, Generic[W]):
+    """The head of `Pack`'s record: the destination's address and the operand's size."""
+
     packed: W
     lines: W
     depth: W
@@ -59,13 +71,15 @@ class Packing(NamedTuple, Generic[W]):
 
 
 class Product(NamedTuple, Generic[W]):
+    """The head of `Multiply`'s record: where C is, how it is cut into tasks and tiles, and the tile kernels."""
+
     c: W
     c_pitch: W
     rows: W
     columns: W
     depth: W
     accumulate: W
-    #: The address of a scalar for the tile kernels.
+    #: The address of a scalar by which the tile kernels multiply the product.
     factor: W
     #: Row i needs only the columns before `i + 1 + diagonal`.
     diagonal: W
@@ -73,7 +87,7 @@ class Product(NamedTuple, Generic[W]):
     columns_per_task: W
     tile_rows: W
     panel: W
-    #: Where in the scratch each operand is packed. Staging uses its start.
+    #: The offsets in the thread's scratch memory at which A and B are packed. Staging uses the scratch's start.
     a_scratch: W
     b_scratch: W
     #: The tile kernels for the interior of C, its right edge, its bottom edge and their corner.
@@ -81,7 +95,8 @@ class Product(NamedTuple, Generic[W]):
     right_tile: W
     bottom_tile: W
     corner_tile: W
-    #: Under a guard: the signs of C's columns, the bytes of each block's sketch, and whether that is added to.
+    #: For C's sketch: the address of the columns' signs, the bytes between the parts for successive blocks of columns,
+    #: and whether to add to what those parts hold.
     column_signs: W
     sketch_pitch: W
     sketch_accumulates: W
@@ -90,13 +105,16 @@ class Product(NamedTuple, Generic[W]):
 
 
 def staging_bytes(block: int, itemsize: int) -> int:
+    """Returns the scratch memory that a stager needs for `STAGED_LINES` lines of `block` values."""
     return STAGED_LINES * (block * itemsize + CACHE_LINE)
 
 
 @dataclass(frozen=True)
 class Pack(TaskKernel):
-    """Packs an operand for later steps. The record is `Packing`, `Operand`, `Sketching`, a walk over the batch,
-    and its patches if it has any."""
+    """Packs a whole operand into a buffer, for later multiplications to read. A task packs a range of lines.
+
+    The record is `Packing`, `Operand`, `Sketching`, a walk over the batch, and the patches' words if there are any.
+    """
 
     is_left: bool
     has_patches: bool = False
@@ -108,16 +126,20 @@ class Pack(TaskKernel):
         job, operand, sketch = record.record(Packing), record.record(Operand), record.record(Sketching)
         item, first, lines = split_index(task.index, job.lines, job.lines_per_task)
         packed, data, parts = record.walk(3).advance([job.packed, operand.data, sketch.data], item)
-        sketch = _from_line(sketch._replace(data=parts), first, operand.itemsize)
+        sketch = _sketch_from_line(sketch._replace(data=parts), first, operand.itemsize)
         source = operand._replace(data=data + first * operand.line_stride)
-        rows = _Rows.listed(e, record, data, first, lines) if self.has_patches else None
+        rows = _PatchRows.listed(e, record, data, first, lines) if self.has_patches else None
         _pack(e, source, sketch, self.is_left, lines, job.depth, packed + first * operand.pitch, task.scratch, rows)
 
 
 @dataclass(frozen=True)
 class Multiply(TaskKernel):
-    """Computes a block of C. The record is `Product`, two `Operand`s, a `Sketching` each for A, B and the rows
-    of C, a walk over the batch, A's patches if it has any, and either 0 or a `Finish` kernel and its record."""
+    """Computes one block of C per task: packs the operands that need it, and calls a tile kernel for each tile.
+
+    The record is `Product`, two `Operand`s, a `Sketching` each for A, B and the rows of C, a walk over the batch, A's
+    patches if it has any, and either 0 or an epilogue kernel (`Finish` or `Spread`) and its record. The epilogue runs
+    on each finished strip of C, which is one tile high.
+    """
 
     has_patches: bool = False
 
@@ -132,27 +154,28 @@ class Multiply(TaskKernel):
         item, first_column, columns = split_index(b_block, job.columns, job.columns_per_task)
         c, a_data, b_data, *parts = batch.advance([job.c, a.data, b.data, *(x.data for x in sketches)], item)
         a_sketch, b_sketch, c_sketch = (
-            _from_line(sketch._replace(data=data), first, a.itemsize)
+            _sketch_from_line(sketch._replace(data=data), first, a.itemsize)
             for sketch, data, first in zip(sketches, parts, (first_row, first_column, first_row), strict=True)
         )
         a = a._replace(data=a_data + first_row * a.line_stride)
         b = b._replace(data=b_data + first_column * b.line_stride)
         c += first_row * job.c_pitch + first_column * a.itemsize
 
-        listed = _Rows.listed(e, record, a_data, first_row, rows) if self.has_patches else None
+        patch_rows = _PatchRows.listed(e, record, a_data, first_row, rows) if self.has_patches else None
         (finish,) = record.words(1)
 
         a_packed = (a.packer == 0).select(a.data, task.scratch + job.a_scratch)
         b_packed = (b.packer == 0).select(b.data, task.scratch + job.b_scratch)
         b_is_ready = (task.previous >= 0) & (split_index(task.previous, job.rows, job.rows_per_task)[0] == b_block)
-        # Several threads may pack one block, so its sketch is the first task's job.
+        # Several threads may pack the same block of B, so only the task with C's first rows sketches it.
         b_sketch = b_sketch._replace(signs=(first_row == 0).select(b_sketch.signs, 0))
         with e.when(((b.packer != 0) & ~b_is_ready) | (b_sketch.signs != 0)):
             _pack(e, b, b_sketch, False, columns, job.depth, b_packed, task.scratch)
         with e.when((a.packer | a_sketch.kernel) != 0):
-            _pack(e, a, a_sketch, True, rows, job.depth, a_packed, task.scratch, listed)
+            _pack(e, a, a_sketch, True, rows, job.depth, a_packed, task.scratch, patch_rows)
 
-        # Each row's columns are added into its probes here, and then the rows are sketched as A's are.
+        # C's sketch has two stages: each row's columns are added into `probes`, and then those rows are sketched as A's
+        # rows are.
         probes, probes_pitch = e.array(F64, MAX_TASK_ROWS * PROBES), PROBES * a.itemsize
         with e.when(c_sketch.kernel != 0), e.range(0, rows * probes_pitch, CACHE_LINE) as offset:
             probes.offset(offset).store(e.constant(0, F64, CACHE_LINE // F64.itemsize))
@@ -162,10 +185,10 @@ class Multiply(TaskKernel):
             tile = is_bottom.select(job.bottom_tile, job.tile)
             right_tile = is_bottom.select(job.corner_tile, job.right_tile)
             a_rows = a_packed + row * a.pitch, a.pitch
-            if listed:
-                in_place = (listed.table + row).address, listed.record
+            if patch_rows:
+                in_place = (patch_rows.table + row).address, patch_rows.record
                 a_rows = (a.packer == 0).select(in_place[0], a_rows[0]), (a.packer == 0).select(in_place[1], a_rows[1])
-            first, last, ahead_pitch = _rows_ahead(job, a, a_packed, row)
+            first, last, ahead_pitch = _rows_to_prefetch(job, a, a_packed, row)
             ahead = e.variable(first)
             with e.range(0, columns.min(first_row + row + height + job.diagonal - first_column), job.panel) as column:
                 width = job.panel.min(columns - column)
@@ -195,24 +218,25 @@ class Multiply(TaskKernel):
             e.invoke(c_sketch.kernel, *source, c_sketch.signs, *place, job.sketch_accumulates)
 
 
-class _Rows(NamedTuple):
-    """The addresses of a task's rows of patches, and that of the patches' record."""
+class _PatchRows(NamedTuple):
+    """For an A made of patches: a table of the addresses of a task's rows, and the address of the patches' record."""
 
     table: Pointer
     record: Value
 
     @staticmethod
-    def listed(e: Emitter, record: Reader, data: Value, first: Value, count: Value) -> _Rows:
+    def listed(e: Emitter, record: Reader, data: Value, first: Value, count: Value) -> _PatchRows:
+        """Reads the patches' words from the record, and emits code that lists `count` rows from row `first`."""
         patches, table = PatchReader(e, record), e.array(I64, max(STAGED_LINES, MAX_TASK_ROWS))
         patches.list_rows(data, first, count, table)
-        return _Rows(table, patches.address)
+        return _PatchRows(table, patches.address)
 
 
-def _rows_ahead(job: Product[Value], a: Operand[Value], packed: Value, row: Value) -> tuple[Value, Value, Value]:
-    """The rows that a strip's first tile fetches, those that its last does, and their pitch.
+def _rows_to_prefetch(job: Product[Value], a: Operand[Value], packed: Value, row: Value) -> tuple[Value, Value, Value]:
+    """Returns the rows of A to prefetch: the address for a strip's first tile, that for its last, and their pitch.
 
-    They are the next strip's. Where tasks pack their own rows, they are what the next task will pack, which may be
-    several times as long, so each tile takes a part.
+    Normally these are the next strip's packed rows. If tasks pack their own rows, they are the source rows that the
+    next task will pack. Those may be several times as long, so each tile prefetches a part of them.
     """
     below, source = packed + (row + job.tile_rows) * a.pitch, a.data + (job.rows_per_task + row) * a.line_stride
     packs = (a.packer != 0) & (a.stager == 0)
@@ -220,7 +244,8 @@ def _rows_ahead(job: Product[Value], a: Operand[Value], packed: Value, row: Valu
     return packs.select(source, below), packs.select(last, below), packs.select(a.line_stride, a.pitch)
 
 
-def _from_line(sketch: Sketching[Value], first: Value, itemsize: Value) -> Sketching[Value]:
+def _sketch_from_line(sketch: Sketching[Value], first: Value, itemsize: Value) -> Sketching[Value]:
+    """Returns the sketching for the lines from `first` on."""
     data = sketch.data + first // sketch.lines_per_part * sketch.part_stride
     signs = sketch.signs + (first & (SIGN_PERIOD - 1)) * itemsize
     return sketch._replace(signs=(sketch.signs != 0).select(signs, 0), data=data)
@@ -235,8 +260,13 @@ def _pack(
     depth: Value,
     packed: Value,
     staged: Value,
-    listed: _Rows | None = None,
+    patch_rows: _PatchRows | None = None,
 ) -> None:
+    """Emits the loops that stage, pack and sketch some lines, one block of K at a time.
+
+    Each of the three is skipped if its kernel's address is 0. `packed` is the destination, and `staged` is the stager's
+    buffer.
+    """
     is_staged = x.stager != 0
     with (
         e.chunks(lines, is_staged.select(e.constant(STAGED_LINES), MAX_LINES)) as (line, count),
@@ -251,10 +281,10 @@ def _pack(
             strides, shape = (x.depth_stride, x.line_stride), (length, count)
             staged_pitch = STAGED_LINES * x.itemsize
         with e.when(is_staged):
-            where = ((listed.table + line).address, listed.record, k) if listed else (source, *strides)
+            where = ((patch_rows.table + line).address, patch_rows.record, k) if patch_rows else (source, *strides)
             e.invoke(x.stager, *where, *shape, staged, staged_pitch, x.terms)
         rows = is_staged.select(staged, source), is_staged.select(staged_pitch, strides[0])
-        here, accumulate = _from_line(sketch, line, x.itemsize), line % sketch.lines_per_part
+        here, accumulate = _sketch_from_line(sketch, line, x.itemsize), line % sketch.lines_per_part
         part = here.data + k * x.itemsize * (1 if is_left else PROBES)
         with e.when(x.packer != 0):
             sketcher = Sketcher(here.signs, part, here.part_stride, here.lines_per_part, accumulate)

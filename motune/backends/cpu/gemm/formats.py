@@ -1,14 +1,16 @@
-"""How operands lie in memory once packed: the contract between the packers and the tile kernel.
+"""Defines the memory layout of a matrix product's packed operands, which the packers and the micro-kernel share.
 
-A *line* is a row of A or a column of B. K is cut into the level's blocks, and a packed line is its blocks one
-after another, so any whole number of blocks can be multiplied alone.
+A *level* is the precision at which the product runs, such as int8. It cuts K, the axis that is summed over, into
+*blocks*, each with its own scale factor. A *line* is a row of A or a column of B. A packed line is its blocks one after
+another, so any whole number of blocks can be multiplied alone.
 
-    A, per row and block      | step, padded to 64 bytes | values, padded with zeros to 64 bytes |
-    B, per panel and block    | a step per column | a starting sum per column | a word per column | ... |
+    A, per row and block      | scale, padded to 64 bytes | values, padded with zeros to 64 bytes |
+    B, per panel and block    | a scale per column | a starting sum per column | a word per column | ... |
 
-A panel is as many columns as a tile is wide. A word holds the consecutive values along K that one lane of the dot
-instruction takes, padded with zeros. A level at the program's own precision has no steps or starting sums.
-Where the instruction is planar, each vector of words is stored value by value.
+A *panel* is as many columns as the micro-kernel's tile of C is wide. A *word* holds the consecutive values along K that
+one lane of the dot-product instruction takes, padded with zeros. The starting sums cancel the offset that makes A's
+values unsigned. A level at the program's own precision has no scales or starting sums. If the instruction is *planar*,
+a vector of words is stored as every word's first value, and then every word's second.
 """
 
 from __future__ import annotations
@@ -23,8 +25,8 @@ from motune.ir.sizes import ceil_div
 from motune.ir.types import DType
 from motune.levels import BlockedLevel
 
-#: The room for a step in B's header, per column. The starting sums follow the steps.
-STEP_BYTES = 8
+#: The bytes that B's header reserves for each column's scale factor. The starting sums follow the scales.
+SCALE_BYTES = 8
 #: B's rows are packed at least this many at a time.
 ROWS_TOGETHER = 4
 
@@ -35,14 +37,16 @@ class Side:
 
     #: How many lines are packed together.
     group: int
+    #: The bytes that come before the values in each block.
     header: int
     itemsize: int
     #: Values are padded to a multiple of this many.
     multiple: int
+    #: The number of values along K in a full block.
     block: int
 
     def nbytes(self, depth: int) -> int:
-        """The size of one line of `depth` values."""
+        """Returns the packed size of one line of `depth` values."""
         return ceil_div(depth, self.block) * self.header + round_up(depth, self.multiple) * self.itemsize
 
     @property
@@ -52,7 +56,7 @@ class Side:
 
 @dataclass(frozen=True)
 class Format:
-    """A level's packed form on one instruction set, for a program of one dtype."""
+    """The packed layout and the tile shape for one level on one instruction set. `dtype` is the program's own."""
 
     isa: Isa
     level: BlockedLevel
@@ -64,31 +68,35 @@ class Format:
 
     @property
     def offset(self) -> int:
-        """What is added to A's values, where the instruction takes them as unsigned."""
+        """The amount added to A's values to make them unsigned, if the instruction needs that; otherwise 0."""
         return (self.level.peak + 1) * self.dot.is_unsigned
 
     @property
     def is_converted(self) -> bool:
+        """Whether packing changes the operands' type."""
         return self.level.operands != self.dtype
 
     @property
     def is_scaled(self) -> bool:
-        """Integers are only narrowed, and must fit."""
+        """Whether operands get scale factors. Integer operands do not: they are only narrowed, and must fit."""
         return self.is_converted and self.dtype.kind == "f"
 
     @property
     def lanes(self) -> int:
-        """The sums in one vector."""
+        """The number of accumulators in one SIMD vector."""
         return self.isa.lanes(self.level.sums)
 
     @property
     def word(self) -> int:
-        """The values along K that one lane multiplies at once."""
+        """The number of values along K that one lane multiplies at once."""
         return self.dot.rows * self.level.sums.itemsize // self.dot.operands.itemsize
 
     @property
     def unit(self) -> int:
-        """K is padded to a multiple of this. A rotation moves values into the padding of their group."""
+        """The multiple to which K is padded.
+
+        It covers a whole group of the level's Hadamard rotation, which moves values into the group's padding.
+        """
         return max(self.word * self.dot.steps, self.level.rotation)
 
     @property
@@ -101,12 +109,18 @@ class Format:
 
     @property
     def left(self) -> Side:
-        """A is stored as the instruction takes it, so that a word is broadcast straight from memory."""
+        """The sizes of packed A.
+
+        A is stored in the type that the instruction takes, so that a word is broadcast straight from memory.
+        """
         itemsize = self.dot.operands.itemsize
         return Side(1, CACHE_LINE * self.is_scaled, itemsize, CACHE_LINE // itemsize, self.level.block)
 
     @property
     def right(self) -> Side:
-        """B is stored at the level's own width, so that a constant costs no more traffic than it must."""
-        header, multiple = 2 * STEP_BYTES * self.is_converted, max(ROWS_TOGETHER, self.unit)
+        """The sizes of packed B.
+
+        B is stored at the level's own width, so that a constant costs no more memory traffic than it must.
+        """
+        header, multiple = 2 * SCALE_BYTES * self.is_converted, max(ROWS_TOGETHER, self.unit)
         return Side(self.panel, header, self.level.operands.itemsize, multiple, self.level.block)

@@ -1,4 +1,10 @@
-"""An operand on its way to the tile kernel: as the program holds it, or packed."""
+"""Describes an operand of a blocked matrix product at compile time, and plans how it is sliced and packed.
+
+`plan.py` cuts these operands into blocks, and passes their `words` as arguments to the kernels of `driver.py`. A *line*
+is a row of A or a column of B, and `depth` is its length along K, the axis that is summed over. A *packer* rounds lines
+and lays them out for the micro-kernel, and a *stager* first copies a strided source into row-major order. A *sketch* is
+a sum of lines with random signs, for the guard's run-time error check.
+"""
 
 from __future__ import annotations
 
@@ -25,25 +31,26 @@ from motune.ir.sizes import at_least, ceil_div, minimum
 from motune.ir.strides import axes_of, merge_axes
 from motune.ir.types import Array
 
-#: Lines this many bytes apart fall on few of the L1 cache's sets.
+#: Lines a multiple of this many bytes apart fall on few of the L1 cache's sets, so packed A avoids such a pitch.
 ALIASING_STRIDE = 1024
 NO_SKETCH = Sketching[Word](0, 0, 0, 1, 0)
 
 
 @dataclass(frozen=True)
 class Lines:
-    """The rows of A or the columns of B, as a tensor whose last two axes are the lines and K."""
+    """The rows of A or the columns of B, packed or not, as a tensor whose last two axes are the lines and K."""
 
     format: Format
+    #: Whether the operand is A.
     is_left: bool
-    #: If packed, its line stride is the pitch, and it has no stride along K.
+    #: Once packed, the tensor has `pitch` as its line stride, and no stride along K.
     tensor: Tensor
     is_packed: bool = False
-    #: Where a guard wants their sketch, if that is yet to be made.
+    #: Where to write the lines' sketch, if the guard wants one and it is yet to be made.
     sketch: Sketch | None = None
-    #: Where the lines lie, if `tensor` is only their outline.
+    #: Where the lines are, if they are a convolution's windows. `tensor` then has no strides along its last two axes.
     patches: Patches | None = None
-    #: Matrices that are added to `tensor` as it is packed, each as its offset from that and its sign.
+    #: The (byte offset from `tensor`, sign) of other matrices that are added to it as it is packed, for Strassen.
     terms: tuple[tuple[int, int], ...] = ()
 
     @property
@@ -78,6 +85,7 @@ class Lines:
         return round_up(count, self.side.group) * self.pitch
 
     def words(self, isa: Isa) -> Operand[Word]:
+        """Returns the kernel arguments that describe the operand, with its packer and its stager."""
         format, side = self.format, self.side
         packer = 0 if self.is_packed else (PackRows if self.is_left else PackColumns)(isa, format)
         stager = self._stager(isa) or 0
@@ -90,6 +98,7 @@ class Lines:
         return [*self.patches.words()] if self.patches else []
 
     def sketch_words(self, isa: Isa) -> Sketching[Word]:
+        """Returns the kernel arguments for the sketch. Lines that no packer reads get a sketching kernel."""
         if not (sketch := self.sketch):
             return NO_SKETCH
         dtype, (size, tensor) = self.format.dtype, (sketch.lines_per_part, sketch.tensor)
@@ -98,18 +107,18 @@ class Lines:
 
     @property
     def sketched(self) -> Tensor:
-        """What a walk over the batch moves for the sketch. Without one, any tensor will do."""
+        """The tensor whose batch strides locate each matrix's sketch. With no sketch, it is a placeholder."""
         return self.sketch.tensor if self.sketch else self.tensor
 
     def part(self, first: int, count: int) -> Lines:
-        """At most `count` lines from `first`, which starts a group."""
+        """Returns at most `count` lines from line `first`, which must start a group of the packing and the sketch."""
         shape = (*self.tensor.shape[:-2], minimum(count, self.count - first), self.depth)
         address = self.tensor.address + first * self.tensor.strides[-2]
         sketch, patches = self.sketch and self.sketch.from_line(first), self.patches and self.patches.after(first, 0)
         return replace(self, tensor=replace(self.tensor, address=address, shape=shape), sketch=sketch, patches=patches)
 
     def slab(self, first: int, depth: int) -> Lines:
-        """At most `depth` values along K from `first`, which starts a block."""
+        """Returns at most `depth` values along K from index `first`, which must start a packed block."""
         side = self.side
         offset = side.nbytes(first) * side.group if self.is_packed else first * self.tensor.strides[-1]
         shape = (*self.tensor.shape[:-1], minimum(depth, self.depth - first))
@@ -118,7 +127,10 @@ class Lines:
         return replace(self, tensor=tensor, sketch=sketch, patches=patches)
 
     def pack(self, isa: Isa) -> tuple[Step, Lines]:
-        """A step, in code for `isa`, that packs these lines into a new buffer; and the lines there."""
+        """Returns a step (a kernel launch) that packs the lines into a new buffer, and the packed lines.
+
+        `isa` is the instruction set of the packing code, which need not be the format's.
+        """
         batch = self.tensor.distinct.shape[:-2]
         item_bytes = self.packed_bytes(self.count)
         strides = [item_bytes * math.prod(batch[axis + 1 :]) * (n != 1) for axis, n in enumerate(batch)]
@@ -138,11 +150,15 @@ class Lines:
         return step, replace(self, tensor=packed, is_packed=True, sketch=None, patches=None, terms=())
 
     def in_place_if_possible(self) -> Lines:
-        """Contiguous rows of A that need no rounding are in the tile kernel's format already."""
+        """Marks the lines as packed if the micro-kernel can read them as they are.
+
+        That holds for rows of A that are contiguous or are patches, need no rounding, and are not a sum.
+        """
         is_ready = self.is_left and not self.format.is_converted and (self.patches or self.tensor.has_contiguous_rows)
         return replace(self, is_packed=True) if is_ready and not self.terms else self
 
     def packed_if_constant(self) -> Lines:
+        """Packs a constant at compile time, or finds it in the cache. Other lines are returned unchanged."""
         source = self.tensor
         if not source.is_constant:
             return self
@@ -158,8 +174,9 @@ class Lines:
         return replace(lines, tensor=replace(lines.tensor, address=Address(Buffer(data.nbytes, data))))
 
     def _stager(self, isa: Isa) -> CpuKernel | None:
+        """Returns the kernel that copies the source into row-major order, or None if none is needed."""
         if self.patches:
-            # Where they are read in place, only a sketch needs them staged.
+            # Patches that are read in place are staged only to be sketched.
             return StagePatches(isa, self.format.dtype)
         tensor = self.tensor if self.is_left else self.tensor.mT
         if self.is_packed or (tensor.has_contiguous_rows and not self.terms):

@@ -1,8 +1,12 @@
-"""A convolution's A: a matrix that has a row for each window of an image, and never exists in memory.
+"""Lets a matrix product read a convolution's windows (*patches*) as the rows of A, with no im2col copy in memory.
 
-No two strides describe it, so kernels reach it indirectly, as in Dukhan's "The Indirect Convolution Algorithm". Each
-row has an address, and is made of *runs* of contiguous values, at the same offsets in every row. At the program's own
-precision the tile kernel reads the runs where they lie. For any other, they are staged in cache for the packer.
+No two strides describe that matrix, so kernels reach it indirectly, as in Dukhan's "The Indirect Convolution
+Algorithm". Each row has an address, and is made of *runs* of contiguous values, at the same offsets in every row. At
+the program's own precision the micro-kernel reads the runs in place. At any other, `StagePatches` copies a few rows
+into cache for the packing kernel.
+
+`Patches` is the compile-time description, which reaches kernels as a *record* of 64-bit words. K is the axis along a
+row, which the product sums over.
 """
 
 from __future__ import annotations
@@ -26,12 +30,12 @@ MAX_RUNS = 256
 
 
 class Origin(NamedTuple, Generic[W]):
-    """The head of the patches' record. After it come the runs' offsets, and a walk over the rows' outer axes."""
+    """The head of the patches' record. The runs' offsets follow, then the extents and strides of the outer row axes."""
 
-    #: Where in the whole matrix this part of it starts.
+    #: The row and the index along K at which this part of the whole matrix starts.
     first_row: W
     first_k: W
-    #: The innermost axis of the rows.
+    #: The extent and the stride of the innermost of the axes that number the rows.
     extent: W
     stride: W
     run_length: W
@@ -40,19 +44,27 @@ class Origin(NamedTuple, Generic[W]):
 
 @dataclass(frozen=True)
 class Patches:
-    #: The matrix's address, shape and batch strides. It has none along its rows and K.
+    """A matrix, or a batch of them, whose rows are the windows of an image."""
+
+    #: The matrix's address, shape and batch strides. Its strides along the rows and along K are 0.
     outline: Tensor
+    #: The axes that together number the rows, outermost first.
     rows: tuple[Axis, ...]
     run_length: int
+    #: The byte offset of each run from its row's address.
     offsets: tuple[int, ...]
     first_row: int = 0
     first_k: int = 0
 
     @staticmethod
     def of(windows: Tensor, shape: Shape) -> Patches | None:
-        """`windows` reshaped to a batch of matrices, if K and the rows are whole axes, and the last is contiguous."""
+        """Describes `windows` reshaped to `shape`, a batch of matrices, or returns None if that takes a copy.
+
+        K and the rows must each be made of whole axes, and the last axis must be contiguous. K must have a fixed size,
+        and the windows must not be a constant.
+        """
         axes = axes_of(windows.shape, [windows.strides])
-        depth, rows = _take(axes, shape[-1]), _take(axes, shape[-2])
+        depth, rows = _pop_axes(axes, shape[-1]), _pop_axes(axes, shape[-2])
         if not (depth and rows) or is_symbolic(shape[-1]) or windows.buffer.data is not None:
             return None
         *taps, run = depth
@@ -65,10 +77,11 @@ class Patches:
         return Patches(outline, tuple(rows), run.extent, tuple(map(sum, places)))
 
     def after(self, rows: int, depth: int) -> Patches:
-        """The part that starts so much further on."""
+        """Returns the submatrix that starts `rows` rows further down and `depth` values further along K."""
         return replace(self, first_row=self.first_row + rows, first_k=self.first_k + depth)
 
     def words(self) -> Iterator[Word]:
+        """Yields the record that `PatchReader` reads."""
         *outer, inner = self.rows
         place = self.first_row, self.first_k
         yield from Origin[Word](*place, inner.extent, inner.strides[0], self.run_length, len(self.offsets))
@@ -76,8 +89,8 @@ class Patches:
         yield from walk_words(outer)
 
 
-def _take(axes: list[Axis], count: int) -> list[Axis]:
-    """Pops the last axes that hold `count` elements together, and merges them. Gives none if there are no such axes."""
+def _pop_axes(axes: list[Axis], count: int) -> list[Axis]:
+    """Pops the last axes that hold `count` elements together, and returns them merged; or [] if there are none."""
     for start in reversed(range(len(axes))):
         if same(math.prod(axis.extent for axis in axes[start:]), count):
             taken, axes[start:] = axes[start:], []
@@ -86,7 +99,7 @@ def _take(axes: list[Axis], count: int) -> list[Axis]:
 
 
 class PatchReader:
-    """The emitted side of `Patches.words`."""
+    """Emits the code that reads the record of `Patches.words` inside a kernel, and finds rows and runs from it."""
 
     def __init__(self, e: Emitter, record: Reader) -> None:
         self.e, self.address = e, record.rest.address
@@ -99,7 +112,10 @@ class PatchReader:
         return PatchReader(e, Reader(e, address.pointer(I64)))
 
     def list_rows(self, data: Value, first: Value, count: Value, table: Pointer) -> None:
-        """Fills the table with the addresses of `count` rows. It divides only where the innermost axis starts over."""
+        """Fills `table` with the addresses of `count` rows from row `first`. `data` is the matrix's address.
+
+        It divides only where the innermost axis starts over.
+        """
         e, origin, done = self.e, self.origin, self.e.variable(0)
         with e.loop(lambda: done.value < count):
             row = origin.first_row + first + done.value
@@ -110,7 +126,10 @@ class PatchReader:
             done.value += length
 
     def runs(self, first: Value, depth: Value, itemsize: int) -> Iterator[tuple[Value, Value, Value]]:
-        """Iterates over `depth` values from `first`, as (how many came before, their offset in a row, their count)."""
+        """Emits a loop over the runs that cover `depth` values of a row, from index `first`.
+
+        Yields (the number of values before this run, its byte offset in a row, its number of values).
+        """
         e, length, k = self.e, self.origin.run_length, self.origin.first_k + first
         done, run, skipped = e.variable(0), e.variable(k // length), e.variable(k % length)
         with e.loop(lambda: done.value < depth):
@@ -121,7 +140,10 @@ class PatchReader:
 
 @dataclass(frozen=True)
 class StagePatches(CpuKernel):
-    """`stage(table, record, first_k, rows, depth, staged, pitch, _)`. It may write a vector past each row."""
+    """Copies part of some windows into a row-major buffer, `staged`. It may write a vector past each row.
+
+    It is called as `stage(table, record, first_k, rows, depth, staged, pitch, _)`, with the rows' addresses in `table`.
+    """
 
     parameters = 8
     dtype: DType

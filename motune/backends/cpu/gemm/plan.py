@@ -1,4 +1,14 @@
-"""Chooses a product's kernels and block sizes, and lays it out as steps."""
+"""Chooses the kernels and cache block sizes for a matrix product C = A·B, and returns the steps that compute it.
+
+`plan_product` is the main entry, which lowering calls for each product. A *step* is one kernel run as parallel tasks. A
+`Format` gives the packed layout for the product's precision. `Lines` are the rows of A or the columns of B, and `depth`
+is their length along K, the axis that is summed over. A *slab* is the range of K that one step covers, a *tile* is the
+part of C that one micro-kernel call computes, and a *panel* is a tile's width of B. `Patches` are a convolution's
+windows, used as A. With a `Monitor`, the product also measures its own error for the run-time guard, from *sketches*
+(`Probes`): sums of rows or columns with random signs.
+
+A *symbolic* size is known only at run time, and `typical` gives a value for it to base heuristics on.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +34,7 @@ from motune.backends.cpu.loop_plan import finish_words, plan_copy, plan_loop
 from motune.backends.cpu.monitor import Monitor
 from motune.backends.cpu.schedule import Step
 from motune.backends.cpu.tasks import Word, batch_words, pick
-from motune.backends.cpu.transposes import plan_turn
+from motune.backends.cpu.transposes import plan_transpose
 from motune.backends.tensors import Address, Tensor
 from motune.backends.work import Formula
 from motune.ir.builder import replaced
@@ -32,25 +42,29 @@ from motune.ir.readings import MAX_GROUP, PROBES
 from motune.ir.sizes import ceil_div, is_symbolic, maximum, minimum, typical
 from motune.ir.types import TensorType
 
-#: A slab's share of one packed row of A. A tile's rows then take well under half of L1.
+#: The bytes of one packed row of A in a slab. A tile's rows then take well under half of L1.
 SLAB_BYTES = 2048
-#: The most packed A that waits in the shared cache.
+#: The most bytes of packed A to keep in the shared cache.
 SHARED_BYTES = 8 << 20
+#: A gets no packing step of its own if `SHARED_BYTES` would cut it into parts of fewer rows than this.
 MIN_SHARED_ROWS = 256
-#: Every tile's height divides it, and so does a sketch's group.
+#: The rows of C in one task. Every tile's height divides it, and so does the size of a sketch's groups of rows.
 TASK_ROWS = 48
 #: A tile with fewer vectors of sums waits on the dot instruction's latency, and so is no quicker.
 BUSY_SUMS = 8
 #: With less of K than this, mirroring half of a symmetric product costs more than computing it.
 MIRRORED_DEPTH = 64
-#: Elements of the matrix in one task of a matrix-vector product.
+#: The number of matrix elements in one task of a matrix-vector product that takes dot products of rows.
 VECTOR_TASK = 1 << 16
-#: Outputs in one task that adds up rows. They stay in L1, and each row is read in runs of whole pages.
+#: The number of outputs in one task of a matrix-vector product that adds up rows. The outputs stay in L1, and each row
+#: is read in runs of whole pages.
 VECTOR_COLUMNS = 4096
 
 
 @dataclass(frozen=True)
 class PlannedProduct:
+    """The steps that compute one product."""
+
     steps: list[Step]
     #: The name that reports show.
     kernel: str
@@ -58,36 +72,38 @@ class PlannedProduct:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """What happens to a product on its way into the result. A product with a vector takes only the default."""
+    """The work that is fused into storing a product. A product with a vector takes only the default, which is none."""
 
-    #: The address of a scalar that multiplies it.
+    #: The address of a scalar that multiplies the product.
     factor: Address | None = None
-    #: Whether it is added to what the result holds.
+    #: Whether the product is added to what the result already holds.
     adds: bool = False
     #: Where set, row i is needed only up to column `i + diagonal`.
     diagonal: int | None = None
-    #: What then replaces it. The operands have its shape, and the result itself stands for the product among them.
+    #: An elementwise formula whose value then replaces the product. Its operands have the product's shape, and among
+    #: them the result tensor stands for the product.
     formula: Formula | None = None
     operands: tuple[Tensor, ...] = ()
-    #: Whether what is added must be fit to be taken back.
+    #: Whether values that are not finite are left out of the addition, so that a subtraction can undo it.
     is_reversible: bool = False
-    #: In place of a formula, the matrices that it is then added to.
+    #: The matrices to which the product is then added, for Strassen's algorithm. They take the place of a formula.
     targets: tuple[Target, ...] = ()
 
     def on(self, view: Callable[[Tensor], Tensor]) -> Epilogue:
-        """For the same view of the result."""
+        """Returns this epilogue for a view of the result, by applying `view` to each of its tensors."""
         targets = tuple(each._replace(tensor=view(each.tensor)) for each in self.targets)
         return replace(self, operands=tuple(map(view, self.operands)), targets=targets)
 
 
 class Sharing:
-    """For a value that is A in several products. Each part of it is packed once for each format, with one sketch."""
+    """Caches the packed forms and the sketch of a value that is A in several products, so that each is made once."""
 
     def __init__(self) -> None:
         self.sketch = functools.cache(row_sketch)
         self._packed: dict[Lines, Lines] = {}
 
     def pack(self, lines: Lines) -> tuple[list[Step], Lines]:
+        """Returns the steps that pack the lines (none if an earlier product has), and the packed lines."""
         if lines in self._packed:
             return [], self._packed[lines]
         step, self._packed[lines] = lines.pack(lines.format.isa)
@@ -96,15 +112,18 @@ class Sharing:
 
 @dataclass(frozen=True)
 class _Blocking:
-    #: The length along K of one step, and the columns of one task.
+    """The cache block sizes of one product."""
+
+    #: The length along K of one step, and the number of columns in one task.
     slab: int
     columns: int
 
 
 def preferred_result(format: Format, type: TensorType, a: Tensor) -> Tensor:
-    """A new result. Vectors run along its contiguous axis, so a narrow one is better in Fortran order.
+    """Allocates a product's result: in Fortran order if it is narrow and A is constant, and otherwise in C order.
 
-    That makes A the operand which is packed in panels, and so it only pays for a constant.
+    SIMD vectors run along the contiguous axis, so a narrow result fills them better in Fortran order. That makes A the
+    operand which is packed in panels, and so it only pays for a constant.
     """
     rows, columns = map(typical, type.shape[-2:])
     if 1 < columns < min(rows, format.lanes) and a.is_constant:
@@ -128,10 +147,12 @@ def plan_product(
     monitor: Monitor | None = None,
     packs_ahead: bool = True,
 ) -> PlannedProduct:
-    """`c = a @ b`, for no extent of 0. C's rows are contiguous or, unless A is patches, its columns.
+    """Plans `c = a @ b` as a matrix-vector, a symmetric or a general blocked product.
 
-    Without `packs_ahead`, a constant is packed on the way like any operand, and takes no memory of its own. A product
-    with a vector that rounds nothing is not monitored, since a sketch would cost as much as it does.
+    No extent may be 0. C's rows must be contiguous or, unless A is patches, its columns. `shared` holds what other
+    products have already packed of A. Without `packs_ahead`, a constant is packed at run time like any operand, and
+    takes no memory of its own. A matrix-vector product that rounds nothing is not monitored, since a sketch would cost
+    as much as the product.
     """
     batch, (rows, columns) = c.shape[:-2], c.shape[-2:]
     a, patches = (a.outline, a) if isinstance(a, Patches) else (a, None)
@@ -159,28 +180,29 @@ def plan_product(
     if probes:
         left, right = (x if x.is_packed else replace(x, sketch=y) for x, y in ((left, probes.a), (right, probes.b)))
 
-    def judged(probes: Probes | None) -> list[Step]:
+    def verdict_steps(probes: Probes | None) -> list[Step]:
         return [probes.verdict(format.isa, monitor, epilogue.factor)] if probes and monitor else []
 
-    name = f"{min(typical(left.count), _heights(format, left.count)[0])}x{format.panel}.{suffix}"
+    name = f"{min(typical(left.count), _tile_and_task_rows(format, left.count)[0])}x{format.panel}.{suffix}"
     if is_symmetric(format, a, b) and not (epilogue.adds or patches):
         lower = _plan_blocked(c, left, right, blocking, Epilogue(epilogue.factor, diagonal=0), shared, None)
-        steps = [*lower, plan_turn(format.isa, c, c, diagonal=1)]
+        steps = [*lower, plan_transpose(format.isa, c, c, diagonal=1)]
         if probes:
             sketching, probes = probes.sketch_result(format.isa, c)
             steps.append(sketching)
         then = plan_loop(format.isa, epilogue.formula, c, epilogue.operands, c.shape) if epilogue.formula else []
-        return PlannedProduct([*steps, *judged(probes), *then], f"syrk-{name}")
-    steps = [*_plan_blocked(c, left, right, blocking, epilogue, shared, probes), *judged(probes)]
+        return PlannedProduct([*steps, *verdict_steps(probes), *then], f"syrk-{name}")
+    steps = [*_plan_blocked(c, left, right, blocking, epilogue, shared, probes), *verdict_steps(probes)]
     return PlannedProduct(steps, f"{'gemv' if left.count == 1 else 'gemm'}-{name}")
 
 
 def plan_lines(c: Tensor, a: Lines, b: Lines, epilogue: Epilogue) -> Iterator[Step]:
-    """The blocked product, whatever its shape, with no guard. C's rows are contiguous."""
+    """Plans the general blocked product whatever its shape, with no error check. C's rows must be contiguous."""
     return _plan_blocked(c, a, b, _blocking(a, b), epilogue, None, None)
 
 
 def _plan_vector(format: Format, y: Tensor, x: Tensor, matrix: Tensor) -> list[Step]:
+    """Plans `y = x @ matrix` for a row vector `x`, with the matrix read in place."""
     steps = []
     if not x.has_contiguous_rows:
         x, strided = Tensor.allocate(x.type), x
@@ -203,19 +225,21 @@ def _plan_vector(format: Format, y: Tensor, x: Tensor, matrix: Tensor) -> list[S
 
 
 def slab_depth(format: Format) -> int:
+    """Returns the length along K of a full slab."""
     return max(format.level.block, SLAB_BYTES // format.left.itemsize)
 
 
 def _blocking(a: Lines, b: Lines) -> _Blocking:
+    """Chooses the slab's depth, and a number of columns per task for which packed B fits the L2 cache."""
     format = a.format
     unit = math.lcm(format.panel, PROBES)
     if b.is_packed and typical(a.count) <= format.tile_rows:
         # B is read once and needs no place in the cache, so each panel streams through from end to end.
         return _Blocking(a.depth, unit)
-    # The number of steps is fixed, so a depth that comes at run time is one slab, under a narrower block.
+    # The number of steps is fixed at compile time, so a symbolic depth is one slab, with fewer columns per task.
     slab = a.depth if is_symbolic(a.depth) else min(slab_depth(format), a.depth)
     fitting = minimum(MAX_LINES, format.isa.cache_bytes // format.right.nbytes(slab))
-    return _Blocking(slab, _even_parts(b.count, fitting + format.panel // 2, unit))
+    return _Blocking(slab, _even_part_size(b.count, fitting + format.panel // 2, unit))
 
 
 def _plan_blocked(
@@ -227,6 +251,11 @@ def _plan_blocked(
     shared: Sharing | None,
     probes: Probes | None,
 ) -> Iterator[Step]:
+    """Yields the steps of a blocked product, slab by slab.
+
+    If several blocks of B or several products read A, a step of its own packs A first, where that fits the shared
+    cache. Otherwise each task packs the rows that it needs.
+    """
     slab, columns_per_task = blocking.slab, blocking.columns
     is_one_block = typical(b.count - columns_per_task) <= 0
     if is_one_block or a.patches:
@@ -234,33 +263,39 @@ def _plan_blocked(
     for k in _starts(a.depth, slab):
         a_slab, b_slab = a.slab(k, slab), b.slab(k, slab)
         is_last = k + slab >= a.depth
-        now = replace(epilogue if is_last else replace(epilogue, formula=None, targets=()), adds=epilogue.adds or k > 0)
+        slab_epilogue = replace(
+            epilogue if is_last else replace(epilogue, formula=None, targets=()), adds=epilogue.adds or k > 0
+        )
         probing = _Probing(probes, True, k > 0) if epilogue.adds else _Probing(probes if is_last else None, False)
         shared_rows = _shared_rows(a_slab) if shared or not is_one_block else 0
         if shared_rows == 0:
-            yield _multiply(c, a_slab, b_slab, columns_per_task, now, probing)
+            yield _multiply_step(c, a_slab, b_slab, columns_per_task, slab_epilogue, probing)
             continue
         for row in _starts(a.count, shared_rows):
             packing, packed = (shared or Sharing()).pack(a_slab.part(row, shared_rows))
             yield from packing
             below = functools.partial(_from_row, row)
-            part = replace(now.on(below), diagonal=None if now.diagonal is None else now.diagonal + row)
-            yield _multiply(below(c), packed, b_slab, columns_per_task, part, replace(probing, row=row))
+            part = replace(
+                slab_epilogue.on(below),
+                diagonal=None if slab_epilogue.diagonal is None else slab_epilogue.diagonal + row,
+            )
+            yield _multiply_step(below(c), packed, b_slab, columns_per_task, part, replace(probing, row=row))
             b_slab = replace(b_slab, sketch=None)
 
 
 @dataclass(frozen=True)
 class _Probing:
-    """One step's share of C's sketch: its rows from `row` on, and a slab of K that may follow others."""
+    """One step's share of C's sketch. It starts at `row`, and with `accumulates` it adds to earlier slabs' share."""
 
     probes: Probes | None
-    #: Whether it is taken of each block's terms before they are added to C. If C is the product, its rows cost less.
+    #: Whether the micro-kernel sketches its results before it adds them to C. Otherwise C holds the product alone, and
+    #: its finished rows are sketched, which costs less.
     of_terms: bool
     accumulates: bool = False
     row: int = 0
 
     def words(self, isa: Isa) -> tuple[tuple[Word, Word, Word, Word], Sketching[Word]]:
-        """The end of `Product`, and the sketching of C's rows."""
+        """Returns the last four fields of the `Product` record, and the `Sketching` of C's rows."""
         if not self.probes:
             return (0, 0, 0, 0), NO_SKETCH
         rows = self.probes.a.from_line(self.row)
@@ -276,23 +311,27 @@ def _from_row(row: int, x: Tensor) -> Tensor:
 
 
 def _shared_rows(a: Lines) -> int:
-    """How many rows of A a step of its own should pack for all the blocks of B, or 0 if each task should."""
+    """Returns how many rows of A one packing step should pack for all blocks of B, or 0 for no such step."""
     if a.is_packed:
         return 0
     fitting = SHARED_BYTES // typical(a.pitch * math.prod(a.tensor.shape[:-2]))
     # B is packed again for each share of A, so a large batch is better taken one product at a time.
     if fitting < min(typical(a.count), MIN_SHARED_ROWS):
         return 0
-    return a.count if is_symbolic(a.count) else _even_parts(a.count, fitting, math.lcm(a.format.tile_rows, MAX_GROUP))
+    return (
+        a.count if is_symbolic(a.count) else _even_part_size(a.count, fitting, math.lcm(a.format.tile_rows, MAX_GROUP))
+    )
 
 
 def _starts(count: int, step: int) -> Iterable[int]:
+    """Returns `range(0, count, step)`, in a way that also works if both are the same symbolic size."""
     return [0] if step == count else range(0, count, step)
 
 
-def _multiply(c: Tensor, a: Lines, b: Lines, columns_per_task: int, epilogue: Epilogue, probing: _Probing) -> Step:
+def _multiply_step(c: Tensor, a: Lines, b: Lines, columns_per_task: int, epilogue: Epilogue, probing: _Probing) -> Step:
+    """Returns the `Multiply` step for one slab, with its record of arguments and the scratch memory that it needs."""
     format, isa = a.format, a.format.isa
-    tile_rows, rows_per_task = _heights(format, a.count)
+    tile_rows, rows_per_task = _tile_and_task_rows(format, a.count)
     assert rows_per_task <= MAX_TASK_ROWS
     rows, columns = minimum(a.count, rows_per_task), minimum(b.count, columns_per_task)
     a_scratch = round_up(max(a.scratch_for_staging, b.scratch_for_staging), ALIGNMENT)
@@ -301,7 +340,7 @@ def _multiply(c: Tensor, a: Lines, b: Lines, columns_per_task: int, epilogue: Ep
 
     is_probed, reads_patches = bool(probing.probes) and probing.of_terms, bool(a.patches) and a.is_packed
     options = bool(epilogue.factor), is_probed, epilogue.is_reversible, reads_patches
-    tile, right, bottom, corner = _tiles(format, tile_rows, a.count, b.count, options)
+    tile, right, bottom, corner = _tile_kernels(format, tile_rows, a.count, b.count, options)
     probed, c_sketch = probing.words(isa)
     job = Product[Word](
         *(c.address, c.strides[-2], a.count, b.count, a.depth),
@@ -323,14 +362,20 @@ def _multiply(c: Tensor, a: Lines, b: Lines, columns_per_task: int, epilogue: Ep
     )
 
 
-def _even_parts(count: int, most: int, multiple: int) -> int:
-    """The size, a multiple of `multiple` and if possible at most `most`, that cuts `count` into few even parts."""
+def _even_part_size(count: int, most: int, multiple: int) -> int:
+    """Returns a part size that cuts `count` into few, nearly equal parts.
+
+    The size is a multiple of `multiple`, and if possible at most `most`.
+    """
     parts = ceil_div(count, maximum(multiple, most // multiple * multiple))
     return round_up(ceil_div(count, parts), multiple)
 
 
-def _heights(format: Format, rows: int) -> tuple[int, int]:
-    """The rows of a tile and of a task. A few rows are one task, in tiles that leave no very short one at the end."""
+def _tile_and_task_rows(format: Format, rows: int) -> tuple[int, int]:
+    """Returns the number of rows in a tile and in a task.
+
+    A matrix with few rows is one task, with a tile height that leaves no very short tile at the end.
+    """
     if is_symbolic(rows) or rows > MAX_TASK_ROWS:
         return format.tile_rows, TASK_ROWS
     least = min(ceil_div(BUSY_SUMS, format.isa.tile[1]), format.tile_rows)
@@ -341,18 +386,23 @@ def _heights(format: Format, rows: int) -> tuple[int, int]:
     return min(range(format.tile_rows, least - 1, -format.dot.rows), key=cost), MAX_TASK_ROWS
 
 
-def _tiles(format: Format, tile_rows: int, rows: int, columns: int, options: tuple[bool, ...]) -> Iterator[Word]:
-    """The kernels for the interior of C, its right edge, its bottom edge and their corner."""
+def _tile_kernels(format: Format, tile_rows: int, rows: int, columns: int, options: tuple[bool, ...]) -> Iterator[Word]:
+    """Yields the micro-kernels for the interior of C, its right edge, its bottom edge and their corner."""
     tile = functools.partial(TILES[format.dot.tile], format.isa, format)
-    for height, width in itertools.product(_sizes(rows, tile_rows), _sizes(columns, format.panel)):
+    for height, width in itertools.product(
+        _inner_and_last_size(rows, tile_rows), _inner_and_last_size(columns, format.panel)
+    ):
         vectors, is_ragged = ceil_div(width, format.lanes), width % format.lanes != 0
-        # A size that comes at run time picks among all the kernels that it may need.
+        # For a symbolic size, all kernels that it may need are compiled, and one is picked at run time.
         heights = range(1, tile_rows + 1) if is_symbolic(height) else [height]
         widths = range(1, format.panel // format.lanes + 1) if is_symbolic(vectors) else [vectors]
         index = (height - heights[0]) * len(widths) + vectors - widths[0]
         yield pick(index, [tile(down, across, is_ragged, *options) for down in heights for across in widths])
 
 
-def _sizes(count: int, full: int) -> tuple[int, int]:
-    """The size of an inner tile and of the last one. A fixed count names no size that does not occur."""
+def _inner_and_last_size(count: int, full: int) -> tuple[int, int]:
+    """Returns the size of an inner tile and of the last tile along an axis of `count` elements.
+
+    A fixed count below `full` is the size of both, so that no unused kernel is compiled.
+    """
     return full if is_symbolic(count) else min(count, full), (count - 1) % full + 1

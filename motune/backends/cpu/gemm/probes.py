@@ -1,4 +1,10 @@
-"""Lays out a guarded product's three sketches, and the step that judges them."""
+"""Plans the run-time error check of a matrix product C = A·B: memory for its three sketches, and the last step.
+
+The *sketches* are U·A, B·V and U·C·V, where U and V add up rows and columns, with random signs, into at most 16 sums
+(*probes*). The product's own kernels write them in *parts*, one for each group of rows or block of columns. A last
+*step* (kernel launch), the *verdict*, compares U·C·V with (U·A)·(B·V) and reports to the guard's `Monitor`. `plan.py`
+and `strassen.py` use this for each guarded product. K, or `depth`, is the axis that is summed over.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +29,7 @@ from motune.ir.types import Array, TensorType
 
 
 def row_sketch(a: Tensor) -> Sketch:
-    """For A. Matrices that are one by broadcasting share theirs."""
+    """Allocates the sketch of A. Matrices of a batch that are broadcast from one matrix share a sketch."""
     (rows, depth), batch = a.shape[-2:], a.shape[:-2]
     distinct, group = a.distinct.shape[:-2], group_size(rows)
     shape = (ceil_div(rows, group), depth)
@@ -33,16 +39,18 @@ def row_sketch(a: Tensor) -> Sketch:
 
 @dataclass(frozen=True)
 class Probes:
-    """The sketches of `c = a @ b`. A constant's is there from the start."""
+    """The three sketches of `c = a @ b`. The sketch of a constant operand is computed at compile time."""
 
     a: Sketch
     b: Sketch
-    #: Its parts are the blocks of columns, and it holds the groups of rows where an operand's has K.
+    #: C's sketch has a part for each block of columns. Each part is indexed by group of rows, where B's is by K.
     c: Sketch
+    #: The product's rows, depth and columns.
     shape: tuple[int, int, int]
 
     @staticmethod
     def of(c: Tensor, a: Tensor, b: Tensor, a_sketch: Sketch, columns_per_block: int) -> Probes:
+        """Allocates the sketches of B and C, with a part for each `columns_per_block` columns. A's is given."""
         *batch, rows, columns = c.shape
         depth, signs = a.shape[-1], signs_for(columns, c.dtype, False).address
 
@@ -58,17 +66,21 @@ class Probes:
         return Probes(a_sketch, b_sketch, c_sketch, (rows, depth, columns))
 
     def sketch_result(self, isa: Isa, c: Tensor) -> tuple[Step, Probes]:
-        """A pass over a C whose tiles were not all computed, and the probes that take C's sketch from it."""
+        """Returns a step that sketches the finished C in a pass of its own, and the `Probes` that use its output.
+
+        Symmetric and Strassen products need it, since their micro-kernels do not compute each tile of C directly.
+        """
         (rows, _, columns), group, parts = self.shape, self.a.lines_per_part, self.c.tensor
         whole = replace(parts, shape=(*parts.shape[:-2], 1, parts.shape[-1]))
         kernels = SketchColumns(isa, c.dtype), SketchRows(isa, c.dtype, group)
-        job = _Result[Word](c.strides[-2], rows, columns, group, *kernels, self.a.signs, self.c.signs)
+        job = _ResultJob[Word](c.strides[-2], rows, columns, group, *kernels, self.a.signs, self.c.signs)
         record = (*job, c.address, whole.address, *batch_words(c, whole))
         tasks = math.prod(c.shape[:-2]) * ceil_div(rows, group)
         step = Step(SketchResult(isa, c.dtype.itemsize), tasks, group * columns // 8, record)
         return step, replace(self, c=replace(self.c, tensor=whole))
 
     def verdict(self, isa: Isa, monitor: Monitor, factor: Address | None) -> Step:
+        """Returns the step that compares the sketches. `factor` is the address of a scalar that multiplied C."""
         (rows, depth, columns), tensors = self.shape, [each.tensor for each in (self.a, self.b, self.c)]
         groups = ceil_div(rows, self.a.lines_per_part)
         components = components_of(groups, depth, columns) if monitor.limits or monitor.log else 0
@@ -88,7 +100,10 @@ class Probes:
 
 
 def _sketched_constant(x: Tensor, is_left: bool) -> Tensor:
-    """In parts as the kernels leave them: one for each probe of rows, or one for all columns."""
+    """Computes the sketch of a constant operand in NumPy, or finds it in the cache.
+
+    It is laid out in parts as the kernels would leave it: for A one part per probe, and for B one for all columns.
+    """
 
     def sketch() -> Array:
         matrices = x.distinct.array()
@@ -104,8 +119,8 @@ def _sketched_constant(x: Tensor, is_left: bool) -> Tensor:
     return Tensor.constant(data).broadcast((*x.shape[:-2], *data.shape[-2:]))
 
 
-class _Result(NamedTuple, Generic[W]):
-    """The record's head. After it come the addresses of C and of its sketch, and a walk over the batch."""
+class _ResultJob(NamedTuple, Generic[W]):
+    """The head of `SketchResult`'s arguments. The addresses of C and its sketch follow, then the batch's strides."""
 
     pitch: W
     rows: W
@@ -119,7 +134,7 @@ class _Result(NamedTuple, Generic[W]):
 
 @dataclass(frozen=True)
 class SketchResult(TaskKernel):
-    """A task takes one group of rows."""
+    """Computes U·C·V from a C that is already in memory. A task takes one group of rows."""
 
     itemsize: int
 
@@ -127,7 +142,7 @@ class SketchResult(TaskKernel):
         return "sketch-c"
 
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
-        job, origins, batch = record.record(_Result), record.words(2), record.walk(2)
+        job, origins, batch = record.record(_ResultJob), record.words(2), record.walk(2)
         item, first, rows = split_index(task.index, job.rows, job.group)
         c, sketch = batch.advance(origins, item)
         sums, pitch = e.array(F64, MAX_GROUP * PROBES).address, PROBES * self.itemsize

@@ -1,11 +1,16 @@
-"""Adds up an operand's lines with fixed random signs, for the guard. `motune.ir.readings` says why.
+"""Emits the code that *sketches* a matrix: adds its rows or columns (*lines*), times random signs, into 16 sums.
 
-Each line goes into one probe, so a sketch costs one instruction per vector, on values that a packer has in hand.
-Rows go by groups of neighbours, and group g belongs to probe g mod 16. Column j belongs to probe j mod 16. A task
-writes only *parts* that are its own, a group of rows or a block of columns, and the verdict adds those up in order.
+The guard, motune's run-time accuracy check, estimates a product's error from the sketches of its operands and result;
+`motune.ir.readings` has the mathematics. Each line has a fixed sign and goes into one sum, or *probe*, so a sketch
+costs one instruction per vector.
 
-A packer sketches through a `Sketcher` while it waits for memory. The two kernels are for what no packer reads. They
-take `(source, stride, lines, depth, signs, sketch)`, for a row-major source.
+Rows go by groups of neighbours, and group g belongs to probe g mod 16. Column j belongs to probe j mod 16. A parallel
+task writes only its own *parts*, each for a group of rows or a block of columns, and `verdict.py` adds those up in
+order. K is the axis along a line, and `depth` is its length.
+
+A packing kernel sketches the values that it loads through a `Sketcher`, while it waits for memory. `SketchRows` and
+`SketchColumns` are for data that no packer reads. They take `(source, stride, lines, depth, signs, sketch)`, for a
+row-major source.
 """
 
 from __future__ import annotations
@@ -27,19 +32,21 @@ from motune.ir.types import DType
 
 @dataclass(frozen=True)
 class Sketch:
-    """Where the sketch of some lines goes."""
+    """The compile-time description of where the sketch of some lines goes, and of where their signs are."""
 
-    #: Its last two axes are the parts, and what each holds along K.
+    #: The sketch's memory. Its last two axes are the parts, and each part's values along K.
     tensor: Tensor
     signs: Address
     lines_per_part: int
-    #: The values for each step along K: 1 for rows, and one per probe for columns.
+    #: The number of values for each index along K: 1 for rows, and one per probe for columns.
     width: int
 
     def from_line(self, first: int) -> Sketch:
+        """Returns the sketch of the lines from `first` on."""
         return replace(self._moved(first // self.lines_per_part, 0), signs=self.signs + first * self._itemsize)
 
     def from_depth(self, first: int) -> Sketch:
+        """Returns the sketch of the values from index `first` along K."""
         return self._moved(0, first * self.width)
 
     def _moved(self, parts: int, values: int) -> Sketch:
@@ -52,9 +59,10 @@ class Sketch:
 
 
 def signs_for(count: int, dtype: DType, is_left: bool) -> Tensor:
-    """At least `count` signs and a vector's worth more. The nth is the same for every count.
+    """Returns a constant table of random signs for `count` rows (`is_left`) or columns, with a vector to spare.
 
-    A task finds its first sign within one period, so one period and a task's worth serve any count.
+    The nth sign is the same for every count. The signs are periodic and a task finds its first sign within one period,
+    so one period and a task's worth serve a count that is known only at run time.
     """
     count = SIGN_PERIOD if is_symbolic(count) else count
     return _signs(1 << max(count + PROBES, 1024).bit_length(), dtype, is_left)
@@ -66,21 +74,21 @@ def _signs(count: int, dtype: DType, is_left: bool) -> Tensor:
 
 
 class Sketcher(NamedTuple):
-    """A packer's last parameters: where the sketch of its block goes."""
+    """A packing kernel's last parameters, which locate its block's sketch, with methods that emit the additions."""
 
-    #: 0 for no sketch.
+    #: The address of the lines' signs, or 0 for no sketch.
     signs: Value
     data: Value
     part_stride: Value
-    #: For rows, a power of two. The block starts a group.
+    #: For rows, the size of a group, which is a power of two. The block starts at a group's first row.
     lines_per_part: Value
-    #: For columns, whether the part holds earlier ones.
+    #: For columns, whether the part already holds the sums of earlier columns.
     accumulate: Value
 
     def read_row(
         self, e: Emitter, line: Value, row: Pointer, depth: Value, lanes: int
     ) -> Iterator[tuple[Value, Value]]:
-        """Iterate over a row as (k, a vector from k), and add it to its group."""
+        """Emits a loop that loads a row and adds it to its group's part. Yields (k, the vector that starts at k)."""
         within = self.lines_per_part - 1
         part = (self.data + (line >> within.intrinsic("ctpop")) * self.part_stride).pointer(row.dtype)
         for k, mask in e.strips(depth, lanes):
@@ -91,23 +99,26 @@ class Sketcher(NamedTuple):
             yield k, values
 
     def start_columns(self, e: Emitter, dtype: DType, first: Value, last: Value) -> None:
-        """Before the columns' values from `first` up to `last` along K are added."""
+        """Zeroes the probes for the indices from `first` up to `last` along K, unless `accumulate` is set."""
         with e.when((self.signs != 0) & (self.accumulate == 0)), e.range(first, last) as k:
             self.data.pointer(dtype)[k * PROBES] = e.constant(0, dtype, PROBES)
 
-    def add_columns(self, e: Emitter, line: Value, steps: list[Value], vectors: list[Value]) -> None:
-        """Each vector has the columns from `line`, at its step along K."""
+    def add_columns(self, e: Emitter, line: Value, k_indices: list[Value], vectors: list[Value]) -> None:
+        """Adds each vector to the probes for its index along K. The vectors hold the columns from `line` on."""
         dtype, lanes = vectors[0].dtype, vectors[0].lanes
         with e.when(self.signs != 0):
             signs = (self.signs.pointer(dtype) + line).load(lanes)
-            for k, values in zip(steps, vectors, strict=True):
+            for k, values in zip(k_indices, vectors, strict=True):
                 probes = self.data.pointer(dtype) + k * PROBES + (line & (PROBES - 1))
                 probes.store(probes.load(lanes) + values * signs)
 
 
 @dataclass(frozen=True)
 class SketchRows(CpuKernel):
-    """The lines are the source's rows, and the first starts a group. It also takes `part_stride, accumulate`."""
+    """Adds up each group of the source's rows, times their signs, into one part. The first row starts a group.
+
+    It takes two more arguments, `part_stride` and `accumulate`.
+    """
 
     parameters = 8
     dtype: DType
@@ -132,13 +143,13 @@ class SketchRows(CpuKernel):
 
 
 def row_sketcher(isa: Isa, dtype: DType, group: int) -> Word:
-    """The `SketchRows` for groups of this size, which is a power of two."""
+    """Returns the `SketchRows` kernel for groups of this size, a power of two that may be known only at run time."""
     return pick(group - 1, [SketchRows(isa, dtype, 1 << index.bit_length()) for index in range(MAX_GROUP)])
 
 
 @dataclass(frozen=True)
 class SketchColumns(CpuKernel):
-    """The lines are the source's columns, and all belong to one part."""
+    """Adds the source's columns, times their signs, into 16 probes for each row. All belong to one part."""
 
     parameters = 6
     dtype: DType

@@ -1,4 +1,8 @@
-"""The epilogue that adds one product to several matrices, as Strassen's algorithm does."""
+"""Emits a matrix product's epilogue that adds the product to several matrices, as Strassen's algorithm needs.
+
+`strassen.py` lists the targets. The product's `Multiply` kernel calls `Spread` on each strip of rows that it finishes,
+so the additions take no pass over memory of their own.
+"""
 
 from __future__ import annotations
 
@@ -15,14 +19,16 @@ from motune.ir.types import DType
 
 
 class Target(NamedTuple):
+    """A matrix to which the product is added, times `sign`."""
+
     tensor: Tensor
     sign: int
-    #: Whether it holds earlier terms.
+    #: Whether the matrix holds earlier terms. If not, it is overwritten.
     adds: bool
 
 
 def spread_words(isa: Isa, product: Tensor, targets: Sequence[Target]) -> list[Word]:
-    """A `Spread` kernel and its record. The targets have the same strides."""
+    """Returns a `Spread` kernel followed by its record of arguments. The targets must have the same strides."""
     first = targets[0].tensor
     places = (word for x in targets for word in (x.tensor.address, x.sign, int(x.adds)))
     head = product.address, product.strides[-2], first.strides[-2], len(targets)
@@ -31,7 +37,11 @@ def spread_words(isa: Isa, product: Tensor, targets: Sequence[Target]) -> list[W
 
 @dataclass(frozen=True)
 class Spread(CpuKernel):
-    """It is called as a `Finish` kernel is, on a strip of the product that is still in L1."""
+    """Adds a strip of the product, which is still in L1, to each target.
+
+    It is called as `spread(record, item, first_row, rows, first_column, columns)`, like the elementwise epilogue
+    `Finish`. `item` is the index in the batch.
+    """
 
     parameters = 6
     dtype: DType
@@ -46,7 +56,7 @@ class Spread(CpuKernel):
             starts = product + row * product_pitch, target + offset + row * pitch
             source, result = (start.pointer(self.dtype) + first_column for start in starts)
             for column, mask in e.strips(columns, lanes):
-                # The driver comes back for the rows below these.
+                # Prefetch the rows below these, which the next call writes.
                 (result + column).offset(rows * pitch).prefetch(cache=2)
                 old = (adds != 0).select((result + column).load(lanes, mask), 0)
                 (result + column).store(

@@ -1,8 +1,12 @@
-"""Kernels that bring a small piece of an operand into row-major order, in cache, for a packer to read.
+"""Emits the kernels that copy a small piece of a matrix product's operand into row-major order, in cache ("staging").
 
-So the packers know one layout, a transpose or a slice costs no pass over memory, and the result of a product does
-not depend on how its operands lie. Each takes `(source, row_stride, column_stride, rows, columns, staged, pitch,
-terms)`, and may write up to a vector's worth of rows and columns past those asked for.
+The product's driver calls one before the packing kernel if the operand is strided, transposed, or a signed sum of
+several matrices (*terms*), as in Strassen's algorithm. So the packers know one layout, a transpose or a slice costs no
+pass over memory, and the result of a product does not depend on its operands' strides.
+
+Each kernel takes `(source, row_stride, column_stride, rows, columns, staged, pitch,
+terms)`, where `staged` is the destination and `pitch` its row stride. It may write up to a vector's worth of rows and
+columns past those asked for.
 """
 
 from __future__ import annotations
@@ -17,19 +21,21 @@ from motune.backends.llvm.emitter import CACHE_LINE, Emitter, multiply_add
 from motune.backends.llvm.values import I64, Pointer, Value
 from motune.ir.types import DType
 
-#: How far ahead of a sum its terms are fetched, in bytes of rows.
+#: `Sum` prefetches as many rows ahead as hold about this many bytes.
 BYTES_AHEAD = 2048
 
 
 @dataclass(frozen=True)
 class _Stager(CpuKernel):
+    """The base of the staging kernels."""
+
     parameters = 8
     dtype: DType
-    #: How many matrices are added to the source. `terms` has the offset and the sign of each.
+    #: How many matrices are added to the source. The `terms` argument points to the byte offset and the sign of each.
     others: int = 0
 
-    def _reader(self, e: Emitter) -> Callable[[Pointer, Callable[[Pointer], Value]], Value]:
-        """A function that sums, over the terms, what another reads at one place of each."""
+    def _summing_reader(self, e: Emitter) -> Callable[[Pointer, Callable[[Pointer], Value]], Value]:
+        """Returns `summed(place, read)`, which calls `read` at the same place in every term and adds up the results."""
         words = e.parameters[-1].pointer(I64)
         terms = [(words[2 * n], words[2 * n + 1].cast(self.dtype)) for n in range(self.others)]
 
@@ -44,11 +50,11 @@ class _Stager(CpuKernel):
 
 @dataclass(frozen=True)
 class Gather(_Stager):
-    """For a source with any strides."""
+    """Stages a source with any strides, by gather loads."""
 
     def emit(self, e: Emitter) -> None:
         source, row_stride, column_stride, rows, columns, staged, pitch, _ = e.parameters
-        lanes, summed = self.isa.lanes(self.dtype), self._reader(e)
+        lanes, summed = self.isa.lanes(self.dtype), self._summing_reader(e)
         offsets = e.iota(lanes) * column_stride
         with e.range(0, rows) as row:
             start, copy = (x.pointer(self.dtype) for x in (source + row * row_stride, staged + row * pitch))
@@ -60,11 +66,11 @@ class Gather(_Stager):
 
 @dataclass(frozen=True)
 class Sum(_Stager):
-    """For terms whose rows are contiguous."""
+    """Stages a sum of matrices whose rows are contiguous."""
 
     def emit(self, e: Emitter) -> None:
         source, row_stride, _, rows, columns, staged, pitch, _ = e.parameters
-        lanes, summed = CACHE_LINE // self.dtype.itemsize, self._reader(e)
+        lanes, summed = CACHE_LINE // self.dtype.itemsize, self._summing_reader(e)
         ahead = (e.constant(BYTES_AHEAD // self.dtype.itemsize) // columns).max(1) * row_stride
         with e.range(0, rows) as row:
             start, copy = (x.pointer(self.dtype) for x in (source + row * row_stride, staged + row * pitch))
@@ -74,11 +80,11 @@ class Sum(_Stager):
 
 @dataclass(frozen=True)
 class Transpose(_Stager):
-    """For a source whose columns are contiguous. It turns squares of vectors in registers."""
+    """Stages a source whose columns are contiguous, by transposing square blocks in registers."""
 
     def emit(self, e: Emitter) -> None:
         source, _, column_stride, rows, columns, staged, pitch, _ = e.parameters
-        lanes, summed = self.isa.lanes(self.dtype), self._reader(e)
+        lanes, summed = self.isa.lanes(self.dtype), self._summing_reader(e)
         with e.range(0, columns, lanes) as column:
             addresses = (source + (column + n).min(columns - 1) * column_stride for n in range(lanes))
             starts = [address.pointer(self.dtype) for address in addresses]
@@ -89,5 +95,6 @@ class Transpose(_Stager):
 
 
 def _load(lanes: int, mask: Value | None, ahead: Value, place: Pointer) -> Value:
+    """Loads a vector, and prefetches `ahead` bytes further on."""
     place.offset(ahead).prefetch(cache=2)
     return place.load(lanes, mask)

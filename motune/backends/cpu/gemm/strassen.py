@@ -1,7 +1,10 @@
-"""Lays out a product by Strassen's algorithm.
+"""Plans a matrix product by Strassen's algorithm, as 7 or 49 ordinary blocked products.
 
-As in Huang, Smith, Henry and van de Geijn's "Strassen's Algorithm Reloaded", the sums take no passes of their own.
-Those of A and B are formed as they are packed, and each product goes to its blocks of C as its strips are finished.
+Lowering calls it for a product whose precision *level* is a `StrassenLevel`, which halves the matrices once or twice
+and lists the products. The result is a list of *steps*, which are kernel launches.
+
+As in Huang, Smith, Henry and van de Geijn's "Strassen's Algorithm Reloaded", the sums take no passes of their own. Sums
+of blocks of A and B are formed as they are packed, and each product is added to its blocks of C strip by strip.
 """
 
 from __future__ import annotations
@@ -27,7 +30,10 @@ from motune.levels.strassen import Term
 def plan_strassen(
     format: Format, c: Tensor, a: Tensor, b: Tensor, epilogue: Epilogue, monitor: Monitor | None
 ) -> PlannedProduct:
-    """`c = a @ b`, with nothing to add to. A product that it cannot cut, or a symmetric one, runs as usual."""
+    """Plans `c = a @ b`. The epilogue must not add to C. With a `monitor`, the product also measures its error.
+
+    A product that is too small to cut, is symmetric, or has sizes known only at run time is planned as an ordinary one.
+    """
     level, batch = format.level, c.shape[:-2]
     assert isinstance(level, StrassenLevel)
     assert not epilogue.adds
@@ -38,28 +44,34 @@ def plan_strassen(
     a, b = a.broadcast((*batch, *a.shape[-2:])), b.broadcast((*batch, *b.shape[-2:]))
     if not c.has_contiguous_rows:
         c, a, b, epilogue, monitor = c.mT, b.mT, a.mT, epilogue.on(lambda x: x.mT), monitor and monitor.transposed
-    steps = [*_halved(format, level, c, a, b, epilogue.factor), *_left_over(format, grid, c, a, b, epilogue.factor)]
+    steps = [
+        *_block_products(format, level, c, a, b, epilogue.factor),
+        *_remainder_products(format, grid, c, a, b, epilogue.factor),
+    ]
     if monitor:
-        steps += _judged(format, c, a, b, monitor, epilogue.factor)
+        steps += _error_check(format, c, a, b, monitor, epilogue.factor)
     if epilogue.formula:
         steps += plan_loop(format.isa, epilogue.formula, c, epilogue.operands, c.shape)
     name = f"strassen-{format.tile_rows}x{format.panel}.{level.name}.{format.isa.name}.{format.dot.instruction}"
     return PlannedProduct(steps, name)
 
 
-def _part(x: Tensor, row: int, column: int, rows: int, columns: int) -> Tensor:
+def _submatrix(x: Tensor, row: int, column: int, rows: int, columns: int) -> Tensor:
     address = x.address + (row * x.strides[-2] + column * x.strides[-1])
     return replace(x, address=address, shape=(*x.shape[:-2], rows, columns))
 
 
-def _halved(
+def _block_products(
     format: Format, level: StrassenLevel, c: Tensor, a: Tensor, b: Tensor, factor: Address | None
 ) -> Iterator[Step]:
+    """Yields the steps of Strassen's products. Each multiplies two sums of blocks, and adds to blocks of C."""
+
     def block(x: Tensor, term: Term) -> Tensor:
         rows, columns = (extent >> level.halvings for extent in x.shape[-2:])
-        return _part(x, term.row * rows, term.column * columns, rows, columns)
+        return _submatrix(x, term.row * rows, term.column * columns, rows, columns)
 
     def summed(x: Tensor, terms: Sequence[Term], is_left: bool) -> Lines:
+        """Returns the operand that is the signed sum of these blocks of `x`."""
         first, *others = (block(x, term) for term in terms)
         offsets = (other.address.offset - first.address.offset for other in others)
         signed = tuple(zip(offsets, (term.sign for term in terms[1:]), strict=True))
@@ -74,8 +86,10 @@ def _halved(
         )
 
 
-def _left_over(format: Format, grid: int, c: Tensor, a: Tensor, b: Tensor, factor: Address | None) -> Iterator[Step]:
-    """The depth, the rows and the columns that the grid leaves out."""
+def _remainder_products(
+    format: Format, grid: int, c: Tensor, a: Tensor, b: Tensor, factor: Address | None
+) -> Iterator[Step]:
+    """Yields ordinary products for the depth, rows and columns left over when each is cut into `grid` equal parts."""
     rows, depth, columns = whole = *a.shape[-2:], b.shape[-1]
     m, k, n = (extent - extent % grid for extent in whole)
     for (row, start, column), (down, deep, across) in (
@@ -84,15 +98,19 @@ def _left_over(format: Format, grid: int, c: Tensor, a: Tensor, b: Tensor, facto
         ((0, 0, n), (m, depth, columns - n)),
     ):
         if down and deep and across:
-            left, right = _part(a, row, start, down, deep), _part(b, start, column, deep, across)
+            left, right = _submatrix(a, row, start, down, deep), _submatrix(b, start, column, deep, across)
             lines = Lines(format, True, left), Lines(format, False, right.mT)
-            yield from plan_lines(_part(c, row, column, down, across), *lines, Epilogue(factor, adds=start > 0))
+            yield from plan_lines(_submatrix(c, row, column, down, across), *lines, Epilogue(factor, adds=start > 0))
 
 
-def _judged(
+def _error_check(
     format: Format, c: Tensor, a: Tensor, b: Tensor, monitor: Monitor, factor: Address | None
 ) -> Iterator[Step]:
-    """No packer sees the operands themselves, so their sketches are products with the probes."""
+    """Yields the steps that measure the product's error for the run-time guard, by comparing U·C·V with (U·A)·(B·V).
+
+    U and V are thin matrices of random signs. Packing kernels normally compute U·A and B·V as they go, but here they
+    see only sums of blocks, so the two are products of their own.
+    """
     exact, batch, depth = replace(format, level=native_level(c.dtype)), c.shape[:-2], a.shape[-1]
     u, v = (probe_matrix(count, c.dtype, is_left) for count, is_left in zip(c.shape[-2:], (True, False), strict=True))
     u = u[u.any(axis=1)]

@@ -1,7 +1,9 @@
-"""Products of a vector and a matrix at the program's own precision.
+"""Emits the kernels for vector-matrix products (GEMV) that round nothing, and so run at the program's own precision.
 
-Each element of the matrix is used once, so packing it would cost more than the product, and would gain a constant
-nothing. These kernels read it in place, several rows side by side to keep more reads from memory in flight.
+Each element of the matrix is used once, so packing it would cost more than the product, and packing a constant ahead of
+time would gain nothing. These kernels read it in place, several rows side by side to keep more reads from memory in
+flight. `plan.py` chooses them. A "row" is a contiguous run of the matrix in memory, and `depth` is the length of K, the
+axis that is summed over.
 """
 
 from __future__ import annotations
@@ -14,15 +16,20 @@ from motune.backends.llvm.emitter import Emitter, fold, multiply_add
 from motune.backends.llvm.values import Pointer, Value
 from motune.ir.types import DType
 
+#: The number of matrix rows that are read side by side.
 ROWS_TOGETHER = 8
-#: So many vectors share one pass over a matrix, as the query heads of one cached head do. They take half the rows.
+#: The most vectors that share one pass over a matrix, as the query heads of one cached attention head do. With several
+#: vectors, half as many rows are read side by side.
 MOST_VECTORS = 4
 
 _Vectors = list[Pointer]
 
 
 class VectorProduct(NamedTuple, Generic[W]):
-    """The record, before a walk over the batch. Both vectors and the matrix's rows are contiguous."""
+    """The kernel's arguments, which the batch's extents and strides follow. `x` is the input and `y` the output.
+
+    Both vectors and the matrix's rows are contiguous.
+    """
 
     y: W
     x: W
@@ -31,16 +38,19 @@ class VectorProduct(NamedTuple, Generic[W]):
     outputs: W
     depth: W
     outputs_per_task: W
-    #: From one vector to the next, where several share the matrix.
+    #: The bytes from one vector to the next, where several share the matrix.
     y_stride: W
     x_stride: W
 
 
 @dataclass(frozen=True)
 class MatrixVector(TaskKernel):
+    """Multiplies one or a few vectors by a matrix. A parallel task computes a range of the outputs."""
+
     dtype: DType
     #: Whether K runs along the matrix's rows, which makes each output a dot product.
     dots_rows: bool
+    #: The number of rows that are read side by side, and of vectors that share the matrix.
     together: int
     vectors: int = 1
 
@@ -59,6 +69,7 @@ class MatrixVector(TaskKernel):
             self._add_rows(e, ys, xs, matrix + first, job._replace(outputs=outputs))
 
     def _dot_rows(self, e: Emitter, ys: _Vectors, xs: _Vectors, matrix: Pointer, job: VectorProduct[Value]) -> None:
+        """Computes each output as the dot product of one row with `x`."""
         lanes = self.isa.lanes(self.dtype)
         with e.range(0, job.outputs, self.together) as first:
             # Past the end, the last row is done again.
@@ -76,6 +87,7 @@ class MatrixVector(TaskKernel):
                     y[number] = fold(total.value, Value.__add__)
 
     def _add_rows(self, e: Emitter, ys: _Vectors, xs: _Vectors, matrix: Pointer, job: VectorProduct[Value]) -> None:
+        """Computes `y` as the sum of the rows, each times its element of `x` (AXPY)."""
         lanes = self.isa.lanes(self.dtype)
         zero = e.constant(0, self.dtype, lanes)
         for column, mask in e.strips(job.outputs, lanes):

@@ -1,7 +1,9 @@
-"""Measures the error of a lowered product C = A·B, for the guard.
+"""Emits the kernel that measures the error of a reduced-precision product C = A·B, for the guard's run-time check.
 
-A *sketch* is a matrix times a few vectors of random signs: U·A, B·V and U·C·V. The last would equal the product of the
-other two if nothing were rounded, so their difference estimates C's error at a small part of the product's cost.
+A *sketch* is a matrix times at most 16 vectors of random signs (*probes*): U·A, B·V and U·C·V. The last would equal the
+product of the other two if nothing were rounded, so their difference estimates C's error at a small part of the
+product's cost. The product's kernels write the sketches, and this kernel runs after them. It passes its estimates
+(`Readings`) to a `ReadingsWriter`, which records them and compares them with the product's limits.
 """
 
 from __future__ import annotations
@@ -16,22 +18,28 @@ from motune.backends.llvm.values import F64, Value
 from motune.ir.readings import PROBES, Readings
 from motune.ir.types import DType
 
-#: Steps along K whose sketches are gathered at once, and that have sums of their own.
+#: The number of indices along K, the summed axis, whose sketches are gathered at once. Each chunk is summed apart, and
+#: then added in float64.
 CHUNK = 128
 UNROLL = 4
 
 
 class ProductSizes(NamedTuple, Generic[W]):
-    """The record is a `Monitor`'s words, this, `PartialSketches` for A, B and C, and the batch's walk."""
+    """The product's sizes, as kernel arguments.
+
+    The whole argument record is a `Monitor`'s words, these, `PartialSketches` for A, B and C, and the batch's extents
+    and strides.
+    """
 
     #: The address of a scalar that multiplies the product, or 0.
     factor: W
-    #: How many dominant components to take away for the `residual` reading.
+    #: How many dominant components to remove from C's sketch for the `residual` reading, which compares the error with
+    #: what is left.
     components: W
     rows: W
     depth: W
     columns: W
-    #: How many groups the rows of C form.
+    #: The number of groups of neighbouring rows in C. Group g is added into probe g mod 16.
     groups: W
 
 
@@ -45,7 +53,10 @@ class PartialSketches(NamedTuple, Generic[W]):
 
 @dataclass(frozen=True)
 class Verdict(TaskKernel):
-    """A task judges one matrix of a batch."""
+    """Adds up the partial sketches, compares U·C·V with (U·A)·(B·V), and records the readings.
+
+    A task handles one matrix of a batch.
+    """
 
     dtype: DType
 
@@ -72,7 +83,7 @@ class Verdict(TaskKernel):
     def _multiply(
         self, e: Emitter, a: PartialSketches[Value], b: PartialSketches[Value], depth: Value, product: _Table
     ) -> list[Value]:
-        """Add the product of two sketches to a table. Returns their sums of squares, which estimate the operands'."""
+        """Adds (U·A)·(B·V) to `product`. Returns the two sketches' sums of squares, which estimate the operands'."""
         dtype, zero = self.dtype, e.constant(0, self.dtype, PROBES)
         left, right = e.array(dtype, CHUNK), e.array(dtype, (CHUNK + UNROLL) * PROBES)
         a_squares, b_squares = (e.variable(e.constant(0, F64, PROBES)) for _ in range(2))
@@ -105,11 +116,11 @@ class Verdict(TaskKernel):
                     for n, total in enumerate(sums):
                         total.value = multiply_add((right + (k + n) * PROBES).load(PROBES), left[k + n], total.value)
                 product[row] += sum((total.value for total in sums[1:]), sums[0].value).cast(F64)
-        return [_sum(squares.value) for squares in (a_squares, b_squares)]
+        return [_sum_of_lanes(squares.value) for squares in (a_squares, b_squares)]
 
 
 class _Table:
-    """A whole sketch in float64, which starts at zero."""
+    """A float64 matrix on the stack, of at most 16×16, that holds one estimate of U·C·V. It starts at zero."""
 
     def __init__(self, e: Emitter, rows: Value) -> None:
         self._e, self._values, self.rows = e, e.array(F64, PROBES * PROBES), rows
@@ -126,33 +137,33 @@ class _Table:
         squares = self._e.variable(self._e.constant(0, F64, PROBES))
         with self._e.range(0, self.rows) as row:
             squares.value += self[row] * self[row]
-        return _sum(squares.value).intrinsic("sqrt")
+        return _sum_of_lanes(squares.value).intrinsic("sqrt")
 
     def deflate(self) -> None:
-        """Project the longest row out of every row, as a step of pivoted Gram-Schmidt does."""
+        """Projects the longest row out of every row, as a step of pivoted Gram-Schmidt does."""
         e = self._e
         longest, most = e.variable(0), e.variable(e.constant(0, F64))
         with e.range(0, self.rows) as row:
-            squares = _sum(self[row] * self[row])
+            squares = _sum_of_lanes(self[row] * self[row])
             longest.value, most.value = (squares > most.value).select(row, longest.value), squares.max(most.value)
         direction = self[longest.value] * (most.value > 0).select(1 / most.value.intrinsic("sqrt"), 0)
         with e.range(0, self.rows) as row:
-            self[row] -= direction * _sum(self[row] * direction)
+            self[row] -= direction * _sum_of_lanes(self[row] * direction)
 
 
 def _readings(e: Emitter, expected: _Table, found: _Table, sizes: ProductSizes[Value]) -> Readings[Value]:
-    """It overwrites `expected`."""
+    """Computes C's RMS size, its RMS error and two relative errors from the two tables. It overwrites `expected`."""
     largest, errors = (e.variable(e.constant(0, F64, PROBES)) for _ in range(2))
     with e.range(0, expected.rows) as row:
         largest.value = largest.value.max(abs(expected[row])).max(abs(found[row]))
-    # In this unit no square overflows or vanishes.
+    # Values are divided by the largest magnitude, so that no square overflows or vanishes.
     unit = fold(largest.value, Value.max).max(2.0**-1000)
     scale = 1 / unit
     with e.range(0, expected.rows) as row:
         expected[row] *= scale
         difference = found[row] * scale - expected[row]
         errors.value += difference * difference
-    size, error = expected.norm(), _sum(errors.value).intrinsic("sqrt")
+    size, error = expected.norm(), _sum_of_lanes(errors.value).intrinsic("sqrt")
     with e.range(0, sizes.components):
         expected.deflate()
     per_entry = unit / (sizes.rows * sizes.columns).cast(F64).intrinsic("sqrt")
@@ -160,5 +171,5 @@ def _readings(e: Emitter, expected: _Table, found: _Table, sizes: ProductSizes[V
     return Readings(size * per_entry, error * per_entry, *ratios)
 
 
-def _sum(values: Value) -> Value:
+def _sum_of_lanes(values: Value) -> Value:
     return fold(values, Value.__add__)
