@@ -25,7 +25,7 @@ from motune.driver.dispatch import Dispatcher, General
 from motune.driver.variants import Compiler, Variant
 from motune.errors import ArgumentError, BranchError, CheckError, LinAlgError, SizeError, needing_memory, out_of_memory
 from motune.export import CORE, export, export_core
-from motune.export.offer import offer_of
+from motune.export.contents import contents_of
 from motune.fallbacks import Fallback, FallbackLog
 from motune.frontends import fallback
 from motune.frontends.device_arrays import StandIns
@@ -187,8 +187,8 @@ class Tuned:
         is_foreign = cpu.isa.name != self._origin.instruction_set
         notes = [self._machine_warning(f"is exported for {cpu.name} with {cpu.isa.name}")] if is_foreign else []
         with needing_memory(f"export {self._program.name}"):
-            offer = offer_of(self._dispatcher, Context(cpu, cache=compiler.cache))
-            written = export(self._program.name, offer, as_path(path), kind, cpu, compiler.fixed_threads, notes)
+            contents = contents_of(self._dispatcher, Context(cpu, cache=compiler.cache))
+            written = export(self._program.name, contents, as_path(path), kind, cpu, compiler.fixed_threads, notes)
         self._add_warnings(notes)
         return written
 

@@ -31,7 +31,7 @@ from motune.frontends.torch import ModuleProgram
 from motune.levels import level_named
 from motune.passes.adjust import Adjuster
 from motune.passes.manager import Context
-from motune.passes.split_sites import with_twins
+from motune.passes.split_sites import pins_for_split_sites
 from motune.search.baseline import Baseline
 from motune.search.decisions import can_run_at, check_levels, level_plan
 from motune.tuned import Tuned
@@ -111,9 +111,9 @@ def tune_program(
     else:
         held = list(add(holdout, "holdout"))
     split = captures.split(given) if context.target.takes_sizes and not adjuster.integer_only else ()
-    given, held = [*map(captures.placed, given)], [*map(captures.placed, held)]
+    given, held = [*map(captures.with_current_graph, given)], [*map(captures.with_current_graph, held)]
     pinned = pins_by_id(pins, captures.sites, isinstance(captures.program, ModelProgram | ModuleProgram))
-    adjuster = replace(adjuster, pin=with_twins(pinned, captures.sites))
+    adjuster = replace(adjuster, pin=pins_for_split_sites(pinned, captures.sites))
     context.samples, context.holdout = [each.sample for each in given], [each.sample for each in held]
 
     plan = replace(choose_plan(captures.graph, context, adjuster), split=split)

@@ -42,7 +42,7 @@ from motune.frontends.program import Capture, Program
 from motune.frontends.saved_program import SavedProgram
 from motune.frontends.torch import ModuleProgram
 from motune.ir.graph import Graph
-from motune.ir.limits import require_room
+from motune.ir.limits import require_memory
 from motune.ir.plan import Choice, Plan, Ranges, TensorRange
 from motune.ir.sizes import assuming
 from motune.ir.text.parser import parse
@@ -60,7 +60,7 @@ class _TooNew(Exception):
 def read(path: Path) -> Contents | CommandContents:
     """Returns the contents of the file of a tuned program or command. A damaged file raises `ArgumentError`."""
     try:
-        require_room(path.stat().st_size, str(path), "load it on a larger machine")
+        require_memory(path.stat().st_size, str(path), "load it on a larger machine")
         file = path.open("rb")
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from None

@@ -28,14 +28,14 @@ class Executable(Protocol):
         self,
         arrays: Sequence[Array],
         listener: Listener | None = None,
-        turn: int | None = None,
+        call_index: int | None = None,
         always: bool = False,
         sizes: Mapping[str, int] | None = None,
     ) -> list[Array]:
         """Runs the graph on `arrays`, updates those that it mutates, and returns its results. A failed check raises.
 
-        `turn` is the call's sequence number, by default the next one; a stochastic level picks its rounding by it.
-        `listener` is a callback that receives the guard's findings, if there are any or if `always` is set. `sizes`
+        `call_index` is the call's sequence number, by default the next one; a stochastic level picks its rounding by
+        it. `listener` is a callback that receives the guard's findings, if there are any or if `always` is set. `sizes`
         gives the values of the graph's named sizes. If they violate a condition that the graph assumes, a `SizeError`
         is raised before anything runs.
         """

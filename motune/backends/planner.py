@@ -215,7 +215,7 @@ class Planner(ABC, Generic[Step]):
             else self.out.copy(op, base)
         )
 
-    def carried_homes(self, op: Op, control: Control) -> list[Tensor]:
+    def control_operand_tensors(self, op: Op, control: Control) -> list[Tensor]:
         """Returns the tensors that hold the operands of a loop or a branch while it runs, except for its first.
 
         A loop-carried variable gets memory that the body may overwrite. Each scalar gets a buffer of its own, so that

@@ -75,9 +75,9 @@ class Writer(Generic[Step]):
     def move(self, op: Op, destination: Tensor, source: Tensor) -> None:
         """Emits a copy of `source` to `destination`, unless they are the same view. The two may overlap."""
         if not source.is_same_view(destination):
-            self._emit_copy(op, destination, self.apart(op, source, destination))
+            self._emit_copy(op, destination, self.copy_if_overlapping(op, source, destination))
 
-    def apart(self, op: Op, tensor: Tensor, other: Tensor) -> Tensor:
+    def copy_if_overlapping(self, op: Op, tensor: Tensor, other: Tensor) -> Tensor:
         """Returns the tensor, or a copy of it if it overlaps `other`."""
         return self.copy(op, tensor) if tensor.overlaps(other) else tensor
 

@@ -51,7 +51,7 @@ def load_call(path: Path, program: Program) -> Call:
     calls = [(outline, call) for outline, call in bound if program.takes(call)]
     if not calls:
         held = ", ".join(f"{key}={_describe(array)}" for key, array in arrays.items())
-        causes = [cause for _, call in bound for cause in program.objections(call)]
+        causes = [cause for _, call in bound for cause in program.mismatches(call)]
         raise program.refusal(": ".join([f"and {path} holds ({held})", *causes[:1]]))
     if len({call.signature for _, call in calls}) > 1:
         fitting = " and ".join(outline.describe(program.parameters) for outline, _ in calls)

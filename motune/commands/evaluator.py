@@ -134,8 +134,10 @@ class CommandEvaluator:
                 bound = metric.pool
                 break
         columns = [*zip(*rows, strict=True)] or [(Score(0.0),)] * self._figures
-        foretold = max(map(metric.foretold, columns)) if any(setting) else 0.0
-        return Errors(tuple(map(metric.pool, columns)), tuple(map(bound, columns)), metric.power, foretold=foretold)
+        predicted_flips = max(map(metric.predicted_flips, columns)) if any(setting) else 0.0
+        return Errors(
+            tuple(map(metric.pool, columns)), tuple(map(bound, columns)), metric.power, predicted_flips=predicted_flips
+        )
 
     def measurements(self, samples: Sequence[SampleCommand], setting: Setting) -> Iterator[Measurement]:
         """Yields each sample's run under the setting. A sample runs only when its measurement is requested."""

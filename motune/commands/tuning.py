@@ -36,7 +36,7 @@ from motune.search.evaluator import Errors, Setting
 from motune.search.findings import Ending
 from motune.search.metrics import Metric
 from motune.search.state import Search, Trial
-from motune.search.unread import hold_unread
+from motune.search.unread import limit_unread_sites
 
 #: A search over N sites may use N runs plus this many, or 2N-1 if that is more. The first two runs are included.
 _SPARE_RUNS = 8
@@ -97,7 +97,7 @@ def tune_commands(
     report = replace(report, budget=goal.budget, metric=request.metric.name, strategy=goal.strategy, warnings=warnings)
     report = completed(report, evaluator, findings, held)
     if request.is_guarded:
-        plan = guarded(plan, (sample.measure(plan).trace for sample in all_samples), findings.room(goal.budget))
+        plan = guarded(plan, (sample.measure(plan).trace for sample in all_samples), findings.headroom(goal.budget))
     report = replace(report, guard=any(choice.limits for choice in plan.choices.values()))
     return TunedCommand(plan, report, request.target, Origin.here(target))
 
@@ -172,7 +172,7 @@ class _CommandAttempt(Attempt[SampleCommand, CommandEvaluator]):
 
     def adjusted(self, best: Trial) -> tuple[Trial, dict[int, str]]:
         """Caps the error of each site that has no measurable effect on the results, by raising its precision."""
-        return hold_unread(self.search, self.evaluator, best, self.ending is Ending.FINISHED, is_opaque=True)
+        return limit_unread_sites(self.search, self.evaluator, best, self.ending is Ending.FINISHED, is_opaque=True)
 
     def held_out_errors(self, setting: Setting) -> Errors:
         return self.evaluator.errors_on(self.holdout, setting)

@@ -130,7 +130,9 @@ class Captures:
         known = self._signatures[call.signature]
         reference = self.program.check(self._as_defined(known.capture), call)
         outcome = functools.partial(_outcome, self.program, known.capture, fetch, by_keyword)
-        return self.placed(Example(call.signature, fetch, Sample(arrays, reference, outcome), bool(on_device)))
+        return self.with_current_graph(
+            Example(call.signature, fetch, Sample(arrays, reference, outcome), bool(on_device))
+        )
 
     def _as_defined(self, capture: Capture) -> Capture:
         """Returns the capture from which to compute reference outputs.
@@ -146,7 +148,7 @@ class Captures:
         """Returns the example's graph as the front end made it, before any pass."""
         return self._signatures[example.signature].capture.graph
 
-    def placed(self, example: Example) -> Example:
+    def with_current_graph(self, example: Example) -> Example:
         """Returns the example with `sample.graph` set to its signature's current graph, or None for the main one."""
         graph = self._signatures[example.signature].prepared
         return replace(example, sample=replace(example.sample, graph=None if graph is self.graph else graph))
@@ -154,7 +156,8 @@ class Captures:
     def split(self, examples: Sequence[Example]) -> tuple[str, ...]:
         """Splits in two each site that has few rows in some of these examples and many in others. Returns their keys.
 
-        Each half can then take its own precision. The graphs change, so pass earlier examples through `placed` again.
+        Each half can then take its own precision. The graphs change, so pass earlier examples through
+        `with_current_graph` again.
         """
         graphs = dict.fromkeys(self._signatures[each.signature].prepared for each in examples)
         keys = tuple(keys_to_split(site for graph in graphs for site in self._context.analysis(sites, graph)))

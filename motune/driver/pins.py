@@ -33,8 +33,8 @@ def pins_among(pins: Mapping[int | str, str], names: Mapping[int, str]) -> tuple
         ids = [key] if isinstance(key, int) else [id for id, x in names.items() if _matches(x, key)]
         if not ids:
             known = ", ".join([*dict.fromkeys(filter(None, names.values()))][:_NAMES_SHOWN])
-            way_out = f"the first sites are in {known}" if known else "give a dict from site ids to levels"
-            raise ArgumentError(f"pin has the pattern {key!r}, which matches no site; {way_out}")
+            advice = f"the first sites are in {known}" if known else "give a dict from site ids to levels"
+            raise ArgumentError(f"pin has the pattern {key!r}, which matches no site; {advice}")
         found.update(dict.fromkeys(ids, level))
     return tuple(found.items())
 

@@ -53,7 +53,7 @@ class Rival:
     def running(self) -> Iterator[Callable[..., Any] | None]:
         """A context that gives the baseline as a callable to time, or None if there is none worth timing."""
         if isinstance(self._program, ModuleProgram) and (source := self._program.source):
-            with source.held_to(self._threads):
+            with source.with_threads(self._threads):
                 yield source
         elif isinstance(self._program, FunctionProgram):
             yield self._program.original

@@ -109,16 +109,18 @@ class Variant:
     code: _Code = field(default_factory=_Code, repr=False)
 
     def run(
-        self, arrays: Sequence[Array], on_fallback: Callable[[Fallback], None] = lambda _: None, turn: int = 0
+        self, arrays: Sequence[Array], on_fallback: Callable[[Fallback], None] = lambda _: None, call_index: int = 0
     ) -> list[Array]:
         """Runs the program under the plan. If the guard stops the call, it runs again at the program's own precision.
 
-        `on_fallback` is called if the guard fires, even where the call goes on. `turn` is the call's index, which
+        `on_fallback` is called if the guard fires, even where the call goes on. `call_index` is the call's index, which
         varies the random numbers of stochastic rounding.
         """
         received: list[Signals] = []
         try:
-            results = (self.code.planned or self.compile()).executable(arrays, received.append, turn, False, self.sizes)
+            results = (self.code.planned or self.compile()).executable(
+                arrays, received.append, call_index, False, self.sizes
+            )
         except GuardAlarm as alarm:
             on_fallback(Fallback(functools.partial(self._cause, received[0], str(alarm))))
         else:

@@ -1,8 +1,9 @@
 """Exports a compiled program as an executable, a shared library, an object file or LLVM IR. None needs Python.
 
-`Tuned.export` is the caller. `offer` selects the graphs to include, `interface` generates the C header, `linking` runs
-the C compiler, and `c/` holds the executable's `main`. Two other kinds of export live here too: `core` writes an
-integer-only program for a microcontroller, and `preload` builds the library that intercepts a program's BLAS calls.
+`Tuned.export` is the caller. The module `contents` selects the graphs to include, `interface` generates the C header,
+`linking` runs the C compiler, and `c/` holds the executable's `main`. Two other kinds of export live here too: `core`
+writes an integer-only program for a microcontroller, and `preload` builds the library that intercepts a program's BLAS
+calls.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from motune.backends.cpu import Target
-from motune.backends.cpu.exported import Offer
+from motune.backends.cpu.exported import ExportContents
 from motune.backends.cpu.standalone import Standalone
 from motune.errors import ArgumentError
 from motune.export.core import export_core
@@ -25,14 +26,14 @@ KINDS = ("exe", "lib", "obj", "llvm", CORE)
 
 def export(
     name: str,
-    offer: Offer,
+    contents: ExportContents,
     path: Path,
     kind: str,
     target: Target,
     threads: int | None,
     notes: Sequence[str] = (),
 ) -> Path:
-    """Compiles the graphs in `offer`, and writes them to `path`, with a C header beside it for every kind but `exe`.
+    """Compiles the graphs in `contents`, and writes them to `path`, with a C header beside it for every kind but `exe`.
 
     `name` is the program's name. `threads` is the default thread count, or None for one per core. `notes` are warnings
     for the header and the executable's help text. A failure leaves any earlier file intact.
@@ -40,8 +41,8 @@ def export(
     if kind not in KINDS:
         raise ArgumentError(f"there is no kind of export {kind!r}; choose from {', '.join(KINDS)}")
     stem = path.stem.removeprefix("lib") if path.suffix == ".so" else path.stem
-    interface = Interface(name, "program" if kind == "exe" else stem, offer, target, threads, notes)
-    program = Standalone(offer, target.isa, threads, interface.symbols).image
+    interface = Interface(name, "program" if kind == "exe" else stem, contents, target, threads, notes)
+    program = Standalone(contents, target.isa, threads, interface.symbols).image
     with replacing_with_header(path) as (built, header):
         header.write_text(interface.render("program.h"), "ascii")
         with built.open("wb") as file:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from motune.backends.cpu import Target
-from motune.backends.cpu.exported import Offer, Status, Symbols
+from motune.backends.cpu.exported import ExportContents, Status, Symbols
 from motune.ir.graph import Graph
 from motune.ir.ops import Input
 from motune.ir.sizes import assuming, substituted
@@ -56,7 +56,7 @@ class Interface:
     #: The text from which the prefix of the C names is made.
     stem: str
     #: The compiled graphs, and which run function uses each.
-    offer: Offer
+    contents: ExportContents
     target: Target
     #: The default thread count. None means one for each core.
     threads: int | None
@@ -71,17 +71,17 @@ class Interface:
     def symbols(self) -> Symbols:
         """The C names of all the functions. The fixed-shape runs are `PREFIX_run`, `PREFIX_run_2` and so on."""
         prefix = self.prefix
-        runs = [f"{prefix}_run", *(f"{prefix}_run_{number}" for number in range(2, len(self.offer.calls) + 1))]
+        runs = [f"{prefix}_run", *(f"{prefix}_run_{number}" for number in range(2, len(self.contents.calls) + 1))]
         fields: list[Any] = [*(f"{prefix}_{name}" for name in _FUNCTIONS), runs]
         return Symbols(*fields)
 
     def render(self, template: str) -> str:
         """Returns the text of "program.h" or "signatures.c" for this export."""
-        fixed = (parameters_of(call.tries[0], call.sizes) for call in self.offer.calls)
+        fixed = (parameters_of(call.chain[0], call.sizes) for call in self.contents.calls)
         signatures = dict(zip(self.symbols.runs, fixed, strict=True))
-        sized = parameters_of(self.offer.gates[-1].tries[0]) if self.offer.gates else []
+        sized = parameters_of(self.contents.sized[-1].chain[0]) if self.contents.sized else []
         integers = {
-            f"int{number}_{_identifier(name)}".rstrip("_"): name for number, name in enumerate(self.offer.integers)
+            f"int{number}_{_identifier(name)}".rstrip("_"): name for number, name in enumerate(self.contents.integers)
         }
         return render(template, it=self, signatures=signatures, sized=sized, integers=integers, statuses=Status)
 

@@ -46,7 +46,7 @@ def _power(z: Value, w: Value) -> Value:
     known = w.array
     if known is not None and not known.ndim and known == np.round(known.real) and abs(known) < _MAX_WHOLE_POWER:
         return integer_power(z if known.real >= 0 else 1 / z, int(abs(known)))
-    at_zero = where(w.apply("equal", 0), 1, where(w.real > 0, w.alike(0), math.nan))
+    at_zero = where(w.apply("equal", 0), 1, where(w.real > 0, w.coerce(0), math.nan))
     return where(z.apply("equal", 0), at_zero, _exp(w * _log(z)))
 
 

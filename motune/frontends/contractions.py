@@ -1,6 +1,6 @@
 """Lowers `einsum` to matrix products, for the front ends that have it.
 
-`parsed` reads the subscripts, `factors_of` pairs each operand with its *labels* (a letter for each axis), and
+`parse_subscripts` reads the subscripts, `factors_of` pairs each operand with its *labels* (a letter for each axis), and
 `multiplied` contracts those factors two at a time in a cheap order. Each matrix product becomes a *site*, whose
 precision motune tunes. The front end supplies the site's *key*, which identifies it across captures of the program.
 """
@@ -146,7 +146,7 @@ def multiplied(factors: Sequence[Factor], result: str, site_key: SiteKey) -> tup
     return factors[0], groups
 
 
-def parsed(subscripts: str, shapes: Sequence[Shape]) -> tuple[list[str], str]:
+def parse_subscripts(subscripts: str, shapes: Sequence[Shape]) -> tuple[list[str], str]:
     """Parses einsum subscripts into the labels of each operand and those of the result.
 
     An ellipsis is replaced by unused letters. Raises `ValueError` if the subscripts do not fit the shapes.

@@ -40,7 +40,7 @@ def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
 def integer_power(x: Value, count: int) -> Value:
     """Builds `x ** count` by repeated squaring, for a count of at least 0."""
     if count <= 1:
-        return x if count else x.alike(1).broadcast(x.shape)
+        return x if count else x.coerce(1).broadcast(x.shape)
     half = integer_power(x, count // 2)
     return half * half * x if count % 2 else half * half
 
@@ -133,7 +133,7 @@ def concatenate(parts: Sequence[Value], axis: int) -> Value:
     fits = all(other == lead for other in others)
     require(fits, f"{', '.join(str(x.op.type) for x in parts)} do not line up to join along axis {axis}")
     *starts, extent = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
-    whole = first.alike(0).broadcast(replaced(first.shape, axis, extent))
+    whole = first.coerce(0).broadcast(replaced(first.shape, axis, extent))
     for start, part in zip(starts, parts, strict=True):
         whole = whole.updated(replaced((0,) * first.rank, axis, start), part)
     return whole
@@ -160,7 +160,7 @@ def completed(shape: Sequence[int], type: TensorType) -> Shape:
 def pad(x: Value, before: Sequence[int], after: Sequence[int], fill: Operand) -> Value:
     """Pads each axis with `before` and `after` copies of the constant `fill`."""
     shape = tuple(map(sum, zip(before, x.shape, after, strict=True)))
-    return x if shape == x.shape else x.alike(fill).broadcast(shape).updated(before, x)
+    return x if shape == x.shape else x.coerce(fill).broadcast(shape).updated(before, x)
 
 
 def pad_with_copies(x: Value, axis: int, before: int, after: int, mode: str) -> Value:

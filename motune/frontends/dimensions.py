@@ -185,7 +185,7 @@ class Pattern:
             found.setdefault(each, f"{asker} {each}{self._legend(each.size)}")
         return found
 
-    def objections(self, numbers: Sequence[int]) -> list[str]:
+    def mismatches(self, numbers: Sequence[int]) -> list[str]:
         """Returns a message for each requirement that a call's dimensions break."""
         values = dict(zip(self.variables, numbers, strict=True))
         places = dict(zip(self.variables, self.dimensions, strict=True))

@@ -13,7 +13,7 @@ from typing import Any, Protocol, Self
 
 from motune.frontends.dimensions import Declaration, Extents
 from motune.ir.graph import Graph
-from motune.ir.interpreter import interpret_apart
+from motune.ir.interpreter import interpret_to_copies
 from motune.ir.sizes import NO_SIZES, Sizes
 from motune.ir.types import Array
 
@@ -103,4 +103,4 @@ class Program(Protocol):
 
     def reference(self, capture: Capture, call: Call) -> list[Array]:
         """Returns the original program's values for `capture.graph.outputs`. The call's arrays stay unchanged."""
-        return interpret_apart(capture.graph, call.arrays)
+        return interpret_to_copies(capture.graph, call.arrays)

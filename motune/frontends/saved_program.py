@@ -51,7 +51,7 @@ class SavedProgram(Program):
         """Whether some trace accepts the call."""
         return call.signature in self.traces or not all(self._objections_by_pattern(call).values())
 
-    def objections(self, call: Call) -> list[str]:
+    def mismatches(self, call: Call) -> list[str]:
         """Returns why the closest trace with named sizes rejects the call, or [] if none is of the call's family."""
         return min(reversed(self._objections_by_pattern(call).values()), key=len, default=[])
 
@@ -63,12 +63,12 @@ class SavedProgram(Program):
             if values := pattern.match(numbers):
                 return trace.at(values)
         got = Outline.of(self.parameters, call).describe(self.parameters)
-        raise self.refusal(": ".join([f"and got {got}", *self.objections(call)[:1]]))
+        raise self.refusal(": ".join([f"and got {got}", *self.mismatches(call)[:1]]))
 
     def _objections_by_pattern(self, call: Call) -> dict[Pattern, list[str]]:
         """Returns, for each pattern of the call's family, the reasons why the call does not fit it, if any."""
         family, numbers = split_signature(call.signature)
-        return {pattern: pattern.objections(numbers) for pattern in self._sized.get(family, ())}
+        return {pattern: pattern.mismatches(numbers) for pattern in self._sized.get(family, ())}
 
     def capture_sized(self, call: Call, sizes: Extents) -> None:
         """Returns None, since there is no source to trace with other named sizes."""

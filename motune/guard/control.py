@@ -84,7 +84,7 @@ class ControlErrors:
         instruments, (x, *quantities) = self.instruments, op.operands
         gain, slack, gap = map(instruments.expression, quantities)
         relative = self.relative.get(x.operands[0], ZERO) if x.operands else ZERO
-        noise = instruments.read(relative, after=[op]).apply("sqrt") if relative else gap.alike(0)
+        noise = instruments.read(relative, after=[op]).apply("sqrt") if relative else gap.coerce(0)
         chance = flip_curve(gap / noise).where(gap > 0, 1).where(~gap.is_nan, 1)
         ties.append(tie := Tie(op, relative or UNIT, instruments.source(), instruments.measure(chance, after=op)))
         moved = instruments.product(tie.source, instruments.measure(chance * slack.apply("sqrt"), after=op))

@@ -17,7 +17,7 @@ class Expression(Value):
     """A `Value` that casts the other operand to its own dtype, and adds no op for `+ 0` or `* 1`."""
 
     @np.errstate(over="ignore")
-    def alike(self, other: Value | float) -> Self:
+    def coerce(self, other: Value | float) -> Self:
         """Returns `other`, a value or a Python number, as an expression of this one's dtype."""
         op = other.op if isinstance(other, Value) else self.builder.constant(np.array(other).astype(self.dtype))
         return type(self)(self.builder, op).cast(self.dtype)

@@ -55,7 +55,7 @@ class Observation:
     #: By product id, the root mean square and the relative error of each lowered product.
     products: Mapping[str, tuple[float, float]]
     #: The ids of the products that affect an output or a decision. All those inside loops and branches count.
-    heard: frozenset[str]
+    effective_products: frozenset[str]
     #: By product id, how much its relative error is magnified: the root sum of squares of the outputs' relative errors,
     #: over its own. Products inside loops and branches have no entry.
     gains: Mapping[str, float]

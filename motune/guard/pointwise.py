@@ -129,7 +129,7 @@ class PointwiseErrors:
             # The largest entry loses its error, unless errors are so large that another entry may take its place.
             for error, slope in tangents[0].items():
                 square = self._instruments.product(error.variance, error.variance)
-                yield error, result.alike(slope).where(result < 0, 0)
+                yield error, result.coerce(slope).where(result < 0, 0)
                 yield Error(error.op, self._instruments.product(square, square)), slope
             return
         for number, (tangent, slope) in enumerate(zip(tangents, self._slopes(op), strict=True)):
@@ -157,7 +157,7 @@ class PointwiseErrors:
                 return (abs(result).apply("maximum", 1) if op.operands[0].type.dtype.kind in "iu" else 1,)
             case Select(), (_, x, y):
                 condition, first, second = operands
-                chosen = result.alike(1).where(condition, 0)
+                chosen = result.coerce(1).where(condition, 0)
                 # A filler such as −∞ is there to drop out later, so it does not dilute the other entries' errors.
                 return first - second, 1 if y else chosen, 1 if x else 1 - chosen
             case Elementwise("multiply"), (x, y):

@@ -14,7 +14,7 @@ from motune.guard.expressions import Expression, Operand
 
 def _selection_slopes(is_first: Expression, result: Expression) -> tuple[Operand, ...]:
     """Returns the slopes of an op that picks one of two operands: 1 for the chosen one, and 0 for the other."""
-    first = result.alike(1).where(is_first, 0)
+    first = result.coerce(1).where(is_first, 0)
     return first, 1 - first
 
 
@@ -31,9 +31,9 @@ SLOPES: dict[str, Callable[..., tuple[Operand, ...]]] = {
     "floor_divide": lambda r, x, y: (1 / y, -r / y),
     "remainder": lambda r, x, y: (1, (r - x) / y),
     "negative": lambda r, x: (-1,),
-    "absolute": lambda r, x: (x.alike(1).apply("copysign", x),),
+    "absolute": lambda r, x: (x.coerce(1).apply("copysign", x),),
     "sign": lambda r, x: (0,),
-    "copysign": lambda r, x, y: (x.alike(1).apply("copysign", x * y), 0),
+    "copysign": lambda r, x, y: (x.coerce(1).apply("copysign", x * y), 0),
     "maximum": lambda r, x, y: _selection_slopes(x > y, r),
     "minimum": lambda r, x, y: _selection_slopes(x < y, r),
     **dict.fromkeys(["rint", "floor", "ceil", "trunc", "sin", "cos"], lambda r, x: (1,)),

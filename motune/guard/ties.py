@@ -116,7 +116,7 @@ def sorted_gaps(call: HostCall, x: Expression) -> Expression | None:
     sort = HostCall("numpy.sort", json.dumps([[{"operand": 0}, axis], {}]), (type,))
     (ordered,), indices = x.results(sort), range(type.shape[axis])
     gaps = ordered.sliced(axis, indices[1:]) - ordered.sliced(axis, indices[:-1])
-    far = x.alike(math.inf).broadcast(x.shape)
+    far = x.coerce(math.inf).broadcast(x.shape)
     starts = (replaced((0,) * type.rank, x.axis(axis), start) for start in (0, 1))
     above, below = (far.updated(start, gaps.where(gaps > 0, math.inf)) for start in starts)
     return above.apply("minimum", below)

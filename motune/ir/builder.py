@@ -76,7 +76,7 @@ class GraphBuilder(Builder):
 
 def _binary_method(name: str, is_reflected: bool = False) -> Callable[[V, Operand], V]:
     """Returns a method such as `__add__` or `__radd__` that applies the named elementwise function."""
-    return lambda x, other: x.alike(other).apply(name, x) if is_reflected else x.apply(name, other)
+    return lambda x, other: x.coerce(other).apply(name, x) if is_reflected else x.apply(name, other)
 
 
 # `Value` is not frozen only because that would double the time to construct one, and a trace makes several per op.
@@ -100,9 +100,9 @@ class Value:
 
     def apply(self, function: str, *others: Operand) -> Self:
         """Appends the elementwise function with this name, such as "exp", with this value as its first operand."""
-        return self.then(Elementwise(function), *map(self.alike, others))
+        return self.then(Elementwise(function), *map(self.coerce, others))
 
-    def alike(self, other: Operand) -> Self:
+    def coerce(self, other: Operand) -> Self:
         """Converts another operand to this value's class and builder. A number becomes a scalar of this dtype."""
         op = other.op if isinstance(other, Value) else self.builder.scalar(other, self.dtype)
         return type(self)(self.builder, op)
@@ -128,11 +128,11 @@ class Value:
 
     @property
     def imag(self) -> Self:
-        return self.then(IMAGINARY) if self.dtype.kind == "c" else self.alike(0).broadcast(self.shape)
+        return self.then(IMAGINARY) if self.dtype.kind == "c" else self.coerce(0).broadcast(self.shape)
 
     def plus_i(self, imaginary: Operand) -> Self:
         """Returns the complex value `self + 1j * imaginary`."""
-        return self.then(Complex(), self.alike(imaginary))
+        return self.then(Complex(), self.coerce(imaginary))
 
     def conj(self) -> Self:
         return self.real.plus_i(-self.imag) if self.dtype.kind == "c" else self
@@ -231,7 +231,7 @@ Operand = Value | float
 def where(condition: V, x: Operand, y: Operand) -> V:
     """As `np.where`. One of the two choices may be a Python number."""
     like = next(each for each in (x, y) if isinstance(each, Value))
-    return condition.then(Select(), like.alike(x), like.alike(y))
+    return condition.then(Select(), like.coerce(x), like.coerce(y))
 
 
 def all_of(conditions: Iterable[V]) -> V:

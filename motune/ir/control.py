@@ -88,10 +88,10 @@ class Control(Bundled):
         raise IRError(f"only the interpreter can evaluate a `{self.mnemonic}`; call it on the whole graph")
 
     @abstractmethod
-    def run(self, operands: Sequence[Array], run_region: RunRegion, most_turns: int | None) -> list[Array]:
+    def run(self, operands: Sequence[Array], run_region: RunRegion, max_iterations: int | None) -> list[Array]:
         """Executes the operator for the interpreter, and returns the final carried values.
 
-        A loop stops after at most `most_turns` iterations, unless that is None.
+        A loop stops after at most `max_iterations` iterations, unless that is None.
         """
 
 
@@ -105,7 +105,7 @@ class If(Control):
     then: Graph
     otherwise: Graph
 
-    def run(self, operands: Sequence[Array], run_region: RunRegion, most_turns: int | None) -> list[Array]:
+    def run(self, operands: Sequence[Array], run_region: RunRegion, max_iterations: int | None) -> list[Array]:
         return run_region(self.then if operands[0] else self.otherwise, operands[1:], 0)
 
 
@@ -122,10 +122,10 @@ class Loop(Control):
     #: loop monitors the value in its stopping test, or `CAPPED` if it only has a limit on iterations.
     watch: str = ""
 
-    def run(self, operands: Sequence[Array], run_region: RunRegion, most_turns: int | None) -> list[Array]:
+    def run(self, operands: Sequence[Array], run_region: RunRegion, max_iterations: int | None) -> list[Array]:
         first, *values = operands
         iterations = itertools.count() if first.dtype == BOOL and first else range(int(first))
-        for iteration in itertools.islice(iterations, most_turns):
+        for iteration in itertools.islice(iterations, max_iterations):
             continues, *values[: self.carried] = run_region(self.body, values, iteration)
             if not continues:
                 break

@@ -16,7 +16,7 @@ import numpy as np
 from motune.errors import CheckError, IRError
 from motune.ir.control import Control, broken_condition
 from motune.ir.graph import Graph, Op
-from motune.ir.limits import require_room
+from motune.ir.limits import require_memory
 from motune.ir.ops import Constant, Overwrite, View
 from motune.ir.sizes import is_symbolic, substituted
 from motune.ir.types import Array
@@ -24,7 +24,7 @@ from motune.ir.types import Array
 #: A callback that computes one op from the values of its operands.
 Evaluate = Callable[[Op, Sequence[Array]], Array]
 
-#: How many op evaluations `rationed` allows beyond one for each op: about a second of interpreter overhead.
+#: How many op evaluations `with_op_limit` allows beyond one for each op: about a second of interpreter overhead.
 _EXTRA_OP_BUDGET = 20_000
 _MEMORY_ADVICE = "work on smaller parts of the data"
 
@@ -45,10 +45,10 @@ def evaluate_leniently(op: Op, operands: Sequence[Array]) -> Array:
 
 
 class TooLongError(Exception):
-    """A run has evaluated more ops than `rationed` allows."""
+    """A run has evaluated more ops than `with_op_limit` allows."""
 
 
-def rationed(graph: Graph, evaluate: Evaluate = evaluate_op) -> Evaluate:
+def with_op_limit(graph: Graph, evaluate: Evaluate = evaluate_op) -> Evaluate:
     """Wraps `evaluate` so that it raises `TooLongError` after a fixed budget of ops.
 
     Use it for a graph whose loops may take far too long in the interpreter, or never end.
@@ -65,19 +65,19 @@ def rationed(graph: Graph, evaluate: Evaluate = evaluate_op) -> Evaluate:
 
 
 def interpret(
-    graph: Graph, inputs: Sequence[Array], evaluate: Evaluate = evaluate_op, most_turns: int | None = None
+    graph: Graph, inputs: Sequence[Array], evaluate: Evaluate = evaluate_op, max_iterations: int | None = None
 ) -> list[Array]:
     """Runs the graph, and returns the values of `graph.outputs`.
 
     The inputs stay unchanged, and an output may be a view of one. `evaluate` computes each op, so a caller can observe
     or replace values. A value is freed after its last use. Only the first of a chain of overwrites copies its base and
-    goes through `evaluate`; the rest change that copy in place. `most_turns` limits the iterations of each loop.
+    goes through `evaluate`; the rest change that copy in place. `max_iterations` limits the iterations of each loop.
     """
     if graph.sizes:
         raise IRError(f"{graph.name} has named sizes, which the interpreter needs values for; fix them with Graph.at")
     _require_room(graph, (op for op in graph.ops if not isinstance(op.operator, View | Constant)))
     with np.errstate(all="ignore"):
-        return _Frame(evaluate, most_turns, {}).run(graph, inputs)
+        return _Frame(evaluate, max_iterations, {}).run(graph, inputs)
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class _Frame:
     """The state for running one graph or loop body: the caller's options, and the current loop indices."""
 
     evaluate: Evaluate
-    most_turns: int | None
+    max_iterations: int | None
     #: The current iteration of each enclosing loop, by the name of its index.
     indices: Mapping[str, int]
 
@@ -130,7 +130,7 @@ class _Frame:
     def _value(self, op: Op, operands: Sequence[Array]) -> Array:
         """Computes one op. Loops, branches and ops that mention a loop index do not go through `evaluate`."""
         if isinstance(op.operator, Control):
-            return cast(Array, op.operator.run(operands, self._run_region, self.most_turns))
+            return cast(Array, op.operator.run(operands, self._run_region, self.max_iterations))
         if self.indices and is_symbolic(op.operator):
             return substituted(op.operator, self.indices).evaluate(*operands)
         return self.evaluate(op, operands)
@@ -143,7 +143,7 @@ class _Frame:
         return replace(self, indices=indices).run(region, inputs)
 
 
-def interpret_apart(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+def interpret_to_copies(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
     """Runs the graph, and returns copies of its outputs, so that none aliases an input or a constant."""
     require_room_for_outputs(graph)
     return [np.array(output) for output in interpret(graph, inputs)]
@@ -157,7 +157,7 @@ def require_room_for_outputs(graph: Graph) -> None:
 def _require_room(graph: Graph, ops: Iterable[Op]) -> None:
     """Raises `IRError` if the largest of these values cannot fit in memory."""
     if largest := max(ops, key=lambda op: op.type.nbytes, default=None):
-        require_room(largest.type.nbytes, f"{largest.location or graph.name}: {largest.type}", _MEMORY_ADVICE)
+        require_memory(largest.type.nbytes, f"{largest.location or graph.name}: {largest.type}", _MEMORY_ADVICE)
 
 
 def _is_reusable(base: Array, others: set[Op], values: Mapping[Op, Array]) -> bool:

@@ -44,16 +44,16 @@ def require_operands(count: int) -> None:
         raise IRError(f"an operator takes at most {MAX_OPERANDS:,} arrays, and this one has {count:,}; split the call")
 
 
-def require_room(nbytes: int, what: str, way_out: str) -> None:
-    """Raises `IRError` if `nbytes` exceeds `MEMORY`. `what` names the data, and `way_out` advises the user."""
+def require_memory(nbytes: int, what: str, advice: str) -> None:
+    """Raises `IRError` if `nbytes` exceeds `MEMORY`. `what` names the data, and `advice` advises the user."""
     if nbytes > MEMORY:
-        raise IRError(f"{what} takes {_gibibytes(nbytes)}, and this process may use {_gibibytes(MEMORY)}; {way_out}")
+        raise IRError(f"{what} takes {_gibibytes(nbytes)}, and this process may use {_gibibytes(MEMORY)}; {advice}")
 
 
-def require_small_file(path: Path, way_out: str) -> None:
-    """Raises `ArgumentError` if the file exceeds `MAX_FILE_BYTES`. `way_out` advises the user."""
+def require_small_file(path: Path, advice: str) -> None:
+    """Raises `ArgumentError` if the file exceeds `MAX_FILE_BYTES`. `advice` advises the user."""
     if (size := path.stat().st_size) > MAX_FILE_BYTES:
-        raise ArgumentError(f"{path} has {_gibibytes(size)}, and the limit is {_gibibytes(MAX_FILE_BYTES)}; {way_out}")
+        raise ArgumentError(f"{path} has {_gibibytes(size)}, and the limit is {_gibibytes(MAX_FILE_BYTES)}; {advice}")
 
 
 def _gibibytes(count: int) -> str:

@@ -28,7 +28,7 @@ from motune.search.measured import MeasuredEvaluator
 from motune.search.metrics import Sample
 from motune.search.parallel import ParallelVerifier
 from motune.search.state import Search, Trial
-from motune.search.unread import hold_unread
+from motune.search.unread import limit_unread_sites
 
 #: Timing the chosen plan, calibrating its guard and compiling it take about as long as verifying it this many times.
 _CLOSING_RUNS = 4
@@ -111,11 +111,11 @@ class _GraphAttempt(Attempt[Sample, MeasuredEvaluator]):
     def adjusted(self, best: Trial) -> tuple[Trial, dict[int, str]]:
         """Returns the best trial after two final changes, and what was assumed about each decision.
 
-        Sites that the metric may not read are held back (`hold_unread`). Then, if the search ran to its end, precision
-        schedules for loops and iterative refinement for solves are tried (`Corrections`).
+        Sites that the metric may not read are held back (`limit_unread_sites`). Then, if the search ran to its end,
+        precision schedules for loops and iterative refinement for solves are tried (`Corrections`).
         """
         is_finished = self.ending is Ending.FINISHED
-        chosen, assumptions = hold_unread(self.search, self.evaluator, best, may_probe=is_finished)
+        chosen, assumptions = limit_unread_sites(self.search, self.evaluator, best, may_probe=is_finished)
         if is_finished and self.context.target.takes_control and not self.integer_only:
             corrections = Corrections(self.search, self.evaluator, self.context, dict(self.goal.pin))
             chosen = corrections.improve(chosen, self.graph, self.samples)
@@ -144,9 +144,9 @@ class _GraphAttempt(Attempt[Sample, MeasuredEvaluator]):
         return self.integer_only or super().is_exempt(trial)
 
     @property
-    def safest(self) -> str:
+    def most_accurate_phrase(self) -> str:
         """The most accurate setting, described for an error message."""
-        return "with the widest integers on offer" if self.integer_only else super().safest
+        return "with the widest integers on offer" if self.integer_only else super().most_accurate_phrase
 
     def failure(self) -> str:
         """Returns the message for when even the most accurate setting fails one of the program's checks."""

@@ -54,7 +54,7 @@ class Calibrator(Pass):
         findings, metric = context.findings, context.metric
         if not (findings and self.budget):
             return Allowance(Tolerance(), 1.0, {})
-        return Allowance(metric.tolerance(self.budget), findings.room(self.budget), findings.assumed)
+        return Allowance(metric.tolerance(self.budget), findings.headroom(self.budget), findings.assumed)
 
 
 def _evidence(
@@ -63,10 +63,10 @@ def _evidence(
     """Runs each sample under the plan, and yields its predicted and real errors. One that fails a check is skipped."""
     for graph in dict(samples):
         candidate, metric = Candidate(graph, plan, context, as_guard=True), context.metric
-        for turn, sample in enumerate(sample for each, sample in samples if each is graph):
+        for call_index, sample in enumerate(sample for each, sample in samples if each is graph):
             # Levels that the user gave, and that no search has verified, can make the program fail a check.
             with contextlib.suppress(CheckError):
-                outputs, observation = candidate.run(sample.arrays, turn, tolerance)
+                outputs, observation = candidate.run(sample.arrays, call_index, tolerance)
                 assert observation
                 relative = [*map(relative_error, sample.reference, outputs)]
                 scores = [] if tolerance.floats is None else metric.scores(sample, outputs)

@@ -45,7 +45,7 @@ def keys_to_split(found: Iterable[Site]) -> list[str]:
     return [key for key, is_small in kinds if is_small and (key, False) in kinds]
 
 
-def with_twins(pins: tuple[tuple[int, str], ...], found: Sequence[Site]) -> tuple[tuple[int, str], ...]:
+def pins_for_split_sites(pins: tuple[tuple[int, str], ...], found: Sequence[Site]) -> tuple[tuple[int, str], ...]:
     """Extends the user's pins, which are (site id, level) pairs, to both halves of each split site.
 
     A half that has a pin of its own keeps it.

@@ -253,7 +253,7 @@ class _Staging:
         gained = (progress.peak / (progress.tolerance + abs(progress.latest))).apply("log").apply("maximum", 1)
         turns_per_e = where(gained.is_nan, 1, progress.turns / gained).apply("maximum", 1)
         share = progress.tolerance / (progress.tolerance + abs(progress.previous))
-        slack = where(share.is_nan, 1, share * share) * step if x.dtype.kind == "f" else step.alike(1)
+        slack = where(share.is_nan, 1, share * share) * step if x.dtype.kind == "f" else step.coerce(1)
         # After a change of stage, the iterations differ from those of the program at its own precision.
         is_on_track = (progress.stage < 1) & ("data" not in origins)
         gap = where(is_on_track, progress.nearest / (progress.peak + progress.tolerance), 0)
@@ -267,7 +267,7 @@ def _updated_progress(progress: _Progress, is_tested: Value, excess: Value, tole
     progresses = rises | (is_finite & (excess < progress.best - abs(progress.best) * _LEAST_GAIN))
     is_repeat = excess.apply("equal", progress.latest)
     wasted = where(
-        is_finite, where(is_repeat, excess.alike(_REPEAT_WEIGHT), 1), is_tested.cast(_FLOAT) * _NOT_FINITE_WEIGHT
+        is_finite, where(is_repeat, excess.coerce(_REPEAT_WEIGHT), 1), is_tested.cast(_FLOAT) * _NOT_FINITE_WEIGHT
     )
     is_new = is_tested & ~is_repeat
     return progress._replace(

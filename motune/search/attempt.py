@@ -111,7 +111,7 @@ class Attempt(ABC, Generic[S, E]):
         return {}
 
     @property
-    def safest(self) -> str:
+    def most_accurate_phrase(self) -> str:
         """A phrase for the most accurate setting, for use in error messages."""
         return "with the pinned levels" if self.goal.pin else "at full precision"
 
@@ -211,7 +211,7 @@ class Attempt(ABC, Generic[S, E]):
 
     def _budget_error(self, floor: Trial) -> BudgetError:
         """Builds the error for a budget that is invalid, or that even the most accurate trial, `floor`, misses."""
-        budget, metric, state = self.search.budget, self.evaluator.metric.name, self.safest
+        budget, metric, state = self.search.budget, self.evaluator.metric.name, self.most_accurate_phrase
         error = max(floor.errors.worst, self.held_out_errors(floor.setting).worst)
         problem = f"no plan for {self.name} meets a budget of {budget:g}"
         if not budget >= 0:

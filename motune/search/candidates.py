@@ -37,15 +37,20 @@ class Candidate:
             plan = replace(plan, guard=Guard() if context.guarded else None)
         self.executable, self._observed = context.compile(graph, plan, **options)
 
-    def run(self, inputs: Sequence[Array], turn: int, tolerance: Tolerance) -> tuple[list[Array], Observation | None]:
+    def run(
+        self, inputs: Sequence[Array], call_index: int, tolerance: Tolerance
+    ) -> tuple[list[Array], Observation | None]:
         """Runs one call, and returns the graph's outputs and the observation. The inputs stay unchanged.
 
-        The outputs are the results and then the mutated arguments. `turn` is the call's number, on which stochastic
-        rounding depends. `tolerance` is the error budget in the guard's terms.
+        The outputs are the results and then the mutated arguments. `call_index` is the call's number, on which
+        stochastic rounding depends. `tolerance` is the error budget in the guard's terms.
         """
         graph, received = self.executable.graph, list[Signals]()
         arrays = scratch_inputs(graph, inputs)
-        outputs = [*self.executable(arrays, received.append, turn, always=True), *written_arguments(graph, arrays)]
+        outputs = [
+            *self.executable(arrays, received.append, call_index, always=True),
+            *written_arguments(graph, arrays),
+        ]
         return outputs, self._observed.read(received[0].cells, tolerance) if self._observed else None
 
 

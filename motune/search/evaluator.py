@@ -82,7 +82,7 @@ class Errors:
     #: Whether the program stopped at one of its own run-time checks. Every entry is then infinite.
     failed_check: bool = False
     #: The share of flipped outcomes that is predicted from how near the ties were, even if no sample had a flip.
-    foretold: float = 0.0
+    predicted_flips: float = 0.0
     #: The share of calls that the guard is expected to send back to full precision.
     fallbacks: float = 0.0
     #: Each output's worst relative error under `top1`, which limits the other outputs by the first one's.
@@ -91,7 +91,7 @@ class Errors:
     @property
     def expected(self) -> float:
         """The worst measured error, or the predicted share of flips if that is larger."""
-        return max(self.worst, self.foretold)
+        return max(self.worst, self.predicted_flips)
 
     @property
     def worst(self) -> float:

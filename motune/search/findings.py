@@ -68,7 +68,7 @@ class Findings:
         """The chosen plan's error. If none was measured, it is the assumed one, so it is not 0 for lack of evidence."""
         return self.chosen.errors.expected or max(self.assumed.values(), default=0.0)
 
-    def room(self, budget: float) -> float:
+    def headroom(self, budget: float) -> float:
         """The factor by which the chosen plan's rounding errors could grow within the budget."""
         error = max(self.error, self.holdout_error or 0)
         return float((budget / error) ** (self.chosen.errors.power / 2)) if error > 0 else math.inf

@@ -317,7 +317,9 @@ class MeasuredEvaluator:
         errors = Errors(tuple(map(metric.pool, columns)), tuple(map(bound, columns)), metric.power)
         if any(setting):
             relative = tuple(max(score.relative or 0 for score in column) for column in columns)
-            errors = replace(errors, foretold=max(map(metric.foretold, columns), default=0), relative=relative)
+            errors = replace(
+                errors, predicted_flips=max(map(metric.predicted_flips, columns), default=0), relative=relative
+            )
         return self._with_ties(errors, observations, setting) if self._tie_feeders else errors
 
     def pooled_bounds(self, setting: Setting) -> list[float]:
@@ -344,7 +346,7 @@ class MeasuredEvaluator:
         fallbacks = min(1.0, density * REACH)
         bound = max(flips, self._budget * (fallbacks / MOST_FALLBACKS) ** (2 / errors.power) if fallbacks else 0)
         errors = replace(errors, measured=(*errors.measured, 0.0), bounds=(*errors.bounds, bound))
-        return replace(errors, foretold=max(errors.foretold, flips), fallbacks=fallbacks)
+        return replace(errors, predicted_flips=max(errors.predicted_flips, flips), fallbacks=fallbacks)
 
     def _scores(
         self, samples: Sequence[Sample], question: Question

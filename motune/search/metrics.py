@@ -101,7 +101,7 @@ class Metric(ABC):
         """Translates a budget into the terms of the guard, the run-time check that predicts each call's error."""
         return Tolerance(others=budget)
 
-    def foretold(self, scores: Sequence[Score]) -> float:
+    def predicted_flips(self, scores: Sequence[Score]) -> float:
         """Predicts the share of rows whose argmax flips, which few samples may not show. It is 0 except for `top1`."""
         return 0.0
 
@@ -269,7 +269,7 @@ class Top1(_AlongRows):
         move, gap = np.abs(after[open_rows] - before[open_rows]).mean(), np.median(before[open_rows])
         return Score(float(differs.mean()), differs.size, float(move), float(gap))
 
-    def foretold(self, scores: Sequence[Score]) -> float:
+    def predicted_flips(self, scores: Sequence[Score]) -> float:
         if not (scores := [score for score in scores if score.gap]):
             return 0.0
         move = sum(score.move * score.count for score in scores) / _rows(scores)
@@ -281,7 +281,7 @@ class Top1(_AlongRows):
     def bound(self, scores: Sequence[Score]) -> float:
         # Changed rows are rare events, so their number deviates by its square root.
         share = self.pool(scores)
-        return max(share + _DEVIATIONS * math.sqrt(share / _rows(scores)), self.foretold(scores))
+        return max(share + _DEVIATIONS * math.sqrt(share / _rows(scores)), self.predicted_flips(scores))
 
 
 class Custom(Metric):

@@ -97,11 +97,15 @@ class ParallelVerifier:
         # Once the search is stopped, an executor with no workers left must not hold up the checks that remain.
         return self.failure is None and time.monotonic() < self._context.deadline
 
-    def _submit(self, graph: Graph, sample: Sample, question: Question, turn: int, with_job: bool) -> Future[_Answer]:
-        """Submits one sample as call number `turn`. A worker scores it only if the metric is built in."""
+    def _submit(
+        self, graph: Graph, sample: Sample, question: Question, call_index: int, with_job: bool
+    ) -> Future[_Answer]:
+        """Submits one sample as call number `call_index`. A worker scores it only if the metric is built in."""
         metric = self._context.metric if isinstance(self._context.metric, BuiltIn) else None
         job, reference = self._job if with_job else None, list(sample.reference) if metric else []
-        task = Task(self._job_id, job, self._numbers[graph], question, turn, list(sample.arrays), metric, reference)
+        task = Task(
+            self._job_id, job, self._numbers[graph], question, call_index, list(sample.arrays), metric, reference
+        )
         try:
             return self._executor.submit(worker.perform, task)
         except Exception as error:

@@ -52,7 +52,7 @@ def rate_sites(
                 gains[key] = max(gain, gains.get(key, 0))
             del outputs
             lowered.update(keys[id] for id in observation.products)
-            active_here.update(keys[id] for id in observation.heard)
+            active_here.update(keys[id] for id in observation.effective_products)
             if lowered <= active | active_here:
                 break
         active |= active_here - never_picked(graph, samples, plan, active_here - active, context, checkpoint)

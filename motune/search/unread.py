@@ -18,7 +18,7 @@ _OVER_THE_FIRST = 2.0
 _MANY_DECISIONS = 128
 
 
-def hold_unread(
+def limit_unread_sites(
     search: Search, evaluator: ProgramEvaluator, chosen: Trial, may_probe: bool, is_opaque: bool = False
 ) -> tuple[Trial, dict[int, str]]:
     """Raises the unread sites of `chosen`. Returns the trial to keep, and by site a sentence on how it was limited.

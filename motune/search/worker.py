@@ -60,10 +60,10 @@ class Question:
     assumed: Mapping[int, float]
 
     def answer(
-        self, candidate: Candidate, arrays: Sequence[Array], turn: int
+        self, candidate: Candidate, arrays: Sequence[Array], call_index: int
     ) -> tuple[list[Array], Observation | None]:
         """Runs one call. Returns its outputs with the assumed error added, and the error model's observation."""
-        outputs, observation = candidate.run(arrays, turn, self.tolerance)
+        outputs, observation = candidate.run(arrays, call_index, self.tolerance)
         return with_noise(outputs, self.assumed), observation
 
 
@@ -78,7 +78,7 @@ class Task:
     graph: int
     question: Question
     #: The call's number, on which stochastic rounding depends.
-    turn: int
+    call_index: int
     arrays: Sequence[Array]
     #: The metric with which to score the outputs against `reference`. With None, the outputs themselves come back.
     metric: BuiltIn | None
@@ -113,7 +113,7 @@ def perform(task: Task) -> Result | Unprepared | CheckError:
         return Unprepared(_name())
     candidate = job.candidate(task.graph, task.question.plan)
     try:
-        outputs, observation = task.question.answer(candidate, task.arrays, task.turn)
+        outputs, observation = task.question.answer(candidate, task.arrays, task.call_index)
     except CheckError as error:
         return error
     if task.metric is None:

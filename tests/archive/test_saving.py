@@ -198,10 +198,10 @@ def test_an_export_takes_the_signatures_like_the_first_and_warns_of_another_cpu(
     other = "haswell" if Target.named(None).isa is not Target.named("haswell").isa else "x86-64"
     for program in (reloaded(tuned), tuned):
         program.export("solver")
-        name, offer, *rest = exports.pop()
+        name, contents, *rest = exports.pop()
         assert (name, rest) == ("layer", [Path("solver"), "exe", Target.named(None), None, []])
-        assert [parameters_of(x.tries[0], x.sizes)[0].type.shape for x in offer.calls] == [(16, 16), (5, 16)]
-        assert all("level=int16" in str(call.tries[0]) for call in offer.calls)
+        assert [parameters_of(x.chain[0], x.sizes)[0].type.shape for x in contents.calls] == [(16, 16), (5, 16)]
+        assert all("level=int16" in str(call.chain[0]) for call in contents.calls)
         program.export("solver", "lib", other), program.export("solver", "lib", other)
         assert tuple(exports.pop()[-1]) == program.report.warnings
         assert f"exported for {other}" in str(program.report)

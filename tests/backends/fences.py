@@ -59,12 +59,12 @@ def fences(at_end):
             super().__init__(schedule, threads, cells, sizes)
             self.lengths, self.names = lengths[id(schedule.code)], sizes.names if sizes else []
 
-        def run(self, externals, on_stop=None, turn=0, clock=None, on_end=None, always=False, sizes=()):
+        def run(self, externals, on_stop=None, call_index=0, clock=None, on_end=None, always=False, sizes=()):
             copies = [*map(fence, externals)]
             temporaries = (
                 aligned(max(n, 0)) for n in substituted(self.lengths, dict(zip(self.names, sizes, strict=True)))
             )
-            super().run([*copies, *temporaries], on_stop, turn, clock, on_end, always, sizes)
+            super().run([*copies, *temporaries], on_stop, call_index, clock, on_end, always, sizes)
             for external, copy in zip(externals, copies, strict=True):
                 if external.flags.writeable:
                     external[...] = copy

@@ -10,7 +10,7 @@ import scipy.linalg
 
 import motune
 from motune.backends.cpu import Target
-from motune.backends.cpu.exported import Call, Offer
+from motune.backends.cpu.exported import Call, ExportContents
 from motune.export import export
 from motune.ir.graph import Builder
 from motune.ir.interpreter import interpret
@@ -70,7 +70,7 @@ def test_every_level_matches_its_definition(tmp_path, cpu):
             products.append(builder.add(MatMul(level=level, limits=limits), argument(a, form == "transposed"), right))
     graph = builder.finish(products)
     executable = export(
-        "products", Offer([Call((graph,), {})]), tmp_path / "products", "exe", Target.named(cpu), threads=2
+        "products", ExportContents([Call((graph,), {})]), tmp_path / "products", "exe", Target.named(cpu), threads=2
     )
     results = run_on_arm(executable, arguments, QEMU_CPUS.get(cpu, "max"))
     for product, result, expected in zip(products, results, interpret(graph, arguments), strict=True):

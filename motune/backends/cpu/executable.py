@@ -112,19 +112,19 @@ class Executable:
         self,
         arrays: Sequence[Array],
         listener: Listener | None = None,
-        turn: int | None = None,
+        call_index: int | None = None,
         always: bool = False,
         sizes: Mapping[str, int] | None = None,
     ) -> list[Array]:
         """Runs the graph, and returns its results.
 
-        `turn` is the call's number, which picks the rounding for stochastic precisions. `listener` is called if the
-        guard finds something or the call stops early, or with `always` after every call.
+        `call_index` is the call's number, which picks the rounding for stochastic precisions. `listener` is called if
+        the guard finds something or the call stops early, or with `always` after every call.
         """
         schedule, inputs, results, values = self._arrange(arrays, sizes)
         on_end = functools.partial(schedule.signal, listener) if listener else None
-        turn = next(self._call_numbers) if turn is None else turn
-        schedule.runner.run(inputs + results, schedule.on_stop, turn, None, on_end, always, values)
+        call_index = next(self._call_numbers) if call_index is None else call_index
+        schedule.runner.run(inputs + results, schedule.on_stop, call_index, None, on_end, always, values)
         if self._mutated:
             self._write_back(arrays, inputs, results)
         return results

@@ -16,22 +16,22 @@ from motune.ir.sizes import Condition
 
 #: The graphs that a call tries in order: the tuned one and, if that can give up at run time (as when its error check
 #: fails), a fallback at full precision.
-Tries = tuple[Graph, ...]
+FallbackChain = tuple[Graph, ...]
 
 
 @dataclass(frozen=True)
 class Call:
     """A run function for fixed shapes. If its graphs have named sizes, their values are built in."""
 
-    tries: Tries
+    chain: FallbackChain
     sizes: Mapping[str, int]
 
 
 @dataclass(frozen=True)
-class Gate:
+class SizedVariant:
     """Graphs for the sized run function, with the conditions on the caller's shapes under which they apply."""
 
-    tries: Tries
+    chain: FallbackChain
     #: A name for each number that the caller passes. The graphs' named sizes are among them.
     variables: Sequence[str]
     #: The conditions, each with the error message for a call that breaks it.
@@ -39,12 +39,12 @@ class Gate:
 
 
 @dataclass(frozen=True)
-class Offer:
+class ExportContents:
     """Everything that an exported library can run."""
 
     calls: Sequence[Call]
-    #: A sized call uses the first gate whose conditions hold. With no gates, there is no sized run function.
-    gates: Sequence[Gate] = ()
+    #: A sized call uses the first variant whose conditions hold. With no variants, there is no sized run function.
+    sized: Sequence[SizedVariant] = ()
     #: The names of the program's int arguments, whose values follow the inputs' extents among the caller's numbers.
     integers: Sequence[str] = ()
 

@@ -80,15 +80,15 @@ class Image:
         memory: Value,
         scratch: Value,
         threads: Value,
-        turn: Value,
+        call_index: Value,
     ) -> None:
-        """Emits the call that runs a schedule, after filling in its context. `turn` is the call's number.
+        """Emits the call that runs a schedule, after filling in its context. `call_index` is the call's number.
 
         `memory` must hold `scratch` bytes for each thread, followed by the arena for the temporaries.
         """
         table[ARENA_SLOT] = memory + threads * scratch
         places = {"table": table.address, "scratch": memory, "scratch_per_thread": scratch}
-        context.store_all(new_context(e.constant(0), **places, threads=threads, turn=turn))
+        context.store_all(new_context(e.constant(0), **places, threads=threads, call_index=call_index))
         e.invoke(e.address_of("entry"), self.place(e, schedule.code), context.address)
 
     def write_object(self, file: BinaryIO) -> None:

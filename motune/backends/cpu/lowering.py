@@ -279,7 +279,7 @@ class _Lowering(Planner[Step]):
         lowering = ControlLowering(isa, out, op, lower_region)
         with lowering.block(Compound(isa), []):
             head = out.copy(op, self.places[op.operands[0]])
-            lowering.run(control, head, homes := self.carried_homes(op, control))
+            lowering.run(control, head, homes := self.control_operand_tensors(op, control))
             for user in self.results_of[op]:
                 home = homes[vars(user.operator)["offset"]]
                 # A scalar is copied out, so that the loop's own copy is private to it and can be a register.
@@ -309,7 +309,9 @@ class _Lowering(Planner[Step]):
                 result = Tensor.allocate(op.type)
                 steps = indexing.plan_take(isa, result, table, self.out.dense(op, indices))
             case Put(), (table, indices, values):
-                indices, values = (self.out.apart(op, self.out.dense(op, x), table) for x in (indices, values))
+                indices, values = (
+                    self.out.copy_if_overlapping(op, self.out.dense(op, x), table) for x in (indices, values)
+                )
                 result = self.overwritable(op)
                 self.before_overwriting(op, result, indices)
                 steps = indexing.plan_put(isa, result, indices, values)

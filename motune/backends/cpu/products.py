@@ -259,7 +259,7 @@ class Products:
             factor = self._factor(replace(work, is_subtracted=not work.is_subtracted))
             restore = plan_product(format, result, a, b, replace(first_try, factor=factor)).steps
         elif addend:
-            restore = plan_copy(self.isa, result, self.out.apart(work.product, addend, result))
+            restore = plan_copy(self.isa, result, self.out.copy_if_overlapping(work.product, addend, result))
         exact = replace(format, level=native_level(format.dtype))
         steps = [*restore, *plan_product(exact, result, a, b, epilogue, packs_ahead=False).steps]
         return alarm, first_try, [replace(step, condition=alarm) for step in steps]

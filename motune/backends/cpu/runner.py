@@ -36,7 +36,13 @@ OnStop = Callable[[int, int], None]
 #: or 0) and `missed` (whether the error budget was probably missed), and a copy of the ledger.
 OnEnd = Callable[[int, int, Array], None]
 
-_CLOCK, _STOPPED, _FIRED, _TURN, _MISSED = FIELDS.clock, FIELDS.stopped, FIELDS.fired, FIELDS.turn, FIELDS.missed
+_CLOCK, _STOPPED, _FIRED, _CALL_INDEX, _MISSED = (
+    FIELDS.clock,
+    FIELDS.stopped,
+    FIELDS.fired,
+    FIELDS.call_index,
+    FIELDS.missed,
+)
 _NOTHING = np.empty(0)
 #: A workspace keeps a block of at most this size for itself, since taking a shared one would slow so short a call.
 _OWN_BYTES = 1 << 16
@@ -68,7 +74,7 @@ class Runner:
         self,
         externals: Sequence[Array],
         on_stop: OnStop | None = None,
-        turn: int = 0,
+        call_index: int = 0,
         clock: Array | None = None,
         on_end: OnEnd | None = None,
         always: bool = False,
@@ -76,9 +82,9 @@ class Runner:
     ) -> None:
         """Runs the schedule on `externals`, the inputs and then the results.
 
-        `turn` is the call's number, and `sizes` are the prologue's inputs. `clock`, if given, gets the nanoseconds of
-        each step. `on_end` is called if the guard found something or the run stopped early, or with `always` after
-        every run.
+        `call_index` is the call's number, and `sizes` are the prologue's inputs. `clock`, if given, gets the
+        nanoseconds of each step. `on_end` is called if the guard found something or the run stopped early, or with
+        `always` after every run.
         """
         try:
             workspace = self._idle.pop()
@@ -87,7 +93,7 @@ class Runner:
         table, context, own, host = workspace
         block = None if own else self._assign_memory(workspace, sizes, self._memory)
         table[FIRST_EXTERNAL_SLOT : FIRST_EXTERNAL_SLOT + len(externals)] = [*map(address_of, externals)]
-        context[_FIRED], context[_MISSED], context[_TURN] = 0, 0, turn
+        context[_FIRED], context[_MISSED], context[_CALL_INDEX] = 0, 0, call_index
         context[_CLOCK], host.listeners[0] = 0 if clock is None else address_of(clock), on_stop
         try:
             self._entry(self._code, ctypes.addressof(context))

@@ -74,7 +74,7 @@ class Context(NamedTuple, Generic[W]):
     #: relative to the stop flag's slot.
     fired: W
     #: The call's number.
-    turn: W
+    call_index: W
     #: Whether a `warn` op found that the call probably missed its error budget.
     missed: W
 

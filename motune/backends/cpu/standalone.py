@@ -1,9 +1,9 @@
 """Compiles a program for export: one LLVM module, with a C interface, that needs only the C library.
 
-`motune.export` passes an `Offer`, which lists the graphs. Each `Call` becomes a run function for fixed shapes. The
-`Gate`s share one run function for shapes given at run time, and each gate has the conditions under which its graphs
-apply. Each has `tries`: the tuned graph and, for when the *guard* (the run-time error check) stops it, a fallback at
-full precision.
+`motune.export` passes an `ExportContents`, which lists the graphs. Each `Call` becomes a run function for fixed shapes.
+The `SizedVariant`s share one run function for shapes given at run time, and each variant has the conditions under which
+its graphs apply. Each has a `chain`: the tuned graph and, for when the *guard* (the run-time error check) stops it, a
+fallback at full precision.
 
 The kernels and the runtime are the JIT's. A graph becomes a *schedule* of kernel launches, and a *prologue* that
 computes what depends on the sizes. The schedules and constants of all graphs are in one blob of data. The interface is
@@ -21,7 +21,7 @@ import numpy as np
 from motune.backends.arena import HUGE_PAGE
 from motune.backends.cpu.cpuid import supports
 from motune.backends.cpu.encoding import Schedule, encode
-from motune.backends.cpu.exported import Call, Gate, Offer, Status, Symbols, Tries
+from motune.backends.cpu.exported import Call, ExportContents, FallbackChain, SizedVariant, Status, Symbols
 from motune.backends.cpu.image import Image
 from motune.backends.cpu.isa import Isa
 from motune.backends.cpu.lowering import lower
@@ -87,34 +87,34 @@ class _Program:
 class Standalone:
     """Builds the module for an export in `image`, with one public function for each name in `symbols`."""
 
-    def __init__(self, offer: Offer, isa: Isa, threads: int | None, symbols: Symbols) -> None:
+    def __init__(self, contents: ExportContents, isa: Isa, threads: int | None, symbols: Symbols) -> None:
         """`threads` is the default for a C caller that asks for 0. None means one for each core that it may use."""
-        everything = [*dict.fromkeys([*(x.tries for x in offer.calls), *(x.tries for x in offer.gates)])]
-        _require_native([tries[0] for tries in everything])
+        everything = [*dict.fromkeys([*(x.chain for x in contents.calls), *(x.chain for x in contents.sized)])]
+        _require_native([chain[0] for chain in everything])
         self.image = Image(isa)
         self._isa, self._cache, self._module = isa, Cache(), self.image.module
-        self._programs = {graph: self._program(graph) for tries in everything for graph in tries}
+        self._programs = {graph: self._program(graph) for chain in everything for graph in chain}
         checks = (
             op.operator
-            for tries in everything
-            for graph in tries
+            for chain in everything
+            for graph in chain
             for op in (*graph.walk(), *self._programs[graph].lowered.owners)
-            if isinstance(op.operator, Check) and not (tries[1:] and op.operator.kind == GUARD)
+            if isinstance(op.operator, Check) and not (chain[1:] and op.operator.kind == GUARD)
         )
         #: The status code of each check that can fail, and of each message about sizes.
         self._statuses: dict[Operator | str, int] = {
             x: n for n, x in enumerate(dict.fromkeys(checks), Status.FIRST_CHECK)
         }
 
-        self._create(symbols.create, threads, offer.calls)
+        self._create(symbols.create, threads, contents.calls)
         self._destroy(symbols.destroy)
         self._counter(symbols.fallbacks, _FALLBACKS)
         self._counter(symbols.misses, _MISSES)
-        for name, call in zip(symbols.runs, offer.calls, strict=True):
+        for name, call in zip(symbols.runs, contents.calls, strict=True):
             self._run_fixed(name, call)
-        if offer.gates:
-            self._infer(symbols.infer, offer.gates)
-            self._run_sized(symbols.run_sized, offer.gates)
+        if contents.sized:
+            self._infer(symbols.infer, contents.sized)
+            self._run_sized(symbols.run_sized, contents.sized)
         self._message(symbols.message)
 
     def _program(self, graph: Graph) -> _Program:
@@ -134,7 +134,7 @@ class Standalone:
 
         default = e.constant(default_threads) if default_threads else _available_cores(e)
         threads = (requested > 0).select(requested.cast(I64), default).min(MAX_THREADS)
-        needs = [(self._programs[graph].schedule, call.sizes) for call in calls for graph in call.tries]
+        needs = [(self._programs[graph].schedule, call.sizes) for call in calls for graph in call.chain]
         scratch = max(substituted(schedule.scratch_bytes, sizes) for schedule, sizes in needs)
         arena = max(substituted(schedule.arena_bytes, sizes) for schedule, sizes in needs)
         words = len(_Workspace._fields) + len(Context._fields) + max(map(ledger_size, self._programs))
@@ -189,55 +189,55 @@ class Standalone:
 
     def _run_fixed(self, name: str, call: Call) -> None:
         """Defines `run(context, inputs…, results…)` for one set of fixed shapes."""
-        graph = call.tries[0]
+        graph = call.chain[0]
         e = self._module.public(name, [Pointer] * (1 + len(graph.inputs) + len(graph.results)), I32)
         context, *arrays = e.parameters
         counts = [e.constant(substituted(op.type.size, call.sizes)) for op in (*graph.inputs, *graph.results)]
-        self._run(e, call.tries, context, arrays, counts, {name: e.constant(n) for name, n in call.sizes.items()})
+        self._run(e, call.chain, context, arrays, counts, {name: e.constant(n) for name, n in call.sizes.items()})
 
-    def _infer(self, name: str, gates: Sequence[Gate]) -> None:
+    def _infer(self, name: str, variants: Sequence[SizedVariant]) -> None:
         """Defines `infer(shapes)`, which writes the results' extents after the numbers that the caller filled in."""
         e = self._module.public(name, [Pointer], I32)
         (shapes,) = e.parameters
-        for gate, extents, _ in self._dispatch(e, gates, shapes):
-            for place, extent in enumerate(extents, len(gate.variables)):
+        for variant, extents, _ in self._dispatch(e, variants, shapes):
+            for place, extent in enumerate(extents, len(variant.variables)):
                 shapes.pointer(I64)[place] = extent
             e.finish(e.constant(Status.OK, I32))
 
-    def _run_sized(self, name: str, gates: Sequence[Gate]) -> None:
-        """Defines `run(context, shapes, inputs…, results…)`, which checks the results' extents and runs a gate."""
-        graph = gates[0].tries[0]
+    def _run_sized(self, name: str, variants: Sequence[SizedVariant]) -> None:
+        """Defines `run(context, shapes, inputs…, results…)`, which checks the results' extents and runs a variant."""
+        graph = variants[0].chain[0]
         e = self._module.public(name, [Pointer] * (2 + len(graph.inputs) + len(graph.results)), I32)
         context, shapes, *arrays = e.parameters
-        for gate, extents, counts in self._dispatch(e, gates, shapes):
-            for place, extent in enumerate(extents, len(gate.variables)):
+        for variant, extents, counts in self._dispatch(e, variants, shapes):
+            for place, extent in enumerate(extents, len(variant.variables)):
                 stale = "the results' shapes are not those of these inputs; infer them first"
                 _fail(e, shapes.pointer(I64)[place] != extent, self._status(stale))
-            sizes = {x: shapes.pointer(I64)[gate.variables.index(x)] for x in gate.tries[0].sizes.names}
-            self._run(e, gate.tries, context, arrays, counts, sizes)
+            sizes = {x: shapes.pointer(I64)[variant.variables.index(x)] for x in variant.chain[0].sizes.names}
+            self._run(e, variant.chain, context, arrays, counts, sizes)
 
     def _dispatch(
-        self, e: Emitter, gates: Sequence[Gate], shapes: Value
-    ) -> Iterator[tuple[Gate, list[Value], list[Value]]]:
-        """Emits a branch for each gate, taken if the shapes meet its conditions. The caller emits the branch's body.
+        self, e: Emitter, variants: Sequence[SizedVariant], shapes: Value
+    ) -> Iterator[tuple[SizedVariant, list[Value], list[Value]]]:
+        """Emits a branch for each variant, taken if the shapes meet its conditions. The caller emits the branch's body.
 
-        Yields the gate, the results' extents, and each array's size in bytes. If the shapes pass no gate, the emitted
-        function returns the failure of the last, which is the most general.
+        Yields the variant, the results' extents, and each array's size in bytes. If the shapes fit no variant, the
+        emitted function returns the failure of the last, which is the most general.
         """
         _fail(e, (shapes == 0) | (shapes % 8 != 0), Status.BAD_ARGUMENT)
-        for gate in gates:
-            graph, more = gate.tries[0], (x for each in gate.tries for x in self._programs[each].sizes.conditions)
-            messages = {each: f"the compiled code needs {each}" for each in more} | dict(gate.requirements)
-            conditions = tuple(dict.fromkeys([*gate.requirements, *messages]))
+        for variant in variants:
+            graph, more = variant.chain[0], (x for each in variant.chain for x in self._programs[each].sizes.conditions)
+            messages = {each: f"the compiled code needs {each}" for each in more} | dict(variant.requirements)
+            conditions = tuple(dict.fromkeys([*variant.requirements, *messages]))
             extents = [extent for op in graph.results for extent in op.type.shape]
             # The prologue computes the sizes in bytes, and so tests them for overflow.
             arrays = [op.type.nbytes for op in (*graph.inputs, *graph.results)]
-            sizes = Sizes(tuple(dict.fromkeys(gate.variables, 0).items()), conditions)
+            sizes = Sizes(tuple(dict.fromkeys(variant.variables, 0).items()), conditions)
             prologue = Prologue(encode([], []), sizes, [*extents, *arrays])
-            table = self.image.table(e, prologue, [], [shapes.pointer(I64)[n] for n in range(len(gate.variables))])
+            table = self.image.table(e, prologue, [], [shapes.pointer(I64)[n] for n in range(len(variant.variables))])
             with e.when(table[STOP_SLOT] == 0):
                 wanted = [table[slot] for slot in prologue.wanted]
-                yield gate, wanted[: len(extents)], wanted[len(extents) :]
+                yield variant, wanted[: len(extents)], wanted[len(extents) :]
         statuses = [Status.SIZES_OUT_OF_RANGE, Status.OK, *(self._status(messages[each]) for each in conditions)]
         e.finish(self.image.place(e, np.array(statuses, I32)).pointer(I32)[table[STOP_SLOT] - TOO_LARGE])
 
@@ -248,7 +248,7 @@ class Standalone:
     def _run(
         self,
         e: Emitter,
-        tries: Tries,
+        chain: FallbackChain,
         context: Value,
         arrays: Sequence[Value],
         counts: Sequence[Value],
@@ -259,22 +259,28 @@ class Standalone:
         It also updates the context's counters. An array whose entry in `counts` is 0 may be null.
         """
         _fail(e, context == 0, Status.BAD_ARGUMENT)
-        for array, count, op in zip(arrays, counts, (*tries[0].inputs, *tries[0].results), strict=True):
+        for array, count, op in zip(arrays, counts, (*chain[0].inputs, *chain[0].results), strict=True):
             _fail(e, (count != 0) & ((array == 0) | (array % op.type.dtype.alignment != 0)), Status.BAD_ARGUMENT)
         head = context.pointer(I64)
-        turn = head[_CALLS]
-        head[_CALLS] = turn + 1
-        status, ended = self._enter(e, tries[0], head, turn, arrays, sizes)
+        call_index = head[_CALLS]
+        head[_CALLS] = call_index + 1
+        status, ended = self._enter(e, chain[0], head, call_index, arrays, sizes)
         head[_MISSES] = head[_MISSES] + ended.missed
         with e.when((ended.fired != 0) | (status == _RESTART)):
             head[_FALLBACKS] = head[_FALLBACKS] + 1
-        for graph in tries[1:]:
+        for graph in chain[1:]:
             with e.when(status == _RESTART):
-                e.finish(self._enter(e, graph, head, turn, arrays, sizes)[0])
+                e.finish(self._enter(e, graph, head, call_index, arrays, sizes)[0])
         e.finish(status)
 
     def _enter(
-        self, e: Emitter, graph: Graph, head: Pointer, turn: Value, arrays: Sequence[Value], sizes: Mapping[str, Value]
+        self,
+        e: Emitter,
+        graph: Graph,
+        head: Pointer,
+        call_index: Value,
+        arrays: Sequence[Value],
+        sizes: Mapping[str, Value],
     ) -> tuple[Value, Context[Value]]:
         """Emits one run of one graph. Returns its status, and the runtime's context as the run left it."""
         program, threads = self._programs[graph], head[0]
@@ -286,7 +292,7 @@ class Standalone:
         _fail(e, scratch > 2**62 // MAX_THREADS, Status.OUT_OF_MEMORY)
         _fail(e, ~_reserve(e, head, threads * scratch + table[prologue.arena]), Status.OUT_OF_MEMORY)
         call = head + len(_Workspace._fields)
-        self.image.enter(e, schedule, table, call, head[_BLOCK], scratch, threads, turn)
+        self.image.enter(e, schedule, table, call, head[_BLOCK], scratch, threads, call_index)
         # Entry 0 is the status of a run that did not stop, and entry n + 1 that of one that stopped at step n.
         statuses = [Status.OK, *(self._statuses.get(op.operator, _RESTART) for op in program.lowered.owners)]
         ended = Reader(e, call).record(Context)

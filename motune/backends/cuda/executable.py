@@ -74,14 +74,14 @@ class Executable:
         self,
         arrays: Sequence[Any],
         listener: Listener | None = None,
-        turn: int | None = None,
+        call_index: int | None = None,
         always: bool = False,
         sizes: object = None,
     ) -> list[Any]:
         """Runs the graph and returns its results, or raises the error of the first check or guard that failed.
 
-        `listener` is called with the guard's findings after a failure, or after any call if `always` is set. `turn` and
-        `sizes` belong to the back ends' common interface, and are not used on a GPU.
+        `listener` is called with the guard's findings after a failure, or after any call if `always` is set.
+        `call_index` and `sizes` belong to the back ends' common interface, and are not used on a GPU.
         """
         results, verdict, cells = self._run(arrays, None)
         stop = self._ledger.stops[verdict - 1] if verdict else None

@@ -140,7 +140,9 @@ class _Lowering(Planner[Draft]):
                 out.emit(op, [*indexing.plan_take(new, out.dense(op, table), out.dense(op, indices))])
             case Put(), (table, *others):
                 new = self.overwritable(op, is_usable=table.is_dense)
-                out.emit(op, [*indexing.plan_put(new, *(out.dense(op, out.apart(op, x, new)) for x in others))])
+                out.emit(
+                    op, [*indexing.plan_put(new, *(out.dense(op, out.copy_if_overlapping(op, x, new)) for x in others))]
+                )
             case Scan(function, axis), (x,):
                 out.move(op, new, x)
                 out.emit(op, [*indexing.plan_scan(new, function, axis)])

@@ -10,7 +10,7 @@ in the epilogue. Any other has these launches:
     sketch+convert    for each operand that is not prepared yet: sums its strips, and scales and rounds it
     gemm
     loop+sketch       multiplies by the scales, applies the ops fused with the product, and sums C's strips
-    sketches+judge    computes the product's error, and adds it to the ledger, the guard's accumulators
+    sketches+compare  computes the product's error, and adds it to the ledger, the guard's accumulators
 
 cuBLASLt could apply the scales of only one operand, so the last loop applies both.
 """

@@ -23,7 +23,7 @@ from typing import NamedTuple
 from motune.backends.cuda.elements import LANES, Access, Evaluation, Walk
 from motune.backends.cuda.kernels import THREADS, Block, Kernel
 from motune.backends.llvm.emitter import joined, parts
-from motune.backends.llvm.rounding import Range, factors_for, narrow, steps_for, storage_for, widen
+from motune.backends.llvm.rounding import LineStatistics, factors_for, narrow, scales_for, storage_for, widen
 from motune.backends.llvm.values import F32, U32, U64, Pointer, Value
 from motune.backends.work import Formula
 from motune.ir.types import DType
@@ -166,7 +166,7 @@ class _Strip:
         padded_lines, padded_depth = block.words(2)
         tiling = Tiling(self._tiling.height, self._tiling.width, min(LANES, self._tiling.elements), is_across=False)
         line, depths = self._top + tiling.line(block.thread), tiling.depths(block.thread)
-        scale = steps_for(level, Range.of(largest[tiling.line(block.thread)]), self._dtype)
+        scale = scales_for(level, LineStatistics.of(largest[tiling.line(block.thread)]), self._dtype)
         with e.when((line < self._lines) & (depths[0] == 0)):
             scales[self._matrix * self._lines + line] = scale
         boost, reciprocal = factors_for(scale)

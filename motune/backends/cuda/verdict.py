@@ -97,7 +97,7 @@ class Sketches(Kernel):
 
 
 @dataclass(frozen=True)
-class Judge(Kernel):
+class Compare(Kernel):
     """The kernel that computes a product's readings from its two sketches, and sets the verdict if one is too large.
 
     It also adds the squared norms of the error and of the product to the product's first two cells.
@@ -252,11 +252,11 @@ class Ledger:
         limits = Readings(
             *(x * sampling_tolerance(filled) for x in product.limits or [math.inf] * len(Readings._fields))
         )
-        judge = Judge(components_of(rows, depth, columns) if limits.residual < math.inf else 0)
-        judge_words = self._stop(op), math.prod(shape), *np.array(limits).view(I64).tolist()
+        compare = Compare(components_of(rows, depth, columns) if limits.residual < math.inf else 0)
+        compare_words = self._stop(op), math.prod(shape), *np.array(limits).view(I64).tolist()
         return [
             Launch(Sketches(c.dtype, len(axes)), groups * pieces, words, (), is_scalar=False),
-            Launch(judge, 1, (sketches, cells.error, self.verdict.address, *judge_words), (), is_scalar=True),
+            Launch(compare, 1, (sketches, cells.error, self.verdict.address, *compare_words), (), is_scalar=True),
         ]
 
     def chained(self, first: Step, second: Step) -> Launch | None:

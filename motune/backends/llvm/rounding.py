@@ -22,7 +22,7 @@ from motune.levels.level import BOOST
 
 
 @dataclass(frozen=True)
-class Range:
+class LineStatistics:
     """The running statistics from which scale factors are chosen. Each vector lane holds those of one line."""
 
     #: The bits of the largest magnitude, as an integer. Such integers order as the floats do, with NaN above all.
@@ -32,18 +32,18 @@ class Range:
     squares: Value
 
     @staticmethod
-    def of(x: Value) -> Range:
+    def of(x: Value) -> LineStatistics:
         """Returns the statistics of one value in each lane."""
         wide = x.cast(F64)
-        return Range(abs(x).view(integer_like(x.dtype)), wide * wide)
+        return LineStatistics(abs(x).view(integer_like(x.dtype)), wide * wide)
 
-    def including(self, x: Value) -> Range:
+    def including(self, x: Value) -> LineStatistics:
         """Returns the statistics updated with one more value in each lane."""
         wide = x.cast(F64)
-        return Range(self.largest.max(Range.of(x).largest), multiply_add(wide, wide, self.squares))
+        return LineStatistics(self.largest.max(LineStatistics.of(x).largest), multiply_add(wide, wide, self.squares))
 
 
-def steps_for(level: BlockedLevel, statistics: Range, dtype: DType) -> Value:
+def scales_for(level: BlockedLevel, statistics: LineStatistics, dtype: DType) -> Value:
     """Returns each line's scale factor (its quantisation step): 1 for a line of zeros, NaN for a non-finite one."""
     limits, largest = np.finfo(dtype), statistics.largest.view(dtype)
     if level.is_integer:

@@ -18,7 +18,7 @@ import numpy as np
 from motune.errors import CheckError
 from motune.ir.arrays import pieces
 from motune.ir.graph import Graph, Op
-from motune.ir.interpreter import interpret, rationed
+from motune.ir.interpreter import interpret, with_op_limit
 from motune.ir.ops import (
     Check,
     Cholesky,
@@ -55,11 +55,11 @@ def first_disagreement(
     inputs: Sequence[Array],
     computed: Sequence[Array],
     expected: Sequence[Array],
-    most_turns: int | None = None,
+    max_iterations: int | None = None,
 ) -> tuple[int, float] | None:
     """Returns the index and largest difference of the first output that rounding does not explain, or None.
 
-    `computed` are the graph's outputs on `inputs`, and `expected` the original's. `most_turns` is the limit on each
+    `computed` are the graph's outputs on `inputs`, and `expected` the original's. `max_iterations` is the limit on each
     loop's iterations under which both were computed.
     """
     gaps = {i: _distance(ours, theirs) for i, (ours, theirs) in enumerate(zip(computed, expected, strict=True))}
@@ -68,7 +68,7 @@ def first_disagreement(
         # A library may refuse operands that the noise has pushed out of its domain.
         with contextlib.suppress(CheckError):
             if gaps:
-                noisy = interpret(graph, inputs, rationed(graph, _NoisyEvaluator(amplitude)), most_turns)
+                noisy = interpret(graph, inputs, with_op_limit(graph, _NoisyEvaluator(amplitude)), max_iterations)
                 gaps = {i: gap for i, gap in gaps.items() if gap > _MARGIN * _distance(noisy[i], computed[i])}
     return next(iter(gaps.items()), None)
 

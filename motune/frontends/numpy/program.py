@@ -30,7 +30,7 @@ from motune.frontends.numpy.source import Constants, Source, name_of
 from motune.frontends.numpy.surroundings import Roots
 from motune.frontends.numpy.tracer import error_at
 from motune.frontends.program import Call, Capture, Program
-from motune.ir.interpreter import TooLongError, interpret, rationed, require_room_for_outputs
+from motune.ir.interpreter import TooLongError, interpret, require_room_for_outputs, with_op_limit
 from motune.ir.types import Array
 
 #: The iteration limits to try, in order, when a whole run is too long to check. The first that is short enough is used.
@@ -109,7 +109,7 @@ class FunctionProgram(Program):
         """Compares a full run of the interpreter on the graph with the function, and returns the function's outputs."""
         graph = capture.graph
         try:
-            computed = interpret(graph, call.arrays, rationed(graph))
+            computed = interpret(graph, call.arrays, with_op_limit(graph))
         except BranchError:
             if not self._has_run:
                 self._call(self.as_traced, self.copy(call))
@@ -140,7 +140,7 @@ class FunctionProgram(Program):
         for turns in _FIRST_TURNS:
             short = ShortRun(self._source.user_code, capture.decisions.modes, turns)
             try:
-                computed = interpret(capture.graph, call.arrays, rationed(capture.graph), turns)
+                computed = interpret(capture.graph, call.arrays, with_op_limit(capture.graph), turns)
                 expected = self._run(functools.partial(self._run_copy, short), capture, call)
             except TooLongError:
                 continue
@@ -192,7 +192,7 @@ class FunctionProgram(Program):
             call = self.bind(args, kwargs)
             try:
                 # A trace assumes that no warning or floating-point error occurs, and this call may break that.
-                interpret(self.capture(call).graph, call.arrays, most_turns=_FIRST_TURNS[-1])
+                interpret(self.capture(call).graph, call.arrays, max_iterations=_FIRST_TURNS[-1])
             except StateError:
                 raise
             except (TraceError, CheckError):
@@ -259,7 +259,7 @@ class FunctionProgram(Program):
         written = dict(graph.writes)
         after = dict(zip(graph.inputs, scratch.arrays, strict=True))
         for input, before in zip(graph.inputs, call.arrays, strict=True):
-            is_kept = input not in written and vars(input.operator)["name"] not in capture.expendable
+            is_kept = input not in written and vars(input.operator)["name"] not in capture.overwritable_arguments
             if is_kept and not np.array_equal(before, after[input], equal_nan=True):
                 raise self._mismatch("it writes to an argument that its trace leaves unchanged")
         return [*results.values(), *(np.asarray(after[input], input.type.dtype) for input in written)]

@@ -143,7 +143,7 @@ class Proxy:
         return self._tracer.text(self, lambda value: format(value, spec))
 
 
-def among_numbers(ufunc: np.ufunc, *operands: Any) -> Any:
+def python_operator(ufunc: np.ufunc, *operands: Any) -> Any:
     """Applies the Python operator that corresponds to `ufunc`, for operands that are all Python numbers.
 
     Python's arithmetic differs from NumPy's, so it is traced as a call of this function, which has its own rule.
@@ -163,7 +163,7 @@ class NumberProxy(Proxy):
     def _operate(self, ufunc: np.ufunc, *operands: Any) -> Any:
         if not all(type(x) in (NumberProxy, bool, int, float, complex) for x in operands):
             return super()._operate(ufunc, *operands)
-        return self._tracer.call(among_numbers, (ufunc, *operands), {})
+        return self._tracer.call(python_operator, (ufunc, *operands), {})
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self.__class__, name):

@@ -73,7 +73,7 @@ class Recorder(GraphBuilder):
         #: By id, the real allocations whose contents have moved into the graph, and which are therefore stale.
         self.retired: dict[int, object] = {}
         #: The arguments, by name, that the program allows a library to overwrite.
-        self.expendable: set[str] = set()
+        self.overwritable_arguments: set[str] = set()
         #: The floating-point errors and warnings that the program would observe from the operation being recorded.
         self.visible_errors: frozenset[str] = frozenset()
         #: `allowance` is how many ops one call of the function may record. `limit` adds those of earlier calls.

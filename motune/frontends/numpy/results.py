@@ -52,7 +52,7 @@ class Trace(Capture):
     #: The structure of the arguments, with a slot for each run-time value.
     outline: Outline
     #: The arguments, by name, that the function lets a library overwrite and that the graph leaves unchanged.
-    expendable: frozenset[str] = frozenset()
+    overwritable_arguments: frozenset[str] = frozenset()
     #: The data-dependent branches at which the trace followed the traced call's data.
     branches: tuple[Branch, ...] = ()
     #: The outcomes of `is` tests on arguments, which every call must repeat.

@@ -173,7 +173,7 @@ class _Run:
             trimmed(first.graph),
             first.template,
             outline,
-            frozenset(recorder.expendable),
+            frozenset(recorder.overwritable_arguments),
             branches,
             conditions,
             self.stand_ins.flow.decisions,

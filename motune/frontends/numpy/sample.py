@@ -16,7 +16,7 @@ from motune.backends.targets import target_named
 from motune.cache import Cache
 from motune.ir.analysis.reach import reach
 from motune.ir.graph import Graph, Op
-from motune.ir.interpreter import TooLongError, interpret, rationed
+from motune.ir.interpreter import TooLongError, interpret, with_op_limit
 from motune.ir.sizes import outside_loops
 from motune.ir.types import Array
 
@@ -63,6 +63,6 @@ class SampleValues:
             sizes = {**self._sizes, **dict.fromkeys(indices, 0)}
             graph = graph.at(sizes) if sizes else graph
             try:
-                return [*map(np.asarray, interpret(graph, inputs, rationed(graph)))]
+                return [*map(np.asarray, interpret(graph, inputs, with_op_limit(graph)))]
             except TooLongError:
                 return target_named(None).build(graph.at({}), 1, Cache())(inputs)

@@ -19,7 +19,7 @@ from motune.errors import CheckError, IRError, OperandError, TraceError
 from motune.frontends.nesting import is_named_tuple
 from motune.frontends.numpy.floating import ErrorState, require_no_errors
 from motune.frontends.numpy.masked import call_on_selection, involves_selection
-from motune.frontends.numpy.proxies import PROXIES, Proxy, among_numbers
+from motune.frontends.numpy.proxies import PROXIES, Proxy, python_operator
 from motune.frontends.numpy.recorder import Recorder, Untraceable
 from motune.frontends.numpy.rules.complex import complex_rule
 from motune.frontends.numpy.rules.host import host_rule
@@ -174,7 +174,7 @@ class Tracer:
         try:
             recorder, start = self.recorder, len(self.recorder.ops)
             result = rule.apply(recorder, args, kwargs)
-            for op in recorder.ops[start:] if recorder.visible_errors and function is not among_numbers else ():
+            for op in recorder.ops[start:] if recorder.visible_errors and function is not python_operator else ():
                 require_no_errors(recorder, op)
             return result
         except CheckError:
@@ -260,7 +260,7 @@ def _substitute(function: Callable[[Any], Any], value: Any) -> Any:
 
 def _name(function: Any) -> str:
     """Returns a function's name as the user would write it, for error messages."""
-    if function is among_numbers:
+    if function is python_operator:
         return "this operator"
     owner = getattr(function, "__self__", None)
     if isinstance(owner, np.ufunc):

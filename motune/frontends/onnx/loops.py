@@ -69,7 +69,7 @@ def repeat(e: Importer, head: int | Value, starts: Sequence[Value], body: Body, 
 def item_of(x: Value, place: int) -> Value:
     """Returns `x[place]`, or zeros if `x` is empty, so that a body that never runs still gives its results' shapes."""
     if x.shape[0] == 0:
-        return x.alike(0).broadcast(x.shape[1:])
+        return x.coerce(0).broadcast(x.shape[1:])
     return x.sliced(0, Span(place, 1)).squeeze([0])
 
 

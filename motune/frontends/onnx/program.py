@@ -85,8 +85,8 @@ class ModelProgram(FlatProgram):
             return array
         place = f"{self.name}: the input {port.name}"
         is_convertible = require_array(array, place, port).dtype.newbyteorder("=") != port.dtype
-        way_out = f"convert it with .astype(np.{port.dtype})" if is_convertible else "export it with dynamic axes"
-        raise ArgumentError(f"{place} is {TensorType.of(array)}, and the model takes {port}; {way_out}")
+        advice = f"convert it with .astype(np.{port.dtype})" if is_convertible else "export it with dynamic axes"
+        raise ArgumentError(f"{place} is {TensorType.of(array)}, and the model takes {port}; {advice}")
 
     def copy(self, call: Call) -> Call:
         copies = [np.array(array) for array in call.arrays]

@@ -60,7 +60,7 @@ class Source:
         return [x.numpy(force=True).copy() for x in pytree.tree_leaves(self._run(call)) if isinstance(x, torch.Tensor)]
 
     @contextlib.contextmanager
-    def held_to(self, threads: int | None) -> Iterator[None]:
+    def with_threads(self, threads: int | None) -> Iterator[None]:
         """Sets PyTorch's number of threads inside the `with` block. None leaves it as it is."""
         before = torch.get_num_threads()
         torch.set_num_threads(threads or before)

@@ -213,5 +213,5 @@ def look_up(table: Array, indices: Value) -> Value:
 def _over_root(x: Value, square: Value, bits: int) -> Fixed:
     """Returns `x / sqrt(square)`, with this many bits of fraction."""
     multiplier, shift = (square.then(InverseRoot(part)) for part in ("multiplier", "shift"))
-    quotient = x.then(Requantise(I32, -BOUND, BOUND), multiplier, shift - bits, x.alike(0))
+    quotient = x.then(Requantise(I32, -BOUND, BOUND), multiplier, shift - bits, x.coerce(0))
     return Fixed(quotient, np.array(2.0**-bits), np.zeros(()))

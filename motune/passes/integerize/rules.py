@@ -222,7 +222,7 @@ def _refusal(graph: Graph, ops: list[Op]) -> ArgumentError:
 
     lines = list(dict.fromkeys(map(line, ops)))
     more = [f"  and {len(lines) - _LISTED} more"] if len(lines) > _LISTED else []
-    way_out = "Move them out of the program, or tune without integer_only; docs/integers.md lists what is covered."
+    advice = "Move them out of the program, or tune without integer_only; docs/integers.md lists what is covered."
     return ArgumentError(
-        "\n".join([f"{graph.name} has operators with no integer form:", *lines[:_LISTED], *more, way_out])
+        "\n".join([f"{graph.name} has operators with no integer form:", *lines[:_LISTED], *more, advice])
     )

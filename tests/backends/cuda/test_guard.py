@@ -86,7 +86,7 @@ def test_a_guarded_product_with_a_constant_is_four_launches_and_one_wait(double)
     ((x,),) = squares(1, arrays=1)
     tuned, argument = compiled(lambda x: x @ W, (x,), "fp16", guard=True), double.to_device(x)
     launches = double.count(lambda: tuned(argument))
-    assert launches == ["sketch+convert", "gemm", "loop+sketch", "sketches+judge+terms+loop+require"]
+    assert launches == ["sketch+convert", "gemm", "loop+sketch", "sketches+compare+terms+loop+require"]
     assert (double.stalls, double.uploaded, tuned.fallbacks) == (1, 0, 0)
     assert double.downloaded < 100
 

@@ -22,14 +22,14 @@ from motune.backends.cpu.gemm.sketches import Sketcher
 from motune.backends.cpu.tasks import CpuKernel
 from motune.backends.llvm.emitter import CACHE_LINE, Emitter, fold
 from motune.backends.llvm.rounding import (
-    Range,
+    LineStatistics,
     factors_for,
     narrow,
     quads_of_lanes,
     quads_of_vectors,
     rotate_lanes,
     rotate_vectors,
-    steps_for,
+    scales_for,
     storage_for,
     widen,
 )
@@ -42,17 +42,17 @@ BYTES_TOGETHER = 12 << 10
 
 
 class _Scaling:
-    """Stack arrays with each line's `Range` (largest magnitude and sum of squares), and the scale chosen from it."""
+    """Stack arrays with each line's largest magnitude and sum of squares, and the scale chosen from them."""
 
     def __init__(self, e: Emitter, format: Format, lines: int) -> None:
         self.e, self.format = e, format
         self.largest, self.squares = e.array(integer_like(format.dtype), lines), e.array(F64, lines)
         self.scales, self.boosts, self.reciprocals = (e.array(format.dtype, lines) for _ in range(3))
 
-    def range_at(self, line: Value, lanes: int) -> Range:
-        return Range((self.largest + line).load(lanes), (self.squares + line).load(lanes))
+    def range_at(self, line: Value, lanes: int) -> LineStatistics:
+        return LineStatistics((self.largest + line).load(lanes), (self.squares + line).load(lanes))
 
-    def set_range(self, line: Value, extent: Range) -> None:
+    def set_range(self, line: Value, extent: LineStatistics) -> None:
         self.largest[line] = extent.largest
         if self.format.level.norm:
             self.squares[line] = extent.squares
@@ -61,7 +61,7 @@ class _Scaling:
         """Computes the scales of the first `lines` lines from their ranges."""
         format = self.format
         with self.e.range(0, lines, format.lanes) as line:
-            scales = steps_for(format.level, self.range_at(line, format.lanes), format.dtype)
+            scales = scales_for(format.level, self.range_at(line, format.lanes), format.dtype)
             self.scales[line] = scales
             self.boosts[line], self.reciprocals[line] = factors_for(scales)
 
@@ -143,16 +143,16 @@ class PackRows(_Packer):
         with e.range(0, length, group := self.format.level.rotation) as k:
             yield k, (copy + k).load(group)
 
-    def _range(self, e: Emitter, row: Iterator[tuple[Value, Value]], lanes: int) -> Range:
-        """Reduces a row's vectors to the `Range` from which its scale is chosen."""
-        level, zero = self.format.level, Range.of(e.constant(0, self.format.dtype, lanes))
+    def _range(self, e: Emitter, row: Iterator[tuple[Value, Value]], lanes: int) -> LineStatistics:
+        """Reduces a row's vectors to the `LineStatistics` from which its scale is chosen."""
+        level, zero = self.format.level, LineStatistics.of(e.constant(0, self.format.dtype, lanes))
         largest, squares = e.variable(zero.largest), e.variable(zero.squares)
         for _, vector in row:
-            extent = Range(largest.value, squares.value).including(vector)
+            extent = LineStatistics(largest.value, squares.value).including(vector)
             if level.quad_sum:
                 extent = extent.including(quads_of_lanes(e, level, vector))
             largest.value, squares.value = extent.largest, extent.squares
-        return Range(fold(largest.value, Value.max), fold(squares.value, Value.__add__))
+        return LineStatistics(fold(largest.value, Value.max), fold(squares.value, Value.__add__))
 
     def _stored_form(self, rounded: Value) -> Value:
         """Converts rounded values to the dot instruction's operand type, with the offset that makes them unsigned."""
@@ -172,7 +172,7 @@ class PackColumns(_Packer):
         zeros = e.array(format.dtype, MAX_LINES)
         with e.range(0, lines, lanes) as line:
             zeros[line], sums[line] = e.constant(0, format.dtype, lanes), e.constant(0, I32, lanes)
-            scaling.set_range(line, Range.of(e.constant(0, format.dtype, lanes)))
+            scaling.set_range(line, LineStatistics.of(e.constant(0, format.dtype, lanes)))
 
         def place(line: Value, offset: Value | int, itemsize: int) -> Value:
             """Returns a column's address within its panel, in the row that starts `offset` bytes per column in."""

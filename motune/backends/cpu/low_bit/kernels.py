@@ -46,7 +46,7 @@ class Indexed(NamedTuple, Generic[W]):
     stride: W
     versions: W
     #: The address of the call's number.
-    turn: W
+    call_index: W
 
 
 class Weights(NamedTuple, Generic[W]):
@@ -66,7 +66,7 @@ class Weights(NamedTuple, Generic[W]):
 
 def _current_version(x: Indexed[Value]) -> Value:
     """Returns the address of the version that this call uses."""
-    return x.data + x.turn.pointer(I64)[0] % x.versions * x.stride
+    return x.data + x.call_index.pointer(I64)[0] % x.versions * x.stride
 
 
 @dataclass(frozen=True)

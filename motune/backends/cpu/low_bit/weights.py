@@ -19,7 +19,7 @@ from motune.backends.arena import aligned_bytes
 from motune.backends.cpu.low_bit.kernels import BLOCKS_PER_GROUP
 from motune.backends.cpu.low_bit.method import Method
 from motune.backends.tensors import Address, Tensor
-from motune.ir.limits import require_room
+from motune.ir.limits import require_memory
 from motune.ir.types import Array
 from motune.levels import LowBitLevel
 from motune.levels.low_bit import GROUP, LINES_TOGETHER, in_blocks
@@ -62,7 +62,7 @@ def _pack(method: Method, level: LowBitLevel, site: str, lines: Array) -> Packed
     groups, tiles = math.ceil(depth / GROUP), math.ceil(count / (method.strips * width))
     shape = tiles, groups, math.ceil(count / (tiles * width))
     nbytes = level.indexes * math.prod(shape) * BLOCKS_PER_GROUP * method.block_bytes
-    require_room(nbytes, f"a constant of {count}×{depth} at {level}", "use fewer indexes")
+    require_memory(nbytes, f"a constant of {count}×{depth} at {level}", "use fewer indexes")
     codes = aligned_bytes(nbytes).reshape(level.indexes, *shape, -1)
     grids = aligned_bytes(math.prod(shape) * 2 * width * dtype.itemsize).view(dtype).reshape(*shape, 2, width)
     variances, squares, squared_scales = np.zeros(depth), np.zeros(groups * BLOCKS_PER_GROUP), np.zeros(groups)

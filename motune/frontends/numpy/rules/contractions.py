@@ -18,7 +18,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from motune.errors import IRError
-from motune.frontends.contractions import LETTERS, Factor, factors_of, multiplied, parsed, without
+from motune.frontends.contractions import LETTERS, Factor, factors_of, multiplied, parse_subscripts, without
 from motune.frontends.numpy.recorder import Recorder
 from motune.frontends.numpy.rules.elementwise import compute
 from motune.frontends.numpy.rules.linalg import inv
@@ -112,7 +112,7 @@ def einsum(r: Recorder, *arguments: Any, out: Any = None, dtype: Any = None, opt
     """Traces `np.einsum`. The order of the products is always chosen here, whatever `optimize` says."""
     subscripts, arrays = _subscripts_and_operands(arguments)
     operands = [as_tensor(r, x) for x in arrays]
-    terms, result = parsed(subscripts, [x.shape for x in operands])
+    terms, result = parse_subscripts(subscripts, [x.shape for x in operands])
     if len(operands) == 1 and out is None and result and set(result) == set(terms[0]):
         view, labels = _without_repeats(operands[0], terms[0])
         return transpose(view, [labels.index(label) for label in result])
@@ -146,7 +146,7 @@ def inner(a: Tensor, b: Any) -> Tensor:
 def _batched(subscripts: str, x1: Tensor, x2: Any, out: Any = None) -> Tensor:
     """Contracts two operands by fixed subscripts, for `vecdot`, `matvec` and `vecmat`."""
     operands = [x1, as_tensor(x1.recorder, x2)]
-    value = contract(operands, *parsed(subscripts, [x.shape for x in operands]))
+    value = contract(operands, *parse_subscripts(subscripts, [x.shape for x in operands]))
     return Tensor.unordered(value) if out is None else deliver(value, out)
 
 
@@ -168,7 +168,7 @@ def multi_dot(r: Recorder, arrays: Any, *, out: Any = None) -> Tensor:
     terms = [LETTERS[i : i + 2] for i in range(len(operands))]
     # A vector at either end has only its inner axis.
     terms[0], terms[-1] = terms[0][-operands[0].rank :], terms[-1][: operands[-1].rank]
-    return deliver(contract(operands, *parsed(",".join(terms), [x.shape for x in operands])), out)
+    return deliver(contract(operands, *parse_subscripts(",".join(terms), [x.shape for x in operands])), out)
 
 
 @rule(np.linalg.matrix_power)

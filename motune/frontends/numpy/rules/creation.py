@@ -145,7 +145,7 @@ def linspace(
     first, last = (read_as(r, x, common_dtype(*ends, 1.0)) for x in ends)
     steps, span = count - bool(endpoint), last - first
     numbers = positions(r, count).reshape((count, *[1] * span.rank))
-    step = span / steps if steps > 0 else span.alike(np.nan).broadcast(span.shape)
+    step = span / steps if steps > 0 else span.coerce(np.nan).broadcast(span.shape)
     points = numbers.cast(span.dtype) * (step if steps > 0 else span) + first
     if endpoint and count > 1:
         points = where(numbers.apply("equal", steps), last, points)

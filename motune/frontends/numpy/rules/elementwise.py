@@ -99,7 +99,7 @@ _DECOMPOSITIONS: list[tuple[np.ufunc, str, Callable[..., Value]]] = [
     (np.logical_or, "biuf", _logical("bitwise_or")),
     (np.logical_xor, "biuf", _logical("bitwise_xor")),
     (np.logical_not, "biuf", _logical("invert")),
-    (np.signbit, "f", lambda x: x.alike(1).apply("copysign", x) < 0),
+    (np.signbit, "f", lambda x: x.coerce(1).apply("copysign", x) < 0),
     (np.isnan, "biufc", lambda x: x.is_nan),
     (np.isinf, "f", lambda x: abs(x).apply("equal", np.inf)),
     (np.isinf, "biu", lambda x: x.builder.literal(False).broadcast(x.shape)),
@@ -152,7 +152,7 @@ def apply_ufunc(
     target, mask = as_tensor(r, out[0]), read_as(r, as_tensor(r, where), BOOL)
     if r.visible_errors:
         # The program can observe floating-point errors, so masked-out elements are replaced by 1, which raises none.
-        values = [mask.then(Select(), x, x.alike(1)) if x.rank else x for x in values]
+        values = [mask.then(Select(), x, x.coerce(1)) if x.rank else x for x in values]
     write_where(target, formula(*values), mask)
     return target
 

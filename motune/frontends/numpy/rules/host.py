@@ -46,7 +46,7 @@ def call_host(function: str, r: Recorder, /, *args: Any, **kwargs: Any) -> Any:
     operands: list[Op] = []
     permissions = [kwargs.pop(name) for name in list(kwargs) if name.startswith("overwrite_")]
     if any(permissions):
-        r.expendable.update(x.buffer.argument for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
+        r.overwritable_arguments.update(x.buffer.argument for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
 
     def encode(value: Any) -> Any:
         """Returns an argument's JSON form. An array is appended to `operands`, and stands as its index there."""

@@ -56,7 +56,9 @@ def _operands(r: Recorder, check_finite: bool, *pairs: tuple[Any, bool]) -> list
     the trace is compared with the original function.
     """
     tensors = [as_tensor(r, value) for value, _ in pairs]
-    r.expendable.update(x.buffer.argument for x, (_, overwrite) in zip(tensors, pairs, strict=True) if overwrite)
+    r.overwritable_arguments.update(
+        x.buffer.argument for x, (_, overwrite) in zip(tensors, pairs, strict=True) if overwrite
+    )
     if check_finite:
         require_finite(*tensors)
     return tensors

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from motune.frontends.numpy.proxies import BITWISE, COMPARISONS, among_numbers
+from motune.frontends.numpy.proxies import BITWISE, COMPARISONS, python_operator
 from motune.frontends.numpy.recorder import Recorder
 from motune.frontends.numpy.rules.elementwise import apply_ufunc
 from motune.frontends.numpy.rules.operands import fits, promotion_type, read_as, weak_or_tensor
@@ -29,11 +29,11 @@ _FLOAT = DTYPES["f64"]
 _FIT_ADVICE = "and only integers that do are compiled; call the original function on such data"
 
 
-@rule(among_numbers, takes_recorder=True)
+@rule(python_operator, takes_recorder=True)
 def python_operator(r: Recorder, ufunc: np.ufunc, *operands: Any) -> Any:
     """Traces the Python operator that `ufunc` stands for. Integer arithmetic on sizes stays symbolic where it can."""
     if ufunc.__name__ in SIZE_FUNCTIONS and all(type(x) in (Size, int, bool) for x in operands):
-        result = among_numbers(ufunc, *operands)
+        result = python_operator(ufunc, *operands)
         if not (ufunc is np.multiply and may_overflow(result)):
             return result
     return arithmetic(r, ufunc, *(weak_or_tensor(r, x) if type(x) is Size else x for x in operands))

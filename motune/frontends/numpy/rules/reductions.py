@@ -45,7 +45,7 @@ class Reduction:
         if x.dtype == BOOL:
             function = {"add": "maximum", "multiply": "minimum"}.get(function, function)
         if self.mask or not self.count:
-            absent = initial if neutral is None else x.alike(neutral)
+            absent = initial if neutral is None else x.coerce(neutral)
             if absent is None:
                 raise ValueError(f"the {function} of what may be no elements needs initial=")
             if not (self.count and self.mask):

@@ -21,7 +21,7 @@ from motune.ir.builder import Value, where
 _FORMULAS: dict[str, Callable[[Value], Value]] = {
     "erf": lambda x: x.apply("erf"),
     "expit": decompositions.sigmoid,
-    "log_expit": lambda x: -x.alike(0).apply("logaddexp", -x),
+    "log_expit": lambda x: -x.coerce(0).apply("logaddexp", -x),
 }
 
 

@@ -207,7 +207,7 @@ def _by_phase(w: Value, axis: int, stride: int, dilation: int) -> Value:
     count = ceil_div((w.shape[axis] - 1) * dilation + 1, stride)
     if count * stride > w.shape[axis]:
         spread = Update((0,) * w.rank, replaced((1,) * w.rank, axis, dilation))
-        w = w.alike(0).broadcast(replaced(w.shape, axis, count * stride)).then(spread, w)
+        w = w.coerce(0).broadcast(replaced(w.shape, axis, count * stride)).then(spread, w)
     return w.reshape(replaced(w.shape, axis, count, stride)).sliced(axis, range(count)[::-1])
 
 

@@ -7,7 +7,7 @@ Its key is the node's number and a bit mask of the operands that went into it.
 from __future__ import annotations
 
 from motune.frontends import decompositions
-from motune.frontends.contractions import factors_of, multiplied, parsed
+from motune.frontends.contractions import factors_of, multiplied, parse_subscripts
 from motune.frontends.onnx.builder import Importer
 from motune.frontends.onnx.rules.table import rule
 from motune.ir.builder import Value
@@ -16,7 +16,7 @@ from motune.ir.ops import require
 
 @rule("Einsum")
 def einsum(e: Importer, *operands: Value, equation: str) -> Value:
-    subscripts, result = parsed(equation.replace(" ", ""), [x.shape for x in operands])
+    subscripts, result = parse_subscripts(equation.replace(" ", ""), [x.shape for x in operands])
     factors = factors_of(*zip(*map(_without_repeats, operands, subscripts), strict=True))
     product, _ = multiplied(factors, result, lambda a, b: f"node{e.node.number}.{a.members | b.members}")
     return product.summed(result).ordered(result)

@@ -60,7 +60,7 @@ def scatter_elements(
         indices, updates = _elements(indices, axis, order), _elements(updates, axis, order)
         updates = _elements(x, axis, indices).apply(function, _running_totals(indices, updates, axis, function))
     if reduction == "mean":
-        counts = _running_totals(indices, x.alike(1).broadcast(indices.shape), axis, "add") + 1
+        counts = _running_totals(indices, x.coerce(1).broadcast(indices.shape), axis, "add") + 1
         updates = updates.apply("divide" if x.dtype.kind == "f" else "floor_divide", counts)
     offsets, listed = (each.reshape((indices.size,)) for each in (_offsets(x, axis, indices), updates))
     return x.reshape((x.size,)).then(Put(), offsets, listed).reshape(x.shape)

@@ -141,7 +141,7 @@ class _Layer:
             lengths = _shaped("sequence_lens", lengths, (batch,)).cast(INDEX).reshape((batch, 1))
             e.check("index", (lengths >= 0) & (lengths < steps + 1), f"a length is not from 0 to {steps}")
         shape = self.passes, batch, self.size
-        zero = self._x.alike(0).broadcast(shape)
+        zero = self._x.coerce(0).broadcast(shape)
         starts = [_shaped("an initial state", self._swapped(x), shape) if x else zero for x in initial]
         passes = [
             self._run_pass(cell, n, item_of(projections, n), lengths, [item_of(x, n) for x in starts])

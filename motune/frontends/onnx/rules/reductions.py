@@ -23,7 +23,7 @@ from motune.ir.types import extremes
 def _mean(e: Importer, x: Value, axes: Sequence[int]) -> Value:
     """Returns the mean over `axes`. That of integers is rounded towards zero."""
     is_float = x.dtype.kind == "f"
-    return decompositions.mean(x, axes) if is_float else divide(e, x.reduce("add", axes), x.alike(x.count(axes)))
+    return decompositions.mean(x, axes) if is_float else divide(e, x.reduce("add", axes), x.coerce(x.count(axes)))
 
 
 def _extreme(function: str, x: Value, axes: Sequence[int]) -> Value:
@@ -31,7 +31,7 @@ def _extreme(function: str, x: Value, axes: Sequence[int]) -> Value:
     if x.count(axes):
         return x.reduce(function, axes)
     shape = (1 if axis in axes else extent for axis, extent in enumerate(x.shape))
-    return x.alike(extremes(x.dtype)[function == "minimum"]).broadcast(shape)
+    return x.coerce(extremes(x.dtype)[function == "minimum"]).broadcast(shape)
 
 
 def _log_sum_exp(e: Importer, x: Value, axes: Sequence[int]) -> Value:

@@ -89,14 +89,14 @@ class _Stretch:
             case "half_pixel" | "pytorch_half_pixel":
                 return centres - 0.5 if transformation == "half_pixel" or self.count > 1 else index
             case "half_pixel_symmetric":
-                return centres - 0.5 + (self.extent - index.alike(self.count) * self.old / self.new) / 2
+                return centres - 0.5 + (self.extent - index.coerce(self.count) * self.old / self.new) / 2
             case "align_corners":
                 require(
                     self.is_whole,
                     "align_corners has a scale that gives no whole number of pixels, and ONNX Runtime and the "
                     "standard's own tests disagree on where the corners then are; give the sizes instead",
                 )
-                return index * last / index.alike(self.count - 1).apply("maximum", 1)
+                return index * last / index.coerce(self.count - 1).apply("maximum", 1)
             case "tf_crop_and_resize":
                 start, end = (each.cast(dtype) for each in region)
                 return (start + (end - start) * (index / (self.count - 1) if self.count > 1 else index + 0.5)) * last
@@ -250,7 +250,7 @@ def grid_sample(
         if padding_mode != "reflection":
             return decompositions.clip(places, 0, last)
         margin = 0 if align_corners else 0.5
-        length = (places.alike(last) + 2 * margin).apply("maximum", 1)
+        length = (places.coerce(last) + 2 * margin).apply("maximum", 1)
         mirrored = length - abs((places + margin).apply("remainder", 2 * length) - length) - margin
         return decompositions.clip(mirrored, 0, last)
 

@@ -2,8 +2,9 @@
 
 A *signature* is a call's dtypes, shapes and static arguments, and its *family* is the same without the extents and
 ints. A *variant* is the program prepared for one signature. A *general* variant has *named sizes* (dimensions given at
-run time), and serves many. The result is an `Offer`: a `Call` for each run function with fixed shapes, and a list of
-`Gate`s, each of which pairs a variant with the conditions on shapes under which the `run_sized` function picks it.
+run time), and serves many. The result is an `ExportContents`: a `Call` for each run function with fixed shapes, and a
+list of `SizedVariant`s, each of which pairs a variant with the conditions on shapes under which the `run_sized`
+function picks it.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from motune import frontends
-from motune.backends.cpu.exported import Call, Gate, Offer, Tries
+from motune.backends.cpu.exported import Call, ExportContents, FallbackChain, SizedVariant
 from motune.driver.dispatch import Dispatcher
 from motune.driver.pipeline import finalize
 from motune.driver.variants import Variant
@@ -24,17 +25,17 @@ from motune.ir.sizes import Sizes, is_symbolic
 from motune.passes.manager import Context
 
 
-def offer_of(dispatcher: Dispatcher, context: Context) -> Offer:
-    """Lowers the dispatcher's variants for the context's target, and returns them as an `Offer`.
+def contents_of(dispatcher: Dispatcher, context: Context) -> ExportContents:
+    """Lowers the dispatcher's variants for the context's target, and returns them as an `ExportContents`.
 
     Only variants that fit the first sample's C interface are included: its nesting and static arguments and, for
     `run_sized`, also its dtypes and ranks.
     """
     program, plan = dispatcher.program, dispatcher.first.compiler.plan
     variants = _variants(dispatcher)
-    lowered: dict[Graph, Tries] = {}
+    lowered: dict[Graph, FallbackChain] = {}
 
-    def tries(variant: Variant) -> Tries:
+    def chain(variant: Variant) -> FallbackChain:
         """Returns the graphs to try in order: the tuned one, then a full-precision one if a call may need it."""
         if variant.prepared not in lowered:
             can_stall = plan.choices and any(isinstance(op.operator, Loop) for op in variant.prepared.walk())
@@ -47,7 +48,7 @@ def offer_of(dispatcher: Dispatcher, context: Context) -> Offer:
 
     def call(variant: Variant) -> Call:
         """Returns a fixed-shape run function. Sizes that a general graph rejects get a graph specialised to them."""
-        graphs, sizes = tries(variant), variant.sizes or {}
+        graphs, sizes = chain(variant), variant.sizes or {}
         if any(graph.sizes.broken_by(sizes) for graph in graphs):
             return call(replace(variant, prepared=variant.prepared.at(sizes), sizes=None))
         return Call(graphs, sizes)
@@ -63,13 +64,13 @@ def offer_of(dispatcher: Dispatcher, context: Context) -> Offer:
         for signature, each in variants.items()
         if general and not each.sizes and split_signature(signature)[0] == family
     ]
-    gates = [
-        _gate(tries(variant), dict(zip(first, pattern.extents, strict=True)), pattern.sizes, passed)
+    sized = [
+        _sized_variant(chain(variant), dict(zip(first, pattern.extents, strict=True)), pattern.sizes, passed)
         for variant, pattern in (*static, *general)
         if all(x in passed or n == first[x] for x, n in zip(first, pattern.extents, strict=True))
         and _parameter_layout(variant.prepared) == _parameter_layout(dispatcher.first.prepared)
     ]
-    return Offer(calls, gates, [each.argument for each in passed if each.axis is None])
+    return ExportContents(calls, sized, [each.argument for each in passed if each.axis is None])
 
 
 def _variants(dispatcher: Dispatcher) -> dict[Hashable, Variant]:
@@ -91,10 +92,14 @@ def _variants(dispatcher: Dispatcher) -> dict[Hashable, Variant]:
     return {signature: each for signature, each in found.items() if each}
 
 
-def _gate(tries: Tries, extents: dict[Dimension, int], sizes: Sizes, passed: list[Dimension]) -> Gate:
+def _sized_variant(
+    chain: FallbackChain, extents: dict[Dimension, int], sizes: Sizes, passed: list[Dimension]
+) -> SizedVariant:
     """Builds the conditions that the dimensions `passed` by the C caller must meet to run these graphs."""
     pattern = Pattern({each: extents[each] for each in passed}, sizes)
-    return Gate(tries, pattern.variables, pattern.requirements(x for graph in tries for x in graph.sizes.conditions))
+    return SizedVariant(
+        chain, pattern.variables, pattern.requirements(x for graph in chain for x in graph.sizes.conditions)
+    )
 
 
 def _parameter_layout(graph: Graph) -> object:
