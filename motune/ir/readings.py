@@ -94,21 +94,3 @@ def sampling_tolerance(count: int) -> float:
 def components_of(*extents: int) -> int:
     """Returns how many dominant components `Readings.residual` leaves out, for a product with these dimensions."""
     return minimum(minimum(*extents) // _RANK_PER_COMPONENT, _MAX_COMPONENTS)
-
-
-def readings_of(expected: Array, found: Array, entries: int, components: int) -> Readings[float]:
-    """Computes `Readings` in NumPy from the exact and the actual sketches, taking each one's maximum over the batch.
-
-    `entries` is the number of entries in each sketched matrix, and `components` comes from `components_of`.
-    """
-    with np.errstate(all="ignore"):
-        scale = np.abs([expected, found], dtype=float).max(axis=(0, -2, -1))[..., None, None].clip(2.0**-1000)
-        rest, error = expected / scale, np.linalg.matrix_norm(found / scale - expected / scale)
-        size = np.linalg.matrix_norm(rest)
-        for _ in range(components):
-            squares = np.square(rest).sum(axis=-1, keepdims=True)
-            longest = np.take_along_axis(rest, squares.argmax(axis=-2, keepdims=True), axis=-2)
-            rest = rest - rest @ longest.mT * longest / squares.max(axis=-2, keepdims=True).clip(2.0**-1000)
-        per_entry = scale[..., 0, 0] / math.sqrt(entries)
-        ratios = (np.where(error == 0, 0, error / x) for x in (size, np.maximum(np.linalg.matrix_norm(rest), error)))
-        return Readings(*(float(np.max(x)) for x in (size * per_entry, error * per_entry, *ratios)))

@@ -90,7 +90,7 @@ class RawTrace(Structure):
     """A whole trace file: `struct trace`."""
 
     _fields_ = (
-        *((name, c_uint64) for name in ("is_survey", "is_loaded", "lacks_instructions", "has_unknown_blas")),
+        *((name, c_uint64) for name in ("is_survey", "is_loaded", "has_unknown_blas")),
         *((name, c_uint64) for name in ("site_count", "unrecorded_calls")),
         ("small_calls", c_uint64 * 8 * _COUNTERS),
         ("modules", _TracedModule * _MAX_MODULES),

@@ -39,14 +39,12 @@ class Library:
         plan: Plan | None = None,
         *,
         survey: bool = False,
-        traced: bool = True,
         environment: Mapping[str, str] | None = None,
     ) -> Iterator[Run]:
         """Yields a `Run` with the environment for one command. Its temporary files are deleted when the block ends.
 
         The environment extends the given one, or else this process's. With `survey`, the program runs at full precision
-        while the library tries every level on copies of the operands. `traced=False` records nothing, and so slows the
-        program least.
+        while the library tries every level on copies of the operands.
         """
         variables = dict(os.environ if environment is None else environment)
         for name in _VARIABLES:
@@ -63,8 +61,7 @@ class Library:
                     (folder / "plan").write_bytes(encode_plan(plan, self.levels))
                     variables["MOTUNE_PLAN"] = str(folder / "plan")
                 (folder / "trace").write_bytes(empty_trace(survey))
-                if traced or survey:
-                    variables["MOTUNE_TRACE"] = str(folder / "trace")
+                variables["MOTUNE_TRACE"] = str(folder / "trace")
             except OSError as error:
                 raise TemporaryFolderError(
                     f"cannot write a run's temporary files: {error.strerror}; name another folder in $TMPDIR"

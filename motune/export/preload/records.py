@@ -135,7 +135,5 @@ class Trace:
     unrecorded_calls: int
     #: The names of the plan's modules that have been rebuilt since tuning.
     rebuilt: tuple[str, ...]
-    #: Whether the CPU lacks instructions that the library needs, so that no call was lowered.
-    lacks_instructions: bool
     #: Whether some BLAS's integer width (32 or 64 bits) could not be found, so that its calls were forwarded untraced.
     has_unknown_blas: bool

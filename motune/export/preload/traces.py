@@ -29,7 +29,6 @@ def read_trace(data: bytes, levels: Sequence[BlockedLevel]) -> Trace:
         small_calls=sum(counter[0] for counter in raw.small_calls),
         unrecorded_calls=raw.unrecorded_calls,
         rebuilt=tuple(paths[x.identity].name for x in raw.modules if x.is_ready and x.is_rebuilt),
-        lacks_instructions=bool(raw.lacks_instructions),
         has_unknown_blas=bool(raw.has_unknown_blas),
     )
 

@@ -31,6 +31,7 @@ from motune.ir.ops import (
     Reduce,
     TriangularSolve,
 )
+from motune.ir.ops.functions import EXACT_FUNCTIONS
 from motune.ir.types import Array, TensorType
 
 #: The size of the added errors in each run, in machine epsilons. All runs draw the same noise, so the alternating signs
@@ -46,8 +47,6 @@ _FREE_SIGNS = {
     **{(name, 2): {1: -1} for name in ("eig", "eigh", "eigh_tridiagonal")},
     **{(name, 1): {0: -1} for name in ("null_space", "orth")},
 }
-#: The elementwise functions that never round.
-_EXACT = {"maximum", "minimum", "negative", "absolute", "sign", "copysign", "rint", "floor", "ceil", "trunc"}
 
 
 def first_disagreement(
@@ -150,7 +149,7 @@ def _error_scale(op: Op, operands: Sequence[Array], value: Array) -> Array | Non
             terms = operands[0].shape[-1]
         case Reduce("add" | "multiply", axes):
             terms = math.prod(operands[0].shape[axis] for axis in axes)
-        case Elementwise(function) if function not in _EXACT:
+        case Elementwise(function) if function not in EXACT_FUNCTIONS:
             return np.asarray(np.abs(value))
         # NumPy may have computed an unnamed constant during the trace, from a copy with other strides than the user's
         # array, and so have rounded it differently.

@@ -20,12 +20,11 @@ from motune.frontends.numpy.rules.operands import fits
 from motune.ir.builder import Value, all_of, where
 from motune.ir.graph import Op
 from motune.ir.ops import BRANCH, Cast, Elementwise, MatMul, Reduce, Scan
+from motune.ir.ops.functions import EXACT_FUNCTIONS
 from motune.ir.types import DTYPES
 
 #: NumPy's kinds of floating-point error, and their names in messages.
 _NAMES = {"divide": "a division by zero", "over": "an overflow", "under": "an underflow", "invalid": "an invalid value"}
-#: The elementwise functions that raise no error on floats.
-_EXACT = {"maximum", "minimum", "negative", "absolute", "sign", "copysign", "rint", "floor", "ceil", "trunc"}
 #: The functions that are infinite only at a pole, which NumPy reports as a division by zero.
 _ONLY_POLES = {"log", "log2", "log10", "log1p", "arctanh"}
 #: The functions that have a pole where one operand is 0, and the index of that operand.
@@ -95,7 +94,7 @@ def _conditions(result: Value, *operands: Value) -> _Conditions:
     """Yields the error conditions of the op that computes `result`."""
     kind = result.dtype.kind
     match result.op.operator:
-        case Elementwise(function) if function not in _EXACT and kind == "f":
+        case Elementwise(function) if function not in EXACT_FUNCTIONS and kind == "f":
             yield from _float_conditions(result, operands, function)
         case Elementwise("floor_divide" | "remainder" as function):
             yield ("divide",), lambda: operands[1].apply("equal", 0)

@@ -99,6 +99,8 @@ def _from_libm(ufunc: np.ufunc, name: str, shortcut: Callable[..., Value] | None
 FLOAT, NUMBER, BITS, ANY = "f", "iuf", "biu", "biuf"
 #: Formulas never see complex values, since the `split-complex` pass runs before code generation.
 COMPLEX = "c"
+#: The functions that never round a float, and so raise no floating-point error either.
+EXACT_FUNCTIONS = {"maximum", "minimum", "negative", "absolute", "sign", "copysign", "rint", "floor", "ceil", "trunc"}
 
 FUNCTIONS = {
     function.name: function

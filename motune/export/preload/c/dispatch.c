@@ -85,7 +85,6 @@ __attribute__((destructor)) static void print_summary(void) {
 static bool require_instructions(void) {
     static atomic_flag is_reported;
     if (has_instructions) return true;
-    if (trace) trace->lacks_instructions = true;
     if (!atomic_flag_test_and_set(&is_reported))
         warn("this CPU lacks instructions that the library was built for, so every call goes to the program's own "
              "BLAS; tune or export for this CPU, or for a weaker target");

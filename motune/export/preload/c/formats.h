@@ -80,7 +80,7 @@ struct site {
 };
 
 struct trace {
-    _Atomic uint64_t is_survey, is_loaded, lacks_instructions, has_unknown_blas, site_count, unrecorded_calls;
+    _Atomic uint64_t is_survey, is_loaded, has_unknown_blas, site_count, unrecorded_calls;
     /* Counters of the calls that were too small to lower. Each has its own cache line. */
     _Atomic uint64_t small_calls[COUNTERS][8];
     struct traced_module modules[MAX_MODULES];
