@@ -173,11 +173,13 @@ def _solve(search: Search, model: LoadModel, least_gain: float) -> Trial | None:
 
 
 def _is_promising(search: Search, setting: Setting, least_gain: float) -> bool:
-    """Whether a setting is worth a run: faster than the best so far, and not ruled out by an earlier failure.
+    """Whether a setting is worth a run: new, faster than the best so far, and not ruled out by an earlier failure.
 
     It is ruled out if a setting at least as accurate has failed, or one of its choices or a more accurate one failed
-    alone.
+    alone. One that has run can look faster than the best, since `seconds` leaves out the time of its fallbacks.
     """
+    if setting in search.trials:
+        return False
     failed = (trial.setting for trial in search.trials.values() if not trial.is_valid)
     is_faster = search.seconds(setting) * least_gain < search.seconds(search.best().setting)
     fails_alone = any(

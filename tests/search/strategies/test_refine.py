@@ -1,5 +1,6 @@
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -117,3 +118,12 @@ def test_sites_that_share_no_output_are_probed_in_one_run():
 def test_most_of_the_budget_is_not_spent_on_a_gain_too_small_to_notice(seconds, choice):
     rows = [Row((4, 2, seconds), (0, 1e-4, 8e-4)), *[Row((4, 2, 1), (0, 1e-4, 1e-2))] * 9]
     assert CostTable(rows, chain(10)).search(refine, 1e-3).best().setting == (choice, *[1] * 9)
+
+
+def test_a_faster_setting_that_loses_by_its_fallbacks_is_not_proposed_for_ever():
+    class FallingBack(CostTable):
+        def errors(self, setting):
+            return replace(super().errors(setting), fallbacks=0.5 * (2 in setting))
+
+    table = FallingBack([Row()] * 3, chain(3))
+    assert table.search(refine, 1.5e-2).best().setting == (1, 1, 1)
