@@ -67,6 +67,9 @@ CASES = {
         np.linalg.matrix_power(z, 3),
         z[:, :3] @ C,
     ),
+    "negative_powers": lambda z, w: [np.linalg.matrix_power(definite(z) + w, n) for n in (-1, -3)],
+    "variance_into_out": lambda z, w: (z.var(0, out=w.real[0]), np.std(z, 1, None, w.imag[1], 1)),
+    **({"vecmat": lambda z, w: (np.vecmat(z[0], w), np.matvec(z, w[0]))} if hasattr(np, "vecmat") else {}),
     "moves": lambda z, w: (
         np.concatenate([z, w.real]),
         z[[2, 0]],

@@ -18,14 +18,14 @@ import numpy as np
 from motune.frontends import complex_functions
 from motune.frontends.decompositions import concatenate
 from motune.frontends.numpy.indirect import Component
-from motune.frontends.numpy.recorder import Recorder
+from motune.frontends.numpy.recorder import Recorder, Untraceable
 from motune.frontends.numpy.rules import contractions, linalg, linalg_scipy, norms, products, reductions
 from motune.frontends.numpy.rules.elementwise import compute
 from motune.frontends.numpy.rules.factorisations import compare_indices
 from motune.frontends.numpy.rules.host import call_host
-from motune.frontends.numpy.rules.operands import as_tensor, read_as
+from motune.frontends.numpy.rules.operands import as_tensor, deliver, read_as
 from motune.frontends.numpy.rules.systems import identity, new_array, require_square
-from motune.frontends.numpy.rules.table import Rule, attribute, public_name, rule, rule_for
+from motune.frontends.numpy.rules.table import RULES, Rule, attribute, public_name, rule, rule_for
 from motune.frontends.numpy.tensor import Tensor
 from motune.ir.builder import Value, replaced, where
 from motune.ir.ops import IMAGINARY, REAL
@@ -101,6 +101,8 @@ def angle(z: Tensor, deg: bool = False) -> Tensor:
 
 _for_complex(np.vdot)(lambda a, b: products.vdot(conj(a), b))
 _for_complex(np.vecdot, np.linalg.vecdot)(lambda a, b, **options: contractions.vecdot(conj(a), b, **options))
+if hasattr(np, "vecmat"):
+    _for_complex(np.vecmat)(lambda a, b, **options: RULES[np.vecmat].function(conj(a), b, **options))
 _for_complex(np.linalg.vector_norm)(lambda a, **options: norms.vector_norm(compute(np.absolute, a), **options))
 _for_complex(np.linalg.matrix_norm)(lambda a, keepdims=False, ord="fro": _norm(a, ord, (-2, -1), keepdims))
 
@@ -116,16 +118,21 @@ def _norm(a: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) 
     return compute(np.sqrt, reductions.fold(np.add, squares, axis, keepdims=keepdims))
 
 
-def _variance(a: Tensor, *args: Any, **options: Any) -> Tensor:
-    """Returns the variance of a complex array: that of its real part plus that of its imaginary part."""
-    return compute(
-        np.add, *(reductions.variance_or_std(False, x, *args, **options) for x in (real(a.recorder, a), imag(a)))
-    )
+def _variance_or_std(
+    take_root: bool, a: Tensor, axis: Any = None, dtype: Any = None, out: Any = None, *args: Any, **options: Any
+) -> Tensor:
+    """Traces `np.var` or `np.std`. The variance is that of the real part plus that of the imaginary part."""
+    if dtype is not None:
+        raise Untraceable("the variance of a complex array cannot be traced with dtype=; convert the array first")
+    parts = real(a.recorder, a), imag(a)
+    total = compute(np.add, *(reductions.variance_or_std(False, x, axis, None, None, *args, **options) for x in parts))
+    result = compute(np.sqrt, total) if take_root else total
+    return result if out is None else deliver(result.read(), out)
 
 
 _for_complex(np.linalg.norm)(_norm)
-_for_complex(np.var, np.ndarray.var)(_variance)
-_for_complex(np.std, np.ndarray.std)(lambda *args, **options: compute(np.sqrt, _variance(*args, **options)))
+_for_complex(np.var, np.ndarray.var)(functools.partial(_variance_or_std, False))
+_for_complex(np.std, np.ndarray.std)(functools.partial(_variance_or_std, True))
 
 
 def _interleaved(first: Value, second: Value, axis: int) -> Value:
@@ -173,6 +180,10 @@ def _solve(solver: Callable[..., Tensor], a: Tensor, b: Any, is_hermitian: bool 
     return _as_complex(x, -min(b.rank, 2))
 
 
+def _inv(a: Tensor) -> Tensor:
+    return _solve(functools.partial(linalg.solve, a.recorder), a, identity(a, a.dtype))
+
+
 def _cholesky(factorise: Callable[[Tensor], Tensor], a: Tensor) -> Tensor:
     """Returns the Cholesky factor of a Hermitian matrix, by applying a real `factorise` to its embedding."""
     return _as_complex(factorise(_as_real_matrix(a, _complex_dtype(a), is_hermitian=True)), -2, is_matrix=True)
@@ -203,9 +214,8 @@ def _cho_solve(r: Recorder, c_and_lower: Any, b: Any, **options: Any) -> Tensor:
 
 
 _for_complex(np.linalg.solve)(lambda a, b: _solve(functools.partial(linalg.solve, a.recorder), a, b))
-_for_complex(np.linalg.inv, "scipy.linalg.inv")(
-    lambda a: _solve(functools.partial(linalg.solve, a.recorder), a, identity(a, a.dtype))
-)
+_for_complex(np.linalg.inv, "scipy.linalg.inv")(_inv)
+_for_complex(np.linalg.matrix_power)(lambda a, n: contractions.matrix_power(_inv(a) if n < 0 else a, abs(n)))
 _for_complex(np.linalg.cholesky)(lambda a, **options: _cholesky(functools.partial(linalg.cholesky, **options), a))
 _for_complex("scipy.linalg.cholesky")(
     lambda a, *x, **y: _cholesky(lambda real: linalg_scipy.cholesky(a.recorder, real, *x, **y), a)
