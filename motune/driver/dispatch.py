@@ -67,6 +67,7 @@ class Dispatcher:
         self.fixed = {signature: each for signature, each in variants.items() if each}
         #: The general variants. Those with the fewest symbolic dimensions come first, since their kernels are fastest.
         self.general: list[General] = []
+        self._oldest_first: list[General] = []
         #: For each family that cannot have named sizes, the reason.
         self.refusals: dict[Hashable, str] = {}
         #: How many entries at the start of `known` are never evicted.
@@ -80,7 +81,9 @@ class Dispatcher:
     def replace(self, failed: Variant, call: Call) -> None:
         """Remembers another variant for a call whose sizes failed a run-time condition of the variant `failed`."""
         matches = [*self.matches(call.signature)]
-        later = matches[[each.prepared for each in matches].index(failed.prepared) + 1 :] if matches else []
+        graphs = [each.prepared for each in matches]
+        # The failed variant is not among the matches if it has been dropped since.
+        later = matches[graphs.index(failed.prepared) + 1 :] if failed.prepared in graphs else matches
         was_made_for_call = dict(failed.prepared.sizes.values) == failed.sizes
         self._remember(
             call, self._compile_static(call) if was_made_for_call else later[0] if later else self._compile(call)
@@ -94,8 +97,9 @@ class Dispatcher:
                 yield replace(each.variant, sizes=values)
 
     def add(self, general: General) -> None:
-        """Adds a general variant, and drops one if there are too many."""
-        self.general = sorted([*self.general[-MAX_CACHED:], general], key=lambda each: each.breadth)
+        """Adds a general variant, and drops the oldest if there are too many."""
+        self._oldest_first = [*self._oldest_first[-MAX_CACHED:], general]
+        self.general = sorted(self._oldest_first, key=lambda each: each.breadth)
         if any(isinstance(op.operator, Append) for op in general.variant.prepared.ops):
             # Only a general variant extends a key-value cache in place, so it takes over the samples' own shapes too.
             self.known = self.known | {key: found for key in self.fixed if (found := next(self.matches(key), None))}

@@ -1,6 +1,7 @@
 """Which variant takes a call, and what the user is told."""
 
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -87,6 +88,26 @@ def test_a_branch_on_a_size_traces_again_and_never_falls_back():
     for rows in range(2, 20):
         assert_close([compiled(x := normal(rows, 3))], [clipped(x)])
     assert (len(compiled._dispatcher.general), compiled.fallbacks) == (2, 0)
+
+
+def test_the_oldest_variant_is_dropped_and_its_calls_are_still_served(monkeypatch):
+    def stepped(x):
+        return x * (1 if len(x) < 4 else 2 if len(x) < 8 else 3 if len(x) < 12 else 4)
+
+    monkeypatch.setattr("motune.driver.dispatch.MAX_CACHED", 1)
+    compiled = motune.compile(stepped, (normal(2, 3),), dynamic={"x": {0: "rows"}})
+    for rows in (3, 5, 9, 13, 3, 6, 14, 10, 5):
+        assert_close([compiled(x := normal(rows, 3))], [stepped(x)])
+    assert (len(compiled._dispatcher.general), compiled.fallbacks) == (2, 0)
+
+
+def test_a_call_whose_variant_was_dropped_goes_on_to_the_others():
+    compiled = motune.compile(lambda x: x[:8] * 2 if len(x) > 8 else x, (normal(4, 3),), dynamic={"x": {0: "rows"}})
+    compiled(normal(10, 3))
+    dispatcher, call = compiled._dispatcher, compiled._program.bind((x := normal(12, 3),), {})
+    dropped = replace(dispatcher.general[0].variant, sizes={"rows": 12})
+    dispatcher.known, dispatcher.general = dispatcher.known | {call.signature: dropped}, dispatcher.general[1:]
+    assert_close([compiled(x)], [x[:8] * 2])
 
 
 @pytest.mark.parametrize(
