@@ -9,6 +9,7 @@ import onnx.parser
 import pytest
 
 import motune
+from motune.frontends.onnx.reference import Reference
 from motune.frontends.onnx.rules.table import RULES
 
 SAMPLES = [(np.random.default_rng(seed).standard_normal((8, 8), np.float32),) for seed in range(2)]
@@ -46,6 +47,22 @@ def test_a_wrong_rule_stops_tuning_at_its_node(path, runtime, monkeypatch):
     monkeypatch.setitem(RULES, "Softsign", replace(RULES["Softsign"], function=lambda e, x: x.apply("tanh")))
     with pytest.raises(motune.MotuneError, match=rf"net.onnx:2 \(Softsign\): .* disagrees with {runtime}"):
         motune.tune(path, SAMPLES, 1e-3, threads=1)
+
+
+@pytest.mark.parametrize(("time_limit", "checked"), [(None, [4, 4, 8, 8]), (60, [4, 8])])
+def test_a_time_limit_checks_only_the_first_sample_of_each_shape(tmp_path, monkeypatch, time_limit, checked):
+    text = '<ir_version: 10, opset_import: ["": 20]> net (float[n,n] x) => (float[n,n] y) { y = MatMul(x, x) }'
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "net.onnx")
+    sizes, check = [], Reference.check
+
+    def counted(self, graph, inputs, computed):
+        sizes.append(len(inputs[0]))
+        check(self, graph, inputs, computed)
+
+    monkeypatch.setattr(Reference, "check", counted)
+    samples = [(x[:n, :n].copy(),) for n in (4, 8) for (x,) in SAMPLES]
+    motune.tune(tmp_path / "net.onnx", samples, 1e-3, threads=1, time_limit=time_limit)
+    assert sizes == checked
 
 
 def test_a_graph_has_no_speedup_over_the_interpreter():

@@ -35,3 +35,17 @@ def test_a_site_that_is_amplified_beyond_its_rating_is_found_by_halving(site, ga
     best = table.search(refine, 0.1).best()
     assert best.setting == tuple(1 if n == site else 2 for n in range(64))
     assert table.runs < 30
+
+
+def test_a_first_plan_that_fails_is_tried_again_with_more_caution():
+    """The slower level's error is larger than its rating says, so the first plan misses the budget."""
+
+    def distort(setting, error):
+        return error * (1.3 if 1 in setting and 2 in setting else 1)
+
+    table = CostTable([Row(rating=1)] * 60, chain(60), distort)
+    trials = list(table.search(refine, 5e-2).trials.values())
+    failed, retried = trials[2:4]
+    assert (failed.is_valid, retried.is_valid) == (False, True)
+    assert 0 < retried.setting.count(2) < failed.setting.count(2)
+    assert table.seconds(retried.setting) < table.seconds((1,) * 60)
