@@ -110,5 +110,5 @@ class GraphProgram(FlatProgram, Capture):
         assert self._pattern
         numbers = split_signature(call.signature)[1]
         if not (values := self._pattern.match(numbers)):
-            raise ArgumentError(f"{self.name}: {self._pattern.objections(numbers)[0]}; pass arrays that fit the graph")
+            raise ArgumentError(f"{self.name}: {self._pattern.mismatches(numbers)[0]}; pass arrays that fit the graph")
         return values

@@ -99,7 +99,7 @@ class ErrorModel:
         #: each index's chance of changing.
         self._ranks: dict[Op, tuple[Quantity, Expression]] = {}
 
-        solver_ops = {op for solve in self._solves.values() for op in solve.solver_ops}
+        solver_ops = {op for solve in self._solves.values() for op in solve.steps}
         for op in graph.ops:
             sources[op] = functools.reduce(operator.or_, map(sources.__getitem__, op.operands), 0)
             can_flip = (is_narrowed or sources[op]) and (is_decision(op) or isinstance(op.operator, HostCall))

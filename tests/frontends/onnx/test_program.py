@@ -55,7 +55,7 @@ def test_shape_arithmetic_leaves_nothing_to_run(exact):
 
 @pytest.mark.parametrize("shape", [(1, 1), (5, 16), (2, 3)])
 def test_a_new_shape_keeps_the_plan_and_runs_no_interpreter(lowered, shape, monkeypatch):
-    monkeypatch.delattr("motune.frontends.program.interpret_apart")
+    monkeypatch.delattr("motune.frontends.program.interpret_to_copies")
     sample = tokens(*shape)
     assert 1e-3 < error(lowered(**sample), encode(**sample)) < 5e-2
 

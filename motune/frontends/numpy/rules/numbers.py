@@ -30,7 +30,7 @@ _FIT_ADVICE = "and only integers that do are compiled; call the original functio
 
 
 @rule(python_operator, takes_recorder=True)
-def python_operator(r: Recorder, ufunc: np.ufunc, *operands: Any) -> Any:
+def apply_operator(r: Recorder, ufunc: np.ufunc, *operands: Any) -> Any:
     """Traces the Python operator that `ufunc` stands for. Integer arithmetic on sizes stays symbolic where it can."""
     if ufunc.__name__ in SIZE_FUNCTIONS and all(type(x) in (Size, int, bool) for x in operands):
         result = python_operator(ufunc, *operands)
