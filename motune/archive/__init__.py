@@ -8,8 +8,8 @@ manifest   the schema of `manifest.json`
 guards     the limits of the run-time error check, to and from the manifest
 values     a function's arguments and results as JSON
 models     an ONNX model as JSON and arrays
-modules    a PyTorch module's exports as JSON and arrays
-commands   a tuned command, whose file has only a manifest and a report
+modules    a PyTorch module, as the ONNX models that were exported from it
+commands   a tuned executable, whose file has only a manifest and a report
 writing    writes `Contents` to a file
 reading    reads a file into `Contents`
 """

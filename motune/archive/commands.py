@@ -1,8 +1,8 @@
 """Saves and loads the `.motune` file of a tuned command: an executable whose BLAS calls motune intercepts.
 
-The file has no graph and nothing to run. It holds the tuning report and, for each *site* (a BLAS or LAPACK call,
-identified by its call stack), a *level* (the precision to run it at) and the limits of the *guard*, the run-time error
-check.
+The file has no graph and nothing to run. It holds the tuning report and a *manifest*, the JSON index that `manifest.py`
+defines. For each *site* (a BLAS or LAPACK call, identified by a *key* that hashes its call stack), the manifest has a
+*level* (the precision to run the call at) and the limits of the *guard*, the run-time error check.
 """
 
 from __future__ import annotations
@@ -26,10 +26,10 @@ from motune.report import Report
 class SiteChoice:
     """What tuning chose for one site."""
 
-    #: The level, or None to leave the site to the program's own BLAS.
+    #: The level, or None to leave the site to the BLAS that the program is linked with.
     level: BlockedLevel | None
-    #: The guard's limits on the result's magnitude, its error, its relative error, its residual error and the condition
-    #: estimate. None means that the site has no guard.
+    #: The guard's five limits: on the four statistics in `ir.readings.Readings` (the result's magnitude and three
+    #: measures of its error), and on a solver's condition estimate. None means that the site has no guard.
     limits: tuple[float, ...] | None
 
 
@@ -39,15 +39,17 @@ class CommandContents:
 
     #: The choice for each site, by the site's key.
     sites: Mapping[str, SiteChoice]
-    #: The file name of each binary on the sites' call stacks, and a hash that changes when it is rebuilt.
+    #: The file name of each binary on the sites' call stacks, and a hash that changes when the binary is rebuilt.
     modules: Sequence[tuple[str, str]]
-    #: The name of the CPU to generate code for, or None for that of the machine that loads the file.
+    #: The name of the CPU to generate code for, or None for the CPU of the machine that loads the file.
     target: str | None
+    #: The machine on which the command was tuned.
     origin: Origin
     report: Report
 
 
 def write_command(contents: CommandContents, path: Path) -> None:
+    """Writes the contents to `path`, replacing any earlier file atomically."""
     sites = [
         CallSiteEntry(key, [*map(spell_limit, x.limits)] if x.limits else None) for key, x in contents.sites.items()
     ]
@@ -71,6 +73,7 @@ def read_command(described: Manifest, entry: CommandEntry, report: Report) -> Co
     keys, levels = {site.key for site in entry.sites}, {}
     for choice in described.plan:
         level = LEVELS.get(choice.choice)
+        # A command's plan may only set the levels of its sites, to levels at which motune can run a float64 BLAS call.
         if choice.kind != LEVEL or choice.key not in keys or not (level and blas.takes(level, LEVELS["fp64"].operands)):
             raise ValueError(f"a command has no site {choice.key[:40]!r} that can take {choice.choice[:40]!r}")
         levels[choice.key] = level

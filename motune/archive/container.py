@@ -30,6 +30,7 @@ class Writer(zipfile.ZipFile):
 
     def __init__(self, file: BinaryIO) -> None:
         super().__init__(file, "w")
+        #: The member that holds each array stored so far, by the array's type and a digest of its bytes.
         self._names: dict[tuple[TensorType, bytes], str] = {}
 
     def add_text(self, name: str, text: str) -> None:
@@ -37,7 +38,7 @@ class Writer(zipfile.ZipFile):
             member.write(text.encode())
 
     def add_manifest(self, described: Manifest, report: Report) -> None:
-        """Adds the manifest and the report, the two members that every file has."""
+        """Adds the two members that every file has: the manifest, which is the file's index, and the tuning report."""
         self.add_text(NAME, json.dumps(msgspec.to_builtins(described), indent=1))
         self.add_text(described.report, report.to_json())
 
@@ -56,6 +57,7 @@ class Writer(zipfile.ZipFile):
         return self._names[key]
 
     def _create(self, name: str) -> IO[bytes]:
+        """Opens a new member for writing, as a regular file with the permissions `rw-r--r--`."""
         # The default date is fixed, so that equal contents give equal bytes.
         entry = zipfile.ZipInfo(name)
         entry.external_attr = (stat.S_IFREG | 0o644) << 16
@@ -67,8 +69,8 @@ class Reader(zipfile.ZipFile):
 
     def __init__(self, file: BinaryIO) -> None:
         super().__init__(file)
-        # Overlapping members could repeat the same bytes without limit, so all reads together may not pass the file's
-        # size.
+        # The number of bytes that may still be read. Overlapping members could repeat the same bytes without limit, so
+        # all reads together may not exceed the file's size.
         self._unread = os.fstat(file.fileno()).st_size
         self.array = functools.cache(self._array)
 
@@ -98,4 +100,5 @@ class Reader(zipfile.ZipFile):
         if type.nbytes != len(data) - header.tell():
             raise ValueError(f"{name!r} does not hold the {type.nbytes} bytes of {type}")
         array = np.ndarray(shape, dtype, data, header.tell(), order="F" if is_fortran else "C")
+        # This copies the array only if it is not native-endian and aligned ("A").
         return np.require(array, type.dtype, "A")

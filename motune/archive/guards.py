@@ -15,6 +15,7 @@ from motune.ir.readings import Readings
 
 def guard_entry(guard: Guard) -> GuardEntry:
     """Returns the manifest's entry for a guard."""
+    # `Readings` is a tuple of a site's four limits: on the result's magnitude, and on three measures of its error.
     limits = (Readings(*map(spell_limit, site.limits)) for site in guard.sites)
     sites = [SiteLimitsEntry(site.key, *each, site.depths) for site, each in zip(guard.sites, limits, strict=True)]
     arguments = [ArgumentRangeEntry(each.name, each.low, spell_limit(each.high)) for each in guard.arguments]

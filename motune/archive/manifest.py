@@ -1,11 +1,12 @@
 """The schema of `manifest.json`, the index of a saved `.motune` file, as msgspec structs. `Manifest` is the root.
 
-Every field name here is part of the format, which `docs/formats.md` specifies. An unknown key is an error, since a
-reader that ignored one might compute something else.
+Every field name here is part of the format, which `docs/formats.md` specifies. An unknown JSON key is an error, since a
+reader that ignored the key might compute something else.
 
 A *member* is a file in the zip. A *signature* is the argument types, shapes and static values that a graph was made
-for, and *named sizes* are symbolic dimensions. A *site* is a matrix product in the source, and a *level* is a precision
-for it. The *guard* is the run-time error check.
+for, and *named sizes* are symbolic dimensions. A *site* is a matrix product in the source, identified by a string
+`key`, and a *level* is a precision for a site. The *plan* is the list of what tuning chose, and the *guard* is the
+run-time error check.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ class Record(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class ParameterEntry(Record, frozen=True):
-    """One parameter of the program's Python signature."""
+    """One parameter of the Python function, or of the PyTorch module's `forward`."""
 
     name: str
     #: One of `PARAMETER_KINDS`.
@@ -55,9 +56,12 @@ class ParameterEntry(Record, frozen=True):
 
 
 class IdentityEntry(Record, frozen=True):
-    """An `a is b` test on arrays that the traced function made at `place`. Later calls must also get `holds`."""
+    """An `a is b` test on two arrays that the function made while it was traced.
 
-    #: The indices of two inputs. The second is None for a constant.
+    `holds` is the test's outcome, which every later call must repeat, and `place` is its source line.
+    """
+
+    #: The indices of the two arrays among the graph's inputs. `other` is None if the second array was a constant.
     argument: int
     other: int | None
     holds: bool
@@ -69,7 +73,7 @@ class SignatureEntry(Record, frozen=True):
 
     #: The member that holds the graph.
     graph: str
-    #: These three are encoded by `values.py`.
+    #: The call's arguments and its return value, as `values.py` encodes them.
     args: list[Any]
     kwargs: dict[str, Any]
     returns: Any
@@ -89,7 +93,8 @@ class GraphEntry(Record, frozen=True, tag_field="kind", tag="graph"):
     """A program that was given as IR. `graph` is the member that holds the graph to compile."""
 
     graph: str
-    #: From version 2 on: the member with the original graph, if that has named sizes, and the user's own passes.
+    #: From version 2 on: the member with the original graph if it has named sizes, and the text of the pipeline of
+    #: passes that the user added.
     source: str | None = None
     passes: str = ""
 
@@ -109,7 +114,7 @@ class ExportEntry(Record, frozen=True):
     """One export of a PyTorch module to ONNX. `model` is the member that holds the model."""
 
     model: str
-    #: These three are encoded by `values.py`, with `...` for each tensor.
+    #: The call's arguments and its return value, as `values.py` encodes them, with `...` for each tensor.
     args: Any
     kwargs: Any
     returns: Any
@@ -145,8 +150,9 @@ def read_limit(limit: Limit) -> float:
 class CallSiteEntry(Record, frozen=True):
     """One BLAS or LAPACK call site of a tuned command."""
 
+    #: The routine's name, a hash of the call stack, and perhaps a class of shapes.
     key: Annotated[str, Meta(max_length=200)]
-    #: The guard's limits on the result's magnitude, its error, its relative error, its residual error and the condition
+    #: The guard's five limits: the four that `SiteLimitsEntry` has, and a limit on a factorisation's condition
     #: estimate. None means that the site has no guard.
     limits: Annotated[list[Limit], Meta(min_length=5, max_length=5)] | None
 
@@ -155,7 +161,7 @@ class CommandEntry(Record, frozen=True, tag_field="kind", tag="command"):
     """A tuned command: an executable whose BLAS calls motune intercepts. It exists from version 2 on."""
 
     sites: list[CallSiteEntry]
-    #: The file name of each binary on the sites' call stacks, and a hash that changes when it is rebuilt.
+    #: The file name of each binary on the sites' call stacks, and a hash that changes when the binary is rebuilt.
     modules: list[tuple[str, Annotated[str, Meta(pattern=r"^[0-9a-f]{16}\Z")]]]
 
 
@@ -163,14 +169,20 @@ ProgramEntry = FunctionEntry | GraphEntry | ModelEntry | ModuleEntry
 
 
 class ChoiceEntry(Record, frozen=True):
-    """One decision of the tuned plan, such as the level of the site with this key. It mirrors `ir.plan.Choice`."""
+    """One decision of the plan. It mirrors `ir.plan.Choice`.
+
+    `key` says what the decision is for. By `kind`, `choice` is the level of a site ("level"), the level at which a
+    linear solve factorises ("refinement"), the levels of a loop's early iterations, as in `int16,fp32` ("schedule"), or
+    the type in which the program stores its values ("storage").
+    """
 
     kind: str
     key: str
     choice: str
 
     def __post_init__(self) -> None:
-        # This also runs when saving, so a decision that the format lacks cannot produce a file that fails to load.
+        # `level_named` raises an error for an unknown level. This check also runs when saving, so a decision that the
+        # format lacks cannot produce a file that fails to load.
         if self.kind in ("level", "refinement"):
             level_named(self.choice[:200])
         elif self.kind == "schedule":
@@ -185,7 +197,12 @@ _Depth = Annotated[int, Meta(ge=1)]
 
 
 class SiteLimitsEntry(Record, frozen=True):
-    """The guard's limits on one site's products. `depths` is the range of K at which they were measured."""
+    """The guard's limits on one site's products.
+
+    `size` and `error` limit the root mean square of the result and of its error, and `relative` limits their ratio.
+    `residual` limits the error relative to the result without its dominant components (see `ir.readings.Readings`).
+    `depths` is the least and the greatest inner dimension K at which the limits were measured.
+    """
 
     key: str
     size: Limit
@@ -208,17 +225,21 @@ class GuardEntry(Record, frozen=True):
 
     sites: list[SiteLimitsEntry]
     arguments: list[ArgumentRangeEntry]
-    #: From version 2 on.
+    #: From version 2 on: the limit on each output's predicted error, whether the limits on float outputs are absolute
+    #: instead of relative, and whether the limits in `sites` apply to every call.
     outputs: list[Limit] | None = None
     absolute: bool = False
     watches_products: bool = True
 
 
 class ServedEntry(Record, frozen=True):
-    """A signature that a graph with named sizes served. It is kept so that a native export has a function for it."""
+    """A signature that was called, and has no graph of its own because a graph with named sizes served it.
 
-    #: `place` is its position among all the signatures. `like` is the index of a stored one that differs from it only
-    #: in its dimensions.
+    It is kept so that a native library exported from the loaded program has a function for this signature.
+    """
+
+    #: `place` is the signature's position among all the signatures. `like` is the index of a stored signature that
+    #: differs from this one only in `dimensions`, the extents and the int arguments.
     place: Annotated[int, Meta(ge=1)]
     like: Annotated[int, Meta(ge=0)]
     dimensions: list[int]
@@ -229,6 +250,7 @@ class Manifest(Header, frozen=True, forbid_unknown_fields=True):
 
     program: ProgramEntry | CommandEntry
     plan: list[ChoiceEntry]
+    #: The name of the CPU or GPU to compile for, and the number of threads. None leaves each to the loading machine.
     target: str | None
     threads: Annotated[int, Meta(ge=1)] | None
     origin: Origin
@@ -239,8 +261,8 @@ class Manifest(Header, frozen=True, forbid_unknown_fields=True):
     #: that have no graph of their own.
     split: tuple[str, ...] = ()
     served: tuple[ServedEntry, ...] = ()
-    #: For an integer-only program, the fields of each tensor's `ir.plan.TensorRange`, by a digest of the graph's
-    #: operators.
+    #: For a program that was quantised to integers throughout: each tensor's calibrated `(low, high, least_peak)`, as
+    #: in `ir.plan.TensorRange`. The dict's key is a digest of the operators of the graphs that the ranges are for.
     ranges: (
         dict[str, list[tuple[Annotated[float, Meta(ge=-sys.float_info.max, le=0)], _Magnitude, _Magnitude]]] | None
     ) = None

@@ -40,7 +40,7 @@ class PortEntry(Record, frozen=True):
 
 
 class NodeEntry(Record, frozen=True):
-    """One ONNX node."""
+    """One ONNX node. `number` is its position in the original file, and `version` is its operator's opset version."""
 
     number: int
     name: str
@@ -63,7 +63,7 @@ class GraphEntry(Record, frozen=True):
 
 
 class ModelFile(Record, frozen=True):
-    """The whole model. `halves` lists the 16-bit float types that the original file used."""
+    """The whole model. `file` names the original `.onnx` file, and `halves` lists the 16-bit float types in it."""
 
     name: str
     file: str
@@ -110,6 +110,7 @@ def read_model(archive: Reader, member: str) -> Model:
         return value
 
     def node(entry: NodeEntry, depth: int) -> Node:
+        # The 1 is the oldest operator version to accept, so that no node is refused for being too old.
         if cause := support.why_not(entry.operator, entry.version, 1, [*entry.attributes, *entry.graphs]):
             raise ValueError(f"this motune does not support {cause}")
         if entry.graphs and depth == MAX_DEPTH:

@@ -1,8 +1,12 @@
-"""Loads a `.motune` file, a saved tuned program. It is all checked here, so that damage does not surface in a call.
+"""Loads a `.motune` file, a saved tuned program. The whole file is checked here, so no call meets damage later.
 
-A *signature* is the argument types, shapes and static values of a call, and a *capture* is what a front end made of the
-program for one. A function's graphs are parsed from the file, while an ONNX model or a PyTorch module is imported again
-for each signature. A graph with *named sizes* has symbolic dimensions, and serves many signatures.
+The file is a zip, whose index is the *manifest*. A *signature* is the argument types, shapes and static values of a
+call, and its *family* is the signature without the extents and the ints. A *capture* is the graph that a front end made
+of the program for a signature, with the means to rebuild the return value. A graph with *named sizes* has symbolic
+dimensions, and serves many signatures of one family. The *plan* is what tuning chose, such as precisions.
+
+A function's graphs are parsed from the file. An ONNX model or a PyTorch module is imported again for each signature,
+and `prepare` then simplifies the graph and labels its matrix products.
 """
 
 from __future__ import annotations
@@ -76,7 +80,7 @@ def read(path: Path) -> Contents | CommandContents:
     except MemoryError as error:
         raise out_of_memory(error, f"load {path}") from None
     except Exception as error:
-        # Damage surfaces in zipfile, json, NumPy's header or our own checks, each with errors of its own.
+        # Damage surfaces in zipfile, json, NumPy's header or our own checks, and each raises different exceptions.
         raise ArgumentError(
             f"{path} is not a whole .motune file ({error}); copy it again, or write it with Tuned.save"
         ) from error
@@ -91,6 +95,7 @@ def _read_contents(file: BinaryIO) -> Contents | CommandContents:
         described = msgspec.convert(fields, Manifest)
         if isinstance(described.program, manifest.CommandEntry):
             return read_command(described, described.program, Report.from_json(archive.member(described.report)))
+        # This raises an error if the target is unknown.
         target_named(described.target)
         choices = tuple(Choice(each.kind, each.key, each.choice) for each in described.plan)
         plan = Plan(choices, read_guard(described.guard) if described.guard else None, split=described.split)
@@ -100,12 +105,16 @@ def _read_contents(file: BinaryIO) -> Contents | CommandContents:
         program, stored = _read_program(archive, described.program, plan.split)
         report = Report.from_json(archive.member(described.report))
     machine, passes = (described.target, described.threads, described.origin), getattr(described.program, "passes", "")
+    # A graph with named sizes is filed under its family, and a graph with fixed shapes under its signature.
     general = [(split_signature(signature)[0], capture, graph) for signature, capture, graph in stored if graph.sizes]
     signatures: list[tuple[Hashable, tuple[Capture, Graph] | None]] = [
         (signature, (capture, graph)) for signature, capture, graph in stored if not graph.sizes
     ]
+    # The first graph is for the first sample that was tuned on, which has fixed shapes.
     if stored[0][2].sizes:
         raise ValueError("its first graph has named sizes")
+    # Restore the signatures that have no graph of their own (None), since a graph with named sizes serves them. Each is
+    # saved as its dimensions, and the index `like` of a stored signature of the same family.
     for each in described.served:
         signatures.insert(each.place, (join_signature(split_signature(stored[each.like][0])[0], each.dimensions), None))
     return Contents(program, dict(signatures), general, plan, *machine, report, passes)
@@ -114,13 +123,15 @@ def _read_contents(file: BinaryIO) -> Contents | CommandContents:
 def _read_program(archive: Reader, entry: manifest.ProgramEntry, split: tuple[str, ...]) -> tuple[Program, _Stored]:
     """Rebuilds the program and its stored signatures, for any kind of program but a command.
 
-    `split` comes from the plan. It has the keys of the matrix products that get a separate precision for few rows.
+    `split` comes from the plan. It has the keys of the matrix products that get a separate precision in calls where the
+    product has few rows.
     """
     if isinstance(entry, ModelEntry):
         model = ModelProgram(read_model(archive, entry.model))
         imports = map(model.at, entry.signatures)
         return model, [(_signature(x.graph), x, prepare(x.graph, Context(), entry.passes, split)) for x in imports]
     if isinstance(entry, GraphEntry):
+        # `only` is the one stored graph to compile. `source` is the original graph, if that has named sizes.
         only = GraphProgram(_read_graph(archive, entry.graph))
         source = GraphProgram(_read_graph(archive, entry.source)) if entry.source else only
         return source, [(_signature(only.graph), only, only.graph)]
@@ -146,9 +157,11 @@ def _read_module(
 ) -> tuple[Program, _Stored]:
     """Rebuilds a PyTorch module from its exported models, and captures it again at each stored signature."""
     exports = [read_export(archive, each) for each in entry.exports]
+    # The None is for the PyTorch module itself, which the file does not hold.
     module, stored = ModuleProgram(entry.name, parameters, None, exports), _Stored()
     for index, shapes in entry.signatures:
         ports = zip(exports[index].model.inputs, shapes, strict=True)
+        # Only the shapes matter, so each input is a broadcast zero that takes no memory.
         call = module.call_like(exports[index], [np.broadcast_to(port.dtype.type(), shape) for port, shape in ports])
         capture = module.capture(call)
         stored.append((call.signature, capture, prepare(capture.graph, Context(), entry.passes, split)))
@@ -161,7 +174,12 @@ def _signature(graph: Graph) -> Hashable:
 
 
 def _read_trace(archive: Reader, entry: SignatureEntry, parameters: Parameters) -> Trace:
-    """Rebuilds one trace of a Python function, and checks that its arguments and results match its graph."""
+    """Rebuilds one trace of a Python function, and checks that its arguments and results match its graph.
+
+    The decoded arguments (the *outline*) have a `Slot` in place of each input of the graph, and the decoded return
+    value (the *template*) has a placeholder for each result. An *identity* is the outcome of an `is` test on two
+    arrays.
+    """
     graph = _read_graph(archive, entry.graph)
     decoder = Decoder(graph)
     with assuming(graph.sizes):
@@ -169,6 +187,7 @@ def _read_trace(archive: Reader, entry: SignatureEntry, parameters: Parameters) 
         kwargs = {name: decoder.decode(value) for name, value in entry.kwargs.items()}
         template = decoder.decode(entry.returns)
     found = [*parameters.leaves(args, kwargs).values(), *leaves(template).values()]
+    # Each input of the graph must have exactly one slot, and the slots must come in the order of the inputs.
     if [id(leaf) for leaf in found if isinstance(leaf, Slot)] != list(map(id, decoder.slots)):
         raise ValueError(f"the arguments are not the inputs of {entry.graph!r}, in their order")
     if not all(0 <= index < len(graph.inputs) for x in entry.identities for index in (x.argument, x.other or 0)):

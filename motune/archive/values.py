@@ -1,9 +1,11 @@
 """Encodes the arguments and results of a traced function as JSON, for a saved `.motune` file, and decodes them.
 
-They are nested containers of static values, with a `Slot` in place of each input of the graph and a `Result` in place
-of each of its results. None, bools, ints and strings are encoded as themselves, and anything else as an object whose
-first key says what it is. Decoding imports nothing by name: a function or a type must be in a fixed table, and a named
-tuple gets a new class with the same fields.
+Both are nested containers. A leaf is a *static* value, which is fixed in the graph, or a placeholder: a `Slot` for an
+input of the graph, a `Result` for a result of the graph, or a `Size` for an int that is known only at run time.
+
+None, bools, ints and strings are encoded as themselves, and anything else as an object whose first key says what it is,
+as in `{"tuple": [1, 2]}` or `{"input": 0, "as": "array"}`. Decoding imports nothing by name: a function or a type must
+be in a fixed table, and a named tuple gets a new class with the same fields.
 """
 
 from __future__ import annotations
@@ -29,6 +31,8 @@ from motune.ir.types import DTYPE_NAMES, DTYPES
 _SEQUENCES = {"tuple": tuple, "list": list}
 _MAPPINGS = {"dict": dict, "ordered_dict": collections.OrderedDict}
 _FROM_TEXT: dict[str, Callable[[str], Any]] = {"float": float, "complex": complex, "bytes": bytes.fromhex}
+#: The values of the key "as", which says what Python object holds an input (`_SLOTS`) or a result (`_FORMS`): an
+#: ndarray, a NumPy scalar or a Python number.
 _SLOTS = {"array": np.ndarray, "scalar": np.generic, "number": float}
 _FORMS = {"array": Form.ARRAY, "scalar": Form.SCALAR, "number": Form.NUMBER}
 _VIEWS: dict[str, type[View]] = {view.mnemonic: view for view in (Broadcast, Reshape, Slice, Transpose)}
@@ -82,7 +86,11 @@ class Encoder:
 
 
 def _encode_result(result: Result) -> dict[str, Any]:
-    """Encodes a result of the graph. One that is a view of an argument also records that input and the views."""
+    """Encodes the placeholder for a result of the graph.
+
+    If the function returns a view of an argument, such as `x.T`, the encoding has that input and the view operators, so
+    that the loaded program also returns a view of the caller's array.
+    """
     if result.argument is None:
         return {"result": result.index, "as": _name_in(_FORMS, result.form)}
     views = [[view.mnemonic, msgspec.to_builtins(view)] for view in result.steps]
@@ -140,6 +148,7 @@ class Decoder:
                 return _SEQUENCES[tag](map(self.decode, items))
             case _, list(entries) if tag in _MAPPINGS:
                 return _MAPPINGS[tag]((self.decode(key), self.decode(item)) for key, item in entries)
+            # A size such as `n+1` may mention only the symbolic sizes that the graph declares.
             case "size", str(text) if {*names_in(size := parse_size(text))} <= {*self._graph.sizes.names}:
                 return size
             case _, str(text) if tag in _FROM_TEXT:
@@ -153,14 +162,17 @@ class Decoder:
         raise ValueError(f"{str({tag: content})[:80]} is no argument or result")
 
     def _slot(self, index: int, kind: type) -> Slot:
-        """Makes and records the slot for an input, after checking that this kind can have the input's type."""
+        """Makes and records the slot for an input, after checking that a `kind` of object can have the input's type.
+
+        For example, a Python `float` can stand only for a float64 scalar.
+        """
         slot = self.slots[index] = Slot(kind, self._graph.inputs[index].type)
         if ((example := np.asarray(slot.example())).ndim, example.dtype) != (slot.type.rank, slot.type.dtype):
             raise ValueError(f"input {index} is {slot.type}, which {slot} cannot stand for")
         return slot
 
     def _checked(self, result: Result) -> Result:
-        """Returns the result, after checking that the graph has it, with a type that fits its views and its form."""
+        """Returns the result, after checking that the graph has it, with the type that its views and form imply."""
         inputs, results = self._graph.inputs, self._graph.results
         if result.index not in range(len(results)) or result.argument not in (None, *range(len(inputs))):
             raise ValueError(f"result {result.index} is not in the graph")

@@ -1,8 +1,10 @@
 """Saves a tuned program to a `.motune` file: a zip of a manifest, a report, graphs or ONNX models, and constants.
 
-A *signature* is the argument types, shapes and static values of a call, and its *family* is the same without the
-dimensions. A *capture* is what a front end made of the program for a signature. A graph with *named sizes* has symbolic
-dimensions, and serves many signatures of one family. `reading.py` is the inverse of this file.
+The *manifest* is the file's JSON index. A *signature* is the argument types, shapes and static values of a call. Its
+*dimensions* are its extents and ints, and its *family* is the signature without them. A *capture* is the graph that a
+front end made of the program for a signature, with the means to rebuild the return value. A graph with *named sizes*
+has symbolic dimensions, and serves many signatures of one family. A PyTorch module is saved as its *exports*: ONNX
+models that are each valid for some input shapes. `reading.py` is the inverse of this file.
 """
 
 from __future__ import annotations
@@ -43,9 +45,13 @@ _Stored = list[tuple[Hashable, Capture, Graph]]
 def write(contents: Contents, path: Path) -> None:
     """Writes the contents to `path`, replacing any earlier file atomically."""
     if isinstance(contents.program, ModuleProgram):
+        # A loaded module cannot export again, so add the exports that later calls are likely to need, such as one for a
+        # batch of 1.
         contents.program.export_likely(_dimensions(contents))
     ranges, stored = contents.plan.ranges, _graphs_to_store(contents)
     families = [family for family, _, _ in stored]
+    # A signature that a graph with named sizes serves (`pair` is None) is saved as only its dimensions, with the index
+    # of a stored signature of the same family.
     served = [
         manifest.ServedEntry(place, families.index(family), numbers)
         for place, (signature, pair) in enumerate(contents.signatures.items())
@@ -76,6 +82,7 @@ def write(contents: Contents, path: Path) -> None:
         else:
             for index, (_, _, graph) in enumerate(stored):
                 archive.add_text(_graph_member(index), format_graph(graph, archive.add_array))
+        # The original IR is kept if it has named sizes, so that the loaded program can take other shapes.
         if isinstance(contents.program, GraphProgram) and contents.program.graph.sizes:
             archive.add_text(_SOURCE, format_graph(contents.program.graph, archive.add_array))
 
@@ -89,8 +96,9 @@ def _dimensions(contents: Contents) -> list[tuple[Hashable, Sequence[int]]]:
 def _graphs_to_store(contents: Contents) -> _Stored:
     """Selects the signatures to store.
 
-    A traced function needs all its graphs. A model or a module needs only the signatures with fixed shapes, and a
-    program given as IR only the first, since the others can be derived again after loading.
+    A traced function needs all its graphs, since it cannot be traced again after loading. A model or a module needs
+    only the signatures with fixed shapes, and a program given as IR only its first signature, since the other graphs
+    can be derived again after loading.
     """
     static = [(split_signature(signature)[0], *pair) for signature, pair in contents.signatures.items() if pair]
     if isinstance(contents.program, GraphProgram | ModelProgram | ModuleProgram):
@@ -142,6 +150,8 @@ def _module_entry(program: ModuleProgram, stored: _Stored, passes: str) -> manif
 def _signature_entry(program: FunctionProgram | SavedProgram, trace: Capture, index: int) -> manifest.SignatureEntry:
     """Returns the manifest's entry for one trace of a function, whose graph is stored under `index`."""
     assert isinstance(trace, Trace)
+    # The outline is the traced call's arguments, with a `Slot` in place of each input of the graph. The template,
+    # below, is the return value, with a placeholder for each result of the graph.
     args, kwargs = trace.outline.args, trace.outline.kwargs
     leaves = program.parameters.leaves(args, kwargs).values()
     encoder = Encoder(program.name, [leaf for leaf in leaves if isinstance(leaf, Slot)])
@@ -156,6 +166,6 @@ def _signature_entry(program: FunctionProgram | SavedProgram, trace: Capture, in
 
 
 def _identity_entry(identity: Identity) -> manifest.IdentityEntry:
-    """Returns the entry for an `is` test that the trace made. A constant that it compared with is saved as None."""
+    """Returns the entry for an `a is b` test that the traced function made. A constant `b` is saved as None."""
     other = identity.other if isinstance(identity.other, int) else None
     return manifest.IdentityEntry(identity.argument, other, identity.holds, identity.place)
