@@ -39,4 +39,5 @@ def is_uniform(array: Array) -> bool:
     if array.dtype.kind == "c":
         return is_uniform(array.real) and is_uniform(array.imag)
     stored = bits_of(unbroadcast(array))
+    # Comparing the first element with the last rejects most arrays without a pass over all the elements.
     return array.size > 0 and bool(stored.flat[0] == stored.flat[-1] and stored.min() == stored.max())

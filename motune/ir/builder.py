@@ -1,8 +1,8 @@
-"""Helpers for writing graphs as NumPy-like expressions, used by the front ends, the guard and some passes.
+"""Helpers for writing graphs as NumPy-like expressions, for the front ends, the run-time error check and some passes.
 
-`Builder`, in `graph.py`, only appends ops. `GraphBuilder` extends it with constants, and `Value` wraps an op so that `x
-+ y` or `x.reshape(...)` appends the matching ops. A front end subclasses `GraphBuilder` to intercept each op: the NumPy
-tracer counts them, and the ONNX importer folds those whose operands are constants.
+`Builder`, in `graph.py`, only appends ops. `GraphBuilder` extends it with constants, and `Value` wraps an op so that
+`x + y` or `x.reshape(...)` appends the matching ops. A front end subclasses `GraphBuilder` to intercept each op: the
+NumPy tracer counts the ops, and the ONNX importer folds the ops whose operands are constants.
 """
 
 from __future__ import annotations
@@ -79,7 +79,8 @@ def _binary_method(name: str, is_reflected: bool = False) -> Callable[[V, Operan
     return lambda x, other: x.coerce(other).apply(name, x) if is_reflected else x.apply(name, other)
 
 
-# `Value` is not frozen only because that would double the time to construct one, and a trace makes several per op.
+# `Value` is never mutated. It is not frozen because that would double the time to construct it, and tracing constructs
+# several `Value`s for each op.
 @dataclass(eq=False, slots=True)
 class Value:
     """An op paired with its builder. Each method or Python operator appends ops there and returns a new `Value`.
@@ -154,6 +155,7 @@ class Value:
         return self.op.type.size
 
     def axis(self, axis: int) -> int:
+        """Returns the non-negative form of an axis of this value, which may count from the end."""
         return normal_axis(axis, self.rank)
 
     def count(self, axes: Iterable[int]) -> int:
@@ -219,6 +221,7 @@ class Value:
         return self.real.apply("hypot", self.imag) if self.dtype.kind == "c" else self.apply("absolute")
 
     __add__, __sub__, __mul__, __truediv__ = map(_binary_method, ("add", "subtract", "multiply", "divide"))
+    # True is `is_reflected`: in `1 - x`, this value is the second operand.
     __radd__, __rsub__ = _binary_method("add", True), _binary_method("subtract", True)
     __rmul__, __rtruediv__ = _binary_method("multiply", True), _binary_method("divide", True)
     __lt__, __le__, __gt__, __ge__ = map(_binary_method, ("less", "less_equal", "greater", "greater_equal"))

@@ -1,12 +1,13 @@
 """The IR's structured control flow (`if`, `while` and `for`), and helpers that build, rewrite and clean it up.
 
-Each operator holds its bodies as *regions*: nested graphs that see only their own inputs. Its first operand is the
-condition or the trip count. Next come the *carried* values (a loop's loop-carried variables, or what an `if` may
-change), and then values that it only reads. A region takes both kinds as inputs, and returns new carried values, whose
-final values are the op's results.
+Each operator holds its bodies as *regions*: nested graphs that see only their own inputs. The operator's first operand
+is the condition or the trip count. Next come the *carried* values (a loop's loop-carried variables, or what an `if` may
+change), and then the values that the regions only read. A region takes both kinds as inputs, and returns new carried
+values. The final carried values are the op's results, and a separate `Result` op stands for each.
 
-A *turn* is a loop iteration. A `for` may declare its index as a *named size*, a symbolic integer that shapes and slice
-bounds can use. A region's `sizes` holds that index, and the conditions that the region assumes of it.
+A `for` may declare its index as a *named size*, a symbolic integer that shapes and slice bounds can use. A region's
+`sizes` holds that index, and the *conditions* that the region was compiled under: inequalities such as `n-1-i0 >= 0`,
+which are checked when the region is entered.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from motune.ir.ops.bundles import BYTE
 from motune.ir.sizes import NO_SIZES, Condition, Size, Sizes, current, is_known, within
 from motune.ir.types import BOOL, INDEX, Array, TensorType
 
+#: The types of a condition and of a trip count: a bool scalar and an i64 scalar.
 FLAG, COUNT = TensorType(BOOL, ()), TensorType(INDEX, ())
 
 #: A callback that runs a region on its inputs. The last argument is the iteration number.
@@ -36,7 +38,7 @@ RunRegion = Callable[[Graph, Sequence[Array], int], list[Array]]
 
 @dataclass(frozen=True)
 class Control(Bundled):
-    """The base class of loops and branches."""
+    """The base class of loops and branches. `Bundled` is the base class of all operators with several results."""
 
     #: The type of the first operand: a condition or a trip count.
     head: ClassVar[TensorType]
@@ -64,6 +66,7 @@ class Control(Bundled):
         return replace(self, carried=self.carried if carried is None else carried, **named)
 
     def result_types(self, *operands: TensorType) -> Sequence[TensorType]:
+        """Returns the types of the carried values, after checking that the operands and the regions agree."""
         inputs = operands[1:]
         require(operands[:1] == (self.head,), f"the first operand must be {self.head}")
         require(0 <= self.carried <= len(inputs), f"it cannot carry {self.carried} of {len(inputs)} values")
@@ -73,6 +76,7 @@ class Control(Bundled):
             fits = tuple(op.type for op in region.results) == returned and not region.writes
             require(fits, f"a region must write to no input, and return ({', '.join(map(str, returned))})")
             require(all(x.relation == ">=" for x in region.sizes.conditions), "a region's conditions must use >=")
+            # A `for` may declare one named size, and a `while` or an `if` none.
             require(len(region.sizes.values) <= isinstance(self, For), "only a `for` declares a size, its index")
         return inputs[: self.carried]
 
@@ -116,14 +120,16 @@ class Loop(Control):
     region_names = ("body",)
     flags = (FLAG,)
     body: Graph
-    #: Identifies the loop in a plan, the record of what tuning chose.
+    #: Identifies the loop in the record of what tuning chose (`Plan`), which may list precisions for its iterations.
     key: str = field(default="", compare=False)
-    #: Set by the `stage-loops` pass, which makes sure that the loop still ends at lower precision: `CONVERGING` if the
-    #: loop monitors the value in its stopping test, or `CAPPED` if it only has a limit on iterations.
+    #: How the `stage-loops` pass made sure that the loop still ends at lower precision: `CONVERGING` if the loop
+    #: monitors the value in its stopping test, or `CAPPED` if it only has a limit on iterations. It is empty for a loop
+    #: that the pass has not changed.
     watch: str = ""
 
     def run(self, operands: Sequence[Array], run_region: RunRegion, max_iterations: int | None) -> list[Array]:
         first, *values = operands
+        # A `while` whose condition is true has no bound. A false condition counts as a trip count of 0.
         iterations = itertools.count() if first.dtype == BOOL and first else range(int(first))
         for iteration in itertools.islice(iterations, max_iterations):
             continues, *values[: self.carried] = run_region(self.body, values, iteration)
@@ -163,7 +169,8 @@ def controls(graph: Graph) -> list[tuple[Op, Control]]:
 def in_region(region: Graph, transform: Callable[[Graph], Graph]) -> Graph:
     """Applies `transform` to a region, with the region's loop index and conditions in scope.
 
-    Whatever the transform assumes about the index is added to the region's conditions.
+    If the transform makes a comparison on the index that cannot be proved, the outcome that it relied on is added to
+    the region's conditions.
     """
     with within(region.sizes) as scope:
         return replace(transform(region), sizes=scope.sizes)
@@ -171,12 +178,14 @@ def in_region(region: Graph, transform: Callable[[Graph], Graph]) -> Graph:
 
 def map_regions(graph: Graph, transform: Callable[[Graph], Graph]) -> Graph:
     """Applies `transform` to each region of the graph's top-level loops and branches."""
-
     return _rewrite(graph, transform, lambda *_: None) if controls(graph) else graph
 
 
 def rewrite_all(graph: Graph, rule: Callable[[Builder, Op, tuple[Op, ...]], Op | None]) -> Graph:
-    """As `Graph.rewrite`, but recursive: `rule` sees the ops inside loops and branches instead of those operators."""
+    """As `Graph.rewrite`, but recursive: `rule` also sees the ops inside loops and branches.
+
+    `rule` is not called on the loops and branches themselves.
+    """
     return _rewrite(graph, lambda region: rewrite_all(region, rule), rule)
 
 
@@ -203,6 +212,7 @@ def replace_controls(graph: Graph, rule: Callable[[Builder, Op, tuple[Op, ...]],
         if isinstance(op.operator, Control) and (results := rule(builder, op, operands)) is not None:
             replaced[op] = results
             return op
+        # Each `Result` op of a replaced loop or branch becomes the replacement with its index, which is `offset`.
         is_replaced = isinstance(op.operator, Result) and op.operands[0] in replaced
         return replaced[op.operands[0]][vars(op.operator)["offset"]] if is_replaced else None
 
@@ -211,6 +221,7 @@ def replace_controls(graph: Graph, rule: Callable[[Builder, Op, tuple[Op, ...]],
 
 def inline(builder: Builder, region: Graph, operands: Sequence[Op]) -> list[Op]:
     """Appends a copy of a region's ops, with `operands` in place of its inputs, and returns its results."""
+    # This drops the region's index and conditions, and `region_at` makes a fresh copy of each op.
     region = replace(region, sizes=NO_SIZES).region_at({})
     new, location = dict(zip(region.inputs, operands, strict=True)), builder.location
     for op in region.ops:
@@ -245,8 +256,9 @@ class OpenRegion:
     def closed(self, inputs: Sequence[Op], is_repeated: Callable[[Op], bool] = lambda op: False) -> Graph:
         """Returns the region as a self-contained graph, with an input for each value in `inputs`.
 
-        Any other outside value that it reads is recomputed inside. So is an input for which `is_repeated` is true: a
-        constant then stays a constant in the region, and is packed only once.
+        Any other outside value that the region reads is recomputed inside it. A value in `inputs` is also recomputed if
+        `is_repeated` is true for it. That keeps a constant a constant in the region, so that a back end can pack it for
+        a matrix product once, and not in each iteration.
         """
         builder = new_region(inputs, None)
         # If a value appears twice in `inputs`, the region reads the first of its two inputs.
@@ -285,7 +297,9 @@ def loop_index(count: int | None, place: str) -> Sizes:
     name = next(name for number in itertools.count() if not is_known(Size.named(name := f"i{number}")))
     if count is None:
         return Sizes(((name, 0),))
+    # Each bound is at least 0. A symbolic count also gets `count >= 1`, which holds whenever the body runs.
     bounds = [count - 1 - Size.named(name), *[count - 1] * (type(count) is Size)]
+    # The index's example value, which heuristics use, is the middle iteration of the call being compiled.
     return Sizes(((name, max(current(count) // 2, 0)),), tuple(Condition(x, ">=", place) for x in bounds))
 
 
@@ -322,7 +336,7 @@ def _trimmed_once(graph: Graph) -> Graph:
 
 
 def _operand_count(graph: Graph) -> int:
-    """Counts operands and carried values, inside regions too. `trimmed` stops when this no longer falls."""
+    """Counts operands and carried values, inside regions too. `trimmed` stops when the count stays the same."""
     return sum(len(op.operands) + vars(op.operator).get("carried", 0) for op in graph.walk())
 
 
@@ -331,12 +345,15 @@ def _trim_operands(graph: Graph) -> Graph:
 
     A value stays carried only if a region changes it, and its result is used or a later iteration reads it.
     """
+    # Each pair is a loop or a branch, and the index of a result of it that the graph uses.
     used = {(op.operands[0], op.operator.offset) for op in graph.ops if isinstance(op.operator, Result)}
 
     def trim(builder: Builder, op: Op, operands: tuple[Op, ...]) -> list[Op | None]:
         control = op.operator
         assert isinstance(control, Control)
         regions, flags, given = control.regions, len(control.flags), operands[1:]
+        # `changed`, `kept` and `read` hold indices into `given`: the values that a region changes, the values that stay
+        # carried, and the values that the regions still read.
         changed = {n for x in regions for n in range(control.carried) if x.results[flags + n] is not x.inputs[n]}
         kept, read = {n for n in changed if (op, n) in used}, set[int]()
         while True:
@@ -344,6 +361,8 @@ def _trim_operands(graph: Graph) -> Graph:
             pruned = [replace(x, results=each).pruned() for x, each in zip(regions, results, strict=True)]
             live = {y for x in pruned for each in (x.results, *(z.operands for z in x.ops)) for y in each}
             read = {n for x in regions for n, input in enumerate(x.inputs) if input in live}
+            # In a loop (`flags` is not empty), a changed value that the body reads must stay carried. Carrying it can
+            # make the body read more values, so this repeats until nothing is added.
             if not flags or read & changed <= kept:
                 break
             kept |= read & changed
@@ -352,6 +371,7 @@ def _trim_operands(graph: Graph) -> Graph:
             (replace(x, inputs=tuple(x.inputs[n] for n in order)) for x in pruned), len(kept)
         )
         new = builder.add_results(smaller, operands[0], *(given[n] for n in order))
+        # A value that is not kept is either unchanged or unused, so its initial value can replace its result.
         return [new[order.index(n)] if n in kept else given[n] for n in range(control.carried)]
 
     return replace_controls(graph, trim)
@@ -364,15 +384,16 @@ def zeros(builder: Builder, type: TensorType) -> Op:
 
 
 def broken_condition(condition: Condition) -> Check:
-    """Returns the `Check` whose error is raised when a region is entered while this condition of its is false."""
+    """Returns a `Check` operator with the error to raise if a region is entered while `condition` is false."""
     cause = "an index leaves the range that the loop was compiled for; call the original function on such data"
     return Check(BRANCH, f"{condition.place or 'a loop'}: {cause}")
 
 
 def structure(operator: Operator) -> Hashable:
-    """Returns a key that is equal for operators that compute the same thing.
+    """Returns a hashable key that is equal for operators that compute the same thing.
 
-    Graphs compare by identity, so the key of a loop or a branch lists the ops of its regions.
+    An operator is usually its own key. Graphs compare by identity, so the key of a loop or a branch lists the ops of
+    its regions instead.
     """
     if not isinstance(operator, Control):
         return operator

@@ -1,8 +1,9 @@
-"""`Graph`, the immutable SSA form of a program, and `Builder`, which makes one op by op.
+"""`Graph`, the immutable SSA form of a program, and `Builder`, which constructs a graph op by op.
 
-Every pass takes a `Graph` and returns one, usually through `Graph.rewrite`. The fields are defined by `Block`, in
-`op.py`. A *region* is a graph nested in an op, such as a loop's body. A *named size* is a symbolic extent whose value
-is known only at run time; a loop's index is one too.
+Every pass takes a `Graph` and returns a `Graph`, usually through `Graph.rewrite`. The fields are defined by `Block`, in
+`op.py`. A *region* is a graph nested in an op, such as a loop's body. A *named size* is a symbolic extent or loop
+index, whose value is known only at run time. A graph's `sizes` declares its named sizes, and the *conditions* on them,
+such as `n >= 2`, under which the graph is valid.
 """
 
 from __future__ import annotations
@@ -41,9 +42,9 @@ class Graph(Block):
         )
 
     def at(self, values: Mapping[str, int], sizes: Sizes = NO_SIZES) -> Graph:
-        """Returns the graph with `values` substituted for its named sizes.
+        """Returns the graph with `values` substituted for its named sizes, as in `graph.at({"n": 8})`.
 
-        The values are numbers, or expressions over `sizes`, which become the named sizes of the new graph.
+        A value is a number, or an expression over the names in `sizes`. Those names become the new graph's named sizes.
         """
         with assuming(sizes) as scope:
             return replace(self._substituted(values), plan=self.plan, sizes=scope.sizes)
@@ -56,13 +57,14 @@ class Graph(Block):
             builder.location, operator = op.location, substituted(op.operator, values)
             if regions := {name: x for name in operator.region_names if (x := getattr(operator, name))}:
                 operator = replace(operator, **{name: x.region_at(values) for name, x in regions.items()})  # type: ignore[type-var]
+            # A `SizeValue` gives the program the values of named sizes. Once those are all numbers, it is a constant.
             if isinstance(operator, SizeValue) and not is_symbolic(operator):
                 operator = Constant(operator.evaluate())
             new[op] = builder.add(operator, *map(new.__getitem__, op.operands))
         return builder.finish(map(new.__getitem__, self.results), [(new[x], new[value]) for x, value in self.writes])
 
     def region_at(self, values: Mapping[str, int]) -> Graph:
-        """As `at`, for a region, which keeps its own loop index. Every op in the result is a new object.
+        """As `at`, for a region. The region's loop index stays symbolic, and every op in the result is a new object.
 
         Conditions that the substitution makes trivially true are dropped.
         """

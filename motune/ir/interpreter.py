@@ -1,8 +1,9 @@
 """Runs a graph in NumPy. This is the reference that compiled programs are tested against.
 
-Front ends also use it to check a captured graph against the original program, and tuning to observe intermediate
-values. A *turn* is a loop iteration. An *overwrite* is an op such as `update`, whose result is its first operand (the
-*base*) with some elements changed.
+Front ends also use it to check a captured graph against the original program, and tuning uses it to observe
+intermediate values. An *overwrite* is an op such as `update`, whose result is its first operand (the *base*) with some
+elements changed. A *region* is the body of a loop or a branch. An op in a loop may mention the loop's index
+symbolically, as in the bounds of a slice, and the interpreter substitutes the iteration number for the index.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from motune.ir.types import Array
 #: A callback that computes one op from the values of its operands.
 Evaluate = Callable[[Op, Sequence[Array]], Array]
 
-#: How many op evaluations `with_op_limit` allows beyond one for each op: about a second of interpreter overhead.
+#: `with_op_limit` allows one evaluation for each op in the graph, plus this many: about a second of overhead.
 _EXTRA_OP_BUDGET = 20_000
 _MEMORY_ADVICE = "work on smaller parts of the data"
 
@@ -92,9 +93,11 @@ class _Frame:
     def run(self, graph: Graph, inputs: Sequence[Array]) -> list[Array]:
         """Evaluates the ops in order, and returns the outputs. Overwrites run in place where that saves copying."""
         last_user: dict[Op, Op | None] = {operand: op for op in graph.ops for operand in op.operands}
+        # An output's last user is None, so that the output is never freed.
         last_user.update(dict.fromkeys(graph.outputs))
         values = {op: np.asarray(array, op.type.dtype) for op, array in zip(graph.inputs, inputs, strict=True)}
-        #: Maps each value that lives in a copy made by an overwrite to all the live values that alias that copy.
+        # An overwrite copies its base, and a later overwrite may change that private copy in place. This maps each live
+        # value in such a copy to the set of all the live values that alias the copy. The aliases share one set object.
         sharing: dict[Op, set[Op]] = {}
         for op in graph.ops:
             operands = [values[operand] for operand in op.operands]
@@ -108,6 +111,7 @@ class _Frame:
                     sharing.pop(operand, set()).discard(operand)
 
             if isinstance(op.operator, Overwrite) and shared is not None and _is_reusable(operands[0], shared, values):
+                # The other live aliases must keep the old contents, so each gets a copy before the base is changed.
                 while shared:
                     other = shared.pop()
                     values[other], sharing[other] = values[other].copy(), {other}
@@ -119,6 +123,7 @@ class _Frame:
                 except MemoryError:
                     cause = f"there is not enough memory to compute {op.type}"
                     raise IRError(f"{op.location or graph.name}: {cause}; {_MEMORY_ADVICE}") from None
+                # An overwrite has just made a new private copy. A view joins the aliases of its operand.
                 shared = set() if isinstance(op.operator, Overwrite) else shared
             if op not in last_user:
                 del values[op]
@@ -128,7 +133,10 @@ class _Frame:
         return [values[output] for output in graph.outputs]
 
     def _value(self, op: Op, operands: Sequence[Array]) -> Array:
-        """Computes one op. Loops, branches and ops that mention a loop index do not go through `evaluate`."""
+        """Computes one op. Loops, branches and ops that mention a loop index do not go through `evaluate`.
+
+        The value of a loop or a branch is a list of arrays, which its `Result` ops index.
+        """
         if isinstance(op.operator, Control):
             return cast(Array, op.operator.run(operands, self._run_region, self.max_iterations))
         if self.indices and is_symbolic(op.operator):
@@ -161,5 +169,5 @@ def _require_room(graph: Graph, ops: Iterable[Op]) -> None:
 
 
 def _is_reusable(base: Array, others: set[Op], values: Mapping[Op, Array]) -> bool:
-    """Whether to overwrite `base` in place: it is writeable, and its live aliases are cheaper to copy than it is."""
+    """Whether to overwrite `base` in place: it is writeable, and larger than its live aliases `others` together."""
     return base.flags.writeable and sum(values[other].size for other in others) < base.size

@@ -23,6 +23,7 @@ class Location:
 
     file: str
     line: int
+    #: The text of that line.
     code: str = ""
 
     def __str__(self) -> str:
@@ -64,8 +65,8 @@ class Block:
     writes: tuple[tuple[Op, Op], ...] = ()
     #: Tuning's decisions, such as each matrix product's precision, that no pass has written into the ops yet.
     plan: Plan = field(default_factory=Plan)
-    #: The symbolic extents that its types and operators mention, and the conditions on them. A region declares only its
-    #: own loop index, and inherits the rest from the enclosing graph.
+    #: The symbolic extents that the block's types and operators mention, and the conditions on them, such as `n >= 2`.
+    #: A region declares only its loop index, and inherits the other names from the enclosing graph.
     sizes: Sizes = field(default_factory=Sizes)
 
     @property

@@ -1,11 +1,13 @@
 """`Plan`, the record of what tuning chose for a program: precisions, the storage type and the guard's limits.
 
-A graph carries its plan, and prints it, from the pass that makes a decision to the pass that writes it into the ops.
+A plan is attached to a graph, and printed with it, so that one pass can make a decision and a later pass can write the
+decision into the ops.
 
 A *site* is a matrix product in the user's source, with all its executions, and is identified by a string *key*. A
-*level* is a precision at which a product can run, such as `bf16` or `int8`. The *guard* is the run-time check that
-*fires*, and falls back to full precision, when a call's error looks too large. An *integer-only* program has every
-tensor quantised to integers.
+*level* is a precision at which a product can run, such as `bf16` or `int8`. The *guard* is the run-time error check.
+When a call's error looks too large, the guard *fires* and the call falls back to full precision. Its limits are
+calibrated on the *samples*, the calls that the program was tuned on. An *integer-only* program has every tensor
+quantised to integers.
 """
 
 from __future__ import annotations
@@ -25,10 +27,11 @@ LEVEL = "level"
 #: The kind of choice that sets the type in which values are stored, for a float64 program or for an integer-only one
 #: with no site. A program has one such choice, with an empty key.
 STORAGE = "storage"
-#: The kind of choice that lists the levels at which a loop runs before its own precision, as in `int16,fp32`.
+#: The kind of choice that lists the levels of a loop's early iterations, as in `int16,fp32`. The last iterations run at
+#: the loop's original precision.
 SCHEDULE = "schedule"
-#: The kind of choice that makes a linear solve factorise at a level, and then use iterative refinement. Its key is that
-#: of the solve's largest site.
+#: The kind of choice that makes a linear solve factorise at a level, and then use iterative refinement. The choice has
+#: the key of the solve's largest site.
 REFINEMENT = "refinement"
 #: The kind that a choice gets once a pass has written it into the ops.
 APPLIED = "applied"
@@ -57,7 +60,8 @@ class TensorRange:
     #: The interval that the tensor's integers must be able to represent, headroom included.
     low: float
     high: float
-    #: The minimum, over the samples, of the tensor's largest magnitude. The guard fires on an input far below it.
+    #: The minimum, over the samples, of the tensor's largest magnitude. The guard fires on an input whose largest
+    #: magnitude is far below this, since the input would use too few of the integers.
     least_peak: float
 
 
@@ -74,6 +78,7 @@ class SiteLimits:
     """The guard's limits on the magnitude and error that are measured for one site's products."""
 
     key: str
+    #: The limits on the root mean square of the result (`size`) and of its error (`error`), and on two relative errors.
     limits: Readings[float]
     #: The least and the greatest inner dimension K of the products on which the limits were calibrated.
     depths: tuple[Annotated[int, Meta(ge=1)], Annotated[int, Meta(ge=1)]]
@@ -92,7 +97,7 @@ class ArgumentRange:
 class Guard:
     """The limits that the guard checks in each call: on products, on arguments and on the outputs' predicted errors.
 
-    A guard with no limits fires only in an integer-only program, where the tensors' ranges are the limits.
+    In an integer-only program the tensors' ranges also act as limits, so there even an empty `Guard` can fire.
     """
 
     sites: tuple[SiteLimits, ...] = ()
@@ -102,14 +107,16 @@ class Guard:
     outputs: tuple[float, ...] | None = None
     #: Whether the limits on float outputs are on the root mean square error instead of the relative error.
     is_absolute: bool = False
-    #: Whether the limits in `sites` always apply. If not, they apply only to a call that cannot be restarted.
+    #: Whether the limits in `sites` always apply. If false, they apply only to a graph that overwrites too much of its
+    #: arguments for a call to be undone and restarted.
     watches_products: bool = True
 
     def product_limits(self, key: str, depth: int) -> Readings[float]:
         """Returns the limits for one execution of a site, widened if its K (`depth`) is outside `site.depths`."""
         if (site := self._by_key.get(key)) is None:
             return UNLIMITED
-        # A sum of K independent terms grows as sqrt(K) and their mean shrinks as sqrt(K), so widen either way.
+        # A sum of K independent terms grows as sqrt(K), and their mean shrinks as sqrt(K). So the absolute limits widen
+        # for a K on either side of the calibrated range. A symbolic K counts as inside the range.
         least, most = site.depths
         depth = least if is_symbolic(depth) else max(depth, 1)
         stretch = math.sqrt(max(1, depth / most, least / depth))
@@ -118,7 +125,8 @@ class Guard:
     def output_limit(self, number: int) -> float:
         """Returns the limit on the predicted error of the output with this index.
 
-        Other static arguments can give a program more outputs than its samples had. Those get the least non-zero limit.
+        With other non-array arguments, a call may have more outputs than the samples had. Each extra output gets the
+        least non-zero limit.
         """
         assert self.outputs is not None
         return self.outputs[number] if number < len(self.outputs) else min(filter(None, self.outputs), default=0)
@@ -140,7 +148,8 @@ class Plan:
     guard: Guard | None = None
     #: The tensors' ranges if the program is integer-only, and else None.
     ranges: tuple[Ranges, ...] | None = None
-    #: The keys of the sites that are split in two, so that products with few rows get a level of their own.
+    #: The keys of the sites that are split in two, so that a site can have one level in calls where its product has few
+    #: rows, as in decoding one token, and another level in other calls.
     split: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -150,6 +159,7 @@ class Plan:
     @property
     def is_narrowed(self) -> bool:
         """Whether a float64 program stores its values in float32."""
+        # The storage choice is recognised by its empty key, since its kind may have become `APPLIED`.
         return any((choice.key, choice.name) == ("", "fp32") for choice in self.choices)
 
     def applied(self, kind: str) -> Plan:

@@ -1,9 +1,10 @@
 """Defines how the guard, the run-time error check, estimates the error of a matrix product C = A @ B.
 
-The estimate uses a *sketch*, `U @ C @ V`, where U adds up rows, and V columns, with fixed random signs. Each row of U
-or column of V is a *probe*. The sketch has at most 16×16 entries, and on average the norm of C. The exact C would have
-the sketch `(U @ A) @ (B @ V)`, which costs next to nothing, so the difference between the two is a sketch of C's error.
-The back ends compute the sketches, with the constants and signs from this file.
+The estimate uses a *sketch*, `U @ C @ V`, where U adds up rows of C and V adds up columns, with fixed random signs.
+Each row of U or column of V is a *probe*. The sketch has at most 16×16 entries, and its expected sum of squares equals
+C's. The exact product would have the sketch `(U @ A) @ (B @ V)`, which costs next to nothing. The difference between
+the two sketches is therefore a sketch of C's error. The back ends compute the sketches, with the constants and signs
+from this file.
 """
 
 from __future__ import annotations
@@ -25,8 +26,8 @@ MIN_GROUPS = 12
 
 #: The random signs repeat with this period, so that one table serves any number of rows.
 SIGN_PERIOD = 1 << 14
-#: Non-zero means in both operands add two dominant rank-one components to a product. `Readings.residual` leaves out up
-#: to that many, one for every `_RANK_PER_COMPONENT` of the product's greatest possible rank.
+#: Non-zero means in both operands add two dominant rank-one components to a product. `Readings.residual` leaves out one
+#: component for every `_RANK_PER_COMPONENT` of the product's greatest possible rank, up to `_MAX_COMPONENTS`.
 _MAX_COMPONENTS, _RANK_PER_COMPONENT = 2, 4
 
 T = TypeVar("T")
@@ -35,7 +36,8 @@ T = TypeVar("T")
 class Readings(NamedTuple, Generic[T]):
     """Four statistics of one result matrix, estimated from its sketch. The same tuple holds limits on them."""
 
-    #: The root mean square of the entries, and of their errors. Later ops can amplify errors more when these grow.
+    #: The root mean square of the entries (`size`), and of their errors (`error`). The entries' magnitude is checked
+    #: too, because later ops can amplify errors more when it grows.
     size: T
     error: T
     #: `error / size`.
@@ -54,7 +56,7 @@ class Squares(NamedTuple, Generic[T]):
     #: The sums for C's error, and for C itself.
     error: T
     size: T
-    #: The sums for the operands A and B. A product with low-bit weights reports 0 for both.
+    #: The sums for the operands A and B. Both are 0 for a product whose constant operand is quantised ahead of time.
     a: T
     b: T
 
@@ -66,6 +68,7 @@ class Squares(NamedTuple, Generic[T]):
 
 def group_size(rows: int) -> int:
     """Returns how many adjacent rows form a group: a power of two, as large as `MAX_GROUP` and `MIN_GROUPS` allow."""
+    # The size doubles at each threshold of `rows`. It is a sum of 0-or-1 terms, so that `rows` may be symbolic.
     halves = [1 << power for power in range(MAX_GROUP.bit_length() - 1)]
     return 1 + sum(half * at_least(rows, 2 * half * MIN_GROUPS) for half in halves)
 
@@ -82,6 +85,7 @@ def probe_matrix(count: int, dtype: DType, is_left: bool) -> Array:
 
     An entry is a random sign where that row or column of C belongs to the probe, and 0 elsewhere.
     """
+    # Groups of rows, or single columns, are dealt to the probes round-robin.
     probes = np.arange(count) // (group_size(count) if is_left else 1) % PROBES
     return np.where(probes == np.arange(PROBES)[:, None], random_signs(count, dtype, is_left), 0)
 

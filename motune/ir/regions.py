@@ -50,7 +50,8 @@ class FusedLoop(Group):
 class FusedProduct(Group):
     """A `matmul` fused with the pointwise ops that follow it.
 
-    Without `epilogue`, those are a scalar factor, an addition or both, which the product's micro-kernel applies.
+    Unless `epilogue` is set, the ops may only be a scalar factor, an addition or both, as in `c - 0.5 * (a @ b)`, and
+    the product's micro-kernel applies them.
     """
 
     mnemonic = "fused_product"
@@ -100,9 +101,12 @@ class Band(Group):
     def _is_tile_of(self, part: TensorType, whole: TensorType, length: int) -> bool:
         """Whether `part` is the type of one tile of `whole`, for tiles of `length` along `axis`.
 
-        Each extent must equal that of `whole`, or else be the tile's extent where `whole` has that of `shape`.
+        Each axis of `part` must have the extent that `whole` has. If `whole` spans the band's full `shape` on an axis,
+        `part` may have the tile's extent there instead.
         """
         tile = (*[1] * self.axis, length, *self.shape[self.axis + 1 :])
+        # Shapes are aligned from the last axis, as in broadcasting. Below, `extent` is from `part`, `own` from `whole`,
+        # `small` from the tile and `full` from `shape`.
         axes = zip(part.shape[::-1], (*whole.shape[::-1], *[1] * part.rank), tile[::-1], self.shape[::-1], strict=False)
         is_alike = part.dtype == whole.dtype and whole.rank <= part.rank and part.rank in (0, len(tile))
         return is_alike and all(extent == own or (extent, own) == (small, full) for extent, own, small, full in axes)
@@ -111,7 +115,7 @@ class Band(Group):
 def tiles_of(extent: int, length: int) -> tuple[int, int]:
     """Returns the number of full tiles of `length` in `extent`, and the length of the remainder.
 
-    If either is symbolic, the last tile always counts as the remainder, which is therefore never 0.
+    If either argument is symbolic, the last tile always counts as the remainder, which is therefore never 0.
     """
     count = (extent - 1) // length if is_symbolic(extent, length) else extent // length
     return count, extent - count * length
@@ -125,15 +129,21 @@ def _result_type(body: Graph) -> TensorType:
 
 
 def _is_scale_and_add(product: Op, rest: Sequence[Op]) -> bool:
-    """Whether these ops multiply a product by a scalar, add it to or subtract it from an input like it, or do both."""
+    """Whether the ops in `rest` compute `addend ± factor * product`, where the addend or the factor may be absent.
+
+    The factor must be a scalar input, and the addend an input with the product's type.
+    """
     functions = [vars(op.operator).get("function") for op in rest]
     for value, op, function in zip([product, *rest], rest, functions, strict=False):
         others = [x for x in op.operands if x is not value]
         wanted = product.type.with_shape(()) if function == "multiply" else product.type
+        # Each op must combine the previous value with one input (which has no operands), and `product - addend` is
+        # ruled out.
         if [(x.type, x.operands) for x in others] != [(wanted, ())] or (
             function == "subtract" and op.operands[0] is value
         ):
             return False
+    # After an optional `multiply`, at most one `add` or `subtract` may follow.
     return functions[functions[0] == "multiply" :] in ([], ["add"], ["subtract"])
 
 
@@ -142,7 +152,7 @@ def _are_pointwise(ops: Sequence[Op]) -> bool:
 
 
 def region_of(members: Sequence[Op]) -> tuple[Graph, Sequence[Op]]:
-    """Returns a graph of these ops that returns the last one, and the outside values that its inputs stand for."""
+    """Returns a graph of these ops whose result is the last op, and the outside values that its inputs stand for."""
     region = OpenRegion(members, members[-1:])
     return region.closed(operands := region.free()), operands
 
@@ -165,7 +175,7 @@ def has_groups(graph: Graph) -> bool:
 
 
 def inlined(graph: Graph) -> Graph:
-    """Replaces each group by the ops of its body. Those of a band take the shapes of its whole operands."""
+    """Replaces each group by the ops of its body. A band's ops then work on whole operands, and not on tiles."""
     return rewrite_all(graph, _inline)
 
 

@@ -51,6 +51,7 @@ def reshaped_strides(old: Shape, old_strides: Sequence[int], shape: Shape) -> tu
         return (0,) * len(shape)
     # Each new axis must lie within one evenly strided run of the old ones.
     runs = merge_axes(axes_of(old, [old_strides]))
+    # Going from the innermost axis outwards, `left` is the extent of the current run that no new axis has taken yet.
     strides, left, stride = [], 1, 0
     for extent in reversed(shape):
         if left == 1 != extent and runs:

@@ -50,7 +50,8 @@ class TensorType:
                 f"{self.dtype} is not supported; use float32, float64, their complex types, an integer type or bool"
             )
         for extent in self.shape:
-            # A symbolic extent is never 0. This test records that, so later tests for emptiness add no condition.
+            # On a symbolic extent, `<= 0` records the condition that the extent is at least 1, which `< 0` would not.
+            # Later tests for emptiness then add no condition.
             if extent <= 0 and extent != 0:
                 raise IRError(f"the shape {self.shape} has a negative extent")
 
@@ -116,7 +117,10 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def _broadcast_extent(x: int, y: int) -> int:
-    """Broadcasts two extents. It tries `same` first, because `==` on symbolic extents may record a condition."""
+    """Broadcasts two extents, or raises `ValueError`.
+
+    It tries `same`, which compares expressions, before `==`, which may record a condition on symbolic extents.
+    """
     if same(x, 1) or same(y, 1):
         return y if same(x, 1) else x
     if x == y or y == 1:

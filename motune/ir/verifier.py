@@ -14,31 +14,33 @@ from motune.ir.ops import Cell, Constant, Input, MatMul, Result, Tally
 from motune.ir.sizes import assuming, within
 from motune.ir.text.printer import Printer
 
-#: A message quotes no more of an op's line than this, since a constant's can be megabytes long.
+#: A message quotes no more of an op's line than this, since the line of a constant can be megabytes long.
 _QUOTED_LENGTH = 200
 
 
 #: A cache of the ops that have been type-checked. The key is the `id` of the operator, result type and operand types.
+#: The value keeps those objects alive, so that their ids are not reused.
 Checked = dict[tuple[int, ...], Op]
 
 
 def verify(graph: Block, checked: Checked | None = None) -> None:
     """Raise an `IRError` that shows the first faulty op, if there is one.
 
-    A pass keeps most operators and types as they are. Share one `checked` across a pipeline to type-check those only
-    once.
+    A pass keeps most operators and types as they are. Share one `checked` across a pipeline, so that the unchanged ops
+    are type-checked only once.
     """
+    # Type rules compare extents, so the graph's symbolic sizes must be in scope.
     with assuming(graph.sizes):
-        _verify(graph, {} if checked is None else checked, is_region=False)
+        _verify(graph, {} if checked is None else checked, is_group=False)
 
 
-def _verify(graph: Block, checked: Checked, is_region: bool) -> None:
-    """Verifies one block. `is_region` is true for the body of a fused group, but not for a loop or an `if`."""
+def _verify(graph: Block, checked: Checked, is_group: bool) -> None:
+    """Verifies one block. `is_group` says whether the block is the body of a fused group of ops."""
     _verify_inputs(graph)
     defined = set(graph.inputs)
     for op in graph.ops:
         try:
-            _verify_structure(op, defined, is_region)
+            _verify_structure(op, defined, is_group)
             if (key := (id(op.operator), id(op.type), *[id(x.type) for x in op.operands])) not in checked:
                 _verify_types(op, checked)
                 checked[key] = op
@@ -59,7 +61,7 @@ def _verify_inputs(graph: Block) -> None:
         names.add(op.operator.name)
 
 
-def _verify_structure(op: Op, defined: set[Op], is_region: bool) -> None:
+def _verify_structure(op: Op, defined: set[Op], is_group: bool) -> None:
     """Checks that the op is defined once and after its operands, and the rules on which ops may be its operands."""
     if op in defined:
         raise IRError("this op appears twice")
@@ -69,14 +71,17 @@ def _verify_structure(op: Op, defined: set[Op], is_region: bool) -> None:
         raise IRError("an operand is not defined before this op")
     if isinstance(op.operator, Result) or any(isinstance(x.operator, Control) for x in op.operands):
         _verify_result(op)
-    if isinstance(op.operator, Tally) and not isinstance(op.operands[2].operator, Input if is_region else Cell):
+    # A `Tally` adds to a `Cell`, an accumulator of the run-time error check. In a group, the cell comes in as an input.
+    if isinstance(op.operator, Tally) and not isinstance(op.operands[2].operator, Input if is_group else Cell):
         raise IRError("a tally's last operand must be a `cell`")
+    # Some precisions (`level`) quantise one operand ahead of time. `weights` names that operand, which must be
+    # constant.
     if isinstance(op.operator, MatMul) and needs_constant(op) and op.operator.weights not in constant_sides(op):
         raise IRError(f"level {op.operator.level} needs operand {op.operator.weights} to be a constant; see `weights`")
 
 
 def _verify_result(op: Op) -> None:
-    """Checks that a loop or an `if` is read only through its own `Result` ops, and that those read nothing else."""
+    """Checks that only its `Result` ops read a loop or an `if`, and that a `Result` op reads nothing else."""
     source = op.operands[0] if op.operands else op
     types = (x.type for x in source.operands)
     if not isinstance(source.operator, Control) or op.operator not in source.operator.extracts(*types):
@@ -87,10 +92,10 @@ def _verify_types(op: Op, checked: Checked) -> None:
     """Verifies the op's regions, and checks that its recorded type is the one that its operator infers."""
     for region in op.regions:
         if not isinstance(op.operator, Control):
-            _verify(region, checked, is_region=True)
+            _verify(region, checked, is_group=True)
             continue
         with within(region.sizes):
-            _verify(region, checked, is_region=False)
+            _verify(region, checked, is_group=False)
     if isinstance(op.operator, Constant) and not op.operator.value.flags.aligned:
         raise IRError("a constant must be aligned; copy the array")
     inferred = op.operator.checked_type(*(operand.type for operand in op.operands))

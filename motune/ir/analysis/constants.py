@@ -23,7 +23,10 @@ def view_chain(op: Op) -> Iterator[Op]:
 
 
 def overwrites_behind(value: Op) -> Iterator[Op]:
-    """Yields the chain of views and overwrites (such as `update`) that ends in `value`, from `value` backwards."""
+    """Yields the chain of views and overwrites that ends in `value`, from `value` backwards.
+
+    An *overwrite*, such as `update`, returns its first operand with some elements changed.
+    """
     while isinstance(value.operator, Overwrite | View):
         yield value
         value = value.operands[0]
@@ -45,9 +48,10 @@ def constant_value(op: Op) -> Array:
 
 
 def constant_sides(product: Op) -> list[str]:
-    """Returns which operands of `a @ b`, out of "b" and "a" in that order, are a single constant matrix.
+    """Returns the names of the operands of `a @ b` that are one constant matrix: ["b", "a"], ["b"], ["a"] or [].
 
-    A batch of several matrices does not count, and an empty product has none.
+    Such an operand can be quantised ahead of time. A batch of several matrices does not count, and neither does an
+    operand of an empty product.
     """
     if any(same(operand.type.size, 0) for operand in product.operands):
         return []

@@ -1,6 +1,6 @@
 """Finds the parts of a program that can correct their own low-precision errors: iterative loops and linear solves.
 
-The search may give such a loop a *schedule*, which runs its early iterations at low precision. It may give a solve
+Tuning may give such a loop a *schedule*, which runs its early iterations at low precision. It may give a solve
 *refinement*, which factorises at low precision and then corrects the solution with float64 residuals.
 """
 
@@ -22,10 +22,10 @@ from motune.ir.sizes import within
 class Correctable:
     """One loop that can take a schedule, or one linear solve that can take refinement."""
 
-    #: The kind (`SCHEDULE` or `REFINEMENT`) and the key under which a plan records the choice for this part.
+    #: The kind (`SCHEDULE` or `REFINEMENT`) and the key under which tuning records its choice for the loop or solve.
     kind: str
     key: str
-    #: The keys of the sites (the matrix products) inside it.
+    #: The keys, or string identifiers, of the matrix products inside the loop or solve.
     sites: tuple[str, ...]
 
 
@@ -36,6 +36,7 @@ def correctables(graph: Graph) -> Iterator[Correctable]:
         if isinstance(control, Loop) and control.key and can_take_schedule(control):
             yield Correctable(SCHEDULE, control.key, tuple(site.key for site in sites(control.body)))
         for region in control.regions:
+            # The list is built first, so that the region's loop index is not left in scope while the caller runs.
             with within(region.sizes):
                 inner = [*correctables(region)]
             yield from inner

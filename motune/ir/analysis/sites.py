@@ -1,10 +1,12 @@
 """Finds a graph's sites, sets their precision levels, and computes the data flow between them.
 
 A *site* is the unit for which tuning picks a *level*, a precision such as `bf16` or `int8`. It is the set of float
-matrix products that share a key, so one source line in an unrolled loop is one site with many *executions*. Sites are
-numbered from 1 by first execution, and execution 2 of site 3 has the id `3_2`.
+matrix products that share a *key*, a string that the front end derives from their place in the source. One source line
+in an unrolled loop is thus one site with many *executions*. Sites are numbered from 1 by first execution, and execution
+2 of site 3 has the id `3_2`. A `Plan` records the level that tuning chose for each key.
 
-The data flow is found in one forward walk that gives each value the set of sites it was computed from, as a bit mask.
+The data flow is found in one forward walk. It gives each value a *provenance*: the nearest sites that the value was
+computed from, as a bit mask.
 """
 
 from __future__ import annotations
@@ -26,13 +28,14 @@ from motune.levels import Level, level_named, native_level
 
 Node = TypeVar("Node", bound=Hashable)
 
-#: The key of helper products that the compiler adds, for the run-time error check or for refinement. They are not
-#: sites.
+#: The key of the products that the compiler adds itself, for the run-time error check (the *guard*) or for iterative
+#: refinement. These products are not sites.
 PROBE_KEY = "(guard)"
 #: A product of a constant matrix with at most this many vectors has "few rows".
 _FEW_ROWS = 16
 
-#: How many separately written slices of one value are tracked. Older ones are merged, which keeps the walk linear.
+#: How many separately written slices of one value keep their own provenance. Older slices are merged with the rest of
+#: the value, which keeps the walk's time linear.
 _MAX_PATCHES = 256
 
 
@@ -84,9 +87,14 @@ def can_take(product: Op, level: Level) -> bool:
 
 
 def has_few_rows(product: Op) -> bool:
-    """Whether the product multiplies a constant matrix by a few vectors or, with no constant, has a single row."""
+    """Whether the product multiplies a constant matrix by a few vectors or, with no constant, has a single row.
+
+    Such a product wants different kernels, and often a different level, than the same site with many rows.
+    """
     for side in constant_sides(product)[:1]:
+        # `other` is the operand that is not the constant matrix. Its elements form vectors of length K.
         other = product.operands[side == "a"]
+        # The shape mentions a symbolic size that is not in scope, such as the index of a loop.
         if not is_known(other.type):
             return False
         return other.type.size // product.operands[0].type.shape[-1] <= _FEW_ROWS
@@ -96,7 +104,8 @@ def has_few_rows(product: Op) -> bool:
 def planned_levels(graph: Graph, plan: Plan) -> dict[Op, Level]:
     """Returns the level that `plan` gives each execution.
 
-    An execution keeps its current level if the plan names none, or one that it cannot run at.
+    An execution keeps its current level if the plan has no level for its site, or if it cannot run at the planned
+    level.
     """
     names = plan.of_kind(LEVEL)
 
@@ -108,9 +117,10 @@ def planned_levels(graph: Graph, plan: Plan) -> dict[Op, Level]:
 
 
 def at_level(product: Op, level: Level) -> MatMul:
-    """Returns the product's operator set to `level`, which it must be able to run at.
+    """Returns the product's operator set to `level`. The product must be able to run at that level.
 
-    If the level rounds a constant operand ahead of time, `weights` is set to an operand that is constant.
+    If the level rounds a constant operand ahead of time, the operator's `weights` ("a" or "b") is set to name an
+    operand that is constant. For any other level, `weights` is reset to its default, "b".
     """
     assert isinstance(product.operator, MatMul)
     operator = replace(product.operator, level=str(level))
@@ -131,13 +141,14 @@ def update_products(graph: Graph, change: Callable[[Op, MatMul], MatMul | None])
 def with_level(graph: Graph, level: Level | None) -> Graph:
     """Returns the graph with every float product at `level`, and with the guard's error checks on them removed.
 
-    A product runs at its native precision if `level` is None, or is one that it cannot run at.
+    A product runs at its native precision if `level` is None, or if the product cannot run at `level`.
     """
 
     def assign(op: Op, _: MatMul) -> MatMul | None:
         if op.type.dtype.kind != "f":
             return None
         product = at_level(op, level if level and can_take(op, level) else native_level(op.type.dtype))
+        # With no limits and no accumulator (`cell`), the guard does not measure the product.
         return replace(product, limits=(), cell=-1)
 
     return update_products(graph, assign)
@@ -151,6 +162,7 @@ def sites(graph: Graph) -> tuple[Site, ...]:
     def collect(block: Block, loop_indices: Mapping[str, int]) -> None:
         for op in block.ops:
             if isinstance(op.operator, MatMul) and op.type.dtype.kind == "f" and op.operator.key != PROBE_KEY:
+                # A product without a key forms a site by itself.
                 groups.setdefault(op.operator.key or op, []).append(op)
                 indices[op] = loop_indices
             for region in op.regions if isinstance(op.operator, Control) else ():
@@ -224,6 +236,7 @@ class _Provenance:
     """The sites that a value was computed from, as bit masks, tracked separately for each slice written into it.
 
     `patches` has the box and the mask of each written slice, newest first. `rest` is the mask of all other elements.
+    After `x[:4] = a @ b`, a read of `x[4:]` therefore does not depend on that product.
     """
 
     rest: int = 0
@@ -262,10 +275,12 @@ def _data_flow(
     """
     nodes = list(dict.fromkeys(labels.values()))
     bits = {node: 1 << index for index, node in enumerate(nodes)}
+    # For each node, the mask of the nodes whose results it reads.
     reads = dict.fromkeys(nodes, 0)
 
     def walk_block(block: Graph, inputs: Sequence[int]) -> list[int]:
         """Propagates masks from a block's inputs to its outputs, and records in `reads` what each product reads."""
+        # `origins` has each value's provenance, and `carried` the masks of the results of each loop or branch.
         origins, carried = dict(zip(block.inputs, map(_Provenance, inputs), strict=True)), dict[Op, list[int]]()
         for op in block.ops:
             operands = [origins[operand] for operand in op.operands]
@@ -275,12 +290,14 @@ def _data_flow(
             elif isinstance(op.operator, Result):
                 origins[op] = _Provenance(carried[op.operands[0]][op.operator.offset])
             elif op in labels:
+                # The product reads its operands' sites, and its result comes from this product alone.
                 reads[labels[op]] |= origins[op].rest
                 origins[op] = _Provenance(bits[labels[op]])
         return [origins[output].whole() for output in block.outputs]
 
     def walk_control(control: Control, operands: Sequence[int]) -> list[int]:
-        """Returns the masks of a loop's or a branch's results. Each includes the mask of its conditions."""
+        """Returns the masks of a loop's or a branch's results. Each includes the sites that decide the path."""
+        # The first operand is the condition or the trip count. A loop's body also returns a flag that ends the loop.
         deciding, masks = operands[0], [*operands[1:]]
         while True:
             before = [*masks]

@@ -1,8 +1,9 @@
 """Recognises factorisations, triangular solves and whole linear systems in a graph.
 
-Front ends expand these into many small ops, and mark the inputs and the result of each with a `solver` op, whose *role*
-says what the value is (see `SolverValue`). The guard, which is the run-time error check, treats each marked span as a
-unit, and the `refine-solves` pass adds iterative refinement to whole systems.
+Front ends expand a factorisation or a triangular solve into many small ops, and *mark* its inputs and its result with
+`solver` ops. A mark returns its operand unchanged, and has a *role* that says what the value is, such as "matrix",
+"lu_factors" or "solution" (see `SolverValue`). The run-time error check uses the marks to estimate one error for a
+whole solve, and the `refine-solves` pass uses them to add iterative refinement to whole systems.
 """
 
 from __future__ import annotations
@@ -36,7 +37,10 @@ def solves_of(graph: Graph) -> dict[Op, Solve]:
 
 
 def _solve_ending_at(result: Op) -> Solve | None:
-    """Walks back from a marked result to its marked inputs. Returns None if one is missing or another result is met."""
+    """Walks back from a marked result to its marked inputs, and returns the solve between them.
+
+    Returns None if an input is missing, or if the walk meets the marked result of another solve.
+    """
     steps, inputs, pending = dict[Op, None](), dict[str, Op](), list(result.operands)
     while pending:
         if (role := role_of(op := pending.pop())) in SolverValue.INPUTS:
@@ -61,14 +65,14 @@ def role_of(op: Op) -> str:
 class System:
     """`matrix @ solution = right_side`, solved in float64 by LU or Cholesky and two triangular solves."""
 
-    #: A Cholesky factorisation reads only the upper triangle of this matrix, and has None for `pivots`.
+    #: If the system is solved by Cholesky, only the upper triangle of `matrix` is read, and `pivots` is None.
     matrix: Op
     right_side: Op
     solution: Op
     factors: Op
     pivots: Op | None
-    #: The keys of the matrix products inside it. The first is that of the factorisation's largest product, and
-    #: identifies the system in a plan.
+    #: The keys (string identifiers) of the system's matrix products. The first key belongs to the factorisation's
+    #: largest product, and tuning records its choice for the system under that key.
     keys: tuple[str, ...]
 
 
@@ -78,6 +82,7 @@ def systems(graph: Graph) -> Iterator[System]:
     A system is skipped if it holds no matrix product, or if its matrix has a symbolic shape.
     """
     solves = solves_of(graph)
+    # Match backwards from the second triangular solve, `U @ solution = middle`, to the first, `L @ middle = b`.
     for solution, second in solves.items():
         middle = _source_with_role(second.input, "solution", Reshape)
         if middle not in solves or not second.triangle or solution.type.dtype != DTYPES["f64"]:
@@ -87,13 +92,16 @@ def systems(graph: Graph) -> Iterator[System]:
         (right_side,), is_lu = first.input.operands, role_of(first.triangle) == "unit_lower"
         role = "lu_factors" if is_lu else "upper_factor"
         factors, other = (_source_with_role(x, role, Broadcast, Transpose) for x in (first.triangle, second.triangle))
+        # LU reads both triangles from the same factors, untransposed. Cholesky has only U, and uses its transpose as L.
         halves = [(role_of(x), _is_transposed(x, role)) for x in (first.triangle, second.triangle)]
         matches = halves == [("unit_lower", False) if is_lu else ("lower", True), ("upper", False)]
+        # LU, unlike Cholesky, must first have applied its pivots to the right-hand side.
         if factors in solves and factors is other and matches and is_lu == isinstance(right_side.operator, SwapRows):
             products = [
                 op for x in (solves[factors], first, second) for op in x.steps if isinstance(op.operator, MatMul)
             ]
             if products and not is_symbolic(factors.type):
+                # Put the factorisation's products first, from the largest down.
                 own = {*solves[factors].steps}
                 products.sort(key=lambda op: op.type.size if op in own else 0, reverse=True)
                 keys = tuple(dict.fromkeys(vars(op.operator)["key"] for op in products))

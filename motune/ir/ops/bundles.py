@@ -1,8 +1,8 @@
 """Support for operators with several results, in an IR where each op defines exactly one value.
 
-The op's value is a *bundle*: a byte vector that holds the results in C order, each starting on its own cache line. Each
-result is an `Extract` op that views its part of the bundle. The text form hides this, and names each result: `(%lu,
-%pivots) = panel_lu %a`.
+The op's value is a *bundle*: a byte vector that holds the results in C order, each starting on a new cache line. Each
+result is an `Extract` op that views its part of the bundle. The text form hides the bundle, and names each result:
+`(%lu, %pivots) = panel_lu %a`.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _ALIGNMENT = 64
 
 @dataclass(frozen=True)
 class Extract(View):
-    """One result of an op with several: a typed view of the bundle, starting at the byte `offset`."""
+    """One result of an op that has several results: a typed view of the bundle, starting at the byte `offset`."""
 
     mnemonic = "extract"
     offset: int
@@ -43,7 +43,7 @@ class Extract(View):
 
 @dataclass(frozen=True)
 class Result(Extract):
-    """One result of a loop or an `if`. These are not packed into bytes, so `offset` is the result's index."""
+    """One result of a loop or an `if`. Their results are not packed into bytes, so `offset` is the result's index."""
 
     mnemonic = "result"
 

@@ -30,7 +30,8 @@ F = TypeVar("F")
 def _cached_type_rule(rule: F) -> F:
     """Memoises a frequently used `infer` method.
 
-    The cache is bypassed while symbolic sizes are in scope, because comparing them must record a condition each time.
+    The cache is bypassed while symbolic sizes are in scope. Comparing such sizes records a condition on the graph that
+    is being built, and a cache hit would skip that.
     """
     plain: Any = rule
     cached = functools.lru_cache(1024)(plain)
@@ -58,6 +59,8 @@ class Operator:
 
     def checked_type(self, *operands: TensorType) -> TensorType:
         """Returns the result's type as `infer` does, but raises `IRError` if the number of operands is wrong."""
+        # `infer` has a parameter for each operand after `self`, unless it takes `*operands` and checks the count
+        # itself.
         code = self.infer.__code__
         if len(operands) != code.co_argcount - 1 and not code.co_flags & inspect.CO_VARARGS:
             expect(operands, code.co_argcount - 1)
@@ -185,6 +188,7 @@ class Reduce(Operator):
         Elementwise(self.function).infer(x, x)
         valid = tuple(axis for axis in range(x.rank) if axis in self.axes)
         require(valid == self.axes, f"{self.axes} are not distinct, rising axes of {x}")
+        # `maximum` and `minimum` have no identity, so they cannot reduce an empty axis.
         if FUNCTIONS[self.function].ufunc.identity is None:
             require(all(x.shape[axis] for axis in self.axes), f"an empty axis of {x} has no {self.function}")
         return x.with_shape(tuple(1 if axis in self.axes else n for axis, n in enumerate(x.shape)))
@@ -202,20 +206,21 @@ class MatMul(Operator):
     """
 
     mnemonic = "matmul"
-    #: Products with the same key are one site. A product without a key is a site of its own.
+    #: Products with the same key are one site. A product without a key forms a site by itself.
     key: str = field(default="", compare=False)
     #: The label that the `mark` pass sets: `3_2` is execution 2 of site 3.
     id: str = field(default="", compare=False)
-    #: The name of the level that the product runs at. If empty, it runs at the operands' own precision.
+    #: The name of the level that the product runs at. If empty, the product runs at the precision of its dtype.
     level: str = ""
-    #: Which operand, "a" or "b", is the constant that a low-bit level rounds.
+    #: Which operand, "a" or "b", is the constant, for a level that quantises a constant operand ahead of time.
     weights: str = "b"
-    #: Limits on the product's measured magnitude and error, in the order of `Readings`. If one is exceeded, the call
-    #: stops, so that it can restart at full precision.
+    #: Four limits on the result's measured magnitude and error, in the order of the fields of `Readings`, or none. If a
+    #: limit is exceeded, the call stops, so that it can restart at full precision.
     limits: tuple[float, ...] = ()
     #: Whether exceeding a limit instead recomputes only this product at full precision, and lets the call continue.
     redo: bool = field(default=False, kw_only=True)
-    #: The first of the guard's four accumulators to which the product adds its sums of `Squares`, or −1 for none.
+    #: The first of four consecutive accumulators of the guard, or −1 for none. The product adds to them the sums of
+    #: squares of its error, its result and its operands (see `readings.Squares`).
     cell: int = -1
 
     @_cached_type_rule
@@ -239,7 +244,7 @@ class MatMul(Operator):
 
     @property
     def site(self) -> str:
-        """The name that seeds a stochastic level's random numbers."""
+        """The name of the product's site. A level that rounds stochastically seeds its random numbers with it."""
         return self.key or self.id
 
     def _can_run_at_level(self, a: TensorType, b: TensorType) -> bool:
@@ -247,6 +252,7 @@ class MatMul(Operator):
             level = level_named(self.level)
         except ArgumentError:
             return False
+        # A level that quantises ahead of time needs the `weights` operand to be one non-empty matrix, and not a batch.
         has_matrix = bool(a.size and b.size) and math.prod((a if self.weights == "a" else b).shape[:-2]) == 1
         return a.dtype.kind == "f" and level.accepts(native_level(a.dtype), has_matrix)
 
@@ -316,13 +322,14 @@ class Slice(View):
         index = []
         for start, size, step in zip(self.starts, self.sizes, self.steps, strict=True):
             stop = start + size * step
+            # With a negative step the stop can fall below 0, which Python would count from the end.
             index.append(slice(start, stop if stop >= 0 else None, step) if size else slice(0, 0))
         return x[(*index, ...)]
 
 
 @dataclass(frozen=True)
 class Update(Overwrite):
-    """The first operand with one region replaced by the second, which has the same rank."""
+    """The first operand with one slice replaced by the second operand, as after `x[2:4] = y`. The ranks are equal."""
 
     mnemonic = "update"
     starts: tuple[int, ...]

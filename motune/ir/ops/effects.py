@@ -13,8 +13,8 @@ from motune.ir.ops.bundles import Bundled
 from motune.ir.ops.core import Operator, require
 from motune.ir.types import BOOL, Array, TensorType
 
-#: The kind of check that tests that a branch goes as it did when the program was traced. No argument is written before
-#: the last such check.
+#: The kind of check that tests that a data-dependent branch goes the same way as when the program was traced, since
+#: only that path is compiled. The program writes to no argument before its last such check.
 BRANCH = "branch"
 #: The kind of check that the guard (the run-time error check) uses. If it fails, the arguments are left as the caller
 #: passed them, and the call runs again at full precision.
@@ -56,8 +56,9 @@ class HostCall(Bundled):
     #: The call's arguments as JSON, with placeholders for the operands. `host_calls.py` defines the encoding.
     arguments: str
     returns: tuple[TensorType, ...]
-    #: What the user's code around this call could handle: "errors", "warnings" (and errors too), or "" for neither. The
-    #: handler is not compiled, so such an error or warning raises `BranchError`, like any path that was not traced.
+    #: What the user's code around this call could handle, as with `try`: "errors", "warnings" (and errors too), or ""
+    #: for neither. The handler is not compiled, so such an error or warning raises `BranchError`, the error for any
+    #: path that was not traced.
     handled: str = ""
 
     def result_types(self, *operands: TensorType) -> Sequence[TensorType]:

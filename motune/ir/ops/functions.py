@@ -42,7 +42,10 @@ class Arithmetic(Protocol):
         """Call the C library's function on each vector lane. This is right in every corner case, but slow."""
 
     def libm_or(self, name: str, shortcut: Callable[..., Value], *arguments: Value) -> Value:
-        """As `libm`, but float32 first tries the formula `shortcut` in float64. A NaN falls back to `libm`."""
+        """As `libm`, but with a fast path for float32: the formula `shortcut`, evaluated in float64.
+
+        Where `shortcut` gives NaN, the C library's function is called after all.
+        """
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class Function:
 
     @property
     def name(self) -> str:
+        # `np.frompyfunc` adds this suffix to the name of `erf`.
         return self.ufunc.__name__.removesuffix(" (vectorized)")
 
     def evaluate(self, *operands: Array) -> Array:
@@ -79,6 +83,7 @@ def _log1p(m: Arithmetic, x: Value) -> Value:
 
 
 def _logaddexp(m: Arithmetic, x: Value, y: Value) -> Value:
+    # The `select` keeps two equal infinities from giving `inf - inf`, which is NaN.
     return m.maximum(x, y) + _log1p(m, m.exp(m.select(x == y, 0, -abs(x - y))))
 
 

@@ -3,8 +3,9 @@
 A graph can come from an untrusted file, so it may name only functions on a fixed list, which have no side effects. They
 receive only numbers, strings and private copies of the operands, so they cannot run other code or corrupt data.
 
-The arguments are JSON: a list of the positional ones and an object of the keywords. In them `{"operand": n}` stands for
-operand n, `{"number": n}` for that operand as a Python number, and a list for a tuple.
+A call's arguments are JSON, such as `[[{"operand": 0}], {"axis": 1}]`: a list of the positional arguments, and an
+object of the keyword arguments. `{"operand": n}` stands for operand n, `{"number": n}` for operand n as a Python
+number, and a list for a tuple.
 """
 
 from __future__ import annotations
@@ -55,16 +56,17 @@ _NAMES = {
 }
 FUNCTIONS = frozenset(f"{module}.{name}" for module, names in _NAMES.items() for name in names.split())
 
-#: The functions whose result types depend on the data: a shape on a matrix's rank, or a dtype on whether a root is
-#: complex. If they return other types than the graph declares, that counts as a branch that the trace did not take.
+#: The functions whose result types depend on the data: a shape can depend on a matrix's rank, and a dtype on whether a
+#: root is complex. If such a function returns other types than the graph declares, the call raises `BranchError`, the
+#: error for a data-dependent path that was not traced.
 BRANCHING = frozenset(
     [f"numpy.linalg.{name}" for name in ("eig", "eigvals", "lstsq")]
     + [f"scipy.linalg.{name}" for name in ("fractional_matrix_power", "logm", "lstsq", "null_space", "orth")]
     + [f"scipy.linalg.{name}" for name in ("signm", "sqrtm")]
 )
 
-#: These always return complex results from NumPy 2.5 on, and real ones for real eigenvalues before it. `run` converts
-#: the results, so that a graph works under both.
+#: From NumPy 2.5 on, these functions always return complex results. Earlier versions return real results if the
+#: eigenvalues are real. `run` converts the results, so that a graph works under both.
 _EIGEN = frozenset(["numpy.linalg.eig", "numpy.linalg.eigvals"])
 
 
@@ -113,6 +115,7 @@ def run(
 
     results = [np.asarray(result) for result in flatten(value)]
     if function in _EIGEN:
+        # Make a result complex if the graph declares that. Otherwise make it real, if all its imaginary parts are 0.
         pairs = zip(results, returns, strict=False)
         results = [
             x.astype(type.dtype) if type.dtype.kind == "c" else x if x.imag.any() else x.real for x, type in pairs

@@ -93,6 +93,7 @@ class Requantise(Pointwise):
     @staticmethod
     def compute(x: Any, multiplier: Any, shift: Any, zero: Any) -> Any:
         """Returns the result before clamping, from i64 operands."""
+        # Shift by one bit less than asked, add 1 and shift out the last bit, which rounds half up.
         return (((x * multiplier >> shift - 1) + 1) >> 1) + zero
 
 
@@ -119,6 +120,8 @@ class InverseRoot(Pointwise):
 
     def compute(self, x: Any, bit_length: Any) -> Any:
         """Returns the multiplier or the shift, given x and the number of its significant bits."""
+        # x is `u * 4**half`, so its inverse root is `u**-0.5 / 2**half`. The multiplier is `u**-0.5` with 29 fractional
+        # bits.
         half = (bit_length + 1) >> 1
         if self.part == "shift":
             return half + 29

@@ -59,9 +59,10 @@ class Cell(LedgerOperator):
 
 @dataclass(frozen=True)
 class Tally(PassThrough, Pointwise):
-    """Returns its first operand, and adds the sum of squares of its second to its third, a `Cell`.
+    """Returns the operand `x`, and adds the sum of squares of the operand `measured` to the operand `cell`.
 
-    It is pointwise so that it fuses into the loop that computes the first two, and costs no extra pass over memory.
+    It is pointwise so that it fuses into the loop that computes `x` and `measured`, and costs no extra pass over
+    memory.
     """
 
     mnemonic = "tally"
@@ -89,9 +90,9 @@ class Measure(LedgerOperator):
 
 @dataclass(frozen=True, eq=False)
 class Estimate(LedgerOperator):
-    """Runs the instructions in `terms` on the ledger, in order, and returns the value of the last one's target.
+    """Runs the instructions in `terms` on the ledger, in order, and returns the last instruction's target cell.
 
-    It ignores the values of its operands, which only order it after the tallies that it reads.
+    The values of its operands are ignored. They only order this op after the `Tally` ops whose cells it reads.
     """
 
     mnemonic = "estimate"
@@ -102,6 +103,7 @@ class Estimate(LedgerOperator):
     def infer(self, *operands: TensorType) -> TensorType:
         terms = self.terms
         require(terms.dtype == CELL.dtype and terms.shape[1:] == (5,) and len(terms) > 0, "the terms must be f64[n,5]")
+        # The first four columns are the kind, the target, x and y. Only x and y may be `ONE`.
         is_inside = (terms[:, :4] >= (0, 0, ONE, ONE)) & (terms[:, :4] < (len(Term), *[MAX_CELLS] * 3))
         require(bool(is_inside.all()), "a term has an unknown kind or cell")
         return CELL

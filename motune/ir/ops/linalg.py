@@ -1,8 +1,8 @@
 """Operators for the unblocked steps of dense factorisations and solves, on batches of float matrices.
 
 They are correct at any size, but fast only on small blocks. A front end builds the blocked algorithms from them and
-from `MatMul`, so that nearly all the work is in products whose precision can be tuned. None raises an error: a singular
-or indefinite matrix shows on the diagonal, where a later `Check` op can test for it.
+from `MatMul`, so that nearly all the work is in products whose precision can be tuned. These operators raise no error:
+a singular or indefinite matrix shows on the diagonal, where a later `Check` op can test for it.
 """
 
 from __future__ import annotations
@@ -77,6 +77,7 @@ class TriangularSolve(Operator):
         return b
 
     def evaluate(self, a: Array, b: Array) -> Array:
+        # Reversing the rows and the columns turns an upper triangle into a lower triangle.
         a, b = (a, b) if self.lower else (a[..., ::-1, ::-1], b[..., ::-1, :])
         x = b.copy()
         for i in range(a.shape[-1]):
@@ -103,6 +104,7 @@ class PanelLU(Bundled):
         factors = operands[0].copy()
         pivots = np.zeros((*factors.shape[:-2], factors.shape[-1]), INDEX)
         for j in range(factors.shape[-1]):
+            # `fmax` turns NaN into 0, so that a NaN is not preferred as the pivot.
             pivots[..., j] = j + np.fmax(np.abs(factors[..., j:, j]), 0).argmax(axis=-1)
             _swap_rows(factors, j, pivots[..., j])
             pivot, below = factors[..., j : j + 1, j : j + 1], factors[..., j + 1 :, j : j + 1]

@@ -37,8 +37,8 @@ class SizeValue(Operator):
 class Append(Operator):
     """Concatenates two operands along an axis.
 
-    If the first is a graph input and the result is a graph result, as with a decoder's key-value cache, the two may
-    share memory.
+    If the first operand is a graph input and the result is a graph result, as with a decoder's key-value cache, that
+    input and the result may share memory.
     """
 
     mnemonic = "append"

@@ -1,8 +1,8 @@
 """Symbolic sizes: extents, strides and loop indices whose values are known only at run time.
 
-A *named size* is a variable such as a batch size, and a `Size` is an integer expression over those. A comparison that
-cannot be proved is answered for the call being compiled, and recorded as a *condition* that later calls must meet to
-use the same code. `docs/sizes.md` explains how the compiler works with them.
+A *named size* is a variable such as a batch size, and a `Size` is an integer expression over named sizes. A comparison
+that cannot be proved is answered for the call being compiled, and recorded as a *condition* that later calls must meet
+to use the same code. `docs/sizes.md` explains how the compiler works with symbolic sizes.
 
 expressions  `Size`, its arithmetic and its normal form
 conditions   how comparisons are answered and recorded

@@ -1,7 +1,9 @@
 """Helpers that let passes and back ends compare and combine symbolic sizes without specialising the program.
 
-Python's `min`, `max` and `<` on a `Size` decide by its value in the call being compiled, and may record a *condition*
-that later calls must meet to reuse the code. Apart from `pinned`, these functions record none. All take plain ints too.
+A `Size` is an integer expression over *named sizes*, such as a batch size that is known only at run time. Python's
+`min`, `max` and `<` on a `Size` decide by its value in the call being compiled, and may record a *condition* that later
+calls must meet to reuse the code. Apart from `pinned`, these functions record no condition. All take plain ints too.
+`SCOPE` holds the current call's values and the conditions so far.
 """
 
 from __future__ import annotations
@@ -11,7 +13,7 @@ import math
 
 from motune.ir.sizes.expressions import SCOPE, Size, T, call, names_in, substituted
 
-#: `typical` assumes that each named size is at least this. Small calls are quick whatever is chosen for them.
+#: `typical` assumes that each named size is at least this, since small calls are quick whatever a heuristic chooses.
 _MIN_TYPICAL = 64
 
 
@@ -49,16 +51,17 @@ def typical(x: int) -> int:
     scope = SCOPE.get()
     values = [(name, n) for name, n in scope.values.items() if name not in scope.indices]
     x = substituted(x, {name: scope.values[name] for name in scope.indices})
+    # `-lower_bound(-size)` is the upper bound on a size.
     return substituted(x, {name: int(min(max(n, _MIN_TYPICAL), -lower_bound(-Size.named(name)))) for name, n in values})
 
 
 def minimum(*values: int) -> int:
-    """Returns the least value: one of the arguments if that can be proved, and else a symbolic `min`."""
+    """Returns the least value: an argument that is provably the least, or else a symbolic `min`."""
     return functools.reduce(lambda x, y: y if surely(x, y) else x if surely(y, x) else call("min", x, y), values)
 
 
 def maximum(*values: int) -> int:
-    """Returns the greatest value: one of the arguments if that can be proved, and else a symbolic `max`."""
+    """Returns the greatest value: an argument that is provably the greatest, or else a symbolic `max`."""
     distinct = dict.fromkeys(values)
     return functools.reduce(lambda x, y: x if surely(x, y) else y if surely(y, x) else call("max", x, y), distinct)
 

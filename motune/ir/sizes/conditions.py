@@ -64,10 +64,10 @@ NO_SIZES = Sizes()
 
 
 class Assumptions:
-    """The `Scope` that answers comparisons during a trace or a pass, and collects the resulting conditions.
+    """The *scope*: the object that answers comparisons during a trace or a pass, and collects the conditions.
 
-    With `decides_equality`, `==` is answered and recorded like any other comparison. Without it, `==` is true only for
-    identical expressions.
+    A `Size` finds the active scope in `SCOPE`. With `decides_equality`, `==` is answered and recorded like any other
+    comparison. Without it, `==` is true only for identical expressions.
     """
 
     def __init__(self, sizes: Sizes, decides_equality: bool) -> None:
@@ -76,8 +76,10 @@ class Assumptions:
         self.indices: tuple[str, ...] = ()
         #: A callback that returns the source line to which a new condition is attributed.
         self.place: Callable[[], object] = str
+        #: The conditions, by the text of their expression (for `>=`, of its unit) and their relation.
         self._conditions: dict[tuple[str, str], Condition] = {}
-        #: The lower bounds that `>=` conditions put on polynomials with no constant term and no common factor.
+        #: The *floor*, or lower bound, that the `>=` conditions put on each *unit*: a polynomial with no constant term
+        #: and no common factor. `2*n - 5 >= 0` gives the unit `n` the floor 3. An upper bound is a floor on `-n`.
         self._floors: dict[int, int] = {}
         #: A cache of the results of `lower_bound`.
         self._bounds: dict[int, float] = {}
@@ -93,6 +95,7 @@ class Assumptions:
         size = condition.size
         if condition.relation == ">=" and type(size) is Size:
             unit, factor, constant = _factored(size)
+            # `unit * factor + constant >= 0` means `unit >= ceil(-constant / factor)`.
             floor = max(-(constant // factor), self._floors.get(unit, -(2**63)))
             self._floors[unit], condition = floor, replace(condition, size=unit - floor)
             self._bounds.clear()
@@ -110,17 +113,19 @@ class Assumptions:
     def is_not_negative(self, size: int) -> bool:
         """Whether `size >= 0` at the example values. The answer becomes a condition, unless bounds prove it."""
         holds = self.value(size) >= 0
+        # `fact >= 0` states the answer, since `size < 0` is `-size - 1 >= 0`.
         if self.lower_bound(fact := size if holds else -size - 1) < 0:
             self._record(fact, ">=")
         return holds
 
     def is_zero(self, size: int) -> bool:
-        """Whether `size == 0` at the example values. The answer becomes a condition, unless bounds prove it."""
+        """Whether `size == 0` at the example values. The answer becomes a condition, unless bounds prove it false."""
         value = self.value(size)
         positive = size if value >= 0 else -size
         if not value:
             self._record(size, "==")
         elif self.lower_bound(positive) >= 0:
+            # The sign is known, so "not zero" can be recorded as `>= 1`, which later proofs can use, unlike `!=`.
             self.is_not_negative(positive - 1)
         else:
             self._record(positive, "!=")
@@ -144,7 +149,7 @@ class Assumptions:
         return self._bounds[size]
 
     def _from_floors(self, size: Size) -> float:
-        """Returns the better of two lower bounds: one recorded for this polynomial, and one from its atoms' ranges."""
+        """Returns the better of two lower bounds: from the floor of the size's unit, and from its atoms' ranges."""
         unit, factor, constant = _factored(size)
         return max(self._floors.get(unit, -math.inf), self._bound_from_atoms(unit)) * factor + constant
 
@@ -157,6 +162,7 @@ class Assumptions:
         ranges = {atom: self._range(atom) for atoms in terms_of(size) for atom in atoms}
         if any(math.isinf(low) for low, _ in ranges.values()):
             return -math.inf
+        # From here on, each atom in `terms` stands for its excess, which lies between 0 and the atom's width.
         shifted = {atom: polynomial({(atom,): 1}) + int(low) for atom, (low, _) in ranges.items()}
         terms = terms_of(sum(factor * math.prod(map(shifted.__getitem__, x)) for x, factor in terms_of(size).items()))
         widths = {atom: high - low for atom, (low, high) in ranges.items()}
@@ -165,6 +171,7 @@ class Assumptions:
 
     def _range(self, atom: Atom) -> tuple[float, float]:
         """Returns a lower and an upper bound on one atom."""
+        # `ends` has the lower and the upper bound of each operand. A plain name has no function and no operands.
         low, high, ends = 0.0, math.inf, [(self.lower_bound(x), -self.lower_bound(-x)) for x in atom.operands]
         match atom.function, ends:
             case "", _:
@@ -174,6 +181,7 @@ class Assumptions:
                 high = math.inf if divisor < 1 or math.isinf(most) else max(most // divisor, 0)
             case function, _:
                 low, high = map(min if function == "min" else max, *ends)
+        # Conditions on the atom itself may narrow the range.
         alone = polynomial({(atom,): 1})
         return max(low, self._floors.get(alone, low)), min(high, -self._floors.get(-alone, -high))
 
@@ -192,7 +200,8 @@ def assuming(sizes: Sizes, decides_equality: bool = False) -> Iterator[Assumptio
     """Makes these named sizes comparable inside the `with` block, and yields the scope that collects conditions.
 
     A front end passes `decides_equality`, since a program's meaning can depend on whether two sizes are equal. After
-    the front end, extents that must agree are the same expression, and `==` only asks whether a shortcut is safe.
+    the front end, extents that must agree are the same expression. A pass uses `==` only to ask whether an optimisation
+    is safe, so a false answer does no harm.
     """
     scope = Assumptions(sizes, decides_equality)
     with using(scope if sizes else SCOPE.get()):
@@ -232,7 +241,7 @@ def structurally() -> Iterator[None]:
 
 
 def solved(sizes: Sizes) -> tuple[dict[str, int], Sizes]:
-    """Eliminates named sizes by solving the `==` conditions.
+    """Eliminates named sizes by solving the `==` conditions. For example, `m == n + 1` replaces `m` by `n + 1`.
 
     Returns an expression for each original name, and the names and conditions that remain. If an equality cannot be
     solved for one name, all its names are fixed at their example values.
@@ -255,7 +264,9 @@ def _solve_for_one_name(size: Size, names: list[str]) -> dict[str, int] | None:
 
     It prefers the solution with the fewest minus signs, and then the name that was declared last.
     """
+    # The candidates are the names that have a linear term with the coefficient 1 or -1.
     signs = {name: sign for name in reversed(names) if abs(sign := size.terms.get((Atom(name),), 0)) == 1}
     steps = ({name: Size.named(name) - sign * size} for name, sign in signs.items())
+    # A candidate fails if its name also appears in another term, as in `n + n*m`.
     valid = (step for step in steps if same(substituted(size, step), 0))
     return min(valid, key=lambda step: str(*step.values()).count("-"), default=None)

@@ -3,7 +3,8 @@
 Expressions are kept in a normal form, so that equal polynomials have the same text. A `Size` can stand wherever an
 extent, a stride or an offset can, and annotations call both `int`. Arithmetic gives another expression. A comparison or
 `int()` needs a value, so it asks the active `Scope`, which answers for the call being compiled and records the answer
-as a *condition* on later calls. Code written for plain ints thus stays correct, and only gives a less general program.
+as a *condition* on later calls. Code written for plain ints thus stays correct on a `Size`. At worst, it records
+conditions that make the compiled program valid for fewer calls.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ class Atom(str):
     operands: tuple[int, ...] = ()
 
 
-#: The coefficient of each product of atoms. The atoms are sorted, and the constant term has none.
+#: The coefficient of each product of atoms, which are sorted. `2*m*n + 3` is `{(m, n): 2, (): 3}`.
 Terms = dict[tuple[Atom, ...], int]
 
 
@@ -76,8 +77,8 @@ def using(scope: T) -> Iterator[T]:
 def _binary(function: Callable[[Any, Any], Any], on_sizes: Callable[[int, int], Any]) -> tuple[Any, Any]:
     """Returns the method for a binary operator of `Size`, and its reflected form.
 
-    Integers and sizes go to `on_sizes`. With a float or an array, the size is converted to an int, which fixes its
-    value by a condition, and `function` is applied.
+    If both operands are integers or sizes, the method calls `on_sizes`. If one is a float or an array, the method
+    converts the size to an int, which records the condition that it has exactly that value, and calls `function`.
     """
 
     def forward(x: Any, y: Any) -> Any:
@@ -115,6 +116,7 @@ def _quotient(x: int, y: int) -> int:
         return exact if (exact := _exact_quotient(x, y)) is not None else call("//", x, y)
     if y < 0:
         return -x // -y
+    # For example, `(4*m + 2*n + 5) // 4` is `m + 1` plus `(2*n + 1) // 4`, which reduces to `n // 2`.
     whole = polynomial({atoms: n // y for atoms, n in terms_of(x).items() if n % y == 0 or not atoms})
     if type(rest := x - whole * y) is not Size:
         return whole
@@ -127,6 +129,8 @@ def _exact_quotient(x: int, y: Size) -> int | None:
     quotient, (lead, factor) = 0, next(iter(y.terms.items()))
     while terms := terms_of(x):
         atoms, coefficient = next(iter(terms.items()))
+        # The divisor's leading term must divide the leading term of what is left, in both its coefficient and its
+        # atoms.
         if coefficient % factor or Counter(lead) - Counter(atoms):
             return None
         term = polynomial({tuple(sorted((Counter(atoms) - Counter(lead)).elements())): coefficient // factor})
@@ -167,6 +171,7 @@ class Size(_Integer):
     """
 
     __slots__ = ("terms", "text")
+    # This makes NumPy leave `array * size` to the reflected methods below.
     __array_ufunc__ = None
 
     terms: Terms
@@ -229,13 +234,17 @@ def polynomial(terms: Terms) -> int:
     if not any(kept):
         return kept.get((), 0)
     size = Size()
+    # Each term is written as in `+2*m*n` or `-n`. A coefficient of 1 is left out, except in the constant term.
     term_texts = ("+-"[n < 0] + "*".join([str(abs(n))] * (abs(n) != 1 or not x) + [*x]) for x, n in kept.items())
     size.terms, size.text = kept, "".join(term_texts).removeprefix("+")
     return size
 
 
 def call(function: str, x: int, y: int) -> int:
-    """Returns `function` ("//", "min" or "max") of two sizes: a number if both are numbers, and else a new atom."""
+    """Returns `function` ("//", "min" or "max") of two sizes: a number if both are numbers, and else a new atom.
+
+    Between numbers, a divisor of 0 counts as 1.
+    """
     if type(x) is not Size and type(y) is not Size:
         return x // (y or 1) if function == "//" else min(x, y) if function == "min" else max(x, y)
     if function == "//":
@@ -248,11 +257,15 @@ def call(function: str, x: int, y: int) -> int:
 
 def same(x: object, y: object) -> bool:
     """Whether two extents or shapes are the same expression, and so always equal. It records no condition."""
+    # A `Size` hashes by its text, so different expressions stop here before `==` can record a condition.
     return hash(x) == hash(y) and x == y
 
 
 def substituted(value: T, sizes: Mapping[str, int]) -> T:
-    """Returns `value` with names replaced as `sizes` maps them. It is a size, or a tuple or dataclass holding some."""
+    """Returns `value` with each name in `sizes` replaced by the number or expression that it maps to.
+
+    `value` is a size, or a tuple or dataclass that holds sizes.
+    """
     x: Any = value
     if type(x) is Size:
         terms, x = x.terms, 0
@@ -268,6 +281,7 @@ def substituted(value: T, sizes: Mapping[str, int]) -> T:
 
 
 def _atom_at(atom: Atom, sizes: Mapping[str, int]) -> int:
+    """As `substituted`, for one atom."""
     if not atom.function:
         return sizes[atom] if atom in sizes else Size.named(atom)
     x, y = substituted(atom.operands, sizes)

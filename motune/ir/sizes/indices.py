@@ -1,9 +1,13 @@
 """Treats loop indices as symbolic sizes, and proves comparisons and bounds that involve them.
 
 Inside a `for`, the iteration number is one more *named size* (a symbolic integer), so a slice's bounds can change in
-each iteration. The body of a loop or a branch, called a *region*, lists the conditions that hold in it, such as `i <
-n`. A comparison is proved from those by Fourier-Motzkin elimination, innermost index first. A *fact* is an expression
-known to be at least 0, and an *atom* is a variable of a polynomial: a name, or a `//`, `min` or `max`.
+each iteration. The body of a loop or a branch, called a *region*, lists the conditions that hold in it, such as
+`i < n`. A comparison is proved from those conditions by Fourier-Motzkin elimination, innermost index first.
+
+A `Size` is a polynomial whose variables are *atoms*: names, and `//`, `min` or `max` of two sizes. A size *varies* if
+it mentions a loop index. A *fact* is a size that is known to be at least 0. The *scope* is the object that answers
+comparisons of sizes. Outside any region it is an `Assumptions`, which knows an *example value* for each name, and keeps
+the lower bounds that it has recorded in `_floors`.
 """
 
 from __future__ import annotations
@@ -27,14 +31,15 @@ class IndexNeededError(IRError):
 class RegionScope(Assumptions):
     """The scope that answers comparisons of sizes inside a region.
 
-    A comparison that it cannot prove goes to the enclosing scope if it mentions no index. Otherwise `choose` answers
-    it, and the answer becomes a condition of the region.
+    A comparison that cannot be proved goes to the enclosing scope if it mentions no index. If it mentions an index,
+    `choose` answers it, and the answer becomes a condition of the region.
     """
 
     def __init__(self, outer: Assumptions, sizes: Sizes) -> None:
         super().__init__(NO_SIZES, outer.decides_equality)
         if not outer.values.keys().isdisjoint(sizes.names):
             raise IRError(f"a loop's index needs a name of its own, and {sizes.names[0]} is taken")
+        # `_declared` is the index that this region declares, and `_own` is the ordered set of the region's conditions.
         self._outer, self._declared, self._own = outer, sizes.values, dict[Condition, None]()
         self.values, self.indices = outer.values | dict(sizes.values), (*outer.indices, *sizes.names)
         self.place, self._floors = outer.place, dict(outer._floors)
@@ -63,20 +68,23 @@ class RegionScope(Assumptions):
         return any(name in self.indices for name in names_in(value))
 
     def add(self, condition: Condition) -> None:
+        """Adds a condition to the region, and uses it in later proofs."""
         self._own[condition] = None
         if condition.relation == ">=":
             self._learn(condition.size)
         self._assume(condition)
 
     def _learn(self, fact: int) -> None:
-        """Adds a fact and what it implies about the outer indices, so that no later choice can contradict it."""
+        """Adds a fact and what it implies about the outer indices, so that `choose` is never asked to contradict it."""
         if type(fact) is Size and fact not in self._facts:
             self._facts[fact] = None
             for rest, _ in self._eliminations(fact, sign=-1):
+                # An implied fact that mentions no index is dropped, since `_learn(0)` does nothing.
                 self._learn(rest if self.varies(rest) else 0)
 
     def _assume(self, condition: Condition) -> None:
-        """Uses a condition in later proofs, without listing it among the region's own."""
+        """Uses a condition in later proofs, without adding it to the conditions that the region lists."""
+        # Detach the shared cache first, since `Assumptions.add` clears it.
         self._bounds = {}
         super().add(condition)
         self._share_bounds()
@@ -86,6 +94,7 @@ class RegionScope(Assumptions):
             return holds
         holds = self.choose(size) if self.varies(size) else self._ask_outer(self._outer.is_not_negative, size)
         fact = Condition(size if holds else -size - 1, ">=", str(self.place() or ""))
+        # An answer that mentions no index is the enclosing scope's to record, so here it is only assumed.
         (self.add if self.varies(size) else self._assume)(fact)
         return holds
 
@@ -125,7 +134,8 @@ class RegionScope(Assumptions):
     def _bound_by_product(self, size: int) -> float:
         """Returns a lower bound on a size with non-linear terms in the indices, such as the area of a block.
 
-        The product of two facts is at least 0, so one that cancels those terms can be subtracted.
+        The product of two facts is at least 0. If subtracting a multiple of such a product cancels the non-linear
+        terms, a lower bound on the remainder is also a lower bound on the size.
         """
         ours = self._products_in(size)
         if not ours:
@@ -149,12 +159,14 @@ class RegionScope(Assumptions):
     def _eliminations(self, size: int, sign: int) -> list[tuple[int, int]]:
         """Returns each way to cancel the size's innermost index or quotient with one fact, as `(rest, factor)`.
 
-        `rest` is `size * factor` minus (`sign` 1) or plus (`sign` -1) a positive multiple of the fact.
+        With `sign` 1, `rest` is `size * factor` minus a positive multiple of the fact, so `size >= rest / factor`. With
+        `sign` -1 the multiple is added, so if the size is a fact, `rest` is a fact too.
         """
         if (atom := self._innermost(size)) is None:
             return []
         facts, ours = [fact for fact in self._facts if self._innermost(fact) == atom], terms_of(size)[atom,]
         if atom.function:
+            # A quotient `a // b` brings two facts of its own: its remainder lies between 0 and `b - 1`.
             remainder = atom.operands[0] - atom.operands[1] * polynomial({(atom,): 1})
             facts += [remainder, atom.operands[1] - 1 - remainder]
         pairs = ((fact, abs(terms_of(fact)[atom,])) for fact in facts if terms_of(fact)[atom,] * ours * sign > 0)
@@ -172,6 +184,7 @@ class RegionScope(Assumptions):
         if not self.varies(size):
             return size if surely(size, 0) else maximum(size, -size)
         terms = terms_of(size).items()
+        # If the size is never negative and its atoms are all names, its negative terms can only make it smaller.
         if surely(size, 0) and not any(atom.function for atoms, _ in terms for atom in atoms):
             terms = {atoms: factor for atoms, factor in terms if factor > 0}.items()
         return sum(abs(factor) * math.prod(map(self._atom_at_most, atoms)) for atoms, factor in terms)
@@ -185,6 +198,7 @@ class RegionScope(Assumptions):
             if atom.function == "//":
                 return x // y + 1 if type(atom.operands[1]) is int else x
             return (minimum if atom.function == "min" and surely(alone, 0) else maximum)(x, y)
+        # Look for a fact such as `n - 1 - i`, which bounds this index without using it again or any index inside it.
         for fact in self._facts:
             factor, inner = terms_of(fact).get((atom,), 0), self.indices[self.indices.index(atom) :]
             if factor < 0 and {*inner}.isdisjoint(names_in(rest := fact - factor * alone)):
@@ -194,6 +208,7 @@ class RegionScope(Assumptions):
 
 @functools.lru_cache(1 << 12)
 def _products_in(size: int, indices: tuple[str, ...]) -> Terms:
+    """Returns the size's non-linear terms that mention one of these loop indices, such as `i*n`."""
     products = ((atoms, factor) for atoms, factor in terms_of(size).items() if atoms[1:])
     return {atoms: n for atoms, n in products if not {*names_in(polynomial({atoms: 1}))}.isdisjoint(indices)}
 
@@ -215,7 +230,10 @@ def at_most(size: int) -> int:
 
 
 def is_known(value: object) -> bool:
-    """Whether every name that `value` mentions is declared in the active scope. An index is not, outside its loop."""
+    """Whether every name that `value` mentions is declared in the active scope.
+
+    A loop's index is declared only inside that loop.
+    """
     return all(SCOPE.get() and name in SCOPE.get().values for name in names_in(value))
 
 

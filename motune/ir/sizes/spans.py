@@ -32,6 +32,7 @@ class Span(NamedTuple):
         condition on later calls.
         """
         step = 1 if part.step is None else operator.index(part.step)
+        # These are the limits to which Python clamps a slice's bounds. A backward slice stops at -1, before index 0.
         low, high = (0, extent) if step > 0 else (-1, extent - 1)
 
         def clamped(bound: int | None, default: int) -> int:

@@ -14,7 +14,10 @@ from motune.ir.text.literals import WORD
 
 T = TypeVar("T")
 
+#: A double-quoted string with backslash escapes, on one line. The possessive `++` and `*+` never backtrack.
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"'
+#: Skips blanks and `//` comments, and matches one token: a word (`matmul`, `1e-3`), a string, a value (`%x`, `%"a b"`),
+#: a newline, the end of the text, or any other single character.
 _TOKEN = re.compile(
     rf"""(?:[ \t\r]++|//[^\n]*+)*+
     (?: (?P<word>{WORD}) | (?P<string>{_STRING}) | (?P<value>%(?:{WORD}|{_STRING}))

@@ -20,8 +20,9 @@ from motune.ir.types import DTYPE_NAMES, Array, DType, TensorType, real_dtype
 WORD = r"[A-Za-z0-9_.+-]+"
 INTEGER = r"[+-]?[0-9]{1,20}"
 
+#: A decimal float such as `1.5`, `.5e-3`, `-inf` or `nan`.
 _FLOAT = r"[+-]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]{1,4})?|inf|nan)"
-#: The real or the imaginary part of a complex element.
+#: The real or the imaginary part of a complex element: a float's bits in hexadecimal, or a decimal float.
 _PART = f"0x[0-9a-fA-F]+|{_FLOAT}"
 
 
@@ -61,16 +62,19 @@ def parse_element(word: str, dtype: DType) -> Array:
     """Parses one element into an array of rank 0. Raises `IRError` if `dtype` cannot hold it."""
     if dtype.kind == "b" and word in ("true", "false"):
         return np.array(word == "true")
+    # A complex element has both parts, as in `1.5-2j` or `0.0+0x7fc00001j`.
     if dtype.kind == "c" and (parts := re.fullmatch(f"(?P<x>{_PART})(?=[+-])[+]?(?P<y>{_PART})j", word)):
         return np.array([parse_element(parts[name], real_dtype(dtype)) for name in "xy"]).view(dtype).reshape(())
     if dtype.kind in "iu" and re.fullmatch(INTEGER, word):
         if np.iinfo(dtype).min <= int(word) <= np.iinfo(dtype).max:
             return np.array(int(word), dtype)
     elif dtype.kind == "f" and re.fullmatch(f"0x[0-9a-fA-F]{{1,{2 * dtype.itemsize}}}", word):
+        # Hexadecimal gives the float's bits, as in `0x7fc00001`.
         return np.array(int(word, 16), f"u{dtype.itemsize}").view(dtype)
     elif dtype.kind == "f" and re.fullmatch(_FLOAT, word):
         with np.errstate(all="ignore"):
             value = np.array(float(word), dtype)
+        # Reject a finite number that overflows the dtype, such as `1e99` for f32.
         if np.isfinite(value) == Decimal(word).is_finite():
             return value
     raise IRError(f"{word[:40]!r} is not a value that {DTYPE_NAMES[dtype]} can hold")
@@ -88,5 +92,6 @@ def parse_bytes(text: str, type: TensorType) -> Array:
         raise IRError("the constant's data is not base64; the text is damaged") from None
     if len(data) != type.nbytes:
         raise IRError(f"{type} takes {type.nbytes} bytes, and the constant's data has {len(data)}")
+    # Bools are read as bytes and converted, so that any non-zero byte becomes a valid True.
     stored = np.uint8 if type.dtype.kind == "b" else type.dtype.newbyteorder("<")
     return np.frombuffer(data, stored).astype(type.dtype).reshape(type.shape)

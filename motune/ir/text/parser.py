@@ -41,7 +41,7 @@ Fetch = Callable[[str], Array]
 def parse(text: str | bytes, filename: str = "<text>", *, locate: bool = False, fetch: Fetch | None = None) -> Graph:
     """Returns the graph that `text` describes. Any fault raises an `IRError` that starts with `filename:line:`.
 
-    With `locate`, an op that has no source location gets its own line in the text as one.
+    With `locate`, an op that has no source location is located at the line of `text` that defines it.
     """
     if isinstance(text, bytes):
         text = _decode(text, filename)
@@ -65,8 +65,8 @@ def _decode(data: bytes, filename: str) -> str:
 class _Parser:
     """Has one method for each rule of the grammar.
 
-    Each method checks a line before it consumes the newline, so that errors name the right line. `filename` is given
-    only if ops without a source location are to get one in this text.
+    Each method checks a line before it consumes the newline, so that errors name the right line. If `filename` is
+    given, an op without a source location is located at its line in that file.
     """
 
     def __init__(self, text: str, filename: str | None, fetch: Fetch | None) -> None:
@@ -75,7 +75,9 @@ class _Parser:
         self.lines = text.split("\n") if filename else []
         self.builder = Builder("")
         self.values: dict[str, Op] = {}
+        #: The current nesting depth and the number of ops so far, both of which are limited.
         self.depth = self.ops = 0
+        #: Whether the text's version has symbolic sizes.
         self.allows_sizes = False
         self.operators = {kind.mnemonic: kind for kind in _operator_classes(Operator)}
         #: The method that parses an attribute, by the annotation of its field.
@@ -103,7 +105,7 @@ class _Parser:
         return graph
 
     def region(self) -> Graph:
-        """Parses a nested graph, such as a loop's body, which has its own namespace of values."""
+        """Parses a nested graph, such as a loop's body. It cannot refer to the values of the enclosing graph."""
         outer = self.builder, self.values
         self.builder, self.values = Builder(""), {}
         with self.nested():
@@ -127,8 +129,10 @@ class _Parser:
         tokens.expect("{")
         line = tokens.line
         tokens.end_line()
+        # Bring the block's symbolic sizes into scope. A region adds its loop index to the enclosing graph's sizes.
         with (within if self.depth else assuming)(self.declarations()) as scope:
-            # Input types may use the sizes declared below them, so they are built here, with errors at their own line.
+            # An input's type may use the sizes that are declared below it, so the inputs are built only here. The line
+            # number is set back meanwhile, so that an error names the line of the inputs.
             body, tokens.line = tokens.line, line
             for name, dtype, shape in inputs:
                 self.define(name, self.builder.input(name, TensorType(dtype, shape)))
@@ -137,7 +141,11 @@ class _Parser:
         return dataclasses.replace(graph, sizes=scope.sizes)
 
     def declarations(self) -> Sizes:
-        """Parses the `size` and `assume` lines: symbolic sizes with example values, and the conditions on them."""
+        """Parses the lines that declare symbolic sizes, and the conditions on them.
+
+        `size n = 8` declares a name with an example value, and `assume "n >= 2"` a condition under which the block is
+        valid.
+        """
         tokens, values, conditions = self.tokens, dict[str, int](), list[Condition]()
         while tokens.accept("size"):
             name = self.string()
@@ -155,7 +163,8 @@ class _Parser:
                 raise IRError(f"a condition compares two sizes by one of {' '.join(RELATIONS)}")
             size = parse_size(sides[0].strip()) - parse_size(sides[2].strip())
             conditions.append(Condition(size, sides[1], self.string() if tokens.accept("@") else ""))
-            # A region's conditions hold in the iterations in which it runs, and its example index may not be one.
+            # The example values must meet the conditions, except in a region. A region's conditions hold only in the
+            # iterations in which the region runs, and the example value of the index may be another iteration.
             if not self.depth and not ({*names_in(size)} <= {*values} and conditions[-1].holds(values)):
                 raise IRError(f"the declared sizes do not meet the condition {conditions[-1]}")
             tokens.end_line()
@@ -203,6 +212,7 @@ class _Parser:
             if self.tokens.accept("["):
                 return self.tokens.until("]", self.data)
             if self.tokens.accept("{"):
+                # Parse fields until the closing brace is consumed.
                 return dict(self.field() for _ in iter(lambda: self.tokens.accept("}"), True))
             return self.string()
 
@@ -290,7 +300,7 @@ class _Parser:
         return Location(file, self.integer(), self.string() if self.tokens.kind == "string" else "")
 
     def own_location(self, line: int) -> Location | None:
-        """Returns this line of the text as a source location, or None unless `locate` was set."""
+        """Returns this line of the text as a source location, or None unless `parse` was given `locate`."""
         return Location(self.filename, line, self.lines[line - 1].strip()[:200]) if self.filename else None
 
     def name(self) -> str:
@@ -326,6 +336,7 @@ class _Parser:
         return tuple(self.tokens.until("]", item))
 
     def integers(self) -> tuple[int, ...]:
+        """Parses a list with an integer or a symbolic size for each axis, such as the shape `[n,4]`."""
         items = self.listed(self.extent)
         if len(items) > MAX_RANK:
             raise IRError(f"a tensor has at most {MAX_RANK} axes, and this list has {len(items)} entries")
@@ -377,7 +388,10 @@ class _Parser:
 
 
 def _operator_classes(base: Any) -> Iterator[type[Operator]]:
-    """Yields the subclasses of `base` that the text names by their own mnemonic."""
+    """Yields the subclasses of `base` that the text names by their class's mnemonic.
+
+    An `Input` appears only in a block's header, and an `Elementwise` op is named by its function, such as `add`.
+    """
     for kind in base.__subclasses__():
         if "mnemonic" in vars(kind) and kind not in (Input, Elementwise):
             yield kind

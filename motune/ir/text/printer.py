@@ -1,8 +1,8 @@
 """Prints a graph in the IR's text form, which `docs/ir.md` specifies and `parser.py` reads back.
 
 An operator's attributes are its dataclass fields, so a new operator needs no code here. A *region* is a graph nested in
-an attribute, such as a loop's body. An op with several results has one value, a *bundle*, from which `Extract` ops take
-each result; the text shows all of these as one line, `(%a, %b) = ...`.
+an attribute, such as a loop's body. An op with several results has one value, a *bundle*, from which an `Extract` op
+takes each result. The text shows the op and its extracts as one line, `(%a, %b) = ...`.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ from motune.ir.sizes import Condition, Size
 from motune.ir.text import literals
 from motune.ir.types import DTYPE_NAMES, Array, TensorType, format_extent
 
-#: The latest version of the text form, which added regions, several results, named sizes and the plan. A graph with
-#: none of those is written as version 1. Text of every earlier version must stay readable.
+#: The latest version of the text form. It added regions, several results, symbolic sizes and the plan (tuning's
+#: decisions). A graph with none of these is written as version 1. Text of every earlier version must stay readable.
 VERSION = 2
 
 #: A constant of more elements than this is written in base64.
@@ -35,7 +35,7 @@ Store = Callable[[Array], str]
 
 
 def format_graph(graph: Block, store: Store | None = None) -> str:
-    """Returns the text of a graph. With `store`, constants go there, unless they are empty or all one value."""
+    """Returns the text of a graph. Constants go to `store` if it is given, unless they are empty or all one value."""
     printer = Printer(graph, store)
     is_plain = not (printer.bundles or graph.sizes or _attributes(graph.plan) or any(op.regions for op in graph.ops))
     return f"moir {1 if is_plain else VERSION}\n\ngraph {literals.format_string(graph.name)}{printer.block(graph)}\n"
@@ -52,7 +52,7 @@ class Printer:
         self.names = {op: f"%{literals.format_string(vars(op.operator)['name'])}" for op in graph.inputs}
         taken = set(self.names.values())
         self.numbers = (name for number in itertools.count() if (name := f"%{number}") not in taken)
-        #: For each op with several results, the name of each.
+        #: For each op with several results, the name of each result.
         self.bundles: dict[Op, dict[Extract, str]] = {}
         self.name_values(graph)
 
@@ -68,7 +68,9 @@ class Printer:
             else:
                 self.names[op] = next(self.numbers)
             for region in op.regions:
-                # An input takes its operand's name, unless another input has it already.
+                # A region's input takes the name of the matching operand, unless an earlier input has taken that name.
+                # The first operand of a loop or an `if` (a `Bundled` operator) is its condition or trip count, and
+                # matches no input.
                 given = [self.names.get(operand) for operand in op.operands[isinstance(op.operator, Bundled) :]]
                 for number, input in enumerate(region.inputs):
                     name = given[number] if number < len(given) else None
@@ -76,7 +78,7 @@ class Printer:
                 self.name_values(region)
 
     def is_result(self, op: Op) -> bool:
-        """Whether the op extracts a result that is named on its bundle's line, and so gets no line of its own."""
+        """Whether the op extracts a result that is named on its bundle's line, and so is not printed separately."""
         return any(operand in self.bundles for operand in op.operands)
 
     def block(self, block: Block) -> str:
@@ -108,6 +110,7 @@ class Printer:
         return " ".join(f"{name}={self.attribute(value)}" for name, value in _attributes(record).items())
 
     def attribute(self, value: object) -> str:
+        """Formats the value of an operator's attribute or of a plan's field. Each record in a list gets a line."""
         match value:
             case str():
                 return literals.format_string(value)
