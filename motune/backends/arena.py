@@ -1,8 +1,8 @@
 """Assigns each temporary buffer an offset in one block of memory, the arena, and reuses its space after its last use.
 
 A back end calls `assign_offsets` once it has lowered a graph to a list of steps (kernel calls). The length of a buffer
-may be a `Size`, an expression in array dimensions that are known only at run time. Such buffers go after those of fixed
-length, and their offsets are `Size` expressions too.
+may be a `Size`, an expression in array dimensions that are known only at run time. Such buffers are placed after all
+the fixed-length buffers, and their offsets are `Size` expressions too.
 """
 
 from __future__ import annotations
@@ -53,6 +53,7 @@ def assign_offsets(uses: Sequence[Collection[Buffer]]) -> tuple[dict[Buffer, int
                 space.give_back(offsets[buffer], _footprint(buffer))
             else:
                 bins.give_back(buffer)
+    # The bins follow the fixed-length part. The last entry is the end of the last bin, and so the arena's size.
     starts = [
         *itertools.accumulate(
             (round_up(maximum(*sorted(x, key=str)), ALIGNMENT) for x in bins.lengths), initial=space.size
@@ -64,7 +65,7 @@ def assign_offsets(uses: Sequence[Collection[Buffer]]) -> tuple[dict[Buffer, int
 class _Bins:
     """Allocates the buffers whose lengths are known only at run time.
 
-    A bin is a part of the arena that holds one such buffer at a time, and is as long as the longest that it ever holds.
+    A bin is a part of the arena that holds one buffer at a time, and is as long as the longest buffer assigned to it.
     """
 
     def __init__(self) -> None:
@@ -72,12 +73,13 @@ class _Bins:
         self.lengths: list[set[int]] = []
         #: The index of each buffer's bin.
         self.numbers: dict[Buffer, int] = {}
-        #: Each bin's length at typical run-time sizes, and the indices of the bins that are free.
+        #: Each bin's length at representative run-time sizes, which guides the choice of a bin, and the indices of the
+        #: free bins.
         self._typical: list[int] = []
         self._free: set[int] = set()
 
     def take(self, buffer: Buffer) -> None:
-        """Assigns the buffer to a free bin unless it has one already. It adds a bin if none is free."""
+        """Assigns the buffer to a free bin, or to a new bin if none is free. A buffer that has a bin keeps it."""
         if buffer in self.numbers:
             return
         wanted = typical(buffer.nbytes)
@@ -105,7 +107,8 @@ class _FreeSpace:
 
     def __init__(self) -> None:
         self.size = 0
-        #: The free ranges as sorted (length, start) pairs. The two dicts map each one's start to its end, and back.
+        #: The free ranges as sorted (length, start) pairs. The two dicts map a range's start to its end, and its end to
+        #: its start.
         self._by_length: list[tuple[int, int]] = []
         self._end_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
@@ -119,6 +122,7 @@ class _FreeSpace:
             if start + length < end:
                 self._add(start + length, end)
             return start
+        # No range fits, so the arena grows. If a free range ends at the arena's end, the allocation starts there.
         start = self._start_of.get(self.size, self.size)
         if start < self.size:
             self._remove(start)

@@ -32,12 +32,13 @@ class Executable(Protocol):
         always: bool = False,
         sizes: Mapping[str, int] | None = None,
     ) -> list[Array]:
-        """Runs the graph on `arrays`, updates those that it mutates, and returns its results. A failed check raises.
+        """Runs the graph on `arrays`, which it may mutate, and returns its results. A failed check raises.
 
-        `call_index` is the call's sequence number, by default the next one; a stochastic level picks its rounding by
-        it. `listener` is a callback that receives the guard's findings, if there are any or if `always` is set. `sizes`
-        gives the values of the graph's named sizes. If they violate a condition that the graph assumes, a `SizeError`
-        is raised before anything runs.
+        A *check* is a run-time assertion in the graph. `call_index` numbers the call, and by default counts up. A
+        stochastic level stores several random roundings of its weights, and uses this number to choose among them.
+        `listener` is a callback that receives the guard's findings. It is called if the guard found something, or if
+        `always` is set. `sizes` gives the values of the graph's named sizes. If those values violate a condition that
+        the graph assumes, a `SizeError` is raised before anything runs.
         """
 
     def profile(self, arrays: Sequence[Array]) -> dict[Op, float]:
@@ -53,20 +54,23 @@ class Backend(Protocol):
     name: str
     #: The names of the passes that a graph goes through, after its plan is applied and before `build`.
     lowering: ClassVar[tuple[str, ...]]
-    #: The levels that the search tries unless the user names others. With None, each site gets its own default list.
+    #: The levels that the search tries unless the user names others. With None, the search chooses the candidates for
+    #: each site separately.
     default_levels: ClassVar[tuple[str, ...] | None] = None
     #: Whether the target compiles graphs that have named sizes. If not, each new shape is compiled separately.
     takes_sizes: ClassVar[bool] = False
     #: Whether the target compiles loops and branches. If not, tracing unrolls each loop, and records only the branches
     #: that the sample input takes.
     takes_control: ClassVar[bool] = False
-    #: The block sizes for traced factorisations: the largest triangular matrix and the widest LU panel that are left to
-    #: one unblocked op. None keeps the front end's defaults.
+    #: Tracing splits a large factorisation or solve into products and small unblocked ops. These are the size limits of
+    #: an unblocked op: the order of a triangular matrix, and the width of an LU panel. None keeps the front end's
+    #: defaults.
     solver_blocks: ClassVar[tuple[int, int] | None] = None
 
     @property
     @abstractmethod
-    def instruction_set(self) -> str: ...
+    def instruction_set(self) -> str:
+        """The name of the instruction set that the code is generated for, such as `avx2` or `ptx`."""
 
     @property
     @abstractmethod
@@ -97,8 +101,9 @@ class Backend(Protocol):
     def can_gain(self, level: Level, streams_constant: bool) -> bool:
         """Returns whether a level can be faster on this target than every more accurate level.
 
-        The search skips a level that cannot, unless the user names it. `streams_constant` says that the product's time
-        may be bound by reading a constant operand from memory, and not by arithmetic.
+        The search skips a level that cannot be faster, unless the user names that level. `streams_constant` says that
+        the product may be limited by the memory traffic for a constant operand, in which case a smaller operand type is
+        enough to gain time.
         """
         return True
 

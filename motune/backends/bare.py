@@ -2,7 +2,8 @@
 
 The function consists of scalar loop nests of constant size, and keeps its temporaries in one static array, the arena.
 It calls nothing, not even the C library, and takes a few words of stack. It shares the `fuse` pass, the planner, the
-arena allocator and every elementwise formula with the CPU back end, so its results are the same bit for bit.
+arena allocator and every elementwise formula with the CPU back end, so its results match the CPU's bit for bit. A
+*check* is a run-time assertion in the graph, and the function's return value reports a failed check.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ from motune.ir.strides import axes_of, merge_axes
 from motune.ir.types import Shape
 
 #: The supported targets. `cortex-m4f` is for linking with code that passes floats in floating-point registers. The
-#: generated code uses those registers on neither target.
+#: generated code itself uses no floating-point register on either target.
 MICROCONTROLLERS = {
     name: Machine(f"thumbv7em-none-{abi}", "cortex-m4", tuning=("soft-float",))
     for name, abi in (("cortex-m4", "eabi"), ("cortex-m4f", "eabihf"))
@@ -40,7 +41,8 @@ MICROCONTROLLERS = {
 #: The size limit of the arena, of the constants, and of each argument or result, since offsets have 32 bits.
 MAX_BYTES = 1 << 30
 _ALIGNMENT = 8
-#: One term of an integer matrix product: both operands are widened to int32 and multiplied.
+#: One term of an integer matrix product: `int32(a) * int32(b)`. The numbers refer to a and b (0 and 1), and to the two
+#: casts (2 and 3).
 _PRODUCT = Formula(((Cast(I32), (0,)), (Cast(I32), (1,)), (Elementwise("multiply"), (2, 3))))
 
 
@@ -69,6 +71,7 @@ class _Planner(Planner[_Nest]):
     """Lowers an integer-only graph to a list of loop nests, and collects its run-time checks."""
 
     def __init__(self, graph: Graph) -> None:
+        # The lambda plans a copy, as a loop with an empty formula and no reducer.
         out = Writer("bare", lambda to, source: _loop(Formula(), to, [source], to.shape, None), _loop)
         super().__init__(graph, [Tensor.allocate(op.type).strides for op in graph.inputs], out, Cache())
         #: Each check, with a copy of its condition that stays valid until the end of the function.
@@ -81,9 +84,12 @@ class _Planner(Planner[_Nest]):
         result = Tensor.allocate(op.type)
         match op.operator, operands:
             case IntegerMatMul(), (a, b):
+                # The operands are broadcast to M×K×N, and their products are summed over K.
                 terms, shape = (a.with_unit_axis(-1), b.with_unit_axis(-3)), (*op.type.shape[:-1], *b.shape[-2:])
                 self.out.loop(op, _PRODUCT, result.with_unit_axis(-2), terms, shape, "add")
             case Take(), (table, indices):
+                # For `table[indices]`, `item` is `table[0]` and `picks` is the indices, both broadcast to the result's
+                # shape. `_take` moves the pointer from `table[0]` to the indexed slice.
                 item = replace(table, shape=table.shape[1:], strides=table.strides[1:]).broadcast(result.shape)
                 picks = replace(indices, shape=result.shape, strides=(*indices.strides, *[0] * (len(table.shape) - 1)))
                 self.out.emit(op, [_Nest(result.shape, (result, item, picks), functools.partial(_take, table))])
@@ -104,7 +110,9 @@ class Bare:
         planner = _Planner(graph)
         self._nests, externals = planner.run().steps, planner.lowered.externals
         self.checks, self._conditions = [check for check, _ in planner.checks], [x for _, x in planner.checks]
+        # The conditions of the checks count as one last step, which keeps their buffers live to the end.
         uses = [[x.buffer for x in tensors] for tensors in (*(nest.tensors for nest in self._nests), self._conditions)]
+        # The arena holds every buffer but the constants (which have `data`), the arguments and the results.
         self._offsets, self.arena_bytes = assign_offsets(
             [dict.fromkeys(x for x in buffers if x.data is None and x not in externals) for buffers in uses]
         )
@@ -125,6 +133,7 @@ class Bare:
         arena, constants = e.static("arena", self.arena_bytes // 8).view(U8), e.external(blob.BLOB)
 
         def pointer(x: Tensor) -> Pointer:
+            """Returns a pointer to the tensor's first element."""
             if x.buffer.data is not None and x.buffer.data.size == 1:
                 # LLVM turns a scalar constant in a stack slot into an immediate.
                 (slot := e.array(x.dtype, 1))[0] = x.buffer.data.item()
@@ -137,7 +146,8 @@ class Bare:
 
         for nest in self._nests:
             _emit_nest(e, nest, [*map(pointer, nest.tensors)])
-        # No operator accesses memory outside its buffers, even on bad input, so the checks can all run at the end.
+        # No operator accesses memory outside its buffers, even on bad input, so the checks can all run at the end. They
+        # are tested in reverse order, so that the first failure sets the final status.
         status = e.constant(0, I32)
         for number, condition in reversed([*enumerate(self._conditions, 1)]):
             status = pointer(condition).load().select(status, number)
@@ -147,10 +157,12 @@ class Bare:
 def _emit_nest(e: Emitter, nest: _Nest, pointers: list[Pointer]) -> None:
     """Emits one loop nest, with the reduced axes innermost. `pointers` has the start of each of `nest.tensors`."""
     axes = axes_of(nest.shape, (x.strides for x in nest.tensors))
+    # The result, tensor 0, moves along the `outer` axes, and has stride 0 along the `folded` (reduced) axes.
     outer, folded = (merge_axes(axis for axis in axes if bool(axis.strides[0]) == moves) for moves in (True, False))
 
     @contextlib.contextmanager
     def loops(starts: list[Pointer], is_folded: bool) -> Iterator[list[Pointer]]:
+        """Opens the loops over the folded or the outer axes, and yields `starts` advanced to the current element."""
         with contextlib.ExitStack() as stack:
             for axis in folded if is_folded else outer:
                 index = stack.enter_context(e.range(e.constant(0, I32), axis.extent))
@@ -161,6 +173,7 @@ def _emit_nest(e: Emitter, nest: _Nest, pointers: list[Pointer]) -> None:
         if not nest.reducer:
             result.store(nest.element(e, operands))
             return
+        # Any other reduction, such as a maximum, starts from its first element.
         identity = {"add": 0, "multiply": 1}.get(nest.reducer)
         total = e.variable(nest.element(e, operands) if identity is None else e.constant(identity, result.dtype))
         with loops([result, *operands], True) as (_, *elements):

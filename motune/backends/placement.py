@@ -1,7 +1,9 @@
 """Orders a graph's ops for execution, and tracks which values are live in which buffers during lowering.
 
 `planner.py` uses this to decide which memory an op may overwrite. An op's *work* (see `work.py`) describes it as the
-elementwise loop or the matrix product that a kernel computes. An *update* is the op for `x[region] = value`.
+elementwise loop or the matrix product that a kernel computes. An *update* is the op for `x[region] = value`. A *check*
+is a run-time assertion, which ends the call if it fails. The *guard* is the code that measures the error of
+low-precision products at run time.
 """
 
 from __future__ import annotations
@@ -24,7 +26,7 @@ class Node:
 
     op: Op
     work: Work
-    #: For an update, the work that computes the assigned value, if that is fused into this node so that it can write
+    #: For an update, the work that computes the assigned value, if that work is fused into this node. It can then write
     #: straight into the updated region.
     value: Work | None = None
 
@@ -35,7 +37,11 @@ class Node:
 
     @property
     def can_restart(self) -> bool:
-        """Whether it has a product that aborts the call, for a full-precision rerun, on exceeding its error limits."""
+        """Whether the node has a product that may abort the call, so that the call is rerun at full precision.
+
+        A product does that when its measured error exceeds its `limits`, unless `redo` says to recompute only that
+        product.
+        """
         operators = (op.operator for op in (self.op if self.value is None else self.op.operands[1]).walk())
         return any(isinstance(x, MatMul) and x.limits and not x.redo for x in operators)
 
@@ -43,9 +49,11 @@ class Node:
 def execution_order(graph: Graph) -> list[Node]:
     """Returns a node for each op, in order, except for values that are fused into the update that assigns them.
 
-    A value is fused if only views, constants and the guard's accumulator cells come between it and its update.
+    A value is fused if only views, constants and references to the guard's accumulators (`Cell`) come between it and
+    its update.
     """
     nodes: dict[Op, Node] = {}
+    # The latest op, if its work could be moved into an update that follows.
     fusible: Op | None = None
     for op in graph.ops:
         work = work_of(op)
@@ -53,6 +61,8 @@ def execution_order(graph: Graph) -> list[Node]:
             nodes[op] = Node(op, work, nodes.pop(op.operands[1]).work)
         else:
             nodes[op] = Node(op, work)
+        # Views, constants and cells compute nothing, so they leave `fusible` as it is unless they read it. Any other op
+        # becomes the new candidate, if it computes a fresh array and has no side effect.
         if not isinstance(op.operator, View | Constant | Cell) or fusible in op.operands:
             fusible = (
                 None
@@ -68,7 +78,7 @@ def bypass_window_reshapes(
     """Removes the reshape between a sliding-window view and the one product that uses it as its left operand.
 
     That product then reads the windows directly, which saves a convolution its im2col copy. `is_supported` says whether
-    the back end can do this for a given product.
+    the back end can read windows for a given product.
     """
     uses = Counter([*(operand for node in nodes for operand in node.operands), *outputs])
     result: dict[Op, Node] = {}
@@ -97,21 +107,25 @@ class Placement:
 
     def __init__(self, graph: Graph, nodes: Sequence[Node], inputs: Sequence[Tensor], is_region: bool) -> None:
         self._nodes, self._position = nodes, -1
+        # For each value, the position of the last node that reads it. The graph's outputs are live to the end.
         self._last_read = {operand: position for position, node in enumerate(nodes) for operand in node.operands}
         self._last_read |= dict.fromkeys(graph.outputs, len(nodes))
         self._tensors: dict[Op, Tensor] = {}
+        # For each buffer, the live values that it holds, as an ordered set.
         self._live: dict[Buffer, dict[Op, None]] = defaultdict(dict)
         for op, tensor in zip(graph.inputs, inputs, strict=True):
             self[op] = tensor
 
-        #: The buffers of all the inputs, and of those that the program mutates.
+        #: The buffers of all the inputs, and of the inputs that the program mutates.
         self._arguments = {tensor.buffer for tensor in inputs}
         self._mutated = {self[target].buffer for target, _ in graph.writes}
-        #: The ops that make up the program's own writes to its arguments, as opposed to temporaries placed there.
+        #: The ops that make up the source program's writes to its arguments, such as `x[1:] += y`. Any other op that is
+        #: computed into an argument only borrows the memory for a temporary value.
         self._own_writes = {op for _, value in graph.writes for op in overwrites_behind(value)}
         checks = {n: node.op.operator.kind for n, node in enumerate(nodes) if isinstance(node.op.operator, Check)}
-        # A loop or a branch may contain any kind of check, so it counts as the strictest kind. Inside one, the position
-        # of checks does not matter, since the caller never sees the region's inputs.
+        # A loop or a branch may contain any kind of check, so it counts as the strictest kind, `BRANCH` (see
+        # `may_write`). Within a region the position of checks does not matter, since the user never sees the region's
+        # inputs.
         checks |= {n: BRANCH for n, node in enumerate(nodes) if isinstance(node.op.operator, Control)}
         self._is_region = is_region
         self._last_check = max(checks, default=-1)
@@ -131,6 +145,7 @@ class Placement:
         return self._tensors[op]
 
     def __setitem__(self, op: Op, tensor: Tensor) -> None:
+        """Records that the op's value is in `tensor`, in place of any earlier location."""
         if op in self._tensors:
             self._live[self[op].buffer].pop(op, None)
         self._tensors[op] = tensor
@@ -143,10 +158,13 @@ class Placement:
     def may_write(self, op: Op, tensor: Tensor) -> bool:
         """Returns whether the op may write to this tensor's memory, ignoring any live values there (see `live_in`).
 
-        Constants and broadcast views are never writable, and an argument only if the program mutates it. A failed
-        branch check (the call takes another path than the traced one) must leave the arguments unchanged, so that the
-        original function can take over. So must a product that restarts the call. Any other failed check may leave the
-        program's own writes so far in an argument, as NumPy would, but no temporary value.
+        Constants and broadcast views are never writable. An argument is writable only if the program mutates it, and
+        only where a later failure could not expose the write.
+
+        A `BRANCH` check fails when the call leaves the traced control-flow path. The user's original function then
+        takes over, and needs the arguments unchanged. A product that restarts the call needs them unchanged too. After
+        any other failed check, an argument may hold the source program's writes so far, as it would under NumPy, but
+        must not hold a temporary value.
         """
         if tensor.repeats_elements or tensor.buffer.data is not None:
             return False

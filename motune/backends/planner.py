@@ -4,7 +4,8 @@
 ops into changes of strides, decides which ops run in place, and gets the outputs into the caller's buffers. Each back
 end subclasses it to plan matrix products and the ops that are not elementwise loops.
 
-An op's *work* (see `work.py`) describes it as the loop or the product that a kernel computes.
+An op's *work* (see `work.py`) describes it as the loop or the product that a kernel computes. An *update* is the op for
+`x[region] = value`. The *external* buffers, which the caller supplies, are those of the inputs and the results.
 """
 
 from __future__ import annotations
@@ -63,10 +64,11 @@ class Planner(ABC, Generic[Step]):
         cache: Cache,
         is_region: bool = False,
     ) -> None:
-        """Prepares to lower `graph` into `out`. `is_region` is true for the body of a loop or a branch.
+        """Prepares to lower `graph` into `out`. `is_region` is true if the graph is the body of a loop or a branch.
 
-        `strides` has each input's strides or, for a region, its tensor. The strides of `extensions(graph)` may follow,
-        if the caller passes those results with the input's contents already in place.
+        `strides` has an entry for each input: the input's strides or, in such a body, its whole tensor. Entries for the
+        results in `extensions(graph)` may follow, if the caller supplies those results with the old contents already in
+        place.
         """
         self.graph, self.results, self.cache = graph, set(graph.results), cache
         self.nodes = bypass_window_reshapes(execution_order(graph), graph.outputs, self.reads_windows)
@@ -81,6 +83,7 @@ class Planner(ABC, Generic[Step]):
         #: For each value that the graph writes back to an argument, that argument's tensor.
         self.written_to = {value: self.inputs[target] for target, value in graph.writes}
         self.is_region = is_region
+        #: The tensor that holds each value lowered so far, and which of those values are live.
         self.places = Placement(graph, self.nodes, list(self.inputs.values()), self.is_region)
         self.out, self.lowered = out, out.lowered
         self.lowered.externals.extend(tensor.buffer for tensor in self.inputs.values() if not self.is_region)
@@ -97,7 +100,7 @@ class Planner(ABC, Generic[Step]):
         """Plans an op that is neither an elementwise loop nor a product, and returns the tensor that holds it."""
 
     def reads_windows(self, work: ProductWork) -> bool:
-        """Returns whether `product` can read this left operand from a sliding-window view, without its reshape."""
+        """Returns whether `product` can read the work's left operand from a sliding-window view, with no reshape."""
         return False
 
     def compute(self, op: Op, work: Work, result: Tensor | None) -> Tensor:
@@ -138,12 +141,15 @@ class Planner(ABC, Generic[Step]):
                 return Tensor.constant(value, constant, self.cache)
             case Complex():
                 return self._complex(op)
+            # This op only carries information for the run-time error check, and returns its first operand.
             case Converged():
                 return self.places[op.operands[0]]
+            # The back end placed each result of a loop or a branch when it lowered that loop or branch.
             case Result():
                 return self.places[op]
             case View() as view:
                 source = self.places[op.operands[0]]
+                # If strides cannot express the view, as for some reshapes, it is taken of a contiguous copy.
                 tensor = source.view(view) or self.out.copy(op, source).view(view)
                 assert tensor
                 return tensor
@@ -158,7 +164,8 @@ class Planner(ABC, Generic[Step]):
     def _destination(self, op: Op, work: Work) -> Tensor | None:
         """Returns existing memory that the op's value can be computed into, or None if it needs a new buffer.
 
-        That is the argument that the value is finally written to, or an operand that is not used after this op.
+        The candidates are the argument that the value is finally written to, and the operands that are dead after this
+        op.
         """
         for tensor in self._candidates(op, work):
             is_whole = tensor.type == op.type and tensor.type.nbytes == tensor.buffer.nbytes
@@ -185,12 +192,15 @@ class Planner(ABC, Generic[Step]):
         match work:
             case LoopWork(_, operands, shape) if shape == result.shape:
                 replaced, read = operands, ()
+            # A product with an elementwise epilogue (`then`) may overwrite none of its operands.
             case ProductWork(then=LoopWork()) if result.has_contiguous_rows:
                 replaced, read = (), work.operands
+            # `C += A @ B` may overwrite its addend C, if the result has at least two rows and two columns.
             case ProductWork(_, a, b, factor, addend) if result.has_contiguous_rows and not {0, 1} & {
                 *result.shape[-2:]
             }:
                 replaced, read = tuple(filter(None, [addend])), (a, b, *filter(None, [factor]))
+            # A band is a group of ops that runs on one tile of rows at a time.
             case Op(Band(), operands):
                 replaced, read = (), operands
             case Op(TriangularSolve(), (a, b)) if result.has_contiguous_rows:
@@ -204,8 +214,10 @@ class Planner(ABC, Generic[Step]):
     def overwritable(self, op: Op, region: View | None = None, is_usable: bool = True) -> Tensor:
         """Returns a tensor that holds the op's first operand and that the op may modify in place.
 
-        This is the operand's own tensor where possible, and otherwise a copy. Other live values that overlap the
-        written `region` are copied away instead, if that is cheaper. A false `is_usable` forces the copy.
+        That is the tensor that already holds the operand where possible, and otherwise a copy. `region` is the part
+        that the op writes, by default all. If other live values overlap it, they are copied away, provided that costs
+        less than a copy of the operand. `is_usable=False` says that the operand's layout does not suit the kernel, and
+        forces the copy.
         """
         base = self.places[op.operands[0]]
         may_write = is_usable and self.places.may_write(op, base)
@@ -216,10 +228,11 @@ class Planner(ABC, Generic[Step]):
         )
 
     def control_operand_tensors(self, op: Op, control: Control) -> list[Tensor]:
-        """Returns the tensors that hold the operands of a loop or a branch while it runs, except for its first.
+        """Returns the tensors that hold the operands of a loop or a branch while it runs.
 
-        A loop-carried variable gets memory that the body may overwrite. Each scalar gets a buffer of its own, so that
-        it can become a register.
+        The first operand, a trip count or a condition, is left out. The next `control.carried` operands are the
+        variables that the body updates, and each gets memory that the body may overwrite. Each scalar gets a separate
+        buffer, so that it can become a register.
         """
         operands, homes = op.operands[1:], dict[int, Tensor]()
         for number, value in enumerate(operands):
@@ -227,6 +240,8 @@ class Planner(ABC, Generic[Step]):
                 homes[number] = self.out.copy(op, self.places[value])
         for number, value in enumerate(operands[: control.carried]):
             if number not in homes:
+                # The variable is updated where it is, unless another variable has taken that buffer or it cannot be
+                # freed. `read` has the other operands that are still in their original memory.
                 base, read = self.places[value], [x for n, x in enumerate(operands) if n != number and n not in homes]
                 is_taken = any(home.buffer is base.buffer for home in homes.values())
                 is_free = (
@@ -236,9 +251,10 @@ class Planner(ABC, Generic[Step]):
         return [homes.get(number) or self.places[value] for number, value in enumerate(operands)]
 
     def _evict_live_values(self, op: Op, region: Tensor, base: Tensor, read: Sequence[Op] = ()) -> bool:
-        """Copies away the live values, and those in `read`, that overlap `region`, so that it can be overwritten.
+        """Frees the tensor `region` for writing, by copying away the values in it that are live or are in `read`.
 
-        It returns False and does nothing if a copy of `base`, the tensor that contains the region, costs no more.
+        It returns whether it did so. It does nothing if those values are together at least as large as `base`, the
+        tensor that contains the region, since the caller then does better to copy `base`.
         """
         in_the_way = dict.fromkeys(
             [*self.places.live_in(region), *(x for x in read if self.places[x].overlaps(region))]
@@ -268,7 +284,7 @@ class Planner(ABC, Generic[Step]):
         return result
 
     def _append(self, op: Op, axis: int) -> Tensor:
-        """Lowers a concatenation. If the caller supplies the result, its first part is already in place."""
+        """Lowers a concatenation. If the caller supplies the result (see `extensions`), its first part is in place."""
         result, start = self.given.get(op) or Tensor.allocate(op.type), 0
         for number, part in enumerate(self.places[operand] for operand in op.operands):
             if number or op not in self.given:
@@ -280,8 +296,8 @@ class Planner(ABC, Generic[Step]):
     def order(self, op: Op, operands: Sequence[Tensor]) -> list[int] | None:
         """Returns the axis order in memory, outermost first, for a loop's new result, or None for C order.
 
-        It is the order of the first operand that has the result's shape and is not broadcast, so that a transposed
-        operand needs no transposing.
+        The result follows the first operand that has its shape and is not broadcast. A loop over a transposed operand
+        then reads and writes memory in the same order.
         """
         whole = (x.order for x in operands if x.shape == op.type.shape and not x.repeats_elements)
         return next(whole, None)
@@ -289,7 +305,7 @@ class Planner(ABC, Generic[Step]):
     # Outputs
 
     def _deliver_results(self) -> None:
-        """Makes each result's buffer an external one, which the caller supplies, so that it is computed in place.
+        """Marks each result's buffer as external, so that the result is computed straight into the caller's memory.
 
         A result is copied instead if its buffer is already external, holds a constant, or has the wrong layout.
         """

@@ -17,14 +17,14 @@ from motune.ir.types import Array
 class Signals:
     """The guard's findings for one call."""
 
-    #: The call's ledger: the float64 accumulators that hold the guard's measurements. See `motune.ir.ops.ledger`.
+    #: The float64 accumulators that hold the guard's measurements. See `motune.ir.ops.ledger`.
     cells: Array
-    #: A product whose measured size or error exceeded its limits, if there is one.
+    #: A product whose measured magnitude or error exceeded the limits set for it during tuning, or None.
     past_limits: Op | None = None
-    #: Whether a `warn` operator found that the call probably missed its budget.
+    #: Whether the guard's prediction, which a `warn` op tests, says that the call probably missed its budget.
     missed: bool = False
 
 
-#: A callback that runs once for a call in which the guard found something or a check failed, before any error is
-#: raised.
+#: A callback that receives the findings. It runs once for a call in which the guard found something or a run-time
+#: assertion failed, or for any call made with `always`. It runs before any error is raised.
 Listener = Callable[[Signals], None]

@@ -13,7 +13,8 @@ _ACCELERATORS: dict[str, type[Gpu]] = {Gpu.name: Gpu}
 def target_named(name: str | None, instruction_set: str | None = None) -> Backend:
     """Returns the back end with this name, or the one for this machine's CPU if `name` is None.
 
-    If `instruction_set` is given too, it selects the code to generate, and `name` may be any other machine's CPU.
+    If `instruction_set` is given with a CPU's name, the instruction set alone selects the code to generate. `name` is
+    then only a label, and need not be a known CPU.
     """
     if isinstance(name, str) and name in _ACCELERATORS:
         return _ACCELERATORS[name]()

@@ -35,9 +35,10 @@ class Buffer:
     nbytes: int
     #: A constant's contents.
     data: Array | None = None
-    #: A key that identifies a constant's contents across compiled graphs, so that they share its packed forms.
+    #: A key that identifies a constant's contents across compiled graphs, so that the graphs share the data derived
+    #: from it, such as a copy packed for a matrix kernel.
     origin: Hashable = None
-    #: The cache that holds those packed forms.
+    #: The cache that holds that derived data.
     cache: Cache | None = None
 
     def __post_init__(self) -> None:
@@ -83,8 +84,8 @@ class Tensor:
     def derived(self, form: Hashable, make: Callable[[], T], keep_bytes: int = 0) -> T:
         """Returns data derived from this view of a constant, such as a packed copy, from the cache or from `make`.
 
-        `form` names the kind of data in the cache key. `keep_bytes` is its size if it is slow to make, and the cache
-        may then keep it while it is unused.
+        `form` names the kind of data in the cache key. For data that is slow to make, pass its size as `keep_bytes`:
+        the cache may then keep the data even while nothing uses it.
         """
         key = self.buffer.origin, self.address.offset, self.distinct.shape, self.strides, form
         return self.buffer.cache.get(key, make, keep_bytes) if self.buffer.cache else make()
@@ -99,7 +100,7 @@ class Tensor:
 
     @property
     def as_reals(self) -> Tensor:
-        """A complex tensor viewed as reals, with the two parts along a new last axis. Any other is unchanged."""
+        """A complex tensor viewed as reals, with the two parts along a new last axis. A real tensor is unchanged."""
         if self.dtype.kind != "c":
             return self
         dtype = real_dtype(self.dtype)
@@ -111,12 +112,12 @@ class Tensor:
 
     @property
     def is_constant(self) -> bool:
-        """Whether its matrices are known at compile time. Only the extent of a broadcast batch axis may be symbolic."""
+        """Whether the elements are known at compile time. Only the extent of a broadcast batch axis may be symbolic."""
         return self.buffer.data is not None and not is_symbolic(self.distinct)
 
     @property
     def distinct(self) -> Tensor:
-        """The view without repeated matrices: each broadcast batch axis is cut to extent 1."""
+        """The view without repeated matrices: each batch axis (all but the last two) of stride 0 is cut to extent 1."""
         batch = (1 if stride == 0 else n for n, stride in zip(self.shape[:-2], self.strides, strict=False))
         return Tensor(self.address, self.dtype, (*batch, *self.shape[-2:]), self.strides)
 
@@ -128,6 +129,7 @@ class Tensor:
     @property
     def repeats_elements(self) -> bool:
         """Whether two indices may name one element, as under a broadcast or in overlapping windows."""
+        # From the innermost axis outwards, each stride must provably reach past the `span` of the axes inside it.
         span = self.dtype.itemsize
         for axis in (axis for axis in reversed(self.order) if self.shape[axis] not in (0, 1)):
             if not surely(stride := abs(self.strides[axis]), span):
@@ -151,6 +153,8 @@ class Tensor:
     def array(self) -> Array:
         """Returns a constant's elements as a read-only NumPy view, without a copy."""
         assert self.buffer.data is not None
+        # A two-element view whose stride is the offset has its second element at this tensor's address. The next line
+        # reinterprets the bytes there as this tensor's dtype.
         first = as_strided(self.buffer.data, (2,), (self.address.offset,))[1:]
         first = as_strided(first.view(np.uint8), (self.dtype.itemsize,), (1,)).view(self.dtype)
         return as_strided(first, self.shape, self.strides, writeable=False)
@@ -163,7 +167,7 @@ class Tensor:
         )
 
     def overlaps(self, other: Tensor) -> bool:
-        """Returns whether the two may share a byte. Views of one buffer with symbolic sizes are assumed to."""
+        """Returns whether the two may share a byte. Views of one buffer with symbolic sizes count as overlapping."""
         if self.buffer is not other.buffer:
             return False
         if is_symbolic(self, other):
@@ -185,9 +189,11 @@ class Tensor:
                 return self.reshaped(shape)
             case Windows(axis):
                 return replace(self, shape=operator.infer(self.type).shape, strides=(*self.strides, self.strides[axis]))
+            # The real or the imaginary part of a complex tensor.
             case Part(imaginary):
                 dtype = real_dtype(self.dtype)
                 return replace(self, address=self.address + imaginary * dtype.itemsize, dtype=dtype)
+            # This op only marks a solver's input or result, and changes nothing.
             case SolverValue():
                 return self
             case Extract():
@@ -196,7 +202,7 @@ class Tensor:
         raise NotImplementedError(operator)
 
     def extracted(self, part: Extract) -> Tensor:
-        """Returns one result of an op that packs several into this tensor's bytes."""
+        """Returns the view of one result, where this tensor holds the bytes of all the results of an op, such as LU."""
         return replace(Tensor.allocate(TensorType(part.dtype, part.shape)), address=self.address + part.offset)
 
     def transposed(self, axes: Sequence[int]) -> Tensor:
@@ -231,15 +237,15 @@ class Tensor:
         return None if strides is None else Tensor(self.address, self.dtype, shape, strides)
 
     def _laid_over(self, origin: Array) -> Array:
-        """Returns a byte array with this layout, as if the buffer began at `origin`. It must never be read."""
+        """Returns a byte array with this layout, as if the buffer began at `origin`. The array must never be read."""
         start = as_strided(origin, (2,), (self.address.offset,))[1:]
         return as_strided(start, (*self.shape, self.dtype.itemsize), (*self.strides, 1))
 
 
 def require_writable(written: Iterable[str], arguments: Mapping[str, Array]) -> None:
     """Raises `ArgumentError` if an argument named in `written` is read-only, is broadcast, or overlaps another."""
-    # Distinct arrays that own their memory cannot overlap, so a call with many such arguments, as with KV caches, is
-    # checked in linear time.
+    # Distinct arrays that own their memory cannot overlap. If all arguments are such arrays, the pairwise test is
+    # skipped, so a call with many mutated arguments, such as KV caches, is checked in linear time.
     are_apart = len({id(x) for x in arguments.values() if x.flags.owndata}) == len(arguments)
     for name in written:
         array, start = arguments[name], f"the program writes to argument {name!r}, which"

@@ -21,7 +21,8 @@ class Formula:
     """A straight-line scalar function of one element of each operand: the body of an elementwise loop.
 
     Each of `steps` is an operator and the numbers of its arguments. Values are numbered with the operands first and the
-    steps after them. The last value is the result, so a formula with one operand and no steps is a copy.
+    steps after them. The last value is the result, so a formula with one operand and no steps is a copy. For the
+    operands x, y and z, `x * y + z` has the steps `(multiply, (0, 1))` and `(add, (3, 2))`.
     """
 
     steps: tuple[tuple[Pointwise, tuple[int, ...]], ...] = ()
@@ -56,17 +57,20 @@ class ProductWork:
 
     #: The `matmul` op itself.
     product: Op
-    #: The product's left operand or, if the back end reads sliding windows directly, the view that it is a reshape of.
+    #: The product's left operand. If that operand is a reshape of sliding windows which the back end reads directly, as
+    #: for a convolution, this is the view before the reshape.
     a: Op
     b: Op
     factor: Op | None = None
     addend: Op | None = None
     is_subtracted: bool = False
-    #: The epilogue, which runs on each part of the product while that is in cache. `product` is among its operands.
+    #: The epilogue, which runs on each part of the product while the part is in cache. `product` is among the
+    #: epilogue's operands.
     then: LoopWork | None = None
 
     @property
     def a_shape(self) -> Shape:
+        """The left operand's shape as the `matmul` sees it, even if `a` is a view of windows."""
         return self.product.operands[0].type.shape
 
     @property
@@ -75,7 +79,7 @@ class ProductWork:
         return (self.a, self.b, *filter(None, [self.factor, self.addend]), *others)
 
 
-#: An op that is neither a loop nor a product is its own work.
+#: What a kernel computes. For an op that is neither a loop nor a product, it is the op itself.
 Work = LoopWork | ProductWork | Op
 
 
@@ -90,6 +94,7 @@ def work_of(op: Op) -> Work:
             return _loop(body.ops, dict(zip(body.inputs, op.operands, strict=True)))
         case FusedProduct(body, epilogue):
             outer = dict(zip(body.inputs, op.operands, strict=True))
+            # The body's first op is the `matmul`. The others are an epilogue, or else apply the factor and the addend.
             work = _product(body.ops[:1] if epilogue else body.ops, outer)
             return replace(work, then=_loop(body.ops[1:], outer)) if epilogue else work
     return op
@@ -97,6 +102,7 @@ def work_of(op: Op) -> Work:
 
 def _loop(members: Sequence[Op], outer: Mapping[Op, Op]) -> LoopWork:
     """Builds the loop that computes `members`. `outer` maps each input of a fused body to the operand passed to it."""
+    # The loop's operands are the values that come from outside `members`, in order of first use.
     read = dict.fromkeys(operand for op in members for operand in op.operands if operand not in members)
     number, last = {op: index for index, op in enumerate((*read, *members))}, members[-1]
     steps = tuple(
@@ -112,6 +118,7 @@ def _loop(members: Sequence[Op], outer: Mapping[Op, Op]) -> LoopWork:
 def _product(members: Sequence[Op], outer: Mapping[Op, Op]) -> ProductWork:
     """Builds the work for `members`: a `matmul`, and the multiplication and the addition that may follow it."""
     a, b = (outer.get(x, x) for x in members[0].operands)
+    # This maps "multiply", "add" or "subtract" to the operand which that op takes from outside the body.
     others = {vars(op.operator)["function"]: outer[x] for op in members[1:] for x in op.operands if x in outer}
     addend = others.get("add") or others.get("subtract")
     return ProductWork(members[0], a, b, others.get("multiply"), addend, "subtract" in others)
@@ -125,4 +132,5 @@ def total_type(dtype: DType, reducer: str) -> DType:
 def identity(reducer: str, dtype: DType) -> float:
     """Returns the reducer's identity element, which is the initial value of its accumulator."""
     neutral: float | None = FUNCTIONS[reducer].ufunc.identity
+    # NumPy gives `maximum` and `minimum` no identity. They start from the type's lowest and highest value.
     return extremes(dtype)[reducer == "minimum"] if neutral is None else neutral

@@ -39,8 +39,8 @@ class Lowered(Generic[Step]):
     def _kernels_by_id(self) -> dict[str, str]:
         """Maps product ids to kernel names. Where products share an id, the first one wins.
 
-        A band (a group of ops that runs on one tile of rows at a time) has a product for its full tiles and then one
-        for its shorter last tile, and the first is the one to report.
+        Ids repeat in a band, a group of ops that runs on one tile of rows at a time. A band has one copy of a product
+        for its full tiles and a second for its shorter last tile, and the kernel for the full tiles is reported.
         """
         return {vars(op.operator)["id"]: name for op, name in reversed(self.kernels.items())}
 

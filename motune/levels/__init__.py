@@ -31,8 +31,10 @@ _F64, _F32, _F16, _I32, _I16, _I8 = map(np.dtype, ("f8", "f4", "f2", "i4", "i2",
 # sum of two blocks within this norm cannot overflow.
 _INT16_NORM = 46340 - 8
 
-#: The levels that any product can take, by name, from the most accurate to the least. The colours are
-#: Okabe and Ito's, which colour-blind readers can tell apart.
+#: The general-purpose CPU levels, by name, from the most accurate to the least. The positional arguments are the name,
+#: the nominal error (a typical relative error, which orders the levels), the operand type and the type of the sums. A
+#: final `r` in a name means that the operands are rotated first. `blocked.py` explains the other fields. The colours
+#: are Okabe and Ito's, which colour-blind readers can tell apart.
 LEVELS = {
     level.name: level
     for level in (
@@ -48,7 +50,8 @@ LEVELS = {
     )
 }
 
-#: The levels that use Strassen's algorithm, for large products, from the most accurate to the least.
+#: The levels that use Strassen's algorithm, for large products, from the most accurate to the least. The digit after
+#: `s` is the depth of the recursion.
 STRASSEN_LEVELS = {
     level.name: level
     for level in (
@@ -59,7 +62,9 @@ STRASSEN_LEVELS = {
     )
 }
 
-#: The levels that store a constant matrix in 1 to 8 bits, from the most accurate to the least.
+#: The levels that store a constant matrix in 1 to 8 bits, from the most accurate to the least. `w` levels round to
+#: nearest, and `sr` levels round stochastically. The positional arguments are the name, the nominal error, the number
+#: of bits and the default kernel.
 LOW_BIT_LEVELS: dict[str, LowBitLevel] = {
     level.name: level
     for level in (
@@ -73,18 +78,20 @@ LOW_BIT_LEVELS: dict[str, LowBitLevel] = {
         StochasticLevel("sr1", 3.0, 1, LOOKUP, colour="#543005"),
     )
 }
-#: The terms of a split-precision product, as the part of A and the part of B: two corrections, then the main term.
+#: The terms of a split-precision product, which writes each operand as its rounded value plus a remainder. Each pair
+#: names the part of A and the part of B to multiply: two corrections, then the main term.
 _CORRECTIONS = (REMAINDER, ROUNDED), (ROUNDED, REMAINDER), (ROUNDED, ROUNDED)
 #: The length along K that tensor cores sum in one call. At this length, the error from their truncated sums stays well
-#: under that of rounding the operands to 11 bits.
+#: under the error from rounding the operands to 11 bits.
 _CHUNK = 1 << 14
 #: The levels of a GPU, from the most accurate to the least. Where a CPU level has the same name, the operand type is
-#: the same, the plain name means the CPU's definition, and the spelling `name{on=gpu}` means the one here.
+#: the same. The plain name then means the CPU's definition, and `name{on=gpu}` means the GPU's.
 TENSOR_LEVELS = {
     level.name: level
     for level in sorted(
         (
             *(
+                # Of these five, only `fp16` and `bf16` sum in chunks. A `chunk` of 0 means all of K at once.
                 TensorLevel(x.name, x.nominal_error, x, chunk=_CHUNK * (x.name in ("fp16", "bf16")), options="on=gpu")
                 for x in map(LEVELS.__getitem__, ("fp64", "fp32", "fp16", "bf16", "int8"))
             ),
@@ -95,6 +102,7 @@ TENSOR_LEVELS = {
         key=lambda level: level.nominal_error,
     )
 }
+#: Every level by its plain name. `_ON_GPU` has the GPU's levels by their full spellings.
 _ALL: dict[str, Level] = {**LEVELS, **STRASSEN_LEVELS, **LOW_BIT_LEVELS}
 _ALL |= {name: level for name, level in TENSOR_LEVELS.items() if name not in _ALL}
 _ON_GPU = {str(level): level for level in TENSOR_LEVELS.values()}
@@ -112,6 +120,7 @@ def register_level(level: BlockedLevel) -> BlockedLevel:
     if not (level.nominal_error > LEVELS["fp32"].nominal_error and level.has_kernel_of(LEVELS.values())):
         raise ArgumentError(f"no kernel computes the level {level.name}; docs/passes.md lists what its fields may be")
     _ALL[level.name] = LEVELS[level.name] = level
+    # Reinserting every entry keeps `LEVELS` in order of accuracy.
     for each in sorted(LEVELS.values(), key=lambda each: each.nominal_error):
         LEVELS[each.name] = LEVELS.pop(each.name)
     return level
@@ -126,6 +135,7 @@ def level_named(spelling: str) -> Level:
 
 @functools.lru_cache
 def _with_options(spelling: str) -> Level:
+    # This matches `name{options}`, such as `sr4{seed=1}`.
     match = re.fullmatch(r"(\w+)\{([^{}]*)\}", spelling)
     if not (match and match[1] in _ALL):
         raise unknown_name("level", spelling, _ALL)
@@ -133,7 +143,7 @@ def _with_options(spelling: str) -> Level:
 
 
 def seeded(spelling: str, seed: int) -> str:
-    """Returns the level's spelling, with this seed added if the level is stochastic and has no seed of its own."""
+    """Returns the level's spelling, with this seed added if the level is stochastic and `spelling` sets no seed."""
     level = level_named(spelling)
     is_open = level.is_stochastic and "seed=" not in level.options
     return str(with_options(_ALL[level.name], f"{level.options},seed={seed % SEEDS}") if is_open else level)
@@ -145,6 +155,6 @@ def native_level(dtype: np.dtype[Any]) -> BlockedLevel:
 
 
 def levels_for(dtype: np.dtype[Any]) -> tuple[BlockedLevel, ...]:
-    """Returns those of `LEVELS` that a product of this dtype can take: its own first, then by rising nominal error."""
+    """Returns the `LEVELS` that a product of this dtype can take: its native level first, then the less accurate."""
     own = native_level(dtype)
     return tuple(level for level in LEVELS.values() if level.nominal_error >= own.nominal_error)

@@ -1,9 +1,10 @@
 """Defines, in NumPy, the general-purpose precision levels for a matrix product A @ B, from `fp64` down to `int7`.
 
 Kernels on every target are tested against this definition. Each level cuts K, the axis that is summed over, into
-blocks. Below the program's own precision, each row of A and each column of B gets one *scale* per block: it is divided
-by that scale and rounded to the operand type. The block's sums are multiplied by both scales, in the program's dtype,
-and added to the result. So a level has the program's range whatever its operand type, and no row affects another.
+blocks. If the level's operand type is not the program's dtype, each row of A and each column of B gets one *scale* per
+block. The block's values are divided by that scale and rounded to the operand type. The block's sums are multiplied by
+both scales, in the program's dtype, and added to the result. A level therefore covers the range of the program's dtype,
+whatever its operand type, and no row's values affect the rounding of another row.
 """
 
 from __future__ import annotations
@@ -29,17 +30,18 @@ class BlockedLevel(Level):
     sums: np.dtype[Any]
     #: The length of a block along K. Each block has its own scales, and is summed before it is added to the result.
     block: int
-    #: The magnitude to which a block's largest entry is scaled; for floats, to within a factor of two above.
+    #: The magnitude to which the largest entry in each row or column of a block is scaled. A float type has scales that
+    #: are powers of two, so that entry lands between `peak` and twice `peak`.
     peak: int = 1
-    #: A bound on the 2-norm of each row or column of a scaled block, if one is needed to keep the sums from
-    #: overflowing.
+    #: A bound on the 2-norm of each row or column of a scaled block, which keeps the sums from overflowing. It is None
+    #: if the level needs no such bound.
     norm: int | None = None
     #: How many values along K a Hadamard rotation mixes, in both operands, before they are scaled. That spreads an
     #: outlier over its neighbours, and leaves the product as it is.
     rotation: int = 1
-    #: For a rotated level, a bound on the sum of each quad's positive values, and on that of its negative ones. A
-    #: *quad* is four values whose products an x86 kernel adds in a saturating int16. The quads of each eight values
-    #: along K are those at 0, 1, 4 and 5, and those at 2, 3, 6 and 7.
+    #: For a rotated level, a bound on the sum of each quad's positive values, and on the magnitude of the sum of its
+    #: negative values. A *quad* is four values whose products an x86 kernel adds in a saturating int16. The quads of
+    #: each eight values along K are those at 0, 1, 4 and 5, and those at 2, 3, 6 and 7.
     quad_sum: int | None = None
 
     @property
@@ -48,12 +50,15 @@ class BlockedLevel(Level):
 
     @property
     def has_short_quads(self) -> bool:
-        """Whether a quad's four products always sum within int16, with one operand's bytes shifted to be positive."""
+        """Whether a quad's four products always sum within int16, with one operand's bytes shifted to be positive.
+
+        If so, an x86 CPU without VNNI can use a faster dot instruction.
+        """
         return self.operands == np.int8 and (2 * self.peak + 1) * (self.quad_sum or 4 * self.peak) < 2**15
 
     @property
     def quad_weight(self) -> float:
-        """The factor that maps the largest allowed quad sum to `peak`, so that both limits are checked as one maximum.
+        """The factor that maps the largest allowed quad sum to `peak`, so that one maximum covers both limits.
 
         That sum is `quad_sum - 2`, since rounding the four values can add 2.
         """
@@ -66,6 +71,7 @@ class BlockedLevel(Level):
             return False
         fits = self.block in (64, 128, 256, 512, 1024) and self.block * self.peak**2 < 2**31
         same = (x for x in levels if x.is_integer and (x.operands, x.sums) == (self.operands, self.sums))
+        # `is_plain` excludes the features that a plug-in's level may not use.
         is_plain = type(self) is BlockedLevel and self.rotation in (1, 16) and not (self.norm or self.quad_sum)
         return fits and is_plain and any(0 < self.peak <= x.peak for x in same)
 
@@ -100,6 +106,7 @@ class BlockedLevel(Level):
         *lines, depth = block.shape
         x = np.pad(block, [*[(0, 0)] * len(lines), (0, -depth % self.rotation)]) * self.rotation**-0.5
         for stage in range(self.rotation.bit_length() - 1):
+            # This is one butterfly stage, on the pairs of values that are `2**stage` apart.
             low, high = np.moveaxis(x.reshape(*lines, x.shape[-1] >> stage + 1, 2, 1 << stage), -2, 0)
             x = np.stack([low + high, low - high], axis=-2).reshape(x.shape)
         return np.asarray(x)
@@ -117,18 +124,20 @@ class BlockedLevel(Level):
             # This rounds a subnormal scale up, so that no scaled value passes the peak.
             scales = scales + limits.smallest_subnormal
         else:
+            # `binade` is the largest power of two that is at most `largest`.
             binade = np.ldexp(np.ones_like(largest), np.frexp(largest)[1] - 1)
             scales = np.maximum(binade, limits.smallest_normal) / self.peak
         return np.where(np.isfinite(largest), np.where(largest == 0, 1, scales), np.nan)
 
     def _largest_quad(self, block: Array) -> Array:
         """Returns each row's largest sum of a quad's values of one sign, in magnitude and times `quad_weight`."""
+        # The three new axes split each eight values by half (0-3 or 4-7), by quad, and by place within a pair.
         x = block.reshape(*block.shape[:-1], block.shape[-1] // 8, 2, 2, 2) * self.quad_weight
         pairs = np.maximum([x, -x], 0).sum(axis=-1)
         return np.asarray(pairs.sum(axis=-2).max(axis=(0, -1, -2))[..., None])
 
     def _norms(self, block: Array, largest: Array) -> Array:
-        """Each row's 2-norm in float64, or a bound on it where the squares are out of range."""
+        """Each row's 2-norm in float64, or an upper bound on the norm where the squares are out of range."""
         wide, largest = block.astype(np.float64), largest.astype(np.float64)
         norms = np.sqrt((wide * wide).sum(axis=-1, keepdims=True))
         in_range = (largest > 1 / SQUARE_RANGE) & (largest < SQUARE_RANGE)

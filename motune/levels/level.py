@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-#: The reciprocal of a scale below 1/BOOST could overflow, so such a scale and its values are multiplied by this first.
+#: Operands are divided by a scale factor before they are rounded. The reciprocal of a scale below 1/BOOST could
+#: overflow, so such a scale, and the values that it divides, are first multiplied by `BOOST`.
 BOOST = 2.0**64
 
 
@@ -27,7 +28,7 @@ class Level(ABC):
     family: ClassVar[str]
     #: Whether one operand must be a constant matrix, which is rounded ahead of time.
     needs_constant: ClassVar[bool] = False
-    #: Whether it rounds at random. The search tries such a level only when the user names it.
+    #: Whether the level rounds at random. The search tries such a level only when the user names it.
     is_stochastic: ClassVar[bool] = False
 
     name: str
@@ -36,7 +37,7 @@ class Level(ABC):
     nominal_error: float
     #: The options that are not at their defaults, as `indexes=4,seed=1`.
     options: str = field(default="", kw_only=True)
-    #: Its colour in reports, as `#rrggbb`.
+    #: The level's colour in reports, as `#rrggbb`.
     colour: str = field(default="#bbbbbb", kw_only=True)
 
     @property
@@ -45,7 +46,11 @@ class Level(ABC):
         return {}
 
     def accepts(self, own: Level, has_constant_matrix: bool) -> bool:
-        """Returns whether this level can run a product whose own precision is the level `own`."""
+        """Returns whether this level can run a product. `own` is the level of the product's dtype, `fp32` or `fp64`.
+
+        A level with `needs_constant` accepts any product that has a constant matrix. Any other level must not be more
+        accurate than `own`.
+        """
         return has_constant_matrix if self.needs_constant else self.nominal_error >= own.nominal_error
 
     @abstractmethod
@@ -55,8 +60,8 @@ class Level(ABC):
     def evaluate(self, a: Array, b: Array, weights: str, site: str) -> Array:
         """Computes a `matmul` op at this level, for the IR's interpreter.
 
-        Only low-bit levels use the op's other attributes: `weights` says which operand, "a" or "b", is the constant,
-        and `site` is the name of the product in the program, which seeds stochastic rounding.
+        Only the levels with `needs_constant` use the last two arguments: `weights` says which operand, "a" or "b", is
+        the constant, and `site` is the name of the product in the program, which seeds stochastic rounding.
         """
         return self.product(a, b)
 

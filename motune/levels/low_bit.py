@@ -1,9 +1,10 @@
 """Defines, in NumPy, the precision levels that store a product's constant matrix (the weights) in 1 to 8 bits.
 
 K is the axis that the product sums over, and a *line* is the row or column of the constant that one output sums over.
-Each weight is stored as a small integer *code* and stands for `low + scale * code`, with a low and a scale for each
-*group* of 128 along K. The subclasses in `nearest.py` and `stochastic.py` choose the codes. The other operand's
-*vectors* are rounded at run time, with a scale for each *block* of 64, by one of two kernels:
+Each weight is stored as a small integer *code* and stands for `low + scale * code`, where each *group* of 128 weights
+along K has its own `low` and `scale`. The subclasses in `nearest.py` and `stochastic.py` choose the codes. The lines of
+the other operand, the activations, are called *vectors*. They are rounded at run time, with a scale for each *block* of
+64 values, by one of two kernels:
 
 - `lookup` splits the codes into bit planes, and reads each bit as ±1. For every four values of a vector it tabulates
   the sixteen signed sums in int8. Four bits of a plane pick one entry, so the work falls with the number of planes.
@@ -41,7 +42,8 @@ class Rounded:
     #: The lows and the scales both have the shape (lines, groups).
     lows: Array
     scales: Array
-    #: For each position along K, the expected squared rounding error, summed over the lines.
+    #: For each position along K, the expected squared rounding error, summed over the lines. The run-time error check
+    #: estimates a product's error from these.
     variances: Array
 
     def values(self, index: int = 0) -> Array:
@@ -59,8 +61,8 @@ class LowBitLevel(Level):
     bits: int
     #: Which kernel computes the product: `LOOKUP` or `DOT`.
     kernel: str
-    #: How many independent roundings of the constant are kept. Successive calls cycle through them, and an `index` is
-    #: the number of one.
+    #: How many independent roundings of the constant are kept. Successive calls cycle through them, and an argument
+    #: named `index` selects one rounding.
     indexes: int = 1
 
     @property
@@ -74,6 +76,7 @@ class LowBitLevel(Level):
         return {"kernel": {3: (LOOKUP,), 8: (DOT,)}.get(self.bits, (LOOKUP, DOT))}
 
     def evaluate(self, a: Array, b: Array, weights: str, site: str) -> Array:
+        # A constant A is handled through the transposed product, Bᵀ·Aᵀ.
         x, lines = (a, b.mT) if weights == "b" else (b.mT, a)
         result = self.product(x.reshape(-1, x.shape[-1]), lines.reshape(lines.shape[-2:]), site)
         result = result.reshape(*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), x.shape[-2], -1)
@@ -81,16 +84,18 @@ class LowBitLevel(Level):
 
     @abstractmethod
     def _round(self, lines: Array, site: str, first: int) -> Rounded:
-        """Quantises some lines of a constant. `first` is the index of the first of them in the whole constant.
+        """Quantises some lines of a constant. `first` is the index of `lines[0]` in the whole constant.
 
-        `site` is the name of the product in the program. A stochastic level seeds its random numbers with both.
+        `site` is the name of the product in the program. A stochastic level seeds its random numbers with `site` and
+        `first`.
         """
 
     def dithers(self, site: str) -> Array | None:
         """Returns the noise that is added to a vector's data before it is rounded, or None for no dithering.
 
-        There is one row of 128 values for each index. `lookup` adds them to the first eight entries of a block's 16
-        tables, whose other entries are the negatives of those. `dot` adds the first 64 to a block's values.
+        Each of the `indexes` roundings has one row of 128 noise values. `lookup` adds a row to the first eight entries
+        of each of a block's 16 tables; the last eight entries are the negatives of the first eight. `dot` adds the
+        row's first 64 values to a block's values.
         """
         return None
 
@@ -114,6 +119,7 @@ class LowBitLevel(Level):
                 multiply = self._look_up if self.kernel == LOOKUP else self._dot
                 coded, totals = multiply(in_blocks(vectors), in_blocks(part.codes[index]), dither)
                 lows, scales = (x.repeat(GROUP // BLOCK, axis=-1) for x in (part.lows, part.scales))
+                # In each block, Σ x·(low + scale·code) = scale·Σ x·code + low·Σ x.
                 results.append((coded * scales + totals[:, None] * lows).sum(axis=-1))
         return np.concatenate(results, axis=-1).astype(vectors.dtype)
 
@@ -130,8 +136,11 @@ class LowBitLevel(Level):
     def _look_up(self, x: Array, codes: Array, dither: Array) -> tuple[Array, Array]:
         """Computes the same two sums as `_dot`, in the way of the `lookup` kernel."""
         a, b, c, d = np.abs(_quarters(x))
+        # The largest possible table entry, |a| + |b| + |c| + |d|, sets the block's scale.
         values, scales = _scaled(x, ((a + b) + (c + d)).max(axis=-1))
         a, b, c, d = _quarters(values)
+        # Bits 0 to 3 of an entry's index give the signs of a, b, c and d, with 1 for plus. `free` has the eight entries
+        # with −d, and the other eight are their negatives in reverse order.
         free = np.stack([low + high for high in (-c - d, c - d) for low in (-a - b, a - b, b - a, a + b)], axis=-2)
         free = np.rint(free + dither.reshape(-1, TABLES)).astype(float)
         tables = np.concatenate([free, -free[..., ::-1, :]], axis=-2)
@@ -140,6 +149,7 @@ class LowBitLevel(Level):
             entries = sum((quarter >> plane & 1) << n for n, quarter in enumerate(_quarters(codes)))
             sums = sums + 2**plane * tables[:, blocks, entries, np.arange(TABLES)].sum(axis=-1)
         totals = x.sum(axis=-1, dtype=float)
+        # The tables read a bit as ±1, so they sum x·(2·code − top). This solves for the sum of x·code.
         return (sums * scales[:, None] + self.top * totals[:, None]) / 2, totals
 
 

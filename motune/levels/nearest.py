@@ -1,8 +1,8 @@
 """Defines the levels `w4` to `w1`, which quantise a product's constant weights to 4 to 1 bits by rounding to nearest.
 
-A *line* is the row or column of weights that one output sums over. Each *group* of 128 weights in a line gets its own
-evenly spaced grid, `low + scale * code`, which is fitted to it by least squares. Each weight is stored as the integer
-code of a grid point. `low_bit.py` defines the product on those codes.
+A *line* is the row or column of weights that one output sums over. Each *group* of 128 weights in a line gets an evenly
+spaced grid, `low + scale * code`, which is fitted to the group by least squares. Each weight is stored as the integer
+code, from 0 to `top`, of a grid point. `low_bit.py` defines the product on those codes.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ class NearestLevel(LowBitLevel):
     def _round(self, lines: Array, site: str, first: int) -> Rounded:
         count, depth = lines.shape
         whole = depth - depth % GROUP
+        # The full groups are rounded together, and a shorter last group separately.
         runs = [x for x in (lines[:, :whole].reshape(count, -1, GROUP), lines[:, None, whole:]) if x.size]
         codes, lows, scales, variances = (
             np.concatenate(x, axis=-1) for x in zip(*map(self._round_groups, runs), strict=True)
@@ -44,6 +45,7 @@ class NearestLevel(LowBitLevel):
         unit = ((groups - least) / np.where(span > 0, span, 1)).astype(np.float32, copy=False)
         codes, low, scale = self._fit(unit.reshape(-1, unit.shape[-1]))
         codes, low, scale = codes.reshape(unit.shape), low.reshape(span.shape), scale.reshape(span.shape)
+        # `unit` becomes the rounding error, in place.
         unit -= low
         unit -= scale * codes
         variances = np.einsum("ngk,ng->gk", np.square(unit), np.square(span[..., 0], dtype=float))
@@ -53,8 +55,9 @@ class NearestLevel(LowBitLevel):
     def _fit(self, unit: Array) -> tuple[Array, Array, Array]:
         """Fits a grid to each row of `unit`, a group normalised to [0, 1], and returns the codes, lows and scales.
 
-        It refines two starting grids, one that spans the row's range and one that suits a normal distribution, and then
-        refines the better one again. A row that already lies on a uniform grid keeps that grid.
+        It refits two starting grids: `wide` spans the row's range, and `narrow` suits a normal distribution. The grid
+        that explains more of the row's variance is then refitted once more. A row that already lies on a uniform grid
+        keeps that grid.
         """
         size, top = unit.shape[-1], self.top
         mean = unit.mean(axis=-1, keepdims=True)
@@ -65,6 +68,7 @@ class NearestLevel(LowBitLevel):
             codes = unit - low
             codes /= scale
             np.clip(np.rint(codes, out=codes), 0, top, out=codes)
+            # The new grid is the linear regression of the weights on their codes.
             middle, covariance = codes.mean(axis=-1, keepdims=True), _dots(codes, centred)
             scale = np.nan_to_num(covariance / (_dots(codes, codes) - size * middle**2), posinf=0, neginf=0)
             return codes, mean - scale * middle, scale, scale * covariance
@@ -82,15 +86,16 @@ class NearestLevel(LowBitLevel):
 def _on_grids(unit: Array, top: int) -> tuple[Array, Array]:
     """Finds the rows that already lie on a uniform grid from 0 to 1 with at most `top` intervals.
 
-    It returns their indices, and a column with the largest number of intervals that fits each.
+    Such rows, as from a model that was quantised before, can be stored with almost no error. It returns their indices,
+    and a column with the largest number of intervals that fits each row.
     """
     intervals, tried = np.zeros(len(unit), np.float32), np.ascontiguousarray(unit[:, :_PRETEST_WEIGHTS].T)
 
     def is_near(x: Array, axis: int) -> Array:
         return np.asarray(np.abs(x - np.rint(x)).max(axis=axis) < _GRID_TOLERANCE)
 
-    # Any coarser grid is a subset of one of these. The finest is preferred, since codes that span the whole range lose
-    # the least accuracy in the look-up kernel's tables.
+    # A grid with at most `top // 2` intervals is a subset of a finer grid that is tried here. The finest grid is
+    # preferred, since codes that span the whole range lose the least accuracy in the look-up kernel's tables.
     for count in range(top, top // 2, -1):
         rows = np.flatnonzero(is_near(tried * count, 0) & (intervals == 0))
         intervals[rows[is_near(unit[rows] * count, 1)]] = count

@@ -11,8 +11,12 @@ from motune.levels.level import Level
 
 
 def split_outside_braces(text: str, separator: str = ",") -> list[str]:
-    """Splits text at each match of the regular expression `separator` that is not inside braces."""
+    """Splits text at each match of the regular expression `separator` that is not inside braces.
+
+    For example, `int8,sr4{indexes=4,seed=1}` splits into two parts.
+    """
     parts, start, depth = list[str](), 0, 0
+    # The pattern matches either brace, or a separator.
     for match in re.finditer(rf"[{{}}]|{separator}", text):
         depth += {"{": 1, "}": -1}.get(match[0], 0)
         if not depth and match[0] != "}":
@@ -21,10 +25,10 @@ def split_outside_braces(text: str, separator: str = ",") -> list[str]:
 
 
 def with_options(level: Level, text: str) -> Level:
-    """Returns a copy of a level that has no options yet, with those in `text`, such as `indexes=4,seed=1`, applied.
+    """Returns a copy of `level` with the options in `text`, such as `indexes=4,seed=1`, applied.
 
-    It raises `ArgumentError` for an unknown option or a bad value. The copy's `options` lists, in sorted order, those
-    that differ from the defaults, so equal levels are spelled alike.
+    `level` must have no options yet. An unknown option or a bad value raises `ArgumentError`. The copy's `options`
+    lists, in sorted order, the options that differ from the defaults, so equal levels are spelled alike.
     """
     allowed, changes = level.option_values, dict[str, Any]()
     for item in filter(None, map(str.strip, text.split(","))):

@@ -1,8 +1,9 @@
 """Defines the levels `sr8` to `sr1`, which quantise a product's constant weights to 8 to 1 bits by stochastic rounding.
 
 Each weight is rounded up or down at random, so that its expected value is unchanged. Each *line* (the row or column of
-weights that one output sums over) has one uniform grid that spans its whole range, since clipping would add a bias. For
-the same reason, the other operand is dithered before it is rounded. `low_bit.py` defines the product itself.
+weights that one output sums over) has one uniform grid that spans its whole range, since clipping would add a bias. A
+weight is stored as an integer *code* from 0 to `top`, its position on that grid. The other operand is kept unbiased
+too, by *dithering*: noise is added to it before it is rounded. `low_bit.py` defines the product itself.
 """
 
 from __future__ import annotations
@@ -24,10 +25,10 @@ _FRACTION_BITS = 16
 
 @dataclass(frozen=True)
 class StochasticLevel(LowBitLevel):
-    """A low-bit level that keeps `indexes` independent random roundings of the constant, one for each call in turn.
+    """A low-bit level that keeps `indexes` independent random roundings of the constant. Calls cycle through them.
 
-    The random numbers depend on `seed` and on `site`, the name of the product in the program, so each product gets its
-    own roundings.
+    The random numbers depend on `seed` and on `site`, the name of the product in the program, so different products get
+    different roundings.
     """
 
     is_stochastic = True
@@ -45,6 +46,8 @@ class StochasticLevel(LowBitLevel):
     def _round(self, lines: Array, site: str, first: int) -> Rounded:
         lows = lines.min(axis=-1, keepdims=True)
         span = lines.max(axis=-1, keepdims=True) - lows
+        # `fixed` is each weight's position on the grid, in fixed point. Its whole part is the code below the weight,
+        # and its fraction is the probability of rounding up.
         fixed = np.rint((lines - lows) / np.where(span > 0, span, 1) * (self.top << _FRACTION_BITS)).astype(np.int32)
         whole, fractions = (fixed >> _FRACTION_BITS).astype(np.uint8), fixed.astype("<u2")
         # The data's checksum is part of the seed, so different slices that one site reads get independent roundings.
@@ -54,6 +57,7 @@ class StochasticLevel(LowBitLevel):
 
         chances, scales = fractions * np.float32(2.0**-_FRACTION_BITS), span / self.top
         variances = np.einsum("nk,n->k", chances * (1 - chances), np.square(scales[:, 0], dtype=float))
+        # `Rounded` has a low and a scale for each group of `GROUP` weights, so the line's pair is repeated.
         groups = math.ceil(lines.shape[-1] / GROUP)
         return Rounded(codes, lows.repeat(groups, axis=-1), scales.repeat(groups, axis=-1), variances)
 
@@ -62,7 +66,7 @@ class StochasticLevel(LowBitLevel):
 
         Each row is the same whatever the value of `indexes`.
         """
-        # Unlike a Generator's methods, the raw stream is the same in every NumPy.
+        # The raw bit stream is the same in every version of NumPy, which a `Generator`'s methods do not promise.
         stream = np.random.PCG64([self.seed, zlib.crc32(site.encode(errors="replace")), *others])
         words = stream.random_raw((self.indexes, math.ceil(count / 4)))
         return np.asarray(words.astype("<u8", copy=False).view("<u2")[:, :count])

@@ -1,9 +1,10 @@
 """Defines, in NumPy, the precision levels that compute C = A @ B by Strassen's algorithm.
 
-That algorithm cuts each matrix into 2×2 blocks, and needs seven block products in place of eight. Its error is a few
-times that of a plain product in the same type, measured against the whole result. A row or column of small values gets
-the errors of the large ones that it is summed with. So a product gets such a level only if the user names it, or if the
-search has measured its error. The guard, the run-time error check, then watches it.
+That algorithm cuts each matrix into 2×2 blocks, and needs seven block products in place of eight. Relative to the norm
+of the whole result, its error is a few times the error of a plain product in the same type. But it adds blocks
+together, so a row or column of small values picks up the errors of larger rows or columns. A product therefore gets a
+Strassen level only if the user names the level, or if the search has measured the resulting error. The guard, the
+run-time error check, then monitors that product.
 """
 
 from __future__ import annotations
@@ -30,8 +31,9 @@ class Term(NamedTuple):
 #: the two sums is added to.
 Products = list[tuple[list[Term], list[Term], list[Term]]]
 
-#: Strassen's seven products, in the layout of `Products`. Each term is a sign, a row and a column. Kernels assume that
-#: the first term of each sum is positive.
+#: Strassen's seven products, in the layout of `Products`. Each term is a sign, a row and a column, so the second entry
+#: says that (A₁₀ + A₁₁)·B₀₀ is added to C₁₀ and subtracted from C₁₁. Kernels assume that the first term of each sum is
+#: positive.
 _SEVEN = (
     ("+00 +11", "+00 +11", "+00 +11"),
     ("+10 +11", "+00", "+10 -11"),
@@ -44,7 +46,10 @@ _SEVEN = (
 
 
 def _nested(sums: tuple[str, ...]) -> list[Term]:
-    """Expands one sum from `_SEVEN` for each depth of recursion, outermost first, into terms on the finest grid."""
+    """Expands nested sums into terms on the finest grid.
+
+    `sums` has one sum from `_SEVEN`, such as "+10 -11", for each depth of the recursion, outermost first.
+    """
     terms = [Term(0, 0, 1)]
     for words in map(str.split, sums):
         quarters = [(int(word[1]), int(word[2]), int(f"{word[0]}1")) for word in words]
@@ -62,6 +67,7 @@ class StrassenLevel(BlockedLevel):
 
     def products(self) -> Products:
         """Returns the `7 ** halvings` block products, on a grid of `2 ** halvings` blocks a side."""
+        # Each choice takes one of the seven products at every depth, regrouped into the sums for A, for B and for C.
         choices = (zip(*each, strict=True) for each in itertools.product(_SEVEN, repeat=self.halvings))
         return [(_nested(a), _nested(b), _nested(c)) for a, b, c in choices]
 
@@ -82,6 +88,7 @@ class StrassenLevel(BlockedLevel):
                 part = plain(x, np.sum([term.sign * block(b, term, k, n) for term in right], axis=0))
                 for term in targets:
                     block(c, term, m, n)[...] += term.sign * part
+            # The leftover part of K, and then the leftover rows and columns, are multiplied in the usual way.
             m, k, n = m * grid, k * grid, n * grid
             c[..., :m, :n] += plain(a[..., :m, k:], b[..., k:, :n])
             c[..., m:, :], c[..., :m, n:] = plain(a[..., m:, :], b), plain(a[..., :m, :], b[..., n:])

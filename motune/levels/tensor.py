@@ -1,8 +1,9 @@
 """Defines, in NumPy, the precision levels at which a matrix product A @ B can run on a GPU.
 
-Below the program's own precision, each row of A and each column of B is divided by a scale and rounded, as on a CPU
-(see `blocked.py`). cuBLAS cannot rescale between blocks of K, the axis that is summed over, so a whole row or column
-has one scale. `fp16x2` and `fp16x3` regain accuracy by also multiplying what the rounding left over.
+If the level's operand type is not the program's dtype, each row of A and each column of B is divided by a scale and
+rounded, as on a CPU (see `blocked.py`). cuBLAS cannot rescale between blocks of K, the axis that is summed over, so a
+whole row or column has one scale. `fp16x2` and `fp16x3` regain accuracy by adding products with the *remainder*, the
+error of that rounding: of one operand for `fp16x2`, and of both for `fp16x3`.
 """
 
 from __future__ import annotations
@@ -26,14 +27,14 @@ class TensorLevel(Level):
     family = "tensor"
     #: The CPU level that supplies the operand type and the rule for the scales.
     rounding: BlockedLevel
-    #: The partial products that are summed, each as the part of A and the part of B. The small ones come first, since
-    #: they lose less accuracy that way.
+    #: The partial products that are summed. Each pair names the part of A and the part of B, `ROUNDED` or `REMAINDER`.
+    #: The small products come first, since the sum loses less accuracy in that order.
     terms: tuple[tuple[int, int], ...] = ((ROUNDED, ROUNDED),)
-    #: Whether the tensor cores keep ten bits of each float32's fraction.
+    #: Whether float32 operands are multiplied as TF32, which keeps only ten bits of the fraction.
     is_tf32: bool = False
-    #: The length along K that one call sums, or 0 for all of it. Tensor cores truncate their float sums, so a sum's
-    #: error grows in proportion to its length, and not to its square root. The chunks' sums are added with rounding to
-    #: nearest.
+    #: The length along K that one cuBLASLt call sums, or 0 for all of it. Tensor cores truncate their float sums, so a
+    #: sum's error grows in proportion to its length, and not to its square root. The chunks' sums are added with
+    #: rounding to nearest.
     chunk: int = 0
 
     def rounding_at(self, depth: int) -> BlockedLevel:

@@ -19,10 +19,10 @@ from motune.backends.llvm.arithmetic import LN2, Arithmetic, log_parts, polynomi
 from motune.backends.llvm.values import F32, F64, I32, I64, U64, Value, llvm_type
 from motune.errors import TargetError
 
-#: float64 erf sums its Taylor series below the first of these bounds, and equals 1 from the second on.
+#: float64 erf sums its Taylor series below `_ERF_SERIES_END`, and equals 1 from `_ERF_SATURATES` on.
 _ERF_SERIES_END, _ERF_SATURATES = 1, 6
-#: Whole exponents of up to this many bits are tried by repeated squaring. An exact power of any base but 1 leaves
-#: float64's range before its exponent has more.
+#: Whole exponents of up to this many bits are tried by repeated squaring. With a longer exponent, no power of a
+#: positive base other than 1 is exact in float64.
 _EXPONENT_BITS = 11
 #: How many 64-bit words of 1/2π are needed to reduce the largest float64 angle.
 _TURN_WORDS = 20
@@ -43,9 +43,10 @@ class DeviceArithmetic(Arithmetic):
         raise TargetError(f"{name} on {arguments[0].dtype} needs the C library")
 
     def libm_or(self, name: str, shortcut: Callable[..., Value], *arguments: Value) -> Value:
-        """Emits a float32 function of one argument as its float64 formula `shortcut`, and any other through `libm`.
+        """Emits the function `name`, as the float64 formula `shortcut` for one float32 argument, or else by `libm`.
 
-        Such a shortcut needs no fallback, since it gives NaN only where NaN is the right result.
+        The base class calls the C library wherever a shortcut gives NaN. A one-argument shortcut needs no such
+        fallback, since it gives NaN only where NaN is the right result.
         """
         if len(arguments) == 1 and arguments[0].dtype == F32:
             return shortcut(self, arguments[0].cast(F64)).cast(F32)
@@ -63,16 +64,22 @@ class DeviceArithmetic(Arithmetic):
         base, is_whole = abs(x), self.rint(y) == y
         magnitude = self.exp(y.cast(F64) * self.log(base.cast(F64))).cast(x.dtype)
         if x.dtype == F64:
+            # float64 needs more accuracy than exp(y·log x) has. An exact power, where there is one (it is not NaN),
+            # takes precedence.
             is_ordinary = (magnitude > 0) & (magnitude < math.inf)
             magnitude = is_ordinary.select(self._accurate_power(base, y), magnitude)
             exact = self._exact_power(base, y)
             magnitude = (is_whole & (abs(y) < 2**_EXPONENT_BITS) & (exact == exact)).select(exact, magnitude)
+        # The special cases follow. x⁰, 1ʸ and (−1)ʸ have magnitude 1, an odd y keeps the sign of x, and a finite
+        # negative x with a fractional y gives NaN.
         magnitude = ((y == 0) | (x == 1) | ((x == -1) & (y == y))).select(1, magnitude)
         signed = (is_whole & (self.rint(y / 2) != y / 2)).select(self.copysign(magnitude, x), magnitude)
         return ((x < 0) & (x > -math.inf) & ~is_whole).select(math.nan, signed)
 
     def _accurate_power(self, x: Value, y: Value) -> Value:
-        """Emits exp(y·log x) with y·log x kept as a sum of two floats. Rounding it to one would cost ten bits."""
+        """Emits exp(y·log x) with y·log x kept as a sum of two floats. A single float would lose ten bits."""
+        # With x = 2ⁿ·m and s = (m − 1)/(m + 1), log x = n·ln 2 + 2s + 2s³/3 + …. Each name with `low` holds the
+        # low-order part of the matching value.
         (n, m), (high, low) = log_parts(x), split(LN2, 42, 53)
         s = (m - 1) / (m + 1)
         s_low = (_fma(-s, m + 1, m - 1) - s * (m - (m + 1 - 1))) / (m + 1)
@@ -106,20 +113,23 @@ class DeviceArithmetic(Arithmetic):
         """
         builder, wide = self._emitter.builder, ir.IntType(256)
         bits = abs(x.cast(F64)).view(U64)
-        # The table starts with one word of zeros.
+        # `skipped` is the number of the table's bits to pass over: n, which is the biased exponent less 1075, plus 64
+        # for the word of zeros that the table starts with.
         skipped = (bits >> 52).max(1075 - 64) - (1075 - 64)
         table = Value(builder, llvm_type(U64, _TURN_WORDS)(_turn_words()), U64, _TURN_WORDS)
         turn = wide(0)
         for number in range(4):
             turn = builder.or_(builder.shl(turn, wide(64)), builder.zext(table.lane(skipped // 64 + number).llvm, wide))
+        # The factors are m, and a shift that drops the skipped bits of the first word. Whole revolutions overflow out
+        # of the 256-bit product.
         for factor in (bits & 2**52 - 1 | 2**52, bits.like(1) << skipped % 64):
             turn = builder.mul(turn, builder.zext(factor.llvm, wide))
 
         def word(lowest_bit: int) -> Value:
             return Value(builder, builder.trunc(builder.lshr(turn, wide(lowest_bit)), llvm_type(I64)), I64)
 
-        # The fraction is split into a quadrant and two words. Each is rounded to nearest, and the next one is the
-        # signed remainder.
+        # The fraction is split into a quadrant and two 64-bit words. Each part is rounded to nearest, so the part after
+        # it is a signed remainder.
         quadrant, high, low = (word(253) + 1) >> 1, word(190), word(126)
         rest = (high + (low < 0).cast(I64)).cast(F64) + low.cast(F64) * 2.0**-64
         result = sine(rest * (2.0**-65 * math.pi), quadrant + is_cosine).cast(x.dtype)
@@ -145,7 +155,7 @@ def _two_sum(larger: Value, smaller: Value) -> tuple[Value, Value]:
 
 
 def _tail_variable(x: Any) -> Any:
-    """Maps the interval from 1 to 6 onto that from −1 to 1, so that erfc(x)·exp(x²) is nearly a straight line."""
+    """Maps x from [1, 6] onto [−1, 1], by a variable in which erfc(x)·exp(x²) is nearly a straight line."""
     return (11 * x - 26) / (5 * x + 10)
 
 
@@ -153,7 +163,7 @@ def _tail_variable(x: Any) -> Any:
 def _tail_coefficients() -> list[float]:
     """Returns a polynomial fit of erfc(x)·exp(x²) in `_tail_variable(x)`.
 
-    A second fit, of the first one's residual, removes the least-squares solver's own rounding errors.
+    A second fit, of the first fit's residual, removes the least-squares solver's own rounding errors.
     """
     x = np.linspace(_ERF_SERIES_END, _ERF_SATURATES, 2561)
     t, scaled = _tail_variable(x), np.array([*map(math.erfc, x)]) * np.exp(x * x)

@@ -22,7 +22,7 @@ from motune.backends.cuda.kernels import SYMBOL, THREADS, Kernel, ptx
 from motune.errors import ArgumentError, TargetError
 from motune.ir.types import DType, Shape
 
-#: The lowest supported major compute capability: that of Ampere, the first architecture with TF32 and BF16.
+#: The lowest supported major compute capability. 8 is Ampere, the first architecture with TF32 and BF16.
 _LEAST_MAJOR = 8
 
 
@@ -98,7 +98,8 @@ class CupyDevice(Device):
         return ctypes.cast(function, ctypes.c_void_p).value or 0
 
     def record(self, queue: Callable[[], None]) -> Callable[[], None]:
-        # The end of `with stream` would restore the stream of the enclosing `with`, and not one chosen by `use`.
+        # The current stream is restored by hand. Leaving a `with stream:` block would restore the stream of the
+        # enclosing `with`, and so lose a stream that the user had selected with `Stream.use`.
         current, stream = cupy.cuda.get_current_stream(), self._capturing_stream
         stream.use()
         try:

@@ -56,7 +56,7 @@ class Device(ABC):
     def in_use(self) -> Iterator[None]:
         """Locks and selects the device for this thread, and on exit waits for all queued work, even after an error.
 
-        Until then the caller must keep alive any array that it got from `borrow`.
+        Any array from `borrow` must be kept alive until the `with` block has ended.
         """
         self.require_own_process()
         with self._lock, self.selected():
@@ -90,6 +90,7 @@ class Device(ABC):
         The returned address is that of the array's first element, and is aligned for vector loads.
         """
         low, high = byte_bounds(constant)
+        # With negative strides, the first element lies `before` bytes past the array's lowest address.
         before = constant.ctypes.data - low
         memory, padding = self.allocate(high - low + VECTOR_BYTES), -before % VECTOR_BYTES
         self.copy(memory.address + padding, low, high - low)
@@ -106,6 +107,7 @@ class Device(ABC):
 
     def to_host(self, array: Any) -> Array:
         """Returns a host copy of a device array, which may have any strides."""
+        # The whole byte range that the array spans is copied: `before` bytes below its first element, `after` from it.
         reaches = [stride * (extent - 1) for extent, stride in zip(array.shape, array.strides, strict=True)]
         before, after = -sum(x for x in reaches if x < 0), sum(x for x in reaches if x > 0) + array.dtype.itemsize
         if 0 in array.shape:
@@ -126,7 +128,10 @@ class Device(ABC):
 
     @abstractmethod
     def borrow(self, array: Any) -> Any:
-        """Wraps any device array that has `__dlpack__`, without a copy. The stream first waits for its producer."""
+        """Wraps any device array that has `__dlpack__`, without a copy.
+
+        Work that is queued afterwards waits for the work that produces the array.
+        """
 
     @abstractmethod
     def address(self, array: Any) -> int:
@@ -148,7 +153,7 @@ class Device(ABC):
 
     @abstractmethod
     def copy(self, to: int, source: int, nbytes: int) -> None:
-        """Queues a copy. Either address may be on the host, whose memory must then be left alone until `wait`."""
+        """Queues a copy. Either address may be in host memory, which must then be left alone until `wait`."""
 
     @abstractmethod
     def clear(self, address: int, nbytes: int) -> None:
@@ -169,7 +174,7 @@ class Device(ABC):
 
     @abstractmethod
     def record(self, queue: Callable[[], None]) -> Callable[[], None]:
-        """Captures the work that `queue` queues as a CUDA graph, unrun, and returns a function that launches it."""
+        """Calls `queue`, captures its work as a CUDA graph without running it, and returns the graph's launcher."""
 
     @abstractmethod
     def wait(self) -> None:

@@ -1,8 +1,9 @@
 """Holds the building blocks of the GPU's elementwise kernels: addressing, vector access, and formula evaluation.
 
 Each thread handles a short vector of neighbouring elements, its *lanes*. A `Formula` is the straight-line body of a
-fused loop. It may contain *tallies*: operators by which the guard, the run-time error check, adds a value's squares to
-a *cell*, a float64 accumulator in memory. A kernel's *words* are its 64-bit arguments, which it reads in order.
+fused loop. It may contain *tallies*: operators that measure a value for the run-time error check. `Tally(x, measured,
+cell)` returns x, and adds the squares of `measured` to the *cell*, a float64 accumulator in memory. A kernel's *words*
+are its 64-bit arguments, which it reads in order.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from motune.ir.ops import Tally
 from motune.ir.strides import Axis
 from motune.ir.types import DType
 
-#: How many neighbouring elements a thread takes at once, where the extent is a multiple of this.
+#: How many neighbouring elements a thread takes at once, if the innermost extent is a multiple of `LANES`.
 LANES = 4
 
 
@@ -71,11 +72,12 @@ class Access:
 
 
 class Evaluation:
-    """Emits a formula inside a kernel, with a per-thread sum for each tally that `finish` adds to the tally's cell."""
+    """Emits a formula inside a kernel. Each tally gets a per-thread sum, which `finish` adds to the tally's cell."""
 
     def __init__(self, block: Block, formula: Formula, addresses: Sequence[Value]) -> None:
         """Sets up the tallies. `addresses` has the address of each operand; a tally's cell is one of the operands."""
         self._block, self._formula, self._arithmetic = block, formula, DeviceArithmetic(block.e)
+        # For each tally, by its position in the formula: this thread's sum of squares, and the pointer to the cell.
         self._tallies = {
             number: (block.e.variable(block.e.constant(0, F64)), block.memory(addresses[arguments[-1]], F64))
             for number, (step, arguments) in enumerate(formula.steps)
@@ -97,7 +99,7 @@ class Evaluation:
         return values
 
     def finish(self) -> None:
-        """Adds each tally's sums to its cell. All threads of the block must reach this."""
+        """Adds each tally's sums to its cell. All threads of the block must reach this code."""
         for total, cell in self._tallies.values():
             add_to_cell(self._block, cell.address, total.value)
 
@@ -126,6 +128,7 @@ class Walk:
     def advance(self, addresses: Sequence[Value], index: Value) -> list[Value]:
         """Returns the address in each tensor of element number `index` in C order, given their start `addresses`."""
         for number, (extent, *strides) in enumerate(self._axes, 1):
+            # The axes run from the innermost. The outermost takes all that is left of the index, with no division.
             rest = index // extent if number < len(self._axes) else index.like(0)
             addresses = [x + (index - rest * extent) * stride for x, stride in zip(addresses, strides, strict=True)]
             index = rest

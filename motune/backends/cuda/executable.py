@@ -2,8 +2,9 @@
 
 A *step* is a kernel launch, a memset or a library call. The *externals* are the graph's inputs and then its results.
 The *guard* is compiled-in code that checks the error of low-precision products. Its measurements go to float64 *cells*
-in the *ledger*, a block of device memory that starts each call at zero. The ledger also holds the *verdict*, which is
-0, or the number of the first check or guard that failed. The host reads both once, at the end of the call.
+in the *ledger*, a block of device memory that starts each call at zero. The ledger also holds the *verdict*: 0 after a
+success, or else the number of the first run-time assertion (a *check*) or guard test that failed. The host reads the
+verdict and the cells once, at the end of the call.
 """
 
 from __future__ import annotations
@@ -46,8 +47,9 @@ _ALIGNMENT = 256
 class Executable:
     """A compiled graph. A call queues all its steps on one stream, and waits for the device once.
 
-    Arguments are NumPy arrays or device arrays. If any is a device array, so are the results, except for scalars. A
-    call works on copies of the arguments that it writes to, so a failed check or guard leaves them unchanged.
+    Arguments are NumPy arrays or device arrays. If any argument is a device array, the results other than scalars are
+    device arrays too. A call works on copies of the arguments that it writes to, so a failed check or guard leaves them
+    unchanged.
     """
 
     def __init__(self, graph: Graph, device: Device, cache: Cache) -> None:
@@ -56,13 +58,16 @@ class Executable:
         with self._using_device():
             self._lowered, self._ledger, self._converted = lower(graph, device, cache)
             uses = [[*dict.fromkeys(buffers_of(step))] for step in self._lowered.steps]
+            # The device memory of every constant. Lowering has already uploaded the constant operands that it prepared
+            # for products, and the loop uploads the other constants unchanged.
             self._constants = {buffer: x for operand in self._converted for buffer, x in operand.memory.items()}
             for buffer in dict.fromkeys(itertools.chain(*uses)):
                 if buffer.data is not None:
                     whole = Tensor.constant(buffer.data, cache=buffer.cache)
                     self._constants[buffer] = cached(whole, None, functools.partial(device.upload, buffer.data))
 
-        # A call's memory holds the ledger, then the temporaries, and then the externals that are not used in place.
+        # A call's memory holds the ledger, then the temporaries, and then the externals that are not used in place. The
+        # first two take `_own_bytes`. If no step uses the ledger, a call neither clears it nor reads it.
         self._has_ledger = not {*self._ledger.zeroed}.isdisjoint(itertools.chain(*uses))
         self._offsets, self._zeroed_bytes = _consecutive_offsets(self._ledger.zeroed, 0)
         placed = {*self._constants, *self._lowered.externals, *self._ledger.zeroed}
@@ -84,6 +89,7 @@ class Executable:
         `call_index` and `sizes` belong to the back ends' common interface, and are not used on a GPU.
         """
         results, verdict, cells = self._run(arrays, None)
+        # `stop` is the op that failed the call: a check, a `warn` op, or a product that exceeded its error limits.
         stop = self._ledger.stops[verdict - 1] if verdict else None
         if listener and (always or stop):
             listener(Signals(cells, stop if stop and isinstance(stop.operator, MatMul) else None))
@@ -92,7 +98,7 @@ class Executable:
         return results
 
     def profile(self, arrays: Sequence[Array]) -> dict[Op, float]:
-        """Runs once, and returns each op's seconds, as measured by device events and so without host copies."""
+        """Runs once, and returns each op's seconds, from device events. Copies to and from the host are excluded."""
         self._run(arrays, seconds := defaultdict[Op, float](float))
         return dict(seconds)
 
@@ -130,6 +136,7 @@ class Executable:
             for n, x in sent.items():
                 device.copy(externals[n], x.ctypes.data, x.nbytes)
             plan = functools.partial(self._plan, start, externals, staged, is_timed=seconds is not None)
+            # The key has everything that the plan depends on, so calls with equal keys can replay one CUDA graph.
             with self._replay.parts((start, *externals, *staged.items(), seconds is None), plan) as parts:
                 self._queue(parts, seconds)
             for n, x in fetched.items():
@@ -137,13 +144,16 @@ class Executable:
             if self._has_ledger:
                 device.copy(report.ctypes.data, start, report.nbytes)
 
+        # The report's first word is the verdict. Mutated host arguments are updated only after a success.
         if not (verdict := int(report.view(np.int64)[0])):
             for n in filter(fetched.__contains__, self._mutated):
                 arrays[n][...] = fetched[n]
         return results, verdict, report[1:]
 
     def _place(self, in_place: Mapping[int, int]) -> tuple[int, list[int]]:
-        """Returns the address of the call's memory, and that of each external. `in_place` has those already known.
+        """Returns the address of the call's memory, and the address of each external.
+
+        `in_place` has the addresses of the externals that need no space in that memory, by index.
 
         All executables of one program share one block of memory and keep it between calls. The same addresses therefore
         recur, which lets a captured CUDA graph be replayed.
@@ -161,13 +171,15 @@ class Executable:
     def _plan(self, start: int, externals: Sequence[int], staged: Mapping[int, Tensor], is_timed: bool) -> Plan:
         """Returns all the steps of a call, and the address of each buffer.
 
-        Before the graph's own steps, the ledger is zeroed and the `staged` device arguments are copied in. After them,
-        the mutated ones are written back.
+        Before the graph's steps, the ledger is zeroed and the `staged` device arguments are copied into the call's
+        memory. After the graph's steps, each staged argument that the graph mutates is copied back. With `is_timed`,
+        each of the graph's steps is paired with the op that its time is charged to.
         """
         lowered, ledger, before, after = self._lowered, self._ledger, list[Step](), list[Step]()
         if self._has_ledger:
             before.append(Clear(Tensor(ledger.report.address, DTYPES["u8"], (self._zeroed_bytes,), (1,))))
         for n, given in staged.items():
+            # `own` is the contiguous copy in the call's memory, and `theirs` is the caller's array.
             own, theirs = (
                 replace(Tensor.allocate(given.type), address=Address(lowered.externals[n])).as_reals,
                 given.as_reals,
@@ -185,7 +197,10 @@ class Executable:
         return [*((None, x) for x in before), *timed, *((None, x) for x in after)], starts
 
     def _queue(self, parts: Sequence[Part], seconds: defaultdict[Op, float] | None) -> None:
-        """Queues the parts of a call. If `seconds` is given, it times each part and adds that to the part's op."""
+        """Queues the parts of a call. If `seconds` is given, each part's time is added to its op's entry.
+
+        A part is a run of consecutive steps: the op that they belong to, and a function that queues them.
+        """
         if seconds is None:
             for _, queue in parts:
                 queue()
@@ -250,8 +265,9 @@ def _is_readable(x: Tensor) -> bool:
 def _error_of(stop: Op) -> CheckError:
     """Returns the exception for the check, product or `warn` op that set the verdict.
 
-    A `warn` raises a `GuardAlarm` too, so that the call is rerun at full precision. A CPU can only warn, since it has
-    overwritten the arguments by then.
+    A `warn` op fires when the guard predicts that an output misses the user's error budget. Like a product past its
+    limits, it gives a `GuardAlarm`, so that the call is rerun at full precision. The CPU back end only warns in that
+    case, since it has overwritten the arguments by then.
     """
     if isinstance(stop.operator, Check):
         return stop.operator.error()

@@ -22,8 +22,8 @@ from motune.ir.ops import Elementwise
 from motune.ir.sizes import ceil_div
 from motune.ir.types import DType, TensorType
 
-#: A scan with fewer independent sequences than the first number is cut into segments of the second number of elements,
-#: so that there is work for enough threads.
+#: A scan with fewer than `_ENOUGH_SEQUENCES` independent sequences is cut into segments of `_SEGMENT` elements, so that
+#: there is work for enough threads.
 _ENOUGH_SEQUENCES, _SEGMENT = 1 << 15, 32
 
 
@@ -49,7 +49,7 @@ class LastWriters(Kernel):
 class MoveItems(Kernel):
     """Copies items between a table and the array `selected`: a gather or, with `is_put`, a scatter.
 
-    A scatter also takes the output of `LastWriters`, and writes each item only from its last position.
+    A scatter also takes the output of `LastWriters`, so that only the last index that names an item writes to it.
     """
 
     dtype: DType
@@ -61,6 +61,7 @@ class MoveItems(Kernel):
 
     def emit(self, block: Block) -> None:
         table, selected, indices = map(block.pointer, (self.dtype, self.dtype, I64))
+        # These are the number of elements in `selected`, of items in the table, and of elements in an item.
         count, items, size = block.words(3)
         with block.grid(count, self.lanes) as index:
             item = _clipped(indices, index // size, items)
@@ -78,7 +79,7 @@ def plan_take(result: Tensor, table: Tensor, indices: Tensor) -> list[Step]:
 
 
 def plan_put(table: Tensor, indices: Tensor, values: Tensor) -> list[Step]:
-    """Returns the steps for `table[indices] = values`. Of equal indices the last must win, so only that one writes."""
+    """Returns the steps for `table[indices] = values`. Where an index repeats, its last value wins, as in NumPy."""
     if not values.size:
         return []
     writers = Tensor.allocate(TensorType(I64, table.shape[:1]))
@@ -107,8 +108,9 @@ def _plan_move(table: Tensor, indices: Tensor, selected: Tensor, writers: Tensor
 class Accumulate(Kernel):
     """One pass of a scan along the middle axis of an array of shape (any, length, width), with a thread per segment.
 
-    With `stores_totals`, a thread stores only its segment's total. Otherwise it overwrites the segment with its running
-    totals. If there are several segments, those start from the scanned total of the preceding ones.
+    With `stores_totals`, a thread stores only its segment's total. Otherwise it overwrites the segment with the running
+    totals, starting from the total of all earlier segments, which it reads from `totals`. `function` combines two
+    elements, as "add" does for a cumulative sum.
     """
 
     dtype: DType
@@ -126,6 +128,7 @@ class Accumulate(Kernel):
             block.words(5),
         )
         with block.grid(count) as index:
+            # `index` counts through `totals`, of shape (any, segments, width). A segment has `span` elements.
             segment, total = index // width % segments, e.variable(e.constant(identity(self.function, wide), wide))
             line = data + (index // width // segments * length * width + index % width)
             if not self.stores_totals:
@@ -143,7 +146,8 @@ class Accumulate(Kernel):
 def plan_scan(x: Tensor, function: str, axis: int) -> list[Step]:
     """Returns the steps that scan `x` in place along `axis`: segment totals, a scan of those, and a final pass.
 
-    A cumulative product of floats is not segmented, since a segment may overflow where NumPy's order does not.
+    A cumulative product of floats is not segmented, since one segment's product may overflow where NumPy's running
+    product does not.
     """
     if not x.size:
         return []

@@ -48,8 +48,8 @@ class Kernel(ABC):
 class Block:
     """The interface through which a kernel emits one thread's code: arguments, memory, and block-wide operations.
 
-    `words` and `pointer` consume the kernel's arguments in order, so the calls must match the order of the launch. All
-    threads of a block must reach each `barrier`, `shuffle` and `reduce` together.
+    `words` and `pointer` consume the kernel's arguments in order, so a kernel must call them in the order in which its
+    launch lists the words. All threads of a block must reach each `barrier`, `shuffle` and `reduce` together.
     """
 
     def __init__(self, e: Emitter, words: Iterable[Value]) -> None:
@@ -93,11 +93,15 @@ class Block:
         return Value(builder, builder.atomic_rmw(operation, pointer.llvm, value.llvm, "monotonic"), value.dtype)
 
     def reduce(self, value: Value, combine: Callable[[Value, Value], Value], team: int = THREADS) -> Value:
-        """Reduces a scalar over each group of `team` neighbouring threads, in a fixed order. All get the result."""
+        """Reduces a scalar over each group of `team` neighbouring threads, and gives each thread its group's result.
+
+        The order of the operations is fixed, so a float sum is the same in every run.
+        """
         for stage in range(min(team, WARP).bit_length() - 1):
             value = combine(value, self.shuffle(value, 1 << stage))
         if team <= WARP:
             return value
+        # Shuffles work only within a warp, so a larger team combines its warps' totals through shared memory.
         totals, warps = self.shared(value.dtype, THREADS // WARP), team // WARP
         with self.e.when(self.thread % WARP == 0):
             totals[self.thread // WARP] = value
@@ -109,6 +113,7 @@ class Block:
     def shuffle(self, value: Value, distance: int) -> Value:
         """Returns `value` from the thread of this warp whose number is this thread's xor `distance`."""
         bits = value.view(integer_like(value.dtype)) if value.dtype.kind == "f" else value
+        # The instruction moves 32 bits, so a 64-bit value takes two exchanges.
         moved = self.exchange(bits.cast(I32), distance).cast(I64) & 0xFFFF_FFFF
         if value.dtype.itemsize == I64.itemsize:
             moved |= self.exchange((bits >> 32).cast(I32), distance).cast(I64) << 32
@@ -157,7 +162,7 @@ def ptx(kernel: Kernel, words: int) -> str:
     module = Module(MACHINE.triple)
     e = module.public(SYMBOL, [I64] * words, None, MACHINE)
     e.builder.function.calling_convention = "ptx_kernel"
-    # Without the block's size, the assembler may use more registers than so many threads can have.
+    # Unless it knows the block's size, the assembler may use more registers than a block of `THREADS` threads can have.
     e.builder.function.attributes.update([f'"nvvm.reqntid"="{THREADS}"'])
     kernel.emit(Block(e, e.parameters))
     e.finish()

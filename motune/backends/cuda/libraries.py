@@ -77,7 +77,7 @@ _DATA_TYPES = {
     "int32": CUDA_R_32I,
     "bfloat16": CUDA_R_16BF,
 }
-#: cuBLAS's compute type for each type of result. None of these lets it round float32 operands to TF32.
+#: cuBLAS's compute type for each type of result. None of these types lets cuBLAS round float32 operands to TF32.
 _COMPUTE_TYPES = {"float32": CUBLAS_COMPUTE_32F, "float64": CUBLAS_COMPUTE_64F, "int32": CUBLAS_COMPUTE_32I}
 #: The workspace size that cuBLAS's documentation recommends for Hopper, and the largest alignment that a cuBLASLt
 #: kernel can benefit from.
@@ -120,7 +120,8 @@ class _Stack(NamedTuple):
 class _Descriptor:
     """A cuBLASLt descriptor, which is destroyed with this object. Assigning to an item sets an attribute.
 
-    `kind` is the part of its functions' names after `cublasLt`, such as `MatrixLayout`.
+    `kind` selects the C functions: `MatrixLayout` gives `cublasLtMatrixLayoutCreate` and so on. ctypes passes the
+    object to C as its `_as_parameter_`, the handle.
     """
 
     def __init__(self, call: Callable[..., None], kind: str, *arguments: int) -> None:
@@ -159,6 +160,7 @@ class Libraries:
         first, second, result, *bias = map(at, filter(None, [*tensors, step.bias]))
         stacks = map(_Stack.of, tensors, (step.operands, step.operands, sums))
         alignment = math.gcd(first, second, result, *bias, _BEST_ALIGNMENT)
+        # Each `of_…` is the layout descriptor of that matrix.
         operation, (of_first, of_second, of_result), algorithm = self._algorithm(
             *stacks, step.is_tf32, bool(bias), alignment
         )
@@ -211,7 +213,7 @@ class Libraries:
     def _trsm(self, step: Trsm, at: Callable[[Tensor], int], stream: int) -> None:
         """Queues the triangular solve A·X = B. Right-hand sides with contiguous rows are solved as Xᵀ·Aᵀ = Bᵀ."""
         handle, a, x = self._handle("cublasCreate_v2"), _layout(step.triangle), _layout(step.target)
-        # Setting the stream drops the workspace. Without one, cuBLAS would allocate its own in each CUDA graph.
+        # Setting the stream drops the workspace. Without a workspace, cuBLAS would allocate memory in each CUDA graph.
         self._call("cublasSetStream_v2", handle, stream)
         self._call("cublasSetWorkspace_v2", handle, self._workspace.address, _WORKSPACE_BYTES)
         one = np.ones((), step.target.dtype)
@@ -231,6 +233,8 @@ class Libraries:
         handle, (rows, columns), dtype = self._handle("cusolverDnCreate"), step.target.shape[-2:], step.target.dtype
         self._call("cusolverDnSetStream", handle, stream)
         name, size = "cusolverDn?getrf" if step.pivots else "cusolverDn?potrf", c_int()
+        # `getrf` takes (handle, m, n, A, lda, workspace, pivots, info), and `potrf` takes (handle, uplo, n, A, lda,
+        # workspace, workspace size, info).
         matrix = handle, rows if step.pivots else CUBLAS_FILL_MODE_LOWER, columns, at(step.target), rows
         self._call(f"{name}_bufferSize", *matrix, byref(size), dtype=dtype)
         workspace, info = self._allocate(size.value * dtype.itemsize), at(step.info)

@@ -1,9 +1,10 @@
 """Plans and emits the GPU's unblocked linear algebra: Cholesky, panel LU, triangular solves and row swaps.
 
 The front end breaks a large factorisation into these ops and matrix products. An op on one matrix goes to cuSOLVER, or
-to cuBLAS's `trsm`. A batch goes to the kernels here, in one launch. They also redo a matrix on which cuSOLVER fails,
-because cuSOLVER does not specify what it leaves in such a matrix, and the program's checks read those contents. `info`
-is cuSOLVER's status, which is 0 after a success. A kernel's *words* are its 64-bit arguments.
+to cuBLAS's `trsm`. A batch goes to the kernels here, in one launch. Those kernels also redo a single matrix on which
+cuSOLVER fails, because cuSOLVER does not specify what it leaves in such a matrix, and the program's run-time checks
+read it to detect the failure. `info` is cuSOLVER's status, which is 0 after a success. A kernel's *words* are its
+64-bit arguments.
 """
 
 from __future__ import annotations
@@ -63,10 +64,11 @@ def _minus_sum(e: Emitter, value: Value, start: Value | int, stop: Value, term: 
 
 @dataclass(frozen=True)
 class Cholesky(Kernel):
-    """The Cholesky kernel, with one thread block for each matrix. The threads share the rows of each column.
+    """The Cholesky kernel, with one thread block for each matrix. The threads divide each column's rows.
 
-    Each thread computes the column's pivot for itself. The kernel does nothing if cuSOLVER has succeeded: if `info` is
-    0 and the factor's diagonal is positive. `potrf` does not report every failure in `info`.
+    Every thread computes the column's pivot redundantly. The kernel does nothing if cuSOLVER has succeeded, which means
+    that `info` is 0 and the factor's diagonal is positive. The diagonal is tested because `potrf` does not report every
+    failure in `info`.
     """
 
     dtype: DType
@@ -77,8 +79,10 @@ class Cholesky(Kernel):
         has_failed = e.variable(info[0] != 0)
         with block.spread(0, n) as i:
             has_failed.value |= ~(factor[i, i] > 0)
+        # The loop has no iterations unless some thread saw a failure.
         with e.range(0, block.reduce(has_failed.value, Value.__or__).select(n, 0)) as j:
             pivot = _minus_sum(e, a[j, j], 0, j, lambda k: factor[j, k] * factor[j, k])
+            # A pivot that is not positive is stored as it is, so the diagonal shows the failure.
             root = (pivot > 0).select(pivot.intrinsic("sqrt"), pivot)
             with block.spread(j, n) as i:
                 below = _minus_sum(e, a[i, j], 0, j, lambda k: factor[i, k] * factor[j, k]) / root
@@ -98,6 +102,7 @@ class Lu(Kernel):
     def emit(self, block: Block) -> None:
         e, info, pivots, (rows, columns) = block.e, block.pointer(I32), block.pointer(I64), block.words(2)
         a, source = (_Matrix(block, self.dtype, block.index) for _ in range(2))
+        # After cuSOLVER's success, setting `columns` to 0 skips all the work below.
         columns = (info[0] != 0).select(columns, 0)
         with block.spread(0, rows) as i, e.range(0, columns) as k:
             a[i, k] = source[i, k]
@@ -107,6 +112,7 @@ class Lu(Kernel):
             with block.spread(j, rows) as i:
                 size = abs(a[i, j])
                 best.value, largest.value = (size > largest.value).select(i, best.value), size.max(largest.value)
+            # The pivot row is the first row whose entry has the block's largest magnitude.
             is_largest = largest.value == block.reduce(largest.value, Value.max)
             pivots[block.index * columns + j] = pivot = block.reduce(is_largest.select(best.value, rows), Value.min)
             with block.spread(0, columns) as k:
@@ -131,6 +137,7 @@ class Solve(Kernel):
         with block.grid(count) as index:
             j, (x, a) = index % columns, (_Matrix(block, self.dtype, index // columns) for _ in range(2))
             with e.range(0, n) as done:
+                # Row `i` is solved next. The `done` rows that are solved already start at row `first`.
                 i, first = (done, done.like(0)) if self.solve.lower else (n - 1 - done, n - done)
                 rest = _minus_sum(e, x[i, j], first, first + done, lambda k: a[i, k] * x[k, j])
                 x[i, j] = rest if self.solve.unit else rest / a[i, i]
@@ -180,7 +187,7 @@ class Solvers:
         self.out.move(self.op, self._stack(factors), work)
 
     def solve(self, solve: TriangularSolve, a: Tensor, b: Tensor, result: Tensor | None) -> Tensor:
-        """Plans the solve of `a @ x = b` for a triangular `a`, and returns x, which is `result` if its layout suits."""
+        """Plans the solve of `a @ x = b` for a triangular `a`, and returns x, in `result` if cuBLAS can use that."""
         if not (result and stacked(result) and layout_of(result)):
             result = Tensor.allocate(b.type)
         self.out.move(self.op, result, b)
@@ -196,7 +203,10 @@ class Solvers:
         return result
 
     def swap_rows(self, a: Tensor, pivots: Tensor, start: int) -> None:
-        """Plans the row swaps of `a` in place. The matrices of its batch must be evenly spaced."""
+        """Plans the in-place swap of row `start + i` of `a` with row `start + pivots[i]`, for each i in turn.
+
+        The matrices of the batch must be evenly spaced in memory.
+        """
         matrices, rows, columns = (stack := self._stack(a)).shape
         sizes = matrices * columns, rows, columns, pivots.shape[-1], start
         words = self.out.dense(self.op, pivots).address, *sizes, *_words(stack)

@@ -1,8 +1,9 @@
 """Holds the GPU kernels for fused elementwise loops and reductions, and the functions that plan their launches.
 
 Each thread handles a vector of `lanes` neighbouring elements, and neighbouring threads take neighbouring vectors, so
-that memory accesses coalesce. A `Formula` is the loop's straight-line body. A launch passes sizes, addresses and
-strides as 64-bit *words*, which the kernel's `emit` reads in the same order.
+that memory accesses coalesce. A `Formula` is the loop's straight-line body. It may contain *tallies*, operators that
+add up sums of squares for the run-time error check. A launch passes sizes, addresses and strides as 64-bit *words*,
+which the kernel's `emit` reads in the same order.
 """
 
 from __future__ import annotations
@@ -22,8 +23,8 @@ from motune.ir.ops import Elementwise
 from motune.ir.strides import Axis, axes_of, merge_axes
 from motune.ir.types import DType, TensorType
 
-#: A reduction is split into parts until it has about the first number of threads, as long as each thread still reduces
-#: the second number of vectors.
+#: A reduction is split into parts until it has about `_REDUCTION_THREADS` threads, as long as each thread still reduces
+#: `_LEAST_VECTORS` vectors.
 _REDUCTION_THREADS, _LEAST_VECTORS = 1 << 18, 8
 #: The possible sizes of a team, which is the group of threads that computes one result of a reduction.
 _TEAMS = (THREADS, WARP, 8, 1)
@@ -44,6 +45,7 @@ class Loop(Kernel):
         count, *origins = block.words(1 + len(self.accesses))
         walk, evaluation = Walk(block, len(origins), self.rank), Evaluation(block, self.formula, origins)
         with block.grid(count, self.lanes) as index:
+            # For each tensor: how to access it, the address of this thread's vector, and the stride between lanes.
             places = [*zip(self.accesses, walk.advance(origins, index), walk.innermost, strict=True)]
             operands = [
                 x.load(block, at, stride, self.lanes) for x, at, stride in places[: len(places) - self.has_result]
@@ -59,9 +61,10 @@ class Loop(Kernel):
 class Reduction(Kernel):
     """The reduction kernel. A team of threads computes each result, and combines its threads' totals by shuffles.
 
-    It iterates over the *kept* axes to find a result, and over the *folded* axes to reduce it. The kept axes have
-    strides for two tensors besides the operands: the result, and a pseudo-tensor whose "address" is the position at
-    which the team starts along the folded axes.
+    The *folded* axes are the axes that are reduced, and the *kept* axes index the results. A long reduction may be
+    split into *parts*, each with a separate team and result; the parts are then one more kept axis. The kept axes have
+    strides for two tensors besides the operands: the result, and a pseudo-tensor whose "address" is the position along
+    the folded axes at which the team's part starts.
     """
 
     formula: Formula
@@ -78,6 +81,8 @@ class Reduction(Kernel):
 
     def emit(self, block: Block) -> None:
         e, wide, teams = block.e, total_type(self.dtype, self.reducer), THREADS // self.team
+        # There are `count` results, and the folded axes have `depth` elements. One thread's successive vectors are
+        # `distance` elements apart.
         count, depth, distance, *origins = block.words(3 + len(self.accesses) + 2)
         kept, folded = Walk(block, len(origins), self.kept_rank), Walk(block, len(self.accesses), self.folded_rank)
         evaluation, member = Evaluation(block, self.formula, origins), block.thread % self.team
@@ -105,14 +110,16 @@ class Reduction(Kernel):
 def plan_elementwise(formula: Formula, result: Tensor | None, operands: Sequence[Tensor]) -> Launch:
     """Returns the launch that evaluates `formula` over tensors of one shape.
 
-    With no `result`, the formula runs only for its tallies, which add up sums of squares for the run-time error check.
+    With no `result`, the formula runs only for its tallies.
     """
+    # The loop follows the axis order of `leader` in memory.
     tensors, leader = [*operands, *filter(None, [result])], result or operands[0]
     axes = axes_of(leader.shape, (x.strides for x in tensors))
     merged = merge_axes(axes[axis] for axis in leader.order) or [Axis(1, (0,) * len(tensors))]
     lanes = 1 if merged[-1].extent % LANES else LANES
     kernel = Loop(formula, _accesses(tensors, lanes, merged), bool(result), lanes, len(merged))
     words: Words = leader.size, *(x.address for x in tensors), *walk_words(merged)
+    # The last two arguments are the tensors written (the result, if any), and whether the launch is scalar work.
     return Launch(kernel, blocks_for(leader.size // lanes), words, tuple(tensors[len(operands) :]), leader.size == 1)
 
 
@@ -121,9 +128,10 @@ def plan_reduction(
 ) -> list[Launch]:
     """Returns the launches that reduce the values of `formula` over the axes along which `result` has extent 1.
 
-    If there are few results, each is reduced in parts, and a second launch combines those. Atomic additions would make
-    the order of a sum, and so its value, differ between calls.
+    If there are few results, each is reduced in parts, and a second launch combines the parts. Atomic additions would
+    make the order of a sum, and so its value, differ between calls.
     """
+    # The loops follow the memory order of `leader`, the operand that is broadcast along the fewest axes.
     shape, leader = operands[0].shape, max(operands, key=lambda x: sum(map(bool, x.strides)))
     kept = [axis for axis in leader.order if result.shape[axis] == shape[axis]]
     folded = [axis for axis in leader.order if axis not in kept]
@@ -134,6 +142,7 @@ def plan_reduction(
     # Otherwise each result gets one thread, and the threads of neighbouring results read neighbouring elements.
     is_inner = all(axis in folded for axis in [x for x in leader.order if shape[x] > 1 and leader.strides[x]][-1:])
     lanes = LANES if is_inner and inner[-1].extent % LANES == 0 else 1
+    # Choose the largest team in which each thread has a vector to read, or two vectors for a team above a warp.
     team = next(n for n in _TEAMS if n == 1 or (is_inner and n * lanes * (2 if n > WARP else 1) <= depth))
     parts = (
         min(_REDUCTION_THREADS // (result.size * team), depth // (team * lanes * _LEAST_VECTORS)) if may_split else 1
@@ -141,6 +150,7 @@ def plan_reduction(
     parts, partial = max(parts, 1), result.with_unit_axis(-1)
     if parts > 1:
         partial = Tensor.allocate(TensorType(total_type(result.dtype, reducer), (*result.shape, parts)))
+    # The kept axes have a stride for each operand, for the result, and for the starting position (see `Reduction`).
     of_parts = Axis(parts, (*[0] * len(operands), partial.strides[-1], team * lanes))
     of_results = (replace(axes[axis], strides=(*axes[axis].strides, partial.strides[axis], 0)) for axis in kept)
     outer = merge_axes([of_parts, *of_results])
@@ -148,6 +158,7 @@ def plan_reduction(
     accesses = _accesses(operands, lanes, [*outer, *inner])
     kernel = Reduction(formula, accesses, partial.dtype, reducer, lanes, team, len(outer), len(inner))
     sizes, addresses = (partial.size, depth, parts * team * lanes), (x.address for x in (*operands, partial))
+    # The 0 is the origin of the starting position.
     words: Words = *sizes, *addresses, 0, *walk_words(outer), *walk_words(inner)
     first = Launch(kernel, blocks_for(partial.size * team), words, (partial,))
     if parts == 1:

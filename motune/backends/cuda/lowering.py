@@ -1,9 +1,10 @@
 """Lowers a graph to the steps of a GPU program: kernel launches, and calls of NVIDIA's libraries.
 
-The shared `Planner` assigns memory and plans the elementwise loops, and the subclass here plans every other op. Loops
-are first recorded as `Sweep`s, to which a later product can add the conversion of its operand to a lower precision. The
-*ledger* is the device memory that records the first failed check, and holds the float64 *cells* in which the guard, the
-run-time error check, accumulates its measurements.
+The shared `Planner` assigns memory and plans the elementwise loops, and the subclass here plans every other op. Each
+elementwise loop is first recorded as a `Sweep`, and becomes a launch only at the end. Until then, a later product can
+make that loop also convert the product's operand to a lower precision. The *ledger* is the device memory that records
+the first failed check, and holds the float64 *cells* in which the guard, the run-time error check, accumulates its
+measurements.
 """
 
 from __future__ import annotations
@@ -62,7 +63,7 @@ class Program(NamedTuple):
 
 
 def lower(graph: Graph, device: Device, cache: Cache) -> Program:
-    """Lowers a graph whose inputs are in C order, merges launches of scalar work, and compiles every kernel to PTX.
+    """Lowers a graph whose inputs are in C order, merges consecutive tiny launches, and compiles every kernel to PTX.
 
     If the graph has parts that this target does not support, it raises one `TargetError` that lists them all.
     """
@@ -76,6 +77,7 @@ def lower(graph: Graph, device: Device, cache: Cache) -> Program:
         else:
             lowered.steps.append(step)
             lowered.owners.append(op)
+    # Compiling each kernel here finds the maths functions that have no GPU formula. `ptx` caches its results.
     for step, op in zip(lowered.steps, lowered.owners, strict=True):
         try:
             if isinstance(step, Launch):
@@ -99,11 +101,11 @@ class _Lowering(Planner[Draft]):
         )
         self.ledger, self.operands = Ledger(ledger_size(graph)), Operands(self.out, device)
         self.unsupported: dict[str, None] = {}
-        #: The values that are a solver's matrix or right-hand side.
+        #: The values that are the matrix or the right-hand side of a blocked factorisation or solve.
         self._solver_inputs = {op.operands[0] for op in graph.ops if role_of(op) in ("matrix", "right_side")}
 
     def order(self, op: Op, operands: Sequence[Tensor]) -> list[int] | None:
-        """Keeps a solver's inputs in C order, since its steps can work in place only on contiguous rows."""
+        """Keeps a solver's inputs in C order, since the solver's ops can work in place only on contiguous rows."""
         return None if op in self._solver_inputs else super().order(op, operands)
 
     def note_unsupported(self, op: Op, what: str) -> None:
@@ -123,6 +125,8 @@ class _Lowering(Planner[Draft]):
     def other(self, op: Op, operands: Sequence[Tensor], result: Tensor | None) -> Tensor:
         out, solvers, new = self.out, Solvers(self.out, op), Tensor.allocate(op.type)
         match op.operator, operands:
+            # `Cell`, `Measure`, `Estimate` and `Warn` are the guard's ops. They name a cell, add an array's squares to
+            # a cell, predict errors from the cells, and test that prediction.
             case Cell(number), _:
                 return self.ledger.cell(number)
             case Measure(cell), (x,):

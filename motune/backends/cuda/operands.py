@@ -2,8 +2,9 @@
 
 An operand is given as its *lines*: the rows of A, or the columns of B. To *convert* it is to scale each line and round
 it to the product's lower precision. To *sketch* it is to add up each *strip* of neighbouring lines with random signs,
-from which the guard estimates the product's error at run time. A `Sweep`, an elementwise kernel that is still being
-planned, does both jobs, so they can be fused into the loop that computes the operand.
+which lets the run-time error check estimate the product's error cheaply. Both jobs are added to a `Sweep`, an
+elementwise loop that is still being planned. Where possible that is the loop that computes the operand, which saves a
+pass over memory.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ class Operand:
     """The prepared forms of one operand: its conversion, its sketch, or both."""
 
     conversion: Conversion | None
-    #: The sketch, which has the sums of each strip, and the number of lines in a strip.
+    #: `sums` is the sketch, with one summed line for each strip. `height` is the number of lines in a strip.
     sums: Tensor | None
     height: int
     #: For a constant, the device memory that holds the conversion and the sketch.
@@ -45,14 +46,14 @@ class Operands:
 
     out: Writer[Draft]
     device: Device
-    #: The operands that are constants. All the compiled variants of a program share them through its cache.
+    #: The operands that are constants. All the compiled variants of a program share them through the program's cache.
     constants: list[Operand] = field(default_factory=list)
 
     def prepare(self, op: Op, lines: Tensor, rounding: Rounding | None, side: int | None) -> Operand:
         """Converts `lines` if `rounding` is given, and sketches them if `side` is given (0 for A, 1 for B).
 
-        The work joins the sweep that computed the lines, or one that has read them since they were last written.
-        Failing that, it gets a new sweep. A constant is prepared once, at compile time.
+        The work joins the sweep that computed the lines, or an earlier sweep that prepares the same lines, if they have
+        not been written since. Failing that, the work gets a new sweep. A constant is prepared once, at compile time.
         """
         lines, steps = lines.distinct, self.out.lowered.steps
         if lines.is_constant:
@@ -62,6 +63,8 @@ class Operands:
             return self.constants[-1]
         for position in reversed(range(len(steps))[-_WINDOW:]):
             step = steps[position]
+            # `over` gives None unless this sweep's last value is `lines`. `converting` gives None if the sweep already
+            # converts that value in another way.
             sweep = step.over(lines) if isinstance(step, Sweep) else None
             if sweep and (not rounding or sweep.converting(rounding)):
                 steps[position], operand = _extended(sweep, rounding, side)
@@ -85,15 +88,16 @@ class Operands:
 def cached(constant: Tensor, form: Hashable, make: Callable[[], T]) -> T:
     """Returns a device form of a constant from the program's cache, or else from `make`. `form` names the kind.
 
-    The key is the id of the constant's array, since different traces of a program share arrays but not ops. An entry
-    lives only as long as an executable that uses it, whose graph keeps that array alive and so its id unique.
+    The key uses the `id` of the constant's array, since different traces of a program share arrays but not ops. The
+    `id` cannot be reused meanwhile: an entry lives only as long as an executable that uses it, and that executable's
+    graph keeps the array alive.
     """
     key = id(constant.buffer.data), constant.address.offset, constant.shape, constant.strides, form
     return constant.buffer.cache.get(key, make) if constant.buffer.cache else make()
 
 
 def _extended(sweep: Sweep, rounding: Rounding | None, side: int | None) -> tuple[Sweep, Operand]:
-    """Returns the sweep with the conversion and the sketch of its last value added, and the operand that they give."""
+    """Adds a conversion, a sketch or both of the sweep's last value. Returns the new sweep and the prepared operand."""
     sweep, sums = (rounding and sweep.converting(rounding)) or sweep, None
     if side is not None:
         sweep, sums = sweep.sketching(sweep.last_value, side)

@@ -1,11 +1,12 @@
 """Plans a matrix product C = A @ B on the GPU: its cuBLASLt calls, and the kernels before and after them.
 
-The product's *level* is the precision that it runs at. At a level below the program's own, each row of A and each
+The product's *level* is the precision that it runs at. At a level below the program's dtype, each row of A and each
 column of B is scaled and rounded. If the product is *guarded*, its error is measured at run time from *sketches*: sums,
-with random signs, of *strips* of neighbouring rows or columns.
+with random signs, of *strips* of neighbouring rows or columns. The ops that are fused with a product, if any, are
+either `addend ± factor · (A @ B)` or an elementwise *epilogue* (`work.then`).
 
-A product that needs no scales and no sketch is one call, with its factor as `alpha`, its addend by `beta`, and a bias
-in the epilogue. Any other has these launches:
+A product that needs no scales and no sketch is usually one call, in which cuBLASLt also applies the factor (`alpha`),
+the addend (`beta`), or an epilogue that only adds a bias row. Any other product has these launches:
 
     sketch+convert    for each operand that is not prepared yet: sums its strips, and scales and rounds it
     gemm
@@ -38,7 +39,7 @@ from motune.levels import TensorLevel
 #: The most matrices that one call of cuBLASLt takes.
 _MOST_MATRICES = 65535
 _ADD, _SUBTRACT, _MULTIPLY = map(Elementwise, ("add", "subtract", "multiply"))
-#: The epilogues that only add two operands, in either order. cuBLASLt may be able to apply one as a bias.
+#: The epilogues that only add two operands, in either order. cuBLASLt may be able to apply such an epilogue as a bias.
 _SUMS = Formula.of(_ADD, 2), Formula(((_ADD, (1, 0)),))
 
 
@@ -60,12 +61,14 @@ class Product:
         """
         work, batch = self.work, c.shape[:-2]
         a, b = (tensors[x].broadcast((*batch, *x.type.shape[-2:])) for x in (work.a, work.b))
+        # `others` has the operands of the fused ops: the factor, the addend, or the epilogue's inputs.
         others = {x: tensors[x].broadcast(c.shape) for x in work.operands[2:]}
         if folded := _folded(b, a, c, *others.values()):
             b, a, c, *rest = folded
             others = dict(zip(others, rest, strict=True))
         product = work.product.operator
         assert isinstance(product, MatMul)
+        # A product is guarded if it has limits on its error, or a ledger cell in which to report the error.
         is_guarded, is_scaled = bool(product.limits) or product.cell >= 0, self.level.rounding.is_scaled(c.dtype)
         if not (is_guarded or is_scaled) and _is_writable(c) and (alpha := self._alpha(others)):
             self._in_one_call(c, a, b, alpha, others)
@@ -101,7 +104,7 @@ class Product:
     def _alpha(self, others: Mapping[Op, Tensor]) -> float:
         """Returns the product's signed factor as cuBLASLt's `alpha`, or 0 if cuBLASLt cannot apply it.
 
-        It cannot apply a factor that is not a constant. Nor can it apply 0, since it would skip the product and lose
+        `alpha` must be a constant. A factor of 0 is not applied either, since cuBLASLt would skip the product and lose
         its NaNs.
         """
         sign, factor = -1 if self.work.is_subtracted else 1, self.work.factor and others[self.work.factor]
@@ -123,7 +126,7 @@ class Product:
         sums = Tensor.allocate(TensorType(rounding.sums, (*batch, left.shape[-2], right.shape[-1])))
         self._multiply(Gemm(sums, left, right, rounding.operands))
         value = formula.apply(Cast(c.dtype), formula.operand(replace(sums, shape=c.shape)))
-        # One scale at a time: their product can underflow where the result does not.
+        # The two scales are applied one at a time, since their product can underflow where the result does not.
         for scales in (a.conversion.scales, b.conversion.scales.mT):
             value = formula.apply(_MULTIPLY, value, formula.operand(scales))
         return value
@@ -141,16 +144,17 @@ class Product:
                 values.append(formula.apply(step, *(values[number] for number in arguments)))
 
     def _guard(self, sweep: Sweep, value: int, a: Operand, b: Operand) -> None:
-        """Emits the final loop with a sketch of its value number `value`, the product, and then the error measurement.
+        """Emits the final loop, extended to sketch the product, and then the launches that measure the error.
 
-        C's rows are summed in the same strips as A's, and with the same signs.
+        `value` is the product's number among the values of the loop's formula. C's rows are summed in the same strips
+        as A's, and with the same signs.
         """
         assert a.sums
         assert b.sums
         assert sweep.result
-        readings, op = sweep.result.shape, self.work.product
+        shape, op = sweep.result.shape, self.work.product
         sweep, sums = replace(sweep, height=a.height).sketching(value, side=0)
-        self.out.emit(op, [sweep, *self.ledger.plan_readings(op, readings, (a.sums, b.sums, sums), b.height)])
+        self.out.emit(op, [sweep, *self.ledger.plan_readings(op, shape, (a.sums, b.sums, sums), b.height)])
 
     def _multiply(self, whole: Gemm) -> None:
         """Emits the cuBLASLt calls for `whole`, split where the batch is too large or the level sums K in chunks.
@@ -160,6 +164,7 @@ class Product:
         b, a, c = _folded(whole.b, whole.a, whole.target) or (whole.b, whole.a, whole.target)
         (a, b, c), level = map(self._readable, (a, b, c)), self.level
         matrices, rows, depth = a.shape
+        # A converted operand stores the parts for all the level's terms side by side, which lengthens each chunk.
         chunk = level.chunk * len(level.terms) or depth
         for first in range(0, matrices, _MOST_MATRICES):
             count, call = min(matrices - first, _MOST_MATRICES), replace(whole, is_tf32=level.is_tf32)
@@ -193,16 +198,18 @@ def _is_writable(c: Tensor) -> bool:
 def _is_usable_bias(x: Tensor, depth: int) -> bool:
     """Whether an addend is one contiguous row that cuBLASLt's epilogue can take.
 
-    PyTorch's users have seen it fault on a bias with less alignment, and refuse a product with an extent of 1.
+    PyTorch's users have seen cuBLASLt fault on a bias aligned to less than `VECTOR_BYTES`, and refuse a bias for a
+    product with an extent of 1. `depth` is K.
     """
     is_row = x.strides[-2:] == (0, x.dtype.itemsize)
     return is_row and x.address.offset % VECTOR_BYTES == 0 and 1 not in (*x.shape[-2:], depth)
 
 
 def _folded(b: Tensor, *tall: Tensor) -> Sequence[Tensor] | None:
-    """Turns a batch of products that share one B into a single tall product, or returns None if it cannot.
+    """Turns a batch of products that share one B into a single tall product. Returns None if that needs a copy.
 
-    The result is that one matrix, and then each of `tall` with its batch axes merged into its rows.
+    The result is B as one matrix, and then each of `tall` (A, C and the like) with its batch axes merged into its rows.
+    It is None too if the batch has several different Bs.
     """
     views = [view for x in tall if (view := x.reshaped((math.prod(x.shape[:-1]), x.shape[-1])))]
     shared = b.distinct.reshaped(b.shape[-2:]) if math.prod(b.distinct.shape[:-2]) == 1 else None

@@ -1,4 +1,4 @@
-"""Captures a GPU call's steps as CUDA graphs and replays them, so that the host's work does not grow with their number.
+"""Captures a GPU call's steps as CUDA graphs and replays them, which spares the host a launch for each step.
 
 A *step* is a kernel launch, a memset or a library call. `Executable` asks `Replay` for the functions that queue a call.
 """
@@ -16,7 +16,7 @@ from motune.backends.cuda.steps import Factorise, Step
 from motune.backends.tensors import Buffer
 from motune.ir.graph import Op
 
-#: How many distinct keys, which are sets of addresses, are remembered. The least recently used is dropped.
+#: How many keys are remembered. A key identifies the addresses that a call uses. The least recently used is dropped.
 _MOST_KEYS = 8
 
 #: A call's steps, each with the op that a profile charges it to (or None), and the address of each buffer.
@@ -26,14 +26,15 @@ Part = tuple[Op | None, Callable[[], None]]
 
 
 class Replay:
-    """A cache of captured CUDA graphs. A graph has its addresses built in, so it serves only calls with the same ones.
+    """A cache of captured CUDA graphs. A graph has addresses built in, and serves only calls that use them.
 
-    A call is captured the second time that its addresses occur. The first call has then loaded every kernel, which
-    cannot be done during a capture. cuSOLVER does not promise that its calls can be captured, so they are queued
+    A call is captured the second time that its addresses occur. Kernels cannot be loaded during a capture, and by then
+    the first call has loaded them all. cuSOLVER does not promise that its calls can be captured, so they are queued
     directly, between the graphs.
     """
 
     def __init__(self, device: Device) -> None:
+        # `_known` maps each key to its captured parts, or to None if the key has occurred only once.
         self._device, self._known = device, OrderedDict[Hashable, list[Part] | None]()
 
     @contextlib.contextmanager

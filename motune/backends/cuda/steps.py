@@ -18,8 +18,8 @@ from motune.ir.ops import TriangularSolve
 from motune.ir.sizes import ceil_div
 from motune.ir.types import DType
 
-#: The limit on a grid's size, a few times what the largest GPUs run at once. In a larger loop, each thread runs several
-#: iterations.
+#: The limit on a grid's thread blocks, a few times as many as the largest GPUs run at once. In a larger loop, each
+#: thread runs several iterations.
 _MOST_BLOCKS = 4096
 
 #: A kernel's 64-bit arguments. Each `Address` is resolved to a device address when the step is queued.
@@ -102,7 +102,8 @@ class Layout(NamedTuple):
     rows: int
     columns: int
     leading: int
-    #: False for a tensor with contiguous rows, of which the libraries then see the transpose.
+    #: False for a tensor with contiguous rows. The libraries then see its transpose, and `rows` and `columns` are those
+    #: of the transpose.
     is_column_major: bool
 
 

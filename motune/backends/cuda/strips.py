@@ -3,9 +3,10 @@
 It does up to three jobs in one launch: it evaluates an elementwise formula, *sketches* values for the guard (the
 run-time check of the product's error), and *converts* the result to a low-precision operand.
 
-A *line* is a row of A or of C, or a column of B, and *depth* is the other axis. A thread block takes a *strip* of
-neighbouring lines, and moves along it tile by tile. Its threads read a tile in the order in which it lies in memory.
-Shared memory passes the values to threads that need another order, so loads and stores are coalesced for either layout.
+A *line* is a row of A or of C, or a column of B, and *depth* is the position along a line. A thread block takes a
+*strip* of neighbouring lines, and moves along it tile by tile. Its threads read a tile in the order in which it lies in
+memory. Where a later stage needs the tile in another order, the threads exchange values through shared memory. Loads
+and stores are therefore coalesced for row-major and column-major matrices alike.
 
 The first pass evaluates the formula, sketches by adding up the strip's lines with random signs, and finds each line's
 largest magnitude. The second pass, which only a conversion has, scales and rounds each line, and stores it with the
@@ -63,8 +64,9 @@ class Tiling:
 class Rounding(NamedTuple):
     """How an operand is converted: the precision `level` that scales and rounds it, and the layout of the result.
 
-    Each of `parts` is `ROUNDED`, the rounded value, or `REMAINDER`, what that rounding left over. For each `chunk` of a
-    line's depth, these parts are stored one after another, so that one product sums all the terms.
+    Each of `parts` is `ROUNDED`, the rounded value, or `REMAINDER`, what that rounding left over. A line is cut into
+    chunks of `chunk` elements, and each chunk's parts are stored one after another. A single library product of two
+    such operands then sums all the terms, such as remainder·rounded + rounded·rounded.
     """
 
     level: BlockedLevel
@@ -78,12 +80,13 @@ class Strips(Kernel):
 
     formula: Formula
     #: How each operand is loaded and, last, how the result is stored if there is one. A conversion reads the last of
-    #: these tensors.
+    #: these tensors, which holds the formula's final value.
     accesses: tuple[Access, ...]
     has_result: bool
     tiling: Tiling
+    #: The number of batch axes, which come before the lines and the depth.
     batch_rank: int
-    #: For each sketch, the number of the formula's value that it sums, and the seed of its signs.
+    #: For each sketch, the index of the value to sum among the formula's values, and the seed of the signs.
     sketches: tuple[tuple[int, int], ...]
     rounding: Rounding | None
 
@@ -108,7 +111,9 @@ def with_sign(x: Value, index: Value, seed: int) -> Value:
 class _Strip:
     """Emits the work of one thread block of `Strips`. Blocks are numbered by matrix, then strip, then piece of depth.
 
-    In its methods, `left` is the depth at which the current tile starts.
+    A *piece* is the `span` of depth that one block covers. `_number` is the strip's index across the whole batch, and
+    `_top` is its first line. In the methods, `left` is the depth at which the current tile starts, and a `tensor` of −1
+    is the last tensor.
     """
 
     def __init__(self, kernel: Strips, block: Block) -> None:
@@ -126,12 +131,14 @@ class _Strip:
     def first_pass(self) -> Value:
         """Emits the loop over tiles that evaluates the formula, stores its result and writes the sketches.
 
-        It returns a vector with, for each of the thread's elements, the bits of the largest magnitude over all tiles.
+        It returns a vector with one lane for each element that the thread takes from a tile. A lane has the largest
+        magnitude seen there in any tile, as the float's bits in an unsigned integer.
         """
         kernel, block, e, tiling = self._kernel, self._block, self._e, self._tiling
         sketches = [(number, seed, block.pointer(self._dtype)) for number, seed in kernel.sketches]
         evaluation, start = Evaluation(block, kernel.formula, self._origins), self._piece * self._span
-        # A shift drops the sign bit. PTX's `abs` leaves it on a NaN, which would then count as the least magnitude.
+        # Magnitudes are compared as integers, with the sign bit shifted out. PTX's `abs` would leave the sign bit on a
+        # NaN, which would then count as the least magnitude.
         unsigned = U32 if self._dtype == F32 else U64
         shifted = e.variable(e.constant(0, unsigned, tiling.elements))
         with e.range(start, self._depth.min(start + self._span), tiling.width) as left:
@@ -153,6 +160,7 @@ class _Strip:
         with self._e.when(block.thread < tiling.height):
             shared[block.thread] = 0
         block.barrier()
+        # `own` has this thread's maximum for each line that it touches.
         own = functools.reduce(Value.max, parts(largest, tiling.lanes if tiling.is_across else 1))
         for lane in range(own.lanes):
             block.atomic("umax", shared + (tiling.line(block.thread) + lane), own.lane(lane))
@@ -164,11 +172,13 @@ class _Strip:
         block, e, (level, stored_parts, chunk) = self._block, self._e, rounding
         scales, data = block.pointer(self._dtype), block.pointer(storage_for(level.operands))
         padded_lines, padded_depth = block.words(2)
+        # The stores run along the lines, whichever way the loads run.
         tiling = Tiling(self._tiling.height, self._tiling.width, min(LANES, self._tiling.elements), is_across=False)
         line, depths = self._top + tiling.line(block.thread), tiling.depths(block.thread)
         scale = scales_for(level, LineStatistics.of(largest[tiling.line(block.thread)]), self._dtype)
         with e.when((line < self._lines) & (depths[0] == 0)):
             scales[self._matrix * self._lines + line] = scale
+        # Multiplying by both factors divides by the scale, without overflow.
         boost, reciprocal = factors_for(scale)
         row = data + (self._matrix * padded_lines + line) * padded_depth * len(stored_parts)
 
@@ -181,6 +191,8 @@ class _Strip:
             rounded = _rounded(x * boost * reciprocal, level.operands)
             for offset, *vectors in zip(depths, *(parts(rounded[n], tiling.lanes) for n in stored_parts), strict=True):
                 depth = left + offset
+                # `first` is the depth at which this chunk starts. Every earlier chunk is stored once for each part, and
+                # this chunk's parts lie `length` apart.
                 first = depth // chunk * chunk if vectors[1:] else depth.like(0)
                 place, length = row + (depth + first * (len(vectors) - 1)), (padded_depth - first).min(chunk)
                 with e.when((line < self._lines) & (depth < padded_depth)):
@@ -245,8 +257,9 @@ class _Strip:
 
 
 def _rounded(scaled: Value, operands: DType) -> dict[int, Value]:
-    """Returns the stored bits of both parts of scaled values: rounded to `operands`, and the rounded remainder."""
+    """Rounds scaled values to the type `operands`, and returns the bits of the `ROUNDED` and `REMAINDER` parts."""
     stored = storage_for(operands)
+    # Each `True` says that the target has float16 conversion instructions.
     bits = narrow(scaled, operands, True).cast(stored)
     rest = scaled - widen(bits, operands, F32, True).cast(scaled.dtype)
     return {ROUNDED: bits, REMAINDER: narrow(rest, operands, True).cast(stored)}

@@ -1,9 +1,10 @@
-"""Plans the GPU's elementwise loops as `Sweep`s, which stay open to more work until the end of lowering.
+"""Plans the GPU's elementwise loops as `Sweep`s, which can be extended until the end of lowering.
 
-A later matrix product can add two jobs to the sweep that computes its operand, and so save a pass over memory. Both see
-the operand as *lines* (rows of A, or columns of B) that run along its last axis, the *depth*. A *conversion* scales
-each line and rounds it to a lower precision. A *sketch* adds up each *strip* of neighbouring lines with random signs,
-from which the guard estimates the product's error at run time. `strips.py` has the kernel for those jobs.
+A later matrix product can add two jobs to the sweep that computes its operand, and so save a pass over memory. Both
+jobs see the operand as *lines* (rows of A, or columns of B) that run along its last axis, the *depth*. A *conversion*
+scales each line and rounds it to a lower precision. A *sketch* adds up each *strip* of neighbouring lines with random
+signs, which lets the run-time error check estimate the product's error cheaply. `strips.py` has the kernel for those
+jobs, in which a thread block moves along one strip, a *tile* at a time.
 """
 
 from __future__ import annotations
@@ -32,10 +33,11 @@ from motune.ir.types import Shape, TensorType
 PADDING = 16
 #: The most lines in a strip, and the most vectors of a tile that one thread loads at once.
 _MOST_LINES, _MOST_VECTORS = 32, 4
-#: Strips are made thinner until there are `_ENOUGH_STRIPS`, about one for each multiprocessor, or until they have
-#: `_FEW_LINES`, below which loads across lines would waste part of a 32-byte sector.
+#: Strips are made thinner until there are `_ENOUGH_STRIPS`, about one for each multiprocessor, or until they have only
+#: `_FEW_LINES` lines. In a thinner strip, loads across lines would waste part of a 32-byte sector.
 _ENOUGH_STRIPS, _FEW_LINES = 128, 8
-#: Each matrix of a batch has at least this many strips, so that its own sketch has more than a few entries.
+#: Each matrix of a batch has at least this many strips, where its size allows, so that the matrix's sketch has more
+#: than a few entries.
 _LEAST_STRIPS = 4
 
 
@@ -43,16 +45,16 @@ _LEAST_STRIPS = 4
 class Sketch:
     """A sweep's job of adding up the lines of each strip with random signs, into `sums`."""
 
-    #: The number of the formula's value that is summed.
+    #: The index of the value to sum, among the formula's values.
     value: int
-    #: 0 for rows and 1 for columns. It is the seed of the signs.
+    #: 0 for the rows of A or of the product, and 1 for the columns of B. It seeds the random signs.
     side: int
     sums: Tensor
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """A sweep's job of scaling and rounding its last value, into `data` and one of `scales` for each line."""
+    """A sweep's job of scaling and rounding its last value into `data`. `scales` receives each line's scale."""
 
     rounding: Rounding
     #: The rounded values, padded on both axes. The depth's padding is zeros. The padding lines are never written, and
@@ -85,12 +87,14 @@ class Sweep:
 
     @property
     def _last_tensor(self) -> Tensor:
+        """The result or, if there is none, the last operand. A sweep with no formula steps has its last value there."""
         return self.result or self.operands[-1]
 
     def over(self, lines: Tensor) -> Sweep | None:
-        """Returns this sweep with the axes of `lines`, if its last value is exactly that tensor's contents, or None.
+        """Returns this sweep rearranged to iterate over `lines`, or None if its last value is not stored in `lines`.
 
-        The sweep's tensors are transposed and reshaped as needed, which is possible only before it has strips.
+        A product calls this to find the sweep that its operand can join. The sweep's tensors are transposed and
+        reshaped to match `lines`, which is possible only while the sweep has no sketch and no conversion.
         """
         own = self._last_tensor
         if own.address != lines.address or own.size != lines.size or (self.formula.steps and not self.result):
@@ -99,6 +103,7 @@ class Sweep:
             return self
 
         def moved(x: Tensor) -> Tensor | None:
+            """Returns `x` under the transposes and reshape that turn `own` into `lines`, or None if that copies."""
             view = x.transposed(own.order).reshaped(lines.transposed(lines.order).shape)
             return view and view.transposed(np.argsort(lines.order).tolist())
 
@@ -108,7 +113,7 @@ class Sweep:
         return replace(self, operands=operands, result=self.result and lines)
 
     def converting(self, rounding: Rounding) -> Sweep | None:
-        """Returns this sweep with a conversion of its last value added, or None if it has a different one already."""
+        """Returns this sweep with a conversion of its last value added, or None if it has another conversion."""
         if self.conversion:
             return self if self.conversion.rounding == rounding else None
         (*batch, lines, depth), dtype = self._last_tensor.shape, self._last_tensor.dtype
@@ -131,7 +136,8 @@ class Sweep:
         tensors, tiling = [*self.operands, *filter(None, [self.result])], self._tiling()
         *batch, lines, depth = tensors[0].shape
         matrices = merge_axes(axes_of(tuple(batch), (x.strides[:-2] for x in tensors)))
-        # A conversion needs a line's largest magnitude, and so all of the line in one block.
+        # A thread block covers `span` of a strip's depth, so each strip has `pieces` blocks. A conversion needs a
+        # line's largest magnitude, so one block must cover the whole line. `along` is the axis of a vector's lanes.
         strips, span = ceil_div(lines, self.height), depth if self.conversion else tiling.width
         pieces, along = ceil_div(depth, span), len(batch) + (not tiling.is_across)
 
@@ -156,9 +162,10 @@ class Sweep:
         return Launch(kernel, math.prod(batch) * strips * pieces, tuple(words), self.written)
 
     def _in_strips(self) -> Sweep:
-        """Returns this sweep with a strip height chosen, unless it has one already."""
+        """Returns this sweep with a strip height chosen. A height that is already set is kept."""
         *batch, lines, _ = self._last_tensor.shape
         total = math.prod(batch) * lines
+        # The error check adds the strips up into `PROBES` sums, so there should be at least that many strips.
         height = min(max(total // _ENOUGH_STRIPS, _FEW_LINES), total // PROBES, lines // _LEAST_STRIPS, _MOST_LINES)
         return replace(self, height=self.height or power_of_two_below(height))
 
@@ -168,6 +175,7 @@ class Sweep:
         lines, depth = leader.shape[-2:]
         is_across = self.height > 1 and (depth == 1 or abs(leader.strides[-2]) < abs(leader.strides[-1]))
         lanes = 1 if (math.gcd(lines, self.height) if is_across else depth) % LANES else LANES
+        # At the width `least`, each thread has exactly one vector of the tile.
         least = THREADS * lanes // self.height
         return Tiling(self.height, least * min(power_of_two_below(depth // least), _MOST_VECTORS), lanes, is_across)
 

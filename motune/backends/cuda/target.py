@@ -20,14 +20,15 @@ from motune.levels import TENSOR_LEVELS
 class Gpu(Backend):
     """The CUDA back end.
 
-    Its programs work on copies of the arguments that they write to. So when the guard, the run-time error check, fails,
-    the whole call can always be rerun at full precision, and no pass is needed to plan retries of single products.
+    Its programs work on copies of the arguments that they write to. When the run-time error check fails, the whole call
+    can therefore be rerun at full precision, and `lowering` needs no pass that plans retries of single products.
+    `backend.py` documents the attributes and methods.
     """
 
     name = "cuda"
     instruction_set = "ptx"
     lowering = "define-levels", "fuse"
-    #: Factorisations use large blocks, since a call of cuSOLVER or of `trsm` on a smaller one would be little faster.
+    #: Factorisations use large blocks, since cuSOLVER and cuBLAS's `trsm` take almost as long on a smaller block.
     solver_blocks = 256, 256
     levels = default_levels = tuple(TENSOR_LEVELS)
 

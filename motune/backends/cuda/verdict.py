@@ -6,9 +6,14 @@ argument. The guard accumulates its measurements in float64 *cells*. The verdict
 which the host reads once, at the end.
 
 The guard compares two 16×16 *sketches* of a product C = A·B, the expected (U·A)·(B·V) and the actual U·C·V. U and V add
-up rows and columns, with random signs, into 16 sums called *probes*. This is as in `motune.ir.readings`, except that on
-both sides a probe takes whole *strips* of neighbouring rows or columns, which `strips.py` has summed. A batch's
-sketches are added up, each with a random sign, so a product has one set of *readings*: its size and its errors.
+up rows and columns, with random signs, into 16 sums called *probes*. The scheme is that of `motune.ir.readings`, except
+that both U and V assign whole *strips* of neighbouring rows or columns to a probe. The kernel in `strips.py` has
+already summed each strip.
+
+A batch's sketches are added up, each with a random sign, so a product has one set of four *readings*: the root mean
+square of C (`size`) and of its error (`error`), their ratio (`relative`), and the error relative to C without its
+dominant components (`residual`). A guarded product has a *limit* for each reading, and fails the call if a reading
+exceeds its limit.
 """
 
 from __future__ import annotations
@@ -34,9 +39,9 @@ from motune.ir.sizes import ceil_div
 from motune.ir.strides import axes_of, merge_axes
 from motune.ir.types import BOOL, Array, DType, Shape, TensorType
 
-#: The most thread blocks that add to one sketch, and the most kernels that are merged into one launch.
+#: The limits on the thread blocks that add to one sketch, and on the kernels that are merged into one launch.
 _SKETCH_BLOCKS, _LONGEST_CHAIN = 512, 8
-#: The seeds that `with_sign` takes for the signs of columns, and for those of the matrices of a batch.
+#: The seeds that `with_sign` takes for the signs of columns, and for the signs of the matrices of a batch.
 _COLUMNS, _MATRICES = 1, 2
 #: A lower bound on divisors, which avoids a division by zero.
 _TINY = 2.0**-1000
@@ -55,6 +60,8 @@ class Sketches(Kernel):
 
     def emit(self, block: Block) -> None:
         e, probe, offset = block.e, block.thread // PROBES, block.thread % PROBES
+        # The blocks form groups of `pieces`. The groups divide the batch's matrices, and a group's blocks divide each
+        # matrix's depth (K) and columns. `height` is the number of columns in a strip of B.
         matrices, pieces, row_strips, column_strips, height, rows, depth, columns = block.words(8)
         origins, walk, sketches = block.words(3), Walk(block, 3, self.batch_rank), block.pointer(F64)
         group, first = block.index // pieces, block.index % pieces * PROBES
@@ -84,6 +91,7 @@ class Sketches(Kernel):
                 expected.value += with_sign(multiplied(ua, bv), matrix, _MATRICES)
                 a_squares.value, b_squares.value = a_squares.value + ua * ua, b_squares.value + bv * bv
             with e.range(first, columns, pieces * PROBES) as start:
+                # V's entry is ±1 if this column's strip belongs to the thread's probe, and 0 otherwise.
                 v = with_sign(((start + offset) // height % PROBES == probe).cast(F64), start + offset, _COLUMNS)
                 uc = probed(c, row_strips, columns, start + offset)
                 found.value += with_sign(multiplied(uc, v), matrix, _MATRICES)
@@ -98,19 +106,21 @@ class Sketches(Kernel):
 
 @dataclass(frozen=True)
 class Compare(Kernel):
-    """The kernel that computes a product's readings from its two sketches, and sets the verdict if one is too large.
+    """Computes a product's readings from its two sketches, and sets the verdict if a reading exceeds its limit.
 
     It also adds the squared norms of the error and of the product to the product's first two cells.
     """
 
     #: How many dominant components are removed from the sketch for the reading `residual`, which is the error relative
-    #: to what is left.
+    #: to the rest of the sketch.
     components: int
 
     def emit(self, block: Block) -> None:
         e, sketches, cells, verdict = block.e, block.pointer(F64), block.pointer(F64), block.pointer(I64)
+        # `number` is this product's verdict, and `entries` counts C's elements. Each limit is a float64's bits.
         number, entries, *limits = block.words(2 + len(Readings._fields))
         expected, found = sketches[block.thread], sketches[block.thread + THREADS]
+        # Both sketches are divided by their largest magnitude, `unit`, so that their squares stay in range.
         unit = block.reduce(abs(expected).max(abs(found)), Value.max).max(_TINY)
         rest = expected / unit
         error, size = (_norm(block, x) for x in (found / unit - rest, rest))
@@ -121,6 +131,7 @@ class Compare(Kernel):
         readings = size * per_entry, error * per_entry, *((error == 0).select(0, error / x) for x in ratios)
         with e.when(block.thread == 0):
             for reading, limit in zip(readings, limits, strict=True):
+                # If a sketch is not finite, every reading counts as infinite.
                 _fail(block, verdict, number, (error + size < math.inf).select(reading, math.inf) > limit.view(F64))
             error, size = error * unit, size * unit
             # An error whose square could underflow is recorded as NaN, since 0 would mean no error at all.
@@ -164,8 +175,12 @@ class Require(Kernel):
 class Terms(Kernel):
     """The kernel for an `estimate` op, which predicts errors by applying a table of updates to the cells.
 
-    It runs `Estimate.apply` on one thread. After a failure it does nothing, so that the host can explain the failure
-    from the cells as they were.
+    It does the work of `Estimate.apply`, on one thread. A row of the table is `kind, target, x, y, factor`, where
+    `target`, `x` and `y` are cell numbers, and the number `ONE` stands for the constant 1. Its `kind` says whether the
+    row computes `factor * x * y` or `factor * x / y`, and whether that value is added to the target, replaces it, or
+    replaces it only if larger.
+
+    After a failure the kernel does nothing, so that the host can explain the failure from the cells as they were.
     """
 
     def emit(self, block: Block) -> None:
@@ -190,6 +205,7 @@ class Chain(Kernel):
         return "+".join(map(str, self.kernels))
 
     def emit(self, block: Block) -> None:
+        # `finished` counts the blocks that have run the first kernel.
         e, finished, is_last = block.e, block.pointer(I32), block.shared(BOOL, 1)
         self.kernels[0].emit(block)
         block.fence()
@@ -199,6 +215,7 @@ class Chain(Kernel):
             block.fence()
         block.barrier()
         with e.when(is_last[0]):
+            # The other kernels see a grid of just this block.
             block.index, block.count = e.constant(0), e.constant(1)
             for kernel in self.kernels[1:]:
                 kernel.emit(block)
@@ -222,11 +239,11 @@ class Ledger:
         return Tensor(self.report.address + (1 + number) * F64.itemsize, F64, (), ())
 
     def plan_check(self, op: Op, condition: Tensor) -> Launch:
-        """Returns the launch that fails the call, in the name of `op`, if the scalar `condition` is false."""
+        """Returns the launch that sets the verdict to `op`'s number if the scalar `condition` is false."""
         return Launch(Require(), 1, (condition.address, self.verdict.address, self._stop(op)), (), is_scalar=True)
 
     def plan_estimate(self, terms: Array, result: Tensor) -> Launch:
-        """Returns the launch that applies an `estimate` op's terms, and stores the last one's value in `result`."""
+        """Returns the launch that applies an `estimate` op's terms, and copies the last updated cell to `result`."""
         tensors = self.cell(0), Tensor.constant(np.ascontiguousarray(terms)), result, self.verdict
         return Launch(Terms(), 1, (*(x.address for x in tensors), len(terms)), (result,), is_scalar=True)
 
@@ -243,11 +260,14 @@ class Ledger:
         groups = min(matrices, THREADS)
         pieces = min(ceil_div(max(depth, columns), PROBES), _SKETCH_BLOCKS // groups)
         sketches = self._zeros(F64, 2 * THREADS)
+        # A product adds to four consecutive cells (see `Squares`). If it has no cells, it gets scratch memory.
         first = self.cell(product.cell).address if product.cell >= 0 else self._zeros(F64, len(Squares._fields))
         cells = Squares(*(first + n * F64.itemsize for n in Squares.from_cell(0)))
 
         sizes = matrices, pieces, *strips, column_height, rows, depth, columns
         words: Words = *sizes, a.address, b.address, c.address, *walk_words(axes), sketches, cells.a, cells.b
+        # A sketch with few `filled` entries is a noisier estimate, so the limits are widened to match. A product with
+        # no limits gets infinite ones.
         filled = min(matrices * math.prod(min(count, PROBES) for count in strips), THREADS)
         limits = Readings(
             *(x * sampling_tolerance(filled) for x in product.limits or [math.inf] * len(Readings._fields))
@@ -262,7 +282,7 @@ class Ledger:
     def chained(self, first: Step, second: Step) -> Launch | None:
         """Merges two consecutive steps into one launch, or returns None if they cannot be merged.
 
-        The second must be scalar work, and the first either scalar work too or a launch that starts with `Sketches`.
+        `second` must be a tiny launch (`is_scalar`). `first` must be tiny too, or must start with `Sketches`.
         """
         if not (isinstance(first, Launch) and isinstance(second, Launch) and second.is_scalar):
             return None
@@ -270,6 +290,7 @@ class Ledger:
         fits = len(kernels) < _LONGEST_CHAIN and len(first.words) + len(second.words) < MOST_WORDS
         if not (fits and (first.is_scalar or isinstance(kernels[0], Sketches))):
             return None
+        # A chain's first word is its counter of finished blocks. If `first` is a chain, it has that word already.
         words = *([] if kernels[1:] else [self._zeros(I32, 1)]), *first.words, *second.words
         return Launch(
             Chain((*kernels, second.kernel)), first.blocks, words, first.written + second.written, first.is_scalar

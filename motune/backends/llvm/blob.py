@@ -25,7 +25,9 @@ BLOB_ALIGNMENT = 4096
 #: The size is limited because the code addresses the blob with 32-bit offsets.
 MAX_BLOB_BYTES = 1900 << 20
 
+#: The line of IR that declares the blob, such as `@"blob" = external global i8`.
 _DECLARATION = re.compile(rf'^@"?{BLOB}"? = external .*$', re.MULTILINE)
+#: How many bytes are escaped and written at a time.
 _CHUNK = 1 << 20
 
 
@@ -34,6 +36,7 @@ class Blob:
 
     def __init__(self, alignment: int) -> None:
         self.nbytes, self._alignment = 0, alignment
+        # Each array and its offset, by the array's `id`. Holding the array keeps that `id` from being reused.
         self._places: dict[int, tuple[Array, int]] = {}
 
     def place(self, array: Array) -> int:
@@ -85,4 +88,5 @@ def write_text(file: BinaryIO, text: str, blob: Array) -> None:
 
 
 def _escaped(data: bytes) -> str:
+    """Returns the bytes as hexadecimal escapes for an LLVM string literal."""
     return "\\" + data.hex("\\")

@@ -60,9 +60,10 @@ class Emitter:
         self.module, self._machine = module, machine
         self._function = ir.Function(module, _signature(parameters, result), name)
         self._function.linkage = "" if is_public else "internal"
-        # llvmlite's own `add` takes no attribute that has a value.
+        # This uses `update`, since llvmlite's `add` rejects any attribute that has a value.
         self._function.attributes.update(["nounwind", machine.attributes])
         entry, body = self._function.append_basic_block("entry"), self._function.append_basic_block("body")
+        # `_slots` emits every `alloca` into the entry block, where LLVM can promote it to a register.
         self._slots = ir.IRBuilder(entry)
         self._slots.position_before(self._slots.branch(body))
         self.builder = ir.IRBuilder(body)
@@ -175,7 +176,8 @@ class Emitter:
     def range(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
         """Emits a counted loop with a positive step, and yields its index."""
         if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and start < stop <= start + step:
-            # The loop has exactly one iteration, and none of the LLVM passes that are run would remove it.
+            # The loop has exactly one iteration, so only its body is emitted. None of the LLVM passes that motune runs
+            # would remove the loop.
             yield self.constant(start)
             return
         counter = self.variable(start)
@@ -194,6 +196,7 @@ class Emitter:
 
         The body is emitted twice: in a loop over whole vectors with no mask, and once under a mask for the remainder.
         """
+        # This rounds `count` down to a multiple of `lanes`, which is a power of two.
         whole = count & -lanes
         with self.range(0, whole, lanes) as start:
             yield start, None
@@ -206,7 +209,7 @@ class Emitter:
         return self.iota(lanes, I32) < narrow
 
     def _global(self, name: str, initial: ir.Constant | None) -> Pointer:
-        """Returns a pointer to the global `name`, which it creates if needed. With no `initial`, it is external."""
+        """Returns a pointer to the global `name`, and creates it if needed. With no `initial`, it is external."""
         if name not in self.module.globals:
             variable = ir.GlobalVariable(self.module, initial.type if initial else llvm_type(U8), name)
             variable.initializer, variable.linkage = initial, "internal" if initial else "external"

@@ -1,9 +1,9 @@
 """Computes the key of a kernel in the on-disk object cache, without emitting the kernel's LLVM IR.
 
 Emitting the IR takes ten times as long as loading cached object code. A kernel is a frozen dataclass, and its IR is
-determined by its fields and by motune's source, so the key, or *fingerprint*, is made of those two. A false match would
-run the wrong kernel. Therefore every field counts, even those that `==` and `repr` skip, and a kernel with a field that
-cannot be serialised has no fingerprint. `jit.py` then uses the IR itself as the key.
+determined by its fields and by motune's source, so the key, or *fingerprint*, is made of the fields and a hash of the
+source. A false match would run the wrong kernel. Therefore every field counts, even a field that `==` and `repr` skip,
+and a kernel with a field that cannot be serialised has no fingerprint. `jit.py` then uses the IR itself as the key.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class _OpaqueError(Exception):
 
 
 def fingerprint(kernel: Kernel) -> str | None:
-    """Returns a text that is equal, across processes, only for kernels that emit the same IR, or None if it cannot."""
+    """Returns the kernel's fingerprint, or None if it has none. Equal fingerprints mean equal IR, in any process."""
     try:
         return _EMITTER_VERSION and f"{_EMITTER_VERSION} {_serialised(kernel)}"
     except _OpaqueError:
@@ -55,6 +55,7 @@ def _serialised(part: object) -> object:
         case dict():
             return ["dict", *map(_serialised, part.items())]
         case types.FunctionType():
+            # A function is identified by its name, the values that it has captured, and its default arguments.
             cells = tuple(cell.cell_contents for cell in part.__closure__ or ())
             return [_name(part), _serialised((cells, part.__defaults__, part.__kwdefaults__))]
         case _ if dataclasses.is_dataclass(part):
@@ -65,7 +66,8 @@ def _serialised(part: object) -> object:
 def _name(definition: type | types.FunctionType) -> str:
     """Returns the qualified name of one of motune's own classes or functions, and raises `_OpaqueError` otherwise.
 
-    The version hash covers only motune's source, and all lambdas share one name.
+    A name identifies code only if the version hash covers that code, which is true only of motune's source. Lambdas are
+    refused too, since they all share one name.
     """
     if not definition.__module__.startswith("motune.") or definition.__name__ == "<lambda>":
         raise _OpaqueError

@@ -16,7 +16,7 @@ from motune.backends.llvm.fingerprints import fingerprint
 from motune.backends.llvm.module import LOCK, Kernel, Module, initialise
 from motune.backends.llvm.object_cache import cached_object_code
 
-#: How many recently used kernels stay loaded, at about 180 kB each, besides those that live programs use.
+#: How many recently used kernels stay loaded, at about 180 kB each, in addition to the kernels that live programs use.
 CACHED_KERNELS = 256
 SYMBOL = "kernel"
 
@@ -28,6 +28,7 @@ class Code:
     address: int
 
 
+#: Every kernel that is still loaded, including any that `load`'s LRU cache has dropped but a program still uses.
 _loaded: weakref.WeakValueDictionary[Kernel, Code] = weakref.WeakValueDictionary()
 
 
@@ -48,9 +49,11 @@ def source(kernel: Kernel) -> str:
 def _link(kernel: Kernel) -> Code:
     """Links the kernel's object code into the process. It is unloaded when the returned `Code` is collected."""
     initialise()
+    # The IR is emitted at most once: on a cache miss, or to serve as the key of a kernel with no fingerprint.
     emit = functools.cache(lambda: source(kernel))
     linker = binding.JITLibraryBuilder().add_object_img(cached_object_code(fingerprint(kernel) or emit(), emit))
-    # A JIT engine never frees the record of a library that it has linked, so each kernel gets its own engine.
+    # A JIT engine never frees the record of a library that it has linked, so each kernel gets a separate engine, which
+    # is closed with the kernel.
     engine = binding.create_lljit_compiler(use_jit_link=True)
     library = linker.add_current_process().export_symbol(SYMBOL).link(engine, SYMBOL)
     code = Code(library[SYMBOL])

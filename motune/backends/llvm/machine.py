@@ -49,7 +49,7 @@ class Machine:
 
 @functools.cache
 def host_machine() -> Machine:
-    """Returns the host's CPU, with every feature that it and the operating system support."""
+    """Returns the host's CPU, with every feature that both the CPU and the operating system support."""
     features = tuple(name for name, present in binding.get_host_cpu_features().items() if present)
     host = Machine(binding.get_process_triple(), binding.get_host_cpu_name(), features)
     if host.architecture == "aarch64" and sys.platform == "linux":

@@ -1,7 +1,7 @@
 """Builds LLVM modules from kernels, and compiles their IR to optimised IR, assembly or object code.
 
-A kernel is a frozen dataclass that emits one function, so it is its own cache key: equal operators share one function,
-and compile time follows the number of distinct kernels.
+A kernel is a frozen dataclass that emits one function, so the kernel itself can be the cache key for that function. Ops
+with equal kernels share one function, and compile time grows only with the number of distinct kernels.
 """
 
 from __future__ import annotations
@@ -26,8 +26,8 @@ PASSES = ("sroa", "instruction_combine", "simplify_cfg")
 #: Everything besides a module's text that its object code depends on.
 COMPILER = f"LLVM {binding.llvm_version_info} {PASSES} pic small"
 
-#: Serialises all use of LLVM, which is not thread-safe. A fork waits for it too, so that no child process inherits LLVM
-#: in the middle of a job.
+#: Serialises all use of LLVM, which is not thread-safe. A fork waits for this lock too, so that no child process
+#: inherits LLVM in the middle of a job.
 LOCK = threading.RLock()
 os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
@@ -92,7 +92,7 @@ def _optimised(text: str) -> Iterator[binding.ModuleRef]:
 
     Functions with the attribute `OPTIMISE` also go through LLVM's standard function passes at -O2.
     """
-    # A context keeps every type and constant that it has seen, so each module gets its own.
+    # A context keeps every type and constant that it has seen, so each module gets a new context.
     with LOCK, binding.parse_assembly(text, binding.create_context()) as module:
         machine = _target_machine(module.triple)
         module.data_layout = str(machine.target_data)
@@ -107,7 +107,7 @@ def _optimised(text: str) -> Iterator[binding.ModuleRef]:
 
 @functools.cache
 def _pass_manager() -> binding.ModulePassManager:
-    """Returns the pass manager that all modules share, since llvmlite never frees one."""
+    """Returns the pass manager that all modules share, since llvmlite never frees a pass manager."""
     manager = binding.create_new_module_pass_manager()
     for name in PASSES:
         getattr(manager, f"add_{name}_pass")()

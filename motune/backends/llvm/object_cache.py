@@ -1,8 +1,8 @@
 """Caches the object code of compiled kernels on disk, so that later processes need not compile them again.
 
 An entry's file name is a hash of the compiler's version and settings and of the kernel's identity. The file starts with
-a checksum, and is put in place by an atomic rename, so processes share the cache with no lock. A damaged entry is
-compiled again, and a cache that cannot be written only costs time.
+a checksum, and is put in place by an atomic rename, so processes share the cache with no lock. A kernel whose entry is
+damaged is compiled again, and a cache that cannot be written only costs time.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def cache_folder() -> Path:
 def cached_object_code(identity: str, emit: Callable[[], str]) -> bytes:
     """Returns the object code of the LLVM IR that `emit` returns, from the cache or by compiling and storing it.
 
-    `identity` is the cache key. It must determine that IR, which includes the target.
+    `identity` is the cache key. Equal identities must mean equal IR, and the IR includes the target.
     """
     key = hashlib.sha256(f"{COMPILER}\n{identity}".encode()).hexdigest()
     try:
@@ -44,6 +44,7 @@ def cached_object_code(identity: str, emit: Callable[[], str]) -> bytes:
         entry = path.read_bytes()
         if entry[:_CHECKSUM_BYTES] == _checksum(key, code := entry[_CHECKSUM_BYTES:]):
             with contextlib.suppress(OSError):
+                # The modification time marks the entry as recently used, for eviction.
                 os.utime(path)
             return code
     code = object_code(emit())

@@ -23,7 +23,7 @@ from motune.levels.level import BOOST
 
 @dataclass(frozen=True)
 class LineStatistics:
-    """The running statistics from which scale factors are chosen. Each vector lane holds those of one line."""
+    """The running statistics from which scale factors are chosen. Each vector lane holds one line's statistics."""
 
     #: The bits of the largest magnitude, as an integer. Such integers order as the floats do, with NaN above all.
     largest: Value
@@ -44,17 +44,24 @@ class LineStatistics:
 
 
 def scales_for(level: BlockedLevel, statistics: LineStatistics, dtype: DType) -> Value:
-    """Returns each line's scale factor (its quantisation step): 1 for a line of zeros, NaN for a non-finite one."""
+    """Returns each line's scale factor (its quantisation step): 1 for a line of zeros, NaN if not finite.
+
+    The scale maps the line's largest magnitude to `level.peak`, or for a float type to within twice that. If
+    `level.norm` is set, the scale also keeps the line's 2-norm within that bound.
+    """
     limits, largest = np.finfo(dtype), statistics.largest.view(dtype)
     if level.is_integer:
         scales = largest / level.peak
         if level.norm:
             wide = largest.cast(F64)
+            # Where the squares may have left float64's range, an upper bound stands in for the norm.
             in_range = (wide > 1 / SQUARE_RANGE) & (wide < SQUARE_RANGE)
             norms = in_range.select(statistics.squares.intrinsic("sqrt"), wide * level.block**0.5)
             scales = scales.max((norms / level.norm).cast(dtype))
+        # This rounds a subnormal scale up, so that no scaled value passes the peak.
         scales = scales + float(limits.smallest_subnormal)
     else:
+        # Clearing the fraction bits leaves the largest power of two that is at most `largest`.
         binade = (statistics.largest >> limits.nmant << limits.nmant).view(dtype)
         scales = binade.max(float(limits.smallest_normal)) * (1 / level.peak)
     return (largest < np.inf).select((largest == 0).select(1, scales), np.nan)
@@ -87,11 +94,12 @@ def rotate_vectors(xs: list[Value]) -> list[Value]:
 
 
 def quads_of_lanes(e: Emitter, level: BlockedLevel, x: Value) -> Value:
-    """Returns the sums that limit the scale factor at a level with a `quad_sum`, for values along one vector.
+    """Returns the sums of each quad of one vector's lanes, which the scale must keep within `level.quad_sum`.
 
     A quad is four values whose products the kernel adds in a saturating int16: lanes 0, 1, 4 and 5, or 2, 3, 6 and 7,
     of each eight. Even lanes get the sum of their quad's positive values, and odd lanes the magnitude of the sum of its
-    negative ones, both times `level.quad_weight`.
+    negative ones, both times `level.quad_weight`. That weight lets the caller treat a sum like one more magnitude when
+    it chooses the scale.
     """
     weights = (e.iota(x.lanes) & 1 == 0).select(x.like(level.quad_weight), -level.quad_weight)
     pairs = _positive(x * weights) + _positive(x.shuffle(lane ^ 1 for lane in range(x.lanes)) * weights)
@@ -136,7 +144,7 @@ def widen(stored: Value, operands: DType, wider: DType, converts_fp16: bool) -> 
 
 
 def storage_for(operands: DType) -> DType:
-    """Returns the type in which operands are stored: int16 for the bits of a 16-bit float, and otherwise their own."""
+    """Returns the type in which operands are stored: int16 for the bits of a 16-bit float, or else `operands`."""
     return I16 if operands in (F16, BF16) else operands
 
 
@@ -158,5 +166,7 @@ def _fp16_bits(x: Value) -> Value:
 
 def _fp16_value(stored: Value) -> Value:
     """Converts the bits of a finite float16 to float32, without a conversion instruction."""
+    # The shift aligns the exponent and the fraction with float32's, and the mask clears the extra copies of the sign
+    # bit. The multiplication then corrects the exponent's bias, for subnormals too.
     sign_and_magnitude = (stored.cast(I32) << 13).view(U32) & 0x8FFFE000
     return sign_and_magnitude.view(F32) * 2.0**_FP16_REBIAS

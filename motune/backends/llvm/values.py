@@ -151,6 +151,7 @@ class Value:
 
     def _compare(self, relation: str, other: Operand) -> Value:
         x, y = unify(self, other)
+        # As in NumPy, a comparison with NaN is true for `!=` and false for every other relation.
         floating = "fcmp_unordered" if relation == "!=" else "fcmp_ordered"
         method = {"f": floating, "i": "icmp_signed"}.get(self.dtype.kind, "icmp_unsigned")
         return replace(x, llvm=getattr(self.builder, method)(relation, x.llvm, y.llvm), dtype=BOOL)
@@ -231,6 +232,7 @@ class Value:
         raise TypeError("an emitted value has no truth yet; branch on it with Emitter.when")
 
 
+#: An operand of the arithmetic above: an emitted value, or a Python number.
 Operand = Value | float
 
 
