@@ -1,8 +1,9 @@
 """Adds run-time checks that each float argument's magnitude is in the range seen during tuning.
 
-They stand in for the guard's error prediction where that is unavailable: when a float64 program stores its values in
-float32 and the error model failed on a tuning sample, or in a file saved in format 1. The `insert-guards` pass adds
-them, and a call that fails one runs again at full precision.
+The accuracy guard normally predicts each call's error. These checks stand in where that prediction is unavailable: when
+a float64 program stores its values in float32 and the error model failed on a tuning sample, or in a program loaded
+from version 1 of the file format. The `insert-guards` pass adds the checks, and a call that fails any of them runs
+again at full precision.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ def strided_sample(shape: Shape) -> Slice:
 def with_argument_checks(graph: Graph, ranges: Iterable[ArgumentRange]) -> Graph:
     """Returns the graph with a magnitude check for each non-empty float input that `ranges` names.
 
-    The checks come before all other ops, so a call that fails one has changed nothing.
+    The checks come before all other ops, so a call that stops at a check has changed nothing.
     """
     by_name, builder = {each.name: each for each in ranges}, GraphBuilder(graph.name, graph.inputs)
     for op in graph.inputs:
@@ -47,7 +48,10 @@ def with_argument_checks(graph: Graph, ranges: Iterable[ArgumentRange]) -> Graph
 
 
 def _check(argument: Expression, allowed: ArgumentRange) -> None:
-    """Adds a check that the sampled peak magnitude is in range. An argument with few elements may also be all 0."""
+    """Adds a check that the largest magnitude in a sample of the argument is in range.
+
+    An argument that may have fewer than `MANY` elements also passes if the sample is all 0.
+    """
     peak = abs(argument.then(strided_sample(argument.shape))).overall("maximum")
     is_enough = peak >= allowed.low if surely(argument.size, MANY) else (peak >= allowed.low) | peak.apply("equal", 0)
     is_inside = is_enough & (peak <= allowed.high)

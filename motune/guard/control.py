@@ -1,11 +1,13 @@
 """Propagates the guard's error estimates through loops and branches. `ErrorModel` calls it for each control-flow op.
 
-The estimates are variances, computed at run time in *cells*: float64 slots in a per-call array. Each region (a loop
-body, or an arm of a branch) gets an error model of its own. It reads the variances of its inputs from cells, and stores
-those of its loop-carried values before it ends, so errors pass between iterations as if the loop were unrolled.
+The estimates are variances, computed at run time in *cells*: float64 slots in a per-call array. A `Quantity` is a
+handle to such a run-time scalar, and is falsy if it is known to be 0. Each region (a loop body, or an arm of a branch)
+gets a separate error model. That model reads the variances of the region's inputs from cells, and stores the variances
+of the loop-carried values at the region's end, so errors pass between iterations as if the loop were unrolled.
 
-That would overestimate for a loop that converges, whose errors mostly cancel in the next iteration. There the products'
-squared relative errors are only summed, and the `converged` op on each result says how much to magnify the sum.
+Such propagation would overestimate for a loop that converges, whose errors mostly cancel in the next iteration. In a
+converging loop, the matrix products' squared relative errors are only summed. The `stage-loops` pass has put a
+`converged` op on each float result, which says how much to magnify the sum.
 """
 
 from __future__ import annotations
@@ -35,10 +37,11 @@ class ControlErrors:
     """Instruments the loops and branches of one graph, and gives the variances of their results."""
 
     instruments: Instruments
+    #: Gives the mean square of any op's entries.
     sizes: Sizes
     #: The error variance of each op visited so far.
     variances: Mapping[Op, Quantity]
-    #: The squared relative error that float32 storage adds to a value, or zero if the plan has no such storage.
+    #: The squared relative error that comes from storing a float64 program's values in float32, or else zero.
     rounding: Quantity
     of_region: RegionModel
     #: `carried` has the variance of each result of a loop or branch. A converging loop is in `relative` instead, with
@@ -48,6 +51,8 @@ class ControlErrors:
 
     def add(self, op: Op, control: Control) -> None:
         """Instruments the regions of one loop or branch, unless no error enters it or arises in it."""
+        # The first operand is the condition or the trip count. The first `control.carried` of the others are
+        # loop-carried, and the regions only read the rest.
         instruments, given = self.instruments, [self.variances[x] for x in op.operands[1:]]
         if not (any(given) or self.rounding or product_cells([op])):
             return
@@ -59,7 +64,8 @@ class ControlErrors:
                 op, replace(control, body=_with_error_sum(control.body, product_cells([op]), total.cell))
             )
             return
-        # The error of any operand can reach any result, though a result's cell starts with its own operand's alone.
+        # Each carried value's cell starts with that value's variance. `sources` records, for explaining a failure, that
+        # the error of any operand may reach the cell later.
         self.carried[op] = [instruments.stored_before(op, x, sources=given) for x in given[: control.carried]]
         cells = [
             *self.carried[op],
@@ -78,13 +84,16 @@ class ControlErrors:
     def of_converged(self, op: Op, flip_curve: FlipCurve, ties: list[Tie]) -> Quantity:
         """Returns the error variance of a `converged` op, and appends the loop's stopping test to `ties`.
 
-        The variance is the operand's, times the iteration's gain. If the stopping test was nearly tied, the loop may
-        also have ended one iteration early or late, which moves the result by the op's `slack` operand.
+        The op's operands are the loop's result `x` and three scalars. The variance of `x` is multiplied by `gain`.
+        `gap` is how near the stopping test came to a tie. If the error is comparable to the gap, the loop may have
+        ended one iteration early or late, which adds the mean square `slack`. `flip_curve` gives the square root of
+        that chance. `ties` lists the comparisons whose outcome an error could change.
         """
         instruments, (x, *quantities) = self.instruments, op.operands
         gain, slack, gap = map(instruments.expression, quantities)
         relative = self.relative.get(x.operands[0], ZERO) if x.operands else ZERO
         noise = instruments.read(relative, after=[op]).apply("sqrt") if relative else gap.coerce(0)
+        # A gap of 0 or NaN counts as a certain change.
         chance = flip_curve(gap / noise).where(gap > 0, 1).where(~gap.is_nan, 1)
         ties.append(tie := Tie(op, relative or UNIT, instruments.source(), instruments.measure(chance, after=op)))
         moved = instruments.product(tie.source, instruments.measure(chance * slack.apply("sqrt"), after=op))
@@ -103,6 +112,7 @@ def _with_error_sum(body: Graph, products: Sequence[Squares[int]], total: int) -
     """Returns the loop body, extended to add its products' squared relative errors to the cell `total`."""
     if not products:
         return body
+    # Each row means `total += error / size`. The products' cells are cleared at the start of every iteration.
     terms = [(Term.QUOTIENT, total, each.error, each.size, 1) for each in products]
     last = Builder("").add(Estimate(np.array(terms, float)), *body.results)
     return replace(body, ops=(clearing_op(cell for each in products for cell in each), *body.ops, last))

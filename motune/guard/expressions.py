@@ -14,11 +14,11 @@ from motune.ir.builder import Value, where
 
 
 class Expression(Value):
-    """A `Value` that casts the other operand to its own dtype, and adds no op for `+ 0` or `* 1`."""
+    """A `Value` that casts the other operand of an arithmetic op to `self.dtype`, and skips `+ 0` and `* 1`."""
 
     @np.errstate(over="ignore")
     def coerce(self, other: Value | float) -> Self:
-        """Returns `other`, a value or a Python number, as an expression of this one's dtype."""
+        """Returns `other`, a value or a Python number, as an expression of `self.dtype`."""
         op = other.op if isinstance(other, Value) else self.builder.constant(np.array(other).astype(self.dtype))
         return type(self)(self.builder, op).cast(self.dtype)
 
@@ -29,6 +29,7 @@ class Expression(Value):
         """Returns this value where `condition` holds, and `otherwise` elsewhere."""
         return where(condition, self, otherwise)
 
+    # These put the number second, so that `0 + x` and `1 * x` add no op either.
     __radd__, __rmul__ = Value.__add__, Value.__mul__
 
 

@@ -1,8 +1,9 @@
 """Inserts the run-time accuracy guard into a graph, and explains afterwards why it stopped a call.
 
-The guard predicts each output's error with `ErrorModel`, and checks the prediction against a calibrated limit. After a
-failed check, the caller runs the program again at full precision. The predictions are computed in the call's *ledger*,
-an array of float64 *cells*, which `Guarded.explain` reads. The `insert-guards` pass uses this module.
+The guard predicts each output's error with `ErrorModel`, and checks the prediction against a calibrated limit. When a
+check fails, the guard *fires*, and the caller runs the program again at full precision. The predictions are computed in
+the call's *ledger*, an array of float64 *cells*, which `Guarded.explain` reads. A `Quantity` is a handle to a cell. A
+branch or comparison *flips* if an error sends it the other way. The `insert-guards` pass uses this module.
 """
 
 from __future__ import annotations
@@ -36,15 +37,16 @@ def _written_bytes(value: Op) -> int:
     """Returns how many bytes of an argument are overwritten, given the argument's final value."""
     chain, whole = [*overwrites_behind(value)], current(value.type.nbytes)
     parts = sum(current(op.operands[-1].type.nbytes) for op in chain if isinstance(op.operator, Overwrite))
+    # If the chain of overwrites starts from a computed value instead of the argument, all of the argument changes.
     return whole if (chain[-1].operands[0] if chain else value).operands else min(whole, parts)
 
 
 def _add_checks(model: ErrorModel, has_writes: bool) -> None:
     """Adds a guard check for each branch and each check, in one graph or region, that lower precision could change.
 
-    A branch gets a check that its condition is not nearly tied. The condition of a program's own check, such as that a
-    matrix is positive definite, is first tested by a guard check, so that a failure falls back instead of raising. That
-    is skipped if the program writes to its arguments.
+    A branch gets a guard check that its condition is not nearly tied. A check that the program makes, such as that a
+    matrix is positive definite, gets a guard check of the same condition just before it, so that a failure falls back
+    instead of raising. These duplicate checks are left out if the program writes to its arguments (`has_writes`).
     """
     instruments = model.instruments
     for condition, flips in model.branches.items():
@@ -59,9 +61,10 @@ def _add_checks(model: ErrorModel, has_writes: bool) -> None:
 class Guarded:
     """Builds the guarded form of a graph, `self.graph`, and keeps the error model in order to explain failures.
 
-    That graph has a check before each branch that might flip, and a check of the outputs' predicted errors at its end.
-    The last is only a warning if the call cannot be restarted. `apply-levels` must already have given each lowered
-    product its cells. `is_narrowed` says that a float64 program's values are stored in float32.
+    The guarded graph has a check before each branch that might flip, and a final check of the outputs' predicted
+    errors. The final check only warns if the call cannot be restarted. `apply-levels` must already have given each
+    low-precision matrix product the cells for its measured error. `is_narrowed` says that a float64 program's values
+    are stored in float32.
     """
 
     def __init__(self, graph: Graph, guard: Guard, is_narrowed: bool) -> None:
@@ -72,6 +75,8 @@ class Guarded:
 
         #: For each output, (predicted error / limit)². The guard fires if any is above 1.
         self._limit_ratios = [self._limit_ratio(number, guard) for number in range(len(graph.outputs))]
+        # An infinite limit means that the model failed on a tuning sample, so a non-finite value in the model is no
+        # reason to fire.
         finite = model.finite if all(map(math.isfinite, guard.outputs or ())) else ()
         if worst := instruments.maximum(self._limit_ratios, finite):
             is_within = instruments.read(worst, after=[]).apply("less_equal", 1)
@@ -80,6 +85,7 @@ class Guarded:
         self.graph = instruments.finish()
 
     def _limit_ratio(self, number: int, guard: Guard) -> Quantity:
+        """Returns (predicted error / limit)² for an output. An infinite limit makes it 0."""
         model, limit = self._model, guard.output_limit(number)
         size = UNIT if guard.is_absolute else model.sizes[number]
         return model.instruments.quotient(model.variances[number] * float(limit < math.inf), size * (limit * limit))
@@ -90,6 +96,7 @@ class Guarded:
         The message names the source line that contributed most to the error.
         """
         model, loads = self._model, [load.value(cells) for load in self._limit_ratios]
+        # `seeds` has the quantities that failed, each with the weight 1. They are differentiated to find the cause.
         if flipped := [(flips, 1.0) for flips in model.branches.values() if flips.value(cells)]:
             outcome, seeds = "the other branch might be the right one", flipped
         elif not all(load <= 1 for load in loads):
@@ -117,10 +124,12 @@ class Guarded:
         for op, squares in model.products.items():
             error = float(cells[squares.error.cell])
             yield error and error * float(gains[squares.error.cell]), product_named(op, model.graph)
+        # Each loop or branch counts as a single source, through the cells that hold its results' errors.
         for op, quantities in ({op: [x] for op, x in model.control.relative.items()} | model.control.carried).items():
             share = sum(float(gains[x.cell]) * x.value(cells) for x in quantities if x.cell < len(cells))
             yield share, f"{place_of(op, model.graph)}: the errors in this `{op.operator.mnemonic}` add up"
         for tie in model.ties:
+            # The ledger ends at the last cell that the compiled program uses, so a later cell contributed nothing.
             if tie.source.cell < len(cells):
                 yield gains[tie.source.cell], f"{place_of(tie.op, model.graph)}: a decision is too near a tie"
 
@@ -131,6 +140,9 @@ def place_of(op: Op, graph: Graph) -> str:
 
 
 def product_named(op: Op, graph: Graph) -> str:
-    """Describes a matrix product for a message, by its source location, its site number and its precision level."""
+    """Describes a matrix product for a message, by its source location, its site number and its precision level.
+
+    A product's id is like `3_2`, where 3 numbers its *site*, the place in the source that it comes from.
+    """
     assert isinstance(op.operator, MatMul)
     return f"{place_of(op, graph)}: site {op.operator.id.partition('_')[0]} at {op.operator.level}"

@@ -1,9 +1,12 @@
 """Instruments a graph for the accuracy guard: adds run-time measurements of its values, and arithmetic on them.
 
-Each call has a *ledger*, an array of float64 *cells* that start at 0. `Tally` and `Measure` ops add sums of squares to
-cells, and an `Estimate` op combines cells by a list of *terms*. `ErrorModel` builds its formulas from `Quantity`
-handles to such cells. It may request more than it uses: only what some *effect* (a check, or a store to a cell) depends
-on is emitted into the new graph.
+Each call has a *ledger*, an array of float64 *cells* that start at 0. A `Tally` op adds a sum of squares to a cell from
+inside one of the program's loops, and a `Measure` op does so in a separate loop. An `Estimate` op combines cells by a
+list of *terms*, each an instruction such as `target += factor * x * y`, whose `Term` kind says whether it multiplies,
+divides, takes a maximum or assigns.
+
+`ErrorModel` builds its formulas from `Quantity` handles to cells. The model may request more than it uses: only what
+some *effect* (a check, or a store to a cell) depends on is emitted into the new graph.
 """
 
 from __future__ import annotations
@@ -56,7 +59,7 @@ class Quantity:
         return self._with_ratio(self.times, self.over * count) if type(count) is Size else self * (1 / count)
 
     def _with_ratio(self, times: int, over: int) -> Quantity:
-        """Returns the quantity with this ratio in place of its own, reduced so that sizes that cancel cost nothing."""
+        """Returns the quantity with a new `times / over`, reduced so that dimensions that cancel cost nothing."""
         (top, ours), (bottom, theirs) = _common_factor(times), _common_factor(over)
         if same(ours % theirs, 0) or same(theirs % ours, 0):
             ours, theirs = (ours // theirs, 1) if same(ours % theirs, 0) else (1, theirs // ours)
@@ -71,7 +74,7 @@ class Quantity:
 
 
 def _common_factor(size: int) -> tuple[int, int]:
-    """Splits a size into the greatest integer that divides all of its terms, and the quotient."""
+    """Splits a symbolic size into an integer factor and the rest: `6n + 4` gives 2 and `3n + 2`."""
     factor = math.gcd(*size.terms.values()) if type(size) is Size else size
     return factor, size // factor
 
@@ -101,23 +104,27 @@ class Instruments:
     """
 
     def __init__(self, graph: Graph, outer: Instruments | None = None) -> None:
-        """For a region of a loop or branch, `outer` is the enclosing graph's. The two share one numbering of cells."""
+        """For a region of a loop or branch, `outer` instruments the enclosing graph. The two share one ledger."""
         self.graph, self._side, self._is_region = graph, GraphBuilder(graph.name), outer is not None
         self._cell_numbers: Iterator[int] = outer._cell_numbers if outer else itertools.count(ledger_size(graph))
-        #: One cell for the whole call, to which any region may add. Tuning sums the chances of branch flips in it.
+        #: One cell for the whole call, to which any region may add. Tuning sums in it the chances that an error sends a
+        #: branch the other way. A graph with no loop or branch has no such cell.
         self.total: Quantity = outer.total if outer else Quantity(next(self._cell_numbers)) if controls(graph) else ZERO
-        #: The side ops to emit just before an op, the operators that replace those of some ops, and for each cell from
-        #: `stored_before`, the quantities that it may be set from.
+        #: The side ops to emit just before an op.
         self._ops_before: dict[Op, list[Op]] = defaultdict(list)
+        #: The new operator of each op that was passed to `replace`.
         self._operators: dict[Op, Operator] = {}
+        #: For each cell from `stored_before`, the quantities that the cell may be set from.
         self._stored: dict[int, list[Quantity]] = {}
         #: For each computed cell, the terms that define it.
         self._terms: dict[int, list[_Row]] = {}
-        #: The side ops to emit after each op, or at the end for None. Each comes with its cell if it is tallied.
+        #: The side ops to emit after each op, or at the end for None. A side op whose squares are to be tallied is
+        #: paired with the tally's cell, and any other with None.
         self._ops_after: dict[Op | None, list[tuple[int | None, Op]]] = defaultdict(list)
         self._tallies: dict[int, Tally] = {}
         #: A cache for `_with_size`. The key `(None, ONE, size)` gives the cell that holds the size itself.
         self._sized: dict[tuple[Term | None, int, int], int] = {}
+        #: The checks and stores. Whatever none of them depends on is dropped.
         self._effects: list[int | Op] = []
         #: The cells and side ops that each cell is computed from, and the cell that each `_Read` op reads.
         self._dependencies: dict[int | Op, list[int | Op]] = {}
@@ -147,7 +154,8 @@ class Instruments:
     def read(self, quantity: Quantity, after: Iterable[Op]) -> Expression:
         """Returns the quantity as a scalar graph value, which side ops can compute with.
 
-        The quantity must depend only on the tallies of the ops in `after`, and of the ops that those are computed from.
+        The read is ordered after the ops in `after`. So the quantity may depend only on tallies of those ops and of the
+        ops that they are computed from. `after` may be empty if the value is first used at the end of the graph.
         """
         quantity = self.without_ratio(quantity)
         cell = self._cell([(Term.PRODUCT, quantity.cell, ONE, quantity.factor)]).cell
@@ -163,7 +171,7 @@ class Instruments:
     def stored_before(self, op: Op, quantity: Quantity, sources: Sequence[Quantity] = ()) -> Quantity:
         """Returns a new cell that is set to `quantity` just before the loop or branch `op`, which may overwrite it.
 
-        `sources` are the other quantities that the cell's later values may come from.
+        `sources` are the other quantities that the cell's later values may come from. Only `gains` uses them.
         """
         quantity, sources = self.without_ratio(quantity), [*map(self.without_ratio, sources)]
         self._stored[cell := next(self._cell_numbers)] = [x for x in dict.fromkeys([quantity, *sources]) if x]
@@ -260,28 +268,31 @@ class Instruments:
         """Returns the derivative of a weighted sum of quantities with respect to each cell, for a finished call.
 
         `seeds` pairs each quantity with its weight. This is reverse-mode differentiation, through the first operand
-        cell of each term only: that one holds the variance, and every term is linear in it.
+        cell of each term only. That cell holds the variance, and every term is linear in it.
         """
+        # The extra entry absorbs what is added to `ONE`, whose cell number is -1.
         gains = np.zeros(len(cells) + 1)
         with np.errstate(all="ignore"):
             for quantity, weight in seeds:
                 gains[quantity.cell] += quantity.factor * weight
-            # How a loop changes a variance is not known here, so it is taken to pass each one on unchanged.
+            # How a loop changes a variance is not known here, so the loop is taken to pass each variance on unchanged.
             stored = {cell: [(Term.PRODUCT, x.cell, ONE, x.factor) for x in xs] for cell, xs in self._stored.items()}
             for target, rows in sorted((self._terms | stored).items(), reverse=True):
                 for kind, x, y, factor in rows if target < len(cells) and gains[target] else ():
                     other = np.float64(Quantity(y).value(cells))
+                    # A maximum passes its derivative only to the terms that attain it.
                     if kind != Term.MAXIMUM or not factor * Quantity(x).value(cells) < cells[target]:
                         gains[x] += gains[target] * factor * (1 / other if kind == Term.QUOTIENT else other)
         return gains[:-1]
 
     def finish(self) -> Graph:
-        """Returns the graph with the needed side ops inserted among its own."""
+        """Returns the graph with the needed side ops inserted among the original ops."""
         graph, needed = self.graph, self.needed()
         builder, new = Builder(graph.name, graph.inputs), {op: op for op in graph.inputs}
         positions, unapplied = {op: n for n, op in enumerate(self._side.ops)}, dict(self._terms)
 
         def emit(side: Op) -> Op:
+            """Copies a side op into the new graph, after any side ops that it needs and that are not there yet."""
             missing = {op for op in reach([side], lambda x: () if x in new else x.operands) if op not in new}
             for op in sorted(missing, key=positions.__getitem__):
                 operator = _estimate(op.operator.cell, unapplied) if isinstance(op.operator, _Read) else op.operator
@@ -299,6 +310,7 @@ class Instruments:
                 )
             for cell, side in self._ops_after.get(op, ()):
                 if op and cell is not None and cell in needed:
+                    # The `Tally` passes the op's value through, and later ops read the value from the `Tally`.
                     measured = emit(side)
                     new[op] = builder.add(self._tallies[cell], new[op], measured, builder.add(Cell(cell)))
                 elif cell is None and side in needed:
@@ -330,7 +342,7 @@ def clearing_op(cells: Iterable[int]) -> Op:
 def _estimate(cell: int, unapplied: dict[int, list[_Row]]) -> Estimate:
     """Returns the `Estimate` that computes a cell, and removes the terms that it applies from `unapplied`.
 
-    A cell's number is above those of its inputs, so numeric order is a valid order of evaluation.
+    A cell's number is higher than its inputs' numbers, so numeric order is a valid order of evaluation.
     """
     targets = reach([cell], lambda target: (other for _, x, y, _ in unapplied.get(target, ()) for other in (x, y)))
     rows = [(kind, target, *rest) for target in sorted(targets) for kind, *rest in unapplied.pop(target, ())]

@@ -1,9 +1,14 @@
 """The guard's error model: forward propagation of rounding-error variances through a graph, evaluated at run time.
 
-A *lowered* matrix product (one that runs below the program's own precision) measures its own error as it runs. Each
-later op passes errors on by a rule for its kind, which takes them to be independent and evenly spread over the entries.
-For an integer or a bool, the "variance" is the share of entries that changed. A value's *size* is the mean square of
-its entries. Both are `Quantity` objects: scalars that the instrumented program computes in each call.
+A *lowered* matrix product, which runs below the program's precision, measures its error as it runs, in run-time
+accumulators called *cells*. Each later op passes errors on by a rule for its operator. The rules take the errors to be
+independent and evenly spread over the entries. For an integer or a bool, the "variance" is the share of entries that
+changed. A value's *size* is the mean square of its entries, whereas `op.type.size` is their number. Variances and sizes
+are `Quantity` objects: scalars that the instrumented program computes in each call. A quantity that is known to be 0 is
+falsy.
+
+A *decision* is an op that is discontinuous in a float, such as a comparison, a rounding or a sort. It *flips* if an
+error changes its outcome, and a `Tie` records the risk of that.
 
 `Guarded` (insertion.py) checks the predictions against limits, and `Observed` (observation.py) reports them to tuning.
 """
@@ -50,7 +55,8 @@ from motune.ir.ops import (
 from motune.ir.readings import Squares
 from motune.ir.sizes import is_symbolic
 
-#: The squared relative error of a float32 product that measures none, as with a vector: a few roundings of each sum.
+#: The squared relative error assumed for a float32 product that does not measure its error, such as a matrix-vector
+#: product. It stands for a few roundings of each sum.
 _SUMMING = 8 * ROUNDING
 
 
@@ -72,17 +78,19 @@ class ErrorModel:
     ) -> None:
         """Builds the model. `apply-levels` must already have given each lowered product its measurement cells.
 
-        `flip_curve` gives the chance that a comparison or a rounding flips. `is_narrowed` says that the graph's float32
-        values stand for float64 ones. `add_checks` is called with the model of each nested region. For such a region,
-        `outer` is the enclosing graph's `Instruments`, and `inputs` has the variances of the region's inputs.
+        `flip_curve` maps a decision's distance from its boundary to the square root of its chance of flipping.
+        `is_narrowed` says that the graph is a float64 program that stores its values in float32. `add_checks` is called
+        with the model of each nested region (a loop body, or an arm of a branch). For such a region, `outer` is the
+        enclosing graph's `Instruments`, and `inputs` has the variances of the region's inputs.
         """
         self.graph, self.instruments, self._flip_curve = graph, Instruments(graph, outer), flip_curve
         self._sizes, self._add_checks = Sizes(self.instruments), add_checks
         self._is_region = outer is not None
         self._variances = dict.fromkeys(graph.inputs, ZERO) | dict(zip(graph.inputs, inputs, strict=False))
+        #: Two cells that hold 1, and tag the errors from float32's rounding and from its underflow.
         self.storage = Storage(self.instruments.source(), self.instruments.source()) if is_narrowed else None
         #: For each value, a bit mask of the error sources that it depends on: inexact region inputs, lowered products,
-        #: decisions, loops and branches, and narrowing casts.
+        #: decisions, loops and branches, and narrowing casts. Values whose masks overlap may have correlated errors.
         self._sources = sources = {op: bool(self._variances[op]) << n for n, op in enumerate(graph.inputs)}
         #: The bit of each source op; and for each matrix, the bits of the products that have used it as an operand.
         self._bits, self._used_by = dict[Op, int](), defaultdict[Op, int](int)
@@ -95,16 +103,19 @@ class ErrorModel:
         self.control = ControlErrors(self.instruments, self._sizes, self._variances, rounding, self._of_region)
         #: The measurements of the lowered products inside the modelled loops and branches.
         self.inner_products: dict[Op, Squares[Quantity]] = {}
-        #: For the indices that a sort returns, and views of them: the `Tie.source` of the sort, and the square root of
-        #: each index's chance of changing.
+        #: For the indices that a sort returns, and views of them: the cell that tags the sort's errors (`Tie.source`),
+        #: and the square root of each index's chance of changing.
         self._ranks: dict[Op, tuple[Quantity, Expression]] = {}
 
+        # A factorisation or triangular solve is modelled as a whole, so the ops inside it get no variance.
         solver_ops = {op for solve in self._solves.values() for op in solve.steps}
         for op in graph.ops:
             sources[op] = functools.reduce(operator.or_, map(sources.__getitem__, op.operands), 0)
             can_flip = (is_narrowed or sources[op]) and (is_decision(op) or isinstance(op.operator, HostCall))
             if isinstance(op.operator, Control):
                 self.control.add(op, op.operator)
+            # An op that is a new source of error gets the next free bit. `squares_of` is None except for a product that
+            # measures its error.
             if squares_of(op) or can_flip or op.regions or (is_narrowed and isinstance(op.operator, Cast)):
                 sources[op] |= self._bits.setdefault(op, 1 << len(graph.inputs) + len(self._bits))
             variance = self._variance(op) if op.type.size and op not in solver_ops else ZERO
@@ -119,20 +130,23 @@ class ErrorModel:
         checks = {op: op.operator for op in graph.ops if isinstance(op.operator, Check)}
         conditions = [op.operands[0] for op, check in checks.items() if check.kind == BRANCH]
         conditions += (op.operands[0] for op, _ in controls(graph))
-        #: The program's other checks that lower precision could make fail, such as that a matrix is positive definite.
+        #: The program's checks, other than branch conditions, that lower precision could make fail. An example is that
+        #: a matrix is positive definite.
         self.checks = {
             op: x for op, x in checks.items() if x.kind not in (BRANCH, GUARD) and (is_narrowed or sources[op])
         }
         #: For the condition of each branch, the chance that it comes out otherwise than at full precision.
         self.branches = {op: self._variances[op] for op in conditions if self._variances[op]}
+        #: The mean squares that each lowered product measures: of its error, its result and its operands.
         self.products = {op: squares for op in graph.ops if (squares := squares_of(op))}
         self.ties = self._pointwise.ties
         #: The quantities that must be finite for the predictions to be valid.
         self.finite = [*self.sizes, *self._pointwise.divisors] if is_narrowed else []
 
     def _of_region(self, region: Graph, inputs: Sequence[Quantity], carried: Sequence[Quantity]) -> Graph:
-        """Returns a region instrumented by a model of its own, which stores its results' variances in `carried`."""
+        """Returns a region instrumented by a separate model, which stores its results' variances in `carried`."""
         model = ErrorModel(region, self._flip_curve, bool(self.storage), self._add_checks, self.instruments, inputs)
+        # A loop body's first result says whether the loop continues, so it counts as a branch condition.
         flags = len(region.results) - len(carried)
         model.branches |= {op: x for op, x in zip(region.results[:flags], model.variances, strict=False) if x}
         self._add_checks(model)
@@ -172,6 +186,7 @@ class ErrorModel:
             case Take():
                 return instruments.sum([variances[0], self._misplaced(variances[1], op)])
             case Update() | Put() | Append():
+                # The result's variance is the mean of the old and the written entries' variances, weighted by count.
                 whole, part = op.type.size, op.operands[-1].type.size
                 part = part if is_symbolic(whole, part) else min(part, whole)
                 moved = self._misplaced(variances[1], op.operands[-1]) if isinstance(op.operator, Put) else ZERO
@@ -180,7 +195,7 @@ class ErrorModel:
         return self._kept_relative(op, op.operands)
 
     def _of_product(self, op: Op, left: Quantity, right: Quantity) -> Quantity:
-        """Returns a matrix product's variance: its own error, plus what its operands' variances contribute."""
+        """Returns a matrix product's variance: the error that it makes, plus the errors of its two operands."""
         instruments, own = self.instruments, squares.error if (squares := squares_of(op)) else ZERO
         depth, (a, b) = op.operands[0].type.shape[-1], self._sizes.of_operands(op)
         if self.storage and not squares and op.type.dtype == F32:
@@ -199,29 +214,36 @@ class ErrorModel:
     ) -> Quantity:
         """Returns the variance that the error of operand `x` adds to a product whose other operand is `matrix`.
 
-        `sizes` holds the mean square of `x`, and the mean squared norm of the rows or columns of `matrix` that it
-        meets.
+        `sizes` holds the mean square of `x`, and the mean squared norm of the rows or columns of `matrix` that `x` is
+        multiplied by.
         """
         instruments, (size, vector_square) = self.instruments, sizes
         independent = instruments.product(variance, vector_square)
+        # Inside a region, an inexact `x` and an exact matrix may be a loop's `x = A @ x`.
         is_carried = self._is_region and variance and not self._variances[matrix]
         if not (is_carried or self._sources[x] & self._used_by[base_of(matrix)]):
             return independent
-        # An error that comes from this very matrix, as in an iteration, lies where the matrix magnifies the most.
+        # The error of `x` comes from an earlier product with this same matrix, as in a power iteration. It lies in the
+        # directions that the matrix magnifies most, so the relative error is taken not to shrink.
         relative = instruments.quotient(variance, size)
         return instruments.maximum([independent, instruments.product(relative, self._sizes[product])])
 
     def _of_reduction(self, op: Op, function: str, variance: Quantity) -> Quantity:
-        """Returns the variance of a reduction or a scan. A sum adds up variances, and a maximum keeps one."""
+        """Returns the variance of a reduction or a scan.
+
+        A sum adds up its entries' variances, and a product their squared relative errors. A float maximum or minimum
+        has the variance of a single entry.
+        """
         (x,) = op.operands
         is_scan = isinstance(op.operator, Scan)
+        # `count / over` is the mean number of entries behind a result, which is (n + 1) / 2 for a scan.
         count, over = (x.type.shape[vars(op.operator)["axis"]] + 1, 2) if is_scan else (x.type.size // op.type.size, 1)
         if op.type.dtype.kind != "f" or function == "add":
             return variance * count / over
         return self._kept_relative(op, op.operands) * count / over if function == "multiply" else variance
 
     def _of_extract(self, op: Op, bundle: Op) -> Quantity:
-        """Returns the variance of one result of `bundle`, an op with several: a factorisation or a call into NumPy."""
+        """Returns the variance of one result of `bundle`, a multi-result op: a factorisation or a call into NumPy."""
         instruments, call = self.instruments, bundle.operator
         if op.type.dtype.kind in "fc":
             return self._kept_relative(op, bundle.operands)
@@ -234,7 +256,8 @@ class ErrorModel:
             return variance * op.type.size
         source, (x, *others) = instruments.source(), bundle.operands
         if others or (gaps := sorted_gaps(call, instruments.expression(x))) is None:
-            # The distance of this function's operands from a decision boundary is unknown, so it is taken to be 0.
+            # It is unknown how far this function's operands are from a decision boundary. The distance is taken to be
+            # 0, where the chance of a flip is one half.
             self._pointwise.ties.append(Tie(op, variance, source, UNIT * 0.5))
             return source * 0.5
         chances = flip_amplitude(gaps, instruments.read(variance, after=[x]), self._flip_curve)
@@ -242,16 +265,19 @@ class ErrorModel:
         return self._of_ranks(op, source, chances)
 
     def _of_ranks(self, op: Op, source: Quantity, chances: Expression) -> Quantity:
-        """Returns the share of a sort's indices that may change, and records the chance of each for later views.
+        """Returns the share of a sort's indices that may change, and records each index's chance for later views.
 
-        Chances are kept per index because a program mostly slices off the first few, and near-ties among the others
-        then do no harm.
+        Chances are kept per index because a program often keeps only the first few, as in `argsort(x)[:5]`. Near-ties
+        among the other indices then do no harm.
         """
         self._ranks[op] = source, chances
         return self.instruments.product(source, self.instruments.measure(chances, after=op))
 
     def _misplaced(self, share: Quantity, items: Op) -> Quantity:
-        """Returns the variance that wrong indices cause, by swapping this share of `items` for others of like size."""
+        """Returns the variance that wrong indices cause, when they replace this share of `items` by other entries.
+
+        The difference between two unrelated entries has twice their mean square.
+        """
         return self.instruments.product(share, self._size(items) * 2) if share else ZERO
 
     def _kept_relative(self, op: Op, operands: tuple[Op, ...]) -> Quantity:

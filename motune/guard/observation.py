@@ -1,9 +1,12 @@
 """Instruments a graph with the guard's error model but none of its checks, and reads the predictions after a call.
 
-Tuning uses this, through the `observe` pass, to rate candidate plans and to calibrate the guard. The predictions are
-left in the call's *ledger*, an array of float64 *cells*. A *lowered* product is a matrix product that runs below the
-program's own precision. A *flip* is a comparison, rounding, sort or branch that an error sends the other way, and its
-*gap* is the distance from that boundary in standard deviations of the error.
+Tuning uses this, through the `observe` pass, to rate candidate choices of precision and to calibrate the guard. The
+predictions are left in the call's *ledger*, an array of float64 *cells*, and a `Quantity` is a handle to a cell. A
+*lowered* product is a matrix product that runs below the program's precision.
+
+A *decision* is a comparison, rounding, sort or branch, and it *flips* if an error sends it the other way. Its *gap* is
+its distance from that boundary, in standard deviations of the error. The model keeps a `Tie` for each decision that
+could flip: `flips` is the expected number of flips, and `source` is a cell that tags the error that they cause.
 """
 
 from __future__ import annotations
@@ -48,16 +51,16 @@ class Tolerance:
 class Observation:
     """The error model's predictions for one call."""
 
-    #: For each output, the root mean square of its predicted errors, and of its entries. The latter is 1 for a
-    #: non-float, and for an output that has no error.
+    #: The root mean square of each output's predicted errors.
     errors: tuple[float, ...]
+    #: The root mean square of each output's entries. It is 1 for a non-float, and for an output that has no error.
     sizes: tuple[float, ...]
     #: By product id, the root mean square and the relative error of each lowered product.
     products: Mapping[str, tuple[float, float]]
-    #: The ids of the products that affect an output or a decision. All those inside loops and branches count.
+    #: The ids of the products that affect an output or a decision. Every product inside a loop or a branch counts.
     effective_products: frozenset[str]
-    #: By product id, how much its relative error is magnified: the root sum of squares of the outputs' relative errors,
-    #: over its own. Products inside loops and branches have no entry.
+    #: By product id, how much the program magnifies that product's error: the root sum of squares of the outputs'
+    #: relative errors, divided by the product's relative error. Products inside loops and branches have no entry.
     gains: Mapping[str, float]
     #: How far the call was from a flip that would exceed the tolerance, in standard deviations.
     gap: float
@@ -83,9 +86,11 @@ class Observed:
     def __init__(self, graph: Graph, flip_curve: FlipCurve, is_narrowed: bool) -> None:
         self._model = model = ErrorModel(graph, flip_curve, is_narrowed, _count_flips)
         instruments = model.instruments
+        # Only an output that has an error needs its mean square measured.
         noisy = (size for size, variance in zip(model.sizes, model.variances, strict=True) if variance)
         self._keep([*model.variances, *noisy, *model.branches.values(), *model.finite])
         needed = instruments.needed()
+        # These are the decisions whose flips reach an output or a branch.
         self._ties = [tie for tie in model.ties if tie.source.cell in needed]
         self._keep([quantity for tie in self._ties for quantity in (tie.flips, tie.variance)])
         self.graph = instruments.finish()
@@ -104,6 +109,7 @@ class Observed:
             for variance, size in zip(model.variances, model.sizes, strict=True)
         ]
         gap, is_exact = self._nearest_flip(cells, pairs, tolerance) if self._ties else (math.inf, False)
+        # `total` sums the chances of flips of the branches inside loops and branches: see `_count_flips`.
         if (total := model.instruments.total) and total.cell < len(cells):
             gap = min(gap, nearest_gap(np.nan_to_num(total.value(cells), nan=1)))
         sensitivities = self._sensitivities(cells, [size for _, size in pairs])
@@ -143,11 +149,13 @@ class Observed:
     def _nearest_flip(
         self, cells: Array, outputs: Sequence[tuple[float, float]], tolerance: Tolerance
     ) -> tuple[float, bool]:
-        """Returns the gap to the nearest harmful flip, and whether one could change an output that must be exact.
+        """Returns the gap to the nearest harmful flip, and whether a flip could change an output that must be exact.
 
-        A flip is harmful if it reaches such an output, or if it is rare and a single one would exceed the tolerance.
-        `outputs` has each output's variance and mean square.
+        A flip is harmful if it reaches such an output, or if flips are rare and a single flip would exceed the
+        tolerance. `outputs` has each output's variance and mean square.
         """
+        # `loose` has the variances of the outputs that may have some error, each weighted by 1 / the allowed variance.
+        # `exact` has the variances of the others.
         model, loose, exact = self._model, list[tuple[Quantity, float]](), list[tuple[Quantity, float]]()
         for op, quantity, (variance, size) in zip(model.graph.outputs, model.variances, outputs, strict=True):
             if op.type.dtype.kind not in "fc":
@@ -158,11 +166,14 @@ class Observed:
                 allowed = tolerance.floats**2 * (1 if tolerance.is_absolute else size)
             (loose if allowed else exact).append((quantity, 1 / (allowed or 1)))
         branches = [(flips, 1 / _TINY) for flips in model.branches.values()]
+        # At a tie's source cell, `loads` has the share of the allowed variance that the tie's flips use up, and
+        # `changes` is positive if they reach an exact output.
         loads, changes = (model.instruments.gains(cells, seeds) for seeds in ([*loose, *branches], exact))
 
         total, is_exact = 0.0, False
         for tie in self._ties:
             flips, source = tie.flips.value(cells), tie.source.cell
+            # A single flip costs `loads[source] / flips` of the allowed variance.
             if changes[source] > 0 or flips < min(loads[source], _ROUTINE_FLIPS):
                 total, is_exact = total + flips, is_exact or bool(changes[source] > 0)
         return nearest_gap(total), is_exact

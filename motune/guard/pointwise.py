@@ -1,9 +1,13 @@
 """Propagates the guard's error estimates through pointwise ops, by forward-mode differentiation.
 
 `ErrorModel` calls this for each pointwise op. The ops are grouped into *chains* that will fuse into one loop. Within a
-chain, each value carries a *slope* (a derivative) with respect to each independent error that enters the chain. At its
-last op, the mean squares of the slopes are *tallied*, that is, summed at run time inside the same loop, and multiply
-the errors' variances. A *decision* is an op that is discontinuous in a float, such as a comparison or a rounding.
+chain, each value carries a *slope* (a derivative) with respect to each independent error that enters the chain. At the
+chain's last op, the mean squares of the slopes are *tallied*, that is, summed at run time inside the same loop. Each
+mean square then multiplies the variance of its error. A variance is a `Quantity`, a run-time scalar that is falsy if it
+is known to be 0.
+
+A *decision* is an op that is discontinuous in a float, such as a comparison or a rounding. It *flips* if an error
+changes its outcome, and a `Tie` records the risk of that.
 """
 
 from __future__ import annotations
@@ -24,17 +28,18 @@ from motune.ir.ops import Cast, Constant, Elementwise, Pointwise, Reduce, Select
 from motune.ir.types import DTYPES
 
 F32 = DTYPES["f32"]
-#: The variance of float32's rounding, relative to a value's square; and that of an underflow.
+#: The variance of float32's rounding error, relative to the value's square, and the absolute variance of an underflow.
 ROUNDING, UNDERFLOW = 2.0**-48 / 3, 2.0**-298
 #: The most ops in a chain. Together with their slopes, they should still fit one fused loop.
 _LONGEST_CHAIN = 16
 #: The functions whose slopes vary little enough between entries to be tallied on a sample of the rows.
 _MILD_FUNCTIONS = frozenset(["add", "subtract", "multiply", "negative", "maximum", "minimum", "tanh", "erf"])
+#: The functions that can turn ordinary float32 values into a value too small for float32.
 _CAN_UNDERFLOW = frozenset(["multiply", "divide", "exp", "exp2", "power"])
 
 
 class Error(NamedTuple):
-    """One independent error that enters a chain. `op` is its origin, which tells apart two of equal variance."""
+    """One independent error that enters a chain. `op` is its origin, and tells apart errors of equal variance."""
 
     op: Op | None
     variance: Quantity
@@ -48,7 +53,8 @@ Tangent = dict[Error, Operand]
 class Storage:
     """The two error sources that come from keeping a float64 program's values in float32.
 
-    Each is a run-time cell that holds 1 and multiplies all error terms of its kind, so that they can be traced to it.
+    Each is a run-time scalar that holds 1 and multiplies all error terms of its kind. The derivative with respect to
+    that scalar is then the source's contribution, which the guard uses to explain a failure.
     """
 
     rounding: Quantity
@@ -59,7 +65,7 @@ class PointwiseErrors:
     """Computes the error variances of one graph's pointwise ops, which must be visited in order.
 
     The caller keeps `variances` and `sources` (bit masks of the error sources behind each value) filled for all earlier
-    ops. Without `storage`, pointwise ops pass errors on but add no rounding error of their own.
+    ops. Without `storage`, pointwise ops pass errors on but add no rounding error themselves.
     """
 
     def __init__(
@@ -83,7 +89,10 @@ class PointwiseErrors:
         self.divisors: list[Quantity] = []
 
     def variance(self, op: Op) -> Quantity:
-        """Returns the error variance of an op that ends its chain. Any other records its tangent, and gets 0."""
+        """Returns the error variance of an op that ends its chain.
+
+        For an op inside a chain, it records the tangent for the later ops and returns 0.
+        """
         tangent: Tangent = defaultdict(float)
         if not _has_mild_slope(op) or any(x in self._steep and x in self._inner for x in op.operands):
             self._steep.add(op)
@@ -97,18 +106,19 @@ class PointwiseErrors:
         return instruments.sum(instruments.product(x.variance, self._mean_square(op, tangent[x])) for x in tangent)
 
     def _mean_square(self, op: Op, slope: Operand) -> Quantity:
-        """Returns the mean square of one of `op`'s slopes, with a new tally only where no cheaper source has it."""
+        """Returns the mean square of one of `op`'s slopes. It adds a tally only if there is no cheaper way."""
         if not isinstance(slope, Expression):
             return UNIT * (slope * slope)
+        # A slope that is a constant, or the op's result as for `exp`, shares that value's measurement.
         if is_constant(slope.op) or (slope.op is op and op in self._steep):
             return self._sizes[slope.op]
-        # A NaN slope is zero times infinity, as at the root of a clipped value, and counts as 1. Under float32 storage
-        # it may mean an overflow, so it stays.
+        # A NaN slope comes from zero times infinity, as in `sqrt(maximum(x, 0))`, and counts as 1. Under float32
+        # storage a NaN may mean an overflow, so it is kept.
         slope = slope if self._storage else slope.where(slope.apply("equal", slope), 1)
         return self._instruments.tally(op, slope, rough=op not in self._steep)
 
     def _terms(self, op: Op) -> Iterator[tuple[Error, Operand]]:
-        """Yields the terms of an op's tangent as (error, slope) pairs. One error may occur in several."""
+        """Yields the terms of an op's tangent as (error, slope) pairs. One error may occur in several terms."""
         result = self._instruments.expression(op)
         if self._storage and op.type.dtype == F32:
             if isinstance(op.operator, Cast) and op.operands[0].type.dtype.itemsize >= F32.itemsize:
@@ -126,7 +136,9 @@ class PointwiseErrors:
                 yield from tangent.items() if operand.type.dtype.kind != "f" else ()
             return
         if _subtracts_maximum(op):
-            # The largest entry loses its error, unless errors are so large that another entry may take its place.
+            # In `x - max(x)`, the largest entry is exactly 0 and loses its error, unless errors are so large that
+            # another entry may take its place. The second term covers that case: it has the fourth power of the
+            # variance, so it is negligible until the variance nears 1.
             for error, slope in tangents[0].items():
                 square = self._instruments.product(error.variance, error.variance)
                 yield error, result.coerce(slope).where(result < 0, 0)
@@ -138,11 +150,12 @@ class PointwiseErrors:
                 yield (error, _times(slope, before)) if rescaled is None else (Error(error.op, rescaled), before)
 
     def _tangent(self, op: Op, operand: Op) -> Tangent:
-        """Returns the tangent of one operand of `op`. One from outside the chain is a new independent error."""
+        """Returns the tangent of one operand of `op`. An operand from outside the chain is a new independent error."""
         if operand in self._inner:
             return self._tangents.get(operand, {})
         if op.type.dtype.kind == "f" and operand.type.size != op.type.size:
-            # A mean or a maximum that is broadcast back onto its own source adds little error, and often cancels.
+            # A broadcast operand is ignored if a full-size operand has all of its error sources, as in `x - mean(x)`.
+            # Such a mean or maximum adds little error, and often cancels some.
             whole = (self._sources[other] for other in op.operands if other.type.size == op.type.size)
             if any(self._sources[operand] | sources == sources for sources in whole):
                 return {}
@@ -151,6 +164,7 @@ class PointwiseErrors:
     def _slopes(self, op: Op) -> tuple[Operand, ...]:
         """Returns the partial derivative of an op with respect to each operand."""
         result, *operands = map(self._instruments.expression, (op, *op.operands))
+        # The list has the value of each operand that is a scalar constant, and None for any other.
         match op.operator, [*map(_scalar_constant, op.operands)]:
             case Cast(), _:
                 # It is unknown by how much a changed integer is off, so its magnitude stands in, or at least 1.
@@ -158,7 +172,8 @@ class PointwiseErrors:
             case Select(), (_, x, y):
                 condition, first, second = operands
                 chosen = result.coerce(1).where(condition, 0)
-                # A filler such as −∞ is there to drop out later, so it does not dilute the other entries' errors.
+                # If one choice is a non-zero constant, as in `where(mask, x, -inf)`, the other gets the slope 1
+                # everywhere. Such a filler drops out later, so it must not dilute the other entries' errors.
                 return first - second, 1 if y else chosen, 1 if x else 1 - chosen
             case Elementwise("multiply"), (x, y):
                 return operands[1] if y is None else y, operands[0] if x is None else x
@@ -171,12 +186,13 @@ class PointwiseErrors:
     def _rescaled(self, op: Op, number: int, variance: Quantity) -> Quantity | None:
         """Returns the variance of operand `number` after it is multiplied or divided by a broadcast array, else None.
 
-        The variance is scaled by that array's mean square, and no slope is tallied. A row's errors grow with its
-        magnitude, and so mostly does its divisor, which makes this both the better estimate and the cheaper.
+        The variance is scaled by that array's mean square, and no slope is tallied. In `x / norm(x)`, a row's errors
+        and its divisor both grow with the row's magnitude, so this estimate is better than a tally, as well as cheaper.
         """
         if op.operator not in (Elementwise("multiply"), Elementwise("divide")):
             return None
         own, other = op.operands[number], op.operands[1 - number]
+        # Operand `number` must have the result's full size, and the other must be broadcast and no scalar constant.
         if not other.type.size != own.type.size == op.type.size or _scalar_constant(other) is not None:
             return None
         if op.operator == Elementwise("multiply"):
@@ -189,10 +205,13 @@ class PointwiseErrors:
     def _decision_tangent(self, op: Op) -> Tangent:
         """Returns the error that a decision's flips cause, and records the decision in `ties`."""
         instruments, (first, *_) = self._instruments, op.operands
+        # In `rint(x).astype(int)`, the cast flips exactly when the rounding does.
         if isinstance(op.operator, Cast) and vars(first.operator).get("function") in ROUNDINGS:
             return self._flips.get(first, {})
         variance = instruments.sum(self._variances[operand] for operand in op.operands)
         gap, jump = gap_and_jump(op, *map(instruments.expression, op.operands))
+        # `gap` is the distance to the boundary, and `jump` the change in the result there. `chance` is the square root
+        # of the probability of a flip, so its squares add up to the expected number of flips.
         chance = flip_amplitude(gap, instruments.read(variance, after=op.operands), self._flip_curve)
         self.ties.append(tie := Tie(op, variance, instruments.source(), instruments.tally(op, chance) * op.type.size))
         self._flips[op] = {Error(op, tie.source): chance * jump}
@@ -229,6 +248,7 @@ def _inner_ops(graph: Graph) -> set[Op]:
 
     A decision starts a new chain, since it needs the finished variances of its operands.
     """
+    # For each value, the last ops of the chains that use it. None stands for a user that needs a finished variance.
     chains: dict[Op, set[Op | None]] = defaultdict(set, {output: {None} for output in graph.outputs})
     inner, lengths = set[Op](), Counter[Op]()
     for op in reversed(graph.ops):

@@ -2,7 +2,8 @@
 
 Each size comes from the cheapest source: what a matrix product measures anyway, a *tally* (a sum kept inside the loop
 that computes the value), a compile-time number for a constant, or else a separate loop over a sample of the entries.
-The result is a `Quantity`, a scalar that the instrumented program computes in each call.
+The result is a `Quantity`, a scalar that the instrumented program computes in each call. `op.type.size` is something
+else: the number of entries.
 """
 
 from __future__ import annotations
@@ -24,8 +25,8 @@ from motune.ir.sizes import ceil_div, current, is_symbolic, maximum
 from motune.ir.types import Shape
 from motune.levels import native_level
 
-#: A separate measuring loop may read this many entries, or if that is more, one for every `_WORK_PER_ENTRY`
-#: multiplications of the graph's average product.
+#: A separate measuring loop may read the larger of two counts: `_LEAST_ENTRIES` entries, or one entry for every
+#: `_WORK_PER_ENTRY` multiplications in the graph's average matrix product.
 _LEAST_ENTRIES, _WORK_PER_ENTRY = 1 << 13, 512
 
 
@@ -50,8 +51,9 @@ class Sizes:
         return self._size(base_of(op), finite=True)
 
     def of_operands(self, product: Op) -> tuple[Quantity, Quantity]:
-        """Returns the mean squares of a matrix product's two operands, from its own measurements if it has them."""
+        """Returns the mean squares of a matrix product's two operands, as the product measures them if it does."""
         (a, b), squares = product.operands, squares_of(product)
+        # A product whose weights are quantised ahead of time (`needs_constant`) does not measure its operands.
         if squares is None or needs_constant(product):
             return self._size(base_of(a), rough=True), self._size(base_of(b), rough=True)
         return self[a] if is_constant(a) else squares.a, self[b] if is_constant(b) else squares.b
@@ -74,6 +76,7 @@ class Sizes:
             return instruments.sum(instruments.measure(counted(part), after=op) for part in (z.real, z.imag))
         if isinstance(op.operator, Pointwise | Reduce):
             return instruments.tally(op, counted(instruments.expression(op)), rough)
+        # Any other op has no loop to tally in, so a sample of its entries is measured.
         rows = even_sample(op.type.shape, self._entries)
         if is_constant(op):
             with np.errstate(over="ignore"):
@@ -88,7 +91,10 @@ class Sizes:
 
 
 def squares_of(op: Op) -> Squares[Quantity] | None:
-    """Returns the mean squares that a matrix product measures (of its error, result and operands), or None."""
+    """Returns the mean squares that a matrix product measures (of its error, result and operands), or None.
+
+    A product measures them only if `apply-levels` gave it accumulators, which start at the index `cell`.
+    """
     if not isinstance(op.operator, MatMul) or op.operator.cell < 0 or not op.type.size:
         return None
     if 1 in op.type.shape[-2:] and level_of(op) == native_level(op.type.dtype):
@@ -100,12 +106,14 @@ def squares_of(op: Op) -> Squares[Quantity] | None:
 def even_sample(shape: Shape, entries: int, thins_rows: bool = False) -> Slice:
     """Returns a strided slice that picks an even grid of at most `entries` elements from an array of this shape.
 
-    Unless `thins_rows`, the last axis stays whole as long as one row fits. A symbolic dimension may exceed the limit.
+    Unless `thins_rows`, the last axis stays whole as long as one row fits. If a dimension is symbolic, the slice may
+    have more than `entries` elements.
     """
     steps, now = [1] * len(shape), [*map(current, shape)]
     while math.prod(sizes := [*map(ceil_div, now, steps)]) > entries:
+        # Thin the axis that has the most entries left.
         axis = sizes.index(most) if (most := max(sizes if thins_rows else sizes[:-1], default=1)) > 1 else -1
-        # An odd stride meets both kinds of entry where two kinds alternate.
+        # The stride grows by half and is made odd, so that the sample sees both kinds of entry where two alternate.
         steps[axis] = steps[axis] * 3 // 2 + 1 | 1
     for axis in (axis for axis, extent in enumerate(shape) if is_symbolic(extent)):
         # The stride grows with a symbolic dimension, so that the count stays about the same. `_LEAST_COUNT` keeps a

@@ -1,7 +1,7 @@
 """A table of the partial derivatives (*slopes*) of the elementwise float functions, for the guard's error model.
 
 `pointwise.py` multiplies each operand's error by its slope. The slopes are computed beside the program in every call,
-so a costly derivative is replaced by a cheap one of about the same mean square.
+so a costly derivative is replaced by a cheap formula of about the same mean square, such as 1 for `sin`.
 """
 
 from __future__ import annotations
@@ -36,6 +36,7 @@ SLOPES: dict[str, Callable[..., tuple[Operand, ...]]] = {
     "copysign": lambda r, x, y: (x.coerce(1).apply("copysign", x * y), 0),
     "maximum": lambda r, x, y: _selection_slopes(x > y, r),
     "minimum": lambda r, x, y: _selection_slopes(x < y, r),
+    # A rounding gets the slope 1, which is its average over many steps.
     **dict.fromkeys(["rint", "floor", "ceil", "trunc", "sin", "cos"], lambda r, x: (1,)),
     "sqrt": lambda r, x: (0.5 / r,),
     "exp": lambda r, x: (r,),
@@ -46,7 +47,8 @@ SLOPES: dict[str, Callable[..., tuple[Operand, ...]]] = {
     "log2": lambda r, x: (math.log2(math.e) / x,),
     "log10": lambda r, x: (math.log10(math.e) / x,),
     "logaddexp": lambda r, x, y: ((x - r).apply("exp"), (y - r).apply("exp")),
-    # These two have long tails on purpose: an error can carry a saturated operand back into the steep part.
+    # The slopes of `tanh` and `erf` fall off more slowly than the true derivatives on purpose: an error can carry a
+    # saturated operand back into the steep part.
     "tanh": lambda r, x: (1 / (abs(x) + 1),),
     "erf": lambda r, x: (2 / math.sqrt(math.pi) / (x * x + 1),),
     "power": lambda r, x, y: (r * y / x, r * abs(x).apply("log")),

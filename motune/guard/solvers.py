@@ -1,8 +1,12 @@
 """Estimates the error of a matrix factorisation or a triangular solve, for the run-time accuracy guard.
 
-`ErrorModel` treats the many ops of a blocked solver as one unit. All the errors inside it count as one backward error
-in its input. How much the matrix magnifies that error, its *growth*, is estimated in each call by solving the same
-triangular systems for a few random vectors. Variances and mean squares are `Quantity` objects: run-time scalars.
+A blocked solver expands to many ops, which `ErrorModel` passes here together, as a `Solve`. Its `steps` are those ops,
+its `input` is the matrix to factorise or the right side, and its `triangle` is the triangular matrix, or None for a
+factorisation. `role_of` reads the label that the front end put on such a value, such as "unit_lower".
+
+All the errors made by the steps count as one backward error in the input. How much the matrix magnifies that error, its
+*growth*, is estimated in each call by solving the same triangular systems for a few random vectors. Variances and mean
+squares are `Quantity` objects: run-time scalars.
 """
 
 from __future__ import annotations
@@ -22,18 +26,18 @@ from motune.ir.graph import Op
 from motune.ir.ops import MatMul, TriangularSolve
 from motune.ir.sizes import is_symbolic
 
-#: The number of random vectors, and the block size of their triangular solves. If the program's own blocks are larger,
-#: as on a GPU, those are used.
+#: The number of random vectors, and the block size of their triangular solves. If the program's solves have larger
+#: blocks, as on a GPU, that block size is used.
 _VECTORS, _BLOCK = 8, 128
 
 
 @dataclass(frozen=True)
 class _Substitution:
-    """The record of one triangular solve, which a second solve with the other factor continues from."""
+    """The record of one triangular solve. In `solve(U, solve(L, b))`, the outer solve reads the inner's record."""
 
-    #: The factorisation that its triangle is a part of, if any.
+    #: The factorisation that the solve's triangle comes from, if any.
     factors: Op | None
-    #: The variance of the right side, including the errors of the solve's own ops.
+    #: The variance of the right side, including the errors that the solve's steps make.
     variance: Quantity
     #: The random vectors after this solve, and their mean square.
     vectors: Expression
@@ -60,22 +64,25 @@ class SolverErrors:
     def variance(self, result: Op, solve: Solve) -> Quantity:
         """Returns the error variance of `result`, the factors or the solution that the ops of `solve` compute."""
         instruments = self._instruments
+        # The errors that the solver's matrix products measure, each spread over the entries of the result.
         own = [squares.error * op.type.size / result.type.size for op in solve.steps if (squares := squares_of(op))]
         own.append(instruments.product(self._rounding, self._sizes[solve.input]))
         if solve.triangle:
             return self._of_solution(result, solve, instruments.sum(own))
         self._backward[result] = backward = instruments.sum([self._variance_of(solve.input), *own])
+        # A Cholesky factor is one triangle. LU factors are two, whose growths are averaged.
         roles = ["upper"] if role_of(result) == "upper_factor" else ["upper", "unit_lower"]
         growths = (self._growth(result, role, result)[1] * (1 / len(roles)) for role in roles)
         return instruments.product(backward, instruments.sum(growths))
 
     def _of_solution(self, result: Op, solve: Solve, own: Quantity) -> Quantity:
-        """Returns the variance of a triangular solve's result. `own` is the variance that its own ops add."""
+        """Returns the variance of a triangular solve's result. `own` is the variance that the solve's steps add."""
         instruments, triangle = self._instruments, solve.triangle
         assert triangle
-        # An error in the matrix acts like one in the right side whose variance is this many times as large.
+        # An error in the matrix acts like an error in the right side with `leverage` times the variance.
         leverage = self._sizes[result] * triangle.type.shape[-1]
         factors = next((op for op in view_chain(triangle) if op in self._backward), None)
+        # The earlier triangular solve whose result is this solve's right side, if there is such a solve.
         first = next((self._substitutions[op] for op in view_chain(solve.input) if op in self._substitutions), None)
         if first and factors and first.factors is factors:
             # The errors of the two factors mostly cancel, so the pair is taken as one solve with the whole matrix.
@@ -114,6 +121,7 @@ class SolverErrors:
             rows = range(start, min(start + self._block, n))
             part, solved = block(x, rows, columns), range(start) if step.lower else range(rows.stop, n)
             if solved:
+                # `PROBE_KEY` marks a helper product, whose precision is not tuned.
                 part -= block(matrix, rows, solved).then(MatMul(PROBE_KEY), block(x, solved, columns))
             x = x.updated((*[0] * len(batch), start, 0), block(matrix, rows, rows).then(step, part))
         return x

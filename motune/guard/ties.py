@@ -46,7 +46,7 @@ class Tie:
 
 
 def within_reach(gap: Expression) -> Expression:
-    """The guard's flip curve: it overstates a normal error's chance up to near `REACH`, and is 0 beyond."""
+    """The guard's flip curve: it is 0 beyond `REACH`, and above the Gaussian chance until close to there."""
     nearness = (1 - gap * (1 / REACH)).apply("maximum", 0)
     return nearness * nearness * math.sqrt(0.5)
 
@@ -62,10 +62,10 @@ def nearest_gap(flips: float) -> float:
 
 
 def flip_amplitude(gap: Expression, variance: Expression, flip_curve: FlipCurve) -> Expression:
-    """Returns the square root of each entry's chance of flipping, given its unscaled gap and its error's variance.
+    """Returns the square root of each entry's chance of flipping. Here `gap` is in the float's units.
 
-    A gap of exactly 0 gives 0. It is no near-tie, but a maximum compared with itself, or a zero that the program
-    stored.
+    `variance` is the variance of the float's error. A gap of exactly 0 gives 0, because it is taken to be a maximum
+    compared with itself, or a zero that the program stored, and not a near-tie.
     """
     distance = abs(gap)
     return flip_curve(distance * (1 / variance.apply("sqrt"))).where(distance > 0, 0)
@@ -79,6 +79,7 @@ def is_decision(op: Op) -> bool:
         case Cast(dtype):
             return dtype.kind != "f"
         case Elementwise(function) if FUNCTIONS[function].is_predicate:
+            # No finite error changes `x != x` or `x < inf`.
             return op.operands[0] is not op.operands[1] and not any(map(_is_infinite, op.operands))
         case Elementwise(function):
             return function in (*ROUNDINGS, "sign", "floor_divide", "remainder")
@@ -90,6 +91,7 @@ def gap_and_jump(op: Op, x: Expression, y: Expression | None = None) -> tuple[Ex
     match op.operator, y:
         case Elementwise("floor_divide" | "remainder" as function), Expression() as divisor:
             return x - (x / divisor).apply("rint") * divisor, divisor if function == "remainder" else 1
+        # Any other decision with two operands is a comparison.
         case _, Expression() as other:
             return x - other, 1
         case Elementwise("sign"), _:
@@ -98,7 +100,8 @@ def gap_and_jump(op: Op, x: Expression, y: Expression | None = None) -> tuple[Ex
             return 0.5 - abs(x - x.apply("rint")), 1
         case Elementwise("floor" | "ceil"), _:
             return x - x.apply("rint"), 1
-    # What remains is a cast to bool, whose only boundary is 0, and truncation, which has none at 0.
+    # What remains is a cast to bool, whose only boundary is 0, and truncation, whose boundaries are the integers other
+    # than 0.
     return x if op.type.dtype == BOOL else abs(x) - abs(x).apply("rint").apply("maximum", 1), 1
 
 
@@ -110,14 +113,17 @@ def sorted_gaps(call: HostCall, x: Expression) -> Expression | None:
     if call.function not in _SORTS:
         return None
     args, kwargs = json.loads(call.arguments)
+    # The axis is given by position, or by keyword, or is the default of -1.
     axis, type = (*args[_SORTS[call.function] :], kwargs.get("axis", -1))[0], x.op.type
     if not isinstance(axis, int) or call.returns[0].shape != type.shape:
         return None
+    # This op calls `numpy.sort(x, axis)`.
     sort = HostCall("numpy.sort", json.dumps([[{"operand": 0}, axis], {}]), (type,))
     (ordered,), indices = x.results(sort), range(type.shape[axis])
     gaps = ordered.sliced(axis, indices[1:]) - ordered.sliced(axis, indices[:-1])
     far = x.coerce(math.inf).broadcast(x.shape)
     starts = (replaced((0,) * type.rank, x.axis(axis), start) for start in (0, 1))
+    # Each value's gaps to the next and the previous value. They are infinite at the ends, and between equal values.
     above, below = (far.updated(start, gaps.where(gaps > 0, math.inf)) for start in starts)
     return above.apply("minimum", below)
 
@@ -130,9 +136,10 @@ def deciding(graph: Graph) -> set[Op]:
     for op in filter(live.__contains__, reversed(graph.ops)):
         live.update(op.operands)
         if op.regions:
-            # A loop's or branch's first operand decides, and any op inside may feed a decision, perhaps in the next
-            # iteration.
+            # The first operand of a loop or branch, its condition or trip count, always decides. If the op holds a
+            # decision or feeds a decision, every op inside counts, since its value may get there in the next iteration.
             found.update(op.walk() if op in found or any(map(is_decision, op.walk())) else op.operands[:1])
+        # A call into NumPy that returns integers or bools, such as `argsort`, is a decision too.
         gives_integers = isinstance(op.operator, HostCall) and any(
             x.dtype.kind not in "fc" for x in op.operator.returns
         )

@@ -2,9 +2,11 @@
 
 A *plan* gives a precision *level*, such as int8, to each *site* (the matrix products from one place in the source). The
 pass changes no op, and only attaches the plan to the graph. The search and the checks of its result are in
-`search/attempt.py`, for which this file supplies the parts that are specific to a graph. There a *setting* is a tuple
-with a choice index for each decision, where 0 is the most accurate, and a *trial* is a setting with its measured
-errors.
+`search/attempt.py`, and this file supplies the parts that are specific to a graph.
+
+A *decision* is one thing for the search to choose: a site's level, or whether a float64 program stores its values in
+float32. A *setting* is a tuple with the index of one choice for each decision, where index 0 is the most accurate. A
+*trial* is a setting with its measured errors. The *holdout* samples only check the result.
 """
 
 from __future__ import annotations
@@ -39,7 +41,11 @@ _NO_EFFECT_NOTE = "it has no effect on any sample, so its whole relative error i
 @register
 @dataclass(frozen=True)
 class Adjuster(Goal, Pass):
-    """Searches on `context.samples`, and attaches the best plan to the graph. It also sets `context.findings`."""
+    """Searches on `context.samples`, and attaches the best plan to the graph. It also sets `context.findings`.
+
+    `Goal` supplies the options `budget`, `strategy`, `levels` (the levels to try) and `pin` (levels that the user fixes
+    for single sites). The findings are the record of the search, from which the report is made.
+    """
 
     name = "adjust"
     requires = ("mark",)
@@ -48,6 +54,7 @@ class Adjuster(Goal, Pass):
     integer_only: bool = False
 
     def run(self, graph: Graph, context: Context) -> Graph:
+        # A sample has a separate graph if it does not fit `graph`, as when its shapes differ.
         graphs = [sample.graph or graph for sample in (*context.samples, *context.holdout)]
         for each in graphs:
             context.metric.check(each)
@@ -65,7 +72,7 @@ class Adjuster(Goal, Pass):
 
 
 class _GraphAttempt(Attempt[Sample, MeasuredEvaluator]):
-    """One search on a graph: it builds the evaluator, which compiles and measures settings, and fills in the hooks."""
+    """One search on a graph. It builds the evaluator, which compiles and measures settings, for `Attempt`."""
 
     def __init__(
         self,
@@ -99,26 +106,30 @@ class _GraphAttempt(Attempt[Sample, MeasuredEvaluator]):
     @property
     def closing_seconds(self) -> float:
         """How long before its deadline the search must stop, to leave time to finish the plan that it has found."""
-        # A search that has found nothing yet has nothing to save the time for.
+        # No time is reserved until some trial is within the budget and lowers a precision.
         has_plan = any(trial.is_valid and any(trial.setting) for trial in self.search.trials.values())
         return _CLOSING_RUNS * self.evaluator.verifying_seconds * has_plan
 
     def best(self) -> Trial:
-        # An interrupted `adjusted` may have left corrections set, and the trials were measured without them.
+        # An interrupted `adjusted` may have left loop schedules or solve refinements in the evaluator, and the trials
+        # were measured without them.
         self.evaluator.corrections = ()
         return super().best()
 
     def adjusted(self, best: Trial) -> tuple[Trial, dict[int, str]]:
-        """Returns the best trial after two final changes, and what was assumed about each decision.
+        """Returns the best trial after two final changes, and notes for the report, keyed by the decision's index.
 
-        Sites that the metric may not read are held back (`limit_unread_sites`). Then, if the search ran to its end,
-        precision schedules for loops and iterative refinement for solves are tried (`Corrections`).
+        First, the search would give the lowest precision to a site whose result the metric ignores, so
+        `limit_unread_sites` moves such sites to more accurate levels. Then, if the search was not stopped early,
+        `Corrections` tries to run a loop's first iterations at lower precision, and to add iterative refinement to
+        solves. Each note says what had to be assumed about a site's error.
         """
         is_finished = self.ending is Ending.FINISHED
         chosen, assumptions = limit_unread_sites(self.search, self.evaluator, best, may_probe=is_finished)
         if is_finished and self.context.target.takes_control and not self.integer_only:
             corrections = Corrections(self.search, self.evaluator, self.context, dict(self.goal.pin))
             chosen = corrections.improve(chosen, self.graph, self.samples)
+        # `silent` has the sites that had no effect on any sample.
         return chosen, assumptions | dict.fromkeys(self.evaluator.silent, _NO_EFFECT_NOTE)
 
     def assumed(self, setting: Setting) -> dict[int, float]:
@@ -128,7 +139,11 @@ class _GraphAttempt(Attempt[Sample, MeasuredEvaluator]):
         return self.evaluator.errors_on(self.holdout, setting)
 
     def race(self, fast: Setting, safe: Setting) -> Callable[[], tuple[float, float, float]] | None:
-        """Returns a function that times whole calls under `fast`, `safe` and no plan, or None if all are the same."""
+        """Returns a function that times whole calls under `fast`, `safe` and no plan, or None if all are the same.
+
+        `fast` is the best setting, and `safe` the most accurate. An integer-only search keeps `fast` whatever its
+        speed, so it does not time `safe`.
+        """
         first, second = self.evaluator.plan(fast), self.evaluator.plan(fast if self.integer_only else safe)
         plans = list(dict.fromkeys((first, second, Plan())))
 

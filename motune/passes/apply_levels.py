@@ -22,11 +22,12 @@ from motune.passes.manager import Context, Pass, register
 @register
 @dataclass(frozen=True)
 class ApplyLevels(Pass):
-    """Sets every float product's `level`: the plan's, or else its own precision. The ops keep their order.
+    """Sets every float product's `level` to the plan's, or else to its current precision. The ops keep their order.
 
-    If the plan has a guard (a run-time accuracy check), each product whose level changes also gets the *cells*, or
-    slots, in which to record its measured error. It gets limits on that error too where the guard checks single
-    products: if the plan asks for that, or if the call overwrites too much to be restarted.
+    If the plan has a guard (a run-time accuracy check), each product whose level changes also gets four *cells*,
+    run-time accumulators in which to record its measured error and magnitudes. The guard normally checks only the
+    outputs. A product also gets limits on its measurements if the plan asks for that (`watches_products`), or if the
+    call overwrites too much of its arguments to be restarted.
     """
 
     name = "apply-levels"
@@ -40,6 +41,7 @@ class ApplyLevels(Pass):
     def run(self, graph: Graph, context: Context) -> Graph:
         levels, guard = planned_levels(graph, graph.plan), graph.plan.guard
         keys = {op: site.key for site in sites(graph) for op in site.executions}
+        # This yields the first cell of each unused group of four.
         cells = itertools.count(ledger_size(graph), len(Squares._fields))
         has_limits = guard and (guard.watches_products or (guard.sites and not can_start_again(graph)))
 
@@ -49,6 +51,8 @@ class ApplyLevels(Pass):
             product = at_level(op, levels[op])
             if guard and levels[op] != level_of(op):
                 limits = tuple(guard.product_limits(keys[op], op.operands[0].type.shape[-1])) if has_limits else ()
+                # A guard with no limits on outputs predicts no errors, so the product gets no cells, which -1 stands
+                # for.
                 product = replace(product, limits=limits, cell=-1 if guard.outputs is None else next(cells))
             return product
 

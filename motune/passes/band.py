@@ -27,7 +27,8 @@ from motune.passes.manager import Context, Pass, register
 
 #: The most ops in a band, where a fused op counts as one.
 MAX_MEMBERS = 8
-#: The bytes of a tile of the widest value. A band of loops stays in L1, but products need more rows to repay packing B.
+#: The target size in bytes of one tile of the band's widest value. A band with no product should stay in the L1 cache.
+#: A band with products needs more rows, to repay the cost of packing B for each tile.
 LOOP_TILE_BYTES = 12 << 10
 PRODUCT_TILE_BYTES = 96 << 10
 MIN_PRODUCT_ROWS = 256
@@ -58,11 +59,15 @@ class FormBands(Pass):
 
 
 def _members(root: Op, users: Mapping[Op, set[Op | None]], position: Mapping[Op, int]) -> dict[Op, Work]:
-    """Returns the ops of `root`'s band: it, and the producers that work on the same rows and have no outside user."""
+    """Returns the ops of `root`'s band, each described as a loop or a product (`Work`).
+
+    They are the root, and the ops before it that work on the same rows and have no user outside the band.
+    """
     members, pending = {root: work_of(root)}, {*root.operands} & position.keys()
     while pending and len(members) < MAX_MEMBERS:
         op = max(pending, key=position.__getitem__)
         pending.remove(op)
+        # Every row of a product needs the whole of B, so B cannot be computed tile by tile.
         is_b = any(isinstance(work, ProductWork) and work.b is op for work in members.values())
         if users[op] <= members.keys() and not is_b and _is_rowwise(op, root):
             members[op] = work_of(op)
@@ -74,12 +79,14 @@ def _is_rowwise(op: Op, root: Op) -> bool:
     """Returns whether the op has the root's rows, and each row needs only the same row of its operands."""
     if (
         op.type.rank < 2
+        # `varies` finds shapes that depend on the index of an enclosing loop.
         or varies(tuple(x.type for x in (op, *op.operands)))
         or op.type.shape[:-1] != root.type.shape[:-1]
     ):
         return False
     if isinstance(work := work_of(op), ProductWork):
-        # Only a batched product qualifies. A B that all rows share is better packed once, outside any band.
+        # Only a batched product with a run-time B qualifies. If B is constant, or all rows share it, it is better
+        # packed once, outside any band. `needs_constant` means that an operand is quantised ahead of time.
         return (
             typical(math.prod(work.b.type.shape[:-2])) > 1
             and not is_constant(work.b)
@@ -89,7 +96,10 @@ def _is_rowwise(op: Op, root: Op) -> bool:
 
 
 def _tile_extents(root: Op, members: Mapping[Op, Work]) -> Shape | None:
-    """Returns a tile's extents along the leading axes that are tiled, or None if a band would gain nothing."""
+    """Returns a tile's extents along the leading axes that are tiled, or None if a band would gain nothing.
+
+    For example, (1, 256) on a root of shape (8, 1024, 64) means tiles of 256 rows, each from one of the 8 matrices.
+    """
     has_products = any(isinstance(work, ProductWork) for work in members.values())
     shapes = [(work.shape if isinstance(work, LoopWork) else op.type.shape, op) for op, work in members.items()]
     row_bytes = maximum(*(shape[-1] * op.type.dtype.itemsize for shape, op in shapes))
@@ -99,6 +109,7 @@ def _tile_extents(root: Op, members: Mapping[Op, Work]) -> Shape | None:
     rows = LOOP_TILE_BYTES // row_bytes + 1
     if has_products:
         rows = maximum(MIN_PRODUCT_ROWS, PRODUCT_TILE_BYTES // row_bytes)
+    # A tile spans as many inner axes whole as `rows` allows. The next axis is split into near-equal parts.
     axis = len(leading) - 1
     while axis and surely(rows, leading[axis]):
         rows, axis = rows // leading[axis], axis - 1
@@ -107,7 +118,7 @@ def _tile_extents(root: Op, members: Mapping[Op, Work]) -> Shape | None:
 
 
 def _band(members: Sequence[Op], extents: Shape) -> tuple[Band, Sequence[Op]]:
-    """Returns the `Band` operator for these ops, and its operands. A smaller last tile gets its own body, `rest`."""
+    """Returns the `Band` operator for these ops, and its operands. A smaller last tile gets a second body, `rest`."""
     (region, operands), shape, axis = region_of(members), members[-1].type.shape, len(extents) - 1
     whole, outer = inlined(region).results[0], dict(zip(region.inputs, operands, strict=True))
     body, sources = _tile(whole, outer, extents)
@@ -140,6 +151,7 @@ def _tile(root: Op, outer: Mapping[Op, Op], extents: Shape) -> tuple[Graph, list
         if isinstance(outer[op].operator, Constant) and not op.type.rank:
             return builder.add(outer[op].operator)
         sources.append(outer[op])
+        # An outside value becomes an input of the tile's shape, but keeps the extent 1 where it is broadcast.
         shape = (*[1] * (rank - op.type.rank), *op.type.shape)
         divisions = (1 if whole == 1 else extent for whole, extent in zip(shape, extents[:tiled_axes], strict=False))
         part = (*divisions, *shape[tiled_axes:]) if op.type.rank else ()

@@ -29,10 +29,12 @@ class Calibrator(Pass):
 
     name = "calibrate"
     requires = ("mark",)
-    #: The budget that `adjust` searched under. Without it, a call may have twice the samples' errors.
+    #: The error budget that `adjust` searched under. With 0, the limits allow twice the largest errors on the samples.
     budget: float = 0.0
 
     def run(self, graph: Graph, context: Context) -> Graph:
+        # Each sample is paired with its graph, which differs from `graph` if, say, the sample's shapes do. So
+        # `dict(samples)` iterates over the distinct graphs.
         plan, samples = graph.plan, [(x.graph or graph, x) for x in (*context.samples, *context.holdout)]
         if plan.of_kind(APPLIED):
             raise ArgumentError(
@@ -42,6 +44,8 @@ class Calibrator(Pass):
         if plan.ranges is not None:
             # An integer-only program already has its limits: the calibrated ranges of its tensors.
             plan = replace(plan, guard=Guard())
+        # Precision is lowered by storing float64 values in float32, by running a loop's first iterations at a lower
+        # precision (a schedule), or by changing a product's precision level.
         elif plan.is_narrowed or plan.of_kind(SCHEDULE) or any(level != level_of(op) for op, level in levels):
             allowance = self._allowance(context)
             ranges = argument_ranges((each, sample.arrays) for each, sample in samples) if plan.is_narrowed else ()
@@ -50,7 +54,10 @@ class Calibrator(Pass):
         return replace(graph, plan=plan)
 
     def _allowance(self, context: Context) -> Allowance:
-        """Returns the error tolerance and the plan's headroom, or defaults if there was no search under a budget."""
+        """Returns the error tolerance and the plan's headroom, or defaults if there was no search under a budget.
+
+        The headroom is the factor by which the plan's errors could grow within the budget. Its default is 1.
+        """
         findings, metric = context.findings, context.metric
         if not (findings and self.budget):
             return Allowance(Tolerance(), 1.0, {})
@@ -60,7 +67,10 @@ class Calibrator(Pass):
 def _evidence(
     samples: Sequence[tuple[Graph, Sample]], plan: Plan, tolerance: Tolerance, context: Context
 ) -> Iterator[Evidence]:
-    """Runs each sample under the plan, and yields its predicted and real errors. One that fails a check is skipped."""
+    """Runs each sample under the plan, and yields its predicted and real errors.
+
+    A sample on which the program fails a run-time check is skipped.
+    """
     for graph in dict(samples):
         candidate, metric = Candidate(graph, plan, context, as_guard=True), context.metric
         for call_index, sample in enumerate(sample for each, sample in samples if each is graph):

@@ -1,9 +1,9 @@
 """The `choose-retries` pass decides how a call recovers when a low-precision product exceeds its run-time limits.
 
-The limits are the accuracy guard's, on the product's size and measured error. While the arguments are unmodified, the
-whole call can stop and restart at full precision. Once the program has written to one, only that product is recomputed,
-which its `redo` attribute requests. No argument is written before the last loop or branch, so a product inside one
-always stops the call. The pass runs for CPU targets, before `fuse`.
+The accuracy guard can limit a matrix product's magnitude and measured error. While the arguments are unmodified, the
+whole call can stop and restart at full precision. Once the program has written to an argument, only the offending
+product is recomputed, and the product's `redo` attribute requests that. No argument is written before the last loop or
+branch, so a product inside a loop or branch always stops the call. The pass runs for CPU targets, before `fuse`.
 """
 
 from __future__ import annotations
@@ -34,7 +34,9 @@ class ChooseRetries(Pass):
 
 
 def _from_first_write(graph: Graph) -> set[Op]:
-    """Returns the ops from the first write to an argument onwards, and the earlier ones that may fuse with it."""
+    """Returns the ops from the first write to an argument onwards, and earlier ops that may fuse with that write."""
+    # The successive values of each written argument. `overwrites_behind` follows updates such as `x[1:] += y` back from
+    # the final value.
     writes = {op for _, value in graph.writes for op in (value, *(x.operands[0] for x in overwrites_behind(value)))}
     stores = (n for n, op in enumerate(graph.ops) if op in writes and not isinstance(op.operator, View | Constant))
     first = next(stores, len(graph.ops))

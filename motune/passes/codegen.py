@@ -15,7 +15,7 @@ from motune.passes.manager import Context, Pass, register
 class Codegen(Pass):
     """Compiles the graph as it stands for `context.target`, and sets `context.executable`. The graph is unchanged.
 
-    It raises `TargetError` for named sizes (symbolic dimensions), loops or branches if the target does not take them.
+    It raises `TargetError` for named sizes (symbolic dimensions), loops or branches if the target cannot compile them.
     """
 
     name = "codegen"

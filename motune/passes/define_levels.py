@@ -1,7 +1,7 @@
-"""The `define-levels` pass replaces each matrix product's precision level by the target's own variant of it.
+"""The `define-levels` pass replaces each matrix product's precision level by the target's variant of that level.
 
-A GPU rounds differently from a CPU under the same level name, such as int8. Once the graph names the exact variant, the
-NumPy interpreter computes what the target does, and so can serve as its reference.
+A GPU rounds differently from a CPU under the same level name, so `int8` becomes `int8{on=gpu}` there. Once the graph
+names the exact variant, the NumPy interpreter computes the same values as the target, and can serve as its reference.
 """
 
 from __future__ import annotations

@@ -3,8 +3,9 @@
 A pointwise op joins a fused loop when nothing outside that loop uses it and it has as many elements as the loop. So no
 value is computed twice, whether for two users or under a broadcast.
 
-A matrix product absorbs a scalar factor of its result, and either the addition that follows it or the loop that does,
-its *epilogue*. A factor of an operand stays where it is, since it may be there to keep the product in range.
+A matrix product absorbs a scalar factor and an addend, as in `c - 2 * (a @ b)`. Or else it absorbs the pointwise loop
+that follows it, as in `tanh(a @ b)`, which is then its *epilogue*. A factor on an operand, as in `(s * a) @ b`, stays
+where it is, since it may be there to keep the product in range.
 
 If only reshapes and transposes lie between an activation and its producer, the activation is first hoisted above them.
 """
@@ -45,10 +46,12 @@ def fuse(graph: Graph) -> Graph:
     """Returns the graph with its ops fused, including those inside loops and branches."""
     graph = _hoist_above_views(map_regions(graph, fuse))
     groups, fused = _Groups(graph), dict[Op, tuple[Group, Sequence[Op]]]()
+    # The previous group if that is a bare matrix product, ignoring groups that run no kernel, such as views.
     latest: Op | None = None
     for root, members in reversed(groups.members.items()):
         is_loop = root in groups.loops
-        # Only the latest product can move down to its loop: an earlier one would keep its operands alive for longer.
+        # Fusing moves the product down to its epilogue. Only the latest product may move, since an earlier product
+        # would keep its operands alive for longer.
         is_epilogue = latest and groups.users[latest] == {root} and root.type == latest.type
         if latest and is_epilogue and is_loop and isinstance(root.operator, Pointwise):
             body, operands = region_of([latest, *members])
@@ -69,7 +72,8 @@ def _hoist_above_views(graph: Graph) -> Graph:
     users = graph.users()
     #: For each view of such a `g` that nothing else reads, the chain of views from `g` to it.
     chains: dict[Op, list[Op]] = {}
-    #: Maps each such view, and each pointwise function of it alone, to that view.
+    #: Maps each view in `chains` to itself, and each pointwise op whose array operands all derive from that one view to
+    #: the view. These ops are the candidates for hoisting.
     origins: dict[Op, Op] = {}
     for op in graph.ops:
         if isinstance(op.operator, Reshape | Transpose) and op.type.rank and users[source := op.operands[0]] == {op}:
@@ -79,9 +83,10 @@ def _hoist_above_views(graph: Graph) -> Graph:
             origin, *others = {origins.get(x) for x in op.operands if x.type.rank} or [None]
             if origin and not others:
                 origins[op] = origin
-    # Hoisting pays only if a single value leaves the group. With two, there would be one more loop.
+    # Hoisting pays only if other ops read just one of the values derived from a view. Two would need one more loop.
     exits = Counter(view for op, view in origins.items() if any(x not in origins or x in chains for x in users[op]))
     moved = {op: view for op, view in origins.items() if exits[view] == 1 and op is not view}
+    #: Maps each view and each hoisted op to its new value in the shape of `g`, before the views are applied.
     ahead: dict[Op, Op] = {}
 
     def move(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op:
@@ -113,7 +118,7 @@ class _Groups:
                 self._place(op)
 
     def _place(self, op: Op) -> None:
-        """Adds an op to the loop of its only user if it can join that, and otherwise starts a group with it."""
+        """Adds an op to its users' loop if they are all in one loop that it can join, or else starts a new group."""
         root, *others = self.users[op] or [None]
         if root and not others and self._can_join(op, root):
             self.members[root].insert(0, op)
@@ -128,9 +133,11 @@ class _Groups:
             self.users[operand].add(root)
 
     def _can_join(self, op: Op, root: Op) -> bool:
+        # A group that is not a loop counts as full.
         if self.loops.get(root, MAX_FUSED) >= MAX_FUSED or not isinstance(op.operator, Pointwise):
             return False
-        # Broadcasting can add or stretch axes, so an equal size means that no element is repeated.
+        # The loop runs over the root's elements, or over its operand's if the root is a reduction. Broadcasting only
+        # adds elements, so an equal count means that no element of `op` is computed twice.
         return op.type.size == (root if isinstance(root.operator, Pointwise) else root.operands[0]).type.size
 
     def _product_ending_in(self, root: Op) -> list[Op]:
@@ -155,7 +162,7 @@ class _Groups:
 def _is_matrix_product(op: Op) -> bool:
     """Returns whether the op is a float product whose kernel takes an epilogue.
 
-    That excludes products with a vector or an empty operand, and those with weights quantised ahead of time.
+    That excludes products with a vector or an empty operand, and products with weights quantised ahead of time.
     """
     is_product = is_float_product(op) and not needs_constant(op)
     return is_product and 1 not in op.type.shape[-2:] and all(operand.type.size for operand in op.operands)

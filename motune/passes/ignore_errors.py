@@ -1,8 +1,8 @@
-"""The `ignore-errors` pass disables a program's run-time checks, for runs that only measure its time.
+"""The `ignore-errors` pass disables a program's run-time checks, for the search's exploratory runs.
 
-Low precision can make a matrix indefinite or flip a branch, which fails a check and stops the call. The search rejects
-such a choice of precisions, but it also times ones that it will never choose, and must still reach the matrix products
-that come after the failed check.
+Low precision can make a matrix indefinite or flip a branch, which fails a check and stops the call. The search never
+accepts such a choice of precisions. But it also runs the program just to time the matrix products, or to see how much
+each product's error affects the outputs. Those runs must reach the products that come after a failed check.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from motune.passes.manager import Context, Pass, register
 @register
 @dataclass(frozen=True)
 class IgnoreErrors(Pass):
-    """Returns a graph that does the same work, but whose checks always pass and whose NumPy calls never fail one."""
+    """Returns a graph that does the same work, but in which no check and no NumPy call raises a `CheckError`."""
 
     name = "ignore-errors"
     sees_sizes = True

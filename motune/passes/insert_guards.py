@@ -30,6 +30,7 @@ class InsertGuards(Pass):
     def run(self, graph: Graph, context: Context) -> Graph:
         if (guard := graph.plan.guard) is None:
             return replace(graph, plan=Plan()) if graph.plan.choices else graph
+        # A guard loaded from version 1 of the file format has no limits on outputs, and so needs no error model.
         if guard.outputs is not None:
             context.guard = Guarded(graph, guard, graph.plan.is_narrowed)
             graph = context.guard.graph

@@ -37,10 +37,14 @@ AfterPass = Callable[[str, Graph], None]
 
 @dataclass
 class Context(Environment):
-    """The settings that the passes of one pipeline share, and the results that they leave besides the graph."""
+    """The settings that the passes of one pipeline share, and the results that they leave besides the graph.
+
+    `Environment` supplies the target, the thread count, the samples, the error metric and the cache.
+    """
 
     after_pass: AfterPass | None = None
-    #: Whether the IR verifier runs after each pass. It is off for a search's many candidates, but not for its result.
+    #: Whether the IR verifier runs after each pass. It is off for the many candidate plans that a search compiles, and
+    #: on for the chosen plan.
     verifies: bool = True
     #: The name and seconds of each pass that has run. A pass's time includes that of any passes that it runs itself.
     timings: list[tuple[str, float]] = field(default_factory=list)
@@ -51,9 +55,10 @@ class Context(Environment):
     executable: Executable | None = None
 
     def compile(self, graph: Graph, plan: Plan, **options: Any) -> tuple[Executable, Observed | None]:
-        """Compiles a graph under a plan (tuning's choice of precisions) for the search, in a context of its own.
+        """Compiles a graph under a plan (tuning's choice of precisions) for the search, in a fresh context.
 
-        `options` are those of the `finalize` pass. The second result is the `observe` pass's, if that ran.
+        `options` go to the `finalize` pass. If they make the `observe` pass run, the second result is the object that
+        reads a call's predicted errors. Otherwise it is None.
         """
         own = Context(self.target, self.threads, cache=self.cache, verifies=False)
         Pipeline((PASSES["finalize"](**options),)).run(replace(graph, plan=plan), own)
@@ -71,17 +76,18 @@ class Pass(ABC):
     requires: ClassVar[tuple[str, ...]] = ()
     #: If the pass needs sample inputs, what it does with them, such as "measures errors", for the error message.
     uses_samples: ClassVar[str] = ""
-    #: Whether it can take fused ops. If not, the manager runs `unfuse` first. Loops and branches stay either way.
+    #: Whether the pass can take fused ops. If not, the manager runs `unfuse` first. Loops and branches stay either way.
     sees_regions: ClassVar[bool] = False
-    #: Whether the pass stays correct if two named sizes that are different expressions are equal in some call. If not,
-    #: each `==` on sizes is decided for the current call, and becomes a condition of the graph.
+    #: Whether the pass is written for named sizes, where `n == m` is false for different expressions even though some
+    #: call may make them equal. If not, each `==` on sizes is decided by the values in the call being compiled, and the
+    #: outcome becomes a condition of the graph.
     sees_sizes: ClassVar[bool] = False
 
     @abstractmethod
     def run(self, graph: Graph, context: Context) -> Graph: ...
 
     def is_done(self, graph: Graph) -> bool:
-        """Returns whether the graph shows this pass's work to be done, so that one which requires it can skip it."""
+        """Returns whether the graph already has this pass's effect. If so, the pass is not run as a requirement."""
         return False
 
 
@@ -106,7 +112,7 @@ def register(cls: type[P]) -> type[P]:
 
 @dataclass(frozen=True)
 class Pipeline(Pass):
-    """The pass manager. It runs passes in order, each after those that it requires, and verifies what each returns."""
+    """The pass manager. It runs passes in order, each after its requirements, and verifies each result."""
 
     name = "pipeline"
     sees_regions = sees_sizes = True
@@ -135,6 +141,7 @@ class _PipelineRun:
         """Runs one pass after its requirements, then records its time, verifies its result and calls `after_pass`."""
         with assuming(self.graph.sizes):
             context, before = self.context, self.prepare(step, waiting)
+        # Restoring this copy afterwards drops the entries of any passes that `step` runs itself.
         start, timings = time.perf_counter(), [*context.timings]
         self.graph, self.latest = _apply(step, before, context), step.name
         context.timings = [*timings, (step.name, time.perf_counter() - start)]
@@ -149,13 +156,14 @@ class _PipelineRun:
     def prepare(self, step: Pass, waiting: tuple[str, ...]) -> Graph:
         """Runs the passes that `step` requires, and returns the graph. It raises if samples are needed and missing.
 
-        `waiting` names the passes that are waiting for this one, to detect a cycle of requirements.
+        `waiting` names the passes that are waiting for `step`, to detect a cycle of requirements.
         """
         if step.name in waiting:
             raise ArgumentError(f"the passes {', '.join(waiting)} require each other; drop one of the requirements")
         if step.uses_samples and not self.context.samples:
             raise ArgumentError(f"{step.name} {step.uses_samples} on samples, and there are none; give at least one")
-        # Regions would hide ops from `is_done`, and a required pass may make new ones.
+        # `unfuse` runs before the requirements, since fused ops would hide their members from `is_done`, and again
+        # after them, since a required pass may fuse ops.
         flat = [] if step.sees_regions else ["unfuse"]
         for needed in map(_parse_pass, (*flat, *step.requires, *flat * bool(step.requires))):
             if needed.name != self.latest and not needed.is_done(self.graph):
@@ -194,6 +202,7 @@ def _interface(graph: Graph) -> tuple[object, ...]:
 
 def _parse_pass(text: str) -> Pass:
     """Builds a pass from its text, such as `calibrate{budget=1e-3}`."""
+    # The groups are the name, and the text inside the optional braces.
     match = re.fullmatch(rf"\s*({_NAME})\s*(?:\{{(.*)\}})?\s*", text, re.DOTALL)
     if not match:
         raise ArgumentError(f"{text!r} is not a pass; write name or name{{option=value}}")
@@ -202,6 +211,7 @@ def _parse_pass(text: str) -> Pass:
         raise unknown_name("pass", name, sorted(PASSES))
     fields = {each.name: each for each in dataclasses.fields(PASSES[name])}
     options = {}
+    # A space or comma separates options only if `name=` follows, so `levels=int8,int16` stays whole.
     for item in split_outside_braces(body, r"[\s,]+(?=\w+=)") if body else ():
         option, _, value = item.partition("=")
         if option not in fields:

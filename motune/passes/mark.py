@@ -1,7 +1,7 @@
 """The `mark` pass, or Marker, gives each float matrix product the id by which the search and the report refer to it.
 
-A *site* is the set of products that come from one place in the source, and each of them is one *execution* of it. Sites
-are numbered from 1, in the order in which they first run.
+A *site* is the set of products that come from one place in the source, and each product is one *execution* of the site.
+An unrolled loop gives a site many executions. Sites are numbered from 1, in the order in which they first run.
 """
 
 from __future__ import annotations

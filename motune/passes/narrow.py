@@ -1,9 +1,11 @@
 """The `narrow` pass makes a float64 program compute and store its values in float32, if tuning chose that.
 
 The graph's inputs and outputs keep their types. Each float64 value is computed either *wide* (float64) or *narrow*
-(float32), and is cast to the other where something first needs that. The inputs, the matrix products that stay at fp64
-and the calls into NumPy are wide. So is whatever leads from the inputs to one of those, or to a discrete result,
-without passing through a product, so that an index computed from an argument is as exact as before.
+(float32), and is cast to the other dtype where an op first needs it so. The inputs, the matrix products that stay at
+fp64 and the calls into NumPy are wide.
+
+The *exact* ops are wide too. They depend on no matrix product, and lead to an fp64 product, a call into NumPy or a
+discrete result, such as a comparison. An index computed from an argument is therefore unchanged.
 """
 
 from __future__ import annotations
@@ -46,6 +48,7 @@ from motune.levels import native_level
 from motune.passes.manager import Context, Pass, register
 
 WIDE, NARROW = DTYPES["f64"], DTYPES["f32"]
+#: The functions with a float result that jumps.
 _STEP_FUNCTIONS = {"rint", "floor", "ceil", "trunc", "floor_divide", "remainder"}
 
 
@@ -71,7 +74,7 @@ class Narrow(Pass):
 
 
 def narrowed(region: Graph, cache: Cache, wide: Container[int] = ()) -> Graph:
-    """Returns a region that takes and returns float32 in place of float64. The inputs numbered in `wide` stay."""
+    """Returns a region that takes and returns float32 in place of float64, except for the inputs numbered in `wide`."""
     narrowing = _Narrowing(region, cache, [x for number, x in enumerate(region.inputs) if number not in wide])
     return narrowing.builder.finish([narrowing.in_dtype(op, NARROW) for op in region.results]).pruned()
 
@@ -79,14 +82,14 @@ def narrowed(region: Graph, cache: Cache, wide: Container[int] = ()) -> Graph:
 class _Narrowing:
     """Rebuilds a graph's ops in float32, in `self.builder`, as it is constructed. The caller then adds the outputs.
 
-    `narrow_inputs` are the inputs that become float32 themselves, as those of a loop's body do.
+    `narrow_inputs` are the inputs that become float32 themselves, such as the inputs of a loop's body.
     """
 
     def __init__(self, graph: Graph, cache: Cache, narrow_inputs: Collection[Op] = ()) -> None:
         self.builder, self.cache = Builder(graph.name), cache
         self.exact, self.rewritten = _exact_ops(graph, narrow_inputs), _rewritten_chains(graph)
-        #: `primary` maps each old op to the new op that computes it. `converted` maps it to its value in the other of
-        #: the two dtypes, where something needed that.
+        #: `primary` maps each old op to the new op that computes it. `converted` maps an old op to its value in the
+        #: other of the two dtypes, if some user needed that dtype.
         self.primary = {op: op for op in graph.inputs}
         self.converted: dict[Op, Op] = {}
         for op in (op for op in narrow_inputs if op.type.dtype == WIDE):
@@ -99,8 +102,8 @@ class _Narrowing:
     def _add_control(self, op: Op) -> None:
         """Adds a loop or a branch with narrowed regions.
 
-        An operand that the regions only read stays wide if something in them needs that. The rest are cast once,
-        outside.
+        An operand that is not loop-carried stays wide if an exact op in a region reads it. The other operands are cast
+        to float32 once, outside the regions.
         """
         control = op.operator
         assert isinstance(control, Control)
@@ -108,6 +111,7 @@ class _Narrowing:
         pairs = zip(control.regions, exact, strict=True)
         wide = {number for region, ops in pairs for number, x in enumerate(region.inputs) if x in ops}
         regions = (in_region(region, lambda x: narrowed(x, self.cache, wide)) for region in control.regions)
+        # The first operand is the condition or trip count, so counting from -1 gives the regions' input numbers.
         operands = [self.in_dtype(x, WIDE if number in wide else NARROW) for number, x in enumerate(op.operands, -1)]
         self.primary[op] = self.builder.add(control.with_regions(regions), *operands)
 
@@ -126,7 +130,8 @@ class _Narrowing:
         """Returns the dtype in which an op takes its float64 operands."""
         if op in self.exact or _needs_wide(op):
             return WIDE
-        # An op that only moves a few elements follows its source's dtype, which saves a cast of the whole array.
+        # An op that only moves a few elements follows its source's dtype, which saves a cast of the whole array. A
+        # lookup in a constant table is narrow, since the table is cast at compile time.
         if isinstance(op.operator, View | Take | Overwrite) and op not in self.rewritten:
             source = op.operands[0]
             is_looked_up = isinstance(op.operator, Take) and is_constant(source)
@@ -134,7 +139,7 @@ class _Narrowing:
         return NARROW
 
     def in_dtype(self, op: Op, dtype: DType) -> Op:
-        """Returns the new op for an old one: in this dtype if it was float64, and otherwise as it is."""
+        """Returns an old op's new value: in this dtype if the old op was float64, and otherwise unchanged in type."""
         primary = self.primary[op]
         if op.type.dtype != WIDE or primary.type.dtype == dtype:
             return primary
@@ -146,7 +151,7 @@ class _Narrowing:
         """Adds an op's value in its other dtype. A constant is converted at compile time."""
         if isinstance(op.operator, Constant):
             return self.builder.add(self.cache.get(("narrow", op.operator), partial(_narrow_constant, op.operator)))
-        # A view of a whole array shares its cast, and so stays a view of the same operand, as in `a @ a.T`.
+        # A view of a whole array is rebuilt on that array's cast. So in `a @ a.T`, both operands share one cast.
         is_view = isinstance(op.operator, View) and not isinstance(op.operator, Extract | Part)
         if is_view and (not isinstance(op.operator, Slice) or is_constant(op)):
             return self.builder.add(op.operator, self.in_dtype(op.operands[0], dtype))
@@ -159,12 +164,14 @@ class _Narrowing:
             return new
         is_unchanged = add(Elementwise("equal"), new, add(Cast(NARROW), target))
         merged = add(Select(), is_unchanged, target, add(Cast(WIDE), new))
+        # This update covers the whole array: it starts at 0 with step 1 on every axis.
         return add(Update((0,) * target.type.rank, (1,) * target.type.rank), target, merged)
 
 
 def _needs_wide(op: Op) -> bool:
     """Returns whether an op must take float64: a product at fp64, a call into NumPy, or a complex value's assembly."""
     if is_float_product(op):
+        # A precision level that a float32 product cannot run at is more accurate than float32.
         return not level_of(op).accepts(native_level(NARROW), has_constant_matrix=True)
     return isinstance(op.operator, HostCall | Complex)
 
@@ -193,7 +200,11 @@ def _exact_ops(graph: Graph, inexact: Iterable[Op]) -> set[Op]:
 
 
 def _rewritten_chains(graph: Graph) -> set[Op]:
-    """Returns the overwrites whose chain writes at least as much as the array holds, which repays casting all of it."""
+    """Returns the overwrites that are worth casting their whole array to float32.
+
+    Successive overwrites of one array, such as `x[i] = y` for many `i`, form a chain. The cast pays if the chain writes
+    at least as many elements as the array holds.
+    """
     roots: dict[Op, Op] = {}
     volumes: Counter[Op] = Counter()
     for op in graph.ops:
@@ -204,7 +215,10 @@ def _rewritten_chains(graph: Graph) -> set[Op]:
 
 
 def _remapped_extract(extract: Extract, old: Op, new: Op) -> Extract:
-    """Returns the `extract` of the same result from a multi-result op whose layout has changed with its dtypes."""
+    """Returns the `extract` that takes the same result from `new`, the narrowed form of the multi-result op `old`.
+
+    An `extract` holds a dtype and a byte offset, which both change when the results become float32.
+    """
     if not isinstance(old.operator, Bundled) or isinstance(old.operator, HostCall):
         return extract
     assert isinstance(new.operator, Bundled)

@@ -26,8 +26,8 @@ class Observe(Pass):
     name = "observe"
     requires = "apply-levels", "narrow", "stage-loops", "refine-solves"
     sees_sizes = True
-    #: Whether the chance that an error flips a comparison is computed as in the guard, where it is 0 far from a tie. If
-    #: not, it never reaches 0, so that the search can tell how near a flip was.
+    #: How the chance that an error flips a comparison is computed. If true, the chance is 0 far from a tie, as in the
+    #: guard. If false, it never reaches 0, so that the search can tell how near a flip was.
     as_guard: bool = False
 
     def run(self, graph: Graph, context: Context) -> Graph:

@@ -28,11 +28,12 @@ from motune.levels import level_named
 from motune.passes.manager import Context, Pass, register
 from motune.passes.narrow import NARROW, WIDE, narrowed
 
-#: The loop goes on while each iteration brings the backward error below `_PROGRESS_RATIO` of the last, until it reaches
-#: `_TARGET_ERROR`. However the loop ends, the solution is used only if it is within `_ACCEPTED_ERROR`.
+#: The loop goes on while each iteration brings the backward error below `_PROGRESS_RATIO` times the previous error,
+#: until the error reaches `_TARGET_ERROR`. However the loop ends, the solution is used only if its error is within
+#: `_ACCEPTED_ERROR`.
 _MAX_ITERATIONS, _PROGRESS_RATIO = 24, 0.4
 _TARGET_ERROR, _ACCEPTED_ERROR = 2.0**-55, 2.0**-52
-#: The elementwise operators that a solver's checks of its own values are made of.
+#: The elementwise operators that occur in the conditions of a solver's internal checks.
 _TEST_OPERATORS = [*map(Elementwise, ("absolute", "bitwise_and", "invert", "less", "less_equal", "not_equal"))]
 
 
@@ -53,6 +54,7 @@ class RefineSolves(Pass):
 
         def refine(block: Graph) -> Graph:
             block = map_regions(block, refine)
+            # The plan identifies a system by `keys[0]`, the key of the largest matrix product in its factorisation.
             chosen = [
                 _Refinement(block, x, levels[x.keys[0]], context.cache) for x in systems(block) if x.keys[0] in levels
             ]
@@ -63,6 +65,7 @@ class RefineSolves(Pass):
                 if op in by_solution:
                     system = by_solution[op].system
                     return new.setdefault(op, by_solution[op].add(builder, new[system.matrix], new[system.right_side]))
+                # A check that moved into the fallback is dropped here, by replacing it with its condition.
                 return new.setdefault(op, operands[0] if op in moved else builder.keep(op, operands))
 
             return block.rewrite(rule).pruned()
@@ -78,8 +81,9 @@ class _Refinement:
 
     def __init__(self, graph: Graph, system: System, level: str, cache: Cache) -> None:
         self.system, matrix, factors = system, system.matrix, [*filter(None, [system.factors, system.pivots])]
-        #: The solver's own checks, which move into the fallback.
+        #: The solver's internal checks, which move into the fallback.
         self.checks = [*_own_checks(graph, system)]
+        # `with_level` sets the precision of every product, and `narrowed` turns float64 values into float32.
         self._factorise = narrowed(with_level(_subgraph(graph, [matrix], factors), level_named(level)), cache)
         substitute = _subgraph(graph, [system.right_side, *factors], [system.solution])
         self._substitute = narrowed(with_level(substitute, level_named("fp32")), cache)
@@ -95,6 +99,7 @@ class _Refinement:
             indices = b.literal(np.arange(a.shape[-1], dtype=np.int32))
             a = where(indices >= indices.reshape((a.shape[-1], 1)), a, a.mT)
         row_sums, narrow = abs(a).reduce("add", [-1]), Value(b, matrix).cast(NARROW)
+        # The loop only reads `read`. `start` has the first solution (0), residual (the right side) and error (∞).
         read = [a.op, row_sums.op, right_side, *inline(b, self._factorise, [narrow.op])]
         start = [b.literal(0, WIDE).broadcast(right_side.type.shape).op, right_side, b.scalar(np.inf, WIDE)]
         loop = For(len(start), self._loop_body(new_region([*start, *read], b.location)))
@@ -104,6 +109,7 @@ class _Refinement:
             return inline(inner, self._exact, inputs[1:])[:1]
 
         is_accepted = Value(b, error) <= _ACCEPTED_ERROR
+        # None as the first arm keeps the refined solution.
         return add_if(b, is_accepted.op, [solution], [matrix, right_side], None, solve_again)[0]
 
     def _loop_body(self, b: GraphBuilder) -> Graph:
@@ -117,8 +123,9 @@ class _Refinement:
         scale = abs(residual).reduce("maximum", [-2]).apply("maximum", np.finfo(WIDE).tiny)
         (correction,) = inline(b, self._substitute, [(residual / scale).cast(NARROW).op, *b.inputs[6:]])
         x += Value(b, correction).cast(WIDE) * scale
+        # `PROBE_KEY` marks a helper product, whose precision is not tuned.
         residual = right_side - a.then(MatMul(PROBE_KEY), x)
-        # Each row is judged by its own size, so that a small one is not overlooked.
+        # Each row's residual is divided by that row's magnitude, so that a row of small entries is not overlooked.
         sizes = row_sums * abs(x).reduce("maximum", [-2]) + abs(right_side)
         error = where(residual.apply("equal", 0), 0, abs(residual) / sizes).overall("maximum")
         goes_on = (error > _TARGET_ERROR) & (error < before * _PROGRESS_RATIO)
@@ -126,11 +133,15 @@ class _Refinement:
 
 
 def _own_checks(graph: Graph, system: System) -> Iterator[Op]:
-    """Yields the solver's checks of its own values, such as that no pivot is 0. A refined solution needs none."""
+    """Yields the solver's internal checks, such as that no pivot is 0. An accepted refined solution needs none.
+
+    A check is internal if its condition is a simple test of a non-constant value that the solver computes.
+    """
     given = system.matrix, system.right_side
     own = reach([system.solution], lambda op: () if op in given else op.operands).difference(given)
     for op in graph.ops[: graph.ops.index(system.solution)]:
         if isinstance(op.operator, Check) and op.operator.kind in ("linalg", "value"):
+            # The ops of the check's condition, back to the solver's values, which are in `own`.
             tests = reach(op.operands, lambda x: () if x in own else x.operands)
             is_plain = all(
                 isinstance(x.operator, View | Reduce | Constant) or x.operator in _TEST_OPERATORS for x in tests - own
@@ -139,6 +150,6 @@ def _own_checks(graph: Graph, system: System) -> Iterator[Op]:
 
 
 def _subgraph(graph: Graph, inputs: Sequence[Op], results: Sequence[Op]) -> Graph:
-    """Returns the ops that compute `results` from `inputs`, as a graph of their own."""
+    """Returns the ops that compute `results` from `inputs`, as a separate graph."""
     members = reach(results, lambda op: () if op in inputs else op.operands)
     return OpenRegion([op for op in graph.ops if op in members], results).closed(inputs)

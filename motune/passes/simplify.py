@@ -22,7 +22,7 @@ from motune.passes.manager import Context, Pass, register
 
 #: A constant of at most this many bytes is always worth folding, and is compared by value.
 SMALL = 256
-#: Folding makes at most this many bytes of larger constants, beyond twice the size of the graph's own.
+#: Folding may create this many bytes of larger constants, plus twice the bytes of the graph's existing constants.
 ALLOWANCE = 64 << 20
 
 
@@ -41,6 +41,7 @@ class Simplify(Pass):
 
 def simplify(graph: Graph) -> Graph:
     """Returns an equivalent, simpler graph with the same inputs, and outputs that correspond one to one."""
+    # `trimmed` removes dead ops, and the values that loops and branches carry needlessly.
     return trimmed(_sweep(trimmed(graph)))
 
 
@@ -66,7 +67,7 @@ class _Simplifier:
         return self.add(op.operator, *operands)
 
     def add(self, operator: Operator, *operands: Op) -> Op:
-        """Returns the simplest op for an operator on these operands, and reuses an equal one if there is one."""
+        """Returns the simplest op for an operator on these operands. An equal op that was added before is reused."""
         key = _constant_key(operator.value) if isinstance(operator, Constant) else (operator, operands)
         if key not in self.seen:
             simpler = self.reduce(operator, operands) or self.fold(operator, operands)
@@ -87,7 +88,7 @@ class _Simplifier:
         return None
 
     def view(self, view: View, x: Op) -> Op | None:
-        """Simplifies a view that is the identity, or is of another view or of the region just written. Else None."""
+        """Simplifies an identity view, a view of a view, or a slice of just what an update wrote. Else None."""
         if views.is_identity(view, x.type.shape):
             return x
         if isinstance(x.operator, View) and (both := views.compose(x.operator, view)):
@@ -102,6 +103,7 @@ class _Simplifier:
         """Simplifies an update that overwrites the whole array, or that changes nothing. Otherwise returns None."""
         if views.is_identity(update.region(value.type.shape), base.type.shape):
             return value
+        # This is `x[s] = x[s]`.
         puts_back = value.operands == (base,) and _is_region(value.operator, update, value)
         return base if puts_back or value.type.size == 0 else None
 
@@ -132,8 +134,8 @@ class _Simplifier:
     def is_worth_folding(self, operator: Operator, operands: tuple[Op, ...], result: TensorType) -> bool:
         """Returns whether the folded constant is worth its memory and the time to compute it.
 
-        A large view is not, since kernels read it in place. Nor is a result that outgrows its sources, which is cheaper
-        to compute at run time.
+        A large view is not folded, since kernels read it in place. A result that is larger than its sources is not
+        folded either, since it is cheaper to compute at run time.
         """
         sources = [unbroadcast(root.operator.evaluate()).nbytes for *_, root in map(view_chain, operands)]
         work = max(operand.type.nbytes for operand in operands)

@@ -86,8 +86,8 @@ class _Splitter:
 
     def __init__(self, graph: Graph, builder: GraphBuilder, inputs: dict[Op, Parts]) -> None:
         self.builder, self.parts = builder, inputs
-        #: The values that also exist unsplit, the parts of each loop's and branch's results, and a count of the complex
-        #: products, which names those that have no key.
+        #: `_wholes` has the values that also exist unsplit, and `_results` the parts of each loop's and branch's
+        #: results. `_products` counts the complex products, to make up a key for a product that has none.
         self._wholes, self._results, self._products = dict[Op, Op](), dict[Op, list[Parts]](), 0
         for op in (op for op in graph.inputs if op not in inputs):
             self.parts[op] = self._taken_apart(op, op)
@@ -118,6 +118,7 @@ class _Splitter:
                 return self._results[op.operands[0]][number]
             case HostCall() | Extract(), _:
                 return self._taken_apart(op, b.add(op.operator, *map(self.whole, op.operands)))
+            # An op that involves no complex value is copied.
             case _ if max(map(_part_count, (op, *op.operands))) == 1:
                 return [Value(b, b.append(op.operator, *(x.op for (x,) in operands)))]
             case Constant(value, name), _:
@@ -129,6 +130,7 @@ class _Splitter:
             case Cast(dtype), ((x, *y),):
                 if dtype == BOOL:
                     return [x.cast(BOOL) | y[0].cast(BOOL)]
+                # A real operand has no `y`, and its `imag` is 0. A real result keeps only the first part.
                 x = x.cast(real_dtype(dtype))
                 return [x, y[0].cast(x.dtype) if y else x.imag][: _part_count(op)]
             case Elementwise("multiply" | "divide" | "equal" | "not_equal" as function), (z, w):
@@ -140,6 +142,7 @@ class _Splitter:
                 (Elementwise() | Select() | View() | Overwrite() | Take() | Append() | Reduce("add") | Scan("add")),
                 _,
             ):
+                # These ops act on each part separately. A real operand, such as an index, serves for both parts.
                 return [Value(b, b.add(op.operator, *(x[side % len(x)].op for x in operands))) for side in range(2)]
         raise IRError(f"{op.location or b.name}: this `{op.operator.mnemonic}` cannot be compiled for complex values")
 
@@ -174,7 +177,7 @@ def _arithmetic(function: str, z: Parts, w: Parts) -> Parts:
     if function != "divide":
         real, imaginary = a.apply(function, c), b.apply(function, d)
         return [real & imaginary if function == "equal" else real | imaginary]
-    # Smith's method, as NumPy has it, squares nothing, and so does not overflow before the quotient does.
+    # Division is by Smith's method, as in NumPy. It squares nothing, so it overflows only if the quotient does.
     real_is_larger = abs(c) >= abs(d)
     large, small, x, y = (where(real_is_larger, *pair) for pair in ((c, d), (d, c), (a, b), (b, a)))
     is_pole = large.apply("equal", 0)

@@ -1,9 +1,9 @@
 """The `split-sites` pass lets a matrix product have one precision in calls with few rows, and another in the rest.
 
 A *site* is the set of products from one place in the source. They share a `key`, by which tuning assigns a precision
-*level*. This pass adds a suffix to the key where the site has few rows, which makes that a second site. A language
-model, for example, multiplies its weights by one vector to decode and by hundreds for a prompt, and the two want
-different kernels.
+*level*. In a graph where the site has few rows, this pass adds a suffix to the key, and so creates a second site. "Few
+rows" means a constant matrix times a few vectors, or else a single row. A language model, for example, multiplies its
+weights by one vector to decode and by hundreds for a prompt, and the two cases need different kernels.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ FEW_ROWS = " with few rows"
 class SplitSites(Pass):
     """Appends `FEW_ROWS` to the key of each site in `keys` that has few rows in this graph.
 
-    If the row count is a symbolic size, its being few or many becomes a condition that calls of the graph must meet.
+    If the row count is symbolic, the graph becomes valid only for calls on the same side of the threshold.
     """
 
     name = "split-sites"
@@ -41,14 +41,16 @@ class SplitSites(Pass):
 
 def keys_to_split(found: Iterable[Site]) -> list[str]:
     """Returns the keys of the sites that have few rows in one sample's graph and many in another's."""
+    # The distinct pairs of a key and whether it has few rows. Products with no key cannot be matched across graphs.
     kinds = dict.fromkeys((site.key, _has_few_rows(site)) for site in found if vars(site.executions[0].operator)["key"])
     return [key for key, is_small in kinds if is_small and (key, False) in kinds]
 
 
 def pins_for_split_sites(pins: tuple[tuple[int, str], ...], found: Sequence[Site]) -> tuple[tuple[int, str], ...]:
-    """Extends the user's pins, which are (site id, level) pairs, to both halves of each split site.
+    """Extends the user's pins to both halves of each split site.
 
-    A half that has a pin of its own keeps it.
+    A *pin* is a pair of a site's id and the level that the site must take. A half that the user pinned separately keeps
+    its pin.
     """
     levels = dict(pins)
     by_key = {site.key.removesuffix(FEW_ROWS): levels[site.id] for site in found if site.id in levels}

@@ -1,7 +1,8 @@
-"""The `split-tallies` pass moves the accuracy guard's sums of squares out of the program's loops into their own.
+"""The `split-tallies` pass moves the accuracy guard's sums of squares out of the program's loops into separate loops.
 
-A `tally` op passes a value through, and adds the squares of another to a run-time accumulator, a *cell*, inside the
-same fused loop. This pass is for a back end whose loops cannot keep such a sum. No built-in target needs it.
+A `tally` op passes its first operand through, and adds the squares of its second operand to a run-time accumulator, a
+*cell*, inside the same fused loop. This pass is for a back end whose loops cannot keep such a sum. No built-in target
+needs it.
 """
 
 from __future__ import annotations

@@ -2,11 +2,14 @@
 
 Lower precision can put a stopping test such as `norm(r) < tolerance` out of reach. So the rewritten loop tracks the
 tested value, and runs in *stages*, each a copy of the body at one precision *level*. When that value stalls, the loop
-moves on to the next stage, and the last is at full precision. If it stalls even there, a guard check fails, and the
-whole call runs again at full precision.
+moves on to the next stage. If it stalls in the last stage too, a guard check fails, and the whole call runs again at
+full precision.
 
-The graph's *plan* (tuning's choices) may give the loop a *schedule*, which lists the levels of the first stages.
-Otherwise the first stage has the plan's own levels. In names here, a *turn* is one iteration.
+The graph's *plan* holds tuning's choices. There are three kinds of stage. If the plan gives the loop a *schedule*, a
+list of levels, each of them gets a "schedule" stage. Otherwise, if the plan lowers any product in the body, the body as
+planned is a "plan" stage. The "last" stage runs every product at the full precision of its dtype.
+
+In names here, a *turn* is one iteration.
 """
 
 from __future__ import annotations
@@ -44,10 +47,11 @@ from motune.levels import level_named, native_level
 from motune.passes.manager import Context, Pass, register
 
 _FLOAT = DTYPES["f64"]
-#: When each kind of stage has stalled: after this many tests without progress, plus this share of all tests so far.
+#: For each kind of stage, a pair (n, share). The stage has stalled once the stopping test has shown no progress n
+#: times, plus that share of all the tests so far.
 _STALL_LIMITS = {"schedule": (1, 0.0), "plan": (8, 0.25), "last": (64, 0.5)}
-#: Once the tested value has fallen to this share of its peak, a pause much longer than any before it probably means
-#: that the level's rounding noise has been reached.
+#: Once the tested value has fallen to this share of its peak, a pause in progress that is much longer than any earlier
+#: pause probably means that the value has reached the level's rounding noise.
 _NEAR_FLOOR = 1e-3
 #: A test is progress if its value is below the best by the share `_LEAST_GAIN`. A test without progress counts as 1
 #: towards a stall, but as `_REPEAT_WEIGHT` if it repeats the last value, and as `_NOT_FINITE_WEIGHT` if not finite.
@@ -83,7 +87,9 @@ class StageLoops(Pass):
 def _staged(graph: Graph, plan: Plan, is_region: bool) -> Graph:
     """Returns the graph with each loop whose stopping test depends on an inexact value staged or capped.
 
-    A loop is staged if its test compares a float with a tolerance. Any other such `while` gets a cap on its iterations.
+    A loop is staged if its test compares a float with a tolerance. A `while` with any other test gets a cap on its
+    iterations. A value is inexact if it depends on a matrix product, on a region's input, or on an input of a float64
+    program that is stored in float32.
     """
     graph = map_regions(graph, lambda region: _staged(region, plan, is_region=True))
     inexact = set(graph.inputs if is_region or plan.is_narrowed else ())
@@ -99,6 +105,7 @@ def _staged(graph: Graph, plan: Plan, is_region: bool) -> Graph:
             return None
         outer = GraphBuilder("")
         outer.ops, outer.location = builder.ops, builder.location
+        # `with_progress` adds three results to the body if it finds a comparison with a tolerance.
         body = in_region(loop.body, lambda x: with_progress(x) or x)
         if len(body.results) > len(loop.body.results):
             return _Staging(loop, body, plan).add(outer, operands)
@@ -109,6 +116,7 @@ def _staged(graph: Graph, plan: Plan, is_region: bool) -> Graph:
 
 def _capped(builder: GraphBuilder, loop: While, operands: Sequence[Op]) -> list[Op]:
     """Adds a copy of a `while` loop that fails a guard check after `MOST_TURNS` iterations, and returns its results."""
+    # `head` says whether the loop runs at all. A turn counter goes in front of the loop-carried values.
     head, *given = operands
     given.insert(0, builder.scalar(0, DTYPES["i64"]))
     inner = new_region(given, builder.location)
@@ -134,18 +142,20 @@ class _Progress(NamedTuple):
     stage: Value
     turns: Value
     tests: Value
-    #: How many tests have brought no progress since the last that did.
+    #: How many tests have passed since the last progress, weighted as described at `_LEAST_GAIN`.
     idle: Value
-    #: The longest run of such tests that progress has ended.
+    #: The longest run of tests without progress after which progress resumed.
     longest_idle: Value
-    #: The greatest excess, the least since then, the least in magnitude, and the last two.
+    #: The greatest excess, and the least excess since that peak.
     peak: Value
     best: Value
+    #: The least magnitude of any excess, which is how near the stopping test came to a tie.
     nearest: Value
+    #: The last two distinct excesses, and the latest tolerance.
     previous: Value
     latest: Value
     tolerance: Value
-    #: This is 1 once the loop has ended by its own stopping test.
+    #: This is 1 once the loop has ended by the program's stopping test, and not by stalling.
     has_ended: Value
 
 
@@ -153,7 +163,7 @@ class _Staging:
     """Builds the staged form of one loop."""
 
     def __init__(self, loop: Loop, body: Graph, plan: Plan) -> None:
-        """`body` is the loop's, with the three results that `with_progress` adds: is_tested, excess and tolerance."""
+        """`body` is the loop's body plus three results: whether the test ran, the excess, and the tolerance."""
         self._loop, self._body, self._is_guarded = loop, body, plan.guard is not None
         schedule = plan.of_kind(SCHEDULE).get(loop.key)
         with within(body.sizes):
@@ -169,6 +179,7 @@ class _Staging:
         """Adds the staged loop and a check that it converged, and returns the original loop's results."""
         loop, (head, *given) = self._loop, operands
         start = [builder.scalar(float("inf") if name == "nearest" else 0, _FLOAT) for name in _Progress._fields]
+        # Each original loop-carried value also gets a *step*: the mean square of its latest change.
         start += [builder.scalar(0, _FLOAT)] * loop.carried
         with within(self._body.sizes) as scope:
             body = replace(
@@ -178,7 +189,8 @@ class _Staging:
         results = [Value(builder, op) for op in builder.add_results(staged, head, *start, *given)]
         progress, steps = _Progress(*results[: len(_Progress._fields)]), results[len(_Progress._fields) : len(start)]
 
-        # A loop may also use up its iterations, if it was converging and never left the plan's own levels.
+        # A loop may also end by reaching its trip count. That is accepted if it is still in its first stage, that stage
+        # is not from a schedule, and the excess has at least halved.
         is_steady = (progress.stage < float(self._stages[0][0] != "schedule")) & (progress.best * 2 < progress.peak)
         has_converged = ((progress.has_ended > 0) | is_steady) & progress.latest.is_finite
         _add_guard_check(has_converged | (progress.turns < 1), "this loop does not converge")
@@ -192,6 +204,7 @@ class _Staging:
         """
         state, inputs, carried = [Value(b, op) for op in b.inputs[:count]], b.inputs[count:], self._loop.carried
         progress, steps = _Progress(*state[: len(_Progress._fields)]), state[len(_Progress._fields) :]
+        # Placeholders for the results goes_on, is_tested, excess and tolerance.
         unknown = [b.scalar(0, dtype) for dtype in (BOOL, BOOL, _FLOAT, _FLOAT)]
         results = [Value(b, op) for op in self._run_from(0, b, [*unknown, *inputs, progress.stage.op])]
         (goes_on, is_tested, excess, tolerance), new = results[: len(unknown)], results[len(unknown) :]
@@ -207,6 +220,7 @@ class _Staging:
                 )
             stall_limit = where(is_now, own, stall_limit)
             is_scheduled |= is_now & (kind == "schedule")
+        # The loop takes the next stage if it has stalled, or if a "schedule" stage would end it.
         moves_up = where(goes_on, after.idle >= stall_limit, is_scheduled)
         after = after._replace(
             stage=progress.stage + moves_up.cast(_FLOAT),
@@ -220,7 +234,7 @@ class _Staging:
         return b.finish(x.op for x in (goes_on, *after, *steps, *new))
 
     def _run_from(self, number: int, b: GraphBuilder, operands: Sequence[Op]) -> list[Op]:
-        """Adds a chain of branches that runs one iteration of the current stage, which is `number` or a later one.
+        """Adds a chain of branches that runs one iteration of the current stage, whose index is at least `number`.
 
         The operands are placeholders for the first four results of `_run`, the body's inputs, and the stage's index.
         """
@@ -236,25 +250,30 @@ class _Staging:
         kind, body = self._stages[number]
         goes_on, *new, is_tested, excess, tolerance = inline(b, body, operands[4:-1])
         if kind == "schedule":
-            # A scheduled stage may not end the loop, so an iteration that would is dropped, to be redone by the next.
+            # A "schedule" stage may not end the loop. So the new values are taken only if the loop goes on. Otherwise
+            # the old values stay, and the next stage repeats the iteration.
             new = add_if(b, goes_on, operands[4 : 4 + len(new)], new, lambda _, x: x[len(x) // 2 :], None)
         return [goes_on, is_tested, excess, tolerance, *new]
 
     def _result(self, number: int, x: Value, step: Value, progress: _Progress) -> Value:
-        """Returns result `number` of the loop, wrapped in a `converged` op if the plan has a guard that needs one.
+        """Returns result `number` of the loop, wrapped in a `converged` op if the plan's guard needs that op.
 
-        That op tells the guard's error model how much the iteration magnifies errors, how far the result could move and
-        still pass the stopping test, and how near that test came to a tie. `step` is the result's latest change.
+        The guard is the run-time accuracy check. The op gives its error model three numbers: how much the iteration
+        magnifies error variances, how far the result could move and still pass the stopping test (`slack`), and how
+        near that test came to a tie (`gap`). `step` is the mean square of the result's latest change.
         """
+        # An integer result that only picks among constants, such as a status code, is taken to have no error.
         origins = set() if x.dtype.kind == "f" else _origins(self._body.results[1 + number])
         if not self._is_guarded or (x.dtype.kind != "f" and origins <= {"label"}):
             return x
-        # Needing n iterations to gain a factor of e magnifies an error n times, or n² times in a Krylov method.
+        # If the tested value needs n iterations to fall by a factor of e, the iteration magnifies an error n times, or
+        # n² times in a Krylov method. The variance is multiplied by n³, which lies between the two cases.
         gained = (progress.peak / (progress.tolerance + abs(progress.latest))).apply("log").apply("maximum", 1)
         turns_per_e = where(gained.is_nan, 1, progress.turns / gained).apply("maximum", 1)
         share = progress.tolerance / (progress.tolerance + abs(progress.previous))
         slack = where(share.is_nan, 1, share * share) * step if x.dtype.kind == "f" else step.coerce(1)
-        # After a change of stage, the iterations differ from those of the program at its own precision.
+        # A gap of 0 tells the guard that the result probably differs from the full-precision program's. That is so
+        # after a change of stage, and for an integer computed from the data.
         is_on_track = (progress.stage < 1) & ("data" not in origins)
         gap = where(is_on_track, progress.nearest / (progress.peak + progress.tolerance), 0)
         return x.then(Converged(), turns_per_e * turns_per_e * turns_per_e, slack, gap)
@@ -263,6 +282,7 @@ class _Staging:
 def _updated_progress(progress: _Progress, is_tested: Value, excess: Value, tolerance: Value) -> _Progress:
     """Returns the tracked values after one more iteration. A rise before the first real fall counts as progress."""
     is_finite = is_tested & excess.is_finite
+    # A new peak counts only until the excess has first fallen to half of the peak.
     rises = is_finite & (excess > progress.peak) & (progress.best * 2 >= progress.peak)
     progresses = rises | (is_finite & (excess < progress.best - abs(progress.best) * _LEAST_GAIN))
     is_repeat = excess.apply("equal", progress.latest)
@@ -297,7 +317,8 @@ def _latest_change(old: Value, new: Value, before: Value) -> Value:
 def _origins(op: Op) -> set[str]:
     """Classifies what an integer or bool result of a loop's body is computed from.
 
-    The kinds are "label" (a constant, such as a code for how the loop ended), "count" (of iterations) and "data".
+    The kinds are "label" (a constant, such as a code for how the loop ended, or an input passed on unchanged), "count"
+    (the loop index, or integer arithmetic as in `n + 1`) and "data" (anything else).
     """
     match op.operator:
         case Constant() | Input():

@@ -1,11 +1,12 @@
 """The `three-products` pass computes a large complex matrix product with three real products instead of four.
 
-`split-complex` has expanded (a + ib)(c + id) into ac − bd and ad + bc. With ac and bd at hand, the latter is (a + b)(c
-+ d) − ac − bd. The error of the imaginary part is then relative to the whole value, not to that part alone.
+`split-complex` has expanded `(a + ib)(c + id)` into the real part `ac − bd` and the imaginary part `ad + bc`. With ac
+and bd at hand, the imaginary part is `(a + b)(c + d) − ac − bd`. Its error is then relative to the whole value, not to
+the imaginary part alone.
 
 If tuning lowered the product's precision, the search and the run-time guard measure that error, so the rewrite is
-unconditional. At the program's own precision, a run-time branch takes it only where it loses no accuracy: where each
-row of a is about as large as the same row of b.
+unconditional. At the program's own precision, a run-time branch uses three products only where that loses no accuracy:
+where each row of a is about as large as the same row of b.
 """
 
 from __future__ import annotations
@@ -23,7 +24,8 @@ from motune.ir.sizes import typical
 from motune.passes.manager import Context, Pass, register
 from motune.passes.split_complex import COMPLEX_SITE
 
-#: The least M, K and N at which saving a product repays the extra sums; and at which it also repays the run-time test.
+#: The least M, K and N at which saving a product repays the extra sums, and the least at which it also repays the
+#: run-time test of the rows' magnitudes.
 _LEAST_EXTENT, _LEAST_TESTED_EXTENT = 128, 512
 #: The run-time test lets the real and imaginary parts of a row differ in size by less than this factor.
 _BALANCE = 4
@@ -44,6 +46,8 @@ class ThreeProducts(Pass):
 
     def run(self, graph: Graph, context: Context) -> Graph:
         levels = planned_levels(graph, graph.plan).items()
+        # A product's key names its place in the source. Products whose weights are quantised ahead of time
+        # (`needs_constant`) are left out.
         lowered = {vars(op.operator)["key"]: level != level_of(op) for op, level in levels if not level.needs_constant}
         return _rewritten(graph, {key: x for key, x in lowered.items() if key.endswith(COMPLEX_SITE)}, context)
 
@@ -53,11 +57,13 @@ def _rewritten(graph: Graph, lowered: Mapping[str, bool], context: Context) -> G
 
     `lowered` has the keys of the products to consider, and says of each whether its precision is lowered.
     """
+    #: The real products seen so far, by their pairs of operands.
     products: dict[tuple[Op, ...], Op] = {}
 
     def rule(outer: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:
         if isinstance(op.operator, MatMul) and op.operator.key in lowered:
             return products.setdefault(operands, outer.keep(op, operands))
+        # Only a sum of two such products, `ad + bc`, is rewritten, and only if ac and bd exist too.
         if op.operator != Elementwise("add") or not all(products.get(x.operands) is x for x in operands):
             return None
         (a, d), (b, c) = (x.operands for x in operands)
@@ -72,6 +78,7 @@ def _rewritten(graph: Graph, lowered: Mapping[str, bool], context: Context) -> G
         if extent < _LEAST_TESTED_EXTENT or not context.target.takes_control or any(map(is_constant, values)):
             return None
 
+        # Each arm's inputs `x` are a placeholder for the result, and then a, b, c, d, ac and bd.
         def by_three(inner: GraphBuilder, x: Sequence[Op]) -> list[Op]:
             return [_by_three(inner, first, x[1:], context)]
 
@@ -92,7 +99,7 @@ def _by_three(builder: GraphBuilder, product: Operator, values: Sequence[Op], co
 
 
 def _sum(x: Value, y: Value, context: Context) -> Value:
-    """Returns `x + y`. Two constants are folded into one, so that the back end can pack it at compile time."""
+    """Returns `x + y`. The sum of two constants is folded, so that the back end can pack it at compile time."""
     if not (is_constant(x.op) and is_constant(y.op)):
         return x + y
     key = "sum", *(link.operator for part in (x, y) for link in view_chain(part.op))

@@ -45,6 +45,7 @@ class Integerize(Pass):
 
     name = "integerize"
     uses_samples = "calibrates"
+    #: "int8" (`NARROW`) or "int16" (`WIDE`).
     level: str = NARROW
 
     def __post_init__(self) -> None:
@@ -52,6 +53,8 @@ class Integerize(Pass):
             raise ArgumentError(f"integerize's level is {self.level!r}, and must be {NARROW} or {WIDE}")
 
     def run(self, graph: Graph, context: Context) -> Graph:
+        # The storage choice, whose key is always empty, sets the width of tensors that are connected to no product.
         plan = Plan((Choice(STORAGE, "", self.level), *(Choice(LEVEL, site.key, self.level) for site in sites(graph))))
+        # A sample with a separate graph does not fit this graph, and is left out.
         ranges = calibrate([(graph, sample.arrays) for sample in context.samples if sample.graph is None])
         return integerized(graph, replace(plan, ranges=ranges))

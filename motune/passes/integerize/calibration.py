@@ -21,8 +21,8 @@ from motune.ir.types import Array
 from motune.passes.integerize.rowwise import Softmax
 from motune.passes.integerize.rules import Rules, rules_of
 
-#: The factor by which a range exceeds the samples' extremes: the least, the most, and the one used with too few
-#: samples.
+#: The headroom is the factor by which a range exceeds the samples' extremes. These are its least value, its greatest,
+#: and its value with fewer than `_ENOUGH_SAMPLES` samples.
 _HEADROOM, _MOST_HEADROOM, _FEW_SAMPLES_HEADROOM = 1.4, 2.5, 1.75
 #: Within those bounds, a range extends past the furthest extreme by this many standard deviations of the extremes.
 _DEVIATIONS = 5
@@ -34,7 +34,8 @@ _SOFTMAX_HEADROOM = 3.0
 def calibrate(calls: Iterable[tuple[Graph, Sequence[Array]]]) -> tuple[Ranges, ...]:
     """Returns the tensors' ranges, from pairs of a graph and one sample's inputs.
 
-    There is one `Ranges` for each distinct `Rules.structure`, so graphs that differ only in shapes pool their samples.
+    `Rules` says which tensors of a graph need a range, and `Rules.structure` is a hash of the kinds of op that compute
+    them. There is one `Ranges` for each distinct hash, so graphs that differ only in shapes share their samples.
     """
     extremes, rules, match = defaultdict(list), {}, functools.cache(rules_of)
     for graph, inputs in calls:
@@ -71,6 +72,7 @@ def _extremes(graph: Graph, tensors: Sequence[Op], inputs: Sequence[Array]) -> A
 
 def _range(extremes: Array, least_headroom: float) -> TensorRange:
     """Returns one tensor's range. `extremes` has two rows: each sample's least value, and each sample's greatest."""
+    # How far each sample extends below 0, and how far above.
     sides = np.maximum([-extremes[0], extremes[1]], 0)
     furthest = sides.max(axis=1)
     reach = furthest * _FEW_SAMPLES_HEADROOM
@@ -79,4 +81,5 @@ def _range(extremes: Array, least_headroom: float) -> TensorRange:
         spread = np.sqrt(sides.var(axis=1, ddof=1).mean())
         reach = np.minimum(furthest + _DEVIATIONS * spread, furthest * _MOST_HEADROOM)
     reach = np.maximum(reach, furthest * least_headroom)
+    # The third field is the least peak magnitude of any sample, by which a far smaller input is detected at run time.
     return TensorRange(-float(reach[0]), float(reach[1]), float(sides.max(axis=0).min()))

@@ -1,8 +1,8 @@
 """Fixed-point arithmetic for integer-only programs: each function adds integer ops that stand for one float operation.
 
-A `Stored` value is an int8 or int16 tensor with a scale and a zero point. The operations take those and return a
-`Fixed`: a wider integer result whose scale, offset and clamp are still to be applied. `requantise` applies them, and
-rounds the value to storable integers. `rewriting.py` decides which to call.
+A `Stored` value is an int8 or int16 tensor with a scale and a zero point. The operations take `Stored` values and
+return a `Fixed`: a wider integer result whose scale, offset and clamp are still to be applied. `requantise` applies
+those three, and rounds the value to int8 or int16. `rewriting.py` decides which function to call.
 """
 
 from __future__ import annotations
@@ -30,7 +30,8 @@ _NORMAL_BITS, _PROBABILITY_BITS, _EXPONENTIAL_BITS = 16, 24, 15
 class Grid:
     """An affine quantisation: the integer q, from `-peak - 1` to `peak`, stands for `scale * (q - zero)`.
 
-    The two end values are the *rails*. Only a value outside the calibrated range reaches one, which reveals saturation.
+    The two end values are the *rails*. Only a value outside the calibrated range reaches a rail, so a rail in a
+    tensor reveals saturation.
     """
 
     scale: float
@@ -41,6 +42,7 @@ class Grid:
     def over(low: float, high: float, peak: int) -> Grid:
         """Returns the grid that covers `low` to `high`, and 0, without using the rails."""
         low, high = min(low, 0), max(high, 0)
+        # A tensor that is always 0 gets a tiny scale, to avoid dividing by 0.
         scale = (high - low) / (2 * peak - 2) or 2.0**-100
         return Grid(scale, round(-low / scale) - peak, peak)
 
@@ -98,7 +100,7 @@ class Fixed:
         return Fixed(self.value, self.scale * factor, self.offset * factor + term)
 
     def clamped(self, low: float, high: float) -> Fixed:
-        """Returns this value with one more clamp, merged with the one that it has."""
+        """Returns this value clamped to `low` and `high`, merged with any clamp that it already has."""
         return replace(self, low=min(max(self.low, low), high), high=min(max(self.high, low), high))
 
 
@@ -114,12 +116,13 @@ class IntegerBuilder(GraphBuilder):
 def requantise(x: Fixed, grid: Grid) -> Value:
     """Returns the integers of `x` on a grid, by a 31-bit multiplier, a shift and a clamp.
 
-    The offset is first added as an int32 bias, and what that cannot express joins the zero point.
+    The offset is first added as an int32 bias, and the part of it that the bias cannot express joins the zero point.
     """
     most, ratio, value = np.iinfo(I32).max, x.scale / grid.scale, x.value.cast(I32)
     with np.errstate(all="ignore"):
         bias = np.rint(np.nan_to_num(x.offset / x.scale)).clip(1 - BOUND, BOUND - 1)
     zero = np.rint(x.offset / grid.scale - bias * ratio + grid.zero).clip(-most, most)
+    # `multiplier / 2**shift` approximates `ratio`, with as many significant bits as an int32 holds.
     shift = (31 - np.frexp(ratio)[1]).clip(1, MAX_SHIFT)
     multiplier = np.rint(np.ldexp(ratio, shift)).clip(-most, most)
     operator = Requantise(grid.dtype, int(grid.nearest(x.low)), int(grid.nearest(x.high)))
@@ -128,7 +131,10 @@ def requantise(x: Fixed, grid: Grid) -> Value:
 
 
 def add(x: Stored, y: Stored, sign: int) -> Fixed:
-    """Returns `x + sign * y` at a common scale: 20 bits finer than the coarser one for two int8s, and else 14 bits."""
+    """Returns `x + sign * y`, with both operands multiplied onto a common scale.
+
+    That scale is 20 bits finer than the coarser operand's if both are int8, and otherwise 14 bits finer.
+    """
     unit = max(x.grid.scale, y.grid.scale) / 2 ** (20 if x.grid.dtype == y.grid.dtype == I8 else 14)
     factors = round(x.grid.scale / unit), sign * round(y.grid.scale / unit)
     offset = -(x.grid.zero * factors[0] + y.grid.zero * factors[1]) * unit
@@ -143,9 +149,10 @@ def dense(x: Stored, weights: Array, is_left: bool, peak: int, id: str) -> Fixed
     """Returns the matrix product of `x` and constant float weights, which are the left operand if `is_left`.
 
     The weights are quantised symmetrically to at most `peak`. Each output channel gets the finest scale at which its
-    sums cannot exceed `BOUND`. `id` is that of the float product.
+    sums cannot exceed `BOUND`. `id` is the float product's id, which the integer product keeps.
     """
     axis = -1 if is_left else -2
+    # `sum_limit` bounds the sum of a channel's integer magnitudes, less 1/2 for each weight's rounding.
     magnitudes, sum_limit = np.abs(weights, dtype=float), BOUND / (x.grid.peak + 1) - weights.shape[axis] / 2
     scales = np.maximum(magnitudes.max(axis, keepdims=True) / peak, magnitudes.sum(axis, keepdims=True) / sum_limit)
     codes, builder = np.rint(weights / np.where(scales > 0, scales, 1)), x.value.builder
@@ -158,7 +165,7 @@ def product(a: Stored, b: Stored, id: str) -> Fixed:
     """Returns `a @ b` for two quantised tensors.
 
     The zero points are corrected for with sums of rows and of columns. A partial result may wrap around in int32, but
-    the final one does not.
+    the final result does not.
     """
     total = _matmul(a.value, b.value, id)
     if b.grid.zero:
@@ -174,9 +181,10 @@ def _matmul(a: Value, b: Value, id: str) -> Value:
 
 
 def normalise(x: Stored, is_centred: bool, epsilon: float) -> Fixed:
-    """Returns each row divided by its root mean square: RMS norm, or with `is_centred` LayerNorm, without the gain.
+    """Returns each row divided by its root mean square. This is RMS norm, or LayerNorm if `is_centred`, with no gain.
 
-    All values are multiplied by the row's length, so that the mean is an exact integer.
+    All values are multiplied by the row's length, so that the mean is an exact integer. `scaled` is then the numerator,
+    `energy` its mean square, and `floor` is `epsilon` in the units of `energy`.
     """
     count, wide = x.value.shape[-1], x.less_zero().cast(I64)
     energy, scaled = (wide * wide).reduce("add", [-1]) * count, x.less_zero() * count
@@ -203,6 +211,7 @@ def softmax(x: Stored, slope: float, kept: Array) -> Fixed:
     table = np.exp(-slope * x.grid.scale * np.arange(2 * peak + 2)) * ((1 << _EXPONENTIAL_BITS) - 1)
     weights = masked(look_up(np.rint(table).astype(I16), distances), 0)
     total = weights.cast(I32).reduce("add", [-1]).cast(I64)
+    # Dividing by the root of `total²` divides by `total`.
     return _over_root(weights.cast(I32), total * total, _PROBABILITY_BITS).clamped(0, 1)
 
 
@@ -212,6 +221,7 @@ def look_up(table: Array, indices: Value) -> Value:
 
 def _over_root(x: Value, square: Value, bits: int) -> Fixed:
     """Returns `x / sqrt(square)`, with this many bits of fraction."""
+    # `1 / sqrt(square)` is `multiplier / 2**shift`.
     multiplier, shift = (square.then(InverseRoot(part)) for part in ("multiplier", "shift"))
     quotient = x.then(Requantise(I32, -BOUND, BOUND), multiplier, shift - bits, x.coerce(0))
     return Fixed(quotient, np.array(2.0**-bits), np.zeros(()))

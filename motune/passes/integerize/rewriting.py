@@ -1,9 +1,11 @@
 """Rewrites a float graph into integer-only ops, by the calibrated ranges and the widths that tuning put in its plan.
 
 A value stays a `Fixed` (integers with a scale, offset and clamp still to be applied) while constant factors, biases and
-clamps accumulate on it. It is requantised to a `Stored` int8 or int16 tensor only when an operator needs that. The
-operator picks the *peak*, the largest integer that it can take, so that every sum stays within int32. If the plan has a
-*guard*, the graph also checks at run time that its tensors stay within their ranges.
+clamps accumulate on it. It is requantised to a `Stored` int8 or int16 tensor only when an operator needs that form. The
+operator picks the *peak*, the largest integer that it can take, so that every sum stays within int32. A `Grid` is a
+scale, a zero point and a peak. The *statics* are the values that depend on no input, such as weights.
+
+If the plan has a *guard*, the graph also checks at run time that its tensors stay within their ranges.
 """
 
 from __future__ import annotations
@@ -33,7 +35,8 @@ from motune.passes.integerize.subgraphs import Subgraph
 _PEAKS = {WIDE: 2**15 - 1, NARROW: 2**7 - 1}
 #: The peak of an int16 tensor that indexes a lookup table, which then has 4,096 entries.
 _TABLE_PEAK = 2**11 - 1
-#: Under the guard, an input's largest magnitude may be this many times smaller than in the smallest sample.
+#: Under the guard, an input's largest magnitude may be at most this many times smaller than in the smallest sample. A
+#: smaller input would use too few of its integers.
 _SHRINKAGE = 2.5
 
 
@@ -46,12 +49,13 @@ def integerized(graph: Graph, plan: Plan) -> Graph:
 
 
 def _peaks(graph: Graph, plan: Plan) -> dict[Op, int]:
-    """Returns the peak of each op's full width, int8's or int16's.
+    """Returns the peak of each op's full width: 127 for int8, or 32,767 for int16.
 
-    A matrix product has the width that the plan gives it. Any other tensor takes the widest of the nearest products
-    that it comes from, or if there are none, of those that it goes to.
+    A matrix product has the width that the plan gives it. Any other tensor takes the greatest width among the nearest
+    products that it is computed from, or if there are none, among the products that it feeds.
     """
     names = plan.of_kind(LEVEL)
+    # The width of a tensor that is connected to no product. A plan's one storage choice has an empty key.
     default = plan.of_kind(STORAGE).get("", WIDE if WIDE in names.values() else NARROW)
     peaks = {op: _PEAKS[names.get(site.key, WIDE)] for site in sites(graph) for op in site.executions}
     for op in graph.ops:
@@ -69,6 +73,7 @@ class _Rewriter:
 
     def __init__(self, graph: Graph, plan: Plan) -> None:
         self.graph, self.rules, self.is_guarded = graph, kinds.rules_of(graph), plan.guard is not None
+        # The plan has a list of ranges for each `structure`, a hash of the kinds of op in a graph.
         ranges = next((each.tensors for each in plan.ranges or () if each.structure == self.rules.structure), None)
         if ranges is None or len(ranges) != len(self.rules.tensors):
             raise ArgumentError(
@@ -78,8 +83,8 @@ class _Rewriter:
         self.ranges = dict(zip(self.rules.tensors, ranges, strict=True))
         self.peaks, self.ids = _peaks(graph, plan), execution_ids(graph)
         self.builder = IntegerBuilder(graph.name, graph.inputs)
-        #: The new form of each op: inputs and non-floats as they are, floats not yet requantised, and stored floats by
-        #: peak.
+        #: The new form of each op. `kept` has the inputs and the non-floats, unchanged. `pending` has the floats that
+        #: are not yet requantised. `stores` has the requantised floats, by op and peak.
         self.kept = {op: Value(self.builder, op) for op in graph.inputs}
         self.pending: dict[Op, Fixed] = {}
         self.stores: dict[tuple[Op, int], Stored] = {}
@@ -99,7 +104,8 @@ class _Rewriter:
         outputs = {op: (real.get(op) or self.non_float(op)).op for op in graph.outputs}
         writes = [(target, outputs[value]) for target, value in graph.writes]
         results = tuple(outputs[op] for op in graph.results)
-        # Even an unused input keeps its quantiser, from which an exported integer core takes its argument's format.
+        # Even an unused input keeps its `quantise` op, since the export of the program's integer part reads the
+        # argument's scale and zero point from that op. So the ops count as results while dead code is pruned.
         entries = (op for op in self.builder.ops if isinstance(op.operator, Quantise))
         return replace(self.builder.finish([*results, *entries], writes).pruned(), results=results)
 
@@ -116,6 +122,7 @@ class _Rewriter:
                 self._quantise_input(op, peak)
             case kinds.Affine(source, factor, term):
                 x = self.unstored(source)
+                # A pending clamp must be applied, by requantising, before the value is scaled.
                 self.pending[op] = (self.stored(source).fixed if x.is_clamped else x).affine(factor, term)
             case kinds.Clamp(source, low, high):
                 self.pending[op] = self.unstored(source).clamped(low, high)
@@ -124,6 +131,7 @@ class _Rewriter:
             case kinds.Product():
                 self.pending[op] = self._product(op, peak)
             case kinds.Combined() if op.operator == Elementwise("multiply"):
+                # Subtracting the zero point can double each operand, and their product must stay within `BOUND`.
                 a, b = (self.stored(x, min(self.peaks[x], math.isqrt(BOUND) // 2 - 1)) for x in op.operands)
                 self.pending[op] = fixed.multiply(a, b)
             case kinds.Combined():
@@ -140,10 +148,11 @@ class _Rewriter:
                 self.pending[op] = fixed.softmax(a, slope, _compact(kept))
 
     def _quantise_input(self, op: Op, peak: int) -> None:
-        """Quantises a float input. Under the guard, it adds an alarm for one that is far smaller than the samples'."""
+        """Quantises a float input. Under the guard, it adds an alarm for an input far smaller than in the samples."""
         grid = self._grid(op, peak)
         x = self._with_saturation_check(Stored(self.kept[op].then(Quantise(grid.dtype, grid.scale, grid.zero)), grid))
         self.stores[op, peak], self.pending[op] = x, x.fixed
+        # The integer magnitude that some element must reach. An input with few elements may be small by chance.
         least = math.floor(self.ranges[op].least_peak / _SHRINKAGE / grid.scale)
         if self.is_guarded and op.type.size >= MANY and least:
             self.alarms.append(~(abs(x.less_zero()) >= least).overall("maximum"))
@@ -163,6 +172,7 @@ class _Rewriter:
         """Translates a matrix product, with operands limited to peaks at which its int32 sums cannot overflow."""
         (a, b), statics = op.operands, self.rules.statics
         assert isinstance(op.operator, MatMul)
+        # `balanced` is the magnitude that both operands could have, with K terms per sum, within `BOUND`.
         id, balanced = op.operator.id or self.ids[op], math.isqrt(BOUND // a.type.shape[-1])
         if a in statics or b in statics:
             x, weights = (b, a) if a in statics else (a, b)
@@ -182,7 +192,7 @@ class _Rewriter:
         return self.pending.get(op) or self.stored(op).fixed
 
     def stored(self, op: Op, peak: int = 0) -> Stored:
-        """Returns a float op's value quantised with this peak, by default that of its own width. It is cached."""
+        """Returns a float op's value quantised with this peak, or for 0 with the op's full width. It is cached."""
         key = op, peak or self.peaks[op]
         if key not in self.stores:
             self.stores[key] = self._store(*key)
@@ -204,6 +214,7 @@ class _Rewriter:
                     whole = whole.then(update.operator, self._on_grid(update.operands[1], grid))
             case Subgraph(source) as function:
                 x = self.stored(source, min(self.peaks[source], _TABLE_PEAK))
+                # The table has the function's value for every integer of `x`, starting at `-peak - 1`.
                 table = function(x.grid.values, is_pointwise=True)
                 grid = self._grid(op, peak, np.nanmin(table), np.nanmax(table))
                 whole = fixed.look_up(grid.nearest(table), x.value.cast(I64) + (x.grid.peak + 1))
@@ -224,6 +235,7 @@ class _Rewriter:
     def _with_saturation_check(self, x: Stored) -> Stored:
         """Returns `x`. Under the guard, it first adds an alarm for integers that have saturated."""
         if self.is_guarded:
+            # Only a value outside the calibrated range is mapped to the least or the greatest integer.
             low, high = (x.value.apply("equal", rail) for rail in (-x.grid.peak - 1, x.grid.peak))
             self.alarms.append((low | high).overall("maximum"))
         return x

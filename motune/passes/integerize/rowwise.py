@@ -1,8 +1,8 @@
 """Recognises normalisations (LayerNorm, RMS norm) and softmaxes over the last axis, for integer-only programs.
 
 They can be written in too many ways to match by pattern, so they are matched by behaviour. A candidate subgraph is run
-on random rows, and the formula's parameters are fitted to its results. It is accepted if that formula then agrees with
-it on other rows. `rules.py` calls `recognise`.
+on random rows, the *probe*, and each formula's parameters are fitted to the results. The candidate is accepted if a
+fitted formula then agrees with it on other rows. `rules.py` calls `recognise`.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from motune.passes.integerize.subgraphs import Statics, Subgraph
 #: The most ops in a candidate subgraph, and the longest row. Longer rows would overflow the sums of their squares.
 _MAX_OPS, MAX_ROW = 24, 1 << 14
 _TOLERANCE = 1e-3
-#: Test rows of this magnitude reveal a clamp or a soft cap that ordinary ones do not.
+#: Test rows of this magnitude reveal a clamp or a soft cap that rows of magnitude 1 do not reach.
 _LARGE = 20
 
 
@@ -64,6 +64,7 @@ def recognise(root: Op, statics: Statics) -> Normalisation | Softmax | None:
         region, random = Subgraph(source, root, statics), np.random.default_rng(0)
         probe, test = random.standard_normal((2, *root.type.shape))
         with np.errstate(all="ignore"):
+            # The offset of 0.5 tells a LayerNorm, which subtracts the mean, from an RMS norm.
             tests = [(x, region(x)) for x in (test + 0.5, _LARGE * test)]
             for guess in _guesses(region, probe):
                 if np.isfinite(tests[0][1]).all() and all(_agree(guess(x), expected) for x, expected in tests):
@@ -74,7 +75,7 @@ def recognise(root: Op, statics: Statics) -> Normalisation | Softmax | None:
 def _agree(found: Array, expected: Array) -> bool:
     """Returns whether two results match within the tolerance, on the rows where `expected` is finite.
 
-    The other rows are skipped because a softmax that subtracts no maximum overflows on some large ones.
+    The other rows are skipped because a softmax that subtracts no maximum overflows on some large rows.
     """
     is_finite = np.isfinite(expected).all(axis=-1)
     return bool(np.linalg.norm((found - expected)[is_finite]) <= _TOLERANCE * np.linalg.norm(expected[is_finite]))
@@ -86,6 +87,7 @@ def _sources(root: Op, statics: Statics) -> Iterator[Op]:
     Each is a float of the root's shape through which all of the root's non-constant data flows, with a reduction along
     the rows between the two.
     """
+    # The walk goes backwards, latest op first. `frontier` has the non-constant values that the visited ops read.
     frontier, has_reduced = {root}, False
     for _ in range(_MAX_OPS):
         op = max(frontier, key=statics.position.__getitem__)
@@ -104,14 +106,17 @@ def _guesses(region: Subgraph, probe: Array) -> Iterator[Normalisation | Softmax
     large, small = region(1e6 * probe), region(1e-9 * probe)
     for is_centred in (False, True):
         unit = Normalisation(region.source, is_centred, np.ones(()), 0.0)(probe)
+        # On rows this large epsilon is negligible, so least squares gives each column's gain.
         gain = (large * unit).sum(axis=rows) / (unit * unit).sum(axis=rows)
         # Rows this small are divided by the root of epsilon alone.
         centred = 1e-9 * (probe - probe.mean(axis=-1, keepdims=True) * is_centred)
         epsilon = np.square(np.linalg.norm(gain * centred) / np.linalg.norm(small)) - np.mean(centred * centred)
-        # Noise in a gain that is the same for all would make it a vector.
+        # A gain that is the same in every column, apart from noise, becomes a scalar.
         gain = np.asarray(gain.mean()) if np.allclose(gain, gain.mean(), rtol=1e-5, atol=0) else gain
         yield Normalisation(region.source, is_centred, gain, max(float(epsilon), 0.0))
 
+    # On small inputs no weight underflows, so a weight of 0 means that the entry is masked. The logarithms of the other
+    # weights are linear in the input, and least squares gives the slope.
     weights = region(probe / 64)
     kept = weights > 0
     logs, x = (np.where(kept, y - y.mean(axis=-1, keepdims=True, where=kept), 0) for y in (np.log(weights), probe / 64))

@@ -1,8 +1,12 @@
 """Classifies each op of a float graph by the *rule* with which an integer-only program computes it.
 
-A rule may cover several ops, as a softmax does, and then names its input as `source`. `calibration.py` uses the rules
-to find the tensors that need a range, and `rewriting.py` to emit the integer ops. Values that depend on no input, the
-*statics*, get no rule. The rule classes' names are hashed into `Rules.structure`, which saved plans hold.
+A rule may cover several ops, such as all the ops of a softmax, and then names their input as `source`. `calibration.py`
+uses the rules to find the tensors that need a range, and `rewriting.py` to emit the integer ops. *Requantisation* is
+the step that rescales, clamps and rounds a wide integer result to int8 or int16. Values that depend on no input, the
+*statics*, get no rule.
+
+The rule classes' names are hashed into `Rules.structure`, which is saved with the calibrated ranges, so renaming a
+class invalidates saved files.
 """
 
 from __future__ import annotations
@@ -80,7 +84,8 @@ class Assembly:
     updates: tuple[Op, ...]
 
 
-#: As a rule, a `Subgraph` is an elementwise function of one tensor, such as GELU, which becomes a lookup table.
+#: Three rules are imported. A `Subgraph` is an elementwise function of one tensor, such as GELU, which becomes a lookup
+#: table. A `Normalisation` (LayerNorm or RMS norm) and a `Softmax` work along the last axis.
 Rule = (
     Kept | Entry | Moved | Product | Combined | Total | Affine | Clamp | Assembly | Subgraph | Normalisation | Softmax
 )
@@ -96,12 +101,16 @@ class Rules:
 
     @property
     def tensors(self) -> list[Op]:
-        """The ops that need a calibrated range of their own."""
+        """The ops that need a calibrated range. A `Moved` op shares its operand's range."""
         return [op for op, rule in self.by_op.items() if not isinstance(rule, Kept | Moved)]
 
     @property
     def structure(self) -> str:
-        """A hash that is equal for graphs whose tensors correspond one to one, as a program's do at most shapes."""
+        """A hash of the rule classes of `tensors`, in order, by which a graph finds its calibrated ranges.
+
+        One program traced with different input shapes usually gives graphs with the same hash. Their tensors correspond
+        one to one, so they can share ranges.
+        """
         kinds = " ".join(type(self.by_op[op]).__name__ for op in self.tensors)
         return hashlib.sha256(kinds.encode()).hexdigest()[:16]
 
@@ -112,7 +121,7 @@ def rules_of(graph: Graph) -> Rules:
 
 
 class _Matcher:
-    """Matches rules from the outputs backwards, so that the ops inside a larger rule need none of their own."""
+    """Matches rules from the outputs backwards, so that the ops inside a larger rule need no separate rule."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.statics = graph, Statics(graph)
@@ -129,6 +138,7 @@ class _Matcher:
                     rules[op] = rule
                 else:
                     refused.append(op)
+                # A rule with a `source` covers every op back to that source, so only the source needs a rule.
                 needed.update([rule.source] if rule and hasattr(rule, "source") else op.operands)
                 needed.update(update.operands[1] for update in (rule.updates if isinstance(rule, Assembly) else ()))
         if refused:
@@ -139,10 +149,12 @@ class _Matcher:
         """Records the op in `chains` if it is an elementwise function of one float tensor and of uniform constants."""
         if not isinstance(op.operator, Pointwise) or op in self.statics:
             return
+        # An operand that is in no chain starts a chain. All operands must come from the same tensor.
         links = [self.chains.get(x, (x, False)) for x in op.operands if x not in self.statics]
         (source, _), constants = links[0], (self.statics[x] for x in op.operands if x in self.statics)
         is_single = all(each is source for each, _ in links) and all(map(is_uniform, constants))
         if is_single and source.type.dtype.kind == "f" and source.type.shape == op.type.shape:
+            # A chain needs a table once any of its ops is more than a scaling, a shift or a clamp.
             self.chains[op] = source, any(needs_table for _, needs_table in links) or not self._linear(op)
 
     def _match(self, op: Op) -> Rule | None:
@@ -170,10 +182,14 @@ class _Matcher:
                 ):
                     updates.append(updates[-1].operands[0])
                 return Assembly(updates[-1].operands[0], tuple(updates[::-1]))
+            # This case comes before the next three, so that one table covers the whole chain, including the last op of
+            # `2 * tanh(x)` or of `x * tanh(x)`.
             case _ if needs_table:
                 return Subgraph(source, op, self.statics)
             case _ if linear := self._linear(op):
                 return linear
+            # A softmax or a normalisation ends in a division, a multiplication by a reciprocal, or the `exp` of
+            # `x - logsumexp(x)`. `recognise` tests whether the ops that end here compute either function.
             case Elementwise("multiply" | "divide" | "exp") if found := recognise(op, self.statics):
                 return found
             case Elementwise("add" | "subtract" | "multiply") if not any(x in self.statics for x in op.operands):
@@ -190,6 +206,7 @@ class _Matcher:
         if len(sources) != 1 or not op.type.dtype.kind == sources[0].type.dtype.kind == "f":
             return None
         (x,), one, zero = sources, np.ones(()), np.zeros(())
+        # `c` is the constant operand, or 0 for an op that has none.
         c = next((unbroadcast(self.statics[other]).astype(float) for other in op.operands if other is not x), zero)
         is_first, is_finite = op.operands[0] is x, bool(np.isfinite(c).all())
         match op.operator:

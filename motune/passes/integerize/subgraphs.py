@@ -17,7 +17,10 @@ from motune.ir.types import Array
 
 
 class Statics:
-    """The values of a graph that depend on no input. `op in statics` tests for one, and `statics[op]` computes it."""
+    """The values of a graph that depend on no input.
+
+    `op in statics` tests whether an op is such a value, and `statics[op]` computes its array.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.position = {op: number for number, op in enumerate((*graph.inputs, *graph.ops))}
@@ -37,7 +40,10 @@ class Statics:
         return self._values[op]
 
     def between(self, root: Op, known: set[Op], skips_statics: bool = False) -> list[Op]:
-        """Returns the ops needed to compute `root` from the `known` ones, in execution order."""
+        """Returns the ops needed to compute `root` from the `known` ops, in execution order.
+
+        With `skips_statics`, the ops that depend on no input count as known too.
+        """
 
         def wanted(ops: Iterable[Op]) -> list[Op]:
             return [op for op in ops if op not in known and not (skips_statics and op in self)]
@@ -47,7 +53,7 @@ class Statics:
 
 @dataclass(frozen=True)
 class Subgraph:
-    """The ops from `source` to `root`, which depends on the inputs through `source` alone."""
+    """The ops from `source` to `root`, as a callable. `root` depends on the graph's inputs only through `source`."""
 
     source: Op
     root: Op
