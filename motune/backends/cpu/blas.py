@@ -1,8 +1,9 @@
 """Generates the matrix kernels of the preloaded library, which replaces BLAS products in an unmodified command.
 
-The output is one object file that multiplies matrices of any size and layout at each of some *levels* (precisions, such
-as int8). Each case is compiled to a *schedule* of kernel launches with symbolic sizes, and a *prologue* that computes
-their arguments from the real sizes.
+The output is one object file that multiplies matrices of any size and layout at each of the given *levels* (precisions,
+such as int8). Each combination of level, dtype and layout is compiled to a *schedule* of kernel launches with symbolic
+sizes, and a *prologue* that computes the launches' arguments from the real sizes. The prologue writes them to the slots
+of a per-call *table*.
 
 `motune/export/preload/c/multiply.c` is the caller. It cuts a product into blocks, so that memory is bounded, and
 compares each block's *readings* (its measured size and error) with their limits.
@@ -35,14 +36,16 @@ from motune.levels import BlockedLevel, native_level
 
 
 class _Form(NamedTuple, Generic[W]):
-    """The fields of a request that select its schedule. Each but the level's number is 0 or 1."""
+    """The fields of a request that select its schedule. `level` is a number, and the others are 0 or 1."""
 
     level: W
     is_double: W
+    #: Whether the product is added to C. If not, it overwrites C.
     adds: W
     a_is_transposed: W
     b_is_transposed: W
-    #: Whether B has so few columns that A is better packed by each task, in its cache.
+    #: Whether B has so few columns that each parallel task should pack its rows of A itself, with no separate packing
+    #: step.
     is_narrow: W
 
 
@@ -52,21 +55,26 @@ class _Job(NamedTuple, Generic[W]):
     a: W
     b: W
     c: W
+    #: The address of the scalar that multiplies the product.
     alpha: W
+    #: Where to store the readings of a product at reduced precision.
     readings: W
+    #: The working memory, and its size in bytes.
     memory: W
     capacity: W
     threads: W
 
 
+#: `depth` is the length of the summed axis. A pitch is the bytes from one stored row of a matrix to the next.
 _SIZES = ("rows", "columns", "depth", "a_pitch", "b_pitch", "c_pitch")
 
 
 def takes(level: BlockedLevel, dtype: DType) -> bool:
     """Whether the library can run this dtype at this level, which must be less precise than the dtype.
 
-    A block with too much error is undone by subtracting it again. A level that rotates its operands puts no bound on
-    the terms to subtract, so it is left out.
+    A block with too much error is undone by subtracting it again. That is accurate only if the rounded terms are not
+    much larger than the exact terms. A level that mixes its operands' values by a Hadamard rotation has no such bound,
+    and is left out.
     """
     is_plain = level.family == "blocked" and level.rotation == 1
     return is_plain and level.nominal_error > native_level(dtype).nominal_error
@@ -74,6 +82,7 @@ def takes(level: BlockedLevel, dtype: DType) -> bool:
 
 def write_kernels(file: BinaryIO, isa: Isa, levels: Sequence[BlockedLevel]) -> None:
     """Writes the object file. The levels are numbered from 1, and level 0 is each dtype's own precision."""
+    # The packed layout of the operands, by (level number, is_double).
     formats = {(0, int(dtype == F64)): Format(isa, native_level(dtype), dtype) for dtype in (F32, F64)}
     for (number, level), dtype in itertools.product(enumerate(levels, 1), (F32, F64)):
         if takes(level, dtype):
@@ -127,6 +136,7 @@ def _define_product(image: Image, formats: dict[tuple[int, int], Format]) -> Non
 
 def _schedule(image: Image, format: Format, form: _Form[int]) -> tuple[Schedule, Sizes]:
     """Compiles the product for one form. Returns its schedule, and the conditions that it assumes of the sizes."""
+    # Example values for `_SIZES`, on which the planner bases its choices of kernels and blocks.
     usual = 1024, format.panel if form.is_narrow else 4096, slab_depth(format), *[1 << 16] * 3
     positive = tuple(Condition(Size.named(name) - 1, ">=") for name in _SIZES)
     rows, columns, depth, a_pitch, b_pitch, c_pitch = map(Size.named, _SIZES)
@@ -142,6 +152,8 @@ def _schedule(image: Image, format: Format, form: _Form[int]) -> tuple[Schedule,
             matrix(a, (rows, depth), a_pitch, form.a_is_transposed),
             matrix(b, (depth, columns), b_pitch, form.b_is_transposed),
         )
+        # At a reduced level (not 0), the addition must be one that the caller can undo, and the monitor only stores the
+        # readings. It has no error sums to update and no factor to divide out.
         epilogue = Epilogue(Address(alpha), bool(form.adds), is_reversible=bool(form.adds and form.level))
         monitor = Monitor(None, None, log=Address(readings)) if form.level else None
         steps = plan_product(format, *operands, epilogue, monitor=monitor).steps
@@ -151,8 +163,11 @@ def _schedule(image: Image, format: Format, form: _Form[int]) -> tuple[Schedule,
 def _run(e: Emitter, image: Image, schedule: Schedule, sizes: Sizes, job: _Job[Value], values: Sequence[Value]) -> None:
     """Emits code that runs the schedule and returns 0, if the sizes are valid and the job's memory is enough."""
     prologue = Prologue(schedule, sizes)
+    # `job[:5]` are the addresses of the five buffers of `_schedule`.
     table = image.table(e, prologue, image.slots(e, schedule, job[:5]), values)
     scratch = table[prologue.scratch]
+    # The prologue leaves 0 in `STOP_SLOT` for valid sizes. The memory must hold each thread's scratch and the
+    # temporaries (the arena).
     with e.when((table[STOP_SLOT] == 0) & (job.threads * scratch + table[prologue.arena] <= job.capacity)):
         image.enter(
             e, schedule, table, e.array(I64, len(Context._fields)), job.memory, scratch, job.threads, e.constant(0)

@@ -5,9 +5,9 @@ Lowering gives a flat list of *steps* (kernel launches), in which control flow a
 Each run of ordinary steps between them becomes a *segment*, a sub-list of the program's schedule that the nest asks the
 runtime to run.
 
-A step's arguments are its *record* of 64-bit *words*. The runtime resolves them through a per-call *table*, so before
-it runs a segment, the nest stores in that table the words that depend on a loop index. A *named size* is an extent that
-is known only at run time.
+A step's arguments are its *record* of 64-bit *words*. The runtime resolves the words through the *slots* of a per-call
+*table*. Before the nest runs a segment, it stores in that table each word that depends on a loop index. A *named size*
+is an extent that is known only at run time.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ class SlotOf:
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """A run of ordinary steps inside a nest. As a word, it stands for their offset in the encoded schedule."""
+    """A run of ordinary steps inside a nest. As a word, a segment stands for its offset in the encoded schedule."""
 
     steps: list[Numbered]
 
@@ -73,8 +73,9 @@ class Register:
 
 @dataclass(frozen=True)
 class Literal:
-    """The address of a constant with these bits."""
+    """The address of a scalar constant. The value is built into the nest's code."""
 
+    #: The constant's bytes, padded with zeros to an int64.
     bits: int
 
 
@@ -88,7 +89,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class Choice:
-    """A kernel that is picked at run time: the one that is `index` places after `word` in the record."""
+    """A kernel that is picked at run time: its address is `index` places after `word` in the record."""
 
     word: int
     index: int
@@ -102,7 +103,7 @@ class RunSegment:
     """An item of a nest's body that sets some variables, and then runs the segment whose offset is in `word`."""
 
     word: int
-    #: For each variable, the word that holds its slot in the table, and its value.
+    #: For each variable, the index of the record's word that holds the variable's slot, and the value to store there.
     variables: tuple[tuple[int, Operand], ...]
 
 
@@ -119,7 +120,8 @@ class Inlined:
 class Nest(TaskKernel):
     """The kernel for one outermost loop or branch. It runs as a single task.
 
-    Its record has `words` words. The first are the call's context, its own step number, and the sizes in `names`.
+    Its record has `words` words. They start with the address of the call's context (the runtime's per-call state), the
+    number of the nest's first step, and the values of the named sizes in `names`.
     """
 
     names: tuple[str, ...]
@@ -128,6 +130,8 @@ class Nest(TaskKernel):
 
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
         e.optimise()
+        # `record.rest + -self.words` points back to the record's start. `blocks` is the stack of open loops and
+        # branches: a `Compound` statement opens a block, and an `End` closes it.
         frame, blocks = _Frame(e, record.words(self.words), record.rest + -self.words, self.names), list[Any]()
         for item in self.body:
             if isinstance(item, RunSegment):
@@ -151,6 +155,7 @@ class _Frame:
         self.sizes = dict(zip(names, words[2:], strict=False))
         self._context, self._iterations = words[0].pointer(I64), e.variable(0)
         self._bases = [word.pointer(U8) for word in words]
+        # Maps a register's number to its stack slot, which is allocated on first use.
         self._register = functools.cache(lambda _: e.array(U8, _REGISTER_BYTES))
 
     def operand(self, x: Operand) -> Pointer | Value:
@@ -193,7 +198,7 @@ class _Frame:
         self._poll()
 
     def stop_unless(self, condition: Value) -> None:
-        """Emits a check that ends the call if it fails, and reports the present statement's step."""
+        """Emits code that, if the condition is false, ends the call and reports this statement's step number."""
         with self.e.when(~condition):
             self._context[FIELDS.step], self._context[FIELDS.stopped] = self._words[1] + self.number, 1
             self.e.finish()
@@ -223,6 +228,7 @@ def build_nests(steps: Sequence[Step], externals: Collection[Buffer]) -> list[Nu
     for end, step in enumerate(steps, 1):
         depth += isinstance(step.kernel, Compound) - isinstance(step.kernel, End)
         if not depth and isinstance(step.kernel, End):
+            # A buffer is private to the nest if the nest's statements account for all its uses in the program.
             own = Counter(_buffers([each for each in steps[start:end] if isinstance(each.kernel, Statement)]))
             private = {buffer for buffer in own if own[buffer] == uses[buffer] and buffer not in externals}
             gathered.append((start, _NestBuilder(steps[start:end], start, private).words()))
@@ -235,13 +241,15 @@ def build_nests(steps: Sequence[Step], externals: Collection[Buffer]) -> list[Nu
 class _NestBuilder:
     """Builds the nest and its record for the steps of one loop or branch.
 
-    `private` has the buffers that only its statements use. Addresses and other kernels go in the record and not in the
-    code, so compilations of a program at different precisions can share the nest.
+    `first` is the number of the first of these steps. `private` has the buffers that only the nest's statements use.
+    Addresses and other kernels go in the record and not in the code, so compilations of a program at different
+    precisions can share the nest.
     """
 
     def __init__(self, steps: Sequence[Step], first: int, private: Collection[Buffer]) -> None:
         self._steps, self._first = steps, first
         self._indices = {step.kernel.index for step in steps if isinstance(step.kernel, Repeat)}
+        # The registers are the private buffers that are not constants and have a fixed size of at most 8 bytes.
         small = (x for x in _buffers(steps) if x in private and x.data is None and type(x.nbytes) is not Size)
         registers = dict.fromkeys(x for x in small if x.nbytes <= _REGISTER_BYTES and x is not STOP_FLAG.buffer)
         self._registers = {buffer: number for number, buffer in enumerate(registers)}
@@ -256,6 +264,7 @@ class _NestBuilder:
             steps = [*run]
             body += itertools.starmap(self._statement, steps) if is_inline else [self._segment(steps)]
         nest = Nest(self._steps[0].kernel.isa, tuple(self._names), tuple(body), len(self._record))
+        # The header of a step with one task and no cost estimate, followed by the record.
         return [*Step(nest, 1, 0, ()).words, *self._record]
 
     def _statement(self, number: int, step: Step) -> Inlined:

@@ -18,7 +18,7 @@ EAX, EBX, ECX, EDX = range(4)
 YMM, ZMM = 0x06, 0xE6
 OSXSAVE_BIT = 27
 
-#: For each x86 feature: CPUID's leaf, subleaf, register and bit, and the registers that it needs saved.
+#: For each x86 feature: CPUID's leaf, subleaf, register and bit, and the bits of XCR0 that must be set.
 FEATURES = {
     "fma": (1, 0, ECX, 12, YMM),
     "movbe": (1, 0, ECX, 22, 0),
@@ -56,11 +56,13 @@ def supports(e: Emitter, features: Iterable[str]) -> dict[str, Value]:
         return saved.value
 
     def has(leaf: int, subleaf: int, register: int, bit: int, registers: int) -> Value:
+        """Tests one x86 feature. The arguments are a value of `FEATURES`."""
         # A leaf past the last one of its range answers with another leaf's data.
         exists = cpuid(leaf & 0x8000_0000)[EAX] >= leaf
         return exists & (cpuid(leaf, subleaf)[register] >> bit & 1 == 1) & (saved_registers() & registers == registers)
 
     def has_on_arm(entry: int, bit: int) -> Value:
+        """Tests one bit of an entry of Linux's auxiliary vector, such as `AT_HWCAP`."""
         return e.call("getauxval", I64, entry) >> bit & 1 == 1
 
     return {name: has(*FEATURES[name]) if name in FEATURES else has_on_arm(*ARM_FEATURES[name]) for name in features}

@@ -23,20 +23,22 @@ from motune.errors import IRError
 from motune.ir.sizes import Size, maximum
 from motune.ir.types import Array
 
-#: The slot that always holds 0, for plain numbers; the arena's slot; and that of the caller's first buffer.
+#: The slot that always holds 0, for plain numbers; the arena's slot; and the slot of the caller's first buffer. Slot 1
+#: is the runtime's `STOP_SLOT`, the address of the flag that ends a call.
 NUMBER_SLOT, ARENA_SLOT, FIRST_EXTERNAL_SLOT = 0, 2, 3
 
-#: Anything but a caller's buffer that gets a slot: a constant, a kernel, a size or a choice of kernel (`Pick`) that is
-#: computed at the start of each call, or a `Variable` that a loop's kernel sets.
+#: A *resident* is anything that gets a slot, other than a caller's buffer. It is a constant; a kernel; a symbolic size
+#: or a choice of kernel (`Pick`), both computed at the start of each call; or a `Variable` that a loop's kernel sets.
 Resident = Buffer | Kernel | Pick | int | Variable
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """A program's encoded steps. It holds no address, so it runs wherever its slots are filled."""
+    """A program's encoded steps. It holds no address, so it can run in any process that fills its slots."""
 
     code: Array
-    #: The slots from `FIRST_EXTERNAL_SLOT` on hold this many buffers of the caller's, and then the residents.
+    #: The slots from `FIRST_EXTERNAL_SLOT` on hold `externals` buffers that the caller supplies, and then the
+    #: residents.
     externals: int
     residents: tuple[Resident, ...]
     arena_bytes: int
@@ -54,13 +56,15 @@ def encode(steps: Sequence[Step], externals: Sequence[Buffer]) -> Schedule:
     `externals` are the buffers that the caller supplies. Any other buffer that is not a constant goes in the arena.
     """
     slots: dict[Resident, int] = {buffer: FIRST_EXTERNAL_SLOT + n for n, buffer in enumerate(externals)}
+    # Each step lists the temporaries that it uses, so that temporaries which are never live together can share memory.
     offsets, arena_bytes = assign_offsets(
         [
             dict.fromkeys(b for b in _buffers((step.condition or 0, *step.record)) if _is_temporary(b, slots))
             for step in steps
         ]
     )
-    #: The lists of steps to encode: the top level first, and then those that loops run, which `pair` appends.
+    #: The lists of steps to encode: the top level first, and then each `Segment` (a list that a loop's kernel runs),
+    #: which `pair` appends when it meets the segment.
     runs = [build_nests(steps, externals)]
 
     def slot(resident: Resident) -> int:
@@ -75,6 +79,7 @@ def encode(steps: Sequence[Step], externals: Sequence[Buffer]) -> Schedule:
             return NUMBER_SLOT, word
         if isinstance(word, Segment):
             runs.append(word.steps)
+            # A segment is encoded as its byte offset in the code, where it follows all earlier lists.
             return NUMBER_SLOT, 8 * sum(map(_length, runs[:-1]))
         if isinstance(word, SlotOf):
             return NUMBER_SLOT, slot(word.variable)
@@ -84,6 +89,8 @@ def encode(steps: Sequence[Step], externals: Sequence[Buffer]) -> Schedule:
             base, offset = ARENA_SLOT, offsets[word.buffer] + word.offset
         else:
             base, offset = STOP_SLOT if word.buffer is STOP_FLAG.buffer else slot(word.buffer), word.offset
+        # A symbolic offset gets a slot too. That slot's number goes in the upper 32 bits, and the runtime adds both
+        # slots.
         return (base + slot(offset) * SECOND_SLOT, 0) if type(offset) is Size else (base, offset)
 
     code: list[int] = []
@@ -91,6 +98,7 @@ def encode(steps: Sequence[Step], externals: Sequence[Buffer]) -> Schedule:
         for number, words in run:
             if len(words) > MAX_WORDS:
                 raise IRError("a loop's body is too long to compile; move part of it out of the loop")
+            # The step's header has its number of words in the lower 32 bits, and the step's number in the upper 32.
             code += [len(words) + number * SECOND_SLOT, *(half for word in words for half in pair(word))]
         code.append(0)
     return Schedule(

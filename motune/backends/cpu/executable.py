@@ -2,8 +2,9 @@
 
 `Target.build` returns these objects. For each memory layout of the inputs, the graph is lowered to a *schedule* of
 *steps* (kernel launches), which a `Runner` runs in one native call. A *named size* is an extent that is known only at
-run time. The *guard* is the compiled-in check on the error of reduced precision: it keeps sums in *cells*, holds some
-products to *limits*, and reports to the caller's `Listener`.
+run time. The *guard* is the compiled-in check on the error of reduced precision: it adds up squared errors in per-call
+accumulators (*cells*), compares the measured errors of some matrix products with their *limits*, and reports to the
+caller's `Listener`.
 """
 
 from __future__ import annotations
@@ -46,14 +47,15 @@ class _Schedule:
 
     lowered: Lowered[Step]
     runner: Runner
-    #: The products that the guard holds to limits. A call reports one by its position here, counted from 1.
+    #: The products that have limits. A call identifies a product that exceeded its limits by its position here, from 1.
     limited: list[Op]
 
     def on_stop(self, step: int, shown: int) -> None:
         """Handles a step that needs Python: raises the error of a failed check or guard, or runs a NumPy call.
 
-        `shown` points to the addresses of that call's result and operands.
+        `shown` points to the addresses of the NumPy call's result and operands. It is 0 if the step has ended the run.
         """
+        # A step's owner is the op that the step was lowered from.
         op = self.lowered.owners[step]
         if isinstance(op.operator, Check):
             raise op.operator.error()
@@ -63,7 +65,10 @@ class _Schedule:
         op.operator.fill(*map(_array_at, (ctypes.c_int64 * len(types)).from_address(shown), types))
 
     def signal(self, listener: Listener, fired: int, missed: int, cells: Array) -> None:
-        """Tells the listener what the guard found in a call."""
+        """Tells the listener what the guard found in a call.
+
+        `fired` is a position in `limited`, or 0. `missed` says that the call probably exceeded its error budget.
+        """
         listener(Signals(cells, self.limited[fired - 1] if fired else None, bool(missed)))
 
 
@@ -87,20 +92,24 @@ _Arranged = tuple[_Schedule, list[Array], list[Array], Sequence[int]]
 class Executable:
     """Runs a graph in one native call, with each product at its assigned precision. Calls are thread-safe.
 
-    Inputs are read in place whatever their strides: a new layout gets its own schedule over the same kernels. A result
-    is a new array, unless it is the final value of an input that the graph writes to: then it is that input.
+    Inputs are read in place whatever their strides: each new layout gets a new schedule, which reuses the compiled
+    kernels. A result is a new array, except that the final value of an input which the graph mutates is returned as
+    that input array.
     """
 
     def __init__(self, graph: Graph, isa: Isa, threads: int, cache: Cache) -> None:
         self.graph, self._call_numbers = graph, itertools.count()
+        # Maps each value that the graph writes to an input to the index of that input.
         holders = {value: graph.inputs.index(written) for written, value in graph.writes}
-        #: Pairs of a result's number and the mutated input that holds that result anyway.
+        #: (result index, input index) for each result that is the final value of a mutated input.
         self._results_in_inputs = [(number, holders[op]) for number, op in enumerate(graph.results) if op in holders]
+        #: The graph that is compiled. It omits the results that are in inputs, so they need no allocation or copy.
         self._computed = replace(graph, results=tuple(op for op in graph.results if op not in holders))
         self._types = [(op.type.shape, op.type.dtype) for op in (*graph.inputs, *self._computed.results)]
         self._split_types = self._types[: len(graph.inputs)], self._types[len(graph.inputs) :]
         self._names = [vars(op.operator)["name"] for op in graph.inputs]
         self._mutated = {self._names[index]: index for index in sorted(graph.inputs.index(x) for x, _ in graph.writes)}
+        #: Returns the schedule for a tuple of `_Placed`, and compiles it on first use.
         self._schedule = functools.lru_cache(LAYOUTS)(functools.partial(_compile, self._computed, isa, threads, cache))
         self._lowered = self._first_schedule().lowered
 
@@ -124,6 +133,7 @@ class Executable:
         schedule, inputs, results, values = self._arrange(arrays, sizes)
         on_end = functools.partial(schedule.signal, listener) if listener else None
         call_index = next(self._call_numbers) if call_index is None else call_index
+        # The None is `clock`, which only `profile` passes.
         schedule.runner.run(inputs + results, schedule.on_stop, call_index, None, on_end, always, values)
         if self._mutated:
             self._write_back(arrays, inputs, results)
@@ -152,7 +162,7 @@ class Executable:
         )
 
     def _write_back(self, arrays: Sequence[Array], inputs: Sequence[Array], results: list[Array]) -> None:
-        """Copies each mutated input that was converted back to its argument, and inserts results that are inputs."""
+        """Updates each mutated argument that the call used a copy of, and adds `_results_in_inputs` to `results`."""
         for index in self._mutated.values():
             if inputs[index] is not arrays[index]:
                 arrays[index][...] = inputs[index]
@@ -177,17 +187,20 @@ class Executable:
 
 
 class SizedExecutable(Executable):
-    """An executable for a graph with named sizes. A schedule serves all arrays of one `Layout`, of any extents.
+    """An executable for a graph with named sizes. One schedule serves every shape with the same `Layout`.
 
-    An *extension* is a result that appends to an input, as for a key-value cache. It is allocated with spare capacity,
-    so that the next call can append in place.
+    A `Layout` gives an array's order of axes in memory, their directions, and which strides have gaps.
+
+    An *extension* is a result that appends to an input, such as a growing key-value cache. It is allocated with spare
+    capacity, so that the next call can append in place.
     """
 
     def _first_schedule(self) -> _Schedule:
         """Builds the tables that `_arrange` uses, and compiles the schedule for example inputs in C order."""
         graph, results = self._computed, self._computed.results
         self._size_names = graph.sizes.names
-        #: The distinct types, and for each input and result the index of its type among them.
+        #: The distinct types, and for each input and result the index of its type among them (its *kind*). A call then
+        #: evaluates each symbolic shape only once.
         self._distinct = [*dict.fromkeys(self._types)]
         self._kinds = [*map(self._distinct.index, self._types)]
         self._is_sized = [is_symbolic(shape) for shape, _ in self._distinct]
@@ -196,7 +209,7 @@ class SizedExecutable(Executable):
             results.index(op): (graph.inputs.index(op.operands[0]), vars(op.operator)["axis"])
             for op in extensions(graph)
         }
-        #: The type indices of the inputs and the extensions, which are the arrays whose layouts a schedule depends on.
+        #: The kinds of the inputs and the extensions, which are the arrays whose layouts a schedule depends on.
         count = len(graph.inputs)
         self._given = [*self._kinds[:count], *(self._kinds[count + number] for number in self._extensions)]
         example = dict(graph.sizes.values)
@@ -219,6 +232,8 @@ class SizedExecutable(Executable):
                     inputs[index] = results[-1][tuple(map(slice, inputs[index].shape))]
             else:
                 results.append(np.empty(shape, dtype))
+        # `values` are the numbers that the call passes: the named sizes, and then the gaps. `places` is the key by
+        # which the schedule is cached.
         values, found, places = [sizes[name] for name in self._size_names], dict[Hashable, _Placed](), list[_Placed]()
         for index, array in enumerate([*inputs, *map(results.__getitem__, self._extensions)]):
             # Arrays of one type and the same strides share the names of their gaps.
@@ -229,6 +244,7 @@ class SizedExecutable(Executable):
                     place = found[key] = _SizedLayout(layout[0], len(values))
                     values += layout[1]
                 else:
+                    # No `Layout` describes this array (a sliding window, say), so the call reads a copy in C order.
                     inputs[index], place = np.array(array, order="C"), _SizedLayout(c_order(array.ndim), len(values))
             places.append(place)
         return self._schedule(tuple(places)), inputs, results, values
@@ -238,6 +254,7 @@ def _compile(graph: Graph, isa: Isa, threads: int, cache: Cache, placed: tuple[_
     """Lowers and encodes the graph for one layout of its arrays. Each gap becomes one more named size."""
     spaced = [each for each in placed if isinstance(each, _SizedLayout)]
     end = max((x.first_gap + sum(has_gap for *_, has_gap in x.layout) for x in spaced), default=0)
+    # The gaps are numbered after the graph's sizes. The 1 is only an example value for the compiler's heuristics.
     gaps = [(gap_name(number), 1) for number in range(len(graph.sizes.names), end)]
     with assuming(replace(graph.sizes, values=(*graph.sizes.values, *gaps))) as scope:
         strides = [

@@ -14,8 +14,8 @@ from enum import IntEnum
 from motune.ir.graph import Graph
 from motune.ir.sizes import Condition
 
-#: The graphs that a call tries in order: the tuned one and, if that can give up at run time (as when its error check
-#: fails), a fallback at full precision.
+#: The graphs that a call tries in order: first the graph at the tuned precisions, and then a fallback at full
+#: precision. There is a fallback only if the first graph can give up at run time, as when its error check fails.
 FallbackChain = tuple[Graph, ...]
 
 
@@ -32,7 +32,8 @@ class SizedVariant:
     """Graphs for the sized run function, with the conditions on the caller's shapes under which they apply."""
 
     chain: FallbackChain
-    #: A name for each number that the caller passes. The graphs' named sizes are among them.
+    #: A name for each number in the caller's array of shapes: the inputs' extents, and then the int arguments. The
+    #: graphs' named sizes are among them.
     variables: Sequence[str]
     #: The conditions, each with the error message for a call that breaks it.
     requirements: Mapping[Condition, str]
@@ -57,7 +58,7 @@ class Status(IntEnum):
     OUT_OF_MEMORY = 2
     BAD_ARGUMENT = 3
     SIZES_OUT_OF_RANGE = 4
-    #: Each check in the program, and each requirement on its sizes, has a status of its own, from this one on.
+    #: Each check in the program, and each requirement on its sizes, has a separate code, from this value up.
     FIRST_CHECK = 100
 
 
@@ -68,8 +69,11 @@ class Symbols:
     create: str
     destroy: str
     message: str
+    #: The functions that count the calls whose error check failed, and the calls that probably exceeded the error
+    #: budget.
     fallbacks: str
     misses: str
+    #: The function that computes the results' shapes from the inputs' shapes, for `run_sized`.
     infer: str
     run_sized: str
     #: The run functions for fixed shapes, one for each `Call`.

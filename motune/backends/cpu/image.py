@@ -33,6 +33,7 @@ class Image:
     """The module under construction, with helpers that emit the code to set up and run one call."""
 
     def __init__(self, isa: Isa) -> None:
+        # True if the target is x86-64 and this machine is not.
         if isa.machine.architecture == "x86_64" != host_machine().architecture:
             raise ExportError("an export for x86-64 needs LLVM's assembler for it; export on an x86-64 machine")
         self.isa, self.module = isa, Module(isa.machine.triple)
@@ -43,7 +44,7 @@ class Image:
     def encode(self, steps: Sequence[Step], externals: Sequence[Buffer]) -> Schedule:
         """Encodes the steps, adds their kernels to the module, and puts their constants in the blob.
 
-        `externals` are the caller's buffers. The blob is one more such buffer, after them.
+        `externals` are the caller's buffers. The schedule treats the blob as one more external buffer, the last.
         """
         steps = [replace(step, record=tuple(map(self._relocated, step.record))) for step in steps]
         schedule = encode(steps, [*externals, self._blob_buffer])
@@ -58,7 +59,10 @@ class Image:
         return e.external(blob.BLOB).address + self._blob.place(array)
 
     def slots(self, e: Emitter, schedule: Schedule, externals: Sequence[Value]) -> list[Value]:
-        """Returns the first slots of a call's table: three reserved ones, the externals, the blob and the kernels."""
+        """Returns the initial slots of a call's table: three reserved slots, the externals, the blob and the residents.
+
+        A schedule's *residents* are its kernels and its run-time values. The latter start as 0, and are filled later.
+        """
         zero = e.constant(0)
         kernels = [e.address_of(self._names[x]) if isinstance(x, Kernel) else zero for x in schedule.residents]
         return [zero, zero, zero, *externals, e.external(blob.BLOB).address, *kernels]
@@ -84,7 +88,8 @@ class Image:
     ) -> None:
         """Emits the call that runs a schedule, after filling in its context. `call_index` is the call's number.
 
-        `memory` must hold `scratch` bytes for each thread, followed by the arena for the temporaries.
+        The *context* is the runtime's per-call state. `memory` must hold `scratch` bytes for each thread, followed by
+        the arena for the temporaries.
         """
         table[ARENA_SLOT] = memory + threads * scratch
         places = {"table": table.address, "scratch": memory, "scratch_per_thread": scratch}

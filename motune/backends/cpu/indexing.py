@@ -2,7 +2,7 @@
 
 Lowering calls the `plan_` functions, which return *steps*: launches of a kernel as parallel tasks, with a *record* of
 arguments. `take` and `put` index the first axis of an array called the *table*, and an *item* is one slice along that
-axis.
+axis. A *run* is a part of an item whose elements are evenly spaced: the innermost axis, after axes are merged.
 """
 
 from __future__ import annotations
@@ -50,13 +50,14 @@ class MoveItems(TaskKernel):
 
     dtype: DType
     is_put: bool
-    #: Whether a run is contiguous, and has several elements.
+    #: Whether a run is contiguous and has several elements, so that it can be moved by SIMD vectors.
     is_vector: bool
 
     def __str__(self) -> str:
         return "put" if self.is_put else "take"
 
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
+        # `runs` maps a run's number to its offset within an item. A task covers `count` of the indices, from `first`.
         job, runs, lanes = record.record(_Selection), record.walk(1), self.isa.lanes(self.dtype)
         _, first, count = split_index(task.index, job.index_count, job.per_task)
         with e.range(0, job.runs) as run:
@@ -99,6 +100,7 @@ def _plan_move(isa: Isa, table: Tensor, indices: Tensor, selected: Tensor, is_pu
     sizes = count, per_task, elements // run.extent, run.extent
     job = *_Selection[Word](*layout, selected.address, indices.address, *sizes), *walk_words(runs)
     kernel = MoveItems(isa, table.dtype, is_put, run.strides == (table.dtype.itemsize,))
+    # The third argument estimates the cycles of one task.
     return [Step(kernel, ceil_div(count, per_task), per_task * (4 + elements // 4), job)]
 
 
@@ -135,7 +137,7 @@ class Accumulate(TaskKernel):
 
     dtype: DType
     function: str
-    #: Whether the width is 1.
+    #: Whether the width is 1. The running total is then one scalar, and otherwise a row of SIMD vectors.
     is_scalar: bool
 
     def __str__(self) -> str:

@@ -22,27 +22,27 @@ TABLE_BYTES = 16
 
 @dataclass(frozen=True)
 class Dot:
-    """An instruction that adds to each lane of the sums the products of the operands that share that lane."""
+    """A multiply-accumulate instruction: each lane of the sums gets the dot product of that lane of `a` and of `b`."""
 
     instruction: str
-    #: The type that it multiplies. Narrower operands are widened to this.
+    #: The element type that the instruction multiplies. Narrower operands are widened to this.
     operands: DType
-    #: Emits it, as `(sums, a, b) -> sums`. All three have the type of the sums: a lane of `a` or `b` holds its
-    #: operands' bits.
+    #: Emits the instruction, as `(sums, a, b) -> sums`. All three have the element type of the sums: for int8, each
+    #: int32 lane of `a` or `b` holds four values.
     emit: Callable[[Value, Value, Value], Value] = field(compare=False)
-    #: Whether it takes A's values as unsigned.
+    #: Whether the instruction takes A's values as unsigned.
     is_unsigned: bool = False
     #: How many times the loop over K is unrolled. It is 1 where LLVM would regroup separate integer additions across
-    #: the copies, and spill.
+    #: the copies, and so spill registers.
     unroll: int = 4
-    #: The rows of A that it takes at once. With two, `a` has eight bytes of each, `b` eight of each column, and the
-    #: sums are blocks of 2×2, so `sums` and `b` have twice the lanes.
+    #: The number of rows of A that the instruction takes at once. With two, `a` has eight bytes of each row, `b` eight
+    #: of each column, and the sums are blocks of 2×2, so `sums` and `b` have twice the lanes.
     rows: int = 1
-    #: Whether `b` has every lane's first value, and then every lane's second.
+    #: Whether `b` holds the first value of every lane and then the second of every lane, rather than pairs.
     is_planar: bool = False
-    #: The name of the micro-kernel class that issues it, a key of `gemm.tile.TILES`.
+    #: The name of the micro-kernel class that issues the instruction, a key of `gemm.tile.TILES`.
     tile: str = "vector"
-    #: How many consecutive vectors along K it takes at once. `a` and `b` hold them one after another.
+    #: How many consecutive vectors along K one call of `emit` takes. `a` and `b` hold them one after another.
     steps: int = 1
     #: The most rows that the micro-kernel's tile can have with enough registers left, if that is fewer than usual.
     most_rows: int | None = None
@@ -60,14 +60,14 @@ class Instruction:
 class Bytewise:
     """The byte operations that the kernels for low-bit weights need."""
 
-    #: A table look-up, `(tables, indices)`. Each index is under `TABLE_BYTES`, and picks from the table that covers its
-    #: own lane.
+    #: A table look-up, `(tables, indices)`. Each index is under `TABLE_BYTES`, and picks a byte from the same 16-byte
+    #: part of `tables` as the index is in.
     look_up: Instruction
     #: `(codes, values)` gives the int16 sums of neighbouring products. The codes are weights of at most four bits.
     multiply: Instruction
     #: Gives the int32 sums of neighbouring int16s.
     add_pairs: Callable[[Value], Value]
-    #: An instruction that does both of those at once, for four neighbours, if the CPU has one.
+    #: An instruction that does `multiply` and `add_pairs` at once, if the CPU has such an instruction.
     dot: Dot | None = None
 
 
@@ -142,6 +142,7 @@ def _vpmaddubsw(unsigned: Value, signed: Value) -> Value:
 
 
 def _add_pairs(x: Value) -> Value:
+    """Adds each two neighbouring int16s into an int32, in plain IR. The shifts sign-extend them."""
     return (x.view(I32) << 16 >> 16) + (x.view(I32) >> 16)
 
 
@@ -152,7 +153,7 @@ def _add_pairs_by_vpmaddwd(x: Value) -> Value:
 def _small_bytes(sums: Value, a: Value, b: Value) -> Value:
     """Emits an int8 dot product without VNNI, for values so small that four products sum within int16.
 
-    That lets it add the results of two `vpmaddubsw`s before it widens them.
+    The results of two `vpmaddubsw`s can then be added in int16, and widened once.
     """
     first, second = (_vpmaddubsw(x.view(U8), y.view(I8)) for x, y in zip(halves(a), halves(b), strict=True))
     return sums + _add_pairs_by_vpmaddwd(first + second)

@@ -28,7 +28,8 @@ class Isa:
     vector_bytes: int = field(repr=False)
     #: The micro-kernel's tile of sums, which stays in registers, as (rows, SIMD vectors).
     tile: tuple[int, int] = field(repr=False)
-    #: How many bytes of packed B to keep in a core's L2 cache, beside the rows of A and C that pass through it.
+    #: For C = A·B, how many bytes of packed B to keep in a core's L2 cache, beside the rows of A and C that pass
+    #: through it.
     cache_bytes: int = field(repr=False)
     #: The dot instruction for each type that a level's operands can have.
     dots: Mapping[DType, Dot] = field(repr=False)
@@ -36,7 +37,8 @@ class Isa:
     bytewise: Bytewise = field(repr=False)
     #: Whether the CPU converts between float16 and float32 in hardware.
     converts_fp16: bool = field(default=True, repr=False)
-    #: A dot instruction that is faster than int8's, for levels whose sums of four products always fit int16.
+    #: A dot instruction that is faster than int8's, for levels whose sums of four products always fit int16
+    #: (`has_short_quads`), such as int7.
     small_dot: Dot | None = field(default=None, repr=False)
 
     def dot(self, level: BlockedLevel) -> Dot:
@@ -59,6 +61,7 @@ _VNNI = _AVX | {I16: asm.VPDPWSSD, I8: asm.VPDPBUSD}
 _BF16 = _VNNI | {BF16: asm.VDPBF16PS}
 _NEON = _widening_dots(Dot("fmla", F64, fma, unroll=1), Dot("fmla", F32, fma, unroll=1), asm.SMLAL)
 
+# The features of the x86-64-v3 and x86-64-v4 baselines.
 _V3 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 # Without this, LLVM splits `vpdpwssd` in two to shorten a latency that the tile's other sums already hide.
@@ -66,7 +69,7 @@ _TUNING = ("fast-dpwssd",)
 
 
 def _machine(architecture: str, cpu: str, *features: str, tuning: tuple[str, ...] = ()) -> Machine:
-    """Returns LLVM's target description, with this machine's triple if the architecture is its own, else Linux's."""
+    """Returns LLVM's target description, with the host's triple for the host's architecture, else a Linux triple."""
     host = host_machine()
     triple = host.triple if host.architecture == architecture else f"{architecture}-unknown-linux-gnu"
     return Machine(triple, cpu, features, tuning)
@@ -78,13 +81,13 @@ def _x86_bytes(dots: Mapping[DType, Dot]) -> Bytewise:
 
 
 def _x86_small(dots: Mapping[DType, Dot]) -> Dot | None:
-    """Returns x86's `small_dot`, which gains nothing if there is VNNI."""
+    """Returns x86's `small_dot`, or None if there is VNNI, whose int8 instruction is as fast."""
     return None if dots[I8] is asm.VPDPBUSD else asm.VPMADDUBSW
 
 
 def _neon(name: str, dots: dict[DType, Dot], *features: str) -> Isa:
     bytewise = replace(asm.NEON_BYTES, dot=asm.SDOT) if "dotprod" in features else asm.NEON_BYTES
-    # The matrix instructions hold twice as much of B, which leaves registers for fewer rows.
+    # The matrix instructions of i8mm need twice as much of B in registers, which leaves registers for fewer rows.
     tile = 4 if "i8mm" in features else 6, 4
     return Isa(name, _machine("aarch64", "generic", *features), 16, tile, 192 << 10, _NEON | dots, bytewise)
 

@@ -21,16 +21,19 @@ from motune.ir.builder import replaced
 from motune.ir.sizes import Size
 from motune.ir.types import Array, Shape
 
-#: An array's axes from the innermost out, each as (axis, the sign of its stride, whether its stride has a gap).
+#: An array's axes from the innermost out, each as (axis, the sign of its stride, whether its stride has a gap). The
+#: sign is 0 for a broadcast axis.
 Layout = tuple[tuple[int, int, bool], ...]
 
 
 def layout_of(shape: Shape, strides: Sequence[int], itemsize: int) -> tuple[Layout, list[int]] | None:
     """Returns an array's layout and the bytes of each gap, or None if its axes interleave, as in sliding windows."""
-    # An axis of one element can have any stride, so it is sorted beside its outer neighbour and makes no new layout.
+    # An axis of one element can have any stride, so it takes the sort key of the axis before it. Its stride then cannot
+    # make the layout differ. A broadcast axis is sorted in the same way.
     keys: list[float] = []
     for extent, stride in zip(shape, strides, strict=True):
         keys.append(abs(stride) if extent > 1 and stride else keys[-1] if keys else math.inf)
+    # `span` is the bytes that the axes so far cover, which is the stride that the next axis would have with no gap.
     layout, gaps, span = [], [], itemsize
     for axis in sorted(range(len(shape)), key=lambda axis: (keys[axis], -axis)):
         stride = strides[axis] if shape[axis] > 1 else span
@@ -69,7 +72,8 @@ class _Growable(np.ndarray):  # type: ignore[type-arg, unused-ignore]
     start: int
     array_strides: tuple[int, ...]
     capacity: int
-    #: The longest view so far, by its id. Only that view may be extended in place.
+    #: A weak reference to the longest view so far, under the view's `id`. Only that view may be extended in place,
+    #: since extending a shorter view would overwrite elements of the longest.
     latest: dict[int, weakref.ref[Array]]
 
     @staticmethod
@@ -87,11 +91,11 @@ class _Growable(np.ndarray):  # type: ignore[type-arg, unused-ignore]
 def extended(old: Array, shape: Shape, axis: int) -> Array:
     """Returns an array of `shape` that starts with the elements of `old`, and is uninitialised after them on `axis`.
 
-    If `old` came from here and nothing has extended it yet, the result is a longer view of the same memory. So a cache
-    that grows a little at a time is copied only when it has doubled.
+    If this function returned `old` and nothing has extended it yet, the result is a longer view of the same memory. So
+    a cache that grows a little at a time is copied only when it has doubled.
     """
     store: Any = old.base
-    # Of two threads that extend one array, only one gets its entry.
+    # `pop` is atomic, so if two threads extend the same array, one extends it in place and the other copies it.
     is_latest = type(store) is _Growable and (entry := store.latest.pop(id(old), None)) is not None and entry() is old
     if not (is_latest and old.strides == store.array_strides and shape[axis] < store.capacity):
         store = _Growable.holding(old, axis, 2 * shape[axis])

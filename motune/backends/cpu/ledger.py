@@ -42,7 +42,7 @@ def plan_measure(isa: Isa, cell: int, x: Tensor) -> list[Step]:
 
 
 def plan_estimate(isa: Isa, terms: Array, result: Tensor) -> list[Step]:
-    """Returns the step for an `Estimate` op: it applies `terms`, and stores the last one's target in `result`."""
+    """Returns the step for an `Estimate` op: it applies `terms`, and copies the last cell written to `result`."""
     table = Tensor.constant(np.ascontiguousarray(terms))
     return [Step(ApplyTerms(isa), 1, 10 * len(terms), (cell_address(0), table.address, len(terms), result.address))]
 
@@ -51,8 +51,9 @@ def plan_estimate(isa: Isa, terms: Array, result: Tensor) -> list[Step]:
 class ApplyTerms(TaskKernel):
     """Applies a table of terms to the ledger in one task, as `Estimate.apply` does in NumPy.
 
-    A row is `kind, target, x, y, factor`. By its `Term` kind, it updates the target cell with the factor times the
-    product or the quotient of cells x and y. The terms are data, so this one kernel serves every program.
+    A row is `kind, target, x, y, factor`. Its term is the factor times the product of cells x and y, or for `QUOTIENT`
+    their quotient. The term is added to the target cell, except that `SET` overwrites the cell and `MAXIMUM` keeps the
+    larger value. The terms are data, so this one kernel serves every program.
     """
 
     def __str__(self) -> str:
@@ -63,12 +64,15 @@ class ApplyTerms(TaskKernel):
         cells = ledger.pointer(F64)
 
         def read(number: Value) -> Value:
+            """Returns a cell's value. The number `ONE`, which is −1, stands for the constant 1."""
             return (number == ONE).select(e.constant(1, F64), cells[number.max(0)])
 
         with e.range(0, count) as index:
             row = table.pointer(F64) + 5 * index
             kind, target, first, second = (row[n].cast(I64) for n in range(4))
             x, y, old = read(first), read(second), (kind == int(Term.SET)).select(0, cells[target])
+            # The term is 0 if x is 0, even if y is 0 or not finite.
             term = (x == 0).select(0, row[4] * (kind == int(Term.QUOTIENT)).select(x / y, x * y))
+            # `term != term` makes a NaN count as the largest value.
             largest = ((term > old) | (term != term)).select(term, old)
             cells[target] = result.pointer(F64)[0] = (kind == int(Term.MAXIMUM)).select(largest, old + term)

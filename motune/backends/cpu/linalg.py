@@ -2,7 +2,9 @@
 
 Large factorisations are split into matrix products and these small pieces when a program is traced. Lowering calls the
 `plan_` functions, which return *steps*: launches of a kernel as parallel tasks. All kernels work in place, with SIMD
-vectors along a matrix's contiguous axis. Their arguments end with the batch's extents and strides.
+vectors along a matrix's contiguous axis. Their arguments (a *record*) end with the batch's extents and strides, from
+which `batch.advance` finds a task's matrix. A `Step` is built from a kernel, the number of tasks, the estimated cycles
+of one task, and the record.
 """
 
 from __future__ import annotations
@@ -65,9 +67,10 @@ def plan_cholesky(isa: Isa, a: Tensor) -> list[Step]:
 
 @dataclass(frozen=True)
 class Substitute(TaskKernel):
-    """Solves a lower triangular system by forward substitution, for one strip of right-hand columns per task.
+    """Solves a lower triangular system by forward substitution, for one strip of the right-hand side per task.
 
-    The solved rows are also copied to the thread's scratch memory, where they are dense.
+    A *strip* is a few SIMD vectors of neighbouring columns. The solved rows are also copied to the thread's scratch
+    memory, where they are dense.
     """
 
     dtype: DType
@@ -92,12 +95,13 @@ class Substitute(TaskKernel):
             return (a + row * a_row_stride + column * a_column_stride).pointer(self.dtype)[0]
 
         def eliminate(k: Value, top: Value, rests: list[list[Variable]]) -> None:
-            """Subtracts the multiples of solved row k from `rests`, the rows from `top` on."""
+            """Subtracts the multiples of solved row k from `rests`, the partly solved rows from `top` on."""
             known = [(solved + k * starts.stop + start).load(lanes) for start in starts]
             for i, row in enumerate(rests):
                 for rest, vector in zip(row, known, strict=True):
                     rest.value = multiply_add(vector, -entry(top + i, k), rest.value)
 
+        # Rows are solved in groups of `SOLVED_TOGETHER`, and those left over one by one.
         whole = n & -SOLVED_TOGETHER
         for begin, end, together in ((e.constant(0), whole, SOLVED_TOGETHER), (whole, n, 1)):
             with e.range(begin, end, together) as top:
@@ -120,6 +124,8 @@ def plan_triangular_solve(isa: Isa, solve: TriangularSolve, a: Tensor, x: Tensor
     if not solve.lower:
         a, x = _reversed(_reversed(a, -1), -2), _reversed(x, -2)
     (n, columns), lanes = x.shape[-2:], isa.lanes(x.dtype)
+    # A strip is as wide as a matrix product's register tile, unless the columns fit one vector. `typical` gives a
+    # representative value for a size that is known only at run time.
     vectors = 1 if typical(columns) <= lanes else isa.tile[1]
     record = (a.address, *a.strides[-2:], x.address, x.strides[-2], n, columns, *batch_words(a, x))
     tasks = _batch_size(x) * ceil_div(columns, vectors * lanes)
@@ -146,6 +152,7 @@ class Eliminate(TaskKernel):
             with e.range(0, columns) as k:
                 column = panel + k * rows
                 column[j], column[chosen] = column[chosen], column[j]
+            # A zero pivot is replaced by 1 as the divisor, which leaves the column below it unchanged.
             _divide(e, diagonal + 1, below, (diagonal[0] == 0).select(1, diagonal[0]), lanes)
             with e.range(j + 1, columns) as k:
                 column = panel + k * rows + j
@@ -157,6 +164,7 @@ class Eliminate(TaskKernel):
     def _pivot_index(self, e: Emitter, column: Pointer, count: Value) -> Value:
         """Returns the index of the first element with the largest magnitude. A NaN counts as 0."""
         lanes, integer = self.isa.lanes(self.dtype), integer_like(self.dtype)
+        # Each lane tracks the largest magnitude that it has seen, and the first index at which it saw it.
         largest, where = e.variable(e.constant(0, self.dtype, lanes)), e.variable(e.constant(0, integer, lanes))
         for start, mask in e.strips(count, lanes):
             magnitudes = abs((column + start).load(lanes, mask))

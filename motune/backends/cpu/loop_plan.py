@@ -2,8 +2,9 @@
 
 Lowering calls it with a `Formula`, a fused chain of elementwise operators, and gets *steps*: launches of the kernels in
 `loops.py`, each with a *record* of arguments. The innermost axis is called the columns, and the next the rows. A
-parallel *task* covers one tile of those two. `typical` gives a value to plan by for a size that is known only at run
-time.
+parallel *task* covers one tile of rows and columns. `typical` gives a representative value, for heuristics, of a size
+that is known only at run time. An `Axis` has a stride for each tensor, and `strides[0]` is the result's, which is 0
+along a reduced axis.
 """
 
 from __future__ import annotations
@@ -30,15 +31,15 @@ from motune.ir.types import Shape
 
 #: About how many elements one task covers.
 TILE_ELEMENTS = 16_384
-#: The tile's width if an operand is strided along the rows. Such an operand is usually contiguous down the columns, and
-#: in a tile this narrow, the cache lines that one row brings in are still there for the next.
+#: The tile's width if the elements of an operand's row are not adjacent. Such an operand is usually contiguous down the
+#: columns. In a tile this narrow, the cache lines that one row loads are still in cache for the next row.
 STRIDED_COLUMNS = 64
-#: If a copy's two inner axes hold fewer elements than this, it takes a longer axis for its rows, or its tasks would be
-#: tiny.
+#: If a copy's two inner axes hold fewer elements than this, a longer axis becomes the rows, to avoid tiny tasks.
 MIN_COPIED = 64
 #: A copy avoids gathering along an axis this short, where most lanes would be idle.
 FEW_COLUMNS = 4
-#: A maximum or minimum over at most this many rows is unrolled into one formula, which keeps it in a register.
+#: A maximum or minimum over at most this many rows is unrolled into one formula, which keeps the running value in a
+#: register.
 MAX_TAPS = 9
 
 
@@ -69,10 +70,13 @@ def plan_loop(
         return plan_copy(isa, result, Tensor.constant(identity))
 
     if reducer in ("maximum", "minimum") and not formula.steps and (taps := _pooling_taps(result, *operands)):
+        # Builds `max(max(tap0, tap1), tap2)` and so on. A formula numbers its operands first and then its steps, so the
+        # first step reads tap 0, and step n reads step n − 1, whose number is `len(taps) + n - 1`.
         folds = ((Elementwise(reducer), (n and len(taps) + n - 1, n + 1)) for n in range(len(taps) - 1))
         return plan_loop(isa, Formula(tuple(folds)), result, taps, result.shape)
 
     tensors = [tensor.broadcast(shape) for tensor in (result, *operands)]
+    # The loops follow the memory order of the result or, for a reduction, of the largest operand.
     leader = max(operands, key=_distinct_elements).broadcast(shape) if reducer else result
     axes = merge_axes(_in_memory_order(axes_of(shape, (tensor.strides for tensor in tensors)), leader))
     columns = axes.pop() if axes else Axis(1, tuple(tensor.dtype.itemsize for tensor in tensors))
@@ -83,12 +87,14 @@ def plan_loop(
         outer, rows, columns = _longer_axes(outer, rows, columns, result.dtype.itemsize)
 
     accesses = tuple(_access(tensor, stride) for tensor, stride in zip(tensors, columns.strides, strict=True))
+    # If the columns are reduced, one task must cover them all.
     if accesses[0].stride is Stride.NONE:
         tile_columns = columns.extent
     elif rows.extent != 1 and any(access.stride is Stride.OTHER for access in accesses):
         tile_columns = minimum(columns.extent, STRIDED_COLUMNS)
     else:
         tile_columns = minimum(columns.extent, MAX_COLUMNS if reducer else TILE_ELEMENTS)
+    # The number of iterations over the reduced axes other than the columns.
     depth = math.prod(axis.extent for axis in reduced)
     tile_rows = minimum(rows.extent, maximum(1, TILE_ELEMENTS // (tile_columns * depth)))
 
@@ -109,7 +115,7 @@ def plan_loop(
 def finish_words(isa: Isa, formula: Formula, result: Tensor, operands: Sequence[Tensor]) -> list[Word]:
     """Returns the kernel and the record that run a formula as a matrix product's epilogue.
 
-    The tensors must all have the same shape.
+    The *epilogue* runs on each part of the product while that part is in cache. The tensors must all have one shape.
     """
     tensors = [result, *operands]
     kernel = Finish(isa, Loop(isa, formula, tuple(_access(tensor, tensor.strides[-1]) for tensor in tensors)))
@@ -118,9 +124,9 @@ def finish_words(isa: Isa, formula: Formula, result: Tensor, operands: Sequence[
 
 
 def _pooling_taps(result: Tensor, x: Tensor) -> list[Tensor]:
-    """Returns the slices of `x` that a pooling reduces, one for each position in the window.
+    """Returns the slices of `x` that a pooling reduces (its *taps*), one for each position in the window.
 
-    The list is empty unless there are few of them and the contiguous axis is not reduced.
+    The list is empty unless there are at most `MAX_TAPS` taps and the contiguous axis is not reduced.
     """
     if len(x.shape) != len(result.shape) or not (x.has_contiguous_rows and x.shape[-1] == result.shape[-1] != 1):
         return []
@@ -134,6 +140,7 @@ def _pooling_taps(result: Tensor, x: Tensor) -> list[Tensor]:
 def _longer_axes(outer: list[Axis], rows: Axis, columns: Axis, itemsize: int) -> tuple[list[Axis], Axis, Axis]:
     """Reorders a copy whose inner axes are short, such as the colours of an image and the taps of a window."""
     if outer and typical(rows.extent * columns.extent) < MIN_COPIED:
+        # The longest axis becomes the rows. All axes of `MIN_COPIED // 2` or more tie, so the innermost of them wins.
         *outer, rows = sorted([*outer, rows], key=lambda axis: min(typical(axis.extent), MIN_COPIED // 2))
     is_strided = any(typical(stride) not in (0, itemsize) for stride in columns.strides)
     if is_strided and typical(columns.extent) <= FEW_COLUMNS < typical(rows.extent):

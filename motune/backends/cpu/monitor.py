@@ -1,9 +1,10 @@
 """Reports a matrix product's measured error at run time: adds it to the call's sums, and compares it with its limits.
 
 This is the link between a reduced-precision product and the *guard*, motune's run-time accuracy check. The product's
-last kernel computes *readings*, which are estimates of its size and error. It adds their squares to *cells* of the
-*ledger*, a per-call array from which the outputs' error is predicted, and sets a flag if a reading exceeds its limit.
-`Monitor` is the compile-time half, and `ReadingsWriter` emits the kernel's half.
+last kernel computes *readings*, which are estimates of its size and error. The kernel sets a flag if a reading exceeds
+its limit. It also adds four sums of squares (`Squares`: of the error, the result and both operands) to *cells* of the
+*ledger*, a per-call array from which the error of the program's outputs is predicted. `Monitor` is the compile-time
+half, and `ReadingsWriter` emits the kernel's half.
 """
 
 from __future__ import annotations
@@ -40,11 +41,11 @@ class Monitor:
 
     #: The ledger's cell for each of the product's sums of squares, or None if it adds to none.
     cells: Squares[int] | None
-    #: The address of a scalar factor that is fused into the product. It is divided out for the ledger, whose cells
-    #: describe the IR's plain product.
+    #: The address of a scalar factor that is fused into the product. The factor is divided out of the ledger's sums,
+    #: which describe `A @ B` alone.
     factor: Address | None
     limits: Readings[float] | None = None
-    #: The word to set if a limit is exceeded, and the number by which the caller knows the product.
+    #: The address of the flag to set if a limit is exceeded, and the number by which the caller knows the product.
     alarm: Address | None = None
     number: int = 0
     #: Where to store the `Readings` of a single matrix, for a caller that checks them itself.
@@ -67,6 +68,7 @@ class Monitor:
         )
         cells = map(cell_address, self.cells) if self.cells else [0] * len(Squares._fields)
         alarm = _Alarm[Word](self.alarm or 0, FIRED_FLAG, self.number)
+        # Arguments are 64-bit integers, so the limits are passed as their bits. An address of 0 means "none".
         return (*alarm, *limits.view(np.int64).tolist(), *cells, self.factor or 0, self.log or 0)
 
 
@@ -90,6 +92,7 @@ class ReadingsWriter:
         # A product that exceeds a limit is redone or stops the call, so its error is not added to the ledger.
         error = e.variable(readings.error)
         for reading, limit in zip(readings, self._limits, strict=True):
+            # If the size or the error is not finite, each reading counts as infinite, so that a NaN cannot pass.
             with e.when((alarm.flag != 0) & (is_finite.select(reading, math.inf) > limit.view(F64))):
                 alarm.flag.pointer(I64)[0], alarm.fired.pointer(I64)[0] = 1, alarm.number
                 error.value = e.constant(0, F64)
@@ -97,6 +100,7 @@ class ReadingsWriter:
             factor = e.variable(e.constant(1, F64))
             with e.when(self._factor != 0):
                 factor.value = self._factor.pointer(self._dtype).load().cast(F64)
+            # Divide the fused factor out. A reading of 0 stays 0 even if the factor is 0.
             error_of_c, size_of_c = ((x == 0).select(0, x / factor.value) for x in (error.value, readings.size))
             # A square that underflows would look like no error at all, so it is reported as NaN.
             variance = ((error_of_c != 0) & (abs(error_of_c) < 2.0**-500)).select(math.nan, error_of_c * error_of_c)

@@ -1,8 +1,9 @@
 """Runs a *band* on the CPU: a group of ops that all work on one cache-sized tile before going on to the next.
 
-`lowering.py` lowers the band's body to *steps* (kernel launches) for a single tile. `plan_nested` wraps those in one
-outer step, whose every parallel task runs them all, on its own thread, for one tile. The inner steps are encoded as a
-small *schedule*, which finds addresses in a *table* of slots and keeps its temporaries in an *arena*.
+`lowering.py` lowers the band's body to *steps* (kernel launches) for a single tile. `plan_nested` wraps those inner
+steps in one outer step. Each parallel task of the outer step runs all the inner steps for one tile, on one thread. The
+inner steps are encoded as a small *schedule*, which finds addresses in a *table* of slots and keeps its temporaries in
+one block of memory, the *arena*. The table ends with the *residents*, such as the inner steps' kernels and constants.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from motune.ir.strides import Axis
 class Nested(TaskKernel):
     """Fills a table with one tile's addresses, and runs the inner schedule serially.
 
-    The thread's scratch memory holds the inner steps' scratch, and then their arena.
+    The thread's scratch memory holds the inner steps' scratch memory, and then their arena.
     """
 
     #: The number of the band's operands and results, whose addresses move from tile to tile.
@@ -37,6 +38,7 @@ class Nested(TaskKernel):
         return "band"
 
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
+        # `flags` is the address of the call's stop flag and error flags, which the inner steps share with the outer.
         schedule, flags, scratch_bytes, residents = record.words(4)
         addresses, tiles, table = record.words(self.operands), record.walk(self.operands), e.array(I64, MAX_WORDS)
         table[NUMBER_SLOT], table[STOP_SLOT], table[ARENA_SLOT] = 0, flags, task.scratch + scratch_bytes
@@ -44,6 +46,7 @@ class Nested(TaskKernel):
         with e.range(0, residents) as index:
             table[index + (FIRST_EXTERNAL_SLOT + self.operands)] = record.rest[index]
         with each_step(e, schedule, table) as (_, kernel, tasks, _, inner), e.range(0, tasks) as number:
+            # A kernel takes its record of arguments, the task, the task that this thread ran before, and scratch.
             e.invoke(kernel, inner, number, number - 1, task.scratch)
 
 
@@ -52,8 +55,8 @@ def plan_nested(
 ) -> Step:
     """Returns a step that runs `steps` once for each index over the axes `tiles`.
 
-    `externals` are the steps' input and output buffers. They start at the addresses `first`, and move by the axes'
-    strides.
+    `externals` are the steps' input and output buffers. For the first tile they are at the addresses `first`, and from
+    tile to tile they move by the strides of `tiles`.
     """
     schedule = encode(steps, externals)
     residents = [Address(x) if isinstance(x, Buffer) else cast(Word, x) for x in schedule.residents]

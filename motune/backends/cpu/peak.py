@@ -28,7 +28,7 @@ REPEATS = 15
 class _Spin(CpuKernel):
     """The timed kernel, `spin(data, iterations)`. It updates as many independent sums as a micro-kernel's tile has.
 
-    Each sum is also one of its own factors, so no operand needs a load.
+    Each update is `sum += sum * factor`, with `factor` in a register, so the loop loads nothing.
     """
 
     parameters = 2
@@ -38,6 +38,7 @@ class _Spin(CpuKernel):
         address, iterations = e.parameters
         data, lanes = address.pointer(self.level.sums), self.isa.lanes(self.level.sums)
         (rows, vectors), dot = self.isa.tile, self.isa.dot(self.level)
+        # One instruction updates `dot.rows` rows of the tile, and takes `dot.steps` vectors of each operand.
         width = dot.rows * lanes
         sums = [e.variable((data + n * width).load(width)) for n in range(rows * vectors // dot.rows)]
         factor = (data + len(sums) * width).load(width * dot.steps)
@@ -56,4 +57,5 @@ def peak(target: Target, level: BlockedLevel) -> float:
     spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(code.address)
     data = np.zeros((isa.tile[0] * isa.tile[1] + 2) * isa.vector_bytes, np.uint8)
     seconds = min(timeit.repeat(lambda: spin(data.ctypes.data, ITERATIONS), number=1, repeat=REPEATS))
+    # An iteration updates a tile of `isa.tile[0]` rows by `panel` columns, with `word * steps` products for each entry.
     return 2 * isa.tile[0] * format.panel * format.word * format.dot.steps * ITERATIONS / seconds / 1e9

@@ -3,9 +3,11 @@
 There is one pool per process, and its workers start on first need. The native entry in `runtime.py` hands it one *step*
 at a time: a kernel, and a number of independent tasks.
 
-Each thread of the team gets a contiguous range of the tasks, which keeps its caches warm, and then steals what is left
-of the others'. The caller is thread 0, and never waits for a worker that has not begun: it takes back the invitation. A
-caller that finds the pool in use runs its step alone. No result depends on which thread runs a task.
+The *team* is the threads that run one step. Each gets a contiguous range of the tasks, which keeps its caches warm, and
+then steals what is left of the other ranges. A *seat* is one thread's shared state. The caller is thread 0, and
+*invites* each worker by setting the state in its seat. The caller never waits for a worker that has not begun, but
+withdraws the invitation. A caller that finds the pool in use runs its step alone. No result depends on which thread
+runs a task.
 """
 
 from __future__ import annotations
@@ -32,7 +34,7 @@ class Job(NamedTuple, Generic[W]):
     grain: W
     #: The address of the kernel's arguments.
     record: W
-    #: The address of the threads' private memory, and each one's share of it in bytes.
+    #: The address of the threads' private memory, and the bytes of it that each thread gets.
     scratch: W
     scratch_per_thread: W
     threads: W
@@ -41,8 +43,9 @@ class Job(NamedTuple, Generic[W]):
 class _Pool(IntEnum):
     """The offsets, in 64-bit words, of the pool's global state. The seats, one for each thread, come last.
 
-    `CLAIMED_BY` and `STARTED_BY` hold process ids, so that a forked child can tell that the workers, and any claim on
-    the pool, stayed in the parent.
+    `CLAIMED_BY` is the id of the process that is using the pool, or 0. `STARTED_BY` is the id of the process that
+    started the workers. With ids rather than flags, a forked child can tell that the workers and any user of the pool
+    stayed in the parent. `THREADS` counts the started workers plus the caller, and `JOB` is the current `Job`.
     """
 
     CLAIMED_BY = 0
@@ -53,13 +56,15 @@ class _Pool(IntEnum):
 
 
 class _Seat(IntEnum):
-    """The word offsets of one thread's state. The POSIX objects get 64 bytes each, which is enough everywhere."""
+    """The word offsets of one thread's state. Each POSIX object gets 64 bytes, which is enough on every platform."""
 
     STATE = 0
     ASLEEP = 1
+    #: The part of the thread's range of tasks that no thread has taken yet.
     NEXT_TASK = 8
     END_TASK = 9
     MUTEX = 16
+    #: The condition variable on which the worker sleeps.
     WAKE = 24
     SIZE = 32
 
@@ -84,12 +89,13 @@ class Pool:
             Pool(e, self.pause)._serve(*e.parameters)
 
     def run(self, job: Job[Value], process: Value) -> None:
-        """Emits code that runs a job's tasks: on a team if there are enough and the pool is free, else alone."""
+        """Emits code that runs a job's tasks: on a team if it has enough tasks and the pool is free, else alone."""
         e, pool = self.e, self._words
         team = job.threads.min((job.tasks + job.grain - 1) // job.grain)
         claimed = e.variable(team > 1)
         with e.when(claimed.value):
             holder = (pool + _Pool.CLAIMED_BY).atomic_load()
+            # The pool is busy only if this process holds it. Another process's id was inherited through a fork.
             claimed.value = (holder != process) & (pool + _Pool.CLAIMED_BY).compare_exchange(holder, process)
         with e.either(claimed.value) as (together, alone):
             with together:
@@ -108,6 +114,7 @@ class Pool:
     def _start_workers(self, wanted: Value, process: Value) -> Value:
         """Starts any missing workers. Returns the team's size: `wanted`, or less if the system refuses a thread."""
         e, pool = self.e, self._words
+        # On first use, and after a fork, there are no workers yet.
         with e.when(pool[_Pool.STARTED_BY] != process):
             pool[_Pool.STARTED_BY], pool[_Pool.THREADS] = process, 1
         team, handle = e.variable(wanted.min(MAX_THREADS)), e.array(wanted.dtype, 1)
@@ -123,7 +130,7 @@ class Pool:
         return team.value
 
     def _run_together(self, job: Job[Value]) -> None:
-        """Splits the tasks into ranges, invites the workers, works as thread 0, and waits for those that began."""
+        """Splits the tasks into ranges, invites the workers, works as thread 0, and waits for workers that began."""
         e = self.e
         (self._words + _Pool.JOB).store_all(job)
         with e.range(0, job.threads) as thread:
@@ -141,6 +148,7 @@ class Pool:
         e = self.e
         (seat + _Seat.STATE).atomic("xchg", INVITED)
         with e.when((seat + _Seat.ASLEEP).atomic("xchg", 0) != 0):
+            # The worker holds the mutex until it is waiting, so taking the mutex ensures that the signal is not lost.
             e.call("pthread_mutex_lock", I32, seat + _Seat.MUTEX)
             e.call("pthread_mutex_unlock", I32, seat + _Seat.MUTEX)
             e.call("pthread_cond_signal", I32, seat + _Seat.WAKE)
@@ -153,7 +161,7 @@ class Pool:
         with e.loop(lambda: state.atomic_load() != IDLE):
             self._relax()
             spins.value += 1
-            # The worker may be waiting for this very core.
+            # Yield after a while, since the worker may be waiting for the core that this thread spins on.
             with e.when(spins.value > SPINS // 10):
                 e.call("sched_yield", I32)
 
@@ -175,6 +183,7 @@ class Pool:
         """Emits a worker's endless main loop: it spins until it is invited, works, and sleeps after a long wait."""
         e, seat = self.e, self._seat(thread)
         state, spins = seat + _Seat.STATE, e.variable(0)
+        # The condition is always true, since workers are numbered from 1.
         with e.loop(lambda: thread > 0):
             with e.when(state.atomic_load() == INVITED), e.when(state.compare_exchange(INVITED, WORKING)):
                 e.invoke(e.address_of("work"), thread)
@@ -187,6 +196,7 @@ class Pool:
                 spins.value = e.constant(0)
 
     def _sleep(self, seat: Pointer) -> None:
+        """Emits a wait until the worker is woken. It skips the wait if an invitation has arrived meanwhile."""
         e = self.e
         e.call("pthread_mutex_lock", I32, seat + _Seat.MUTEX)
         (seat + _Seat.ASLEEP).atomic("xchg", 1)

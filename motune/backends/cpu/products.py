@@ -2,9 +2,12 @@
 
 `lowering.py` calls it for each product, and it emits *steps* (kernel launches) through `gemm/` and `low_bit/`. A
 product's *level* is the precision at which it runs. Its *epilogue* is the work fused into its stores: a scalar factor,
-an addend or an elementwise formula. The *guard* is the run-time accuracy check. A product under it has a `Monitor`,
-which adds its measured error to per-call sums (*cells*) and compares it with its *limits*. A product that exceeds those
-either stops the call or is redone at full precision.
+an addend or an elementwise formula. The *guard* is the run-time accuracy check. A guarded product has a `Monitor`,
+which adds the measured error to per-call sums (*cells*) and compares the error with the product's *limits*. A product
+that exceeds its limits either stops the call or is redone at full precision.
+
+A `ProductWork` is the product with all that is fused into it: `addend ± factor · (a @ b)`, or the formula `then`. A
+`Format` is the layout into which a level's operands are rounded and packed.
 """
 
 from __future__ import annotations
@@ -40,7 +43,8 @@ from motune.ir.types import Shape, TensorType
 from motune.levels import LEVELS, BlockedLevel, LowBitLevel, native_level
 
 _ADD, _SUBTRACT, _MULTIPLY, _NEGATIVE = map(Elementwise, ("add", "subtract", "multiply", "negative"))
-#: `redirect` cuts a product into a batch only if each matrix has this many rows, so that few tiles are short.
+#: `redirect` cuts a product into a batch only if each matrix has at least this many rows, so that few of the
+#: micro-kernel's tiles are partly empty.
 MIN_REDIRECTED_ROWS = 24
 
 
@@ -61,6 +65,7 @@ def _as_matrices(a: Tensor, shape: Shape, c: Tensor) -> Tensor | Patches | None:
     """Returns A reshaped to `shape`, as a view or as a convolution's windows, or None if that takes a copy."""
     if a.shape == shape:
         return a
+    # The kernels can read windows (`Patches`) only if the result `c` has contiguous rows and several columns.
     return a.reshaped(shape) or (Patches.of(a, shape) if c.has_contiguous_rows and c.shape[-1] != 1 else None)
 
 
@@ -84,7 +89,9 @@ class Products:
         """
         self.out, self.isa, self.places = out, isa, places
         self.orders, self.limited = orders, limited
+        #: For each value that is A in several products, a cache of its packed forms.
         self.packers = {a: Sharing() for a, uses in Counter(work.a for work in products).items() if uses > 1}
+        #: The most recent product that `redirect` could plan again.
         self._latest: _Redirectable | None = None
 
     def lower(self, op: Op, work: ProductWork, result: Tensor | None) -> Tensor:
@@ -103,8 +110,9 @@ class Products:
         source, b, owner = self.places[work.a], self.places[work.b], work.product
         format = Format(self.isa, level, op.type.dtype)
         addend = work.addend and self.places[work.addend]
+        # `source` has another shape than `work.a_shape` only if it is a convolution's windows, yet to be reshaped.
         if addend and source.shape == work.a_shape and gemm.is_symmetric(format, source, b):
-            # A symmetric product computes one triangle and mirrors it, which needs a result of its own.
+            # A symmetric product computes one triangle and mirrors it, which would overwrite half of the addend.
             return self._added_afterwards(op, work, addend, result)
         result = result or self._result(op, format, source)
         a = _as_matrices(source, work.a_shape, result) or self.out.copy(op, source).reshaped(work.a_shape)
@@ -115,6 +123,7 @@ class Products:
         self._emit(
             owner, planned := plan_product(format, result, a, b, epilogue, self.packers.get(work.a), monitor), redo
         )
+        # Remember the product for `redirect`, if it is unguarded, has no addend, and shares no packed A.
         if b.is_constant and len(b.shape) == 2 and not (monitor or addend or work.a in self.packers):
             self._latest = _Redirectable(
                 owner, format, result, source if isinstance(a, Patches) else a, b, epilogue, planned.steps
@@ -124,7 +133,7 @@ class Products:
     def _strassen(self, op: Op, work: ProductWork, level: BlockedLevel, result: Tensor | None) -> Tensor:
         """Lowers a product at a level that uses Strassen's algorithm."""
         if work.addend:
-            # The guard needs the product by itself.
+            # The error check reads the finished product, which must not have the addend mixed in.
             return self._added_afterwards(op, work, self.places[work.addend], result)
         a, b, format = self.places[work.a], self.places[work.b], Format(self.isa, level, op.type.dtype)
         result = result or self._result(op, format, a)
@@ -139,11 +148,12 @@ class Products:
         return result or term
 
     def _result(self, op: Op, format: Format, a: Tensor) -> Tensor:
-        """Allocates a product's result, in the order of axes that is decided or else the one that is fastest."""
+        """Allocates a product's result, with the order of axes in `orders`, or else the fastest order."""
         is_settled = op in self.orders
         return Tensor.allocate(op.type, self.orders[op]) if is_settled else gemm.preferred_result(format, op.type, a)
 
     def _epilogue(self, work: ProductWork, result: Tensor) -> Epilogue:
+        """Returns the work to fuse into the product's stores. In a formula, `result` stands for the product."""
         epilogue = Epilogue(self._factor(work), adds=work.addend is not None)
         if not work.then:
             return epilogue
@@ -160,6 +170,7 @@ class Products:
         if not latest or lowered.steps[-1] is not latest.steps[-1] or is_symbolic(value, place, latest.a):
             return False
         old, shape = latest.result, place.shape
+        # `value` must be the product's whole result, perhaps reshaped, and `place` must have the same columns.
         is_whole = old.is_dense and value.is_dense and (old.address, old.size) == (value.address, value.size)
         has_rows = len(shape) > 1 and shape[-2] >= MIN_REDIRECTED_ROWS and shape[-1] == old.shape[-1] > 1
         if not (
@@ -167,6 +178,7 @@ class Products:
         ):
             return False
         a = _as_matrices(latest.a, (*shape[:-1], latest.b.shape[0]), place)
+        # The epilogue's operands must take the new shape too, without a copy.
         views = {x: y for x in latest.epilogue.operands if (y := place if x is old else x.reshaped(shape))}
         if not a or views.keys() != {*latest.epilogue.operands}:
             return False
@@ -177,7 +189,7 @@ class Products:
         return True
 
     def integer(self, op: Op) -> Tensor:
-        """Lowers an `IntegerMatMul`. Operands are widened to int32, which the packing kernels take and narrow again."""
+        """Lowers an `IntegerMatMul`. Operands are widened to int32, since the packing kernels read that type."""
         level = LEVELS[op.operands[0].type.dtype.name]
         a, b = (self._widened(op, self.places[operand]) for operand in op.operands)
         result = Tensor.allocate(op.type, self.orders.get(op))
@@ -201,12 +213,14 @@ class Products:
         """Lowers a product whose constant operand is quantised to a few bits. If that is A, it is done transposed."""
         a, b = self.places[work.a], self.places[work.b]
         assert isinstance(op.operator, MatMul)
+        # The kernels compute `y = x @ lines.T`, where `lines` is the constant, with one row for each output.
         if op.operator.weights == "b":
             y = result = Tensor.allocate(op.type)
             x, lines = a, b.mT
         else:
             result = Tensor.allocate(op.type, [*range(op.type.rank - 2), -1, -2])
             y, x, lines = result.mT, b.mT, a
+        # The format is used only for a retry, which runs at full precision.
         monitor, _, redo = self._guard(work, Format(self.isa, native_level(y.dtype), y.dtype), result, a, Epilogue())
         matrices = self._rows(op, y), self._rows(op, x), lines.reshaped(lines.shape[-2:]) or lines
         self._emit(op, plan_low_bit(self.isa, level, op.operator.site, *matrices, monitor), redo)
@@ -227,6 +241,7 @@ class Products:
         """Returns the product's monitor (or None), the epilogue to use with it, and any steps that redo the product."""
         product = work.product.operator
         assert isinstance(product, MatMul)
+        # `cell` is the first of the cells that the product adds to, or −1 for none.
         if not product.limits and product.cell < 0:
             return None, epilogue, []
         cells = Squares.from_cell(product.cell) if product.cell >= 0 else None
@@ -235,6 +250,7 @@ class Products:
             return monitor, epilogue, []
         self.limited.append(work.product)
         monitor = replace(monitor, limits=Readings(*product.limits), alarm=STOP_FLAG, number=len(self.limited))
+        # Without `redo`, an exceeded limit sets the stop flag and so ends the call.
         if not product.redo:
             return monitor, epilogue, []
         alarm, epilogue, redo = self._redo(work, format, result, a, epilogue)
@@ -253,13 +269,14 @@ class Products:
         first_try, restore = epilogue, []
         if addend and addend.is_same_view(result) and format.level.rotation == 1:
             # To retry `C += A @ B`, the approximate product is subtracted again, so the old C needs no copy. Rounding
-            # at most doubles a value, so this loses no more than full precision does itself. A level that rotates its
-            # operands gives no such bound.
+            # at most doubles a value, so adding and subtracting it loses about as much as a product at full precision
+            # does. A level that mixes its operands' values by a Hadamard rotation has no such bound.
             first_try = replace(epilogue, is_reversible=True)
             factor = self._factor(replace(work, is_subtracted=not work.is_subtracted))
             restore = plan_product(format, result, a, b, replace(first_try, factor=factor)).steps
         elif addend:
             restore = plan_copy(self.isa, result, self.out.copy_if_overlapping(work.product, addend, result))
+        # The retry is rare, so `packs_ahead=False` avoids keeping a second packed copy of a constant operand.
         exact = replace(format, level=native_level(format.dtype))
         steps = [*restore, *plan_product(exact, result, a, b, epilogue, packs_ahead=False).steps]
         return alarm, first_try, [replace(step, condition=alarm) for step in steps]

@@ -4,8 +4,8 @@ A program with *named sizes* (extents that are known only at run time) is a `Sch
 refer to slots of a per-call *table*. The prologue fills those slots from the call's sizes, and first tests the
 *conditions* on the sizes that the compiler assumed.
 
-It is bytecode for one small native interpreter, `RunPrologue`. Each row is `operation, target, x, y`, of which the last
-three are normally slots of the table.
+The prologue is bytecode for one small native interpreter, `RunPrologue`. Each row is `operation, target, x, y`, of
+which the last three are normally slots of the table.
 """
 
 from __future__ import annotations
@@ -31,8 +31,8 @@ from motune.ir.sizes.expressions import Atom
 
 _FUNCTIONS = {"+": "add", "*": "multiply", "//": "floor_divide", "min": "minimum", "max": "maximum"}
 
-#: "set" stores the number x itself. "pick" reads the slot that is `table[y]` places after slot x. "require" fails with
-#: the verdict y if slot x is negative.
+#: The operations are the arithmetic functions and three more. "set" stores the number x itself. "pick" reads the slot
+#: that is `table[y]` places after slot x. "require" fails with the verdict y if slot x is negative.
 _OPERATIONS = (*_FUNCTIONS, "set", "pick", "require")
 
 #: The verdict for sizes that are negative, or so large that a 64-bit word might overflow.
@@ -40,7 +40,7 @@ TOO_LARGE = -1
 
 
 class Prologue:
-    """Compiles the bytecode, `code`, for one schedule. `wanted` are more size expressions for it to evaluate.
+    """Compiles the bytecode, `code`, for one schedule. `wanted` are extra size expressions to evaluate.
 
     A run leaves its verdict in `STOP_SLOT`: 0 for success, `TOO_LARGE`, or the number, from 1, of the first condition
     that fails.
@@ -48,6 +48,7 @@ class Prologue:
 
     def __init__(self, schedule: Schedule, sizes: Sizes, wanted: Sequence[int] = ()) -> None:
         self._rows: list[tuple[int, int, int, int]] = []
+        # The schedule's *residents* are its kernels, constants and size-dependent arguments, in the slots from `first`.
         first = schedule.first_resident
         #: The length of the table, and the slots that the caller fills with the named sizes.
         self.length = first + len(schedule.residents) + len(sizes.names)
@@ -60,6 +61,8 @@ class Prologue:
         for number, condition in enumerate(sizes.conditions, 1):
             self._require(condition, number)
         for slot, resident in enumerate(schedule.residents, first):
+            # `NUMBER_SLOT` holds 0, so adding it copies a slot. A `Pick` chooses among kernels by a size: its options
+            # are copied to consecutive slots, which "pick" then indexes.
             if isinstance(resident, Pick):
                 options = [self._add("+", kernels[option], NUMBER_SLOT) for option in resident.options]
                 self._add("pick", options[0], self._slot(resident.index), slot)
@@ -75,16 +78,19 @@ class Prologue:
         """Adds the rows that fail with `verdict` unless the condition holds. `==` and `!=` are rewritten as `>=`."""
         slot = self._slot(condition.size)
         if condition.relation != ">=":
+            # `distance` is |x|. Then `x != 0` becomes `|x| - 1 >= 0`, and `x == 0` becomes `|x| * -1 >= 0`.
             distance = self._add("max", slot, self._slot(-condition.size))
             slot = self._add("+" if condition.relation == "!=" else "*", distance, self._slot(-1))
         self._add("require", slot, verdict, STOP_SLOT)
 
     def _slot(self, x: int | Atom) -> int:
-        """Returns the slot that holds a size's value, and adds the rows that compute it unless earlier ones do."""
+        """Returns the slot that holds a size's value, and adds the rows that compute it if there are none yet."""
         if x not in self._slots:
             if isinstance(x, Atom):
                 self._slots[x] = self._add(x.function, *map(self._slot, x.operands))
             elif isinstance(x, Size):
+                # A size is a sum of terms, each a coefficient times atoms (names, or `//`, `min` or `max` of sizes).
+                # List each term's factors, without a needless coefficient of 1.
                 terms: list[list[int | Atom]] = [[*atoms, *[n] * (n != 1 or not atoms)] for atoms, n in x.terms.items()]
                 self._slots[x] = self._fold("+", [self._fold("*", [*map(self._slot, term)]) for term in terms])
             else:

@@ -37,7 +37,7 @@ class ControlLowering:
 
     @contextlib.contextmanager
     def block(self, opening: Compound, operands: Sequence[Tensor], kept: Sequence[Tensor] = ()) -> Iterator[None]:
-        """Emits `opening` before the `with` body's steps and an `End` after them. The tensors stay live until then."""
+        """Emits `opening`, the `with` body's steps, and an `End`, until which `operands` and `kept` stay live."""
         self.out.emit(self.op, [statement(opening, *(x.address for x in operands))])
         yield
         self.out.emit(self.op, [statement(End(self.isa), *(x.address for x in (*operands, *kept)))])
@@ -53,9 +53,12 @@ class ControlLowering:
                 with self.block(When(self.isa, outcome), [head], homes):
                     self._region(region, homes, homes[: control.carried])
             return
+        # Both kinds of loop run while `flag` is set, for at most `count` iterations. A `while` has no limit on the
+        # count, and a `for` starts with the flag set. The body's first result is the flag's next value.
         (body,), flag, count = control.regions, head, Tensor.constant(np.array(np.iinfo(INDEX).max))
         if isinstance(control, For):
             count, flag = flag, self.out.copy(self.op, Tensor.constant(np.array(True)))
+        # The body declares at most one named size, the loop index. The name is "" if the body has no index.
         with self.block(Repeat(self.isa, "".join(body.sizes.names)), [flag, count], homes):
             with_flag = replace(body, inputs=(Builder("").input("flag", FLAG), *body.inputs))
             self._region(with_flag, [flag, *homes], [flag, *homes[: control.carried]], self._bounds(body))
@@ -66,6 +69,7 @@ class ControlLowering:
         if not body.sizes or not isinstance(count, SizeValue | Constant):
             return set()
         last = (count.values[0] if isinstance(count, SizeValue) else int(count.value)) - 1
+        # In the body, `count - 1 >= 0` and `count - 1 - index >= 0`.
         return {last, last - Size.named(*body.sizes.names)}
 
     def _region(
@@ -73,16 +77,19 @@ class ControlLowering:
     ) -> None:
         """Lowers a region so that it writes its results to `targets`, which are its first inputs.
 
-        Run-time checks of its conditions go before its steps. They include any that lowering it adds, and leave out
-        those in `known_nonnegative`.
+        Run-time checks of the region's conditions go before its steps. They include the conditions that lowering adds,
+        and leave out those whose expression is in `known_nonnegative`.
         """
         steps, owners, start = self.out.lowered.steps, self.out.lowered.owners, len(self.out.lowered.steps)
         with within(region.sizes) as scope:
             writes = tuple(zip(region.inputs[: len(targets)], region.results, strict=True))
             self.lower(replace(region, results=(), writes=writes), inputs)
+            # A step's cost and scratch size must not depend on the loop index. Take the cost at the index's example
+            # value, and the scratch size at its maximum.
             steps[start:] = [
                 replace(step, cycles=abs(current(step.cycles)), scratch=at_most(step.scratch)) for step in steps[start:]
             ]
         conditions = [each for each in scope.sizes.conditions if each.size not in known_nonnegative]
         steps[start:start] = [statement(Require(self.isa), each.size) for each in conditions]
+        # Each step has an owning op. Here that is a stand-in `Check`, which supplies the error if the condition fails.
         owners[start:start] = [Op(broken_condition(each), (), FLAG, self.op.location) for each in conditions]

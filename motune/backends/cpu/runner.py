@@ -3,7 +3,8 @@
 The program is a `Schedule` of *steps* (kernel launches), which finds all addresses in the slots of a per-call *table*.
 A call also has a *context* of flags, an *arena* for temporaries, and *scratch* memory for each thread. If some sizes
 are known only at run time, a *prologue* first computes the slots that depend on them. The *guard* is the program's
-check on its own rounding error, and its *ledger* is the float64 *cells* after the context.
+check on its own rounding error, and it keeps its sums in the *ledger*, an array of float64 *cells* after the context. A
+schedule's *residents* are its kernels, constants and size-dependent arguments, each of which has a slot.
 """
 
 from __future__ import annotations
@@ -44,14 +45,16 @@ _CLOCK, _STOPPED, _FIRED, _CALL_INDEX, _MISSED = (
     FIELDS.missed,
 )
 _NOTHING = np.empty(0)
-#: A workspace keeps a block of at most this size for itself, since taking a shared one would slow so short a call.
+#: If a schedule needs at most this much memory, each workspace keeps a private block. Such calls are so short that
+#: taking a block from the shared free list would slow them.
 _OWN_BYTES = 1 << 16
 
 
 class Runner:
     """Holds a schedule's code and constants, and runs it. Each concurrent call gets a workspace, which is reused.
 
-    `memory` is the free list of blocks for scratch and arenas. All the schedules of one program may share it.
+    `cells` is the length of the ledger, and `sizes` has the run-time sizes and the conditions that the code assumes of
+    them. `memory` is the free list of blocks for scratch and arenas. All the schedules of one program may share it.
     """
 
     def __init__(
@@ -83,8 +86,8 @@ class Runner:
         """Runs the schedule on `externals`, the inputs and then the results.
 
         `call_index` is the call's number, and `sizes` are the prologue's inputs. `clock`, if given, gets the
-        nanoseconds of each step. `on_end` is called if the guard found something or the run stopped early, or with
-        `always` after every run.
+        nanoseconds of each step. `on_end` is called if the guard found something or the run stopped early, or after
+        every run if `always` is set.
         """
         try:
             workspace = self._idle.pop()
@@ -100,6 +103,7 @@ class Runner:
             if host.errors:
                 raise host.errors.pop()
             if on_stop and context[_STOPPED]:
+                # A step has ended the run. The 0 says that the step passes no arrays.
                 on_stop(context[FIELDS.step], 0)
         finally:
             host.listeners[0] = None
@@ -132,6 +136,7 @@ class Runner:
         if (prologue := self._prologue) and self._run_prologue:
             table[prologue.inputs] = [*sizes]
             self._run_prologue(address_of(prologue.code), len(prologue.code), ctypes.addressof(table))
+            # The prologue leaves 0 for success, `TOO_LARGE`, or the number, from 1, of the condition that failed.
             if verdict := table[STOP_SLOT]:
                 cause = "they are too large" if verdict == TOO_LARGE else f"it needs {self._conditions[verdict - 1]}"
                 raise SizeError(f"the program is not compiled for these sizes: {cause}")
@@ -142,7 +147,8 @@ class Runner:
         except IndexError:
             block = _NOTHING
         if block is _NOTHING or len(block) < needed:
-            # Free the old block first. Sizes tend to grow again, so take double: untouched pages cost nothing.
+            # Free the old block first. Run-time sizes tend to grow again, so allocate twice the need: untouched pages
+            # cost nothing.
             del block
             block = aligned_bytes(2 * needed if prologue else needed)
         context[FIELDS.scratch], context[FIELDS.scratch_per_thread] = (start := address_of(block)), scratch
@@ -163,12 +169,14 @@ class _Workspace(NamedTuple):
 class _Host:
     """The callback from a workspace's native code into Python.
 
-    The callback resumes a generator, because a pending signal raises its exception as soon as Python runs. In a
-    function, that would be before any `try`, and ctypes would swallow it.
+    The callback resumes a generator, because a pending signal raises its exception as soon as Python runs. A plain
+    function would get the exception before it could enter a `try`, and ctypes would swallow the exception. A generator
+    resumes inside its `try`.
     """
 
     def __init__(self, context: ctypes.Array[ctypes.c_int64]) -> None:
-        #: The present call's `OnStop`, and the error that has ended it.
+        #: Lists that `_serve` shares: one holds the present call's `OnStop`, and the other any error that ended the
+        #: call.
         self.listeners, self.errors = list[OnStop | None]([None]), list[BaseException]()
         next(served := _serve(context, self.listeners, self.errors))
         self._function = ctypes.CFUNCTYPE(None)(served.__next__)
@@ -183,6 +191,7 @@ def _serve(
         try:
             while True:
                 yield
+                # `shown` points to the arrays' addresses. It is 0 if the callback is only a chance to handle signals.
                 if listeners[0] and context[FIELDS.shown]:
                     listeners[0](context[FIELDS.step], context[FIELDS.shown])
                 context[_STOPPED] = 0
@@ -201,7 +210,7 @@ def _loaded(resident: Resident) -> jit.Code | Array | None:
 
 
 def address_of(array: Array) -> int:
-    """Returns `array.ctypes.data` in a quarter of the time. NumPy's ABI has it right after the object's header."""
+    """Returns `array.ctypes.data` in a quarter of the time. NumPy stores the pointer after the object's header."""
     return ctypes.c_int64.from_address(id(array) + object.__basicsize__).value
 
 

@@ -2,14 +2,16 @@
 
 The program is a *schedule*, a list of *steps*. A step runs one kernel as parallel tasks on the thread pool.
 `encoding.py` writes the schedule as an array of 64-bit words. Each step is a count followed by that many (slot, offset)
-pairs, and a count of 0 ends a run of steps. The count's upper half is the step's number.
+pairs, and a count of 0 ends a list of steps. The upper 32 bits of the count's word hold the step's number.
 
 A pair stands for `table[slot] + offset`. The call's *table* holds the addresses of the arena (the memory for
 temporaries), the arguments, the results, the constants and the kernels. Slot 0 holds 0, which makes a pair a plain
-number. The slot's upper half names a second slot to add, for an offset that depends on run-time sizes and that
-`prologue.py` computes. A step's first value is 0, or the address of a word that must be set for it to run. Then come
-its kernel, its number of tasks and the *grain* (the tasks that a thread claims at once). The rest is its *record*, the
-kernel's arguments.
+number. The upper 32 bits of the slot's word name a second slot to add. That slot holds an offset which `prologue.py`
+computes from run-time sizes.
+
+A step's first value is its *condition*: 0, or the address of a word that must be set for the step to run. Then come the
+step's kernel, its number of tasks and the *grain* (the tasks that a thread claims at once). The rest is its *record*,
+the kernel's arguments.
 
 A step may set the stop flag, and the entry then returns. A loop is one step, whose kernel runs the steps of its body.
 """
@@ -34,14 +36,14 @@ from motune.backends.llvm.values import I32, I64, Pointer, Value
 MAX_WORDS = 4096
 #: The slot that the entry itself fills with the address of the stop flag.
 STOP_SLOT = 1
-#: The multiplier that puts a number in a word's upper half, such as the second slot of a pair.
+#: The multiplier that puts a number in a word's upper 32 bits, such as the second slot of a pair.
 SECOND_SLOT = 1 << 32
 
 #: MXCSR with every exception masked, rounding to nearest, and subnormals kept.
 DEFAULT_MXCSR = 0x1F80
 #: The nanoseconds after which a running loop calls Python, so that it can handle signals.
 POLL_INTERVAL = 100_000_000
-#: Linux's `CLOCK_MONOTONIC_COARSE` takes a fifth of the time to read.
+#: 6 is Linux's `CLOCK_MONOTONIC_COARSE`, which takes a fifth as long to read as `CLOCK_MONOTONIC`.
 _COARSE_CLOCK = 6 if sys.platform == "linux" else time.CLOCK_MONOTONIC
 
 
@@ -49,6 +51,7 @@ class Context(NamedTuple, Generic[W]):
     """The state of one call. It is followed in memory by the float64 sums of the guard, the run-time error check."""
 
     table: W
+    #: The address of the threads' private memory, and the bytes of it that each thread gets.
     scratch: W
     scratch_per_thread: W
     threads: W
@@ -56,7 +59,8 @@ class Context(NamedTuple, Generic[W]):
     clock: W
     #: The callback into Python, `host()`, or 0. It clears the stop flag if the call is to go on.
     host: W
-    #: Points to the addresses of the arrays that a step passes to `host`, or is 0 if that is only to handle signals.
+    #: Points to the addresses of the arrays that a step passes to `host`, or is 0 if `host` is called only so that
+    #: Python can handle signals.
     shown: W
     #: The entry sets these: the schedule's address, the process id, and the functions `run(steps, context)` and
     #: `poll(context)`, which a loop's kernel calls.
@@ -73,7 +77,7 @@ class Context(NamedTuple, Generic[W]):
     #: The number of a product that exceeded the guard's limits, or 0. Steps address this field and those after it
     #: relative to the stop flag's slot.
     fired: W
-    #: The call's number.
+    #: The call's number, by which stochastic rounding picks one of its stored versions of a constant.
     call_index: W
     #: Whether a `warn` op found that the call probably missed its error budget.
     missed: W
@@ -149,7 +153,7 @@ def each_step(
 ) -> Iterator[tuple[Value, Value, Value, Value, Value]]:
     """Emits a loop that decodes each step, and yields its number, kernel, tasks, grain and record's address.
 
-    The loop ends with the run of steps, or once `stop` is set. A step whose condition is false gets 0 tasks.
+    The loop ends with the list of steps, or once `stop` is set. A step whose condition is false gets 0 tasks.
     """
     words, position = e.array(I64, MAX_WORDS), e.variable(schedule)
 
@@ -162,6 +166,7 @@ def each_step(
         with e.range(0, count := step[0] & (SECOND_SLOT - 1)) as index:
             slots = step[2 * index + 1]
             words[index] = table[slots & (SECOND_SLOT - 1)] + table[slots >> 32] + step[2 * index + 2]
+        # `words` starts with the condition, the kernel, the number of tasks and the grain.
         with e.when(words[0] != 0), e.when(words[0].pointer(I64)[0] == 0):
             words[2] = 0
         yield step[0] >> 32, words[1], words[2], words[3], (words + 4).address
@@ -195,6 +200,7 @@ def _poll(e: Emitter, context: Pointer) -> None:
         now, due = _now(e, _COARSE_CLOCK), context[FIELDS.due]
         with e.when(now > due):
             context[FIELDS.due] = now + POLL_INTERVAL
+            # The first poll of a call only starts the timer.
             with e.when(due != 0):
                 call_host(e, context, e.constant(0))
 

@@ -17,13 +17,14 @@ from motune.ir.sizes import maximum
 #: Roughly the least work, in cycles, that is worth handing to another thread.
 CLAIM_CYCLES = 20_000
 
-#: The word that a step sets to make the entry return. Its buffer is a placeholder for the end of the call's context.
+#: The word that a step sets to make the entry return. It and the three words below are the last fields of the call's
+#: `Context`, the runtime's per-call state. The buffer is only a placeholder for those fields, and is never allocated.
 STOP_FLAG = Address(Buffer(32))
 #: The word that tells the caller which product exceeded the guard's limits, or holds 0.
 FIRED_FLAG = STOP_FLAG + 8
 #: The word that holds the call's number, by which stochastic rounding picks one of its stored versions of a constant.
 CALL_NUMBER = STOP_FLAG + 16
-#: The word that tells the caller that the call probably missed its budget.
+#: The word that tells the caller that the call's error probably exceeded the budget.
 MISSED_FLAG = STOP_FLAG + 24
 #: The address of the call's `Context`, of which the words above are fields.
 CONTEXT = STOP_FLAG + -8 * FIELDS.stopped
@@ -51,5 +52,6 @@ class Step:
     @property
     def words(self) -> tuple[Word, ...]:
         """The step as the entry reads it: condition, kernel, tasks, tasks per claim, and then the record."""
+        # The 50 cycles allow for the overhead of calling the kernel for a task.
         grain = maximum(1, CLAIM_CYCLES // (self.cycles + 50))
         return (self.condition or 0, self.kernel, self.tasks, grain, *self.record)

@@ -2,12 +2,14 @@
 
 `motune.export` passes an `ExportContents`, which lists the graphs. Each `Call` becomes a run function for fixed shapes.
 The `SizedVariant`s share one run function for shapes given at run time, and each variant has the conditions under which
-its graphs apply. Each has a `chain`: the tuned graph and, for when the *guard* (the run-time error check) stops it, a
-fallback at full precision.
+its graphs apply. Each call and each variant has a `chain` of graphs: the graph at the tuned precisions, and perhaps a
+fallback at full precision. The fallback runs if the *guard* (the run-time error check) stops the first graph.
 
-The kernels and the runtime are the JIT's. A graph becomes a *schedule* of kernel launches, and a *prologue* that
-computes what depends on the sizes. The schedules and constants of all graphs are in one blob of data. The interface is
-built for the architecture's baseline, so it can report that a CPU lacks the kernels' instructions.
+The kernels and the runtime are the same as in the JIT. A graph becomes a *schedule* of kernel launches, and a
+*prologue* that checks the run-time sizes and computes the arguments that depend on them. The prologue writes to the
+slots of a per-call *table*, and leaves 0 in `STOP_SLOT` if the sizes are valid. The schedules and constants of all
+graphs are in one blob of data. The interface is built for the architecture's baseline, so it can report that a CPU
+lacks the kernels' instructions.
 """
 
 from __future__ import annotations
@@ -50,6 +52,7 @@ CPU_SET_WORDS = 16
 #: The internal status of a call that the guard has stopped, and that the fallback must redo. The caller never sees it.
 _RESTART = -1
 
+#: The targets that the message for an unsupported CPU suggests.
 _WEAKER = {"x86_64": "haswell or x86-64", "aarch64": "cortex-a53"}
 _MESSAGES = {
     Status.OK: "success",
@@ -66,12 +69,14 @@ class _Workspace(NamedTuple, Generic[W]):
     #: The memory for the threads' scratch and the temporaries, and its size. A call with larger shapes may replace it.
     block: W
     capacity: W
-    #: The number of calls, of those in which the guard fired, and of those that probably missed the error budget.
+    #: Counters of all calls, of the calls in which the guard found too much error, and of the calls that probably
+    #: exceeded the error budget.
     calls: W
     fallbacks: W
     misses: W
 
 
+#: The word offsets of `_Workspace`'s fields. `threads` is word 0.
 _BLOCK, _CAPACITY, _CALLS, _FALLBACKS, _MISSES = range(1, len(_Workspace._fields))
 
 
@@ -94,6 +99,8 @@ class Standalone:
         self.image = Image(isa)
         self._isa, self._cache, self._module = isa, Cache(), self.image.module
         self._programs = {graph: self._program(graph) for chain in everything for graph in chain}
+        # The checks whose failure the caller sees. `owners`, the op behind each step, includes checks that lowering
+        # added. The guard's checks are left out if the chain has a fallback, since they restart the call instead.
         checks = (
             op.operator
             for chain in everything
@@ -173,6 +180,7 @@ class Standalone:
         with e.when(status != Status.UNSUPPORTED_CPU):
             e.finish(e.string("unknown status"))
 
+        # The message is built at run time from the parts whose condition is true.
         always = e.constant(0) == 0
         parts = {
             f"this program was exported for {self._isa.name}, and this CPU lacks": always,
@@ -219,25 +227,30 @@ class Standalone:
     def _dispatch(
         self, e: Emitter, variants: Sequence[SizedVariant], shapes: Value
     ) -> Iterator[tuple[SizedVariant, list[Value], list[Value]]]:
-        """Emits a branch for each variant, taken if the shapes meet its conditions. The caller emits the branch's body.
+        """Emits a branch for each variant, taken if the shapes meet its conditions. The body is emitted at the `yield`.
 
         Yields the variant, the results' extents, and each array's size in bytes. If the shapes fit no variant, the
-        emitted function returns the failure of the last, which is the most general.
+        emitted function returns the status for the last variant, which is the most general.
         """
         _fail(e, (shapes == 0) | (shapes % 8 != 0), Status.BAD_ARGUMENT)
         for variant in variants:
             graph, more = variant.chain[0], (x for each in variant.chain for x in self._programs[each].sizes.conditions)
+            # `more` are the conditions that lowering assumed. A variant's requirements come first, with better
+            # messages.
             messages = {each: f"the compiled code needs {each}" for each in more} | dict(variant.requirements)
             conditions = tuple(dict.fromkeys([*variant.requirements, *messages]))
             extents = [extent for op in graph.results for extent in op.type.shape]
             # The prologue computes the sizes in bytes, and so tests them for overflow.
             arrays = [op.type.nbytes for op in (*graph.inputs, *graph.results)]
             sizes = Sizes(tuple(dict.fromkeys(variant.variables, 0).items()), conditions)
+            # This prologue belongs to an empty schedule: it only checks the conditions and evaluates sizes.
             prologue = Prologue(encode([], []), sizes, [*extents, *arrays])
             table = self.image.table(e, prologue, [], [shapes.pointer(I64)[n] for n in range(len(variant.variables))])
             with e.when(table[STOP_SLOT] == 0):
                 wanted = [table[slot] for slot in prologue.wanted]
                 yield variant, wanted[: len(extents)], wanted[len(extents) :]
+        # The last prologue left `TOO_LARGE` (−1) or the number, from 1, of the failed condition, which indexes this
+        # list.
         statuses = [Status.SIZES_OUT_OF_RANGE, Status.OK, *(self._status(messages[each]) for each in conditions)]
         e.finish(self.image.place(e, np.array(statuses, I32)).pointer(I32)[table[STOP_SLOT] - TOO_LARGE])
 
@@ -256,7 +269,8 @@ class Standalone:
     ) -> None:
         """Emits a run function's body: it checks the pointers, runs the graph, and falls back if the guard stops it.
 
-        It also updates the context's counters. An array whose entry in `counts` is 0 may be null.
+        It also updates the context's counters. `counts` has each array's size, in elements or bytes. Only an empty
+        array may be null.
         """
         _fail(e, context == 0, Status.BAD_ARGUMENT)
         for array, count, op in zip(arrays, counts, (*chain[0].inputs, *chain[0].results), strict=True):
@@ -266,6 +280,7 @@ class Standalone:
         head[_CALLS] = call_index + 1
         status, ended = self._enter(e, chain[0], head, call_index, arrays, sizes)
         head[_MISSES] = head[_MISSES] + ended.missed
+        # `fired` is set if a product exceeded its error limits, even if that product alone was redone.
         with e.when((ended.fired != 0) | (status == _RESTART)):
             head[_FALLBACKS] = head[_FALLBACKS] + 1
         for graph in chain[1:]:
@@ -293,14 +308,15 @@ class Standalone:
         _fail(e, ~_reserve(e, head, threads * scratch + table[prologue.arena]), Status.OUT_OF_MEMORY)
         call = head + len(_Workspace._fields)
         self.image.enter(e, schedule, table, call, head[_BLOCK], scratch, threads, call_index)
-        # Entry 0 is the status of a run that did not stop, and entry n + 1 that of one that stopped at step n.
+        # Entry 0 is the status of a run that finished, and entry n + 1 is the status of a run that stopped at step n. A
+        # stop at any step but a check with a status code came from the guard.
         statuses = [Status.OK, *(self._statuses.get(op.operator, _RESTART) for op in program.lowered.owners)]
         ended = Reader(e, call).record(Context)
         return self.image.place(e, np.array(statuses, I32)).pointer(I32)[ended.stopped * (ended.step + 1)], ended
 
 
 def _reserve(e: Emitter, head: Pointer, needed: Value) -> Value:
-    """Emits code that grows a context's block to more than `needed` bytes if need be. Returns whether it has them."""
+    """Emits code that grows a context's block to more than `needed` bytes if need be. Returns whether that worked."""
     with e.when(needed >= head[_CAPACITY]):
         size, allocated = (needed + HUGE_PAGE) & -HUGE_PAGE, e.array(I64, 1)
         with e.when(e.call("posix_memalign", I32, allocated, HUGE_PAGE, size) == 0):
@@ -347,7 +363,7 @@ def _available_cores(e: Emitter) -> Value:
 
 
 def _numbers_in(e: Emitter, path: str) -> tuple[Value, Value]:
-    """Emits code that reads the first two numbers on a file's first line, with 0 for one that is missing."""
+    """Emits code that reads the first two numbers on a file's first line, with 0 for a missing number."""
     size = 64
     line, rest, numbers = e.array(U8, size), e.array(I64, 1), [e.variable(0), e.variable(0)]
     file = e.call("fopen", I64, e.string(path), e.string("r"))

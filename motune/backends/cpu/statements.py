@@ -29,7 +29,7 @@ from motune.ir.types import BOOL, DType, Shape
 
 #: The number of loop iterations after which a kernel checks whether Python is due to handle signals.
 ITERATIONS_PER_POLL = 1 << 14
-#: How many sums of a dot product run side by side.
+#: The number of independent accumulators in a dot product, which hide the latency of the additions.
 _SUMS = 4
 
 
@@ -104,7 +104,8 @@ class Repeat(Compound):
     def around(self, frame: Frame, *operands: Any) -> Iterator[None]:
         e, flag, count = frame.e, operands[0].view(BOOL), operands[1].view(I64)[0]
         iteration = e.variable(0)
-        # The inner loop calls nothing, so that LLVM can keep its values in registers.
+        # The iterations run in chunks, with a poll for signals after each chunk. That keeps the call out of the inner
+        # loop, so LLVM can keep the loop's values in registers.
         with e.loop(lambda: flag[0] & (iteration.value < count)):
             first = iteration.value
             end = first + (count - first).min(ITERATIONS_PER_POLL)
@@ -152,6 +153,7 @@ class Item(Simple):
     is_put: bool
 
     def emit_in(self, frame: Frame, *operands: Any) -> None:
+        # `table` is the array, and `selected` is the scalar that is read into or written from.
         table, index, selected, count, stride = operands
         item = table.offset(index.view(I64)[0].min(count - 1).max(0) * stride)
         to, source = (item, selected) if self.is_put else (selected, item)
@@ -167,6 +169,7 @@ class Dot(Simple):
 
     def emit_in(self, frame: Frame, *operands: Any) -> None:
         e, (result, a, b, count, *strides) = frame.e, operands
+        # With 0 lanes, values are scalars and not SIMD vectors.
         lanes = self.isa.lanes(self.dtype) if self.is_contiguous else 0
         sums, width = [e.variable(e.constant(0, self.dtype, lanes)) for _ in range(_SUMS)], max(lanes, 1)
 
@@ -177,6 +180,7 @@ class Dot(Simple):
             )
             return multiply_add(x, y, total)
 
+        # The main loop takes `_SUMS` vectors at a time. Their sums are then added up, and a scalar loop does the rest.
         whole = count & -(_SUMS * width)
         with e.range(0, whole, _SUMS * width) as index:
             for number, total in enumerate(sums):
@@ -204,7 +208,7 @@ def plan_loop_in_loop(
 ) -> list[Step]:
     """Plans an elementwise formula inside a loop or a branch: a statement for one element, else the usual kernel.
 
-    A formula with a `Tally`, which adds squares to the guard's error sums, always takes the kernel.
+    A formula with a `Tally`, which adds squares to the sums of the run-time error check, always uses the kernel.
     """
     if not is_single(shape) or any(isinstance(step, Tally) for step, _ in formula.steps):
         return plan_loop(isa, formula, result, operands, shape, reducer)
@@ -213,7 +217,7 @@ def plan_loop_in_loop(
 
 
 def plan_item(isa: Isa, table: Tensor, index: Tensor, selected: Tensor, is_put: bool) -> Step:
-    """Returns the statement for `selected = table[index]`, or with `is_put` for the reverse."""
+    """Returns the statement for `selected = table[index]`, or with `is_put` for `table[index] = selected`."""
     addresses = table.address, index.address, selected.address
     return statement(Item(isa, table.dtype, is_put), *addresses, table.shape[0], table.strides[0])
 

@@ -2,11 +2,11 @@
 
 Lowering uses it for a fused multiply-and-sum that `stencil_factors` recognises. The *columns* are the last axis (a
 convolution's channels), along which SIMD vectors run. The *rows* are the next axis of the result (its pixels), and all
-share the same weights. A *tap* is one term of the sum, and a *run* is the innermost axis of taps, which is unrolled.
-The *epilogue* is the elementwise formula that follows, such as a bias and an activation.
+rows share the same weights. A *tap* is one term of the sum, and a *run* is the innermost axis of taps, which is
+unrolled. The *epilogue* is the elementwise formula that follows, such as a bias and an activation.
 
 The sums of a few rows stay in registers across the taps, share each vector of weights, and pass through the epilogue
-before they are stored. As in a matrix product, they have the operands' own precision.
+before they are stored. The sums are accumulated in the operands' dtype, like those of a matrix product.
 """
 
 from __future__ import annotations
@@ -52,9 +52,10 @@ class _Head(NamedTuple, Generic[W]):
 
     rows: W
     columns: W
+    #: The number of rows in one parallel task, and the number of runs in one sum.
     tile_rows: W
     runs: W
-    #: The strides within a run of taps.
+    #: The bytes from one tap of a run to the next, in the data and in the weights.
     data_step: W
     weight_step: W
 
@@ -76,7 +77,8 @@ class Stencil(TaskKernel):
     rows: int
     #: The length of a run of taps, which is unrolled.
     taps: int
-    #: The number of taps by which the window moves from row to row, so that rows share loads; or 0 if they share none.
+    #: The number of taps by which the window moves from row to row, which lets neighbouring rows share their loads of
+    #: the data. It is 0 if the rows share no loads.
     slide: int
     epilogue: Formula
     #: The epilogue's operands. None stands for the sum.
@@ -87,9 +89,11 @@ class Stencil(TaskKernel):
         return f"stencil-{self.rows}x{self.taps}({' '.join(steps)})"
 
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
+        # The tensors are the result, the data and the weights, and then the epilogue's operands.
         count, head = 3 + len(self.operands), record.record(_Head)
         origins, strides = record.words(count), record.words(count)
         outer, runs = record.walk(count), record.walk(2)
+        # The byte offsets of each run in the data and in the weights, computed once per task.
         starts = e.array(I64, 2 * MAX_TAPS // self.taps)
         with e.range(0, head.runs) as run:
             (starts + 2 * run).store_all(runs.advance([e.constant(0)] * 2, run))
@@ -136,7 +140,7 @@ class Stencil(TaskKernel):
         """Adds a run of taps to the sum of each row, in the order of the taps."""
         lanes = self.isa.lanes(self.dtype)
         weight = functools.cache(lambda tap: weights.offset(tap * head.weight_step).load(lanes, mask))
-        #: The rows and taps that read each vector of the data, by its distance in taps and in rows.
+        #: Maps each vector of the data, by its (taps, rows) from `data`, to the (row, tap) pairs that read it.
         readers = defaultdict[tuple[int, int], list[tuple[int, int]]](list)
         for tap, row in itertools.product(range(self.taps), range(len(sums))):
             readers[(tap + row * self.slide, 0) if self.slide else (tap, row)].append((row, tap))
@@ -173,11 +177,12 @@ class StencilWork:
         kept = [extent for extent in self.result.shape if not same(extent, 1)]
         axes = [axis for axis, extent in enumerate(result.shape) if not same(extent, 1)]
         is_alike = len(axes) == len(kept) and all(map(same, (result.shape[axis] for axis in axes), kept))
+        # A `Tally` adds to the sums of the run-time error check, which this kernel cannot do.
         if not is_alike or any(isinstance(step, Tally) for step, _ in formula.steps):
             return None
 
         def aligned(x: Tensor) -> Tensor:
-            """Returns an array of the loop with the axes of the stencil's result, which differ only by extents of 1."""
+            """Views a tensor of the loop in the shape of the stencil's result. The shapes differ only by axes of 1."""
             along = map(x.broadcast(result.shape).strides.__getitem__, axes)
             strides = tuple(0 if same(extent, 1) else next(along) for extent in self.result.shape)
             return replace(x, shape=self.result.shape, strides=strides)
@@ -191,6 +196,8 @@ class StencilWork:
         """Chooses the rows, the runs and the block sizes, and returns the kernel launch."""
         tensors = [x.broadcast(self.shape) for x in (self.result, self.data, self.weights, *self.operands)]
         *axes, columns = axes_of(self.shape, (x.strides for x in tensors))
+        # `strides[0]` is the result's stride, which is 0 along the axes of taps. Strides 1 and 2 are those of the data
+        # and the weights.
         *outer, rows = merge_axes(axis for axis in axes if axis.strides[0]) or [Axis(1, (0,) * len(tensors))]
         runs = merge_axes(Axis(axis.extent, axis.strides[1:3]) for axis in axes if not axis.strides[0])
         run = runs.pop() if runs[-1].extent <= MAX_UNROLLED else Axis(1, (0, 0))
@@ -232,10 +239,12 @@ def stencil_factors(work: LoopWork, operands: Sequence[Tensor]) -> tuple[Tensor,
     kept = [axis for axis, extent in enumerate(shape) if axis not in reduced and not same(extent, 1)]
     if len(kept) < 2 or kept[-1] != len(shape) - 1 or 0 in shape:
         return None
+    # Either operand may be the data.
     for data, weights in (operands, operands[::-1]):
         along, shared = data.broadcast(shape).strides, weights.broadcast(shape).strides
         is_shared = all(same(shared[axis], 0) for axis in kept[:-1]) and not same(shared[-1], 0)
         if is_shared and same(along[-1], data.dtype.itemsize):
+            # Cut each broadcast axis of the weights to extent 1, so that a copy of them stays small.
             distinct = (1 if same(stride, 0) else n for n, stride in zip(weights.shape, weights.strides, strict=True))
             return data, replace(weights, shape=tuple(distinct))
     return None

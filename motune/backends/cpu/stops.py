@@ -1,7 +1,7 @@
-"""Kernels that hand control from native code back to the caller: for a failed check, or a function only NumPy has.
+"""Kernels that hand control from native code back to the caller: for a failed check, or to run a NumPy function.
 
-Lowering plans them for the IR's `Check`, `Warn` and `HostCall` ops. Each is a *step* (a kernel launch) of one task,
-whose arguments are its *record*. Setting the stop flag ends the compiled call after the present step.
+Lowering plans these kernels for the IR's `Check`, `Warn` and `HostCall` ops. Each is a *step* (a kernel launch) of one
+task, whose arguments are its *record*. Setting the stop flag ends the compiled call after the present step.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class Stop(TaskKernel):
 
 @dataclass(frozen=True)
 class Host(TaskKernel):
-    """Calls back into Python. The record is the call's context, and then the addresses of the arrays to pass."""
+    """Calls back into Python. The record has the addresses of the runtime's per-call state and of the arrays."""
 
     def __str__(self) -> str:
         return "host"
@@ -47,7 +47,7 @@ class Host(TaskKernel):
 def plan_stop(isa: Isa, unless: Tensor, flag: Address = STOP_FLAG) -> Step:
     """Returns a step that ends the call unless the bool `unless` is true.
 
-    With another `flag`, the step only sets that word, and the call goes on.
+    For a `Warn` op, `flag` is another word than the stop flag. The step then only sets that word, and the call goes on.
     """
     return Step(Stop(isa), 1, 0, (flag, unless.address))
 

@@ -1,7 +1,7 @@
 """Defines `Target`, the CPU's implementation of the `Backend` protocol, and maps LLVM's CPU names to instruction sets.
 
 The driver asks a target which passes to run last, which *levels* (precisions of a matrix product, such as int8) it
-supports and can gain from, and to build an executable from the finished graph.
+supports, and which levels can be faster on it. The target then builds an executable from the finished graph.
 """
 
 from __future__ import annotations
@@ -38,7 +38,10 @@ CPUS = {name: isa for isa, names in _NAMES.items() for name in names.split()}
 class Target(Backend):
     """A CPU to compile for: its LLVM name, and the instruction set that motune uses on it."""
 
+    #: The passes that run just before `build`. They mark the products that are redone alone if their error is too
+    #: large, fuse ops, and tile groups of ops for the cache.
     lowering = "choose-retries", "fuse", "band"
+    #: This back end compiles sizes that are known only at run time, and compiles loops and branches without unrolling.
     takes_sizes = takes_control = True
     name: str
     isa: Isa
@@ -86,14 +89,17 @@ class Target(Backend):
         return self.isa.dot(level).operands == level.operands
 
     def can_gain(self, level: Level, streams_constant: bool) -> bool:
-        """Whether a level can be faster than the more accurate ones, and so is worth trying in the search.
+        """Whether a level can be faster than all more accurate levels, and so is worth trying when tuning.
 
-        With `streams_constant`, reading a constant may be what bounds the product, so fewer bytes are enough.
+        `streams_constant` says that reading a constant operand from memory may bound the product's time. A narrower
+        type then helps even if the CPU must widen it to multiply.
         """
+        # A level with low-bit weights has separate kernels, and is always worth trying.
         if not isinstance(level, BlockedLevel):
             return True
         if level.has_short_quads:
-            # Such a level (int7) takes as many bytes as int8, so only an instruction of its own makes it faster.
+            # Such a level (int7) takes as many bytes as int8, so it is faster only with the instruction for small
+            # values, `small_dot`.
             return self.isa.small_dot is not None
         return streams_constant or self.is_native(level)
 

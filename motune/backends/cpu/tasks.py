@@ -2,9 +2,9 @@
 
 A compiled program is a list of *steps*, and a step is a set of independent *tasks*. Its kernel runs one task, and reads
 everything else from a *record* of 64-bit words: sizes, strides in bytes, and addresses of data or of other kernels. A
-record is a generic named tuple, filled with `Word`s at compile time and with emitted LLVM values when it is read, so
-both sides share one declaration. A *walk* is a part of a record that lists the extents and strides of any number of
-axes.
+record is a generic named tuple, filled with `Word`s at compile time and with emitted LLVM values when the kernel reads
+it, so the planner and the kernel share one declaration. A *walk* is a part of a record that lists the extents and
+strides of any number of axes.
 """
 
 from __future__ import annotations
@@ -55,9 +55,10 @@ class Task:
     """The arguments that a kernel gets for one task, beside the record."""
 
     index: Value
-    #: The task of this step that the same thread ran last, or −1. What that left in the scratch is still there.
+    #: The task of this step that the same thread ran last, or −1. A kernel can reuse what that task left in the scratch
+    #: memory.
     previous: Value
-    #: The address of this thread's own memory.
+    #: The address of this thread's private memory.
     scratch: Value
 
 
@@ -82,7 +83,11 @@ def pick(index: int, options: Sequence[Kernel]) -> Word:
 
 
 def split_index(index: Value, extent: Value, tile: Value) -> tuple[Value, Value, Value]:
-    """Splits the innermost tiled axis off a task's index. Returns the rest, and the tile's start and length."""
+    """Decodes a task's flat index, whose innermost part numbers the tiles of an axis of `extent` elements.
+
+    Returns the index over the outer axes, and the tile's start and length. For an extent of 10 in tiles of 4, index 5
+    gives (1, 8, 2).
+    """
     tiles = (extent + tile - 1) // tile
     start = index % tiles * tile
     return index // tiles, start, tile.min(extent - start)
@@ -117,6 +122,7 @@ class Walk:
         moved, rest = [e.variable(address) for address in addresses], e.variable(index)
         with e.range(0, self.rank) as number:
             axis, position = self.axes + number * (1 + self.operands), e.variable(rest.value)
+            # The outermost axis takes all that is left of the index, which saves a division.
             with e.when(number + 1 < self.rank):
                 position.value, rest.value = rest.value % axis[0], rest.value // axis[0]
             for operand, address in enumerate(moved):

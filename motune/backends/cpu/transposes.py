@@ -19,7 +19,7 @@ from motune.backends.tensors import Tensor
 from motune.ir.sizes import ceil_div
 from motune.ir.types import DType
 
-#: The side of the square that one parallel task copies. Its rows in the source and the result are a few cache lines.
+#: The side of the square that one parallel task copies. A row of the square spans a few cache lines.
 TILE = 64
 
 
@@ -49,6 +49,8 @@ class Turn(TaskKernel):
         item, top, height = split_index(index, rows, e.constant(TILE))
         result, source = (address.pointer(self.dtype) for address in batch.advance(addresses, item))
 
+        # Visit the blocks of `lanes` × `lanes`, from the diagonal on. A block that crosses an edge or the diagonal is
+        # copied element by element.
         with e.range(top, top + height, lanes) as i, e.range(left.max(i + diagonal) & -lanes, left + width, lanes) as j:
             is_inside = (i + lanes <= rows) & (j + lanes <= columns) & (j >= i + lanes + diagonal)
             with e.either(is_inside) as (inside, at_edge):
@@ -65,8 +67,9 @@ class Turn(TaskKernel):
 
 
 def plan_transpose(isa: Isa, result: Tensor, source: Tensor, diagonal: int | None = None) -> Step:
-    """Returns the kernel launch for `result = source.mT`. With `diagonal`, it copies only from that diagonal up."""
+    """Returns the kernel launch for `result = source.mT`. With `diagonal`, it writes only where j ≥ i + diagonal."""
     rows, columns = result.shape[-2:]
+    # The default diagonal lies below the whole matrix, so that every element is copied.
     sizes = result.strides[-2], source.strides[-2], rows, columns, -rows - TILE if diagonal is None else diagonal
     tasks = math.prod(result.shape[:-2]) * ceil_div(rows, TILE) * ceil_div(columns, TILE)
     record = (result.address, source.address, *sizes, *batch_words(result, source))

@@ -34,14 +34,15 @@ class UndoLog:
         self._restores: list[list[Step]] = []
 
     def save(self, op: Op, region: Tensor, indices: Tensor | None = None) -> None:
-        """Emits steps that save `region`, or its items at `indices`, before a write. It ignores all but arguments."""
+        """Emits steps that save `region`, or its items at `indices`, before a write. Only arguments are saved."""
         if (argument := self._arguments.get(region.buffer)) is None:
             return
         type = region.type if indices is None else region.type.with_shape((indices.size, *region.shape[1:]))
         self._saved_elements[region.buffer] += type.size
+        # `current` evaluates a symbolic size at the sizes of the call that is being compiled.
         if current(self._saved_elements[region.buffer] - argument.size) >= 0:
-            # The parts add up to the argument's size, so save it whole. No later write to it then needs saving, which
-            # keeps the log within twice the arguments' size.
+            # The saved parts have reached the argument's size, so save the whole argument. No later write to it then
+            # needs saving, which keeps the log within twice the arguments' size.
             region, indices = self._arguments.pop(region.buffer), None
         if indices is None:
             self._restores.append(plan_copy(self._isa, region, self._out.copy(op, region)))
@@ -54,6 +55,7 @@ class UndoLog:
         """Emits steps that put all saved data back, latest first. They run only if the bool `unless` is false."""
         if self._restores:
             failed = Tensor.allocate(TensorType(INDEX, ()))
+            # Computes `failed = int64(not unless)`, since a step's condition must be a 64-bit word.
             negation = Formula(((Elementwise("invert"), (0,)), (Cast(INDEX), (1,))))
             self._out.emit(op, plan_loop(self._isa, negation, failed, [unless], ()))
             for steps in reversed(self._restores):

@@ -8,8 +8,8 @@ nest, from the outside in:
         rows of a tile         their packed values stay in L1
           panels of the block  one call of the micro-kernel (the "tile kernel"), whose sums stay in registers
 
-Operands are converted, scaled and rounded while they are packed, and sums are scaled back as a tile is stored, so a
-lower level costs no pass over memory of its own. A constant operand is packed once, ahead of time.
+Operands are converted, scaled and rounded while they are packed, and sums are scaled back as a tile is stored, so
+reduced precision costs no extra pass over memory. A constant operand is packed once, ahead of time.
 
 The *guard* checks a product's error at run time, from *sketches*: sums of rows or columns with random signs. Each
 operand is sketched as it is packed and each tile as it is stored, and a last step compares the sketches.

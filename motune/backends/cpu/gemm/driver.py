@@ -5,9 +5,12 @@ holds the sizes and the addresses of the kernels to call. `plan.py` and `operand
 
 A *line* is a row of A or a column of B, and `depth` is its length along K, the axis that is summed over. A *packer*
 rounds lines and lays them out for the micro-kernel (the "tile kernel"). A *stager* first copies a strided source into
-row-major order. *Patches* are a convolution's windows, used as the rows of A. A *walk* is a list of extents and
-strides. A *sketch* adds lines, times random signs, into 16 sums (*probes*), for the guard's run-time error check. It is
-stored in *parts*, each of which covers some of the lines.
+row-major order. *Patches* are a convolution's windows, used as the rows of A. A *tile* is the part of C that one
+micro-kernel call computes, a *panel* is a tile's width of B, and a *strip* is a row of tiles. A *walk* is a list of
+extents and strides.
+
+A *sketch* adds lines, times random signs, into 16 sums (*probes*). The run-time error check compares the sketches of A,
+B and C. A sketch is stored in *parts*, each of which covers some of the lines.
 """
 
 from __future__ import annotations
@@ -35,11 +38,12 @@ class Operand(NamedTuple, Generic[W]):
     data: W
     line_stride: W
     depth_stride: W
-    #: The packer's address, or 0 if the tile kernel can read the operand as it is.
+    #: The packer's address, or 0 if the operand is already packed or the tile kernel can read it in place.
     packer: W
     #: The stager's address, or 0 if the packer can read the source as it is.
     stager: W
-    #: If the operand is a sum of matrices, the address of their offsets and signs, for the stager.
+    #: If the operand is a sum of matrices, as in Strassen's algorithm, the address of their offsets and signs. The
+    #: stager adds the matrices up.
     terms: W
     itemsize: W
     #: The number of values along K in one packed block, and the block's bytes per group of lines packed together.
@@ -52,10 +56,12 @@ class Operand(NamedTuple, Generic[W]):
 class Sketching(NamedTuple, Generic[W]):
     """The part of a record that says where to write the sketch of some lines."""
 
-    #: The address of a kernel that makes the sketch. It is 0 if a packer reads the lines, and so makes it.
+    #: The address of a kernel that makes the sketch. It is 0 if the lines go through a packer, which then makes the
+    #: sketch itself.
     kernel: W
     #: The address of the lines' random signs, or 0 for no sketch.
     signs: W
+    #: The address of the sketch's first part.
     data: W
     lines_per_part: W
     part_stride: W
@@ -78,13 +84,15 @@ class Product(NamedTuple, Generic[W]):
     rows: W
     columns: W
     depth: W
+    #: Whether the product is added to C. If not, it overwrites C.
     accumulate: W
     #: The address of a scalar by which the tile kernels multiply the product.
     factor: W
-    #: Row i needs only the columns before `i + 1 + diagonal`.
+    #: Row i needs only the columns before `i + 1 + diagonal`. A symmetric product uses this to skip its upper triangle.
     diagonal: W
     rows_per_task: W
     columns_per_task: W
+    #: The height and the width of a full tile.
     tile_rows: W
     panel: W
     #: The offsets in the thread's scratch memory at which A and B are packed. Staging uses the scratch's start.
@@ -100,7 +108,8 @@ class Product(NamedTuple, Generic[W]):
     column_signs: W
     sketch_pitch: W
     sketch_accumulates: W
-    #: The kernel that adds the columns of finished rows into their probes, or 0 if the tiles add their own terms.
+    #: The kernel that adds the columns of finished rows into their probes, or 0 if the tile kernels add to the probes
+    #: themselves, or there is no sketch.
     sketch_columns: W
 
 
@@ -150,6 +159,7 @@ class Multiply(TaskKernel):
         job, a, b = record.record(Product), record.record(Operand), record.record(Operand)
         sketches = [record.record(Sketching) for _ in range(3)]
         batch = record.walk(6)
+        # Tasks are numbered by matrix of the batch (`item`), then by block of columns, and then by block of rows.
         b_block, first_row, rows = split_index(task.index, job.rows, job.rows_per_task)
         item, first_column, columns = split_index(b_block, job.columns, job.columns_per_task)
         c, a_data, b_data, *parts = batch.advance([job.c, a.data, b.data, *(x.data for x in sketches)], item)
@@ -166,6 +176,7 @@ class Multiply(TaskKernel):
 
         a_packed = (a.packer == 0).select(a.data, task.scratch + job.a_scratch)
         b_packed = (b.packer == 0).select(b.data, task.scratch + job.b_scratch)
+        # If this thread's previous task had the same block of B, the packed block is still in its scratch memory.
         b_is_ready = (task.previous >= 0) & (split_index(task.previous, job.rows, job.rows_per_task)[0] == b_block)
         # Several threads may pack the same block of B, so only the task with C's first rows sketches it.
         b_sketch = b_sketch._replace(signs=(first_row == 0).select(b_sketch.signs, 0))
@@ -174,8 +185,8 @@ class Multiply(TaskKernel):
         with e.when((a.packer | a_sketch.kernel) != 0):
             _pack(e, a, a_sketch, True, rows, job.depth, a_packed, task.scratch, patch_rows)
 
-        # C's sketch has two stages: each row's columns are added into `probes`, and then those rows are sketched as A's
-        # rows are.
+        # C's sketch has two stages: each row's columns are added into `probes`, and then the rows of `probes` are added
+        # up with the same signs as A's rows.
         probes, probes_pitch = e.array(F64, MAX_TASK_ROWS * PROBES), PROBES * a.itemsize
         with e.when(c_sketch.kernel != 0), e.range(0, rows * probes_pitch, CACHE_LINE) as offset:
             probes.offset(offset).store(e.constant(0, F64, CACHE_LINE // F64.itemsize))
@@ -186,10 +197,13 @@ class Multiply(TaskKernel):
             right_tile = is_bottom.select(job.corner_tile, job.right_tile)
             a_rows = a_packed + row * a.pitch, a.pitch
             if patch_rows:
+                # To read patches in place, the tile kernel takes a table of row addresses and the patches' record,
+                # instead of an address and a pitch.
                 in_place = (patch_rows.table + row).address, patch_rows.record
                 a_rows = (a.packer == 0).select(in_place[0], a_rows[0]), (a.packer == 0).select(in_place[1], a_rows[1])
             first, last, ahead_pitch = _rows_to_prefetch(job, a, a_packed, row)
             ahead = e.variable(first)
+            # The loop stops at the diagonal, if the product is symmetric.
             with e.range(0, columns.min(first_row + row + height + job.diagonal - first_column), job.panel) as column:
                 width = job.panel.min(columns - column)
                 operands = *a_rows, b_packed + column * b.pitch, job.depth
@@ -233,10 +247,11 @@ class _PatchRows(NamedTuple):
 
 
 def _rows_to_prefetch(job: Product[Value], a: Operand[Value], packed: Value, row: Value) -> tuple[Value, Value, Value]:
-    """Returns the rows of A to prefetch: the address for a strip's first tile, that for its last, and their pitch.
+    """Returns where in A a strip's first tile prefetches, the furthest that any tile does, and the rows' pitch.
 
-    Normally these are the next strip's packed rows. If tasks pack their own rows, they are the source rows that the
-    next task will pack. Those may be several times as long, so each tile prefetches a part of them.
+    Tiles normally prefetch the next strip's packed rows. If each task packs its rows of A, tiles prefetch the source
+    rows that the next task will pack. A source row may be several times as long as a packed row, so each tile
+    prefetches a part of it.
     """
     below, source = packed + (row + job.tile_rows) * a.pitch, a.data + (job.rows_per_task + row) * a.line_stride
     packs = (a.packer != 0) & (a.stager == 0)
@@ -264,8 +279,8 @@ def _pack(
 ) -> None:
     """Emits the loops that stage, pack and sketch some lines, one block of K at a time.
 
-    Each of the three is skipped if its kernel's address is 0. `packed` is the destination, and `staged` is the stager's
-    buffer.
+    Each of the three stages is skipped if its kernel's address is 0. `is_left` is true for A, and false for B. `packed`
+    is the destination, and `staged` is the stager's buffer.
     """
     is_staged = x.stager != 0
     with (
@@ -274,6 +289,7 @@ def _pack(
     ):
         source = x.data + line * x.line_stride + k * x.depth_stride
         block_offset = k // x.block * x.block_bytes
+        # The kernels see a row-major matrix, whose rows are the lines for A, and the indices along K for B.
         if is_left:
             strides, shape = (x.line_stride, x.depth_stride), (count, length)
             staged_pitch = x.block * x.itemsize + CACHE_LINE
@@ -285,6 +301,7 @@ def _pack(
             e.invoke(x.stager, *where, *shape, staged, staged_pitch, x.terms)
         rows = is_staged.select(staged, source), is_staged.select(staged_pitch, strides[0])
         here, accumulate = _sketch_from_line(sketch, line, x.itemsize), line % sketch.lines_per_part
+        # For each index along K, a part has one value for A, and one value per probe for B.
         part = here.data + k * x.itemsize * (1 if is_left else PROBES)
         with e.when(x.packer != 0):
             sketcher = Sketcher(here.signs, part, here.part_stride, here.lines_per_part, accumulate)

@@ -8,9 +8,10 @@ another, so any whole number of blocks can be multiplied alone.
     B, per panel and block    | a scale per column | a starting sum per column | a word per column | ... |
 
 A *panel* is as many columns as the micro-kernel's tile of C is wide. A *word* holds the consecutive values along K that
-one lane of the dot-product instruction takes, padded with zeros. The starting sums cancel the offset that makes A's
-values unsigned. A level at the program's own precision has no scales or starting sums. If the instruction is *planar*,
-a vector of words is stored as every word's first value, and then every word's second.
+one lane of the dot-product instruction takes, padded with zeros. Some instructions need A's values unsigned, so an
+offset is added to them. The micro-kernel's sums then begin at the *starting sums*, which cancel that offset. A level
+whose operands keep the program's dtype has no scales or starting sums. If the instruction is *planar*, a vector of
+words is stored as every word's first value, and then every word's second.
 """
 
 from __future__ import annotations
@@ -56,7 +57,7 @@ class Side:
 
 @dataclass(frozen=True)
 class Format:
-    """The packed layout and the tile shape for one level on one instruction set. `dtype` is the program's own."""
+    """The packed layout and the tile shape for one level on one instruction set. `dtype` is the unpacked type."""
 
     isa: Isa
     level: BlockedLevel
@@ -69,6 +70,7 @@ class Format:
     @property
     def offset(self) -> int:
         """The amount added to A's values to make them unsigned, if the instruction needs that; otherwise 0."""
+        # `peak` is the largest magnitude of a rounded value, such as 127.
         return (self.level.peak + 1) * self.dot.is_unsigned
 
     @property
@@ -95,7 +97,8 @@ class Format:
     def unit(self) -> int:
         """The multiple to which K is padded.
 
-        It covers a whole group of the level's Hadamard rotation, which moves values into the group's padding.
+        It covers all that one dot instruction takes. Some levels mix each group of `rotation` values by a Hadamard
+        transform, which makes the padding non-zero, so the unit covers a whole group too.
         """
         return max(self.word * self.dot.steps, self.level.rotation)
 
@@ -105,6 +108,7 @@ class Format:
 
     @property
     def panel(self) -> int:
+        """The number of columns in a panel."""
         return self.isa.tile[1] * self.lanes
 
     @property
@@ -120,7 +124,8 @@ class Format:
     def right(self) -> Side:
         """The sizes of packed B.
 
-        B is stored at the level's own width, so that a constant costs no more memory traffic than it must.
+        B is stored in the level's type even if the instruction takes a wider type, to save memory traffic for a
+        constant.
         """
         header, multiple = 2 * SCALE_BYTES * self.is_converted, max(ROWS_TOGETHER, self.unit)
         return Side(self.panel, header, self.level.operands.itemsize, multiple, self.level.block)

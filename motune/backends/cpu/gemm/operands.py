@@ -3,7 +3,8 @@
 `plan.py` cuts these operands into blocks, and passes their `words` as arguments to the kernels of `driver.py`. A *line*
 is a row of A or a column of B, and `depth` is its length along K, the axis that is summed over. A *packer* rounds lines
 and lays them out for the micro-kernel, and a *stager* first copies a strided source into row-major order. A *sketch* is
-a sum of lines with random signs, for the guard's run-time error check.
+a sum of lines with random signs, for the run-time error check (the *guard*). A `Format` is the packed layout for the
+product's precision, and its `Side` gives the sizes for A or for B.
 """
 
 from __future__ import annotations
@@ -31,8 +32,10 @@ from motune.ir.sizes import at_least, ceil_div, minimum
 from motune.ir.strides import axes_of, merge_axes
 from motune.ir.types import Array
 
-#: Lines a multiple of this many bytes apart fall on few of the L1 cache's sets, so packed A avoids such a pitch.
+#: If the pitch (the distance between lines) is a multiple of this many bytes, the lines fall on few of the L1 cache's
+#: sets. Packed A avoids such a pitch.
 ALIASING_STRIDE = 1024
+#: All its addresses are 0. `lines_per_part` is 1 because the kernels divide by it.
 NO_SKETCH = Sketching[Word](0, 0, 0, 1, 0)
 
 
@@ -46,7 +49,7 @@ class Lines:
     #: Once packed, the tensor has `pitch` as its line stride, and no stride along K.
     tensor: Tensor
     is_packed: bool = False
-    #: Where to write the lines' sketch, if the guard wants one and it is yet to be made.
+    #: Where to write the lines' sketch, if the guard needs a sketch that is yet to be made.
     sketch: Sketch | None = None
     #: Where the lines are, if they are a convolution's windows. `tensor` then has no strides along its last two axes.
     patches: Patches | None = None
@@ -75,6 +78,7 @@ class Lines:
         if self.is_packed:
             return self.tensor.strides[-2]
         nbytes = self.side.nbytes(self.depth)
+        # Adds a cache line for A if `nbytes % ALIASING_STRIDE == 0`, written without a branch since it may be symbolic.
         return nbytes + CACHE_LINE * self.is_left * (1 - at_least(nbytes % ALIASING_STRIDE, 1))
 
     @property
@@ -111,7 +115,7 @@ class Lines:
         return self.sketch.tensor if self.sketch else self.tensor
 
     def part(self, first: int, count: int) -> Lines:
-        """Returns at most `count` lines from line `first`, which must start a group of the packing and the sketch."""
+        """Returns at most `count` lines from line `first`, which must start both a packed group and a sketch's part."""
         shape = (*self.tensor.shape[:-2], minimum(count, self.count - first), self.depth)
         address = self.tensor.address + first * self.tensor.strides[-2]
         sketch, patches = self.sketch and self.sketch.from_line(first), self.patches and self.patches.after(first, 0)
@@ -131,6 +135,7 @@ class Lines:
 
         `isa` is the instruction set of the packing code, which need not be the format's.
         """
+        # A matrix that is broadcast over the batch is packed once, and gets a stride of 0.
         batch = self.tensor.distinct.shape[:-2]
         item_bytes = self.packed_bytes(self.count)
         strides = [item_bytes * math.prod(batch[axis + 1 :]) * (n != 1) for axis, n in enumerate(batch)]
@@ -152,7 +157,8 @@ class Lines:
     def in_place_if_possible(self) -> Lines:
         """Marks the lines as packed if the micro-kernel can read them as they are.
 
-        That holds for rows of A that are contiguous or are patches, need no rounding, and are not a sum.
+        The lines must be rows of A, contiguous or windows (`patches`), that need no rounding and have no `terms` to
+        add.
         """
         is_ready = self.is_left and not self.format.is_converted and (self.patches or self.tensor.has_contiguous_rows)
         return replace(self, is_packed=True) if is_ready and not self.terms else self
@@ -162,7 +168,7 @@ class Lines:
         source = self.tensor
         if not source.is_constant:
             return self
-        # The target may be a CPU whose code cannot run here, but any CPU can write its format.
+        # The target may be a CPU whose code cannot run here, so the host's instructions write the target's format.
         step, lines = self.pack(host_isa())
 
         def pack() -> Array:

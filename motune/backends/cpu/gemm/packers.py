@@ -2,12 +2,15 @@
 
 The loops in `driver.py` call them, and `formats.py` defines the layout. A *line* is a row of A or a column of B. The
 product's precision *level* cuts K, the axis that is summed over, into *blocks*, and each line has a scale factor per
-block. Some levels first apply a Hadamard *rotation* along K, and some bound the sums of *quads* of four values.
+block. Some levels first apply a Hadamard *rotation* along K, which spreads an outlier over its neighbours. A line's
+*range* (`LineStatistics`) is its largest magnitude and its sum of squares, from which its scale is chosen. To keep
+integer sums from overflowing, the scale may also bound the line's 2-norm (`level.norm`), or the sum of each *quad*,
+four values whose products are added in int16 (`level.quad_sum`).
 
 Both kernels take `(source, stride, lines, depth, packed, pitch, *sketcher)`: a source in row-major order whose rows are
 `stride` bytes apart, at most `MAX_LINES` lines and one block of K, and `pitch` bytes per packed line. The first pass
 over the block finds its scales, and adds it to the *sketch*, a random-sign checksum for the run-time error check. A
-second pass, from cache, rounds it. An operand that is not scaled takes one pass.
+second pass, from cache, rounds the block. An operand that is not scaled takes one pass.
 """
 
 from __future__ import annotations
@@ -36,7 +39,7 @@ from motune.backends.llvm.rounding import (
 from motune.backends.llvm.values import F64, I32, I64, Pointer, Value, integer_like
 
 MAX_LINES = 1024
-#: Rows of A get their scales in batches of at most so many rows and bytes, which stay in L1 for the second pass.
+#: Rows of A get their scales in batches of at most this many rows and bytes, which stay in L1 for the second pass.
 MAX_ROWS_TOGETHER = 16
 BYTES_TOGETHER = 12 << 10
 
@@ -47,6 +50,7 @@ class _Scaling:
     def __init__(self, e: Emitter, format: Format, lines: int) -> None:
         self.e, self.format = e, format
         self.largest, self.squares = e.array(integer_like(format.dtype), lines), e.array(F64, lines)
+        # Multiplying by a line's boost and then by its reciprocal divides by its scale.
         self.scales, self.boosts, self.reciprocals = (e.array(format.dtype, lines) for _ in range(3))
 
     def range_at(self, line: Value, lanes: int) -> LineStatistics:
@@ -105,6 +109,7 @@ class PackRows(_Packer):
         together = (e.constant(BYTES_TOGETHER // format.dtype.itemsize) // depth).min(MAX_ROWS_TOGETHER).max(1)
         with e.chunks(lines, together) as (first, count):
             rows, results = source + first * stride, packed + first * pitch
+            # `ready` are the rows to scale and round: the source's rows, or rotated copies of them.
             ready, ready_stride, length = rows, stride, depth
             if is_rotated := format.level.rotation > 1:
                 ready, ready_stride, length = self._rotated(e, first, count, depth)
@@ -118,6 +123,7 @@ class PackRows(_Packer):
                 row, header = (x.pointer(format.dtype) for x in (ready + line * ready_stride, results + line * pitch))
                 header[0], factors = scaling.scales[line], scaling.factors(line)
                 values = header.offset(format.left.header).view(storage_for(format.dot.operands))
+                # A row of the next batch, to prefetch.
                 upcoming = (rows + (line + together + 1) * stride).pointer(format.dtype)
                 for k, mask in e.strips(length, lanes):
                     (upcoming + k).prefetch(cache=2)
@@ -168,6 +174,7 @@ class PackColumns(_Packer):
     def emit(self, e: Emitter) -> None:
         _, _, lines, _, packed, pitch, *_ = e.parameters
         format, lanes, panel, word = self.format, self.format.lanes, self.format.panel, self.format.word
+        # `sums` has the sum of each column's rounded values. `zeros` stands in for the rows past the end of K.
         scaling, sums = _Scaling(e, format, MAX_LINES), e.array(I32, MAX_LINES)
         zeros = e.array(format.dtype, MAX_LINES)
         with e.range(0, lines, lanes) as line:
@@ -175,7 +182,10 @@ class PackColumns(_Packer):
             scaling.set_range(line, LineStatistics.of(e.constant(0, format.dtype, lanes)))
 
         def place(line: Value, offset: Value | int, itemsize: int) -> Value:
-            """Returns a column's address within its panel, in the row that starts `offset` bytes per column in."""
+            """Returns the address of a column's entry in one row of its *panel*, a group of columns packed together.
+
+            The row starts `offset * panel` bytes into the panel, and has `itemsize` bytes for each column.
+            """
             return packed + (line & -panel) * pitch + offset * panel + (line & (panel - 1)) * itemsize
 
         if format.is_scaled:
@@ -193,6 +203,7 @@ class PackColumns(_Packer):
                 rows = [self._rounded(row, factors) for row in rows]
             if format.offset:
                 sums[line] = sum(rows, (sums + line).load(lanes))
+            # A *word* is the consecutive values along K that one lane of the dot instruction takes.
             for first in range(0, len(rows), word):
                 words = (_planes if format.dot.is_planar else _interleave)(rows[first : first + word], itemsize)
                 address = place(line, (k + first) * itemsize + format.right.header, word * itemsize)
@@ -204,8 +215,8 @@ class PackColumns(_Packer):
                     place(line, 0, format.dtype.itemsize).pointer(format.dtype).store(
                         (scaling.scales + line).load(lanes)
                     )
-                # The offset on A's values adds offset × the column's sum to each result, so the sums start that much
-                # lower.
+                # `format.offset` is added to A's values to make them unsigned, which adds offset × the column's sum to
+                # each result. The micro-kernel's sums start that much lower.
                 place(line, SCALE_BYTES, I32.itemsize).pointer(I32).store((sums + line).load(lanes) * -format.offset)
 
     def _sweep(self, e: Emitter, zeros: Pointer, is_first: bool) -> Iterator[tuple[Value, Value, list[Value]]]:
@@ -232,13 +243,14 @@ class PackColumns(_Packer):
 
 
 def _planes(rows: list[Value], itemsize: int) -> Value:
-    """Concatenates two rows' vectors, each narrowed to `itemsize` bytes per lane, for a planar dot instruction."""
+    """Concatenates two rows' vectors, each narrowed to `itemsize` bytes per lane, for an `is_planar` instruction."""
     first, second = (row.cast(np.dtype(f"i{itemsize}")) for row in rows)
     return first.shuffle(range(2 * first.lanes), second)
 
 
 def _interleave(rows: list[Value], itemsize: int) -> Value:
     """Joins the low `itemsize` bytes of each row's lane into one integer per lane, with the first row lowest."""
+    # A word of float32 or float64 holds a single value.
     if rows[0].dtype.kind == "f":
         return rows[0]
     bits = 8 * itemsize

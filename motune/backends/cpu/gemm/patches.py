@@ -2,8 +2,8 @@
 
 No two strides describe that matrix, so kernels reach it indirectly, as in Dukhan's "The Indirect Convolution
 Algorithm". Each row has an address, and is made of *runs* of contiguous values, at the same offsets in every row. At
-the program's own precision the micro-kernel reads the runs in place. At any other, `StagePatches` copies a few rows
-into cache for the packing kernel.
+full precision the micro-kernel reads the runs in place. At reduced precision, `StagePatches` copies a few rows into
+cache for the packing kernel.
 
 `Patches` is the compile-time description, which reaches kernels as a *record* of 64-bit words. K is the axis along a
 row, which the product sums over.
@@ -25,7 +25,7 @@ from motune.ir.sizes import is_symbolic, same
 from motune.ir.strides import Axis, axes_of, merge_axes
 from motune.ir.types import DType, Shape
 
-#: Windows with more runs than this are copied, since each run's offset takes a word of the schedule.
+#: Windows with more runs than this are copied, since each run's offset takes a word of the kernel's record.
 MAX_RUNS = 256
 
 
@@ -46,7 +46,8 @@ class Origin(NamedTuple, Generic[W]):
 class Patches:
     """A matrix, or a batch of them, whose rows are the windows of an image."""
 
-    #: The matrix's address, shape and batch strides. Its strides along the rows and along K are 0.
+    #: A tensor that gives only the matrix's address, shape and batch strides. Its strides along the rows and along K
+    #: are 0.
     outline: Tensor
     #: The axes that together number the rows, outermost first.
     rows: tuple[Axis, ...]
@@ -67,6 +68,7 @@ class Patches:
         depth, rows = _pop_axes(axes, shape[-1]), _pop_axes(axes, shape[-2])
         if not (depth and rows) or is_symbolic(shape[-1]) or windows.buffer.data is not None:
             return None
+        # Of the axes that make up K, the innermost is a run. The others, such as a window's rows, number the runs.
         *taps, run = depth
         batch = replace(windows, shape=windows.shape[: len(axes)], strides=windows.strides[: len(axes)])
         outline = batch.reshaped((*shape[:-2], 1, 1))
@@ -90,7 +92,7 @@ class Patches:
 
 
 def _pop_axes(axes: list[Axis], count: int) -> list[Axis]:
-    """Pops the last axes that hold `count` elements together, and returns them merged; or [] if there are none."""
+    """Pops the last axes that hold `count` elements together, and returns them merged; or [] if no axes do."""
     for start in reversed(range(len(axes))):
         if same(math.prod(axis.extent for axis in axes[start:]), count):
             taken, axes[start:] = axes[start:], []
@@ -114,7 +116,8 @@ class PatchReader:
     def list_rows(self, data: Value, first: Value, count: Value, table: Pointer) -> None:
         """Fills `table` with the addresses of `count` rows from row `first`. `data` is the matrix's address.
 
-        It divides only where the innermost axis starts over.
+        Finding a row's address takes divisions, so that is done only where the innermost axis of rows starts over. The
+        rows in between are a fixed stride apart.
         """
         e, origin, done = self.e, self.origin, self.e.variable(0)
         with e.loop(lambda: done.value < count):
@@ -140,7 +143,7 @@ class PatchReader:
 
 @dataclass(frozen=True)
 class StagePatches(CpuKernel):
-    """Copies part of some windows into a row-major buffer, `staged`. It may write a vector past each row.
+    """Copies part of some windows into a row-major buffer, `staged`. It may write one vector past a row's end.
 
     It is called as `stage(table, record, first_k, rows, depth, staged, pitch, _)`, with the rows' addresses in `table`.
     """

@@ -5,7 +5,7 @@
 is their length along K, the axis that is summed over. A *slab* is the range of K that one step covers, a *tile* is the
 part of C that one micro-kernel call computes, and a *panel* is a tile's width of B. `Patches` are a convolution's
 windows, used as A. With a `Monitor`, the product also measures its own error for the run-time guard, from *sketches*
-(`Probes`): sums of rows or columns with random signs.
+(`Probes`): sums of rows or columns with random signs. A last step, the *verdict*, compares the sketches of A, B and C.
 
 A *symbolic* size is known only at run time, and `typical` gives a value for it to base heuristics on.
 """
@@ -44,15 +44,17 @@ from motune.ir.types import TensorType
 
 #: The bytes of one packed row of A in a slab. A tile's rows then take well under half of L1.
 SLAB_BYTES = 2048
-#: The most bytes of packed A to keep in the shared cache.
+#: The most bytes of packed A to keep in the L3 cache, which the cores share.
 SHARED_BYTES = 8 << 20
-#: A gets no packing step of its own if `SHARED_BYTES` would cut it into parts of fewer rows than this.
+#: A is not packed in a separate step if `SHARED_BYTES` would cut it into parts of fewer rows than this.
 MIN_SHARED_ROWS = 256
-#: The rows of C in one task. Every tile's height divides it, and so does the size of a sketch's groups of rows.
+#: The rows of C in one task. It is a multiple of every full tile's height, and of the number of rows that a sketch adds
+#: up together.
 TASK_ROWS = 48
-#: A tile with fewer vectors of sums waits on the dot instruction's latency, and so is no quicker.
+#: The number of accumulator vectors that keep the CPU busy. A tile with fewer waits on the latency of the
+#: multiply-accumulate instruction, and takes just as long.
 BUSY_SUMS = 8
-#: With less of K than this, mirroring half of a symmetric product costs more than computing it.
+#: If K is shorter than this, mirroring half of a symmetric product costs more than computing it.
 MIRRORED_DEPTH = 64
 #: The number of matrix elements in one task of a matrix-vector product that takes dot products of rows.
 VECTOR_TASK = 1 << 16
@@ -72,19 +74,19 @@ class PlannedProduct:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """The work that is fused into storing a product. A product with a vector takes only the default, which is none."""
+    """The work that is fused into storing a product. A matrix-vector product must have an empty epilogue."""
 
     #: The address of a scalar that multiplies the product.
     factor: Address | None = None
     #: Whether the product is added to what the result already holds.
     adds: bool = False
-    #: Where set, row i is needed only up to column `i + diagonal`.
+    #: If not None, row i is needed only up to column `i + diagonal`, as in one triangle of a symmetric product.
     diagonal: int | None = None
     #: An elementwise formula whose value then replaces the product. Its operands have the product's shape, and among
     #: them the result tensor stands for the product.
     formula: Formula | None = None
     operands: tuple[Tensor, ...] = ()
-    #: Whether values that are not finite are left out of the addition, so that a subtraction can undo it.
+    #: Whether values that are not finite are left out of the addition, so that a subtraction can undo the addition.
     is_reversible: bool = False
     #: The matrices to which the product is then added, for Strassen's algorithm. They take the place of a formula.
     targets: tuple[Target, ...] = ()
@@ -103,7 +105,7 @@ class Sharing:
         self._packed: dict[Lines, Lines] = {}
 
     def pack(self, lines: Lines) -> tuple[list[Step], Lines]:
-        """Returns the steps that pack the lines (none if an earlier product has), and the packed lines."""
+        """Returns the steps that pack the lines (none if they are already packed), and the packed lines."""
         if lines in self._packed:
             return [], self._packed[lines]
         step, self._packed[lines] = lines.pack(lines.format.isa)
@@ -122,8 +124,8 @@ class _Blocking:
 def preferred_result(format: Format, type: TensorType, a: Tensor) -> Tensor:
     """Allocates a product's result: in Fortran order if it is narrow and A is constant, and otherwise in C order.
 
-    SIMD vectors run along the contiguous axis, so a narrow result fills them better in Fortran order. That makes A the
-    operand which is packed in panels, and so it only pays for a constant.
+    SIMD vectors run along the contiguous axis, so a narrow result fills them better in Fortran order. The product is
+    then computed transposed, with A packed in panels, which pays only if A is packed at compile time.
     """
     rows, columns = map(typical, type.shape[-2:])
     if 1 < columns < min(rows, format.lanes) and a.is_constant:
@@ -149,20 +151,23 @@ def plan_product(
 ) -> PlannedProduct:
     """Plans `c = a @ b` as a matrix-vector, a symmetric or a general blocked product.
 
-    No extent may be 0. C's rows must be contiguous or, unless A is patches, its columns. `shared` holds what other
-    products have already packed of A. Without `packs_ahead`, a constant is packed at run time like any operand, and
-    takes no memory of its own. A matrix-vector product that rounds nothing is not monitored, since a sketch would cost
-    as much as the product.
+    No extent may be 0. C must have contiguous rows, or contiguous columns if A is not patches. `shared` holds what
+    other products have already packed of A. Without `packs_ahead`, a constant is packed at run time like any operand,
+    and no packed copy of it is kept. A matrix-vector product that rounds nothing is not monitored, since a sketch would
+    cost as much as the product.
     """
     batch, (rows, columns) = c.shape[:-2], c.shape[-2:]
+    # The `outline` of patches is a tensor with A's address and shape, but no strides within a matrix.
     a, patches = (a.outline, a) if isinstance(a, Patches) else (a, None)
     a, b = a.broadcast((*batch, *a.shape[-2:])), b.broadcast((*batch, *b.shape[-2:]))
     if batch and not patches and math.prod(b.distinct.shape[:-2]) == 1:
-        # One B serves the whole batch, so the batch is more rows of A, if they are evenly spaced.
+        # One B serves the whole batch, so stack the matrices of A, and of C, into one tall matrix if that needs no
+        # copy.
         tall = {x: y for x in (c, a, *epilogue.operands) if (y := x.reshaped((c.size // columns, x.shape[-1])))}
         if tall.keys() >= {c, a, *epilogue.operands}:
             c, a, epilogue = tall[c], tall[a], epilogue.on(tall.__getitem__)
             b, rows = replace(b, shape=b.shape[-2:], strides=b.strides[-2:]), c.shape[0]
+    # The kernels write along C's rows. If C is in Fortran order or is a single column, compute Cᵀ = Bᵀ·Aᵀ instead.
     if not patches and (not c.has_contiguous_rows or (columns == 1 != rows and c.mT.has_contiguous_rows)):
         c, a, b, epilogue, shared = c.mT, b.mT, a.mT, epilogue.on(lambda x: x.mT), None
         monitor = monitor and monitor.transposed
@@ -178,6 +183,8 @@ def plan_product(
     blocking = _blocking(left, right)
     probes = Probes.of(c, a, b, (shared.sketch if shared else row_sketch)(a), blocking.columns) if monitor else None
     if probes:
+        # A constant is already packed here, and its sketch is computed at compile time. Other operands are sketched by
+        # the kernels that read them.
         left, right = (x if x.is_packed else replace(x, sketch=y) for x, y in ((left, probes.a), (right, probes.b)))
 
     def verdict_steps(probes: Probes | None) -> list[Step]:
@@ -185,6 +192,7 @@ def plan_product(
 
     name = f"{min(typical(left.count), _tile_and_task_rows(format, left.count)[0])}x{format.panel}.{suffix}"
     if is_symmetric(format, a, b) and not (epilogue.adds or patches):
+        # Compute the lower triangle and mirror it. C's sketch and the formula need all of C, so they run afterwards.
         lower = _plan_blocked(c, left, right, blocking, Epilogue(epilogue.factor, diagonal=0), shared, None)
         steps = [*lower, plan_transpose(format.isa, c, c, diagonal=1)]
         if probes:
@@ -208,10 +216,14 @@ def _plan_vector(format: Format, y: Tensor, x: Tensor, matrix: Tensor) -> list[S
         x, strided = Tensor.allocate(x.type), x
         steps = plan_copy(format.isa, x, strided)
     depth, outputs = matrix.shape[-2:]
+    # If K is the matrix's contiguous axis, each output is a dot product. Otherwise the kernel adds up scaled rows.
     dots_rows = matrix.mT.has_contiguous_rows
     per_task = round_up(VECTOR_TASK // depth + 1, ROWS_TOGETHER) if dots_rows else VECTOR_COLUMNS
     row_stride = matrix.strides[-1 if dots_rows else -2]
+    # The kernel reads `together` rows of the matrix side by side, for `vectors` vectors. `apart` has the bytes between
+    # those vectors in y and in x.
     together, vectors, apart = 1 if dots_rows and typical(outputs) < 4 else ROWS_TOGETHER, 1, (0, 0)
+    # If a few vectors along the last batch axis share one matrix, a single pass over the matrix serves them all.
     if matrix.strides[-3:-2] == (0,) and y.shape[-3] in {*range(2, MOST_VECTORS + 1)}:
         together, vectors, apart = max(together // 2, 1), y.shape[-3], (y.strides[-3], x.strides[-3])
         y, x, matrix = (replace(each, shape=replaced(each.shape, len(each.shape) - 3, 1)) for each in (y, x, matrix))
@@ -253,8 +265,8 @@ def _plan_blocked(
 ) -> Iterator[Step]:
     """Yields the steps of a blocked product, slab by slab.
 
-    If several blocks of B or several products read A, a step of its own packs A first, where that fits the shared
-    cache. Otherwise each task packs the rows that it needs.
+    If A is multiplied by several blocks of B, or is used in several products, a separate step packs A first, in parts
+    that fit the L3 cache. Otherwise each task packs the rows that it needs.
     """
     slab, columns_per_task = blocking.slab, blocking.columns
     is_one_block = typical(b.count - columns_per_task) <= 0
@@ -263,9 +275,12 @@ def _plan_blocked(
     for k in _starts(a.depth, slab):
         a_slab, b_slab = a.slab(k, slab), b.slab(k, slab)
         is_last = k + slab >= a.depth
+        # Each slab after the first adds to C. The formula and the targets need the finished product, so only the last
+        # slab has them.
         slab_epilogue = replace(
             epilogue if is_last else replace(epilogue, formula=None, targets=()), adds=epilogue.adds or k > 0
         )
+        # If C holds an addend, each slab sketches its terms before adding them. Otherwise the last slab sketches C.
         probing = _Probing(probes, True, k > 0) if epilogue.adds else _Probing(probes if is_last else None, False)
         shared_rows = _shared_rows(a_slab) if shared or not is_one_block else 0
         if shared_rows == 0:
@@ -280,18 +295,21 @@ def _plan_blocked(
                 diagonal=None if slab_epilogue.diagonal is None else slab_epilogue.diagonal + row,
             )
             yield _multiply_step(below(c), packed, b_slab, columns_per_task, part, replace(probing, row=row))
+            # B is sketched only once, with the first part of A.
             b_slab = replace(b_slab, sketch=None)
 
 
 @dataclass(frozen=True)
 class _Probing:
-    """One step's share of C's sketch. It starts at `row`, and with `accumulates` it adds to earlier slabs' share."""
+    """Says how one step contributes to C's sketch. With `probes` None, the step contributes nothing."""
 
     probes: Probes | None
     #: Whether the micro-kernel sketches its results before it adds them to C. Otherwise C holds the product alone, and
     #: its finished rows are sketched, which costs less.
     of_terms: bool
+    #: Whether the step adds to the sketch that earlier slabs left.
     accumulates: bool = False
+    #: The row of C at which the step starts.
     row: int = 0
 
     def words(self, isa: Isa) -> tuple[tuple[Word, Word, Word, Word], Sketching[Word]]:
@@ -299,6 +317,7 @@ class _Probing:
         if not self.probes:
             return (0, 0, 0, 0), NO_SKETCH
         rows = self.probes.a.from_line(self.row)
+        # C's sketch is indexed by group of rows where an operand's is indexed by K, so `from_depth` skips groups.
         parts = self.probes.c.from_depth(self.row // rows.lines_per_part)
         kernel, pitch = row_sketcher(isa, parts.tensor.dtype, rows.lines_per_part), PROBES * parts.tensor.dtype.itemsize
         sketching = Sketching[Word](kernel, rows.signs, parts.tensor.address, rows.lines_per_part, pitch)
@@ -315,7 +334,8 @@ def _shared_rows(a: Lines) -> int:
     if a.is_packed:
         return 0
     fitting = SHARED_BYTES // typical(a.pitch * math.prod(a.tensor.shape[:-2]))
-    # B is packed again for each share of A, so a large batch is better taken one product at a time.
+    # B is packed again for each part of A. If few rows fit, as with a large batch, it is faster to let the tasks pack
+    # A.
     if fitting < min(typical(a.count), MIN_SHARED_ROWS):
         return 0
     return (
@@ -334,11 +354,13 @@ def _multiply_step(c: Tensor, a: Lines, b: Lines, columns_per_task: int, epilogu
     tile_rows, rows_per_task = _tile_and_task_rows(format, a.count)
     assert rows_per_task <= MAX_TASK_ROWS
     rows, columns = minimum(a.count, rows_per_task), minimum(b.count, columns_per_task)
+    # A thread's scratch memory holds a buffer for reordering strided operands, then packed A, and then packed B.
     a_scratch = round_up(max(a.scratch_for_staging, b.scratch_for_staging), ALIGNMENT)
     b_scratch = a_scratch + (0 if a.is_packed else a.packed_bytes(rows))
     scratch = b_scratch + (0 if b.is_packed else b.packed_bytes(columns))
 
     is_probed, reads_patches = bool(probing.probes) and probing.of_terms, bool(a.patches) and a.is_packed
+    # The micro-kernel's flags `has_factor`, `is_probed`, `is_reversible` and `has_patches`.
     options = bool(epilogue.factor), is_probed, epilogue.is_reversible, reads_patches
     tile, right, bottom, corner = _tile_kernels(format, tile_rows, a.count, b.count, options)
     probed, c_sketch = probing.words(isa)
@@ -351,6 +373,7 @@ def _multiply_step(c: Tensor, a: Lines, b: Lines, columns_per_task: int, epilogu
     )
     operands = *a.words(isa), *b.words(isa), *a.sketch_words(isa), *b.sketch_words(isa), *c_sketch
     walk = batch_words(c, a.tensor, b.tensor, a.sketched, b.sketched, probing.probes.c.tensor if probing.probes else c)
+    # The epilogue's kernel and its arguments, or 0 for no epilogue kernel.
     finish = finish_words(isa, epilogue.formula, c, epilogue.operands) if epilogue.formula else [0]
     finish = spread_words(isa, c, epilogue.targets) if epilogue.targets else finish
     return Step(
@@ -381,6 +404,7 @@ def _tile_and_task_rows(format: Format, rows: int) -> tuple[int, int]:
     least = min(ceil_div(BUSY_SUMS, format.isa.tile[1]), format.tile_rows)
 
     def cost(height: int) -> int:
+        """Returns the rows of all tiles, where a tile shorter than `least` rows costs as much as `least`."""
         return sum(max(min(height, rows - row), least) for row in range(0, rows, height))
 
     return min(range(format.tile_rows, least - 1, -format.dot.rows), key=cost), MAX_TASK_ROWS
@@ -392,6 +416,7 @@ def _tile_kernels(format: Format, tile_rows: int, rows: int, columns: int, optio
     for height, width in itertools.product(
         _inner_and_last_size(rows, tile_rows), _inner_and_last_size(columns, format.panel)
     ):
+        # A tile is ragged if its width ends inside a SIMD vector.
         vectors, is_ragged = ceil_div(width, format.lanes), width % format.lanes != 0
         # For a symbolic size, all kernels that it may need are compiled, and one is picked at run time.
         heights = range(1, tile_rows + 1) if is_symbolic(height) else [height]
@@ -403,6 +428,7 @@ def _tile_kernels(format: Format, tile_rows: int, rows: int, columns: int, optio
 def _inner_and_last_size(count: int, full: int) -> tuple[int, int]:
     """Returns the size of an inner tile and of the last tile along an axis of `count` elements.
 
-    A fixed count below `full` is the size of both, so that no unused kernel is compiled.
+    `full` is the size of a full tile. If `count` is fixed and smaller, both sizes are `count`, so that no unused kernel
+    is compiled.
     """
     return full if is_symbolic(count) else min(count, full), (count - 1) % full + 1

@@ -2,8 +2,9 @@
 
 The *sketches* are U·A, B·V and U·C·V, where U and V add up rows and columns, with random signs, into at most 16 sums
 (*probes*). The product's own kernels write them in *parts*, one for each group of rows or block of columns. A last
-*step* (kernel launch), the *verdict*, compares U·C·V with (U·A)·(B·V) and reports to the guard's `Monitor`. `plan.py`
-and `strassen.py` use this for each guarded product. K, or `depth`, is the axis that is summed over.
+*step* (kernel launch), the *verdict*, compares U·C·V with (U·A)·(B·V) and reports the estimated error through a
+`Monitor`, which says where to record the error and what its limits are. `plan.py` and `strassen.py` use this for each
+product whose error is checked. K, or `depth`, is the axis that is summed over.
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ def row_sketch(a: Tensor) -> Sketch:
     distinct, group = a.distinct.shape[:-2], group_size(rows)
     shape = (ceil_div(rows, group), depth)
     tensor = Tensor.allocate(TensorType(a.dtype, (*distinct, *shape))).broadcast((*batch, *shape))
+    # True selects the signs for rows. The 1 is the number of values that a part has for each index along K.
     return Sketch(tensor, signs_for(rows, a.dtype, True).address, group, 1)
 
 
@@ -43,7 +45,8 @@ class Probes:
 
     a: Sketch
     b: Sketch
-    #: C's sketch has a part for each block of columns. Each part is indexed by group of rows, where B's is by K.
+    #: C's sketch has a part for each block of columns. A part is indexed by group of rows, whereas a part of B's sketch
+    #: is indexed by K.
     c: Sketch
     #: The product's rows, depth and columns.
     shape: tuple[int, int, int]
@@ -71,6 +74,7 @@ class Probes:
         Symmetric and Strassen products need it, since their micro-kernels do not compute each tile of C directly.
         """
         (rows, _, columns), group, parts = self.shape, self.a.lines_per_part, self.c.tensor
+        # This pass covers all the columns at once, so it fills only one part.
         whole = replace(parts, shape=(*parts.shape[:-2], 1, parts.shape[-1]))
         kernels = SketchColumns(isa, c.dtype), SketchRows(isa, c.dtype, group)
         job = _ResultJob[Word](c.strides[-2], rows, columns, group, *kernels, self.a.signs, self.c.signs)
@@ -83,6 +87,8 @@ class Probes:
         """Returns the step that compares the sketches. `factor` is the address of a scalar that multiplied C."""
         (rows, depth, columns), tensors = self.shape, [each.tensor for each in (self.a, self.b, self.c)]
         groups = ceil_div(rows, self.a.lines_per_part)
+        # The number of dominant rank-one components that one error measure leaves out of C. That measure is needed only
+        # if the results are compared with limits or logged.
         components = components_of(groups, depth, columns) if monitor.limits or monitor.log else 0
         sizes = ProductSizes[Word](factor or 0, components, rows, depth, columns, groups)
         parts = (word for x in tensors for word in PartialSketches[Word](x.address, x.shape[-2], x.strides[-2]))
@@ -91,6 +97,7 @@ class Probes:
             tasks=math.prod(tensors[2].shape[:-2]),
             cycles=2 * depth * minimum(groups, PROBES) + 500,
             record=(
+                # The argument is the number of entries in C's sketch, which sets the allowance for sampling noise.
                 *monitor.words(minimum(groups, PROBES) * minimum(columns, PROBES)),
                 *sizes,
                 *parts,
@@ -102,7 +109,7 @@ class Probes:
 def _sketched_constant(x: Tensor, is_left: bool) -> Tensor:
     """Computes the sketch of a constant operand in NumPy, or finds it in the cache.
 
-    It is laid out in parts as the kernels would leave it: for A one part per probe, and for B one for all columns.
+    The result has the layout that the verdict reads: A's sketch has a part for each probe, and B's has a single part.
     """
 
     def sketch() -> Array:
@@ -125,6 +132,7 @@ class _ResultJob(NamedTuple, Generic[W]):
     pitch: W
     rows: W
     columns: W
+    #: The number of rows in a group, and the addresses of the `SketchColumns` and `SketchRows` kernels.
     group: W
     sketch_columns: W
     sketch_rows: W
@@ -148,4 +156,5 @@ class SketchResult(TaskKernel):
         sums, pitch = e.array(F64, MAX_GROUP * PROBES).address, PROBES * self.itemsize
         e.invoke(job.sketch_columns, c + first * job.pitch, job.pitch, job.columns, rows, job.column_signs, sums)
         signs, part = job.row_signs + first * self.itemsize, sketch + first // job.group * pitch
+        # The final 0 is `accumulate`: the part is overwritten.
         e.invoke(job.sketch_rows, sums, pitch, rows, PROBES, signs, part, pitch, 0)

@@ -4,13 +4,13 @@ The guard, motune's run-time accuracy check, estimates a product's error from th
 `motune.ir.readings` has the mathematics. Each line has a fixed sign and goes into one sum, or *probe*, so a sketch
 costs one instruction per vector.
 
-Rows go by groups of neighbours, and group g belongs to probe g mod 16. Column j belongs to probe j mod 16. A parallel
-task writes only its own *parts*, each for a group of rows or a block of columns, and `verdict.py` adds those up in
-order. K is the axis along a line, and `depth` is its length.
+Neighbouring rows form groups, and group g belongs to probe g mod 16. Column j belongs to probe j mod 16. A parallel
+task writes only its own *parts*, each for a group of rows or a block of columns, and `verdict.py` adds the parts up in
+a fixed order. K is the axis along a line, and `depth` is its length.
 
-A packing kernel sketches the values that it loads through a `Sketcher`, while it waits for memory. `SketchRows` and
-`SketchColumns` are for data that no packer reads. They take `(source, stride, lines, depth, signs, sketch)`, for a
-row-major source.
+A packing kernel uses a `Sketcher` to sketch values as it loads them, which costs little since it waits for memory.
+`SketchRows` and `SketchColumns` are for data that no packer reads. They take `(source, stride, lines, depth, signs,
+sketch)`, for a row-major source.
 """
 
 from __future__ import annotations
@@ -61,10 +61,11 @@ class Sketch:
 def signs_for(count: int, dtype: DType, is_left: bool) -> Tensor:
     """Returns a constant table of random signs for `count` rows (`is_left`) or columns, with a vector to spare.
 
-    The nth sign is the same for every count. The signs are periodic and a task finds its first sign within one period,
-    so one period and a task's worth serve a count that is known only at run time.
+    The nth sign is the same for every count. The signs repeat every `SIGN_PERIOD`, and a task starts reading within the
+    first period. So for a count that is known only at run time, the table needs one period plus the lines of one task.
     """
     count = SIGN_PERIOD if is_symbolic(count) else count
+    # The length is rounded up to a power of two, so that similar counts share a cached table.
     return _signs(1 << max(count + PROBES, 1024).bit_length(), dtype, is_left)
 
 
@@ -89,6 +90,8 @@ class Sketcher(NamedTuple):
         self, e: Emitter, line: Value, row: Pointer, depth: Value, lanes: int
     ) -> Iterator[tuple[Value, Value]]:
         """Emits a loop that loads a row and adds it to its group's part. Yields (k, the vector that starts at k)."""
+        # `within` masks a row's position in its group, and its number of set bits is log₂ of the group's size. A
+        # group's first row overwrites the part, and the other rows add to it.
         within = self.lines_per_part - 1
         part = (self.data + (line >> within.intrinsic("ctpop")) * self.part_stride).pointer(row.dtype)
         for k, mask in e.strips(depth, lanes):
@@ -144,12 +147,13 @@ class SketchRows(CpuKernel):
 
 def row_sketcher(isa: Isa, dtype: DType, group: int) -> Word:
     """Returns the `SketchRows` kernel for groups of this size, a power of two that may be known only at run time."""
+    # Entry `group - 1` of the list is the kernel for groups of `group` rows.
     return pick(group - 1, [SketchRows(isa, dtype, 1 << index.bit_length()) for index in range(MAX_GROUP)])
 
 
 @dataclass(frozen=True)
 class SketchColumns(CpuKernel):
-    """Adds the source's columns, times their signs, into 16 probes for each row. All belong to one part."""
+    """Adds the source's columns, times their signs, into 16 probes for each row, and writes a single part."""
 
     parameters = 6
     dtype: DType

@@ -1,7 +1,8 @@
 """Emits a matrix product's epilogue that adds the product to several matrices, as Strassen's algorithm needs.
 
-`strassen.py` lists the targets. The product's `Multiply` kernel calls `Spread` on each strip of rows that it finishes,
-so the additions take no pass over memory of their own.
+An *epilogue* is work that runs on each finished part of a product. `strassen.py` lists the matrices, the *targets*. The
+product's `Multiply` kernel calls `Spread` on each strip of rows that it finishes, so the additions need no separate
+pass over memory.
 """
 
 from __future__ import annotations
@@ -50,6 +51,7 @@ class Spread(CpuKernel):
         address, item, first_row, rows, first_column, columns = e.parameters
         record, lanes = Reader(e, address.pointer(I64)), CACHE_LINE // self.dtype.itemsize
         product, product_pitch, pitch, count = record.words(4)
+        # Move to this matrix of the batch. All targets have the same strides, so one `offset` serves them all.
         product, offset = record.walk(2).advance([product, e.constant(0)], item)
         with e.range(0, count) as number, e.range(first_row, first_row + rows) as row:
             target, sign, adds = (record.rest[3 * number + n] for n in range(3))

@@ -1,12 +1,11 @@
 """Emits the kernels that copy a small piece of a matrix product's operand into row-major order, in cache ("staging").
 
-The product's driver calls one before the packing kernel if the operand is strided, transposed, or a signed sum of
-several matrices (*terms*), as in Strassen's algorithm. So the packers know one layout, a transpose or a slice costs no
-pass over memory, and the result of a product does not depend on its operands' strides.
+The product's driver calls a staging kernel before the packing kernel if the operand is strided, transposed, or a signed
+sum of several matrices (*terms*), as in Strassen's algorithm. As a result, the packing kernels handle only one layout,
+a transpose or a slice costs no pass over memory, and the result of a product does not depend on its operands' strides.
 
-Each kernel takes `(source, row_stride, column_stride, rows, columns, staged, pitch,
-terms)`, where `staged` is the destination and `pitch` its row stride. It may write up to a vector's worth of rows and
-columns past those asked for.
+Each kernel takes `(source, row_stride, column_stride, rows, columns, staged, pitch, terms)`, where `staged` is the
+destination and `pitch` its row stride. A kernel may write up to a SIMD vector's length past the last row and column.
 """
 
 from __future__ import annotations
@@ -86,6 +85,7 @@ class Transpose(_Stager):
         source, _, column_stride, rows, columns, staged, pitch, _ = e.parameters
         lanes, summed = self.isa.lanes(self.dtype), self._summing_reader(e)
         with e.range(0, columns, lanes) as column:
+            # Past the end, the last column is read again.
             addresses = (source + (column + n).min(columns - 1) * column_stride for n in range(lanes))
             starts = [address.pointer(self.dtype) for address in addresses]
             for row, mask in e.strips(rows, lanes):

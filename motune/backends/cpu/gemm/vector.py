@@ -1,4 +1,4 @@
-"""Emits the kernels for vector-matrix products (GEMV) that round nothing, and so run at the program's own precision.
+"""Emits the kernels for vector-matrix products (GEMV) that round nothing, and so run at full precision.
 
 Each element of the matrix is used once, so packing it would cost more than the product, and packing a constant ahead of
 time would gain nothing. These kernels read it in place, several rows side by side to keep more reads from memory in
@@ -18,8 +18,8 @@ from motune.ir.types import DType
 
 #: The number of matrix rows that are read side by side.
 ROWS_TOGETHER = 8
-#: The most vectors that share one pass over a matrix, as the query heads of one cached attention head do. With several
-#: vectors, half as many rows are read side by side.
+#: The most vectors that share one pass over a matrix, such as the query heads that share one cached key head in
+#: attention. With several vectors, half as many rows are read side by side.
 MOST_VECTORS = 4
 
 _Vectors = list[Pointer]
@@ -35,6 +35,7 @@ class VectorProduct(NamedTuple, Generic[W]):
     x: W
     matrix: W
     row_stride: W
+    #: The lengths of `y` and of `x`.
     outputs: W
     depth: W
     outputs_per_task: W
@@ -93,6 +94,7 @@ class MatrixVector(TaskKernel):
         for column, mask in e.strips(job.outputs, lanes):
             for y in ys:
                 (y + column).store(zero, mask)
+        # Rows are added `together` at a time, and those left over one by one.
         whole = job.depth & -self.together
         for start, stop, together in ((e.constant(0), whole, self.together), (whole, job.depth, 1)):
             with e.range(start, stop, together) as k:

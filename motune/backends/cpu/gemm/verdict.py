@@ -1,9 +1,9 @@
 """Emits the kernel that measures the error of a reduced-precision product C = A·B, for the guard's run-time check.
 
-A *sketch* is a matrix times at most 16 vectors of random signs (*probes*): U·A, B·V and U·C·V. The last would equal the
-product of the other two if nothing were rounded, so their difference estimates C's error at a small part of the
-product's cost. The product's kernels write the sketches, and this kernel runs after them. It passes its estimates
-(`Readings`) to a `ReadingsWriter`, which records them and compares them with the product's limits.
+A *sketch* is a matrix times at most 16 vectors of random signs (*probes*): U·A, B·V and U·C·V. U·C·V would equal
+(U·A)·(B·V) if nothing were rounded, so their difference estimates C's error at a small part of the product's cost. The
+product's kernels write the sketches, and this kernel runs after them. It passes its estimates (`Readings`) to a
+`ReadingsWriter`, which records them and compares them with the product's limits.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from motune.backends.llvm.values import F64, Value
 from motune.ir.readings import PROBES, Readings
 from motune.ir.types import DType
 
-#: The number of indices along K, the summed axis, whose sketches are gathered at once. Each chunk is summed apart, and
-#: then added in float64.
+#: The number of indices along K, the summed axis, whose sketches are gathered at once. Each chunk is summed in the
+#: operands' dtype, and the chunks are added up in float64.
 CHUNK = 128
 UNROLL = 4
 
@@ -33,8 +33,8 @@ class ProductSizes(NamedTuple, Generic[W]):
 
     #: The address of a scalar that multiplies the product, or 0.
     factor: W
-    #: How many dominant components to remove from C's sketch for the `residual` reading, which compares the error with
-    #: what is left.
+    #: How many dominant rank-one components to remove from C's sketch for the `residual` reading, which is the error
+    #: relative to the remainder. Only that remainder survives a later step such as centring.
     components: W
     rows: W
     depth: W
@@ -44,7 +44,7 @@ class ProductSizes(NamedTuple, Generic[W]):
 
 
 class PartialSketches(NamedTuple, Generic[W]):
-    """A sketch, as `number` partial ones from separate tasks, which are `stride` bytes apart."""
+    """A sketch in `number` parts, which separate tasks wrote, `stride` bytes apart."""
 
     data: W
     number: W
@@ -69,6 +69,7 @@ class Verdict(TaskKernel):
         places = record.walk(3).advance([each.data for each in parts], task.index)
         a, b, c = (each._replace(data=place) for each, place in zip(parts, places, strict=True))
         rows = sizes.groups.min(PROBES)
+        # `expected` gets (U·A)·(B·V), and `found` gets U·C·V of the computed C.
         expected, found = (_Table(e, rows) for _ in range(2))
         a_squares, b_squares = self._multiply(e, a, b, sizes.depth, expected)
         with e.when(sizes.factor != 0), e.range(0, rows) as row:
@@ -83,7 +84,7 @@ class Verdict(TaskKernel):
     def _multiply(
         self, e: Emitter, a: PartialSketches[Value], b: PartialSketches[Value], depth: Value, product: _Table
     ) -> list[Value]:
-        """Adds (U·A)·(B·V) to `product`. Returns the two sketches' sums of squares, which estimate the operands'."""
+        """Adds (U·A)·(B·V) to `product`. Returns the two sketches' sums of squares, which estimate A's and B's."""
         dtype, zero = self.dtype, e.constant(0, self.dtype, PROBES)
         left, right = e.array(dtype, CHUNK), e.array(dtype, (CHUNK + UNROLL) * PROBES)
         a_squares, b_squares = (e.variable(e.constant(0, F64, PROBES)) for _ in range(2))
@@ -92,6 +93,7 @@ class Verdict(TaskKernel):
             squares.value = multiply_add(values.cast(F64), values.cast(F64), squares.value)
 
         with e.chunks(depth, CHUNK) as (start, length):
+            # Add up the parts of B·V for this chunk in `right`, and pad it with zeros for the unrolled loop.
             with e.range(0, length) as k:
                 right[k * PROBES] = (b.data.pointer(dtype) + (start + k) * PROBES).load(PROBES)
             with e.range(1, b.number) as part, e.range(0, length) as k:
@@ -102,6 +104,7 @@ class Verdict(TaskKernel):
             for n in range(UNROLL):
                 right[(length + n) * PROBES] = zero
 
+            # Each row of U·A, in `left`, is the sum of every 16th part. Multiply that row by `right`.
             with e.range(0, product.rows) as row:
                 for k, mask in e.strips(length, PROBES):
                     total = e.variable(zero)
@@ -167,6 +170,7 @@ def _readings(e: Emitter, expected: _Table, found: _Table, sizes: ProductSizes[V
     with e.range(0, sizes.components):
         expected.deflate()
     per_entry = unit / (sizes.rows * sizes.columns).cast(F64).intrinsic("sqrt")
+    # The error relative to C, and relative to C without its dominant components. The second is capped at 1.
     ratios = ((error == 0).select(0, error / norm) for norm in (size, expected.norm().max(error)))
     return Readings(size * per_entry, error * per_entry, *ratios)
 

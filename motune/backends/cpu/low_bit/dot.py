@@ -1,7 +1,8 @@
 """Multiplies a vector by low-bit weights, by unpacking them to bytes for the CPU's integer dot instruction.
 
-A *code* is one quantised weight. A *strip* is as many rows of the weights as a SIMD register has bytes. The vector
-comes in blocks of 64 values, as four *quarters* of 16, and is rounded to int8 first.
+A *code* is one quantised weight. A *strip* is the rows of the weights that are processed together, one for each byte of
+a SIMD register. Its int32 sums fill `VECTORS` registers. The vector comes in blocks of 64 values, as four *quarters* of
+16, and is rounded to int8 first.
 """
 
 from __future__ import annotations
@@ -22,7 +23,8 @@ from motune.levels.low_bit import BLOCK, DOT, PEAK
 
 #: The number of words in a block. A word is the four consecutive values that one int32 lane multiplies at once.
 WORDS = BLOCK // I32.itemsize
-#: Wider codes are cut into digits, since a pair of products of whole bytes can overflow int16.
+#: Codes with more bits than this are cut into *digits* of this size, since a pair of products of whole bytes can
+#: overflow int16.
 DIGIT_BITS = 4
 
 
@@ -31,6 +33,7 @@ class Unpacking(Method):
     """The dot-instruction method. `kernels.py` calls it for each block, and `Method` documents the interface."""
 
     name = DOT
+    # A prepared block is one int8 for each value. Codes are multiplied as they are, so `unit` is 1 and `zero` is 0.
     prepared_bytes = BLOCK
     unit = 1.0
     strips = 4
@@ -46,6 +49,7 @@ class Unpacking(Method):
     def encode(self, codes: Array) -> Array:
         """Cuts the codes into digits, highest first, and packs the digits of neighbouring words into shared bytes."""
         bits, fields = self._digit_bits, self._fields
+        # A uint32 holds the four codes of a word, and multiplying by 0x0101_0101 repeats a mask in each of its bytes.
         words = codes.view(np.uint32).reshape(*codes.shape[:-1], -1, fields)
         digits = [words >> shift & 0x0101_0101 * ((1 << bits) - 1) for shift in range(0, self.bits, bits)[::-1]]
         joined = [functools.reduce(operator.or_, (x[..., n] << n * bits for n in range(fields))) for x in digits]
@@ -69,9 +73,11 @@ class Unpacking(Method):
     def sums(self, e: Emitter, codes: Pointer, prepared: Pointer) -> list[Value]:
         """Returns the int32 dot product of one prepared block with each row of a strip."""
         bytewise, lanes, mask = self.isa.bytewise, self.isa.lanes(I32), (1 << self._digit_bits) - 1
-        # Without a dot instruction the sums pass through int16, and `run` words are as many as cannot overflow it.
+        # Without a dot instruction, products are first summed in int16. `run` is the largest power of two of words
+        # whose sum cannot overflow int16, given values up to `PEAK` (127) and digits up to `mask`.
         run = min(WORDS, 1 << (np.iinfo(I16).max // (2 * PEAK * mask)).bit_length() - 1)
         totals = [e.variable(e.constant(0, I32, lanes)) for _ in range(VECTORS)]
+        # The digits are combined by Horner's rule, highest first.
         with e.range(0, self.bits // self._digit_bits) as digit:
             for total in totals:
                 total.value <<= DIGIT_BITS
@@ -91,7 +97,7 @@ class Unpacking(Method):
     def _terms(self, codes: Pointer, words: Pointer) -> Iterator[tuple[int, Value, Value]]:
         """Unpacks the words that share the bytes at `codes`.
 
-        Yields (the number of a vector of sums, its digits, the int8 values that they multiply).
+        Yields (the index of the register of sums to add to, the digits, the int8 values that the digits multiply).
         """
         factors = [words[field].splat(self.isa.lanes(I32)) for field in range(self._fields)]
         for n in range(VECTORS):

@@ -4,9 +4,9 @@ It runs after the product, and passes its estimates (`Readings`) to a `ReadingsW
 them with the product's limits. There are two sources of error: the weights were rounded at compile time, and the other
 operand is rounded at run time, with a scale factor for each *block* of 64 values.
 
-Measuring the error with random vectors, as other precisions do, would read more bytes than the weights have. But the
-weights' errors are known ahead of time, and independent errors add in quadrature, so one pass over the other operand
-gives the expected error.
+Measuring the error with random vectors, as products at other precisions do, would read more bytes than the quantised
+weights take up. But the weights' errors are known ahead of time, and independent errors add in quadrature, so one pass
+over the other operand gives the expected error.
 """
 
 from __future__ import annotations
@@ -60,6 +60,7 @@ class ExpectedError(TaskKernel):
         by_place, by_block, result = (Value.pointer(address, dtype) for address in error_weights[:3])
 
         def block_error(row: Value, block: Value) -> Value:
+            # `terms` has a (scale, sum) pair for each block. This is the block's scale times its error at a scale of 1.
             return x.terms.pointer(dtype)[2 * (row * x.blocks + block)] * by_block[block]
 
         # Values are divided by the largest block's error, so that no square overflows or vanishes.
@@ -87,5 +88,8 @@ class ExpectedError(TaskKernel):
         size, error = (x.intrinsic("sqrt") for x in (energy, variance.value))
         per_entry = unit.value.cast(F64) / error_weights.entries.cast(F64).intrinsic("sqrt")
         relative = (error == 0).select(0, error / size)
+        # The readings are the RMS size, the RMS error, the relative error, and the error relative to the result without
+        # its dominant components. The last is not computed here, and repeats the third. The operands' mean squares are
+        # not computed either, and are reported as 0.
         readings, unknown = Readings(size * per_entry, error * per_entry, relative, relative), e.constant(0, F64)
         recorder.record(readings, error_weights.entries, unknown, unknown)

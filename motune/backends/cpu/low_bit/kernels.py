@@ -2,8 +2,9 @@
 
 They serve every bit width, and a `Method` supplies the inner loop. Each runs one parallel task, and reads its sizes and
 addresses from a *record* of 64-bit words, which `plan.py` fills. A *line* is the weights that one output sums over, a
-*strip* is as many lines as a SIMD register has bytes, and a *tile* is a few strips. A weight is an integer *code*, with
-a scale and an offset (a *grid*) per *group* of 128. A vector has a scale per *block* of 64.
+*strip* is the lines that are processed together, one for each byte of a SIMD register, and a *tile* is a few strips. A
+weight is an integer *code*, with a scale and an offset (a *grid*) per *group* of 128. A vector has a scale per *block*
+of 64.
 """
 
 from __future__ import annotations
@@ -31,10 +32,11 @@ class Vectors(NamedTuple, Generic[W]):
     data: W
     pitch: W
     rows: W
+    #: The length of a vector, and its number of blocks after padding to whole groups.
     depth: W
     blocks: W
-    #: The addresses of `Prepare`'s two outputs, by row and block: the block as the method stores it, and the pair of
-    #: its scale and the sum of its values.
+    #: The addresses of `Prepare`'s two outputs, both indexed by row and block. `prepared` has each block as the method
+    #: stores it. `terms` has two numbers for each block: its scale, and the sum of its values.
     prepared: W
     terms: W
 
@@ -55,8 +57,8 @@ class Weights(NamedTuple, Generic[W]):
     lines: W
     #: The number of strips in a tile.
     strips: W
-    #: The address of the lines' scales and then their offsets, for each tile, group and strip. If all groups share the
-    #: first one's, `group_stride` is 0.
+    #: The address of the lines' scales and then their offsets, for each tile, group and strip. If all groups have the
+    #: same grids, only the first group's are stored, and `group_stride` is 0.
     grids: W
     tile_stride: W
     group_stride: W
@@ -89,6 +91,8 @@ class Prepare(TaskKernel):
         row, padded = (x.data + task.index * x.pitch).pointer(dtype), e.array(dtype, BLOCK)
         with e.range(0, x.blocks) as block:
             source, left = row + block * BLOCK, x.depth - block * BLOCK
+            # A block that passes the vector's end is copied, padded with zeros. A block is read as four quarters of
+            # `TABLES` (16) values.
             with e.when(left < BLOCK), e.range(0, BLOCK, TABLES) as k:
                 padded[k] = (source + k).load(TABLES, e.first_lanes(left - k, TABLES))
             values = (left < BLOCK).select(padded.address, source.address).pointer(dtype)
@@ -122,6 +126,8 @@ class MultiplyCodes(TaskKernel):
         with e.range(0, lines, lanes) as line:
             outputs[line] = zero
 
+        # A weight is `code * scale + offset`, so a group adds `scale * Σ code * x + offset * Σ x` to each output.
+        # `coded` is the first sum, and `total` is the second, over the group's two blocks.
         with e.range(0, x.blocks, BLOCKS_PER_GROUP) as first:
             total = terms[2 * first + 1] + terms[2 * first + 3]
             with e.range(0, lines, method.width) as line:

@@ -2,9 +2,9 @@
 
 The quantised weights (*codes*) are split into bit *planes*, and each bit is read as ±1. For every four values of the
 vector, a *table* holds their 16 signed sums in int8, and four bits of a plane pick one entry. So one byte shuffle
-serves four weights of every line in a strip. A *line* is the weights that one output sums over, and a *strip* is as
-many lines as a SIMD register has bytes. The vector comes in *blocks* of 64 values, as four *quarters* of 16; table j is
-built from lane j of each quarter.
+serves four weights of every line in a strip. A *line* is the weights that one output sums over, and a *strip* is the
+lines that are processed together, one for each byte of a SIMD register. The vector comes in *blocks* of 64 values, as
+four *quarters* of 16; table j is built from lane j of each quarter.
 """
 
 from __future__ import annotations
@@ -34,6 +34,7 @@ class Lookup(Method):
 
     name = LOOKUP
     prepared_bytes = TABLES * TABLE_BYTES
+    # With each bit read as ±1, the planes add up to `2 * (code - zero)`, so `sums` counts in halves.
     unit = 0.5
     strips = 4
 
@@ -52,17 +53,23 @@ class Lookup(Method):
         planes = np.zeros((self.bits, *words.shape[1:]), np.uint64)
         for number, word in enumerate(np.ascontiguousarray(words)):
             for plane, bit in zip(planes, reversed(range(self.bits)), strict=True):
+                # Quarter q gives bit q of a nibble. A quarter's first word fills the low nibbles, and its second the
+                # high.
                 plane |= (word >> bit & 0x0101_0101_0101_0101) << (number // 2 + number % 2 * 4)
         nibbles = planes[:, :, np.argsort(self._lanes)].reshape(*planes.shape, 1).view(np.uint8)
         return nibbles.transpose(1, 3, 0, 4, 2)
 
     def sensitivities(self, squares: Array, scales: Array) -> Array:
-        """Returns the error variance from rounding the tables: 1/12 for each entry that is looked up, weighted."""
+        """Returns the error variance from rounding the tables to int8.
+
+        Each entry that is looked up adds 1/12, times the squares of its plane's place value and of the weights' scale.
+        """
         planes = sum((self.unit * 2**plane) ** 2 for plane in range(self.bits))
         return np.asarray(TABLES * planes * scales / 12)
 
     def prepare(self, e: Emitter, quarters: list[Value], dither: Pointer | None, to: Pointer) -> tuple[Value, Value]:
         """Builds and stores one block's 16 tables. Returns their scale factor, and the sum of the block's values."""
+        # The scale makes the largest entry of any table, |a| + |b| + |c| + |d|, fit int8.
         a, b, c, d = map(abs, quarters)
         (a, b, c, d), scale = scaled(quarters, [(a + b) + (c + d)])
         # Each lane is one table, and these are its first eight entries. The others are their negatives, in reverse.
@@ -72,8 +79,10 @@ class Lookup(Method):
         entries = [round_to_integer(x)[1].cast(I32) for x in free]
 
         def word(four: list[Value]) -> Value:
+            """Packs four entries into the bytes of an int32, with the first entry lowest."""
             return sum((x << 8 * n for n, x in enumerate(four[1:], 1)), four[0])
 
+        # `BIAS` in each of the four bytes, as a signed int32.
         bias = BIAS * 0x0101_0101 - (1 << 32)
         words = (
             word(entries[:4]) + bias,
@@ -81,6 +90,7 @@ class Lookup(Method):
             bias - word(entries[:3:-1]),
             bias - word(entries[3::-1]),
         )
+        # Transpose, so that the four words of each table are stored together.
         low, high = (x.shuffle(range(2 * TABLES), y) for x, y in (words[:2], words[2:]))
         to.view(I32).store(low.shuffle((n % 4 * TABLES + n // 4 for n in range(4 * TABLES)), high))
         return scale, fold((quarters[0] + quarters[1]) + (quarters[2] + quarters[3]), Value.__add__)
@@ -94,6 +104,7 @@ class Lookup(Method):
                 half.value += half.value + words
         # The int16 sums may wrap around on the way, but fit once the bias is subtracted.
         pairs = [(half.value + _as_int16(-BIAS * TABLES * ((1 << self.bits) - 1))).view(I32) for half in halves]
+        # Sign-extend the even and the odd int16s to int32.
         return [x for pair in pairs for x in (pair << 16 >> 16, pair >> 16)]
 
     def _looked_up(self, codes: Pointer, tables: Pointer) -> Iterator[Value]:

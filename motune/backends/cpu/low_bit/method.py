@@ -2,8 +2,8 @@
 
 `lookup.py` and `dot.py` implement it, `weights.py` uses it to pack the weights, and `kernels.py` to emit the inner
 loop. A *code* is one quantised weight. A *line* is the row or column of weights that one output sums over, and a
-*strip* is as many lines as a SIMD register has bytes. The vector is rounded to int8 at run time in *blocks* of 64
-values, each with its own scale factor. A block is passed as four *quarters* of 16.
+*strip* is the lines that are processed together, one for each byte of a SIMD register. The vector is rounded to int8 at
+run time in *blocks* of 64 values, each with its own scale factor. A block is passed as four *quarters* of 16.
 """
 
 from __future__ import annotations
@@ -29,10 +29,10 @@ AHEAD = 1024
 
 @dataclass(frozen=True)
 class Method(ABC):
-    """One algorithm for multiplying `bits`-bit codes by a vector: the codes' layout, and the code that reads it.
+    """One algorithm for multiplying `bits`-bit codes by a vector: the codes' layout, and the kernel's inner loop.
 
-    For each line, `sums` gives `Σ (code − zero) · value / unit` over one block. The caller corrects for `zero` and
-    `unit`.
+    For each line, `sums` gives `Σ (code − zero) · value / unit` over one block. `weights.py` folds `zero` and `unit`
+    into the weights' offsets and scales.
     """
 
     isa: Isa
@@ -41,6 +41,7 @@ class Method(ABC):
     name: ClassVar[str]
     #: The bytes that `prepare` stores for one block of a vector.
     prepared_bytes: ClassVar[int]
+    #: The true value of a 1 in the result of `sums`.
     unit: ClassVar[float]
     #: The most strips in a tile, which is the part of the weights that one parallel task reads.
     strips: ClassVar[int]
@@ -71,9 +72,10 @@ class Method(ABC):
 
     @abstractmethod
     def sensitivities(self, squares: Array, scales: Array) -> Array:
-        """Returns, for each block, the error variance that rounding the vector adds to the outputs at a scale of 1.
+        """Returns, for each block, the error variance that rounding the vector adds, if the block's scale is 1.
 
-        Both arguments are sums over the lines: of the block's squared weights, and of the weights' squared scales.
+        For each block, `squares` is the sum of its squared weights, and `scales` is the sum of the squares of the
+        weights' scale factors. Both sums are over all lines.
         """
 
     @abstractmethod
@@ -105,6 +107,8 @@ def scaled(quarters: list[Value], magnitudes: list[Value]) -> tuple[list[Value],
     for other in others:
         first = first.max(other)
     largest = fold(first, Value.max).view(dtype)
+    # Adding the smallest subnormal keeps the scale from underflowing to 0. The division by the scale is done as two
+    # multiplications, since a single reciprocal could overflow.
     scale = largest / PEAK + float(np.finfo(dtype).smallest_subnormal)
     boost, reciprocal = factors_for((largest == 0).select(1, scale))
     return [x * boost * reciprocal for x in quarters], (largest < np.inf).select(

@@ -35,8 +35,11 @@ def plan_low_bit(
     """
     method, dtype, (rows, depth), count = METHODS[level.kernel](isa, level.bits), y.dtype, x.shape, y.shape[-1]
     packed = pack(method, level, site, lines)
+    # A group is 128 weights along the summed axis, or two blocks of 64. A strip is the rows of `lines` that are
+    # processed together, and a tile is the strips of one parallel task.
     _, tiles, groups, strips, _ = packed.codes.shape
     blocks = groups * BLOCKS_PER_GROUP
+    # Temporaries for each block of `x`: its rounded form, and its scale and sum.
     prepared, terms = (Address(Buffer(rows * blocks * size)) for size in (method.prepared_bytes, 2 * dtype.itemsize))
     vectors = Vectors[Word](x.address, x.strides[0], rows, depth, blocks, prepared, terms)
 
@@ -44,10 +47,13 @@ def plan_low_bit(
         """Returns the arguments for an array of stored roundings, of which a call picks one by its number."""
         return Indexed(packed.address(versions), versions.strides[0], len(versions), CALL_NUMBER)
 
+    # Dithers are the noise that stochastic rounding adds to `x`.
     dithers = () if packed.dithers is None else indexed(packed.dithers)
+    # Grids are the weights' scales and offsets. If all groups share theirs, the stride between groups is 0.
     grids, (tile_stride, group_stride, *_) = packed.address(packed.grids), packed.grids.strides
     weights = Weights[Word](count, strips, grids, tile_stride, group_stride * (packed.grids.shape[1] > 1), y.address)
     cycles = strips * blocks * method.block_bytes // 8
+    # A step has a kernel, a number of tasks, the estimated cycles of one task, and the kernel's arguments.
     steps = [
         Step(Prepare(isa, method, dtype, bool(dithers)), rows, 2 * depth, (*vectors, *dithers)),
         Step(MultiplyCodes(isa, method, dtype), tiles * rows, cycles, (*vectors, *weights, *indexed(packed.codes))),

@@ -1,11 +1,12 @@
 """Quantises a product's constant operand to a few bits at compile time, and lays it out as the kernels read it.
 
 A *line* is the row or column of weights that one output sums over, along K. A weight becomes an integer *code*, with a
-scale and an offset (a *grid*) for each *group* of 128 along K. A *strip* is as many lines as a SIMD register has bytes,
-and a *tile* is a few strips. The other operand, the vector, is rounded at run time in *blocks* of 64.
+scale and an offset (a *grid*) for each *group* of 128 along K. A *strip* is the lines that are processed together, one
+for each byte of a SIMD register, and a *tile* is a few strips. The other operand, the vector, is rounded at run time in
+*blocks* of 64.
 
-The precision *level* defines the rounding. A stochastic level keeps several roundings (*indexes*), which are seeded by
-the *site*, the name of the product's place in the program.
+The precision *level* defines the rounding. A stochastic level keeps several roundings (*indexes*), which calls use in
+turn. They are seeded by the *site*, the name of the product's place in the program.
 """
 
 from __future__ import annotations
@@ -33,15 +34,16 @@ class Packed:
     codes: Array
     #: The lines' scales and then their offsets, by tile, group and strip. If all groups agree, only one is stored.
     grids: Array
-    #: Factors for the run-time error estimate: the norm of the error that the weights' rounding causes per unit of the
-    #: vector at each position along K, and that of rounding each block of the vector at a scale of 1.
+    #: For the run-time error estimate: at each position along K, the norm of the error that the weights' rounding
+    #: causes if the vector is 1 there.
     by_place: Array
+    #: For each block, the norm of the error from rounding the vector, if the block's scale is 1.
     by_block: Array
     #: For each index, the noise that is added to a vector's block before rounding. Only stochastic levels have it.
     dithers: Array | None
 
     def address(self, array: Array) -> Address:
-        """Returns the address of one of these arrays. A program that holds it keeps the whole object in the cache."""
+        """Returns the address of one of these arrays. The address keeps this whole object alive in the cache."""
         return Tensor.constant(array, self).address
 
 
@@ -51,6 +53,7 @@ def pack(method: Method, level: LowBitLevel, site: str, lines: Tensor) -> Packed
     Rounding takes as long as hundreds of calls, and tuning tries each level many times, so the cache is asked to keep
     the result even while no program uses it.
     """
+    # Only stochastic rounding depends on the site. Without the site in the key, other levels share one packed copy.
     site, nbytes = site if level.is_stochastic else "", level.indexes * lines.size * level.bits // 8
     return lines.derived((method, level, site), lambda: _pack(method, level, site, lines.array()), nbytes)
 
@@ -68,6 +71,8 @@ def _pack(method: Method, level: LowBitLevel, site: str, lines: Array) -> Packed
     variances, squares, squared_scales = np.zeros(depth), np.zeros(groups * BLOCKS_PER_GROUP), np.zeros(groups)
 
     for first, part in zip(range(0, count, LINES_TOGETHER), level.rounded(lines, site), strict=True):
+        # A weight is `low + scale * code`, and the method computes with `(code - zero) / unit`. These are the scale and
+        # the offset that turn the method's value into the weight.
         by_line = np.stack([part.scales * method.unit, part.lows + part.scales * method.zero], axis=-1)
         strips = _in_strips(in_blocks(part.codes), width, 1)
         encoded = method.encode(strips.reshape(-1, *strips.shape[2:])).reshape(*strips.shape[:2], groups, -1)
