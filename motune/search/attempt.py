@@ -4,8 +4,9 @@ A *site* is one matrix product of the program, and a *level* is a precision at w
 thing to choose, usually a site's level. A *setting* has the index of one choice per decision, 0 being the most
 accurate, and a *trial* is a setting with its measured errors.
 
-A strategy proposes and verifies settings. Whichever it is, and however it ends, an attempt keeps only a setting that
-was measured within the error budget, also holds on the held-out samples, and is faster than full precision.
+A *strategy* is the search algorithm: it proposes settings and has them measured. Whatever the strategy does, a setting
+is kept only if its error is within the user's budget, also on the *held-out* samples (which the strategy never sees),
+and if it is faster than full precision. The budget must also cover a *margin*, an allowance for inputs not yet seen.
 """
 
 from __future__ import annotations
@@ -40,7 +41,7 @@ class Goal:
 
     budget: float
     strategy: str = "refine"
-    #: The levels to try besides each site's own. None stands for the default set.
+    #: The levels to try besides the precision of each site's dtype. None stands for the default set.
     levels: tuple[str, ...] | None = None
     #: Pairs of a site's id and the level that it must take.
     pin: tuple[tuple[int, str], ...] = ()
@@ -52,6 +53,7 @@ class Goal:
             raise unknown_name("strategy", self.strategy, STRATEGIES)
         for _, name in self.pin:
             level_named(name)
+        # A level can have options, as in `int8{on=gpu}`. Two such forms of one level are refused.
         names = [level.name for level in {*map(level_named, self.levels or ())}]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise ArgumentError(f"levels has {twice} with two sets of options; keep one")
@@ -74,7 +76,7 @@ class Attempt(ABC, Generic[S, E]):
     """One run of a strategy on some samples, followed by the checks of its result.
 
     A subclass sets `evaluator` and `search`, and has the evaluator call `checkpoint` before each measurement. `ending`
-    says how an earlier attempt ended: if that one was stopped, this one skips the strategy.
+    says how the previous attempt ended. If the deadline or Ctrl-C stopped it, the strategy is skipped.
     """
 
     evaluator: E
@@ -86,9 +88,10 @@ class Attempt(ABC, Generic[S, E]):
 
     @abstractmethod
     def adjusted(self, best: Trial) -> tuple[Trial, dict[int, str]]:
-        """Applies the final changes to the strategy's best trial, such as limits on sites that the metric ignores.
+        """Makes the final changes to the best trial, such as more precision for sites that the metric ignores.
 
-        Returns the trial to keep, and by decision a sentence on what had to be assumed about its error.
+        Returns the trial to keep, and the report's notes, keyed by decision index. A note says what was assumed about a
+        decision whose error the samples could not show.
         """
 
     @abstractmethod
@@ -99,15 +102,16 @@ class Attempt(ABC, Generic[S, E]):
     def race(self, fast: Setting, safe: Setting) -> Callable[[], tuple[float, float, float]] | None:
         """Returns a function that times whole calls under `fast`, under `safe`, and with no plan, in that order.
 
-        Returns None if all three are the same program.
+        `fast` is the best setting found, and `safe` the most accurate setting, which still has the user's pinned
+        levels. "No plan" is the program at its original precision. Returns None if all three are the same program.
         """
 
     def is_exempt(self, trial: Trial) -> bool:
-        """Whether a trial is kept even if it is no faster than the most accurate setting."""
+        """Whether a trial is kept even if it is not measurably faster. By default only the most accurate one is."""
         return not any(trial.setting)
 
     def assumed(self, setting: Setting) -> dict[int, float]:
-        """Returns, by output, the relative error that is assumed for sites that had no effect on any sample."""
+        """Returns the relative error assumed for sites that had no effect on any sample, keyed by output index."""
         return {}
 
     @property
@@ -131,7 +135,7 @@ class Attempt(ABC, Generic[S, E]):
             raise _OutOfTime
 
     def run(self) -> Findings:
-        """Runs the strategy and checks its best trial. At the deadline or on Ctrl-C, it takes the best one so far."""
+        """Runs the strategy and checks its best trial. The deadline or Ctrl-C stops the strategy early."""
         try:
             if self.goal.budget >= 0 and self.ending is Ending.FINISHED:
                 self.is_searching = True
@@ -172,14 +176,16 @@ class Attempt(ABC, Generic[S, E]):
             holds=held_out is None or (held_out <= search.budget and self._keeps_margin(chosen)),
             assumptions=assumptions,
             assumed=self.assumed(chosen.setting),
+            # The strategy's estimate of what each decision's chosen level adds to the outputs' errors.
             loads=[*map(search.predicted_load, itertools.count(), chosen.setting)] if search.predicted_load else None,
         )
 
     def _keeps_margin(self, chosen: Trial) -> bool:
-        """Whether the error plus its margin for new inputs still fits the budget with the held-out samples counted.
+        """Whether error plus margin still fits the budget, once the held-out samples count towards the margin.
 
-        A few samples can understate how much errors vary. A search that was stopped always passes, since it has no time
-        to act on a failure.
+        The search's few samples can understate how much errors vary. An output whose sites are all at their most
+        accurate choices needs no margin. A search that was stopped always passes, since it has no time to act on a
+        failure.
         """
         bounds = enumerate(self.evaluator.pooled_bounds(chosen.setting))
         over = [output for output, bound in bounds if bound > self.search.budget]
@@ -188,7 +194,7 @@ class Attempt(ABC, Generic[S, E]):
     def _confirm_speedup(self, best: Trial) -> tuple[Trial, float]:
         """Times whole calls, and returns the trial to keep and its speedup over full precision.
 
-        That is `best`, unless it is not clearly faster than the most accurate setting and that setting is valid.
+        The most accurate setting replaces `best` if it is within the budget, and `best` is not clearly faster.
         """
         if not (race := self.race(best.setting, self.search.most_accurate)):
             return best, 1.0
@@ -203,6 +209,7 @@ class Attempt(ABC, Generic[S, E]):
 
     def _reason(self, chosen: Trial, decision: int) -> str:
         """Returns the report's explanation of why a decision did not get a faster choice."""
+        # Decisions count from 0, and site ids from 1.
         if decision < self.evaluator.site_count and decision + 1 in dict(self.goal.pin):
             return "the site is pinned"
         if self.evaluator.profile is None:
@@ -233,7 +240,7 @@ class Attempt(ABC, Generic[S, E]):
 def search_with_holdout(
     attempt: Callable[[Sequence[S], Sequence[S], Ending], Attempt[S, E]], samples: Sequence[S], holdout: Sequence[S]
 ) -> tuple[E, Findings]:
-    """Searches on the samples. If the plan fails on the held-out ones, searches again with those included.
+    """Searches on `samples`. If the result fails on `holdout`, searches again on both sets together.
 
     `attempt` builds an `Attempt` from its samples, its held-out samples and the previous attempt's ending. Returns the
     last attempt's evaluator and findings.
@@ -249,4 +256,5 @@ def search_with_holdout(
 
 def _round_up(error: float) -> str:
     """Formats `error` to three digits, rounded up, so that a budget copied from the message is attainable."""
+    # Rounding to three digits can take away up to 0.5%.
     return f"{error * 1.006:.3g}"

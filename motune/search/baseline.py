@@ -1,6 +1,6 @@
 """Stores the reference arrays that a search compares its results with, spilling to disk past a memory limit.
 
-These are the original program's outputs on the samples, or the full-precision result of each matrix product.
+The arrays are the original program's outputs on the samples, or the full-precision result of each matrix product.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ class Baseline:
         return key in self._results
 
     def keep(self, results: Sequence[Array]) -> Sequence[Array]:
-        """Stores the arrays, and returns a sequence of them that reads each one back only when it is indexed."""
+        """Stores the arrays, and returns a sequence of them that reads an array back only when it is indexed."""
         keys = [object() for _ in results]
         for key, result in zip(keys, results, strict=True):
             self[key] = result
@@ -72,7 +72,7 @@ class Baseline:
 
 
 def _folder_error(failure: str, error: Exception) -> TemporaryFolderError:
-    # `tempfile.tempdir` is None if no folder was writable, and Python's error then lists those that it tried.
+    # `tempfile.tempdir` is None if no folder was writable. Python's error then lists the folders that it tried.
     folder = " ".join(filter(None, ["the temporary folder", tempfile.tempdir]))
     return TemporaryFolderError(f"the search {failure} {folder} ({error}); make room there, or set TMPDIR to another")
 

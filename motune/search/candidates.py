@@ -23,15 +23,17 @@ from motune.search.environment import Environment
 
 
 class Candidate:
-    """A graph compiled under a plan with the guard's measurements. `options` are those of the `finalize` pass.
+    """A graph compiled under a plan, with the guard's measurements. `options` go to the `finalize` pass.
 
-    An integer-only plan (one with `ranges`) has no error model and so no observation. If the result is to be guarded,
-    it gets its real guard, and a run fails a check where that fires.
+    An integer-only plan (one that has `ranges`, its tensors' calibrated value ranges) has no error model, and so gives
+    no observation. If `context.guarded`, such a plan is compiled with its real guard, and `run` raises a `CheckError`
+    when that guard fires.
     """
 
     def __init__(self, graph: Graph, plan: Plan, context: Environment, **options: Any) -> None:
         self.plan = plan
         if plan.ranges is None:
+            # The guard has no limits, so it never fires. `observe` keeps its predictions for `run` to read.
             plan, options = replace(plan, guard=Guard(outputs=(), watches_products=False)), {"observe": True, **options}
         else:
             plan = replace(plan, guard=Guard() if context.guarded else None)
@@ -48,6 +50,7 @@ class Candidate:
         graph, received = self.executable.graph, list[Signals]()
         arrays = scratch_inputs(graph, inputs)
         outputs = [
+            # `always` delivers the guard's measurements even if the guard found nothing wrong.
             *self.executable(arrays, received.append, call_index, always=True),
             *written_arguments(graph, arrays),
         ]
@@ -55,9 +58,10 @@ class Candidate:
 
 
 def compile_for_timing(graph: Graph, plan: Plan, context: Environment, bands: bool = True) -> Executable:
-    """Compiles a plan so that failed checks raise no error, with the guard's measurements if it will be guarded.
+    """Compiles a plan for timing only: run-time checks do their work, but never raise an error.
 
-    With `bands=False` the `band` pass does not merge ops into tiled loops, so a profile can time them separately.
+    If the tuned program will have a guard, its measurements are compiled in so that their cost counts. With
+    `bands=False` the `band` pass does not merge ops into tiled loops, so a profile can time each op separately.
     """
     if context.guarded and plan.choices:
         return Candidate(graph, plan, context, lenient=True, bands=bands).executable
@@ -65,11 +69,11 @@ def compile_for_timing(graph: Graph, plan: Plan, context: Environment, bands: bo
 
 
 def scratch_inputs(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
-    """Returns inputs for one run, with copies in place of those that the graph writes to."""
+    """Returns inputs for one run, in which each array that the graph writes to is replaced by a copy."""
     written = {target for target, _ in graph.writes}
     return [np.array(array) if op in written else array for op, array in zip(graph.inputs, arrays, strict=True)]
 
 
 def written_arguments(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
-    """Returns those of a call's input arrays that the graph writes to, in the order of `graph.writes`."""
+    """Returns the input arrays that the graph writes to, in the order of `graph.writes`."""
     return [arrays[graph.inputs.index(target)] for target, _ in graph.writes]

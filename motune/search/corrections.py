@@ -1,11 +1,14 @@
-"""Tries to speed up loops and linear solves by running them at a low precision whose error they then correct.
+"""Tries to speed up loops and linear solves by running them at a low precision, and then correcting the error.
 
 There are two kinds of *correction*. A *schedule* runs a converging loop at low precision levels first, and finishes at
-the program's own. *Refinement* factorises a solve at a low level and applies iterative refinement.
+the program's original precision. *Refinement* factorises a solve at a low level and applies iterative refinement. A
+*part* is a loop or a solve that can take a correction. A level's *nominal error* is its typical relative error in one
+product.
 
-The `adjust` pass calls this after a strategy has chosen a level for each *site* (matrix product), as a *setting* of
-choice indices in which 0 is the most accurate. Corrections change trip counts, so their times do not add up as those of
-levels do. Each is therefore verified and timed as a whole program.
+The `adjust` pass calls this after a search has chosen a level for each *site* (matrix product). That result is a
+*setting*, a tuple of choice indices: one per site, and then any for the type in which values are stored. Index 0 is the
+original precision. Corrections change trip counts, so their times cannot be added up site by site. Each correction is
+therefore verified and timed as a whole program.
 """
 
 from __future__ import annotations
@@ -27,8 +30,8 @@ from motune.search.measured import MeasuredEvaluator
 from motune.search.metrics import Sample, relative_error
 from motune.search.state import Search, Trial
 
-#: The levels to try, from the most accurate: the best one for each multiply instruction. A level is skipped unless some
-#: site of the loop or solve is offered it.
+#: The levels to try, from the most accurate: the best level for each kind of multiply instruction. A level is skipped
+#: unless it is among the choices of some site in the part.
 _LEVELS = ("fp32", "int16", "int8r", "int7r")
 #: A change is kept only if it makes whole calls this many times as fast.
 _LEAST_GAIN = 1.03
@@ -54,9 +57,11 @@ class Corrections:
         evaluator, taken = self._evaluator, set[int]()
         if any(isinstance(op.operator, Loop) for op in graph.walk()):
             best = self._in_float32(best)
+        # Maps each part to the first sample whose graph contains it, and to that graph.
         parts = {part: (x.graph or graph, x) for x in reversed(samples) for part in correctables(x.graph or graph)}
         for part, (own_graph, sample) in parts.items():
             members, others = {self._indices[key] for key in part.sites if key in self._indices}, evaluator.corrections
+            # `members` are the part's sites. `taken` are the sites of parts that already have a correction.
             if not members or members & taken or any(evaluator.sites[x].id in self._pinned for x in members):
                 continue
             setting = self._at_own_precision(best.setting, part, members)
@@ -66,6 +71,7 @@ class Corrections:
                 trial = None
                 try:
                     plan = evaluator.plan(setting)
+                    # The plan's last choice is the new schedule, which is first tested with no other choice.
                     if part.kind != SCHEDULE or self._corrects_itself(own_graph, sample, Plan(plan.choices[-1:])):
                         trial = self._if_better(setting, plan, incumbent)
                 finally:
@@ -73,13 +79,15 @@ class Corrections:
                 if trial:
                     best, taken = trial, taken | members
                 elif not any(best.setting[member] for member in members):
+                    # This correction lost to running the whole part at full precision, so lower levels are not tried.
                     break
         return best
 
     def _in_float32(self, best: Trial) -> Trial:
-        """Tries fp32 for all sites still at their own level and for storage at once, and returns the better trial.
+        """Tries fp32 storage together with fp32 for all sites that are still at choice 0. Returns the better trial.
 
-        A matrix-vector product gains from fp32 only if its matrix is also stored so, which no single decision shows.
+        A matrix-vector product gains from fp32 only if its matrix is also stored in float32. A search that changes one
+        choice at a time cannot see that gain.
         """
         evaluator = self._evaluator
         pairs = zip(evaluator.decisions, best.setting, strict=True)
@@ -91,7 +99,7 @@ class Corrections:
         return self._if_better(setting, plan, evaluator.plan(best.setting)) or best
 
     def _at_own_precision(self, setting: Setting, part: Correctable, members: set[int]) -> Setting:
-        """Returns the setting with the part's sites, `members`, at their own level, and with float64 storage.
+        """Returns the setting with the part's sites, `members`, at their original precision, and with float64 storage.
 
         For a solve, the sites that feed it are reset too, since no residual shows an error in the solve's input.
         """
@@ -102,7 +110,8 @@ class Corrections:
     def _choices(self, part: Correctable, members: set[int], setting: Setting) -> Iterator[str]:
         """Yields the corrections to try on a part: a level for a solve, or a list such as `int16,fp32` for a loop.
 
-        A level is worth trying only if some site of the part runs at a more accurate one under `setting`.
+        Each schedule adds one lower level in front: `fp32`, then `int16,fp32`, and so on. A correction is yielded only
+        if its lowest level is less accurate than the level of some site of the part under `setting`.
         """
         decisions = [(self._evaluator.decisions[member].choices, setting[member]) for member in members]
         offered = [name for name in _LEVELS if any(name in choices[1:] for choices, _ in decisions)]
@@ -115,7 +124,8 @@ class Corrections:
     def _corrects_itself(self, graph: Graph, sample: Sample, plan: Plan) -> bool:
         """Runs a schedule on one sample, and returns whether the error of its low levels is gone from the outputs.
 
-        The run-time error check (the guard) assumes that of every schedule, so being within the budget is not enough.
+        Being within the budget is not enough: the tuned program's run-time error check (the guard) assumes that a
+        schedule leaves no such error.
         """
         self._evaluator.runs += 1
         try:

@@ -1,8 +1,10 @@
 """Works out which precision levels a search may choose for each site, and turns chosen levels into a plan.
 
 A *site* is one matrix product in the program's source, and its *executions* are the ops that it became in the graph.
-Its *own* level is the precision of its dtype. A `Decision` lists the choices for one site, or for the type in which a
-float64 program stores its values. A *pin* is a level that the user fixes for a site.
+Its *own* level is the precision of its dtype. Levels are ordered by their *nominal error*, the typical relative error
+of one product. A `Decision` lists the choices for one site, or for the type in which a float64 program stores its
+values. A *pin* is a level that the user fixes for a site. A *plan* lists the chosen levels by site *key*, a string that
+identifies a site whatever the input shapes.
 """
 
 from __future__ import annotations
@@ -25,12 +27,12 @@ from motune.search.storage import STORAGE_ERRORS
 #: By default, the low-bit weight levels (`w4` to `w1`) are tried only where a few rows multiply a constant with at
 #: least this many weights.
 _MANY_WEIGHTS = 1 << 14
-#: Strassen's levels are tried only if the blocks have at least this extent. On smaller ones, adding the blocks costs
-#: more than the algorithm saves.
+#: Strassen's levels are tried only if the blocks have at least this extent. With smaller blocks, the extra additions
+#: cost more than the algorithm saves.
 _STRASSEN_BLOCK = 768
 #: A product that uses each entry of a constant at most this often can be bound by memory, and not by arithmetic.
 _FEW_USES = 32
-#: The levels known at import. Any other comes from a plug-in, and is offered without asking whether the target gains.
+#: The levels known at import. Any other level comes from a plug-in, and is offered whether or not it can be faster.
 _BUILT_IN = frozenset(LEVELS)
 
 
@@ -47,17 +49,17 @@ def merge_sites(per_graph: Iterable[Sequence[Site]]) -> list[Site]:
 
 
 def can_run_at(site: Site, level: Level) -> bool:
-    """Whether some execution of the site can run at this level. Those that cannot keep their own."""
+    """Whether some execution of the site can run at this level. The other executions would keep their own level."""
     return any(can_take(op, level) for op in site.executions)
 
 
 def level_decisions(
     sites: Sequence[Site], levels: Collection[str] | None, pins: Mapping[int, str], target: Backend | None = None
 ) -> list[Decision]:
-    """Returns one decision per site, among its own level and those of `levels` that are less accurate.
+    """Returns one decision per site. Its choices are the site's own level, and the less accurate `levels`.
 
-    A pinned site has its pin as its only choice. Without `levels`, a site is offered those that can be faster for it on
-    the target.
+    A pinned site has its pin as its only choice. Without `levels`, a site is offered the levels that can be faster for
+    it on the target.
     """
     check_levels(sites, pins, "pin")
 
@@ -74,10 +76,12 @@ def level_decisions(
 def _default_levels(site: Site, target: Backend | None) -> Iterable[Level]:
     """Returns the levels to offer a site when the user names none.
 
-    A stochastic level is never among them: only the user knows that a program averages its noise away.
+    A stochastic (randomly rounding) level is never offered: only the user knows whether a program averages the noise
+    away.
     """
     low_bit = (level for level in LOW_BIT_LEVELS.values() if not level.is_stochastic)
     halved = (level for level in STRASSEN_LEVELS.values() if any(_is_large(x, level.halvings) for x in site.executions))
+    # If reading a constant dominates the time, a level can gain by its narrower storage, with no faster arithmetic.
     streams = any(_reads_constant_seldom(site, product) for product in site.executions)
     plain = (x for x in LEVELS.values() if not target or x.name not in _BUILT_IN or target.can_gain(x, streams))
     return [*plain, *halved, *(low_bit if all(map(_streams_weights, site.executions)) else ())]
@@ -86,6 +90,7 @@ def _default_levels(site: Site, target: Backend | None) -> Iterable[Level]:
 def _reads_constant_seldom(site: Site, product: Op) -> bool:
     """Whether the product uses each entry of a constant operand only a few times. Symbolic sizes count as yes."""
     work = math.prod(site.extents(product))
+    # Inside a loop, a size can depend on the loop indices. `site.indices` has their values in a typical iteration.
     sizes = (substituted(x.type.size, site.indices.get(product, {})) for x in product.operands if is_constant(x))
     return any(is_symbolic(work, size) or work <= _FEW_USES * size for size in sizes)
 
@@ -97,7 +102,7 @@ def _is_large(product: Op, halvings: int) -> bool:
 
 
 def _streams_weights(product: Op) -> bool:
-    """Whether the product multiplies a few rows by a large constant, so that reading it can be most of the work."""
+    """Whether the product multiplies a few rows by a large constant, so that reading the constant can dominate."""
     weights = [product.operands[side == "b"] for side in constant_sides(product)]
     return bool(weights) and weights[0].type.size >= _MANY_WEIGHTS and has_few_rows(product)
 

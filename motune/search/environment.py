@@ -1,7 +1,7 @@
 """Defines what a search is given: the target, the samples, the time limit, and a method that compiles its plans.
 
-A *plan* gives each matrix product a precision level. The passes that compile one lie in a higher layer than the search,
-so `compile` is abstract here, and the pass manager's `Context` implements it.
+A *plan* gives each matrix product a precision level. The passes that compile a plan lie in a layer that the search may
+not import, so `compile` is abstract here, and the pass manager's `Context` implements it.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ class Environment(ABC):
 
     target: Backend = field(default_factory=lambda: target_named(None))
     threads: int = field(default_factory=AllCores.here)
-    #: The calls that a search measures, and the held-out ones that only check its result.
+    #: The calls that a search measures, and the held-out calls that only check its result.
     samples: Sequence[Sample] = ()
     holdout: Sequence[Sample] = ()
     metric: Metric = METRICS["rel"]

@@ -1,11 +1,12 @@
 """Defines the `Evaluator` protocol, through which a search strategy gets times and errors, and its result types.
 
 A *site* is one matrix product of the program, and a *level* is a precision at which it can run. A *decision* is one
-thing to choose, usually a site's level, and a *setting* picks one choice for every decision. A choice other than the
-first is *lowered*. A *near-tie* is a comparison or an argmax so close that rounding could *flip* its outcome; the
-guard, a tuned program's run-time error check, then falls back to full precision.
+thing to choose, usually a site's level, and a *setting* picks one choice for every decision. A decision is *lowered* if
+it is at any choice but the first, which is the most accurate. A site's *local error* is the error that a level causes
+in that product alone, when its operands are exact. A *near-tie* is a comparison or an argmax so close that rounding
+could *flip* its outcome; the guard, a tuned program's run-time error check, then falls back to full precision.
 
-`measured.py` implements the protocol on a real program, and the tests do with a table of costs.
+`measured.py` implements the protocol on a real program, and the tests implement it with a table of costs.
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ class Decision:
     choices: tuple[str, ...]
 
     def without(self, indices: Collection[int]) -> Decision:
+        """Returns the decision with the choices at these indices removed."""
         return replace(self, choices=tuple(name for index, name in enumerate(self.choices) if index not in indices))
 
 
@@ -59,7 +61,7 @@ class Profile:
     other_seconds: float
 
     def widened(self, timed: Sequence[Decision], offered: Sequence[Decision]) -> Profile:
-        """Extends a profile of the `timed` choices to all that are `offered`. Untimed ones get an infinite cost."""
+        """Extends a profile of the `timed` choices to all that are `offered`. An untimed choice costs infinity."""
         known = [dict(zip(x.choices, costs, strict=True)) for x, costs in zip(timed, self.costs, strict=True)]
         rows = zip(offered, known, strict=True)
         return replace(self, costs=[[costs.get(name, Cost(math.inf)) for name in x.choices] for x, costs in rows])
@@ -69,23 +71,24 @@ class Profile:
 class Errors:
     """The errors of one setting at the program's outputs, under the user's metric.
 
-    `measured` and `bounds` have one entry per output, or a single one if the metric scores all outputs together. If the
-    program can have near-ties, one more entry follows for those.
+    `measured` and `bounds` have one entry per output, or a single entry if the metric scores all outputs together. If
+    the program can have near-ties, a last entry stands for the risk of flips.
     """
 
     #: The errors on the samples, combined as the metric prescribes (usually the worst).
     measured: tuple[float, ...]
-    #: The errors plus a margin: what new inputs should stay within, given the spread between the samples.
+    #: The errors that new inputs should stay within: `measured` plus a margin for the spread between the samples.
     bounds: tuple[float, ...]
-    #: Raised to this power, the errors that separate decisions cause add up.
+    #: The exponent at which the errors of separate decisions add up: total**power is the sum of each error**power.
     power: float = 2.0
-    #: Whether the program stopped at one of its own run-time checks. Every entry is then infinite.
+    #: Whether a run-time check, as for a singular matrix, stopped the program. Every entry is then infinite.
     failed_check: bool = False
     #: The share of flipped outcomes that is predicted from how near the ties were, even if no sample had a flip.
     predicted_flips: float = 0.0
     #: The share of calls that the guard is expected to send back to full precision.
     fallbacks: float = 0.0
-    #: Each output's worst relative error under `top1`, which limits the other outputs by the first one's.
+    #: Each output's worst relative error, which only the `top1` metric fills in. `top1` scores just the first output,
+    #: so `unread.py` uses these values to limit the errors of the others.
     relative: tuple[float, ...] = ()
 
     @property
@@ -102,12 +105,13 @@ class Errors:
 class Shadow:
     """The errors of the sites' results in a shadow run, which executes a setting op by op.
 
-    They are measured against the full-precision run of `survey`, so each includes what earlier sites add.
+    The reference is the full-precision run of `Evaluator.survey`, so a site's error includes the error that it inherits
+    from earlier sites.
     """
 
     #: The error at each decision's site, under the run's setting.
     errors: Sequence[float]
-    #: The error at the probed decision's site, for each of its choices.
+    #: The error at one site, the `probe` of `Evaluator.shadow`, for each of that site's choices.
     probed: Sequence[float]
 
 
@@ -119,7 +123,7 @@ class Evaluator(Protocol):
 
     @property
     def decisions(self) -> Sequence[Decision]:
-        """The sites' decisions in order of first execution, then those about the whole program."""
+        """The sites' decisions in order of first execution, then any decision about the storage type."""
 
     @property
     def runs(self) -> int:
@@ -131,19 +135,19 @@ class Evaluator(Protocol):
 
     @property
     def gains(self) -> Sequence[float | None]:
-        """For each decision, a rough factor from its own relative error to the outputs', where one is known."""
+        """For each decision, the estimated ratio of the outputs' relative error to its local error, or None."""
 
     def rule_out_hopeless(self) -> None:
-        """After `survey`, gives each choice that is far over the budget an infinite cost, to save timing it."""
+        """After `survey`, gives each choice that is far over the budget an infinite cost, so it is never timed."""
 
     def related(self, decision: int) -> Set[int]:
-        """Returns the decisions whose results flow into this one's, directly or not."""
+        """Returns the decisions whose results flow into this decision's site, directly or not."""
 
     def feeding(self, output: int) -> Set[int]:
         """Returns the decisions that can change entry `output` of an `Errors`."""
 
     def survey(self, *, keep_results: bool) -> Sequence[Sequence[float]]:
-        """Runs at full precision, and returns by decision and choice the local error: that on exact operands.
+        """Runs at full precision, and returns the local errors, indexed by decision and then by choice.
 
         `keep_results` stores every site's result, for `shadow` to compare with.
         """
@@ -158,11 +162,11 @@ class Evaluator(Protocol):
         """Verifies a setting: runs it as the compiled program on the samples, and measures the outputs."""
 
     def rough_errors(self, setting: Setting) -> Errors:
-        """Like `errors`, on as few samples as reach every site. It informs an estimate, and verifies nothing."""
+        """Like `errors`, on as few samples as reach every site. The result is only an estimate."""
 
 
 class ProgramEvaluator(Evaluator, Protocol):
-    """An evaluator of a real program, with what the report and the checks after a strategy also need."""
+    """An evaluator of a real program, with the extra members that the report and the final checks need."""
 
     @property
     def metric(self) -> Metric: ...
@@ -180,7 +184,7 @@ class ProgramEvaluator(Evaluator, Protocol):
         """What `survey` found, if it has run."""
 
     def own_error(self, decision: int, choice: int) -> float:
-        """Returns the relative error of a site's result at one choice, on exact operands."""
+        """Returns a site's local error at one choice, as a relative error."""
 
     def pooled_bounds(self, setting: Setting) -> list[float]:
-        """Returns the metric's entries of `Errors.bounds`, taken over all the samples that a setting has run on."""
+        """Returns `Errors.bounds` over all the samples that a setting has run on, without the entry for near-ties."""

@@ -2,7 +2,8 @@
 
 A *site* is one matrix product, and a *level* is a precision at which it can run. A *decision* is the choice of one
 site's level or of the storage type. A *setting* has one choice index per decision, 0 being the most accurate, and a
-*trial* is a setting with its measured errors.
+*trial* is a setting with its measured errors. A *probe* measures the outputs' errors with just one decision away from
+choice 0. The *margin* is an allowance on top of a measured error, for inputs not yet seen.
 """
 
 from __future__ import annotations
@@ -30,31 +31,34 @@ class Ending(enum.Enum):
 
 @dataclass(frozen=True)
 class Findings:
-    """Everything that a search chose and measured. The report and the guard's calibration are built from it."""
+    """Everything that a search chose and measured. It feeds the report and the run-time error check's limits."""
 
     #: The sites' decisions in the order of their ids, then the storage decision if the program has one.
     decisions: Sequence[Decision]
     chosen: Trial
     #: For each decision, why the next faster choice lost.
     reasons: Sequence[str]
-    #: By decision and choice, the times, and the errors on exact operands. Each is None if it was never measured.
+    #: The time of each choice of each decision, or None if nothing was timed.
     profile: Profile | None
+    # By decision and choice, the error of that product alone, given exact operands. None if it was never measured.
     local_errors: Sequence[Sequence[float]] | None
     trials: Sequence[Trial]
-    #: By decision and choice, the output errors with only that decision lowered, where those were measured.
+    #: For each decision, its probes' errors, keyed by choice.
     probes: Sequence[Mapping[int, Errors]]
+    #: The steps in which the search made decisions more accurate, after finding too much error.
     repairs: Sequence[Repair]
+    #: How many runs measured errors.
     runs: int
     ending: Ending
     #: The chosen plan's speedup over the program compiled at its own precision.
     speedup: float
+    #: The error on the held-out samples, which only check the result. None if there are none.
     holdout_error: float | None
-    #: Whether the plan is within the budget on the held-out samples, and keeps its margin for new inputs with their
-    #: errors counted.
+    #: Whether the plan is within the budget on the held-out samples, and still is with a margin that counts them too.
     holds: bool
-    #: By decision, a sentence on what was assumed where the samples showed no effect of a site; and by output, the
-    #: relative error that this adds.
+    #: The report's notes, keyed by decision index, on what was assumed where the samples showed no effect of a site.
     assumptions: Mapping[int, str]
+    #: The relative error that is assumed for sites with no effect on any sample, keyed by output index.
     assumed: Mapping[int, float]
     #: By decision and output, the strategy's estimate of what the chosen level adds to the error, if it made one.
     loads: Sequence[Array] | None = None
@@ -65,12 +69,13 @@ class Findings:
 
     @property
     def error(self) -> float:
-        """The chosen plan's error. If none was measured, it is the assumed one, so it is not 0 for lack of evidence."""
+        """The chosen plan's error. If that was measured as 0, the largest of `assumed` is given instead."""
         return self.chosen.errors.expected or max(self.assumed.values(), default=0.0)
 
     def headroom(self, budget: float) -> float:
         """The factor by which the chosen plan's rounding errors could grow within the budget."""
         error = max(self.error, self.holdout_error or 0)
+        # `power` is 2 if the metric grows in proportion to the rounding errors, and 1 if it grows as their square.
         return float((budget / error) ** (self.chosen.errors.power / 2)) if error > 0 else math.inf
 
 
@@ -81,8 +86,10 @@ def why_not_faster(search: Search, chosen: Setting, decision: int, ending: Endin
     lower = range(now + 1, len(names))
     if not lower:
         return "it is the lowest level on offer"
+    # The first less accurate choice that is measurably faster than the chosen one.
     rival = next((choice for choice in lower if costs[choice].beats(costs[now])), None)
     if rival is None:
+        # A choice has an infinite cost if it was so far over the budget that it was not timed.
         if all(math.isinf(costs[choice].seconds) for choice in lower):
             return f"{names[lower[0]]} is over the budget by its own error"
         nearest = min(lower, key=lambda choice: costs[choice].seconds)
@@ -112,6 +119,7 @@ def _objection(search: Search, step: Setting, decision: int, ending: Ending) -> 
         return "makes the program fail one of its checks"
     if errors:
         error, fallbacks = max(each.expected for each in errors), max(each.fallbacks for each in errors)
+        # A call in which rounding could change a comparison or an argmax is rerun at full precision.
         if error <= search.budget and fallbacks > MOST_FALLBACKS:
             return f"would be too near a tie in {fallbacks:.1%} of calls"
         if math.isinf(error):
@@ -120,6 +128,7 @@ def _objection(search: Search, step: Setting, decision: int, ending: Ending) -> 
             return f"gives {error:.1e}, {'just ' * (error < 1.05 * search.budget)}over the budget"
         bound = max(max(each.bounds, default=error) for each in errors)
         return f"gives {error:.1e}, but {bound:.1e} with the margin for new inputs, which is over the budget"
+    # A setting at least as aggressive as `step` passed, so accuracy was not the obstacle.
     if any(trial.is_valid and is_as_accurate(step, trial.setting) for trial in trials):
         return "does not speed up the whole program"
     if (decision, step[decision]) in search.objections:

@@ -2,6 +2,9 @@
 
 An integer-only program is quantised statically: every tensor is an integer, at a scale that is fixed by the range of
 its values on the samples. The `adjust` pass uses `IntegerEvaluator` for it in place of `MeasuredEvaluator`.
+
+A *decision* lists the widths that one site may take, widest first. A *setting* has one choice index per decision, and a
+*plan* is a setting in the form that the compiler takes. A *pin* is a width that the user fixes for a site.
 """
 
 from __future__ import annotations
@@ -35,13 +38,14 @@ from motune.search.timing import take_turns
 #: A function that runs each graph on the given inputs, and returns the value ranges of the tensors.
 Calibrate = Callable[[Iterable[tuple[Graph, Sequence[Array]]]], tuple[Ranges, ...]]
 
+#: The bytes per value of the two levels, int16 and int8.
 _BYTES = {WIDE: 2, NARROW: 1}
 
 
 class IntegerEvaluator(MeasuredEvaluator):
     """An evaluator that chooses int16 or int8 for each site, and puts the calibrated ranges into every plan.
 
-    A program with no site has one such decision for all its tensors.
+    A program with no site instead has a single *storage* decision, which sets the width of all its tensors.
     """
 
     def __init__(
@@ -78,7 +82,7 @@ class IntegerEvaluator(MeasuredEvaluator):
     def costs(self) -> Sequence[Sequence[Cost]]:
         """For each site and width, the site's least measured time multiplied by the width in bytes.
 
-        That makes int8 the cheaper choice even where this CPU runs it no faster.
+        The factor makes int8 the cheaper choice even where this CPU runs it no faster, since it also saves memory.
         """
         if self.profile is None:
             self.profile = self._measure()
@@ -103,25 +107,29 @@ class IntegerEvaluator(MeasuredEvaluator):
     def _profile(
         self, executable: Executable, sample: Sample, rows: Mapping[str, int], checkpoint: Callable[[], None]
     ) -> Array:
-        """Runs one call, and returns the seconds by decision, then those of all other ops. `rows` maps site ids."""
+        """Runs one call, and returns the seconds of each decision's site, followed by the total of all other ops.
+
+        `rows` maps a site's id to its decision's index.
+        """
         checkpoint()
         seconds = np.zeros(len(self.decisions) + 1)
         for id, each in seconds_by_id(executable, sample.arrays).items():
+            # The id `3_2` is execution 2 of site 3. Ops other than products have the empty id.
             seconds[rows[id.partition("_")[0]] if id else -1] += each
         return seconds
 
     @property
     def _ratings(self) -> Ratings:
-        """No site gets a sensitivity estimate, since the guard's error model does not cover integer programs."""
+        """Empty: sites' sensitivities come from the run-time error model, which does not cover integer programs."""
         return Ratings({}, frozenset())
 
     @property
     def _tie_feeders(self) -> frozenset[int]:
-        """Empty, since near-ties in comparisons are also found by that error model."""
+        """Empty: finding the comparisons that rounding could change also takes the run-time error model."""
         return frozenset()
 
     def _can_narrow(self) -> bool:
-        """Whether to offer the one decision for all tensors, which is only for a program with no site."""
+        """Whether to offer the storage decision, which only a program with no site gets."""
         return not self.sites
 
     @property
@@ -130,7 +138,7 @@ class IntegerEvaluator(MeasuredEvaluator):
 
 
 class _IntegerRunner(ShadowRunner):
-    """Measures a product's own error by compiling it alone as an integer-only program, calibrated on its operands."""
+    """Runs one product alone as an integer-only program, calibrated on its operands, to measure its error."""
 
     def __init__(self, context: Environment, calibrate: Calibrate) -> None:
         super().__init__(context)

@@ -1,12 +1,17 @@
 """Implements the search's `Evaluator` by compiling a program's candidate plans and running them on the samples.
 
 A *site* is one matrix product, and a *level* is a precision at which it can run. A *decision* chooses one site's level,
-or float32 storage for a float64 program. A *setting* has one choice index per decision; any but 0 is *lowered*. A
-*plan* is a setting in the form that the compiler takes. Samples whose arguments differ in shape or type have different
-graphs.
+or float32 storage for a float64 program. A *setting* has one choice index per decision. Index 0 is the most accurate,
+and a decision at any other is *lowered*. A *plan* is a setting in the form that the compiler takes. Samples whose
+arguments differ in shape or type have different graphs.
 
-There are five measurements. `survey` finds each site's error on exact operands. `gains` estimates how much of that
-reaches the outputs. `shadow` runs a setting op by op, and `errors` runs it compiled. `costs` and `race` take times.
+There are five measurements. `survey` finds each site's *local error*: the error of that product alone, given exact
+operands. `gains` estimates the factor by which a local error reaches the outputs. `shadow` runs a setting op by op, and
+`errors` runs it compiled. `costs` and `race` take times.
+
+The *guard* is a tuned program's run-time error check. Its error model also runs here, and its predictions for one call
+are an `Observation`. They cover errors that few samples would miss: those of *silent* sites, which have no effect on
+any sample's outputs, and *flips*, in which rounding changes a comparison or an argmax that is a *near-tie*.
 """
 
 from __future__ import annotations
@@ -64,7 +69,7 @@ def _iteration_counters() -> dict[tuple[Sample, Op], Iterator[int]]:
 
 
 class MeasuredEvaluator:
-    """An `Evaluator` with one decision per site, and then `storage` if the program and its samples can take it.
+    """An `Evaluator` with one decision per site, and then `storage` if the program's values fit float32.
 
     `decide` builds the decisions from the sites. `checkpoint` is called with a label before each measurement, and may
     stop the search by raising an exception. A setting that is over `budget` on one sample does not run on the rest.
@@ -103,7 +108,7 @@ class MeasuredEvaluator:
         self._runner = ShadowRunner(context)
         self._baseline = Baseline()
         self._shadows: dict[tuple[Setting, int | None], Shadow] = {}
-        #: By plan, then by run and by output, each sample's score.
+        #: Every score so far, for `pooled_bounds`. It is indexed by plan, then run, then output, then sample.
         self._scored: dict[Plan, list[list[list[Score]]]] = defaultdict(list)
         #: By decision, the choices that are not worth timing.
         self._hopeless: dict[int, list[int]] = {}
@@ -111,7 +116,7 @@ class MeasuredEvaluator:
         self._feeders: dict[int, Set[int]] = {}
         #: Each sample's scores and observation at full precision, reused for plans that lower none of its sites.
         self._exact: dict[Sample, tuple[list[Score], Observation | None]] = {}
-        # While the last executable lives, the next one shares its packed constants.
+        # Each graph's latest executable. Keeping it alive lets the next executable reuse its packed constants.
         self._latest: dict[Graph, Candidate] = {}
 
     @property
@@ -137,15 +142,18 @@ class MeasuredEvaluator:
             calls = [(graph, group[0].arrays, len(group)) for graph, group in self._groups.items()]
             checkpoint = functools.partial(self._checkpoint, "timing levels")
             self._settle(checkpoint)
+            # Hopeless choices are left out of the timing, and `widened` gives them an infinite cost.
             timed = [x.without(self._hopeless.get(index, ())) for index, x in enumerate(self.decisions)]
             profile = profile_levels(calls, timed, self._context, self._timing_seconds(), checkpoint)
             self.profile = profile.widened(timed, self.decisions)
         return self.profile.costs
 
     def rule_out_hopeless(self) -> None:
-        """Excludes from timing each choice whose own error is over the budget, and is not damped by its site's gain.
+        """Excludes from timing each choice whose error is too large to be worth trying.
 
-        This applies only where the metric's budget can be read as a relative error.
+        Such a choice has a local error over the budget, and that error times the site's gain is over `_HOPELESS` times
+        the budget. A site with no known gain keeps all its choices. Nothing is excluded unless the budget can be read
+        as a relative error.
         """
         tolerance = self.metric.tolerance(self._budget)
         if tolerance.floats is None or tolerance.is_absolute or self.local_errors is None:
@@ -158,16 +166,17 @@ class MeasuredEvaluator:
         return nx.ancestors(self._flow, decision)
 
     def feeding(self, output: int) -> Set[int]:
-        """Returns the decisions that can change one entry of `Errors`. The entry after the metric's is for ties."""
+        """Returns the decisions that can change one entry of `Errors`. The last entry may be for near-ties."""
         if output == self._metric_entries:
             return self._tie_feeders
         return self._reaching(output) if self.metric.is_per_output else set(range(len(self.decisions)))
 
     def own_error(self, decision: int, choice: int) -> float:
-        """Returns the relative error of a site's result: as the survey found it, or else the level's nominal one."""
+        """Returns a site's local error at one choice, or the level's typical error if `survey` has not run."""
         return self.local_errors[decision][choice] if self.local_errors else self._usual_error(decision, choice)
 
     def _usual_error(self, decision: int, choice: int) -> float:
+        """Returns the typical relative error of a choice's level, or 0 for the site's original precision."""
         level = self._levels[decision][choice]
         return 0.0 if level == self.sites[decision].level else level.nominal_error
 
@@ -182,23 +191,23 @@ class MeasuredEvaluator:
 
     @property
     def gains(self) -> Sequence[float | None]:
-        """For each decision, the estimated ratio of the outputs' relative error to its own, or None if unknown."""
+        """For each decision, the estimated ratio of the outputs' relative error to its local error, or None."""
         return [self._ratings.gains.get(x.key) if x.kind == LEVEL else None for x in self.decisions]
 
     @cached_property
     def silent(self) -> frozenset[int]:
-        """The decisions of the *silent* sites: those whose values have no effect on the outputs of any sample."""
+        """The decisions of the silent sites, whose values have no effect on the outputs of any sample."""
         return frozenset(self._indices[key] for key in self._ratings.silent)
 
     def assumed(self, setting: Setting) -> dict[int, float]:
-        """Returns, by output, the relative error that it would have if the silent sites' errors reached it in full."""
+        """Returns each output's relative error if the silent sites' local errors reached it in full."""
         if not (silent := self.silent):
             return {}
         errors = {number: self._joint_error(silent & self._reaching(number), setting) for number in self._last_sites}
         return {number: error for number, error in errors.items() if error}
 
     def _joint_error(self, decisions: Set[int], setting: Setting) -> float:
-        """Adds these decisions' own errors in quadrature."""
+        """Adds these decisions' local errors in quadrature."""
         return math.hypot(*(self.own_error(decision, setting[decision]) for decision in decisions))
 
     def _reaching(self, output: int) -> Set[int]:
@@ -210,7 +219,7 @@ class MeasuredEvaluator:
         return self._feeders[output]
 
     def survey(self, *, keep_results: bool) -> Sequence[Sequence[float]]:
-        """Runs op by op at full precision, and returns by decision and choice the error on exact operands.
+        """Runs op by op at full precision, and returns the local errors, indexed by decision and then by choice.
 
         `keep_results` stores every product's result on every sample, for `shadow` to compare with.
         """
@@ -230,6 +239,7 @@ class MeasuredEvaluator:
                 for site in self._context.analysis(sites, graph)
                 for op in site.executions[:: math.ceil(len(site.executions) / _SURVEYED_EXECUTIONS)]
             }
+            # Only a graph's first sample tries every level. The others run just to have their results kept.
             for sample in group if keep_results else group[:1]:
                 watch = functools.partial(visit, sample, surveyed if sample is group[0] else set())
                 self._shadow_run(graph, sample, Plan(), watch)
@@ -273,6 +283,7 @@ class MeasuredEvaluator:
 
     def errors(self, setting: Setting) -> Errors:
         """Verifies a setting: runs it as the compiled program on the samples, and measures the outputs."""
+        # Stopping at the first sample over the budget is valid only if later samples cannot bring the error down.
         can_stop = any(setting) and self.metric.pools_worst
         start = time.monotonic()
         errors = self.errors_on(self._samples, setting, self._budget if can_stop else math.inf)
@@ -291,8 +302,9 @@ class MeasuredEvaluator:
     ) -> Errors:
         """Runs a setting as the compiled program on these samples, and returns the errors of its outputs.
 
-        It stops after the first sample with an error above `enough`. With `is_evidence`, the scores also count towards
-        `pooled_bounds`.
+        It stops after the first sample with an error above `enough`. With `is_evidence`, the scores are kept for
+        `pooled_bounds`. In the result, `measured` combines the samples' errors (usually the worst), and `bounds` adds a
+        margin for inputs not yet seen.
         """
         metric, scores, observations = self.metric, defaultdict(list), []
         bound, question = (
@@ -312,6 +324,7 @@ class MeasuredEvaluator:
         except CheckError:
             figures = (math.inf,) * (self._metric_entries + bool(self._tie_feeders))
             return Errors(figures, figures, metric.power, failed_check=True)
+        # One list of the samples' scores per output.
         columns = [scores[output] or [Score(0.0)] for output in range(max(self._metric_entries, len(scores)))]
         self._scored[question.plan] += [columns] * is_evidence
         errors = Errors(tuple(map(metric.pool, columns)), tuple(map(bound, columns)), metric.power)
@@ -323,27 +336,31 @@ class MeasuredEvaluator:
         return self._with_ties(errors, observations, setting) if self._tie_feeders else errors
 
     def pooled_bounds(self, setting: Setting) -> list[float]:
-        """Returns the metric's entries of `Errors.bounds`, taken over all the samples that a setting has run on."""
+        """Returns `Errors.bounds` over all the samples that a setting has run on, without the entry for near-ties."""
         by_output = zip(*self._scored[self.plan(setting)], strict=False)
         return [self.metric.bound([*itertools.chain(*runs)]) for runs in by_output]
 
     def _noise(self, setting: Setting) -> dict[int, float]:
         """Returns, by output, the relative error to add before scoring, on behalf of the silent sites.
 
-        The most accurate setting gets none: a level that is pinned there is the user's own choice.
+        The most accurate setting gets no such error: any low precision in it is a level that the user has pinned.
         """
         return self.assumed(setting) if any(setting) else {}
 
     def _with_ties(self, errors: Errors, observations: Sequence[Observation], setting: Setting) -> Errors:
         """Appends to `errors` the entry for near-ties: comparisons or argmaxes whose outcome rounding could flip.
 
-        Its bound is over the budget if the expected share of flips in exact outputs is, or if more than
-        `MOST_FALLBACKS` of calls would be near enough to a tie for the run-time guard to rerun them at full precision.
+        The entry's measured error is 0, and its bound exceeds the budget in two cases. One is that the expected share
+        of flips exceeds the budget, in outputs that must be exact. The other is that more than `MOST_FALLBACKS` of
+        calls would be so near a tie that the guard reruns them at full precision.
         """
+        # `density` is the share of calls whose distance from a tie is under one standard deviation of the error.
         density = tie_density([each.gap for each in observations])
         density += self._joint_error(self.silent & self._tie_feeders, setting) if any(setting) else 0
         flips = min(1.0, density * _FLIPS_PER_GAP) if any(each.is_exact for each in observations) else 0.0
+        # The guard reruns a call that is within `REACH` standard deviations of a tie.
         fallbacks = min(1.0, density * REACH)
+        # Converts the share of reruns to the metric's units, such that `MOST_FALLBACKS` equals the budget.
         bound = max(flips, self._budget * (fallbacks / MOST_FALLBACKS) ** (2 / errors.power) if fallbacks else 0)
         errors = replace(errors, measured=(*errors.measured, 0.0), bounds=(*errors.bounds, bound))
         return replace(errors, predicted_flips=max(errors.predicted_flips, flips), fallbacks=fallbacks)
@@ -353,7 +370,8 @@ class MeasuredEvaluator:
     ) -> Generator[tuple[list[Score], Observation | None]]:
         """Runs the question's plan, and yields each sample's scores and the error model's observation of that call.
 
-        The workers go first, if there are any, and this thread runs the samples that they leave.
+        A `Question` is a plan with the terms on which to judge it. Parallel workers run the samples if there are any
+        workers, and this thread runs whichever samples they did not finish.
         """
         checkpoint = functools.partial(self._checkpoint, "verifying a plan")
         runs = [(graph, sample) for graph, group in self._by_graph(samples).items() for sample in group]
@@ -367,6 +385,7 @@ class MeasuredEvaluator:
         turns = itertools.count(done)
         for graph, group in self._by_graph([sample for _, sample in runs[done:]]).items():
             keys = {site.key for site in self._context.analysis(sites, graph)}
+            # Whether the plan leaves this graph at full precision, so that earlier scores can be reused.
             is_exact = not (question.assumed or any(x.key in keys or x.kind != LEVEL for x in question.plan.choices))
             if is_exact and question.plan.ranges is None and all(sample in self._exact for sample in group):
                 yield from (self._exact[sample] for sample, _ in zip(group, turns, strict=False))
@@ -399,9 +418,10 @@ class MeasuredEvaluator:
             self._parallel.settle(checkpoint)
 
     def _time_call(self, executable: Executable, arrays: Sequence[Array], resident: Sequence[Array]) -> float:
-        """Times one call on `resident`, the copies of `arrays` on the target's device. Mutated ones are copied anew.
+        """Times one call on `resident`, the copies of `arrays` on the target's device. Mutated arrays are recopied.
 
-        Transfers to and from a device take the same time under every plan, and would only hide the difference.
+        Transfers to and from the device are not timed: they are the same under every plan, and would only hide the
+        difference between plans.
         """
         inputs = zip(scratch_inputs(executable.graph, arrays), arrays, resident, strict=True)
         return seconds_of(

@@ -1,7 +1,10 @@
 """Defines the error metrics, which measure how far a program's outputs are from those of the original program.
 
-A metric scores each sample, pools the scores into one error, and adds a statistical margin to get a *bound* for inputs
-not yet seen. The search holds both to the user's budget. `METRICS` has the built-in metrics, and `Custom` wraps a
+A metric works in three steps. It *scores* each sample. It *pools* the scores into one measured error, usually by taking
+the worst. It then adds a statistical *margin* to get the *bound*, the error that inputs not yet seen should stay
+within. The search for precisions requires both the pooled error and the bound to be within the user's budget.
+
+A *flip* is a row whose argmax differs from the original's. `METRICS` has the built-in metrics, and `Custom` wraps a
 user's function.
 """
 
@@ -24,11 +27,11 @@ from motune.ir.types import Array
 
 #: Fresh inputs are expected within this many standard deviations of the samples' mean error.
 _DEVIATIONS = 3.0
-#: An error that is taken over at least this many entries is not small by chance.
+#: An error that is taken over at least this many array entries cannot be small by mere chance.
 _MANY_ENTRIES = 32
-#: A log-normal estimate of the bound is capped where the squared error is this many times the samples' worst.
+#: A log-normal estimate of the bound is capped where error**power is this many times that of the worst sample.
 _LONGEST_TAIL = 6.0
-#: The mean magnitude of the difference between two errors of standard deviation 1.
+#: The mean of |a − b| for independent standard normal a and b: how far unit errors move the gap between two scores.
 _MEAN_GAP_CHANGE = 2 / math.sqrt(math.pi)
 #: Sums of squares in this range lost nothing that matters to overflow or underflow.
 _SAFE_SQUARES = (1e-250, 1e250)
@@ -81,9 +84,9 @@ class Metric(ABC):
     name: str
     #: Whether there is one score per output, and not one for all of them.
     is_per_output = False
-    #: Raised to this power, the errors that independent roundings cause add up.
+    #: The exponent at which the errors of independent roundings add up. With 2, they add in quadrature.
     power = 2.0
-    #: Whether `pool` takes the worst sample's error, which further samples cannot bring down.
+    #: Whether `pool` takes the worst sample's error. If so, further samples can never lower the pooled error.
     pools_worst = True
 
     def check(self, graph: Graph) -> None:  # noqa: B027
@@ -91,10 +94,10 @@ class Metric(ABC):
 
     @abstractmethod
     def scores(self, sample: Sample, outputs: Sequence[Array]) -> list[Score]:
-        """Returns the errors of a run's outputs against the sample's reference. None of them is NaN."""
+        """Returns the errors of a run's outputs against the sample's reference. No error is NaN."""
 
     def distance(self, reference: Array, result: Array) -> float:
-        """Returns the error of one array. Strategies that hold each product to the budget use it on intermediates."""
+        """Returns the error of one array. The `levelized` strategy applies this to each matrix product's result."""
         return relative_error(reference, result)
 
     def tolerance(self, budget: float) -> Tolerance:
@@ -112,27 +115,29 @@ class Metric(ABC):
     def bound(self, scores: Sequence[Score]) -> float:
         """Returns the error that new inputs of the same kind should stay within.
 
-        That is the mean plus about `_DEVIATIONS` standard deviations, widened for a small number of samples. It is
-        never below the pooled error.
+        The bound is the samples' mean error plus about `_DEVIATIONS` standard deviations, widened for a small number of
+        samples. It is never below the pooled error.
         """
         worst, errors = self.pool(scores), np.maximum([score.error for score in scores], 0)
         if not 0 < worst < math.inf:
             return worst
         errors, n = errors / worst, len(errors)
+        # The square root allows for the uncertainty of the mean itself, as in a prediction interval.
         deviations = _DEVIATIONS * math.sqrt(1 + 1 / n)
         seen, count = float(errors.mean() + deviations * errors.std()), min(score.count for score in scores)
         if n > 1 and count >= _MANY_ENTRIES and errors.all():
-            # Such an error varies because inputs differ in sensitivity, by factors, so a log-normal is fitted too.
+            # Over many entries, the error varies because some inputs are several times as sensitive as others. So a
+            # log-normal distribution is fitted too, and the larger estimate is taken.
             logs = np.log(errors)
             seen = max(
                 seen, math.exp(min(logs.mean() + deviations * logs.std(ddof=1), math.log(_LONGEST_TAIL) / self.power))
             )
-        # A few samples can all be low by chance. The allowance is a factor, since an error can be near 0.
+        # A few samples can all have low errors by chance. This allowance multiplies, since an error can be near 0.
         few_samples_factor = math.exp(deviations * self._usual_spread(count) / math.sqrt(n))
         return worst * max(1.0, seen * few_samples_factor)
 
     def _usual_spread(self, count: int) -> float:
-        """Returns the typical standard deviation between inputs, over the mean, of an error over `count` values."""
+        """Returns how much an error over `count` values typically varies between inputs: standard deviation / mean."""
         return 0.1
 
 
@@ -159,7 +164,7 @@ class Relative(BuiltIn):
         return Tolerance(budget)
 
     def _usual_spread(self, count: int) -> float:
-        # The magnitude of one normal error deviates by 0.75 of its mean.
+        # The magnitude of one normally distributed error has a standard deviation of 0.75 times its mean.
         return 0.04 + 0.75 / math.sqrt(max(count, 1))
 
 
@@ -175,7 +180,7 @@ class MaxAbs(BuiltIn):
         return max_abs_error(reference, result)
 
     def _usual_spread(self, count: int) -> float:
-        # A maximum settles only with the logarithm of the count.
+        # The spread of a maximum shrinks only with the logarithm of the count.
         return 0.04 + 0.75 / (1 + math.log(max(count, 1)))
 
 
@@ -194,20 +199,22 @@ class Cosine(_AlongRows):
     """1 minus the cosine between a row and the reference's, for the worst row."""
 
     name = "cosine"
+    # 1 − cos is about half the square of the relative error, so these errors add up directly.
     power = 1.0
 
     def tolerance(self, budget: float) -> Tolerance:
+        # Inverts 1 − cos ≈ r²/2, to get the relative error r.
         return Tolerance(math.sqrt(2 * max(budget, 0)), others=budget)
 
     def compare(self, references: Sequence[Array], outputs: Sequence[Array]) -> list[Score]:
         return [self._score(*pair, number) for number, pair in enumerate(zip(references, outputs, strict=True))]
 
     def _score(self, reference: Array, result: Array, number: int) -> Score:
-        """Scores output `number`. One after the first that holds no floats scores its share of changed entries."""
+        """Scores output `number`. An integer or bool output, unless first, scores its share of changed entries."""
         if number and reference.dtype.kind not in "fc":
             return Score(np.count_nonzero(reference != result) / max(result.size, 1), result.size)
         if reference.ndim == 0:
-            # A scalar has no angle, so it may have the relative error that would turn a row as far.
+            # A scalar has no angle, so its relative error r is scored as r²/2, as for a row with that error.
             error = relative_error(reference, result)
             return Score(error * error / 2)
         return Score(self.distance(reference, result), result.shape[-1])
@@ -236,12 +243,14 @@ class Top1(_AlongRows):
             raise ArgumentError(f"top1 needs real scores, and {graph.name} returns complex ones; use 'rel' or 'cosine'")
 
     def tolerance(self, budget: float) -> Tolerance:
+        # A share of flips is not a limit on any float's error, and integer outputs may change freely.
         return Tolerance(others=math.inf)
 
     def compare(self, references: Sequence[Array], outputs: Sequence[Array]) -> list[Score]:
         """Scores the first output by its changed argmaxes, and the others by their relative errors.
 
-        Another float output is predicted to flip as many rows as the first would with half that relative error.
+        Only the first output has flips. Each other output gets an error of 0, but a `move` as if half its relative
+        error were in the first output. Its predicted flips, and so its bound, then grow with its relative error.
         """
         first, scores = self._flips(references[0], outputs[0]), []
         entries = np.asarray(references[0], float)
@@ -263,6 +272,7 @@ class Top1(_AlongRows):
         best = np.argpartition(reference, -2, axis=-1)[..., -2:]
         with np.errstate(invalid="ignore"):
             before, after = (np.diff(np.take_along_axis(x, best, -1).astype(float)) for x in (reference, result))
+        # The rows that have one clear winner, with a finite lead over the runner-up.
         open_rows = np.isfinite(before) & np.isfinite(after) & (before > 0)
         if not open_rows.any():
             return Score(float(differs.mean()), differs.size)
@@ -273,13 +283,14 @@ class Top1(_AlongRows):
         if not (scores := [score for score in scores if score.gap]):
             return 0.0
         move = sum(score.move * score.count for score in scores) / _rows(scores)
+        # A row flips if its gap moves by more than its size. Gaps are taken to be spread evenly near 0.
         return move / statistics.median(score.gap for score in scores)
 
     def pool(self, scores: Sequence[Score]) -> float:
         return sum(score.error * score.count for score in scores) / _rows(scores)
 
     def bound(self, scores: Sequence[Score]) -> float:
-        # Changed rows are rare events, so their number deviates by its square root.
+        # Flips are rare events, so the standard deviation of their number is its square root.
         share = self.pool(scores)
         return max(share + _DEVIATIONS * math.sqrt(share / _rows(scores)), self.predicted_flips(scores))
 
@@ -359,6 +370,7 @@ def _mismatch(reference: Array, result: Array) -> float:
 
 
 def _non_finites_match(reference: Array, result: Array) -> bool:
+    """Whether the two arrays have the same infinities and NaNs in the same places."""
     odd = ~(np.isfinite(reference) & np.isfinite(result))
     return not odd.any() or np.array_equal(reference[odd], result[odd], equal_nan=True)
 
@@ -384,4 +396,5 @@ def _unit_rows(array: Array) -> Array:
 
 
 def _rows(scores: Sequence[Score]) -> int:
+    """Returns the total number of rows behind these scores, and at least 1."""
     return max(sum(score.count for score in scores), 1)

@@ -1,9 +1,9 @@
 """Verifies a candidate plan in parallel, by running each sample as one task on the user's `Executor`.
 
-A *plan* is a choice of precision for each matrix product. This is the submitting side, and `worker.py` is the other.
-The *job* holds the program's graphs, which are large, so a task carries it only after a worker has answered
-`Unprepared`. Results are used in the samples' order, whatever order they come in, so a search goes as it would with no
-executor.
+This module submits the tasks, and `worker.py` runs them. A *plan* is a choice of precision for each matrix product. A
+`Question` is a plan with the terms on which to judge it. The *job* holds the program's graphs, which are large, so a
+task carries it only after a worker has answered `Unprepared`. Results are used in the samples' order, whatever order
+they come in, so that a search takes the same steps with or without an executor.
 """
 
 from __future__ import annotations
@@ -46,6 +46,7 @@ class ParallelVerifier:
         self._stragglers: list[Future[_Answer]] = []
         #: Why the executor was given up, if it was.
         self.failure: str | None = None
+        # Workers that are threads of this process then have the job already.
         worker.keep_job(self._job_id, self._job)
 
     def close(self) -> None:
@@ -56,10 +57,11 @@ class ParallelVerifier:
     def run(
         self, runs: Sequence[tuple[Graph, Sample]], question: Question, checkpoint: Callable[[], None]
     ) -> Generator[tuple[list[Score], Observation | None]]:
-        """Runs the question's plan, and yields in order each sample's scores and the error model's observation.
+        """Runs the question's plan, and yields in order each sample's measured scores and predicted errors.
 
         Closing the generator abandons the pending tasks. It ends early if the executor fails or the search's time is
-        up, and the caller must then run the rest. `checkpoint` is called while it waits, and may raise to stop it.
+        up, and the caller must then run the rest. `checkpoint` is called while it waits, and may raise to stop the
+        search.
         """
         largest = max(map(_bytes_of_a_sample, self._numbers))
         window = min(max(_WINDOW_BYTES // max(largest, 1), 2), _WINDOW)
@@ -120,9 +122,11 @@ class _Batch:
 
     def __init__(self, submit: Callable[[int, bool], Future[_Answer]]) -> None:
         self._submit, self._submitted = submit, 0
-        #: For each task, its sample's index, and if it carries the job, the name of the worker that asked for that.
+        #: Maps each task to its sample's index and a worker's name. The name is None unless the task carries the job,
+        #: and is then that of the worker whose refusal caused the job to be sent.
         self.pending: dict[Future[_Answer], tuple[int, str | None]] = {}
-        #: The samples that were refused by a worker to which the job is already on its way. They wait for it to arrive.
+        #: The samples refused by a worker for which the job has already been sent. They are resubmitted once a task
+        #: that carries the job has finished.
         self._parked: list[int] = []
         self.answers: dict[int, Result | CheckError] = {}
 
@@ -133,7 +137,7 @@ class _Batch:
         self._submitted = end
         wait(self.pending, _POLL_SECONDS, FIRST_COMPLETED)
         answers = {future: _answer(future) for future in self.pending if future.done()}
-        # Refusals are handled first, while finished tasks that carried the job still count as pending.
+        # Refusals go first: a finished task that carried the job still counts as pending, so the job is not sent twice.
         for future, answer in answers.items():
             if isinstance(answer, Unprepared):
                 index, _ = self.pending.pop(future)

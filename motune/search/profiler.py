@@ -2,10 +2,12 @@
 
 Products are timed in place, inside the whole program compiled at each level in turn. So a time includes the conversions
 and whatever is fused with the product, on the real strides, and the weights are as cold as the rest of the program
-leaves them. Products of one shape pool their times: that lowers the noise, and gives equal products equal costs.
+leaves them. Products of the same shape and layout share one median time, which lowers the noise and gives equal
+products equal costs.
 
-A `Decision` lists the levels of one site, or the types in which the program may store its values. A storage type
-changes nearly every operator, so it is timed by whole calls, with each site at its fastest level.
+A `Decision` lists the levels of one site, most accurate first, or the types in which the program may store its values.
+A `Plan` gives each site one level. A storage type changes nearly every operator, so it is timed by whole calls, with
+each site at its fastest level.
 """
 
 from __future__ import annotations
@@ -34,7 +36,7 @@ from motune.search.timing import take_turns
 #: A time's noise is the gap between its two best rounds, clamped to these shares of the time. Two rounds can agree by
 #: chance, and one disturbed round must not hide a large gain.
 _NOISE_RANGE = (0.02, 0.2)
-#: Executables that hold more bytes than this, and than the inputs, are timed one after another and not interleaved.
+#: If an executable holds more bytes than both this and its inputs, plans are timed one after another, to save memory.
 _LARGE_BYTES = 64 << 20
 
 
@@ -52,7 +54,7 @@ def profile_levels(
     """Returns the cost of every choice of every decision. A storage decision, if there is one, must come last.
 
     The timing takes about `timing_seconds` for the levels, and as much again for storage. `checkpoint` is called before
-    each run, and may raise to stop it.
+    each run, and may raise to stop the timing.
     """
     levels = [decision for decision in decisions if decision.kind == LEVEL]
     profile = _profile_sites(calls, levels, context, timing_seconds, checkpoint)
@@ -69,7 +71,8 @@ def profile_levels(
     for graph, inputs, count in calls:
         times = _best_rounds(graph, inputs, plans, context, timing_seconds / len(calls), checkpoint, whole=True)
         seconds += times * (count / samples)
-    # Charges the time of all operators other than products to the storage choice, and whatever it saves in products.
+    # Shifts the whole-call times so that the first storage type costs `other_seconds`, the time outside the products.
+    # The other type's cost then differs by all that it saves, in products too. No cost may become negative.
     shift = max(profile.other_seconds - seconds[0, 0], -seconds[0].min())
     costs = [Cost(float(best + shift), _cost(best, second).noise) for best, second in seconds.T]
     return Profile([*profile.costs, costs], 0.0)
@@ -96,14 +99,17 @@ def _profile_sites(
         positions, alike = {op: position for position, op in enumerate(owners)}, defaultdict(list)
         outside = {*graph.ops}
         for op, row in owners.items():
-            # In a loop, a product's time also depends on how often it runs.
+            # Groups the products that should take equal times. A product inside a loop or branch gets a group to
+            # itself, since its time also depends on how often it runs.
             alike[tuple(map(_layout, op.operands)), decisions[row].choices[0], op in outside or op].append(op)
         for ops in alike.values():
             for column, name in enumerate(names):
-                # Under a level that it was not offered, a product ran at its own.
+                # Under a level that is not among its choices, a product ran at its first choice, so that time is
+                # skipped.
                 if ran := [op for op in ops if name in decisions[owners[op]].choices]:
                     pooled = _pooled(times[:, column, [positions[op] for op in ran]])
                     np.add.at(seconds[:, :, column].T, [owners[op] for op in ran], pooled)
+        # The best round, the first plan, and the entry for all ops other than products.
         other_seconds += times[0, 0, -1]
 
     costs = [
@@ -116,8 +122,8 @@ def _profile_sites(
 def _pooled(times: Array) -> Array:
     """Combines equal products' best and second best times, the two rows of `times`, into one such pair.
 
-    It takes medians, since a burst of interference hits few of them. Their gap, the noise, shrinks with the root of the
-    number of products.
+    It takes medians, since a burst of interference hits few of the products. The gap between the two times stands for
+    the noise, and so is divided by the square root of the number of products.
     """
     best, second = np.median(times, axis=1)
     return np.array([best, best + (second - best) / math.sqrt(times.shape[1])])
@@ -143,7 +149,7 @@ def _best_rounds(
 ) -> Array:
     """Times a graph under each plan, and returns the best and the second best seconds, as `[2, plan, product]`.
 
-    The last axis has one more entry, for all other ops. With `whole`, there is no such axis, and times are totals.
+    The last axis has one more entry, for all other ops. With `whole`, the shape is `[2, plan]`, for whole calls.
     """
 
     def timer_for(plan: Plan) -> Callable[[], Array]:
@@ -168,13 +174,14 @@ def _best_rounds(
         # Each batch has its share of the time that is left.
         deadline = (now := time.monotonic()) + (context.deadline - now) / len(batches)
         rounds = take_turns([*map(timer_for, batch)], timing_seconds / len(batches), deadline=deadline)
+        # If there was only one round, `clip` uses it as the second best too.
         return np.sort(rounds, axis=0).take([0, 1], axis=0, mode="clip")
 
     return np.concatenate([*map(best_two, batches)], axis=1)
 
 
 def seconds_by_id(executable: Executable, inputs: Sequence[Array]) -> dict[str, float]:
-    """Runs once, and gives the time of each product by its id. All other ops have the empty id."""
+    """Runs once, and returns each product's seconds, keyed by its id. All other ops are summed under ""."""
     totals = defaultdict[str, float](float)
     for op, seconds in executable.profile(scratch_inputs(executable.graph, inputs)).items():
         totals[vars(op.operator).get("id", "")] += seconds
@@ -194,5 +201,6 @@ def _layout(operand: Op) -> Hashable:
 
 
 def _cost(best: float, second: float) -> Cost:
+    """Returns the `Cost` for the best round's time, with its noise taken from the gap to the second best."""
     least, most = _NOISE_RANGE
     return Cost(float(best), float(np.clip(second - best, least * best, most * best)))

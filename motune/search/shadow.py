@@ -1,9 +1,9 @@
 """Shadow execution: interprets a program op by op, so that each matrix product can also run at other precisions.
 
 The search uses it to measure the error of each product at each precision *level*. Products run on the real compiled
-kernels, and all other ops in NumPy. Every level but the low-bit ones computes the same for a constant operand as for
-any other, so one small executable per shape and level serves all products. A result is compared at once and dropped, so
-a run needs little more memory than a call.
+kernels, and all other ops in NumPy. One small executable per shape and level serves all products, since a kernel's
+result does not depend on whether an operand is constant. The exception is the low-bit levels, which quantise a constant
+weight matrix ahead of time. A result is compared at once and dropped, so a run needs little more memory than a call.
 """
 
 from __future__ import annotations
@@ -29,7 +29,8 @@ Watcher = Callable[[Op, Array, Rerun], None]
 
 #: How many one-product executables stay built.
 _CACHED_EXECUTABLES = 16
-#: A loop stops after this many iterations. They show its products' errors, and compiled runs show the rest.
+#: A loop stops after this many iterations, which is enough to show its products' errors. Compiled runs do the full
+#: loop.
 SHADOWED_TURNS = 3
 
 
@@ -50,7 +51,7 @@ class ShadowRunner:
         self._executable.cache_clear()
 
     def product(self, op: Op, operands: Sequence[Array], level: Level) -> Array:
-        """Computes one product at a level, or at its own precision if it cannot take that level."""
+        """Computes one product at a level, or at the precision of its dtype if it cannot take that level."""
         if not can_take(op, level):
             level = native_level(op.type.dtype)
         if level.needs_constant:
@@ -61,11 +62,13 @@ class ShadowRunner:
     def _low_bit(self, op: Op, operands: Sequence[Array], level: Level) -> Array:
         """Computes a product at a level that quantises a constant weight matrix ahead of time.
 
-        It is compiled on the program's own constant, so that later plans reuse the weights that are packed here.
+        The executable is built on the program's actual constant, so that later compilations find the packed weights in
+        the cache.
         """
         product, builder = at_level(op, level), Builder("shadow")
         side = "ab".index(product.weights)
         constant: list[Op] = []
+        # Copies the constant, and the views (such as a transpose) between it and the product, into the new graph.
         for link in reversed([*view_chain(op.operands[side])]):
             constant = [builder.add(link.operator, *constant)]
         pair = [*constant, builder.input("x", TensorType.of(operands[1 - side]))]

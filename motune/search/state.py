@@ -3,6 +3,9 @@
 A strategy drives the search through a `Search`. The state outlives the strategy, so an interrupted search still has its
 best result. A *decision* is one thing to choose, usually the level of one *site* (matrix product). A *setting* has one
 choice index per decision. Index 0 is the most accurate, and a decision at any other is *lowered*.
+
+An *output* here is an entry of `Errors`, usually one output of the program. To pass, an output must be within the error
+budget both as measured and as its *bound*, which adds a margin for inputs not yet seen.
 """
 
 from __future__ import annotations
@@ -34,7 +37,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Repair:
-    """A step that made some decisions more accurate, because the `blamed` ones caused or showed too much error."""
+    """A step that made some decisions more accurate, because the `blamed` decisions had too much error."""
 
     blamed: tuple[int, ...]
     before: Setting
@@ -47,17 +50,19 @@ class Search:
     def __init__(self, evaluator: Evaluator, budget: float, max_runs: int | None = None) -> None:
         self.evaluator = evaluator
         self.budget = budget
-        #: The most runs that a strategy should take, if it limits them.
+        #: The most runs that a strategy should take. Keeping to this limit is up to the strategy.
         self.max_runs = max_runs or 2 * len(evaluator.decisions) + 10
         self.most_accurate: Setting = (0,) * len(evaluator.decisions)
         #: Every verified setting's trial, in the order in which they ran.
         self.trials: dict[Setting, Trial] = {}
-        #: By decision and choice, the output errors with only that decision lowered, where a trial has shown them.
+        #: A *probe* is the outputs' errors with only one decision lowered. These are the probes that trials have given
+        #: so far, indexed by decision and keyed by choice.
         self.probes: list[dict[int, Errors]] = [{} for _ in evaluator.decisions]
         self.repairs: list[Repair] = []
         #: A strategy's reasons for rejecting choices, by decision and choice, as phrases for the report.
         self.objections: dict[tuple[int, int], str] = {}
-        #: A strategy's estimate of what one choice of a decision adds to each output's error, in any unit that adds up.
+        #: If a strategy sets this, it maps (decision, choice) to an estimate of what that choice adds to each output's
+        #: error, in any unit that adds up. The report uses it for each site's share of the error.
         self.predicted_load: Callable[[int, int], Array] | None = None
         #: A valid trial that the strategy wants in place of the fastest.
         self.preferred: Trial | None = None
@@ -77,11 +82,14 @@ class Search:
         """Whether one output's error is within the budget, both as measured and with the margin for new inputs."""
         if not errors.measured[output] <= self.budget:
             return False
-        # No margin is asked of an output that is already as accurate as it can be.
+        # An output that no lowered decision feeds needs no margin, since it cannot be made more accurate.
         return errors.bounds[output] <= self.budget or not self.lowered(setting, [output])
 
     def best(self) -> Trial:
-        """Returns the preferred or else the fastest valid trial. Without one, the most accurate, valid or not."""
+        """Returns `preferred` if it is set, or else the fastest valid trial.
+
+        If no trial is valid, it returns the trial of the most accurate setting, which may be invalid too.
+        """
         valid = [self.preferred] if self.preferred else [trial for trial in self.trials.values() if trial.is_valid]
         if len(valid) > 1:
             return min(valid, key=self._seconds_with_fallbacks)
@@ -98,8 +106,9 @@ class Search:
     def ladder(self, decision: int, errors: Sequence[float], choices: Iterable[int] | None = None) -> list[int]:
         """Returns the choices of a decision that are worth trying, its *rungs*, from the most accurate to the fastest.
 
-        Each is faster than the one before by more than the timing's noise. `errors` has each choice's error at the
-        site. A lowered choice is replaced by the next if that is neither slower nor, on this data, less accurate.
+        Each rung is faster than the previous rung by more than the timing's noise. `errors` has each choice's error at
+        the site, and `choices` limits the candidates. A choice replaces the previous rung (never choice 0) if, within
+        small tolerances, it is no slower and no less accurate on this data.
         """
         costs = self.evaluator.costs[decision]
         rungs: list[int] = []
@@ -119,15 +128,19 @@ class Search:
     def suspects(self, trial: Trial) -> list[int]:
         """Returns the lowered decisions that may have made a trial fail.
 
-        If the program failed a run-time check, that is all of them, since a check can depend on a site that feeds no
-        output.
+        If the program failed a run-time check, every lowered decision is a suspect, since a check can depend on a site
+        that feeds no output.
         """
         if trial.errors.failed_check:
             return [decision for decision, choice in enumerate(trial.setting) if choice]
         return self.lowered(trial.setting, trial.failures)
 
     def _isolated(self, trial: Trial) -> dict[int, Errors]:
-        """Returns the errors that lowered decisions would cause alone, for those that share no output with another."""
+        """Returns the probes that a trial gives, keyed by decision.
+
+        A lowered decision gives a probe if no other lowered decision feeds any of its outputs. The probe takes those
+        outputs' errors from the trial, and the other outputs' from the most accurate setting.
+        """
         errors, lowered = trial.errors, {decision for decision, choice in enumerate(trial.setting) if choice}
         if len(lowered) == 1:
             return {lowered.pop(): errors}
@@ -145,11 +158,11 @@ class Search:
         return {decision: alone(decision) for decision in lowered - shared}
 
     def with_related(self, decisions: Iterable[int]) -> set[int]:
-        """Returns these decisions, and all whose results flow into them."""
+        """Returns these decisions, and all the decisions whose results flow into them."""
         return {member for index in decisions for member in (index, *self.evaluator.related(index))}
 
     def repaired(self, blamed: Iterable[int], before: Setting, after: Setting) -> Setting:
-        """Record a repair, and return its setting."""
+        """Records a repair for the report, unless it changed nothing, and returns `after`."""
         if after != before:
             self.repairs.append(Repair(tuple(blamed), before, after))
         return after

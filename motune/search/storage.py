@@ -1,7 +1,7 @@
 """Tests whether a float64 program's values fit float32's range.
 
-If they do on the samples, the search gets one more decision, called *storage*: whether to compute and store the
-program's intermediate values in float32.
+If they fit on the samples, the search for precisions has one more thing to choose, called *storage*: whether to compute
+and store the program's intermediate values in float32.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from motune.ir.ops import Constant, Extract, Overwrite, View
 from motune.ir.types import Array
 from motune.search.shadow import SHADOWED_TURNS
 
-#: The choices of a storage decision, and the relative error of one value stored so.
+#: The choices of storage type, each with the relative error of rounding one value to that type.
 STORAGE_ERRORS = {"fp64": 0.0, "fp32": 2.0**-24}
 
 #: A value's largest entry must lie within this factor of 1. That leaves 2²⁸ for other inputs to be larger, and
@@ -40,6 +40,8 @@ def fits_narrow_range(graph: Graph, inputs: Sequence[Array]) -> bool:
     def evaluate(op: Op, operands: Sequence[Array]) -> Array:
         nonlocal fits
         value = evaluate_leniently(op, operands)
+        # A view or an in-place update holds only values that were already tested. `Extract` is the exception: it is the
+        # view that picks one result of an op with several, and those results have not been tested.
         is_new = isinstance(op.operator, Extract) or not isinstance(op.operator, View | Overwrite)
         fits = fits and (not is_new or _fits(value))
         return value
@@ -49,7 +51,7 @@ def fits_narrow_range(graph: Graph, inputs: Sequence[Array]) -> bool:
 
 
 def _fits(value: Array) -> bool:
-    """Whether an array's largest finite magnitude is 0 or within `_RANGE` of 1. Narrower types always fit."""
+    """Whether an array's largest finite magnitude is 0 or within a factor `_RANGE` of 1. Other dtypes fit."""
     if value.dtype.kind == "c":
         return _fits(as_pairs(value))
     if value.dtype.type is not np.float64:

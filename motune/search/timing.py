@@ -1,7 +1,8 @@
 """Times several functions in alternation, so that other work on the machine slows them all alike.
 
 In each *round*, every function has one *turn*, in which it runs one or more times. Interference only ever adds time, so
-callers take the minimum over the rounds. The search times its candidate plans with this, and tuning the speedup.
+callers take the minimum over the rounds. This module times the search's candidate plans, and the tuned program against
+the original.
 """
 
 from __future__ import annotations
@@ -14,12 +15,12 @@ import numpy as np
 
 from motune.ir.types import Array
 
-#: A function that runs something once, and returns its seconds: one number, or an array with one per part.
+#: A function that runs something once, and returns its seconds: one number, or an array with one number per timed part.
 Timer = Callable[[], float | Array]
 
 #: The usual least number of rounds. The first warms up, and the noise is judged from the best two.
 _MIN_ROUNDS = 3
-#: Turns are long if they average more than this many seconds. Warming up is then a small part, so fewer rounds do.
+#: Turns are long if they average more than this many seconds. Warming up then matters little, so fewer rounds are run.
 _LONG_TURN = 0.1
 #: A turn lasts this many seconds at least, so that a short call finds the caches as its own last run left them.
 _TURN = 1e-3
@@ -37,8 +38,8 @@ def take_turns(
 ) -> Array:
     """Runs the timers in rounds for about `timing_seconds`, and returns the seconds as `[round, timer, part]`.
 
-    `rest` is a pause in seconds after each round. Where turns are long, `long_rounds` are enough, or one if the
-    `deadline` is near, by `time.monotonic`.
+    `rest` is a pause in seconds after each round. If turns are long, the least number of rounds is `long_rounds`, or 1
+    if `deadline` (on the `time.monotonic` clock) is near.
     """
 
     def one_round() -> list[Array]:
@@ -48,7 +49,7 @@ def take_turns(
 
     rounds = [one_round()]
     spent = sum(seconds.sum() for seconds in rounds[0])
-    # No optional round starts after this time.
+    # No optional round starts after this time. It allows for the first round, and for the length of the last.
     end = time.perf_counter() + timing_seconds - 2 * spent
     least = _MIN_ROUNDS
     if spent > _LONG_TURN * len(timers):

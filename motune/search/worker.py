@@ -39,13 +39,15 @@ class Job:
     """What all the tasks of a search share. The graphs go together, since they share their constants."""
 
     graphs: Sequence[Graph]
-    #: The target, by its CPU's name and instruction set. A pickled `Backend` for "this CPU" would become the worker's.
+    #: The target's CPU name and instruction set. A pickled `Backend` for "this CPU" would come to mean the worker's
+    #: CPU.
     cpu: str
     isa: str
+    #: Whether the tuned program will have a run-time error check.
     guarded: bool
     #: The class of the search's environment, which knows how to compile a plan.
     environment: type[Environment]
-    #: The cache of packed constants. A worker in another process gets an empty one.
+    #: The cache of packed constants. A worker in another process gets an empty cache.
     cache: Cache
     release: str = field(default_factory=lambda: version("motune"))
 
@@ -55,14 +57,15 @@ class Question:
     """A plan to verify, and how to judge it. All the samples' runs of that plan share it."""
 
     plan: Plan
+    #: The error budget, in the units of the error model that predicts each call's error.
     tolerance: Tolerance
-    #: By output, the relative error that is assumed for products that have no effect on any sample.
+    #: Keyed by output index, the relative error to add for products that have no effect on any sample.
     assumed: Mapping[int, float]
 
     def answer(
         self, candidate: Candidate, arrays: Sequence[Array], call_index: int
     ) -> tuple[list[Array], Observation | None]:
-        """Runs one call. Returns its outputs with the assumed error added, and the error model's observation."""
+        """Runs one call. Returns its outputs with the assumed error added as noise, and the predicted errors."""
         outputs, observation = candidate.run(arrays, call_index, self.tolerance)
         return with_noise(outputs, self.assumed), observation
 
@@ -133,7 +136,7 @@ class _LoadedJob:
         """Returns a graph compiled under a plan, and compiles it only if the plan has changed."""
         with self._lock:
             if graph not in self._latest or self._latest[graph][0] != plan:
-                # The executor decides how many cores are busy, and no result depends on the number of threads.
+                # One thread: the executor decides how many cores are busy, and no result depends on the thread count.
                 context = self._job.environment(
                     _target_of(self._job), 1, guarded=self._job.guarded, cache=self._job.cache
                 )
@@ -163,7 +166,7 @@ _jobs: dict[str, _LoadedJob] = {}
 
 
 def keep_job(job_id: str, job: Job) -> _LoadedJob:
-    """Caches a job for the workers in this process, and evicts the oldest ones."""
+    """Caches a job for the workers in this process, and evicts the oldest jobs past `_KEPT_JOBS`."""
     loaded = _jobs.setdefault(job_id, _LoadedJob(job))
     for old in list(_jobs)[:-_KEPT_JOBS]:
         drop_job(old)

@@ -1,8 +1,10 @@
 """Solves the multiple-choice knapsack: one option per item, the least total time, and every load within capacity.
 
 The `refine` strategy uses it with matrix products as items, precision levels as options, and each output's error budget
-as a capacity. Partial solutions grow item by item. The result is exact while there are at most `_BEAM_WIDTH` of them.
-Past that, only the Pareto frontier of time and load goes on, which for a single capacity loses very little.
+as a capacity. An option's *load* is how much of each capacity it uses.
+
+Partial solutions grow item by item. The result is exact as long as there are at most `_BEAM_WIDTH` partial solutions.
+Beyond that, only the Pareto frontier of time and load is kept, which loses very little if there is a single capacity.
 """
 
 from __future__ import annotations
@@ -28,7 +30,7 @@ def fastest_fit(seconds: Sequence[Array], loads: Sequence[Array], capacities: Ar
     # Only a capacity that the heaviest options together would exceed needs tracking.
     binding = peaks.sum(axis=0) > 1
     touches = peaks[:, binding] > 0
-    # Items that share a capacity go together, so that few capacities are open at a time.
+    # Items that load the same capacities go together. Few capacities are then *open*: partly used, with items to come.
     order = sorted(range(len(shares)), key=lambda item: np.flatnonzero(touches[item]).tolist())
 
     # Each partial solution has a time, and the share that it uses of each binding capacity.
@@ -52,7 +54,7 @@ def fastest_fit(seconds: Sequence[Array], loads: Sequence[Array], capacities: Ar
 
 
 def _frontier(times: Array, loads: Array) -> Array:
-    """Returns the indices of the solutions that are faster than all lighter ones, thinned evenly to `_BEAM_WIDTH`."""
+    """Returns the indices of the solutions that are faster than all with less load, thinned to `_BEAM_WIDTH`."""
     by_load = np.lexsort((times, loads))
     fastest_so_far = np.minimum.accumulate(times[by_load])
     frontier: Array = by_load[np.diff(fastest_so_far, prepend=np.inf) < 0]

@@ -1,9 +1,12 @@
 """The additive model with which the `refine` strategy predicts errors, and which each measurement corrects.
 
 A *decision* is usually the precision of one site (matrix product). Its *ladder* lists the choices worth trying, or
-*rungs*, from the most accurate to the fastest. A *setting* has one choice per decision, and a *trial* is a setting that
-was measured. A *load* is the error that one choice adds to one output, as (error / budget) ** power, so that loads add
-up and the budget is 1. An output's *room* is what is left of that 1 after the error at full precision.
+*rungs*, from the most accurate to the fastest. To *lower* a decision is to move it to a faster rung, and to *raise* it
+is to move it back. A *setting* has one choice per decision, and a *trial* is a setting that was measured.
+
+A *load* is the error that one choice adds to one output, as (error / budget) ** power. The metric's `power`, usually 2,
+is the exponent at which independent errors add up. So loads add up, and the budget is a load of 1. An output's *floor*
+is its load at full precision, and its *room* is 1 minus the floor.
 """
 
 from __future__ import annotations
@@ -31,7 +34,7 @@ _LEAST_WEIGHT = 1e-30
 class LoadModel:
     """Predicts a setting's errors as the sum of its choices' loads, and finds the fastest setting that fits.
 
-    `local_errors` has, by decision and choice, the relative error of the site's own result on exact operands.
+    `local_errors` has, by decision and choice, the relative error of that product alone, given exact operands.
     """
 
     def __init__(
@@ -44,8 +47,8 @@ class LoadModel:
         self.room = np.maximum((1.0 if search.budget else 0.0) - self.floor, 0)
         #: For each decision, a row per rung of its ladder and a column per output.
         self.loads = [np.zeros((len(ladder), len(self.room))) for ladder in ladders]
-        #: By output: `capacities` is the predicted load that really fills the room, going by the last trial, and
-        #: `ceilings` is just under the least predicted load that has failed.
+        #: Two limits on each output's predicted load. `capacities` is the room, corrected for how far off the
+        #: prediction was in the last trial. `ceilings` is just under the least predicted load of any trial that failed.
         self.capacities, self.ceilings = self.room.copy(), np.full_like(self.room, np.inf)
 
     def _scaled(self, errors: Errors) -> Array:
@@ -54,11 +57,14 @@ class LoadModel:
             return np.asarray((np.maximum(errors.bounds, 0) / (self.search.budget or 1)) ** self.power)
 
     def _added(self, errors: Errors) -> Array:
-        """Returns the loads of these errors beyond those at full precision."""
+        """Returns the loads of these errors, less the floor."""
         return np.asarray(np.maximum(self._scaled(errors) - self.floor, 0))
 
     def learn(self, decision: int, rung: int, alone: Errors) -> None:
-        """Sets one rung's loads from the errors that it causes alone, and the slower rungs' by their local errors."""
+        """Sets one rung's loads from `alone`, the outputs' errors with only this decision lowered to that rung.
+
+        The slower rungs get the same loads, scaled by the square of the ratio of the local errors.
+        """
         errors = np.array(self.local_errors[decision])[list(self.ladders[decision][1 : rung + 1])]
         with np.errstate(all="ignore"):
             ratios = np.square(errors / errors[-1])
@@ -68,7 +74,8 @@ class LoadModel:
     def share_out(self, setting: Setting, errors: Errors) -> float:
         """Divides a setting's measured loads among the decisions that it lowers, in proportion to their weights.
 
-        Returns the most load that an output got for one unit of weight. If that is infinite, no load changes.
+        A weight is a prior estimate of a load: see `_weights`. Returns the measured load per unit of weight, for the
+        output where that is largest. If a measured load is infinite, it returns infinity and changes nothing.
         """
         added, lowered = self._added(errors), [x for x, choice in enumerate(setting) if choice]
         if not np.isfinite(added).all():
@@ -95,12 +102,12 @@ class LoadModel:
         return weights
 
     def growth(self, errors: Errors) -> float:
-        """The factor by which the roundings behind these errors could grow within the budget."""
+        """The factor by which the rounding errors could grow before these output errors reach the budget."""
         with np.errstate(divide="ignore"):
             return float(self._scaled(errors).max(initial=0) ** -0.5)
 
     def filled(self, setting: Setting) -> float:
-        """The share of its room that the fullest output is predicted to take."""
+        """The setting's predicted load as a share of the capacity, for the output where that share is largest."""
         return self._fullest(self.total(setting))
 
     def _fullest(self, load: Array) -> float:
@@ -108,12 +115,15 @@ class LoadModel:
             return float(np.where(load > 0, load / self.capacities, 0).max(initial=0))
 
     def forgive(self, decision: int, rung: int) -> None:
-        """Zeroes the infinite loads up to this rung. Those rungs are known to pass, so such an estimate is wrong."""
+        """Zeroes any infinite loads up to this rung. Call it when these rungs are known to be within the budget."""
         loads = self.loads[decision][: rung + 1]
         loads[np.isinf(loads)] = 0
 
     def is_confirmed(self, decision: int, rung: int) -> bool:
-        """Whether this rung's load is far over the room on some outputs, and a trial with it agrees on all of those."""
+        """Whether a trial already confirms that this rung is far over the room, so that it needs no run of its own.
+
+        The trial must include the rung, and agree with the model on every output where the rung's load is that high.
+        """
         over = self.loads[decision][rung] > _AGREEMENT * self.room
         for trial in self.search.trials.values():
             if over.any() and trial.setting[decision] == self.ladders[decision][rung]:
@@ -124,6 +134,7 @@ class LoadModel:
         return False
 
     def load(self, decision: int, choice: int) -> Array:
+        """Returns the predicted load of one choice on each output."""
         return np.asarray(self.loads[decision][self.ladders[decision].index(choice)])
 
     def total(self, setting: Setting) -> Array:
@@ -140,7 +151,7 @@ class LoadModel:
                 self.ceilings[output] = min(self.ceilings[output], predicted[output] * (1 - 1e-6))
 
     def fastest(self, optimism: float) -> Setting:
-        """Solves the knapsack for the fastest setting that fits `optimism` times the capacities, and the ceilings."""
+        """Returns the fastest setting whose loads fit both `optimism` times the capacities and the ceilings."""
         seconds = [
             np.array([costs[choice].seconds for choice in ladder])
             for costs, ladder in zip(self.search.evaluator.costs, self.ladders, strict=True)
@@ -153,7 +164,10 @@ class LoadModel:
         return self.load(decision, choice)[outputs].max(initial=0), self.local_errors[decision][choice]
 
     def cheapest_raises(self, setting: Setting) -> list[tuple[int, int]]:
-        """Returns each decision that has a load, with its next more accurate choice, by rising time lost per load."""
+        """Returns a (decision, choice) pair that raises by one rung each decision with a load.
+
+        The pairs that lose the least time per unit of the decision's load come first.
+        """
         ranked = []
         for decision, (now, ladder) in enumerate(zip(setting, self.ladders, strict=True)):
             if load := float(self.load(decision, now).max(initial=0)):
@@ -164,7 +178,8 @@ class LoadModel:
     def steps(self, setting: Setting) -> list[Setting]:
         """Returns the settings that are one rung faster in one decision, and are predicted to fit or nearly so.
 
-        Those that fit come first, by the time that they save, and then the near misses, from the nearest.
+        The settings that fit come first, with the largest saving of time in front. The near misses follow, nearest
+        first.
         """
         total, ranked = self.total(setting), []
         for decision, (now, ladder) in enumerate(zip(setting, self.ladders, strict=True)):

@@ -1,13 +1,16 @@
 """The default search strategy, `refine`: it spends the error budget where that saves the most time.
 
 A *decision* is usually the precision of one *site* (matrix product). Its *ladder* lists the choices worth trying, or
-*rungs*, from the most accurate to the fastest; to *lower* it is to move to a faster one, and to *raise* it is to move
-back. A *setting* has one choice per decision. A *load* is the part of an output's budget that one choice uses up.
+*rungs*, from the most accurate to the fastest; to *lower* a decision is to move it to a faster rung, and to *raise* it
+is to give it more precision. A *setting* has one choice per decision, and a *trial* is a measured setting. A *probe* is
+a measurement with one decision lowered alone. A *load* is the part of an output's error budget that one choice uses up.
+*Headroom* is budget that a plan leaves unused.
 
-Errors of separate sites add roughly in quadrature, so the fastest setting that fits is a knapsack problem, once the
-loads are known. With few sites, each is lowered alone to measure them. With many, estimates of each site's sensitivity
-give a first plan at once, and the sites are then measured in groups. The model of loads only proposes: every setting is
-verified on the compiled program, and the result corrects the model. It takes at most 2N+10 runs for N sites.
+Errors of separate sites add roughly in quadrature, so once the loads are known, finding the fastest setting that fits
+is a knapsack problem: pick one rung per decision, for the least time, with the loads within the budget. With few sites,
+probes measure the loads. With many, estimates of each site's sensitivity give a first plan at once, and the sites are
+then measured in groups. The model of loads only proposes: every setting is verified on the compiled program, and the
+result corrects the model. The strategy takes at most 2N+10 runs for N sites.
 """
 
 from __future__ import annotations
@@ -22,21 +25,21 @@ from motune.search.state import Search, Trial, changed, is_as_accurate
 from motune.search.strategies.groups import measure_groups
 from motune.search.strategies.loads import OPTIMISM, LoadModel
 
-#: The most runs that verify the knapsack's solutions. The measurements before them leave this many spare.
+#: The most runs that verify the knapsack's solutions. Measuring the loads stops in time to leave this many runs.
 _KNAPSACK_RUNS = 6
 #: Lowering single decisions stops after this many failures in a row.
 _MISSES = 3
-#: A plan may be this many times slower than the fastest, if that halves its load.
+#: A plan may take this many times as long as the fastest plan, in exchange for headroom.
 _PRICE_OF_HEADROOM = 1.02
-#: A plan needs no more headroom if its errors, with their margin, can grow by this factor within the budget.
+#: A plan has enough headroom if its errors, with their margin for new inputs, can grow by this factor and still pass.
 _AMPLE_GROWTH = 1.5
 #: Up to this many decisions are each measured alone.
 FEW_DECISIONS = 16
-#: With more decisions than that, a setting is worth a run only if it is this many times as fast as the best so far.
+#: With more than `FEW_DECISIONS`, a setting is worth a run only if it is this many times as fast as the best so far.
 _LEAST_GAIN = 1.01
-#: With more decisions than that, a plan is preferred if its errors can grow by this factor within the budget.
+#: With more than `FEW_DECISIONS`, a plan is preferred if its errors can grow by this factor within the budget.
 _LEAST_GROWTH = 1.03
-#: Successive tries for a first plan aim at these shares of the available load, since the model has no margin yet.
+#: Successive tries for a first plan aim to fill only these shares of the budget, since the loads are still guesses.
 _FIRST_PLAN_SHARES = (0.7, 0.6, 0.25)
 
 
@@ -44,6 +47,7 @@ def refine(search: Search) -> None:
     """Tries the fastest setting. If that fails, measures the loads, solves the knapsack, and polishes the result."""
     if not search.check(search.most_accurate).is_valid:
         return
+    # The error of each site's product alone, at each of its choices.
     local_errors = search.evaluator.survey(keep_results=False)
     search.evaluator.rule_out_hopeless()
     ladders = [search.ladder(decision, errors) for decision, errors in enumerate(local_errors)]
@@ -74,7 +78,7 @@ def _spare_runs(search: Search) -> int:
 def _fastest_uniform(search: Search, ladders: Sequence[Sequence[int]]) -> Setting:
     """Raises all decisions together from their fastest rungs, and returns the first setting that passes.
 
-    Even a search that is stopped early then has a good plan.
+    This gives even a search that is stopped early a good plan.
     """
     depths = itertools.count(1)
     settings = (tuple(ladder[-min(depth, len(ladder))] for ladder in ladders) for depth in depths)
@@ -89,25 +93,30 @@ def _measure_many(search: Search, model: LoadModel, decisions: Sequence[int], fa
     """
     first = fastest
     for share in _FIRST_PLAN_SHARES:
+        # `share_out` scales the estimated loads so that they add up to the errors of the failed trial.
         if not first.is_valid and math.isfinite(model.share_out(first.setting, first.errors)):
             first = search.check(model.fastest(share))
     valid = first.setting if first.is_valid else _fastest_uniform(search, model.ladders)
+    # Measuring the loads pays only if the valid setting is noticeably slower than the fastest setting.
     if search.seconds(valid) > search.seconds(fastest.setting) * _LEAST_GAIN:
         sites = [decision for decision in decisions if search.evaluator.decisions[decision].kind == LEVEL]
         outliers = measure_groups(search, model, sites, search.max_runs - _KNAPSACK_RUNS)
         alone = [*sorted({*decisions} - {*sites}), *outliers]
         _measure_alone(search, model, alone[: max(_spare_runs(search) - _KNAPSACK_RUNS, 0)], valid)
+    # Keeps a reserve, so that errors can grow by `_LEAST_GROWTH` squared. A load is proportional to an error squared.
     model.room /= _LEAST_GROWTH**4
     if first.is_valid:
         model.calibrate(first)
 
 
 def _measure_alone(search: Search, model: LoadModel, decisions: Sequence[int], valid: Setting) -> None:
-    """Measures each decision's loads by lowering it alone to its fastest rung. Those that share no output share a run.
+    """Measures each decision's loads by probing its fastest rung. Decisions that share no output share a run.
 
-    An error past the budget may be saturated or infinite, and then says little about the slower rungs. So the next one
-    is measured too, unless a measured plan confirms the estimate, or the setting `valid` shows that it passes.
+    An error past the budget may be saturated or infinite, and then says little about the slower rungs. So the next
+    slower rung is probed too, unless an earlier trial confirms its estimate. `valid` is a setting that has passed, so
+    its rungs and all slower rungs need no such further probe.
     """
+    # A queue of (decision, rung) pairs. The first round has the fastest rungs, and slower ones join during the loop.
     pending = [(decision, len(model.ladders[decision]) - 1) for decision in decisions]
     first_round = len(pending)
     for count, (decision, rung) in enumerate(pending):
@@ -118,7 +127,7 @@ def _measure_alone(search: Search, model: LoadModel, decisions: Sequence[int], v
             if count >= first_round and model.is_confirmed(decision, rung):
                 pending += [(decision, rung - 1)] if ladder[rung - 1] > valid[decision] else []
                 continue
-            # A failed check hides which decision caused it.
+            # Probes share a run only if no run-time check has failed, since a failure would not show its cause.
             if _spare_runs(search) > max(first_round - count, 0) + _KNAPSACK_RUNS and not _has_failed_checks(search):
                 search.check(
                     _independent_probes(search, [(other, model.ladders[other][r]) for other, r in pending[count:]])
@@ -130,6 +139,7 @@ def _measure_alone(search: Search, model: LoadModel, decisions: Sequence[int], v
         if max(errors.bounds, default=0) > search.budget and ladder[rung - 1] > valid[decision]:
             pending.append((decision, rung - 1))
         elif math.isinf(errors.worst):
+            # The slower rungs are known to pass, so they must not inherit this rung's infinite load.
             model.forgive(decision, rung - 1)
 
 
@@ -140,7 +150,7 @@ def _has_failed_checks(search: Search) -> bool:
 def _independent_probes(search: Search, wanted: Sequence[tuple[int, int]]) -> Setting:
     """Returns a setting that measures several of the `wanted` (decision, choice) pairs in one run.
 
-    It takes, in order, each pair that is not yet measured and shares no output with one already taken.
+    It takes, in order, each pair that is not yet measured and shares no output with a pair already taken.
     """
     outputs = range(len(search.check(search.most_accurate).errors.measured))
     feeders = [search.evaluator.feeding(output) for output in outputs]
@@ -153,9 +163,9 @@ def _independent_probes(search: Search, wanted: Sequence[tuple[int, int]]) -> Se
 
 
 def _solve(search: Search, model: LoadModel, least_gain: float) -> Trial | None:
-    """Verifies successive solutions of the knapsack, and corrects the model by each.
+    """Verifies successive solutions of the knapsack, and corrects the model with each result.
 
-    If none passes, returns the last failed trial, which is then to be repaired. Otherwise returns None.
+    If no solution passes, returns the last failed trial, for `_repair`. Otherwise returns None.
     """
     trial, passed = None, False
     for _ in range(min(_KNAPSACK_RUNS, _spare_runs(search))):
@@ -167,7 +177,7 @@ def _solve(search: Search, model: LoadModel, least_gain: float) -> Trial | None:
         model.calibrate(trial)
         passed |= trial.is_valid
     if trial is None:
-        # The model sees nothing wrong with a setting that has already failed.
+        # Nothing was worth a run. The model's best setting may have failed in an earlier trial, which needs a repair.
         trial = search.trials.get(model.fastest(1.0))
     return trial if trial and not trial.is_valid and not passed else None
 
@@ -175,9 +185,10 @@ def _solve(search: Search, model: LoadModel, least_gain: float) -> Trial | None:
 def _is_promising(search: Search, setting: Setting, least_gain: float) -> bool:
     """Whether a setting is worth a run: new, faster than the best so far, and not ruled out by an earlier failure.
 
-    It is ruled out if a setting at least as accurate has failed, or one of its choices or a more accurate one failed
-    alone. One that has run can look faster than the best, since `seconds` leaves out the time of its fallbacks.
+    A setting is ruled out if another that is at least as accurate has failed. It is also ruled out if some decision's
+    probe failed at the same choice, or at a more accurate choice.
     """
+    # A setting that has run can look faster than the best, since `seconds` leaves out reruns at full precision.
     if setting in search.trials:
         return False
     failed = (trial.setting for trial in search.trials.values() if not trial.is_valid)
@@ -192,10 +203,11 @@ def _is_promising(search: Search, setting: Setting, least_gain: float) -> bool:
 
 
 def _repair(search: Search, model: LoadModel, trial: Trial) -> None:
-    """Raises the decision most likely to have made a trial fail by one rung, and verifies the result.
+    """Makes a failed trial more accurate until it passes.
 
-    While that fails, it raises twice as many, and the sites upstream of them. It gives up once the setting is no faster
-    than the best so far.
+    The first attempt raises, by one rung, the decision most likely to have caused the failure. Each further attempt
+    raises twice as many decisions, and also the sites upstream of them. It gives up once the setting is no faster than
+    the best so far.
     """
     for attempt in range(_spare_runs(search)):
         before, failures = trial.setting, list(trial.failures)
@@ -227,7 +239,8 @@ def _lower_again(search: Search, model: LoadModel, least_gain: float) -> None:
 def _step_back_from_edge(search: Search, model: LoadModel) -> None:
     """Prefers the fastest valid trial whose errors can grow by `_LEAST_GROWTH`, if it is nearly as fast as the best.
 
-    Many sites can fill the budget so exactly that a held-out sample tips it over, and the whole search starts again.
+    Many sites can fill the budget so exactly that a held-out sample, which checks the final plan, exceeds the budget.
+    The whole search would then start again.
     """
     slowest = search.seconds(search.best().setting) * _PRICE_OF_HEADROOM
     clear = (x for x in search.trials.values() if x.is_valid and model.growth(x.errors) >= _LEAST_GROWTH)
@@ -236,7 +249,7 @@ def _step_back_from_edge(search: Search, model: LoadModel) -> None:
 
 
 def _leave_headroom(search: Search, model: LoadModel) -> None:
-    """Raises decisions that spend much of the budget on a gain too small to notice, and prefers the result.
+    """Raises decisions that spend much of the budget on a tiny speedup. Prefers the result if it halves the load.
 
     A plan at the edge of its budget falls back to full precision at run time, or misses the budget, as soon as calls
     differ a little from the samples.
