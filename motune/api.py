@@ -45,7 +45,8 @@ from motune.verification import audit_of, recognisable_metric
 Program = Callable[..., Any] | Graph | str | PathLike[str] | OpenProgram
 #: One call: a tuple of positional arguments, a dict of keyword arguments, or the path of an `.npz` file of them.
 Sample = tuple[Any, ...] | Mapping[str, Any] | str | PathLike[str]
-#: The dimensions that vary, by argument: a size's name or True, for an int or all axes, or a dict of those by axis.
+#: The dimensions that vary, keyed by argument name. A value is a size's name or True, which covers an int argument or
+#: all of an array's axes. It can also be a dict of such values keyed by axis, as in `{"x": {0: "batch"}}`.
 Dynamic = Mapping[str, str | bool | Mapping[int, str | bool]]
 
 #: The most bytes of packed constants that tuning keeps cached while no candidate plan uses them.
@@ -77,7 +78,7 @@ def tune(
     """Compile a program with each matrix product at the fastest level that keeps its outputs within a budget.
 
     The error is measured on the samples, against the program itself. It is not proved for other inputs, but a guard
-    predicts it in each call, and goes back to full precision where it would pass the budget.
+    predicts it in each call, and goes back to full precision where it would exceed the budget.
 
     Args:
         program: A function of NumPy arrays, a PyTorch module, a `Graph`, or the path of a `.onnx` or `.moir` file.
@@ -85,18 +86,18 @@ def tune(
             `.npz` file keyed by parameter name. Files are in memory one at a time.
         budget: The largest error allowed, over all samples and outputs.
         metric: "rel", "max_abs", "cosine", "top1", or a function of the reference's and the result's `Outcome`.
-        holdout: Calls that only check the plan. By default a quarter of the samples, from four samples on.
-        levels: The levels to consider, besides the program's own precision. By default all.
+        holdout: Calls that only check the plan. By default a quarter of the samples, if there are four or more.
+        levels: The levels to consider, besides the program's own precision. By default those that can be faster.
         pin: Levels that sites must take, by site id, or by a pattern of module paths or of a model's node names.
         strategy: "refine" or "levelized".
         threads: How many threads a call uses. By default one per available core.
         target: The name of the CPU to compile for, or "cuda" for the current GPU. By default this CPU.
         time_limit: Seconds after which the search stops with its best verified plan. Ctrl-C does the same.
         seed: Picks the samples to hold out, and the roundings of stochastic levels.
-        guard: Whether calls have that guard.
+        guard: Whether each call predicts its error, and reruns at full precision if that is over the budget.
         integer_only: Whether to compute on int8 and int16 alone, between the inputs and the outputs.
-        executor: Spreads the samples over its workers when a plan's error is measured. Timing stays here.
-        audit: Every so many calls also run at full precision, and are compared with it under the metric.
+        executor: Spreads the samples over its workers when a plan's error is measured. Timing stays in this process.
+        audit: With N, every Nth call also runs at full precision, and the two results are compared under the metric.
         passes: A pipeline's text, such as "reassociate". It runs after `simplify`, and the budget covers its rounding.
         after_pass: Is called with each pass's name and the graph that it returned. `print` shows them all.
         dynamic: The axes and ints that will change from call to call, as in `{"x": {0: "batch"}, "position": True}`.
@@ -107,6 +108,7 @@ def tune(
     """
     seed = options.seed(seed)
     pins = options.pins(pin, seed)
+    # The search pass. `()` is its pins, which are filled in later: matching a pattern needs the captured program.
     adjuster = Adjuster(
         options.budget(budget), strategy, options.levels(levels, seed), (), options.flag(integer_only, "integer_only")
     )
@@ -168,7 +170,7 @@ def tune_command(
         results: The files to compare: `.npy`, `.npz` or text with numbers. "-" is standard output, the default.
         match: A regular expression. Only the lines of text in which it finds something are compared.
         metric: As for `tune`. A function gets each `Outcome.value` as a dict from the results' names to arrays.
-        holdout: Commands that only check the plan. By default a quarter of the commands, from four on.
+        holdout: Commands that only check the plan. By default a quarter of the commands, if there are four or more.
         levels: The levels to consider. By default those that the CPU multiplies natively.
         pin: Levels that sites must take, by site id, or by a pattern of their sources in the report.
         timeout: Seconds after which a run is killed, or None to wait for ever.
@@ -270,5 +272,5 @@ def related(graph: Graph) -> nx.DiGraph[int]:
 
 
 def _threads(count: int | None) -> int:
-    """Validates a thread count. None gives all available cores, marked so that a saved program counts them again."""
+    """Validates a thread count. None gives an `AllCores`, so that a loaded program counts the cores anew."""
     return AllCores.here() if count is None else options.threads(count)

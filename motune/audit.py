@@ -1,7 +1,7 @@
 """Audits a tuned program: compares every nth call's outputs with those at full precision, under the user's metric.
 
 The usual run-time check, the guard, only estimates a call's error. An audit measures it, and so catches what the
-estimate misses. `Tuned.__call__` runs both versions, and this module judges their outputs.
+estimate misses. `Tuned.__call__` runs the tuned and the full-precision code, and this module judges their outputs.
 """
 
 from __future__ import annotations
@@ -39,13 +39,16 @@ class Audit:
     def objection(
         self, program: Program, capture: Capture, call: Call, exact: Sequence[Array], outputs: Sequence[Array]
     ) -> str | None:
-        """Returns a message if `outputs` are further from the `exact` ones than the budget allows, and otherwise None.
+        """Returns a message if `outputs` differ from `exact` by more than the budget allows, and otherwise None.
 
         `call` must hold the arguments as they were before the program wrote to them.
         """
+        # `not call.args` is `by_keyword`. Only a custom metric ever calls `outcome`.
         outcome = functools.partial(outcome_of, program, capture, call, not call.args)
         scores = self.metric.scores(Sample(call.arrays, exact, outcome), outputs)
         error, allowed = max((score.error for score in scores), default=0.0), self.budget
+        # One call has too few rows to judge a share such as `top1`. So the share is taken over all audits so far, and
+        # the budget is widened by its sampling error and by one row.
         if not self.metric.pools_worst and error < math.inf:
             self._pooled = Score(self.metric.pool([self._pooled, scores[0]]), self._pooled.count + scores[0].count)
             error, rows = self._pooled.error, max(self._pooled.count, 1)

@@ -17,8 +17,8 @@ T = TypeVar("T")
 class Cache:
     """A weak-valued cache: an entry lives as long as something else refers to it.
 
-    The latest entries that were slow to make are also held strongly, up to `max_bytes` in all. A pickled cache comes
-    back empty.
+    The latest entries that `get` was given a `keep_bytes` for are also held strongly, up to `max_bytes` in all. A
+    pickled cache comes back empty.
     """
 
     def __init__(self, max_bytes: int = 0) -> None:
@@ -28,7 +28,10 @@ class Cache:
         self.memory: list[Any] = []
 
     def get(self, key: Hashable, make: Callable[[], T], keep_bytes: int = 0) -> T:
-        """Returns the entry for `key`, calling `make` if there is none. Give its size as `keep_bytes` to hold it."""
+        """Returns the entry for `key`, and calls `make` if there is no such entry.
+
+        For an entry that is slow to make, pass its size as `keep_bytes`. It is then held strongly for a while.
+        """
         if (entry := self._entries.get(key)) is None:
             entry = self._entries[key] = make()
             if keep_bytes and self._max_bytes:

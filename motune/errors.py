@@ -1,4 +1,4 @@
-"""Defines the exceptions that a user can cause, and helpers that build the common ones.
+"""Defines the exceptions that a user can cause, and helpers that build the common errors.
 
 By convention, each message says where the problem is, what caused it and how to fix it.
 """
@@ -129,7 +129,7 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> UnknownNameEr
 def out_of_memory(error: MemoryError, task: str) -> OutOfMemoryError:
     """Converts a `MemoryError` to an `OutOfMemoryError` that says "there is not enough memory to <task>".
 
-    The message includes the requested size if the error has it, as NumPy's does.
+    The message includes the original error's text, in which NumPy gives the requested size.
     """
     if isinstance(error, OutOfMemoryError):
         return error

@@ -20,16 +20,16 @@ _WARN_FALLBACKS, _WARN_WINDOW = 6, 10
 
 @dataclass(frozen=True)
 class Fallback:
-    """One call that fell back, or that should have and could not."""
+    """One call that fell back, or a *miss*: a call that needed to fall back and could not."""
 
-    #: Returns the explanation. It is computed on demand, since that takes far longer than a small call.
+    #: Returns the explanation. It is computed on demand, since building it takes far longer than a small call.
     cause: Callable[[], str]
     #: Whether the call had overwritten too much of its arguments to restart, and so probably missed its budget.
     is_miss: bool = False
 
 
 class FallbackLog:
-    """The number of one tuned program's fallbacks, and the latest of them.
+    """The number of one tuned program's fallbacks, and the latest fallback.
 
     Each thread has its own counter, so no count is lost, and there is no lock that a fork could inherit while held.
     """

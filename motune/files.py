@@ -35,7 +35,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def require_writable(path: Path) -> None:
-    """Raises the error that `replacing` would for an unwritable path, so that a caller can fail before long work."""
+    """Raises the same error as `replacing` for an unwritable path, so that a caller can fail before long work."""
     with _errors_naming(path):
         if not _is_stream(path):
             with _draft(path):

@@ -1,6 +1,6 @@
 """Re-exports the public API with which a plug-in adds a compiler pass, a precision level or a search strategy.
 
-`docs/passes.md` shows how to write one, and which attributes are public.
+`docs/passes.md` shows how to write a plug-in, and which attributes are public.
 """
 
 from motune.ir.control import rewrite_all

@@ -1,6 +1,7 @@
 """Finds the cores and memory that this process may use, within a container's cgroup limits.
 
-Importing this module refuses a system that is not POSIX. It also has a helper that imports all of a package's modules.
+On a system that is not POSIX, importing this module raises `ImportError`. The module also has a helper that imports all
+of a package's modules.
 """
 
 from __future__ import annotations
@@ -40,6 +41,7 @@ def _cgroup_limits(controller: str, *files: str) -> Iterator[list[int]]:
     −1 in its file, and is skipped.
     """
     with contextlib.suppress(OSError):
+        # A line is `id:controllers:path`, as in `4:cpu,cpuacct:/docker/ab12`, or `0::/docker/ab12` for version 2.
         for _, controllers, path in (line.split(":", 2) for line in MEMBERSHIPS.read_text().splitlines()):
             group = PurePosixPath(path.lstrip("/"))
             for folder in (group, *group.parents) if controller in controllers.split(",") else ():
@@ -56,7 +58,7 @@ def import_submodules(package: str) -> None:
 
 
 class AllCores(int):
-    """A thread count that defaults to all of this machine's cores, as opposed to one that the user chose.
+    """A thread count that defaults to all of this machine's cores, as opposed to a count that the user chose.
 
     The type tells `save` and `export` not to store the number, so the cores are counted again where the program runs.
     """

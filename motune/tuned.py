@@ -3,7 +3,9 @@
 A `Tuned` holds one *plan*, which gives each matrix product a precision level. A call's *signature* (its dtypes, shapes
 and static arguments) selects a *variant*, which is the program compiled for it under that plan. A *general* variant has
 *named sizes*, dimensions given at run time, and so serves many signatures. A *fallback* is a call that had to run at
-full precision or in the original function. An *audit* runs a call at both precisions, to measure its real error.
+full precision or in the original function. An *audit* runs a call at both precisions, to measure its real error. The
+`Dispatcher` finds or compiles the variant for each call. A variant's `capture` is the front end's record of the
+program, which also rebuilds the return value, and `prepared` is its graph before the plan is applied.
 """
 
 from __future__ import annotations
@@ -52,13 +54,16 @@ class Tuned:
         self, dispatcher: Dispatcher, report: Report, origin: Origin | None = None, audit: Audit | None = None
     ) -> None:
         self._dispatcher, self._program, self._report, self._audit = dispatcher, dispatcher.program, report, audit
-        #: The report to save. It lacks the warnings about other CPUs, which would not apply to the next machine.
+        #: The report to save. It lacks the warnings about running on another CPU, which may not apply where it is
+        #: loaded.
         self._own_report = report
+        #: The variant for the first sample. Its `compiler` holds the plan, the target and the thread count.
         self._first = dispatcher.first
         self._fallbacks = FallbackLog(self._program.name)
         #: The number of calls so far, which schedules audits and varies stochastic rounding. Racing threads may give
         #: two calls the same number, which is harmless.
         self._calls = 0
+        #: The machine on which the program was tuned.
         self._origin = origin or Origin.here(self._first.compiler.target)
         if (here := Origin.here(self._first.compiler.target)) != self._origin:
             self._add_warnings([self._machine_warning(f"is loaded on {here}")])
@@ -72,6 +77,7 @@ class Tuned:
         call_index, fallbacks = self._calls, list[Fallback]()
         self._calls = call_index + 1
         try:
+            # `StandIns` swaps GPU arrays for NumPy placeholders, and is false if the call has no GPU array.
             if (device := self._first.compiler.target.device) and (stand_ins := StandIns(device, (args, kwargs))):
                 return self._call_on_device(stand_ins, fallbacks.append)
             call = self._program.bind(args, kwargs)
@@ -88,7 +94,7 @@ class Tuned:
                 function = self._fallback_function(variant, error)
                 fallbacks.append(Fallback(functools.partial(str, str(error))))
             except SizeError:
-                # The compiled code checks sizes before it writes anything, so retry with another variant.
+                # The compiled code checks sizes before it writes anything, so call `self` again with another variant.
                 assert variant
                 self._dispatcher.replace(variant, call)
                 self._calls, function = call_index, self
@@ -113,6 +119,7 @@ class Tuned:
         outputs = [*variant.run(arrays, fallbacks.append, call_index), *written_arguments(graph, arrays)]
         results = variant.run_exact(call.arrays)
         exact = [*results, *written_arguments(graph, call.arrays)]
+        # The caller gets the full-precision results, so this call cannot have missed its budget.
         fallbacks[:] = [replace(each, is_miss=False) for each in fallbacks]
         if objection := audit.objection(self._program, variant.capture, before, exact, outputs):
             fallbacks.append(Fallback(functools.partial(str, objection)))
@@ -155,6 +162,7 @@ class Tuned:
     def save(self, path: str | PathLike[str]) -> None:
         """Write a file for `motune.load`, with every signature so far. A failure leaves an earlier file whole."""
         compiler = self._first.compiler
+        # A signature that a general variant serves gets None, since the general variants are saved separately.
         signatures = {
             signature: (each.capture, each.prepared) if each and not each.sizes else None
             for signature, each in (self._dispatcher.known | self._dispatcher.fixed).items()
@@ -170,13 +178,13 @@ class Tuned:
     def export(self, path: str | PathLike[str], kind: str = "exe", target: str | None = None) -> Path:
         """Write native code that needs no Python, and return its path.
 
-        It takes the signatures so far that have the first sample's nesting and static arguments, and any value of
-        the named sizes.
+        The code accepts each signature seen so far that has the first sample's nesting of arguments and its static
+        arguments. A named size may have any value.
 
         Args:
             path: The file to write. For every kind but "exe", a C header goes beside it.
             kind: "exe", "lib", "obj" or "llvm"; or "core", for an integer-only program without its floats.
-            target: The name of a CPU, whose code need not run here. By default the one that the program is for.
+            target: The name of a CPU, whose code need not run here. By default the program's target.
         """
         compiler = self._first.compiler
         compiler.target.require_exportable()
@@ -230,6 +238,7 @@ class Tuned:
         with assuming(variant.prepared.sizes):
             levels = planned_levels(variant.prepared, variant.compiler.plan)
         is_lowered = (level != native_level(op.type.dtype) for op, level in levels.items())
+        # A factorisation may have failed only because the plan lowered a product's precision, so the message says so.
         if not is_branch and any(is_lowered):
             raise LinAlgError(f"{error}, perhaps only at the plan's lower precision; tune on such data") from None
         raise error
@@ -241,7 +250,7 @@ def restore(contents: Contents, audit: Audit | None = None) -> Tuned:
 
 
 def dispatcher_of(contents: Contents) -> Dispatcher:
-    """Rebuilds the table of variants from the contents of a saved file. Each is compiled when it is first called."""
+    """Rebuilds the table of variants from the contents of a saved file. A variant compiles on its first call."""
     threads = contents.threads or AllCores.here()
     compiler = Compiler(contents.plan, target_named(contents.target), threads, contents.passes)
     variants = {signature: pair and Variant(compiler, *pair) for signature, pair in contents.signatures.items()}

@@ -2,7 +2,8 @@
 
 `motune.api` has validated the options by then. A *site* is a matrix product in the program, a *level* is a precision
 for it, and a *plan* gives each site a level. A *signature* is a call's dtypes, shapes and static arguments. The *rival*
-is what the user would run without motune, such as the original function or ONNX Runtime.
+is what the user would run without motune, such as the original function or ONNX Runtime. *Held-out* samples take no
+part in the search, and only check its result.
 """
 
 from __future__ import annotations
@@ -75,8 +76,8 @@ def tune_program(
     """Searches for the fastest plan within the budget, compiles it, and returns it with its report.
 
     `adjuster` is the search pass, and holds the budget. `pins` are the levels that the user fixes. If `holdout` is
-    None, the samples that only check the plan are drawn from `samples` by `seed`. `passes` is the text of the user's
-    extra passes, and `original_threads` the thread count for running the rival.
+    None, the held-out samples are drawn from `samples` by `seed`. `passes` is the text of the user's extra passes, and
+    `original_threads` the thread count for running the rival.
     """
     if not samples:
         raise ArgumentError("samples is empty; give the arguments of at least one call, such as [(a, b)]")
@@ -86,7 +87,10 @@ def tune_program(
     checked_signatures = set[Hashable]()
 
     def add(calls: Sequence[Any], name: str) -> Iterator[Example]:
-        """Captures and checks each call, and yields it with its reference outputs. A `BranchError` leaves it out."""
+        """Captures and checks each call, and yields it with its reference outputs.
+
+        A call that takes a branch which tracing did not record is left out, with a warning for the report.
+        """
         for index, arguments in enumerate(calls):
             place = str(arguments) if isinstance(arguments, str | PathLike) else f"{name}[{index}]"
             try:
@@ -98,6 +102,7 @@ def tune_program(
                 if context.deadline == math.inf or example.signature not in checked_signatures:
                     rival.check(captures.captured(example), example)
                     checked_signatures.add(example.signature)
+                # `references` moves the outputs to disk once they take too much memory.
                 kept = replace(example.sample, reference=references.keep(example.sample.reference))
                 # Drop the in-memory reference outputs before the next sample runs.
                 example = replace(example, sample=kept)
@@ -110,6 +115,7 @@ def tune_program(
         given = [each for index, each in enumerate(given) if index not in held_indices]
     else:
         held = list(add(holdout, "holdout"))
+    # A site with few rows in some samples and many in others becomes two sites, so each can have a different level.
     split = captures.split(given) if context.target.takes_sizes and not adjuster.integer_only else ()
     given, held = [*map(captures.with_current_graph, given)], [*map(captures.with_current_graph, held)]
     pinned = pins_by_id(pins, captures.sites, isinstance(captures.program, ModelProgram | ModuleProgram))
@@ -119,6 +125,7 @@ def tune_program(
     plan = replace(choose_plan(captures.graph, context, adjuster), split=split)
     now = time.monotonic()
     dispatcher = captures.compile(plan, is_hurried=context.deadline - now < _HURRY_SHARE * (now - start))
+    # The compiled code for each of the samples' signatures.
     variants = dispatcher.fixed
     assert context.findings
     keys = [site.key for site in captures.sites]
@@ -166,5 +173,6 @@ def compile_program(
     if isinstance(levels, str):
         levels = {site.id: levels for site in sites if can_run_at(site, level_named(levels))}
     check_levels(sites, levels, "level")
+    # With None for the search pass, `choose_plan` keeps these levels, and only adds a guard if one was asked for.
     dispatcher = captures.compile(choose_plan(replace(captures.graph, plan=level_plan(sites, levels)), context, None))
     return Tuned(dispatcher, with_sizes(describe(captures.program.name, [dispatcher.first]), dispatcher, [call]))

@@ -22,7 +22,7 @@ from motune.tuned import dispatcher_of
 
 
 class Verifier:
-    """Compares a saved program's compiled code with its graph run in the IR interpreter, one sample at a time."""
+    """Compares a saved program's compiled code with the IR interpreter's results, one sample at a time."""
 
     def __init__(self, contents: Contents, metric: Metric) -> None:
         self._metric = metric
@@ -40,6 +40,7 @@ class Verifier:
         try:
             outputs = [*variant.run(arrays), *written_arguments(graph, arrays)]
         except SizeError:
+            # The compiled code rejected these sizes before it ran, so retry with other code.
             self._dispatcher.replace(variant, call)
             return self.add(sample, place)
         scores = self._metric.scores(expected, outputs)
@@ -49,14 +50,14 @@ class Verifier:
 
     @property
     def error(self) -> float:
-        """The error over all the samples so far, pooled in the same way as in `tune`."""
+        """The error over all the samples so far, combined in the same way as in `tune`: usually the worst."""
         return max(map(self._metric.pool, self._scores.values()), default=0.0)
 
 
 def recognisable_metric(value: Any) -> Metric:
     """Validates a `metric` option, and renames a user's function that has the name of a built-in metric.
 
-    A report stores only the metric's name, so the two could not otherwise be told apart.
+    A report stores only the metric's name, so a function called `rel` would otherwise pass for the built-in metric.
     """
     metric = options.metric(value)
     if isinstance(metric, Custom) and metric.name in METRICS:
@@ -82,7 +83,7 @@ def audit_of(report: Report, every: int | None, metric: Any) -> Audit | None:
 
 
 def criterion(report: Report, metric: Any, budget: float | None) -> tuple[Metric, float]:
-    """Returns the metric and the budget to verify against. Each that is None defaults to the report's."""
+    """Returns the metric and the budget to verify against. If either is None, the report's is used."""
     if metric is None and report.metric not in (None, *METRICS):
         raise ArgumentError(
             f"{report.program} was tuned under the metric {report.metric!r}, and a saved program holds no code; "

@@ -1,9 +1,10 @@
 """Captures a program's graph for each signature among its sample calls, and later compiles them all.
 
-A *signature* is a call's shapes, dtypes and static arguments. The front end's *capture* holds the graph for one, which
-is checked against the original program on each sample, and *prepared* by the passes that precede the search. Once
-tuning has chosen a *plan*, with a precision for each *site* (the matrix products from one place in the source),
-`Captures.compile` builds the `Dispatcher` that serves calls.
+A *signature* is a call's shapes, dtypes and static arguments. A *capture* is the front end's graph for one signature.
+It is checked against the original program on each sample, and then *prepared*: run through the passes that precede the
+search for precisions. Once tuning has chosen a *plan*, with a precision for each *site* (the matrix products from one
+place in the source), `Captures.compile` builds the `Dispatcher` that serves calls. A *variant* is the compiled code for
+one graph. A site's *key* is a string that identifies it in all the graphs.
 """
 
 from __future__ import annotations
@@ -78,12 +79,14 @@ class Captures:
     ) -> None:
         """Opens the program with the front end that fits it.
 
-        `passes` is the user's own pipeline, and `dynamic` the dimensions declared to vary between calls. With
-        `is_flat`, a trace keeps no loop or branch in the graph, as for a target that takes none.
+        `passes` is the text of the user's extra passes, and `dynamic` the dimensions declared to vary between calls.
+        With `is_flat`, tracing unrolls loops and records only the branches taken, as it does for a target that cannot
+        compile control flow.
         """
         self.program: Program = open_program(program)
         if isinstance(self.program, FunctionProgram):
             self.program.keeps_control = context.target.takes_control and not is_flat
+            # The block sizes with which factorisations and solves are traced.
             self.program.solver_blocks = context.target.solver_blocks or self.program.solver_blocks
         self.files = SampleFiles(self.program)
         self._context, self._passes, self._dynamic = context, passes, dynamic
@@ -100,7 +103,7 @@ class Captures:
         return merge_sites(self._context.analysis(sites, known.prepared) for known in self._signatures.values())
 
     def add(self, sample: Any, place: str) -> tuple[Call, Sample]:
-        """Adds a sample as `example` does, and returns its bound call and the `Sample` that a search measures."""
+        """Adds a sample through `example`, and returns its bound call and the `Sample` that a search measures."""
         example = self.example(sample, place)
         return example.call(), example.sample
 
@@ -111,6 +114,7 @@ class Captures:
         """
         fetch: Callable[[], Call]
         device = self._context.target.device
+        # `StandIns` takes a call's (args, kwargs), and is true if any GPU array is among them.
         if on_device := device and StandIns(device, ((sample,), {})):
             (sample,), _ = on_device.on_host()
         if isinstance(sample, str | PathLike):
@@ -123,6 +127,7 @@ class Captures:
             fetch, arrays, by_keyword = lambda: call, call.arrays, isinstance(sample, Mapping)
         if call.signature not in self._signatures:
             if not self._signatures:
+                # Called only for its error, if `dynamic` names an axis or an int that the first sample lacks.
                 declared(self._dynamic, extents_of(self.program.leaves(call)), strict=True)
             capture = self.program.capture(call)
             prepared = prepare(capture.graph, self._context, self._passes)
@@ -137,8 +142,8 @@ class Captures:
     def _as_defined(self, capture: Capture) -> Capture:
         """Returns the capture from which to compute reference outputs.
 
-        A program given as a graph may set its own precision levels, which the interpreter must round as the target
-        does.
+        A program given as a graph may already have precision levels on its products. A GPU rounds differently from a
+        CPU at the same level, so `DefineLevels` makes the interpreter use the target's rounding.
         """
         if not isinstance(capture, GraphProgram) or DefineLevels.name not in self._context.target.lowering:
             return capture
@@ -149,15 +154,15 @@ class Captures:
         return self._signatures[example.signature].capture.graph
 
     def with_current_graph(self, example: Example) -> Example:
-        """Returns the example with `sample.graph` set to its signature's current graph, or None for the main one."""
+        """Returns the example with `sample.graph` set to its signature's current graph, (None for the main graph)."""
         graph = self._signatures[example.signature].prepared
         return replace(example, sample=replace(example.sample, graph=None if graph is self.graph else graph))
 
     def split(self, examples: Sequence[Example]) -> tuple[str, ...]:
-        """Splits in two each site that has few rows in some of these examples and many in others. Returns their keys.
+        """Splits in two each site that has few rows in some examples and many in others. Returns these sites' keys.
 
-        Each half can then take its own precision. The graphs change, so pass earlier examples through
-        `with_current_graph` again.
+        Each half can then take a different precision, as when a language model decodes one token or reads a whole
+        prompt. The graphs change, so pass earlier examples through `with_current_graph` again.
         """
         graphs = dict.fromkeys(self._signatures[each.signature].prepared for each in examples)
         keys = tuple(keys_to_split(site for graph in graphs for site in self._context.analysis(sites, graph)))
@@ -169,19 +174,22 @@ class Captures:
         """Compiles every signature under a plan, and returns the dispatcher that holds the results.
 
         It also makes the *general* variants, whose symbolic dimensions serve calls of other shapes. With `is_hurried`,
-        those are compiled only when a call first needs them.
+        general variants are compiled only when a call first needs them.
         """
         context, known = self._context, self._signatures
         compiler = Compiler(plan, context.target, context.threads, self._passes, context.cache)
         variants = {key: compiler.compile(x.capture, x.prepared, context.after_pass) for key, x in known.items()}
         dispatcher = Dispatcher(self.program, variants, self._dynamic)
         for each in known.values():
+            # Makes a general variant for this call's dynamic dimensions. An extent of 1 stays a plain number here.
             dispatcher.cover(each.call(), names_ones=False, is_lazy=is_hurried)
-        # The full-precision fallback is compiled too: a server or a decoder must not pause when it first needs that.
+        # A guard, the run-time error check, can rerun a call at full precision. That code is compiled in advance too,
+        # so that a server or a decoder does not pause at its first rerun.
         for general in dispatcher.general if plan.guard and not is_hurried else ():
             general.variant.compile_exact()
-        # A saved or exported function cannot be traced again, so a dynamic extent of 1 also gets a symbolic variant
-        # here, for larger batches. An ONNX model can be imported again without a sample.
+        # A saved or exported function cannot be traced again, so a dynamic extent of 1 also gets a general variant
+        # here, for larger batches. An ONNX model needs no such variant, since it can be imported again without a
+        # sample.
         for each in known.values() if isinstance(self.program, FunctionProgram) else ():
             dispatcher.cover(each.call(), names_ones=True)
         context.cache.release()
@@ -191,6 +199,7 @@ class Captures:
         """Returns the main signature's prepared graph, with symbolic sizes for the dimensions declared dynamic."""
         call = next(iter(self._signatures.values())).call()
         extents = extents_of(self.program.leaves(call))
+        # An axis must not be empty, and an int argument (whose `axis` is None) must not be negative.
         names = {x: name for x, name in declared(self._dynamic, extents).items() if extents[x] >= (x.axis is not None)}
         capture = capture_sized(self.program, call, names) if names else None
         return prepare(capture.graph, self._context, self._passes) if capture else self.graph

@@ -1,9 +1,10 @@
 """Finds the compiled variant of a tuned program that can take a call, and compiles one if there is none.
 
-A call's *signature* is its shapes, dtypes and static arguments. Its *dimensions* are the arrays' extents and the int
-arguments, and its *family* is the rest of the signature. A dimension becomes a *named size*, a symbol that the machine
-code reads in each call, if it is declared dynamic or once it has had two values. A variant with named sizes is called
-*general*. Where a program cannot have one, each signature gets a variant of its own. `Tuned.__call__` is the main user.
+A *variant* is the program compiled from one graph, under the *plan*: the precisions that tuning chose. A call's
+*signature* is its shapes, dtypes and static arguments. Its *dimensions* are the arrays' extents and the int arguments,
+and its *family* is the rest of the signature. A dimension becomes a *named size*, a symbol that the machine code reads
+in each call, if it is declared dynamic or once it has had two values. A variant with named sizes is called *general*.
+If a program cannot have named sizes, each signature is compiled separately. `Tuned.__call__` is the main user.
 """
 
 from __future__ import annotations
@@ -38,7 +39,10 @@ MAX_CACHED = 64
 
 
 class General:
-    """A general variant, with the family and the pattern of dimensions of the calls that it takes."""
+    """A general variant, with the family of calls that it takes.
+
+    `pattern` has each dimension as a number or an expression of named sizes, such as `(n, 768)`.
+    """
 
     def __init__(self, program: Program, family: Hashable, variant: Variant) -> None:
         self.family, self.variant = family, variant
@@ -60,12 +64,12 @@ class Dispatcher:
         first = next(iter(variants.values()))
         assert first
         self.program, self.first, self.declarations = program, first, dynamic
-        #: The variant for each signature so far, oldest first. It is None for a loaded one that a general variant
-        #: takes.
+        #: The variant for each signature so far, oldest first. The value is None for a signature that was loaded from a
+        #: file and is served by a general variant, until its first call.
         self.known = dict(variants)
-        #: The variants that were made or stored for one signature each. They are never dropped.
+        #: The variants of the samples' signatures, or those loaded for one signature each. They are never dropped.
         self.fixed = {signature: each for signature, each in variants.items() if each}
-        #: The general variants. Those with the fewest symbolic dimensions come first, since their kernels are fastest.
+        #: The general variants, ordered by their number of symbolic dimensions, since fewer give faster kernels.
         self.general: list[General] = []
         self._oldest_first: list[General] = []
         #: For each family that cannot have named sizes, the reason.
@@ -74,12 +78,16 @@ class Dispatcher:
         self._kept = max(place for place, each in enumerate(variants.values(), 1) if each)
 
     def variant(self, call: Call) -> Variant:
-        """Finds or compiles the variant for a call whose signature has none in `known`, and remembers it there."""
+        """Finds or compiles the variant for a call that `known` has no variant for, and adds it to `known`."""
         with needing_memory(f"compile {self.program.name} for these arguments"):
             return self._remember(call, next(self.matches(call.signature), None) or self._compile(call))
 
     def replace(self, failed: Variant, call: Call) -> None:
-        """Remembers another variant for a call whose sizes failed a run-time condition of the variant `failed`."""
+        """Remembers another variant for a call whose sizes failed a run-time condition of the variant `failed`.
+
+        It takes the next general variant that fits, or else compiles a new variant. But if `failed` was traced at these
+        very sizes, a new general variant would fail in the same way, so the exact signature is compiled.
+        """
         matches = [*self.matches(call.signature)]
         graphs = [each.prepared for each in matches]
         # The failed variant is not among the matches if it has been dropped since.
@@ -101,14 +109,15 @@ class Dispatcher:
         self._oldest_first = [*self._oldest_first[-MAX_CACHED:], general]
         self.general = sorted(self._oldest_first, key=lambda each: each.breadth)
         if any(isinstance(op.operator, Append) for op in general.variant.prepared.ops):
-            # Only a general variant extends a key-value cache in place, so it takes over the samples' own shapes too.
+            # `Append` extends a decoder's key-value cache in place, but only in a general variant. So the general
+            # variants take over the samples' signatures too.
             self.known = self.known | {key: found for key in self.fixed if (found := next(self.matches(key), None))}
 
     def cover(self, call: Call, names_ones: bool, is_lazy: bool = False) -> None:
-        """Makes a general variant with a named size for each of this call's dynamic dimensions, unless one exists.
+        """Tries to make a general variant with a named size for each dynamic dimension of this call, if none exists.
 
-        An extent of 1 stays a number unless `names_ones`, since a single row has kernels of its own. With that or
-        `is_lazy`, the variant is compiled only when it is first called.
+        An extent of 1 stays a plain number, since a single row has special kernels, unless `names_ones` asks for a
+        named size there too. With `names_ones` or `is_lazy`, the variant is compiled only when it is first called.
         """
         family, numbers = split_signature(call.signature)
         extents = extents_of(self.program.leaves(call))
@@ -121,7 +130,10 @@ class Dispatcher:
         self._generalise(call, names, is_lazy=is_lazy or names_ones)
 
     def dynamic(self, call: Call, extents: Extents) -> dict[Dimension, str]:
-        """Returns the dimensions that are declared dynamic or have had another value, each with its name, if any."""
+        """Returns the dimensions that are declared dynamic, or that had another value in this family before.
+
+        Each maps to its declared name, or to "" if it has none. Dimensions with the same name are meant to be equal.
+        """
         family, numbers = split_signature(call.signature)
         seen = [theirs for kind, theirs in map(split_signature, self.known) if kind == family]
         seen += [each.pattern.extents for each in self.general if each.family == family]
@@ -129,6 +141,7 @@ class Dispatcher:
         own = declared(self.declarations, extents)
         if cause := contradiction(own, extents):
             raise ArgumentError(f"{self.program.name}: {cause}; pass arrays that agree, or declare two names")
+        # Later entries win: the user's names override the names that a model, such as an ONNX file, declares.
         names = changed | declared(self.program.dynamic, extents) | own
         return {each: names[each] for each in extents if each in names}
 
@@ -136,12 +149,13 @@ class Dispatcher:
         """Returns the dynamic dimensions whose values in this call allow a named size. An empty axis never does."""
 
         def can_name(each: Dimension) -> bool:
+            # The least value is 0 for an int argument, and 2 for an axis, or 1 with `names_ones`.
             return (0 if each.axis is None else 1 if names_ones else 2) <= extents[each] <= MAX_VALUE
 
         return {each: name for each, name in self.dynamic(call, extents).items() if can_name(each)}
 
     def _compile(self, call: Call) -> Variant:
-        """Compiles a general variant for the call if it can, and otherwise one for its exact signature."""
+        """Compiles a general variant for the call if it can, and otherwise a variant for its exact signature."""
         names = self._names(call, extents_of(self.program.leaves(call)), names_ones=False)
         return self._generalise(call, names, is_lazy=False) or self._compile_static(call)
 
@@ -150,17 +164,18 @@ class Dispatcher:
         try:
             return self.first.compiler.compile(frontends.capture_checked(self.program, call))
         except ArgumentError as error:
-            # A model's own names are only hints, but they explain a failure better than the node that fails.
+            # A model's names for its axes are not enforced, but a clash between them best explains this failure.
             extents = extents_of(self.program.leaves(call))
             if cause := contradiction(declared(self.program.dynamic, extents), extents):
                 raise ArgumentError(f"{self.program.name}: {cause}; pass arrays that agree. {error}") from None
             raise
 
     def _generalise(self, call: Call, names: Mapping[Dimension, str], is_lazy: bool) -> Variant | None:
-        """Returns a variant for this call with named sizes for these dimensions, or None if there can be none.
+        """Returns a variant for this call with named sizes for these dimensions, or None if that is not possible.
 
-        The variant is not general if the program needs the value of every one. If named sizes fail, and not `is_lazy`,
-        the cause goes into `refusals`, and the result is a variant for the exact signature.
+        If the program needs the actual value of every such dimension, the variant has no named size left, and is not
+        general. If tracing or compiling with named sizes fails, the cause goes into `refusals`, and the result is a
+        variant for the exact signature. With `is_lazy`, no code is compiled yet, and a failure just gives None.
         """
         family, compiler = split_signature(call.signature)[0], self.first.compiler
         if not names or family in self.refusals or not compiler.takes_sizes:
@@ -174,7 +189,7 @@ class Dispatcher:
             if not is_lazy:
                 variant.compile()
         except Exception as error:
-            # A user's own pass may know nothing of sizes, and fail on one in any way.
+            # A user's pass may know nothing of named sizes, and so may raise any kind of exception.
             if is_lazy:
                 return None
             # If the call itself is at fault, this raises, and its family is not blamed.
@@ -188,12 +203,14 @@ class Dispatcher:
     def _require_planned_sites(self, prepared: Graph) -> None:
         """Raises if named sizes have changed the key of a tuned matrix product, so that the plan would miss it.
 
-        The plan finds each product's precision by a key. That depends on which operands are constants, and with named
-        sizes fewer are.
+        The plan looks up a product's precision by the key of its *site*, its place in the source. The key depends on
+        which operands are constants, and a value that is computed from a named size is not a constant.
         """
+        # `FEW_ROWS` marks the half of a split site that has few rows. Both halves count as the same site here.
         planned = {key.removesuffix(FEW_ROWS) for key in self.first.compiler.plan.of_kind(LEVEL)}
         with assuming(prepared.sizes):
             ours, theirs = ({x.key.removesuffix(FEW_ROWS) for x in sites(y)} for y in (prepared, self.first.prepared))
+        # A key has changed if this graph has a key never seen before, and lacks a planned key of the first graph.
         if ours - planned - theirs and (theirs & planned) - ours:
             raise ArgumentError("with named sizes, a product is no longer the site that was tuned")
 

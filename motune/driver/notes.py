@@ -30,11 +30,13 @@ def notes(graphs: Iterable[Graph]) -> tuple[Note, ...]:
 def _remark(op: Op) -> str | None:
     """Returns the warning for an op, or None.
 
-    A cast of a float32 array counts as a promotion if it is on the line where that array meets a float64 value.
+    A *promotion* is NumPy's implicit cast of a float32 array that is combined with a float64 value, as in `x32 * y64`.
+    It is recognised as a cast on the same source line as the op, where another operand is not such a cast.
     """
     if isinstance(op.operator, HostCall):
         return f"{op.operator.function} has no native form: Python runs it, at full precision, and export refuses it"
     if isinstance(op.operator, Pointwise | MatMul) and op.type.dtype == DTYPES["f64"]:
+        # The ops that computed the float64 operands, looking through views such as broadcasts.
         sources = [[*view_chain(x)][-1] for x in op.operands if x.type.dtype == op.type.dtype]
         widened = [x for x in sources if _widens_array(x)]
         if any(x.location == op.location for x in widened) and len(widened) < len(sources):

@@ -38,8 +38,8 @@ def as_sample(
 ) -> dict[str, Any] | tuple[Any, ...]:
     """Returns the arguments that a file's entries stand for: a dict by name, or a tuple by position.
 
-    It is a tuple only if `keys` is None and the entries are `arr_0`, `arr_1` and so on. With `scalars`, entries of rank
-    0 become scalars.
+    `keys` is the result of `keys_of`. The sample is a tuple only if `keys` is None and the entries are `arr_0`, `arr_1`
+    and so on. With `scalars`, entries of rank 0 become scalars.
     """
     sample = {key: _scalar(array) if scalars and array.ndim == 0 else array for key, array in arrays.items()}
     positions = [f"arr_{index}" for index in range(len(sample))]
@@ -73,7 +73,10 @@ def read_arrays(path: Path, keys: Sequence[str] | None, also: Collection[str] = 
 
 
 def _match(path: Path, names: Sequence[str], keys: Sequence[str], also: Collection[str], warn: Warn) -> dict[str, str]:
-    """Returns, for each key that the file has, the name of its entry. It warns of other entries, or raises."""
+    """Maps each of `keys` and `also` that the file has to its entry's name. `names` are the file's entries.
+
+    An entry that matches nothing causes a warning, or an error if the file seems to be for another program.
+    """
     meanings = {f"arr_{index}": key for index, key in enumerate(keys)} | {key: key for key in (*keys, *also)}
     members: dict[str, str] = {}
     for name in filter(meanings.__contains__, names):
@@ -81,7 +84,8 @@ def _match(path: Path, names: Sequence[str], keys: Sequence[str], also: Collecti
             raise ArgumentError(f"{path} holds both {other!r} and {name!r} for one argument; keep one")
     if unknown := [name for name in names if name not in meanings]:
         taken = _listed(keys) or "no arguments"
-        # With too many by position, there is no telling which ones were meant.
+        # It is an error if no entry matches, or if there are more `arr_N` entries than arguments. In the second case
+        # there is no telling which entries were meant.
         if (keys and not members) or f"arr_{len(keys)}" in unknown:
             raise ArgumentError(f"{path} holds {_listed(names)}, and the program takes {taken}; {_HOW_TO_SAVE}")
         warn(f"ignoring {_listed(unknown)} in {path}, since the program takes {taken}")

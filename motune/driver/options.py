@@ -28,7 +28,8 @@ from motune.system import available_threads
 
 
 def budget(value: Any) -> float:
-    # A negative or NaN budget passes here, since the search's own error for it gives the smallest attainable one.
+    # A negative or NaN budget passes here. The search rejects it, with a message that gives the smallest attainable
+    # budget.
     _require(_is_number(value), "budget", value, "a number, such as 1e-3")
     return float(value)
 
@@ -50,7 +51,7 @@ def samples(value: Any, option: str) -> list[Any]:
 
 
 def levels(value: Any, seed: int) -> tuple[str, ...] | None:
-    """Returns the names of the levels that the search may try, with `seed` given to those that round at random."""
+    """Returns the names of the levels that the search may try, with `seed` set in each stochastic level."""
     if value is None:
         return None
     is_list = isinstance(value, Iterable) and not isinstance(value, Mapping | str | bytes)
@@ -59,6 +60,7 @@ def levels(value: Any, seed: int) -> tuple[str, ...] | None:
 
 
 def levels_by_site(value: Any, option: str) -> dict[int, str]:
+    """Returns a dict from site ids to level names. `option` is the option's name, for the error message."""
     is_map = value is None or (isinstance(value, Mapping) and all(map(_is_integer, value)))
     _require(is_map, option, value, "a dict from site ids to levels, such as {1: 'int8'}")
     return {int(id): seeded(name, 0) for id, name in (value or {}).items()}
@@ -82,6 +84,7 @@ def dynamic(value: Any) -> tuple[Declaration, ...]:
                 isinstance(argument, str) and isinstance(name, str | bool) and (axis is None or _is_integer(axis))
             )
             _require(is_valid, "dynamic", value, expected)
+            # True declares a dimension that has no name, and False declares nothing. An axis of None means all axes.
             found += [Declaration(argument, axis, "" if name is True else name)] * (name is not False)
     return tuple(found)
 
@@ -101,7 +104,7 @@ def target(value: Any) -> Backend:
 
 
 def deadline(time_limit: Any) -> float:
-    """Converts a time limit in seconds to a deadline by `time.monotonic`, which is infinite for None."""
+    """Converts a time limit in seconds to a deadline on the `time.monotonic` clock. None gives infinity."""
     if time_limit is None:
         return math.inf
     _require(_is_number(time_limit) and time_limit >= 0, "time_limit", time_limit, "at least 0 seconds, or None")

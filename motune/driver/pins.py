@@ -17,7 +17,8 @@ _NAMES_SHOWN = 6
 
 
 def pins_by_id(pins: Mapping[int | str, str], sites: Sequence[Site], has_names: bool) -> tuple[tuple[int, str], ...]:
-    """Returns the pins as (site id, level) pairs. Patterns can match only if the sites have names, as a model's do."""
+    """Returns the pins as (site id, level) pairs. `has_names` says that the sites have names, as in a model."""
+    # In a model, `location.code` is an operator and a name, as in `MatMul /encoder/layer.0/query/MatMul`.
     names = {site.id: site.location.code.partition(" ")[2] for site in sites if has_names and site.location}
     return pins_among(pins, names)
 
@@ -25,8 +26,8 @@ def pins_by_id(pins: Mapping[int | str, str], sites: Sequence[Site], has_names: 
 def pins_among(pins: Mapping[int | str, str], names: Mapping[int, str]) -> tuple[tuple[int, str], ...]:
     """Returns the pins as (site id, level) pairs, given each site's name by id.
 
-    A pattern also matches everything inside the modules that it matches, and is an error if it matches no site. A later
-    pin overrides an earlier one.
+    A pattern that matches a module also matches everything inside it: `encoder` matches `encoder.fc1`. A pattern that
+    matches no site is an error. A later pin overrides an earlier pin.
     """
     found: dict[int, str] = {}
     for key, level in pins.items():

@@ -7,6 +7,7 @@
 
 A *signature* is a call's shapes, dtypes and static arguments. A *plan* is what tuning chooses: a precision for each
 *site* (the matrix products from one place in the source), and the limits of the *guard*, the run-time accuracy check.
+`mark` labels each product with its site's id, `adjust` searches for the plan, and `calibrate` sets the guard's limits.
 """
 
 from __future__ import annotations
@@ -25,21 +26,26 @@ from motune.passes.three_products import ThreeProducts
 
 
 def prepare(graph: Graph, context: Context, passes: str = "", split: tuple[str, ...] = ()) -> Graph:
-    """Returns a captured graph as the search and the report see it. Any plan that it came with is dropped.
+    """Runs the passes that precede the search on a front end's graph. Any plan that the graph came with is dropped.
 
     `passes` is the text of the user's own pipeline, and `split` has the keys for `split_sites`.
     """
+    # split-complex is not listed, since `simplify` requires it, and a pipeline adds the passes that are required.
     pipeline = Pipeline.parse(",".join(filter(str.strip, ["simplify", passes, "mark"])))
     return split_sites(replace(pipeline.run(graph, context), plan=Plan()), split, context)
 
 
 def split_sites(prepared: Graph, keys: tuple[str, ...], context: Context) -> Graph:
-    """Gives the sites with these keys another key if they have few rows in this graph, and so their own precision."""
+    """Renames each site in `keys` that has few rows in this graph, so that it can take a separate precision.
+
+    A key identifies a site across the graphs of one program. A product of a few rows, as in decoding one token, may
+    want another precision than the same product of many rows.
+    """
     return Pipeline((SplitSites(keys),)).run(prepared, context) if keys else prepared
 
 
 def choose_plan(graph: Graph, context: Context, adjuster: Adjuster | None) -> Plan:
-    """Returns the plan that `adjuster` finds, or without one the graph's own. `context.guarded` adds a guard to it."""
+    """Returns the plan that `adjuster` finds, or with None the graph's plan. `context.guarded` adds a guard to it."""
     calibrator = Calibrator(adjuster.budget if adjuster else 0) if context.guarded else None
     return Pipeline(tuple(filter(None, [adjuster, calibrator]))).run(graph, context).plan
 
@@ -63,16 +69,21 @@ class Finalizer(Pass):
     """The lowering pipeline: it writes a graph's plan into its ops, groups them for the target, and compiles them."""
 
     name = "finalize"
+    #: The pass handles graphs with symbolic dimensions.
     sees_sizes = True
-    #: Whether the `observe` pass takes the place of `insert-guards`, and the value of its `as_guard` option.
+    #: Whether the `observe` pass replaces `insert-guards`. It adds the guard's measurements with none of its checks.
     observe: bool = False
+    #: For `observe`: whether to compute the chance that an error changes a comparison exactly as the guard does.
     as_guard: bool = False
-    #: These three say whether `ignore-errors`, `band` and `codegen` run.
+    #: Whether `ignore-errors` runs, after which no run-time check fails.
     lenient: bool = False
+    #: Whether `band` runs, which merges ops into tiled loops.
     bands: bool = True
+    #: Whether machine code is generated.
     codegen: bool = True
 
     def run(self, graph: Graph, context: Context) -> Graph:
+        # Each pass in order, and whether it runs. `is_done` is true if a pass would have nothing to do.
         steps = {
             "apply-ranges": graph.plan.ranges is not None,
             "three-products": not ThreeProducts().is_done(graph),

@@ -3,7 +3,9 @@
 A *variant* is the program compiled for one set of argument shapes and types. The report has a record for each *site*,
 the matrix products from one place in the source, with the precision *level* at which it runs. In the search, a
 *decision* is one thing to choose (a site's level, or the storage type of a float64 program), a *setting* has a choice
-index for each decision, a *trial* is a setting with its measured errors, and a *probe* lowers one decision alone.
+index for each decision, and a *trial* is a setting with its measured errors. Index 0 is the most accurate choice. A
+*probe* measures the outputs' errors with only one decision *lowered* from index 0. A site's *local error* is the error
+of that product alone, given exact operands.
 """
 
 from __future__ import annotations
@@ -48,7 +50,7 @@ _ErrorsByChoice = Mapping[int, Errors]
 def describe(name: str, variants: Collection[Variant]) -> Report:
     """Returns the part of the report that needs no measurement: the sites, their data flow, and source-line notes.
 
-    The levels and kernels in it are those that really run.
+    The levels and kernels are read from the compiled variants, so they are what really runs.
     """
     records: dict[str, SiteRecord] = {}
     flow: nx.DiGraph[int] = nx.DiGraph()
@@ -58,6 +60,7 @@ def describe(name: str, variants: Collection[Variant]) -> Report:
         corrections = _corrections(variant.prepared, plan)
         scope, operators = scopes(variant.prepared), operators_before(variant.prepared)
         for site in sites(graph):
+            # A key identifies a site in all the variants. `ids` maps this graph's site ids to the report's.
             if site.key not in records:
                 records[site.key] = replace(
                     _record(len(records) + 1, site, variant),
@@ -68,6 +71,7 @@ def describe(name: str, variants: Collection[Variant]) -> Report:
             ids[site.id] = records[site.key].id
         flow.add_nodes_from(ids.values())
         flow.add_edges_from((ids[a], ids[b]) for a, b in related(graph).edges)
+    # For each site, the sites whose results it reads, thinned where there are many.
     reads = essential_reads(flow)
     linked = tuple(replace(record, reads=reads[record.id]) for record in records.values())
     remarks = notes(variant.capture.graph for variant in variants)
@@ -94,7 +98,7 @@ def _record(id: int, site: Site, variant: Variant) -> SiteRecord:
 
 
 def compare_outputs(variant: Variant, sample: Sample, held_out: bool, seed: int) -> Comparison | None:
-    """Runs a sample, and compares its least accurate float output with the original's. None if it has no floats."""
+    """Runs a sample, and compares its least accurate float output with the original's, if there is such an output."""
     graph = variant.finalized
     arrays = scratch_inputs(graph, sample.arrays)
     outputs = [*variant.run(arrays), *written_arguments(graph, arrays)]
@@ -108,7 +112,9 @@ def compare_outputs(variant: Variant, sample: Sample, held_out: bool, seed: int)
 def with_findings(report: Report, keys: Sequence[str], findings: Findings) -> Report:
     """Returns the report with the search's errors, times and attempts added.
 
-    `keys` are the keys of `report.sites`, in order. A site that only held-out samples reach gets no measurements.
+    `keys` identify the sites of `report.sites`, in order, and match them to the search's decisions. An *attempt* is the
+    report's record of a trial, and a *repair* is a step in which the search gave some sites more precision. A site that
+    only held-out samples reach was not searched, and gets no measurements.
     """
     decided = {decision.key: index for index, decision in enumerate(findings.decisions)}
     indices = [decided.get(key) for key in keys]
@@ -118,6 +124,7 @@ def with_findings(report: Report, keys: Sequence[str], findings: Findings) -> Re
     shares = _error_shares(findings, probes)
 
     def changes(before: Setting, after: Setting) -> tuple[Change, ...]:
+        """Returns the sites whose levels differ between two settings."""
         moves = enumerate(zip(findings.decisions, before, after, strict=True))
         return tuple(
             Change(ids[index], *(level_named(decision.choices[choice]).name for choice in (old, new)))
@@ -126,6 +133,7 @@ def with_findings(report: Report, keys: Sequence[str], findings: Findings) -> Re
         )
 
     def stored(setting: Setting) -> str | None:
+        """Returns a setting's storage type, such as "fp32", or None if the program has no such decision."""
         return None if storage is None else findings.decisions[storage].choices[setting[storage]]
 
     def attempt(last: Trial, trial: Trial) -> Attempt:
@@ -152,6 +160,7 @@ def with_findings(report: Report, keys: Sequence[str], findings: Findings) -> Re
         runs=findings.runs,
         warnings=(*report.warnings, *_executor_warnings(findings.executor_failure)),
         stopped_by=_STOPS.get(findings.ending),
+        # Each attempt lists its changes from the previous trial. The first lists those from the chosen plan.
         attempts=tuple(map(attempt, [findings.chosen, *findings.trials], findings.trials)),
         repairs=tuple(
             Repair(tuple(ids[index] for index in repair.blamed if index != storage), moves)
@@ -170,6 +179,7 @@ def _executor_warnings(failure: str | None) -> list[str]:
 
 def _other_seconds(profile: Profile, storage: int | None) -> float:
     """Returns the time per call that is spent outside the sites, with the program's own storage type."""
+    # If there is a storage decision, the profile counts that time as the decision's cost.
     return profile.other_seconds + (0 if storage is None else profile.costs[storage][0].seconds)
 
 
@@ -198,9 +208,10 @@ def _with_measurements(
 def _error_shares(findings: Findings, probes: Sequence[_ErrorsByChoice]) -> list[float | None]:
     """Returns each decision's share of the worst output's error, or None where that is unknown.
 
-    The rounding error that remains at full precision is charged to no decision. A probe at another level than the
-    chosen one is scaled by the ratio of the site's own errors at the two. Sites that were never probed divide the rest
-    by the search strategy's estimates, if it made any.
+    The rounding error that remains at full precision is charged to no decision. A decision's share comes from its
+    probe. If the probe was not at the chosen level, it is scaled by the squared ratio of the site's local errors at the
+    two levels. Sites that were never probed divide the remaining share in proportion to the search strategy's
+    estimates, if it made any.
     """
     chosen, local_errors = findings.chosen, findings.local_errors
     if not local_errors or not chosen.errors.worst > 0:
@@ -208,7 +219,7 @@ def _error_shares(findings: Findings, probes: Sequence[_ErrorsByChoice]) -> list
     output = chosen.errors.measured.index(chosen.errors.worst)
 
     def load(errors: Errors) -> float:
-        """Returns an error as a fraction of the chosen plan's, raised to the power at which errors add up."""
+        """Returns an error over the chosen plan's, raised to the exponent (usually 2) at which errors add up."""
         return float(np.power(max(errors.measured[output], 0) / chosen.errors.worst, errors.power))
 
     def added(index: int, now: int) -> float | None:
@@ -220,6 +231,7 @@ def _error_shares(findings: Findings, probes: Sequence[_ErrorsByChoice]) -> list
         return next(filter(math.isfinite, estimates), None) if own[now] else 0.0
 
     with np.errstate(all="ignore"):
+        # The share of the error that remains at full precision.
         floor = next((load(trial.errors) for trial in findings.trials if not any(trial.setting)), 0.0)
         loads = [added(index, now) for index, now in enumerate(chosen.setting)]
     estimates = {n: float(x[output]) for n, x in enumerate(findings.loads or ()) if loads[n] is None}

@@ -1,6 +1,6 @@
 """Provides the baseline, or *rival*, that a tuned program is checked and timed against.
 
-That is whatever its user would run without motune. Tuning uses it for the speedup in the report.
+The rival is whatever the user would run without motune. Tuning uses it for the speedup in the report.
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ from motune.report import Report
 class Rival:
     """The baseline of one program.
 
-    For a NumPy function or a PyTorch module, that is the original itself. For an ONNX file it is another ONNX runtime,
-    if one can run the model. A program given as a motune graph has none.
+    For a NumPy function or a PyTorch module, the baseline is the original itself. For an ONNX file it is another ONNX
+    runtime, if any can run the model. A program given as a motune graph has no baseline.
     """
 
     def __init__(self, program: Program, threads: int | None) -> None:
@@ -47,6 +47,7 @@ class Rival:
             return replace(report, reference="original", speedup_over="original")
         if (name := self._reference.name if self._reference else "interpreter") == "onnxruntime":
             return replace(report, reference=name, speedup_over=name)
+        # Only ONNX Runtime is timed. Without it, the speedup is over motune's code at full precision.
         return replace(report, reference=name, speedup_over="full precision", speedup=report.precision_speedup)
 
     @contextlib.contextmanager

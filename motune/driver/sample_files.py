@@ -1,6 +1,6 @@
 """Loads tuning samples from .npz files on demand, so that a large set of them need not fit in memory.
 
-A *sample* is the arguments of one call of the program. Tuning reads each many times.
+A *sample* is the arguments of one call of the program. Tuning reads each sample many times.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from motune.ir.types import Array
 
 
 class SampleFiles:
-    """Reads the sample files of one program, and caches only the one that was read last.
+    """Reads the sample files of one program, and caches only the file that was read last.
 
     A file whose contents have changed since it was first read raises an `ArgumentError`.
     """
@@ -56,6 +56,7 @@ class SampleFiles:
         fingerprint = hash(tuple((key, x.dtype, x.shape, zlib.crc32(x.tobytes("A"))) for key, x in arrays.items()))
         if self._fingerprints.setdefault(path, fingerprint) != fingerprint:
             raise ArgumentError(f"{path} changed while it was in use as a sample; leave it alone until tuning ends")
+        # A function gets entries of rank 0 as scalars. A graph or a model gets them as arrays.
         return bind_sample(program, as_sample(arrays, scalars=callable(source), keys=keys), str(path))
 
 

@@ -20,19 +20,22 @@ from motune.report import Report, SizeRange
 def with_sizes(report: Report, dispatcher: Dispatcher, calls: Iterable[Call]) -> Report:
     """Returns the report with the range of values that each dynamic dimension has in `calls`.
 
-    It also adds a warning wherever a named size was not possible, since each new value is then compiled.
+    It also adds a warning wherever a named size was not possible, since each new value then costs a compilation.
     """
     values: dict[Dimension, list[int]] = {}
     names: dict[Dimension, str] = {}
     warnings = [f"Each new shape is compiled, since {cause}" for cause in dispatcher.refusals.values()]
     for call in calls:
         extents, family = extents_of(dispatcher.program.leaves(call)), split_signature(call.signature)[0]
+        # A *general* variant is code with named sizes, for one *family* of calls: those that differ only in their
+        # dimensions. Its pattern has a number or a symbol for each dimension. `free` collects the symbolic dimensions.
         patterns = [each.pattern for each in dispatcher.general if each.family == family]
         free = {x for each in patterns for x, n in zip(extents, each.extents, strict=True) if is_symbolic(n)}
         for each, name in dispatcher.dynamic(call, extents).items():
             names[each] = name
             values.setdefault(each, []).append(extents[each])
         if dispatcher.first.compiler.takes_sizes and family not in dispatcher.refusals:
+            # These were declared dynamic, but became plain numbers because the program uses their values.
             pinned = [x for x in declared(dispatcher.declarations, extents) if x not in free and extents[x] > 0]
             warnings += [f"The program needs the value of {x}, so each new one is compiled." for x in pinned]
     ranges: dict[object, SizeRange] = {}

@@ -36,8 +36,8 @@ def measure_speedup(
     """Returns the total time of `rival`, the original, over that of `tuned`, on the sample calls in `examples`.
 
     One example of each signature (shapes and types) is timed, and weighted by how many share it. With `threads`, the
-    rival's BLAS is limited to that many. If the user gave an example on a device, the tuned program gets it there. The
-    rival always runs on the host.
+    rival's BLAS is limited to that many. If the user gave an example's arrays on a device such as a GPU, the tuned
+    program is timed on device arrays. The rival always runs on the host.
     """
 
     def timer(function: Callable[..., Any], call: Call, is_on_device: bool) -> float:
@@ -53,8 +53,9 @@ def measure_speedup(
     with threadpool_limits(threads), np.errstate(all="ignore"):
         for signature, example in {example.signature: example for example in examples}.items():
             call = example.call()
+            # The last argument is `is_on_device`.
             timers = [partial(timer, tuned, call, example.is_on_device), partial(timer, rival, call, False)]
-            # One round is enough for a long call: both have run before, and no decision depends on this time.
+            # One round is enough for a long call: both programs are warm, and only the report uses this time.
             times = take_turns(timers, timing_seconds / len(counts), _ROUNDS, rest, long_rounds=1)
             total += times.min(axis=0) * counts[signature]
     return float(total[1] / total[0])

@@ -16,7 +16,7 @@ from motune.ir.graph import Graph, Op
 from motune.ir.ops import Cast, Constant, Elementwise, Input, Reduce, Result, Update, View
 from motune.report import names, wording
 
-#: The key of a traced function's site starts with the name of the function that holds it.
+#: In a traced program, a site's key starts with the enclosing function's name and a digest, as in `mlp.3fa94c01be`.
 _TRACED_KEY = re.compile(r"(\w+)\.[0-9a-f]{10}")
 _REDUCTIONS = {"add": "sum", "maximum": "max", "minimum": "min", "multiply": "prod"}
 
@@ -50,12 +50,14 @@ class _Trail(NamedTuple):
 def operators_before(graph: Graph) -> dict[str, tuple[str, ...]]:
     """Returns, by site key, the names of the ops between the site and the latest product that it reads, in order.
 
-    Older products are ignored, since a residual stream would otherwise bring every op of the program to every site.
+    For `relu(x @ a) @ b`, the second site gets the name of the ReLU's op. Paths from older products are ignored.
+    Otherwise a residual connection, as in `x = x + f(x)`, would bring every earlier op to every site.
     """
     found = sites(graph)
     keys = {op: site.key for site in found for op in site.executions}
     positions = {op: position for position, op in enumerate(graph.walk(), 1)}
     paths = [names.modules(site.location.code) for site in found if site.location]
+    # Every module of a model that contains a site, at any depth.
     site_modules = {path[:depth] for path in paths for depth in range(len(path) + 1)}
     before: dict[str, dict[str, None]] = {site.key: {} for site in found}
 
@@ -66,9 +68,13 @@ def operators_before(graph: Graph) -> dict[str, tuple[str, ...]]:
             operands = [trails[operand] for operand in op.operands]
             trails[op] = trail = _joined(operands)
             if isinstance(op.operator, Control):
+                # A loop or branch: its first operand is the trip count or the condition, and the rest go to its
+                # regions. A region returns its `flags`, such as whether to continue, before the values that it carries
+                # out.
                 ends = [follow(region, operands[1:])[len(op.operator.flags) :] for region in op.operator.regions]
                 carried[op] = [*map(_joined, zip(*ends, strict=True))]
             elif isinstance(op.operator, Result):
+                # `Result` picks one of the values that a loop or branch gives.
                 trails[op] = carried[op.operands[0]][op.operator.offset]
             elif op in keys:
                 before[keys[op]] |= dict.fromkeys(trail.names)
@@ -97,7 +103,8 @@ def _name(op: Op, site_modules: set[tuple[str, ...]]) -> str | None:
     if isinstance(operator, Input | Constant | View | Update | Cast) or op.type.dtype.kind != "f" or not op.type.shape:
         return None
     if op.location and (node := names.node_operator(op.location.code)):
-        # A module such as LayerNorm says more than the nodes into which an exporter has split it.
+        # The op comes from a model's node. It is named after its module, such as LayerNorm, which says more than the
+        # nodes into which an exporter has split it. A top-level module, or one that contains a site, is too broad.
         path = names.modules(op.location.code)
         return node if path in site_modules or not path[1:] else path[-1]
     if isinstance(operator, Reduce):

@@ -2,8 +2,9 @@
 
 A *variant* is the program compiled for one *signature*: a call's shapes, dtypes and static arguments. The *plan* gives
 the precision of each matrix product, and may have a *guard*, run-time checks that stop a call whose error is predicted
-to exceed the budget. A *capture* is the front end's graph for a signature, and its *prepared* graph is that after the
-passes that do not depend on the plan's precisions. `dispatch.py` picks the variant for each call.
+to exceed the budget. A *capture* is the front end's graph for a signature, and the *prepared* graph is the capture
+after the passes that do not depend on the plan's precisions. *Exact* code ignores the plan, and runs at the program's
+original precision. `dispatch.py` picks the variant for each call.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ from motune.system import AllCores
 
 
 class _Compiled(NamedTuple):
-    """Machine code, with the guard's error model, if it has one, to explain a failed check."""
+    """Machine code, with the object that explains why its guard fired. The latter is None without an error model."""
 
     executable: Executable
     guard: Guarded | None
@@ -49,7 +50,7 @@ class Compiler:
 
     @property
     def takes_sizes(self) -> bool:
-        """Whether graphs may have symbolic dimensions. An integer-only plan's scales do not allow them."""
+        """Whether graphs may have symbolic dimensions. An integer-only plan, which has `ranges`, allows none."""
         return self.target.takes_sizes and self.plan.ranges is None
 
     def prepare(self, capture: Capture) -> Graph:
@@ -70,7 +71,7 @@ class Compiler:
 
     @property
     def fixed_target(self) -> str | None:
-        """The target's name, or None if it is the default one, the host's CPU."""
+        """The target's name, or None for the default target, the host's CPU."""
         return None if self.target is target_named(None) else self.target.name
 
     @property
@@ -83,7 +84,8 @@ class Compiler:
 class _Code:
     """A variant's machine code, under the plan and at the program's own precision. Each is compiled on first use.
 
-    Two threads may both compile, and either result will do. There is no lock, since one could be held across a fork.
+    Two threads may both compile, and either result will do. There is no lock, since a forked child could inherit it
+    while it is held.
     """
 
     planned: _Compiled | None = None
@@ -113,11 +115,13 @@ class Variant:
     ) -> list[Array]:
         """Runs the program under the plan. If the guard stops the call, it runs again at the program's own precision.
 
-        `on_fallback` is called if the guard fires, even where the call goes on. `call_index` is the call's index, which
-        varies the random numbers of stochastic rounding.
+        `on_fallback` is called whenever the guard fires. That includes a call that goes on under the plan, because it
+        has overwritten too much of its arguments to restart. `call_index` is the call's index, which varies the random
+        numbers of stochastic rounding.
         """
         received: list[Signals] = []
         try:
+            # `False` is `always`: `received` gets the guard's findings only if the guard finds something.
             results = (self.code.planned or self.compile()).executable(
                 arrays, received.append, call_index, False, self.sizes
             )
@@ -130,7 +134,8 @@ class Variant:
         return self.run_exact(arrays)
 
     def _cause(self, signals: Signals, alarm: str) -> str:
-        """Returns the message that says why the guard fired. `alarm` is the failed check's own, as a last resort."""
+        """Returns the message that says why the guard fired. `alarm`, the failed check's text, is the last resort."""
+        # `past_limits` is a product whose magnitude or error was beyond the limits that were set from the samples.
         if signals.past_limits and not signals.missed:
             return (
                 f"{product_named(signals.past_limits, self.prepared)}: its error or its size is far from the samples'"
