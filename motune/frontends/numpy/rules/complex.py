@@ -1,10 +1,12 @@
-"""Tracing rules for complex operands: which of the ordinary rules apply to them, and replacements for the others.
+"""Tracing rules for complex operands: which of the ordinary rules apply unchanged, and replacements for the rest.
 
-A rule records a NumPy call as IR operators. The tracer looks it up with `complex_rule` when any operand is complex.
+A rule records a NumPy call as IR operators. The tracer looks it up with `complex_rule` when any operand is complex. A
+`Tensor` is a traced array as the user's code sees it, and `.read()` gives its contents as a `Value` of the graph.
+`compute` records a ufunc.
 
-A complex linear system is solved as a real one of twice the size, in which each entry x + iy is the block [[x, −y], [y,
-x]]. This embedding preserves products, turns conjugate transposes into transposes, and keeps a Cholesky factor
-triangular. So the real solvers, and the tuning of their matrix products, work unchanged.
+A complex linear system is solved as a real system of twice the size, in which each entry x + iy is the block
+`[[x, −y], [y, x]]`. This *embedding* preserves products, turns conjugate transposes into transposes, and keeps a
+Cholesky factor triangular. So the real solvers, and the tuning of their matrix products, work unchanged.
 """
 
 from __future__ import annotations
@@ -32,7 +34,8 @@ from motune.ir.ops import IMAGINARY, REAL
 from motune.ir.sizes import Span
 from motune.ir.types import DTYPES, DType
 
-#: The modules whose rules apply to complex operands unchanged, since they only move, add or multiply elements.
+#: The modules whose rules apply to complex operands unchanged. Those rules only move, add or multiply elements, or else
+#: have formulas for complex dtypes.
 _COMPLEX_SAFE_MODULES = (
     "complex",
     "contractions",
@@ -52,7 +55,8 @@ _COMPLEX_SAFE_FUNCTIONS = (
     *(np.any, np.ndarray.any, np.all, np.ndarray.all, np.allclose, np.array_equal, np.count_nonzero),
     *(complex, np.ndarray.item, np.complex64, np.complex128),
 )
-#: The rules that replace the ordinary ones when an operand is complex, by function or by SciPy's public name.
+#: The rules that replace the ordinary rules when an operand is complex. The key is the NumPy function, or the full name
+#: of a SciPy function.
 _COMPLEX_RULES: dict[Any, Rule] = {}
 
 
@@ -62,9 +66,11 @@ def complex_rule(function: Any) -> Rule | None:
         return replacement
     if (found := rule_for(function)) is None:
         return None
+    # The name of the module that defines the rule. `.func` unwraps a `functools.partial`.
     module = getattr(found.function, "func", found.function).__module__.rpartition(".")[2]
     return (
         found
+        # `np.nan_to_num` is in a safe module, but its rule would leave a complex array unchanged.
         if (module in _COMPLEX_SAFE_MODULES or function in _COMPLEX_SAFE_FUNCTIONS) and function is not np.nan_to_num
         else None
     )
@@ -77,6 +83,7 @@ def _for_complex(*functions: Any) -> Callable[[Callable[..., Any]], None]:
 
 @rule(np.real, attribute("real"), takes_recorder=True)
 def real(r: Recorder, a: Any) -> Tensor:
+    """Traces `np.real`. For a complex array it returns a view, so that `z.real[...] = x` writes to `z`."""
     z = a if isinstance(a, Tensor) else as_tensor(r, a)
     return z.view(Component(REAL)) if z.dtype.kind == "c" else z
 
@@ -99,6 +106,7 @@ def angle(z: Tensor, deg: bool = False) -> Tensor:
     return Tensor.fresh((value * (180 / np.pi) if deg else value), [z])
 
 
+# These products conjugate their first operand, and then use the ordinary rule.
 _for_complex(np.vdot)(lambda a, b: products.vdot(conj(a), b))
 _for_complex(np.vecdot, np.linalg.vecdot)(lambda a, b, **options: contractions.vecdot(conj(a), b, **options))
 if hasattr(np, "vecmat"):
@@ -114,6 +122,7 @@ def _norm(a: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) 
         return call_host("numpy.linalg.norm", a.recorder, a, ord, axis, keepdims)
     if ord is not None:
         return norms.norm(compute(np.absolute, a), ord, axis, keepdims)
+    # The default norm sums the squares of both parts, and so needs no square root for each element.
     squares = compute(np.add, *(compute(np.square, part) for part in (real(a.recorder, a), imag(a))))
     return compute(np.sqrt, reductions.fold(np.add, squares, axis, keepdims=keepdims))
 
@@ -121,10 +130,11 @@ def _norm(a: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) 
 def _variance_or_std(
     take_root: bool, a: Tensor, axis: Any = None, dtype: Any = None, out: Any = None, *args: Any, **options: Any
 ) -> Tensor:
-    """Traces `np.var` or `np.std`. The variance is that of the real part plus that of the imaginary part."""
+    """Traces `np.var`, or with `take_root` `np.std`, by adding the variances of the real and the imaginary part."""
     if dtype is not None:
         raise Untraceable("the variance of a complex array cannot be traced with dtype=; convert the array first")
     parts = real(a.recorder, a), imag(a)
+    # Each part's variance is taken with no root, no `dtype` and no `out`.
     total = compute(np.add, *(reductions.variance_or_std(False, x, axis, None, None, *args, **options) for x in parts))
     result = compute(np.sqrt, total) if take_root else total
     return result if out is None else deliver(result.read(), out)
@@ -145,7 +155,8 @@ def _interleaved(first: Value, second: Value, axis: int) -> Value:
 def _as_real_matrix(a: Tensor, dtype: DType, is_hermitian: bool = False) -> Tensor:
     """Returns the real 2n×2n embedding of a complex n×n matrix.
 
-    With `is_hermitian`, the diagonal's imaginary part is taken to be zero, since LAPACK does not read it.
+    With `is_hermitian`, which is for a Hermitian matrix or its Cholesky factor, the diagonal's imaginary part is taken
+    to be zero, since LAPACK does not read that part.
     """
     r, z = a.recorder, read_as(a.recorder, require_square(a), dtype)
     x, y = z.real, where(compare_indices(r, "equal", z.shape[-1]), 0, z.imag) if is_hermitian else z.imag
@@ -153,7 +164,7 @@ def _as_real_matrix(a: Tensor, dtype: DType, is_hermitian: bool = False) -> Tens
 
 
 def _as_real_columns(b: Tensor, dtype: DType) -> Tensor:
-    """Returns a complex right-hand side as a real one, whose rows alternate between real and imaginary parts."""
+    """Returns a complex right-hand side as a real array, whose rows alternate between real and imaginary parts."""
     z = read_as(b.recorder, b, dtype)
     return new_array(_interleaved(z.real, z.imag, -min(z.rank, 2)))
 
@@ -202,11 +213,14 @@ def _scipy_solve(a: Tensor, b: Any, *, assume_a: str | None = None, transposed: 
 
 
 def _cho_factor(a: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Any]:
+    """Traces `scipy.linalg.cho_factor` through the embedding, and returns the factor and SciPy's `lower` flag."""
     factor, flag = linalg_scipy.cho_factor(a.recorder, _as_real_matrix(a, _complex_dtype(a), True), *args, **options)
     return _as_complex(factor, -2, is_matrix=True), flag
 
 
 def _cho_solve(r: Recorder, c_and_lower: Any, b: Any, **options: Any) -> Tensor:
+    """Traces `scipy.linalg.cho_solve`, by a real solve with the embedding of the complex Cholesky factor."""
+
     def solver(factor: Tensor, columns: Tensor) -> Tensor:
         return linalg_scipy.cho_solve(r, (factor, c_and_lower[1]), columns, **options)
 
@@ -222,4 +236,5 @@ _for_complex("scipy.linalg.cholesky")(
 )
 _for_complex("scipy.linalg.solve")(_scipy_solve)
 _for_complex("scipy.linalg.cho_factor")(_cho_factor)
+# The first argument is a tuple, which `_for_complex` would convert to a `Tensor`.
 _COMPLEX_RULES["scipy.linalg.cho_solve"] = Rule(_cho_solve, takes_recorder=True, on_static=False)

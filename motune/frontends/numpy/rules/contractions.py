@@ -2,7 +2,9 @@
 
 A contraction is recorded as pairwise matrix products, in a cheap order that `frontends/contractions.py` chooses. A
 *label* is the subscript letter of an axis. Each product is a *site*: a matrix product whose precision the tuner
-chooses, under a key that identifies it from one trace to the next.
+chooses, under a key that identifies the product from one trace to the next. The key includes the operands' `origins`,
+the names of the constants (such as weights) that they come from, so one line of code has a separate site for each
+weight. A `Factor` is an operand or a partial product, and its `members` is a bit mask of the operands in it.
 """
 
 from __future__ import annotations
@@ -38,13 +40,15 @@ _HEADROOM = 28
 
 
 def _require_in_range(r: Recorder, factors: Sequence[Factor], groups: Iterable[int]) -> None:
-    """Adds a run-time check that multiplying the factors in pairs gives what one loop over all of them would.
+    """Adds a run-time check that multiplying the factors in pairs does not overflow or underflow.
 
-    No factor may hold an infinity. Each of `groups` is a bit mask of the factors in one intermediate product, and the
+    NumPy would multiply one element of every factor at a time, so its intermediate values have other magnitudes. No
+    factor may hold an infinity. Each of `groups` is a bit mask of the factors in one intermediate product, and the
     product of those factors' largest magnitudes must be zero, or far from both overflow and underflow.
     """
 
     def exponent(x: Value) -> Value:
+        """Returns log2 of the largest magnitude in `x`, ignoring NaNs. It is -inf if all elements are zero."""
         return where(x.is_nan, 0, abs(x)).overall("maximum").apply("log2")
 
     exponents = {x.members: exponent(x.value) for x in factors}
@@ -82,11 +86,13 @@ def contract(
     """
     r, dtype = operands[0].recorder, dtype or np.result_type(*(x.dtype for x in operands))
     views, labels = zip(*map(_without_repeats, operands, subscripts), strict=True)
+    # Bools are multiplied and summed as integers, and cast back at the end.
     values = [read_as(r, view, dtype).cast(INDEX if dtype == BOOL else dtype) for view in views]
     try:
         factors = factors_of(values, labels, [x.origins for x in operands])
     except IRError:
         raise ValueError(f"the shapes {', '.join(str(x.shape) for x in operands)} are not aligned") from None
+    # The callback gives the site key for the product of two factors.
     product, groups = multiplied(
         factors, result, lambda a, b: r.site_key([a.origins, b.origins], a.members | b.members)
     )
@@ -103,6 +109,7 @@ def _subscripts_and_operands(arguments: Sequence[Any]) -> tuple[str, Sequence[An
     def letters(labels: Iterable[Any]) -> str:
         return "".join("..." if label is ... else LETTERS[operator.index(label)] for label in labels)
 
+    # The sublist form is `einsum(a, [0, 1], b, [1, 2], [0, 2])`, where the last list, for the result, is optional.
     result = f"->{letters(arguments[-1])}" if len(arguments) % 2 else ""
     return ",".join(map(letters, arguments[1::2])) + result, arguments[:-1:2]
 
@@ -113,11 +120,13 @@ def einsum(r: Recorder, *arguments: Any, out: Any = None, dtype: Any = None, opt
     subscripts, arrays = _subscripts_and_operands(arguments)
     operands = [as_tensor(r, x) for x in arrays]
     terms, result = parse_subscripts(subscripts, [x.shape for x in operands])
+    # With one operand and nothing to sum, as in "ij->ji" or "ii->i", NumPy returns a view.
     if len(operands) == 1 and out is None and result and set(result) == set(terms[0]):
         view, labels = _without_repeats(operands[0], terms[0])
         return transpose(view, [labels.index(label) for label in result])
     if dtype is None:
         dtype = np.result_type(*(x.dtype for x in (operands if out is None else [*operands, out])))
+    # Without `optimize`, NumPy multiplies all the operands in one loop.
     value = contract(operands, terms, result, np.dtype(dtype), is_one_loop=not optimize)
     return Tensor.unordered(value) if out is None else deliver(value, out)
 
@@ -130,6 +139,7 @@ def tensordot(a: Tensor, b: Any, axes: Any = 2) -> Tensor:
     if [a.shape[i] for i in a_axes] != [b.shape[i] for i in b_axes]:
         raise ValueError(f"the shapes {a.shape} and {b.shape} are not aligned")
     left = LETTERS[: a.rank]
+    # A summed axis of `b` takes the label of its partner in `a`, and any other axis gets a new label.
     right = "".join(left[a_axes[b_axes.index(i)]] if i in b_axes else LETTERS[a.rank + i] for i in range(b.rank))
     value = contract([a, b], [left, right], without(left, right) + without(right, left))
     return Tensor.fresh(value, form=Form.ARRAY)
@@ -183,6 +193,7 @@ def matrix_power(a: Tensor, n: int) -> Tensor:
     base = inv(a) if n < 0 else a
     if abs(n) == 1:
         return base
+    # The last argument, -1 or -2, gives the two sites different keys.
     squaring, combining = (MatMul(r.site_key([a.origins], -role)) for role in (1, 2))
     squares = [base.read()]
     while len(squares) < n.bit_length():
@@ -195,6 +206,7 @@ def matrix_power(a: Tensor, n: int) -> Tensor:
 def kron(a: Tensor, b: Any) -> Tensor:
     b = as_tensor(a.recorder, b)
     a, b = at_least(b.rank, a), at_least(a.rank, b)
+    # For matrices, (m, 1, n, 1) times (1, p, 1, q) broadcasts to (m, p, n, q), which reshapes to (mp, nq).
     outer, inner = expand_dims(a, tuple(range(1, 2 * a.rank, 2))), expand_dims(b, tuple(range(0, 2 * b.rank, 2)))
     shape = tuple(map(operator.mul, a.shape, b.shape))
     return Tensor.unordered(compute(np.multiply, outer, inner).read().reshape(shape))

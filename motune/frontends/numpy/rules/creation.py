@@ -3,6 +3,9 @@
 A rule records its function as IR operators, and returns a `Tensor`, the tracer's model of an array and its memory
 order. A *static* tensor depends on no argument, and is a real NumPy array until a traced value is written to it. A
 *named size* is a symbolic dimension, for which `is_symbolic` tests: an array of such a shape must be built from ops.
+`r` is the `Recorder`, which builds the graph. `Tensor.fresh(value, like)` wraps a value of the graph as a new array, in
+the memory order of the arrays `like`. A tensor's `form` says whether the user sees an array, a NumPy scalar or a Python
+number.
 """
 
 from __future__ import annotations
@@ -41,7 +44,7 @@ def _allocate(value: Value, order: str | None, like: Tensor) -> Tensor:
 
 @rule(np.array)
 def array(a: Tensor, dtype: Any = None, *, copy: bool | None = True, order: str | None = "K", ndmin: int = 0) -> Tensor:
-    """Traces `np.array`. Unless `copy` is true, it copies only where the dtype or the memory order needs that."""
+    """Traces `np.array`. Unless `copy` is true, it copies only to change the dtype or the memory order."""
     _require_supported_order(order)
     dtype = _dtype_or(dtype, a.dtype)
     if copy or dtype != a.dtype or a.form is not Form.ARRAY:
@@ -49,6 +52,7 @@ def array(a: Tensor, dtype: Any = None, *, copy: bool | None = True, order: str 
     elif order == "C":
         a = a.contiguous()
     elif order == "F":
+        # An array is in Fortran order if its transpose is in C order.
         a = transpose(transpose(a).contiguous())
     return at_least(ndmin, a)
 
@@ -75,6 +79,7 @@ def copy_function(a: Tensor, order: str = "K") -> Tensor:
 
 @rule(np.ndarray.copy)
 def copy_method(a: Tensor, order: str = "C") -> Tensor:
+    """Traces `a.copy()`. A scalar is immutable, so it is returned as it is."""
     return array(a, order=order) if a.form is Form.ARRAY else a
 
 
@@ -83,6 +88,7 @@ def astype(a: Tensor, dtype: Any, order: str = "K", casting: Any = "unsafe", *, 
     if not np.can_cast(a.dtype, np.dtype(dtype), casting):
         raise TypeError(f"cannot cast {a.dtype} to {np.dtype(dtype)} under the rule {casting!r}")
     result = array(a, np.dtype(dtype), copy=copy, order=order)
+    # The cast of a scalar is a scalar, and not a 0-d array.
     return result if a.form is Form.ARRAY else result.element()
 
 
@@ -107,6 +113,7 @@ def _filled_like(fill: int, a: Tensor, dtype: Any = None, order: str = "K", *, s
 
 
 # Arrays that NumPy leaves uninitialised are filled with zeros, so that no garbage becomes a constant of the graph.
+# `on_static` applies these rules even to a call with no traced argument, which NumPy would otherwise compute.
 rule(np.zeros_like, np.empty_like, on_static=True)(functools.partial(_filled_like, 0))
 rule(np.ones_like)(functools.partial(_filled_like, 1))
 
@@ -131,6 +138,7 @@ rule(np.ones, takes_recorder=True)(functools.partial(_filled, 1))
 
 @rule(np.arange, takes_recorder=True)
 def arange(r: Recorder, *bounds: Any, dtype: Any = None) -> Tensor:
+    # A `Span` is a `range` whose start and size may be symbolic. `positions(r, n)` builds `np.arange(n)` from ops.
     span = Span.between(*integers((0, *bounds) if len(bounds) == 1 else bounds))
     if (dtype := _dtype_or(dtype, INDEX)).itemsize < 4 or dtype.kind == "u":
         raise Untraceable(f"np.arange in {dtype} needs fixed bounds; make it in int64, and convert it")
@@ -142,11 +150,15 @@ def linspace(
     r: Recorder, start: Any, stop: Any, num: Any = 50, endpoint: bool = True, retstep: bool = False, dtype: Any = None
 ) -> Any:
     ends, count = [weak_or_tensor(r, x) for x in (start, stop)], integer(num)
+    # The 1.0 promotes integer ends to a float type.
     first, last = (read_as(r, x, common_dtype(*ends, 1.0)) for x in ends)
     steps, span = count - bool(endpoint), last - first
+    # The ends may be arrays, so the points' indices go on a new first axis.
     numbers = positions(r, count).reshape((count, *[1] * span.rank))
+    # As in NumPy, the step is NaN if there is no interval between points.
     step = span / steps if steps > 0 else span.coerce(np.nan).broadcast(span.shape)
     points = numbers.cast(span.dtype) * (step if steps > 0 else span) + first
+    # The last point is exactly `stop`, whatever the rounding.
     if endpoint and count > 1:
         points = where(numbers.apply("equal", steps), last, points)
     dtype = _dtype_or(dtype, points.dtype)

@@ -3,6 +3,10 @@
 A ufunc is recorded as one elementwise IR operator, or as a formula of several, after NumPy's own type promotion. A
 `Tensor` is a traced array as the user's code sees it, and a `Value` is an SSA value of the graph. A Python number is
 *weak*: it takes the dtype of the array that it is combined with.
+
+A *formula* is a function that computes a ufunc on `Value`s. `r` is the `Recorder`, which builds the graph. `read_as`
+gives an operand as a `Value` of some dtype, and `deliver` writes a result to `out` or wraps it as a new array.
+`x.apply(name, ...)` records an elementwise function, and `mask.then(Select(), a, b)` records `where(mask, a, b)`.
 """
 
 from __future__ import annotations
@@ -35,8 +39,8 @@ from motune.ir.ops import Reshape, Select
 from motune.ir.ops.functions import FUNCTIONS
 from motune.ir.types import BOOL, DTYPES
 
-#: The largest integer exponent of a float that is expanded into multiplications. Up to it, they stay within a few
-#: roundings of `pow`.
+#: The largest integer exponent for which a float power is expanded into multiplications. Up to this exponent, their
+#: result is within a few roundings of `pow`.
 _MAX_UNROLLED_POWER = 8
 
 
@@ -56,11 +60,13 @@ def _logical(function: str) -> Callable[..., Value]:
 
 def _ignoring_nan(function: str) -> Callable[..., Value]:
     """Returns the formula for `fmax` or `fmin`, which first replaces a NaN operand by the other operand."""
+    # `a == a` is false only for a NaN.
     return lambda x, y: _direct(function)(*(a.apply("equal", a).then(Select(), a, b) for a, b in ((x, y), (y, x))))
 
 
 def _power(x: Value, y: Value) -> Value:
     """Returns `x ** y`. A small constant integer exponent becomes multiplications, and 0.5 a square root."""
+    # The exponent as a Python number, or None unless it is a constant scalar.
     exponent = None if y.array is None or y.shape else y.array.item()
     if x.dtype.kind != "f":
         if exponent is None or exponent < 0:
@@ -69,12 +75,14 @@ def _power(x: Value, y: Value) -> Value:
     # NumPy also uses `sqrt` for an array, but `pow` for a scalar. The two functions differ at -inf.
     if exponent == 0.5 and x.shape:
         return x.apply("sqrt")
+    # An exponent that is traced, fractional, large or NaN needs the general function.
     if exponent is None or exponent % 1 or abs(exponent) > _MAX_UNROLLED_POWER or exponent != exponent:
         return x.apply("power", y)
     return decompositions.integer_power(x if exponent >= 0 else 1 / x, int(abs(exponent)))
 
 
-#: Formulas for the ufuncs that the IR lacks, by ufunc and the kinds of dtype that they cover.
+#: Formulas for the ufuncs that the IR lacks. Each entry has the ufunc, the dtype kinds that the formula covers (NumPy's
+#: letters for bool, int, unsigned, float and complex), and the formula.
 _DECOMPOSITIONS: list[tuple[np.ufunc, str, Callable[..., Value]]] = [
     (np.power, "iuf", _power),
     (np.float_power, "f", _power),
@@ -108,7 +116,8 @@ _DECOMPOSITIONS: list[tuple[np.ufunc, str, Callable[..., Value]]] = [
 ]
 
 
-#: The formula for each supported pair of a ufunc and a dtype kind.
+#: The formula for each supported pair of a ufunc and a dtype kind. `FUNCTIONS` lists the IR's elementwise functions. A
+#: later entry overrides an earlier entry for the same pair.
 _FORMULAS = {
     **{(ufunc, "c"): formula for ufunc, formula in complex_functions.FORMULAS.items()},
     **{(f.ufunc, kind): _direct(f.name) for f in FUNCTIONS.values() if hasattr(np, f.name) for kind in f.kinds},
@@ -117,8 +126,12 @@ _FORMULAS = {
 
 
 def loop_dtypes(ufunc: np.ufunc, operands: list[Any], out: Any, dtype: Any, casting: Any) -> tuple[Any, ...]:
-    """Returns the dtypes to which NumPy converts a ufunc's operands, or raises where NumPy would refuse to."""
+    """Returns the dtypes to which NumPy converts a ufunc's operands, or raises NumPy's error if there are none.
+
+    `out` is None or a tuple of one array, as NumPy passes it to `__array_ufunc__`.
+    """
     kinds = [promotion_type(x) for x in operands]
+    # A Python type stands for a weak number. With no array among the operands, the default dtypes apply.
     if all(isinstance(kind, type) for kind in kinds):
         kinds = [np.dtype(kind) for kind in kinds]
     signature = (*[None] * ufunc.nin, None if dtype is None else np.dtype(dtype))
@@ -151,7 +164,8 @@ def apply_ufunc(
         raise Untraceable("where= leaves the other elements undefined; give their values in out=, or use np.where")
     target, mask = as_tensor(r, out[0]), read_as(r, as_tensor(r, where), BOOL)
     if r.visible_errors:
-        # The program can observe floating-point errors, so masked-out elements are replaced by 1, which raises none.
+        # The user's code would notice a floating-point error here, as under `np.errstate(all="raise")`. So masked-out
+        # elements are replaced by 1, which causes no such error.
         values = [mask.then(Select(), x, x.coerce(1)) if x.rank else x for x in values]
     write_where(target, formula(*values), mask)
     return target
@@ -161,8 +175,9 @@ def _comparable(r: Recorder, x: Any, other: Any) -> Any:
     """Returns the operand `x` of a comparison in a form that need not fit the integer dtype of `other`.
 
     NumPy compares an integer array with a Python int of any size. So a constant int outside the dtype's range becomes
-    an infinity, and a traced int keeps its own dtype if that can hold the array's values.
+    an infinity, and a traced int stops being weak if its dtype can hold the array's values.
     """
+    # Only a Python int that is compared with an integer array needs converting.
     if promotion_type(x) is not int or isinstance(dtype := promotion_type(other), type) or dtype.kind not in "iu":
         return x
     if isinstance(x, Tensor):
@@ -176,6 +191,7 @@ def compute(ufunc: np.ufunc, first: Tensor, *others: Any) -> Tensor:
 
 
 def _outer(ufunc: np.ufunc, a: Tensor, b: Any, *, out: Any = None, dtype: Any = None) -> Tensor:
+    """Traces `ufunc.outer`, by giving `a` a trailing axis of extent 1 for each axis of `b`, and broadcasting."""
     b = as_tensor(a.recorder, b)
     return apply_ufunc(ufunc, a.recorder, a.view(Reshape((*a.shape, *[1] * b.rank))), b, out=out, dtype=dtype)
 
@@ -206,6 +222,7 @@ def clip(
     a: Tensor, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None
 ) -> Tensor:
     r = a.recorder
+    # Each bound is keyed by the function that applies it, so the lower bound is under "maximum".
     given = {"maximum": min if a_min is None else a_min, "minimum": max if a_max is None else a_max}
     if a.dtype.kind in "iu":
         # A Python int bound that excludes no value of the dtype is dropped, since it may not fit the dtype.
@@ -241,6 +258,7 @@ def nan_to_num(x: Tensor, copy: bool = True, nan: Any = 0.0, posinf: Any = None,
             (given.apply("equal", -np.inf), -largest if neginf is None else neginf),
         ):
             value = is_special.then(Select(), read_as(r, weak_or_tensor(r, substitute), x.dtype), value)
+    # With `copy=False`, an array is overwritten in place.
     return deliver(value, None if copy or x.form is not Form.ARRAY else x, like=[x])
 
 
@@ -254,6 +272,7 @@ def isclose(r: Recorder, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equ
         result = apply_ufunc(ufunc, r, *operands)
         return replace(result, form=Form.NUMBER) if is_weak else result
 
+    # NumPy converts `y` to a float, and tests `abs(x - y) <= atol + rtol * abs(y)` for a finite `y`, or `x == y`.
     y = apply(np.multiply, y, 1.0)
     bound = apply(np.add, atol, apply(np.multiply, rtol, apply(np.absolute, y)))
     is_near = apply(np.less_equal, apply(np.absolute, apply(np.subtract, x, y)), bound)

@@ -1,10 +1,13 @@
 """Records recursive blocked Cholesky, LU and triangular solves as IR operators, for a batch of float matrices.
 
-The tracing rules for NumPy's and SciPy's solvers call these. Each algorithm halves its matrix until a block is small
-enough for one of the IR's unblocked operators, so nearly all the work is in matrix products. It updates one working
-array in place, through `Tensor` views. The tuner chooses one precision for each *site*, a set of products with the same
-key. All products with the same role in one solver call share a site, at every depth of the recursion, so the tuner's
-choices also apply at other matrix sizes.
+The tracing rules for NumPy's and SciPy's solvers use the `Solver` class. Each algorithm halves its matrix until a block
+is small enough for one of the IR's unblocked operators, so nearly all the work is in matrix products. It updates one
+working array in place, through views of a `Tensor`, the tracer's model of a mutable array. `read()` gives a tensor's
+contents as a `Value` of the graph, `write()` replaces them, and `x.then(op, y)` records `op(x, y)`.
+
+The tuner chooses one precision for each *site*, a set of products with the same key. All products with the same `_Role`
+in one solver call share a site, at every depth of the recursion, so the tuner's choices also apply at other matrix
+sizes.
 """
 
 from __future__ import annotations
@@ -37,11 +40,15 @@ class _Role(enum.IntEnum):
 class Solver:
     """Records the factorisations and solves of one library call, such as `np.linalg.solve`.
 
-    A factorisation overwrites `a`, and a solve overwrites `b`, so pass a `working_copy` for those.
+    A factorisation overwrites `a`, and a solve overwrites `b`, so pass a `working_copy` as that argument.
     """
 
     def __init__(self, recorder: Recorder, operands: Iterable[Tensor]) -> None:
-        """Makes a site for each role. `operands` are the call's arrays: the constants behind them go into the keys."""
+        """Makes a site for each role.
+
+        `operands` are the call's arrays. Their `origins`, the names of the constants that they come from, go into the
+        sites' keys, so that one line of code has separate sites for different constant matrices.
+        """
         # The two sizes are the largest triangle, and the widest LU panel, that one unblocked operator handles.
         self.recorder, (self._max_triangle, self._max_panel) = recorder, recorder.solver_blocks
         origins = [operand.origins for operand in operands]
@@ -59,6 +66,7 @@ class Solver:
     def _factor(self, a: Tensor) -> None:
         """Factorises the leading block, solves for the block to its right, updates the trailing block, and recurses."""
         if (n := a.shape[-1]) <= self._max_triangle:
+            # The IR's `Cholesky` computes a lower factor.
             transposed_view(a).write(transposed_view(a).read().then(Cholesky()))
             return
         head, tail = _halves(n, self._max_triangle)
@@ -67,16 +75,19 @@ class Solver:
         self._substitute(transposed_view(_block(a, head, head)), beside, TriangularSolve(lower=True), _Role.PANEL)
         self._subtract(_block(a, tail, tail), transposed_view(beside), beside, _Role.TRAILING)
         self._factor(_block(a, tail, tail))
+        # The factor is zero below the diagonal.
         _block(a, tail, head).write(self.recorder.literal(0, a.dtype))
 
     def lu(self, a: Tensor) -> Value:
         """Overwrites `a` with L and U, as LAPACK's `getrf` does, and returns the row that was swapped with each row."""
         rows, columns = a.shape[-2:]
         steps = min(rows, columns)
+        # The pivots are kept as a matrix of one row, so that `_block` can slice them.
         pivots = working_copy(self.recorder.literal(0, INDEX).broadcast((*a.shape[:-2], 1, steps)))
         self._label(a, "matrix")
         if steps:
             self._eliminate(a, pivots, range(steps))
+        # In a wide matrix, the columns to the right of the square still need the solve with L.
         if columns > steps:
             square, rest = _block(a, range(rows), range(steps)), _block(a, range(rows), range(steps, columns))
             self._substitute(square, rest, TriangularSolve(lower=True, unit=True), _Role.PANEL)
@@ -84,7 +95,11 @@ class Solver:
         return pivots.read().squeeze([-2])
 
     def triangular_solve(self, a: Tensor, b: Tensor, lower: bool, unit: bool = False) -> None:
-        """Overwrites `b` with the solution of `a @ x = b`, for a triangular `a` whose batch broadcasts to `b`'s."""
+        """Overwrites `b` with the solution of `a @ x = b`, for a triangular `a` whose batch broadcasts to `b`'s.
+
+        With `unit`, the diagonal of `a` is taken to be all ones.
+        """
+        # This marks `a` as `_label` does, but on a copy, and says which part is read: "upper" or "unit_lower", say.
         role = "unit_" * unit + ("lower" if lower else "upper")
         a = working_copy(a.read().then(SolverValue(role)))
         self._label(b, "right_side")
@@ -107,22 +122,25 @@ class Solver:
             return
         self.triangular_solve(transposed_view(factors), b, lower=True)
         self.triangular_solve(transposed_view(factors), b, lower=False, unit=True)
-        # The swaps must be undone from last to first. `SwapRows` runs first to last, so it gets the rows reversed.
+        # The swaps must be undone from last to first, but `SwapRows` applies them from first to last. So the rows and
+        # the pivots are reversed before the op, and the rows again after it.
         backwards = Span.of(n, slice(None, None, -1))
         mirrored = b.read().sliced(-2, backwards).then(SwapRows(), n - 1 - pivots.sliced(-1, backwards))
         b.write(mirrored.sliced(-2, backwards))
 
     def _label(self, a: Tensor, role: str) -> None:
-        """Marks `a` as an input or a result of a solver.
+        """Marks `a` as an input or a result of a solver. `role` is the mark's name, and has nothing to do with `_Role`.
 
-        The guard, which estimates the error of reduced precision at run time, treats all ops between the marks as one.
+        The marks are for the guard, the code that estimates the error of reduced precision at run time. The guard
+        models all the ops between an input's mark and a result's mark as a single factorisation or solve.
         """
         a.write(a.read().then(SolverValue(role)))
 
     def _eliminate(self, a: Tensor, pivots: Tensor, columns: range) -> None:
         """LU-factorises these columns of `a` from the diagonal down, and writes their pivots.
 
-        Each swap is applied at once to whole rows of `a`, so none is left to apply afterwards.
+        A *panel* is a strip of columns narrow enough for the unblocked `PanelLU`. Each panel's swaps are applied
+        immediately to whole rows of `a`, so no swaps are left to apply afterwards.
         """
         rows = a.shape[-2]
         if len(columns) <= self._max_panel:
@@ -133,6 +151,8 @@ class Solver:
             found = _block(pivots, range(1), columns)
             found.write((swaps + columns.start).reshape(found.shape))
             return
+        # Wide strips are split at a multiple of the largest triangle, and narrow strips at a multiple of the widest
+        # panel.
         middle = len(
             _halves(len(columns), self._max_triangle if len(columns) > self._max_triangle else self._max_panel)[0]
         )
@@ -144,11 +164,12 @@ class Solver:
         self._eliminate(a, pivots, tail)
 
     def _substitute(self, a: Tensor, b: Tensor, step: TriangularSolve, role: _Role) -> None:
-        """Overwrites `b` with the solution for the triangle `a`, halving it until the unblocked `step` can take it."""
+        """Overwrites `b` with the solution of `a @ x = b`, halving the triangle `a` until the unblocked `step` fits."""
         n, columns = a.shape[-1], Span(0, b.shape[-1])
         if n <= self._max_triangle:
             b.write(a.read().then(step, b.read()))
             return
+        # Substitution starts at the top of a lower triangle, and at the bottom of an upper triangle.
         first, second = _halves(n, self._max_triangle)[:: 1 if step.lower else -1]
         self._substitute(_block(a, first, first), _block(b, first, columns), step, role)
         self._subtract(_block(b, second, columns), _block(a, second, first), _block(b, first, columns), role)

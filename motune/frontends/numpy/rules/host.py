@@ -1,7 +1,8 @@
 """Tracing rules for NumPy and SciPy functions that motune does not compile, such as `np.linalg.qr` and `np.sort`.
 
-Each becomes a *host call*: an op through which the compiled program calls back into Python. To learn the types of its
-results, the tracer runs the function once on the *sample*, the input that is being traced.
+Each becomes a *host call*: an op through which the compiled program calls back into Python. To learn the types of the
+results, the tracer runs the function once on the *sample*, the input that is being traced. `r` is the `Recorder`, which
+builds the graph, and a `Tensor` is a traced array as the user's code sees it.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from motune.ir.ops import BRANCH, HostCall, host_calls
 from motune.ir.sizes import Size, pinned
 from motune.ir.types import BOOL, DTYPE_NAMES, TensorType
 
-#: Maps a function's short name to the modules in which a graph may call a function of that name.
+#: Maps a function's short name, such as "qr", to the modules that have it on the list of allowed host calls.
 _MODULES = defaultdict[str, list[str]](list)
 for _module, _, _name in (name.rpartition(".") for name in sorted(host_calls.FUNCTIONS)):
     _MODULES[_name].append(_module)
@@ -38,10 +39,11 @@ def host_rule(function: Any) -> Rule | None:
 
 
 def call_host(function: str, r: Recorder, /, *args: Any, **kwargs: Any) -> Any:
-    """Records a host call of the function with this full name, and returns its results as tensors, nested as it does.
+    """Records a host call of the function with this full name, and returns what it returns, with tensors for arrays.
 
-    Array arguments become the op's operands, and the rest are stored in it as JSON. SciPy's `overwrite_*` options are
-    dropped, after noting that the program allows those arrays to be overwritten.
+    Array arguments become the op's operands, and the other arguments are stored in the op as JSON. SciPy's
+    `overwrite_*` options are dropped, since the function gets copies. If any is true, the recorder notes that the
+    original program may overwrite those arrays, so that the check of the trace ignores changes to them.
     """
     operands: list[Op] = []
     permissions = [kwargs.pop(name) for name in list(kwargs) if name.startswith("overwrite_")]
@@ -49,7 +51,8 @@ def call_host(function: str, r: Recorder, /, *args: Any, **kwargs: Any) -> Any:
         r.overwritable_arguments.update(x.buffer.argument for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
 
     def encode(value: Any) -> Any:
-        """Returns an argument's JSON form. An array is appended to `operands`, and stands as its index there."""
+        """Returns an argument's JSON form. An array is appended to `operands`, and is encoded as its index there."""
+        # A `Size` is a symbolic dimension. Converting it specialises the graph to its present value.
         value = int(value) if type(value) is Size else value
         if isinstance(value, Tensor | np.ndarray | np.generic | complex):
             operands.append(as_tensor(r, value).read().op)
@@ -77,13 +80,18 @@ def call_host(function: str, r: Recorder, /, *args: Any, **kwargs: Any) -> Any:
                 f"{function} returns {result.dtype} here, which cannot be traced; pass it float32 or float64"
             )
 
+    # What the user's code around this call could catch or notice. The compiled program has no such handler, so there
+    # the error or warning becomes a `BranchError`, which says that the call left the traced control-flow path.
     handled = "warnings" if r.visible_errors else "errors" if r.stack.has_handler() else ""
     operator = HostCall(function, arguments, tuple(map(TensorType.of, results)), handled)
     values = (Value(r, op) for op in r.add_results(operator, *operands))
     if function in host_calls.BRANCHING or handled:
-        # At run time the call may leave the traced path, by returning other types or by an error that the program
-        # would handle. No argument is written before the last branch check, so one that always passes is added here.
+        # At run time the call may leave the traced path, by a handled error, or by returning other types (the
+        # `BRANCHING` functions, such as `eig`, whose dtype depends on the data). The program's arguments must still be
+        # unchanged then. Writes to them are held back until after the last `BRANCH` check, so a check that always
+        # passes is added.
         r.check(BRANCH, r.scalar(True, BOOL), f"{function} returns other types than for the sample")
+    # The results keep their nesting, such as the named tuple of `qr`.
     return map_leaves(lambda leaf, _: None if leaf is None else _wrap_like(leaf, next(values)), returned)
 
 
@@ -94,6 +102,7 @@ def _wrap_like(returned: Any, value: Value) -> Tensor:
     return Tensor.fresh(value, form=Form.SCALAR if isinstance(returned, np.generic) else Form.NUMBER)
 
 
+# These methods of an array are host calls of the NumPy functions with the same names.
 for _name in ("argpartition", "argsort", "searchsorted"):
     rule(getattr(np.ndarray, _name), takes_recorder=True)(functools.partial(call_host, f"numpy.{_name}"))
 

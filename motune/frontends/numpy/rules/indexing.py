@@ -1,9 +1,10 @@
 """Tracing rules for reading and assigning `a[index]`, with NumPy's basic and advanced indexing.
 
 An *entry* is one element of an index tuple. The slices and integers among the entries select a view. Any index arrays
-then pick from that view: the axes that they index move to the front and merge into one, along which the IR's `Take`
-gathers and `Put` scatters. A `Tensor` is *traced* if its contents depend on the program's arguments, and a `Size` is a
-symbolic integer.
+then pick from that view: the axes that they index move to the front and merge into a single axis, along which the IR's
+`Take` gathers and `Put` scatters. A `Tensor` is *traced* if its contents depend on the program's arguments, and
+`.read()` gives its contents as a `Value` of the graph. A `Size` is a symbolic integer, and a `Span` is a `range` that
+may have symbolic bounds.
 """
 
 from __future__ import annotations
@@ -40,6 +41,7 @@ def _entry(r: Recorder, entry: Any) -> Any:
         return entry
     if not isinstance(entry, Tensor | np.ndarray | list | tuple | range | bool | np.bool_):
         return operator.index(entry)
+    # An empty list is an integer index, although `np.asarray([])` is a float array.
     is_empty = isinstance(entry, list | tuple | range) and not entry
     tensor = as_tensor(r, np.zeros(0, INDEX) if is_empty else entry)
     if tensor.dtype == BOOL and not tensor.rank:
@@ -80,6 +82,8 @@ def select(a: Tensor, entries: list[Any]) -> Tensor:
             shape.append(1)
             continue
         axis, extent = len(spans), a.shape[len(spans)]
+        # A traced index or slice first narrows the axis to a window at a run-time offset, and the entry that remains
+        # takes the whole window.
         if is_traced(entry):
             a, entry = a.view(element_window(entry, axis, extent)), 0
         elif isinstance(entry, slice) and any(map(is_traced, (entry.start, entry.stop, entry.step))):
@@ -91,6 +95,8 @@ def select(a: Tensor, entries: list[Any]) -> Tensor:
             spans.append(Span(entry + extent if entry < 0 else entry, 1))
         else:
             raise IndexError(f"index {entry} is out of bounds for axis {axis} with size {extent}")
+    # The three arguments are the spans' starts, sizes and steps. The reshape then drops the axes of integer entries,
+    # and adds those of `None` entries.
     region = normal_slice(*(tuple(span[field] for span in spans) for field in range(3)))
     return a.view(region).view(Reshape(tuple(shape)))
 
@@ -104,22 +110,26 @@ def along(a: Tensor, axis: int, part: slice | int) -> Tensor:
 class _AdvancedIndex:
     """An index that has arrays, resolved against the array that it indexes, ready to be read or written.
 
-    An *item* is the subarray that one combination of the arrays' indices selects, and a *pick* is one such selection.
+    A *pick* is one combination of the index arrays' elements, and an *item* is the subarray that a pick selects. For
+    `a[rows, :]`, each element of `rows` is a pick, and each row of `a` is an item.
     """
 
-    #: The view that the other entries select, transposed so that the axes which the arrays index come first.
+    #: The view that the slices and integers select, transposed so that the axes which the arrays index come first.
     table: Tensor
     #: The index arrays: integers, or boolean masks.
     arrays: Sequence[Tensor]
-    #: How many of the view's other axes come before the picks in the result.
+    #: How many of an item's axes come before the picks' axes in the result. It is 1 for `a[:, columns]`.
     place: int
 
     @classmethod
     def of(cls, a: Tensor, entries: list[Any]) -> _AdvancedIndex:
         """Applies the basic entries to `a`, and works out where NumPy puts the picks' axes in the result."""
-        # NumPy counts an integer as an advanced index too. Unless all of those are adjacent, their axes come first.
+        # NumPy counts an integer as an advanced index too. If all the advanced entries are adjacent, the picks' axes
+        # take their place in the result. Otherwise the picks' axes come first.
         places = [i for i, entry in enumerate(entries) if isinstance(entry, _ADVANCED_TYPES)]
         are_adjacent = places[-1] - places[0] < len(places)
+        # `basic` is the index with full slices in place of the arrays. `picked` lists the axes of its view that the
+        # arrays index, and `others` lists the remaining axes.
         basic: list[Any] = []
         picked: list[int] = []
         others: list[int] = []
@@ -149,6 +159,7 @@ class _AdvancedIndex:
         """Scatters `source` to the picked items."""
         first, *others = self.arrays
         is_scalar = not isinstance(source, Tensor) or not source.rank
+        # `a[mask] = 0` needs no scatter. A traced mask allows none, since the number of its picks is unknown.
         if first.dtype == BOOL and not others and (is_scalar or is_traced(first)):
             self._write_where(first, source)
             return
@@ -161,6 +172,7 @@ class _AdvancedIndex:
         """Writes the same value to every item that a mask selects, as a `where`, which needs no count of the picks."""
         item = self.item_shape
         _require_mask_shape(mask, self.table.shape[: mask.rank])
+        # The picks' axis, counted from the end. A source that varies along that axis would need the count of the picks.
         axis = self.place - len(item) - 1
         if isinstance(source, Tensor) and source.rank >= -axis and source.shape[axis] != 1:
             raise Untraceable(MASK_ADVICE)
@@ -175,6 +187,8 @@ class _AdvancedIndex:
     def _positions(self) -> Value:
         """Returns each pick's index along the first axis of `_items`. Constant indices are added up while tracing."""
         r, axis = self.table.recorder, sum(map(_axes_consumed, self.arrays))
+        # The position is the sum of each index times its stride. `fixed` sums the constant terms, and `traced` lists
+        # the rest.
         fixed, traced, stride = np.zeros((), INDEX), [], 1
         for array in reversed(self.arrays):
             extents = self.table.shape[axis - _axes_consumed(array) : axis]
@@ -188,6 +202,7 @@ class _AdvancedIndex:
             else:
                 fixed = fixed + indices * stride
             axis, stride = axis - len(extents), stride * math.prod(extents)
+        # A constant part that is the scalar 0 is left out of the sum.
         first = traced.pop() if traced and not fixed.ndim and not fixed else r.literal(fixed)
         return sum(traced, first)
 
@@ -220,15 +235,16 @@ def _assigned(r: Recorder, source: Tensor | float, dtype: DType, rank: int) -> V
 
 @view_rule(operator.getitem)
 def getitem(a: Tensor, index: Any) -> Tensor:
-    """Traces `a[index]`: a view for a basic index, and a copy for an advanced one.
+    """Traces `a[index]`: a view for a basic index, and a copy for an advanced index.
 
-    If nothing in an advanced index or its array is traced, it raises `Untraceable`, and the tracer has NumPy compute
-    it.
+    If neither the array nor any part of an advanced index is traced, this raises `Untraceable`. The tracer then lets
+    NumPy compute the result.
     """
     entries = _entries(a.recorder, index)
     array = a if a.form is Form.ARRAY else Tensor.fresh(a.read(), form=Form.ARRAY)
     if not any(map(_is_array, entries)):
         view = select(array, entries)
+        # As in NumPy, `v[0]` is a scalar, and `v[0, ...]` is a 0-d array.
         return view if view.rank or ... in entries else view.element()
     picks = _AdvancedIndex.of(array, entries)
     if not any(map(is_traced, [picks.table, *picks.arrays])):
@@ -250,9 +266,11 @@ def setitem(a: Tensor, index: Any, value: Any) -> None:
 def assign(target: Tensor, value: Any) -> None:
     """Traces `target[...] = value`."""
     source = weak_or_tensor(target.recorder, value)
+    # NumPy may raise an error for a scalar that the integer dtype cannot hold, so the graph checks the range.
     if isinstance(source, Tensor) and source.form is Form.SCALAR and target.dtype.kind == "i":
         require_fit(source, target.dtype)
-    # `a[i] += x` ends by assigning the view that it has just updated to itself.
+    # `a[i] += x` ends by assigning the updated view `a[i]` to itself, which needs no write. Two tensors are the same
+    # view if they have the same buffer and the same `steps`, the chain of views onto that buffer.
     if not (isinstance(source, Tensor) and source.buffer is target.buffer and source.steps == target.steps):
         target.write(_assigned(target.recorder, source, target.dtype, target.rank))
 
@@ -269,11 +287,13 @@ def copyto(r: Recorder, dst: Any, src: Any, casting: Any = "same_kind", where: A
 
 @rule(get_flat)
 def _get_flat(a: Tensor, index: Any) -> Tensor:
+    """Traces `a.flat[index]`."""
     return Tensor.fresh(getitem(flatten(a), index).read())
 
 
 @rule(set_flat)
 def _set_flat(a: Tensor, index: Any, value: Any) -> None:
+    """Traces `a.flat[index] = value`, by assigning to a flattened copy and writing the copy back."""
     flat = flatten(a)
     if as_tensor(a.recorder, value).rank > 1:
         raise Untraceable("NumPy repeats what is assigned to .flat, and does not broadcast it; ravel the value first")

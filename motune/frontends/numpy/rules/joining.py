@@ -1,8 +1,10 @@
 """Tracing rules for the NumPy functions that build an array from others: concatenation, tiling, padding and the like.
 
 Each rule records its function as IR operators. It takes and returns `Tensor`s, the tracer's model of arrays.
-`Tensor.fresh(value, like)` is a new array in the memory order of the operands `like`, and `Tensor.unordered` is one
-whose order NumPy does not promise. A *static* tensor depends on no argument, so its contents are known while tracing.
+`Tensor.fresh(value, like)` is a new array in the memory order of the operands `like`, and `Tensor.unordered` is a new
+array whose order NumPy does not promise. A *static* tensor depends on no argument, so its contents are known while
+tracing. `r` is the `Recorder`, which builds the graph. `read()` and `read_as` give a tensor's contents as a value of
+the graph, and `at_least(n, a)` adds leading axes until `a` has rank n.
 """
 
 from __future__ import annotations
@@ -57,6 +59,7 @@ def vstack(r: Recorder, arrays: Any, *, dtype: Any = None) -> Tensor:
 @rule(np.hstack, takes_recorder=True)
 def hstack(r: Recorder, arrays: Any, *, dtype: Any = None) -> Tensor:
     parts = [at_least(1, part) for part in _parts(r, arrays)]
+    # Vectors are joined along axis 0, and all other arrays along axis 1.
     return concatenate(r, parts, min(parts[0].rank - 1, 1), dtype=dtype)
 
 
@@ -105,6 +108,7 @@ def tile(a: Tensor, reps: Any) -> Tensor:
 @rule(np.repeat, np.ndarray.repeat)
 def repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
     counts, (a, axis) = integers(repeats), along_axis(a, axis)
+    # With a separate count for each element, the result is a gather at constant indices.
     if len(counts) != 1:
         return take(a, np.repeat(np.arange(a.shape[axis]), counts), axis)
     return Tensor.fresh(decompositions.repeat(a.read(), axis, counts[0]))
@@ -135,7 +139,10 @@ def delete(arr: Tensor, obj: Any, axis: int | None = None) -> Tensor:
 
 @rule(np.pad)
 def pad(a: Tensor, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Tensor:
-    """Traces `np.pad` for constant widths. Unless one constant fills all the margins, it pads one axis at a time."""
+    """Traces `np.pad`, for widths that are known while tracing.
+
+    Padding with a single constant is one step. Any other padding is added one axis at a time.
+    """
     r, widths = a.recorder, as_tensor(a.recorder, pad_width)
     if not widths.is_static:
         raise Untraceable("the width of np.pad depends on the arguments' data; pass Python ints")
@@ -150,6 +157,7 @@ def pad(a: Tensor, pad_width: Any, mode: Any = "constant", *, constant_values: A
         return Tensor.fresh(decompositions.pad(padded, before, after, read_as(r, fills, a.dtype)), [a])
     for axis, pair in enumerate(margins):
         if mode == "constant":
+            # `constant_values` broadcasts to a pair of fills, before and after, for each axis.
             ends = (
                 read_as(r, getitem(array(fills).view(Broadcast((a.rank, 2))), (axis, end)), a.dtype) for end in (0, 1)
             )
@@ -164,6 +172,7 @@ def pad(a: Tensor, pad_width: Any, mode: Any = "constant", *, constant_values: A
 def meshgrid(first: Tensor, *others: Any, indexing: str = "xy") -> tuple[Tensor, ...]:
     vectors = [flatten(as_tensor(first.recorder, x)) for x in (first, *others)]
     order = list(range(len(vectors)))
+    # Cartesian indexing swaps the first two axes.
     if indexing == "xy":
         order[:2] = order[1::-1]
     shape = tuple(vectors[i].type.size for i in order)

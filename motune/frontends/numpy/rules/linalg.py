@@ -3,6 +3,9 @@
 Each records a blocked factorisation in the graph through `Solver`, which overwrites a working copy of the matrix. Where
 NumPy would raise `LinAlgError`, the graph has a run-time check. As in NumPy, the work is done in float64, and the
 result is rounded to float32 if every operand is float32.
+
+A `Tensor` is a traced array as the user's code sees it, and `.read()` gives its contents as a `Value` of the graph.
+`new_array` wraps a `Value` as a result for the user.
 """
 
 from __future__ import annotations
@@ -43,6 +46,7 @@ def _result_dtype(*operands: Tensor) -> DType:
 
 @rule(np.linalg.cholesky)
 def cholesky(a: Tensor, *, upper: bool = False) -> Tensor:
+    # `Solver.cholesky` reads and writes the upper triangle, so the lower case is transposed before and after.
     factor = working_matrix(require_square(a) if upper else transposed_view(require_square(a)), _WORKING)
     Solver(a.recorder, [a]).cholesky(factor)
     require_definite(factor)

@@ -1,10 +1,11 @@
 """Tracing rules for the dense solvers of `scipy.linalg`: Cholesky, LU, triangular solves, `solve`, `inv` and `det`.
 
 Each records a blocked algorithm in the graph through `Solver`, with run-time checks for the errors that SciPy raises.
-As in SciPy, the work is done in float32 if that can hold every operand, and otherwise in float64.
+As in SciPy, the work is done in float32 if float32 can hold every operand, and otherwise in float64.
 
-`overwrite_a` and `overwrite_b` allow SciPy to destroy an operand, which it does in some memory orders. These rules
-never do.
+A `Tensor` is a traced array as the user's code sees it, and `r` is the `Recorder`, which builds the graph. `Solver`
+works in place, on the copies that `working_matrix` and `right_hand_side` make. So these rules never change an operand,
+although `overwrite_a` and `overwrite_b` allow SciPy to destroy it.
 """
 
 from __future__ import annotations
@@ -46,14 +47,15 @@ from motune.ir.ops import BRANCH, Select
 from motune.ir.types import DTYPES, INDEX, DType
 
 _SINGLE, _DOUBLE = DTYPES["f32"], DTYPES["f64"]
+#: For each value of SciPy's `trans` argument, whether the system is transposed.
 _IS_TRANSPOSED = {0: False, "N": False, 1: True, "T": True, 2: True, "C": True}
 
 
 def _operands(r: Recorder, check_finite: bool, *pairs: tuple[Any, bool]) -> list[Tensor]:
     """Returns a tensor for each pair of an operand and its `overwrite_*` flag, and adds the checks of `check_finite`.
 
-    An argument that may be overwritten is noted as expendable, so that a change to it does not count as a mismatch when
-    the trace is compared with the original function.
+    An argument that may be overwritten is noted in the recorder. When the trace is compared with the original function,
+    SciPy's change to that argument then does not count as a mismatch.
     """
     tensors = [as_tensor(r, value) for value, _ in pairs]
     r.overwritable_arguments.update(
@@ -75,7 +77,7 @@ def _is_transposed(trans: Any) -> bool:
 
 
 def _upper_factor(solver: Solver, a: Tensor, lower: bool, dtype: DType) -> Tensor:
-    """Returns the upper Cholesky factor of `a`, from its lower or upper triangle, and checks that it is definite."""
+    """Returns the upper Cholesky factor, from one triangle of `a`, and checks that `a` is positive definite."""
     factor = working_matrix(transposed_view(require_square(a)) if lower else require_square(a), dtype)
     solver.cholesky(factor)
     require_definite(factor)
@@ -93,14 +95,15 @@ def cholesky(r: Recorder, a: Any, lower: bool = False, overwrite_a: bool = False
 def cho_factor(
     r: Recorder, a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> tuple[Tensor, Any]:
-    """Traces `cho_factor` as the installed SciPy behaves, which a trial on a 2×2 matrix shows.
+    """Traces `cho_factor`, and imitates the installed version of SciPy, which is tried on a 2×2 matrix.
 
-    Before SciPy 1.18, the other triangle keeps the entries of `a`, and the flag for a single matrix is a bool and not
-    an array.
+    Before SciPy 1.18, the triangle outside the factor keeps the entries of `a`, and the returned `lower` flag for a
+    single matrix is a bool and not an array.
     """
     a = at_least(2, as_tensor(r, a))
     factor = cholesky(r, a, lower, overwrite_a, check_finite)
     trial, flag = importlib.import_module("scipy.linalg").cho_factor(np.eye(2) + 1)
+    # A nonzero below the diagonal shows that SciPy keeps the other triangle.
     if trial[1, 0]:
         is_factor = triangle_mask(r, a.shape[-1], lower)
         factor = new_array(where(is_factor, factor.read(), read_as(r, a, factor.dtype)))
@@ -110,7 +113,8 @@ def cho_factor(
 def _split_factor(c: Tensor, lower: bool) -> list[Tensor]:
     """Returns `[factor, other_triangle]` if `cho_factor` merged those two into `c`, and otherwise `[c]`.
 
-    The solve should read the factorisation's result directly, since the `refine-solves` pass looks for that pattern.
+    This undoes the `where` in `cho_factor`, so that the solve reads the factorisation's result directly. Only then can
+    the `refine-solves` pass, which adds iterative refinement, match the solve with its factorisation.
     """
     r, op = c.recorder, c.read().op
     if isinstance(op.operator, Select) and all(x.type == op.type for x in op.operands[1:]):
@@ -127,6 +131,7 @@ def cho_solve(r: Recorder, c_and_lower: Any, b: Any, overwrite_b: bool = False, 
         raise Untraceable("cho_solve cannot be traced unless `lower` is one Python bool; pass it as that")
     c, *unread = _split_factor(require_square(c), bool(lower.concrete().any()))
     c, b, *_ = _operands(r, check_finite, (c, False), (b, overwrite_b))
+    # With `check_finite`, SciPy also checks the triangle that the solve does not read.
     require_finite(*unread * check_finite)
     dtype = _precision(c, b)
     factor, x = working_matrix(c, dtype), right_hand_side(c, b, dtype)
@@ -212,8 +217,9 @@ def _solve(a: Tensor, b: Tensor, dtype: DType, structure: str | None, lower: boo
     """Solves `a @ x = b` by Cholesky, substitution or LU, according to `structure`, which is SciPy's `assume_a`."""
     r = a.recorder
     if WARNING in r.visible_errors:
-        # The program would see SciPy's warning, which comes when its estimate of the condition number passes 1 / eps.
-        # The graph gives no warning, so it takes only matrices that are well below that.
+        # The user's code would notice SciPy's warning, which comes when SciPy's estimate of the condition number passes
+        # 1 / eps. The graph cannot warn. So it calls NumPy for the condition number in the 1-norm, and a `BRANCH` check
+        # (which rejects data that the compiled code does not cover) accepts only matrices well below that limit.
         whole = _as_assumed(working_matrix(a, _DOUBLE), structure, lower)
         is_well_conditioned = call_host("numpy.linalg.cond", r, whole, 1).read() < 0.1 / float(np.finfo(dtype).eps)
         r.require(
@@ -238,8 +244,8 @@ def _solve(a: Tensor, b: Tensor, dtype: DType, structure: str | None, lower: boo
 def _as_assumed(a: Tensor, structure: str | None, lower: bool) -> Tensor:
     """Returns the full matrix implied by the entries that SciPy reads for this `assume_a` structure.
 
-    A symmetric one is mirrored from one triangle, and a diagonal or tridiagonal one is zero elsewhere. Any other, a
-    triangular one included, is returned unchanged.
+    A symmetric matrix is mirrored from one triangle, and a diagonal or tridiagonal matrix is zeroed outside its band.
+    Any other matrix, even a triangular matrix, is returned unchanged.
     """
     r, n = a.recorder, a.shape[-1]
     if structure in (None, "gen", "general", "banded", "upper triangular", "lower triangular"):

@@ -1,6 +1,9 @@
 """Tracing rules for NumPy's and SciPy's norms of vectors and matrices, which are recorded as IR reductions.
 
-A norm that needs singular values is recorded as a *host call* instead: the compiled program calls NumPy for it.
+A norm that needs singular values is recorded as a *host call* instead: the compiled program calls NumPy for it. A
+`Tensor` is a traced array as the user's code sees it, and `read_as` gives its contents as a `Value` of the graph. A
+`Reduction` resolves a call's `axis` and `keepdims`, and its `result` gives a reduced value the shape that the call
+returns.
 """
 
 from __future__ import annotations
@@ -32,6 +35,7 @@ def norm(a: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -
     if is_euclidean or (len(axes) == 1 and isinstance(ord, int | float) and a.type.size):
         return vector_norm(a, axis=axes, keepdims=keepdims, ord=2 if is_euclidean else ord)
     if len(axes) == 2 and ord in (1, -1, np.inf, -np.inf) and a.type.size:
+        # The ±1 norms compare the column sums, and the ±inf norms compare the row sums.
         summed, compared = axes if abs(ord) == 1 else axes[::-1]
         sums = abs(read_as(a.recorder, a, float_dtype(a))).reduce("add", [summed])
         return Reduction(a, axes, keepdims).result(sums.reduce("maximum" if ord > 0 else "minimum", [compared]))
@@ -53,9 +57,10 @@ def vector_norm(a: Tensor, *, axis: Any = None, keepdims: bool = False, ord: Any
 def scipy_norm(
     r: Recorder, a: Any, ord: Any = None, axis: Any = None, keepdims: bool = False, check_finite: bool = True
 ) -> Any:
-    """Traces `scipy.linalg.norm`, which is NumPy's except where SciPy calls BLAS or LAPACK and returns a Python float.
+    """Traces `scipy.linalg.norm`, which mostly calls `np.linalg.norm`.
 
-    It does so for the 2-norm of a whole float vector, and the 1-norm and inf-norm of a whole float matrix.
+    SciPy instead calls BLAS or LAPACK, and returns a Python float, for the 2-norm of a whole float vector, and for the
+    1-norm and inf-norm of a whole float matrix.
     """
     a = as_tensor(r, a)
     if check_finite:

@@ -25,14 +25,17 @@ from motune.ir.ops import BRANCH
 from motune.ir.sizes import Size
 from motune.ir.types import DTYPES, DType, Shape
 
+#: The Python type of a weak number, by the kind of the dtype in which the graph holds it.
 _WEAK_TYPES = {"i": int, "f": float, "c": complex}
 
 
 def as_tensor(recorder: Recorder, value: Any) -> Tensor:
-    """Converts a value to a tensor as `np.asarray` would, except that a scalar stays one. The result is not weak."""
+    """Converts a value to a tensor as `np.asarray` would, but a scalar stays a scalar. The result is not weak."""
     value = Tensor.of_size(recorder, value) if type(value) is Size else value
     if isinstance(value, Tensor):
+        # `was_number` tells `read_as` that this scalar still needs the range check of a Python number.
         return replace(value, form=Form.SCALAR, was_number=True) if value.form is Form.NUMBER else value
+    # A list with traced items, such as `[x, 2 * x]`, is stacked in the graph.
     if isinstance(value, list | tuple) and any(isinstance(leaf, Tensor | Size) for leaf in leaves(value).values()):
         parts = [as_tensor(recorder, item) for item in value]
         dtype = np.result_type(*(part.dtype for part in parts))
@@ -45,6 +48,8 @@ def as_tensor(recorder: Recorder, value: Any) -> Tensor:
         # Swapping the bytes made a copy, so a write to it would not reach the user's array.
         native.flags.writeable = False
     tensor = Tensor.static(recorder, native)
+    # A foreign buffer is a real array that the user's code holds. Writing traced values to it is refused, since that
+    # code would not see them.
     tensor.buffer.is_foreign = array is value
     return tensor if array is value or array.ndim else tensor.element()
 
@@ -66,6 +71,7 @@ def promotion_type(x: Tensor | int | float) -> Any:
 def common_dtype(*operands: Tensor | int | float) -> DType:
     """Returns the dtype that NumPy promotes these operands to."""
     kinds = map(promotion_type, operands)
+    # NumPy treats a Python number as weak, but not its type, so `int` is passed as `int()`.
     return np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds))
 
 
@@ -89,9 +95,10 @@ def fits(x: Value, dtype: DType) -> Value:
 
 
 def require_fit(scalar: Tensor, dtype: DType) -> None:
-    """Adds a run-time check that a traced scalar fits `dtype`, if that is an integer type which may be too narrow.
+    """Adds a run-time check that a traced scalar fits `dtype`, if `dtype` is an integer type that may be too narrow.
 
-    NumPy wraps such a number around in some places and raises an error in others, so that case is not compiled.
+    NumPy wraps such a number around in some places and raises an error in others, so that case is not compiled. The
+    check's kind, `BRANCH`, reports data that the compiled code does not cover.
     """
     if dtype.kind in "iu" and not scalar.is_static and not np.can_cast(scalar.dtype, dtype):
         cause = f"this number does not fit {dtype}, and only ones that do are compiled; convert it with .astype"
@@ -99,7 +106,10 @@ def require_fit(scalar: Tensor, dtype: DType) -> None:
 
 
 def deliver(value: Value, out: Any, like: Sequence[Any] = ()) -> Tensor:
-    """Writes a rule's result to `out` and returns that, or else returns a new array in the memory order of `like`."""
+    """Writes a rule's result to `out` and returns `out`, or else returns a new array in the memory order of `like`.
+
+    `out` may be a tuple of one array, as NumPy passes it for a ufunc.
+    """
     if out is None:
         return Tensor.fresh(value, [x for x in like if isinstance(x, Tensor)])
     target = as_tensor(recorder_of(value), out[0] if isinstance(out, tuple) else out)
@@ -121,5 +131,8 @@ def integers(value: Any) -> Shape:
 
 
 def integer(value: Any) -> int:
-    """Converts a value as `operator.index` does, but keeps a `Size` symbolic, which that would fix at its value."""
+    """Converts a value to an int with `operator.index`, except for a `Size`, which stays symbolic.
+
+    `operator.index` would specialise the graph to the present value of the `Size`.
+    """
     return value if type(value) is Size else operator.index(value)

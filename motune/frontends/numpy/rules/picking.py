@@ -1,8 +1,10 @@
 """Tracing rules for the NumPy functions that amount to indexing: takes, flips, splits, diagonals and triangles.
 
-Most are written with the subscript rules of `indexing.py`. A function under `@view_rule` returns views, so a write to
-its result reaches the original array. `is_symbolic` tests for dimensions that vary between calls: index arrays for
-those must be computed by the graph, and cannot be constants.
+Most are written with the subscript rules of `indexing.py`: `getitem` and `setitem` trace `a[index]`, `select` takes a
+basic index, and `along` indexes one axis. A `Tensor` is a traced array as the user's code sees it, and `compute`
+records a ufunc. A function under `@view_rule` returns views, so a write to its result reaches the original array.
+`is_symbolic` tests for dimensions that vary between calls: index arrays for such a dimension must be computed by the
+graph, and cannot be constants.
 """
 
 from __future__ import annotations
@@ -75,6 +77,7 @@ def put_along_axis(a: Tensor, indices: Any, values: Any, axis: int) -> None:
 
 @rule(np.ix_)
 def ix_(first: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    """Traces `np.ix_`: vector i becomes a view that has its elements along axis i, and extent 1 on the other axes."""
     vectors = [first, *(as_tensor(first.recorder, other) for other in others)]
     if any(vector.rank != 1 or vector.dtype.kind not in "iu" for vector in vectors):
         raise Untraceable("np.ix_ can be traced only with vectors of integers")
@@ -104,6 +107,7 @@ def array_split(a: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tens
         return [along(a, axis, slice(start, stop)) for start, stop in itertools.pairwise((0, *cuts, extent))]
     if cuts[0] < 1:
         raise ValueError("the number of sections must be larger than 0")
+    # `cuts[0]` is the number of sections. The first `extent % cuts[0]` sections get one more element.
     parts = decompositions.split(extent // cuts[0] + (part < extent % cuts[0]) for part in range(cuts[0]))
     return [along(a, axis, slice(part.start, part.start + part.size)) for part in parts]
 
@@ -159,6 +163,7 @@ def trace(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any
 @rule(np.diagflat)
 def diagflat(v: Tensor, k: int = 0) -> Tensor:
     side = v.type.size + abs(k)
+    # The matrix starts as a constant, and becomes a value of the graph when its diagonal is written.
     matrix = Tensor.static(v.recorder, np.zeros((side, side), v.dtype))
     assign(diagonal(matrix, k), flatten(v))
     return matrix
@@ -184,7 +189,9 @@ def fill_diagonal(a: Tensor, val: Any) -> None:
 
 def _triangle(keeps: np.ufunc, m: Tensor, k: int = 0) -> Tensor:
     """Traces `np.triu` or `np.tril`: it zeroes the elements for which `keeps(column, row + k)` is false."""
+    # As in NumPy, a vector of length n is treated as an n×n matrix of equal rows.
     r, (rows, columns) = m.recorder, (m.shape * 2)[-2:]
+    # `diagonals` builds the matrix of column minus row. `m.dtype.type()` is a zero of the array's dtype.
     if is_symbolic(rows, columns, k):
         return where(compute(keeps, Tensor.fresh(decompositions.diagonals(r, rows, columns)), k), m, m.dtype.type())
     # The graph compares two index vectors, since a precomputed mask would be a constant as large as the matrix.

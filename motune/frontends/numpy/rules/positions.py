@@ -1,8 +1,9 @@
 """Traces indices and slice bounds that are known only at run time, with the checks that keep NumPy's behaviour.
 
-The subscript rules in `indexing.py` call these. An index that is out of range raises `IndexError` when the compiled
-program runs. A scalar index, or a slice such as `x[i : i + n]`, becomes a `Window`: a view of one axis whose length is
-fixed and whose start is a value of the graph.
+The subscript rules in `indexing.py` call these functions. An index that is out of range raises `IndexError` when the
+compiled program runs. A scalar index, or a slice such as `x[i : i + n]`, becomes a `Window`: a view of one axis whose
+length is fixed and whose start is a value of the graph. A `Tensor` is a traced array as the user's code sees it. It is
+*static* if its contents are known while tracing.
 """
 
 from __future__ import annotations
@@ -36,9 +37,10 @@ def is_traced(value: Any) -> bool:
 
 
 def in_range(indices: Tensor, extent: int) -> Value | Array:
-    """Checks integer indices against an axis of this extent, and returns them with negative ones counted from 0.
+    """Checks integer indices against an axis of this extent, and returns them with `extent` added to negative ones.
 
-    Constant indices on a fixed extent are checked at once, and come back as an array. Any others get a run-time check.
+    Constant indices on a fixed extent are checked at once, and come back as an array. All other indices get a run-time
+    check.
     """
     r = indices.recorder
     if indices.dtype.kind not in "iu":
@@ -58,6 +60,7 @@ def element_window(index: Tensor, axis: int, extent: int) -> Window:
     """Returns the window of length 1 that a traced scalar index selects."""
     position = in_range(index, extent)
     assert isinstance(position, Value)
+    # The fields are the axis, the start, the length, the step, and the index of each element.
     return Window(axis, index.read().op, 1, 1, position.reshape((1,)))
 
 
@@ -65,7 +68,7 @@ def slice_window(bounds: slice, axis: int, extent: int) -> Window:
     """Returns the window for a slice whose traced start and stop differ by a constant.
 
     NumPy shortens a slice that passes an end of the axis. That would change the result's shape, so a run-time check
-    treats it as a branch that was not compiled.
+    rejects such a slice. The check's kind, `BRANCH`, reports data that the compiled code does not cover.
     """
     advice = "this slice's length depends on the arguments' data; write it as x[i : i + n], where n is a Python int"
     if not is_traced(bounds.start) or not is_traced(bounds.stop) or is_traced(bounds.step):
@@ -74,6 +77,7 @@ def slice_window(bounds: slice, axis: int, extent: int) -> Window:
         raise TypeError("slice indices must be integers")
     r = bounds.start.recorder
     start, stop = (read_as(r, bound, INDEX) for bound in (bounds.start, bounds.stop))
+    # In `stop - start`, every term but the constant must cancel.
     difference = _linear_terms(stop.op)
     difference.subtract(_linear_terms(start.op))
     span = difference.pop(None, 0)
@@ -86,13 +90,18 @@ def slice_window(bounds: slice, axis: int, extent: int) -> Window:
     first, end = (decompositions.from_start(bound, extent) for bound in (start, stop))
     # The length is checked again at run time, since a bound may have overflowed, or may count from the other end.
     is_whole = (end - first).apply("equal", span)
+    # Stepping down, the start is the upper end, and is itself an element of the slice.
     low, high, limit = (first, end, extent) if offsets.step > 0 else (end, first, extent - 1)
     r.require(is_whole & ((low >= 0) & (high <= limit)), BRANCH, _CUT_SHORT)
     return Window(axis, bounds.start.read().op, len(offsets), offsets.step, first + r.literal(offsets, INDEX))
 
 
 def _linear_terms(value: Op, depth: int = _MAX_DEPTH) -> Counter[Op | None]:
-    """Returns an integer scalar as a linear combination: a coefficient for each op, and the constant under `None`."""
+    """Returns an integer scalar as a linear combination: a coefficient for each op, and the constant under `None`.
+
+    For example, `2 * i + 3` gives `{i: 2, None: 3}`. An op that is not linear, or lies deeper than `depth`, is one
+    term.
+    """
     terms = Counter[Op | None]()
     match value.operator:
         case Constant(array):
@@ -106,6 +115,7 @@ def _linear_terms(value: Op, depth: int = _MAX_DEPTH) -> Counter[Op | None]:
             if function != "multiply":
                 (terms.update if function == "add" else terms.subtract)(other)
                 return terms
+            # A product is linear only if one of its operands is a constant.
             factor, rest = (terms, other) if set(terms) == {None} else (other, terms)
             is_linear = set(factor) == {None}
             return Counter({op: n * factor[None] for op, n in rest.items()} if is_linear else {value: 1})

@@ -1,7 +1,11 @@
 """Tracing rules for `@`, `np.matmul`, `np.dot`, `np.vdot` and `np.outer`.
 
 Each product that sums over an axis becomes one `MatMul` op between operands of rank two or more. That op is a *site*:
-the tuner chooses its precision, under a key made from the call stack and the constants that the operands come from.
+the tuner chooses its precision, under a key made from the call stack and the constants that the operands come from
+(their `origins`).
+
+A `Tensor` is a traced array as the user's code sees it. `read_as` gives its contents as a `Value` of the graph, and
+`deliver` writes a result to `out` or wraps it as a new array.
 """
 
 from __future__ import annotations
@@ -22,9 +26,9 @@ from motune.ir.types import BOOL, INDEX, DType
 
 
 def _product(a: Tensor, b: Tensor, left: Value, right: Value) -> Value:
-    """Records `left @ right`. These are `a` and `b`, already cast and reshaped; the originals give the site's key.
+    """Records `left @ right`, which are `a` and `b` after casts and reshapes. `a` and `b` give the site's key.
 
-    A product of bools is computed in integers, and gets no key.
+    A product of bools is computed in integers. It has no precision to choose, and gets no key.
     """
     if left.dtype == BOOL:
         return left.cast(INDEX).then(MatMul(), right.cast(INDEX)).cast(BOOL)
@@ -49,7 +53,7 @@ def _require_aligned(a: Tensor, b: Tensor) -> None:
 def matmul(r: Recorder, x: Any, y: Any, out: Any = None, dtype: Any = None, casting: str = "same_kind") -> Tensor:
     a, b = as_tensor(r, x), as_tensor(r, y)
     value = _matmul(a, b, loop_dtypes(np.matmul, [a, b], out, dtype, casting)[0])
-    # Batch axes follow the operands' memory order.
+    # NumPy lays out the result's batch axes in the operands' memory order. A single matrix is always in C order.
     return deliver(value, out, like=[a, b] if max(a.rank, b.rank) > 2 else [])
 
 

@@ -2,7 +2,8 @@
 
 Each is recorded as the IR's `Reduce` operator, with NumPy's handling of `axis`, `keepdims`, `where`, `initial` and
 `out`. To *fold* is to reduce with a binary function. A `Tensor` is a traced array as the user's code sees it, and a
-`Value` is an SSA value of the graph.
+`Value` is an SSA value of the graph. `read_as` converts a `Tensor` to a `Value`. A `Value` is always truthy, so
+`if self.mask` and `if initial` test only for None.
 """
 
 from __future__ import annotations
@@ -27,9 +28,10 @@ from motune.ir.types import BOOL, DTYPES, INDEX, DType
 
 
 class Reduction:
-    """The `axis`, `keepdims` and `where` arguments of one reduction call, with methods that reduce values by them.
+    """The `axis`, `keepdims` and `where` arguments of a reduction call, with methods that apply them to values.
 
-    `count` is the number of elements behind each result, masked or not. `shape` is the shape that the call returns.
+    `count` is the number of elements that are reduced into each result, including any that `where` masks out. `shape`
+    is the shape that the call returns.
     """
 
     def __init__(self, a: Tensor, axis: Any, keepdims: bool, where: Any = True) -> None:
@@ -42,12 +44,16 @@ class Reduction:
     def fold(self, function: str, x: Value, initial: Value | None = None) -> Value:
         """Reduces `x` with `function`, skipping masked-out elements. The reduced axes stay, with extent 1."""
         neutral = {"add": 0, "multiply": 1}.get(function)
+        # On bools, a sum is `or`, which is the maximum, and a product is `and`, which is the minimum.
         if x.dtype == BOOL:
             function = {"add": "maximum", "multiply": "minimum"}.get(function, function)
         if self.mask or not self.count:
+            # The value that stands in for a missing element. A maximum or a minimum has no neutral value, and uses
+            # `initial`.
             absent = initial if neutral is None else x.coerce(neutral)
             if absent is None:
                 raise ValueError(f"the {function} of what may be no elements needs initial=")
+            # There are no elements to reduce.
             if not (self.count and self.mask):
                 return (initial or absent).broadcast(1 if i in self.axes else n for i, n in enumerate(x.shape))
             x = self.mask.then(Select(), x, absent)
@@ -103,7 +109,8 @@ for _ufunc, _rule, _functions in (
     (np.logical_and, _fold_in_own_dtype, (np.all, np.ndarray.all)),
 ):
     rule(*_functions)(functools.partial(_rule, _ufunc))
-    # NumPy passes `__array_ufunc__` every argument after the array by keyword, so a user's axis overrides this one.
+    # `ufunc.reduce` defaults to axis 0. NumPy passes every argument after the array by keyword, so the user's `axis`
+    # overrides this default.
     rule(_ufunc.reduce)(functools.partial(fold, _ufunc, axis=0))
 
 
@@ -152,6 +159,7 @@ def variance_or_std(
     """Traces `np.var`, or with `take_root` `np.std`."""
     r, reduction, working = a.recorder, Reduction(a, axis, keepdims, where), float_dtype(a, dtype)
     centre = reduction.average(read_as(r, a, working))
+    # A narrower `dtype` applies only to the two sums, and not to the subtraction.
     wide = np.result_type(a.dtype, working)
     deviation = read_as(r, a, wide) - centre.cast(wide)
     variance = reduction.average((deviation * deviation).cast(working), ddof)

@@ -1,7 +1,9 @@
 """Tracing rules for conversions to scalars, such as `float(x)`, `x.item()` and `np.float32(x)`, and for `math`.
 
 The result stays a value of the graph. One that stands for a Python number is a `Tensor` of `Form.NUMBER`, which takes
-the dtype of any array that it is later combined with.
+the dtype of any array that it is later combined with. `r` is the `Recorder`, which builds the graph.
+`r.forbid(kind, message, *conditions)` adds a run-time check that raises an error if all the conditions hold: a
+`ValueError` for the kind "value", and an `OverflowError` for "overflow".
 """
 
 from __future__ import annotations
@@ -53,6 +55,7 @@ def float_(a: Tensor) -> Tensor:
 
 @rule(complex, takes_recorder=True)
 def complex_(r: Recorder, real: Any = 0, imag: Any = 0) -> Tensor:
+    """Traces `complex(real, imag)`, which is `real + 1j * imag`, where either argument may itself be complex."""
     x, y = (_only_element(as_tensor(r, each), DTYPES["c128"]) for each in (real, imag))
     return _number((x.real - y.imag).plus_i(x.imag + y.real))
 
@@ -84,13 +87,16 @@ for _dtype in DTYPES.values():
 def _math(function: str, r: Recorder, *arguments: Any) -> Tensor:
     """Traces a function of `math` in float64, with run-time checks that raise its domain and range errors."""
     operands = [_only_element(as_tensor(r, x), _FLOAT) for x in arguments]
+    # `math.log(x, base)` is `log(x) / log(base)`.
     if function == "log" and len(operands) == 2:
         return arithmetic(r, np.divide, *(_math("log", r, x) for x in arguments))
     result = operands[0].apply(function, *operands[1:])
 
-    # `math` raises an error where NumPy would return a NaN for non-NaN operands, or an infinity for finite ones.
+    # `math` raises an error where NumPy would return a NaN for non-NaN operands, or an infinity for finite operands.
+    # `x == x` says that `x` is not a NaN.
     r.forbid("value", "math domain error", result.is_nan, *(x.apply("equal", x) for x in operands))
     turns_infinite = ~result.is_finite, *(x.is_finite for x in operands)
+    # An infinity from a pole, as in `pow(0, -1)` or `log(0)`, is a domain error. `hypot` may return an infinity.
     if function == "power":
         r.forbid("value", "math domain error", *turns_infinite, operands[0].apply("equal", 0))
     if function in _CAN_OVERFLOW:

@@ -1,8 +1,9 @@
 """Tracing rules for reshapes, transposes and broadcasts, and for queries such as `np.shape` and `np.result_type`.
 
 A rule returns a view of its `Tensor` (the tracer's model of an array) wherever NumPy would, so that a later write
-reaches the same buffer. An extent may be symbolic, a dimension that varies between calls. So several rules have NumPy
-check their arguments on a dummy shape, and then map its answer back to the real extents.
+reaches the same buffer. An extent may be symbolic, a dimension that varies between calls. NumPy cannot take such an
+extent, so several rules run the NumPy function on a dummy array, which also validates the arguments, and then map the
+resulting shape back to the real extents.
 """
 
 from __future__ import annotations
@@ -24,8 +25,9 @@ from motune.ir.ops import Broadcast, Reshape, Transpose
 from motune.ir.sizes import current, is_symbolic
 from motune.ir.types import Array, Shape, broadcast_shapes
 
-#: Registers a rule that returns a view. It is used even for a static array (one that depends on no argument), which
-#: NumPy would otherwise handle. The view then shares the array's buffer, and traced values can be written through it.
+#: Registers a rule that returns a view. Such a rule is used even for a static array (an array that depends on no
+#: argument), which NumPy would otherwise handle. The view then shares the array's buffer, so traced values can be
+#: written through the view.
 view_rule = functools.partial(rule, on_static=True)
 
 
@@ -43,7 +45,9 @@ def _require_c_or_f(order: str) -> None:
 def reshape(a: Tensor, shape: Any, order: str = "C") -> Tensor:
     _require_c_or_f(order)
     shape = integers(shape)
+    # Either way, a -1 is replaced by the extent that it stands for.
     shape = completed(shape, a.type) if is_symbolic(a.shape, shape) else dataless_array(a.shape).reshape(shape).shape
+    # A reshape in Fortran order is a reshape in C order with all axes reversed before and after.
     return a.reshape(shape) if order == "C" else transpose(transpose(a).reshape(shape[::-1]))
 
 
@@ -67,7 +71,8 @@ def flatten(a: Tensor, order: str = "C") -> Tensor:
 @view_rule(np.squeeze, np.ndarray.squeeze)
 def squeeze(a: Tensor, axis: Any = None) -> Tensor:
     asked = range(a.rank) if axis is None else [each % max(a.rank, 1) for each in integers(axis)]
-    # Each axis that can be removed gets extent 1, and any other its number plus 2, which shows where it ends up.
+    # In the dummy array, each axis that may be removed has extent 1, and any other axis i has extent i + 2. So the
+    # squeezed shape, `marks`, tells which axes remain.
     marks = (
         dataless_array(tuple(1 if i in asked and n == 1 else i + 2 for i, n in enumerate(a.shape))).squeeze(axis).shape
     )
@@ -76,7 +81,7 @@ def squeeze(a: Tensor, axis: Any = None) -> Tensor:
 
 @view_rule(np.expand_dims)
 def expand_dims(a: Tensor, axis: Any) -> Tensor:
-    # All extents of the dummy array are 0, so the axes that NumPy adds are those of extent 1.
+    # All extents of the dummy array are 0, so after the expansion the new axes are exactly the axes of extent 1.
     extents, are_new = iter(a.shape), np.expand_dims(dataless_array((0,) * a.rank), axis).shape
     return a.view(Reshape(tuple(1 if is_new else next(extents) for is_new in are_new)))
 
@@ -144,6 +149,7 @@ def _query_types(function: Any, recorder: Recorder, *args: Any) -> Any:
     """Answers a query such as `np.result_type` by calling it on empty arrays or zeros of the tensors' types."""
 
     def stand_in(x: Any) -> Any:
+        """Returns a real object of the same type as a tensor, or the present value of a symbolic size."""
         if not isinstance(x, Tensor):
             return current(x)
         if x.form is Form.ARRAY:

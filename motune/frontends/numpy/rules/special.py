@@ -1,7 +1,9 @@
 """Tracing rules for the `scipy.special` functions that neural networks and likelihoods use.
 
 They record `erf`, `expit`, `log_expit`, `softmax`, `log_softmax` and `logsumexp` as elementwise IR operators and
-reductions. SciPy is optional, so each rule is registered under its function's name.
+reductions. SciPy is optional, so each rule is registered under its function's name. A `Tensor` is a traced array as the
+user's code sees it, and `read_as` gives its contents as a `Value` of the graph. A `Reduction` resolves a call's `axis`
+and `keepdims`, and its `fold` reduces over those axes.
 """
 
 from __future__ import annotations
@@ -27,7 +29,8 @@ _FORMULAS: dict[str, Callable[[Value], Value]] = {
 
 def _apply(name: str, x: Tensor, out: Any = None) -> Tensor:
     """Traces the ufunc with this name in `_FORMULAS`, in the dtype that SciPy would use."""
-    # SciPy's ufuncs differ in how they promote small integers, so the ufunc is asked. The user has imported it already.
+    # SciPy's ufuncs differ in how they promote small integers, so the real ufunc is asked for the dtype. The user's
+    # code has already imported `scipy.special`.
     dtype = getattr(importlib.import_module("scipy.special"), name).resolve_dtypes((x.dtype, None))[0]
     return deliver(_FORMULAS[name](read_as(x.recorder, x, dtype)), out, like=[x])
 
@@ -48,7 +51,11 @@ rule("scipy.special.log_softmax")(functools.partial(_over_axes, decompositions.l
 
 @rule("scipy.special.logsumexp")
 def logsumexp(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    """Traces `logsumexp`. As in SciPy, the largest terms stay out of the sum, so `log1p` keeps the others' digits."""
+    """Traces `logsumexp` as `peak + log(peaks) + log1p(rest / peaks)`, which is also SciPy's formula.
+
+    `peak` is the largest element, `peaks` is how many elements equal it, and `rest` is the sum of `exp(x - peak)` over
+    the other elements. Leaving the largest terms out of that sum keeps tiny terms from being rounded away.
+    """
     reduction, x = Reduction(a, axis, keepdims), read_as(a.recorder, a, float_dtype(a))
     peak = reduction.fold("maximum", x)
     is_peak = x.apply("equal", peak)

@@ -50,6 +50,7 @@ def diff(a: Tensor, n: int = 1, axis: int = -1, prepend: Any = None, append: Any
     r, (a, axis) = a.recorder, along_axis(a, axis)
     if n and (prepend is not None or append is not None):
         parts = [as_tensor(r, part) for part in (prepend, a, append) if part is not None]
+        # A scalar `prepend` or `append` is broadcast to one slice along the axis.
         edge = Broadcast((*a.shape[:axis], 1, *a.shape[axis + 1 :]))
         a = concatenate(r, [part if part.rank else part.view(edge) for part in parts], axis)
     for _ in range(n):
@@ -85,6 +86,7 @@ def count_nonzero(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Ten
 
 @rule(np.nansum)
 def nansum(a: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    # `a == a` is false only for a NaN.
     return fold(np.add, a, axis, dtype, keepdims=keepdims, where=compute(np.equal, a, a))
 
 
@@ -96,7 +98,8 @@ def nanmean(a: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = 
 def _nan_extreme(ufunc: np.ufunc, worst: float, a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     """Traces `np.nanmax` or `np.nanmin`. `worst` is the reduction's identity, and a slice of only NaNs gives NaN.
 
-    NumPy warns about such a slice. If the program would see that warning, a run-time check rejects the data instead.
+    NumPy warns about such a slice. The graph cannot warn, so if the user's code would notice the warning, a run-time
+    check rejects the data instead.
     """
     if a.dtype.kind != "f":
         return fold(ufunc, a, axis, keepdims=keepdims)
@@ -122,6 +125,7 @@ def average(a: Tensor, axis: Any = None, weights: Any = None, *, keepdims: bool 
         axes = normalize_axis_tuple(integers(axis), a.rank)
         if w.shape != tuple(a.shape[i] for i in axes):
             raise ValueError(f"weights of shape {w.shape} do not fit the axes {axes} of {a.shape}")
+        # The weights have only the reduced axes, in the order of `axis`. They are rearranged to broadcast against `a`.
         w = expand_dims(transpose(w, np.argsort(axes)), tuple(i for i in range(a.rank) if i not in axes))
     total = fold(np.add, w, axis, keepdims=keepdims)
     r.require(total.read().apply("not_equal", 0), "zero", "the weights sum to zero")
@@ -138,6 +142,7 @@ def cov(
         raise ValueError("the observations have more than two axes")
     dtype = np.result_type(*(x.dtype for x in given), np.float64) if dtype is None else dtype
     first, *second = (array(x, dtype, ndmin=2) for x in given)
+    # Each variable must be a row. As in NumPy, a vector `m`, or a `y` of one row, is not transposed.
     if not rowvar:
         first = first if m.rank == 1 else transpose(first)
         second = [x if x.shape[0] == 1 else transpose(x) for x in second]

@@ -1,8 +1,10 @@
 """Helpers for the tracing rules of NumPy's and SciPy's linear solvers: operand shapes, and checks on the data.
 
-A `Solver` factorises and solves in place, so operands become *working copies* that it may overwrite. `require_square`
-raises while tracing. The other `require_` functions add checks to the graph, which raise when the compiled program
-runs.
+A `Solver` factorises and solves in place, so operands become *working copies* that it may overwrite. A `Tensor` is a
+traced array as the user's code sees it, and `.read()` gives its contents as a `Value` of the graph.
+
+`require_square` raises while tracing. The other `require_` functions add checks to the graph, which raise when the
+compiled program runs: a `LinAlgError` for the kind "linalg", and a `ValueError` for "value".
 """
 
 from __future__ import annotations
@@ -38,7 +40,7 @@ def working_matrix(a: Tensor, dtype: DType) -> Tensor:
 
 
 def solution(x: Tensor, b: Tensor, dtype: DType) -> Tensor:
-    """Returns the user's result from `x`, the solved working copy of `b`. If `b` is a vector, the column axis goes."""
+    """Returns the user's result from `x`, the solved working copy of `b`. The result is a vector if `b` is a vector."""
     return new_array(x.read().cast(dtype).reshape(x.shape[:-1] if b.rank == 1 else x.shape))
 
 
@@ -51,6 +53,7 @@ def new_array(value: Value) -> Tensor:
     """Wraps a library function's result as a new array whose memory order is unknown. At rank 0 it is a scalar."""
     if value.rank < 2:
         return Tensor.fresh(value)
+    # A `Buffer` that is given no layout has an unknown memory order. LAPACK's results may be in Fortran order.
     return Tensor.of(recorder_of(value), Buffer(value.op.type, value.op), Form.ARRAY)
 
 
@@ -60,7 +63,10 @@ def fold_last(function: str, x: Value) -> Value:
 
 
 def swap_sign(pivots: Value) -> Value:
-    """Returns the sign, in float64, of the permutation that LU's row swaps make."""
+    """Returns the sign, in float64, of the permutation that LU's row swaps make.
+
+    Row i was swapped with row `pivots[i]`, so each i that differs from its pivot flips the sign.
+    """
     stays = pivots.apply("equal", pivots.builder.literal(np.arange(pivots.shape[-1], dtype=INDEX)))
     return fold_last("multiply", where(stays, pivots.builder.literal(1.0), -1))
 
@@ -68,7 +74,7 @@ def swap_sign(pivots: Value) -> Value:
 def require_definite(factor: Tensor) -> None:
     """Checks that a Cholesky factor's diagonal is positive, which shows that the matrix was positive definite.
 
-    A NaN passes, here and in `require_nonsingular`, as it does in the LAPACK that NumPy and SciPy ship.
+    A NaN passes this check and `require_nonsingular`, since the LAPACK in NumPy and SciPy reports no error for a NaN.
     """
     factor.recorder.forbid("linalg", "the matrix is not positive definite", diagonal(factor) <= 0)
 

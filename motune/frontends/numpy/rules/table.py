@@ -1,9 +1,9 @@
 """The table from NumPy and SciPy functions to their tracing rules, and the `@rule` decorator that fills it.
 
 The tracer runs the user's function on proxy arrays. When it intercepts a call, it looks up the function's *rule*, which
-records the same computation as IR operators. A rule has its NumPy function's parameters, except those that it does not
-support. It gets a `Tensor` wherever the user passed a proxy. For arguments that it cannot take, it raises
-`Untraceable`, or the error that NumPy would raise.
+records the same computation as IR operators. A rule has the same parameters as its NumPy function, less any that are
+unsupported. Wherever the user passed a proxy, the rule gets a `Tensor`, the tracer's model of an array. For arguments
+that it cannot take, a rule raises `Untraceable`, or the error that NumPy would raise.
 """
 
 from __future__ import annotations
@@ -47,8 +47,8 @@ class Rule:
         return [name for name in kwargs if name not in inspect.signature(self.function).parameters]
 
 
-#: Rules by function, ufunc, or method of `np.ndarray`. The key of an attribute is its descriptor's `__get__`.
-#: SciPy is optional, so the key of one of its functions is its public name, such as "scipy.special.erf".
+#: Rules by function, ufunc, or method of `np.ndarray`. An attribute, such as `T`, is keyed by its descriptor's
+#: `__get__`. SciPy is optional, so a SciPy function is keyed by its public name, such as "scipy.special.erf".
 RULES: dict[Any, Rule] = {}
 
 _SCIPY_MODULES = ("scipy.special", "scipy.linalg")

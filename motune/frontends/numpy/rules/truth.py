@@ -17,8 +17,8 @@ from motune.ir.types import BOOL
 def truth(a: Tensor) -> bool:
     """Records a data-dependent branch on a one-element array, and returns the outcome that this trace follows.
 
-    The recorder, which builds the graph, compiles both outcomes if it can. Otherwise it follows the one that the sample
-    input takes, and adds a run-time check that later calls take it too.
+    The recorder, which builds the graph, compiles both outcomes if it can. Otherwise the recorder follows the outcome
+    for the sample, the input that is being traced, and adds a run-time check that later calls have the same outcome.
     """
     if a.type.size != 1:
         raise Untraceable(f"the truth of an array with {a.type.size} elements is ambiguous; use .any() or .all()")
