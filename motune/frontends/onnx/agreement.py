@@ -20,12 +20,13 @@ from motune.ir.graph import Graph
 from motune.ir.interpreter import TooLongError, interpret
 from motune.ir.types import Array, TensorType
 
-#: A difference below this fraction of the largest value is ignored, since runtimes approximate functions like `tanh`.
+#: A difference below this fraction of the largest magnitude is ignored, since runtimes approximate functions such as
+#: `tanh`.
 _TOLERANCE = 1e-4
 
 
 def differ(ours: Array, theirs: Array) -> bool:
-    """Returns whether two arrays differ: floats by more than the tolerance, and shapes or other dtypes at all."""
+    """Returns whether two arrays differ. Floats may differ within the tolerance; shapes and other dtypes must match."""
     if ours.shape != theirs.shape or ours.dtype.kind != "f":
         return not np.array_equal(ours, theirs)
     peak = np.abs(theirs).max(where=np.isfinite(theirs), initial=0)
@@ -35,14 +36,17 @@ def differ(ours: Array, theirs: Array) -> bool:
 def disagreement(graph: Graph, inputs: Sequence[Array], ours: Sequence[Array], theirs: Sequence[Array]) -> str | None:
     """Returns a phrase that says how the two lists of outputs differ, or None if they agree.
 
-    A difference beyond the tolerance is still accepted if the graph amplifies its own rounding errors that much.
+    A difference beyond the tolerance is still accepted if rounding errors could cause it. `first_disagreement` tests
+    that: it runs the graph again with small noise added to its ops, and measures how far each output moves.
     """
     first, second = (", ".join(str(TensorType.of(x)) for x in each) for each in (ours, theirs))
     if first != second:
         return f"it returns ({first}) for ({second})"
     if not (indices := [index for index, x in enumerate(ours) if differ(x, theirs[index])]):
         return None
+    # If the noisy run takes too long, the difference counts as real.
     with contextlib.suppress(TooLongError):
+        # Outputs within the tolerance are replaced by ours, so that only the differing outputs are examined.
         suspects = [theirs[index] if index in indices else x for index, x in enumerate(ours)]
         if not (found := first_disagreement(graph, inputs, ours, suspects)):
             return None

@@ -1,8 +1,9 @@
 """The graph builder that the ONNX operator rules write to, which folds constants as ops are added.
 
-Folding is needed because ONNX passes shapes as tensors, and a rule must know their contents to infer its result's type.
-Such a tensor may hold *named sizes*: symbolic integers for the dimensions that vary between calls. A model is imported
-once for each set of input shapes, with a new `Importer` each time.
+Folding is needed because ONNX passes shapes as tensors, and a rule (the function that imports one ONNX operator) must
+know their contents to infer its result's type. Such a tensor may hold *named sizes*: symbolic integers for the
+dimensions that vary between calls. A model is imported once for each set of input shapes, with a new `Importer` each
+time.
 """
 
 from __future__ import annotations
@@ -25,10 +26,11 @@ from motune.ir.ops import Cast, Check, Constant, MatMul, Operator, Reshape, Size
 from motune.ir.sizes import NO_SIZES, Sizes, is_symbolic, varies, within
 from motune.ir.types import INDEX, Array, DType, Shape
 
-#: A constant of at most this many bytes is identified by its contents, and an op that small is always folded.
+#: A constant of at most this many bytes is keyed by its contents in the cache of folded constants. An op whose operands
+#: and result are all this small is always folded.
 _SMALL = 256
-#: One import may fold this many bytes of results, plus `_GROWTH` times the size of the model's own tensors. Ops beyond
-#: that stay in the graph, and run in each call.
+#: The *allowance*: one import may fold this many bytes of results, plus `_GROWTH` times the size of the tensors stored
+#: in the model. Once the allowance is spent, ops on constants stay in the graph, and run in each call.
 _ALLOWANCE = 256 << 20
 _GROWTH = 8
 
@@ -64,9 +66,9 @@ class Importer(GraphBuilder):
         #: The value of each ONNX name. Lookup starts in the current subgraph, and goes on to the enclosing ones.
         self.values = ChainMap[str, Value | Parts]()
         self._folded, self._allowance, self._emitted = folded, _ALLOWANCE + _GROWTH * model.stored_bytes, 0
-        #: For each constant op or view of one: its contents, and a key for them that all graphs of the model share.
+        #: For each constant, and each view of a constant: its contents, and the key by which `_folded` identifies it.
         self._known: dict[Op, tuple[Array, Hashable]] = {}
-        #: The contents of the ops that hold named sizes.
+        #: The contents of the ops that hold named sizes, as arrays of Python objects.
         self._sizes: dict[Op, Array] = {}
         #: How many regions (loop bodies or branches) enclose the ops that are being added.
         self._depth = 0
@@ -86,7 +88,10 @@ class Importer(GraphBuilder):
         return self._known[op][0] if op in self._known else None
 
     def entries(self, op: Op) -> Array | None:
-        """Returns an op's contents as `known` does, or as an array of Python objects if they include named sizes."""
+        """Returns an op's contents if they consist of constants and named sizes, and otherwise None.
+
+        Unlike `known`, this accepts named sizes, and then returns an array of Python objects.
+        """
         return self._sizes.get(op, self.known(op))
 
     def integers(self, entries: Sequence[int], shape: Shape, dtype: DType = INDEX) -> Value:
@@ -95,7 +100,8 @@ class Importer(GraphBuilder):
             return self.literal(np.array(entries, dtype).reshape(shape))
         op = self._emit(SizeValue(tuple(entries), shape), ())
         op = op if dtype == INDEX else self._emit(Cast(dtype), [op])
-        # A loop index is treated as run-time data, since a comparison with it has no one answer for all iterations.
+        # Entries that depend on a loop index (`varies`) are not recorded for folding, since a comparison with a loop
+        # index may have a different answer in each iteration.
         if not varies(tuple(entries)):
             self._sizes[op] = np.array(entries, object).reshape(shape)
         return Value(self, op)
@@ -104,16 +110,19 @@ class Importer(GraphBuilder):
         """Adds an op, or returns its folded result if all its operands are constants or named sizes."""
         if isinstance(operator, Constant):
             op, array = super().append(operator), operator.value
+            # A small constant is keyed by its bytes, and a large constant by its `Constant` object.
             self._known[op] = array, (array.dtype, array.shape, array.tobytes()) if array.nbytes <= _SMALL else operator
             return op
         if isinstance(operator, SizeValue):
             return self.integers(operator.values, operator.shape).op
         arrays = [array for array in map(self.entries, operands) if array is not None]
+        # No op is folded that reads run-time data, has a named size in its attributes, or is a loop or a branch.
         if len(arrays) < len(operands) or is_symbolic(operator) or isinstance(operator, Control):
             return self._emit(operator, operands)
         if self._depth and isinstance(operator, Check) and not arrays[0]:
             # A failing check inside a region is kept, since it must raise only in calls that run the region.
             return self._emit(operator, operands)
+        # Arithmetic on shapes is folded symbolically.
         if any(x in self._sizes for x in operands):
             type = operator.infer(*(x.type for x in operands))
             if (entries := shape_values.compute(operator, arrays, type)) is not None:
@@ -128,7 +137,8 @@ class Importer(GraphBuilder):
             if array.nbytes <= _SMALL:
                 return self.constant(np.array(array))
             if isinstance(operator, View) and np.may_share_memory(array, arrays[0]):
-                # Kernels read a view in place, so tied weights stay one constant.
+                # A large view is not copied into a new constant, since kernels can read the view in place. A weight
+                # that is used both plain and transposed is then stored only once.
                 self._known[view := self._emit(operator, operands)] = array, key
                 return view
             constant = self._folded.setdefault(key, Constant(array))
@@ -140,15 +150,16 @@ class Importer(GraphBuilder):
         return super().append(operator, *operands)
 
     def charge(self, count: int) -> None:
-        """Counts `count` operators towards the limit for one import, and raises an error once that is passed."""
+        """Counts `count` operators towards the limit for one import, and raises an error beyond the limit."""
         self._emitted += count
         if self._emitted > MAX_OPS:
             raise IRError(f"the model passes {MAX_OPS:,} operators here; cut out a part with onnx.utils.extract_model")
 
     def _should_fold(self, operator: Operator, operands: Sequence[Op], arrays: Sequence[Array]) -> bool:
-        """Returns whether to fold an op of constants, and if so deducts any large result from the allowance.
+        """Returns whether to fold an op of constants, and if so deducts a large result from the allowance.
 
-        The allowance exists because a tiny file can describe a tensor of any size.
+        The allowance exists because a tiny file can describe a tensor of any size. A view that needs no copy is always
+        folded.
         """
         result = operator.infer(*(op.type for op in operands))
         require_shape(result.shape)
@@ -175,9 +186,10 @@ class Importer(GraphBuilder):
             self.ops, self._depth = outer, self._depth - 1
 
     def closed(self, regions: Sequence[OpenRegion], carried: Sequence[Op]) -> tuple[list[Graph], list[Op]]:
-        """Returns the regions of one loop or branch as graphs, and the outer values that they read besides `carried`.
+        """Returns the regions of a loop or a branch as graphs, and the outer values that the regions read.
 
-        Constants and sizes are copied into each graph, and not passed in.
+        `carried` has the placeholders of the loop-carried values, which are not counted among those outer values.
+        Constants and sizes are not counted either, since they are copied into each graph.
         """
         graphs, read = close_regions(regions, carried, lambda op: self.entries(op) is not None)
         return [graph.pruned() for graph in graphs], read
@@ -192,4 +204,5 @@ class Importer(GraphBuilder):
     def check(self, kind: str, condition: Value, cause: str) -> None:
         """Adds a run-time check that raises the error of this `kind` unless every element of `condition` is true."""
         if condition.size:
+            # The minimum of bools is true only if all are true.
             condition.overall("minimum").then(Check(kind, f"{self.location} ({self.node}): {cause}"))

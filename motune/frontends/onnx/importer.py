@@ -36,12 +36,14 @@ def import_model(model: Model, types: Sequence[TensorType], folded: Folded, name
             values[name] = Value(builder, builder.add(weight))
     except IRError as error:
         raise ArgumentError(f"{model.file} ({name}): {error}") from None
-    # Any assumption that a rule makes about a symbolic size is attributed to the current node.
+    # A rule may assume something about a symbolic size, such as that it exceeds 1. The graph is then valid only under
+    # that condition, and this callback gives the node to name as its source.
     ascribe_conditions(lambda: builder.location)
     try:
         with np.errstate(all="ignore"):
             apply_rules(builder, model.nodes)
         results = [builder.tensor(name).op for name in model.outputs]
+    # A check on constants, such as an index out of range, fails at import with the error that a run would raise.
     except CheckError:
         raise
     except (IRError, ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:

@@ -38,12 +38,18 @@ Body = Callable[[int, Sequence[Value]], Iteration]
 def repeat(e: Importer, head: int | Value, starts: Sequence[Value], body: Body, index: int = 0) -> list[Value]:
     """Adds a loop, and returns the final values of its loop-carried variables, followed by its stacks.
 
-    `head` is the trip count, as an int or as a run-time value, or else a bool value that says whether a `While` starts.
-    Only with an int does the body get a real loop index, and may it return items; otherwise its index is 0. `starts`
-    has the initial carried values. `index` tells apart the loops of one node.
+    `head` selects the kind of loop. An int, which may be symbolic, is the trip count of a `For`: the body gets the loop
+    index, and may return items for stacks. An integer `Value` is a trip count that is known only at run time. A bool
+    `Value` says whether a `While` runs its first iteration. With either kind of `Value`, the body gets 0 for the loop
+    index, and must return no items.
+
+    `starts` has the initial values of the loop-carried variables. `index` numbers the loops of one node, so that each
+    loop has its own key.
     """
     count = None if isinstance(head, Value) else head
+    # A loop of no iterations adds no op, but its body is still recorded, to learn the types of the stacks.
     is_empty = count is not None and count == 0
+    # `sizes` declares the loop index as a symbolic integer that runs from 0 to `count` - 1.
     sizes = NO_SIZES if count is None or is_empty else loop_index(count, str(e.location))
     carried, stacks = [placeholder(e, x.op.type) for x in starts], list[Value]()
     with e.region(sizes) as region:
@@ -52,6 +58,7 @@ def repeat(e: Importer, head: int | Value, starts: Sequence[Value], body: Body, 
             changed = f"a value that it carries changes from {start.op.type} to {end.op.type}"
             require(start.op.type == end.op.type, f"{changed}, and must keep its shape and type")
         results = [iteration.keep_going or e.literal(True), *iteration.carried]
+        # Each stack is one more loop-carried variable, which starts as zeros and gets one item in each iteration.
         for item, place in iteration.items:
             assert count is not None
             stacks.append(stack := placeholder(e, item.op.type.with_shape((count, *item.shape))))
@@ -61,13 +68,17 @@ def repeat(e: Importer, head: int | Value, starts: Sequence[Value], body: Body, 
     if is_empty:
         return firsts
     first = head if isinstance(head, Value) else e.integers([head], ())
+    # `read` has the values from outside the loop that the body uses. They become further operands of the loop.
     (graph,), read = e.closed([region], [x.op for x in (*carried, *stacks)])
     loop = (While if first.dtype == BOOL else For)(len(firsts), graph, f"node{e.node.number}.loop{index}")
     return [Value(e, op) for op in e.add_results(loop, first.op, *(x.op for x in firsts), *read)]
 
 
 def item_of(x: Value, place: int) -> Value:
-    """Returns `x[place]`, or zeros if `x` is empty, so that a body that never runs still gives its results' shapes."""
+    """Returns `x[place]`, or zeros of that shape if `x` is empty.
+
+    The zeros let the body of a loop with no iterations be recorded, which shows the shapes of its results.
+    """
     if x.shape[0] == 0:
         return x.coerce(0).broadcast(x.shape[1:])
     return x.sliced(0, Span(place, 1)).squeeze([0])
@@ -80,5 +91,5 @@ def stacked(parts: Sequence[Value], axis: int) -> Value:
 
 
 def placeholder(e: Importer, type: TensorType) -> Value:
-    """Returns a stand-in for a loop-carried value, which becomes an input of its region when that is closed."""
+    """Returns a stand-in for a loop-carried value. `Importer.closed` turns it into an input of the body's graph."""
     return Value(e, Op(Input("", type), (), type))

@@ -30,7 +30,8 @@ class Port:
     dtype: DType
     #: A dynamic axis has a name in place of its extent. None means that not even the rank is declared.
     shape: tuple[int | str, ...] | None
-    #: The half type that the file declares, if any. `dtype` is float32 then, and the input may be of either.
+    #: The 16-bit float type that the file declares, such as "float16", or else "". With such a type, `dtype` is
+    #: float32, and the caller may pass either type.
     half: str = ""
 
     def widened(self, array: Array) -> Array:
@@ -62,7 +63,7 @@ class Node:
     number: int
     name: str
     operator: str
-    #: The operator's version: the last opset, up to the model's own, in which its definition changed.
+    #: The operator's version: the latest opset in which its definition changed, up to the opset of the model.
     version: int
     #: An optional input or output that is left out has the name "".
     inputs: tuple[str, ...]
@@ -94,15 +95,17 @@ class Model:
     outputs: tuple[str, ...]
     #: The main graph's nodes, in order of execution.
     nodes: tuple[Node, ...]
-    #: The initialisers, by name. Every graph imported from the model uses these same `Constant` objects, which lets the
-    #: graphs share the packed copies that kernels read.
+    #: The initialisers, by name. Every graph imported from the model uses these same `Constant` objects. So the graphs
+    #: also share each weight's packed copy, the rearranged form that the matrix kernels read.
     weights: Mapping[str, Constant]
-    #: The half types that the file has anywhere. A runtime that rounds to them agrees with motune only that closely.
+    #: The names of the 16-bit float types that occur in the file. Other runtimes round to these types and motune does
+    #: not, so their outputs cannot be compared closely.
     halves: tuple[str, ...] = ()
 
     @property
     def stored_bytes(self) -> int:
         """The total size of the weights and of tensor attributes, including those in subgraphs."""
+        # A broadcast array counts only with the elements that it stores.
         return sum(unbroadcast(each.value).nbytes for each in _tensors(self.nodes, self.weights))
 
     def locate(self, node: Node) -> Location:

@@ -1,8 +1,9 @@
 """Adapts an ONNX model to `Program`, the interface through which motune calls, compiles and tunes any program.
 
 A program *binds* a call, which checks its arguments and computes their *signature* (their dtypes and shapes). It also
-*captures* the graph for a signature, which here means importing the model at those shapes. A *named size* is a symbolic
-dimension, with which one graph serves many shapes.
+*captures* the graph for a signature, which here means importing the model at those shapes. A `Call` holds the
+arguments, their signature and their arrays, and a `Port` is an input as the model declares it. A *named size* is a
+symbolic dimension, with which one graph serves many shapes.
 """
 
 from __future__ import annotations
@@ -44,6 +45,7 @@ class Import(Capture):
     outputs: tuple[str, ...]
 
     def returned(self, results: Sequence[Array], call: Call) -> dict[str, Array]:
+        """Returns the graph's results by output name. A result that is one of the call's input arrays is copied."""
         return dict(zip(self.outputs, call.all_detached(results), strict=True))
 
 
@@ -55,12 +57,14 @@ class ModelProgram(FlatProgram):
         self.model, self.name, self.path = model, model.name, path
         self.input_names = [port.name for port in model.inputs]
         self._declarations = [*map(str, model.inputs)]
+        #: The axes that the model declares as dynamic, with their names. The extent "?" is such an axis with no name.
         self.dynamic = [
             Declaration(port.name, axis, extent.strip("?"))
             for port in model.inputs
             for axis, extent in enumerate(port.shape or ())
             if isinstance(extent, str)
         ]
+        #: The folded constants that the model's graphs share. An entry is dropped when no graph uses it.
         self._folded: Folded = WeakValueDictionary()
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
@@ -71,10 +75,12 @@ class ModelProgram(FlatProgram):
             for x, port in zip(values, self.model.inputs, strict=True)
         ]
         types = [(ELEMENT_NAMES.get(array.dtype), array.shape) for array in arrays]
-        # Only one input is checked for each distinct pair of declaration and type. A decoder has dozens of key and
-        # value caches that are all alike.
+        # `_convert` raises an error for an array that does not match its declaration. It is called for only one input
+        # of each distinct pair of declaration and type, since a decoder has dozens of key and value caches that are all
+        # alike.
         for index in dict(zip(zip(self._declarations, types, strict=True), itertools.count())).values():
             self._convert(arrays[index], self.model.inputs[index])
+        # A signature's first entry describes the nesting of the arguments, and a model's inputs have none.
         return Call(args, kwargs, ((), *types), arrays)
 
     def _convert(self, value: Any, port: Port) -> Array:
@@ -89,6 +95,7 @@ class ModelProgram(FlatProgram):
         raise ArgumentError(f"{place} is {TensorType.of(array)}, and the model takes {port}; {advice}")
 
     def copy(self, call: Call) -> Call:
+        """Returns the same call with copies of its arrays."""
         copies = [np.array(array) for array in call.arrays]
         count = len(call.args)
         return self.bind(tuple(copies[:count]), dict(zip(self.input_names[count:], copies[count:], strict=True)))
@@ -97,6 +104,7 @@ class ModelProgram(FlatProgram):
         return self.at([array.shape for array in call.arrays])
 
     def capture_sized(self, call: Call, sizes: Extents) -> Import:
+        """Imports the model at the call's shapes, but with a named size for each dimension that is in `sizes`."""
         return self.at([shape_at(sizes, name, array.shape) for name, array in self.leaves(call).items()])
 
     def at(self, shapes: Sequence[Shape]) -> Import:

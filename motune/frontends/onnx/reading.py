@@ -42,9 +42,11 @@ def read_model(path: Path) -> Model:
     """Returns the model in a file. It raises `ArgumentError` if the file is unreadable, invalid or unsupported."""
     proto = _parse(path)
     graph = proto.graph
+    # If a domain is listed twice, its first entry wins.
     opsets = {_domain(each.domain): each.version for each in reversed(proto.opset_import)}
     weights = {tensor.name for tensor in graph.initializer}
     ports = [port for port in graph.input if port.name not in weights]
+    # Nodes are numbered from 1.
     scope = _live_scope(graph, itertools.count(1), path)
 
     try:
@@ -65,7 +67,7 @@ def read_model(path: Path) -> Model:
             halves=_half_types(scope),
         )
     except (ValidationError, TypeError, ValueError) as error:
-        # Protobuf hands over a damaged string as bytes.
+        # The `TypeError` comes from a damaged string, which protobuf returns as bytes.
         raise ArgumentError(f"{path} is not a valid ONNX model ({_first_line(error)}); {_REFETCH_ADVICE}") from None
 
 
@@ -90,9 +92,9 @@ class _Scope:
     """The live part of a graph or subgraph: the nodes and weights that its outputs depend on."""
 
     graph: onnx.GraphProto
-    #: The live nodes, by their position in the file.
+    #: The live nodes, by their number, which is their position in the file.
     nodes: dict[int, onnx.NodeProto]
-    #: The subgraphs of those nodes, by number and attribute.
+    #: The subgraphs of the live nodes, by the node's number and then by the attribute's name.
     bodies: dict[int, dict[str, _Scope]]
     weights: list[TensorProto]
     #: The names that the graph reads from enclosing graphs.
@@ -115,6 +117,7 @@ def _live_scope(graph: onnx.GraphProto, numbers: Iterator[int], path: Path, dept
         number: {x.name: _live_scope(x.g, numbers, path, depth + 1) for x in node.attribute if x.type == x.GRAPH}
         for number, node in nodes.items()
     }
+    # Walking backwards, a node is live if it defines a wanted name, and then the names that it reads are wanted too.
     wanted, needed = {port.name for port in graph.output}, []
     for number, node in reversed(nodes.items()):
         if wanted.intersection(node.output):
@@ -134,10 +137,12 @@ def _predefined_names(graph: onnx.GraphProto) -> list[str]:
 def _check(scope: _Scope, context: onnx.checker.C.CheckerContext, outer: ChainMap[str, None]) -> None:
     """Validates each node with ONNX's checker, and checks that each name is defined once, before it is used.
 
-    Unlike `onnx.checker.check_model`, this needs no copy of the weights, and allows a shape to be undeclared.
+    Unlike `onnx.checker.check_model`, this needs no copy of the weights, and allows a shape to be undeclared. `outer`
+    has the names that enclosing graphs define.
     """
     defined = outer.new_child(dict.fromkeys(_predefined_names(scope.graph)))
     for number, node in scope.nodes.items():
+        # The checker is not told the model's folder, so it could not find the file of an external tensor.
         if not any(external_data_helper.uses_external_data(each.t) for each in node.attribute):
             onnx.checker.check_node(_without_subgraphs(node) if scope.bodies[number] else node, context)
         if missing := [name for name in node.input if name and name not in defined]:
@@ -188,6 +193,8 @@ def _obstacles(scope: _Scope, opsets: Opsets, outer: ChainMap[str, int]) -> Iter
             yield cause, place
         if _domain(node.domain) not in ("", support.ML_DOMAIN):
             continue
+        # The element types that this node brings into the graph: those of the weights that it reads or that its
+        # subgraphs return, of its tensor attributes, and of the target of a cast.
         types = [stored[name] for name in node.input if name in stored]
         for body in bodies:
             own = stored.new_child({tensor.name: tensor.data_type for tensor in body.weights})
@@ -205,6 +212,7 @@ def _why_not(node: onnx.NodeProto, opsets: Opsets) -> str | None:
     opset = opsets.get(domain, 0)
     if domain == support.ML_DOMAIN:
         return support.why_not_ml(node.op_type, opset, bool(_version(node, opset)), names)
+    # No other domain is supported.
     if domain:
         return f"{domain}.{node.op_type}"
     return support.why_not(node.op_type, _version(node, opset), _version(node, support.OLDEST_OPSET), names)
@@ -217,7 +225,8 @@ def _domain(name: str) -> str:
 def _version(node: onnx.NodeProto, opset: int) -> int:
     """Returns the version of a node's operator in a model of this opset, or 0 if the opset lacks that operator.
 
-    For an opset that is newer than the installed `onnx` package, it returns the opset itself.
+    For an opset that is newer than the installed `onnx` package, the version is unknown, so this returns the opset
+    itself, which is the newest that the version can be.
     """
     if opset > onnx.defs.onnx_opset_version():
         return opset
@@ -234,6 +243,7 @@ def _type_name(number: int) -> str:
 
 
 def _port(port: onnx.ValueInfoProto) -> Port:
+    """Converts a declared input. A dynamic axis gets its name in place of an extent, or "?" if it has no name."""
     declared = port.type.tensor_type
     extents = (
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
@@ -248,12 +258,14 @@ def _half_types(scope: _Scope) -> tuple[str, ...]:
     types = {port.type.tensor_type.elem_type for port in (*scope.graph.input, *scope.graph.output)}
     for each in scope.nested():
         attributes = (x for node in each.nodes.values() for x in node.attribute)
+        # An attribute either names a type by its number, or may hold a tensor of that type.
         types.update(x.i if x.name in _TYPE_ATTRIBUTES else x.t.data_type for x in attributes)
         types.update(tensor.data_type for tensor in each.weights)
     return tuple(name for number, name in HALF_TYPES.items() if number in types)
 
 
 def _subgraph(scope: _Scope, opsets: Opsets, path: Path) -> Subgraph:
+    """Converts the live part of a graph, and loads its weights."""
     # Old files list their weights among the inputs.
     stored = {tensor.name for tensor in scope.graph.initializer}
     return Subgraph(
@@ -269,8 +281,9 @@ def _node(number: int, node: onnx.NodeProto, bodies: dict[str, _Scope], opsets: 
     plain = (each for each in node.attribute if each.name not in bodies)
     attributes = {each.name: _attribute(onnx.helper.get_attribute_value(each), path) for each in plain}
     attributes |= {name: _subgraph(body, opsets, path) for name, body in bodies.items()}
-    # A cast to a half type marks where a runtime saves memory. Rounding there would only add noise: when a small
-    # change upstream flips such a rounding, the tuner would count the whole jump as an error of reduced precision.
+    # A cast to a 16-bit float only marks where a runtime saves memory. Rounding there would add noise to the tuner's
+    # measurements: a tiny change upstream can move a value to the next 16-bit float, and the tuner would count that
+    # whole jump as an error of the reduced precision that it is trying.
     halved = (each.name for each in node.attribute if each.name in _TYPE_ATTRIBUTES and each.i in HALF_TYPES)
     attributes |= dict.fromkeys(halved, TensorProto.FLOAT)
     if node.domain == support.ML_DOMAIN:
@@ -300,6 +313,7 @@ def _constant(tensor: TensorProto, path: Path) -> Constant:
             f"{path}: cannot read the external weight {tensor.name!r} ({_first_line(error)}); "
             "its file must be whole, inside the model's folder, and not a link"
         ) from None
+    # "A" asks for aligned memory.
     return Constant(np.require(array, _TYPES[tensor.data_type], "A"), tensor.name)
 
 

@@ -1,7 +1,7 @@
 """Checks motune's import of an ONNX model against an independent runtime, before the model is tuned.
 
-The tuner measures errors against motune's interpreter. That runs the imported graph, so it cannot reveal a mistake in
-the import itself. `driver/rivals.py` runs this check on the samples, the user's example inputs.
+The tuner measures errors against motune's interpreter. The interpreter runs the imported graph, so it cannot reveal a
+mistake in the import itself. `driver/rivals.py` runs this check on the samples, the user's example inputs.
 """
 
 from __future__ import annotations
@@ -42,10 +42,12 @@ class Reference:
         self._path, self._model, self._threads = path, model, threads
         self.name: Literal["onnxruntime", "onnx.reference", "interpreter"] = "interpreter"
         self._run: _Run | None = None
-        # No runtime is tried on a model with 16-bit floats, since others round to those types and motune does not.
+        # Whether the runtime has been chosen. A model with 16-bit floats gets no runtime, since other runtimes round to
+        # those types and motune does not.
         self._has_tried = bool(model.halves)
 
     def __call__(self, /, *args: Array, **kwargs: Array) -> Sequence[Any]:
+        """Runs the model in the runtime that `check` has chosen. This is the call that is timed."""
         assert self._run
         return self._run(self._model.outputs, self._feed(args) | kwargs)
 
@@ -68,10 +70,12 @@ class Reference:
         if importlib.util.find_spec("onnxruntime"):
             names.append("onnxruntime")
         if (
+            # A loop or a branch counts as infinitely large.
             sum(op.type.size if not isinstance(op.operator, Control) else math.inf for op in graph.ops)
             <= _MAX_REFERENCE_ELEMENTS
         ):
             names.append("onnx.reference")
+        # Each runtime in turn becomes the current runtime, until one succeeds.
         for self.name in names:
             self._run = None
             if (outputs := self._try(inputs)) is not None:
@@ -98,21 +102,27 @@ class Reference:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
+        # 0 threads means the default number, and severity 4 logs only fatal errors.
         options.intra_op_num_threads, options.log_severity_level = self._threads or 0, 4
         source = model if isinstance(model, str) else model.SerializeToString()
         return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"]).run
 
     def _feed(self, inputs: Sequence[Array]) -> dict[str, Array]:
+        """Returns the inputs by name, in their declared dtypes. There may be fewer inputs than the model declares."""
         return {port.name: np.asarray(x, port.dtype) for port, x in zip(self._model.inputs, inputs, strict=False)}
 
     def _first_difference(self, inputs: Sequence[Array]) -> str:
-        """Runs both sides again with every value as an output, and returns where the first differing node is."""
+        """Returns the location of the first node at which the runtime and motune's import differ.
+
+        Both are run again, with every intermediate value as an output.
+        """
         model, proto = self._model, onnx.load(self._path)
+        # The model's nodes may come from inlined functions, whose values have no name in the file.
         known = {name for node in proto.graph.node for name in node.output if name}
         names = [name for node in model.nodes for name in node.outputs if name in known]
         proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in model.outputs)
         values = zip(names, self._open(proto)(names, self._feed(inputs)), strict=True)
-        # A sequence comes as a list.
+        # An ONNX sequence is returned as a list, and is not compared.
         tensors = {name: np.asarray(x) for name, x in values if not isinstance(x, list)}
         first = first_differing_node(model, inputs, tensors) or model.nodes[-1]
         return f"{model.locate(first)} ({first})"

@@ -21,19 +21,24 @@ MAX_ENTRIES = 64
 
 
 def compute(function: Operator, operands: Sequence[Array], result: TensorType) -> Array | None:
-    """Returns an operator's result as an array of ints and named sizes, or None if it must be computed at run time."""
+    """Returns an operator's result as an array of ints and named sizes, or None if it must be computed at run time.
+
+    `function` is the IR operator, `operands` has the contents of its operands, and `result` is its result type.
+    """
     if result.dtype.kind not in "ib" or is_symbolic(function, result) or result.size > MAX_ENTRIES:
         return None
     first, *others = (x.astype(object) for x in operands)
     match function:
         case View() | Update():
             entries = function.evaluate(first, *others)
+        # A gather is folded only if its indices are constants.
         case Take() if operands[1].dtype != object:
             entries = first[operands[1]]
         case Select():
             entries = np.where(operands[0], *others)
         case Cast() if result.dtype.kind == "i":
             entries = first
+        # `SIZE_FUNCTIONS` names the elementwise functions that named sizes implement.
         case Elementwise(name) if name in SIZE_FUNCTIONS:
             entries = FUNCTIONS[name].ufunc(first, *others)
         case Reduce(name, axes):
@@ -41,6 +46,7 @@ def compute(function: Operator, operands: Sequence[Array], result: TensorType) -
         case _:
             return None
     array = np.array(entries, object)
-    # The entries never wrap around, so a result in a type narrower than int64 is folded only if they all fit it.
+    # Python integers never wrap around as the real dtype would. So a result in a type narrower than int64 is folded
+    # only if all its entries fit that type.
     fits = result.dtype.itemsize == 8 or result.dtype.kind == "b"
     return array if fits or all(abs(x) <= np.iinfo(result.dtype.name).max for x in array.flat) else None

@@ -14,18 +14,22 @@ from motune.errors import ArgumentError
 from motune.frontends.onnx.rules.table import RULES
 
 #: The rules implement the operators as this range of opsets defines them. A model of another opset is accepted if each
-#: of its operators has a definition from that range.
+#: of its operators has the same definition there as in some opset of the range.
 OLDEST_OPSET, NEWEST_OPSET = 11, 29
-#: The domain of classical machine learning, which has its own opset numbers. It shares no operator name with the
-#: standard domain, so one table of rules serves both.
+#: The domain of classical machine learning, and the newest of its opsets that is supported. The domain numbers its
+#: opsets separately. It shares no operator name with the standard domain, so one table of rules serves both.
 ML_DOMAIN, NEWEST_ML_OPSET = "ai.onnx.ml", 5
 
 #: A pair of phrases: an unsupported feature, and where it occurs in the model.
 Obstacle = tuple[str, str]
 
+#: Matches the operators of a quantised model, such as `DequantizeLinear`, `QLinearConv`, `MatMulInteger` and
+#: `MatMulNBits`.
 _QUANTISED = re.compile(r"[Qq]uantize|^QLinear|^QGemm|^QAttention|^QOrdered|Integer|NBits$|Bnb4$")
-#: Operators that are accepted from a version before `OLDEST_OPSET`, since later versions only extend that one.
+#: For operators that are also accepted in a version from before `OLDEST_OPSET`: the oldest such version. Their later
+#: versions only add features.
 _OLDER_VERSIONS = {"Scan": 9}
+#: How many places the error lists for each unsupported feature.
 _PLACES_SHOWN = 8
 #: Advice to add to the error, for unsupported features that skl2onnx writes by default.
 _ADVICE = {
@@ -46,7 +50,8 @@ def require_float(file: str, operators: Iterable[str]) -> None:
 def why_not(operator: str, version: int, oldest: int, attributes: Collection[str]) -> str | None:
     """Returns a phrase for what is unsupported about a node, or None if it can be imported.
 
-    `version` is the operator's version in the model, or 0 if it has none. `oldest` is its version in `OLDEST_OPSET`.
+    An operator's *version* is the opset in which its definition last changed. `version` is the version in the model's
+    opset, or 0 if that opset lacks the operator. `oldest` is the version in `OLDEST_OPSET`.
     """
     if operator not in RULES or not version:
         return operator
@@ -63,6 +68,7 @@ def why_not_ml(operator: str, opset: int, is_defined: bool, attributes: Collecti
         return f"{ML_DOMAIN}.{operator}"
     if opset > NEWEST_ML_OPSET:
         return f"{operator} as of {ML_DOMAIN} opset {opset} (export the model for one up to {NEWEST_ML_OPSET})"
+    # The opset has been checked, so version 1 is passed for both versions, and only the attributes are tested.
     return why_not(operator, 1, 1, attributes)
 
 

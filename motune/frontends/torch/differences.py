@@ -1,9 +1,12 @@
 """Finds where a PyTorch module and motune's import of its ONNX export first differ, for the error message.
 
-It runs once their outputs are known to differ. The fault is in one of two steps. The exporter's FX graph may not match
-the module, as when the module keeps state in Python. Or the ONNX model, as motune imports it, may not match the FX
-graph. The model's values are named after the FX nodes, so the second step is compared node by node. The first can be
-compared only at the calls of submodules, through forward hooks.
+It runs once their outputs are known to differ. An export has two steps, and either may be at fault. First PyTorch
+traces the module into an FX graph, its own graph form. The trace may not match the module, as when the module keeps
+state in Python. Then the FX graph becomes an ONNX model, which motune imports, and the import may not match the FX
+graph.
+
+The model's values are named after the FX nodes, so the second step is checked node by node. The first step can be
+checked only at the calls of submodules, through forward hooks.
 """
 
 from __future__ import annotations
@@ -34,6 +37,7 @@ def first_difference(
         return _described(node)
     if (path := _first_diverging_module(module, run, values)) is None:
         return None
+    # Each ONNX node is named after the path of the submodule that it came from.
     own = [node for node in model.nodes if node.name == path]
     place = f"the code of {path}" if path else "its own forward"
     return f"{place}, which ends with {_described(own[-1])}" if own else place
@@ -54,12 +58,15 @@ def _fx_values(program: Any, inputs: Sequence[Array]) -> dict[str, Array]:
 def _first_diverging_module(module: Any, run: Callable[[], object], values: Mapping[str, Array]) -> str | None:
     """Runs the module, and returns the path of the first submodule to produce a tensor that matches none of `values`.
 
-    Tensors are seen when a submodule is called or returns, and are blamed on the innermost module that is running. The
-    root's path is "". The result is None if every tensor has a match.
+    `values` has all the tensors of the FX graph. The module's tensors are seen when a submodule is called or returns,
+    and are blamed on the innermost module that is running. The root's path is "". The result is None if every tensor
+    has a match.
     """
+    # `running` is the stack of the submodules that are executing, by path.
     running, diverging = list[str](), list[str]()
 
     def compare(nest: object) -> None:
+        # The root's arguments are not compared, and nothing is compared after the first difference.
         for tensor in filter(_is_comparable, pytree.tree_leaves(nest) if running and not diverging else ()):
             array = tensor.numpy(force=True)
             if all(differ(each, array) for each in values.values()):
@@ -82,7 +89,7 @@ def _first_diverging_module(module: Any, run: Callable[[], object], values: Mapp
 
 
 def _is_comparable(value: Any) -> bool:
-    """Returns whether `value` is a tensor that can be compared with one of the ONNX model.
+    """Returns whether `value` is a tensor that can be compared with a tensor of the ONNX model.
 
     ONNX holds a complex tensor as pairs of reals, and NumPy has no bfloat16.
     """

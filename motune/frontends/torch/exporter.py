@@ -2,7 +2,8 @@
 
 `ModuleProgram` asks for an export whenever it has none that is valid for a call. A `Call` holds one call's arguments,
 and in `arrays` its tensors as NumPy arrays. A *nest* is a structure of tuples, lists and dicts. It is stored with `...`
-in place of each tensor, and `filler` puts tensors back.
+in place of each tensor, and `filler` puts tensors back. `outline` gives the nests of a call's arguments. The *FX graph*
+is PyTorch's trace of the module, from which the ONNX model is made. It is held by an `ExportedProgram`.
 """
 
 from __future__ import annotations
@@ -79,22 +80,26 @@ class Source:
             raise ArgumentError(f"{self.name}: these arguments need a new export, but its weights changed; tune again")
         args, kwargs = outline(self.parameters, call)
         program, model = self._exported(_Flat(self, args, kwargs), call)
+        # PyTorch's record of the FX graph's inputs and outputs. The prefix "module." on a buffer's name comes from
+        # `_Flat`.
         signature = program.graph_signature
         if changed := [*signature.user_inputs_to_mutate.values(), *signature.buffers_to_mutate.values()]:
             name = changed[0].removeprefix("module.") if changed[0].startswith("module.") else "an argument"
             raise ArgumentError(f"{self.name} changes {name} in place; make it compute on a .clone() instead")
         result = self._run(call)
+        # These are PyTorch's placeholder tensors, whose symbolic shapes lead to the exporter's assumptions about sizes.
         inputs = [node.meta["val"] for node in program.graph.nodes if node.name in signature.user_inputs]
         conditions = conditions_of([n for x in inputs for n in x.shape], [n for x in call.arrays for n in x.shape])
         returns = self._result_nest(result)
         if ... not in leaves(returns).values():
             raise ArgumentError(f"{self.name} returns no tensor, so there is nothing to compile")
+        # `returns` can be saved in a file, but has dicts for output classes. `rebuild` restores those classes.
         found, structure = pytree.tree_flatten(result)
         rebuild = functools.partial(_rebuild, structure, [... if isinstance(x, torch.Tensor) else x for x in found])
         return Export(model, args, kwargs, returns, conditions, rebuild, tuple(map(np.array, call.arrays)))
 
     def first_difference(self, call: Call) -> str | None:
-        """Returns a phrase for where the module and its imported export first differ, or None if that is not found.
+        """Returns a phrase for where the module and its imported export first differ, or None if no place is found.
 
         It exports the module again, since an `Export` does not keep the FX graph.
         """
@@ -115,8 +120,8 @@ class Source:
     def _exported(self, flat: _Flat, call: Call) -> tuple[Any, Model]:
         """Runs PyTorch's exporter, and returns its `ExportedProgram` and the ONNX model.
 
-        It first lets every axis longer than 1 be dynamic, and then tries fixed shapes: some operators can be exported,
-        or imported, only at fixed sizes.
+        The first attempt lets every axis longer than 1 be dynamic. If that fails, the second attempt uses fixed shapes,
+        since some operators can be exported, or imported, only at fixed sizes.
         """
         dynamic_axes = [{axis: torch.export.Dim.AUTO for axis, n in enumerate(x.shape) if n > 1} for x in call.arrays]
         for shapes in ((dynamic_axes,), None):
@@ -148,6 +153,7 @@ class Source:
                 model = read_model(path)
             except ArgumentError as error:
                 raise ArgumentError(str(error).replace(path.name, f"The export of {self.name}", 1)) from None
+        # A node's number is its position in the file, from 1.
         paths = [*map(_path_of, exported.model.graph)]
         nodes = tuple(replace(node, name=paths[node.number - 1]) for node in model.nodes)
         return replace(model, name=self.name, file=self.name, nodes=nodes)
@@ -217,6 +223,8 @@ def _path_of(node: Any) -> str:
 
     For a node that the exporter fused, the path comes from the names of its weights.
     """
+    # The scopes are the paths of the enclosing modules, outermost first, followed by the FX node's name, which is
+    # dropped. The user's module has the path "module" within `_Flat`.
     scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]
     weights = [x.name.rpartition(".")[0] for x in node.inputs if x is not None and x.is_initializer()]
     path: str = next((each for each in (*reversed(scopes), *weights) if f"{each}.".startswith("module.")), "")
@@ -227,11 +235,13 @@ def _path_of(node: Any) -> str:
 def _dynamic_sequence_lengths() -> Iterator[None]:
     """Keeps LSTM and GRU layers as loops for the whole export, so that their sequence length stays dynamic.
 
-    The exporter does so itself only in its first stage, and the next stage would fix the length.
+    The exporter applies these two patches only in its first stage. Its next stage would unroll the layers, which fixes
+    the length.
     """
     from torch.export import _patches
 
     with contextlib.ExitStack() as stack:
+        # Each operator caches its implementation, so the cache is cleared before the patches apply, and after they end.
         for operator in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
             operator._dispatch_cache.clear()
             stack.callback(operator._dispatch_cache.clear)
@@ -242,7 +252,7 @@ def _dynamic_sequence_lengths() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Silences the exporter's logs, warnings and printed graphs. Whatever matters of those is also in its exception."""
+    """Silences the exporter's logs, warnings and printed graphs. If the export fails, its exception has the cause."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

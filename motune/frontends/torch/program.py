@@ -1,9 +1,14 @@
 """Adapts a PyTorch module to `Program`, the interface through which motune calls, compiles and tunes any program.
 
-The module is exported to ONNX, and its graph (a *capture*) is imported from that model. An export is valid only for
-some calls, so a program keeps a list of them, and adds to it as needed. A call's *signature* is the structure, dtypes,
-shapes and non-tensor values of its arguments. Its *family* is the signature without the dimensions. An export serves
-the calls of one family whose dimensions meet its conditions.
+The module is exported to ONNX, and an IR graph (a *capture*) is imported from that model for each set of input shapes.
+An export is valid only for some calls, so a program keeps a list of them, and adds to it as needed. A call's
+*signature* is the structure, dtypes, shapes and non-tensor values of its arguments. Its *family* is the signature
+without the dimensions. An export serves the calls of one family whose dimensions meet its *conditions*, the assumptions
+that the exporter made about sizes, such as that the batch is at least 2.
+
+A `Call` holds the arguments, their signature, and in `arrays` their tensors as NumPy arrays. An export stores its
+arguments with `...` in place of each tensor. `tensors.outline` gives a call's arguments in that form, and `filler` puts
+tensors back.
 """
 
 from __future__ import annotations
@@ -62,16 +67,17 @@ def open_module(module: object) -> ModuleProgram:
 class ModuleProgram(Program):
     """A PyTorch module as a program, which takes the same arguments as the module.
 
-    `source` wraps the live module, and makes a new export for any call that has no valid one. It is None in a program
-    that was loaded from a file, which has only its saved exports.
+    `source` wraps the live module, and makes a new export for any call that no existing export serves. `source` is None
+    in a program that was loaded from a file, which has only its saved exports.
     """
 
     def __init__(
         self, name: str, parameters: Parameters, source: Source | None, exports: Sequence[Export] = ()
     ) -> None:
         self.name, self.parameters, self.source = name, parameters, source
-        #: The exports so far, each after the family of the calls that it may serve.
+        #: The exports so far, as pairs of a family and an export that serves calls of that family.
         self.exports = [(self._family(each), each) for each in exports]
+        #: The folded constants that the imported graphs share. An entry is dropped when no graph uses it.
         self._folded: Folded = WeakValueDictionary()
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
@@ -82,16 +88,18 @@ class ModuleProgram(Program):
         return self.bind(*self.parameters.map_all(filler(inputs), export.args, export.kwargs))
 
     def blank(self, signature: Any) -> Call:
-        """Returns a call with this signature whose arrays are all zeros. Its family must be that of an export."""
+        """Returns a call with this signature whose arrays are all zeros. An export of its family must exist."""
         export = dict(self.exports)[split_signature(signature)[0]]
         return self.call_like(export, [np.broadcast_to(DTYPES[name].type(), shape) for name, shape in signature[1:]])
 
     def copy(self, call: Call) -> Call:
+        """Returns the same call with copies of its tensors or arrays."""
         copies: list[Any] = [np.array(array) for array in call.arrays]
         inputs = tensors.as_tensors(copies) if type(call) is tensors.TensorCall else copies
         return self.bind(*self.parameters.map_all(filler(inputs), *tensors.outline(self.parameters, call)))
 
     def leaves(self, call: Call) -> Mapping[str, Any]:
+        """Returns the call's arrays, each under its path within the arguments."""
         found = self.parameters.leaves(call.args, call.kwargs)
         return dict(zip((path for path, leaf in found.items() if tensors.is_input(leaf)), call.arrays, strict=True))
 
@@ -105,9 +113,9 @@ class ModuleProgram(Program):
         return self._import(export, call, sizes) if export.holds_for([n for shape in shapes for n in shape]) else None
 
     def check(self, capture: Capture, call: Call) -> Sequence[Array]:
-        """Compares the graph's outputs with the module's, and returns the module's, or raises `ArgumentError`.
+        """Returns the module's outputs for a call, or raises `ArgumentError` if the graph's outputs differ from them.
 
-        A loaded program has no module, so it returns the interpreter's outputs unchecked.
+        A loaded program has no module, so it returns the graph's outputs, from motune's interpreter, unchecked.
         """
         computed = self.reference(capture, call)
         if not self.source:
@@ -124,10 +132,10 @@ class ModuleProgram(Program):
         )
 
     def export_likely(self, seen: Sequence[tuple[Hashable, Sequence[int]]]) -> None:
-        """Adds the exports that a saved file is likely to need, such as one for a batch of 1.
+        """Adds the exports that a saved file is likely to need, such as an export for a batch of 1.
 
-        `seen` has the family and the dimensions of each call so far. Inputs that the module refuses, or that it does
-        not export for, are left out: a loaded module then refuses them too, and says what to do.
+        `seen` has the family and the dimensions of each call so far. A guessed input is skipped if running or exporting
+        the module fails on it. The loaded program then raises an error with advice for such an input.
         """
         if not self.source:
             return
@@ -188,7 +196,8 @@ class ModuleProgram(Program):
         export = source.export(call)
         model = _aligned(export.model, [each.model for _, each in self.exports])
         export = replace(export, model=model, example=() if is_guess else export.example)
-        # The first export is checked with the sample that it was made for. Each later one must be checked here.
+        # The first export is made for the user's sample input, and the caller checks that graph against the module.
+        # Nothing else checks a later export, so that is done here.
         if self.exports:
             self.check(self._import(export, call, {}), call)
         self.exports = [*self.exports, (split_signature(call.signature)[0], export)]
@@ -201,8 +210,9 @@ class ModuleProgram(Program):
 def _aligned(model: Model, earlier: Sequence[Model]) -> Model:
     """Returns the model with the node numbers and the weight objects of earlier exports, wherever they correspond.
 
-    The tuner's choice of precision for a matrix product is keyed by its node's number, so one set of choices then
-    serves all the exports.
+    The tuner's choice of precision for a matrix product is keyed by the node's number, so one set of choices then
+    serves all the exports. A node with no counterpart gets an unused number. Reusing the weight objects stores each
+    weight only once.
     """
     numbers = {label: node.number for each in earlier for label, node in zip(_labels(each), each.nodes, strict=True)}
     offset = max(numbers.values(), default=0)
@@ -217,7 +227,10 @@ def _aligned(model: Model, earlier: Sequence[Model]) -> Model:
 
 
 def _labels(model: Model) -> list[tuple[str, int]]:
-    """Returns a key for matching each node across exports: its operator and module, and how many such precede it."""
+    """Returns a key for each node, by which nodes are matched across exports.
+
+    The key has the node's operator and submodule, and the number of earlier nodes with the same operator and submodule.
+    """
     seen, labels = Counter[str](), []
     for name in map(str, model.nodes):
         labels.append((name, seen[name]))

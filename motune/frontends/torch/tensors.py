@@ -1,8 +1,9 @@
 """Converts the arguments of a PyTorch module's call to NumPy arrays that share the tensors' memory, and results back.
 
-`bind` runs on every call of a tuned module. It also computes the call's *signature*, the key by which a compiled graph
-is found. An *input* is a tensor or an array among the arguments, and any other leaf is *static*: the export is
-specialised to its value. This file does not import PyTorch, so a saved module can run on arrays without it.
+`bind` runs on every call of a tuned module. Besides converting the arguments, it computes the call's *signature*, the
+key by which a compiled graph is found. An *input* is a tensor or an array among the arguments, and any other leaf is
+*static*: the module's ONNX export is specialised to its value. This file does not import PyTorch, so a saved module can
+run on arrays without it.
 """
 
 from __future__ import annotations
@@ -56,6 +57,7 @@ def bind(program: str, parameters: Parameters, args: tuple[Any, ...], kwargs: Ma
         arrays = [*map(_as_array, inputs)]
     except _Unsupported as error:
         leaf, cause = error.args
+        # The error names the argument's path, unless the value is too large to search.
         paths = () if why_too_large([leaf]) else parameters.leaves(args, kwargs).items()
         place = next((f"the argument {path}" for path, other in paths if other is leaf), "an argument")
         raise ArgumentError(f"{program}: {place} {cause}") from None
@@ -78,13 +80,18 @@ def digest(array: Array) -> Hashable:
 
 
 def _flatten(values: Collection[Any], layout: list[Hashable], inputs: list[Any], is_outer: bool = True) -> None:
-    """Walks nested arguments, appending their structure and static values to `layout`, and their inputs to `inputs`."""
+    """Walks nested arguments, appending their structure and static values to `layout`, and their inputs to `inputs`.
+
+    `is_outer` is true for the top-level arguments. Each of those is checked once, as a whole, for excessive size or
+    depth.
+    """
     for value in values:
         kind: Any = type(value)
         if is_input(value):
             layout.append(...)
             inputs.append(value)
         elif kind in _STATIC:
+            # `repr` tells 0.0 from -0.0, and makes a NaN equal to itself.
             layout.append((kind, repr(value)))
         elif kind in (tuple, list, *MAPPINGS) or is_named_tuple(kind):
             if is_outer and (cause := why_too_large([value])):

@@ -1,7 +1,8 @@
 """Imports ONNX's activation operators, such as `Relu`, `Gelu` and `Softmax`, as elementwise IR ops and reductions.
 
 `@rule` registers a function for the named operators. It gets the graph builder `e`, and then a node's inputs and
-attributes.
+attributes. An input is a `Value` of the graph: arithmetic on it records IR ops, and so does `x.apply(name, ...)`, for
+the elementwise function of that name.
 """
 
 from __future__ import annotations
@@ -96,6 +97,7 @@ def softmax(e: Importer, x: Value, *, axis: int | None = None) -> Value:
 
 @rule("LogSoftmax")
 def log_softmax(e: Importer, x: Value, *, axis: int | None = None) -> Value:
+    # `keeps_remainder` computes the logarithm with `log1p`, so that tiny terms survive, as ONNX's tests require.
     return decompositions.log_softmax(x, _softmax_axes(e, x, axis), keeps_remainder=True)
 
 

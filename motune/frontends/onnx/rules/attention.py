@@ -1,7 +1,8 @@
 """Imports ONNX's `Attention` and `RotaryEmbedding` operators, which exporters write from opset 23 on, as IR ops.
 
 Each rule gets the graph builder `e`, and then a node's inputs and attributes. Attention is expanded into two matrix
-products with a softmax between them, and the tuner chooses each product's precision separately.
+products with a softmax between them, and the tuner chooses each product's precision separately. An input is a `Value`
+of the graph, or None if it is left out. A `Value` is always truthy, so `if mask` and `bias and ...` test only for None.
 """
 
 from __future__ import annotations
@@ -39,7 +40,10 @@ def attention(
     softmax_precision: int = 1,
     qk_matmul_output_mode: int = 0,
 ) -> list[Value]:
-    """Returns the attention's output, the keys and values with their past, and the scores at the requested stage.
+    """Returns the attention's output, the keys and the values with `past_k` and `past_v` prepended, and the scores.
+
+    `qk_matmul_output_mode` selects the stage at which the scores are returned: raw, after the soft cap, after the bias,
+    or after the softmax. `lengths` has the number of keys that are not padding, for each item of the batch.
 
     The mask, the causal and window limits, and `lengths` all become one additive bias on the scores. The softmax runs
     in the type of `q`, whatever `softmax_precision` asks for.
@@ -52,7 +56,8 @@ def attention(
         k, v = decompositions.append(past_k, k, 2), decompositions.append(past_v, v, 2)
     batch, heads, queries, width = q.shape
 
-    # As in the standard, the scale is applied before the product, which keeps the product from overflowing.
+    # As in the standard, the scale is applied before the product, which keeps the product from overflowing. The last
+    # argument of `product`, 0 here and 1 below, gives each product its own key for the tuner.
     raw = product(e, q * (1 / math.sqrt(width) if scale is None else scale), _repeat_heads(k, heads).mT, 0)
     capped = softcap * (raw / softcap).apply("tanh") if softcap > 0 else raw
 
@@ -61,6 +66,7 @@ def attention(
     # `first` is the position of the first query among the keys, and `ahead` is how far each key is after each query.
     first = past_k.shape[2] if past_k else lengths - queries if lengths else 0
     ahead = keys - (decompositions.positions(e, queries).reshape((queries, 1)) + first)
+    # Each limit is a mask of the keys that a query may see. Multiplying a list by False leaves that limit out.
     limits = [
         *[ahead < 1] * bool(is_causal),
         *[ahead < right_window_size + 1] * (right_window_size >= 0),
@@ -104,9 +110,11 @@ def rotary_embedding(
     fits = cos.rank == 3 and cos.shape == sin.shape and 2 * cos.shape[-1] == width
     require(fits, f"the angles {cos.op.type} and {sin.op.type} do not turn {width} elements at each position")
 
-    # With the two elements of each pair on an axis of their own, a reversed view gives each its partner.
+    # The two elements of each pair are put on a separate axis of extent 2. Reversing that axis swaps them, so the
+    # rotation of (a, b) is `(a, b) * cos + (b, a) * (-sin, sin)`.
     pair, axis = ((width // 2, 2), -1) if interleaved else ((2, width // 2), -2)
     pairs = heads.sliced(-1, range(width)).reshape((*heads.shape[:3], *pair))
+    # The angles broadcast over the heads, which are on axis 1 of a 4-D input, and otherwise on axis 2.
     lead = (cos.shape[0], 1, cos.shape[1]) if x.rank == 4 else (*cos.shape[:2], 1)
     cos, sin = (each.reshape((*lead, 1, width // 2)).move_axis(-2, axis) for each in (cos, sin))
     signs = e.literal([[-1], [1]], x.dtype).move_axis(-2, axis)
@@ -127,7 +135,8 @@ def _repeat_heads(x: Value, heads: int) -> Value:
 def _as_bias(e: Importer, mask: Value, scores: Value) -> Value:
     """Returns a mask as a term to add to the scores. A bool mask gives 0 where it is true, and -inf elsewhere.
 
-    From opset 24 on, a mask that is shorter than the keys hides the remaining ones. Before that, it broadcasts.
+    From opset 24 on, a mask with fewer entries than there are keys hides the remaining keys. Before opset 24, such a
+    mask broadcasts.
     """
     bias = where(mask, e.literal(0, scores.dtype), -math.inf) if mask.dtype == BOOL else mask.cast(scores.dtype)
     if e.node.version < 24 or not bias.rank:
@@ -137,5 +146,5 @@ def _as_bias(e: Importer, mask: Value, scores: Value) -> Value:
 
 
 def _zero_where(condition: Value | None, x: Value) -> Value:
-    """Returns `x` with zeros where `condition` holds. It adds no op if that is None, or constant and all false."""
+    """Returns `x` with zeros where `condition` holds. No op is added if `condition` is None, or constant and false."""
     return where(condition, 0, x) if condition and (condition.array is None or condition.array.any()) else x

@@ -1,9 +1,13 @@
 """Imports ONNX's control flow, `If`, `Scan` and `Loop`, as the IR's branches and loops.
 
-An `If` on a constant is replaced by the branch that it takes. A `Loop` that the IR cannot express, such as one whose
-shapes change between iterations, is unrolled. Each rule gets the graph builder `e`, and then a node's inputs and
-attributes. A value's `.array` is its contents if it is constant, and otherwise None. A *stack* is a scan output, which
-collects one item from each iteration. Error messages call an iteration a "turn".
+An `If` on a constant is replaced by the branch that it takes. A `Loop` is unrolled if the IR cannot express it, as when
+its shapes change between iterations. A *stack* is a scan output, which collects one item from each iteration. Error
+messages call an iteration a "turn".
+
+Each rule gets the graph builder `e`, and then a node's inputs and attributes. A value's `.array` is its contents if it
+is constant, and otherwise None. `e.entries` also gives contents that hold symbolic dimensions. A `Value` is always
+truthy, so `if count` tests only whether that input is given. `repeat` builds an IR loop from a callback that records
+the body.
 """
 
 from __future__ import annotations
@@ -26,6 +30,7 @@ MAX_UNROLLED = 1024
 #: A trip count of at least this means no limit. Exporters write such a count for a `while` loop.
 _ENDLESS = 2**62
 
+#: The error for a `Loop` with stacks whose trip count is not known at import.
 _OPEN_LENGTH = "it stacks the results of its turns, so their number must follow from constants and shapes"
 
 
@@ -43,7 +48,8 @@ def branch(e: Importer, condition: Value, *, then_branch: Subgraph, else_branch:
     for x, y in zip(then.results, otherwise.results, strict=True):
         differ = f"its branches give {x.type} and {y.type}"
         require(x.type == y.type, f"{differ}, which must be alike where an input's data decides between them")
-    # The IR's `If` returns its results as carried values, which need initial values. Neither branch reads these.
+    # The IR's `If` has the form of a loop: its results are carried values, which need initial values. Neither branch
+    # reads the initial values, so they are zeros.
     carried = [zeros(e, x.type) for x in then.results]
     regions, read = e.closed([then, otherwise], [placeholder(e, x.type).op for x in then.results])
     return [Value(e, op) for op in e.add_results(If(len(carried), *regions), condition.op, *carried, *read)]
@@ -87,11 +93,16 @@ def scan(
 def loop(
     e: Importer, count: Value | None = None, condition: Value | None = None, *starts: Value, body: Subgraph
 ) -> list[Value]:
-    """Imports `Loop` as an IR loop, or else by unrolling it. If neither works, it raises the first attempt's error."""
+    """Imports `Loop` as an IR loop, or else by unrolling it. If neither works, it raises the first attempt's error.
+
+    `count` is the most iterations to run, `condition` says whether the first iteration runs, and `starts` has the
+    initial values of the loop-carried variables.
+    """
     require(len(body.outputs) > len(starts), "its body must return a condition, and each value that it carries")
     count, condition = count and _scalar("the count", count, INDEX), condition and _scalar("cond", condition, BOOL)
     node = e.node
     try:
+        # If the attempt fails, `tentatively` discards whatever it assumed about symbolic dimensions.
         with tentatively():
             return _as_ir_loop(e, count, condition, starts, body)
     except IRError:
@@ -119,14 +130,18 @@ def _as_ir_loop(
 
     has_stacks = len(body.outputs) > 1 + len(starts)
     entries = e.entries(count.op) if count else None
+    # A count that depends on run-time data gets 0 here, which only says that the loop is not endless.
     max_trips = entries.item() if entries is not None else 0 if count else _ENDLESS
+    # `surely(a, b)` says that a >= b in every call.
     first, is_endless = condition or e.literal(True), surely(max_trips, _ENDLESS)
+    # `head` is an int for a trip count known at import, an integer value for a run-time count, or a bool for a `while`.
     head: Value | int
     if has_stacks:
         require(entries is not None and first.array is not None, _OPEN_LENGTH)
         head = max(max_trips, 0) if first.array else 0
     else:
         head = where(first, count.apply("maximum", 0), 0) if count and not is_endless else first
+    # The iteration number starts at 0, and is dropped from the results.
     return repeat(e, head, [e.literal(0, INDEX), *starts], step)[1:]
 
 
@@ -171,6 +186,7 @@ def _inlined(e: Importer, graph: Subgraph, inputs: Sequence[Value]) -> list[Valu
     require(len(inputs) == len(graph.inputs), f"its subgraph takes {len(graph.inputs)} inputs, and gets {len(inputs)}")
     # Nodes count towards the operator limit even if they fold, since nested loops over constants could run for ever.
     e.charge(1 + len(graph.nodes))
+    # `e.values` maps ONNX names to values. The subgraph's names go into a child scope, which hides outer names.
     node, outer = e.node, e.values
     e.values = outer.new_child({name: Value(e, e.add(weight)) for name, weight in graph.weights.items()})
     e.values.update(zip(graph.inputs, inputs, strict=True))

@@ -1,7 +1,9 @@
 """Imports ONNX's elementwise operators as IR ops: arithmetic, comparisons, logic and casts.
 
 Each function under `@rule` handles the operators named there. It gets the graph builder `e`, whose `node` is the node
-being imported, and then that node's inputs and attributes.
+being imported, and then that node's inputs and attributes. An input is a `Value` of the graph: arithmetic on it records
+IR ops, and so does `x.apply(name, ...)`, for the elementwise function of that name. `x.array` is its contents if it is
+constant, and otherwise None.
 """
 
 from __future__ import annotations
@@ -63,10 +65,12 @@ def divide(e: Importer, x: Value, y: Value) -> Value:
     """Imports `Div`. ONNX rounds a quotient of integers towards zero, so the IR's floor division needs a correction."""
     if x.dtype.kind == "f":
         return x / y
-    # No correction is needed if x >= 0 and y >= 1 are known at import, as in arithmetic on shapes.
+    # No correction is needed if x >= 0 and y >= 1 are known at import, as in arithmetic on shapes. `e.entries` gives an
+    # operand's constant or symbolic contents, and `surely(n, least)` proves n >= least, which is 0 for x and 1 for y.
     known = [e.entries(x.op), e.entries(y.op)]
     if all(array is not None and all(surely(n, least) for n in array.flat) for least, array in enumerate(known)):
         return x.apply("floor_divide", y)
+    # The floor is 1 too low if the quotient is negative and has a remainder.
     is_inexact = x.apply("remainder", y).apply("not_equal", 0)
     return x.apply("floor_divide", y) + (is_inexact & (x < 0).apply("not_equal", y < 0)).cast(x.dtype)
 
@@ -88,6 +92,7 @@ def power(e: Importer, x: Value, exponent: Value) -> Value:
     Any other power is computed in float64, unless both operands have the same float type.
     """
     if exponent.array is not None and exponent.size == 1 and (count := exponent.array.item()) in (1, 2, 3):
+        # The reshape adds the leading axes that broadcasting with the exponent would add.
         return decompositions.integer_power(x, int(count)).reshape((1,) * (exponent.rank - x.rank) + x.shape)
     dtype = x.dtype if x.dtype == exponent.dtype and x.dtype.kind == "f" else DTYPES["f64"]
     return x.cast(dtype).apply("power", exponent.cast(dtype)).cast(x.dtype)

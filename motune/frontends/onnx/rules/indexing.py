@@ -2,7 +2,9 @@
 
 The IR gathers and scatters only along the first axis, so other forms flatten the tensor and compute offsets into it. A
 run-time check makes an index that is out of range an error. Each rule gets the graph builder `e`, and then a node's
-inputs and attributes. Inputs listed in `static` must be known at import.
+inputs and attributes. Inputs listed in `static` must be known at import, and with `as_arrays` arrive as NumPy arrays.
+`replaced(shape, axis, *new)` is a shape with one extent replaced, and `extremes(dtype)` is the lowest and the highest
+value of a dtype.
 """
 
 from __future__ import annotations
@@ -20,7 +22,7 @@ from motune.ir.types import BOOL, INDEX, Array, TensorType, extremes
 
 #: The IR function that combines the updates, for each `reduction` of `ScatterElements`.
 _REDUCTIONS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum", "mean": "add"}
-#: `TopK` finds up to this many elements one by one, in compiled code. For more, it calls NumPy to sort.
+#: Up to this k, `TopK` finds the elements one by one, in compiled code. For a larger k, it calls NumPy to sort.
 _MAX_UNSORTED_K = 16
 
 
@@ -46,8 +48,8 @@ def scatter_elements(
 ) -> Value:
     """Imports `ScatterElements`.
 
-    The IR's `Put` has no reduction: of equal indices, the last wins. So for a reduction the updates are sorted by index
-    and accumulated, which leaves each index's total in its last update.
+    The IR's `Put` has no reduction: if an index repeats, its last update wins. So for a reduction the updates are
+    sorted by index and accumulated, which leaves each index's total in its last update.
     """
     axis = x.axis(axis)
     require(reduction in ("none", *_REDUCTIONS), f"the reduction {reduction!r} is not supported")
@@ -60,6 +62,7 @@ def scatter_elements(
         indices, updates = _elements(indices, axis, order), _elements(updates, axis, order)
         updates = _elements(x, axis, indices).apply(function, _running_totals(indices, updates, axis, function))
     if reduction == "mean":
+        # The mean includes the element that was already in `x`, hence the 1.
         counts = _running_totals(indices, x.coerce(1).broadcast(indices.shape), axis, "add") + 1
         updates = updates.apply("divide" if x.dtype.kind == "f" else "floor_divide", counts)
     offsets, listed = (each.reshape((indices.size,)) for each in (_offsets(x, axis, indices), updates))
@@ -67,9 +70,10 @@ def scatter_elements(
 
 
 def _running_totals(indices: Value, totals: Value, axis: int, function: str) -> Value:
-    """Returns a segmented scan of `totals` by `function`, which restarts at each run of equal, sorted `indices`.
+    """Returns a cumulative reduction of `totals` by `function`, which restarts wherever the sorted `indices` change.
 
-    It takes a logarithmic number of passes, each of which combines elements twice as far apart as the last.
+    This segmented scan takes a logarithmic number of passes. Each pass combines elements that are `gap` apart and have
+    the same index, and `gap` doubles from pass to pass.
     """
     count = int(indices.shape[axis])
     for gap in (1 << bit for bit in range(max(count - 1, 0).bit_length())):
@@ -86,6 +90,7 @@ def top_k(e: Importer, x: Value, k: Array, *, axis: int = -1, largest: int = 1, 
     axis, count, is_float = x.axis(axis), k.item(), x.dtype.kind == "f"
     require(0 <= count <= x.shape[axis], f"axis {axis} of {x.op.type} does not have {count} elements")
     keys = where(x.is_nan, math.inf, x) if is_float else x
+    # The largest elements have the smallest keys. Integers use `~x`, since `-x` can overflow.
     keys = keys.apply("negative" if is_float else "invert") if largest else keys
     if 0 < count <= _MAX_UNSORTED_K:
         indices = _smallest_indices(keys, axis, int(count))
@@ -95,7 +100,8 @@ def top_k(e: Importer, x: Value, k: Array, *, axis: int = -1, largest: int = 1, 
 
 
 def _smallest_indices(x: Value, axis: int, count: int) -> Value:
-    """Returns the indices of the `count` smallest elements, as `_sort_order` would begin, by repeated minimums."""
+    """Returns the indices of the `count` smallest elements, in stable ascending order, by repeated minimums."""
+    # `places` has each element's index along the axis, and `is_left` masks the elements that are not yet taken.
     places, is_left, found = decompositions.grid(x.builder, x.shape)[axis], x.builder.literal(True, BOOL), []
     for _ in range(count):
         least = where(is_left, x, extremes(x.dtype)[1]).reduce("minimum", [axis])
@@ -105,7 +111,10 @@ def _smallest_indices(x: Value, axis: int, count: int) -> Value:
 
 
 def _sort_order(x: Value, axis: int) -> Value:
-    """Returns a stable `np.argsort` of `x`. The compiled program calls NumPy for it, so any symbolic size is fixed."""
+    """Returns a stable `np.argsort` of `x`, for which the compiled program calls back into NumPy.
+
+    Such a call needs a fixed result shape, so `pinned` specialises the graph to the present value of any symbolic size.
+    """
     arguments = json.dumps([[{"operand": 0}, axis], {"kind": "stable"}])
     return x.results(HostCall("numpy.argsort", arguments, (TensorType(INDEX, pinned(x.shape)),)))[0]
 
@@ -113,6 +122,7 @@ def _sort_order(x: Value, axis: int) -> Value:
 @rule("OneHot", static=["depth"], as_arrays=True)
 def one_hot(e: Importer, indices: Value, depth: Array, values: Value, *, axis: int = -1) -> Value:
     """Imports `OneHot`. An index that is out of range is no error here, and gives only "off" values."""
+    # An array of dtype `object` holds a symbolic size, which `int` would fix at its present value.
     axis, count = normal_axis(axis, indices.rank + 1), depth.item() if depth.dtype == object else int(depth.item())
     require(values.shape == (2,), f"the values are {values.op.type}, and must be a pair")
     off, on = (values.sliced(0, Span(place, 1)) for place in range(2))
@@ -128,6 +138,7 @@ def _elements(x: Value, axis: int, indices: Value) -> Value:
 
 def _offsets(x: Value, axis: int, indices: Value) -> Value:
     """Returns, for each of `indices`, the offset in the flattened `x` of the element that it selects along `axis`."""
+    # On every axis but `axis`, the indices must be no longer than `x`.
     fits = all(theirs <= ours for theirs, ours in zip(replaced(indices.shape, axis, 0), x.shape, strict=True))
     require(fits, f"the indices are {indices.op.type}, which is larger than {x.op.type}")
     coordinates = decompositions.grid(x.builder, indices.shape)
@@ -162,7 +173,7 @@ def _flatten_indexed_axes(e: Importer, x: Value, indices: Value, batch: int) -> 
 
 
 def _checked(e: Importer, indices: Value, extent: int) -> Value:
-    """Adds a run-time check that the indices are in range, and returns them with negative ones counted from 0."""
+    """Adds a run-time check that the indices are in range, and returns them with `extent` added to negative ones."""
     indices = indices.cast(INDEX)
     e.check("index", decompositions.is_index(indices, extent), f"an index is out of range for an axis of {extent}")
     return decompositions.from_start(indices, extent)

@@ -1,7 +1,8 @@
 """Imports the linear models and preprocessing operators of the `ai.onnx.ml` domain, which skl2onnx writes, as IR ops.
 
 Each rule gets the graph builder `e`, and then a node's inputs and attributes. These operators keep their weights in
-attributes: `reading.py` has converted each list of floats to a `Constant`, which `e.add` puts in the graph.
+attributes: `reading.py` has converted each list of floats to a `Constant`, which `e.add` puts in the graph. `e.matmul`
+adds a matrix product whose precision the tuner chooses.
 """
 
 from __future__ import annotations
@@ -47,8 +48,8 @@ def linear_classifier(
 ) -> list[Value]:
     """Returns the predicted labels, and the scores after `post_transform`.
 
-    `multi_class` is ignored, since it only tells how the model was trained. One row of coefficients for two classes is
-    refused, since no standard defines it.
+    `multi_class` is ignored, since it only tells how the model was trained. There must be a row of coefficients for
+    each class. A binary classifier with a single row is refused, since the standard does not define its scores.
     """
     is_known = post_transform in ("NONE", "LOGISTIC", "SOFTMAX")
     require(is_known, f"the post_transform {post_transform!r} is not supported")
@@ -139,7 +140,7 @@ def _as_float(x: Value) -> Value:
 
 
 def _per_feature(values: Value, x: Value) -> Value:
-    """Returns `values` in the dtype of `x`, after checking that there is one for each feature, or one for all."""
+    """Returns `values` in the dtype of `x`, after checking that each feature has a value, or all share one."""
     _require_rows(x)
     require(values.size in (1, x.shape[-1]), f"it has {values.size} values for {x.shape[-1]} features")
     return values.cast(x.dtype)

@@ -1,6 +1,8 @@
 """Imports ONNX's normalisation layers, in inference mode, as reductions and elementwise IR ops.
 
 Each function under `@rule` gets the graph builder `e`, and then a node's inputs and attributes. Channels are on axis 1.
+An input is a `Value` of the graph, whose arithmetic records IR ops. A `Value` is always truthy, so `if bias` tests only
+for None. `stash_type` is ONNX's number for the type in which the statistics are kept, and 1 is float32.
 """
 
 from __future__ import annotations
@@ -73,7 +75,8 @@ def group_norm(
     batch, channels, *space = x.shape
     groups = x.reshape((batch, num_groups, channels // num_groups, *space))
     normal, _, _ = _standardised(groups, range(2, groups.rank), epsilon)
-    # Before opset 21 there is a scale for each group, and since then one for each channel.
+    # Before opset 21 there is a scale for each group, and from opset 21 on a scale for each channel. This shape suits
+    # both.
     shape = (num_groups, scale.size // num_groups, *[1] * len(space))
     return (normal * scale.reshape(shape) + bias.reshape(shape)).reshape(x.shape)
 
@@ -90,8 +93,9 @@ def unit_length(e: Importer, x: Value, *, axis: int = -1, p: int = 2) -> Value:
 def local_response_norm(
     e: Importer, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
-    """Divides each element by a power of the scaled sum of squares over `size` neighbouring channels, plus `bias`."""
+    """Returns `x / (bias + alpha / size * s) ** beta`, where s sums the squares over `size` neighbouring channels."""
     x, others = x.move_axis(1, -1), [0] * (x.rank - 1)
+    # `Windows` is a sliding-window view, which puts the elements of each window on a new last axis.
     windows = pad(x * x, [*others, (size - 1) // 2], [*others, size // 2], 0).then(Windows(x.rank - 1, size))
     sums = windows.reduce("add", [-1]).squeeze([-1])
     return (x / (bias + alpha / size * sums).apply("power", beta)).move_axis(-1, 1)

@@ -1,7 +1,9 @@
 """Imports ONNX's `MatMul` and `Gemm` as the IR's matrix product.
 
 `e` is the graph builder. Its `matmul` adds a product whose precision the tuner chooses. `product`, which `Attention`
-also uses, first simplifies two patterns that would copy a transformer decoder's key or value cache in each call.
+also uses, first rewrites two patterns that would otherwise copy a transformer decoder's key or value cache in each
+call. A `Value`'s `op` is the IR op that computes it, and `same` tests whether two extents or shapes, which may be
+symbolic, are always equal.
 """
 
 from __future__ import annotations
@@ -23,11 +25,15 @@ def matmul(e: Importer, a: Value, b: Value) -> Value:
 def product(e: Importer, a: Value, b: Value, index: int = 0) -> Value:
     """Returns `a @ b`, arranged so that a decoder's cache in `b` is read in place.
 
-    If `b` is a scaled tensor and `a` has one row, the scale moves to `a`. If `b` repeats its heads, as in grouped-query
-    attention, the heads of `a` are grouped instead, and `b` broadcasts. `index` tells apart the products of one node.
+    The rewrites apply to operands of shape (batch, heads, rows, columns). If `a` has one row, `a @ (k * c)` with a
+    constant `c` becomes `(a * c) @ k`. If `b` repeats each of its heads, as in grouped-query attention, the heads of
+    `a` are grouped instead, and each group is multiplied by one unrepeated head.
+
+    `index` numbers the products of one node, so that the tuner can choose a precision for each.
     """
     if a.rank == b.rank == 4 and same(a.shape[2], 1) and (factor := _movable_scale(e, b)):
         a, b = a * factor, Value(e, b.op.operands[0])
+    # Keys are transposed after their heads are repeated, so the repetition is looked for behind that transpose.
     is_transposed = b.op.operator == Transpose((0, 1, 3, 2))
     unrepeated = _before_repeats(Value(e, b.op.operands[0]) if is_transposed else b)
     if not unrepeated or a.rank != 4 or a.shape[1] != b.shape[1]:
@@ -49,7 +55,11 @@ def _movable_scale(e: Importer, x: Value) -> Value | None:
 
 
 def _before_repeats(x: Value) -> Value | None:
-    """Returns the `[batch, heads, 1, m, n]` tensor whose heads `x` repeats by a broadcast and a reshape, or None."""
+    """Returns the tensor whose heads `x` repeats, or None if `x` is not such a repetition.
+
+    The pattern is (batch, heads, 1, m, n), broadcast to (batch, heads, r, m, n), and reshaped to (batch, heads × r, m,
+    n).
+    """
     if isinstance(x.op.operator, Reshape) and isinstance((repeated := x.op.operands[0]).operator, Broadcast):
         unrepeated, shape = Value(x.builder, repeated.operands[0]), repeated.type.shape
         if len(shape) == 5 and same(unrepeated.shape, replaced(shape, 2, 1)):

@@ -4,6 +4,10 @@ The *input projection*, the product of the input and W, is computed for all time
 direction then applies the layer's *cell*, which computes the new states from one step's projection and the old states.
 `e` is the graph builder. X, W, R, B and P are the standard's names for the input, its weights, the recurrent weights,
 the biases and the peephole weights.
+
+A *gate* is a block of as many columns as there are hidden units, in W, R and the projection. A *pass* is the loop of
+one direction. `repeat` builds an IR loop from a callback, and `item_of(x, i)` is `x[i]`. A `Value` is always truthy, so
+`if lengths` and `b and ...` test only whether an optional input is given.
 """
 
 from __future__ import annotations
@@ -53,13 +57,16 @@ class _Direction:
     number: int
     #: The recurrent weights, with a column for each unit of each gate.
     weights: Value
+    #: The activation functions, in the order of the `activations` attribute.
     functions: Sequence[Callable[[Value], Value]]
     clip: float | None
 
     def product(self, h: Value, gates: range | None = None) -> Value:
         """Multiplies the hidden state by the recurrent weights of a range of gates, or of all of them.
 
-        A range that does not start at gate 0 gets its own index, so that the tuner chooses its precision separately.
+        The index passed to `e.matmul` identifies the product to the tuner, which chooses a precision for each index.
+        The input projection has index 0. Each direction has two more: the first for a range that starts at gate 0, and
+        the second for any other range.
         """
         size, first = self.weights.shape[0], gates.start if gates else 0
         weights = self.weights.sliced(1, range(first * size, gates.stop * size)) if gates else self.weights
@@ -99,7 +106,8 @@ class _Layer:
     ) -> None:
         """`gates` is the number of gates, and `functions` names the default activations of one direction.
 
-        From `x` on, the parameters are the node's first six inputs.
+        From `x` on, the parameters are the node's first six inputs: X, W, R, B, the length of each sequence, and the
+        initial hidden state.
         """
         attributes = e.node.attributes
         direction, layout = attributes.get("direction", "forward"), attributes.get("layout", 0)
@@ -107,6 +115,7 @@ class _Layer:
         require(layout in (0, 1), f"there is no layout {layout}")
         require(x.rank == r.rank == 3, f"X and R are {x.op.type} and {r.op.type}, and must have rank 3")
         self._e, self._backwards, self._is_batch_first = e, _DIRECTIONS[direction], bool(layout)
+        # `size` is the number of hidden units, and `width` is the number of columns of all gates together.
         self._x, self.passes, self.size = self._swapped(x), len(self._backwards), int(r.shape[2])
         require(self.size > 0, "it has no hidden units")
         require(attributes.get("hidden_size", self.size) == self.size, f"hidden_size disagrees with R, {r.op.type}")
@@ -134,6 +143,7 @@ class _Layer:
         e, (steps, batch, features), columns = self._e, self._x.shape, self.passes * self.width
         projections = e.matmul(self._x.reshape((steps * batch, features)), self._w.reshape((columns, features)).mT)
         if self._b:
+            # B holds the input bias, `outer`, followed by the recurrent bias, `inner`.
             outer, inner = (self._b.sliced(1, half) for half in decompositions.split([self.width] * 2))
             projections += (outer + inner if adds_state_bias else outer).reshape((columns,))
         projections = projections.reshape((steps, batch, self.passes, self.width)).move_axis(2, 0)
@@ -148,7 +158,9 @@ class _Layer:
             for n in range(self.passes)
         ]
         *states, outputs = zip(*passes, strict=True)
-        # Exporters usually merge the directions into the feature axis next. Stacked in this order, that is only a view.
+        # Exporters usually merge the directions into the feature axis next. The outputs are stacked as (time, batch,
+        # direction, hidden), so that this merge needs no copy, and then transposed to the order that the standard
+        # specifies.
         output = stacked(outputs, 2).transpose((1, 0, 2, 3) if self._is_batch_first else (0, 2, 1, 3))
         return [output, *(self._swapped(stacked(each, 0)) for each in states)]
 
@@ -168,6 +180,7 @@ class _Layer:
             time = steps - 1 - iteration if self._backwards[number] else iteration
             new = cell(direction, item_of(projections, time), old)
             if not lengths:
+                # The new states are carried on, and the hidden state is stored as the output for this time step.
                 return Iteration(new, [(new[0], time)])
             is_live = lengths > time
             kept = [where(is_live, x, y) for x, y in zip(new, old, strict=True)]
@@ -191,7 +204,7 @@ def _functions(e: Importer, defaults: Sequence[str], passes: int) -> list[list[C
     """
     attributes, count = e.node.attributes, len(defaults)
     names = attributes.get("activations") or [*defaults] * passes
-    # The standard's own default for `RNN` lists two, whatever the direction.
+    # The standard's default for `RNN` lists two activations even for one direction, so two are accepted then.
     require(len(names) in (count * passes, max(2, count * passes)), f"it needs {count * passes} activations")
     unused = {key: [*attributes.get(f"activation_{key}", ())] for key in ("alpha", "beta")}
     functions: list[Callable[[Value], Value]] = []
@@ -214,6 +227,12 @@ def rnn(e: Importer, *inputs: Any) -> list[Value]:
 
 @rule("GRU", also=_SHARED)
 def gru(e: Importer, *inputs: Any, linear_before_reset: int = 0) -> list[Value]:
+    """Imports `GRU`, whose gates are the update gate, the reset gate and the candidate state, called `new` here.
+
+    With `linear_before_reset`, the reset gate scales the recurrent product, bias included. Otherwise it scales the old
+    state before the candidate's product, so the cell needs two products.
+    """
+
     def cell(direction: _Direction, projection: Value, states: Sequence[Value]) -> list[Value]:
         (old,), (update, reset, new) = states, direction.gates(projection)
         if linear_before_reset:
@@ -232,13 +251,17 @@ def gru(e: Importer, *inputs: Any, linear_before_reset: int = 0) -> list[Value]:
 
 @rule("LSTM", also=_SHARED)
 def lstm(e: Importer, *inputs: Any, input_forget: int = 0) -> list[Value]:
-    """Imports `LSTM`. Its seventh input is the initial cell state, called memory here, and its eighth is P."""
+    """Imports `LSTM`. Its seventh input is the initial cell state, called memory here, and its eighth is P.
+
+    With `input_forget`, the forget gate is 1 minus the input gate.
+    """
 
     def cell(direction: _Direction, projection: Value, states: Sequence[Value]) -> list[Value]:
         # The standard orders the gates as input, output, forget and cell.
         sums, old = direction.gates(direction.product(states[0]) + projection), states[1]
 
         def gate(n: int, memory: Value) -> Value:
+            """Returns the activation of gate `n`, which also sees `memory` if there are peephole weights."""
             peephole = peepholes and direction.gates(item_of(peepholes, direction.number))[n]
             return direction.activate(0, sums[n] + peephole * memory if peephole else sums[n])
 

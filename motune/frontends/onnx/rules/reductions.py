@@ -1,7 +1,9 @@
 """Imports ONNX's `Reduce*` operators, `ArgMax`, `ArgMin`, `CumSum` and `CumProd` as the IR's reductions and scans.
 
 Each rule gets the graph builder `e`, and then a node's inputs and attributes. An input listed in `static` must be known
-at import, and arrives as Python numbers. The IR's `reduce` keeps the reduced axes, with extent 1.
+at import, and arrives as Python numbers. The IR's `reduce` keeps the reduced axes, with extent 1. `x.count(axes)` is
+the number of elements that are reduced into each result, and `x.coerce(n)` is the number n as a scalar of the dtype of
+`x`.
 """
 
 from __future__ import annotations
@@ -21,13 +23,13 @@ from motune.ir.types import extremes
 
 
 def _mean(e: Importer, x: Value, axes: Sequence[int]) -> Value:
-    """Returns the mean over `axes`. That of integers is rounded towards zero."""
+    """Returns the mean over `axes`. The mean of integers is rounded towards zero."""
     is_float = x.dtype.kind == "f"
     return decompositions.mean(x, axes) if is_float else divide(e, x.reduce("add", axes), x.coerce(x.count(axes)))
 
 
 def _extreme(function: str, x: Value, axes: Sequence[int]) -> Value:
-    """Returns the "maximum" or "minimum" over `axes`. Over no elements, that is the dtype's lowest or highest value."""
+    """Returns the "maximum" or "minimum" over `axes`. Of no elements, it is the dtype's lowest or highest value."""
     if x.count(axes):
         return x.reduce(function, axes)
     shape = (1 if axis in axes else extent for axis, extent in enumerate(x.shape))
@@ -58,7 +60,10 @@ _REDUCTIONS: dict[str, Callable[[Importer, Value, Sequence[int]], Value]] = {
 def reduce(
     e: Importer, x: Value, axes: Sequence[int] | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Value:
-    """Imports any operator of `_REDUCTIONS`. No `axes` means all of them, or with `noop_with_empty_axes` none."""
+    """Imports any operator of `_REDUCTIONS`.
+
+    If `axes` is empty or left out, all axes are reduced, or with `noop_with_empty_axes` no axis is reduced.
+    """
     axes = list(map(x.axis, axes or range(0 if noop_with_empty_axes else x.rank)))
     result = _REDUCTIONS[e.node.operator](e, x, axes)
     return result if keepdims else result.squeeze(axes)
@@ -73,7 +78,11 @@ def arg_extreme(e: Importer, x: Value, *, axis: int = 0, keepdims: int = 1, sele
 
 @rule("CumSum", "CumProd", static=["axis"])
 def accumulate(e: Importer, x: Value, axis: int | list[int], *, exclusive: int = 0, reverse: int = 0) -> Value:
-    """Imports `CumSum` or `CumProd`. `reverse` flips the axis around the scan, and `exclusive` shifts it by one."""
+    """Imports `CumSum` or `CumProd` as a `Scan`.
+
+    With `reverse`, the axis is flipped before and after the scan. With `exclusive`, the input is first shifted by one
+    place, so that each total leaves out the element at its own position.
+    """
     function, neutral = ("add", 0) if e.node.operator == "CumSum" else ("multiply", 1)
     axis = x.axis(np.asarray(axis).item())
     order = Span.of(x.shape[axis], slice(None, None, -1 if reverse else 1))

@@ -1,8 +1,10 @@
 """Imports ONNX's `Resize` and `GridSample`, which interpolate an image between its pixels, as IR ops.
 
-They work with the channels last, as convolutions do. A *place* is a coordinate along one axis, in pixels of the input,
-and a *tap* is one of the input pixels that are read for a place. An extent may be a *named size*, a symbolic integer
-for a dimension that varies between calls. `e` is the graph builder.
+Both rules move the channels to the last axis, like the rules for convolutions. A *place* is a coordinate along one
+axis, in pixels of the input, and a *tap* is one of the input pixels that are read for a place. An extent may be a
+*named size*, a symbolic integer for a dimension that varies between calls. `current` gives its value in the call that
+is being compiled, and `same` tests whether two sizes are always equal. `e` is the graph builder. Inputs listed in
+`static` must be known at import, and arrive as Python numbers.
 """
 
 from __future__ import annotations
@@ -31,6 +33,7 @@ _Filter = Callable[[Value], Value]
 _CROP = "tf_crop_and_resize"
 #: The coordinate transformations that all give the same places when the scale is an integer above 1.
 _CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
+#: How each `nearest_mode` rounds a place to a pixel.
 _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
     "round_prefer_floor": lambda x: (x - 0.5).apply("ceil"),
     "round_prefer_ceil": lambda x: (x + 0.5).apply("floor"),
@@ -49,7 +52,8 @@ class _Stretch:
 
     extent: int
     count: int
-    #: The scale is `new / old`. It is kept as a fraction, so that a place halfway between two pixels is exact.
+    #: The scale is `new / old`. It is kept as a fraction of integers where possible, so that a place halfway between
+    #: two pixels is exact. Otherwise `new` is the scale as a float, and `old` is 1.
     new: float
     old: int = 1
 
@@ -78,6 +82,7 @@ class _Stretch:
 
     def places(self, e: Importer, transformation: str, region: Sequence[Value]) -> Value:
         """Returns each output pixel's place in the input. `region` is the start and end of a crop, if there is one."""
+        # A float scale is only as exact as float32, so its places are computed in float32 too.
         dtype = DTYPES["f32" if isinstance(self.new, float) else "f64"]
         index, last = decompositions.positions(e, self.count).cast(dtype), self.extent - 1
         centres = (index + 0.5) * self.old / self.new
@@ -110,6 +115,7 @@ def _stretches_to(extents: Sequence[int], sizes: Sequence[int], policy: str) -> 
         return [_Stretch(extent, size, size, extent) for size, extent in pairs]
     require(policy in ("not_larger", "not_smaller"), f"there is no keep_aspect_ratio_policy {policy!r}")
     new, old = (min if policy == "not_larger" else max)(pairs, key=lambda pair: pair[0] / pair[1])
+    # All axes get the same scale, and each new extent is rounded to the nearest integer.
     return [_Stretch(extent, (2 * extent * new + old) // (2 * old), new, old) for extent in extents]
 
 
@@ -141,6 +147,8 @@ def resize(
     listed = [*map(x.axis, range(x.rank) if axes is None else axes)]
     require(bool(scales) != bool(sizes), "it needs either scales or sizes")
     require(len(scales or sizes or ()) == len(set(listed)) == len(listed), "it needs one scale or size for each axis")
+    # Each axis's start and end for a crop, as fractions of its extent. `roi` lists all the starts, and then all the
+    # ends.
     regions: list[Sequence[Value]] = [()] * len(listed)
     if transformation == _CROP:
         require(not scales, f"{_CROP} with scales is not supported; give the sizes instead")
@@ -152,13 +160,17 @@ def resize(
         _stretches_to(extents, sizes, keep_aspect_ratio_policy) if sizes else [*map(_Stretch.by, extents, scales or ())]
     )
 
+    # The channels move last. `outside` collects the masks of output pixels that a crop takes from outside the image.
     order = [0, *range(2, x.rank), 1] if x.rank > 2 else [*range(x.rank)]
     x, outside = x.transpose(order), []
+    # Whether nearest upsampling by an integer factor just repeats each pixel that many times.
     is_repeat = nearest_mode.startswith("round") if transformation in _CENTRED else nearest_mode == "floor"
-    # Inner axes are resized first: they move data in short runs, which costs least before upsampling has grown it.
+    # Inner axes are resized first. Resizing an inner axis moves data in short, slow runs, so it is best done before
+    # upsampling the outer axes has enlarged the tensor.
     for axis, stretch, region in reversed([*zip(map(order.index, listed), stretches, regions, strict=True)]):
         if stretch.factor == 1 and not region:
             continue
+        # Whether the output pixels fall at the same offsets around every input pixel.
         is_periodic = stretch.factor and transformation in (*_CENTRED, "asymmetric")
         if is_periodic and mode == "nearest" and is_repeat:
             x = decompositions.repeat(x, axis, stretch.factor)
@@ -171,6 +183,7 @@ def resize(
             if mode == "nearest":
                 x = _pixels(x, axis, _ROUNDINGS[nearest_mode](places))
             else:
+                # To antialias, downsampling widens the kernel by the inverse of the scale.
                 width = stretch.old / stretch.new if antialias and stretch.new < stretch.old else 1
                 x = _filtered(x, axis, places, weight, _REACH[mode], width, bool(exclude_outside))
     for is_outside in outside:
@@ -207,6 +220,7 @@ def _blended(x: Value, axis: int, factor: int, is_centred: bool) -> Value:
     extent = x.shape[axis]
     padded = decompositions.concatenate([x.sliced(axis, Span(0, 1)), x, x.sliced(axis, Span(extent - 1, 1))], axis)
     before, centre, after = (padded.sliced(axis, Span(start, extent)).unsqueeze(axis + 1) for start in range(3))
+    # Each input pixel gives `factor` output pixels, along a new axis. `shifts` has their offsets from that input pixel.
     phases = _along(centre, axis + 1, decompositions.positions(x.builder, factor).cast(x.dtype))
     shifts = (phases + 0.5) / factor - 0.5 if is_centred else phases / factor
     blend = centre * (1 - abs(shifts)) + where(shifts < 0, before, after) * abs(shifts)
@@ -219,12 +233,14 @@ def _filtered(x: Value, axis: int, places: Value, weight: _Filter, reach: int, w
     The kernel is widened by the factor `width`, for antialiasing. With `excludes`, taps outside the image get weight 0.
     """
     reach = math.ceil(reach * width)
+    # `taps` and `weights` have a row for each tap, and a column for each place.
     steps = decompositions.positions(x.builder, 2 * reach).reshape((2 * reach, 1)).cast(places.dtype) - (reach - 1)
     taps = places.apply("floor") + steps
     weights = weight(abs(taps - places) / width)
     if excludes:
         weights = where((taps >= 0) & (taps < x.shape[axis]), weights, 0)
     weights = (weights / weights.reduce("add", [0])).cast(x.dtype)
+    # A widened kernel has many taps, so they are gathered at once and reduced. Otherwise each tap is a separate term.
     if reach > max(_REACH.values()):
         weights = weights.reshape((*weights.shape, *[1] * (x.rank - axis - 1)))
         return (_pixels(x, axis, taps) * weights).reduce("add", [axis]).squeeze([axis])
@@ -239,6 +255,7 @@ def grid_sample(
     """Imports `GridSample`: it gathers the pixels around each point of `grid`, and adds them up by their weights."""
     # Before opset 20 the operator was 2-D only, and its modes were "bilinear" and "bicubic".
     mode = mode.removeprefix("bi")
+    # `GridSample` has no attribute for the cubic coefficient, which is always -0.75.
     weight, reach = _filter(x, mode, -0.75), _REACH.get(mode, 0)
     require(padding_mode in ("zeros", "border", "reflection"), f"there is no padding_mode {padding_mode!r}")
     batch, channels, *space = x.shape
@@ -249,6 +266,7 @@ def grid_sample(
         """Brings places into the range from 0 to `last`, by reflection or by clamping."""
         if padding_mode != "reflection":
             return decompositions.clip(places, 0, last)
+        # The mirrors are at the centres of the edge pixels with `align_corners`, and otherwise at their outer edges.
         margin = 0 if align_corners else 0.5
         length = (places.coerce(last) + 2 * margin).apply("maximum", 1)
         mirrored = length - abs((places + margin).apply("remainder", 2 * length) - length) - margin
@@ -256,10 +274,12 @@ def grid_sample(
 
     def taps(axis: int, extent: int) -> list[tuple[Value, Value, Value]]:
         """Returns, for each tap along this axis, its index, its weight, and whether it is inside the image."""
+        # The grid lists its coordinates in reverse order of the axes, each from -1 to 1. `unit` runs from 0 to 2.
         unit, last = grid.sliced(-1, Span(len(space) - 1 - axis, 1)) + 1, extent - 1
         places = unit / 2 * last if align_corners else (unit * extent - 1) / 2
         if padding_mode != "zeros" and mode != "cubic":
             places = into_range(places, last)
+        # The mode "nearest" has a reach of 0, and reads only the rounded place.
         near = [places.apply("floor") + step for step in range(1 - reach, reach + 1)] or [places.apply("rint")]
         return [
             (
@@ -272,6 +292,7 @@ def grid_sample(
 
     pixels = x.move_axis(1, -1).reshape((batch * math.prod(space), channels))
     images, terms = _along(grid, 0, decompositions.positions(e, batch)), []
+    # A corner is a choice of one tap on each axis. `images` has the index in the batch for each point of the grid.
     for corner in itertools.product(*itertools.starmap(taps, enumerate(space))):
         indices, weights, inside = zip(*corner, strict=True)
         offsets = decompositions.flat_index([images, *indices], [batch, *space])

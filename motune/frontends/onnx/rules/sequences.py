@@ -1,8 +1,9 @@
 """Imports ONNX's `SplitToSequence` and `SequenceAt`, the only sequence operators that are supported.
 
 PyTorch exports `split` and `unbind` in this form when an axis is dynamic. The IR has no sequence type, so the split
-only returns a `Parts`, which describes the pieces, and each `SequenceAt` becomes a slice of the original tensor. Inputs
-listed in `static` must be known at import, and arrive as Python numbers.
+only returns a `Parts`, which describes the pieces, and each `SequenceAt` becomes a slice of the original tensor. Each
+rule gets the graph builder `e`, and then a node's inputs and attributes. Inputs listed in `static` must be known at
+import, and arrive as Python numbers.
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ def split_to_sequence(
 
 @rule("SequenceAt", static=["position"], takes_sequence=True)
 def sequence_at(e: Importer, parts: Parts | Value, position: int | list[int]) -> Value:
+    """Imports `SequenceAt` as a slice of the tensor that was split."""
     if not isinstance(parts, Parts):
         raise IRError(f"its input is {parts.op.type}, and must be a sequence")
     (index,) = position if isinstance(position, list) else [position]

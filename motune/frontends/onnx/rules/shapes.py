@@ -2,7 +2,8 @@
 
 Each rule gets the graph builder `e`, and then a node's inputs and attributes. An input listed in `static` must be known
 at import, and arrives as Python numbers, or with `as_arrays` as an array. Such a number may be symbolic, for a
-dimension that varies between calls, and an array that holds one has the dtype `object`.
+dimension that varies between calls, and an array that holds a symbolic number has the dtype `object`. A `Span` is a
+`range` whose bounds may be symbolic, and `Span.of(extent, s)` is the span that the slice `s` selects.
 """
 
 from __future__ import annotations
@@ -31,6 +32,7 @@ def constant(
 ) -> Value:
     if value:
         return Value(e, e.add(value))
+    # The node must have exactly one of these attributes.
     (given,) = (each for each in (value_float, value_floats, value_int, value_ints) if each is not None)
     return e.literal(given, INDEX if value_float is None and value_floats is None else DTYPES["f32"])
 
@@ -42,6 +44,7 @@ def constant_of_shape(e: Importer, shape: Sequence[int], *, value: Constant | No
 
 @rule("Range", static=["start", "limit", "delta"], as_arrays=True)
 def arange(e: Importer, start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Value:
+    """Imports `Range`. `positions(e, n)` builds `np.arange(n)` from ops, so the length may be symbolic."""
     if object in (start.dtype, limit.dtype, delta.dtype):
         span = Span.between(start.item(), limit.item(), delta.item())
         dtype = next(x.dtype for x in (delta, start, limit) if x.dtype != object)
@@ -76,6 +79,7 @@ def dropout(
 
 @rule("Reshape", static=["shape"])
 def reshape(e: Importer, x: Value, shape: Sequence[int], *, allowzero: int = 0) -> Value:
+    # Unless `allowzero` is set, a 0 copies the input's extent. `completed` then infers any -1.
     extents = [x.shape[axis] if extent == 0 and not allowzero else extent for axis, extent in enumerate(shape)]
     return x.reshape(decompositions.completed(extents, x.op.type))
 
@@ -116,9 +120,10 @@ def tile(e: Importer, x: Value, repeats: Sequence[int]) -> Value:
 
 @rule("Concat")
 def concatenate(e: Importer, *parts: Value, axis: int) -> Value:
-    """Imports `Concat`. Extending a model's input to give one of its outputs is taken for the update of a cache.
+    """Imports `Concat`.
 
-    That case is built with `append`, which lets a decoder's cache of symbolic length grow in place.
+    A node that extends one of the model's inputs, and gives one of the model's outputs, is assumed to update a
+    decoder's key or value cache. That case is built with `append`, which lets a cache of symbolic length grow in place.
     """
     if len(parts) == 2 and parts[0].op in e.inputs and e.node.outputs[0] in e.outputs:
         return decompositions.append(*parts, axis)
@@ -129,7 +134,7 @@ def concatenate(e: Importer, *parts: Value, axis: int) -> Value:
 def split(
     e: Importer, x: Value, split: Sequence[int] | None = None, *, axis: int = 0, num_outputs: int | None = None
 ) -> list[Value]:
-    """Imports `Split`. Without `split`, the parts have equal extents, rounded up, and the last ones are shorter."""
+    """Imports `Split`. Without `split`, each part has ceil(extent / count) elements, or the rest of the axis."""
     extent, count = x.shape[x.axis(axis)], num_outputs or len(e.node.outputs)
     require(count == len(e.node.outputs), f"num_outputs is {count}, and it has {len(e.node.outputs)} outputs")
     if split is None:
@@ -169,6 +174,7 @@ def pad(
     require(mode in ("constant", "edge", "reflect", "wrap"), f"there is no mode {mode!r}")
     count = len(pads) // 2
     listed = range(x.rank) if axes is None else map(x.axis, axes)
+    # `pads` lists the widths before all the axes, and then the widths after them.
     widths = dict(zip(listed, zip(pads[:count], pads[count:], strict=True), strict=True))
     if mode == "constant":
         before, after = ([max(widths.get(axis, (0, 0))[end], 0) for axis in range(x.rank)] for end in (0, 1))
@@ -182,6 +188,7 @@ def pad(
 
 @rule("Trilu", static=["k"])
 def triangle(e: Importer, x: Value, k: int | None = None, *, upper: int = 1) -> Value:
+    """Imports `Trilu`, which zeroes one triangle. `diagonals` holds each element's column minus its row."""
     diagonals = decompositions.diagonals(e, *x.shape[-2:])
     return where(diagonals.apply("greater_equal" if upper else "less_equal", k or 0), x, 0)
 

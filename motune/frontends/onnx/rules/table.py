@@ -1,8 +1,9 @@
 """The table from ONNX operators to their import rules, the `@rule` decorator that fills it, and the loop over nodes.
 
 A *rule* is a function that adds the IR ops for one node. It takes the `Importer` (the graph builder), then the node's
-inputs by position and its attributes by name. So one parameter serves for what is an attribute in one opset and an
-input in the next. An attribute that a rule does not name is unsupported.
+inputs by position and its attributes by name. So a single parameter serves for an argument such as the `axes` of
+`Squeeze`, which is an attribute in old opsets and an input in newer opsets. An attribute is unsupported unless the rule
+has a parameter for it, or lists it in `also`.
 """
 
 from __future__ import annotations
@@ -36,8 +37,8 @@ class Rule:
     as_arrays: bool = False
     #: Further supported attributes. They are not passed to the function, which reads them from the node.
     also: Collection[str] = ()
-    #: Whether the `static` inputs need to be known only for some nodes. The function then gets them as graph values,
-    #: and looks up their contents itself.
+    #: If true, the `static` inputs may depend on run-time data after all, as the trip count of a `Loop` may. The
+    #: function then gets them as graph values, and looks up their contents itself.
     may_vary: bool = False
     #: Whether the node's first input is an ONNX sequence, which the function gets as `Parts`.
     takes_sequence: bool = False
@@ -48,6 +49,7 @@ class Rule:
 
     def __call__(self, importer: Importer) -> Sequence[Value | Parts]:
         """Imports the importer's current node, and returns its outputs."""
+        # An optional input that is left out has the name "", and is passed as None.
         arguments: list[Any] = [
             importer.values[name] if self.takes_sequence and not position else importer.tensor(name) if name else None
             for position, name in enumerate(importer.node.inputs)
@@ -62,6 +64,7 @@ class Rule:
         attributes = {name: value for name, value in importer.node.attributes.items() if name not in self.also}
         result = self.function(importer, *arguments, **attributes)
         outputs = [result] if isinstance(result, Value | Parts) else result
+        # A rule may return fewer outputs than the operator has, provided that the node does not use the rest.
         require(not any(importer.node.outputs[len(outputs) :]), f"only its first {len(outputs)} outputs are supported")
         return outputs
 
@@ -85,7 +88,10 @@ def rule(*operators: str, static: Collection[str] = (), **options: Any) -> Calla
 
 
 def apply_rules(importer: Importer, nodes: Sequence[Node]) -> None:
-    """Imports the nodes in order, and binds their outputs' names. After an error, `importer.node` is at fault."""
+    """Imports the nodes in order, and records the value of each output under its name.
+
+    After an error, `importer.node` is the node that caused it.
+    """
     for node in nodes:
         importer.enter(node)
         importer.values.update(zip(node.outputs, RULES[node.operator](importer), strict=False))
