@@ -29,6 +29,7 @@ def run_command(tuned: TunedCommand, command: str) -> int:
 
     The command inherits this process's streams and other descriptors. Ctrl-C is left for the command to handle.
     """
+    # SIGINT gets a handler that does nothing, since the command would inherit `SIG_IGN`.
     with warnings_as_messages(), exiting_on_signals(), _signal_handler(lambda number, frame: None, signal.SIGINT):
         status = tuned.run(command, close_fds=False).returncode
     return status if status >= 0 else _SIGNAL_STATUS_BASE - status
@@ -66,7 +67,7 @@ def warnings_as_messages() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _signal_handler(handler: Callable[[int, FrameType | None], None], *signals: signal.Signals) -> Iterator[None]:
-    """Installs a signal handler for the duration of a block. A signal that is ignored, as under `nohup`, stays so."""
+    """Installs a signal handler for the duration of a block. An ignored signal, as under `nohup`, stays ignored."""
     with contextlib.ExitStack() as handlers:
         for number in signals:
             if signal.getsignal(number) is not signal.SIG_IGN:

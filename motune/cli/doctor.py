@@ -23,6 +23,7 @@ from motune.system import available_threads
 
 def doctor(target: TargetName = None) -> None:
     """Show the CPU, its native levels and their measured speeds, and the GPU."""
+    # The table is always of a CPU, so a GPU target is replaced by the host's CPU.
     _describe(Target.named(None if options.target(target).device else target))
 
 

@@ -1,7 +1,7 @@
 """The `motune graph` subcommand: shows a program's matrix products and the data flow between them.
 
-A node is a *site*, which is one product in the source, or with `--executions` a single run of one. This file loads or
-traces the program and picks the output format. `report/flow.py` builds the graph, as a `Flow`, and
+A node is a *site*, which is one product in the source, or with `--executions` a single run of a site. This file loads
+or traces the program and picks the output format. `report/flow.py` builds the graph, as a `Flow`, and
 `report/flow_formats.py` writes it.
 """
 

@@ -24,8 +24,8 @@ from motune.errors import ArgumentError, MotuneError
 def user_code(plugins: Iterable[Path] | None = None) -> Iterator[UserCode]:
     """Loads the plug-ins, and yields a loader for the block in which a subcommand runs the user's code.
 
-    What that code prints goes to standard error, so as not to mix with the subcommand's output. What it raises becomes
-    an error that names the user's line.
+    Anything that the user's code prints goes to standard error, so as not to mix with the subcommand's output. An
+    exception that passes through that code becomes an `ArgumentError` that names the user's line.
     """
     code = UserCode()
     try:
@@ -64,11 +64,12 @@ class UserCode:
         return self.function(reference) if ":" in reference else reference
 
     def module(self, file: Path) -> ModuleType:
-        """Loads a Python file. One inside a package is imported under its full name, so its relative imports work."""
+        """Loads a Python file. A file in a package is imported under its full name, so its relative imports work."""
         path = file.resolve()
+        # The packages that enclose the file, from the innermost out.
         packages = [*itertools.takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents)]
         if packages and path.suffix == ".py" and path.is_file():
-            # As under `python file.py`, it may also import its neighbours by their bare names.
+            # As under `python file.py`, the file may also import its neighbours by their bare names.
             sys.path.append(str(path.parent))
             parts = path.with_suffix("").relative_to(root := packages[-1].parent).parts
             if all(map(str.isidentifier, parts)) and _is_found_in(root, parts[0]):
@@ -96,6 +97,7 @@ class UserCode:
         try:
             module = importlib.import_module(name)
         except (Exception, SystemExit) as error:
+            # The missing module is this one or a package around it, and not something that it imports.
             if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
                 raise ArgumentError(f"there is no module {name} here or installed; check its name") from None
             frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -106,7 +108,7 @@ class UserCode:
 
 
 def _is_found_in(root: Path, package: str) -> bool:
-    """Whether importing a package gives the one in this folder, and not another of its name that is already loaded."""
+    """Whether importing `package` would load it from `root`: false if a namesake from elsewhere is already loaded."""
     return package not in sys.modules or str(root / package) in getattr(sys.modules[package], "__path__", ())
 
 

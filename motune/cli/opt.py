@@ -1,7 +1,7 @@
 """The `motune opt` subcommand: parses a graph from IR text (`.moir`), runs the named passes, and prints the result.
 
-Like LLVM's `opt`, it is for testing and inspecting passes. Those that measure errors, such as `adjust`, run the graph
-on the samples given with `--input`.
+Like LLVM's `opt`, it is for testing and inspecting passes. A pass that measures errors, such as `adjust` (the search
+for precisions), runs the graph on the samples given with `--input`.
 """
 
 from __future__ import annotations
@@ -54,6 +54,7 @@ def opt(
         pipeline = Pipeline.parse(passes or "")
         context = Context(options.target(target), options.threads(threads), metric=options.metric(code.metric(metric)))
         captures = Captures(graph, context)
+        # `add` returns the bound call and a `Sample`, which has the inputs and the graph's reference outputs.
         context.samples = [captures.add(load_call(path, captures.program), str(path))[1] for path in inputs]
         context.after_pass = print_graph if print_after_all else None
         graph = pipeline.run(graph, context)

@@ -39,7 +39,10 @@ def print_graph(name: str, graph: Graph) -> None:
 
 
 def refuse_options(subject: str, options: Mapping[str, object]) -> None:
-    """Raises an error if any of these options was given, saying that it does not apply to `subject`."""
+    """Raises an error if any of these options was given, saying that it does not apply to `subject`.
+
+    `options` maps flags to their values. None, False and [] mean that a flag was not given.
+    """
     for name, value in options.items():
         if value is not None and value is not False and value != []:
             raise ArgumentError(f"{name} does not apply to {subject}; leave it out")

@@ -60,6 +60,7 @@ def run(
     tuned, call = restore(contents), load_call(sample, contents.program)
     warn(*tuned.report.warnings)
     arrays = tuned(*call.args, **call.kwargs)
+    # An ONNX model already returns its arrays by name. Any other program's results need names.
     if not isinstance(contents.program, ModelProgram):
         arrays = _outputs(arrays, call, contents.program.capture(call).graph)
     if output:
@@ -139,11 +140,14 @@ def _as_sample(call: Call) -> Any:
 
 def _outputs(value: Any, call: Call, graph: Graph) -> dict[str, Array]:
     """Returns a call's results keyed by their paths, such as `result[0]`, and then its mutated arguments by name."""
+    # The target of each write is an `Input` op, which has the argument's name.
     written = {vars(target.operator)["name"]: call.arrays[graph.inputs.index(target)] for target, _ in graph.writes}
+    # Underscores are put in front until no result's path can clash with an argument's name.
     root = "result"
     while any(name.startswith(root) for name in written):
         root = f"_{root}"
     results = {path: np.asarray(leaf) for path, leaf in leaves(value, root).items()}
+    # A result that is not numeric, such as None, cannot be saved and is left out.
     return {path: array for path, array in results.items() if array.dtype != object} | written
 
 

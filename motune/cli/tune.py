@@ -88,7 +88,7 @@ def tune(
     as_json: AsJson = False,
 ) -> None:
     """Tune a program, or a command, to an error budget, and print the report."""
-    # These may be the files of the program and of a custom metric, which the output must not overwrite.
+    # The files of the program and of a custom metric, without any `:function`. The output must not overwrite them.
     sources = [Path(name.rpartition(":")[0] or name) for name in (program or "", metric)]
     names = None if levels is None else [name.strip() for name in split_outside_braces(levels)]
     shared: dict[str, Any] = {"levels": names, "pin": _parse_pins(pin or ()), "strategy": strategy, "target": target}
@@ -139,7 +139,10 @@ def tune(
 
 
 def _parse_pins(pins: Iterable[str]) -> dict[int | str, str]:
-    """Parses each `--pin SITE=LEVEL`, which fixes one matrix product's precision. SITE is an id or a node's name."""
+    """Parses each `--pin SITE=LEVEL`, which fixes a matrix product's precision.
+
+    A SITE of only digits is an id. Any other is a pattern of names, such as a model's node or a source location.
+    """
     levels: dict[int | str, str] = {}
     for pin in pins:
         if not (match := re.fullmatch(r"(?:(\d{1,9})|([^=]*[^=\d][^=]*))=(.+)", pin)):
@@ -151,7 +154,8 @@ def _parse_pins(pins: Iterable[str]) -> dict[int | str, str]:
 def _parse_dynamic(items: Iterable[str]) -> dict[str, Any]:
     """Parses each `--dynamic ARGUMENT[:AXIS][=NAME]` into `{argument: {axis: name}}`, for `api.tune`.
 
-    The axis is None if it is left out, and the name is then True if it is left out.
+    The option declares a size that will change between calls. `x:0=batch` gives `{"x": {0: "batch"}}`. With no AXIS the
+    key is None, which means every axis or an int argument. With no NAME the value is True.
     """
     found: dict[str, Any] = {}
     for item in items:

@@ -35,14 +35,16 @@ def guarded(plan: Plan, traces: Iterable[Trace], headroom: float) -> Plan:
 
 
 def _limits(seen: Sequence[Readings], level: BlockedLevel, margin: float) -> Readings:
-    """Returns one site's limits: the largest of each reading in `seen`, times the margin. The size is also doubled.
+    """Returns one site's limits: the largest of each reading in `seen`, times `margin`, or twice `margin` for the size.
 
-    If the samples showed no error, the level's nominal error stands in for it. Any other reading that was 0 or not
-    finite gets no limit, except that the relative error always has one.
+    `error` is absolute, `relative` is `error / size`, and `residual` is the relative error without the result's two
+    dominant components. If the samples showed no error, the level's nominal (typical) error is assumed.
     """
     size, error, relative, residual, condition = map(max, zip(Readings(0, 0, 0, 0, 0), *seen, strict=True))
     if not error:
         relative = residual = level.nominal_error
+    # No error limit may be finer than `RESOLUTION`, the least relative error that the guard can measure.
     relative = max(relative, RESOLUTION)
     unscaled = 2 * size, max(error, RESOLUTION * size) if error else relative * size, relative, max(residual, relative)
+    # A reading that is still 0, such as the condition of a plain product, was not measured and gets no limit.
     return Readings(*(margin * each if each > 0 else math.inf for each in (*unscaled, condition)))

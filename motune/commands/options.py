@@ -49,7 +49,7 @@ class Running:
 
 
 def commands(value: Any, option: str, folder: Path | None) -> list[Command]:
-    """Parses the option named `option` into commands. A string is one command, and a sequence has one in each item."""
+    """Parses the value of the option named `option` into commands. The value is a string, or a list of commands."""
     if not (parsed := [Command.parse(line, folder) for line in _as_list(value)]) and option == "commands":
         raise ArgumentError("commands is empty; give at least one, such as ['./solver a.dat']")
     return parsed

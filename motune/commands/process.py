@@ -27,15 +27,15 @@ CommandLine = str | Sequence[str | PathLike[str]]
 
 #: Matches a backslash escape or a quoted string, inside which shell syntax is only text.
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
-#: Matches syntax that a shell would interpret. With no shell it would reach the program as an argument, so it is
-#: refused.
+#: Matches syntax that a shell would interpret: an operator or a `*`, a word that starts with `~`, or a leading `NAME=`.
+#: Such syntax is refused, since with no shell it would reach the program as a plain argument.
 _SHELL_SYNTAX = re.compile(r"[|&;<>`$*]+|(?<!\S)~|^\s*\w+=")
 #: An error message quotes at most this many final lines of standard error, taken from this many final bytes.
 _QUOTED_LINES, _QUOTED_BYTES = 5, 2000
 
 
 class RunFailure(CommandError):
-    """A run crashed, hung, or left no result to compare. If it was trying lower precisions, the search goes on."""
+    """A run crashed, hung, or left no result to compare. At lowered precision, this only rejects the plan on trial."""
 
 
 class Hang(RunFailure):
@@ -77,7 +77,7 @@ class Command:
     def capture(self, environment: Mapping[str, str] | None, timeout: float) -> Finished:
         """Runs the command with empty standard input, and returns its output and time.
 
-        Raises `Hang` on a timeout, and `RunFailure` on any other nonzero status. In every case, the command's whole
+        Raises `Hang` on a timeout, and `RunFailure` on any other failing exit. In every case, the command's whole
         process group is killed before this returns.
         """
         with contextlib.ExitStack() as files:
@@ -115,6 +115,7 @@ class Command:
         try:
             yield
         except OSError as error:
+            # A bare name is looked up only in $PATH, so a program in the working directory needs `./`.
             is_here = "/" not in self.words[0] and Path(self.folder or "", self.words[0]).is_file()
             advice = f"write ./{self.words[0]}" if is_here else "check the program's path, and that it is executable"
             raise CommandError(f"cannot start {self}: {error.strerror}; {advice}") from None

@@ -2,7 +2,8 @@
 
 A *result* is an array from a `.npy` or `.npz` file, or a text with numbers in it. The reference is a run of the
 unmodified program, and the other runs have BLAS calls at lower precisions. Results are divided into *outputs*, which
-are the arrays that the error metric compares: a whole array, or a group of a text's numbers such as a column.
+are the arrays that the error metric compares: a whole array, or a group of a text's numbers such as a column. Two
+metrics are *row-wise*, and need a matrix's rows whole: `cosine` compares their directions, and `top1` their argmax.
 """
 
 from __future__ import annotations
@@ -25,13 +26,14 @@ from motune.search.metrics import Cosine, Custom, Metric, Outcome, Sample, Score
 Results = Mapping[str, Array | Text]
 
 STDOUT = "standard output"
+#: The first bytes of a `.npy` file, of a zip archive (`.npz`), and of an empty zip archive.
 _NUMPY_MAGIC = b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06"
 
 
 def read_results(name: str, data: bytes, match: re.Pattern[str] | None) -> Results:
     """Parses the bytes of one result file, or of standard output, as NumPy arrays or as text.
 
-    The magic number decides the format, whatever the name. `match` selects the lines of a text.
+    The first bytes decide the format, whatever the file's name. `match` selects the lines of a text.
     """
     if data.startswith(_NUMPY_MAGIC):
         return _read_arrays(name, data)
@@ -87,6 +89,7 @@ class Reference:
         self._outputs = [output for name, result in results.items() for output in self._split(name, result)]
         if isinstance(metric, Cosine | Top1):
             first = self._outputs[0].of(results)
+            # A row-wise metric needs rows of at least two floats. Only `cosine` also takes complex numbers.
             if first.ndim == 0 or first.shape[-1] < 2 or first.dtype.kind not in "fc"[: 1 + isinstance(metric, Cosine)]:
                 raise ArgumentError(
                     f"the metric {metric.name!r} runs along rows of floats, and {self._outputs[0].name} does not "
@@ -107,15 +110,17 @@ class Reference:
         return [(output.of(self._results), output.of(results)) for output in self._outputs]
 
     def scores(self, pairs: Sequence[tuple[Array, Array]]) -> list[Score]:
-        """Applies the metric to `pairs`. Unchanged whole numbers in a text are left out, except by row-wise metrics."""
+        """Applies the metric to `pairs`. Unless the metric is row-wise, a text's unchanged whole numbers count as 0."""
         if not isinstance(self._metric, Cosine | Top1):
             pairs = [x if y.places is None else _without_counts(*x) for x, y in zip(pairs, self._outputs, strict=True)]
         expected, found = zip(*pairs, strict=True)
+        # The `Sample` has no input arrays, since a command's inputs are unknown.
         return self._metric.scores(Sample((), expected, self._outcome), found)
 
     def worst_place(self, pairs: Sequence[tuple[Array, Array]], scores: Sequence[Score]) -> str:
         """Describes where a run differs most from the reference: the result's name and, for a text, the line."""
         changes = [np.count_nonzero(x != y) for x, y in pairs]
+        # A custom metric has one score for all outputs, so the output with the most changed entries is named instead.
         ranks = [score.error for score in scores] if self._metric.is_per_output else changes
         output, (expected, found) = self._outputs[worst := int(np.argmax(ranks))], pairs[worst]
         if not isinstance(text := self._results[output.name], Text):
@@ -125,10 +130,10 @@ class Reference:
         return f"{text.line_of(entry if output.places is None else int(output.places.flat[entry]))} of {output.name}"
 
     def resolutions(self) -> Iterator[tuple[float, str]]:
-        """Yields, for each output, the error that its printed digits could hide, and a description of its location.
+        """Yields, for each output, the error that rounding to the printed digits could hide, and where the output is.
 
-        That error is 0 for arrays, and under `top1` or a custom metric. Other outputs that are printed as integers are
-        skipped.
+        Tuning uses this to check that the results are precise enough for the budget. The hidden error is 0 for arrays,
+        and under `top1` or a custom metric. Otherwise, an output that is printed as integers is skipped.
         """
         for output in self._outputs:
             text = self._results[output.name]
@@ -172,8 +177,8 @@ def _without_counts(expected: Array, found: Array) -> tuple[Array, Array]:
 def _rows(text: Text) -> Iterator[Array]:
     """Yields a text's outputs, as indices of its numbers, for a row-wise metric (`cosine` or `top1`).
 
-    Each table comes first, from the largest down, without its columns of whole numbers. Those columns follow, one by
-    one.
+    A *table* is a set of lines with the same words. The tables come first, from the largest down, since `top1` takes
+    the argmax of the first output only. Columns of whole numbers, such as row labels, are split off and come last.
     """
     rest = []
     for table in sorted(tables(text), key=lambda table: -table.places.size):

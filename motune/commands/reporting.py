@@ -31,7 +31,7 @@ _THREAD_VARIABLES = "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS
 
 
 def program_name(samples: Sequence[SampleCommand]) -> str:
-    """Returns the leading words that all the commands share, such as `python fit.py`, or else the first program."""
+    """Returns the words that all commands start with, such as `python fit.py`, or else the first command's program."""
     columns = zip(*(sample.command.words for sample in samples), strict=False)
     shared = [words[0] for words in itertools.takewhile(lambda words: len({*words}) == 1, columns)]
     return shlex.join(shared or samples[0].command.words[:1])
@@ -46,9 +46,10 @@ def blas_threads(environment: Mapping[str, str] | None) -> int:
 def completed(report: Report, evaluator: CommandEvaluator, findings: Findings, held: Sequence[SampleCommand]) -> Report:
     """Returns the report with its sites, the search's findings, the speedup and the warnings filled in.
 
-    `held` are the held-out samples, which only checked the chosen plan. If there are any, the report compares the
-    outputs of the first of them.
+    `held` are the held-out samples, which only checked the chosen plan. The report's plot of tuned against original
+    values comes from the first held-out sample, or else from the first sample.
     """
+    # A setting has the index of each site's level, 0 being the most accurate. `reads` omits implied edges.
     setting, reads = findings.chosen.setting, essential_reads(evaluator.flow)
     records = (
         _record(index + 1, site, place, evaluator.levels[index][setting[index]], reads[index])
@@ -70,6 +71,7 @@ def _record(id: int, site: Site, place: str, level: BlockedLevel, reads: Sequenc
     (m, n, k), routine = site.shape, _PREFIXES[site.dtype.name] + site.routine
     kernel = f"the program's own {routine}" if level == native_level(site.real_dtype) else f"motune's {routine}"
     sources = tuple(index + 1 for index in reads)
+    # A command has no line of source to show, so the row's `code` is the rest of the call stack, innermost first.
     callers = " < ".join(frame for frame in site.stack if frame != place)
     return SiteRecord(id, place, callers, (m, k, n), kernel, site.calls, level.name, reads=sources)
 
@@ -80,6 +82,7 @@ def _warnings(evaluator: CommandEvaluator, findings: Findings) -> Iterator[str]:
     if failures := [str(each.failure).partition("\n")[0] for each in runs if each.failure]:
         yield f"The search rejected {count(len(failures), 'plan')} whose run went wrong. In the first, {failures[0]}."
     scored = [each for each in runs if each.scores]
+    # Lowered plans were scored, but nothing is lowered in the chosen plan or in any plan that met the budget.
     if scored and not any(findings.chosen.setting) and not any(x.is_valid and any(x.setting) for x in findings.trials):
         nearest = min(scored, key=lambda each: each.error)
         yield (

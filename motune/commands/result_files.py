@@ -1,8 +1,8 @@
 """Backs up the files that a command writes its results to, and restores them after every run during tuning.
 
 A result file may exist before tuning, and may even be an input that the program updates. So every run starts with the
-file as the user had it, or with none, and the file counts as a result only if the run has changed it. No result of a
-run at lowered precision is ever left in its place.
+file as the user had it, or absent if the user had no such file. The file counts as a result only if the run has written
+to it. What a run at lowered precision wrote is never left in the file.
 """
 
 from __future__ import annotations
@@ -25,8 +25,10 @@ class ResultFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        #: If `path` is a symbolic link, its target, so that the link can be recreated if a run replaces it.
         self._link = path.readlink() if path.is_symlink() else None
         self._real = Path(os.path.realpath(path))
+        #: The backup. None if the file did not exist.
         self._copy: Path | None = None
         #: The file's `_current_stamp` when it was last in its original state.
         self._stamp: tuple[int, ...] | None = None
@@ -81,8 +83,7 @@ class ResultFile:
     def _current_stamp(self) -> tuple[int, ...] | None:
         """Returns the file's inode, size and modification time, or None if it does not exist.
 
-        A restored file has the original's modification time, so any write changes the stamp, even one of the same
-        bytes.
+        A restored file gets the original's modification time, so even rewriting the same bytes changes the stamp.
         """
         try:
             status = self.path.stat()

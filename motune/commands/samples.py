@@ -27,9 +27,9 @@ from motune.search.metrics import Metric, Score, relative_error
 
 #: A candidate run's timeout is the plain run's time multiplied by this factor, plus this many seconds.
 _HUNG_FACTOR, _HUNG_SECONDS = 10, 10.0
-#: A survey may take this many times as long as a candidate, since it tries every level.
+#: A baseline run may take this many times as long as a candidate run, since a survey tries every level.
 _SURVEY_FACTOR = 10
-#: Two single timings must differ by this factor for the difference not to count as noise.
+#: Two timings, each from a single run, count as different only if their ratio exceeds this.
 _CLEARLY = 1.15
 
 
@@ -54,8 +54,9 @@ class Measurement:
     scores: Sequence[Score] = ()
     #: The shortest wall-clock time among the runs of this plan.
     seconds: float = math.inf
-    #: A description of where the error is largest, and the report's comparison of the least accurate float output.
+    #: A description of where the error is largest, such as a line of a result file.
     worst_place: str = ""
+    #: The data for the report's plots of the least accurate float output.
     comparison: Comparison | None = None
     #: The failure that left the run without scores, if any.
     failure: RunFailure | None = None
@@ -73,7 +74,7 @@ class SampleCommand:
         self.runs = 0
         #: The time of each plain run.
         self.plain_seconds: list[float] = []
-        #: Whether the latest run was under a plan, so that any other files that it wrote hold lowered results.
+        #: Whether the latest run lowered a precision. If so, files that are not restored may hold inexact values.
         self.left_lowered = False
         #: The run under the library that lowers nothing. It is unset until `trace` is called.
         self.baseline: Measurement
@@ -93,7 +94,7 @@ class SampleCommand:
         return [*self._measurements.values()]
 
     def trace(self, *, survey: bool) -> None:
-        """Makes the baseline run, which finds the sites. Raises an error if it does not repeat the plain results."""
+        """Makes the baseline run, which finds the sites. Raises an error if its results are unlike the plain run's."""
         self.is_surveyed, timeout = survey, self._candidate_timeout * _SURVEY_FACTOR
         self.baseline = measured = self._measure(None, max(timeout, self._running.timeout), survey=survey)
         if measured.failure:
@@ -106,13 +107,14 @@ class SampleCommand:
     def measure(self, plan: Plan, *, again: bool = False) -> Measurement:
         """Returns the measurement under a plan, running the command only if none is cached.
 
-        With `again`, the command runs even so, and the shorter time is kept. A plan that lowers nothing gets the
-        baseline, with the best plain time.
+        `again` forces another run, to time the plan once more, and the shorter time is kept. A plan that lowers nothing
+        needs no run: it gets the baseline's measurement, with the shortest time of a plain run.
         """
         lowered = frozenset((key, choice.level) for key, choice in plan.choices.items() if choice.level)
         if not lowered:
             return replace(self.baseline, seconds=min(self.plain_seconds))
-        # Unlisted sites are part of the key, since each may take the level of a listed site of similar shape.
+        # The cache key also has the sites that the plan omits. The library may give such a site the level of a listed
+        # site of similar shape, so omitting a site differs from listing it at full precision.
         key = lowered, frozenset(site.key for site in self.baseline.trace.sites if site.key not in plan.choices)
         if (before := self._measurements.get(key)) is None or again:
             self.left_lowered = True
@@ -121,7 +123,10 @@ class SampleCommand:
         return self._measurements[key]
 
     def has_quicker_sites(self, plan: Plan) -> bool:
-        """Whether the plan clearly cuts the time in BLAS calls, with the same calls and no clearly slower whole run."""
+        """Whether the plan clearly cuts the time spent in BLAS calls, and does not clearly slow the whole run.
+
+        The program must also make the same calls as in the baseline run, or the two times would not be comparable.
+        """
         measured, plain = self.measure(plan), min(self.plain_seconds)
         before, after = ({site.key: site for site in each.trace.sites} for each in (self.baseline, measured))
         is_same = before.keys() == after.keys() and all(before[key].calls == after[key].calls for key in before)
@@ -205,6 +210,7 @@ class SampleCommand:
 
 def missing_result(who: str, files: Sequence[ResultFile]) -> CommandError:
     """Returns the error for result files that were not written. `who` names the command or commands."""
+    # The remark is added only if one of the files exists.
     stale = "; a file that was there before does not count" * any(file.path.exists() for file in files)
     names = " or ".join(str(file.path) for file in files)
     return CommandError(

@@ -2,7 +2,8 @@
 
 A *site* is one BLAS routine called from one call stack, and a *level* is a precision at which a matrix product can run,
 such as `fp32` or `int8`. Sites are found by running the commands under the `LD_PRELOAD` library. A *survey* is such a
-run that also tries every level on copies of each site's operands. A *pin* is a level that the user fixes for a site.
+run that also tries every level on copies of each site's operands. A sample's `baseline` is its run under the library
+with nothing lowered, which may be a survey. A *pin* is a level that the user fixes for a site.
 """
 
 from __future__ import annotations
@@ -17,14 +18,15 @@ from motune.export.preload import Library, Site, build
 from motune.levels import LEVELS, BlockedLevel, level_named, native_level
 from motune.report.wording import count
 
-#: float64, which can be lowered to every level that any other dtype can.
+#: The dtype float64. The levels below it include the levels below every other dtype.
 _WIDEST = LEVELS["fp64"].operands
 
 
 def offered_levels(target: Target, names: Collection[str] | None, option: str) -> list[BlockedLevel]:
-    """Returns the named levels, without fp64, or for None all the levels that can be faster on the target CPU.
+    """Returns the levels to which the search may lower a site: the levels in `names`, other than fp64.
 
-    A level that the preloaded library cannot run is an error, whose message names `option`.
+    If `names` is None, returns the default: every level that can be faster on the target CPU. A level that the
+    preloaded library cannot run is an error. `option` is the name of the user's option, for that error's message.
     """
     possible = [level for level in LEVELS.values() if blas.takes(level, _WIDEST)]
     if names is None:
@@ -48,7 +50,7 @@ def library_with(target: Target, levels: Iterable[BlockedLevel]) -> Library:
 def surveyed_sites(samples: Sequence[SampleCommand]) -> list[Site]:
     """Returns all the samples' sites in order of first call, and raises an error if there are none.
 
-    A sample that reaches a site which no earlier sample does is run again as a survey, unless it has had one.
+    Every site must be surveyed once. So a sample that reaches a new site is rerun as a survey, if it has not been yet.
     """
     found: dict[str, Site] = {}
     for sample in samples:
@@ -65,15 +67,17 @@ def surveyed_sites(samples: Sequence[SampleCommand]) -> list[Site]:
 def site_places(sites: Sequence[Site]) -> list[str]:
     """Returns a source location for each site, to show in reports and to match pins against.
 
-    Sites with the same description, such as calls through one wrapper, get the innermost frame that tells them apart.
+    That is normally the site's `description`, its innermost frame. Where sites share a description, as calls through
+    one wrapper do, each gets its innermost frame that is in none of the other sites' stacks.
     """
+    # For each description, how many of the sites with that description have each frame.
     frames: dict[str, Counter[str]] = defaultdict(Counter)
     for site in sites:
         frames[site.description].update({site.description, *site.stack})
 
     def place(site: Site) -> str:
         own = (frame for frame in (site.description, *site.stack) if frames[site.description][frame] == 1)
-        # A frame with no source line, such as one inside an interpreter, would say less than the description.
+        # A frame with no source line, such as `python3+0x11d5`, would say less than the description.
         return next((frame for frame in own if "+0x" not in frame), site.description)
 
     return [*map(place, sites)]
@@ -84,8 +88,8 @@ def site_levels(
 ) -> list[list[BlockedLevel]]:
     """Returns each site's candidate levels. `pins` maps site ids, which count from 1, to level names.
 
-    A pinned site has only its pinned level. Any other has its own precision, and then the offered levels that the
-    survey could run there.
+    A pinned site has only its pinned level. Any other site has the level of its dtype first, and then the offered
+    levels that the survey could run at that site.
     """
     if (id := next((id for id in pins if not 1 <= id <= len(sites)), None)) is not None:
         raise ArgumentError(f"pin names site {id}, but the sites are 1 to {len(sites)}; see a report")

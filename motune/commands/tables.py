@@ -2,8 +2,10 @@
 
 When a command is tuned, each group is an *output*, whose error is measured separately. One norm over a whole text would
 let a large count or energy hide the error of a small residual. So numbers share an output only where the layout shows
-that they are of one kind. Otherwise they are kept apart, which can only make the error budget stricter. A *place* is
-the index of a number among all the numbers of the text.
+that they are of one kind. Otherwise they are kept apart, which can only make the error budget stricter.
+
+A *place* is the index of a number among all the numbers of the text. A line's *pattern* is its tokens, with None for
+each number: `step 3 loss 0.25` has the pattern `("step", None, "loss", None)`.
 """
 
 from __future__ import annotations
@@ -29,7 +31,7 @@ _MAX_SAMPLED = 256
 
 @dataclass(frozen=True)
 class Table:
-    """A set of lines that have the same words around their numbers. Lines with no words must not be interrupted."""
+    """Lines with the same pattern. They may be scattered through the text, unless they hold nothing but numbers."""
 
     lines: Sequence[Line]
     #: Whether the line above the first has a name for each column.
@@ -43,13 +45,15 @@ class Table:
     def outputs(self, values: Array) -> Iterator[Array]:
         """Yields the places of each of the table's outputs. `values` holds all the text's numbers.
 
-        Each column is normally one output. Many columns with no word between or above them form one matrix, except for
-        those far larger than the rest. In a small table with no words, each number is an output.
+        Each column is normally one output. More than `_MAX_SEPARATE` adjacent columns with no header are a matrix, and
+        form one output, though a column with far larger values than the rest is split off. In a small table with no
+        words, each number is an output.
         """
         pattern, places = self.lines[0].pattern, self.places
         if not any(pattern) and places.size <= _MAX_SEPARATE:
             yield from places.reshape(-1, 1)
             return
+        # A run is a group of adjacent columns of numbers, with no word between them.
         widths = [len([*run]) for word, run in itertools.groupby(pattern) if word is None]
         for run in np.split(places, np.cumsum(widths)[:-1], axis=1):
             is_separate = np.full(run.shape[1], self.has_header or run.shape[1] <= _MAX_SEPARATE)
@@ -64,6 +68,7 @@ class Table:
 def tables(text: Text) -> list[Table]:
     """Groups the text's lines that have numbers into tables, in order of first appearance."""
     groups: dict[object, list[Line]] = defaultdict(list)
+    # `block` advances at every line that is not purely numbers, so such a line splits a table that has no words.
     headed, block = set(), 0
     for above, line in itertools.pairwise([None, *text.lines]):
         assert line
@@ -71,6 +76,7 @@ def tables(text: Text) -> list[Table]:
         block += not is_wordless
         if line.places:
             key = line.pattern, block if is_wordless else None
+            # The line above a table's first is a header if it has a word for each column, and fewer numbers.
             if key not in groups and above and sum(map(bool, above.pattern)) >= len(line.places) > len(above.places):
                 headed.add(key)
             groups[key].append(line)
@@ -80,17 +86,20 @@ def tables(text: Text) -> list[Table]:
 def coarsened(text: Text, places: Array) -> tuple[Array, Array] | None:
     """Returns a sample of an output's numbers, and a copy shifted by the largest error that printing could hide.
 
-    The shift is half a unit in the last printed digit. `%g` drops trailing zeros, so a short number is taken to be as
-    precise as the longest of the others. Returns None if the numbers are all integers or zeros, which count as exact.
+    The shift is half a unit in the last printed digit. `%g` drops trailing zeros, so `0.5` beside `0.123456` is taken
+    as `0.500000`. Returns None if the numbers are all integers or zeros, which count as exact.
     """
+    # Take evenly spaced numbers, at most `_MAX_SAMPLED` of them.
     chosen = [place for place in places.flat[:: -(-places.size // _MAX_SAMPLED)] if np.isfinite(text.values[place])]
     if all(text.spellings[place].lstrip("+-").isdigit() for place in chosen):
         return None
     values = text.values[chosen]
-    # Whatever is not 0 has an exponent that a float can hold.
+    # Skip numbers that parse as 0. They may be spelt with an exponent beyond a float's range, as in `1e-999`.
     printed = [Decimal(text.spellings[place]).as_tuple() for place in chosen if text.values[place]]
     if not printed:
         return None
+    # For each number: the power of ten of its last digit, and its count of significant digits.
     last, digits = np.array([(number.exponent, len(number.digits)) for number in printed]).T
     values = values[values != 0]
+    # Treat each number as padded to the greatest count of digits, but not beyond the finest decimal place seen.
     return values, values + 10.0 ** np.maximum(last + digits - digits.max(), last.min()) / 2

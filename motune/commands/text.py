@@ -16,6 +16,11 @@ import numpy as np
 from motune.ir.types import Array
 from motune.report.wording import printable
 
+#: Matches one token. The three branches for a number are, in order:
+#: - a number with a decimal point: `1.5`, `.5e-3`, Fortran's `1.5D+03` and `1.5-100`, or the start of `1.5ms`;
+#: - an integer with a signed exponent: `1e-5`;
+#: - an integer, `1e5`, `nan` or `inf`, unless more of a word follows, as in `3rd` or `info`.
+#: A word may hold digits, dots and a numeric suffix: `float64`, `1.2.3`, `utf-8`.
 _TOKEN = re.compile(
     r"""
     (?P<number> [-+]? (?:
@@ -28,7 +33,8 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-#: A field with a decimal comma, as spreadsheets and R's `write.csv2` write it: between semicolons, tabs or quotes.
+#: Matches a field with a decimal comma, such as `1,5`, between semicolons, tabs or quotes. Spreadsheets and R's
+#: `write.csv2` write those.
 _DECIMAL_COMMA = re.compile(r"""((?:^|[;\t"]) *[-+]?\d+),(\d+(?:e[-+]?\d+)? *)(?=$|[;\t"])""", re.IGNORECASE)
 #: Matches where a Fortran exponent needs an `e`: at a `d` or a `q`, or before a sign that follows the digits.
 _EXPONENT = re.compile(r"[dq]|(?<=[\d.])(?=[-+])", re.IGNORECASE)
@@ -64,11 +70,12 @@ class Text:
 
     @staticmethod
     def parse(text: str, match: re.Pattern[str] | None = None) -> Text:
-        """Tokenises a text. With `match`, only the lines in which the pattern is found are kept."""
+        """Tokenises a text. With the regular expression `match`, only the lines in which it is found are kept."""
         lines, spellings = list[Line](), list[str]()
         for number, line in enumerate(_COLOUR.sub("", text).replace("\N{MINUS SIGN}", "-").splitlines(), 1):
             if match and not match.search(line):
                 continue
+            # A comma can be a decimal comma only in a line that has another field separator, or quotes.
             has_fields = "," in line and any(mark in line for mark in ';\t"')
             tokens = _TOKEN.findall(_DECIMAL_COMMA.sub(r"\1.\2", line) if has_fields else line)
             start = len(spellings)
@@ -89,6 +96,7 @@ class Text:
 
         Only the sequence of tokens is compared, so the lines may wrap differently.
         """
+        # No token is "", so that value marks the end of the other text.
         theirs = (token for line in other.lines for token in line.pattern)
         for line in self.lines:
             if any(token != next(theirs, "") for token in line.pattern):

@@ -34,10 +34,11 @@ PRELOAD = "preload"
 class TunedCommand:
     """A precision plan for a program's BLAS calls, from `motune.tune_command` or `motune.load`.
 
-    It stores no command line, and runs only a command that is passed to `run`.
+    It stores no command line to run: the caller passes a command to `run`.
     """
 
     def __init__(self, plan: Plan, report: Report, target: str | None, origin: Origin) -> None:
+        # `target` names the CPU to run on, or is None for the host. `origin` is the machine that timed the plan.
         self._plan, self._report, self._target, self._origin = plan, report, target, origin
 
     @staticmethod
@@ -93,7 +94,7 @@ class TunedCommand:
     def export(self, path: str | PathLike[str], kind: str = PRELOAD, target: str | None = None) -> Path:
         """Write a library for `LD_PRELOAD` that holds the plan and needs no Python, and return its path.
 
-        `target` is the name of a CPU, whose code need not run here. By default it is the one that the plan is for.
+        `target` names the CPU to compile for, which need not be this machine's. The default is the target of tuning.
         """
         if kind != PRELOAD:
             raise ArgumentError(
@@ -110,7 +111,7 @@ class TunedCommand:
         return f"<motune.TunedCommand {self._report.program}: {levels}>"
 
     def _cpu_warnings(self, cpu: Target, action: str) -> Iterator[str]:
-        """Yields a warning if `cpu` has another instruction set than the one that the plan was timed on."""
+        """Yields a warning if the plan was timed on another instruction set. `action` says how `cpu` is being used."""
         if cpu.instruction_set != self._origin.instruction_set:
             yield (
                 f"The plan was timed on {self._origin}, and {action} {cpu.name} with {cpu.instruction_set}. "
@@ -119,6 +120,7 @@ class TunedCommand:
 
     def _run_warnings(self, command: Command, trace: Trace) -> Iterator[str]:
         """Yields warnings about a finished run: that the guard fired, or that no call ran at a lowered precision."""
+        # A call is "taken" if motune's kernels computed it, and "fired" if the guard redid it at full precision.
         taken = sum(site.taken_calls for site in trace.sites)
         if fired := sum(site.fired_calls for site in trace.sites):
             yield (

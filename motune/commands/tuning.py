@@ -4,6 +4,9 @@ Each sample command first has a *plain* run, with no library, for its reference 
 library then finds its *sites* (one BLAS routine called from one call stack). The search in `motune.search` picks a
 precision *level* for each site, and held-out commands check that *plan*. Last come the report and the limits of the
 *guard*, the run-time check that redoes a call at full precision.
+
+The search describes a plan as a *setting*, which has the index of each site's level, 0 being the most accurate. A
+*trial* is a setting with its measured errors.
 """
 
 from __future__ import annotations
@@ -38,7 +41,8 @@ from motune.search.metrics import Metric
 from motune.search.state import Search, Trial
 from motune.search.unread import limit_unread_sites
 
-#: A search over N sites may use N runs plus this many, or 2N-1 if that is more. The first two runs are included.
+#: A search over N sites may run each sample N times plus this many, or 2N-1 times if that is more. The count includes
+#: the plain run, and the run that finds the sites.
 _SPARE_RUNS = 8
 #: The extra runs for a second search, which follows a failed held-out check and reuses the first search's runs.
 _RETRY_RUNS = 2
@@ -48,15 +52,16 @@ _RETRY_RUNS = 2
 class Request:
     """The user's tuning options, other than the commands and how to run them."""
 
-    #: The budget, strategy and levels. Its `pin` starts empty, and is filled from `pins` once the sites are known.
+    #: The budget, strategy and levels. `goal.pin` starts empty, and is filled from `pins` once the sites are known.
     goal: Goal
     #: The levels that the user fixes, by site id or by a pattern of source locations.
     pins: Mapping[int | str, str]
     metric: Metric
-    #: The name of the CPU to tune for. None means the host: this machine, and later whichever loads the result.
+    #: The name of the CPU to tune for. None means the host: this machine, or later the machine that loads the result.
     target: str | None
     is_guarded: bool
     seed: int
+    #: When the search must stop, on the `time.monotonic` clock.
     deadline: float
     progress: Progress = lambda activity, runs, expected: None
 
@@ -85,6 +90,7 @@ def tune_commands(
         samples, held = all_samples[: len(commands)], all_samples[len(commands) :]
         for sample in all_samples:
             request.progress("finding the sites", 1, 0)
+            # A survey also times every level, and is slow. `surveyed_sites` surveys other samples only if needed.
             sample.trace(survey=sample is samples[0])
         places = dict(enumerate(site_places(surveyed_sites(samples)), 1))
         request = replace(request, goal=replace(goal, pin=pins_among(request.pins, places)))
@@ -92,6 +98,7 @@ def tune_commands(
             attempt = functools.partial(_CommandAttempt, request, offered, {*held})
             evaluator, findings = search_with_holdout(attempt, samples, held)
 
+    # If a second search used the held-out samples, the report must not present them as an independent check.
     plan, held = evaluator.plan(findings.chosen.setting), [] if findings.used_holdout else held
     report = Report(program_name(all_samples), target.name, blas_threads(running.environment), (), is_command=True)
     report = replace(report, budget=goal.budget, metric=request.metric.name, strategy=goal.strategy, warnings=warnings)
@@ -131,8 +138,8 @@ def _check_digits(samples: Sequence[SampleCommand], budget: float) -> Iterator[s
 def _ending_with_plain_runs(samples: Sequence[SampleCommand]) -> Iterator[None]:
     """On leaving the block, makes a plain run of each command whose latest run was at lowered precision.
 
-    A command may write files other than its results, and this leaves those at full precision. It also happens after a
-    `BudgetError`, but after no other exception.
+    Only the result files are restored after each run. Any other file that a command writes would be left with inexact
+    values, which the plain run overwrites. The runs are also made after a `BudgetError`, but after no other exception.
     """
 
     def overwrite_lowered() -> None:
@@ -149,9 +156,11 @@ def _ending_with_plain_runs(samples: Sequence[SampleCommand]) -> Iterator[None]:
 
 
 class _CommandAttempt(Attempt[SampleCommand, CommandEvaluator]):
-    """One search over sample commands. It supplies the steps of `Attempt` that differ from a traced program's.
+    """One search over sample commands. `Attempt` runs the strategy and checks its result, through the methods here.
 
-    `held` has the commands that were held out at first. If they are among `samples`, this is the second search.
+    `holdout` has the commands that check this search's plan, and `held` those that were held out of the first search.
+    If that search's plan fails on them, a second search has them among its `samples`. `ending` says whether the first
+    search was cut short.
     """
 
     def __init__(
@@ -171,17 +180,22 @@ class _CommandAttempt(Attempt[SampleCommand, CommandEvaluator]):
         self.search = Search(self.evaluator, budget, max_runs=len(sites) + max(_SPARE_RUNS, len(sites) - 1) + retry)
 
     def adjusted(self, best: Trial) -> tuple[Trial, dict[int, str]]:
-        """Caps the error of each site that has no measurable effect on the results, by raising its precision."""
+        """Returns the best trial with more precision for sites that have no measurable effect on the results.
+
+        Such a site would otherwise get the lowest level. The dict has a sentence for the report on each, by site index.
+        """
+        # Finding those sites takes extra runs, which only a search that was not cut short may make.
         return limit_unread_sites(self.search, self.evaluator, best, self.ending is Ending.FINISHED, is_opaque=True)
 
     def held_out_errors(self, setting: Setting) -> Errors:
         return self.evaluator.errors_on(self.holdout, setting)
 
     def race(self, fast: Setting, safe: Setting) -> Callable[[], tuple[float, float, float]] | None:
-        """Returns a function that times whole runs under `fast`, under `safe` and plain, or None if nothing is lowered.
+        """Returns a function that times whole runs, to confirm the speedup. Returns None if `fast` lowers nothing.
 
-        Each call adds a round, and returns the best times so far, summed over the samples. The first round reuses the
-        runs that verified the settings. It does not rely on the first plain run, which had cold caches.
+        `fast` is the chosen setting, and `safe` the most accurate. Each call of the function adds a round of runs, and
+        returns the best times so far under `fast`, under `safe` and with no library, summed over the samples. The first
+        round reuses the runs that verified the settings, but adds a second plain run, since the first had cold caches.
         """
         plans, rounds = {setting: self.evaluator.plan(setting) for setting in (fast, safe)}, itertools.count()
         samples = self.evaluator.samples
@@ -200,9 +214,10 @@ class _CommandAttempt(Attempt[SampleCommand, CommandEvaluator]):
         return times if any(choice.level for choice in plans[fast].choices.values()) else None
 
     def is_exempt(self, trial: Trial) -> bool:
-        """Whether to keep a trial even if whole runs are no faster: also true if its BLAS calls are clearly faster.
+        """Whether to keep a trial even if whole runs are no faster under it.
 
-        Such a gain can be lost in the noise of a long start-up, such as an interpreter's.
+        A trial is kept if it lowers nothing, or if its BLAS calls are clearly faster on every sample. Such a gain can
+        be lost in the noise of a long start-up, such as an interpreter's.
         """
         plan, samples = self.evaluator.plan(trial.setting), self.evaluator.samples
         return super().is_exempt(trial) or all(sample.has_quicker_sites(plan) for sample in samples)

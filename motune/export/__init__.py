@@ -35,11 +35,13 @@ def export(
 ) -> Path:
     """Compiles the graphs in `contents`, and writes them to `path`, with a C header beside it for every kind but `exe`.
 
-    `name` is the program's name. `threads` is the default thread count, or None for one per core. `notes` are warnings
-    for the header and the executable's help text. A failure leaves any earlier file intact.
+    `name` is the program's name. `kind` is never `CORE`, which `export_core` handles. `threads` is the default thread
+    count, or None for one per CPU core. `notes` are warnings for the header and the executable's help text. A failure
+    leaves any earlier file intact.
     """
     if kind not in KINDS:
         raise ArgumentError(f"there is no kind of export {kind!r}; choose from {', '.join(KINDS)}")
+    # The C names start with the file's stem: `libsolver.so` gives `solver_run`.
     stem = path.stem.removeprefix("lib") if path.suffix == ".so" else path.stem
     interface = Interface(name, "program" if kind == "exe" else stem, contents, target, threads, notes)
     program = Standalone(contents, target.isa, threads, interface.symbols).image
@@ -48,6 +50,7 @@ def export(
         with built.open("wb") as file:
             (program.write_llvm if kind == "llvm" else program.write_object)(file)
         if kind == "exe":
+            # `signatures.c` describes the run functions to the generic `main`. Only this build needs the header.
             (signatures := built.with_name("signatures.c")).write_text(interface.render("signatures.c"), "ascii")
             link_executable(built, signatures, target).replace(built)
             header.unlink()

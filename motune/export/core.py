@@ -24,7 +24,7 @@ class Port:
     """One input or output array of the core, as the header's template describes it."""
 
     parameter: Parameter
-    #: The operator that holds the array's scale and zero point. None if the array was an integer in the original too.
+    #: The operator that holds the array's scale and zero point. None if the original program has integers there too.
     conversion: Quantise | Dequantise | None
 
 
@@ -33,6 +33,7 @@ def export_core(name: str, graph: Graph, plan: Plan, path: Path, target: str | N
 
     Mutated arguments become ordinary outputs, after the results.
     """
+    # `target` names a microcontroller or a CPU. For a CPU, only its architecture's baseline instructions are used.
     machine = MICROCONTROLLERS.get(target or "") or Target.named(target).isa.machine.baseline
     (core, conversions), prefix = core_of(run_passes("apply-ranges", graph, plan)), c_prefix(path.stem)
     program = Bare(run_passes("fuse", core, Plan()), machine, f"{prefix}_run")
@@ -54,6 +55,7 @@ def core_of(graph: Graph) -> tuple[Graph, list[Quantise | Dequantise | None]]:
     """
     quantisers = {op.operands[0]: op for op in graph.ops if isinstance(op.operator, Quantise)}
     builder, new = Builder(graph.name), dict[Op, Op]()
+    # An input's entry is the op where its integers first appear: its `Quantise`, or else the input itself.
     entries = [quantisers.get(op, op) for op in graph.inputs]
     for op, entry in zip(graph.inputs, entries, strict=True):
         new[entry] = builder.input(vars(op.operator)["name"], entry.type)

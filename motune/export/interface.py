@@ -77,9 +77,12 @@ class Interface:
 
     def render(self, template: str) -> str:
         """Returns the text of "program.h" or "signatures.c" for this export."""
+        # `chain[0]` is the tuned graph, as opposed to its full-precision fallback.
         fixed = (parameters_of(call.chain[0], call.sizes) for call in self.contents.calls)
         signatures = dict(zip(self.symbols.runs, fixed, strict=True))
+        # All variants of `run_sized` have the same parameters. The last has the most general shapes.
         sized = parameters_of(self.contents.sized[-1].chain[0]) if self.contents.sized else []
+        # The int parameters of `run_sized`, from their C identifiers to their names in the user's program.
         integers = {
             f"int{number}_{_identifier(name)}".rstrip("_"): name for number, name in enumerate(self.contents.integers)
         }

@@ -15,6 +15,7 @@ from motune.backends.cpu import Target
 from motune.errors import ExportError
 
 _SOURCES = Path(__file__).parent / "c"
+#: The endings of error messages about the compiler. Only an export of a program can do without one, as kind "obj".
 _ADVICE = "install one or name it in $CC"
 _OBJ_ADVICE = ", or export with kind 'obj', which needs none"
 
@@ -31,7 +32,7 @@ def link_library(code: Path, target: Target) -> Path:
 
 
 def compile_for_library(source: Path, folder: Path, target: Target, flags: Sequence[str]) -> Path:
-    """Compiles one C file of the preloaded library into `folder`. Symbols are hidden unless the source exports them."""
+    """Compiles one C file of the preloaded library into `folder`. Its symbols are hidden by default."""
     options = "-c", "-std=gnu11", "-D_GNU_SOURCE=", "-O3", "-fPIC", "-fvisibility=hidden", *flags
     return _run_compiler(target, (*options, source), folder / f"{source.name}.o", _ADVICE)
 
@@ -42,7 +43,10 @@ def merge_objects(objects: Sequence[Path], folder: Path, target: Target) -> Path
 
 
 def link_preloaded(objects: Sequence[Path], exports: Path, folder: Path, target: Target) -> Path:
-    """Links the preloaded library, with a static copy of the stack unwinder. `exports` is its version script."""
+    """Links the preloaded library. `exports` is the linker's version script, which selects the visible symbols.
+
+    libgcc is linked statically, for the unwinder with which the library reads each BLAS call's stack.
+    """
     options = "-shared", "-static-libgcc", "-Wl,-z,nodelete,-z,defs", "-Xlinker", f"--version-script={exports}"
     return _run_compiler(target, (*options, *objects, "-pthread", "-lm", "-ldl"), folder / "linked", _ADVICE)
 

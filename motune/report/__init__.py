@@ -32,7 +32,7 @@ class Report(ReportFields):
     """What a program was compiled to, and what was measured on the way. `str` gives it as a table."""
 
     def to_json(self) -> str:
-        """Returns the report as strict JSON. An infinite number is null, and its object names it under `infinite`."""
+        """Returns the report as strict JSON. An infinite field is null, and its key is listed under `infinite`."""
         fields = dataclasses.asdict(self, dict_factory=_finite_fields)
         return json.dumps({"version": JSON_VERSION, **fields}, indent=2, allow_nan=False)
 

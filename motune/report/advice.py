@@ -14,7 +14,8 @@ from motune.report import wording
 from motune.report.plans import NOTICEABLE, Plan
 from motune.report.records import Candidate, ReportFields, Site
 
-#: The advice blames the budget as soon as it costs this share of the time, since it is the easiest limit to change.
+#: If the fastest levels would save this share of the time, the advice names the budget as the limit on speed, even if
+#: another limit costs more. The budget is the easiest limit for the user to change.
 _COSTLY_BUDGET = 0.15
 
 
@@ -24,7 +25,7 @@ class TimeSplit:
 
     #: The share that the sites would save at their fastest levels, which is the price of the budget.
     budget: float
-    #: The share that the sites would still take at those levels.
+    #: The share that the sites would still take at their fastest levels.
     products: float
     #: The share of all operators other than products.
     other: float
@@ -33,7 +34,8 @@ class TimeSplit:
     def of(cls, report: ReportFields) -> TimeSplit | None:
         """Returns a report's split, or None if the times are unknown.
 
-        They are unknown if a loop or a solve corrects its own error, since the sites' times leave that gain out.
+        The times count as unknown if a site has a `correction`: it is in a loop or a solve that starts at a low
+        precision and refines the result. The sites' times do not include the gain from that.
         """
         if any(site.correction for site in report.sites):
             return None
@@ -74,7 +76,8 @@ def limit(report: ReportFields) -> str | None:
             f"Work that is no product holds the speed back. It takes {wording.percent(split.other)} of the time, "
             "and no level changes it."
         )
-    # The search does not time a level whose own error is far over the budget, so `split` misses what it would save.
+    # The search does not time a level whose error is far over the budget, so `split` misses what it would save.
+    # The budget is still the limit if the sites whose lowest level went untimed take most of the products' time.
     untimed = [site for site in report.sites if site.candidates and site.candidates[-1].seconds is None]
     if 2 * sum(site.seconds or 0 for site in untimed) > sum(site.seconds or 0 for site in report.sites):
         return "The budget holds the speed back. The lowest levels are so far over it that they were not timed."
@@ -88,9 +91,11 @@ def samples(report: ReportFields, plans: Sequence[Plan]) -> Iterator[str]:
     """Yields sentences on where more samples would help. `plans` are as `plans_of` gives them, the chosen one first."""
     if report.budget is None:
         return
+    # A site has an `assumption` if lowering it had no visible effect on any sample's result.
     if silent := [site.id for site in report.sites if site.assumption]:
         yield f"The samples were silent on {wording.sites(silent)}. Add one whose result depends on that."
     speed = plans[0].speedup if plans and plans[0].is_chosen else None
+    # These plans' measured errors fit the budget, but not with the statistical margin added for unseen inputs.
     near = (plan for plan in plans if not plan.attempt.passed and plan.attempt.error <= report.budget)
     if speed and (plan := next(near, None)) and (gain := (plan.speedup or 0) / speed) >= NOTICEABLE:
         yield f"Plan {plan.number} is {gain - 1:.0%} faster, and failed only by its margin. More samples narrow that."
@@ -103,7 +108,7 @@ def samples(report: ReportFields, plans: Sequence[Plan]) -> Iterator[str]:
 
 
 def pin(report: ReportFields) -> Pin | None:
-    """Returns the pin that would remove most error: a more accurate level for the site with the largest share of it."""
+    """Advises a more accurate level for the site with the largest share of the output error, where possible."""
     site = max(report.sites, key=lambda site: site.error_share or 0, default=None)
     if not (site and site.error_share and (safer := _safer(site))):
         return None

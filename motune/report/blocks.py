@@ -2,8 +2,8 @@
 
 Sites that run one after another in the same module, caller or loop form a *block*. Neighbouring blocks with the same
 sites and shapes, such as a network's layers, are the *copies* of a *repeat*, which can be *folded*: shown once, with a
-count. A long list that has neither is cut into *stretches* of consecutive parts, so that no block has more parts than a
-reader can take in, or than can be laid out quickly.
+count. A block's children are its *parts*. Too long a list of parts is cut into *stretches*, blocks of consecutive
+parts, so that each block is quick to read and to lay out.
 """
 
 from __future__ import annotations
@@ -30,12 +30,13 @@ class Block:
     """
 
     name: str
-    #: The ids of its sites, for each copy that it stands for.
+    #: The ids of the block's sites: one tuple for each copy that it stands for, or a single tuple outside a repeat.
     copies: tuple[tuple[int, ...], ...]
     #: A key that is equal for blocks with the same sites and shapes. Repeats are found by it.
     pattern: Hashable
     parts: tuple[Block, ...] = ()
-    #: For a repeat, whose `parts` hold its copies: the copies merged into one block, and their number.
+    #: Only a repeat sets these. `folded` is its copies merged into one block, and `times` is their number. The separate
+    #: copies are in `parts`.
     folded: Block | None = None
     times: int = 1
 
@@ -44,7 +45,7 @@ class Block:
         return [id for copy in self.copies for id in copy]
 
     def folded_sites(self) -> Iterator[list[int]]:
-        """Yields a list of ids for each site of the folded tree: those that have that place in the copies."""
+        """Yields the site ids of each leaf, with repeats folded. A leaf in a repeat has one id from every copy."""
         if not self.parts:
             yield self.ids
         for part in [self.folded] if self.folded else self.parts:
@@ -56,7 +57,10 @@ def outline(report: ReportFields) -> Block:
     paths = names.paths(report)
 
     def blocks(sites: Sequence[Site], depth: int) -> Iterator[Block]:
-        """Yields the blocks for consecutive sites, grouped by the name at `depth` in their paths."""
+        """Yields the blocks for consecutive sites, grouped by the name at `depth` in their paths.
+
+        A site's path names the loops, callers and modules around it, from the outermost in.
+        """
         for head, run in itertools.groupby(sites, lambda site: paths[site.id][depth : depth + 1]):
             if not head:
                 yield from map(_site, run)
@@ -66,19 +70,25 @@ def outline(report: ReportFields) -> Block:
                 yield within(head[0], parts[0])
 
     def within(name: str, only: Block) -> Block:
-        """Collapses a group of one part into that part, renamed after the group. A loop stays a group."""
+        """Replaces the group `name`, whose only part is `only`, with that part. A loop stays a group."""
         if name.partition(" ")[0] == names.LOOP:
             return _group(name, [only])
         code = report.sites[only.ids[0] - 1].code
+        # For source code, a site or a repeat keeps its name, and an inner group takes the outer group's name.
         if not names.node_operator(code):
             return replace(only, name=name) if only.parts and not only.folded else only
+        # For a model's node, the module's name replaces a bare operator (`MatMul`), and is prefixed to any other name.
         return replace(only, name=name if only.name == names.node_operator(code) else f"{name}.{only.name}")
 
     return _group(report.program, _fold(list(blocks(report.sites, 0))))
 
 
 def _site(site: Site) -> Block:
-    """Returns a site's leaf. Its pattern has its shape, and its operator and module or else its line of code."""
+    """Returns the leaf block for a site.
+
+    Two nodes of a model have equal patterns if they agree in shape, operator and innermost module, ignoring digits. Two
+    other sites must agree in shape and line of code.
+    """
     if operator := names.node_operator(site.code):
         module = re.sub(r"\d+", "", "".join(names.modules(site.code)[-1:]))
         return Block(operator, ((site.id,),), (operator, module, site.shape))
@@ -99,6 +109,7 @@ def _stretch(parts: Sequence[Block]) -> Block:
 
 def _fold(parts: Sequence[Block]) -> list[Block]:
     """Replaces each run of repeating neighbours with one repeat. At each start, the longest run wins."""
+    # Patterns are deeply nested tuples, so they are numbered to make comparing them cheap.
     numbers: dict[Hashable, int] = {}
     patterns = [numbers.setdefault(part.pattern, len(numbers)) for part in parts]
 
@@ -123,10 +134,11 @@ def _fold(parts: Sequence[Block]) -> list[Block]:
 
 
 def _repeat(run: Sequence[Block], length: int) -> Block:
-    """Returns the repeat block for a run of parts in which each copy has `length` of them."""
+    """Returns the repeat block for a run of parts, in which every `length` consecutive parts are one copy."""
     starts = enumerate(range(0, len(run), length), 1)
     copies = run if length == 1 else [_group(f"block {n}", _fold(run[start : start + length])) for n, start in starts]
     folded = _merged(copies)
+    # Merging `block 1` and `block 2` gives the name `block *`, and the repeat is called `block`.
     return replace(_group(folded.name.removesuffix(" *"), copies), folded=folded, times=len(copies))
 
 

@@ -16,6 +16,7 @@ from motune.report.records import Comparison
 
 #: The share of a logarithmic axis that is set aside at an end for zero or for infinity.
 _GUTTER = 0.09
+#: The most intervals between ticks on an axis.
 _MAX_TICKS = 7
 #: The size of a plan's mark, as shares of the two axes.
 _MARK_WIDTH, _MARK_HEIGHT = 0.045, 0.1
@@ -39,7 +40,7 @@ class LinearAxis:
     def around(cls, values: Collection[float], padding: float = 0.06) -> LinearAxis:
         """Returns an axis that covers the values, with `padding` times their span added at each end."""
         low, high = min(values), max(values)
-        # Working in halves keeps the span of any two floats in range. A span is never too small to tick.
+        # Halving first keeps `high - low` from overflowing. The least margins leave room for ticks if `low == high`.
         margin = max((high / 2 - low / 2) * 2 * padding, abs(high) * 1e-3, 1e-300) if low or high else 1.0
         return cls(max(low - margin, -sys.float_info.max), min(high + margin, sys.float_info.max))
 
@@ -96,6 +97,7 @@ class Histogram:
 
     @classmethod
     def of(cls, comparison: Comparison) -> Histogram:
+        # In decades: 0.3 is added to every bar so that a count of 1 shows, and 0.3 more is left above the tallest.
         top = math.log10(max(comparison.histogram)) + 0.6
 
         def height(count: int) -> float:
@@ -113,7 +115,7 @@ class Mark:
 
     x: float
     y: float
-    #: The plan that the mark shows, and then those that would be hidden under it.
+    #: The plan that the mark shows, and then the plans whose marks would overlap it.
     plans: list[Plan]
 
 
@@ -129,7 +131,7 @@ class PlanChart:
     def of(cls, plans: Sequence[Plan], budget: float) -> PlanChart | None:
         """Places the plans, or returns None if there are none to show. A shared mark shows the first in `plans`.
 
-        Plans that were not timed, and those that only measure one matrix product's error, are left out.
+        Untimed plans are left out. So are probes, the plans that lower one matrix product alone to measure its effect.
         """
         shown = [(plan, plan.speedup) for plan in plans if plan.speedup and not plan.is_probe]
         if not shown:

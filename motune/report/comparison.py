@@ -24,7 +24,7 @@ def compare(output: int, reference: Array, result: Array, *, held_out: bool, see
     """Compares the output with index `output` to its reference. Returns None if no entry is finite in both.
 
     A complex entry counts as its two parts. A first pass finds the largest difference, which sets the histogram's
-    range, and a second fills the bins and picks the entries.
+    range, and a second fills the bins and picks the entries. `held_out` says that the search never saw this sample.
     """
     if reference.dtype.kind == "c":
         reference, result = as_pairs(reference), as_pairs(result)
@@ -36,6 +36,7 @@ def compare(output: int, reference: Array, result: Array, *, held_out: bool, see
     if not total:
         return None
 
+    # These are positions among the finite entries. The loop keeps them relative to the start of the current chunk.
     drawn = np.random.default_rng(seed).choice(total, min(total, _POINTS), replace=False)
     counts, chosen = np.zeros(_BINS, int), {worst}
     for indices, differences in _finite_differences(reference, result):

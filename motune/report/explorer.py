@@ -2,7 +2,9 @@
 
 A *site* is one matrix product, and a *level* is a precision at which it can run. The graph shows the tree of *blocks*
 from `blocks.py`, in which a *repeat* is a run of identical *copies*, such as a network's layers, that can be folded
-into one. Every number is formatted here, so the script formats none and the page has one notation.
+into one. A block's children are its *parts*, and a *closed* block is drawn as a single box. A *strip* is a label above
+a site's box that names the operators before the site. Every number is formatted here, and not by the script, so that
+the whole page has one notation.
 """
 
 from __future__ import annotations
@@ -23,9 +25,9 @@ from motune.report.wording import printable
 
 Json = dict[str, Any]
 
-#: In pixels: the size of a closed block, and the height of the strip above a site that names the operators before it.
+#: In pixels: the size of a closed block, and the height of a strip.
 _WIDTH, _HEIGHT, _STRIP = 184, 44, 18
-#: A block with more edges than this leaves out those that the others imply.
+#: A block with more edges than this is drawn with their transitive reduction.
 _FEW_EDGES = 12
 #: The strip has room for few names, so these uninformative operators come last.
 _ARITHMETIC = ("add", "sub", "subtract", "mul", "multiply", "div", "divide", "negative")
@@ -37,7 +39,7 @@ class Explorer:
     def __init__(self, report: ReportFields) -> None:
         self._report, self._names = report, names.distinct_names(report.sites)
         self._seconds = sum(site.seconds or 0 for site in report.sites)
-        #: Whether the report has each site's share of the output error. If not, the views show the site's own error.
+        #: Whether the report has each site's share of the output error. If not, the views show its local error.
         self.has_shares = any(site.error_share for site in report.sites)
         self._worst_error = max(site.error or 0 for site in report.sites)
         self._keys, self._root = itertools.count(), outline(report)
@@ -46,7 +48,7 @@ class Explorer:
         self._with_strips = {id for ids in places if any(site.operators for site in self._sites(ids)) for id in ids}
 
     def data(self) -> Json:
-        """Returns the levels' styles, each site's details, the table's rows with repeats added up, and the tree."""
+        """Returns the levels' styles, each site's details, the table's rows with repeats folded, and the block tree."""
         return {
             "levels": {printable(name): _level(name) for name in sorted(self._report.levels, key=rank)},
             "sites": [self._site(site) for site in self._report.sites],
@@ -75,16 +77,18 @@ class Explorer:
             "levels": count_levels(printable(site.level) for site in sites),
             "time": (wording.duration(seconds), bar_length(seconds, self._seconds)),
             "error": error,
+            # "silent": no sample showed the site's error. "corrected": a loop or a solve refines the site's result.
             "tags": ["silent"] * any(x.assumption for x in sites) + ["corrected"] * any(x.correction for x in sites),
         }
 
     def _row(self, ids: Sequence[int]) -> Json:
-        """Returns the table's row for one site, or for those with the same place in every copy of a repeat."""
+        """Returns the table's row for one site, or for the corresponding sites of all the copies in a repeat."""
         sites = self._sites(ids)
         return self._totals(ids) | {
             "name": names.shared_name([self._names[id] for id in ids]),
             "code": "" if names.modules(sites[0].code) else printable(sites[0].code),
             "shape": wording.product(sites[0].shape),
+            # The time at the most accurate level, on the same scale as "time".
             "full": bar_length(sum(site.full_seconds for site in sites), self._seconds),
         }
 
@@ -128,7 +132,7 @@ class Explorer:
         fields = self._totals(block.ids) | {"key": next(self._keys), "name": printable(block.name)}
         fields["closed"] = self._size(block)
         if not block.parts:
-            # The last copy is the typical one. The first follows other operators, such as an embedding.
+            # The strip shows the last copy's operators. The first copy is atypical: it may follow an embedding, say.
             site = self._report.sites[block.ids[-1] - 1]
             operators = sorted(site.operators, key=lambda name: name.lower() in _ARITHMETIC)
             strip = printable(", ".join(operators) or "no operator") if site.id in self._with_strips else ""
@@ -145,11 +149,12 @@ class Explorer:
     def _edges(self, block: Block, is_repeated: bool) -> tuple[layout.Edge, ...]:
         """Returns the data-flow edges between a block's parts, as pairs of their indices.
 
-        In a crowded block, edges that the others imply are dropped. So they are in a repeat, to draw all its copies
-        alike.
+        An edge that a longer path implies is dropped in a crowded block. It is also dropped inside a repeat, so that
+        all the copies are drawn alike.
         """
         owners = {id: index for index, each in enumerate(block.parts) for id in each.copies[0]}
         edges = {(owners[id], owners[site.id]) for site in self._sites(owners) for id in site.reads if id in owners}
+        # A transitive reduction needs an acyclic graph, so edges to later and to earlier parts are reduced separately.
         forward, backward = ([(a, b) for a, b in edges if sign * a < sign * b] for sign in (1, -1))
         if is_repeated or len(forward) + len(backward) > _FEW_EDGES:
             forward, backward = (list(nx.transitive_reduction(nx.DiGraph(each)).edges) for each in (forward, backward))
@@ -157,6 +162,6 @@ class Explorer:
 
 
 def _level(name: str) -> Json:
-    """Returns a level's colours, its description, and the texts that pin a site to it, with `{site}` for the id."""
+    """Returns a level's colours, its description, and the options that fix a site at it, with `{site}` for the id."""
     pins = [printable(text) for text in advice.pin_texts("{site}", name)]
     return {"fill": colour(name).fill, "ink": colour(name).ink, "meaning": glossary.level(name), "pins": pins}

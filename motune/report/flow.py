@@ -1,8 +1,8 @@
 """Builds the graph that `motune graph` shows: a program's matrix products, and the data flow between them.
 
-A node is a *site*, which is one product in the source, or a single *execution* of one. An edge a→b means that b reads
-what a wrote, directly or through operators other than products. The operators *related* to a site are its ancestors.
-`flow_formats.py` writes the graph out, and reports use `essential_reads` for their own edges.
+A node is a *site*, which is one product in the source, or a single *execution* of a site. An edge a→b means that b
+reads what a wrote, directly or through operators other than products. `related` and `related_executions` find those
+edges in the IR. `flow_formats.py` writes the graph out. Tuning reports also use `essential_reads` to thin their edges.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ Id = TypeVar("Id", int, str)
 
 #: `essential_reads` keeps all the edges into a node that has at most this many.
 _FEW_SOURCES = 3
-#: The most executions that are shown singly. Each can read all before it, so finding their edges takes quadratic time.
+#: The most executions that a graph shows. An execution can read every earlier one, so the edges take quadratic time.
 MAX_EXECUTIONS = 2000
 
 
@@ -40,7 +40,7 @@ class Node:
     code: str
     shape: tuple[int, ...]
     executions: int
-    #: The ids of the nodes whose results it reads, as `essential_reads` leaves them.
+    #: The ids of the nodes whose results this node reads, without those that `essential_reads` drops.
     reads: tuple[str, ...]
 
 
@@ -52,7 +52,7 @@ class Flow:
     #: The nodes, in order of first execution.
     nodes: tuple[Node, ...]
     has_executions: bool = False
-    #: The id of the site to whose ancestors `around` cut the graph down, if it did.
+    #: In a graph from `around`, the id of the site that it was asked for.
     focus: int | None = None
 
     @classmethod
@@ -66,7 +66,7 @@ class Flow:
 
     @classmethod
     def of_sites(cls, graph: Graph) -> Flow:
-        """Returns the sites of an IR graph, each at its own precision."""
+        """Returns the sites of an IR graph, each at the precision that the graph gives it."""
         found, reads = sites(graph), essential_reads(related(graph))
         nodes = (_node(str(site.id), site, site.level.name, site.executions, reads[site.id]) for site in found)
         return cls(graph.name, tuple(nodes))
@@ -106,16 +106,21 @@ class Flow:
 def essential_reads(flow: nx.DiGraph[Id]) -> dict[Id, tuple[Id, ...]]:
     """Returns each node's predecessors, after a transitive reduction of the edges into nodes that have many.
 
-    Every node keeps the same ancestors. Along a residual stream every product reads all before it, which no file should
-    hold and no picture can show. Edges that follow the order of the nodes have no cycle, nor have those against it, so
-    each kind is reduced apart. Bit masks make that linear in the edges, where `nx.transitive_reduction` takes minutes.
+    Every node keeps the same ancestors. In a network with residual connections, every product reads all the earlier
+    products, which is too many edges to store or to draw.
+
+    Loops make the graph cyclic, so the backward and the forward edges (in the order of the nodes) are reduced in
+    separate passes, each of which is acyclic. Bit masks make a pass linear in the edges, where
+    `nx.transitive_reduction` takes minutes.
     """
     kept: set[tuple[Id, Id]] = set(nx.selfloop_edges(flow))
     for nodes in (list(flow)[::-1], list(flow)):
         order = {node: index for index, node in enumerate(nodes)}
+        # For each node visited in this pass, a bit mask of its ancestors' positions in `order`.
         ancestors: dict[Id, int] = {}
         for node in nodes:
             reached, sources = 0, flow.pred[node]
+            # Take the visited sources, nearest first. An edge is implied if a nearer source already reaches its source.
             for source in sorted(filter(ancestors.__contains__, sources), key=order.__getitem__, reverse=True):
                 if len(sources) <= _FEW_SOURCES or not reached >> order[source] & 1:
                     kept.add((source, node))

@@ -1,7 +1,7 @@
 """Writes the output of `motune graph` as terminal text, DOT, JSON or SVG.
 
 The input is a `Flow`: the data flow between a program's matrix products. Each node is a *site* (one product in the
-source) or a single execution of one, and is coloured by its *level*, the precision at which it runs.
+source) or a single execution of a site, and is coloured by its *level*, the precision at which it runs.
 """
 
 from __future__ import annotations
@@ -69,7 +69,7 @@ def as_dot(flow: Flow) -> str:
 
 
 def _statements(flow: Flow) -> Iterator[str]:
-    """Yields the DOT statements: solid edges for data, and a dotted one to the next node where no data flows to it."""
+    """Yields the DOT statements. Solid edges show data flow, and dotted edges join consecutive nodes that have none."""
     yield f"graph [label={_quoted(flow.program)}, labelloc=t, fontname=Helvetica, ranksep=0.6]"
     yield 'node [shape=box, style="rounded,filled", fontname=Helvetica]'
     for position, node in enumerate(flow.nodes, 1):

@@ -1,6 +1,6 @@
 """Holds the short explanations that a report shows for its terms: precision levels, metrics and search strategies.
 
-The text report prints some beside their names, and the HTML page lists all that it uses under "Terms".
+The text report prints some explanations beside the terms, and the HTML page lists all its terms under "Terms".
 """
 
 from __future__ import annotations

@@ -2,7 +2,8 @@
 
 A *block* is a group of matrix products. Its *parts* are products or smaller blocks, and its *wires* are the edges
 between them. Each block is laid out once, with its parts closed. When the reader opens a part, the page's script
-stretches the drawing around it. So the page needs no layout engine, and equal blocks are drawn alike.
+stretches the drawing around it. So the page needs no layout engine, and equal blocks are drawn alike. A *closed* part
+is drawn as a single box, and an *open* part shows the parts inside it.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ import pygraphviz
 Point = tuple[float, float]
 Edge = tuple[int, int]
 
-#: Graphviz takes sizes in inches, and gives places in points. A point is a pixel here.
+#: Points per inch. Graphviz takes sizes in inches, and gives positions in points, which this file treats as pixels.
 _INCH = 72
 _GAP_X, _GAP_Y = 16, 26
 #: Parts that do not depend on each other wrap into rows of this many.
@@ -56,6 +57,7 @@ def draw(sizes: tuple[Point, ...], edges: tuple[Edge, ...]) -> Drawing:
         graph = pygraphviz.AGraph(directed=True, strict=False, nodesep=_GAP_X / _INCH, ranksep=_GAP_Y / _INCH)
         for index, (width, height) in enumerate(sizes):
             graph.add_node(index, shape="box", label="", fixedsize=True, width=width / _INCH, height=height / _INCH)
+        # Graphviz gets every edge pointing down. The curve of an upward edge is reversed afterwards.
         for key, edge in enumerate(edges):
             graph.add_edge(*sorted(edge), key=str(key), dir="none")
         rows = _rows(len(sizes), edges)
@@ -88,11 +90,12 @@ def svg(dot: str) -> str:
         graph = pygraphviz.AGraph(string=dot)
         if is_large := len(graph) > _MANY_NODES:
             _place_in_rows(graph)
+        # The layout program `nop` keeps the positions that the nodes already have.
         return str(graph.draw(format="svg", prog="nop" if is_large else "dot").decode())
 
 
 def _place_in_rows(graph: pygraphviz.AGraph) -> None:
-    """Puts each node in the row below its sources, in linear time. Edges are straight, and none is dotted."""
+    """Puts each node in the row below its sources, in linear time. It drops the dotted execution-order edges."""
     graph.remove_edges_from([edge for edge in graph.edges() if edge.attr["style"] == "dotted"])
     graph.graph_attr.update(splines="false", outputorder="edgesfirst")
     rows, filled = dict[str, int](), Counter[int]()
@@ -103,7 +106,10 @@ def _place_in_rows(graph: pygraphviz.AGraph) -> None:
 
 
 def _rows(count: int, edges: tuple[Edge, ...]) -> list[list[int]]:
-    """Returns the parts in each row. A part takes the first row with room below all earlier parts joined to it."""
+    """Returns the parts in each row.
+
+    A part goes below every earlier part with which it shares an edge, in the first such row that is not full.
+    """
     rows: dict[int, list[int]] = defaultdict(list)
     row_of: dict[int, int] = {}
     for part in range(count):

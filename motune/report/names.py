@@ -1,8 +1,9 @@
 """Gives the sites (matrix products) of a report their display names, and finds the groups that enclose each.
 
-A site's `code` is one of three things: a line of source for a Python function, a node's operator and path for an ONNX
-or PyTorch model, or a call stack joined by ` < ` for an external command. From that and the loops come the modules,
-callers and loops around the site, by which `blocks.py` builds the report's tree.
+A site's `code` is one of three things: a line of source for a Python function, a node's operator and name for an ONNX
+or PyTorch model, or a call stack joined by ` < ` for an external command. Its `scope` names the compiled loops and the
+function around it. From those two fields comes the site's *path*: the loops, callers and modules that enclose it.
+`blocks.py` builds the report's tree from the paths.
 """
 
 from __future__ import annotations
@@ -18,9 +19,9 @@ from motune.report.records import ReportFields, Site
 
 #: The first word in the name of every loop.
 LOOP = "loop"
-#: Matches the `code` of a model's node, an operator and a path, as in `MatMul /encoder/layer.0/query/MatMul`.
+#: Matches the `code` of a model's node, an operator and a name, as in `MatMul /encoder/layer.0/query/MatMul`.
 _NODE = re.compile(r"([A-Z]\w*)(?: (\S+))?")
-#: Matches one module of a path. An index stays with its list, as in `layer.0`.
+#: Matches one module in a node's name, between dots or slashes. An index stays with its list, as in `layer.0`.
 _MODULE = re.compile(r"[^./]+(?:[./]\d+(?![^./]))*")
 
 
@@ -39,7 +40,7 @@ def modules(code: str) -> tuple[str, ...]:
 
 
 def name(source: str, code: str) -> str:
-    """Returns a site's module path, or else its file and line."""
+    """Returns a site's modules, as in `encoder.layer.0.query`, or else its file and line."""
     return wording.printable(".".join(modules(code))) or wording.place(source)
 
 
@@ -55,6 +56,7 @@ def distinct_names(sites: Sequence[Site]) -> dict[int, str]:
 
 def shared_name(names: Sequence[str]) -> str:
     """Returns one name, such as `layer.*.query`, for several that differ only in numbers, or else the first."""
+    # The even pieces are the text between the numbers, and the odd pieces are the numbers.
     pieces = [re.split(r"(\d+)", text) for text in names]
     if any(each[::2] != pieces[0][::2] for each in pieces):
         return names[0]
@@ -67,6 +69,7 @@ def paths(report: ReportFields) -> dict[int, tuple[str, ...]]:
     loops = _unrolled_loops(report.sites)
 
     def path(site: Site) -> tuple[str, ...]:
+        # A frame such as `solver+0x11d5` has no source line, and is skipped.
         callers = [frame for frame in reversed(site.code.split(" < ")) if frame and "+0x" not in frame]
         return (*loops.get(site.id, ()), *site.scope, *(callers if report.is_command else modules(site.code)))
 
@@ -81,8 +84,8 @@ def is_in_kept_loop(site: Site) -> bool:
 def _unrolled_loops(sites: Sequence[Site]) -> dict[int, tuple[str]]:
     """Returns, by site id, a name for the unrolled loop that the site was in, if any.
 
-    Such a loop is found as a cycle of sites that read each other, and spans all ids from the cycle's least to its
-    greatest.
+    Tracing leaves no record of such a loop, so it is inferred from a cycle of sites that read each other's results. The
+    loop is taken to hold every site from the cycle's least id to its greatest.
     """
     flow = nx.DiGraph([(source, site.id) for site in sites for source in site.reads])
     in_kept_loops = {site.id for site in sites if is_in_kept_loop(site)}

@@ -41,7 +41,10 @@ def render_frame(report: ReportFields) -> str:
 
 
 def _moves(repair: Repair) -> list[tuple[str, str, str]]:
-    """Groups the level changes of one repair (a step that made products more accurate) as (site ids, before, after)."""
+    """Groups a repair's changes of precision as (ids of the matrix products, precision before, precision after).
+
+    A repair is a step in which the search gave some products more precision, because the error was too large.
+    """
     moved = defaultdict(list)
     for change in repair.changes:
         moved[change.before, change.after].append(change.site)

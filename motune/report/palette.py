@@ -29,7 +29,7 @@ def colour(level: str) -> Colour:
 
 
 def rank(level: str) -> tuple[int, str]:
-    """Returns a key that sorts levels from the most accurate, then the low-bit ones, then unknown ones."""
+    """Returns a key that sorts levels from the most accurate. Weight-only levels, then unknown levels, come last."""
     blocked = sorted(LEVELS | STRASSEN_LEVELS | TENSOR_LEVELS, key=lambda name: level_named(name).nominal_error)
     return [*blocked, *LOW_BIT_LEVELS, level].index(level), level
 

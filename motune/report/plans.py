@@ -1,8 +1,8 @@
 """Prepares the plans that the search verified for display: their speedups, their verdicts, and advice on budgets.
 
-A *plan* gives each *site* (matrix product) a precision *level*, and *lowers* those that are not at their most accurate
-one. A plan passes if its error, with a *margin* for inputs not yet seen, is within the budget. The report stores each
-as an `Attempt`.
+A *plan* gives each *site* (matrix product) a precision *level*. It *lowers* a site if that is not the site's most
+accurate level. A plan passes if its *bound*, which is its error plus a margin for inputs not yet seen, is within the
+budget. The report stores each plan as an `Attempt`.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from motune.report import wording
 from motune.report.palette import count_levels
 from motune.report.records import Attempt, ReportFields
 
-#: Two plans' speeds count as different from this ratio on.
+#: Two plans' speeds count as different if their ratio is at least this.
 NOTICEABLE = 1.03
 
 
@@ -28,7 +28,7 @@ class Plan:
     attempt: Attempt
     #: A description: the level of the one site that it lowers, or else how many sites it has at each level.
     summary: str
-    #: Whether it lowers one site alone, to measure that site.
+    #: Whether the plan is a probe, which lowers one site alone to measure that site's effect on the outputs.
     is_probe: bool
     is_chosen: bool
     #: The speedup over the most accurate plan, from the sums of the operators' times. None if it was not timed.
@@ -49,8 +49,10 @@ def plans_of(report: ReportFields) -> list[Plan]:
 
     def plan(number: int, attempt: Attempt, levels: Mapping[int, str]) -> Plan:
         lowered = [id for id, level in levels.items() if level != accurate[id]]
+        # Two plans with the same levels can differ in `storage`, the dtype in which intermediate values are kept.
         is_chosen = levels == chosen and attempt.storage == report.storage
         summary = ", ".join(f"{count} at {level}" for level, count in count_levels(levels.values())) or "no sites"
+        # The only lowered site of several. The chosen plan never counts as a probe.
         if is_probe := len(lowered) == 1 < len(levels) and not is_chosen:
             summary = f"site {lowered[0]} alone at {levels[lowered[0]]}"
         summary += f", stored in {attempt.storage}" if attempt.storage else ""
@@ -76,6 +78,7 @@ def other_budgets(report: ReportFields, plans: Sequence[Plan]) -> Iterator[str]:
     if not (plans and plans[0].is_chosen and (speed := plans[0].speedup) and report.budget):
         return
     timed = [(plan, plan.speedup / speed) for plan in plans if plan.speedup and plan.needs < math.inf]
+    # `gain` is a plan's speed over the chosen plan's. The plans are sorted, so `[:1]` takes the fastest.
     faster = [(plan, gain) for plan, gain in timed if gain >= NOTICEABLE and plan.needs > report.budget]
     for plan, gain in faster[:1]:
         yield (
@@ -84,6 +87,7 @@ def other_budgets(report: ReportFields, plans: Sequence[Plan]) -> Iterator[str]:
         )
     if not faster:
         yield "No faster plan was refused for its error."
+    # A tighter budget is worth mentioning only if it is under half of what the chosen plan needs.
     tighter = [(plan, gain) for plan, gain in timed if 0 < plan.needs < min(plans[0].needs, report.budget) / 2]
     for plan, gain in tighter[:1]:
         cost = f"is {1 - gain:.0%} slower" if gain * NOTICEABLE < 1 else "is about as fast"

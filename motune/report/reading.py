@@ -43,7 +43,7 @@ class _Header(msgspec.Struct):
 
 
 def _infinities(fields: dict[str, Any]) -> dict[str, Any]:
-    """Restores the infinite numbers of one JSON object. They are written as null, and named under `infinite`."""
+    """Restores the infinite fields of one JSON object. They are written as null, with their keys under `infinite`."""
     names = msgspec.convert(fields.get("infinite", []), list[str])
     return fields | {name: math.inf for name in names if name in _MAY_BE_INFINITE}
 

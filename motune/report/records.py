@@ -3,6 +3,9 @@
 A *site* is one matrix product in the program, and an *execution* is one run of it. A *level* is a precision at which a
 site can run, and a *plan* is a level for every site. A site is *lowered* if it is not at its most accurate level.
 
+The *metric* measures the error at the program's outputs, and the *budget* is the most that the user allows. *Held-out*
+samples only check the final plan. The *guard* checks the error of each call at run time.
+
 A report is plain data, so its views need neither the program nor its samples. A number that was not measured is None.
 Times are seconds in one call, as a mean over the samples that the search saw.
 """
@@ -23,9 +26,9 @@ class Candidate:
 
     level: str
     seconds: float | None
-    #: The relative error of the site's own result, on exact operands.
+    #: The relative error of the site's result at this level, when its operands are exact.
     error: float | None
-    #: The metric at the program's outputs, with only this site lowered, and to this level.
+    #: The error at the program's outputs, with this site at this level and no other site lowered.
     output_error: float | None = None
 
 
@@ -34,7 +37,8 @@ class Site:
     """One matrix product: where it is, the level that it got, and what was measured of it."""
 
     id: int
-    #: `file:line`, and the text of that line. Both are empty where the program has no source.
+    #: `file:line`, and the text of that line. Both are empty where the program has no source. For a model's node `code`
+    #: is its operator and name, and for an external command it is the call stack.
     source: str
     code: str
     #: The batch extents, then M, K and N, of the largest execution; and that execution's kernel.
@@ -42,31 +46,31 @@ class Site:
     kernel: str
     executions: int
     level: str
-    #: The time and the error of the chosen level's `Candidate`. The time is that of all executions.
+    #: The time and the error of the chosen level's `Candidate`. The time is the sum over all executions.
     seconds: float | None = None
     error: float | None = None
-    #: Why the next faster level lost.
+    #: Why the search did not give the site a faster level.
     reason: str | None = None
     candidates: tuple[Candidate, ...] = ()
-    #: The sites whose results it reads. Where those are many, the ones that reach it through the others are left out.
+    #: The ids of the sites whose results this site reads. If they are many, ids implied by a longer path are left out.
     reads: tuple[int, ...] = ()
-    #: Its estimated part of the error at the outputs, from 0 to 1.
+    #: The site's estimated share of the error at the outputs, from 0 to 1.
     error_share: float | None = None
     #: The level's options that are not at their defaults, as `indexes=4,seed=1`.
     options: str = ""
-    #: What the search assumed, if the samples or the metric said nothing of its error.
+    #: What the search assumed, if the site's error had no visible effect on the metric.
     assumption: str | None = None
-    #: A description of the lower levels that it also runs at, if it is in a loop that starts at a low precision or in a
-    #: solve with iterative refinement.
+    #: A description of the lower levels at which the site also runs. It is set if the site is in a loop that starts at
+    #: a low precision, or in a solve with iterative refinement.
     correction: str | None = None
-    #: The compiled loops around it, from the outermost in, and then its function if that is not the program.
+    #: The compiled loops around the site, from the outermost in, and then its function unless that is the program.
     scope: tuple[str, ...] = ()
-    #: The names of the operators between it and the latest product that it reads.
+    #: The names of the operators between the site and the latest product whose result it reads.
     operators: tuple[str, ...] = ()
 
     @property
     def spelling(self) -> str:
-        """Its level with the options, as `pin` takes it."""
+        """The level with its options in braces, in the form that the `pin` option of tuning accepts."""
         return f"{self.level}{{{self.options}}}" if self.options else self.level
 
     @property
@@ -93,16 +97,17 @@ class Change:
 class Attempt:
     """A plan that the search verified."""
 
-    #: The differences from the attempt before, or for the first from the final plan. Whole plans would take quadratic
-    #: space.
+    #: How this plan differs from the previous attempt's. The first attempt is compared with the final plan. Storing
+    #: whole plans would take quadratic space.
     changes: tuple[Change, ...]
     #: The sum of its operators' measured times.
     seconds: float | None
     error: float
-    #: Whether it was within the budget, with the margin for inputs not yet seen.
+    #: Whether the error was within the budget, with a statistical margin added for inputs not yet seen.
     passed: bool
+    #: The dtype in which this plan keeps a float64 program's values, if the search had that choice.
     storage: str | None = None
-    #: The error with that margin.
+    #: The error plus that margin.
     bound: float | None = None
 
 
@@ -119,12 +124,12 @@ class Repair:
 class Comparison:
     """The least accurate float output of one call, against the original's."""
 
-    #: Its index among the results and then the mutated arguments.
+    #: The output's index. The results are counted first, and then the mutated arguments.
     output: int
     shape: tuple[int, ...]
     #: Whether the call had no influence on the plan.
     held_out: bool
-    #: Pairs of the reference and the result: a seeded random sample of finite entries, and the worst one.
+    #: Pairs of the reference and the result: a seeded random sample of finite entries, and the worst entry.
     points: tuple[tuple[float, float], ...]
     largest_difference: float
     #: Counts of result − reference over all finite entries, in equal bins between ± the largest difference.
@@ -145,7 +150,7 @@ class Note:
 class SizeRange:
     """The least and the greatest value that a dynamic size had in the samples.
 
-    Errors were not measured outside that range, so only the run-time error check (the guard) covers such calls.
+    Errors were not measured outside that range, so only the guard covers such calls.
     """
 
     #: The name that the user declared for the size, or empty.
@@ -172,9 +177,10 @@ class ReportFields:
     budget: float | None = None
     metric: str | None = None
     strategy: str | None = None
-    #: The metric's worst value on the samples that the search saw, with the error assumed for sites that had no effect.
+    #: The metric's worst value on the samples that the search saw. It includes the error that is assumed for sites with
+    #: no visible effect on them.
     error: float | None = None
-    #: The same on samples that had no influence on the plan, if there are any.
+    #: The metric's worst value on the held-out samples, if there are any.
     holdout_error: float | None = None
     #: Whether a first plan failed on the held-out samples, so that the search went on to use them.
     holdout_used: bool = False
@@ -192,21 +198,23 @@ class ReportFields:
     comparison: Comparison | None = None
     #: Sentences on what the numbers do not show and the reader should know.
     warnings: tuple[str, ...] = ()
-    #: The type in which a float64 program keeps its values, if the search had that choice; and why not a narrower.
+    #: The dtype in which a float64 program keeps its values, if the search had that choice.
     storage: str | None = None
+    #: Why the search did not choose a narrower dtype for those values.
     storage_reason: str | None = None
-    #: The lines that widen float32 to float64, and the calls that Python runs.
+    #: Remarks on the lines that widen float32 to float64, and on calls that were not compiled and run in Python.
     notes: tuple[Note, ...] = ()
-    #: Whether each call's error is checked at run time, by the guard. A plan that lowers nothing needs none.
+    #: Whether each call's error is checked at run time, by the guard. A plan that lowers nothing has no guard.
     guard: bool = False
     #: The baseline of `speedup`. Only a file of an earlier release says "interpreter".
     speedup_over: Literal["original", "onnxruntime", "full precision", "interpreter"] = "original"
     #: Whether everything between the inputs and the outputs runs on integers.
     integer_only: bool = False
     sizes: tuple[SizeRange, ...] = ()
-    #: What the program's graph was checked against. The interpreter runs that graph, so it is no independent check.
+    #: What the program's graph was checked against. "interpreter" runs that same graph, so it is not independent.
     reference: Literal["original", "onnxruntime", "onnx.reference", "interpreter"] | None = None
-    #: Whether the program is a command. Times are then of a whole run, and `runs` counts plain and timed ones too.
+    #: Whether the program is an external command. Times are then for a whole run of it, and `runs` also counts the runs
+    #: of the unmodified command and the runs for timing.
     is_command: bool = False
 
     @property

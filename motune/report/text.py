@@ -20,7 +20,7 @@ from motune.report.plans import other_budgets, plans_of
 from motune.report.records import ReportFields, Site
 
 WIDTH = 100
-#: A table of remarks lists at most this many: those whose sites take the most time.
+#: The most rows in a table of remarks. The remarks whose sites take the most time are kept.
 _MOST_REMARKS = 8
 
 
@@ -91,7 +91,7 @@ def _sites(report: ReportFields) -> Table:
     by_id, named = {site.id: site for site in report.sites}, names.distinct_names(report.sites)
 
     def add(block: Block, repeats: Sequence[str]) -> None:
-        """Adds a block's rows. `repeats` has the names of the repeats around it, which indent them."""
+        """Adds a block's rows. `repeats` names the repeats around the block, each of which indents its rows."""
         indent = "  " * len(repeats)
         if block.folded:
             table.add_row("", f"{indent}{wording.printable(block.name)} ×{block.times}")
@@ -101,6 +101,7 @@ def _sites(report: ReportFields) -> Table:
                 add(part, repeats)
         else:
             name = names.shared_name([named[id] for id in block.ids])
+            # The repeat's row already shows the shared prefix, so `layer.*.query` is cut to `query`.
             add_sites(block.ids, indent + (name.split(f"{repeats[-1]}.")[-1] if repeats else name))
 
     def add_sites(ids: Sequence[int], name: str) -> None:

@@ -16,7 +16,8 @@ _FULL_PRECISION = "the same program compiled at full precision"
 #: The baselines over which a speedup is shown. Any other, such as motune's interpreter, says nothing to a user.
 _BASELINES = {"original": "the original", "onnxruntime": "ONNX Runtime"}
 _STOPS = {"time_limit": "stopped at the time limit", "interrupt": "interrupted"}
-#: What the imported graph was checked against. A function or a module is checked against itself, which needs no remark.
+#: What the imported graph was checked against. A function or module is checked against the original, which
+#: needs no remark.
 _REFERENCES = {
     "onnxruntime": "the import agrees with ONNX Runtime on each sample that it runs",
     "onnx.reference": "the import agrees with onnx.reference on the first sample",
@@ -31,6 +32,7 @@ def headline(report: ReportFields) -> str:
     """Returns one sentence on how fast the tuned program is, over which baseline, and whether it keeps its budget."""
     if report.budget is None:
         return "Compiled with no search, so errors and times were not measured."
+    # The speedup over what the user ran before is preferred. The fallback is the gain from lower precision alone.
     has_baseline = report.speedup is not None and report.speedup_over in _BASELINES
     speedup = report.speedup if has_baseline else report.precision_speedup
     baseline = _BASELINES[report.speedup_over] if has_baseline else _FULL_PRECISION

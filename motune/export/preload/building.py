@@ -29,8 +29,8 @@ from motune.files import replacing, require_writable
 from motune.levels import BlockedLevel
 
 SOURCES = Path(__file__).parent / "c"
-#: C files with this line may run before the CPU check, or after it fails, so they are compiled for the baseline CPU.
-#: The other files do the arithmetic, and use the target's instructions.
+#: The C files that have this line intercept the calls. They must also run on a CPU without the target's instructions,
+#: so they are compiled for the baseline CPU. The other files do the arithmetic, and use the target's instructions.
 _INTERPOSER = b'#include "interposer.h"'
 #: The CPU features passed as `-m` flags: those that speed up C loops, and that any compiler of the last ten years
 #: knows.
@@ -41,6 +41,7 @@ def build(target: Target, levels: Sequence[BlockedLevel]) -> Library:
     """Returns a library with kernels for these levels, from the cache if possible. It reads its plan at run time."""
     levels = tuple(dict.fromkeys(levels))
     inputs = _c_inputs(target), _kernel_inputs(target, levels)
+    # The empty bytes mean that no plan is built in.
     return Library(cached_file("libmotune-{}.so", inputs, lambda: _link(target, levels, b"")), levels)
 
 

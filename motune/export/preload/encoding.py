@@ -3,6 +3,9 @@
 A *plan* tells the library the precision level of each site (one BLAS routine called from one call stack). A *trace* is
 the file in which the library records a run. The ctypes structures mirror `c/formats.h`, which documents their fields.
 The layouts need not stay compatible, since the bytes are only read by the build that they were made for.
+
+A *module* is an executable or a shared library in a site's stack. A *trial* is the time and error of one level at one
+site, in a *survey* run, which tries every level. *Readings* are the five measurements of the run-time error check.
 """
 
 from __future__ import annotations
@@ -24,6 +27,7 @@ ROUTINES = "gemm", "syrk", "trsm", "potrf", "getrf", "posv", "gesv"
 DTYPES = {"s": np.dtype("f4"), "d": np.dtype("f8"), "c": np.dtype("c8"), "z": np.dtype("c16")}
 MAX_LEVELS = 16
 _MAX_SITES, _MAX_MODULES, _MAX_FRAMES, _NAME_BYTES, _TEXT_BYTES, _COUNTERS = 1024, 128, 16, 256, 1024, 64
+#: Matches a site's key, such as `dgemm-91f3c2a07be45d18-4.4.5`: dtype letter, routine, stack hash, any size classes.
 _KEY = re.compile(rf"([sdcz])({'|'.join(ROUTINES)})-([0-9a-f]{{16}})(?:-(\d\d?)\.(\d\d?)\.(\d\d?))?", re.ASCII)
 _Readings = c_double * 5
 
@@ -31,8 +35,9 @@ _Readings = c_double * 5
 class RawKey(Structure):
     """A site's identity in binary form. Its `str` is the key that plans use, such as `dgemm-91f3c2a07be45d18`.
 
-    `stack` is a hash of the call stack. `classes` are size classes of m, n and k, which are 0 where the stack alone
-    identifies the site. Otherwise they are appended to the key, as in `-4.4.5`.
+    `stack` is a hash of the call stack. Where the stack cannot tell sites apart, as in most interpreters, the shape is
+    used too. `classes` then has the size classes of m, n and k, each spanning a factor of four, and they are appended
+    to the key, as in `-4.4.5`. Otherwise they are 0.
     """
 
     _fields_ = ("stack", c_uint64), ("routine", c_int64), ("type", c_int64), ("classes", c_int64 * 3)

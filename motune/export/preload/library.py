@@ -43,17 +43,18 @@ class Library:
     ) -> Iterator[Run]:
         """Yields a `Run` with the environment for one command. Its temporary files are deleted when the block ends.
 
-        The environment extends the given one, or else this process's. With `survey`, the program runs at full precision
-        while the library tries every level on copies of the operands.
+        The library's variables are added to `environment`, which defaults to this process's. With `survey`, the program
+        runs at full precision while the library tries every level on copies of the operands.
         """
         variables = dict(os.environ if environment is None else environment)
         for name in _VARIABLES:
             variables.pop(name, None)
         with contextlib.suppress(OSError):
-            os.utime(self.path)  # The cache drops what was used least recently.
+            os.utime(self.path)  # Marks the library as used, since the build cache evicts by modification time.
         with contextlib.ExitStack() as files:
             try:
                 folder = Path(files.enter_context(_temporary_folder()))
+                # A path that LD_PRELOAD cannot hold is replaced by a symbolic link in the temporary folder.
                 if _SPECIAL.search(str(path := self.path)):
                     (path := folder / self.path.name).symlink_to(self.path)
                 variables["LD_PRELOAD"] = f"{path} {variables.get('LD_PRELOAD', '')}".rstrip()

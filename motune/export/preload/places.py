@@ -11,6 +11,7 @@ import re
 import subprocess
 from pathlib import Path
 
+#: Matches the `file:line` at the end of `addr2line`'s location, without the folder. It rejects `??:0` and `file:?`.
 _SOURCE = re.compile(r"([^/?]+:[1-9]\d*)(?: \(discriminator \d+\))?$")
 
 
@@ -21,6 +22,7 @@ def describe(module: Path, identity: int, return_address: int) -> str:
     `module` is the executable or library, and the address is relative to its load base. `identity`, a hash of its
     build, serves only as part of the cache key, so that a rebuilt file is looked up again.
     """
+    # One byte back is inside the call instruction. The return address itself may belong to the next line.
     function, source = _look_up(module, return_address - 1)
     place = match[1] if (match := _SOURCE.search(source)) else f"{module.name}+{return_address:#x}"
     place = os.fsencode(place).decode(errors="replace")

@@ -21,13 +21,12 @@ from motune.levels import BlockedLevel
 class Readings(NamedTuple):
     """The guard's measurements of a call, or the limits on them. It mirrors `struct readings` in `c/routines.h`."""
 
-    #: The root mean square of a product's entries, and of their errors, each divided by the root of its inner
-    #: dimension.
+    #: The root mean square of a product's entries, and of their errors, each divided by √k, for the inner dimension k.
     size: float
     error: float
-    #: The error over the size.
+    #: `error / size`.
     relative: float
-    #: The error over the size that remains once the result's two dominant components are removed.
+    #: The error relative to the result without its two dominant rank-one components, which centring would remove.
     residual: float
     #: An estimate of how much a factorisation or a solve amplifies errors.
     condition: float
@@ -57,8 +56,8 @@ class Choice:
 class Plan:
     """The choices for all the sites of a program."""
 
-    #: The choice for each site key. Sites that are not lowered should be listed too: where keys include size classes, a
-    #: call in an unlisted class takes the choice of the nearest listed one.
+    #: The choice for each `Site.key`. Sites that are not lowered should be listed too: where keys include size classes,
+    #: a call with an unlisted key takes the choice of a listed key with the same stack and neighbouring classes.
     choices: Mapping[str, Choice] = field(default_factory=dict)
     #: The `modules` of the traces that the keys came from. They let the library notice a rebuilt binary.
     modules: tuple[Module, ...] = ()
@@ -79,9 +78,10 @@ class Trial:
 class Survey:
     """The results of trying every level at one site."""
 
-    #: The time of the program's own BLAS. It is measured and extrapolated as the trials are, so it compares with them.
+    #: The time of the program's own BLAS. It is measured and extrapolated in the same way as each trial's time.
     own_seconds: float
-    #: A level is absent if the dtype cannot take it, if motune's routine declined a call, or if no call was lowered.
+    #: The trial of each level. A level is absent if the dtype cannot be lowered to it, if motune's routine handed a
+    #: surveyed call back to the program's BLAS, or if every surveyed call was too small to lower.
     trials: Mapping[BlockedLevel, Trial]
 
 
@@ -89,17 +89,19 @@ class Survey:
 class Site:
     """All calls of one routine from one call stack, over all threads and processes."""
 
-    #: Such as "dgemm-91f3c2a07be45d18". It is the same in every run of the same binaries.
+    #: The name by which a plan finds the site, such as "dgemm-91f3c2a07be45d18". It is equal in every run of the same
+    #: binaries. Where stacks cannot tell sites apart, it ends with size classes: m, n and k to within a factor of four.
     key: str
     #: "gemm", "syrk", "trsm", "potrf", "getrf", "posv" or "gesv".
     routine: str
     #: float32, float64, complex64 or complex128.
     dtype: DType
-    #: Readable locations: the innermost Python frame, or else native frame; and all frames, innermost first.
+    #: The source location of the innermost Python frame, or else of the innermost native frame.
     description: str
+    #: The source locations of all frames, innermost first.
     stack: tuple[str, ...]
-    #: The (m, n, k) of the call with the most operations. For a routine other than gemm, a product that bounds its
-    #: work.
+    #: The (m, n, k) of the call with the most operations. For a routine other than gemm, it is the shape of a matrix
+    #: product that bounds the routine's work.
     shape: tuple[int, int, int]
     calls: int
     #: How many calls motune's kernels computed, and in how many the guard fired.
@@ -108,7 +110,7 @@ class Site:
     #: Floating-point operations and seconds, each summed over the calls.
     operations: float
     seconds: float
-    #: The keys of the sites that wrote memory which this one read. Only a run that lowers nothing records them.
+    #: The keys of the sites that wrote memory which this site read. Only a run that lowers nothing records them.
     reads: frozenset[str]
     #: The maximum of each reading over the lowered calls.
     readings: Readings
@@ -124,7 +126,7 @@ class Site:
 class Trace:
     """Everything that the library recorded during one run, over all its processes."""
 
-    #: Whether any process loaded the library. A statically linked one does not.
+    #: Whether any process loaded the library. A statically linked program never does.
     is_loaded: bool
     #: The sites, in the order of their first calls.
     sites: tuple[Site, ...]

@@ -29,6 +29,7 @@ def cached_file(pattern: str, inputs: object, make: Callable[[], bytes]) -> Path
     """
     path = _folder() / pattern.format(hashlib.sha256(repr(inputs).encode()).hexdigest()[:32])
     with contextlib.suppress(OSError):
+        # This fails if the file is missing, and otherwise marks it as recently used.
         os.utime(path)
         return path
     contents = make()
@@ -40,7 +41,7 @@ def cached_file(pattern: str, inputs: object, make: Callable[[], bytes]) -> Path
 
 def _folder() -> Path:
     """Returns the cache folder, or a temporary one if that is unavailable, read-only or mounted `noexec`."""
-    with contextlib.suppress(OSError, RuntimeError):  # The second is for a user with no home folder.
+    with contextlib.suppress(OSError, RuntimeError):  # A user with no home folder gets a `RuntimeError`.
         if (folder := cache_folder().with_name("preload")).is_absolute():
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if os.access(folder, os.W_OK) and not os.statvfs(folder).f_flag & os.ST_NOEXEC:
@@ -57,7 +58,7 @@ def _folder_until_exit() -> Path:
 
 
 def _evict(folder: Path) -> None:
-    """Deletes the least recently used files beyond `MAX_BYTES`, including any that a killed writer left behind."""
+    """Deletes the least recently used files beyond `MAX_BYTES`. Partial files from a killed writer count too."""
     size = 0
     with contextlib.suppress(OSError):
         for path in sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime_ns):

@@ -19,6 +19,7 @@ from motune.levels import BlockedLevel
 def read_trace(data: bytes, levels: Sequence[BlockedLevel]) -> Trace:
     """Decodes a trace from a library built with `levels`. Entries that a killed process left partial are skipped."""
     raw = RawTrace.from_buffer_copy(data)
+    # A module is an executable or a shared library. `is_ready`, and a site's `order`, are set once an entry is whole.
     paths = {module.identity: Path(os.fsdecode(module.path)) for module in raw.modules if module.is_ready}
     keys = {slot: str(site.key) for slot, site in enumerate(raw.sites) if site.order and site.calls}
     sites = sorted((raw.sites[slot] for slot in keys), key=lambda site: site.order)
@@ -26,6 +27,7 @@ def read_trace(data: bytes, levels: Sequence[BlockedLevel]) -> Trace:
         is_loaded=bool(raw.is_loaded),
         sites=tuple(_site(site, keys, paths, levels) for site in sites),
         modules=tuple(Module(path.name, f"{identity:016x}") for identity, path in paths.items()),
+        # Each counter is padded to a cache line, and only its first word is used.
         small_calls=sum(counter[0] for counter in raw.small_calls),
         unrecorded_calls=raw.unrecorded_calls,
         rebuilt=tuple(paths[x.identity].name for x in raw.modules if x.is_ready and x.is_rebuilt),
@@ -49,6 +51,7 @@ def _site(raw: RawSite, keys: Mapping[int, str], paths: Mapping[int, Path], leve
         fired_calls=raw.fired_calls,
         operations=raw.operations,
         seconds=raw.seconds,
+        # `raw.reads` is a bit set over the slots, in words of 64 bits.
         reads=frozenset(key for slot, key in keys.items() if raw.reads[slot // 64] >> slot % 64 & 1),
         readings=Readings(*raw.seen),
         survey=_survey(raw, levels),
@@ -56,7 +59,11 @@ def _site(raw: RawSite, keys: Mapping[int, str], paths: Mapping[int, Path], leve
 
 
 def _survey(raw: RawSite, levels: Sequence[BlockedLevel]) -> Survey | None:
-    """Returns a site's trials, with times scaled from the surveyed calls to all its calls, or None if it had none."""
+    """Returns each level's time and error at a site, or None if no call was surveyed there.
+
+    Only some calls are surveyed, so the times are scaled up to all the site's calls by their operation counts.
+    """
+    # The first trial is that of the program's BLAS. The others follow the order of `levels`.
     own, *others = raw.trials
     if not own.executions or not raw.surveyed_operations:
         return None
@@ -64,7 +71,8 @@ def _survey(raw: RawSite, levels: Sequence[BlockedLevel]) -> Survey | None:
     trials = {
         level: Trial(trial.seconds * scale, trial.error, Readings(*trial.seen))
         for level, trial in zip(levels, others, strict=False)
-        # A call that is too small to lower has no readings.
+        # Keep a level only if it ran every surveyed call, and lowered at least one. Only a lowered call has `seen`
+        # readings (the measurements of the run-time error check), and a call can be too small to lower.
         if trial.executions >= own.executions and any(trial.seen)
     }
     return Survey(own.seconds * scale, trials)
