@@ -1,9 +1,11 @@
 """Opens a user's program with the right front end, and offers the operations that differ between front ends.
 
 A front end turns a NumPy function, an ONNX model, a PyTorch module or a `.moir` file into IR graphs, behind the
-`Program` protocol. A *signature* is a call's nesting, dtypes, shapes and static values. A *capture* is the program's
-graph for one signature. A *dimension* is an array's axis or an int argument, and a capture that has *named sizes*
-(symbolic values) for some dimensions serves many signatures.
+`Program` protocol. A *signature* is a call's nesting, dtypes, shapes and *static* values (the ints, strings and the
+like that a graph is specialised to). A *capture* is the program's graph for one signature. A *dimension* is an array's
+axis or an int argument, and a capture that has *named sizes* (symbolic values) for some dimensions serves many
+signatures. The capture of a Python function is a `Trace`, and its *outline* is the call's nested arguments with each
+array reduced to its dtype and shape.
 """
 
 from __future__ import annotations
@@ -76,9 +78,9 @@ def bind_sample(program: Program, sample: object, place: str) -> Call:
 
 
 def capture_checked(program: Program, call: Call) -> Capture:
-    """Captures the graph for a call's signature. If that traces a Python function, it checks the graph against it.
+    """Captures the graph for a call's signature, and checks a traced graph against its Python function.
 
-    Only a trace can differ from its program, so no other kind of capture is worth an extra run.
+    The other front ends translate a graph that already exists, so their captures are not worth an extra run.
     """
     capture = program.capture(call)
     if isinstance(program, FunctionProgram):
@@ -89,15 +91,19 @@ def capture_checked(program: Program, call: Call) -> Capture:
 def capture_sized(program: Program, call: Call, names: Mapping[Dimension, str]) -> Capture | None:
     """Captures a graph with named sizes for the dimensions in `names`, or returns None if the program cannot have any.
 
-    A size that the program forces to a single value becomes a plain number again.
+    `names` has each dimension's declared name, or "" for none. A size that the program forces to a single value becomes
+    a plain number again.
     """
     named, sizes = name_sizes(names, extents_of(program.leaves(call)))
+    # The scope collects each comparison of sizes that the program makes, as a condition on later calls.
     with assuming(sizes, decides_equality=True) as scope:
         capture = program.capture_sized(call, named)
     if not capture or isinstance(program, GraphProgram):
         return capture
+    # Eliminate the sizes that those conditions determine: given `m == 2*n`, only `n` remains.
     capture = capture.at(*solved(scope.sizes))
     if isinstance(program, FunctionProgram):
+        # The check needs fixed shapes, so it sets each named size to its value in this call.
         program.check(capture.at(dict(capture.graph.sizes.values)), call)
     return capture
 
@@ -115,13 +121,15 @@ def blank_call(program: Program, signature: Any) -> Call | None:
         return program.blank(signature)
     if not isinstance(program, FlatProgram):
         return None
+    # After its first entry, the signature of a flat list of arrays has a (dtype name, shape) pair for each array.
     return program.bind(tuple(np.broadcast_to(DTYPES[name].type(), shape) for name, shape in signature[1:]), {})
 
 
 def structure(program: Program, capture: Capture, sizes: Mapping[str, int]) -> Hashable:
     """Returns a key that is equal for captures whose arguments have the same nesting and static values.
 
-    The arrays' dtypes and shapes do not count. `sizes` gives the values of the capture's named sizes.
+    The arrays' dtypes and shapes do not count. `sizes` gives the values of the capture's named sizes. The export to C
+    includes only fixed-shape captures whose key equals that of the program's first capture.
     """
     if isinstance(program, FunctionProgram | SavedProgram) and isinstance(capture, Trace):
         return capture.outline.at(sizes).structure(program.parameters)

@@ -2,8 +2,8 @@
 
 Arguments may nest in tuples, lists and dicts. Each *leaf* has a *path*, such as `params['w'][0]`. Arrays, NumPy scalars
 and floats are run-time inputs. Ints, strings and the like are *static*: the graph is specialised to their values. The
-*signature* is a hashable tuple of the nesting, dtypes, shapes and static values. Binding runs on every call of a tuned
-program, so it must be fast.
+*signature* is a hashable tuple of the nesting, dtypes, shapes and static values. *Binding* turns arguments into a
+`Call`, which holds the signature and the arrays. It runs on every call of a tuned program, so it must be fast.
 """
 
 from __future__ import annotations
@@ -26,12 +26,13 @@ ELEMENT_NAMES = DTYPE_NAMES | {dtype.newbyteorder(): name for dtype, name in DTY
 #: The accepted array classes. Other subclasses of `ndarray` change what operators mean.
 PLAIN_ARRAYS = (np.ndarray, np.memmap)
 
+#: The types of static values, and the types of NumPy's functions, which are static too.
 _STATIC = (int, str, bytes, range, types.NoneType, types.EllipsisType, enum.Enum, type, np.dtype)
 _FUNCTIONS = (np.ufunc, type(np.dot))
 
 
 class _Unsupported(Exception):
-    """Carries an unsupported leaf, or values nested past the limits, so that the message is built off the hot path."""
+    """Aborts `_flatten` at an unsupported leaf, or at nesting past the limits. `bind` then builds the message."""
 
 
 class Parameters:
@@ -43,7 +44,7 @@ class Parameters:
         self._names_cache: dict[Hashable, tuple[tuple[str, ...], tuple[str, ...]]] = {}
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
-        """Returns the `Call` for these arguments, or raises an `ArgumentError` that names an unsupported one."""
+        """Returns the `Call` for these arguments, or raises an `ArgumentError` that names an unsupported leaf."""
         names, keywords = self._argument_names(args, kwargs)
         values = (*args, *[kwargs[keyword] for keyword in keywords]) if kwargs else args
         signature: list[Hashable] = [names]
@@ -98,6 +99,8 @@ class Parameters:
         if cached := self._names_cache.get(key):
             return cached
         try:
+            # Bind a marker in place of each argument: its position, or its keyword. The markers come back in parameter
+            # order, under paths such as `x`, `args[0]` or `kwargs['k']`.
             bound = self.declared.bind(*range(len(args)), **{keyword: keyword for keyword in kwargs})
         except TypeError as error:
             raise ArgumentError(f"{self._name}{self.declared}: {error}") from None
@@ -130,12 +133,17 @@ def require_array(value: Any, place: str, wanted: object) -> Array:
 
 def flat_signature(arrays: Sequence[Array | TensorType]) -> Hashable:
     """Returns the signature of a call to a program whose inputs are a flat list of arrays."""
+    # The first entry, which would hold the arguments' names, is empty.
     return ((), *[(ELEMENT_NAMES[array.dtype], array.shape) for array in arrays])
 
 
 def _flatten(values: Collection[Any], signature: list[Hashable], arrays: list[Array], depth: int = 0) -> None:
-    """Walks nested values depth first, and appends an entry for each to `signature` and each input to `arrays`."""
-    # The signature's first entry holds the names, and so does not count towards the limit.
+    """Walks nested values depth first. It appends an entry per value to `signature`, and each input to `arrays`.
+
+    An array's entry is (dtype name, shape), and a scalar's is its class. A sequence has (class, length), a dict has
+    (class, *keys), and a static value has (class, value).
+    """
+    # The signature's first entry holds the arguments' names, and so does not count towards the limit.
     if depth > MAX_DEPTH or len(signature) - 1 + len(values) > MAX_ENTRIES:
         raise _Unsupported(values)
     for value in values:
@@ -181,6 +189,7 @@ def without_classes(signature: Any) -> Hashable:
 def is_static(value: Any) -> bool:
     """Whether a graph can be specialised to this value: it cannot change, and holds no numbers to compute on."""
     if isinstance(value, types.FunctionType):
+        # A closure could hold arrays, or state that changes between calls.
         return not value.__closure__
     return isinstance(value, _STATIC + _FUNCTIONS) and not isinstance(value, np.generic | float)
 
@@ -202,10 +211,13 @@ def _bare_signature(function: Callable[..., Any]) -> inspect.Signature:
     """Returns a function's `inspect.Signature` without annotations and defaults, which may be large or not pickle."""
     try:
         parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+        # A decorator that takes only `*args, **kwargs` passes them on, so use the wrapped function's parameters.
         if hasattr(function, "__wrapped__") and all(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
             parameters = inspect.signature(function).parameters.values()
     except ValueError:
+        # Some builtins declare no signature, so accept any arguments.
         parameters = inspect.signature(lambda *args, **kwargs: None).parameters.values()
+    # A default becomes `...`, which keeps its parameter optional.
     return inspect.Signature(
         [p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else ...) for p in parameters]
     )

@@ -2,7 +2,8 @@
 
 `parse_subscripts` reads the subscripts, `factors_of` pairs each operand with its *labels* (a letter for each axis), and
 `multiplied` contracts those factors two at a time in a cheap order. Each matrix product becomes a *site*, whose
-precision motune tunes. The front end supplies the site's *key*, which identifies it across captures of the program.
+precision motune tunes. The front end supplies the site's *key*, a string by which a choice of precision finds the same
+product in every graph of the program.
 """
 
 from __future__ import annotations
@@ -38,7 +39,8 @@ class Factor:
     labels: str
     #: A bit mask of the einsum's operands that have been multiplied into this factor.
     members: int
-    #: The names of the program's constants that the operand comes from. They go into the site's key.
+    #: The names of the program's constants, such as weights, that the operand comes from. They go into the site's key,
+    #: to tell apart the products that one source line makes with different weights.
     origins: frozenset[str] = frozenset()
 
     def extents(self, labels: Iterable[str]) -> tuple[int, ...]:
@@ -68,6 +70,7 @@ def factors_of(
     for label, n in itertools.chain(*axes):
         (extents[label],) = broadcast_shapes((extents.get(label, 1),), (n,))
     for i, x in enumerate(operands):
+        # Keep the axes that have their label's full extent. The others have extent 1, and would only broadcast.
         long = {label: n for label, n in axes[i] if not same(n, 1) and n == extents[label]}
         factors.append(Factor(x.reshape(long.values()), "".join(long), 1 << i, origins[i] if origins else frozenset()))
     return factors
@@ -92,11 +95,13 @@ def _contract_pair(a: Factor, b: Factor, kept: str, site_key: SiteKey) -> Factor
 
     The order of `kept` is the preferred order of the result's axes, and decides which factor goes on the left.
     """
+    # A label that only one factor has, and that is not kept, can be summed before the product.
     a, b = a.summed(kept + b.labels), b.summed(kept + a.labels)
     rows, columns = without(a.labels, b.labels), without(b.labels, a.labels)
     if rows and columns and kept.index(columns[-1]) < kept.index(rows[-1]):
         a, b, rows, columns = b, a, columns, rows
     shared, members = _among(a.labels, b.labels), a.members | b.members
+    # Of the labels that both factors have, the kept ones are batch axes, and the rest form the summed axis, `depth`.
     batch, depth = _among(shared, kept), without(shared, kept)
     # Use elementwise ops if nothing is summed, or for a batch of dot products, which reads each element only once.
     if not depth or (batch and not rows and not columns):
@@ -114,7 +119,7 @@ def _contract_pair(a: Factor, b: Factor, kept: str, site_key: SiteKey) -> Factor
 def _contraction_order(factors: Sequence[Factor], result: str) -> list[tuple[int, ...]]:
     """Returns the contraction path: for each step, the indices of the remaining factors to multiply.
 
-    As in `np.einsum_path`, those leave the list, and their product is appended to it.
+    As in `np.einsum_path`, the multiplied factors leave the list, and their product is appended to it.
     """
     if len(factors) <= 2:
         return [tuple(range(len(factors)))]
@@ -123,8 +128,11 @@ def _contraction_order(factors: Sequence[Factor], result: str) -> list[tuple[int
     # Lift NumPy's memory limit. By default it allows no intermediate larger than an operand, and contracts three at
     # once instead.
     options = {"optimize": (search, 2**62)}
+    # The search needs only shapes, so the dummy arrays have a dtype of zero bytes. `current` gives a symbolic extent
+    # its value in the call being compiled.
     operands = (np.empty(tuple(map(current, x.value.shape)), np.dtype([])) for x in factors)
     path: list[Any] = np.einsum_path(subscripts, *operands, **options)[0]  # type: ignore[arg-type]
+    # NumPy's path starts with the tag "einsum_path".
     return path[1:]
 
 
@@ -155,13 +163,16 @@ def parse_subscripts(subscripts: str, shapes: Sequence[Shape]) -> tuple[list[str
     terms = left.split(",")
     if len(terms) != len(shapes):
         raise ValueError(f"{subscripts!r} does not have subscripts for {len(shapes)} operands")
+    # For each operand, the number of axes that its ellipsis stands for.
     hidden = [len(x) - len(term.replace("...", "")) for x, term in zip(shapes, terms, strict=True)]
     batch = without(LETTERS, subscripts)[: max(hidden)]
     if not arrow:
+        # With no "->", the result has the ellipsis's axes and then, sorted, the labels that occur only once.
         result = "..." + "".join(sorted(label for label in _among(LETTERS, left) if left.count(label) == 1))
     terms = [term.replace("...", batch[len(batch) - n :], 1) for term, n in zip(terms, hidden, strict=True)]
     result, used = result.replace("...", batch, 1), "".join(terms)
     fit = [len(term) for term in terms] == [len(x) for x in shapes]
+    # Refuse a wrong rank, a label that is not a letter, and a result label that is unknown or repeated.
     if not fit or without(used, LETTERS) or without(result, used) or len(set(result)) < len(result):
         raise ValueError(f"{subscripts!r} does not fit the shapes {', '.join(map(str, shapes))}")
     return terms, result

@@ -3,6 +3,10 @@
 The NumPy and ONNX front ends share these. Each function adds ops to the graph that its operands belong to. The caller
 first applies its own conventions: it settles dtypes, checks arguments and makes axes non-negative. Reductions keep the
 reduced axes, with extent 1.
+
+On a `Value`, `x.apply(name, ...)` adds the elementwise function of that NumPy name, `x.then(operator, ...)` adds any op
+whose first operand is `x`, and `x.coerce(c)` makes a constant of x's dtype. `replaced(shape, axis, *extents)` is the
+shape with that axis replaced by the given extents.
 """
 
 from __future__ import annotations
@@ -80,13 +84,14 @@ def log_softmax(x: Value, axes: Sequence[int], keeps_remainder: bool = False) ->
 
     With `keeps_remainder`, the maximum's term of 1 is left out of the sum and `log1p` is used, so that tiny other terms
     are not rounded away. ONNX's tests require that, whereas SciPy gives 0 there. It costs a second sum, and a
-    comparison that the run-time accuracy guard has to monitor.
+    comparison whose outcome lower precision could change, so the run-time accuracy check has to monitor it.
     """
     shifted = x - finite_or_zero(x.reduce("maximum", axes)) if x.size else x
     if not keeps_remainder:
         return shifted - shifted.apply("exp").reduce("add", axes).apply("log")
     is_peak = shifted.apply("equal", 0)
     rest = where(is_peak, 0, shifted.apply("exp")).reduce("add", axes)
+    # If several elements tie for the maximum, all but one of their terms of 1 go back into the sum.
     return shifted - (rest + (is_peak.cast(x.dtype).reduce("add", axes) - 1)).apply("log1p")
 
 
@@ -99,6 +104,7 @@ def arg_extreme(x: Value, function: str, axes: Sequence[int], last: bool = False
     # The index is a broadcast sum of one vector per axis, so no index array as large as `x` is stored.
     grids = [positions(x.builder, x.shape[axis]).reshape(replaced((1,) * x.rank, axis, x.shape[axis])) for axis in axes]
     places = flat_index(grids or [x.builder.literal(0, INDEX)], [x.shape[axis] for axis in axes])
+    # The other elements get an index that cannot win the reduction.
     return where(is_best, places, 0 if last else x.count(axes)).reduce("maximum" if last else "minimum", axes)
 
 
@@ -111,7 +117,7 @@ def flat_index(coordinates: Sequence[Value], shape: Sequence[int]) -> Value:
 
 
 def is_index(indices: Value, extent: int) -> Value:
-    """Builds a mask of the indices that are in range, where a negative one counts from the end."""
+    """Builds a mask of the indices that are in range, where a negative index counts from the end."""
     return (indices >= -extent) & (indices < extent)
 
 
@@ -122,6 +128,7 @@ def from_start(indices: Value, extent: int) -> Value:
 
 def gather(x: Value, axis: int, indices: Value) -> Value:
     """Builds `np.take`, for indices that are in range and not negative."""
+    # `Take` indexes the first axis, so move `axis` to the front, and afterwards move the indices' axes to its place.
     items, count = x.move_axis(axis, 0).then(Take(), indices), indices.rank
     return items.transpose((*range(count, count + axis), *range(count), *range(count + axis, items.rank)))
 
@@ -129,6 +136,7 @@ def gather(x: Value, axis: int, indices: Value) -> Value:
 def concatenate(parts: Sequence[Value], axis: int) -> Value:
     """Builds `np.concatenate`, by writing each part into an array of zeros."""
     first, axis = parts[0], parts[0].axis(axis)
+    # The parts must agree in rank, and in every extent but that of `axis`.
     lead, *others = ((part.rank, *part.shape[:axis], *part.shape[axis + 1 :]) for part in parts)
     fits = all(other == lead for other in others)
     require(fits, f"{', '.join(str(x.op.type) for x in parts)} do not line up to join along axis {axis}")
@@ -152,6 +160,7 @@ def completed(shape: Sequence[int], type: TensorType) -> Shape:
     """Returns the target shape of a reshape of `type`, with any -1 replaced by the inferred extent."""
     if -1 not in shape:
         return tuple(shape)
+    # The -1 is among the factors, so negating gives the product of the other extents.
     others = -math.prod(shape)
     require(others > 0 and type.size % others == 0, f"{type} does not fit the shape {list(shape)}")
     return replaced(shape, shape.index(-1), type.size // others)
@@ -167,6 +176,7 @@ def pad_with_copies(x: Value, axis: int, before: int, after: int, mode: str) -> 
     """Pads one axis in NumPy's mode "edge", "wrap", "reflect" or "symmetric"."""
     extent = x.shape[axis]
     require(extent > 0, f"an empty axis has no element for the mode {mode!r}")
+    # Each output element's index in `x`. It is out of range in the padding, and the mode folds it back into range.
     places, last = positions(x.builder, before + extent + after) - before, extent - 1
     if mode == "wrap":
         places = places.apply("remainder", extent)

@@ -25,17 +25,17 @@ Arguments = tuple[tuple[Any, ...], Mapping[str, Any]]
 
 
 class StandIns:
-    """The mapping between one call's GPU arrays and their stand-ins. It is false if the call has no GPU array."""
+    """The mapping between one call's GPU arrays and their stand-ins. `bool()` of it says whether there are any."""
 
     def __init__(self, device: Device, arguments: Arguments) -> None:
         self._device = device
         #: The pair of a stand-in and its GPU array, by the id of the stand-in.
         self._arrays: dict[int, tuple[Array, Any]] = {}
-        #: Each stand-in by the id of its argument, so that an array that is passed twice gets a single one.
+        #: Each stand-in by the id of its argument, so that an array that is passed twice gets the same stand-in.
         self._borrowed: dict[int, Array] = {}
         self._has_host_tensor = False
-        #: The arguments, with a stand-in for each GPU array. Ones nested past the limits are left for binding to
-        #: refuse.
+        #: The arguments, with a stand-in for each GPU array. Arguments that nest past the limits stay as they are, and
+        #: the front end refuses them.
         self.arguments: Arguments = arguments if why_too_large(arguments) else map_leaves(self._borrow, arguments)
         if self._arrays and self._has_host_tensor:
             raise ArgumentError(
@@ -58,7 +58,7 @@ class StandIns:
         return arguments
 
     def for_results(self, results: Sequence[Any]) -> list[Array]:
-        """Returns the results with a stand-in for each GPU array. Scalars are NumPy arrays already, and stay."""
+        """Returns the results with a stand-in for each GPU array. Scalars arrive as NumPy arrays, and are kept."""
         return [x if isinstance(x, np.ndarray) else self._stand_in(x) for x in results]
 
     def restored(self, returned: Any) -> Any:
@@ -79,13 +79,15 @@ class StandIns:
         if isinstance(leaf, np.ndarray) or not hasattr(leaf, "__dlpack_device__"):
             return leaf
         if leaf.__dlpack_device__()[0] not in _ON_GPU:
-            # Noted so that a mix is refused: a PyTorch module would return CPU tensors of the stand-ins' zeros.
+            # A mix of CPU tensors and GPU arrays must be refused: given a CPU tensor, a PyTorch module would return its
+            # results as CPU tensors, made from the stand-ins' zeros.
             self._has_host_tensor = True
             return leaf
         if id(leaf) not in self._borrowed:
             self._borrowed[id(leaf)] = self._stand_in(self._device.borrow(leaf))
         placeholder = self._borrowed[id(leaf)]
-        # Refuse other dtypes. A front end may convert one, as ONNX's does float16, and would copy the stand-in's zeros.
+        # Refuse a dtype that graphs do not take. The ONNX front end converts float16 inputs, for example, and would
+        # convert the stand-in's zeros in place of the real data.
         if placeholder.dtype not in ELEMENT_NAMES:
             raise ArgumentError(f"an argument on the GPU {why_unsupported(placeholder)}")
         return placeholder

@@ -1,9 +1,13 @@
 """Describes the dimensions of a call, and matches them against the symbolic shapes that a graph accepts.
 
 A *dimension* is one axis of an array argument, or a Python int argument. A *named size* is a symbolic variable that
-stands for dimensions in a graph, so that one compiled graph serves many shapes. A call's *signature* is the tuple of
-its nesting, dtypes, shapes and static values, and its *family* is the signature without the dimensions' values.
-Arguments may nest, so each *leaf* (array or scalar) is identified by a *path* such as `params['w'][0]`.
+stands for dimensions in a graph, so that one compiled graph serves many shapes. Though typed as `int`, an extent may be
+a `Size`, an expression of named sizes. A `Sizes` lists a graph's named sizes, with an example value for each and the
+conditions that they must meet.
+
+A call's *signature* is the tuple of its nesting, dtypes, shapes and static values, and its *family* is the signature
+without the dimensions' values. Arguments may nest, so each *leaf* (array or scalar) is identified by a *path* such as
+`params['w'][0]`.
 """
 
 from __future__ import annotations
@@ -53,6 +57,7 @@ def split_signature(signature: Any) -> tuple[Hashable, list[int]]:
     """Splits a signature into its family and the values of its dimensions, in order."""
     family, numbers = [signature[0]], list[int]()
     for entry in signature[1:]:
+        # In the family, an array's entry (dtype, shape) becomes (dtype, rank), and an int's (int, value) becomes `int`.
         if type(entry) is tuple and type(entry[0]) is str:
             numbers += entry[1]
             entry = entry[0], len(entry[1])
@@ -79,7 +84,7 @@ class Declaration(NamedTuple):
 
     #: A leaf's path, or that of a container of leaves.
     argument: str
-    #: The axis. None means all of an array's axes, or an int.
+    #: The axis, which may count from the end. None means every axis of an array, or the value of an int argument.
     axis: int | None
     #: The size's name, or "" for none. Dimensions with the same name are meant to be equal.
     name: str
@@ -90,6 +95,7 @@ def declared(declarations: Iterable[Declaration], extents: Extents, strict: bool
 
     With `strict`, a declaration that covers no dimension is an error.
     """
+    # An argument's last axis is listed last, which gives its rank. An int counts as rank 1.
     ranks = {each.argument: (each.axis or 0) + 1 for each in extents}
     names = {}
     for argument, axis, name in declarations:
@@ -115,15 +121,17 @@ def contradiction(names: Mapping[Dimension, str], extents: Extents) -> str | Non
 
 
 def name_sizes(names: Mapping[Dimension, str], extents: Extents) -> tuple[dict[Dimension, int], Sizes]:
-    """Creates a named size for each dimension in `names`. Dimensions with the same name and value share one.
+    """Creates a named size for each dimension in `names`. Dimensions with the same name and value share a size.
 
     Returns each dimension's size, and a `Sizes` with their values in this call. Names are made into unique identifiers,
-    and an unnamed dimension's is derived from its path and axis.
+    and an unnamed dimension is called after its path and axis.
     """
     given: dict[tuple[object, int], str] = {}
     for each, name in names.items():
         if (key := (name or each, extents[each])) not in given:
             text = name or (each.argument if each.axis is None else f"{each.argument} {each.axis}")
+            # Join the runs of letters and digits by "_", so that `p['w'] 0` becomes `p_w_0`. Put an "n" before a name
+            # that is empty or starts with a digit.
             text = re.sub(r"^(?=\d|$)", "n", "_".join(re.findall(r"[A-Za-z0-9]+", text))[:60])
             while keyword.iskeyword(text) or text in given.values():
                 text += "_"
@@ -148,7 +156,7 @@ class Pattern:
         self._distinct_index = [*map(self._distinct.index, self.extents)]
 
     def _source(self, name: str) -> int:
-        """Returns the index of the dimension to read a named size from: the simplest one that equals the size.
+        """Returns the index of the dimension to read a named size from: the simplest that equals the size.
 
         An extent that must be a multiple of 4 is written `4*(n//4)`, and also serves as the source of `n`.
         """
@@ -167,7 +175,10 @@ class Pattern:
 
     @property
     def variables(self) -> list[str]:
-        """A variable name for each dimension. A source has its size's name, and any other has `#index#`."""
+        """A variable name for each dimension, in which to state `requirements`.
+
+        A source dimension has its size's name, and any other is called after its index, as in `#3#`.
+        """
         names = {source: name for name, source in self.sources.items()}
         return [names.get(index, f"#{index}#") for index in range(len(self.extents))]
 
@@ -175,11 +186,13 @@ class Pattern:
         """Returns every condition on the `variables` that a call must meet, including `more`, each with its message."""
         found = {}
         for variable, dimension, extent in zip(self.variables, self.dimensions, self.extents, strict=True):
+            # A dimension must equal its expression, which needs no condition if the expression is its variable.
             if not same(gap := Size.named(variable) - extent, 0):
                 other = self.dimensions[self.sources[str(extent)]] if str(extent) in self.sources else None
                 found[Condition(gap, "==")] = f"{dimension} must " + (
                     f"equal {other}" if other else f"be {extent}{self._legend(extent)}"
                 )
+        # A `Condition` compares its expression with 0, so the first group says that no named size is negative.
         for each in (*(Condition(Size.named(x), ">=") for x in self.sources), *self.sizes.conditions, *more):
             asker = f"{each.place} needs" if each.place else "the compiled code needs"
             found.setdefault(each, f"{asker} {each}{self._legend(each.size)}")
@@ -196,6 +209,9 @@ class Pattern:
         ]
 
     def _legend(self, size: int) -> str:
-        """Returns a note such as " (n is axis 0 of x)" that explains the names in a size, or "" if none needs it."""
+        """Returns a note such as " (n is axis 0 of x)" that explains the names in a size.
+
+        A size that is called after its own int argument needs no note, so the result may be "".
+        """
         names = [x for x in dict.fromkeys(names_in(size)) if str(self.dimensions[self.sources[x]]) != x]
         return f" ({', '.join(f'{name} is {self.dimensions[self.sources[name]]}' for name in names)})" * bool(names)

@@ -1,7 +1,7 @@
 """The front end for a program that is already an IR graph, such as a `.moir` file.
 
-It also has `FlatProgram`, the base class that this shares with the ONNX front end. A *capture* is a program's graph for
-one call's dtypes and shapes. A graph with *named sizes* (symbolic dimensions) accepts many shapes.
+It also has `FlatProgram`, the base class of both this front end and ONNX's. A *capture* is a program's graph for one
+call's dtypes and shapes. A graph with *named sizes* (symbolic dimensions) accepts many shapes.
 """
 
 from __future__ import annotations
@@ -42,15 +42,16 @@ class FlatProgram(Program):
         """Interprets the graph on a call, writes back the mutated arguments, and returns the results."""
         capture = self.capture(call := self.bind(args, kwargs))
         graph, outputs = capture.graph, self.reference(capture, call)
+        # A graph's outputs are its results, and then the new contents of each input that it writes to.
         for (target, _), value in zip(graph.writes, outputs[len(graph.results) :], strict=True):
             call.arrays[graph.inputs.index(target)][...] = value
         return capture.returned(outputs[: len(graph.results)], call)
 
 
 class GraphProgram(FlatProgram, Capture):
-    """Wraps an IR graph as a `Program`, which also serves as its own `Capture`.
+    """Wraps an IR graph as a `Program`, which is also a `Capture` of that graph.
 
-    A call returns None, one array or a tuple, by the number of the graph's results.
+    A call returns None, one array or a tuple, for a graph with zero, one or several results.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -61,6 +62,7 @@ class GraphProgram(FlatProgram, Capture):
         self.input_names = [input.name for input in self._inputs]
         self._expected = [(DTYPE_NAMES[op.type.dtype], op.type.shape) for op in graph.inputs]
         extents = extents_of({input.name: input.type for input in self._inputs})
+        #: The shapes that the graph accepts if it has named sizes, or None if its shapes are fixed.
         self._pattern = Pattern(extents, graph.sizes) if graph.sizes else None
         self.dynamic = [Declaration(*each, str(extent)) for each, extent in extents.items() if is_symbolic(extent)]
 
@@ -96,8 +98,9 @@ class GraphProgram(FlatProgram, Capture):
         return self.at(self._values(call)) if self._pattern else self
 
     def capture_sized(self, call: Call, sizes: Extents) -> Capture | None:
-        """Returns the graph with this call's values as examples of its named sizes, or None if it has no named sizes.
+        """Returns the graph with its named sizes still symbolic, or None if it has no named sizes.
 
+        Each named size has an example value for the compiler to work with, which is set to the value in this call.
         `sizes` is ignored, since a graph's named sizes are fixed by its text.
         """
         if not self._pattern:

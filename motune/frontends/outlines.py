@@ -1,9 +1,14 @@
 """Defines the *outline* of a call: its nested arguments, with each array replaced by its dtype and shape.
 
-A traced function keeps one outline for each graph, to record which calls the graph accepts. A call's *signature*, the
-key that selects its graph, holds the same facts as a flat tuple with Python classes in it. Unlike that, an outline can
-be saved to a file and shown to the user, and the signature can be rebuilt from it. An extent or an int in an outline
-may be a *named size*, a symbolic value that is given at run time.
+A traced function keeps one outline for each graph, to record which calls the graph accepts. An extent or an int in an
+outline may be a *named size*, a symbolic value that is given at run time.
+
+A call has three descriptions, here for `f(x, steps=3)`:
+
+- The outline, `(x=f32[8,2], steps=3)`, can be saved to a file and shown to the user.
+- The *signature* has the same facts, flattened into a hashable tuple. It is the key that selects a call's graph.
+- The *structure* is the signature without the inputs' dtypes and shapes: it says only that `x` is an input, and that
+  `steps` is 3.
 """
 
 from __future__ import annotations
@@ -35,7 +40,7 @@ class Slot:
         return self.type.shape
 
     def example(self) -> Any:
-        """Returns zeros of this kind and type that take no memory. An axis with a named size gets the extent 0."""
+        """Returns zeros of this kind and type that take no memory. A symbolic axis gets the extent 0."""
         zero, shape = self.type.dtype.type(0), [0 if is_symbolic(extent) else extent for extent in self.shape]
         return np.broadcast_to(zero, shape) if self.kind is np.ndarray else 0.0 if self.kind is float else zero
 
@@ -77,6 +82,7 @@ class Outline:
 
     def structure(self, parameters: Parameters) -> Hashable:
         """Returns a key that is equal for outlines that differ only in the types of their slots."""
+        # Every slot becomes the same dummy, a float, which erases its type.
         return self._signature(parameters, lambda slot: 0.0)
 
     def describe(self, parameters: Parameters) -> str:

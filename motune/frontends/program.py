@@ -1,8 +1,8 @@
 """Defines the interface between the front ends (NumPy, ONNX, PyTorch, IR text) and the rest of the compiler.
 
 A `Program` wraps what the user passed. It binds arguments into a `Call`, whose *signature* is the key that selects a
-graph, and produces a `Capture`, which holds that graph. A *named size* is a symbolic dimension, with which one capture
-serves many signatures.
+graph, and produces a `Capture`, which holds that graph. A *named size* is a symbolic dimension. A capture that has
+named sizes serves many signatures.
 """
 
 from __future__ import annotations
@@ -24,14 +24,15 @@ class Call:
 
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
-    #: The nesting, dtypes, shapes and static values. Calls with equal signatures share a graph. It is a tuple of the
-    #: arguments' names and then an entry for each value, which for an array is its dtype's name and its shape.
+    #: The nesting, dtypes, shapes and static values (the ints, strings and the like that a graph is specialised to).
+    #: Calls with equal signatures share a graph. It is a tuple of the arguments' names and then an entry for each
+    #: value, which for an array is its dtype's name and its shape.
     signature: Hashable
-    #: The run-time values, in the order of the graph's inputs. Arrays are the caller's own, not copies.
+    #: The run-time values, in the order of the graph's inputs. The arrays are not copied.
     arrays: Sequence[Array]
 
     def detached(self, result: Array) -> Array:
-        """Returns the result, or a copy if it is one of the call's own arrays, which a back end may hand back."""
+        """Returns the result, copied if it is an argument: a back end may return an input array itself as a result."""
         return result.copy() if id(result) in map(id, self.arrays) else result
 
     def all_detached(self, results: Sequence[Array]) -> list[Array]:
@@ -54,7 +55,7 @@ class Capture:
         return replace(self, graph=self.graph.at(values, sizes))
 
     def check_conditions(self, call: Call) -> None:
-        """Raise a `BranchError` if the call breaks a condition that the graph cannot check itself."""
+        """Raises `BranchError` if the call breaks a condition that the graph cannot check, such as `a is b`."""
 
     def returned(self, results: Sequence[Array], call: Call) -> Any:
         """Builds the program's return value from the graph's results: by default None, an array or a tuple."""
@@ -64,12 +65,13 @@ class Capture:
 class Program(Protocol):
     """A user's program, as a front end presents it.
 
-    A program can be pickled. If its source cannot, the copy is unable to capture new signatures. Unless a front end
-    overrides `reference`, correct outputs are defined by running the graph in the IR interpreter.
+    A program can be pickled. If the user's function or model cannot be pickled, the copy is unable to capture new
+    signatures. Unless a front end overrides `reference`, correct outputs are defined by running the graph in the IR
+    interpreter.
     """
 
     name: str
-    #: The dimensions that the program itself says will change.
+    #: The dimensions that the program itself declares to vary between calls, such as an ONNX model's batch axis.
     dynamic: Sequence[Declaration] = ()
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
@@ -99,7 +101,7 @@ class Program(Protocol):
 
     @property
     def original(self) -> Callable[..., Any]:
-        """The program as the user would run it without motune. It mutates its arguments as they would."""
+        """The program as the user would run it without motune. Calling it may mutate its arguments."""
 
     def reference(self, capture: Capture, call: Call) -> list[Array]:
         """Returns the original program's values for `capture.graph.outputs`. The call's arrays stay unchanged."""

@@ -2,7 +2,8 @@
 
 A *trace* is the graph recorded for one *signature* (a call's nesting, dtypes, shapes and static values). A trace with
 *named sizes* (symbolic dimensions) serves each call that fits its `Pattern` of shapes within one *family*, which is a
-signature without its extents and ints. With no source to trace again, any other call is refused.
+signature without its extents and ints. A trace's *outline* is its nested arguments with each array reduced to its type.
+With no source to trace again, a call that fits no trace is refused.
 """
 
 from __future__ import annotations
@@ -39,6 +40,7 @@ class SavedProgram(Program):
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         call = self.parameters.bind(args, kwargs)
+        # Saved signatures describe a named tuple by its name and fields, not its class. Convert only on a miss.
         return call if call.signature in self.traces else replace(call, signature=without_classes(call.signature))
 
     def copy(self, call: Call) -> Call:
@@ -49,10 +51,12 @@ class SavedProgram(Program):
 
     def takes(self, call: Call) -> bool:
         """Whether some trace accepts the call."""
+        # A pattern with no objections accepts the call.
         return call.signature in self.traces or not all(self._objections_by_pattern(call).values())
 
     def mismatches(self, call: Call) -> list[str]:
         """Returns why the closest trace with named sizes rejects the call, or [] if none is of the call's family."""
+        # The closest trace has the fewest objections. A tie goes to the later trace.
         return min(reversed(self._objections_by_pattern(call).values()), key=len, default=[])
 
     def capture(self, call: Call) -> Trace:

@@ -1,9 +1,9 @@
 """Decides whether a graph's outputs differ from the original program's by more than rounding explains.
 
-The NumPy and ONNX front ends use this to check a captured graph. No fixed tolerance would do: the two may sum in
-different orders, and a program may amplify that without bound, as in a cancellation or a comparison. So where they
-differ, the graph is run again with noise of the size of a rounding error added to every inexact op. How far the noise
-moves an output sets that output's tolerance.
+The NumPy and ONNX front ends use this to check a captured graph. No fixed tolerance would do: graph and program may sum
+in different orders, and a program may amplify that without bound, as in a cancellation or a comparison. So where the
+outputs differ, the graph is run again with noise of the size of a rounding error added to every inexact op. How far the
+noise moves an output sets that output's tolerance.
 """
 
 from __future__ import annotations
@@ -58,13 +58,14 @@ def first_disagreement(
 ) -> tuple[int, float] | None:
     """Returns the index and largest difference of the first output that rounding does not explain, or None.
 
-    `computed` are the graph's outputs on `inputs`, and `expected` the original's. `max_iterations` is the limit on each
-    loop's iterations under which both were computed.
+    `computed` are the graph's outputs on `inputs`, and `expected` the original's. `max_iterations` is the cap on each
+    loop's iterations that both runs had, if any.
     """
+    # `gaps` has the differences that are still unexplained, by output. Each noisy run may explain some more.
     gaps = {i: _distance(ours, theirs) for i, (ours, theirs) in enumerate(zip(computed, expected, strict=True))}
     gaps = {i: gap for i, gap in gaps.items() if gap > _negligible_difference(expected[i])}
     for amplitude in _AMPLITUDES:
-        # A library may refuse operands that the noise has pushed out of its domain.
+        # A library function may refuse operands that the noise has pushed out of its domain. That run is skipped.
         with contextlib.suppress(CheckError):
             if gaps:
                 noisy = interpret(graph, inputs, with_op_limit(graph, _NoisyEvaluator(amplitude)), max_iterations)
@@ -74,16 +75,18 @@ def first_disagreement(
 
 def _distance(a: Array, b: Array) -> float:
     """Returns the largest absolute difference. It is infinite if the arrays differ in a NaN or an infinity."""
+    # `pieces` yields matching chunks of the two arrays, which avoids large temporaries.
     return max(itertools.starmap(_piece_distance, pieces(a, b)), default=0.0)
 
 
 def _piece_distance(a: Array, b: Array) -> float:
+    # Two NaNs count as equal.
     differ = (a != b) & ((a == a) | (b == b))
     if not differ.any():
         return 0.0
     with np.errstate(all="ignore"):
         gaps = np.abs(np.subtract(a[differ], b[differ], dtype=complex if a.dtype.kind == "c" else float))
-    # Large integers can differ and still convert to one float.
+    # Large integers can differ and still convert to the same float, so unequal integers are at least 1 apart.
     return max(float(np.where(np.isnan(gaps), np.inf, gaps).max()), float(a.dtype.kind not in "fc"))
 
 
@@ -106,7 +109,8 @@ class _NoisyEvaluator:
         if isinstance(op.operator, Check):
             return np.array(True)
         if isinstance(op.operator, Cholesky | TriangularSolve | PanelLU | HostCall):
-            # A stable algorithm gives the exact answer for operands that are a few roundings off.
+            # Solvers and host calls (NumPy or SciPy functions that the graph calls uncompiled) get noise on their
+            # operands: a backward-stable algorithm gives the exact answer for operands a few roundings off.
             value = op.operator.evaluate(*map(self._perturbed_operand, operands))
             if isinstance(op.operator, HostCall):
                 self._flip_signs(op.operator, [operand.type for operand in op.operands], value)
@@ -123,7 +127,8 @@ class _NoisyEvaluator:
     def _flip_signs(self, call: HostCall, operands: Sequence[TensorType], bundle: Array) -> None:
         """Negates, in place, a random half of the result vectors whose sign is arbitrary, such as eigenvectors.
 
-        Any rounding can flip such a vector. Runs of opposite amplitude flip opposite halves.
+        Any rounding can flip such a vector. Runs of opposite amplitude flip opposite halves. `bundle` is the one array
+        that packs all the call's results.
         """
         results = [extract.evaluate(bundle) for extract in call.extracts(*operands)]
         axes = _FREE_SIGNS.get((call.function.rpartition(".")[2], len(results)), {})
@@ -157,4 +162,5 @@ def _error_scale(op: Op, operands: Sequence[Array], value: Array) -> Array | Non
             return np.asarray(np.abs(value))
         case _:
             return None
+    # A sum's error follows the sum of its terms' magnitudes, and grows with the square root of their number.
     return op.operator.evaluate(*map(np.abs, operands)) * (1 + math.sqrt(terms) / 4)

@@ -1,7 +1,8 @@
 """Records the data-dependent branches that a trace took, and compares two traces' records.
 
-`FunctionProgram` uses that to explain a failed branch check: two samples ran an unrolled loop for different numbers of
-iterations.
+A trace that follows a branch records a run-time check that later calls go the same way. When another sample call fails
+such a check, `FunctionProgram` compares the records, to see whether the two calls ran an unrolled loop for different
+numbers of iterations.
 """
 
 from __future__ import annotations
@@ -16,7 +17,8 @@ from motune.ir.graph import Location
 class Branch:
     """One test of a traced condition, and its outcome on the call being traced."""
 
-    #: The call path of the condition. One line can hold several, and one helper can have many callers.
+    #: Identifies the condition by its exact position and those of the calls that led to it. `location` would not do:
+    #: one line can hold several conditions, and one helper can have many callers.
     place: Hashable
     location: Location | None
     outcome: bool
@@ -25,8 +27,8 @@ class Branch:
 def uneven_loop(first: Sequence[Branch], second: Sequence[Branch]) -> tuple[Location | None, int, int] | None:
     """Detects that two traces left a loop at different times.
 
-    It finds the first condition at which they diverge. If they test that one a different number of times, it returns
-    its line and the two counts, and otherwise None.
+    It finds the first condition at which they diverge. If the traces test that condition a different number of times,
+    it returns the condition's line and the two counts. Otherwise it returns None.
     """
     parting = next((ours for ours, theirs in zip(first, second, strict=False) if ours != theirs), None)
     if parting is None:

@@ -1,9 +1,10 @@
 """Helps to detect a traced function whose result depends on how often, or when, it has been called.
 
-A program may count its calls, fill a cache or read a clock, as long as it always computes the same. `run.py` traces one
-that did any of these again, as its later calls would run: the next one, and some in the far future. This module has the
-tools for that: snapshots of the program's Python state, copies with that state advanced, a fake clock, and value
-numbering to compare the traces.
+A program may count its calls, fill a cache or read a clock, as long as its results do not depend on that. To find out,
+`run.py` traces such a program again: once as its next call would run, and then as calls in the far future would. This
+module has the tools for that: snapshots of the program's Python state, copies with that state advanced, a fake clock,
+and value numbering to compare the traces. `Roots` is a runnable copy of the program: its function, and the callables
+among its arguments.
 """
 
 from __future__ import annotations
@@ -27,7 +28,8 @@ from motune.ir.graph import Op
 #: How far ahead the far future is, in calls and in seconds. It is a multiple of usual periods, such as 10, 60, 1,000
 #: and 1,024.
 _FAR = 2**10 * 3**2 * 5**4 * 7
-#: The length that a growing list reaches in the far future. It is smaller, but also a multiple of many periods.
+#: The length that a growing list reaches in the far future. It is below `_FAR`, to fit in memory, and is also a
+#: multiple of many periods.
 _LONG = 2**4 * 3**2 * 5**4
 
 #: A summary of all that a program can reach, by path: the value of each number or string, and for any other object its
@@ -36,7 +38,10 @@ State = dict[str, Any]
 
 
 class Clock:
-    """The fake clock that a traced program reads. It notes that it was read, and with `leaps` jumps ahead each time."""
+    """The fake clock that a traced program reads.
+
+    `was_read` says whether the program has read it. While `leaps` is set, each reading jumps far ahead of the last.
+    """
 
     def __init__(self) -> None:
         self.was_read, self.leaps, self._ahead = False, False, 0.0
@@ -58,6 +63,7 @@ class Clock:
         def read() -> float:
             # The extra hour, minute and 1.5 seconds make the smaller fields of a date change too.
             self.was_read, self._ahead = True, self._ahead + self.leaps * (_FAR + 3661.5)
+            # The offset is converted to the function's own result type, which is int for the `_ns` functions.
             return function() + type(function())(self._ahead * unit)
 
         return read
@@ -122,9 +128,11 @@ def far_futures(roots: Roots, user_code: UserCode, before: State, after: State) 
     """Yields copies of a program to call, with its state as it might be after very many calls.
 
     `before` and `after` are the states around one call. Each number that changed is extrapolated, and each list that
-    grew is made long. The first copy is yielded twice. In the last, each counter equals any number.
+    grew is made long. One such copy is yielded twice, to be called twice in a row. A second copy follows, in which each
+    int that changed compares equal to any number.
     """
 
+    # `far_count(count, step)` gives an int's far value, from its present value and its change in one call.
     def advanced(far_count: Callable[[int, int], int]) -> Roots:
         names = Names()
 
@@ -136,6 +144,7 @@ def far_futures(roots: Roots, user_code: UserCode, before: State, after: State) 
                 return far_count(int(value), int(value) - int(old))
             if isinstance(value, float | np.floating):
                 return value + (value - old) * _FAR
+            # A container's entry in a `State` is (class, length). The next append brings the length to `_LONG`.
             if type(value) in (list, deque) and len(value) > old[1]:
                 value.extend([value[-1]] * (_LONG - 1 - len(value)))
             return value
@@ -143,8 +152,8 @@ def far_futures(roots: Roots, user_code: UserCode, before: State, after: State) 
         return copy_surroundings(roots, user_code, advance)
 
     moved = {name for name in changed(before, after) if name in before}
-    # The count reaches a multiple of `_FAR` in the first of these two calls, and starts at one in the second. So a test
-    # such as `count % 100 == 0` is taken, whether it comes before or after the increment.
+    # The count reaches a multiple of `_FAR` in the first of these two calls, and the second call starts with that
+    # multiple. So a test such as `count % 100 == 0` is taken, whether it comes before or after the increment.
     yield from [advanced(lambda count, step: (count // _FAR + (1 if step > 0 else -1)) * _FAR - step)] * 2
     yield advanced(lambda count, step: _AnyCount(count))
 
@@ -156,7 +165,7 @@ def shared_generators() -> bytes:
 
 
 def value_numbers(ops: Sequence[Op]) -> dict[Op, int]:
-    """Gives equal numbers to ops that compute the same from the same inputs."""
+    """Gives equal numbers to ops that compute the same value from the same inputs."""
     numbers, known = dict[Op, int](), dict[Hashable, int]()
     for op in ops:
         numbers[op] = known.setdefault((structure(op.operator), *map(numbers.__getitem__, op.operands)), len(known))

@@ -1,8 +1,9 @@
 """Adds run-time checks to a trace for the floating-point errors that the program could observe.
 
-A program observes one through `np.errstate` or a filter on warnings, but compiled code raises none. So in such a
-context the tracer gives each op a check that it has no such error, and a call that fails the check goes to the original
-function. A check may fail needlessly, but passes only where NumPy is silent.
+A NumPy program can observe an overflow, say, through `np.errstate` or a filter on warnings, whereas compiled code never
+reports such errors. So where the program is watching, the tracer follows each op with a check that the op had no error.
+A call that fails the check runs the original function instead. A check may fail needlessly, but passes only where NumPy
+would report nothing.
 """
 
 from __future__ import annotations
@@ -44,9 +45,11 @@ class ErrorState:
     def visible(self, has_handler: Callable[[], bool]) -> frozenset[str]:
         """Returns the kinds of error that the program would observe at this point, with `WARNING` for warnings.
 
-        Those are the ones that it enabled itself, or that would raise into one of its handlers. `has_handler` says
-        whether the user's code is inside a `try` or a `with`.
+        An error is observed if the program itself enabled its reporting, or if it would raise an exception that the
+        program could catch. `has_handler` says whether the user's code is inside a `try` or a `with`.
         """
+        # The program sees a warning if it has redirected warnings, or if they raise and it either asked for that or
+        # could catch the exception.
         sees_warnings = _warning_sinks() != self._sinks or (_raises_warnings() and (not self._raises or has_handler()))
         kinds = {WARNING} if sees_warnings else set()
         for kind, mode in np.geterr().items():
@@ -63,6 +66,7 @@ def _raises_warnings() -> bool:
         is_general = issubclass(RuntimeWarning, category)
         if action == "error" and (is_general or issubclass(category, RuntimeWarning)):
             return True
+        # This filter matches every `RuntimeWarning`, so the later ones never apply.
         if is_general and not message and not module:
             break
     return False
@@ -82,6 +86,7 @@ def require_no_errors(r: Recorder, op: Op) -> None:
             cause = (
                 f"this may meet {' or '.join(seen)}, which the program can see, and only calls without one are compiled"
             )
+            # A failed check of the kind `BRANCH` sends the call to the original function.
             r.require(~condition(), BRANCH, f"{cause}; call the original function on such data")
 
 
@@ -110,6 +115,7 @@ def _conditions(result: Value, *operands: Value) -> _Conditions:
             yield from _reduction_conditions(result, operands[0], fold)
         case MatMul() if kind == "f" and all(x.size for x in operands):
             yield ("over", "invalid"), lambda: ~result.is_finite
+            # No term of the product underflows unless the product of the two smallest entries does.
             yield ("under",), lambda: _is_tiny(_least_magnitude(operands[0]) * _least_magnitude(operands[1]))
 
 
@@ -127,6 +133,7 @@ def _float_conditions(result: Value, operands: Sequence[Value], function: str) -
             return _is_tiny(result) & result.apply("not_equal", 0)
         return _is_tiny(result) & all_of(x.apply("not_equal", 0) & x.is_finite for x in operands)
 
+    # An invalid operation makes a NaN from operands that are not NaN.
     yield ("invalid",), lambda: result.is_nan & all_of(x.apply("equal", x) for x in operands)
     if function in _POLES or function in _ONLY_POLES:
         yield ("divide",), lambda: becomes_infinite(at_pole=True)
@@ -138,10 +145,13 @@ def _float_conditions(result: Value, operands: Sequence[Value], function: str) -
 def _reduction_conditions(result: Value, x: Value, fold: Reduce | Scan) -> _Conditions:
     """Yields the error conditions of a reduction or a scan that adds or multiplies.
 
-    A NaN or an infinity among the terms can hide an error of the others, so the result alone is not enough.
+    A NaN or an infinity among the terms can hide an error among the other terms, so the result alone is not enough.
     """
+    # On a mask, the same reduction or scan with "maximum" says whether any term is true.
     any_term = replace(fold, function="maximum")
+    # Fold the magnitudes of the finite terms alone, to see whether those can overflow.
     yield ("over", "invalid"), lambda: ~where(x.is_finite, abs(x), 1).then(fold).is_finite
+    # A NaN result with an infinite term may come from inf - inf, or from 0 * inf.
     yield ("invalid",), lambda: result.is_nan & abs(x).apply("equal", math.inf).then(any_term)
     if fold.function == "multiply":
         yield ("under",), lambda: _is_tiny(result) & ~x.apply("equal", 0).then(any_term)

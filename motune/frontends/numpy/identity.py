@@ -22,7 +22,7 @@ from motune.ir.types import Array
 
 @dataclass(frozen=True, eq=False)
 class Identity:
-    """A condition under which a trace is valid: an array argument is, or is not, the same object as another array."""
+    """A condition for a trace to be valid: an array argument is, or is not, the same object as another array."""
 
     #: The index of the argument among the graph's inputs.
     argument: int
@@ -49,10 +49,11 @@ class Identities:
 
     def __init__(self, tracer: Tracer, call: Call) -> None:
         self._tracer, self._call = tracer, call
-        #: By id, each proxy for an argument or a constant, with its input's index or its real array.
+        #: Each proxy for an argument or a constant, by its id, with its origin: the input's index, or the real array.
         self._origins: dict[int, tuple[Proxy, int | Array]] = {}
         #: The proxies that `id` has been called on, in order.
         self._numbered: list[Proxy] = []
+        #: The conditions found so far, by the ids of the two proxies that were compared.
         self.conditions: dict[tuple[int, int], Identity] = {}
 
     def add(self, proxy: Proxy, origin: int | Array) -> Proxy:
@@ -65,6 +66,7 @@ class Identities:
         vars(self).clear()
 
     def __contains__(self, pair: Any) -> bool:
+        # Put a proxy first. Its `__class__` is the class that it stands for.
         a, b = pair if isinstance(pair[0], Proxy) else pair[::-1]
         if a is b or not isinstance(a, Proxy) or not isinstance(b, a.__class__):
             return a is b
@@ -75,12 +77,13 @@ class Identities:
         if not isinstance(value, ArrayProxy) or id(value) not in self._origins:
             return id(value)
         self._numbered.append(value)
+        # Use the id of the first numbered proxy that stands for the same array.
         return id(next(other for other in self._numbered if (other, value) in self))
 
     def _of_scalars(self, a: Proxy, b: Any) -> bool:
         """Returns `a is b` for scalars: false if they differ, and true for equal bools.
 
-        Whether other equal numbers are one object is unspecified, so that ends the trace.
+        Python leaves unspecified whether other equal numbers are one object, so such a test ends the trace.
         """
         if a.__class__ is not b.__class__ or not ((a == b) | ((a != a) & (b != b))):
             return False
@@ -90,17 +93,21 @@ class Identities:
 
     def _of_arrays(self, a: Proxy, b: Any) -> bool:
         """Returns `a is b` for arrays, and records a condition if the answer depends on the call's arguments."""
+        # Twins are buffers for which the trace cannot tell whether they are the same memory.
         if isinstance(b, Proxy) and a._tensor.type == b._tensor.type and a._tensor.buffer in b._tensor.buffer.twins:
             raise self._tracer.refuse(f"these arrays may or may not be one object, {TWIN_ADVICE}")
+        # Each side becomes an input's index, a real array, or else stays a proxy for a computed array.
         first, second = (self._origins.get(id(x), (x, x))[1] for x in (a, b))
         if not isinstance(first, int):
             first, second = second, first
+        # The answer can vary between calls only for an argument and another argument or real array of its type.
         if not isinstance(first, int) or isinstance(second, Proxy) or (a.dtype, a.shape) != (b.dtype, b.shape):  # type: ignore[attr-defined]
             return first is second
         holds = self._call.arrays[first] is (self._call.arrays[second] if isinstance(second, int) else second)
         place = str(self._tracer.recorder.stack.location())
         self.conditions.setdefault((id(a), id(b)), Identity(first, second, holds, place))
         if holds:
-            # Exported code cannot compare Python objects. So this records a check that the contents are equal.
+            # Exported code cannot compare Python objects. Taking this `bool` records, in the graph itself, a check that
+            # the contents are equal.
             bool(((a == b) | ((a != a) & (b != b))).all())
         return holds

@@ -1,6 +1,7 @@
 """The NumPy views for which the IR has no view operator: diagonals, run-time slices, sliding windows and complex parts.
 
-A traced `Tensor` can have them in its chain of views. In each class, `whole` is the array being viewed, and:
+The tracer models an array as a `Tensor`: a buffer and a chain of views onto it. These classes are links in that chain,
+so that a write through such a view still reaches the buffer. In each class, `whole` is the array being viewed, and:
 
 infer     returns the view's type
 evaluate  takes the view of a real array (`Window` cannot)
@@ -37,6 +38,7 @@ class Diagonal:
 
     def read(self, whole: Value) -> Value:
         n = whole.shape[-1]
+        # In a flattened n x n matrix, the diagonal is n elements that lie n + 1 apart.
         return whole.reshape((*whole.shape[:-2], n * n)).sliced(-1, Span(0, n, n + 1))
 
     def write(self, whole: Value, value: Value) -> Value:
@@ -47,13 +49,13 @@ class Diagonal:
 
 @dataclass(frozen=True)
 class Window:
-    """A slice of one axis whose start is known only at run time."""
+    """A slice of one axis whose start is known only at run time, such as `x[i : i + 4]` for a traced `i`."""
 
     axis: int
     start: Op
     size: int
     step: int
-    #: The index of each element, which a check has shown to be in range.
+    #: The index along `axis` of each element of the slice. A run-time check ensures that all are in range.
     positions: Value = field(compare=False)
 
     def infer(self, whole: TensorType) -> TensorType:
@@ -69,7 +71,7 @@ class Window:
 
 @dataclass(frozen=True)
 class Sliding:
-    """Every window of `size` consecutive elements along one axis. They overlap, and each lies on a new last axis."""
+    """All the overlapping windows of `size` elements along one axis. A new last axis indexes within a window."""
 
     axis: int
     size: int

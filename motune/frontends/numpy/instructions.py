@@ -18,8 +18,10 @@ from typing import Any
 
 from bytecode import Bytecode, Instr
 
+#: The instructions that only prepare a call, and so are never its callee.
 _PARTS_OF_CALLS = ("PUSH_NULL", "PRECALL", "KW_NAMES", "EXTENDED_ARG")
 _GOTOS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
+#: The instructions that leave the function without returning a computed value.
 _EXITS = ("RAISE_VARARGS", "RERAISE", "RETURN_CONST")
 _APPENDS = ("LIST_APPEND", "LIST_EXTEND", "SET_ADD", "MAP_ADD")
 #: How many values these stores pop from the stack. Any other store pops one for each name that it sets.
@@ -27,7 +29,11 @@ _POPPED = {"STORE_ATTR": 2, "STORE_SUBSCR": 3, "STORE_SLICE": 4}
 
 
 class Fate(enum.IntEnum):
-    """What the code does with a value, and with all that is computed from it. A larger member is a stronger use."""
+    """What the code does with a value, and with all that is computed from it. A larger member is a stronger use.
+
+    The tracer needs this for `str(x)` of a traced array. It has only placeholder text to give, which is harmless only
+    if the text is dropped.
+    """
 
     #: The value goes into a call whose result is dropped, such as `print`, or into an exception.
     DROPPED = enum.auto()
@@ -50,11 +56,13 @@ class Code:
         return bisect.bisect(self._offsets, offset) - 1
 
     def place(self, offset: int) -> tuple[int | None, ...]:
-        """Identifies an instruction by its source span, which stays the same when the interpreter specialises a call.
+        """Identifies an instruction by its source span, which is stable even if the interpreter specialises it.
 
-        Under `-X no_debug_ranges` there are no columns, so it uses the line and the instruction's rank within it.
+        Under `-X no_debug_ranges` there are no columns, so the result is then the line and the instruction's position
+        in that line.
         """
         index = self.index(offset)
+        # Once specialised, Python 3.11 makes a call from `PRECALL`, so step to the `CALL` that follows.
         index += self.instructions[index].opname == "PRECALL"
         span = self.instructions[index].positions or dis.Positions()
         if span.col_offset is not None:
@@ -72,6 +80,7 @@ class Code:
 
     @functools.cached_property
     def _by_source(self) -> dict[object, int]:
+        """The offset of the first instruction for each of the keys that `counterpart` tries."""
         keys = (
             (x, key) for x in reversed(self.instructions) for key in ((x.positions, x.opname), x.positions, _line(x))
         )
@@ -86,10 +95,12 @@ class Code:
         entry = next((entry for entry in self._handlers if entry.start <= offset < entry.end), None)
         if entry is None:
             return False
+        # A real handler starts with `PUSH_EXC_INFO`. For any other, ask where its exception goes next.
         return self.instructions[self.index(entry.target)].opname == "PUSH_EXC_INFO" or self.is_handled(entry.target)
 
     def loop_line(self, offset: int) -> int | None:
         """Returns the first line of the outermost loop around an instruction, or None if it is in no loop."""
+        # A backward jump across the offset closes a loop. The loop's first line is at one of the jump's two ends.
         jumps = (
             instr
             for instr in self.instructions
@@ -102,7 +113,8 @@ class Code:
     def callees(self) -> Container[int]:
         """The offsets of the instructions that load something only to call it.
 
-        A call's span starts where its callee's does, and the instructions for its arguments start later.
+        In `f(x)`, the source spans of the call and of `f` start at the same column, and the span of `x` starts later.
+        So the callee is the last instruction before the call that starts at that column.
         """
         offsets: set[int] = set()
         latest: dict[tuple[int | None, int], dis.Instruction] = {}
@@ -118,7 +130,7 @@ class Code:
         """Returns the strongest use of an instruction's result, following it through the stack and variables.
 
         This is a worklist search over all control-flow paths. A state is the index of the next instruction, and the
-        number of values above the followed one on the stack.
+        number of stack entries above the value being followed.
         """
         worst, pending, seen = Fate.DROPPED, [(self.index(offset) + 1, 0)], set[tuple[int, int]]()
         while pending:
@@ -140,16 +152,19 @@ class Code:
         if name in ("RETURN_VALUE", "YIELD_VALUE"):
             yield Fate.RETURNED
         elif name.startswith("STORE") and above < _POPPED.get(name, name.count("STORE")):
+            # The value is stored: in a variable or an attribute if the instruction has a name, else by subscript.
             yield from self._loads(_names(instr)) if instr.arg is not None else self._stored(index, above)
         elif "JUMP_IF" in name.replace("_FORWARD", "").replace("_BACKWARD", "") and not above:
             yield Fate.USED
         elif name == "SWAP":
             yield index + 1, {0: instr.argval - 1, instr.argval - 1: 0}.get(above, above)
         elif name in _APPENDS and _depth_after(instr, above, False) < 0:
+            # The value went into a list, set or dict under construction, so follow that container.
             yield index + 1, instr.argval - 1
         elif name in ("COPY", "FOR_ITER") and not above:
             yield index + 1, 0
         else:
+            # An instruction that consumes the value, such as an add, leaves its result on top. Follow that result.
             if instr.opcode in dis.hasjrel:
                 yield self.index(instr.argval), max(_depth_after(instr, above, True), 0)
             if name not in _GOTOS:
@@ -159,7 +174,9 @@ class Code:
         """Yields the state after each load of one of these variables or attributes, anywhere in the function."""
         for index, instr in enumerate(self.instructions):
             loaded = _names(instr) if "LOAD_" in instr.opname and "CONST" not in instr.opname else ()
+            # `LOAD_FAST_AND_CLEAR` only saves a variable around a comprehension.
             if not instr.opname.endswith("AND_CLEAR"):
+                # In `STORE_FAST_LOAD_FAST`, the first name is stored and only the second is loaded.
                 own = loaded[instr.opname.startswith("STORE") :]
                 yield from ((index + 1, above) for above, name in enumerate(reversed(own)) if name in names)
 
@@ -169,6 +186,7 @@ class Code:
         `table["key"] = value` makes the table the value to follow. Any other subscript may be an array's, so storing
         the value there, or indexing with it, is a use.
         """
+        # For `table[key] = value`, `above` is 0 if the followed value is the key, 1 if the table, and 2 if the value.
         table, key = self.instructions[index - 2 : index]
         if above == 2 and isinstance(key.argval, str) and key.opname == "LOAD_CONST" and "LOAD_" in table.opname:
             yield from self._loads(_names(table)[-1:])
@@ -182,7 +200,7 @@ def code_of(code: CodeType) -> Code:
 
 
 def is_loading_callee(frame: FrameType) -> bool:
-    """Returns whether the frame calls the name or attribute that it is looking up, and does nothing else with it."""
+    """Returns whether the frame is looking up a name or an attribute only to call it, as `float` in `float(x)`."""
     return frame.f_lasti in code_of(frame.f_code).callees
 
 
@@ -202,12 +220,12 @@ def with_identity_hook(code: CodeType, hook: Container[tuple[Any, Any]]) -> Code
 
 
 def _depth_after(instr: dis.Instruction, above: int, jump: bool) -> int:
-    """Returns how many values lie above the followed one after an instruction: negative if that one was popped."""
+    """Returns how many values lie above the followed value after an instruction: negative if it was popped."""
     return above + dis.stack_effect(instr.opcode, instr.arg, jump=jump)
 
 
 def _names(instr: dis.Instruction) -> tuple[str, ...]:
-    """Returns the variables that an instruction names. From Python 3.13 on, one may name two."""
+    """Returns the variables that an instruction names. From Python 3.13 on, there may be two."""
     return instr.argval if isinstance(instr.argval, tuple) else (instr.argval,)
 
 

@@ -31,7 +31,7 @@ class Layout:
     def scattered(cls, shape: Shape) -> Layout:
         """Returns a worst-case layout, padded so that no two axes can merge, however it is sliced.
 
-        It stands for an unknown layout: a reshape that is a view of this one is a view of any.
+        It stands for an unknown layout: a reshape that needs no copy in this layout needs none in any layout.
         """
         return cls._spaced(shape, [2 * extent + 1 for extent in shape])
 
@@ -49,16 +49,17 @@ class Layout:
 
     @property
     def is_c_ordered(self) -> bool:
-        """Whether a copy that keeps the order of the axes in memory is contiguous."""
+        """Whether the strides shrink from the first axis to the last, as in C order. Gaps are allowed."""
         steps = [*map(abs, self._merged_strides())]
         return all(steps) and steps == sorted(steps, reverse=True)
 
     def after(self, view: View | Indirect) -> Layout | None:
         """Returns the layout of a view of this array, or None for a reshape that no strides can express."""
+        # Only the view's shape is needed, so any dtype will do.
         return self._after(view, view.infer(TensorType(BOOL, self.shape)).shape)
 
     # Symbolic dimensions are compared as expressions here, so axes merge only if they do in every call. A reshape that
-    # is taken for a copy may then be a view in some calls, which `Tensor` allows for.
+    # counts as a copy here may then be a view in some calls, so `Tensor` marks such a copy as a possible alias.
     @structurally()
     def _after(self, view: View | Indirect, shape: Shape) -> Layout | None:
         old = self.strides
@@ -66,6 +67,7 @@ class Layout:
             case Slice(_, _, steps):
                 return Layout(shape, tuple(stride * step for stride, step in zip(old, steps, strict=True)))
             case Component():
+                # `z.real` or `z.imag`: each complex element is two real ones.
                 return Layout(shape, tuple(2 * stride for stride in old))
             case Transpose(axes):
                 return Layout(shape, tuple(old[axis] for axis in axes))
@@ -77,6 +79,7 @@ class Layout:
                 return Layout(shape, (*old, old[axis]))
             case Window(axis, _, _, step):
                 return Layout(shape, replaced(old, axis, old[axis] * step))
+        # The remaining case is a reshape.
         reshaped = Layout.contiguous(shape).strides if 0 in shape else reshaped_strides(self.shape, old, shape)
         return None if reshaped is None else Layout(shape, reshaped)
 

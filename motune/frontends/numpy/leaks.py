@@ -31,16 +31,18 @@ _MAX_DEPTH = 4
 def release(tracer: Tracer) -> list[Location | None]:
     """Replaces each proxy that outlives the trace by its value on the traced call, as plain Python would have left it.
 
-    Returns the source lines that computed the leaked values that depend on an argument. A value that only log records
-    hold does not count.
+    Returns the source lines that computed the leaked values that depend on an argument. A value that is held only by
+    log records does not count.
     """
-    # The trace's own copy of the program holds proxies in cycles. It is mostly young, and so cheap to collect.
+    # `tracer.alive` weakly lists every proxy. Those in reference cycles of the trace's copy of the program are garbage,
+    # not leaks. That copy is mostly young objects, so try the cheaper, younger generation first.
     for generation in (1, 2):
         if tracer.alive:
             gc.collect(generation)
     if not tracer.alive:
         return []
     proxies = [*tracer.alive.values()]
+    # The op behind each proxy that depends on an argument. A static proxy depends on none.
     places = {id(proxy): proxy._tensor.buffer.value for proxy in proxies if not proxy._tensor.is_static}
     logged = _swap(proxies, [_value(tracer, proxy) for proxy in proxies], _MAX_DEPTH)
     return [op.location if op else None for key, op in places.items() if key not in logged]
@@ -57,9 +59,10 @@ def _value(tracer: Tracer, proxy: Proxy) -> Any:
 
 
 def _swap(olds: list[Any], news: list[Any], depth: int) -> set[int]:
-    """Replaces every reference to each old object by the new one, and returns the ids of those only log records held.
+    """Redirects every reference from each object in `olds` to its counterpart in `news`.
 
-    A tuple cannot be changed, so it is rebuilt and replaced in turn, up to `depth` levels.
+    Returns the ids of the old objects that were held only by log records. A tuple cannot be changed, so it is rebuilt
+    and replaced in turn, up to `depth` levels.
     """
     table = dict(zip(map(id, olds), news, strict=True))
     logged, kept, tuples, everything = set[int](), set[int](), list[Any](), tuple(olds)
@@ -69,10 +72,12 @@ def _swap(olds: list[Any], news: list[Any], depth: int) -> set[int]:
         if isinstance(holder, tuple) and depth:
             tuples.append(holder)
         else:
+            # The holder may be a log record, or a log record's `__dict__`.
             is_record = isinstance(holder, logging.LogRecord) or (type(holder) is dict and "levelno" in holder)
             (logged if is_record else kept).update(_held(holder, table))
             _replace_in(holder, table)
     if tuples:
+        # Drop this frame's reference to the last holder before the heap is searched again.
         holder = None
         rebuilt = [tuple.__new__(type(old), [table.get(id(x), x) for x in old]) for old in tuples]
         in_records = _swap(tuples, rebuilt, depth - 1)

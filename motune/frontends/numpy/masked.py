@@ -2,7 +2,10 @@
 
 The IR has no data-dependent shapes. So `x[mask]` becomes a `Selection`, which holds the mask and every row that it
 could select. Elementwise functions work on all those rows, and the mask applies when the selection is reduced, or is
-written back through the same mask. Any other use ends the trace. The tracer sends such calls to `call_on_selection`.
+written back through the same mask. Any other use ends the trace.
+
+The tracer sends each call that makes or takes a `Selection` to `call_on_selection`. The arrays in this file are the
+tracer's proxies, so NumPy calls on them record ops. An example that works is `y[x > 0] = np.log(x[x > 0])`.
 """
 
 from __future__ import annotations
@@ -66,12 +69,14 @@ def call_on_selection(tracer: Interceptor, function: Any, args: tuple[Any, ...],
         return _reduce(_REDUCTIONS[function], *args, **kwargs)
     if function in (operator.getitem, operator.setitem) and (parts := _split(args[1])):
         mask, rest = parts[0].copy(), parts[1]
+        # Apply the rest of the index alone: for `x[mask, 0]` with a 1-d mask, `whole` is `x[:, 0]`.
         whole = args[0][(*[slice(None)] * mask.ndim, *rest)]
         if whole.shape[: mask.ndim] != mask.shape:
             raise tracer.refuse(f"a mask of shape {mask.shape} does not match an array of shape {args[0].shape}")
         if function is operator.getitem:
             return Selection(tracer, whole.copy().reshape(mask.size, *whole.shape[mask.ndim :]), mask)
         rows = _rows(tracer, args[2], mask, whole.ndim - mask.ndim + 1)
+        # This is `np.copyto(whole, rows, casting="unsafe", where=mask)`.
         return np.copyto(whole, rows.reshape(*mask.shape, *rows.shape[1:]), "unsafe", _padded(mask, whole.ndim))
     raise tracer.refuse(_LENGTH_SHOWS)
 
@@ -89,7 +94,7 @@ def _elementwise(tracer: Interceptor, ufunc: np.ufunc, args: tuple[Any, ...], ou
     first = next(x for x in args if type(x) is Selection)
     operands = tuple(_rows(tracer, x, first._mask, first.ndim) for x in args)
     if tracer.recorder.visible_errors:
-        # The rows that the mask leaves out must raise no error.
+        # The program is watching for floating-point errors. The unselected rows must cause none, so they become 1.
         selected = _padded(first._mask.reshape(-1), first.ndim)
         operands = tuple(
             np.where(selected, x, x.dtype.type(1)) if type(given) is Selection else x
@@ -107,7 +112,7 @@ def _elementwise(tracer: Interceptor, ufunc: np.ufunc, args: tuple[Any, ...], ou
 def _rows(tracer: Interceptor, x: Any, mask: Any, rank: int) -> Any:
     """Returns an operand in a form that lines up with all the rows of a selection of this mask and rank.
 
-    It must be another such selection, or a value that broadcasts along the rows.
+    The operand must be a selection with the same mask and rank, or a value that broadcasts along the rows.
     """
     if type(x) is Selection:
         if x.ndim == rank and _is_same(x._mask._tensor.read().op, mask._tensor.read().op):
@@ -120,11 +125,13 @@ def _rows(tracer: Interceptor, x: Any, mask: Any, rank: int) -> Any:
 def _reduce(function: Any, selection: Selection, axis: Any = None, **options: Any) -> Any:
     """Reduces a selection. The mask applies if the row axis is reduced; otherwise the result is a selection again."""
     tracer, rows, mask = selection._tracer, selection._rows, selection._mask
+    # The row axis is axis 0, so this tests that it is not among the reduced axes.
     if axis is not None and all(each % rows.ndim for each in np.atleast_1d(axis)):
         return Selection(tracer, tracer.call(function, (rows, axis), options), mask)
     if function in (np.max, np.min):
         cause = f"the mask selects nothing, which has no {function.__name__}"
         tracer.recorder.require(mask.any()._tensor.read(), "value", cause)
+        # With `where=`, NumPy needs a start value: the dtype's least for `max`, and its greatest for `min`.
         options["initial"] = extremes(selection.dtype)[function is np.min]
     return tracer.call(function, (rows, axis), options | {"where": _padded(mask.reshape(-1), rows.ndim)})
 

@@ -2,7 +2,8 @@
 
 The driver uses it to trace the function into a graph (a *capture*), to check that graph against the real function, and
 to run the function itself when a call takes a branch that was not compiled. The function and the constants that it
-reaches are frozen at the first trace, so that every trace and fallback sees the same program.
+reaches are frozen at the first trace, in a `Source`, so that every trace and fallback sees the same program. `original`
+is the user's live function, and `as_traced` runs the frozen copy. In names, a *turn* is one iteration of a loop.
 """
 
 from __future__ import annotations
@@ -33,7 +34,8 @@ from motune.frontends.program import Call, Capture, Program
 from motune.ir.interpreter import TooLongError, interpret, require_room_for_outputs, with_op_limit
 from motune.ir.types import Array
 
-#: The iteration limits to try, in order, when a whole run is too long to check. The first that is short enough is used.
+#: The iteration limits to try, in order, when a whole run is too long to check. The check uses the first limit under
+#: which the interpreter finishes.
 _FIRST_TURNS = (12, 4, 2)
 
 
@@ -42,6 +44,7 @@ class FunctionProgram(Program):
 
     #: Whether traces may have loops and branches as ops. The driver sets this and `solver_blocks` to suit the target.
     keeps_control = True
+    #: The sizes up to which triangular solves and factorisations run unblocked.
     solver_blocks = SOLVER_BLOCKS
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -92,9 +95,9 @@ class FunctionProgram(Program):
     def check(self, capture: Capture, call: Call) -> Sequence[Array]:
         """Raises an error unless the trace matches the function on this call, and returns the function's outputs.
 
-        The first check runs the user's own function twice, which exposes state kept between calls. By a later check the
-        user may have changed a constant, so that one runs the function as it was first traced. If the graph is too long
-        to interpret, only the first iterations of its loops are compared, and the outputs are computed on demand.
+        The first check runs the user's own function twice, which exposes state kept between calls. Later checks run the
+        frozen copy, since by then the user may have changed a constant. If the graph is too long to interpret, only the
+        first iterations of its loops are compared, and the outputs are computed on demand.
         """
         assert isinstance(capture, Trace)
         require_room_for_outputs(capture.graph)
@@ -111,11 +114,14 @@ class FunctionProgram(Program):
         try:
             computed = interpret(graph, call.arrays, with_op_limit(graph))
         except BranchError:
+            # The call takes a path that the trace did not. Two causes deserve a clearer error than that: the function
+            # itself fails on these arguments, or the call runs an unrolled loop a different number of times.
             if not self._has_run:
                 self._call(self.as_traced, self.copy(call))
             self._require_even_loops(capture, call)
             raise
         except CheckError as error:
+            # The graph failed a run-time check. If the function fails too, this raises the function's error.
             self.reference(capture, call)
             raise self._mismatch(f"only the trace fails, with {error}") from None
         for function in [self.as_traced] if self._has_run else [self.original] * 2:
@@ -134,7 +140,8 @@ class FunctionProgram(Program):
     def _check_first_turns(self, capture: Trace, call: Call) -> None:
         """Compares the graph with the function, with each loop op cut short after a few iterations on both sides.
 
-        A program that is cut short may fail or skip its `return`. That says nothing about its trace, so it passes.
+        A program that is cut short may fail or skip its `return`. Such a failure says nothing about the trace, so the
+        check then passes.
         """
         assert capture.decisions
         for turns in _FIRST_TURNS:
@@ -185,13 +192,15 @@ class FunctionProgram(Program):
     def fall_back(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the frozen function in Python, for a call that takes another branch than its trace.
 
-        State that had no effect on the traced path, such as a call counter, may have one on this path. So a program
-        that keeps changing its state is first checked for that.
+        State that had no effect on the traced path, such as a call counter, may affect this path. Each fallback runs a
+        fresh copy, which would lose that state. So if the program keeps changing its state, this call is traced first:
+        tracing raises `StateError` if the result depends on the state.
         """
         if self._source.keeps_changing:
             call = self.bind(args, kwargs)
             try:
-                # A trace assumes that no warning or floating-point error occurs, and this call may break that.
+                # The trace covers this call only if the call passes the trace's checks, such as that no warning occurs.
+                # So run the graph briefly. If tracing or a check fails, test the state in plain Python.
                 interpret(self.capture(call).graph, call.arrays, max_iterations=_FIRST_TURNS[-1])
             except StateError:
                 raise
@@ -205,8 +214,10 @@ class FunctionProgram(Program):
         It runs the call with the state as it is, and with the state advanced far ahead, and compares the results.
         """
         user_code = self._source.user_code
+        # `roots` is a runnable copy of the program. `peek` gives a constant's frozen values as a read-only array.
         roots = self._source.copy(self.parameters.leaves(call.args, call.kwargs), lambda each: each.peek())
 
+        # Returns the bytes of a copy's results and of its arguments afterwards, or None if it raises.
         def outcome(of: Roots) -> Any:
             copy = self.copy(call)
             args, kwargs = of.with_statics(self.parameters, copy.args, copy.kwargs)
@@ -225,6 +236,8 @@ class FunctionProgram(Program):
         """Calls a fresh copy of the frozen function on real arrays. With `short`, its loops are cut short."""
         given = self.parameters.leaves(args, kwargs)
         passed, other = {*map(id, given.values())}, [short.stand_in] if short else []
+        # Each constant array gets its frozen values. But if the user's array (`source`) is also an argument, it stays
+        # that very object, so that `is` tests and writes behave as in the original.
         roots = self._source.copy(given, lambda x: x.source if id(x.source) in passed else x.peek(), *other)
         arguments, keywords = roots.with_statics(self.parameters, args, kwargs)
         return short.call(roots.function, *arguments, **keywords) if short else roots.function(*arguments, **keywords)
@@ -232,15 +245,17 @@ class FunctionProgram(Program):
     def _run(self, function: Callable[..., Any], capture: Trace, call: Call) -> list[Array]:
         """Runs the function on a copy of the call, and returns its values for the graph's outputs.
 
-        It raises an error unless all else matches the trace: the structure, types and static values of the result, and
-        which arguments stay unchanged.
+        It raises an error unless everything but the numbers matches the trace: the result's nesting, types and
+        non-array values, and which arguments stay unchanged.
         """
+        # An argument that the trace found to be another array, by `is`, must not be copied, or that test would change.
         graph, kept = capture.graph, {id(call.arrays[each.argument]) for each in capture.identities if each.holds}
         if any(id(call.arrays[graph.inputs.index(target)]) in kept for target, _ in graph.writes):
             cause = "the function writes to an array that it also has under another name; pass a copy"
             raise error_at(self._source.definition, self.name, cause)
         scratch = self.copy(call, kept)
         returned = leaves(self._call(function, scratch), "result")
+        # The template is the traced return value, with a `Result` in place of each value that the graph computes.
         template = leaves(capture.template, "result")
         if list(returned) != list(template):
             raise self._mismatch(f"it returns {', '.join(returned)}, and its trace {', '.join(template)}")
@@ -248,7 +263,7 @@ class FunctionProgram(Program):
         for path, leaf in template.items():
             value = returned[path]
             if isinstance(leaf, Result):
-                # The copy outlives a buffer that the function fills again in its next call.
+                # Copy the result, since the function may return a buffer that it overwrites in its next call.
                 array = results[leaf.index] = _native_copy(value)
                 traced = graph.results[leaf.index].type
                 if (array.dtype, array.shape) != (traced.dtype, traced.shape):
@@ -282,7 +297,7 @@ class FunctionProgram(Program):
         state = vars(self) | {"_function": None, "_frozen": None}
         if self._frozen:
             state["_inherited"] = self._frozen.constants
-        # An object's own hooks decide what a failure to pickle raises.
+        # Pickling runs the user's hooks, so it may fail with any exception.
         with contextlib.suppress(Exception):
             pickle.dumps(self._function)
             state["_function"] = self._function
@@ -290,7 +305,7 @@ class FunctionProgram(Program):
 
 
 class _LazyOutputs(Sequence[Array]):
-    """A long-running function's outputs, computed on first use. Only the search for precision levels needs them."""
+    """A long-running function's outputs, computed on first use. Only the search for lower precisions needs them."""
 
     def __init__(self, compute: Callable[[], list[Array]]) -> None:
         self._outputs = functools.cache(compute)
@@ -311,7 +326,7 @@ def _native_copy(value: Any) -> Array:
 def _is_same_static(ours: Any, theirs: Any) -> bool:
     """Returns whether a non-array result of the trace matches the function's. Floats need only be close."""
     if callable(ours) and callable(theirs):
-        # One may be the trace's copy of the other.
+        # The two runs may have different copies of one function, so compare names.
         return name_of(ours) == name_of(theirs)
     if isinstance(ours, float | complex) and type(theirs) is type(ours):
         return bool(np.isclose(ours, theirs, rtol=1e-5, atol=0, equal_nan=True))

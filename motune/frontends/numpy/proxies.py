@@ -1,9 +1,10 @@
 """The proxies: the objects that a traced function computes with, in place of arrays, NumPy scalars and Python numbers.
 
-They hold no logic. Each wraps a `Tensor`, and forwards every operator, method and NumPy call to the tracer.
+They hold no logic. Each wraps a `Tensor`, the tracer's model of one value, and forwards every operator, method and
+NumPy call to the tracer.
 
-They answer `isinstance` as the values that they stand for, but subclass none of them: NumPy and SciPy would read a
-subclass's memory directly, with no hook firing.
+A proxy overrides `__class__`, so that `isinstance(x, np.ndarray)` and the like hold as for the real value. It is not a
+real subclass, since NumPy and SciPy would read a subclass's memory directly, with no hook firing.
 """
 
 from __future__ import annotations
@@ -23,7 +24,12 @@ from motune.ir.types import Array, DType, Shape
 
 
 class Interceptor(Protocol):
-    """The part of `Tracer` that a proxy uses. See that class for the methods."""
+    """The part of `Tracer` that a proxy uses.
+
+    `call` traces one function call. `number` wraps a symbolic dimension in a proxy, and leaves a plain int alone.
+    `reveal` returns a proxy's real value, or ends the trace with `cause` if the value depends on the arguments' data.
+    `text` formats a proxy, and `refuse` returns the error that ends the trace. `alive` has the live proxies, by id.
+    """
 
     recorder: Recorder
     alive: WeakValueDictionary[int, Proxy]
@@ -35,6 +41,7 @@ class Interceptor(Protocol):
     def refuse(self, cause: str, location: Location | None = None) -> Exception: ...
 
 
+#: These tables give the ufunc for each Python operator, by the name of its method: "add" stands for `__add__`.
 _ARITHMETIC = {
     "add": np.add,
     "sub": np.subtract,
@@ -57,6 +64,7 @@ COMPARISONS = {
     "ge": np.greater_equal,
 }
 _UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
+#: The reverse: each ufunc's Python operator.
 _OPERATORS = {
     ufunc: getattr(operator, f"__{name}__") for name, ufunc in (_ARITHMETIC | BITWISE | COMPARISONS | _UNARY).items()
 }
@@ -93,7 +101,7 @@ class Proxy:
         return bool(self._tracer.call(operator.truth, (self,), {}))
 
     def _number(self) -> Array:
-        """Returns the real value, for conversion to a Python number. It ends the trace if that depends on data."""
+        """Returns the real value, for conversion to a Python number. A data-dependent value ends the trace."""
         cause = (
             "a traced value is turned into a Python number, which would freeze the sample's data into the "
             "program; keep it in NumPy, or pass it as a Python int"
@@ -146,7 +154,8 @@ class Proxy:
 def python_operator(ufunc: np.ufunc, *operands: Any) -> Any:
     """Applies the Python operator that corresponds to `ufunc`, for operands that are all Python numbers.
 
-    Python's arithmetic differs from NumPy's, so it is traced as a call of this function, which has its own rule.
+    Python's arithmetic differs from NumPy's, so it is traced as a call of this function, for which `rules/` has a
+    separate translation.
     """
     return _OPERATORS[ufunc](*operands)
 
@@ -210,6 +219,7 @@ class _NumPyProxy(Proxy):
             raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
         if callable(member):
             return lambda *args, **kwargs: self._tracer.call(member, (self, *args), kwargs)
+        # A property, such as `.T`, is traced as a call of its getter.
         return self._tracer.call(member.__get__, (self,), {})
 
     def __getitem__(self, index: Any) -> Any:
@@ -220,6 +230,7 @@ class ScalarProxy(_NumPyProxy):
     """Stands for a NumPy scalar, such as an `np.float32`."""
 
     __slots__ = ()
+    # Without this, Python would iterate over a scalar through `__getitem__`.
     __iter__ = None
 
     @property  # type: ignore[misc]

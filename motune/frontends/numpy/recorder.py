@@ -2,7 +2,8 @@
 
 Beyond building the graph, it adds run-time checks, resolves branches on traced values, and manages the *regions* that
 become the bodies of loop and `if` ops. The *sample* is the call being traced: outside a region, a branch follows the
-sample's data, and a check makes sure that later calls go the same way. A *named size* is a symbolic dimension.
+sample's data, and a check makes sure that later calls go the same way. A call that fails such a check, of the kind
+`BRANCH`, runs the original function instead. A *named size* is a symbolic dimension.
 """
 
 from __future__ import annotations
@@ -35,8 +36,10 @@ WARNING = "warning"
 
 #: Once a trace has this many ops inside a Python loop, it starts again to see whether the loop should become an op.
 LONG_GRAPH = 4096
-#: The default block sizes of the linear solvers: the largest triangle and the widest panel that run unblocked.
+#: The default block sizes of the linear solvers: the largest triangular matrix, and the widest panel of columns, that
+#: are solved or factorised by a single op and not split further.
 SOLVER_BLOCKS = 64, 32
+#: How deeply loop and `if` ops may nest in a trace.
 _MAX_DEPTH = MAX_NESTING * 2 // 3
 
 _ONE_WAY = "and only the sample's way is compiled; use np.where, or call the original function on such data"
@@ -76,16 +79,19 @@ class Recorder(GraphBuilder):
         self.overwritable_arguments: set[str] = set()
         #: The floating-point errors and warnings that the program would observe from the operation being recorded.
         self.visible_errors: frozenset[str] = frozenset()
-        #: `allowance` is how many ops one call of the function may record. `limit` adds those of earlier calls.
+        #: `allowance` is how many ops one call of the function may record. A trace may call the function several times,
+        #: so `limit` is the allowance plus the ops that earlier calls recorded.
         self.allowance = self.limit = MAX_OPS
+        #: The constant ops, by the `fingerprint` of their arrays.
         self._constants: dict[Hashable, Op] = {}
         #: The number of ops that have been requested so far, in all regions.
         self.count = 0
         #: Constants and the views of them, which are recorded outside all regions so that each region can use them.
         self.fixed: set[Op] = set()
         self._fixed_views: dict[Hashable, Op] = {}
-        #: `_outer` has the op lists of the enclosing regions, outermost first. `_shared` has the ops of an earlier run
-        #: of the same code, by operator and operands, which are reused and not recorded again.
+        #: `_outer` has the op lists of the enclosing regions, outermost first. A region's code is run once for each
+        #: path through it. `_shared` has, by operator and operands, the ops that an earlier run recorded before the
+        #: paths parted. This run reuses them.
         self._outer: list[list[Op]] = []
         self._shared: dict[Hashable, Op] = {}
         self.forget_flow()
@@ -155,7 +161,9 @@ class Recorder(GraphBuilder):
             self.fixed.add(op)
             self._fixed_views |= {(operator, operands): op} if is_view else {}
             if self._outer:
+                # Move the op from this region to the top-level graph.
                 self._outer[0].append(self.ops.pop())
+        # Note an op that depends on no argument's data and no loop iteration, with the named sizes that it uses.
         if (
             self.sizes
             and all(x in self._data_free for x in operands)
@@ -181,17 +189,18 @@ class Recorder(GraphBuilder):
         return bool(self._data_free.get(op))
 
     def pin(self, op: Op) -> Array:
-        """Returns the value of an op that depends only on named sizes, and specialises the graph to those sizes."""
+        """Returns the value of an op that depends only on named sizes, and fixes those sizes at this call's values."""
         pinned(tuple(map(Size.named, sorted(self._data_free[op]))))
         return self.on_sample(op)[0]
 
     def constant(self, array: Array) -> Op:
-        """Returns a constant op with the array's present contents. An array that is used again unchanged shares it."""
+        """Returns a constant op with the array's present contents. Arrays with equal contents share one op."""
         require_shape(array.shape)
         if array.ndim and is_uniform(array):
             return self.add(Broadcast(array.shape), self.constant(np.asarray(array.flat[0])))
         key = fingerprint(array)
         known = self._constants.get(key)
+        # Unequal arrays may share a fingerprint, so compare the contents too.
         if not known or not (bits_of(known.operator.evaluate()) == bits_of(array)).all():
             known = self._constants[key] = self.add(Constant(np.array(array)))
         return known
@@ -199,14 +208,16 @@ class Recorder(GraphBuilder):
     def check(self, kind: str, condition: Op, cause: str) -> None:
         """Records a run-time check: unless a bool scalar is true, the program raises an error of this kind.
 
-        The error names the user's line. If the user's code could catch it, the failure is another control-flow path, so
-        the check is recorded as a branch.
+        The error names the user's line. If the user's code could catch the error, the failure is another control-flow
+        path, so the check is recorded as a branch. `kind` is a key of `CHECK_ERRORS`.
         """
         if kind == BRANCH or not self.stack.has_handler():
             self.add(Check(kind, self._placed(cause)), condition)
         elif self._fork:
+            # Inside a region the handler's path is not traced, so a failing call goes to the original function.
             self.add(Check(BRANCH, self._placed(f"{cause}; only calls without that are compiled")), condition)
         elif not self.branch(condition, cause):
+            # The sample itself fails the check, so the trace goes on into the user's handler.
             raise CHECK_ERRORS[kind](self._placed(cause))
 
     def require(self, condition: Value, kind: str, cause: str) -> None:
@@ -221,8 +232,8 @@ class Recorder(GraphBuilder):
     def branch(self, condition: Op, cause: str = "this condition is false") -> bool:
         """Returns the Python truth value that the trace takes for a traced bool scalar.
 
-        Outside a region that is its value on the sample, and the program checks that every call has the same. Inside
-        one, the region's `fork` callback decides. `cause` says, for the error message, what a false value means.
+        Outside a region that is its value on the sample, and the graph checks that every call gets the same value.
+        Inside a region, the `fork` callback decides. `cause` says, for the error message, what a false value means.
         """
         if self.follows_from_sizes(condition):
             return bool(self.pin(condition))
@@ -246,10 +257,11 @@ class Recorder(GraphBuilder):
         return f"{self.location or self.name}: {cause}"
 
     def site_key(self, origins: Iterable[frozenset[str]], index: int = 0) -> str:
-        """Returns the key by which a precision plan identifies the matrix product, or the loop, being recorded.
+        """Returns a key for the matrix product or the loop being recorded, which is the same in every trace of it.
 
-        It hashes the user's call path and `origins`, the names of the constants behind each operand. `index` tells
-        apart several products that one NumPy call makes.
+        The precisions that tuning chooses are stored under these keys, and so carry over to other shapes. A key hashes
+        the user's call path and `origins`, the names of the constants behind each operand. The names tell apart layers
+        that run the same line with different weights. `index` tells apart several products that one NumPy call makes.
         """
         path = self.stack.call_path()
         digest = hashlib.sha256(repr((path, [sorted(names) for names in origins], index)).encode()).hexdigest()

@@ -1,7 +1,8 @@
 """`Trace`, the outcome of tracing a Python function: its graph, and how to rebuild the function's return value.
 
 A graph returns a flat list of arrays. The function may return nested containers, scalars, constants and views of its
-arguments, so the trace keeps a *template* of that value, with a `Result` where each graph result belongs.
+arguments, so the trace keeps a *template* of that value, with a `Result` where each graph result belongs. `Trace`
+extends `Capture`, the holder of a graph that all front ends share.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ class Result:
     """A leaf of the template: it says which graph result goes there, and as what kind of Python object."""
 
     index: int
+    #: Whether the function returned an array, a NumPy scalar or a Python number.
     form: Form
     #: If the function returns an argument or a view of one: the index of that input, and the views to apply to it.
     argument: int | None = None
@@ -49,15 +51,16 @@ class Trace(Capture):
 
     #: What the function returned, with a `Result` for each value that the graph computes.
     template: Any
-    #: The structure of the arguments, with a slot for each run-time value.
+    #: The nested arguments of the traced call, with each run-time value reduced to its dtype and shape.
     outline: Outline
-    #: The arguments, by name, that the function lets a library overwrite and that the graph leaves unchanged.
+    #: The arguments, by name, that the function lets a library overwrite, as with SciPy's `overwrite_a=True`. The graph
+    #: leaves them unchanged, so their contents after a call are not compared with the function's.
     overwritable_arguments: frozenset[str] = frozenset()
     #: The data-dependent branches at which the trace followed the traced call's data.
     branches: tuple[Branch, ...] = ()
     #: The outcomes of `is` tests on arguments, which every call must repeat.
     identities: tuple[Identity, ...] = ()
-    #: Which loops and branches are ops, and why the others are not.
+    #: Which loops and branches became control-flow ops, and why the others did not.
     decisions: Decisions | None = field(default=None, compare=False)
 
     def at(self, values: Mapping[str, int], sizes: Sizes = NO_SIZES) -> Trace:

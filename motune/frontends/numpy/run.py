@@ -3,6 +3,10 @@
 `FunctionProgram` calls `trace`. A *proxy* takes the place of an array or a number, and records the operations on it. A
 trace starts again whenever it learns that a loop or a branch should become a control-flow op, or cannot. A function
 that changes state or reads a clock is called several more times, to check that later calls give the same graph.
+
+A proxy wraps a `Tensor`, which is a view of a `Buffer`, one allocation. A *named size* is a symbolic dimension. `Roots`
+is one runnable copy of the program. The *template* is the function's return value, with a `Result` in place of each
+value that the graph computes.
 """
 
 from __future__ import annotations
@@ -53,11 +57,14 @@ def trace(
 
     `sizes` has a named size for each dimension that is to be symbolic. `keeps_control` allows loops and branches to
     become ops. `blocks` holds the block sizes of the linear solvers. If the program cannot be traced with its branches
-    as ops, it is tried without them, and then without its loops too.
+    as ops, it is tried with the branches following this call's data, and then with its loops unrolled too.
     """
+    # Only functions whose source is rewritten can have control-flow ops. With named sizes, which a loop's count may
+    # depend on, rewrite from the start. Otherwise wait until a loop or a branch needs it.
     decisions = Decisions(rewrites=keeps_control and bool(sizes), may_rewrite=keeps_control)
     while True:
         try:
+            # An attempt that fails or restarts must leave no conditions on the named sizes behind.
             with tentatively():
                 return _attempt(source, parameters, call, sizes, decisions, blocks)
         except Restart:
@@ -70,15 +77,18 @@ def trace(
 def _attempt(
     source: Source, parameters: Parameters, call: Call, sizes: Extents, decisions: Decisions, blocks: tuple[int, int]
 ) -> Trace:
-    """Makes one attempt at a trace under the given decisions. It raises `Restart` if it changes them.
+    """Makes one attempt at a trace under the given decisions. It raises `Restart` if the decisions change.
 
-    Any other exception becomes a `TraceError` at the user's line. So does a traced value that outlives the call.
+    Any other exception becomes a `TraceError` at the user's line. A traced value that outlives the call is a
+    `TraceError` too.
     """
     tracer = Tracer(Recorder(source.name, Stack(source.user_code, _attempt.__code__), call.arrays, sizes, blocks))
+    # Label each new condition on the named sizes with the user's line that caused it.
     ascribe_conditions(tracer.recorder.stack.location)
     stand_ins = StandIns(tracer, Identities(tracer, call), Flow(tracer, decisions))
     try:
         try:
+            # `Restart` is raised again below, after the clean-up, and even if the user's code has swallowed it.
             with contextlib.suppress(Restart):
                 result = _Run(stand_ins, source, parameters, call).trace()
         except Exception as error:
@@ -129,7 +139,7 @@ class _Recording:
     start: int
 
     def agrees_with(self, first: _Recording) -> bool:
-        """Returns whether this call computes the same outputs as `first`, with no checks or effects beyond its own."""
+        """Returns whether this call computes the same outputs as `first`, and adds no check or other effect."""
         numbers = changes.value_numbers((*self.graph.inputs, *self.graph.ops))
 
         def outputs(of: _Recording) -> Any:
@@ -189,6 +199,7 @@ class _Run:
             args, kwargs = parameters.map_all(self.integer, args, kwargs)
         before = parameters.leaves(args, kwargs)
         given = parameters.leaves(self.call.args, self.call.kwargs)
+        # If the function returns a callable that it was passed, the template gets the user's object and not its copy.
         self.returned = {id(copy): (copy, given[path]) for path, copy in roots.statics.items()}
         value = roots.function(*args, **kwargs)
         if self.tracer.refusal:
@@ -199,6 +210,7 @@ class _Run:
         if cause := why_too_large([value]):
             raise Untraceable(f"the result holds {cause}")
         template = map_leaves(self.result, value, "result")
+        # An argument was written to if its buffer ends up holding another op than its input.
         final = zip(builder.inputs, (buffer.value for buffer in self.arguments), strict=True)
         writes = [(input, value) for input, value in final if value and value is not input]
         return _Recording(builder.finish(self.results, writes), template, start)
@@ -217,6 +229,7 @@ class _Run:
 
         def later_calls() -> Iterator[Roots]:
             yield roots
+            # The second call drew from a global random generator too, so the first call's draw was no one-off.
             if changes.shared_generators() != generators:
                 raise Untraceable("a library draws random numbers here, which would be frozen; pass them as arguments")
             if changes.changed(state, latest := self.state(roots)) or clock.was_read:
@@ -244,7 +257,7 @@ class _Run:
         return self.identities.add(self.tracer.proxy(Tensor.of(self.recorder, buffer)), snapshot.source)
 
     def argument(self, value: Any, path: str) -> Any:
-        """Returns the proxy for the next run-time argument. Only the first call adds a graph input for it."""
+        """Returns the proxy for the next run-time argument. Only the function's first call adds an input."""
         builder, index = self.recorder, len(self.arguments)
         try:
             is_new = index == len(builder.inputs)
@@ -277,6 +290,8 @@ class _Run:
                 f"{path} is of type {type(value).__name__}; "
                 "return arrays, numbers and strings, alone or in tuples, lists and dicts"
             )
+        # For an argument or a view of one, note the input and the chain of views, so that each call can return a real
+        # view of its own argument. `pinned` fixes any named sizes in those views at their present values.
         chain = tensor.direct_steps if tensor.form is Form.ARRAY else None
         argument = None if chain is None else self.arguments.get(tensor.buffer)
         steps = pinned(chain) if chain and argument is not None else ()

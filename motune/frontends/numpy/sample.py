@@ -3,7 +3,8 @@
 The recorder uses these values to decide branches and data-dependent types. They never become part of the graph.
 
 Nothing is computed until it is asked for. Each request also computes the other values that the user's code still holds,
-and drops the rest. So each op runs about once, and the memory use is what the program's own would be.
+and drops the rest. So each op runs about once, and about as much memory is in use as when the program runs on real
+arrays.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ class SampleValues:
         #: A callback that returns the ops that the user's code still holds, which later ops may have as operands.
         self.held: Callable[[], Iterable[Op]] = tuple
         self._known: dict[Op, Array] = {}
+        #: Each top-level op's index in the order of recording, by which ops are sorted for evaluation.
         self._positions: dict[Op, int] = {}
 
     def values(self, ops: Sequence[Op], inputs: Sequence[Op], recorded: Sequence[Op], in_region: bool) -> list[Array]:
@@ -47,7 +49,7 @@ class SampleValues:
         return [self._known[op] for op in ops]
 
     def forget(self) -> None:
-        """Drop the arrays, and the reference cycle that would keep them until the next collection."""
+        """Drops the arrays, and the reference cycle that would keep them until the next garbage collection."""
         self._known, self._arguments, self.held = {}, (), tuple
 
     def _compute(self, wanted: Sequence[Op], positions: Mapping[Op, int]) -> list[Array]:
@@ -65,4 +67,5 @@ class SampleValues:
             try:
                 return [*map(np.asarray, interpret(graph, inputs, with_op_limit(graph)))]
             except TooLongError:
+                # Compile for the default target, with one thread.
                 return target_named(None).build(graph.at({}), 1, Cache())(inputs)

@@ -1,6 +1,7 @@
 """Holds a lazy copy of a constant: an array that a traced function reaches without being passed it, such as a global.
 
-The copy keeps later traces and fallbacks on the same values, even if the user changes the array.
+With the copy, later traces and later runs of the function in Python see the same values as the first trace, even if the
+user changes the array.
 """
 
 from __future__ import annotations
@@ -32,5 +33,5 @@ class Snapshot:
         return self.taken
 
     def peek(self) -> Array:
-        """Returns a read-only view of the copy, or of the user's array if no copy has been made."""
+        """Returns a read-only view of the copy, or of the user's array if there is no copy. It never copies."""
         return np.broadcast_to(self.source if self.taken is None else self.taken, self.source.shape)

@@ -1,8 +1,9 @@
 """Freezes a function and everything that it reaches at its first trace, so that later traces see the same program.
 
 `FunctionProgram` keeps one `Source`, and asks it for a fresh copy for each trace and each run in Python. Plain values
-are copied at once, a constant array when it is first used (a `Snapshot`), and an environment variable when it is first
-read. Each value is named by the path that reaches it, such as `self.layers[0].weight`.
+(numbers, strings and containers of them) are copied at once, a constant array when it is first used (a `Snapshot`), and
+an environment variable when it is first read. Each value is named by the path that reaches it, such as
+`self.layers[0].weight`.
 """
 
 from __future__ import annotations
@@ -43,9 +44,10 @@ class Constants:
 
     #: The snapshots that have been taken, by name.
     arrays: dict[str, Array] = field(default_factory=dict)
-    #: By name, Python's values and containers of them, and the arrays inside a library's objects.
+    #: By name, the plain values, and the arrays inside a library's objects.
     values: dict[str, Any] = field(default_factory=dict)
-    #: By name, a summary of what cannot be pickled but can be compared: a list's length, or a function's name.
+    #: By name, the length of each other list or tuple, and the qualified name of each function. Those objects are not
+    #: pickled, so another process uses these summaries to detect that its program differs.
     outlines: dict[str, object] = field(default_factory=dict)
     #: The environment variables that the program has read, with None for one that is not set.
     environment: dict[str, str | None] = field(default_factory=dict)
@@ -55,7 +57,7 @@ class Source:
     """A frozen copy of a function and of the objects that it reaches, from which runnable copies are made."""
 
     def __init__(self, function: Callable[..., Any], inherited: Constants) -> None:
-        """`inherited` has the values that another process froze before pickling. They override this process's own."""
+        """`inherited` has the values that another process froze before pickling. They override those found here."""
         self.name = name_of(function)
         self.definition = _definition(function)
         self.user_code = UserCode(function)
@@ -66,7 +68,7 @@ class Source:
         self._readers = {id(os.environ): environment, id(os.getenv): environment.get}
         self._constants, self._snapshots = inherited, dict[int, Snapshot]()
         self._names, self._array_names = Names(), Names()
-        # A cycle would keep the snapshots until the next full collection.
+        # The callback holds `self` weakly, since a cycle would keep the snapshots until the next full collection.
         self._copier = Copier(self.user_code, functools.partial(Source._note, weakref.proxy(self)))
         self._function = self._frozen(function, "self")
 
@@ -88,8 +90,9 @@ class Source:
     ) -> Roots:
         """Returns a fresh copy of the frozen function, to run once.
 
-        `constant` gives the substitute for each constant array, and `other` for any other object. `arguments` are a
-        call's leaves by path. The functions and classes among them are part of the program, and are copied too.
+        `constant` gives the substitute for each constant array, and `other` for any other object. The result, `Roots`,
+        holds the copied function. `arguments` are a call's leaves by path. The functions and classes among the
+        arguments are part of the program, and are copied too.
         """
 
         def stand_in(value: Any) -> Any:
@@ -125,11 +128,13 @@ class Source:
         if name in known.values:
             return known.values[name]
         if _is_plain_value(value) or (type(value) is np.ndarray and self._copier.is_in_library_object):
-            # A library's own code needs real arrays, so there is no telling whether it uses one.
+            # An array in a library's object is copied at once. The library needs a real array and not a proxy, so a
+            # trace could not tell when it is first used.
             known.values[name] = copy.deepcopy(value)
             return known.values[name]
         if is_array and not self._copier.is_in_library_object:
             name = self._array_names.of(path)
+            # An array inherited from another process replaces this one, and counts as already copied.
             self._snapshots[id(value)] = Snapshot(name, known.arrays.get(name, value), known.arrays.get(name))
         elif type(value) in (list, tuple, FunctionType):
             outline = value.__qualname__ if type(value) is FunctionType else len(value)
@@ -164,7 +169,7 @@ class _Environment(MutableMapping[str, str]):
 
 
 def _is_plain_value(value: Any, depth: int = 8) -> bool:
-    """Returns whether this is an immutable value, or nested containers of nothing else."""
+    """Returns whether this is an immutable value, or nested containers that hold only immutable values."""
     kind = type(value)
     if kind in (list, tuple, set, frozenset, dict):
         items = (*value, *value.values()) if kind is dict else value

@@ -1,8 +1,9 @@
 """Tells the user's code from library code, and inspects the user's frames on the Python stack during a trace.
 
-The tracer uses it for the source line of each op and error, for the call path that identifies a product or a branch,
-and to learn whether the user's code is inside a `try` or a loop. A *block* is a nested function into which
-`control/syntax.py` has moved the body of a loop or a branch. Its frames are reported as the original function's.
+The tracer uses it for the source line of each op and error, for the *call path* (the position in each of the user's
+frames) that identifies a matrix product or a branch, and to learn whether the user's code is inside a `try` or a loop.
+A *block* is a nested function into which `control/syntax.py` has moved the body of a loop or a branch. A block's frame
+is reported as a frame of the function that it came from.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ _PACKAGE_FOLDERS = frozenset(["site-packages", "dist-packages"])
 class UserCode:
     """Decides which modules and classes are the user's: all but the standard library and installed packages.
 
-    The traced function's own package counts as the user's even if it is installed.
+    The package that defines the traced function counts as the user's even if it is installed.
     """
 
     def __init__(self, function: Any) -> None:
@@ -78,7 +79,7 @@ class Stack:
 
     def __init__(self, user_code: UserCode, entry: CodeType) -> None:
         self.user_code, self._owns = user_code, user_code.owns
-        #: The code of each rewritten function as the user wrote it. A position in a block is translated into that.
+        #: The code of each rewritten function as the user wrote it. Positions in blocks are translated into this code.
         self.originals: dict[CodeKey, CodeType] = {}
         self._entry = entry
         self._locations: dict[tuple[str, int], Location] = {}
@@ -108,6 +109,7 @@ class Stack:
     def drops_result(self) -> bool:
         """Returns whether the value that is being computed can only be printed, logged or raised."""
         frames = self._frames()
+        # Go outwards from the innermost frame: a function that returns the value leaves its fate to the caller.
         fates = (code_of(code).fate(offset) for code, offset in reversed(frames))
         return not frames or next((fate for fate in fates if fate is not Fate.RETURNED), None) is Fate.DROPPED
 
@@ -128,6 +130,7 @@ class Stack:
         inside = itertools.takewhile(lambda frame: frame.f_code is not self._entry, frames)
         places, is_in_block = list[tuple[CodeType, int]](), False
         for frame in (frame for frame in inside if self._owns(frame.f_globals)):
+            # The walk goes outwards. The frame that called a block belongs to the same call, which is already listed.
             code, offset, is_covered = frame.f_code, frame.f_lasti, is_in_block
             is_in_block = code.co_name == BLOCK
             if not is_covered:

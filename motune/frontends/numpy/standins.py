@@ -2,8 +2,11 @@
 
 A trace runs a private copy of the function on *proxies*, objects that report each operation on them to the tracer. But
 calls such as `np.zeros(n)`, `type(x)` and `time.time()` never reach a proxy's hooks. So the copy gets stand-ins for
-their modules and functions, which report to the tracer, or end the trace if the result would be wrongly frozen, as a
-random draw would. The libraries themselves are never patched.
+their modules and functions, which report to the tracer, or end the trace if the result would be wrongly frozen, such as
+a random draw. The libraries themselves are never patched.
+
+The copy's code is instrumented here too: `is` tests go to `Identities`, and loops and branches, once the trace needs
+that, go to `Flow`, which can record them as ops. `RULES` has the functions that the tracer can translate to IR ops.
 """
 
 from __future__ import annotations
@@ -52,12 +55,14 @@ class StandIns:
     def __init__(self, tracer: Tracer, identities: Identities, flow: Flow) -> None:
         self.tracer, self.identities, self.flow = tracer, identities, flow
         self.clock = Clock()
+        # The builtins to add or replace. Rewritten loops and branches find their `Flow` under the name `FLOW`.
         functions: dict[str, Any] = {
             FLOW: flow,
             "id": identities.id,
             "hasattr": _hasattr,
             # Inside a loop or branch op the trace runs paths that a real call may never take, so it prints nothing.
             "print": lambda *args, **kwargs: None if tracer.recorder.is_in_region else print(*args, **kwargs),
+            # An extent can be symbolic only with symbolic dimensions, or inside a loop op.
             "len": _len if tracer.recorder.sizes or flow.decisions.rewrites else len,
         }
         special = [
@@ -82,8 +87,8 @@ class StandIns:
     def convert(self, kind: type, frame: FrameType) -> Any:
         """Returns what a lookup of a class, such as `float` or `np.float32`, gives in the user's `frame`.
 
-        If the frame is about to call the class, that is its stand-in. Other uses, as in `isinstance` or `dtype=`, need
-        the real class. The classes of `datetime` get their stand-ins in any use.
+        If the frame is about to call the class, as in `float(x)`, it gets the stand-in. Other uses, as in `isinstance`
+        or `dtype=`, need the real class. The classes of `datetime` get their stand-ins in any use.
         """
         if not is_loading_callee(frame):
             return self.replace(kind) if kind.__module__ == "datetime" else kind
@@ -98,9 +103,11 @@ class StandIns:
     def _make(self, value: Any) -> Any:
         """Creates the stand-in for a value, or returns the value if it needs none. A code object is instrumented."""
         kind = type(value)
+        # A bound method, such as `rng.normal`, is judged by the class of its object.
         owner = type(value.__self__) if kind in (MethodType, BuiltinFunctionType) else kind
         if issubclass(owner, _GENERATORS):
             return _Refusing(self.tracer, _RANDOM_DRAW)
+        # An iterator from outside the function would advance with each call. Files and other streams are let through.
         if issubclass(owner, Iterator) and not issubclass(owner, io.IOBase) and not hasattr(owner, "write"):
             return _Refusing(self.tracer, _ITERATOR)
         if value is np.random.default_rng or (issubclass(kind, type) and _is_seeded(value)):
@@ -133,11 +140,13 @@ class _Module:
     """Stands in for a library module. Reading an attribute gives its stand-in, and setting one ends the trace."""
 
     def __init__(self, stand_ins: StandIns, module: ModuleType) -> None:
+        # Set `self.__stand_ins` and `self.__module` without going through `__setattr__`.
         vars(self).update(_Module__stand_ins=stand_ins, _Module__module=module)
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self.__module, name)
         if isinstance(member, type):
+            # A class is not cached, since what it resolves to depends on how the caller uses it.
             return self.__stand_ins.convert(member, sys._getframe(1))
         stand_in = vars(self)[name] = self.__stand_ins.replace(member)
         return stand_in
@@ -150,7 +159,8 @@ class _Module:
 class _Builtins(dict[str, Any]):
     """Python's builtins, in which `float(x)`, `int(x)` and `type(x)` are traced and `import` gives stand-ins.
 
-    Those classes, and `complex`, are left out of the dict, so that each lookup reaches `__missing__`.
+    Those classes, and `complex`, are left out of the dict, so that each lookup reaches `__missing__`, which can tell a
+    call such as `float(x)` from a use such as `isinstance(x, float)`.
     """
 
     def __init__(self, stand_ins: StandIns, **functions: Callable[..., Any]) -> None:

@@ -1,13 +1,14 @@
 """Deep-copies a callable together with everything that it can reach, with chosen values replaced.
 
-A program finds its constants in closures, globals, defaults, containers and attributes, its own and those of the
+A program finds its constants in the closures, globals, defaults, containers and attributes of its function, and of the
 functions that it calls. A trace must put proxies (objects that record operations) in those places. Doing that in the
 user's objects would show the proxies to other threads, and leave them behind after an error. So a trace runs on a copy,
 and the user's own objects are only ever read. Each value is named by its *path*, such as `self.layers[0]`.
 
-The copy takes in the user's functions, modules, plain classes and their instances, and the standard containers. Of
-libraries it takes the objects that hold nothing but data, such as an `argparse.Namespace` or a fitted model, and the
-data in installed packages' modules. Any other object is shared with the original, and what it holds stays as it is.
+The copy includes the user's functions, modules, plain classes and their instances, and the standard containers. From
+libraries it includes *records*, objects that hold nothing but data, such as an `argparse.Namespace` or a fitted model,
+and also the data in installed packages' modules. Any other object is shared with the original, and what it holds stays
+as it is.
 """
 
 from __future__ import annotations
@@ -46,13 +47,13 @@ from motune.frontends.numpy.stack import UserCode, is_installed
 #: The immutable types that hold no other object.
 ATOMS = frozenset([NoneType, bool, int, float, complex, str, bytes])
 _CONTAINERS = (list, deque, set, dict, OrderedDict, defaultdict)
-#: What a library's object may hold and still count as data, beside containers and others like it.
+#: What a library's object may hold and still count as data, beside containers and other records.
 _DATA = (*ATOMS, range, np.ndarray, np.generic, np.dtype, np.ufunc, enum.Enum, type, FunctionType, PurePath)
 #: How deeply a library's object may nest and still count as data. Objects in cycles, such as loggers, exceed any depth.
 _DATA_DEPTH = 6
 #: In a container longer than this, atoms are copied without being passed to the `replace` callback.
 _MAX_VISITED_ITEMS = 256
-#: `Py_TPFLAGS_IMMUTABLETYPE`, which no class statement sets.
+#: `Py_TPFLAGS_IMMUTABLETYPE`, which marks a built-in or extension type: no class statement sets it.
 _IS_IMMUTABLE = 1 << 8
 _MODULE_ATTRIBUTES = ("__name__", "__file__", "__package__", "__spec__", "__path__", "__builtins__")
 
@@ -74,7 +75,7 @@ class Roots:
 
 
 class Names(Counter[str]):
-    """Makes paths unique. Closures from one factory hold different values under one name."""
+    """Makes paths unique. They can repeat: two closures from one factory hold different values under one name."""
 
     def of(self, path: str) -> str:
         """Returns the path itself the first time, and then `path#2`, `path#3` and so on."""
@@ -100,10 +101,12 @@ class Copier:
         self.copies: dict[int, tuple[Any, Any]] = {}
         #: The copy of each module, by the id of its globals.
         self.modules: dict[int, ModuleType] = {}
-        #: The globals of the modules that the code holds as values, and every name that it mentions.
+        #: `imported` has the globals of each module that the copied code holds as a value, as after `import config`.
+        #: `names` has every global or attribute name in that code. `fill_modules` copies those names from those
+        #: modules.
         self.imported: list[dict[str, Any]] = []
         self.names: dict[str, None] = {}
-        #: Whether the value being copied is held by a library's object, whose own code may read it.
+        #: Whether the value being copied is held by a library's object, so that the library's code may read it.
         self.is_in_library_object = False
 
     def copy_whole(self, value: Any, path: str) -> Any:
@@ -132,7 +135,7 @@ class Copier:
             self.is_in_library_object = outer
 
     def begin(self, value: Any, blank: Any) -> Any:
-        """Register a copy before it is filled, so that a cycle closes on it."""
+        """Registers and returns a copy that is not filled yet, so that a cycle back to the original finds it."""
         self.copies[id(value)] = value, blank
         return blank
 
@@ -200,7 +203,7 @@ class Copier:
     def function(self, value: FunctionType) -> FunctionType:
         """Copies a user's function with its closure, defaults, attributes and the globals that it mentions.
 
-        A library's function is shared, unless it wraps one of the user's.
+        A library's function is not copied, unless it wraps a function of the user's.
         """
         is_users = self.user_code.owns(value.__globals__)
         # A library's decorator keeps the user's function in its closure.
@@ -209,6 +212,7 @@ class Copier:
             return value
         code = self.replace(value.__code__, "__code__") if is_users else value.__code__
         cells = dict(zip(code.co_freevars, value.__closure__ or (), strict=True))
+        # Functions that share a closure cell must share its copy, so make blank cells only for those not yet seen.
         blanks = {name: self.begin(cell, CellType()) for name, cell in cells.items() if id(cell) not in self.copies}
         namespace = vars(self.module(value.__globals__)) if is_users else value.__globals__
         closure = tuple(self.copies[id(cell)][1] for cell in cells.values())
@@ -216,6 +220,7 @@ class Copier:
         copy.__module__, copy.__qualname__ = value.__module__, value.__qualname__
 
         for name, blank in blanks.items():
+            # An empty cell, which equals a new one, has nothing to copy.
             if cells[name] != CellType():
                 blank.cell_contents = self.copy(cells[name].cell_contents, name)
         self.defaults(value, copy)
@@ -223,6 +228,7 @@ class Copier:
         if is_users:
             names = mentioned_names(code)
             self.names |= dict.fromkeys(names)
+            # Code that uses `globals` or `eval` may read any global, so it gets them all.
             self.fill(value.__globals__, value.__globals__ if {"globals", "eval"} & {*names} else names)
         return copy
 
@@ -235,8 +241,8 @@ class Copier:
     def module(self, namespace: dict[str, Any]) -> ModuleType:
         """Returns the copy of the module with these globals. It starts empty, and `fill` adds to it.
 
-        It gets only the names that the code mentions, to keep no more alive. Reading any other attribute falls through
-        to the original.
+        The copy gets only the names that the code mentions, so that it keeps no unused object alive. Reading any other
+        attribute falls through to the original.
         """
 
         def look_up(name: str) -> Any:
@@ -259,7 +265,8 @@ class Copier:
     def fill(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
         """Copies the named globals into the module's copy. Of a library's module, only data and modules are copied."""
         copied, is_users = vars(self.module(namespace)), self.user_code.owns(namespace)
-        # If the module is itself a copy, take every name: a trace may have set one that no code mentions.
+        # If the module is itself a copy, as its `__getattr__` shows, take every name: a trace may have set a name that
+        # no code mentions.
         names = namespace if getattr(namespace.get("__getattr__"), "__module__", None) == __name__ else names
         for name in [name for name in names if name in namespace and name not in _MODULE_ATTRIBUTES]:
             value = namespace[name]
@@ -283,7 +290,10 @@ class Copier:
         return kind.__new__ is object.__new__ and not hasattr(kind, "__del__") and self.user_code.owns_class(kind)
 
     def is_remakable(self, value: Any) -> bool:
-        """Returns whether this is a plain class that can be defined again with no metaclass or subclass hook."""
+        """Returns whether this is a plain class that can be defined again without side effects.
+
+        A custom metaclass or an `__init_subclass__` hook would run for the copy, so either rules a class out.
+        """
         if type(value) not in (type, abc.ABCMeta) or not self.is_plain(value):
             return False
         return all("__init_subclass__" not in vars(base) for base in {*value.__mro__} - {object, typing.Generic})
@@ -293,13 +303,14 @@ class Copier:
         bases = tuple(self.items(value.__bases__, ""))
         if id(value) in self.copies:  # A method of a base mentions this class.
             return typing.cast(type, self.copies[id(value)][1])
+        # Leave out the descriptors for slots, `__dict__` and `__weakref__`, since the new class makes its own.
         storage = (MemberDescriptorType, GetSetDescriptorType)
         members = {name: member for name, member in vars(value).items() if type(member) not in storage}
         copy: type = self.begin(
             value, type(value)(value.__name__, bases, members | {"__qualname__": value.__qualname__})
         )
         for name, member in members.items():
-            # Setting such a name, as `__name__`, would change the class itself and not its instances.
+            # Skip a name that `type` itself manages, such as `__name__`: setting it would change the class object.
             if inspect.isdatadescriptor(inspect.getattr_static(type, name, None)):
                 continue
             if (new := self.copy(member, f"{value.__name__}.{name}")) is not member:
@@ -342,7 +353,7 @@ def _base(kind: type) -> type:
 
 
 def _is_record(value: Any, depth: int) -> bool:
-    """Returns whether this is an instance of a class written in Python that holds some data, and nothing else."""
+    """Returns whether this is an instance of a class written in Python that holds data and only data."""
     kind: Any = type(value)
     base: Any = _base(kind)
     if kind is base or base not in (object, dict, OrderedDict, list) or kind.__new__ is not base.__new__:
@@ -358,7 +369,7 @@ def _is_record(value: Any, depth: int) -> bool:
 def _is_data(value: Any, depth: int) -> bool:
     """Returns whether a value is one of `_DATA`, or containers and records of those, at most `depth` deep."""
     kind = type(value)
-    # This front end's own objects count too: in a copy, its proxies and substitutes stand where data was.
+    # This front end's proxies and substitutes count as data too, since in a copy they stand where data was.
     if issubclass(kind, _DATA) or _is_ours(kind) or depth < 0:
         return depth >= 0
     if kind in (*_CONTAINERS, tuple, frozenset, SimpleNamespace):
@@ -368,7 +379,7 @@ def _is_data(value: Any, depth: int) -> bool:
 
 
 def _is_ours(kind: type) -> bool:
-    """Returns whether a class belongs to this front end, as a proxy's does."""
+    """Returns whether a class belongs to this front end, as the proxy classes do."""
     return str(kind.__module__).startswith(f"{__package__}.")
 
 

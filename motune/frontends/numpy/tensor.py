@@ -3,12 +3,15 @@
 A `Buffer` is one allocation, and a `Tensor` is a chain of views (its *steps*) onto one. A read applies the chain to the
 buffer's current value; a write undoes the chain, and gives the buffer a new value that all its tensors see.
 
-A buffer whose contents depend on no argument is *static*: it is real memory, on which NumPy itself computes. It enters
-the graph when a traced value is written to it. A *named size* is a symbolic dimension.
+A buffer whose contents depend on no argument is *static*: it is real memory, on which NumPy itself computes. It *enters
+the graph*, and stops being static, when a traced value is written to it. A *constant* is a static array from outside
+the function, such as a global, and its memory is a read-only copy, a `Snapshot`. A *named size* is a symbolic
+dimension.
 
-One graph serves arguments of any memory order, so whether a reshape of one is a view can be unknown. Both sides are
-then *twins*: separate buffers that may alias. A write to one puts the others *in doubt*, meaning that their contents
-are unknown. Only a program that goes on to use a buffer in doubt depends on the answer, and it is refused.
+One graph serves arguments of any memory order, so after `y = x.reshape(-1)` it can be unknown whether `y` is a view or
+a copy. `x` and `y` then get *twins*: separate buffers that may alias. A write to a buffer puts its twins *in doubt*,
+meaning that their contents are unknown. A program that goes on to use a buffer in doubt is refused, since its result
+would depend on the memory order.
 """
 
 from __future__ import annotations
@@ -60,7 +63,8 @@ class Buffer:
     value: Op | None = None
     #: The contents of a static buffer.
     memory: Array | Snapshot | None = None
-    #: The layout of a buffer that is not static, unless it follows from the arguments' memory order.
+    #: The strides of a buffer that is not static. None means unknown, as when they depend on an argument's memory
+    #: order.
     layout: Layout | None = None
     #: The argument's name, if the buffer is an argument of the function.
     argument: str = ""
@@ -74,7 +78,10 @@ class Buffer:
     doubt: str = ""
 
     def add_twin(self, other: Buffer) -> None:
-        """Marks two buffers as possible aliases. It replaces their lists, so that a saved state keeps the old ones."""
+        """Marks two buffers as possible aliases.
+
+        It makes new `twins` lists, since the state that a loop or a branch saves refers to the old lists.
+        """
         if other is not self and other not in self.twins:
             self.twins, other.twins = [*self.twins, other], [*other.twins, self]
 
@@ -82,6 +89,7 @@ class Buffer:
         """Makes a static buffer's contents a value of the graph."""
         self.layout, self.value = _layout_of(memory), recorder.constant(memory)
         self.memory, self.origins = None, frozenset()
+        # The real memory misses all later writes, so any other array that views it must be refused from here on.
         recorder.retired[id(_allocation(memory))] = memory
 
 
@@ -95,9 +103,10 @@ class Tensor:
     form: Form = Form.ARRAY
     #: The views that lead from the whole buffer to this tensor, in order.
     steps: tuple[Step, ...] = ()
-    #: Whether NumPy made this scalar of a Python number, and so would refuse to convert one that is out of range.
+    #: Whether this scalar was converted from a Python number. NumPy refuses to store such a number in an integer type
+    #: that it does not fit.
     was_number: bool = False
-    #: The buffer's value at the last read, and what that read gave.
+    #: A cache for `read`: the buffer's value at the last read, and the result of that read.
     _last_read: tuple[Op, Value] | None = field(default=None, init=False)
     #: The op list of the loop or branch region in which that read was recorded. No other region can reuse the read.
     _read_in: list[Op] | None = field(default=None, init=False)
@@ -177,7 +186,11 @@ class Tensor:
 
     @property
     def origins(self) -> frozenset[str]:
-        """Names for the constants behind this value, stable across shapes and processes. They key a matrix product."""
+        """Names for the constants behind this value, stable across shapes and processes.
+
+        They go into the key that identifies a matrix product, which tells apart one line's products with different
+        weights. An array that the user's code holds has no name, so a fingerprint of its contents is used.
+        """
         if self.buffer.is_foreign and isinstance(base := _allocation(self.buffer.memory), np.ndarray):
             return frozenset([repr(fingerprint(base))])
         return self.buffer.origins
@@ -192,7 +205,7 @@ class Tensor:
     def concrete(self) -> Array:
         """Returns a static tensor as a real view of its buffer, or a known scalar as an array.
 
-        The latter specialises the graph to the present values of the named sizes involved.
+        For a scalar that is computed from named sizes, this fixes those sizes at their present values.
         """
         if self.buffer.memory is None:
             return self.recorder.pin(self.read().op)
@@ -208,6 +221,8 @@ class Tensor:
         if buffer.doubt:
             raise Untraceable(f"this array may or may not see the write at {buffer.doubt}, {TWIN_ADVICE}")
         if buffer.value is None:
+            # Memory that the function made may change again, so each read records its present contents. A snapshot
+            # cannot change, so its op is recorded once and kept.
             if not isinstance(buffer.memory, Snapshot):
                 if self.is_static:
                     return Value(recorder, recorder.constant(self.concrete()))
@@ -228,10 +243,12 @@ class Tensor:
         return (value,) if value else ()
 
     def write(self, value: Value) -> None:
-        """Replace the contents with a value that is cast and broadcast to this tensor's type."""
+        """Replaces the contents with `value`, cast and broadcast to this tensor's type."""
         self._prepare_write()
         assert self.buffer.value
         stored = value = value.cast(self.dtype).broadcast(self.shape)
+        # Undo the views from last to first. `whole` is the array that a step views, and each step turns the new
+        # contents of its view into the new contents of that array.
         wholes = self._apply_views(self.buffer.value, self.steps[:-1])
         for step, whole in reversed(list(zip(self.steps, wholes, strict=False))):
             if isinstance(step, Slice):
@@ -255,6 +272,7 @@ class Tensor:
         if buffer.memory is not None:
             self._enter_graph()
         for twin in buffer.twins:
+            # The caller can see an argument or real memory after the call, so those cannot be left in doubt.
             if twin.argument or twin.memory is not None:
                 target = f"the argument {twin.argument}" if twin.argument else describe_constant(twin.origins)
                 raise Untraceable(f"this write may or may not reach {target}, {TWIN_ADVICE}")
@@ -262,7 +280,7 @@ class Tensor:
         buffer.twins = []
 
     def _enter_graph(self) -> None:
-        """Makes a static buffer a value of the graph, unless it is a constant, read-only or the user's own array."""
+        """Makes a static buffer a value of the graph, or refuses if the traced function may not write to it."""
         buffer, memory = self.buffer, self._memory()
         if isinstance(buffer.memory, Snapshot) or not memory.flags.writeable:
             raise Untraceable(f"this writes to {describe_constant(buffer.origins)}; {CONSTANT_ADVICE}")
@@ -274,7 +292,7 @@ class Tensor:
         buffer.enter_graph(self.recorder, memory)
 
     def _memory(self) -> Array:
-        """Returns a static buffer's real array. It refuses one that is stale because an alias entered the graph."""
+        """Returns a static buffer's real array. It refuses memory that went stale when an alias entered the graph."""
         memory = self.buffer.memory
         assert memory is not None
         if isinstance(memory, Snapshot):
@@ -293,7 +311,7 @@ class Tensor:
     # Views and copies
 
     def view(self, step: Step) -> Tensor:
-        """Returns this tensor with one more view, which must be one in any memory order. A scalar is copied."""
+        """Returns this tensor with one more step, which must need no copy in any memory order. A scalar is copied."""
         if self.form is not Form.ARRAY:
             return Tensor.fresh(_apply_view(self.read(), step))
         is_identity = isinstance(step, View) and views.is_identity(step, self.shape)
@@ -358,7 +376,7 @@ def _apply_view(whole: Value, step: Step) -> Value:
 
 
 def _extend(steps: tuple[Step, ...], step: Step) -> tuple[Step, ...]:
-    """Appends a view to a chain, merged with the last one where possible.
+    """Appends a view to a chain, merged with the chain's last view where possible.
 
     Slices move ahead of transposes, so that a write transposes only the part that it changes.
     """

@@ -1,10 +1,11 @@
 """Dispatches every operation that the traced function applies to a proxy: records it, runs it, or rejects it.
 
 A *proxy* is the object that the user's code holds in place of an array or a number, and it wraps a `Tensor`. A tensor
-is *static* if it depends on no argument, and *known* if it is static or is a scalar computed from named sizes (symbolic
-dimensions). An operation on static operands alone is run by NumPy, whatever it is. Any other is recorded as IR ops by
-its *rule*, from `rules/`, or is refused with a `TraceError`. A rule gets a named size as the symbolic `Size`, and NumPy
-gets its value. A refusal is remembered, so that it ends the trace even if the user's code swallows the exception.
+is *static* if it is real memory that depends on no argument, and *known* if it is static or is a scalar computed from
+named sizes (symbolic dimensions). An operation on static operands alone is run by NumPy, whatever it is. Any other
+operation is recorded as IR ops by its *rule*, a translation function from `rules/`, or is refused with a `TraceError`.
+A named size is passed to a rule as a symbolic `Size`, but to NumPy as its value in the traced call. A refusal is
+remembered, so that it ends the trace even if the user's code swallows the exception.
 """
 
 from __future__ import annotations
@@ -77,7 +78,9 @@ class Tracer:
         if self.refusal:
             raise self.refusal
         self.recorder.location = self.recorder.stack.location()
+        # Note which floating-point errors the program would observe here, as under `np.errstate`.
         self.recorder.visible_errors = self._error_state.visible(self.recorder.stack.has_handler)
+        # `x[mask]` has a data-dependent length, so it has no tensor and takes a separate route.
         if involves_selection(function, args):
             return call_on_selection(self, function, args, kwargs)
         proxies: dict[Tensor, Proxy] = {}
@@ -111,6 +114,7 @@ class Tracer:
             if self.tensor(proxy).is_known:
                 return proxy._tensor.concrete()
             if proxy._tensor.as_size is not None:
+                # A symbolic int that is not known depends on the index of a loop op.
                 cause = "this needs the value of the loop's index; index an array with it, and not a list"
             elif proxy._tensor.dtype.kind in "iu" and not proxy._tensor.rank:
                 # A traced integer may be the bound of a `range`, so try again with loops traced as ops.
@@ -125,6 +129,7 @@ class Tracer:
         A traced value gives a placeholder such as `<traced f32[3]>`, which the program may print or log but not compute
         with.
         """
+        # The tests of the type leave out `x[mask]`, whose proxy has no tensor.
         if type(proxy) in PROXIES.values() and proxy._tensor.is_static:
             return render(proxy._tensor.concrete())
         if not self.is_finished and not self.recorder.stack.drops_result():
@@ -148,16 +153,18 @@ class Tracer:
         """Chooses between recording a call by its rule and letting NumPy compute it, and does so.
 
         NumPy can compute it only if all operands are known and no size depends on a loop index. Even then the rule is
-        tried first if it is marked `on_static`, or if named sizes are involved, which NumPy would fix at their present
-        values.
+        tried first if it asks for static operands too (`on_static`), or if named sizes are involved, which NumPy would
+        fix at their present values.
         """
         is_complex = any(x.dtype.kind == "c" for x in operands) or any(map(_is_complex, args))
+        # The last resort is a host call: an op that runs the NumPy or SciPy function itself at run time.
         rule = (complex_rule if is_complex else rule_for)(function) or host_rule(function)
         if all(operand.is_known for operand in operands):
             if rule and (rule.on_static or sizes or not all(operand.is_static for operand in operands)):
                 try:
                     return self._record(function, rule, args, kwargs)
                 except Untraceable:
+                    # NumPy can step in for the rule, unless a size depends on a loop index.
                     if varies(tuple(sizes)):
                         raise
             if not varies(tuple(sizes)):
@@ -174,6 +181,7 @@ class Tracer:
         try:
             recorder, start = self.recorder, len(self.recorder.ops)
             result = rule.apply(recorder, args, kwargs)
+            # Arithmetic on Python numbers is not subject to NumPy's error state.
             for op in recorder.ops[start:] if recorder.visible_errors and function is not python_operator else ():
                 require_no_errors(recorder, op)
             return result
@@ -191,7 +199,8 @@ class Tracer:
     def _compute(self, function: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
         """Calls the real function on the operands' real values, and wraps the arrays that it returns as static tensors.
 
-        A result that may share memory with a real array that the user's code holds is left unwrapped.
+        A result is left unwrapped if it may share memory with a *foreign* array, a real array that the user's code
+        holds. The result's `origins`, the names of the constants that it comes from, are those of all the operands.
         """
         arrays = {operand: operand.concrete() for operand in operands if operand.is_static}
         tensors = {id(array): operand for operand, array in arrays.items()}

@@ -1,10 +1,13 @@
 """Decides, for each loop and branch that a trace meets, whether it is *kept*: recorded as a control-flow op.
 
 `syntax.py` rewrites the user's function so that each such statement calls a method of `Flow`, and passes its body as a
-*block*, a nested function. A short loop is better unrolled, so each starts that way. When a loop turns out to be long
-or to end by its data, or a branch to depend on data, `Flow` notes that in its `Decisions` and the trace starts again.
-The trace also starts again when something cannot be kept. So Python's own state never has to be rolled back further
-than one block. In names, a *turn* is one iteration.
+*block*, a nested function. A short loop is better unrolled, so every loop starts out unrolled. When a loop turns out to
+be long or to end by its data, or a branch to depend on data, `Flow` notes that in its `Decisions` and the trace starts
+again. The trace also starts again when something cannot be kept. Thanks to these restarts, the program's Python state
+never has to be rolled back further than one block.
+
+A block returns None if it reaches its end, or else a `Jump` for its `break`, `continue` or `return`. A `Place`
+identifies a statement together with the calls that led to it. In names, a *turn* is one iteration.
 """
 
 from __future__ import annotations
@@ -29,8 +32,8 @@ from motune.ir.limits import MAX_OPS
 
 #: A loop is kept once it is projected to exceed both this many ops and this many iterations, inner loops included.
 LONG_OPS, LONG_TURNS = 4096, 256
-#: A loop's first iterations may have this many times the ops of its average one. So unrolling is refused early only if
-#: its projected length exceeds the op limit by this factor.
+#: A loop's first iterations may have this many times the ops of its average iteration, as over a shrinking triangle. So
+#: unrolling is refused early only if its projected length exceeds the op limit by this factor.
 _SHRINKAGE = 4
 
 
@@ -45,7 +48,8 @@ class Mode(enum.Enum):
     KEEP = enum.auto()
     #: The first iteration is unrolled, since it gives the variables their types. The rest become a loop op.
     PEEL = enum.auto()
-    #: It runs as plain Python: a loop is unrolled, and the paths of a branch are not merged after it.
+    #: It runs as plain Python: a loop is unrolled, and the paths of a branch are not merged after it. Outside any kept
+    #: statement, a branch then follows the traced call's data.
     FOLLOW = enum.auto()
 
 
@@ -53,8 +57,8 @@ class Mode(enum.Enum):
 class Decisions:
     """What the attempts at one trace have learnt about its loops and branches. It outlives each restart."""
 
-    #: `rewrites` says whether the user's functions are rewritten to call `Flow`. `may_rewrite` says whether that may be
-    #: switched on, at the first data-dependent branch or long loop.
+    #: `rewrites` says whether the user's functions are rewritten to call `Flow`. `may_rewrite` says whether rewriting
+    #: may be switched on, at the first data-dependent branch or long loop.
     rewrites: bool = False
     may_rewrite: bool = True
     #: Whether a branch outside any loop may become an op.
@@ -68,12 +72,12 @@ class Decisions:
     loops: dict[Place, Location | None] = field(default_factory=dict)
 
     def reason_near(self, test: Location | None) -> str | None:
-        """Returns why a loop was not kept, given the line of its test. It takes the nearest loop at or above it."""
+        """Returns why a loop was not kept. The loop is the nearest at or above `test`, the line of a condition."""
         before = (x for x in self.loops.values() if x and test and x.file == test.file and x.line <= test.line)
         return self.reasons.get(loop) if (loop := max(before, key=lambda x: x.line, default=None)) else None
 
     def give_up(self, cause: str) -> bool:
-        """Stops keeping all branches, or if none is kept all loops, and returns whether that changed anything.
+        """Stops keeping the kept branches or, if there are none, the kept loops. Returns whether any were kept.
 
         It is called after an error that no single loop or branch is to blame for.
         """
@@ -96,6 +100,7 @@ class Flow(Jumps):
         self._candidates: list[Place] = []
         #: `_turns` counts the iterations unrolled so far, and `_loops` is the nesting depth of kept loops.
         self._turns = self._loops = 0
+        # The recorder calls these hooks at a data-dependent branch and in a long loop, and quotes `unkept` in errors.
         self._r.on_branch, self._r.on_long = self._on_branch, self._start_rewriting
         self._r.unkept = decisions.reasons
 
@@ -109,24 +114,31 @@ class Flow(Jumps):
     def join(self, statement: Statement, block: Block, kind: str = "branch") -> Jump | None:
         """Runs a statement that may branch. If it is kept, every path through it is traced, and they merge after it."""
         place = self.place(statement, kind)
+        # Inside a kept statement there is no single call's data to follow, so a branch is kept by default.
         mode = self.decisions.modes.get(place, Mode.KEEP if self._r.is_in_region else None)
         if mode is not Mode.KEEP:
             with self._as_candidate(place, mode is None and self.decisions.keeps_branches):
                 return block()
         with self._trying(place, Mode.FOLLOW):
+            # In a kept loop, `widens` lets a Python number merge with a NumPy scalar, as for a sum that starts at 0.
             return join(self._tracer, Statement(*statement), block, widens=self._loops > 0)
 
     def for_(self, statement: Statement, iterable: Any, body: Block, ending: Ending) -> Jump | None:
         """Unrolls a `for` loop or records it as an op. Returns the jump that left it, or None if it ran to its end."""
+        # `items` is the iterable as a count and a function from index to item, or None if it has no such form.
+        # `after.after` passes a jump on, and evaluates a `return` that was deferred until the loops had ended.
         place, items, after = self.place(statement, "loop"), as_items(iterable), Ending(*ending)
         if not items:
             self.decisions.reasons.setdefault(self.stack.location(), "it goes through neither a range nor an array")
             return after.after(self._unroll(place, map(body, iterable), None, Mode.FOLLOW))
+        # A trip count that is known only at run time calls for a loop op at once.
         if isinstance(items.count, Proxy) and place not in self.decisions.modes:
             self.decisions.modes[place] = Mode.KEEP
         if (mode := self.decisions.modes.get(place)) in (None, Mode.FOLLOW):
             count = items.count if type(items.count) is int else None
             return after.after(self._unroll(place, map(body, items), count, mode))
+        # `first` is the index at which the loop op starts. A peeled iteration runs here, and may end the loop. `DONE`
+        # means that the loop had no iteration to run.
         first = int(mode is Mode.PEEL)
         if first and (jump := body(items.at(0)) if items.count > 0 else DONE) not in (None, CONTINUE):
             return None if jump is DONE else after.after(jump)
@@ -134,12 +146,13 @@ class Flow(Jumps):
         return after.after(self._keep(place, code, lambda: items.count - first))
 
     def while_(self, statement: Statement, test: Block, body: Block, ending: Ending) -> Jump | None:
-        """Unrolls a `while` loop or records it as an op. Returns the jump that left it, or None if its test did.
+        """Unrolls a `while` loop or records it as an op. Returns the jump that left it, or None if its test failed.
 
         In the op, the test runs once before the loop and then at the end of each iteration.
         """
         place, after = self.place(statement, "loop"), Ending(*ending)
         if (mode := self.decisions.modes.get(place)) in (None, Mode.FOLLOW):
+            # The generator runs the body for as long as the test is true.
             return after.after(self._unroll(place, (body() for _ in iter(lambda: run_test(test), False)), None, mode))
         if mode is Mode.PEEL and (jump := body() if run_test(test) else DONE) not in (None, CONTINUE):
             return None if jump is DONE else after.after(jump)
@@ -162,6 +175,7 @@ class Flow(Jumps):
         r, self.decisions.loops[place] = self._r, self.stack.location()
         with self._trying(place, Mode.PEEL if self.decisions.modes[place] is Mode.KEEP else Mode.FOLLOW):
             value, r.location = head(), self.stack.location()
+            # A constant count of 0 or less, or a test that is plainly false, means that the loop never runs.
             if not isinstance(value, Proxy) and value <= 0:
                 return None
             loop = LoopTracer(self._tracer, code, read(r, value, kind_of(r, value, "the count")))
@@ -184,6 +198,7 @@ class Flow(Jumps):
                 if jump not in (None, CONTINUE):
                     return jump
                 self._turns += 1
+                # `scale` projects the ops and iterations so far onto the whole loop. It is 1 if the count is unknown.
                 scale = (count or done) / done
                 if mode is None and (r.count - ops) * scale > LONG_OPS and (self._turns - inner) * scale > LONG_TURNS:
                     self._restart(place, Mode.KEEP)
@@ -202,7 +217,7 @@ class Flow(Jumps):
 
     @contextlib.contextmanager
     def _trying(self, place: Place, otherwise: Mode) -> Iterator[None]:
-        """Wraps an attempt to keep a statement. If that fails, the trace restarts with it in the mode `otherwise`.
+        """Wraps an attempt to keep a statement. If that fails, the trace restarts with the mode `otherwise`.
 
         The statement handles the branches inside it, so the candidates around it are hidden meanwhile.
         """
@@ -228,7 +243,7 @@ class Flow(Jumps):
             raise Restart
 
     def _restart(self, place: Place, mode: Mode) -> NoReturn:
-        """Sets a statement's mode and restarts the trace. Only an attempt's first request changes a mode."""
+        """Sets a statement's mode and restarts the trace. Only the first call in an attempt sets a mode."""
         if not self.must_restart:
             self.decisions.modes[place], self.must_restart = mode, True
         raise Restart

@@ -20,7 +20,7 @@ from motune.frontends.numpy.proxies import ArrayProxy, Proxy
 class Items:
     """An iterable with random access: it has `count` items, and `at(i)` gives the item of iteration `i`."""
 
-    #: The trip count: an int, or a proxy for one. The argument of `at` may be either too.
+    #: The trip count: an int, or a proxy for one. The index that `at` takes may be an int or a proxy too.
     count: Any
     at: Callable[[Any], Any]
     #: Makes the ordinary Python iterable, for unrolling. That needs concrete values for its bounds.
@@ -51,6 +51,7 @@ def call(function: Any, *arguments: Any) -> Any:
     if function is range and any(isinstance(x, Proxy) for x in arguments):
         return _range(plain, *arguments) or plain()
     parts = [part for part in map(as_items, arguments) if part]
+    # `enumerate(xs, start)`: the `sum` adds the optional start to the index.
     if function is enumerate and parts and as_items(arguments[0]) and not parts[1:]:
         return Items(parts[0].count, lambda turn: (sum(arguments[1:], turn), parts[0].at(turn)), plain)
     if parts and len(parts) == len(arguments) and function is zip:
@@ -61,7 +62,10 @@ def call(function: Any, *arguments: Any) -> Any:
 
 
 def _range(plain: Callable[[], range], *bounds: Any) -> Items | None:
-    """Returns a `range` with traced bounds as `Items`, or None unless all are integers and the step a nonzero int."""
+    """Returns a `range` with traced bounds as `Items`.
+
+    It returns None unless all the bounds are integers, and the step is a nonzero constant.
+    """
     if len(bounds) > 3 or not all(isinstance(x, int | np.signedinteger) for x in bounds):
         return None
     numbers = [x.item() if isinstance(x, np.generic) else x for x in bounds]

@@ -2,10 +2,16 @@
 
 `join` traces a branching statement into `if` ops, and `loops.py` uses the helpers here for loop-carried variables. The
 statement comes as a *block*, a nested function, and a `Way` is one path through it. A variable may hold nested
-containers, which are merged leaf by leaf.
+containers, which are merged leaf by leaf. In code, `path` is a leaf's name, such as `state['w']`, and a control-flow
+path is always a `way`.
+
+A `Slot` is a variable, a container's entry or an attribute. A `State` is a snapshot of the slots and of each `Buffer`,
+an array's allocation. A *static* buffer is real memory that depends on no argument. `NotKept` says that the statement
+cannot become an op, and makes the trace start again.
 
 A merged value is a new array. If a path leaves an older array in the variable, the two become *twins*, buffers that may
-alias. A program whose result depends on whether they do is refused.
+alias. A write to a buffer leaves its twins *in doubt*, with unknown contents, and a program that goes on to use them is
+refused.
 """
 
 from __future__ import annotations
@@ -55,7 +61,7 @@ class Kind:
 
 
 def kind_of(r: Recorder, value: Any, name: str) -> Kind:
-    """Returns the kind of a number or an array. Any other value raises `NotKept`, which calls it `name`."""
+    """Returns the kind of a number or an array. Any other value raises `NotKept`, with `name` in the message."""
     if type(value) in (bool, float, complex) or (type(value) is int and abs(value) < 2**63):
         return Kind(Form.NUMBER, TensorType(_NUMBERS[type(value)], ()), True)
     if (tensor := _tensor(r, value)) is None:
@@ -66,13 +72,17 @@ def kind_of(r: Recorder, value: Any, name: str) -> Kind:
 def common_kind(x: Kind, y: Kind, name: str, widens: bool) -> Kind:
     """Returns the kind that can hold values of both kinds, or raises `NotKept`.
 
-    With `widens`, a Python number takes the type of the scalar that it becomes, as a sum that starts at 0 does.
+    With `widens`, a Python number may take the type of the other scalar. That allows `total = 0` before a loop that
+    adds float32 values to it.
     """
+    # Symbolic shapes match if they are the same expression. Unless a loop index is involved, `==` may also accept them,
+    # and then records their equality as a condition on later calls.
     is_alike = same(x.type.shape, y.type.shape) or (not varies((x.type, y.type)) and x.type.shape == y.type.shape)
     if x.form is y.form and x.type.dtype == y.type.dtype and is_alike:
         return replace(x, is_contiguous=x.is_contiguous and y.is_contiguous)
     for number, other in ((x, y), (y, x)) if widens else ():
         kinds = number.type.dtype.kind + other.type.dtype.kind
+        # The pairs are NumPy's dtype kinds, the number's first: "if" lets an int become a float.
         fits = kinds in ("bb", "if", "ff", "fc", "ic") or number.type.dtype == other.type.dtype
         if number.form is Form.NUMBER and other.form is not Form.ARRAY and fits:
             return other
@@ -86,7 +96,7 @@ def read(r: Recorder, value: Any, kind: Kind) -> Op:
 
 
 def buffers_of(r: Recorder, value: Any) -> list[Buffer]:
-    """Returns the buffers that an array may occupy: its own and their twins. Any other value has none."""
+    """Returns the buffers that an array may occupy: its buffer and that buffer's twins. A non-array has none."""
     tensor = _tensor(r, value)
     return [tensor.buffer, *tensor.buffer.twins] if tensor and tensor.form is Form.ARRAY else []
 
@@ -99,10 +109,10 @@ def _tensor(r: Recorder, value: Any) -> Tensor | None:
 
 
 def leaves_to_merge(values: Sequence[Any], name: str, before: State) -> dict[str, list[Any]]:
-    """Returns the leaves of a variable that need merging: by each leaf's name, its value in each of `values`.
+    """Returns the leaves of a variable that need merging: by each leaf's name, a list of its values.
 
-    Those are the leaves that differ, or that were computed after the state `before`. The containers around them must
-    have the same structure in all the values.
+    `values` are the alternative values of the whole variable. A leaf needs merging if it differs between them, or was
+    computed after the state `before`. The containers around the leaves must have the same structure in all the values.
     """
     first, *others = flat = [leaves(value, name) for value in values]
     if any([*other] != [*first] for other in others):
@@ -112,9 +122,10 @@ def leaves_to_merge(values: Sequence[Any], name: str, before: State) -> dict[str
 
 
 def _is_new(value: Any, before: State) -> bool:
-    """Returns whether a value needs an op recorded after `before`, which cannot be used outside its own region."""
+    """Returns whether a value needs an op recorded after `before`. Such an op is visible only inside its branch."""
     if type(value) not in PROXIES.values() or (tensor := value._tensor).is_static or tensor.as_size is not None:
         return False
+    # A `Window` is a slice with a run-time start, which may be such an op even if the buffer is old.
     return tensor.buffer not in before.buffers or any(isinstance(step, Window) for step in tensor.steps)
 
 
@@ -164,12 +175,16 @@ def join(tracer: Tracer, statement: Statement, block: Block, widens: bool) -> Ju
             explorer = Explorer(tracer, checkpoint, block)
             break
         except StaticWrite:
+            # The block wrote to a static array, which has since become a value of the graph. Explore again.
             continue
     r, ways = tracer.recorder, explorer.ways
+    # Give up if every path raises, or if, outside a loop op, some path raises where the user's code could catch it.
+    # Inside a loop op the exception is passed on, so that just the enclosing path fails.
     if not ways or (explorer.error and not widens and r.stack.has_handler()):
         if widens and explorer.error:
             raise explorer.error
         raise NotKept("the program raises an exception here")
+    # If only one path ends without an exception, there is nothing to merge, and its branches become checks.
     if is_linear(explorer.tree):
         record(r, explorer.tree, [])
         assert ways[0].state
@@ -226,8 +241,10 @@ def _merge_paths(
             phis[key] = _Phi(values, kind, old.read().op if old and is_start else kind.type)
         return phis[key]
 
+    # For each variable, the phi of each leaf that needs one.
     paths = [{path: phi_of(x, path, values) for path, values in _variable_leaves(x, before).items()} for x in variables]
     written = [*dict.fromkeys(buffer for state in states for buffer in before.written(state))]
+    # Each path yields its value for every phi, and then the contents of every buffer that any path wrote to.
     for number, way in enumerate(ways):
         with way.resumed(r) as state:
             way.values = [read(r, x.values[number], x.kind) for x in phis.values()]
@@ -238,9 +255,12 @@ def _merge_paths(
     joined = record(r, explorer.tree, [*(x.initial for x in phis.values()), *filter(None, (x.value for x in written))])
     for buffer, value in zip(written, joined[len(phis) :], strict=True):
         buffer.value = value
+    # A buffer is in doubt if any path left it so. `doubt` is the location of the write, or "".
     for buffer in before.buffers:
         buffer.doubt = max(state.buffers[buffer].doubt for state in states)
     tensors = {phi: phi.kind.tensor(r, value) for phi, value in zip(phis.values(), joined, strict=False)}
+    # A merged array may alias the older buffers that it had on any path, and other merged arrays that shared a buffer
+    # with it on some path.
     for phi, tensor in tensors.items():
         make_twins(r, tensor.buffer, [x for each in phi.memory for x in each if x in before.buffers or x.is_foreign])
         for other in (x for x in tensors if any(map(set.intersection, map(set, x.memory), phi.memory))):

@@ -2,7 +2,8 @@
 
 `syntax.py` moves the body of each loop and branch into a *block*, a nested function, and passes it to that object:
 `Flow` during a trace, or `ShortRun` during a check. A block reports a `break`, `continue` or `return` by returning a
-`Jump`, and returns None if it reaches its end.
+`Jump`, and returns None if it reaches its end. A variable is *live* at a point if later code may read its value, and
+otherwise *dead*.
 """
 
 from __future__ import annotations
@@ -19,7 +20,8 @@ class Statement(NamedTuple):
 
     line: int
     column: int
-    #: The function's local variables that are dead after the statement; for a loop, also between its iterations.
+    #: The function's local variables that are dead after the statement; for a loop, also between its iterations. They
+    #: need not be merged or carried.
     dead: tuple[str, ...]
 
 
@@ -28,7 +30,8 @@ class Jump:
     """How control left a block early."""
 
     #: "break", "continue", "return" or "defer". For "return", `value` is the result. A "defer" is a `return` inside a
-    #: loop, and its `value` is a block that evaluates the result once the loops have ended.
+    #: loop, and its `value` is a block that evaluates the result once the loops have ended. That way a loop op need
+    #: carry only variables, and not the return value.
     kind: str
     value: Any = None
 
@@ -69,10 +72,10 @@ class Jumps:
 class Ending(NamedTuple):
     """Facts about the code after a loop. Rewritten code passes them as a plain tuple."""
 
-    #: The variables that are live after the loop or in its `else`, if it does not end by a `return`.
+    #: The variables that may be read after the loop, or in its `else` clause.
     live: tuple[str, ...]
     has_else: bool
-    #: Whether no other loop of the same function encloses it.
+    #: Whether no other loop of the same function encloses this loop.
     is_outermost: bool
 
     def after(self, jump: Jump | None) -> Jump | None:
@@ -84,7 +87,7 @@ class Ending(NamedTuple):
 
 
 def run_test(test: Block) -> Any:
-    """Runs the block that holds a `while` loop's test, and returns the outcome."""
+    """Runs the block that holds a `while` loop's test, and returns the outcome, which comes as a `return` jump."""
     jump = test()
     assert jump
     return jump.value

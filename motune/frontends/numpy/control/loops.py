@@ -1,12 +1,17 @@
 """Records a Python loop as a `for` or `while` op, by tracing one symbolic iteration (in names, a *turn*).
 
 `Flow` calls this for each loop that it keeps as an op. The iteration starts from placeholders for the loop-carried
-values. Those are found as a fixed point: whatever one trial iteration changes is carried in the next trial, until a
-trial finds nothing more. A `Way` is one control-flow path through the body, and a `Slot` is a variable, an entry or an
-attribute.
+values. Which values to carry is found as a fixed point: whatever one trial iteration changes is carried in the next
+trial, until a trial finds nothing more. A `Way` is one control-flow path through the body, and a `Jump` is the `break`,
+`continue` or `return` that ends it.
+
+A `Slot` is a variable, a container's entry or an attribute, and its *leaves* are the arrays and numbers nested in its
+value. A `Buffer` is an array's allocation. *Twins* are buffers that may alias, and a write to a buffer leaves its twins
+*in doubt*, with unknown contents. A `State` is a snapshot of the slots and buffers. `NotKept` says that the loop cannot
+become an op.
 
 The carried values are always in this order: the number of the exit taken, the variables' leaves, the contents of the
-live arrays, and an "is set" flag for each variable that has no value before the loop.
+buffers that the program holds, and an "is set" flag for each variable that has no value before the loop.
 """
 
 from __future__ import annotations
@@ -77,10 +82,12 @@ class LoopTracer:
     def __init__(self, tracer: Tracer, code: LoopCode, head: Op) -> None:
         """`head` is the trip count of a `for`, or the result of a `while` loop's first test."""
         self._tracer, self._r, self._code, self._head = tracer, tracer.recorder, code, head
+        #: The key identifies this loop across traces of the program.
         self._location, self._key = self._r.location, self._r.site_key([], code.statement.line)
+        #: Declares the symbolic index of a `for`, with its bound. It is empty for a `while`, whose head is a bool.
         self._index = loop_index(self._count(), str(self._location or "")) if head.type.dtype == INDEX else NO_SIZES
-        #: What is carried: for each variable a value with its container structure, the leaves in those, and the buffers
-        #: of the live arrays.
+        #: What is carried. `_templates` has a value of each variable, which gives its nesting of containers. `_leaves`
+        #: has the changing leaves in those values, and `_buffers` the buffers that the program holds.
         self._templates: dict[Slot, Any] = {}
         self._leaves: dict[tuple[Slot, str], _Leaf] = {}
         self._buffers: dict[Buffer, None] = {}
@@ -93,6 +100,7 @@ class LoopTracer:
     def trace(self) -> None:
         """Records the loop, and gives the variables their values after it."""
         while not self._results:
+            # After a write to an array held as real memory, that array is a graph value, and the trial is repeated.
             with contextlib.suppress(StaticWrite):
                 self._results = self._trial() or []
         if not self._can_run_out and len(self._exits) == 1:
@@ -102,10 +110,11 @@ class LoopTracer:
     def _trial(self) -> list[Op] | None:
         """Traces one iteration. Returns None if that finds more to carry, or else the recorded loop's results."""
         r, summary = self._r, self._carried_summary()
+        # A buffer that a leaf may alias must be a graph value and not real memory, so that its writes are tracked.
         for leaf in self._leaves.values():
             enter_graph(r, leaf.outer)
         self._outer = outer = Checkpoint(self._tracer, self._code.blocks).state
-        # Any array may be written in place. Those that turn out not to be are only read.
+        # The body may write to any array in place, so all start as carried. `_record` drops those left unchanged.
         arrays = (x._tensor.buffer for x in [*self._tracer.alive.values()] if x._tensor.form is Form.ARRAY)
         self._buffers = dict.fromkeys(buffer for buffer in arrays if buffer.memory is None)
         sizes, starts = self._index, self._starts()
@@ -129,12 +138,13 @@ class LoopTracer:
     def _record(self, body: OpenRegion, starts: dict[Op, Op]) -> list[Op]:
         """Adds the loop op, and returns the final value for each placeholder.
 
-        `starts` maps each placeholder to its initial value. One that the body leaves unchanged is only read, and is not
-        carried.
+        `starts` maps each placeholder to its initial value. A placeholder that the body leaves unchanged becomes a
+        read-only operand of the loop, and is not carried.
         """
         r, (goes_on, *ends) = self._r, body.results
         carried = {placeholder: end for placeholder, end in zip(starts, ends, strict=True) if end is not placeholder}
         body, r.location = replace(body, results=[goes_on, *carried.values()]), self._location
+        # `others` are the outside values that the body only reads.
         (graph,), others = close_regions([body], [*carried], r.is_repeatable)
         loop = (For if self._head.type.dtype == INDEX else While)(len(carried), graph, self._key)
         results = r.add_results(loop, self._head, *(starts.get(op, op) for op in (*carried, *others)))
@@ -167,6 +177,7 @@ class LoopTracer:
 
     def _install(self, values: Sequence[Op], slots: Sequence[Slot]) -> None:
         """Binds the variables in `slots`, and the live arrays, to placeholders or to the loop's results."""
+        # `values` are in the order of the carried values, so the first is the exit number.
         pairs = zip(self._leaves.values(), values[1:], strict=False)
         tensors = {leaf: leaf.kind.tensor(self._r, value) for leaf, value in pairs if leaf.slot in slots}
         for buffer, doubt in self._doubts.items():
@@ -185,6 +196,7 @@ class LoopTracer:
         """Adds whatever these paths changed since `start` to what is carried, and widens the leaves' types to fit."""
         r, outer, states = self._r, self._outer, [way.state for way in ways if way.state]
         for slot in live_slots(start, ways, self._code.blocks, self._code.statement):
+            # A container that did not exist before the loop is the rebuilt value of a variable that is carried.
             if slot.address not in outer.holders:
                 raise NotKept(f"it both replaces and changes {slot.holder.name}; do only one")
             values = [x for x in (outer[slot], *(state[slot] for state in states)) if x is not UNBOUND]
@@ -208,6 +220,7 @@ class LoopTracer:
         memory = {leaf: buffers_of(self._r, value) for leaf, value in values}
         for leaf, buffers in memory.items():
             leaf.outer |= dict.fromkeys(x for x in buffers if x in self._outer.buffers)
+            # `buffers[0]` is the leaf's own buffer, and the rest are its twins.
             leaf.aliases |= {other for other in memory if other is not leaf and {*buffers[:1]} & {*memory[other]}}
 
     def _carried_summary(self) -> object:
@@ -235,6 +248,7 @@ class LoopTracer:
                         for slot, x in zip(unset, flags, strict=True)
                     ),
                 ]
+        # Whether the loop can end normally, with no `break` or `return`: it is a `for`, or its test can be false.
         self._can_run_out = self._head.type.dtype == INDEX or r.known(self._head) is None
         self._can_run_out |= any(way.jump is DONE for way in explorer.ways)
         with r.region(ops := list[Op]()):
@@ -246,6 +260,8 @@ class LoopTracer:
             return 0
         if jump.kind == "return":
             raise NotKept("it returns from inside a `try` or a `with`; move that around the loop")
+        # A "defer" is a `return` whose expression, a nested function, is evaluated after the loop. Each such statement
+        # is a separate exit, and all `break` statements share one.
         key = jump.value.__code__ if jump.kind == "defer" else jump.kind
         self._exits.setdefault(key, jump)
         return [*self._exits].index(key)
@@ -257,12 +273,15 @@ class LoopTracer:
         variable that is needed afterwards has been set.
         """
         r, unset, results = self._r, self._unset(), self._results
-        # Only an `else` clause can tell a `break` from the normal end, so without one the two need no branch.
+        # Only an `else` clause can tell a `break` from the normal end, so without that clause the two need no branch.
         exits = [(number, x) for number, x in enumerate(self._exits.values()) if number or self._can_run_out]
+        # The lowest-numbered exit that remains is the default, and each of the others is tested for.
         *tested, (_, jump) = [
             x for x in exits[::-1] if x[1] is not BREAK or self._code.ending.has_else or not self._can_run_out
         ]
         jump = next((x for number, x in tested if r.decide(Value(r, results[0]).apply("equal", number).op)), jump)
+        # The variables needed afterwards are those that a deferred `return` reads, or else those live after the loop.
+        # An entry or an attribute, whose slot has a key, always counts as needed.
         names = jump.value.__code__.co_freevars if jump and jump.kind == "defer" else self._code.ending.live
         for slot, flag in zip(unset, results[len(results) - len(unset) :], strict=True):
             if slot.key is not None or slot.holder.name in names:

@@ -2,7 +2,7 @@
 
 A loop of a billion iterations cannot be run in Python just to check its trace, but its first few can. So
 `FunctionProgram` gives the same limit to this run and to the interpreter of the graph. Only the loops that the trace
-kept as ops are limited. In names, a *turn* is one iteration.
+*kept*, that is, recorded as loop ops, are limited. In names, a *turn* is one iteration.
 """
 
 from __future__ import annotations
@@ -22,15 +22,20 @@ from motune.frontends.numpy.stack import Stack, UserCode
 class ShortRun(Jumps):
     """Takes the place of the tracer's `Flow` in rewritten code, and runs each loop and branch as plain Python.
 
-    `syntax.py` rewrites each such statement into a call of one of these methods, with its body as a nested function.
-    `modes` says which loops the trace kept, and each of those stops after `turns` iterations.
+    `syntax.py` rewrites each such statement into a call of one of these methods, with its body as a nested function, a
+    `Block`. A block returns None, or a `Jump` for a `break`, `continue` or `return`. `modes` says which loops the trace
+    kept, and each of those stops after `turns` iterations.
     """
 
     def __init__(self, user_code: UserCode, modes: Mapping[Place, Mode], turns: int) -> None:
         self.stack, self._modes, self._turns = Stack(user_code, ShortRun.call.__code__), modes, turns
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Calls the function. This frame marks where the user's stack begins, so call paths match the trace's."""
+        """Calls the function.
+
+        This frame marks where the user's stack begins, so that each loop gets the same key into `modes` as in the
+        trace.
+        """
         return function(*args, **kwargs)
 
     def stand_in(self, value: Any) -> Any:
@@ -57,7 +62,8 @@ class ShortRun(Jumps):
     def _loop(self, statement: Statement, turns: Iterable[Jump | None], ending: Ending) -> Jump | None:
         """Runs a loop up to its limit, one iteration for each item of `turns`, and returns the jump that left it.
 
-        A peeled loop gets one more, since its first iteration is outside the loop op.
+        A peeled loop gets one more iteration, since the trace put its first iteration before the loop op. An unrolled
+        loop has no limit.
         """
         limits = {Mode.KEEP: self._turns, Mode.PEEL: self._turns + 1}
         jumps = itertools.islice(turns, limits.get(self._modes.get(self.place(statement, "loop"), Mode.FOLLOW)))

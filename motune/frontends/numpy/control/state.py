@@ -2,7 +2,8 @@
 
 To record such a body (a *block*) as a control-flow op, a trace runs it several times from the same state. So it must
 see what each run changed, and undo that. The state is the block's variables, the containers and objects that it can
-reach, and the contents of every live array, which are tracked by `Buffer`.
+reach, and the contents of every array that the program holds. An array's allocation is a `Buffer`. Its contents are an
+op of the graph or, if the buffer is *static*, real memory.
 """
 
 from __future__ import annotations
@@ -54,6 +55,7 @@ class Holder:
 
     def read(self) -> dict[Any, Any]:
         if type(self.container) is CellType:
+            # An empty cell, which equals a new one, is an unbound variable.
             return {} if self.container == CellType() else {None: self.container.cell_contents}
         return dict(enumerate(self.container) if isinstance(self.container, list) else dict.items(self.container))
 
@@ -91,7 +93,8 @@ class Contents(NamedTuple):
 
     #: The op that holds the contents, or None for a static buffer.
     value: Op | None
-    #: Where a write to a possible alias left the contents unknown, and the buffers that are possible aliases.
+    #: `twins` are the buffers that may be the same memory. `doubt` is the source location of a write to a twin, which
+    #: left these contents unknown, or "" if there was none.
     doubt: str
     twins: list[Buffer]
 
@@ -118,6 +121,7 @@ class State:
             if _differences(contents, holder.read()):
                 holder.write(contents)
         for buffer, (value, doubt, twins) in self.buffers.items():
+            # A buffer that was static when saved keeps any op that it has gained since.
             buffer.value, buffer.doubt, buffer.twins = value or buffer.value, doubt, twins
 
     def changed(self, later: State) -> Iterator[Slot]:
@@ -145,6 +149,7 @@ class Checkpoint:
             self._visit(block, "")
         buffers = dict.fromkeys(proxy._tensor.buffer for proxy in [*tracer.alive.values()])
         memories = ((x, x.memory) for x in buffers if isinstance(x.memory, np.ndarray) and x.memory.flags.writeable)
+        #: Each writable static buffer's real array, and a copy of it from before the blocks run.
         self._static = {buffer: (memory, memory.copy("K")) for buffer, memory in memories}
         holders = {address: (holder, holder.read()) for address, holder in self._holders.items()}
         self.state = State(holders, {buffer: _contents(buffer) for buffer in buffers})
@@ -160,6 +165,7 @@ class Checkpoint:
         for value, name, before in self._opaque:
             if _fingerprint(value) != before:
                 raise NotKept(f"it changes {name}, a {type(value).__name__}; use an array that the function is given")
+        # A traced write moves a static buffer into the graph and clears `memory`. NumPy's writes change the bytes.
         written = [x for x, (now, then) in self._static.items() if x.memory is None or now.tobytes() != then.tobytes()]
         for buffer in written:
             memory, saved = self._static[buffer]
@@ -193,6 +199,7 @@ class Checkpoint:
             self._visit_container(vars(value), name)
         elif kind is SimpleNamespace or self._owns.owns_class(kind):
             self._visit_all(kind.__mro__, name)
+            # Attributes in `__slots__` are not in a dict, so they are only watched for changes.
             if hasattr(kind, "__slots__"):
                 self._opaque.append((value, name, _fingerprint(value)))
             self._visit_container(getattr(value, "__dict__", {}), f"vars({name})")
@@ -212,6 +219,7 @@ class Checkpoint:
         holder = self._holders.setdefault(id(container), Holder(container, name))
         for key, item in holder.read().items():
             if type(item) not in ATOMS and key != "__builtins__":
+                # The slot is made only to format the item's name, such as `params['w']`.
                 self._visit(item, str(Slot(0, key, holder)))
 
     def _visit_all(self, values: Iterable[Any], name: str) -> None:

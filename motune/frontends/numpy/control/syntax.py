@@ -1,8 +1,10 @@
 """Rewrites the user's functions so that a trace can run their loops and branches more than once, or not at all.
 
-A body becomes a *block*: a nested function that shares the variables. The statement becomes a call of a method of
-`Flow`, which decides how to run the block. `break`, `continue` and `return` become the value that a block returns. In
-outline, `for x in xs: body` becomes:
+The body of a loop or a branch becomes a *block*: a nested function that shares the variables. The statement becomes a
+call of a method of `Flow`, the tracer's object that decides whether to run the block as plain Python or to record it as
+a control-flow op. `break`, `continue` and `return` become the value that a block returns.
+
+In outline, `for x in xs: body` becomes:
 
     def <block>(<item>):
         nonlocal x, ...
@@ -11,6 +13,7 @@ outline, `for x in xs: body` becomes:
     <jump> = __flow__.for_(statement, xs, <block>, ending)
     if __flow__.is_return(<jump>): return <jump>
 
+`statement` is a tuple of the loop's position and its dead variables, and `ending` describes the code after the loop.
 Every statement keeps its position in the source, so errors and reports still name the user's lines.
 """
 
@@ -44,6 +47,8 @@ def rewritten(code: CodeType, stack: Stack) -> CodeType:
     """
     old, new = _compiled(code.co_filename, "".join(linecache.getlines(code.co_filename)))
     stack.originals.update(old)
+    # Positions in blocks are mapped back by column, which `-X no_debug_ranges` leaves out. The source is unchanged if
+    # compiling it gives the very code that is running.
     has_columns = any(column is not None for _, _, column, _ in code.co_positions())
     return new[code_key(code)] if has_columns and old.get(code_key(code)) == code else code
 
@@ -70,7 +75,7 @@ def _functions(code: CodeType) -> Iterator[CodeType]:
 
 
 def _renamed(code: CodeType) -> CodeType:
-    """Returns the code with the blocks left out of every qualified name, so that those match the original's."""
+    """Returns the code with the blocks left out of every qualified name, so that the names match the original's."""
     constants = tuple(_renamed(x) if isinstance(x, CodeType) else x for x in code.co_consts)
     return code.replace(co_consts=constants, co_qualname=code.co_qualname.replace(f".<locals>.{BLOCK}", ""))
 
@@ -95,10 +100,12 @@ class _FunctionRewriter:
         self._locals = Names(bound(*function.body)) - self._globals
         outer = [node for node in nodes if isinstance(node, ast.Nonlocal)]
         own = sorted(self._locals.difference(*(node.names for node in outer)))
+        # Whether several paths may reach a `return`, so that their results may need merging.
         returns_early = any(isinstance(x, ast.Return) and (x is not function.body[-1] or _may_branch(x)) for x in nodes)
         live = self._statement_info(function, self._live.at_end)
         block = self._block(self._locals, self._statements(function.body, None))
-        # An annotation makes a name local, and is never evaluated.
+        # A block's `nonlocal x` needs `x` to be local to the function. The bare annotation `x: 0` does that, and
+        # assigns nothing.
         declarations = [ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(0), None, 1) for name in own]
         call = _flow("function", live, _load(BLOCK), ast.Constant(returns_early))
         function.body = _placed([*outer, *declarations, block, ast.Return(call)], function)
@@ -106,16 +113,17 @@ class _FunctionRewriter:
     def _statements(self, statements: Sequence[ast.stmt], defers: bool | None) -> list[ast.stmt]:
         """Rewrites a list of statements.
 
-        `defers` says whether a `return` among them may be evaluated after its loops have ended, which one inside a
-        `try` or a `with` may not. It is None outside any loop.
+        `defers` says how to rewrite a `return` among the statements. It is None outside any loop. It is True inside a
+        loop: the returned expression becomes a block, evaluated after the loops have ended, so that no loop op has to
+        carry the result. It is False inside a `try` or a `with` in a loop, where the expression must run in place.
         """
         return [new for old in statements for new in _placed(self._statement(old, defers), old)]
 
     def _statement(self, node: ast.stmt, defers: bool | None) -> list[ast.stmt]:
         """Returns the statements that replace one statement.
 
-        One that may branch, and that control leaves only at its end, is wrapped in a call of `Flow.join`, where its
-        paths merge.
+        A statement that may branch, and that has no `return`, `break` or `continue` out of it, is wrapped in a call of
+        `Flow.join`, where its paths merge.
         """
         info, names, escapes = self._statement_info(node, self._live.after[node]), [*bound(node)], _escapes(node)
         is_join = isinstance(node, ast.If | ast.Assert) or bool(getattr(node, "orelse", ())) or _may_branch(node)
@@ -126,8 +134,10 @@ class _FunctionRewriter:
                 leave = ast.copy_location(ast.Return(_flow("leave", value or ast.Constant(None))), node)
                 return [self._block(names, [leave]), ast.Return(_flow("defer", _load(BLOCK)))] if defers else [leave]
             case ast.Global() | ast.Nonlocal() | ast.AnnAssign(value=None):
+                # Each block gets fresh declarations from `_block`, and a bare annotation does nothing.
                 return [ast.Pass()]
             case ast.AnnAssign(target, value=ast.expr() as value):
+                # Python allows no annotation on a `nonlocal` name, so it is dropped.
                 new: list[ast.stmt] = [ast.Assign([target], value)]
             case ast.For() | ast.While():
                 new = self._loop(node, defers)
@@ -150,16 +160,21 @@ class _FunctionRewriter:
         """Returns the statements that replace a loop: its blocks, the call of `Flow`, and the handling of its exit."""
         info, names = self._statement_info(loop, self._live.around[loop]), [*bound(loop)]
         after = tuple(sorted(self._live.after[loop] | read(*loop.orelse)))
+        # The fields of a `jumps.Ending`: the live variables, whether there is an `else`, and whether this is the
+        # outermost loop.
         ending = ast.Constant(cast(Any, (after, bool(loop.orelse), defers is None)))
         body, otherwise = self._statements(loop.body, defers is not False), self._statements(loop.orelse, defers)
         if isinstance(loop, ast.For):
             start = _placed([ast.Assign([loop.target], _load(_ITEM))], loop)
             steps, source = [self._block(names, [*start, *body], _ITEM)], _as_items(loop.iter)
         else:
+            # The test becomes a block that returns True or False. Every block has the same name, so this one is saved
+            # in `<jump>` before the body's block is defined.
             answers: list[ast.stmt] = [ast.Return(_flow("leave", ast.Constant(x))) for x in (True, False)]
             test = _placed([ast.If(loop.test, answers[:1], answers[1:])], loop)
             save = ast.Assign([ast.Name(_JUMP, ast.Store())], _load(BLOCK))
             steps, source = [self._block(names, test), save, self._block(names, body)], _load(_JUMP)
+        # Call `for_` or `while_`. Then pass on a `return`, and run the `else` clause if no jump ended the loop.
         call = _flow(type(loop).__name__.lower() + "_", info, source, _load(BLOCK), ending)
         passed_on = ast.If(_flow("is_return", _load(_JUMP)), [ast.Return(_load(_JUMP))], [])
         ended = ast.If(ast.UnaryOp(ast.Not(), _load(_JUMP)), otherwise, [])

@@ -3,7 +3,12 @@
 The code comes as a *block*, a nested function, and a *way* is one path through it. The block is run once for each path.
 Where it tests a condition that is known only at run time, the run *forks*: it takes the answer true, and a later run
 replays the answers so far and takes false. That serves any spelling of a branch, including `and`, `max` and a helper's
-early `return`. A condition is either on data, or on symbolic loop indices.
+early `return`.
+
+A condition is either on data, and is then a bool op, or on the symbolic indices of enclosing loop ops, as in `i > 0`.
+The outcome of a condition on indices is not replayed: it is assumed as a *fact*, from which comparisons are proved. A
+failed `Check` of the kind `BRANCH` sends the call to the original function. `NotKept` says that the code cannot become
+an op.
 
 `joins.py` and `loops.py` build the tree of paths with `Explorer`, set each path's values, and then call `record`.
 """
@@ -35,7 +40,7 @@ MAX_WAYS = 48
 class _BranchTest:
     """A branch condition that a run met, and for which it had no answer to replay."""
 
-    #: A bool scalar op; or, for a condition on loop indices, the statement that a size is at least 0.
+    #: A bool scalar op; or, for a condition on loop indices, the statement that an expression of them is at least 0.
     condition: Op | Condition
     location: Location | None
     #: How many ops the run had recorded by then.
@@ -100,12 +105,12 @@ Tree = Way | Fork
 class Explorer:
     """Runs a block once for each path through it, on construction, and leaves the paths in `tree`.
 
-    The checkpoint is restored after each run.
+    `checkpoint` holds the variables and arrays from before the block, and is restored after each run.
     """
 
     def __init__(self, tracer: Tracer, checkpoint: Checkpoint, block: Callable[[], Jump | None]) -> None:
         self._tracer, self._checkpoint, self._block, self._runs = tracer, checkpoint, block, 0
-        #: The paths that end without an exception, and the first exception of the others.
+        #: `ways` has the paths that end without an exception, and `error` the first exception that any path raised.
         self.ways: list[Way] = []
         self.error: Exception | None = None
         self.tree = self._explore(_PathPrefix())
@@ -119,7 +124,7 @@ class Explorer:
         """Builds the tree of paths for one run's list of branch conditions, exploring the false side of each.
 
         `start` is the index of the run's first op that is not in the tree yet. A condition on loop indices is hoisted
-        to the previous data-dependent branch, since it reads none of the ops in between.
+        to the previous data-dependent branch, since the condition reads none of the ops in between.
         """
         if not tests:
             way.ops, way.path = way.ops[start:], path
@@ -151,6 +156,7 @@ class Explorer:
             return True
 
         with recorder.region(way.ops, path.shared, ask), within(Sizes((), path.facts)) as scope:
+            # Comparisons of loop indices that cannot be proved, `==` included, go to `ask` too.
             scope.choose, scope.decides_equality = ask, True
             try:
                 way.jump = self._block()
@@ -168,6 +174,7 @@ class Explorer:
         function.
         """
         tracer = self._tracer
+        # An `OperandError` means that NumPy itself would raise, so it fails only this path and not the trace.
         if isinstance(tracer.refusal, OperandError):
             message, tracer.refusal = tracer.refusal.cause, None
             return message
@@ -180,7 +187,7 @@ class Explorer:
 def is_linear(tree: Tree) -> bool:
     """Returns whether the tree needs no `if` op: one path ends without an exception, and every fork is on data.
 
-    A fork on loop indices needs a region to hold what it assumes of them.
+    A fork on loop indices always needs an `if` op, whose regions record the facts that each side assumes.
     """
     if isinstance(tree, Way):
         return True
@@ -191,8 +198,8 @@ def is_linear(tree: Tree) -> bool:
 def record(r: Recorder, tree: Tree, initial: Sequence[Op | TensorType]) -> list[Op]:
     """Appends a tree's ops to the graph, and returns the merged value for each entry of the paths' `values`.
 
-    `initial` has each such value from before the block, or just its type. A fork on data with a side that always fails
-    becomes a check, and any other fork an `if` op.
+    `initial` has, for each entry, its value from before the block, or just its type. A fork on data becomes a run-time
+    check if one side always fails. Any other fork becomes an `if` op.
     """
     if failure := _failure(tree):
         r.add(Check(BRANCH, failure), r.scalar(False, BOOL))
@@ -219,13 +226,15 @@ def record(r: Recorder, tree: Tree, initial: Sequence[Op | TensorType]) -> list[
 def _record_if(r: Recorder, flag: Op, regions: Sequence[OpenRegion], initial: Sequence[Op | TensorType]) -> list[Op]:
     """Merges the results of two regions, and returns them. It records an `if` op only where one is needed.
 
-    A result that is the same op on both sides is used as it is, and two scalars from outside become a `select`.
+    A result that is the same op on both sides is used as it is, and a choice between two scalars computed outside the
+    regions becomes a `select`.
     """
     inside, joined = {op for region in regions for op in region.ops}, dict[int, Op]()
     for number, (x, y) in enumerate(zip(*(region.results for region in regions), strict=True)):
         if x is y or (not x.type.rank and inside.isdisjoint([x, y])):
             joined[number] = x if x is y else r.add(Select(), flag, x, y)
     numbers = [number for number in range(len(initial)) if number not in joined]
+    # `numbers` are the indices of the results still to merge. Even with none, a check inside a region needs the `if`.
     if numbers or any(op.operator.has_effect for op in inside):
         regions = [replace(region, results=[region.results[n] for n in numbers]) for region in regions]
         carried = [_start(r, initial[number]) for number in numbers]
