@@ -4,7 +4,7 @@
 those primitives on `Value`s, which are scalars or vectors in the function being emitted.
 
 LLVM would turn its own `exp` or `log` into one library call per lane. The versions here reduce the argument to a short
-interval and sum a Taylor series there, which keeps them within a few units in the last place.
+interval and evaluate a polynomial there, which keeps them within a few units in the last place.
 """
 
 from __future__ import annotations
@@ -108,11 +108,11 @@ class Arithmetic:
         # Inputs whose result is 0, such as masked attention scores, bypass the computation, because a multiplication
         # that underflows into the subnormals is slow on many CPUs.
         vanishes = x < math.log(limits.smallest_subnormal) - 1
-        exponent, fraction = _exp_parts(vanishes.select(0, x.like(math.log(limits.max) + 1).min(x)))
+        bounded = vanishes.select(0, x.like(math.log(limits.max) + 1).min(x))
         # 2ⁿ is applied as two factors, so that the result can be subnormal or overflow to infinity.
-        half = exponent >> 1
-        result = (fraction + 1) * _power_of_two(half, x.dtype) * _power_of_two(exponent - half, x.dtype)
-        return vanishes.select(0, result)
+        exponents, fraction = _exp_parts(bounded, bias=2 * (limits.maxexp - 1))
+        first, second = (_power_of_two(each, x.dtype) for each in (exponents >> 1, exponents - (exponents >> 1)))
+        return vanishes.select(0, multiply_add(fraction, first, first) * second)
 
     def expm1(self, x: Value) -> Value:
         moderate = self.copysign(_expm1(x.like(-EXPM1_SATURATES).max(x)), x)
@@ -137,7 +137,9 @@ class Arithmetic:
             return self.libm("erf", x)
         # erf(x) = 1 − exp(x·p(x)) for a p that is nearly linear, and this way the relative error stays small near 0.
         bounded = x.like(ERF_SATURATES).min(abs(x))
-        return self.copysign(_expm1(bounded * polynomial(bounded, _erf_coefficients())), x)
+        linear, *rest = _erf_coefficients()
+        exponent = multiply_add(bounded * bounded, _split_polynomial(bounded, rest), bounded * linear)
+        return self.copysign(_expm1(exponent), x)
 
     def sin(self, x: Value) -> Value:
         return self._shifted_sine(x, "sin", quarter_turns=0)
@@ -226,18 +228,31 @@ def log_parts(x: Value) -> tuple[Value, Value]:
     return subnormal.select(exponent - limits.nmant, exponent).cast(I32).cast(x.dtype), m
 
 
-def _exp_parts(x: Value) -> tuple[Value, Value]:
-    """Returns n and f such that eˣ = 2ⁿ·(1 + f)."""
-    n, exponent = round_to_integer(x * float(1 / LN2))
+def _exp_parts(x: Value, bias: int) -> tuple[Value, Value]:
+    """Returns n + `bias` and f such that eˣ = 2ⁿ·(1 + f). The integer has stray high bits, which `_power_of_two` drops."""
+    # Adding this number rounds to an integer, which then lies in the low bits of the sum.
+    shift = 1.5 * 2.0 ** np.finfo(x.dtype).nmant + bias
+    shifted = multiply_add(x, float(1 / LN2), x.like(shift))
     for part in split(LN2, 12 if x.dtype == F32 else 40, 53):
-        x = multiply_add(n, -part, x)
-    series = polynomial(x, [1 / math.factorial(k) for k in range(2, 8 if x.dtype == F32 else 14)])
-    return exponent, multiply_add(x * x, series, x)
+        x = multiply_add(shifted - shift, -part, x)
+    series = _split_polynomial(x, _exp_coefficients(4 if x.dtype == F32 else 10))
+    return shifted.view(U32 if x.dtype == F32 else U64), multiply_add(x * x, series, x)
+
+
+@functools.cache
+def _exp_coefficients(degree: int) -> list[float]:
+    """Returns a polynomial for (eˣ − 1 − x) / x² on |x| ≤ log(2) / 2.
+
+    Cutting the Taylor series short in Chebyshev's basis spreads the error over the interval, and saves terms.
+    """
+    taylor, end = np.polynomial.Polynomial([1 / math.factorial(k) for k in range(2, 20)]), float(LN2 / 2)
+    chebyshev = taylor.convert([-end, end], np.polynomial.Chebyshev).cutdeg(degree)
+    return [*map(float, chebyshev.convert(kind=np.polynomial.Polynomial).coef)]
 
 
 def _expm1(x: Value) -> Value:
     """eˣ − 1 for |x| ≤ EXPM1_SATURATES."""
-    exponent, fraction = _exp_parts(x)
+    exponent, fraction = _exp_parts(x, bias=np.finfo(x.dtype).maxexp - 1)
     scale = _power_of_two(exponent, x.dtype)
     return multiply_add(scale, fraction, scale - 1)
 
@@ -251,9 +266,8 @@ def _erf_coefficients() -> list[float]:
     return [float(np.float32(coefficient)) for coefficient in fit]
 
 
-def _power_of_two(exponent: Value, dtype: DType) -> Value:
-    limits = np.finfo(dtype)
-    return ((exponent + (limits.maxexp - 1)) << limits.nmant).view(dtype)
+def _power_of_two(biased_exponent: Value, dtype: DType) -> Value:
+    return (biased_exponent << np.finfo(dtype).nmant).view(dtype)
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -262,6 +276,12 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     for coefficient in reversed(coefficients[:-1]):
         result = multiply_add(result, x, coefficient)
     return result
+
+
+def _split_polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Evaluates a polynomial's even and odd terms side by side, which halves the chain of dependent operations."""
+    even, odd = (polynomial(x * x, coefficients[first::2]) for first in (0, 1))
+    return multiply_add(odd, x, even)
 
 
 def split(number: Fraction, *bits: int) -> list[float]:
