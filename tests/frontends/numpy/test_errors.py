@@ -57,6 +57,7 @@ def listening(function):
         (trapped(lambda x: 7 // x.astype(int), divide="raise"), MILD - 1),
         (strict(lambda x: x[x > 0].mean()), -MILD),
         (strict(lambda x: scipy.linalg.solve(x, MILD)), np.array([[1, 1], [1, 1 + 2.0**-52]])),
+        (strict(lambda x: scipy.linalg.solve(x, MILD, assume_a="lower triangular")), np.array([[1e-20, 1], [1, 3]])),
         (strict(lambda x: np.polyfit(x[0], x[1], 1)), np.ones((2, 2))),
         (listening(lambda x: 1 / x), MILD - 1),
         (listening(np.nanmax), MILD * np.nan),

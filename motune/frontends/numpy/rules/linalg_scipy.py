@@ -244,12 +244,14 @@ def _solve(a: Tensor, b: Tensor, dtype: DType, structure: str | None, lower: boo
 def _as_assumed(a: Tensor, structure: str | None, lower: bool) -> Tensor:
     """Returns the full matrix implied by the entries that SciPy reads for this `assume_a` structure.
 
-    A symmetric matrix is mirrored from one triangle, and a diagonal or tridiagonal matrix is zeroed outside its band.
-    Any other matrix, even a triangular matrix, is returned unchanged.
+    A symmetric matrix is mirrored from one triangle, and a triangular, diagonal or tridiagonal matrix is zeroed outside
+    its band.
     """
     r, n = a.recorder, a.shape[-1]
-    if structure in (None, "gen", "general", "banded", "upper triangular", "lower triangular"):
+    if structure in (None, "gen", "general", "banded"):
         return a
+    if structure in ("upper triangular", "lower triangular"):
+        return working_copy(where(triangle_mask(r, n, structure == "lower triangular"), a.read(), 0))
     if structure in ("sym", "symmetric", "her", "hermitian", "pos", "positive definite"):
         return working_copy(where(triangle_mask(r, n, lower), a.read(), transposed_view(a).read()))
     if structure in ("diagonal", "tridiagonal"):
