@@ -30,7 +30,7 @@ from motune.export import CORE, export, export_core
 from motune.export.contents import contents_of
 from motune.fallbacks import Fallback, FallbackLog
 from motune.frontends import fallback
-from motune.frontends.device_arrays import StandIns
+from motune.frontends.device_arrays import GpuArguments
 from motune.frontends.program import Call
 from motune.ir.analysis.sites import planned_levels
 from motune.ir.graph import Graph
@@ -77,9 +77,11 @@ class Tuned:
         call_index, fallbacks = self._calls, list[Fallback]()
         self._calls = call_index + 1
         try:
-            # `StandIns` swaps GPU arrays for NumPy placeholders, and is false if the call has no GPU array.
-            if (device := self._first.compiler.target.device) and (stand_ins := StandIns(device, (args, kwargs))):
-                return self._call_on_device(stand_ins, fallbacks.append)
+            # `GpuArguments` swaps GPU arrays for NumPy placeholders, and is false if the call has no GPU array.
+            if (device := self._first.compiler.target.device) and (
+                gpu_arguments := GpuArguments(device, (args, kwargs))
+            ):
+                return self._call_on_device(gpu_arguments, fallbacks.append)
             call = self._program.bind(args, kwargs)
             variant = self._dispatcher.known.get(call.signature)
             try:
@@ -126,18 +128,18 @@ class Tuned:
             audit.warn_once(objection)
         return results
 
-    def _call_on_device(self, stand_ins: StandIns, on_fallback: Callable[[Fallback], None]) -> Any:
+    def _call_on_device(self, gpu_arguments: GpuArguments, on_fallback: Callable[[Fallback], None]) -> Any:
         """Runs a call whose arrays are already on the GPU, without copying them unless a new variant is needed.
 
         A failed check is raised as an error here, since the original function cannot take over on GPU arrays.
         """
-        call = self._program.bind(*stand_ins.arguments)
+        call = self._program.bind(*gpu_arguments.arguments)
         variant = self._dispatcher.known.get(call.signature) or self._dispatcher.variant(
-            self._program.bind(*stand_ins.on_host())
+            self._program.bind(*gpu_arguments.on_host())
         )
         variant.capture.check_conditions(call)
-        results = variant.run([*map(stand_ins.real, call.arrays)], on_fallback)
-        return stand_ins.restored(variant.capture.returned(stand_ins.for_results(results), call))
+        results = variant.run([*map(gpu_arguments.real, call.arrays)], on_fallback)
+        return gpu_arguments.restored(variant.capture.returned(gpu_arguments.for_results(results), call))
 
     @property
     def report(self) -> Report:

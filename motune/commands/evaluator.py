@@ -57,7 +57,7 @@ class CommandEvaluator:
         self.site_count = len(sites)
         self.decisions = [Decision(LEVEL, x.key, tuple(map(str, y))) for x, y in zip(sites, levels, strict=True)]
         #: By site and level, the relative error that the site adds to its result when its operands are exact.
-        self.local_errors = [[_own_error(x, level) for level in y] for x, y in zip(sites, levels, strict=True)]
+        self.local_errors = [[_local_error(x, level) for level in y] for x, y in zip(sites, levels, strict=True)]
         self.profile = self._profile()
         #: The data flow between sites, by index: an edge a→b means that b read memory that a wrote.
         self.flow = self._flow()
@@ -97,7 +97,7 @@ class CommandEvaluator:
         """Returns the sites that can affect an output: all, since code outside the BLAS may carry a result anywhere."""
         return set(range(self.site_count))
 
-    def own_error(self, decision: int, choice: int) -> float:
+    def local_error(self, decision: int, choice: int) -> float:
         return self.local_errors[decision][choice]
 
     def survey(self, *, keep_results: bool) -> Sequence[Sequence[float]]:
@@ -214,7 +214,7 @@ def _seconds(site: Site, level: BlockedLevel) -> float:
     return site.survey.trials[level].seconds if level in site.survey.trials else site.survey.own_seconds
 
 
-def _own_error(site: Site, level: BlockedLevel) -> float:
+def _local_error(site: Site, level: BlockedLevel) -> float:
     """Returns the relative error that a level adds to the site's result, as the survey measured it.
 
     If the survey saw no error, the level's nominal (typical) error is used. The operands may have been all zeros, or

@@ -24,7 +24,7 @@ from motune.driver.pipeline import prepare, split_sites
 from motune.driver.sample_files import ArraysOf, SampleFiles
 from motune.driver.variants import Compiler
 from motune.frontends import bind_sample, capture_sized, open_program
-from motune.frontends.device_arrays import StandIns
+from motune.frontends.device_arrays import GpuArguments
 from motune.frontends.dimensions import Declaration, declared, extents_of
 from motune.frontends.graph_program import GraphProgram
 from motune.frontends.numpy import FunctionProgram
@@ -114,8 +114,8 @@ class Captures:
         """
         fetch: Callable[[], Call]
         device = self._context.target.device
-        # `StandIns` takes a call's (args, kwargs), and is true if any GPU array is among them.
-        if on_device := device and StandIns(device, ((sample,), {})):
+        # `GpuArguments` takes a call's (args, kwargs), and is true if any GPU array is among them.
+        if on_device := device and GpuArguments(device, ((sample,), {})):
             (sample,), _ = on_device.on_host()
         if isinstance(sample, str | PathLike):
             fetch = functools.partial(self.files.call, Path(sample))

@@ -106,7 +106,7 @@ class Dispatcher:
 
     def add(self, general: General) -> None:
         """Adds a general variant, and drops the oldest if there are too many."""
-        self._oldest_first = [*self._oldest_first[-MAX_CACHED:], general]
+        self._oldest_first = [*self._oldest_first, general][-MAX_CACHED:]
         self.general = sorted(self._oldest_first, key=lambda each: each.breadth)
         if any(isinstance(op.operator, Append) for op in general.variant.prepared.ops):
             # `Append` extends a decoder's key-value cache in place, but only in a general variant. So the general

@@ -24,7 +24,7 @@ _ON_GPU = (2, 13)
 Arguments = tuple[tuple[Any, ...], Mapping[str, Any]]
 
 
-class StandIns:
+class GpuArguments:
     """The mapping between one call's GPU arrays and their stand-ins. `bool()` of it says whether there are any."""
 
     def __init__(self, device: Device, arguments: Arguments) -> None:

@@ -20,7 +20,7 @@ from motune.guard.expressions import Expression
 from motune.guard.instruments import ZERO, Instruments, Quantity
 from motune.guard.sizes import Sizes, squares_of
 from motune.ir.analysis.constants import view_chain
-from motune.ir.analysis.sites import PROBE_KEY
+from motune.ir.analysis.sites import HELPER_KEY
 from motune.ir.analysis.solves import Solve, role_of
 from motune.ir.graph import Op
 from motune.ir.ops import MatMul, TriangularSolve
@@ -121,7 +121,7 @@ class SolverErrors:
             rows = range(start, min(start + self._block, n))
             part, solved = block(x, rows, columns), range(start) if step.lower else range(rows.stop, n)
             if solved:
-                # `PROBE_KEY` marks a helper product, whose precision is not tuned.
-                part -= block(matrix, rows, solved).then(MatMul(PROBE_KEY), block(x, solved, columns))
+                # `HELPER_KEY` marks a helper product, whose precision is not tuned.
+                part -= block(matrix, rows, solved).then(MatMul(HELPER_KEY), block(x, solved, columns))
             x = x.updated((*[0] * len(batch), start, 0), block(matrix, rows, rows).then(step, part))
         return x

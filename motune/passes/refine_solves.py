@@ -16,7 +16,7 @@ import numpy as np
 from motune.cache import Cache
 from motune.ir.analysis.constants import is_constant
 from motune.ir.analysis.reach import reach
-from motune.ir.analysis.sites import PROBE_KEY, with_level
+from motune.ir.analysis.sites import HELPER_KEY, with_level
 from motune.ir.analysis.solves import System, systems
 from motune.ir.builder import GraphBuilder, Value, where
 from motune.ir.control import For, OpenRegion, add_if, inline, map_regions, new_region
@@ -123,8 +123,8 @@ class _Refinement:
         scale = abs(residual).reduce("maximum", [-2]).apply("maximum", np.finfo(WIDE).tiny)
         (correction,) = inline(b, self._substitute, [(residual / scale).cast(NARROW).op, *b.inputs[6:]])
         x += Value(b, correction).cast(WIDE) * scale
-        # `PROBE_KEY` marks a helper product, whose precision is not tuned.
-        residual = right_side - a.then(MatMul(PROBE_KEY), x)
+        # `HELPER_KEY` marks a helper product, whose precision is not tuned.
+        residual = right_side - a.then(MatMul(HELPER_KEY), x)
         # Each row's residual is divided by that row's magnitude, so that a row of small entries is not overlooked.
         sizes = row_sums * abs(x).reduce("maximum", [-2]) + abs(right_side)
         error = where(residual.apply("equal", 0), 0, abs(residual) / sizes).overall("maximum")

@@ -183,7 +183,7 @@ class ProgramEvaluator(Evaluator, Protocol):
     def local_errors(self) -> Sequence[Sequence[float]] | None:
         """What `survey` found, if it has run."""
 
-    def own_error(self, decision: int, choice: int) -> float:
+    def local_error(self, decision: int, choice: int) -> float:
         """Returns a site's local error at one choice, as a relative error."""
 
     def pooled_bounds(self, setting: Setting) -> list[float]:

@@ -171,7 +171,7 @@ class MeasuredEvaluator:
             return self._tie_feeders
         return self._reaching(output) if self.metric.is_per_output else set(range(len(self.decisions)))
 
-    def own_error(self, decision: int, choice: int) -> float:
+    def local_error(self, decision: int, choice: int) -> float:
         """Returns a site's local error at one choice, or the level's typical error if `survey` has not run."""
         return self.local_errors[decision][choice] if self.local_errors else self._usual_error(decision, choice)
 
@@ -208,7 +208,7 @@ class MeasuredEvaluator:
 
     def _joint_error(self, decisions: Set[int], setting: Setting) -> float:
         """Adds these decisions' local errors in quadrature."""
-        return math.hypot(*(self.own_error(decision, setting[decision]) for decision in decisions))
+        return math.hypot(*(self.local_error(decision, setting[decision]) for decision in decisions))
 
     def _reaching(self, output: int) -> Set[int]:
         """Returns the decisions of all sites upstream of an output, and the storage decision."""

@@ -31,7 +31,7 @@ Watcher = Callable[[Op, Array, Rerun], None]
 _CACHED_EXECUTABLES = 16
 #: A loop stops after this many iterations, which is enough to show its products' errors. Compiled runs do the full
 #: loop.
-SHADOWED_TURNS = 3
+SHADOWED_ITERATIONS = 3
 
 
 class ShadowRunner:
@@ -85,4 +85,4 @@ class ShadowRunner:
             watch(op, result, lambda level: result if level is levels[op] else self.product(op, operands, level))
             return result
 
-        interpret(graph, inputs, evaluate, SHADOWED_TURNS)
+        interpret(graph, inputs, evaluate, SHADOWED_ITERATIONS)

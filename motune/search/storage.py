@@ -15,7 +15,7 @@ from motune.ir.graph import Graph, Op
 from motune.ir.interpreter import evaluate_leniently, interpret
 from motune.ir.ops import Constant, Extract, Overwrite, View
 from motune.ir.types import Array
-from motune.search.shadow import SHADOWED_TURNS
+from motune.search.shadow import SHADOWED_ITERATIONS
 
 #: The choices of storage type, each with the relative error of rounding one value to that type.
 STORAGE_ERRORS = {"fp64": 0.0, "fp32": 2.0**-24}
@@ -46,7 +46,7 @@ def fits_narrow_range(graph: Graph, inputs: Sequence[Array]) -> bool:
         fits = fits and (not is_new or _fits(value))
         return value
 
-    interpret(graph, inputs, evaluate, SHADOWED_TURNS)
+    interpret(graph, inputs, evaluate, SHADOWED_ITERATIONS)
     return fits
 
 

@@ -57,19 +57,19 @@ def _limit_by_probing(
     # if all of that error reached the outputs.
     tolerance = evaluator.metric.tolerance(search.budget)
     harmless = 0.0 if tolerance.is_absolute else tolerance.floats or 0.0
-    lowered = [x for x in decisions if setting[x] and not evaluator.own_error(x, setting[x]) < harmless]
-    lowered.sort(key=lambda x: -evaluator.own_error(x, setting[x]))
+    lowered = [x for x in decisions if setting[x] and not evaluator.local_error(x, setting[x]) < harmless]
+    lowered.sort(key=lambda x: -evaluator.local_error(x, setting[x]))
     for count, decision in enumerate(lowered):
         if may_probe and not is_read(decision):
             search.check(changed(search.most_accurate, decision, setting[decision]))
         if len(lowered) > _MANY_DECISIONS and is_read(decision):
             # The remaining sites have less own error than this read site, so they are within the cap anyway.
             del lowered[count:]
-    cap = max((evaluator.own_error(x, setting[x]) for x in filter(is_read, decisions)), default=search.budget)
+    cap = max((evaluator.local_error(x, setting[x]) for x in filter(is_read, decisions)), default=search.budget)
     cap, assumptions = max(cap, harmless), {}
     for decision in (x for x in sorted(lowered) if not is_read(x)):
         assumptions[decision] = f"the metric shows no effect of it, so its own error is held to {cap:.1e}"
-        while setting[decision] and evaluator.own_error(decision, setting[decision]) > cap:
+        while setting[decision] and evaluator.local_error(decision, setting[decision]) > cap:
             setting = _raised(search, evaluator, setting, decision)
     return setting, assumptions
 
@@ -83,7 +83,7 @@ def _limit_under_top1(search: Search, evaluator: ProgramEvaluator, trial: Trial)
         setting = trial.setting
         if not (unread := set(search.lowered(setting, over)) - evaluator.feeding(0)):
             break
-        decision = max(sorted(unread), key=lambda each: evaluator.own_error(each, setting[each]))
+        decision = max(sorted(unread), key=lambda each: evaluator.local_error(each, setting[each]))
         assumptions[decision] = "top1 does not read it, so its outputs are held to twice the first one's relative error"
         trial = search.check(_raised(search, evaluator, setting, decision))
     return trial.setting, assumptions
@@ -91,7 +91,7 @@ def _limit_under_top1(search: Search, evaluator: ProgramEvaluator, trial: Trial)
 
 def _raised(search: Search, evaluator: ProgramEvaluator, setting: Setting, decision: int) -> Setting:
     """Returns the setting with one decision raised to its next more accurate choice that is worth trying."""
-    errors = [evaluator.own_error(decision, choice) for choice in range(len(evaluator.decisions[decision].choices))]
+    errors = [evaluator.local_error(decision, choice) for choice in range(len(evaluator.decisions[decision].choices))]
     # The ladder leaves out each choice that is no faster than a more accurate choice.
     rungs = (choice for choice in search.ladder(decision, errors) if choice < setting[decision])
     return changed(setting, decision, max(rungs, default=0))

@@ -94,7 +94,7 @@ def test_the_oldest_variant_is_dropped_and_its_calls_are_still_served(monkeypatc
     def stepped(x):
         return x * (1 if len(x) < 4 else 2 if len(x) < 8 else 3 if len(x) < 12 else 4)
 
-    monkeypatch.setattr("motune.driver.dispatch.MAX_CACHED", 1)
+    monkeypatch.setattr("motune.driver.dispatch.MAX_CACHED", 2)
     compiled = motune.compile(stepped, (normal(2, 3),), dynamic={"x": {0: "rows"}})
     for rows in (3, 5, 9, 13, 3, 6, 14, 10, 5):
         assert_close([compiled(x := normal(rows, 3))], [stepped(x)])

@@ -229,7 +229,7 @@ def log_parts(x: Value) -> tuple[Value, Value]:
 
 
 def _exp_parts(x: Value, bias: int) -> tuple[Value, Value]:
-    """Returns n + `bias` and f such that eˣ = 2ⁿ·(1 + f). The integer has stray high bits, which `_power_of_two` drops."""
+    """Returns n + `bias` and f such that eˣ = 2ⁿ·(1 + f). `_power_of_two` drops the integer's stray high bits."""
     # Adding this number rounds to an integer, which then lies in the low bits of the sum.
     shift = 1.5 * 2.0 ** np.finfo(x.dtype).nmant + bias
     shifted = multiply_add(x, float(1 / LN2), x.like(shift))

@@ -34,7 +34,7 @@ _LONG = 2**4 * 3**2 * 5**4
 
 #: A summary of all that a program can reach, by path: the value of each number or string, and for any other object its
 #: class and, if it is a mutable container, its length.
-State = dict[str, Any]
+StateSummary = dict[str, Any]
 
 
 class Clock:
@@ -104,9 +104,9 @@ class _AnyCount(int):
         return self + -other
 
 
-def state_of(roots: Roots, user_code: UserCode, inspect: Callable[[Any, str], None] = lambda *_: None) -> State:
+def state_of(roots: Roots, user_code: UserCode, inspect: Callable[[Any, str], None] = lambda *_: None) -> StateSummary:
     """Summarises the state that a program can reach. The callback `inspect` also sees each object, with its path."""
-    state, names = State(), Names()
+    state, names = StateSummary(), Names()
 
     def note(value: Any, path: str) -> Any:
         inspect(value, path)
@@ -119,12 +119,12 @@ def state_of(roots: Roots, user_code: UserCode, inspect: Callable[[Any, str], No
     return state
 
 
-def changed(before: State, after: State) -> list[str]:
+def changed(before: StateSummary, after: StateSummary) -> list[str]:
     """Returns the paths whose values are new or different in `after`."""
     return [name for name in after if name not in before or repr(before[name]) != repr(after[name])]
 
 
-def far_futures(roots: Roots, user_code: UserCode, before: State, after: State) -> Iterator[Roots]:
+def far_futures(roots: Roots, user_code: UserCode, before: StateSummary, after: StateSummary) -> Iterator[Roots]:
     """Yields copies of a program to call, with its state as it might be after very many calls.
 
     `before` and `after` are the states around one call. Each number that changed is extrapolated, and each list that
@@ -144,7 +144,7 @@ def far_futures(roots: Roots, user_code: UserCode, before: State, after: State) 
                 return far_count(int(value), int(value) - int(old))
             if isinstance(value, float | np.floating):
                 return value + (value - old) * _FAR
-            # A container's entry in a `State` is (class, length). The next append brings the length to `_LONG`.
+            # A container's entry in a `StateSummary` is (class, length). The next append brings the length to `_LONG`.
             if type(value) in (list, deque) and len(value) > old[1]:
                 value.extend([value[-1]] * (_LONG - 1 - len(value)))
             return value

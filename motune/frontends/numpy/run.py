@@ -215,11 +215,11 @@ class _Run:
         writes = [(input, value) for input, value in final if value and value is not input]
         return _Recording(builder.finish(self.results, writes), template, start)
 
-    def state(self, roots: Roots) -> changes.State:
+    def state(self, roots: Roots) -> changes.StateSummary:
         """Returns the Python state that the program can reach. It refuses a traced value that is stored there."""
         return changes.state_of(roots, self.source.user_code, _require_not_traced)
 
-    def require_steady(self, first: _Recording, roots: Roots, state: changes.State, moved: list[str]) -> None:
+    def require_steady(self, first: _Recording, roots: Roots, state: changes.StateSummary, moved: list[str]) -> None:
         """Raises `StateError` if later calls of the program would compute something else than its first.
 
         It traces the next call. If the state keeps changing or a clock was read, it also traces calls far in the

@@ -30,7 +30,7 @@ Node = TypeVar("Node", bound=Hashable)
 
 #: The key of the products that the compiler adds itself, for the run-time error check (the *guard*) or for iterative
 #: refinement. These products are not sites.
-PROBE_KEY = "(guard)"
+HELPER_KEY = "(guard)"
 #: A product of a constant matrix with at most this many vectors has "few rows".
 _FEW_ROWS = 16
 
@@ -161,7 +161,7 @@ def sites(graph: Graph) -> tuple[Site, ...]:
 
     def collect(block: Block, loop_indices: Mapping[str, int]) -> None:
         for op in block.ops:
-            if isinstance(op.operator, MatMul) and op.type.dtype.kind == "f" and op.operator.key != PROBE_KEY:
+            if isinstance(op.operator, MatMul) and op.type.dtype.kind == "f" and op.operator.key != HELPER_KEY:
                 # A product without a key forms a site by itself.
                 groups.setdefault(op.operator.key or op, []).append(op)
                 indices[op] = loop_indices

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import motune
-from motune.frontends.device_arrays import StandIns
+from motune.frontends.device_arrays import GpuArguments
 from motune.frontends.onnx.reading import read_model
 from tests.backends.cuda.double import DeviceArray, Double
 from tests.frontends.onnx.harness import normal, save
@@ -82,7 +82,7 @@ def test_other_inputs_are_refused(path, half, dtype):
 
 def test_a_half_array_on_the_gpu_is_refused_and_not_read_as_zeros(half):
     with pytest.raises(motune.MotuneError, match=rf"on the GPU has dtype {half}; convert it to float32"):
-        StandIns(Double(), ((DeviceArray((5, 16), half),), {}))
+        GpuArguments(Double(), ((DeviceArray((5, 16), half),), {}))
 
 
 def test_a_broadcast_half_zero_is_taken(path, half):

@@ -76,7 +76,7 @@ def _power(x: Value, y: Value) -> Value:
     if exponent == 0.5 and x.shape:
         return x.apply("sqrt")
     # An exponent that is traced, fractional, large or NaN needs the general function.
-    if exponent is None or exponent % 1 or abs(exponent) > _MAX_UNROLLED_POWER or exponent != exponent:
+    if exponent is None or exponent % 1 or abs(exponent) > _MAX_UNROLLED_POWER:
         return x.apply("power", y)
     return decompositions.integer_power(x if exponent >= 0 else 1 / x, int(abs(exponent)))
 
