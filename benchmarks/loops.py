@@ -181,15 +181,15 @@ def _dsgesv() -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
 
     def run(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         size = len(b)
-        n, one, turns, info = (np.array([value], np.int32) for value in (size, 1, 0, 0))
+        n, one, iterations, info = (np.array([value], np.int32) for value in (size, 1, 0, 0))
         x, work, pivots, narrow = (
             np.empty(size),
             np.empty(size),
             np.empty(size, np.int32),
             np.empty(size * (size + 1), "f"),
         )
-        function(*(each.ctypes.data for each in (n, one, a, n, pivots, b, n, x, n, work, narrow, turns, info)))
-        assert turns[0] >= 0 == info[0], "it has fallen back, and so has overwritten the matrix"
+        function(*(each.ctypes.data for each in (n, one, a, n, pivots, b, n, x, n, work, narrow, iterations, info)))
+        assert iterations[0] >= 0 == info[0], "it has fallen back, and so has overwritten the matrix"
         return x
 
     return run

@@ -24,7 +24,7 @@ class MergeProducts(Pass):
     def run(self, graph: Graph, context: Context) -> Graph:
         groups = {op: group for group in _groups(graph) for op in group}
         merged: dict[tuple[Op, ...], Op] = {}
-        # The turns of a loop have other left operands and the same weights, which are joined only once.
+        # A loop's iterations have other left operands and the same weights, which are joined only once.
         joined: dict[tuple[Op, ...], Op] = {}
 
         def merge(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Op | None:

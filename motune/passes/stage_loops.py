@@ -8,8 +8,6 @@ full precision.
 The graph's *plan* holds tuning's choices. There are three kinds of stage. If the plan gives the loop a *schedule*, a
 list of levels, each of them gets a "schedule" stage. Otherwise, if the plan lowers any product in the body, the body as
 planned is a "plan" stage. The "last" stage runs every product at the full precision of its dtype.
-
-In names here, a *turn* is one iteration.
 """
 
 from __future__ import annotations
@@ -57,7 +55,7 @@ _NEAR_FLOOR = 1e-3
 #: towards a stall, but as `_REPEAT_WEIGHT` if it repeats the last value, and as `_NOT_FINITE_WEIGHT` if not finite.
 _LEAST_GAIN, _REPEAT_WEIGHT, _NOT_FINITE_WEIGHT = 1e-6, 1 / 16, 16
 #: A `while` loop that has no measure of progress gets at most this many iterations.
-MOST_TURNS = 10_000
+MAX_ITERATIONS = 10_000
 #: The most entries of a loop-carried value that are sampled to measure its change per iteration.
 _SAMPLED = 4096
 
@@ -115,15 +113,17 @@ def _staged(graph: Graph, plan: Plan, is_region: bool) -> Graph:
 
 
 def _capped(builder: GraphBuilder, loop: While, operands: Sequence[Op]) -> list[Op]:
-    """Adds a copy of a `while` loop that fails a guard check after `MOST_TURNS` iterations, and returns its results."""
-    # `head` says whether the loop runs at all. A turn counter goes in front of the loop-carried values.
+    """Adds a copy of a `while` loop that fails a guard check after `MAX_ITERATIONS`, and returns its results."""
+    # `head` says whether the loop runs at all. An iteration counter goes in front of the loop-carried values.
     head, *given = operands
     given.insert(0, builder.scalar(0, DTYPES["i64"]))
     inner = new_region(given, builder.location)
-    turns, (goes_on, *carried) = Value(inner, inner.inputs[0]) + 1, inline(inner, loop.body, inner.inputs[1:])
-    body = inner.finish([(Value(inner, goes_on) & (turns < MOST_TURNS)).op, turns.op, *carried])
+    iterations, (goes_on, *carried) = Value(inner, inner.inputs[0]) + 1, inline(inner, loop.body, inner.inputs[1:])
+    body = inner.finish([(Value(inner, goes_on) & (iterations < MAX_ITERATIONS)).op, iterations.op, *carried])
     taken, *results = builder.add_results(While(loop.carried + 1, body, loop.key, CAPPED), head, *given)
-    _add_guard_check(Value(builder, taken) < MOST_TURNS, f"this loop has not ended after {MOST_TURNS:,} turns")
+    _add_guard_check(
+        Value(builder, taken) < MAX_ITERATIONS, f"this loop has not ended after {MAX_ITERATIONS:,} iterations"
+    )
     return results
 
 
@@ -140,7 +140,7 @@ class _Progress(NamedTuple):
 
     #: The current stage's index, the iterations so far, and the stopping tests so far that gave a new value.
     stage: Value
-    turns: Value
+    iterations: Value
     tests: Value
     #: How many tests have passed since the last progress, weighted as described at `_LEAST_GAIN`.
     idle: Value
@@ -193,7 +193,7 @@ class _Staging:
         # is not from a schedule, and the excess has at least halved.
         is_steady = (progress.stage < float(self._stages[0][0] != "schedule")) & (progress.best * 2 < progress.peak)
         has_converged = ((progress.has_ended > 0) | is_steady) & progress.latest.is_finite
-        _add_guard_check(has_converged | (progress.turns < 1), "this loop does not converge")
+        _add_guard_check(has_converged | (progress.iterations < 1), "this loop does not converge")
         pairs = enumerate(zip(results[len(start) :], steps, strict=True))
         return [self._result(number, x, step, progress).op for number, (x, step) in pairs]
 
@@ -269,14 +269,14 @@ class _Staging:
         # If the tested value needs n iterations to fall by a factor of e, the iteration magnifies an error n times, or
         # n² times in a Krylov method. The variance is multiplied by n³, which lies between the two cases.
         gained = (progress.peak / (progress.tolerance + abs(progress.latest))).apply("log").apply("maximum", 1)
-        turns_per_e = where(gained.is_nan, 1, progress.turns / gained).apply("maximum", 1)
+        iterations_per_e = where(gained.is_nan, 1, progress.iterations / gained).apply("maximum", 1)
         share = progress.tolerance / (progress.tolerance + abs(progress.previous))
         slack = where(share.is_nan, 1, share * share) * step if x.dtype.kind == "f" else step.coerce(1)
         # A gap of 0 tells the guard that the result probably differs from the full-precision program's. That is so
         # after a change of stage, and for an integer computed from the data.
         is_on_track = (progress.stage < 1) & ("data" not in origins)
         gap = where(is_on_track, progress.nearest / (progress.peak + progress.tolerance), 0)
-        return x.then(Converged(), turns_per_e * turns_per_e * turns_per_e, slack, gap)
+        return x.then(Converged(), iterations_per_e * iterations_per_e * iterations_per_e, slack, gap)
 
 
 def _updated_progress(progress: _Progress, is_tested: Value, excess: Value, tolerance: Value) -> _Progress:
@@ -291,7 +291,7 @@ def _updated_progress(progress: _Progress, is_tested: Value, excess: Value, tole
     )
     is_new = is_tested & ~is_repeat
     return progress._replace(
-        turns=progress.turns + 1,
+        iterations=progress.iterations + 1,
         tests=progress.tests + is_new.cast(_FLOAT),
         idle=where(progresses, 0, progress.idle + wasted),
         longest_idle=where(progresses, progress.longest_idle.apply("maximum", progress.idle), progress.longest_idle),

@@ -95,7 +95,7 @@ class Explorer:
     def _site(self, site: Site) -> Json:
         """Returns a site's table row, extended with what its panel shows."""
         has_share = self.has_shares and site.error_share is not None
-        turns = " in each turn of its loop" if names.is_in_kept_loop(site) else ""
+        per_iteration = " in each iteration of its loop" if names.is_in_kept_loop(site) else ""
         facts = {
             "Level": f"{site.spelling}: {glossary.level(site.level)}",
             "Why not faster": site.reason,
@@ -104,7 +104,7 @@ class Explorer:
             "Causes": f"{wording.percent(site.error_share)} of the output error" if has_share else None,
             "Batch": wording.shape(site.shape[:-3]),
             "M×K×N": wording.shape(site.shape[-3:]),
-            "Runs": wording.count(site.executions, "time") + turns,
+            "Runs": wording.count(site.executions, "time") + per_iteration,
             "Kernel": site.kernel,
             "Carries": "its own result from one run to the next" if site.id in site.reads else None,
             "Follows": ", ".join(site.operators),

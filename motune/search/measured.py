@@ -223,11 +223,11 @@ class MeasuredEvaluator:
 
         `keep_results` stores every product's result on every sample, for `shadow` to compare with.
         """
-        errors, turns = [[0.0] * len(levels) for levels in self._levels], _iteration_counters()
+        errors, iterations = [[0.0] * len(levels) for levels in self._levels], _iteration_counters()
 
         def visit(sample: Sample, surveyed: Set[Op], op: Op, index: int, result: Array, rerun: Rerun) -> None:
             if keep_results:
-                self._baseline[sample, op, next(turns[sample, op])] = result
+                self._baseline[sample, op, next(iterations[sample, op])] = result
             for choice, level in enumerate(self._levels[index] if op in surveyed else ()):
                 other = rerun(level)
                 error = 0.0 if other is result else relative_error(result, other)
@@ -262,11 +262,11 @@ class MeasuredEvaluator:
         # A shadow run stores values at full width, so only verification shows what storage adds to the sites' errors.
         unmeasured = [[0.0] * len(levels) for levels in self._levels] + self._storage_errors
         errors = [row[choice] for row, choice in zip(unmeasured, setting, strict=True)]
-        probed, turns = [] if probe is None else unmeasured[probe], _iteration_counters()
+        probed, iterations = [] if probe is None else unmeasured[probe], _iteration_counters()
 
         def visit(sample: Sample, op: Op, index: int, result: Array, rerun: Rerun) -> None:
             # A lower level may take a loop further, or down another branch, than the survey went.
-            if (key := (sample, op, next(turns[sample, op]))) not in self._baseline:
+            if (key := (sample, op, next(iterations[sample, op]))) not in self._baseline:
                 return
             if (expected := self._baseline[key]).shape != result.shape:
                 return
@@ -382,20 +382,20 @@ class MeasuredEvaluator:
                     done += 1
                     yield result
         # Each sample gets its own call number, so the samples cycle through a stochastic level's roundings.
-        turns = itertools.count(done)
+        call_numbers = itertools.count(done)
         for graph, group in self._by_graph([sample for _, sample in runs[done:]]).items():
             keys = {site.key for site in self._context.analysis(sites, graph)}
             # Whether the plan leaves this graph at full precision, so that earlier scores can be reused.
             is_exact = not (question.assumed or any(x.key in keys or x.kind != LEVEL for x in question.plan.choices))
             if is_exact and question.plan.ranges is None and all(sample in self._exact for sample in group):
-                yield from (self._exact[sample] for sample, _ in zip(group, turns, strict=False))
+                yield from (self._exact[sample] for sample, _ in zip(group, call_numbers, strict=False))
                 continue
             checkpoint()
             if graph not in self._latest or self._latest[graph].plan != question.plan:
                 self._latest[graph] = Candidate(graph, question.plan, self._context)
             for sample in group:
                 checkpoint()
-                outputs, observation = question.answer(self._latest[graph], sample.arrays, next(turns))
+                outputs, observation = question.answer(self._latest[graph], sample.arrays, next(call_numbers))
                 answer = self.metric.scores(sample, outputs), observation
                 self._exact.update({sample: answer} if is_exact else {})
                 yield answer

@@ -131,7 +131,7 @@ def source(seed):
 
 def keeping_every_loop():
     """Short loops are otherwise unrolled."""
-    return mock.patch.multiple(flow, LONG_OPS=0, LONG_TURNS=0), mock.patch.object(recorder, "LONG_GRAPH", 1)
+    return mock.patch.multiple(flow, LONG_OPS=0, LONG_ITERATIONS=0), mock.patch.object(recorder, "LONG_GRAPH", 1)
 
 
 def check(seed, folder, sizes=(N, N, N, N)):

@@ -1,4 +1,4 @@
-"""Iterations as people write them, each with a maker of problems that take more turns as `hardness` grows."""
+"""Iterative methods as people write them, each with a maker of problems whose iterations grow with `hardness`."""
 
 import numpy as np
 
@@ -32,10 +32,10 @@ def sinkhorn(cost, p, q):
 def nmf(v, w, h):
     previous = np.linalg.norm(v - w @ h)
     first = previous
-    for turn in range(2000):
+    for iteration in range(2000):
         h = h * (w.T @ v) / (w.T @ w @ h + 1e-12)
         w = w * (v @ h.T) / (w @ (h @ h.T) + 1e-12)
-        if turn % 10 == 9:
+        if iteration % 10 == 9:
             error = np.linalg.norm(v - w @ h)
             if (previous - error) / first < 1e-5:
                 break

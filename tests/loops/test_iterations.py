@@ -113,21 +113,21 @@ def test_a_false_fixed_point_of_a_low_level_does_not_end_a_schedule():
     assert relative(compiler.compile(variant.capture).executable([a, b])[0], jacobi(a, b)) < 1e-12
 
 
-def test_a_count_of_turns_that_is_returned_keeps_the_loop_exact(corrections_win):
+def test_a_count_of_iterations_that_is_returned_keeps_the_loop_exact(corrections_win):
     def counted(a):
         x = a.T / (np.linalg.norm(a, 1) * np.linalg.norm(a, np.inf))
-        for turn in range(100):  # noqa: B007
+        for iteration in range(100):  # noqa: B007
             residual = np.eye(len(a)) - a @ x
             if np.linalg.norm(residual) < 1e-10:
                 break
             x = x + x @ residual
-        return x, turn
+        return x, iteration
 
     tuned = motune.tune(counted, problems(newton_schulz, 1, 2), 1e-6, levels=["fp32"], threads=1)
     assert all(tuned(*call)[1] == counted(*call)[1] for call in problems(newton_schulz, *np.linspace(1, 9, 12)))
 
 
-def test_a_loop_may_take_no_turn_at_all():
+def test_a_loop_may_take_no_iteration_at_all():
     cost, p, q = problems(sinkhorn, 1)[0]
 
     def shrink(x):
@@ -147,7 +147,7 @@ def recur(w, inputs):
     return h
 
 
-def test_the_guard_follows_errors_through_the_turns_of_a_counted_loop():
+def test_the_guard_follows_errors_through_the_iterations_of_a_counted_loop():
     rng = np.random.default_rng(0)
     w, inputs = rng.normal(size=(N, N)) / N**0.5, rng.normal(size=(3, 1500, N, 4))
     compiled = motune.compile(recur, (w * 0.5, inputs[0]), level="int16", guard=True)

@@ -60,7 +60,7 @@ def shrinking(a):
 
 
 @pytest.mark.parametrize("function", [doolittle, pivoted, shrinking])
-def test_slices_may_change_their_bounds_in_each_turn_and_at_any_size(function):
+def test_slices_may_change_their_bounds_in_each_iteration_and_at_any_size(function):
     rng = np.random.default_rng(0)
     calls = [(rng.normal(size=(n, n)) + n * np.eye(n) * (function is not pivoted),) for n in (40, 43, 2, 29)]
     with fences(at_end=True):
@@ -100,7 +100,7 @@ def with_data_for_a_count(x):
     return x
 
 
-def with_a_first_turn_apart(x):
+def with_a_first_iteration_apart(x):
     best = None
     for value in x:
         best = value if best is None else max(best, value)
@@ -146,7 +146,7 @@ def sum_of_powers(total):
         with_else,
         with_early_return,
         with_data_for_a_count,
-        with_a_first_turn_apart,
+        with_a_first_iteration_apart,
         with_an_object,
         with_a_call_into_numpy,
         with_a_wide_integer,
@@ -169,7 +169,7 @@ def test_a_short_loop_and_one_through_a_list_unroll():
     assert not kinds(compiled_like_numpy(function, (X,)).graph)
 
 
-def test_both_ways_of_a_branch_are_in_a_file_and_an_executable(tmp_path):
+def test_both_paths_of_a_branch_are_in_a_file_and_an_executable(tmp_path):
     def function(x):
         if x.sum() > 0 and x[0] < 0:
             x = np.exp(x)
@@ -188,7 +188,7 @@ def test_both_ways_of_a_branch_are_in_a_file_and_an_executable(tmp_path):
     assert b"the program raises ValueError here" in run.stderr
 
 
-def test_an_index_out_of_range_in_a_late_turn_raises():
+def test_an_index_out_of_range_in_a_late_iteration_raises():
     def function(x, y):
         for i in range(len(x)):
             y[i] = x[i]
@@ -216,7 +216,7 @@ def shares(x):
 
 
 @pytest.mark.parametrize("function", [draws, shares])
-def test_state_that_a_turn_cannot_carry_still_gives_pythons_result(function):
+def test_state_that_an_iteration_cannot_carry_still_gives_pythons_result(function):
     compiled_like_numpy(function, (X[:5],), (X[5:10],))
 
 

@@ -1,8 +1,8 @@
 """Records the data-dependent branches that a trace took, and compares two traces' records.
 
-A trace that follows a branch records a run-time check that later calls go the same way. When another sample call fails
-such a check, `FunctionProgram` compares the records, to see whether the two calls ran an unrolled loop for different
-numbers of iterations.
+A trace that follows a branch records a run-time check that later calls take the same path. When another sample call
+fails such a check, `FunctionProgram` compares the records, to see whether the two calls ran an unrolled loop for
+different numbers of iterations.
 """
 
 from __future__ import annotations

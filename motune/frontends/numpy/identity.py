@@ -40,7 +40,7 @@ class Identity:
             now = "two objects" if self.holds else "one object"
             raise BranchError(
                 f"{self.place}: the arrays that this compares are {now}, unlike on the sample, and only the sample's "
-                "way is compiled; tune on such a call, or call the original function"
+                "path is compiled; tune on such a call, or call the original function"
             )
 
 

@@ -3,7 +3,7 @@
 The driver uses it to trace the function into a graph (a *capture*), to check that graph against the real function, and
 to run the function itself when a call takes a branch that was not compiled. The function and the constants that it
 reaches are frozen at the first trace, in a `Source`, so that every trace and fallback sees the same program. `original`
-is the user's live function, and `as_traced` runs the frozen copy. In names, a *turn* is one iteration of a loop.
+is the user's live function, and `as_traced` runs the frozen copy.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ from motune.ir.types import Array
 
 #: The iteration limits to try, in order, when a whole run is too long to check. The check uses the first limit under
 #: which the interpreter finishes.
-_FIRST_TURNS = (12, 4, 2)
+_FIRST_ITERATIONS = (12, 4, 2)
 
 
 class FunctionProgram(Program):
@@ -105,7 +105,7 @@ class FunctionProgram(Program):
         try:
             return self._check_whole(capture, call)
         except TooLongError:
-            self._check_first_turns(capture, call)
+            self._check_first_iterations(capture, call)
             return _LazyOutputs(functools.partial(self.reference, capture, call))
 
     def _check_whole(self, capture: Trace, call: Call) -> list[Array]:
@@ -137,31 +137,31 @@ class FunctionProgram(Program):
             cause = f"the function raises {type(error).__name__} on these arguments: {error}"
             raise error_at(self._source.definition, self.name, cause) from error
 
-    def _check_first_turns(self, capture: Trace, call: Call) -> None:
+    def _check_first_iterations(self, capture: Trace, call: Call) -> None:
         """Compares the graph with the function, with each loop op cut short after a few iterations on both sides.
 
         A program that is cut short may fail or skip its `return`. Such a failure says nothing about the trace, so the
         check then passes.
         """
         assert capture.decisions
-        for turns in _FIRST_TURNS:
-            short = ShortRun(self._source.user_code, capture.decisions.modes, turns)
+        for iterations in _FIRST_ITERATIONS:
+            short = ShortRun(self._source.user_code, capture.decisions.modes, iterations)
             try:
-                computed = interpret(capture.graph, call.arrays, with_op_limit(capture.graph), turns)
+                computed = interpret(capture.graph, call.arrays, with_op_limit(capture.graph), iterations)
                 expected = self._run(functools.partial(self._run_copy, short), capture, call)
             except TooLongError:
                 continue
             except (CheckError, TraceError):
                 return
             with contextlib.suppress(TooLongError):
-                self._compare(capture, call, computed, expected, turns)
+                self._compare(capture, call, computed, expected, iterations)
             return
 
     def _compare(
-        self, capture: Trace, call: Call, computed: list[Array], expected: list[Array], turns: int | None = None
+        self, capture: Trace, call: Call, computed: list[Array], expected: list[Array], iterations: int | None = None
     ) -> None:
         """Raises an error if the graph's outputs (`computed`) and the function's differ by more than rounding."""
-        if found := first_disagreement(capture.graph, call.arrays, computed, expected, turns):
+        if found := first_disagreement(capture.graph, call.arrays, computed, expected, iterations):
             index, gap = found
             raise self._mismatch(f"{self._output_names(capture)[index]} is off by {gap:.3g}")
 
@@ -201,7 +201,7 @@ class FunctionProgram(Program):
             try:
                 # The trace covers this call only if the call passes the trace's checks, such as that no warning occurs.
                 # So run the graph briefly. If tracing or a check fails, test the state in plain Python.
-                interpret(self.capture(call).graph, call.arrays, max_iterations=_FIRST_TURNS[-1])
+                interpret(self.capture(call).graph, call.arrays, max_iterations=_FIRST_ITERATIONS[-1])
             except StateError:
                 raise
             except (TraceError, CheckError):

@@ -2,7 +2,7 @@
 
 Beyond building the graph, it adds run-time checks, resolves branches on traced values, and manages the *regions* that
 become the bodies of loop and `if` ops. The *sample* is the call being traced: outside a region, a branch follows the
-sample's data, and a check makes sure that later calls go the same way. A call that fails such a check, of the kind
+sample's data, and a check makes sure that later calls take the same path. A call that fails such a check, of the kind
 `BRANCH`, runs the original function instead. A *named size* is a symbolic dimension.
 """
 
@@ -42,7 +42,7 @@ SOLVER_BLOCKS = 64, 32
 #: How deeply loop and `if` ops may nest in a trace.
 _MAX_DEPTH = MAX_NESTING * 2 // 3
 
-_ONE_WAY = "and only the sample's way is compiled; use np.where, or call the original function on such data"
+_ONE_PATH = "and only the sample's path is compiled; use np.where, or call the original function on such data"
 
 
 class Untraceable(Exception):
@@ -242,9 +242,9 @@ class Recorder(GraphBuilder):
         outcome = bool(self.on_sample(condition)[0])
         self.branches.append(Branch(tuple(self.stack.call_path()), self.location, outcome))
         if outcome:
-            self.check(BRANCH, condition, f"{cause}, unlike on the sample, {_ONE_WAY}")
+            self.check(BRANCH, condition, f"{cause}, unlike on the sample, {_ONE_PATH}")
         else:
-            self.check(BRANCH, (~Value(self, condition)).op, f"on the sample {cause}, but not now, {_ONE_WAY}")
+            self.check(BRANCH, (~Value(self, condition)).op, f"on the sample {cause}, but not now, {_ONE_PATH}")
         return outcome
 
     def decide(self, condition: Op) -> bool:

@@ -13,7 +13,7 @@ from motune.ir.ops.bundles import Bundled
 from motune.ir.ops.core import Operator, require
 from motune.ir.types import BOOL, Array, TensorType
 
-#: The kind of check that tests that a data-dependent branch goes the same way as when the program was traced, since
+#: The kind of check that tests that a data-dependent branch takes the same path as when the program was traced, since
 #: only that path is compiled. The program writes to no argument before its last such check.
 BRANCH = "branch"
 #: The kind of check that the guard (the run-time error check) uses. If it fails, the arguments are left as the caller

@@ -62,7 +62,7 @@ def with_jitter(a):
         lambda x, alpha: x + 1 if np.abs(x[:1, :1]) > 0.2 else x - 1,
     ],
 )
-def test_the_samples_way_is_compiled_and_the_other_falls_back(function):
+def test_the_samples_path_is_compiled_and_the_other_falls_back(function):
     for first, other in [((SMALL, 0.0), (LARGE, 2.0)), ((LARGE, 2.0), (SMALL, 0.0))]:
         tuned, alike = motune.compile(function, first), (first[0] * 1.01, first[1] * 3)
         assert_same(tuned(*alike), function(*alike))
@@ -76,7 +76,7 @@ def test_a_failed_assert_is_the_users_own():
         motune.compile(asserts, (SMALL, 0.0))(LARGE, 0.0)
 
 
-def test_an_argument_is_written_once_whichever_way_the_call_goes():
+def test_an_argument_is_written_once_whichever_path_the_call_takes():
     def f(x):
         x += 1
         if x.sum() > 0:
@@ -129,7 +129,7 @@ def test_a_loop_of_uneven_length_is_an_error_at_its_condition(function, line):
 
 
 @pytest.mark.parametrize("function", [clipped, lambda x: x @ x if x.max() < 1 and x.min() > -1 else x.tolist()])
-def test_a_sample_that_goes_the_other_way_is_left_out_with_a_warning(function):
+def test_a_sample_that_takes_the_other_path_is_left_out_with_a_warning(function):
     tuned = motune.tune(function, [(SMALL,), (LARGE,), (2 * SMALL,)], 1e-3)
     (warning,) = tuned.report.warnings
     assert "samples[1]" in warning

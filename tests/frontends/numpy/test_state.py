@@ -221,7 +221,7 @@ def test_state_is_checked_on_a_branch_that_cannot_be_traced():
         on_the_other_branch(lambda x, state: x * (state.calls < 9))
 
 
-def test_state_is_checked_on_the_way_that_a_warning_takes():
+def test_state_is_checked_on_the_path_that_a_warning_takes():
     def program(x, state):
         with warnings.catch_warnings(record=True, action="always") as heard:
             y = np.log(x)

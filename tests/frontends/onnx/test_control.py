@@ -77,10 +77,10 @@ m (float[n, 32] x) => (float[32] last, float[n, 32] all) <float level = {0}> {
 """
 
 WHILE = """
-m (float[n, 32] x) => (float[n, 32] y, int64 turns) <float level = {1}, int64 most = {MOST}> {
+m (float[n, 32] x) => (float[n, 32] y, int64 count) <float level = {1}, int64 most = {MOST}> {
     peak = ReduceMax<keepdims = 0>(x)
     starts = Greater(peak, level)
-    y, turns = Loop<body = b (int64 i, bool c, float[n, 32] old, int64 k) => (bool d, float[n, 32] new, int64 next) {
+    y, count = Loop<body = b (int64 i, bool c, float[n, 32] old, int64 k) => (bool d, float[n, 32] new, int64 next) {
         new = MatMul(old, w)
         next = Add(i, one)
         top = ReduceMax<keepdims = 0>(new)
@@ -138,7 +138,7 @@ def test_a_product_inside_is_one_site(tmp_path, name):
     assert error(tuned(INPUTS[1]), expected(path, INPUTS[1])) < 1e-2
 
 
-def test_a_check_fails_only_on_its_own_way(tmp_path):
+def test_a_check_fails_only_on_its_own_path(tmp_path):
     text = BRANCH.replace("q = Identity(x)", "k = Gather(w, far)  t = ReduceSum(k)  q = Add(x, t)")
     compiled = motune.compile(save(tmp_path / "m.onnx", text, far=np.array([0, 32]), **WEIGHTS), (INPUTS[1],))
     np.testing.assert_array_equal(compiled(INPUTS[1])["y"], 2 * INPUTS[1])

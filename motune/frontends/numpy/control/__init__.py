@@ -2,13 +2,13 @@
 
 A loop or a branch that becomes an op is *kept*. Any other loop is unrolled, and any other branch follows the data of
 the traced call. `docs/loops.md` says which are kept, and `flow.py` is the place to start. A *block* is the body of a
-statement, moved into a nested function. In names, a *way* is a control-flow path and a *turn* is an iteration.
+statement, moved into a nested function.
 
 syntax     rewrites a function, so that each loop and each branch is a call of `Flow` on some blocks
 jumps      the types that rewritten code passes to `Flow` and gets back
 liveness   finds the variables that are read again after each statement
 flow       decides which loops and branches to keep
-ways       runs a block once for each path through it, and builds the `if` ops
+paths      runs a block once for each path through it, and builds the `if` ops
 joins      merges the values that several paths give a variable, as phi nodes do
 loops      traces a loop's body into a loop op, and finds its loop-carried variables
 state      saves and restores the Python state that a block can change

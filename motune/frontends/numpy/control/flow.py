@@ -7,7 +7,7 @@ again. The trace also starts again when something cannot be kept. Thanks to thes
 never has to be rolled back further than one block.
 
 A block returns None if it reaches its end, or else a `Jump` for its `break`, `continue` or `return`. A `Place`
-identifies a statement together with the calls that led to it. In names, a *turn* is one iteration.
+identifies a statement together with the calls that led to it.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from motune.ir.graph import Location
 from motune.ir.limits import MAX_OPS
 
 #: A loop is kept once it is projected to exceed both this many ops and this many iterations, inner loops included.
-LONG_OPS, LONG_TURNS = 4096, 256
+LONG_OPS, LONG_ITERATIONS = 4096, 256
 #: A loop's first iterations may have this many times the ops of its average iteration, as over a shrinking triangle. So
 #: unrolling is refused early only if its projected length exceeds the op limit by this factor.
 _SHRINKAGE = 4
@@ -98,8 +98,8 @@ class Flow(Jumps):
         self.must_restart = False
         #: The statements that are running as plain Python but could still be kept, outermost first.
         self._candidates: list[Place] = []
-        #: `_turns` counts the iterations unrolled so far, and `_loops` is the nesting depth of kept loops.
-        self._turns = self._loops = 0
+        #: `_iterations` counts the iterations unrolled so far, and `_loops` is the nesting depth of kept loops.
+        self._iterations = self._loops = 0
         # The recorder calls these hooks at a data-dependent branch and in a long loop, and quotes `unkept` in errors.
         self._r.on_branch, self._r.on_long = self._on_branch, self._start_rewriting
         self._r.unkept = decisions.reasons
@@ -186,21 +186,27 @@ class Flow(Jumps):
                 self._loops -= 1
         return loop.leave()
 
-    def _unroll(self, place: Place, turns: Iterable[Jump | None], count: int | None, mode: Mode | None) -> Jump | None:
+    def _unroll(
+        self, place: Place, iterations: Iterable[Jump | None], count: int | None, mode: Mode | None
+    ) -> Jump | None:
         """Runs a loop as plain Python, and restarts the trace to keep it if it is undecided and grows too long.
 
-        Each item of `turns` runs one iteration. `count` is the trip count, if it is known.
+        Each item of `iterations` runs the body once. `count` is the trip count, if it is known.
         """
         r, location = self._r, self.stack.location()
-        ops, inner = r.count, self._turns
+        ops, inner = r.count, self._iterations
         with self._as_candidate(place, mode is None):
-            for done, jump in enumerate(turns, 1):
+            for done, jump in enumerate(iterations, 1):
                 if jump not in (None, CONTINUE):
                     return jump
-                self._turns += 1
+                self._iterations += 1
                 # `scale` projects the ops and iterations so far onto the whole loop. It is 1 if the count is unknown.
                 scale = (count or done) / done
-                if mode is None and (r.count - ops) * scale > LONG_OPS and (self._turns - inner) * scale > LONG_TURNS:
+                if (
+                    mode is None
+                    and (r.count - ops) * scale > LONG_OPS
+                    and (self._iterations - inner) * scale > LONG_ITERATIONS
+                ):
                     self._restart(place, Mode.KEEP)
                 if r.count - ops > LONG_OPS and (r.count - ops) * scale > _SHRINKAGE * MAX_OPS and not r.is_in_region:
                     raise self._tracer.refuse(r.too_long(location), location)

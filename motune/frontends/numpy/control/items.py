@@ -1,8 +1,7 @@
 """Describes the iterable of a `for` loop as a trip count and a function from the iteration's index to its item.
 
 `Flow` needs that form to record the loop as an op, where the count and the index may be *proxies*, objects that stand
-for run-time values. It covers ranges and traced arrays, also under `reversed`, `enumerate` and `zip`. In names, a
-*turn* is the index of an iteration.
+for run-time values. It covers ranges and traced arrays, also under `reversed`, `enumerate` and `zip`.
 """
 
 from __future__ import annotations
@@ -33,7 +32,7 @@ class Items:
 def as_items(value: Any) -> Items | None:
     """Returns a range or a traced array as `Items`, and `Items` unchanged. Any other iterable gives None."""
     if type(value) is range:
-        return Items(len(value), lambda turn: value.start + turn * value.step, lambda: value)
+        return Items(len(value), lambda iteration: value.start + iteration * value.step, lambda: value)
     if type(value) is ArrayProxy and value.ndim:
         return Items(value.shape[0], value.__getitem__, lambda: value)
     return value if type(value) is Items else None
@@ -53,11 +52,13 @@ def call(function: Any, *arguments: Any) -> Any:
     parts = [part for part in map(as_items, arguments) if part]
     # `enumerate(xs, start)`: the `sum` adds the optional start to the index.
     if function is enumerate and parts and as_items(arguments[0]) and not parts[1:]:
-        return Items(parts[0].count, lambda turn: (sum(arguments[1:], turn), parts[0].at(turn)), plain)
+        return Items(parts[0].count, lambda iteration: (sum(arguments[1:], iteration), parts[0].at(iteration)), plain)
     if parts and len(parts) == len(arguments) and function is zip:
-        return Items(min(part.count for part in parts), lambda turn: tuple(part.at(turn) for part in parts), plain)
+        return Items(
+            min(part.count for part in parts), lambda iteration: tuple(part.at(iteration) for part in parts), plain
+        )
     if len(parts) == len(arguments) == 1 and function is reversed:
-        return Items(parts[0].count, lambda turn: parts[0].at(parts[0].count - 1 - turn), plain)
+        return Items(parts[0].count, lambda iteration: parts[0].at(parts[0].count - 1 - iteration), plain)
     return plain()
 
 
@@ -73,4 +74,4 @@ def _range(plain: Callable[[], range], *bounds: Any) -> Items | None:
     if type(step) is not int or not step:
         return None
     length = stop - start if step > 0 else start - stop
-    return Items((length + (abs(step) - 1)) // abs(step), lambda turn: start + turn * step, plain)
+    return Items((length + (abs(step) - 1)) // abs(step), lambda iteration: start + iteration * step, plain)

@@ -1,9 +1,8 @@
 """Merges the values that several control-flow paths give a variable, as a phi node does.
 
 `join` traces a branching statement into `if` ops, and `loops.py` uses the helpers here for loop-carried variables. The
-statement comes as a *block*, a nested function, and a `Way` is one path through it. A variable may hold nested
-containers, which are merged leaf by leaf. In code, `path` is a leaf's name, such as `state['w']`, and a control-flow
-path is always a `way`.
+statement comes as a *block*, a nested function, and a `ControlPath` is one path through it. A variable may hold nested
+containers, which are merged leaf by leaf. A leaf's name is its place in the variable, such as `state['w']`.
 
 A `Slot` is a variable, a container's entry or an attribute. A `State` is a snapshot of the slots and of each `Buffer`,
 an array's allocation. A *static* buffer is real memory that depends on no argument. `NotKept` says that the statement
@@ -25,8 +24,8 @@ import numpy as np
 
 from motune.frontends.nesting import leaves, map_leaves
 from motune.frontends.numpy.control.jumps import Block, Jump, Statement
+from motune.frontends.numpy.control.paths import ControlPath, Explorer, is_linear, record
 from motune.frontends.numpy.control.state import UNBOUND, Checkpoint, NotKept, Slot, State, StaticWrite
-from motune.frontends.numpy.control.ways import Explorer, Way, is_linear, record
 from motune.frontends.numpy.indirect import Window
 from motune.frontends.numpy.proxies import PROXIES
 from motune.frontends.numpy.recorder import Recorder
@@ -117,8 +116,12 @@ def leaves_to_merge(values: Sequence[Any], name: str, before: State) -> dict[str
     first, *others = flat = [leaves(value, name) for value in values]
     if any([*other] != [*first] for other in others):
         raise NotKept(f"{name} changes its length or its entries; keep them the same")
-    columns = {path: [each[path] for each in flat] for path in first}
-    return {path: x for path, x in columns.items() if _is_new(x[0], before) or not all(_is_same(x[0], y) for y in x)}
+    columns = {leaf_name: [each[leaf_name] for each in flat] for leaf_name in first}
+    return {
+        leaf_name: x
+        for leaf_name, x in columns.items()
+        if _is_new(x[0], before) or not all(_is_same(x[0], y) for y in x)
+    }
 
 
 def _is_new(value: Any, before: State) -> bool:
@@ -135,14 +138,16 @@ def _is_same(x: Any, y: Any) -> bool:
 
 def rebuilt(value: Any, name: str, new: dict[str, Any]) -> Any:
     """Returns nested containers like `value`, with the leaves that `new` names replaced."""
-    return map_leaves(lambda leaf, path: new.get(path, leaf), value, name)
+    return map_leaves(lambda leaf, leaf_name: new.get(leaf_name, leaf), value, name)
 
 
-def live_slots(before: State, ways: Iterable[Way], blocks: Iterable[Block], statement: Statement) -> list[Slot]:
+def live_slots(
+    before: State, paths: Iterable[ControlPath], blocks: Iterable[Block], statement: Statement
+) -> list[Slot]:
     """Returns the variables, entries and attributes that any path changes, except the function's dead variables."""
     cells = (zip(block.__code__.co_freevars, block.__closure__ or (), strict=True) for block in blocks)
     dead = {id(cell) for pairs in cells for name, cell in pairs if name in statement.dead}
-    changed = (slot for way in ways if way.state for slot in before.changed(way.state) if slot.address not in dead)
+    changed = (slot for path in paths if path.state for slot in before.changed(path.state) if slot.address not in dead)
     return [*dict.fromkeys(changed)]
 
 
@@ -177,26 +182,28 @@ def join(tracer: Tracer, statement: Statement, block: Block, widens: bool) -> Ju
         except StaticWrite:
             # The block wrote to a static array, which has since become a value of the graph. Explore again.
             continue
-    r, ways = tracer.recorder, explorer.ways
+    r, paths = tracer.recorder, explorer.paths
     # Give up if every path raises, or if, outside a loop op, some path raises where the user's code could catch it.
     # Inside a loop op the exception is passed on, so that just the enclosing path fails.
-    if not ways or (explorer.error and not widens and r.stack.has_handler()):
+    if not paths or (explorer.error and not widens and r.stack.has_handler()):
         if widens and explorer.error:
             raise explorer.error
         raise NotKept("the program raises an exception here")
     # If only one path ends without an exception, there is nothing to merge, and its branches become checks.
     if is_linear(explorer.tree):
         record(r, explorer.tree, [])
-        assert ways[0].state
-        ways[0].state.restore()
-        return ways[0].jump
-    before, states = checkpoint.state, [way.state for way in ways if way.state]
+        assert paths[0].state
+        paths[0].state.restore()
+        return paths[0].jump
+    before, states = checkpoint.state, [path.state for path in paths if path.state]
     variables = [
         _Variable(str(slot), before[slot], [state[slot] for state in states], slot.set)
-        for slot in live_slots(before, ways, [block], statement)
+        for slot in live_slots(before, paths, [block], statement)
     ]
     results: list[Any] = []
-    variables.append(_Variable("the result", UNBOUND, [way.jump and way.jump.value for way in ways], results.append))
+    variables.append(
+        _Variable("the result", UNBOUND, [path.jump and path.jump.value for path in paths], results.append)
+    )
     _merge_paths(tracer, before, explorer, variables, widens)
     return Jump("return", results[0])
 
@@ -228,27 +235,29 @@ def _merge_paths(
     tracer: Tracer, before: State, explorer: Explorer, variables: Sequence[_Variable], widens: bool
 ) -> None:
     """Records the explored paths as `if` ops, and gives the variables and the written buffers their merged values."""
-    r, ways, states = tracer.recorder, explorer.ways, [way.state for way in explorer.ways if way.state]
+    r, paths, states = tracer.recorder, explorer.paths, [path.state for path in explorer.paths if path.state]
     #: Leaves that hold the same objects on every path share one phi, and so stay one object.
     phis: dict[tuple[int, ...], _Phi] = {}
 
-    def phi_of(variable: _Variable, path: str, values: list[Any]) -> _Phi:
+    def phi_of(variable: _Variable, name: str, values: list[Any]) -> _Phi:
         if (key := tuple(map(id, values))) not in phis:
-            kind = functools.reduce(lambda x, y: common_kind(x, y, path, widens), (kind_of(r, x, path) for x in values))
-            old = _tensor(r, leaves(variable.before, variable.name).get(path))
+            kind = functools.reduce(lambda x, y: common_kind(x, y, name, widens), (kind_of(r, x, name) for x in values))
+            old = _tensor(r, leaves(variable.before, variable.name).get(name))
             # Starting from the old value lets a path that keeps or updates it do so in place.
             is_start = old and not old.buffer.doubt and not old.steps and same(old.type, kind.type)
             phis[key] = _Phi(values, kind, old.read().op if old and is_start else kind.type)
         return phis[key]
 
     # For each variable, the phi of each leaf that needs one.
-    paths = [{path: phi_of(x, path, values) for path, values in _variable_leaves(x, before).items()} for x in variables]
+    leaf_phis = [
+        {name: phi_of(x, name, values) for name, values in _variable_leaves(x, before).items()} for x in variables
+    ]
     written = [*dict.fromkeys(buffer for state in states for buffer in before.written(state))]
     # Each path yields its value for every phi, and then the contents of every buffer that any path wrote to.
-    for number, way in enumerate(ways):
-        with way.resumed(r) as state:
-            way.values = [read(r, x.values[number], x.kind) for x in phis.values()]
-            way.values += filter(None, (state.buffers[buffer].value for buffer in written))
+    for number, path in enumerate(paths):
+        with path.resumed(r) as state:
+            path.values = [read(r, x.values[number], x.kind) for x in phis.values()]
+            path.values += filter(None, (state.buffers[buffer].value for buffer in written))
             for phi in phis.values():
                 phi.memory.append({*buffers_of(r, phi.values[number])})
     before.restore()
@@ -266,12 +275,12 @@ def _merge_paths(
         for other in (x for x in tensors if any(map(set.intersection, map(set, x.memory), phi.memory))):
             tensor.buffer.add_twin(tensors[other].buffer)
     proxies = {phi: tracer.proxy(tensor) for phi, tensor in tensors.items()}
-    for variable, own in zip(variables, paths, strict=True):
-        variable.assign(rebuilt(variable.values[0], variable.name, {path: proxies[x] for path, x in own.items()}))
+    for variable, own in zip(variables, leaf_phis, strict=True):
+        variable.assign(rebuilt(variable.values[0], variable.name, {name: proxies[x] for name, x in own.items()}))
 
 
 def _variable_leaves(variable: _Variable, before: State) -> dict[str, list[Any]]:
     """Returns a variable's leaves that need merging. It raises `NotKept` if some path leaves the variable unset."""
     if any(value is UNBOUND for value in variable.values):
-        raise NotKept(f"{variable.name} is not set on every way; give it a value before")
+        raise NotKept(f"{variable.name} is not set on every path; give it a value before")
     return leaves_to_merge(variable.values, variable.name, before)

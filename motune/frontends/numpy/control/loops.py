@@ -1,8 +1,8 @@
-"""Records a Python loop as a `for` or `while` op, by tracing one symbolic iteration (in names, a *turn*).
+"""Records a Python loop as a `for` or `while` op, by tracing one symbolic iteration.
 
 `Flow` calls this for each loop that it keeps as an op. The iteration starts from placeholders for the loop-carried
 values. Which values to carry is found as a fixed point: whatever one trial iteration changes is carried in the next
-trial, until a trial finds nothing more. A `Way` is one control-flow path through the body, and a `Jump` is the `break`,
+trial, until a trial finds nothing more. A `ControlPath` is one path through the body, and a `Jump` is the `break`,
 `continue` or `return` that ends it.
 
 A `Slot` is a variable, a container's entry or an attribute, and its *leaves* are the arrays and numbers nested in its
@@ -35,8 +35,8 @@ from motune.frontends.numpy.control.joins import (
     rebuilt,
 )
 from motune.frontends.numpy.control.jumps import BREAK, CONTINUE, Block, Ending, Jump, Statement
+from motune.frontends.numpy.control.paths import ControlPath, Explorer, record
 from motune.frontends.numpy.control.state import UNBOUND, Checkpoint, NotKept, Slot, State, StaticWrite
-from motune.frontends.numpy.control.ways import Explorer, Way, record
 from motune.frontends.numpy.recorder import Placeholder
 from motune.frontends.numpy.tensor import Buffer, Form
 from motune.frontends.numpy.tracer import Tracer
@@ -53,10 +53,10 @@ DONE = Jump("done")
 
 @dataclass(eq=False)
 class _Leaf:
-    """One loop-carried array or number. `path` names it within its variable, which may hold nested containers."""
+    """One loop-carried array or number. `name` is its place in its variable, which may hold nested containers."""
 
     slot: Slot
-    path: str
+    name: str
     kind: Kind
     #: The buffers from outside the loop that the leaf may alias.
     outer: dict[Buffer, None] = field(default_factory=dict)
@@ -125,9 +125,9 @@ class LoopTracer:
                 checkpoint = Checkpoint(self._tracer, self._code.blocks)
                 index = Size.named(*sizes.names) if sizes else 0
                 explorer = Explorer(self._tracer, checkpoint, lambda: self._code.run(self._tracer.number(index)))
-                if not explorer.ways:
+                if not explorer.paths:
                     raise NotKept(str(explorer.error))
-                self._extend_carried(checkpoint.state, explorer.ways)
+                self._extend_carried(checkpoint.state, explorer.paths)
                 body = None if self._carried_summary() != summary else self._body(explorer, placeholders, sizes)
         finally:
             outer.restore()
@@ -173,7 +173,7 @@ class LoopTracer:
     def _value(self, leaf: _Leaf, state: State) -> Op | None:
         """Returns a leaf's value in a state as an op, or None if its variable is unset there."""
         value = state[leaf.slot]
-        return None if value is UNBOUND else read(self._r, leaves(value, str(leaf.slot))[leaf.path], leaf.kind)
+        return None if value is UNBOUND else read(self._r, leaves(value, str(leaf.slot))[leaf.name], leaf.kind)
 
     def _install(self, values: Sequence[Op], slots: Sequence[Slot]) -> None:
         """Binds the variables in `slots`, and the live arrays, to placeholders or to the loop's results."""
@@ -189,24 +189,26 @@ class LoopTracer:
                 self._r, tensor.buffer, [*leaf.outer, *(tensors[x].buffer for x in leaf.aliases if x in tensors)]
             )
         for slot in slots:
-            new = {leaf.path: self._tracer.proxy(tensor) for leaf, tensor in tensors.items() if leaf.slot == slot}
+            new = {leaf.name: self._tracer.proxy(tensor) for leaf, tensor in tensors.items() if leaf.slot == slot}
             slot.set(rebuilt(self._templates[slot], str(slot), new))
 
-    def _extend_carried(self, start: State, ways: Sequence[Way]) -> None:
+    def _extend_carried(self, start: State, paths: Sequence[ControlPath]) -> None:
         """Adds whatever these paths changed since `start` to what is carried, and widens the leaves' types to fit."""
-        r, outer, states = self._r, self._outer, [way.state for way in ways if way.state]
-        for slot in live_slots(start, ways, self._code.blocks, self._code.statement):
+        r, outer, states = self._r, self._outer, [path.state for path in paths if path.state]
+        for slot in live_slots(start, paths, self._code.blocks, self._code.statement):
             # A container that did not exist before the loop is the rebuilt value of a variable that is carried.
             if slot.address not in outer.holders:
                 raise NotKept(f"it both replaces and changes {slot.holder.name}; do only one")
             values = [x for x in (outer[slot], *(state[slot] for state in states)) if x is not UNBOUND]
             self._templates.setdefault(slot, values[0])
-            for path, column in leaves_to_merge(values, str(slot), outer).items():
-                leaf = self._leaves.setdefault((slot, path), _Leaf(slot, path, kind_of(r, column[0], path)))
+            for name, column in leaves_to_merge(values, str(slot), outer).items():
+                leaf = self._leaves.setdefault((slot, name), _Leaf(slot, name, kind_of(r, column[0], name)))
                 for value in column:
-                    leaf.kind = common_kind(leaf.kind, kind_of(r, value, path), path, widens=True)
+                    leaf.kind = common_kind(leaf.kind, kind_of(r, value, name), name, widens=True)
                 if not {*names_in(leaf.kind.type)}.isdisjoint(self._index.names):
-                    raise NotKept(f"{path} changes its shape in each turn; write to part of an array of fixed shape")
+                    raise NotKept(
+                        f"{name} changes its shape in each iteration; write to part of an array of fixed shape"
+                    )
         for state in (outer, *states):
             self._note_aliases(state)
         start.restore()
@@ -216,7 +218,7 @@ class LoopTracer:
     def _note_aliases(self, state: State) -> None:
         """Notes which outside buffers, and which other leaves, each leaf may alias in this state."""
         state.restore()
-        values = ((x, leaves(state[x.slot], str(x.slot)).get(x.path)) for x in self._leaves.values())
+        values = ((x, leaves(state[x.slot], str(x.slot)).get(x.name)) for x in self._leaves.values())
         memory = {leaf: buffers_of(self._r, value) for leaf, value in values}
         for leaf, buffers in memory.items():
             leaf.outer |= dict.fromkeys(x for x in buffers if x in self._outer.buffers)
@@ -235,12 +237,12 @@ class LoopTracer:
         """Builds the body's region from the explored paths. Its results are a "go on" flag and the carried values."""
         r, unset = self._r, self._unset()
         flags = placeholders[len(placeholders) - len(unset) :]
-        for way in explorer.ways:
-            with way.resumed(r) as state:
+        for path in explorer.paths:
+            with path.resumed(r) as state:
                 kept = zip(self._leaves.values(), placeholders[1:], strict=False)
-                way.values = [
-                    r.scalar(way.jump in (None, CONTINUE), BOOL),
-                    r.scalar(self._exit(way.jump), INDEX),
+                path.values = [
+                    r.scalar(path.jump in (None, CONTINUE), BOOL),
+                    r.scalar(self._exit(path.jump), INDEX),
                     *(self._value(leaf, state) or placeholder for leaf, placeholder in kept),
                     *filter(None, (state.buffers[buffer].value for buffer in self._buffers)),
                     *(
@@ -250,7 +252,7 @@ class LoopTracer:
                 ]
         # Whether the loop can end normally, with no `break` or `return`: it is a `for`, or its test can be false.
         self._can_run_out = self._head.type.dtype == INDEX or r.known(self._head) is None
-        self._can_run_out |= any(way.jump is DONE for way in explorer.ways)
+        self._can_run_out |= any(path.jump is DONE for path in explorer.paths)
         with r.region(ops := list[Op]()):
             return OpenRegion(ops, record(r, explorer.tree, [FLAG, *placeholders]), sizes)
 

@@ -2,7 +2,7 @@
 
 A loop of a billion iterations cannot be run in Python just to check its trace, but its first few can. So
 `FunctionProgram` gives the same limit to this run and to the interpreter of the graph. Only the loops that the trace
-*kept*, that is, recorded as loop ops, are limited. In names, a *turn* is one iteration.
+*kept*, that is, recorded as loop ops, are limited.
 """
 
 from __future__ import annotations
@@ -24,11 +24,11 @@ class ShortRun(Jumps):
 
     `syntax.py` rewrites each such statement into a call of one of these methods, with its body as a nested function, a
     `Block`. A block returns None, or a `Jump` for a `break`, `continue` or `return`. `modes` says which loops the trace
-    kept, and each of those stops after `turns` iterations.
+    kept, and each of those stops after `max_iterations`.
     """
 
-    def __init__(self, user_code: UserCode, modes: Mapping[Place, Mode], turns: int) -> None:
-        self.stack, self._modes, self._turns = Stack(user_code, ShortRun.call.__code__), modes, turns
+    def __init__(self, user_code: UserCode, modes: Mapping[Place, Mode], max_iterations: int) -> None:
+        self.stack, self._modes, self._max_iterations = Stack(user_code, ShortRun.call.__code__), modes, max_iterations
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls the function.
@@ -59,12 +59,12 @@ class ShortRun(Jumps):
     def while_(self, statement: Statement, test: Block, body: Block, ending: Ending) -> Jump | None:
         return self._loop(statement, (body() for _ in iter(lambda: run_test(test), False)), ending)
 
-    def _loop(self, statement: Statement, turns: Iterable[Jump | None], ending: Ending) -> Jump | None:
-        """Runs a loop up to its limit, one iteration for each item of `turns`, and returns the jump that left it.
+    def _loop(self, statement: Statement, iterations: Iterable[Jump | None], ending: Ending) -> Jump | None:
+        """Runs a loop up to its limit, one item of `iterations` at a time, and returns the jump that left it.
 
         A peeled loop gets one more iteration, since the trace put its first iteration before the loop op. An unrolled
         loop has no limit.
         """
-        limits = {Mode.KEEP: self._turns, Mode.PEEL: self._turns + 1}
-        jumps = itertools.islice(turns, limits.get(self._modes.get(self.place(statement, "loop"), Mode.FOLLOW)))
+        limits = {Mode.KEEP: self._max_iterations, Mode.PEEL: self._max_iterations + 1}
+        jumps = itertools.islice(iterations, limits.get(self._modes.get(self.place(statement, "loop"), Mode.FOLLOW)))
         return Ending(*ending).after(next((jump for jump in jumps if jump not in (None, CONTINUE)), None))

@@ -1,8 +1,7 @@
 """Imports ONNX's control flow, `If`, `Scan` and `Loop`, as the IR's branches and loops.
 
 An `If` on a constant is replaced by the branch that it takes. A `Loop` is unrolled if the IR cannot express it, as when
-its shapes change between iterations. A *stack* is a scan output, which collects one item from each iteration. Error
-messages call an iteration a "turn".
+its shapes change between iterations. A *stack* is a scan output, which collects one item from each iteration.
 
 Each rule gets the graph builder `e`, and then a node's inputs and attributes. A value's `.array` is its contents if it
 is constant, and otherwise None. `e.entries` also gives contents that hold symbolic dimensions. A `Value` is always
@@ -31,7 +30,7 @@ MAX_UNROLLED = 1024
 _ENDLESS = 2**62
 
 #: The error for a `Loop` with stacks whose trip count is not known at import.
-_OPEN_LENGTH = "it stacks the results of its turns, so their number must follow from constants and shapes"
+_OPEN_LENGTH = "it stacks the results of its iterations, so their number must follow from constants and shapes"
 
 
 @rule("If")

@@ -1,6 +1,6 @@
 """Explores every control-flow path through a piece of the user's code, and records the paths as nested `if` ops.
 
-The code comes as a *block*, a nested function, and a *way* is one path through it. The block is run once for each path.
+The code comes as a *block*, a nested function. The block is run once for each path through it.
 Where it tests a condition that is known only at run time, the run *forks*: it takes the answer true, and a later run
 replays the answers so far and takes false. That serves any spelling of a branch, including `and`, `max` and a helper's
 early `return`.
@@ -33,7 +33,7 @@ from motune.ir.sizes import NO_SIZES, Condition, Sizes, within
 from motune.ir.types import BOOL, INDEX, TensorType
 
 #: The most paths that one block may have before they merge again.
-MAX_WAYS = 48
+MAX_PATHS = 48
 
 
 @dataclass(frozen=True)
@@ -66,12 +66,12 @@ class _PathPrefix:
 
 
 @dataclass(eq=False)
-class Way:
+class ControlPath:
     """One complete path through a block, and a leaf of the tree."""
 
     ops: list[Op]
     #: The branch outcomes that select this path. `ops` holds only the ops after the last of those branches.
-    path: _PathPrefix
+    prefix: _PathPrefix
     #: How the block ended, and the variables and arrays as it left them.
     jump: Jump | None = None
     state: State | None = None
@@ -85,7 +85,7 @@ class Way:
         """Restores the state at the end of this path, and records further ops onto it."""
         assert self.state
         self.state.restore()
-        with recorder.region(self.ops), within(Sizes((), self.path.facts)):
+        with recorder.region(self.ops), within(Sizes((), self.prefix.facts)):
             yield self.state
 
 
@@ -99,7 +99,7 @@ class Fork:
     otherwise: Tree
 
 
-Tree = Way | Fork
+Tree = ControlPath | Fork
 
 
 class Explorer:
@@ -110,39 +110,39 @@ class Explorer:
 
     def __init__(self, tracer: Tracer, checkpoint: Checkpoint, block: Callable[[], Jump | None]) -> None:
         self._tracer, self._checkpoint, self._block, self._runs = tracer, checkpoint, block, 0
-        #: `ways` has the paths that end without an exception, and `error` the first exception that any path raised.
-        self.ways: list[Way] = []
+        #: `paths` has the paths that end without an exception, and `error` the first exception that any path raised.
+        self.paths: list[ControlPath] = []
         self.error: Exception | None = None
         self.tree = self._explore(_PathPrefix())
 
-    def _explore(self, path: _PathPrefix) -> Tree:
+    def _explore(self, prefix: _PathPrefix) -> Tree:
         """Returns the subtree of all the paths that start with these outcomes."""
-        way, tests = self._run(path)
-        return self._branches(way, tests, path, 0)
+        path, tests = self._run(prefix)
+        return self._branches(path, tests, prefix, 0)
 
-    def _branches(self, way: Way, tests: Sequence[_BranchTest], path: _PathPrefix, start: int) -> Tree:
+    def _branches(self, path: ControlPath, tests: Sequence[_BranchTest], prefix: _PathPrefix, start: int) -> Tree:
         """Builds the tree of paths for one run's list of branch conditions, exploring the false side of each.
 
         `start` is the index of the run's first op that is not in the tree yet. A condition on loop indices is hoisted
         to the previous data-dependent branch, since the condition reads none of the ops in between.
         """
         if not tests:
-            way.ops, way.path = way.ops[start:], path
-            self.ways += [way] * (not way.failure)
-            return way
+            path.ops, path.prefix = path.ops[start:], prefix
+            self.paths += [path] * (not path.failure)
+            return path
         test, *later = tests
         end = test.position if isinstance(test.condition, Op) else start
-        shared = way.ops[start:end]
-        then = self._branches(way, later, path.after(test, True, shared), end)
-        return Fork(shared, test, then, self._explore(path.after(test, False, shared)))
+        shared = path.ops[start:end]
+        then = self._branches(path, later, prefix.after(test, True, shared), end)
+        return Fork(shared, test, then, self._explore(prefix.after(test, False, shared)))
 
-    def _run(self, path: _PathPrefix) -> tuple[Way, list[_BranchTest]]:
+    def _run(self, prefix: _PathPrefix) -> tuple[ControlPath, list[_BranchTest]]:
         """Runs the block once, replaying the given outcomes and then taking each new condition as true.
 
         Returns the path taken, and the new conditions that it met.
         """
-        tracer, recorder, way = self._tracer, self._tracer.recorder, Way([], path)
-        answers, tests = iter(path.answers), list[_BranchTest]()
+        tracer, recorder, path = self._tracer, self._tracer.recorder, ControlPath([], prefix)
+        answers, tests = iter(prefix.answers), list[_BranchTest]()
         self._runs += 1
 
         def ask(condition: Any) -> bool:
@@ -150,22 +150,22 @@ class Explorer:
                 return answer
             place = recorder.stack.location()
             asked = condition if isinstance(condition, Op) else Condition(condition, ">=", str(place))
-            tests.append(_BranchTest(asked, place, len(way.ops)))
-            if self._runs + len(tests) > MAX_WAYS:
-                raise tracer.refuse(f"there are over {MAX_WAYS} ways through this; use np.where")
+            tests.append(_BranchTest(asked, place, len(path.ops)))
+            if self._runs + len(tests) > MAX_PATHS:
+                raise tracer.refuse(f"there are over {MAX_PATHS} paths through this; use np.where")
             return True
 
-        with recorder.region(way.ops, path.shared, ask), within(Sizes((), path.facts)) as scope:
+        with recorder.region(path.ops, prefix.shared, ask), within(Sizes((), prefix.facts)) as scope:
             # Comparisons of loop indices that cannot be proved, `==` included, go to `ask` too.
             scope.choose, scope.decides_equality = ask, True
             try:
-                way.jump = self._block()
+                path.jump = self._block()
             except Exception as error:
-                way.failure, self.error = self._failure(error), self.error or error
+                path.failure, self.error = self._failure(error), self.error or error
         if tracer.refusal:
             raise NotKept(tracer.refusal.cause)
-        way.state = self._checkpoint.rewind()
-        return way, tests
+        path.state = self._checkpoint.rewind()
+        return path, tests
 
     def _failure(self, error: Exception) -> str:
         """Returns the message for a path that raised an exception, or raises `NotKept` if the tracing is at fault.
@@ -189,7 +189,7 @@ def is_linear(tree: Tree) -> bool:
 
     A fork on loop indices always needs an `if` op, whose regions record the facts that each side assumes.
     """
-    if isinstance(tree, Way):
+    if isinstance(tree, ControlPath):
         return True
     alive = [x for x in (tree.then, tree.otherwise) if not _failure(x)]
     return len(alive) == 1 and isinstance(tree.test.condition, Op) and is_linear(alive[0])
@@ -205,7 +205,7 @@ def record(r: Recorder, tree: Tree, initial: Sequence[Op | TensorType]) -> list[
         r.add(Check(BRANCH, failure), r.scalar(False, BOOL))
         return [_start(r, x) for x in initial]
     r.ops += tree.ops
-    if isinstance(tree, Way):
+    if isinstance(tree, ControlPath):
         return tree.values
     condition, sides = tree.test.condition, {True: tree.then, False: tree.otherwise}
     for answer, side in sides.items():
@@ -255,4 +255,4 @@ def _fact(condition: Condition, answer: bool) -> Condition:
 
 def _failure(tree: Tree) -> str:
     """Returns an error message if every path in the tree fails, and otherwise the empty string."""
-    return tree.failure if isinstance(tree, Way) else _failure(tree.otherwise) and _failure(tree.then)
+    return tree.failure if isinstance(tree, ControlPath) else _failure(tree.otherwise) and _failure(tree.then)
