@@ -70,7 +70,7 @@ class Finalizer(Pass):
 
     name = "finalize"
     #: The pass handles graphs with symbolic dimensions.
-    sees_sizes = True
+    supports_named_sizes = True
     #: Whether the `observe` pass replaces `insert-guards`. It adds the guard's measurements with none of its checks.
     observe: bool = False
     #: For `observe`: whether to compute the chance that an error changes a comparison exactly as the guard does.

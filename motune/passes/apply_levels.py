@@ -32,7 +32,7 @@ class ApplyLevels(Pass):
 
     name = "apply-levels"
     requires = "split-complex", "apply-ranges"
-    sees_sizes = True
+    supports_named_sizes = True
 
     def is_done(self, graph: Graph) -> bool:
         products = (op for site in sites(graph) for op in site.executions)

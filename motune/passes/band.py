@@ -43,7 +43,7 @@ class FormBands(Pass):
 
     name = "band"
     requires = ("fuse",)
-    sees_regions = sees_sizes = True
+    supports_regions = supports_named_sizes = True
 
     def run(self, graph: Graph, context: Context) -> Graph:
         graph = map_regions(graph, lambda region: self.run(region, context))

@@ -23,7 +23,7 @@ class ChooseRetries(Pass):
     """Sets `redo` on each product with limits that comes after the first write to an argument, or is part of it."""
 
     name = "choose-retries"
-    sees_sizes = True
+    supports_named_sizes = True
 
     def run(self, graph: Graph, context: Context) -> Graph:
         if not any(isinstance(op.operator, MatMul) and op.operator.limits for op in graph.ops):

@@ -20,7 +20,7 @@ class Codegen(Pass):
 
     name = "codegen"
     requires = ("split-complex",)
-    sees_regions = sees_sizes = True
+    supports_regions = supports_named_sizes = True
 
     def run(self, graph: Graph, context: Context) -> Graph:
         if graph.sizes and not context.target.takes_sizes:

@@ -19,7 +19,7 @@ class DefineLevels(Pass):
     """Rewrites each product's `level` by `context.target.spelling`. A product with no level stays as it is."""
 
     name = "define-levels"
-    sees_sizes = True
+    supports_named_sizes = True
 
     def run(self, graph: Graph, context: Context) -> Graph:
         spelling = context.target.spelling

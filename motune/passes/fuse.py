@@ -33,7 +33,7 @@ class Fuse(Pass):
     """Makes `fused_loop` and `fused_product` ops. An op that fuses with no other stays as it is."""
 
     name = "fuse"
-    sees_sizes = True
+    supports_named_sizes = True
 
     def is_done(self, graph: Graph) -> bool:
         return has_groups(graph)

@@ -26,7 +26,7 @@ class IgnoreErrors(Pass):
     """Returns a graph that does the same work, but in which no check and no NumPy call raises a `CheckError`."""
 
     name = "ignore-errors"
-    sees_sizes = True
+    supports_named_sizes = True
 
     def run(self, graph: Graph, context: Context) -> Graph:
         return rewrite_all(graph, _without_failure)

@@ -25,7 +25,7 @@ class InsertGuards(Pass):
 
     name = "insert-guards"
     requires = "apply-ranges", "apply-levels", "narrow", "stage-loops", "refine-solves"
-    sees_sizes = True
+    supports_named_sizes = True
 
     def run(self, graph: Graph, context: Context) -> Graph:
         if (guard := graph.plan.guard) is None:

@@ -77,11 +77,11 @@ class Pass(ABC):
     #: If the pass needs sample inputs, what it does with them, such as "measures errors", for the error message.
     uses_samples: ClassVar[str] = ""
     #: Whether the pass can take fused ops. If not, the manager runs `unfuse` first. Loops and branches stay either way.
-    sees_regions: ClassVar[bool] = False
+    supports_regions: ClassVar[bool] = False
     #: Whether the pass is written for named sizes, where `n == m` is false for different expressions even though some
     #: call may make them equal. If not, each `==` on sizes is decided by the values in the call being compiled, and the
     #: outcome becomes a condition of the graph.
-    sees_sizes: ClassVar[bool] = False
+    supports_named_sizes: ClassVar[bool] = False
 
     @abstractmethod
     def run(self, graph: Graph, context: Context) -> Graph: ...
@@ -115,7 +115,7 @@ class Pipeline(Pass):
     """The pass manager. It runs passes in order, each after its requirements, and verifies each result."""
 
     name = "pipeline"
-    sees_regions = sees_sizes = True
+    supports_regions = supports_named_sizes = True
     passes: tuple[Pass, ...]
 
     @classmethod
@@ -164,7 +164,7 @@ class _PipelineRun:
             raise ArgumentError(f"{step.name} {step.uses_samples} on samples, and there are none; give at least one")
         # `unfuse` runs before the requirements, since fused ops would hide their members from `is_done`, and again
         # after them, since a required pass may fuse ops.
-        flat = [] if step.sees_regions else ["unfuse"]
+        flat = [] if step.supports_regions else ["unfuse"]
         for needed in map(_parse_pass, (*flat, *step.requires, *flat * bool(step.requires))):
             if needed.name != self.latest and not needed.is_done(self.graph):
                 self.step(needed, (*waiting, step.name))
@@ -173,7 +173,7 @@ class _PipelineRun:
 
 def _apply(step: Pass, graph: Graph, context: Context) -> Graph:
     """Runs a pass, and adds to the graph's conditions whatever the pass assumed of its sizes."""
-    with assuming(graph.sizes, decides_equality=not step.sees_sizes) as scope:
+    with assuming(graph.sizes, decides_equality=not step.supports_named_sizes) as scope:
         result = step.run(graph, context)
     if not graph.sizes or not isinstance(result, Graph):
         return result

@@ -20,7 +20,7 @@ class Marker(Pass):
 
     name = "mark"
     requires = ("split-complex",)
-    sees_sizes = True
+    supports_named_sizes = True
 
     def is_done(self, graph: Graph) -> bool:
         return all(vars(op.operator)["id"] == id for op, id in execution_ids(graph).items())

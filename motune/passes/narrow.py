@@ -59,7 +59,7 @@ class Narrow(Pass):
 
     name = "narrow"
     requires = ("apply-levels",)
-    sees_sizes = True
+    supports_named_sizes = True
 
     def is_done(self, graph: Graph) -> bool:
         return "fp32" not in graph.plan.of_kind(STORAGE).values()

@@ -25,7 +25,7 @@ class Observe(Pass):
 
     name = "observe"
     requires = "apply-levels", "narrow", "stage-loops", "refine-solves"
-    sees_sizes = True
+    supports_named_sizes = True
     #: How the chance that an error flips a comparison is computed. If true, the chance is 0 far from a tie, as in the
     #: guard. If false, it never reaches 0, so that the search can tell how near a flip was.
     as_guard: bool = False

@@ -44,7 +44,7 @@ class RefineSolves(Pass):
 
     name = "refine-solves"
     requires = ("stage-loops",)
-    sees_sizes = True
+    supports_named_sizes = True
 
     def is_done(self, graph: Graph) -> bool:
         return not graph.plan.of_kind(REFINEMENT)

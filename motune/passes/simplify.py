@@ -33,7 +33,7 @@ class Simplify(Pass):
 
     name = "simplify"
     requires = ("split-complex",)
-    sees_sizes = True
+    supports_named_sizes = True
 
     def run(self, graph: Graph, context: Context) -> Graph:
         return simplify(graph)

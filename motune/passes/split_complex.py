@@ -50,7 +50,7 @@ class SplitComplex(Pass):
     """Rewrites complex ops as real ones on their parts. It raises `IRError` for an op that has no such form."""
 
     name = "split-complex"
-    sees_sizes = True
+    supports_named_sizes = True
 
     def is_done(self, graph: Graph) -> bool:
         ops = (op for op in graph.walk() if not isinstance(op.operator, Part | Complex | Extract | HostCall))

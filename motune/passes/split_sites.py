@@ -27,7 +27,7 @@ class SplitSites(Pass):
     """
 
     name = "split-sites"
-    sees_sizes = True
+    supports_named_sizes = True
 
     keys: tuple[str, ...]
 

@@ -20,7 +20,7 @@ class SplitTallies(Pass):
     """Replaces each `tally` op by a `measure` op, which adds to the same cell in a separate loop."""
 
     name = "split-tallies"
-    sees_sizes = True
+    supports_named_sizes = True
 
     def run(self, graph: Graph, context: Context) -> Graph:
         return graph.rewrite(_measure).pruned()

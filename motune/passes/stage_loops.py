@@ -70,7 +70,7 @@ class StageLoops(Pass):
 
     name = "stage-loops"
     requires = "apply-levels", "narrow"
-    sees_sizes = True
+    supports_named_sizes = True
 
     def is_done(self, graph: Graph) -> bool:
         loops = [op.operator for op in graph.walk() if isinstance(op.operator, Loop)]

@@ -37,7 +37,7 @@ class ThreeProducts(Pass):
     """Rewrites the imaginary part of each complex product that is large enough. It runs before `apply-levels`."""
 
     name = "three-products"
-    sees_sizes = True
+    supports_named_sizes = True
 
     def is_done(self, graph: Graph) -> bool:
         return not any(

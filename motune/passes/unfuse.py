@@ -14,11 +14,11 @@ from motune.passes.manager import Context, Pass, register
 class Unfuse(Pass):
     """Moves the ops of every fused region back into the graph.
 
-    The pass manager runs it before any pass that does not set `sees_regions`.
+    The pass manager runs it before any pass that does not set `supports_regions`.
     """
 
     name = "unfuse"
-    sees_regions = sees_sizes = True
+    supports_regions = supports_named_sizes = True
 
     def is_done(self, graph: Graph) -> bool:
         return not has_groups(graph)
