@@ -210,8 +210,7 @@ class SampleCommand:
 
 def missing_result(who: str, files: Sequence[ResultFile]) -> CommandError:
     """Returns the error for result files that were not written. `who` names the command or commands."""
-    # The remark is added only if one of the files exists.
-    stale = "; a file that was there before does not count" * any(file.path.exists() for file in files)
+    stale = "; a file that was there before does not count" if any(file.path.exists() for file in files) else ""
     names = " or ".join(str(file.path) for file in files)
     return CommandError(
         f"{who} did not write {names}{stale}. Give --result the file that it writes, or - for its output"

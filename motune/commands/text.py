@@ -57,7 +57,8 @@ class Line:
 
     def __str__(self) -> str:
         text = " ".join(self.text.split())
-        return f"line {self.number} (`{printable(text[:_SHOWN_CHARACTERS])}{'…' * bool(text[_SHOWN_CHARACTERS:])}`)"
+        ellipsis = "…" if len(text) > _SHOWN_CHARACTERS else ""
+        return f"line {self.number} (`{printable(text[:_SHOWN_CHARACTERS])}{ellipsis}`)"
 
 
 @dataclass(frozen=True)

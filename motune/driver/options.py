@@ -85,7 +85,8 @@ def dynamic(value: Any) -> tuple[Declaration, ...]:
             )
             _require(is_valid, "dynamic", value, expected)
             # True declares a dimension that has no name, and False declares nothing. An axis of None means all axes.
-            found += [Declaration(argument, axis, "" if name is True else name)] * (name is not False)
+            if name is not False:
+                found.append(Declaration(argument, axis, "" if name is True else name))
     return tuple(found)
 
 

@@ -44,7 +44,7 @@ class Parameter:
     @property
     def declaration(self) -> str:
         element = _C_TYPES.get(self.type.dtype.name, f"{self.type.dtype.name}_t")
-        return f"{'const ' * (self.role == 'in')}{element} *{self.identifier}"
+        return f"{'const ' if self.role == 'in' else ''}{element} *{self.identifier}"
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,8 @@ def in_order(program: str, names: Sequence[str], args: tuple[Any, ...], kwargs: 
     if not kwargs and len(args) == len(names):
         return list(args)
     if len(args) > len(names) or set(kwargs) != set(names[len(args) :]):
-        given = [f"{len(args)} by position"] * bool(args) + [repr(name) for name in kwargs]
+        given = [f"{len(args)} by position"] if args else []
+        given += [repr(name) for name in kwargs]
         raise ArgumentError(f"{program} takes the inputs ({', '.join(names)}), and got {', '.join(given) or 'none'}")
     return [*args, *(kwargs[name] for name in names[len(args) :])]
 

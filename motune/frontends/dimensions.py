@@ -214,4 +214,4 @@ class Pattern:
         A size that is called after its own int argument needs no note, so the result may be "".
         """
         names = [x for x in dict.fromkeys(names_in(size)) if str(self.dimensions[self.sources[x]]) != x]
-        return f" ({', '.join(f'{name} is {self.dimensions[self.sources[name]]}' for name in names)})" * bool(names)
+        return f" ({', '.join(f'{name} is {self.dimensions[self.sources[name]]}' for name in names)})" if names else ""

@@ -298,7 +298,9 @@ def loop_index(count: int | None, place: str) -> Sizes:
     if count is None:
         return Sizes(((name, 0),))
     # Each bound is at least 0. A symbolic count also gets `count >= 1`, which holds whenever the body runs.
-    bounds = [count - 1 - Size.named(name), *[count - 1] * (type(count) is Size)]
+    bounds = [count - 1 - Size.named(name)]
+    if type(count) is Size:
+        bounds.append(count - 1)
     # The index's example value, which heuristics use, is the middle iteration of the call being compiled.
     return Sizes(((name, max(current(count) // 2, 0)),), tuple(Condition(x, ">=", place) for x in bounds))
 

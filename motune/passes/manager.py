@@ -165,7 +165,7 @@ class _PipelineRun:
         # `unfuse` runs before the requirements, since fused ops would hide their members from `is_done`, and again
         # after them, since a required pass may fuse ops.
         flat = [] if step.supports_regions else ["unfuse"]
-        for needed in map(_parse_pass, (*flat, *step.requires, *flat * bool(step.requires))):
+        for needed in map(_parse_pass, [*flat, *step.requires, *flat] if step.requires else flat):
             if needed.name != self.latest and not needed.is_done(self.graph):
                 self.step(needed, (*waiting, step.name))
         return self.graph

@@ -146,7 +146,8 @@ def _own_checks(graph: Graph, system: System) -> Iterator[Op]:
             is_plain = all(
                 isinstance(x.operator, View | Reduce | Constant) or x.operator in _TEST_OPERATORS for x in tests - own
             )
-            yield from [op] * (is_plain and not all(map(is_constant, tests & own)))
+            if is_plain and not all(map(is_constant, tests & own)):
+                yield op
 
 
 def _subgraph(graph: Graph, inputs: Sequence[Op], results: Sequence[Op]) -> Graph:

@@ -168,10 +168,13 @@ class _Staging:
         schedule = plan.of_kind(SCHEDULE).get(loop.key)
         with within(body.sizes):
             is_lowered = any(level_of(x) != native_level(x.type.dtype) for x in body.walk() if is_float_product(x))
-            # As a loop converges, its products' sizes and errors change too much for the guard's per-product limits.
-            first = [("plan", update_products(body, lambda _, product: replace(product, limits=())))] * is_lowered
             if schedule:
                 first = [("schedule", with_level(body, level_named(name))) for name in schedule.split(",")]
+            elif is_lowered:
+                # As a loop converges, its products' sizes and errors change too much for the guard's limits on them.
+                first = [("plan", update_products(body, lambda _, product: replace(product, limits=())))]
+            else:
+                first = []
             #: Each stage's kind and body.
             self._stages = [*first, ("last", with_level(body, None))]
 

@@ -78,8 +78,12 @@ class ErrorAxis:
     @property
     def ticks(self) -> list[tuple[float, str]]:
         powers = range(self.low, self.high + 1, math.ceil((self.high - self.low) / _MAX_TICKS))
-        ends = [(self(0), "0")] * self.has_zero + [(self(math.inf), "∞")] * self.has_infinity
-        return [(self._at(power), f"1e{power:+03}") for power in powers] + ends
+        ticks = [(self._at(power), f"1e{power:+03}") for power in powers]
+        if self.has_zero:
+            ticks.append((self(0), "0"))
+        if self.has_infinity:
+            ticks.append((self(math.inf), "∞"))
+        return ticks
 
     def _at(self, power: float) -> float:
         start, end = _GUTTER * self.has_zero, 1 - _GUTTER * self.has_infinity

@@ -72,13 +72,16 @@ class Explorer:
         else:
             own = max((site.error for site in sites if site.error is not None), default=None)
             error = wording.error(own), bar_length(own, self._worst_error)
+        # "silent": no sample showed the site's error. "corrected": a loop or a solve refines the site's result.
+        tags = ["silent"] if any(site.assumption for site in sites) else []
+        if any(site.correction for site in sites):
+            tags.append("corrected")
         return {
             "ids": ids,
             "levels": count_levels(printable(site.level) for site in sites),
             "time": (wording.duration(seconds), bar_length(seconds, self._seconds)),
             "error": error,
-            # "silent": no sample showed the site's error. "corrected": a loop or a solve refines the site's result.
-            "tags": ["silent"] * any(x.assumption for x in sites) + ["corrected"] * any(x.correction for x in sites),
+            "tags": tags,
         }
 
     def _row(self, ids: Sequence[int]) -> Json:

@@ -70,7 +70,7 @@ def total(figures: Iterable[float | None]) -> float | None:
 
 def sites(ids: Sequence[int]) -> str:
     """Formats the ids of matrix products as `site 3` or `sites 1-4, 7`."""
-    return f"site{'s' * (len(ids) > 1)} {ranges(ids, 6)}"
+    return f"{'sites' if len(ids) > 1 else 'site'} {ranges(ids, 6)}"
 
 
 def ranges(ids: Iterable[int], limit: int | None = None) -> str:

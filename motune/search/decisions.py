@@ -126,7 +126,7 @@ def check_levels(sites: Sequence[Site], names: Mapping[int, str], option: str) -
         if not can_run_at(site, level := level_named(name)):
             possible = ", ".join(name for name, each in (LEVELS | LOW_BIT_LEVELS).items() if can_run_at(site, each))
             place = f" ({site.location})" if site.location else ""
-            cause = ", which needs one operand to be a constant matrix" * level.needs_constant
+            cause = ", which needs one operand to be a constant matrix" if level.needs_constant else ""
             raise ArgumentError(f"{option}: site {id}{place} cannot run at {name}{cause}; choose from {possible}")
 
 

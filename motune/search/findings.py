@@ -125,7 +125,7 @@ def _objection(search: Search, step: Setting, decision: int, ending: Ending) -> 
         if math.isinf(error):
             return "gives an infinite error"
         if error > search.budget:
-            return f"gives {error:.1e}, {'just ' * (error < 1.05 * search.budget)}over the budget"
+            return f"gives {error:.1e}, {'just ' if error < 1.05 * search.budget else ''}over the budget"
         bound = max(max(each.bounds, default=error) for each in errors)
         return f"gives {error:.1e}, but {bound:.1e} with the margin for new inputs, which is over the budget"
     # A setting at least as aggressive as `step` passed, so accuracy was not the obstacle.

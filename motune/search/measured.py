@@ -326,7 +326,8 @@ class MeasuredEvaluator:
             return Errors(figures, figures, metric.power, failed_check=True)
         # One list of the samples' scores per output.
         columns = [scores[output] or [Score(0.0)] for output in range(max(self._metric_entries, len(scores)))]
-        self._scored[question.plan] += [columns] * is_evidence
+        if is_evidence:
+            self._scored[question.plan].append(columns)
         errors = Errors(tuple(map(metric.pool, columns)), tuple(map(bound, columns)), metric.power)
         if any(setting):
             relative = tuple(max(score.relative or 0 for score in column) for column in columns)

@@ -40,7 +40,8 @@ def layout_of(shape: Shape, strides: Sequence[int], itemsize: int) -> tuple[Layo
         if 0 < abs(stride) < span:
             return None
         layout.append((axis, (stride > 0) - (stride < 0), abs(stride) > span))
-        gaps += [abs(stride) - span] * (abs(stride) > span)
+        if abs(stride) > span:
+            gaps.append(abs(stride) - span)
         span = abs(stride) * shape[axis] or span
     return tuple(layout), gaps
 

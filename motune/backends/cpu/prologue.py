@@ -91,7 +91,9 @@ class Prologue:
             elif isinstance(x, Size):
                 # A size is a sum of terms, each a coefficient times atoms (names, or `//`, `min` or `max` of sizes).
                 # List each term's factors, without a needless coefficient of 1.
-                terms: list[list[int | Atom]] = [[*atoms, *[n] * (n != 1 or not atoms)] for atoms, n in x.terms.items()]
+                terms: list[list[int | Atom]] = [
+                    [*atoms] if n == 1 and atoms else [*atoms, n] for atoms, n in x.terms.items()
+                ]
                 self._slots[x] = self._fold("+", [self._fold("*", [*map(self._slot, term)]) for term in terms])
             else:
                 if abs(x) >= 2**63:

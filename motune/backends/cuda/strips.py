@@ -91,8 +91,8 @@ class Strips(Kernel):
     rounding: Rounding | None
 
     def __str__(self) -> str:
-        jobs = ["loop"] * self.has_result + ["sketch"] * bool(self.sketches) + ["convert"] * bool(self.rounding)
-        return "+".join(jobs)
+        jobs = {"loop": self.has_result, "sketch": self.sketches, "convert": self.rounding}
+        return "+".join(name for name, is_wanted in jobs.items() if is_wanted)
 
     def emit(self, block: Block) -> None:
         strip = _Strip(self, block)

@@ -242,7 +242,9 @@ class _Run:
             except Exception:
                 is_steady, self.tracer.refusal = False, None
             if not is_steady:
-                causes = [*(f"changes {name}" for name in moved[:3]), *["reads a clock"] * clock.was_read]
+                causes = [f"changes {name}" for name in moved[:3]]
+                if clock.was_read:
+                    causes.append("reads a clock")
                 cause = (
                     f"the function {' and '.join(causes) or 'draws random numbers'}, and later calls compute something "
                     "else for that; a compiled program cannot keep state between calls, so pass it as arguments"

@@ -171,7 +171,7 @@ class Tracer:
                 return self._compute(function, args, kwargs, operands)
         if not rule:
             raise Untraceable(
-                f"{_name(function)} cannot be traced{' on complex values' * is_complex}; "
+                f"{_name(function)} cannot be traced{' on complex values' if is_complex else ''}; "
                 "write it with the operations in docs/tracing.md, or move it out of the function"
             )
         return self._record(function, rule, args, kwargs)

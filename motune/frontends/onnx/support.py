@@ -87,4 +87,4 @@ def require_none(file: str, obstacles: Iterable[Obstacle]) -> None:
 
 def _listed(places: list[str]) -> str:
     hidden = len(places) - _PLACES_SHOWN
-    return ", ".join(places[:_PLACES_SHOWN]) + f", and {hidden} more" * (hidden > 0)
+    return ", ".join(places[:_PLACES_SHOWN]) + (f", and {hidden} more" if hidden > 0 else "")

@@ -235,7 +235,7 @@ def polynomial(terms: Terms) -> int:
         return kept.get((), 0)
     size = Size()
     # Each term is written as in `+2*m*n` or `-n`. A coefficient of 1 is left out, except in the constant term.
-    term_texts = ("+-"[n < 0] + "*".join([str(abs(n))] * (abs(n) != 1 or not x) + [*x]) for x, n in kept.items())
+    term_texts = ("+-"[n < 0] + "*".join(x if abs(n) == 1 and x else [str(abs(n)), *x]) for x, n in kept.items())
     size.terms, size.text = kept, "".join(term_texts).removeprefix("+")
     return size
 

@@ -173,7 +173,7 @@ def _format_elements(array: Array, store: Store | None) -> str:
 
 
 def _format_condition(condition: Condition) -> str:
-    return literals.quote(str(condition)) + f" @ {literals.quote(condition.place)}" * bool(condition.place)
+    return literals.quote(str(condition)) + (f" @ {literals.quote(condition.place)}" if condition.place else "")
 
 
 def _format_location(location: Location) -> str:

@@ -215,11 +215,13 @@ class Flow(Jumps):
     @contextlib.contextmanager
     def _as_candidate(self, place: Place, could_be_kept: bool) -> Iterator[None]:
         """Marks a running statement as a candidate to keep, should a data-dependent branch occur inside it."""
-        self._candidates += [place] * could_be_kept
+        if could_be_kept:
+            self._candidates.append(place)
         try:
             yield
         finally:
-            del self._candidates[len(self._candidates) - could_be_kept :]
+            if could_be_kept:
+                self._candidates.pop()
 
     @contextlib.contextmanager
     def _trying(self, place: Place, otherwise: Mode) -> Iterator[None]:

@@ -128,7 +128,8 @@ class Explorer:
         """
         if not tests:
             path.ops, path.prefix = path.ops[start:], prefix
-            self.paths += [path] * (not path.failure)
+            if not path.failure:
+                self.paths.append(path)
             return path
         test, *later = tests
         end = test.position if isinstance(test.condition, Op) else start

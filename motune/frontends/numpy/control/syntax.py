@@ -70,7 +70,8 @@ def _compiled(file: str, text: str) -> tuple[dict[CodeKey, CodeType], dict[CodeK
 def _functions(code: CodeType) -> Iterator[CodeType]:
     """Yields the code of each named function and class nested in `code`, but not of lambdas or blocks."""
     for inner in (x for x in code.co_consts if isinstance(x, CodeType)):
-        yield from [inner] * inner.co_name.isidentifier()
+        if inner.co_name.isidentifier():
+            yield inner
         yield from _functions(inner)
 
 
@@ -164,6 +165,7 @@ class _FunctionRewriter:
         # outermost loop.
         ending = ast.Constant(cast(Any, (after, bool(loop.orelse), defers is None)))
         body, otherwise = self._statements(loop.body, defers is not False), self._statements(loop.orelse, defers)
+        steps: list[ast.stmt]
         if isinstance(loop, ast.For):
             start = _placed([ast.Assign([loop.target], _load(_ITEM))], loop)
             steps, source = [self._block(names, [*start, *body], _ITEM)], _as_items(loop.iter)
@@ -177,8 +179,10 @@ class _FunctionRewriter:
         # Call `for_` or `while_`. Then pass on a `return`, and run the `else` clause if no jump ended the loop.
         call = _flow(type(loop).__name__.lower() + "_", info, source, _load(BLOCK), ending)
         passed_on = ast.If(_flow("is_return", _load(_JUMP)), [ast.Return(_load(_JUMP))], [])
-        ended = ast.If(ast.UnaryOp(ast.Not(), _load(_JUMP)), otherwise, [])
-        return [*steps, ast.Assign([ast.Name(_JUMP, ast.Store())], call), passed_on, *[ended] * bool(otherwise)]
+        steps += [ast.Assign([ast.Name(_JUMP, ast.Store())], call), passed_on]
+        if otherwise:
+            steps.append(ast.If(ast.UnaryOp(ast.Not(), _load(_JUMP)), otherwise, []))
+        return steps
 
     def _statement_info(self, node: ast.stmt, live: Names) -> ast.expr:
         """Builds the tuple of a `jumps.Statement`'s fields: the line, the column and the dead variables."""

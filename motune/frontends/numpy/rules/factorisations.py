@@ -100,7 +100,7 @@ class Solver:
         With `unit`, the diagonal of `a` is taken to be all ones.
         """
         # This marks `a` as `_label` does, but on a copy, and says which part is read: "upper" or "unit_lower", say.
-        role = "unit_" * unit + ("lower" if lower else "upper")
+        role = ("unit_" if unit else "") + ("lower" if lower else "upper")
         a = working_copy(a.read().then(SolverValue(role)))
         self._label(b, "right_side")
         triangles = a.view(Broadcast((*b.shape[:-2], *a.shape[-2:])))

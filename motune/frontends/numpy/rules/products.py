@@ -41,7 +41,7 @@ def _matmul(a: Tensor, b: Tensor, dtype: DType) -> Value:
     left, right = (read_as(a.recorder, x, dtype) for x in (a, b))
     value = _product(a, b, left if a.rank > 1 else left.unsqueeze(0), right if b.rank > 1 else right.unsqueeze(1))
     # The axis that was added to a vector operand is removed from the result.
-    return value.squeeze([-2] * (a.rank == 1) + [-1] * (b.rank == 1))
+    return value.squeeze([axis for axis, x in ((-2, a), (-1, b)) if x.rank == 1])
 
 
 def _require_aligned(a: Tensor, b: Tensor) -> None:

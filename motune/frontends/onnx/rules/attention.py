@@ -66,13 +66,14 @@ def attention(
     # `first` is the position of the first query among the keys, and `ahead` is how far each key is after each query.
     first = past_k.shape[2] if past_k else lengths - queries if lengths else 0
     ahead = keys - (decompositions.positions(e, queries).reshape((queries, 1)) + first)
-    # Each limit is a mask of the keys that a query may see. Multiplying a list by False leaves that limit out.
-    limits = [
-        *[ahead < 1] * bool(is_causal),
-        *[ahead < right_window_size + 1] * (right_window_size >= 0),
-        *[ahead >= -left_window_size] * (left_window_size >= 0),
-        *([keys < lengths] if lengths else []),
-    ]
+    # Each limit is a mask of the keys that a query may see.
+    limits = [ahead < 1] if is_causal else []
+    if right_window_size >= 0:
+        limits.append(ahead < right_window_size + 1)
+    if left_window_size >= 0:
+        limits.append(ahead >= -left_window_size)
+    if lengths:
+        limits.append(keys < lengths)
     biases = [_as_bias(e, each, raw) for each in filter(None, [mask, *limits])]
     bias = sum(biases[1:], biases[0]) if biases else None
     # A query that may see no key gives zeros, where the softmax would give NaN.

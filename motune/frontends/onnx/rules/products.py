@@ -19,7 +19,7 @@ from motune.ir.sizes import same
 def matmul(e: Importer, a: Value, b: Value) -> Value:
     """Imports `MatMul`. As in NumPy, a vector acts as a matrix of one row or column, and that axis is then removed."""
     left, right = a.reshape((1, a.size)) if a.rank == 1 else a, b.reshape((b.size, 1)) if b.rank == 1 else b
-    return product(e, left, right).squeeze([-2] * (a.rank == 1) + [-1] * (b.rank == 1))
+    return product(e, left, right).squeeze([axis for axis, x in ((-2, a), (-1, b)) if x.rank == 1])
 
 
 def product(e: Importer, a: Value, b: Value, index: int = 0) -> Value:
