@@ -53,7 +53,7 @@ def write_command(contents: CommandContents, path: Path) -> None:
     sites = [
         CallSiteEntry(key, [*map(spell_limit, x.limits)] if x.limits else None) for key, x in contents.sites.items()
     ]
-    described = Manifest(
+    file_manifest = Manifest(
         format="motune",
         version=manifest.VERSION,
         program=CommandEntry(sites, list(contents.modules)),
@@ -64,14 +64,14 @@ def write_command(contents: CommandContents, path: Path) -> None:
         report=manifest.REPORT,
     )
     with replacing(path) as file, Writer(file) as archive:
-        archive.add_manifest(described, contents.report)
+        archive.add_manifest(file_manifest, contents.report)
 
 
-def read_command(described: Manifest, entry: CommandEntry, report: Report) -> CommandContents:
+def read_command(file_manifest: Manifest, entry: CommandEntry, report: Report) -> CommandContents:
     """Returns the contents that a command's manifest describes, after checking its target, sites and levels."""
-    Target.named(described.target)
+    Target.named(file_manifest.target)
     keys, levels = {site.key for site in entry.sites}, {}
-    for choice in described.plan:
+    for choice in file_manifest.plan:
         level = LEVELS.get(choice.choice)
         # A command's plan may only set the levels of its sites, to levels at which motune can run a float64 BLAS call.
         if choice.kind != LEVEL or choice.key not in keys or not (level and blas.takes(level, LEVELS["fp64"].operands)):
@@ -82,4 +82,4 @@ def read_command(described: Manifest, entry: CommandEntry, report: Report) -> Co
         return None if site.limits is None else tuple(map(read_limit, site.limits))
 
     sites = {site.key: SiteChoice(levels.get(site.key), limits(site)) for site in entry.sites}
-    return CommandContents(sites, entry.modules, described.target, described.origin, report)
+    return CommandContents(sites, entry.modules, file_manifest.target, file_manifest.origin, report)

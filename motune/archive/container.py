@@ -37,10 +37,10 @@ class Writer(zipfile.ZipFile):
         with self._create(name) as member:
             member.write(text.encode())
 
-    def add_manifest(self, described: Manifest, report: Report) -> None:
+    def add_manifest(self, manifest: Manifest, report: Report) -> None:
         """Adds the two members that every file has: the manifest, which is the file's index, and the tuning report."""
-        self.add_text(NAME, json.dumps(msgspec.to_builtins(described), indent=1))
-        self.add_text(described.report, report.to_json())
+        self.add_text(NAME, json.dumps(msgspec.to_builtins(manifest), indent=1))
+        self.add_text(manifest.report, report.to_json())
 
     def add_array(self, array: Array) -> str:
         """Stores an array, and returns the name of its member.
@@ -76,6 +76,7 @@ class Reader(zipfile.ZipFile):
 
     def member(self, name: str) -> bytes:
         """Returns a member's bytes. Raises `ValueError` if it is missing, compressed or larger than the file allows."""
+        # `reading.read` quotes these messages in "<path> is not a whole .motune file (...)", so "it" is the file.
         if name not in self.NameToInfo:
             raise ValueError(f"it has no member {name[:80]!r}")
         entry = self.getinfo(name)

@@ -92,19 +92,26 @@ def _read_contents(file: BinaryIO) -> Contents | CommandContents:
         fields = json.loads(archive.member(manifest.NAME))
         if (version := msgspec.convert(fields, Header).version) > manifest.VERSION:
             raise _TooNew(version)
-        described = msgspec.convert(fields, Manifest)
-        if isinstance(described.program, manifest.CommandEntry):
-            return read_command(described, described.program, Report.from_json(archive.member(described.report)))
+        file_manifest = msgspec.convert(fields, Manifest)
+        if isinstance(file_manifest.program, manifest.CommandEntry):
+            return read_command(
+                file_manifest, file_manifest.program, Report.from_json(archive.member(file_manifest.report))
+            )
         # This raises an error if the target is unknown.
-        target_named(described.target)
-        choices = tuple(Choice(each.kind, each.key, each.choice) for each in described.plan)
-        plan = Plan(choices, read_guard(described.guard) if described.guard else None, split=described.split)
-        if described.ranges is not None:
-            ranges = (Ranges(key, tuple(starmap(TensorRange, rows))) for key, rows in described.ranges.items())
+        target_named(file_manifest.target)
+        choices = tuple(Choice(each.kind, each.key, each.choice) for each in file_manifest.plan)
+        plan = Plan(
+            choices, read_guard(file_manifest.guard) if file_manifest.guard else None, split=file_manifest.split
+        )
+        if file_manifest.ranges is not None:
+            ranges = (Ranges(key, tuple(starmap(TensorRange, rows))) for key, rows in file_manifest.ranges.items())
             plan = replace(plan, ranges=tuple(ranges))
-        program, stored = _read_program(archive, described.program, plan.split)
-        report = Report.from_json(archive.member(described.report))
-    machine, passes = (described.target, described.threads, described.origin), getattr(described.program, "passes", "")
+        program, stored = _read_program(archive, file_manifest.program, plan.split)
+        report = Report.from_json(archive.member(file_manifest.report))
+    machine, passes = (
+        (file_manifest.target, file_manifest.threads, file_manifest.origin),
+        getattr(file_manifest.program, "passes", ""),
+    )
     # A graph with named sizes is filed under its family, and a graph with fixed shapes under its signature.
     general = [(split_signature(signature)[0], capture, graph) for signature, capture, graph in stored if graph.sizes]
     signatures: list[tuple[Hashable, tuple[Capture, Graph] | None]] = [
@@ -115,7 +122,7 @@ def _read_contents(file: BinaryIO) -> Contents | CommandContents:
         raise ValueError("its first graph has named sizes")
     # Restore the signatures that have no graph of their own (None), since a graph with named sizes serves them. Each is
     # saved as its dimensions, and the index `like` of a stored signature of the same family.
-    for each in described.served:
+    for each in file_manifest.served:
         signatures.insert(each.place, (join_signature(split_signature(stored[each.like][0])[0], each.dimensions), None))
     return Contents(program, dict(signatures), general, plan, *machine, report, passes)
 

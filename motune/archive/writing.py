@@ -58,7 +58,7 @@ def write(contents: Contents, path: Path) -> None:
         for family, numbers in [split_signature(signature)]
         if not pair and family in families
     ]
-    described = manifest.Manifest(
+    file_manifest = manifest.Manifest(
         format="motune",
         version=manifest.VERSION,
         program=_program_entry(contents, stored),
@@ -73,7 +73,7 @@ def write(contents: Contents, path: Path) -> None:
         ranges=None if ranges is None else {each.structure: [*map(astuple, each.tensors)] for each in ranges},
     )
     with replacing(path) as file, Writer(file) as archive:
-        archive.add_manifest(described, contents.report)
+        archive.add_manifest(file_manifest, contents.report)
         if isinstance(contents.program, ModelProgram):
             write_model(archive, _MODEL, contents.program.model)
         elif isinstance(contents.program, ModuleProgram):

@@ -32,6 +32,7 @@ class FlatProgram(Program):
     input_names: list[str]
 
     def leaves(self, call: Call) -> Mapping[str, Any]:
+        """Returns the call's arrays by name. Arguments are not nested here, so each is one leaf."""
         return dict(zip(self.input_names, call.arrays, strict=True))
 
     @property
@@ -41,6 +42,7 @@ class FlatProgram(Program):
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         """Interprets the graph on a call, writes back the mutated arguments, and returns the results."""
         capture = self.capture(call := self.bind(args, kwargs))
+        # `reference` runs the untuned graph in the interpreter, and leaves the call's arrays unchanged.
         graph, outputs = capture.graph, self.reference(capture, call)
         # A graph's outputs are its results, and then the new contents of each input that it writes to.
         for (target, _), value in zip(graph.writes, outputs[len(graph.results) :], strict=True):
@@ -64,7 +66,12 @@ class GraphProgram(FlatProgram, Capture):
         extents = extents_of({input.name: input.type for input in self._inputs})
         #: The shapes that the graph accepts if it has named sizes, or None if its shapes are fixed.
         self._pattern = Pattern(extents, graph.sizes) if graph.sizes else None
-        self.dynamic = [Declaration(*each, str(extent)) for each, extent in extents.items() if is_symbolic(extent)]
+        # Each axis whose extent is symbolic is declared to vary between calls, under that extent's name.
+        self.dynamic = [
+            Declaration(argument, axis, str(extent))
+            for (argument, axis), extent in extents.items()
+            if is_symbolic(extent)
+        ]
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         arrays = in_order(self.name, self.input_names, args, kwargs)
@@ -95,13 +102,15 @@ class GraphProgram(FlatProgram, Capture):
         return self.bind(tuple(np.array(array) for array in call.arrays), {})
 
     def capture(self, call: Call) -> Capture:
+        """Returns the graph at this call's shapes. `Capture.at` substitutes numbers for any named sizes."""
         return self.at(self._values(call)) if self._pattern else self
 
     def capture_sized(self, call: Call, sizes: Extents) -> Capture | None:
         """Returns the graph with its named sizes still symbolic, or None if it has no named sizes.
 
         Each named size has an example value for the compiler to work with, which is set to the value in this call.
-        `sizes` is ignored, since a graph's named sizes are fixed by its text.
+        `sizes`, the dimensions that the caller wants symbolic, is ignored: the graph's input types already say which
+        are, and it cannot be traced again with others.
         """
         if not self._pattern:
             return None
@@ -111,7 +120,8 @@ class GraphProgram(FlatProgram, Capture):
     def _values(self, call: Call) -> dict[str, int]:
         """Returns the values of the graph's named sizes in this call, or raises an error if the shapes do not fit."""
         assert self._pattern
-        numbers = split_signature(call.signature)[1]
-        if not (values := self._pattern.match(numbers)):
-            raise ArgumentError(f"{self.name}: {self._pattern.mismatches(numbers)[0]}; pass arrays that fit the graph")
+        # The extent of every axis of every argument, in order.
+        extents = split_signature(call.signature)[1]
+        if not (values := self._pattern.match(extents)):
+            raise ArgumentError(f"{self.name}: {self._pattern.mismatches(extents)[0]}; pass arrays that fit the graph")
         return values

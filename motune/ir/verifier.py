@@ -29,7 +29,7 @@ def verify(graph: Block, checked: Checked | None = None) -> None:
     A pass keeps most operators and types as they are. Share one `checked` across a pipeline, so that the unchanged ops
     are type-checked only once.
     """
-    # Type rules compare extents, so the graph's symbolic sizes must be in scope.
+    # Type rules compare extents, so the graph's symbolic sizes must be in scope. `assuming` starts a new scope.
     with assuming(graph.sizes):
         _verify(graph, {} if checked is None else checked, is_group=False)
 
@@ -77,13 +77,17 @@ def _verify_structure(op: Op, defined: set[Op], is_group: bool) -> None:
     # Some precisions (`level`) quantise one operand ahead of time. `weights` names that operand, which must be
     # constant.
     if isinstance(op.operator, MatMul) and needs_constant(op) and op.operator.weights not in constant_sides(op):
-        raise IRError(f"level {op.operator.level} needs operand {op.operator.weights} to be a constant; see `weights`")
+        raise IRError(
+            f"level {op.operator.level} needs operand {op.operator.weights} to be a constant; "
+            "if the other operand is the constant, name it in the product's `weights` attribute"
+        )
 
 
 def _verify_result(op: Op) -> None:
     """Checks that only its `Result` ops read a loop or an `if`, and that a `Result` op reads nothing else."""
     source = op.operands[0] if op.operands else op
     types = (x.type for x in source.operands)
+    # `extracts` lists the valid `Result` operators, one for each value that the loop or `if` yields.
     if not isinstance(source.operator, Control) or op.operator not in source.operator.extracts(*types):
         raise IRError("a loop or an `if` has only the results that it carries; name them in brackets")
 
@@ -94,6 +98,7 @@ def _verify_types(op: Op, checked: Checked) -> None:
         if not isinstance(op.operator, Control):
             _verify(region, checked, is_group=True)
             continue
+        # `within` nests in the current scope, and adds the region's loop index and the conditions that hold inside it.
         with within(region.sizes):
             _verify(region, checked, is_group=False)
     if isinstance(op.operator, Constant) and not op.operator.value.flags.aligned:

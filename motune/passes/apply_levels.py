@@ -25,9 +25,12 @@ class ApplyLevels(Pass):
     """Sets every float product's `level` to the plan's, or else to its current precision. The ops keep their order.
 
     If the plan has a guard (a run-time accuracy check), each product whose level changes also gets four *cells*,
-    run-time accumulators in which to record its measured error and magnitudes. The guard normally checks only the
-    outputs. A product also gets limits on its measurements if the plan asks for that (`watches_products`), or if the
-    call overwrites too much of its arguments to be restarted.
+    run-time accumulators for the squared magnitudes of its error, its result and its two operands. From those the
+    guard predicts the error of each output. If one is too large, the call is *restarted*: its writes to its arguments
+    are undone, and it runs again at full precision.
+
+    Normally only the outputs have limits. A product gets its own limits too if the plan asks for that
+    (`watches_products`), or if the call overwrites too much of its arguments to be restarted.
     """
 
     name = "apply-levels"
@@ -36,6 +39,7 @@ class ApplyLevels(Pass):
 
     def is_done(self, graph: Graph) -> bool:
         products = (op for site in sites(graph) for op in site.executions)
+        # A product's `level` is empty until it is set. `vars` reads it without narrowing the operator's static type.
         return not graph.plan.of_kind(LEVEL) and all(vars(op.operator)["level"] for op in products)
 
     def run(self, graph: Graph, context: Context) -> Graph:
@@ -43,6 +47,7 @@ class ApplyLevels(Pass):
         keys = {op: site.key for site in sites(graph) for op in site.executions}
         # This yields the first cell of each unused group of four.
         cells = itertools.count(ledger_size(graph), len(Squares._fields))
+        # `guard.sites` holds the limits that tuning calibrated for each site's products, and may be empty.
         has_limits = guard and (guard.watches_products or (guard.sites and not can_start_again(graph)))
 
         def assign(op: Op, _: MatMul) -> MatMul | None:
@@ -51,8 +56,8 @@ class ApplyLevels(Pass):
             product = at_level(op, levels[op])
             if guard and levels[op] != level_of(op):
                 limits = tuple(guard.product_limits(keys[op], op.operands[0].type.shape[-1])) if has_limits else ()
-                # A guard with no limits on outputs predicts no errors, so the product gets no cells, which -1 stands
-                # for.
+                # A guard from a version 1 file has no limits on outputs, and so does not estimate their errors. The
+                # product then needs no cells, which -1 stands for.
                 product = replace(product, limits=limits, cell=-1 if guard.outputs is None else next(cells))
             return product
 

@@ -47,7 +47,7 @@ from motune.ir.types import DTYPES, DType, TensorType
 from motune.levels import native_level
 from motune.passes.manager import Context, Pass, register
 
-WIDE, NARROW = DTYPES["f64"], DTYPES["f32"]
+F64, F32 = DTYPES["f64"], DTYPES["f32"]
 #: The functions with a float result that jumps.
 _STEP_FUNCTIONS = {"rint", "floor", "ceil", "trunc", "floor_divide", "remainder"}
 
@@ -76,7 +76,7 @@ class Narrow(Pass):
 def narrowed(region: Graph, cache: Cache, wide: Container[int] = ()) -> Graph:
     """Returns a region that takes and returns float32 in place of float64, except for the inputs numbered in `wide`."""
     narrowing = _Narrowing(region, cache, [x for number, x in enumerate(region.inputs) if number not in wide])
-    return narrowing.builder.finish([narrowing.in_dtype(op, NARROW) for op in region.results]).pruned()
+    return narrowing.builder.finish([narrowing.in_dtype(op, F32) for op in region.results]).pruned()
 
 
 class _Narrowing:
@@ -92,8 +92,8 @@ class _Narrowing:
         #: other of the two dtypes, if some user needed that dtype.
         self.primary = {op: op for op in graph.inputs}
         self.converted: dict[Op, Op] = {}
-        for op in (op for op in narrow_inputs if op.type.dtype == WIDE):
-            self.primary[op] = Builder("").input(vars(op.operator)["name"], TensorType(NARROW, op.type.shape))
+        for op in (op for op in narrow_inputs if op.type.dtype == F64):
+            self.primary[op] = Builder("").input(vars(op.operator)["name"], TensorType(F32, op.type.shape))
         self.builder.inputs = [*self.primary.values()]
         for op in graph.ops:
             self.builder.location = op.location
@@ -112,14 +112,14 @@ class _Narrowing:
         wide = {number for region, ops in pairs for number, x in enumerate(region.inputs) if x in ops}
         regions = (in_region(region, lambda x: narrowed(x, self.cache, wide)) for region in control.regions)
         # The first operand is the condition or trip count, so counting from -1 gives the regions' input numbers.
-        operands = [self.in_dtype(x, WIDE if number in wide else NARROW) for number, x in enumerate(op.operands, -1)]
+        operands = [self.in_dtype(x, F64 if number in wide else F32) for number, x in enumerate(op.operands, -1)]
         self.primary[op] = self.builder.add(control.with_regions(regions), *operands)
 
     def add(self, op: Op) -> None:
         """Adds the new form of an op, with its float64 operands in the dtype that `_dtype` picks."""
         operator, dtype = op.operator, self._dtype(op)
         operands = [self.in_dtype(operand, dtype) for operand in op.operands]
-        if isinstance(operator, Cast) and operator.dtype == WIDE:
+        if isinstance(operator, Cast) and operator.dtype == F64:
             operator = Cast(dtype)
         elif isinstance(operator, Extract):
             operator = _remapped_extract(operator, op.operands[0], operands[0])
@@ -129,19 +129,19 @@ class _Narrowing:
     def _dtype(self, op: Op) -> DType:
         """Returns the dtype in which an op takes its float64 operands."""
         if op in self.exact or _needs_wide(op):
-            return WIDE
+            return F64
         # An op that only moves a few elements follows its source's dtype, which saves a cast of the whole array. A
         # lookup in a constant table is narrow, since the table is cast at compile time.
         if isinstance(op.operator, View | Take | Overwrite) and op not in self.rewritten:
             source = op.operands[0]
             is_looked_up = isinstance(op.operator, Take) and is_constant(source)
-            return NARROW if is_looked_up or self.primary[source].type.dtype == NARROW else WIDE
-        return NARROW
+            return F32 if is_looked_up or self.primary[source].type.dtype == F32 else F64
+        return F32
 
     def in_dtype(self, op: Op, dtype: DType) -> Op:
         """Returns an old op's new value: in this dtype if the old op was float64, and otherwise unchanged in type."""
         primary = self.primary[op]
-        if op.type.dtype != WIDE or primary.type.dtype == dtype:
+        if op.type.dtype != F64 or primary.type.dtype == dtype:
             return primary
         if op not in self.converted:
             self.converted[op] = self._convert(op, dtype)
@@ -162,8 +162,8 @@ class _Narrowing:
         add, new = self.builder.add, self.primary[value]
         if new.type.dtype == target.type.dtype:
             return new
-        is_unchanged = add(Elementwise("equal"), new, add(Cast(NARROW), target))
-        merged = add(Select(), is_unchanged, target, add(Cast(WIDE), new))
+        is_unchanged = add(Elementwise("equal"), new, add(Cast(F32), target))
+        merged = add(Select(), is_unchanged, target, add(Cast(F64), new))
         # This update covers the whole array: it starts at 0 with step 1 on every axis.
         return add(Update((0,) * target.type.rank, (1,) * target.type.rank), target, merged)
 
@@ -172,7 +172,7 @@ def _needs_wide(op: Op) -> bool:
     """Returns whether an op must take float64: a product at fp64, a call into NumPy, or a complex value's assembly."""
     if is_float_product(op):
         # A precision level that a float32 product cannot run at is more accurate than float32.
-        return not level_of(op).accepts(native_level(NARROW), has_constant_matrix=True)
+        return not level_of(op).accepts(native_level(F32), has_constant_matrix=True)
     return isinstance(op.operator, HostCall | Complex)
 
 
@@ -228,4 +228,4 @@ def _remapped_extract(extract: Extract, old: Op, new: Op) -> Extract:
 
 @np.errstate(all="ignore")
 def _narrow_constant(constant: Constant) -> Constant:
-    return replace(constant, value=np.broadcast_to(unbroadcast(constant.value).astype(NARROW), constant.value.shape))
+    return replace(constant, value=np.broadcast_to(unbroadcast(constant.value).astype(F32), constant.value.shape))

@@ -26,7 +26,7 @@ from motune.ir.plan import REFINEMENT
 from motune.ir.types import INDEX
 from motune.levels import level_named
 from motune.passes.manager import Context, Pass, register
-from motune.passes.narrow import NARROW, WIDE, narrowed
+from motune.passes.narrow import F32, F64, narrowed
 
 #: The loop goes on while each iteration brings the backward error below `_PROGRESS_RATIO` times the previous error,
 #: until the error reaches `_TARGET_ERROR`. However the loop ends, the solution is used only if its error is within
@@ -98,12 +98,13 @@ class _Refinement:
             # A Cholesky factorisation reads only the upper triangle, so the residual must use its mirror image.
             indices = b.literal(np.arange(a.shape[-1], dtype=np.int32))
             a = where(indices >= indices.reshape((a.shape[-1], 1)), a, a.mT)
-        row_sums, narrow = abs(a).reduce("add", [-1]), Value(b, matrix).cast(NARROW)
-        # The loop only reads `read`. `start` has the first solution (0), residual (the right side) and error (∞).
-        read = [a.op, row_sums.op, right_side, *inline(b, self._factorise, [narrow.op])]
-        start = [b.literal(0, WIDE).broadcast(right_side.type.shape).op, right_side, b.scalar(np.inf, WIDE)]
-        loop = For(len(start), self._loop_body(new_region([*start, *read], b.location)))
-        solution, _, error = b.add_results(loop, b.scalar(_MAX_ITERATIONS, INDEX), *start, *read)
+        row_sums, narrow = abs(a).reduce("add", [-1]), Value(b, matrix).cast(F32)
+        # The loop reads `invariants` and never changes them. It carries `start`: the first solution (0), residual (the
+        # right side) and error (∞).
+        invariants = [a.op, row_sums.op, right_side, *inline(b, self._factorise, [narrow.op])]
+        start = [b.literal(0, F64).broadcast(right_side.type.shape).op, right_side, b.scalar(np.inf, F64)]
+        loop = For(len(start), self._loop_body(new_region([*start, *invariants], b.location)))
+        solution, _, error = b.add_results(loop, b.scalar(_MAX_ITERATIONS, INDEX), *start, *invariants)
 
         def solve_again(inner: GraphBuilder, inputs: Sequence[Op]) -> list[Op]:
             return inline(inner, self._exact, inputs[1:])[:1]
@@ -120,14 +121,14 @@ class _Refinement:
         """
         x, residual, before, a, row_sums, right_side = (Value(b, op) for op in b.inputs[:6])
         # A residual may be too small for float32, but not once each column is divided by its largest entry.
-        scale = abs(residual).reduce("maximum", [-2]).apply("maximum", np.finfo(WIDE).tiny)
-        (correction,) = inline(b, self._substitute, [(residual / scale).cast(NARROW).op, *b.inputs[6:]])
-        x += Value(b, correction).cast(WIDE) * scale
+        scale = abs(residual).reduce("maximum", [-2]).apply("maximum", np.finfo(F64).tiny)
+        (correction,) = inline(b, self._substitute, [(residual / scale).cast(F32).op, *b.inputs[6:]])
+        x += Value(b, correction).cast(F64) * scale
         # `HELPER_KEY` marks a helper product, whose precision is not tuned.
         residual = right_side - a.then(MatMul(HELPER_KEY), x)
         # Each row's residual is divided by that row's magnitude, so that a row of small entries is not overlooked.
-        sizes = row_sums * abs(x).reduce("maximum", [-2]) + abs(right_side)
-        error = where(residual.apply("equal", 0), 0, abs(residual) / sizes).overall("maximum")
+        magnitudes = row_sums * abs(x).reduce("maximum", [-2]) + abs(right_side)
+        error = where(residual.apply("equal", 0), 0, abs(residual) / magnitudes).overall("maximum")
         goes_on = (error > _TARGET_ERROR) & (error < before * _PROGRESS_RATIO)
         return b.finish(each.op for each in (goes_on, x, residual, error))
 
@@ -146,6 +147,8 @@ def _own_checks(graph: Graph, system: System) -> Iterator[Op]:
             is_plain = all(
                 isinstance(x.operator, View | Reduce | Constant) or x.operator in _TEST_OPERATORS for x in tests - own
             )
+            # A constant such as 0 can be shared with unrelated code. A check that reaches only constants in `own` tests
+            # nothing that the solver computes, so it must stay where it is.
             if is_plain and not all(map(is_constant, tests & own)):
                 yield op
 

@@ -34,7 +34,10 @@ _ARITHMETIC = ("add", "sub", "subtract", "mul", "multiply", "div", "divide", "ne
 
 
 class Explorer:
-    """Converts a report, which must have a site, into the data of the page's interactive views."""
+    """Converts a report into the data of the page's interactive views.
+
+    `report.sites` must not be empty. The page of a program with no matrix product leaves these views out.
+    """
 
     def __init__(self, report: ReportFields) -> None:
         self._report, self._names = report, names.distinct_names(report.sites)
@@ -44,11 +47,15 @@ class Explorer:
         self._worst_error = max(site.error or 0 for site in report.sites)
         self._keys, self._root = itertools.count(), outline(report)
         # A site has a strip if any of its copies does, so that they are drawn alike.
-        places = self._root.folded_sites()
-        self._with_strips = {id for ids in places if any(site.operators for site in self._sites(ids)) for id in ids}
+        # `folded_sites` yields one group of ids per site of the folded tree: that site's id in each copy of a repeat.
+        groups = self._root.folded_sites()
+        self._with_strips = {id for ids in groups if any(site.operators for site in self._sites(ids)) for id in ids}
 
     def data(self) -> Json:
-        """Returns the levels' styles, each site's details, the table's rows with repeats folded, and the block tree."""
+        """Returns the levels' styles, each site's details, the table's rows with repeats folded, and the block tree.
+
+        The key "folded" here is those rows. In a block of the tree, it is the one block that stands for all the copies.
+        """
         return {
             "levels": {printable(name): _level(name) for name in sorted(self._report.levels, key=rank)},
             "sites": [self._site(site) for site in self._report.sites],
@@ -72,7 +79,8 @@ class Explorer:
         else:
             own = max((site.error for site in sites if site.error is not None), default=None)
             error = wording.error(own), bar_length(own, self._worst_error)
-        # "silent": no sample showed the site's error. "corrected": a loop or a solve refines the site's result.
+        # "silent": the site's error had no visible effect on the metric in any sample, so its level rests on an
+        # assumption. "corrected": a loop or a solve refines the site's result.
         tags = ["silent"] if any(site.assumption for site in sites) else []
         if any(site.correction for site in sites):
             tags.append("corrected")
@@ -89,6 +97,8 @@ class Explorer:
         sites = self._sites(ids)
         return self._totals(ids) | {
             "name": names.shared_name([self._names[id] for id in ids]),
+            # `modules` is not empty if `code` is a model's node with a path, as in `MatMul /encoder/layer.0/MatMul`.
+            # The row's name is made from that path, so the code is left out.
             "code": "" if names.modules(sites[0].code) else printable(sites[0].code),
             "shape": wording.product(sites[0].shape),
             # The time at the most accurate level, on the same scale as "time".
@@ -98,8 +108,10 @@ class Explorer:
     def _site(self, site: Site) -> Json:
         """Returns a site's table row, extended with what its panel shows."""
         has_share = self.has_shares and site.error_share is not None
+        # A "kept" loop was compiled as a loop and not unrolled, so `executions` counts only one iteration.
         per_iteration = " in each iteration of its loop" if names.is_in_kept_loop(site) else ""
         facts = {
+            # `spelling` is the level's name with any options, such as `sr4{indexes=4}`.
             "Level": f"{site.spelling}: {glossary.level(site.level)}",
             "Why not faster": site.reason,
             "Corrected": site.correction,
@@ -109,6 +121,7 @@ class Explorer:
             "M×K×N": wording.shape(site.shape[-3:]),
             "Runs": wording.count(site.executions, "time") + per_iteration,
             "Kernel": site.kernel,
+            # `reads` has the ids of the sites whose results flow into this one.
             "Carries": "its own result from one run to the next" if site.id in site.reads else None,
             "Follows": ", ".join(site.operators),
         }
@@ -155,6 +168,7 @@ class Explorer:
         An edge that a longer path implies is dropped in a crowded block. It is also dropped inside a repeat, so that
         all the copies are drawn alike.
         """
+        # In a folded repeat, a part has one tuple of site ids for each copy. The first copy's edges stand for all.
         owners = {id: index for index, each in enumerate(block.parts) for id in each.copies[0]}
         edges = {(owners[id], owners[site.id]) for site in self._sites(owners) for id in site.reads if id in owners}
         # A transitive reduction needs an acyclic graph, so edges to later and to earlier parts are reduced separately.
@@ -165,6 +179,9 @@ class Explorer:
 
 
 def _level(name: str) -> Json:
-    """Returns a level's colours, its description, and the options that fix a site at it, with `{site}` for the id."""
+    """Returns a level's colours, its description, and how to pin a site to this level.
+
+    The pins are the texts of `pin=` in Python and of `--pin` on the command line, with `{site}` for the site's id.
+    """
     pins = [printable(text) for text in advice.pin_texts("{site}", name)]
     return {"fill": colour(name).fill, "ink": colour(name).ink, "meaning": glossary.level(name), "pins": pins}

@@ -24,14 +24,18 @@ class Colour:
 
 def colour(level: str) -> Colour:
     """Returns a level's colour. It is grey for a level that only a later release or a plug-in knows."""
+    # The four tables are the general CPU levels, those that use Strassen's algorithm, the weight-only levels of 1 to 8
+    # bits, and the GPU's levels.
     is_known = level in LEVELS | STRASSEN_LEVELS | LOW_BIT_LEVELS | TENSOR_LEVELS
     return Colour(level_named(level).colour if is_known else "#bbbbbb")
 
 
 def rank(level: str) -> tuple[int, str]:
     """Returns a key that sorts levels from the most accurate. Weight-only levels, then unknown levels, come last."""
-    blocked = sorted(LEVELS | STRASSEN_LEVELS | TENSOR_LEVELS, key=lambda name: level_named(name).nominal_error)
-    return [*blocked, *LOW_BIT_LEVELS, level].index(level), level
+    general_levels = sorted(LEVELS | STRASSEN_LEVELS | TENSOR_LEVELS, key=lambda name: level_named(name).nominal_error)
+    # Appending `level` makes `index` succeed for an unknown level too. All of those get the last position, and the
+    # name breaks their tie.
+    return [*general_levels, *LOW_BIT_LEVELS, level].index(level), level
 
 
 def count_levels(levels: Iterable[str]) -> list[tuple[str, int]]:

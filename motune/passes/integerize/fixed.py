@@ -73,7 +73,7 @@ class Stored:
     def fixed(self) -> Fixed:
         return Fixed(self.value, np.array(self.grid.scale), np.array(-self.grid.zero * self.grid.scale))
 
-    def less_zero(self) -> Value:
+    def minus_zero_point(self) -> Value:
         """Returns the integers minus the zero point, as int32."""
         return self.value.cast(I32) - self.grid.zero
 
@@ -142,7 +142,7 @@ def add(x: Stored, y: Stored, sign: int) -> Fixed:
 
 
 def multiply(x: Stored, y: Stored) -> Fixed:
-    return Fixed(x.less_zero() * y.less_zero(), np.array(x.grid.scale * y.grid.scale), np.zeros(()))
+    return Fixed(x.minus_zero_point() * y.minus_zero_point(), np.array(x.grid.scale * y.grid.scale), np.zeros(()))
 
 
 def dense(x: Stored, weights: Array, is_left: bool, peak: int, id: str) -> Fixed:
@@ -169,7 +169,7 @@ def product(a: Stored, b: Stored, id: str) -> Fixed:
     """
     total = _matmul(a.value, b.value, id)
     if b.grid.zero:
-        total -= a.less_zero().reduce("add", [-1]) * b.grid.zero
+        total -= a.minus_zero_point().reduce("add", [-1]) * b.grid.zero
     if a.grid.zero:
         total -= b.value.cast(I32).reduce("add", [-2]) * a.grid.zero
     return Fixed(total, np.array(a.grid.scale * b.grid.scale), np.zeros(()))
@@ -186,25 +186,25 @@ def normalise(x: Stored, is_centred: bool, epsilon: float) -> Fixed:
     All values are multiplied by the row's length, so that the mean is an exact integer. `scaled` is then the numerator,
     `energy` its mean square, and `floor` is `epsilon` in the units of `energy`.
     """
-    count, wide = x.value.shape[-1], x.less_zero().cast(I64)
-    energy, scaled = (wide * wide).reduce("add", [-1]) * count, x.less_zero() * count
+    count, wide = x.value.shape[-1], x.minus_zero_point().cast(I64)
+    energy, scaled = (wide * wide).reduce("add", [-1]) * count, x.minus_zero_point() * count
     if is_centred:
-        total = x.less_zero().reduce("add", [-1])
+        total = x.minus_zero_point().reduce("add", [-1])
         scaled, wide = scaled - total, total.cast(I64)
         energy -= wide * wide
     floor = round(min(epsilon * (count / x.grid.scale) ** 2, InverseRoot.LARGEST / 2))
     return _over_root(scaled, energy + floor, _NORMAL_BITS)
 
 
-def softmax(x: Stored, slope: float, kept: Array) -> Fixed:
-    """Returns the softmax of `slope * x` along the last axis, over the entries where the mask `kept` is true.
+def softmax(x: Stored, slope: float, mask: Array) -> Fixed:
+    """Returns the softmax of `slope * x` along the last axis, over the entries where `mask` is true.
 
     The exponentials come from a table, indexed by each entry's distance below its row's maximum.
     """
     builder, peak = x.value.builder, x.grid.peak
 
     def masked(value: Value, otherwise: int) -> Value:
-        return value if kept.all() else where(Value(builder, builder.constant(kept)), value, otherwise)
+        return value if mask.all() else where(Value(builder, builder.constant(mask)), value, otherwise)
 
     greatest = masked(x.value.cast(I32), -peak - 1).reduce("maximum", [-1])
     distances = greatest.cast(I64) - x.value.cast(I64)

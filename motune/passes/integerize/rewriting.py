@@ -2,8 +2,9 @@
 
 A value stays a `Fixed` (integers with a scale, offset and clamp still to be applied) while constant factors, biases and
 clamps accumulate on it. It is requantised to a `Stored` int8 or int16 tensor only when an operator needs that form. The
-operator picks the *peak*, the largest integer that it can take, so that every sum stays within int32. A `Grid` is a
-scale, a zero point and a peak. The *statics* are the values that depend on no input, such as weights.
+operator picks the *peak*, the largest integer that it can take, so that every sum stays within `BOUND`. That is 2³⁰,
+which leaves room in an int32 for a bias. A `Grid` is a scale, a zero point and a peak. The *statics* are the values
+that depend on no input, such as weights.
 
 If the plan has a *guard*, the graph also checks at run time that its tensors stay within their ranges.
 """
@@ -35,8 +36,8 @@ from motune.passes.integerize.subgraphs import Subgraph
 _PEAKS = {WIDE: 2**15 - 1, NARROW: 2**7 - 1}
 #: The peak of an int16 tensor that indexes a lookup table, which then has 4,096 entries.
 _TABLE_PEAK = 2**11 - 1
-#: Under the guard, an input's largest magnitude may be at most this many times smaller than in the smallest sample. A
-#: smaller input would use too few of its integers.
+#: Under the guard, `max(abs(input)) * _SHRINKAGE` must reach the least `max(abs(input))` of any sample. A smaller input
+#: would use too few of its integers.
 _SHRINKAGE = 2.5
 
 
@@ -55,7 +56,8 @@ def _peaks(graph: Graph, plan: Plan) -> dict[Op, int]:
     products that it is computed from, or if there are none, among the products that it feeds.
     """
     names = plan.of_kind(LEVEL)
-    # The width of a tensor that is connected to no product. A plan's one storage choice has an empty key.
+    # The width of a tensor that is connected to no product. It is the plan's `STORAGE` choice, if there is one. That
+    # choice is for the whole program and not for a site, so its key is "".
     default = plan.of_kind(STORAGE).get("", WIDE if WIDE in names.values() else NARROW)
     peaks = {op: _PEAKS[names.get(site.key, WIDE)] for site in sites(graph) for op in site.executions}
     for op in graph.ops:
@@ -116,36 +118,47 @@ class _Rewriter:
         """
         peak = self.peaks[op]
         match rule:
+            # An op on integers or bools, which stays as it is.
             case kinds.Kept() if op not in self.kept:
                 self.kept[op] = self.non_float(op.operands[0]).then(op.operator, *map(self.non_float, op.operands[1:]))
+            # A float input.
             case kinds.Entry():
                 self._quantise_input(op, peak)
+            # `source * factor + term`, with a constant factor and term.
             case kinds.Affine(source, factor, term):
                 x = self.unstored(source)
                 # A pending clamp must be applied, by requantising, before the value is scaled.
                 self.pending[op] = (self.stored(source).fixed if x.is_clamped else x).affine(factor, term)
+            # `clip(source, low, high)`, such as a ReLU.
             case kinds.Clamp(source, low, high):
                 self.pending[op] = self.unstored(source).clamped(low, high)
+            # An op that only picks elements, here a view of a value that is not yet requantised.
             case kinds.Moved() if isinstance(op.operator, View) and op.operands[0] in self.pending:
                 self._view(op, self.pending[op.operands[0]])
+            # A matrix product.
             case kinds.Product():
                 self.pending[op] = self._product(op, peak)
+            # The elementwise product of two tensors, neither of them constant.
             case kinds.Combined() if op.operator == Elementwise("multiply"):
                 # Subtracting the zero point can double each operand, and their product must stay within `BOUND`.
                 a, b = (self.stored(x, min(self.peaks[x], math.isqrt(BOUND) // 2 - 1)) for x in op.operands)
                 self.pending[op] = fixed.multiply(a, b)
+            # Their sum or difference.
             case kinds.Combined():
                 a, b = map(self.stored, op.operands)
                 self.pending[op] = fixed.add(a, b, 1 if op.operator == Elementwise("add") else -1)
+            # A sum along axes.
             case kinds.Total():
                 count = op.operands[0].type.size // op.type.size
                 a = self.stored(op.operands[0], min(peak, BOUND // count - 1))
                 self.pending[op] = Fixed(a.value.cast(I32).then(op.operator), a.fixed.scale, a.fixed.offset * count)
+            # LayerNorm or RMS norm.
             case Normalisation(source, is_centred, gain, epsilon):
                 self.pending[op] = fixed.normalise(self.stored(source), is_centred, epsilon).affine(gain, np.zeros(()))
-            case Softmax(source, slope, kept):
+            # The softmax of `slope * source`, over the entries where the constant `mask` is true.
+            case Softmax(source, slope, mask):
                 a = self.stored(source, min(self.peaks[source], _TABLE_PEAK))
-                self.pending[op] = fixed.softmax(a, slope, _compact(kept))
+                self.pending[op] = fixed.softmax(a, slope, _compact(mask))
 
     def _quantise_input(self, op: Op, peak: int) -> None:
         """Quantises a float input. Under the guard, it adds an alarm for an input far smaller than in the samples."""
@@ -153,9 +166,10 @@ class _Rewriter:
         x = self._with_saturation_check(Stored(self.kept[op].then(Quantise(grid.dtype, grid.scale, grid.zero)), grid))
         self.stores[op, peak], self.pending[op] = x, x.fixed
         # The integer magnitude that some element must reach. An input with few elements may be small by chance.
+        # `least_peak` is a real number and not a grid's peak: the least `max(abs(input))` of any sample.
         least = math.floor(self.ranges[op].least_peak / _SHRINKAGE / grid.scale)
         if self.is_guarded and op.type.size >= MANY and least:
-            self.alarms.append(~(abs(x.less_zero()) >= least).overall("maximum"))
+            self.alarms.append(~(abs(x.minus_zero_point()) >= least).overall("maximum"))
 
     def _view(self, op: Op, x: Fixed) -> None:
         """Applies a view to a value that is not yet requantised, unless that would enlarge its scale or offset arrays.
@@ -176,7 +190,11 @@ class _Rewriter:
         id, balanced = op.operator.id or self.ids[op], math.isqrt(BOUND // a.type.shape[-1])
         if a in statics or b in statics:
             x, weights = (b, a) if a in statics else (a, b)
+            # `dense` scales the weights so that their actual sums fit, whatever peak `x` has. Twice `balanced` leaves
+            # them a mean magnitude of up to half of `balanced`, and most weights are well below their largest.
             return fixed.dense(self.stored(x, min(peak, 2 * balanced)), statics[weights], a in statics, peak, id)
+        # Neither operand is known, so the worst case must fit. Subtracting a zero point can give `2 * peak + 1`, which
+        # must stay within `balanced`.
         left, right = (self.stored(x, min(peak, balanced // 2 - 1)) for x in (a, b))
         return fixed.product(left, right, id)
 
@@ -205,13 +223,16 @@ class _Rewriter:
             grid = Grid.over(float(value.min()), float(value.max()), peak)
             return Stored(self._on_grid(op, grid), grid)
         match self.rules.by_op[op]:
+            # A view, a gather, a maximum or a minimum, which works directly on the integers.
             case kinds.Moved():
                 x = self.stored(op.operands[0], peak)
                 return Stored(x.value.then(op.operator, *map(self.non_float, op.operands[1:])), x.grid)
+            # A chain of updates, as from a concatenation, whose pieces all get one grid.
             case kinds.Assembly(source, updates):
                 whole = self._on_grid(source, grid := self._grid(op, peak))
                 for update in updates:
                     whole = whole.then(update.operator, self._on_grid(update.operands[1], grid))
+            # An elementwise function of one tensor, such as GELU, which becomes a lookup table.
             case Subgraph(source) as function:
                 x = self.stored(source, min(self.peaks[source], _TABLE_PEAK))
                 # The table has the function's value for every integer of `x`, starting at `-peak - 1`.

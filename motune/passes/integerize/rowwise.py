@@ -40,14 +40,14 @@ class Normalisation:
 
 @dataclass(frozen=True)
 class Softmax:
-    """A recognised softmax of `slope * source`, over the entries where the constant mask `kept` is true."""
+    """A recognised softmax of `slope * source`, over the entries where the constant `mask` is true."""
 
     source: Op
     slope: float
-    kept: Array
+    mask: Array
 
     def __call__(self, x: Array) -> Array:
-        x = np.where(self.kept, self.slope * x, -np.inf)
+        x = np.where(self.mask, self.slope * x, -np.inf)
         weights = np.exp(x - x.max(axis=-1, keepdims=True))
         return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
 
@@ -118,7 +118,7 @@ def _guesses(region: Subgraph, probe: Array) -> Iterator[Normalisation | Softmax
     # On small inputs no weight underflows, so a weight of 0 means that the entry is masked. The logarithms of the other
     # weights are linear in the input, and least squares gives the slope.
     weights = region(probe / 64)
-    kept = weights > 0
-    logs, x = (np.where(kept, y - y.mean(axis=-1, keepdims=True, where=kept), 0) for y in (np.log(weights), probe / 64))
+    mask = weights > 0
+    logs, x = (np.where(mask, y - y.mean(axis=-1, keepdims=True, where=mask), 0) for y in (np.log(weights), probe / 64))
     if (slope := float(np.vdot(logs, x) / np.vdot(x, x))) > 0:
-        yield Softmax(region.source, slope, kept)
+        yield Softmax(region.source, slope, mask)

@@ -1,8 +1,8 @@
 """Multiplies a vector by low-bit weights, by unpacking them to bytes for the CPU's integer dot instruction.
 
-A *code* is one quantised weight. A *strip* is the rows of the weights that are processed together, one for each byte of
-a SIMD register. Its int32 sums fill `VECTORS` registers. The vector comes in blocks of 64 values, as four *quarters* of
-16, and is rounded to int8 first.
+A *code* is one quantised weight. A *strip* is the rows of the weights that are processed together. It has `width` rows,
+as many as a SIMD register has bytes, so its int32 sums, one for each row, fill `VECTORS` (four) registers. The vector
+comes in blocks of 64 values, as four *quarters* of 16, and is rounded to int8 first.
 """
 
 from __future__ import annotations
@@ -33,9 +33,11 @@ class Unpacking(Method):
     """The dot-instruction method. `kernels.py` calls it for each block, and `Method` documents the interface."""
 
     name = DOT
-    # A prepared block is one int8 for each value. Codes are multiplied as they are, so `unit` is 1 and `zero` is 0.
+    #: A prepared block is one int8 for each value.
     prepared_bytes = BLOCK
+    #: A method's `sums` are `Σ (code − zero) · value / unit`. These are plain `Σ code · value`.
     unit = 1.0
+    #: The most strips that one parallel task reads.
     strips = 4
 
     @property
@@ -49,10 +51,13 @@ class Unpacking(Method):
     def encode(self, codes: Array) -> Array:
         """Cuts the codes into digits, highest first, and packs the digits of neighbouring words into shared bytes."""
         bits, fields = self._digit_bits, self._fields
-        # A uint32 holds the four codes of a word, and multiplying by 0x0101_0101 repeats a mask in each of its bytes.
+        # A uint32 holds the four codes of a word. The axes become (strip, row, block, group of words, word in group).
         words = codes.view(np.uint32).reshape(*codes.shape[:-1], -1, fields)
-        digits = [words >> shift & 0x0101_0101 * ((1 << bits) - 1) for shift in range(0, self.bits, bits)[::-1]]
-        joined = [functools.reduce(operator.or_, (x[..., n] << n * bits for n in range(fields))) for x in digits]
+        # Multiplying by 0x0101_0101 repeats the mask of one digit in each byte of a word.
+        mask = 0x0101_0101 * ((1 << bits) - 1)
+        digits = [(words >> shift) & mask for shift in range(0, self.bits, bits)[::-1]]
+        joined = [functools.reduce(operator.or_, (x[..., n] << (n * bits) for n in range(fields))) for x in digits]
+        # From (digit, strip, row, block, group) to (strip, block, digit, group, row), the order in which `sums` reads.
         return np.ascontiguousarray(np.array(joined).transpose(1, 3, 0, 4, 2)).view(np.uint8)
 
     def sensitivities(self, squares: Array, scales: Array) -> Array:
@@ -61,7 +66,11 @@ class Unpacking(Method):
         return squares / 12
 
     def prepare(self, e: Emitter, quarters: list[Value], dither: Pointer | None, to: Pointer) -> tuple[Value, Value]:
-        """Rounds one block of the vector to int8 and stores it. Returns its scale, and the rounded values' sum."""
+        """Rounds one block of the vector to int8 and stores it at `to`.
+
+        Returns the block's scale, and the sum of the int8 values times that scale. `dither` points to noise that is
+        added before rounding, for stochastic rounding.
+        """
         values, scale = scaled(quarters, [*map(abs, quarters)])
         if dither:
             values = [x + (dither + n * x.lanes).load(x.lanes) for n, x in enumerate(values)]
@@ -75,7 +84,7 @@ class Unpacking(Method):
         bytewise, lanes, mask = self.isa.bytewise, self.isa.lanes(I32), (1 << self._digit_bits) - 1
         # Without a dot instruction, products are first summed in int16. `run` is the largest power of two of words
         # whose sum cannot overflow int16, given values up to `PEAK` (127) and digits up to `mask`.
-        run = min(WORDS, 1 << (np.iinfo(I16).max // (2 * PEAK * mask)).bit_length() - 1)
+        run = min(WORDS, 1 << ((np.iinfo(I16).max // (2 * PEAK * mask)).bit_length() - 1))
         totals = [e.variable(e.constant(0, I32, lanes)) for _ in range(VECTORS)]
         # The digits are combined by Horner's rule, highest first.
         with e.range(0, self.bits // self._digit_bits) as digit:
@@ -103,7 +112,7 @@ class Unpacking(Method):
         for n in range(VECTORS):
             packed = self._load(codes, n)
             for field, factor in enumerate(factors):
-                yield n, packed >> field * self._digit_bits & (1 << self._digit_bits) - 1, factor
+                yield n, (packed >> (field * self._digit_bits)) & ((1 << self._digit_bits) - 1), factor
 
     @property
     def _digit_bits(self) -> int:

@@ -1,9 +1,9 @@
 """Records a Python loop as a `for` or `while` op, by tracing one symbolic iteration.
 
-`Flow` calls this for each loop that it keeps as an op. The iteration starts from placeholders for the loop-carried
-values. Which values to carry is found as a fixed point: whatever one trial iteration changes is carried in the next
-trial, until a trial finds nothing more. A `ControlPath` is one path through the body, and a `Jump` is the `break`,
-`continue` or `return` that ends it.
+`Flow`, in `flow.py`, decides whether to unroll each loop or keep it as an op, and calls this for those that it keeps.
+The iteration starts from placeholders for the loop-carried values. Which values to carry is found as a fixed point:
+whatever one trial iteration changes is carried in the next trial, until a trial finds nothing more. A `ControlPath` is
+one path through the body, and a `Jump` is the `break`, `continue` or `return` that ends it.
 
 A `Slot` is a variable, a container's entry or an attribute, and its *leaves* are the arrays and numbers nested in its
 value. A `Buffer` is an array's allocation. *Twins* are buffers that may alias, and a write to a buffer leaves its twins
@@ -11,7 +11,7 @@ value. A `Buffer` is an array's allocation. *Twins* are buffers that may alias, 
 become an op.
 
 The carried values are always in this order: the number of the exit taken, the variables' leaves, the contents of the
-buffers that the program holds, and an "is set" flag for each variable that has no value before the loop.
+buffers of all traced arrays that are still alive, and an "is set" flag for each variable that is unset before the loop.
 """
 
 from __future__ import annotations
@@ -57,6 +57,7 @@ class _Leaf:
 
     slot: Slot
     name: str
+    #: Its dtype, shape, contiguity and Python form (array, NumPy scalar or number), the same in every iteration.
     kind: Kind
     #: The buffers from outside the loop that the leaf may alias.
     outer: dict[Buffer, None] = field(default_factory=dict)
@@ -73,6 +74,7 @@ class LoopCode:
     blocks: Sequence[Block]
     #: Runs one iteration, given its index.
     run: Callable[[Any], Jump | None]
+    #: Facts about the code after the loop: the variables that it reads, and whether the loop has an `else` clause.
     ending: Ending
 
 
@@ -87,7 +89,7 @@ class LoopTracer:
         #: Declares the symbolic index of a `for`, with its bound. It is empty for a `while`, whose head is a bool.
         self._index = loop_index(self._count(), str(self._location or "")) if head.type.dtype == INDEX else NO_SIZES
         #: What is carried. `_templates` has a value of each variable, which gives its nesting of containers. `_leaves`
-        #: has the changing leaves in those values, and `_buffers` the buffers that the program holds.
+        #: has the changing leaves in those values, and `_buffers` the buffers of the traced arrays that are alive.
         self._templates: dict[Slot, Any] = {}
         self._leaves: dict[tuple[Slot, str], _Leaf] = {}
         self._buffers: dict[Buffer, None] = {}
@@ -100,7 +102,8 @@ class LoopTracer:
     def trace(self) -> None:
         """Records the loop, and gives the variables their values after it."""
         while not self._results:
-            # After a write to an array held as real memory, that array is a graph value, and the trial is repeated.
+            # `StaticWrite` means that the body wrote to a plain NumPy array, which the trace held as real memory. The
+            # write has been undone and the array moved into the graph, so the next trial can carry it.
             with contextlib.suppress(StaticWrite):
                 self._results = self._trial() or []
         if not self._can_run_out and len(self._exits) == 1:
@@ -113,7 +116,8 @@ class LoopTracer:
         # A buffer that a leaf may alias must be a graph value and not real memory, so that its writes are tracked.
         for leaf in self._leaves.values():
             enter_graph(r, leaf.outer)
-        self._outer = outer = Checkpoint(self._tracer, self._code.blocks).state
+        #: The variables and buffers as they are before the loop.
+        self._before_loop = before_loop = Checkpoint(self._tracer, self._code.blocks).state
         # The body may write to any array in place, so all start as carried. `_record` drops those left unchanged.
         arrays = (x._tensor.buffer for x in [*self._tracer.alive.values()] if x._tensor.form is Form.ARRAY)
         self._buffers = dict.fromkeys(buffer for buffer in arrays if buffer.memory is None)
@@ -121,7 +125,7 @@ class LoopTracer:
         try:
             with r.region([]), within(sizes):
                 placeholders = [r.add(Placeholder(), start) for start in starts]
-                self._install(placeholders, [slot for slot in self._templates if outer[slot] is not UNBOUND])
+                self._install(placeholders, [slot for slot in self._templates if before_loop[slot] is not UNBOUND])
                 checkpoint = Checkpoint(self._tracer, self._code.blocks)
                 index = Size.named(*sizes.names) if sizes else 0
                 explorer = Explorer(self._tracer, checkpoint, lambda: self._code.run(self._tracer.number(index)))
@@ -130,7 +134,7 @@ class LoopTracer:
                 self._extend_carried(checkpoint.state, explorer.paths)
                 body = None if self._carried_summary() != summary else self._body(explorer, placeholders, sizes)
         finally:
-            outer.restore()
+            before_loop.restore()
         if body is None:
             return None
         return self._record(body, dict(zip(placeholders, starts, strict=True)))
@@ -144,7 +148,8 @@ class LoopTracer:
         r, (goes_on, *ends) = self._r, body.results
         carried = {placeholder: end for placeholder, end in zip(starts, ends, strict=True) if end is not placeholder}
         body, r.location = replace(body, results=[goes_on, *carried.values()]), self._location
-        # `others` are the outside values that the body only reads.
+        # `others` are the outside values that the body only reads. Constants and sizes (`is_repeatable`) are not among
+        # them, since the body recomputes those.
         (graph,), others = close_regions([body], [*carried], r.is_repeatable)
         loop = (For if self._head.type.dtype == INDEX else While)(len(carried), graph, self._key)
         results = r.add_results(loop, self._head, *(starts.get(op, op) for op in (*carried, *others)))
@@ -158,14 +163,14 @@ class LoopTracer:
 
     def _unset(self) -> list[Slot]:
         """Returns the carried variables that have no value before the loop. Each gets a flag for whether it is set."""
-        return [slot for slot in self._templates if self._outer[slot] is UNBOUND]
+        return [slot for slot in self._templates if self._before_loop[slot] is UNBOUND]
 
     def _starts(self) -> list[Op]:
         """Returns the initial carried values. An unset variable starts as zeros."""
         r = self._r
         return [
             r.scalar(0, INDEX),
-            *(self._value(leaf, self._outer) or zeros(r, leaf.kind.type) for leaf in self._leaves.values()),
+            *(self._value(leaf, self._before_loop) or zeros(r, leaf.kind.type) for leaf in self._leaves.values()),
             *filter(None, (buffer.value for buffer in self._buffers)),
             *(r.scalar(False, BOOL) for _ in self._unset()),
         ]
@@ -194,25 +199,27 @@ class LoopTracer:
 
     def _extend_carried(self, start: State, paths: Sequence[ControlPath]) -> None:
         """Adds whatever these paths changed since `start` to what is carried, and widens the leaves' types to fit."""
-        r, outer, states = self._r, self._outer, [path.state for path in paths if path.state]
+        r, before_loop, states = self._r, self._before_loop, [path.state for path in paths if path.state]
         for slot in live_slots(start, paths, self._code.blocks, self._code.statement):
-            # A container that did not exist before the loop is the rebuilt value of a variable that is carried.
-            if slot.address not in outer.holders:
+            # A container that did not exist before the loop is the copy that `_install` built for a variable that the
+            # body rebinds. A change to that copy would not reach the real container, so the loop is refused.
+            if slot.address not in before_loop.holders:
                 raise NotKept(f"it both replaces and changes {slot.holder.name}; do only one")
-            values = [x for x in (outer[slot], *(state[slot] for state in states)) if x is not UNBOUND]
+            values = [x for x in (before_loop[slot], *(state[slot] for state in states)) if x is not UNBOUND]
             self._templates.setdefault(slot, values[0])
-            for name, column in leaves_to_merge(values, str(slot), outer).items():
-                leaf = self._leaves.setdefault((slot, name), _Leaf(slot, name, kind_of(r, column[0], name)))
-                for value in column:
+            # A leaf's `alternatives` are its values before the loop and at the end of each path.
+            for name, alternatives in leaves_to_merge(values, str(slot), before_loop).items():
+                leaf = self._leaves.setdefault((slot, name), _Leaf(slot, name, kind_of(r, alternatives[0], name)))
+                for value in alternatives:
                     leaf.kind = common_kind(leaf.kind, kind_of(r, value, name), name, widens=True)
                 if not {*names_in(leaf.kind.type)}.isdisjoint(self._index.names):
                     raise NotKept(
                         f"{name} changes its shape in each iteration; write to part of an array of fixed shape"
                     )
-        for state in (outer, *states):
+        for state in (before_loop, *states):
             self._note_aliases(state)
         start.restore()
-        doubts = ((buffer, state.buffers[buffer].doubt) for state in states for buffer in outer.buffers)
+        doubts = ((buffer, state.buffers[buffer].doubt) for state in states for buffer in before_loop.buffers)
         self._doubts |= {buffer: doubt for buffer, doubt in doubts if doubt}
 
     def _note_aliases(self, state: State) -> None:
@@ -221,7 +228,7 @@ class LoopTracer:
         values = ((x, leaves(state[x.slot], str(x.slot)).get(x.name)) for x in self._leaves.values())
         memory = {leaf: buffers_of(self._r, value) for leaf, value in values}
         for leaf, buffers in memory.items():
-            leaf.outer |= dict.fromkeys(x for x in buffers if x in self._outer.buffers)
+            leaf.outer |= dict.fromkeys(x for x in buffers if x in self._before_loop.buffers)
             # `buffers[0]` is the leaf's own buffer, and the rest are its twins.
             leaf.aliases |= {other for other in memory if other is not leaf and {*buffers[:1]} & {*memory[other]}}
 
@@ -260,6 +267,8 @@ class LoopTracer:
         """Returns the number of the exit that a jump takes, and registers a new one. It is 0 for no early exit."""
         if jump is None or jump in (CONTINUE, DONE):
             return 0
+        # `syntax.py` rewrites every `return` in a loop as a "defer", except inside a `try` or a `with`, where its
+        # expression must run in place.
         if jump.kind == "return":
             raise NotKept("it returns from inside a `try` or a `with`; move that around the loop")
         # A "defer" is a `return` whose expression, a nested function, is evaluated after the loop. Each such statement
@@ -275,12 +284,14 @@ class LoopTracer:
         variable that is needed afterwards has been set.
         """
         r, unset, results = self._r, self._unset(), self._results
-        # Only an `else` clause can tell a `break` from the normal end, so without that clause the two need no branch.
+        # Exit 0, the normal end, counts only if the loop can reach it.
         exits = [(number, x) for number, x in enumerate(self._exits.values()) if number or self._can_run_out]
-        # The lowest-numbered exit that remains is the default, and each of the others is tested for.
-        *tested, (_, jump) = [
-            x for x in exits[::-1] if x[1] is not BREAK or self._code.ending.has_else or not self._can_run_out
-        ]
+        # Only an `else` clause can tell a `break` from the normal end, so without that clause the two need no branch.
+        if self._can_run_out and not self._code.ending.has_else:
+            exits = [(number, x) for number, x in exits if x is not BREAK]
+        # The lowest-numbered exit is the default, and each of the others is tested for. `decide` branches on a run-time
+        # bool as an `if` in the user's code would, so both outcomes are compiled where possible.
+        *tested, (_, jump) = exits[::-1]
         jump = next((x for number, x in tested if r.decide(Value(r, results[0]).apply("equal", number).op)), jump)
         # The variables needed afterwards are those that a deferred `return` reads, or else those live after the loop.
         # An entry or an attribute, whose slot has a key, always counts as needed.
