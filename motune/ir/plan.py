@@ -103,12 +103,12 @@ class Guard:
     sites: tuple[SiteLimits, ...] = ()
     arguments: tuple[ArgumentRange, ...] = ()
     #: The limit on each output's predicted error: a relative error for floats, and the fraction of changed entries for
-    #: other types. It is None in a guard loaded from a version 1 file.
+    #: other types. It is None in a guard loaded from a `.motune` file of format version 1.
     outputs: tuple[float, ...] | None = None
     #: Whether the limits on float outputs are on the root mean square error instead of the relative error.
     is_absolute: bool = False
-    #: Whether the limits in `sites` always apply. If false, they apply only to a graph that overwrites too much of its
-    #: arguments for a call to be undone and restarted.
+    #: Whether the limits in `sites` always apply. If false, they apply only to a graph that overwrites more than 16 MiB
+    #: of its arguments, so that a call cannot be undone and restarted (see `guard.insertion.can_start_again`).
     watches_products: bool = True
 
     def product_limits(self, key: str, depth: int) -> Readings[float]:

@@ -25,12 +25,15 @@ class ApplyLevels(Pass):
     """Sets every float product's `level` to the plan's, or else to its current precision. The ops keep their order.
 
     If the plan has a guard (a run-time accuracy check), each product whose level changes also gets four *cells*,
-    run-time accumulators for the squared magnitudes of its error, its result and its two operands. From those the
-    guard predicts the error of each output. If one is too large, the call is *restarted*: its writes to its arguments
-    are undone, and it runs again at full precision.
+    run-time accumulators for the squared magnitudes of its error, its result and its two operands. The cells are
+    entries of the *ledger*, a float64 array that each call starts with zeros. From them the guard predicts the error of
+    each output. If one is too large, the call is *restarted*: its writes to its arguments are undone, and it runs again
+    at full precision.
 
-    Normally only the outputs have limits. A product gets its own limits too if the plan asks for that
-    (`watches_products`), or if the call overwrites too much of its arguments to be restarted.
+    Normally only the outputs' predicted errors have limits. A product can also get its own upper limits, on the root
+    mean square of its result, and on its measured absolute and relative error (see `Readings`). It gets them if the
+    plan asks for that (`watches_products`), or if the call cannot be restarted. That is so when the call overwrites
+    more than 16 MiB of its arguments in all, since no backup is then kept (see `can_start_again`).
     """
 
     name = "apply-levels"
@@ -38,6 +41,7 @@ class ApplyLevels(Pass):
     supports_named_sizes = True
 
     def is_done(self, graph: Graph) -> bool:
+        # `site.executions` holds the site's `matmul` ops: one for each time that the product appears in the graph.
         products = (op for site in sites(graph) for op in site.executions)
         # A product's `level` is empty until it is set. `vars` reads it without narrowing the operator's static type.
         return not graph.plan.of_kind(LEVEL) and all(vars(op.operator)["level"] for op in products)
@@ -45,7 +49,7 @@ class ApplyLevels(Pass):
     def run(self, graph: Graph, context: Context) -> Graph:
         levels, guard = planned_levels(graph, graph.plan), graph.plan.guard
         keys = {op: site.key for site in sites(graph) for op in site.executions}
-        # This yields the first cell of each unused group of four.
+        # This yields the first cell of each new group of four, after the ledger's cells that the graph already uses.
         cells = itertools.count(ledger_size(graph), len(Squares._fields))
         # `guard.sites` holds the limits that tuning calibrated for each site's products, and may be empty.
         has_limits = guard and (guard.watches_products or (guard.sites and not can_start_again(graph)))
@@ -56,8 +60,8 @@ class ApplyLevels(Pass):
             product = at_level(op, levels[op])
             if guard and levels[op] != level_of(op):
                 limits = tuple(guard.product_limits(keys[op], op.operands[0].type.shape[-1])) if has_limits else ()
-                # A guard from a version 1 file has no limits on outputs, and so does not estimate their errors. The
-                # product then needs no cells, which -1 stands for.
+                # A guard loaded from a `.motune` file (a saved program) of format version 1 has no limits on outputs,
+                # and so does not estimate their errors. The product then needs no cells, which -1 stands for.
                 product = replace(product, limits=limits, cell=-1 if guard.outputs is None else next(cells))
             return product
 
