@@ -100,18 +100,15 @@ def _read_contents(file: BinaryIO) -> Contents | CommandContents:
         # This raises an error if the target is unknown.
         target_named(file_manifest.target)
         choices = tuple(Choice(each.kind, each.key, each.choice) for each in file_manifest.plan)
-        plan = Plan(
-            choices, read_guard(file_manifest.guard) if file_manifest.guard else None, split=file_manifest.split
-        )
+        guard = read_guard(file_manifest.guard) if file_manifest.guard else None
+        plan = Plan(choices, guard, split=file_manifest.split)
         if file_manifest.ranges is not None:
             ranges = (Ranges(key, tuple(starmap(TensorRange, rows))) for key, rows in file_manifest.ranges.items())
             plan = replace(plan, ranges=tuple(ranges))
         program, stored = _read_program(archive, file_manifest.program, plan.split)
         report = Report.from_json(archive.member(file_manifest.report))
-    machine, passes = (
-        (file_manifest.target, file_manifest.threads, file_manifest.origin),
-        getattr(file_manifest.program, "passes", ""),
-    )
+    machine = file_manifest.target, file_manifest.threads, file_manifest.origin
+    passes = getattr(file_manifest.program, "passes", "")
     # A graph with named sizes is filed under its family, and a graph with fixed shapes under its signature.
     general = [(split_signature(signature)[0], capture, graph) for signature, capture, graph in stored if graph.sizes]
     signatures: list[tuple[Hashable, tuple[Capture, Graph] | None]] = [

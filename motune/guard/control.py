@@ -13,7 +13,7 @@ converging loop, the matrix products' squared relative errors are only summed. T
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -54,15 +54,13 @@ class ControlErrors:
         # The first operand is the condition or the trip count. The first `control.carried` of the others are
         # loop-carried, and the regions only read the rest.
         instruments, given = self.instruments, [self.variances[x] for x in op.operands[1:]]
-        if not (any(given) or self.rounding or product_cells([op])):
+        if not (any(given) or self.rounding or any(map(_product_cells, control.regions))):
             return
         if isinstance(control, Loop) and control.watch == CONVERGING:
             floats = (x for x in op.operands[1:] if x.type.dtype.kind == "f" and self.variances[x])
             inherited = instruments.sum(instruments.quotient(self.variances[x], self.sizes[x]) for x in floats)
             self.relative[op] = total = instruments.stored_before(op, instruments.sum([inherited, self.rounding]))
-            instruments.replace(
-                op, replace(control, body=_with_error_sum(control.body, product_cells([op]), total.cell))
-            )
+            instruments.replace(op, replace(control, body=_with_error_sum(control.body, total.cell)))
             return
         # Each carried value's cell starts with that value's variance. `sources` records, for explaining a failure, that
         # the error of any operand may reach the cell later.
@@ -102,15 +100,15 @@ class ControlErrors:
         )
 
 
-def product_cells(ops: Sequence[Op]) -> list[Squares[int]]:
-    """Returns the cells in which the matrix products in `ops`, or nested in them, record their measurements."""
-    products = (x.operator for op in ops for x in op.walk() if isinstance(x.operator, MatMul))
+def _product_cells(region: Graph) -> list[Squares[int]]:
+    """Returns the cells in which a region's matrix products, nested ones included, record their measurements."""
+    products = (op.operator for op in region.walk() if isinstance(op.operator, MatMul))
     return [*dict.fromkeys(Squares.from_cell(product.cell) for product in products if product.cell >= 0)]
 
 
-def _with_error_sum(body: Graph, products: Sequence[Squares[int]], total: int) -> Graph:
+def _with_error_sum(body: Graph, total: int) -> Graph:
     """Returns the loop body, extended to add its products' squared relative errors to the cell `total`."""
-    if not products:
+    if not (products := _product_cells(body)):
         return body
     # Each row means `total += error / size`. The products' cells are cleared at the start of every iteration.
     terms = [(Term.QUOTIENT, total, each.error, each.size, 1) for each in products]

@@ -63,13 +63,12 @@ class Guarded:
 
     The guarded graph has a check before each branch that might flip, and a final check of the outputs' predicted
     errors. The final check only warns if the call cannot be restarted. `apply-levels` must already have given each
-    low-precision matrix product the cells for its measured error. `is_narrowed` says that a float64 program's values
-    are stored in float32.
+    low-precision matrix product the cells for its measured error.
     """
 
-    def __init__(self, graph: Graph, guard: Guard, is_narrowed: bool) -> None:
+    def __init__(self, graph: Graph, guard: Guard) -> None:
         add_checks = functools.partial(_add_checks, has_writes=bool(graph.writes))
-        self._model = model = ErrorModel(graph, within_reach, is_narrowed, add_checks)
+        self._model = model = ErrorModel(graph, within_reach, graph.plan.is_narrowed, add_checks)
         instruments = model.instruments
         add_checks(model)
 

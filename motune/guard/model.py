@@ -72,7 +72,7 @@ class ErrorModel:
         graph: Graph,
         flip_curve: FlipCurve,
         is_narrowed: bool,
-        add_checks: Callable[[ErrorModel], None] = lambda _: None,
+        add_checks: Callable[[ErrorModel], None],
         outer: Instruments | None = None,
         inputs: Sequence[Quantity] = (),
     ) -> None:

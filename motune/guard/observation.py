@@ -79,12 +79,11 @@ class Observation:
 class Observed:
     """Builds `self.graph`, which computes the error model as it runs, and interprets the ledgers of its calls.
 
-    `apply-levels` must already have given each lowered product its cells. `is_narrowed` says that a float64 program's
-    values are stored in float32.
+    `apply-levels` must already have given each lowered product its cells.
     """
 
-    def __init__(self, graph: Graph, flip_curve: FlipCurve, is_narrowed: bool) -> None:
-        self._model = model = ErrorModel(graph, flip_curve, is_narrowed, _count_flips)
+    def __init__(self, graph: Graph, flip_curve: FlipCurve) -> None:
+        self._model = model = ErrorModel(graph, flip_curve, graph.plan.is_narrowed, _count_flips)
         instruments = model.instruments
         # Only an output that has an error needs its mean square measured.
         noisy = (size for size, variance in zip(model.sizes, model.variances, strict=True) if variance)

@@ -45,6 +45,13 @@ V = TypeVar("V", bound="Value")
 class GraphBuilder(Builder):
     """A `Builder` that also makes constants and scalars, and drops views that change nothing."""
 
+    @staticmethod
+    def appending_to(outer: Builder) -> GraphBuilder:
+        """Returns a builder that appends to the ops of `outer`, at its source line, as a rewrite rule may need."""
+        builder = GraphBuilder("")
+        builder.ops, builder.location = outer.ops, outer.location
+        return builder
+
     def add(self, operator: Operator, *operands: Op) -> Op:
         """Appends an op and returns it. For a view that changes nothing, returns the operand instead."""
         if isinstance(operator, View) and views.is_identity(operator, operands[0].type.shape):

@@ -32,6 +32,6 @@ class InsertGuards(Pass):
             return replace(graph, plan=Plan()) if graph.plan.choices else graph
         # A guard loaded from version 1 of the file format has no limits on outputs, and so needs no error model.
         if guard.outputs is not None:
-            context.guard = Guarded(graph, guard, graph.plan.is_narrowed)
+            context.guard = Guarded(graph, guard)
             graph = context.guard.graph
         return replace(with_argument_checks(graph, guard.arguments), plan=Plan())

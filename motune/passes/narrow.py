@@ -19,7 +19,7 @@ import numpy as np
 
 from motune.cache import Cache
 from motune.ir.analysis.constants import is_constant
-from motune.ir.analysis.convergence import has_product
+from motune.ir.analysis.convergence import inexact_ops
 from motune.ir.analysis.sites import is_float_product, level_of
 from motune.ir.arrays import unbroadcast
 from motune.ir.control import Control, in_region
@@ -188,10 +188,7 @@ def _exact_ops(graph: Graph, inexact: Iterable[Op]) -> set[Op]:
 
     Ops that depend on a product, or on one of the `inexact` inputs, are approximate anyway and are left out.
     """
-    approximate = set(inexact)
-    for op in graph.ops:
-        if has_product(op) or not approximate.isdisjoint(op.operands):
-            approximate.add(op)
+    approximate = inexact_ops(graph, inexact)
     exact = {op for op in graph.ops if op not in approximate and (_is_discrete(op) or op.regions)}
     for op in reversed(graph.ops):
         if op in exact or _needs_wide(op):

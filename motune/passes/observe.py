@@ -31,5 +31,5 @@ class Observe(Pass):
     as_guard: bool = False
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        context.observed = Observed(graph, within_reach if self.as_guard else long_tailed, graph.plan.is_narrowed)
+        context.observed = Observed(graph, within_reach if self.as_guard else long_tailed)
         return replace(context.observed.graph, plan=Plan())

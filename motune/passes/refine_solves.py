@@ -91,8 +91,7 @@ class _Refinement:
 
     def add(self, outer: Builder, matrix: Op, right_side: Op) -> Op:
         """Adds the factorisation, the refinement loop and the fallback branch to `outer`, and returns the solution."""
-        b = GraphBuilder("")
-        b.ops, b.location = outer.ops, outer.location
+        b = GraphBuilder.appending_to(outer)
         a = Value(b, matrix)
         if not self.system.pivots:
             # A Cholesky factorisation reads only the upper triangle, so the residual must use its mirror image.

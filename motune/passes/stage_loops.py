@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from motune.guard.sizes import even_sample
-from motune.ir.analysis.convergence import deciding_ops, has_product, with_progress
+from motune.ir.analysis.convergence import deciding_ops, has_product, inexact_ops, with_progress
 from motune.ir.analysis.reach import reach
 from motune.ir.analysis.sites import is_float_product, level_of, update_products, with_level
 from motune.ir.builder import GraphBuilder, Value, where
@@ -90,9 +90,7 @@ def _staged(graph: Graph, plan: Plan, is_region: bool) -> Graph:
     program that is stored in float32.
     """
     graph = map_regions(graph, lambda region: _staged(region, plan, is_region=True))
-    inexact = set(graph.inputs if is_region or plan.is_narrowed else ())
-    for op in graph.ops:
-        inexact |= {op} if has_product(op) or not inexact.isdisjoint(op.operands) else set()
+    inexact = inexact_ops(graph, graph.inputs if is_region or plan.is_narrowed else ())
 
     def stage(builder: Builder, op: Op, operands: tuple[Op, ...]) -> Sequence[Op] | None:
         if not isinstance(loop := op.operator, Loop):
@@ -101,8 +99,7 @@ def _staged(graph: Graph, plan: Plan, is_region: bool) -> Graph:
         given = (x for x, input in zip(op.operands[1:], loop.body.inputs, strict=True) if input in deciding)
         if not any(map(has_product, deciding)) and not any(x in inexact and x.type.dtype.kind == "f" for x in given):
             return None
-        outer = GraphBuilder("")
-        outer.ops, outer.location = builder.ops, builder.location
+        outer = GraphBuilder.appending_to(builder)
         # `with_progress` adds three results to the body if it finds a comparison with a tolerance.
         body = in_region(loop.body, lambda x: with_progress(x) or x)
         if len(body.results) > len(loop.body.results):

@@ -70,8 +70,7 @@ def _rewritten(graph: Graph, lowered: Mapping[str, bool], context: Context) -> G
         first, second = (x.operator for x in operands)
         if (a, c) not in products or (b, d) not in products:
             return None
-        builder, extent = GraphBuilder(""), min(map(typical, (*a.type.shape[-2:], c.type.shape[-1])))
-        builder.ops, builder.location = outer.ops, outer.location
+        builder, extent = GraphBuilder.appending_to(outer), min(map(typical, (*a.type.shape[-2:], c.type.shape[-1])))
         values = [a, b, c, d, products[a, c], products[b, d]]
         if lowered[vars(first)["key"]]:
             return _by_three(builder, first, values, context) if extent >= _LEAST_EXTENT else None

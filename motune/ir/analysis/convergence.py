@@ -8,7 +8,7 @@ loop or the `if`, a `Result` op stands for each carried value.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -153,6 +153,15 @@ def deciding_ops(loop: Loop) -> set[Op]:
 def has_product(op: Op) -> bool:
     """Whether the op is a float matrix product, or holds one in its regions."""
     return any(map(is_float_product, op.walk()))
+
+
+def inexact_ops(graph: Graph, inexact_inputs: Iterable[Op]) -> set[Op]:
+    """Returns the values that lower precision can change: these inputs, the float products, and all that read them."""
+    inexact = set(inexact_inputs)
+    for op in graph.ops:
+        if has_product(op) or not inexact.isdisjoint(op.operands):
+            inexact.add(op)
+    return inexact
 
 
 def can_take_schedule(loop: Loop) -> bool:
