@@ -4,6 +4,9 @@
 (numbers, strings and containers of them) are copied at once, a constant array when it is first used (a `Snapshot`), and
 an environment variable when it is first read. Each value is named by the path that reaches it, such as
 `self.layers[0].weight`.
+
+A *library's object* is one that an installed package or the standard library defines, and that holds only data, such as
+a fitted scikit-learn model. The library's own code may read its arrays, so they stay real arrays in a trace.
 """
 
 from __future__ import annotations
@@ -34,7 +37,8 @@ from motune.ir.types import Array
 
 #: The immutable types that count as plain values, beside Python's own scalars and strings (`ATOMS`).
 _IMMUTABLE_TYPES = (np.generic, np.dtype, np.ufunc, enum.Enum)
-#: The members of `os` that read outside state, and so are substituted in a copy.
+#: The members of `os` that read outside state. A copy gets frozen substitutes for the first two. `urandom` is left to
+#: the `other` callback of `Source.copy`, through which a trace refuses random draws.
 _OUTSIDE_READS = ("environ", "getenv", "urandom")
 
 
@@ -46,8 +50,8 @@ class Constants:
     arrays: dict[str, Array] = field(default_factory=dict)
     #: By name, the plain values, and the arrays inside a library's objects.
     values: dict[str, Any] = field(default_factory=dict)
-    #: By name, the length of each other list or tuple, and the qualified name of each function. Those objects are not
-    #: pickled, so another process uses these summaries to detect that its program differs.
+    #: By name, the length of each list or tuple that is not a plain value, and the qualified name of each function.
+    #: Those objects are not pickled, so another process uses these summaries to detect that its program differs.
     outlines: dict[str, object] = field(default_factory=dict)
     #: The environment variables that the program has read, with None for one that is not set.
     environment: dict[str, str | None] = field(default_factory=dict)
@@ -62,11 +66,14 @@ class Source:
         self.definition = _definition(function)
         self.user_code = UserCode(function)
         #: Whether a trace saw the function change state on every call or read a clock, without effect on its result.
+        #: If so, `FunctionProgram.fall_back` first checks that the state has no effect on the untraced path either.
         self.keeps_changing = False
         environment = _Environment(inherited.environment)
         #: The substitutes for `os.environ` and `os.getenv`, by the ids of the originals.
         self._readers = {id(os.environ): environment, id(os.getenv): environment.get}
         self._constants, self._snapshots = inherited, dict[int, Snapshot]()
+        #: These add `#2`, `#3` and so on to a path that repeats. `_names` counts every value. A snapshot's name shows
+        #: in the IR, in errors and in the keys of sites, so `_array_names` counts only the constant arrays.
         self._names, self._array_names = Names(), Names()
         # The callback holds `self` weakly, since a cycle would keep the snapshots until the next full collection.
         self._copier = Copier(self.user_code, functools.partial(Source._note, weakref.proxy(self)))
@@ -79,7 +86,10 @@ class Source:
         known, values = self._constants, {}
         for name, value in known.values.items():
             with contextlib.suppress(pickle.PicklingError, AttributeError):
-                values[name] = value if type(value) is np.ndarray or pickle.dumps(value) else None
+                # A trial pickle raises for a value to leave out. An array is not tried, since that would copy it.
+                if type(value) is not np.ndarray:
+                    pickle.dumps(value)
+                values[name] = value
         return Constants(known.arrays | taken, values, known.outlines, known.environment)
 
     def copy(
@@ -90,9 +100,11 @@ class Source:
     ) -> Roots:
         """Returns a fresh copy of the frozen function, to run once.
 
-        `constant` gives the substitute for each constant array, and `other` for any other object. The result, `Roots`,
-        holds the copied function. `arguments` are a call's leaves by path. The functions and classes among the
-        arguments are part of the program, and are copied too.
+        `constant` gives the substitute for each constant array, and `other` for any other object.
+
+        `arguments` has each value inside a call's nested arguments, under a path such as `params['w'][0]`. The
+        functions and classes among them are part of the program, and are copied too. In the result, `function` is the
+        copied function, and `statics` has the copies of those arguments, under the same paths.
         """
 
         def stand_in(value: Any) -> Any:
@@ -135,12 +147,16 @@ class Source:
         if is_array and not self._copier.is_in_library_object:
             name = self._array_names.of(path)
             # An array inherited from another process replaces this one, and counts as already copied.
-            self._snapshots[id(value)] = Snapshot(name, known.arrays.get(name, value), known.arrays.get(name))
+            snapshot = Snapshot(name, source=known.arrays.get(name, value), taken=known.arrays.get(name))
+            self._snapshots[id(value)] = snapshot
         elif type(value) in (list, tuple, FunctionType):
             outline = value.__qualname__ if type(value) is FunctionType else len(value)
             if known.outlines.setdefault(name, outline) != outline:
-                cause = f"{path} has changed since the function was first traced, so this copy takes no new signature"
-                raise error_at(self.definition, self.name, f"{cause}; call the tuned function with it before pickling")
+                cause = (
+                    f"{path} has changed since the function was first traced, so this unpickled copy cannot compile "
+                    "for new argument types or shapes; call the tuned function with such arguments before pickling it"
+                )
+                raise error_at(self.definition, self.name, cause)
         return value
 
 

@@ -191,7 +191,7 @@ def test_a_pickled_copy_has_the_originals_constants(monkeypatch):
     monkeypatch.setitem(globals(), "SETTINGS", {"scale": 9.0, "activation": np.sin, "shifts": []})
     assert_same(pickle.loads(pickle.dumps(pickle.loads(data)))(X[:2]), expected[:2])
     monkeypatch.setitem(globals(), "LAYERS", [W])
-    with pytest.raises(motune.MotuneError, match="LAYERS has changed"):
+    with pytest.raises(motune.MotuneError, match=r"LAYERS has changed .* this unpickled copy cannot compile"):
         pickle.loads(data)(X[:2])
 
 
