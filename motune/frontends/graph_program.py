@@ -31,6 +31,12 @@ class FlatProgram(Program):
 
     input_names: list[str]
 
+    def copy(self, call: Call) -> Call:
+        """Returns the same call with copies of its arrays."""
+        copies = [np.array(array) for array in call.arrays]
+        count = len(call.args)
+        return self.bind(tuple(copies[:count]), dict(zip(self.input_names[count:], copies[count:], strict=True)))
+
     def leaves(self, call: Call) -> Mapping[str, Any]:
         """Returns the call's arrays by name. Arguments are not nested here, so each is one leaf."""
         return dict(zip(self.input_names, call.arrays, strict=True))
@@ -97,9 +103,6 @@ class GraphProgram(FlatProgram, Capture):
         if (given.dtype, given.rank) != (dtype, input.type.rank) or (given != input.type and not self._pattern):
             raise ArgumentError(f"{place} is {given}, and the graph takes only {input.type}")
         return array
-
-    def copy(self, call: Call) -> Call:
-        return self.bind(tuple(np.array(array) for array in call.arrays), {})
 
     def capture(self, call: Call) -> Capture:
         """Returns the graph at this call's shapes. `Capture.at` substitutes numbers for any named sizes."""

@@ -79,9 +79,9 @@ class Recorder(GraphBuilder):
         self.overwritable_arguments: set[str] = set()
         #: The floating-point errors and warnings that the program would observe from the operation being recorded.
         self.visible_errors: frozenset[str] = frozenset()
-        #: `allowance` is how many ops one call of the function may record. A trace may call the function several times,
-        #: so `limit` is the allowance plus the ops that earlier calls recorded.
-        self.allowance = self.limit = MAX_OPS
+        #: A trace may call the function several times, and each call may record `MAX_OPS` ops. This is the number of
+        #: ops that earlier calls recorded.
+        self.earlier_ops = 0
         #: The constant ops, by the `fingerprint` of their arrays.
         self._constants: dict[Hashable, Op] = {}
         #: The number of ops that have been requested so far, in all regions.
@@ -147,7 +147,7 @@ class Recorder(GraphBuilder):
         self.count += 1
         if self.count == LONG_GRAPH and self.stack.outermost_loop():
             self.on_long()
-        if len(self.ops) >= self.limit:
+        if len(self.ops) >= self.earlier_ops + MAX_OPS:
             raise Untraceable(self.too_long(self.stack.outermost_loop()))
         if isinstance(operator, Control) and operator.depth > _MAX_DEPTH:
             raise Untraceable(f"loops and branches nest over {_MAX_DEPTH} deep here; use np.where for some")

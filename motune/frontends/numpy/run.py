@@ -192,8 +192,8 @@ class _Run:
     def record(self, roots: Roots) -> _Recording:
         """Calls the copied function once on proxies, and collects its results and its writes to arguments."""
         builder, parameters = self.recorder, self.parameters
-        start = len(builder.ops)
-        self.recorder.limit, self.arguments, self.results, self.returned = start + self.recorder.allowance, {}, [], {}
+        builder.earlier_ops = len(builder.ops)
+        self.arguments, self.results = {}, []
         args, kwargs = roots.with_statics(parameters, *parameters.map(self.argument, self.call))
         if builder.sizes:
             args, kwargs = parameters.map_all(self.integer, args, kwargs)
@@ -213,7 +213,7 @@ class _Run:
         # An argument was written to if its buffer ends up holding another op than its input.
         final = zip(builder.inputs, (buffer.value for buffer in self.arguments), strict=True)
         writes = [(input, value) for input, value in final if value and value is not input]
-        return _Recording(builder.finish(self.results, writes), template, start)
+        return _Recording(builder.finish(self.results, writes), template, builder.earlier_ops)
 
     def state(self, roots: Roots) -> changes.StateSummary:
         """Returns the Python state that the program can reach. It refuses a traced value that is stored there."""
@@ -249,7 +249,7 @@ class _Run:
                     f"the function {' and '.join(causes) or 'draws random numbers'}, and later calls compute something "
                     "else for that; a compiled program cannot keep state between calls, so pass it as arguments"
                 )
-                raise StateError(*error_at(self.source.definition, self.source.name, cause).args)
+                raise error_at(self.source.definition, self.source.name, cause, StateError)
 
     def constant(self, snapshot: Snapshot) -> Any:
         """Returns the proxy for a constant array, or a plain copy if its dtype cannot be traced."""

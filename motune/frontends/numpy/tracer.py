@@ -146,7 +146,7 @@ class Tracer:
         """Records and returns the error that ends this trace, located at the user's line. The first error wins."""
         if not self.refusal:
             location = location or self.recorder.stack.location()
-            self.refusal = kind(*error_at(location, self.recorder.name, cause).args)
+            self.refusal = error_at(location, self.recorder.name, cause, kind)
         return self.refusal
 
     def _dispatch(self, function: Any, args: Any, kwargs: Any, operands: list[Tensor], sizes: list[int]) -> Any:
@@ -237,10 +237,10 @@ class Tracer:
             raise
 
 
-def error_at(location: Location | None, program: str, cause: str) -> TraceError:
+def error_at(location: Location | None, program: str, cause: str, kind: type[TraceError] = TraceError) -> TraceError:
     """Builds a `TraceError` that starts with the location, or else the program's name, and quotes the source line."""
     quoted = f"\n    {location.code}" if location and location.code else ""
-    return TraceError(f"{location or program}: {cause}{quoted}")
+    return kind(f"{location or program}: {cause}{quoted}")
 
 
 def _is_complex(value: Any) -> bool:

@@ -94,12 +94,6 @@ class ModelProgram(FlatProgram):
         advice = f"convert it with .astype(np.{port.dtype})" if is_convertible else "export it with dynamic axes"
         raise ArgumentError(f"{place} is {TensorType.of(array)}, and the model takes {port}; {advice}")
 
-    def copy(self, call: Call) -> Call:
-        """Returns the same call with copies of its arrays."""
-        copies = [np.array(array) for array in call.arrays]
-        count = len(call.args)
-        return self.bind(tuple(copies[:count]), dict(zip(self.input_names[count:], copies[count:], strict=True)))
-
     def capture(self, call: Call) -> Import:
         return self.at([array.shape for array in call.arrays])
 

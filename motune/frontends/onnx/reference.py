@@ -69,11 +69,9 @@ class Reference:
         names: list[Literal["onnxruntime", "onnx.reference"]] = []
         if importlib.util.find_spec("onnxruntime"):
             names.append("onnxruntime")
-        if (
-            # A loop or a branch counts as infinitely large.
-            sum(op.type.size if not isinstance(op.operator, Control) else math.inf for op in graph.ops)
-            <= _MAX_REFERENCE_ELEMENTS
-        ):
+        # A loop or a branch counts as infinitely large.
+        elements = sum(math.inf if isinstance(op.operator, Control) else op.type.size for op in graph.ops)
+        if elements <= _MAX_REFERENCE_ELEMENTS:
             names.append("onnx.reference")
         # Each runtime in turn becomes the current runtime, until one succeeds.
         for self.name in names:

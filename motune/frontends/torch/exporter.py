@@ -26,7 +26,7 @@ from torch.utils import _pytree as pytree
 
 from motune.errors import ArgumentError
 from motune.frontends.arguments import Parameters
-from motune.frontends.nesting import is_named_tuple, leaves
+from motune.frontends.nesting import is_named_tuple, leaves, map_leaves
 from motune.frontends.onnx.model import Model
 from motune.frontends.onnx.reading import read_model
 from motune.frontends.program import Call
@@ -209,8 +209,7 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
 
 def _rebuild(structure: Any, found: Sequence[Any], tensors: list[Any]) -> Any:
     """Rebuilds a result from its pytree `structure` and its leaves `found`, with the next tensor for each `...`."""
-    rest = iter(tensors)
-    return structure.unflatten([next(rest) if leaf is ... else leaf for leaf in found])
+    return structure.unflatten(map_leaves(filler(tensors), found))
 
 
 def _copies(call: Call) -> list[Any]:

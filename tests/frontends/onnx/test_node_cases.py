@@ -65,8 +65,10 @@ def run(case, path):
     model.CopyFrom(case.model)
     (node,), ((inputs, expected), *_) = model.graph.node, case.data_sets
     feed = {port.name: as_array(value) for port, value in zip(model.graph.input, inputs, strict=True)}
+    # The count and the condition of a `Loop` decide the length of its stacks.
+    static = (0, 1) if node.op_type == "Loop" else RULES[node.op_type].static
     for position, name in enumerate(node.input):
-        if name and position in RULES[node.op_type].static:
+        if name and position in static:
             model.graph.initializer.append(numpy_helper.from_array(feed.pop(name), name))
     onnx.save(model, path)
     results = motune.compile(path, feed, threads=1)(**feed)

@@ -64,16 +64,12 @@ def complex_rule(function: Any) -> Rule | None:
     """Returns the rule for a call of `function` with a complex operand, or None if there is none."""
     if replacement := _COMPLEX_RULES.get(function) or _COMPLEX_RULES.get(public_name(function)):
         return replacement
-    if (found := rule_for(function)) is None:
+    # `np.nan_to_num` is in a safe module, but its rule would leave a complex array unchanged.
+    if function is np.nan_to_num or (found := rule_for(function)) is None:
         return None
     # The name of the module that defines the rule. `.func` unwraps a `functools.partial`.
     module = getattr(found.function, "func", found.function).__module__.rpartition(".")[2]
-    return (
-        found
-        # `np.nan_to_num` is in a safe module, but its rule would leave a complex array unchanged.
-        if (module in _COMPLEX_SAFE_MODULES or function in _COMPLEX_SAFE_FUNCTIONS) and function is not np.nan_to_num
-        else None
-    )
+    return found if module in _COMPLEX_SAFE_MODULES or function in _COMPLEX_SAFE_FUNCTIONS else None
 
 
 def _for_complex(*functions: Any) -> Callable[[Callable[..., Any]], None]:

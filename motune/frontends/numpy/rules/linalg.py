@@ -21,12 +21,12 @@ from motune.frontends.numpy.rules.systems import (
     fold_last,
     identity,
     new_array,
-    require_definite,
     require_nonsingular,
     require_square,
     right_hand_side,
     solution,
     swap_sign,
+    upper_factor,
     working_matrix,
 )
 from motune.frontends.numpy.rules.table import rule
@@ -46,10 +46,7 @@ def _result_dtype(*operands: Tensor) -> DType:
 
 @rule(np.linalg.cholesky)
 def cholesky(a: Tensor, *, upper: bool = False) -> Tensor:
-    # `Solver.cholesky` reads and writes the upper triangle, so the lower case is transposed before and after.
-    factor = working_matrix(require_square(a) if upper else transposed_view(require_square(a)), _WORKING)
-    Solver(a.recorder, [a]).cholesky(factor)
-    require_definite(factor)
+    factor = upper_factor(Solver(a.recorder, [a]), a, lower=not upper, dtype=_WORKING)
     return new_array((factor if upper else transposed_view(factor)).read().cast(_result_dtype(a)))
 
 

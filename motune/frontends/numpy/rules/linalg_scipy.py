@@ -31,13 +31,13 @@ from motune.frontends.numpy.rules.systems import (
     fold_last,
     identity,
     new_array,
-    require_definite,
     require_finite,
     require_nonsingular,
     require_square,
     right_hand_side,
     solution,
     swap_sign,
+    upper_factor,
     working_matrix,
 )
 from motune.frontends.numpy.rules.table import rule
@@ -76,18 +76,10 @@ def _is_transposed(trans: Any) -> bool:
     return _IS_TRANSPOSED[trans]
 
 
-def _upper_factor(solver: Solver, a: Tensor, lower: bool, dtype: DType) -> Tensor:
-    """Returns the upper Cholesky factor, from one triangle of `a`, and checks that `a` is positive definite."""
-    factor = working_matrix(transposed_view(require_square(a)) if lower else require_square(a), dtype)
-    solver.cholesky(factor)
-    require_definite(factor)
-    return factor
-
-
 @rule("scipy.linalg.cholesky", takes_recorder=True)
 def cholesky(r: Recorder, a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True) -> Tensor:
     (a,) = _operands(r, check_finite, (a, overwrite_a))
-    factor = _upper_factor(Solver(r, [a]), at_least(2, a), lower, _precision(a))
+    factor = upper_factor(Solver(r, [a]), at_least(2, a), lower, _precision(a))
     return new_array((transposed_view(factor) if lower else factor).read())
 
 
@@ -227,7 +219,7 @@ def _solve(a: Tensor, b: Tensor, dtype: DType, structure: str | None, lower: boo
         )
     solver, x = Solver(r, [a, b]), right_hand_side(require_square(a), b, dtype)
     if structure in ("pos", "positive definite"):
-        solver.cholesky_solve(_upper_factor(solver, a, lower, dtype), x)
+        solver.cholesky_solve(upper_factor(solver, a, lower, dtype), x)
     elif structure in ("upper triangular", "lower triangular"):
         triangle, is_lower = working_matrix(a, dtype), structure == "lower triangular"
         require_nonsingular(triangle)

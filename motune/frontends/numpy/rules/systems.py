@@ -3,8 +3,8 @@
 A `Solver` factorises and solves in place, so operands become *working copies* that it may overwrite. A `Tensor` is a
 traced array as the user's code sees it, and `.read()` gives its contents as a `Value` of the graph.
 
-`require_square` raises while tracing. The other `require_` functions add checks to the graph, which raise when the
-compiled program runs: a `LinAlgError` for the kind "linalg", and a `ValueError` for "value".
+`require_square` raises while tracing. The other `require_` functions and `upper_factor` add checks to the graph, which
+raise when the compiled program runs: a `LinAlgError` for the kind "linalg", and a `ValueError` for "value".
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from __future__ import annotations
 import numpy as np
 
 from motune.frontends.numpy.recorder import recorder_of
-from motune.frontends.numpy.rules.factorisations import compare_indices, diagonal, working_copy
+from motune.frontends.numpy.rules.factorisations import Solver, compare_indices, diagonal, transposed_view, working_copy
 from motune.frontends.numpy.rules.operands import read_as
 from motune.frontends.numpy.tensor import Buffer, Form, Tensor
 from motune.ir.builder import Value, where
@@ -71,12 +71,17 @@ def swap_sign(pivots: Value) -> Value:
     return fold_last("multiply", where(stays, pivots.builder.literal(1.0), -1))
 
 
-def require_definite(factor: Tensor) -> None:
-    """Checks that a Cholesky factor's diagonal is positive, which shows that the matrix was positive definite.
+def upper_factor(solver: Solver, a: Tensor, lower: bool, dtype: DType) -> Tensor:
+    """Returns the upper Cholesky factor, from the `lower` or upper triangle of `a`, which must be positive definite.
 
-    A NaN passes this check and `require_nonsingular`, since the LAPACK in NumPy and SciPy reports no error for a NaN.
+    The graph checks that the factor's diagonal is positive. A NaN passes this check and `require_nonsingular`, since
+    the LAPACK in NumPy and SciPy reports no error for a NaN.
     """
+    # `Solver.cholesky` reads and writes the upper triangle.
+    factor = working_matrix(transposed_view(require_square(a)) if lower else require_square(a), dtype)
+    solver.cholesky(factor)
     factor.recorder.forbid("linalg", "the matrix is not positive definite", diagonal(factor) <= 0)
+    return factor
 
 
 def require_nonsingular(triangle: Tensor) -> None:

@@ -88,7 +88,7 @@ def scan(
     return [*results[: len(states)], *stacks]
 
 
-@rule("Loop", static=["count", "condition"], may_vary=True)
+@rule("Loop")
 def loop(
     e: Importer, count: Value | None = None, condition: Value | None = None, *starts: Value, body: Subgraph
 ) -> list[Value]:

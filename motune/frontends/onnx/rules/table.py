@@ -37,9 +37,6 @@ class Rule:
     as_arrays: bool = False
     #: Further supported attributes. They are not passed to the function, which reads them from the node.
     also: Collection[str] = ()
-    #: If true, the `static` inputs may depend on run-time data after all, as the trip count of a `Loop` may. The
-    #: function then gets them as graph values, and looks up their contents itself.
-    may_vary: bool = False
     #: Whether the node's first input is an ONNX sequence, which the function gets as `Parts`.
     takes_sequence: bool = False
 
@@ -55,7 +52,7 @@ class Rule:
             for position, name in enumerate(importer.node.inputs)
         ]
         for position, operand in enumerate(arguments):
-            if operand and position in self.static and not self.may_vary:
+            if operand and position in self.static:
                 name = self.parameters[position]
                 require(operand.size <= MAX_OPS, f"{name!r} has {int(operand.size):,} entries, which no shape needs")
                 if (entries := importer.entries(operand.op)) is None:
