@@ -36,7 +36,6 @@ from motune.passes.manager import AfterPass, Context
 from motune.report.progress import progress_bar
 from motune.search.attempt import Goal
 from motune.search.metrics import Outcome
-from motune.system import AllCores
 from motune.tuned import Tuned, as_path, restore
 from motune.tuning import compile_program, tune_program
 from motune.verification import audit_of, recognisable_metric
@@ -114,7 +113,7 @@ def tune(
     )
     context = Context(
         options.target(target),
-        _threads(threads),
+        options.threads(threads),
         metric=recognisable_metric(metric),
         guarded=options.flag(guard, "guard"),
         deadline=options.deadline(time_limit),
@@ -217,7 +216,7 @@ def compile(
     program's own precision. A guard takes its limits from the one sample. The other arguments are as for `tune`.
     """
     levels = str(level_named(level)) if isinstance(level, str) else options.levels_by_site(level, "level")
-    context = Context(options.target(target), _threads(threads), guarded=options.flag(guard, "guard"))
+    context = Context(options.target(target), options.threads(threads), guarded=options.flag(guard, "guard"))
     context.after_pass, context.cache = options.after_pass(after_pass), Cache(_CACHE_BYTES)
     with needing_memory("compile the program"):
         return compile_program(program, sample, levels, context, options.passes(passes), options.dynamic(dynamic))
@@ -269,8 +268,3 @@ def related(graph: Graph) -> nx.DiGraph[int]:
         got = type(graph).__name__
         raise ArgumentError(f"related takes a Graph, and got {got}; use motune.trace(...) or tuned.graph")
     return sites.related(graph)
-
-
-def _threads(count: int | None) -> int:
-    """Validates a thread count. None gives an `AllCores`, so that a loaded program counts the cores anew."""
-    return AllCores.here() if count is None else options.threads(count)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -44,7 +44,7 @@ class Audit:
         `call` must hold the arguments as they were before the program wrote to them.
         """
         # `not call.args` is `by_keyword`. Only a custom metric ever calls `outcome`.
-        outcome = functools.partial(outcome_of, program, capture, call, not call.args)
+        outcome = functools.partial(outcome_of, program, capture, lambda: call, not call.args)
         scores = self.metric.scores(Sample(call.arrays, exact, outcome), outputs)
         error, allowed = max((score.error for score in scores), default=0.0), self.budget
         # One call has too few rows to judge a share such as `top1`. So the share is taken over all audits so far, and
@@ -64,12 +64,15 @@ class Audit:
             warn(f"{objection}. This call gets the right result, but others may not. Tune on calls like it", depth=2)
 
 
-def outcome_of(program: Program, capture: Capture, call: Call, by_keyword: bool, outputs: Sequence[Array]) -> Outcome:
+def outcome_of(
+    program: Program, capture: Capture, fetch: Callable[[], Call], by_keyword: bool, outputs: Sequence[Array]
+) -> Outcome:
     """Rebuilds what the caller would see if the graph's outputs had these values, as a custom metric's `Outcome`.
 
     `outputs` has the results, and then the new values of the mutated arguments. With `by_keyword`, the outcome gives
-    the arguments as a dict instead of a tuple.
+    the arguments as a dict instead of a tuple. `fetch` returns the call, which it may have to read from a file.
     """
+    call = fetch()
     graph, before, after = capture.graph, program.copy(call), program.copy(call)
     results, written = outputs[: len(graph.results)], outputs[len(graph.results) :]
     for (target, _), value in zip(graph.writes, written, strict=True):

@@ -24,7 +24,8 @@ class Fallback:
 
     #: Returns the explanation. It is computed on demand, since building it takes far longer than a small call.
     cause: Callable[[], str]
-    #: Whether the call had overwritten too much of its arguments to restart, and so probably missed its budget.
+    #: Whether the call could not restart, and so probably missed its budget. A call that overwrites more than 16 MiB of
+    #: its arguments (`UNDO_BYTES` in `guard/insertion.py`) keeps no backup of them, and must go on under the plan.
     is_miss: bool = False
 
 

@@ -39,7 +39,7 @@ from motune.ir.types import Array
 from motune.levels import native_level
 from motune.passes.manager import Context
 from motune.report import Report
-from motune.search.candidates import scratch_inputs, written_arguments
+from motune.search.candidates import outputs_of, written_arguments
 from motune.system import AllCores
 
 
@@ -117,8 +117,7 @@ class Tuned:
         `fallbacks`, and the user is warned.
         """
         graph, before = variant.prepared, self._program.copy(call)
-        arrays = scratch_inputs(graph, call.arrays)
-        outputs = [*variant.run(arrays, fallbacks.append, call_index), *written_arguments(graph, arrays)]
+        outputs = outputs_of(graph, call.arrays, variant.run, fallbacks.append, call_index)
         results = variant.run_exact(call.arrays)
         exact = [*results, *written_arguments(graph, call.arrays)]
         # The caller gets the full-precision results, so this call cannot have missed its budget.
@@ -167,7 +166,7 @@ class Tuned:
         # A signature that a general variant serves gets None, since the general variants are saved separately.
         signatures = {
             signature: (each.capture, each.prepared) if each and not each.sizes else None
-            for signature, each in (self._dispatcher.known | self._dispatcher.fixed).items()
+            for signature, each in self._dispatcher.listed.items()
         }
         general = [(each.family, each.variant.capture, each.variant.prepared) for each in self._dispatcher.general]
         machine = compiler.fixed_target, compiler.fixed_threads, self._origin

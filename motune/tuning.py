@@ -18,7 +18,7 @@ from os import PathLike
 from typing import Any
 
 from motune.audit import Audit
-from motune.driver.captures import Captures, Example, choose_holdout
+from motune.driver.captures import Captures, Example, split_holdout
 from motune.driver.pins import pins_by_id
 from motune.driver.pipeline import choose_plan
 from motune.driver.reporting import compare_outputs, describe, with_findings
@@ -110,9 +110,7 @@ def tune_program(
 
     given = list(add(samples, "samples"))
     if holdout is None:
-        held_indices = choose_holdout(len(given), seed)
-        held = [each for index, each in enumerate(given) if index in held_indices]
-        given = [each for index, each in enumerate(given) if index not in held_indices]
+        given, held = split_holdout(given, seed)
     else:
         held = list(add(holdout, "holdout"))
     # A site with few rows in some samples and many in others becomes two sites, so each can have a different level.

@@ -16,7 +16,7 @@ from motune.driver.captures import Captures
 from motune.errors import ArgumentError, SizeError
 from motune.passes.manager import Context
 from motune.report import Report
-from motune.search.candidates import scratch_inputs, written_arguments
+from motune.search.candidates import outputs_of
 from motune.search.metrics import METRICS, Custom, Metric, Score
 from motune.tuned import dispatcher_of
 
@@ -36,9 +36,8 @@ class Verifier:
         variant = self._dispatcher.known.get(call.signature) or self._dispatcher.variant(call)
         graph = self._captures.program.capture(call).graph
         self._metric.check(graph)
-        arrays = scratch_inputs(graph, call.arrays)
         try:
-            outputs = [*variant.run(arrays), *written_arguments(graph, arrays)]
+            outputs = outputs_of(graph, call.arrays, variant.run)
         except SizeError:
             # The compiled code rejected these sizes before it ran, so retry with other code.
             self._dispatcher.replace(variant, call)

@@ -86,12 +86,11 @@ def _read_flow(program: str, sample: Path | None, executions: bool) -> Flow:
         raise ArgumentError(f"{program} already fixes the shapes of its inputs; leave out --input")
     if program.endswith(".motune"):
         tuned = api.load(program)
-        if isinstance(tuned, TunedCommand):
-            if executions:
-                raise ArgumentError(f"{program} is a tuned command, which has only sites; leave out --executions")
+        if not executions:
             return Flow.of_report(tuned.report)
-        levels = {site.id: site.level for site in tuned.report.sites}
-        return Flow.of_executions(tuned.graph, levels) if executions else Flow.of_report(tuned.report)
+        if isinstance(tuned, TunedCommand):
+            raise ArgumentError(f"{program} is a tuned command, which has only sites; leave out --executions")
+        return Flow.of_executions(tuned.graph, {site.id: site.level for site in tuned.report.sites})
     # The graph goes through the same first passes as for tuning, so that its sites have the ids that `--pin` takes.
     untuned = prepare(read_graph(Path(program)), Context()) if program.endswith(".moir") else _traced(program, sample)
     return Flow.of_executions(untuned, {}) if executions else Flow.of_sites(untuned)

@@ -17,10 +17,8 @@ from motune.ir.graph import Graph
 from motune.search.metrics import METRICS
 
 METRIC_HELP = f"{', '.join(METRICS)}, or file.py:function."
+SAMPLES = Option("--input", metavar="NPZ", help="One sample, keyed by parameter name. Repeat it for more.")
 
-Samples = Annotated[
-    list[Path], Option("--input", metavar="NPZ", help="One sample, keyed by parameter name. Repeat it for more.")
-]
 TargetName = Annotated[
     str | None, Option(metavar="CPU", help="A CPU's name, such as haswell. The default is this CPU.")
 ]

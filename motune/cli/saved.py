@@ -19,7 +19,7 @@ from motune import api, archive
 from motune.cli.calls import load_call
 from motune.cli.commands import run_command, warnings_as_messages
 from motune.cli.loading import user_code, warn
-from motune.cli.options import METRIC_HELP, AsJson, Samples, check_output, refuse_options
+from motune.cli.options import METRIC_HELP, SAMPLES, AsJson, check_output, refuse_options
 from motune.commands.tuned import PRELOAD, TunedCommand
 from motune.errors import ArgumentError
 from motune.export import KINDS
@@ -72,7 +72,7 @@ def run(
 
 def verify(
     file: SavedFile,
-    inputs: Samples,
+    inputs: Annotated[list[Path], SAMPLES],
     budget: Annotated[float | None, Option(help="The largest error allowed. The default is the saved one.")] = None,
     metric: Annotated[str | None, Option(help=f"{METRIC_HELP} The default is the saved one.")] = None,
 ) -> None:

@@ -19,6 +19,7 @@ from motune.cli.commands import check_command_output, exiting_on_signals
 from motune.cli.loading import user_code
 from motune.cli.options import (
     METRIC_HELP,
+    SAMPLES,
     AsJson,
     Plugins,
     PrintAfterAll,
@@ -41,10 +42,7 @@ def tune(
     program: Annotated[
         str | None, Argument(help="file.py:function, package.module:function, a .onnx model or a .moir file.")
     ] = None,
-    inputs: Annotated[
-        list[Path] | None,
-        Option("--input", metavar="NPZ", help="One sample, keyed by parameter name. Repeat it for more."),
-    ] = None,
+    inputs: Annotated[list[Path] | None, SAMPLES] = None,
     commands: Annotated[
         list[str] | None,
         Option("--command", metavar="COMMAND", help="One run of any program that calls a BLAS. Repeat it for more."),

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from motune.commands.options import Running
@@ -80,13 +80,11 @@ class SampleCommand:
         self.baseline: Measurement
         self.is_surveyed = False
         self._measurements: dict[Hashable, Measurement] = {}
-        with self._as_plain_run():
-            seconds, written = self._run(self._running.environment, self._running.timeout)
+        written = self.run_plainly()
         #: The names of the result files that this command writes.
         self.written = written.keys() - {STDOUT}
         self._require_fresh(written)
         self.reference = Reference(self._parsed(written), setup.metric, command.words)
-        self.plain_seconds.append(seconds)
 
     @property
     def measurements(self) -> Sequence[Measurement]:
@@ -133,12 +131,22 @@ class SampleCommand:
         own, lowered = (sum(site.seconds for site in sites.values()) for sites in (before, after))
         return is_same and lowered * _CLEARLY < own and measured.seconds < plain * _CLEARLY
 
-    def run_plainly(self) -> None:
-        """Makes another plain run, and records its time."""
-        with self._as_plain_run():
-            seconds, _ = self._run(self._running.environment, self._running.timeout)
+    def run_plainly(self) -> dict[str, bytes]:
+        """Makes a plain run, records its time, and returns the results that it wrote, by name.
+
+        A failure raises a `CommandError` that ends tuning, since the program is at fault.
+        """
+        try:
+            seconds, written = self._run(self._running.environment, self._running.timeout)
+        except Hang as hang:
+            raise CommandError(f"{hang}; raise --timeout, or give it a smaller sample") from None
+        except RunFailure as failure:
+            raise CommandError(
+                f"{failure}\nThis was a plain run, with no library; make it succeed by itself first"
+            ) from None
         self.plain_seconds.append(seconds)
         self.left_lowered = False
+        return written
 
     @property
     def _candidate_timeout(self) -> float:
@@ -194,18 +202,6 @@ class SampleCommand:
                 "of results with --match PATTERN, or leave lines out as in --match '^(?!.*elapsed)'. Otherwise fix "
                 "the program's random seed, or raise the budget"
             )
-
-    @contextlib.contextmanager
-    def _as_plain_run(self) -> Iterator[None]:
-        """Turns the failure of a plain run into a `CommandError` that ends tuning, since the program is at fault."""
-        try:
-            yield
-        except Hang as hang:
-            raise CommandError(f"{hang}; raise --timeout, or give it a smaller sample") from None
-        except RunFailure as failure:
-            raise CommandError(
-                f"{failure}\nThis was a plain run, with no library; make it succeed by itself first"
-            ) from None
 
 
 def missing_result(who: str, files: Sequence[ResultFile]) -> CommandError:

@@ -28,7 +28,7 @@ from motune.commands.result_files import ResultFile
 from motune.commands.samples import SampleCommand, Setup, missing_result
 from motune.commands.sites import library_with, offered_levels, site_levels, site_places, surveyed_sites
 from motune.commands.tuned import TunedCommand
-from motune.driver.captures import choose_holdout
+from motune.driver.captures import split_holdout
 from motune.driver.pins import pins_among
 from motune.errors import ArgumentError, BudgetError, CommandError
 from motune.levels import BlockedLevel
@@ -75,9 +75,7 @@ def tune_commands(
     if not goal.budget >= 0:
         raise ArgumentError(f"the budget is {goal.budget:g}, and must be a number of at least 0")
     if holdout is None:
-        held_indices = choose_holdout(len(commands), request.seed)
-        holdout = [each for index, each in enumerate(commands) if index in held_indices]
-        commands = [each for index, each in enumerate(commands) if index not in held_indices]
+        commands, holdout = split_holdout(commands, request.seed)
     offered = offered_levels(target, goal.levels, "levels")
     needed = {*offered, *offered_levels(target, request.pins.values(), "pin")}
     library = functools.cache(lambda: library_with(target, needed))

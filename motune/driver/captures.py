@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -37,7 +37,9 @@ from motune.passes.define_levels import DefineLevels
 from motune.passes.manager import Context
 from motune.passes.split_sites import keys_to_split
 from motune.search.decisions import merge_sites
-from motune.search.metrics import Outcome, Sample
+from motune.search.metrics import Sample
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,7 @@ class Captures:
             self._signatures[call.signature] = _Signature(capture, prepared, fetch)
         known = self._signatures[call.signature]
         reference = self.program.check(self._as_defined(known.capture), call)
-        outcome = functools.partial(_outcome, self.program, known.capture, fetch, by_keyword)
+        outcome = functools.partial(outcome_of, self.program, known.capture, fetch, by_keyword)
         return self.with_current_graph(
             Example(call.signature, fetch, Sample(arrays, reference, outcome), bool(on_device))
         )
@@ -154,7 +156,7 @@ class Captures:
         return self._signatures[example.signature].capture.graph
 
     def with_current_graph(self, example: Example) -> Example:
-        """Returns the example with `sample.graph` set to its signature's current graph, (None for the main graph)."""
+        """Returns the example with `sample.graph` set to its signature's current graph (None for the main graph)."""
         graph = self._signatures[example.signature].prepared
         return replace(example, sample=replace(example.sample, graph=None if graph is self.graph else graph))
 
@@ -182,7 +184,7 @@ class Captures:
         dispatcher = Dispatcher(self.program, variants, self._dynamic)
         for each in known.values():
             # Makes a general variant for this call's dynamic dimensions. An extent of 1 stays a plain number here.
-            dispatcher.cover(each.call(), names_ones=False, is_lazy=is_hurried)
+            dispatcher.ensure_general(each.call(), symbolic_ones=False, is_lazy=is_hurried)
         # A guard, the run-time error check, can rerun a call at full precision. That code is compiled in advance too,
         # so that a server or a decoder does not pause at its first rerun.
         for general in dispatcher.general if plan.guard and not is_hurried else ():
@@ -191,7 +193,7 @@ class Captures:
         # here, for larger batches. An ONNX model needs no such variant, since it can be imported again without a
         # sample.
         for each in known.values() if isinstance(self.program, FunctionProgram) else ():
-            dispatcher.cover(each.call(), names_ones=True)
+            dispatcher.ensure_general(each.call(), symbolic_ones=True)
         context.cache.release()
         return dispatcher
 
@@ -205,16 +207,10 @@ class Captures:
         return prepare(capture.graph, self._context, self._passes) if capture else self.graph
 
 
-def _outcome(
-    program: Program, capture: Capture, fetch: Callable[[], Call], by_keyword: bool, outputs: Sequence[Array]
-) -> Outcome:
-    """Builds the `Outcome` that a custom metric receives for these outputs, and fetches the call only at that point."""
-    return outcome_of(program, capture, fetch(), by_keyword, outputs)
+def split_holdout(samples: Sequence[T], seed: int) -> tuple[list[T], list[T]]:
+    """Returns the samples to search on, and a random quarter of the samples to hold out of the search.
 
-
-def choose_holdout(count: int, seed: int) -> set[int]:
-    """Returns the indices of a random quarter of the samples, to hold out of the search.
-
-    The first sample is never among them, since it numbers the sites.
+    The first sample is never held out, since it numbers the sites.
     """
-    return set(np.random.default_rng(seed).permutation(range(1, count))[: count // 4].tolist())
+    held = set(np.random.default_rng(seed).permutation(range(1, len(samples)))[: len(samples) // 4].tolist())
+    return [each for index, each in enumerate(samples) if index not in held], [samples[index] for index in sorted(held)]

@@ -9,7 +9,7 @@ If a program cannot have named sizes, each signature is compiled separately. `Tu
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from motune import frontends
@@ -50,6 +50,10 @@ class General:
         #: How many dimensions are symbolic.
         self.breadth = sum(map(is_symbolic, self.pattern.extents))
 
+    def symbolic(self, dimensions: Iterable[Dimension]) -> set[Dimension]:
+        """Given all the dimensions of a call in this family, in order, returns those that are symbolic here."""
+        return {each for each, extent in zip(dimensions, self.pattern.extents, strict=True) if is_symbolic(extent)}
+
 
 class Dispatcher:
     """Maps the signatures of one program to its variants, and compiles new ones under the first variant's plan.
@@ -77,6 +81,15 @@ class Dispatcher:
         #: How many entries at the start of `known` are never evicted.
         self._kept = max(place for place, each in enumerate(variants.values(), 1) if each)
 
+    @property
+    def listed(self) -> dict[Hashable, Variant | None]:
+        """The signatures to save or export: `known`, with its `fixed` variant wherever a general one has taken over."""
+        return self.known | self.fixed
+
+    def general_in(self, family: Hashable) -> list[General]:
+        """Returns the general variants of one family, in the order in which they are tried."""
+        return [each for each in self.general if each.family == family]
+
     def variant(self, call: Call) -> Variant:
         """Finds or compiles the variant for a call that `known` has no variant for, and adds it to `known`."""
         with needing_memory(f"compile {self.program.name} for these arguments"):
@@ -100,8 +113,8 @@ class Dispatcher:
     def matches(self, signature: Hashable) -> Iterator[Variant]:
         """Yields each general variant that fits a signature, with its named sizes bound to the signature's values."""
         family, numbers = split_signature(signature)
-        for each in self.general:
-            if each.family == family and (values := each.pattern.match(numbers)):
+        for each in self.general_in(family):
+            if values := each.pattern.match(numbers):
                 yield replace(each.variant, sizes=values)
 
     def add(self, general: General) -> None:
@@ -113,21 +126,21 @@ class Dispatcher:
             # variants take over the samples' signatures too.
             self.known = self.known | {key: found for key in self.fixed if (found := next(self.matches(key), None))}
 
-    def cover(self, call: Call, names_ones: bool, is_lazy: bool = False) -> None:
+    def ensure_general(self, call: Call, symbolic_ones: bool, is_lazy: bool = False) -> None:
         """Tries to make a general variant with a named size for each dynamic dimension of this call, if none exists.
 
-        An extent of 1 stays a plain number, since a single row has special kernels, unless `names_ones` asks for a
-        named size there too. With `names_ones` or `is_lazy`, the variant is compiled only when it is first called.
+        An extent of 1 stays a plain number, since a single row has special kernels, unless `symbolic_ones` asks for a
+        named size there too. With `symbolic_ones` or `is_lazy`, the variant is compiled only when it is first called.
         """
         family, numbers = split_signature(call.signature)
         extents = extents_of(self.program.leaves(call))
-        names = self._names(call, extents, names_ones)
-        for each in self.general:
-            if each.family == family and each.pattern.match(numbers):
-                named = {x for x, n in zip(extents, each.pattern.extents, strict=True) if is_symbolic(n)}
-                if named == names.keys() or (names_ones and named >= names.keys()):
+        names = self._names(call, extents, symbolic_ones)
+        for each in self.general_in(family):
+            if each.pattern.match(numbers):
+                named = each.symbolic(extents)
+                if named == names.keys() or (symbolic_ones and named >= names.keys()):
                     return
-        self._generalise(call, names, is_lazy=is_lazy or names_ones)
+        self._generalise(call, names, is_lazy=is_lazy or symbolic_ones)
 
     def dynamic(self, call: Call, extents: Extents) -> dict[Dimension, str]:
         """Returns the dimensions that are declared dynamic, or that had another value in this family before.
@@ -136,7 +149,7 @@ class Dispatcher:
         """
         family, numbers = split_signature(call.signature)
         seen = [theirs for kind, theirs in map(split_signature, self.known) if kind == family]
-        seen += [each.pattern.extents for each in self.general if each.family == family]
+        seen += [each.pattern.extents for each in self.general_in(family)]
         changed = {x: "" for x, n, *others in zip(extents, numbers, *seen, strict=True) if {*others} - {n}}
         own = declared(self.declarations, extents)
         if cause := contradiction(own, extents):
@@ -145,18 +158,18 @@ class Dispatcher:
         names = changed | declared(self.program.dynamic, extents) | own
         return {each: names[each] for each in extents if each in names}
 
-    def _names(self, call: Call, extents: Extents, names_ones: bool) -> dict[Dimension, str]:
+    def _names(self, call: Call, extents: Extents, symbolic_ones: bool) -> dict[Dimension, str]:
         """Returns the dynamic dimensions whose values in this call allow a named size. An empty axis never does."""
 
         def can_name(each: Dimension) -> bool:
-            # The least value is 0 for an int argument, and 2 for an axis, or 1 with `names_ones`.
-            return (0 if each.axis is None else 1 if names_ones else 2) <= extents[each] <= MAX_VALUE
+            # The least value is 0 for an int argument, and 2 for an axis, or 1 with `symbolic_ones`.
+            return (0 if each.axis is None else 1 if symbolic_ones else 2) <= extents[each] <= MAX_VALUE
 
         return {each: name for each, name in self.dynamic(call, extents).items() if can_name(each)}
 
     def _compile(self, call: Call) -> Variant:
         """Compiles a general variant for the call if it can, and otherwise a variant for its exact signature."""
-        names = self._names(call, extents_of(self.program.leaves(call)), names_ones=False)
+        names = self._names(call, extents_of(self.program.leaves(call)), symbolic_ones=False)
         return self._generalise(call, names, is_lazy=False) or self._compile_static(call)
 
     def _compile_static(self, call: Call) -> Variant:

@@ -24,7 +24,7 @@ from motune.frontends.dimensions import Declaration
 from motune.levels import seeded
 from motune.passes.manager import AfterPass, Pipeline
 from motune.search.metrics import METRICS, Custom, Metric
-from motune.system import available_threads
+from motune.system import AllCores
 
 
 def budget(value: Any) -> float:
@@ -91,8 +91,9 @@ def dynamic(value: Any) -> tuple[Declaration, ...]:
 
 
 def threads(value: Any) -> int:
+    """Validates a thread count. None gives an `AllCores`, so that a loaded program counts the cores anew."""
     if value is None:
-        return available_threads()
+        return AllCores.here()
     _require(_is_integer(value) and value >= 1, "threads", value, "an int of at least 1, or None for all cores")
     return int(value)
 

@@ -11,7 +11,7 @@ of that product alone, given exact operands.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -31,7 +31,7 @@ from motune.report import Attempt, Candidate, Change, Comparison, Repair, Report
 from motune.report import Site as SiteRecord
 from motune.report.comparison import compare
 from motune.report.flow import essential_reads
-from motune.search.candidates import scratch_inputs, written_arguments
+from motune.search.candidates import outputs_of
 from motune.search.corrections import describe_correction
 from motune.search.evaluator import Errors, Profile, Setting
 from motune.search.findings import Ending, Findings
@@ -42,9 +42,6 @@ _STOPS: dict[Ending, Literal["time_limit", "interrupt"]] = {
     Ending.OUT_OF_TIME: "time_limit",
     Ending.INTERRUPTED: "interrupt",
 }
-
-#: One decision's probes: by choice, the errors at the outputs when only that decision is lowered.
-_ErrorsByChoice = Mapping[int, Errors]
 
 
 def describe(name: str, variants: Collection[Variant]) -> Report:
@@ -99,9 +96,7 @@ def _record(id: int, site: Site, variant: Variant) -> SiteRecord:
 
 def compare_outputs(variant: Variant, sample: Sample, held_out: bool, seed: int) -> Comparison | None:
     """Runs a sample, and compares its least accurate float output with the original's, if there is such an output."""
-    graph = variant.finalized
-    arrays = scratch_inputs(graph, sample.arrays)
-    outputs = [*variant.run(arrays), *written_arguments(graph, arrays)]
+    outputs = outputs_of(variant.finalized, sample.arrays, variant.run)
     floats = [index for index, output in enumerate(outputs) if output.dtype.kind in "fc" and output.size]
     worst = max(floats, key=lambda index: relative_error(sample.reference[index], outputs[index]), default=None)
     if worst is None:
@@ -119,9 +114,8 @@ def with_findings(report: Report, keys: Sequence[str], findings: Findings) -> Re
     decided = {decision.key: index for index, decision in enumerate(findings.decisions)}
     indices = [decided.get(key) for key in keys]
     ids = {index: site.id for site, index in zip(report.sites, indices, strict=True)}
-    probes = findings.probes
     storage = next((index for index, decision in enumerate(findings.decisions) if decision.kind == STORAGE), None)
-    shares = _error_shares(findings, probes)
+    shares = _error_shares(findings)
 
     def changes(before: Setting, after: Setting) -> tuple[Change, ...]:
         """Returns the sites whose levels differ between two settings."""
@@ -150,7 +144,7 @@ def with_findings(report: Report, keys: Sequence[str], findings: Findings) -> Re
     return replace(
         report,
         sites=tuple(
-            record if index is None else _with_measurements(record, index, findings, probes[index], shares[index])
+            record if index is None else _with_measurements(record, index, findings, shares[index])
             for record, index in zip(report.sites, indices, strict=True)
         ),
         error=findings.error,
@@ -187,10 +181,10 @@ def _seconds_if_timed(profile: Profile | None, decision: int, choice: int) -> fl
     return seconds if profile and math.isfinite(seconds := profile.costs[decision][choice].seconds) else None
 
 
-def _with_measurements(
-    record: SiteRecord, index: int, findings: Findings, probes: _ErrorsByChoice, share: float | None
-) -> SiteRecord:
+def _with_measurements(record: SiteRecord, index: int, findings: Findings, share: float | None) -> SiteRecord:
     """Returns a site's record with the time and errors of each candidate level, and the reason for the chosen one."""
+    # By choice, the errors at the outputs when only this site is lowered.
+    probes = findings.probes[index]
     candidates = tuple(
         Candidate(
             level_named(name).name,
@@ -205,7 +199,7 @@ def _with_measurements(
     return replace(record, error_share=share, assumption=findings.assumptions.get(index))
 
 
-def _error_shares(findings: Findings, probes: Sequence[_ErrorsByChoice]) -> list[float | None]:
+def _error_shares(findings: Findings) -> list[float | None]:
     """Returns each decision's share of the worst output's error, or None where that is unknown.
 
     The rounding error that remains at full precision is charged to no decision. A decision's share comes from its
@@ -213,7 +207,7 @@ def _error_shares(findings: Findings, probes: Sequence[_ErrorsByChoice]) -> list
     two levels. Sites that were never probed divide the remaining share in proportion to the search strategy's
     estimates, if it made any.
     """
-    chosen, local_errors = findings.chosen, findings.local_errors
+    chosen, local_errors, probes = findings.chosen, findings.local_errors, findings.probes
     if not local_errors or not chosen.errors.worst > 0:
         return [None] * len(probes)
     output = chosen.errors.measured.index(chosen.errors.worst)

@@ -13,7 +13,6 @@ from dataclasses import replace
 from motune.driver.dispatch import Dispatcher
 from motune.frontends.dimensions import Dimension, declared, extents_of, split_signature
 from motune.frontends.program import Call
-from motune.ir.sizes import is_symbolic
 from motune.report import Report, SizeRange
 
 
@@ -28,9 +27,8 @@ def with_sizes(report: Report, dispatcher: Dispatcher, calls: Iterable[Call]) ->
     for call in calls:
         extents, family = extents_of(dispatcher.program.leaves(call)), split_signature(call.signature)[0]
         # A *general* variant is code with named sizes, for one *family* of calls: those that differ only in their
-        # dimensions. Its pattern has a number or a symbol for each dimension. `free` collects the symbolic dimensions.
-        patterns = [each.pattern for each in dispatcher.general if each.family == family]
-        free = {x for each in patterns for x, n in zip(extents, each.extents, strict=True) if is_symbolic(n)}
+        # dimensions. `free` collects the dimensions that are symbolic in any of them.
+        free = {each for general in dispatcher.general_in(family) for each in general.symbolic(extents)}
         for each, name in dispatcher.dynamic(call, extents).items():
             names[each] = name
             values.setdefault(each, []).append(extents[each])

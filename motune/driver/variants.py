@@ -3,8 +3,8 @@
 A *variant* is the program compiled for one *signature*: a call's shapes, dtypes and static arguments. The *plan* gives
 the precision of each matrix product, and may have a *guard*, run-time checks that stop a call whose error is predicted
 to exceed the budget. A *capture* is the front end's graph for a signature, and the *prepared* graph is the capture
-after the passes that do not depend on the plan's precisions. *Exact* code ignores the plan, and runs at the program's
-original precision. `dispatch.py` picks the variant for each call.
+after the passes that do not depend on the plan's precisions. *Exact* code ignores the plan, and runs at *full
+precision*: the dtypes in which the program was written. `dispatch.py` picks the variant for each call.
 """
 
 from __future__ import annotations
@@ -31,9 +31,10 @@ from motune.system import AllCores
 
 
 class _Compiled(NamedTuple):
-    """Machine code, with the object that explains why its guard fired. The latter is None without an error model."""
+    """A graph's machine code, and its guard."""
 
     executable: Executable
+    #: Explains which prediction made the guard fire. It is None if the code does not predict its outputs' errors.
     guard: Guarded | None
 
 
@@ -50,10 +51,15 @@ class Compiler:
 
     @property
     def takes_sizes(self) -> bool:
-        """Whether graphs may have symbolic dimensions. An integer-only plan, which has `ranges`, allows none."""
+        """Whether graphs may have symbolic dimensions. An integer-only plan allows none."""
+        # Only an integer-only plan has `ranges`, the calibrated range of each tensor's values.
         return self.target.takes_sizes and self.plan.ranges is None
 
     def prepare(self, capture: Capture) -> Graph:
+        """Runs the passes that do not depend on the plan's precisions, and returns the prepared graph.
+
+        `plan.split` lists the products to compile twice, so that calls with few rows can have a precision of their own.
+        """
         return prepare(capture.graph, Context(self.target, self.threads), self.passes, self.plan.split)
 
     def compile(self, capture: Capture, prepared: Graph | None = None, after_pass: AfterPass | None = None) -> Variant:
@@ -82,7 +88,7 @@ class Compiler:
 
 @dataclass(slots=True)
 class _Code:
-    """A variant's machine code, under the plan and at the program's own precision. Each is compiled on first use.
+    """A variant's machine code, under the plan and at full precision. Each is compiled on first use.
 
     Two threads may both compile, and either result will do. There is no lock, since a forked child could inherit it
     while it is held.
@@ -113,42 +119,44 @@ class Variant:
     def run(
         self, arrays: Sequence[Array], on_fallback: Callable[[Fallback], None] = lambda _: None, call_index: int = 0
     ) -> list[Array]:
-        """Runs the program under the plan. If the guard stops the call, it runs again at the program's own precision.
+        """Runs the program under the plan. If the guard stops the call, it runs again at full precision.
 
         `on_fallback` is called whenever the guard fires. That includes a call that goes on under the plan, because it
-        has overwritten too much of its arguments to restart. `call_index` is the call's index, which varies the random
-        numbers of stochastic rounding.
+        cannot restart (see `Fallback.is_miss`). `call_index` is the call's number, which varies the random numbers of
+        stochastic rounding.
         """
         received: list[Signals] = []
         try:
-            # `False` is `always`: `received` gets the guard's findings only if the guard finds something.
+            # `received` stays empty unless the guard finds something.
             results = (self.code.planned or self.compile()).executable(
-                arrays, received.append, call_index, False, self.sizes
+                arrays, listener=received.append, call_index=call_index, sizes=self.sizes
             )
         except GuardAlarm as alarm:
             on_fallback(Fallback(functools.partial(self._cause, received[0], str(alarm))))
         else:
+            # The call ran to its end. The guard either redid a product at full precision, or predicts that the outputs
+            # are over the budget (`signals.missed`) in a call that cannot restart.
             for signals in received:
-                on_fallback(Fallback(functools.partial(self._cause, signals, ""), signals.missed))
+                on_fallback(Fallback(functools.partial(self._cause, signals, ""), is_miss=signals.missed))
             return results
         return self.run_exact(arrays)
 
     def _cause(self, signals: Signals, alarm: str) -> str:
         """Returns the message that says why the guard fired. `alarm`, the failed check's text, is the last resort."""
-        # `past_limits` is a product whose magnitude or error was beyond the limits that were set from the samples.
-        if signals.past_limits and not signals.missed:
-            return (
-                f"{product_named(signals.past_limits, self.prepared)}: its error or its size is far from the samples'"
-            )
+        # This is the product, if any, whose magnitude or error was beyond the limits that were set from the samples.
+        product = signals.past_limits
+        if product and not signals.missed:
+            return f"{product_named(product, self.prepared)}: its error or its size is far from the samples'"
+        # `signals.cells` holds the sums that the guard measured in this call, from which it predicts the errors.
         guard = self.compile().guard
         return (guard and guard.explain(signals.cells)) or alarm
 
     def run_exact(self, arrays: Sequence[Array]) -> list[Array]:
-        """Runs the program at its own precision, with no plan."""
+        """Runs the program at full precision, with no plan."""
         return self.compile_exact()(arrays, sizes=self.sizes)
 
     def compile_exact(self) -> Executable:
-        """Returns the code at the program's own precision, and compiles it on first use."""
+        """Returns the code at full precision, and compiles it on first use."""
         if self.code.exact is None:
             self.code.exact = self.compiler.finalize(self.prepared, Plan()).executable
         return self.code.exact

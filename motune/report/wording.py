@@ -73,10 +73,10 @@ def sites(ids: Sequence[int]) -> str:
     return f"{'sites' if len(ids) > 1 else 'site'} {ranges(ids, 6)}"
 
 
-def ranges(ids: Iterable[int], limit: int | None = None) -> str:
+def ranges(ids: Iterable[int], limit: int) -> str:
     """Formats ids as `1-4, 7`. After `limit` runs of consecutive ids, it only counts the rest."""
     groups = itertools.groupby(enumerate(sorted(ids)), key=lambda pair: pair[1] - pair[0])
     runs = [[id for _, id in group] for _, group in groups]
     terms = [f"{run[0]}-{run[-1]}" if run[2:] else ", ".join(map(str, run)) for run in runs]
-    rest = sum(map(len, runs[limit:])) if limit else 0
+    rest = sum(map(len, runs[limit:]))
     return ", ".join(terms[:limit]) + (f" and {rest} more" if rest else "")

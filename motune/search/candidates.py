@@ -7,7 +7,7 @@ reads them after the call as an `Observation`.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -47,13 +47,9 @@ class Candidate:
         The outputs are the results and then the mutated arguments. `call_index` is the call's number, on which
         stochastic rounding depends. `tolerance` is the error budget in the guard's terms.
         """
-        graph, received = self.executable.graph, list[Signals]()
-        arrays = scratch_inputs(graph, inputs)
-        outputs = [
-            # `always` delivers the guard's measurements even if the guard found nothing wrong.
-            *self.executable(arrays, received.append, call_index, always=True),
-            *written_arguments(graph, arrays),
-        ]
+        received: list[Signals] = []
+        # `always` delivers the guard's measurements even if the guard found nothing wrong.
+        outputs = outputs_of(self.executable.graph, inputs, self.executable, received.append, call_index, always=True)
         return outputs, self._observed.read(received[0].cells, tolerance) if self._observed else None
 
 
@@ -66,6 +62,17 @@ def compile_for_timing(graph: Graph, plan: Plan, context: Environment, bands: bo
     if context.guarded and plan.choices:
         return Candidate(graph, plan, context, lenient=True, bands=bands).executable
     return context.compile(graph, plan, lenient=True, bands=bands)[0]
+
+
+def outputs_of(
+    graph: Graph, inputs: Sequence[Array], run: Callable[..., list[Array]], *args: Any, **kwargs: Any
+) -> list[Array]:
+    """Calls `run(inputs, *args, **kwargs)`, and returns the graph's results and then its mutated arguments.
+
+    `run` gets copies of the inputs that the graph writes to, so the caller's stay unchanged.
+    """
+    arrays = scratch_inputs(graph, inputs)
+    return [*run(arrays, *args, **kwargs), *written_arguments(graph, arrays)]
 
 
 def scratch_inputs(graph: Graph, arrays: Sequence[Array]) -> list[Array]:

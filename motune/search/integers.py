@@ -17,7 +17,7 @@ import numpy as np
 from motune.backends.backend import Executable
 from motune.errors import ArgumentError
 from motune.ir.analysis.constants import is_constant
-from motune.ir.analysis.sites import Site, sites
+from motune.ir.analysis.sites import Site
 from motune.ir.graph import Builder, Graph, Op
 from motune.ir.ops import Constant, MatMul
 from motune.ir.plan import LEVEL, NARROW, STORAGE, WIDE, Choice, Plan, Ranges
@@ -84,20 +84,18 @@ class IntegerEvaluator(MeasuredEvaluator):
 
         The factor makes int8 the cheaper choice even where this CPU runs it no faster, since it also saves memory.
         """
-        if self.profile is None:
-            self.profile = self._measure()
-        least = (min(cost.seconds for cost in costs) or 1e-9 for costs in self.profile.costs)
+        measured = super().costs
+        least = (min(cost.seconds for cost in costs) or 1e-9 for costs in measured)
         return [
             [Cost(each * _BYTES[name]) for name in x.choices] for each, x in zip(least, self.decisions, strict=True)
         ]
 
-    def _measure(self) -> Profile:
+    def _measure(self, checkpoint: Callable[[], None]) -> Profile:
         """Times each site's products, once with all the sites at their widest and once at their narrowest."""
-        self._settle(checkpoint := functools.partial(self._checkpoint, "timing levels"))
         plans = [self.plan(tuple(min(n, len(each.choices) - 1) for each in self.decisions)) for n in range(len(_BYTES))]
         seconds = np.zeros((len(plans), len(self.decisions) + 1))
         for graph, group in self._groups.items():
-            rows = {str(site.id): self._indices[site.key] for site in self._context.analysis(sites, graph)}
+            rows = self._decision_of(graph)
             executables = (compile_for_timing(graph, plan, self._context, bands=False) for plan in plans)
             timers = [functools.partial(self._profile, each, group[0], rows, checkpoint) for each in executables]
             seconds += take_turns(timers, self._timing_seconds()).min(axis=0) * len(group) / len(self._samples)
@@ -105,7 +103,7 @@ class IntegerEvaluator(MeasuredEvaluator):
         return Profile(costs, float(seconds[-1, -1]))
 
     def _profile(
-        self, executable: Executable, sample: Sample, rows: Mapping[str, int], checkpoint: Callable[[], None]
+        self, executable: Executable, sample: Sample, rows: Mapping[int, int], checkpoint: Callable[[], None]
     ) -> Array:
         """Runs one call, and returns the seconds of each decision's site, followed by the total of all other ops.
 
@@ -115,7 +113,7 @@ class IntegerEvaluator(MeasuredEvaluator):
         seconds = np.zeros(len(self.decisions) + 1)
         for id, each in seconds_by_id(executable, sample.arrays).items():
             # The id `3_2` is execution 2 of site 3. Ops other than products have the empty id.
-            seconds[rows[id.partition("_")[0]] if id else -1] += each
+            seconds[rows[int(id.partition("_")[0])] if id else -1] += each
         return seconds
 
     @property

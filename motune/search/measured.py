@@ -139,14 +139,17 @@ class MeasuredEvaluator:
     def costs(self) -> Sequence[Sequence[Cost]]:
         """The time of each choice of each decision. The first use profiles the program."""
         if self.profile is None:
-            calls = [(graph, group[0].arrays, len(group)) for graph, group in self._groups.items()]
             checkpoint = functools.partial(self._checkpoint, "timing levels")
             self._settle(checkpoint)
-            # Hopeless choices are left out of the timing, and `widened` gives them an infinite cost.
-            timed = [x.without(self._hopeless.get(index, ())) for index, x in enumerate(self.decisions)]
-            profile = profile_levels(calls, timed, self._context, self._timing_seconds(), checkpoint)
-            self.profile = profile.widened(timed, self.decisions)
+            self.profile = self._measure(checkpoint)
         return self.profile.costs
+
+    def _measure(self, checkpoint: Callable[[], None]) -> Profile:
+        """Times every choice but the hopeless ones, to which `widened` gives an infinite cost."""
+        calls = [(graph, group[0].arrays, len(group)) for graph, group in self._groups.items()]
+        timed = [x.without(self._hopeless.get(index, ())) for index, x in enumerate(self.decisions)]
+        profile = profile_levels(calls, timed, self._context, self._timing_seconds(), checkpoint)
+        return profile.widened(timed, self.decisions)
 
     def rule_out_hopeless(self) -> None:
         """Excludes from timing each choice whose error is too large to be worth trying.
@@ -307,10 +310,8 @@ class MeasuredEvaluator:
         margin for inputs not yet seen.
         """
         metric, scores, observations = self.metric, defaultdict(list), []
-        bound, question = (
-            metric.bound,
-            Question(self.plan(setting), metric.tolerance(self._budget), self._noise(setting)),
-        )
+        bound = metric.bound
+        question = Question(self.plan(setting), metric.tolerance(self._budget), self._noise(setting))
         try:
             with contextlib.closing(self._scores(samples, question)) as rows:
                 for row, observation in rows:

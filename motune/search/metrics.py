@@ -29,7 +29,8 @@ from motune.ir.types import Array
 _DEVIATIONS = 3.0
 #: An error that is taken over at least this many array entries cannot be small by mere chance.
 _MANY_ENTRIES = 32
-#: A log-normal estimate of the bound is capped where error**power is this many times that of the worst sample.
+#: Caps the log-normal estimate in `Metric.bound`: (estimate / worst sample's error) ** power is at most this. With a
+#: power of 2, the estimate is thus at most √6 ≈ 2.4 times the worst error.
 _LONGEST_TAIL = 6.0
 #: The mean of |a − b| for independent standard normal a and b: how far unit errors move the gap between two scores.
 _MEAN_GAP_CHANGE = 2 / math.sqrt(math.pi)
@@ -60,7 +61,8 @@ class Sample:
     reference: Sequence[Array]
     #: Turns values for the graph's outputs into what the caller would see.
     outcome: Callable[[Sequence[Array]], Outcome]
-    #: The program's graph for this sample's argument types and shapes, if it is not the one that the passes run on.
+    #: The program's graph for this sample's argument types and shapes. None stands for the main graph, which is the
+    #: first sample's, and is the one that the search is given.
     graph: Graph | None = None
 
 
@@ -101,7 +103,11 @@ class Metric(ABC):
         return relative_error(reference, result)
 
     def tolerance(self, budget: float) -> Tolerance:
-        """Translates a budget into the terms of the guard, the run-time check that predicts each call's error."""
+        """Translates a budget into the terms of the guard, the run-time check that predicts each call's error.
+
+        `Tolerance.floats` limits the root mean square error of a float output. `Tolerance.others` is the share of an
+        integer or bool output's entries that may change. By default a budget sets only the latter.
+        """
         return Tolerance(others=budget)
 
     def predicted_flips(self, scores: Sequence[Score]) -> float:
@@ -137,7 +143,11 @@ class Metric(ABC):
         return worst * max(1.0, seen * few_samples_factor)
 
     def _usual_spread(self, count: int) -> float:
-        """Returns how much an error over `count` values typically varies between inputs: standard deviation / mean."""
+        """Returns how much an error over `count` values typically varies between inputs: standard deviation / mean.
+
+        The constant terms, 0.1 here and 0.04 or 0.08 in the subclasses, are the least spread that is assumed however
+        many values there are. They are heuristic.
+        """
         return 0.1
 
 
@@ -161,7 +171,7 @@ class Relative(BuiltIn):
     name = "rel"
 
     def tolerance(self, budget: float) -> Tolerance:
-        return Tolerance(budget)
+        return Tolerance(floats=budget)
 
     def _usual_spread(self, count: int) -> float:
         # The magnitude of one normally distributed error has a standard deviation of 0.75 times its mean.
@@ -174,7 +184,7 @@ class MaxAbs(BuiltIn):
     name = "max_abs"
 
     def tolerance(self, budget: float) -> Tolerance:
-        return Tolerance(budget, is_absolute=True)
+        return Tolerance(floats=budget, is_absolute=True)
 
     def distance(self, reference: Array, result: Array) -> float:
         return max_abs_error(reference, result)
@@ -204,7 +214,7 @@ class Cosine(_AlongRows):
 
     def tolerance(self, budget: float) -> Tolerance:
         # Inverts 1 − cos ≈ r²/2, to get the relative error r.
-        return Tolerance(math.sqrt(2 * max(budget, 0)), others=budget)
+        return Tolerance(floats=math.sqrt(2 * max(budget, 0)), others=budget)
 
     def compare(self, references: Sequence[Array], outputs: Sequence[Array]) -> list[Score]:
         return [self._score(*pair, number) for number, pair in enumerate(zip(references, outputs, strict=True))]
@@ -250,7 +260,8 @@ class Top1(_AlongRows):
         """Scores the first output by its changed argmaxes, and the others by their relative errors.
 
         Only the first output has flips. Each other output gets an error of 0, but a `move` as if half its relative
-        error were in the first output. Its predicted flips, and so its bound, then grow with its relative error.
+        error were in the first output. Its predicted flips, and so its bound, then grow with its relative error. The
+        half matches the rule in `unread.py`, which allows another output twice the first one's relative error.
         """
         first, scores = self._flips(references[0], outputs[0]), []
         entries = np.asarray(references[0], float)
@@ -273,17 +284,18 @@ class Top1(_AlongRows):
         with np.errstate(invalid="ignore"):
             before, after = (np.diff(np.take_along_axis(x, best, -1).astype(float)) for x in (reference, result))
         # The rows that have one clear winner, with a finite lead over the runner-up.
-        open_rows = np.isfinite(before) & np.isfinite(after) & (before > 0)
-        if not open_rows.any():
+        has_lead = np.isfinite(before) & np.isfinite(after) & (before > 0)
+        if not has_lead.any():
             return Score(float(differs.mean()), differs.size)
-        move, gap = np.abs(after[open_rows] - before[open_rows]).mean(), np.median(before[open_rows])
+        move, gap = np.abs(after[has_lead] - before[has_lead]).mean(), np.median(before[has_lead])
         return Score(float(differs.mean()), differs.size, float(move), float(gap))
 
     def predicted_flips(self, scores: Sequence[Score]) -> float:
         if not (scores := [score for score in scores if score.gap]):
             return 0.0
         move = sum(score.move * score.count for score in scores) / _rows(scores)
-        # A row flips if its gap moves by more than its size. Gaps are taken to be spread evenly near 0.
+        # A row flips if the error closes the gap between its two best scores. Gaps are taken to be spread evenly near
+        # 0, so the share of such rows is proportional to the gaps' mean change, in units of the median gap.
         return move / statistics.median(score.gap for score in scores)
 
     def pool(self, scores: Sequence[Score]) -> float:

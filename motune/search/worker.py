@@ -129,19 +129,19 @@ class _LoadedJob:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._latest: dict[int, tuple[Plan, Candidate]] = {}
+        self._latest: dict[int, Candidate] = {}
         self._lock = threading.Lock()
 
     def candidate(self, graph: int, plan: Plan) -> Candidate:
         """Returns a graph compiled under a plan, and compiles it only if the plan has changed."""
         with self._lock:
-            if graph not in self._latest or self._latest[graph][0] != plan:
+            if graph not in self._latest or self._latest[graph].plan != plan:
                 # One thread: the executor decides how many cores are busy, and no result depends on the thread count.
                 context = self._job.environment(
                     _target_of(self._job), 1, guarded=self._job.guarded, cache=self._job.cache
                 )
-                self._latest[graph] = plan, Candidate(self._job.graphs[graph], plan, context)
-            return self._latest[graph][1]
+                self._latest[graph] = Candidate(self._job.graphs[graph], plan, context)
+            return self._latest[graph]
 
 
 def _target_of(job: Job) -> Backend:

@@ -71,7 +71,6 @@ class Trial:
     seconds: float
     #: The largest relative error, in norm, against the result of the program's own BLAS. It may be infinite.
     error: float
-    readings: Readings
 
 
 @dataclass(frozen=True)

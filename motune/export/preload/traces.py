@@ -69,7 +69,7 @@ def _survey(raw: RawSite, levels: Sequence[BlockedLevel]) -> Survey | None:
         return None
     scale = raw.operations / raw.surveyed_operations
     trials = {
-        level: Trial(trial.seconds * scale, trial.error, Readings(*trial.seen))
+        level: Trial(trial.seconds * scale, trial.error)
         for level, trial in zip(levels, others, strict=False)
         # Keep a level only if it ran every surveyed call, and lowered at least one. Only a lowered call has `seen`
         # readings (the measurements of the run-time error check), and a call can be too small to lower.
