@@ -242,6 +242,18 @@ class Tensor:
         return as_strided(start, (*self.shape, self.dtype.itemsize), (*self.strides, 1))
 
 
+def fold_batch(b: Tensor, *tall: Tensor) -> list[Tensor] | None:
+    """Turns a batch of matrix products that share one B into a single tall product.
+
+    Returns B as one matrix, and then each of `tall` (A, C and the like) with its batch axes merged into its rows.
+    Returns None if the batch has several different Bs, or if merging the axes needs a copy.
+    """
+    if math.prod(b.distinct.shape[:-2]) != 1:
+        return None
+    views = [view for x in tall if (view := x.reshaped((math.prod(x.shape[:-1]), x.shape[-1])))]
+    return [replace(b, shape=b.shape[-2:], strides=b.strides[-2:]), *views] if len(views) == len(tall) else None
+
+
 def require_writable(written: Iterable[str], arguments: Mapping[str, Array]) -> None:
     """Raises `ArgumentError` if an argument named in `written` is read-only, is broadcast, or overlaps another."""
     # Distinct arrays that own their memory cannot overlap. If all arguments are such arrays, the pairwise test is

@@ -94,6 +94,6 @@ class Writer(Generic[Step]):
     def _emit_copy(self, op: Op, destination: Tensor, source: Tensor) -> None:
         self.emit(op, self.plan_copy(destination.as_reals, source.as_reals))
 
-    def emit(self, op: Op, steps: list[Step]) -> None:
+    def emit(self, op: Op, steps: Sequence[Step]) -> None:
         self.lowered.steps.extend(steps)
         self.lowered.owners.extend([op] * len(steps))

@@ -317,4 +317,4 @@ def _names(word: Word) -> Iterator[str]:
 
 
 def _buffers(steps: Sequence[Step]) -> Iterator[Buffer]:
-    return (word.buffer for step in steps for word in (step.condition, *step.record) if isinstance(word, Address))
+    return (buffer for step in steps for buffer in step.buffers)

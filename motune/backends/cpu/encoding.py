@@ -7,7 +7,7 @@ in one block of memory, the *arena*, here. `runtime.py` describes the format.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +16,7 @@ from motune.backends.arena import ALIGNMENT, assign_offsets, round_up
 from motune.backends.cpu.control import Encoded, Numbered, Segment, SlotOf, Variable, build_nests
 from motune.backends.cpu.runtime import MAX_WORDS, SECOND_SLOT, STOP_SLOT
 from motune.backends.cpu.schedule import STOP_FLAG, Step
-from motune.backends.cpu.tasks import Pick, Word
+from motune.backends.cpu.tasks import Pick
 from motune.backends.llvm.module import Kernel
 from motune.backends.tensors import Address, Buffer
 from motune.errors import IRError
@@ -57,12 +57,8 @@ def encode(steps: Sequence[Step], externals: Sequence[Buffer]) -> Schedule:
     """
     slots: dict[Resident, int] = {buffer: FIRST_EXTERNAL_SLOT + n for n, buffer in enumerate(externals)}
     # Each step lists the temporaries that it uses, so that temporaries which are never live together can share memory.
-    offsets, arena_bytes = assign_offsets(
-        [
-            dict.fromkeys(b for b in _buffers((step.condition or 0, *step.record)) if _is_temporary(b, slots))
-            for step in steps
-        ]
-    )
+    uses = [dict.fromkeys(buffer for buffer in step.buffers if _is_temporary(buffer, slots)) for step in steps]
+    offsets, arena_bytes = assign_offsets(uses)
     #: The lists of steps to encode: the top level first, and then each `Segment` (a list that a loop's kernel runs),
     #: which `pair` appends when it meets the segment.
     runs = [build_nests(steps, externals)]
@@ -117,7 +113,3 @@ def _length(run: Sequence[Numbered]) -> int:
 
 def _is_temporary(buffer: Buffer, externals: Container[Resident]) -> bool:
     return buffer.data is None and buffer is not STOP_FLAG.buffer and buffer not in externals
-
-
-def _buffers(record: Iterable[Word]) -> Iterable[Buffer]:
-    return (word.buffer for word in record if isinstance(word, Address))

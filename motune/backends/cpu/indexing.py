@@ -108,9 +108,6 @@ def _plan_move(isa: Isa, table: Tensor, indices: Tensor, selected: Tensor, is_pu
 class Store(TaskKernel):
     """Copies int64 words from its record to memory. The record is an address, a count, and that many words."""
 
-    def __str__(self) -> str:
-        return "store"
-
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
         address, count = record.words(2)
         with e.range(0, count) as index:

@@ -18,11 +18,9 @@ import numpy as np
 
 from motune.backends.cpu.encoding import NUMBER_SLOT, Schedule
 from motune.backends.cpu.runtime import STOP_SLOT
-from motune.backends.cpu.tasks import Pick
+from motune.backends.cpu.tasks import BaselineKernel, Pick
 from motune.backends.llvm.arithmetic import Arithmetic
 from motune.backends.llvm.emitter import Emitter
-from motune.backends.llvm.machine import Machine
-from motune.backends.llvm.module import Kernel
 from motune.backends.llvm.values import F64, I64
 from motune.ir.ops import Elementwise
 from motune.ir.sizes import Condition, Size, Sizes
@@ -113,19 +111,13 @@ class Prologue:
 
 
 @dataclass(frozen=True)
-class RunPrologue(Kernel):
+class RunPrologue(BaselineKernel):
     """The interpreter of the bytecode, `run(code, rows, table)`. It stops at the first failure.
 
     Sums and products are also computed in float64, to detect an overflow.
     """
 
     parameters = 3
-
-    baseline: Machine
-
-    @property
-    def machine(self) -> Machine:
-        return self.baseline
 
     def emit(self, e: Emitter) -> None:
         code, rows, address = e.parameters

@@ -26,10 +26,8 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
 from motune.backends.cpu.pool import Job, Pool
-from motune.backends.cpu.tasks import Reader, W
+from motune.backends.cpu.tasks import BaselineKernel, Reader, W
 from motune.backends.llvm.emitter import Emitter
-from motune.backends.llvm.machine import Machine
-from motune.backends.llvm.module import Kernel
 from motune.backends.llvm.values import I32, I64, Pointer, Value
 
 #: The most words in one step.
@@ -93,18 +91,13 @@ def new_context(zero: W, **fields: W) -> Context[W]:
 
 
 @dataclass(frozen=True)
-class Entry(Kernel):
+class Entry(BaselineKernel):
     """The function `entry(schedule, context)`, compiled for the architecture's baseline CPU.
 
     Its module holds the thread pool, so a process loads it once and never unloads it.
     """
 
     parameters = 2
-    baseline: Machine
-
-    @property
-    def machine(self) -> Machine:
-        return self.baseline
 
     def emit(self, e: Emitter) -> None:
         pause = "llvm.x86.sse2.pause" if self.machine.architecture == "x86_64" else None

@@ -55,3 +55,8 @@ class Step:
         # The 50 cycles allow for the overhead of calling the kernel for a task.
         grain = maximum(1, CLAIM_CYCLES // (self.cycles + 50))
         return (self.condition or 0, self.kernel, self.tasks, grain, *self.record)
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        """The buffer of each address in the condition and the record, with repeats."""
+        return [word.buffer for word in (self.condition, *self.record) if isinstance(word, Address)]

@@ -51,9 +51,6 @@ class Frame(Protocol):
 class Statement(TaskKernel):
     """The base of all statements. It is a `TaskKernel` only so that a step can hold it."""
 
-    def __str__(self) -> str:
-        return type(self).__name__.lower()
-
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
         raise AssertionError("a statement is only ever part of a loop's kernel")
 

@@ -23,9 +23,6 @@ from motune.ir.types import BOOL
 class Stop(TaskKernel):
     """Sets a flag unless a condition holds. The record has the addresses of both."""
 
-    def __str__(self) -> str:
-        return "stop"
-
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
         flag, condition = record.words(2)
         with e.when(~condition.pointer(BOOL)[0]):
@@ -35,9 +32,6 @@ class Stop(TaskKernel):
 @dataclass(frozen=True)
 class Host(TaskKernel):
     """Calls back into Python. The record has the addresses of the runtime's per-call state and of the arrays."""
-
-    def __str__(self) -> str:
-        return "host"
 
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
         (context,) = record.words(1)

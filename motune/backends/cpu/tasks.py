@@ -51,6 +51,17 @@ class CpuKernel(Kernel):
 
 
 @dataclass(frozen=True)
+class BaselineKernel(Kernel):
+    """A generated function of the runtime, which every CPU of an architecture can run."""
+
+    baseline: Machine
+
+    @property
+    def machine(self) -> Machine:
+        return self.baseline
+
+
+@dataclass(frozen=True)
 class Task:
     """The arguments that a kernel gets for one task, beside the record."""
 
@@ -67,6 +78,10 @@ class TaskKernel(CpuKernel):
     """A kernel that a step can run, as `kernel(record, index, previous, scratch)`."""
 
     parameters = 4
+
+    def __str__(self) -> str:
+        """Returns the name by which a listing of the steps shows the kernel."""
+        return type(self).__name__.lower()
 
     def emit(self, e: Emitter) -> None:
         record, *task = e.parameters
@@ -134,21 +149,18 @@ class Reader:
     """Emits the loads that read a step's record, from front to back."""
 
     def __init__(self, emitter: Emitter, words: Pointer) -> None:
-        self._emitter, self._next = emitter, words
-
-    @property
-    def rest(self) -> Pointer:
-        """A pointer to the first word that has not been read."""
-        return self._next
+        self._emitter = emitter
+        #: A pointer to the first word that has not been read.
+        self.rest = words
 
     def words(self, count: int) -> list[Value]:
-        words = [self._next[index] for index in range(count)]
-        self._next += count
+        words = [self.rest[index] for index in range(count)]
+        self.rest += count
         return words
 
     def skip(self, count: Value) -> Pointer:
         """Skips a number of words that is known only at run time, and returns a pointer to the first of them."""
-        first, self._next = self._next, self._next + count
+        first, self.rest = self.rest, self.rest + count
         return first
 
     def record(self, kind: type[Record]) -> Record:
@@ -158,6 +170,4 @@ class Reader:
     def walk(self, operands: int) -> Walk:
         """Reads a walk that has strides for this many operands."""
         (rank,) = self.words(1)
-        walk = Walk(self._emitter, rank, self._next, operands)
-        self._next += rank * (1 + operands)
-        return walk
+        return Walk(self._emitter, rank, self.skip(rank * (1 + operands)), operands)

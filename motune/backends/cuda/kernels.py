@@ -19,7 +19,7 @@ from motune.backends.llvm.emitter import Emitter, Index
 from motune.backends.llvm.machine import Machine
 from motune.backends.llvm.module import Module, assembly
 from motune.backends.llvm.values import I32, I64, POINTER, U8, Operand, Pointer, Value, integer_like, llvm_type
-from motune.ir.types import BOOL, DType
+from motune.ir.types import DType
 
 SYMBOL = "kernel"
 THREADS, WARP = 256, 32
@@ -75,14 +75,11 @@ class Block:
 
     def load(self, pointer: Pointer, lanes: int) -> Value:
         """Loads a vector in one access. It must be aligned to its size, or to `VECTOR_BYTES` if that is less."""
-        builder, stored = self.e.builder, U8 if pointer.dtype == BOOL else pointer.dtype
-        llvm = builder.load(pointer.llvm, typ=llvm_type(stored, lanes), align=self.alignment(pointer, lanes))
-        return Value(builder, llvm, stored, lanes).cast(pointer.dtype)
+        return pointer.load(lanes, align=self.alignment(pointer, lanes))
 
     def store(self, pointer: Pointer, vector: Value) -> None:
         """Stores a vector in one access, with the same alignment as `load` requires."""
-        stored = vector.cast(U8) if vector.dtype == BOOL else vector
-        self.e.builder.store(stored.llvm, pointer.llvm, align=self.alignment(pointer, vector.lanes))
+        pointer.store(vector, align=self.alignment(pointer, vector.lanes))
 
     def alignment(self, pointer: Pointer, lanes: int) -> int:
         return min(pointer.dtype.itemsize * lanes, VECTOR_BYTES)

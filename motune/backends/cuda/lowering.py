@@ -141,15 +141,15 @@ class _Lowering(Planner[Draft]):
             case _ if not op.type.size:
                 pass
             case Take(), (table, indices):
-                out.emit(op, [*indexing.plan_take(new, out.dense(op, table), out.dense(op, indices))])
+                out.emit(op, indexing.plan_take(new, out.dense(op, table), out.dense(op, indices)))
             case Put(), (table, *others):
                 new = self.overwritable(op, is_usable=table.is_dense)
                 out.emit(
-                    op, [*indexing.plan_put(new, *(out.dense(op, out.copy_if_overlapping(op, x, new)) for x in others))]
+                    op, indexing.plan_put(new, *(out.dense(op, out.copy_if_overlapping(op, x, new)) for x in others))
                 )
             case Scan(function, axis), (x,):
                 out.move(op, new, x)
-                out.emit(op, [*indexing.plan_scan(new, function, axis)])
+                out.emit(op, indexing.plan_scan(new, function, axis))
             case Cholesky(), (a,):
                 return solvers.cholesky(a)
             case TriangularSolve() as solve, (a, b):

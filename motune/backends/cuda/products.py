@@ -19,7 +19,7 @@ cuBLASLt could apply the scales of only one operand, so the last loop applies bo
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from motune.backends.cuda.kernels import VECTOR_BYTES
@@ -28,7 +28,7 @@ from motune.backends.cuda.steps import Gemm, layout_of, stacked
 from motune.backends.cuda.strips import Rounding
 from motune.backends.cuda.sweeps import Draft, Sweep
 from motune.backends.cuda.verdict import Ledger
-from motune.backends.tensors import Tensor
+from motune.backends.tensors import Tensor, fold_batch
 from motune.backends.work import Formula, ProductWork
 from motune.backends.writer import Writer
 from motune.ir.graph import Op
@@ -63,7 +63,7 @@ class Product:
         a, b = (tensors[x].broadcast((*batch, *x.type.shape[-2:])) for x in (work.a, work.b))
         # `others` has the operands of the fused ops: the factor, the addend, or the epilogue's inputs.
         others = {x: tensors[x].broadcast(c.shape) for x in work.operands[2:]}
-        if folded := _folded(b, a, c, *others.values()):
+        if folded := fold_batch(b, a, c, *others.values()):
             b, a, c, *rest = folded
             others = dict(zip(others, rest, strict=True))
         product = work.product.operator
@@ -161,7 +161,7 @@ class Product:
 
         The calls for later chunks add to the result, and that addition rounds to nearest.
         """
-        b, a, c = _folded(whole.b, whole.a, whole.target) or (whole.b, whole.a, whole.target)
+        b, a, c = fold_batch(whole.b, whole.a, whole.target) or (whole.b, whole.a, whole.target)
         (a, b, c), level = map(self._readable, (a, b, c)), self.level
         matrices, rows, depth = a.shape
         # A converted operand stores the parts for all the level's terms side by side, which lengthens each chunk.
@@ -203,17 +203,6 @@ def _is_usable_bias(x: Tensor, depth: int) -> bool:
     """
     is_row = x.strides[-2:] == (0, x.dtype.itemsize)
     return is_row and x.address.offset % VECTOR_BYTES == 0 and 1 not in (*x.shape[-2:], depth)
-
-
-def _folded(b: Tensor, *tall: Tensor) -> Sequence[Tensor] | None:
-    """Turns a batch of products that share one B into a single tall product. Returns None if that needs a copy.
-
-    The result is B as one matrix, and then each of `tall` (A, C and the like) with its batch axes merged into its rows.
-    It is None too if the batch has several different Bs.
-    """
-    views = [view for x in tall if (view := x.reshaped((math.prod(x.shape[:-1]), x.shape[-1])))]
-    shared = b.distinct.reshaped(b.shape[-2:]) if math.prod(b.distinct.shape[:-2]) == 1 else None
-    return [shared, *views] if shared and len(views) == len(tall) else None
 
 
 class _FormulaBuilder:

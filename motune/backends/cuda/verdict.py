@@ -29,11 +29,11 @@ from motune.backends.cuda.elements import Walk, add_to_cell, walk_words
 from motune.backends.cuda.kernels import MOST_WORDS, THREADS, Block, Kernel
 from motune.backends.cuda.steps import Launch, Step, Words
 from motune.backends.cuda.strips import with_sign
+from motune.backends.llvm.terms import apply_terms
 from motune.backends.llvm.values import F64, I32, I64, Pointer, Value
 from motune.backends.tensors import Address, Tensor
 from motune.ir.graph import Op
 from motune.ir.ops import MatMul
-from motune.ir.ops.ledger import ONE, Term
 from motune.ir.readings import PROBES, Readings, Squares, components_of, sampling_tolerance
 from motune.ir.sizes import ceil_div
 from motune.ir.strides import axes_of, merge_axes
@@ -173,12 +173,7 @@ class Require(Kernel):
 
 @dataclass(frozen=True)
 class Terms(Kernel):
-    """The kernel for an `estimate` op, which predicts errors by applying a table of updates to the cells.
-
-    It does the work of `Estimate.apply`, on one thread. A row of the table is `kind, target, x, y, factor`, where
-    `target`, `x` and `y` are cell numbers, and the number `ONE` stands for the constant 1. Its `kind` says whether the
-    row computes `factor * x * y` or `factor * x / y`, and whether that value is added to the target, replaces it, or
-    replaces it only if larger.
+    """The kernel for an `estimate` op, which predicts errors by applying a table of terms to the cells, on one thread.
 
     After a failure the kernel does nothing, so that the host can explain the failure from the cells as they were.
     """
@@ -186,13 +181,8 @@ class Terms(Kernel):
     def emit(self, block: Block) -> None:
         cells, table, result, verdict = map(block.pointer, (F64, F64, F64, I64))
         e, (count,) = block.e, block.words(1)
-        with e.when(block.thread == 0), e.range(0, (verdict[0] == 0).select(count, 0)) as index:
-            kind, target, *sources = (table[5 * index + n].cast(I64) for n in range(4))
-            x, y = ((number == ONE).select(1, cells[number.max(0)]) for number in sources)
-            term = (x == 0).select(0, table[5 * index + 4] * (kind == int(Term.QUOTIENT)).select(x / y, x * y))
-            old = (kind == int(Term.SET)).select(0, cells[target])
-            largest = ((term > old) | (term != term)).select(term, old)
-            cells[target] = result[0] = (kind == int(Term.MAXIMUM)).select(largest, old + term)
+        with e.when(block.thread == 0):
+            apply_terms(e, table, (verdict[0] == 0).select(count, 0), cells, result)
 
 
 @dataclass(frozen=True)

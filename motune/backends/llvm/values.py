@@ -246,7 +246,7 @@ def unify(*operands: Operand) -> list[Value]:
 class Pointer:
     """A typed pointer in the function being emitted. `+` and indexing count elements, and `offset` counts bytes.
 
-    Loads and stores assume no more than an element's alignment.
+    Loads and stores assume no more than an element's alignment, unless an unmasked access gives `align`, in bytes.
     """
 
     builder: ir.IRBuilder
@@ -272,21 +272,21 @@ class Pointer:
     def __setitem__(self, index: Value | int, value: Operand) -> None:
         (self + index).store(value if isinstance(value, Value) else constant(self.builder, value, self.dtype))
 
-    def load(self, lanes: int = 0, mask: Value | None = None) -> Value:
+    def load(self, lanes: int = 0, mask: Value | None = None, align: int = 0) -> Value:
         """Loads a scalar, or a vector of `lanes`. Lanes outside `mask` touch no memory, and read as zero."""
         zero = constant(self.builder, 0, self._stored, lanes)
         if mask is None:
-            llvm = self.builder.load(self.llvm, typ=zero.llvm.type, align=self.dtype.itemsize)
+            llvm = self.builder.load(self.llvm, typ=zero.llvm.type, align=align or self.dtype.itemsize)
         else:
             arguments = [self.llvm, mask.llvm, zero.llvm]
             llvm = call(self.builder, f"llvm.masked.load.{zero.suffix}.p0", zero.llvm.type, arguments)
         return replace(zero, llvm=llvm).cast(self.dtype)
 
-    def store(self, value: Value, mask: Value | None = None) -> None:
+    def store(self, value: Value, mask: Value | None = None, align: int = 0) -> None:
         assert value.dtype == self.dtype, f"storing {value.dtype} to {self.dtype}"
         value = value.cast(self._stored)
         if mask is None:
-            self.builder.store(value.llvm, self.llvm, align=self.dtype.itemsize)
+            self.builder.store(value.llvm, self.llvm, align=align or self.dtype.itemsize)
         else:
             arguments = [value.llvm, self.llvm, mask.llvm]
             call(self.builder, f"llvm.masked.store.{value.suffix}.p0", ir.VoidType(), arguments)

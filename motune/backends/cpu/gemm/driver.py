@@ -152,9 +152,6 @@ class Multiply(TaskKernel):
 
     has_patches: bool = False
 
-    def __str__(self) -> str:
-        return "multiply"
-
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
         job, a, b = record.record(Product), record.record(Operand), record.record(Operand)
         sketches = [record.record(Sketching) for _ in range(3)]

@@ -69,10 +69,6 @@ class Lines:
         return self.tensor.shape[-1]
 
     @property
-    def batch_strides(self) -> tuple[int, ...]:
-        return self.tensor.strides[:-2]
-
-    @property
     def pitch(self) -> int:
         """The bytes from one packed line to the next."""
         if self.is_packed:
@@ -143,7 +139,7 @@ class Lines:
         packed = replace(self.tensor, address=address, strides=(*strides, self.pitch, 0))
 
         per_task = STAGED_LINES if self.is_left else 4 * STAGED_LINES
-        walk = walk_words(merge_axes(axes_of(batch, [strides, self.batch_strides, self.sketched.strides[:-2]])))
+        walk = walk_words(merge_axes(axes_of(batch, [strides, self.tensor.strides[:-2], self.sketched.strides[:-2]])))
         job = Packing[Word](address, self.count, self.depth, per_task)
         step = Step(
             Pack(isa, self.is_left, bool(self.patches)),

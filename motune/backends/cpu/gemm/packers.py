@@ -23,7 +23,7 @@ import numpy as np
 from motune.backends.cpu.gemm.formats import SCALE_BYTES, Format
 from motune.backends.cpu.gemm.sketches import Sketcher
 from motune.backends.cpu.tasks import CpuKernel
-from motune.backends.llvm.emitter import CACHE_LINE, Emitter, fold
+from motune.backends.llvm.emitter import CACHE_LINE, Emitter, fold, joined
 from motune.backends.llvm.rounding import (
     LineStatistics,
     factors_for,
@@ -244,8 +244,7 @@ class PackColumns(_Packer):
 
 def _planes(rows: list[Value], itemsize: int) -> Value:
     """Concatenates two rows' vectors, each narrowed to `itemsize` bytes per lane, for an `is_planar` instruction."""
-    first, second = (row.cast(np.dtype(f"i{itemsize}")) for row in rows)
-    return first.shuffle(range(2 * first.lanes), second)
+    return joined([row.cast(np.dtype(f"i{itemsize}")) for row in rows])
 
 
 def _interleave(rows: list[Value], itemsize: int) -> Value:

@@ -35,7 +35,7 @@ from motune.backends.cpu.monitor import Monitor
 from motune.backends.cpu.schedule import Step
 from motune.backends.cpu.tasks import Word, batch_words, pick
 from motune.backends.cpu.transposes import plan_transpose
-from motune.backends.tensors import Address, Tensor
+from motune.backends.tensors import Address, Tensor, fold_batch
 from motune.backends.work import Formula
 from motune.ir.builder import replaced
 from motune.ir.readings import MAX_GROUP, PROBES
@@ -160,13 +160,9 @@ def plan_product(
     # The `outline` of patches is a tensor with A's address and shape, but no strides within a matrix.
     a, patches = (a.outline, a) if isinstance(a, Patches) else (a, None)
     a, b = a.broadcast((*batch, *a.shape[-2:])), b.broadcast((*batch, *b.shape[-2:]))
-    if batch and not patches and math.prod(b.distinct.shape[:-2]) == 1:
-        # One B serves the whole batch, so stack the matrices of A, and of C, into one tall matrix if that needs no
-        # copy.
-        tall = {x: y for x in (c, a, *epilogue.operands) if (y := x.reshaped((c.size // columns, x.shape[-1])))}
-        if tall.keys() >= {c, a, *epilogue.operands}:
-            c, a, epilogue = tall[c], tall[a], epilogue.on(tall.__getitem__)
-            b, rows = replace(b, shape=b.shape[-2:], strides=b.strides[-2:]), c.shape[0]
+    if batch and not patches and (folded := fold_batch(b, c, a, *epilogue.operands)):
+        b, c, a, *operands = folded
+        epilogue, rows = replace(epilogue, operands=tuple(operands)), c.shape[0]
     # The kernels write along C's rows. If C is in Fortran order or is a single column, compute Cᵀ = Bᵀ·Aᵀ instead.
     if not patches and (not c.has_contiguous_rows or (columns == 1 != rows and c.mT.has_contiguous_rows)):
         c, a, b, epilogue, shared = c.mT, b.mT, a.mT, epilogue.on(lambda x: x.mT), None

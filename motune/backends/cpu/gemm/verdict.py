@@ -60,9 +60,6 @@ class Verdict(TaskKernel):
 
     dtype: DType
 
-    def __str__(self) -> str:
-        return "verdict"
-
     def emit_task(self, e: Emitter, record: Reader, task: Task) -> None:
         recorder, sizes = ReadingsWriter(e, record, self.dtype), record.record(ProductSizes)
         parts = [record.record(PartialSketches) for _ in range(3)]

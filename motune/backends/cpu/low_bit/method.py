@@ -8,6 +8,7 @@ run time in *blocks* of 64 values, each with its own scale factor. A block is pa
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
@@ -103,10 +104,8 @@ def scaled(quarters: list[Value], magnitudes: list[Value]) -> tuple[list[Value],
     """
     dtype = quarters[0].dtype
     # Magnitudes are compared as integers: their bits order as the floats do, with NaN above all.
-    first, *others = (x.view(integer_like(dtype)) for x in magnitudes)
-    for other in others:
-        first = first.max(other)
-    largest = fold(first, Value.max).view(dtype)
+    bits = functools.reduce(Value.max, [x.view(integer_like(dtype)) for x in magnitudes])
+    largest = fold(bits, Value.max).view(dtype)
     # Adding the smallest subnormal keeps the scale from underflowing to 0. The division by the scale is done as two
     # multiplications, since a single reciprocal could overflow.
     scale = largest / PEAK + float(np.finfo(dtype).smallest_subnormal)
