@@ -11,7 +11,7 @@ Name = TypeVar("Name", bound=Hashable)
 
 ROUNDS = 15
 #: Each contender runs for at least this many seconds of a round.
-CALL_NUMBER = 0.05
+TURN = 0.05
 #: Idle workers of OpenBLAS and ONNX Runtime keep spinning for a while, on cores that the next contender needs.
 SETTLE = 0.15
 
@@ -20,7 +20,7 @@ def race(
     contenders: Mapping[Name, Callable[[], object]],
     threads: int,
     rounds: int = ROUNDS,
-    turn: float = CALL_NUMBER,
+    turn: float = TURN,
     reset: Callable[[], object] = lambda: None,
 ) -> dict[Name, float]:
     """Each contender's best time in seconds. `reset` runs before each call, untimed."""
