@@ -8,6 +8,8 @@ carries a fast-math flag.
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,6 +29,8 @@ POINTER = ir.PointerType()
 _FLOATS = {F16: ir.HalfType(), F32: ir.FloatType(), F64: ir.DoubleType()}
 
 
+# llvmlite formats each type or constant once per object, so reusing the objects saves much of the time to emit IR.
+@functools.cache
 def llvm_type(dtype: DType, lanes: int = 0) -> ir.Type:
     """Returns the LLVM type of a scalar or, with `lanes`, of a vector. bfloat16 becomes a 16-bit integer."""
     element = _FLOATS[dtype] if dtype in _FLOATS else ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
@@ -39,8 +43,14 @@ def integer_like(dtype: DType) -> DType:
 
 
 def constant(builder: ir.IRBuilder, number: float, dtype: DType, lanes: int = 0) -> Value:
-    scalar = ir.Constant(llvm_type(dtype), float(number) if dtype.kind == "f" else int(number))
-    return Value(builder, llvm_type(dtype, lanes)([scalar] * lanes) if lanes else scalar, dtype, lanes)
+    number = float(number) if dtype.kind == "f" else int(number)
+    return Value(builder, _literal((number,) * lanes or number, dtype, math.copysign(1, number)), dtype, lanes)
+
+
+@functools.lru_cache(4096)
+def _literal(value: float | tuple[float, ...], dtype: DType, sign: float = 1.0) -> ir.Constant:
+    """Returns a scalar constant, or a vector for a tuple. `sign` only keeps 0.0 and -0.0 apart in the cache."""
+    return llvm_type(dtype, len(value) if isinstance(value, tuple) else 0)(value)
 
 
 def call(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: Sequence[Any]) -> Any:
@@ -78,22 +88,21 @@ class Value:
         """Broadcasts a scalar to a vector of `lanes`. A vector is returned unchanged."""
         if self.lanes or not lanes:
             return self
-        vector = self.builder.insert_element(llvm_type(self.dtype, 1)(None), self.llvm, ir.IntType(32)(0))
+        vector = self.builder.insert_element(llvm_type(self.dtype, 1)(None), self.llvm, _literal(0, I32))
         return replace(self, llvm=vector, lanes=1).shuffle([0] * lanes)
 
     def shuffle(self, indices: Iterable[int], other: Value | None = None) -> Value:
         """Returns the vector of the lanes at `indices`, in the concatenation of this vector and `other`."""
-        picks = list(indices)
-        mask = llvm_type(I32, len(picks))(picks)
-        shuffled = self.builder.shuffle_vector(self.llvm, (self if other is None else other).llvm, mask)
+        picks = tuple(indices)
+        shuffled = self.builder.shuffle_vector(self.llvm, (self if other is None else other).llvm, _literal(picks, I32))
         return replace(self, llvm=shuffled, lanes=len(picks))
 
     def lane(self, index: Value | int) -> Value:
-        number = index.llvm if isinstance(index, Value) else ir.IntType(32)(index)
+        number = index.llvm if isinstance(index, Value) else _literal(index, I32)
         return replace(self, llvm=self.builder.extract_element(self.llvm, number), lanes=0)
 
     def with_lane(self, index: int, scalar: Value) -> Value:
-        return replace(self, llvm=self.builder.insert_element(self.llvm, scalar.llvm, ir.IntType(32)(index)))
+        return replace(self, llvm=self.builder.insert_element(self.llvm, scalar.llvm, _literal(index, I32)))
 
     def view(self, dtype: DType) -> Value:
         """Reinterprets the bits as another dtype. A vector's number of lanes changes with the element's width."""
@@ -311,7 +320,7 @@ class Pointer:
 
     def prefetch(self, cache: int = 1) -> None:
         """Prefetches this address into the given cache level, where 1 is L1. The address need not be valid."""
-        read, locality, data = (ir.IntType(32)(n) for n in (0, 4 - cache, 1))
+        read, locality, data = (_literal(n, I32) for n in (0, 4 - cache, 1))
         call(self.builder, "llvm.prefetch.p0", ir.VoidType(), [self.llvm, read, locality, data])
 
     def atomic_load(self) -> Value:
@@ -335,7 +344,7 @@ class Pointer:
         return U8 if self.dtype == BOOL else self.dtype
 
     def _advance(self, count: Value | int, unit: DType) -> Pointer:
-        index = count.llvm if isinstance(count, Value) else llvm_type(I64)(count)
+        index = count.llvm if isinstance(count, Value) else _literal(count, I64)
         return replace(self, llvm=self.builder.gep(self.llvm, [index], source_etype=llvm_type(unit)))
 
     def _lanes_at(self, offsets: Value, mask: Value | None) -> list[Any]:
