@@ -6,7 +6,7 @@ NEWEST := 3.15
 FRONT := tests/frontends tests/cli tests/loops/test_tracing.py tests/loops/test_generated.py tests/cases/test_idioms.py \
 	tests/export/preload/test_python.py
 
-.PHONY: demo test test-versions lint bench gpu
+.PHONY: demo test test-slow test-versions lint bench gpu
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
@@ -14,7 +14,11 @@ demo: .venv/.core
 # Many tests start a new Python, which should not have to compile the package again.
 test: lint
 	$(BIN)/python -m compileall -q motune
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow'
+
+# The long sweeps: random programs, ONNX's node cases, the report in a browser, and AArch64 under an emulator.
+test-slow: .venv/.dev
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 # What depends on the versions of Python and of the libraries, on the newest and on the oldest that pyproject.toml allows.
 # Unless NEWEST_PYTHON names that interpreter, micromamba gets it from conda-forge.

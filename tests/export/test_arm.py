@@ -21,7 +21,7 @@ from tests.backends.harness import relative_error
 from tests.export.harness import needs, on_x86, run, run_on_arm, save_all
 from tests.frontends.onnx.harness import save
 
-pytestmark = [on_x86, needs("qemu-aarch64"), needs("aarch64-linux-gnu-gcc")]
+pytestmark = [pytest.mark.slow, on_x86, needs("qemu-aarch64"), needs("aarch64-linux-gnu-gcc")]
 
 RANDOM = np.random.default_rng(0)
 #: For each instruction set, a CPU that has no more, and the levels whose instructions an earlier row lacks.

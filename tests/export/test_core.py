@@ -68,6 +68,7 @@ def block(request):
 @on_x86
 @needs("qemu-aarch64")
 @needs("aarch64-linux-gnu-gcc")
+@pytest.mark.slow
 def test_the_interpreter_the_jit_and_both_exports_agree(block, tmp_path):
     tuned, x = block
     (expected,) = interpret(tuned._first.finalized, [x])

@@ -2,6 +2,8 @@ import pytest
 
 from tests.loops.generated import check
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("seed", [*range(5), *range(6, 22)])
 def test_a_random_program_gives_numpys_result_with_no_fallback(seed, tmp_path):

@@ -10,6 +10,8 @@ from playwright.sync_api import expect
 from tests.report.examples import MARKUP, saying, with_reads
 from tests.report.programs import PROGRAMS, iteration, solver, transformer
 
+pytestmark = pytest.mark.slow
+
 WIDTHS, THEMES = (800, 1024, 1280), ("light", "dark")
 each_program = pytest.mark.parametrize("program", PROGRAMS)
 

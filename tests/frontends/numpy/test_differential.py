@@ -4,6 +4,8 @@ import pytest
 
 from tests.frontends.numpy.differential import trial
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("start", range(0, 160, 40))
 def test_random_programs_give_pythons_result_or_a_refusal(start):

@@ -14,6 +14,8 @@ import motune
 from motune.frontends.onnx.model import ELEMENT_TYPES
 from motune.frontends.onnx.rules.table import RULES
 
+pytestmark = pytest.mark.slow
+
 MANUAL = Path(__file__).parents[3] / "docs" / "onnx.md"
 #: These are tested against scikit-learn.
 WITHOUT_CASES = {"Imputer", "LinearClassifier", "LinearRegressor", "Normalizer", "Scaler"}
