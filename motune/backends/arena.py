@@ -13,7 +13,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from motune.backends.tensors import Buffer
+from motune.backends.tensors import Buffer, Tensor
 from motune.ir.sizes import Size, ceil_div, maximum, typical
 from motune.ir.types import Array
 
@@ -35,6 +35,18 @@ def aligned_bytes(nbytes: int) -> Array:
     raw = np.zeros(round_up(nbytes, alignment) + alignment, np.uint8)
     start = -raw.ctypes.data % alignment
     return raw[start : start + nbytes]
+
+
+def aligned_copy(constant: Tensor) -> Tensor:
+    """Returns a constant's elements in C order, in memory from `aligned_bytes`. A broadcast axis is stored once."""
+    source = constant.distinct
+
+    def copy() -> Array:
+        data = aligned_bytes(source.type.nbytes).view(source.dtype).reshape(source.shape)
+        data[...] = source.array()
+        return data
+
+    return Tensor.constant(source.derived("aligned", copy)).broadcast(constant.shape)
 
 
 def assign_offsets(uses: Sequence[Collection[Buffer]]) -> tuple[dict[Buffer, int], int]:

@@ -1,11 +1,14 @@
 """Every level's kernels against its NumPy definition."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.linalg import hadamard
 
+from motune.backends.cpu.gemm import plan
 from motune.ir.ops.core import MatMul
 from motune.levels import LEVELS, levels_for
 from tests.backends.harness import LAYOUTS, compile_operator, every_target, multiply, relative_error
@@ -84,6 +87,25 @@ def test_vector_products_read_the_matrix_in_place(target, dtype):
         assert executable.kernel("").startswith(kind)
         for layout in LAYOUTS.values():
             assert_matches_definition(executable([layout(a), layout(b)])[0], a, b, level)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shapes", [((1, 70), (70, 45)), ((45, 70), (70, 1)), ((3, 2, 1, 70), (2, 70, 45))])
+def test_an_aligned_copy_of_a_constant_gives_the_same_bits(shapes, layout):
+    random = np.random.default_rng(3)
+    a, b = (LAYOUTS[layout](random.standard_normal(shape, np.float32)) for shape in shapes)
+    matrix = int(shapes[0][-2] == 1)
+    with mock.patch("motune.backends.cpu.products.RESIDENT_BYTES", 0):
+        in_place = multiply(a, b, "fp32", constant=(matrix,))
+    np.testing.assert_array_equal(multiply(a, b, "fp32", constant=(matrix,)), in_place)
+    assert_matches_definition(in_place, a, b, LEVELS["fp32"])
+
+
+@pytest.mark.parametrize(("columns", "copies"), [(512, 1), (2048, 0)])
+def test_only_a_matrix_that_stays_in_cache_is_copied(columns, copies):
+    with mock.patch.object(plan, "aligned_copy", wraps=plan.aligned_copy) as copy:
+        multiply(np.ones((1, 512), np.float32), np.ones((512, columns), np.float32), "fp32", constant=(1,))
+    assert copy.call_count == copies
 
 
 extents = st.sampled_from([1, 2, 5, 6, 17, 64, 67, 130, 300])

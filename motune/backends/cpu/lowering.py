@@ -152,7 +152,7 @@ class _Lowering(Planner[Step]):
         for op in (op for op in graph.ops if isinstance(op.operator, Result)):
             self.results_of[op.operands[0]].append(op)
         # `node.value` is the work that computes an update's new value, if that work is lowered with the update.
-        products = (work for node in self.nodes if isinstance(work := node.value or node.work, ProductWork))
+        products = [work for node in self.nodes if isinstance(work := node.value or node.work, ProductWork)]
         # The values whose order of axes is decided. None, for the graph's results, means C order.
         orders = {**dict.fromkeys(graph.results), **self.wanted_orders}
         self.products = Products(isa, self.out, self.places, products, orders, limited)

@@ -13,7 +13,7 @@ A `ProductWork` is the product with all that is fused into it: `addend ± factor
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -38,7 +38,7 @@ from motune.ir.graph import Op
 from motune.ir.ops import Cast, Elementwise, MatMul
 from motune.ir.ops.integers import I32
 from motune.ir.readings import Readings, Squares
-from motune.ir.sizes import is_symbolic
+from motune.ir.sizes import is_symbolic, typical
 from motune.ir.types import Shape, TensorType
 from motune.levels import LEVELS, BlockedLevel, LowBitLevel, native_level
 
@@ -46,6 +46,8 @@ _ADD, _SUBTRACT, _MULTIPLY, _NEGATIVE = map(Elementwise, ("add", "subtract", "mu
 #: `redirect` cuts a product into a batch only if each matrix has at least this many rows, so that few of the
 #: micro-kernel's tiles are partly empty.
 MIN_REDIRECTED_ROWS = 24
+#: The most bytes of operands that may stay in a core's L2 cache from one run of a graph or loop body to the next.
+RESIDENT_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class Products:
         isa: Isa,
         out: Writer[Step],
         places: Placement,
-        products: Iterable[ProductWork],
+        products: Sequence[ProductWork],
         orders: Mapping[Op, Sequence[int] | None],
         limited: list[Op],
     ) -> None:
@@ -91,6 +93,8 @@ class Products:
         self.orders, self.limited = orders, limited
         #: For each value that is A in several products, a cache of its packed forms.
         self.packers = {a: Sharing() for a, uses in Counter(work.a for work in products).items() if uses > 1}
+        operands = {x for work in products for x in (work.a, work.b)}
+        self._is_resident = sum(typical(x.type.nbytes) for x in operands) <= RESIDENT_BYTES
         #: The most recent product that `redirect` could plan again.
         self._latest: _Redirectable | None = None
 
@@ -120,9 +124,9 @@ class Products:
         if addend:
             self.out.move(op, result, addend)
         monitor, epilogue, redo = self._guard(work, format, result, a, self._epilogue(work, result))
-        self._emit(
-            owner, planned := plan_product(format, result, a, b, epilogue, self.packers.get(work.a), monitor), redo
-        )
+        shared = self.packers.get(work.a)
+        planned = plan_product(format, result, a, b, epilogue, shared, monitor, is_resident=self._is_resident)
+        self._emit(owner, planned, redo)
         # Remember the product for `redirect`, if it is unguarded, has no addend, and shares no packed A.
         if b.is_constant and len(b.shape) == 2 and not (monitor or addend or work.a in self.packers):
             self._latest = _Redirectable(

@@ -18,7 +18,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from motune.backends.arena import ALIGNMENT, round_up
+from motune.backends.arena import ALIGNMENT, aligned_copy, round_up
 from motune.backends.cpu.gemm.driver import MAX_TASK_ROWS, Multiply, Product, Sketching
 from motune.backends.cpu.gemm.formats import Format
 from motune.backends.cpu.gemm.operands import NO_SKETCH, Lines
@@ -148,13 +148,14 @@ def plan_product(
     shared: Sharing | None = None,
     monitor: Monitor | None = None,
     packs_ahead: bool = True,
+    is_resident: bool = False,
 ) -> PlannedProduct:
     """Plans `c = a @ b` as a matrix-vector, a symmetric or a general blocked product.
 
     No extent may be 0. C must have contiguous rows, or contiguous columns if A is not patches. `shared` holds what
     other products have already packed of A. Without `packs_ahead`, a constant is packed at run time like any operand,
-    and no packed copy of it is kept. A matrix-vector product that rounds nothing is not monitored, since a sketch would
-    cost as much as the product.
+    and no packed copy of it is kept. `is_resident` says that a constant will still be in L2 when it is next read. A
+    matrix-vector product that rounds nothing is not monitored, since a sketch would cost as much as the product.
     """
     batch, (rows, columns) = c.shape[:-2], c.shape[-2:]
     # The `outline` of patches is a tensor with A's address and shape, but no strides within a matrix.
@@ -171,6 +172,9 @@ def plan_product(
     suffix = f"{format.level.name}.{format.isa.name}.{format.dot.instruction}"
     is_dense = b.has_contiguous_rows or b.mT.has_contiguous_rows
     if c.shape[-2] == 1 and is_dense and not (format.is_converted or patches):
+        if is_resident and b.is_constant:
+            # NumPy aligns arrays to only 16 bytes, and vector loads that straddle cache lines read L2 a third slower.
+            b = aligned_copy(b.mT).mT if b.mT.has_contiguous_rows else aligned_copy(b)
         steps = _plan_vector(format, c, a, b)
         return PlannedProduct(steps, f"{steps[-1].kernel}.{suffix}")
     left, right = Lines(format, True, a, patches=patches), Lines(format, False, b.mT)
