@@ -125,19 +125,8 @@ def tune(
     held = None if holdout is None else options.samples(holdout, "holdout")
     auditor = Audit(every, context.metric, adjuster.budget) if (every := options.audit(audit)) else None
     with needing_memory("tune the program"), progress_bar() as context.progress:
-        return tune_program(
-            program,
-            searched,
-            held,
-            seed,
-            adjuster,
-            pins,
-            context,
-            options.passes(passes),
-            threads,
-            auditor,
-            options.dynamic(dynamic),
-        )
+        captures = Captures(program, context, options.passes(passes), options.dynamic(dynamic), adjuster.integer_only)
+        return tune_program(captures, searched, held, seed, adjuster, pins, threads, auditor)
 
 
 def tune_command(
@@ -219,7 +208,8 @@ def compile(
     context = Context(options.target(target), options.threads(threads), guarded=options.flag(guard, "guard"))
     context.after_pass, context.cache = options.after_pass(after_pass), Cache(_CACHE_BYTES)
     with needing_memory("compile the program"):
-        return compile_program(program, sample, levels, context, options.passes(passes), options.dynamic(dynamic))
+        captures = Captures(program, context, options.passes(passes), options.dynamic(dynamic))
+        return compile_program(captures, sample, levels)
 
 
 def trace(program: Program, sample: Sample, *, dynamic: Dynamic | None = None) -> Graph:

@@ -26,12 +26,10 @@ from motune.driver.rivals import Rival
 from motune.driver.size_report import with_sizes
 from motune.driver.speedup import measure_speedup
 from motune.errors import ArgumentError, BranchError
-from motune.frontends.dimensions import Declaration
 from motune.frontends.onnx import ModelProgram
 from motune.frontends.torch import ModuleProgram
 from motune.levels import level_named
 from motune.passes.adjust import Adjuster
-from motune.passes.manager import Context
 from motune.passes.split_sites import pins_for_split_sites
 from motune.search.baseline import Baseline
 from motune.search.decisions import can_run_at, check_levels, level_plan
@@ -61,28 +59,24 @@ def _frozen_gc() -> Iterator[None]:
 
 @_frozen_gc()
 def tune_program(
-    program: Any,
+    captures: Captures,
     samples: Sequence[Any],
     holdout: Sequence[Any] | None,
     seed: int,
     adjuster: Adjuster,
     pins: Mapping[int | str, str],
-    context: Context,
-    passes: str,
     original_threads: int | None,
     audit: Audit | None,
-    dynamic: Sequence[Declaration],
 ) -> Tuned:
     """Searches for the fastest plan within the budget, compiles it, and returns it with its report.
 
     `adjuster` is the search pass, and holds the budget. `pins` are the levels that the user fixes. If `holdout` is
-    None, the held-out samples are drawn from `samples` by `seed`. `passes` is the text of the user's extra passes, and
-    `original_threads` the thread count for running the rival.
+    None, the held-out samples are drawn from `samples` by `seed`. `original_threads` is the thread count for running
+    the rival.
     """
     if not samples:
         raise ArgumentError("samples is empty; give the arguments of at least one call, such as [(a, b)]")
-    start = time.monotonic()
-    captures, references = Captures(program, context, passes, dynamic, adjuster.integer_only), Baseline()
+    start, context, references = time.monotonic(), captures.context, Baseline()
     rival, left_out = Rival(captures.program, original_threads), list[str]()
     checked_signatures = set[Hashable]()
 
@@ -150,21 +144,14 @@ def tune_program(
     return Tuned(dispatcher, report, audit=audit)
 
 
-def compile_program(
-    program: Any,
-    sample: Any,
-    levels: str | Mapping[int, str],
-    context: Context,
-    passes: str,
-    dynamic: Sequence[Declaration],
-) -> Tuned:
+def compile_program(captures: Captures, sample: Any, levels: str | Mapping[int, str]) -> Tuned:
     """Compiles a program at the given levels, with no search.
 
     `levels` is one level's name, for every site that can take it, or a dict from site ids to names.
     """
+    context = captures.context
     for name in [levels] if isinstance(levels, str) else levels.values():
         context.target.require_level(name)
-    captures = Captures(program, context, passes, dynamic)
     call, checked = captures.add(sample, "sample")
     context.samples = [checked]
     sites = captures.sites

@@ -91,7 +91,7 @@ class Captures:
             # The block sizes with which factorisations and solves are traced.
             self.program.solver_blocks = context.target.solver_blocks or self.program.solver_blocks
         self.files = SampleFiles(self.program)
-        self._context, self._passes, self._dynamic = context, passes, dynamic
+        self.context, self._passes, self._dynamic = context, passes, dynamic
         self._signatures: dict[Hashable, _Signature] = {}
 
     @property
@@ -102,7 +102,7 @@ class Captures:
     @property
     def sites(self) -> list[Site]:
         """The sites of all the signatures so far, merged by key."""
-        return merge_sites(self._context.analysis(sites, known.prepared) for known in self._signatures.values())
+        return merge_sites(self.context.analysis(sites, known.prepared) for known in self._signatures.values())
 
     def add(self, sample: Any, place: str) -> tuple[Call, Sample]:
         """Adds a sample through `example`, and returns its bound call and the `Sample` that a search measures."""
@@ -115,7 +115,7 @@ class Captures:
         `sample` is a call's arguments or the path of an .npz file. `place` names it in error messages.
         """
         fetch: Callable[[], Call]
-        device = self._context.target.device
+        device = self.context.target.device
         # `GpuArguments` takes a call's (args, kwargs), and is true if any GPU array is among them.
         if on_device := device and GpuArguments(device, ((sample,), {})):
             (sample,), _ = on_device.on_host()
@@ -132,7 +132,7 @@ class Captures:
                 # Called only for its error, if `dynamic` names an axis or an int that the first sample lacks.
                 declared(self._dynamic, extents_of(self.program.leaves(call)), strict=True)
             capture = self.program.capture(call)
-            prepared = prepare(capture.graph, self._context, self._passes)
+            prepared = prepare(capture.graph, self.context, self._passes)
             self._signatures[call.signature] = _Signature(capture, prepared, fetch)
         known = self._signatures[call.signature]
         reference = self.program.check(self._as_defined(known.capture), call)
@@ -147,9 +147,9 @@ class Captures:
         A program given as a graph may already have precision levels on its products. A GPU rounds differently from a
         CPU at the same level, so `DefineLevels` makes the interpreter use the target's rounding.
         """
-        if not isinstance(capture, GraphProgram) or DefineLevels.name not in self._context.target.lowering:
+        if not isinstance(capture, GraphProgram) or DefineLevels.name not in self.context.target.lowering:
             return capture
-        return GraphProgram(DefineLevels().run(capture.graph, self._context))
+        return GraphProgram(DefineLevels().run(capture.graph, self.context))
 
     def captured(self, example: Example) -> Graph:
         """Returns the example's graph as the front end made it, before any pass."""
@@ -167,9 +167,9 @@ class Captures:
         prompt. The graphs change, so pass earlier examples through `with_current_graph` again.
         """
         graphs = dict.fromkeys(self._signatures[each.signature].prepared for each in examples)
-        keys = tuple(keys_to_split(site for graph in graphs for site in self._context.analysis(sites, graph)))
+        keys = tuple(keys_to_split(site for graph in graphs for site in self.context.analysis(sites, graph)))
         for signature, known in self._signatures.items():
-            self._signatures[signature] = replace(known, prepared=split_sites(known.prepared, keys, self._context))
+            self._signatures[signature] = replace(known, prepared=split_sites(known.prepared, keys, self.context))
         return keys
 
     def compile(self, plan: Plan, is_hurried: bool = False) -> Dispatcher:
@@ -178,7 +178,7 @@ class Captures:
         It also makes the *general* variants, whose symbolic dimensions serve calls of other shapes. With `is_hurried`,
         general variants are compiled only when a call first needs them.
         """
-        context, known = self._context, self._signatures
+        context, known = self.context, self._signatures
         compiler = Compiler(plan, context.target, context.threads, self._passes, context.cache)
         variants = {key: compiler.compile(x.capture, x.prepared, context.after_pass) for key, x in known.items()}
         dispatcher = Dispatcher(self.program, variants, self._dynamic)
@@ -204,7 +204,7 @@ class Captures:
         # An axis must not be empty, and an int argument (whose `axis` is None) must not be negative.
         names = {x: name for x, name in declared(self._dynamic, extents).items() if extents[x] >= (x.axis is not None)}
         capture = capture_sized(self.program, call, names) if names else None
-        return prepare(capture.graph, self._context, self._passes) if capture else self.graph
+        return prepare(capture.graph, self.context, self._passes) if capture else self.graph
 
 
 def split_holdout(samples: Sequence[T], seed: int) -> tuple[list[T], list[T]]:
