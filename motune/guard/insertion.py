@@ -94,7 +94,8 @@ class Guarded:
 
         The message names the source line that contributed most to the error.
         """
-        model, loads = self._model, [load.value(cells) for load in self._limit_ratios]
+        model, cells = self._model, self._model.instruments.padded(cells)
+        loads = [load.value(cells) for load in self._limit_ratios]
         # `seeds` has the quantities that failed, each with the weight 1. They are differentiated to find the cause.
         if flipped := [(flips, 1.0) for flips in model.branches.values() if flips.value(cells)]:
             outcome, seeds = "the other branch might be the right one", flipped
@@ -125,12 +126,10 @@ class Guarded:
             yield error and error * float(gains[squares.error.cell]), product_named(op, model.graph)
         # Each loop or branch counts as a single source, through the cells that hold its results' errors.
         for op, quantities in ({op: [x] for op, x in model.control.relative.items()} | model.control.carried).items():
-            share = sum(float(gains[x.cell]) * x.value(cells) for x in quantities if x.cell < len(cells))
+            share = sum(float(gains[x.cell]) * x.value(cells) for x in quantities)
             yield share, f"{place_of(op, model.graph)}: the errors in this `{op.operator.mnemonic}` add up"
         for tie in model.ties:
-            # The ledger ends at the last cell that the compiled program uses, so a later cell contributed nothing.
-            if tie.source.cell < len(cells):
-                yield gains[tie.source.cell], f"{place_of(tie.op, model.graph)}: a decision is too near a tie"
+            yield gains[tie.source.cell], f"{place_of(tie.op, model.graph)}: a decision is too near a tie"
 
 
 def place_of(op: Op, graph: Graph) -> str:

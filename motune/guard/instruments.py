@@ -11,6 +11,7 @@ some *effect* (a check, or a store to a cell) depends on is emitted into the new
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -263,6 +264,15 @@ class Instruments:
         return reach(
             self._effects, lambda x: (*self._dependencies.get(x, ()), *(x.operands if isinstance(x, Op) else ()))
         )
+
+    @functools.cached_property
+    def _unused_cell(self) -> int:
+        """A number above that of every cell, once the graph is finished."""
+        return next(self._cell_numbers)
+
+    def padded(self, cells: Array) -> Array:
+        """Returns a call's ledger with a 0 for each later cell. A ledger ends at the last cell that the code uses."""
+        return np.pad(cells, (0, max(0, self._unused_cell - len(cells))))
 
     def gains(self, cells: Array, seeds: Iterable[tuple[Quantity, float]]) -> Array:
         """Returns the derivative of a weighted sum of quantities with respect to each cell, for a finished call.

@@ -10,6 +10,7 @@ from scipy.linalg import lu_factor, solve_triangular
 import motune
 from benchmarks.steady import SECONDS
 from motune.backends.cpu import Target
+from motune.guard.observation import Observed
 from motune.ir.analysis.sites import sites
 from motune.ir.interpreter import interpret
 from motune.ir.ops.core import Cast, Constant, MatMul
@@ -194,6 +195,22 @@ class TestSearch:
 
     def test_it_is_not_offered_where_a_constant_would_vanish(self):
         assert self.tune(lambda a, b: a @ b / (abs(b) + 1e-300)).report.storage is None
+
+    @pytest.mark.parametrize(("scale", "cause"), [(1e25, "out of the range of float32"), (1e-22, "loses too much")])
+    def test_a_call_that_float32_cannot_hold_falls_back_and_says_why(self, scale, cause):
+        tuned = self.tune(square := lambda a, b: (a @ b) * a)
+        a, b = draw(seed=5)
+        assert relative_error(square(scale * a, b), tuned(scale * a, b)) < 1e-12
+        assert cause in tuned.last_fallback
+
+    @pytest.mark.parametrize("scale", [1e12, 1e-12])
+    def test_without_an_error_model_the_arguments_must_be_of_the_samples_magnitude(self, scale, monkeypatch):
+        read = Observed.read
+        monkeypatch.setattr(Observed, "read", lambda *args: replace(read(*args), is_finite=False))
+        tuned, (a, b) = self.tune(), draw(seed=5)
+        assert 1e-9 < relative_error(layer(2 * a, b), tuned(2 * a, b)) < 1e-5
+        assert relative_error(layer(scale * a, b), tuned(scale * a, b)) < 1e-12
+        assert "the magnitude of a is far" in tuned.last_fallback
 
     def test_it_survives_pickling_saving_and_a_new_shape(self, tmp_path):
         tuned, sample = self.tune(), draw(seed=5)
