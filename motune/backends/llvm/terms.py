@@ -1,4 +1,4 @@
-"""Emits the body of an `estimate` op for the CPU and the GPU, as `Estimate.apply` defines it in NumPy.
+"""Emits the body of an `estimate` op for the CPU and the GPU.
 
 The op predicts a program's error from the *cells* of the ledger, which are float64 sums of squares, by applying a table
 of *terms* to them. The terms are data, so one kernel serves every program.

@@ -108,20 +108,6 @@ class Estimate(LedgerOperator):
         require(bool(is_inside.all()), "a term has an unknown kind or cell")
         return CELL
 
-    def apply(self, cells: Array) -> Array:
-        """Runs the terms on `cells` in place, in NumPy. This is the reference for the back ends.
-
-        `cells` may have a second axis, to process several ledgers at once.
-        """
-        with np.errstate(all="ignore"):
-            for *numbers, factor in self.terms.tolist():
-                kind, target, first, second = map(int, numbers)
-                x, y = (np.float64(1) if number == ONE else cells[number] for number in (first, second))
-                term = np.where(x == 0, 0, factor * (x / y if kind == Term.QUOTIENT else x * y))
-                old = cells[target] if kind != Term.SET else 0
-                cells[target] = np.maximum(old, term) if kind == Term.MAXIMUM else old + term
-        return np.asarray(cells[target])
-
 
 @dataclass(frozen=True)
 class Converged(PassThrough):
