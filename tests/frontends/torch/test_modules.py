@@ -8,8 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import motune
+from motune.cli import app
 from motune.frontends.onnx.rules.table import RULES
 from motune.frontends.torch.likely import likely_inputs
 from motune.ir.sizes import Size
@@ -70,6 +72,22 @@ def test_the_result_is_the_modules_own_nest(head, tuned):
     assert result["pair"].absent is None
     assert_close(result, head, rows(5))
     assert tuned.report.speedup_over == "original"
+
+
+class Gated(nn.Linear):
+    def forward(self, x, extra):
+        return super().forward(x * extra["gates"][0]) * extra["scale"]
+
+
+def test_nested_arguments_are_keyed_by_their_paths_on_the_command_line(tmp_path):
+    module, x, gate = Gated(32, 8).eval(), rows(4), rows(4, seed=1)
+    compiled = motune.compile(module, (x, {"gates": [gate], "scale": 2}), threads=1)
+    assert_close(compiled(gate, extra := {"gates": [x + 1], "scale": 2}), module, gate, extra)
+    compiled.save(saved := tmp_path / "gated.motune")
+    np.savez(sample := tmp_path / "in.npz", **{"x": gate.numpy(), "extra['gates'][0]": (x + 1).numpy()})
+    result = CliRunner().invoke(app, ["run", str(saved), "--input", str(sample), "-o", str(tmp_path / "out.npz")])
+    assert result.exit_code == 0, result.output
+    assert_close(torch.from_numpy(np.load(tmp_path / "out.npz")["result"]), module, gate, extra)
 
 
 def test_sites_have_module_paths_that_pins_match(tuned):
