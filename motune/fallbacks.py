@@ -56,11 +56,8 @@ class FallbackLog:
             return
         self._counts[threading.get_ident()] = self._counts.get(threading.get_ident(), 0) + 1
         self._recent_calls.append(call_index)
-        if (
-            not self._has_warned
-            and len(self._recent_calls) == _WARN_FALLBACKS
-            and call_index - self._recent_calls[0] < _WARN_WINDOW
-        ):
+        is_frequent = len(self._recent_calls) == _WARN_FALLBACKS and call_index - self._recent_calls[0] < _WARN_WINDOW
+        if is_frequent and not self._has_warned:
             self._has_warned = True
             warn(
                 f"most recent calls of {self._program} fell back to full precision, which is slower than not tuning. "

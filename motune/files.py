@@ -1,4 +1,4 @@
-"""Writes files atomically, so that a full disk or a killed process leaves any earlier file as it was."""
+"""Writes files atomically, so that a full disk or a killed process leaves any earlier file, and trims caches."""
 
 from __future__ import annotations
 
@@ -40,6 +40,16 @@ def require_writable(path: Path) -> None:
         if not _is_stream(path):
             with _draft(path):
                 pass
+
+
+def trim_folder(folder: Path, max_bytes: int) -> None:
+    """Deletes a cache's least recently used files beyond `max_bytes`. Partial files from a killed writer count too."""
+    size = 0
+    with contextlib.suppress(OSError):
+        for entry in sorted(os.scandir(folder), key=lambda entry: -entry.stat().st_mtime_ns):
+            size += entry.stat().st_size
+            if size > max_bytes:
+                os.unlink(entry)
 
 
 def _is_stream(path: Path) -> bool:

@@ -78,9 +78,8 @@ class Tuned:
         self._calls = call_index + 1
         try:
             # `GpuArguments` swaps GPU arrays for NumPy placeholders, and is false if the call has no GPU array.
-            if (device := self._first.compiler.target.device) and (
-                gpu_arguments := GpuArguments(device, (args, kwargs))
-            ):
+            device = self._first.compiler.target.device
+            if device and (gpu_arguments := GpuArguments(device, (args, kwargs))):
                 return self._call_on_device(gpu_arguments, fallbacks.append)
             call = self._program.bind(args, kwargs)
             variant = self._dispatcher.known.get(call.signature)

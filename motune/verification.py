@@ -73,25 +73,23 @@ def audit_of(report: Report, every: int | None, metric: Any) -> Audit | None:
         return None
     if report.budget is None:
         raise ArgumentError(f"{report.program} was compiled with no budget to audit it against; use motune.tune")
-    if metric is None and report.metric not in METRICS:
-        raise ArgumentError(
-            f"{report.program} was tuned under the metric {report.metric!r}, and a saved program holds no code; "
-            "pass that function as metric="
-        )
-    return Audit(every, recognisable_metric(metric or report.metric), report.budget)
+    return Audit(every, _given_or_saved(metric, report, "pass that function as metric="), report.budget)
 
 
 def criterion(report: Report, metric: Any, budget: float | None) -> tuple[Metric, float]:
     """Returns the metric and the budget to verify against. If either is None, the report's is used."""
-    if metric is None and report.metric not in (None, *METRICS):
-        raise ArgumentError(
-            f"{report.program} was tuned under the metric {report.metric!r}, and a saved program holds no code; "
-            "name it again, as in --metric file.py:function"
-        )
-    chosen = recognisable_metric(metric or report.metric or "rel")
+    chosen = _given_or_saved(metric, report, "name it again, as in --metric file.py:function")
     if budget is None and (report.budget is None or chosen.name != report.metric):
         raise ArgumentError(f"{report.program} has no budget under the metric {chosen.name!r}; give one with --budget")
     budget = report.budget if budget is None else budget
     if budget is None or not 0 <= budget < float("inf"):
         raise ArgumentError(f"the budget is {budget}, and must be a finite number of at least 0")
     return chosen, budget
+
+
+def _given_or_saved(metric: Any, report: Report, advice: str) -> Metric:
+    """Returns `metric` or, if that is None, the report's. `advice` says how to give a function that was not saved."""
+    if metric is None and report.metric not in (None, *METRICS):
+        cause = f"was tuned under the metric {report.metric!r}, and a saved program holds no code"
+        raise ArgumentError(f"{report.program} {cause}; {advice}")
+    return recognisable_metric(metric or report.metric or "rel")

@@ -64,11 +64,8 @@ def execution_order(graph: Graph) -> list[Node]:
         # Views, constants and cells compute nothing, so they leave `fusible` as it is unless they read it. Any other op
         # becomes the new candidate, if it computes a fresh array and has no side effect.
         if not isinstance(op.operator, View | Constant | Cell) or fusible in op.operands:
-            fusible = (
-                None
-                if isinstance(op.operator, View | Overwrite | Control | Converged) or op.operator.has_effect
-                else op
-            )
+            is_fresh = not isinstance(op.operator, View | Overwrite | Control | Converged)
+            fusible = op if is_fresh and not op.operator.has_effect else None
     return list(nodes.values())
 
 

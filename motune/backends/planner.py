@@ -221,11 +221,8 @@ class Planner(ABC, Generic[Step]):
         """
         base = self.places[op.operands[0]]
         may_write = is_usable and self.places.may_write(op, base)
-        return (
-            base
-            if may_write and self._evict_live_values(op, (region and base.view(region)) or base, base)
-            else self.out.copy(op, base)
-        )
+        is_free = may_write and self._evict_live_values(op, (region and base.view(region)) or base, base)
+        return base if is_free else self.out.copy(op, base)
 
     def control_operand_tensors(self, op: Op, control: Control) -> list[Tensor]:
         """Returns the tensors that hold the operands of a loop or a branch while it runs.
@@ -244,9 +241,8 @@ class Planner(ABC, Generic[Step]):
                 # freed. `read` has the other operands that are still in their original memory.
                 base, read = self.places[value], [x for n, x in enumerate(operands) if n != number and n not in homes]
                 is_taken = any(home.buffer is base.buffer for home in homes.values())
-                is_free = (
-                    not is_taken and self.places.may_write(op, base) and self._evict_live_values(op, base, base, read)
-                )
+                may_write = not is_taken and self.places.may_write(op, base)
+                is_free = may_write and self._evict_live_values(op, base, base, read)
                 homes[number] = base if is_free else self.out.copy(op, base)
         return [homes.get(number) or self.places[value] for number, value in enumerate(operands)]
 
@@ -325,8 +321,7 @@ class Planner(ABC, Generic[Step]):
             destination, value = self.inputs[target], self.places[op]
             if not value.is_same_view(destination):
                 # A value that is stored in an argument's buffer is copied out before any argument is overwritten.
-                pending.append(
-                    (op, destination, self.out.copy(op, value) if self.places.is_argument(value.buffer) else value)
-                )
+                is_at_risk = self.places.is_argument(value.buffer)
+                pending.append((op, destination, self.out.copy(op, value) if is_at_risk else value))
         for op, destination, value in pending:
             self.out.move(op, destination, value)

@@ -80,11 +80,8 @@ def dynamic(value: Any) -> tuple[Declaration, ...]:
     found = []
     for argument, axes in (value or {}).items():
         for axis, name in axes.items() if isinstance(axes, Mapping) else [(None, axes)]:
-            is_valid = (
-                isinstance(argument, str) and isinstance(name, str | bool) and (axis is None or _is_integer(axis))
-            )
-            _require(is_valid, "dynamic", value, expected)
-            # True declares a dimension that has no name, and False declares nothing. An axis of None means all axes.
+            is_axis = axis is None or _is_integer(axis)
+            _require(isinstance(argument, str) and is_axis and isinstance(name, str | bool), "dynamic", value, expected)
             if name is not False:
                 found.append(Declaration(argument, axis, "" if name is True else name))
     return tuple(found)

@@ -93,10 +93,8 @@ class GraphProgram(FlatProgram, Capture):
         """
         place, dtype = f"{self.name}: the argument {input.name}", input.type.dtype
         if type(value) in (bool, int, float):
-            fits = np.result_type(dtype, value) == dtype and (
-                dtype.kind not in "iu" or np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
-            )
-            value = np.asarray(value, dtype if fits else None)
+            is_in_range = dtype.kind not in "iu" or np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
+            value = np.asarray(value, dtype if is_in_range and np.result_type(dtype, value) == dtype else None)
         elif isinstance(value, np.generic):
             value = np.asarray(value)
         given = TensorType.of(array := require_array(value, place, input.type))

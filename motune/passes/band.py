@@ -8,7 +8,6 @@ pass runs after `fuse`, for CPU targets. In a product `A @ B`, the rows are thos
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -77,21 +76,15 @@ def _members(root: Op, users: Mapping[Op, set[Op | None]], position: Mapping[Op,
 
 def _is_rowwise(op: Op, root: Op) -> bool:
     """Returns whether the op has the root's rows, and each row needs only the same row of its operands."""
-    if (
-        op.type.rank < 2
-        # `varies` finds shapes that depend on the index of an enclosing loop.
-        or varies(tuple(x.type for x in (op, *op.operands)))
-        or op.type.shape[:-1] != root.type.shape[:-1]
-    ):
+    # `varies` finds shapes that depend on the index of an enclosing loop.
+    has_fixed_rows = op.type.rank >= 2 and not varies(tuple(x.type for x in (op, *op.operands)))
+    if not has_fixed_rows or op.type.shape[:-1] != root.type.shape[:-1]:
         return False
     if isinstance(work := work_of(op), ProductWork):
         # Only a batched product with a run-time B qualifies. If B is constant, or all rows share it, it is better
         # packed once, outside any band. `needs_constant` means that an operand is quantised ahead of time.
-        return (
-            typical(math.prod(work.b.type.shape[:-2])) > 1
-            and not is_constant(work.b)
-            and not needs_constant(work.product)
-        )
+        is_batched = typical(math.prod(work.b.type.shape[:-2])) > 1
+        return is_batched and not is_constant(work.b) and not needs_constant(work.product)
     return isinstance(work, LoopWork) and (not work.reduce or work.reduce.axes == (op.type.rank - 1,))
 
 
@@ -140,12 +133,8 @@ def _tile(root: Op, outer: Mapping[Op, Op], extents: Shape) -> tuple[Graph, list
         """Returns the op's tile, given that its first `tiled_axes` axes are tiled."""
         if op not in outer:
             # Every row of A meets the whole of B, so only B's batch axes are tiled.
-            counts = (
-                [tiled_axes, min(tiled_axes, rank - 2)]
-                if isinstance(op.operator, MatMul)
-                else itertools.repeat(tiled_axes)
-            )
-            operands = [*map(make, op.operands, counts)]
+            second = min(tiled_axes, rank - 2) if isinstance(op.operator, MatMul) else tiled_axes
+            operands = [make(x, second if number == 1 else tiled_axes) for number, x in enumerate(op.operands)]
             builder.location = op.location
             return builder.add(op.operator, *operands)
         if isinstance(outer[op].operator, Constant) and not op.type.rank:

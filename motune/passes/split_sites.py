@@ -54,9 +54,8 @@ def pins_for_split_sites(pins: tuple[tuple[int, str], ...], found: Sequence[Site
     """
     levels = dict(pins)
     by_key = {site.key.removesuffix(FEW_ROWS): levels[site.id] for site in found if site.id in levels}
-    return tuple(
-        ({x.id: by_key[key] for x in found if (key := x.key.removesuffix(FEW_ROWS)) in by_key} | levels).items()
-    )
+    halves = {x.id: by_key[key] for x in found if (key := x.key.removesuffix(FEW_ROWS)) in by_key}
+    return tuple((halves | levels).items())
 
 
 def _has_few_rows(site: Site) -> bool:

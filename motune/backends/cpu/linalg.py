@@ -177,11 +177,8 @@ class Eliminate(TaskKernel):
 def plan_panel_lu(isa: Isa, panel: Tensor, pivots: Tensor) -> list[Step]:
     rows, columns = panel.shape[-2:]
     record = (panel.address, pivots.address, rows, columns, *batch_words(panel, pivots.with_unit_axis(-1)))
-    return (
-        [Step(Eliminate(isa, panel.dtype), _batch_size(panel), rows * columns * columns // 4, record)]
-        if panel.size
-        else []
-    )
+    cycles = rows * columns * columns // 4
+    return [Step(Eliminate(isa, panel.dtype), _batch_size(panel), cycles, record)] if panel.size else []
 
 
 @dataclass(frozen=True)

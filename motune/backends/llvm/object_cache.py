@@ -17,6 +17,7 @@ from pathlib import Path
 import platformdirs
 
 from motune.backends.llvm.module import COMPILER, object_code
+from motune.files import trim_folder
 
 #: The size limit of one folder. Entries fall evenly into 256 folders, so a write has to scan only its own folder to
 #: keep the whole cache within 64 MiB.
@@ -63,9 +64,4 @@ def _store(path: Path, entry: bytes) -> None:
     with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
         file.write(entry)
     os.replace(file.name, path)
-    # Evict the least recently used entries. This also removes temporary files that a killed process left.
-    size = 0
-    for other in sorted(os.scandir(path.parent), key=lambda other: -other.stat().st_mtime_ns):
-        size += other.stat().st_size
-        if size > FOLDER_BYTES:
-            os.unlink(other)
+    trim_folder(path.parent, FOLDER_BYTES)

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from motune.backends.llvm.object_cache import cache_folder
-from motune.files import replacing
+from motune.files import replacing, trim_folder
 
 #: The size to which the cache is trimmed before a file is added.
 MAX_BYTES = 64 << 20
@@ -33,7 +33,7 @@ def cached_file(pattern: str, inputs: object, make: Callable[[], bytes]) -> Path
         os.utime(path)
         return path
     contents = make()
-    _evict(path.parent)
+    trim_folder(path.parent, MAX_BYTES)
     with replacing(path) as file:
         file.write(contents)
     return path
@@ -55,13 +55,3 @@ def _folder_until_exit() -> Path:
     folder = Path(tempfile.mkdtemp(prefix="motune-")).absolute()
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
-
-
-def _evict(folder: Path) -> None:
-    """Deletes the least recently used files beyond `MAX_BYTES`. Partial files from a killed writer count too."""
-    size = 0
-    with contextlib.suppress(OSError):
-        for path in sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime_ns):
-            size += path.stat().st_size
-            if size > MAX_BYTES:
-                path.unlink()

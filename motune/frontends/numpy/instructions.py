@@ -101,11 +101,7 @@ class Code:
     def loop_line(self, offset: int) -> int | None:
         """Returns the first line of the outermost loop around an instruction, or None if it is in no loop."""
         # A backward jump across the offset closes a loop. The loop's first line is at one of the jump's two ends.
-        jumps = (
-            instr
-            for instr in self.instructions
-            if instr.opcode in dis.hasjrel and instr.argval <= offset <= instr.offset
-        )
+        jumps = (x for x in self.instructions if x.opcode in dis.hasjrel and x.argval <= offset <= x.offset)
         ends = (end for jump in jumps for end in (jump, self.instructions[self.index(jump.argval)]))
         return min(filter(None, map(_line, ends)), default=None)
 

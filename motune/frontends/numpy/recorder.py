@@ -164,11 +164,8 @@ class Recorder(GraphBuilder):
                 # Move the op from this region to the top-level graph.
                 self._outer[0].append(self.ops.pop())
         # Note an op that depends on no argument's data and no loop iteration, with the named sizes that it uses.
-        if (
-            self.sizes
-            and all(x in self._data_free for x in operands)
-            and not (varies(operator) or op.regions or isinstance(operator, Placeholder))
-        ):
+        is_free = self.sizes and all(x in self._data_free for x in operands)
+        if is_free and not (varies(operator) or op.regions or isinstance(operator, Placeholder)):
             self._data_free[op] = frozenset(names_in(operator)).union(*map(self._data_free.__getitem__, operands))
         return op
 

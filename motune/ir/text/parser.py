@@ -150,11 +150,8 @@ class _Parser:
         while tokens.accept("size"):
             name = self.string()
             tokens.expect("=")
-            if (
-                not name.isidentifier()
-                or name in values
-                or not 0 <= values.setdefault(name, self.integer()) <= MAX_VALUE
-            ):
+            is_new = name.isidentifier() and name not in values
+            if not is_new or not 0 <= values.setdefault(name, self.integer()) <= MAX_VALUE:
                 raise IRError("a size needs a name of its own, and a value from 0 to 2^48")
             tokens.end_line()
         while tokens.accept("assume"):

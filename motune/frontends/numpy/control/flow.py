@@ -202,13 +202,10 @@ class Flow(Jumps):
                 self._iterations += 1
                 # `scale` projects the ops and iterations so far onto the whole loop. It is 1 if the count is unknown.
                 scale = (count or done) / done
-                if (
-                    mode is None
-                    and (r.count - ops) * scale > LONG_OPS
-                    and (self._iterations - inner) * scale > LONG_ITERATIONS
-                ):
+                all_ops, all_iterations = (r.count - ops) * scale, (self._iterations - inner) * scale
+                if mode is None and all_ops > LONG_OPS and all_iterations > LONG_ITERATIONS:
                     self._restart(place, Mode.KEEP)
-                if r.count - ops > LONG_OPS and (r.count - ops) * scale > _SHRINKAGE * MAX_OPS and not r.is_in_region:
+                if r.count - ops > LONG_OPS and all_ops > _SHRINKAGE * MAX_OPS and not r.is_in_region:
                     raise self._tracer.refuse(r.too_long(location), location)
         return None
 
