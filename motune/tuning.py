@@ -39,25 +39,29 @@ from motune.tuned import Tuned
 _TIMING_SECONDS = 1.0
 #: If the time left is under this share of the time spent, code for other shapes is only compiled when a call needs it.
 _HURRY_SHARE = 0.25
+#: The number of new objects between two runs of the garbage collector during tuning.
+_YOUNG_OBJECTS = 50_000
 
 
 @contextlib.contextmanager
-def _frozen_gc() -> Iterator[None]:
-    """Hides all existing objects from the garbage collector during the block, unless the user has frozen some already.
+def _less_gc() -> Iterator[None]:
+    """Makes the garbage collector run seldom during the block, and hides the existing objects from it.
 
-    Each candidate plan allocates so many objects that Python would otherwise scan all imported modules again and again.
+    Each candidate plan allocates so many objects that Python would otherwise scan them, and all imported modules, again
+    and again. Nothing is hidden if the user has frozen some objects already.
     """
-    is_ours = not gc.get_freeze_count()
-    if is_ours:
-        gc.freeze()
-    try:
+    with contextlib.ExitStack() as undo:
+        young, *older = gc.get_threshold()
+        undo.callback(gc.set_threshold, young, *older)
+        # A threshold of 0 means that the user has turned collection off.
+        gc.set_threshold(young and max(young, _YOUNG_OBJECTS), *older)
+        if not gc.get_freeze_count():
+            undo.callback(gc.unfreeze)
+            gc.freeze()
         yield
-    finally:
-        if is_ours:
-            gc.unfreeze()
 
 
-@_frozen_gc()
+@_less_gc()
 def tune_program(
     captures: Captures,
     samples: Sequence[Any],

@@ -1,6 +1,7 @@
 """Searches through the public API. Kernels and errors are real; times come from a table, so plans are certain."""
 
 import copy
+import gc
 import itertools
 import math
 import re
@@ -338,3 +339,10 @@ def test_a_plan_that_does_not_speed_up_the_whole_program_is_dropped(monkeypatch)
     report = tune(chain, squares(1), 5e-2).report
     assert {(s.level, s.reason) for s in report.sites} == {("fp32", "int16 does not speed up the whole program")}
     assert (report.precision_speedup, report.error < 1e-5) == (1, True)
+
+
+def test_the_garbage_collector_is_left_as_it_was():
+    before = gc.get_threshold(), gc.get_freeze_count()
+    with pytest.raises(motune.MotuneError, match="samples is empty"):
+        motune.tune(product, [], 1e-3)
+    assert (gc.get_threshold(), gc.get_freeze_count()) == before

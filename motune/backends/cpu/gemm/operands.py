@@ -172,7 +172,9 @@ class Lines:
             Runner(encode([step], [lines.tensor.buffer]), threads=1).run([data])
             return data
 
-        data = source.derived((self.format, self.is_left), pack)
+        # A search returns to the same levels again and again, so it keeps the rounded copies, which are small.
+        keep_bytes = lines.tensor.buffer.nbytes if self.format.is_converted else 0
+        data = source.derived((self.format, self.is_left), pack, keep_bytes)
         return replace(lines, tensor=replace(lines.tensor, address=Address(Buffer(data.nbytes, data))))
 
     def _stager(self, isa: Isa) -> CpuKernel | None:
