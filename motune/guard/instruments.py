@@ -277,8 +277,8 @@ class Instruments:
     def gains(self, cells: Array, seeds: Iterable[tuple[Quantity, float]]) -> Array:
         """Returns the derivative of a weighted sum of quantities with respect to each cell, for a finished call.
 
-        `seeds` pairs each quantity with its weight. This is reverse-mode differentiation, through the first operand
-        cell of each term only. That cell holds the variance, and every term is linear in it.
+        `cells` must be `padded`. `seeds` pairs each quantity with its weight. This is reverse-mode differentiation,
+        through the first operand cell of each term only. That cell holds the variance, and every term is linear in it.
         """
         # The extra entry absorbs what is added to `ONE`, whose cell number is -1.
         gains = np.zeros(len(cells) + 1)
@@ -288,7 +288,7 @@ class Instruments:
             # How a loop changes a variance is not known here, so the loop is taken to pass each variance on unchanged.
             stored = {cell: [(Term.PRODUCT, x.cell, ONE, x.factor) for x in xs] for cell, xs in self._stored.items()}
             for target, rows in sorted((self._terms | stored).items(), reverse=True):
-                for kind, x, y, factor in rows if target < len(cells) and gains[target] else ():
+                for kind, x, y, factor in rows if gains[target] else ():
                     other = np.float64(Quantity(y).value(cells))
                     # A maximum passes its derivative only to the terms that attain it.
                     if kind != Term.MAXIMUM or not factor * Quantity(x).value(cells) < cells[target]:

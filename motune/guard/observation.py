@@ -102,14 +102,14 @@ class Observed:
 
     def read(self, cells: Array, tolerance: Tolerance) -> Observation:
         """Returns the predictions in the ledger of one finished call."""
-        model = self._model
+        model, cells = self._model, self._model.instruments.padded(cells)
         pairs = [
             (variance.value(cells), size.value(cells)) if variance else (0.0, 1.0)
             for variance, size in zip(model.variances, model.sizes, strict=True)
         ]
         gap, is_exact = self._nearest_flip(cells, pairs, tolerance) if self._ties else (math.inf, False)
         # `total` sums the chances of flips of the branches inside loops and branches: see `_count_flips`.
-        if (total := model.instruments.total) and total.cell < len(cells):
+        if total := model.instruments.total:
             gap = min(gap, nearest_gap(np.nan_to_num(total.value(cells), nan=1)))
         sensitivities = self._sensitivities(cells, [size for _, size in pairs])
         return Observation(
