@@ -6,6 +6,7 @@ share one `Cache`, so that a weight is neither converted twice nor held twice.
 
 from __future__ import annotations
 
+import threading
 from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
@@ -24,6 +25,8 @@ class Cache:
     def __init__(self, max_bytes: int = 0) -> None:
         self._entries = WeakValueDictionary[Hashable, Any]()
         self._kept, self._max_bytes = deque[tuple[object, int]](), max_bytes
+        # A search's workers may be threads that share the cache.
+        self._kept_bytes, self._lock = 0, threading.Lock()
         #: A free list of working-memory blocks that no call is using. All compiled versions of the program share it.
         self.memory: list[Any] = []
 
@@ -35,14 +38,20 @@ class Cache:
         if (entry := self._entries.get(key)) is None:
             entry = self._entries[key] = make()
             if keep_bytes and self._max_bytes:
-                self._kept.append((entry, keep_bytes))
-                while sum(nbytes for _, nbytes in [*self._kept]) > self._max_bytes:
-                    self._kept.popleft()
+                self._keep(entry, keep_bytes)
         return cast(T, entry)
+
+    def _keep(self, entry: object, nbytes: int) -> None:
+        with self._lock:
+            self._kept.append((entry, nbytes))
+            self._kept_bytes += nbytes
+            while self._kept_bytes > self._max_bytes:
+                self._kept_bytes -= self._kept.popleft()[1]
 
     def release(self) -> None:
         """Drops the strongly held entries and the idle working memory. From then on, entries are only held weakly."""
-        self._kept, self._max_bytes = deque(), 0
+        with self._lock:
+            self._kept, self._kept_bytes, self._max_bytes = deque(), 0, 0
         self.memory.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
