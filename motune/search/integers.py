@@ -95,7 +95,7 @@ class IntegerEvaluator(MeasuredEvaluator):
         plans = [self.plan(tuple(min(n, len(each.choices) - 1) for each in self.decisions)) for n in range(len(_BYTES))]
         seconds = np.zeros((len(plans), len(self.decisions) + 1))
         for graph, group in self._groups.items():
-            rows = self._decision_of(graph)
+            rows = self._flow.decision_of(graph)
             executables = (compile_for_timing(graph, plan, self._context, bands=False) for plan in plans)
             timers = [functools.partial(self._profile, each, group[0], rows, checkpoint) for each in executables]
             seconds += take_turns(timers, self._timing_seconds()).min(axis=0) * len(group) / len(self._samples)

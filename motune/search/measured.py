@@ -26,14 +26,13 @@ from collections.abc import Callable, Generator, Iterator, Sequence, Set
 from dataclasses import replace
 from functools import cached_property
 
-import networkx as nx
 import numpy as np
 
 from motune.backends.backend import Executable
 from motune.errors import CheckError
 from motune.guard.observation import Observation
-from motune.guard.ties import REACH, deciding
-from motune.ir.analysis.sites import Site, output_sites, planned_levels, related, sites
+from motune.guard.ties import REACH
+from motune.ir.analysis.sites import Site, planned_levels, sites
 from motune.ir.graph import Graph, Op
 from motune.ir.plan import LEVEL, Choice, Plan
 from motune.ir.types import Array
@@ -43,6 +42,7 @@ from motune.search.candidates import Candidate, compile_for_timing, scratch_inpu
 from motune.search.decisions import level_plan, merge_sites
 from motune.search.environment import Environment
 from motune.search.evaluator import MOST_FALLBACKS, Cost, Decision, Errors, Profile, Setting, Shadow
+from motune.search.flow import DecisionFlow
 from motune.search.metrics import Sample, Score, relative_error
 from motune.search.parallel import ParallelVerifier
 from motune.search.profiler import profile_levels
@@ -101,10 +101,10 @@ class MeasuredEvaluator:
         self.profile: Profile | None = None
         self.local_errors: Sequence[Sequence[float]] | None = None
 
-        self._indices = {site.key: index for index, site in enumerate(self.sites)}
         self._levels = [[*map(level_named, decision.choices)] for decision in self.decisions]
         self._storage = [storage] if storage and self._can_narrow() else []
         self.decisions += self._storage
+        self._flow = DecisionFlow(self._groups, self.sites, len(self.decisions), context)
         self._runner = ShadowRunner(context)
         self._baseline = Baseline()
         self._shadows: dict[tuple[Setting, int | None], Shadow] = {}
@@ -112,8 +112,6 @@ class MeasuredEvaluator:
         self._scored: dict[Plan, list[list[list[Score]]]] = defaultdict(list)
         #: By decision, the choices that are not worth timing.
         self._hopeless: dict[int, list[int]] = {}
-        #: The cache of `_reaching`.
-        self._feeders: dict[int, Set[int]] = {}
         #: Each sample's scores and observation at full precision, reused for plans that lower none of its sites.
         self._exact: dict[Sample, tuple[list[Score], Observation | None]] = {}
         # Each graph's latest executable. Keeping it alive lets the next executable reuse its packed constants.
@@ -166,13 +164,13 @@ class MeasuredEvaluator:
             self._hopeless[index] = [choice for choice, error in enumerate(errors) if choice and error > limit]
 
     def related(self, decision: int) -> Set[int]:
-        return nx.ancestors(self._flow, decision)
+        return self._flow.related(decision)
 
     def feeding(self, output: int) -> Set[int]:
         """Returns the decisions that can change one entry of `Errors`. The last entry may be for near-ties."""
         if output == self._metric_entries:
             return self._tie_feeders
-        return self._reaching(output) if self.metric.is_per_output else set(range(len(self.decisions)))
+        return self._flow.reaching(output) if self.metric.is_per_output else set(range(len(self.decisions)))
 
     def local_error(self, decision: int, choice: int) -> float:
         """Returns a site's local error at one choice, or the level's typical error if `survey` has not run."""
@@ -200,26 +198,19 @@ class MeasuredEvaluator:
     @cached_property
     def silent(self) -> frozenset[int]:
         """The decisions of the silent sites, whose values have no effect on the outputs of any sample."""
-        return frozenset(self._indices[key] for key in self._ratings.silent)
+        return frozenset(self._flow.indices[key] for key in self._ratings.silent)
 
     def assumed(self, setting: Setting) -> dict[int, float]:
         """Returns each output's relative error if the silent sites' local errors reached it in full."""
         if not (silent := self.silent):
             return {}
-        errors = {number: self._joint_error(silent & self._reaching(number), setting) for number in self._last_sites}
+        flow = self._flow
+        errors = {number: self._joint_error(silent & flow.reaching(number), setting) for number in flow.last_sites}
         return {number: error for number, error in errors.items() if error}
 
     def _joint_error(self, decisions: Set[int], setting: Setting) -> float:
         """Adds these decisions' local errors in quadrature."""
         return math.hypot(*(self.local_error(decision, setting[decision]) for decision in decisions))
-
-    def _reaching(self, output: int) -> Set[int]:
-        """Returns the decisions of all sites upstream of an output, and the storage decision."""
-        if output not in self._feeders:
-            last = self._last_sites[output]
-            layers = nx.bfs_layers(self._flow.reverse(copy=False), list(last))
-            self._feeders[output] = {*itertools.chain(*layers), *range(len(self.sites), len(self.decisions))}
-        return self._feeders[output]
 
     def survey(self, *, keep_results: bool) -> Sequence[Sequence[float]]:
         """Runs op by op at full precision, and returns the local errors, indexed by decision and then by choice.
@@ -454,17 +445,13 @@ class MeasuredEvaluator:
     ) -> None:
         """Interprets a graph under a plan, and calls `visit(op, decision, result, rerun)` after each product."""
         found = self._context.analysis(sites, graph)
-        indices = {op: self._indices[site.key] for site in found for op in site.executions}
+        indices = {op: self._flow.indices[site.key] for site in found for op in site.executions}
 
         def watch(op: Op, result: Array, rerun: Rerun) -> None:
             self._checkpoint("shadow run")
             visit(op, indices[op], result, rerun)
 
         self._runner.run(graph, sample.arrays, planned_levels(graph, plan), watch)
-
-    def _decision_of(self, graph: Graph) -> dict[int, int]:
-        """The index of the decision for each of a graph's site ids."""
-        return {site.id: self._indices[site.key] for site in self._context.analysis(sites, graph)}
 
     @cached_property
     def _metric_entries(self) -> int:
@@ -473,31 +460,5 @@ class MeasuredEvaluator:
 
     @cached_property
     def _tie_feeders(self) -> frozenset[int]:
-        """The decisions whose errors can reach a comparison, a rounding or a sort that the results depend on."""
-        found = {
-            self._indices[site.key]
-            for graph in self._groups
-            for site in self._context.analysis(sites, graph)
-            if not self._context.analysis(deciding, graph).isdisjoint(site.executions)
-        }
-        return frozenset([*found, *range(len(self.sites), len(self.decisions))] if found else [])
-
-    @cached_property
-    def _flow(self) -> nx.DiGraph[int]:
-        """The data flow between decisions, over all graphs: an edge a→b means that b's site reads what a's wrote."""
-        flow: nx.DiGraph[int] = nx.DiGraph()
-        flow.add_nodes_from(range(len(self.decisions)))
-        for graph in self._groups:
-            index = self._decision_of(graph)
-            flow.add_edges_from((index[a], index[b]) for a, b in self._context.analysis(related, graph).edges)
-        return flow
-
-    @cached_property
-    def _last_sites(self) -> dict[int, set[int]]:
-        """For each output, the decisions whose results reach it directly."""
-        last: dict[int, set[int]] = defaultdict(set)
-        for graph in self._groups:
-            index = self._decision_of(graph)
-            for output, ids in enumerate(self._context.analysis(output_sites, graph)):
-                last[output].update(index[id] for id in ids)
-        return last
+        """The decisions that can change the entry for near-ties. With none, `Errors` has no such entry."""
+        return self._flow.tie_feeders()
